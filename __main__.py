@@ -1,0 +1,3 @@
+from .h3.cli import main
+
+raise SystemExit(main())

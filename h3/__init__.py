@@ -1,0 +1,1 @@
+"""The core: everything that makes a clip. It imports neither ComfyUI nor diffusers."""

@@ -1,0 +1,116 @@
+"""Where other layouts keep each of our tensors, and how they arrange it. Our names are ComfyUI's."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from einops import rearrange
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Source:
+    """The stored tensors behind one of ours. `join` builds ours from them; `split` is its inverse."""
+
+    names: tuple[str, ...]
+    join: Callable[..., Tensor] = lambda tensor: tensor
+    split: Callable[[Tensor], Sequence[Tensor]] = lambda tensor: (tensor,)
+
+
+KeyMap = Callable[[str], Source]
+
+_DIT_RENAMES = {
+    r"^blocks\.": "transformer_blocks.",
+    r"^token_refiner\.blocks\.": "token_refiner.refiner_blocks.",
+    r"^video_patch_proj": "proj_in",
+    r"^audio_patch_proj": "audio_proj_in",
+    r"^condition_proj": "context_embedder",
+    r"^time_embedder\.proj_in": "time_embedder.linear_1",
+    r"^time_embedder\.proj_out": "time_embedder.linear_2",
+    r"^final_layer\.norm": "norm_out.norm",
+    r"^final_layer\.adaln_proj": "norm_out",
+    r"^final_layer\.video_out": "proj_out",
+    r"^final_layer\.audio_out": "audio_proj_out",
+    r"\.([qk])_norm": r".norm_\1",
+    r"\.out_proj": ".to_out.0",
+    r"\.mlp\.fc1": ".ff.net.0.proj",
+    r"\.mlp\.fc2": ".ff.net.2",
+}
+_VIDEO_VAE_RENAMES = {
+    r"\.down\.": ".down_blocks.",
+    r"\.block\.": ".resnets.",
+    r"\.downsample\.": ".downsamplers.0.",
+    r"\.nin_shortcut": ".conv_shortcut",
+    r"\.x_embedder": ".proj_in",
+    r"\.to_out": ".to_out.0",
+    r"\.ff\.w1": ".ff.net.0.proj",
+    r"\.ff\.w2": ".ff.net.2",
+}
+
+
+def unchanged(name: str) -> Source:
+    return Source((name,))
+
+
+def diffusers_dit(name: str) -> Source:
+    stored = _renamed(name, _DIT_RENAMES)
+    if ".qkv_proj." in stored:
+        return Source(_separate(stored, "qkv_proj"), lambda *parts: torch.cat(parts), lambda qkv: qkv.chunk(3))
+    return _value_first(stored)
+
+
+def diffusers_video_vae(head_dim: int) -> KeyMap:
+    def interleave(*parts: Tensor) -> Tensor:
+        return torch.stack([part.unflatten(0, (-1, head_dim)) for part in parts], dim=1).flatten(0, 2)
+
+    def separate(qkv: Tensor) -> Sequence[Tensor]:
+        return rearrange(qkv, "(head part d) ... -> part (head d) ...", part=3, d=head_dim).unbind()
+
+    def locate(name: str) -> Source:
+        stored = _renamed(name, _VIDEO_VAE_RENAMES)
+        if ".to_qkv." in stored:
+            return Source(_separate(stored, "to_qkv"), interleave, separate)
+        return _value_first(stored)
+
+    return locate
+
+
+def weight_normed_audio_vae(name: str) -> Source:
+    """Its convolutions are stored as a length and a direction."""
+    if name.startswith(("encoder.", "decoder.")) and name.endswith(".weight"):
+        return Source(
+            (f"{name}_g", f"{name}_v"),
+            lambda g, v: v * (g / _length(v)),
+            lambda w: (_length(w), w / _length(w)),
+        )
+    return unchanged(name)
+
+
+def transformers_qwen(name: str) -> Source:
+    return Source((f"model.{name}",))
+
+
+def _renamed(name: str, renames: dict[str, str]) -> str:
+    for pattern, replacement in renames.items():
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def _separate(name: str, fused: str) -> tuple[str, ...]:
+    return tuple(name.replace(fused, f"to_{part}") for part in "qkv")
+
+
+def _swap_halves(tensor: Tensor) -> Tensor:
+    return torch.cat(tensor.chunk(2)[::-1])
+
+
+def _value_first(stored: str) -> Source:
+    """diffusers stores a SwiGLU's value before its gate."""
+    if ".ff.net.0.proj." in stored:
+        return Source((stored,), _swap_halves, lambda tensor: (_swap_halves(tensor),))
+    return unchanged(stored)
+
+
+def _length(weight: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(weight, dim=(1, 2), keepdim=True)

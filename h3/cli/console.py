@@ -1,0 +1,40 @@
+"""Notes and progress bars. They go to stderr, which leaves stdout to --json."""
+
+import sys
+
+from tqdm import tqdm
+
+from ..progress import Progress
+
+
+class Console:
+    def __init__(self) -> None:
+        self.notes: list[str] = []
+        self._bar: tqdm | None = None
+
+    def __enter__(self) -> "Console":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._close_bar()
+
+    def note(self, line: str) -> None:
+        self.notes.append(line)
+        tqdm.write(line, file=sys.stderr)
+
+    def watch(self, stage: str) -> Progress:
+        self._close_bar()
+
+        def advance(done: int, total: int) -> None:
+            if self._bar is None:
+                self._bar = tqdm(desc=stage, total=total, file=sys.stderr, dynamic_ncols=True)
+            self._bar.update(done - self._bar.n)
+            if done == total:
+                self._close_bar()
+
+        return advance
+
+    def _close_bar(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        self._bar = None

@@ -1,0 +1,95 @@
+"""From latents to frames and sound, a window at a time, with any H3 VAE."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .errors import H3Error
+from .film import Film
+from .geometry import GROUP_FRAMES, GROUP_LATENTS, STILL_FRAMES, frames_in, samples_in
+from .models.functional import repeat_last
+from .models.tiling import fade_in
+from .models.video_vae import WINDOW_LATENTS
+from .progress import Progress, unwatched
+
+# Seven video latents to [22, height, width, 3], nominally in 0 to 1.
+DecodeWindow = Callable[[Tensor], Tensor]
+# [1, 32, 2, A] to [2, samples].
+DecodeSound = Callable[[Tensor], Tensor]
+Note = Callable[[str], None]
+
+
+def decode_frames(decode: DecodeWindow, latent: Tensor, first: int = 0) -> Iterator[Tensor]:
+    """Frames from `first` on, each [height, width, 3] in 0 to 1. One window's pixels exist at a time."""
+    total = frames_in(latent.shape[2])
+    windows = max(1, -(-(total - STILL_FRAMES) // GROUP_FRAMES))
+    tail = None
+    for window in range(min(max(0, first - STILL_FRAMES) // GROUP_FRAMES, windows - 1), windows):
+        part = latent[:, :, window * GROUP_LATENTS :][:, :, :WINDOW_LATENTS]
+        pixels = decode(repeat_last(part, WINDOW_LATENTS))
+        if tail is not None:
+            fade_in(pixels, tail, dim=-4)
+        start = window * GROUP_FRAMES
+        is_last = window == windows - 1
+        for frame in range(max(first, start), total if is_last else start + GROUP_FRAMES):
+            yield pixels[frame - start].clamp(0, 1)
+        tail = pixels[GROUP_FRAMES:].clone()
+        del pixels
+
+
+def film_frames(
+    decode: DecodeWindow, film: Film, first: int = 0, progress: Progress = unwatched
+) -> Iterator[Tensor]:
+    """The film's frames from `first` on, with each segment's overlap left out."""
+    start, total = 0, film.frames
+    for segment in film.segments:
+        skipped = max(0, first - start)
+        if skipped < segment.new_frames:
+            frames = decode_frames(decode, segment.latents.video, segment.overlap + skipped)
+            for number, frame in enumerate(frames, start=start + skipped + 1):
+                if frame.isnan().any():
+                    raise H3Error(
+                        f"Frame {number} decoded to NaN. The latent or the video VAE is damaged, "
+                        "or the VAE overflowed in float16."
+                    )
+                progress(number, total)
+                yield frame
+        start += segment.new_frames
+
+
+def film_still(decode: DecodeWindow, film: Film, frame: int = 0) -> Tensor:
+    """One frame; negative numbers count from the end."""
+    if not -film.frames <= frame < film.frames:
+        raise H3Error(
+            f"Frame {frame} is not in a clip of {film.frames}: use 0 to {film.frames - 1}, or -1 for the last."
+        )
+    return next(film_frames(decode, film, frame % film.frames))
+
+
+def film_sound(decode: DecodeSound, film: Film, note: Note) -> Tensor:
+    """[2, samples] on the CPU, exactly as long as the picture."""
+    if film.soundtrack is not None:
+        sound = _cut(film.soundtrack, 0, samples_in(film.frames))
+    else:
+        parts, start = [], 0
+        for segment in film.segments:
+            # Cut at the film's own positions: rounding each segment's length would drift.
+            length = samples_in(start + segment.new_frames) - samples_in(start)
+            parts.append(_cut(decode(segment.latents.audio), samples_in(segment.overlap), length))
+            start += segment.new_frames
+        sound = torch.cat(parts, dim=1)
+    if broken := int((~sound.isfinite()).sum()):
+        note(f"Warning: {broken:,} sound samples decoded to NaN or infinity and were silenced.")
+    return sound.nan_to_num(0, 0, 0)
+
+
+def to_levels(frame: Tensor) -> Tensor:
+    """A frame in 0 to 1 as 8-bit levels on the CPU."""
+    return (frame * 255).round_().to(torch.uint8).contiguous().cpu()
+
+
+def _cut(sound: Tensor, start: int, length: int) -> Tensor:
+    part = sound[:, start : start + length].to("cpu", torch.float32)
+    return F.pad(part, (0, length - part.shape[1]))

@@ -1,0 +1,1 @@
+"""Reading, conforming and writing pictures and sound."""

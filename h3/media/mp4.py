@@ -1,0 +1,60 @@
+"""The MP4 writer: H.264 in tagged BT.709 and AAC, fed a frame at a time."""
+
+from collections.abc import Iterable
+from fractions import Fraction
+from typing import BinaryIO
+
+import av
+import numpy as np
+from av.video.reformatter import ColorRange, Colorspace
+from numpy.typing import NDArray
+
+from ..errors import H3Error
+from ..geometry import FPS, SAMPLE_RATE, Canvas, samples_in
+
+DEFAULT_CRF = 18
+MIN_CRF, MAX_CRF = 1, 51  # 0 needs a lossless profile that browsers do not play
+_SOUND_BIT_RATE = 192_000
+_BT709 = 1  # its code for primaries, transfer and matrix alike
+# Durations in the file's own clock; this one counts both frames and samples without rounding.
+_MOVIE_TIMESCALE = 96_000
+
+
+def check_crf(crf: int) -> None:
+    if not MIN_CRF <= crf <= MAX_CRF:
+        raise H3Error(
+            f"A crf of {crf} is out of range: use {MIN_CRF} (best) to {MAX_CRF}; {DEFAULT_CRF} is usual."
+        )
+
+
+def write_mp4(
+    file: BinaryIO,
+    canvas: Canvas,
+    frames: Iterable[NDArray[np.uint8]],
+    sound: NDArray[np.float32],
+    crf: int = DEFAULT_CRF,
+) -> None:
+    """`frames` are [height, width, 3] RGB at 24 fps; `sound` is [2, samples] at 32 kHz, as long as they are."""
+    with av.open(file, "w", format="mp4", options={"movie_timescale": str(_MOVIE_TIMESCALE)}) as container:
+        video = container.add_stream("libx264", rate=FPS, options={"crf": str(crf)})
+        video.width, video.height, video.pix_fmt = canvas.width, canvas.height, "yuv420p"
+        tags = video.codec_context
+        tags.colorspace = tags.color_primaries = tags.color_trc = _BT709
+        tags.color_range = ColorRange.MPEG
+        audio = container.add_stream("aac", rate=SAMPLE_RATE, layout="stereo")
+        audio.bit_rate = _SOUND_BIT_RATE
+
+        for index, pixels in enumerate(frames):
+            picture = av.VideoFrame.from_ndarray(pixels, format="rgb24").reformat(
+                format="yuv420p", dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG
+            )
+            picture.pts, picture.time_base = index, Fraction(1, FPS)
+            container.mux(video.encode(picture))
+
+            start = samples_in(index)
+            samples = np.ascontiguousarray(sound[:, start : samples_in(index + 1)])
+            piece = av.AudioFrame.from_ndarray(samples, format="fltp", layout="stereo")
+            piece.sample_rate, piece.pts, piece.time_base = SAMPLE_RATE, start, Fraction(1, SAMPLE_RATE)
+            container.mux(audio.encode(piece))
+        container.mux(video.encode(None))
+        container.mux(audio.encode(None))

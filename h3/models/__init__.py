@@ -1,0 +1,1 @@
+"""The networks. Their modules are named as in ComfyUI's H3 files."""

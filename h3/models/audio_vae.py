@@ -1,0 +1,47 @@
+"""The audio VAE, between stereo at 32 kHz and normalised latents. Always float32."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..geometry import AUDIO_CHANNELS, SAMPLES_PER_LATENT
+from .audio_decoder import AudioDecoder
+from .audio_encoder import Bottleneck, audio_encoder
+from .functional import LatentStatistics
+from .runtime import Layers
+
+
+@dataclass(frozen=True)
+class AudioVaeConfig:
+    encoder_width: int
+    feature_width: int
+    decoder_width: int
+    statistics: LatentStatistics
+    heads: int = 8
+
+
+class AudioVae(nn.Module):
+    """The network is mono. Left and right go through it in turn, which halves its working memory."""
+
+    def __init__(self, config: AudioVaeConfig, layers: Layers = nn) -> None:
+        super().__init__()
+        self.config = config
+        self.encoder = audio_encoder(config.encoder_width, config.feature_width, layers)
+        self.pre_block = Bottleneck(config.feature_width, config.heads, layers)
+        self.mean_proj = layers.Conv1d(AUDIO_CHANNELS, AUDIO_CHANNELS, 1)
+        self.logs_proj = layers.Conv1d(AUDIO_CHANNELS, AUDIO_CHANNELS, 1)  # in every file; H3 takes the mean
+        self.dec_in_proj = layers.Conv1d(AUDIO_CHANNELS, config.feature_width, 1)
+        self.decoder = AudioDecoder(config.feature_width, config.decoder_width, layers)
+
+    def encode(self, sound: Tensor) -> Tensor:
+        """[2, samples] to [1, 32, 2, A]."""
+        padded = F.pad(sound.float(), (0, -sound.shape[-1] % SAMPLES_PER_LATENT))
+        sides = [self.mean_proj(self.pre_block(self.encoder(side[None, None]))) for side in padded]
+        return self.config.statistics.normalise(torch.stack(sides, dim=2))
+
+    def decode(self, latent: Tensor) -> Tensor:
+        """[1, 32, 2, A] to [2, samples]."""
+        sides = self.config.statistics.restore(latent.float()).unbind(2)
+        return torch.cat([self.decoder(self.dec_in_proj(side))[0] for side in sides])

@@ -1,0 +1,147 @@
+"""The diffusion transformer: one forward gives the velocity of both streams."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..geometry import AUDIO_CHANNELS, PATCH, VIDEO_CHANNELS
+from ..latents import Condition, Latents
+from ..packing import Clock, Packed, Tag, audio_from_rows, pack, timesteps, video_from_rows
+from ..schedule import Sigmas
+from .dit_block import AdaLN, Block, BlockConfig, Chunk
+from .functional import Rotation, frequency_ladder
+from .runtime import Layers, Runtime
+
+_VIDEO_ROW = VIDEO_CHANNELS * PATCH**2
+_TIME_THETA = 10_000.0
+
+
+@dataclass(frozen=True)
+class DiTConfig:
+    block: BlockConfig
+    depth: int
+    refiner_depth: int
+    text_dim: int
+    time_input_dim: int
+    time_hidden_dim: int
+    time_dim: int
+    rope_frequencies: int = 16
+    rope_theta: float = 10_000.0
+    final_norm_eps: float = 1e-5
+
+
+class Text(NamedTuple):
+    states: Tensor  # [tokens, width]
+    tags: Tensor  # [tokens], each a `Tag`
+
+
+class TimeEmbedder(nn.Module):
+    def __init__(self, config: DiTConfig, layers: Layers) -> None:
+        super().__init__()
+        self.frequencies = config.time_input_dim // 2
+        self.proj_in = layers.Linear(config.time_input_dim, config.time_hidden_dim, dtype=torch.float32)
+        self.proj_out = layers.Linear(config.time_hidden_dim, config.time_dim, dtype=torch.float32)
+
+    def forward(self, t: Tensor, runtime: Runtime) -> Tensor:
+        """What the AdaLN layers read, so with the SiLU that they share."""
+        angles = t[:, None] * frequency_ladder(self.frequencies, _TIME_THETA).to(t.device)
+        hidden = F.silu(runtime.call(self.proj_in, torch.cat([angles.cos(), angles.sin()], dim=-1)))
+        return F.silu(runtime.call(self.proj_out, hidden))
+
+
+class TextRefiner(nn.Module):
+    def __init__(self, config: DiTConfig, layers: Layers, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.blocks = nn.ModuleList(Block(config.block, layers, dtype) for _ in range(config.refiner_depth))
+        self.final_norm = layers.RMSNorm(config.block.width, eps=config.final_norm_eps, dtype=dtype)
+
+    def forward(self, x: Tensor, runtime: Runtime) -> Tensor:
+        for block in self.blocks:
+            x = block(x, [Chunk(slice(None), 0)], runtime)
+        return runtime.call(self.final_norm, x)
+
+
+class FinalLayer(nn.Module):
+    def __init__(self, config: DiTConfig, layers: Layers, dtype: torch.dtype) -> None:
+        super().__init__()
+        width = config.block.width
+        self.norm = layers.RMSNorm(width, eps=config.final_norm_eps, dtype=dtype)
+        self.adaln_proj = AdaLN(config.time_dim, width, 2, 1, layers, dtype)
+        self.video_out = layers.Linear(width, _VIDEO_ROW, dtype=torch.float32)
+        self.audio_out = layers.Linear(width, AUDIO_CHANNELS, dtype=torch.float32)
+
+    def forward(self, x: Tensor, packed: Packed, time: Tensor, runtime: Runtime) -> list[Tensor]:
+        shift, scale = self.adaln_proj(time, x, runtime)
+        streams = (
+            (self.video_out, packed.video[-1], Clock.VIDEO),
+            (self.audio_out, packed.audio[-1], Clock.AUDIO),
+        )
+        outputs = []
+        for layer, span, clock in streams:
+            with runtime.hold(self.norm, x) as norm, runtime.hold(layer, time) as head:
+                chunks = runtime.chunks(span.rows.start, span.rows.stop)
+                modulated = (torch.addcmul(shift[clock], norm(x[rows]), 1 + scale[clock]) for rows in chunks)
+                outputs.append(torch.cat([head(rows.float()) for rows in modulated]))
+        return outputs
+
+
+class DiT(nn.Module):
+    """`dtype` is that of the blocks. The way in, the way out and time are float32 whatever it is."""
+
+    def __init__(self, config: DiTConfig, layers: Layers = nn, dtype: torch.dtype = torch.float32) -> None:
+        super().__init__()
+        self.config, self.dtype = config, dtype
+        width = config.block.width
+        self.video_patch_proj = layers.Linear(_VIDEO_ROW, width, dtype=torch.float32)
+        self.audio_patch_proj = layers.Linear(AUDIO_CHANNELS, width, dtype=torch.float32)
+        self.condition_proj = layers.Linear(config.text_dim, width, dtype=dtype)
+        self.time_embedder = TimeEmbedder(config, layers)
+        self.token_refiner = TextRefiner(config, layers, dtype)
+        self.blocks = nn.ModuleList(
+            Block(config.block, layers, dtype, AdaLN(config.time_dim, width, 6, len(Tag), layers, dtype))
+            for _ in range(config.depth)
+        )
+        self.final_layer = FinalLayer(config, layers, dtype)
+
+    def refine_text(self, states: Tensor, runtime: Runtime) -> Tensor:
+        """The text encoder's states as rows of the sequence. They serve every step."""
+        return self.token_refiner(runtime.call(self.condition_proj, states), runtime)
+
+    def forward(
+        self, latents: Latents, sigmas: Sigmas, text: Text, conditions: Sequence[Condition], runtime: Runtime
+    ) -> Latents:
+        """`text` is refined, and sets the device and the dtype of the blocks' arithmetic."""
+        packed = pack(text.tags, conditions, latents)
+        x = self._embed(text.states, packed, runtime)
+        time = self.time_embedder(
+            torch.tensor(timesteps(sigmas), dtype=torch.float32, device=x.device), runtime
+        )
+        frequencies = frequency_ladder(self.config.rope_frequencies, self.config.rope_theta)
+        rotation = Rotation.at(packed.positions, frequencies, like=x)
+        chunks = [Chunk(rows, _shared_role(packed.roles[rows], x.device)) for rows in runtime.chunks(0, len(x))]
+
+        for block in runtime.blocks(self.blocks):
+            x = block(x, chunks, runtime, time, rotation)
+
+        video, audio = self.final_layer(x, packed, time, runtime)
+        return Latents(video_from_rows(video, latents.video.shape), audio_from_rows(audio))
+
+    def _embed(self, text: Tensor, packed: Packed, runtime: Runtime) -> Tensor:
+        x = text.new_empty(len(packed.roles), text.shape[1])
+        x[: len(text)] = text
+        for layer, spans in (self.video_patch_proj, packed.video), (self.audio_patch_proj, packed.audio):
+            with runtime.hold(layer, x.new_empty(0, dtype=torch.float32)) as project:
+                for span in spans:
+                    values = span.values.to(x.device, torch.float32)
+                    for rows in runtime.chunks(0, len(values)):
+                        x[span.start + rows.start : span.start + rows.stop] = project(values[rows])
+        return x
+
+
+def _shared_role(roles: Tensor, device: torch.device) -> int | Tensor:
+    """One role where all rows have it, which spares the blocks a gather."""
+    return int(roles[0]) if bool((roles == roles[0]).all()) else roles.to(device)

@@ -1,0 +1,177 @@
+"""One transformer block, in working memory that stays near four times the residual stream.
+
+Whole at any moment are the stream, its normed copy, the attention's output and one group of heads.
+Everything else passes through a chunk of rows at a time, with each weight held across all its chunks.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .functional import Rotation, swiglu
+from .runtime import Held, Layers, Runtime
+
+
+@dataclass(frozen=True)
+class BlockConfig:
+    width: int
+    heads: int
+    head_dim: int
+    mlp_width: int
+    norm_eps: float = 1e-5
+    qk_norm_eps: float = 1e-5
+
+
+class Chunk(NamedTuple):
+    rows: slice
+    role: int | Tensor  # picks from a modulation table: one entry for all rows, or one for each
+
+
+class Modulation(NamedTuple):
+    """Tables of [roles, width]."""
+
+    shift: Tensor
+    gain: Tensor
+    gate: Tensor
+
+
+def _modulated(normed: Tensor, modulation: Modulation | None, chunk: Chunk) -> Tensor:
+    if modulation is None:
+        return normed
+    return torch.addcmul(modulation.shift[chunk.role], normed, modulation.gain[chunk.role])
+
+
+def _added(stream: Tensor, update: Tensor, modulation: Modulation | None, chunk: Chunk) -> Tensor:
+    return stream + update if modulation is None else torch.addcmul(stream, update, modulation.gate[chunk.role])
+
+
+def _overwritable(x: Tensor) -> Tensor:
+    """Where to write the new value of `x`: over it, unless backward will need the old one."""
+    return torch.empty_like(x) if torch.is_grad_enabled() else x
+
+
+class Attention(nn.Module):
+    def __init__(self, config: BlockConfig, layers: Layers, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.heads, self.head_dim = config.heads, config.head_dim
+        inner = config.heads * config.head_dim
+        self.qkv_proj = layers.Linear(config.width, 3 * inner, bias=False, dtype=dtype)
+        self.q_norm = layers.RMSNorm(config.head_dim, eps=config.qk_norm_eps, dtype=dtype)
+        self.k_norm = layers.RMSNorm(config.head_dim, eps=config.qk_norm_eps, dtype=dtype)
+        self.out_proj = layers.Linear(inner, config.width, bias=False, dtype=dtype)
+
+    def forward(self, x: Tensor, rotation: Rotation | None, runtime: Runtime) -> list[Tensor]:
+        """The attended values of each group of heads, before `out_proj`."""
+        hold, size = runtime.hold, runtime.group_heads
+        with hold(self.qkv_proj, x) as qkv, hold(self.q_norm, x) as q_norm, hold(self.k_norm, x) as k_norm:
+            groups = [range(self.heads)[first : first + size] for first in range(0, self.heads, size)]
+            return [self._attend(x, group, qkv, (q_norm, k_norm), rotation, runtime) for group in groups]
+
+    def _attend(
+        self,
+        x: Tensor,
+        heads: range,
+        qkv: Held,
+        norms: Sequence[Held],
+        rotation: Rotation | None,
+        runtime: Runtime,
+    ) -> Tensor:
+        thirds = [part * self.heads for part in range(3)]
+        rows = [slice((at + heads.start) * self.head_dim, (at + heads.stop) * self.head_dim) for at in thirds]
+        *raw, value = qkv(x, rows).unflatten(-1, (3, len(heads), self.head_dim)).unbind(1)
+        query, key = positioned = [_overwritable(part) for part in raw]
+        # A group is a fraction of a row's width, so its chunks can be that much longer.
+        for chunk in runtime.chunks(0, len(x), stretch=self.heads // len(heads)):
+            for target, source, norm in zip(positioned, raw, norms, strict=True):
+                normed = norm(source[chunk])
+                target[chunk] = normed if rotation is None else rotation.part(chunk)(normed)
+        return runtime.attend(*(part.transpose(0, 1)[None] for part in (query, key, value)))[0]
+
+
+class Mlp(nn.Module):
+    def __init__(self, config: BlockConfig, layers: Layers, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.fc1 = layers.Linear(config.width, 2 * config.mlp_width, bias=False, dtype=dtype)
+        self.fc2 = layers.Linear(config.mlp_width, config.width, bias=False, dtype=dtype)
+
+
+class AdaLN(nn.Module):
+    """Projects the time features to `parts` tables, each with an entry for every timestep and tag."""
+
+    def __init__(
+        self, time_dim: int, width: int, parts: int, tags: int, layers: Layers, dtype: torch.dtype
+    ) -> None:
+        super().__init__()
+        self.table_shape, self.dtype = (parts, width), dtype
+        self.linear = layers.Linear(time_dim, tags * parts * width, dtype=dtype)
+
+    def forward(self, time: Tensor, like: Tensor, runtime: Runtime) -> tuple[Tensor, ...]:
+        tables = runtime.call(self.linear, time.to(self.dtype)).to(like.dtype)
+        return tables.view(-1, *self.table_shape).unbind(1)
+
+
+class Block(nn.Module):
+    """Pre-norm attention and MLP. The text refiner's blocks have no AdaLN, time or rotation."""
+
+    def __init__(
+        self, config: BlockConfig, layers: Layers, dtype: torch.dtype, adaln: AdaLN | None = None
+    ) -> None:
+        super().__init__()
+        self.norm1 = layers.RMSNorm(config.width, eps=config.norm_eps, dtype=dtype)
+        self.attn = Attention(config, layers, dtype)
+        self.norm2 = layers.RMSNorm(config.width, eps=config.norm_eps, dtype=dtype)
+        self.mlp = Mlp(config, layers, dtype)
+        self.adaln_proj = adaln
+
+    def forward(
+        self,
+        x: Tensor,
+        chunks: Sequence[Chunk],
+        runtime: Runtime,
+        time: Tensor | None = None,
+        rotation: Rotation | None = None,
+    ) -> Tensor:
+        for_attention = for_mlp = None
+        if self.adaln_proj is not None:
+            shift1, scale1, gate1, shift2, scale2, gate2 = self.adaln_proj(time, x, runtime)
+            for_attention, for_mlp = (
+                Modulation(shift1, 1 + scale1, gate1),
+                Modulation(shift2, 1 + scale2, gate2),
+            )
+        x = self._attention(x, chunks, for_attention, rotation, runtime)
+        return self._mlp(x, chunks, for_mlp, runtime)
+
+    def _attention(
+        self,
+        x: Tensor,
+        chunks: Sequence[Chunk],
+        modulation: Modulation | None,
+        rotation: Rotation | None,
+        runtime: Runtime,
+    ) -> Tensor:
+        normed = torch.empty_like(x)
+        with runtime.hold(self.norm1, x) as norm:
+            for chunk in chunks:
+                normed[chunk.rows] = _modulated(norm(x[chunk.rows]), modulation, chunk)
+        groups = self.attn(normed, rotation, runtime)
+        del normed
+
+        result = _overwritable(x)
+        with runtime.hold(self.attn.out_proj, x) as project:
+            for chunk in chunks:
+                update = project(torch.cat([group[chunk.rows] for group in groups], dim=-1))
+                result[chunk.rows] = _added(x[chunk.rows], update, modulation, chunk)
+        return result
+
+    def _mlp(
+        self, x: Tensor, chunks: Sequence[Chunk], modulation: Modulation | None, runtime: Runtime
+    ) -> Tensor:
+        result, hold = _overwritable(x), runtime.hold
+        with hold(self.norm2, x) as norm, hold(self.mlp.fc1, x) as widen, hold(self.mlp.fc2, x) as narrow:
+            for chunk in chunks:
+                update = narrow(swiglu(widen(_modulated(norm(x[chunk.rows]), modulation, chunk))))
+                result[chunk.rows] = _added(x[chunk.rows], update, modulation, chunk)
+        return result

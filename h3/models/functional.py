@@ -1,0 +1,68 @@
+"""Arithmetic that several of the networks share."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class Rotation(NamedTuple):
+    """Rotary position: turns channel j with channel j + n, for the n angles of each row."""
+
+    cos: Tensor  # [rows, 1, n]
+    sin: Tensor
+
+    @classmethod
+    def at(cls, positions: Tensor, frequencies: Tensor, like: Tensor) -> "Rotation":
+        """Every frequency for each axis of `positions` in turn. The angles are float32."""
+        angles = (positions.to(like.device)[:, :, None] * frequencies.to(like.device)).flatten(1)[:, None]
+        return cls(angles.cos().to(like.dtype), angles.sin().to(like.dtype))
+
+    def part(self, rows: slice) -> "Rotation":
+        return Rotation(self.cos[rows], self.sin[rows])
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """`x` is [..., rows, heads, head_dim]; channels past 2n stay as they are."""
+        n = self.cos.shape[-1]
+        first, second, still = x.split([n, n, x.shape[-1] - 2 * n], dim=-1)
+        turned = [first * self.cos - second * self.sin, second * self.cos + first * self.sin]
+        return torch.cat([*turned, still], dim=-1)
+
+
+def frequency_ladder(count: int, theta: float) -> Tensor:
+    return 1 / theta ** (torch.arange(count, dtype=torch.float32, device="cpu") / count)
+
+
+def swiglu(x: Tensor) -> Tensor:
+    gate, value = x.chunk(2, dim=-1)
+    return F.silu(gate) * value
+
+
+def per_channel(values: Sequence[float], like: Tensor) -> Tensor:
+    """`values` shaped to broadcast along the second axis of `like`."""
+    return like.new_tensor(values).view(-1, *[1] * (like.ndim - 2))
+
+
+def repeat_last(video: Tensor, length: int) -> Tensor:
+    """[batch, channels, time, height, width], grown to `length` in time with its last entry."""
+    missing = length - video.shape[2]
+    return torch.cat([video, video[:, :, -1:].expand(-1, -1, missing, -1, -1)], dim=2) if missing else video
+
+
+class LatentStatistics(NamedTuple):
+    """Each channel's mean and spread: between a VAE's own latents and those that the DiT sees."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    def normalise(self, latent: Tensor) -> Tensor:
+        return (latent - per_channel(self.mean, latent)) / per_channel(self.std, latent)
+
+    def restore(self, latent: Tensor) -> Tensor:
+        return latent * per_channel(self.std, latent) + per_channel(self.mean, latent)
+
+
+def snake(x: Tensor, frequency: Tensor, damping: Tensor) -> Tensor:
+    return x + (damping + 1e-9).reciprocal() * torch.sin(frequency * x).square()

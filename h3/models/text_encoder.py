@@ -1,0 +1,135 @@
+"""Qwen3-VL's layer-50 states, through transformers, with one weight matrix in memory at a time."""
+
+import copy
+from itertools import count
+from typing import TYPE_CHECKING, Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..errors import H3Error
+from ..progress import Progress, unwatched
+
+if TYPE_CHECKING:
+    from ..presentation import Presentation
+
+DEPTH = 50
+UNUSED_TENSORS = r"^lm_head\.|\.language_model\.norm\.|\.layers\.([5-9]\d|\d{3})\."
+_IMAGE_TOKEN_TYPE = 1
+
+
+class WeightSource(Protocol):
+    def read(self, name: str) -> Tensor: ...
+
+    def read_row(self, name: str, index: int) -> Tensor: ...
+
+
+class _StreamedLinear(nn.Module):
+    def __init__(self, source: WeightSource, name: str, has_bias: bool) -> None:
+        super().__init__()
+        self.source, self.name, self.has_bias = source, name, has_bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        bias = self.source.read(f"{self.name}.bias").to(x) if self.has_bias else None
+        return F.linear(x, self.source.read(f"{self.name}.weight").to(x), bias)
+
+
+class _StreamedEmbedding(nn.Module):
+    """Reads only the rows of the prompt's own tokens."""
+
+    def __init__(self, source: WeightSource, name: str, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.source, self.name, self.dtype = source, name, dtype
+
+    def forward(self, ids: Tensor) -> Tensor:
+        tokens, places = ids.cpu().unique(return_inverse=True)
+        rows = torch.stack([self.source.read_row(f"{self.name}.weight", token) for token in tokens.tolist()])
+        return rows[places].to(ids.device, self.dtype)
+
+
+class TextEncoder:
+    """Holds no weights between calls, and never reads those past layer 50."""
+
+    def __init__(self, settings: dict[str, Any], source: WeightSource) -> None:
+        from transformers import Qwen3VLConfig
+
+        self._source = source
+        self._config = Qwen3VLConfig.from_dict(copy.deepcopy(settings))
+        text = self._config.text_config
+        if text.num_hidden_layers < DEPTH:
+            raise H3Error(
+                f"The text encoder has {text.num_hidden_layers} layers; H3 needs Qwen3-VL-32B's first {DEPTH}."
+            )
+        text.num_hidden_layers = DEPTH
+        self.width: int = text.hidden_size
+
+    def expected_tensors(self) -> dict[str, Tensor]:
+        return self._empty_network().state_dict()
+
+    def working_bytes(self, tokens: int, dtype: torch.dtype) -> int:
+        """The widest matrix as stored and as cast, and the MLP's activations."""
+        widest = self._config.text_config.intermediate_size
+        return (2 * widest * self.width + 8 * widest * tokens) * dtype.itemsize
+
+    @torch.no_grad()
+    def encode(
+        self, shown: "Presentation", device: torch.device, dtype: torch.dtype, progress: Progress = unwatched
+    ) -> Tensor:
+        """[tokens, width], on the CPU."""
+        network = self._streaming_network(device, dtype)
+        steps = [*(network.visual.blocks if shown.vision else ()), *network.language_model.layers]
+        done = count(1)
+        for layer in steps:
+            layer.register_forward_hook(lambda *_: progress(next(done), len(steps)))
+        ids = shown.ids[None].to(device)
+        output = network(
+            input_ids=ids,
+            attention_mask=torch.ones_like(ids),
+            mm_token_type_ids=(ids == self._config.image_token_id) * _IMAGE_TOKEN_TYPE,
+            use_cache=False,
+            **{name: value.to(device) for name, value in shown.vision.items()},
+        )
+        return output.last_hidden_state[0].cpu()
+
+    def _empty_network(self) -> Any:
+        with torch.device("meta"):
+            network = _qwen(self._config)
+        network.language_model.norm = nn.Identity()  # H3 takes the states before the final norm
+        return network
+
+    def _streaming_network(self, device: torch.device, dtype: torch.dtype) -> Any:
+        network = self._empty_network()
+        for name, layer in list(network.named_modules()):
+            if isinstance(layer, nn.Linear):
+                _replace(network, name, _StreamedLinear(self._source, name, layer.bias is not None))
+        tokens = "language_model.embed_tokens"
+        _replace(network, tokens, _StreamedEmbedding(self._source, tokens, dtype))
+        small = {name: self._source.read(name).to(device, dtype) for name in network.state_dict()}
+        network.load_state_dict(small, assign=True)
+        for name, table in self._rotary_tables().items():
+            _replace(network, name, table.to(device))
+        return network.eval()
+
+    def _rotary_tables(self) -> dict[str, Tensor]:
+        """No file stores these, and the meta device computes none: take them from a Qwen with no layers."""
+        hollow = copy.deepcopy(self._config)
+        text, vision = hollow.text_config, hollow.vision_config
+        text.num_hidden_layers, text.vocab_size, text.pad_token_id = 0, 1, None
+        vision.depth, vision.deepstack_visual_indexes = 0, []
+        vision.spatial_merge_size = vision.out_hidden_size = vision.patch_size = (
+            vision.num_position_embeddings
+        ) = 1
+        with torch.random.fork_rng(devices=[]):
+            return dict(_qwen(hollow).named_buffers())
+
+
+def _qwen(config: Any) -> Any:
+    from transformers import Qwen3VLModel
+
+    return Qwen3VLModel(config)
+
+
+def _replace(network: nn.Module, name: str, value: nn.Module | Tensor) -> None:
+    parent, _, leaf = name.rpartition(".")
+    setattr(network.get_submodule(parent), leaf, value)

@@ -1,0 +1,153 @@
+"""The packed sequence: text, conditions, audio and video as rows, each with a position and a role."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+import torch
+from einops import rearrange
+from torch import Tensor
+
+from .geometry import FPS, PATCH, SAMPLE_RATE, SAMPLES_PER_LATENT, frames_in
+from .latents import Condition, Latents
+from .schedule import Sigmas
+
+CONDITION_TIMESTEP = 0.999  # visual conditions carry a trace of noise
+_TICKS_PER_FRAME = SAMPLE_RATE / SAMPLES_PER_LATENT / FPS  # the time axis counts audio latents
+_SPACE_EXTENT = 32  # the length of a square canvas's side on the y and x axes
+
+
+class Tag(IntEnum):
+    VIDEO = 0
+    TEXT = 1
+    AUDIO = 2
+
+
+class Clock(IntEnum):
+    """Which of a forward's timesteps a row runs on."""
+
+    VIDEO = 0
+    AUDIO = 1
+    VISUAL_CONDITION = 2
+    AUDIO_CONDITION = 3
+
+
+def timesteps(sigmas: Sigmas) -> tuple[float, float, float, float]:
+    """The timestep of each `Clock`."""
+    return 1 - sigmas.video, 1 - sigmas.audio, max(1 - sigmas.video, CONDITION_TIMESTEP), 1.0
+
+
+def video_rows(latent: Tensor) -> Tensor:
+    return rearrange(latent, "1 c t (h y) (w x) -> (t h w) (c y x)", y=PATCH, x=PATCH)
+
+
+def video_from_rows(rows: Tensor, shape: Sequence[int]) -> Tensor:
+    pattern = "(t h w) (c y x) -> 1 c t (h y) (w x)"
+    return rearrange(rows, pattern, t=shape[2], h=shape[3] // PATCH, y=PATCH, x=PATCH)
+
+
+def audio_rows(latent: Tensor) -> Tensor:
+    return rearrange(latent, "1 c side a -> (side a) c")
+
+
+def audio_from_rows(rows: Tensor) -> Tensor:
+    return rearrange(rows, "(side a) c -> 1 c side a", side=2)
+
+
+class Span(NamedTuple):
+    """The rows of one latent, and where they start in the sequence."""
+
+    start: int
+    values: Tensor
+
+    @property
+    def rows(self) -> slice:
+        return slice(self.start, self.start + len(self.values))
+
+
+@dataclass(frozen=True, eq=False)
+class Packed:
+    positions: Tensor  # [rows, 3] as (t, y, x), on the CPU
+    roles: Tensor  # [rows], clock × 3 + tag, on the CPU: picks a row's modulation
+    video: list[Span]  # the clip's own comes last
+    audio: list[Span]
+
+
+def pack(text_tags: Tensor, conditions: Sequence[Condition], latents: Latents) -> Packed:
+    """Lay out text, anchored conditions, references, and then the clip's audio and video."""
+    sequence = _Builder(text_tags)
+    references = [condition for condition in conditions if condition.frame is None]
+    time = float(len(text_tags))
+    clip_start = time + sum(_duration(reference) for reference in references)
+
+    for anchored in conditions:
+        if anchored.frame is not None:
+            start = clip_start + anchored.frame * _TICKS_PER_FRAME
+            sequence.add_video(anchored.video, start, Clock.VISUAL_CONDITION)
+            sequence.add_audio(anchored.audio, start, Clock.AUDIO_CONDITION, beside=latents.video)
+    for reference in references:
+        picture = latents.video if reference.video is None else reference.video
+        sequence.add_audio(reference.audio, time, Clock.AUDIO_CONDITION, beside=picture)
+        sequence.add_video(reference.video, time, Clock.VISUAL_CONDITION)
+        time += _duration(reference)
+    sequence.add_audio(latents.audio, clip_start, Clock.AUDIO, beside=latents.video)
+    sequence.add_video(latents.video, clip_start, Clock.VIDEO)
+    return Packed(
+        torch.cat(sequence.positions).float(), torch.cat(sequence.roles), sequence.video, sequence.audio
+    )
+
+
+def condition_rows(conditions: Sequence[Condition]) -> int:
+    """How many rows these conditions add to every step."""
+    visual = sum(math.prod(c.video.shape[2:]) // PATCH**2 for c in conditions if c.video is not None)
+    return visual + sum(math.prod(c.audio.shape[2:]) for c in conditions if c.audio is not None)
+
+
+def _duration(reference: Condition) -> float:
+    sound = 0 if reference.audio is None else reference.audio.shape[-1]
+    if reference.video is None:
+        return sound
+    latents = reference.video.shape[2]
+    return max(sound, 1 if latents == 1 else frames_in(latents) * _TICKS_PER_FRAME)
+
+
+def _count(length: int) -> Tensor:
+    return torch.arange(length, dtype=torch.float64, device="cpu")
+
+
+def _space_axes(video: Tensor) -> tuple[Tensor, Tensor]:
+    """The y and x of each patch: centred, and scaled so that every canvas has the same area."""
+    height, width = video.shape[-2:]
+    unit = _SPACE_EXTENT / math.sqrt(height * width)
+    y, x = (_SPACE_EXTENT / 2 + unit * (PATCH * _count(side // PATCH) - side / 2) for side in (height, width))
+    return y, x
+
+
+class _Builder:
+    def __init__(self, text_tags: Tensor) -> None:
+        origin = _count(1)
+        self.positions = [torch.cartesian_prod(_count(len(text_tags)), origin, origin)]
+        self.roles = [Clock.VIDEO * len(Tag) + text_tags.to("cpu", torch.long)]
+        self.video: list[Span] = []
+        self.audio: list[Span] = []
+
+    def add_video(self, latent: Tensor | None, start: float, clock: Clock) -> None:
+        if latent is not None:
+            frames = torch.tensor([frames_in(k) for k in range(latent.shape[2])], device="cpu").double()
+            positions = torch.cartesian_prod(start + frames * _TICKS_PER_FRAME, *_space_axes(latent))
+            self.video.append(Span(self._append(positions, clock, Tag.VIDEO), video_rows(latent)))
+
+    def add_audio(self, latent: Tensor | None, start: float, clock: Clock, beside: Tensor) -> None:
+        """The left channel runs along the left edge of the picture `beside`, the right along its right."""
+        if latent is not None:
+            edges = _space_axes(beside)[1][[0, -1]]
+            positions = torch.cartesian_prod(edges, _count(1), start + _count(latent.shape[-1])).flip(1)
+            self.audio.append(Span(self._append(positions, clock, Tag.AUDIO), audio_rows(latent)))
+
+    def _append(self, positions: Tensor, clock: Clock, tag: Tag) -> int:
+        start = sum(len(roles) for roles in self.roles)
+        self.positions.append(positions)
+        self.roles.append(torch.full((len(positions),), clock * len(Tag) + tag, device="cpu"))
+        return start

@@ -1,0 +1,105 @@
+"""What Qwen is shown: labelled pictures, then the prompt, with no chat template."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL.Image import Image
+from torch import Tensor
+
+from .errors import H3Error
+from .packing import Tag
+from .prompts import check_prompt
+
+# In the order of their ids, which follow Qwen's own.
+H3_TOKENS = (
+    "<d>",
+    "</d>",
+    "<|cutoff|>",
+    "<|lyrics_start|>",
+    "<|lyrics_end|>",
+    "<|caption_start|>",
+    "<|caption_end|>",
+)
+_H3_TOKEN = re.compile("(" + "|".join(map(re.escape, H3_TOKENS)) + ")")
+
+_PATCHES = {
+    "patch_size": 16,
+    "temporal_patch_size": 2,
+    "merge_size": 2,
+    "image_mean": [0.5] * 3,
+    "image_std": [0.5] * 3,
+}
+# The released processors. An "edge" is a count of pixels.
+IMAGE_SETTINGS: dict[str, Any] = {**_PATCHES, "size": {"shortest_edge": 65_536, "longest_edge": 16_777_216}}
+VIDEO_SETTINGS: dict[str, Any] = {**_PATCHES, "size": {"shortest_edge": 4_096, "longest_edge": 25_165_824}}
+
+
+@dataclass(frozen=True, eq=False)
+class Presentation:
+    ids: Tensor  # [tokens]
+    tags: Tensor  # [tokens], the DiT's tag for each
+    vision: dict[str, Tensor]  # the pictures as Qwen's forward takes them
+
+
+class Presenter:
+    def __init__(self, tokenizer_folder: Path, image_settings: dict[str, Any]) -> None:
+        import transformers
+
+        try:
+            self._tokenizer = transformers.Qwen2TokenizerFast.from_pretrained(
+                tokenizer_folder, local_files_only=True
+            )
+        except Exception as error:  # its parsers raise plain exceptions
+            raise H3Error(f"Cannot read the tokenizer in {tokenizer_folder}: {error}") from None
+        vocabulary = self._tokenizer.get_vocab()
+        if not {"<|image_pad|>", "a"} <= vocabulary.keys():
+            raise H3Error(f"{tokenizer_folder} does not hold Qwen's whole tokenizer. Download it again.")
+        self._tokenizer.add_tokens(
+            [token for token in H3_TOKENS if token not in vocabulary], special_tokens=True
+        )
+        self._image_settings = image_settings
+
+    def present(self, prompt: str, pictures: Sequence[Image] = ()) -> Presentation:
+        check_prompt(prompt)
+        pieces: list[tuple[list[int], Tag]] = []
+        vision = {}
+        if pictures:
+            processor = _image_processor(self._image_settings)
+            vision = dict(processor(images=list(pictures), return_tensors="pt"))
+            for number, grid in enumerate(vision["image_grid_thw"], start=1):
+                pads = ["<|image_pad|>"] * (int(grid.prod()) // processor.merge_size**2)
+                pieces.append((self.text_ids(f"<Picture {number}>: "), Tag.TEXT))
+                pieces.append((self._special("<|vision_start|>", *pads, "<|vision_end|>"), Tag.VIDEO))
+        pieces.append((self.text_ids(prompt), Tag.TEXT))
+        if not any(ids for ids, _ in pieces):  # the networks need a row; stock ComfyUI gives them this one
+            pieces.append((self._special("<|endoftext|>"), Tag.TEXT))
+        return Presentation(
+            torch.tensor([token for ids, _ in pieces for token in ids]),
+            torch.tensor([int(tag) for ids, tag in pieces for _ in ids]),
+            vision,
+        )
+
+    def text_ids(self, text: str) -> list[int]:
+        """H3's own tags become tokens. Qwen's control tokens, typed into a prompt, stay text."""
+        ids = []
+        for piece in _H3_TOKEN.split(text):
+            if piece in H3_TOKENS:
+                ids += self._special(piece)
+            elif piece:
+                ids += self._tokenizer(piece, add_special_tokens=False, split_special_tokens=True)["input_ids"]
+        return ids
+
+    def _special(self, *tokens: str) -> list[int]:
+        return self._tokenizer.convert_tokens_to_ids(list(tokens))
+
+
+def _image_processor(settings: dict[str, Any]) -> Any:
+    import transformers
+
+    # The torchvision processor, which the reference uses, lost its suffix in transformers 5.
+    is_old = transformers.__version__.startswith("4.")
+    return getattr(transformers, "Qwen2VLImageProcessor" + "Fast" * is_old).from_dict(dict(settings))

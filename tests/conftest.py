@@ -1,0 +1,29 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+from comfyui_h3.h3.checkpoints.tiny import write_tiny
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _one_thread():
+    """Tests run side by side, and the tiny networks gain nothing from threads."""
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The tiny checkpoint in the diffusers layout. Shared, so copy it before changing it."""
+    folder = tmp_path_factory.mktemp("tiny")
+    write_tiny(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The real checkpoint's configs, manifests and tokenizer, which are not ours to ship."""
+    folder = Path(__file__).resolve().parents[2] / "shared"
+    if not (folder / "checkpoints").is_dir():
+        pytest.skip(f"the real files' manifests and tokenizer are not in {folder}")
+    return folder

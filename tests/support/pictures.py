@@ -1,0 +1,10 @@
+import numpy as np
+from PIL import Image
+
+
+def picture(width, height, seed=0):
+    """Smooth colour with fine grain, so that both a shift and a wrong resampler show."""
+    generator = np.random.default_rng(seed)
+    coarse = Image.fromarray(generator.integers(0, 256, (5, 7, 3), dtype=np.uint8))
+    smooth = np.asarray(coarse.resize((width, height), Image.Resampling.BICUBIC), dtype=np.int16)
+    return Image.fromarray((smooth + generator.integers(-20, 21, smooth.shape)).clip(0, 255).astype(np.uint8))
