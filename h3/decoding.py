@@ -12,13 +12,12 @@ from .geometry import GROUP_FRAMES, GROUP_LATENTS, STILL_FRAMES, frames_in, samp
 from .models.functional import repeat_last
 from .models.tiling import fade_in
 from .models.video_vae import WINDOW_LATENTS
-from .progress import Progress, unwatched
+from .progress import Note, Progress, unwatched
 
 # Seven video latents to [22, height, width, 3], nominally in 0 to 1.
 DecodeWindow = Callable[[Tensor], Tensor]
 # [1, 32, 2, A] to [2, samples].
 DecodeSound = Callable[[Tensor], Tensor]
-Note = Callable[[str], None]
 
 
 def decode_frames(decode: DecodeWindow, latent: Tensor, first: int = 0) -> Iterator[Tensor]:

@@ -1,7 +1,11 @@
+"""How the core reports to whoever runs it."""
+
 from collections.abc import Callable
 
 # Called with (done, total). Raising from it cancels the work.
 Progress = Callable[[int, int], None]
+# Called with one line for the user.
+Note = Callable[[str], None]
 
 
 def unwatched(done: int, total: int) -> None:

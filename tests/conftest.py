@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from comfyui_h3.h3.checkpoints.tiny import write_tiny
+from support.host import import_comfyui
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -27,3 +28,11 @@ def shared():
     if not (folder / "checkpoints").is_dir():
         pytest.skip(f"the real files' manifests and tokenizer are not in {folder}")
     return folder
+
+
+@pytest.fixture(scope="session")
+def comfyui(tmp_path_factory):
+    """Real ComfyUI, imported. Gives its base folder, which holds `models`, `input`, `output` and `user`."""
+    base = tmp_path_factory.mktemp("comfyui")
+    import_comfyui(base)
+    return base

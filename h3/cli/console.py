@@ -18,9 +18,13 @@ class Console:
     def __exit__(self, *_: object) -> None:
         self._close_bar()
 
-    def note(self, line: str) -> None:
-        self.notes.append(line)
+    def say(self, line: str) -> None:
         tqdm.write(line, file=sys.stderr)
+
+    def note(self, line: str) -> None:
+        """Something about the result, which --json also lists."""
+        self.notes.append(line)
+        self.say(line)
 
     def watch(self, stage: str) -> Progress:
         self._close_bar()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from ..errors import H3Error
 from ..geometry import Canvas
@@ -49,7 +49,7 @@ def read_picture(path: Path, name: str) -> Picture:
         raise
     except Image.DecompressionBombError:
         raise _too_large(name) from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise H3Error(f"{name}: {path} is not a picture that can be read. Use PNG, JPEG or WebP.") from None
     except (OSError, ValueError, SyntaxError) as error:
         raise H3Error(f"{name}: cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None

@@ -99,5 +99,6 @@ class AudioDecoder(nn.Module):
         branches = len(RESIDUAL_KERNELS)
         for stage, lengthen in enumerate(self.ups):
             x = lengthen(x)
-            x = sum(self.resblocks[stage * branches + branch](x) for branch in range(branches)) / branches
+            first, *others = self.resblocks[stage * branches : (stage + 1) * branches]
+            x = sum((branch(x) for branch in others), start=first(x)) / branches
         return self.conv_post(self.activation_post(x)).clamp(-1, 1)

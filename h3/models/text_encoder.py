@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 DEPTH = 50
 UNUSED_TENSORS = r"^lm_head\.|\.language_model\.norm\.|\.layers\.([5-9]\d|\d{3})\."
-_IMAGE_TOKEN_TYPE = 1
+_IMAGE_TOKEN_TYPE, _VIDEO_TOKEN_TYPE = 1, 2
 
 
 class WeightSource(Protocol):
@@ -83,10 +83,11 @@ class TextEncoder:
         for layer in steps:
             layer.register_forward_hook(lambda *_: progress(next(done), len(steps)))
         ids = shown.ids[None].to(device)
+        is_image, is_video = ids == self._config.image_token_id, ids == self._config.video_token_id
         output = network(
             input_ids=ids,
             attention_mask=torch.ones_like(ids),
-            mm_token_type_ids=(ids == self._config.image_token_id) * _IMAGE_TOKEN_TYPE,
+            mm_token_type_ids=is_image * _IMAGE_TOKEN_TYPE + is_video * _VIDEO_TOKEN_TYPE,
             use_cache=False,
             **{name: value.to(device) for name, value in shown.vision.items()},
         )

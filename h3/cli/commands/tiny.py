@@ -1,0 +1,20 @@
+"""Write a complete checkpoint of tiny random weights."""
+
+from argparse import ArgumentParser, Namespace
+
+from ..console import Console
+from ..parser import Result, user_path
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("folder", type=user_path, metavar="DIR")
+    parser.add_argument("--layout", choices=["diffusers"], default="diffusers")
+    parser.add_argument("--seed", type=int, default=0, metavar="N")
+
+
+def run(options: Namespace, console: Console) -> Result:
+    from ...checkpoints.tiny import write_tiny
+
+    write_tiny(options.folder, options.seed)
+    console.say(f"Wrote a tiny random checkpoint to {options.folder}.")
+    return {"output": str(options.folder)}

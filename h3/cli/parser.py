@@ -1,0 +1,37 @@
+"""The argument parser, with a subcommand for each module of `commands`."""
+
+import importlib
+import pkgutil
+from argparse import ArgumentParser
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ..errors import H3Error
+from . import commands
+
+# What a command prints under --json.
+Result = dict[str, Any]
+
+
+class _Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise H3Error(f"{message}. See `{self.prog} --help`.")
+
+
+def user_path(text: str) -> Path:
+    return Path(text).expanduser()  # cmd.exe leaves a ~ as it is
+
+
+def build_parser() -> ArgumentParser:
+    # No abbreviations: a flag added later would change what one means.
+    parser = _Parser(prog="h3", description="Video and sound from MiniMax H3.", allow_abbrev=False)
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    for found in pkgutil.iter_modules(commands.__path__):
+        command = importlib.import_module(f"{commands.__name__}.{found.name}")
+        sub = subparsers.add_parser(
+            found.name, help=command.__doc__, description=command.__doc__, allow_abbrev=False
+        )
+        command.add_flags(sub)
+        sub.add_argument("--json", action="store_true", help="print the result as one JSON object")
+        sub.set_defaults(run=command.run)
+    return parser

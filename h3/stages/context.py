@@ -1,0 +1,16 @@
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from ..progress import Note, Progress, unwatched
+
+
+@dataclass(frozen=True)
+class Context:
+    """Where the stages compute, and whom they tell."""
+
+    device: torch.device
+    dtype: torch.dtype
+    watch: Callable[[str], Progress] = lambda stage: unwatched
+    note: Note = lambda line: None

@@ -1,0 +1,29 @@
+"""The prompt through Qwen, and the shot's media through the VAEs."""
+
+import torch
+
+from ..checkpoints.parts import AudioVaePart, TextEncoderPart, VideoVaePart
+from ..conditioning import encode_conditions
+from ..devices import release_memory
+from ..latents import Condition
+from ..models.dit import Text
+from ..shot import Shot
+from .context import Context
+
+
+@torch.no_grad()
+def encode_text(context: Context, part: TextEncoderPart, prompt: str, shot: Shot) -> Text:
+    shown = part.presenter.present(prompt, list(shot.keyframes.values()))
+    states = part.encoder.encode(shown, context.device, context.dtype, context.watch("Reading the prompt"))
+    return Text(states, shown.tags)
+
+
+@torch.no_grad()
+def encode_media(
+    context: Context, video_vae: VideoVaePart, audio_vae: AudioVaePart, shot: Shot
+) -> list[Condition]:
+    if not shot.keyframes:
+        return []
+    release_memory(context.device)
+    vae = video_vae.load(context.device)
+    return encode_conditions(shot, lambda frames: vae.encode(frames, context.device))
