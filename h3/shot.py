@@ -14,6 +14,7 @@ class Shot:
     shape: ClipShape
     first_frame: Picture | None = None
     last_frame: Picture | None = None
+    references: tuple[object, ...] = ()
 
     @cached_property
     def _keyframes(self) -> dict[int, Picture]:
