@@ -1,0 +1,1 @@
+"""Run one from the project's folder, as `python -m benchmarks.activations`."""
