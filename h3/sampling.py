@@ -1,26 +1,68 @@
 """The draw order and the joint denoise loop."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import count, takewhile
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from .errors import H3Error
 from .geometry import AUDIO_CHANNELS, ClipShape
 from .latents import Condition, Latents
 from .packing import CONDITION_TIMESTEP, audio_from_rows
+from .recipe import Recipe
 from .schedule import Sigmas, check_seed
+from .solvers import SOLVERS, History, Move, Solver, euler
 
-# The velocity, clean minus noise, of both streams at their noise levels.
+# The velocity, clean minus noise, of both streams at their noise levels, in tensors that it does not reuse.
 Predict = Callable[[Latents, Sigmas], Latents]
+# Readies a model for these conditions, already noised, and this schedule.
+MakePredict = Callable[[list[Condition], list[Sigmas]], Predict]
+
+
+class State(NamedTuple):
+    """All that the loop knows between two steps. Nothing writes to its tensors."""
+
+    done: int
+    latents: Latents
+    histories: tuple[History, ...] = ((), ())  # the solver's, for each stream
+
+    def to(self, device: torch.device | str) -> "State":
+        histories = tuple(tuple(kept.to(device) for kept in history) for history in self.histories)
+        return State(self.done, self.latents.to(device), histories)
+
+    def to_tensors(self) -> dict[str, Tensor]:
+        """Contiguous and on the CPU, as safetensors wants them."""
+        tensors = {"done": torch.tensor(self.done), **self.latents._asdict()}
+        for stream, history in zip(Latents._fields, self.histories, strict=True):
+            tensors |= {f"history.{stream}.{age}": kept for age, kept in enumerate(history)}
+        return {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+
+    @classmethod
+    def from_tensors(cls, tensors: Mapping[str, Tensor]) -> "State":
+        histories = []
+        for stream in Latents._fields:
+            names = takewhile(tensors.__contains__, (f"history.{stream}.{age}" for age in count()))
+            histories.append(tuple(tensors[name] for name in names))
+        rest = [name for name in ("done", *Latents._fields) if name in tensors]
+        if len(rest) != 3 or len(tensors) != 3 + sum(map(len, histories)) or tensors["done"].ndim:
+            raise H3Error(f"The saved sampling state is damaged: it holds {sorted(tensors)}. Sample afresh.")
+        return cls(int(tensors["done"]), Latents(tensors["video"], tensors["audio"]), tuple(histories))
 
 
 class Step(NamedTuple):
-    done: int
-    latents: Latents
+    state: State
     estimate: Latents  # the clean clip, as this step's forward saw it
+
+    @property
+    def done(self) -> int:
+        return self.state.done
+
+    @property
+    def latents(self) -> Latents:
+        return self.state.latents
 
 
 def draw_noise(seed: int, shape: ClipShape, conditions: Sequence[Condition]) -> tuple[list[Condition], Latents]:
@@ -42,32 +84,86 @@ def draw_noise(seed: int, shape: ClipShape, conditions: Sequence[Condition]) -> 
     return noised, Latents(video, audio)
 
 
+def run_recipe(
+    recipe: Recipe,
+    given: Latents,
+    conditions: Sequence[Condition],
+    make_predict: MakePredict,
+    *,
+    hold_sound: bool = False,
+    device: torch.device | str = "cpu",
+    resume: State | None = None,
+    on_step: Callable[[Step], None] = lambda step: None,
+    solver: Solver | None = None,
+) -> Latents:
+    """The clean latents, on the CPU. A finished `resume` gives them without calling `make_predict`.
+
+    `given` sets the clip's shape. Its values count only for held sound and for a `denoise` below 1.
+    `solver` takes the place of the one that the recipe names.
+    """
+    schedule = recipe.schedule(hold_sound)
+    noised, noise = draw_noise(recipe.seed, given.clip_shape(), conditions)
+    if resume is None:
+        streams = zip(Latents._fields, given.to("cpu"), noise, schedule[0], strict=True)
+        state = State(0, Latents(*(_noised(*stream) for stream in streams)))
+    else:
+        _check_resumable(resume, given, recipe.steps)
+        state = resume
+    if state.done == recipe.steps:
+        return state.latents.to("cpu")
+    predict = make_predict(noised, schedule)
+    return denoise(predict, state.to(device), schedule, on_step, solver or SOLVERS[recipe.solver]).to("cpu")
+
+
 def denoise(
     predict: Predict,
-    latents: Latents,
+    latents: Latents | State,
     schedule: Sequence[Sigmas],
     on_step: Callable[[Step], None] = lambda step: None,
+    solver: Solver = euler,
 ) -> Latents:
-    """Euler steps in float32, each stream on its own schedule. Conditions live inside `predict`."""
-    for done, (now, after) in enumerate(pairwise(schedule), start=1):
-        velocity = predict(latents, now)
-        _check_finite(velocity, done)
-        estimate = _advance(latents, velocity, now, Sigmas(0, 0))
-        latents = _advance(latents, velocity, now, after)
-        on_step(Step(done, latents, estimate))
-    return latents
+    """Steps in float32, each stream on its own schedule, from the start or from the state after any step.
+
+    A stream at σ = 0 is held: the model sees it, and it never moves. Conditions live inside `predict`.
+    """
+    state = latents if isinstance(latents, State) else State(0, latents)
+    levels = list(zip(*schedule, strict=True))
+    for step in range(state.done, len(schedule) - 1):
+        # Kernels round by memory layout, and a state read from disk has this one.
+        shown = Latents(*(stream.contiguous() for stream in state.latents))
+        velocity = Latents(*(stream.float() for stream in predict(shown, schedule[step])))
+        streams = zip(Latents._fields, levels, shown, velocity, state.histories, strict=True)
+        moves = [Move(name, sigmas, step, x, v, history) for name, sigmas, x, v, history in streams]
+        _check_finite([move for move in moves if move.sigma])
+        moved, histories = zip(*(solver(m) if m.sigma else (m.latent, ()) for m in moves), strict=True)
+        estimate = Latents(*(m.latent + m.sigma * m.velocity if m.sigma else m.latent for m in moves))
+        state = State(step + 1, Latents(*moved), histories)
+        on_step(Step(state, estimate))
+    return state.latents
 
 
-def _advance(latents: Latents, velocity: Latents, now: Sigmas, after: Sigmas) -> Latents:
-    streams = zip(latents, velocity, now, after, strict=True)
-    return Latents(*(x + (sigma - sigma_next) * v.float() for x, v, sigma, sigma_next in streams))
+def _noised(stream: str, clean: Tensor, noise: Tensor, sigma: float) -> Tensor:
+    if sigma == 1:
+        return noise
+    if not clean.isfinite().all():
+        raise H3Error(f"The given {stream} latent holds NaN or infinity. Make or encode it again.")
+    return torch.lerp(clean, noise, sigma) if sigma else clean
 
 
-def _check_finite(velocity: Latents, step: int) -> None:
-    broken = [name for name, stream in velocity._asdict().items() if not stream.isfinite().all()]
-    if broken:
+def _check_resumable(state: State, given: Latents, steps: int) -> None:
+    if not 0 <= state.done <= steps or any(
+        saved.shape != stream.shape for saved, stream in zip(state.latents, given, strict=True)
+    ):
         raise H3Error(
-            f"Sampling stopped at step {step}: the model gave NaN or infinity for the {' and '.join(broken)}. "
-            "Likely causes: float16 compute (H3 needs bfloat16 or float32), an approximate attention "
-            "kernel, a LoRA that is too strong, or damaged weights."
+            f"The saved sampling state is step {state.done} of {state.latents.clip_shape()}, but this run is "
+            f"{steps} steps of {given.clip_shape()}. Sample afresh."
+        )
+
+
+def _check_finite(moves: Sequence[Move]) -> None:
+    if broken := [move.stream for move in moves if not move.velocity.isfinite().all()]:
+        raise H3Error(
+            f"Sampling stopped at step {moves[0].step + 1}: the model gave NaN or infinity for the "
+            f"{' and '.join(broken)}. Likely causes: float16 compute (H3 needs bfloat16 or float32), an "
+            "approximate attention kernel, a LoRA that is too strong, or damaged weights."
         )

@@ -1,5 +1,7 @@
 """The noise levels of the two streams."""
 
+import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from .errors import H3Error
@@ -7,6 +9,8 @@ from .errors import H3Error
 DEFAULT_STEPS = 20
 MAX_STEPS = 1000
 MAX_SEED = 2**64 - 1
+DEFAULT_SPACING = "model"
+_COSINE_SHIFT = 2 / 3  # the model's shifts of 12 and 3 then act as 8 and 2
 
 
 class Sigmas(NamedTuple):
@@ -31,8 +35,23 @@ def check_seed(seed: int) -> None:
         raise H3Error(f"A seed of {seed} is out of range: use 0 to {MAX_SEED}.")
 
 
-def sigma_schedule(steps: int, shifts: Shifts) -> list[Sigmas]:
-    """The `steps` + 1 levels that `steps` forwards pass through, from noise to clean."""
+def _shifted(level: float, shift: float) -> float:
+    return 1.0 if level == 1 else shift * level / (shift * level + 1 - level)  # rounding would miss pure noise
+
+
+def _cosine(done: float) -> float:
+    return _shifted((1 + math.cos(math.pi * done)) / 2, _COSINE_SHIFT)
+
+
+# From the share of the steps that is done to the share of the way that is left, before the streams' shifts.
+# Both streams take the same share, so any spacing keeps to the pairs of levels that the model was trained on.
+SPACINGS: dict[str, Callable[[float], float]] = {DEFAULT_SPACING: lambda done: 1 - done, "cosine": _cosine}
+
+
+def sigma_schedule(
+    steps: int, shifts: Shifts, spacing: str = DEFAULT_SPACING, denoise: float = 1.0
+) -> list[Sigmas]:
+    """The `steps` + 1 levels that `steps` forwards pass through, over the last `denoise` of the way."""
     check_steps(steps)
-    remaining = [1 - step / steps for step in range(steps + 1)]
-    return [Sigmas(*(k * q / (k * q + 1 - q) for k in shifts)) for q in remaining]
+    remaining = [denoise * SPACINGS[spacing](step / steps) for step in range(steps + 1)]
+    return [Sigmas(*(_shifted(level, shift) for shift in shifts)) for level in remaining]

@@ -1,0 +1,71 @@
+"""Solvers: how one stream goes from its noise level to the next, given this forward's velocity."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:  # the command line reads the solvers' names before it imports torch
+    from torch import Tensor
+
+# All that a solver keeps between the steps of one stream. It is saved with them, so a resume is exact.
+History = tuple["Tensor", ...]
+
+_ORDER = 3  # velocities that a prediction rests on
+
+
+class Move(NamedTuple):
+    """One stream at one step. The tensors are float32, and a solver never writes to them."""
+
+    stream: str  # "video" or "audio"
+    sigmas: Sequence[float]  # the stream's whole schedule
+    step: int  # this move goes from sigmas[step] to sigmas[step + 1]
+    latent: "Tensor"
+    velocity: "Tensor"
+    history: History
+
+    @property
+    def sigma(self) -> float:
+        return self.sigmas[self.step]
+
+
+# Gives the stream's next latent and its next history.
+Solver = Callable[[Move], tuple["Tensor", History]]
+
+
+def euler(move: Move) -> tuple["Tensor", History]:
+    return move.latent + (move.sigma - move.sigmas[move.step + 1]) * move.velocity, ()
+
+
+def adams(move: Move) -> tuple["Tensor", History]:
+    """Variable-step Adams-Bashforth, corrected by Adams-Moulton from the next forward, so at no extra cost."""
+    sigmas, step = move.sigmas, move.step
+    velocities = (move.velocity, *move.history)  # the newest first
+    levels = [sigmas[step - age] for age in range(len(velocities))]
+    latent = move.latent
+    if move.history:
+        # Take the last step again, now that the velocity at its end is known.
+        predicted = _travel(velocities[1:], levels[1:], sigmas[step - 1], sigmas[step])
+        latent = latent + (_travel(velocities, levels, sigmas[step - 1], sigmas[step]) - predicted)
+    # No forward follows the last step to correct it, and the velocity bends most near σ = 0.
+    if step == len(sigmas) - 2:
+        return euler(move._replace(latent=latent))
+    history = velocities[:_ORDER]
+    return latent + _travel(history, levels[:_ORDER], sigmas[step], sigmas[step + 1]), history
+
+
+def _travel(velocities: History, levels: Sequence[float], start: float, end: float) -> "Tensor":
+    """How far the polynomial through these velocities carries a latent from one level down to another."""
+
+    def weight(level: float) -> float:
+        first, middle, last = (
+            math.prod((sigma - other) / (level - other) for other in levels if other != level)
+            for sigma in (start, (start + end) / 2, end)
+        )
+        return (start - end) * (first + 4 * middle + last) / 6  # Simpson's rule, exact up to cubics
+
+    terms = (weight(level) * velocity for level, velocity in zip(levels, velocities, strict=True))
+    return sum(terms, start=next(terms))
+
+
+DEFAULT_SOLVER = "euler"
+SOLVERS: dict[str, Solver] = {DEFAULT_SOLVER: euler, "adams": adams}
