@@ -1,0 +1,14 @@
+"""The nodes. Each module lists its own in `NODES`. Workflows depend on their inputs: only ever append."""
+
+import importlib
+import pkgutil
+
+from comfy_api.latest import ComfyExtension, io
+
+
+class Extension(ComfyExtension):
+    async def get_node_list(self) -> list[type[io.ComfyNode]]:
+        modules = (
+            importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)
+        )
+        return [node for module in modules for node in getattr(module, "NODES", ())]

@@ -1,0 +1,111 @@
+from io import BytesIO
+from typing import Any
+
+from comfy_api.latest import InputImpl, io
+
+from ..h3.decoding import film_frames, film_sound, film_still, to_levels
+from ..h3.geometry import MAX_FRAMES, SAMPLE_RATE
+from ..h3.media.mp4 import DEFAULT_CRF, MAX_CRF, MIN_CRF, check_crf, write_mp4
+from . import loader
+from .host.data import Latent, to_film
+from .host.graph import source_of
+from .host.vae import check_vae, sound_decoder, vae_kind, window_decoder
+from .host.watching import progress_bar
+from .schema import CATEGORY, RARE, next_missing, output
+
+_VAE_KINDS = {"vae": "video", "audio_vae": "audio"}
+
+
+def _next_to_decode_with(hidden: Any, samples: Latent | None, **vaes: Any) -> list[str]:
+    """Finds a wrong VAE before sampling. Our loader's are known by their sockets, without loading."""
+    for name, vae in vaes.items():
+        source = source_of(hidden, name)
+        if source is not None and source[0] == loader.NODE_ID:
+            check_vae(name, loader.VAE_SLOTS[source[1]], _VAE_KINDS[name])
+        elif vae is None:
+            return [name]
+        else:
+            check_vae(name, vae_kind(vae), _VAE_KINDS[name])
+    return next_missing(samples=samples, **vaes)
+
+
+class Decode(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="H3PackDecode",
+            display_name="H3 Decode",
+            category=CATEGORY,
+            description="Decodes a latent straight into an MP4 with sound, a few frames at a time.",
+            inputs=[
+                io.Latent.Input("samples", lazy=True, tooltip="The sampled latent."),
+                io.Vae.Input("vae", lazy=True, tooltip="H3's video VAE."),
+                io.Vae.Input("audio_vae", lazy=True, tooltip="H3's audio VAE."),
+                io.Int.Input(
+                    "crf",
+                    default=DEFAULT_CRF,
+                    min=MIN_CRF,
+                    max=MAX_CRF,
+                    **RARE,
+                    tooltip="H.264 quality: lower is better. Leave Save Video on auto, or it encodes again.",
+                ),
+            ],
+            outputs=[io.Video.Output("video"), io.Audio.Output("audio")],
+            hidden=[io.Hidden.prompt, io.Hidden.unique_id],
+        )
+
+    @classmethod
+    def check_lazy_status(
+        cls, samples: Latent | None, vae: Any, audio_vae: Any, crf: int = DEFAULT_CRF
+    ) -> list[str]:
+        check_crf(crf)
+        return _next_to_decode_with(cls.hidden, samples, vae=vae, audio_vae=audio_vae)
+
+    @classmethod
+    def execute(cls, samples: Latent, vae: Any, audio_vae: Any, crf: int = DEFAULT_CRF) -> io.NodeOutput:
+        film = to_film(samples)
+        notes: list[str] = []
+        sound = film_sound(sound_decoder(audio_vae), film, notes.append)
+        frames = film_frames(window_decoder(vae), film, progress=progress_bar())
+        # In memory: temporary files pile up, and deleting one would break the host's cached VIDEO.
+        file = BytesIO()
+        write_mp4(file, film.canvas, (to_levels(frame).numpy() for frame in frames), sound.numpy(), crf)
+        file.seek(0)
+        return output(
+            InputImpl.VideoFromFile(file), {"waveform": sound[None], "sample_rate": SAMPLE_RATE}, notes=notes
+        )
+
+
+class DecodeImage(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="H3PackDecodeImage",
+            display_name="H3 Decode Image",
+            category=CATEGORY,
+            description="Decodes one frame: the still of a 5-frame shot, or any frame of a clip.",
+            inputs=[
+                io.Latent.Input("samples", lazy=True, tooltip="The sampled latent."),
+                io.Vae.Input("vae", lazy=True, tooltip="H3's video VAE."),
+                io.Int.Input(
+                    "frame",
+                    default=0,
+                    min=-100 * MAX_FRAMES,
+                    max=100 * MAX_FRAMES,
+                    tooltip="0 is the first, -1 the last.",
+                ),
+            ],
+            outputs=[io.Image.Output("image")],
+            hidden=[io.Hidden.prompt, io.Hidden.unique_id],
+        )
+
+    @classmethod
+    def check_lazy_status(cls, samples: Latent | None, vae: Any, frame: int) -> list[str]:
+        return _next_to_decode_with(cls.hidden, samples, vae=vae)
+
+    @classmethod
+    def execute(cls, samples: Latent, vae: Any, frame: int) -> io.NodeOutput:
+        return output(film_still(window_decoder(vae), to_film(samples), frame)[None].cpu())
+
+
+NODES = [Decode, DecodeImage]

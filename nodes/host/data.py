@@ -1,0 +1,101 @@
+"""Our values in the stock H3 nodes' LATENT and CONDITIONING formats, and back."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from comfy.nested_tensor import NestedTensor
+
+from ...h3.errors import H3Error
+from ...h3.film import Film, Segment
+from ...h3.latents import Condition, Latents
+from ...h3.models.dit import Text
+from ...h3.packing import Tag
+from ...h3.shot import Shot
+
+Latent = dict[str, Any]
+Conditioning = list[list[Any]]
+
+SHOT = "h3pack_shot"  # the shot that Text Encode showed to Qwen
+ENCODED = "h3pack_encoded"  # set once Conditioning has added that shot's media
+_FILM = "h3pack_film"
+
+
+def to_latent(film: Film) -> Latent:
+    return {"samples": NestedTensor(tuple(film.latents)), _FILM: film}
+
+
+def to_film(latent: Latent) -> Film:
+    """Other packs' nodes replace `samples` and keep the rest, so `samples` has the last word."""
+    samples = latent["samples"]
+    if not getattr(samples, "is_nested", False) or len(samples.unbind()) != 2:
+        raise H3Error(
+            "This latent is not H3's pair of video and sound. Take it from H3 Conditioning or from a sampler."
+        )
+    latents = Latents(*samples.unbind())
+    film: Film | None = latent.get(_FILM)
+    if film is None:
+        return Film((Segment(latents),))
+    if all(now is before for now, before in zip(latents, film.latents, strict=True)):
+        return film
+    return Film((*film.segments[:-1], replace(film.segments[-1], latents=latents)), film.soundtrack)
+
+
+def extras_of(conditioning: Conditioning) -> dict[str, Any]:
+    if len(conditioning) != 1:
+        raise H3Error(f"The conditioning has {len(conditioning)} parts, as after Combine. H3 takes one prompt.")
+    return conditioning[0][1]
+
+
+def with_extras(conditioning: Conditioning, extras: Mapping[str, Any]) -> Conditioning:
+    return [[conditioning[0][0], {**extras_of(conditioning), **extras}]]
+
+
+def shot_of(conditioning: Conditioning) -> Shot | None:
+    return extras_of(conditioning).get(SHOT)
+
+
+def to_text(states: torch.Tensor, tags: torch.Tensor | None) -> Text:
+    return Text(states[0], torch.full(states.shape[1:2], Tag.TEXT) if tags is None else tags.flatten())
+
+
+def to_conditions(
+    keyframes: Sequence[Mapping[str, Any]] | None, refs: Sequence[Mapping[str, Any]] | None
+) -> list[Condition]:
+    return [
+        Condition(entry.get("latent"), entry.get("audio_latent"), entry.get("resolved_frame_index"))
+        for entry in (*(keyframes or ()), *(refs or ()))
+    ]
+
+
+def conditions_of(conditioning: Conditioning) -> list[Condition]:
+    extras = extras_of(conditioning)
+    return to_conditions(extras.get("minimax_keyframes"), extras.get("minimax_refs"))
+
+
+def with_conditions(conditioning: Conditioning, conditions: Sequence[Condition]) -> Conditioning:
+    """These conditions in place of those that it has."""
+    keyframes = [_keyframe(condition) for condition in conditions if condition.frame is not None]
+    refs = [_reference(condition) for condition in conditions if condition.frame is None]
+    media = {"minimax_keyframes": keyframes, "minimax_refs": refs}
+    others = {key: value for key, value in extras_of(conditioning).items() if key not in media}
+    return [[conditioning[0][0], others | {key: entries for key, entries in media.items() if entries}]]
+
+
+def _streams(condition: Condition) -> dict[str, Any]:
+    streams = {"latent": condition.video, "audio_latent": condition.audio}
+    return {key: latent for key, latent in streams.items() if latent is not None}
+
+
+def _keyframe(condition: Condition) -> dict[str, Any]:
+    return {"resolved_frame_index": condition.frame, **_streams(condition)}
+
+
+def _reference(condition: Condition) -> dict[str, Any]:
+    entry = {"ref_audio_t": 0 if condition.audio is None else condition.audio.shape[-1], **_streams(condition)}
+    if condition.video is None:
+        return {"kind": "audio", **entry}
+    latents, height, width = condition.video.shape[2:]
+    kind = "video_audio" if condition.audio is not None else "image" if latents == 1 else "video"
+    return {"kind": kind, "latent_t": latents, "latent_h": height, "latent_w": width, **entry}

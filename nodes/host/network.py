@@ -1,0 +1,151 @@
+"""Our DiT as the host's `diffusion_model`."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import comfy.ldm.modules.attention
+import comfy.model_prefetch
+import torch
+from comfy.patcher_extension import WrapperExecutor, WrappersMP, get_all_wrappers
+from torch import Tensor, nn
+
+from ...h3.errors import H3Error
+from ...h3.latents import Latents
+from ...h3.models.dit import DiT, DiTConfig
+from ...h3.models.runtime import Held, HeldWhole, Hold, Layers, Runtime
+from ...h3.packing import CONDITION_TIMESTEP
+from ...h3.schedule import Shifts
+from .data import to_conditions, to_text
+from .holding import hold_hosted
+from .protocol import add_host_noise, read_sigmas
+from .watching import stop_if_cancelled
+
+Options = Mapping[str, Any]
+
+_USE_STOCK = (
+    "Load the model with ComfyUI's Load Diffusion Model instead; the other H3 Pack nodes take that too."
+)
+
+
+class Hosted(DiT):
+    def __init__(self, config: DiTConfig, layers: Layers, dtype: torch.dtype, shifts: Shifts) -> None:
+        super().__init__(config, layers, dtype)
+        self.shifts = shifts
+        self.wrap_hold: Callable[[Hold], Hold] = lambda hold: hold  # where LoRAs come in
+        self.runtime = Runtime()  # its chunk sizes; the host supplies the rest
+
+    def preprocess_text_embeds(self, states: Tensor) -> Tensor:
+        if states.shape[-1] != self.config.text_dim:
+            raise H3Error(
+                f"The conditioning is {states.shape[-1]} wide, but this model needs {self.config.text_dim}. "
+                "Encode the prompt with H3's own text encoder."
+            )
+        return self.refine_text(states[0], self._runtime({}, states.device))[None]
+
+    def forward(  # type: ignore[override]
+        self,
+        x: Sequence[Tensor],
+        timestep: Tensor,
+        context: Tensor,
+        transformer_options: Options,
+        minimax_payload: Options,
+        **extra: Any,
+    ) -> list[Tensor]:
+        """Stock samplers step the sound on the video's schedule, by carrying it scaled by σv / σa."""
+        scale = minimax_payload.get("audio_scale", 1)
+        sigmas = read_sigmas(timestep, transformer_options, self.shifts)
+        video, audio = x[0], x[1].float() / (scale - (scale - 1) * sigmas.video)
+        wrappers = get_all_wrappers(WrappersMP.DIFFUSION_MODEL, transformer_options)
+        video_slope, audio_slope = WrapperExecutor.new_class_executor(self._slopes, self, wrappers).execute(
+            [video, audio], timestep, context, transformer_options, minimax_payload=minimax_payload, **extra
+        )
+        return [video_slope, (1 - scale) * audio + (1 + (scale - 1) * sigmas.audio) * audio_slope]
+
+    def _slopes(
+        self,
+        x: Sequence[Tensor],
+        timestep: Tensor,
+        context: Tensor,
+        transformer_options: Options,
+        minimax_payload: Options,
+        **extra: Any,
+    ) -> list[Tensor]:
+        """The host's velocity points towards the noise."""
+        payload = minimax_payload
+        _refuse_unimplemented(transformer_options, payload, extra)
+        latents = Latents(*x)
+        latents.clip_shape()
+        conditions = to_conditions(payload.get("keyframes"), payload.get("refs"))
+        velocity = super().forward(
+            latents,
+            read_sigmas(timestep, transformer_options, self.shifts),
+            to_text(context, payload.get("text_token_tags")),
+            [add_host_noise(condition, payload.get("seed") or 0) for condition in conditions],
+            self._runtime(transformer_options, context.device),
+        )
+        return [-stream for stream in velocity]
+
+    def _runtime(self, options: Options, device: torch.device) -> Runtime:
+        run = _HostRun(options, device)
+        return Runtime(
+            hold=self.wrap_hold(run.hold),
+            attend=run.attend,
+            blocks=run.blocks,
+            chunk_rows=self.runtime.chunk_rows,
+            group_heads=self.runtime.group_heads,
+        )
+
+
+class _HostRun:
+    """One forward's use of the host's weight prefetch and chosen attention."""
+
+    def __init__(self, options: Options, device: torch.device) -> None:
+        self._options, self._device = options, device
+        self._in_blocks = False
+
+    def blocks(self, blocks: Iterable[nn.Module]) -> Iterator[nn.Module]:
+        ordered = list(blocks)
+        queue = comfy.model_prefetch.make_prefetch_queue(ordered, self._device, self._options)
+        self._in_blocks = True
+        for block in ordered:
+            comfy.model_prefetch.prefetch_queue_pop(queue, self._device, block)
+            yield block
+        self._in_blocks = False
+        if queue is not None:
+            comfy.model_prefetch.prefetch_queue_pop(queue, self._device, None)
+
+    @contextmanager
+    def hold(self, layer: nn.Module, like: Tensor) -> Iterator[Held]:
+        if not self._in_blocks:  # small, or used once, and outside the prefetch that makes holding safe
+            yield HeldWhole(layer)
+            return
+        with hold_hosted(layer, like, bool(self._options.get("prefetch_dynamic_vbars"))) as held:
+            yield partial(_cancellable, held)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return comfy.ldm.modules.attention.optimized_attention(
+            query, key, value, query.shape[1], skip_reshape=True, transformer_options=self._options
+        )
+
+
+def _cancellable(held: Held, x: Tensor, rows: Sequence[slice] | None = None) -> Tensor:
+    stop_if_cancelled()
+    return held(x, rows)
+
+
+def _refuse_unimplemented(options: Options, payload: Options, extra: Options) -> None:
+    """Our network would ignore these without a word."""
+    unimplemented = {
+        "block patches": any(options.get("patches_replace", {}).values())
+        or any(options.get("patches", {}).values()),
+        "a ControlNet": extra.get("control") is not None,
+        "a noise mask": any(extra.get(name) is not None for name in ("denoise_mask", "audio_denoise_mask")),
+        "condition noise of another strength": payload.get("visual_cond_noise_aug", CONDITION_TIMESTEP)
+        != CONDITION_TIMESTEP
+        or payload.get("audio_cond_noise_aug", 1) != 1,
+    }
+    for name, is_used in unimplemented.items():
+        if is_used:
+            raise H3Error(f"The workflow uses {name}, which H3 Loader's model does not implement. {_USE_STOCK}")

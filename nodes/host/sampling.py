@@ -1,0 +1,117 @@
+"""Any H3 MODEL as the `predict` of our denoise loop.
+
+The host's guider loads the model and applies its patches. Our loop keeps the latents, in float32,
+and a wrapper swaps them in just before the network and takes its answer straight back.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import comfy.model_base
+import comfy.samplers
+import latent_preview
+import torch
+from comfy.nested_tensor import NestedTensor
+from comfy.patcher_extension import WrappersMP
+from torch import Tensor
+
+from ...h3.errors import H3Error
+from ...h3.geometry import ClipShape
+from ...h3.latents import Latents
+from ...h3.recipe import Recipe
+from ...h3.sampling import Predict, Step, draw_noise
+from ...h3.schedule import Shifts, Sigmas
+from .data import Conditioning, conditions_of, with_conditions
+from .protocol import remove_host_noise, write_sigmas
+
+# Runs the loop, given the model and a way to show each step.
+Loop = Callable[[Predict, Callable[[Step], None]], Latents]
+
+_NEEDS_STOCK_SAMPLER = "which H3 Sampler cannot follow. Remove it, or sample with ComfyUI's KSampler."
+_GUIDANCE_OPTIONS = ("sampler_cfg_function", "sampler_pre_cfg_function", "sampler_post_cfg_function")
+
+
+def check_model(model: Any) -> None:
+    if not isinstance(model.model, comfy.model_base.MiniMaxH3):
+        raise H3Error(f"The model is {type(model.model).__name__}, not MiniMax H3. Connect an H3 model.")
+    if any(model.model_options.get(name) for name in _GUIDANCE_OPTIONS):
+        raise H3Error(f"The model carries a guidance (CFG) patch, {_NEEDS_STOCK_SAMPLER}")
+
+
+def shifts_of(model: Any) -> Shifts:
+    sampling = model.get_model_object("model_sampling")
+    return Shifts(sampling.shift, getattr(sampling, "audio_shift", None) or Shifts().audio)
+
+
+def turbo_steps(model: Any) -> int | None:
+    """The steps that a turbo LoRA on this model was made for."""
+    return model.get_attachment("h3pack.steps")
+
+
+def run_on_model(model: Any, positive: Conditioning, shape: ClipShape, recipe: Recipe, loop: Loop) -> Latents:
+    results = []
+
+    def sampler(denoiser: Any, x: Tensor, _: Tensor, extra_args: Any, callback: Any, disable: bool) -> Tensor:
+        def show(step: Step) -> None:
+            callback({"i": step.done - 1, "denoised": _flat(step.estimate), "x": _flat(step.latents)})
+
+        results.append(loop(_Predictor(denoiser, extra_args, x.device), show))
+        return x
+
+    # The guider wants the conditions before the loop starts, so their noise is drawn here too.
+    noised, noise = draw_noise(recipe.seed, shape, conditions_of(positive))
+    handed_over = [remove_host_noise(condition, recipe.seed) for condition in noised]
+    guider = comfy.samplers.CFGGuider(model)
+    guider.inner_set_conds({"positive": with_conditions(positive, handed_over)})
+    guider.sample(
+        NestedTensor(tuple(noise)),
+        NestedTensor(tuple(Latents.empty(shape))),
+        comfy.samplers.KSAMPLER(sampler),
+        torch.tensor([sigmas.video for sigmas in recipe.schedule()]),
+        callback=latent_preview.prepare_callback(model, recipe.steps),
+        seed=recipe.seed,
+    )
+    return results[-1]
+
+
+def _flat(latents: Latents) -> Tensor:
+    return torch.cat([stream.flatten() for stream in latents])[None, None]
+
+
+class _Predictor:
+    def __init__(self, denoiser: Any, extra_args: dict[str, Any], device: torch.device) -> None:
+        self._denoiser, self._extra_args, self._device = denoiser, extra_args, device
+
+    def __call__(self, latents: Latents, sigmas: Sigmas) -> Latents:
+        here = latents.to(self._device)
+        answers = []
+
+        def substitute(
+            network: Any, _: Any, __: Any, context: Tensor, options: Any, **extra: Any
+        ) -> list[Tensor]:
+            timestep, shifts = write_sigmas(sigmas)
+            slopes = network(list(here), timestep.to(self._device), context, {**options, **shifts}, **extra)
+            answers.append(Latents(*(-slope.float() for slope in slopes)))
+            return list(slopes)
+
+        sigma = torch.tensor([sigmas.video], device=self._device)
+        denoised = self._denoiser(_flat(here), sigma, **self._with_wrapper(substitute))
+        if len(answers) != 1 or _was_altered(denoised, here.video + sigmas.video * answers[0].video):
+            raise H3Error(
+                f"A patch on the model or the conditioning changes each step's result, {_NEEDS_STOCK_SAMPLER}"
+            )
+        return answers[0].to(latents.video.device)
+
+    def _with_wrapper(self, wrapper: Callable[..., list[Tensor]]) -> dict[str, Any]:
+        """Ours goes outermost, so that other packs' wrappers see the true latents."""
+        model_options = self._extra_args["model_options"]
+        options = model_options["transformer_options"]
+        wrappers = options.get("wrappers", {})
+        ordered = {"h3pack": [wrapper], **wrappers.get(WrappersMP.DIFFUSION_MODEL, {})}
+        options = {**options, "wrappers": {**wrappers, WrappersMP.DIFFUSION_MODEL: ordered}}
+        return {**self._extra_args, "model_options": {**model_options, "transformer_options": options}}
+
+
+def _was_altered(denoised: Tensor, expected: Tensor) -> bool:
+    found = denoised.flatten()[: expected.numel()]
+    return not torch.allclose(found, expected.flatten(), rtol=1e-3, atol=1e-3, equal_nan=True)

@@ -1,0 +1,150 @@
+"""Our VAEs as the host's, and any H3 VAE as the functions that the core decodes and encodes with."""
+
+import logging
+from typing import Any
+
+import comfy.model_management
+import comfy.model_patcher
+import comfy.sd
+import torch
+from torch import Tensor
+
+from ...h3.checkpoints.parts import AudioVaePart, VideoVaePart
+from ...h3.decoding import DecodeSound, DecodeWindow, decode_frames
+from ...h3.errors import H3Error
+from ...h3.geometry import (
+    AUDIO_CHANNELS,
+    CELL,
+    GROUP_FRAMES,
+    GROUP_LATENTS,
+    SAMPLE_RATE,
+    SAMPLES_PER_LATENT,
+    VIDEO_CHANNELS,
+    frames_in,
+)
+from ...h3.memory import audio_vae_bytes, video_vae_bytes
+from .watching import stop_if_cancelled
+
+
+class _HostedVae(comfy.sd.VAE):
+    """The host has no way to hand it a network, so we fill in an empty one."""
+
+    def __init__(self, network: Any) -> None:
+        def is_wanted(record: logging.LogRecord) -> bool:
+            return "No VAE weights" not in str(record.msg)
+
+        logging.getLogger().addFilter(is_wanted)
+        try:
+            super().__init__(sd={})
+        finally:
+            logging.getLogger().removeFilter(is_wanted)
+        for half in network.encoder, network.decoder:
+            half.register_forward_pre_hook(stop_if_cancelled)
+        self.first_stage_model: Any = network
+        self.device = comfy.model_management.vae_device()
+        self.output_device = comfy.model_management.intermediate_device()
+        self.vae_dtype = torch.float32
+        self.disable_offload = self.handles_tiling = True
+        self.patcher = comfy.model_patcher.ModelPatcher(
+            network, load_device=self.device, offload_device=comfy.model_management.vae_offload_device()
+        )
+
+    def _ready(self, working_bytes: int) -> Any:
+        # Whole, because every tile uses every weight.
+        comfy.model_management.load_models_gpu(
+            [self.patcher], memory_required=working_bytes, force_full_load=True
+        )
+        return self.first_stage_model
+
+    def encode_tiled(self, pixels: Tensor, *_: object, **__: object) -> Tensor:
+        """Tiles are part of the model, so the caller's sizes cannot be used."""
+        return self.encode(pixels)
+
+    def decode_tiled(self, latent: Tensor, *_: object, **__: object) -> Tensor:
+        return self.decode(latent)
+
+
+class HostedVideoVae(_HostedVae):
+    def __init__(self, part: VideoVaePart) -> None:
+        super().__init__(
+            part.load(comfy.model_management.vae_device()).to(comfy.model_management.vae_offload_device())
+        )
+        self.latent_channels, self.latent_dim = VIDEO_CHANNELS, 3
+        self.upscale_ratio = (frames_in, CELL, CELL)
+        self.downscale_ratio = (_latents_in, CELL, CELL)
+
+    def encode(self, pixels: Tensor) -> Tensor:
+        """[frames, height, width, channels] to [1, 24, T, h, w]."""
+        frames = self.vae_encode_crop_pixels(pixels)
+        network = self._ready(video_vae_bytes(*frames.shape[1:3]))
+        return network.encode(frames, self.device).to(self.output_device)
+
+    def decode_window(self, latent: Tensor) -> Tensor:
+        network = self._ready(video_vae_bytes(*(side * CELL for side in latent.shape[-2:])))
+        return network.decode_window(latent.to(self.device))
+
+    def decode(self, latent: Tensor, vae_options: object = None) -> Tensor:
+        """[batch, 24, T, h, w] to [batch, frames, height, width, 3]."""
+        batch, _, length, height, width = latent.shape
+        pixels = torch.empty(
+            batch, frames_in(length), height * CELL, width * CELL, 3, device=self.output_device
+        )
+        for clip, clip_latent in zip(pixels, latent.split(1), strict=True):
+            for index, frame in enumerate(decode_frames(self.decode_window, clip_latent)):
+                clip[index] = frame
+        return pixels
+
+
+class HostedAudioVae(_HostedVae):
+    def __init__(self, part: AudioVaePart) -> None:
+        super().__init__(part.load(comfy.model_management.vae_offload_device()))
+        self.latent_channels, self.latent_dim, self.output_channels = AUDIO_CHANNELS, 2, 2
+        self.upscale_ratio = self.downscale_ratio = SAMPLES_PER_LATENT
+        self.audio_sample_rate = SAMPLE_RATE
+
+    def encode(self, sound: Tensor) -> Tensor:
+        """[batch, samples, 1 or 2] to [batch, 32, 2, A]."""
+        if sound.shape[-1] > 2:
+            raise H3Error(
+                f"The sound has {sound.shape[-1]} channels, and H3's audio VAE takes two. Mix it down."
+            )
+        network = self._ready(audio_vae_bytes(sound.shape[1] // SAMPLES_PER_LATENT + 1))
+        latents = [network.encode(clip.T.expand(2, -1).to(self.device)) for clip in sound]
+        return torch.cat(latents).to(self.output_device)
+
+    def decode(self, latent: Tensor, vae_options: object = None) -> Tensor:
+        """[batch, 32, 2, A] to [batch, samples, 2]."""
+        network = self._ready(audio_vae_bytes(latent.shape[-1]))
+        return torch.stack([network.decode(clip.to(self.device)).T for clip in latent.split(1)]).to(
+            self.output_device
+        )
+
+
+def _latents_in(frames: int) -> int:
+    return 1 if frames == 1 else -(-frames // GROUP_FRAMES) * GROUP_LATENTS - 3
+
+
+def vae_kind(vae: Any) -> str | None:
+    """ "video" or "audio" for one of H3's VAEs, ours or stock."""
+    kinds = {(VIDEO_CHANNELS, CELL): "video", (AUDIO_CHANNELS, SAMPLES_PER_LATENT): "audio"}
+    return kinds.get((vae.latent_channels, vae.spacial_compression_decode()))
+
+
+def check_vae(name: str, found: str | None, wanted: str) -> None:
+    if found is None:
+        raise H3Error(f"The input {name} has another model's VAE. Connect H3's {wanted} VAE.")
+    if found != wanted:
+        raise H3Error(
+            f"The input {name} has H3's {found} VAE. Connect the {wanted} VAE: the two may be swapped."
+        )
+
+
+def window_decoder(vae: Any) -> DecodeWindow:
+    """A stock VAE clamps each window before we blend them, which differs only where pixels clip."""
+    return (
+        vae.decode_window if isinstance(vae, HostedVideoVae) else lambda latent: vae.decode(latent)[0].float()
+    )
+
+
+def sound_decoder(vae: Any) -> DecodeSound:
+    return lambda latent: vae.decode(latent)[0].T

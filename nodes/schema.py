@@ -1,0 +1,35 @@
+"""What the nodes' definitions share."""
+
+import logging
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..h3.errors import H3Error
+
+CATEGORY = "H3 Pack"
+RARE = {"advanced": True, "optional": True}  # folded away on the canvas, and not needed in an API prompt
+ShotSocket = io.Custom("H3PACK_SHOT")
+
+
+def verdict(check: Callable[[], object]) -> bool | str:
+    """A check's outcome as `validate_inputs` returns it, which refuses a prompt before anything runs."""
+    try:
+        check()
+    except H3Error as error:
+        return str(error)
+    return True
+
+
+def next_missing(**inputs: object) -> list[str]:
+    """For `check_lazy_status`: one input at a time, so that a bad request fails before its weights load."""
+    return [name for name, value in inputs.items() if value is None][:1]
+
+
+def output(*values: Any, notes: Iterable[str] = ()) -> io.NodeOutput:
+    """A node's result. Its notes go to the log, to the node and to the prompt's history."""
+    lines = list(notes)
+    for line in lines:
+        logging.info("H3 Pack: %s", line)
+    return io.NodeOutput(*values, ui={"notes": lines})

@@ -1,0 +1,107 @@
+from comfy_api.latest import io
+from torch import Tensor
+
+from ..h3.geometry import (
+    CANVAS_STEP,
+    DEFAULT_FRAMES,
+    GROUP_FRAMES,
+    MAX_FRAMES,
+    MAX_SIDE,
+    STILL_FRAMES,
+    check_frames,
+)
+from ..h3.media.pictures import Picture, picture_from_array
+from ..h3.shot import plan_shot
+from .schema import CATEGORY, RARE, ShotSocket, output, verdict
+
+_RATIOS = ["16:9", "9:16", "1:1", "4:3", "3:4", "3:2", "2:3", "21:9"]
+
+
+class Shot(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        side = {"default": 0, "min": 0, "max": MAX_SIDE, "step": CANVAS_STEP}
+        follows = "A multiple of 32. 0 follows the first keyframe, or else aspect_ratio."
+        return io.Schema(
+            node_id="H3PackShot",
+            display_name="H3 Shot",
+            category=CATEGORY,
+            description="Describes the clip: its canvas, its length, and its first and last pictures.",
+            inputs=[
+                io.Int.Input("width", **side, tooltip=follows),
+                io.Int.Input("height", **side, tooltip=follows),
+                io.Int.Input(
+                    "num_frames",
+                    default=DEFAULT_FRAMES,
+                    min=STILL_FRAMES,
+                    max=MAX_FRAMES,
+                    step=GROUP_FRAMES,
+                    tooltip="17k+5 frames at 24 fps. H3 was trained on 107 to 362. 5 makes a still.",
+                ),
+                io.Combo.Input(
+                    "aspect_ratio", _RATIOS, tooltip="The canvas's shape, without a size or a keyframe."
+                ),
+                io.Float.Input(
+                    "megapixels",
+                    default=0,
+                    min=0,
+                    max=MAX_SIDE**2 / 1e6,
+                    step=0.05,
+                    tooltip="The canvas's area, when width and height are 0. 0 is H3's own 768p, about 1.",
+                ),
+                io.Boolean.Input(
+                    "allow_untrained_length",
+                    default=False,
+                    **RARE,
+                    tooltip="Allow lengths outside 107 to 362 frames, which H3 was not trained on.",
+                ),
+                io.Image.Input("first_frame", optional=True, tooltip="A picture for the clip to start on."),
+                io.Image.Input("last_frame", optional=True, tooltip="A picture for the clip to end on."),
+            ],
+            outputs=[ShotSocket.Output("shot")],
+        )
+
+    @classmethod
+    def validate_inputs(cls, num_frames: int | None, allow_untrained_length: bool | None = False) -> bool | str:
+        """A linked input is None here, and is checked when it arrives."""
+        return num_frames is None or verdict(
+            lambda: check_frames(num_frames, allow_untrained_length is not False)
+        )
+
+    @classmethod
+    def execute(
+        cls,
+        width: int,
+        height: int,
+        num_frames: int,
+        aspect_ratio: str,
+        megapixels: float,
+        allow_untrained_length: bool = False,
+        first_frame: Tensor | None = None,
+        last_frame: Tensor | None = None,
+    ) -> io.NodeOutput:
+        shot = plan_shot(
+            width=width,
+            height=height,
+            frames=num_frames,
+            aspect_ratio=aspect_ratio,
+            megapixels=megapixels,
+            allow_untrained_length=allow_untrained_length,
+            first_frame=_keyframe(first_frame, "The first frame"),
+            last_frame=_keyframe(last_frame, "The last frame"),
+        )
+        return output(shot, notes=[f"{shot.shape}, {shot.shape.rows:,} rows.", *shot.notes])
+
+
+def _keyframe(batch: Tensor | None, name: str) -> Picture | None:
+    if batch is None:
+        return None
+    picture = picture_from_array(batch[0].float().cpu().numpy(), name)
+    return (
+        picture.changed(picture.image, f"the first of a batch of {len(batch)} is used")
+        if len(batch) > 1
+        else picture
+    )
+
+
+NODES = [Shot]
