@@ -4,9 +4,12 @@ from torch import Tensor
 from ..h3.geometry import (
     CANVAS_STEP,
     DEFAULT_FRAMES,
+    FPS,
     GROUP_FRAMES,
     MAX_FRAMES,
     MAX_SIDE,
+    MAX_TRAINED_FRAMES,
+    MIN_TRAINED_FRAMES,
     STILL_FRAMES,
     check_frames,
 )
@@ -36,6 +39,8 @@ class Shot(io.ComfyNode):
                     min=STILL_FRAMES,
                     max=MAX_FRAMES,
                     step=GROUP_FRAMES,
+                    # Read by js/frames.js, which takes the grid itself from min and step.
+                    extra_dict={"fps": FPS, "trained": [MIN_TRAINED_FRAMES, MAX_TRAINED_FRAMES]},
                     tooltip="17k+5 frames at 24 fps. H3 was trained on 107 to 362. 5 makes a still.",
                 ),
                 io.Combo.Input(
