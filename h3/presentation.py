@@ -1,16 +1,19 @@
-"""What Qwen is shown: labelled pictures, then the prompt, with no chat template."""
+"""What Qwen is shown: labelled pictures, videos and sounds, then the prompt, with no chat template."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
+import numpy as np
 import torch
 from PIL.Image import Image
 from torch import Tensor
 
 from .errors import H3Error
+from .labels import Shown, ShownVideo, kind_of, number
 from .packing import Tag
 from .prompts import check_prompt
 
@@ -40,13 +43,20 @@ VIDEO_SETTINGS: dict[str, Any] = {**_PATCHES, "size": {"shortest_edge": 4_096, "
 
 @dataclass(frozen=True, eq=False)
 class Presentation:
+    """All that Qwen's result depends on besides its weights, as CPU tensors."""
+
     ids: Tensor  # [tokens]
     tags: Tensor  # [tokens], the DiT's tag for each
-    vision: dict[str, Tensor]  # the pictures as Qwen's forward takes them
+    vision: dict[str, Tensor]  # the pictures and videos as Qwen's forward takes them
 
 
 class Presenter:
-    def __init__(self, tokenizer_folder: Path, image_settings: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        tokenizer_folder: Path,
+        image_settings: dict[str, Any],
+        video_settings: dict[str, Any] = VIDEO_SETTINGS,
+    ) -> None:
         import transformers
 
         try:
@@ -61,19 +71,27 @@ class Presenter:
         self._tokenizer.add_tokens(
             [token for token in H3_TOKENS if token not in vocabulary], special_tokens=True
         )
-        self._image_settings = image_settings
+        self._image_settings, self._video_settings = image_settings, video_settings
 
-    def present(self, prompt: str, pictures: Sequence[Image] = ()) -> Presentation:
+    def present(self, prompt: str, shown: Sequence[Shown] = ()) -> Presentation:
         check_prompt(prompt)
-        pieces: list[tuple[list[int], Tag]] = []
         vision = {}
-        if pictures:
-            processor = _image_processor(self._image_settings)
-            vision = dict(processor(images=list(pictures), return_tensors="pt"))
-            for number, grid in enumerate(vision["image_grid_thw"], start=1):
-                pads = ["<|image_pad|>"] * (int(grid.prod()) // processor.merge_size**2)
-                pieces.append((self.text_ids(f"<Picture {number}>: "), Tag.TEXT))
-                pieces.append((self._special("<|vision_start|>", *pads, "<|vision_end|>"), Tag.VIDEO))
+        if pictures := [item for item in shown if isinstance(item, Image)]:
+            vision |= dict(_image_processor(self._image_settings)(images=pictures, return_tensors="pt"))
+        if videos := [item for item in shown if isinstance(item, ShownVideo)]:
+            vision |= _process_videos(self._video_settings, videos)
+        picture_grids, video_grids = (iter(vision.get(f"{kind}_grid_thw", ())) for kind in ("image", "video"))
+
+        pieces: list[tuple[list[int], Tag]] = []
+        for item, label in zip(shown, number(map(kind_of, shown)), strict=True):
+            pieces.append((self.text_ids(f"{label}: "), Tag.TEXT))
+            if isinstance(item, Image):
+                pieces.append((self._block("<|image_pad|>", next(picture_grids)), Tag.VIDEO))
+            elif isinstance(item, ShownVideo):
+                block = self._block("<|video_pad|>", next(video_grids))
+                for first in range(0, len(item.seconds), 2):  # Qwen takes frames in pairs
+                    stamp = f"<{fmean(item.seconds[first : first + 2]):.1f} seconds>"
+                    pieces += [(self.text_ids(stamp), Tag.TEXT), (block, Tag.VIDEO)]
         pieces.append((self.text_ids(prompt), Tag.TEXT))
         if not any(ids for ids, _ in pieces):  # the networks need a row; stock ComfyUI gives them this one
             pieces.append((self._special("<|endoftext|>"), Tag.TEXT))
@@ -93,6 +111,10 @@ class Presenter:
                 ids += self._tokenizer(piece, add_special_tokens=False, split_special_tokens=True)["input_ids"]
         return ids
 
+    def _block(self, pad: str, grid: Tensor) -> list[int]:
+        tokens = int(grid[1:].prod()) // self._image_settings.get("merge_size", 2) ** 2
+        return self._special("<|vision_start|>", *[pad] * tokens, "<|vision_end|>")
+
     def _special(self, *tokens: str) -> list[int]:
         return self._tokenizer.convert_tokens_to_ids(list(tokens))
 
@@ -103,3 +125,21 @@ def _image_processor(settings: dict[str, Any]) -> Any:
     # The torchvision processor, which the reference uses, lost its suffix in transformers 5.
     is_old = transformers.__version__.startswith("4.")
     return getattr(transformers, "Qwen2VLImageProcessor" + "Fast" * is_old).from_dict(dict(settings))
+
+
+def _process_videos(settings: dict[str, Any], videos: Sequence[ShownVideo]) -> dict[str, Tensor]:
+    from transformers import Qwen3VLVideoProcessor
+
+    processor = Qwen3VLVideoProcessor.from_dict(dict(settings))
+    # The default of this option is due to change, and older versions do not have it.
+    uncapped = {"cap_pixels_per_frame": False} if hasattr(processor, "cap_pixels_per_frame") else {}
+    # It repeats an odd last frame itself, but refuses a lone one.
+    stacks = [np.stack([*video.frames] * (2 if len(video.frames) == 1 else 1)) for video in videos]
+    result = processor(
+        videos=stacks,
+        do_sample_frames=False,
+        input_data_format="channels_last",
+        return_tensors="pt",
+        **uncapped,
+    )
+    return {name: result[name] for name in ("pixel_values_videos", "video_grid_thw")}

@@ -1,15 +1,46 @@
 """The flags that describe a clip: its prompt, length, canvas and media."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import Action, ArgumentParser, Namespace
 from pathlib import Path
+from typing import Any, NamedTuple
 
+from ..errors import H3Error
 from ..geometry import DEFAULT_FRAMES, STILL_FRAMES, frames_for_seconds
-from ..media.pictures import read_picture
+from ..guides import Guide
+from ..media.files import Media, read_media
+from ..media.pictures import Fit, Picture, read_picture
+from ..prompt_structure import review_request
 from ..prompts import check_prompt, read_prompt
+from ..references import Reference, ReferenceSize, check_total
 from ..shot import Shot, plan_shot
 from .console import Console
 from .output import is_still
 from .parser import user_path
+
+
+class _MediaFlag(NamedTuple):
+    path: Path
+    frame: int | None  # a guide's
+    start: float | None = None
+
+
+class _AddMedia(Action):
+    """References, guides and start times share one list, since a start time belongs to the flag before it."""
+
+    def __call__(self, parser: ArgumentParser, options: Namespace, value: Any, flag: str | None = None) -> None:
+        given = list(options.media)
+        if flag == "--reference":
+            given.append(_MediaFlag(user_path(value), None))
+        elif flag == "--guide":
+            try:
+                given.append(_MediaFlag(user_path(value[0]), int(value[1])))
+            except ValueError:
+                parser.error(f"--guide takes a file and then a frame number, and {value[1]!r} is not one")
+        elif given and given[-1].start is None:
+            given[-1] = given[-1]._replace(start=value)
+        else:
+            parser.error("each --start must follow the --reference or --guide that it is for")
+        options.media = given
 
 
 def add_request_flags(parser: ArgumentParser) -> None:
@@ -40,16 +71,42 @@ def add_request_flags(parser: ArgumentParser) -> None:
     add("--megapixels", type=float, default=0, metavar="X", help="used without a size; default: H3's own 768p")
     add("--first-frame", type=user_path, metavar="F", help="a picture for the clip to start on")
     add("--last-frame", type=user_path, metavar="F", help="a picture for the clip to end on")
+    add(
+        "--fit",
+        choices=[fit.value for fit in Fit],
+        default=Fit.AUTO.value,
+        help="for keyframes and guides of another shape; auto stretches the first keyframe and crops the rest",
+    )
+    media: dict[str, Any] = {"action": _AddMedia, "dest": "media", "default": ()}
+    add(
+        "--reference", metavar="F", help="a picture, video or sound for the prompt to name; repeatable", **media
+    )
+    add(
+        "--guide",
+        nargs=2,
+        metavar=("F", "FRAME"),
+        help="anchor a picture, clip or sound at this frame (-1 is the last); repeatable",
+        **media,
+    )
+    add("--start", type=float, metavar="S", help="seconds to skip in the reference or guide before it", **media)
+    add(
+        "--reference-size",
+        choices=[size.value for size in ReferenceSize],
+        default=ReferenceSize.MATCH.value,
+        help="match (default): at most the clip's area; max: more detail, slower; official: as MiniMax does",
+    )
 
 
 def request_files(options: Namespace) -> list[Path]:
     """The files that the request reads, which no output may replace."""
-    return [path for path in (options.first_frame, options.last_frame, options.prompt_file) if path is not None]
+    paths = options.first_frame, options.last_frame, options.prompt_file, *(flag.path for flag in options.media)
+    return [path for path in paths if path is not None]
 
 
 def read_request(options: Namespace, console: Console) -> tuple[str, Shot]:
     prompt = options.prompt if options.prompt_file is None else read_prompt(options.prompt_file)
     check_prompt(prompt)
+    check_total(sum(flag.frame is None for flag in options.media))
     shot = plan_shot(
         width=options.width,
         height=options.height,
@@ -59,10 +116,26 @@ def read_request(options: Namespace, console: Console) -> tuple[str, Shot]:
         allow_untrained_length=options.allow_untrained_length,
         first_frame=options.first_frame and read_picture(options.first_frame, "The first frame"),
         last_frame=options.last_frame and read_picture(options.last_frame, "The last frame"),
+        fit=Fit(options.fit),
     )
-    for line in shot.notes:
+    size = ReferenceSize(options.reference_size)
+    shot = shot.with_references(*(Reference(_read(flag), size) for flag in options.media if flag.frame is None))
+    shot = shot.with_guides(
+        *(Guide(_read(flag), flag.frame) for flag in options.media if flag.frame is not None)
+    )
+    doubts = review_request(prompt, shot)
+    for line in *shot.notes, *map(shot.describe, shot.conformed_references + shot.conformed_guides), *doubts:
         console.note(line)
     return prompt, shot
+
+
+def _read(flag: _MediaFlag) -> Media:
+    media = read_media(flag.path, f"{'Reference' if flag.frame is None else 'Guide'} {flag.path.name}")
+    if not flag.start:
+        return media
+    if isinstance(media, Picture):
+        raise H3Error(f"{media.name} is a picture, so --start {flag.start:g} means nothing for it. Remove it.")
+    return media.trimmed(flag.start)
 
 
 def _frames(options: Namespace) -> int:

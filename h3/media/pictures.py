@@ -1,6 +1,8 @@
 """Any picture, from a file or a tensor, as upright 8-bit RGB on the canvas."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
@@ -11,16 +13,22 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from ..errors import H3Error
 from ..geometry import Canvas
+from .container import Source
 
 MAX_PIXELS = 150_000_000
 _NOTABLE_DISTORTION = 0.02
 # Named, so that Pillow never hands a file to an external program, as it does for EPS.
 _FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM", "TGA", "JPEG2000")
+_READ_ERRORS = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
 
 
 class Fit(Enum):
+    """How a picture of another shape meets the canvas."""
+
+    AUTO = "auto"  # as the model does: the first keyframe given is stretched, all else is cropped
     STRETCH = "stretch"
     CROP = "crop"
+    PAD = "pad"
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,38 +41,51 @@ class Picture:
         return Picture(self.name, image, (*self.notes, f"{self.name}: {how}."))
 
 
-def read_picture(path: Path, name: str) -> Picture:
-    Image.init()
+def is_picture(source: Source) -> bool:
+    """Whether the file is for `read_picture`. An animated GIF or PNG is a video."""
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # our own limit follows
-            with Image.open(path, formats=[kind for kind in _FORMATS if kind in Image.OPEN]) as file:
-                _check_size(name, file.width * file.height)
-                picture = Picture(name, file.copy())
-                if file.getexif().get(ExifTags.Base.Orientation, 1) != 1:
-                    picture = picture.changed(ImageOps.exif_transpose(file), "turned upright by its EXIF tag")
-                if getattr(file, "is_animated", False):
-                    picture = picture.changed(picture.image, "the file holds several; the first is used")
+        with _open(source) as file:
+            return not (file.format in ("GIF", "PNG") and getattr(file, "is_animated", False))
+    except UnidentifiedImageError:
+        return False
+    except _READ_ERRORS:
+        return True  # and reading it will say what is wrong
+
+
+def read_picture(source: Source, name: str) -> Picture:
+    path = source if isinstance(source, Path) else "the file"
+    try:
+        with _open(source) as file:
+            check_size(name, file.width * file.height)
+            picture = Picture(name, file.copy())
+            if file.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+                picture = picture.changed(ImageOps.exif_transpose(file), "turned upright by its EXIF tag")
+            if getattr(file, "is_animated", False):
+                picture = picture.changed(picture.image, "the file holds several; the first is used")
     except H3Error:
         raise
     except Image.DecompressionBombError:
         raise _too_large(name) from None
     except UnidentifiedImageError:
         raise H3Error(f"{name}: {path} is not a picture that can be read. Use PNG, JPEG or WebP.") from None
-    except (OSError, ValueError, SyntaxError) as error:
+    except _READ_ERRORS as error:
         raise H3Error(f"{name}: cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
     return _as_rgb(picture)
+
+
+def picture_from_image(image: Image.Image, name: str) -> Picture:
+    return _as_rgb(Picture(name, image))
 
 
 def picture_from_array(pixels: NDArray[np.floating], name: str) -> Picture:
     """From [height, width, channels] values in 0 to 1: grey or RGB, with or without alpha."""
     if pixels.ndim != 3 or not 1 <= pixels.shape[2] <= 4 or not pixels.size:
         raise H3Error(f"{name} has shape {list(pixels.shape)}; a picture is height × width × 1 to 4 channels.")
-    _check_size(name, pixels.shape[0] * pixels.shape[1])
+    check_size(name, pixels.shape[0] * pixels.shape[1])
     if not np.isfinite(pixels).all():
         raise H3Error(f"{name} holds NaN or infinite pixels. Check the node that made it.")
     levels = _to_levels(pixels)
-    return _as_rgb(Picture(name, Image.fromarray(levels[..., 0] if levels.shape[2] == 1 else levels)))
+    return picture_from_image(Image.fromarray(levels[..., 0] if levels.shape[2] == 1 else levels), name)
 
 
 def fit_to_canvas(picture: Picture, canvas: Canvas, fit: Fit) -> Picture:
@@ -80,6 +101,15 @@ def fit_to_canvas(picture: Picture, canvas: Canvas, fit: Fit) -> Picture:
             how += f", which stretches it by {distortion:.0%}"
         return picture.changed(picture.image.resize(target, Image.Resampling.LANCZOS), how)
 
+    if fit is Fit.PAD:
+        inside = max(round(width * min(scales)), 1), max(round(height * min(scales)), 1)
+        if inside != target:
+            how += f", with black bars on {1 - min(scales) / max(scales):.0%} of the canvas"
+        image = Image.new("RGB", target)
+        corner = (canvas.width - inside[0]) // 2, (canvas.height - inside[1]) // 2
+        image.paste(picture.image.resize(inside, Image.Resampling.LANCZOS), corner)
+        return picture.changed(image, how)
+
     covering = round(width * max(scales)), round(height * max(scales))
     left, top = (covering[0] - canvas.width) // 2, (covering[1] - canvas.height) // 2
     if covering != target:
@@ -88,17 +118,26 @@ def fit_to_canvas(picture: Picture, canvas: Canvas, fit: Fit) -> Picture:
     return picture.changed(image.crop((left, top, left + canvas.width, top + canvas.height)), how)
 
 
+def check_size(name: str, pixels: int) -> None:
+    if pixels > MAX_PIXELS:
+        raise _too_large(name)
+
+
+@contextmanager
+def _open(source: Source) -> Iterator[Image.Image]:
+    Image.init()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # we have a limit of our own
+        with Image.open(source, formats=[kind for kind in _FORMATS if kind in Image.OPEN]) as file:
+            yield file
+
+
 def _to_levels(unit: NDArray[np.floating]) -> NDArray[np.uint8]:
     return np.rint(unit.clip(0, 1) * 255).astype(np.uint8)
 
 
 def _too_large(name: str) -> H3Error:
     return H3Error(f"{name} has more than {MAX_PIXELS // 1_000_000} megapixels. Scale it down first.")
-
-
-def _check_size(name: str, pixels: int) -> None:
-    if pixels > MAX_PIXELS:
-        raise _too_large(name)
 
 
 def _as_rgb(picture: Picture) -> Picture:

@@ -1,5 +1,7 @@
 """The prompt through Qwen, and the shot's media through the VAEs."""
 
+from functools import cache
+
 import torch
 
 from ..checkpoints.parts import AudioVaePart, TextEncoderPart, VideoVaePart
@@ -13,7 +15,7 @@ from .context import Context
 
 @torch.no_grad()
 def encode_text(context: Context, part: TextEncoderPart, prompt: str, shot: Shot) -> Text:
-    shown = part.presenter.present(prompt, list(shot.keyframes.values()))
+    shown = part.presenter.present(prompt, shot.shown())
     states = part.encoder.encode(shown, context.device, context.dtype, context.watch("Reading the prompt"))
     return Text(states, shown.tags)
 
@@ -22,8 +24,15 @@ def encode_text(context: Context, part: TextEncoderPart, prompt: str, shot: Shot
 def encode_media(
     context: Context, video_vae: VideoVaePart, audio_vae: AudioVaePart, shot: Shot
 ) -> list[Condition]:
-    if not shot.keyframes:
+    if not shot.media:
         return []
-    release_memory(context.device)
-    vae = video_vae.load(context.device)
-    return encode_conditions(shot, lambda frames: vae.encode(frames, context.device))
+    device = context.device
+    release_memory(device)
+    # Each is loaded only if the shot has something for it.
+    pictures, sounds = cache(lambda: video_vae.load(device)), cache(lambda: audio_vae.load(device))
+    return encode_conditions(
+        shot,
+        lambda frames: pictures().encode(frames, device),
+        lambda samples: sounds().encode(samples.to(device)).cpu(),
+        context.watch("Encoding the media"),
+    )

@@ -1,0 +1,99 @@
+"""A keyframe, guide or reference as one shot uses it: on a canvas, cut to length, ready to encode."""
+
+import math
+from dataclasses import dataclass, replace
+
+from .errors import H3Error
+from .geometry import (
+    CANVAS_STEP,
+    FPS,
+    SAMPLE_RATE,
+    SAMPLES_PER_LATENT,
+    STILL_FRAMES,
+    Canvas,
+    ClipShape,
+    grid_floor,
+)
+from .labels import SHOWN_FRAME_STEP, Kind, Shown, ShownSound, ShownVideo
+from .media.pictures import Fit, Picture, fit_to_canvas
+from .media.sound import Sound, Track, read_sound
+from .media.video import Excerpt, Video
+
+
+@dataclass(frozen=True, eq=False)
+class Conformed:
+    name: str
+    visual: Picture | Excerpt | None = None
+    sound: Sound | None = None
+    frame: int | None = None  # the clip's frame that it is anchored to; a reference has none
+    notes: tuple[str, ...] = ()
+
+    def noting(self, what: str) -> "Conformed":
+        return replace(self, notes=(*self.notes, f"{self.name}: {what}."))
+
+    @property
+    def kinds(self) -> list[Kind]:
+        """What it is labelled as. A video's sound comes before the video, and the last is its own kind."""
+        kinds = [] if self.sound is None else [Kind.AUDIO]
+        if self.visual is not None:
+            kinds.append(Kind.PICTURE if isinstance(self.visual, Picture) else Kind.VIDEO)
+        return kinds
+
+    @property
+    def seconds(self) -> float:
+        if isinstance(self.visual, Excerpt):
+            return self.visual.frames / FPS
+        return 0 if self.sound is None else len(self.sound) / SAMPLE_RATE
+
+    @property
+    def rows(self) -> int:
+        """Rows that its latents add to every step."""
+        rows = 0 if self.sound is None else 2 * math.ceil(len(self.sound) / SAMPLES_PER_LATENT)
+        if isinstance(self.visual, Picture):
+            return rows + math.prod(self.visual.image.size) // CANVAS_STEP**2
+        if isinstance(self.visual, Excerpt):
+            shape = ClipShape(self.visual.canvas, grid_floor(self.visual.frames))
+            return rows + shape.rows - math.prod(shape.audio_latent[2:])
+        return rows
+
+    def shown(self) -> list[Shown]:
+        """What Qwen sees of it, one item for each of `kinds`."""
+        shown: list[Shown] = [] if self.sound is None else [ShownSound()]
+        if isinstance(self.visual, Picture):
+            shown.append(self.visual.image)
+        elif isinstance(self.visual, Excerpt):
+            seconds = [frame / FPS for frame in range(0, self.visual.frames, SHOWN_FRAME_STEP)]
+            shown.append(ShownVideo(list(self.visual.read(SHOWN_FRAME_STEP)), seconds))
+        return shown
+
+
+def conform_picture(picture: Picture, canvas: Canvas, fit: Fit) -> Conformed:
+    fitted = fit_to_canvas(picture, canvas, fit)
+    return Conformed(picture.name, fitted, notes=fitted.notes)
+
+
+def conform_video(video: Video, first: Picture, frames: int, canvas: Canvas, fit: Fit) -> Conformed:
+    """`first` and `frames` are the video's survey. The result has no sound yet."""
+    if frames < STILL_FRAMES:
+        how = f"with only {frames} of the {STILL_FRAMES} frames that a video needs, it is used as a picture"
+        return conform_picture(first.changed(first.image, how), canvas, fit)
+    fitted = fit_to_canvas(first, canvas, fit)
+    if frames != grid_floor(frames):
+        how = f"the model takes the first {grid_floor(frames)} of its {frames} frames, to fit the 17k+5 grid"
+        fitted = fitted.changed(fitted.image, how)
+    return Conformed(video.name, Excerpt(video, frames, canvas, fit), notes=fitted.notes)
+
+
+def with_sound(item: Conformed, track: Track, most_samples: int, is_optional: bool = False) -> Conformed:
+    """A sound too short for one latent is refused, or left out with a note if it is optional."""
+    sound = read_sound(track, most_samples)
+    if len(sound) >= SAMPLES_PER_LATENT:
+        return replace(item, sound=sound, notes=item.notes + sound.notes)
+    start = f" from {float(track.window.start):g} s on" if track.window.start else ""
+    problem = (
+        f"{track.name} lasts {1000 * len(sound) / SAMPLE_RATE:.0f} ms{start}, "
+        f"and H3 needs {1000 * SAMPLES_PER_LATENT // SAMPLE_RATE} ms at the very least."
+    )
+    if is_optional:
+        return replace(item, notes=(*item.notes, f"{problem} It is left out."))
+    raise H3Error(f"{problem} Use a longer sound{' or an earlier start' if start else ''}.")

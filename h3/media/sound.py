@@ -1,0 +1,186 @@
+"""Any sound, from a file or a tensor, as stereo at 32 kHz."""
+
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from itertools import chain, groupby
+from typing import Any, NamedTuple
+
+import av
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import H3Error
+from ..geometry import FPS, SAMPLE_RATE
+from ..progress import Note
+from .container import MediaFile
+from .window import WHOLE, Window
+
+MIN_RATE, MAX_RATE = 1_000, 768_000
+# What a count of channels means where nothing names them.
+_LAYOUTS = {1: "mono", 2: "stereo", 3: "3.0", 4: "quad", 5: "5.0", 6: "5.1", 7: "6.1", 8: "7.1"}
+_LEAD = Fraction(1, 2)  # seconds read before the start, for the decoder and the resampler to settle
+_JITTER = Fraction(1, 50)  # timestamps that stray further than this mark a real gap
+_CODEC_PADDING = SAMPLE_RATE // FPS  # samples that a lossy codec may add at the end; no loss to cut
+_BLOCK_SAMPLES = 16_384
+
+
+class Block(NamedTuple):
+    time: Fraction
+    samples: NDArray[np.float32]  # [samples, channels]
+    rate: int
+    layout: str
+
+
+@dataclass(frozen=True, eq=False)
+class Track:
+    """Sound as the user gave it, not yet read."""
+
+    name: str
+    blocks: Callable[[Fraction, Note], Generator[Block, None, None]]  # from this moment, or before it
+    window: Window = WHOLE
+    notes: tuple[str, ...] = ()
+
+    def trimmed(self, start: float, seconds: float | None = None) -> "Track":
+        return replace(self, window=self.window.narrowed(self.name, start, seconds))
+
+
+@dataclass(frozen=True, eq=False)
+class Sound:
+    samples: NDArray[np.float32]  # [2, samples] at 32 kHz
+    notes: tuple[str, ...] = ()
+
+    def __len__(self) -> int:
+        return self.samples.shape[1]
+
+
+def track_from_array(samples: NDArray[Any], rate: int, name: str) -> Track:
+    """From [channels, samples], as floats or as integers of any width."""
+    if samples.ndim != 2:
+        raise H3Error(f"{name} has shape {list(samples.shape)}; a sound is channels × samples.")
+    layout = _layout(name, len(samples), rate)
+
+    def blocks(moment: Fraction, note: Note) -> Generator[Block, None, None]:
+        for first in range(max(0, int(moment * rate)), samples.shape[1], _BLOCK_SAMPLES):
+            piece = _as_floats(samples[:, first : first + _BLOCK_SAMPLES].T)
+            yield Block(Fraction(first, rate), piece, rate, layout)
+
+    return Track(name, blocks)
+
+
+def track_from_file(file: MediaFile, name: str, origin: Fraction | None = None) -> Track | None:
+    """None if no sound in the file can be decoded. Time counts from `origin`, else from the first sample."""
+    with file.open() as container:
+        count = len(container.streams.audio)
+        streams = [stream for stream in container.streams.audio if stream.codec_context is not None]
+        streams.sort(key=lambda stream: not stream.disposition & av.stream.Disposition.default)
+        if not streams:
+            return None
+        index = streams[0].index
+    with closing(file.decode(index, None, lambda: None)) as frames:
+        first = next(frames, None)
+    if first is None:
+        return None
+    begins = first[0] or Fraction(0)
+    zero = begins if origin is None else origin
+
+    def blocks(moment: Fraction, note: Note) -> Generator[Block, None, None]:
+        follows = begins
+        with closing(file.decode(index, zero + moment, lambda: note("damaged parts were left out"))) as frames:
+            for _, run in groupby(frames, lambda timed: _form(timed[1])):
+                to_floats = av.AudioResampler(format="flt")
+                for time, frame in run:
+                    channels, rate = frame.layout.nb_channels, frame.sample_rate
+                    layout = _layout(name, channels, rate, frame.layout.name)
+                    follows = follows if time is None else time
+                    for floats in to_floats.resample(frame):
+                        yield Block(follows - zero, floats.to_ndarray().reshape(-1, channels), rate, layout)
+                        follows += Fraction(floats.samples, rate)
+
+    notes = (f"{name}: of the file's {count} sound tracks, the main one is used.",) if count > 1 else ()
+    return Track(name, blocks, notes=notes)
+
+
+def read_sound(track: Track, most_samples: int) -> Sound:
+    """Reads no more of the track than that. Each stretch lands where its timestamp puts it."""
+    start, seconds = track.window.start, track.window.seconds
+    picked = None if seconds is None else round(seconds * SAMPLE_RATE)
+    wanted = most_samples if picked is None else min(most_samples, picked)
+    stereo, reached = np.zeros((2, wanted), np.float32), 0
+    changes: list[str] = []
+    with closing(track.blocks(start - _LEAD, changes.append)) as blocks:
+        for time, piece in _resampled(blocks, changes.append):
+            at = round((time - start) * SAMPLE_RATE)
+            reached = max(reached, at + piece.shape[1])
+            first, last = max(at, 0), min(at + piece.shape[1], wanted)
+            if first < last:
+                stereo[:, first:last] = piece[:, first - at : last - at]  # mono fills both sides
+            if reached > wanted + _CODEC_PADDING:
+                break
+    stereo = stereo if reached >= wanted else stereo[:, :reached].copy()
+    if start or (wanted != picked and reached > wanted + _CODEC_PADDING):
+        changes.append(track.window.describe_cut(stereo.shape[1] / SAMPLE_RATE))
+    peak = max(stereo.max(initial=0), -stereo.min(initial=0))
+    if not np.isfinite(peak):
+        raise H3Error(f"{track.name} holds NaN or infinite samples. Check what made it.")
+    if peak > 1 and any(change.startswith("mixed down") for change in changes):
+        stereo /= peak
+        changes.append(f"turned down by {20 * np.log10(peak):.1f} dB, so that the mix does not clip")
+    return Sound(stereo, (*track.notes, *(f"{track.name}: {how}." for how in dict.fromkeys(changes))))
+
+
+def _resampled(blocks: Iterable[Block], note: Note) -> Iterator[tuple[Fraction, NDArray[Any]]]:
+    """Pieces of [1 or 2, samples] at 32 kHz, with their times."""
+    for (time, rate, layout), run in groupby(blocks, _Stretches()):
+        if rate != SAMPLE_RATE:
+            note(f"resampled from {rate / 1000:g} to {SAMPLE_RATE // 1000} kHz")
+        if layout != "stereo":
+            note("mono was copied to both sides" if layout == "mono" else f"mixed down from {layout} to stereo")
+        # FFmpeg would make mono 3 dB quieter on its way to stereo.
+        resampler = av.AudioResampler("fltp", "mono" if layout == "mono" else "stereo", SAMPLE_RATE)
+        for frame in chain(map(_as_frame, run), [None]):
+            for piece in resampler.resample(frame):
+                yield time, piece.to_ndarray()
+                time += Fraction(piece.samples, SAMPLE_RATE)
+
+
+class _Stretches:
+    """Gives blocks the same key for as long as they follow on from each other in the same form."""
+
+    def __init__(self) -> None:
+        self._key = Fraction(0), 0, ""
+        self._end = Fraction(0)
+
+    def __call__(self, block: Block) -> tuple[Fraction, int, str]:
+        if (block.rate, block.layout) != self._key[1:] or abs(block.time - self._end) > _JITTER:
+            self._key, self._end = (block.time, block.rate, block.layout), block.time
+        self._end += Fraction(len(block.samples), block.rate)
+        return self._key
+
+
+def _as_frame(block: Block) -> av.AudioFrame:
+    frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(block.samples).reshape(1, -1), "flt", block.layout)
+    frame.sample_rate = block.rate
+    return frame
+
+
+def _form(frame: av.AudioFrame) -> tuple[str, str, int]:
+    return frame.format.name, frame.layout.name, frame.sample_rate
+
+
+def _layout(name: str, channels: int, rate: int, stated: str = "") -> str:
+    if not MIN_RATE <= rate <= MAX_RATE:
+        raise H3Error(f"{name} has a sample rate of {rate} Hz. Use {MIN_RATE:,} to {MAX_RATE:,}.")
+    if channels > 2 and stated and not stated.endswith("channels") and "ambisonic" not in stated:
+        return stated
+    if channels not in _LAYOUTS or "ambisonic" in stated:
+        raise H3Error(f"{name} has {channels} channels in no usual layout. Mix it down to stereo first.")
+    return _LAYOUTS[channels]
+
+
+def _as_floats(samples: NDArray[Any]) -> NDArray[np.float32]:
+    if samples.dtype.kind not in "iu":
+        return samples.astype(np.float32)
+    half = 2 ** (8 * samples.itemsize - 1)
+    return (samples / half - (samples.dtype.kind == "u")).astype(np.float32)

@@ -1,0 +1,131 @@
+"""Any video as frames at 24 fps on a canvas, read only when they are needed."""
+
+import math
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from itertools import islice, pairwise
+
+from PIL.Image import Image
+
+from ..errors import H3Error
+from ..geometry import FPS, Canvas
+from ..progress import Note
+from .pictures import Fit, Picture, fit_to_canvas
+from .sound import Track
+from .window import WHOLE, Window
+
+_CLOCK_ROUNDING = Fraction(1, 500)  # some files count time in whole milliseconds
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    start: Fraction
+    end: Fraction  # matters only for the last: any other lasts until the next starts
+    load: Callable[[], Picture]
+
+
+@dataclass(frozen=True, eq=False)
+class Video:
+    """A video as the user gave it, not yet read."""
+
+    name: str
+    rate: Fraction  # as stated, for notes; the frames' own times decide
+    frames: Callable[[Fraction, Note], Generator[Frame, None, None]]  # from this moment, or before it
+    track: Track | None = None
+    window: Window = WHOLE
+    notes: tuple[str, ...] = ()
+
+    def trimmed(self, start: float, seconds: float | None = None) -> "Video":
+        window = self.window.narrowed(self.name, start, seconds)
+        return replace(self, window=window, track=self.track and self.track.trimmed(start, seconds))
+
+    def muted(self) -> "Video":
+        return replace(self, track=None)
+
+
+def video_from_pictures(
+    load: Callable[[int], Picture], count: int, rate: Fraction, name: str, track: Track | None = None
+) -> Video:
+    """From frames that are in memory already. `load` converts the one of that index."""
+    if rate <= 0:
+        raise H3Error(f"{name} has a frame rate of {float(rate):g}. Give it one above 0.")
+
+    def frame(index: int) -> Frame:
+        return Frame(index / rate, (index + 1) / rate, lambda: load(index))
+
+    return Video(name, rate, lambda moment, _: (frame(i) for i in range(int(moment * rate), count)), track)
+
+
+def slot_at(seconds: Fraction) -> int:
+    return math.floor(seconds * FPS + Fraction(1, 2))
+
+
+def resample(frames: Iterable[Frame], start: Fraction) -> Iterator[Frame]:
+    """The frame for each 24th of a second: each fills the slots from its own up to the next one's."""
+    filled, held = 0, None
+    for frame in frames:
+        while held is not None and filled < slot_at(frame.start - start):
+            yield held
+            filled += 1
+        held = frame
+    if held is not None and held.end > start:
+        for _ in range(filled, max(slot_at(held.end - start), 1)):
+            yield held
+
+
+@dataclass(frozen=True, eq=False)
+class Excerpt:
+    """The part of a video that a shot uses. It holds no frames."""
+
+    video: Video
+    frames: int
+    canvas: Canvas
+    fit: Fit
+
+    def read(self, step: int = 1) -> Iterator[Image]:
+        """Every `step`-th frame, each scaled as it is decoded."""
+        start, last, count = self.video.window.start, None, 0
+        with closing(self.video.frames(start, lambda line: None)) as frames:
+            for frame in islice(resample(frames, start), 0, self.frames, step):
+                if frame is not last:
+                    last, image = frame, fit_to_canvas(frame.load(), self.canvas, self.fit).image
+                count += 1
+                yield image
+        if count != math.ceil(self.frames / step):
+            raise H3Error(f"{self.video.name} has changed since it was loaded. Load it again.")
+
+
+def survey(video: Video, most_frames: int) -> tuple[Picture, int]:
+    """The first picture, with the notes on the whole, and how many frames there are up to `most_frames`.
+
+    This decodes the part that will be used, so that damage shows before any model loads.
+    """
+    start, seconds = video.window.start, video.window.seconds
+    picked = None if seconds is None else max(slot_at(seconds), seconds > 0)
+    changes: list[str] = []
+    times = []
+
+    def timed(frames: Iterable[Frame]) -> Iterator[Frame]:
+        for frame in frames:
+            times.append(frame.start)
+            yield frame
+
+    with closing(video.frames(start, changes.append)) as frames:
+        slots = islice(resample(timed(frames), start), picked)
+        first = next(slots, None)
+        if first is None:
+            raise H3Error(f"{video.name} has no frames from {float(start):g} s on. Choose an earlier start.")
+        picture = first.load()
+        count = 1 + sum(1 for _ in islice(slots, most_frames))
+    gaps = [later - earlier for earlier, later in pairwise(times)]
+    if gaps and max(gaps) - min(gaps) > _CLOCK_ROUNDING:
+        changes.append(f"resampled from a variable frame rate to {FPS} fps")
+    elif gaps and video.rate != FPS:
+        changes.append(f"resampled from {float(video.rate):.5g} to {FPS} fps")
+    if start or count > most_frames:
+        count = min(count, most_frames)
+        changes.append(video.window.describe_cut(count / FPS))
+    notes = (*video.notes, *picture.notes, *(f"{video.name}: {how}." for how in changes))
+    return Picture(video.name, picture.image, notes), count

@@ -1,0 +1,111 @@
+"""Small video and sound files, of the kinds that users bring."""
+
+from fractions import Fraction
+
+import av
+import numpy as np
+
+from support.pictures import picture
+
+LOSSLESS = {"codec": "ffv1", "pixels": "bgr0", "sound_codec": "pcm_f32le"}  # for a .mkv or a .nut
+_CLOCK = Fraction(1, 120_000)
+
+
+def tone(seconds, rate=32_000, hertz=(440, 660)):
+    """[channels, samples], with a pitch of its own on each channel; 0 is silence."""
+    time = np.arange(round(seconds * rate)) / rate
+    return np.stack([0.25 * np.sin(2 * np.pi * pitch * time) for pitch in hertz]).astype(np.float32)
+
+
+def hiss(samples, seed=0):
+    return np.random.default_rng(seed).uniform(-0.8, 0.8, (2, samples)).astype(np.float32)
+
+
+def footage(count, width=96, height=64, seed=0):
+    """Frames that all differ."""
+    return np.stack([np.asarray(picture(width, height, 1000 * seed + index)) for index in range(count)])
+
+
+def counting(count, width=48, height=32):
+    """Flat frames that tell their own index: see `index_of`."""
+    colours = [(index // 256, index % 256, 0) for index in range(count)]
+    return np.broadcast_to(np.array(colours, np.uint8)[:, None, None], (count, height, width, 3))
+
+
+def index_of(image):
+    red, green, _ = image.getpixel((0, 0))
+    return 256 * red + green
+
+
+def write_sound(path, samples, rate=32_000, codec="pcm_f32le", layout=None):
+    with av.open(str(path), "w") as container:
+        _mux_sound(container, _sound_stream(container, samples, rate, codec, layout), samples, rate, 0)
+    return path
+
+
+def write_video(
+    path,
+    frames,
+    rate=24,
+    *,
+    times=None,
+    codec="libx264",
+    pixels="yuv420p",
+    sound=None,
+    sound_rate=32_000,
+    sound_codec="aac",
+    sound_start=0,
+    prepare=lambda stream: None,
+    options=None,
+):
+    """`times` gives each frame's own, in seconds. `prepare` may tag the video stream."""
+    with av.open(str(path), "w", options=options) as container:
+        video = container.add_stream(codec, rate=Fraction(rate))
+        video.height, video.width, video.pix_fmt = *frames[0].shape[:2], pixels
+        if codec == "libx264":
+            video.options = {"preset": "veryfast", "g": "12"}
+        tick = 1 / Fraction(rate) if times is None else _CLOCK
+        video.codec_context.time_base = tick
+        prepare(video)
+        audio = None if sound is None else _sound_stream(container, sound, sound_rate, sound_codec)
+        for index, values in enumerate(frames):
+            kind = "rgba" if values.shape[2] == 4 else "rgb24"
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(values), format=kind)
+            frame.pts, frame.time_base = index if times is None else round(times[index] / tick), tick
+            container.mux(video.encode(frame))
+        container.mux(video.encode(None))
+        if audio is not None:
+            _mux_sound(container, audio, sound, sound_rate, sound_start)
+    return path
+
+
+def flash_and_click(path, times, moment, rate=24, variable=False, sound_start=0, **settings):
+    """The picture turns white at the first frame from `moment` on, and a click starts with that frame."""
+    flash = float(next(time for time in times if time >= moment))
+    frames = [np.full((32, 48, 3), 255 * (flash <= time < flash + 0.2), np.uint8) for time in map(float, times)]
+    sound = np.zeros((2, int(48_000 * (times[-1] - sound_start))), np.float32)
+    click = round((flash - sound_start) * 48_000)
+    sound[:, click : click + 480] = 3 * tone(0.01, 48_000, (2000, 2000))
+    settings |= {"sound": sound, "sound_rate": 48_000, "sound_start": sound_start}
+    write_video(path, frames, rate, times=times if variable else None, **settings)
+    return flash
+
+
+def flash_and_click_times(item):
+    """When a conformed reference flashes and when it clicks, in seconds."""
+    flash = next(index for index, image in enumerate(item.visual.read()) if image.getpixel((0, 0))[1] > 128)
+    return flash / 24, np.flatnonzero(np.abs(item.sound.samples[0]) > 0.3)[0] / 32_000
+
+
+def _sound_stream(container, samples, rate, codec, layout=None):
+    layout = layout or {1: "mono", 2: "stereo", 6: "5.1", 8: "7.1"}[len(samples)]
+    return container.add_stream(codec, rate=rate, layout=layout, bit_rate=256_000)
+
+
+def _mux_sound(container, stream, samples, rate, start):
+    for first in range(0, samples.shape[1], 4096):
+        packed = np.ascontiguousarray(samples[:, first : first + 4096].T).reshape(1, -1)
+        frame = av.AudioFrame.from_ndarray(packed, format="flt", layout=stream.layout.name)
+        frame.sample_rate, frame.time_base, frame.pts = rate, Fraction(1, rate), round(start * rate) + first
+        container.mux(stream.encode(frame))
+    container.mux(stream.encode(None))
