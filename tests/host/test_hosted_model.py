@@ -1,0 +1,107 @@
+"""Our DiT under ComfyUI's memory manager and patches."""
+
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import torch
+
+from comfyui_h3.h3.errors import H3Error
+from support.compare import assert_matches
+from support.stages import condition, our_clip_and_vaes, our_model, sample
+
+
+@pytest.fixture(scope="module")
+def request_(comfyui, tiny):
+    return condition(*our_clip_and_vaes(tiny))
+
+
+def streams(latent):
+    return tuple(latent["samples"].unbind())
+
+
+def test_an_offloaded_weight_is_cast_once_per_forward(request_, tiny, monkeypatch):
+    import comfy.model_management
+    import comfy.ops
+
+    resident = streams(sample(our_model(tiny), *request_))
+    model = our_model(tiny)
+    network = model.model.diffusion_model
+    network.runtime = replace(network.runtime, chunk_rows=16, group_heads=1)
+    model.patch_model(model.load_device, lowvram_model_memory=1)
+    monkeypatch.setattr(comfy.model_management, "load_models_gpu", lambda *_, **__: None)
+    layers = [layer for layer in network.blocks.modules() if hasattr(layer, "weight")]
+    assert all(layer.comfy_cast_weights for layer in layers)
+
+    casts, products = Counter(), Counter()
+    cast, linear = comfy.ops.cast_bias_weight, torch.nn.functional.linear
+    monkeypatch.setattr(comfy.ops, "cast_bias_weight", lambda s, *a, **k: casts.update([s]) or cast(s, *a, **k))
+    monkeypatch.setattr(
+        torch.nn.functional, "linear", lambda x, w, b: products.update([w.data_ptr()]) or linear(x, w, b)
+    )
+    offloaded = streams(sample(model, *request_, steps=2))
+
+    assert [casts[layer] for layer in layers] == [2] * len(layers)
+    assert products[network.blocks[0].mlp.fc1.weight.data_ptr()] >= 2 * 4
+    assert_matches(offloaded, resident, 1e-4, streams(sample(model, *request_, seed=1)))
+
+
+def test_a_cancel_acts_inside_a_forward(request_, tiny):
+    import comfy.model_management
+
+    def cancel_then_attend(attend, *args, **kwargs):
+        calls.append(1)
+        comfy.model_management.interrupt_current_processing()
+        return attend(*args, **kwargs)
+
+    calls, model = [], our_model(tiny)
+    model.model_options["transformer_options"]["optimized_attention_override"] = cancel_then_attend
+    with pytest.raises(comfy.model_management.InterruptProcessingException):
+        sample(model, *request_)
+    assert len(calls) == 1
+
+
+def test_block_patches_are_refused_not_ignored(request_, tiny):
+    model = our_model(tiny)
+    model.set_model_patch_replace(lambda args, extra: extra["original_block"](args), "dit", "double_block", 0)
+    with pytest.raises(H3Error, match="block patches"):
+        sample(model, *request_)
+
+
+def test_a_patch_that_changes_the_result_is_refused_not_ignored(request_, tiny):
+    def scaled(factor):
+        model = our_model(tiny)
+        model.set_model_unet_function_wrapper(lambda run, a: factor * run(a["input"], a["timestep"], **a["c"]))
+        return model
+
+    sample(scaled(1), *request_)
+    with pytest.raises(H3Error, match="changes each step's result"):
+        sample(scaled(0.9), *request_)
+
+
+def test_another_packs_wrapper_sees_the_true_latents(request_, tiny):
+    from comfy.patcher_extension import WrappersMP
+
+    def halved(network, x, *args, **kwargs):
+        seen.append(x[1])
+        return [slope / 2 for slope in network(x, *args, **kwargs)]
+
+    seen, model = [], our_model(tiny)
+    whole = streams(sample(model, *request_, steps=1))[1]
+    model.add_wrapper_with_key(WrappersMP.DIFFUSION_MODEL, "other", halved)
+    half = streams(sample(model, *request_, steps=1))[1]
+    assert_matches(half, (seen[0] + whole) / 2, 1e-5, whole)
+
+
+def test_bfloat16_keeps_the_float32_parts(request_, tiny, monkeypatch):
+    from comfy.cli_args import args
+
+    exact = streams(sample(our_model(tiny), *request_))
+    monkeypatch.setattr(args, "fp16_unet", True)  # which H3 cannot run in
+    network = (model := our_model(tiny)).model.diffusion_model
+    assert network.blocks[0].mlp.fc1.weight.dtype == torch.bfloat16
+    for layer in network.video_patch_proj, network.time_embedder.proj_out, network.final_layer.audio_out:
+        assert layer.weight.dtype == torch.float32
+    for rounded, expected in zip(streams(sample(model, *request_)), exact, strict=True):
+        assert rounded.dtype == torch.float32
+        assert 0 < (rounded - expected).norm() < 0.1 * expected.norm()
