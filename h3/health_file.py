@@ -1,0 +1,116 @@
+"""The health of a video file, read a frame at a time."""
+
+import json
+from collections.abc import Iterator
+from contextlib import closing
+from fractions import Fraction
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+
+import av
+import numpy as np
+from numpy.typing import NDArray
+
+from .errors import H3Error
+from .health_report import HealthReport
+from .media.container import MediaFile
+from .media.pictures import check_size
+from .media.sound import track_from_file
+from .progress import Note, Progress, unwatched
+
+if TYPE_CHECKING:
+    from av.video.stream import VideoStream
+
+SETTINGS_KEY = "h3pack"
+_NAME = "The video"
+_END_SLACK = Fraction(1, 5)  # seconds by which a whole file's last frame may miss its stated end
+
+
+class CheckedFile(NamedTuple):
+    width: int
+    height: int
+    report: HealthReport
+    settings: dict[str, Any] | None  # what made it, if the file says
+
+
+class _Header(NamedTuple):
+    stream: int
+    width: int
+    height: int
+    frames: int  # 0 where the file does not say
+    end: Fraction | None
+    settings: str | None
+
+
+def check_file(path: Path, note: Note, progress: Progress = unwatched) -> CheckedFile:
+    file = MediaFile(path, _NAME)
+    header = _read_header(file)
+    from .health import HealthMeter  # and with it torch, which a refusal need not wait for
+
+    def refuse(_: str) -> NoReturn:
+        raise file.damaged("a part of its sound cannot be decoded")
+
+    meter = HealthMeter()
+    for done, frame in enumerate(_frames(file, header), start=1):
+        meter.add_frame(frame)
+        if done <= header.frames:
+            progress(done, header.frames)
+    if track := track_from_file(file, _NAME):
+        with closing(track.blocks(Fraction(0), refuse)) as blocks:
+            for block in blocks:
+                meter.add_sound(block.samples.T)
+    return CheckedFile(header.width, header.height, meter.report(), _parse_settings(header.settings, note))
+
+
+def _read_header(file: MediaFile) -> _Header:
+    with file.open() as container:
+        cover = av.stream.Disposition.attached_pic
+        stream = next((stream for stream in container.streams.video if not stream.disposition & cover), None)
+        if stream is None or stream.codec_context is None:
+            raise H3Error(f"{file} has no video track that can be decoded. Name a video, such as an MP4.")
+        if not stream.width or not stream.height:
+            raise file.damaged("its frames have no size")
+        check_size(str(file), stream.width * stream.height)
+        settings = {key.lower(): text for key, text in container.metadata.items()}.get(SETTINGS_KEY)
+        return _Header(stream.index, stream.width, stream.height, stream.frames, _stated_end(stream), settings)
+
+
+def _stated_end(stream: "VideoStream") -> Fraction | None:
+    if stream.duration and stream.time_base:
+        return ((stream.start_time or 0) + stream.duration) * stream.time_base
+    try:  # Matroska keeps it in a tag
+        hours, minutes, seconds = map(Fraction, stream.metadata["DURATION"].split(":"))
+    except (KeyError, ValueError, ZeroDivisionError):
+        return None
+    return 3600 * hours + 60 * minutes + seconds
+
+
+def _frames(file: MediaFile, header: _Header) -> Iterator[NDArray[np.uint8]]:
+    """As they are stored: the tiles lie where they did before any rotation tag."""
+
+    def refuse() -> NoReturn:
+        raise file.damaged(f"it cannot be decoded after frame {count}")
+
+    count, end = 0, None
+    with closing(file.decode(header.stream, None, refuse)) as frames:
+        for time, frame in frames:
+            count += 1
+            end = None if time is None else time + frame.duration * frame.time_base
+            yield frame.to_ndarray(format="rgb24", width=header.width, height=header.height)
+    if not count:
+        raise file.damaged("it has no frames")
+    if count != header.frames and end is not None and header.end is not None and end < header.end - _END_SLACK:
+        raise file.damaged(f"it ends at {float(end):.2f} of {float(header.end):.2f} s")
+
+
+def _parse_settings(text: str | None, note: Note) -> dict[str, Any] | None:
+    if text is None:
+        return None
+    try:
+        settings = json.loads(text, parse_constant=str)  # NaN would make our own output invalid
+    except (ValueError, RecursionError):
+        settings = None
+    if not isinstance(settings, dict):
+        note("The settings stored in the file are damaged, and are not shown.")
+        return None
+    return settings
