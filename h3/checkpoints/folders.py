@@ -1,17 +1,23 @@
-"""A checkpoint folder in the diffusers layout."""
+"""Finding the parts in a folder: a checkpoint in either official layout, or ComfyUI's `models`."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..errors import H3Error
-from ..models.text_encoder import UNUSED_TENSORS, TextEncoder
-from ..models.video_decoder import VideoDecoderConfig
-from ..presentation import Presenter
-from ..schedule import Shifts
-from . import configs, keymaps
+from .comfy_models import find_files, listed_files
+from .detection import PART_FOLDERS, Kind, is_comfy_models, weights_folder
+from .opening import QkvOrder, open_audio_vae, open_dit, open_text_encoder, open_video_vae
+from .partition import Partition, tell_partition
 from .parts import AudioVaePart, DiTPart, TextEncoderPart, VideoVaePart
-from .tensor_files import open_folder, read_json
-from .weights import Weights
+from .tensor_files import read_header
+
+FLAGS = {
+    Kind.DIT: "--dit",
+    Kind.TEXT_ENCODER: "--text-encoder",
+    Kind.VIDEO_VAE: "--video-vae",
+    Kind.AUDIO_VAE: "--audio-vae",
+}
 
 
 @dataclass(frozen=True)
@@ -19,51 +25,85 @@ class CheckpointFolder:
     """Each part is opened on request, so a folder with only the VAEs can still decode."""
 
     root: Path
+    picked: Mapping[Kind, Path] = field(default_factory=dict)  # a path, or a name in ComfyUI's folders
+    tokenizer: Path | None = None
+    qkv_order: QkvOrder | None = None
 
     def __post_init__(self) -> None:
         if not self.root.is_dir():
             problem = "is a file" if self.root.exists() else "does not exist"
-            raise H3Error(f"The model folder {self.root} {problem}. Name the folder that holds transformer/.")
+            raise H3Error(
+                f"The model folder {self.root} {problem}. Name the folder that holds transformer/, or "
+                f"ComfyUI's models folder. {FLAGS[Kind.DIT]} picks a single file."
+            )
 
-    def dit(self) -> DiTPart:
-        folder = self._part("transformer")
-        weights = Weights(open_folder(folder), keymaps.diffusers_dit, read_json(folder / "config.json"))
-        default = Shifts()
-        shifts = Shifts(self._shift("scheduler", default.video), self._shift("audio_scheduler", default.audio))
-        return DiTPart(weights, configs.dit_config(weights), shifts)
+    def dit(self, has_references: bool = False) -> DiTPart:
+        """The partition for such a shot if the folder has it, else what it has: see `check_partition`."""
+        paths = self.candidates(Kind.DIT)
+        if len(paths) > 1:
+            known = {path: _partition(path) for path in paths}
+            fitting = [path for path in paths if known[path] is Partition.serving(has_references)]
+            paths = fitting or [path for path in paths if known[path] is None] or paths
+        return open_dit(self._one(Kind.DIT, paths), self.qkv_order)
 
     def video_vae(self) -> VideoVaePart:
-        folder = self._part("vae")
-        settings = read_json(folder / "config.json")
-        head_dim = settings.get("decoder_attention_head_dim", VideoDecoderConfig.head_dim)
-        weights = Weights(open_folder(folder), keymaps.diffusers_video_vae(head_dim), settings)
-        return VideoVaePart(weights, configs.video_vae_config(weights))
+        return open_video_vae(self._one(Kind.VIDEO_VAE, self.candidates(Kind.VIDEO_VAE)))
 
     def audio_vae(self) -> AudioVaePart:
-        folder = self._part("audio_vae")
-        weights = Weights(
-            open_folder(folder), keymaps.weight_normed_audio_vae, read_json(folder / "config.json")
-        )
-        return AudioVaePart(weights, configs.audio_vae_config(weights))
+        return open_audio_vae(self._one(Kind.AUDIO_VAE, self.candidates(Kind.AUDIO_VAE)))
 
     def text_encoder(self) -> TextEncoderPart:
-        folder = self._part("text_encoder")
-        weights = Weights(open_folder(folder), keymaps.transformers_qwen, read_json(folder / "config.json"))
-        encoder = TextEncoder(weights.settings, weights)
-        weights.verify(encoder.expected_tensors(), UNUSED_TENSORS)
-        image_settings = read_json(self._part("processor") / "preprocessor_config.json")
-        return TextEncoderPart(folder, Presenter(self._part("tokenizer"), image_settings), encoder)
+        path = self._one(Kind.TEXT_ENCODER, self.candidates(Kind.TEXT_ENCODER))
+        return open_text_encoder(path, self.tokenizer or self._own_tokenizer(), self.root.absolute().parent)
 
-    def _part(self, name: str) -> Path:
-        if not (self.root / name).is_dir():
+    def candidates(self, kind: Kind) -> list[Path]:
+        """Every file or folder that could be this part. There is at least one."""
+        if kind in self.picked:
+            return [self._resolved(kind, self.picked[kind])]
+        if is_comfy_models(self.root):
+            return list(find_files(self.root, kind).values())
+        folders = [self.root / name for name in PART_FOLDERS[kind] if (self.root / name).is_dir()]
+        if not folders:
             raise H3Error(
-                f"{self.root} has no {name}/ folder. Name an H3 checkpoint, or download that part of it."
+                f"{self.root} has no {PART_FOLDERS[kind][0]}/ folder. Name an H3 checkpoint or ComfyUI's "
+                f"models folder, download that part, or pick a file with {FLAGS[kind]}."
             )
-        return self.root / name
+        # A download of one layout often brings the other's configs too.
+        return [folder for folder in folders if any(weights_folder(folder).glob("*.safetensors"))] or folders[
+            :1
+        ]
 
-    def _shift(self, scheduler: str, default: float) -> float:
-        path = self.root / scheduler / "scheduler_config.json"
-        shift = read_json(path).get("shift", default) if path.exists() else default
-        if not isinstance(shift, int | float) or not shift > 0:
-            raise H3Error(f"{path} sets shift to {shift!r}; it must be a positive number.")
-        return shift
+    def _one(self, kind: Kind, paths: list[Path]) -> Path:
+        """The official layouts hold the same weights. ComfyUI's files differ, so the user must choose."""
+        if len(paths) > 1 and is_comfy_models(self.root):
+            names = ", ".join(name for name, path in listed_files(self.root, kind).items() if path in paths)
+            raise H3Error(f"{self.root} has more than one {kind}: {names}. Pick one with {FLAGS[kind]}.")
+        return paths[0]
+
+    def _resolved(self, kind: Kind, name: Path) -> Path:
+        if name.exists():
+            return name
+        if is_comfy_models(self.root) and (listed := listed_files(self.root, kind).get(name.as_posix())):
+            return listed
+        if (self.root / name).exists():
+            return self.root / name
+        raise H3Error(
+            f"{FLAGS[kind]} names {name}, which does not exist, here or in {self.root}. Check the name."
+        )
+
+    def _own_tokenizer(self) -> Path | None:
+        """A checkpoint lends its tokenizer to a picked file."""
+        folder = self.root / "tokenizer"
+        return folder if Kind.TEXT_ENCODER in self.picked and folder.is_dir() else None
+
+
+def _partition(path: Path) -> Partition | None:
+    """Without checking the file, so that damage to one that is not needed stops nothing."""
+    try:
+        files = None if path.is_dir() else read_header(path)
+        stored = [t for name, t in files.tensors.items() if name.endswith("adaln_t_table")] if files else []
+        return tell_partition(
+            path, stored[0].read() if stored else None, files.metadata if files else None
+        ).known
+    except H3Error:
+        return tell_partition(path).known

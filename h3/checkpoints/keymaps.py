@@ -60,6 +60,24 @@ def diffusers_dit(name: str) -> Source:
     return _value_first(stored)
 
 
+def per_head_dit(head_dim: int) -> KeyMap:
+    """The original layout has our names, but keeps each head's Q, K and V rows together."""
+
+    def reordered(pattern: str, rows: Tensor) -> Tensor:
+        return rearrange(rows, pattern, part=3, d=head_dim) if rows.numel() > 1 else rows  # one scale for all
+
+    def locate(name: str) -> Source:
+        if not name.endswith((".qkv_proj.weight", ".qkv_proj.weight_scale")):
+            return unchanged(name)
+        return Source(
+            (name,),
+            lambda rows: reordered("(head part d) ... -> (part head d) ...", rows),
+            lambda rows: (reordered("(part head d) ... -> (head part d) ...", rows),),
+        )
+
+    return locate
+
+
 def diffusers_video_vae(head_dim: int) -> KeyMap:
     def interleave(*parts: Tensor) -> Tensor:
         return torch.stack([part.unflatten(0, (-1, head_dim)) for part in parts], dim=1).flatten(0, 2)
@@ -89,6 +107,10 @@ def weight_normed_audio_vae(name: str) -> Source:
 
 def transformers_qwen(name: str) -> Source:
     return Source((f"model.{name}",))
+
+
+def comfy_qwen(name: str) -> Source:
+    return Source((re.sub(r"^language_model\.", "model.", name),))
 
 
 def _renamed(name: str, renames: dict[str, str]) -> str:

@@ -1,35 +1,74 @@
 """The four parts of a checkpoint: checked from their headers, with no weight read until `load`."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..errors import H3Error
 from ..models.audio_vae import AudioVae, AudioVaeConfig
 from ..models.dit import DiT, DiTConfig
+from ..models.functional import frequency_ladder
+from ..models.linears import QuantisedLinear, StreamedLinear
+from ..models.quantised import Quantised
 from ..models.runtime import Layers
 from ..models.text_encoder import TextEncoder
 from ..models.video_vae import VideoVae, VideoVaeConfig
 from ..presentation import Presenter
 from ..progress import Progress, unwatched
 from ..schedule import Shifts
-from .weights import Weights
+from .configs import ROPE_TENSOR
+from .formats import MARKER, marker
+from .partition import PartitionSigns
+from .tensor_files import StoredTensor
+from .weights import Fetch, Weights
 
 Network = TypeVar("Network", bound=nn.Module)
 
 
-def _filled(network: Network, weights: Weights, device: torch.device, progress: Progress) -> Network:
-    """`network` is on the meta device. Its tensors arrive one at a time, each in its own dtype."""
-    empty = network.state_dict()
-    loaded = {}
-    for name, like in empty.items():
-        loaded[name] = weights.read(name).to(device, like.dtype)
-        progress(len(loaded), len(empty))
-    network.load_state_dict(loaded, assign=True)
+def _filled(
+    network: Network,
+    weights: Weights,
+    device: torch.device,
+    progress: Progress = unwatched,
+    streamed: Collection[str] = (),
+) -> Network:
+    """`network` is on the meta device. Its layers arrive one at a time, each tensor in its own dtype."""
+    layers = list(network.named_modules())
+    for done, (name, layer) in enumerate(layers, start=1):
+        prefix = f"{name}." if name else ""
+        if name in streamed:
+            _replace(network, name, StreamedLinear(layer.weight.shape, partial(weights.matrix, name)))
+        elif isinstance(layer, nn.Linear) and weights.format(f"{prefix}weight"):
+            weight, bias = weights.matrix(name)
+            assert isinstance(weight, Quantised)
+            bias = None if bias is None else bias.to(layer.bias.dtype)
+            _replace(network, name, QuantisedLinear(weight, bias).to(device))
+        else:
+            own = [*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False)]
+            loaded = {leaf: weights.plain(prefix + leaf).to(device, like.dtype) for leaf, like in own}
+            if loaded:
+                layer.load_state_dict(loaded, strict=False, assign=True)
+        progress(done, len(layers))
     return network.requires_grad_(False).eval()
+
+
+def _replace(network: nn.Module, name: str, layer: nn.Module) -> None:
+    parent, _, leaf = name.rpartition(".")
+    setattr(network.get_submodule(parent), leaf, layer)
+
+
+def layer_bytes(network: nn.Module, weights: Weights) -> dict[str, int]:
+    """What each layer of an empty network will take once it is loaded."""
+    sizes: dict[str, int] = {}
+    for name, like in network.state_dict().items():
+        layer = name.rpartition(".")[0]
+        sizes[layer] = sizes.get(layer, 0) + weights.loaded_bytes(name, like)
+    return sizes
 
 
 @dataclass(frozen=True)
@@ -37,11 +76,33 @@ class DiTPart:
     weights: Weights
     config: DiTConfig
     shifts: Shifts = field(default_factory=Shifts)
+    partition: PartitionSigns = field(default_factory=lambda: PartitionSigns("This model"))
 
-    def load(self, device: torch.device, dtype: torch.dtype, progress: Progress = unwatched) -> DiT:
+    def build(self, dtype: torch.dtype) -> DiT:
+        """The empty network."""
         with torch.device("meta"):
-            network = DiT(self.config, dtype=dtype)
-        return _filled(network, self.weights, device, progress)
+            return DiT(self.config, dtype=dtype)
+
+    def load(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        progress: Progress = unwatched,
+        streamed: Collection[str] = (),
+    ) -> DiT:
+        """The linear layers named in `streamed` stay in the file, and are read each time that they are held."""
+        return _filled(self.build(dtype), self.weights, device, progress, streamed)
+
+    def state_dict(self, fetch: Fetch = StoredTensor.read) -> dict[str, Tensor]:
+        """As ComfyUI's single file would hold it. What needs no rearranging is `fetch`'s own tensor."""
+        tensors = {ROPE_TENSOR: frequency_ladder(self.config.rope_frequencies, self.config.rope_theta)}
+        for name in self.build(torch.float32).state_dict():
+            if format := self.weights.format(name):
+                parts = self.weights.quantised_tensors(name, fetch) | {MARKER: marker(format)}
+                tensors |= {name.removesuffix("weight") + part: tensor for part, tensor in parts.items()}
+            else:
+                tensors[name] = self.weights.read(name, fetch)
+        return tensors
 
 
 @dataclass(frozen=True)
@@ -56,12 +117,14 @@ class VideoVaePart:
         elif device.type == "cpu":
             dtype = torch.float32
         else:
-            dtype = self.weights.dtype("decoder.proj_out.weight")
+            is_half = self.weights.dtype("decoder.proj_out.weight") == torch.float16
+            dtype = torch.float16 if is_half else torch.float32
         with torch.device("meta"):
             return VideoVae(self.config, layers, dtype)
 
-    def load(self, device: torch.device) -> VideoVae:
-        return _filled(self.build(device), self.weights, device, unwatched)
+    def load(self, device: torch.device, place_on: torch.device | None = None) -> VideoVae:
+        """To run on `device`. With `place_on` it waits there, until the caller moves it with `.to`."""
+        return _filled(self.build(device), self.weights, place_on or device)
 
 
 @dataclass(frozen=True)
@@ -74,7 +137,7 @@ class AudioVaePart:
             return AudioVae(self.config, layers)
 
     def load(self, device: torch.device) -> AudioVae:
-        return _filled(self.build(device), self.weights, device, unwatched)
+        return _filled(self.build(device), self.weights, device)
 
 
 @dataclass(frozen=True)
@@ -84,6 +147,7 @@ class TextEncoderPart:
     path: Path
     presenter: Presenter
     encoder: TextEncoder
+    weights: Weights
 
 
 def check_fit(dit: DiTPart, text_encoder: TextEncoderPart) -> None:

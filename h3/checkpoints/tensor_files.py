@@ -7,7 +7,7 @@ the page file. Its errors also name neither the file nor the cause.
 import json
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +36,8 @@ _IMPOSTORS = {
     b"version https://git-lfs": "is a Git LFS pointer, not the file itself. Run `git lfs pull`, or download it",
     b"<!doctype": "is a web page, not the file itself. Download it again from its direct link",
     b"<html": "is a web page, not the file itself. Download it again from its direct link",
-    b"gguf": "is a GGUF file. Load it with the ComfyUI-GGUF pack, whose MODEL or CLIP the H3 nodes take",
+    b"gguf": "is a GGUF file. Use a .safetensors version, or in ComfyUI load it with the ComfyUI-GGUF pack, "
+    "whose MODEL or CLIP the H3 nodes take",
     b"pk\x03\x04": "is a pickle or zip archive, which is never opened. Use the .safetensors version",
 }
 
@@ -47,6 +48,7 @@ class StoredTensor:
     offset: int
     dtype: torch.dtype
     shape: tuple[int, ...]
+    name: str = ""  # as its file has it
 
     @property
     def size(self) -> int:
@@ -69,7 +71,7 @@ class StoredTensor:
 
     def row(self, index: int) -> "StoredTensor":
         size = self.size // self.shape[0]
-        return StoredTensor(self.path, self.offset + index * size, self.dtype, self.shape[1:])
+        return replace(self, offset=self.offset + index * size, shape=self.shape[1:])
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +81,15 @@ class TensorFiles:
     path: Path
     tensors: dict[str, StoredTensor]
     metadata: dict[str, str]
+    prefix: str = ""  # taken off the keys of `tensors`
+
+    @property
+    def paths(self) -> list[Path]:
+        return sorted({tensor.path for tensor in self.tensors.values()})
+
+    def without_prefix(self, prefix: str) -> "TensorFiles":
+        tensors = {name.removeprefix(prefix): tensor for name, tensor in self.tensors.items()}
+        return replace(self, tensors=tensors, prefix=prefix)
 
 
 def unreadable(path: Path, error: OSError) -> H3Error:
@@ -90,7 +101,7 @@ def read_json(path: Path) -> dict[str, Any]:
         content = json.loads(path.read_bytes())
     except OSError as error:
         raise unreadable(path, error) from None
-    except ValueError:
+    except (ValueError, RecursionError):
         content = None
     if not isinstance(content, dict):
         raise H3Error(f"{path} is damaged: it should hold a JSON object. Download it again.")
@@ -98,6 +109,15 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def open_file(path: Path) -> TensorFiles:
+    files = read_header(path)
+    needed = max((tensor.offset + tensor.size for tensor in files.tensors.values()), default=0)
+    if needed > (size := path.stat().st_size):
+        raise _truncated(path, size, needed)
+    return files
+
+
+def read_header(path: Path) -> TensorFiles:
+    """Without checking that the tensors are all there."""
     try:
         size = path.stat().st_size
         with path.open("rb") as file:
@@ -116,23 +136,26 @@ def open_file(path: Path) -> TensorFiles:
         raise
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise H3Error(f"{path} has a damaged header. Download it again.") from None
-    needed = max((tensor.offset + tensor.size for tensor in tensors.values()), default=0)
-    if needed > size:
-        raise _truncated(path, size, needed)
     return TensorFiles(path, tensors, metadata)
 
 
 def open_folder(folder: Path) -> TensorFiles:
     """A component's folder: shards with their index, or one file."""
-    if indexes := sorted(folder.glob("*.safetensors.index.json")):
-        shard_of = read_json(indexes[0]).get("weight_map")
-        if not isinstance(shard_of, dict) or not all(_is_plain_name(name) for name in shard_of.values()):
-            raise H3Error(f"{indexes[0]} is damaged: it should list the shards beside it. Download it again.")
+    if shard_of := read_index(folder):
         return _merged(folder, sorted(set(shard_of.values())))
     files = sorted(path.name for path in folder.glob("*.safetensors") if not path.name.startswith("."))
     if not files:
         raise H3Error(f"{folder} holds no .safetensors file. Download that part of the checkpoint.")
     return _merged(folder, files)
+
+
+def read_index(folder: Path) -> dict[str, str]:
+    """The shard of each tensor; empty if the folder has no index."""
+    index = min((path for path in folder.glob("*.safetensors.index.json") if path.name[0] != "."), default=None)
+    shard_of = {} if index is None else read_json(index).get("weight_map")
+    if not isinstance(shard_of, dict) or not all(_is_plain_name(name) for name in shard_of.values()):
+        raise H3Error(f"{index} is damaged: it should list the shards beside it. Download it again.")
+    return shard_of
 
 
 def _is_plain_name(name: object) -> bool:
@@ -176,7 +199,7 @@ def _stored(path: Path, data_start: int, name: str, entry: dict[str, Any]) -> St
     if entry["dtype"] not in DTYPES:
         raise H3Error(f"{path} stores {name} as {entry['dtype']}, a number format that H3 Pack does not read.")
     begin, end = entry["data_offsets"]
-    tensor = StoredTensor(path, data_start + begin, DTYPES[entry["dtype"]], tuple(entry["shape"]))
+    tensor = StoredTensor(path, data_start + begin, DTYPES[entry["dtype"]], tuple(entry["shape"]), name)
     if not all(isinstance(n, int) and n >= 0 for n in (begin, *tensor.shape)) or end - begin != tensor.size:
         raise ValueError(name)
     return tensor

@@ -32,6 +32,11 @@ class DiTConfig:
     rope_frequencies: int = 16
     rope_theta: float = 10_000.0
     final_norm_eps: float = 1e-5
+    time_table_rows: int = 0  # pruned files have a table of time features in place of the time MLP
+
+    @property
+    def is_pruned(self) -> bool:
+        return self.time_table_rows > 0
 
 
 class Text(NamedTuple):
@@ -53,6 +58,18 @@ class TimeEmbedder(nn.Module):
         return F.silu(runtime.call(self.proj_out, hidden))
 
 
+def interpolate_rows(table: Tensor, t: Tensor) -> Tensor:
+    """`table` samples a curve evenly from t = 0 to 1."""
+    position = t.clamp(0, 1) * (len(table) - 1)
+    below = position.long().clamp(max=len(table) - 2)
+    return torch.lerp(table[below], table[below + 1], (position - below)[:, None])
+
+
+def _adaln(config: DiTConfig, parts: int, tags: int, layers: Layers, dtype: torch.dtype) -> AdaLN:
+    precision = torch.float32 if config.is_pruned else dtype
+    return AdaLN(config.time_dim, config.block.width, parts, tags, layers, precision)
+
+
 class TextRefiner(nn.Module):
     def __init__(self, config: DiTConfig, layers: Layers, dtype: torch.dtype) -> None:
         super().__init__()
@@ -70,7 +87,7 @@ class FinalLayer(nn.Module):
         super().__init__()
         width = config.block.width
         self.norm = layers.RMSNorm(width, eps=config.final_norm_eps, dtype=dtype)
-        self.adaln_proj = AdaLN(config.time_dim, width, 2, 1, layers, dtype)
+        self.adaln_proj = _adaln(config, 2, 1, layers, dtype)
         self.video_out = layers.Linear(width, _VIDEO_ROW, dtype=torch.float32)
         self.audio_out = layers.Linear(width, AUDIO_CHANNELS, dtype=torch.float32)
 
@@ -92,6 +109,8 @@ class FinalLayer(nn.Module):
 class DiT(nn.Module):
     """`dtype` is that of the blocks. The way in, the way out and time are float32 whatever it is."""
 
+    adaln_t_table: Tensor
+
     def __init__(self, config: DiTConfig, layers: Layers = nn, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
         self.config, self.dtype = config, dtype
@@ -99,10 +118,14 @@ class DiT(nn.Module):
         self.video_patch_proj = layers.Linear(_VIDEO_ROW, width, dtype=torch.float32)
         self.audio_patch_proj = layers.Linear(AUDIO_CHANNELS, width, dtype=torch.float32)
         self.condition_proj = layers.Linear(config.text_dim, width, dtype=dtype)
-        self.time_embedder = TimeEmbedder(config, layers)
+        if config.is_pruned:
+            table = torch.empty(config.time_table_rows, config.time_dim, dtype=torch.float32)
+            self.register_buffer("adaln_t_table", table)
+        else:
+            self.time_embedder = TimeEmbedder(config, layers)
         self.token_refiner = TextRefiner(config, layers, dtype)
         self.blocks = nn.ModuleList(
-            Block(config.block, layers, dtype, AdaLN(config.time_dim, width, 6, len(Tag), layers, dtype))
+            Block(config.block, layers, dtype, _adaln(config, 6, len(Tag), layers, dtype))
             for _ in range(config.depth)
         )
         self.final_layer = FinalLayer(config, layers, dtype)
@@ -111,15 +134,20 @@ class DiT(nn.Module):
         """The text encoder's states as rows of the sequence. They serve every step."""
         return self.token_refiner(runtime.call(self.condition_proj, states), runtime)
 
+    def time_features(self, sigmas: Sigmas, device: torch.device, runtime: Runtime) -> Tensor:
+        """What the AdaLN layers read, a row for each `Clock`."""
+        t = torch.tensor(timesteps(sigmas), dtype=torch.float32, device=device)
+        if self.config.is_pruned:
+            return interpolate_rows(self.adaln_t_table.to(t), t)
+        return self.time_embedder(t, runtime)
+
     def forward(
         self, latents: Latents, sigmas: Sigmas, text: Text, conditions: Sequence[Condition], runtime: Runtime
     ) -> Latents:
         """`text` is refined, and sets the device and the dtype of the blocks' arithmetic."""
         packed = pack(text.tags, conditions, latents)
         x = self._embed(text.states, packed, runtime)
-        time = self.time_embedder(
-            torch.tensor(timesteps(sigmas), dtype=torch.float32, device=x.device), runtime
-        )
+        time = self.time_features(sigmas, x.device, runtime)
         frequencies = frequency_ladder(self.config.rope_frequencies, self.config.rope_theta)
         rotation = Rotation.at(packed.positions, frequencies, like=x)
         chunks = [Chunk(rows, _shared_role(packed.roles[rows], x.device)) for rows in runtime.chunks(0, len(x))]

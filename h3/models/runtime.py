@@ -58,6 +58,20 @@ class HeldWhole:
         return torch.cat([self._last[1][..., part] for part in rows], dim=-1)
 
 
+class PreparedLinear(nn.Module):
+    """A linear layer whose weight takes work to get ready, which holding it does once."""
+
+    def __init__(self, shape: Sequence[int]) -> None:
+        super().__init__()
+        self.out_features, self.in_features = shape
+
+    def prepare(self, like: Tensor) -> Held:
+        raise NotImplementedError
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.prepare(x)(x)
+
+
 def is_intercepted(layer: nn.Module) -> bool:
     """Whether someone replaced or hooked the layer's forward, which using its weight directly would skip."""
     return "forward" in vars(layer) or bool(layer._forward_hooks or layer._forward_pre_hooks)
@@ -67,6 +81,8 @@ def is_intercepted(layer: nn.Module) -> bool:
 def hold_resident(layer: nn.Module, like: Tensor) -> Iterator[Held]:
     if type(layer) is nn.Linear and not is_intercepted(layer):
         yield HeldLinear(layer.weight, layer.bias)
+    elif isinstance(layer, PreparedLinear) and not is_intercepted(layer):
+        yield layer.prepare(like)
     else:
         yield HeldWhole(layer)
 

@@ -1,38 +1,41 @@
 """Qwen3-VL's layer-50 states, through transformers, with one weight matrix in memory at a time."""
 
 import copy
+from dataclasses import replace
+from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..errors import H3Error
 from ..progress import Progress, unwatched
+from .linears import Matrix, StreamedLinear
+from .quantised import Quantised
 
 if TYPE_CHECKING:
     from ..presentation import Presentation
 
 DEPTH = 50
-UNUSED_TENSORS = r"^lm_head\.|\.language_model\.norm\.|\.layers\.([5-9]\d|\d{3})\."
+UNUSED_TENSORS = r"^lm_head\.|model\.norm\.|\.layers\.([5-9]\d|\d{3})\."
 _IMAGE_TOKEN_TYPE, _VIDEO_TOKEN_TYPE = 1, 2
 
 
 class WeightSource(Protocol):
-    def read(self, name: str) -> Tensor: ...
+    def plain(self, name: str) -> Tensor: ...
+
+    def matrix(self, layer: str) -> Matrix: ...
 
     def read_row(self, name: str, index: int) -> Tensor: ...
 
 
-class _StreamedLinear(nn.Module):
-    def __init__(self, source: WeightSource, name: str, has_bias: bool) -> None:
-        super().__init__()
-        self.source, self.name, self.has_bias = source, name, has_bias
-
-    def forward(self, x: Tensor) -> Tensor:
-        bias = self.source.read(f"{self.name}.bias").to(x) if self.has_bias else None
-        return F.linear(x, self.source.read(f"{self.name}.weight").to(x), bias)
+def _read_exact(source: WeightSource, layer: str) -> Matrix:
+    """Qwen's activations have outliers and a prompt has few rows, so its inputs are never quantised."""
+    weight, bias = source.matrix(layer)
+    if isinstance(weight, Quantised):
+        weight = replace(weight, format=replace(weight.format, full_precision=True))
+    return Matrix(weight, bias)
 
 
 class _StreamedEmbedding(nn.Module):
@@ -103,10 +106,12 @@ class TextEncoder:
         network = self._empty_network()
         for name, layer in list(network.named_modules()):
             if isinstance(layer, nn.Linear):
-                _replace(network, name, _StreamedLinear(self._source, name, layer.bias is not None))
+                _replace(
+                    network, name, StreamedLinear(layer.weight.shape, partial(_read_exact, self._source, name))
+                )
         tokens = "language_model.embed_tokens"
         _replace(network, tokens, _StreamedEmbedding(self._source, tokens, dtype))
-        small = {name: self._source.read(name).to(device, dtype) for name in network.state_dict()}
+        small = {name: self._source.plain(name).to(device, dtype) for name in network.state_dict()}
         network.load_state_dict(small, assign=True)
         for name, table in self._rotary_tables().items():
             _replace(network, name, table.to(device))

@@ -14,3 +14,4 @@ class Context:
     dtype: torch.dtype
     watch: Callable[[str], Progress] = lambda stage: unwatched
     note: Note = lambda line: None
+    weight_budget: int | None = None  # bytes of DiT weights on the device; None for all that fit

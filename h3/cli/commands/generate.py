@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from ...schedule import DEFAULT_STEPS, check_seed, check_steps
 from ...shot import Shot
 from ..console import Console
-from ..model import add_model_flags, open_context, open_model
+from ..model import add_model_flags, open_context, open_model, picked_files
 from ..output import add_output_flags, check_output_flags, open_output
 from ..parser import Result, user_path
 from ..request import add_request_flags, read_request, request_files
@@ -19,16 +19,20 @@ def add_flags(parser: ArgumentParser) -> None:
     add("--steps", type=int, default=DEFAULT_STEPS, metavar="N", help="model forwards; default %(default)s")
     add("--seed", type=int, default=0, metavar="N", help="default %(default)s")
     add("--save-latents", type=user_path, metavar="F", help="also save the latents, for `h3 decode`")
+    add("--allow-hybrid", action="store_true", help="use FL2VA weights with references, or Ref2VA without")
 
 
 def run(options: Namespace, console: Console) -> Result:
     check_steps(options.steps)
     check_seed(options.seed)
-    check_output_flags(options, options.save_latents, request_files(options))
+    check_output_flags(
+        options, options.save_latents, [*request_files(options), *picked_files(options).values()]
+    )
     return _render(options, *read_request(options, console), console)
 
 
 def _render(options: Namespace, prompt: str, shot: Shot, console: Console) -> Result:
+    from ...checkpoints.partition import check_partition
     from ...checkpoints.parts import check_fit
     from ...film import Film, Segment
     from ...latent_file import save_film
@@ -36,7 +40,10 @@ def _render(options: Namespace, prompt: str, shot: Shot, console: Console) -> Re
     from ...stages.sample import sample
 
     context, checkpoint = open_context(options, console), open_model(options)
-    dit, video_vae, audio_vae = checkpoint.dit(), checkpoint.video_vae(), checkpoint.audio_vae()
+    dit = checkpoint.dit(bool(shot.references))
+    for line in check_partition(dit.partition, bool(shot.references), options.allow_hybrid):
+        console.note(line)
+    video_vae, audio_vae = checkpoint.video_vae(), checkpoint.audio_vae()
     save = open_output(options, context, checkpoint, console)
     text_encoder = checkpoint.text_encoder()
     check_fit(dit, text_encoder)

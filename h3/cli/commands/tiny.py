@@ -8,13 +8,19 @@ from ..parser import Result, user_path
 
 def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("folder", type=user_path, metavar="DIR")
-    parser.add_argument("--layout", choices=["diffusers"], default="diffusers")
+    parser.add_argument(
+        "--layout",
+        choices=["diffusers", "original", "comfy"],
+        default="diffusers",
+        help="comfy: DIR is a ComfyUI models folder",
+    )
     parser.add_argument("--seed", type=int, default=0, metavar="N")
 
 
 def run(options: Namespace, console: Console) -> Result:
+    from ...checkpoints.detection import Layout
     from ...checkpoints.tiny import write_tiny
 
-    write_tiny(options.folder, options.seed)
+    write_tiny(options.folder, options.seed, Layout(options.layout))
     console.say(f"Wrote a tiny random checkpoint to {options.folder}.")
-    return {"output": str(options.folder)}
+    return {"output": str(options.folder), "layout": options.layout}

@@ -1,0 +1,50 @@
+"""The AdaLN layers' outputs for a whole schedule, which stand in for two fifths of the official DiT."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from ..schedule import Sigmas
+from .dit import DiT
+from .dit_block import AdaLN
+from .runtime import Held, Runtime
+
+_MOST_LEVELS = 50  # in the tables at once; a longer schedule reads the weights again
+
+
+class AdaLNTables:
+    """Made through `runtime.hold`, so whatever is wrapped round that, such as a LoRA, is folded in."""
+
+    def __init__(self, dit: DiT, runtime: Runtime, levels: Sequence[Sigmas], device: torch.device) -> None:
+        self._dit, self._runtime, self._levels, self._device = dit, runtime, list(levels), device
+        self._tables: dict[Sigmas, dict[nn.Module, Tensor]] = {}
+
+    def runtime(self, sigmas: Sigmas) -> Runtime:
+        """For a forward at `sigmas`. It never holds an AdaLN weight."""
+        if sigmas not in self._tables:
+            ahead = self._levels[self._levels.index(sigmas) :] if sigmas in self._levels else [sigmas]
+            self._tables.clear()
+            self._tables = self._tabulate(ahead[:_MOST_LEVELS])
+        outputs = self._tables[sigmas]
+
+        def hold(layer: nn.Module, like: Tensor) -> AbstractContextManager[Held]:
+            if layer in outputs:
+                return nullcontext(lambda x, rows=None: outputs[layer].to(x.device))
+            return self._runtime.hold(layer, like)
+
+        return replace(self._runtime, hold=hold)
+
+    def _tabulate(self, levels: Sequence[Sigmas]) -> dict[Sigmas, dict[nn.Module, Tensor]]:
+        times = {sigmas: self._dit.time_features(sigmas, self._device, self._runtime) for sigmas in levels}
+        tables: dict[Sigmas, dict[nn.Module, Tensor]] = {sigmas: {} for sigmas in levels}
+        for adaln in self._dit.modules():
+            if isinstance(adaln, AdaLN):
+                with self._runtime.hold(adaln.linear, times[levels[0]].to(adaln.dtype)) as project:
+                    # A level at a time, as a forward does it: one larger product would round differently.
+                    for sigmas, time in times.items():
+                        tables[sigmas][adaln.linear] = project(time.to(adaln.dtype)).cpu()
+                del project
+        return tables
