@@ -1,0 +1,100 @@
+"""ComfyUI's real frontend in Chromium."""
+
+import os
+import re
+import shutil
+from contextlib import contextmanager
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+RENDERERS = ("classic", "nodes2")
+PATIENCE_MS = 300_000
+_PROGRAMS = ("chromium", "chromium-browser", "google-chrome", "chrome")
+_NOT_LOCAL = re.compile(r"^https?://(?!127\.0\.0\.1:)")
+
+
+def require_chromium():
+    if named := os.environ.get("CHROMIUM"):
+        assert shutil.which(named), f"CHROMIUM is {named}, which is not a program"
+        return shutil.which(named)
+    return next(filter(None, map(shutil.which, _PROGRAMS)), None) or pytest.skip(
+        "no Chromium: put it on PATH, or set CHROMIUM"
+    )
+
+
+@contextmanager
+def open_frontend(address, size=(1280, 800)):
+    """A page with an empty canvas. It keeps its own settings, and an error in the pack's scripts fails it."""
+    program, errors = require_chromium(), []
+    settings = {"Comfy.TutorialCompleted": True, "Comfy.Minimap.Visible": False, "Comfy.EnableTooltips": False}
+    with sync_playwright() as playwright:
+        # Without a GPU, Chromium's emulated one costs several times the CPU of plain drawing.
+        browser = playwright.chromium.launch(executable_path=program, args=["--disable-gpu"])
+        page = browser.new_page(
+            viewport={"width": size[0], "height": size[1]}, locale="en-US", reduced_motion="reduce"
+        )
+        page.set_default_timeout(PATIENCE_MS)
+        page.route(_NOT_LOCAL, lambda route: route.abort())
+        page.route(re.compile("/api/settings"), lambda route: route.fulfill(json=settings))
+        page.on("pageerror", lambda error: errors.append(error.stack))
+        page.on("console", lambda message: message.type == "error" and errors.append(message.text))
+        page.goto(f"http://{address}/")
+        page.wait_for_function("window.app?.extensionManager?.workflow.activeWorkflow", polling=200)
+        yield page
+        browser.close()
+    assert not [error for error in errors if re.search("H3Pack|H3-Pack", error or "")]
+
+
+def use_renderer(page, renderer):
+    page.evaluate("on => app.extensionManager.setting.set('Comfy.VueNodes.Enabled', on)", renderer == "nodes2")
+    settle(page)
+
+
+def settle(page):
+    """Lets the page draw, measure what it drew, and draw again."""
+    page.evaluate("async () => { for (let i = 0; i < 4; i++) await new Promise(requestAnimationFrame) }")
+
+
+def load_workflow(page, workflow):
+    """Without the search for missing files, whose warnings would cover the graph."""
+    page.evaluate("graph => app.loadGraphData(graph, true, true, null, {skipAssetScans: true})", workflow)
+    settle(page)
+
+
+def load_prompt(page, prompt):
+    page.evaluate("prompt => app.loadApiJson(prompt, 'prompt')", prompt)
+    settle(page)
+
+
+def as_workflow(page):
+    return page.evaluate("async () => JSON.parse(JSON.stringify((await app.graphToPrompt()).workflow))")
+
+
+def as_prompt(page):
+    return page.evaluate("async () => (await app.graphToPrompt()).output")
+
+
+def node_boxes(page):
+    """Each node's (x, y, width, height) in graph units as it is drawn, title included."""
+    return page.evaluate("""() => Object.fromEntries(app.graph.nodes.map((node) => {
+        const element = document.querySelector(`.lg-node[data-node-id="${node.id}"]`);
+        const title = LiteGraph.NODE_TITLE_HEIGHT;
+        const size = element ? [element.offsetWidth, element.offsetHeight] : [node.size[0], node.size[1] + title];
+        return [node.id, [node.pos[0], node.pos[1] - title, ...size]];
+    }))""")
+
+
+def run_from_canvas(page):
+    """Presses Run, and waits for the end."""
+    page.evaluate("""() => {
+        window.ending = null;
+        for (const kind of ["execution_success", "execution_error"])
+            app.api.addEventListener(kind, ({detail}) => (window.ending = {kind, ...detail}));
+    }""")
+    with page.expect_response(re.compile("/api/prompt$")) as queued:
+        page.get_by_test_id("queue-button").click()
+    assert queued.value.ok, queued.value.text()
+    ending = page.wait_for_function("window.ending", polling=200).json_value()
+    assert ending["kind"] == "execution_success", ending
+    settle(page)
