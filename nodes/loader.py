@@ -1,31 +1,69 @@
-from comfy_api.latest import io
+from pathlib import Path
+from typing import Any
 
+from comfy_api.latest import io
+from comfy_execution.graph_utils import ExecutionBlocker
+
+from ..h3.checkpoints.detection import Kind
 from ..h3.checkpoints.folders import CheckpointFolder
+from ..h3.checkpoints.opening import open_audio_vae, open_dit, open_text_encoder, open_video_vae
 from ..h3.checkpoints.parts import check_fit
-from .host.catalogue import TINY, checkpoint_folders, find_checkpoint
+from ..h3.errors import H3Error
+from ..h3.keeping.identity import path_identity
+from .host import catalogue
+from .host.catalogue import Entry
 from .host.clip import load_clip
 from .host.model import load_model
 from .host.vae import HostedAudioVae, HostedVideoVae
-from .schema import CATEGORY, output
+from .schema import CATEGORY, RARE, output
 
 NODE_ID = "H3PackLoader"
 VAE_SLOTS = {2: "video", 3: "audio"}
-FROM_FOLDER = "from the model's folder"
+
+_FROM_FOLDER = "from the model's folder"
+_NONE = "none"
+_AUTOMATIC = "automatic"
+_PARTS = {
+    "diffusion_model": Kind.DIT,
+    "text_encoder": Kind.TEXT_ENCODER,
+    "video_vae": Kind.VIDEO_VAE,
+    "audio_vae": Kind.AUDIO_VAE,
+}
 
 
 class Loader(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
+        def part(name: str, tooltip: str) -> io.Combo.Input:
+            others = catalogue.TINY if _PARTS[name] is Kind.DIT else [_FROM_FOLDER]
+            return io.Combo.Input(name, [*catalogue.entries(_PARTS[name]), *others, _NONE], tooltip=tooltip)
+
         return io.Schema(
             node_id=NODE_ID,
             display_name="H3 Loader",
             category=CATEGORY,
-            description="Loads MiniMax H3's model, text encoder and two VAEs.",
+            description="Loads MiniMax H3's model, text encoder and two VAEs, in any layout and any mix.",
             inputs=[
-                io.Combo.Input("diffusion_model", [*checkpoint_folders(), TINY], tooltip="The model."),
-                io.Combo.Input("text_encoder", [FROM_FOLDER], tooltip="Qwen3-VL-32B."),
-                io.Combo.Input("video_vae", [FROM_FOLDER], tooltip="H3's video VAE."),
-                io.Combo.Input("audio_vae", [FROM_FOLDER], tooltip="H3's audio VAE."),
+                part(
+                    "diffusion_model",
+                    "FL2VA for text and keyframes, Ref2VA for references. For GGUF, pick none here and "
+                    "use the ComfyUI-GGUF pack's loader.",
+                ),
+                part("text_encoder", "H3's Qwen3-VL-32B."),
+                part("video_vae", "H3's video VAE."),
+                part("audio_vae", "H3's audio VAE."),
+                io.Combo.Input(
+                    "tokenizer",
+                    [_AUTOMATIC, *catalogue.tokenizers()],
+                    **RARE,
+                    tooltip="Automatic: the checkpoint's own, or else ComfyUI's with H3's tags added.",
+                ),
+                io.Combo.Input(
+                    "qkv_order",
+                    [_AUTOMATIC, "stacked", "per-head"],
+                    **RARE,
+                    tooltip="Set per-head only for a third-party conversion that otherwise makes noise.",
+                ),
             ],
             outputs=[
                 io.Model.Output("model"),
@@ -36,14 +74,66 @@ class Loader(io.ComfyNode):
         )
 
     @classmethod
-    def execute(cls, diffusion_model: str, text_encoder: str, video_vae: str, audio_vae: str) -> io.NodeOutput:
-        folder = CheckpointFolder(find_checkpoint(diffusion_model))
-        dit, qwen, video, audio = folder.dit(), folder.text_encoder(), folder.video_vae(), folder.audio_vae()
-        check_fit(dit, qwen)
-        notes = ["These weights are random: the picture and sound will be noise."] * (diffusion_model == TINY)
+    def fingerprint_inputs(cls, tokenizer: str | None = _AUTOMATIC, **names: str | None) -> object:
+        picked = {kind: names[name] for name, kind in _PARTS.items()}
+        # A linked name is unknown here, and NaN never equals itself, so the files are opened again.
+        if tokenizer is None or None in picked.values():
+            return float("nan")
+        try:
+            paths = {entry.extent for entry in _entries(names).values()} | {_tokenizer(tokenizer)}
+        except H3Error:
+            return float("nan")
+        return [path_identity(path) for path in sorted(filter(None, paths))]
+
+    @classmethod
+    def execute(cls, tokenizer: str = _AUTOMATIC, qkv_order: Any = _AUTOMATIC, **names: str) -> io.NodeOutput:
+        openers: dict[Kind, Any] = {
+            Kind.DIT: lambda path: open_dit(path, None if qkv_order == _AUTOMATIC else qkv_order),
+            Kind.TEXT_ENCODER: lambda path: open_text_encoder(
+                path, _tokenizer(tokenizer), catalogue.HOST_FOLDER
+            ),
+            Kind.VIDEO_VAE: open_video_vae,
+            Kind.AUDIO_VAE: open_audio_vae,
+        }
+        # Every header is checked before any weights are read.
+        parts = {kind: openers[kind](entry.path) for kind, entry in _entries(names).items()}
+        if Kind.DIT in parts and Kind.TEXT_ENCODER in parts:
+            check_fit(parts[Kind.DIT], parts[Kind.TEXT_ENCODER])
+        loaded = [
+            load(parts[kind])
+            if kind in parts
+            else ExecutionBlocker(f"H3 Loader's {name} is none. Pick a file.")
+            for (name, kind), load in zip(
+                _PARTS.items(), (load_model, load_clip, HostedVideoVae, HostedAudioVae), strict=True
+            )
+        ]
+        is_tiny = names["diffusion_model"] in catalogue.TINY
         return output(
-            load_model(dit), load_clip(qwen), HostedVideoVae(video), HostedAudioVae(audio), notes=notes
+            *loaded, notes=["These weights are random: the picture and sound will be noise."] * is_tiny
         )
+
+
+def _entries(names: dict[str, Any]) -> dict[Kind, Entry]:
+    found: dict[Kind, Entry] = {}
+    for name, kind in _PARTS.items():
+        if names[name] == _FROM_FOLDER:
+            checkpoint = found[Kind.DIT].checkpoint if Kind.DIT in found else None
+            if checkpoint is None:
+                raise H3Error(
+                    f"{names['diffusion_model']} is not in a checkpoint folder. Pick a file for {name}."
+                )
+            found[kind] = Entry(CheckpointFolder(checkpoint).candidates(kind)[0], checkpoint)
+        elif names[name] != _NONE:
+            found[kind] = catalogue.find(kind, names[name])
+    return found
+
+
+def _tokenizer(name: str) -> Path | None:
+    if name == _AUTOMATIC:
+        return None
+    if name not in (folders := catalogue.tokenizers()):
+        raise H3Error(f"{name!r} is not a tokenizer in ComfyUI's text_encoders or diffusers folder. Pick one.")
+    return folders[name]
 
 
 NODES = [Loader]

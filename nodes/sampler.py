@@ -3,15 +3,17 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from ..h3.checkpoints.partition import check_partition
 from ..h3.errors import H3Error
 from ..h3.geometry import CELL, ClipShape
-from ..h3.latents import Latents
+from ..h3.job import Job, run_job
 from ..h3.recipe import Recipe
-from ..h3.sampling import run_recipe
-from ..h3.schedule import DEFAULT_STEPS, MAX_SEED, MAX_STEPS, SPACINGS
+from ..h3.schedule import DEFAULT_STEPS, MAX_SEED, MAX_STEPS, SPACINGS, Shifts
 from ..h3.solvers import SOLVERS
 from .host import data
-from .host.sampling import check_model, run_on_model, shifts_of, turbo_steps
+from .host.sampling import HostEngine, check_model, partition_of, shifts_of, turbo_steps
+from .host.storage import open_store
+from .host.watching import drained
 from .schema import CATEGORY, RARE, next_missing, output
 
 
@@ -56,47 +58,76 @@ class Sampler(io.ComfyNode):
                     **RARE,
                     tooltip="Where the steps fall. Keep the first with a turbo LoRA; cosine suits adams.",
                 ),
+                io.Boolean.Input(
+                    "resume",
+                    default=True,
+                    **RARE,
+                    tooltip="Keep each step on disk, so that the same request goes on after a cancel or a crash.",
+                ),
+                io.Boolean.Input(
+                    "low_memory",
+                    default=False,
+                    **RARE,
+                    tooltip="Slower, in the least GPU memory. Switches itself on when memory runs out.",
+                ),
+                io.Boolean.Input(
+                    "allow_hybrid",
+                    default=False,
+                    **RARE,
+                    tooltip="Allow FL2VA weights with references, or Ref2VA without. Only for hybrid models.",
+                ),
             ],
             outputs=[io.Latent.Output("samples")],
         )
 
     @classmethod
     def check_lazy_status(
-        cls,
-        model: Any,
-        positive: data.Conditioning | None,
-        latent: data.Latent | None,
-        steps: int,
-        **settings: Any,
+        cls, model: Any, positive: data.Conditioning | None, latent: data.Latent | None, **settings: Any
     ) -> list[str]:
-        Recipe(steps or DEFAULT_STEPS, **settings)
+        _recipe(settings, DEFAULT_STEPS, Shifts())
         return next_missing(positive=positive, latent=latent, model=model)
 
     @classmethod
     def execute(
-        cls, model: Any, positive: data.Conditioning, latent: data.Latent, steps: int, **settings: Any
+        cls,
+        model: Any,
+        positive: data.Conditioning,
+        latent: data.Latent,
+        resume: bool = True,
+        low_memory: bool = False,
+        allow_hybrid: bool = False,
+        **settings: Any,
     ) -> io.NodeOutput:
         check_model(model)
         if "noise_mask" in latent:
             raise H3Error("The latent has a noise mask, which H3 Sampler does not apply. Remove the mask.")
-        film = data.to_film(latent)
-        shape = film.latents.clip_shape()
-        _check_conditioning(positive, shape)
-        recipe = Recipe(steps or turbo_steps(model) or DEFAULT_STEPS, shifts=shifts_of(model), **settings)
+        film, conditions = data.to_film(latent), data.conditions_of(positive)
+        _check_conditioning(positive, film.latents.clip_shape())
+        has_references = any(condition.frame is None for condition in conditions)
+        notes = check_partition(partition_of(model), has_references, allow_hybrid)
 
-        def loop(predict: Any, show: Any) -> Latents:
-            return run_recipe(
-                recipe, film.latents, data.conditions_of(positive), lambda *_: predict, on_step=show
-            )
-
-        latents = run_on_model(model, positive, shape, recipe, loop)
+        recipe = _recipe(settings, turbo_steps(model) or DEFAULT_STEPS, shifts_of(model))
+        job = Job(
+            recipe,
+            data.to_text(positive[0][0], data.extras_of(positive).get("minimax_token_tags")),
+            conditions,
+            film.latents,
+        )
+        store = open_store(notes.append) if resume else None
+        with drained("Sampling"):
+            latents = run_job(job, HostEngine(model, positive), store, notes.append, low_memory)
         segments = (*film.segments[:-1], replace(film.segments[-1], latents=latents))
-        return output(data.to_latent(replace(film, segments=segments, settings=recipe.to_json())))
+        made_with = recipe.to_json()
+        return output(data.to_latent(replace(film, segments=segments, settings=made_with)), notes=notes)
+
+
+def _recipe(settings: dict[str, Any], automatic_steps: int, shifts: Shifts) -> Recipe:
+    return Recipe.from_json({**settings, "steps": settings["steps"] or automatic_steps, "shifts": shifts})
 
 
 def _check_conditioning(positive: data.Conditioning, shape: ClipShape) -> None:
     shot = data.shot_of(positive)
-    if shot is not None and shot.keyframes:
+    if shot is not None and shot.media:
         if not data.extras_of(positive).get(data.ENCODED):
             raise H3Error(
                 "The shot's media were never encoded. Put H3 Conditioning between Text Encode and here."

@@ -1,12 +1,12 @@
 """What the nodes' definitions share."""
 
-import logging
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from comfy_api.latest import io
 
 from ..h3.errors import H3Error
+from .host.watching import log
 
 CATEGORY = "H3 Pack"
 RARE = {"advanced": True, "optional": True}  # folded away on the canvas, and not needed in an API prompt
@@ -31,5 +31,5 @@ def output(*values: Any, notes: Iterable[str] = ()) -> io.NodeOutput:
     """A node's result. Its notes go to the log, to the node and to the prompt's history."""
     lines = list(notes)
     for line in lines:
-        logging.info("H3 Pack: %s", line)
+        log(line)
     return io.NodeOutput(*values, ui={"notes": lines})

@@ -1,26 +1,91 @@
 """The weights in the host's model folders, under the names that the loader offers."""
 
+from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 import folder_paths
 
+from ...h3.checkpoints.detection import COMFY_FOLDERS, PART_FOLDERS, Kind, kind_of
 from ...h3.checkpoints.tiny import ensure_tiny
 from ...h3.errors import H3Error
+from .storage import own_folder
 
-TINY = "tiny test model (random weights: makes noise)"
+TINY = {
+    "tiny test model (random weights: makes noise)": "transformer",
+    "tiny Ref2VA test model (random weights: makes noise)": "transformer_ref",
+}
+HOST_FOLDER = Path(folder_paths.__file__).parent
+
+_SUFFIXES = (".safetensors", ".sft", ".gguf")
 
 
-def checkpoint_folders() -> dict[str, Path]:
-    found: dict[str, Path] = {}
+class Entry(NamedTuple):
+    path: Path
+    checkpoint: Path | None = None  # the folder that has its fellow parts
+
+    @property
+    def extent(self) -> Path:
+        """All that opening it may read."""
+        return self.checkpoint or self.path
+
+
+def entries(kind: Kind) -> dict[str, Entry]:
+    """Single files first, then the parts of checkpoint folders."""
+    found: dict[str, Entry] = {}
+    for name, path in _files(COMFY_FOLDERS[kind][0]):
+        told = _kind(path)
+        # A file that is named like H3's and cannot be read is offered too, so that picking it says why.
+        if told is kind or (told is None and "h3" in name.lower()):
+            found.setdefault(name, Entry(path))
     for root in map(Path, folder_paths.get_folder_paths("diffusers")):
-        for part in sorted([*root.glob("*/transformer"), *root.glob("*/*/transformer")]):
-            found.setdefault(part.parent.relative_to(root).as_posix(), part.parent)
+        for part in PART_FOLDERS[kind]:
+            for path in sorted([*root.glob(f"*/{part}"), *root.glob(f"*/*/{part}")]):
+                if kind_of(path) is kind or "h3" in str(path.relative_to(root)).lower():
+                    found.setdefault(f"diffusers/{path.relative_to(root).as_posix()}", Entry(path, path.parent))
     return found
 
 
-def find_checkpoint(name: str) -> Path:
-    if name == TINY:
-        return ensure_tiny(Path(folder_paths.get_system_user_directory("h3pack")) / "tiny")
-    if name not in (folders := checkpoint_folders()):
-        raise H3Error(f"{name!r} is not in ComfyUI's models/diffusers folder. Pick a model from the list.")
-    return folders[name]
+def find(kind: Kind, name: str) -> Entry:
+    """Only what is listed, so no name leads out of the host's folders."""
+    if kind is Kind.DIT and name in TINY:
+        folder = ensure_tiny(own_folder() / "tiny")
+        return Entry(folder / TINY[name], folder)
+    if (entry := entries(kind).get(name)) is None:
+        raise H3Error(
+            f"{name!r} is not an H3 {kind} in ComfyUI's {COMFY_FOLDERS[kind][0]} or diffusers folder. "
+            "Pick one from the list."
+        )
+    return entry
+
+
+def tokenizers() -> dict[str, Path]:
+    return {
+        f"{folder}/{Path(name).parent.as_posix()}": path.parent
+        for folder in ("text_encoders", "diffusers")
+        for name, path in _files(folder, ("vocab.json", "tokenizer.json"))
+    }
+
+
+def _files(folder: str, endings: tuple[str, ...] = _SUFFIXES) -> Iterator[tuple[str, Path]]:
+    """The host's own list leaves out GGUF files, about which we have something to say."""
+    for root in folder_paths.get_folder_paths(folder):
+        names, _ = folder_paths.recursive_search(root, excluded_dir_names=[".git", ".cache"])
+        for name in sorted(names):
+            if name.lower().endswith(endings) and not Path(name).name.startswith("."):
+                yield name, Path(root, name)
+
+
+def _kind(path: Path) -> Kind | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return _remembered_kind(path, status.st_size, status.st_mtime_ns)
+
+
+@lru_cache(maxsize=4096)
+def _remembered_kind(path: Path, size: int, modified: int) -> Kind | None:
+    """The host asks for these lists several times in every prompt."""
+    return kind_of(path)

@@ -13,11 +13,14 @@ import comfy.utils
 import torch
 from torch import Tensor, nn
 
+from ...h3.checkpoints.configs import ROPE_TENSOR
 from ...h3.checkpoints.parts import DiTPart
 from ...h3.geometry import PATCH, VIDEO_CHANNELS
+from ...h3.keeping.identity import part_identity
 from ...h3.memory import sampling_bytes
 from ...h3.packing import condition_rows
 from .data import to_conditions
+from .identity import remember_weights
 from .network import Hosted
 
 _EXTRA_ROWS = "h3pack_rows"
@@ -62,11 +65,9 @@ class _Layers:
 
 
 def load_model(part: DiTPart, disable_dynamic: bool = False) -> Any:
-    weights = _mapped_weights(part)
-    # The host recognises H3 by this tensor. We compute it.
-    weights["rope.inv_freq"] = torch.empty(part.config.rope_frequencies)
+    identity, weights = part_identity(part), _mapped_weights(part)
     config = comfy.model_detection.model_config_from_unet(weights, "")
-    del weights["rope.inv_freq"]
+    del weights[ROPE_TENSOR]  # the host recognises H3 by it, but we compute it
     config.sampling_settings = {
         **config.sampling_settings,
         "shift": part.shifts.video,
@@ -82,18 +83,14 @@ def load_model(part: DiTPart, disable_dynamic: bool = False) -> Any:
     patcher = patcher_class(Model(config, part), load_device=device, offload_device=offload_device)
     patcher.model.load_model_weights(weights, "", assign=patcher.is_dynamic())
     patcher.cached_patcher_init = (load_model, (part,))
+    remember_weights(patcher, identity)
     return patcher
 
 
 def _mapped_weights(part: DiTPart) -> dict[str, Tensor]:
     """Mapped by the host, whose memory manager can then page them from the file."""
-    mapped: dict[str, Tensor] = {}
-    for path in {stored.path for stored in part.weights.files.tensors.values()}:
-        mapped |= comfy.utils.load_torch_file(str(path))
-    by_place = {stored: mapped[name] for name, stored in part.weights.files.tensors.items()}
-    with torch.device("meta"):
-        names = Hosted(part.config, nn, torch.float32, part.shifts).state_dict()
-    return {name: part.weights.read(name, by_place.__getitem__) for name in names}
+    mapped = {path: comfy.utils.load_torch_file(str(path)) for path in part.weights.files.paths}
+    return part.state_dict(lambda stored: mapped[stored.path][stored.name])
 
 
 def _dtypes(weights: Mapping[str, Tensor], is_quantised: bool, device: torch.device) -> tuple[torch.dtype, Any]:

@@ -24,6 +24,8 @@ from .watching import stop_if_cancelled
 
 Options = Mapping[str, Any]
 
+LOW_MEMORY = "h3pack_low_memory"  # a transformer option
+
 _USE_STOCK = (
     "Load the model with ComfyUI's Load Diffusion Model instead; the other H3 Pack nodes take that too."
 )

@@ -5,27 +5,33 @@ and a wrapper swaps them in just before the network and takes its answer straigh
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import comfy.model_base
+import comfy.model_management
+import comfy.model_prefetch
 import comfy.samplers
 import latent_preview
 import torch
 from comfy.nested_tensor import NestedTensor
-from comfy.patcher_extension import WrappersMP
+from comfy.patcher_extension import WrappersMP, add_wrapper_with_key
 from torch import Tensor
 
+from ...h3.checkpoints.partition import PartitionSigns, tell_partition
+from ...h3.devices import release_memory
 from ...h3.errors import H3Error
-from ...h3.geometry import ClipShape
+from ...h3.job import Job, Loop, is_out_of_memory
+from ...h3.keeping.identity import Unidentifiable, digest
 from ...h3.latents import Latents
-from ...h3.recipe import Recipe
-from ...h3.sampling import Predict, Step, draw_noise
+from ...h3.sampling import Step, draw_noise
 from ...h3.schedule import Shifts, Sigmas
-from .data import Conditioning, conditions_of, with_conditions
+from .data import SHOT, Conditioning, extras_of, with_conditions
+from .identity import patcher_identity
+from .model import Model
+from .network import LOW_MEMORY
 from .protocol import remove_host_noise, write_sigmas
-
-# Runs the loop, given the model and a way to show each step.
-Loop = Callable[[Predict, Callable[[Step], None]], Latents]
 
 _NEEDS_STOCK_SAMPLER = "which H3 Sampler cannot follow. Remove it, or sample with ComfyUI's KSampler."
 _GUIDANCE_OPTIONS = ("sampler_cfg_function", "sampler_pre_cfg_function", "sampler_post_cfg_function")
@@ -48,30 +54,74 @@ def turbo_steps(model: Any) -> int | None:
     return model.get_attachment("h3pack.steps")
 
 
-def run_on_model(model: Any, positive: Conditioning, shape: ClipShape, recipe: Recipe, loop: Loop) -> Latents:
-    results = []
+def partition_of(model: Any) -> PartitionSigns:
+    if isinstance(model.model, Model):
+        return model.model.part.partition
+    source = next(iter((model.cached_patcher_init or (None, ()))[1]), None)
+    table = getattr(model.model.diffusion_model, "adaln_t_table", None)
+    return tell_partition(Path(source) if isinstance(source, str) else None, table)
 
-    def sampler(denoiser: Any, x: Tensor, _: Tensor, extra_args: Any, callback: Any, disable: bool) -> Tensor:
-        def show(step: Step) -> None:
-            callback({"i": step.done - 1, "denoised": _flat(step.estimate), "x": _flat(step.latents)})
 
-        results.append(loop(_Predictor(denoiser, extra_args, x.device), show))
-        return x
+@dataclass(frozen=True)
+class HostEngine:
+    model: Any
+    positive: Conditioning
 
-    # The guider wants the conditions before the loop starts, so their noise is drawn here too.
-    noised, noise = draw_noise(recipe.seed, shape, conditions_of(positive))
-    handed_over = [remove_host_noise(condition, recipe.seed) for condition in noised]
-    guider = comfy.samplers.CFGGuider(model)
-    guider.inner_set_conds({"positive": with_conditions(positive, handed_over)})
-    guider.sample(
-        NestedTensor(tuple(noise)),
-        NestedTensor(tuple(Latents.empty(shape))),
-        comfy.samplers.KSAMPLER(sampler),
-        torch.tensor([sigmas.video for sigmas in recipe.schedule()]),
-        callback=latent_preview.prepare_callback(model, recipe.steps),
-        seed=recipe.seed,
-    )
-    return results[-1]
+    def identity(self) -> str | None:
+        # Other packs' nodes can put anything beside the prompt, and their patches can read it.
+        extras = {key: value for key, value in extras_of(self.positive).items() if key != SHOT}
+        try:
+            return digest(patcher_identity(self.model), extras)
+        except Unidentifiable:
+            return None
+
+    def run(self, job: Job, loop: Loop, low_memory: bool) -> Latents:
+        results = []
+
+        def sampler(
+            denoiser: Any, x: Tensor, _: Tensor, extra_args: Any, callback: Any, disable: bool
+        ) -> Tensor:
+            def show(step: Step) -> None:
+                callback({"i": step.done - 1, "denoised": _flat(step.estimate), "x": _flat(step.latents)})
+
+            results.append(loop(_Predictor(denoiser, extra_args, x.device), show))
+            return x
+
+        # The guider wants the conditions before the loop starts, so their noise is drawn here too.
+        recipe, shape = job.recipe, job.given.clip_shape()
+        noised, noise = draw_noise(recipe.seed, shape, job.conditions)
+        handed_over = [remove_host_noise(condition, recipe.seed) for condition in noised]
+        guider = comfy.samplers.CFGGuider(_sparing(self.model) if low_memory else self.model)
+        guider.inner_set_conds({"positive": with_conditions(self.positive, handed_over)})
+        guider.sample(
+            NestedTensor(tuple(noise)),
+            NestedTensor(tuple(Latents.empty(shape))),
+            comfy.samplers.KSAMPLER(sampler),
+            torch.tensor([sigmas.video for sigmas in recipe.schedule()]),
+            callback=latent_preview.prepare_callback(self.model, recipe.steps),
+            seed=recipe.seed,
+        )
+        return results[-1]
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return comfy.model_management.is_oom(error) or is_out_of_memory(error)
+
+    def release(self) -> None:
+        comfy.model_prefetch.cleanup_prefetch_queues()
+        comfy.model_management.unload_all_models()
+        release_memory(self.model.load_device)
+
+
+def _sparing(model: Any) -> Any:
+    """A clone that keeps no weights on the device, and whose network, if it is ours, works in less memory."""
+
+    def offloaded(prepare: Any, *args: Any, **options: Any) -> Any:
+        return prepare(*args, **{**options, "force_offload": True})
+
+    clone = model.clone()
+    clone.model_options["transformer_options"][LOW_MEMORY] = True
+    add_wrapper_with_key(WrappersMP.PREPARE_SAMPLING, "h3pack", offloaded, clone.model_options, True)
+    return clone
 
 
 def _flat(latents: Latents) -> Tensor:

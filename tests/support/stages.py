@@ -43,4 +43,10 @@ def condition(clip, vae, audio_vae, prompt="A kite.", **shot):
 
 
 def sample(model, positive, latent, **settings):
-    return call("sampler.Sampler", model=model, positive=positive, latent=latent, **{"steps": 2} | settings)[0]
+    return call(
+        "sampler.Sampler",
+        model=model,
+        positive=positive,
+        latent=latent,
+        **{"steps": 2, "resume": False} | settings,
+    )[0]

@@ -1,0 +1,118 @@
+"""One sampling run, seen through to its end: resumed if it was broken off, and retried if memory runs out."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from .errors import H3Error
+from .keeping.identity import digest
+from .keeping.store import Store
+from .latents import Condition, Latents
+from .models.dit import Text
+from .progress import Note
+from .recipe import Recipe
+from .sampling import Predict, State, Step, run_recipe
+
+# Runs the denoise loop, given the model and a way to show each step.
+Loop = Callable[[Predict, Callable[[Step], None]], Latents]
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """All that decides the result, except the model."""
+
+    recipe: Recipe
+    text: Text
+    conditions: Sequence[Condition]
+    given: Latents  # sets the shape; its values count for held sound and for a `denoise` below 1
+    hold_sound: bool = False
+
+
+class Engine(Protocol):
+    """A model, and the means to run it: our own DiT, or any MODEL of a host."""
+
+    def identity(self) -> str | None:
+        """Of its weights, LoRAs and precision. Without one, nothing is kept."""
+
+    def run(self, job: Job, loop: Loop, low_memory: bool) -> Latents:
+        """Ready the model for this job, and call `loop` with it."""
+
+    def is_out_of_memory(self, error: Exception) -> bool: ...
+
+    def release(self) -> None:
+        """Give back what a failed run left behind."""
+
+
+def run_job(job: Job, engine: Engine, store: Store | None, note: Note, low_memory: bool = False) -> Latents:
+    journal = _Journal(job, engine, store)
+    if journal.done == job.recipe.steps:
+        note("This clip was sampled before, so it goes straight to decoding.")
+    elif journal.done:
+        note(f"Resuming after step {journal.done} of {job.recipe.steps}.")
+
+    def loop(predict: Predict, show: Callable[[Step], None]) -> Latents:
+        def on_step(step: Step) -> None:
+            journal.record(step.state)  # first, because showing is where a cancel strikes
+            show(step)
+
+        return run_recipe(
+            job.recipe,
+            job.given,
+            job.conditions,
+            lambda *_: predict,
+            hold_sound=job.hold_sound,
+            resume=journal.state,
+            on_step=on_step,
+        )
+
+    while journal.state is None or journal.done < job.recipe.steps:
+        try:
+            return engine.run(job, loop, low_memory)
+        except Exception as error:
+            if not engine.is_out_of_memory(error):
+                raise
+        engine.release()  # outside the handler, whose traceback holds the failed step's tensors
+        if low_memory:
+            raise H3Error(_advice(job, journal))
+        note(f"Step {journal.done + 1} ran out of memory, so sampling went on in low-memory mode.")
+        low_memory = True
+    return journal.state.latents
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Only CUDA has an exception of its own for it."""
+    signs = "out of memory", "can't allocate memory", "not enough memory"
+    is_named = isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs)
+    return is_named or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+class _Journal:
+    """The last finished step: in memory for a retry, and in the store for a later run."""
+
+    def __init__(self, job: Job, engine: Engine, store: Store | None) -> None:
+        model = None if store is None else engine.identity()
+        self.store = None if model is None else store
+        self._key = digest("sampling", model, job) if self.store else ""
+        kept = self.store.read(self._key) if self.store else None
+        self.state = None if kept is None else State.from_tensors(kept)
+
+    @property
+    def done(self) -> int:
+        return 0 if self.state is None else self.state.done
+
+    def record(self, state: State) -> None:
+        self.state = state
+        if self.store is not None:
+            self.store.write(self._key, state.to_tensors())
+
+
+def _advice(job: Job, journal: _Journal) -> str:
+    kept = f" The {journal.done} finished steps are kept for the same request." * bool(
+        journal.store and journal.done
+    )
+    return (
+        f"Step {journal.done + 1} of {job.given.clip_shape()} ran out of memory, even in low-memory mode. "
+        f"Use a smaller canvas, fewer frames or fewer references, or close other programs.{kept}"
+    )

@@ -1,0 +1,111 @@
+"""What a MODEL or CLIP is, in a form that outlasts the server. The host's own ids change at every load."""
+
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import comfy.ldm.modules.attention as attention
+import comfy.sd
+import comfyui_version
+import psutil
+from comfy.cli_args import args
+from comfy.weight_adapter import WeightAdapterBase
+
+from ...h3.keeping.identity import Unidentifiable, digest, file_identity
+
+LORA_INJECTION = "h3pack.loras"
+# Every place where a patcher can carry code of another pack.
+_CODE = ("weight_wrapper_patches", "additional_models", "callbacks", "wrappers", "hook_patches", "forced_hooks")
+
+_weights: WeakKeyDictionary[Any, str] = WeakKeyDictionary()  # by network, which clones share
+_patchers: WeakKeyDictionary[Any, tuple[Any, str]] = WeakKeyDictionary()
+
+
+def remember_weights(patcher: Any, identity: str) -> None:
+    """For our loader, which knows what it read."""
+    _weights[patcher.model] = identity
+
+
+def patcher_identity(patcher: Any) -> str:
+    """With patches that cannot be identified, it is that of this very object, so no other run can match it."""
+    try:
+        return digest(_host(), _weights_identity(patcher), _patches_identity(patcher), _options(patcher))
+    except (Unidentifiable, OSError):
+        own = vars(patcher).setdefault("h3pack_identity", uuid.uuid4().hex)
+        return digest(own, patcher.patches_uuid.hex)
+
+
+def _host() -> object:
+    """Its version, and the settings that change its arithmetic."""
+    fast = sorted(str(feature) for feature in args.fast or ())
+    return comfyui_version.__version__, _attention_name(attention.optimized_attention), fast
+
+
+def _weights_identity(patcher: Any) -> str:
+    if patcher.model not in _weights:
+        load, arguments = (getattr(patcher, "cached_patcher_init", None) or (None, [None]))[:2]
+        if getattr(load, "__module__", None) != comfy.sd.__name__:
+            raise Unidentifiable("loader")
+        paths = [Path(path) for path in (arguments[0] if isinstance(arguments[0], list) else arguments[:1])]
+        # The host may have read such a file before it changed, or after.
+        started = psutil.Process().create_time()
+        if any(max(path.stat().st_mtime, path.stat().st_ctime) > started for path in paths):
+            raise Unidentifiable("file")
+        _weights[patcher.model] = digest([file_identity(path) for path in paths], arguments[1:])
+    return _weights[patcher.model]
+
+
+def _patches_identity(patcher: Any) -> str:
+    """Remembered, because a LoRA is gigabytes to read."""
+    injections = dict(patcher.injections)
+    ours = injections.pop(LORA_INJECTION, ())
+    if injections or any(_is_filled(getattr(patcher, name, None)) for name in _CODE):
+        raise Unidentifiable("code")
+    version = patcher.patches_uuid, list(ours)
+    if _patchers.get(patcher, (None,))[0] != version:
+        merged = {
+            key: [[_plain(part) for part in patch] for patch in stack] for key, stack in patcher.patches.items()
+        }
+        _patchers[patcher] = version, digest(merged, [injection.adapters for injection in ours])
+    return _patchers[patcher][1]
+
+
+def _options(patcher: Any) -> object:
+    options = {
+        **patcher.model_options,
+        "transformer_options": dict(patcher.model_options["transformer_options"]),
+    }
+    if override := options["transformer_options"].get("optimized_attention_override"):
+        options["transformer_options"]["optimized_attention_override"] = _override_name(override)
+    objects = dict(patcher.object_patches)
+    objects.pop("model_sampling", None)  # our loop reads only its shifts, and they are in the recipe
+    precision = (
+        patcher.model_dtype(),
+        getattr(patcher.model, "manual_cast_dtype", None),
+        patcher.load_device.type,
+    )
+    return options, objects, precision
+
+
+def _override_name(override: Any) -> str:
+    """The host wraps one of its own attention functions in a closure."""
+    if getattr(override, "__module__", None) != "comfy.model_patcher" or len(override.__closure__ or ()) != 1:
+        raise Unidentifiable("attention")
+    return _attention_name(override.__closure__[0].cell_contents)
+
+
+def _attention_name(function: Any) -> str:
+    name = getattr(function, "__name__", "")
+    if getattr(attention, name, None) is not function or function.__module__ != attention.__name__:
+        raise Unidentifiable("attention")
+    return name
+
+
+def _plain(part: object) -> object:
+    return (type(part).__name__, part.weights) if isinstance(part, WeightAdapterBase) else part
+
+
+def _is_filled(value: object) -> bool:
+    return any(map(_is_filled, value.values())) if isinstance(value, Mapping) else bool(value)

@@ -1,0 +1,70 @@
+from comfy_api.latest import io
+
+from ..h3.keeping.identity import path_identity
+from ..h3.latent_file import load_film, save_film
+from .host.data import Latent, to_film, to_latent
+from .host.storage import check_prefix, find_latents, latents_files, latents_name, new_latents_file
+from .schema import CATEGORY, next_missing, output, verdict
+
+
+class SaveLatent(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="H3PackSaveLatent",
+            display_name="H3 Save Latent",
+            category=CATEGORY,
+            description="Saves picture and sound latents exactly, for H3 Load Latent or `h3 decode`.",
+            inputs=[
+                io.Latent.Input("samples", lazy=True, tooltip="The sampled latent."),
+                io.String.Input(
+                    "filename_prefix", default="latents/H3", tooltip="Its name in the output folder."
+                ),
+            ],
+            outputs=[io.Latent.Output("samples")],
+            is_output_node=True,
+        )
+
+    @classmethod
+    def validate_inputs(cls, filename_prefix: str | None) -> bool | str:
+        return filename_prefix is None or verdict(lambda: check_prefix(filename_prefix))
+
+    @classmethod
+    def check_lazy_status(cls, samples: Latent | None, filename_prefix: str) -> list[str]:
+        check_prefix(filename_prefix)
+        return next_missing(samples=samples)
+
+    @classmethod
+    def execute(cls, samples: Latent, filename_prefix: str) -> io.NodeOutput:
+        film = to_film(samples)
+        path = new_latents_file(filename_prefix, film.canvas.width, film.canvas.height)
+        save_film(film, path)
+        return output(samples, notes=[f"Saved as {latents_name(path)}"])
+
+
+class LoadLatent(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="H3PackLoadLatent",
+            display_name="H3 Load Latent",
+            category=CATEGORY,
+            description="Opens latents from H3 Save Latent or from `h3 generate --save-latents`.",
+            inputs=[
+                io.Combo.Input("file", list(latents_files()), tooltip="A file in the input or output folder.")
+            ],
+            outputs=[io.Latent.Output("samples")],
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, file: str | None) -> object:
+        # A linked name is unknown here, and NaN never equals itself, so the file is read again.
+        return float("nan") if file is None else path_identity(find_latents(file))
+
+    @classmethod
+    def execute(cls, file: str) -> io.NodeOutput:
+        film = load_film(find_latents(file))
+        return output(to_latent(film), notes=[f"{film.canvas}, {film.frames} frames."])
+
+
+NODES = [SaveLatent, LoadLatent]
