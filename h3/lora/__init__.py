@@ -1,0 +1,1 @@
+"""LoRAs: read from any dialect into one form, and applied beside the weights, never merged into them."""

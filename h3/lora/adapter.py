@@ -1,0 +1,49 @@
+"""A LoRA in our one form: an update for each layer that it changes, under the layer's native name."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Update:
+    """Adds `scale` · `up` · `down` · x + `bias` to a layer's output. A bias alone has rank 0."""
+
+    down: Tensor  # A: [rank, inputs]
+    up: Tensor  # B: [outputs, rank], its rows in the layer's own order
+    scale: float = 1.0
+    bias: Tensor | None = None
+    by_time: bool = False  # `down` has a column for each row of a pruned DiT's time table: see `pruned`
+
+    @property
+    def rank(self) -> int:
+        return len(self.down)
+
+    def times(self, strength: float) -> "Update":
+        bias = None if self.bias is None else self.bias.float() * strength
+        return replace(self, scale=self.scale * strength, bias=bias)
+
+    def to(self, like: Tensor) -> "Update":
+        bias = None if self.bias is None else self.bias.to(like)
+        return replace(self, down=self.down.to(like), up=self.up.to(like), bias=bias)
+
+
+Adapter = Mapping[str, Update]
+
+
+def comfy_tensors(adapter: Adapter) -> dict[str, Tensor]:
+    """The adapter in ComfyUI's dialect, which every H3 tool reads."""
+    tensors = {}
+    for layer, update in adapter.items():
+        if update.by_time:
+            raise ValueError(f"{layer} follows the time table, which no dialect can express")
+        name = f"diffusion_model.{layer}"
+        if update.rank:
+            tensors[f"{name}.lora_A.weight"] = update.down
+            tensors[f"{name}.lora_B.weight"] = update.up
+            tensors[f"{name}.alpha"] = torch.tensor(update.scale * update.rank, dtype=torch.float32)
+        if update.bias is not None:
+            tensors[f"{name}.diff_b"] = update.bias
+    return {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
