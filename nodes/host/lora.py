@@ -1,0 +1,143 @@
+"""A LoRA on a MODEL: beside the weights of our network, or merged into those of any other."""
+
+import weakref
+from pathlib import Path
+from typing import Any
+
+import comfy.lora
+import comfy.model_base
+import comfy.model_sampling
+import folder_paths
+from comfy.patcher_extension import PatcherInjection
+
+from ...h3.errors import H3Error
+from ...h3.lora.adapter import Adapter, comfy_tensors
+from ...h3.lora.branch import with_loras
+from ...h3.lora.pruned import fitted
+from ...h3.lora.stack import Base, Lora, LoraChoice, fit_lora
+from ...h3.lora.turbo import Turbo, disagreement
+from ...h3.models.runtime import Hold
+from ...h3.schedule import Shifts
+from .network import Hosted
+from .sampling import shifts_of, turbo_steps
+
+STEPS = "h3pack.steps"  # attachment: the steps that a turbo LoRA was made for
+LORAS = "h3pack.loras"  # attachment: a `LoraChoice` for each injected LoRA. Also the injection's key
+
+_SHIFT_OPTIONS = ("minimax_h3_sigma_shift_video", "minimax_h3_sigma_shift_audio")
+
+
+def lora_names() -> list[str]:
+    return folder_paths.get_filename_list("loras")
+
+
+def find_lora(name: str, input_name: str) -> Path:
+    """Only what the host itself lists, so no name leads out of its folders. Either slash will do."""
+    listed = {entry.replace("\\", "/"): entry for entry in lora_names()}.get(name.replace("\\", "/"))
+    path = None if listed is None else folder_paths.get_full_path("loras", listed)
+    if path is None:
+        raise H3Error(
+            f"{input_name} is {name!r}, which is not in ComfyUI's loras folder. Pick a file from the list."
+        )
+    return Path(path)
+
+
+def apply_lora(model: Any, choice: LoraChoice) -> tuple[Any, list[str]]:
+    """A clone of `model` with the LoRA, and the notes for the user."""
+    if not isinstance(model.model, comfy.model_base.MiniMaxH3):
+        raise H3Error(f"The model is {type(model.model).__name__}, not MiniMax H3. Connect an H3 model.")
+    dit = model.model.diffusion_model
+    lora = fit_lora(choice, Base.of(dit))
+    patched, notes = model.clone(), list(lora.notes())
+    if lora.applied and isinstance(dit, Hosted):
+        patched.set_injections(LORAS, [_Injection((*_adapters_of(model), lora.load()))])
+        patched.set_attachments(LORAS, (*(model.get_attachment(LORAS) or ()), choice))
+    elif lora.applied:
+        notes += _merge(patched, lora)
+    if lora.turbo is not None:
+        notes += _set_turbo(patched, choice.path.name, lora.turbo)
+    return patched, notes
+
+
+class _Injection(PatcherInjection):
+    """Carries a MODEL's whole stack."""
+
+    def __init__(self, adapters: tuple[Adapter, ...]) -> None:
+        super().__init__(inject=_follow_running_model, eject=lambda patcher: None)
+        self.adapters = adapters
+
+
+def _adapters_of(patcher: Any) -> tuple[Adapter, ...]:
+    injections = None if patcher is None else patcher.get_injections(LORAS)
+    return injections[0].adapters if injections else ()
+
+
+def _follow_running_model(patcher: Any) -> None:
+    """Has the network, which all clones share, take its LoRAs from whichever clone is sampling.
+
+    Injecting and ejecting cannot be trusted to say that. A clone inherits `is_injected`, and then injects
+    when it is merely patched, and ejects when it is collected, whichever MODEL is loaded.
+    """
+    shared, injector = weakref.proxy(patcher.model), weakref.ref(patcher)
+
+    def wrap_hold(hold: Hold) -> Hold:
+        last = injector()
+        running = shared.current_patcher or (last if last is not None and last.is_injected else None)
+        return with_loras(hold, shared.diffusion_model, _adapters_of(running))
+
+    shared.diffusion_model.wrap_hold = wrap_hold
+
+
+def _merge(model: Any, lora: Lora) -> list[str]:
+    dit, adapter, name = model.model.diffusion_model, dict(lora.load()), lora.choice.path.name
+    errors = []
+    for layer in lora.by_time:
+        adapter[layer], error = fitted(adapter[layer], dit.adaln_t_table)
+        errors.append(error)
+
+    keys = {f"diffusion_model.{layer}": f"diffusion_model.{layer}.weight" for layer in adapter}
+    patches = comfy.lora.load_lora(comfy_tensors(adapter), keys)
+    if refused := patches.keys() - model.add_patches(patches):
+        raise H3Error(f"{name} changes {min(refused)}, which this model lacks. Load the model with H3 Loader.")
+
+    notes = []
+    if errors:
+        notes.append(
+            f"{name}: its AdaLN modules were fitted to this model's time table, and are up to "
+            f"{max(errors):.2%} off. H3 Loader's model takes them exactly."
+        )
+    if quantised := sum(_is_requantised(dit.get_submodule(layer)) for layer in adapter):
+        notes.append(
+            f"{name}: ComfyUI requantises {quantised} layers after merging it, which can round part of it "
+            "away. H3 Loader's model takes it exactly."
+        )
+    return notes
+
+
+def _is_requantised(layer: Any) -> bool:
+    dtype = getattr(layer.weight, "dtype", None)
+    is_float8 = dtype is not None and dtype.is_floating_point and dtype.itemsize == 1
+    return is_float8 or getattr(layer, "quant_format", None) is not None
+
+
+class _Sampling(comfy.model_sampling.ModelSamplingAV, comfy.model_sampling.CONST):
+    pass
+
+
+def _set_turbo(model: Any, name: str, turbo: Turbo) -> list[str]:
+    """Stock samplers read the shifts from `model_sampling`, and the network reads them from its options."""
+    steps, shifts, notes = turbo_steps(model), shifts_of(model), []
+    if steps is not None:
+        notes = disagreement(name, turbo, Turbo(steps, shifts))
+    elif shifts not in (Shifts(), turbo.shifts):
+        notes = [
+            f"{name} replaces the model's shifts of {shifts.video:g} / {shifts.audio:g}. Set yours after it."
+        ]
+
+    sampling = _Sampling(model.model.model_config)
+    sampling.set_parameters(shift=turbo.shifts.video, audio_shift=turbo.shifts.audio)
+    sampling.set_noise_scale(getattr(model.get_model_object("model_sampling"), "noise_scale", 1.0))
+    model.add_object_patch("model_sampling", sampling)
+    model.model_options["transformer_options"].update(zip(_SHIFT_OPTIONS, turbo.shifts, strict=True))
+    model.set_attachments(STEPS, turbo.steps)
+    return notes

@@ -1,0 +1,93 @@
+from pathlib import Path
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..h3.errors import H3Error
+from ..h3.lora.files import open_lora
+from ..h3.lora.pruned import open_time_embedding
+from ..h3.lora.stack import LoraChoice
+from .host.lora import apply_lora, find_lora, lora_names
+from .schema import CATEGORY, output, verdict
+
+NO_EMBEDDING = "none"
+
+
+class Lora(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="H3PackLora",
+            display_name="H3 LoRA",
+            category=CATEGORY,
+            description="Applies an H3 LoRA from any trainer. Chain several to stack them.",
+            inputs=[
+                io.Model.Input("model", tooltip="Any H3 model, quantised and pruned included."),
+                io.Combo.Input(
+                    "lora_name", lora_names(), tooltip="A known turbo LoRA also sets the steps and the shifts."
+                ),
+                io.Float.Input(
+                    "strength", default=1.0, min=-100.0, max=100.0, step=0.01, tooltip="0 turns the LoRA off."
+                ),
+                io.Combo.Input(
+                    "time_embedding",
+                    [NO_EMBEDDING, *lora_names()],
+                    default=NO_EMBEDDING,
+                    optional=True,
+                    tooltip="For a LoRA's AdaLN keys on a pruned model: h3_silu_temb_grid.safetensors.",
+                ),
+                io.Boolean.Input(
+                    "skip_adaln",
+                    default=False,
+                    optional=True,
+                    tooltip="Leave out AdaLN keys that the model cannot take. May weaken prompt following.",
+                ),
+            ],
+            outputs=[io.Model.Output("model")],
+        )
+
+    @classmethod
+    def validate_inputs(cls, lora_name: str | None, time_embedding: str | None = None) -> bool | str:
+        """A linked input is None here, and is checked when the node runs."""
+
+        def check() -> None:
+            if lora_name is not None:
+                open_lora(find_lora(lora_name, "lora_name"))
+            if path := _find_embedding(time_embedding):
+                open_time_embedding(path)
+
+        return verdict(check)
+
+    @classmethod
+    def fingerprint_inputs(
+        cls, lora_name: str | None, time_embedding: str | None = NO_EMBEDDING, **_: Any
+    ) -> Any:
+        """A linked input is None here too, and could name any file in the folder."""
+        names = lora_names() if lora_name is None or time_embedding is None else [lora_name, time_embedding]
+        try:
+            paths = [find_lora(name, "lora_name") for name in names if name != NO_EMBEDDING]
+            return [(str(path), (stat := path.stat()).st_size, stat.st_mtime_ns) for path in paths]
+        except (H3Error, OSError):
+            return float("nan")  # never cached, so that `execute` reports it
+
+    @classmethod
+    def execute(
+        cls,
+        model: Any,
+        lora_name: str,
+        strength: float,
+        time_embedding: str = NO_EMBEDDING,
+        skip_adaln: bool = False,
+    ) -> io.NodeOutput:
+        choice = LoraChoice(
+            find_lora(lora_name, "lora_name"), strength, _find_embedding(time_embedding), skip_adaln
+        )
+        patched, notes = apply_lora(model, choice)
+        return output(patched, notes=notes)
+
+
+def _find_embedding(name: str | None) -> Path | None:
+    return None if name is None or name == NO_EMBEDDING else find_lora(name, "time_embedding")
+
+
+NODES = [Lora]
