@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,31 +14,43 @@ from .errors import H3Error
 @contextmanager
 def whole_file(path: Path) -> Iterator[BinaryIO]:
     """If the block fails, nothing is left behind and an older file of that name stays."""
-    with _draft(path) as draft:
-        with draft.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+    token = secrets.token_hex(6)
+    draft = path.parent / f".h3-{token}.part"
+    with _writing(path):
+        try:
+            with draft.open("xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            try:
+                draft.replace(path)
+            except OSError as error:  # on Windows, a player that shows the older file is enough
+                kept = draft.rename(path.parent / f"h3-{token}{path.suffix}")
+                raise H3Error(f"Cannot replace {path}: {error.strerror}. The result is in {kept}.") from None
+        finally:
+            draft.unlink(missing_ok=True)
 
 
 def check_writable(path: Path) -> None:
     """Find out before a render, not after it, that its result could not be saved."""
-    with _draft(path) as draft:
-        if path.is_dir():
-            raise H3Error(f"Cannot write {path}: it is a folder. Name a file.")
-        draft.touch()
+    with _writing(path):
+        if path.exists() and not path.is_file():
+            kind = "a folder" if path.is_dir() else "a device or a pipe"
+            raise H3Error(f"Cannot write {path}: it is {kind}. Name a file.")
+        # Under its own name, which the file system may refuse, but out of the way of an older file.
+        trial = path.parent / f".h3-{secrets.token_hex(4)}"
+        trial.mkdir()
+        try:
+            (trial / path.name).touch()
+        finally:
+            shutil.rmtree(trial, ignore_errors=True)
 
 
 @contextmanager
-def _draft(path: Path) -> Iterator[Path]:
-    draft = path.parent / f".h3-{secrets.token_hex(6)}.part"
+def _writing(path: Path) -> Iterator[None]:
     try:
         if not path.parent.is_dir():
             raise H3Error(f"Cannot write {path}: the folder {path.parent} does not exist.")
-        try:
-            yield draft
-        finally:
-            draft.unlink(missing_ok=True)
+        yield
     except OSError as error:
         raise H3Error(f"Cannot write {path}: {error.strerror or error}.") from None

@@ -1,11 +1,13 @@
 """The MP4 writer: H.264 in tagged BT.709 and AAC, fed a frame at a time."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from fractions import Fraction
 from typing import BinaryIO
 
 import av
 import numpy as np
+from av.container import OutputContainer
 from av.video.reformatter import ColorRange, Colorspace
 from numpy.typing import NDArray
 
@@ -35,7 +37,7 @@ def write_mp4(
     crf: int = DEFAULT_CRF,
 ) -> None:
     """`frames` are [height, width, 3] RGB at 24 fps; `sound` is [2, samples] at 32 kHz, as long as they are."""
-    with av.open(file, "w", format="mp4", options={"movie_timescale": str(_MOVIE_TIMESCALE)}) as container:
+    with _container(file) as container:
         video = container.add_stream("libx264", rate=FPS, options={"crf": str(crf)})
         video.width, video.height, video.pix_fmt = canvas.width, canvas.height, "yuv420p"
         tags = video.codec_context
@@ -58,3 +60,16 @@ def write_mp4(
             container.mux(audio.encode(piece))
         container.mux(video.encode(None))
         container.mux(audio.encode(None))
+
+
+@contextmanager
+def _container(file: BinaryIO) -> Iterator[OutputContainer]:
+    container = av.open(file, "w", format="mp4", options={"movie_timescale": str(_MOVIE_TIMESCALE)})
+    try:
+        yield container
+    except BaseException:
+        # After a failed write, closing fails too, and its error would hide the cause.
+        with suppress(av.FFmpegError, OSError):
+            container.close()
+        raise
+    container.close()
