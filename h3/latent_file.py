@@ -1,11 +1,12 @@
 """The latents file: a `Film` as safetensors. `docs/formats.md` describes it."""
 
 import json
+import operator
 from pathlib import Path
 
 import safetensors.torch
 
-from .checkpoints.tensor_files import open_file
+from .checkpoints.tensor_files import TensorFiles, open_file
 from .errors import H3Error
 from .files import whole_file
 from .film import Film, Segment
@@ -38,22 +39,29 @@ def save_film(film: Film, path: Path) -> None:
 def load_film(path: Path) -> Film:
     """Also opens a plain file of `video` and `audio`, as a script would write it."""
     files = open_file(path)
-    if not {"video", "audio"} <= files.tensors.keys():
-        raise H3Error(f"{path} is not an H3 latents file: it has no `video` and `audio` tensors.")
     try:
-        version = int(files.metadata.get("format_version", VERSION))
-        if version > VERSION:
-            raise H3Error(f"it is in format version {version}, from a later H3 Pack. Update the pack.")
-        overlaps = [int(overlap) for overlap in json.loads(files.metadata.get("overlaps", "[0]"))]
-        segments = tuple(
-            Segment(
-                Latents(*(files.tensors[prefix + name].read().float() for name in Latents._fields)), overlap
-            )
-            for prefix, overlap in zip(_prefixes(len(overlaps)), overlaps, strict=True)
-        )
-        soundtrack = files.tensors["soundtrack"].read().float() if "soundtrack" in files.tensors else None
-        return Film(segments, soundtrack, dict(json.loads(files.metadata.get("settings", "{}"))))
+        return _read(files)
     except H3Error as error:
         raise H3Error(f"Cannot open {path}: {error}") from None
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, RecursionError):
         raise H3Error(f"Cannot open {path}: its metadata is damaged, or does not match its tensors.") from None
+
+
+def _read(files: TensorFiles) -> Film:
+    # The version comes first, since a later one may name its tensors differently.
+    version = int(files.metadata.get("format_version", VERSION))
+    if version > VERSION and files.metadata.get("format", FORMAT) == FORMAT:
+        raise H3Error(f"it is in format version {version}, from a later H3 Pack. Update the pack.")
+    if not {"video", "audio"} <= files.tensors.keys():
+        raise H3Error("it is not an H3 latents file, which has `video` and `audio` tensors.")
+
+    unread = dict(files.tensors)
+    overlaps = [operator.index(overlap) for overlap in json.loads(files.metadata.get("overlaps", "[0]"))]
+    segments = tuple(
+        Segment(Latents(*(unread.pop(prefix + name).read().float() for name in Latents._fields)), overlap)
+        for prefix, overlap in zip(_prefixes(len(overlaps)), overlaps, strict=True)
+    )
+    if left_out := sorted(name for name in unread if name.startswith("earlier.")):
+        raise H3Error(f"its metadata is damaged: `overlaps` has no entry for the segment of {left_out[0]}.")
+    soundtrack = unread["soundtrack"].read().float() if "soundtrack" in unread else None
+    return Film(segments, soundtrack, dict(json.loads(files.metadata.get("settings", "{}"))))
