@@ -53,9 +53,10 @@ def describe_frames(frames: int) -> str:
 
 def frames_for_seconds(seconds: float) -> int:
     """The shortest clip on the grid that lasts `seconds`."""
-    if not 0 < seconds <= MAX_FRAMES / FPS:
-        raise H3Error(f"{seconds:g} seconds is out of range: use more than 0 and at most {MAX_FRAMES // FPS}.")
     # Our messages print two decimals, and a duration copied from one must give the same clip back.
+    longest = round(MAX_FRAMES / FPS, 2)
+    if not 0 < seconds <= longest:
+        raise H3Error(f"{seconds:g} seconds is out of range: use more than 0 and at most {longest}.")
     return grid_ceil(math.ceil((seconds - 0.005) * FPS))
 
 
@@ -133,8 +134,9 @@ def choose_canvas(width: int, height: int, ratio: float, megapixels: float = 0) 
     """A side given as 0 follows `ratio`."""
     if not width and not height:
         return Canvas.for_ratio(ratio, megapixels)
-    if not width:
-        check_side("height", height)
+    for name, side in ("width", width), ("height", height):
+        if side:
+            check_side(name, side)
     canvas = Canvas(width or nearest_side(height * ratio), height or nearest_side(width / ratio))
     if width and height:
         check_ratio("The canvas", width, height)

@@ -1,6 +1,7 @@
 """The argument parser, with a subcommand for each module of `commands`."""
 
 import importlib
+import os
 import pkgutil
 from argparse import ArgumentParser
 from pathlib import Path
@@ -19,7 +20,8 @@ class _Parser(ArgumentParser):
 
 
 def user_path(text: str) -> Path:
-    return Path(text).expanduser()  # cmd.exe leaves a ~ as it is
+    # cmd.exe leaves a ~ as it is. `Path.expanduser` would raise on a file named ~clip.mp4.
+    return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
 def build_parser() -> ArgumentParser:
