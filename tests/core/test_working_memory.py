@@ -1,0 +1,80 @@
+"""Memory and FLOPs at the released model's sizes, counted on the meta device."""
+
+import json
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from comfyui_h3.benchmarks import activations, production
+from comfyui_h3.benchmarks.meter import measure
+from comfyui_h3.h3.decoding import decode_frames
+from comfyui_h3.h3.models.audio_vae import AudioVae
+from comfyui_h3.h3.models.dit import DiT
+from comfyui_h3.h3.models.runtime import Runtime
+from comfyui_h3.h3.models.video_vae import VideoVae
+
+
+@pytest.fixture(scope="module")
+def ours():
+    return activations.ours()
+
+
+def test_the_meter_counts_what_is_new_while_it_lives():
+    given = torch.empty(100, 10, device="meta")
+
+    def work():
+        given.T.mul_(2)
+        view = (given + 1)[:1]  # keeps all 4,000 bytes alive
+        for _ in range(3):
+            given @ given.T
+        return view
+
+    assert measure(work) == (4_000 + 40_000, 3 * 2 * 100 * 10 * 100)
+
+
+def test_the_meter_counts_attention_as_fused():
+    x = torch.empty(1, 2, 4096, 64, device="meta")
+    cost = measure(lambda: F.scaled_dot_product_attention(x, x, x))
+    assert x.nbytes <= cost.peak_bytes < 1.05 * x.nbytes
+    assert cost.flops == 4 * 2 * 4096**2 * 64
+
+
+def test_dit_activations_meet_the_target(ours):
+    unbounded = activations.ours(runtime=Runtime(chunk_rows=10**6, group_heads=56))
+    assert activations.kib_per_row(ours) <= 44 < activations.kib_per_row(unbounded) / 2
+    assert ours.flops == unbounded.flops
+
+
+def test_the_dit_does_diffusers_work_in_a_third_of_its_memory(ours):
+    theirs = activations.diffusers()
+    assert ours.flops == pytest.approx(theirs.flops, rel=1e-3)
+    assert ours.peak_bytes < theirs.peak_bytes / 3
+
+
+def test_decoding_holds_one_window_however_long_the_clip():
+    height, width = production.CANVAS.height, production.CANVAS.width
+
+    def peak(shape):
+        latent = torch.empty(shape.video_latent, device="meta")
+        frames = decode_frames(lambda window: window.new_empty(22, height, width, 3), latent)
+        return measure(lambda: sum(1 for _ in frames)).peak_bytes
+
+    frame_bytes = height * width * 3 * 4
+    assert 22 * frame_bytes < peak(production.CLIP) == peak(production.LONG_CLIP) < 35 * frame_bytes
+
+
+@pytest.mark.parametrize(
+    ("manifest", "network", "config"),
+    [
+        ("dit_diffusers", DiT, production.DIT),
+        ("video_vae_diffusers", VideoVae, production.VIDEO_VAE),
+        ("audio_vae_diffusers", AudioVae, production.AUDIO_VAE),
+    ],
+)
+def test_the_production_sizes_are_the_released_ones(shared, manifest, network, config):
+    listed = json.loads((shared / "checkpoints" / "manifests" / f"{manifest}.json").read_bytes())
+    with torch.device("meta"):
+        count = sum(tensor.numel() for tensor in network(config).state_dict().values())
+    assert count == sum(math.prod(shape) for name, (_, shape) in listed.items() if "weight_g" not in name)
