@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from .errors import H3Error
 from .health_report import HealthReport
 from .media.container import MediaFile
-from .media.pictures import check_size
+from .media.pictures import check_size, is_picture
 from .media.sound import track_from_file
 from .progress import Note, Progress, unwatched
 
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 SETTINGS_KEY = "h3pack"
 _NAME = "The video"
-_END_SLACK = Fraction(1, 5)  # seconds by which a whole file's last frame may miss its stated end
+_END_SLACK = 2  # frames by which a whole file may miss its stated end
 
 
 class CheckedFile(NamedTuple):
@@ -43,6 +43,8 @@ class _Header(NamedTuple):
 
 
 def check_file(path: Path, note: Note, progress: Progress = unwatched) -> CheckedFile:
+    if path.is_file() and is_picture(path):
+        raise H3Error(f"{path} is a picture. Name a video, such as an MP4.")
     file = MediaFile(path, _NAME)
     header = _read_header(file)
     from .health import HealthMeter  # and with it torch, which a refusal need not wait for
@@ -95,11 +97,12 @@ def _frames(file: MediaFile, header: _Header) -> Iterator[NDArray[np.uint8]]:
     with closing(file.decode(header.stream, None, refuse)) as frames:
         for time, frame in frames:
             count += 1
-            end = None if time is None else time + frame.duration * frame.time_base
+            length = (frame.duration or 0) * (frame.time_base or 0)
+            end = time + length if time is not None and length else None
             yield frame.to_ndarray(format="rgb24", width=header.width, height=header.height)
     if not count:
         raise file.damaged("it has no frames")
-    if count != header.frames and end is not None and header.end is not None and end < header.end - _END_SLACK:
+    if count != header.frames and end and header.end and end + _END_SLACK * length < header.end:
         raise file.damaged(f"it ends at {float(end):.2f} of {float(header.end):.2f} s")
 
 

@@ -9,6 +9,7 @@ from comfyui_h3.h3.cli import main
 from comfyui_h3.h3.geometry import Canvas, samples_in
 from comfyui_h3.h3.media.mp4 import write_mp4
 from support.command import h3, refusal
+from support.pictures import picture
 from support.scenes import levels, scene, tone, with_cell_offsets, with_tile_offsets
 
 
@@ -107,10 +108,12 @@ def test_playlists_and_pages_are_refused(tmp_path, monkeypatch, text):
     assert "posing.mp4" in refusal("check", tmp_path / "posing.mp4")
 
 
-def test_sound_alone_a_folder_and_a_missing_file_are_refused(tmp_path):
+def test_a_picture_sound_alone_a_folder_and_a_missing_file_are_refused(tmp_path):
     with wave.open(str(tmp_path / "speech.wav"), "wb") as file:
         file.setparams((1, 2, 8000, 0, "NONE", ""))
         file.writeframes(bytes(1600))
+    picture(64, 32).save(tmp_path / "still.png")
+    assert "is a picture" in refusal("check", tmp_path / "still.png")
     assert "no video track" in refusal("check", tmp_path / "speech.wav")
     assert "cannot read" in refusal("check", tmp_path)
     assert "absent.mp4" in refusal("check", tmp_path / "absent.mp4")
