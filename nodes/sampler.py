@@ -62,7 +62,7 @@ class Sampler(io.ComfyNode):
                     "resume",
                     default=True,
                     **RARE,
-                    tooltip="Keep each step on disk, so that the same request goes on after a cancel or a crash.",
+                    tooltip="Keep each step on disk, so that a cancelled or crashed render goes on.",
                 ),
                 io.Boolean.Input(
                     "low_memory",

@@ -18,13 +18,10 @@ from ...h3.lora.stack import Base, Lora, LoraChoice, fit_lora
 from ...h3.lora.turbo import Turbo, disagreement
 from ...h3.models.runtime import Hold
 from ...h3.schedule import Shifts
+from .identity import LORA_INJECTION
 from .network import Hosted
-from .sampling import shifts_of, turbo_steps
-
-STEPS = "h3pack.steps"  # attachment: the steps that a turbo LoRA was made for
-LORAS = "h3pack.loras"  # attachment: a `LoraChoice` for each injected LoRA. Also the injection's key
-
-_SHIFT_OPTIONS = ("minimax_h3_sigma_shift_video", "minimax_h3_sigma_shift_audio")
+from .protocol import SHIFT_OPTIONS
+from .sampling import TURBO_STEPS, shifts_of, turbo_steps
 
 
 def lora_names() -> list[str]:
@@ -50,8 +47,7 @@ def apply_lora(model: Any, choice: LoraChoice) -> tuple[Any, list[str]]:
     lora = fit_lora(choice, Base.of(dit))
     patched, notes = model.clone(), list(lora.notes())
     if lora.applied and isinstance(dit, Hosted):
-        patched.set_injections(LORAS, [_Injection((*_adapters_of(model), lora.load()))])
-        patched.set_attachments(LORAS, (*(model.get_attachment(LORAS) or ()), choice))
+        patched.set_injections(LORA_INJECTION, [_Injection((*_adapters_of(model), lora.load()))])
     elif lora.applied:
         notes += _merge(patched, lora)
     if lora.turbo is not None:
@@ -68,7 +64,7 @@ class _Injection(PatcherInjection):
 
 
 def _adapters_of(patcher: Any) -> tuple[Adapter, ...]:
-    injections = None if patcher is None else patcher.get_injections(LORAS)
+    injections = None if patcher is None else patcher.get_injections(LORA_INJECTION)
     return injections[0].adapters if injections else ()
 
 
@@ -138,6 +134,6 @@ def _set_turbo(model: Any, name: str, turbo: Turbo) -> list[str]:
     sampling.set_parameters(shift=turbo.shifts.video, audio_shift=turbo.shifts.audio)
     sampling.set_noise_scale(getattr(model.get_model_object("model_sampling"), "noise_scale", 1.0))
     model.add_object_patch("model_sampling", sampling)
-    model.model_options["transformer_options"].update(zip(_SHIFT_OPTIONS, turbo.shifts, strict=True))
-    model.set_attachments(STEPS, turbo.steps)
+    model.model_options["transformer_options"].update(zip(SHIFT_OPTIONS, turbo.shifts, strict=True))
+    model.set_attachments(TURBO_STEPS, turbo.steps)
     return notes

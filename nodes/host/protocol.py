@@ -12,7 +12,7 @@ from ...h3.packing import CONDITION_TIMESTEP, video_from_rows, video_rows
 from ...h3.schedule import Shifts, Sigmas
 
 _TIMESTEP_SCALE = 1000
-_SHIFT_OPTIONS = ("minimax_h3_sigma_shift_video", "minimax_h3_sigma_shift_audio")
+SHIFT_OPTIONS = ("minimax_h3_sigma_shift_video", "minimax_h3_sigma_shift_audio")
 # Clean sound has a shift of 0, which the stock network turns into NaN, as it does this shift at σ = 1.
 _CLEAN_SHIFT = 1e-12
 _HIGHEST_SIGMA_WITH_CLEAN_SOUND = 0.999999
@@ -22,7 +22,7 @@ def read_sigmas(timestep: Tensor, options: Mapping[str, Any], default: Shifts) -
     """The host sends the video's level alone; the sound's follows from the two shifts."""
     video = float(timestep.flatten()[0]) / _TIMESTEP_SCALE
     video_shift, audio_shift = (
-        options.get(name, shift) for name, shift in zip(_SHIFT_OPTIONS, default, strict=True)
+        options.get(name, shift) for name, shift in zip(SHIFT_OPTIONS, default, strict=True)
     )
     if audio_shift <= _CLEAN_SHIFT:
         return Sigmas(video, 0)
@@ -36,7 +36,7 @@ def write_sigmas(sigmas: Sigmas) -> tuple[Tensor, dict[str, float]]:
         video, shift = min(video, _HIGHEST_SIGMA_WITH_CLEAN_SOUND), _CLEAN_SHIFT
     else:
         shift = 1 if audio == video else audio * (1 - video) / (video * (1 - audio))
-    return torch.tensor([video * _TIMESTEP_SCALE]), dict(zip(_SHIFT_OPTIONS, (1, shift), strict=True))
+    return torch.tensor([video * _TIMESTEP_SCALE]), dict(zip(SHIFT_OPTIONS, (1, shift), strict=True))
 
 
 def add_host_noise(condition: Condition, seed: int) -> Condition:

@@ -33,6 +33,8 @@ from .model import Model
 from .network import LOW_MEMORY
 from .protocol import remove_host_noise, write_sigmas
 
+TURBO_STEPS = "h3pack.steps"  # an attachment
+
 _NEEDS_STOCK_SAMPLER = "which H3 Sampler cannot follow. Remove it, or sample with ComfyUI's KSampler."
 _GUIDANCE_OPTIONS = ("sampler_cfg_function", "sampler_pre_cfg_function", "sampler_post_cfg_function")
 
@@ -51,7 +53,7 @@ def shifts_of(model: Any) -> Shifts:
 
 def turbo_steps(model: Any) -> int | None:
     """The steps that a turbo LoRA on this model was made for."""
-    return model.get_attachment("h3pack.steps")
+    return model.get_attachment(TURBO_STEPS)
 
 
 def partition_of(model: Any) -> PartitionSigns:

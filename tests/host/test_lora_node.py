@@ -141,11 +141,6 @@ def test_a_stack_gives_the_cores_result_and_leaves_upstream_models_alone(node, b
     assert_matches(with_one, core(full, choices[0]), TOLERANCE, control=before)
     assert distance(sampled(base), before) == 0
     if loader == "ours":
-        assert [model.get_attachment("h3pack.loras") for model in (base, one, two)] == [
-            None,
-            choices[:1],
-            choices,
-        ]
         assert list(two.injections) == ["h3pack.loras"] and not two.patches
 
 
