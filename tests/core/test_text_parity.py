@@ -1,0 +1,50 @@
+"""Qwen's layer-50 states, and their tags, against diffusers' text steps."""
+
+import pytest
+import torch
+from diffusers.modular_pipelines import PipelineState
+from diffusers.modular_pipelines.minimax_h3.encoders import MiniMaxH3FL2VATextEncoderStep
+
+from comfyui_h3.h3.checkpoints.folders import CheckpointFolder
+from comfyui_h3.h3.media.pictures import Picture
+from comfyui_h3.h3.shot import plan_shot
+from comfyui_h3.h3.stages.context import Context
+from comfyui_h3.h3.stages.encode import encode_text
+from support.compare import assert_matches
+from support.networks import CPU
+from support.pictures import picture
+from support.reference import pipeline
+
+PROMPT = "[Shot 1] A kite.\n\n<d>[Chinese] 风筝</d> 🪁"
+
+
+@pytest.fixture(scope="module")
+def encode(tiny):
+    part = CheckpointFolder(tiny).text_encoder()
+
+    def run(prompt, pictures, size):
+        keyframes = {
+            name: Picture(name, p) for name, p in zip(("first_frame", "last_frame"), pictures, strict=False)
+        }
+        shot = plan_shot(width=size[0], height=size[1], **keyframes)
+        return encode_text(Context(CPU, torch.float32), part, prompt, shot)
+
+    return run
+
+
+# Qwen's processor enlarges the smaller canvas, and leaves the larger as it is.
+@pytest.mark.parametrize(("count", "size"), [(0, (96, 64)), (1, (96, 64)), (2, (352, 224))])
+def test_states_and_tags(tiny, encode, count, size):
+    pictures = [picture(*size, seed) for seed in range(count)]
+    request = PipelineState()
+    request.set("prompt", PROMPT)
+    request.set("keyframes", pictures)
+    _, expected = MiniMaxH3FL2VATextEncoderStep()(pipeline(tiny), request)
+
+    text = encode(PROMPT, pictures, size)
+    if pictures:
+        control = encode(PROMPT, [*pictures[:-1], picture(*size, 9)], size)
+    else:
+        control = encode(PROMPT.replace("kite", "bird"), [], size)
+    assert_matches(text.states, expected.get("prompt_embeds")[0], 1e-4, control.states)
+    assert text.tags.tolist() == expected.get("text_token_tags").tolist()
