@@ -9,42 +9,44 @@ import torch.nn.functional as F
 from PIL.Image import Image
 from torch import Tensor
 
-from .conformed import Conformed
 from .geometry import SAMPLES_PER_LATENT, grid_floor
 from .latents import Condition
 from .media.pictures import Picture
+from .media.sound import Sound
 from .media.video import Excerpt
 from .progress import Progress, unwatched
 from .shot import Shot
 
-# [frames, height, width, 3], as 8-bit levels or as floats in 0 to 1, to a normalised latent.
+# [frames, height, width, 3] as 8-bit levels, to a normalised latent.
 EncodeFrames = Callable[[Tensor], Tensor]
 # [2, samples] at 32 kHz, a whole number of latents long, to a normalised latent.
 EncodeSound = Callable[[Tensor], Tensor]
 
 
-def as_frames(image: Image) -> Tensor:
-    return torch.from_numpy(np.array(image))[None] / 255
+def as_frames(*images: Image) -> Tensor:
+    """[frames, height, width, 3] in 0 to 1."""
+    return torch.from_numpy(np.stack(images)) / 255
 
 
 def encode_conditions(
     shot: Shot,
     encode_frames: EncodeFrames,
-    encode_sound: EncodeSound | None = None,
+    encode_sound: EncodeSound,
     progress: Progress = unwatched,
 ) -> list[Condition]:
-    """One video's frames are in memory at a time. Only a shot with sound needs `encode_sound`."""
+    """One video's frames are in memory at a time."""
     conditions = []
     for item in shot.media:
         video = None if item.visual is None else encode_frames(_frames(item.visual))
-        conditions.append(Condition(video, _encode_sound(item, encode_sound), item.frame))
+        audio = None if item.sound is None else encode_sound(_samples(item.sound))
+        conditions.append(Condition(video, audio, item.frame))
         progress(len(conditions), len(shot.media))
     return conditions
 
 
 def _frames(visual: Picture | Excerpt) -> Tensor:
     if isinstance(visual, Picture):
-        return as_frames(visual.image)
+        return torch.from_numpy(np.array(visual.image))[None]
     excerpt = replace(visual, frames=grid_floor(visual.frames))
     frames = np.empty((excerpt.frames, excerpt.canvas.height, excerpt.canvas.width, 3), np.uint8)
     for index, image in enumerate(excerpt.read()):
@@ -52,9 +54,6 @@ def _frames(visual: Picture | Excerpt) -> Tensor:
     return torch.from_numpy(frames)
 
 
-def _encode_sound(item: Conformed, encode: EncodeSound | None) -> Tensor | None:
-    if item.sound is None:
-        return None
-    assert encode is not None
+def _samples(sound: Sound) -> Tensor:
     # Padded here, because a stock VAE would crop both ends instead.
-    return encode(F.pad(torch.from_numpy(item.sound.samples), (0, -len(item.sound) % SAMPLES_PER_LATENT)))
+    return F.pad(torch.from_numpy(sound.samples), (0, -len(sound) % SAMPLES_PER_LATENT))

@@ -14,7 +14,7 @@ from .geometry import (
     ClipShape,
     grid_floor,
 )
-from .labels import SHOWN_FRAME_STEP, Kind, Shown, ShownSound, ShownVideo
+from .labels import PICTURE_PIXELS, SHOWN_FRAME_STEP, VIDEO_PIXELS, Kind, Shown, ShownSound, ShownVideo
 from .media.pictures import Fit, Picture, fit_to_canvas
 from .media.sound import Sound, Track, read_sound
 from .media.video import Excerpt, Video
@@ -55,6 +55,17 @@ class Conformed:
             shape = ClipShape(self.visual.canvas, grid_floor(self.visual.frames))
             return rows + shape.rows - math.prod(shape.audio_latent[2:])
         return rows
+
+    @property
+    def shown_rows(self) -> int:
+        """Roughly the rows that Qwen's view of it adds, as part of the prompt."""
+        if isinstance(self.visual, Picture):
+            least, most = PICTURE_PIXELS
+            return min(max(math.prod(self.visual.image.size), least), most) // CANVAS_STEP**2
+        if isinstance(self.visual, Excerpt):
+            pairs, canvas = math.ceil(self.visual.frames / (2 * SHOWN_FRAME_STEP)), self.visual.canvas
+            return min(pairs * canvas.width * canvas.height, VIDEO_PIXELS[1] // 2) // CANVAS_STEP**2
+        return 0
 
     def shown(self) -> list[Shown]:
         """What Qwen sees of it, one item for each of `kinds`."""

@@ -10,6 +10,9 @@ from PIL.Image import Image
 from .geometry import FPS
 
 SHOWN_FRAME_STEP = FPS // 2  # Qwen sees two frames of each second
+# Its processors scale what they are shown into these ranges: a picture, and all of a video's frames together.
+PICTURE_PIXELS = 65_536, 16_777_216
+VIDEO_PIXELS = 4_096, 25_165_824
 
 
 class Kind(Enum):

@@ -13,7 +13,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from .errors import H3Error
-from .labels import Shown, ShownVideo, kind_of, number
+from .labels import PICTURE_PIXELS, VIDEO_PIXELS, Shown, ShownVideo, kind_of, number
 from .packing import Tag
 from .prompts import check_prompt
 
@@ -37,8 +37,9 @@ _PATCHES = {
     "image_std": [0.5] * 3,
 }
 # The released processors. An "edge" is a count of pixels.
-IMAGE_SETTINGS: dict[str, Any] = {**_PATCHES, "size": {"shortest_edge": 65_536, "longest_edge": 16_777_216}}
-VIDEO_SETTINGS: dict[str, Any] = {**_PATCHES, "size": {"shortest_edge": 4_096, "longest_edge": 25_165_824}}
+_EDGES = "shortest_edge", "longest_edge"
+IMAGE_SETTINGS: dict[str, Any] = {**_PATCHES, "size": dict(zip(_EDGES, PICTURE_PIXELS, strict=True))}
+VIDEO_SETTINGS: dict[str, Any] = {**_PATCHES, "size": dict(zip(_EDGES, VIDEO_PIXELS, strict=True))}
 
 
 @dataclass(frozen=True, eq=False)

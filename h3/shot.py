@@ -5,8 +5,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 
-from PIL.Image import Image
-
 from .conformed import Conformed, conform_picture
 from .errors import H3Error
 from .geometry import DEFAULT_FRAMES, Canvas, ClipShape, check_frames, check_ratio, choose_canvas, parse_ratio
@@ -60,15 +58,6 @@ class Shot:
         return self.conformed_keyframes + self.conformed_guides + self.conformed_references
 
     @property
-    def keyframes(self) -> dict[int, Image]:
-        """Each keyframe on the canvas, by the frame that it anchors. Qwen and the VAE both get these."""
-        return {
-            item.frame: item.visual.image
-            for item in self.conformed_keyframes
-            if item.frame is not None and isinstance(item.visual, Picture)
-        }
-
-    @property
     def labels(self) -> dict[Conformed, list[str]]:
         """How the prompt names each keyframe and reference. A video with sound has two labels."""
         named = self.conformed_keyframes + self.conformed_references
@@ -79,10 +68,18 @@ class Shot:
         """What Qwen sees before the prompt. This reads the videos."""
         return [shown for item in self.labels for shown in item.shown()]
 
-    def describe(self, item: Conformed) -> str:
-        """A line on what a reference or guide is called, and what it costs."""
-        role = f"at frame {item.frame}" if item.frame is not None else " with ".join(self.labels[item][::-1])
-        return f"{item.name} is {role}, and its latents add {item.rows:,} rows to every step."
+    def report(self, since: "Shot | None" = None) -> list[str]:
+        """What each guide and reference is called and costs, then the notes; less the lines of `since`."""
+        lines = [
+            f"{item.name} starts at frame {item.frame}, and adds {item.rows:,} rows to every step."
+            for item in self.conformed_guides
+        ]
+        for item in self.conformed_references:
+            more = f", and about {item.shown_rows:,} more with the prompt" if item.visual else ""
+            labels = " with ".join(reversed(self.labels[item]))
+            lines.append(f"{item.name} is {labels}. It adds {item.rows:,} rows to every step{more}.")
+        known = set() if since is None else set(since.report())
+        return [line for line in lines + self.notes if line not in known]
 
     @property
     def notes(self) -> list[str]:

@@ -7,7 +7,8 @@ from ..h3.errors import H3Error
 from ..h3.film import Film, Segment
 from ..h3.latents import Latents
 from .host import data
-from .host.vae import HostedVideoVae, check_vae, vae_kind
+from .host.vae import HostedVideoVae, check_vae, frame_encoder, sound_encoder, vae_kind
+from .host.watching import progress_bar
 from .schema import CATEGORY, next_missing, output
 
 
@@ -42,9 +43,9 @@ class Conditioning(io.ComfyNode):
             raise H3Error(
                 "This conditioning has been through H3 Conditioning already. Connect it to the sampler."
             )
-        conditions = encode_conditions(shot, vae.encode)
+        conditions = encode_conditions(shot, frame_encoder(vae), sound_encoder(audio_vae), progress_bar())
         notes = []
-        if conditions and not isinstance(vae, HostedVideoVae):
+        if any(item.visual for item in shot.media) and not isinstance(vae, HostedVideoVae):
             notes.append(
                 "ComfyUI's VAE encodes pictures a little differently from the reference. H3 Loader's is exact."
             )

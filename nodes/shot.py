@@ -13,8 +13,10 @@ from ..h3.geometry import (
     STILL_FRAMES,
     check_frames,
 )
-from ..h3.media.pictures import Picture, picture_from_array
+from ..h3.media.pictures import Fit
 from ..h3.shot import plan_shot
+from .host.media import first_picture
+from .media_inputs import mask_input
 from .schema import CATEGORY, RARE, ShotSocket, output, verdict
 
 _RATIOS = ["16:9", "9:16", "1:1", "4:3", "3:4", "3:2", "2:3", "21:9"]
@@ -62,6 +64,15 @@ class Shot(io.ComfyNode):
                 ),
                 io.Image.Input("first_frame", optional=True, tooltip="A picture for the clip to start on."),
                 io.Image.Input("last_frame", optional=True, tooltip="A picture for the clip to end on."),
+                mask_input("first_mask", "first_frame"),
+                mask_input("last_mask", "last_frame"),
+                io.Combo.Input(
+                    "fit",
+                    [fit.value for fit in Fit],
+                    **RARE,
+                    tooltip="For keyframes and guides of another shape than the canvas. auto is the model's "
+                    "own way: it stretches the first keyframe and crops the rest. pad adds black bars.",
+                ),
             ],
             outputs=[ShotSocket.Output("shot")],
         )
@@ -84,6 +95,9 @@ class Shot(io.ComfyNode):
         allow_untrained_length: bool = False,
         first_frame: Tensor | None = None,
         last_frame: Tensor | None = None,
+        first_mask: Tensor | None = None,
+        last_mask: Tensor | None = None,
+        fit: str = Fit.AUTO.value,
     ) -> io.NodeOutput:
         shot = plan_shot(
             width=width,
@@ -92,21 +106,11 @@ class Shot(io.ComfyNode):
             aspect_ratio=aspect_ratio,
             megapixels=megapixels,
             allow_untrained_length=allow_untrained_length,
-            first_frame=_keyframe(first_frame, "The first frame"),
-            last_frame=_keyframe(last_frame, "The last frame"),
+            first_frame=first_picture(first_frame, first_mask, "The first frame"),
+            last_frame=first_picture(last_frame, last_mask, "The last frame"),
+            fit=Fit(fit),
         )
         return output(shot, notes=[f"{shot.shape}, {shot.shape.rows:,} rows.", *shot.notes])
-
-
-def _keyframe(batch: Tensor | None, name: str) -> Picture | None:
-    if batch is None:
-        return None
-    picture = picture_from_array(batch[0].float().cpu().numpy(), name)
-    return (
-        picture.changed(picture.image, f"the first of a batch of {len(batch)} is used")
-        if len(batch) > 1
-        else picture
-    )
 
 
 NODES = [Shot]

@@ -2,9 +2,9 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..h3.conditioning import as_frames
-from ..h3.prompts import check_prompt
+from ..h3.prompt_structure import review_request
 from ..h3.shot import Shot
+from .host.clip import encode_prompt, token_notes
 from .host.data import SHOT, with_extras
 from .schema import CATEGORY, ShotSocket, next_missing, output
 
@@ -16,7 +16,7 @@ class TextEncode(io.ComfyNode):
             node_id="H3PackTextEncode",
             display_name="H3 Text Encode",
             category=CATEGORY,
-            description="Shows the prompt and the shot's pictures to the text encoder.",
+            description="Checks the prompt, then encodes it with the keyframes and references.",
             inputs=[
                 io.Clip.Input("clip", lazy=True, tooltip="H3's text encoder."),
                 ShotSocket.Input("shot", tooltip="The clip that the prompt describes."),
@@ -29,13 +29,13 @@ class TextEncode(io.ComfyNode):
 
     @classmethod
     def check_lazy_status(cls, clip: Any, shot: Shot, prompt: str) -> list[str]:
-        check_prompt(prompt)
+        review_request(prompt, shot)
         return next_missing(clip=clip)
 
     @classmethod
     def execute(cls, clip: Any, shot: Shot, prompt: str) -> io.NodeOutput:
-        tokens = clip.tokenize(prompt, images=[as_frames(image) for image in shot.keyframes.values()])
-        return output(with_extras(clip.encode_from_tokens_scheduled(tokens), {SHOT: shot}))
+        notes = review_request(prompt, shot) + token_notes(clip, prompt)
+        return output(with_extras(encode_prompt(clip, prompt, shot.shown()), {SHOT: shot}), notes=notes)
 
 
 NODES = [TextEncode]

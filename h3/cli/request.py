@@ -123,8 +123,7 @@ def read_request(options: Namespace, console: Console) -> tuple[str, Shot]:
     shot = shot.with_guides(
         *(Guide(_read(flag), flag.frame) for flag in options.media if flag.frame is not None)
     )
-    doubts = review_request(prompt, shot)
-    for line in *shot.notes, *map(shot.describe, shot.conformed_references + shot.conformed_guides), *doubts:
+    for line in shot.report() + review_request(prompt, shot):
         console.note(line)
     return prompt, shot
 

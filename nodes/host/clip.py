@@ -1,5 +1,9 @@
-"""The streaming text encoder as a CLIP. It holds no weights, so the host only makes room for its work."""
+"""The streaming text encoder as a CLIP, and showing a shot to any H3 CLIP.
 
+Ours holds no weights, so the host only makes room for its work.
+"""
+
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,13 +13,17 @@ from comfy.supported_models_base import ClipTarget
 from torch import Tensor, nn
 
 from ...h3.checkpoints.parts import TextEncoderPart
+from ...h3.conditioning import as_frames
 from ...h3.devices import compute_dtype
 from ...h3.errors import H3Error
-from ...h3.media.pictures import picture_from_array
-from ...h3.presentation import Presentation
+from ...h3.geometry import FPS
+from ...h3.labels import SHOWN_FRAME_STEP, Shown, ShownSound, ShownVideo
+from ...h3.presentation import H3_TOKENS, Presentation
+from .media import to_picture
 from .watching import progress_bar
 
 _TOKENS = "h3pack"
+_TAG = re.compile(r"</?d>|<\|[a-z_]{1,24}\|>")
 
 
 class _Tokenizer:
@@ -25,10 +33,8 @@ class _Tokenizer:
     def tokenize_with_weights(
         self, text: str, return_word_ids: bool = False, images: Sequence[Tensor] = (), **options: Any
     ) -> dict[str, Presentation]:
-        if options.get("minimax_ref_items"):
-            raise H3Error("H3 Loader's text encoder does not take references.")
-        pictures = [picture_from_array(image[0].float().cpu().numpy(), "A picture").image for image in images]
-        return {_TOKENS: self._part.presenter.present(text, pictures)}
+        items = options.get("minimax_ref_items") or [{"type": "image", "data": image} for image in images]
+        return {_TOKENS: self._part.presenter.present(text, [_from_item(item) for item in items])}
 
 
 class _Encoder(nn.Module):
@@ -67,3 +73,45 @@ def load_clip(part: TextEncoderPart) -> Any:
 
 def _load_patcher(part: TextEncoderPart, disable_dynamic: bool = False) -> Any:
     return load_clip(part).patcher
+
+
+def encode_prompt(clip: Any, prompt: str, shown: Sequence[Shown]) -> Any:
+    tokens = clip.tokenize(prompt, minimax_ref_items=[_to_item(item) for item in shown])
+    conditioning = clip.encode_from_tokens_scheduled(tokens)
+    if "minimax_token_tags" not in conditioning[0][1]:
+        raise H3Error("The input clip has another model's text encoder. Connect H3's Qwen3-VL-32B.")
+    return conditioning
+
+
+def token_notes(clip: Any, prompt: str) -> list[str]:
+    """Where a stock tokenizer reads the prompt's tags differently from the reference."""
+    if isinstance(clip.tokenizer, _Tokenizer):
+        return []
+    tags = dict.fromkeys(_TAG.findall(prompt))
+    whole = [tag for tag in tags if len(next(iter(clip.tokenize(tag).values()))[0]) == 1]
+    notes = []
+    if split := [tag for tag in tags if tag in H3_TOKENS and tag not in whole]:
+        notes.append(
+            f"This text encoder lacks H3's tokens for {' and '.join(split)}, and reads them as plain text, "
+            "which can spoil speech. H3 Loader's has them."
+        )
+    if controls := [tag for tag in whole if tag not in H3_TOKENS]:
+        notes.append(f"This text encoder takes {controls[0]} as a control token. H3 Loader's keeps it as text.")
+    return notes
+
+
+def _to_item(shown: Shown) -> dict[str, Any]:
+    """In the form that the stock reference node gives to a CLIP."""
+    if isinstance(shown, ShownVideo):
+        return {"type": "video", "data": as_frames(*shown.frames), "timestamps": list(shown.seconds)}
+    return {"type": "audio"} if isinstance(shown, ShownSound) else {"type": "image", "data": as_frames(shown)}
+
+
+def _from_item(item: Mapping[str, Any]) -> Shown:
+    if item["type"] == "audio":
+        return ShownSound()
+    if item["type"] == "image":
+        return to_picture(item["data"], None, 0, "A picture").image
+    indices = range(len(item["data"]))
+    frames = [to_picture(item["data"], None, index, "A video").image for index in indices]
+    return ShownVideo(frames, item.get("timestamps") or [index * SHOWN_FRAME_STEP / FPS for index in indices])

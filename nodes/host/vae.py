@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...h3.checkpoints.parts import AudioVaePart, VideoVaePart
+from ...h3.conditioning import EncodeFrames, EncodeSound
 from ...h3.decoding import DecodeSound, DecodeWindow, decode_frames
 from ...h3.errors import H3Error
 from ...h3.geometry import (
@@ -125,7 +126,7 @@ def _latents_in(frames: int) -> int:
 
 
 def vae_kind(vae: Any) -> str | None:
-    """ "video" or "audio" for one of H3's VAEs, ours or stock."""
+    """For one of H3's VAEs, ours or stock, "video" or "audio"; else None."""
     kinds = {(VIDEO_CHANNELS, CELL): "video", (AUDIO_CHANNELS, SAMPLES_PER_LATENT): "audio"}
     return kinds.get((vae.latent_channels, vae.spacial_compression_decode()))
 
@@ -137,6 +138,15 @@ def check_vae(name: str, found: str | None, wanted: str) -> None:
         raise H3Error(
             f"The input {name} has H3's {found} VAE. Connect the {wanted} VAE: the two may be swapped."
         )
+
+
+def frame_encoder(vae: Any) -> EncodeFrames:
+    """Ours takes 8-bit levels, in a quarter of the memory."""
+    return vae.encode if isinstance(vae, HostedVideoVae) else lambda levels: vae.encode(levels / 255)
+
+
+def sound_encoder(vae: Any) -> EncodeSound:
+    return lambda samples: vae.encode(samples.T[None])
 
 
 def window_decoder(vae: Any) -> DecodeWindow:

@@ -1,8 +1,12 @@
+from fractions import Fraction
+
 import pytest
 
 from comfyui_h3.h3.errors import H3Error
 from comfyui_h3.h3.labels import ShownSound, ShownVideo
 from comfyui_h3.h3.media.pictures import Picture
+from comfyui_h3.h3.media.video import video_from_pictures
+from comfyui_h3.h3.packing import Tag
 from comfyui_h3.h3.presentation import IMAGE_SETTINGS, Presenter
 from comfyui_h3.h3.prompt_structure import PromptFields, assemble_prompt, review_request
 from comfyui_h3.h3.references import Reference
@@ -146,3 +150,12 @@ def test_what_qwen_is_shown(real, tokenizer):
         f"<Audio 1>: <Video 1>: <0.2 seconds>{pair}<1.0 seconds>{pair}"
         f"<Picture 1>: <|vision_start|>{'<|image_pad|>' * 72}<|vision_end|><Video 2>: <0.0 seconds>{pair}Go."
     )
+
+
+def test_the_rows_promised_for_qwen_are_the_rows_it_makes(real):
+    large = Picture("The video", picture(1344, 768))
+    video = video_from_pictures(lambda _: large, 30, Fraction(24), "The video")
+    shot = plan_shot().with_references(Reference(video), Reference(large))
+    assert [item.shown_rows for item in shot.media] == [2 * 1008, 1008]
+    blocks = 3  # each between a start and an end token
+    assert (real.present("", shot.shown()).tags == Tag.VIDEO).sum() == 3 * 1008 + 2 * blocks

@@ -62,7 +62,9 @@ def test_a_new_canvas_starts_again_from_the_originals():
         return shot.with_guides(Guide(video(5), 9))
 
     grown, direct = planned().with_canvas(Canvas(192, 96)), planned(width=192, height=96)
-    for ours, theirs in zip(*(encode_conditions(shot, torch.clone) for shot in (grown, direct)), strict=True):
+    for ours, theirs in zip(
+        *(encode_conditions(shot, torch.clone, None) for shot in (grown, direct)), strict=True
+    ):
         assert torch.equal(ours.video, theirs.video)
     assert grown.notes == direct.notes != planned().notes
 

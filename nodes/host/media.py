@@ -1,0 +1,101 @@
+"""The host's IMAGE, MASK, VIDEO and AUDIO as the core's media."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from comfy_api.latest import InputImpl
+from torch import Tensor
+
+from ...h3.errors import H3Error
+from ...h3.media.files import Media, read_media
+from ...h3.media.pictures import Picture, check_size, picture_from_array
+from ...h3.media.sound import Track, track_from_array
+from ...h3.media.video import video_from_pictures
+
+Audio = Mapping[str, Any]
+
+
+def count_pictures(image: Tensor | None, mask: Tensor | None, name: str) -> int:
+    """Checks the batch and its mask from their shapes alone."""
+    if image is None:
+        if mask is not None:
+            raise H3Error(f"{name} has a mask but no picture. Connect the picture that the mask is for.")
+        return 0
+    if image.ndim != 4 or not image.numel():
+        raise H3Error(f"{name} has shape {list(image.shape)}; an IMAGE is batch × height × width × channels.")
+    check_size(name, image.shape[1] * image.shape[2])
+    return len(image)
+
+
+def to_picture(image: Tensor, mask: Tensor | None, index: int, name: str) -> Picture:
+    """One of a batch. In a MASK, 1 is transparent."""
+    pixels = image[index].detach().float().cpu().numpy()
+    if mask is None or not mask.any():  # for an opaque picture, Load Image gives 64×64 zeros
+        return picture_from_array(pixels, name)
+    masks = mask.reshape(-1, *mask.shape[-2:])
+    if masks.shape[1:] != image.shape[1:3] or len(masks) not in (1, len(image)):
+        raise H3Error(
+            f"{name} is {_batch(image)}, but its mask is {_batch(masks)}. Take both from the same node."
+        )
+    alpha = 1 - masks[index % len(masks), :, :, None].detach().float().cpu().numpy()
+    if pixels.shape[2] in (2, 4):
+        pixels, alpha = pixels[..., :-1], np.minimum(alpha, pixels[..., -1:])
+    return picture_from_array(np.concatenate([pixels, alpha], axis=2), name)
+
+
+def first_picture(image: Tensor | None, mask: Tensor | None, name: str) -> Picture | None:
+    count = count_pictures(image, mask, name)
+    if image is None:
+        return None
+    picture = to_picture(image, mask, 0, name)
+    return picture.changed(picture.image, _first_of(count)) if count > 1 else picture
+
+
+def to_clip(image: Tensor, mask: Tensor | None, rate: Fraction, name: str, track: Track | None = None) -> Media:
+    count = count_pictures(image, mask, name)
+    return video_from_pictures(lambda index: to_picture(image, mask, index, name), count, rate, name, track)
+
+
+def to_video(video: Any, name: str) -> Media:
+    if isinstance(video, InputImpl.VideoFromComponents):  # asked for its source, it would compress itself
+        parts = video.get_components()
+        track = first_track(parts.audio, f"{name}, its sound")
+        return to_clip(parts.images, None, Fraction(parts.frame_rate), name, track)
+    source = video.get_stream_source()
+    media = read_media(Path(source) if isinstance(source, str) else source, name)
+    start, seconds = video.get_active_trim_window()
+    return media if isinstance(media, Picture) else media.trimmed(start, seconds or None)
+
+
+def count_tracks(audio: Audio | None, name: str) -> int:
+    if audio is None:
+        return 0
+    batch = audio["waveform"]
+    if batch.ndim != 3 or not len(batch):
+        raise H3Error(f"{name} has shape {list(batch.shape)}; an AUDIO is batch × channels × samples.")
+    return len(batch)
+
+
+def to_track(audio: Audio, index: int, name: str) -> Track:
+    samples = audio["waveform"][index].detach().cpu()
+    samples = samples.float() if samples.is_floating_point() else samples
+    return track_from_array(samples.numpy(), int(audio["sample_rate"]), name)
+
+
+def first_track(audio: Audio | None, name: str) -> Track | None:
+    count = count_tracks(audio, name)
+    if audio is None:
+        return None
+    return replace(to_track(audio, 0, name), notes=(f"{name}: {_first_of(count)}.",) * (count > 1))
+
+
+def _first_of(count: int) -> str:
+    return f"the first of a batch of {count} is used"
+
+
+def _batch(pictures: Tensor) -> str:
+    return f"{len(pictures)} of {pictures.shape[2]}×{pictures.shape[1]}"
