@@ -25,8 +25,13 @@ function addNotes(node) {
   observer.observe(lines);
 
   const room = () => height + 2 * MARGIN;
-  const options = { margin: MARGIN, getMinHeight: room, getMaxHeight: room, serialize: false };
-  const widget = node.addDOMWidget(NAME, NAME, box, options);
+  const widget = node.addDOMWidget(NAME, NAME, box, {
+    margin: MARGIN,
+    getMinHeight: room,
+    getMaxHeight: room,
+    hideOnZoom: false, // a whole workflow fitted to a laptop's screen already counts as zoomed out
+    serialize: false,
+  });
   widget.serialize = false; // this keeps it out of the workflow, and the option out of the API prompt
   after(widget, "onRemove", () => observer.disconnect());
   return widget;

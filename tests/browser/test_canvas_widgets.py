@@ -54,7 +54,8 @@ class Node:
         if self.is_classic:
             x, y = self.js(
                 """const x = {down: 25, middle: node.size[0] / 2, up: node.size[0] - 25}[value.part];
-                return app.canvasPosToClientPos([node.pos[0] + x, node.pos[1] + node.widgets[value.row].y + 10]);""",
+                const y = node.widgets[value.row].y + 10;
+                return app.canvasPosToClientPos([node.pos[0] + x, node.pos[1] + y]);""",
                 {"row": row, "part": part},
             )
         else:

@@ -4,7 +4,7 @@ import av
 import pytest
 from PIL import Image
 
-from support.examples import NAMES, api_form, on_tiny_model
+from support.examples import EXAMPLES, NAMES, api_form, canvas_form, on_tiny_model
 
 
 def nodes_of(prompt, kind):
@@ -46,3 +46,14 @@ def test_example_runs_to_a_playable_file(server, name):
 def test_text_to_a_saved_video_takes_seven_nodes():
     prompt = api_form("text_to_video")
     assert len(prompt) == 7 and nodes_of(prompt, "SaveVideo")
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_example_has_a_thumbnail_and_a_link_for_each_model_file(name):
+    with Image.open(EXAMPLES / f"{name}.jpg") as thumbnail:
+        assert thumbnail.format == "JPEG"
+    for node in canvas_form(name)["nodes"]:
+        if node["type"] in ("H3PackLoader", "UNETLoader"):
+            files = [value for value in node["widgets_values"] if str(value).endswith(".safetensors")]
+            links = node["properties"].get("models", [])
+            assert [link["url"].rpartition("/")[2] for link in links] == files

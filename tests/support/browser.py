@@ -80,7 +80,8 @@ def node_boxes(page):
     return page.evaluate("""() => Object.fromEntries(app.graph.nodes.map((node) => {
         const element = document.querySelector(`.lg-node[data-node-id="${node.id}"]`);
         const title = LiteGraph.NODE_TITLE_HEIGHT;
-        const size = element ? [element.offsetWidth, element.offsetHeight] : [node.size[0], node.size[1] + title];
+        const [width, height] = node.size;
+        const size = element ? [element.offsetWidth, element.offsetHeight] : [width, height + title];
         return [node.id, [node.pos[0], node.pos[1] - title, ...size]];
     }))""")
 
