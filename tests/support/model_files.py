@@ -1,0 +1,148 @@
+"""Tiny pruned and quantised files like those that users hold. comfy-kitchen does the quantising.
+
+`rewrite(models / DIT, target, pruned, int8)` is the tiny counterpart of ComfyUI's default DiT.
+"""
+
+import json
+import math
+import re
+
+import torch
+import torch.nn.functional as F
+from safetensors import safe_open
+from safetensors.torch import save_file
+
+from comfyui_h3.h3.checkpoints.detection import Layout
+from comfyui_h3.h3.checkpoints.tiny import write_tiny
+from comfyui_h3.h3.models import kernels
+from comfyui_h3.h3.models.quantised import FP8, INT8
+
+# Below a tiny `models` folder.
+DIT = "diffusion_models/minimax_h3_fl2va_tiny.safetensors"
+REFERENCE_DIT = "diffusion_models/minimax_h3_ref2va_tiny.safetensors"
+QWEN = "text_encoders/qwen3vl_minimax_h3_tiny.safetensors"
+TOKENIZER = "text_encoders/h3_tokenizer"
+VIDEO_VAE = "vae/minimax_h3_video_vae_tiny.safetensors"
+AUDIO_VAE = "vae/minimax_h3_audio_vae_tiny.safetensors"
+
+# The layers that the real files quantise, in the DiT, Qwen and the video VAE.
+_QUANTISED = re.compile(r"(blocks|model\.layers|decoder\.transformer_blocks)\.\d+\..*\.weight")
+_TABLE_SHAPE = (1025, 8)
+
+
+def tiny_in(layout, tmp_path_factory):
+    """The tiny checkpoint in the "original" or "comfy" layout. Shared, so copy it before changing it."""
+    folder = tmp_path_factory.getbasetemp() / f"tiny-{layout}" / "models"
+    if not folder.exists():
+        write_tiny(folder, layout=Layout(layout))
+    return folder
+
+
+def read(path):
+    with safe_open(path, "pt") as file:
+        return {name: file.get_tensor(name).clone() for name in file.keys()}, file.metadata()  # noqa: SIM118
+
+
+def rewrite(source, target, *changes, metadata=None):
+    """Each change takes and gives a dict of tensors. `target` may be `source`."""
+    tensors, own_metadata = read(source)
+    for change in changes:
+        tensors = change(tensors)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    save_file(
+        {name: tensor.contiguous() for name, tensor in tensors.items()}, target, own_metadata | (metadata or {})
+    )
+    return target
+
+
+def write_default_set(models):
+    """A `models` folder with a pruned int8 DiT of each partition, an nvfp4 Qwen and an int8 video VAE."""
+    write_tiny(models, layout=Layout.COMFY)
+    for name, changes in {
+        DIT: [pruned, int8],
+        REFERENCE_DIT: [pruned, int8],
+        QWEN: [nvfp4_awq],
+        VIDEO_VAE: [int8],
+    }.items():
+        rewrite(models / name, models / name, *changes)
+    return models
+
+
+def use_kernels(monkeypatch):
+    """Run comfy-kitchen's products on the CPU too, as a recent NVIDIA card would."""
+    monkeypatch.setattr(kernels, "native_formats", lambda device: frozenset({INT8, FP8}))
+
+
+def pruned(tensors):
+    """The time MLP becomes a table of its principal components, and the AdaLN layers read those."""
+    first, second = (
+        [tensors[f"time_embedder.{name}.{kind}"] for kind in ("weight", "bias")]
+        for name in ("proj_in", "proj_out")
+    )
+    half = first[0].shape[1] // 2
+    angles = torch.linspace(0, 1, _TABLE_SHAPE[0])[:, None] * torch.exp(
+        -math.log(1e4) * torch.arange(half) / half
+    )
+    curve = F.silu(F.linear(F.silu(F.linear(torch.cat([angles.cos(), angles.sin()], 1), *first)), *second))
+    mean = curve.mean(0)
+    basis = torch.linalg.svd(curve - mean, full_matrices=False).Vh[: _TABLE_SHAPE[1]].T
+    result = {name: tensor for name, tensor in tensors.items() if not name.startswith("time_embedder.")}
+    for name, weight in tensors.items():
+        if name.endswith("adaln_proj.linear.weight"):
+            bias = name.replace("weight", "bias")
+            result[name], result[bias] = (weight @ basis).half(), (tensors[bias] + weight @ mean).half()
+    return result | {"adaln_t_table": (curve - mean) @ basis}
+
+
+def int8(tensors):
+    def quantise(layer, weight):
+        size = next(size for size in (256, 64, 16) if weight.shape[1] % size == 0)
+        parts = _kitchen(weight, "TensorWiseINT8Layout", per_channel=True, convrot=True, convrot_groupsize=size)
+        return parts | marker(format="int8_tensorwise", convrot=True, convrot_groupsize=size)
+
+    return _each_layer(tensors, quantise)
+
+
+def fp8(tensors):
+    def quantise(layer, weight):
+        parts = _kitchen(weight, "TensorCoreFP8Layout")
+        if layer.endswith("fc2"):
+            return parts | marker(format="float8_e4m3fn", full_precision_matrix_mult=True)
+        return parts | marker(format="float8_e4m3fn") | {"input_scale": torch.tensor(0.04)}
+
+    return _each_layer(tensors, quantise)
+
+
+def nvfp4_awq(tensors):
+    def quantise(layer, weight):
+        smoothing = {}
+        if layer.endswith(("o_proj", "down_proj")):
+            smoothing = {"pre_quant_scale": torch.linspace(0.5, 2, weight.shape[1]).bfloat16()}
+            weight = weight / smoothing["pre_quant_scale"]
+        parts = _kitchen(weight, "TensorCoreNVFP4Layout") | smoothing
+        return parts | marker(format="nvfp4", full_precision_matrix_mult=True)
+
+    result = _each_layer(tensors, quantise)
+    if (embedding := tensors.get("model.embed_tokens.weight")) is not None:
+        parts = _kitchen(embedding.float(), "TensorWiseINT8Layout", per_channel=True) | marker(format=INT8)
+        result |= {f"model.embed_tokens.{part}": tensor for part, tensor in parts.items()}
+    return result
+
+
+def marker(**description):
+    return {"comfy_quant": torch.tensor(list(json.dumps(description).encode()), dtype=torch.uint8)}
+
+
+def _kitchen(weight, layout, **options):
+    from comfy_kitchen.tensor import QuantizedTensor
+
+    return QuantizedTensor.from_float(weight, layout, **options).state_dict("weight")
+
+
+def _each_layer(tensors, quantise):
+    result = dict(tensors)
+    for name, weight in tensors.items():
+        if _QUANTISED.fullmatch(name) and weight.ndim == 2 and weight.shape[1] > _TABLE_SHAPE[1]:
+            layer = name.removesuffix(".weight")
+            result |= {f"{layer}.{part}": tensor for part, tensor in quantise(layer, weight.float()).items()}
+    return result
