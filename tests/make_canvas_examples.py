@@ -33,7 +33,15 @@ FOLDERS = {
 }
 
 # Adds the notes, and gives each node its least size with room for its text and its picture.
-_PREPARE = """(notes) => {
+_PREPARE = """([prompt, notes]) => {
+    // An input that the API form gives no value may still hold the last example's.
+    for (const node of app.graph.nodes) {
+        for (const {name, value} of LiteGraph.createNode(node.type).widgets ?? []) {
+            const given = prompt[node.id].inputs[name];
+            const widget = node.widgets.find((other) => other.name === name);
+            if (widget && (given === undefined || Array.isArray(given))) widget.value = value;
+        }
+    }
     for (const text of notes) {
         const note = LiteGraph.createNode("MarkdownNote", "About");
         app.graph.add(note);
@@ -57,7 +65,8 @@ _PREPARE = """(notes) => {
 def draft(page, name):
     prompt = api_form(name)
     browser.load_prompt(page, prompt)
-    page.evaluate(_PREPARE, [note for node in prompt.values() if (note := node.get("_meta", {}).get("note"))])
+    notes = [note for node in prompt.values() if (note := node.get("_meta", {}).get("note"))]
+    page.evaluate(_PREPARE, [prompt, notes])
     workflow = browser.as_workflow(page) | {"id": str(uuid.uuid5(uuid.NAMESPACE_URL, f"h3pack/{name}"))}
     workflow["extra"].pop("ds", None)  # without a view of its own, it opens fitted to the window
     for node in workflow["nodes"]:

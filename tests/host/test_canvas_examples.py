@@ -41,6 +41,9 @@ def defaults_of(definition):
 
 
 def in_full(prompt, definitions):
+    for node in prompt.values():
+        if node["class_type"] == "LoadVideo":
+            node["inputs"].pop("video-preview", None)  # the frontend's own player, which the server ignores
     return {
         key: (node["class_type"], defaults_of(definitions[node["class_type"]]) | node["inputs"])
         for key, node in prompt.items()
