@@ -149,7 +149,7 @@ def figures() -> dict[str, dict[int, float]]:
     cases = {"H3 Pack": (ours, both), "H3 Pack, sound alone": (our_sound, both)}
     if has_comfyui():
         cases["ComfyUI"] = comfyui, both
-    cases["diffusers"] = diffusers, both[:1]  # the long clip would need over 12 GiB
+    cases["diffusers"] = diffusers, both[:1]  # scaled up, the long clip would need about 12 GiB
     return {
         name: {shape.frames: rise_gib(prepare, shape) for shape in shapes}
         for name, (prepare, shapes) in cases.items()
