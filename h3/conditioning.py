@@ -25,7 +25,7 @@ EncodeSound = Callable[[Tensor], Tensor]
 
 def as_frames(*images: Image) -> Tensor:
     """[frames, height, width, 3] in 0 to 1."""
-    return torch.from_numpy(np.stack(images)) / 255
+    return torch.from_numpy(np.array(images)) / 255
 
 
 def encode_conditions(
@@ -50,7 +50,7 @@ def _frames(visual: Picture | Excerpt) -> Tensor:
     excerpt = replace(visual, frames=grid_floor(visual.frames))
     frames = np.empty((excerpt.frames, excerpt.canvas.height, excerpt.canvas.width, 3), np.uint8)
     for index, image in enumerate(excerpt.read()):
-        frames[index] = image
+        frames[index] = np.asarray(image)
     return torch.from_numpy(frames)
 
 

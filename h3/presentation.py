@@ -76,7 +76,7 @@ class Presenter:
 
     def present(self, prompt: str, shown: Sequence[Shown] = ()) -> Presentation:
         check_prompt(prompt)
-        vision = {}
+        vision: dict[str, Tensor] = {}
         if pictures := [item for item in shown if isinstance(item, Image)]:
             vision |= dict(_image_processor(self._image_settings)(images=pictures, return_tensors="pt"))
         if videos := [item for item in shown if isinstance(item, ShownVideo)]:
@@ -135,7 +135,7 @@ def _process_videos(settings: dict[str, Any], videos: Sequence[ShownVideo]) -> d
     # The default of this option is due to change, and older versions do not have it.
     uncapped = {"cap_pixels_per_frame": False} if hasattr(processor, "cap_pixels_per_frame") else {}
     # It repeats an odd last frame itself, but refuses a lone one.
-    stacks = [np.stack([*video.frames] * (2 if len(video.frames) == 1 else 1)) for video in videos]
+    stacks = [np.array([*video.frames] * (2 if len(video.frames) == 1 else 1)) for video in videos]
     result = processor(
         videos=stacks,
         do_sample_frames=False,

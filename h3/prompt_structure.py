@@ -9,7 +9,7 @@ from .prompts import check_prompt
 from .shot import Shot
 
 _LABEL = re.compile(r"<(?:Picture|Video|Audio) [0-9]+>")
-_LIKE_A_LABEL = re.compile(r"[<\uff1c] ?(?:picture|image|video|audio|sound)[ _]?\d+ ?[>\uff1e]", re.IGNORECASE)
+_LIKE_A_LABEL = re.compile(r"(?i)[<\uff1c]\s?(?:picture|image|video|audio|sound)[\s_]?\d+\s?[>\uff1e]")
 _SHOT = re.compile(r"\[Shot ([0-9]{1,4})\]")
 _CUT = re.compile(r"\[Shot [0-9]+\]\s*At ([0-9]+):([0-9]+(?:\.[0-9]+)?)", re.IGNORECASE)
 _MARK = re.compile(r"aligns with the ([0-9]+\.[0-9]+)-second mark")

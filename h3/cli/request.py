@@ -106,6 +106,8 @@ def request_files(options: Namespace) -> list[Path]:
 def read_request(options: Namespace, console: Console) -> tuple[str, Shot]:
     prompt = options.prompt if options.prompt_file is None else read_prompt(options.prompt_file)
     check_prompt(prompt)
+    if options.prompt_file is not None and not prompt:
+        console.note(f"The prompt file {options.prompt_file} is empty.")
     check_total(sum(flag.frame is None for flag in options.media))
     shot = plan_shot(
         width=options.width,

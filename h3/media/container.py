@@ -100,6 +100,8 @@ def _frames(
 ) -> Iterator[tuple[Fraction | None, Any]]:
     stream.thread_type = "AUTO"
     has_begun = False  # after a seek, or in a cut recording, the first packets may lack what they build on
+    # AVI stores no presentation times, and FFmpeg's guesses at them come out of order with B-frames.
+    is_avi_video = container.format.name == "avi" and stream.type == "video"
     for packet in container.demux(stream):
         try:
             frames = packet.decode()
@@ -109,5 +111,5 @@ def _frames(
             on_damage()
         for frame in frames or ():
             has_begun = True
-            stamp = getattr(frame, "best_effort_timestamp", frame.pts)  # older PyAV has only the latter
+            stamp = frame.dts if is_avi_video else frame.pts
             yield None if stamp is None else stamp * stream.time_base, frame

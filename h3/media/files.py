@@ -8,7 +8,7 @@ from pathlib import Path
 
 import av
 import numpy as np
-from av.video.reformatter import ColorRange
+from av.video.reformatter import ColorRange, Colorspace
 from PIL import Image
 
 from ..errors import H3Error
@@ -57,6 +57,8 @@ def _video(file: MediaFile) -> Video | None:
         if stream.codec_context is None:
             raise H3Error(f"{name}: the video in {file} is in a codec that cannot be read. Export it as H.264.")
         check_size(name, stream.width * stream.height)
+        is_avi = container.format.name == "avi"
+        is_hdr = stream.codec_context.color_trc in _HDR_TRANSFERS
         index, tick, has_sound = stream.index, stream.time_base or 0, bool(container.streams.audio)
         rate = Fraction(stream.guessed_rate or stream.average_rate or FPS)
         pixel_shape, stated_seconds = Fraction(stream.sample_aspect_ratio or 1), _stated_seconds(stream)
@@ -81,11 +83,12 @@ def _video(file: MediaFile) -> Video | None:
         if end < stated_seconds - _NOTABLE_SHORTFALL:
             note(f"the file is cut short: it ends at {float(end):.2f} s, not at {stated_seconds:.2f} s")
 
-    track = track_from_file(file, f"{name}, its sound", origin)
+    # In an AVI both streams start together, and a late first frame is only the decoder's delay.
+    track = track_from_file(file, f"{name}, its sound", Fraction(0) if is_avi else origin)
     notes = []
     if has_sound and track is None:
         notes.append(f"{name}: its sound cannot be decoded, so only the picture is used.")
-    if getattr(first, "color_trc", None) in _HDR_TRANSFERS:
+    if is_hdr:
         notes.append(f"{name}: it is HDR, which H3 will see with flat colours. An SDR export looks better.")
     return Video(name, rate, frames, track, notes=tuple(notes))
 
@@ -119,6 +122,8 @@ def _picture(frame: av.VideoFrame, name: str, pixel_shape: Fraction, turns: list
     has_alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
     pixels = frame.to_ndarray(
         format="rgba" if has_alpha else "rgb24",
+        # PyAV 16 heeds the frame's colour tags only if they differ from those asked for.
+        dst_colorspace=Colorspace.FCC,
         src_color_range=frame.color_range,
         dst_color_range=ColorRange.JPEG,
     )

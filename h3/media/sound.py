@@ -95,7 +95,8 @@ def track_from_file(file: MediaFile, name: str, origin: Fraction | None = None) 
                     layout = _layout(name, channels, rate, frame.layout.name)
                     follows = follows if time is None else time
                     for floats in to_floats.resample(frame):
-                        yield Block(follows - zero, floats.to_ndarray().reshape(-1, channels), rate, layout)
+                        samples = np.asarray(floats.to_ndarray(), np.float32).reshape(-1, channels)
+                        yield Block(follows - zero, samples, rate, layout)
                         follows += Fraction(floats.samples, rate)
 
     notes = (f"{name}: of the file's {count} sound tracks, the main one is used.",) if count > 1 else ()

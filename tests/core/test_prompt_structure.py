@@ -101,6 +101,7 @@ def test_any_label_without_its_media_is_refused(label):
         ("[Shot 2] at 01:00, snow.", "cut at 60 s"),
         ("<picture 1>", "not a label"),
         ("<Image1>", "not a label"),
+        ("<Picture\N{NO-BREAK SPACE}1>", "not a label"),
     ],
 )
 def test_notes_on_a_prompt(prompt, words):
@@ -130,6 +131,10 @@ def test_speech_tags_are_the_real_tokens(real):
 )
 def test_a_prompt_is_never_rewritten(real, tokenizer, prompt):
     assert real.present(prompt).ids.tolist() == tokenizer(prompt, add_special_tokens=False)["input_ids"]
+
+
+def test_composed_and_decomposed_accents_are_the_same_tokens(real):
+    assert real.text_ids("\N{LATIN SMALL LETTER A WITH GRAVE} l'aube") == real.text_ids("a\u0300 l'aube")
 
 
 def test_typed_control_tokens_stay_text(real, tokenizer):

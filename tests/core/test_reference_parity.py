@@ -35,7 +35,7 @@ class Files:
         path = write_sound(next(self._paths).with_suffix(".wav"), sound)
         return path, theirs.MiniMaxH3AudioReference(audio=torch.from_numpy(sound), sample_rate=32_000)
 
-    def video(self, count, rate=24, size=(80, 60), seed=0, sound=None):
+    def video(self, count, rate=24, size=(160, 56), seed=0, sound=None):
         frames, path = footage(count, *size, seed), next(self._paths).with_suffix(".nut")
         write_video(path, frames, rate, sound=sound, **LOSSLESS)
         heard = {} if sound is None else {"audio": torch.from_numpy(sound), "sample_rate": 32_000}
@@ -51,9 +51,9 @@ def files(tmp_path):
 def small(tiny, monkeypatch):
     """Shrinks the official sizes on both sides. test_arithmetic_properties.py compares the real ones."""
     monkeypatch.setattr(references, "PICTURE_SHORT_EDGE", 96)
-    monkeypatch.setattr(geometry, "OFFICIAL_SHORT_EDGE", 64)
-    monkeypatch.setattr(geometry, "OFFICIAL_AREA", 64 * 128)
-    sizes = {"reference_image_short_edge": 96, "canvas_short_edge": 64, "canvas_max_pixels": 64 * 128}
+    monkeypatch.setattr(geometry, "OFFICIAL_SHORT_EDGE", 32)
+    monkeypatch.setattr(geometry, "OFFICIAL_AREA", 32 * 96)
+    sizes = {"reference_image_short_edge": 96, "canvas_short_edge": 32, "canvas_max_pixels": 32 * 96}
     real = {name: pipeline(tiny).config[name] for name in sizes}
     pipeline(tiny).register_to_config(**sizes)
     yield
@@ -116,6 +116,6 @@ def test_a_sound(small, compare, files):
 
 def test_a_mixed_order(small, compare, files):
     voice, face = files.sound(90_000, channels=1), files.picture(90, 60)
-    dance, pan = files.video(14, 15, sound=hiss(45_001, 1)), files.video(35, 30, (120, 40), seed=1)
+    dance, pan = files.video(14, 15, sound=hiss(45_001, 1)), files.video(35, 30, (120, 60), seed=1)
     room = files.picture(40, 70, seed=1)
     compare([voice, dance, face, pan, room], control=[dance, voice, face, pan, room])

@@ -91,6 +91,11 @@ def test_a_prompt_file_in_an_unmarked_encoding_is_refused(tmp_path, encoding):
     assert "Save it as UTF-8" in refusal(*COMMAND, "--prompt-file", "a.txt")
 
 
+def test_an_empty_prompt_file_gets_a_note(tmp_path):
+    (tmp_path / "a.txt").touch()
+    assert read("--prompt-file", "a.txt")[2] == ["The prompt file a.txt is empty."]
+
+
 def test_a_start_time_belongs_to_the_flag_before_it(tmp_path):
     write_video(tmp_path / "a.mp4", counting(72))
     flags = "--reference", "a.mp4", "--guide", "a.mp4", -22, "--start", 1, "--reference", "a.mp4", "--start", 2

@@ -76,6 +76,7 @@ def test_a_flash_and_a_click_stay_in_step_at_a_variable_rate(tmp_path, seed, suf
         ("a.ts", "libx264", "aac"),
         ("a.mpg", "mpeg2video", "mp2"),
         ("a.avi", "mpeg4", "pcm_s16le"),
+        ("a.avi", "libx264", "pcm_s16le"),
         ("a.flv", "libx264", "aac"),
     ],
 )
@@ -99,6 +100,17 @@ def test_a_start_time_picks_exactly_its_frames(tmp_path, source):
     excerpt = conform(source(path), start=3, frames=22).visual
     assert [index_of(image) for image in excerpt.read()] == list(range(72, 94))
     assert [index_of(image) for image in excerpt.read(12)] == [72, 84]
+
+
+@pytest.mark.parametrize("name", ["a.avi", "a.mp4", "a.mkv", "a.ts"])
+@pytest.mark.parametrize("first", [0, 38, 40])
+def test_b_frames_keep_their_order_across_a_seek(tmp_path, name, first):
+    def reorder(stream):
+        stream.options = {"crf": "1", "x264-params": "open-gop=1:keyint=20:bframes=3:b-adapt=0:scenecut=0"}
+
+    frames = [np.full((32, 48, 3), 4 * index, np.uint8) for index in range(62)]
+    excerpt = conform(write_video(tmp_path / name, frames, prepare=reorder), first / 24).visual
+    assert [round(image.getpixel((0, 0))[1] / 4) for image in excerpt.read()] == list(range(first, 62))
 
 
 def test_only_the_part_needed_is_read(tmp_path):

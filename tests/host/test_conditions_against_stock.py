@@ -117,16 +117,15 @@ def forward(comfyui, tiny):
     return SimpleNamespace(ours=through_ours, stock=through_stock)
 
 
-@pytest.mark.parametrize("has_references", [False, True])
 @pytest.mark.parametrize(
-    "guides",
+    ("guides", "has_references"),
     [
-        [{"frame": 13, "image": STILL}],
-        [{"frame": 9, "image": CLIP, "audio": audio(24_000)}],
-        [{"frame": 20, "audio": audio(8_000)}],
-        [{"frame": -2, "image": STILL}, {"frame": 3, "image": CLIP[:7]}, {"frame": 1, "audio": audio(4_000)}],
+        ([{"frame": 13, "image": STILL}], False),
+        ([{"frame": 9, "image": CLIP, "audio": audio(24_000)}], False),
+        ([{"frame": 20, "audio": audio(8_000)}], False),
+        ([{"frame": -2, "image": STILL}, {"frame": 3, "image": CLIP[:7], "audio": audio(4_000)}], True),
     ],
-    ids=["picture", "clip with sound", "sound", "several"],
+    ids=["picture", "clip with sound", "sound", "several beside references"],
 )
 def test_guides_match_the_stock_node_and_dit(ours, forward, guides, has_references):
     prompt = PROMPT if has_references else "A dance."

@@ -13,6 +13,7 @@ from PIL import ExifTags, Image
 
 from comfyui_h3.h3.errors import H3Error
 from comfyui_h3.h3.media.pictures import Picture
+from support.compare import distance
 from support.media_files import (
     LOSSLESS,
     counting,
@@ -50,6 +51,8 @@ def claimed_png(path, width, height):
 
 
 class InputRows:
+    loader_grey_error = 0  # levels by which a grey file may be off before it reaches us
+
     @pytest.fixture
     def face(self, folder):
         return saved(picture(64, 32), folder / "face.png")
@@ -61,7 +64,7 @@ class InputRows:
         def run(path):
             roles = {"reference": {"references": [path]}, "guide": {"guides": [(path, 9)]}}
             shot, notes = bring(**roles.get(request.param, {request.param: path}))
-            return np.asarray(shot.media[0].visual.image), notes
+            return np.array(shot.media[0].visual.image), notes
 
         return run
 
@@ -73,7 +76,8 @@ class InputRows:
         pixels[:, :20] = 255, 0, 0, 0
         image = Image.fromarray(pixels)
         seen, notes = see(saved(image.quantize() if mode == "P" else image.convert(mode), folder / "a.png"))
-        assert (seen[:, :20] == 255).all() and (seen[:, 20:] == 90).all()
+        error = self.loader_grey_error if mode == "LA" else 0
+        assert (seen[:, :20] == 255).all() and distance(seen[:, 20:], pixels[:, 20:, :3]) <= error
         assert told(notes, "transparent", "white")
 
     @pytest.mark.parametrize("form", ["grey", "16-bit", "rotated"])
@@ -86,7 +90,10 @@ class InputRows:
             "16-bit": Image.fromarray(np.asarray(grey).astype(np.uint16) * 257),
             "rotated": grey.convert("RGB").transpose(Image.Transpose.ROTATE_90),
         }[form]
-        assert np.array_equal(see(saved(image, folder / "a.png", exif=exif))[0], grey.convert("RGB"))
+        seen, _ = see(saved(image, folder / "a.png", exif=exif))
+        assert distance(seen, np.array(grey.convert("RGB"))) <= (
+            self.loader_grey_error if form == "grey" else 0
+        )
 
     @pytest.mark.parametrize("size", [(401, 100), (100, 401)])
     def test_a_shape_beyond_four_to_one_is_refused(self, see, folder, size):
