@@ -17,6 +17,7 @@ import websocket
 from safetensors.torch import load_file
 
 from .host import require_comfyui
+from .media_files import footage, tone, write_sound, write_video
 from .pictures import picture
 
 PACK = Path(__file__).resolve().parents[2]
@@ -27,6 +28,10 @@ def write_inputs(folder):
     """The files that the example workflows name."""
     picture(150, 90, seed=1).save(folder / "first_frame.png")
     picture(120, 100, seed=2).save(folder / "last_frame.png")
+    picture(90, 120, seed=3).save(folder / "subject.png")
+    picture(150, 90, seed=4).save(folder / "middle_frame.png")
+    write_video(folder / "motion.mp4", footage(30), 30, sound=tone(1))
+    write_sound(folder / "voice.wav", tone(2, 44_100, [220]), 44_100, "pcm_s16le")
 
 
 @dataclass
