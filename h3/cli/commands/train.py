@@ -1,0 +1,129 @@
+"""Train a LoRA from rewards, with FlowGRPO. The same command again goes on where it stopped."""
+
+from argparse import ArgumentParser, Namespace
+from dataclasses import fields
+from typing import Any
+
+from ...geometry import DEFAULT_FRAMES, frames_for_seconds
+from ...shot import plan_shot
+from ...training.dataset import TASKS, Row, read_dataset
+from ...training.review import review_dataset
+from ...training.rewards import DEFAULT_REWARD, HUB, MEASURES, MODELS, RewardChoice, parse_rewards
+from ...training.settings import Settings
+from ..console import Console
+from ..model import add_model_flags, open_context, open_model
+from ..parser import Result, user_path
+
+_MEGAPIXELS = 0.1  # as the published recipes: at H3's own size, one step keeps over 20 GB for backward
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    add_model_flags(parser)
+    add = parser.add_argument
+    add(
+        "--data",
+        type=user_path,
+        required=True,
+        metavar="F",
+        help="a .jsonl, or a .txt with a prompt on each line",
+    )
+    add("--out", type=user_path, required=True, metavar="DIR", help="gets lora.safetensors, logs and clips")
+    add(
+        "--task",
+        choices=TASKS,
+        default=TASKS[0],
+        help="what the rows' images are; auto: keyframes if they can be",
+    )
+    add(
+        "--reward",
+        action="append",
+        metavar="NAME[:WEIGHT][=MODEL]",
+        help=f"{', '.join(MEASURES)}; or {', '.join(MODELS)} with a folder or {HUB}OWNER/NAME; repeatable; "
+        f"default {DEFAULT_REWARD}",
+    )
+    for setting in fields(Settings):
+        choices = setting.metadata.get("choices")
+        add(
+            f"--{setting.name.replace('_', '-')}",
+            type=type(setting.default),
+            default=setting.default,
+            choices=choices,
+            metavar=None if choices else "N" if setting.type is int else "X",
+            help=f"{setting.metadata['meaning']}; default %(default)s",
+        )
+    length = parser.add_mutually_exclusive_group().add_argument
+    length("--frames", type=int, default=DEFAULT_FRAMES, metavar="N", help="17k+5; default %(default)s")
+    length("--seconds", type=float, metavar="S", help="rounded up to the frame grid")
+    add("--allow-untrained-length", action="store_true", help="allow lengths outside 107 to 362 frames")
+    add(
+        "--width",
+        type=int,
+        default=0,
+        metavar="N",
+        help="a multiple of 32; default: follow the keyframe or ratio",
+    )
+    add("--height", type=int, default=0, metavar="N", help="as --width")
+    add(
+        "--aspect-ratio",
+        default="16:9",
+        metavar="W:H",
+        help="used without a size or keyframe; default %(default)s",
+    )
+    add(
+        "--megapixels",
+        type=float,
+        default=_MEGAPIXELS,
+        metavar="X",
+        help="used without a size; default %(default)s",
+    )
+    add("--allow-hybrid", action="store_true", help="use FL2VA weights with references, or Ref2VA without")
+    add("--allow-changes", action="store_true", help="go on from a checkpoint of other settings, data or files")
+    add("--check", action="store_true", help="check the settings, the data and the model's headers, and stop")
+
+
+def run(options: Namespace, console: Console) -> Result:
+    settings = Settings(**{setting.name: getattr(options, setting.name) for setting in fields(Settings)})
+    rewards = parse_rewards(options.reward or [DEFAULT_REWARD])
+    names = "width", "height", "frames", "aspect_ratio", "megapixels", "allow_untrained_length"
+    size = {name: getattr(options, name) for name in names}
+    if options.seconds is not None:
+        size["frames"] = frames_for_seconds(options.seconds)
+    plan_shot(**size)  # so that no row is blamed for a flag
+    rows = read_dataset(options.data, options.task)
+    review_dataset(rows, size, console.note, console.watch("Checking the data"))
+    if not options.reward:
+        console.note(f"No --reward was given, so the reward is {DEFAULT_REWARD}.")
+    return _train(options, console, rows, size, rewards, settings)
+
+
+def _train(
+    options: Namespace,
+    console: Console,
+    rows: list[Row],
+    size: dict[str, Any],
+    rewards: list[RewardChoice],
+    settings: Settings,
+) -> Result:
+    from ...checkpoints.partition import check_partition
+    from ...training.loading import Networks
+    from ...training.run import Run, train
+    from ...training.run_folder import RunFolder
+
+    context, has_references = open_context(options, console), rows[0].task == "references"
+    networks = Networks.open(open_model(options), has_references)
+    for line in check_partition(networks.dit.partition, has_references, options.allow_hybrid):
+        console.note(line)
+    if options.check:
+        return {"rows": [{"prompt": row.prompt, "task": row.task, "media": len(row.media)} for row in rows]}
+
+    def report(metrics: dict[str, float]) -> None:
+        reward = f"{metrics['reward']:.4g} (sd {metrics['reward_sd']:.2g})"
+        console.say(f"Iteration {metrics['iteration']} of {settings.iterations}: reward {reward}.")
+
+    folder = RunFolder(options.out)
+    history = train(
+        context, Run(networks, rows, size, rewards, settings), folder, options.allow_changes, report
+    )
+    console.say(f"Wrote {folder.lora}.")
+    files = {"lora": str(folder.lora), "metrics": str(folder.metrics), "plot": str(folder.plot)}
+    return files | {"iterations": len(history), "rewards": [entry["reward"] for entry in history]}

@@ -1,0 +1,194 @@
+"""The prompts to train on, with their media: JSON Lines, or a text file with a prompt on each line."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PureWindowsPath
+from typing import Any, NamedTuple
+
+from ..errors import H3Error
+from ..media.files import Media, read_media, read_track
+from ..media.pictures import Picture, read_picture
+from ..prompts import check_prompt
+from ..references import Reference, check_total
+from ..shot import Shot, plan_shot
+
+TASKS = ("auto", "keyframes", "references")
+SUFFIXES = (".jsonl", ".ndjson", ".txt")
+
+_MAX_BYTES = 200_000_000
+_NEWLINE = re.compile(r"\r\n|\r|\n")  # `splitlines` would also cut at characters that JSON strings may hold
+_LATER_SECTION = re.compile(r"(overall_soundscape|non_diegetic_music):")
+_PROMPT_KEYS = ("prompt", "text", "caption")
+_KEYFRAME_KEYS = ("first_frame", "last_frame")
+_MEDIA_KEYS = ("images", "videos", "audios")
+_START = "start_time_seconds"
+
+
+class Source(NamedTuple):
+    kind: str  # the field that named it
+    path: Path
+    start: float = 0.0
+
+
+@dataclass(frozen=True)
+class Row:
+    place: str  # its file and line, for messages
+    prompt: str
+    media: tuple[Source, ...] = ()  # once its task is settled, keyframes are under their own kinds
+    fields: dict[str, Any] = field(default_factory=dict)  # the others, which only rewards read
+
+    @property
+    def task(self) -> str:
+        if any(source.kind in _MEDIA_KEYS for source in self.media):
+            return "references"
+        return "keyframes" if self.media else "text"
+
+    def shot(self, size: dict[str, Any]) -> Shot:
+        """Opens its media. `size` has `plan_shot`'s arguments for the canvas and the length."""
+        keyframes: dict[str, Any] = {
+            kind: read_picture(path, path.name) for kind, path, _ in self.media if kind in _KEYFRAME_KEYS
+        }
+        references = (Reference(_read(source)) for source in self.media if source.kind in _MEDIA_KEYS)
+        return plan_shot(**size, **keyframes).with_references(*references)
+
+
+@contextmanager
+def blaming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except H3Error as error:
+        raise H3Error(f"{place}: {error}") from None
+
+
+def read_dataset(path: Path, task: str = "auto", within: Path | None = None) -> list[Row]:
+    """Opens no media. With `within`, refuses any that lie outside that folder."""
+    lines = _lines(path)
+    # Notepad saves data.jsonl as data.jsonl.txt.
+    is_json = path.suffix.lower() != ".txt" or bool(re.match(r'\[?\s*\{\s*"', lines[0][1]))
+    rows = []
+    for number, line in lines:
+        with blaming(place := f"{path.name}, line {number}"):
+            rows.append(_json_row(place, line, path.parent, within) if is_json else _text_row(place, line))
+            check_prompt(rows[-1].prompt)
+    if task == "auto":
+        task = "references" if any(map(_needs_references, rows)) else "keyframes"
+    return [_settled(row, task) for row in rows]
+
+
+def _lines(path: Path) -> list[tuple[int, str]]:
+    if path.suffix.lower() not in (*SUFFIXES, ".json"):
+        raise H3Error(f"The dataset {path} must be a .jsonl file, or a .txt with a prompt on each line.")
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise H3Error(f"Cannot read the dataset {path}: {error.strerror}.") from None
+    if len(data) > _MAX_BYTES:
+        raise H3Error(f"The dataset {path} is over {_MAX_BYTES // 10**6} MB. Use a part of it.")
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        text = error.object[: error.start].decode(error.encoding, "replace") + "\0"
+    if "\0" in text:
+        number = len(_NEWLINE.split(text.partition("\0")[0]))
+        raise H3Error(f"{path.name}, line {number}: its encoding cannot be told. Save the file as UTF-8.")
+    # Files that were joined have a byte order mark at each start, and cmd.exe's `copy` adds a Ctrl-Z.
+    stripped = (line.strip("\ufeff\x1a").strip() for line in _NEWLINE.split(text))
+    if lines := [(number, line) for number, line in enumerate(stripped, start=1) if line]:
+        return lines
+    raise H3Error(f"The dataset {path} is empty. Write a prompt on each line.")
+
+
+def _text_row(place: str, line: str) -> Row:
+    if section := _LATER_SECTION.match(line):
+        raise H3Error(
+            f"{section[1]} belongs to the prompt above it, but each line is a prompt of its own. "
+            "Put each prompt on one line, or use JSONL."
+        )
+    return Row(place, line)
+
+
+def _json_row(place: str, line: str, folder: Path, within: Path | None) -> Row:
+    remedy = 'Write one object on each line, such as {"prompt": "A kite."}, with / in paths.'
+    try:
+        values = json.loads(line, object_pairs_hook=_fields)
+    except json.JSONDecodeError as error:
+        raise H3Error(f"this is not JSON ({error.msg}: column {error.colno}). {remedy}") from None
+    except RecursionError:
+        values = None
+    if not isinstance(values, dict):
+        raise H3Error(f"{line[:40]} is not a JSON object. {remedy}")
+    found = ", ".join(values) or "no fields"
+    prompt = values.pop(next((key for key in _PROMPT_KEYS if key in values), "prompt"), None)
+    if not isinstance(prompt, str) or not prompt.strip():
+        raise H3Error(f'there is no text under "prompt", "text" or "caption"; the row has {found}. Add it.')
+    media = []
+    for kind in *_KEYFRAME_KEYS, *_MEDIA_KEYS:
+        given = [values.pop(key, None) for key in (kind, kind.removesuffix("s"))]
+        entries = [entry for value in given if value for entry in (value if type(value) is list else [value])]
+        if kind in _KEYFRAME_KEYS and len(entries) > 1:
+            raise H3Error(f"{kind} has {len(entries)} pictures. Give one.")
+        media += [_source(kind, entry, folder, within) for entry in entries]
+    return Row(place, prompt.strip(), tuple(media), values)
+
+
+def _fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for key, value in pairs:
+        if (name := key.strip().lower()) in fields:
+            raise H3Error(f"{key!r} is given twice. Remove one.")
+        fields[name] = value
+    return fields
+
+
+def _source(kind: str, entry: Any, folder: Path, within: Path | None) -> Source:
+    entry = entry if isinstance(entry, dict) else {"path": entry}
+    name, start = entry.get("path"), entry.get(_START) or 0
+    if not isinstance(name, str) or type(start) not in (int, float) or entry.keys() - {"path", _START}:
+        raise H3Error(
+            f'{kind} holds {json.dumps(entry)[:80]}. Give a path, or {{"path": "a.mp4", "{_START}": 1.5}}.'
+        )
+    if start and kind not in ("videos", "audios"):
+        raise H3Error(f"{name} is a picture, so {_START} means nothing for it. Remove it.")
+    path = Path(os.path.normpath(folder.absolute() / name.strip().replace("\\", "/")))
+    if within is not None and (PureWindowsPath(name).anchor or not path.is_relative_to(within)):
+        raise H3Error(f"{name!r} is not a relative path within {within}. Put the file beside the dataset.")
+    if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
+        raise H3Error(f"{kind} names {name!r}, but {path} is not a file. Paths start at the dataset's folder.")
+    return Source(kind, path, float(start))
+
+
+def _needs_references(row: Row) -> bool:
+    kinds = [source.kind for source in row.media]
+    return "videos" in kinds or "audios" in kinds or kinds.count("images") > len(_KEYFRAME_KEYS)
+
+
+def _settled(row: Row, task: str) -> Row:
+    """One run trains one DiT: Ref2VA on references, or FL2VA on text and keyframes."""
+    images = [source for source in row.media if source.kind == "images"]
+    with blaming(row.place):
+        if task == "references":
+            if row.task != task:
+                raise H3Error("it has no references, in a dataset of references. Add one, or train it apart.")
+            check_total(sum(source.kind in _MEDIA_KEYS for source in row.media))
+        elif _needs_references(row):
+            raise H3Error("keyframes are one or two pictures. Remove the rest, or set the task to references.")
+        elif images and len(images) < len(row.media):
+            raise H3Error("it gives keyframes both as images and as first_frame or last_frame. Use one way.")
+        elif images:
+            keyframes = (Source(kind, image.path) for kind, image in zip(_KEYFRAME_KEYS, images, strict=False))
+            return replace(row, media=tuple(keyframes))
+    return row
+
+
+def _read(source: Source) -> Media:
+    media = (read_track if source.kind == "audios" else read_media)(source.path, source.path.name)
+    if not source.start:
+        return media
+    if isinstance(media, Picture):
+        raise H3Error(f"{media.name} is a picture, so {_START} means nothing for it. Remove it.")
+    return media.trimmed(source.start)

@@ -1,0 +1,101 @@
+"""One iteration of FlowGRPO: sample groups, score them, and move towards the better clips of each."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import fmean, pstdev
+from typing import NamedTuple
+
+import torch
+
+from ..progress import Progress, unwatched
+from .learner import Learner
+from .objective import clipped_loss, group_advantages, joint
+from .plan import Draw
+from .policy import Policy, Prompt
+from .rollouts import Rollout, replay, roll_out
+from .settings import Settings
+
+
+class Score(NamedTuple):
+    total: float
+    parts: dict[str, float]  # each reward, before its weight
+
+
+class Replayed(NamedTuple):
+    loss: float
+    log_ratio: float
+    kl: float
+
+
+class Outcome(NamedTuple):
+    rollouts: list[Rollout]
+    scores: list[Score]
+    advantages: list[float]
+    metrics: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Trainer:
+    policy: Policy
+    learner: Learner
+    settings: Settings
+    prompt_of: Callable[[int], Prompt]  # by the dataset's row
+    judge: Callable[[Sequence[Rollout]], list[Score]]
+
+    def iterate(self, draws: Sequence[Draw], progress: Progress = unwatched) -> Outcome:
+        settings, work = self.settings, 2 * len(draws)
+        rollouts = []
+        for rollout in roll_out(self.policy, settings, draws, self.prompt_of):
+            rollouts.append(rollout)
+            progress(len(rollouts), work)
+        scores = self.judge(rollouts)
+        advantages = group_advantages([score.total for score in scores], settings.group_size)
+
+        updates: list[list[Replayed]] = []
+        norms, done = [], len(draws)
+        for update in range(settings.updates):
+            batch = range(update, settings.rollouts, settings.updates)  # some of every group
+            updates.append([])
+            for index in batch:
+                updates[-1] += self.add_gradient(rollouts[index], advantages[index], 1 / len(batch))
+                progress(done := done + 1, work)
+            norms.append(self.learner.step())
+        return Outcome(rollouts, scores, advantages, self._metrics(scores, advantages, updates, norms))
+
+    def add_gradient(self, rollout: Rollout, advantage: float, share: float) -> list[Replayed]:
+        """`share` is this rollout's in its update, so the gradients of any split of a batch simply add up."""
+        policy, settings, replayed = self.policy, self.settings, []
+        for step, jumps in rollout.trajectory.items():
+            with torch.no_grad():
+                plain = replay(policy, settings, rollout, step, with_lora=False) if settings.kl_weight else None
+            with torch.enable_grad():
+                now = replay(policy, settings, rollout, step)
+                pairs = zip(now, jumps, strict=True)
+                log_prob = joint(
+                    transition.log_prob(jump.after.to(policy.device)) for transition, jump in pairs
+                )
+                log_ratio = log_prob - rollout.log_prob(step).to(policy.device)
+                loss, kl = clipped_loss(log_ratio, advantage, settings.clip_range), torch.zeros(())
+                if plain is not None:
+                    kl = joint(ours.divergence(base) for ours, base in zip(now, plain, strict=True))
+                    loss = loss + settings.kl_weight * kl
+                # For each step, since one graph over the window would keep every step's activations.
+                (loss * share / len(rollout.trajectory)).backward()
+            replayed.append(Replayed(loss.item(), log_ratio.item(), kl.item()))
+        return replayed
+
+    def _metrics(
+        self, scores: list[Score], advantages: list[float], updates: list[list[Replayed]], norms: list[float]
+    ) -> dict[str, float]:
+        totals, steps = [score.total for score in scores], [step for update in updates for step in update]
+        return {
+            "reward": fmean(totals),
+            "reward_sd": pstdev(totals),
+            **{f"reward/{name}": fmean(score.parts[name] for score in scores) for name in scores[0].parts},
+            "advantage": fmean(map(abs, advantages)),
+            "loss": fmean(step.loss for step in steps),
+            **({"kl": fmean(step.kl for step in steps)} if self.settings.kl_weight else {}),
+            "clipped": fmean(abs(step.log_ratio) > self.settings.clip_range for step in steps),
+            "replay_error": max(abs(step.log_ratio) for step in updates[0]),
+            "gradient_norm": fmean(norms),
+        }

@@ -1,0 +1,67 @@
+"""From finished rollouts to their scores, by way of the decoded picture and sound."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import numpy as np
+import torch
+
+from ..checkpoints.parts import AudioVaePart, VideoVaePart
+from ..decoding import film_frames, film_sound, to_levels
+from ..errors import H3Error
+from ..film import Film, Segment
+from ..latents import Latents
+from ..stages.context import Context
+from .dataset import Row
+from .iteration import Score
+from .plan import Draw
+from .rewards import Clip, RewardChoice, open_reward
+from .rollouts import Rollout
+
+
+class Judge:
+    """The reward models stay loaded. The VAEs come and go, since they take the room that replays need."""
+
+    def __init__(
+        self,
+        context: Context,
+        vaes: tuple[VideoVaePart, AudioVaePart],
+        choices: Sequence[RewardChoice],
+        rows: Sequence[Row],
+        keep: Callable[[Draw, Clip], None] = lambda draw, clip: None,
+    ) -> None:
+        self._context, self._vaes, self._rows, self._keep = context, vaes, rows, keep
+        self._rewards = {choice: open_reward(choice, context) for choice in choices}
+
+    def __call__(self, rollouts: Sequence[Rollout]) -> list[Score]:
+        scores = []
+        clips = self.decode((self._rows[rollout.draw.row], rollout.latents) for rollout in rollouts)
+        for rollout, clip in zip(rollouts, clips, strict=True):
+            self._keep(rollout.draw, clip)
+            scores.append(self.score(clip))
+        return scores
+
+    @torch.no_grad()
+    def decode(self, finished: Iterable[tuple[Row, Latents]]) -> Iterator[Clip]:
+        device = self._context.device
+        pictures, sounds = self._vaes[0].load(device), self._vaes[1].load(device)
+        for row, latents in finished:
+            film = Film((Segment(latents),))
+            sound = film_sound(lambda latent: sounds.decode(latent.to(device)), film, self._context.note)
+            frames = np.empty((film.frames, film.canvas.height, film.canvas.width, 3), np.uint8)
+            for index, frame in enumerate(
+                film_frames(lambda part: pictures.decode_window(part.to(device)), film)
+            ):
+                frames[index] = to_levels(frame).numpy()
+            yield Clip(row.prompt, row.fields, frames, sound.numpy(), latents)
+
+    @torch.no_grad()
+    def score(self, clip: Clip) -> Score:
+        parts = {choice.name: float(reward(clip)) for choice, reward in self._rewards.items()}
+        for name, value in parts.items():
+            if not math.isfinite(value):
+                raise H3Error(
+                    f"The reward {name} gave {value} for a clip of {clip.prompt[:60]!r}, so training stopped "
+                    "before learning from it. Mend the reward, or leave it out."
+                )
+        return Score(sum(choice.weight * parts[choice.name] for choice in self._rewards), parts)

@@ -1,0 +1,67 @@
+"""All that training changes: the LoRA in float32, and its optimiser."""
+
+import math
+import re
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import H3Error
+from ..lora.adapter import Update
+from ..lora.stack import Base
+from .plan import derive_seed
+from .settings import Settings
+
+_ADAPTED = re.compile(r"blocks\.\d+\.(attn|mlp)\.\w+")
+_SCALE = 2.0  # alpha over rank, as in every published recipe
+_ADAM_EPSILON = 1e-12  # real gradients are near 4e-9, which the usual 1e-8 would swamp
+_WEIGHT_DECAY = 1e-4
+_MAX_GRADIENT_NORM = 1.0
+
+
+class Learner:
+    """Takes all its memory at once, so that what is then free can go to the model's weights."""
+
+    def __init__(self, dit: nn.Module, settings: Settings, device: torch.device) -> None:
+        """Only the shapes of `dit` are read. A fresh LoRA changes nothing."""
+        self.adapter: dict[str, Update] = {}
+        self.weights: dict[str, Tensor] = {}
+        for layer, (outputs, inputs) in Base.of(dit).shapes.items():
+            if _ADAPTED.fullmatch(layer):
+                generator = torch.Generator("cpu").manual_seed(derive_seed(settings.seed, layer))
+                down = (2 * torch.rand(settings.rank, inputs, generator=generator) - 1) / math.sqrt(inputs)
+                down, up = (t.to(device).requires_grad_() for t in (down, torch.zeros(outputs, settings.rank)))
+                self.adapter[layer] = Update(down, up, _SCALE)
+                self.weights |= {f"{layer}.down": down, f"{layer}.up": up}
+        self._optimiser = torch.optim.AdamW(
+            self.weights.values(), settings.learning_rate, eps=_ADAM_EPSILON, weight_decay=_WEIGHT_DECAY
+        )
+        for weight in self.weights.values():
+            weight.grad = torch.zeros_like(weight)
+            moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
+            self._optimiser.state[weight] = {"step": torch.tensor(0.0), **moments}
+
+    def step(self) -> float:
+        """Applies the gradients gathered so far, and gives their norm."""
+        norm = nn.utils.clip_grad_norm_(self.weights.values(), _MAX_GRADIENT_NORM).item()
+        if not math.isfinite(norm):
+            raise H3Error(
+                "The LoRA's gradient is NaN or infinite, so training stopped before applying it. "
+                "Lower the learning rate."
+            )
+        self._optimiser.step()
+        self._optimiser.zero_grad(set_to_none=False)
+        return norm
+
+    def state(self) -> dict[str, Tensor]:
+        """Its own tensors, not copies."""
+        tensors = {}
+        for name, weight in self.weights.items():
+            tensors[name] = weight.detach()
+            tensors |= {f"{name}.{kind}": value for kind, value in self._optimiser.state[weight].items()}
+        return tensors
+
+    def restore(self, saved: Mapping[str, Tensor]) -> None:
+        for name, tensor in self.state().items():
+            tensor.copy_(saved[name])

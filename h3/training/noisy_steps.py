@@ -1,0 +1,83 @@
+"""Steps that add noise, so that the clips of a group differ, and how probable each such step was."""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..solvers import History, Move, euler
+from .plan import derive_seed
+
+
+class Transition(NamedTuple):
+    """Where one stream may go: to `mean` + `spread` · N(0, I)."""
+
+    mean: Tensor
+    spread: float
+    is_scaled: bool  # CPS leaves its log-probability unscaled, which weighs all steps alike
+
+    def log_prob(self, reached: Tensor) -> Tensor:
+        """The mean over the elements."""
+        miss = (reached - self.mean).square().mean()
+        if not self.is_scaled:
+            return -miss
+        return -miss / (2 * self.spread**2) - math.log(self.spread * math.sqrt(2 * math.pi))
+
+    def divergence(self, other: "Transition") -> Tensor:
+        return (self.mean - other.mean).square().mean() / (2 * self.spread**2)
+
+
+def cps(move: Move, level: float) -> Transition:
+    """Coefficients-preserving sampling: trades part of the predicted noise for fresh, at the same total."""
+    sigma, angle = move.sigmas[move.step + 1], level * math.pi / 2
+    clean = move.latent + move.sigma * move.velocity
+    mean = (1 - sigma) * clean + sigma * math.cos(angle) * _predicted_noise(move)
+    return Transition(mean, sigma * math.sin(angle), is_scaled=False)
+
+
+def sde(move: Move, level: float) -> Transition:
+    """An Euler-Maruyama step of the SDE that has the flow's marginals."""
+    stride = move.sigma - move.sigmas[move.step + 1]
+    # The diffusion is infinite at pure noise, so the first step borrows the second level.
+    variance = level**2 * move.sigma / (1 - min(move.sigma, move.sigmas[1])) * stride
+    mean = euler(move)[0] - variance / (2 * move.sigma) * _predicted_noise(move)
+    return Transition(mean, math.sqrt(variance), is_scaled=True)
+
+
+def _predicted_noise(move: Move) -> Tensor:
+    return move.latent - (1 - move.sigma) * move.velocity
+
+
+TRANSITIONS = {"cps": cps, "sde": sde}
+
+
+class Jump(NamedTuple):
+    """One stream's noisy step as it was taken, in float32 on the CPU."""
+
+    before: Tensor
+    after: Tensor
+    log_prob: Tensor
+
+
+@dataclass
+class Explorer:
+    """A `Solver` that is noisy within its window, where it records the trajectory, and Euler elsewhere."""
+
+    noise: str
+    level: float
+    window: range
+    seed: int
+    trajectory: dict[int, list[Jump]] = field(default_factory=dict)  # by step, and then by stream
+
+    def __call__(self, move: Move) -> tuple[Tensor, History]:
+        if move.step not in self.window:
+            return euler(move)
+        transition = TRANSITIONS[self.noise](move, self.level)
+        generator = torch.Generator("cpu").manual_seed(derive_seed(self.seed, move.stream, move.step))
+        fresh = torch.randn(move.latent.shape, generator=generator).to(move.latent.device)
+        after = transition.mean + transition.spread * fresh
+        jump = Jump(move.latent.cpu(), after.cpu(), transition.log_prob(after).cpu())
+        self.trajectory.setdefault(move.step, []).append(jump)
+        return after, ()

@@ -1,0 +1,32 @@
+"""Opening every row's media before any weights load, and telling the user what was found."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from ..progress import Note, Progress, unwatched
+from ..prompt_structure import review_request
+from .dataset import Row, blaming
+
+_MOST_NOTES = 20
+
+
+def review_dataset(
+    rows: Sequence[Row], size: dict[str, Any], note: Note, progress: Progress = unwatched
+) -> None:
+    notes = []
+    for done, row in enumerate(rows, start=1):
+        with blaming(row.place):
+            shot = row.shot(size)
+            notes += [f"{row.place}: {line}" for line in (*review_request(row.prompt, shot), *shot.notes)]
+        progress(done, len(rows))
+    tasks = Counter(row.task for row in rows)
+    note(f"Rows in the dataset: {', '.join(f'{count} of {task}' for task, count in tasks.items())}.")
+    if tasks["keyframes"]:
+        note("Its pictures are first and last frames. If they are references, set the task to references.")
+    if others := sorted({name for row in rows for name in row.fields}):
+        note(f"These fields reach only the rewards, not the model: {', '.join(others[:_MOST_NOTES])}.")
+    for line in notes[:_MOST_NOTES]:
+        note(line)
+    if len(notes) > _MOST_NOTES:
+        note(f"There are {len(notes) - _MOST_NOTES} more such notes, on later rows.")

@@ -1,0 +1,131 @@
+"""A whole training run: begun or resumed, and saved after every iteration."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from ..errors import H3Error
+from ..job import is_out_of_memory
+from ..keeping.identity import digest
+from ..keeping.store import Store
+from ..progress import Progress
+from ..recipe import Recipe
+from ..stages.context import Context
+from .checkpoint import History, Identity, restore_checkpoint, save_checkpoint
+from .dataset import Row
+from .iteration import Trainer
+from .judging import Judge
+from .learner import Learner
+from .loading import Networks, media_identity
+from .plan import plan_iteration, planned_rows
+from .policy import Policy
+from .rewards import RewardChoice
+from .run_folder import RunFolder
+from .settings import Settings
+
+
+@dataclass(frozen=True)
+class Run:
+    """All that decides the result."""
+
+    networks: Networks
+    rows: Sequence[Row]
+    size: dict[str, Any]  # `plan_shot`'s arguments for the canvas and the length
+    rewards: Sequence[RewardChoice]
+    settings: Settings
+
+    def identity(self) -> Identity:
+        data = [(row.prompt, row.fields, media_identity(row)) for row in self.rows]
+        files = self.networks.identities() | {"dataset": data}
+        return {
+            **self.settings.decisive(),
+            **{name: value for name, value in self.size.items() if name != "allow_untrained_length"},
+            "reward": " + ".join(map(str, self.rewards)),
+            **{name: {"digest": digest(value)} for name, value in files.items()},
+        }
+
+
+def train(
+    context: Context,
+    run: Run,
+    folder: RunFolder,
+    allow_changes: bool = False,
+    on_iteration: Callable[[dict[str, float]], None] = lambda metrics: None,
+) -> History:
+    """Goes on from the folder's checkpoint, if it has one, to `run.settings.iterations`."""
+    settings, identity = run.settings, run.identity()
+    history: History = []
+    with folder.claimed():
+        try:
+            learner = Learner(run.networks.dit.build(context.dtype), settings, context.device)
+            if folder.checkpoint.exists():
+                history = restore_checkpoint(folder.checkpoint, learner, identity, allow_changes, context.note)
+                folder.discard_drafts()
+                folder.publish(learner.adapter, history, settings.keep_every)
+            remaining = range(len(history) + 1, settings.iterations + 1)
+            if not remaining:
+                context.note(f"This run has done {len(history)} iterations already. Ask for more to go on.")
+                return history
+            if history:
+                context.note(f"Resuming after iteration {len(history)} of {settings.iterations}.")
+
+            trainer = _trainer(context, run, folder, learner, remaining)
+            progress, warned = context.watch("Training"), set()
+            for iteration in remaining:
+                draws = plan_iteration(settings, iteration, len(run.rows))
+                outcome = trainer.iterate(draws, partial(_advance, progress, remaining, iteration))
+                folder.write_rollouts(iteration, outcome, run.rows, trainer.policy.schedule)
+                metrics = {"iteration": iteration, **outcome.metrics}
+                save_checkpoint(folder.checkpoint, learner, identity, [*history, metrics])
+                history.append(metrics)
+                folder.publish(learner.adapter, history, settings.keep_every)
+                for warning in _warnings(metrics, settings):
+                    if warning not in warned:
+                        warned.add(warning)
+                        context.note(f"Warning: in iteration {iteration}, {warning}")
+                on_iteration(metrics)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            raise H3Error(
+                f"Iteration {len(history) + 1} ran out of memory; those before it are saved. Keep fewer "
+                "weights on the device (weight_memory, --weight-memory), or "
+                "use a smaller canvas, fewer frames or a lower rank."
+            ) from None
+    return history
+
+
+def _trainer(context: Context, run: Run, folder: RunFolder, learner: Learner, remaining: range) -> Trainer:
+    networks, settings = run.networks, run.settings
+    # The reward models first: a bad one is then refused early, and the DiT takes only what they leave.
+    judge = Judge(context, networks.vaes, run.rewards, run.rows, folder.write_clip)
+    needed = [run.rows[row] for row in set(planned_rows(settings, remaining, len(run.rows)))]
+    recipe = Recipe(settings.steps, shifts=networks.dit.shifts)
+    policy = Policy(networks.load_dit(context, needed, run.size), learner.adapter, recipe, context.device)
+    store = Store(folder.encoded, context.note)
+    return Trainer(
+        policy,
+        learner,
+        settings,
+        lambda row: networks.encode(context, policy, run.rows[row], run.size, store),
+        judge,
+    )
+
+
+def _advance(progress: Progress, iterations: range, iteration: int, done: int, total: int) -> None:
+    progress(iterations.index(iteration) * total + done, len(iterations) * total)
+
+
+def _warnings(metrics: dict[str, float], settings: Settings) -> list[str]:
+    warnings = []
+    if metrics["advantage"] < 1e-6:
+        warnings.append(
+            "the clips of each group had the same reward, so they taught nothing. Try another reward."
+        )
+    if metrics["replay_error"] > settings.clip_range:
+        warnings.append(
+            "this device did not repeat its own steps within the clip range, so some were not learnt from. "
+            "Set the clip range above the log's replay_error."
+        )
+    return warnings

@@ -1,0 +1,120 @@
+"""The folder that a run writes. Nothing else in training touches it."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from ..errors import H3Error
+from ..files import whole_file
+from ..lora.adapter import Adapter
+from ..lora.files import save_lora
+from ..media.mp4 import write_mp4
+from .checkpoint import History
+from .dataset import Row
+from .iteration import Outcome
+from .plan import Draw
+from .plot import reward_plot
+from .rewards import Clip
+
+LOG_VERSION = 1
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.lora, self.plot, self.metrics = (
+            path / "lora.safetensors",
+            path / "reward.png",
+            path / "metrics.jsonl",
+        )
+        # Not .safetensors, which ComfyUI would list as a LoRA.
+        self.checkpoint = path / "checkpoint.h3train"
+        self.encoded = path / "encoded"
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """For one run at a time. The system frees the lock however the process ends."""
+        lock = FileLock(self.path / ".lock", timeout=0)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise H3Error(f"Another run is training in {self.path}. Stop it, or name another folder.") from None
+        except OSError as error:
+            raise H3Error(f"Cannot write to the folder {self.path}: {error.strerror}.") from None
+        try:
+            older = [path for path in (self.lora, self.plot, self.metrics) if path.exists()]
+            if older and not self.checkpoint.exists():
+                raise H3Error(
+                    f"Training would overwrite {older[0]}, which has no checkpoint. Name another folder."
+                )
+            yield
+        finally:
+            lock.release()
+
+    def discard_drafts(self) -> None:
+        """What a killed run was writing, which can be as large as its checkpoint."""
+        for draft in self.path.glob(".h3-*.part"):
+            with suppress(OSError):
+                draft.unlink()
+
+    def write_clip(self, draw: Draw, clip: Clip) -> None:
+        path = self.path / _clip_name(draw)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise H3Error(f"Cannot write to the folder {path.parent}: {error.strerror}.") from None
+        with whole_file(path) as file:
+            write_mp4(file, clip.latents.clip_shape().canvas, clip.frames, clip.sound)
+
+    def write_rollouts(
+        self, iteration: int, outcome: Outcome, rows: Sequence[Row], sigmas: Sequence[Any]
+    ) -> None:
+        """The first five fields are verl's, so that its viewers read them."""
+        records = []
+        for rollout, score, advantage in zip(outcome.rollouts, outcome.scores, outcome.advantages, strict=True):
+            draw, row = rollout.draw, rows[rollout.draw.row]
+            records.append(
+                {
+                    "input": row.prompt,
+                    "output": _clip_name(draw),
+                    "gts": row.fields.get("gts"),
+                    "score": score.total,
+                    "step": iteration,
+                    **{f"reward/{name}": value for name, value in score.parts.items()},
+                    "task": row.task,
+                    "group": draw.group,
+                    "seed": draw.start_seed,
+                    "window_seed": draw.seed,
+                    "advantage": advantage,
+                    "window": list(draw.window),
+                    "log_probs": [rollout.log_prob(step).item() for step in draw.window],
+                    "sigmas": sigmas,
+                }
+            )
+        _write_lines(self.path / "rollouts" / f"{iteration}.jsonl", records)
+
+    def publish(self, adapter: Adapter, history: History, keep_every: int) -> None:
+        """All that follows from the checkpoint, so a run that stopped in between can write it again."""
+        save_lora(adapter, self.lora)
+        if keep_every and len(history) % keep_every == 0:
+            save_lora(adapter, self.path / f"lora-{len(history):05}.safetensors")
+        _write_lines(self.metrics, history)
+        with whole_file(self.plot) as file:
+            reward_plot(*([entry[name] for entry in history] for name in ("reward", "reward_sd"))).save(
+                file, "PNG"
+            )
+
+
+def _clip_name(draw: Draw) -> str:
+    return f"rollouts/{draw.iteration}/{draw.index}.mp4"
+
+
+def _write_lines(path: Path, records: Iterable[dict[str, Any]]) -> None:
+    lines = (json.dumps(record | {"version": LOG_VERSION}, ensure_ascii=False) for record in records)
+    with whole_file(path) as file:
+        file.write("".join(f"{line}\n" for line in lines).encode(errors="backslashreplace"))

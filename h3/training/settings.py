@@ -1,0 +1,70 @@
+"""The settings of a training run. The command's flags and the node's inputs are made from these fields."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from ..errors import H3Error
+from ..schedule import MAX_SEED, MAX_STEPS
+
+_USUAL_WINDOW = 3
+
+
+def _number(default: float, low: float, high: float, meaning: str) -> Any:
+    return field(default=default, metadata={"range": (low, high), "meaning": meaning})
+
+
+@dataclass(frozen=True)
+class Settings:
+    iterations: int = _number(100, 1, 100_000, "rounds of sampling, scoring and updating; raise it to go on")
+    groups: int = _number(4, 1, 1024, "prompts in each iteration")
+    group_size: int = _number(8, 2, 1024, "clips of each prompt, which are ranked against each other")
+    steps: int = _number(10, 2, MAX_STEPS, "model forwards for each clip")
+    learning_rate: float = _number(1e-4, 1e-8, 1, "AdamW's learning rate")
+    rank: int = _number(32, 1, 512, "the LoRA's rank; its alpha is twice that")
+    seed: int = _number(0, 0, MAX_SEED, "decides the order of the prompts and all noise")
+    noise: str = field(default="cps", metadata={"choices": ("cps", "sde"), "meaning": "the kind of noisy step"})
+    noise_level: float = _number(0.8, 0.01, 1, "how far the clips of a group stray from each other")
+    window: int = _number(
+        0, 0, MAX_STEPS, f"adjacent steps that are noisy and trained; 0: up to {_USUAL_WINDOW}"
+    )
+    updates: int = _number(2, 1, 1024, "optimiser steps in each iteration, each on its share of the clips")
+    clip_range: float = _number(1e-4, 1e-8, 1, "how far a step's probability ratio may leave 1 and still count")
+    kl_weight: float = _number(
+        0.0, 0, 100, "the pull towards the model without the LoRA; 0.001 is usual, 0 off"
+    )
+    keep_every: int = _number(
+        10, 0, 100_000, "also keep the LoRA of every Nth iteration; 0 keeps only the last"
+    )
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            value, title = getattr(self, setting.name), setting.name.replace("_", " ")
+            if choices := setting.metadata.get("choices"):
+                if value not in choices:
+                    raise H3Error(f"There is no {title} called {value!r}: use {' or '.join(choices)}.")
+                continue
+            low, high = setting.metadata["range"]
+            if type(value) not in (int, setting.type) or not low <= value <= high:
+                meaning = setting.metadata["meaning"].partition(";")[0]
+                raise H3Error(f"The {title} setting ({meaning}) is {value!r}: use {low} to {high}.")
+        if self.window >= self.steps:
+            raise H3Error(
+                f"A window of {self.window} does not fit in {self.steps} steps, because the last step is never "
+                f"noisy. Use at most {self.steps - 1}, or more steps."
+            )
+        if self.updates > self.rollouts:
+            raise H3Error(
+                f"{self.updates} updates cannot share {self.rollouts} clips. Use at most {self.rollouts}."
+            )
+
+    @property
+    def rollouts(self) -> int:
+        return self.groups * self.group_size
+
+    @property
+    def window_length(self) -> int:
+        return self.window or min(_USUAL_WINDOW, self.steps - 1)
+
+    def decisive(self) -> dict[str, Any]:
+        """Those that decide what an iteration does."""
+        return {name: value for name, value in vars(self).items() if name not in ("iterations", "keep_every")}
