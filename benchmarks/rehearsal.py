@@ -5,6 +5,7 @@ Memory is the process's resident set, sampled from outside.
 """
 
 import argparse
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -17,6 +18,9 @@ from pathlib import Path
 
 import psutil
 from PIL import Image
+
+from comfyui_h3.tests.support.graphs import clip_graph, node
+from comfyui_h3.tests.support.server import start_server
 
 from .sparse_files import write_default_set
 
@@ -31,6 +35,8 @@ _COMMAND_STAGES = {
     "Sampling": "one step",
     "Sampling: 100%": "load the VAE, decode",
 }
+# The stage that follows each node.
+_NODE_STAGES = {"loader": "text encoder", "text": "load the DiT, one step", "sampler": "decode"}
 
 
 @dataclass
@@ -79,7 +85,7 @@ class StageMeter:
 
 def from_command_line(models: Path, shared: Path, still: Path) -> list[Stage]:
     command = [sys.executable, "-m", "comfyui_h3", "generate", f"--model={models}", f"--output={still}"]
-    command += [f"--tokenizer={shared / 'tokenizer'}", f"--prompt={PROMPT}", "--steps=1"]
+    command += [f"--tokenizer={shared / 'tokenizer'}", f"--prompt={PROMPT}", "--steps=1", "--no-resume"]
     command += [f"--width={WIDTH}", f"--height={HEIGHT}"]
     ahead, printed = list(_COMMAND_STAGES), ""
     with (
@@ -99,8 +105,43 @@ def from_command_line(models: Path, shared: Path, still: Path) -> list[Stage]:
     return meter.stages
 
 
+def in_comfyui(models: Path, shared: Path, still: Path) -> list[Stage]:
+    def named(folder: str, part: str = "") -> str:
+        return next((models / folder).glob(f"*{part}*.safetensors")).name
+
+    graph = clip_graph(
+        loader={
+            "diffusion_model": named("diffusion_models"),
+            "text_encoder": named("text_encoders"),
+            "video_vae": named("vae", "video"),
+            "audio_vae": named("vae", "audio"),
+        },
+        shot={"width": WIDTH, "height": HEIGHT, "num_frames": 5},
+        text={"prompt": PROMPT},
+        sampler={"steps": 1},
+        probe=None,
+        decode=node("H3PackDecodeImage", samples=["sampler", 0], vae=["loader", 2], frame=0),
+        save=node("SaveImage", images=["decode", 0], filename_prefix="still"),
+    )
+    ahead = dict(_NODE_STAGES)
+
+    def on_event(event: dict) -> None:
+        if event["type"] == "executed" and event["data"]["node"] in ahead:
+            meter.begin(ahead.pop(event["data"]["node"]))
+
+    with (
+        start_server(models.parent) as server,
+        StageMeter(server.process.pid, "check and map the files, load the VAEs") as meter,
+    ):
+        shutil.copy(server.saved(server.run(graph, on_event=on_event, patience=None), "save"), still)
+    return meter.stages
+
+
 # Each renders PROMPT from a `models` folder to the given PNG, and returns what it measured.
-RUNNERS: dict[str, Callable[[Path, Path, Path], list[Stage]]] = {"command-line": from_command_line}
+RUNNERS: dict[str, Callable[[Path, Path, Path], list[Stage]]] = {
+    "command-line": from_command_line,
+    "comfyui": in_comfyui,
+}
 
 
 def main() -> None:

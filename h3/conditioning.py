@@ -37,14 +37,14 @@ def encode_conditions(
     """One video's frames are in memory at a time."""
     conditions = []
     for item in shot.media:
-        video = None if item.visual is None else encode_frames(_frames(item.visual))
+        video = None if item.visual is None else encode_frames(visual_levels(item.visual))
         audio = None if item.sound is None else encode_sound(_samples(item.sound))
         conditions.append(Condition(video, audio, item.frame))
         progress(len(conditions), len(shot.media))
     return conditions
 
 
-def _frames(visual: Picture | Excerpt) -> Tensor:
+def visual_levels(visual: Picture | Excerpt) -> Tensor:
     if isinstance(visual, Picture):
         return torch.from_numpy(np.array(visual.image))[None]
     excerpt = replace(visual, frames=grid_floor(visual.frames))

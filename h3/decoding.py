@@ -12,7 +12,7 @@ from .geometry import GROUP_FRAMES, GROUP_LATENTS, STILL_FRAMES, frames_in, samp
 from .models.functional import repeat_last
 from .models.tiling import fade_in
 from .models.video_vae import WINDOW_LATENTS
-from .progress import Note, Progress, unwatched
+from .progress import Note, Progress, unheard, unwatched
 
 # Seven video latents to [22, height, width, 3], nominally in 0 to 1.
 DecodeWindow = Callable[[Tensor], Tensor]
@@ -39,49 +39,47 @@ def decode_frames(decode: DecodeWindow, latent: Tensor, first: int = 0) -> Itera
 
 
 def film_frames(
-    decode: DecodeWindow, film: Film, first: int = 0, progress: Progress = unwatched
+    decode: DecodeWindow, film: Film, first: int = 0, progress: Progress = unwatched, note: Note = unheard
 ) -> Iterator[Tensor]:
     """The film's frames from `first` on, with each segment's overlap left out."""
-    start, total = 0, film.frames
-    for segment in film.segments:
+    total, has_warned = film.frames, False
+    for start, segment in zip(film.starts, film.segments, strict=True):
         skipped = max(0, first - start)
         if skipped < segment.new_frames:
             frames = decode_frames(decode, segment.latents.video, segment.overlap + skipped)
             for number, frame in enumerate(frames, start=start + skipped + 1):
-                if frame.isnan().any():
-                    raise H3Error(
-                        f"Frame {number} decoded to NaN. The latent or the video VAE is damaged, "
-                        "or the VAE overflowed in float16."
+                if not has_warned and frame.isnan().any():
+                    has_warned = True
+                    note(
+                        f"Warning: from frame {number - 1} on, some pixels decoded to NaN and are black. The "
+                        "latent or the video VAE is damaged, or the VAE overflowed in float16."
                     )
                 progress(number, total)
-                yield frame
-        start += segment.new_frames
+                yield frame.nan_to_num(0) if has_warned else frame
 
 
-def film_still(decode: DecodeWindow, film: Film, frame: int = 0) -> Tensor:
+def film_still(decode: DecodeWindow, film: Film, frame: int = 0, note: Note = unheard) -> Tensor:
     """One frame; negative numbers count from the end."""
     if not -film.frames <= frame < film.frames:
         raise H3Error(
             f"Frame {frame} is not in a clip of {film.frames}: use 0 to {film.frames - 1}, or -1 for the last."
         )
-    return next(film_frames(decode, film, frame % film.frames))
+    return next(film_frames(decode, film, frame % film.frames, note=note))
 
 
 def film_sound(decode: DecodeSound, film: Film, note: Note) -> Tensor:
     """[2, samples] on the CPU, exactly as long as the picture."""
-    if film.soundtrack is not None:
-        sound = _cut(film.soundtrack, 0, samples_in(film.frames))
-    else:
-        parts, start = [], 0
-        for segment in film.segments:
-            # Cut at the film's own positions: rounding each segment's length would drift.
-            length = samples_in(start + segment.new_frames) - samples_in(start)
-            parts.append(_cut(decode(segment.latents.audio), samples_in(segment.overlap), length))
-            start += segment.new_frames
-        sound = torch.cat(parts, dim=1)
+    sound = torch.empty(2, samples_in(film.frames))
+    for start, segment in zip(film.starts, film.segments, strict=True):
+        # Cut at the film's own positions: rounding each segment's length would drift.
+        part = sound[:, samples_in(start) : samples_in(start + segment.new_frames)]
+        if film.soundtrack is not None and start >= film.soundtrack.start:
+            part[:] = torch.from_numpy(film.soundtrack.during(start, segment.new_frames))
+        else:
+            part[:] = _cut(decode(segment.latents.audio), samples_in(segment.overlap), part.shape[1])
     if broken := int((~sound.isfinite()).sum()):
         note(f"Warning: {broken:,} sound samples decoded to NaN or infinity and were silenced.")
-    return sound.nan_to_num(0, 0, 0)
+    return sound.nan_to_num_(0, 0, 0)
 
 
 def to_levels(frame: Tensor) -> Tensor:

@@ -3,12 +3,16 @@
 import os
 import secrets
 import shutil
+import sys
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from .errors import H3Error
+
+_UNCLAIMED_SECONDS = 1  # a draft is unclaimed for a moment after it is made, and before it is renamed
 
 
 @contextmanager
@@ -17,11 +21,13 @@ def whole_file(path: Path) -> Iterator[BinaryIO]:
     token = secrets.token_hex(6)
     draft = path.parent / f".h3-{token}.part"
     with _writing(path):
+        _remove_abandoned_drafts(path.parent)
         try:
-            with draft.open("xb") as file:
+            with draft.open("xb") as file, _claimed(draft):
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
+                os.utime(draft)
             try:
                 draft.replace(path)
             except OSError as error:  # on Windows, a player that shows the older file is enough
@@ -44,6 +50,33 @@ def check_writable(path: Path) -> None:
             (trial / path.name).touch()
         finally:
             shutil.rmtree(trial, ignore_errors=True)
+
+
+@contextmanager
+def _claimed(draft: Path) -> Iterator[None]:
+    """Raises if a living process has claimed it. Windows needs no lock: it never deletes an open file."""
+    if sys.platform == "win32":
+        yield
+        return
+    import fcntl
+
+    with draft.open("rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise
+        except OSError:
+            pass  # some network drives have no locks
+        yield
+
+
+def _remove_abandoned_drafts(folder: Path) -> None:
+    """A process that is killed cannot remove its own."""
+    for draft in folder.glob(".h3-*.part"):
+        with suppress(OSError):
+            if time.time() - draft.stat().st_mtime > _UNCLAIMED_SECONDS:
+                with _claimed(draft):
+                    draft.unlink()
 
 
 @contextmanager

@@ -1,13 +1,13 @@
 """A finished render in latent form: all that decoding needs."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Any
-
-from torch import Tensor
 
 from .errors import H3Error
 from .geometry import Canvas
 from .latents import Latents
+from .soundtrack import Soundtrack
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,7 +23,7 @@ class Segment:
 @dataclass(frozen=True, eq=False)
 class Film:
     segments: tuple[Segment, ...]  # in playing order; the last is the one just sampled
-    soundtrack: Tensor | None = None  # the user's own sound, [2, samples] at 32 kHz, in place of the model's
+    soundtrack: Soundtrack | None = None  # in place of the model's sound
     settings: dict[str, Any] = field(default_factory=dict)  # what made it, as JSON values
 
     def __post_init__(self) -> None:
@@ -35,8 +35,23 @@ class Film:
                 raise H3Error(
                     f"Segment {number} has {shape.frames} frames and cannot overlap by {segment.overlap}."
                 )
-        if self.soundtrack is not None and (self.soundtrack.ndim != 2 or len(self.soundtrack) != 2):
-            raise H3Error(f"The soundtrack has shape {list(self.soundtrack.shape)}; it must be [2, samples].")
+        if self.soundtrack is not None:
+            shape_found = list(self.soundtrack.samples.shape)
+            if len(shape_found) != 2 or shape_found[0] != 2:
+                raise H3Error(f"The soundtrack has shape {shape_found}; it must be [2, samples].")
+            if self.soundtrack.start not in self.starts:
+                raise H3Error(f"The soundtrack starts at frame {self.soundtrack.start}, where no segment does.")
+
+    def with_latents(self, latents: Latents, settings: dict[str, Any]) -> "Film":
+        """With these as its last segment, and these added to what is known of the earlier ones."""
+        earlier = {key: value for key, value in self.settings.items() if key == "earlier"}
+        segments = (*self.segments[:-1], replace(self.segments[-1], latents=latents))
+        return Film(segments, self.soundtrack, settings | earlier)
+
+    @property
+    def starts(self) -> list[int]:
+        """The frame of the film at which each segment's new frames begin."""
+        return [0, *accumulate(segment.new_frames for segment in self.segments[:-1])]
 
     @property
     def latents(self) -> Latents:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from .errors import H3Error
 from .health_report import HealthReport
 from .media.container import MediaFile
+from .media.mp4 import SETTINGS_KEY
 from .media.pictures import check_size, is_picture
 from .media.sound import track_from_file
 from .progress import Note, Progress, unwatched
@@ -21,7 +22,6 @@ from .progress import Note, Progress, unwatched
 if TYPE_CHECKING:
     from av.video.stream import VideoStream
 
-SETTINGS_KEY = "h3pack"
 _NAME = "The video"
 _END_SLACK = 2  # frames by which a whole file may miss its stated end
 

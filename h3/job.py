@@ -11,9 +11,10 @@ from .keeping.identity import digest
 from .keeping.store import Store
 from .latents import Condition, Latents
 from .models.dit import Text
+from .packing import condition_rows
 from .progress import Note
 from .recipe import Recipe
-from .sampling import Predict, State, Step, run_recipe
+from .sampling import Predict, State, Step, draw_noise, run_recipe
 
 # Runs the denoise loop, given the model and a way to show each step.
 Loop = Callable[[Predict, Callable[[Step], None]], Latents]
@@ -28,6 +29,15 @@ class Job:
     conditions: Sequence[Condition]
     given: Latents  # sets the shape; its values count for held sound and for a `denoise` below 1
     hold_sound: bool = False
+
+    @property
+    def rows(self) -> int:
+        """The length of the packed sequence."""
+        return len(self.text.tags) + condition_rows(self.conditions) + self.given.clip_shape().rows
+
+    def noised_conditions(self) -> list[Condition]:
+        """As the model is to see them."""
+        return draw_noise(self.recipe.seed, self.given.clip_shape(), self.conditions)[0]
 
 
 class Engine(Protocol):

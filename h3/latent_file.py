@@ -5,12 +5,14 @@ import operator
 from pathlib import Path
 
 import safetensors.torch
+import torch
 
 from .checkpoints.tensor_files import TensorFiles, open_file
 from .errors import H3Error
 from .files import whole_file
 from .film import Film, Segment
 from .latents import Latents
+from .soundtrack import Soundtrack
 
 FORMAT = "h3pack.latents"
 VERSION = 1
@@ -21,7 +23,7 @@ def _prefixes(segments: int) -> list[str]:
 
 
 def save_film(film: Film, path: Path) -> None:
-    tensors = {} if film.soundtrack is None else {"soundtrack": film.soundtrack}
+    tensors = {} if film.soundtrack is None else {"soundtrack": torch.from_numpy(film.soundtrack.samples)}
     for prefix, segment in zip(_prefixes(len(film.segments)), film.segments, strict=True):
         tensors |= {prefix + name: stream for name, stream in segment.latents._asdict().items()}
     metadata = {
@@ -30,6 +32,8 @@ def save_film(film: Film, path: Path) -> None:
         "overlaps": json.dumps([segment.overlap for segment in film.segments]),
         "settings": json.dumps(film.settings),
     }
+    if film.soundtrack is not None:
+        metadata["soundtrack_start"] = str(film.soundtrack.start)
     # Cloned, because safetensors refuses tensors that share memory.
     separate = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
     with whole_file(path) as file:
@@ -63,5 +67,8 @@ def _read(files: TensorFiles) -> Film:
     )
     if left_out := sorted(name for name in unread if name.startswith("earlier.")):
         raise H3Error(f"its metadata is damaged: `overlaps` has no entry for the segment of {left_out[0]}.")
-    soundtrack = unread["soundtrack"].read().float() if "soundtrack" in unread else None
+    soundtrack = None
+    if "soundtrack" in unread:
+        start = int(files.metadata.get("soundtrack_start", 0))
+        soundtrack = Soundtrack(unread["soundtrack"].read().float().numpy(), start)
     return Film(segments, soundtrack, dict(json.loads(files.metadata.get("settings", "{}"))))

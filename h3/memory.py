@@ -1,26 +1,44 @@
 """How much working memory each stage needs on its device, weights aside."""
 
-from .geometry import GROUP_FRAMES, SAMPLES_PER_LATENT, STILL_FRAMES
+from .geometry import CELL, GROUP_FRAMES, SAMPLES_PER_LATENT, STILL_FRAMES
+from .models.audio_vae import AudioVaeConfig
 from .models.dit_block import BlockConfig
 from .models.runtime import Runtime
+from .models.tiling import TILE_CELLS
+from .models.video_decoder import VideoDecoderConfig
+from .models.video_encoder import VideoEncoderConfig
+from .models.video_vae import WINDOW_LATENTS
 
 _FLOAT = 4
-_TILE_WORK = 1 << 30
+_MARGIN = 1.1  # for the small tensors that the sums below leave out
 
 
 def sampling_bytes(block: BlockConfig, rows: int, value_bytes: int) -> int:
-    """One forward over `rows` packed rows."""
+    """One forward over `rows` packed rows: the most of a block's attention and its MLP."""
     runtime = Runtime()
-    group = min(runtime.group_heads, block.heads) * block.head_dim
-    whole = 2 * block.width + block.heads * block.head_dim + 4 * group
-    chunk = 4 * block.mlp_width + 2 * block.width
-    return (rows * whole + min(rows, runtime.chunk_rows) * chunk) * value_bytes
+    inner, group = block.heads * block.head_dim, min(runtime.group_heads, block.heads) * block.head_dim
+    chunk = -(-rows // len(runtime.chunks(0, rows)))
+    attention = rows * (2 * block.width + inner + 3 * group) + max(3 * group * block.width, 3 * chunk * inner)
+    mlp = rows * block.width + chunk * (4 * block.mlp_width + block.width)
+    return round(_MARGIN * value_bytes * max(attention, mlp))
 
 
-def video_vae_bytes(height: int, width: int) -> int:
-    """One window of pixels, and the work on one tile."""
-    return (GROUP_FRAMES + 2 * STILL_FRAMES) * height * width * 3 * _FLOAT + _TILE_WORK
+def video_decode_bytes(config: VideoDecoderConfig, height: int, width: int, value_bytes: int) -> int:
+    """One window of pixels with the frames that fade into the next, and the work on one tile."""
+    tile = min(height, TILE_CELLS * CELL) * min(width, TILE_CELLS * CELL)
+    tokens = WINDOW_LATENTS * tile // CELL**2
+    network = tokens * (4 * config.mlp_width * value_bytes + 4 * config.width * _FLOAT)
+    window = GROUP_FRAMES + STILL_FRAMES
+    pixels = (window + STILL_FRAMES + 1) * height * width + 2 * window * tile
+    return round(_MARGIN * (network + 3 * _FLOAT * pixels))
 
 
-def audio_vae_bytes(latents: int) -> int:
-    return latents * SAMPLES_PER_LATENT * 512 * _FLOAT
+def video_encode_bytes(config: VideoEncoderConfig, frames: int) -> int:
+    """One tile of one group: six copies of the first level's features, one of them with two more frames."""
+    copies = 6 * (1 if frames == 1 else GROUP_FRAMES) + 2
+    return round(_MARGIN * copies * config.widths[0] * (TILE_CELLS * CELL) ** 2 * _FLOAT)
+
+
+def audio_bytes(config: AudioVaeConfig, latents: int) -> int:
+    """For encoding, which takes more than decoding: five copies of the first stage's features."""
+    return round(_MARGIN * 5 * config.encoder_width * latents * SAMPLES_PER_LATENT * _FLOAT)

@@ -10,3 +10,7 @@ Note = Callable[[str], None]
 
 def unwatched(done: int, total: int) -> None:
     """The progress callback of work that nobody watches."""
+
+
+def unheard(line: str) -> None:
+    """The note callback of work that nobody watches."""

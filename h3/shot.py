@@ -7,11 +7,27 @@ from itertools import islice
 
 from .conformed import Conformed, conform_picture
 from .errors import H3Error
-from .geometry import DEFAULT_FRAMES, Canvas, ClipShape, check_frames, check_ratio, choose_canvas, parse_ratio
+from .extension import Previous
+from .geometry import (
+    DEFAULT_FRAMES,
+    MAX_FRAMES,
+    MAX_TRAINED_FRAMES,
+    MIN_TRAINED_FRAMES,
+    STILL_FRAMES,
+    Canvas,
+    ClipShape,
+    check_frames,
+    check_ratio,
+    choose_canvas,
+    grid_ceil,
+    parse_ratio,
+)
 from .guides import Guide
 from .labels import Kind, Shown, number
 from .media.pictures import Fit, Picture
+from .media.sound import Sound, Track
 from .references import Reference, check_counts, check_least_counts, length_notes
+from .soundtrack import Soundtrack, lay, read_soundtrack
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +38,35 @@ class Shot:
     references: tuple[Reference, ...] = ()
     guides: tuple[Guide, ...] = ()
     fit: Fit = Fit.AUTO
+    sound: Sound | None = None  # a soundtrack, as given to this shot
+    previous: Previous | None = None
+    # What the user left open, and a clip to extend may still settle.
+    open_megapixels: float | None = None  # the canvas's area, where neither side was given
+    open_lengths: tuple[int, int] | None = None  # the fewest and most frames, where the soundtrack decides
+
+    def extending(self, previous: Previous) -> "Shot":
+        if self.previous is not None:
+            raise H3Error("This shot extends a clip already. Give each clip of a chain a shot of its own.")
+        if self.first_frame is not None:
+            raise H3Error("A clip that extends another starts on that one's end. Remove the first frame.")
+        canvas = self.shape.canvas
+        if previous.film is not None:
+            canvas = previous.film.canvas
+        elif previous.first_picture is not None and self.open_megapixels is not None:
+            width, height = previous.first_picture.image.size
+            canvas = Canvas.for_ratio(width / height, self.open_megapixels)
+        if canvas != self.shape.canvas and self.open_megapixels is None:
+            note = f"The canvas is {canvas}, as in the clip before, not {self.shape.canvas}."
+            previous = replace(previous, notes=(*previous.notes, note))
+        shot = replace(
+            self, shape=ClipShape(canvas, self.shape.frames), previous=previous
+        )._as_long_as_its_sound()
+        if previous.overlap >= shot.shape.frames:
+            raise H3Error(
+                f"The overlap of {previous.overlap} frames leaves nothing new of {shot.shape.frames}. "
+                "Use a shorter overlap or a longer clip."
+            )
+        return shot._settled()
 
     def with_references(self, *references: Reference) -> "Shot":
         return replace(self, references=self.references + references)._settled()
@@ -45,8 +90,33 @@ class Shot:
 
     @property
     def conformed_guides(self) -> list[Conformed]:
-        fit = Fit.CROP if self.fit is Fit.AUTO else self.fit
-        return [guide.conform(self.shape, fit) for guide in self.guides]
+        return [guide.conform(self.shape, self.guide_fit) for guide in self.guides]
+
+    @property
+    def guide_fit(self) -> Fit:
+        return Fit.CROP if self.fit is Fit.AUTO else self.fit
+
+    @property
+    def overlap(self) -> int:
+        return 0 if self.previous is None else self.previous.overlap
+
+    @property
+    def first_new_frame(self) -> int:
+        """Where the frames after the overlap stand in the whole film."""
+        return 0 if self.previous is None else self.previous.kept_frames
+
+    @cached_property
+    def soundtrack(self) -> Soundtrack | None:
+        """That of the whole film, which may have begun in an earlier clip."""
+        previous = self.previous
+        if previous is None:
+            return lay(None, self.sound, 0)
+        laid = lay(previous.film and previous.film.soundtrack, self.sound, previous.frames)
+        return laid if laid is None or previous.is_kept else laid.since(previous.frames)
+
+    @property
+    def needs_encoding(self) -> bool:
+        return bool(self.media) or self.previous is not None or self.sound is not None
 
     @property
     def conformed_references(self) -> list[Conformed]:
@@ -91,15 +161,28 @@ class Shot:
             for frame, count in anchors.items()
             if count > 1
         ]
+        if self.previous is not None:
+            notes += [*self.previous.notes, *self.previous.fitting_notes(self.shape.canvas, self.guide_fit)]
+        if self.soundtrack is not None:
+            notes += self.sound.notes if self.sound else ()
+            notes += self.soundtrack.notes(self.first_new_frame, self.shape.frames - self.overlap)
         return notes + length_notes(self.conformed_references)
 
     def check_complete(self) -> None:
         """What can be judged only once the last reference is added."""
-        if {item.kinds[-1] for item in self.conformed_references} == {Kind.AUDIO}:
+        is_sound_alone = {item.kinds[-1] for item in self.conformed_references} == {Kind.AUDIO}
+        if is_sound_alone and self.previous is None:  # the end of the clip before is a video to go with it
             raise H3Error(
                 f"{self.references[0].media.name} is a sound, and H3 takes no sound as a reference without a "
                 "reference picture or video. Add one, or anchor the sound as a guide."
             )
+
+    def _as_long_as_its_sound(self) -> "Shot":
+        if self.open_lengths is None or self.soundtrack is None:
+            return self
+        fewest, most = self.open_lengths
+        frames = grid_ceil(self.overlap + max(1, self.soundtrack.frames_left(self.first_new_frame)))
+        return replace(self, shape=ClipShape(self.shape.canvas, min(max(frames, fewest), most)))
 
     def _settled(self) -> "Shot":
         """Conforms everything now, so that whatever is wrong is refused where it was added."""
@@ -119,6 +202,8 @@ def plan_shot(
     first_frame: Picture | None = None,
     last_frame: Picture | None = None,
     fit: Fit = Fit.AUTO,
+    soundtrack: Track | None = None,
+    length_from_soundtrack: bool = False,
 ) -> Shot:
     """Check a request and settle its canvas. A side of 0 follows the first keyframe, else `aspect_ratio`."""
     check_frames(frames, allow_untrained_length)
@@ -128,4 +213,13 @@ def plan_shot(
             check_ratio(picture.name, *picture.image.size)
             ratio = picture.image.width / picture.image.height
     shape = ClipShape(choose_canvas(width, height, ratio, megapixels), frames)
-    return Shot(shape, first_frame, last_frame, fit=fit)
+    lengths = (STILL_FRAMES, MAX_FRAMES) if allow_untrained_length else (MIN_TRAINED_FRAMES, MAX_TRAINED_FRAMES)
+    return Shot(
+        shape,
+        first_frame,
+        last_frame,
+        fit=fit,
+        sound=soundtrack and read_soundtrack(soundtrack),
+        open_megapixels=None if width or height else megapixels,
+        open_lengths=lengths if length_from_soundtrack else None,
+    )._as_long_as_its_sound()

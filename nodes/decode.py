@@ -3,15 +3,17 @@ from typing import Any
 
 from comfy_api.latest import InputImpl, io
 
-from ..h3.decoding import film_frames, film_sound, film_still, to_levels
+from ..h3.decoding import film_sound, film_still
 from ..h3.geometry import MAX_FRAMES, SAMPLE_RATE
-from ..h3.media.mp4 import DEFAULT_CRF, MAX_CRF, MIN_CRF, check_crf, write_mp4
+from ..h3.media.mp4 import DEFAULT_CRF, MAX_CRF, MIN_CRF, check_crf
+from ..h3.movie import write_movie
 from . import loader
 from .host.data import Latent, to_film
 from .host.graph import source_of
+from .host.storage import wants_metadata
 from .host.vae import check_vae, sound_decoder, vae_kind, window_decoder
-from .host.watching import progress_bar
-from .schema import CATEGORY, RARE, next_missing, output
+from .host.watching import drained, progress_bar
+from .schema import RARE, next_missing, output, schema
 
 _VAE_KINDS = {"vae": "video", "audio_vae": "audio"}
 
@@ -32,10 +34,9 @@ def _next_to_decode_with(hidden: Any, samples: Latent | None, **vaes: Any) -> li
 class Decode(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return io.Schema(
+        return schema(
             node_id="H3PackDecode",
             display_name="H3 Decode",
-            category=CATEGORY,
             description="Decodes a latent straight into an MP4 with sound, a few frames at a time.",
             inputs=[
                 io.Latent.Input("samples", lazy=True, tooltip="The sampled latent."),
@@ -65,11 +66,21 @@ class Decode(io.ComfyNode):
     def execute(cls, samples: Latent, vae: Any, audio_vae: Any, crf: int = DEFAULT_CRF) -> io.NodeOutput:
         film = to_film(samples)
         notes: list[str] = []
-        sound = film_sound(sound_decoder(audio_vae), film, notes.append)
-        frames = film_frames(window_decoder(vae), film, progress=progress_bar())
         # In memory: temporary files pile up, and deleting one would break the host's cached VIDEO.
         file = BytesIO()
-        write_mp4(file, film.canvas, (to_levels(frame).numpy() for frame in frames), sound.numpy(), crf)
+        with drained("Decoding"):
+            sound = film_sound(sound_decoder(audio_vae), film, notes.append)
+            health = write_movie(
+                file,
+                film,
+                window_decoder(vae),
+                sound,
+                crf=crf,
+                settings=film.settings if wants_metadata() else {},
+                progress=progress_bar(),
+                note=notes.append,
+            )
+        notes += health.lines()
         file.seek(0)
         return output(
             InputImpl.VideoFromFile(file), {"waveform": sound[None], "sample_rate": SAMPLE_RATE}, notes=notes
@@ -79,10 +90,9 @@ class Decode(io.ComfyNode):
 class DecodeImage(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return io.Schema(
+        return schema(
             node_id="H3PackDecodeImage",
             display_name="H3 Decode Image",
-            category=CATEGORY,
             description="Decodes one frame: the still of a 5-frame shot, or any frame of a clip.",
             inputs=[
                 io.Latent.Input("samples", lazy=True, tooltip="The sampled latent."),
@@ -105,7 +115,10 @@ class DecodeImage(io.ComfyNode):
 
     @classmethod
     def execute(cls, samples: Latent, vae: Any, frame: int) -> io.NodeOutput:
-        return output(film_still(window_decoder(vae), to_film(samples), frame)[None].cpu())
+        notes: list[str] = []
+        with drained("Decoding"):
+            still = film_still(window_decoder(vae), to_film(samples), frame, notes.append)[None].cpu()
+        return output(still, notes=notes)
 
 
 NODES = [Decode, DecodeImage]

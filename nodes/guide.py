@@ -12,16 +12,15 @@ from ..h3.media.sound import Track
 from ..h3.shot import Shot
 from .host import media as host
 from .media_inputs import mask_input, picked, start_input, video_sound_input
-from .schema import CATEGORY, ShotSocket, output
+from .schema import ShotSocket, output, schema
 
 
 class AddGuide(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return io.Schema(
+        return schema(
             node_id="H3PackGuide",
             display_name="H3 Guide",
-            category=CATEGORY,
             description="Anchors a picture, a short clip or a sound at any frame of the clip.",
             inputs=[
                 ShotSocket.Input("shot", tooltip="Chain several guides to anchor several moments."),

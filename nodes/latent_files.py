@@ -1,19 +1,27 @@
+from dataclasses import replace
+
 from comfy_api.latest import io
 
 from ..h3.keeping.identity import path_identity
 from ..h3.latent_file import load_film, save_film
 from .host.data import Latent, to_film, to_latent
-from .host.storage import check_prefix, find_latents, latents_files, latents_name, new_latents_file
-from .schema import CATEGORY, next_missing, output, verdict
+from .host.storage import (
+    check_prefix,
+    find_latents,
+    latents_files,
+    latents_name,
+    new_latents_file,
+    wants_metadata,
+)
+from .schema import next_missing, output, schema, verdict
 
 
 class SaveLatent(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return io.Schema(
+        return schema(
             node_id="H3PackSaveLatent",
             display_name="H3 Save Latent",
-            category=CATEGORY,
             description="Saves picture and sound latents exactly, for H3 Load Latent or `h3 decode`.",
             inputs=[
                 io.Latent.Input("samples", lazy=True, tooltip="The sampled latent."),
@@ -38,17 +46,16 @@ class SaveLatent(io.ComfyNode):
     def execute(cls, samples: Latent, filename_prefix: str) -> io.NodeOutput:
         film = to_film(samples)
         path = new_latents_file(filename_prefix, film.canvas.width, film.canvas.height)
-        save_film(film, path)
+        save_film(film if wants_metadata() else replace(film, settings={}), path)
         return output(samples, notes=[f"Saved as {latents_name(path)}"])
 
 
 class LoadLatent(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return io.Schema(
+        return schema(
             node_id="H3PackLoadLatent",
             display_name="H3 Load Latent",
-            category=CATEGORY,
             description="Opens latents from H3 Save Latent or from `h3 generate --save-latents`.",
             inputs=[
                 io.Combo.Input("file", list(latents_files()), tooltip="A file in the input or output folder.")

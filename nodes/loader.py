@@ -15,7 +15,7 @@ from .host.catalogue import Entry
 from .host.clip import load_clip
 from .host.model import load_model
 from .host.vae import HostedAudioVae, HostedVideoVae
-from .schema import CATEGORY, RARE, output
+from .schema import RARE, output, schema
 
 NODE_ID = "H3PackLoader"
 VAE_SLOTS = {2: "video", 3: "audio"}
@@ -38,10 +38,9 @@ class Loader(io.ComfyNode):
             others = catalogue.TINY if _PARTS[name] is Kind.DIT else [_FROM_FOLDER]
             return io.Combo.Input(name, [*catalogue.entries(_PARTS[name]), *others, _NONE], tooltip=tooltip)
 
-        return io.Schema(
+        return schema(
             node_id=NODE_ID,
             display_name="H3 Loader",
-            category=CATEGORY,
             description="Loads MiniMax H3's model, text encoder and two VAEs, in any layout and any mix.",
             inputs=[
                 part(

@@ -8,7 +8,7 @@ from ..h3.lora.files import open_lora
 from ..h3.lora.pruned import open_time_embedding
 from ..h3.lora.stack import LoraChoice
 from .host.lora import apply_lora, find_lora, lora_names
-from .schema import CATEGORY, output, verdict
+from .schema import output, schema, verdict
 
 NO_EMBEDDING = "none"
 
@@ -16,10 +16,9 @@ NO_EMBEDDING = "none"
 class Lora(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return io.Schema(
+        return schema(
             node_id="H3PackLora",
             display_name="H3 LoRA",
-            category=CATEGORY,
             description="Applies an H3 LoRA from any trainer. Chain several to stack them.",
             inputs=[
                 io.Model.Input("model", tooltip="Any H3 model, quantised and pruned included."),

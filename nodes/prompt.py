@@ -2,7 +2,7 @@ from comfy_api.latest import io
 
 from ..h3.prompt_structure import PromptFields, assemble_prompt
 from ..h3.shot import Shot
-from .schema import CATEGORY, ShotSocket, output
+from .schema import ShotSocket, output, schema
 
 _REFERENCE_FIELDS = {
     "subjects": "With references: who and what they show, as in: <Subject 1> is the woman in <Picture 1>.",
@@ -14,10 +14,9 @@ _REFERENCE_FIELDS = {
 class Prompt(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return io.Schema(
+        return schema(
             node_id="H3PackPrompt",
             display_name="H3 Prompt",
-            category=CATEGORY,
             description="Puts plain fields into the structure that H3 was trained on, for H3 Text Encode.",
             inputs=[
                 ShotSocket.Input(

@@ -10,16 +10,15 @@ from ..h3.references import Reference, ReferenceSize, check_total
 from ..h3.shot import Shot
 from .host import media as host
 from .media_inputs import mask_input, picked, start_input, video_sound_input
-from .schema import CATEGORY, ShotSocket, output
+from .schema import ShotSocket, output, schema
 
 
 class AddReference(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return io.Schema(
+        return schema(
             node_id="H3PackReference",
             display_name="H3 Reference",
-            category=CATEGORY,
             description="Adds a picture, video or sound that the prompt can name. Needs the Ref2VA weights.",
             inputs=[
                 ShotSocket.Input("shot", tooltip="References are numbered in the order that they are chained."),

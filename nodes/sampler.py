@@ -1,4 +1,3 @@
-from dataclasses import replace
 from typing import Any
 
 from comfy_api.latest import io
@@ -7,23 +6,22 @@ from ..h3.checkpoints.partition import check_partition
 from ..h3.errors import H3Error
 from ..h3.geometry import CELL, ClipShape
 from ..h3.job import Job, run_job
-from ..h3.recipe import Recipe
+from ..h3.recipe import MIN_DENOISE, Recipe
 from ..h3.schedule import DEFAULT_STEPS, MAX_SEED, MAX_STEPS, SPACINGS, Shifts
 from ..h3.solvers import SOLVERS
 from .host import data
-from .host.sampling import HostEngine, check_model, partition_of, shifts_of, turbo_steps
+from .host.sampling import HostEngine, check_model, partition_of, shifts_of, turbo_steps, weights_of
 from .host.storage import open_store
 from .host.watching import drained
-from .schema import CATEGORY, RARE, next_missing, output
+from .schema import RARE, next_missing, output, schema
 
 
 class Sampler(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return io.Schema(
+        return schema(
             node_id="H3PackSampler",
             display_name="H3 Sampler",
-            category=CATEGORY,
             description="Denoises picture and sound together, as the reference does, with any H3 model.",
             inputs=[
                 io.Model.Input("model", lazy=True, tooltip="From H3 Loader, or any other loader of H3."),
@@ -45,6 +43,15 @@ class Sampler(io.ComfyNode):
                     min=0,
                     max=MAX_STEPS,
                     tooltip=f"Model forwards. 0 is automatic: a turbo LoRA's count, or else {DEFAULT_STEPS}.",
+                ),
+                io.Float.Input(
+                    "denoise",
+                    default=1,
+                    min=MIN_DENOISE,
+                    max=1,
+                    step=0.01,
+                    optional=True,
+                    tooltip="1 makes a new clip. Less keeps the latent's picture, as after H3 Refine.",
                 ),
                 io.Combo.Input(
                     "solver",
@@ -107,18 +114,23 @@ class Sampler(io.ComfyNode):
         notes = check_partition(partition_of(model), has_references, allow_hybrid)
 
         recipe = _recipe(settings, turbo_steps(model) or DEFAULT_STEPS, shifts_of(model))
-        job = Job(
-            recipe,
-            data.to_text(positive[0][0], data.extras_of(positive).get("minimax_token_tags")),
-            conditions,
-            film.latents,
-        )
+        is_refining = bool(latent.get(data.REFINING))
+        _check_denoise(recipe.denoise, is_refining, bool(film.latents.video.any()))
+        hold_sound = is_refining or film.soundtrack is not None
+        job = Job(recipe, data.text_of(positive), conditions, film.latents, hold_sound)
         store = open_store(notes.append) if resume else None
         with drained("Sampling"):
             latents = run_job(job, HostEngine(model, positive), store, notes.append, low_memory)
-        segments = (*film.segments[:-1], replace(film.segments[-1], latents=latents))
-        made_with = recipe.to_json()
-        return output(data.to_latent(replace(film, segments=segments, settings=made_with)), notes=notes)
+        prompt = data.extras_of(positive).get(data.PROMPT)
+        made_with = ({} if prompt is None else {"prompt": prompt}) | recipe.to_json() | weights_of(model)
+        return output(data.to_latent(film.with_latents(latents, made_with)), notes=notes)
+
+
+def _check_denoise(denoise: float, is_refining: bool, has_picture: bool) -> None:
+    if is_refining and denoise == 1:
+        raise H3Error("A denoise of 1 would throw away the clip from H3 Refine. Set it lower, such as 0.15.")
+    if denoise < 1 and not has_picture:
+        raise H3Error(f"A denoise of {denoise:g} keeps part of the latent, but this one is empty. Set it to 1.")
 
 
 def _recipe(settings: dict[str, Any], automatic_steps: int, shifts: Shifts) -> Recipe:
@@ -127,8 +139,8 @@ def _recipe(settings: dict[str, Any], automatic_steps: int, shifts: Shifts) -> R
 
 def _check_conditioning(positive: data.Conditioning, shape: ClipShape) -> None:
     shot = data.shot_of(positive)
-    if shot is not None and shot.media:
-        if not data.extras_of(positive).get(data.ENCODED):
+    if shot is not None and shot.needs_encoding:
+        if data.ENCODED not in data.extras_of(positive):
             raise H3Error(
                 "The shot's media were never encoded. Put H3 Conditioning between Text Encode and here."
             )

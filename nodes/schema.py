@@ -13,6 +13,11 @@ RARE = {"advanced": True, "optional": True}  # folded away on the canvas, and no
 ShotSocket = io.Custom("H3PACK_SHOT")
 
 
+def schema(**definition: Any) -> io.Schema:
+    """Marked as having an output to show, so that the host sends a cached node's notes again."""
+    return io.Schema(category=CATEGORY, has_intermediate_output=True, **definition)
+
+
 def verdict(check: Callable[[], object]) -> bool | str:
     """A check's outcome as `validate_inputs` returns it, which refuses a prompt before anything runs."""
     try:

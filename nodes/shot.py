@@ -15,9 +15,9 @@ from ..h3.geometry import (
 )
 from ..h3.media.pictures import Fit
 from ..h3.shot import plan_shot
-from .host.media import first_picture
+from .host.media import Audio, first_picture, first_track
 from .media_inputs import mask_input
-from .schema import CATEGORY, RARE, ShotSocket, output, verdict
+from .schema import RARE, ShotSocket, output, schema, verdict
 
 _RATIOS = ["16:9", "9:16", "1:1", "4:3", "3:4", "3:2", "2:3", "21:9"]
 
@@ -27,10 +27,9 @@ class Shot(io.ComfyNode):
     def define_schema(cls) -> io.Schema:
         side = {"default": 0, "min": 0, "max": MAX_SIDE, "step": CANVAS_STEP}
         follows = "A multiple of 32. 0 follows the first keyframe, or else aspect_ratio."
-        return io.Schema(
+        return schema(
             node_id="H3PackShot",
             display_name="H3 Shot",
-            category=CATEGORY,
             description="Describes the clip: its canvas, its length, and its first and last pictures.",
             inputs=[
                 io.Int.Input("width", **side, tooltip=follows),
@@ -73,6 +72,17 @@ class Shot(io.ComfyNode):
                     tooltip="For keyframes and guides of another shape than the canvas. auto is the model's "
                     "own way: it stretches the first keyframe and crops the rest. pad adds black bars.",
                 ),
+                io.Audio.Input(
+                    "soundtrack",
+                    optional=True,
+                    tooltip="Your own sound. The picture is made against it, and the video carries it.",
+                ),
+                io.Boolean.Input(
+                    "length_from_soundtrack",
+                    default=False,
+                    optional=True,
+                    tooltip="Ignore num_frames, and last as long as what is left of the soundtrack.",
+                ),
             ],
             outputs=[ShotSocket.Output("shot")],
         )
@@ -98,6 +108,8 @@ class Shot(io.ComfyNode):
         first_mask: Tensor | None = None,
         last_mask: Tensor | None = None,
         fit: str = Fit.AUTO.value,
+        soundtrack: Audio | None = None,
+        length_from_soundtrack: bool = False,
     ) -> io.NodeOutput:
         shot = plan_shot(
             width=width,
@@ -109,6 +121,8 @@ class Shot(io.ComfyNode):
             first_frame=first_picture(first_frame, first_mask, "The first frame"),
             last_frame=first_picture(last_frame, last_mask, "The last frame"),
             fit=Fit(fit),
+            soundtrack=first_track(soundtrack, "The soundtrack"),
+            length_from_soundtrack=length_from_soundtrack,
         )
         return output(shot, notes=[f"{shot.shape}, {shot.shape.rows:,} rows.", *shot.notes])
 

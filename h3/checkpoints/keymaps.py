@@ -97,11 +97,7 @@ def diffusers_video_vae(head_dim: int) -> KeyMap:
 def weight_normed_audio_vae(name: str) -> Source:
     """Its convolutions are stored as a length and a direction."""
     if name.startswith(("encoder.", "decoder.")) and name.endswith(".weight"):
-        return Source(
-            (f"{name}_g", f"{name}_v"),
-            lambda g, v: v * (g / _length(v)),
-            lambda w: (_length(w), w / _length(w)),
-        )
+        return Source((f"{name}_g", f"{name}_v"), _scaled_to, lambda w: (_length(w), w / _length(w)))
     return unchanged(name)
 
 
@@ -132,6 +128,10 @@ def _value_first(stored: str) -> Source:
     if ".ff.net.0.proj." in stored:
         return Source((stored,), _swap_halves, lambda tensor: (_swap_halves(tensor),))
     return unchanged(stored)
+
+
+def _scaled_to(length: Tensor, direction: Tensor) -> Tensor:
+    return direction * (length / _length(direction))
 
 
 def _length(weight: Tensor) -> Tensor:

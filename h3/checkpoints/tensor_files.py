@@ -108,6 +108,15 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def is_tensor_file(path: Path) -> bool:
+    """From its first bytes, so it may still be damaged."""
+    try:
+        with path.open("rb") as file:
+            return file.read(_LENGTH_BYTES + 1).endswith(b"\0{")
+    except OSError as error:
+        raise unreadable(path, error) from None
+
+
 def open_file(path: Path) -> TensorFiles:
     files = read_header(path)
     needed = max((tensor.offset + tensor.size for tensor in files.tensors.values()), default=0)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -47,11 +47,14 @@ class Weights:
 
     def read(self, name: str, fetch: Fetch = StoredTensor.read) -> Tensor:
         """In our arrangement, but as it is stored: a quantised weight comes as its codes."""
-        source = self.locate(name)
-        for stored in source.names:
+        return self.locate(name).join(*map(fetch, self._stored(name)))
+
+    def _stored(self, name: str) -> list[StoredTensor]:
+        names = self.locate(name).names
+        for stored in names:
             if stored not in self.files.tensors:
                 raise H3Error(f"{self.path} lacks the tensor {stored}. It is incomplete: download it again.")
-        return source.join(*(fetch(self.files.tensors[stored]) for stored in source.names))
+        return [self.files.tensors[stored] for stored in names]
 
     def plain(self, name: str, fetch: Fetch = StoredTensor.read) -> Tensor:
         """The tensor's values, dequantised if need be."""
@@ -81,7 +84,7 @@ class Weights:
         """Of the values. Give `ndim` where sizes are taken from it."""
         parts = ", ".join(self.locate(name).names)
         try:
-            shape = tuple(self.read(name, StoredTensor.meta).shape)
+            shape = _joined_shape(self.locate(name).join, *(stored.shape for stored in self._stored(name)))
         except (RuntimeError, IndexError):
             raise H3Error(f"In {self.path}, the shapes of {parts} do not fit together.") from None
         if ndim is not None and (len(shape) != ndim or 0 in shape):
@@ -137,3 +140,9 @@ class Weights:
                 f"In {self.path}, the {format} layer {layer} {problem}. The file is damaged: download it again."
             )
         return [f"{layer}.{part}" for part in (*SCALES, MARKER)]
+
+
+@lru_cache(maxsize=1024)
+def _joined_shape(join: Callable[..., Tensor], *shapes: tuple[int, ...]) -> tuple[int, ...]:
+    """Remembered, because arithmetic on the meta device is slow and most layers share their shapes."""
+    return tuple(join(*(torch.empty(shape, device="meta") for shape in shapes)).shape)

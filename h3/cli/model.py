@@ -84,6 +84,5 @@ def open_context(options: Namespace, console: Console) -> "Context":
 
     device = choose_device(options.device)
     dtype = getattr(torch, options.dtype) if options.dtype else compute_dtype(device)
-    return Context(
-        device, dtype, console.watch, console.note, None if gigabytes is None else int(gigabytes * 1e9)
-    )
+    budget = None if gigabytes is None else int(gigabytes * 1e9)
+    return Context(device, dtype, console.watch, console.note, budget, console.say)

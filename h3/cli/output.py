@@ -60,14 +60,19 @@ def open_output(
     audio_vae = None if is_still(options.output) else checkpoint.audio_vae()
 
     def save(film: "Film") -> Result:
+        health = None
         if audio_vae is None:
             if film.frames > STILL_FRAMES:
                 console.note(f"The PNG is the first of {film.frames} frames.")
             save_still(context, film, video_vae, options.output)
         else:
-            save_video(context, film, video_vae, audio_vae, options.output, options.crf)
+            with context.draining("Decoding"):
+                health = save_video(context, film, video_vae, audio_vae, options.output, options.crf)
+            for line in health.lines():
+                console.say(line)
         console.say(f"Wrote {options.output}.")
         size = {"width": film.canvas.width, "height": film.canvas.height, "frames": film.frames}
-        return {**film.settings, "output": str(options.output), **size, "seconds": film.frames / FPS}
+        result = {**film.settings, "output": str(options.output), **size, "seconds": film.frames / FPS}
+        return result | {"health": health and health.to_json()}
 
     return save

@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import H3Error
+from ..extension import Previous
 from ..geometry import DEFAULT_FRAMES, STILL_FRAMES, frames_for_seconds
 from ..guides import Guide
-from ..media.files import Media, read_media
+from ..media.files import Media, read_media, read_track
 from ..media.pictures import Fit, Picture, read_picture
 from ..prompt_structure import review_request
 from ..prompts import check_prompt, read_prompt
@@ -77,6 +78,12 @@ def add_request_flags(parser: ArgumentParser) -> None:
         default=Fit.AUTO.value,
         help="for keyframes and guides of another shape; auto stretches the first keyframe and crops the rest",
     )
+    add(
+        "--soundtrack",
+        type=user_path,
+        metavar="F",
+        help="your own sound, which also sets the length unless you give one",
+    )
     media: dict[str, Any] = {"action": _AddMedia, "dest": "media", "default": ()}
     add(
         "--reference", metavar="F", help="a picture, video or sound for the prompt to name; repeatable", **media
@@ -99,11 +106,11 @@ def add_request_flags(parser: ArgumentParser) -> None:
 
 def request_files(options: Namespace) -> list[Path]:
     """The files that the request reads, which no output may replace."""
-    paths = options.first_frame, options.last_frame, options.prompt_file, *(flag.path for flag in options.media)
-    return [path for path in paths if path is not None]
+    paths = options.first_frame, options.last_frame, options.prompt_file, options.soundtrack
+    return [flag.path for flag in options.media] + [path for path in paths if path is not None]
 
 
-def read_request(options: Namespace, console: Console) -> tuple[str, Shot]:
+def read_request(options: Namespace, console: Console, previous: Previous | None = None) -> tuple[str, Shot]:
     prompt = options.prompt if options.prompt_file is None else read_prompt(options.prompt_file)
     check_prompt(prompt)
     if options.prompt_file is not None and not prompt:
@@ -119,7 +126,13 @@ def read_request(options: Namespace, console: Console) -> tuple[str, Shot]:
         first_frame=options.first_frame and read_picture(options.first_frame, "The first frame"),
         last_frame=options.last_frame and read_picture(options.last_frame, "The last frame"),
         fit=Fit(options.fit),
+        soundtrack=options.soundtrack and read_track(options.soundtrack, "The soundtrack"),
+        length_from_soundtrack=options.frames is None
+        and options.seconds is None
+        and not is_still(options.output),
     )
+    if previous is not None:
+        shot = shot.extending(previous)
     size = ReferenceSize(options.reference_size)
     shot = shot.with_references(*(Reference(_read(flag), size) for flag in options.media if flag.frame is None))
     shot = shot.with_guides(

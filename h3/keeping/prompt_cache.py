@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ..models.dit import Text
 from ..progress import Note
-from .identity import digest
+from .identity import Unidentifiable, digest
 from .store import Store
 
 
@@ -14,7 +14,10 @@ def cached_text(
     """`encoder` identifies its weights and precision, if anything can; `shown` is all that it is given."""
     if store is None or encoder is None:
         return encode()
-    key = digest("text", encoder, shown)
+    try:
+        key = digest("text", encoder, shown)
+    except Unidentifiable:
+        return encode()
     if (kept := store.read(key)) is not None:
         note("This prompt was encoded before, so the text encoder was not run.")
         return Text(**kept)

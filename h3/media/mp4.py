@@ -1,9 +1,10 @@
 """The MP4 writer: H.264 in tagged BT.709 and AAC, fed a frame at a time."""
 
-from collections.abc import Iterable, Iterator
+import json
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from fractions import Fraction
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import av
 import numpy as np
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 from ..errors import H3Error
 from ..geometry import FPS, SAMPLE_RATE, Canvas, samples_in
 
+SETTINGS_KEY = "h3pack"  # in the metadata: what made the clip, as JSON
 DEFAULT_CRF = 18
 MIN_CRF, MAX_CRF = 1, 51  # 0 needs a lossless profile that browsers do not play
 _SOUND_BIT_RATE = 192_000
@@ -35,9 +37,12 @@ def write_mp4(
     frames: Iterable[NDArray[np.uint8]],
     sound: NDArray[np.float32],
     crf: int = DEFAULT_CRF,
+    settings: Mapping[str, Any] | None = None,
 ) -> None:
     """`frames` are [height, width, 3] RGB at 24 fps; `sound` is [2, samples] at 32 kHz, as long as they are."""
     with _container(file) as container:
+        if settings:
+            container.metadata[SETTINGS_KEY] = json.dumps(settings)
         video = container.add_stream("libx264", rate=FPS, options={"crf": str(crf)})
         video.width, video.height, video.pix_fmt = canvas.width, canvas.height, "yuv420p"
         tags = video.codec_context
@@ -64,7 +69,8 @@ def write_mp4(
 
 @contextmanager
 def _container(file: BinaryIO) -> Iterator[OutputContainer]:
-    container = av.open(file, "w", format="mp4", options={"movie_timescale": str(_MOVIE_TIMESCALE)})
+    options = {"movie_timescale": str(_MOVIE_TIMESCALE), "movflags": "use_metadata_tags"}
+    container = av.open(file, "w", format="mp4", options=options)
     try:
         yield container
     except BaseException:

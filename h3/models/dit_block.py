@@ -4,8 +4,9 @@ Whole at any moment are the stream, its normed copy, the attention's output and 
 Everything else passes through a chunk of rows at a time, with each weight held across all its chunks.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,9 @@ from torch import Tensor, nn
 
 from .functional import Rotation, swiglu
 from .runtime import Held, Layers, Runtime
+
+# Puts the normed stream through these rows of the held QKV weight.
+Project = Callable[[Held, Sequence[slice]], Tensor]
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,27 @@ def _overwritable(x: Tensor) -> Tensor:
     return torch.empty_like(x) if torch.is_grad_enabled() else x
 
 
+def _by_chunks(compute: Callable[[Chunk], Tensor], chunks: Sequence[Chunk]) -> Tensor:
+    """As `torch.cat`, without holding the parts beside the whole."""
+    part = compute(chunks[0])
+    if len(chunks) == 1:
+        return part
+    whole = part.new_empty(chunks[-1].rows.stop, part.shape[1])
+    whole[chunks[0].rows] = part
+    del part
+    for chunk in chunks[1:]:
+        whole[chunk.rows] = compute(chunk)
+    return whole
+
+
+def _projection(normed: Callable[[Chunk], Tensor], chunks: Sequence[Chunk], runtime: Runtime) -> Project:
+    """In low-memory mode the normed stream is never whole: each group of heads computes it again."""
+    if runtime.low_memory:
+        return lambda qkv, rows: _by_chunks(lambda chunk: qkv(normed(chunk), rows), chunks)
+    whole = _by_chunks(normed, chunks)
+    return lambda qkv, rows: qkv(whole, rows)
+
+
 class Attention(nn.Module):
     def __init__(self, config: BlockConfig, layers: Layers, dtype: torch.dtype) -> None:
         super().__init__()
@@ -63,28 +88,36 @@ class Attention(nn.Module):
         self.k_norm = layers.RMSNorm(config.head_dim, eps=config.qk_norm_eps, dtype=dtype)
         self.out_proj = layers.Linear(inner, config.width, bias=False, dtype=dtype)
 
-    def forward(self, x: Tensor, rotation: Rotation | None, runtime: Runtime) -> list[Tensor]:
+    def forward(
+        self, project: Project, like: Tensor, rotation: Rotation | None, runtime: Runtime
+    ) -> list[Tensor]:
         """The attended values of each group of heads, before `out_proj`."""
         hold, size = runtime.hold, runtime.group_heads
-        with hold(self.qkv_proj, x) as qkv, hold(self.q_norm, x) as q_norm, hold(self.k_norm, x) as k_norm:
+        with (
+            hold(self.qkv_proj, like) as qkv,
+            hold(self.q_norm, like) as q_norm,
+            hold(self.k_norm, like) as k_norm,
+        ):
             groups = [range(self.heads)[first : first + size] for first in range(0, self.heads, size)]
-            return [self._attend(x, group, qkv, (q_norm, k_norm), rotation, runtime) for group in groups]
+            return [
+                self._attend(partial(project, qkv), group, (q_norm, k_norm), rotation, runtime)
+                for group in groups
+            ]
 
     def _attend(
         self,
-        x: Tensor,
+        project: Callable[[Sequence[slice]], Tensor],
         heads: range,
-        qkv: Held,
         norms: Sequence[Held],
         rotation: Rotation | None,
         runtime: Runtime,
     ) -> Tensor:
         thirds = [part * self.heads for part in range(3)]
         rows = [slice((at + heads.start) * self.head_dim, (at + heads.stop) * self.head_dim) for at in thirds]
-        *raw, value = qkv(x, rows).unflatten(-1, (3, len(heads), self.head_dim)).unbind(1)
+        *raw, value = project(rows).unflatten(-1, (3, len(heads), self.head_dim)).unbind(1)
         query, key = positioned = [_overwritable(part) for part in raw]
         # A group is a fraction of a row's width, so its chunks can be that much longer.
-        for chunk in runtime.chunks(0, len(x), stretch=self.heads // len(heads)):
+        for chunk in runtime.chunks(0, len(value), stretch=self.heads // len(heads)):
             for target, source, norm in zip(positioned, raw, norms, strict=True):
                 normed = norm(source[chunk])
                 target[chunk] = normed if rotation is None else rotation.part(chunk)(normed)
@@ -152,12 +185,12 @@ class Block(nn.Module):
         rotation: Rotation | None,
         runtime: Runtime,
     ) -> Tensor:
-        normed = torch.empty_like(x)
         with runtime.hold(self.norm1, x) as norm:
-            for chunk in chunks:
-                normed[chunk.rows] = _modulated(norm(x[chunk.rows]), modulation, chunk)
-        groups = self.attn(normed, rotation, runtime)
-        del normed
+            project_qkv = _projection(
+                lambda chunk: _modulated(norm(x[chunk.rows]), modulation, chunk), chunks, runtime
+            )
+            groups = self.attn(project_qkv, x, rotation, runtime)
+        del project_qkv
 
         result = _overwritable(x)
         with runtime.hold(self.attn.out_proj, x) as project:

@@ -104,6 +104,7 @@ class Runtime:
     blocks: Callable[[Iterable[nn.Module]], Iterable[nn.Module]] = iter  # where a host prefetches
     chunk_rows: int = 2048  # rows that pass through a row-wise layer at once
     group_heads: int = 8  # heads whose queries, keys and values exist at once
+    low_memory: bool = False  # a quarter less working memory, for a few percent more time
 
     def call(self, layer: nn.Module, x: Tensor) -> Tensor:
         with self.hold(layer, x) as held:

@@ -1,9 +1,12 @@
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
 
-from ..progress import Note, Progress, unwatched
+from ..draining import draining
+from ..keeping.store import Store
+from ..progress import Note, Progress, unheard, unwatched
 
 
 @dataclass(frozen=True)
@@ -13,5 +16,11 @@ class Context:
     device: torch.device
     dtype: torch.dtype
     watch: Callable[[str], Progress] = lambda stage: unwatched
-    note: Note = lambda line: None
+    note: Note = unheard
     weight_budget: int | None = None  # bytes of DiT weights on the device; None for all that fit
+    log: Note = unheard  # what happened, where `note` is about the result
+    store: Store | None = None  # where work is kept
+    low_memory: bool = False
+
+    def draining(self, stage: str) -> AbstractContextManager[None]:
+        return draining(stage, self.device, self.log)

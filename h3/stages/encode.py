@@ -4,9 +4,12 @@ from functools import cache
 
 import torch
 
+from ..chain import encode_shot
 from ..checkpoints.parts import AudioVaePart, TextEncoderPart, VideoVaePart
-from ..conditioning import encode_conditions
 from ..devices import release_memory
+from ..film import Film
+from ..keeping.identity import digest, part_identity
+from ..keeping.prompt_cache import cached_text
 from ..latents import Condition
 from ..models.dit import Text
 from ..shot import Shot
@@ -16,23 +19,33 @@ from .context import Context
 @torch.no_grad()
 def encode_text(context: Context, part: TextEncoderPart, prompt: str, shot: Shot) -> Text:
     shown = part.presenter.present(prompt, shot.shown())
-    states = part.encoder.encode(shown, context.device, context.dtype, context.watch("Reading the prompt"))
-    return Text(states, shown.tags)
+    encoder = None if context.store is None else digest(part_identity(part), context.dtype, context.device.type)
+
+    def encode() -> Text:
+        progress = context.watch("Reading the prompt")
+        return Text(part.encoder.encode(shown, context.device, context.dtype, progress), shown.tags)
+
+    return cached_text(context.store, encoder, shown, encode, context.note)
 
 
 @torch.no_grad()
-def encode_media(
+def encode_clip(
     context: Context, video_vae: VideoVaePart, audio_vae: AudioVaePart, shot: Shot
-) -> list[Condition]:
-    if not shot.media:
-        return []
+) -> tuple[list[Condition], Film]:
+    """The shot's conditions, and the film whose last segment is to be sampled."""
     device = context.device
     release_memory(device)
     # Each is loaded only if the shot has something for it.
     pictures, sounds = cache(lambda: video_vae.load(device)), cache(lambda: audio_vae.load(device))
-    return encode_conditions(
+    return encode_shot(
         shot,
         lambda frames: pictures().encode(frames, device),
         lambda samples: sounds().encode(samples.to(device)).cpu(),
         context.watch("Encoding the media"),
     )
+
+
+def encode_media(
+    context: Context, video_vae: VideoVaePart, audio_vae: AudioVaePart, shot: Shot
+) -> list[Condition]:
+    return encode_clip(context, video_vae, audio_vae, shot)[0]

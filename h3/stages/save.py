@@ -7,11 +7,13 @@ from PIL import Image
 from torch import Tensor
 
 from ..checkpoints.parts import AudioVaePart, VideoVaePart
-from ..decoding import DecodeWindow, film_frames, film_sound, film_still, to_levels
+from ..decoding import DecodeWindow, film_sound, film_still, to_levels
 from ..devices import release_memory
 from ..files import whole_file
 from ..film import Film
-from ..media.mp4 import DEFAULT_CRF, write_mp4
+from ..health_report import HealthReport
+from ..media.mp4 import DEFAULT_CRF
+from ..movie import write_movie
 from .context import Context
 
 
@@ -23,16 +25,24 @@ def save_video(
     audio_vae: AudioVaePart,
     path: Path,
     crf: int = DEFAULT_CRF,
-) -> None:
+) -> HealthReport:
     sound = decode_sound(context, film, audio_vae)
-    frames = film_frames(window_decoder(context, video_vae), film, progress=context.watch("Decoding"))
     with whole_file(path) as file:
-        write_mp4(file, film.canvas, (to_levels(frame).numpy() for frame in frames), sound.numpy(), crf)
+        return write_movie(
+            file,
+            film,
+            window_decoder(context, video_vae),
+            sound,
+            crf=crf,
+            settings=film.settings,
+            progress=context.watch("Decoding"),
+            note=context.note,
+        )
 
 
 @torch.no_grad()
 def save_still(context: Context, film: Film, video_vae: VideoVaePart, path: Path) -> None:
-    frame = film_still(window_decoder(context, video_vae), film)
+    frame = film_still(window_decoder(context, video_vae), film, note=context.note)
     with whole_file(path) as file:
         Image.fromarray(to_levels(frame).numpy()).save(file, "PNG")
 

@@ -17,8 +17,15 @@ from ...h3.conditioning import as_frames
 from ...h3.devices import compute_dtype
 from ...h3.errors import H3Error
 from ...h3.geometry import FPS
+from ...h3.keeping.identity import digest, part_identity
+from ...h3.keeping.prompt_cache import cached_text
+from ...h3.keeping.store import Store
 from ...h3.labels import SHOWN_FRAME_STEP, Shown, ShownSound, ShownVideo
+from ...h3.models.dit import Text
 from ...h3.presentation import H3_TOKENS, Presentation
+from ...h3.progress import Note
+from .data import Conditioning, extras_of, text_of
+from .identity import patcher_identity, remember_weights
 from .media import to_picture
 from .watching import progress_bar
 
@@ -68,6 +75,7 @@ def load_clip(part: TextEncoderPart) -> Any:
         ClipTarget(lambda **_: _Tokenizer(part), lambda **_: _Encoder(part)), disable_dynamic=True
     )
     clip.patcher.cached_patcher_init = (_load_patcher, (part,))
+    remember_weights(clip.patcher, part_identity(part))
     return clip
 
 
@@ -75,12 +83,25 @@ def _load_patcher(part: TextEncoderPart, disable_dynamic: bool = False) -> Any:
     return load_clip(part).patcher
 
 
-def encode_prompt(clip: Any, prompt: str, shown: Sequence[Shown]) -> Any:
+def encode_prompt(
+    clip: Any, prompt: str, shown: Sequence[Shown], store: Store | None, note: Note
+) -> Conditioning:
     tokens = clip.tokenize(prompt, minimax_ref_items=[_to_item(item) for item in shown])
-    conditioning = clip.encode_from_tokens_scheduled(tokens)
-    if "minimax_token_tags" not in conditioning[0][1]:
-        raise H3Error("The input clip has another model's text encoder. Connect H3's Qwen3-VL-32B.")
-    return conditioning
+
+    def encode() -> Text:
+        conditioning = clip.encode_from_tokens_scheduled(tokens)
+        if "minimax_token_tags" not in extras_of(conditioning):
+            raise H3Error("The input clip has another model's text encoder. Connect H3's Qwen3-VL-32B.")
+        return text_of(conditioning)
+
+    if clip.apply_hooks_to_conds:
+        raise H3Error(
+            "The input clip carries hooks, which H3 Text Encode does not apply. Use a LoRA node instead."
+        )
+    text = cached_text(
+        store, store and digest(patcher_identity(clip.patcher), clip.layer_idx), tokens, encode, note
+    )
+    return [[text.states[None], {"pooled_output": None, "minimax_token_tags": text.tags}]]
 
 
 def token_notes(clip: Any, prompt: str) -> list[str]:

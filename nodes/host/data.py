@@ -1,7 +1,6 @@
 """Our values in the stock H3 nodes' LATENT and CONDITIONING formats, and back."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,7 +17,9 @@ Latent = dict[str, Any]
 Conditioning = list[list[Any]]
 
 SHOT = "h3pack_shot"  # the shot that Text Encode showed to Qwen
-ENCODED = "h3pack_encoded"  # set once Conditioning has added that shot's media
+ENCODED = "h3pack_encoded"  # how many conditions Conditioning made of that shot's media
+PROMPT = "h3pack_prompt"
+REFINING = "h3pack_refining"  # on a latent whose picture is to be sampled again, and whose sound is not
 _FILM = "h3pack_film"
 
 
@@ -39,7 +40,13 @@ def to_film(latent: Latent) -> Film:
         return Film((Segment(latents),))
     if all(now is before for now, before in zip(latents, film.latents, strict=True)):
         return film
-    return Film((*film.segments[:-1], replace(film.segments[-1], latents=latents)), film.soundtrack)
+    return film.with_latents(latents, {})
+
+
+def video_of(latent: Latent) -> torch.Tensor:
+    """Some upscalers hand back the picture alone."""
+    samples = latent["samples"]
+    return samples.unbind()[0] if getattr(samples, "is_nested", False) else samples
 
 
 def extras_of(conditioning: Conditioning) -> dict[str, Any]:
@@ -58,6 +65,10 @@ def shot_of(conditioning: Conditioning) -> Shot | None:
 
 def to_text(states: torch.Tensor, tags: torch.Tensor | None) -> Text:
     return Text(states[0], torch.full(states.shape[1:2], Tag.TEXT) if tags is None else tags.flatten())
+
+
+def text_of(conditioning: Conditioning) -> Text:
+    return to_text(conditioning[0][0], extras_of(conditioning).get("minimax_token_tags"))
 
 
 def to_conditions(

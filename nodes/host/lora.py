@@ -21,7 +21,7 @@ from ...h3.schedule import Shifts
 from .identity import LORA_INJECTION
 from .network import Hosted
 from .protocol import SHIFT_OPTIONS
-from .sampling import TURBO_STEPS, shifts_of, turbo_steps
+from .sampling import LORA_NAMES, TURBO_STEPS, shifts_of, turbo_steps
 
 
 def lora_names() -> list[str]:
@@ -50,6 +50,9 @@ def apply_lora(model: Any, choice: LoraChoice) -> tuple[Any, list[str]]:
         patched.set_injections(LORA_INJECTION, [_Injection((*_adapters_of(model), lora.load()))])
     elif lora.applied:
         notes += _merge(patched, lora)
+    patched.set_attachments(
+        LORA_NAMES, (*(model.get_attachment(LORA_NAMES) or ()), [choice.path.name, choice.strength])
+    )
     if lora.turbo is not None:
         notes += _set_turbo(patched, choice.path.name, lora.turbo)
     return patched, notes

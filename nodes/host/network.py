@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -91,12 +92,13 @@ class Hosted(DiT):
 
     def _runtime(self, options: Options, device: torch.device) -> Runtime:
         run = _HostRun(options, device)
-        return Runtime(
+        low_memory = bool(options.get(LOW_MEMORY))
+        return replace(
+            self.runtime,
             hold=self.wrap_hold(run.hold),
             attend=run.attend,
             blocks=run.blocks,
-            chunk_rows=self.runtime.chunk_rows,
-            group_heads=self.runtime.group_heads,
+            low_memory=low_memory,
         )
 
 

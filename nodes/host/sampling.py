@@ -25,7 +25,7 @@ from ...h3.errors import H3Error
 from ...h3.job import Job, Loop, is_out_of_memory
 from ...h3.keeping.identity import Unidentifiable, digest
 from ...h3.latents import Latents
-from ...h3.sampling import Step, draw_noise
+from ...h3.sampling import Step
 from ...h3.schedule import Shifts, Sigmas
 from .data import SHOT, Conditioning, extras_of, with_conditions
 from .identity import patcher_identity
@@ -33,7 +33,9 @@ from .model import Model
 from .network import LOW_MEMORY
 from .protocol import remove_host_noise, write_sigmas
 
-TURBO_STEPS = "h3pack.steps"  # an attachment
+# Attachments that H3 LoRA leaves on a model.
+TURBO_STEPS = "h3pack.steps"
+LORA_NAMES = "h3pack.lora_names"
 
 _NEEDS_STOCK_SAMPLER = "which H3 Sampler cannot follow. Remove it, or sample with ComfyUI's KSampler."
 _GUIDANCE_OPTIONS = ("sampler_cfg_function", "sampler_pre_cfg_function", "sampler_post_cfg_function")
@@ -59,9 +61,20 @@ def turbo_steps(model: Any) -> int | None:
 def partition_of(model: Any) -> PartitionSigns:
     if isinstance(model.model, Model):
         return model.model.part.partition
-    source = next(iter((model.cached_patcher_init or (None, ()))[1]), None)
-    table = getattr(model.model.diffusion_model, "adaln_t_table", None)
-    return tell_partition(Path(source) if isinstance(source, str) else None, table)
+    return tell_partition(_source(model), getattr(model.model.diffusion_model, "adaln_t_table", None))
+
+
+def weights_of(model: Any) -> dict[str, Any]:
+    """For a clip's settings: names, and no paths."""
+    source = _source(model)
+    return {"model": source and source.name, "loras": list(model.get_attachment(LORA_NAMES) or ())}
+
+
+def _source(model: Any) -> Path | None:
+    if isinstance(model.model, Model):
+        return model.model.part.weights.path
+    loaded = next(iter((model.cached_patcher_init or (None, ()))[1]), None)
+    return Path(loaded) if isinstance(loaded, str) else None
 
 
 @dataclass(frozen=True)
@@ -89,15 +102,13 @@ class HostEngine:
             results.append(loop(_Predictor(denoiser, extra_args, x.device), show))
             return x
 
-        # The guider wants the conditions before the loop starts, so their noise is drawn here too.
-        recipe, shape = job.recipe, job.given.clip_shape()
-        noised, noise = draw_noise(recipe.seed, shape, job.conditions)
-        handed_over = [remove_host_noise(condition, recipe.seed) for condition in noised]
+        recipe, empty = job.recipe, NestedTensor(tuple(Latents.empty(job.given.clip_shape())))
+        handed_over = [remove_host_noise(condition, recipe.seed) for condition in job.noised_conditions()]
         guider = comfy.samplers.CFGGuider(_sparing(self.model) if low_memory else self.model)
         guider.inner_set_conds({"positive": with_conditions(self.positive, handed_over)})
         guider.sample(
-            NestedTensor(tuple(noise)),
-            NestedTensor(tuple(Latents.empty(shape))),
+            empty,
+            empty,
             comfy.samplers.KSAMPLER(sampler),
             torch.tensor([sigmas.video for sigmas in recipe.schedule()]),
             callback=latent_preview.prepare_callback(self.model, recipe.steps),

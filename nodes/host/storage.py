@@ -3,6 +3,7 @@
 from pathlib import Path, PureWindowsPath
 
 import folder_paths
+from comfy.cli_args import args
 
 from ...h3.errors import H3Error
 from ...h3.keeping.store import Store
@@ -18,6 +19,11 @@ def own_folder() -> Path:
 
 def open_store(note: Note) -> Store:
     return Store(own_folder() / "kept", note)
+
+
+def wants_metadata() -> bool:
+    """Whether saved files may carry the prompt and settings."""
+    return not args.disable_metadata
 
 
 def check_prefix(prefix: str) -> None:

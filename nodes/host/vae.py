@@ -23,7 +23,7 @@ from ...h3.geometry import (
     VIDEO_CHANNELS,
     frames_in,
 )
-from ...h3.memory import audio_vae_bytes, video_vae_bytes
+from ...h3.memory import audio_bytes, video_decode_bytes, video_encode_bytes
 from .watching import stop_if_cancelled
 
 
@@ -68,7 +68,7 @@ class _HostedVae(comfy.sd.VAE):
 class HostedVideoVae(_HostedVae):
     def __init__(self, part: VideoVaePart) -> None:
         super().__init__(
-            part.load(comfy.model_management.vae_device()).to(comfy.model_management.vae_offload_device())
+            part.load(comfy.model_management.vae_device(), comfy.model_management.vae_offload_device())
         )
         self.latent_channels, self.latent_dim = VIDEO_CHANNELS, 3
         self.upscale_ratio = (frames_in, CELL, CELL)
@@ -77,11 +77,13 @@ class HostedVideoVae(_HostedVae):
     def encode(self, pixels: Tensor) -> Tensor:
         """[frames, height, width, channels] to [1, 24, T, h, w]."""
         frames = self.vae_encode_crop_pixels(pixels)
-        network = self._ready(video_vae_bytes(*frames.shape[1:3]))
+        network = self._ready(video_encode_bytes(self.first_stage_model.config.encoder, len(frames)))
         return network.encode(frames, self.device).to(self.output_device)
 
     def decode_window(self, latent: Tensor) -> Tensor:
-        network = self._ready(video_vae_bytes(*(side * CELL for side in latent.shape[-2:])))
+        decoder = self.first_stage_model.decoder
+        height, width = (side * CELL for side in latent.shape[-2:])
+        network = self._ready(video_decode_bytes(decoder.config, height, width, decoder.dtype.itemsize))
         return network.decode_window(latent.to(self.device))
 
     def decode(self, latent: Tensor, vae_options: object = None) -> Tensor:
@@ -109,13 +111,15 @@ class HostedAudioVae(_HostedVae):
             raise H3Error(
                 f"The sound has {sound.shape[-1]} channels, and H3's audio VAE takes two. Mix it down."
             )
-        network = self._ready(audio_vae_bytes(sound.shape[1] // SAMPLES_PER_LATENT + 1))
+        network = self._ready(
+            audio_bytes(self.first_stage_model.config, sound.shape[1] // SAMPLES_PER_LATENT + 1)
+        )
         latents = [network.encode(clip.T.expand(2, -1).to(self.device)) for clip in sound]
         return torch.cat(latents).to(self.output_device)
 
     def decode(self, latent: Tensor, vae_options: object = None) -> Tensor:
         """[batch, 32, 2, A] to [batch, samples, 2]."""
-        network = self._ready(audio_vae_bytes(latent.shape[-1]))
+        network = self._ready(audio_bytes(self.first_stage_model.config, latent.shape[-1]))
         return torch.stack([network.decode(clip.to(self.device)).T for clip in latent.split(1)]).to(
             self.output_device
         )

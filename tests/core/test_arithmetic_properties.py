@@ -47,7 +47,7 @@ def white(width, height):
 
 
 @seeded(200)
-@given(st.integers(5, 1433))
+@given(st.integers(5, 1450))
 def test_the_grid(frames):
     below, above = grid_floor(frames), grid_ceil(frames)
     assert below % 17 == 5 and below <= frames <= above and above - below in (0, 17)

@@ -11,6 +11,7 @@ from PIL import Image
 from comfyui_h3.h3.film import Film, Segment
 from comfyui_h3.h3.geometry import samples_in
 from comfyui_h3.h3.health import HealthMeter
+from comfyui_h3.h3.soundtrack import Soundtrack
 from support.films import noise, random_film, random_latents
 from support.scenes import KINDS, levels, scene, tone, with_cell_offsets, with_tile_offsets
 
@@ -124,7 +125,7 @@ def test_bad_sound_warns_and_blames_the_right_source(amplitude, fault):
     sound = tone(8000, amplitude)
     assert fault in only_warning(measure(sound=sound))
     assert "soundtrack" not in only_warning(measure(sound=sound))
-    own = Film((Segment(smooth_latents()),), torch.from_numpy(sound))
+    own = Film((Segment(smooth_latents()),), Soundtrack(sound))
     assert "soundtrack" in only_warning(measure(sound=sound, film=own))
 
 

@@ -11,6 +11,7 @@ from comfyui_h3.h3.decoding import film_frames, film_sound, film_still
 from comfyui_h3.h3.errors import H3Error
 from comfyui_h3.h3.film import Film, Segment
 from comfyui_h3.h3.latent_file import load_film, save_film
+from comfyui_h3.h3.soundtrack import Soundtrack
 from support import networks
 from support.command import h3, refusal
 from support.compare import distance
@@ -20,7 +21,7 @@ FIRST, SECOND = random_latents(frames=22, seed=1), random_latents(frames=39, see
 SETTINGS = {"prompt": '风筝 "kite" \\ 🪁\n', "seed": 2**64 - 1, "shifts": [12.0, 3.0]}
 # The last two share their tensors, which safetensors refuses as they are.
 SEGMENTS = Segment(FIRST), Segment(SECOND, overlap=5), Segment(SECOND, overlap=22)
-FILM = Film(SEGMENTS, 0.1 * noise(2, 50_000), SETTINGS)
+FILM = Film(SEGMENTS, Soundtrack(0.1 * noise(2, 50_000).numpy()), SETTINGS)
 PLAIN = FIRST._asdict()
 
 
@@ -34,7 +35,7 @@ def test_round_trip(path):
     film = load_film(path)
     assert [segment.overlap for segment in film.segments] == [0, 5, 22]
     assert distance([s.latents for s in film.segments], [s.latents for s in SEGMENTS]) == 0
-    assert distance(film.soundtrack, FILM.soundtrack) == 0
+    assert distance(film.soundtrack.samples, FILM.soundtrack.samples) == 0
     assert film.settings == SETTINGS
 
 
@@ -92,12 +93,13 @@ def test_a_cut_file_is_refused(tiny, path, kept, words):
     assert words in refusal("decode", path, "--model", tiny, "-o", path.with_suffix(".mp4"))
 
 
-def test_a_nan_in_the_picture_leaves_no_file(tiny, path):
+def test_a_nan_in_the_picture_is_reported_and_the_clip_still_written(tiny, path):
     film = random_film(frames=5)
     film.latents.video[0, 0, 0, 0, 0] = torch.nan
     save_film(film, path)
-    assert "NaN" in refusal("decode", path, "--model", tiny, "-o", path.with_suffix(".mp4"))
-    assert list(path.parent.iterdir()) == [path]
+    result = h3("decode", path, "--model", tiny, "-o", path.with_suffix(".mp4"))
+    assert "NaN and are black" in result["notes"][0] and result["health"]["black_frames"] == 5
+    assert h3("check", result["output"])["frames"] == 5
 
 
 def test_decode_plays_every_segment_with_the_soundtrack(tiny, path):
@@ -107,7 +109,7 @@ def test_decode_plays_every_segment_with_the_soundtrack(tiny, path):
     with av.open(result["output"]) as container:
         assert container.streams.video[0].frames == 73
         heard = torch.cat([torch.from_numpy(piece.to_ndarray()) for piece in container.decode(audio=0)], dim=1)
-    assert torch.cosine_similarity(heard[:, :50_000], FILM.soundtrack).min() > 0.9
+    assert torch.cosine_similarity(heard[:, :50_000], torch.from_numpy(FILM.soundtrack.samples)).min() > 0.9
     assert heard[:, 53_000:].abs().max() < 1e-3
 
 

@@ -3,6 +3,7 @@
 import shutil
 from collections import Counter
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,10 +14,13 @@ from comfyui_h3.h3.checkpoints import residency, tiny_model
 from comfyui_h3.h3.checkpoints.folders import CheckpointFolder
 from comfyui_h3.h3.checkpoints.opening import open_dit
 from comfyui_h3.h3.geometry import Canvas, ClipShape
+from comfyui_h3.h3.job import Job
+from comfyui_h3.h3.latents import Latents
 from comfyui_h3.h3.models import adaln_tables
 from comfyui_h3.h3.models.dit import Text
 from comfyui_h3.h3.models.runtime import Runtime, hold_resident
 from comfyui_h3.h3.packing import Tag
+from comfyui_h3.h3.recipe import Recipe
 from comfyui_h3.h3.sampling import denoise, draw_noise
 from comfyui_h3.h3.schedule import sigma_schedule
 from comfyui_h3.h3.stages.context import Context
@@ -44,7 +48,10 @@ def original(tmp_path_factory):
 
 
 def sampled(part, wrap_hold=None, **context):
-    return sample(Context(CPU, torch.float32, **context), part, TEXT, [], SHAPE, STEPS, 0, wrap_hold)
+    job = Job(Recipe(STEPS, shifts=part.shifts), TEXT, [], Latents.empty(SHAPE))
+    return sample(
+        Context(CPU, torch.float32, **context), part, job, wrap_hold and SimpleNamespace(wrap_hold=wrap_hold)
+    )
 
 
 @torch.no_grad()

@@ -80,7 +80,6 @@ def test_example_opens_tidily_as_its_api_form(canvas, definitions, name):
 
 
 def test_tiny_runs_from_the_canvas_and_shows_its_result_and_notes(server, canvas):
-    server.post("free", {"free_memory": True})  # a node served from the cache sends no notes
     browser.load_workflow(canvas, canvas_form("tiny"))
     expect(canvas.locator(".h3pack-notes, video")).to_have_count(0)
     browser.run_from_canvas(canvas)

@@ -4,15 +4,13 @@ import io
 
 import av
 import pytest
-import torch
 from PIL import Image
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from comfyui_h3.h3.checkpoints.folders import CheckpointFolder
-from comfyui_h3.h3.models.functional import frequency_ladder
-from support.command import h3
 from support.compare import assert_matches, distance
-from support.graphs import PROMPT, clip_graph, command_line_flags, node, saving_video, with_keyframes
+from support.graphs import PROMPT, clip_graph, node, saving_video, with_keyframes
+from support.renders import command_line_latents, server_latents
 
 STOCK_MODEL = {
     "stock": node("UNETLoader", unet_name="stock.safetensors", weight_dtype="default"),
@@ -22,44 +20,31 @@ STOCK_MODEL = {
 
 @pytest.fixture(scope="module", autouse=True)
 def _stock_file(server, tiny):
-    part = CheckpointFolder(tiny).dit()
-    weights = {
-        name: part.weights.read(name) for name in part.load(torch.device("cpu"), torch.float32).state_dict()
-    }
-    weights["rope.inv_freq"] = frequency_ladder(part.config.rope_frequencies, part.config.rope_theta)
     (server.base / "models/diffusion_models").mkdir(exist_ok=True)
-    save_file(weights, server.base / "models/diffusion_models/stock.safetensors")
-
-
-def latents(server, graph):
-    probed = server.probed(server.run(graph), "probe")
-    return probed["video"], probed["audio"]
-
-
-def command_line(tiny, folder, **changes):
-    outputs = [f"--output={folder / 'out.png'}", f"--save-latents={folder / 'latents'}"]
-    h3("generate", f"--model={tiny}", *outputs, *command_line_flags(**changes))
-    saved = load_file(folder / "latents")
-    return saved["video"].clone(), saved["audio"].clone()
+    save_file(
+        CheckpointFolder(tiny).dit().state_dict(), server.base / "models/diffusion_models/stock.safetensors"
+    )
 
 
 @pytest.mark.parametrize("model", [{}, STOCK_MODEL], ids=["our model", "stock model"])
 def test_two_keyframes_give_the_command_lines_latents(server, tiny, tmp_path, model):
     keyframes = {name: server.base / f"input/{name}.png" for name in ("first_frame", "last_frame")}
     swapped = with_keyframes(shot={"first_frame": ["last", 0], "last_frame": ["first", 0]}, **model)
-    expected = command_line(tiny, tmp_path, **keyframes)
-    assert_matches(latents(server, with_keyframes(**model)), expected, 1e-4, latents(server, swapped))
+    expected = command_line_latents(tiny, tmp_path, **keyframes)
+    assert_matches(
+        server_latents(server, with_keyframes(**model)), expected, 1e-4, server_latents(server, swapped)
+    )
 
 
 @pytest.mark.parametrize("model", ["loader", "stock"])
 def test_the_stock_shift_node_sets_the_schedules(server, model):
     def shifted(source, video, audio):
         shift = node("MiniMaxH3SigmaShift", model=[source, 0], shift_video=video, shift_audio=audio)
-        return latents(
+        return server_latents(
             server, clip_graph(stock=STOCK_MODEL["stock"], shift=shift, sampler={"model": ["shift", 0]})
         )
 
-    assert_matches(shifted(model, 12, 3), latents(server, clip_graph()), 1e-4, shifted(model, 6, 2))
+    assert_matches(shifted(model, 12, 3), server_latents(server, clip_graph()), 1e-4, shifted(model, 6, 2))
 
 
 def stock_sampler(model, seed=7, **changes):
@@ -71,17 +56,17 @@ def stock_sampler(model, seed=7, **changes):
 
 @pytest.mark.parametrize("cfg", [1, 2])
 def test_ksampler_gives_the_same_on_our_model_as_on_the_stock_one(server, cfg):
-    ours, stock = (latents(server, stock_sampler(model, cfg=cfg)) for model in ("loader", "stock"))
-    assert_matches(ours, stock, 1e-4, latents(server, stock_sampler("loader", seed=8, cfg=cfg)))
+    ours, stock = (server_latents(server, stock_sampler(model, cfg=cfg)) for model in ("loader", "stock"))
+    assert_matches(ours, stock, 1e-4, server_latents(server, stock_sampler("loader", seed=8, cfg=cfg)))
 
 
 def test_the_stock_image_to_video_node_takes_our_clip_and_vae(server):
     def conditioned(prompt):
         inputs = {"clip": ["loader", 1], "vae": ["loader", 2], "first_frame": ["first", 0], "prompt": prompt}
         stock = node("MiniMaxH3ImageToVideo", **inputs, width=96, height=64, length=22)
-        return latents(server, with_keyframes(conditioning=stock))
+        return server_latents(server, with_keyframes(conditioning=stock))
 
-    ours = latents(
+    ours = server_latents(
         server, clip_graph(first=node("LoadImage", image="first_frame.png"), shot={"first_frame": ["first", 0]})
     )
     assert_matches(conditioned(PROMPT), ours, 1e-4, conditioned("Another prompt."))

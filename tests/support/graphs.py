@@ -60,7 +60,5 @@ def saving_video(samples="sampler"):
 def command_line_flags(**changes):
     """`h3 generate`'s flags for the request of `clip_graph`."""
     flags = {"prompt": PROMPT, "width": 96, "height": 64, "frames": 22, "seed": 7, "steps": 3} | changes
-    return [
-        "--allow-untrained-length",
-        *(f"--{name.replace('_', '-')}={value}" for name, value in flags.items()),
-    ]
+    given = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items() if value is not None]
+    return ["--allow-untrained-length", *given]

@@ -22,6 +22,7 @@ from .pictures import picture
 
 PACK = Path(__file__).resolve().parents[2]
 PATIENCE = 600
+_EXTRA_MODELS = "更多 models"
 
 
 def write_inputs(folder):
@@ -63,6 +64,11 @@ class Server:
     address: str
     process: subprocess.Popen
 
+    @property
+    def extra_models(self):
+        """A second models folder, named in an extra_model_paths.yaml."""
+        return self.base / _EXTRA_MODELS
+
     def get(self, path):
         with _LOCAL.open(f"http://{self.address}/{path}", timeout=PATIENCE) as answer:
             return json.load(answer)
@@ -72,10 +78,10 @@ class Server:
         with _LOCAL.open(request, timeout=PATIENCE) as answer:
             return json.loads(answer.read() or "null")
 
-    def attempt(self, prompt, on_event=lambda event: None, **extra_data):
+    def attempt(self, prompt, on_event=lambda event: None, patience=PATIENCE, **extra_data):
         client, run = uuid.uuid4().hex, Run()
         url = f"ws://{self.address}/ws?clientId={client}"
-        with closing(websocket.create_connection(url, PATIENCE, http_no_proxy=["127.0.0.1"])) as messages:
+        with closing(websocket.create_connection(url, patience, http_no_proxy=["127.0.0.1"])) as messages:
             queued = self.post("prompt", {"prompt": prompt, "client_id": client, "extra_data": extra_data})
             assert not queued["node_errors"]
             while True:
@@ -131,6 +137,9 @@ def start_server(base, *flags, pack=PACK):
         port = free.getsockname()[1]
     command = [sys.executable, host / "main.py", "--cpu", "--disable-api-nodes", f"--port={port}", *flags]
     command += [f"--base-directory={base}", "--database-url=sqlite:///:memory:"]
+    extra = {"base_path": _EXTRA_MODELS} | {name: name for name in ("diffusion_models", "text_encoders", "vae")}
+    (base / "extra_model_paths.yaml").write_text(json.dumps({"extra": extra}))
+    command += [f"--extra-model-paths-config={base / 'extra_model_paths.yaml'}"]
     with (base / "log.txt").open("ab") as log:
         process = subprocess.Popen(
             command, cwd=host, stdout=log, stderr=log, env=os.environ | {"OMP_NUM_THREADS": "1"}

@@ -15,6 +15,8 @@ def call(name, **inputs):
         default = getattr(declared, "default", None)
         if default is None and getattr(declared, "options", None):
             default = declared.options[0]
+        if declared.id in ("resume", "cache"):  # the store is shared, and these tests look at the work itself
+            default = False
         if default is not None:
             inputs.setdefault(declared.id, default)
     with torch.inference_mode():
@@ -48,5 +50,5 @@ def sample(model, positive, latent, **settings):
         model=model,
         positive=positive,
         latent=latent,
-        **{"steps": 2, "resume": False} | settings,
+        **{"steps": 2} | settings,
     )[0]

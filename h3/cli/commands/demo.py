@@ -9,7 +9,7 @@ from ..output import check_outputs
 from ..parser import Result, build_parser, user_path
 from . import generate
 
-_REQUEST = ("--prompt=A kite over a windy beach.", "--width=320", "--height=192", "--steps=4")
+_REQUEST = ("--prompt=A kite over a windy beach.", "--width=320", "--height=192", "--steps=4", "--no-resume")
 
 
 def add_flags(parser: ArgumentParser) -> None:

@@ -1,0 +1,118 @@
+"""The clip that a shot continues: a finished film in latent form, or any video."""
+
+from contextlib import closing
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import TYPE_CHECKING
+
+from .conformed import Conformed
+from .errors import H3Error
+from .geometry import (
+    FPS,
+    GROUP_FRAMES,
+    MAX_FRAMES,
+    MAX_TRAINED_FRAMES,
+    STILL_FRAMES,
+    Canvas,
+    check_ratio,
+    grid_ceil,
+    grid_floor,
+    samples_in,
+)
+from .media.pictures import Fit, Picture, fit_to_canvas
+from .media.sound import read_sound
+from .media.video import Excerpt, Video, slot_at, survey
+from .media.window import MAX_START_SECONDS
+
+if TYPE_CHECKING:  # the command line plans a shot before it imports torch
+    from .film import Film
+
+DEFAULT_OVERLAP = STILL_FRAMES + GROUP_FRAMES
+MAX_OVERLAP = MAX_TRAINED_FRAMES - GROUP_FRAMES
+PIECE_OVERLAP = STILL_FRAMES  # between the pieces of a long video, which keeps each on the grid
+
+
+@dataclass(frozen=True, eq=False)
+class Previous:
+    """Has either a film or a video."""
+
+    overlap: int  # its last frames, which the new clip starts by repeating
+    is_kept: bool  # whether the result includes it
+    frames: int
+    film: "Film | None" = None
+    video: Video | None = None
+    first_picture: Picture | None = None  # the video's, with the notes on the whole
+    notes: tuple[str, ...] = ()
+
+    @property
+    def kept_frames(self) -> int:
+        return self.frames if self.is_kept else 0
+
+    def pieces(self, canvas: Canvas, fit: Fit) -> list[Conformed]:
+        """The video as clips of a trained length, so that only one is ever in memory."""
+        assert self.video is not None
+        pieces = []
+        for first in range(0, max(1, self.frames - PIECE_OVERLAP), MAX_TRAINED_FRAMES - PIECE_OVERLAP):
+            frames = min(MAX_TRAINED_FRAMES, self.frames - first)
+            part = self.video.trimmed(first / FPS, frames / FPS)
+            sound = part.track and read_sound(part.track, samples_in(frames))
+            pieces.append(Conformed(part.name, Excerpt(part, frames, canvas, fit), sound))
+        return pieces
+
+    def fitting_notes(self, canvas: Canvas, fit: Fit) -> tuple[str, ...]:
+        return () if self.first_picture is None else fit_to_canvas(self.first_picture, canvas, fit).notes
+
+
+def check_overlap(frames: int) -> None:
+    if not STILL_FRAMES <= frames <= MAX_OVERLAP:
+        raise H3Error(f"An overlap of {frames} frames is out of range: use {STILL_FRAMES} to {MAX_OVERLAP}.")
+    if frames != grid_floor(frames):
+        raise H3Error(
+            f"An overlap of {frames} frames is not on H3's 17k+5 grid: "
+            f"use {grid_floor(frames)} or {grid_ceil(frames)}."
+        )
+
+
+def previous_film(film: "Film", overlap: int, keep: bool = True) -> Previous:
+    check_overlap(overlap)
+    if not film.latents.video.any():
+        raise H3Error("The latent to extend is empty. Take it from a sampler, or from a saved latents file.")
+    return _within(Previous(overlap, keep, film.frames, film=film), film.latents.clip_shape().frames)
+
+
+def previous_video(video: Video, overlap: int, keep: bool = True) -> Previous:
+    check_overlap(overlap)
+    total = _count_frames(video)
+    if total < STILL_FRAMES:
+        raise H3Error(f"{video.name} has {total} frames, too few to extend. Use it as a first frame instead.")
+    frames = grid_floor(min(total, MAX_FRAMES if keep else overlap))
+    used = video.trimmed((total - frames) / FPS, frames / FPS)
+    first, _ = survey(used, frames)
+    check_ratio(video.name, *first.image.size)
+    notes = () if used.track is None else read_sound(used.track, samples_in(frames)).notes
+    if keep:
+        notes += (f"{video.name}: its last {frames} of {total} frames are kept, passed once through the VAEs.",)
+    last_piece = (frames - PIECE_OVERLAP - 1) % (MAX_TRAINED_FRAMES - PIECE_OVERLAP) + PIECE_OVERLAP + 1
+    previous = Previous(overlap, keep, frames, video=used, first_picture=first, notes=notes)
+    return _within(previous, min(frames, last_piece))
+
+
+def _within(previous: Previous, last_clip_frames: int) -> Previous:
+    if previous.overlap <= last_clip_frames:
+        return previous
+    note = f"The clip before has {last_clip_frames} frames, so the overlap is that, not {previous.overlap}."
+    return replace(previous, overlap=last_clip_frames, notes=(*previous.notes, note))
+
+
+def _count_frames(video: Video) -> int:
+    """At 24 fps. Asked for a moment past its end, a file goes to its last keyframe, so it is not read whole."""
+    window, end = video.window, Fraction(0)
+    latest = Fraction(MAX_START_SECONDS) if window.seconds is None else window.start + window.seconds
+    for moment in latest, window.start:
+        with closing(video.frames(moment, lambda line: None)) as frames:
+            for frame in frames:
+                if (end := frame.end) >= latest:
+                    break
+        if end:
+            break
+    return max(0, slot_at(min(end, latest) - window.start))

@@ -1,0 +1,31 @@
+"""A film as an MP4, with its health measured on the way."""
+
+from collections.abc import Mapping
+from typing import Any, BinaryIO
+
+from torch import Tensor
+
+from .decoding import DecodeWindow, film_frames, to_levels
+from .film import Film
+from .health import HealthMeter
+from .health_report import HealthReport
+from .media.mp4 import write_mp4
+from .progress import Note, Progress
+
+
+def write_movie(
+    file: BinaryIO,
+    film: Film,
+    decode: DecodeWindow,
+    sound: Tensor,
+    *,
+    crf: int,
+    settings: Mapping[str, Any],
+    progress: Progress,
+    note: Note,
+) -> HealthReport:
+    meter = HealthMeter(film)
+    meter.add_sound(sound.numpy())
+    levels = (to_levels(frame).numpy() for frame in film_frames(decode, film, progress=progress, note=note))
+    write_mp4(file, film.canvas, meter.watch(levels), sound.numpy(), crf, settings)
+    return meter.report()

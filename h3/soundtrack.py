@@ -1,0 +1,68 @@
+"""The user's own sound, laid along a film. The picture is made against it, and the MP4 carries it."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .conformed import Conformed, with_sound
+from .geometry import FPS, SAMPLE_RATE, samples_in
+from .media.sound import Sound, Track
+
+MAX_SECONDS = 1200
+
+
+@dataclass(frozen=True, eq=False)
+class Soundtrack:
+    samples: NDArray[np.float32]  # [2, samples] at 32 kHz; all of it, so that later clips can go on with it
+    start: int = 0  # the film's frame that it starts at. Before that, the sound is the model's
+
+    def during(self, first: int, frames: int) -> NDArray[np.float32]:
+        """The sound of these frames of the film; silence where there is none."""
+        begin = samples_in(first) - samples_in(self.start)
+        part = np.zeros((2, samples_in(first + frames) - samples_in(first)), np.float32)
+        heard = self.samples[:, max(0, begin) : max(0, begin + part.shape[1])]
+        part[:, max(0, -begin) :][:, : heard.shape[1]] = heard
+        return part
+
+    def frames_left(self, first: int) -> int:
+        """How many frames from `first` on have some of it."""
+        left = self.samples.shape[1] + samples_in(self.start) - samples_in(first)
+        return max(0, math.ceil((left - 1) * FPS / SAMPLE_RATE))  # less a sample, which is only rounding
+
+    def notes(self, first: int, frames: int) -> list[str]:
+        """On how it fits a clip of these new frames."""
+        left = self.frames_left(first)
+        if left < frames:
+            return [
+                f"The soundtrack fills {left / FPS:.2f} of the clip's {frames / FPS:.2f} s. The rest is silent."
+            ]
+        if left > frames:
+            return [
+                f"{(left - frames) / FPS:.2f} s of the soundtrack are left after this clip. Extend it to go on."
+            ]
+        return []
+
+    def since(self, first: int) -> "Soundtrack":
+        """For a film that leaves out the frames before `first`."""
+        return Soundtrack(self.samples[:, samples_in(first) - samples_in(self.start) :])
+
+
+def read_soundtrack(track: Track) -> Sound:
+    sound = with_sound(Conformed(track.name), track, MAX_SECONDS * SAMPLE_RATE).sound
+    assert sound is not None
+    return sound
+
+
+def lay(before: Soundtrack | None, sound: Sound | None, first: int) -> Soundtrack | None:
+    """A new sound starts at the frame `first`. The one that is playing already just goes on."""
+    if sound is None or (
+        before is not None and np.array_equal(before.samples[:, -len(sound) :], sound.samples)
+    ):
+        return before
+    if before is None:
+        return Soundtrack(sound.samples, first)
+    return Soundtrack(
+        np.concatenate([before.during(before.start, first - before.start), sound.samples], 1), before.start
+    )

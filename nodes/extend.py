@@ -1,0 +1,68 @@
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..h3.errors import H3Error
+from ..h3.extension import DEFAULT_OVERLAP, MAX_OVERLAP, check_overlap, previous_film, previous_video
+from ..h3.geometry import FPS, GROUP_FRAMES, STILL_FRAMES
+from ..h3.media.video import Video
+from ..h3.shot import Shot
+from .host.data import Latent, to_film
+from .host.media import to_video
+from .schema import ShotSocket, output, schema, verdict
+
+
+class Extend(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return schema(
+            node_id="H3PackExtend",
+            display_name="H3 Extend",
+            description="Makes a shot go on from the end of a finished clip, or of any video.",
+            inputs=[
+                ShotSocket.Input("shot", tooltip="The next clip. Its frames include the overlap."),
+                io.Int.Input(
+                    "overlap",
+                    default=DEFAULT_OVERLAP,
+                    min=STILL_FRAMES,
+                    max=MAX_OVERLAP,
+                    step=GROUP_FRAMES,
+                    tooltip="How many last frames, with their sound, guide the next clip: 17k+5.",
+                ),
+                io.Boolean.Input(
+                    "keep_previous",
+                    default=True,
+                    tooltip="Decode gives the whole film. Off: only the new part.",
+                ),
+                io.Latent.Input(
+                    "samples", optional=True, tooltip="The clip before, from its sampler or a file."
+                ),
+                io.Video.Input("video", optional=True, tooltip="In place of samples: any video."),
+            ],
+            outputs=[ShotSocket.Output("shot")],
+        )
+
+    @classmethod
+    def validate_inputs(cls, overlap: int | None) -> bool | str:
+        return overlap is None or verdict(lambda: check_overlap(overlap))
+
+    @classmethod
+    def execute(
+        cls, shot: Shot, overlap: int, keep_previous: bool, samples: Latent | None = None, video: Any = None
+    ) -> io.NodeOutput:
+        if (samples is None) == (video is None):
+            raise H3Error("H3 Extend goes on from one clip. Connect either samples or a video.")
+        if samples is not None:
+            previous = previous_film(to_film(samples), overlap, keep_previous)
+        elif isinstance(media := to_video(video, "The video to extend"), Video):
+            previous = previous_video(media, overlap, keep_previous)
+        else:
+            raise H3Error("The video to extend has no moving picture. Use a picture as the shot's first frame.")
+        longer = shot.extending(previous)
+        added = longer.shape.frames - longer.overlap
+        total = longer.first_new_frame + added
+        summary = f"{longer.shape}. It adds {added} frames, which makes {total} ({total / FPS:.2f} s)."
+        return output(longer, notes=[summary, *longer.report(since=shot)])
+
+
+NODES = [Extend]

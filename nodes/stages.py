@@ -1,0 +1,36 @@
+"""Encoding a shot, which Text Encode and Conditioning do in turn and Refine does again."""
+
+from typing import Any
+
+from ..h3.chain import encode_shot
+from ..h3.film import Film
+from ..h3.progress import Note
+from ..h3.shot import Shot
+from .host import data
+from .host.clip import encode_prompt
+from .host.storage import open_store
+from .host.vae import HostedVideoVae, check_vae, frame_encoder, sound_encoder, vae_kind
+from .host.watching import drained, progress_bar
+
+
+def encode_text(clip: Any, shot: Shot, prompt: str, cache: bool, note: Note) -> data.Conditioning:
+    with drained("Text encoding"):
+        text = encode_prompt(clip, prompt, shot.shown(), open_store(note) if cache else None, note)
+    return data.with_extras(text, {data.SHOT: shot, data.PROMPT: prompt})
+
+
+def encode_media(
+    text: data.Conditioning, shot: Shot, vae: Any, audio_vae: Any, note: Note
+) -> tuple[data.Conditioning, Film]:
+    check_vaes(vae, audio_vae)
+    with drained("Media encoding"):
+        conditions, film = encode_shot(shot, frame_encoder(vae), sound_encoder(audio_vae), progress_bar())
+    if any(item.visual for item in shot.media) and not isinstance(vae, HostedVideoVae):
+        note("ComfyUI's VAE encodes pictures a little differently from the reference. H3 Loader's is exact.")
+    positive = data.with_conditions(text, [*conditions, *data.conditions_of(text)])
+    return data.with_extras(positive, {data.ENCODED: len(conditions)}), film
+
+
+def check_vaes(vae: Any, audio_vae: Any) -> None:
+    check_vae("vae", vae_kind(vae), "video")
+    check_vae("audio_vae", vae_kind(audio_vae), "audio")

@@ -1,0 +1,129 @@
+"""In real ComfyUI a render outlives a cancel and a restart, and a changed request never gets an old result."""
+
+import os
+import shutil
+
+import pytest
+from safetensors.torch import save
+
+from comfyui_h3.h3.latent_file import load_film
+from support import model_files as files
+from support.command import h3
+from support.compare import distance
+from support.graphs import clip_graph, command_line_flags, node, saving_video
+from support.renders import probed_latents, saved_latents, server_latents
+from support.server import start_server
+
+STEPS = 60
+
+
+def steps_shown(run):
+    return [event["value"] for event in run.of_type("progress") if event["node"] == "sampler"]
+
+
+def stopping(action, after):
+    def on_event(event):
+        if event["type"] == "progress" and (event["data"]["node"], event["data"]["value"]) == (
+            "sampler",
+            after,
+        ):
+            action()
+
+    return on_event
+
+
+@pytest.mark.parametrize("solver", ["euler", "adams"])
+def test_a_cancelled_render_goes_on_to_the_same_bits(server, solver):
+    def graph(**settings):
+        return clip_graph(sampler={"steps": STEPS, "seed": 201, "solver": solver, **settings})
+
+    done = []
+    for after in 3, 25:
+        run = server.attempt(graph(), stopping(lambda: server.post("interrupt", {}), max([after, *done]) + 1))
+        assert run.of_type("execution_interrupted")
+        done += steps_shown(run)
+    run = server.run(graph())
+    assert "Resuming after step" in run.notes("sampler")
+    assert len(set(done + steps_shown(run))) == len(done + steps_shown(run)) >= STEPS - 2
+    unbroken = server.run(graph(resume=False))
+    assert len(steps_shown(unbroken)) == STEPS
+    assert distance(probed_latents(server, run), probed_latents(server, unbroken)) == 0
+
+
+def test_a_render_outlives_a_crash_of_the_server(tmp_path, tmp_path_factory):
+    shutil.copytree(files.tiny_in("comfy", tmp_path_factory), tmp_path / "models")
+    stock = node("UNETLoader", unet_name=files.DIT.partition("/")[2], weight_dtype="default")
+    long = clip_graph(sampler={"steps": STEPS})
+    on_stock = clip_graph(stock=stock, sampler={"model": ["stock", 0]})
+    with start_server(tmp_path) as server:
+        finished = server_latents(server, on_stock)
+        with pytest.raises(Exception, match=r"(?i)connection"):
+            server.attempt(long, stopping(server.process.kill, 5))
+    with start_server(tmp_path) as server:
+        run = server.run(long)
+        assert "the text encoder was not run" in run.notes("text")
+        assert steps_shown(run)[0] > 5
+        unbroken = server_latents(server, clip_graph(sampler={"steps": STEPS, "resume": False}))
+        assert distance(probed_latents(server, run), unbroken) == 0
+        again = server.run(on_stock)
+        assert not steps_shown(again) and distance(probed_latents(server, again), finished) == 0
+
+
+@pytest.mark.parametrize(
+    ("part", "tensor"),
+    [(files.DIT, "blocks.0.norm1.weight"), (files.QWEN, "model.layers.0.input_layernorm.weight")],
+)
+def test_a_file_replaced_under_its_name_is_never_served_the_old_result(server, tmp_path_factory, part, tensor):
+    source = files.tiny_in("comfy", tmp_path_factory)
+    shutil.copytree(source / files.TOKENIZER, server.base / "models" / files.TOKENIZER, dirs_exist_ok=True)
+    path = files.rewrite(source / part, (server.base / "models" / part).with_name("h3_replaced.safetensors"))
+    graph = clip_graph(loader={"diffusion_model" if part == files.DIT else "text_encoder": path.name})
+    before, status = server_latents(server, graph), path.stat()
+    files.rewrite(path, path, lambda tensors: tensors | {tensor: -tensors[tensor]})
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert path.stat().st_size == status.st_size
+    assert distance(server_latents(server, graph), before) > 0.01
+
+
+def test_saved_latents_open_exactly_here_and_on_the_command_line(server, tiny, tmp_path):
+    saving = node("H3PackSaveLatent", samples=["sampler", 0], filename_prefix="潜 在/é")
+    run = server.run(clip_graph(saving=saving))
+    name = run.notes("saving").removeprefix("Saved as ")
+    loading = {"load": node("H3PackLoadLatent", file=name), "probe": node("Probe", value=["load", 0])}
+    assert distance(server_latents(server, loading), probed_latents(server, run)) == 0
+    assert load_film(server.base / name).settings["seed"] == 7
+    assert h3("decode", server.base / name, "--model", tiny, "-o", tmp_path / "clip.mp4")["frames"] == 22
+
+    flags = [f"--output={tmp_path / 'still.png'}", f"--save-latents={server.base / name}"]
+    h3("generate", f"--model={tiny}", *flags, *command_line_flags(seed=8))
+    replaced = server_latents(server, loading)
+    assert (
+        distance(replaced, saved_latents(server.base / name))
+        == 0
+        < distance(replaced, probed_latents(server, run))
+    )
+
+
+@pytest.mark.parametrize("prefix", ["../up", "/root", "C:\\clip", "a/../../b", "", "what?"])
+def test_latents_are_saved_only_in_the_output_folder(server, prefix):
+    saving = node("H3PackSaveLatent", samples=["sampler", 0], filename_prefix=prefix)
+    assert "output folder" in server.refusal(clip_graph(saving=saving, probe=None))
+
+
+def test_a_file_that_is_no_latents_file_is_refused(server):
+    (server.base / "input/other.safetensors").write_bytes(save({}))
+    loading = {
+        "load": node("H3PackLoadLatent", file="input/other.safetensors"),
+        "probe": node("Probe", value=["load", 0]),
+    }
+    assert "not an H3 latents file" in server.attempt(loading).error
+    loading["load"]["inputs"]["file"] = "input/../../secret.safetensors"
+    assert "not in" in server.refusal(loading)
+
+
+def test_the_saved_video_carries_its_settings_and_the_node_its_health(server):
+    run = server.run(clip_graph(**saving_video(), sampler={"seed": 202}))
+    assert "looks like noise" in run.notes("decode")
+    assert h3("check", server.saved(run, "save"))["settings"]["seed"] == 202
+    log = (server.base / "log.txt").read_text(encoding="utf-8")
+    assert all(f"{stage} released" in log for stage in ("Text encoding", "Sampling", "Decoding"))

@@ -1,0 +1,55 @@
+"""Running `h3` in a process that is killed at a chosen moment."""
+
+import io
+import multiprocessing
+import os
+import signal
+from pathlib import Path
+
+
+def run_until(moment, arguments, log):
+    """Gives the exit code. Each moment that passes is named in `log`; at number `moment`, SIGKILL strikes."""
+    context = multiprocessing.get_context("forkserver")  # so that torch is imported once for all runs
+    context.set_forkserver_preload(
+        ["comfyui_h3.h3.stages.sample", "transformers.models.qwen3_vl.modeling_qwen3_vl"]
+    )
+    process = context.Process(target=_run, args=(moment, [str(argument) for argument in arguments], log))
+    process.start()
+    process.join()
+    return process.exitcode
+
+
+def _run(moment, arguments, log):
+    import torch
+
+    from comfyui_h3.h3.cli import main
+    from comfyui_h3.h3.models.dit import DiT
+    from comfyui_h3.h3.models.dit_block import Block
+    from comfyui_h3.h3.models.video_decoder import VideoDecoder
+
+    passed = []
+
+    def reach(name):
+        passed.append(name)
+        log.write_text("\n".join(passed))
+        if len(passed) - 1 == moment:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    class HalfWritten(io.FileIO):
+        def write(self, data):
+            half = super().write(data[: len(data) // 2])
+            reach("writing the clip" if Path(self.name).parent == log.parent / "out" else "writing a step")
+            return half + super().write(data[half:])
+
+    def watch(layer, inputs):
+        if isinstance(layer, DiT | Block | VideoDecoder):
+            reach(type(layer).__name__)
+
+    open_path, rename = Path.open, Path.replace
+    Path.open = lambda path, mode="r", *a, **k: (
+        HalfWritten(path, mode) if mode == "xb" else open_path(path, mode, *a, **k)
+    )
+    Path.replace = lambda path, target: (reach("renaming"), rename(path, target), reach("renamed"))
+    torch.nn.modules.module.register_module_forward_pre_hook(watch)
+    torch.set_num_threads(1)
+    raise SystemExit(main(arguments))

@@ -1,0 +1,26 @@
+"""One small request, rendered by the server or by the command line."""
+
+from safetensors.torch import load
+
+from .command import h3
+from .graphs import command_line_flags
+
+
+def probed_latents(server, run, node="probe"):
+    probed = server.probed(run, node)
+    return probed["video"], probed["audio"]
+
+
+def server_latents(server, graph):
+    return probed_latents(server, server.run(graph))
+
+
+def saved_latents(path):
+    saved = load(path.read_bytes())
+    return saved["video"], saved["audio"]
+
+
+def command_line_latents(model, folder, **changes):
+    outputs = [f"--output={folder / 'out.png'}", f"--save-latents={folder / 'latents'}"]
+    h3("generate", f"--model={model}", *outputs, *command_line_flags(**changes))
+    return saved_latents(folder / "latents")
