@@ -5,7 +5,7 @@ from fractions import Fraction
 import av
 import numpy as np
 
-from support.pictures import picture
+from .pictures import picture
 
 LOSSLESS = {"codec": "ffv1", "pixels": "bgr0", "sound_codec": "pcm_f32le"}  # for a .mkv or a .nut
 _CLOCK = Fraction(1, 120_000)
