@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 
-.PHONY: demo test lint
+.PHONY: demo test test-slow lint
 
 demo: .venv/.installed
 	$(BIN)/h3 demo
@@ -10,6 +10,9 @@ demo: .venv/.installed
 test: lint
 	$(BIN)/python tests/install_host_requirements.py
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+
+test-slow:
+	H3_SLOW_TESTS=1 $(MAKE) test
 
 # mypy needs the package's folder to carry its name.
 lint: .venv/.installed-dev

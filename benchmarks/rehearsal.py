@@ -106,7 +106,7 @@ def from_command_line(models: Path, shared: Path, still: Path) -> list[Stage]:
 
 
 def in_comfyui(models: Path, shared: Path, still: Path) -> list[Stage]:
-    def named(folder: str, part: str = "") -> str:
+    def named(folder: str, part: str = "h3") -> str:
         return next((models / folder).glob(f"*{part}*.safetensors")).name
 
     graph = clip_graph(
