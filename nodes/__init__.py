@@ -5,9 +5,12 @@ import pkgutil
 
 from comfy_api.latest import ComfyExtension, io
 
+from .host.version import check_host
+
 
 class Extension(ComfyExtension):
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
+        check_host()  # the host logs the error as one line, and starts without the pack
         modules = (
             importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)
         )

@@ -20,7 +20,12 @@ class Conditioning(io.ComfyNode):
                 io.Vae.Input("vae", lazy=True, tooltip="H3's video VAE."),
                 io.Vae.Input("audio_vae", lazy=True, tooltip="H3's audio VAE."),
             ],
-            outputs=[io.Conditioning.Output("positive"), io.Latent.Output("latent")],
+            outputs=[
+                io.Conditioning.Output(
+                    "positive", tooltip="The prompt and the encoded media, for the sampler."
+                ),
+                io.Latent.Output("latent", tooltip="The shot's empty picture and sound, for the sampler."),
+            ],
         )
 
     @classmethod

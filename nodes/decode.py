@@ -51,7 +51,10 @@ class Decode(io.ComfyNode):
                     tooltip="H.264 quality: lower is better. Leave Save Video on auto, or it encodes again.",
                 ),
             ],
-            outputs=[io.Video.Output("video"), io.Audio.Output("audio")],
+            outputs=[
+                io.Video.Output("video", tooltip="The MP4, with its sound, for Save Video."),
+                io.Audio.Output("audio", tooltip="The sound alone, uncompressed."),
+            ],
             hidden=[io.Hidden.prompt, io.Hidden.unique_id],
         )
 
@@ -105,7 +108,7 @@ class DecodeImage(io.ComfyNode):
                     tooltip="0 is the first, -1 the last.",
                 ),
             ],
-            outputs=[io.Image.Output("image")],
+            outputs=[io.Image.Output("image", tooltip="The frame, for Save Image.")],
             hidden=[io.Hidden.prompt, io.Hidden.unique_id],
         )
 

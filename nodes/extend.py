@@ -39,7 +39,9 @@ class Extend(io.ComfyNode):
                 ),
                 io.Video.Input("video", optional=True, tooltip="In place of samples: any video."),
             ],
-            outputs=[ShotSocket.Output("shot")],
+            outputs=[
+                ShotSocket.Output("shot", tooltip="The shot that goes on from that clip, for H3 Text Encode.")
+            ],
         )
 
     @classmethod

@@ -38,7 +38,7 @@ class AddGuide(io.ComfyNode):
                 io.Audio.Input("audio", optional=True, tooltip="Alone, or as the image's or video's sound."),
                 video_sound_input(),
             ],
-            outputs=[ShotSocket.Output("shot")],
+            outputs=[ShotSocket.Output("shot", tooltip="The shot with this guide added.")],
         )
 
     @classmethod

@@ -29,7 +29,7 @@ class SaveLatent(io.ComfyNode):
                     "filename_prefix", default="latents/H3", tooltip="Its name in the output folder."
                 ),
             ],
-            outputs=[io.Latent.Output("samples")],
+            outputs=[io.Latent.Output("samples", tooltip="The same latent, passed on.")],
             is_output_node=True,
         )
 
@@ -60,7 +60,7 @@ class LoadLatent(io.ComfyNode):
             inputs=[
                 io.Combo.Input("file", list(latents_files()), tooltip="A file in the input or output folder.")
             ],
-            outputs=[io.Latent.Output("samples")],
+            outputs=[io.Latent.Output("samples", tooltip="For H3 Decode, H3 Extend or H3 Refine.")],
         )
 
     @classmethod

@@ -65,10 +65,10 @@ class Loader(io.ComfyNode):
                 ),
             ],
             outputs=[
-                io.Model.Output("model"),
-                io.Clip.Output("clip"),
-                io.Vae.Output("vae"),
-                io.Vae.Output("audio_vae"),
+                io.Model.Output("model", tooltip="For H3 Sampler, H3 LoRA or a stock sampler."),
+                io.Clip.Output("clip", tooltip="The text encoder, for H3 Text Encode."),
+                io.Vae.Output("vae", tooltip="The video VAE."),
+                io.Vae.Output("audio_vae", tooltip="The audio VAE."),
             ],
         )
 

@@ -42,7 +42,7 @@ class Lora(io.ComfyNode):
                     tooltip="Leave out AdaLN keys that the model cannot take. May weaken prompt following.",
                 ),
             ],
-            outputs=[io.Model.Output("model")],
+            outputs=[io.Model.Output("model", tooltip="The model with this LoRA applied.")],
         )
 
     @classmethod

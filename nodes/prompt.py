@@ -39,7 +39,7 @@ class Prompt(io.ComfyNode):
                     for name, tooltip in _REFERENCE_FIELDS.items()
                 ),
             ],
-            outputs=[io.String.Output("prompt")],
+            outputs=[io.String.Output("prompt", tooltip="For the prompt of H3 Text Encode.")],
         )
 
     @classmethod

@@ -37,7 +37,7 @@ class AddReference(io.ComfyNode):
                 ),
                 video_sound_input(),
             ],
-            outputs=[ShotSocket.Output("shot")],
+            outputs=[ShotSocket.Output("shot", tooltip="The shot with these references added.")],
         )
 
     @classmethod

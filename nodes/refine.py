@@ -38,7 +38,12 @@ class Refine(io.ComfyNode):
                 ),
                 io.Boolean.Input("cache", default=True, **RARE, tooltip="Keep the encoded prompt on disk."),
             ],
-            outputs=[io.Conditioning.Output("positive"), io.Latent.Output("latent")],
+            outputs=[
+                io.Conditioning.Output(
+                    "positive", tooltip="The conditioning at the new size, for the second sampler."
+                ),
+                io.Latent.Output("latent", tooltip="The enlarged clip, for the second sampler."),
+            ],
         )
 
     @classmethod

@@ -84,7 +84,11 @@ class Sampler(io.ComfyNode):
                     tooltip="Allow FL2VA weights with references, or Ref2VA without. Only for hybrid models.",
                 ),
             ],
-            outputs=[io.Latent.Output("samples")],
+            outputs=[
+                io.Latent.Output(
+                    "samples", tooltip="The finished picture and sound, for H3 Decode, H3 Extend or H3 Refine."
+                )
+            ],
         )
 
     @classmethod

@@ -84,7 +84,11 @@ class Shot(io.ComfyNode):
                     tooltip="Ignore num_frames, and last as long as what is left of the soundtrack.",
                 ),
             ],
-            outputs=[ShotSocket.Output("shot")],
+            outputs=[
+                ShotSocket.Output(
+                    "shot", tooltip="For H3 Text Encode, or first for references, guides or H3 Extend."
+                )
+            ],
         )
 
     @classmethod

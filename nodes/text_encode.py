@@ -29,7 +29,9 @@ class TextEncode(io.ComfyNode):
                     tooltip="Keep the result on disk, so that the same prompt never runs the encoder again.",
                 ),
             ],
-            outputs=[io.Conditioning.Output("text")],
+            outputs=[
+                io.Conditioning.Output("text", tooltip="The encoded prompt and its shot, for H3 Conditioning.")
+            ],
         )
 
     @classmethod

@@ -1,6 +1,8 @@
 """Qwen3-VL's layer-50 states, through transformers, with one weight matrix in memory at a time."""
 
 import copy
+import re
+import sys
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -17,6 +19,7 @@ from .quantised import Quantised
 if TYPE_CHECKING:
     from ..presentation import Presentation
 
+OLDEST_TRANSFORMERS = "4.57"  # the first with Qwen3-VL; ComfyUI itself accepts older ones
 DEPTH = 50
 UNUSED_TENSORS = r"^lm_head\.|model\.norm\.|\.layers\.([5-9]\d|\d{3})\."
 _IMAGE_TOKEN_TYPE, _VIDEO_TOKEN_TYPE = 1, 2
@@ -28,6 +31,20 @@ class WeightSource(Protocol):
     def matrix(self, layer: str) -> Matrix: ...
 
     def read_row(self, name: str, index: int) -> Tensor: ...
+
+
+def check_transformers() -> None:
+    import transformers
+
+    found, oldest = (
+        [int(number) for number in re.findall(r"\d+", version)]
+        for version in (transformers.__version__, OLDEST_TRANSFORMERS)
+    )
+    if found < oldest:
+        raise H3Error(
+            f"H3's text encoder needs transformers {OLDEST_TRANSFORMERS} or later, and this is "
+            f"{transformers.__version__}. Update it: {sys.executable} -m pip install -U transformers"
+        )
 
 
 def _read_exact(source: WeightSource, layer: str) -> Matrix:
@@ -55,6 +72,7 @@ class TextEncoder:
     """Holds no weights between calls, and never reads those past layer 50."""
 
     def __init__(self, settings: dict[str, Any], source: WeightSource) -> None:
+        check_transformers()
         from transformers import Qwen3VLConfig
 
         self._source = source
