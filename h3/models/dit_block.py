@@ -12,8 +12,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .functional import Rotation, swiglu
-from .runtime import Held, Layers, Runtime
+from .functional import Rotation
+from .kernels import fuses_rotation, norm_and_rotate_
+from .linears import after_swiglu
+from .runtime import Held, HeldNorm, Layers, Runtime
 
 # Puts the normed stream through these rows of the held QKV weight.
 Project = Callable[[Held, Sequence[slice]], Tensor]
@@ -78,6 +80,37 @@ def _projection(normed: Callable[[Chunk], Tensor], chunks: Sequence[Chunk], runt
     return lambda qkv, rows: qkv(whole, rows)
 
 
+def _position(
+    targets: Sequence[Tensor],
+    sources: Sequence[Tensor],
+    rows: slice,
+    norms: Sequence[Held],
+    rotation: Rotation | None,
+) -> None:
+    """Norms and rotates these rows of the queries and keys. Without gradients, the targets are the sources."""
+    (q_norm, k_norm), like = norms, sources[0]
+    turn = None if rotation is None else rotation.part(rows)
+
+    def plain() -> None:
+        for target, source, norm in zip(targets, sources, norms, strict=True):
+            normed = norm(source[rows])
+            target[rows] = normed if turn is None else turn(normed)
+
+    if not (
+        turn is not None
+        and isinstance(q_norm, HeldNorm)
+        and isinstance(k_norm, HeldNorm)
+        and fuses_rotation(like.device, like.dtype, like.shape[-1], turn.cos.shape[-1])
+    ):
+        return plain()
+    query, key = (target.detach()[rows] for target in targets)
+    if torch.is_grad_enabled():
+        # The plain gradient, but the kernel's values: training compares forwards with and without one.
+        plain()
+        query[:], key[:] = (source.detach()[rows] for source in sources)
+    norm_and_rotate_(query, key, q_norm, k_norm, turn)
+
+
 class Attention(nn.Module):
     def __init__(self, config: BlockConfig, layers: Layers, dtype: torch.dtype) -> None:
         super().__init__()
@@ -118,9 +151,7 @@ class Attention(nn.Module):
         query, key = positioned = [_overwritable(part) for part in raw]
         # A group is a fraction of a row's width, so its chunks can be that much longer.
         for chunk in runtime.chunks(0, len(value), stretch=self.heads // len(heads)):
-            for target, source, norm in zip(positioned, raw, norms, strict=True):
-                normed = norm(source[chunk])
-                target[chunk] = normed if rotation is None else rotation.part(chunk)(normed)
+            _position(positioned, raw, chunk, norms, rotation)
         return runtime.attend(*(part.transpose(0, 1)[None] for part in (query, key, value)))[0]
 
 
@@ -142,7 +173,8 @@ class AdaLN(nn.Module):
         self.linear = layers.Linear(time_dim, tags * parts * width, dtype=dtype)
 
     def forward(self, time: Tensor, like: Tensor, runtime: Runtime) -> tuple[Tensor, ...]:
-        tables = runtime.call(self.linear, time.to(self.dtype)).to(like.dtype)
+        # A host may store the weight in bfloat16 and compute in float32.
+        tables = runtime.call(self.linear, time.to(torch.promote_types(self.dtype, like.dtype))).to(like.dtype)
         return tables.view(-1, *self.table_shape).unbind(1)
 
 
@@ -205,6 +237,6 @@ class Block(nn.Module):
         result, hold = _overwritable(x), runtime.hold
         with hold(self.norm2, x) as norm, hold(self.mlp.fc1, x) as widen, hold(self.mlp.fc2, x) as narrow:
             for chunk in chunks:
-                update = narrow(swiglu(widen(_modulated(norm(x[chunk.rows]), modulation, chunk))))
+                update = after_swiglu(narrow, widen(_modulated(norm(x[chunk.rows]), modulation, chunk)))
                 result[chunk.rows] = _added(x[chunk.rows], update, modulation, chunk)
         return result

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .kernels import find_kernel
+from .functional import swiglu
+from .kernels import Kernel, find_kernel, fuses_swiglu, int8_linear
 from .quantised import Quantised
 from .runtime import Held, HeldLinear, PreparedLinear, take_rows
 
@@ -47,37 +48,53 @@ class StreamedLinear(PreparedLinear):
 def _prepared(matrix: Matrix, like: Tensor) -> Held:
     bias = None if matrix.bias is None else matrix.bias.to(like)
     if isinstance(matrix.weight, Quantised):
-        return _HeldQuantised(matrix.weight.to(like.device), bias, like.dtype)
+        weight = matrix.weight.to(like.device)
+        return HeldQuantised(weight, bias, like.dtype, find_kernel(weight, like.device))
     return HeldLinear(matrix.weight.to(like), bias)
 
 
-class _HeldQuantised:
-    """Runs a kernel on the quantised weight, or else dequantises it once for all calls."""
+class HeldQuantised:
+    """Runs `kernel` on the quantised weight, or without one dequantises it once for all calls."""
 
-    def __init__(self, weight: Quantised, bias: Tensor | None, dtype: torch.dtype) -> None:
-        self.weight = weight
-        kernel = find_kernel(weight, weight.weight.device)
-        self.product: Callable[[Tensor, Sequence[slice] | None], Tensor]
+    def __init__(
+        self, weight: Quantised, bias: Tensor | None, dtype: torch.dtype, kernel: Kernel | None
+    ) -> None:
+        self._weight, self._bias, self._kernel = weight, bias, kernel
+        self._product: Callable[[Tensor, Sequence[slice] | None], Tensor]
         if kernel is None:
-            self.product = HeldLinear(weight.dequantise(dtype), bias)
+            self._product = HeldLinear(weight.dequantise(dtype), bias)
         else:
-            self.product = lambda x, rows: kernel(
+            self._product = lambda x, rows: kernel(
                 x, weight.rows(rows), None if bias is None else take_rows(bias, rows)
             )
 
     def __call__(self, x: Tensor, rows: Sequence[slice] | None = None) -> Tensor:
-        return _FrozenProduct.apply(x, self, rows) if x.requires_grad else self.product(x, rows)
+        product = self._product(x.detach(), rows)
+        return _FrozenProduct.apply(x, product, self._weight, rows) if x.requires_grad else product
+
+    def after_swiglu(self, x: Tensor) -> Tensor:
+        if self._kernel is None or not fuses_swiglu(x.device, x.dtype, self._weight.format):
+            return self(swiglu(x))
+        product = int8_linear(x.detach(), self._weight, self._bias, after_swiglu=True)
+        return _FrozenProduct.apply(swiglu(x), product, self._weight, None) if x.requires_grad else product
+
+
+def after_swiglu(held: Held, x: Tensor) -> Tensor:
+    """`held(swiglu(x))`. Whatever wraps a layer, such as a LoRA, needs the activation, and so gets it."""
+    return held.after_swiglu(x) if isinstance(held, HeldQuantised) else held(swiglu(x))
 
 
 class _FrozenProduct(torch.autograd.Function):
-    """Keeps only the quantised weight for backward, and gives a gradient where kernels have none."""
+    """Gives `product` its gradient, which kernels lack, and keeps only the quantised weight for that."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, held: _HeldQuantised, rows: Sequence[slice] | None) -> Tensor:
-        ctx.weight, ctx.rows = held.weight, rows
-        return held.product(x, rows).detach()  # autograd forbids writing into a view made here
+    def forward(
+        ctx: Any, x: Tensor, product: Tensor, weight: Quantised, rows: Sequence[slice] | None
+    ) -> Tensor:
+        ctx.weight, ctx.rows = weight, rows
+        return product.detach()  # autograd forbids writing into an input that is handed back as it is
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None, None]:
         (gradient,) = gradients
-        return gradient @ ctx.weight.rows(ctx.rows).dequantise(gradient.dtype), None, None
+        return gradient @ ctx.weight.rows(ctx.rows).dequantise(gradient.dtype), None, None, None

@@ -43,6 +43,17 @@ class HeldLinear:
         )
 
 
+@dataclass(frozen=True)
+class HeldNorm:
+    """An RMSNorm over the last axis, open to kernels that fuse it with what follows."""
+
+    weight: Tensor
+    eps: float
+
+    def __call__(self, x: Tensor, rows: Sequence[slice] | None = None) -> Tensor:
+        return F.rms_norm(x, self.weight.shape, self.weight, self.eps)
+
+
 class HeldWhole:
     """A layer that can only be called whole. Rows asked of one input are cut from a single call."""
 
@@ -81,6 +92,8 @@ def is_intercepted(layer: nn.Module) -> bool:
 def hold_resident(layer: nn.Module, like: Tensor) -> Iterator[Held]:
     if type(layer) is nn.Linear and not is_intercepted(layer):
         yield HeldLinear(layer.weight, layer.bias)
+    elif type(layer) is nn.RMSNorm and layer.eps is not None and not is_intercepted(layer):
+        yield HeldNorm(layer.weight, layer.eps)
     elif isinstance(layer, PreparedLinear) and not is_intercepted(layer):
         yield layer.prepare(like)
     else:

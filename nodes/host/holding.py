@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import comfy.ops
 import torch
@@ -11,10 +10,11 @@ import torch.nn.functional as F
 from comfy.quant_ops import QuantizedTensor
 from torch import Tensor, nn
 
-from ...h3.models.runtime import Held, HeldLinear, HeldWhole, is_intercepted, take_rows
-
-_INT8 = "int8_tensorwise"
-_ROW_FORMATS = (_INT8, "float8_e4m3fn", "float8_e5m2")  # stored row by row, with no scales shared between them
+from ...h3.models.kernels import KERNELS
+from ...h3.models.linears import HeldQuantised
+from ...h3.models.quantised import FP8_E5M2, INT8, Format, Quantised
+from ...h3.models.runtime import Held, HeldLinear, HeldNorm, HeldWhole, is_intercepted
+from .watching import stop_if_cancelled
 
 
 @contextmanager
@@ -38,6 +38,20 @@ def has_kernels(device: torch.device) -> bool:
     return device.type != "cpu"
 
 
+def gives_rows(layer: Any, device: torch.device) -> bool:
+    """Whether, once held, it computes some of its outputs for less than all of them."""
+    return _can_hold(layer) and (_is_plain(layer, device) or layer.quant_format in KERNELS)
+
+
+def _is_plain(layer: Any, device: torch.device) -> bool:
+    """Whether its weight is multiplied as ordinary numbers. No card multiplies two e5m2 matrices."""
+    return (
+        getattr(layer, "quant_format", None) in (None, FP8_E5M2)
+        or getattr(layer, "_full_precision_mm", False)
+        or not has_kernels(device)
+    )
+
+
 def _can_hold(layer: nn.Module) -> bool:
     return (
         type(layer).__module__ == comfy.ops.__name__
@@ -48,33 +62,37 @@ def _can_hold(layer: nn.Module) -> bool:
 
 def _held(layer: Any, weight: Any, bias: Tensor | None) -> Held:
     if isinstance(layer, nn.RMSNorm):
-        return HeldWhole(lambda x: F.rms_norm(x, layer.normalized_shape, weight, layer.eps))
+        return _CancellableNorm(weight, cast(float, layer.eps))
     if not isinstance(weight, QuantizedTensor):
         return HeldLinear(weight, bias)
-    if getattr(layer, "_full_precision_mm", False) or not has_kernels(weight.device):
+    if _is_plain(layer, weight.device):
         return HeldLinear(weight.dequantize(), bias)
-    quantised = _HeldQuantised(layer, weight, bias)
-    return quantised if layer.quant_format in _ROW_FORMATS else HeldWhole(quantised)
+    scale = getattr(layer, "input_scale", None)
+    scale = None if scale is None else scale.to(weight.device)
+    if kernel := KERNELS.get(layer.quant_format):
+        return HeldQuantised(_as_ours(layer.quant_format, weight, scale), bias, weight.dtype, kernel)
+    if comfy.ops.QUANT_ALGOS[layer.quant_format].get("quantize_input", True):
+        return HeldWhole(
+            lambda x: F.linear(QuantizedTensor.from_float(x, layer.layout_type, scale=scale), weight, bias)
+        )
+    return HeldWhole(lambda x: F.linear(x, weight, bias))
 
 
-class _HeldQuantised:
-    def __init__(self, layer: Any, weight: Any, bias: Tensor | None) -> None:
-        self._layer, self._weight, self._bias = layer, weight, bias
-        scale = getattr(layer, "input_scale", None)
-        self._input_scale = None if scale is None else scale.to(weight.device)
+def _as_ours(name: str, weight: Any, input_scale: Tensor | None) -> Quantised:
+    """The same storage. Slicing the host's tensor would dequantise it."""
+    params, codes = weight._params, weight._qdata
+    scale = params.scale.reshape(() if params.scale.numel() == 1 else (-1, 1))
+    if name == INT8:
+        rotation = params.convrot_groupsize if getattr(params, "convrot", False) else 0
+        return Quantised(Format(name, rotation), codes, scale)
+    # Where the file has no scale for the input, the host takes 1.
+    input_scale = torch.ones_like(scale) if input_scale is None else input_scale
+    return Quantised(Format(name), codes.view(torch.uint8), scale, input_scale=input_scale)
+
+
+class _CancellableNorm(HeldNorm):
+    """Every chunk of a block starts at a norm, so a cancel acts within one."""
 
     def __call__(self, x: Tensor, rows: Sequence[slice] | None = None) -> Tensor:
-        if comfy.ops.QUANT_ALGOS[self._layer.quant_format].get("quantize_input", True):
-            x = QuantizedTensor.from_float(x, self._layer.layout_type, scale=self._input_scale)
-        if rows is None:
-            return F.linear(x, self._weight, self._bias)
-        return F.linear(x, self._rows(rows), None if self._bias is None else take_rows(self._bias, rows))
-
-    def _rows(self, rows: Sequence[slice]) -> Any:
-        """Slicing the tensor itself would dequantise it."""
-        params, stored = self._weight._params, self._weight._qdata
-        values = take_rows(stored.view(torch.uint8), rows).view(stored.dtype)
-        scale = params.scale if params.scale.numel() == 1 else take_rows(params.scale, rows)
-        return QuantizedTensor(
-            values, self._layer.layout_type, replace(params, scale=scale, orig_shape=tuple(values.shape))
-        )
+        stop_if_cancelled()
+        return super().__call__(x)

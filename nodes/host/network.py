@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import comfy.ldm.modules.attention
@@ -19,7 +18,7 @@ from ...h3.models.runtime import Held, HeldWhole, Hold, Layers, Runtime
 from ...h3.packing import CONDITION_TIMESTEP
 from ...h3.schedule import Shifts
 from .data import to_conditions, to_text
-from .holding import hold_hosted
+from .holding import gives_rows, hold_hosted
 from .protocol import add_host_noise, read_sigmas
 from .watching import stop_if_cancelled
 
@@ -92,7 +91,10 @@ class Hosted(DiT):
 
     def _runtime(self, options: Options, device: torch.device) -> Runtime:
         run = _HostRun(options, device)
-        low_memory = bool(options.get(LOW_MEMORY))
+        # A layer that only runs whole would run again for every group of heads.
+        low_memory = bool(options.get(LOW_MEMORY)) and all(
+            gives_rows(block.get_submodule("attn.qkv_proj"), device) for block in self.blocks
+        )
         return replace(
             self.runtime,
             hold=self.wrap_hold(run.hold),
@@ -126,17 +128,13 @@ class _HostRun:
             yield HeldWhole(layer)
             return
         with hold_hosted(layer, like, bool(self._options.get("prefetch_dynamic_vbars"))) as held:
-            yield partial(_cancellable, held)
+            yield held
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        stop_if_cancelled()
         return comfy.ldm.modules.attention.optimized_attention(
             query, key, value, query.shape[1], skip_reshape=True, transformer_options=self._options
         )
-
-
-def _cancellable(held: Held, x: Tensor, rows: Sequence[slice] | None = None) -> Tensor:
-    stop_if_cancelled()
-    return held(x, rows)
 
 
 def _refuse_unimplemented(options: Options, payload: Options, extra: Options) -> None:
