@@ -4,10 +4,10 @@ from .geometry import CELL, GROUP_FRAMES, SAMPLES_PER_LATENT, STILL_FRAMES
 from .models.audio_vae import AudioVaeConfig
 from .models.dit_block import BlockConfig
 from .models.runtime import Runtime
-from .models.tiling import TILE_CELLS
+from .models.tiling import TILE_CELLS, tile_starts
 from .models.video_decoder import VideoDecoderConfig
 from .models.video_encoder import VideoEncoderConfig
-from .models.video_vae import WINDOW_LATENTS
+from .models.video_vae import TILES_AT_ONCE, WINDOW_LATENTS
 
 _FLOAT = 4
 _MARGIN = 1.1  # for the small tensors that the sums below leave out
@@ -24,10 +24,11 @@ def sampling_bytes(block: BlockConfig, rows: int, value_bytes: int) -> int:
 
 
 def video_decode_bytes(config: VideoDecoderConfig, height: int, width: int, value_bytes: int) -> int:
-    """One window of pixels with the frames that fade into the next, and the work on one tile."""
+    """One window of pixels with the frames that fade into the next, and an accelerator's batch of tiles."""
+    tiles = len(tile_starts(height // CELL)) * len(tile_starts(width // CELL))
     tile = min(height, TILE_CELLS * CELL) * min(width, TILE_CELLS * CELL)
-    tokens = WINDOW_LATENTS * tile // CELL**2
-    network = tokens * (4 * config.mlp_width * value_bytes + 4 * config.width * _FLOAT)
+    tokens = min(tiles, TILES_AT_ONCE) * WINDOW_LATENTS * tile // CELL**2
+    network = tokens * ((4 * config.mlp_width + config.width) * value_bytes + 2 * config.width * _FLOAT)
     window = GROUP_FRAMES + STILL_FRAMES
     pixels = (window + STILL_FRAMES + 1) * height * width + 2 * window * tile
     return round(_MARGIN * (network + 3 * _FLOAT * pixels))

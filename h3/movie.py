@@ -3,14 +3,16 @@
 from collections.abc import Mapping
 from typing import Any, BinaryIO
 
+import torch
 from torch import Tensor
 
 from .decoding import DecodeWindow, film_frames, to_levels
+from .draining import draining
 from .film import Film
 from .health import HealthMeter
 from .health_report import HealthReport
 from .media.mp4 import write_mp4
-from .progress import Note, Progress
+from .progress import Note, Progress, unheard
 
 
 def write_movie(
@@ -25,7 +27,9 @@ def write_movie(
     note: Note,
 ) -> HealthReport:
     meter = HealthMeter(film)
-    meter.add_sound(sound.numpy())
+    # What the sound took grows with the clip, and the allocator would keep it under the pictures' peak.
+    with draining("The sound", torch.device("cpu"), unheard):
+        meter.add_sound(sound.numpy())
     levels = (to_levels(frame).numpy() for frame in film_frames(decode, film, progress=progress, note=note))
     write_mp4(file, film.canvas, meter.watch(levels), sound.numpy(), crf, settings)
     return meter.report()

@@ -1,7 +1,9 @@
 """The MP4 writer: H.264 in tagged BT.709 and AAC, fed a frame at a time."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from fractions import Fraction
 from typing import Any, BinaryIO
@@ -13,7 +15,7 @@ from av.video.reformatter import ColorRange, Colorspace
 from numpy.typing import NDArray
 
 from ..errors import H3Error
-from ..geometry import FPS, SAMPLE_RATE, Canvas, samples_in
+from ..geometry import FPS, GROUP_FRAMES, SAMPLE_RATE, Canvas, samples_in
 
 SETTINGS_KEY = "h3pack"  # in the metadata: what made the clip, as JSON
 DEFAULT_CRF = 18
@@ -22,6 +24,9 @@ _SOUND_BIT_RATE = 192_000
 _BT709 = 1  # its code for primaries, transfer and matrix alike
 # Durations in the file's own clock; this one counts both frames and samples without rounding.
 _MOVIE_TIMESCALE = 96_000
+# The VAE gives this many frames at a time, and starts on the next ones while these are encoded.
+_WAITING_FRAMES = GROUP_FRAMES
+_LOOKAHEAD_FRAMES = 20  # half of x264's own choice, since each one is memory
 
 
 def check_crf(crf: int) -> None:
@@ -39,11 +44,15 @@ def write_mp4(
     crf: int = DEFAULT_CRF,
     settings: Mapping[str, Any] | None = None,
 ) -> None:
-    """`frames` are [height, width, 3] RGB at 24 fps; `sound` is [2, samples] at 32 kHz, as long as they are."""
+    """`frames` are [height, width, 3] RGB at 24 fps; `sound` is [2, samples] at 32 kHz, as long as they are.
+
+    The frames are drawn on the caller's thread, and encoded on another meanwhile.
+    """
     with _container(file) as container:
         if settings:
             container.metadata[SETTINGS_KEY] = json.dumps(settings)
-        video = container.add_stream("libx264", rate=FPS, options={"crf": str(crf)})
+        options = {"crf": str(crf), "rc-lookahead": str(_LOOKAHEAD_FRAMES)}
+        video = container.add_stream("libx264", rate=FPS, options=options)
         video.width, video.height, video.pix_fmt = canvas.width, canvas.height, "yuv420p"
         tags = video.codec_context
         tags.colorspace = tags.color_primaries = tags.color_trc = _BT709
@@ -51,10 +60,7 @@ def write_mp4(
         audio = container.add_stream("aac", rate=SAMPLE_RATE, layout="stereo")
         audio.bit_rate = _SOUND_BIT_RATE
 
-        for index, pixels in enumerate(frames):
-            picture = av.VideoFrame.from_ndarray(pixels, format="rgb24").reformat(
-                format="yuv420p", dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG
-            )
+        def encode(index: int, picture: av.VideoFrame) -> None:
             picture.pts, picture.time_base = index, Fraction(1, FPS)
             container.mux(video.encode(picture))
 
@@ -63,8 +69,38 @@ def write_mp4(
             piece = av.AudioFrame.from_ndarray(samples, format="fltp", layout="stereo")
             piece.sample_rate, piece.pts, piece.time_base = SAMPLE_RATE, start, Fraction(1, SAMPLE_RATE)
             container.mux(audio.encode(piece))
+
+        _overlapped(encode, map(_to_picture, frames))
         container.mux(video.encode(None))
         container.mux(audio.encode(None))
+
+
+def _to_picture(pixels: NDArray[np.uint8]) -> av.VideoFrame:
+    """A copy, of half the size."""
+    return av.VideoFrame.from_ndarray(pixels, format="rgb24").reformat(
+        format="yuv420p", dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG
+    )
+
+
+def _overlapped(encode: Callable[[int, av.VideoFrame], None], pictures: Iterable[av.VideoFrame]) -> None:
+    """Encodes each in turn on a thread that ends with this call. An error on either side stops both."""
+    waiting: deque[Future[None]] = deque()
+
+    def in_turn(previous: Future[None] | None, index: int, picture: av.VideoFrame) -> None:
+        if previous is not None:
+            previous.result()  # an encoder that has failed must not be fed again
+        encode(index, picture)
+
+    worker = ThreadPoolExecutor(1, thread_name_prefix="h3-mp4")
+    try:
+        for index, picture in enumerate(pictures):
+            waiting.append(worker.submit(in_turn, waiting[-1] if waiting else None, index, picture))
+            while waiting and (waiting[0].done() or len(waiting) > _WAITING_FRAMES):
+                waiting.popleft().result()
+        for last in waiting:
+            last.result()
+    finally:
+        worker.shutdown(cancel_futures=True)
 
 
 @contextmanager

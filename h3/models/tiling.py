@@ -1,8 +1,8 @@
 """The video VAE's spatial tiles. They are part of the model: any other size or blend changes the picture."""
 
 import math
-from collections.abc import Callable
-from itertools import accumulate, pairwise
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, pairwise, product
 
 import torch
 from torch import Tensor
@@ -31,20 +31,23 @@ def fade_in(tensor: Tensor, previous: Tensor, dim: int) -> None:
     start.copy_(torch.lerp(previous, start, weight.view(length, *[1] * (-dim - 1))))
 
 
-def run_tiled(network: Callable[[Tensor], Tensor], source: Tensor, cell_in: int, cell_out: int) -> Tensor:
-    """Run `network` on each tile of [..., height, width] and blend the results.
+def run_tiled(
+    network: Callable[[Tensor], Tensor], source: Tensor, cell_in: int, cell_out: int, at_once: int = 1
+) -> Tensor:
+    """Run `network` on the tiles of [batch, ..., height, width], `at_once` in a call, and blend the results.
 
     A latent cell is `cell_in` wide in the source and `cell_out` wide in the result.
     """
     height, width = (side // cell_in for side in source.shape[-2:])
     tile_in = TILE_CELLS * cell_in
+    corners = product(*([start * cell_in for start in tile_starts(side)] for side in (height, width)))
+    tiles = _in_batches(network, [source[..., y : y + tile_in, x : x + tile_in] for y, x in corners], at_once)
     result = None
     above: dict[int, Tensor] = {}
     for top, bottom in pairwise([*tile_starts(height), height]):
         beside = None
         for left, right in pairwise([*tile_starts(width), width]):
-            y, x = top * cell_in, left * cell_in
-            tile = network(source[..., y : y + tile_in, x : x + tile_in])
+            tile = next(tiles)
             kept_height, kept_width = (bottom - top) * cell_out, (right - left) * cell_out
             # Neighbours fade in against this tile as it was before its own blending.
             for_below, for_right = tile[..., kept_height:, :].clone(), tile[..., kept_width:].clone()
@@ -58,5 +61,15 @@ def run_tiled(network: Callable[[Tensor], Tensor], source: Tensor, cell_in: int,
                 result = tile.new_empty(*tile.shape[:-2], height * cell_out, width * cell_out)
             kept = tile[..., :kept_height, :kept_width]
             result[..., top * cell_out : bottom * cell_out, left * cell_out : right * cell_out] = kept
+            del tile, kept  # they would keep their batch alive beside the next
     assert result is not None
     return result
+
+
+def _in_batches(network: Callable[[Tensor], Tensor], tiles: Sequence[Tensor], at_once: int) -> Iterator[Tensor]:
+    for first in range(0, len(tiles), at_once):
+        batch = tiles[first : first + at_once]
+        if len(batch) == 1:
+            yield network(batch[0])
+        else:
+            yield from network(torch.cat(list(batch))).chunk(len(batch))

@@ -13,6 +13,7 @@ from .video_decoder import FRAMES_PER_CELL, VideoDecoder, VideoDecoderConfig
 from .video_encoder import VideoEncoder, VideoEncoderConfig
 
 WINDOW_LATENTS = GROUP_LATENTS + 2  # a group, and the start of the next to fade into it
+TILES_AT_ONCE = 4  # when an accelerator decodes: one tile's 1,797 rows are few for it
 
 _PIXEL_MEAN = (0.485, 0.456, 0.406)
 _PIXEL_STD = (0.229, 0.224, 0.225)
@@ -32,6 +33,10 @@ class VideoVaeConfig:
     encoder: VideoEncoderConfig
     decoder: VideoDecoderConfig
     statistics: LatentStatistics
+
+
+def tiles_at_once(device: torch.device) -> int:
+    return 1 if device.type == "cpu" else TILES_AT_ONCE
 
 
 class VideoVae(nn.Module):
@@ -78,6 +83,7 @@ class VideoVae(nn.Module):
         def decode_tile(tile: Tensor) -> Tensor:
             return self.decoder(self.post_quant_conv(tile))[:, :, _WINDOW_FRAMES].float()
 
-        pixels = run_tiled(decode_tile, self.config.statistics.restore(latent.float()), 1, CELL)
+        restored = self.config.statistics.restore(latent.float())
+        pixels = run_tiled(decode_tile, restored, 1, CELL, tiles_at_once(latent.device))
         pixels.mul_(per_channel(_PIXEL_STD, pixels)).add_(per_channel(_PIXEL_MEAN, pixels))
         return pixels[0].movedim(0, -1)
