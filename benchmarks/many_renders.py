@@ -33,9 +33,7 @@ def resident_bytes() -> list[int]:
 def main() -> None:
     sizes = resident_bytes()
     last, most = (size / sizes[SETTLED - 1] - 1 for size in (sizes[-1], max(sizes[SETTLED:])))
-    print(
-        f"Since render {SETTLED}: {last:+.1%} at the end, {most:+.1%} at most. Target: under {TARGET_GROWTH:.0%}."
-    )
+    print(f"Since render {SETTLED}: {last:+.1%} at the end, {most:+.1%} at most; target {TARGET_GROWTH:.0%}.")
 
 
 if __name__ == "__main__":

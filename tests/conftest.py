@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -17,6 +18,13 @@ def _one_thread():
 @pytest.fixture(scope="session", autouse=True)
 def _no_users_state(tmp_path_factory):
     os.environ["H3_STATE_DIR"] = str(tmp_path_factory.mktemp("state"))
+
+
+@pytest.fixture(autouse=True)
+def _quick_collections():
+    """Each stage of a render ends with a full collection, which need not walk the imported libraries."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -18,6 +18,7 @@ Conditioning = list[list[Any]]
 
 SHOT = "h3pack_shot"  # the shot that Text Encode showed to Qwen
 ENCODED = "h3pack_encoded"  # how many conditions Conditioning made of that shot's media
+ROWS = "h3pack_rows"  # the packed length, which the host cannot tell from its flat latent
 PROMPT = "h3pack_prompt"
 REFINING = "h3pack_refining"  # on a latent whose picture is to be sampled again, and whose sound is not
 _FILM = "h3pack_film"

@@ -27,7 +27,7 @@ from ...h3.keeping.identity import Unidentifiable, digest
 from ...h3.latents import Latents
 from ...h3.sampling import Step
 from ...h3.schedule import Shifts, Sigmas
-from .data import SHOT, Conditioning, extras_of, with_conditions
+from .data import ROWS, SHOT, Conditioning, extras_of, with_conditions, with_extras
 from .identity import patcher_identity
 from .model import Model
 from .network import LOW_MEMORY
@@ -105,7 +105,8 @@ class HostEngine:
         recipe, empty = job.recipe, NestedTensor(tuple(Latents.empty(job.given.clip_shape())))
         handed_over = [remove_host_noise(condition, recipe.seed) for condition in job.noised_conditions()]
         guider = comfy.samplers.CFGGuider(_sparing(self.model) if low_memory else self.model)
-        guider.inner_set_conds({"positive": with_conditions(self.positive, handed_over)})
+        positive = with_extras(with_conditions(self.positive, handed_over), {ROWS: job.rows})
+        guider.inner_set_conds({"positive": positive})
         guider.sample(
             empty,
             empty,

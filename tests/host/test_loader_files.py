@@ -11,18 +11,11 @@ from comfyui_h3.h3.checkpoints.opening import open_dit
 from comfyui_h3.h3.checkpoints.tiny import write_tiny
 from support import model_files as files
 from support.compare import assert_matches
-from support.graphs import clip_graph, node, saving_video
+from support.graphs import SINGLE_FILES, clip_graph, node, saving_video
 from support.loras import random_lora, write_lora
 from support.renders import command_line_latents, server_latents
 from support.stages import condition, our_clip_and_vaes, sample
 
-DEFAULT_SET = {
-    "diffusion_model": files.DIT,
-    "text_encoder": files.QWEN,
-    "video_vae": files.VIDEO_VAE,
-    "audio_vae": files.AUDIO_VAE,
-}
-SINGLE_FILES = {name: path.partition("/")[2] for name, path in DEFAULT_SET.items()}
 REF2VA = files.REFERENCE_DIT.partition("/")[2]
 
 
@@ -46,8 +39,7 @@ def test_a_lora_gives_the_command_lines_latents(server, models, tmp_path):
     write_lora(path, random_lora(open_dit(models / files.DIT).build(torch.float32), only="mlp"))
     lora = node("H3PackLora", model=["loader", 0], lora_name=path.name, strength=0.8)
     graph = clip_graph(loader=SINGLE_FILES, lora=lora, sampler={"model": ["lora", 0], "steps": 0})
-    steps = [event["max"] for event in server.run(graph).of_type("progress") if event["node"] == "sampler"]
-    assert steps == [4] * 4
+    assert server.watch(graph).steps() == [1, 2, 3, 4]
     expected = command_line_latents(models, tmp_path, lora=f"{path}:0.8", steps=None)
     without = server_latents(server, clip_graph(loader=SINGLE_FILES, sampler={"steps": 4}))
     assert_matches(server_latents(server, graph), expected, 1e-4, without)
@@ -72,7 +64,7 @@ def test_the_wrong_partition_is_refused_unless_it_is_a_hybrid(server, models, lo
 
     run = server.attempt(graph())
     assert "needs FL2VA" in run.error
-    assert not [event for event in run.of_type("progress") if event["node"] == "sampler"]
+    assert not run.steps()
     assert "as a hybrid" in server.run(graph(allow_hybrid=True)).notes("sampler")
 
 
@@ -105,6 +97,7 @@ def test_a_part_left_at_none_says_so_when_it_is_used(server, models):
 
 
 @pytest.mark.parametrize("quantise", [files.int8, files.fp8, files.nvfp4_awq])
+@torch.inference_mode()
 def test_quantised_kernels_give_the_stock_models_result(comfyui, tiny, tmp_path_factory, monkeypatch, quantise):
     import comfy.model_management
     import comfy.sd

@@ -48,7 +48,10 @@ def extended(model, prompt="It rains.", shot=None, **sources):
 
 def refined(model, denoise=0.2, **changes):
     inputs = {"samples": ["sampler", 0], "positive": ["conditioning", 0], "clip": ["loader", 1], "scale": 2}
-    graph = with_keyframes(refine=node("H3PackRefine", **inputs | changes, **VAES))
+    graph = with_keyframes(
+        shot={"width": 64, "height": 32, "num_frames": 5},
+        refine=node("H3PackRefine", **inputs | changes, **VAES),
+    )
     return two_passes(graph, model, "refine", denoise=denoise) | saving_video("second")
 
 
@@ -76,7 +79,7 @@ def test_extend_gives_the_command_lines_clip(server, tiny, tmp_path, model, has_
     assert distance(probed_latents(server, other)[0], expected[0]) > 0.005
     assert size_of(server.saved(run, "save")) == (96, 64, 39)
     assert "Segment 2:" in run.notes("decode")
-    assert not [event for event in other.of_type("progress") if event["node"] == "sampler"]
+    assert not other.steps()
 
 
 def test_a_decoded_video_can_be_extended(server):
@@ -106,8 +109,8 @@ def test_refine_enlarges_the_picture_and_holds_the_sound(server, model):
     run = server.run(refined(model))
     video, audio = probed_latents(server, run)
     assert distance(audio, probed_latents(server, run, "first probe")[1]) == 0
-    assert size_of(server.saved(run, "save")) == (192, 128, 22)
-    assert "resized from 150×90 to 192×128" in run.notes("refine")
+    assert size_of(server.saved(run, "save")) == (128, 64, 5)
+    assert "resized from 150×90 to 128×64" in run.notes("refine")
     stronger = server_latents(server, refined("loader", denoise=0.6))[0]
     assert_matches(video, server_latents(server, refined("loader"))[0], 5e-3, stronger)
 
@@ -117,7 +120,7 @@ def test_refine_takes_another_packs_upscaled_latent(server):
         "split": node("LTXVSeparateAVLatent", av_latent=["sampler", 0]),
         "upscale": node("LatentUpscaleBy", samples=["split", 0], upscale_method="nearest-exact", scale_by=3),
     }
-    assert size_of(server.saved(server.run(graph), "save")) == (288, 192, 22)
+    assert size_of(server.saved(server.run(graph), "save")) == (192, 96, 5)
 
 
 def test_mistakes_are_refused(server):

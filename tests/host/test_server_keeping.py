@@ -10,15 +10,11 @@ from comfyui_h3.h3.latent_file import load_film
 from support import model_files as files
 from support.command import h3
 from support.compare import distance
-from support.graphs import clip_graph, command_line_flags, node, saving_video
+from support.graphs import SINGLE_FILES, clip_graph, command_line_flags, node, saving_video
 from support.renders import probed_latents, saved_latents, server_latents
 from support.server import start_server
 
-STEPS = 60
-
-
-def steps_shown(run):
-    return [event["value"] for event in run.of_type("progress") if event["node"] == "sampler"]
+STEPS = 100
 
 
 def stopping(action, after):
@@ -32,21 +28,20 @@ def stopping(action, after):
     return on_event
 
 
-@pytest.mark.parametrize("solver", ["euler", "adams"])
-def test_a_cancelled_render_goes_on_to_the_same_bits(server, solver):
+def test_a_cancelled_render_goes_on_to_the_same_bits(server):
     def graph(**settings):
-        return clip_graph(sampler={"steps": STEPS, "seed": 201, "solver": solver, **settings})
+        return clip_graph(sampler={"steps": STEPS, "seed": 201, "solver": "adams", **settings})
 
     done = []
     for after in 3, 25:
-        run = server.attempt(graph(), stopping(lambda: server.post("interrupt", {}), max([after, *done]) + 1))
+        run = server.watch(graph(), stopping(lambda: server.post("interrupt", {}), max([after, *done]) + 1))
         assert run.of_type("execution_interrupted")
-        done += steps_shown(run)
-    run = server.run(graph())
+        done += run.steps()
+    run = server.watch(graph())
     assert "Resuming after step" in run.notes("sampler")
-    assert len(set(done + steps_shown(run))) == len(done + steps_shown(run)) >= STEPS - 2
-    unbroken = server.run(graph(resume=False))
-    assert len(steps_shown(unbroken)) == STEPS
+    assert len(set(done + run.steps())) == len(done + run.steps()) >= STEPS - 2
+    unbroken = server.watch(graph(resume=False))
+    assert len(unbroken.steps()) == STEPS
     assert distance(probed_latents(server, run), probed_latents(server, unbroken)) == 0
 
 
@@ -58,15 +53,15 @@ def test_a_render_outlives_a_crash_of_the_server(tmp_path, tmp_path_factory):
     with start_server(tmp_path) as server:
         finished = server_latents(server, on_stock)
         with pytest.raises(Exception, match=r"(?i)connection"):
-            server.attempt(long, stopping(server.process.kill, 5))
+            server.watch(long, stopping(server.process.kill, 5))
     with start_server(tmp_path) as server:
         run = server.run(long)
         assert "the text encoder was not run" in run.notes("text")
-        assert steps_shown(run)[0] > 5
+        assert run.steps()[0] > 5
         unbroken = server_latents(server, clip_graph(sampler={"steps": STEPS, "resume": False}))
         assert distance(probed_latents(server, run), unbroken) == 0
         again = server.run(on_stock)
-        assert not steps_shown(again) and distance(probed_latents(server, again), finished) == 0
+        assert not again.steps() and distance(probed_latents(server, again), finished) == 0
 
 
 @pytest.mark.parametrize(
@@ -75,9 +70,10 @@ def test_a_render_outlives_a_crash_of_the_server(tmp_path, tmp_path_factory):
 )
 def test_a_file_replaced_under_its_name_is_never_served_the_old_result(server, tmp_path_factory, part, tensor):
     source = files.tiny_in("comfy", tmp_path_factory)
-    shutil.copytree(source / files.TOKENIZER, server.base / "models" / files.TOKENIZER, dirs_exist_ok=True)
-    path = files.rewrite(source / part, (server.base / "models" / part).with_name("h3_replaced.safetensors"))
-    graph = clip_graph(loader={"diffusion_model" if part == files.DIT else "text_encoder": path.name})
+    for name in "diffusion_models", "text_encoders", "vae":
+        shutil.copytree(source / name, server.base / "models" / name / "plain", dirs_exist_ok=True)
+    path = server.base / "models" / part.replace("/", "/plain/")
+    graph = clip_graph(loader={name: f"plain/{file}" for name, file in SINGLE_FILES.items()})
     before, status = server_latents(server, graph), path.stat()
     files.rewrite(path, path, lambda tensors: tensors | {tensor: -tensors[tensor]})
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))

@@ -35,7 +35,8 @@ def test_stock_vaes_stream_to_the_clip_that_ours_give(stock, tiny):
     clip, vae, audio_vae = our_clip_and_vaes(tiny)
     model = our_model(tiny)
     samples, other = (
-        sample(model, *condition(clip, vae, audio_vae, num_frames=39), seed=seed) for seed in (1, 2)
+        sample(model, *condition(clip, vae, audio_vae, num_frames=39, width=64, height=32), seed=seed)
+        for seed in (1, 2)
     )
 
     def frame(latent, decoder, number):
@@ -46,6 +47,6 @@ def test_stock_vaes_stream_to_the_clip_that_ours_give(stock, tiny):
             frame(samples, stock[1], number), frame(samples, vae, number), 1e-4, frame(other, vae, number)
         )
     video, sound = call("decode.Decode", samples=samples, vae=stock[1], audio_vae=stock[2]).args
-    assert video.get_components().images.shape == (39, 64, 96, 3)
+    assert video.get_components().images.shape == (39, 32, 64, 3)
     expected = call("decode.Decode", samples=samples, vae=vae, audio_vae=audio_vae)[1]["waveform"]
     assert distance(sound["waveform"], expected) < 1e-4 * expected.abs().max()

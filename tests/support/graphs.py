@@ -1,7 +1,16 @@
 """API prompts for the tests, with nodes named by their role."""
 
+from . import model_files
+
 TINY = "tiny test model (random weights: makes noise)"
 FROM_FOLDER = "from the model's folder"
+# The loader's inputs for the tiny checkpoint in ComfyUI's layout.
+SINGLE_FILES = {
+    "diffusion_model": model_files.DIT.partition("/")[2],
+    "text_encoder": model_files.QWEN.partition("/")[2],
+    "video_vae": model_files.VIDEO_VAE.partition("/")[2],
+    "audio_vae": model_files.AUDIO_VAE.partition("/")[2],
+}
 PROMPT = "A kite over a beach. <d>[English] Hi.</d>"
 
 

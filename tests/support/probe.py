@@ -1,5 +1,6 @@
 """A custom node for the tests: it writes whatever reaches it to a file."""
 
+import gc
 import uuid
 from pathlib import Path
 
@@ -29,4 +30,5 @@ class Probe:
         return {"ui": {"file": [str(path)]}}
 
 
+gc.freeze()  # each stage ends with a full collection, which need not walk the host itself
 NODE_CLASS_MAPPINGS = {"Probe": Probe}

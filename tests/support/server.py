@@ -54,6 +54,9 @@ class Run:
     def executed(self):
         return {event["node"] for event in self.of_type("executed")}
 
+    def steps(self, node="sampler"):
+        return [event["value"] for event in self.of_type("progress") if event["node"] == node]
+
     def notes(self, node):
         return "\n".join(self.outputs[node]["notes"])
 
@@ -96,6 +99,10 @@ class Server:
                     break
         run.outputs = self.get(f"history/{queued['prompt_id']}")[queued["prompt_id"]]["outputs"]
         return run
+
+    def watch(self, prompt, on_event=lambda event: None):
+        """With previews, because without them the host reports at most ten steps a second."""
+        return self.attempt(prompt, on_event, preview_method="latent2rgb")
 
     def run(self, prompt, **options):
         run = self.attempt(prompt, **options)
