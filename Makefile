@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow lint bench
 
 demo: .venv/.installed
 	$(BIN)/h3 demo
@@ -13,6 +13,9 @@ test: lint
 
 test-slow:
 	H3_SLOW_TESTS=1 $(MAKE) test
+
+bench: .venv/.installed-dev
+	$(BIN)/python -m benchmarks
 
 # mypy needs the package's folder to carry its name.
 lint: .venv/.installed-dev

@@ -17,9 +17,8 @@ from comfyui_h3.h3.schedule import Sigmas
 
 from . import production
 from .meter import Cost, measure
-from .peers import has_comfyui, load_comfyui
+from .peers import COMFYUI, DIFFUSERS, LOW_MEMORY, OURS, has_comfyui, has_diffusers, load_comfyui
 
-TARGET_KIB_PER_ROW = 44
 DEPTH = 2
 # The peers differ in trifles: the rows that the heads run on, and how many timesteps are projected.
 _FLOP_TOLERANCE = 1e-3
@@ -83,33 +82,20 @@ def check_equal_work(name: str, theirs: Cost, our_cost: Cost) -> None:
         raise AssertionError(f"{name} did {theirs.flops:,} FLOPs and H3 Pack {our_cost.flops:,}")
 
 
-def figures() -> dict[str, dict[str, float]]:
-    """For each implementation at hand: `kib_per_row`, `peak_gib` and `tflop`."""
-    costs = {"H3 Pack": ours(), "diffusers": diffusers()} | ({"ComfyUI": comfyui()} if has_comfyui() else {})
+def figures() -> dict[str, float]:
+    """KiB per row, for each implementation at hand."""
+    costs = {OURS: ours(), LOW_MEMORY: ours(runtime=Runtime(low_memory=True))}
+    costs |= {COMFYUI: comfyui()} if has_comfyui() else {}
+    costs |= {DIFFUSERS: diffusers()} if has_diffusers() else {}
     for name, cost in costs.items():
-        check_equal_work(name, cost, costs["H3 Pack"])
-    return {
-        name: {
-            "kib_per_row": kib_per_row(cost),
-            "peak_gib": cost.peak_bytes / 2**30,
-            "tflop": cost.flops / 1e12,
-        }
-        for name, cost in costs.items()
-    }
+        check_equal_work(name, cost, costs[OURS])
+    return {name: kib_per_row(cost) for name, cost in costs.items()}
 
 
 def _rows(shape: ClipShape) -> int:
     return shape.rows + production.TEXT_ROWS
 
 
-def main() -> None:
-    results = figures()
-    print(f"DiT activations at {production.CLIP}, {_rows(production.CLIP):,} rows, {DEPTH} blocks, bfloat16")
-    print(f"{'':12}{'KiB per row':>12}{'peak GiB':>10}{'TFLOP':>10}")
-    for name, row in results.items():
-        print(f"{name:12}{row['kib_per_row']:12.1f}{row['peak_gib']:10.2f}{row['tflop']:10.2f}")
-    print(f"Target: at most {TARGET_KIB_PER_ROW} KiB per row.")
-
-
 if __name__ == "__main__":
-    main()
+    for name, kib in figures().items():
+        print(f"{name:22}{kib:6.1f} KiB per row")

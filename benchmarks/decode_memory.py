@@ -1,16 +1,14 @@
 """How far decoding latents to an MP4 raises a process's resident memory, at 1344×768. Linux only.
 
-Each figure comes from a fresh process, with the peak reset once the weights are in memory. The audio VAE
-has its real size. The video decoder has one layer, 32 wide: the real one would take hours on a CPU, and
-its own working memory is that of one tile whatever the clip's length.
+Each figure comes from a fresh process, with the peak reset once the weights are in memory. The video decoder
+has one layer, 32 wide: the real one would take hours on a CPU, and its own working memory is that of one tile
+whatever the clip's length. Our audio decoder has its real size; the peers' is an eighth as wide, which can only
+flatter them. The weights are zeros: a flat picture takes the same buffers as any other, and encodes faster.
 """
 
-import ctypes
-import multiprocessing
-import re
 import tempfile
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from fractions import Fraction
 from functools import partial
@@ -19,7 +17,7 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from comfyui_h3.h3.checkpoints import tiny_model
 from comfyui_h3.h3.film import Film, Segment
@@ -29,29 +27,30 @@ from comfyui_h3.h3.models.audio_vae import AudioVae
 from comfyui_h3.h3.models.video_decoder import VideoDecoderConfig
 from comfyui_h3.h3.models.video_vae import VideoVae
 from comfyui_h3.h3.stages.context import Context
-from comfyui_h3.h3.stages.save import decode_sound, save_video
+from comfyui_h3.h3.stages.save import save_video
 
 from . import production
-from .peers import has_comfyui, load_comfyui
+from .peers import COMFYUI, DIFFUSERS, OURS, has_comfyui, has_diffusers, load_comfyui
+from .resident_memory import rise_gib
 
-TARGET_GROWTH = 0.1
+_PEERS_SOUND_WIDTH = 128
 _WIDTH = 32
 _CPU = Context(torch.device("cpu"), torch.float32)
 
 Decode = Callable[[Latents, Path], object]
 
 
-def _random_state(network: nn.Module) -> dict[str, Tensor]:
-    return tiny_model.random_weights(network.state_dict(), 0, "benchmark")
-
-
-def _randomised(network: nn.Module) -> nn.Module:
-    network.load_state_dict(_random_state(network))
+def _zeroed(network: nn.Module) -> nn.Module:
+    for parameter in network.parameters():
+        nn.init.zeros_(parameter)
+    for name, tensor in network.state_dict().items():
+        if name.endswith(("filter", "weight_v")):  # left empty, or divided by
+            tensor.fill_(1)
     return network.eval()
 
 
 def _loaded_part(network: nn.Module) -> SimpleNamespace:
-    _randomised(network)
+    _zeroed(network)
     return SimpleNamespace(load=lambda device: network)
 
 
@@ -60,11 +59,6 @@ def ours() -> Decode:
     video = _loaded_part(VideoVae(replace(tiny_model.VIDEO_VAE, decoder=decoder)))
     audio = _loaded_part(AudioVae(production.AUDIO_VAE))
     return lambda latents, path: save_video(_CPU, Film((Segment(latents),)), video, audio, path)
-
-
-def our_sound() -> Decode:
-    audio = _loaded_part(AudioVae(production.AUDIO_VAE))
-    return lambda latents, path: decode_sound(_CPU, Film((Segment(latents),)), audio)
 
 
 def comfyui() -> Decode:
@@ -78,9 +72,12 @@ def comfyui() -> Decode:
     with (
         patch.object(vae, "ViT3DDecoder", partial(vae.ViT3DDecoder, num_layers=1, heads=1, dim_head=_WIDTH)),
         patch.object(vae, "MiniMaxH3VideoVAE", partial(vae.MiniMaxH3VideoVAE, ch=_WIDTH)),
+        patch.object(
+            audio_vae, "MiniMaxH3AudioVAE", partial(audio_vae.MiniMaxH3AudioVAE, decoder_dim=_PEERS_SOUND_WIDTH)
+        ),
     ):
-        video = comfy.sd.VAE(_random_state(vae.MiniMaxH3VideoVAE()))
-    audio = comfy.sd.VAE(_random_state(audio_vae.MiniMaxH3AudioVAE()))
+        video = comfy.sd.VAE(_zeroed(vae.MiniMaxH3VideoVAE()).state_dict())
+        audio = comfy.sd.VAE(_zeroed(audio_vae.MiniMaxH3AudioVAE()).state_dict())
 
     def decode(latents: Latents, path: Path) -> None:
         # The sound first, which gives the lower peak.
@@ -109,8 +106,8 @@ def diffusers() -> Decode:
         decoder_attention_head_dim=_WIDTH,
     )
     mean, std = production.AUDIO_VAE.statistics
-    audio = AutoencoderKLMiniMaxH3Audio(latents_mean=mean, latents_std=std)
-    pipeline.update_components(vae=_randomised(video), audio_vae=_randomised(audio))
+    audio = AutoencoderKLMiniMaxH3Audio(decoder_dim=_PEERS_SOUND_WIDTH, latents_mean=mean, latents_std=std)
+    pipeline.update_components(vae=_zeroed(video), audio_vae=_zeroed(audio))
 
     def decode(latents: Latents, path: Path) -> None:
         result = pipeline(
@@ -122,50 +119,38 @@ def diffusers() -> Decode:
     return decode
 
 
-def _status_gib(field: str) -> float:
-    return int(re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[1]) / 2**20
-
-
-def _rise_here(prepare: Callable[[], Decode], shape: ClipShape) -> float:
-    decode = prepare()
-    torch.manual_seed(0)
+def _prepared(build: Callable[[], Decode], shape: ClipShape) -> Callable[[], None]:
+    decode = build()
     latents = Latents(torch.randn(shape.video_latent), torch.randn(shape.audio_latent))
-    ctypes.CDLL(None).malloc_trim(0)  # else what loading freed would be reused unseen
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = _status_gib("VmRSS")
-    with tempfile.TemporaryDirectory() as folder, torch.inference_mode():
-        decode(latents, Path(folder) / "clip.mp4")
-    return _status_gib("VmHWM") - before
 
+    def work() -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            decode(latents, Path(folder) / "clip.mp4")
 
-def rise_gib(prepare: Callable[[], Decode], shape: ClipShape) -> float:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-        return fresh.submit(_rise_here, prepare, shape).result()
+    return work
 
 
 def figures() -> dict[str, dict[int, float]]:
     """For each implementation at hand, the rise in GiB by frame count."""
     both = production.CLIP, production.LONG_CLIP
-    cases = {"H3 Pack": (ours, both), "H3 Pack, sound alone": (our_sound, both)}
+    peers = {}
     if has_comfyui():
-        cases["ComfyUI"] = comfyui, both
-    cases["diffusers"] = diffusers, both[:1]  # scaled up, the long clip would need about 12 GiB
-    return {
-        name: {shape.frames: rise_gib(prepare, shape) for shape in shapes}
-        for name, (prepare, shapes) in cases.items()
-    }
+        peers[COMFYUI] = comfyui, both
+    if has_diffusers():
+        peers[DIFFUSERS] = diffusers, both[:1]  # scaled up, the long clip would need about 12 GiB
 
+    def rises(build: Callable[[], Decode], shapes: tuple[ClipShape, ...]) -> dict[int, float]:
+        return {
+            s.frames: rise_gib(f"Decoding {s}, {build.__name__}", partial(_prepared, build, s)) for s in shapes
+        }
 
-def main() -> None:
-    short, long = production.CLIP.frames, production.LONG_CLIP.frames
-    results = figures()
-    print(f"Decoding {production.CANVAS} to MP4: rise in resident memory, GiB")
-    print(f"{'':22}{short:>5} frames{long:>5} frames{'growth':>9}")
-    for name, rise in results.items():
-        rest = f"{rise[long]:12.2f}{rise[long] / rise[short] - 1:+9.1%}" if long in rise else ""
-        print(f"{name:22}{rise[short]:12.2f}{rest}")
-    print(f"Target: H3 Pack grows by at most {TARGET_GROWTH:.0%}.")
+    # Ours is small enough to run beside the peers, which take turns.
+    with ThreadPoolExecutor(1) as meanwhile:
+        our_rises = meanwhile.submit(rises, ours, both)
+        theirs = {name: rises(*case) for name, case in peers.items()}
+    return {OURS: our_rises.result(), **theirs}
 
 
 if __name__ == "__main__":
-    main()
+    for name, rises in figures().items():
+        print(f"{name:12}", *(f"{rise:.2f} GiB at {frames} frames" for frames, rise in rises.items()), sep="  ")

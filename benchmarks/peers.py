@@ -1,18 +1,54 @@
-"""Stock ComfyUI, for the benchmarks that run beside it. It is found as the tests find it."""
+"""Finding diffusers and stock ComfyUI, for the benchmarks that run beside them. Either may be absent."""
 
+import os
+import sys
 import tempfile
 from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
 
-from comfyui_h3.tests.support.host import find_comfyui, import_comfyui
+import torch
+
+OURS, LOW_MEMORY, COMFYUI, DIFFUSERS = "H3 Pack", "H3 Pack, low memory", "ComfyUI", "diffusers"
+
+
+@cache
+def find_comfyui() -> Path | None:
+    """`COMFYUI_PATH`, else the ComfyUI that the pack is installed in, else the one that the tests use."""
+    if named := os.environ.get("COMFYUI_PATH"):
+        return Path(named)
+    for folder in Path(__file__).absolute().parents:
+        if (folder / "comfy" / "model_management.py").exists():
+            return folder
+    if find_spec("pytest") is None:
+        return None
+    from comfyui_h3.tests.support import host
+
+    return host.find_comfyui()
 
 
 def has_comfyui() -> bool:
     return find_comfyui() is not None
 
 
+def has_diffusers() -> bool:
+    try:
+        from diffusers import MiniMaxH3Transformer3DModel  # noqa: F401
+    except (ImportError, RuntimeError):  # other packs install older ones, and it wraps its own import errors
+        return False
+    return True
+
+
 @cache  # which also keeps the folder until the process ends
-def load_comfyui() -> tempfile.TemporaryDirectory:
-    """After this, `import comfy` works, on the CPU and with its user folders in a temporary one."""
+def load_comfyui(device: torch.device | None = None) -> tempfile.TemporaryDirectory:
+    """After this, `import comfy` works, with its user folders in a temporary one. The default is the CPU."""
     base = tempfile.TemporaryDirectory()
-    import_comfyui(base.name)
+    if "comfy.model_management" not in sys.modules:
+        sys.path.insert(0, str(find_comfyui()))
+        from comfy.cli_args import args
+
+        args.cpu = device is None or device.type == "cpu"
+        args.base_directory, args.disable_api_nodes = base.name, True
+        import comfy.model_management  # noqa: F401
+        import utils.install_util  # noqa: F401 (ComfyUI's `nodes` would shadow this package)
     return base

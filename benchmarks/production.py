@@ -16,6 +16,7 @@ from comfyui_h3.h3.packing import Tag
 CANVAS = Canvas(1344, 768)
 CLIP = ClipShape(CANVAS, 124)
 LONG_CLIP = ClipShape(CANVAS, 345)
+SPECK = ClipShape(Canvas(64, 32), 5)  # for warming up
 TEXT_ROWS = 512
 
 DIT = DiTConfig(

@@ -2,6 +2,7 @@
 
 import errno
 import io
+import threading
 
 import av
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 from comfyui_h3.h3.errors import H3Error
 from comfyui_h3.h3.files import check_writable, whole_file
 from comfyui_h3.h3.geometry import Canvas, samples_in
+from comfyui_h3.h3.media import mp4
 from comfyui_h3.h3.media.mp4 import write_mp4
 
 CANVAS = Canvas(64, 32)
@@ -126,6 +128,72 @@ def test_a_full_disk_is_reported_and_leaves_nothing(tmp_path, room):
     with pytest.raises(H3Error, match=r"clip\.mp4: No space left"), whole_file(tmp_path / "clip.mp4"):
         write_mp4(Small(), CANVAS, flat(128, 107), silence(107))
     assert not list(tmp_path.iterdir())
+
+
+def encoding_threads():
+    return [thread for thread in threading.enumerate() if thread.name.startswith("h3-mp4")]
+
+
+def test_overlapping_gives_the_same_bytes_even_from_a_reused_buffer(monkeypatch):
+    def written_bytes():
+        def frames():
+            generator, buffer = np.random.default_rng(0), flat(0, 1)[0]
+            for _ in range(56):
+                buffer[:] = generator.integers(256, size=buffer.shape)
+                yield buffer
+
+        write_mp4(file := io.BytesIO(), CANVAS, frames(), silence(56))
+        return file.getvalue()
+
+    overlapped = written_bytes()
+    assert not encoding_threads()
+    monkeypatch.setattr(mp4, "_overlapped", lambda encode, all: [encode(*each) for each in enumerate(all)])
+    assert overlapped == written_bytes()
+
+
+def test_decoding_runs_one_group_ahead_of_a_slow_encoder_and_no_further():
+    encoded, leads, is_ahead = [], [], threading.Event()
+
+    def encode(index, picture):
+        assert is_ahead.wait(60)
+        encoded.append(picture)
+
+    def pictures():
+        for index in range(100):
+            leads.append(index - len(encoded))
+            if index == 17:
+                is_ahead.set()
+            yield index
+
+    mp4._overlapped(encode, pictures())
+    assert (encoded, max(leads)) == (list(range(100)), 17)
+
+
+@pytest.mark.parametrize("at", [3, 99])
+def test_an_encoders_error_stops_decoding_and_encoding(at):
+    encoded, drawn = [], []
+
+    def encode(index, picture):
+        encoded.append(index)
+        if index == at:
+            raise OSError("full")
+
+    with pytest.raises(OSError, match="full"):
+        mp4._overlapped(encode, (drawn.append(index) for index in range(100)))
+    assert encoded[-1] == at and len(drawn) <= at + 18
+    assert not encoding_threads()
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])
+def test_a_cancel_or_a_decoders_error_ends_the_encoder(error):
+    def frames():
+        yield from flat(128, 30)
+        assert encoding_threads()
+        raise error
+
+    with pytest.raises(error):
+        write_mp4(io.BytesIO(), CANVAS, frames(), silence(107))
+    assert not encoding_threads()
 
 
 def test_a_result_whose_name_cannot_be_taken_is_kept(tmp_path):

@@ -2,18 +2,22 @@
 
 import json
 import math
+import re
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from comfyui_h3.benchmarks import activations, production
+from comfyui_h3.benchmarks import activations, production, resident_weights
 from comfyui_h3.benchmarks.meter import measure
+from comfyui_h3.h3.checkpoints.folders import CheckpointFolder
+from comfyui_h3.h3.checkpoints.tensor_files import StoredTensor
 from comfyui_h3.h3.decoding import decode_frames
 from comfyui_h3.h3.models.audio_vae import AudioVae
 from comfyui_h3.h3.models.dit import DiT
 from comfyui_h3.h3.models.runtime import Runtime
 from comfyui_h3.h3.models.video_vae import VideoVae
+from comfyui_h3.h3.presentation import Presentation
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +49,32 @@ def test_dit_activations_meet_the_target(ours):
     unbounded = activations.ours(runtime=Runtime(chunk_rows=10**6, group_heads=56))
     assert activations.kib_per_row(ours) <= 44 < activations.kib_per_row(unbounded) / 2
     assert ours.flops == unbounded.flops
+
+
+def test_low_memory_mode_meets_its_target_with_the_same_work(ours):
+    spared = activations.ours(runtime=Runtime(low_memory=True))
+    assert activations.kib_per_row(spared) <= 34 < activations.kib_per_row(ours)
+    assert spared.flops == ours.flops
+
+
+def test_resident_weights_meet_the_target():
+    kept, whole = resident_weights.figures()
+    assert whole == pytest.approx(66.3, abs=0.05)
+    assert 0.5 * whole < kept <= 0.63 * whole
+
+
+def test_the_text_encoder_reads_each_weight_once_and_none_past_layer_50(tiny, monkeypatch):
+    names, read = [], StoredTensor.read
+    monkeypatch.setattr(StoredTensor, "read", lambda stored: names.append(stored.name) or read(stored))
+    part = CheckpointFolder(tiny).text_encoder()
+    # `read` is bound as a default argument, so the files are watched from there too.
+    for method in "read", "plain", "quantised_tensors":
+        monkeypatch.setattr(getattr(type(part.weights), method), "__defaults__", (StoredTensor.read,))
+    part.encoder.encode(Presentation(torch.arange(3), torch.ones(3), {}), torch.device("cpu"), torch.float32)
+    layered = [name for name in names if ".layers." in name]
+    assert len(layered) == len(set(layered))
+    assert {int(re.search(r"layers\.(\d+)", name)[1]) for name in layered} == set(range(50))
+    assert any(".layers.50." in name for name in part.weights.files.tensors)
 
 
 def test_the_dit_does_diffusers_work_in_a_third_of_its_memory(ours):
