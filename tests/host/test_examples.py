@@ -4,7 +4,7 @@ import av
 import pytest
 from PIL import Image
 
-from support.examples import EXAMPLES, NAMES, api_form, canvas_form, on_tiny_model
+from support.examples import EXAMPLES, NAMES, api_form, canvas_form, example_models, shrunk  # noqa: F401
 
 
 def nodes_of(prompt, kind):
@@ -30,9 +30,10 @@ def check_image(path, shot):
         assert image.convert("L").entropy() > 1
 
 
+@pytest.mark.usefixtures("example_models")
 @pytest.mark.parametrize("name", NAMES)
 def test_example_runs_to_a_playable_file(server, name):
-    prompt = api_form(name) if name == "tiny" else on_tiny_model(api_form(name))
+    prompt = shrunk(api_form(name))
     run = server.run(prompt)
     shot = next(iter(nodes_of(prompt, "H3PackShot").values()))
     videos, images = nodes_of(prompt, "SaveVideo"), nodes_of(prompt, "SaveImage")
@@ -53,7 +54,7 @@ def test_example_has_a_thumbnail_and_a_link_for_each_model_file(name):
     with Image.open(EXAMPLES / f"{name}.jpg") as thumbnail:
         assert thumbnail.format == "JPEG"
     for node in canvas_form(name)["nodes"]:
-        if node["type"] in ("H3PackLoader", "UNETLoader"):
+        if node["type"] in ("H3PackLoader", "UNETLoader", "H3PackLora"):
             files = [value for value in node["widgets_values"] if str(value).endswith(".safetensors")]
             links = node["properties"].get("models", [])
             assert [link["url"].rpartition("/")[2] for link in links] == files

@@ -2,14 +2,27 @@
 
 import copy
 import json
+import shutil
 from pathlib import Path
 
-from .graphs import FROM_FOLDER, TINY
+import pytest
+
+from comfyui_h3.h3.checkpoints.opening import open_dit
+
+from .loras import random_dit, random_lora, write_lora
+from .model_files import AUDIO_VAE, DIT, QWEN, REFERENCE_DIT, TOKENIZER, VIDEO_VAE, tiny_in
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "example_workflows"
 NAMES = sorted(path.stem for path in (EXAMPLES / "api").glob("*.json"))
-TINY_REF2VA = "tiny Ref2VA test model (random weights: makes noise)"
 STILL_FRAMES = 5
+_STAND_INS = {
+    "diffusion_models/minimax_h3_fl2va_pruned_int8_convrot.safetensors": DIT,
+    "diffusion_models/minimax_h3_ref2va_pruned_int8_convrot.safetensors": REFERENCE_DIT,
+    "text_encoders/qwen3vl_32b_minimax_h3_nvfp4_awq.safetensors": QWEN,
+    "vae/minimax_h3_video_vae_int8_convrot.safetensors": VIDEO_VAE,
+    "vae/minimax_h3_audio_vae_fp32.safetensors": AUDIO_VAE,
+}
+_TURBO = "loras/minimax_h3_fl2v_turbo_8step_v1.0_comfyui_bf16.safetensors"
 
 
 def api_form(name):
@@ -20,18 +33,35 @@ def canvas_form(name):
     return json.loads((EXAMPLES / f"{name}.json").read_text(encoding="utf-8"))
 
 
-def on_tiny_model(prompt):
-    """The same graph on the tiny checkpoint, with a small canvas, a short clip and two steps."""
+def shrunk(prompt):
+    """The same graph with a small canvas, a short clip and two steps."""
     prompt = copy.deepcopy(prompt)
     for node in prompt.values():
         kind, inputs = node["class_type"], node["inputs"]
-        if kind == "H3PackLoader":
-            inputs["diffusion_model"] = TINY_REF2VA if "ref2va" in inputs["diffusion_model"] else TINY
-            inputs |= dict.fromkeys(("text_encoder", "video_vae", "audio_vae"), FROM_FOLDER)
-        if kind == "H3PackShot":
+        if kind == "H3PackShot" and not inputs["width"]:
             inputs |= {"width": 96, "height": 64}
             if inputs["num_frames"] != STILL_FRAMES:
                 inputs |= {"num_frames": 22, "allow_untrained_length": True}
-        if kind.startswith("H3Pack") and "steps" in inputs:
-            inputs["steps"] = 2
+        if kind == "H3PackExtend":
+            inputs["overlap"] = STILL_FRAMES
+        if kind == "H3PackTrain":
+            inputs |= {"iterations": 1, "steps": 2}
+        if kind == "H3PackSampler":
+            inputs["steps"] = min(inputs["steps"] or 2, 2)
     return prompt
+
+
+@pytest.fixture(scope="module")
+def example_models(server, tmp_path_factory):
+    """The tiny checkpoint under the names of the files that the examples ask for."""
+    tiny_models, models = tiny_in("comfy", tmp_path_factory), server.base / "models"
+    for name, source in _STAND_INS.items():
+        (models / name).parent.mkdir(exist_ok=True)
+        shutil.copy2(tiny_models / source, models / name)
+    shutil.copytree(tiny_models / TOKENIZER, models / TOKENIZER)
+    (models / _TURBO).parent.mkdir(exist_ok=True)
+    write_lora(models / _TURBO, random_lora(random_dit(open_dit(tiny_models / DIT).config), only="mlp"))
+    yield
+    shutil.rmtree(models / TOKENIZER)
+    for name in *_STAND_INS, _TURBO:
+        (models / name).unlink()
