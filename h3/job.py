@@ -55,8 +55,17 @@ class Engine(Protocol):
         """Give back what a failed run left behind."""
 
 
-def run_job(job: Job, engine: Engine, store: Store | None, note: Note, low_memory: bool = False) -> Latents:
+def run_job(
+    job: Job,
+    engine: Engine,
+    store: Store | None,
+    note: Note,
+    low_memory: bool = False,
+    agree: Callable[[State | None], State | None] = lambda state: state,
+) -> Latents:
+    """Where several processes run the job, `agree` gives the step from which all go on."""
     journal = _Journal(job, engine, store)
+    journal.state = agree(journal.state)
     if journal.done == job.recipe.steps:
         note("This clip was sampled before, so it goes straight to decoding.")
     elif journal.done:
@@ -84,6 +93,7 @@ def run_job(job: Job, engine: Engine, store: Store | None, note: Note, low_memor
             if not engine.is_out_of_memory(error):
                 raise
         engine.release()  # outside the handler, whose traceback holds the failed step's tensors
+        journal.state = agree(journal.state)
         if low_memory:
             raise H3Error(_advice(job, journal))
         note(f"Step {journal.done + 1} ran out of memory, so sampling went on in low-memory mode.")

@@ -5,24 +5,25 @@ import sys
 from collections.abc import Sequence
 
 from ..errors import H3Error
-from .console import Console
+from .console import INTERRUPTED, USER_ERROR, Console
 from .parser import build_parser
-
-_USER_ERROR = 2
-_INTERRUPTED = 130
+from .ranks import leave_refusal_to_first
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
-        options = build_parser().parse_args(argv)
+        arguments = list(sys.argv[1:] if argv is None else argv)
+        options = build_parser().parse_args(arguments)
+        options.arguments = arguments
         with Console() as console:
             result = options.run(options, console)
     except H3Error as error:
+        leave_refusal_to_first()
         print(f"h3: {error}", file=sys.stderr)
-        return _USER_ERROR
+        return USER_ERROR
     except KeyboardInterrupt:
         print("h3: interrupted.", file=sys.stderr)
-        return _INTERRUPTED
+        return INTERRUPTED
     if options.json:
         print(json.dumps(result | {"notes": console.notes}))
     return 0

@@ -4,7 +4,10 @@ import sys
 
 from tqdm import tqdm
 
-from ..progress import Progress
+from ..progress import Progress, unwatched
+
+USER_ERROR = 2
+INTERRUPTED = 130
 
 
 class Console:
@@ -42,3 +45,13 @@ class Console:
         if self._bar is not None:
             self._bar.close()
         self._bar = None
+
+
+class Unheard(Console):
+    """Shows nothing, and only collects the notes."""
+
+    def say(self, line: str) -> None:
+        pass
+
+    def watch(self, stage: str) -> Progress:
+        return unwatched

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..errors import H3Error
+from ..parallel.place import ALONE, Place
 from .console import Console
 from .parser import user_path
 
@@ -71,7 +72,7 @@ def open_model(options: Namespace) -> "CheckpointFolder":
     return CheckpointFolder(options.model, picked, options.tokenizer, options.qkv_order)
 
 
-def open_context(options: Namespace, console: Console) -> "Context":
+def open_context(options: Namespace, console: Console, place: Place = ALONE) -> "Context":
     gigabytes = options.weight_memory
     if gigabytes is not None and not 0 <= gigabytes < 1e6:
         raise H3Error(
@@ -80,9 +81,10 @@ def open_context(options: Namespace, console: Console) -> "Context":
     import torch
 
     from ..devices import choose_device, compute_dtype
+    from ..parallel.joining import local_device
     from ..stages.context import Context
 
-    device = choose_device(options.device)
+    device = local_device(choose_device(options.device), place)
     dtype = getattr(torch, options.dtype) if options.dtype else compute_dtype(device)
     budget = None if gigabytes is None else int(gigabytes * 1e9)
     return Context(device, dtype, console.watch, console.note, budget, console.say)

@@ -3,11 +3,14 @@
 import os
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..errors import H3Error
+from ..parallel.place import Place, check_heads
 from ..recipe import Recipe
 from ..schedule import DEFAULT_SPACING, DEFAULT_STEPS, SPACINGS
 from ..shot import Shot
@@ -15,15 +18,38 @@ from ..solvers import DEFAULT_SOLVER, SOLVERS
 from .console import Console
 from .loras import add_lora_flags, lora_files, open_loras
 from .model import add_model_flags, open_context, open_model, picked_files
-from .output import add_output_flags, check_output_flags, open_output
+from .output import add_output_flags, check_output_flags, is_still, open_output
 from .parser import Result, user_path
+from .ranks import Work, add_devices_flag, run_on_ranks
 from .request import add_request_flags, request_files
 
+if TYPE_CHECKING:
+    from ..checkpoints.folders import CheckpointFolder
+    from ..checkpoints.parts import DiTPart, VideoVaePart
+    from ..lora.stack import LoraStack
+    from ..parallel.ranks import Ranks
+    from ..stages.context import Context
+
 STATE_DIR_VARIABLE = "H3_STATE_DIR"
+
+# Gives the prompt and the shot.
+ReadRequest = Callable[[Console], tuple[str, Shot]]
+
+
+class _Sampler(NamedTuple):
+    """What every rank opens."""
+
+    context: "Context"
+    checkpoint: "CheckpointFolder"
+    dit: "DiTPart"
+    video_vae: "VideoVaePart"
+    loras: "LoraStack"
+    recipe: Recipe
 
 
 def add_render_flags(parser: ArgumentParser) -> None:
     add_model_flags(parser)
+    add_devices_flag(parser)
     add_lora_flags(parser)
     add_output_flags(parser)
     add_request_flags(parser)
@@ -59,51 +85,107 @@ def add_render_flags(parser: ArgumentParser) -> None:
     keeping("--no-resume", action="store_true", help="keep nothing on disk, and use nothing that was kept")
 
 
-def check_render_flags(options: Namespace, inputs: Sequence[Path] = ()) -> None:
+def render(options: Namespace, console: Console, read: ReadRequest, inputs: Sequence[Path] = ()) -> Result:
+    """`inputs` are the files that `read` needs beyond those of the flags."""
+    return run_on_ranks(options, console, partial(prepare_render, options, read, inputs))
+
+
+def prepare_render(
+    options: Namespace, read: ReadRequest, inputs: Sequence[Path], place: Place, console: Console
+) -> Work:
+    """Only the first rank reads the request, keeps work and writes. The others need just the weights."""
     _recipe(options, Recipe())
     if not options.model.exists():
         raise H3Error(f"The model folder {options.model} does not exist. Check the name.")
-    read = [*inputs, *request_files(options), *picked_files(options).values(), *lora_files(options)]
-    check_output_flags(options, options.save_latents, read)
+    if place.rank:
+        return partial(_assist, options, _open_sampler(options, place, console))
+    taken = [*inputs, *request_files(options), *picked_files(options).values(), *lora_files(options)]
+    check_output_flags(options, options.save_latents, taken)
+    prompt, shot = read(console)
 
-
-def render(options: Namespace, prompt: str, shot: Shot, console: Console) -> Result:
-    from ..checkpoints.partition import check_partition
     from ..checkpoints.parts import check_fit
     from ..job import Job
     from ..keeping.store import Store
     from ..latent_file import save_film
+    from ..parallel.agreement import send_job
     from ..stages.encode import encode_clip, encode_text
     from ..stages.sample import sample
 
-    store = None if options.no_resume else Store(options.state_dir or _default_state_dir(), console.note)
-    context = replace(open_context(options, console), store=store, low_memory=options.low_memory)
-    checkpoint = open_model(options)
-    dit = checkpoint.dit(bool(shot.references))
-    for line in check_partition(dit.partition, bool(shot.references), options.allow_hybrid):
-        console.note(line)
-    loras = open_loras(options, dit.config, console)
-    video_vae, audio_vae = checkpoint.video_vae(), checkpoint.audio_vae()
-    save = open_output(options, context, checkpoint, console)
+    sampler = _open_sampler(options, place, console)
+    checkpoint, dit, loras, recipe = sampler.checkpoint, sampler.dit, sampler.loras, sampler.recipe
+    video_vae, audio_vae = sampler.video_vae, checkpoint.audio_vae()
     text_encoder = checkpoint.text_encoder()
     check_fit(dit, text_encoder)
+    store = None if options.no_resume else Store(options.state_dir or _default_state_dir(), console.note)
+
+    def work(ranks: "Ranks") -> Result:
+        context = replace(_shared_context(options, sampler, ranks), store=store)
+        save = open_output(options, context, checkpoint, console)
+        with context.draining("Encoding"):
+            text = encode_text(context, text_encoder, prompt, shot)
+            conditions, film = encode_clip(context, video_vae, audio_vae, shot)
+        job = Job(recipe, text, conditions, film.latents, film.soundtrack is not None)
+        send_job(ranks, job)
+        latents = sample(context, dit, job, loras)
+        weights = {
+            "model": dit.weights.path.name,
+            "loras": [[lora.choice.path.name, lora.choice.strength] for lora in loras.loras],
+        }
+        film = film.with_latents(latents, {"prompt": prompt, **recipe.to_json(), **weights})
+        if options.save_latents is not None:
+            save_film(film, options.save_latents)
+        return save(film) | {"latents": options.save_latents and str(options.save_latents)}
+
+    return work
+
+
+def _assist(options: Namespace, sampler: _Sampler, ranks: "Ranks") -> Result:
+    from ..parallel.agreement import receive_job
+    from ..stages.sample import sample
+    from ..stages.save import help_save_video
+
+    context = _shared_context(options, sampler, ranks)
+    sample(context, sampler.dit, receive_job(ranks, sampler.recipe), sampler.loras)
+    if not is_still(options.output):
+        help_save_video(context, sampler.video_vae)
+    return {}
+
+
+def _open_sampler(options: Namespace, place: Place, console: Console) -> _Sampler:
+    from ..checkpoints.partition import check_partition
+
+    context = replace(open_context(options, console, place), low_memory=options.low_memory)
+    checkpoint, has_references = open_model(options), any(flag.frame is None for flag in options.media)
+    dit = checkpoint.dit(has_references)
+    check_heads(dit.config.block.heads, place.ranks)
+    for line in check_partition(dit.partition, has_references, options.allow_hybrid):
+        console.note(line)
+    loras = open_loras(options, dit.config, console)
     turbo = loras.turbo
     recipe = _recipe(options, Recipe(turbo.steps, shifts=turbo.shifts) if turbo else Recipe(shifts=dit.shifts))
+    return _Sampler(context, checkpoint, dit, checkpoint.video_vae(), loras, recipe)
 
-    with context.draining("Encoding"):
-        text = encode_text(context, text_encoder, prompt, shot)
-        conditions, film = encode_clip(context, video_vae, audio_vae, shot)
-    latents = sample(
-        context, dit, Job(recipe, text, conditions, film.latents, film.soundtrack is not None), loras
-    )
-    weights = {
-        "model": dit.weights.path.name,
-        "loras": [[lora.choice.path.name, lora.choice.strength] for lora in loras.loras],
+
+def _shared_context(options: Namespace, sampler: _Sampler, ranks: "Ranks") -> "Context":
+    from ..parallel.agreement import check_alike
+    from ..parallel.joining import use_device
+
+    values = {
+        "sampling settings": sampler.recipe,
+        "precision": sampler.context.dtype,
+        "kind of output": is_still(options.output),
+        "--low-memory": options.low_memory,
+        "LoRA settings": ([strength for _, strength in options.lora], options.lora_skip_adaln),
+        "--qkv-order": options.qkv_order,
     }
-    film = film.with_latents(latents, {"prompt": prompt, **recipe.to_json(), **weights})
-    if options.save_latents is not None:
-        save_film(film, options.save_latents)
-    return save(film) | {"latents": options.save_latents and str(options.save_latents)}
+    files = {
+        "diffusion model": sorted(sampler.dit.weights.files.paths),
+        "video VAE": sorted(sampler.video_vae.weights.files.paths),
+        "LoRAs": lora_files(options),
+    }
+    check_alike(ranks, values, files)
+    use_device(ranks, sampler.context.device)
+    return replace(sampler.context, ranks=ranks)
 
 
 def _recipe(options: Namespace, usual: Recipe) -> Recipe:

@@ -145,8 +145,12 @@ class DiT(nn.Module):
         self, latents: Latents, sigmas: Sigmas, text: Text, conditions: Sequence[Condition], runtime: Runtime
     ) -> Latents:
         """`text` is refined, and sets the device and the dtype of the blocks' arithmetic."""
-        packed = pack(text.tags, conditions, latents)
-        x = self._embed(text.states, packed, runtime)
+        video, audio = self.velocity_rows(text.states, pack(text.tags, conditions, latents), sigmas, runtime)
+        return Latents(video_from_rows(video, latents.video.shape), audio_from_rows(audio))
+
+    def velocity_rows(self, text: Tensor, packed: Packed, sigmas: Sigmas, runtime: Runtime) -> list[Tensor]:
+        """Of the clip's video and audio. Any run of the sequence will do, if `runtime.attend` sees the rest."""
+        x = self._embed(text, packed, runtime)
         time = self.time_features(sigmas, x.device, runtime)
         frequencies = frequency_ladder(self.config.rope_frequencies, self.config.rope_theta)
         rotation = Rotation.at(packed.positions, frequencies, like=x)
@@ -155,8 +159,7 @@ class DiT(nn.Module):
         for block in runtime.blocks(self.blocks):
             x = block(x, chunks, runtime, time, rotation)
 
-        video, audio = self.final_layer(x, packed, time, runtime)
-        return Latents(video_from_rows(video, latents.video.shape), audio_from_rows(audio))
+        return self.final_layer(x, packed, time, runtime)
 
     def _embed(self, text: Tensor, packed: Packed, runtime: Runtime) -> Tensor:
         x = text.new_empty(len(packed.roles), text.shape[1])

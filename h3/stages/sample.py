@@ -1,6 +1,7 @@
 """From noise to clean latents, with our own DiT."""
 
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 
@@ -14,6 +15,8 @@ from ..lora.stack import LoraStack
 from ..models.adaln_tables import AdaLNTables
 from ..models.dit import DiT, Text
 from ..models.runtime import Runtime, hold_resident
+from ..parallel.agreement import first_state
+from ..parallel.ulysses import shared_forward
 from ..sampling import Step
 from ..schedule import Sigmas
 from .context import Context
@@ -22,7 +25,8 @@ from .context import Context
 def sample(context: Context, part: DiTPart, job: Job, loras: LoraStack | None = None) -> Latents:
     engine = LocalEngine(context, part, loras or LoraStack())
     with context.draining("Sampling"):
-        return run_job(job, engine, context.store, context.note, context.low_memory)
+        agree = partial(first_state, context.ranks)
+        return run_job(job, engine, context.store, context.note, context.low_memory, agree)
 
 
 @dataclass(frozen=True)
@@ -38,10 +42,15 @@ class LocalEngine:
         ]
         return digest(part_identity(self.part), choices, files, self.context.dtype, self.context.device.type)
 
-    @torch.no_grad()
     def run(self, job: Job, loop: Loop, low_memory: bool) -> Latents:
-        device = self.context.device
-        dit = self._load(job.rows, low_memory)
+        with self.context.ranks.together():  # if one runs out of memory, all retry
+            return self._run(job, loop, low_memory)
+
+    @torch.no_grad()
+    def _run(self, job: Job, loop: Loop, low_memory: bool) -> Latents:
+        device, ranks = self.context.device, self.context.ranks
+        dit = self._load(-(-job.rows // ranks.count), low_memory)
+        forward = dit if ranks.count == 1 else partial(shared_forward, dit, ranks)
         runtime = Runtime(hold=self.loras.wrap_hold(hold_resident, dit), low_memory=low_memory)
         text = Text(dit.refine_text(job.text.states.to(device, self.context.dtype), runtime), job.text.tags)
         schedule = job.recipe.schedule(job.hold_sound)
@@ -50,7 +59,8 @@ class LocalEngine:
         progress = self.context.watch("Sampling")
 
         def predict(latents: Latents, sigmas: Sigmas) -> Latents:
-            return dit(latents, sigmas, text, noised, tables.runtime(sigmas) if tables else runtime).to("cpu")
+            now = tables.runtime(sigmas) if tables else runtime
+            return forward(latents, sigmas, text, noised, now).to("cpu")
 
         def show(step: Step) -> None:
             progress(step.done, job.recipe.steps)
@@ -69,7 +79,8 @@ class LocalEngine:
         context, part = self.context, self.part
         budget = context.weight_budget
         if budget is None:
-            budget = 0 if low_memory else weight_budget(part, rows, context.device, context.dtype)
+            free = 0 if low_memory else weight_budget(part, rows, context.device, context.dtype)
+            budget = context.own_share(free)
         streamed = streamed_layers(part, context.dtype, budget)
         if blocks := {
             name.split(".")[1] for name in streamed if name.startswith("blocks.") and ".mlp." in name

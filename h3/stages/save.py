@@ -14,6 +14,7 @@ from ..film import Film
 from ..health_report import HealthReport
 from ..media.mp4 import DEFAULT_CRF
 from ..movie import write_movie
+from ..parallel.windows import help_decode, shared_decoder
 from .context import Context
 
 
@@ -26,18 +27,27 @@ def save_video(
     path: Path,
     crf: int = DEFAULT_CRF,
 ) -> HealthReport:
+    """Any other ranks are to be in `help_save_video`."""
     sound = decode_sound(context, film, audio_vae)
+    decode = window_decoder(context, video_vae)
+    if context.ranks.count > 1:
+        decode = shared_decoder(context.ranks, decode, film)
     with whole_file(path) as file:
         return write_movie(
             file,
             film,
-            window_decoder(context, video_vae),
+            decode,
             sound,
             crf=crf,
             settings=film.settings,
             progress=context.watch("Decoding"),
             note=context.note,
         )
+
+
+@torch.no_grad()
+def help_save_video(context: Context, video_vae: VideoVaePart) -> None:
+    help_decode(context.ranks, window_decoder(context, video_vae))
 
 
 @torch.no_grad()

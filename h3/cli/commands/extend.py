@@ -1,16 +1,18 @@
 """Continue saved latents, or any video, with a new clip, and write the whole film."""
 
 from argparse import ArgumentParser, Namespace
+from functools import partial
 from pathlib import Path
 
 from ...errors import H3Error
 from ...extension import DEFAULT_OVERLAP, Previous, check_overlap, previous_film, previous_video
 from ...media.files import read_media
 from ...media.video import Video
+from ...shot import Shot
 from ..console import Console
 from ..output import is_still
 from ..parser import Result, user_path
-from ..render import add_render_flags, check_render_flags, render
+from ..render import add_render_flags, render
 from ..request import read_request
 
 
@@ -30,11 +32,14 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def run(options: Namespace, console: Console) -> Result:
     check_overlap(options.overlap)
-    check_render_flags(options, [options.previous])
+    return render(options, console, partial(_read_request, options), [options.previous])
+
+
+def _read_request(options: Namespace, console: Console) -> tuple[str, Shot]:
     if is_still(options.output):
         raise H3Error(f"An extended film cannot go into the still {options.output}. Name an .mp4.")
     previous = _read_previous(options.previous, options.overlap, not options.new_part_only)
-    return render(options, *read_request(options, console, previous), console)
+    return read_request(options, console, previous)
 
 
 def _read_previous(path: Path, overlap: int, keep: bool) -> Previous:

@@ -1,10 +1,11 @@
 """Make a clip with sound, or a still, from a prompt and any keyframes, guides, references or soundtrack."""
 
 from argparse import ArgumentParser, Namespace
+from functools import partial
 
 from ..console import Console
 from ..parser import Result
-from ..render import add_render_flags, check_render_flags, render
+from ..render import add_render_flags, render
 from ..request import read_request
 
 
@@ -13,5 +14,4 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace, console: Console) -> Result:
-    check_render_flags(options)
-    return render(options, *read_request(options, console), console)
+    return render(options, console, partial(read_request, options))

@@ -1,0 +1,1 @@
+"""One clip, or one training run, across several processes, each with a device of its own."""

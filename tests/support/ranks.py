@@ -1,0 +1,160 @@
+"""Running `h3` as several gloo ranks on loopback, forked from one process that has done the imports."""
+
+import json
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+_PRELOAD = [
+    "comfyui_h3.h3.stages.sample",
+    "comfyui_h3.h3.training.run",
+    "torch.distributed.fsdp",
+    "transformers.models.qwen3_vl.modeling_qwen3_vl",
+]
+PATIENCE = 300  # seconds, after which a job counts as hung
+
+
+class Ended(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+def run_ranks(commands, setup=None, machines=1):
+    """A rank for each command, as under torchrun, but with nobody to end them. `setup(rank)` runs first."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_PRELOAD)
+    with tempfile.TemporaryDirectory() as name:
+        folder, count = Path(name), len(commands)
+        local = count // machines
+        places = [(rank, count, rank % local, local, folder / "meeting") for rank in range(count)]
+        processes = [
+            context.Process(target=_run, args=(place, [str(word) for word in command], setup, folder))
+            for place, command in zip(places, commands, strict=True)
+        ]
+        for process in processes:
+            process.start()
+        deadline = time.monotonic() + PATIENCE
+        for process in processes:
+            process.join(max(0, deadline - time.monotonic()))
+        if hung := [process for process in processes if process.is_alive()]:
+            for process in hung:
+                process.kill()
+            raise AssertionError(f"{len(hung)} ranks hung")
+        return [
+            Ended(process.exitcode, *((folder / f"{rank}.{stream}").read_text() for stream in (1, 2)))
+            for rank, process in enumerate(processes)
+        ]
+
+
+def on_ranks(commands, setup=None, machines=1):
+    """The --json result of a job that must succeed, and of which only the first rank may say anything."""
+    first, *others = run_ranks([[*command, "--json"] for command in commands], setup, machines)
+    assert first.status == 0, first.err
+    assert others == [Ended(0, "", "")] * len(others)
+    return json.loads(first.out)
+
+
+def refusal_on_ranks(commands, setup=None):
+    """The one message of a job that must be refused."""
+    first, *others = run_ranks(commands, setup)
+    messages = [line for line in first.err.splitlines() if line.startswith("h3: ")]
+    assert (first.status, first.out, len(messages), "Traceback" in first.err) == (2, "", 1, False), first.err
+    assert others == [Ended(2, "", "")] * len(others)
+    return messages[0]
+
+
+def has_ended(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def _run(place, arguments, setup, folder):
+    import torch
+
+    from comfyui_h3.h3.cli import main
+    from comfyui_h3.h3.parallel.place import Place
+
+    for stream in 1, 2:
+        os.dup2(os.open(folder / f"{place[0]}.{stream}", os.O_WRONLY | os.O_CREAT), stream)
+    Place.under_torchrun = lambda: Place(*place)
+    torch.set_num_threads(1)
+    if setup is not None:
+        setup(place[0])
+    sys.exit(main(arguments))
+
+
+# Ways to set a rank up. Bind all but the last argument with `partial`.
+
+
+def _at_block(number, act):
+    """Counts the DiT's blocks, and not the text refiner's."""
+    from comfyui_h3.h3.models.dit_block import Block
+
+    forward, calls = Block.forward, []
+
+    def counted(block, x, chunks, runtime, *more):
+        calls.extend([None] * bool(more))
+        if more and len(calls) == number:
+            act()
+        return forward(block, x, chunks, runtime, *more)
+
+    Block.forward = counted
+
+
+def killed(victim, block, rank):
+    if rank == victim:
+        _at_block(block, lambda: os.kill(os.getpid(), signal.SIGKILL))
+
+
+def killed_while_first_is_busy(rank):
+    _at_block(1, lambda: os.kill(os.getpid(), signal.SIGKILL) if rank else time.sleep(10 * PATIENCE))
+
+
+def short_of_memory(victim, blocks, rank):
+    import torch
+
+    def fail():
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    for block in blocks if rank == victim else ():
+        _at_block(block, fail)
+
+
+def counting_windows(folder, rank):
+    from comfyui_h3.h3.models.video_vae import VideoVae
+
+    decode = VideoVae.decode_window
+
+    def counted(vae, latent):
+        with (folder / f"windows{rank}").open("a") as file:
+            file.write("x")
+        return decode(vae, latent)
+
+    VideoVae.decode_window = counted
+
+
+def keeping_gradients(path, rank):
+    """Saves the LoRA's gradient of each update, as the optimiser is about to get it."""
+    import safetensors.torch
+
+    from comfyui_h3.h3.training.learner import Learner
+
+    step, kept = Learner.step, {}
+
+    def keeping(learner):
+        update = len(kept) // len(learner.weights)
+        kept.update({f"{update}.{name}": weight.grad.clone() for name, weight in learner.weights.items()})
+        safetensors.torch.save_file(kept, f"{path}{rank}")
+        return step(learner)
+
+    Learner.step = keeping
