@@ -125,7 +125,7 @@ def _json_row(place: str, line: str, folder: Path, within: Path | None) -> Row:
     found = ", ".join(values) or "no fields"
     prompt = values.pop(next((key for key in _PROMPT_KEYS if key in values), "prompt"), None)
     if not isinstance(prompt, str) or not prompt.strip():
-        raise H3Error(f'there is no text under "prompt", "text" or "caption"; the row has {found}. Add it.')
+        raise H3Error(f'its prompt is missing, empty or no text; the row has {found}. Write it under "prompt".')
     media = []
     for kind in *_KEYFRAME_KEYS, *_MEDIA_KEYS:
         given = [values.pop(key, None) for key in (kind, kind.removesuffix("s"))]

@@ -43,15 +43,14 @@ class Judge:
 
     @torch.no_grad()
     def decode(self, finished: Iterable[tuple[Row, Latents]]) -> Iterator[Clip]:
-        device = self._context.device
+        device, note = self._context.device, self._context.note
         pictures, sounds = self._vaes[0].load(device), self._vaes[1].load(device)
         for row, latents in finished:
             film = Film((Segment(latents),))
-            sound = film_sound(lambda latent: sounds.decode(latent.to(device)), film, self._context.note)
+            sound = film_sound(lambda latent: sounds.decode(latent.to(device)), film, note)
             frames = np.empty((film.frames, film.canvas.height, film.canvas.width, 3), np.uint8)
-            for index, frame in enumerate(
-                film_frames(lambda part: pictures.decode_window(part.to(device)), film)
-            ):
+            decoded = film_frames(lambda part: pictures.decode_window(part.to(device)), film, note=note)
+            for index, frame in enumerate(decoded):
                 frames[index] = to_levels(frame).numpy()
             yield Clip(row.prompt, row.fields, frames, sound.numpy(), latents)
 

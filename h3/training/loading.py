@@ -5,16 +5,17 @@ from dataclasses import dataclass, replace
 from operator import itemgetter
 from typing import Any
 
+import torch
+
 from ..checkpoints.folders import CheckpointFolder
 from ..checkpoints.parts import AudioVaePart, DiTPart, TextEncoderPart, VideoVaePart, check_fit, layer_bytes
 from ..checkpoints.residency import streamed_layers, weight_budget
 from ..geometry import ClipShape
 from ..keeping.identity import part_identity, path_identity
-from ..keeping.prompt_cache import cached_text
 from ..keeping.store import Store
-from ..memory import audio_vae_bytes, video_vae_bytes
+from ..memory import audio_bytes, video_decode_bytes, video_encode_bytes
 from ..models.dit import DiT
-from ..progress import unwatched
+from ..progress import unheard, unwatched
 from ..shot import Shot
 from ..stages.context import Context
 from ..stages.encode import encode_media, encode_text
@@ -49,7 +50,7 @@ class Networks:
             longest, shape = max(((self._length(*pair), pair[1].shape) for pair in shots), key=itemgetter(0))
             room = max(
                 replay_bytes(self.dit.config, longest, context.dtype.itemsize),
-                self._decoding_bytes(context, shape),
+                self._vae_bytes(context, shape),
             )
             budget = weight_budget(self.dit, longest, context.device, context.dtype) - room
         streamed = streamed_layers(self.dit, context.dtype, budget)
@@ -63,16 +64,11 @@ class Networks:
         return self.dit.load(context.device, context.dtype, context.watch("Loading the model"), streamed)
 
     def encode(self, context: Context, policy: Policy, row: Row, size: dict[str, Any], store: Store) -> Prompt:
-        quiet = replace(context, watch=lambda stage: unwatched)
+        # Prompts come round again and again, in the middle of training's own progress.
+        quiet = replace(context, watch=lambda stage: unwatched, note=unheard, store=store)
         with blaming(row.place):
             shot = row.shot(size)
-            text = cached_text(
-                store,
-                f"{part_identity(self.text_encoder)} {context.dtype}",
-                (row.prompt, media_identity(row), size),
-                lambda: encode_text(quiet, self.text_encoder, row.prompt, shot),
-                note=lambda line: None,
-            )
+            text = encode_text(quiet, self.text_encoder, row.prompt, shot)
             return policy.prompt(text, encode_media(quiet, *self.vaes, shot), shot.shape)
 
     def _length(self, row: Row, shot: Shot) -> int:
@@ -81,11 +77,12 @@ class Networks:
             text = self.text_encoder.presenter.present(row.prompt, shot.shown())
         return len(text.tags) + shot.shape.rows + sum(item.rows for item in shot.media)
 
-    def _decoding_bytes(self, context: Context, shape: ClipShape) -> int:
+    def _vae_bytes(self, context: Context, shape: ClipShape) -> int:
+        """Their weights, and the most that either needs to encode or decode such a clip."""
+        (video, audio), canvas = self.vaes, shape.canvas
         weights = sum(sum(layer_bytes(vae.build(context.device), vae.weights).values()) for vae in self.vaes)
-        pictures = video_vae_bytes(shape.canvas.height, shape.canvas.width)
-        return weights + max(pictures, audio_vae_bytes(shape.audio_latent[-1]))
-
-
-def media_identity(row: Row) -> list[object]:
-    return [(source.kind, path_identity(source.path), source.start) for source in row.media]
+        return weights + max(
+            video_encode_bytes(video.config.encoder, shape.frames),
+            video_decode_bytes(video.config.decoder, canvas.height, canvas.width, torch.float32.itemsize),
+            audio_bytes(audio.config, shape.audio_latent[-1]),
+        )

@@ -59,7 +59,7 @@ def health(clip: Clip) -> float:
 
 
 def _lumas(clip: Clip) -> Iterator[NDArray[np.float32]]:
-    return (np.asarray(Image.fromarray(frame).convert("L"), np.float32) / 255 for frame in clip.frames)
+    return (np.asarray(Image.fromarray(frame).convert("L")) / np.float32(255) for frame in clip.frames)
 
 
 def _changes(clip: Clip) -> NDArray[np.float32]:

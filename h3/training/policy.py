@@ -70,6 +70,6 @@ def replay_bytes(config: DiTConfig, rows: int, value_bytes: int) -> int:
     """One forward and backward: the input of every block, and all of one block's work and weights."""
     block = config.block
     inner = block.heads * block.head_dim
-    work = 10 * block.width + 11 * inner + 4 * block.mlp_width
+    work = 6 * block.width + 8 * inner + 4 * block.mlp_width
     weights = block.width * (7 * inner + 3 * block.mlp_width)  # each group of heads copies its rows of QKV
     return (rows * (config.depth * block.width + work) + weights) * value_bytes

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..errors import H3Error
 from ..job import is_out_of_memory
-from ..keeping.identity import digest
+from ..keeping.identity import digest, path_identity
 from ..keeping.store import Store
 from ..progress import Progress
 from ..recipe import Recipe
@@ -17,7 +17,7 @@ from .dataset import Row
 from .iteration import Trainer
 from .judging import Judge
 from .learner import Learner
-from .loading import Networks, media_identity
+from .loading import Networks
 from .plan import plan_iteration, planned_rows
 from .policy import Policy
 from .rewards import RewardChoice
@@ -36,7 +36,10 @@ class Run:
     settings: Settings
 
     def identity(self) -> Identity:
-        data = [(row.prompt, row.fields, media_identity(row)) for row in self.rows]
+        data = [
+            (row.prompt, row.fields, [(kind, path_identity(path), start) for kind, path, start in row.media])
+            for row in self.rows
+        ]
         files = self.networks.identities() | {"dataset": data}
         return {
             **self.settings.decisive(),
@@ -61,7 +64,6 @@ def train(
             learner = Learner(run.networks.dit.build(context.dtype), settings, context.device)
             if folder.checkpoint.exists():
                 history = restore_checkpoint(folder.checkpoint, learner, identity, allow_changes, context.note)
-                folder.discard_drafts()
                 folder.publish(learner.adapter, history, settings.keep_every)
             remaining = range(len(history) + 1, settings.iterations + 1)
             if not remaining:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -55,12 +55,6 @@ class RunFolder:
             yield
         finally:
             lock.release()
-
-    def discard_drafts(self) -> None:
-        """What a killed run was writing, which can be as large as its checkpoint."""
-        for draft in self.path.glob(".h3-*.part"):
-            with suppress(OSError):
-                draft.unlink()
 
     def write_clip(self, draw: Draw, clip: Clip) -> None:
         path = self.path / _clip_name(draw)
