@@ -1,0 +1,88 @@
+"""Training on the host: its folders, its memory, and following the child process."""
+
+import os
+import re
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from pathlib import Path
+
+import comfy.model_management
+import comfy.utils
+import folder_paths
+from PIL import Image
+
+from ...h3.cli.child import run_in_child
+from ...h3.errors import H3Error
+from ...h3.training.dataset import SUFFIXES
+from ...h3.training.rewards import HUB, RewardChoice
+from .catalogue import HOST_FOLDER
+from .watching import drained, log, stop_if_cancelled
+
+REWARD_MODELS = "h3_rewards"  # in the host's models folder
+_RUN_NAME = re.compile(r"\w([\w .-]{0,98}[\w-])?")
+
+
+def input_folder() -> Path:
+    return Path(os.path.normpath(Path(folder_paths.get_input_directory()).absolute()))
+
+
+def datasets() -> dict[str, Path]:
+    found = (path for path in input_folder().rglob("*") if path.suffix.lower() in SUFFIXES)
+    return {path.relative_to(input_folder()).as_posix(): path for path in sorted(found)}
+
+
+def find_dataset(name: str) -> Path:
+    if (path := datasets().get(name)) is None:
+        raise H3Error(f"The dataset {name!r} is not in ComfyUI's input folder. Pick one from the list.")
+    return path
+
+
+def located(choice: RewardChoice) -> RewardChoice:
+    """Only a folder that is listed, or a hub name, so no name leads out of the host's folders."""
+    if not choice.source or choice.source.startswith(HUB):
+        return choice
+    root = Path(folder_paths.models_dir).absolute() / REWARD_MODELS
+    folders = {path.name: path for path in root.glob("*") if path.is_dir()}
+    if choice.source not in folders:
+        raise H3Error(
+            f"The reward {choice.name} names {choice.source!r}, which is not a folder in {root}. Put the "
+            f"model there, or write {choice.name}={HUB}OWNER/NAME to download it."
+        )
+    return choice._replace(source=str(folders[choice.source]))
+
+
+def run_path(name: str) -> Path:
+    """In output/loras, which the host's LoRA loaders list."""
+    if not _RUN_NAME.fullmatch(name):
+        raise H3Error(f"The run_name {name!r} is not a folder's name. Use letters, digits, - and _.")
+    return Path(folder_paths.get_output_directory()).absolute() / "loras" / name
+
+
+def as_output(picture: Path) -> dict[str, str]:
+    subfolder = picture.parent.relative_to(Path(folder_paths.get_output_directory()).absolute())
+    return {"filename": picture.name, "subfolder": subfolder.as_posix(), "type": "output"}
+
+
+def train_in_child(flags: Sequence[str], plot: Path) -> list[str]:
+    """Runs `h3 train` with the device to itself, and gives its notes."""
+    with drained("Unloading for training"):
+        comfy.model_management.unload_all_models()
+    # Every part is picked by its path. The folder only tells where the host keeps a tokenizer.
+    host = [f"--model={HOST_FOLDER / 'comfy'}", f"--device={comfy.model_management.get_torch_device()}"]
+    bar, notes, shown = comfy.utils.ProgressBar(1), [], None
+    with closing(run_in_child(["train", *host, *flags])) as events:
+        for kind, value in events:
+            stop_if_cancelled()
+            if kind == "note":
+                notes.append(value)
+            elif kind == "log":
+                log(value)
+            elif kind == "progress":
+                preview = None
+                # Only here: the child is now sampling, and Windows could not replace a plot that is open.
+                with suppress(OSError):
+                    if (written := plot.stat().st_mtime_ns) != shown:
+                        with Image.open(plot) as image:
+                            preview, shown = ("PNG", image.copy(), None), written
+                bar.update_absolute(*value, preview)
+    return notes

@@ -1,0 +1,169 @@
+import tempfile
+from dataclasses import Field, fields
+from pathlib import Path
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..h3.checkpoints.folders import FLAGS
+from ..h3.errors import H3Error
+from ..h3.keeping.identity import path_identity
+from ..h3.shot import Shot
+from ..h3.training.dataset import TASKS, read_dataset
+from ..h3.training.rewards import DEFAULT_REWARD, HUB, MEASURES, MODELS, parse_rewards
+from ..h3.training.run_folder import RunFolder
+from ..h3.training.settings import Settings
+from .host import training as host
+from .loader import _AUTOMATIC, _NONE, _PARTS, Loader, _entries, _tokenizer
+from .schema import RARE, ShotSocket, output, schema
+
+TYPED = "the prompts below"
+# Named here, in the order that saved workflows hold them. The rest of each input is `Settings`' own.
+_USUAL = "iterations", "groups", "group_size", "steps", "learning_rate", "rank", "seed"
+_RARE = "noise", "noise_level", "window", "updates", "clip_range", "kl_weight", "keep_every"
+
+
+class Train(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        weights = {input.id: input for input in Loader.define_schema().inputs}
+        settings = {setting.name: setting for setting in fields(Settings)}
+        return schema(
+            node_id="H3PackTrain",
+            display_name="H3 Train",
+            description="Trains a LoRA from rewards with FlowGRPO. After a cancel, run it again to go on.",
+            inputs=[
+                ShotSocket.Input("shot", tooltip="The canvas and length of every clip. Keep them small."),
+                *(weights[name] for name in _PARTS),
+                io.Combo.Input(
+                    "dataset",
+                    [TYPED, *host.datasets()],
+                    tooltip="A .jsonl or .txt in the input folder. Keyframes and references need a .jsonl.",
+                ),
+                io.String.Input(
+                    "prompts", multiline=True, tooltip="One on each line, unless a file is picked."
+                ),
+                io.String.Input(
+                    "rewards",
+                    default=DEFAULT_REWARD,
+                    multiline=True,
+                    tooltip=f"One on each line: name, name:weight or name=model. {', '.join(MEASURES)} "
+                    f"need no model; {', '.join(MODELS)} need a folder in models/{host.REWARD_MODELS}, or "
+                    f"{HUB}OWNER/NAME to download one.",
+                ),
+                io.String.Input(
+                    "run_name", default="h3_run", tooltip="Its folder in output/loras. The same name resumes."
+                ),
+                *(_input(settings[name]) for name in _USUAL),
+                io.Combo.Input("task", list(TASKS), **RARE, tooltip="What the dataset's images are."),
+                *(_input(settings[name], **RARE) for name in _RARE),
+                weights["tokenizer"],
+                weights["qkv_order"],
+                io.Float.Input(
+                    "weight_memory",
+                    default=-1,
+                    min=-1,
+                    max=1000,
+                    **RARE,
+                    tooltip="The most GB of weights to keep on the device. -1 keeps all that fit.",
+                ),
+                io.Boolean.Input(
+                    "allow_hybrid", default=False, **RARE, tooltip="FL2VA with references, or Ref2VA without."
+                ),
+                io.Boolean.Input(
+                    "allow_changes", default=False, **RARE, tooltip="Resume with other settings, data or files."
+                ),
+            ],
+            outputs=[io.Combo.Output("lora_name", tooltip="For H3 LoRA, or the stock LoRA loader.")],
+            is_output_node=True,
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, dataset: str | None, run_name: str | None, **_: Any) -> object:
+        # A linked name is unknown here, and NaN never equals itself, so the run is looked at again.
+        if dataset is None or run_name is None:
+            return float("nan")
+        try:
+            data = [] if dataset == TYPED else [host.find_dataset(dataset)]
+            return [path_identity(path) for path in (*data, RunFolder(host.run_path(run_name)).checkpoint)]
+        except H3Error:
+            return float("nan")
+
+    @classmethod
+    def execute(
+        cls, shot: Shot, dataset: str, prompts: str, rewards: str, run_name: str, **inputs: Any
+    ) -> io.NodeOutput:
+        folder, task = RunFolder(host.run_path(run_name)), inputs.get("task", TASKS[0])
+        settings = Settings(**{name: inputs[name] for name in (*_USUAL, *_RARE) if name in inputs})
+        choices = parse_rewards([line for line in rewards.splitlines() if line.strip()])
+        flags = [
+            f"--out={folder.path}",
+            f"--task={task}",
+            *(f"--reward={host.located(choice)}" for choice in choices),
+            *(_flag(name, value) for name, value in vars(settings).items()),
+            *(_flag(name) for name in ("allow_hybrid", "allow_changes") if inputs.get(name)),
+            *_size_flags(shot),
+            *_weight_flags(inputs),
+        ]
+        with tempfile.TemporaryDirectory() as scratch:
+            data = _write_prompts(prompts, Path(scratch)) if dataset == TYPED else host.find_dataset(dataset)
+            read_dataset(data, task, within=host.input_folder())
+            notes = host.train_in_child([*flags, f"--data={data}"], folder.plot)
+        if dataset != TYPED and prompts.strip():
+            notes.append(f"The typed prompts were not used, because the dataset is {dataset}.")
+        name = str(Path(run_name, folder.lora.name))  # with the system's own slash, as the host lists it
+        result = output(name, notes=[*notes, f"The LoRA is {name}, in output/loras."])
+        result.ui["images"] = [host.as_output(folder.plot)]
+        return result
+
+
+def _input(setting: Field[Any], **options: Any) -> Any:
+    meaning = setting.metadata["meaning"]
+    options |= {"default": setting.default, "tooltip": f"{meaning[0].upper()}{meaning[1:]}."}
+    if choices := setting.metadata.get("choices"):
+        return io.Combo.Input(setting.name, list(choices), **options)
+    low, high = setting.metadata["range"]
+    if setting.type is float:
+        return io.Float.Input(setting.name, min=low, max=high, step=low or 1e-4, **options)
+    # The canvas would change a seed after each run, and a run with another seed does not resume.
+    return io.Int.Input(setting.name, min=low, max=high, control_after_generate=False, **options)
+
+
+def _flag(name: str, value: object = None) -> str:
+    return f"--{name.replace('_', '-')}" + ("" if value is None else f"={value}")
+
+
+def _size_flags(shot: Shot) -> list[str]:
+    if shot.media or shot.sound is not None or shot.previous is not None:
+        raise H3Error(
+            "The shot holds pictures, sound or an earlier clip, but H3 Train takes only its size and length. "
+            "Disconnect them. Keyframes and references go in the rows of a .jsonl dataset."
+        )
+    size = {"width": shot.shape.canvas.width, "height": shot.shape.canvas.height, "frames": shot.shape.frames}
+    return [
+        *(_flag(*item) for item in size.items()),
+        _flag("allow_untrained_length"),
+    ]  # H3 Shot has judged that
+
+
+def _weight_flags(inputs: dict[str, Any]) -> list[str]:
+    if missing := [name for name in _PARTS if inputs[name] == _NONE]:
+        raise H3Error(f"H3 Train's {missing[0]} is none, but training needs all four parts. Pick a file.")
+    flags = [f"{FLAGS[kind]}={entry.path}" for kind, entry in _entries(inputs).items()]
+    if tokenizer := _tokenizer(inputs.get("tokenizer", _AUTOMATIC)):
+        flags.append(_flag("tokenizer", tokenizer))
+    if inputs.get("qkv_order", _AUTOMATIC) != _AUTOMATIC:
+        flags.append(_flag("qkv_order", inputs["qkv_order"]))
+    if inputs.get("weight_memory", -1) >= 0:
+        flags.append(_flag("weight_memory", inputs["weight_memory"]))
+    return flags
+
+
+def _write_prompts(prompts: str, folder: Path) -> Path:
+    if not prompts.strip():
+        raise H3Error("H3 Train has no prompts. Type one on each line, or pick a dataset.")
+    (path := folder / "prompts.txt").write_bytes(prompts.encode(errors="surrogatepass"))
+    return path
+
+
+NODES = [Train]
