@@ -2,7 +2,8 @@
 
     python tests/make_canvas_examples.py [NAME ...]
 
-Run it after changing a node's inputs or a file in example_workflows/api. It needs ComfyUI and Chromium.
+Run it after changing a node's inputs, a command's flags or a file in example_workflows/api: it also adds
+new inputs and flags to tests/kept/interface.json. It needs ComfyUI and Chromium.
 A node's `_meta.note` in the API form, which the server ignores, becomes a note on the canvas.
 """
 
@@ -19,6 +20,7 @@ from PIL import Image, ImageDraw, ImageOps
 
 from support import browser
 from support.examples import EXAMPLES, NAMES, api_form
+from support.interface import record
 from support.layout import TITLE, arrange
 from support.server import start_server
 
@@ -147,4 +149,5 @@ if __name__ == "__main__":
         start_server(Path(base)) as server,
         browser.open_frontend(server.address, WINDOW) as page,
     ):
+        record(server.get("object_info"))
         make(page, sys.argv[1:] or NAMES)

@@ -1,15 +1,35 @@
 """The examples' canvas forms, in Chromium on a real server. tests/make_canvas_examples.py makes them."""
 
 import itertools
+import json
+import os
+from urllib.parse import quote
 
 import pytest
 from playwright.sync_api import expect
 
 from support import browser
-from support.examples import NAMES, api_form, canvas_form
+from support.examples import NAMES, api_form, canvas_form, example_models, shrunk  # noqa: F401
 from support.frontend import SHOT_INPUTS
+from support.interface import KEPT
 
 STALE = "the canvas form is out of date: run tests/make_canvas_examples.py"
+SLOW = pytest.mark.skipif(not os.environ.get("H3_SLOW_TESTS"), reason="slow: run make test-slow")
+# test_examples.py runs every example in any case. Here the renderers take turns.
+JOURNEYS = [
+    *(("tiny", renderer) for renderer in browser.RENDERERS),
+    *(
+        pytest.param(name, renderer, marks=SLOW)
+        for name, renderer in zip(NAMES, itertools.cycle(browser.RENDERERS))
+        if name != "tiny"
+    ),
+]
+SHOWS_A_RESULT = """() => {
+    const drawn = app.graph.nodes.flatMap((node) => node.imgs ?? []);
+    return [...document.querySelectorAll("video, .lg-node img"), ...drawn].some(
+        (shown) => shown.currentSrc.includes("filename=H3") && (shown.videoWidth || shown.naturalWidth) >= 96,
+    );
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -79,14 +99,30 @@ def test_example_opens_tidily_as_its_api_form(canvas, definitions, name):
     assert overlapping(browser.node_boxes(canvas)) == [], STALE
 
 
-def test_tiny_runs_from_the_canvas_and_shows_its_result_and_notes(server, canvas):
-    browser.load_workflow(canvas, canvas_form("tiny"))
-    expect(canvas.locator(".h3pack-notes, video")).to_have_count(0)
-    browser.run_from_canvas(canvas)
-    video = canvas.locator("video").first.element_handle()
-    canvas.wait_for_function("video => video.readyState >= 2", arg=video)
-    size_and_length = video.evaluate("video => [video.videoWidth, video.videoHeight, video.duration]")
-    assert size_and_length == pytest.approx([96, 64, 107 / 24], abs=0.05)
-    for words in "weights are random", "96×64, 107 frames":
-        expect(canvas.locator(".h3pack-notes", has_text=words)).to_be_visible(timeout=30_000)
-    assert overlapping(browser.node_boxes(canvas)) == []
+def test_a_workflow_that_an_earlier_version_saved_keeps_its_values(page):
+    """It has each node once, with its widgets off their defaults."""
+    browser.load_workflow(page, json.loads((KEPT / "workflow_v1.json").read_bytes()))
+    now = {node["class_type"]: node["inputs"] for node in browser.as_prompt(page).values()}
+    for kind, values in json.loads((KEPT / "workflow_v1_values.json").read_bytes()).items():
+        assert {name: now[kind].get(name) for name in values} == values, kind
+
+
+@pytest.mark.usefixtures("example_models")
+@pytest.mark.parametrize(("name", "renderer"), JOURNEYS)
+def test_example_opens_by_a_click_runs_shows_its_result_and_saves(server, page, definitions, name, renderer):
+    prompt = shrunk(api_form(name))
+    browser.use_renderer(page, renderer)
+    browser.open_template(page, name)
+    expect(page.locator(".h3pack-notes")).to_have_count(0)
+    browser.set_values(page, prompt)
+    browser.run_from_canvas(page)
+
+    page.wait_for_function(SHOWS_A_RESULT, polling=200)
+    is_video = any(node["class_type"] == "SaveVideo" for node in prompt.values())
+    for words in ["96×64, ", *["Health:"] * is_video]:
+        expect(page.locator(".h3pack-notes", has_text=words).first).to_be_visible(timeout=30_000)
+    assert overlapping(browser.node_boxes(page)) == []
+
+    browser.save_as(page, saved := f"{name} in {renderer}")
+    browser.load_workflow(page, server.get(f"api/userdata/{quote(f'workflows/{saved}.json', safe='')}"))
+    assert in_full(browser.as_prompt(page), definitions) == in_full(prompt, definitions)

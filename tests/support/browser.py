@@ -62,6 +62,47 @@ def load_workflow(page, workflow):
     settle(page)
 
 
+def open_template(page, name):
+    """As a user does: Templates, the pack, the card."""
+    page.get_by_role("button", name="Templates").first.click()
+    dialog = page.get_by_role("dialog")
+    dialog.get_by_role("button", name="ComfyUI-H3-Pack").click()
+    dialog.get_by_test_id(f"template-workflow-{name}").click()
+    dialog.wait_for(state="hidden")
+    page.wait_for_function(
+        "name => app.extensionManager.workflow.activeWorkflow.filename.startsWith(name)", arg=name, polling=200
+    )
+    settle(page)
+
+
+def save_as(page, name):
+    page.evaluate("() => void app.extensionManager.command.execute('Comfy.SaveWorkflowAs')")
+    box = page.get_by_role("dialog").get_by_role("textbox")
+    box.fill(name)
+    with page.expect_response(lambda answer: "/userdata/" in answer.url and answer.request.method == "POST"):
+        box.press("Enter")
+    page.wait_for_function(
+        "name => app.extensionManager.workflow.activeWorkflow.filename === name", arg=name, polling=200
+    )
+    settle(page)
+
+
+def set_values(page, prompt):
+    """Gives the widgets on the canvas the values of this API form."""
+    page.evaluate(
+        """prompt => {
+            for (const [id, {inputs}] of Object.entries(prompt))
+                for (const widget of app.graph.getNodeById(id).widgets ?? []) {
+                    const value = inputs[widget.name];
+                    if (value === undefined || Array.isArray(value) || value === widget.value) continue;
+                    widget.value = value;
+                    widget.callback?.(value);
+                }
+        }""",
+        prompt,
+    )
+
+
 def load_prompt(page, prompt):
     page.evaluate("prompt => app.loadApiJson(prompt, 'prompt')", prompt)
     settle(page)

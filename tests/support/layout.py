@@ -2,11 +2,12 @@
 
 from graphlib import TopologicalSorter
 
-STAGES = ("Models", "Media", "Shot", "Prompt", "Sample", "Output")
+STAGES = ("Models", "Media", "Shot", "Train", "Prompt", "Sample", "Output")
 TITLE = 30  # a node's title bar stands above its position
 _GAP = 20
 _HEADING = 50
 _TALLEST_COLUMN = 1000
+_MORE_ROOM = {"H3PackDecode": 170, "H3PackReference": 120, "H3PackTrain": 300}  # long notes, and a plot
 
 
 def stage_of(node):
@@ -17,6 +18,8 @@ def stage_of(node):
         return "Models"
     if "H3PACK_SHOT" in gives:
         return "Shot"
+    if "COMBO" in gives:
+        return "Train"
     if not takes:
         return "Media"
     if "LATENT" in gives and not node["type"].endswith("SaveLatent"):
@@ -36,7 +39,8 @@ def arrange(workflow):
             node["pos"] = [x, y + TITLE]
             y += TITLE + height + _GAP + _room_to_grow(node["type"])
             right, bottom = max(right, x + width + _GAP), max(bottom, y)
-        group = {"title": stage_of(nodes[0]), "bounding": [left, 0, right - left, bottom], "color": "#3f789e"}
+        title = "About" if nodes[-1]["type"] == "MarkdownNote" else stage_of(nodes[-1])
+        group = {"title": title, "bounding": [left, 0, right - left, bottom], "color": "#3f789e"}
         workflow["groups"].append({"id": len(workflow["groups"]) + 1, **group, "flags": {}})
         left = right + _GAP
     return left - _GAP, max(group["bounding"][3] for group in workflow["groups"])
@@ -44,6 +48,8 @@ def arrange(workflow):
 
 def _room_to_grow(kind):
     """After a run, our nodes show their notes and the host's show what they saved."""
+    if kind in _MORE_ROOM:
+        return _MORE_ROOM[kind]
     return 80 if kind.startswith("H3Pack") else 260 if kind.startswith(("Save", "Preview")) else 0
 
 

@@ -1,0 +1,70 @@
+"""What an earlier version wrote, or a script relies on, still works.
+
+The samples in tests/kept are never made again. A new version of a format adds one.
+"""
+
+import shutil
+
+import av
+import numpy as np
+import pytest
+
+from comfyui_h3.h3.latent_file import load_film
+from support import loras, networks
+from support.command import h3
+from support.compare import distance
+from support.interface import KEPT, UNRECORDED, breaks, command_interface, recorded
+from support.media_files import tone
+from support.training import ROWS, read_lines, train_arguments, write_rows
+
+SETTINGS = {"prompt": "A kite. 风筝", "seed": 7, "steps": 2}
+
+
+def test_commands_and_flags_only_grow():
+    assert breaks(recorded()["commands"], command_interface()) == []
+    assert recorded()["commands"] == command_interface(), UNRECORDED
+
+
+@pytest.mark.parametrize(
+    ("now", "is_break"),
+    [
+        ({"inputs": ["a", "b", "c"], "flags": ["-a", "-b", "-c"]}, False),
+        ({"inputs": ["a", "c", "b"], "flags": ["-a", "-c"]}, True),
+        ({"inputs": ["a", "b", "c, required"], "flags": ["-a", "-c"]}, True),
+        ({"inputs": ["a", "b"], "flags": ["-a"]}, True),
+    ],
+)
+def test_only_an_optional_addition_is_no_break(now, is_break):
+    assert bool(breaks({"one": {"inputs": ["a", "b"], "flags": ["-a", "-c"]}}, {"one": now})) == is_break
+
+
+def pictures(path):
+    with av.open(path) as file:
+        return np.stack([frame.to_ndarray(format="gray") for frame in file.decode(video=0)]).astype(float)
+
+
+def test_a_latents_file_with_an_earlier_segment_and_a_soundtrack(tiny, tmp_path):
+    film = load_film(KEPT / "film_v1.h3latent")
+    assert [segment.overlap for segment in film.segments] == [0, 5] and film.soundtrack.start == 5
+    assert np.allclose(film.soundtrack.samples, tone(0.25), atol=1e-6)
+    assert film.settings.items() >= SETTINGS.items()
+    h3("decode", KEPT / "film_v1.h3latent", "--model", tiny, "-o", tmp_path / "clip.mp4")
+    then, now = pictures(KEPT / "clip_v1.mp4"), pictures(tmp_path / "clip.mp4")
+    # Two encodes of noise differ by a few levels, and two frames of it by far more.
+    assert np.abs(now - then).mean() < 10 < 25 < np.abs(now[1:] - then[:-1]).mean()
+
+
+def test_the_settings_in_an_mp4():
+    assert h3("check", KEPT / "clip_v1.mp4")["settings"].items() >= SETTINGS.items()
+
+
+def test_a_training_checkpoint_and_the_lora_that_was_exported_from_it(tiny, tmp_path):
+    (run := tmp_path / "run").mkdir()
+    shutil.copy(KEPT / "checkpoint_v1.h3train", run / "checkpoint.h3train")
+    data = write_rows(tmp_path / "rows.jsonl", ROWS["text"])
+    flags = "--rank=1", "--allow-changes"  # the tiny checkpoint is in another place by now
+    h3(*train_arguments(tiny, data, run, *flags))
+    assert [row["reward"] for row in read_lines(run / "metrics.jsonl")] == [0.5315115451812744]
+    dit = networks.dit(tiny)
+    then, now = (loras.velocity(dit, path) for path in (KEPT / "lora_v1.safetensors", run / "lora.safetensors"))
+    assert distance(then, now) == 0 and distance(then, loras.velocity(dit)) > 1e-3

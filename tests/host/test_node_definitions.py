@@ -1,0 +1,71 @@
+"""The nodes as the server describes them: their recorded names, their help and their translation."""
+
+import asyncio
+import json
+import re
+from pathlib import Path
+
+import pytest
+import tomlkit
+
+from support.interface import UNRECORDED, breaks, node_interface, recorded
+
+ROOT = Path(__file__).resolve().parents[2]
+CHINESE = re.compile("[\u4e00-\u9fff]")
+
+
+@pytest.fixture(scope="module")
+def nodes(server):
+    return {name: node for name, node in server.get("object_info").items() if name.startswith("H3Pack")}
+
+
+def inputs_of(node):
+    return {
+        name: spec[1] for part in ("required", "optional") for name, spec in node["input"].get(part, {}).items()
+    }
+
+
+def test_nodes_inputs_and_outputs_only_grow(nodes):
+    assert breaks(recorded()["nodes"], node_interface(nodes)) == []
+    assert recorded()["nodes"] == node_interface(nodes), UNRECORDED
+
+
+def test_every_node_input_and_output_explains_itself(nodes):
+    for name, node in nodes.items():
+        assert node["display_name"].startswith("H3 ") and node["description"], name
+        assert [key for key, options in inputs_of(node).items() if not options.get("tooltip")] == [], name
+        assert len(list(filter(None, node["output_tooltips"]))) == len(node["output"]), name
+
+
+def test_every_node_has_a_help_page_without_links(nodes):
+    pages = {path.stem: path.read_text(encoding="utf-8") for path in (ROOT / "js" / "docs").iterdir()}
+    assert pages.keys() == nodes.keys()
+    for name, page in pages.items():
+        assert page.startswith(f"# {nodes[name]['display_name']}\n") and "](" not in page, name
+
+
+def test_the_translation_covers_exactly_the_definitions(server, nodes):
+    translation = server.get("api/i18n")["zh"]["nodeDefs"]
+    assert translation.keys() == nodes.keys()
+    for name, node in nodes.items():
+        entry = translation[name]
+        assert entry["inputs"].keys() == inputs_of(node).keys(), name
+        assert list(entry["outputs"]) == [str(index) for index in range(len(node["output"]))], name
+        sockets = [*entry["inputs"].values(), *entry["outputs"].values()]
+        assert entry["display_name"].startswith("H3 ") and CHINESE.search(entry["description"]), name
+        assert all(socket["name"] and CHINESE.search(socket["tooltip"]) for socket in sockets), name
+    # The frontend reads these as its own message syntax.
+    assert not re.search(r'"[^"\n]*[@{}|$][^"\n]*"', json.dumps(translation, indent=1))
+
+
+def test_too_old_a_comfyui_gets_one_line_and_no_nodes(comfyui, monkeypatch, caplog):
+    import nodes as host
+
+    monkeypatch.setattr("comfyui_version.__version__", "0.9.2")
+    before = set(host.NODE_CLASS_MAPPINGS)
+    caplog.clear()
+    assert not asyncio.run(host.load_custom_node(str(ROOT)))
+    (line,) = (record.getMessage() for record in caplog.records if record.levelname == "WARNING")
+    oldest = tomlkit.parse((ROOT / "pyproject.toml").read_bytes())["tool"]["comfy"]["requires-comfyui"]
+    assert line.endswith(f"needs ComfyUI {oldest[2:]} or later, and this is 0.9.2. Update ComfyUI.")
+    assert "\n" not in line and set(host.NODE_CLASS_MAPPINGS) == before

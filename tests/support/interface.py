@@ -1,0 +1,74 @@
+"""The names that saved workflows and scripts depend on, and their record in tests/kept/interface.json."""
+
+import argparse
+import json
+from pathlib import Path
+
+from comfyui_h3.h3.cli.parser import build_parser
+
+KEPT = Path(__file__).resolve().parents[1] / "kept"
+UNRECORDED = "something new is not on record yet: run tests/make_canvas_examples.py"
+_RECORD = KEPT / "interface.json"
+
+
+def recorded():
+    return json.loads(_RECORD.read_bytes())
+
+
+def node_interface(object_info):
+    """Inputs in the canvas's order, by which a saved workflow holds their values."""
+    return {
+        name: {
+            "inputs": [
+                _input(key, *node["input"][section][key], is_required=section == "required")
+                for section in ("required", "optional")
+                for key in node["input_order"].get(section, ())
+            ],
+            "outputs": [
+                f"{key}: {kind}" for key, kind in zip(node["output_name"], node["output"], strict=True)
+            ],
+        }
+        for name, node in sorted(object_info.items())
+        if name.startswith("H3Pack")
+    }
+
+
+def _input(name, kind, options, is_required):
+    control = ", with control" if options.get("control_after_generate") else ""  # it takes a place of its own
+    return f"{name}: {kind}{control}{', required' * is_required}"
+
+
+def command_interface():
+    (commands,) = (part for part in build_parser()._actions if isinstance(part, argparse._SubParsersAction))
+    return {
+        name: {
+            "arguments": [action.dest for action in command._actions if not action.option_strings],
+            "flags": sorted(
+                f"{flag}{', required' * action.required}"
+                for action in command._actions
+                for flag in action.option_strings
+            ),
+        }
+        for name, command in commands.choices.items()
+    }
+
+
+def breaks(before, now):
+    """What would stop something that was made for `before` from working `now`."""
+    found = [f"{name} is gone" for name in before if name not in now]
+    for name in filter(now.__contains__, before):
+        for part, old in before[name].items():
+            new = now[name][part]
+            held = [item for item in new if item in old] if part == "flags" else new[: len(old)]
+            if held != old:
+                found.append(f"{name}'s {part} were {old}, and are {new}")
+            found += [f"{name} gained {item}" for item in new if item not in old and item.endswith("required")]
+    return found
+
+
+def record(object_info):
+    """Only ever adds."""
+    now = {"nodes": node_interface(object_info), "commands": command_interface()}
+    for kind, before in recorded().items():
+        assert not (found := breaks(before, now[kind])), found
+    _RECORD.write_text(f"{json.dumps(now, indent=2)}\n", encoding="utf-8", newline="\n")
