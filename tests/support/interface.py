@@ -46,6 +46,7 @@ def command_interface():
             "flags": sorted(
                 f"{flag}{', required' * action.required}"
                 for action in command._actions
+                if action.help != argparse.SUPPRESS  # hidden flags pass between our own processes
                 for flag in action.option_strings
             ),
         }
