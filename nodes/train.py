@@ -6,6 +6,7 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..h3.checkpoints.folders import FLAGS
+from ..h3.cli.ranks import MOST_DEVICES
 from ..h3.errors import H3Error
 from ..h3.keeping.identity import path_identity
 from ..h3.shot import Shot
@@ -73,6 +74,14 @@ class Train(io.ComfyNode):
                 io.Boolean.Input(
                     "allow_changes", default=False, **RARE, tooltip="Resume with other settings, data or files."
                 ),
+                io.Int.Input(
+                    "devices",
+                    default=1,
+                    min=1,
+                    max=MOST_DEVICES,
+                    **RARE,
+                    tooltip="GPUs that share the clips, from ComfyUI's own on.",
+                ),
             ],
             outputs=[io.Combo.Output("lora_name", tooltip="For H3 LoRA, or the stock LoRA loader.")],
             is_output_node=True,
@@ -99,6 +108,7 @@ class Train(io.ComfyNode):
         flags = [
             f"--out={folder.path}",
             f"--task={task}",
+            _flag("devices", inputs.get("devices", 1)),
             *(f"--reward={host.located(choice)}" for choice in choices),
             *(_flag(name, value) for name, value in vars(settings).items()),
             *(_flag(name) for name in ("allow_hybrid", "allow_changes") if inputs.get(name)),

@@ -47,6 +47,24 @@ class Console:
         self._bar = None
 
 
+class Relayed(Console):
+    """Passes everything on, and collects the notes whether or not the other does."""
+
+    def __init__(self, other: Console) -> None:
+        super().__init__()
+        self._other = other
+
+    def say(self, line: str) -> None:
+        self._other.say(line)
+
+    def note(self, line: str) -> None:
+        self.notes.append(line)
+        self._other.note(line)
+
+    def watch(self, stage: str) -> Progress:
+        return self._other.watch(stage)
+
+
 class Unheard(Console):
     """Shows nothing, and only collects the notes."""
 

@@ -16,7 +16,7 @@ import psutil
 from ..errors import H3Error
 from ..parallel.place import Place
 from .child import _end_with
-from .console import INTERRUPTED, USER_ERROR, Console, Unheard
+from .console import INTERRUPTED, USER_ERROR, Console, Relayed, Unheard
 from .followers import Followers
 from .parser import Result
 
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 MOST_DEVICES = 64
 _FAILED = 1
 _GRACE_SECONDS = 10  # for the first rank to speak before torchrun ends it
+_BLAME_SECONDS = 2  # for the heartbeat to find that an error came only from losing another rank
 
 Work = Callable[["Ranks"], Result]
 # Makes every check that needs no other rank, and gives the work that is left.
@@ -41,7 +42,7 @@ def add_devices_flag(parser: ArgumentParser) -> None:
 
 def run_on_ranks(options: Namespace, console: Console, prepare: Prepare) -> Result:
     """Only the first rank returns under torchrun. Each machine's first rank raises a refusal."""
-    count = options.devices
+    count, console = options.devices, Relayed(console)
     if not 1 <= count <= MOST_DEVICES:
         raise H3Error(f"--devices is {count}. Give a number of GPUs, from 1 to {MOST_DEVICES}.")
     if options.follow:
@@ -66,7 +67,7 @@ def leave_refusal_to_first() -> None:
         raise SystemExit(USER_ERROR)
 
 
-def run_together(ranks: "Ranks", console: Console, prepare: Prepare) -> Result:
+def _run_together(ranks: "Ranks", console: Console, prepare: Prepare) -> Result:
     """On ranks that have met. The first also tells what only others had to note."""
     console = console if ranks.is_first else Unheard()
     with ranks.together():
@@ -134,12 +135,13 @@ def _run(
 
     try:
         with joined(place, on_loss, ending.done) as ranks:
-            return run_together(ranks, console, prepare)
+            return _run_together(ranks, console, prepare)
     except H3Error:
         raise
     except KeyboardInterrupt:
         ending.leave(INTERRUPTED, "h3: interrupted.")
     except Exception:
+        time.sleep(_BLAME_SECONDS)
         ending.speaks = True
         ending.leave(_FAILED, traceback.format_exc())
 

@@ -86,7 +86,7 @@ def use_device(ranks: Ranks, device: torch.device) -> None:
 def _meet(place: Place) -> None:
     store = None
     if place.meeting is not None:
-        store = dist.FileStore(str(place.meeting), place.ranks)
+        store = dist.FileStore(str(place.meeting), place.ranks)  # type: ignore[attr-defined]
         _stay_on_loopback()
     dist.init_process_group("gloo", store=store, rank=place.rank, world_size=place.ranks, timeout=_SILENCE)
 

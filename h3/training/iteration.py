@@ -1,12 +1,14 @@
 """One iteration of FlowGRPO: sample groups, score them, and move towards the better clips of each."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean, pstdev
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from ..parallel.place import even_shares
+from ..parallel.ranks import Ranks
 from ..progress import Progress, unwatched
 from .learner import Learner
 from .objective import clipped_loss, group_advantages, joint
@@ -28,10 +30,23 @@ class Replayed(NamedTuple):
 
 
 class Outcome(NamedTuple):
+    """The rollouts are this rank's own. The rest is of all ranks, in the order of the draws."""
+
     rollouts: list[Rollout]
+    log_probs: list[list[float]]  # for each step of the window
     scores: list[Score]
     advantages: list[float]
     metrics: dict[str, float]
+
+
+def keeps_step(settings: Settings, ranks: int) -> bool:
+    """Whether all ranks make as many forwards and backwards in each part of an iteration."""
+    size, updates = settings.group_size, settings.updates
+    paces = {
+        (len({index // size for index in own}), *sorted(index % updates for index in own))
+        for own in even_shares(settings.rollouts, ranks)
+    }
+    return len(paces) == 1
 
 
 @dataclass(frozen=True)
@@ -41,26 +56,33 @@ class Trainer:
     settings: Settings
     prompt_of: Callable[[int], Prompt]  # by the dataset's row
     judge: Callable[[Sequence[Rollout]], list[Score]]
+    ranks: Ranks = field(default_factory=Ranks)
 
     def iterate(self, draws: Sequence[Draw], progress: Progress = unwatched) -> Outcome:
-        settings, work = self.settings, 2 * len(draws)
-        rollouts = []
-        for rollout in roll_out(self.policy, settings, draws, self.prompt_of):
+        settings, own = self.settings, even_shares(len(draws), self.ranks.count)[self.ranks.rank]
+        rollouts, work = [], 2 * len(own)
+        for rollout in roll_out(self.policy, settings, draws[own.start : own.stop], self.prompt_of):
             rollouts.append(rollout)
             progress(len(rollouts), work)
-        scores = self.judge(rollouts)
+        scores = [Score(*score) for score in self._of_all(self.judge(rollouts))]
         advantages = group_advantages([score.total for score in scores], settings.group_size)
 
         updates: list[list[Replayed]] = []
-        norms, done = [], len(draws)
+        norms, done = [], len(own)
         for update in range(settings.updates):
             batch = range(update, settings.rollouts, settings.updates)  # some of every group
-            updates.append([])
-            for index in batch:
-                updates[-1] += self.add_gradient(rollouts[index], advantages[index], 1 / len(batch))
-                progress(done := done + 1, work)
+            replayed = []
+            for index, rollout in zip(own, rollouts, strict=True):
+                if index in batch:
+                    replayed += self.add_gradient(rollout, advantages[index], 1 / len(batch))
+                    progress(done := done + 1, work)
+            updates.append([Replayed(*step) for step in self._of_all(replayed)])
+            self.ranks.add_up(self.learner.gradients())
             norms.append(self.learner.step())
-        return Outcome(rollouts, scores, advantages, self._metrics(scores, advantages, updates, norms))
+        log_probs = self._of_all([[r.log_prob(step).item() for step in r.draw.window] for r in rollouts])
+        return Outcome(
+            rollouts, log_probs, scores, advantages, self._metrics(scores, advantages, updates, norms)
+        )
 
     def add_gradient(self, rollout: Rollout, advantage: float, share: float) -> list[Replayed]:
         """`share` is this rollout's in its update, so the gradients of any split of a batch simply add up."""
@@ -83,6 +105,9 @@ class Trainer:
                 (loss * share / len(rollout.trajectory)).backward()
             replayed.append(Replayed(loss.item(), log_ratio.item(), kl.item()))
         return replayed
+
+    def _of_all(self, own: Sequence[object]) -> list[Any]:
+        return [value for share in self.ranks.gather(own) for value in share]
 
     def _metrics(
         self, scores: list[Score], advantages: list[float], updates: list[list[Replayed]], norms: list[float]

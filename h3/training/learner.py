@@ -42,6 +42,10 @@ class Learner:
             moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
             self._optimiser.state[weight] = {"step": torch.tensor(0.0), **moments}
 
+    def gradients(self) -> list[Tensor]:
+        """Its own tensors, not copies."""
+        return [weight.grad for weight in self.weights.values() if weight.grad is not None]
+
     def step(self) -> float:
         """Applies the gradients gathered so far, and gives their norm."""
         norm = nn.utils.clip_grad_norm_(self.weights.values(), _MAX_GRADIENT_NORM).item()

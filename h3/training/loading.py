@@ -1,5 +1,6 @@
 """The networks of a run: checked from their headers, and loaded so as to leave room for training."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from operator import itemgetter
@@ -15,6 +16,7 @@ from ..keeping.identity import part_identity, path_identity
 from ..keeping.store import Store
 from ..memory import audio_bytes, video_decode_bytes, video_encode_bytes
 from ..models.dit import DiT
+from ..parallel.sharding import block_bytes, block_matrices, shard_blocks, why_unshardable
 from ..progress import unheard, unwatched
 from ..shot import Shot
 from ..stages.context import Context
@@ -42,26 +44,48 @@ class Networks:
             "VAEs": [path_identity(path) for vae in self.vaes for path in sorted(vae.weights.files.paths)],
         }
 
-    def load_dit(self, context: Context, rows: Sequence[Row], size: dict[str, Any]) -> DiT:
-        """As much as fits beside the work on the largest of these rows. The rest streams from the file."""
-        budget = context.weight_budget
+    def load_dit(self, context: Context, rows: Sequence[Row], size: dict[str, Any], in_step: bool) -> DiT:
+        """As much as fits beside the work on the largest of these rows. The rest streams from the file.
+
+        Ranks that run `in_step` shard what one could not hold.
+        """
+        part, budget = self.dit, context.weight_budget
         if budget is None:
             shots = ((row, row.shot(size)) for row in rows)
             longest, shape = max(((self._length(*pair), pair[1].shape) for pair in shots), key=itemgetter(0))
             room = max(
-                replay_bytes(self.dit.config, longest, context.dtype.itemsize),
-                self._vae_bytes(context, shape),
+                replay_bytes(part.config, longest, context.dtype.itemsize), self._vae_bytes(context, shape)
             )
-            budget = weight_budget(self.dit, longest, context.device, context.dtype) - room
-        streamed = streamed_layers(self.dit, context.dtype, budget)
-        if blocks := {
-            name.split(".")[1] for name in streamed if name.startswith("blocks.") and ".mlp." in name
-        }:
+            budget = context.own_share(weight_budget(part, longest, context.device, context.dtype)) - room
+        budget = min(context.ranks.gather(budget))
+        streamed = streamed_layers(part, context.dtype, budget)
+        sharded = self._to_shard(context, budget, in_step) if _blocks_among(streamed) else range(0)
+        if sharded:
+            streamed = streamed_layers(part, context.dtype, sys.maxsize)
+            streamed.update(name for block in range(part.config.depth) for name in block_matrices(block))
+            context.note(f"{len(sharded)} blocks of the model are sharded over {context.ranks.count} devices.")
+        if count := _blocks_among(streamed) - len(sharded):
             context.note(
-                f"Training leaves {max(budget, 0) / 1e9:.1f} GB for the model, so {len(blocks)} of its "
-                f"{self.dit.config.depth} blocks are read from the file at each pass. Only the speed changes."
+                f"Training leaves {max(budget, 0) / 1e9:.1f} GB for the model, so {count} of its "
+                f"{part.config.depth} blocks are read from the file at each pass. Only the speed changes."
             )
-        return self.dit.load(context.device, context.dtype, context.watch("Loading the model"), streamed)
+        dit = part.load(context.device, context.dtype, context.watch("Loading the model"), streamed)
+        if sharded:
+            shard_blocks(dit, part, sharded, context.ranks)
+        return dit
+
+    def _to_shard(self, context: Context, budget: int, in_step: bool) -> range:
+        part, ranks = self.dit, context.ranks
+        if ranks.count == 1:
+            return range(0)
+        uneven = None if in_step else "the groups, their clips or the updates do not divide evenly among them"
+        if reason := next(filter(None, ranks.gather(why_unshardable(part, ranks, context.device))), uneven):
+            context.note(f"The model's weights are not sharded over the devices, because {reason}.")
+            return range(0)
+        size = block_bytes(part, context.dtype)
+        # FSDP2 has a block as gathered and as unpacked, and the next one on its way.
+        spare = 3 * size if context.weight_budget is None else 0
+        return range(min(part.config.depth, min(ranks.gather(budget - spare)) * ranks.count // size))
 
     def encode(self, context: Context, policy: Policy, row: Row, size: dict[str, Any], store: Store) -> Prompt:
         # Prompts come round again and again, in the middle of training's own progress.
@@ -86,3 +110,7 @@ class Networks:
             video_decode_bytes(video.config.decoder, canvas.height, canvas.width, torch.float32.itemsize),
             audio_bytes(audio.config, shape.audio_latent[-1]),
         )
+
+
+def _blocks_among(layers: set[str]) -> int:
+    return len({name.split(".")[1] for name in layers if name.startswith("blocks.") and ".mlp." in name})

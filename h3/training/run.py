@@ -1,6 +1,7 @@
 """A whole training run: begun or resumed, and saved after every iteration."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,19 +10,22 @@ from ..errors import H3Error
 from ..job import is_out_of_memory
 from ..keeping.identity import digest, path_identity
 from ..keeping.store import Store
+from ..parallel.agreement import check_alike
+from ..parallel.place import even_shares
+from ..parallel.ranks import Ranks
 from ..progress import Progress
 from ..recipe import Recipe
 from ..stages.context import Context
 from .checkpoint import History, Identity, restore_checkpoint, save_checkpoint
 from .dataset import Row
-from .iteration import Trainer
+from .iteration import Trainer, keeps_step
 from .judging import Judge
 from .learner import Learner
 from .loading import Networks
-from .plan import plan_iteration, planned_rows
+from .plan import Draw, plan_iteration, planned_rows
 from .policy import Policy
 from .rewards import RewardChoice
-from .run_folder import RunFolder
+from .run_folder import RunFolder, as_mp4
 from .settings import Settings
 
 
@@ -48,6 +52,18 @@ class Run:
             **{name: {"digest": digest(value)} for name, value in files.items()},
         }
 
+    def check_alike(self, context: Context) -> None:
+        """On all ranks. Unlike the identity, this does not depend on where the files lie."""
+        rows = [(row.prompt, [(kind, start) for kind, _, start in row.media]) for row in self.rows]
+        rewards = [(choice.name, choice.weight) for choice in self.rewards]
+        values = {"settings": (self.settings, self.size, rewards, context.dtype), "dataset": rows}
+        parts = self.networks.dit, self.networks.text_encoder, *self.networks.vaes
+        files = {
+            "model files": [path for part in parts for path in sorted(part.weights.files.paths)],
+            "media": [path for row in self.rows for _, path, _ in row.media],
+        }
+        check_alike(context.ranks, values, files)
+
 
 def train(
     context: Context,
@@ -56,15 +72,21 @@ def train(
     allow_changes: bool = False,
     on_iteration: Callable[[dict[str, float]], None] = lambda metrics: None,
 ) -> History:
-    """Goes on from the folder's checkpoint, if it has one, to `run.settings.iterations`."""
-    settings, identity = run.settings, run.identity()
+    """Goes on from the folder's checkpoint, if it has one, to `run.settings.iterations`.
+
+    Of several ranks, the first alone reads that checkpoint and writes the results.
+    """
+    settings, identity, ranks = run.settings, run.identity(), context.ranks
+    run.check_alike(context)
     history: History = []
-    with folder.claimed():
+    with folder.claimed() if ranks.is_first else nullcontext():
         try:
             learner = Learner(run.networks.dit.build(context.dtype), settings, context.device)
-            if folder.checkpoint.exists():
+            if ranks.is_first and folder.checkpoint.exists():
                 history = restore_checkpoint(folder.checkpoint, learner, identity, allow_changes, context.note)
                 folder.publish(learner.adapter, history, settings.keep_every)
+            if history := ranks.gather(history)[0]:
+                ranks.copy_from_first(learner.state().values())
             remaining = range(len(history) + 1, settings.iterations + 1)
             if not remaining:
                 context.note(f"This run has done {len(history)} iterations already. Ask for more to go on.")
@@ -72,16 +94,20 @@ def train(
             if history:
                 context.note(f"Resuming after iteration {len(history)} of {settings.iterations}.")
 
-            trainer = _trainer(context, run, folder, learner, remaining)
+            clips: list[bytes] = []
+            trainer = _trainer(context, run, folder, learner, remaining, clips.append)
             progress, warned = context.watch("Training"), set()
             for iteration in remaining:
                 draws = plan_iteration(settings, iteration, len(run.rows))
                 outcome = trainer.iterate(draws, partial(_advance, progress, remaining, iteration))
-                folder.write_rollouts(iteration, outcome, run.rows, trainer.policy.schedule)
+                _write_clips(ranks, folder, draws, clips)
                 metrics = {"iteration": iteration, **outcome.metrics}
-                save_checkpoint(folder.checkpoint, learner, identity, [*history, metrics])
+                if ranks.is_first:
+                    folder.write_rollouts(iteration, draws, outcome, run.rows, trainer.policy.schedule)
+                    save_checkpoint(folder.checkpoint, learner, identity, [*history, metrics])
                 history.append(metrics)
-                folder.publish(learner.adapter, history, settings.keep_every)
+                if ranks.is_first:
+                    folder.publish(learner.adapter, history, settings.keep_every)
                 for warning in _warnings(metrics, settings):
                     if warning not in warned:
                         warned.add(warning)
@@ -98,13 +124,21 @@ def train(
     return history
 
 
-def _trainer(context: Context, run: Run, folder: RunFolder, learner: Learner, remaining: range) -> Trainer:
+def _trainer(
+    context: Context,
+    run: Run,
+    folder: RunFolder,
+    learner: Learner,
+    remaining: range,
+    keep: Callable[[bytes], None],
+) -> Trainer:
     networks, settings = run.networks, run.settings
     # The reward models first: a bad one is then refused early, and the DiT takes only what they leave.
-    judge = Judge(context, networks.vaes, run.rewards, run.rows, folder.write_clip)
+    judge = Judge(context, networks.vaes, run.rewards, run.rows, lambda _, clip: keep(as_mp4(clip)))
     needed = [run.rows[row] for row in set(planned_rows(settings, remaining, len(run.rows)))]
     recipe = Recipe(settings.steps, shifts=networks.dit.shifts)
-    policy = Policy(networks.load_dit(context, needed, run.size), learner.adapter, recipe, context.device)
+    dit = networks.load_dit(context, needed, run.size, keeps_step(settings, context.ranks.count))
+    policy = Policy(dit, learner.adapter, recipe, context.device)
     store = Store(folder.encoded, context.note)
     return Trainer(
         policy,
@@ -112,7 +146,18 @@ def _trainer(context: Context, run: Run, folder: RunFolder, learner: Learner, re
         settings,
         lambda row: networks.encode(context, policy, run.rows[row], run.size, store),
         judge,
+        context.ranks,
     )
+
+
+def _write_clips(ranks: Ranks, folder: RunFolder, draws: Sequence[Draw], own: list[bytes]) -> None:
+    """Empties `own`. They travel to the first rank one at a time."""
+    for sender, share in enumerate(even_shares(len(draws), ranks.count)):
+        for index in share:
+            clip = own.pop(0) if sender == ranks.rank else b""
+            arrived = ranks.post([clip] + [b""] * (ranks.count - 1))[sender]
+            if ranks.is_first:
+                folder.write_clip(draws[index], arrived)
 
 
 def _advance(progress: Progress, iterations: range, iteration: int, done: int, total: int) -> None:

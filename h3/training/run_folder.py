@@ -1,5 +1,6 @@
 """The folder that a run writes. Nothing else in training touches it."""
 
+import io
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -56,22 +57,28 @@ class RunFolder:
         finally:
             lock.release()
 
-    def write_clip(self, draw: Draw, clip: Clip) -> None:
+    def write_clip(self, draw: Draw, mp4: bytes) -> None:
         path = self.path / _clip_name(draw)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise H3Error(f"Cannot write to the folder {path.parent}: {error.strerror}.") from None
         with whole_file(path) as file:
-            write_mp4(file, clip.latents.clip_shape().canvas, clip.frames, clip.sound)
+            file.write(mp4)
 
     def write_rollouts(
-        self, iteration: int, outcome: Outcome, rows: Sequence[Row], sigmas: Sequence[Any]
+        self,
+        iteration: int,
+        draws: Sequence[Draw],
+        outcome: Outcome,
+        rows: Sequence[Row],
+        sigmas: Sequence[Any],
     ) -> None:
         """The first five fields are verl's, so that its viewers read them."""
         records = []
-        for rollout, score, advantage in zip(outcome.rollouts, outcome.scores, outcome.advantages, strict=True):
-            draw, row = rollout.draw, rows[rollout.draw.row]
+        columns = draws, outcome.scores, outcome.advantages, outcome.log_probs
+        for draw, score, advantage, log_probs in zip(*columns, strict=True):
+            row = rows[draw.row]
             records.append(
                 {
                     "input": row.prompt,
@@ -86,7 +93,7 @@ class RunFolder:
                     "window_seed": draw.seed,
                     "advantage": advantage,
                     "window": list(draw.window),
-                    "log_probs": [rollout.log_prob(step).item() for step in draw.window],
+                    "log_probs": log_probs,
                     "sigmas": sigmas,
                 }
             )
@@ -102,6 +109,12 @@ class RunFolder:
             reward_plot(*([entry[name] for entry in history] for name in ("reward", "reward_sd"))).save(
                 file, "PNG"
             )
+
+
+def as_mp4(clip: Clip) -> bytes:
+    file = io.BytesIO()
+    write_mp4(file, clip.latents.clip_shape().canvas, clip.frames, clip.sound)
+    return file.getvalue()
 
 
 def _clip_name(draw: Draw) -> str:

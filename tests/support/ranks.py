@@ -1,5 +1,6 @@
 """Running `h3` as several gloo ranks on loopback, forked from one process that has done the imports."""
 
+import gc
 import json
 import multiprocessing
 import os
@@ -71,9 +72,9 @@ def refusal_on_ranks(commands, setup=None):
     return messages[0]
 
 
-def has_ended(process):
+def has_ended(pid):
     try:
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
 
@@ -86,8 +87,9 @@ def _run(place, arguments, setup, folder):
 
     for stream in 1, 2:
         os.dup2(os.open(folder / f"{place[0]}.{stream}", os.O_WRONLY | os.O_CREAT), stream)
-    Place.under_torchrun = lambda: Place(*place)
+    Place.under_torchrun = lambda: Place(*place) if place[1] > 1 else None
     torch.set_num_threads(1)
+    gc.freeze()  # else every collection between two stages walks all that was imported
     if setup is not None:
         setup(place[0])
     sys.exit(main(arguments))
@@ -118,6 +120,18 @@ def killed(victim, block, rank):
 
 def killed_while_first_is_busy(rank):
     _at_block(1, lambda: os.kill(os.getpid(), signal.SIGKILL) if rank else time.sleep(10 * PATIENCE))
+
+
+def killing_in_devices(victim, record, rank):
+    """In its second step, the launcher of `--devices 2` records its follower and the time, and strikes."""
+
+    def strike():
+        (follower,) = psutil.Process().children()
+        record.write_text(f"{follower.pid} {time.time()}")
+        os.kill(follower.pid if victim == "follower" else os.getpid(), signal.SIGKILL)
+
+    tempfile.tempdir = str(record.parent)
+    _at_block(3, strike)
 
 
 def short_of_memory(victim, blocks, rank):
@@ -158,3 +172,18 @@ def keeping_gradients(path, rank):
         return step(learner)
 
     Learner.step = keeping
+
+
+def weighing_blocks(path, rank):
+    """Saves the share of each block's first MLP matrix that this rank holds after a backward."""
+    from comfyui_h3.h3.training.iteration import Trainer
+
+    add_gradient = Trainer.add_gradient
+
+    def weighing(trainer, *given):
+        replayed = add_gradient(trainer, *given)
+        weights = [block.mlp.fc1.weight for block in trainer.policy.dit.blocks]
+        Path(f"{path}{rank}").write_text(json.dumps([w.to_local().numel() / w.numel() for w in weights]))
+        return replayed
+
+    Trainer.add_gradient = weighing

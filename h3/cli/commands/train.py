@@ -1,10 +1,13 @@
 """Train a LoRA from rewards, with FlowGRPO. The same command again goes on where it stopped."""
 
 from argparse import ArgumentParser, Namespace
-from dataclasses import fields
+from dataclasses import fields, replace
+from functools import partial
 from typing import Any
 
+from ...errors import H3Error
 from ...geometry import DEFAULT_FRAMES, frames_for_seconds
+from ...parallel.place import Place
 from ...shot import plan_shot
 from ...training.dataset import TASKS, Row, read_dataset
 from ...training.review import review_dataset
@@ -13,12 +16,14 @@ from ...training.settings import Settings
 from ..console import Console
 from ..model import add_model_flags, open_context, open_model
 from ..parser import Result, user_path
+from ..ranks import Work, add_devices_flag, run_on_ranks
 
 _MEGAPIXELS = 0.1  # as the published recipes: at H3's own size, one step keeps over 20 GB for backward
 
 
 def add_flags(parser: ArgumentParser) -> None:
     add_model_flags(parser)
+    add_devices_flag(parser)
     add = parser.add_argument
     add(
         "--data",
@@ -82,7 +87,16 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace, console: Console) -> Result:
+    return run_on_ranks(options, console, partial(_prepare, options))
+
+
+def _prepare(options: Namespace, place: Place, console: Console) -> Work:
     settings = Settings(**{setting.name: getattr(options, setting.name) for setting in fields(Settings)})
+    if place.ranks > settings.rollouts:
+        raise H3Error(
+            f"{place.ranks} devices cannot share an iteration's {settings.rollouts} clips. Use fewer devices, "
+            "or more groups."
+        )
     rewards = parse_rewards(options.reward or [DEFAULT_REWARD])
     names = "width", "height", "frames", "aspect_ratio", "megapixels", "allow_untrained_length"
     size = {name: getattr(options, name) for name in names}
@@ -93,37 +107,43 @@ def run(options: Namespace, console: Console) -> Result:
     review_dataset(rows, size, console.note, console.watch("Checking the data"))
     if not options.reward:
         console.note(f"No --reward was given, so the reward is {DEFAULT_REWARD}.")
-    return _train(options, console, rows, size, rewards, settings)
+    return _prepare_training(options, place, console, rows, size, rewards, settings)
 
 
-def _train(
+def _prepare_training(
     options: Namespace,
+    place: Place,
     console: Console,
     rows: list[Row],
     size: dict[str, Any],
     rewards: list[RewardChoice],
     settings: Settings,
-) -> Result:
+) -> Work:
     from ...checkpoints.partition import check_partition
+    from ...parallel.joining import use_device
+    from ...parallel.ranks import Ranks
     from ...training.loading import Networks
     from ...training.run import Run, train
     from ...training.run_folder import RunFolder
 
-    context, has_references = open_context(options, console), rows[0].task == "references"
+    context, has_references = open_context(options, console, place), rows[0].task == "references"
     networks = Networks.open(open_model(options), has_references)
     for line in check_partition(networks.dit.partition, has_references, options.allow_hybrid):
         console.note(line)
     if options.check:
-        return {"rows": [{"prompt": row.prompt, "task": row.task, "media": len(row.media)} for row in rows]}
+        checked = [{"prompt": row.prompt, "task": row.task, "media": len(row.media)} for row in rows]
+        return lambda ranks: {"rows": checked}
 
     def report(metrics: dict[str, float]) -> None:
         reward = f"{metrics['reward']:.4g} (sd {metrics['reward_sd']:.2g})"
         console.say(f"Iteration {metrics['iteration']} of {settings.iterations}: reward {reward}.")
 
-    folder = RunFolder(options.out)
-    history = train(
-        context, Run(networks, rows, size, rewards, settings), folder, options.allow_changes, report
-    )
-    console.say(f"Wrote {folder.lora}.")
-    files = {"lora": str(folder.lora), "metrics": str(folder.metrics), "plot": str(folder.plot)}
-    return files | {"iterations": len(history), "rewards": [entry["reward"] for entry in history]}
+    def work(ranks: Ranks) -> Result:
+        use_device(ranks, context.device)
+        folder, whole = RunFolder(options.out), Run(networks, rows, size, rewards, settings)
+        history = train(replace(context, ranks=ranks), whole, folder, options.allow_changes, report)
+        console.say(f"Wrote {folder.lora}.")
+        files = {"lora": str(folder.lora), "metrics": str(folder.metrics), "plot": str(folder.plot)}
+        return files | {"iterations": len(history), "rewards": [entry["reward"] for entry in history]}
+
+    return work
