@@ -16,8 +16,11 @@ _UNCLAIMED_SECONDS = 1  # a draft is unclaimed for a moment after it is made, an
 
 
 @contextmanager
-def whole_file(path: Path) -> Iterator[BinaryIO]:
-    """If the block fails, nothing is left behind and an older file of that name stays."""
+def whole_file(path: Path, is_precious: bool = True) -> Iterator[BinaryIO]:
+    """If the block fails, nothing is left behind and an older file of that name stays.
+
+    What `is_precious` is kept under another name if the older file cannot be replaced.
+    """
     token = secrets.token_hex(6)
     draft = path.parent / f".h3-{token}.part"
     with _writing(path):
@@ -31,6 +34,8 @@ def whole_file(path: Path) -> Iterator[BinaryIO]:
             try:
                 draft.replace(path)
             except OSError as error:  # on Windows, a player that shows the older file is enough
+                if not is_precious:
+                    raise
                 kept = draft.rename(path.parent / f"h3-{token}{path.suffix}")
                 raise H3Error(f"Cannot replace {path}: {error.strerror}. The result is in {kept}.") from None
         finally:

@@ -34,6 +34,7 @@ def save_film(film: Film, path: Path) -> None:
     }
     if film.soundtrack is not None:
         metadata["soundtrack_start"] = str(film.soundtrack.start)
+        metadata["soundtrack_source"] = film.soundtrack.source
     # Cloned, because safetensors refuses tensors that share memory.
     separate = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
     with whole_file(path) as file:
@@ -70,5 +71,7 @@ def _read(files: TensorFiles) -> Film:
     soundtrack = None
     if "soundtrack" in unread:
         start = int(files.metadata.get("soundtrack_start", 0))
-        soundtrack = Soundtrack(unread["soundtrack"].read().float().numpy(), start)
+        soundtrack = Soundtrack(
+            unread["soundtrack"].read().float().numpy(), start, files.metadata.get("soundtrack_source", "")
+        )
     return Film(segments, soundtrack, dict(json.loads(files.metadata.get("settings", "{}"))))

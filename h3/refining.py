@@ -10,7 +10,7 @@ from .decoding import DecodeWindow, decode_frames, to_levels
 from .errors import H3Error
 from .film import Film
 from .geometry import CELL, VIDEO_CHANNELS, Canvas, frames_in, nearest_side
-from .progress import Progress, unwatched
+from .progress import Note, Progress, unwatched
 from .shot import Shot
 
 MAX_SCALE = 4.0
@@ -42,11 +42,18 @@ def check_refinable(shot: Shot, film: Film, video: Tensor) -> None:
             )
 
 
-def refined_canvas(shot: Shot, video: Tensor, scale: float) -> Canvas:
+def refined_canvas(shot: Shot, video: Tensor, scale: float, note: Note) -> Canvas:
     """A latent that is larger than its shot was enlarged already, and keeps that size."""
     check_scale(scale)
     height, width = (side * CELL for side in video.shape[-2:])
-    if (width, height) != (shot.shape.canvas.width, shot.shape.canvas.height):
+    own = shot.shape.canvas
+    if width < own.width or height < own.height:
+        raise H3Error(
+            f"The latent is {width}×{height}, smaller than its shot of {own}. "
+            "Connect the conditioning that the clip was made with."
+        )
+    if (width, height) != (own.width, own.height):
+        note(f"The latent is enlarged already, from {own} to {width}×{height}, so scale is not used.")
         scale = 1
     return Canvas(nearest_side(width * scale), nearest_side(height * scale))
 

@@ -1,5 +1,6 @@
 """The user's own sound, laid along a film. The picture is made against it, and the MP4 carries it."""
 
+import hashlib
 import math
 from dataclasses import dataclass
 
@@ -17,6 +18,7 @@ MAX_SECONDS = 1200
 class Soundtrack:
     samples: NDArray[np.float32]  # [2, samples] at 32 kHz; all of it, so that later clips can go on with it
     start: int = 0  # the film's frame that it starts at. Before that, the sound is the model's
+    source: str = ""  # the digest of the sound last laid in it
 
     def during(self, first: int, frames: int) -> NDArray[np.float32]:
         """The sound of these frames of the film; silence where there is none."""
@@ -46,7 +48,7 @@ class Soundtrack:
 
     def since(self, first: int) -> "Soundtrack":
         """For a film that leaves out the frames before `first`."""
-        return Soundtrack(self.samples[:, samples_in(first) - samples_in(self.start) :])
+        return Soundtrack(self.samples[:, samples_in(first) - samples_in(self.start) :], 0, self.source)
 
 
 def read_soundtrack(track: Track) -> Sound:
@@ -57,12 +59,12 @@ def read_soundtrack(track: Track) -> Sound:
 
 def lay(before: Soundtrack | None, sound: Sound | None, first: int) -> Soundtrack | None:
     """A new sound starts at the frame `first`. The one that is playing already just goes on."""
-    if sound is None or (
-        before is not None and np.array_equal(before.samples[:, -len(sound) :], sound.samples)
-    ):
+    if sound is None:
         return before
+    source = hashlib.sha256(np.ascontiguousarray(sound.samples).data).hexdigest()
     if before is None:
-        return Soundtrack(sound.samples, first)
-    return Soundtrack(
-        np.concatenate([before.during(before.start, first - before.start), sound.samples], 1), before.start
-    )
+        return Soundtrack(sound.samples, first, source)
+    if before.source == source:
+        return before
+    so_far = before.during(before.start, first - before.start)
+    return Soundtrack(np.concatenate([so_far, sound.samples], axis=1), before.start, source)

@@ -4,6 +4,7 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..h3.errors import H3Error
+from ..h3.keeping.identity import path_identity
 from ..h3.lora.files import open_lora
 from ..h3.lora.pruned import open_time_embedding
 from ..h3.lora.stack import LoraChoice
@@ -65,8 +66,8 @@ class Lora(io.ComfyNode):
         names = lora_names() if lora_name is None or time_embedding is None else [lora_name, time_embedding]
         try:
             paths = [find_lora(name, "lora_name") for name in names if name != NO_EMBEDDING]
-            return [(str(path), (stat := path.stat()).st_size, stat.st_mtime_ns) for path in paths]
-        except (H3Error, OSError):
+            return [path_identity(path) for path in paths]
+        except H3Error:
             return float("nan")  # never cached, so that `execute` reports it
 
     @classmethod

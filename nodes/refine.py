@@ -69,9 +69,9 @@ class Refine(io.ComfyNode):
             )
         video = data.video_of(upscaled or samples)
         check_refinable(shot, film, video)
-        larger = shot.with_canvas(refined_canvas(shot, video, scale))
-
-        notes = [f"{larger.shape}, {larger.shape.rows:,} rows.", *larger.report(since=shot)]
+        notes: list[str] = []
+        larger = shot.with_canvas(refined_canvas(shot, video, scale, notes.append))
+        notes += [f"{larger.shape}, {larger.shape.rows:,} rows.", *larger.report(since=shot)]
         text = encode_text(clip, larger, extras[data.PROMPT], cache, notes.append)
         refined, _ = encode_media(text, larger, vae, audio_vae, notes.append)
         with drained("Enlarging"):

@@ -13,7 +13,7 @@ from .host import data
 from .host.sampling import HostEngine, check_model, partition_of, shifts_of, turbo_steps, weights_of
 from .host.storage import open_store
 from .host.watching import drained
-from .schema import RARE, next_missing, output, schema
+from .schema import RARE, Notes, next_missing, output, schema
 
 
 class Sampler(io.ComfyNode):
@@ -75,7 +75,7 @@ class Sampler(io.ComfyNode):
                     "low_memory",
                     default=False,
                     **RARE,
-                    tooltip="Slower, in the least GPU memory. Switches itself on when memory runs out.",
+                    tooltip="Slower, in less GPU memory. Switches itself on when memory runs out.",
                 ),
                 io.Boolean.Input(
                     "allow_hybrid",
@@ -115,7 +115,9 @@ class Sampler(io.ComfyNode):
         film, conditions = data.to_film(latent), data.conditions_of(positive)
         _check_conditioning(positive, film.latents.clip_shape())
         has_references = any(condition.frame is None for condition in conditions)
-        notes = check_partition(partition_of(model), has_references, allow_hybrid)
+        notes = Notes()
+        for line in check_partition(partition_of(model), has_references, allow_hybrid):
+            notes.append(line)
 
         recipe = _recipe(settings, turbo_steps(model) or DEFAULT_STEPS, shifts_of(model))
         is_refining = bool(latent.get(data.REFINING))
@@ -124,7 +126,7 @@ class Sampler(io.ComfyNode):
         job = Job(recipe, data.text_of(positive), conditions, film.latents, hold_sound)
         store = open_store(notes.append) if resume else None
         with drained("Sampling"):
-            latents = run_job(job, HostEngine(model, positive), store, notes.append, low_memory)
+            latents = run_job(job, HostEngine(model, positive, notes.append), store, notes.append, low_memory)
         prompt = data.extras_of(positive).get(data.PROMPT)
         made_with = ({} if prompt is None else {"prompt": prompt}) | recipe.to_json() | weights_of(model)
         return output(data.to_latent(film.with_latents(latents, made_with)), notes=notes)

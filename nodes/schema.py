@@ -32,9 +32,17 @@ def next_missing(**inputs: object) -> list[str]:
     return [name for name, value in inputs.items() if value is None][:1]
 
 
+class Notes(list[str]):
+    """For long work: each line is logged at once, since a cancel would otherwise lose it."""
+
+    def append(self, line: str) -> None:
+        log(line)
+        super().append(line)
+
+
 def output(*values: Any, notes: Iterable[str] = ()) -> io.NodeOutput:
     """A node's result. Its notes go to the log, to the node and to the prompt's history."""
     lines = list(notes)
-    for line in lines:
+    for line in () if isinstance(notes, Notes) else lines:
         log(line)
     return io.NodeOutput(*values, ui={"notes": lines})

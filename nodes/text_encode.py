@@ -2,6 +2,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from ..h3.errors import H3Error
 from ..h3.prompt_structure import review_request
 from ..h3.shot import Shot
 from .host.clip import token_notes
@@ -36,6 +37,10 @@ class TextEncode(io.ComfyNode):
 
     @classmethod
     def check_lazy_status(cls, clip: Any, shot: Shot, prompt: str, cache: bool = True) -> list[str]:
+        if shot.open_lengths is not None and shot.soundtrack is None:
+            raise H3Error(
+                "length_from_soundtrack is set, but there is no soundtrack. Connect one, or unset it."
+            )
         review_request(prompt, shot)
         return next_missing(clip=clip)
 

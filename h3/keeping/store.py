@@ -47,7 +47,7 @@ class Store:
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             self._make_room(len(content), self._path(key))
-            with whole_file(self._path(key)) as file:
+            with whole_file(self._path(key), is_precious=False) as file:
                 file.write(content)
         except (OSError, H3Error) as error:
             if not self._has_warned:

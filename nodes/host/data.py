@@ -18,7 +18,7 @@ Conditioning = list[list[Any]]
 
 SHOT = "h3pack_shot"  # the shot that Text Encode showed to Qwen
 ENCODED = "h3pack_encoded"  # how many conditions Conditioning made of that shot's media
-ROWS = "h3pack_rows"  # the packed length, which the host cannot tell from its flat latent
+ROWS_COUNTED = "h3pack_rows_counted"  # the shape given to the memory estimate includes text and conditions
 PROMPT = "h3pack_prompt"
 REFINING = "h3pack_refining"  # on a latent whose picture is to be sampled again, and whose sound is not
 _FILM = "h3pack_film"

@@ -1,5 +1,6 @@
 """What a MODEL or CLIP is, in a form that outlasts the server. The host's own ids change at every load."""
 
+import time
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,12 +10,13 @@ from weakref import WeakKeyDictionary
 import comfy.ldm.modules.attention as attention
 import comfy.sd
 import comfyui_version
-import psutil
 from comfy.cli_args import args
 from comfy.weight_adapter import WeightAdapterBase
 
 from ...h3.keeping.identity import Unidentifiable, digest, file_identity
+from ...h3.progress import Note, unheard
 
+STARTED = time.time()  # the host imports its nodes before it runs any
 LORA_INJECTION = "h3pack.loras"
 # Every place where a patcher can carry code of another pack.
 _CODE = ("weight_wrapper_patches", "additional_models", "callbacks", "wrappers", "hook_patches", "forced_hooks")
@@ -28,11 +30,12 @@ def remember_weights(patcher: Any, identity: str) -> None:
     _weights[patcher.model] = identity
 
 
-def patcher_identity(patcher: Any) -> str:
+def patcher_identity(patcher: Any, note: Note = unheard) -> str:
     """With patches that cannot be identified, it is that of this very object, so no other run can match it."""
     try:
         return digest(_host(), _weights_identity(patcher), _patches_identity(patcher), _options(patcher))
     except (Unidentifiable, OSError):
+        note("This model or its patches cannot be identified, so a render will not resume after a restart.")
         own = vars(patcher).setdefault("h3pack_identity", uuid.uuid4().hex)
         return digest(own, patcher.patches_uuid.hex)
 
@@ -50,8 +53,7 @@ def _weights_identity(patcher: Any) -> str:
             raise Unidentifiable("loader")
         paths = [Path(path) for path in (arguments[0] if isinstance(arguments[0], list) else arguments[:1])]
         # The host may have read such a file before it changed, or after.
-        started = psutil.Process().create_time()
-        if any(max(path.stat().st_mtime, path.stat().st_ctime) > started for path in paths):
+        if any(max(path.stat().st_mtime, path.stat().st_ctime) > STARTED for path in paths):
             raise Unidentifiable("file")
         _weights[patcher.model] = digest([file_identity(path) for path in paths], arguments[1:])
     return _weights[patcher.model]

@@ -14,14 +14,17 @@ import torch
 from torch import Tensor, nn
 
 from ...h3.checkpoints.configs import ROPE_TENSOR
+from ...h3.checkpoints.formats import MARKER, SCALES
 from ...h3.checkpoints.parts import DiTPart
 from ...h3.geometry import PATCH, VIDEO_CHANNELS
 from ...h3.keeping.identity import part_identity
 from ...h3.memory import sampling_bytes
 from ...h3.packing import condition_rows
-from .data import to_conditions
+from .data import ROWS_COUNTED, to_conditions
 from .identity import remember_weights
 from .network import Hosted
+
+VALUES_PER_ROW = VIDEO_CHANNELS * PATCH**2
 
 _EXTRA_ROWS = "h3pack_rows"
 _DTYPES = [torch.bfloat16, torch.float32]  # float16 overflows
@@ -38,6 +41,8 @@ class Model(comfy.model_base.MiniMaxH3):
         self.part = part
 
     def extra_conds_shapes(self, **cond: Any) -> dict[str, list[int]]:
+        if cond.get(ROWS_COUNTED):
+            return {_EXTRA_ROWS: [0]}
         conditions = to_conditions(cond.get("minimax_keyframes"), cond.get("minimax_refs"))
         return {_EXTRA_ROWS: [cond["cross_attn"].shape[1] + condition_rows(conditions)]}
 
@@ -48,7 +53,7 @@ class Model(comfy.model_base.MiniMaxH3):
         if _EXTRA_ROWS not in (cond_shapes or {}) and input_shape[0] > 1:
             return math.inf  # the host asks whether it may batch prompts, and H3 takes one at a time
         extra_rows = max(rows for (rows,) in (cond_shapes or {}).get(_EXTRA_ROWS, [[0]]))
-        rows = math.prod(input_shape[1:]) // (VIDEO_CHANNELS * PATCH**2) + extra_rows
+        rows = math.prod(input_shape[1:]) // VALUES_PER_ROW + extra_rows
         return sampling_bytes(self.part.config.block, rows, self.get_dtype_inference().itemsize)
 
 
@@ -90,7 +95,13 @@ def load_model(part: DiTPart, disable_dynamic: bool = False) -> Any:
 def _mapped_weights(part: DiTPart) -> dict[str, Tensor]:
     """Mapped by the host, whose memory manager can then page them from the file."""
     mapped = {path: comfy.utils.load_torch_file(str(path)) for path in part.weights.files.paths}
-    return part.state_dict(lambda stored: mapped[stored.path][stored.name])
+    weights = part.state_dict(lambda stored: mapped[stored.path][stored.name])
+    for name, like in part.build(torch.bfloat16).state_dict().items():
+        if like.dtype == torch.float32 and part.weights.format(name):  # `_Layers` makes these plain layers
+            for extra in (MARKER, *SCALES):
+                weights.pop(name.removesuffix("weight") + extra, None)
+            weights[name] = part.weights.plain(name)
+    return weights
 
 
 def _dtypes(weights: Mapping[str, Tensor], is_quantised: bool, device: torch.device) -> tuple[torch.dtype, Any]:

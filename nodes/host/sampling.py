@@ -11,6 +11,7 @@ from typing import Any
 
 import comfy.model_base
 import comfy.model_management
+import comfy.model_patcher
 import comfy.model_prefetch
 import comfy.samplers
 import latent_preview
@@ -25,11 +26,12 @@ from ...h3.errors import H3Error
 from ...h3.job import Job, Loop, is_out_of_memory
 from ...h3.keeping.identity import Unidentifiable, digest
 from ...h3.latents import Latents
+from ...h3.progress import Note
 from ...h3.sampling import Step
 from ...h3.schedule import Shifts, Sigmas
-from .data import ROWS, SHOT, Conditioning, extras_of, with_conditions, with_extras
+from .data import ROWS_COUNTED, SHOT, Conditioning, extras_of, with_conditions, with_extras
 from .identity import patcher_identity
-from .model import Model
+from .model import VALUES_PER_ROW, Model
 from .network import LOW_MEMORY
 from .protocol import remove_host_noise, write_sigmas
 
@@ -81,13 +83,15 @@ def _source(model: Any) -> Path | None:
 class HostEngine:
     model: Any
     positive: Conditioning
+    note: Note
 
     def identity(self) -> str | None:
         # Other packs' nodes can put anything beside the prompt, and their patches can read it.
         extras = {key: value for key, value in extras_of(self.positive).items() if key != SHOT}
         try:
-            return digest(patcher_identity(self.model), extras)
+            return digest(patcher_identity(self.model, self.note), extras)
         except Unidentifiable:
+            self.note("The conditioning carries another pack's data, so this render cannot be resumed.")
             return None
 
     def run(self, job: Job, loop: Loop, low_memory: bool) -> Latents:
@@ -104,8 +108,9 @@ class HostEngine:
 
         recipe, empty = job.recipe, NestedTensor(tuple(Latents.empty(job.given.clip_shape())))
         handed_over = [remove_host_noise(condition, recipe.seed) for condition in job.noised_conditions()]
-        guider = comfy.samplers.CFGGuider(_sparing(self.model) if low_memory else self.model)
-        positive = with_extras(with_conditions(self.positive, handed_over), {ROWS: job.rows})
+        guider = comfy.samplers.CFGGuider(self.model)
+        guider.model_options = _options_for(self.model, job.rows, low_memory)
+        positive = with_extras(with_conditions(self.positive, handed_over), {ROWS_COUNTED: True})
         guider.inner_set_conds({"positive": positive})
         guider.sample(
             empty,
@@ -126,16 +131,17 @@ class HostEngine:
         release_memory(self.model.load_device)
 
 
-def _sparing(model: Any) -> Any:
-    """A clone that keeps no weights on the device, and whose network, if it is ours, works in less memory."""
+def _options_for(model: Any, rows: int, low_memory: bool) -> dict[str, Any]:
+    """The host sizes working memory by the flat latent, so it is shown one as long as the sequence."""
 
-    def offloaded(prepare: Any, *args: Any, **options: Any) -> Any:
-        return prepare(*args, **{**options, "force_offload": True})
+    def prepare(executor: Any, patcher: Any, _: Any, conds: Any, **options: Any) -> Any:
+        offload = {"force_offload": True} if low_memory else {}
+        return executor(patcher, (1, 1, rows * VALUES_PER_ROW), conds, **options | offload)
 
-    clone = model.clone()
-    clone.model_options["transformer_options"][LOW_MEMORY] = True
-    add_wrapper_with_key(WrappersMP.PREPARE_SAMPLING, "h3pack", offloaded, clone.model_options, True)
-    return clone
+    options = comfy.model_patcher.create_model_options_clone(model.model_options)
+    options["transformer_options"][LOW_MEMORY] = low_memory
+    add_wrapper_with_key(WrappersMP.PREPARE_SAMPLING, "h3pack", prepare, options, is_model_options=True)
+    return options
 
 
 def _flat(latents: Latents) -> Tensor:
@@ -148,23 +154,24 @@ class _Predictor:
 
     def __call__(self, latents: Latents, sigmas: Sigmas) -> Latents:
         here = latents.to(self._device)
-        answers = []
+        # Made here, because later hosts recycle whatever is allocated inside a forward.
+        velocity, calls = Latents(*map(torch.empty_like, here)), []
 
         def substitute(
             network: Any, _: Any, __: Any, context: Tensor, options: Any, **extra: Any
         ) -> list[Tensor]:
             timestep, shifts = write_sigmas(sigmas)
             slopes = network(list(here), timestep.to(self._device), context, {**options, **shifts}, **extra)
-            answers.append(Latents(*(-slope.float() for slope in slopes)))
+            calls.append([stream.copy_(-slope) for stream, slope in zip(velocity, slopes, strict=True)])
             return list(slopes)
 
         sigma = torch.tensor([sigmas.video], device=self._device)
         denoised = self._denoiser(_flat(here), sigma, **self._with_wrapper(substitute))
-        if len(answers) != 1 or _was_altered(denoised, here.video + sigmas.video * answers[0].video):
+        if len(calls) != 1 or _was_altered(denoised, here.video, sigmas.video * velocity.video):
             raise H3Error(
                 f"A patch on the model or the conditioning changes each step's result, {_NEEDS_STOCK_SAMPLER}"
             )
-        return answers[0].to(latents.video.device)
+        return velocity.to(latents.video.device)
 
     def _with_wrapper(self, wrapper: Callable[..., list[Tensor]]) -> dict[str, Any]:
         """Ours goes outermost, so that other packs' wrappers see the true latents."""
@@ -176,6 +183,7 @@ class _Predictor:
         return {**self._extra_args, "model_options": {**model_options, "transformer_options": options}}
 
 
-def _was_altered(denoised: Tensor, expected: Tensor) -> bool:
-    found = denoised.flatten()[: expected.numel()]
-    return not torch.allclose(found, expected.flatten(), rtol=1e-3, atol=1e-3, equal_nan=True)
+def _was_altered(denoised: Tensor, latent: Tensor, change: Tensor) -> bool:
+    """By more than rounding the velocity to bfloat16, which later hosts do on its way out."""
+    found = denoised.flatten()[: latent.numel()].view(latent.shape) - latent
+    return not torch.allclose(found, change, rtol=2**-7, atol=1e-3, equal_nan=True)

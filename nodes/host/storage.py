@@ -1,5 +1,6 @@
 """The host's folders: where work is kept, and where latents files come from and go to."""
 
+import os
 from pathlib import Path, PureWindowsPath
 
 import folder_paths
@@ -57,12 +58,14 @@ def latents_name(path: Path) -> str:
 
 def latents_files() -> dict[str, Path]:
     roots = {"input": folder_paths.get_input_directory(), "output": folder_paths.get_output_directory()}
-    return {
-        f"{kind}/{path.relative_to(root).as_posix()}": path
+    paths = (
+        (kind, root, Path(folder, name))
         for kind, root in roots.items()
-        for path in sorted(Path(root).rglob("*"))
-        if path.suffix.lower() in (LATENTS_SUFFIX, ".safetensors")
-    }
+        for folder, _, names in os.walk(root)
+        for name in names
+        if name.lower().endswith((LATENTS_SUFFIX, ".safetensors"))  # before any `Path`: outputs can be many
+    )
+    return dict(sorted((f"{kind}/{path.relative_to(root).as_posix()}", path) for kind, root, path in paths))
 
 
 def find_latents(name: str) -> Path:

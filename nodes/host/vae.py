@@ -1,12 +1,14 @@
 """Our VAEs as the host's, and any H3 VAE as the functions that the core decodes and encodes with."""
 
 import logging
+import math
 from typing import Any
 
 import comfy.model_management
 import comfy.model_patcher
 import comfy.sd
 import torch
+from comfy.cli_args import args
 from torch import Tensor
 
 from ...h3.checkpoints.parts import AudioVaePart, VideoVaePart
@@ -55,6 +57,8 @@ class _HostedVae(comfy.sd.VAE):
         comfy.model_management.load_models_gpu(
             [self.patcher], memory_required=working_bytes, force_full_load=True
         )
+        if self.patcher.loaded_size() < self.patcher.model_size():  # --novram overrules that
+            self.patcher.partially_load(self.device, math.inf)
         return self.first_stage_model
 
     def encode_tiled(self, pixels: Tensor, *_: object, **__: object) -> Tensor:
@@ -67,9 +71,8 @@ class _HostedVae(comfy.sd.VAE):
 
 class HostedVideoVae(_HostedVae):
     def __init__(self, part: VideoVaePart) -> None:
-        super().__init__(
-            part.load(comfy.model_management.vae_device(), comfy.model_management.vae_offload_device())
-        )
+        precise_as = torch.device("cpu") if args.fp32_vae else comfy.model_management.vae_device()
+        super().__init__(part.load(precise_as, place_on=comfy.model_management.vae_offload_device()))
         self.latent_channels, self.latent_dim = VIDEO_CHANNELS, 3
         self.upscale_ratio = (frames_in, CELL, CELL)
         self.downscale_ratio = (_latents_in, CELL, CELL)

@@ -154,6 +154,8 @@ def test_a_soundtrack_can_begin_change_and_go_on_along_a_chain(make, first, tmp_
 
     alone, _ = make("e", tmp_path / "c", "--new-part-only")
     assert alone.frames == 17 and distance(film_sound(None, alone, print), sound[:, samples_in(73) :]) == 0
+    after, _ = make("f", tmp_path / "e", "--new-part-only", soundtrack=tmp_path / "two.wav")
+    assert not film_sound(None, after, print).any()  # it has ended, and does not start again
 
 
 @pytest.mark.parametrize(

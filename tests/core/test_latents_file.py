@@ -48,7 +48,10 @@ def test_safetensors_itself_finds_the_documented_layout(path):
         assert distance(file.get_tensor("earlier.0.audio"), FIRST.audio) == 0
         metadata = file.metadata()
     assert json.loads(metadata.pop("settings")) == SETTINGS
-    assert metadata == {"format": "h3pack.latents", "format_version": "1", "overlaps": "[0, 5, 22]"}
+    soundtrack = {"soundtrack_start": "0", "soundtrack_source": ""}
+    assert (
+        metadata == {"format": "h3pack.latents", "format_version": "1", "overlaps": "[0, 5, 22]"} | soundtrack
+    )
 
 
 def test_a_scripts_plain_file_opens(path):

@@ -75,6 +75,9 @@ def test_a_patch_that_changes_the_result_is_refused_not_ignored(request_, tiny):
         return model
 
     sample(scaled(1), *request_)
+    rounding = our_model(tiny)  # as later hosts do, outside the wrappers
+    rounding.model.diffusion_model.register_forward_hook(lambda _, __, out: [v.bfloat16() for v in out])
+    sample(rounding, *request_)
     with pytest.raises(H3Error, match="changes each step's result"):
         sample(scaled(0.9), *request_)
 

@@ -122,3 +122,47 @@ def test_quantised_kernels_give_the_stock_models_result(comfyui, tiny, tmp_path_
     assert_matches(
         latents(ours), latents(comfy.sd.load_diffusion_model(str(path))), 1e-4, latents(ours, seed=1)
     )
+
+
+@pytest.mark.parametrize("is_lazy", [False, True], ids=["copied", "as dynamic VRAM loads"])
+@torch.inference_mode()
+def test_a_quantised_file_in_bfloat16_keeps_its_float32_parts(
+    comfyui, tiny, tmp_path_factory, monkeypatch, is_lazy
+):
+    import comfy.memory_management
+    import comfy.model_base
+    import comfy.model_management
+
+    from comfyui_h3.nodes.host.model import load_model
+
+    def head_too(tensors):
+        weight = tensors["final_layer.video_out.weight"]
+        scale = weight.abs().amax(1, keepdim=True) / 127
+        parts = {"weight": (weight / scale).round().to(torch.int8), "weight_scale": scale}
+        parts |= files.marker(format="int8_tensorwise")
+        return tensors | {f"final_layer.video_out.{name}": part for name, part in parts.items()}
+
+    plain = files.tiny_in("comfy", tmp_path_factory) / files.DIT
+    path = files.rewrite(
+        plain, tmp_path_factory.mktemp("bf16") / "dit.safetensors", files.pruned, files.int8, head_too
+    )
+    request = condition(*our_clip_and_vaes(tiny), num_frames=5)
+    exact = sample(load_model(open_dit(path)), *request, steps=1)["samples"].unbind()
+
+    monkeypatch.setattr(comfy.model_management, "unet_dtype", lambda **_: torch.bfloat16)
+    monkeypatch.setattr(comfy.model_management, "unet_manual_cast", lambda *_: torch.bfloat16)
+    with monkeypatch.context() as lazy:
+        if is_lazy:  # layers start with no weight and are handed the file's own tensors
+            load = comfy.model_base.BaseModel.load_model_weights
+            lazy.setattr(comfy.memory_management, "aimdo_enabled", True)
+            lazy.setattr("comfy.utils.load_torch_file", lambda path: files.read(path)[0])
+            lazy.setattr(
+                comfy.model_base.BaseModel, "load_model_weights", lambda *a, assign: load(*a, assign=True)
+            )
+        model = load_model(open_dit(path))
+    assert model.model.diffusion_model.blocks[0].adaln_proj.linear.weight.dtype in (
+        torch.float32,
+        torch.float16,
+    )
+    for rounded, expected in zip(sample(model, *request, steps=1)["samples"].unbind(), exact, strict=True):
+        assert 0 < (rounded - expected).norm() < 0.1 * expected.norm()

@@ -22,10 +22,10 @@ def identity(comfyui):
 
 
 @pytest.fixture
-def stock_file(tmp_path_factory, monkeypatch):
+def stock_file(comfyui, tmp_path_factory, monkeypatch):
     """As if it had been there when the server started."""
     path = files.tiny_in("comfy", tmp_path_factory) / files.DIT
-    monkeypatch.setattr("psutil.Process.create_time", lambda _: time.time())
+    monkeypatch.setattr("comfyui_h3.nodes.host.identity.STARTED", time.time())
     return path
 
 

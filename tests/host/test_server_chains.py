@@ -128,6 +128,7 @@ def test_mistakes_are_refused(server):
     assert "is empty" in server.attempt(refined("loader", samples=["conditioning", 1])).error
     assert "is empty" in server.attempt(clip_graph(sampler={"denoise": 0.5})).error
     assert "is empty" in server.attempt(extended("loader", samples=["conditioning", 1])).error
+    assert "no soundtrack" in server.attempt(clip_graph(shot={"length_from_soundtrack": True})).error
     unencoded = extended("loader")
     unencoded["second"]["inputs"]["positive"] = ["next text", 0]
     assert "never encoded" in server.attempt(unencoded).error

@@ -1,0 +1,44 @@
+"""Whether decoding a chain of ten clips takes more memory than decoding one: 1344×768, tiny VAEs. Linux only."""
+
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from comfyui_h3.h3.checkpoints.folders import CheckpointFolder
+from comfyui_h3.h3.checkpoints.tiny import write_tiny
+from comfyui_h3.h3.extension import DEFAULT_OVERLAP
+from comfyui_h3.h3.film import Film, Segment
+from comfyui_h3.h3.stages.context import Context
+from comfyui_h3.h3.stages.save import save_video
+from comfyui_h3.tests.support.films import random_latents
+
+from . import production
+from .resident_memory import rise_gib
+
+TARGET_GROWTH = 0.1
+
+
+def _decoding(folder: Path, clips: int) -> Callable[[], object]:
+    canvas, parts = production.CANVAS, CheckpointFolder(folder / "tiny")
+    latents = (
+        random_latents(canvas.width, canvas.height, production.CLIP.frames, seed) for seed in range(clips)
+    )
+    film = Film(tuple(Segment(clip, DEFAULT_OVERLAP * bool(number)) for number, clip in enumerate(latents)))
+    context = Context(torch.device("cpu"), torch.float32)
+    return partial(save_video, context, film, parts.video_vae(), parts.audio_vae(), folder / "film.mp4")
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        write_tiny(Path(folder, "tiny"))
+        one, ten = (rise_gib(f"{clips} clips", partial(_decoding, Path(folder), clips)) for clips in (1, 10))
+    print(
+        f"One clip {one:.2f} GiB, ten {ten:.2f} GiB: {ten / one - 1:+.1%}; target within {TARGET_GROWTH:.0%}."
+    )
+
+
+if __name__ == "__main__":
+    main()
