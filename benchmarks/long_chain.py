@@ -1,4 +1,4 @@
-"""Whether decoding a chain of ten clips takes more memory than decoding one: 1344×768, tiny VAEs. Linux only."""
+"""Whether decoding ten chained clips takes more memory than one: 1344×768, tiny VAEs. Linux only."""
 
 import tempfile
 from collections.abc import Callable
