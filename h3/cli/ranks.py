@@ -148,8 +148,8 @@ def _run(
 
 def _lost(cause: str) -> str:
     return (
-        "h3: A rank was lost, so the job stopped. What it had finished is kept: run the same command again "
-        f"to go on. The cause: {cause}"
+        "h3: A rank was lost, so the job stopped. Run the same command again to go on from any work that was "
+        f"kept. The cause: {cause}"
     )
 
 
