@@ -41,11 +41,8 @@ Decode = Callable[[Latents, Path], object]
 
 
 def _zeroed(network: nn.Module) -> nn.Module:
-    for parameter in network.parameters():
-        nn.init.zeros_(parameter)
     for name, tensor in network.state_dict().items():
-        if name.endswith(("filter", "weight_v")):  # left empty, or divided by
-            tensor.fill_(1)
+        tensor.fill_(name.endswith(("weight_v", "latents_std")))  # which are divided by
     return network.eval()
 
 
