@@ -66,6 +66,7 @@ _PREPARE = """([prompt, notes]) => {
 
 def draft(page, name):
     prompt = api_form(name)
+    page.evaluate("() => app.clean()")
     browser.load_prompt(page, prompt)
     notes = [note for node in prompt.values() if (note := node.get("_meta", {}).get("note"))]
     page.evaluate(_PREPARE, [prompt, notes])
@@ -86,9 +87,16 @@ def downloads(node):
     ]
 
 
+def show(page, workflow):
+    """On a clean canvas: a node would otherwise get the picture of the last example's node of its id."""
+    page.evaluate("() => app.clean()")
+    browser.settle(page)
+    browser.load_workflow(page, workflow)
+
+
 def grow_to_fit(page, workflow):
     """The renderers draw a node at different sizes, and the layout must hold in both."""
-    browser.load_workflow(page, workflow)
+    show(page, workflow)
     boxes = browser.node_boxes(page)
     for node in workflow["nodes"]:
         _, _, width, height = boxes[str(node["id"])]
@@ -132,7 +140,7 @@ def make(page, names):
         extent = arrange(workflow)
         text = json.dumps(workflow, indent=2, ensure_ascii=False)
         (EXAMPLES / f"{name}.json").write_text(f"{text}\n", encoding="utf-8", newline="\n")
-        browser.load_workflow(page, workflow)
+        show(page, workflow)
         thumbnail(photograph(page, extent), name).save(EXAMPLES / f"{name}.jpg", quality=80, optimize=True)
         if name == "tiny":
             browser.run_from_canvas(page)
