@@ -49,10 +49,9 @@ def test_devices_ends_when_either_rank_is_killed_and_then_resumes(tiny, tmp_path
 
     (ended,) = run_ranks([command], partial(ranks.killing_in_devices, "launcher", record))
     assert ended.status == -9 and follower_ends(record)
-    assert "Resuming after step 1 of 3" in ended.err
 
     (ended,) = run_ranks([command])
-    assert ended.status == 0 and "Resuming after step 2 of 3" in ended.err, ended.err
+    assert ended.status == 0 and "Resuming after step 1 of 3" in ended.err, ended.err
     check(tmp_path)
 
 

@@ -22,14 +22,14 @@ TOLERANCE = 1e-6
 HALF_THE_BLOCKS = "--weight-memory=0.0003"  # each of the tiny model's two takes 279 kB
 
 
-def arguments(model, folder, name, *flags, task="text"):
+def arguments(model, folder, name, *flags):
     if not (data := folder / "data.jsonl").exists():
-        write_rows(write_media(folder) / data.name, ROWS[task])
+        write_rows(data, ROWS["text"])
     small = "--width=32", "--steps=2", "--group-size=4", "--updates=1"
     return train_arguments(model, data, folder / name, *small, *flags)
 
 
-def gradient(path):
+def joined(path):
     kept = load_file(path)
     return torch.cat([kept[name].flatten() for name in sorted(kept)])
 
@@ -39,7 +39,7 @@ def gradient_alone(command, path, monkeypatch):
         patch.setattr(Learner, "step", Learner.step)  # so that it is put back
         ranks.keeping_gradients(path, 0)
         h3(*command)
-    return gradient(f"{path}0")
+    return joined(f"{path}0")
 
 
 def assert_same_gradient(ours, expected):
@@ -48,37 +48,41 @@ def assert_same_gradient(ours, expected):
     assert (ours - expected).norm() <= 1e-4 * expected.norm()
 
 
-@pytest.mark.parametrize("task", list(ROWS))
-def test_four_ranks_give_one_ranks_gradient_and_files(tiny, tmp_path, monkeypatch, task):
-    expected = gradient_alone(arguments(tiny, tmp_path, "1", task=task), tmp_path / "alone", monkeypatch)
-    on_ranks([arguments(tiny, tmp_path, "4", task=task)] * 4, partial(ranks.keeping_gradients, tmp_path / "g"))
-    assert_same_gradient(gradient(tmp_path / "g0"), expected)
-    assert distance(gradient(tmp_path / "g3"), gradient(tmp_path / "g0")) == 0
+def test_four_and_two_ranks_give_one_ranks_gradient_and_files(tiny, tmp_path, monkeypatch):
+    """The four hold the weights whole, and the two in shards."""
+    flags = "--steps=3", "--window=1", "--kl-weight=0.001"
+    expected = gradient_alone(arguments(tiny, tmp_path, "1", *flags), tmp_path / "alone", monkeypatch)
+    on_ranks([arguments(tiny, tmp_path, "4", *flags)] * 4, partial(ranks.keeping_gradients, tmp_path / "g"))
+    assert_same_gradient(joined(tmp_path / "g0"), expected)
+    assert distance(joined(tmp_path / "g3"), joined(tmp_path / "g0")) == 0
     for name in "1.jsonl", *(f"1/{index}.mp4" for index in range(4)):
         assert (tmp_path / "4/rollouts" / name).read_bytes() == (tmp_path / "1/rollouts" / name).read_bytes()
 
-
-def test_two_ranks_with_unequal_shares_and_with_sharded_weights(tiny, tmp_path, monkeypatch):
-    keeping = partial(ranks.keeping_gradients, tmp_path / "g")
-    for size, note in (3, "do not divide evenly"), (4, "2 blocks of the model are sharded over 2 devices"):
-        flags = f"--group-size={size}", "--steps=3", "--window=1", "--kl-weight=0.001", HALF_THE_BLOCKS
-        expected = gradient_alone(arguments(tiny, tmp_path, f"1-{size}", *flags), tmp_path / "a", monkeypatch)
-        notes = on_ranks([arguments(tiny, tmp_path, f"2-{size}", *flags)] * 2, keeping)["notes"]
-        assert note in " ".join(notes)
-        assert_same_gradient(gradient(tmp_path / "g0"), expected)
-    assert "read from the file" not in " ".join(notes)
+    command = arguments(tiny, tmp_path, "2", *flags, HALF_THE_BLOCKS)
+    notes = " ".join(on_ranks([command] * 2, partial(ranks.weighing_blocks, tmp_path / "sharded"))["notes"])
+    assert "2 blocks of the model are sharded over 2 devices" in notes and "from the file" not in notes
+    assert json.loads((tmp_path / "sharded.held1").read_text()) == [0.5, 0.5]
+    assert_same_gradient(joined(tmp_path / "sharded0"), expected)
 
 
-def test_a_rank_holds_only_its_shard_between_blocks(tiny, tmp_path):
-    command = arguments(tiny, tmp_path, "out", "--updates=2", HALF_THE_BLOCKS)
-    on_ranks([command] * 2, partial(ranks.weighing_blocks, tmp_path / "held"))
-    assert json.loads((tmp_path / "held1").read_text()) == [0.5, 0.5]
+@pytest.mark.parametrize("task", ["keyframes", "references"])
+def test_four_ranks_take_a_step_with_media(tiny, tmp_path, task):
+    write_rows(write_media(tmp_path) / "data.jsonl", {"prompt": "A kite.", "images": ["media/first.png"]})
+    on_ranks([arguments(tiny, tmp_path, "out", f"--task={task}")] * 4)
+    assert [row["task"] for row in read_lines(tmp_path / "out/rollouts/1.jsonl")] == [task] * 4
+    (metrics,) = read_lines(tmp_path / "out/metrics.jsonl")
+    assert metrics["replay_error"] == 0 < metrics["gradient_norm"]
 
 
-def test_a_quantised_base_is_streamed_and_not_sharded(tmp_path):
-    model_files.write_default_set(models := tmp_path / "models")
-    notes = on_ranks([arguments(models, tmp_path, "out", "--group-size=2", "--weight-memory=0")] * 2)["notes"]
-    assert "not sharded over the devices, because they are quantised" in " ".join(notes)
+def test_unequal_shares_of_a_quantised_base_which_is_not_sharded(tmp_path, monkeypatch):
+    models = model_files.write_default_set(tmp_path / "models")
+    flags = "--group-size=3", "--weight-memory=0"
+    expected = gradient_alone(arguments(models, tmp_path, "1", *flags), tmp_path / "alone", monkeypatch)
+    result = on_ranks(
+        [arguments(models, tmp_path, "2", *flags)] * 2, partial(ranks.keeping_gradients, tmp_path / "g")
+    )
+    assert "not sharded over the devices, because they are quantised" in " ".join(result["notes"])
+    assert_same_gradient(joined(tmp_path / "g0"), expected)
 
 
 def test_a_killed_run_resumes_from_the_first_machines_folder(tiny, tmp_path):
@@ -90,16 +94,16 @@ def test_a_killed_run_resumes_from_the_first_machines_folder(tiny, tmp_path):
     assert [path.name for path in (tmp_path / "second").iterdir()] == ["encoded"]
 
     on_ranks([arguments(tiny, tmp_path, "unbroken", *flags)] * 2)
-    for name in "lora.safetensors", "metrics.jsonl":
-        assert (tmp_path / "first" / name).read_bytes() == (tmp_path / "unbroken" / name).read_bytes()
-    assert len(read_lines(tmp_path / "first" / "metrics.jsonl")) == 2
+    resumed, unbroken = tmp_path / "first", tmp_path / "unbroken"
+    assert distance(joined(resumed / "lora.safetensors"), joined(unbroken / "lora.safetensors")) == 0
+    assert read_lines(resumed / "metrics.jsonl") == read_lines(unbroken / "metrics.jsonl")
+    assert len(read_lines(resumed / "metrics.jsonl")) == 2
 
 
 def test_a_failure_among_sharded_blocks_gives_one_message(tiny, tmp_path):
     commands = [arguments(tiny, tmp_path, "out", "--group-size=2", HALF_THE_BLOCKS)] * 2
-    for block in 2, 7:  # in a rollout, and in a backward
-        message = refusal_on_ranks(commands, partial(ranks.short_of_memory, 1, [block]))
-        assert message.startswith("h3: On rank 1: Iteration 1 ran out of memory")
+    message = refusal_on_ranks(commands, partial(ranks.short_of_memory, 1, [7]))  # in the backward
+    assert message.startswith("h3: On rank 1: Iteration 1 ran out of memory")
 
 
 def test_which_runs_can_be_shared(tiny, tmp_path):

@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -123,7 +124,10 @@ def killed_while_first_is_busy(rank):
 
 
 def killing_in_devices(victim, record, rank):
-    """In its second step, the launcher of `--devices 2` records its follower and the time, and strikes."""
+    """The launcher of `--devices 2` records its follower and the time, and strikes.
+
+    It kills the follower in the second step, and itself while the follower is starting.
+    """
 
     def strike():
         (follower,) = psutil.Process().children()
@@ -131,7 +135,17 @@ def killing_in_devices(victim, record, rank):
         os.kill(follower.pid if victim == "follower" else os.getpid(), signal.SIGKILL)
 
     tempfile.tempdir = str(record.parent)
-    _at_block(3, strike)
+
+    def strike_early():
+        while not psutil.Process().children():
+            time.sleep(0.05)
+        time.sleep(1)
+        strike()
+
+    if victim == "follower":
+        _at_block(3, strike)
+    else:
+        threading.Thread(target=strike_early, daemon=True).start()
 
 
 def short_of_memory(victim, blocks, rank):
@@ -175,7 +189,7 @@ def keeping_gradients(path, rank):
 
 
 def weighing_blocks(path, rank):
-    """Saves the share of each block's first MLP matrix that this rank holds after a backward."""
+    """Saves the share of each block's first MLP matrix that this rank holds, and the gradients."""
     from comfyui_h3.h3.training.iteration import Trainer
 
     add_gradient = Trainer.add_gradient
@@ -183,7 +197,8 @@ def weighing_blocks(path, rank):
     def weighing(trainer, *given):
         replayed = add_gradient(trainer, *given)
         weights = [block.mlp.fc1.weight for block in trainer.policy.dit.blocks]
-        Path(f"{path}{rank}").write_text(json.dumps([w.to_local().numel() / w.numel() for w in weights]))
+        Path(f"{path}.held{rank}").write_text(json.dumps([w.to_local().numel() / w.numel() for w in weights]))
         return replayed
 
     Trainer.add_gradient = weighing
+    keeping_gradients(path, rank)
