@@ -24,7 +24,7 @@ class Cost(NamedTuple):
 def measure(work: Callable[[], object], *, grad: bool = False) -> Cost:
     with (
         torch.set_grad_enabled(grad),
-        _FusedKernels(),
+        FusedKernels(),
         FlopCounterMode(display=False) as counter,
         LiveStorages() as live,
     ):
@@ -67,7 +67,7 @@ def _rms_norm(input, normalized_shape, weight=None, eps=None):
     return input * (1 if weight is None else weight)
 
 
-class _FusedKernels(TorchFunctionMode):
+class FusedKernels(TorchFunctionMode):
     """The meta device would spell these out step by step, the whole rows × rows matrix included."""
 
     def __torch_function__(self, func, types, args=(), kwargs=None):

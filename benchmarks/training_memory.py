@@ -16,7 +16,7 @@ from comfyui_h3.h3.training.policy import Policy, replay_bytes
 from comfyui_h3.h3.training.settings import Settings
 
 from . import production
-from .meter import LiveStorages, _FusedKernels
+from .meter import FusedKernels, LiveStorages
 
 PRUNED_DIT = replace(production.DIT, time_dim=8, time_table_rows=1025)
 SHAPES = [
@@ -54,7 +54,7 @@ def replay_peak(shape: ClipShape, depth: int = PRUNED_DIT.depth) -> int:
     prompt, forward = policy.prompt(text, [], shape), Block.forward
 
     def fused(*inputs: object) -> torch.Tensor:
-        with _FusedKernels():  # here, because backward runs the blocks again outside any outer mode
+        with FusedKernels():  # here, because backward runs the blocks again outside any outer mode
             return forward(*inputs)
 
     with patch.object(Block, "forward", fused), LiveStorages() as live:

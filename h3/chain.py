@@ -20,7 +20,8 @@ def encode_shot(
 ) -> tuple[list[Condition], Film]:
     conditions = encode_conditions(shot, encode_frames, encode_sound, progress)
     latents, previous = Latents.empty(shot.shape), shot.previous
-    earlier, settings, heard = (), {}, None
+    earlier: tuple[Segment, ...] = ()
+    settings, heard = {}, None
     if previous is not None:
         film = previous.film or _encode_video(shot, previous, encode_frames, encode_sound)
         has_sound = previous.video is None or previous.video.track is not None

@@ -23,6 +23,7 @@ from .media.pictures import Fit, Picture, fit_to_canvas
 from .media.sound import read_sound
 from .media.video import Excerpt, Video, slot_at, survey
 from .media.window import MAX_START_SECONDS
+from .progress import unheard
 
 if TYPE_CHECKING:  # the command line plans a shot before it imports torch
     from .film import Film
@@ -55,7 +56,7 @@ class Previous:
         for first in range(0, max(1, self.frames - PIECE_OVERLAP), MAX_TRAINED_FRAMES - PIECE_OVERLAP):
             frames = min(MAX_TRAINED_FRAMES, self.frames - first)
             part = self.video.trimmed(first / FPS, frames / FPS)
-            sound = part.track and read_sound(part.track, samples_in(frames))
+            sound = None if part.track is None else read_sound(part.track, samples_in(frames))
             pieces.append(Conformed(part.name, Excerpt(part, frames, canvas, fit), sound))
         return pieces
 
@@ -109,7 +110,7 @@ def _count_frames(video: Video) -> int:
     window, end = video.window, Fraction(0)
     latest = Fraction(MAX_START_SECONDS) if window.seconds is None else window.start + window.seconds
     for moment in latest, window.start:
-        with closing(video.frames(moment, lambda line: None)) as frames:
+        with closing(video.frames(moment, unheard)) as frames:
             for frame in frames:
                 if (end := frame.end) >= latest:
                     break

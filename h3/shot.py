@@ -111,7 +111,7 @@ class Shot:
         previous = self.previous
         if previous is None:
             return lay(None, self.sound, 0)
-        laid = lay(previous.film and previous.film.soundtrack, self.sound, previous.frames)
+        laid = lay(previous.film.soundtrack if previous.film else None, self.sound, previous.frames)
         return laid if laid is None or previous.is_kept else laid.since(previous.frames)
 
     @property
@@ -219,7 +219,7 @@ def plan_shot(
         first_frame,
         last_frame,
         fit=fit,
-        sound=soundtrack and read_soundtrack(soundtrack),
+        sound=None if soundtrack is None else read_soundtrack(soundtrack),
         open_megapixels=None if width or height else megapixels,
         open_lengths=lengths if length_from_soundtrack else None,
     )._as_long_as_its_sound()

@@ -21,9 +21,9 @@ NODE_ID = "H3PackLoader"
 VAE_SLOTS = {2: "video", 3: "audio"}
 
 _FROM_FOLDER = "from the model's folder"
-_NONE = "none"
-_AUTOMATIC = "automatic"
-_PARTS = {
+NONE = "none"
+AUTOMATIC = "automatic"
+PARTS = {
     "diffusion_model": Kind.DIT,
     "text_encoder": Kind.TEXT_ENCODER,
     "video_vae": Kind.VIDEO_VAE,
@@ -35,8 +35,8 @@ class Loader(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
         def part(name: str, tooltip: str) -> io.Combo.Input:
-            others = catalogue.TINY if _PARTS[name] is Kind.DIT else [_FROM_FOLDER]
-            return io.Combo.Input(name, [*catalogue.entries(_PARTS[name]), *others, _NONE], tooltip=tooltip)
+            others = catalogue.TINY if PARTS[name] is Kind.DIT else [_FROM_FOLDER]
+            return io.Combo.Input(name, [*catalogue.entries(PARTS[name]), *others, NONE], tooltip=tooltip)
 
         return schema(
             node_id=NODE_ID,
@@ -53,13 +53,13 @@ class Loader(io.ComfyNode):
                 part("audio_vae", "H3's audio VAE."),
                 io.Combo.Input(
                     "tokenizer",
-                    [_AUTOMATIC, *catalogue.tokenizers()],
+                    [AUTOMATIC, *catalogue.tokenizers()],
                     **RARE,
                     tooltip="Automatic: the checkpoint's own, or else ComfyUI's with H3's tags added.",
                 ),
                 io.Combo.Input(
                     "qkv_order",
-                    [_AUTOMATIC, "stacked", "per-head"],
+                    [AUTOMATIC, "stacked", "per-head"],
                     **RARE,
                     tooltip="Set per-head only for a third-party conversion that otherwise makes noise.",
                 ),
@@ -73,38 +73,37 @@ class Loader(io.ComfyNode):
         )
 
     @classmethod
-    def fingerprint_inputs(cls, tokenizer: str | None = _AUTOMATIC, **names: str | None) -> object:
-        picked = {kind: names[name] for name, kind in _PARTS.items()}
+    def fingerprint_inputs(cls, tokenizer: str | None = AUTOMATIC, **names: str | None) -> object:
+        picked = {kind: names[name] for name, kind in PARTS.items()}
         # A linked name is unknown here, and NaN never equals itself, so the files are opened again.
         if tokenizer is None or None in picked.values():
             return float("nan")
         try:
-            paths = {entry.extent for entry in _entries(names).values()} | {_tokenizer(tokenizer)}
+            paths = {entry.extent for entry in picked_entries(names).values()} | {picked_tokenizer(tokenizer)}
         except H3Error:
             return float("nan")
         return [path_identity(path) for path in sorted(filter(None, paths))]
 
     @classmethod
-    def execute(cls, tokenizer: str = _AUTOMATIC, qkv_order: Any = _AUTOMATIC, **names: str) -> io.NodeOutput:
+    def execute(cls, tokenizer: str = AUTOMATIC, qkv_order: Any = AUTOMATIC, **names: str) -> io.NodeOutput:
         openers: dict[Kind, Any] = {
-            Kind.DIT: lambda path: open_dit(path, None if qkv_order == _AUTOMATIC else qkv_order),
+            Kind.DIT: lambda path: open_dit(path, None if qkv_order == AUTOMATIC else qkv_order),
             Kind.TEXT_ENCODER: lambda path: open_text_encoder(
-                path, _tokenizer(tokenizer), catalogue.HOST_FOLDER
+                path, picked_tokenizer(tokenizer), catalogue.HOST_FOLDER
             ),
             Kind.VIDEO_VAE: open_video_vae,
             Kind.AUDIO_VAE: open_audio_vae,
         }
         # Every header is checked before any weights are read.
-        parts = {kind: openers[kind](entry.path) for kind, entry in _entries(names).items()}
+        parts = {kind: openers[kind](entry.path) for kind, entry in picked_entries(names).items()}
         if Kind.DIT in parts and Kind.TEXT_ENCODER in parts:
             check_fit(parts[Kind.DIT], parts[Kind.TEXT_ENCODER])
+        loaders: list[Any] = [load_model, load_clip, HostedVideoVae, HostedAudioVae]
         loaded = [
             load(parts[kind])
             if kind in parts
             else ExecutionBlocker(f"H3 Loader's {name} is none. Pick a file.")
-            for (name, kind), load in zip(
-                _PARTS.items(), (load_model, load_clip, HostedVideoVae, HostedAudioVae), strict=True
-            )
+            for (name, kind), load in zip(PARTS.items(), loaders, strict=True)
         ]
         is_tiny = names["diffusion_model"] in catalogue.TINY
         return output(
@@ -112,9 +111,9 @@ class Loader(io.ComfyNode):
         )
 
 
-def _entries(names: dict[str, Any]) -> dict[Kind, Entry]:
+def picked_entries(names: dict[str, Any]) -> dict[Kind, Entry]:
     found: dict[Kind, Entry] = {}
-    for name, kind in _PARTS.items():
+    for name, kind in PARTS.items():
         if names[name] == _FROM_FOLDER:
             checkpoint = found[Kind.DIT].checkpoint if Kind.DIT in found else None
             if checkpoint is None:
@@ -122,13 +121,13 @@ def _entries(names: dict[str, Any]) -> dict[Kind, Entry]:
                     f"{names['diffusion_model']} is not in a checkpoint folder. Pick a file for {name}."
                 )
             found[kind] = Entry(CheckpointFolder(checkpoint).candidates(kind)[0], checkpoint)
-        elif names[name] != _NONE:
+        elif names[name] != NONE:
             found[kind] = catalogue.find(kind, names[name])
     return found
 
 
-def _tokenizer(name: str) -> Path | None:
-    if name == _AUTOMATIC:
+def picked_tokenizer(name: str) -> Path | None:
+    if name == AUTOMATIC:
         return None
     if name not in (folders := catalogue.tokenizers()):
         raise H3Error(f"{name!r} is not a tokenizer in ComfyUI's text_encoders or diffusers folder. Pick one.")

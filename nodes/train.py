@@ -15,7 +15,7 @@ from ..h3.training.rewards import DEFAULT_REWARD, HUB, MEASURES, MODELS, parse_r
 from ..h3.training.run_folder import RunFolder
 from ..h3.training.settings import Settings
 from .host import training as host
-from .loader import _AUTOMATIC, _NONE, _PARTS, Loader, _entries, _tokenizer
+from .loader import AUTOMATIC, NONE, PARTS, Loader, picked_entries, picked_tokenizer
 from .schema import RARE, ShotSocket, output, schema
 
 TYPED = "the prompts below"
@@ -35,7 +35,7 @@ class Train(io.ComfyNode):
             description="Trains a LoRA from rewards with FlowGRPO. After a cancel, run it again to go on.",
             inputs=[
                 ShotSocket.Input("shot", tooltip="The canvas and length of every clip. Keep them small."),
-                *(weights[name] for name in _PARTS),
+                *(weights[name] for name in PARTS),
                 io.Combo.Input(
                     "dataset",
                     [TYPED, *host.datasets()],
@@ -157,12 +157,12 @@ def _size_flags(shot: Shot) -> list[str]:
 
 
 def _weight_flags(inputs: dict[str, Any]) -> list[str]:
-    if missing := [name for name in _PARTS if inputs[name] == _NONE]:
+    if missing := [name for name in PARTS if inputs[name] == NONE]:
         raise H3Error(f"H3 Train's {missing[0]} is none, but training needs all four parts. Pick a file.")
-    flags = [f"{FLAGS[kind]}={entry.path}" for kind, entry in _entries(inputs).items()]
-    if tokenizer := _tokenizer(inputs.get("tokenizer", _AUTOMATIC)):
+    flags = [f"{FLAGS[kind]}={entry.path}" for kind, entry in picked_entries(inputs).items()]
+    if tokenizer := picked_tokenizer(inputs.get("tokenizer", AUTOMATIC)):
         flags.append(_flag("tokenizer", tokenizer))
-    if inputs.get("qkv_order", _AUTOMATIC) != _AUTOMATIC:
+    if inputs.get("qkv_order", AUTOMATIC) != AUTOMATIC:
         flags.append(_flag("qkv_order", inputs["qkv_order"]))
     if inputs.get("weight_memory", -1) >= 0:
         flags.append(_flag("weight_memory", inputs["weight_memory"]))

@@ -42,12 +42,12 @@ def _filled(
     for done, (name, layer) in enumerate(layers, start=1):
         prefix = f"{name}." if name else ""
         if name in streamed:
-            _replace(network, name, StreamedLinear(layer.weight.shape, partial(weights.matrix, name)))
+            network.set_submodule(name, StreamedLinear(layer.weight.shape, partial(weights.matrix, name)))
         elif isinstance(layer, nn.Linear) and weights.format(f"{prefix}weight"):
             weight, bias = weights.matrix(name)
             assert isinstance(weight, Quantised)
             bias = None if bias is None else bias.to(layer.bias.dtype)
-            _replace(network, name, QuantisedLinear(weight, bias).to(device))
+            network.set_submodule(name, QuantisedLinear(weight, bias).to(device))
         else:
             own = [*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False)]
             loaded = {leaf: weights.plain(prefix + leaf).to(device, like.dtype) for leaf, like in own}
@@ -55,11 +55,6 @@ def _filled(
                 layer.load_state_dict(loaded, strict=False, assign=True)
         progress(done, len(layers))
     return network.requires_grad_(False).eval()
-
-
-def _replace(network: nn.Module, name: str, layer: nn.Module) -> None:
-    parent, _, leaf = name.rpartition(".")
-    setattr(network.get_submodule(parent), leaf, layer)
 
 
 def layer_bytes(network: nn.Module, weights: Weights) -> dict[str, int]:

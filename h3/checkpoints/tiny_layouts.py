@@ -12,7 +12,7 @@ from ..models import audio_decoder
 from ..models.audio_vae import AudioVae
 from ..models.dit import DiT
 from ..models.functional import LatentStatistics, frequency_ladder
-from ..models.text_encoder import UNUSED_TENSORS
+from ..models.text_encoder import UNUSED_TENSORS, check_transformers
 from ..models.video_vae import VideoVae
 from ..presentation import IMAGE_SETTINGS, VIDEO_SETTINGS
 from ..schedule import Shifts
@@ -118,6 +118,7 @@ def comfy_layout(seed: int) -> Files:
 
 def _weights(seed: int) -> dict[str, dict[str, Tensor]]:
     """Each network's, under its own names."""
+    check_transformers()
     from transformers import Qwen3VLConfig, Qwen3VLForConditionalGeneration
 
     with torch.device("meta"):

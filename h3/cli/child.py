@@ -18,7 +18,7 @@ import psutil
 from ..errors import H3Error
 from ..progress import Progress
 from .console import Console
-from .parser import build_parser
+from .parser import parse
 
 # Imports the pack from its folder, whatever that is called, and nothing from the working directory.
 _START = """
@@ -85,15 +85,15 @@ def _read(output: IO[bytes], events: SimpleQueue[Event]) -> None:
 
 def serve(parent: int, arguments: Sequence[str]) -> None:
     """The child's side."""
-    threading.Thread(target=_end_with, args=(psutil.Process(parent),), daemon=True).start()
+    threading.Thread(target=end_with, args=(psutil.Process(parent),), daemon=True).start()
     try:
-        options = build_parser().parse_args(arguments)
+        options = parse(arguments)
         _send("result", options.run(options, _Reporter()))
     except H3Error as error:
         _send("error", str(error))
 
 
-def _end_with(parent: psutil.Process) -> None:
+def end_with(parent: psutil.Process) -> None:
     """By polling: on Windows, a thread that waits on a pipe can block the loading of libraries."""
     with suppress(psutil.NoSuchProcess):
         while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:

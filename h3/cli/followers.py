@@ -1,5 +1,6 @@
 """The processes that `--devices N` starts beside its own: the same command, as ranks 1 and up."""
 
+import os
 import shutil
 import tempfile
 import threading
@@ -16,7 +17,9 @@ _EXIT_SECONDS = 3  # from a process's connections closing to its status being kn
 class Followers:
     def __init__(self, arguments: Sequence[str], ranks: int, on_failure: Callable[[], object]) -> None:
         """`on_failure` is called in a thread of its own when one of them ends without a result."""
-        self.meeting = Path(tempfile.mkdtemp(prefix="h3-ranks-")) / "meeting"
+        # On Windows, PyTorch may not open the file under a user name that is not ASCII.
+        folder = None if tempfile.gettempdir().isascii() else os.environ.get("PUBLIC")
+        self.meeting = Path(tempfile.mkdtemp(prefix="h3-ranks-", dir=folder)) / "meeting"
         self._arguments, self._on_failure = arguments, on_failure
         self._failures: list[str] = []
         self._has_failed, self._is_stopping = threading.Event(), threading.Event()

@@ -85,6 +85,8 @@ def open_context(options: Namespace, console: Console, place: Place = ALONE) -> 
     from ..stages.context import Context
 
     device = local_device(choose_device(options.device), place)
+    if device.type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device)  # comfy-kitchen takes tensors from the current device only
     dtype = getattr(torch, options.dtype) if options.dtype else compute_dtype(device)
     budget = None if gigabytes is None else int(gigabytes * 1e9)
     return Context(device, dtype, console.watch, console.note, budget, console.say)

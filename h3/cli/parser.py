@@ -3,7 +3,8 @@
 import importlib
 import os
 import pkgutil
-from argparse import ArgumentParser
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -22,6 +23,11 @@ class _Parser(ArgumentParser):
 def user_path(text: str) -> Path:
     # cmd.exe leaves a ~ as it is. `Path.expanduser` would raise on a file named ~clip.mp4.
     return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
+def parse(arguments: Sequence[str]) -> Namespace:
+    """The options keep their `arguments`, with which further ranks are started."""
+    return build_parser().parse_args(arguments, Namespace(arguments=list(arguments)))
 
 
 def build_parser() -> ArgumentParser:

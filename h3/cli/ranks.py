@@ -15,7 +15,7 @@ import psutil
 
 from ..errors import H3Error
 from ..parallel.place import Place
-from .child import _end_with
+from .child import end_with
 from .console import INTERRUPTED, USER_ERROR, Console, Relayed, Unheard
 from .followers import Followers
 from .parser import Result
@@ -37,7 +37,6 @@ def add_devices_flag(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--devices", type=int, default=1, metavar="N", help="GPUs of this machine to use; default %(default)s")
     add("--follow", nargs=2, help=SUPPRESS)  # a rank and its meeting file, for the processes that those start
-    parser.set_defaults(arguments=sys.argv[3:])  # where a child of `run_in_child` has them; `main` sets its own
 
 
 def run_on_ranks(options: Namespace, console: Console, prepare: Prepare) -> Result:
@@ -101,9 +100,9 @@ def _lead(place: Place, console: Console, work: Work, arguments: list[str]) -> R
 
 def _follow(place: Place, prepare: Prepare) -> Result:
     def wait_to_be_ended(cause: str) -> NoReturn:
-        """So that the first rank sees which one really failed."""
-        while True:
-            time.sleep(1)
+        """So that the first rank sees which one really failed. If no end comes, it was this one."""
+        time.sleep(_GRACE_SECONDS)
+        _Ending(speaks=True).leave(_FAILED, cause)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the first rank to answer
     return _run(place, Unheard(), prepare, _Ending(speaks=False), wait_to_be_ended)
@@ -120,7 +119,7 @@ def _serve_torchrun(place: Place, console: Console, prepare: Prepare) -> Result:
             on_loss("torchrun ended it, and says why below.")
 
     # torchrun leaves its ranks behind if it is killed.
-    threading.Thread(target=_end_with, args=(psutil.Process().parent(),), daemon=True).start()
+    threading.Thread(target=end_with, args=(psutil.Process().parent(),), daemon=True).start()
     signal.signal(signal.SIGTERM, on_terminate)
     result = _run(place, console, prepare, ending, on_loss)
     if place.rank:

@@ -44,16 +44,12 @@ class _AddMedia(Action):
         options.media = given
 
 
-def add_request_flags(parser: ArgumentParser) -> None:
-    prompt = parser.add_mutually_exclusive_group(required=True).add_argument
-    prompt("--prompt", metavar="TEXT")
-    prompt("--prompt-file", type=user_path, metavar="F", help="a text file, in UTF-8 or UTF-16")
+def add_shape_flags(parser: ArgumentParser, usual_frames: str, megapixels: float = 0) -> None:
+    """The clip's length and canvas."""
     length = parser.add_mutually_exclusive_group().add_argument
-    length(
-        "--frames", type=int, metavar="N", help=f"17k+5; default {DEFAULT_FRAMES}, or {STILL_FRAMES} for a .png"
-    )
+    length("--frames", type=int, metavar="N", help=f"17k+5; default {usual_frames}")
     length("--seconds", type=float, metavar="S", help="rounded up to the frame grid")
-    add = parser.add_argument
+    add, usual_area = parser.add_argument, megapixels or "H3's own 768p"
     add("--allow-untrained-length", action="store_true", help="allow lengths outside 107 to 362 frames")
     add(
         "--width",
@@ -63,13 +59,22 @@ def add_request_flags(parser: ArgumentParser) -> None:
         help="a multiple of 32; default: follow the keyframe or ratio",
     )
     add("--height", type=int, default=0, metavar="N", help="as --width")
+    add("--aspect-ratio", default="16:9", metavar="W:H", help="without a size or keyframe; default %(default)s")
     add(
-        "--aspect-ratio",
-        default="16:9",
-        metavar="W:H",
-        help="used without a size or keyframe; default %(default)s",
+        "--megapixels",
+        type=float,
+        default=megapixels,
+        metavar="X",
+        help=f"without a size; default {usual_area}",
     )
-    add("--megapixels", type=float, default=0, metavar="X", help="used without a size; default: H3's own 768p")
+
+
+def add_request_flags(parser: ArgumentParser) -> None:
+    prompt = parser.add_mutually_exclusive_group(required=True).add_argument
+    prompt("--prompt", metavar="TEXT")
+    prompt("--prompt-file", type=user_path, metavar="F", help="a text file, in UTF-8 or UTF-16")
+    add_shape_flags(parser, f"{DEFAULT_FRAMES}, or {STILL_FRAMES} for a .png")
+    add = parser.add_argument
     add("--first-frame", type=user_path, metavar="F", help="a picture for the clip to start on")
     add("--last-frame", type=user_path, metavar="F", help="a picture for the clip to end on")
     add(

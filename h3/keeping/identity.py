@@ -29,14 +29,19 @@ def digest(*values: object) -> str:
 
 
 def file_identity(path: Path) -> str:
-    """Its place, size, times, start and evenly spread samples: reading all of 66 GB would take minutes."""
+    status = path.stat()
+    return digest(path.resolve(), status.st_mtime_ns, status.st_ctime_ns, content_identity(path))
+
+
+def content_identity(path: Path) -> str:
+    """Its size, its start and evenly spread samples: reading all of 66 GB would take minutes."""
     status = path.stat()
     with path.open("rb") as file:
         samples = [file.read(_HEAD_BYTES)]
         for index in range(1, _SAMPLES + 1 if status.st_size > _HEAD_BYTES else 0):
             file.seek((status.st_size - _SAMPLE_BYTES) * index // _SAMPLES)
             samples.append(file.read(_SAMPLE_BYTES))
-    return digest(path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns, samples)
+    return digest(status.st_size, samples)
 
 
 def path_identity(path: Path) -> str:

@@ -129,9 +129,9 @@ def lora_in(files: TensorFiles) -> LoraFile:
     return lora
 
 
-def save_lora(adapter: Adapter, path: Path) -> None:
+def save_lora(adapter: Adapter, path: Path, is_precious: bool = True) -> None:
     metadata = {"format": "pt", "h3pack.lora_version": _FORMAT_VERSION}
-    with whole_file(path) as file:
+    with whole_file(path, is_precious) as file:
         file.write(safetensors.torch.save(comfy_tensors(adapter), metadata))
 
 

@@ -16,11 +16,9 @@ from ..checkpoints.keymaps import diffusers_dit, unchanged
 from ..checkpoints.opening import open_tensors
 from ..checkpoints.tensor_files import StoredTensor
 from ..errors import H3Error
-from ..models.dit import interpolate_rows
-from ..models.functional import frequency_ladder
+from ..models.dit import interpolate_rows, time_waves
 from .adapter import Update
 
-_TIME_THETA = 10_000.0
 _GRID = "silu_t_emb_grid"
 _EMBEDDER = [
     f"time_embedder.{layer}.{kind}" for layer in ("proj_in", "proj_out") for kind in ("weight", "bias")
@@ -38,8 +36,7 @@ class TimeEmbedding:
         t, tensors = torch.linspace(0, 1, rows), [tensor.read().float() for tensor in self.tensors]
         if len(tensors) == 1:
             return interpolate_rows(tensors[0], t)
-        angles = t[:, None] * frequency_ladder(tensors[0].shape[1] // 2, _TIME_THETA)
-        x = torch.cat([angles.cos(), angles.sin()], dim=-1)
+        x = time_waves(t, tensors[0].shape[1] // 2)
         return F.silu(F.linear(F.silu(F.linear(x, *tensors[:2])), *tensors[2:]))
 
 

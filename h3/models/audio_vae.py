@@ -12,6 +12,9 @@ from .audio_encoder import Bottleneck, audio_encoder
 from .functional import LatentStatistics
 from .runtime import Layers
 
+_WINDOW = 160  # latents decoded at once, so that memory does not grow with the clip
+_REACH = 36  # latents to either side that a sample depends on, rounded up
+
 
 @dataclass(frozen=True)
 class AudioVaeConfig:
@@ -44,4 +47,16 @@ class AudioVae(nn.Module):
     def decode(self, latent: Tensor) -> Tensor:
         """[1, 32, 2, A] to [2, samples]."""
         sides = self.config.statistics.restore(latent.float()).unbind(2)
-        return torch.cat([self.decoder(self.dec_in_proj(side))[0] for side in sides])
+        return torch.stack([self._decode_side(side) for side in sides])
+
+    def _decode_side(self, latent: Tensor) -> Tensor:
+        """In windows with all the context that the decoder can reach, so they join to the whole's result."""
+        length = latent.shape[-1]
+        step = length if length <= _WINDOW + _REACH else _WINDOW
+        sound = latent.new_empty(length * SAMPLES_PER_LATENT)
+        for start in range(0, length, step):
+            first = max(0, start - _REACH)
+            decoded = self.decoder(self.dec_in_proj(latent[..., first : start + step + _REACH]))[0, 0]
+            part = sound[start * SAMPLES_PER_LATENT :][: step * SAMPLES_PER_LATENT]
+            part.copy_(decoded[(start - first) * SAMPLES_PER_LATENT :][: len(part)])
+        return sound

@@ -44,6 +44,11 @@ class Text(NamedTuple):
     tags: Tensor  # [tokens], each a `Tag`
 
 
+def time_waves(t: Tensor, frequencies: int) -> Tensor:
+    angles = t[:, None] * frequency_ladder(frequencies, _TIME_THETA).to(t.device)
+    return torch.cat([angles.cos(), angles.sin()], dim=-1)
+
+
 class TimeEmbedder(nn.Module):
     def __init__(self, config: DiTConfig, layers: Layers) -> None:
         super().__init__()
@@ -53,8 +58,7 @@ class TimeEmbedder(nn.Module):
 
     def forward(self, t: Tensor, runtime: Runtime) -> Tensor:
         """What the AdaLN layers read, so with the SiLU that they share."""
-        angles = t[:, None] * frequency_ladder(self.frequencies, _TIME_THETA).to(t.device)
-        hidden = F.silu(runtime.call(self.proj_in, torch.cat([angles.cos(), angles.sin()], dim=-1)))
+        hidden = F.silu(runtime.call(self.proj_in, time_waves(t, self.frequencies)))
         return F.silu(runtime.call(self.proj_out, hidden))
 
 

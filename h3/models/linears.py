@@ -91,10 +91,12 @@ class _FrozenProduct(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, product: Tensor, weight: Quantised, rows: Sequence[slice] | None
     ) -> Tensor:
-        ctx.weight, ctx.rows = weight, rows
+        ctx.format, ctx.names, ctx.rows = weight.format, list(weight.tensors), rows
+        ctx.save_for_backward(*weight.tensors.values())  # so that checkpointing can drop a streamed copy
         return product.detach()  # autograd forbids writing into an input that is handed back as it is
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None, None]:
         (gradient,) = gradients
-        return gradient @ ctx.weight.rows(ctx.rows).dequantise(gradient.dtype), None, None, None
+        weight = Quantised(ctx.format, **dict(zip(ctx.names, ctx.saved_tensors, strict=True)))
+        return gradient @ weight.rows(ctx.rows).dequantise(gradient.dtype), None, None, None

@@ -6,16 +6,16 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ..checkpoints.tensor_files import unreadable
 from ..errors import H3Error
 from ..job import Job
-from ..keeping.identity import digest, pack_identity
+from ..keeping.identity import content_identity, digest, pack_identity
 from ..latents import Condition, Latents
 from ..models.dit import Text
 from ..recipe import Recipe
 from ..sampling import State
 from .ranks import Ranks
 
-_SAMPLES, _SAMPLE_BYTES = 64, 1 << 14
 _CONDITION_FIELDS = "video", "audio", "frame"
 
 
@@ -69,12 +69,6 @@ def _content(path: Path) -> str:
     if path.is_dir():
         return digest([_content(inner) for inner in sorted(path.glob("*.safetensors"))])
     try:
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            samples = []
-            for index in range(_SAMPLES):
-                file.seek(size * index // _SAMPLES)
-                samples.append(file.read(_SAMPLE_BYTES))
+        return content_identity(path)
     except OSError as error:
-        raise H3Error(f"Cannot read {path}: {error.strerror}.") from None
-    return digest(size, samples)
+        raise unreadable(path, error) from None

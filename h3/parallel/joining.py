@@ -75,12 +75,12 @@ def use_device(ranks: Ranks, device: torch.device) -> None:
     """With NCCL for the tensors if all have it. Windows has not, so there they pass through the CPU."""
     if ranks.count == 1:
         return
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
     if ranks.place.meeting is not None:  # torchrun sees to this itself
         torch.set_num_threads(max(1, torch.get_num_threads() // ranks.count))
     if all(ranks.gather(device.type == "cuda" and dist.is_nccl_available())):
         ranks.data, ranks.wire = dist.new_group(backend="nccl"), device
+        # NCCL allocates at its first use, which must come before the weights fill the card.
+        dist.all_to_all_single(*torch.zeros(2, ranks.count, device=device), group=ranks.data)
 
 
 def _meet(place: Place) -> None:

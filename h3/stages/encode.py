@@ -43,9 +43,3 @@ def encode_clip(
         lambda samples: sounds().encode(samples.to(device)).cpu(),
         context.watch("Encoding the media"),
     )
-
-
-def encode_media(
-    context: Context, video_vae: VideoVaePart, audio_vae: AudioVaePart, shot: Shot
-) -> list[Condition]:
-    return encode_clip(context, video_vae, audio_vae, shot)[0]

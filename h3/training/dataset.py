@@ -115,13 +115,14 @@ def _text_row(place: str, line: str) -> Row:
 def _json_row(place: str, line: str, folder: Path, within: Path | None) -> Row:
     remedy = 'Write one object on each line, such as {"prompt": "A kite."}, with / in paths.'
     try:
-        values = json.loads(line, object_pairs_hook=_fields)
+        values = json.loads(line, object_pairs_hook=_Pairs)
     except json.JSONDecodeError as error:
         raise H3Error(f"this is not JSON ({error.msg}: column {error.colno}). {remedy}") from None
     except RecursionError:
         values = None
-    if not isinstance(values, dict):
+    if not isinstance(values, _Pairs):
         raise H3Error(f"{line[:40]} is not a JSON object. {remedy}")
+    values = _fields(values)
     found = ", ".join(values) or "no fields"
     prompt = values.pop(next((key for key in _PROMPT_KEYS if key in values), "prompt"), None)
     if not isinstance(prompt, str) or not prompt.strip():
@@ -136,9 +137,18 @@ def _json_row(place: str, line: str, folder: Path, within: Path | None) -> Row:
     return Row(place, prompt.strip(), tuple(media), values)
 
 
-def _fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+class _Pairs(dict[str, Any]):
+    """A JSON object that remembers a key given twice."""
+
+    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
+        super().__init__(pairs)
+        self.pairs = pairs
+
+
+def _fields(given: _Pairs) -> dict[str, Any]:
+    """Our own fields go by any case. What is nested in a reward's fields stays as it is."""
     fields: dict[str, Any] = {}
-    for key, value in pairs:
+    for key, value in given.pairs:
         if (name := key.strip().lower()) in fields:
             raise H3Error(f"{key!r} is given twice. Remove one.")
         fields[name] = value
@@ -146,7 +156,7 @@ def _fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _source(kind: str, entry: Any, folder: Path, within: Path | None) -> Source:
-    entry = entry if isinstance(entry, dict) else {"path": entry}
+    entry = _fields(entry) if isinstance(entry, _Pairs) else {"path": entry}
     name, start = entry.get("path"), entry.get(_START) or 0
     if not isinstance(name, str) or type(start) not in (int, float) or entry.keys() - {"path", _START}:
         raise H3Error(

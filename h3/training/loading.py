@@ -20,7 +20,7 @@ from ..parallel.sharding import block_bytes, block_matrices, shard_blocks, why_u
 from ..progress import unheard, unwatched
 from ..shot import Shot
 from ..stages.context import Context
-from ..stages.encode import encode_media, encode_text
+from ..stages.encode import encode_clip, encode_text
 from .dataset import Row, blaming
 from .policy import Policy, Prompt, replay_bytes
 
@@ -93,7 +93,7 @@ class Networks:
         with blaming(row.place):
             shot = row.shot(size)
             text = encode_text(quiet, self.text_encoder, row.prompt, shot)
-            return policy.prompt(text, encode_media(quiet, *self.vaes, shot), shot.shape)
+            return policy.prompt(text, encode_clip(quiet, *self.vaes, shot)[0], shot.shape)
 
     def _length(self, row: Row, shot: Shot) -> int:
         """Of its packed sequence."""

@@ -93,7 +93,12 @@ def _load(folder: Path, family: str) -> tuple[Any, Any]:
     try:
         processor = getattr(transformers, f"{family}Processor").from_pretrained(folder, local_files_only=True)
         model, report = getattr(transformers, f"{family}Model").from_pretrained(
-            folder, local_files_only=True, use_safetensors=True, dtype=torch.float32, output_loading_info=True
+            folder,
+            local_files_only=True,
+            use_safetensors=True,
+            dtype=torch.float32,
+            output_loading_info=True,
+            attn_implementation="eager",  # a config could name a kernel to fetch and run
         )
     except Exception as error:  # transformers refuses a folder with exceptions of many kinds
         raise H3Error(f"Cannot load {folder} ({' '.join(str(error).split())[:300]}). {remedy}") from None

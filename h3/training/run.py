@@ -79,12 +79,19 @@ def train(
     settings, identity, ranks = run.settings, run.identity(), context.ranks
     run.check_alike(context)
     history: History = []
+
+    def publish() -> None:
+        for problem in folder.publish(learner.adapter, history, settings.keep_every):
+            if len(history) >= settings.iterations:
+                raise H3Error(f"{problem} The checkpoint is safe: run the same command again to write it.")
+            context.note(f"Warning: {problem} Training goes on.")
+
     with folder.claimed() if ranks.is_first else nullcontext():
         try:
             learner = Learner(run.networks.dit.build(context.dtype), settings, context.device)
             if ranks.is_first and folder.checkpoint.exists():
                 history = restore_checkpoint(folder.checkpoint, learner, identity, allow_changes, context.note)
-                folder.publish(learner.adapter, history, settings.keep_every)
+                publish()
             if history := ranks.gather(history)[0]:
                 ranks.copy_from_first(learner.state().values())
             remaining = range(len(history) + 1, settings.iterations + 1)
@@ -107,7 +114,7 @@ def train(
                     save_checkpoint(folder.checkpoint, learner, identity, [*history, metrics])
                 history.append(metrics)
                 if ranks.is_first:
-                    folder.publish(learner.adapter, history, settings.keep_every)
+                    publish()
                 for warning in _warnings(metrics, settings):
                     if warning not in warned:
                         warned.add(warning)

@@ -4,6 +4,7 @@ import io
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -99,16 +100,24 @@ class RunFolder:
             )
         _write_lines(self.path / "rollouts" / f"{iteration}.jsonl", records)
 
-    def publish(self, adapter: Adapter, history: History, keep_every: int) -> None:
-        """All that follows from the checkpoint, so a run that stopped in between can write it again."""
-        save_lora(adapter, self.lora)
+    def publish(self, adapter: Adapter, history: History, keep_every: int) -> list[str]:
+        """All that follows from the checkpoint, so it can be written again. Gives what could not be written."""
+
+        def write_plot() -> None:
+            plot = reward_plot(*([entry[name] for entry in history] for name in ("reward", "reward_sd")))
+            with whole_file(self.plot, is_precious=False) as file:
+                plot.save(file, "PNG")
+
         if keep_every and len(history) % keep_every == 0:
             save_lora(adapter, self.path / f"lora-{len(history):05}.safetensors")
-        _write_lines(self.metrics, history)
-        with whole_file(self.plot) as file:
-            reward_plot(*([entry[name] for entry in history] for name in ("reward", "reward_sd"))).save(
-                file, "PNG"
-            )
+        lora = partial(save_lora, adapter, self.lora, is_precious=False)
+        problems = []
+        for write in lora, partial(_write_lines, self.metrics, history), write_plot:
+            try:
+                write()
+            except H3Error as error:  # on Windows, a viewer that has the file open is enough
+                problems.append(str(error))
+        return problems
 
 
 def as_mp4(clip: Clip) -> bytes:
@@ -123,5 +132,5 @@ def _clip_name(draw: Draw) -> str:
 
 def _write_lines(path: Path, records: Iterable[dict[str, Any]]) -> None:
     lines = (json.dumps(record | {"version": LOG_VERSION}, ensure_ascii=False) for record in records)
-    with whole_file(path) as file:
+    with whole_file(path, is_precious=False) as file:
         file.write("".join(f"{line}\n" for line in lines).encode(errors="backslashreplace"))

@@ -98,9 +98,8 @@ def encode_prompt(
         raise H3Error(
             "The input clip carries hooks, which H3 Text Encode does not apply. Use a LoRA node instead."
         )
-    text = cached_text(
-        store, store and digest(patcher_identity(clip.patcher), clip.layer_idx), tokens, encode, note
-    )
+    encoder = None if store is None else digest(patcher_identity(clip.patcher), clip.layer_idx)
+    text = cached_text(store, encoder, tokens, encode, note)
     return [[text.states[None], {"pooled_output": None, "minimax_token_tags": text.tags}]]
 
 

@@ -48,7 +48,8 @@ def _host() -> object:
 
 def _weights_identity(patcher: Any) -> str:
     if patcher.model not in _weights:
-        load, arguments = (getattr(patcher, "cached_patcher_init", None) or (None, [None]))[:2]
+        loading: Any = patcher.cached_patcher_init or (None, None)
+        load, arguments = loading[:2]
         if getattr(load, "__module__", None) != comfy.sd.__name__:
             raise Unidentifiable("loader")
         paths = [Path(path) for path in (arguments[0] if isinstance(arguments[0], list) else arguments[:1])]

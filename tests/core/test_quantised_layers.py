@@ -1,16 +1,18 @@
 """Quantised weights: comfy-kitchen's numbers, kept small in memory, and usable in every way that a layer is."""
 
+import weakref
 from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
 from comfy_kitchen.tensor import QuantizedTensor
+from torch.utils.checkpoint import checkpoint
 
 from comfyui_h3.h3.checkpoints.formats import assemble, misfit
 from comfyui_h3.h3.checkpoints.opening import open_dit, open_video_vae
 from comfyui_h3.h3.models import quantised
-from comfyui_h3.h3.models.linears import QuantisedLinear
+from comfyui_h3.h3.models.linears import Matrix, QuantisedLinear, StreamedLinear
 from comfyui_h3.h3.models.quantised import FP8, FP8_E5M2, INT8, NVFP4, Format, Quantised
 from comfyui_h3.h3.models.runtime import hold_resident, take_rows
 from support import model_files as files
@@ -130,3 +132,16 @@ def test_a_vae_takes_its_precision_from_one_device_and_waits_on_another(tmp_path
     with torch.no_grad():
         assert 0 < distance(vae.decode_window(latent), part.load(CPU).decode_window(latent)) < 0.01
     assert all(tensor.is_meta for tensor in vae.to("meta").state_dict().values())
+
+
+def test_checkpointing_lets_go_of_a_streamed_quantised_weight():
+    def read():
+        codes = torch.ones(8, 8, dtype=torch.int8)
+        copies.append(weakref.ref(codes.untyped_storage()))
+        return Matrix(Quantised(Format(INT8), codes, torch.full((8, 1), 0.5)), None)
+
+    copies, x = [], torch.ones(2, 8, requires_grad=True)
+    y = checkpoint(StreamedLinear((8, 8), read), x, use_reentrant=False)
+    assert [copy() for copy in copies] == [None]
+    y.sum().backward()
+    assert x.grad.eq(4).all()

@@ -1,6 +1,7 @@
 """`h3 train` from end to end, on the tiny checkpoint."""
 
 import shutil
+from pathlib import Path
 
 import av
 import pytest
@@ -175,3 +176,16 @@ def test_check_stops_before_the_run_and_the_partition_is_guarded(tiny, data, tmp
     assert [row["media"] for row in h3(*command, "--check")["rows"]] == [3]
     assert "needs Ref2VA" in refusal(*command, "--dit", tiny / "transformer")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_plot_that_a_viewer_holds_open_does_not_end_the_run(begun, monkeypatch):
+    def replace(draft, target):
+        if target.name == "reward.png" and not refused:
+            refused.append(target)
+            raise PermissionError(13, "Access is denied")
+        return rename(draft, target)
+
+    (out, command), refused, rename = begun, [], Path.replace
+    monkeypatch.setattr(Path, "replace", replace)
+    assert any("Access is denied. Training goes on." in note for note in h3(*command)["notes"])
+    assert len(read_lines(out / "metrics.jsonl")) == 2 and not list(out.glob("h3-*"))

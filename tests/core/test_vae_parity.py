@@ -5,7 +5,9 @@ import pytest
 import torch
 from diffusers.modular_pipelines.minimax_h3.encoders import encode_vae_condition
 
+from comfyui_h3.h3.checkpoints.folders import CheckpointFolder
 from comfyui_h3.h3.decoding import decode_frames
+from comfyui_h3.h3.models import audio_vae
 from comfyui_h3.h3.models.tiling import tile_starts
 from comfyui_h3.h3.models.video_vae import VideoVae
 from support import networks
@@ -108,3 +110,14 @@ def test_audio_decode(tiny):
     latent, theirs, vae = random_latents(frames=5).audio, pipeline(tiny).audio_vae, networks.audio_vae(tiny)
     expected = theirs.decode(restored(theirs, latent)[0].transpose(0, 1)).sample[:, 0]
     assert_matches(vae.decode(latent), expected, 1e-4 * expected.abs().max().item(), vae.decode(latent.flip(2)))
+
+
+@torch.no_grad()
+def test_long_sound_decodes_in_windows_to_the_wholes_result(tiny, monkeypatch):
+    vae = CheckpointFolder(tiny).audio_vae().load(torch.device("cpu"))
+    latent = torch.randn(1, 32, 2, 110, generator=torch.Generator().manual_seed(0))
+    whole = vae.decode(latent)
+    monkeypatch.setattr(audio_vae, "_WINDOW", 50)
+    windowed = vae.decode(latent)
+    monkeypatch.setattr(audio_vae, "_REACH", 2)
+    assert_matches(windowed, whole, 1e-5, control=vae.decode(latent))

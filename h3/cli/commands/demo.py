@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..console import Console
 from ..output import check_outputs
-from ..parser import Result, build_parser, user_path
+from ..parser import Result, parse, user_path
 from . import generate
 
 _REQUEST = ("--prompt=A kite over a windy beach.", "--width=320", "--height=192", "--steps=4", "--no-resume")
@@ -26,4 +26,4 @@ def run(options: Namespace, console: Console) -> Result:
     with tempfile.TemporaryDirectory() as folder:
         write_tiny(Path(folder))
         flags = ["generate", f"--model={folder}", f"--output={options.output}", *_REQUEST]
-        return generate.run(build_parser().parse_args(flags), console)
+        return generate.run(parse(flags), console)

@@ -17,6 +17,7 @@ from ..console import Console
 from ..model import add_model_flags, open_context, open_model
 from ..parser import Result, user_path
 from ..ranks import Work, add_devices_flag, run_on_ranks
+from ..request import add_shape_flags
 
 _MEGAPIXELS = 0.1  # as the published recipes: at H3's own size, one step keeps over 20 GB for backward
 
@@ -56,31 +57,8 @@ def add_flags(parser: ArgumentParser) -> None:
             metavar=None if choices else "N" if setting.type is int else "X",
             help=f"{setting.metadata['meaning']}; default %(default)s",
         )
-    length = parser.add_mutually_exclusive_group().add_argument
-    length("--frames", type=int, default=DEFAULT_FRAMES, metavar="N", help="17k+5; default %(default)s")
-    length("--seconds", type=float, metavar="S", help="rounded up to the frame grid")
-    add("--allow-untrained-length", action="store_true", help="allow lengths outside 107 to 362 frames")
-    add(
-        "--width",
-        type=int,
-        default=0,
-        metavar="N",
-        help="a multiple of 32; default: follow the keyframe or ratio",
-    )
-    add("--height", type=int, default=0, metavar="N", help="as --width")
-    add(
-        "--aspect-ratio",
-        default="16:9",
-        metavar="W:H",
-        help="used without a size or keyframe; default %(default)s",
-    )
-    add(
-        "--megapixels",
-        type=float,
-        default=_MEGAPIXELS,
-        metavar="X",
-        help="used without a size; default %(default)s",
-    )
+    add_shape_flags(parser, str(DEFAULT_FRAMES), _MEGAPIXELS)
+    parser.set_defaults(frames=DEFAULT_FRAMES)
     add("--allow-hybrid", action="store_true", help="use FL2VA weights with references, or Ref2VA without")
     add("--allow-changes", action="store_true", help="go on from a checkpoint of other settings, data or files")
     add("--check", action="store_true", help="check the settings, the data and the model's headers, and stop")
