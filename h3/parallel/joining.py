@@ -80,7 +80,8 @@ def use_device(ranks: Ranks, device: torch.device) -> None:
     if all(ranks.gather(device.type == "cuda" and dist.is_nccl_available())):
         ranks.data, ranks.wire = dist.new_group(backend="nccl"), device
         # NCCL allocates at its first use, which must come before the weights fill the card.
-        dist.all_to_all_single(*torch.zeros(2, ranks.count, device=device), group=ranks.data)
+        sent, received = torch.zeros(2, ranks.count, device=device)
+        dist.all_to_all_single(received, sent, group=ranks.data)
 
 
 def _meet(place: Place) -> None:

@@ -95,13 +95,13 @@ def test_the_gradient_reaches_the_input_and_backward_keeps_no_plain_weight(name,
     saved = []
     with (
         torch.autograd.graph.saved_tensors_hooks(
-            lambda tensor: saved.append(tensor.numel()) or tensor, lambda t: t
+            lambda tensor: saved.append(tensor.data_ptr()) or tensor, lambda t: t
         ),
         hold_resident(QuantisedLinear(weight, noise(272)), x) as held,
     ):
         result = held(x, ROWS).add_(1)  # a LoRA adds in place
     result.backward(upstream)
-    assert saved == []
+    assert saved == [tensor.data_ptr() for tensor in weight.tensors.values()]  # no copy, and not the input
     assert_matches(x.grad, upstream @ take_rows(dense, ROWS), 1e-5, control=upstream @ dense[:42])
 
 
