@@ -89,7 +89,7 @@ def compare(tiny, tmp_path, monkeypatch):
     return check
 
 
-@pytest.mark.skipif(not os.environ.get("H3_SLOW_TESTS"), reason="takes minutes on a CPU: set H3_SLOW_TESTS=1")
+@pytest.mark.skipif(not os.environ.get("H3_SLOW_TESTS"), reason="slow: run make test-slow")
 def test_a_picture_at_the_real_size(compare, files):
     given = [files.picture(100, 97)]
     compare(given, control=given, control_size="max")
