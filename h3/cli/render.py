@@ -95,13 +95,13 @@ def prepare_render(
 ) -> Work:
     """Only the first rank reads the request, keeps work and writes. The others need just the weights."""
     _recipe(options, Recipe())
-    if not options.model.exists():
-        raise H3Error(f"The model folder {options.model} does not exist. Check the name.")
     if place.rank:
         return partial(_assist, options, _open_sampler(options, place, console))
     taken = [*inputs, *request_files(options), *picked_files(options).values(), *lora_files(options)]
     check_output_flags(options, options.save_latents, taken)
     prompt, shot = read(console)
+    if not options.model.exists():
+        raise H3Error(f"The model folder {options.model} does not exist. Check the name.")
 
     from ..checkpoints.parts import check_fit
     from ..job import Job

@@ -5,6 +5,7 @@ from collections import Counter
 from contextlib import contextmanager
 from types import SimpleNamespace
 
+import av
 import pytest
 import torch
 from einops import rearrange
@@ -69,7 +70,10 @@ def test_every_layout_and_a_mix_give_the_same_clip(tiny, original, models, tmp_p
         outputs = ["-o", tmp_path / "clip.mp4", "--save-latents", tmp_path / "clip.safetensors"]
         h3("generate", *request, "--first-frame", tmp_path / "first.png", *outputs, *flags)
         latents = load_file(tmp_path / "clip.safetensors")
-        return [latents["video"].clone(), latents["audio"].clone()], (tmp_path / "clip.mp4").read_bytes()
+        with av.open(tmp_path / "clip.mp4") as file:  # its streams, since its metadata names the model's file
+            return [latents["video"].clone(), latents["audio"].clone()], [
+                bytes(packet) for packet in file.demux()
+            ]
 
     picture(64, 32).save(tmp_path / "first.png")
     (latents, movie), (misread, _) = clip("--model", tiny), clip("--model", original, "--qkv-order=stacked")
