@@ -9,8 +9,8 @@ import torch
 
 from comfyui_h3.h3.checkpoints.folders import CheckpointFolder
 from comfyui_h3.h3.checkpoints.tiny import write_tiny
-from comfyui_h3.h3.extension import DEFAULT_OVERLAP
 from comfyui_h3.h3.film import Film, Segment
+from comfyui_h3.h3.request.extension import DEFAULT_OVERLAP
 from comfyui_h3.h3.stages.context import Context
 from comfyui_h3.h3.stages.save import save_video
 from comfyui_h3.tests.support.films import random_latents

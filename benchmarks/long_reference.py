@@ -16,8 +16,8 @@ import av
 import numpy as np
 
 from comfyui_h3.h3.media.files import read_media
-from comfyui_h3.h3.references import Reference
-from comfyui_h3.h3.shot import plan_shot
+from comfyui_h3.h3.request.references import Reference
+from comfyui_h3.h3.request.shot import plan_shot
 
 TARGETS = {"memory growth, MB": 1.5, "CPU time, s": 2, "wall time, s": 2}
 _RATE, _SAMPLE_RATE = 30, 48_000

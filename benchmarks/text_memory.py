@@ -13,7 +13,7 @@ import torch
 
 from comfyui_h3.h3.checkpoints import opening, qwen, released
 from comfyui_h3.h3.models import text_encoder
-from comfyui_h3.h3.presentation import Presentation
+from comfyui_h3.h3.text.presentation import Presentation
 
 from .peers import OURS
 from .resident_memory import rise_gib

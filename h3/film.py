@@ -9,6 +9,8 @@ from .geometry import Canvas
 from .latents import Latents
 from .soundtrack import Soundtrack
 
+_EARLIER = "earlier"  # among the settings: those of each segment before the last
+
 
 @dataclass(frozen=True, eq=False)
 class Segment:
@@ -44,9 +46,15 @@ class Film:
 
     def with_latents(self, latents: Latents, settings: dict[str, Any]) -> "Film":
         """With these as its last segment, and these added to what is known of the earlier ones."""
-        earlier = {key: value for key, value in self.settings.items() if key == "earlier"}
+        earlier = {key: value for key, value in self.settings.items() if key == _EARLIER}
         segments = (*self.segments[:-1], replace(self.segments[-1], latents=latents))
         return Film(segments, self.soundtrack, settings | earlier)
+
+    def settings_as_earlier(self) -> dict[str, Any]:
+        """What a film that goes on from this one knows of it."""
+        last = dict(self.settings)
+        before = last.pop(_EARLIER, [])
+        return {_EARLIER: [*before, last] if isinstance(before, list) else [last]}
 
     @property
     def starts(self) -> list[int]:

@@ -5,13 +5,13 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from .conditioning import EncodeFrames
 from .decoding import DecodeWindow, decode_frames, to_levels
+from .encoding import EncodeFrames
 from .errors import H3Error
 from .film import Film
 from .geometry import CELL, VIDEO_CHANNELS, Canvas, frames_in, nearest_side
 from .progress import Note, Progress, unwatched
-from .shot import Shot
+from .request.shot import Shot
 
 MAX_SCALE = 4.0
 

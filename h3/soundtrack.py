@@ -7,11 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from .conformed import Conformed, with_sound
 from .geometry import FPS, SAMPLE_RATE, samples_in
-from .media.sound import Sound, Track
-
-MAX_SECONDS = 1200
+from .media.sound import Sound
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,12 +46,6 @@ class Soundtrack:
     def since(self, first: int) -> "Soundtrack":
         """For a film that leaves out the frames before `first`."""
         return Soundtrack(self.samples[:, samples_in(first) - samples_in(self.start) :], 0, self.source)
-
-
-def read_soundtrack(track: Track) -> Sound:
-    sound = with_sound(Conformed(track.name), track, MAX_SECONDS * SAMPLE_RATE).sound
-    assert sound is not None
-    return sound
 
 
 def lay(before: Soundtrack | None, sound: Sound | None, first: int) -> Soundtrack | None:

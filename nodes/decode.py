@@ -4,9 +4,9 @@ from typing import Any
 from comfy_api.latest import InputImpl, io
 
 from ..h3.decoding import film_sound, film_still
+from ..h3.film_video import write_video
 from ..h3.geometry import MAX_FRAMES, SAMPLE_RATE
 from ..h3.media.mp4 import DEFAULT_CRF, MAX_CRF, MIN_CRF, check_crf
-from ..h3.movie import write_movie
 from . import loader
 from .host.data import Latent, to_film
 from .host.graph import source_of
@@ -73,7 +73,7 @@ class Decode(io.ComfyNode):
         file = BytesIO()
         with drained("Decoding"):
             sound = film_sound(sound_decoder(audio_vae), film, notes.append)
-            health = write_movie(
+            health = write_video(
                 file,
                 film,
                 window_decoder(vae),

@@ -3,10 +3,10 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..h3.errors import H3Error
-from ..h3.extension import DEFAULT_OVERLAP, MAX_OVERLAP, check_overlap, previous_film, previous_video
 from ..h3.geometry import FPS, GROUP_FRAMES, STILL_FRAMES
 from ..h3.media.video import Video
-from ..h3.shot import Shot
+from ..h3.request.extension import DEFAULT_OVERLAP, MAX_OVERLAP, check_overlap, previous_film, previous_video
+from ..h3.request.shot import Shot
 from .host.data import Latent, to_film
 from .host.media import to_video
 from .schema import ShotSocket, output, schema, verdict

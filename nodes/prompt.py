@@ -1,7 +1,7 @@
 from comfy_api.latest import io
 
-from ..h3.prompt_structure import PromptFields, assemble_prompt
-from ..h3.shot import Shot
+from ..h3.request.prompt_structure import PromptFields, assemble_prompt
+from ..h3.request.shot import Shot
 from .schema import ShotSocket, output, schema
 
 _REFERENCE_FIELDS = {

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from ..h3.errors import H3Error
 from ..h3.media.files import Media
-from ..h3.references import Reference, ReferenceSize, check_total
-from ..h3.shot import Shot
+from ..h3.request.references import Reference, ReferenceSize, check_total
+from ..h3.request.shot import Shot
 from .host import media as host
 from .media_inputs import mask_input, picked, start_input, video_sound_input
 from .schema import ShotSocket, output, schema

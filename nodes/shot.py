@@ -14,7 +14,7 @@ from ..h3.geometry import (
     check_frames,
 )
 from ..h3.media.pictures import Fit
-from ..h3.shot import plan_shot
+from ..h3.request.shot import plan_shot
 from .host.media import Audio, first_picture, first_track
 from .media_inputs import mask_input
 from .schema import RARE, ShotSocket, output, schema, verdict

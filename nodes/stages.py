@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from ..h3.chain import encode_shot
+from ..h3.encoding import encode_shot
 from ..h3.film import Film
 from ..h3.progress import Note
-from ..h3.shot import Shot
+from ..h3.request.shot import Shot
 from .host import data
 from .host.clip import encode_prompt
 from .host.storage import open_store

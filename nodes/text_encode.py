@@ -3,8 +3,8 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..h3.errors import H3Error
-from ..h3.prompt_structure import review_request
-from ..h3.shot import Shot
+from ..h3.request.prompt_structure import review_request
+from ..h3.request.shot import Shot
 from .host.clip import token_notes
 from .schema import RARE, ShotSocket, next_missing, output, schema
 from .stages import encode_text

@@ -9,7 +9,7 @@ from ..h3.checkpoints.folders import FLAGS
 from ..h3.cli.ranks import MOST_DEVICES
 from ..h3.errors import H3Error
 from ..h3.keeping.identity import path_identity
-from ..h3.shot import Shot
+from ..h3.request.shot import Shot
 from ..h3.training.dataset import TASKS, read_dataset
 from ..h3.training.rewards import DEFAULT_REWARD, HUB, MEASURES, MODELS, parse_rewards
 from ..h3.training.run_folder import RunFolder

@@ -18,9 +18,9 @@ from ..models.quantised import Quantised
 from ..models.runtime import Layers
 from ..models.text_encoder import TextEncoder
 from ..models.video_vae import VideoVae, VideoVaeConfig
-from ..presentation import Presenter
 from ..progress import Progress, unwatched
 from ..schedule import Shifts
+from ..text.presentation import Presenter
 from .configs import ROPE_TENSOR
 from .formats import MARKER, marker
 from .partition import PartitionSigns

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ..errors import H3Error
 from ..models.text_encoder import DEPTH
-from ..presentation import H3_TOKENS, IMAGE_SETTINGS, VIDEO_SETTINGS, Presenter
+from ..text.presentation import H3_TOKENS, IMAGE_SETTINGS, VIDEO_SETTINGS, Presenter
 from . import released
 from .settings import Settings, section
 from .tensor_files import read_json

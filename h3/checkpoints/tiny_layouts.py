@@ -14,8 +14,8 @@ from ..models.dit import DiT
 from ..models.functional import LatentStatistics, frequency_ladder
 from ..models.text_encoder import UNUSED_TENSORS, check_transformers
 from ..models.video_vae import VideoVae
-from ..presentation import IMAGE_SETTINGS, VIDEO_SETTINGS
 from ..schedule import Shifts
+from ..text.presentation import IMAGE_SETTINGS, VIDEO_SETTINGS
 from . import configs, keymaps
 from .partition import Partition
 from .qwen import OWN_TOKENIZER

@@ -21,7 +21,7 @@ from ..models.text_encoder import DEPTH
 from ..models.video_decoder import VideoDecoderConfig
 from ..models.video_encoder import VideoEncoderConfig
 from ..models.video_vae import VideoVaeConfig
-from ..presentation import H3_TOKENS
+from ..text.presentation import H3_TOKENS
 
 _TEXT_WIDTH = 32
 _BYTES = 256

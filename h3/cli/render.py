@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from ..errors import H3Error
 from ..parallel.place import Place, check_heads
 from ..recipe import Recipe
+from ..request.shot import Shot
 from ..schedule import DEFAULT_SPACING, DEFAULT_STEPS, SPACINGS
-from ..shot import Shot
 from ..solvers import DEFAULT_SOLVER, SOLVERS
 from .console import Console
 from .loras import add_lora_flags, lora_files, open_loras

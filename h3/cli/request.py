@@ -5,15 +5,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import H3Error
-from ..extension import Previous
 from ..geometry import DEFAULT_FRAMES, STILL_FRAMES, frames_for_seconds
-from ..guides import Guide
 from ..media.files import Media, read_media, read_track
 from ..media.pictures import Fit, Picture, read_picture
-from ..prompt_structure import review_request
-from ..prompts import check_prompt, read_prompt
-from ..references import Reference, ReferenceSize, check_total
-from ..shot import Shot, plan_shot
+from ..request.extension import Previous
+from ..request.guides import Guide
+from ..request.prompt_structure import review_request
+from ..request.references import Reference, ReferenceSize, check_total
+from ..request.shot import Shot, plan_shot
+from ..text.prompts import check_prompt, read_prompt
 from .console import Console
 from .output import is_still
 from .parser import user_path

@@ -17,7 +17,7 @@ from .linears import Matrix, StreamedLinear
 from .quantised import Quantised
 
 if TYPE_CHECKING:
-    from ..presentation import Presentation
+    from ..text.presentation import Presentation
 
 OLDEST_TRANSFORMERS = "4.57"  # the first with Qwen3-VL; ComfyUI itself accepts older ones
 DEPTH = 50

@@ -4,15 +4,15 @@ from functools import cache
 
 import torch
 
-from ..chain import encode_shot
 from ..checkpoints.parts import AudioVaePart, TextEncoderPart, VideoVaePart
 from ..devices import release_memory
+from ..encoding import encode_shot
 from ..film import Film
 from ..keeping.identity import digest, part_identity
 from ..keeping.prompt_cache import cached_text
 from ..latents import Condition
 from ..models.dit import Text
-from ..shot import Shot
+from ..request.shot import Shot
 from .context import Context
 
 

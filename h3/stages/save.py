@@ -11,9 +11,9 @@ from ..decoding import DecodeWindow, film_sound, film_still, to_levels
 from ..devices import release_memory
 from ..files import whole_file
 from ..film import Film
-from ..health_report import HealthReport
+from ..film_video import write_video
+from ..health.report import HealthReport
 from ..media.mp4 import DEFAULT_CRF
-from ..movie import write_movie
 from ..parallel.windows import help_decode, shared_decoder
 from .context import Context
 
@@ -33,7 +33,7 @@ def save_video(
     if context.ranks.count > 1:
         decode = shared_decoder(context.ranks, decode, film)
     with whole_file(path) as file:
-        return write_movie(
+        return write_video(
             file,
             film,
             decode,

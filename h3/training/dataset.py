@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 from ..errors import H3Error
 from ..media.files import Media, read_media, read_track
 from ..media.pictures import Picture, read_picture
-from ..prompts import check_prompt
-from ..references import Reference, check_total
-from ..shot import Shot, plan_shot
+from ..request.references import Reference, check_total
+from ..request.shot import Shot, plan_shot
+from ..text.prompts import check_prompt
 
 TASKS = ("auto", "keyframes", "references")
 SUFFIXES = (".jsonl", ".ndjson", ".txt")

@@ -18,7 +18,7 @@ from ..memory import audio_bytes, video_decode_bytes, video_encode_bytes
 from ..models.dit import DiT
 from ..parallel.sharding import block_bytes, block_matrices, shard_blocks, why_unshardable
 from ..progress import unheard, unwatched
-from ..shot import Shot
+from ..request.shot import Shot
 from ..stages.context import Context
 from ..stages.encode import encode_clip, encode_text
 from .dataset import Row, blaming

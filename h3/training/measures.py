@@ -9,7 +9,7 @@ from PIL import Image
 
 from ..film import Film, Segment
 from ..geometry import samples_in
-from ..health import HealthMeter
+from ..health.meter import HealthMeter
 from .rewards import Clip
 
 _TARGET_DB, _DB_PER_POINT, _FLOOR_POWER = -20, 20, 1e-12

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..progress import Note, Progress, unwatched
-from ..prompt_structure import review_request
+from ..request.prompt_structure import review_request
 from .dataset import Row, blaming
 
 _MOST_NOTES = 20

@@ -8,22 +8,23 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import comfy.sd
+import numpy as np
 import torch
 from comfy.supported_models_base import ClipTarget
+from PIL.Image import Image
 from torch import Tensor, nn
 
 from ...h3.checkpoints.parts import TextEncoderPart
-from ...h3.conditioning import as_frames
 from ...h3.devices import compute_dtype
 from ...h3.errors import H3Error
 from ...h3.geometry import FPS
 from ...h3.keeping.identity import digest, part_identity
 from ...h3.keeping.prompt_cache import cached_text
 from ...h3.keeping.store import Store
-from ...h3.labels import SHOWN_FRAME_STEP, Shown, ShownSound, ShownVideo
 from ...h3.models.dit import Text
-from ...h3.presentation import H3_TOKENS, Presentation
 from ...h3.progress import Note
+from ...h3.text.labels import SHOWN_FRAME_STEP, Shown, ShownSound, ShownVideo
+from ...h3.text.presentation import H3_TOKENS, Presentation
 from .data import Conditioning, extras_of, text_of
 from .identity import patcher_identity, remember_weights
 from .media import to_picture
@@ -123,8 +124,8 @@ def token_notes(clip: Any, prompt: str) -> list[str]:
 def _to_item(shown: Shown) -> dict[str, Any]:
     """In the form that the stock reference node gives to a CLIP."""
     if isinstance(shown, ShownVideo):
-        return {"type": "video", "data": as_frames(*shown.frames), "timestamps": list(shown.seconds)}
-    return {"type": "audio"} if isinstance(shown, ShownSound) else {"type": "image", "data": as_frames(shown)}
+        return {"type": "video", "data": _as_batch(*shown.frames), "timestamps": list(shown.seconds)}
+    return {"type": "audio"} if isinstance(shown, ShownSound) else {"type": "image", "data": _as_batch(shown)}
 
 
 def _from_item(item: Mapping[str, Any]) -> Shown:
@@ -135,3 +136,8 @@ def _from_item(item: Mapping[str, Any]) -> Shown:
     indices = range(len(item["data"]))
     frames = [to_picture(item["data"], None, index, "A video").image for index in indices]
     return ShownVideo(frames, item.get("timestamps") or [index * SHOWN_FRAME_STEP / FPS for index in indices])
+
+
+def _as_batch(*images: Image) -> Tensor:
+    """[frames, height, width, 3] in 0 to 1."""
+    return torch.from_numpy(np.array(images)) / 255

@@ -11,7 +11,7 @@ from ...h3.film import Film, Segment
 from ...h3.latents import Condition, Latents
 from ...h3.models.dit import Text
 from ...h3.packing import Tag
-from ...h3.shot import Shot
+from ...h3.request.shot import Shot
 
 Latent = dict[str, Any]
 Conditioning = list[list[Any]]

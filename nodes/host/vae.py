@@ -12,8 +12,8 @@ from comfy.cli_args import args
 from torch import Tensor
 
 from ...h3.checkpoints.parts import AudioVaePart, VideoVaePart
-from ...h3.conditioning import EncodeFrames, EncodeSound
 from ...h3.decoding import DecodeSound, DecodeWindow, decode_frames
+from ...h3.encoding import EncodeFrames, EncodeSound
 from ...h3.errors import H3Error
 from ...h3.geometry import (
     AUDIO_CHANNELS,

@@ -15,16 +15,16 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from comfyui_h3.h3.conditioning import encode_conditions
+from comfyui_h3.h3.encoding import encode_conditions
 from comfyui_h3.h3.geometry import Canvas, ClipShape, frames_for_seconds, frames_in, grid_ceil, grid_floor
-from comfyui_h3.h3.guides import Guide
 from comfyui_h3.h3.latents import Latents
 from comfyui_h3.h3.media.pictures import Fit, Picture, fit_to_canvas
 from comfyui_h3.h3.media.sound import read_sound, track_from_array
 from comfyui_h3.h3.media.video import Frame, resample, video_from_pictures
 from comfyui_h3.h3.packing import pack
-from comfyui_h3.h3.references import Reference, ReferenceSize, picture_canvas, video_canvas
-from comfyui_h3.h3.shot import Shot
+from comfyui_h3.h3.request.guides import Guide
+from comfyui_h3.h3.request.references import Reference, ReferenceSize, picture_canvas, video_canvas
+from comfyui_h3.h3.request.shot import Shot
 
 
 def seeded(examples):

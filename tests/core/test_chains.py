@@ -5,10 +5,8 @@ import numpy as np
 import pytest
 import torch
 
-from comfyui_h3.h3 import extension
 from comfyui_h3.h3.checkpoints.folders import CheckpointFolder
 from comfyui_h3.h3.decoding import film_sound
-from comfyui_h3.h3.extension import previous_film, previous_video
 from comfyui_h3.h3.film import Film, Segment
 from comfyui_h3.h3.geometry import Canvas, samples_in
 from comfyui_h3.h3.latent_file import load_film, save_film
@@ -18,7 +16,9 @@ from comfyui_h3.h3.media.sound import track_from_array
 from comfyui_h3.h3.models.audio_vae import AudioVae
 from comfyui_h3.h3.models.dit import DiT
 from comfyui_h3.h3.models.video_vae import VideoVae
-from comfyui_h3.h3.shot import plan_shot
+from comfyui_h3.h3.request import extension
+from comfyui_h3.h3.request.extension import previous_film, previous_video
+from comfyui_h3.h3.request.shot import plan_shot
 from support.command import h3, refusal
 from support.compare import assert_matches, distance
 from support.films import random_film, random_latents

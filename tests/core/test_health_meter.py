@@ -10,7 +10,7 @@ from PIL import Image
 
 from comfyui_h3.h3.film import Film, Segment
 from comfyui_h3.h3.geometry import samples_in
-from comfyui_h3.h3.health import HealthMeter
+from comfyui_h3.h3.health.meter import HealthMeter
 from comfyui_h3.h3.soundtrack import Soundtrack
 from support.films import noise, random_film, random_latents
 from support.scenes import KINDS, levels, scene, tone, with_cell_offsets, with_tile_offsets

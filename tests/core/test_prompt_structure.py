@@ -3,14 +3,14 @@ from fractions import Fraction
 import pytest
 
 from comfyui_h3.h3.errors import H3Error
-from comfyui_h3.h3.labels import ShownSound, ShownVideo
 from comfyui_h3.h3.media.pictures import Picture
 from comfyui_h3.h3.media.video import video_from_pictures
 from comfyui_h3.h3.packing import Tag
-from comfyui_h3.h3.presentation import IMAGE_SETTINGS, Presenter
-from comfyui_h3.h3.prompt_structure import PromptFields, assemble_prompt, review_request
-from comfyui_h3.h3.references import Reference
-from comfyui_h3.h3.shot import plan_shot
+from comfyui_h3.h3.request.prompt_structure import PromptFields, assemble_prompt, review_request
+from comfyui_h3.h3.request.references import Reference
+from comfyui_h3.h3.request.shot import plan_shot
+from comfyui_h3.h3.text.labels import ShownSound, ShownVideo
+from comfyui_h3.h3.text.presentation import IMAGE_SETTINGS, Presenter
 from support.pictures import picture
 
 FACE = Picture("The face", picture(64, 32))

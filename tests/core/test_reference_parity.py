@@ -7,7 +7,8 @@ import torch
 from diffusers.modular_pipelines.minimax_h3 import references as theirs
 from safetensors.torch import load_file
 
-from comfyui_h3.h3 import geometry, references
+from comfyui_h3.h3 import geometry
+from comfyui_h3.h3.request import references
 from support.command import h3
 from support.compare import assert_matches
 from support.media_files import LOSSLESS, footage, hiss, write_sound, write_video

@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 import torch
 
-from comfyui_h3.h3.conditioning import encode_conditions
+from comfyui_h3.h3.encoding import encode_conditions
 from comfyui_h3.h3.geometry import Canvas
-from comfyui_h3.h3.guides import Guide
 from comfyui_h3.h3.media.pictures import Picture
 from comfyui_h3.h3.media.sound import track_from_array
 from comfyui_h3.h3.media.video import video_from_pictures
-from comfyui_h3.h3.references import Reference
-from comfyui_h3.h3.shot import plan_shot
+from comfyui_h3.h3.request.guides import Guide
+from comfyui_h3.h3.request.references import Reference
+from comfyui_h3.h3.request.shot import plan_shot
 from support.input_rows import told
 from support.media_files import hiss
 from support.pictures import picture

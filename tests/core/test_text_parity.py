@@ -7,7 +7,7 @@ from diffusers.modular_pipelines.minimax_h3.encoders import MiniMaxH3FL2VATextEn
 
 from comfyui_h3.h3.checkpoints.folders import CheckpointFolder
 from comfyui_h3.h3.media.pictures import Picture
-from comfyui_h3.h3.shot import plan_shot
+from comfyui_h3.h3.request.shot import plan_shot
 from comfyui_h3.h3.stages.context import Context
 from comfyui_h3.h3.stages.encode import encode_text
 from support.compare import assert_matches

@@ -12,8 +12,8 @@ from comfyui_h3.h3.geometry import Canvas
 from comfyui_h3.h3.media.files import read_media
 from comfyui_h3.h3.media.pictures import Fit, Picture
 from comfyui_h3.h3.media.video import Excerpt, Video, survey
-from comfyui_h3.h3.references import Reference
-from comfyui_h3.h3.shot import plan_shot
+from comfyui_h3.h3.request.references import Reference
+from comfyui_h3.h3.request.shot import plan_shot
 from support.media_files import (
     LOSSLESS,
     counting,

@@ -17,7 +17,7 @@ from comfyui_h3.h3.models.audio_vae import AudioVae
 from comfyui_h3.h3.models.dit import DiT
 from comfyui_h3.h3.models.runtime import Runtime
 from comfyui_h3.h3.models.video_vae import VideoVae
-from comfyui_h3.h3.presentation import Presentation
+from comfyui_h3.h3.text.presentation import Presentation
 
 
 @pytest.fixture(scope="module")

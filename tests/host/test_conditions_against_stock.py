@@ -8,7 +8,6 @@ import torch
 from safetensors.torch import load_file
 
 from comfyui_h3.h3.checkpoints.folders import CheckpointFolder
-from comfyui_h3.h3.conditioning import as_frames
 from comfyui_h3.h3.errors import H3Error
 from comfyui_h3.h3.latents import Latents
 from comfyui_h3.h3.models.dit import Text
@@ -20,7 +19,7 @@ from support.command import h3
 from support.compare import assert_matches
 from support.input_rows import saved, told
 from support.media_files import footage, hiss, tone, write_sound, write_video
-from support.pictures import picture
+from support.pictures import as_frames, picture
 from support.stages import call, our_clip_and_vaes, sample
 from support.stock_objects import stock_audio_vae, stock_clip, stock_video_vae
 

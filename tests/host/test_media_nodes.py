@@ -8,11 +8,10 @@ import numpy as np
 import pytest
 import torch
 
-from comfyui_h3.h3.conditioning import as_frames
 from comfyui_h3.h3.errors import H3Error
 from support.input_rows import InputRows, told
 from support.media_files import LOSSLESS, counting, hiss, index_of, write_video
-from support.pictures import picture
+from support.pictures import as_frames, picture
 from support.stages import call
 
 pytestmark = pytest.mark.usefixtures("comfyui")
@@ -54,7 +53,7 @@ class TestThroughTheNodes(InputRows):
         from comfy_extras.nodes_video import LoadVideo
         from nodes import LoadImage
 
-        from comfyui_h3.h3.prompt_structure import review_request
+        from comfyui_h3.h3.request.prompt_structure import review_request
         from comfyui_h3.nodes.text_encode import TextEncode
 
         def load(path):

@@ -14,8 +14,8 @@ from comfyui_h3.h3.errors import H3Error
 from comfyui_h3.h3.latents import Latents
 from comfyui_h3.h3.media.pictures import Picture
 from comfyui_h3.h3.recipe import Recipe
+from comfyui_h3.h3.request.shot import plan_shot
 from comfyui_h3.h3.sampling import run_recipe
-from comfyui_h3.h3.shot import plan_shot
 from comfyui_h3.h3.training.learner import Learner
 from comfyui_h3.h3.training.policy import Policy
 from comfyui_h3.h3.training.settings import Settings

@@ -1,4 +1,5 @@
 import numpy as np
+import torch
 from PIL import Image
 
 
@@ -8,3 +9,8 @@ def picture(width, height, seed=0):
     coarse = Image.fromarray(generator.integers(0, 256, (5, 7, 3), dtype=np.uint8))
     smooth = np.asarray(coarse.resize((width, height), Image.Resampling.BICUBIC), dtype=np.int16)
     return Image.fromarray((smooth + generator.integers(-20, 21, smooth.shape)).clip(0, 255).astype(np.uint8))
+
+
+def as_frames(*images):
+    """ComfyUI's IMAGE: [frames, height, width, 3] in 0 to 1."""
+    return torch.from_numpy(np.array(images)) / 255

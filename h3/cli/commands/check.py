@@ -12,7 +12,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace, console: Console) -> Result:
-    from ...health_file import check_file
+    from ...health.video_file import check_file
 
     width, height, report, settings = check_file(options.video, console.note, console.watch("Checking"))
     console.say(f"{options.video}: {width}×{height}, {report.frames} frames.")

@@ -5,10 +5,10 @@ from functools import partial
 from pathlib import Path
 
 from ...errors import H3Error
-from ...extension import DEFAULT_OVERLAP, Previous, check_overlap, previous_film, previous_video
 from ...media.files import read_media
 from ...media.video import Video
-from ...shot import Shot
+from ...request.extension import DEFAULT_OVERLAP, Previous, check_overlap, previous_film, previous_video
+from ...request.shot import Shot
 from ..console import Console
 from ..output import is_still
 from ..parser import Result, user_path

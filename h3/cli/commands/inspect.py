@@ -15,7 +15,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace, console: Console) -> Result:
-    from ...checkpoints.report import describe
+    from ...inspection import describe
 
     report = describe(options.path, options.qkv_order, options.tokenizer)
     if not options.json:

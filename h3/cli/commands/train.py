@@ -8,7 +8,7 @@ from typing import Any
 from ...errors import H3Error
 from ...geometry import DEFAULT_FRAMES, frames_for_seconds
 from ...parallel.place import Place
-from ...shot import plan_shot
+from ...request.shot import plan_shot
 from ...training.dataset import TASKS, Row, read_dataset
 from ...training.review import review_dataset
 from ...training.rewards import DEFAULT_REWARD, HUB, MEASURES, MODELS, RewardChoice, parse_rewards

@@ -7,7 +7,7 @@ from enum import Enum
 
 from PIL.Image import Image
 
-from .geometry import FPS
+from ..geometry import FPS
 
 SHOWN_FRAME_STEP = FPS // 2  # Qwen sees two frames of each second
 # Its processors scale what they are shown into these ranges: a picture, and all of a video's frames together.

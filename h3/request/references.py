@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 
-from .conformed import Conformed, conform_picture, conform_video, with_sound
-from .errors import H3Error
-from .geometry import (
+from ..errors import H3Error
+from ..geometry import (
     FPS,
     MAX_TRAINED_FRAMES,
     SAMPLE_RATE,
@@ -18,11 +17,12 @@ from .geometry import (
     check_ratio,
     nearest_side,
 )
-from .labels import Kind
-from .media.files import Media
-from .media.pictures import Fit, Picture
-from .media.sound import Track
-from .media.video import Video, survey
+from ..media.files import Media
+from ..media.pictures import Fit, Picture
+from ..media.sound import Track
+from ..media.video import Video, survey
+from ..text.labels import Kind
+from .conformed import Conformed, conform_picture, conform_video, with_sound
 
 PICTURE_SHORT_EDGE = 2048
 MAX_REFERENCES = 12

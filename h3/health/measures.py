@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .geometry import CELL
-from .models.tiling import tile_starts
+from ..geometry import CELL
+from ..models.tiling import tile_starts
 
 # For one axis of the picture: the mean absolute luma step from each line of pixels to the next.
 Steps = NDArray[np.float64]

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from ..errors import H3Error
-from ..lora.files import lora_in
-from .detection import PART_FOLDERS, Kind, Layout, is_comfy_models, kind_of, kind_of_tensors
-from .folders import CheckpointFolder
-from .opening import QkvOrder, open_audio_vae, open_dit, open_qwen, open_tensors, open_video_vae
-from .parts import layer_bytes
-from .qwen import find_presenter
-from .weights import Weights
+from .checkpoints.detection import PART_FOLDERS, Kind, Layout, is_comfy_models, kind_of, kind_of_tensors
+from .checkpoints.folders import CheckpointFolder
+from .checkpoints.opening import QkvOrder, open_audio_vae, open_dit, open_qwen, open_tensors, open_video_vae
+from .checkpoints.parts import layer_bytes
+from .checkpoints.qwen import find_presenter
+from .checkpoints.weights import Weights
+from .errors import H3Error
+from .lora.files import lora_in
 
 Report = dict[str, Any]
 

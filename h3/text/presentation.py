@@ -12,9 +12,9 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from .errors import H3Error
+from ..errors import H3Error
+from ..packing import Tag
 from .labels import PICTURE_PIXELS, VIDEO_PIXELS, Shown, ShownVideo, kind_of, number
-from .packing import Tag
 from .prompts import check_prompt
 
 # In the order of their ids, which follow Qwen's own.

@@ -5,14 +5,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 
-from .conformed import Conformed, conform_picture
-from .errors import H3Error
-from .extension import Previous
-from .geometry import (
+from ..errors import H3Error
+from ..geometry import (
     DEFAULT_FRAMES,
     MAX_FRAMES,
     MAX_TRAINED_FRAMES,
     MIN_TRAINED_FRAMES,
+    SAMPLE_RATE,
     STILL_FRAMES,
     Canvas,
     ClipShape,
@@ -22,12 +21,16 @@ from .geometry import (
     grid_ceil,
     parse_ratio,
 )
+from ..media.pictures import Fit, Picture
+from ..media.sound import Sound, Track
+from ..soundtrack import Soundtrack, lay
+from ..text.labels import Kind, Shown, number
+from .conformed import Conformed, conform_picture, with_sound
+from .extension import Previous
 from .guides import Guide
-from .labels import Kind, Shown, number
-from .media.pictures import Fit, Picture
-from .media.sound import Sound, Track
 from .references import Reference, check_counts, check_least_counts, length_notes
-from .soundtrack import Soundtrack, lay, read_soundtrack
+
+MAX_SOUNDTRACK_SECONDS = 1200
 
 
 @dataclass(frozen=True, eq=False)
@@ -219,7 +222,13 @@ def plan_shot(
         first_frame,
         last_frame,
         fit=fit,
-        sound=None if soundtrack is None else read_soundtrack(soundtrack),
+        sound=None if soundtrack is None else _read_soundtrack(soundtrack),
         open_megapixels=None if width or height else megapixels,
         open_lengths=lengths if length_from_soundtrack else None,
     )._as_long_as_its_sound()
+
+
+def _read_soundtrack(track: Track) -> Sound:
+    sound = with_sound(Conformed(track.name), track, MAX_SOUNDTRACK_SECONDS * SAMPLE_RATE).sound
+    assert sound is not None
+    return sound

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from .film import Film
-from .geometry import CELL, FPS, STILL_FRAMES, samples_in
-from .health_measures import Contrast, Steps, cell_cosine, seams, tile_edges
-from .health_report import HealthReport, SegmentLevels
+from ..film import Film
+from ..geometry import CELL, FPS, STILL_FRAMES, samples_in
+from .measures import Contrast, Steps, cell_cosine, seams, tile_edges
+from .report import HealthReport, SegmentLevels
 
 MIN_CELL_COSINE = 0.3
 MAX_SEAM_RATIO = 1.25

@@ -4,13 +4,13 @@ import math
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 
+from ..errors import H3Error
+from ..geometry import FPS, SAMPLE_RATE, SAMPLES_PER_LATENT, ClipShape, check_ratio
+from ..media.files import Media
+from ..media.pictures import Fit, Picture
+from ..media.sound import Track
+from ..media.video import Video, survey
 from .conformed import Conformed, conform_picture, conform_video, with_sound
-from .errors import H3Error
-from .geometry import FPS, SAMPLE_RATE, SAMPLES_PER_LATENT, ClipShape, check_ratio
-from .media.files import Media
-from .media.pictures import Fit, Picture
-from .media.sound import Track
-from .media.video import Video, survey
 
 _LATENTS_PER_FRAME = Fraction(SAMPLE_RATE, SAMPLES_PER_LATENT * FPS)
 

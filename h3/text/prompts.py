@@ -3,7 +3,7 @@
 import codecs
 from pathlib import Path
 
-from .errors import H3Error
+from ..errors import H3Error
 
 MAX_PROMPT_CHARACTERS = 100_000
 _MOST_BYTES_PER_CHARACTER = 8  # a CRLF in UTF-32

@@ -1,18 +1,27 @@
-"""A shot as the sampler needs it: its conditions, and the film whose last segment is still to be made."""
+"""A shot as the sampler needs it: its media as conditions, and the film whose last segment is to be made."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .conditioning import EncodeFrames, EncodeSound, encode_conditions, visual_levels
-from .extension import PIECE_OVERLAP, Previous
 from .film import Film, Segment
-from .geometry import FPS, SAMPLE_RATE, SAMPLES_PER_LATENT, ClipShape
+from .geometry import FPS, SAMPLE_RATE, SAMPLES_PER_LATENT, ClipShape, grid_floor
 from .latents import Condition, Latents
+from .media.pictures import Picture
+from .media.sound import Sound
+from .media.video import Excerpt
 from .progress import Progress, unwatched
-from .shot import Shot
+from .request.extension import PIECE_OVERLAP, Previous
+from .request.shot import Shot
+
+# [frames, height, width, 3] as 8-bit levels, to a normalised latent.
+EncodeFrames = Callable[[Tensor], Tensor]
+# [2, samples] at 32 kHz, a whole number of latents long, to a normalised latent.
+EncodeSound = Callable[[Tensor], Tensor]
 
 
 def encode_shot(
@@ -29,7 +38,7 @@ def encode_shot(
         heard = ending.audio if has_sound else None
         conditions.insert(0, replace(ending, audio=heard))
         if previous.is_kept:
-            earlier, settings = film.segments, {"earlier": _settings_so_far(film)}
+            earlier, settings = film.segments, film.settings_as_earlier()
 
     overlap, soundtrack = shot.overlap, shot.soundtrack
     if soundtrack is not None:
@@ -48,6 +57,32 @@ def ending_of(latents: Latents, frames: int) -> Condition:
     video = latents.video[:, :, -ClipShape(shape.canvas, frames).video_latent[2] :]
     audio = latents.audio[..., round((shape.frames - frames) * SAMPLE_RATE / (FPS * SAMPLES_PER_LATENT)) :]
     return Condition(video.float().cpu(), audio.float().cpu(), frame=0)
+
+
+def encode_conditions(
+    shot: Shot,
+    encode_frames: EncodeFrames,
+    encode_sound: EncodeSound,
+    progress: Progress = unwatched,
+) -> list[Condition]:
+    """One video's frames are in memory at a time."""
+    conditions = []
+    for item in shot.media:
+        video = None if item.visual is None else encode_frames(visual_levels(item.visual))
+        audio = None if item.sound is None else encode_sound(_samples(item.sound))
+        conditions.append(Condition(video, audio, item.frame))
+        progress(len(conditions), len(shot.media))
+    return conditions
+
+
+def visual_levels(visual: Picture | Excerpt) -> Tensor:
+    if isinstance(visual, Picture):
+        return torch.from_numpy(np.array(visual.image))[None]
+    excerpt = replace(visual, frames=grid_floor(visual.frames))
+    frames = np.empty((excerpt.frames, excerpt.canvas.height, excerpt.canvas.width, 3), np.uint8)
+    for index, image in enumerate(excerpt.read()):
+        frames[index] = np.asarray(image)
+    return torch.from_numpy(frames)
 
 
 def _encode_video(
@@ -69,7 +104,6 @@ def _encode_sound(samples: Tensor, shape: ClipShape, encode: EncodeSound) -> Ten
     return encode(F.pad(samples, (0, shape.audio_latent[-1] * SAMPLES_PER_LATENT - samples.shape[1]))).float()
 
 
-def _settings_so_far(film: Film) -> list[object]:
-    last = dict(film.settings)
-    before = last.pop("earlier", [])
-    return [*before, last] if isinstance(before, list) else [last]
+def _samples(sound: Sound) -> Tensor:
+    # Padded here, because a stock VAE would crop both ends instead.
+    return F.pad(torch.from_numpy(sound.samples), (0, -len(sound) % SAMPLES_PER_LATENT))

@@ -9,13 +9,13 @@ from torch import Tensor
 from .decoding import DecodeWindow, film_frames, to_levels
 from .draining import draining
 from .film import Film
-from .health import HealthMeter
-from .health_report import HealthReport
+from .health.meter import HealthMeter
+from .health.report import HealthReport
 from .media.mp4 import write_mp4
 from .progress import Note, Progress, unheard
 
 
-def write_movie(
+def write_video(
     file: BinaryIO,
     film: Film,
     decode: DecodeWindow,

@@ -11,13 +11,13 @@ import av
 import numpy as np
 from numpy.typing import NDArray
 
-from .errors import H3Error
-from .health_report import HealthReport
-from .media.container import MediaFile
-from .media.mp4 import SETTINGS_KEY
-from .media.pictures import check_size, is_picture
-from .media.sound import track_from_file
-from .progress import Note, Progress, unwatched
+from ..errors import H3Error
+from ..media.container import MediaFile
+from ..media.mp4 import SETTINGS_KEY
+from ..media.pictures import check_size, is_picture
+from ..media.sound import track_from_file
+from ..progress import Note, Progress, unwatched
+from .report import HealthReport
 
 if TYPE_CHECKING:
     from av.video.stream import VideoStream
@@ -47,7 +47,7 @@ def check_file(path: Path, note: Note, progress: Progress = unwatched) -> Checke
         raise H3Error(f"{path} is a picture. Name a video, such as an MP4.")
     file = MediaFile(path, _NAME)
     header = _read_header(file)
-    from .health import HealthMeter  # and with it torch, which a refusal need not wait for
+    from .meter import HealthMeter  # and with it torch, which a refusal need not wait for
 
     def refuse(_: str) -> NoReturn:
         raise file.damaged("a part of its sound cannot be decoded")

@@ -5,9 +5,8 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import TYPE_CHECKING
 
-from .conformed import Conformed
-from .errors import H3Error
-from .geometry import (
+from ..errors import H3Error
+from ..geometry import (
     FPS,
     GROUP_FRAMES,
     MAX_FRAMES,
@@ -19,14 +18,15 @@ from .geometry import (
     grid_floor,
     samples_in,
 )
-from .media.pictures import Fit, Picture, fit_to_canvas
-from .media.sound import read_sound
-from .media.video import Excerpt, Video, slot_at, survey
-from .media.window import MAX_START_SECONDS
-from .progress import unheard
+from ..media.pictures import Fit, Picture, fit_to_canvas
+from ..media.sound import read_sound
+from ..media.video import Excerpt, Video, slot_at, survey
+from ..media.window import MAX_START_SECONDS
+from ..progress import unheard
+from .conformed import Conformed
 
 if TYPE_CHECKING:  # the command line plans a shot before it imports torch
-    from .film import Film
+    from ..film import Film
 
 DEFAULT_OVERLAP = STILL_FRAMES + GROUP_FRAMES
 MAX_OVERLAP = MAX_TRAINED_FRAMES - GROUP_FRAMES

@@ -1,0 +1,1 @@
+"""Measuring a clip for H3's typical faults."""

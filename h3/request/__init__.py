@@ -1,0 +1,1 @@
+"""What the user asked for: the shot, with its original media, and the prompt's checks against it."""

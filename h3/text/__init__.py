@@ -1,0 +1,1 @@
+"""The prompt, and what Qwen is shown along with it."""
