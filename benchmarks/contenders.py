@@ -54,8 +54,7 @@ Forward = Callable[[Request], Latents]
 
 
 def block_flops(config: DiTConfig, rows: int) -> int:
-    block, inner = config.block, config.block.heads * config.block.head_dim
-    return 2 * rows * block.width * (4 * inner + 3 * block.mlp_width) + 4 * rows**2 * inner
+    return 2 * rows * config.block.matrix_weights + 4 * rows**2 * config.block.attention_width
 
 
 @dataclass(frozen=True)

@@ -27,15 +27,15 @@ from comfyui_h3.h3.latents import Latents
 from comfyui_h3.h3.models.dit import DiT
 from comfyui_h3.h3.recipe import Recipe
 from comfyui_h3.h3.stages.context import Context
-from comfyui_h3.h3.training.dataset import Row
 from comfyui_h3.h3.training.iteration import Score, Trainer
 from comfyui_h3.h3.training.learner import Learner
-from comfyui_h3.h3.training.loading import Networks
 from comfyui_h3.h3.training.measures import motion, sharpness
+from comfyui_h3.h3.training.networks import Networks
 from comfyui_h3.h3.training.plan import Draw, plan_iteration
 from comfyui_h3.h3.training.policy import Policy
 from comfyui_h3.h3.training.rewards import Clip
 from comfyui_h3.h3.training.rollouts import Rollout, roll_out
+from comfyui_h3.h3.training.rows import Row
 from comfyui_h3.h3.training.settings import Settings
 
 SETTINGS = Settings(iterations=15, groups=2, group_size=8, steps=2, rank=8, learning_rate=1e-2)

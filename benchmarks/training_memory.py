@@ -7,12 +7,13 @@ from unittest.mock import patch
 import torch
 
 from comfyui_h3.h3.geometry import Canvas, ClipShape
+from comfyui_h3.h3.memory import replay_bytes
 from comfyui_h3.h3.models.dit import DiT
 from comfyui_h3.h3.models.dit_block import Block
 from comfyui_h3.h3.models.linears import Matrix, StreamedLinear
 from comfyui_h3.h3.recipe import Recipe
 from comfyui_h3.h3.training.learner import Learner
-from comfyui_h3.h3.training.policy import Policy, replay_bytes
+from comfyui_h3.h3.training.policy import Policy
 from comfyui_h3.h3.training.settings import Settings
 
 from . import production

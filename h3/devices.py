@@ -36,3 +36,10 @@ def release_memory(device: torch.device) -> None:
     gc.collect()
     if device.type != "cpu":
         torch.get_device_module(device).empty_cache()
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Only CUDA has an exception of its own for it."""
+    signs = "out of memory", "can't allocate memory", "not enough memory"
+    is_named = isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs)
+    return is_named or isinstance(error, MemoryError | torch.OutOfMemoryError)

@@ -1,4 +1,4 @@
-"""Writing files so that each appears under its name only when it is whole."""
+"""Users' paths, and writing files so that each appears under its name only when it is whole."""
 
 import os
 import secrets
@@ -13,6 +13,11 @@ from typing import BinaryIO
 from .errors import H3Error
 
 _UNCLAIMED_SECONDS = 1  # a draft is unclaimed for a moment after it is made, and before it is renamed
+
+
+def user_path(text: str) -> Path:
+    # cmd.exe leaves a ~ as it is. `Path.expanduser` would raise on a file named ~clip.mp4.
+    return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
 @contextmanager

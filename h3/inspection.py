@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from .checkpoints.detection import PART_FOLDERS, Kind, Layout, is_comfy_models, kind_of, kind_of_tensors
+from .checkpoints.detection import is_comfy_models, kind_of, kind_of_tensors
 from .checkpoints.folders import CheckpointFolder
-from .checkpoints.opening import QkvOrder, open_audio_vae, open_dit, open_qwen, open_tensors, open_video_vae
-from .checkpoints.parts import layer_bytes
+from .checkpoints.kinds import PARTS, Kind, Layout, QkvOrder
+from .checkpoints.opening import open_audio_vae, open_dit, open_qwen, open_tensors, open_video_vae
+from .checkpoints.parts import network_bytes
 from .checkpoints.qwen import find_presenter
 from .checkpoints.weights import Weights
 from .errors import H3Error
@@ -29,7 +30,7 @@ def describe(path: Path, qkv_order: QkvOrder | None = None, tokenizer: Path | No
 
 def _folder(root: Path, qkv_order: QkvOrder | None, tokenizer: Path | None) -> Report:
     parts, problems = [], []
-    for kind in PART_FOLDERS:
+    for kind in PARTS:
         paths = []
         try:
             paths = CheckpointFolder(root).candidates(kind)
@@ -55,14 +56,10 @@ def _part(path: Path, qkv_order: QkvOrder | None, tokenizer: Path | None, comfyu
             return _text_encoder(path, tokenizer, comfyui)
         case Kind.VIDEO_VAE:
             video = open_video_vae(path)
-            return _common(
-                Kind.VIDEO_VAE, video.weights, sum(layer_bytes(video.build(_GPU), video.weights).values())
-            )
+            return _common(Kind.VIDEO_VAE, video.weights, network_bytes(video.build(_GPU), video.weights))
         case Kind.AUDIO_VAE:
             audio = open_audio_vae(path)
-            return _common(
-                Kind.AUDIO_VAE, audio.weights, sum(layer_bytes(audio.build(_GPU), audio.weights).values())
-            )
+            return _common(Kind.AUDIO_VAE, audio.weights, network_bytes(audio.build(), audio.weights))
         case Kind.LORA:
             return lora_in(files).describe() | {"path": str(path), "problems": []}
     raise H3Error(
@@ -74,9 +71,7 @@ def _part(path: Path, qkv_order: QkvOrder | None, tokenizer: Path | None, comfyu
 def _dit(path: Path, qkv_order: QkvOrder | None) -> Report:
     part = open_dit(path, qkv_order)
     signs = part.partition
-    report = _common(
-        Kind.DIT, part.weights, sum(layer_bytes(part.build(torch.bfloat16), part.weights).values())
-    )
+    report = _common(Kind.DIT, part.weights, network_bytes(part.build(torch.bfloat16), part.weights))
     if signs.signs and signs.known is None:
         report["problems"].append(f"The signs of the partition of {signs.model} disagree: {signs}.")
     return report | {

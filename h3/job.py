@@ -2,9 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
-
-import torch
 
 from .errors import H3Error
 from .keeping.identity import digest
@@ -14,9 +13,10 @@ from .models.dit import Text
 from .packing import condition_rows
 from .progress import Note
 from .recipe import Recipe
-from .sampling import Predict, State, Step, draw_noise, run_recipe
+from .sampling import Predict, Start, State, Step, denoise, start
+from .solvers import SOLVERS
 
-# Runs the denoise loop, given the model and a way to show each step.
+# Runs the denoise loop on the CPU, given the model and a way to show each step.
 Loop = Callable[[Predict, Callable[[Step], None]], Latents]
 
 
@@ -35,9 +35,9 @@ class Job:
         """The length of the packed sequence."""
         return len(self.text.tags) + condition_rows(self.conditions) + self.given.clip_shape().rows
 
-    def noised_conditions(self) -> list[Condition]:
-        """As the model is to see them."""
-        return draw_noise(self.recipe.seed, self.given.clip_shape(), self.conditions)[0]
+    @cached_property
+    def start(self) -> Start:
+        return start(self.recipe, self.given, self.conditions, self.hold_sound)
 
 
 class Engine(Protocol):
@@ -64,6 +64,7 @@ def run_job(
     agree: Callable[[State | None], State | None] = lambda state: state,
 ) -> Latents:
     """Where several processes run the job, `agree` gives the step from which all go on."""
+    latents, _, schedule = job.start
     journal = _Journal(job, engine, store)
     journal.state = agree(journal.state)
     if journal.done == job.recipe.steps:
@@ -76,15 +77,7 @@ def run_job(
             journal.record(step.state)  # first, because showing is where a cancel strikes
             show(step)
 
-        return run_recipe(
-            job.recipe,
-            job.given,
-            job.conditions,
-            lambda *_: predict,
-            hold_sound=job.hold_sound,
-            resume=journal.state,
-            on_step=on_step,
-        )
+        return denoise(predict, journal.state or latents, schedule, on_step, SOLVERS[job.recipe.solver])
 
     while journal.state is None or journal.done < job.recipe.steps:
         try:
@@ -99,13 +92,6 @@ def run_job(
         note(f"Step {journal.done + 1} ran out of memory, so sampling went on in low-memory mode.")
         low_memory = True
     return journal.state.latents
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    """Only CUDA has an exception of its own for it."""
-    signs = "out of memory", "can't allocate memory", "not enough memory"
-    is_named = isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs)
-    return is_named or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
 class _Journal:

@@ -4,10 +4,9 @@ import json
 import operator
 from pathlib import Path
 
-import safetensors.torch
 import torch
 
-from .checkpoints.tensor_files import TensorFiles, open_file
+from .checkpoints.tensor_files import TensorFiles, as_safetensors, open_file
 from .errors import H3Error
 from .files import whole_file
 from .film import Film, Segment
@@ -35,10 +34,8 @@ def save_film(film: Film, path: Path) -> None:
     if film.soundtrack is not None:
         metadata["soundtrack_start"] = str(film.soundtrack.start)
         metadata["soundtrack_source"] = film.soundtrack.source
-    # Cloned, because safetensors refuses tensors that share memory.
-    separate = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
     with whole_file(path) as file:
-        file.write(safetensors.torch.save(separate, metadata))
+        file.write(as_safetensors(tensors, metadata))
 
 
 def load_film(path: Path) -> Film:

@@ -2,6 +2,7 @@
 
 from .geometry import CELL, GROUP_FRAMES, SAMPLES_PER_LATENT, STILL_FRAMES
 from .models.audio_vae import AudioVaeConfig
+from .models.dit import DiTConfig
 from .models.dit_block import BlockConfig
 from .models.runtime import Runtime
 from .models.tiling import TILE_CELLS, tile_starts
@@ -16,7 +17,7 @@ _MARGIN = 1.1  # for the small tensors that the sums below leave out
 def sampling_bytes(block: BlockConfig, rows: int, value_bytes: int) -> int:
     """One forward over `rows` packed rows: the most of a block's attention and its MLP."""
     runtime = Runtime()
-    inner, group = block.heads * block.head_dim, min(runtime.group_heads, block.heads) * block.head_dim
+    inner, group = block.attention_width, min(runtime.group_heads, block.heads) * block.head_dim
     chunk = -(-rows // len(runtime.chunks(0, rows)))
     attention = rows * (2 * block.width + inner + 3 * group) + max(3 * group * block.width, 3 * chunk * inner)
     mlp = rows * block.width + chunk * (4 * block.mlp_width + block.width)
@@ -43,3 +44,12 @@ def video_encode_bytes(config: VideoEncoderConfig, frames: int) -> int:
 def audio_bytes(config: AudioVaeConfig, latents: int) -> int:
     """For encoding, which takes more than decoding: five copies of the first stage's features."""
     return round(_MARGIN * 5 * config.encoder_width * latents * SAMPLES_PER_LATENT * _FLOAT)
+
+
+def replay_bytes(config: DiTConfig, rows: int, value_bytes: int) -> int:
+    """One forward and backward: the input of every block, and all of one block's work and weights."""
+    block = config.block
+    inner = block.attention_width
+    work = 6 * block.width + 8 * inner + 4 * block.mlp_width
+    weights = block.matrix_weights + 3 * inner * block.width  # each group of heads copies its rows of QKV
+    return (rows * (config.depth * block.width + work) + weights) * value_bytes

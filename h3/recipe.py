@@ -1,7 +1,8 @@
 """The settings of one sampling run."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any
 
 from .errors import H3Error
@@ -60,6 +61,14 @@ class Recipe:
         if not isinstance(shifts, list | tuple) or len(shifts) != len(Shifts._fields):
             raise H3Error(f"The shifts setting is {shifts!r}; it must be two numbers, for video and audio.")
         return cls(shifts=Shifts(*shifts), **values)
+
+
+def render_settings(
+    prompt: str | None, recipe: Recipe, model: Path | None, loras: Iterable[Sequence[object]]
+) -> dict[str, Any]:
+    """What made a clip, as its files keep it: names, and no paths. A LoRA is its name and its strength."""
+    weights = {"model": model and model.name, "loras": list(loras)}
+    return ({} if prompt is None else {"prompt": prompt}) | recipe.to_json() | weights
 
 
 def _check_range(name: str, value: object, low: float, high: float) -> None:

@@ -14,12 +14,18 @@ from .latents import Condition, Latents
 from .packing import CONDITION_TIMESTEP, audio_from_rows
 from .recipe import Recipe
 from .schedule import Sigmas, check_seed
-from .solvers import SOLVERS, History, Move, Solver, euler
+from .solvers import History, Move, Solver, euler
 
 # The velocity, clean minus noise, of both streams at their noise levels, in tensors that it does not reuse.
 Predict = Callable[[Latents, Sigmas], Latents]
-# Readies a model for these conditions, already noised, and this schedule.
-MakePredict = Callable[[list[Condition], list[Sigmas]], Predict]
+
+
+class Start(NamedTuple):
+    """A run before its first step, on the CPU."""
+
+    latents: Latents
+    conditions: list[Condition]  # with their trace of noise, as the model is to see them
+    schedule: list[Sigmas]
 
 
 class State(NamedTuple):
@@ -29,16 +35,11 @@ class State(NamedTuple):
     latents: Latents
     histories: tuple[History, ...] = ((), ())  # the solver's, for each stream
 
-    def to(self, device: torch.device | str) -> "State":
-        histories = tuple(tuple(kept.to(device) for kept in history) for history in self.histories)
-        return State(self.done, self.latents.to(device), histories)
-
     def to_tensors(self) -> dict[str, Tensor]:
-        """Contiguous and on the CPU, as safetensors wants them."""
         tensors = {"done": torch.tensor(self.done), **self.latents._asdict()}
         for stream, history in zip(Latents._fields, self.histories, strict=True):
             tensors |= {f"history.{stream}.{age}": kept for age, kept in enumerate(history)}
-        return {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+        return tensors
 
     @classmethod
     def from_tensors(cls, tensors: Mapping[str, Tensor]) -> "State":
@@ -84,35 +85,12 @@ def draw_noise(seed: int, shape: ClipShape, conditions: Sequence[Condition]) -> 
     return noised, Latents(video, audio)
 
 
-def run_recipe(
-    recipe: Recipe,
-    given: Latents,
-    conditions: Sequence[Condition],
-    make_predict: MakePredict,
-    *,
-    hold_sound: bool = False,
-    device: torch.device | str = "cpu",
-    resume: State | None = None,
-    on_step: Callable[[Step], None] = lambda step: None,
-    solver: Solver | None = None,
-) -> Latents:
-    """The clean latents, on the CPU. A finished `resume` gives them without calling `make_predict`.
-
-    `given` sets the clip's shape. Its values count only for held sound and for a `denoise` below 1.
-    `solver` takes the place of the one that the recipe names.
-    """
+def start(recipe: Recipe, given: Latents, conditions: Sequence[Condition], hold_sound: bool = False) -> Start:
+    """`given` sets the clip's shape. Its values count only for held sound and for a `denoise` below 1."""
     schedule = recipe.schedule(hold_sound)
     noised, noise = draw_noise(recipe.seed, given.clip_shape(), conditions)
-    if resume is None:
-        streams = zip(Latents._fields, given.to("cpu"), noise, schedule[0], strict=True)
-        state = State(0, Latents(*(_noised(*stream) for stream in streams)))
-    else:
-        _check_resumable(resume, given, recipe.steps)
-        state = resume
-    if state.done == recipe.steps:
-        return state.latents.to("cpu")
-    predict = make_predict(noised, schedule)
-    return denoise(predict, state.to(device), schedule, on_step, solver or SOLVERS[recipe.solver]).to("cpu")
+    streams = zip(Latents._fields, given.to("cpu"), noise, schedule[0], strict=True)
+    return Start(Latents(*(_noised(*stream) for stream in streams)), noised, schedule)
 
 
 def denoise(
@@ -148,16 +126,6 @@ def _noised(stream: str, clean: Tensor, noise: Tensor, sigma: float) -> Tensor:
     if not clean.isfinite().all():
         raise H3Error(f"The given {stream} latent holds NaN or infinity. Make or encode it again.")
     return torch.lerp(clean, noise, sigma) if sigma else clean
-
-
-def _check_resumable(state: State, given: Latents, steps: int) -> None:
-    if not 0 <= state.done <= steps or any(
-        saved.shape != stream.shape for saved, stream in zip(state.latents, given, strict=True)
-    ):
-        raise H3Error(
-            f"The saved sampling state is step {state.done} of {state.latents.clip_shape()}, but this run is "
-            f"{steps} steps of {given.clip_shape()}. Sample afresh."
-        )
 
 
 def _check_finite(moves: Sequence[Move]) -> None:

@@ -3,9 +3,9 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..h3.errors import H3Error
+from .encoding import encode_media
 from .host import data
 from .schema import next_missing, output, schema
-from .stages import encode_media
 
 
 class Conditioning(io.ComfyNode):

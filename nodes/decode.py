@@ -11,7 +11,7 @@ from . import loader
 from .host.data import Latent, to_film
 from .host.graph import source_of
 from .host.storage import wants_metadata
-from .host.vae import check_vae, sound_decoder, vae_kind, window_decoder
+from .host.vae_use import check_vae, sound_decoder, vae_kind, window_decoder
 from .host.watching import drained, progress_bar
 from .schema import RARE, next_missing, output, schema
 

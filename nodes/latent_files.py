@@ -2,7 +2,6 @@ from dataclasses import replace
 
 from comfy_api.latest import io
 
-from ..h3.keeping.identity import path_identity
 from ..h3.latent_file import load_film, save_film
 from .host.data import Latent, to_film, to_latent
 from .host.storage import (
@@ -13,7 +12,7 @@ from .host.storage import (
     new_latents_file,
     wants_metadata,
 )
-from .schema import next_missing, output, schema, verdict
+from .schema import fingerprint, next_missing, output, schema, verdict
 
 
 class SaveLatent(io.ComfyNode):
@@ -64,9 +63,8 @@ class LoadLatent(io.ComfyNode):
         )
 
     @classmethod
-    def fingerprint_inputs(cls, file: str | None) -> object:
-        # A linked name is unknown here, and NaN never equals itself, so the file is read again.
-        return float("nan") if file is None else path_identity(find_latents(file))
+    def fingerprint_inputs(cls, file: str) -> object:
+        return fingerprint(lambda: [find_latents(file)], file)
 
     @classmethod
     def execute(cls, file: str) -> io.NodeOutput:

@@ -3,13 +3,11 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..h3.errors import H3Error
-from ..h3.keeping.identity import path_identity
 from ..h3.lora.files import open_lora
 from ..h3.lora.pruned import open_time_embedding
 from ..h3.lora.stack import LoraChoice
 from .host.lora import apply_lora, find_lora, lora_names
-from .schema import output, schema, verdict
+from .schema import fingerprint, output, schema, verdict
 
 NO_EMBEDDING = "none"
 
@@ -61,14 +59,10 @@ class Lora(io.ComfyNode):
     @classmethod
     def fingerprint_inputs(
         cls, lora_name: str | None, time_embedding: str | None = NO_EMBEDDING, **_: Any
-    ) -> Any:
-        """A linked input is None here too, and could name any file in the folder."""
+    ) -> object:
+        """A linked name, as from H3 Train, stands for the whole folder, so that the model can stay cached."""
         names = lora_names() if lora_name is None or time_embedding is None else [lora_name, time_embedding]
-        try:
-            paths = [find_lora(name, "lora_name") for name in names if name != NO_EMBEDDING]
-            return [path_identity(path) for path in paths]
-        except H3Error:
-            return float("nan")  # never cached, so that `execute` reports it
+        return fingerprint(lambda: [find_lora(name, "lora_name") for name in names if name != NO_EMBEDDING])
 
     @classmethod
     def execute(

@@ -5,11 +5,11 @@ from comfy_api.latest import io
 from ..h3.errors import H3Error
 from ..h3.latents import Latents
 from ..h3.refining import MAX_SCALE, check_refinable, check_scale, enlarge, refined_canvas
+from .encoding import check_vaes, encode_media, encode_text
 from .host import data
-from .host.vae import frame_encoder, window_decoder
+from .host.vae_use import frame_encoder, window_decoder
 from .host.watching import drained, progress_bar
 from .schema import RARE, output, schema
-from .stages import check_vaes, encode_media, encode_text
 
 
 class Refine(io.ComfyNode):

@@ -6,11 +6,12 @@ from ..h3.checkpoints.partition import check_partition
 from ..h3.errors import H3Error
 from ..h3.geometry import CELL, ClipShape
 from ..h3.job import Job, run_job
-from ..h3.recipe import MIN_DENOISE, Recipe
+from ..h3.recipe import MIN_DENOISE, Recipe, render_settings
 from ..h3.schedule import DEFAULT_STEPS, MAX_SEED, MAX_STEPS, SPACINGS, Shifts
 from ..h3.solvers import SOLVERS
 from .host import data
-from .host.sampling import HostEngine, check_model, partition_of, shifts_of, turbo_steps, weights_of
+from .host.model_facts import loras_of, partition_of, shifts_of, source_file, turbo_steps
+from .host.sampling import HostEngine, check_model
 from .host.storage import open_store
 from .host.watching import drained
 from .schema import RARE, Notes, next_missing, output, schema
@@ -128,7 +129,7 @@ class Sampler(io.ComfyNode):
         with drained("Sampling"):
             latents = run_job(job, HostEngine(model, positive, notes.append), store, notes.append, low_memory)
         prompt = data.extras_of(positive).get(data.PROMPT)
-        made_with = ({} if prompt is None else {"prompt": prompt}) | recipe.to_json() | weights_of(model)
+        made_with = render_settings(prompt, recipe, source_file(model), loras_of(model))
         return output(data.to_latent(film.with_latents(latents, made_with)), notes=notes)
 
 

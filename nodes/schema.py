@@ -1,15 +1,18 @@
 """What the nodes' definitions share."""
 
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 from comfy_api.latest import io
 
 from ..h3.errors import H3Error
+from ..h3.keeping.identity import path_identity
 from .host.watching import log
 
 CATEGORY = "H3 Pack"
 RARE = {"advanced": True, "optional": True}  # folded away on the canvas, and not needed in an API prompt
+_NEVER_CACHED = float("nan")  # a fingerprint that does not equal itself
 ShotSocket = io.Custom("H3PACK_SHOT")
 
 
@@ -25,6 +28,17 @@ def verdict(check: Callable[[], object]) -> bool | str:
     except H3Error as error:
         return str(error)
     return True
+
+
+def fingerprint(find_files: Callable[[], Iterable[Path]], *names: object) -> object:
+    """For `fingerprint_inputs`: that of the files which these inputs name.
+
+    A linked input is None there, and could name any file. A wrong name is for `execute` to report.
+    """
+    try:
+        return _NEVER_CACHED if None in names else [path_identity(path) for path in find_files()]
+    except H3Error:
+        return _NEVER_CACHED
 
 
 def next_missing(**inputs: object) -> list[str]:

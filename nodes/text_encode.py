@@ -5,9 +5,9 @@ from comfy_api.latest import io
 from ..h3.errors import H3Error
 from ..h3.request.prompt_structure import review_request
 from ..h3.request.shot import Shot
-from .host.clip import token_notes
+from .encoding import encode_text
+from .host.clip_use import token_notes
 from .schema import RARE, ShotSocket, next_missing, output, schema
-from .stages import encode_text
 
 
 class TextEncode(io.ComfyNode):

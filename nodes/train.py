@@ -5,18 +5,24 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..h3.checkpoints.folders import FLAGS
 from ..h3.cli.ranks import MOST_DEVICES
 from ..h3.errors import H3Error
-from ..h3.keeping.identity import path_identity
 from ..h3.request.shot import Shot
 from ..h3.training.dataset import TASKS, read_dataset
 from ..h3.training.rewards import DEFAULT_REWARD, HUB, MEASURES, MODELS, parse_rewards
 from ..h3.training.run_folder import RunFolder
 from ..h3.training.settings import Settings
 from .host import training as host
-from .loader import AUTOMATIC, NONE, PARTS, Loader, picked_entries, picked_tokenizer
-from .schema import RARE, ShotSocket, output, schema
+from .schema import RARE, ShotSocket, fingerprint, output, schema
+from .weight_inputs import (
+    AUTOMATIC,
+    NONE,
+    PART_INPUTS,
+    part_inputs,
+    picked_entries,
+    picked_tokenizer,
+    reading_inputs,
+)
 
 TYPED = "the prompts below"
 # Named here, in the order that saved workflows hold them. The rest of each input is `Settings`' own.
@@ -27,7 +33,6 @@ _RARE = "noise", "noise_level", "window", "updates", "clip_range", "kl_weight", 
 class Train(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        weights = {input.id: input for input in Loader.define_schema().inputs}
         settings = {setting.name: setting for setting in fields(Settings)}
         return schema(
             node_id="H3PackTrain",
@@ -35,7 +40,7 @@ class Train(io.ComfyNode):
             description="Trains a LoRA from rewards with FlowGRPO. After a cancel, run it again to go on.",
             inputs=[
                 ShotSocket.Input("shot", tooltip="The canvas and length of every clip. Keep them small."),
-                *(weights[name] for name in PARTS),
+                *part_inputs(),
                 io.Combo.Input(
                     "dataset",
                     [TYPED, *host.datasets()],
@@ -58,8 +63,7 @@ class Train(io.ComfyNode):
                 *(_input(settings[name]) for name in _USUAL),
                 io.Combo.Input("task", list(TASKS), **RARE, tooltip="What the dataset's images are."),
                 *(_input(settings[name], **RARE) for name in _RARE),
-                weights["tokenizer"],
-                weights["qkv_order"],
+                *reading_inputs(),
                 io.Float.Input(
                     "weight_memory",
                     default=-1,
@@ -88,15 +92,12 @@ class Train(io.ComfyNode):
         )
 
     @classmethod
-    def fingerprint_inputs(cls, dataset: str | None, run_name: str | None, **_: Any) -> object:
-        # A linked name is unknown here, and NaN never equals itself, so the run is looked at again.
-        if dataset is None or run_name is None:
-            return float("nan")
-        try:
+    def fingerprint_inputs(cls, dataset: str, run_name: str, **_: Any) -> object:
+        def files() -> list[Path]:
             data = [] if dataset == TYPED else [host.find_dataset(dataset)]
-            return [path_identity(path) for path in (*data, RunFolder(host.run_path(run_name)).checkpoint)]
-        except H3Error:
-            return float("nan")
+            return [*data, RunFolder(host.run_path(run_name)).checkpoint]
+
+        return fingerprint(files, dataset, run_name)
 
     @classmethod
     def execute(
@@ -150,16 +151,14 @@ def _size_flags(shot: Shot) -> list[str]:
             "Disconnect them. Keyframes and references go in the rows of a .jsonl dataset."
         )
     size = {"width": shot.shape.canvas.width, "height": shot.shape.canvas.height, "frames": shot.shape.frames}
-    return [
-        *(_flag(*item) for item in size.items()),
-        _flag("allow_untrained_length"),
-    ]  # H3 Shot has judged that
+    flags = [_flag(name, value) for name, value in size.items()]
+    return [*flags, _flag("allow_untrained_length")]  # H3 Shot has judged that
 
 
 def _weight_flags(inputs: dict[str, Any]) -> list[str]:
-    if missing := [name for name in PARTS if inputs[name] == NONE]:
+    if missing := [name for name in PART_INPUTS if inputs[name] == NONE]:
         raise H3Error(f"H3 Train's {missing[0]} is none, but training needs all four parts. Pick a file.")
-    flags = [f"{FLAGS[kind]}={entry.path}" for kind, entry in picked_entries(inputs).items()]
+    flags = [f"{kind.flag}={entry.path}" for kind, entry in picked_entries(inputs).items()]
     if tokenizer := picked_tokenizer(inputs.get("tokenizer", AUTOMATIC)):
         flags.append(_flag("tokenizer", tokenizer))
     if inputs.get("qkv_order", AUTOMATIC) != AUTOMATIC:

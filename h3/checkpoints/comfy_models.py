@@ -7,7 +7,8 @@ from pathlib import Path
 import yaml
 
 from ..errors import H3Error
-from .detection import COMFY_FOLDERS, Kind, kind_of
+from .detection import COMFY_FOLDERS, kind_of
+from .kinds import WEIGHT_SUFFIXES, Kind
 from .tensor_files import read_header, unreadable
 
 _EXTRA_PATHS = "extra_model_paths.yaml"
@@ -35,7 +36,7 @@ def listed_files(models: Path, kind: Kind) -> dict[str, Path]:
                 continue
             seen.add(real)
             for path in (Path(parent, name) for name in names if not name.startswith(".")):
-                if path.suffix.lower() in (".safetensors", ".sft", ".gguf"):
+                if path.suffix.lower() in WEIGHT_SUFFIXES:
                     files.setdefault(path.relative_to(folder).as_posix(), path)
     return dict(sorted(files.items()))
 

@@ -2,31 +2,11 @@
 
 import re
 from collections.abc import Collection
-from enum import Enum
 from pathlib import Path
 
 from ..errors import H3Error
+from .kinds import Kind
 from .tensor_files import TensorFiles, read_header, read_index
-
-
-class Kind(Enum):
-    DIT = "dit"
-    TEXT_ENCODER = "text_encoder"
-    VIDEO_VAE = "video_vae"
-    AUDIO_VAE = "audio_vae"
-    LORA = "lora"
-    FOLDER = "folder"  # a whole checkpoint, or ComfyUI's `models`
-
-    def __str__(self) -> str:
-        titles = {"dit": "diffusion model", "lora": "LoRA", "folder": "checkpoint folder"}
-        return titles.get(self.value, self.value.replace("_vae", " VAE").replace("_", " "))
-
-
-class Layout(Enum):
-    DIFFUSERS = "diffusers"
-    ORIGINAL = "original"
-    COMFY = "comfy"
-
 
 _ORIGINAL = ("FL2VA", "Ref2VA")
 # Where the official layouts keep each part, below a checkpoint's root.

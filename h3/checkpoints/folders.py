@@ -6,18 +6,12 @@ from pathlib import Path
 
 from ..errors import H3Error
 from .comfy_models import find_files, listed_files
-from .detection import PART_FOLDERS, Kind, is_comfy_models, weights_folder
-from .opening import QkvOrder, open_audio_vae, open_dit, open_text_encoder, open_video_vae
+from .detection import PART_FOLDERS, is_comfy_models, weights_folder
+from .kinds import Kind, QkvOrder
+from .opening import open_audio_vae, open_dit, open_text_encoder, open_video_vae
 from .partition import Partition, tell_partition
 from .parts import AudioVaePart, DiTPart, TextEncoderPart, VideoVaePart
 from .tensor_files import read_header
-
-FLAGS = {
-    Kind.DIT: "--dit",
-    Kind.TEXT_ENCODER: "--text-encoder",
-    Kind.VIDEO_VAE: "--video-vae",
-    Kind.AUDIO_VAE: "--audio-vae",
-}
 
 
 @dataclass(frozen=True)
@@ -28,14 +22,6 @@ class CheckpointFolder:
     picked: Mapping[Kind, Path] = field(default_factory=dict)  # a path, or a name in ComfyUI's folders
     tokenizer: Path | None = None
     qkv_order: QkvOrder | None = None
-
-    def __post_init__(self) -> None:
-        if not self.root.is_dir():
-            problem = "is a file" if self.root.exists() else "does not exist"
-            raise H3Error(
-                f"The model folder {self.root} {problem}. Name the folder that holds transformer/, or "
-                f"ComfyUI's models folder. {FLAGS[Kind.DIT]} picks a single file."
-            )
 
     def dit(self, has_references: bool = False) -> DiTPart:
         """The partition for such a shot if the folder has it, else what it has: see `check_partition`."""
@@ -66,18 +52,17 @@ class CheckpointFolder:
         if not folders:
             raise H3Error(
                 f"{self.root} has no {PART_FOLDERS[kind][0]}/ folder. Name an H3 checkpoint or ComfyUI's "
-                f"models folder, download that part, or pick a file with {FLAGS[kind]}."
+                f"models folder, download that part, or pick a file with {kind.flag}."
             )
         # A download of one layout often brings the other's configs too.
-        return [folder for folder in folders if any(weights_folder(folder).glob("*.safetensors"))] or folders[
-            :1
-        ]
+        filled = [folder for folder in folders if any(weights_folder(folder).glob("*.safetensors"))]
+        return filled or folders[:1]
 
     def _one(self, kind: Kind, paths: list[Path]) -> Path:
         """The official layouts hold the same weights. ComfyUI's files differ, so the user must choose."""
         if len(paths) > 1 and is_comfy_models(self.root):
             names = ", ".join(name for name, path in listed_files(self.root, kind).items() if path in paths)
-            raise H3Error(f"{self.root} has more than one {kind}: {names}. Pick one with {FLAGS[kind]}.")
+            raise H3Error(f"{self.root} has more than one {kind}: {names}. Pick one with {kind.flag}.")
         return paths[0]
 
     def _resolved(self, kind: Kind, name: Path) -> Path:
@@ -88,7 +73,7 @@ class CheckpointFolder:
         if (self.root / name).exists():
             return self.root / name
         raise H3Error(
-            f"{FLAGS[kind]} names {name}, which does not exist, here or in {self.root}. Check the name."
+            f"{kind.flag} names {name}, which does not exist, here or in {self.root}. Check the name."
         )
 
     def _own_tokenizer(self) -> Path | None:

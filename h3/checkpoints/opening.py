@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
 
 from ..errors import H3Error
 from ..models.quantised import NVFP4
@@ -10,16 +9,14 @@ from ..models.text_encoder import UNUSED_TENSORS, TextEncoder
 from ..models.video_decoder import VideoDecoderConfig
 from ..schedule import Shifts
 from . import configs, keymaps
-from .detection import Kind, Layout, check_kind, dit_prefix, part_path, weights_folder
+from .detection import check_kind, dit_prefix, part_path, weights_folder
+from .kinds import Kind, Layout, QkvOrder
 from .partition import tell_partition
 from .parts import AudioVaePart, DiTPart, TextEncoderPart, VideoVaePart
 from .qwen import find_presenter, qwen_settings
 from .settings import folder_settings, header_settings, positive, section
 from .tensor_files import TensorFiles, open_file, open_folder, read_index, read_json
 from .weights import Weights
-
-# The order of the rows of a native DiT's fused QKV weight, which nothing in a file records.
-QkvOrder = Literal["stacked", "per-head"]
 
 
 def open_dit(path: Path, qkv_order: QkvOrder | None = None) -> DiTPart:
@@ -65,7 +62,7 @@ def open_text_encoder(
 ) -> TextEncoderPart:
     """`tokenizer` is a folder that the user named. `comfyui` is the host's, the last resort for one."""
     weights, encoder = open_qwen(path)
-    return TextEncoderPart(weights.path, find_presenter(weights, tokenizer, comfyui), encoder, weights)
+    return TextEncoderPart(weights, find_presenter(weights, tokenizer, comfyui), encoder)
 
 
 def open_qwen(path: Path) -> tuple[Weights, TextEncoder]:

@@ -3,7 +3,6 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -15,7 +14,6 @@ from ..models.dit import DiT, DiTConfig
 from ..models.functional import frequency_ladder
 from ..models.linears import QuantisedLinear, StreamedLinear
 from ..models.quantised import Quantised
-from ..models.runtime import Layers
 from ..models.text_encoder import TextEncoder
 from ..models.video_vae import VideoVae, VideoVaeConfig
 from ..progress import Progress, unwatched
@@ -66,6 +64,10 @@ def layer_bytes(network: nn.Module, weights: Weights) -> dict[str, int]:
     return sizes
 
 
+def network_bytes(network: nn.Module, weights: Weights) -> int:
+    return sum(layer_bytes(network, weights).values())
+
+
 @dataclass(frozen=True)
 class DiTPart:
     weights: Weights
@@ -105,7 +107,7 @@ class VideoVaePart:
     weights: Weights
     config: VideoVaeConfig
 
-    def build(self, device: torch.device, layers: Layers = nn) -> VideoVae:
+    def build(self, device: torch.device) -> VideoVae:
         """The empty network, in the precision that suits `device`."""
         if device.type == "cuda":
             dtype = torch.float16
@@ -115,7 +117,7 @@ class VideoVaePart:
             is_half = self.weights.dtype("decoder.proj_out.weight") == torch.float16
             dtype = torch.float16 if is_half else torch.float32
         with torch.device("meta"):
-            return VideoVae(self.config, layers, dtype)
+            return VideoVae(self.config, dtype=dtype)
 
     def load(self, device: torch.device, place_on: torch.device | None = None) -> VideoVae:
         """To run on `device`. With `place_on` it waits there, until the caller moves it with `.to`."""
@@ -127,27 +129,26 @@ class AudioVaePart:
     weights: Weights
     config: AudioVaeConfig
 
-    def build(self, device: torch.device, layers: Layers = nn) -> AudioVae:
+    def build(self) -> AudioVae:
         with torch.device("meta"):
-            return AudioVae(self.config, layers)
+            return AudioVae(self.config)
 
     def load(self, device: torch.device) -> AudioVae:
-        return _filled(self.build(device), self.weights, device)
+        return _filled(self.build(), self.weights, device)
 
 
 @dataclass(frozen=True)
 class TextEncoderPart:
     """The encoder reads its weights as it runs, so there is nothing to load."""
 
-    path: Path
+    weights: Weights
     presenter: Presenter
     encoder: TextEncoder
-    weights: Weights
 
 
 def check_fit(dit: DiTPart, text_encoder: TextEncoderPart) -> None:
     if dit.config.text_dim != text_encoder.encoder.width:
         raise H3Error(
-            f"The text encoder {text_encoder.path} is {text_encoder.encoder.width} wide, but the model "
-            f"{dit.weights.path} needs {dit.config.text_dim}. Take both from the same checkpoint."
+            f"The text encoder {text_encoder.weights.path} is {text_encoder.encoder.width} wide, but the "
+            f"model {dit.weights.path} needs {dit.config.text_dim}. Take both from the same checkpoint."
         )

@@ -1,7 +1,9 @@
 """Which of the DiT's weights stay on the device outside ComfyUI, and which stream from their file."""
 
+from collections.abc import Collection
 from pathlib import Path
 
+import psutil
 import torch
 from torch import nn
 
@@ -31,6 +33,11 @@ def streamed_layers(part: DiTPart, dtype: torch.dtype, budget: int) -> set[str]:
     return streamed
 
 
+def streamed_blocks(layers: Collection[str]) -> int:
+    """How many blocks have their MLP among these layers, which is the first of them to be streamed."""
+    return len({name.split(".")[1] for name in layers if name.startswith("blocks.") and ".mlp." in name})
+
+
 def weight_budget(part: DiTPart, rows: int, device: torch.device, dtype: torch.dtype) -> int:
     """What the device has free, less what a forward over `rows` packed rows needs."""
     block = part.config.block
@@ -45,8 +52,6 @@ def free_bytes(device: torch.device) -> int:
 
 
 def _free_ram() -> int:
-    import psutil
-
     available = psutil.virtual_memory().available
     if _CONTAINER_LIMIT.exists() and (limit := _CONTAINER_LIMIT.read_text().strip()).isdigit():
         available = min(available, int(limit) - psutil.Process().memory_info().rss)

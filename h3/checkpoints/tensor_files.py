@@ -6,11 +6,12 @@ the page file. Its errors also name neither the file nor the cause.
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -87,9 +88,21 @@ class TensorFiles:
     def paths(self) -> list[Path]:
         return sorted({tensor.path for tensor in self.tensors.values()})
 
+    def read_all(self) -> dict[str, Tensor]:
+        return {name: tensor.read() for name, tensor in self.tensors.items()}
+
     def without_prefix(self, prefix: str) -> "TensorFiles":
         tensors = {name.removeprefix(prefix): tensor for name, tensor in self.tensors.items()}
         return replace(self, tensors=tensors, prefix=prefix)
+
+
+def as_safetensors(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
+    """Of tensors on any device, whatever their strides, and whether or not they share memory."""
+    separate = {
+        name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        for name, tensor in tensors.items()
+    }
+    return safetensors.torch.save(separate, metadata)
 
 
 def unreadable(path: Path, error: OSError) -> H3Error:

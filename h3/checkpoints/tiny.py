@@ -5,11 +5,10 @@ import shutil
 import tempfile
 from pathlib import Path
 
-import safetensors.torch
-
 from ..errors import H3Error
 from ..schedule import check_seed
-from .detection import Layout
+from .kinds import Layout
+from .tensor_files import as_safetensors
 from .tiny_layouts import Files, comfy_layout, diffusers_layout, original_layout
 
 MARKER = "RANDOM_WEIGHTS.txt"
@@ -49,7 +48,7 @@ def ensure_tiny(folder: Path) -> Path:
 def _write(folder: Path, files: Files) -> None:
     for name, content in files.items():
         if name.endswith(".safetensors"):
-            data = safetensors.torch.save(content.tensors, content.metadata)
+            data = as_safetensors(content.tensors, content.metadata)
         else:
             data = (json.dumps(content, indent=1) if name.endswith(".json") else content).encode()
         (folder / name).parent.mkdir(parents=True, exist_ok=True)

@@ -137,7 +137,7 @@ def _stored(weights: Mapping[str, Tensor], locate: keymaps.KeyMap) -> dict[str, 
     for name, tensor in weights.items():
         source = locate(name)
         for stored_name, part in zip(source.names, source.split(tensor), strict=True):
-            stored[stored_name] = part.contiguous().clone()
+            stored[stored_name] = part
     return stored
 
 

@@ -14,9 +14,9 @@ from torch import Tensor
 from ..errors import H3Error
 from ..models.linears import Matrix
 from ..models.quantised import Format
-from .detection import Layout
 from .formats import MARKER, SCALES, assemble, matrix_shape, misfit, read_formats
 from .keymaps import KeyMap
+from .kinds import Layout
 from .tensor_files import StoredTensor, TensorFiles
 
 Fetch = Callable[[StoredTensor], Tensor]

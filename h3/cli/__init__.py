@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"h3: {error}", file=sys.stderr)
         return USER_ERROR
     except (RuntimeError, MemoryError) as error:
-        from ..job import is_out_of_memory
+        from ..devices import is_out_of_memory
 
         if not is_out_of_memory(error):
             raise

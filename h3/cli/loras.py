@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..errors import H3Error
+from ..files import user_path
 from .console import Console
-from .parser import user_path
 
 if TYPE_CHECKING:
     from ..lora.stack import LoraStack

@@ -4,22 +4,15 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..checkpoints.kinds import PARTS, QKV_ORDERS, Kind
 from ..errors import H3Error
+from ..files import user_path
 from ..parallel.place import ALONE, Place
 from .console import Console
-from .parser import user_path
 
 if TYPE_CHECKING:
     from ..checkpoints.folders import CheckpointFolder
     from ..stages.context import Context
-
-# By the value of each `Kind`.
-_PARTS = {
-    "dit": "diffusion model",
-    "text_encoder": "text encoder",
-    "video_vae": "video VAE",
-    "audio_vae": "audio VAE",
-}
 
 
 def add_model_flags(parser: ArgumentParser) -> None:
@@ -31,13 +24,8 @@ def add_model_flags(parser: ArgumentParser) -> None:
         metavar="DIR",
         help="a checkpoint folder, or ComfyUI's models folder",
     )
-    for part, title in _PARTS.items():
-        add(
-            f"--{part.replace('_', '-')}",
-            type=user_path,
-            metavar="F",
-            help=f"the {title}: a path, or its name in ComfyUI",
-        )
+    for kind in PARTS:
+        add(kind.flag, type=user_path, metavar="F", help=f"the {kind}: a path, or its name in ComfyUI")
     add_reading_flags(parser)
     add(
         "--weight-memory",
@@ -55,21 +43,32 @@ def add_reading_flags(parser: ArgumentParser) -> None:
     add("--tokenizer", type=user_path, metavar="DIR", help="default: the checkpoint's, else ComfyUI's")
     add(
         "--qkv-order",
-        choices=["stacked", "per-head"],
+        choices=QKV_ORDERS,
         help="default: per-head for original shards, else stacked",
     )
 
 
-def picked_files(options: Namespace) -> dict[str, Path]:
-    return {part: path for part in _PARTS if (path := getattr(options, part)) is not None}
+def add_hybrid_flag(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--allow-hybrid", action="store_true", help="use FL2VA weights with references, or Ref2VA without"
+    )
+
+
+def picked_files(options: Namespace) -> dict[Kind, Path]:
+    return {kind: path for kind in PARTS if (path := getattr(options, kind.value)) is not None}
 
 
 def open_model(options: Namespace) -> "CheckpointFolder":
-    from ..checkpoints.detection import Kind
+    if not options.model.is_dir():
+        problem = "is a file" if options.model.exists() else "does not exist"
+        raise H3Error(
+            f"The model folder {options.model} {problem}. Name the folder that holds transformer/, or "
+            f"ComfyUI's models folder. {Kind.DIT.flag} picks a single file."
+        )
+
     from ..checkpoints.folders import CheckpointFolder
 
-    picked = {Kind(part): path for part, path in picked_files(options).items()}
-    return CheckpointFolder(options.model, picked, options.tokenizer, options.qkv_order)
+    return CheckpointFolder(options.model, picked_files(options), options.tokenizer, options.qkv_order)
 
 
 def open_context(options: Namespace, console: Console, place: Place = ALONE) -> "Context":

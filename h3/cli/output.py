@@ -1,19 +1,19 @@
 """The flags that name the result, and writing it."""
 
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..errors import H3Error
-from ..files import check_writable
+from ..files import check_writable, user_path
 from ..geometry import FPS, STILL_FRAMES
 from ..media.mp4 import DEFAULT_CRF, check_crf
 from .console import Console
-from .parser import Result, user_path
+from .parser import Result
 
 if TYPE_CHECKING:
-    from ..checkpoints.folders import CheckpointFolder
+    from ..checkpoints.parts import AudioVaePart, VideoVaePart
     from ..film import Film
     from ..stages.context import Context
 
@@ -50,29 +50,28 @@ def check_outputs(output: Path, latents: Path | None = None, inputs: Iterable[Pa
         taken.add(path.resolve())
 
 
-def open_output(
-    options: Namespace, context: "Context", checkpoint: "CheckpointFolder", console: Console
-) -> Callable[["Film"], Result]:
-    """Opens all that saving needs now, so that a damaged VAE is found before sampling."""
+def write_output(
+    options: Namespace,
+    context: "Context",
+    film: "Film",
+    video_vae: "VideoVaePart",
+    audio_vae: "AudioVaePart | None",
+    console: Console,
+) -> Result:
+    """A still needs no `audio_vae`."""
     from ..stages.save import save_still, save_video
 
-    video_vae = checkpoint.video_vae()
-    audio_vae = None if is_still(options.output) else checkpoint.audio_vae()
-
-    def save(film: "Film") -> Result:
-        health = None
-        if audio_vae is None:
-            if film.frames > STILL_FRAMES:
-                console.note(f"The PNG is the first of {film.frames} frames.")
-            save_still(context, film, video_vae, options.output)
-        else:
-            with context.draining("Decoding"):
-                health = save_video(context, film, video_vae, audio_vae, options.output, options.crf)
-            for line in health.lines():
-                console.say(line)
-        console.say(f"Wrote {options.output}.")
-        size = {"width": film.canvas.width, "height": film.canvas.height, "frames": film.frames}
-        result = {**film.settings, "output": str(options.output), **size, "seconds": film.frames / FPS}
-        return result | {"health": health and health.to_json()}
-
-    return save
+    health = None
+    if audio_vae is None or is_still(options.output):
+        if film.frames > STILL_FRAMES:
+            console.note(f"The PNG is the first of {film.frames} frames.")
+        save_still(context, film, video_vae, options.output)
+    else:
+        with context.draining("Decoding"):
+            health = save_video(context, film, video_vae, audio_vae, options.output, options.crf)
+        for line in health.lines():
+            console.say(line)
+    console.say(f"Wrote {options.output}.")
+    size = {"width": film.canvas.width, "height": film.canvas.height, "frames": film.frames}
+    result = {**film.settings, "output": str(options.output), **size, "seconds": film.frames / FPS}
+    return result | {"health": health and health.to_json()}

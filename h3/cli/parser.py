@@ -1,11 +1,9 @@
 """The argument parser, with a subcommand for each module of `commands`."""
 
 import importlib
-import os
 import pkgutil
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NoReturn
 
 from ..errors import H3Error
@@ -18,11 +16,6 @@ Result = dict[str, Any]
 class _Parser(ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise H3Error(f"{message}. See `{self.prog} --help`.")
-
-
-def user_path(text: str) -> Path:
-    # cmd.exe leaves a ~ as it is. `Path.expanduser` would raise on a file named ~clip.mp4.
-    return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
 def parse(arguments: Sequence[str]) -> Namespace:

@@ -1,7 +1,5 @@
-"""What `generate` and `extend` share: the sampling flags, and the stages from a request to a file."""
+"""What `generate` and `extend` share: their flags, and the stages from a request to a file."""
 
-import os
-import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -9,18 +7,18 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from ..errors import H3Error
+from ..files import user_path
 from ..parallel.place import Place, check_heads
-from ..recipe import Recipe
+from ..recipe import Recipe, render_settings
 from ..request.shot import Shot
-from ..schedule import DEFAULT_SPACING, DEFAULT_STEPS, SPACINGS
-from ..solvers import DEFAULT_SOLVER, SOLVERS
 from .console import Console
+from .keeping import add_keeping_flags, open_store
 from .loras import add_lora_flags, lora_files, open_loras
-from .model import add_model_flags, open_context, open_model, picked_files
-from .output import add_output_flags, check_output_flags, is_still, open_output
-from .parser import Result, user_path
+from .model import add_hybrid_flag, add_model_flags, open_context, open_model, picked_files
+from .output import add_output_flags, check_output_flags, is_still, write_output
+from .parser import Result
 from .ranks import Work, add_devices_flag, run_on_ranks
+from .recipe import add_recipe_flags, read_recipe
 from .request import add_request_flags, request_files
 
 if TYPE_CHECKING:
@@ -30,7 +28,6 @@ if TYPE_CHECKING:
     from ..parallel.ranks import Ranks
     from ..stages.context import Context
 
-STATE_DIR_VARIABLE = "H3_STATE_DIR"
 
 # Gives the prompt and the shot.
 ReadRequest = Callable[[Console], tuple[str, Shot]]
@@ -53,36 +50,16 @@ def add_render_flags(parser: ArgumentParser) -> None:
     add_lora_flags(parser)
     add_output_flags(parser)
     add_request_flags(parser)
+    add_recipe_flags(parser)
+    add_hybrid_flag(parser)
+    add_keeping_flags(parser)
     add = parser.add_argument
-    add(
-        "--steps",
-        type=int,
-        metavar="N",
-        help=f"model forwards; default: a turbo LoRA's own, else {DEFAULT_STEPS}",
-    )
-    add("--seed", type=int, default=0, metavar="N", help="default %(default)s")
-    add("--solver", choices=list(SOLVERS), default=DEFAULT_SOLVER, help="default %(default)s, the reference's")
-    add(
-        "--spacing",
-        choices=list(SPACINGS),
-        default=DEFAULT_SPACING,
-        help="where the steps fall; cosine suits adams",
-    )
     add("--save-latents", type=user_path, metavar="F", help="also save the latents, to decode or extend later")
-    add("--allow-hybrid", action="store_true", help="use FL2VA weights with references, or Ref2VA without")
     add(
         "--low-memory",
         action="store_true",
         help="slower, in the least memory; on by itself when memory runs out",
     )
-    keeping = parser.add_mutually_exclusive_group().add_argument
-    keeping(
-        "--state-dir",
-        type=user_path,
-        metavar="DIR",
-        help="where steps and prompts are kept; default: your cache folder",
-    )
-    keeping("--no-resume", action="store_true", help="keep nothing on disk, and use nothing that was kept")
 
 
 def render(options: Namespace, console: Console, read: ReadRequest, inputs: Sequence[Path] = ()) -> Result:
@@ -94,47 +71,41 @@ def prepare_render(
     options: Namespace, read: ReadRequest, inputs: Sequence[Path], place: Place, console: Console
 ) -> Work:
     """Only the first rank reads the request, keeps work and writes. The others need just the weights."""
-    _recipe(options, Recipe())
+    read_recipe(options, Recipe())
     if place.rank:
         return partial(_assist, options, _open_sampler(options, place, console))
     taken = [*inputs, *request_files(options), *picked_files(options).values(), *lora_files(options)]
     check_output_flags(options, options.save_latents, taken)
     prompt, shot = read(console)
-    if not options.model.exists():
-        raise H3Error(f"The model folder {options.model} does not exist. Check the name.")
+    sampler = _open_sampler(options, place, console)
 
     from ..checkpoints.parts import check_fit
     from ..job import Job
-    from ..keeping.store import Store
     from ..latent_file import save_film
     from ..parallel.agreement import send_job
     from ..stages.encode import encode_clip, encode_text
     from ..stages.sample import sample
 
-    sampler = _open_sampler(options, place, console)
     checkpoint, dit, loras, recipe = sampler.checkpoint, sampler.dit, sampler.loras, sampler.recipe
     video_vae, audio_vae = sampler.video_vae, checkpoint.audio_vae()
     text_encoder = checkpoint.text_encoder()
     check_fit(dit, text_encoder)
-    store = None if options.no_resume else Store(options.state_dir or _default_state_dir(), console.note)
+    store = open_store(options, console)
 
     def work(ranks: "Ranks") -> Result:
         context = replace(_shared_context(options, sampler, ranks), store=store)
-        save = open_output(options, context, checkpoint, console)
         with context.draining("Encoding"):
             text = encode_text(context, text_encoder, prompt, shot)
             conditions, film = encode_clip(context, video_vae, audio_vae, shot)
         job = Job(recipe, text, conditions, film.latents, film.soundtrack is not None)
         send_job(ranks, job)
         latents = sample(context, dit, job, loras)
-        weights = {
-            "model": dit.weights.path.name,
-            "loras": [[lora.choice.path.name, lora.choice.strength] for lora in loras.loras],
-        }
-        film = film.with_latents(latents, {"prompt": prompt, **recipe.to_json(), **weights})
+        names = [[lora.choice.path.name, lora.choice.strength] for lora in loras.loras]
+        film = film.with_latents(latents, render_settings(prompt, recipe, dit.weights.path, names))
         if options.save_latents is not None:
             save_film(film, options.save_latents)
-        return save(film) | {"latents": options.save_latents and str(options.save_latents)}
+        result = write_output(options, context, film, video_vae, audio_vae, console)
+        return result | {"latents": options.save_latents and str(options.save_latents)}
 
     return work
 
@@ -152,17 +123,21 @@ def _assist(options: Namespace, sampler: _Sampler, ranks: "Ranks") -> Result:
 
 
 def _open_sampler(options: Namespace, place: Place, console: Console) -> _Sampler:
+    checkpoint = open_model(options)  # first, since a mistyped folder need not wait for torch
+
     from ..checkpoints.partition import check_partition
 
     context = replace(open_context(options, console, place), low_memory=options.low_memory)
-    checkpoint, has_references = open_model(options), any(flag.frame is None for flag in options.media)
+    has_references = any(flag.frame is None for flag in options.media)
     dit = checkpoint.dit(has_references)
     check_heads(dit.config.block.heads, place.ranks)
     for line in check_partition(dit.partition, has_references, options.allow_hybrid):
         console.note(line)
     loras = open_loras(options, dit.config, console)
     turbo = loras.turbo
-    recipe = _recipe(options, Recipe(turbo.steps, shifts=turbo.shifts) if turbo else Recipe(shifts=dit.shifts))
+    recipe = read_recipe(
+        options, Recipe(turbo.steps, shifts=turbo.shifts) if turbo else Recipe(shifts=dit.shifts)
+    )
     return _Sampler(context, checkpoint, dit, checkpoint.video_vae(), loras, recipe)
 
 
@@ -179,25 +154,10 @@ def _shared_context(options: Namespace, sampler: _Sampler, ranks: "Ranks") -> "C
         "--qkv-order": options.qkv_order,
     }
     files = {
-        "diffusion model": sorted(sampler.dit.weights.files.paths),
-        "video VAE": sorted(sampler.video_vae.weights.files.paths),
+        "diffusion model": sampler.dit.weights.files.paths,
+        "video VAE": sampler.video_vae.weights.files.paths,
         "LoRAs": lora_files(options),
     }
     check_alike(ranks, values, files)
     use_device(ranks, sampler.context.device)
     return replace(sampler.context, ranks=ranks)
-
-
-def _recipe(options: Namespace, usual: Recipe) -> Recipe:
-    steps = usual.steps if options.steps is None else options.steps
-    return replace(usual, steps=steps, seed=options.seed, solver=options.solver, spacing=options.spacing)
-
-
-def _default_state_dir() -> Path:
-    if named := os.environ.get(STATE_DIR_VARIABLE):
-        return Path(named)
-    variable, usual = {
-        "win32": ("LOCALAPPDATA", "AppData/Local"),
-        "darwin": ("XDG_CACHE_HOME", "Library/Caches"),
-    }.get(sys.platform, ("XDG_CACHE_HOME", ".cache"))
-    return Path(os.environ.get(variable) or Path.home() / usual) / "h3pack"

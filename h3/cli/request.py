@@ -4,10 +4,10 @@ from argparse import Action, ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..errors import H3Error
+from ..files import user_path
 from ..geometry import DEFAULT_FRAMES, STILL_FRAMES, frames_for_seconds
-from ..media.files import Media, read_media, read_track
-from ..media.pictures import Fit, Picture, read_picture
+from ..media.files import Media, read_media, read_track, starting_at
+from ..media.pictures import Fit, read_picture
 from ..request.extension import Previous
 from ..request.guides import Guide
 from ..request.prompt_structure import review_request
@@ -16,7 +16,6 @@ from ..request.shot import Shot, plan_shot
 from ..text.prompts import check_prompt, read_prompt
 from .console import Console
 from .output import is_still
-from .parser import user_path
 
 
 class _MediaFlag(NamedTuple):
@@ -150,11 +149,7 @@ def read_request(options: Namespace, console: Console, previous: Previous | None
 
 def _read(flag: _MediaFlag) -> Media:
     media = read_media(flag.path, f"{'Reference' if flag.frame is None else 'Guide'} {flag.path.name}")
-    if not flag.start:
-        return media
-    if isinstance(media, Picture):
-        raise H3Error(f"{media.name} is a picture, so --start {flag.start:g} means nothing for it. Remove it.")
-    return media.trimmed(flag.start)
+    return starting_at(media, flag.start or 0, "--start")
 
 
 def _frames(options: Namespace) -> int:

@@ -163,9 +163,8 @@ def _latent_warnings(cosines: list[float]) -> Iterator[str]:
 def _tile_warnings(edges: list[Contrast], axes: list[Steps]) -> Iterator[str]:
     # A tile's edge is one pixel wide. Detail that only happens to lie there raises the lines next to it too.
     pairs = zip(edges, tile_edges(axes, distances=(1, 2)), strict=True)
-    if 2 * sum(far.exceeds(MAX_TILE_RATIO) and near.exceeds(MAX_TILE_RATIO) for far, near in pairs) > len(
-        edges
-    ):
+    marked = sum(far.exceeds(MAX_TILE_RATIO) and near.exceeds(MAX_TILE_RATIO) for far, near in pairs)
+    if 2 * marked > len(edges):
         ratio = median(edge.ratio for edge in edges)
         yield (
             f"The picture has lines where the VAE's tiles start (tile ratio {ratio:.2f}, above "

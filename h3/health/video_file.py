@@ -5,22 +5,18 @@ from collections.abc import Iterator
 from contextlib import closing
 from fractions import Fraction
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
-import av
 import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import H3Error
-from ..media.container import MediaFile
+from ..media.container import MediaFile, picture_stream, stated_end
 from ..media.mp4 import SETTINGS_KEY
 from ..media.pictures import check_size, is_picture
 from ..media.sound import track_from_file
 from ..progress import Note, Progress, unwatched
 from .report import HealthReport
-
-if TYPE_CHECKING:
-    from av.video.stream import VideoStream
 
 _NAME = "The video"
 _END_SLACK = 2  # frames by which a whole file may miss its stated end
@@ -66,25 +62,14 @@ def check_file(path: Path, note: Note, progress: Progress = unwatched) -> Checke
 
 def _read_header(file: MediaFile) -> _Header:
     with file.open() as container:
-        cover = av.stream.Disposition.attached_pic
-        stream = next((stream for stream in container.streams.video if not stream.disposition & cover), None)
+        stream = picture_stream(container)
         if stream is None or stream.codec_context is None:
             raise H3Error(f"{file} has no video track that can be decoded. Name a video, such as an MP4.")
         if not stream.width or not stream.height:
             raise file.damaged("its frames have no size")
         check_size(str(file), stream.width * stream.height)
         settings = {key.lower(): text for key, text in container.metadata.items()}.get(SETTINGS_KEY)
-        return _Header(stream.index, stream.width, stream.height, stream.frames, _stated_end(stream), settings)
-
-
-def _stated_end(stream: "VideoStream") -> Fraction | None:
-    if stream.duration and stream.time_base:
-        return ((stream.start_time or 0) + stream.duration) * stream.time_base
-    try:  # Matroska keeps it in a tag
-        hours, minutes, seconds = map(Fraction, stream.metadata["DURATION"].split(":"))
-    except (KeyError, ValueError, ZeroDivisionError):
-        return None
-    return 3600 * hours + 60 * minutes + seconds
+        return _Header(stream.index, stream.width, stream.height, stream.frames, stated_end(stream), settings)
 
 
 def _frames(file: MediaFile, header: _Header) -> Iterator[NDArray[np.uint8]]:

@@ -59,8 +59,7 @@ def path_identity(path: Path) -> str:
 def part_identity(part: DiTPart | TextEncoderPart) -> str:
     """Its files, and how they are read."""
     weights = part.weights
-    reading = weights.layout.value, weights.settings, getattr(part, "config", None)
-    return digest([path_identity(path) for path in sorted(weights.files.paths)], reading)
+    return digest([path_identity(path) for path in weights.files.paths], weights.layout.value, weights.settings)
 
 
 @cache

@@ -6,10 +6,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-import safetensors.torch
 from torch import Tensor
 
-from ..checkpoints.tensor_files import open_file
+from ..checkpoints.tensor_files import as_safetensors, open_file
 from ..errors import H3Error
 from ..files import whole_file
 from ..progress import Note
@@ -33,7 +32,7 @@ class Store:
             return None
         with suppress(H3Error):
             stored = open_file(path)
-            tensors = {name: tensor.read() for name, tensor in stored.tensors.items()}
+            tensors = stored.read_all()
             if stored.metadata == _metadata(key, tensors):
                 with suppress(OSError):
                     os.utime(path)  # the longest unused go first
@@ -42,8 +41,7 @@ class Store:
         return None
 
     def write(self, key: str, tensors: Mapping[str, Tensor]) -> None:
-        separate = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
-        content = safetensors.torch.save(separate, _metadata(key, separate))
+        content = as_safetensors(tensors, _metadata(key, tensors))
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             self._make_room(len(content), self._path(key))

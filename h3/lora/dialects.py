@@ -5,6 +5,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from ..checkpoints.keymaps import diffusers_dit
+from ..models.dit_block import MATRICES
 
 
 class Dialect(str, Enum):
@@ -22,10 +23,9 @@ class Key(NamedTuple):
     role: str  # down, up, alpha or bias
 
 
-_BLOCK_LAYERS = ("attn.qkv_proj", "attn.out_proj", "mlp.fc1", "mlp.fc2")
 # Every linear layer of the DiT, with block 0 standing for all blocks.
 _LAYERS = (
-    *(f"{blocks}.0.{layer}" for blocks in ("blocks", "token_refiner.blocks") for layer in _BLOCK_LAYERS),
+    *(f"{blocks}.0.{layer}" for blocks in ("blocks", "token_refiner.blocks") for layer in MATRICES),
     "blocks.0.adaln_proj.linear",
     "video_patch_proj",
     "audio_patch_proj",

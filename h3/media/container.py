@@ -95,6 +95,22 @@ class MediaFile:
         self._stamp = stamp
 
 
+def picture_stream(container: InputContainer) -> av.VideoStream | None:
+    """The first that is not a song's cover."""
+    cover = av.stream.Disposition.attached_pic
+    return next((stream for stream in container.streams.video if not stream.disposition & cover), None)
+
+
+def stated_end(stream: av.VideoStream) -> Fraction | None:
+    if stream.duration and stream.time_base:
+        return ((stream.start_time or 0) + stream.duration) * stream.time_base
+    try:  # Matroska keeps it in a tag
+        hours, minutes, seconds = map(Fraction, stream.metadata["DURATION"].split(":"))
+    except (KeyError, ValueError, ZeroDivisionError):
+        return None
+    return 3600 * hours + 60 * minutes + seconds
+
+
 def _frames(
     container: InputContainer, stream: Any, on_damage: Callable[[], None]
 ) -> Iterator[tuple[Fraction | None, Any]]:

@@ -18,6 +18,7 @@ from ..errors import H3Error
 from ..geometry import FPS, GROUP_FRAMES, SAMPLE_RATE, Canvas, samples_in
 
 SETTINGS_KEY = "h3pack"  # in the metadata: what made the clip, as JSON
+_VERSION_KEY, _VERSION = "h3pack_format_version", "1"
 DEFAULT_CRF = 18
 MIN_CRF, MAX_CRF = 1, 51  # 0 needs a lossless profile that browsers do not play
 _SOUND_BIT_RATE = 192_000
@@ -50,7 +51,7 @@ def write_mp4(
     """
     with _container(file) as container:
         if settings:
-            container.metadata[SETTINGS_KEY] = json.dumps(settings)
+            container.metadata.update({SETTINGS_KEY: json.dumps(settings), _VERSION_KEY: _VERSION})
         options = {"crf": str(crf), "rc-lookahead": str(_LOOKAHEAD_FRAMES)}
         video = container.add_stream("libx264", rate=FPS, options=options)
         video.width, video.height, video.pix_fmt = canvas.width, canvas.height, "yuv420p"

@@ -1,6 +1,6 @@
 """The AdaLN layers' outputs for a whole schedule, which stand in for two fifths of the official DiT."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
@@ -13,6 +13,15 @@ from .dit_block import AdaLN
 from .runtime import Held, Runtime
 
 _MOST_LEVELS = 50  # in the tables at once; a longer schedule reads the weights again
+
+
+def step_runtimes(
+    dit: DiT, runtime: Runtime, schedule: Sequence[Sigmas], device: torch.device
+) -> Callable[[Sigmas], Runtime]:
+    """The runtime for each forward of a schedule. A pruned DiT's AdaLN layers are small, and need no tables."""
+    if dit.config.is_pruned:
+        return lambda sigmas: runtime
+    return AdaLNTables(dit, runtime, schedule[:-1], device).runtime
 
 
 class AdaLNTables:

@@ -5,7 +5,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .functional import snake
-from .runtime import Layers
 
 RATES = (5, 5, 2, 2, 2, 2, 2)
 UPSAMPLE_KERNELS = (9, 9, 4, 4, 4, 4, 4)
@@ -64,11 +63,11 @@ class _Activation(nn.Module):
 
 
 class _Residual(nn.Module):
-    def __init__(self, width: int, kernel: int, layers: Layers) -> None:
+    def __init__(self, width: int, kernel: int) -> None:
         super().__init__()
 
         def conv(dilation: int) -> nn.Module:
-            return layers.Conv1d(width, width, kernel, dilation=dilation, padding=dilation * (kernel // 2))
+            return nn.Conv1d(width, width, kernel, dilation=dilation, padding=dilation * (kernel // 2))
 
         self.convs1 = nn.ModuleList(conv(dilation) for dilation in DILATIONS)
         self.convs2 = nn.ModuleList(conv(1) for _ in DILATIONS)
@@ -82,17 +81,17 @@ class _Residual(nn.Module):
 
 
 class AudioDecoder(nn.Module):
-    def __init__(self, in_width: int, width: int, layers: Layers) -> None:
+    def __init__(self, in_width: int, width: int) -> None:
         super().__init__()
-        self.conv_pre = layers.Conv1d(in_width, width, 7, padding=3)
+        self.conv_pre = nn.Conv1d(in_width, width, 7, padding=3)
         self.ups, self.resblocks = nn.ModuleList(), nn.ModuleList()
         for rate, kernel in zip(RATES, UPSAMPLE_KERNELS, strict=True):
-            lengthen = layers.ConvTranspose1d(width, width // 2, kernel, rate, padding=(kernel - rate) // 2)
+            lengthen = nn.ConvTranspose1d(width, width // 2, kernel, rate, padding=(kernel - rate) // 2)
             width //= 2
             self.ups.append(nn.Sequential(lengthen))
-            self.resblocks.extend(_Residual(width, size, layers) for size in RESIDUAL_KERNELS)
+            self.resblocks.extend(_Residual(width, size) for size in RESIDUAL_KERNELS)
         self.activation_post = _Activation(width)
-        self.conv_post = layers.Conv1d(width, 1, 7, padding=3, bias=False)
+        self.conv_post = nn.Conv1d(width, 1, 7, padding=3, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.conv_pre(x)

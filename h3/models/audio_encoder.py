@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from ..geometry import AUDIO_CHANNELS
 from .functional import snake
-from .runtime import Layers
 
 STRIDES = (2, 4, 4, 5, 5)
 _DILATIONS = (1, 3, 9)
@@ -35,35 +34,35 @@ class _Stack(nn.Module):
         return x + self.block(x) if self.residual else self.block(x)
 
 
-def audio_encoder(first_width: int, out_width: int, layers: Layers) -> nn.Module:
+def audio_encoder(first_width: int, out_width: int) -> nn.Module:
     def unit(width: int, dilation: int) -> nn.Module:
-        spread = layers.Conv1d(width, width, 7, dilation=dilation, padding=3 * dilation)
-        return _Stack(_Snake(width), spread, _Snake(width), layers.Conv1d(width, width, 1), residual=True)
+        spread = nn.Conv1d(width, width, 7, dilation=dilation, padding=3 * dilation)
+        return _Stack(_Snake(width), spread, _Snake(width), nn.Conv1d(width, width, 1), residual=True)
 
     def stage(width: int, stride: int) -> nn.Module:
-        shorten = layers.Conv1d(width, 2 * width, 2 * stride, stride=stride, padding=math.ceil(stride / 2))
+        shorten = nn.Conv1d(width, 2 * width, 2 * stride, stride=stride, padding=math.ceil(stride / 2))
         return _Stack(*(unit(width, dilation) for dilation in _DILATIONS), _Snake(width), shorten)
 
     last_width = first_width << len(STRIDES)
     return _Stack(
-        layers.Conv1d(1, first_width, 7, padding=3),
+        nn.Conv1d(1, first_width, 7, padding=3),
         *(stage(first_width << index, stride) for index, stride in enumerate(STRIDES)),
         _Snake(last_width),
-        layers.Conv1d(last_width, out_width, 3, padding=1),
+        nn.Conv1d(last_width, out_width, 3, padding=1),
     )
 
 
 class _PooledAttention(nn.Module):
     zero_k_bias: Tensor
 
-    def __init__(self, width: int, heads: int, layers: Layers) -> None:
+    def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
-        self.qkv = layers.Linear(width, 3 * width, bias=False)
+        self.qkv = nn.Linear(width, 3 * width, bias=False)
         self.q_bias = nn.Parameter(torch.empty(width))
         self.register_buffer("zero_k_bias", torch.empty(width))
         self.v_bias = nn.Parameter(torch.empty(width))
-        self.proj = layers.Linear(AUDIO_CHANNELS, AUDIO_CHANNELS)
+        self.proj = nn.Linear(AUDIO_CHANNELS, AUDIO_CHANNELS)
 
     def forward(self, x: Tensor) -> Tensor:
         bias = torch.cat([part.to(x) for part in (self.q_bias, self.zero_k_bias, self.v_bias)])
@@ -73,12 +72,12 @@ class _PooledAttention(nn.Module):
 
 
 class _GatedMlp(nn.Module):
-    def __init__(self, layers: Layers) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.norm = layers.LayerNorm(AUDIO_CHANNELS)
-        self.w0 = layers.Linear(AUDIO_CHANNELS, 2 * AUDIO_CHANNELS)
-        self.w1 = layers.Linear(AUDIO_CHANNELS, 2 * AUDIO_CHANNELS)
-        self.w2 = layers.Linear(2 * AUDIO_CHANNELS, AUDIO_CHANNELS)
+        self.norm = nn.LayerNorm(AUDIO_CHANNELS)
+        self.w0 = nn.Linear(AUDIO_CHANNELS, 2 * AUDIO_CHANNELS)
+        self.w1 = nn.Linear(AUDIO_CHANNELS, 2 * AUDIO_CHANNELS)
+        self.w2 = nn.Linear(2 * AUDIO_CHANNELS, AUDIO_CHANNELS)
 
     def forward(self, x: Tensor) -> Tensor:
         normed = self.norm(x)
@@ -86,14 +85,14 @@ class _GatedMlp(nn.Module):
 
 
 class Bottleneck(nn.Module):
-    def __init__(self, width: int, heads: int, layers: Layers) -> None:
+    def __init__(self, width: int, heads: int) -> None:
         super().__init__()
-        self.norm1 = layers.LayerNorm(width)
-        self.attn = _PooledAttention(width, heads, layers)
-        self.norm3 = layers.LayerNorm(width)
-        self.proj = layers.Linear(width, AUDIO_CHANNELS)
-        self.norm2 = layers.LayerNorm(AUDIO_CHANNELS)
-        self.mlp = _GatedMlp(layers)
+        self.norm1 = nn.LayerNorm(width)
+        self.attn = _PooledAttention(width, heads)
+        self.norm3 = nn.LayerNorm(width)
+        self.proj = nn.Linear(width, AUDIO_CHANNELS)
+        self.norm2 = nn.LayerNorm(AUDIO_CHANNELS)
+        self.mlp = _GatedMlp()
 
     def forward(self, features: Tensor) -> Tensor:
         x = features.mT

@@ -10,7 +10,6 @@ from ..geometry import AUDIO_CHANNELS, SAMPLES_PER_LATENT
 from .audio_decoder import AudioDecoder
 from .audio_encoder import Bottleneck, audio_encoder
 from .functional import LatentStatistics
-from .runtime import Layers
 
 _WINDOW = 160  # latents decoded at once, so that memory does not grow with the clip
 _REACH = 36  # latents to either side that a sample depends on, rounded up
@@ -28,15 +27,15 @@ class AudioVaeConfig:
 class AudioVae(nn.Module):
     """The network is mono. Left and right go through it in turn, which halves its working memory."""
 
-    def __init__(self, config: AudioVaeConfig, layers: Layers = nn) -> None:
+    def __init__(self, config: AudioVaeConfig) -> None:
         super().__init__()
         self.config = config
-        self.encoder = audio_encoder(config.encoder_width, config.feature_width, layers)
-        self.pre_block = Bottleneck(config.feature_width, config.heads, layers)
-        self.mean_proj = layers.Conv1d(AUDIO_CHANNELS, AUDIO_CHANNELS, 1)
-        self.logs_proj = layers.Conv1d(AUDIO_CHANNELS, AUDIO_CHANNELS, 1)  # in every file; H3 takes the mean
-        self.dec_in_proj = layers.Conv1d(AUDIO_CHANNELS, config.feature_width, 1)
-        self.decoder = AudioDecoder(config.feature_width, config.decoder_width, layers)
+        self.encoder = audio_encoder(config.encoder_width, config.feature_width)
+        self.pre_block = Bottleneck(config.feature_width, config.heads)
+        self.mean_proj = nn.Conv1d(AUDIO_CHANNELS, AUDIO_CHANNELS, 1)
+        self.logs_proj = nn.Conv1d(AUDIO_CHANNELS, AUDIO_CHANNELS, 1)  # in every file; H3 takes the mean
+        self.dec_in_proj = nn.Conv1d(AUDIO_CHANNELS, config.feature_width, 1)
+        self.decoder = AudioDecoder(config.feature_width, config.decoder_width)
 
     def encode(self, sound: Tensor) -> Tensor:
         """[2, samples] to [1, 32, 2, A]."""

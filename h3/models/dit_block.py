@@ -17,6 +17,8 @@ from .kernels import fuses_rotation, norm_and_rotate_
 from .linears import after_swiglu
 from .runtime import Held, HeldNorm, Layers, Runtime
 
+MATRICES = "attn.qkv_proj", "attn.out_proj", "mlp.fc1", "mlp.fc2"  # nearly all of a block's work
+
 # Puts the normed stream through these rows of the held QKV weight.
 Project = Callable[[Held, Sequence[slice]], Tensor]
 
@@ -29,6 +31,15 @@ class BlockConfig:
     mlp_width: int
     norm_eps: float = 1e-5
     qk_norm_eps: float = 1e-5
+
+    @property
+    def attention_width(self) -> int:
+        return self.heads * self.head_dim
+
+    @property
+    def matrix_weights(self) -> int:
+        """How many numbers the `MATRICES` hold."""
+        return self.width * (4 * self.attention_width + 3 * self.mlp_width)
 
 
 class Chunk(NamedTuple):
@@ -115,7 +126,7 @@ class Attention(nn.Module):
     def __init__(self, config: BlockConfig, layers: Layers, dtype: torch.dtype) -> None:
         super().__init__()
         self.heads, self.head_dim = config.heads, config.head_dim
-        inner = config.heads * config.head_dim
+        inner = config.attention_width
         self.qkv_proj = layers.Linear(config.width, 3 * inner, bias=False, dtype=dtype)
         self.q_norm = layers.RMSNorm(config.head_dim, eps=config.qk_norm_eps, dtype=dtype)
         self.k_norm = layers.RMSNorm(config.head_dim, eps=config.qk_norm_eps, dtype=dtype)

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..shares import even_shares
+
 # A namespace of layer classes: `torch.nn`, or ComfyUI's `operations`.
 Layers = Any
 
@@ -126,5 +128,4 @@ class Runtime:
     def chunks(self, start: int, stop: int, stretch: int = 1) -> list[slice]:
         """Near-equal runs of rows, since a short last one would use the device poorly."""
         count = max(1, -(-(stop - start) // (self.chunk_rows * stretch)))
-        edges = [start + (stop - start) * index // count for index in range(count + 1)]
-        return [slice(edges[index], edges[index + 1]) for index in range(count)]
+        return [slice(run.start, run.stop) for run in even_shares(range(start, stop), count)]

@@ -1,7 +1,6 @@
 """Qwen3-VL's layer-50 states, through transformers, with one weight matrix in memory at a time."""
 
 import copy
-import re
 import sys
 from dataclasses import replace
 from functools import partial
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 
 from ..errors import H3Error
 from ..progress import Progress, unwatched
+from ..versions import is_older
 from .linears import Matrix, StreamedLinear
 from .quantised import Quantised
 
@@ -36,11 +36,7 @@ class WeightSource(Protocol):
 def check_transformers() -> None:
     import transformers
 
-    found, oldest = (
-        [int(number) for number in re.findall(r"\d+", version)]
-        for version in (transformers.__version__, OLDEST_TRANSFORMERS)
-    )
-    if found < oldest:
+    if is_older(transformers.__version__, OLDEST_TRANSFORMERS):
         raise H3Error(
             f"H3's text encoder needs transformers {OLDEST_TRANSFORMERS} or later, and this is "
             f"{transformers.__version__}. Update it: {sys.executable} -m pip install -U transformers"
@@ -141,9 +137,8 @@ class TextEncoder:
         text, vision = hollow.text_config, hollow.vision_config
         text.num_hidden_layers, text.vocab_size, text.pad_token_id = 0, 1, None
         vision.depth, vision.deepstack_visual_indexes = 0, []
-        vision.spatial_merge_size = vision.out_hidden_size = vision.patch_size = (
-            vision.num_position_embeddings
-        ) = 1
+        vision.spatial_merge_size = vision.patch_size = 1
+        vision.out_hidden_size = vision.num_position_embeddings = 1
         with torch.random.fork_rng(devices=[]):
             return dict(_qwen(hollow).named_buffers())
 

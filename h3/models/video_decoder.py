@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ..geometry import CELL, LATENT_SPANS, VIDEO_CHANNELS
 from .functional import Rotation, frequency_ladder, swiglu
-from .runtime import Layers, torch_attention
+from .runtime import torch_attention
 
 FRAMES_PER_CELL = max(LATENT_SPANS)
 
@@ -31,11 +31,11 @@ class VideoDecoderConfig:
 
 
 class _Attention(nn.Module):
-    def __init__(self, config: VideoDecoderConfig, layers: Layers, dtype: torch.dtype) -> None:
+    def __init__(self, config: VideoDecoderConfig, dtype: torch.dtype) -> None:
         super().__init__()
         self.head_dim, self.eps = config.head_dim, config.norm_eps
-        self.to_qkv = layers.Linear(config.width, 3 * config.width, dtype=dtype)
-        self.to_out = layers.Linear(config.width, config.width, dtype=dtype)
+        self.to_qkv = nn.Linear(config.width, 3 * config.width, dtype=dtype)
+        self.to_out = nn.Linear(config.width, config.width, dtype=dtype)
 
     def forward(self, x: Tensor, rotation: Rotation) -> Tensor:
         *raw, value = self.to_qkv(x).unflatten(-1, (-1, 3, self.head_dim)).unbind(-2)  # stored head by head
@@ -46,24 +46,24 @@ class _Attention(nn.Module):
 
 
 class _FeedForward(nn.Module):
-    def __init__(self, config: VideoDecoderConfig, layers: Layers, dtype: torch.dtype) -> None:
+    def __init__(self, config: VideoDecoderConfig, dtype: torch.dtype) -> None:
         super().__init__()
-        self.w1 = layers.Linear(config.width, 2 * config.mlp_width, dtype=dtype)
-        self.w2 = layers.Linear(config.mlp_width, config.width, dtype=dtype)
+        self.w1 = nn.Linear(config.width, 2 * config.mlp_width, dtype=dtype)
+        self.w2 = nn.Linear(config.mlp_width, config.width, dtype=dtype)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.w2(swiglu(self.w1(x)))
 
 
 class _Block(nn.Module):
-    def __init__(self, config: VideoDecoderConfig, layers: Layers, dtype: torch.dtype) -> None:
+    def __init__(self, config: VideoDecoderConfig, dtype: torch.dtype) -> None:
         super().__init__()
         self.dtype = dtype
-        self.norm1 = layers.RMSNorm(config.width, eps=config.norm_eps, dtype=torch.float32)
-        self.attn = _Attention(config, layers, dtype)
+        self.norm1 = nn.RMSNorm(config.width, eps=config.norm_eps, dtype=torch.float32)
+        self.attn = _Attention(config, dtype)
         self.scale1 = nn.Parameter(torch.empty(config.width, dtype=torch.float32))
-        self.norm2 = layers.RMSNorm(config.width, eps=config.norm_eps, dtype=torch.float32)
-        self.ff = _FeedForward(config, layers, dtype)
+        self.norm2 = nn.RMSNorm(config.width, eps=config.norm_eps, dtype=torch.float32)
+        self.ff = _FeedForward(config, dtype)
         self.scale2 = nn.Parameter(torch.empty(config.width, dtype=torch.float32))
 
     def forward(self, x: Tensor, rotation: Rotation) -> Tensor:
@@ -72,14 +72,14 @@ class _Block(nn.Module):
 
 
 class VideoDecoder(nn.Module):
-    def __init__(self, config: VideoDecoderConfig, layers: Layers, dtype: torch.dtype) -> None:
+    def __init__(self, config: VideoDecoderConfig, dtype: torch.dtype) -> None:
         super().__init__()
         self.config, self.dtype = config, dtype
-        self.x_embedder = layers.Linear(VIDEO_CHANNELS, config.width, dtype=dtype)
+        self.x_embedder = nn.Linear(VIDEO_CHANNELS, config.width, dtype=dtype)
         self.register_tokens = nn.Parameter(torch.empty(1, config.registers, config.width, dtype=dtype))
-        self.transformer_blocks = nn.ModuleList(_Block(config, layers, dtype) for _ in range(config.depth))
-        self.norm_out = layers.LayerNorm(config.width, eps=config.norm_eps, dtype=torch.float32)
-        self.proj_out = layers.Linear(config.width, 3 * FRAMES_PER_CELL * CELL**2, dtype=dtype)
+        self.transformer_blocks = nn.ModuleList(_Block(config, dtype) for _ in range(config.depth))
+        self.norm_out = nn.LayerNorm(config.width, eps=config.norm_eps, dtype=torch.float32)
+        self.proj_out = nn.Linear(config.width, 3 * FRAMES_PER_CELL * CELL**2, dtype=dtype)
 
     def forward(self, latent: Tensor) -> Tensor:
         batch, _, *grid = latent.shape

@@ -8,7 +8,6 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from ..geometry import VIDEO_CHANNELS
-from .runtime import Layers
 
 SPACE_STRIDES = (2, 2, 2, 2, 1, 1)
 TIME_STRIDES = (1, 2, 2, 1, 1, 1)
@@ -33,22 +32,24 @@ def _activated(norm: nn.Module, x: Tensor) -> Tensor:
     return rearrange(frames, "(b t) c h w -> b c t h w", b=len(x))
 
 
-def _conv(layers: Layers, width_in: int, width_out: int, kernel: int = 3, stride: object = 1) -> nn.Module:
-    return layers.Conv3d(width_in, width_out, kernel, stride=stride, dtype=torch.float32)
+def _conv(
+    width_in: int, width_out: int, kernel: int = 3, stride: tuple[int, int, int] = (1, 1, 1)
+) -> nn.Module:
+    return nn.Conv3d(width_in, width_out, kernel, stride=stride, dtype=torch.float32)
 
 
-def _norm(layers: Layers, config: VideoEncoderConfig, width: int) -> nn.Module:
-    return layers.GroupNorm(config.norm_groups, width, eps=config.norm_eps, dtype=torch.float32)
+def _norm(config: VideoEncoderConfig, width: int) -> nn.Module:
+    return nn.GroupNorm(config.norm_groups, width, eps=config.norm_eps, dtype=torch.float32)
 
 
 class _Residual(nn.Module):
-    def __init__(self, config: VideoEncoderConfig, width_in: int, width: int, layers: Layers) -> None:
+    def __init__(self, config: VideoEncoderConfig, width_in: int, width: int) -> None:
         super().__init__()
-        self.norm1 = _norm(layers, config, width_in)
-        self.conv1 = _conv(layers, width_in, width)
-        self.norm2 = _norm(layers, config, width)
-        self.conv2 = _conv(layers, width, width)
-        self.nin_shortcut = nn.Identity() if width_in == width else _conv(layers, width_in, width, kernel=1)
+        self.norm1 = _norm(config, width_in)
+        self.conv1 = _conv(width_in, width)
+        self.norm2 = _norm(config, width)
+        self.conv2 = _conv(width, width)
+        self.nin_shortcut = nn.Identity() if width_in == width else _conv(width_in, width, kernel=1)
 
     def forward(self, x: Tensor) -> Tensor:
         update = self.conv1(_padded(_activated(self.norm1, x)))
@@ -56,34 +57,34 @@ class _Residual(nn.Module):
 
 
 class _Downsample(nn.Module):
-    def __init__(self, width: int, time_stride: int, space_stride: int, layers: Layers) -> None:
+    def __init__(self, width: int, time_stride: int, space_stride: int) -> None:
         super().__init__()
-        self.conv = _conv(layers, width, width, stride=(time_stride, space_stride, space_stride))
+        self.conv = _conv(width, width, stride=(time_stride, space_stride, space_stride))
 
     def forward(self, x: Tensor) -> Tensor:
         return self.conv(_padded(x, top_left=0))
 
 
 class _Level(nn.Module):
-    def __init__(self, config: VideoEncoderConfig, level: int, layers: Layers) -> None:
+    def __init__(self, config: VideoEncoderConfig, level: int) -> None:
         super().__init__()
         width = config.widths[level]
         inputs = [config.widths[max(0, level - 1)]] + [width] * (config.blocks_per_level - 1)
-        self.block = nn.Sequential(*(_Residual(config, width_in, width, layers) for width_in in inputs))
+        self.block = nn.Sequential(*(_Residual(config, width_in, width) for width_in in inputs))
         strides = TIME_STRIDES[level], SPACE_STRIDES[level]
-        self.downsample = nn.Identity() if strides == (1, 1) else _Downsample(width, *strides, layers)
+        self.downsample = nn.Identity() if strides == (1, 1) else _Downsample(width, *strides)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.downsample(self.block(x))
 
 
 class VideoEncoder(nn.Module):
-    def __init__(self, config: VideoEncoderConfig, layers: Layers) -> None:
+    def __init__(self, config: VideoEncoderConfig) -> None:
         super().__init__()
-        self.conv_in = _conv(layers, 3, config.widths[0])
-        self.down = nn.Sequential(*(_Level(config, level, layers) for level in range(len(SPACE_STRIDES))))
-        self.norm_out = _norm(layers, config, config.widths[-1])
-        self.conv_out = _conv(layers, config.widths[-1], 2 * VIDEO_CHANNELS)
+        self.conv_in = _conv(3, config.widths[0])
+        self.down = nn.Sequential(*(_Level(config, level) for level in range(len(SPACE_STRIDES))))
+        self.norm_out = _norm(config, config.widths[-1])
+        self.conv_out = _conv(config.widths[-1], 2 * VIDEO_CHANNELS)
 
     def forward(self, pixels: Tensor) -> Tensor:
         x = self.down(self.conv_in(_padded(pixels)))

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from ..geometry import CELL, GROUP_FRAMES, GROUP_LATENTS, VIDEO_CHANNELS
 from .functional import LatentStatistics, per_channel, repeat_last
-from .runtime import Layers
 from .tiling import run_tiled
 from .video_decoder import FRAMES_PER_CELL, VideoDecoder, VideoDecoderConfig
 from .video_encoder import VideoEncoder, VideoEncoderConfig
@@ -42,13 +41,13 @@ def tiles_at_once(device: torch.device) -> int:
 class VideoVae(nn.Module):
     """`dtype` is that of the decoder's matrix products; encoding is float32."""
 
-    def __init__(self, config: VideoVaeConfig, layers: Layers = nn, dtype: torch.dtype = torch.float32) -> None:
+    def __init__(self, config: VideoVaeConfig, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
         self.config = config
-        self.encoder = VideoEncoder(config.encoder, layers)
-        self.quant_conv = layers.Conv3d(2 * VIDEO_CHANNELS, 2 * VIDEO_CHANNELS, 1, dtype=torch.float32)
-        self.post_quant_conv = layers.Conv3d(VIDEO_CHANNELS, VIDEO_CHANNELS, 1, dtype=torch.float32)
-        self.decoder = VideoDecoder(config.decoder, layers, dtype)
+        self.encoder = VideoEncoder(config.encoder)
+        self.quant_conv = nn.Conv3d(2 * VIDEO_CHANNELS, 2 * VIDEO_CHANNELS, 1, dtype=torch.float32)
+        self.post_quant_conv = nn.Conv3d(VIDEO_CHANNELS, VIDEO_CHANNELS, 1, dtype=torch.float32)
+        self.decoder = VideoDecoder(config.decoder, dtype)
 
     def posterior(self, frames: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
         """Mean and log-variance of [frames, height, width, 3], as 8-bit levels or floats in 0 to 1.
@@ -65,9 +64,8 @@ class VideoVae(nn.Module):
 
         groups = frames.movedim(-1, 0)[None].split(GROUP_FRAMES, dim=2)
         moments = torch.cat([run_tiled(encode_tile, group, CELL, 1) for group in groups], dim=2)
-        mean, log_variance = (moments if len(frames) == 1 else moments[:, :, :-_SURPLUS_LATENTS]).chunk(
-            2, dim=1
-        )
+        kept = moments if len(frames) == 1 else moments[:, :, :-_SURPLUS_LATENTS]
+        mean, log_variance = kept.chunk(2, dim=1)
         return mean, log_variance.clamp(*_LOG_VARIANCE_RANGE)
 
     def encode(self, frames: Tensor, device: torch.device) -> Tensor:

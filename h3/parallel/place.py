@@ -35,8 +35,3 @@ def check_heads(heads: int, ranks: int) -> None:
             f"{ranks} devices cannot share the model's {heads} attention heads equally. "
             f"Use {', '.join(counts)}{' or ' * bool(counts)}{last}."
         )
-
-
-def even_shares(total: int, ranks: int) -> list[range]:
-    """A run of `range(total)` for each rank. Their lengths differ by at most one."""
-    return [range(total * rank // ranks, total * (rank + 1) // ranks) for rank in range(ranks)]

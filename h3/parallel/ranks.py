@@ -16,8 +16,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..checkpoints.tensor_files import as_safetensors
+from ..devices import is_out_of_memory
 from ..errors import H3Error
-from ..job import is_out_of_memory
 from .place import ALONE, Place
 
 _CPU = torch.device("cpu")
@@ -90,11 +91,7 @@ class Ranks:
 
     def from_first(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The first rank's tensors, on the CPU. What the others give is ignored."""
-        message = b""
-        if self.is_first:
-            message = safetensors.torch.save(
-                {name: t.cpu().contiguous().clone() for name, t in tensors.items()}
-            )
+        message = as_safetensors(tensors) if self.is_first else b""
         return safetensors.torch.load(self.post([message] * self.count)[0])
 
     def post(self, messages: Sequence[bytes]) -> list[bytes]:

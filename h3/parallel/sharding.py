@@ -7,19 +7,13 @@ from torch import Tensor, nn
 
 from ..checkpoints.parts import DiTPart
 from ..models.dit import DiT
+from ..models.dit_block import MATRICES
 from .ranks import Ranks
-
-# The float32 modules, the norms and AdaLN are left out: they are small, or used outside a block's forward.
-_MATRICES = "attn.qkv_proj", "attn.out_proj", "mlp.fc1", "mlp.fc2"
 
 
 def block_matrices(block: int) -> list[str]:
-    return [f"blocks.{block}.{name}" for name in _MATRICES]
-
-
-def block_bytes(part: DiTPart, dtype: torch.dtype) -> int:
-    block = part.config.block
-    return block.width * (4 * block.heads * block.head_dim + 3 * block.mlp_width) * dtype.itemsize
+    """Without the norms and AdaLN, which are small, or used outside a block's forward."""
+    return [f"blocks.{block}.{name}" for name in MATRICES]
 
 
 def why_unshardable(part: DiTPart, ranks: Ranks, device: torch.device) -> str | None:

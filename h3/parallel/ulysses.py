@@ -14,7 +14,7 @@ from ..models.dit import DiT, Text
 from ..models.runtime import Attend, Runtime
 from ..packing import Packed, Span, audio_from_rows, pack, video_from_rows
 from ..schedule import Sigmas
-from .place import even_shares
+from ..shares import even_shares
 from .ranks import Ranks
 
 
@@ -31,7 +31,7 @@ def shared_forward(
     packed = pack(text.tags, conditions, latents)
     if len(packed.roles) < ranks.count:
         raise H3Error(f"{ranks.count} devices cannot share a clip of {len(packed.roles)} rows. Use fewer.")
-    shares = even_shares(len(packed.roles), ranks.count)
+    shares = even_shares(range(len(packed.roles)), ranks.count)
     own = shares[ranks.rank]
     runtime = replace(
         runtime,

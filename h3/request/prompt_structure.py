@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ..errors import H3Error
 from ..geometry import FPS
-from ..text.prompts import check_prompt
+from ..text.prompts import DESCRIPTION, MUSIC, REFERENCE_DESCRIPTION, SOUNDSCAPE, check_prompt
 from .shot import Shot
 
 _LABEL = re.compile(r"<(?:Picture|Video|Audio) [0-9]+>")
@@ -43,16 +43,16 @@ def assemble_prompt(fields: PromptFields, shot: Shot) -> tuple[str, list[str]]:
     }
     notes = []
     if shot.references:
-        parts = about_references | {"detailed_description": description}
+        parts = about_references | {REFERENCE_DESCRIPTION: description}
         if empty := [name for name, text in about_references.items() if not text]:
             notes.append(f"The prompt has no {' or '.join(empty)}, which H3 expects beside references.")
     else:
-        parts = {"integrated_multimodal_description": description}
+        parts = {DESCRIPTION: description}
         if any(about_references.values()):
             notes.append("Subjects, summary and retention are left out, because the shot has no references.")
     parts |= {
-        "overall_soundscape": fields.soundscape.strip(),
-        "non_diegetic_music": fields.music.strip() or "N/A",
+        SOUNDSCAPE: fields.soundscape.strip(),
+        MUSIC: fields.music.strip() or "N/A",
     }
     opening = alignment_line(shot, last_shot=max(map(int, _SHOT.findall(description))))
     prompt = "\n\n".join(filter(None, [opening, *(f"{name}: {text}" for name, text in parts.items() if text)]))

@@ -1,18 +1,18 @@
 """From noise to clean latents, with our own DiT."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 
 import torch
 
 from ..checkpoints.parts import DiTPart
-from ..checkpoints.residency import streamed_layers, weight_budget
-from ..devices import release_memory
-from ..job import Job, Loop, is_out_of_memory, run_job
+from ..checkpoints.residency import streamed_blocks, streamed_layers, weight_budget
+from ..devices import is_out_of_memory, release_memory
+from ..job import Job, Loop, run_job
 from ..keeping.identity import digest, part_identity, path_identity
 from ..latents import Latents
 from ..lora.stack import LoraStack
-from ..models.adaln_tables import AdaLNTables
+from ..models.adaln_tables import step_runtimes
 from ..models.dit import DiT, Text
 from ..models.runtime import Runtime, hold_resident
 from ..parallel.agreement import first_state
@@ -33,7 +33,7 @@ def sample(context: Context, part: DiTPart, job: Job, loras: LoraStack | None = 
 class LocalEngine:
     context: Context
     part: DiTPart
-    loras: LoraStack = field(default_factory=LoraStack)
+    loras: LoraStack
 
     def identity(self) -> str:
         choices = [lora.choice for lora in self.loras.loras]
@@ -53,14 +53,11 @@ class LocalEngine:
         forward = dit if ranks.count == 1 else partial(shared_forward, dit, ranks)
         runtime = Runtime(hold=self.loras.wrap_hold(hold_resident, dit), low_memory=low_memory)
         text = Text(dit.refine_text(job.text.states.to(device, self.context.dtype), runtime), job.text.tags)
-        schedule = job.recipe.schedule(job.hold_sound)
-        tables = None if dit.config.is_pruned else AdaLNTables(dit, runtime, schedule[:-1], device)
-        noised = job.noised_conditions()
+        runtime_at = step_runtimes(dit, runtime, job.start.schedule, device)
         progress = self.context.watch("Sampling")
 
         def predict(latents: Latents, sigmas: Sigmas) -> Latents:
-            now = tables.runtime(sigmas) if tables else runtime
-            return forward(latents, sigmas, text, noised, now).to("cpu")
+            return forward(latents, sigmas, text, job.start.conditions, runtime_at(sigmas)).to("cpu")
 
         def show(step: Step) -> None:
             progress(step.done, job.recipe.steps)
@@ -82,11 +79,9 @@ class LocalEngine:
             free = 0 if low_memory else weight_budget(part, rows, context.device, context.dtype)
             budget = context.own_share(free)
         streamed = streamed_layers(part, context.dtype, budget)
-        if blocks := {
-            name.split(".")[1] for name in streamed if name.startswith("blocks.") and ".mlp." in name
-        }:
+        if blocks := streamed_blocks(streamed):
             context.note(
-                f"With {max(budget, 0) / 1e9:.1f} GB for the model, {len(blocks)} of its {part.config.depth} "
+                f"With {max(budget, 0) / 1e9:.1f} GB for the model, {blocks} of its {part.config.depth} "
                 "blocks are read from the file at each step. That is slower, and the result is the same."
             )
         return part.load(context.device, context.dtype, context.watch("Loading the model"), streamed)

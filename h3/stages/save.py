@@ -4,10 +4,9 @@ from pathlib import Path
 
 import torch
 from PIL import Image
-from torch import Tensor
 
 from ..checkpoints.parts import AudioVaePart, VideoVaePart
-from ..decoding import DecodeWindow, film_sound, film_still, to_levels
+from ..decoding import DecodeSound, DecodeWindow, film_sound, film_still, to_levels
 from ..devices import release_memory
 from ..files import whole_file
 from ..film import Film
@@ -28,7 +27,7 @@ def save_video(
     crf: int = DEFAULT_CRF,
 ) -> HealthReport:
     """Any other ranks are to be in `help_save_video`."""
-    sound = decode_sound(context, film, audio_vae)
+    sound = film_sound(sound_decoder(context, audio_vae), film, context.note)
     decode = window_decoder(context, video_vae)
     if context.ranks.count > 1:
         decode = shared_decoder(context.ranks, decode, film)
@@ -57,10 +56,10 @@ def save_still(context: Context, film: Film, video_vae: VideoVaePart, path: Path
         Image.fromarray(to_levels(frame).numpy()).save(file, "PNG")
 
 
-def decode_sound(context: Context, film: Film, part: AudioVaePart) -> Tensor:
+def sound_decoder(context: Context, part: AudioVaePart) -> DecodeSound:
     release_memory(context.device)
     vae = part.load(context.device)
-    return film_sound(lambda latent: vae.decode(latent.to(context.device)), film, context.note)
+    return lambda latent: vae.decode(latent.to(context.device))
 
 
 def window_decoder(context: Context, part: VideoVaePart) -> DecodeWindow:

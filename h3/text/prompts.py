@@ -1,18 +1,18 @@
 """Prompts: reading them from files, and their limits."""
 
-import codecs
+import re
 from pathlib import Path
 
 from ..errors import H3Error
+from .files import read_lines
 
 MAX_PROMPT_CHARACTERS = 100_000
+# The last sections of a structured prompt, each written `name: text`.
+DESCRIPTION, REFERENCE_DESCRIPTION = "integrated_multimodal_description", "detailed_description"
+SOUNDSCAPE, MUSIC = "overall_soundscape", "non_diegetic_music"
+
+_SECTION = re.compile(f"({DESCRIPTION}|{REFERENCE_DESCRIPTION}|{SOUNDSCAPE}|{MUSIC}):")
 _MOST_BYTES_PER_CHARACTER = 8  # a CRLF in UTF-32
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 def check_prompt(prompt: str) -> None:
@@ -26,21 +26,13 @@ def check_prompt(prompt: str) -> None:
         raise H3Error(f"Character {error.start + 1} of the prompt is not valid Unicode. Retype it.") from None
 
 
+def sections_of(prompt: str) -> dict[str, str]:
+    """Those that the prompt has, by name."""
+    _, *parts = _SECTION.split(prompt)
+    return {name: text.strip() for name, text in zip(parts[::2], parts[1::2], strict=True)}
+
+
 def read_prompt(path: Path) -> str:
     """The text of a file as any editor saves it, less the blank space around it."""
-    limit = MAX_PROMPT_CHARACTERS * _MOST_BYTES_PER_CHARACTER
-    try:
-        with path.open("rb") as file:
-            data = file.read(limit + 1)
-    except OSError as error:
-        raise H3Error(f"Cannot read the prompt file {path}: {error.strerror}.") from None
-    if len(data) > limit:
-        raise H3Error(f"The prompt file {path} has over {MAX_PROMPT_CHARACTERS:,} characters. Shorten it.")
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark)), "utf-8-sig")
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        text = None
-    if text is None or "\0" in text:
-        raise H3Error(f"The prompt file {path} is in an encoding that cannot be told. Save it as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n").strip()
+    lines = read_lines(path, "prompt file", MAX_PROMPT_CHARACTERS * _MOST_BYTES_PER_CHARACTER)
+    return "\n".join(lines).strip()

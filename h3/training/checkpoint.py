@@ -44,7 +44,7 @@ def restore_checkpoint(
             f"{path} has format {found[0]}, version {found[1]}, and this H3 Pack reads {FORMAT}, version "
             f"{VERSION}. Update the pack. {afresh}"
         )
-    tensors = {name: tensor.read() for name, tensor in stored.tensors.items()}
+    tensors = stored.read_all()
     if stored.metadata.get("checksum") != digest(stored.metadata.get("run"), tensors):
         raise H3Error(f"The checkpoint {path} is damaged: its checksum is wrong. Restore a copy. {afresh}")
 

@@ -1,67 +1,24 @@
-"""The prompts to train on, with their media: JSON Lines, or a text file with a prompt on each line."""
+"""Reading a dataset: JSON Lines, or a text file with a prompt on each line."""
 
 import json
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path, PureWindowsPath
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..errors import H3Error
-from ..media.files import Media, read_media, read_track
-from ..media.pictures import Picture, read_picture
-from ..request.references import Reference, check_total
-from ..request.shot import Shot, plan_shot
-from ..text.prompts import check_prompt
+from ..request.references import check_total
+from ..text.files import read_lines
+from ..text.prompts import MUSIC, SOUNDSCAPE, check_prompt
+from .rows import KEYFRAME_KEYS, MEDIA_KEYS, START_KEY, Row, Source, blaming
 
 TASKS = ("auto", "keyframes", "references")
 SUFFIXES = (".jsonl", ".ndjson", ".txt")
 
 _MAX_BYTES = 200_000_000
-_NEWLINE = re.compile(r"\r\n|\r|\n")  # `splitlines` would also cut at characters that JSON strings may hold
-_LATER_SECTION = re.compile(r"(overall_soundscape|non_diegetic_music):")
+_LATER_SECTION = re.compile(f"({SOUNDSCAPE}|{MUSIC}):")
 _PROMPT_KEYS = ("prompt", "text", "caption")
-_KEYFRAME_KEYS = ("first_frame", "last_frame")
-_MEDIA_KEYS = ("images", "videos", "audios")
-_START = "start_time_seconds"
-
-
-class Source(NamedTuple):
-    kind: str  # the field that named it
-    path: Path
-    start: float = 0.0
-
-
-@dataclass(frozen=True)
-class Row:
-    place: str  # its file and line, for messages
-    prompt: str
-    media: tuple[Source, ...] = ()  # once its task is settled, keyframes are under their own kinds
-    fields: dict[str, Any] = field(default_factory=dict)  # the others, which only rewards read
-
-    @property
-    def task(self) -> str:
-        if any(source.kind in _MEDIA_KEYS for source in self.media):
-            return "references"
-        return "keyframes" if self.media else "text"
-
-    def shot(self, size: dict[str, Any]) -> Shot:
-        """Opens its media. `size` has `plan_shot`'s arguments for the canvas and the length."""
-        keyframes: dict[str, Any] = {
-            kind: read_picture(path, path.name) for kind, path, _ in self.media if kind in _KEYFRAME_KEYS
-        }
-        references = (Reference(_read(source)) for source in self.media if source.kind in _MEDIA_KEYS)
-        return plan_shot(**size, **keyframes).with_references(*references)
-
-
-@contextmanager
-def blaming(place: str) -> Iterator[None]:
-    try:
-        yield
-    except H3Error as error:
-        raise H3Error(f"{place}: {error}") from None
 
 
 def read_dataset(path: Path, task: str = "auto", within: Path | None = None) -> list[Row]:
@@ -82,22 +39,8 @@ def read_dataset(path: Path, task: str = "auto", within: Path | None = None) -> 
 def _lines(path: Path) -> list[tuple[int, str]]:
     if path.suffix.lower() not in (*SUFFIXES, ".json"):
         raise H3Error(f"The dataset {path} must be a .jsonl file, or a .txt with a prompt on each line.")
-    try:
-        with path.open("rb") as file:
-            data = file.read(_MAX_BYTES + 1)
-    except OSError as error:
-        raise H3Error(f"Cannot read the dataset {path}: {error.strerror}.") from None
-    if len(data) > _MAX_BYTES:
-        raise H3Error(f"The dataset {path} is over {_MAX_BYTES // 10**6} MB. Use a part of it.")
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        text = error.object[: error.start].decode(error.encoding, "replace") + "\0"
-    if "\0" in text:
-        number = len(_NEWLINE.split(text.partition("\0")[0]))
-        raise H3Error(f"{path.name}, line {number}: its encoding cannot be told. Save the file as UTF-8.")
     # Files that were joined have a byte order mark at each start, and cmd.exe's `copy` adds a Ctrl-Z.
-    stripped = (line.strip("\ufeff\x1a").strip() for line in _NEWLINE.split(text))
+    stripped = (line.strip("\ufeff\x1a").strip() for line in read_lines(path, "dataset", _MAX_BYTES))
     if lines := [(number, line) for number, line in enumerate(stripped, start=1) if line]:
         return lines
     raise H3Error(f"The dataset {path} is empty. Write a prompt on each line.")
@@ -128,10 +71,10 @@ def _json_row(place: str, line: str, folder: Path, within: Path | None) -> Row:
     if not isinstance(prompt, str) or not prompt.strip():
         raise H3Error(f'its prompt is missing, empty or no text; the row has {found}. Write it under "prompt".')
     media = []
-    for kind in *_KEYFRAME_KEYS, *_MEDIA_KEYS:
+    for kind in *KEYFRAME_KEYS, *MEDIA_KEYS:
         given = [values.pop(key, None) for key in (kind, kind.removesuffix("s"))]
         entries = [entry for value in given if value for entry in (value if type(value) is list else [value])]
-        if kind in _KEYFRAME_KEYS and len(entries) > 1:
+        if kind in KEYFRAME_KEYS and len(entries) > 1:
             raise H3Error(f"{kind} has {len(entries)} pictures. Give one.")
         media += [_source(kind, entry, folder, within) for entry in entries]
     return Row(place, prompt.strip(), tuple(media), values)
@@ -157,13 +100,13 @@ def _fields(given: _Pairs) -> dict[str, Any]:
 
 def _source(kind: str, entry: Any, folder: Path, within: Path | None) -> Source:
     entry = _fields(entry) if isinstance(entry, _Pairs) else {"path": entry}
-    name, start = entry.get("path"), entry.get(_START) or 0
-    if not isinstance(name, str) or type(start) not in (int, float) or entry.keys() - {"path", _START}:
+    name, start = entry.get("path"), entry.get(START_KEY) or 0
+    if not isinstance(name, str) or type(start) not in (int, float) or entry.keys() - {"path", START_KEY}:
         raise H3Error(
-            f'{kind} holds {json.dumps(entry)[:80]}. Give a path, or {{"path": "a.mp4", "{_START}": 1.5}}.'
+            f'{kind} holds {json.dumps(entry)[:80]}. Give a path, or {{"path": "a.mp4", "{START_KEY}": 1.5}}.'
         )
     if start and kind not in ("videos", "audios"):
-        raise H3Error(f"{name} is a picture, so {_START} means nothing for it. Remove it.")
+        raise H3Error(f"{name} is a picture, so {START_KEY} means nothing for it. Remove it.")
     path = Path(os.path.normpath(folder.absolute() / name.strip().replace("\\", "/")))
     if within is not None and (PureWindowsPath(name).anchor or not path.is_relative_to(within)):
         raise H3Error(f"{name!r} is not a relative path within {within}. Put the file beside the dataset.")
@@ -174,7 +117,7 @@ def _source(kind: str, entry: Any, folder: Path, within: Path | None) -> Source:
 
 def _needs_references(row: Row) -> bool:
     kinds = [source.kind for source in row.media]
-    return "videos" in kinds or "audios" in kinds or kinds.count("images") > len(_KEYFRAME_KEYS)
+    return "videos" in kinds or "audios" in kinds or kinds.count("images") > len(KEYFRAME_KEYS)
 
 
 def _settled(row: Row, task: str) -> Row:
@@ -184,21 +127,12 @@ def _settled(row: Row, task: str) -> Row:
         if task == "references":
             if row.task != task:
                 raise H3Error("it has no references, in a dataset of references. Add one, or train it apart.")
-            check_total(sum(source.kind in _MEDIA_KEYS for source in row.media))
+            check_total(sum(source.kind in MEDIA_KEYS for source in row.media))
         elif _needs_references(row):
             raise H3Error("keyframes are one or two pictures. Remove the rest, or set the task to references.")
         elif images and len(images) < len(row.media):
             raise H3Error("it gives keyframes both as images and as first_frame or last_frame. Use one way.")
         elif images:
-            keyframes = (Source(kind, image.path) for kind, image in zip(_KEYFRAME_KEYS, images, strict=False))
+            keyframes = (Source(kind, image.path) for kind, image in zip(KEYFRAME_KEYS, images, strict=False))
             return replace(row, media=tuple(keyframes))
     return row
-
-
-def _read(source: Source) -> Media:
-    media = (read_track if source.kind == "audios" else read_media)(source.path, source.path.name)
-    if not source.start:
-        return media
-    if isinstance(media, Picture):
-        raise H3Error(f"{media.name} is a picture, so {_START} means nothing for it. Remove it.")
-    return media.trimmed(source.start)

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..parallel.place import even_shares
 from ..parallel.ranks import Ranks
 from ..progress import Progress, unwatched
+from ..shares import even_shares
 from .learner import Learner
 from .objective import clipped_loss, group_advantages, joint
 from .plan import Draw
@@ -44,7 +44,7 @@ def keeps_step(settings: Settings, ranks: int) -> bool:
     size, updates = settings.group_size, settings.updates
     paces = {
         (len({index // size for index in own}), *sorted(index % updates for index in own))
-        for own in even_shares(settings.rollouts, ranks)
+        for own in even_shares(range(settings.rollouts), ranks)
     }
     return len(paces) == 1
 
@@ -59,7 +59,7 @@ class Trainer:
     ranks: Ranks = field(default_factory=Ranks)
 
     def iterate(self, draws: Sequence[Draw], progress: Progress = unwatched) -> Outcome:
-        settings, own = self.settings, even_shares(len(draws), self.ranks.count)[self.ranks.rank]
+        settings, own = self.settings, even_shares(range(len(draws)), self.ranks.count)[self.ranks.rank]
         rollouts, work = [], 2 * len(own)
         for rollout in roll_out(self.policy, settings, draws[own.start : own.stop], self.prompt_of):
             rollouts.append(rollout)

@@ -12,11 +12,12 @@ from ..errors import H3Error
 from ..film import Film, Segment
 from ..latents import Latents
 from ..stages.context import Context
-from .dataset import Row
+from ..stages.save import sound_decoder, window_decoder
 from .iteration import Score
-from .plan import Draw
-from .rewards import Clip, RewardChoice, open_reward
+from .reward_opening import open_reward
+from .rewards import Clip, RewardChoice
 from .rollouts import Rollout
+from .rows import Row
 
 
 class Judge:
@@ -28,7 +29,7 @@ class Judge:
         vaes: tuple[VideoVaePart, AudioVaePart],
         choices: Sequence[RewardChoice],
         rows: Sequence[Row],
-        keep: Callable[[Draw, Clip], None] = lambda draw, clip: None,
+        keep: Callable[[Clip], None] = lambda clip: None,
     ) -> None:
         self._context, self._vaes, self._rows, self._keep = context, vaes, rows, keep
         self._rewards = {choice: open_reward(choice, context) for choice in choices}
@@ -36,21 +37,20 @@ class Judge:
     def __call__(self, rollouts: Sequence[Rollout]) -> list[Score]:
         scores = []
         clips = self.decode((self._rows[rollout.draw.row], rollout.latents) for rollout in rollouts)
-        for rollout, clip in zip(rollouts, clips, strict=True):
-            self._keep(rollout.draw, clip)
+        for clip in clips:
+            self._keep(clip)
             scores.append(self.score(clip))
         return scores
 
     @torch.no_grad()
     def decode(self, finished: Iterable[tuple[Row, Latents]]) -> Iterator[Clip]:
-        device, note = self._context.device, self._context.note
-        pictures, sounds = self._vaes[0].load(device), self._vaes[1].load(device)
+        context, (video_vae, audio_vae) = self._context, self._vaes
+        pictures, sounds = window_decoder(context, video_vae), sound_decoder(context, audio_vae)
         for row, latents in finished:
             film = Film((Segment(latents),))
-            sound = film_sound(lambda latent: sounds.decode(latent.to(device)), film, note)
+            sound = film_sound(sounds, film, context.note)
             frames = np.empty((film.frames, film.canvas.height, film.canvas.width, 3), np.uint8)
-            decoded = film_frames(lambda part: pictures.decode_window(part.to(device)), film, note=note)
-            for index, frame in enumerate(decoded):
+            for index, frame in enumerate(film_frames(pictures, film, note=context.note)):
                 frames[index] = to_levels(frame).numpy()
             yield Clip(row.prompt, row.fields, frames, sound.numpy(), latents)
 

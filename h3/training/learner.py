@@ -1,7 +1,6 @@
 """All that training changes: the LoRA in float32, and its optimiser."""
 
 import math
-import re
 from collections.abc import Mapping
 
 import torch
@@ -10,10 +9,10 @@ from torch import Tensor, nn
 from ..errors import H3Error
 from ..lora.adapter import Update
 from ..lora.stack import Base
+from ..models.dit_block import MATRICES
 from .plan import derive_seed
 from .settings import Settings
 
-_ADAPTED = re.compile(r"blocks\.\d+\.(attn|mlp)\.\w+")
 _SCALE = 2.0  # alpha over rank, as in every published recipe
 _ADAM_EPSILON = 1e-12  # real gradients are near 4e-9, which the usual 1e-8 would swamp
 _WEIGHT_DECAY = 1e-4
@@ -28,7 +27,7 @@ class Learner:
         self.adapter: dict[str, Update] = {}
         self.weights: dict[str, Tensor] = {}
         for layer, (outputs, inputs) in Base.of(dit).shapes.items():
-            if _ADAPTED.fullmatch(layer):
+            if layer.startswith("blocks.") and layer.endswith(MATRICES):
                 generator = torch.Generator("cpu").manual_seed(derive_seed(settings.seed, layer))
                 down = (2 * torch.rand(settings.rank, inputs, generator=generator) - 1) / math.sqrt(inputs)
                 down, up = (t.to(device).requires_grad_() for t in (down, torch.zeros(outputs, settings.rank)))

@@ -1,6 +1,5 @@
 """Rewards from a model that matches text: CLIP or PickScore for the picture, and CLAP for the sound."""
 
-import re
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -15,10 +14,10 @@ from ..checkpoints.tensor_files import read_json
 from ..errors import H3Error
 from ..geometry import SAMPLE_RATE
 from ..stages.context import Context
+from ..text.prompts import DESCRIPTION, REFERENCE_DESCRIPTION, SOUNDSCAPE, sections_of
 from .rewards import Clip
 
 _JUDGED_FRAMES = 8
-_SECTIONS = "integrated_multimodal_description|detailed_description|overall_soundscape|non_diegetic_music"
 
 
 class _Match:
@@ -26,14 +25,21 @@ class _Match:
 
     family: str  # transformers' prefix for its classes
     field: str  # of a dataset's row, for a text other than the prompt
-    section: str  # of a structured prompt
+    sections: tuple[str, ...]  # of a structured prompt, any of which is that text
     spare_positions = 0
 
-    def __init__(self, folder: Path | None, context: Context) -> None:
-        assert folder is not None
+    def __init__(self, folder: Path, context: Context) -> None:
         self._context, self._has_cut = context, False
         self._model, self._processor = _load(folder, self.family)
         self._model.to(context.device)
+
+    @classmethod
+    def check_family(cls, folder: Path) -> None:
+        """From the config alone."""
+        config = folder / "config.json"
+        kind = read_json(config).get("model_type") if config.exists() else None
+        if kind != cls.family.lower():
+            raise H3Error(f"{folder} holds {f'a {kind} model' if kind else 'no model'}. {_remedy(cls.family)}")
 
     @torch.no_grad()
     def _run(self, clip: Clip, media: Any) -> Any:
@@ -52,12 +58,12 @@ class _Match:
         return self._model(**{name: value.to(self._context.device) for name, value in inputs.items()})
 
     def _text(self, clip: Clip) -> str:
-        section = re.search(rf"{self.section}:(.*?)(?:(?:{_SECTIONS}):|\Z)", clip.prompt, re.DOTALL)
-        return str(clip.fields.get(self.field) or (section and section[1].strip()) or clip.prompt)
+        texts = clip.fields.get(self.field), *map(sections_of(clip.prompt).get, self.sections)
+        return str(next(filter(None, texts), clip.prompt))
 
 
 class PictureMatch(_Match):
-    family, field, section = "CLIP", "picture_text", "_description"
+    family, field, sections = "CLIP", "picture_text", (DESCRIPTION, REFERENCE_DESCRIPTION)
 
     def __call__(self, clip: Clip) -> float:
         picked = np.unique(np.linspace(0, len(clip.frames) - 1, _JUDGED_FRAMES).round().astype(int))
@@ -67,7 +73,7 @@ class PictureMatch(_Match):
 
 
 class SoundMatch(_Match):
-    family, field, section = "Clap", "sound_text", "overall_soundscape"
+    family, field, sections = "Clap", "sound_text", (SOUNDSCAPE,)
     spare_positions = 2  # RoBERTa counts positions from after its padding token
 
     def __call__(self, clip: Clip) -> float:
@@ -83,13 +89,14 @@ class SoundMatch(_Match):
         return fmean(scores)
 
 
+def _remedy(family: str) -> str:
+    return f"Name a folder with a {family.upper()} model's config, processor, tokenizer and safetensors."
+
+
 def _load(folder: Path, family: str) -> tuple[Any, Any]:
     import transformers
 
-    remedy = f"Name a folder with a {family.upper()} model's config, processor, tokenizer and safetensors."
-    kind = read_json(folder / "config.json").get("model_type") if (folder / "config.json").exists() else None
-    if kind != family.lower():
-        raise H3Error(f"{folder} holds {f'a {kind} model' if kind else 'no model'}. {remedy}")
+    remedy = _remedy(family)
     try:
         processor = getattr(transformers, f"{family}Processor").from_pretrained(folder, local_files_only=True)
         model, report = getattr(transformers, f"{family}Model").from_pretrained(

@@ -12,8 +12,8 @@ from ..geometry import ClipShape
 from ..latents import Condition, Latents
 from ..lora.adapter import Adapter
 from ..lora.branch import with_loras
-from ..models.adaln_tables import AdaLNTables
-from ..models.dit import DiT, DiTConfig, Text
+from ..models.adaln_tables import step_runtimes
+from ..models.dit import DiT, Text
 from ..models.runtime import Runtime
 from ..recipe import Recipe
 from ..schedule import Sigmas
@@ -32,7 +32,7 @@ class Policy:
     def __init__(self, dit: DiT, adapter: Adapter, recipe: Recipe, device: torch.device) -> None:
         self.dit, self.adapter, self.recipe, self.device = dit, adapter, recipe, device
         self.schedule = recipe.schedule()
-        self._tables = None if dit.config.is_pruned else AdaLNTables(dit, Runtime(), self.schedule[:-1], device)
+        self._runtime_at = step_runtimes(dit, Runtime(), self.schedule, device)
 
     @torch.no_grad()
     def prompt(self, text: Text, conditions: Sequence[Condition], shape: ClipShape) -> Prompt:
@@ -43,7 +43,7 @@ class Policy:
     def velocity(
         self, latents: Latents, sigmas: Sigmas, text: Text, noised: Sequence[Condition], with_lora: bool = True
     ) -> Latents:
-        runtime = Runtime() if self._tables is None else self._tables.runtime(sigmas)
+        runtime = self._runtime_at(sigmas)
         if with_lora:
             runtime = replace(runtime, hold=with_loras(runtime.hold, self.dit, [self.adapter]))
         if torch.is_grad_enabled():
@@ -64,12 +64,3 @@ class _Recomputed(nn.Module):
 
 def _recomputed(blocks: Iterable[nn.Module]) -> Iterable[nn.Module]:
     return map(_Recomputed, blocks)
-
-
-def replay_bytes(config: DiTConfig, rows: int, value_bytes: int) -> int:
-    """One forward and backward: the input of every block, and all of one block's work and weights."""
-    block = config.block
-    inner = block.heads * block.head_dim
-    work = 6 * block.width + 8 * inner + 4 * block.mlp_width
-    weights = block.width * (7 * inner + 3 * block.mlp_width)  # each group of heads copies its rows of QKV
-    return (rows * (config.depth * block.width + work) + weights) * value_bytes

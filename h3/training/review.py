@@ -2,18 +2,15 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 from ..progress import Note, Progress, unwatched
 from ..request.prompt_structure import review_request
-from .dataset import Row, blaming
+from .rows import Row, Size, blaming
 
 _MOST_NOTES = 20
 
 
-def review_dataset(
-    rows: Sequence[Row], size: dict[str, Any], note: Note, progress: Progress = unwatched
-) -> None:
+def review_dataset(rows: Sequence[Row], size: Size, note: Note, progress: Progress = unwatched) -> None:
     notes = []
     for done, row in enumerate(rows, start=1):
         with blaming(row.place):

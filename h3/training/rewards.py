@@ -1,12 +1,10 @@
 """Rewards by name: the pack's own, and those that installed packages offer. A name is never code."""
 
 import math
-import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.metadata import entry_points
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -16,7 +14,6 @@ from ..errors import H3Error
 
 if TYPE_CHECKING:  # the command line checks the rewards' names before it imports torch
     from ..latents import Latents
-    from ..stages.context import Context
 
 ENTRY_POINTS = "h3pack.rewards"
 MEASURES = ("sharpness", "motion", "loudness", "sync", "health")
@@ -25,7 +22,6 @@ DEFAULT_REWARD = MEASURES[0]
 HUB = "hub:"
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_HUB_FILES = ["*.json", "*.txt", "*.safetensors"]  # no code, and no pickle
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,12 +33,6 @@ class Clip:
     frames: NDArray[np.uint8]  # [frames, height, width, 3], RGB at 24 fps
     sound: NDArray[np.float32]  # [2, samples] at 32 kHz
     latents: "Latents"
-
-
-# Higher is better.
-Reward = Callable[[Clip], float]
-# What an entry point names. It gets the folder that the user gave, if any.
-MakeReward = Callable[[Path | None, "Context"], Reward]
 
 
 class RewardChoice(NamedTuple):
@@ -91,43 +81,3 @@ def _parse(text: str) -> RewardChoice:
     if source.startswith(HUB) and not _HUB_NAME.fullmatch(source.removeprefix(HUB)):
         raise H3Error(f"{source!r} is not the name of a model on the hub. Write {HUB}OWNER/NAME.")
     return RewardChoice(name, weight, source)
-
-
-def open_reward(choice: RewardChoice, context: "Context") -> Reward:
-    from . import measures, model_rewards
-
-    if choice.name in MEASURES:
-        return getattr(measures, choice.name)
-    make: MakeReward
-    if choice.name in MODELS:
-        make = model_rewards.SoundMatch if choice.name == "clap" else model_rewards.PictureMatch
-    else:
-        entry = entry_points(group=ENTRY_POINTS)[choice.name]
-        try:
-            make = entry.load()
-        except (ImportError, AttributeError) as error:
-            raise H3Error(
-                f"The reward {choice.name} cannot be loaded ({error}). Reinstall its package."
-            ) from None
-    return make(_folder(choice), context)
-
-
-def _folder(choice: RewardChoice) -> Path | None:
-    if choice.source.startswith(HUB):
-        from huggingface_hub import snapshot_download
-
-        try:
-            return Path(snapshot_download(choice.source.removeprefix(HUB), allow_patterns=_HUB_FILES))
-        except Exception as error:  # its HTTP client, and so its exceptions, change between versions
-            cause = str(error).strip().partition("\n")[0]
-            raise H3Error(
-                f"Cannot download {choice.source} ({cause}). Check the name, or give a folder."
-            ) from None
-    if not choice.source:
-        return None
-    if not (folder := Path(os.path.expanduser(choice.source))).is_dir():  # noqa: PTH111
-        raise H3Error(
-            f"The reward {choice.name} names {folder}, which is not a folder. To download a model, "
-            f"write {choice.name}={HUB}OWNER/NAME."
-        )
-    return folder

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..latents import Condition, Latents
-from ..sampling import Predict, State, Step, run_recipe
+from ..sampling import State, Step, denoise, start
 from ..schedule import Sigmas
 from ..solvers import Move
 from .noisy_steps import TRANSITIONS, Explorer, Jump, Transition
@@ -34,49 +34,36 @@ def roll_out(
     policy: Policy, settings: Settings, draws: Iterable[Draw], prompt_of: Callable[[int], Prompt]
 ) -> Iterator[Rollout]:
     """Any of an iteration's draws, in any order: each gives the same rollout whatever came before it."""
-    for (_, row), members in groupby(draws, lambda draw: (draw.start_seed, draw.row)):
-        group = _Group(policy, settings, prompt_of(row))
+    for (seed, row), members in groupby(draws, lambda draw: (draw.start_seed, draw.row)):
+        group = _Group(policy, settings, prompt_of(row), seed)
         yield from map(group.roll_out, members)
 
 
 class _Group:
     """Its clips start from the same noise, so the steps before the window are taken once for them all."""
 
-    def __init__(self, policy: Policy, settings: Settings, prompt: Prompt) -> None:
+    def __init__(self, policy: Policy, settings: Settings, prompt: Prompt, seed: int) -> None:
         self._policy, self._settings, self._prompt = policy, settings, prompt
-        self._noised: list[Condition] = []
-        self._lead_in: State | None = None
+        recipe = replace(policy.recipe, seed=seed)
+        noise, self._noised, _ = start(recipe, Latents.empty(prompt.shape), prompt.conditions)
+        self._lead_in = State(0, noise.to(policy.device))
 
     def roll_out(self, draw: Draw) -> Rollout:
         policy, prompt = self._policy, self._prompt
 
-        def make_predict(noised: list[Condition], schedule: list[Sigmas]) -> Predict:
-            self._noised = self._noised or noised
-
-            def predict(latents: Latents, sigmas: Sigmas) -> Latents:
-                # A GPU picks its kernels by whether a gradient is wanted, and the replay must round alike.
-                with torch.set_grad_enabled(schedule.index(sigmas) in draw.window):
-                    velocity = policy.velocity(latents, sigmas, prompt.text, self._noised)
-                return Latents(*(stream.detach() for stream in velocity))
-
-            return predict
+        def predict(latents: Latents, sigmas: Sigmas) -> Latents:
+            # A GPU picks its kernels by whether a gradient is wanted, and the replay must round alike.
+            with torch.set_grad_enabled(policy.schedule.index(sigmas) in draw.window):
+                velocity = policy.velocity(latents, sigmas, prompt.text, self._noised)
+            return Latents(*(stream.detach() for stream in velocity))
 
         def keep_lead_in(step: Step) -> None:
             if step.done == draw.window.start:
                 self._lead_in = step.state
 
         explorer = Explorer(self._settings.noise, self._settings.noise_level, draw.window, draw.seed)
-        latents = run_recipe(
-            replace(policy.recipe, seed=draw.start_seed),
-            Latents.empty(prompt.shape),
-            prompt.conditions,
-            make_predict,
-            device=policy.device,
-            resume=self._lead_in,
-            on_step=keep_lead_in,
-            solver=explorer,
-        )
-        return Rollout(draw, prompt, self._noised, explorer.trajectory, latents)
+        latents = denoise(predict, self._lead_in, policy.schedule, keep_lead_in, explorer)
+        return Rollout(draw, prompt, self._noised, explorer.trajectory, latents.to("cpu"))
 
 
 def replay(

@@ -4,27 +4,27 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
+from ..devices import is_out_of_memory
 from ..errors import H3Error
-from ..job import is_out_of_memory
 from ..keeping.identity import digest, path_identity
 from ..keeping.store import Store
 from ..parallel.agreement import check_alike
-from ..parallel.place import even_shares
 from ..parallel.ranks import Ranks
 from ..progress import Progress
 from ..recipe import Recipe
+from ..shares import even_shares
 from ..stages.context import Context
 from .checkpoint import History, Identity, restore_checkpoint, save_checkpoint
-from .dataset import Row
 from .iteration import Trainer, keeps_step
 from .judging import Judge
 from .learner import Learner
-from .loading import Networks
+from .networks import Networks
+from .placement import load_dit
 from .plan import Draw, plan_iteration, planned_rows
 from .policy import Policy
 from .rewards import RewardChoice
+from .rows import Row, Size
 from .run_folder import RunFolder, as_mp4
 from .settings import Settings
 
@@ -35,7 +35,7 @@ class Run:
 
     networks: Networks
     rows: Sequence[Row]
-    size: dict[str, Any]  # `plan_shot`'s arguments for the canvas and the length
+    size: Size
     rewards: Sequence[RewardChoice]
     settings: Settings
 
@@ -59,7 +59,7 @@ class Run:
         values = {"settings": (self.settings, self.size, rewards, context.dtype), "dataset": rows}
         parts = self.networks.dit, self.networks.text_encoder, *self.networks.vaes
         files = {
-            "model files": [path for part in parts for path in sorted(part.weights.files.paths)],
+            "model files": [path for part in parts for path in part.weights.files.paths],
             "media": [path for row in self.rows for _, path, _ in row.media],
         }
         check_alike(context.ranks, values, files)
@@ -141,10 +141,10 @@ def _trainer(
 ) -> Trainer:
     networks, settings = run.networks, run.settings
     # The reward models first: a bad one is then refused early, and the DiT takes only what they leave.
-    judge = Judge(context, networks.vaes, run.rewards, run.rows, lambda _, clip: keep(as_mp4(clip)))
+    judge = Judge(context, networks.vaes, run.rewards, run.rows, lambda clip: keep(as_mp4(clip)))
     needed = [run.rows[row] for row in set(planned_rows(settings, remaining, len(run.rows)))]
     recipe = Recipe(settings.steps, shifts=networks.dit.shifts)
-    dit = networks.load_dit(context, needed, run.size, keeps_step(settings, context.ranks.count))
+    dit = load_dit(context, networks, needed, run.size, keeps_step(settings, context.ranks.count))
     policy = Policy(dit, learner.adapter, recipe, context.device)
     store = Store(folder.encoded, context.note)
     return Trainer(
@@ -159,7 +159,7 @@ def _trainer(
 
 def _write_clips(ranks: Ranks, folder: RunFolder, draws: Sequence[Draw], own: list[bytes]) -> None:
     """Empties `own`. They travel to the first rank one at a time."""
-    for sender, share in enumerate(even_shares(len(draws), ranks.count)):
+    for sender, share in enumerate(even_shares(range(len(draws)), ranks.count)):
         for index in share:
             clip = own.pop(0) if sender == ranks.rank else b""
             arrived = ranks.post([clip] + [b""] * (ranks.count - 1))[sender]

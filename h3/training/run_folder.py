@@ -16,11 +16,11 @@ from ..lora.adapter import Adapter
 from ..lora.files import save_lora
 from ..media.mp4 import write_mp4
 from .checkpoint import History
-from .dataset import Row
 from .iteration import Outcome
 from .plan import Draw
 from .plot import reward_plot
 from .rewards import Clip
+from .rows import Row
 
 LOG_VERSION = 1
 

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import folder_paths
 
-from ...h3.checkpoints.detection import COMFY_FOLDERS, PART_FOLDERS, Kind, kind_of
+from ...h3.checkpoints.detection import COMFY_FOLDERS, PART_FOLDERS, kind_of
+from ...h3.checkpoints.kinds import WEIGHT_SUFFIXES, Kind
 from ...h3.checkpoints.tiny import ensure_tiny
 from ...h3.errors import H3Error
 from .storage import own_folder
@@ -17,8 +18,6 @@ TINY = {
     "tiny Ref2VA test model (random weights: makes noise)": "transformer_ref",
 }
 HOST_FOLDER = Path(folder_paths.__file__).parent
-
-_SUFFIXES = (".safetensors", ".sft", ".gguf")
 
 
 class Entry(NamedTuple):
@@ -68,7 +67,7 @@ def tokenizers() -> dict[str, Path]:
     }
 
 
-def _files(folder: str, endings: tuple[str, ...] = _SUFFIXES) -> Iterator[tuple[str, Path]]:
+def _files(folder: str, endings: tuple[str, ...] = WEIGHT_SUFFIXES) -> Iterator[tuple[str, Path]]:
     """The host's own list leaves out GGUF files, about which we have something to say."""
     for root in folder_paths.get_folder_paths(folder):
         names, _ = folder_paths.recursive_search(root, excluded_dir_names=[".git", ".cache"])

@@ -16,6 +16,7 @@ from ...h3.request.shot import Shot
 Latent = dict[str, Any]
 Conditioning = list[list[Any]]
 
+TOKEN_TAGS = "minimax_token_tags"
 SHOT = "h3pack_shot"  # the shot that Text Encode showed to Qwen
 ENCODED = "h3pack_encoded"  # how many conditions Conditioning made of that shot's media
 ROWS_COUNTED = "h3pack_rows_counted"  # the shape given to the memory estimate includes text and conditions
@@ -68,8 +69,12 @@ def to_text(states: torch.Tensor, tags: torch.Tensor | None) -> Text:
     return Text(states[0], torch.full(states.shape[1:2], Tag.TEXT) if tags is None else tags.flatten())
 
 
+def to_conditioning(text: Text) -> Conditioning:
+    return [[text.states[None], {"pooled_output": None, TOKEN_TAGS: text.tags}]]
+
+
 def text_of(conditioning: Conditioning) -> Text:
-    return to_text(conditioning[0][0], extras_of(conditioning).get("minimax_token_tags"))
+    return to_text(conditioning[0][0], extras_of(conditioning).get(TOKEN_TAGS))
 
 
 def to_conditions(

@@ -19,9 +19,9 @@ from ...h3.lora.turbo import Turbo, disagreement
 from ...h3.models.runtime import Hold
 from ...h3.schedule import Shifts
 from .identity import LORA_INJECTION
+from .model_facts import LORA_NAMES, TURBO_STEPS, check_is_h3, loras_of, shifts_of, turbo_steps
 from .network import Hosted
 from .protocol import SHIFT_OPTIONS
-from .sampling import LORA_NAMES, TURBO_STEPS, shifts_of, turbo_steps
 
 
 def lora_names() -> list[str]:
@@ -41,8 +41,7 @@ def find_lora(name: str, input_name: str) -> Path:
 
 def apply_lora(model: Any, choice: LoraChoice) -> tuple[Any, list[str]]:
     """A clone of `model` with the LoRA, and the notes for the user."""
-    if not isinstance(model.model, comfy.model_base.MiniMaxH3):
-        raise H3Error(f"The model is {type(model.model).__name__}, not MiniMax H3. Connect an H3 model.")
+    check_is_h3(model)
     dit = model.model.diffusion_model
     lora = fit_lora(choice, Base.of(dit))
     patched, notes = model.clone(), list(lora.notes())
@@ -50,9 +49,7 @@ def apply_lora(model: Any, choice: LoraChoice) -> tuple[Any, list[str]]:
         patched.set_injections(LORA_INJECTION, [_Injection((*_adapters_of(model), lora.load()))])
     elif lora.applied:
         notes += _merge(patched, lora)
-    patched.set_attachments(
-        LORA_NAMES, (*(model.get_attachment(LORA_NAMES) or ()), [choice.path.name, choice.strength])
-    )
+    patched.set_attachments(LORA_NAMES, (*loras_of(model), [choice.path.name, choice.strength]))
     if lora.turbo is not None:
         notes += _set_turbo(patched, choice.path.name, lora.turbo)
     return patched, notes

@@ -6,7 +6,6 @@ and a wrapper swaps them in just before the network and takes its answer straigh
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import comfy.model_base
@@ -20,63 +19,29 @@ from comfy.nested_tensor import NestedTensor
 from comfy.patcher_extension import WrappersMP, add_wrapper_with_key
 from torch import Tensor
 
-from ...h3.checkpoints.partition import PartitionSigns, tell_partition
-from ...h3.devices import release_memory
+from ...h3.devices import is_out_of_memory, release_memory
 from ...h3.errors import H3Error
-from ...h3.job import Job, Loop, is_out_of_memory
+from ...h3.job import Job, Loop
 from ...h3.keeping.identity import Unidentifiable, digest
 from ...h3.latents import Latents
 from ...h3.progress import Note
 from ...h3.sampling import Step
-from ...h3.schedule import Shifts, Sigmas
+from ...h3.schedule import Sigmas
 from .data import ROWS_COUNTED, SHOT, Conditioning, extras_of, with_conditions, with_extras
 from .identity import patcher_identity
-from .model import VALUES_PER_ROW, Model
+from .model import VALUES_PER_ROW
+from .model_facts import check_is_h3
 from .network import LOW_MEMORY
 from .protocol import remove_host_noise, write_sigmas
-
-# Attachments that H3 LoRA leaves on a model.
-TURBO_STEPS = "h3pack.steps"
-LORA_NAMES = "h3pack.lora_names"
 
 _NEEDS_STOCK_SAMPLER = "which H3 Sampler cannot follow. Remove it, or sample with ComfyUI's KSampler."
 _GUIDANCE_OPTIONS = ("sampler_cfg_function", "sampler_pre_cfg_function", "sampler_post_cfg_function")
 
 
 def check_model(model: Any) -> None:
-    if not isinstance(model.model, comfy.model_base.MiniMaxH3):
-        raise H3Error(f"The model is {type(model.model).__name__}, not MiniMax H3. Connect an H3 model.")
+    check_is_h3(model)
     if any(model.model_options.get(name) for name in _GUIDANCE_OPTIONS):
         raise H3Error(f"The model carries a guidance (CFG) patch, {_NEEDS_STOCK_SAMPLER}")
-
-
-def shifts_of(model: Any) -> Shifts:
-    sampling = model.get_model_object("model_sampling")
-    return Shifts(sampling.shift, getattr(sampling, "audio_shift", None) or Shifts().audio)
-
-
-def turbo_steps(model: Any) -> int | None:
-    """The steps that a turbo LoRA on this model was made for."""
-    return model.get_attachment(TURBO_STEPS)
-
-
-def partition_of(model: Any) -> PartitionSigns:
-    if isinstance(model.model, Model):
-        return model.model.part.partition
-    return tell_partition(_source(model), getattr(model.model.diffusion_model, "adaln_t_table", None))
-
-
-def weights_of(model: Any) -> dict[str, Any]:
-    """For a clip's settings: names, and no paths."""
-    source = _source(model)
-    return {"model": source and source.name, "loras": list(model.get_attachment(LORA_NAMES) or ())}
-
-
-def _source(model: Any) -> Path | None:
-    if isinstance(model.model, Model):
-        return model.model.part.weights.path
-    loaded = next(iter((model.cached_patcher_init or (None, ()))[1]), None)
-    return Path(loaded) if isinstance(loaded, str) else None
 
 
 @dataclass(frozen=True)
@@ -107,7 +72,7 @@ class HostEngine:
             return x
 
         recipe, empty = job.recipe, NestedTensor(tuple(Latents.empty(job.given.clip_shape())))
-        handed_over = [remove_host_noise(condition, recipe.seed) for condition in job.noised_conditions()]
+        handed_over = [remove_host_noise(condition, recipe.seed) for condition in job.start.conditions]
         guider = comfy.samplers.CFGGuider(self.model)
         guider.model_options = _options_for(self.model, job.rows, low_memory)
         positive = with_extras(with_conditions(self.positive, handed_over), {ROWS_COUNTED: True})
@@ -116,7 +81,7 @@ class HostEngine:
             empty,
             empty,
             comfy.samplers.KSAMPLER(sampler),
-            torch.tensor([sigmas.video for sigmas in recipe.schedule()]),
+            torch.tensor([sigmas.video for sigmas in job.start.schedule]),
             callback=latent_preview.prepare_callback(self.model, recipe.steps),
             seed=recipe.seed,
         )
@@ -171,7 +136,7 @@ class _Predictor:
             raise H3Error(
                 f"A patch on the model or the conditioning changes each step's result, {_NEEDS_STOCK_SAMPLER}"
             )
-        return velocity.to(latents.video.device)
+        return velocity.to("cpu")
 
     def _with_wrapper(self, wrapper: Callable[..., list[Tensor]]) -> dict[str, Any]:
         """Ours goes outermost, so that other packs' wrappers see the true latents."""

@@ -1,4 +1,4 @@
-"""Our VAEs as the host's, and any H3 VAE as the functions that the core decodes and encodes with."""
+"""Our VAEs as the host's."""
 
 import logging
 import math
@@ -12,8 +12,7 @@ from comfy.cli_args import args
 from torch import Tensor
 
 from ...h3.checkpoints.parts import AudioVaePart, VideoVaePart
-from ...h3.decoding import DecodeSound, DecodeWindow, decode_frames
-from ...h3.encoding import EncodeFrames, EncodeSound
+from ...h3.decoding import decode_frames
 from ...h3.errors import H3Error
 from ...h3.geometry import (
     AUDIO_CHANNELS,
@@ -130,38 +129,3 @@ class HostedAudioVae(_HostedVae):
 
 def _latents_in(frames: int) -> int:
     return 1 if frames == 1 else -(-frames // GROUP_FRAMES) * GROUP_LATENTS - 3
-
-
-def vae_kind(vae: Any) -> str | None:
-    """For one of H3's VAEs, ours or stock, "video" or "audio"; else None."""
-    kinds = {(VIDEO_CHANNELS, CELL): "video", (AUDIO_CHANNELS, SAMPLES_PER_LATENT): "audio"}
-    return kinds.get((vae.latent_channels, vae.spacial_compression_decode()))
-
-
-def check_vae(name: str, found: str | None, wanted: str) -> None:
-    if found is None:
-        raise H3Error(f"The input {name} has another model's VAE. Connect H3's {wanted} VAE.")
-    if found != wanted:
-        raise H3Error(
-            f"The input {name} has H3's {found} VAE. Connect the {wanted} VAE: the two may be swapped."
-        )
-
-
-def frame_encoder(vae: Any) -> EncodeFrames:
-    """Ours takes 8-bit levels, in a quarter of the memory."""
-    return vae.encode if isinstance(vae, HostedVideoVae) else lambda levels: vae.encode(levels / 255)
-
-
-def sound_encoder(vae: Any) -> EncodeSound:
-    return lambda samples: vae.encode(samples.T[None])
-
-
-def window_decoder(vae: Any) -> DecodeWindow:
-    """A stock VAE clamps each window before we blend them, which differs only where pixels clip."""
-    return (
-        vae.decode_window if isinstance(vae, HostedVideoVae) else lambda latent: vae.decode(latent)[0].float()
-    )
-
-
-def sound_decoder(vae: Any) -> DecodeSound:
-    return lambda latent: vae.decode(latent)[0].T

@@ -8,9 +8,11 @@ import sys
 
 import av
 import pytest
+import torch
 
 from comfyui_h3.h3.checkpoints.tensor_files import StoredTensor
 from comfyui_h3.h3.latent_file import load_film, save_film
+from comfyui_h3.h3.models.text_encoder import TextEncoder
 from support.command import h3, refusal
 from support.compare import distance
 from support.films import random_film
@@ -154,3 +156,11 @@ def test_the_module_prints_only_json_on_stdout(tiny, tmp_path):
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["output"] == "静.png"
     assert (tmp_path / "静.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_running_out_of_memory_outside_sampling_gets_one_message(generate, monkeypatch):
+    def encode(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    monkeypatch.setattr(TextEncoder, "encode", encode)
+    assert "Ran out of memory" in refusal(*generate, *SMALL)

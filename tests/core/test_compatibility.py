@@ -4,12 +4,15 @@ The samples in tests/kept are never made again. A new version of a format adds o
 """
 
 import shutil
+from dataclasses import fields
 
 import av
 import numpy as np
 import pytest
 
 from comfyui_h3.h3.latent_file import load_film
+from comfyui_h3.h3.stages.context import Context
+from comfyui_h3.h3.training.rewards import Clip
 from support import loras, networks
 from support.command import h3
 from support.compare import distance
@@ -38,6 +41,11 @@ def test_only_an_optional_addition_is_no_break(now, is_break):
     assert bool(breaks({"one": {"inputs": ["a", "b"], "flags": ["-a", "-c"]}}, {"one": now})) == is_break
 
 
+def test_what_another_packages_reward_is_given_only_grows():
+    assert {field.name for field in fields(Clip)} >= {"prompt", "fields", "frames", "sound", "latents"}
+    assert {field.name for field in fields(Context)} >= {"device", "note"}
+
+
 def pictures(path):
     with av.open(path) as file:
         return np.stack([frame.to_ndarray(format="gray") for frame in file.decode(video=0)]).astype(float)
@@ -49,6 +57,8 @@ def test_a_latents_file_with_an_earlier_segment_and_a_soundtrack(tiny, tmp_path)
     assert np.allclose(film.soundtrack.samples, tone(0.25), atol=1e-6)
     assert film.settings.items() >= SETTINGS.items()
     h3("decode", KEPT / "film_v1.h3latent", "--model", tiny, "-o", tmp_path / "clip.mp4")
+    with av.open(tmp_path / "clip.mp4") as file:
+        assert file.metadata["h3pack_format_version"] == "1"
     then, now = pictures(KEPT / "clip_v1.mp4"), pictures(tmp_path / "clip.mp4")
     # Two encodes of noise differ by a few levels, and two frames of it by far more.
     assert np.abs(now - then).mean() < 10 < 25 < np.abs(now[1:] - then[:-1]).mean()

@@ -8,8 +8,9 @@ import pytest
 import torch
 
 from comfyui_h3.h3.checkpoints import partition
-from comfyui_h3.h3.checkpoints.detection import Kind, kind_of
+from comfyui_h3.h3.checkpoints.detection import kind_of
 from comfyui_h3.h3.checkpoints.folders import CheckpointFolder
+from comfyui_h3.h3.checkpoints.kinds import Kind
 from comfyui_h3.h3.checkpoints.opening import open_dit, open_text_encoder
 from comfyui_h3.h3.checkpoints.partition import Partition, check_partition, tell_partition
 from comfyui_h3.h3.cli import main

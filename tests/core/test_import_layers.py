@@ -1,4 +1,4 @@
-"""Imports point one way: nodes and cli, then stages, then models, then geometry."""
+"""Imports point one way: from the nodes and the command line, through the stages, down to the geometry."""
 
 import ast
 import re
@@ -9,7 +9,25 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
-LAYERS = ("h3.geometry", "h3.models", "h3.checkpoints", "h3.stages", "h3.training", "h3.cli", "nodes")
+# From the bottom up, as docs/architecture.md shows them. Each imports only from the rows before its own.
+LAYERS = [
+    "errors progress shares versions",
+    "geometry schedule solvers devices files",
+    "latents recipe draining media",
+    "packing soundtrack",
+    "sampling film text",
+    "models request",
+    "memory encoding decoding",
+    "checkpoints health refining",
+    "keeping lora latent_file film_video",
+    "job inspection",
+    "parallel",
+    "stages",
+    "training",
+    "cli",
+    "nodes",
+]
+LEVELS = {part: level for level, layer in enumerate(LAYERS) for part in layer.split()}
 IMPORTED_AS = {"pillow": "PIL", "pyyaml": "yaml"}
 WITH_TRANSFORMERS = {"tokenizers", "huggingface_hub"}
 OPTIONAL = {"comfy_kitchen"}
@@ -23,12 +41,8 @@ FILES = {
 
 
 def statements(tree):
-    """Every import that can run, in functions too."""
-    for node in ast.iter_child_nodes(tree):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            yield node
-        elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
-            yield from statements(node)
+    """Every import: in functions too, and those that serve only the type checker."""
+    return [node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]
 
 
 def imports_of(path):
@@ -70,14 +84,22 @@ def crossings(reach, modules, *above):
     return [(module, other) for module in modules for other in reach[module] if within(other, *above)]
 
 
-@pytest.mark.parametrize("level", range(len(LAYERS) - 1), ids=LAYERS[:-1])
-def test_no_layer_reaches_one_above_it(reach, level):
-    modules = [module for module in FILES if within(module, LAYERS[level])]
-    assert crossings(reach, modules, *LAYERS[level + 1 :]) == []
+def part_of(module):
+    return module.removeprefix("h3.").partition(".")[0]
 
 
-def test_the_rest_of_the_core_reaches_neither_the_command_line_nor_the_nodes(reach):
-    assert crossings(reach, [module for module in FILES if not within(module, *LAYERS)], *LAYERS[-2:]) == []
+def test_every_part_has_a_layer():
+    assert {part_of(module) for module in FILES} - {"h3"} == LEVELS.keys()
+
+
+def test_each_part_imports_only_from_lower_layers(imports):
+    pairs = {(part_of(module), part_of(other)) for module, (own, _) in imports.items() for other in own}
+    assert ("stages", "models") in pairs
+    assert [(part, other) for part, other in pairs if part != other and LEVELS[other] >= LEVELS[part]] == []
+
+
+def test_no_module_imports_itself_by_way_of_others(reach):
+    assert [module for module, reached in reach.items() if module in reached] == []
 
 
 def test_the_adapter_reaches_no_node(reach):

@@ -10,7 +10,8 @@ import torch
 from comfyui_h3.benchmarks import production
 from comfyui_h3.benchmarks.sparse_files import read_manifest, write_sparse
 from comfyui_h3.h3.checkpoints import released
-from comfyui_h3.h3.checkpoints.detection import Kind, kind_of
+from comfyui_h3.h3.checkpoints.detection import kind_of
+from comfyui_h3.h3.checkpoints.kinds import Kind
 from comfyui_h3.h3.checkpoints.opening import open_audio_vae, open_dit, open_qwen, open_video_vae
 from comfyui_h3.h3.checkpoints.parts import layer_bytes
 from comfyui_h3.h3.checkpoints.residency import streamed_layers

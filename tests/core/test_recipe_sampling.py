@@ -8,17 +8,19 @@ import pytest
 import safetensors.torch
 import torch
 
+from comfyui_h3.h3.checkpoints.tensor_files import as_safetensors
 from comfyui_h3.h3.errors import H3Error
 from comfyui_h3.h3.latents import Condition, Latents
 from comfyui_h3.h3.models.dit import Text
 from comfyui_h3.h3.models.runtime import Runtime
 from comfyui_h3.h3.packing import Tag
 from comfyui_h3.h3.recipe import Recipe
-from comfyui_h3.h3.sampling import State, draw_noise, run_recipe
+from comfyui_h3.h3.sampling import State, denoise, draw_noise, start
 from comfyui_h3.h3.schedule import SPACINGS, Shifts
 from comfyui_h3.h3.solvers import SOLVERS, euler
 from support.films import noise, random_latents
 from support.networks import dit
+from support.recipes import run_recipe
 
 GIVEN = random_latents(frames=5, seed=5)
 every_solver = pytest.mark.parametrize("solver", SOLVERS)
@@ -47,7 +49,7 @@ def same(ours, theirs):
 
 
 def through_a_file(state):
-    return State.from_tensors(safetensors.torch.load(safetensors.torch.save(state.to_tensors())))
+    return State.from_tensors(safetensors.torch.load(as_safetensors(state.to_tensors())))
 
 
 @every_solver
@@ -92,12 +94,6 @@ def test_a_state_with_a_tensor_missing_is_refused(lost):
         State.from_tensors(tensors)
 
 
-@pytest.mark.parametrize("state", [State(5, GIVEN), State(1, random_latents(frames=22))])
-def test_a_state_from_another_run_is_refused(state):
-    with pytest.raises(H3Error, match="this run is 4 steps of 64×32, 5 frames"):
-        run_recipe(Recipe(4), GIVEN, [], Model(), resume=state)
-
-
 @every_solver
 @pytest.mark.parametrize("denoise", [1, 0.4])
 def test_held_sound_is_shown_clean_and_comes_back_untouched(solver, denoise):
@@ -122,10 +118,10 @@ def test_full_strength_starts_from_the_seeds_noise_alone():
 def test_partial_strength_noises_each_stream_to_its_own_level(spacing):
     model = Model()
     run_recipe(Recipe(3, seed=9, spacing=spacing, denoise=0.25), GIVEN, [], model)
-    (start, sigmas), drawn = model.shown[0], draw_noise(9, GIVEN.clip_shape(), [])[1]
+    (first, sigmas), drawn = model.shown[0], draw_noise(9, GIVEN.clip_shape(), [])[1]
     assert (len(model.shown), sigmas, model.schedule[-1]) == (3, pytest.approx((0.8, 0.5)), (0, 0))
     expected = 0.2 * GIVEN.video + 0.8 * drawn.video, 0.5 * GIVEN.audio + 0.5 * drawn.audio
-    torch.testing.assert_close(tuple(start), expected)
+    torch.testing.assert_close(tuple(first), expected)
 
 
 def test_partial_strength_is_the_tail_of_a_longer_schedule():
@@ -155,8 +151,9 @@ def test_a_solver_from_outside_drives_the_loop():
         moves.append((move.stream, move.step, move.sigma))
         return euler(move)[0] + (move.step == 1), ()
 
-    recipe = Recipe(2)
-    result, plain = (run_recipe(recipe, GIVEN, [], Model(), solver=solver) for solver in (jolting, None))
+    latents, conditions, schedule = start(Recipe(2), GIVEN, [])
+    predict = Model()(conditions, schedule)
+    result, plain = (denoise(predict, latents, schedule, solver=solver) for solver in (jolting, euler))
     assert moves == [("video", 0, 1), ("audio", 0, 1), ("video", 1, 12 / 13), ("audio", 1, 0.75)]
     assert same(result, [stream + 1 for stream in plain])
 

@@ -77,6 +77,7 @@ def test_a_huge_prompt_file_is_refused_unread(tmp_path):
         (codecs.BOM_UTF8, "utf-8"),
         (codecs.BOM_UTF16_LE, "utf-16-le"),
         (codecs.BOM_UTF16_BE, "utf-16-be"),
+        (b"", "utf-16-le"),
     ],
 )
 def test_a_prompt_file_equals_the_clean_text(tmp_path, mark, encoding, newline):
@@ -86,8 +87,8 @@ def test_a_prompt_file_equals_the_clean_text(tmp_path, mark, encoding, newline):
 
 
 @pytest.mark.parametrize("encoding", ["gbk", "utf-16-le"])
-def test_a_prompt_file_in_an_unmarked_encoding_is_refused(tmp_path, encoding):
-    (tmp_path / "a.txt").write_bytes("A fox. 你好".encode(encoding))
+def test_a_prompt_file_in_an_encoding_that_cannot_be_told_is_refused(tmp_path, encoding):
+    (tmp_path / "a.txt").write_bytes("一只狐狸. A fox.".encode(encoding))
     assert "Save it as UTF-8" in refusal(*COMMAND, "--prompt-file", "a.txt")
 
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 from comfyui_h3.h3.checkpoints.parts import DiTPart
 from comfyui_h3.h3.training.iteration import Trainer
-from comfyui_h3.h3.training.loading import Networks
+from comfyui_h3.h3.training.networks import Networks
 from comfyui_h3.h3.training.run_folder import RunFolder
 from support import loras, model_files, networks
 from support.command import h3, refusal

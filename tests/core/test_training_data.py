@@ -30,6 +30,17 @@ def test_every_way_of_saving_gives_the_same_prompts(tmp_path, name, newline, enc
     ]
 
 
+def test_unmarked_utf_16_is_never_read_the_wrong_way_round(tmp_path):
+    (tmp_path / "a.txt").write_bytes("一只猫\n".encode("utf-16-le"))
+    with pytest.raises(H3Error, match=r"line 1: .* Save it as UTF-8"):
+        read_dataset(tmp_path / "a.txt")
+
+
+def test_what_is_nested_in_a_rewards_field_keeps_its_spelling(tmp_path):
+    (row,) = read_dataset(write_rows(tmp_path / "a.jsonl", {"Prompt": "A.", "Gts": {"Cat": 1, "cat": 2}}))
+    assert row.fields == {"gts": {"Cat": 1, "cat": 2}}
+
+
 def test_media_are_found_from_the_file_in_each_spelling(folder):
     first, last = folder / "media" / "first.png", folder / "media" / "last.png"
     spellings = [

@@ -18,12 +18,11 @@ from comfyui_h3.h3.keeping.store import Store
 from comfyui_h3.h3.latents import Condition, Latents
 from comfyui_h3.h3.packing import audio_from_rows, condition_rows, pack, timesteps, video_from_rows
 from comfyui_h3.h3.recipe import Recipe
-from comfyui_h3.h3.sampling import run_recipe
 from comfyui_h3.h3.solvers import Move, euler
 from comfyui_h3.h3.training import policy as policy_module
 from comfyui_h3.h3.training.iteration import Trainer
 from comfyui_h3.h3.training.learner import Learner
-from comfyui_h3.h3.training.loading import Networks
+from comfyui_h3.h3.training.networks import Networks
 from comfyui_h3.h3.training.noisy_steps import Explorer, cps, sde
 from comfyui_h3.h3.training.objective import clipped_loss, group_advantages
 from comfyui_h3.h3.training.plan import plan_iteration, planned_rows
@@ -35,6 +34,7 @@ from support import loras, model_files, networks
 from support.compare import assert_matches, distance
 from support.loras import noise
 from support.networks import CPU
+from support.recipes import run_recipe
 
 SHAPE = ClipShape(Canvas(64, 32), 5)
 SETTINGS = Settings(groups=2, group_size=2, steps=4, window=2, rank=4, learning_rate=1e-2, kl_weight=1e-3)

@@ -1,5 +1,6 @@
 """Each reward ranks clips as its name says. The models are small random copies of the real classes."""
 
+import json
 import shutil
 import string
 from dataclasses import replace
@@ -15,7 +16,8 @@ from comfyui_h3.h3.latents import Latents
 from comfyui_h3.h3.stages.context import Context
 from comfyui_h3.h3.training import measures
 from comfyui_h3.h3.training.judging import Judge
-from comfyui_h3.h3.training.rewards import Clip, RewardChoice, open_reward, parse_rewards
+from comfyui_h3.h3.training.reward_opening import open_reward
+from comfyui_h3.h3.training.rewards import Clip, RewardChoice, parse_rewards
 from support import model_files
 from support.compare import assert_matches
 from support.loras import noise
@@ -203,7 +205,19 @@ def test_only_a_hub_name_downloads_and_never_a_pickle(clip_model, monkeypatch):
     with pytest.raises(H3Error, match="not a folder"):
         open_reward(RewardChoice("clip", source="owner/name"), CONTEXT)
     assert -1 < open_reward(RewardChoice("clip", source="hub:owner/name"), CONTEXT)(CLIP) < 1
-    assert asked == [("owner/name", ["*.json", "*.txt", "*.safetensors"])]
+    assert asked == [("owner/name", ["config.json"]), ("owner/name", ["*.json", "*.txt", "*.safetensors"])]
+    with pytest.raises(H3Error, match="holds a clip model"):
+        open_reward(RewardChoice("clap", source="hub:owner/other"), CONTEXT)
+    assert asked[2:] == [("owner/other", ["config.json"])]
+
+
+def test_a_kernel_that_a_models_config_names_is_not_fetched(clip_model, tmp_path):
+    folder = shutil.copytree(clip_model[0], tmp_path / "clip")
+    config = json.loads((folder / "config.json").read_bytes())
+    named = dict.fromkeys(("attn_implementation", "_attn_implementation"), "no_such_kernel")
+    (folder / "config.json").write_text(json.dumps(config | named))
+    plain, naming = (open_reward(RewardChoice("clip", source=str(f)), CONTEXT) for f in (clip_model[0], folder))
+    assert naming(CLIP) == plain(CLIP)
 
 
 def test_a_wrong_or_incomplete_model_is_refused(clip_model, tmp_path):

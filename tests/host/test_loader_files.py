@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from comfyui_h3.h3.checkpoints.detection import Layout
+from comfyui_h3.h3.checkpoints.kinds import Layout
 from comfyui_h3.h3.checkpoints.opening import open_dit
 from comfyui_h3.h3.checkpoints.tiny import write_tiny
 from support import model_files as files

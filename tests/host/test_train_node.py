@@ -15,7 +15,6 @@ from comfyui_h3.h3.latents import Latents
 from comfyui_h3.h3.media.pictures import Picture
 from comfyui_h3.h3.recipe import Recipe
 from comfyui_h3.h3.request.shot import plan_shot
-from comfyui_h3.h3.sampling import run_recipe
 from comfyui_h3.h3.training.learner import Learner
 from comfyui_h3.h3.training.policy import Policy
 from comfyui_h3.h3.training.settings import Settings
@@ -24,6 +23,7 @@ from support.compare import assert_matches
 from support.graphs import FROM_FOLDER, TINY
 from support.networks import CPU
 from support.pictures import picture
+from support.recipes import run_recipe
 from support.training import ROWS, read_lines, write_media, write_rows
 
 SHOT = plan_shot(width=64, height=32, frames=5)

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from comfyui_h3.h3.checkpoints.detection import Layout
+from comfyui_h3.h3.checkpoints.kinds import Layout
 from comfyui_h3.h3.checkpoints.tiny import write_tiny
 from comfyui_h3.h3.models import kernels
 from comfyui_h3.h3.models.quantised import FP8, INT8

@@ -3,8 +3,9 @@
 import json
 from argparse import ArgumentParser, Namespace
 
+from ...files import user_path
 from ..console import Console
-from ..parser import Result, user_path
+from ..parser import Result
 
 
 def add_flags(parser: ArgumentParser) -> None:

@@ -2,10 +2,11 @@
 
 from argparse import ArgumentParser, Namespace
 
+from ...files import user_path
 from ..console import Console
 from ..model import add_model_flags, open_context, open_model
-from ..output import add_output_flags, check_output_flags, open_output
-from ..parser import Result, user_path
+from ..output import add_output_flags, check_output_flags, is_still, write_output
+from ..parser import Result
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -19,4 +20,6 @@ def run(options: Namespace, console: Console) -> Result:
     from ...latent_file import load_film
 
     film = load_film(options.latents)
-    return open_output(options, open_context(options, console), open_model(options), console)(film)
+    context, checkpoint = open_context(options, console), open_model(options)
+    vaes = checkpoint.video_vae(), None if is_still(options.output) else checkpoint.audio_vae()
+    return write_output(options, context, film, *vaes, console)

@@ -4,9 +4,10 @@ import tempfile
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from ...files import user_path
 from ..console import Console
 from ..output import check_outputs
-from ..parser import Result, parse, user_path
+from ..parser import Result, parse
 from . import generate
 
 _REQUEST = ("--prompt=A kite over a windy beach.", "--width=320", "--height=192", "--steps=4", "--no-resume")

@@ -5,13 +5,14 @@ from functools import partial
 from pathlib import Path
 
 from ...errors import H3Error
+from ...files import user_path
 from ...media.files import read_media
 from ...media.video import Video
 from ...request.extension import DEFAULT_OVERLAP, Previous, check_overlap, previous_film, previous_video
 from ...request.shot import Shot
 from ..console import Console
 from ..output import is_still
-from ..parser import Result, user_path
+from ..parser import Result
 from ..render import add_render_flags, render
 from ..request import read_request
 

@@ -4,9 +4,10 @@ import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 
+from ...files import user_path
 from ..console import Console
 from ..model import add_reading_flags
-from ..parser import Result, user_path
+from ..parser import Result
 
 
 def add_flags(parser: ArgumentParser) -> None:

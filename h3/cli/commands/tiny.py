@@ -2,23 +2,24 @@
 
 from argparse import ArgumentParser, Namespace
 
+from ...checkpoints.kinds import Layout
+from ...files import user_path
 from ..console import Console
-from ..parser import Result, user_path
+from ..parser import Result
 
 
 def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("folder", type=user_path, metavar="DIR")
     parser.add_argument(
         "--layout",
-        choices=["diffusers", "original", "comfy"],
-        default="diffusers",
+        choices=[layout.value for layout in Layout],
+        default=Layout.DIFFUSERS.value,
         help="comfy: DIR is a ComfyUI models folder",
     )
     parser.add_argument("--seed", type=int, default=0, metavar="N")
 
 
 def run(options: Namespace, console: Console) -> Result:
-    from ...checkpoints.detection import Layout
     from ...checkpoints.tiny import write_tiny
 
     write_tiny(options.folder, options.seed, Layout(options.layout))

@@ -3,19 +3,20 @@
 from argparse import ArgumentParser, Namespace
 from dataclasses import fields, replace
 from functools import partial
-from typing import Any
 
 from ...errors import H3Error
+from ...files import user_path
 from ...geometry import DEFAULT_FRAMES, frames_for_seconds
 from ...parallel.place import Place
 from ...request.shot import plan_shot
-from ...training.dataset import TASKS, Row, read_dataset
+from ...training.dataset import TASKS, read_dataset
 from ...training.review import review_dataset
 from ...training.rewards import DEFAULT_REWARD, HUB, MEASURES, MODELS, RewardChoice, parse_rewards
+from ...training.rows import Row, Size
 from ...training.settings import Settings
 from ..console import Console
-from ..model import add_model_flags, open_context, open_model
-from ..parser import Result, user_path
+from ..model import add_hybrid_flag, add_model_flags, open_context, open_model
+from ..parser import Result
 from ..ranks import Work, add_devices_flag, run_on_ranks
 from ..request import add_shape_flags
 
@@ -59,7 +60,7 @@ def add_flags(parser: ArgumentParser) -> None:
         )
     add_shape_flags(parser, str(DEFAULT_FRAMES), _MEGAPIXELS)
     parser.set_defaults(frames=DEFAULT_FRAMES)
-    add("--allow-hybrid", action="store_true", help="use FL2VA weights with references, or Ref2VA without")
+    add_hybrid_flag(parser)
     add("--allow-changes", action="store_true", help="go on from a checkpoint of other settings, data or files")
     add("--check", action="store_true", help="check the settings, the data and the model's headers, and stop")
 
@@ -93,14 +94,14 @@ def _prepare_training(
     place: Place,
     console: Console,
     rows: list[Row],
-    size: dict[str, Any],
+    size: Size,
     rewards: list[RewardChoice],
     settings: Settings,
 ) -> Work:
     from ...checkpoints.partition import check_partition
     from ...parallel.joining import use_device
     from ...parallel.ranks import Ranks
-    from ...training.loading import Networks
+    from ...training.networks import Networks
     from ...training.run import Run, train
     from ...training.run_folder import RunFolder
 

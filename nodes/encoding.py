@@ -7,9 +7,10 @@ from ..h3.film import Film
 from ..h3.progress import Note
 from ..h3.request.shot import Shot
 from .host import data
-from .host.clip import encode_prompt
+from .host.clip_use import encode_prompt
 from .host.storage import open_store
-from .host.vae import HostedVideoVae, check_vae, frame_encoder, sound_encoder, vae_kind
+from .host.vae import HostedVideoVae
+from .host.vae_use import check_vae, frame_encoder, sound_encoder, vae_kind
 from .host.watching import drained, progress_bar
 
 

@@ -1,0 +1,41 @@
+"""The networks of a run: checked from their headers, with no weight read until it is needed."""
+
+from dataclasses import dataclass, replace
+
+from ..checkpoints.folders import CheckpointFolder
+from ..checkpoints.parts import AudioVaePart, DiTPart, TextEncoderPart, VideoVaePart, check_fit
+from ..keeping.identity import part_identity, path_identity
+from ..keeping.store import Store
+from ..progress import unheard, unwatched
+from ..stages.context import Context
+from ..stages.encode import encode_clip, encode_text
+from .policy import Policy, Prompt
+from .rows import Row, Size, blaming
+
+
+@dataclass(frozen=True)
+class Networks:
+    dit: DiTPart
+    text_encoder: TextEncoderPart
+    vaes: tuple[VideoVaePart, AudioVaePart]
+
+    @classmethod
+    def open(cls, checkpoint: CheckpointFolder, has_references: bool) -> "Networks":
+        dit, vaes = checkpoint.dit(has_references), (checkpoint.video_vae(), checkpoint.audio_vae())
+        check_fit(dit, text_encoder := checkpoint.text_encoder())
+        return cls(dit, text_encoder, vaes)
+
+    def identities(self) -> dict[str, object]:
+        return {
+            "diffusion_model": part_identity(self.dit),
+            "text_encoder": part_identity(self.text_encoder),
+            "VAEs": [path_identity(path) for vae in self.vaes for path in vae.weights.files.paths],
+        }
+
+    def encode(self, context: Context, policy: Policy, row: Row, size: Size, store: Store) -> Prompt:
+        # Prompts come round again and again, in the middle of training's own progress.
+        quiet = replace(context, watch=lambda stage: unwatched, note=unheard, store=store)
+        with blaming(row.place):
+            shot = row.shot(size)
+            text = encode_text(quiet, self.text_encoder, row.prompt, shot)
+            return policy.prompt(text, encode_clip(quiet, *self.vaes, shot)[0], shot.shape)

@@ -1,0 +1,72 @@
+"""Showing a prompt and its shot to any H3 CLIP, ours or stock."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from PIL.Image import Image
+from torch import Tensor
+
+from ...h3.errors import H3Error
+from ...h3.keeping.identity import digest
+from ...h3.keeping.prompt_cache import cached_text
+from ...h3.keeping.store import Store
+from ...h3.models.dit import Text
+from ...h3.progress import Note
+from ...h3.text.labels import Shown, ShownSound, ShownVideo
+from ...h3.text.presentation import H3_TOKENS
+from .clip import is_ours
+from .data import TOKEN_TAGS, Conditioning, extras_of, text_of, to_conditioning
+from .identity import patcher_identity
+
+_TAG = re.compile(r"</?d>|<\|[a-z_]{1,24}\|>")
+
+
+def encode_prompt(
+    clip: Any, prompt: str, shown: Sequence[Shown], store: Store | None, note: Note
+) -> Conditioning:
+    tokens = clip.tokenize(prompt, minimax_ref_items=[_to_item(item) for item in shown])
+
+    def encode() -> Text:
+        conditioning = clip.encode_from_tokens_scheduled(tokens)
+        if TOKEN_TAGS not in extras_of(conditioning):
+            raise H3Error("The input clip has another model's text encoder. Connect H3's Qwen3-VL-32B.")
+        return text_of(conditioning)
+
+    if clip.apply_hooks_to_conds:
+        raise H3Error(
+            "The input clip carries hooks, which H3 Text Encode does not apply. Use a LoRA node instead."
+        )
+    encoder = None if store is None else digest(patcher_identity(clip.patcher), clip.layer_idx)
+    return to_conditioning(cached_text(store, encoder, tokens, encode, note))
+
+
+def token_notes(clip: Any, prompt: str) -> list[str]:
+    """Where a stock tokenizer reads the prompt's tags differently from the reference."""
+    if is_ours(clip):
+        return []
+    tags = dict.fromkeys(_TAG.findall(prompt))
+    whole = [tag for tag in tags if len(next(iter(clip.tokenize(tag).values()))[0]) == 1]
+    notes = []
+    if split := [tag for tag in tags if tag in H3_TOKENS and tag not in whole]:
+        notes.append(
+            f"This text encoder lacks H3's tokens for {' and '.join(split)}, and reads them as plain text, "
+            "which can spoil speech. H3 Loader's has them."
+        )
+    if controls := [tag for tag in whole if tag not in H3_TOKENS]:
+        notes.append(f"This text encoder takes {controls[0]} as a control token. H3 Loader's keeps it as text.")
+    return notes
+
+
+def _to_item(shown: Shown) -> dict[str, Any]:
+    """In the form that the stock reference node gives to a CLIP."""
+    if isinstance(shown, ShownVideo):
+        return {"type": "video", "data": _as_batch(*shown.frames), "timestamps": list(shown.seconds)}
+    return {"type": "audio"} if isinstance(shown, ShownSound) else {"type": "image", "data": _as_batch(shown)}
+
+
+def _as_batch(*images: Image) -> Tensor:
+    """[frames, height, width, 3] in 0 to 1."""
+    return torch.from_numpy(np.array(images)) / 255

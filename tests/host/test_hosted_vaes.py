@@ -1,0 +1,33 @@
+"""Our VAEs under ComfyUI's start-up flags, on a card that is only named, or is the meta device."""
+
+import pytest
+import torch
+
+from comfyui_h3.h3.checkpoints.folders import CheckpointFolder
+
+
+@pytest.fixture
+def video_vae(comfyui, tiny):
+    from comfyui_h3.nodes.host.vae import HostedVideoVae
+
+    return lambda: HostedVideoVae(CheckpointFolder(tiny).video_vae())
+
+
+@pytest.mark.parametrize(("fp32_vae", "dtype"), [(False, torch.float16), (True, torch.float32)])
+def test_fp32_vae_keeps_the_decoder_out_of_float16(video_vae, monkeypatch, fp32_vae, dtype):
+    monkeypatch.setattr("comfy.cli_args.args.fp32_vae", fp32_vae)
+    monkeypatch.setattr("comfy.model_management.vae_device", lambda: torch.device("cuda"))
+    assert video_vae().first_stage_model.decoder.proj_out.weight.dtype == dtype
+
+
+def test_novram_still_brings_every_weight_to_the_device(video_vae, monkeypatch):
+    import comfy.model_management as host
+
+    card = torch.device("meta")
+    monkeypatch.setattr(host, "vae_device", lambda: card)
+    monkeypatch.setattr(host, "vram_state", host.VRAMState.NO_VRAM)
+    monkeypatch.setattr(host, "get_free_memory", lambda *_, **__: 1 << 40)
+    monkeypatch.setattr(host, "current_loaded_models", [])
+    vae = video_vae()
+    assert vae.decode_window(torch.zeros(1, 24, 7, 2, 4)).shape == (22, 32, 64, 3)
+    assert {weight.device for weight in vae.first_stage_model.parameters()} == {card}

@@ -1,0 +1,17 @@
+"""Running a recipe as a job, on any model and with nothing kept."""
+
+from types import SimpleNamespace
+
+from comfyui_h3.h3.job import Job, run_job
+from comfyui_h3.h3.progress import unheard
+
+
+def run_recipe(recipe, given, conditions, make_predict, hold_sound=False, resume=None, on_step=lambda _: None):
+    """`make_predict` gets the noised conditions and the schedule. `resume` is a `State` to go on from."""
+
+    def run(job, loop, low_memory):
+        return loop(make_predict(job.start.conditions, job.start.schedule), on_step)
+
+    engine = SimpleNamespace(run=run, is_out_of_memory=lambda error: False)
+    job = Job(recipe, None, conditions, given, hold_sound)
+    return run_job(job, engine, None, unheard, agree=lambda _: resume)
