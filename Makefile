@@ -1,6 +1,9 @@
 # Each target sets up what it needs in .venv.
 PYTHON ?= python3
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+MARKERS := not slow
+# The tests start dozens of processes, each of which would compile the pack and ComfyUI again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow lint bench
 
@@ -9,10 +12,10 @@ demo: .venv/.installed
 
 test: lint
 	$(BIN)/python tests/install_host_requirements.py
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup --no-loadscope-reorder -m "$(MARKERS)"
 
 test-slow:
-	H3_SLOW_TESTS=1 $(MAKE) test
+	$(MAKE) test MARKERS=
 
 bench: .venv/.installed-dev
 	$(BIN)/python -m benchmarks

@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,22 @@ import torch
 
 from comfyui_h3.h3.checkpoints.tiny import write_tiny
 from support.host import import_comfyui
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share something slow to start go to one worker, and go first. The rest are dealt by file."""
+
+    def shared_start(item):
+        uses = {*item.fixturenames, *(marker.name for marker in item.iter_markers())}
+        return next((name for name in ("server", "forks", "comfyui") if name in uses), None)
+
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(shared_start(item) or item.path.stem))
+        if item.get_closest_marker("forks"):
+            item.add_marker(pytest.mark.skipif(sys.platform == "win32", reason="needs a fork server"))
+    yield  # xdist reads the groups, and pytest orders by fixture
+    items.sort(key=lambda item: shared_start(item) is None)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,9 +1,12 @@
 """Each network's sizes, read from the shapes of its weights and checked against all of them."""
 
 import math
+from collections.abc import Callable, Hashable
+from functools import lru_cache
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from ..errors import H3Error
 from ..geometry import AUDIO_CHANNELS, PATCH, VIDEO_CHANNELS
@@ -11,6 +14,7 @@ from ..models import audio_decoder, audio_encoder, video_encoder
 from ..models.audio_vae import AudioVae, AudioVaeConfig
 from ..models.dit import DiT, DiTConfig
 from ..models.dit_block import BlockConfig
+from ..models.empty import without_weights
 from ..models.functional import LatentStatistics
 from ..models.video_decoder import VideoDecoderConfig
 from ..models.video_encoder import VideoEncoderConfig
@@ -75,8 +79,7 @@ def dit_config(weights: Weights) -> DiTConfig:
         **stated,
     )
     _check_settings_fit(weights, 6 * config.rope_frequencies <= head_dim)
-    with torch.device("meta"):
-        weights.verify(DiT(config).state_dict(), f"^{ROPE_TENSOR}$")
+    weights.verify(_expected_tensors(DiT, config), f"^{ROPE_TENSOR}$")
     return config
 
 
@@ -106,8 +109,7 @@ def video_vae_config(weights: Weights) -> VideoVaeConfig:
         weights, not width % decoder.head_dim and not math.gcd(*encoder.widths) % encoder.norm_groups
     )
     config = VideoVaeConfig(encoder, decoder, _statistics(weights, released.VIDEO_STATISTICS))
-    with torch.device("meta"):
-        weights.verify(VideoVae(config).state_dict(), _VAE_EXTRAS)
+    weights.verify(_expected_tensors(VideoVae, config), _VAE_EXTRAS)
     return config
 
 
@@ -121,9 +123,14 @@ def audio_vae_config(weights: Weights) -> AudioVaeConfig:
         **_given(weights, heads="num_attention_heads"),
     )
     _check_settings_fit(weights, not config.feature_width % config.heads)
-    with torch.device("meta"):
-        weights.verify(AudioVae(config).state_dict(), _VAE_EXTRAS)
+    weights.verify(_expected_tensors(AudioVae, config), _VAE_EXTRAS)
     return config
+
+
+@lru_cache(maxsize=8)
+def _expected_tensors(network: Callable[[Any], nn.Module], config: Hashable) -> dict[str, Tensor]:
+    with without_weights():
+        return network(config).state_dict()
 
 
 def _refuse_variants(weights: Weights) -> None:

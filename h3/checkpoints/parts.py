@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..errors import H3Error
 from ..models.audio_vae import AudioVae, AudioVaeConfig
 from ..models.dit import DiT, DiTConfig
+from ..models.empty import without_weights
 from ..models.functional import frequency_ladder
 from ..models.linears import QuantisedLinear, StreamedLinear
 from ..models.quantised import Quantised
@@ -25,6 +26,7 @@ from .partition import PartitionSigns
 from .tensor_files import StoredTensor
 from .weights import Fetch, Weights
 
+Half = Literal["encoder", "decoder"]
 Network = TypeVar("Network", bound=nn.Module)
 
 
@@ -47,12 +49,17 @@ def _filled(
             bias = None if bias is None else bias.to(layer.bias.dtype)
             network.set_submodule(name, QuantisedLinear(weight, bias).to(device))
         else:
-            own = [*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False)]
-            loaded = {leaf: weights.plain(prefix + leaf).to(device, like.dtype) for leaf, like in own}
-            if loaded:
-                layer.load_state_dict(loaded, strict=False, assign=True)
+            for leaf, like in [*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False)]:
+                tensor = weights.plain(prefix + leaf).to(device, like.dtype)
+                setattr(layer, leaf, nn.Parameter(tensor) if isinstance(like, nn.Parameter) else tensor)
         progress(done, len(layers))
     return network.requires_grad_(False).eval()
+
+
+def _less(vae: Network, half: Half | None) -> Network:
+    if half is not None:
+        delattr(vae, half)
+    return vae
 
 
 def layer_bytes(network: nn.Module, weights: Weights) -> dict[str, int]:
@@ -77,7 +84,7 @@ class DiTPart:
 
     def build(self, dtype: torch.dtype) -> DiT:
         """The empty network."""
-        with torch.device("meta"):
+        with without_weights():
             return DiT(self.config, dtype=dtype)
 
     def load(
@@ -116,12 +123,14 @@ class VideoVaePart:
         else:
             is_half = self.weights.dtype("decoder.proj_out.weight") == torch.float16
             dtype = torch.float16 if is_half else torch.float32
-        with torch.device("meta"):
+        with without_weights():
             return VideoVae(self.config, dtype=dtype)
 
-    def load(self, device: torch.device, place_on: torch.device | None = None) -> VideoVae:
+    def load(
+        self, device: torch.device, place_on: torch.device | None = None, without: Half | None = None
+    ) -> VideoVae:
         """To run on `device`. With `place_on` it waits there, until the caller moves it with `.to`."""
-        return _filled(self.build(device), self.weights, place_on or device)
+        return _filled(_less(self.build(device), without), self.weights, place_on or device)
 
 
 @dataclass(frozen=True)
@@ -130,11 +139,11 @@ class AudioVaePart:
     config: AudioVaeConfig
 
     def build(self) -> AudioVae:
-        with torch.device("meta"):
+        with without_weights():
             return AudioVae(self.config)
 
-    def load(self, device: torch.device) -> AudioVae:
-        return _filled(self.build(), self.weights, device)
+    def load(self, device: torch.device, without: Half | None = None) -> AudioVae:
+        return _filled(_less(self.build(), without), self.weights, device)
 
 
 @dataclass(frozen=True)

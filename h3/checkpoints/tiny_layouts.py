@@ -11,6 +11,7 @@ from torch import Tensor
 from ..models import audio_decoder
 from ..models.audio_vae import AudioVae
 from ..models.dit import DiT
+from ..models.empty import without_weights
 from ..models.functional import LatentStatistics, frequency_ladder
 from ..models.text_encoder import UNUSED_TENSORS, check_transformers
 from ..models.video_vae import VideoVae
@@ -121,7 +122,7 @@ def _weights(seed: int) -> dict[str, dict[str, Tensor]]:
     check_transformers()
     from transformers import Qwen3VLConfig, Qwen3VLForConditionalGeneration
 
-    with torch.device("meta"):
+    with without_weights():
         networks = {
             **dict.fromkeys(_DITS.values(), DiT(DIT)),
             "vae": VideoVae(VIDEO_VAE),

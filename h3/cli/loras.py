@@ -40,10 +40,10 @@ def lora_files(options: Namespace) -> list[Path]:
 
 def open_loras(options: Namespace, config: "DiTConfig", console: Console) -> "LoraStack":
     """Checked against the model from their headers. Their weights wait for `LoraStack.wrap_hold`."""
-    import torch
 
     from ..lora.stack import Base, LoraChoice, LoraStack, open_stack
     from ..models.dit import DiT
+    from ..models.empty import without_weights
 
     if not options.lora:
         if options.lora_time_embedding or options.lora_skip_adaln:
@@ -51,7 +51,7 @@ def open_loras(options: Namespace, config: "DiTConfig", console: Console) -> "Lo
         return LoraStack()
     embedding, skip = options.lora_time_embedding, options.lora_skip_adaln
     choices = [LoraChoice(path, strength, embedding, skip) for path, strength in options.lora]
-    with torch.device("meta"):
+    with without_weights():
         base = Base.of(DiT(config))
     stack = open_stack(choices, base)
     for line in stack.notes():

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ..errors import H3Error
 from ..progress import Progress, unwatched
 from ..versions import is_older
+from .empty import without_weights
 from .linears import Matrix, StreamedLinear
 from .quantised import Quantised
 
@@ -82,7 +83,15 @@ class TextEncoder:
         self.width: int = text.hidden_size
 
     def expected_tensors(self) -> dict[str, Tensor]:
-        return self._empty_network().state_dict()
+        """The text layers are all alike, so only one is built."""
+        single = copy.deepcopy(self._config)
+        single.text_config.num_hidden_layers = 1
+        tensors = _empty_network(single).state_dict()
+        return {
+            name.replace(".layers.0.", f".layers.{index}."): tensor
+            for index in range(DEPTH)
+            for name, tensor in tensors.items()
+        }
 
     def working_bytes(self, tokens: int, dtype: torch.dtype) -> int:
         """The widest matrix as stored and as cast, and the MLP's activations."""
@@ -110,25 +119,19 @@ class TextEncoder:
         )
         return output.last_hidden_state[0].cpu()
 
-    def _empty_network(self) -> Any:
-        with torch.device("meta"):
-            network = _qwen(self._config)
-        network.language_model.norm = nn.Identity()  # H3 takes the states before the final norm
-        return network
-
     def _streaming_network(self, device: torch.device, dtype: torch.dtype) -> Any:
-        network = self._empty_network()
+        network = _empty_network(self._config)
         for name, layer in list(network.named_modules()):
             if isinstance(layer, nn.Linear):
-                _replace(
-                    network, name, StreamedLinear(layer.weight.shape, partial(_read_exact, self._source, name))
-                )
+                read = partial(_read_exact, self._source, name)
+                network.set_submodule(name, StreamedLinear(layer.weight.shape, read))
         tokens = "language_model.embed_tokens"
-        _replace(network, tokens, _StreamedEmbedding(self._source, tokens, dtype))
+        network.set_submodule(tokens, _StreamedEmbedding(self._source, tokens, dtype))
         small = {name: self._source.plain(name).to(device, dtype) for name in network.state_dict()}
         network.load_state_dict(small, assign=True)
         for name, table in self._rotary_tables().items():
-            _replace(network, name, table.to(device))
+            owner, _, leaf = name.rpartition(".")
+            setattr(network.get_submodule(owner), leaf, table.to(device))
         return network.eval()
 
     def _rotary_tables(self) -> dict[str, Tensor]:
@@ -143,12 +146,14 @@ class TextEncoder:
             return dict(_qwen(hollow).named_buffers())
 
 
+def _empty_network(config: Any) -> Any:
+    with without_weights():
+        network = _qwen(config)
+    network.language_model.norm = nn.Identity()  # H3 takes the states before the final norm
+    return network
+
+
 def _qwen(config: Any) -> Any:
     from transformers import Qwen3VLModel
 
     return Qwen3VLModel(config)
-
-
-def _replace(network: nn.Module, name: str, value: nn.Module | Tensor) -> None:
-    parent, _, leaf = name.rpartition(".")
-    setattr(network.get_submodule(parent), leaf, value)

@@ -36,7 +36,8 @@ def encode_clip(
     device = context.device
     release_memory(device)
     # Each is loaded only if the shot has something for it.
-    pictures, sounds = cache(lambda: video_vae.load(device)), cache(lambda: audio_vae.load(device))
+    pictures = cache(lambda: video_vae.load(device, without="decoder"))
+    sounds = cache(lambda: audio_vae.load(device, without="decoder"))
     return encode_shot(
         shot,
         lambda frames: pictures().encode(frames, device),

@@ -58,11 +58,11 @@ def save_still(context: Context, film: Film, video_vae: VideoVaePart, path: Path
 
 def sound_decoder(context: Context, part: AudioVaePart) -> DecodeSound:
     release_memory(context.device)
-    vae = part.load(context.device)
+    vae = part.load(context.device, without="encoder")
     return lambda latent: vae.decode(latent.to(context.device))
 
 
 def window_decoder(context: Context, part: VideoVaePart) -> DecodeWindow:
     release_memory(context.device)
-    vae = part.load(context.device)
+    vae = part.load(context.device, without="encoder")
     return lambda latent: vae.decode_window(latent.to(context.device))

@@ -9,15 +9,15 @@ from ..errors import H3Error
 _NEWLINE = re.compile(r"\r\n|\r|\n")  # `splitlines` would also cut at characters that a prompt may hold
 
 
-def read_lines(path: Path, title: str, most_bytes: int) -> list[str]:
-    """From UTF-8, UTF-16 or UTF-32. `title` is what messages call the file, such as "dataset"."""
+def read_lines(path: Path, title: str, most_bytes: int, limit: str) -> list[str]:
+    """From UTF-8, UTF-16 or UTF-32. Messages call the file by `title`, and `most_bytes` by `limit`."""
     try:
         with path.open("rb") as file:
             data = file.read(most_bytes + 1)
     except OSError as error:
         raise H3Error(f"Cannot read the {title} {path}: {error.strerror}.") from None
     if len(data) > most_bytes:
-        raise H3Error(f"The {title} {path} is over {most_bytes / 1e6:g} MB. Shorten it.")
+        raise H3Error(f"The {title} {path} has over {limit}. Shorten it.")
     try:
         text = data.decode(_encoding(data))
     except UnicodeDecodeError as error:
@@ -25,9 +25,7 @@ def read_lines(path: Path, title: str, most_bytes: int) -> list[str]:
     readable, damage, _ = text.partition("\0")
     lines = _NEWLINE.split(readable)
     if damage:
-        raise H3Error(
-            f"{path.name}, line {len(lines)}: the {title}'s encoding cannot be told. Save it as UTF-8."
-        )
+        raise H3Error(f"{path.name}, line {len(lines)}: its encoding cannot be told. Save it as UTF-8.")
     return lines
 
 

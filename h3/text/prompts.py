@@ -34,5 +34,6 @@ def sections_of(prompt: str) -> dict[str, str]:
 
 def read_prompt(path: Path) -> str:
     """The text of a file as any editor saves it, less the blank space around it."""
-    lines = read_lines(path, "prompt file", MAX_PROMPT_CHARACTERS * _MOST_BYTES_PER_CHARACTER)
+    most_bytes = MAX_PROMPT_CHARACTERS * _MOST_BYTES_PER_CHARACTER
+    lines = read_lines(path, "prompt file", most_bytes, f"{MAX_PROMPT_CHARACTERS:,} characters")
     return "\n".join(lines).strip()

@@ -39,8 +39,9 @@ def read_dataset(path: Path, task: str = "auto", within: Path | None = None) -> 
 def _lines(path: Path) -> list[tuple[int, str]]:
     if path.suffix.lower() not in (*SUFFIXES, ".json"):
         raise H3Error(f"The dataset {path} must be a .jsonl file, or a .txt with a prompt on each line.")
+    text = read_lines(path, "dataset", _MAX_BYTES, f"{_MAX_BYTES // 10**6} MB")
     # Files that were joined have a byte order mark at each start, and cmd.exe's `copy` adds a Ctrl-Z.
-    stripped = (line.strip("\ufeff\x1a").strip() for line in read_lines(path, "dataset", _MAX_BYTES))
+    stripped = (line.strip("\ufeff\x1a").strip() for line in text)
     if lines := [(number, line) for number, line in enumerate(stripped, start=1) if line]:
         return lines
     raise H3Error(f"The dataset {path} is empty. Write a prompt on each line.")

@@ -1,7 +1,6 @@
 """Several ranks make one rank's clip, and agree on whatever happens on the way."""
 
 import shutil
-import sys
 from functools import partial
 
 import av
@@ -20,7 +19,7 @@ from support.ranks import on_ranks, refusal_on_ranks, run_ranks
 from support.renders import saved_latents
 from support.training import write_media
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs a fork server")
+pytestmark = pytest.mark.forks
 TOLERANCE = 1e-4
 
 

@@ -15,7 +15,7 @@ from support.compare import assert_matches
 from support.ranks import PATIENCE, has_ended, run_ranks
 from support.renders import saved_latents
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs a fork server, and `lo`")
+pytestmark = [pytest.mark.forks, pytest.mark.skipif(sys.platform != "linux", reason="needs `lo`")]
 
 
 def request(model, folder, *flags):

@@ -1,7 +1,6 @@
 """Several ranks learn what one would."""
 
 import json
-import sys
 from functools import partial
 
 import pytest
@@ -17,7 +16,7 @@ from support.compare import assert_matches, distance
 from support.ranks import on_ranks, refusal_on_ranks, run_ranks
 from support.training import ROWS, read_lines, train_arguments, write_media, write_rows
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs a fork server")
+pytestmark = pytest.mark.forks
 TOLERANCE = 1e-6
 HALF_THE_BLOCKS = "--weight-memory=0.0003"  # each of the tiny model's two takes 279 kB
 

@@ -1,7 +1,5 @@
 """References through the command line, against diffusers' whole pipeline."""
 
-import os
-
 import pytest
 import torch
 from diffusers.modular_pipelines.minimax_h3 import references as theirs
@@ -90,7 +88,7 @@ def compare(tiny, tmp_path, monkeypatch):
     return check
 
 
-@pytest.mark.skipif(not os.environ.get("H3_SLOW_TESTS"), reason="slow: run make test-slow")
+@pytest.mark.slow
 def test_a_picture_at_the_real_size(compare, files):
     given = [files.picture(100, 97)]
     compare(given, control=given, control_size="max")

@@ -4,7 +4,6 @@ import errno
 import os
 import random
 import shutil
-import sys
 from collections import Counter
 from pathlib import Path
 
@@ -56,13 +55,18 @@ def rendered(model, folder, *flags, **changes):
     return saved_latents(folder / "latents")
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
-def test_killed_at_any_moment_it_ends_with_the_same_bits(tiny, tmp_path, calls):
+@pytest.mark.forks
+@pytest.mark.parametrize("is_thorough", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["5", "20"])
+def test_killed_at_any_moment_it_ends_with_the_same_bits(tiny, tmp_path, calls, is_thorough):
     settings = {"output": "clip.mp4", "frames": 22, "solver": "adams"}
     assert run_until(None, request(tiny, tmp_path, **settings), tmp_path / "log") == 0
     moments, unbroken = (tmp_path / "log").read_text().splitlines(), saved_latents(tmp_path / "latents")
-    chosen = random.Random(5).sample(range(len(moments)), 18)
-    chosen += [moments.index("writing the clip"), len(moments) - 2]
+    chosen = [moments.index("writing the clip"), len(moments) - 2]
+    if is_thorough:
+        chosen += random.Random(5).sample(range(len(moments)), 18)
+    else:
+        middle = len(moments) // 2
+        chosen += [moments.index(kind, middle) for kind in ("Block", "writing a step", "renamed")]
     assert {moments[moment] for moment in chosen} >= {"writing a step", "writing the clip", "renaming", "Block"}
 
     for number, moment in enumerate(chosen):

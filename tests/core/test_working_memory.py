@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections import Counter
 
 import pytest
 import torch
@@ -12,12 +13,15 @@ from comfyui_h3.benchmarks import activations, production, resident_weights
 from comfyui_h3.benchmarks.meter import measure
 from comfyui_h3.h3.checkpoints.folders import CheckpointFolder
 from comfyui_h3.h3.checkpoints.tensor_files import StoredTensor
+from comfyui_h3.h3.checkpoints.weights import Weights
 from comfyui_h3.h3.decoding import decode_frames
 from comfyui_h3.h3.models.audio_vae import AudioVae
 from comfyui_h3.h3.models.dit import DiT
 from comfyui_h3.h3.models.runtime import Runtime
 from comfyui_h3.h3.models.video_vae import VideoVae
 from comfyui_h3.h3.text.presentation import Presentation
+from support.command import h3
+from support.training import write_media
 
 
 @pytest.fixture(scope="module")
@@ -108,3 +112,14 @@ def test_the_production_sizes_are_the_released_ones(shared, manifest, network, c
     with torch.device("meta"):
         count = sum(tensor.numel() for tensor in network(config).state_dict().values())
     assert count == sum(math.prod(shape) for name, (_, shape) in listed.items() if "weight_g" not in name)
+
+
+def test_each_half_of_a_vae_is_read_only_for_its_own_work(tiny, tmp_path, monkeypatch):
+    reads, read = Counter(), Weights.plain
+    monkeypatch.setattr(Weights, "plain", lambda own, name: reads.update([name]) or read(own, name))
+    clip = "--width=64", "--height=32", "--frames=5", "--steps=1", f"--output={tmp_path / 'a.mp4'}"
+    media = write_media(tmp_path) / "media"
+    guides = "--guide", media / "first.png", 0, "--guide", media / "tone.wav", 0
+    h3("generate", f"--model={tiny}", "--prompt=A kite.", *clip, *guides)
+    firsts = "encoder.conv_in", "decoder.x_embedder", "encoder.block.0", "decoder.conv_pre"
+    assert [reads[f"{layer}.weight"] for layer in firsts] == [1, 1, 1, 1]

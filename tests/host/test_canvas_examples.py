@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 from urllib.parse import quote
 
 import pytest
@@ -14,12 +13,11 @@ from support.frontend import SHOT_INPUTS
 from support.interface import KEPT
 
 STALE = "the canvas form is out of date: run tests/make_canvas_examples.py"
-SLOW = pytest.mark.skipif(not os.environ.get("H3_SLOW_TESTS"), reason="slow: run make test-slow")
 # test_examples.py runs every example in any case. Here the renderers take turns.
 JOURNEYS = [
     *(("tiny", renderer) for renderer in browser.RENDERERS),
     *(
-        pytest.param(name, renderer, marks=SLOW)
+        pytest.param(name, renderer, marks=pytest.mark.slow)
         for name, renderer in zip(NAMES, itertools.cycle(browser.RENDERERS))
         if name != "tiny"
     ),

@@ -23,10 +23,12 @@ def test_fp32_vae_keeps_the_decoder_out_of_float16(video_vae, monkeypatch, fp32_
 def test_novram_still_brings_every_weight_to_the_device(video_vae, monkeypatch):
     import comfy.model_management as host
 
-    card = torch.device("meta")
+    card, free = torch.device("meta"), 1 << 40
     monkeypatch.setattr(host, "vae_device", lambda: card)
     monkeypatch.setattr(host, "vram_state", host.VRAMState.NO_VRAM)
-    monkeypatch.setattr(host, "get_free_memory", lambda *_, **__: 1 << 40)
+    monkeypatch.setattr(
+        host, "get_free_memory", lambda *_, torch_free_too=False: (free, free) if torch_free_too else free
+    )
     monkeypatch.setattr(host, "current_loaded_models", [])
     vae = video_vae()
     assert vae.decode_window(torch.zeros(1, 24, 7, 2, 4)).shape == (22, 32, 64, 3)

@@ -1,20 +1,16 @@
 """Running `h3` in a process that is killed at a chosen moment."""
 
 import io
-import multiprocessing
 import os
 import signal
 from pathlib import Path
 
+from .forking import forked
+
 
 def run_until(moment, arguments, log):
     """Gives the exit code. Each moment that passes is named in `log`; at number `moment`, SIGKILL strikes."""
-    context = multiprocessing.get_context("forkserver")  # so that torch is imported once for all runs
-    context.set_forkserver_preload(
-        ["comfyui_h3.h3.stages.sample", "transformers.models.qwen3_vl.modeling_qwen3_vl"]
-    )
-    process = context.Process(target=_run, args=(moment, [str(argument) for argument in arguments], log))
-    process.start()
+    process = forked(_run, moment, [str(argument) for argument in arguments], log)
     process.join()
     return process.exitcode
 
@@ -51,5 +47,4 @@ def _run(moment, arguments, log):
     )
     Path.replace = lambda path, target: (reach("renaming"), rename(path, target), reach("renamed"))
     torch.nn.modules.module.register_module_forward_pre_hook(watch)
-    torch.set_num_threads(1)
     raise SystemExit(main(arguments))

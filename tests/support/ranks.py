@@ -1,8 +1,6 @@
-"""Running `h3` as several gloo ranks on loopback, forked from one process that has done the imports."""
+"""Running `h3` as several gloo ranks on loopback."""
 
-import gc
 import json
-import multiprocessing
 import os
 import signal
 import sys
@@ -14,12 +12,8 @@ from typing import NamedTuple
 
 import psutil
 
-_PRELOAD = [
-    "comfyui_h3.h3.stages.sample",
-    "comfyui_h3.h3.training.run",
-    "torch.distributed.fsdp",
-    "transformers.models.qwen3_vl.modeling_qwen3_vl",
-]
+from .forking import forked
+
 PATIENCE = 300  # seconds, after which a job counts as hung
 
 
@@ -31,18 +25,14 @@ class Ended(NamedTuple):
 
 def run_ranks(commands, setup=None, machines=1):
     """A rank for each command, as under torchrun, but with nobody to end them. `setup(rank)` runs first."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_PRELOAD)
     with tempfile.TemporaryDirectory() as name:
         folder, count = Path(name), len(commands)
         local = count // machines
         places = [(rank, count, rank % local, local, folder / "meeting") for rank in range(count)]
         processes = [
-            context.Process(target=_run, args=(place, [str(word) for word in command], setup, folder))
+            forked(_run, place, [str(word) for word in command], setup, folder)
             for place, command in zip(places, commands, strict=True)
         ]
-        for process in processes:
-            process.start()
         deadline = time.monotonic() + PATIENCE
         for process in processes:
             process.join(max(0, deadline - time.monotonic()))
@@ -81,7 +71,6 @@ def has_ended(pid):
 
 
 def _run(place, arguments, setup, folder):
-    import torch
 
     from comfyui_h3.h3.cli import main
     from comfyui_h3.h3.parallel.place import Place
@@ -89,8 +78,6 @@ def _run(place, arguments, setup, folder):
     for stream in 1, 2:
         os.dup2(os.open(folder / f"{place[0]}.{stream}", os.O_WRONLY | os.O_CREAT), stream)
     Place.under_torchrun = lambda: Place(*place) if place[1] > 1 else None
-    torch.set_num_threads(1)
-    gc.freeze()  # else every collection between two stages walks all that was imported
     if setup is not None:
         setup(place[0])
     sys.exit(main(arguments))
