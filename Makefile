@@ -1,21 +1,23 @@
 # Each target sets up what it needs in .venv.
 PYTHON ?= python3
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
-MARKERS := not slow
+PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup --no-loadscope-reorder
 # The tests start dozens of processes, each of which would compile the pack and ComfyUI again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint bench
+.PHONY: demo test test-slow host-requirements lint bench
 
 demo: .venv/.installed
 	$(BIN)/h3 demo
 
-test: lint
-	$(BIN)/python tests/install_host_requirements.py
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup --no-loadscope-reorder -m "$(MARKERS)"
+test: lint host-requirements
+	$(PYTEST) -m "not slow"
 
-test-slow:
-	$(MAKE) test MARKERS=
+test-slow: host-requirements
+	$(PYTEST) -m slow
+
+host-requirements: .venv/.installed-dev
+	$(BIN)/python tests/install_host_requirements.py
 
 bench: .venv/.installed-dev
 	$(BIN)/python -m benchmarks

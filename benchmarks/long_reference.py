@@ -5,11 +5,8 @@ the frames that Qwen sees, the frames for the VAE and the sound. No frame is kep
 the VAE is given would be the same for both files and hide a difference.
 """
 
-import multiprocessing
-import re
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import av
@@ -18,6 +15,8 @@ import numpy as np
 from comfyui_h3.h3.media.files import read_media
 from comfyui_h3.h3.request.references import Reference
 from comfyui_h3.h3.request.shot import plan_shot
+
+from .resident_memory import in_fresh_process, rise_during
 
 TARGETS = {"memory growth, MB": 1.5, "CPU time, s": 2, "wall time, s": 2}
 _RATE, _SAMPLE_RATE = 30, 48_000
@@ -54,23 +53,15 @@ def repeat(loop: Path, path: Path, seconds: int) -> None:
                         file.mux(packet)
 
 
-def _megabytes(field: str) -> float:
-    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-
-
 def measure(path: Path, start: float) -> tuple[float, float, float]:
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before, cpu, wall = _megabytes("VmRSS"), time.process_time(), time.perf_counter()
-    shot = plan_shot().with_references(Reference(read_media(path, "The video").trimmed(start)))
-    (item,) = shot.media
-    assert len(shot.shown()[1].frames) == 11
-    assert (sum(1 for _ in item.visual.read()), len(item.sound)) == (124, 165_333)
-    return _megabytes("VmHWM") - before, time.process_time() - cpu, time.perf_counter() - wall
+    def conform() -> None:
+        shot = plan_shot().with_references(Reference(read_media(path, "The video").trimmed(start)))
+        (item,) = shot.media
+        assert len(shot.shown()[1].frames) == 11
+        assert (sum(1 for _ in item.visual.read()), len(item.sound)) == (124, 165_333)
 
-
-def _in_a_fresh_process(path: Path, start: float) -> tuple[float, float, float]:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(measure, path, start).result()
+    cpu, wall = time.process_time(), time.perf_counter()
+    return 1024 * rise_during(conform), time.process_time() - cpu, time.perf_counter() - wall
 
 
 def main() -> None:
@@ -79,7 +70,7 @@ def main() -> None:
         write_loop(loop)
         for seconds in 60, 600:
             repeat(loop, path := Path(folder) / f"{seconds}.mp4", seconds)
-            results.append(np.min([_in_a_fresh_process(path, seconds - 9) for _ in range(2)], axis=0))
+            results.append(np.min([in_fresh_process(measure, path, seconds - 9) for _ in range(2)], axis=0))
             print(f"{seconds} s: {path.stat().st_size / 1e6:.0f} MB")
     print("| | 1 minute | 10 minutes | ratio | target |\n|---|---|---|---|---|")
     for (name, target), short, long in zip(TARGETS.items(), *results, strict=True):

@@ -4,7 +4,6 @@ The error of a stream is its distance from 200 Euler steps over the length of th
 The first run trains three models; they and their 200-step results are kept under `build/`.
 """
 
-import json
 from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
@@ -151,8 +150,6 @@ def plot(errors: Errors) -> None:
 
 def main() -> None:
     errors = measure()
-    figures = {", ".join(method): values.tolist() for method, values in errors.items()}
-    (toy_model.CACHE / "errors.json").write_text(json.dumps(figures), encoding="utf-8")
     plot(errors)
     print("Video / audio error, by forwards", "", *table(errors), "", *verdicts(errors), sep="\n")
 

@@ -21,7 +21,6 @@ VAE_SLOTS = {2: "video", 3: "audio"}
 class Loader(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-
         return schema(
             node_id=NODE_ID,
             display_name="H3 Loader",

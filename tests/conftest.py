@@ -8,6 +8,7 @@ import torch
 
 from comfyui_h3.h3.checkpoints.tiny import write_tiny
 from support.host import import_comfyui
+from support.model_files import tiny_in
 
 
 @pytest.hookimpl(wrapper=True)
@@ -33,7 +34,9 @@ def _one_thread():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _no_users_state(tmp_path_factory):
+def _own_defaults(tmp_path_factory):
+    """The tolerances are those of float32 on a CPU, and nothing goes to the user's cache."""
+    os.environ["H3_DEVICE"] = "cpu"
     os.environ["H3_STATE_DIR"] = str(tmp_path_factory.mktemp("state"))
 
 
@@ -56,6 +59,17 @@ def tiny(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny")
     write_tiny(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """The tiny checkpoint as a ComfyUI `models` folder. Shared too."""
+    return tiny_in("comfy", tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def original(tmp_path_factory):
+    return tiny_in("original", tmp_path_factory)
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """The flags that pick the weights, and where they run."""
 
+import os
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,6 +14,8 @@ from .console import Console
 if TYPE_CHECKING:
     from ..checkpoints.folders import CheckpointFolder
     from ..stages.context import Context
+
+DEVICE_VARIABLE = "H3_DEVICE"
 
 
 def add_model_flags(parser: ArgumentParser) -> None:
@@ -33,7 +36,7 @@ def add_model_flags(parser: ArgumentParser) -> None:
         metavar="GB",
         help="the most weights to keep on the device; default: all that fit",
     )
-    add("--device", help="cpu, cuda, cuda:N or mps; default: the best there is")
+    add("--device", help=f"cpu, cuda, cuda:N or mps; default: {DEVICE_VARIABLE}, else the best there is")
     add("--dtype", choices=["bfloat16", "float32"], help="default: bfloat16 where the device has it")
 
 
@@ -83,7 +86,7 @@ def open_context(options: Namespace, console: Console, place: Place = ALONE) -> 
     from ..parallel.joining import local_device
     from ..stages.context import Context
 
-    device = local_device(choose_device(options.device), place)
+    device = local_device(choose_device(options.device or os.environ.get(DEVICE_VARIABLE) or None), place)
     if device.type == "cuda" and device.index is not None:
         torch.cuda.set_device(device)  # comfy-kitchen takes tensors from the current device only
     dtype = getattr(torch, options.dtype) if options.dtype else compute_dtype(device)

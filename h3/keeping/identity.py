@@ -20,7 +20,10 @@ class Unidentifiable(Exception):
 
 
 def digest(*values: object) -> str:
-    """Of plain values, tensors, and containers and dataclasses of them."""
+    """Of plain values, tensors, and containers and dataclasses of them.
+
+    Training checkpoints store digests, and their runs are seeded by them, so the method can never change.
+    """
     total = hashlib.sha256()
     for piece in _pieces(values):
         total.update(len(piece).to_bytes(8, "little"))

@@ -5,13 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from einops import rearrange
 from torch import Tensor
 
 from ..checkpoints.keymaps import diffusers_dit
-from ..checkpoints.tensor_files import StoredTensor, TensorFiles, open_file
+from ..checkpoints.tensor_files import StoredTensor, TensorFiles, as_safetensors, open_file
 from ..errors import H3Error
 from ..files import whole_file
 from .adapter import Adapter, Update, comfy_tensors
@@ -132,7 +131,7 @@ def lora_in(files: TensorFiles) -> LoraFile:
 def save_lora(adapter: Adapter, path: Path, is_precious: bool = True) -> None:
     metadata = {"format": "pt", "h3pack.lora_version": _FORMAT_VERSION}
     with whole_file(path, is_precious) as file:
-        file.write(safetensors.torch.save(comfy_tensors(adapter), metadata))
+        file.write(as_safetensors(comfy_tensors(adapter), metadata))
 
 
 def _refuse_strangers(path: Path, strangers: list[str], total: int) -> None:

@@ -27,9 +27,9 @@ def check_prompt(prompt: str) -> None:
 
 
 def sections_of(prompt: str) -> dict[str, str]:
-    """Those that the prompt has, by name."""
+    """Those that the prompt has, by name. Of one that is repeated, the first."""
     _, *parts = _SECTION.split(prompt)
-    return {name: text.strip() for name, text in zip(parts[::2], parts[1::2], strict=True)}
+    return {name: text.strip() for name, text in zip(parts[-2::-2], parts[::-2], strict=True)}
 
 
 def read_prompt(path: Path) -> str:

@@ -4,9 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-
-from ..checkpoints.tensor_files import open_file
+from ..checkpoints.tensor_files import as_safetensors, open_file
 from ..errors import H3Error
 from ..files import whole_file
 from ..keeping.identity import digest
@@ -23,11 +21,11 @@ History = list[dict[str, float]]
 
 
 def save_checkpoint(path: Path, learner: Learner, identity: Identity, history: History) -> None:
-    tensors = {name: tensor.cpu() for name, tensor in learner.state().items()}
+    tensors = learner.state()
     run = json.dumps({"identity": identity, "history": history})
     metadata = {"format": FORMAT, "format_version": VERSION, "run": run, "checksum": digest(run, tensors)}
     with whole_file(path) as file:
-        file.write(safetensors.torch.save(tensors, metadata))
+        file.write(as_safetensors(tensors, metadata))
 
 
 def restore_checkpoint(
@@ -49,11 +47,8 @@ def restore_checkpoint(
         raise H3Error(f"The checkpoint {path} is damaged: its checksum is wrong. Restore a copy. {afresh}")
 
     run = json.loads(stored.metadata["run"])
-    changes = ", ".join(
-        _change(name, run["identity"].get(name), now)
-        for name, now in identity.items()
-        if run["identity"].get(name) != now
-    )
+    was = identity | run["identity"]  # a setting that came later is no change
+    changes = ", ".join(_change(name, was[name], now) for name, now in identity.items() if was[name] != now)
     if {n: t.shape for n, t in tensors.items()} != {n: t.shape for n, t in learner.state().items()}:
         raise H3Error(f"{path.parent} holds a LoRA of another shape: {changes}. {afresh}")
     if changes and not allow_changes:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from ..checkpoints.folders import CheckpointFolder
 from ..checkpoints.parts import AudioVaePart, DiTPart, TextEncoderPart, VideoVaePart, check_fit
-from ..keeping.identity import part_identity, path_identity
+from ..keeping.identity import path_identity
 from ..keeping.store import Store
 from ..progress import unheard, unwatched
 from ..stages.context import Context
@@ -26,10 +26,11 @@ class Networks:
         return cls(dit, text_encoder, vaes)
 
     def identities(self) -> dict[str, object]:
+        """Of the files alone, and the QKV order: a run must go on after an update of the pack."""
         return {
-            "diffusion_model": part_identity(self.dit),
-            "text_encoder": part_identity(self.text_encoder),
-            "VAEs": [path_identity(path) for vae in self.vaes for path in vae.weights.files.paths],
+            "diffusion_model": (path_identity(self.dit.weights.path), self.dit.weights.layout.value),
+            "text_encoder": path_identity(self.text_encoder.weights.path),
+            "VAEs": [path_identity(vae.weights.path) for vae in self.vaes],
         }
 
     def encode(self, context: Context, policy: Policy, row: Row, size: Size, store: Store) -> Prompt:

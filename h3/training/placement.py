@@ -3,13 +3,11 @@
 import sys
 from collections.abc import Sequence
 from operator import itemgetter
+from typing import get_args
 
 import torch
 
-from ..checkpoints.parts import (
-    DiTPart,
-    network_bytes,
-)
+from ..checkpoints.parts import DiTPart, Half, layer_bytes
 from ..checkpoints.residency import streamed_blocks, streamed_layers, weight_budget
 from ..geometry import ClipShape
 from ..memory import audio_bytes, replay_bytes, video_decode_bytes, video_encode_bytes
@@ -62,10 +60,15 @@ def _extent(networks: Networks, row: Row, size: Size) -> tuple[int, ClipShape]:
 
 
 def _vae_bytes(context: Context, networks: Networks, shape: ClipShape) -> int:
-    """Their weights, and the most that either needs to encode or decode such a clip."""
+    """The weights of both encoders or both decoders, and the most that one needs for such a clip."""
     (video, audio), canvas = networks.vaes, shape.canvas
-    weights = network_bytes(video.build(context.device), video.weights) + network_bytes(
-        audio.build(), audio.weights
+    empty = (video.build(context.device), video.weights), (audio.build(), audio.weights)
+    layers = [layer for vae in empty for layer in layer_bytes(*vae).items()]
+    weights = max(sum(size for name, size in layers if not name.startswith(half)) for half in get_args(Half))
+    return weights + max(
+        video_encode_bytes(video.config.encoder, shape.frames),
+        video_decode_bytes(video.config.decoder, canvas.height, canvas.width, torch.float32.itemsize),
+        audio_bytes(audio.config, shape.audio_latent[-1]),
     )
     return weights + max(
         video_encode_bytes(video.config.encoder, shape.frames),

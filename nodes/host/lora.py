@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import comfy.lora
-import comfy.model_base
 import comfy.model_sampling
 import folder_paths
 from comfy.patcher_extension import PatcherInjection

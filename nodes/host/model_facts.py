@@ -5,10 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import comfy.model_base
-import comfy.model_management
-import comfy.model_patcher
-import comfy.model_prefetch
-import comfy.samplers
 
 from ...h3.checkpoints.partition import PartitionSigns, tell_partition
 from ...h3.errors import H3Error

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import comfy.model_base
 import comfy.model_management
 import comfy.model_patcher
 import comfy.model_prefetch

@@ -74,6 +74,7 @@ def assert_clicks_at(sound, places):
         assert near.max() > 0.2 and abs(max(0, place - 600) + near.argmax() - place) <= RATE // 1000
 
 
+@pytest.mark.slow
 def test_a_chain_of_ten_keeps_its_soundtrack_in_step_to_the_end(make, tiny, tmp_path):
     total = 22 + 9 * 17
     places = range(1000, samples_in(total), 7919)
@@ -115,6 +116,7 @@ def test_the_ending_guides_the_next_clip_straight_from_the_latent(make, first, s
     assert (film.frames, film.segments[1].overlap) == (39 + 17, 22)
 
 
+@pytest.mark.slow
 def test_changing_the_third_clip_leaves_the_first_two_alone(make, first, tmp_path):
     two, _ = make("second", first)
     one_way, other_way = (make(prompt, tmp_path / "second", prompt=prompt)[0] for prompt in ("Rain.", "Snow."))
@@ -123,6 +125,7 @@ def test_changing_the_third_clip_leaves_the_first_two_alone(make, first, tmp_pat
     assert distance(one_way.latents, other_way.latents) > 0.1
 
 
+@pytest.mark.slow
 def test_extending_with_a_sound_reference(make, first, tmp_path, seen):
     voices = [write_sound(tmp_path / f"{seed}.wav", hiss(8000, seed)) for seed in (0, 1)]
     one, other = (make("second", first, reference=voice, prompt="<Audio 1> sings.")[0] for voice in voices)
@@ -142,6 +145,7 @@ def test_held_sound_is_shown_clean_at_every_step_and_steers_the_picture(make, ti
     assert np.abs(heard - tone(2)[:, 2000:50_000]).max() < 0.02
 
 
+@pytest.mark.slow
 def test_a_soundtrack_can_begin_change_and_go_on_along_a_chain(make, first, tmp_path):
     one, two = hiss(RATE, 1), hiss(RATE, 2)
     make("b", first, soundtrack=write_sound(tmp_path / "one.wav", one))

@@ -12,6 +12,7 @@ import pytest
 
 from comfyui_h3.h3.cli import child
 from comfyui_h3.h3.errors import H3Error
+from support.ranks import has_ended
 
 PACK = Path(child.__file__).parents[2]
 PROBE = '''"""A command for these tests."""
@@ -57,13 +58,6 @@ def _from_the_copy(pack, monkeypatch):
     monkeypatch.chdir(pack)
 
 
-def has_ended(process):
-    try:
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
 def test_it_runs_the_packs_own_code_and_leaves_the_path_alone(pack):
     events = dict(child.run_in_child(["probe", "return"]))
     assert (events["note"], events["log"]) == ("风筝\n🪁", "unfinished")
@@ -82,9 +76,9 @@ def test_a_refusal_and_a_crash_both_reach_the_parent():
 def test_a_quiet_child_can_be_ended():
     events = child.run_in_child(["probe", "wait"])
     process = psutil.Process(next(value[0] for kind, value in events if kind == "progress"))
-    assert next(events) == ("tick", None) and not has_ended(process)
+    assert next(events) == ("tick", None) and not has_ended(process.pid)
     events.close()
-    assert has_ended(process)
+    assert has_ended(process.pid)
 
 
 def test_it_ends_when_its_parent_is_killed(tmp_path):
@@ -92,9 +86,9 @@ def test_it_ends_when_its_parent_is_killed(tmp_path):
         [sys.executable, "-c", PARENT, child.__file__], stdout=subprocess.PIPE, cwd=tmp_path
     ) as parent:
         process = psutil.Process(int(parent.stdout.readline()))
-        assert not has_ended(process)
+        assert not has_ended(process.pid)
         parent.kill()
         deadline = time.monotonic() + 60
-        while not has_ended(process) and time.monotonic() < deadline:
+        while not has_ended(process.pid) and time.monotonic() < deadline:
             time.sleep(0.05)
-        assert has_ended(process)
+        assert has_ended(process.pid)

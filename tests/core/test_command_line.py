@@ -119,7 +119,7 @@ def test_paths_with_spaces_and_cjk_and_decode_repeats_generate(tiny, generate, t
 def test_a_png_needs_no_frame_count_and_the_seed_decides_it(generate, tmp_path):
     def still(seed):
         flags = "--width", 64, "--height", 32, "--steps", 1, "--save-latents", "still.safetensors"
-        result = h3(*generate, *flags, "--seed", seed, "-o", "still.png")
+        result = h3(*generate, *flags, "--seed", seed, "--no-resume", "-o", "still.png")
         assert result["frames"] == 5
         return load_film(tmp_path / "still.safetensors").latents
 
@@ -150,6 +150,7 @@ def test_the_module_refuses_without_importing_torch(generate):
     assert "torch" not in imports
 
 
+@pytest.mark.slow
 def test_the_module_prints_only_json_on_stdout(tiny, tmp_path):
     save_film(random_film(frames=5), tmp_path / "film.safetensors")
     done = run_module("decode", "film.safetensors", "--model", tiny, "-o", "静.png", "--json")

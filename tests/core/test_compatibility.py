@@ -3,15 +3,20 @@
 The samples in tests/kept are never made again. A new version of a format adds one.
 """
 
+import re
 import shutil
 from dataclasses import fields
+from pathlib import Path, PurePosixPath
+from types import SimpleNamespace
 
 import av
 import numpy as np
 import pytest
 
+from comfyui_h3.h3.keeping.identity import path_identity
 from comfyui_h3.h3.latent_file import load_film
 from comfyui_h3.h3.stages.context import Context
+from comfyui_h3.h3.training.plan import derive_seed
 from comfyui_h3.h3.training.rewards import Clip
 from support import loras, networks
 from support.command import h3
@@ -73,8 +78,20 @@ def test_a_training_checkpoint_and_the_lora_that_was_exported_from_it(tiny, tmp_
     shutil.copy(KEPT / "checkpoint_v1.h3train", run / "checkpoint.h3train")
     data = write_rows(tmp_path / "rows.jsonl", ROWS["text"])
     flags = "--rank=1", "--allow-changes"  # the tiny checkpoint is in another place by now
-    h3(*train_arguments(tiny, data, run, *flags))
+    (note,) = (line for line in h3(*train_arguments(tiny, data, run, *flags))["notes"] if "although" in line)
+    assert re.findall(r"the ([\w ]+) changed or moved", note) == ["diffusion model", "text encoder", "VAEs"]
+    assert " was " not in note
     assert [row["reward"] for row in read_lines(run / "metrics.jsonl")] == [0.5315115451812744]
     dit = networks.dit(tiny)
     then, now = (loras.velocity(dit, path) for path in (KEPT / "lora_v1.safetensors", run / "lora.safetensors"))
     assert distance(then, now) == 0 and distance(then, loras.velocity(dit)) > 1e-3
+
+
+def test_the_digests_that_checkpoints_store_do_not_change(tmp_path, monkeypatch):
+    (file := tmp_path / "weights").write_bytes(bytes(range(251)) * 9000)
+    status = SimpleNamespace(st_size=251 * 9000, st_mtime_ns=1, st_ctime_ns=2, st_mode=0o100644)
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "stat", lambda *_, **__: status)
+        patch.setattr(Path, "resolve", lambda _: PurePosixPath("/models/weights"))
+        assert path_identity(file)[:16] == "ec6d8b88d0c81b15"
+    assert derive_seed(7, "rollout", 1, 0) == 2832807669008686

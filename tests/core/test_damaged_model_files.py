@@ -16,11 +16,6 @@ LARGEST_FACT = 32_800  # bytes of the largest tensor that opening reads: a prune
 
 
 @pytest.fixture
-def models(tmp_path_factory):
-    return files.tiny_in("comfy", tmp_path_factory)
-
-
-@pytest.fixture
 def generate(models, tmp_path, monkeypatch):
     def read(stored):
         assert stored.size <= LARGEST_FACT and not stored.name.endswith(".weight"), stored.name

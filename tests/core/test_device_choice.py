@@ -59,3 +59,8 @@ def test_ranks_meet_in_the_public_folder_if_the_temporary_one_is_not_ascii(tmp_p
     assert followers.meeting.parents[1] == tmp_path
     followers.stop()
     assert list(tmp_path.iterdir()) == [own]
+
+
+def test_the_flag_overrules_the_variable(made_current, monkeypatch):
+    monkeypatch.setenv("H3_DEVICE", "cuda:1")
+    assert [str(context_on(flag, Place()).device) for flag in (None, "cpu")] == ["cuda:1", "cpu"]

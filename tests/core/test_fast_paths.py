@@ -18,7 +18,7 @@ from comfyui_h3.h3.models.runtime import Runtime, hold_resident
 from support import loras, networks
 from support import model_files as files
 from support.compare import assert_matches, distance
-from support.kitchen import use_fused
+from support.kitchen import use_fused, use_kernels
 from support.loras import noise
 
 TOLERANCE = 1e-4
@@ -87,7 +87,7 @@ def test_gradients_are_the_plain_ones_and_values_the_kernels(int8, monkeypatch):
         velocity = forward(int8, states=states)
         return velocity, torch.autograd.grad(velocity.video.square().sum(), states)[0]
 
-    files.use_kernels(monkeypatch)
+    use_kernels(monkeypatch)
     monkeypatch.setattr(linears, "fuses_swiglu", lambda *_: False)
     _, expected = with_gradient()
     calls, rotate = use_fused(monkeypatch), comfy_kitchen.rms_rope_split_half_

@@ -20,16 +20,6 @@ from support.command import h3, refusal
 from support.pictures import picture
 
 
-@pytest.fixture
-def models(tmp_path_factory):
-    return files.tiny_in("comfy", tmp_path_factory)
-
-
-@pytest.fixture
-def original(tmp_path_factory):
-    return files.tiny_in("original", tmp_path_factory)
-
-
 def copied(source, target):
     target.parent.mkdir(parents=True, exist_ok=True)
     return shutil.copyfile(source, target)

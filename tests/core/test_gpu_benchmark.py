@@ -27,6 +27,7 @@ CUDA = torch.device("cuda", 0)
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
 
 
+@pytest.mark.slow
 def test_it_runs_from_a_bare_clone_without_peers_or_development_packages(tmp_path):
     clone = tmp_path / "H3-Pack main"
     for folder in "h3", "benchmarks":

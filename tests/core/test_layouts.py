@@ -30,22 +30,12 @@ from support import model_files as files
 from support.command import h3, refusal
 from support.compare import assert_matches, distance
 from support.model_files import int8, pruned, rewrite
+from support.networks import CPU
 from support.pictures import picture
 
-CPU = torch.device("cpu")
 SHAPE = ClipShape(Canvas(64, 32), 5)
 TEXT = Text(torch.randn(4, 32, generator=torch.Generator().manual_seed(0)), torch.full((4,), Tag.TEXT))
 STEPS = 3
-
-
-@pytest.fixture
-def models(tmp_path_factory):
-    return files.tiny_in("comfy", tmp_path_factory)
-
-
-@pytest.fixture
-def original(tmp_path_factory):
-    return files.tiny_in("original", tmp_path_factory)
 
 
 def sampled(part, wrap_hold=None, **context):

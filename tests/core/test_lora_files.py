@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from comfyui_h3.benchmarks import production
 from comfyui_h3.h3.checkpoints import tiny_model
 from comfyui_h3.h3.checkpoints.tensor_files import DTYPES, StoredTensor, TensorFiles
 from comfyui_h3.h3.cli.console import Console
@@ -19,12 +20,10 @@ from comfyui_h3.h3.lora import files
 from comfyui_h3.h3.lora.branch import with_loras
 from comfyui_h3.h3.lora.stack import Base, LoraChoice, fit_lora
 from comfyui_h3.h3.lora.turbo import known_turbo
-from comfyui_h3.h3.models.dit import DiT, DiTConfig
-from comfyui_h3.h3.models.dit_block import BlockConfig
+from comfyui_h3.h3.models.dit import DiT
 from comfyui_h3.h3.models.runtime import hold_resident
 from support.loras import RANK, lora_tensors, random_lora, write_lora
 
-PRODUCTION = DiTConfig(BlockConfig(5376, 56, 128, 14336), 50, 2, 5120, 256, 5376, 2688)
 FC1 = "diffusion_model.blocks.0.mlp.fc1"
 
 
@@ -64,7 +63,7 @@ def test_the_real_files_fit_the_real_model(shared, monkeypatch, manifest, dialec
         StoredTensor, "read", lambda stored: stored.meta() if stored.shape else torch.tensor(8.0)
     )
 
-    dit = on_meta(PRODUCTION)
+    dit = on_meta(production.DIT)
     lora = fit_lora(LoraChoice(path), Base.of(dit))
     found = lora.file.describe()
     assert (found["dialect"], found["modules"], found["ranks"], lora.applied) == (
@@ -80,7 +79,7 @@ def test_the_real_files_fit_the_real_model(shared, monkeypatch, manifest, dialec
     with with_loras(hold_resident, dit, [adapter])(dit.blocks[49].attn.qkv_proj, x) as qkv:
         assert qkv(x, [slice(0, 1024), slice(7168, 8192)]).shape == (5, 2048)
 
-    pruned = Base.of(on_meta(replace(PRODUCTION, time_dim=8, time_table_rows=1025)))
+    pruned = Base.of(on_meta(replace(production.DIT, time_dim=8, time_table_rows=1025)))
     assert len(fit_lora(LoraChoice(path, skip_adaln=True), pruned).skipped) == adaln
 
 

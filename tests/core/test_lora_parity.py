@@ -16,7 +16,6 @@ from comfyui_h3.h3.lora.files import open_lora, save_lora
 from comfyui_h3.h3.lora.stack import LoraChoice
 from comfyui_h3.h3.models.dit import DiT
 from comfyui_h3.h3.models.runtime import hold_resident
-from comfyui_h3.h3.packing import audio_from_rows, pack, timesteps, video_from_rows
 from support import loras
 from support.compare import assert_matches, distance
 from support.loras import (
@@ -29,6 +28,7 @@ from support.loras import (
     weight_changes,
     write_lora,
 )
+from support.reference import peft_velocity
 
 TOLERANCE = 1e-4
 # diffusers reads DiffSynth's rows with the real model's 128-wide heads.
@@ -65,42 +65,13 @@ def diffusers_dit(dit):
     return model.eval()
 
 
-@torch.no_grad()
-def peft_velocity(dit, *choices):
-    from diffusers.loaders import MiniMaxH3LoraLoaderMixin as Loader
-
-    model, names = diffusers_dit(dit), [f"lora{index}" for index in range(len(choices))]
-    for name, (path, *_) in zip(names, choices, strict=True):
-        tensors, metadata = Loader.lora_state_dict(str(path), return_lora_metadata=True)
-        Loader.load_lora_into_transformer(tensors, model, name, metadata=metadata)
-    model.set_adapters(names, [choice.strength for choice in choices])
-
-    latents, text = loras.inputs(CONFIG.text_dim)
-    packed = pack(text.tags, [], latents)
-    (video,), (audio,), index = packed.video, packed.audio, torch.arange(len(packed.roles))
-    rows = model(
-        hidden_states=video.values[None],
-        audio_hidden_states=audio.values[None],
-        encoder_hidden_states=text.states[None],
-        timestep=torch.tensor(timesteps(loras.SIGMAS)),
-        timestep_indices=packed.roles // 3,
-        token_tags=packed.roles % 3,
-        position_ids=packed.positions,
-        video_indices=index[video.rows],
-        audio_indices=index[audio.rows],
-        text_indices=index[: len(text.tags)],
-        return_dict=False,
-    )
-    return video_from_rows(rows[0][0], latents.video.shape), audio_from_rows(rows[1][0])
-
-
 @pytest.mark.parametrize("dialect", DIALECTS)
 def test_each_dialect_gives_what_diffusers_and_merging_give(dit, tmp_path, dialect):
     lora = random_lora(dit)
     path = write_lora(tmp_path / "style.safetensors", lora, dialect, CONFIG.block.head_dim)
     assert open_lora(path).dialect == dialect
     ours, control = velocity(dit, path), velocity(dit, LoraChoice(path, 0.9))
-    assert_matches(ours, peft_velocity(dit, LoraChoice(path)), TOLERANCE, control)
+    assert_matches(ours, peft_velocity(diffusers_dit(dit), LoraChoice(path)), TOLERANCE, control)
     assert_matches(ours, velocity(merged(dit, weight_changes(lora))), TOLERANCE, control)
 
 
@@ -109,7 +80,9 @@ def test_two_stack_with_their_strengths(dit, tmp_path):
     first = LoraChoice(write_lora(tmp_path / "a.safetensors", random_lora(dit), "peft"), 0.6)
     second = LoraChoice(write_lora(tmp_path / "b.safetensors", random_lora(dit, "attn", 1), "kohya"), -1.3)
     ours = velocity(dit, first, second)
-    assert_matches(ours, peft_velocity(dit, first, second), TOLERANCE, control=velocity(dit, first))
+    assert_matches(
+        ours, peft_velocity(diffusers_dit(dit), first, second), TOLERANCE, control=velocity(dit, first)
+    )
 
 
 def test_q_and_v_alone_with_their_own_ranks_and_alphas(dit, tmp_path):
@@ -193,7 +166,7 @@ def test_a_trained_adapter_gets_true_gradients_and_exports_its_result(dit, tmp_p
     assert_matches(ours, expected, 1e-5, control)
 
     save_lora(start, path := tmp_path / "trained.safetensors")
-    assert_matches(peft_velocity(dit, LoraChoice(path)), trained, TOLERANCE, control=weaker)
+    assert_matches(peft_velocity(diffusers_dit(dit), LoraChoice(path)), trained, TOLERANCE, control=weaker)
 
 
 def test_head_groups_cost_no_more_than_the_whole_layer(dit):

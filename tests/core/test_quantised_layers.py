@@ -17,8 +17,10 @@ from comfyui_h3.h3.models.quantised import FP8, FP8_E5M2, INT8, NVFP4, Format, Q
 from comfyui_h3.h3.models.runtime import hold_resident, take_rows
 from support import model_files as files
 from support.compare import assert_matches, distance
+from support.films import noise
+from support.kitchen import use_kernels
+from support.networks import CPU
 
-CPU = torch.device("cpu")
 ROWS = [slice(16, 48), slice(130, 140)]
 FORMATS = {
     "int8": (Format(INT8), "TensorWiseINT8Layout", {"per_channel": True}),
@@ -28,10 +30,6 @@ FORMATS = {
     "nvfp4": (Format(NVFP4), "TensorCoreNVFP4Layout", {}),
 }
 each_format = pytest.mark.parametrize("name", FORMATS)
-
-
-def noise(*shape, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
 def quantise(name, shape=(272, 512)):
@@ -66,7 +64,7 @@ def test_fp8_with_a_wider_exponent():
 
 @pytest.mark.parametrize("name", ["int8", "int8-one-scale", "int8-convrot", "fp8"])
 def test_a_kernel_is_near_the_plain_product_and_exact_under_chunking(name, monkeypatch):
-    files.use_kernels(monkeypatch)
+    use_kernels(monkeypatch)
     (weight, dense), x, bias = quantise(name), noise(32, 512), noise(272)
     with hold_resident(QuantisedLinear(replace(weight, input_scale=torch.tensor(0.02)), bias), x) as held:
         whole, part = held(x), held(x[:16], ROWS)
@@ -90,7 +88,7 @@ def test_holding_dequantises_once_and_slices_rows(name, monkeypatch):
 @pytest.mark.parametrize(("name", "kernels"), [*((name, False) for name in FORMATS), ("int8-convrot", True)])
 def test_the_gradient_reaches_the_input_and_backward_keeps_no_plain_weight(name, kernels, monkeypatch):
     if kernels:
-        files.use_kernels(monkeypatch)
+        use_kernels(monkeypatch)
     (weight, dense), x, upstream = quantise(name), noise(2, 9, 512).requires_grad_(), noise(2, 9, 42)
     saved = []
     with (

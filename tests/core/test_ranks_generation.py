@@ -15,20 +15,12 @@ from support.command import h3, refusal
 from support.compare import assert_matches
 from support.loras import random_lora, write_lora
 from support.networks import dit
-from support.ranks import on_ranks, refusal_on_ranks, run_ranks
+from support.ranks import on_ranks, refusal_on_ranks, request, run_ranks
 from support.renders import saved_latents
 from support.training import write_media
 
 pytestmark = pytest.mark.forks
 TOLERANCE = 1e-4
-
-
-def request(model, folder, *flags, output="clip.png"):
-    """Later flags win. The tiny DiT runs two blocks in each step."""
-    folder.mkdir(exist_ok=True)
-    paths = [f"--output={folder / output}", f"--save-latents={folder / 'latents'}"]
-    settings = ["--prompt=A kite.", "--width=96", "--height=32", "--frames=5", "--steps=3"]
-    return ["generate", f"--model={model}", *paths, f"--state-dir={folder / 'state'}", *settings, *flags]
 
 
 def alone(model, folder, *flags):
@@ -48,7 +40,7 @@ def usual(tiny, tmp_path_factory):
     return alone(tiny, folder, "--solver=adams"), alone(tiny, folder, "--solver=adams", "--prompt=A boat.")
 
 
-@pytest.mark.parametrize("task", ["text", "keyframes", "references"])
+@pytest.mark.parametrize("task", ["text", pytest.param("keyframes", marks=pytest.mark.slow), "references"])
 def test_two_and_four_ranks_give_one_ranks_latents(tiny, tmp_path, task):
     media = write_media(tmp_path) / "media"
     flags, changed = {
@@ -73,6 +65,7 @@ def frames_of(path):
         return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
 
 
+@pytest.mark.slow
 def test_an_extension_with_a_lora_and_a_soundtrack_is_decoded_by_all_to_the_same_frames(tiny, tmp_path):
     length = "--width=32", "--frames=39", "--allow-untrained-length", "--steps=1"
     h3(*request(tiny, tmp_path / "start", *length))

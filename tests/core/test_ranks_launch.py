@@ -12,17 +12,14 @@ import pytest
 from support import ranks
 from support.command import h3
 from support.compare import assert_matches
-from support.ranks import PATIENCE, has_ended, run_ranks
+from support.ranks import PATIENCE, has_ended, request, run_ranks
 from support.renders import saved_latents
 
-pytestmark = [pytest.mark.forks, pytest.mark.skipif(sys.platform != "linux", reason="needs `lo`")]
-
-
-def request(model, folder, *flags):
-    folder.mkdir(exist_ok=True)
-    paths = [f"--output={folder / 'a.png'}", f"--save-latents={folder / 'latents'}", f"--state-dir={folder}"]
-    settings = ["--prompt=A kite.", "--width=96", "--height=32", "--steps=3"]
-    return ["generate", f"--model={model}", *paths, *settings, *flags]
+pytestmark = [
+    pytest.mark.forks,
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="needs `lo`"),
+]
 
 
 @pytest.fixture(scope="module")

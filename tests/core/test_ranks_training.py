@@ -47,6 +47,7 @@ def assert_same_gradient(ours, expected):
     assert (ours - expected).norm() <= 1e-4 * expected.norm()
 
 
+@pytest.mark.slow
 def test_four_and_two_ranks_give_one_ranks_gradient_and_files(tiny, tmp_path, monkeypatch):
     """The four hold the weights whole, and the two in shards."""
     flags = "--steps=3", "--window=1", "--kl-weight=0.001"
@@ -64,6 +65,7 @@ def test_four_and_two_ranks_give_one_ranks_gradient_and_files(tiny, tmp_path, mo
     assert_same_gradient(joined(tmp_path / "sharded0"), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["keyframes", "references"])
 def test_four_ranks_take_a_step_with_media(tiny, tmp_path, task):
     write_rows(write_media(tmp_path) / "data.jsonl", {"prompt": "A kite.", "images": ["media/first.png"]})
@@ -73,6 +75,7 @@ def test_four_ranks_take_a_step_with_media(tiny, tmp_path, task):
     assert metrics["replay_error"] == 0 < metrics["gradient_norm"]
 
 
+@pytest.mark.slow
 def test_unequal_shares_of_a_quantised_base_which_is_not_sharded(tmp_path, monkeypatch):
     models = model_files.write_default_set(tmp_path / "models")
     flags = "--group-size=3", "--weight-memory=0"
@@ -84,6 +87,7 @@ def test_unequal_shares_of_a_quantised_base_which_is_not_sharded(tmp_path, monke
     assert_same_gradient(joined(tmp_path / "g0"), expected)
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_from_the_first_machines_folder(tiny, tmp_path):
     flags = "--group-size=2", "--iterations=2"
     commands = [arguments(tiny, tmp_path, name, *flags) for name in ("first", "second")]

@@ -3,7 +3,6 @@
 import pytest
 import torch
 from diffusers.modular_pipelines.minimax_h3 import references as theirs
-from safetensors.torch import load_file
 
 from comfyui_h3.h3 import geometry
 from comfyui_h3.h3.request import references
@@ -12,6 +11,7 @@ from support.compare import assert_matches
 from support.media_files import LOSSLESS, footage, hiss, write_sound, write_video
 from support.pictures import picture
 from support.reference import pipeline
+from support.renders import saved_latents
 
 TOLERANCE = 5e-4  # the posterior's rounding through float16 can flip
 PROMPT = "A fox. <d>[English] Hi.</d>"
@@ -71,8 +71,7 @@ def compare(tiny, tmp_path, monkeypatch):
             *("-o", tmp_path / "out.png", "--save-latents", tmp_path / "out.safetensors"),
             *("--reference-size", size, *flags),
         )
-        latents = load_file(tmp_path / "out.safetensors")
-        return latents["video"].clone(), latents["audio"].clone()
+        return saved_latents(tmp_path / "out.safetensors")
 
     def check(given, control, control_size="official"):
         result = pipeline(tiny)(
@@ -99,10 +98,12 @@ def test_pictures(small, compare, files):
     compare([wide, tall], control=[tall, wide])
 
 
+@pytest.mark.slow
 def test_a_silent_video_off_the_grid(small, compare, files):
     compare([files.video(30)], control=[files.video(30, seed=1)])
 
 
+@pytest.mark.slow
 def test_a_long_60_fps_video_with_sound(small, compare, files):
     given, other_sound = (files.video(120, 60, (50, 90), sound=hiss(64_000, seed)) for seed in (0, 1))
     compare([given], control=[other_sound])

@@ -7,9 +7,10 @@ from comfyui_h3.h3.cli.console import Console
 from comfyui_h3.h3.cli.parser import build_parser
 from comfyui_h3.h3.cli.request import read_request
 from support.command import refusal
-from support.input_rows import InputRows, claimed_png, saved, told
+from support.compare import told
+from support.input_rows import InputRows
 from support.media_files import counting, write_video
-from support.pictures import picture
+from support.pictures import claimed_png, picture, saved
 
 COMMAND = "generate", "--model", "nowhere", "-o", "out.mp4"
 

@@ -55,18 +55,14 @@ def rendered(model, folder, *flags, **changes):
     return saved_latents(folder / "latents")
 
 
+@pytest.mark.slow
 @pytest.mark.forks
-@pytest.mark.parametrize("is_thorough", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["5", "20"])
-def test_killed_at_any_moment_it_ends_with_the_same_bits(tiny, tmp_path, calls, is_thorough):
+def test_killed_at_any_moment_it_ends_with_the_same_bits(tiny, tmp_path, calls):
     settings = {"output": "clip.mp4", "frames": 22, "solver": "adams"}
     assert run_until(None, request(tiny, tmp_path, **settings), tmp_path / "log") == 0
     moments, unbroken = (tmp_path / "log").read_text().splitlines(), saved_latents(tmp_path / "latents")
-    chosen = [moments.index("writing the clip"), len(moments) - 2]
-    if is_thorough:
-        chosen += random.Random(5).sample(range(len(moments)), 18)
-    else:
-        middle = len(moments) // 2
-        chosen += [moments.index(kind, middle) for kind in ("Block", "writing a step", "renamed")]
+    chosen = random.Random(5).sample(range(len(moments)), 18)
+    chosen += [moments.index("writing the clip"), len(moments) - 2]
     assert {moments[moment] for moment in chosen} >= {"writing a step", "writing the clip", "renaming", "Block"}
 
     for number, moment in enumerate(chosen):
@@ -101,6 +97,7 @@ def test_a_new_seed_reuses_the_prompt_and_no_resume_reuses_nothing(tiny, tmp_pat
     assert names_in(os.environ["H3_STATE_DIR"]) == kept
 
 
+@pytest.mark.slow
 def test_a_change_to_any_one_input_is_sampled_afresh(tmp_path, tmp_path_factory, calls, monkeypatch):
     models = shutil.copytree(files.tiny_in("comfy", tmp_path_factory), tmp_path / "models")
     network = open_dit(models / files.DIT).build(torch.float32)

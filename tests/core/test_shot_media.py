@@ -14,7 +14,7 @@ from comfyui_h3.h3.media.video import video_from_pictures
 from comfyui_h3.h3.request.guides import Guide
 from comfyui_h3.h3.request.references import Reference
 from comfyui_h3.h3.request.shot import plan_shot
-from support.input_rows import told
+from support.compare import told
 from support.media_files import hiss
 from support.pictures import picture
 

@@ -84,6 +84,7 @@ def test_each_task_goes_from_rollouts_to_a_lora_that_changes_the_model(tiny, dat
     assert distance(loras.velocity(dit, out / "lora-00001.safetensors"), loras.velocity(dit)) > 0.05
 
 
+@pytest.mark.slow
 def test_resuming_equals_not_stopping(tiny, first_iteration, begun, tmp_path, monkeypatch):
     out, command = begun
     h3(*train_arguments(tiny, first_iteration[0], straight := tmp_path / "straight", "--iterations=2"))

@@ -16,7 +16,8 @@ from comfyui_h3.h3.errors import H3Error
 from comfyui_h3.h3.geometry import Canvas, ClipShape
 from comfyui_h3.h3.keeping.store import Store
 from comfyui_h3.h3.latents import Condition, Latents
-from comfyui_h3.h3.packing import audio_from_rows, condition_rows, pack, timesteps, video_from_rows
+from comfyui_h3.h3.lora.stack import LoraChoice
+from comfyui_h3.h3.packing import condition_rows
 from comfyui_h3.h3.recipe import Recipe
 from comfyui_h3.h3.solvers import Move, euler
 from comfyui_h3.h3.training import policy as policy_module
@@ -35,6 +36,7 @@ from support.compare import assert_matches, distance
 from support.loras import noise
 from support.networks import CPU
 from support.recipes import run_recipe
+from support.reference import peft_velocity
 
 SHAPE = ClipShape(Canvas(64, 32), 5)
 SETTINGS = Settings(groups=2, group_size=2, steps=4, window=2, rank=4, learning_rate=1e-2, kl_weight=1e-3)
@@ -273,6 +275,7 @@ def test_the_room_left_for_a_replay_covers_it_at_production_width():
     assert 1 <= training_memory.reserved(shape, depth=3) / training_memory.replay_peak(shape, depth=3) < 1.25
 
 
+@pytest.mark.slow
 def test_a_latent_reward_rises_and_a_shuffled_one_does_not(tiny, tmp_path):
     parts, store = Networks.open(CheckpointFolder(tiny), False), Store(tmp_path, print)
     gain = partial(benchmark.gain, parts, benchmark.SETTINGS, benchmark.latent_scores, store)
@@ -280,21 +283,10 @@ def test_a_latent_reward_rises_and_a_shuffled_one_does_not(tiny, tmp_path):
     assert abs(gain(is_control=True).in_sd) < 2
 
 
-@torch.no_grad()
 def diffusers_velocity(folder, lora):
     from diffusers import MiniMaxH3Transformer3DModel
-    from diffusers.loaders import MiniMaxH3LoraLoaderMixin as Loader
 
-    model = MiniMaxH3Transformer3DModel.from_pretrained(folder / "transformer")
-    tensors, metadata = Loader.lora_state_dict(str(lora), return_lora_metadata=True)
-    Loader.load_lora_into_transformer(tensors, model, "trained", metadata=metadata)
-    latents, text = loras.inputs(32)
-    packed = pack(text.tags, [], latents)
-    (video,), (audio,), index = packed.video, packed.audio, torch.arange(len(packed.roles))
-    values = video.values[None], audio.values[None], text.states[None], torch.tensor(timesteps(loras.SIGMAS))
-    places = index[video.rows], index[audio.rows], index[: len(text.tags)]
-    rows = model(*values, packed.roles // 3, packed.roles % 3, packed.positions, *places, return_dict=False)
-    return video_from_rows(rows[0][0], latents.video.shape), audio_from_rows(rows[1][0])
+    return peft_velocity(MiniMaxH3Transformer3DModel.from_pretrained(folder / "transformer"), LoraChoice(lora))
 
 
 def test_the_exported_lora_gives_the_policys_velocity_here_and_in_diffusers(dit, tiny, tmp_path):

@@ -159,6 +159,7 @@ def test_the_picture_reward_is_the_models_own_logit_without_its_scale(clip_model
     assert_matches(reward(CLIP), expected, 1e-6, control=reward(replace(CLIP, prompt="a boat")))
     assert_matches(reward(CLIP), expected, 1e-6, control=reward(replace(CLIP, frames=255 - CLIP.frames)))
     structured = "integrated_multimodal_description: a kite\n\noverall_soundscape: wind"
+    structured += "\n\nintegrated_multimodal_description: a boat"
     assert reward(replace(CLIP, prompt=structured)) == reward(CLIP)
     assert reward(replace(CLIP, prompt="a boat", fields={"picture_text": "a kite"})) == reward(CLIP)
 

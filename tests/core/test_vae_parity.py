@@ -112,6 +112,7 @@ def test_audio_decode(tiny):
     assert_matches(vae.decode(latent), expected, 1e-4 * expected.abs().max().item(), vae.decode(latent.flip(2)))
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_long_sound_decodes_in_windows_to_the_wholes_result(tiny, monkeypatch):
     vae = CheckpointFolder(tiny).audio_vae().load(torch.device("cpu"))

@@ -1,6 +1,5 @@
 """Memory and FLOPs at the released model's sizes, counted on the meta device."""
 
-import json
 import math
 import re
 from collections import Counter
@@ -11,6 +10,7 @@ import torch.nn.functional as F
 
 from comfyui_h3.benchmarks import activations, production, resident_weights
 from comfyui_h3.benchmarks.meter import measure
+from comfyui_h3.benchmarks.sparse_files import read_manifest
 from comfyui_h3.h3.checkpoints.folders import CheckpointFolder
 from comfyui_h3.h3.checkpoints.tensor_files import StoredTensor
 from comfyui_h3.h3.checkpoints.weights import Weights
@@ -108,7 +108,7 @@ def test_decoding_holds_one_window_however_long_the_clip():
     ],
 )
 def test_the_production_sizes_are_the_released_ones(shared, manifest, network, config):
-    listed = json.loads((shared / "checkpoints" / "manifests" / f"{manifest}.json").read_bytes())
+    listed = read_manifest(shared, manifest)
     with torch.device("meta"):
         count = sum(tensor.numel() for tensor in network(config).state_dict().values())
     assert count == sum(math.prod(shape) for name, (_, shape) in listed.items() if "weight_g" not in name)
@@ -116,7 +116,7 @@ def test_the_production_sizes_are_the_released_ones(shared, manifest, network, c
 
 def test_each_half_of_a_vae_is_read_only_for_its_own_work(tiny, tmp_path, monkeypatch):
     reads, read = Counter(), Weights.plain
-    monkeypatch.setattr(Weights, "plain", lambda own, name: reads.update([name]) or read(own, name))
+    monkeypatch.setattr(Weights, "plain", lambda *given: reads.update([given[1]]) or read(*given))
     clip = "--width=64", "--height=32", "--frames=5", "--steps=1", f"--output={tmp_path / 'a.mp4'}"
     media = write_media(tmp_path) / "media"
     guides = "--guide", media / "first.png", 0, "--guide", media / "tone.wav", 0

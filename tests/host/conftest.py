@@ -1,5 +1,7 @@
 import pytest
+from safetensors.torch import save_file
 
+from comfyui_h3.h3.checkpoints.folders import CheckpointFolder
 from support.server import start_server
 
 
@@ -7,3 +9,10 @@ from support.server import start_server
 def server(tmp_path_factory):
     with start_server(tmp_path_factory.mktemp("server")) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def stock_dit(server, tiny):
+    """The tiny DiT as `stock.safetensors`, for the server's own loader."""
+    (folder := server.base / "models/diffusion_models").mkdir(exist_ok=True)
+    save_file(CheckpointFolder(tiny).dit().state_dict(), folder / "stock.safetensors")

@@ -53,6 +53,7 @@ def test_the_client_passes_a_refusal_on(client, tmp_path, mistake, words):
     assert not (tmp_path / "clip.mp4").exists()
 
 
+@pytest.mark.slow
 def test_comfy_run(server, tmp_path):
     (command,) = re.findall(r"^comfy (run .*)", PAGE, re.MULTILINE)
     arguments = command.replace("8188", server.address.partition(":")[2]).split()

@@ -13,14 +13,9 @@ from support.frontend import SHOT_INPUTS
 from support.interface import KEPT
 
 STALE = "the canvas form is out of date: run tests/make_canvas_examples.py"
-# test_examples.py runs every example in any case. Here the renderers take turns.
 JOURNEYS = [
-    *(("tiny", renderer) for renderer in browser.RENDERERS),
-    *(
-        pytest.param(name, renderer, marks=pytest.mark.slow)
-        for name, renderer in zip(NAMES, itertools.cycle(browser.RENDERERS))
-        if name != "tiny"
-    ),
+    pytest.param(*journey, marks=() if journey == ("tiny", "nodes2") else pytest.mark.slow)
+    for journey in itertools.product(NAMES, browser.RENDERERS)
 ]
 SHOWS_A_RESULT = """() => {
     const drawn = app.graph.nodes.flatMap((node) => node.imgs ?? []);

@@ -5,7 +5,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from comfyui_h3.h3.checkpoints.folders import CheckpointFolder
 from comfyui_h3.h3.errors import H3Error
@@ -16,14 +15,14 @@ from comfyui_h3.h3.models.runtime import Runtime
 from comfyui_h3.h3.packing import video_from_rows, video_rows
 from comfyui_h3.h3.schedule import Sigmas
 from support.command import h3
-from support.compare import assert_matches
-from support.input_rows import saved, told
+from support.compare import assert_matches, told
 from support.media_files import footage, hiss, tone, write_sound, write_video
-from support.pictures import as_frames, picture
+from support.networks import CPU
+from support.pictures import as_frames, picture, saved
+from support.renders import saved_latents
 from support.stages import call, our_clip_and_vaes, sample
 from support.stock_objects import stock_audio_vae, stock_clip, stock_video_vae
 
-CPU = torch.device("cpu")
 SIGMAS = Sigmas(12 / 13, 3 / 4)  # halfway, on shifts of 12 and 3
 WIDTH, HEIGHT, FRAMES = 96, 64, 39
 PROMPT = "<Picture 1> dances."
@@ -179,8 +178,8 @@ def test_the_nodes_give_the_command_lines_latents(ours, tiny, tmp_path):
         *("--guide", write_sound(tmp_path / "a.wav", hiss(9_001)), 6),
         *("-o", tmp_path / "out.png", "--save-latents", tmp_path / "latents"),
     )
-    expected = load_file(tmp_path / "latents")
-    assert_matches(by_nodes(0.5), (expected["video"], expected["audio"]), 1e-4, control=by_nodes(0.4))
+    expected = saved_latents(tmp_path / "latents")
+    assert_matches(by_nodes(0.5), expected, 1e-4, control=by_nodes(0.4))
 
 
 def test_a_stock_vae_gets_every_sample_of_an_odd_length(ours, stock):

@@ -20,13 +20,15 @@ from comfyui_h3.h3.packing import Tag
 from comfyui_h3.h3.schedule import Shifts, sigma_schedule
 from support import model_files as files
 from support.compare import CONTROL_MARGIN, assert_matches, distance
+from support.films import noise
 from support.host import require_comfyui
+from support.kitchen import use_kernels
 from support.model_files import fp8, int8, nvfp4_awq, pruned, rewrite
+from support.networks import CPU
 from support.pictures import picture
 
 pytestmark = pytest.mark.usefixtures("comfyui")
 
-CPU = torch.device("cpu")
 TOLERANCE = 1e-4
 SIGMAS = sigma_schedule(7, Shifts())[5]  # between two rows of a pruned file's table
 
@@ -35,15 +37,6 @@ SIGMAS = sigma_schedule(7, Shifts())[5]  # between two rows of a pruned file's t
 def _no_grad():
     with torch.no_grad():
         yield
-
-
-@pytest.fixture
-def models(tmp_path_factory):
-    return files.tiny_in("comfy", tmp_path_factory)
-
-
-def noise(*shape, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
 def swap_halves(layer):
@@ -109,7 +102,7 @@ def test_the_dit_on_kernels(models, tmp_path, monkeypatch, change):
     the whole result by 1e-2. So each layer must be exact on equal inputs, and the network on most inputs."""
     path = rewrite(models / files.DIT, tmp_path / "dit.safetensors", pruned, change)
     stock, dequantised = stock_dit(files.read(path)[0], kernels=True), our_velocity(path)
-    files.use_kernels(monkeypatch)
+    use_kernels(monkeypatch)
     layers = [(name, layer) for name, layer in stock.named_modules() if getattr(layer, "quant_format", None)]
     ours = open_dit(path).load(CPU, torch.float32)
     assert len(layers) == 8

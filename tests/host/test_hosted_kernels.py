@@ -12,6 +12,7 @@ from support import loras
 from support import model_files as files
 from support.compare import assert_matches
 from support.kitchen import use_fused
+from support.stages import condition, our_clip_and_vaes, sample
 
 LATENTS, TEXT = loras.inputs(32)
 
@@ -105,3 +106,24 @@ def test_the_benchmarks_give_comfyui_the_same_network():
     request = Request.random(sizes.config, sizes.short, sizes.text_rows, cpu)
     control = contenders.ours(lora=True)(request)
     assert_matches(contenders.ours()(request), contenders.comfyui()(request), 1e-4, control)
+
+
+@pytest.mark.parametrize("quantise", [files.int8, files.fp8, files.nvfp4_awq])
+def test_quantised_kernels_give_the_stock_models_result(tiny, rewritten, quantise):
+    import comfy.sd
+
+    from comfyui_h3.nodes.host.model import load_model
+
+    path = rewritten(files.pruned, quantise)
+    request = condition(*our_clip_and_vaes(tiny), num_frames=5)
+
+    def latents(model, **settings):
+        return tuple(sample(model, *request, steps=1, **settings)["samples"].unbind())
+
+    ours = load_model(open_dit(path))
+    ours.model.diffusion_model.runtime = replace(
+        ours.model.diffusion_model.runtime, chunk_rows=8, group_heads=3
+    )
+    assert_matches(
+        latents(ours), latents(comfy.sd.load_diffusion_model(str(path))), 1e-4, latents(ours, seed=1)
+    )

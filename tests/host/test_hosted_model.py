@@ -6,7 +6,10 @@ from dataclasses import replace
 import pytest
 import torch
 
+from comfyui_h3.h3.checkpoints.opening import open_dit
 from comfyui_h3.h3.errors import H3Error
+from comfyui_h3.h3.memory import sampling_bytes
+from support import model_files as files
 from support.compare import assert_matches
 from support.stages import condition, our_clip_and_vaes, our_model, sample
 
@@ -108,3 +111,96 @@ def test_bfloat16_keeps_the_float32_parts(request_, tiny, monkeypatch):
     for rounded, expected in zip(streams(sample(model, *request_)), exact, strict=True):
         assert rounded.dtype == torch.float32
         assert 0 < (rounded - expected).norm() < 0.1 * expected.norm()
+
+
+@pytest.mark.parametrize("is_lazy", [False, True], ids=["copied", "as dynamic VRAM loads"])
+@torch.inference_mode()
+def test_a_quantised_file_in_bfloat16_keeps_its_float32_parts(
+    comfyui, tiny, tmp_path_factory, monkeypatch, is_lazy
+):
+    import comfy.memory_management
+    import comfy.model_base
+    import comfy.model_management
+
+    from comfyui_h3.nodes.host.model import load_model
+
+    def head_too(tensors):
+        weight = tensors["final_layer.video_out.weight"]
+        scale = weight.abs().amax(1, keepdim=True) / 127
+        parts = {"weight": (weight / scale).round().to(torch.int8), "weight_scale": scale}
+        parts |= files.marker(format="int8_tensorwise")
+        return tensors | {f"final_layer.video_out.{name}": part for name, part in parts.items()}
+
+    plain = files.tiny_in("comfy", tmp_path_factory) / files.DIT
+    path = files.rewrite(
+        plain, tmp_path_factory.mktemp("bf16") / "dit.safetensors", files.pruned, files.int8, head_too
+    )
+    request = condition(*our_clip_and_vaes(tiny), num_frames=5)
+    exact = sample(load_model(open_dit(path)), *request, steps=1)["samples"].unbind()
+
+    monkeypatch.setattr(comfy.model_management, "unet_dtype", lambda **_: torch.bfloat16)
+    monkeypatch.setattr(comfy.model_management, "unet_manual_cast", lambda *_: torch.bfloat16)
+    with monkeypatch.context() as lazy:
+        if is_lazy:  # layers start with no weight and are handed the file's own tensors
+            load = comfy.model_base.BaseModel.load_model_weights
+            lazy.setattr(comfy.memory_management, "aimdo_enabled", True)
+            lazy.setattr("comfy.utils.load_torch_file", lambda path: files.read(path)[0])
+            lazy.setattr(
+                comfy.model_base.BaseModel, "load_model_weights", lambda *a, assign: load(*a, assign=True)
+            )
+        model = load_model(open_dit(path))
+    assert model.model.diffusion_model.blocks[0].adaln_proj.linear.weight.dtype in (
+        torch.float32,
+        torch.float16,
+    )
+    for rounded, expected in zip(sample(model, *request, steps=1)["samples"].unbind(), exact, strict=True):
+        assert 0 < (rounded - expected).norm() < 0.1 * expected.norm()
+
+
+def test_the_host_is_told_of_text_and_keyframe_rows(comfyui, tiny, monkeypatch):
+    import comfy.model_management
+
+    model, asked = our_model(tiny), []
+    positive, latent = condition(*our_clip_and_vaes(tiny), first_frame=torch.rand(1, 64, 96, 3))
+    load_models = comfy.model_management.load_models_gpu
+    monkeypatch.setattr(
+        comfy.model_management, "load_models_gpu", lambda *a, **k: asked.append(k) or load_models(*a, **k)
+    )
+    sample(model, positive, latent)
+    rows = positive[0][0].shape[1] + (7 + 1) * 2 * 3 + 2 * 37
+    assert asked[0]["memory_required"] == sampling_bytes(model.model.part.config.block, rows, 4)
+
+
+def failing(model, calls_that_fail):
+    """Gives the list of each forward's low-memory setting."""
+
+    def wrapper(network, x, timestep, context, options, **extra):
+        modes.append(bool(options.get("h3pack_low_memory")))
+        if len(modes) in calls_that_fail:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return network(x, timestep, context, options, **extra)
+
+    modes = []
+    model.add_wrapper_with_key("diffusion_model", "failing", wrapper)
+    return modes
+
+
+@pytest.mark.parametrize("loader", ["ours", "stock"])
+def test_a_step_that_runs_out_of_memory_is_tried_again(request_, tiny, models, loader):
+    import comfy.sd
+
+    def load():
+        return our_model(tiny) if loader == "ours" else comfy.sd.load_diffusion_model(str(models / files.DIT))
+
+    def latents(model, **settings):
+        return tuple(sample(model, *request_, steps=3, **settings)["samples"].unbind())
+
+    model = load()
+    modes = failing(model, {2})
+    assert_matches(latents(model), latents(load()), 1e-4, latents(load(), seed=1))
+    assert modes == [False, False, True, True]
+    assert "h3pack_low_memory" not in model.model_options["transformer_options"]
+
+    failing(model := load(), {2, 3})
+    with pytest.raises(H3Error, match=r"Step 2 of 96×64, 22 frames.*smaller canvas"):
+        latents(model)

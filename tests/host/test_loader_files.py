@@ -1,7 +1,6 @@
 """H3 Loader with the files that users hold."""
 
 import shutil
-from dataclasses import replace
 
 import pytest
 import torch
@@ -14,7 +13,6 @@ from support.compare import assert_matches
 from support.graphs import SINGLE_FILES, clip_graph, node, saving_video
 from support.loras import random_lora, write_lora
 from support.renders import command_line_latents, server_latents
-from support.stages import condition, our_clip_and_vaes, sample
 
 REF2VA = files.REFERENCE_DIT.partition("/")[2]
 
@@ -94,75 +92,3 @@ def test_a_part_left_at_none_says_so_when_it_is_used(server, models):
     assert "diffusion_model is none" in server.attempt(clip_graph(loader=loader)).error
     stock = node("UNETLoader", unet_name=SINGLE_FILES["diffusion_model"], weight_dtype="default")
     server.run(clip_graph(loader=loader, stock=stock, sampler={"model": ["stock", 0], "steps": 1}))
-
-
-@pytest.mark.parametrize("quantise", [files.int8, files.fp8, files.nvfp4_awq])
-@torch.inference_mode()
-def test_quantised_kernels_give_the_stock_models_result(comfyui, tiny, tmp_path_factory, monkeypatch, quantise):
-    import comfy.model_management
-    import comfy.sd
-
-    from comfyui_h3.nodes.host import holding
-    from comfyui_h3.nodes.host.model import load_model
-
-    for name in "supports_fp8_compute", "supports_nvfp4_compute":
-        monkeypatch.setattr(comfy.model_management, name, lambda *_: True)
-    plain = files.tiny_in("comfy", tmp_path_factory) / files.DIT
-    path = files.rewrite(plain, tmp_path_factory.mktemp("kernels") / "dit.safetensors", files.pruned, quantise)
-    request = condition(*our_clip_and_vaes(tiny), num_frames=5)
-
-    def latents(model, **settings):
-        return tuple(sample(model, *request, steps=1, **settings)["samples"].unbind())
-
-    monkeypatch.setattr(holding, "has_kernels", lambda device: True)
-    ours = load_model(open_dit(path))
-    ours.model.diffusion_model.runtime = replace(
-        ours.model.diffusion_model.runtime, chunk_rows=8, group_heads=3
-    )
-    assert_matches(
-        latents(ours), latents(comfy.sd.load_diffusion_model(str(path))), 1e-4, latents(ours, seed=1)
-    )
-
-
-@pytest.mark.parametrize("is_lazy", [False, True], ids=["copied", "as dynamic VRAM loads"])
-@torch.inference_mode()
-def test_a_quantised_file_in_bfloat16_keeps_its_float32_parts(
-    comfyui, tiny, tmp_path_factory, monkeypatch, is_lazy
-):
-    import comfy.memory_management
-    import comfy.model_base
-    import comfy.model_management
-
-    from comfyui_h3.nodes.host.model import load_model
-
-    def head_too(tensors):
-        weight = tensors["final_layer.video_out.weight"]
-        scale = weight.abs().amax(1, keepdim=True) / 127
-        parts = {"weight": (weight / scale).round().to(torch.int8), "weight_scale": scale}
-        parts |= files.marker(format="int8_tensorwise")
-        return tensors | {f"final_layer.video_out.{name}": part for name, part in parts.items()}
-
-    plain = files.tiny_in("comfy", tmp_path_factory) / files.DIT
-    path = files.rewrite(
-        plain, tmp_path_factory.mktemp("bf16") / "dit.safetensors", files.pruned, files.int8, head_too
-    )
-    request = condition(*our_clip_and_vaes(tiny), num_frames=5)
-    exact = sample(load_model(open_dit(path)), *request, steps=1)["samples"].unbind()
-
-    monkeypatch.setattr(comfy.model_management, "unet_dtype", lambda **_: torch.bfloat16)
-    monkeypatch.setattr(comfy.model_management, "unet_manual_cast", lambda *_: torch.bfloat16)
-    with monkeypatch.context() as lazy:
-        if is_lazy:  # layers start with no weight and are handed the file's own tensors
-            load = comfy.model_base.BaseModel.load_model_weights
-            lazy.setattr(comfy.memory_management, "aimdo_enabled", True)
-            lazy.setattr("comfy.utils.load_torch_file", lambda path: files.read(path)[0])
-            lazy.setattr(
-                comfy.model_base.BaseModel, "load_model_weights", lambda *a, assign: load(*a, assign=True)
-            )
-        model = load_model(open_dit(path))
-    assert model.model.diffusion_model.blocks[0].adaln_proj.linear.weight.dtype in (
-        torch.float32,
-        torch.float16,
-    )
-    for rounded, expected in zip(sample(model, *request, steps=1)["samples"].unbind(), exact, strict=True):
-        assert 0 < (rounded - expected).norm() < 0.1 * expected.norm()

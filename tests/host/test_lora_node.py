@@ -117,7 +117,8 @@ def graph_inputs():
 def sampled(model, steps=STEPS):
     from comfyui_h3.nodes.sampler import Sampler
 
-    return tuple(Sampler.execute(model, *graph_inputs(), steps=steps, seed=SEED)[0]["samples"].unbind())
+    (latent,) = Sampler.execute(model, *graph_inputs(), steps=steps, seed=SEED, resume=False).args
+    return tuple(latent["samples"].unbind())
 
 
 def core(dit, *choices, steps=STEPS, shifts=(12, 3)):

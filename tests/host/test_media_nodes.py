@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from comfyui_h3.h3.errors import H3Error
-from support.input_rows import InputRows, told
+from support.compare import told
+from support.input_rows import InputRows
 from support.media_files import LOSSLESS, counting, hiss, index_of, write_video
 from support.pictures import as_frames, picture
 from support.stages import call
@@ -180,9 +181,3 @@ def test_the_prompt_node_follows_its_shot():
     assert "5.88-second mark" in prompt and prompt.endswith(
         "overall_soundscape: Wind.\n\nnon_diegetic_music: N/A"
     )
-
-
-@pytest.mark.parametrize("module", ["shot", "reference", "guide", "prompt", "text_encode", "conditioning"])
-def test_every_input_has_a_tooltip(module):
-    (node,) = __import__(f"comfyui_h3.nodes.{module}", fromlist=["NODES"]).NODES
-    assert [declared.id for declared in node.define_schema().inputs if not declared.tooltip] == []

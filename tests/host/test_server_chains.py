@@ -2,32 +2,26 @@
 
 import av
 import pytest
-from safetensors.torch import save_file
 
-from comfyui_h3.h3.checkpoints.folders import CheckpointFolder
 from support.command import h3
 from support.compare import assert_matches, distance
 from support.graphs import clip_graph, command_line_flags, node, saving_video, with_keyframes
 from support.media_files import hiss, write_sound
 from support.renders import command_line_latents, probed_latents, saved_latents, server_latents
 
-MODELS = pytest.mark.parametrize("model", ["loader", "stock"])
+MODELS = pytest.mark.parametrize("model", ["loader", pytest.param("stock", marks=pytest.mark.slow)])
 VAES = {"vae": ["loader", 2], "audio_vae": ["loader", 3]}
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _files(server, tiny):
-    (server.base / "models/diffusion_models").mkdir(exist_ok=True)
-    save_file(
-        CheckpointFolder(tiny).dit().state_dict(), server.base / "models/diffusion_models/chain.safetensors"
-    )
+def _files(server, stock_dit):
     for seed in 0, 1:
         write_sound(server.base / f"input/hiss{seed}.wav", hiss(64_000, seed))
 
 
 def two_passes(graph, model, source, **settings):
     """A second sampler, fed by the node `source`, in place of the first at the probe."""
-    graph["stock"] = node("UNETLoader", unet_name="chain.safetensors", weight_dtype="default")
+    graph["stock"] = node("UNETLoader", unet_name="stock.safetensors", weight_dtype="default")
     graph["sampler"]["inputs"]["model"] = [model, 0]
     inputs = graph["sampler"]["inputs"] | {"positive": [source, 0], "latent": [source, 1]} | settings
     probes = {"probe": node("Probe", value=["second", 0]), "first probe": node("Probe", value=["sampler", 0])}
@@ -82,6 +76,7 @@ def test_extend_gives_the_command_lines_clip(server, tiny, tmp_path, model, has_
     assert not other.steps()
 
 
+@pytest.mark.slow
 def test_a_decoded_video_can_be_extended(server):
     graph = extended("loader", video=["video", 0]) | {
         "video": node("H3PackDecode", samples=["sampler", 0], **VAES)
@@ -89,6 +84,7 @@ def test_a_decoded_video_can_be_extended(server):
     assert size_of(server.saved(server.run(graph), "save")) == (96, 64, 39)
 
 
+@pytest.mark.slow
 @MODELS
 def test_extend_with_a_sound_reference(server, model):
     def latents(sound):

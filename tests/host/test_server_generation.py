@@ -5,25 +5,16 @@ import io
 import av
 import pytest
 from PIL import Image
-from safetensors.torch import save_file
 
-from comfyui_h3.h3.checkpoints.folders import CheckpointFolder
 from support.compare import assert_matches, distance
 from support.graphs import PROMPT, clip_graph, node, saving_video, with_keyframes
 from support.renders import command_line_latents, server_latents
 
+pytestmark = pytest.mark.usefixtures("stock_dit")
 STOCK_MODEL = {
     "stock": node("UNETLoader", unet_name="stock.safetensors", weight_dtype="default"),
     "sampler": {"model": ["stock", 0]},
 }
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _stock_file(server, tiny):
-    (server.base / "models/diffusion_models").mkdir(exist_ok=True)
-    save_file(
-        CheckpointFolder(tiny).dit().state_dict(), server.base / "models/diffusion_models/stock.safetensors"
-    )
 
 
 @pytest.mark.parametrize("model", [{}, STOCK_MODEL], ids=["our model", "stock model"])

@@ -45,6 +45,7 @@ def test_a_cancelled_render_goes_on_to_the_same_bits(server):
     assert distance(probed_latents(server, run), probed_latents(server, unbroken)) == 0
 
 
+@pytest.mark.slow
 def test_a_render_outlives_a_crash_of_the_server(tmp_path, tmp_path_factory):
     shutil.copytree(files.tiny_in("comfy", tmp_path_factory), tmp_path / "models")
     stock = node("UNETLoader", unet_name=files.DIT.partition("/")[2], weight_dtype="default")

@@ -91,6 +91,7 @@ def policies(trained, comfyui, tiny):
     return [Policy(dit, adapter, Recipe(2, seed=3), CPU) for adapter in (learner.adapter, weaker)]
 
 
+@pytest.mark.slow
 def test_it_trains_alone_shows_its_plot_and_ends_on_cancel(trained):
     assert trained["loaded"] == [] and trained["preview"].size == (720, 400)
     assert trained["progress"][-1][1] == 4000
@@ -98,6 +99,7 @@ def test_it_trains_alone_shows_its_plot_and_ends_on_cancel(trained):
     assert not child.is_running()
 
 
+@pytest.mark.slow
 def test_running_it_again_goes_on(trained, comfyui):
     ui = trained["result"].ui
     (plot,) = ui["images"]
@@ -110,6 +112,7 @@ def test_running_it_again_goes_on(trained, comfyui):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loader", ["H3 LoRA", "stock"])
 def test_comfyui_applies_the_lora(trained, policies, model_file, loader):
     import comfy.sd

@@ -22,3 +22,8 @@ def assert_matches(ours, theirs, tolerance, control):
     pairs = zip(control, theirs, strict=True) if isinstance(control, tuple | list) else [(control, theirs)]
     for pair in pairs:
         assert distance(*pair) >= CONTROL_MARGIN * tolerance
+
+
+def told(notes, *words):
+    """Whether exactly one note has all these words."""
+    return sum(all(word in note for word in words) for note in notes) == 1

@@ -3,8 +3,6 @@
 A subclass gives the `bring` fixture: a function from a request with files to its shot and its notes.
 """
 
-import struct
-import zlib
 from fractions import Fraction
 
 import numpy as np
@@ -28,26 +26,8 @@ from support.media_files import (
 )
 from support.pictures import picture
 
-
-def told(notes, *words):
-    """Whether exactly one note has all these words."""
-    return sum(all(word in note for word in words) for note in notes) == 1
-
-
-def saved(image, path, **options):
-    image.save(path, **options)
-    return path
-
-
-def claimed_png(path, width, height):
-    """A PNG's header with no pixels behind it: reading any would fail in another way."""
-
-    def chunk(kind, data):
-        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
-
-    header = chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0))
-    path.write_bytes(b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", b"") + chunk(b"IEND", b""))
-    return path
+from .compare import told
+from .pictures import saved
 
 
 class InputRows:

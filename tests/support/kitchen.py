@@ -6,6 +6,7 @@ from functools import cache
 import comfy_kitchen
 
 from comfyui_h3.h3.models import dit_block, kernels, linears
+from comfyui_h3.h3.models.quantised import FP8, INT8
 
 
 def use_fused(monkeypatch):
@@ -27,3 +28,8 @@ def use_fused(monkeypatch):
     monkeypatch.setattr(dit_block, "fuses_rotation", cache(kernels.fuses_rotation.__wrapped__))
     monkeypatch.setattr(linears, "fuses_swiglu", cache(kernels.fuses_swiglu.__wrapped__))
     return calls
+
+
+def use_kernels(monkeypatch):
+    """Run comfy-kitchen's products on the CPU too, as a recent NVIDIA card would."""
+    monkeypatch.setattr(kernels, "native_formats", lambda device: frozenset({INT8, FP8}))

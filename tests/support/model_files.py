@@ -14,8 +14,7 @@ from safetensors.torch import save_file
 
 from comfyui_h3.h3.checkpoints.kinds import Layout
 from comfyui_h3.h3.checkpoints.tiny import write_tiny
-from comfyui_h3.h3.models import kernels
-from comfyui_h3.h3.models.quantised import FP8, INT8
+from comfyui_h3.h3.models.quantised import INT8
 
 # Below a tiny `models` folder.
 DIT = "diffusion_models/minimax_h3_fl2va_tiny.safetensors"
@@ -66,11 +65,6 @@ def write_default_set(models):
     }.items():
         rewrite(models / name, models / name, *changes)
     return models
-
-
-def use_kernels(monkeypatch):
-    """Run comfy-kitchen's products on the CPU too, as a recent NVIDIA card would."""
-    monkeypatch.setattr(kernels, "native_formats", lambda device: frozenset({INT8, FP8}))
 
 
 def pruned(tensors):

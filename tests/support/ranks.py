@@ -23,6 +23,14 @@ class Ended(NamedTuple):
     err: str
 
 
+def request(model, folder, *flags, output="clip.png"):
+    """Later flags win. The tiny DiT runs two blocks in each step."""
+    folder.mkdir(exist_ok=True)
+    paths = [f"--output={folder / output}", f"--save-latents={folder / 'latents'}"]
+    settings = ["--prompt=A kite.", "--width=96", "--height=32", "--frames=5", "--steps=3"]
+    return ["generate", f"--model={model}", *paths, f"--state-dir={folder / 'state'}", *settings, *flags]
+
+
 def run_ranks(commands, setup=None, machines=1):
     """A rank for each command, as under torchrun, but with nobody to end them. `setup(rank)` runs first."""
     with tempfile.TemporaryDirectory() as name:
@@ -71,7 +79,6 @@ def has_ended(pid):
 
 
 def _run(place, arguments, setup, folder):
-
     from comfyui_h3.h3.cli import main
     from comfyui_h3.h3.parallel.place import Place
 

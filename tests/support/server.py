@@ -132,11 +132,11 @@ _LOCAL = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 @contextmanager
-def start_server(base, *flags, pack=PACK):
+def start_server(base, *flags):
     host = require_comfyui()
     for name in "custom_nodes", "input", "models/diffusers", "user":
         (base / name).mkdir(parents=True, exist_ok=True)
-    for name, source in {"ComfyUI-H3-Pack": pack, "probe.py": Path(__file__).with_name("probe.py")}.items():
+    for name, source in {"ComfyUI-H3-Pack": PACK, "probe.py": Path(__file__).with_name("probe.py")}.items():
         if not (base / "custom_nodes" / name).exists():
             (base / "custom_nodes" / name).symlink_to(source)
     write_inputs(base / "input")

@@ -7,7 +7,7 @@ import torch
 
 from comfyui_h3.h3.checkpoints.folders import CheckpointFolder
 
-CPU = torch.device("cpu")
+from .networks import CPU
 
 
 def _randomise(network):
