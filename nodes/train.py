@@ -124,7 +124,8 @@ class Train(io.ComfyNode):
             notes.append(f"The typed prompts were not used, because the dataset is {dataset}.")
         name = str(Path(run_name, folder.lora.name))  # with the system's own slash, as the host lists it
         result = output(name, notes=[*notes, f"The LoRA is {name}, in output/loras."])
-        result.ui["images"] = [host.as_output(folder.plot)]
+        # Not under "images": the canvas would show the last preview a second time in their place.
+        result.ui["plot"] = [host.as_output(folder.plot)]
         return result
 
 

@@ -64,12 +64,23 @@ def as_output(picture: Path) -> dict[str, str]:
 
 
 def train_in_child(flags: Sequence[str], plot: Path) -> list[str]:
-    """Runs `h3 train` with the device to itself, and gives its notes."""
+    """Runs `h3 train` with the device to itself, shows each new plot as a preview, and gives its notes."""
     with drained("Unloading for training"):
         comfy.model_management.unload_all_models()
     # Every part is picked by its path. The folder only tells where the host keeps a tokenizer.
     host = [f"--model={HOST_FOLDER / 'comfy'}", f"--device={comfy.model_management.get_torch_device()}"]
     bar, notes, shown = comfy.utils.ProgressBar(1), [], None
+
+    def advance(done: int, total: int) -> None:
+        """Only while the child samples, or has ended: Windows could not replace a plot that is open."""
+        nonlocal shown
+        preview = None
+        with suppress(OSError):
+            if (written := plot.stat().st_mtime_ns) != shown:
+                with Image.open(plot) as image:
+                    preview, shown = ("PNG", image.copy(), None), written
+        bar.update_absolute(done, total, preview)
+
     with closing(run_in_child(["train", *host, *flags])) as events:
         for kind, value in events:
             stop_if_cancelled()
@@ -78,11 +89,6 @@ def train_in_child(flags: Sequence[str], plot: Path) -> list[str]:
             elif kind == "log":
                 log(value)
             elif kind == "progress":
-                preview = None
-                # Only here: the child is now sampling, and Windows could not replace a plot that is open.
-                with suppress(OSError):
-                    if (written := plot.stat().st_mtime_ns) != shown:
-                        with Image.open(plot) as image:
-                            preview, shown = ("PNG", image.copy(), None), written
-                bar.update_absolute(*value, preview)
+                advance(*value)
+    advance(bar.total, bar.total)
     return notes

@@ -3,8 +3,10 @@
 import itertools
 import json
 from urllib.parse import quote
+from urllib.request import urlopen
 
 import pytest
+from PIL import Image
 from playwright.sync_api import expect
 
 from support import browser
@@ -17,6 +19,13 @@ JOURNEYS = [
     pytest.param(*journey, marks=() if journey == ("tiny", "nodes2") else pytest.mark.slow)
     for journey in itertools.product(NAMES, browser.RENDERERS)
 ]
+AS_DATA_URL = """async (image) => {
+    await image.decode();
+    const [width, height] = [image.naturalWidth, image.naturalHeight];
+    const canvas = Object.assign(document.createElement("canvas"), {width, height});
+    canvas.getContext("2d").drawImage(image, 0, 0);
+    return canvas.toDataURL();
+}"""
 SHOWS_A_RESULT = """() => {
     const drawn = app.graph.nodes.flatMap((node) => node.imgs ?? []);
     return [...document.querySelectorAll("video, .lg-node img"), ...drawn].some(
@@ -119,3 +128,19 @@ def test_example_opens_by_a_click_runs_shows_its_result_and_saves(server, page, 
     browser.save_as(page, saved := f"{name} in {renderer}")
     browser.load_workflow(page, server.get(f"api/userdata/{quote(f'workflows/{saved}.json', safe='')}"))
     assert in_full(browser.as_prompt(page), definitions) == in_full(prompt, definitions)
+
+
+@pytest.mark.slow
+def test_the_train_node_ends_up_showing_its_last_plot_once(server, page):
+    prompt = shrunk(api_form("train"))
+    (key,) = (key for key, node in prompt.items() if node["class_type"] == "H3PackTrain")
+    prompt[key]["inputs"] |= {"iterations": 2, "run_name": "plotted"}
+    browser.use_renderer(page, "nodes2")
+    browser.open_template(page, "train")
+    browser.set_values(page, prompt)
+    browser.run_from_canvas(page)
+    plots = page.locator(f'.lg-node[data-node-id="{key}"] img')
+    expect(plots).to_have_count(1)
+    with urlopen(plots.evaluate(AS_DATA_URL)) as data, Image.open(data) as shown:
+        last = Image.open(server.base / "output/loras/plotted/reward.png")
+        assert shown.convert("RGB").tobytes() == last.tobytes()

@@ -102,7 +102,7 @@ def test_it_trains_alone_shows_its_plot_and_ends_on_cancel(trained):
 @pytest.mark.slow
 def test_running_it_again_goes_on(trained, comfyui):
     ui = trained["result"].ui
-    (plot,) = ui["images"]
+    (plot,) = ui["plot"]
     folder = comfyui / plot["type"] / plot["subfolder"]
     assert (folder / plot["filename"]).exists()
     assert "Resuming after iteration 1 of 2." in ui["notes"]
