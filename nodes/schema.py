@@ -1,6 +1,7 @@
 """What the nodes' definitions share."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,6 @@ from .host.watching import log
 
 CATEGORY = "H3 Pack"
 RARE = {"advanced": True, "optional": True}  # folded away on the canvas, and not needed in an API prompt
-_NEVER_CACHED = float("nan")  # a fingerprint that does not equal itself
 ShotSocket = io.Custom("H3PACK_SHOT")
 
 
@@ -35,10 +35,10 @@ def fingerprint(find_files: Callable[[], Iterable[Path]], *names: object) -> obj
 
     A linked input is None there, and could name any file. A wrong name is for `execute` to report.
     """
-    try:
-        return _NEVER_CACHED if None in names else [path_identity(path) for path in find_files()]
-    except H3Error:
-        return _NEVER_CACHED
+    with suppress(H3Error):
+        if None not in names:
+            return [path_identity(path) for path in find_files()]
+    return float("nan")  # never cached; a new one each time, since within a tuple any object equals itself
 
 
 def next_missing(**inputs: object) -> list[str]:

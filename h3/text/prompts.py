@@ -1,4 +1,4 @@
-"""Prompts: reading them from files, and their limits."""
+"""Prompts: their limits, their sections, and reading them from files."""
 
 import re
 from pathlib import Path

@@ -70,11 +70,6 @@ def _vae_bytes(context: Context, networks: Networks, shape: ClipShape) -> int:
         video_decode_bytes(video.config.decoder, canvas.height, canvas.width, torch.float32.itemsize),
         audio_bytes(audio.config, shape.audio_latent[-1]),
     )
-    return weights + max(
-        video_encode_bytes(video.config.encoder, shape.frames),
-        video_decode_bytes(video.config.decoder, canvas.height, canvas.width, torch.float32.itemsize),
-        audio_bytes(audio.config, shape.audio_latent[-1]),
-    )
 
 
 def _to_shard(context: Context, part: DiTPart, budget: int, in_step: bool) -> range:

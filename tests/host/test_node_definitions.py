@@ -69,3 +69,13 @@ def test_too_old_a_comfyui_gets_one_line_and_no_nodes(comfyui, monkeypatch, capl
     oldest = tomlkit.parse((ROOT / "pyproject.toml").read_bytes())["tool"]["comfy"]["requires-comfyui"]
     assert line.endswith(f"needs ComfyUI {oldest[2:]} or later, and this is 0.9.2. Update ComfyUI.")
     assert "\n" not in line and set(host.NODE_CLASS_MAPPINGS) == before
+
+
+@pytest.mark.parametrize("name", [None, "input/absent.h3latent"], ids=["linked", "wrong"])
+def test_a_file_that_cannot_be_told_is_never_served_from_the_hosts_cache(comfyui, name):
+    from comfy_execution.caching import to_hashable
+
+    from comfyui_h3.nodes.latent_files import LoadLatent
+
+    first, second = (to_hashable([LoadLatent.fingerprint_inputs(name)]) for _ in range(2))
+    assert first != second
