@@ -40,7 +40,6 @@ def lora_files(options: Namespace) -> list[Path]:
 
 def open_loras(options: Namespace, config: "DiTConfig", console: Console) -> "LoraStack":
     """Checked against the model from their headers. Their weights wait for `LoraStack.wrap_hold`."""
-
     from ..lora.stack import Base, LoraChoice, LoraStack, open_stack
     from ..models.dit import DiT
     from ..models.empty import without_weights

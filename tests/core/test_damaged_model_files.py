@@ -114,8 +114,8 @@ def test_swapped_vaes(models, generate):
     assert "is H3's audio VAE, not its video VAE" in generate("--video-vae", models / files.AUDIO_VAE)
 
 
-def test_a_missing_shard(generate, tmp_path, tmp_path_factory):
-    source = files.tiny_in("original", tmp_path_factory) / "FL2VA/transformer"
+def test_a_missing_shard(generate, original, tmp_path):
+    source = original / "FL2VA/transformer"
     folder = shutil.copytree(source, tmp_path / "transformer", ignore=shutil.ignore_patterns("*00001-of*"))
     assert f"model-00001-of-00002.safetensors is missing from {folder}" in generate("--dit", folder)
 

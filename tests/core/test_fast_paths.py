@@ -31,8 +31,8 @@ def plain():
 
 
 @pytest.fixture(scope="module")
-def int8_part(tmp_path_factory):
-    source = files.tiny_in("comfy", tmp_path_factory) / files.DIT
+def int8_part(models, tmp_path_factory):
+    source = models / files.DIT
     return open_dit(files.rewrite(source, tmp_path_factory.mktemp("fast") / "dit.safetensors", files.int8))
 
 

@@ -112,8 +112,8 @@ def test_casting_the_layer_leaves_its_numbers_alone(name):
 
 
 @pytest.mark.parametrize(("change", "most"), [(files.int8, 0.28), (files.fp8, 0.26), (files.nvfp4_awq, 0.15)])
-def test_loaded_layers_stay_quantised(tmp_path_factory, tmp_path, change, most):
-    source = files.tiny_in("comfy", tmp_path_factory) / files.DIT
+def test_loaded_layers_stay_quantised(models, tmp_path, change, most):
+    source = models / files.DIT
     sizes = []
     for path in source, files.rewrite(source, tmp_path / "dit.safetensors", change):
         mlp = open_dit(path).load(CPU, torch.float32).blocks[0].mlp
@@ -121,8 +121,8 @@ def test_loaded_layers_stay_quantised(tmp_path_factory, tmp_path, change, most):
     assert sizes[1] <= most * sizes[0]
 
 
-def test_a_vae_takes_its_precision_from_one_device_and_waits_on_another(tmp_path_factory, tmp_path):
-    source = files.tiny_in("comfy", tmp_path_factory) / files.VIDEO_VAE
+def test_a_vae_takes_its_precision_from_one_device_and_waits_on_another(models, tmp_path):
+    source = models / files.VIDEO_VAE
     part = open_video_vae(files.rewrite(source, tmp_path / "vae.safetensors", files.int8))
     vae, latent = part.load(torch.device("cuda"), place_on=CPU), noise(1, 24, 7, 2, 2)
     assert vae.decoder.proj_out.weight.dtype == torch.float16

@@ -98,8 +98,8 @@ def test_a_new_seed_reuses_the_prompt_and_no_resume_reuses_nothing(tiny, tmp_pat
 
 
 @pytest.mark.slow
-def test_a_change_to_any_one_input_is_sampled_afresh(tmp_path, tmp_path_factory, calls, monkeypatch):
-    models = shutil.copytree(files.tiny_in("comfy", tmp_path_factory), tmp_path / "models")
+def test_a_change_to_any_one_input_is_sampled_afresh(models, tmp_path, calls, monkeypatch):
+    models = shutil.copytree(models, tmp_path / "models")
     network = open_dit(models / files.DIT).build(torch.float32)
     key, lora, sound = tmp_path / "key.png", tmp_path / "lora.safetensors", tmp_path / "sound.wav"
     picture(64, 32).save(key)

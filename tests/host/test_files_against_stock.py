@@ -114,10 +114,10 @@ def test_the_dit_on_kernels(models, tmp_path, monkeypatch, change):
     assert distance(dequantised, stock_velocity(stock)) >= CONTROL_MARGIN * TOLERANCE
 
 
-def test_the_official_layouts_as_a_state_dict(models, tiny, tmp_path_factory):
-    original = files.tiny_in("original", tmp_path_factory) / "FL2VA/transformer"
-    misread = stock_velocity(stock_dit(open_dit(original, "stacked").state_dict()))
-    for folder in original, tiny / "transformer":
+def test_the_official_layouts_as_a_state_dict(models, tiny, original):
+    shards = original / "FL2VA/transformer"
+    misread = stock_velocity(stock_dit(open_dit(shards, "stacked").state_dict()))
+    for folder in shards, tiny / "transformer":
         stock = stock_velocity(stock_dit(open_dit(folder).state_dict()))
         assert_matches(stock, our_velocity(models / files.DIT), TOLERANCE, control=misread)
 

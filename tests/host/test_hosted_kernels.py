@@ -31,8 +31,8 @@ def _as_on_a_card(comfyui, monkeypatch):
 
 
 @pytest.fixture
-def rewritten(tmp_path_factory, tmp_path):
-    source = files.tiny_in("comfy", tmp_path_factory) / files.DIT
+def rewritten(models, tmp_path):
+    source = models / files.DIT
     return lambda *changes: files.rewrite(source, tmp_path / "dit.safetensors", *changes)
 
 

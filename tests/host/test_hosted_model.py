@@ -116,7 +116,7 @@ def test_bfloat16_keeps_the_float32_parts(request_, tiny, monkeypatch):
 @pytest.mark.parametrize("is_lazy", [False, True], ids=["copied", "as dynamic VRAM loads"])
 @torch.inference_mode()
 def test_a_quantised_file_in_bfloat16_keeps_its_float32_parts(
-    comfyui, tiny, tmp_path_factory, monkeypatch, is_lazy
+    comfyui, tiny, models, tmp_path, monkeypatch, is_lazy
 ):
     import comfy.memory_management
     import comfy.model_base
@@ -131,10 +131,7 @@ def test_a_quantised_file_in_bfloat16_keeps_its_float32_parts(
         parts |= files.marker(format="int8_tensorwise")
         return tensors | {f"final_layer.video_out.{name}": part for name, part in parts.items()}
 
-    plain = files.tiny_in("comfy", tmp_path_factory) / files.DIT
-    path = files.rewrite(
-        plain, tmp_path_factory.mktemp("bf16") / "dit.safetensors", files.pruned, files.int8, head_too
-    )
+    path = files.rewrite(models / files.DIT, tmp_path / "dit.safetensors", files.pruned, files.int8, head_too)
     request = condition(*our_clip_and_vaes(tiny), num_frames=5)
     exact = sample(load_model(open_dit(path)), *request, steps=1)["samples"].unbind()
 

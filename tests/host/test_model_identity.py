@@ -19,9 +19,9 @@ def identity(comfyui):
 
 
 @pytest.fixture
-def stock_file(comfyui, tmp_path_factory, monkeypatch):
+def stock_file(comfyui, models, monkeypatch):
     """As if it had been there when the server started."""
-    path = files.tiny_in("comfy", tmp_path_factory) / files.DIT
+    path = models / files.DIT
     monkeypatch.setattr("comfyui_h3.nodes.host.identity.STARTED", time.time())
     return path
 
@@ -84,6 +84,6 @@ def test_unknown_code_resumes_only_on_the_same_object(identity, load, patch):
     assert len({identity(model) for model in (one, other, one.clone(), load())}) == 4
 
 
-def test_a_stock_file_that_changed_since_the_start_is_not_trusted(identity, tmp_path, tmp_path_factory):
-    path = files.rewrite(files.tiny_in("comfy", tmp_path_factory) / files.DIT, tmp_path / "dit.safetensors")
+def test_a_stock_file_that_changed_since_the_start_is_not_trusted(identity, models, tmp_path):
+    path = files.rewrite(models / files.DIT, tmp_path / "dit.safetensors")
     assert identity(stock_model(path)) != identity(stock_model(path))

@@ -46,8 +46,8 @@ def test_a_cancelled_render_goes_on_to_the_same_bits(server):
 
 
 @pytest.mark.slow
-def test_a_render_outlives_a_crash_of_the_server(tmp_path, tmp_path_factory):
-    shutil.copytree(files.tiny_in("comfy", tmp_path_factory), tmp_path / "models")
+def test_a_render_outlives_a_crash_of_the_server(models, tmp_path):
+    shutil.copytree(models, tmp_path / "models")
     stock = node("UNETLoader", unet_name=files.DIT.partition("/")[2], weight_dtype="default")
     long = clip_graph(sampler={"steps": STEPS})
     on_stock = clip_graph(stock=stock, sampler={"model": ["stock", 0]})
@@ -69,10 +69,9 @@ def test_a_render_outlives_a_crash_of_the_server(tmp_path, tmp_path_factory):
     ("part", "tensor"),
     [(files.DIT, "blocks.0.norm1.weight"), (files.QWEN, "model.layers.0.input_layernorm.weight")],
 )
-def test_a_file_replaced_under_its_name_is_never_served_the_old_result(server, tmp_path_factory, part, tensor):
-    source = files.tiny_in("comfy", tmp_path_factory)
+def test_a_file_replaced_under_its_name_is_never_served_the_old_result(server, models, part, tensor):
     for name in "diffusion_models", "text_encoders", "vae":
-        shutil.copytree(source / name, server.base / "models" / name / "plain", dirs_exist_ok=True)
+        shutil.copytree(models / name, server.base / "models" / name / "plain", dirs_exist_ok=True)
     path = server.base / "models" / part.replace("/", "/plain/")
     graph = clip_graph(loader={name: f"plain/{file}" for name, file in SINGLE_FILES.items()})
     before, status = server_latents(server, graph), path.stat()
