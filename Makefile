@@ -2,25 +2,37 @@
 PYTHON ?= python3
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup --no-loadscope-reorder
+# The tests use the comfy-kitchen that a current ComfyUI has. KITCHEN=installed or none picks another.
+KITCHEN ?= 0.2.39
+KITCHEN_PATH_none := $(CURDIR)/tests/support/without_kitchen
+WITH_KITCHEN = PYTHONPATH="$(or $(KITCHEN_PATH_$(KITCHEN)),$(CURDIR)/.venv/kitchen/$(KITCHEN))"
 # The tests start dozens of processes, each of which would compile the pack and ComfyUI again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow host-requirements lint bench
+.PHONY: demo test test-slow test-kitchens host-requirements lint bench gpu-pack
 
 demo: .venv/.installed
 	$(BIN)/h3 demo
 
-test: lint host-requirements
-	$(PYTEST) -m "not slow"
+test: lint host-requirements .venv/kitchen/$(KITCHEN)
+	$(WITH_KITCHEN) $(PYTEST) -m "not slow"
 
-test-slow: host-requirements
-	$(PYTEST) -m slow
+test-slow: host-requirements .venv/kitchen/$(KITCHEN)
+	$(WITH_KITCHEN) $(PYTEST) -m slow
+
+# What depends on comfy-kitchen, again with the oldest ComfyUI's and with none.
+test-kitchens: host-requirements
+	$(PYTEST) -m kitchen
+	PYTHONPATH="$(KITCHEN_PATH_none)" $(PYTEST) -m kitchen
 
 host-requirements: .venv/.installed-dev
 	$(BIN)/python tests/install_host_requirements.py
 
-bench: .venv/.installed-dev
-	$(BIN)/python -m benchmarks
+bench: .venv/.installed-dev .venv/kitchen/$(KITCHEN)
+	$(WITH_KITCHEN) $(BIN)/python -m benchmarks
+
+gpu-pack:
+	$(PYTHON) benchmarks/gpu_pack.py
 
 # mypy needs the package's folder to carry its name.
 lint: .venv/.installed-dev
@@ -30,6 +42,13 @@ lint: .venv/.installed-dev
 	(cd "$$links" && "$(CURDIR)/$(BIN)/mypy" --config-file "$(CURDIR)/pyproject.toml" \
 		--cache-dir "$(CURDIR)/.mypy_cache" -p comfyui_h3); \
 	status=$$?; rm -r "$$links"; exit $$status
+
+.venv/kitchen/installed .venv/kitchen/none: | .venv/.installed
+	mkdir -p $@
+
+.venv/kitchen/%: | .venv/.installed
+	$(BIN)/pip install --quiet --upgrade --no-deps --target $@.part comfy-kitchen==$*
+	mv $@.part $@
 
 .venv/.installed: pyproject.toml requirements.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

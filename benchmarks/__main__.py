@@ -5,7 +5,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from . import activations, decode_memory, forward_time, production, resident_weights, text_memory
+from . import activations, decode_memory, forward_time, production, resident_weights, text_memory, traffic
 from .peers import COMFYUI, DIFFUSERS, LOW_MEMORY, OURS
 
 PLOT = Path(__file__).parents[1] / "docs" / "images" / "targets.png"
@@ -102,6 +102,8 @@ def plot(rows: list[Row], path: Path) -> None:
 
 
 def main() -> None:
+    traffic.main()
+    print(flush=True)
     runs = forward_time.figures()
     print(*forward_time.profile_table(runs), "", sep="\n", flush=True)
     rows = [

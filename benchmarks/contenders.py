@@ -1,34 +1,40 @@
-"""A forward of a short DiT with random weights: ours, stock ComfyUI's and diffusers'.
+"""A forward of a short DiT with random weights: ours, the baseline's, stock ComfyUI's and diffusers'.
 
-Ours and ComfyUI's take the same tensors, so their results can be compared. None has a text refiner, which
+All but diffusers' take the same tensors, so their results can be compared. None has a text refiner, which
 runs once for a whole clip.
 """
 
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor, nn
 
+from comfyui_h3.h3 import speed
 from comfyui_h3.h3.checkpoints.configs import ROPE_TENSOR
 from comfyui_h3.h3.checkpoints.formats import MARKER, marker
 from comfyui_h3.h3.geometry import ClipShape
 from comfyui_h3.h3.latents import Latents
 from comfyui_h3.h3.lora.adapter import Update
-from comfyui_h3.h3.lora.branch import with_loras
+from comfyui_h3.h3.lora.applying import add_loras, merge_for_good
+from comfyui_h3.h3.models.attention import Protected, int8_attention, sparse_attention
 from comfyui_h3.h3.models.dit import DiT, DiTConfig, Text
 from comfyui_h3.h3.models.functional import frequency_ladder
 from comfyui_h3.h3.models.linears import QuantisedLinear
 from comfyui_h3.h3.models.quantised import INT8, Format, Quantised
-from comfyui_h3.h3.models.runtime import Runtime, hold_resident
-from comfyui_h3.h3.packing import Tag, audio_rows, pack, video_rows
+from comfyui_h3.h3.models.runtime import Runtime, torch_attention
+from comfyui_h3.h3.models.video_vae import VideoVae, VideoVaeConfig
+from comfyui_h3.h3.packing import Tag, audio_rows, clip_starts, pack, video_rows
 from comfyui_h3.h3.schedule import Sigmas
 
 from .peers import load_comfyui
+from .stock_block import StockBlock, role_runs
 
 LORA_RANK = 64
+# The command line merges at load; under ComfyUI the weights are the host's, and stay as they are.
+BESIDE, AT_LOAD, AT_EACH_STEP = "applied exactly", "merged at load", "merged at each step"
 _SIGMAS = Sigmas(12 / 13, 3 / 4)  # halfway, at the model's shifts of 12 and 3
 _MATRIX = re.compile(r"blocks\.\d+\.(attn\.(qkv|out)_proj|mlp\.fc\d)")
 
@@ -49,6 +55,10 @@ class Request:
     def tags(self) -> Tensor:
         return torch.full((len(self.text),), Tag.TEXT)
 
+    @property
+    def protected(self) -> Protected:
+        return Protected(*clip_starts(len(self.text) + self.latents.clip_shape().rows, self.latents))
+
 
 Forward = Callable[[Request], Latents]
 
@@ -66,29 +76,52 @@ class Contenders:
     dtype: torch.dtype
     int8: bool = False
 
-    def ours(self, *, lora: bool = False, low_memory: bool = False, exact: bool = False) -> Forward:
+    def ours(
+        self,
+        attention: str = speed.EXACT,
+        *,
+        lora: str | None = None,
+        low_memory: bool = False,
+        exact: bool = False,
+        runtime: Runtime | None = None,
+    ) -> Forward:
         """`exact` is the yardstick: the same weights as plain float32, with no kernel but PyTorch's."""
-        dtype = torch.float32 if exact else self.dtype
-        dit = self._empty(dtype)
-        tensors = dict(self._tensors)
+        dit, adapters = self._network(exact), [self.lora()] if lora else []
+        if lora == AT_LOAD:
+            adapters = merge_for_good(dit, adapters, torch.empty(0, device=self.device, dtype=dit.dtype))
+        runtime = replace(runtime or Runtime(), low_memory=low_memory)
+        runtime = add_loras(runtime, dit, adapters, self.device, lora == AT_EACH_STEP)
+
+        def forward(request: Request) -> Latents:
+            cheaper = {speed.INT8: int8_attention, speed.SPARSE: partial(sparse_attention, request.protected)}
+            return _forward(dit, request, replace(runtime, attend=cheaper.get(attention, torch_attention)))
+
+        return forward
+
+    def stock(self, attention: str = speed.EXACT, repeats: int = 1) -> Forward:
+        """The baseline, for int8 weights and one request. It goes through its blocks `repeats` times."""
+        dit, blocks = self._network(), []
+
+        def forward(request: Request) -> Latents:
+            if not blocks:  # they keep the statistics of the step before
+                runs = role_runs(pack(request.tags, [], request.latents).roles)
+                blocks.extend(StockBlock(block, attention, runs, request.protected) for block in dit.blocks)
+            return _forward(dit, request, Runtime(blocks=lambda _: blocks * repeats, chunk_rows=1 << 30))
+
+        return forward
+
+    def _network(self, exact: bool = False) -> DiT:
+        dit, tensors = self._empty(torch.float32 if exact else self.dtype), dict(self._tensors)
         for name, weight in self._quantised.items():
             if exact:
-                tensors[f"{name}.weight"] = weight.dequantise(dtype)
+                tensors[f"{name}.weight"] = weight.dequantise(dit.dtype)
             else:
-                parent, _, leaf = name.rpartition(".")
-                setattr(dit.get_submodule(parent), leaf, QuantisedLinear(weight, None))
+                dit.set_submodule(name, QuantisedLinear(weight, None))
         _fill(dit, tensors)
         if exact:
             for norm in (layer for layer in dit.modules() if isinstance(layer, nn.RMSNorm)):
                 norm.register_forward_hook(lambda *_: None)  # a hooked layer is never fused
-        hold = with_loras(hold_resident, dit, [self._lora()] if lora else [])
-        runtime = Runtime(hold=hold, low_memory=low_memory)
-
-        def forward(request: Request) -> Latents:
-            text = Text(dit.refine_text(request.text.to(dtype), runtime), request.tags)
-            return dit(request.latents, _SIGMAS, text, [], runtime)
-
-        return forward
+        return dit
 
     def comfyui(self) -> Forward:
         load_comfyui(self.device)
@@ -96,11 +129,6 @@ class Contenders:
         from comfy.ldm.minimax.model import MiniMaxH3Model
 
         config, block = self.config, self.config.block
-        rope = frequency_ladder(config.rope_frequencies, config.rope_theta).to(self.device)
-        tensors = self._tensors | {ROPE_TENSOR: rope}
-        for name, weight in self._quantised.items():
-            parts = weight.tensors | {MARKER: marker(weight.format)}
-            tensors |= {f"{name}.{part}": tensor for part, tensor in parts.items()}
         dit = MiniMaxH3Model(
             hidden_size=block.width,
             num_layers=config.depth,
@@ -119,7 +147,7 @@ class Contenders:
                 comfy.ops.mixed_precision_ops({}, self.dtype) if self.int8 else comfy.ops.disable_weight_init
             ),
         )
-        dit.load_state_dict(tensors, assign=True)
+        dit.load_state_dict(self.stored(), assign=True)
         dit.requires_grad_(False)
         timestep = torch.tensor([1000 * _SIGMAS.video], device=self.device)
 
@@ -150,7 +178,7 @@ class Contenders:
             )
         for name, layer in dit.named_children():
             layer.to(torch.float32 if name in dit._keep_in_fp32_modules else self.dtype)
-        _fill(dit, self._random(dit.state_dict()))
+        _fill(dit, random_tensors(dit.state_dict(), self.device))
         dit.rope.inv_freq = frequency_ladder(config.rope_frequencies, config.rope_theta).to(self.device)
         times = 1 - torch.tensor(_SIGMAS, device=self.device)
 
@@ -173,6 +201,15 @@ class Contenders:
 
         return forward
 
+    def stored(self) -> dict[str, Tensor]:
+        """As ComfyUI's file would hold them."""
+        rope = frequency_ladder(self.config.rope_frequencies, self.config.rope_theta).to(self.device)
+        tensors = self._tensors | {ROPE_TENSOR: rope}
+        for name, weight in self._quantised.items():
+            parts = weight.tensors | {MARKER: marker(weight.format)}
+            tensors |= {f"{name}.{part}": tensor for part, tensor in parts.items()}
+        return tensors
+
     def _empty(self, dtype: torch.dtype) -> DiT:
         with torch.device("meta"):
             return DiT(replace(self.config, refiner_depth=0), dtype=dtype)
@@ -185,36 +222,63 @@ class Contenders:
     @cached_property
     def _tensors(self) -> dict[str, Tensor]:
         likes = self._empty(self.dtype).state_dict()
-        return self._random({n: t for n, t in likes.items() if n.rpartition(".")[0] not in self._quantised})
+        plain = {name: like for name, like in likes.items() if name.rpartition(".")[0] not in self._quantised}
+        return random_tensors(plain, self.device)
 
     @cached_property
     def _quantised(self) -> dict[str, Quantised]:
-        generator, weights = torch.Generator(self.device).manual_seed(1), {}
-        for name, (rows, columns) in self._matrices.items() if self.int8 else ():
-            codes = torch.randint(
-                -127, 128, (rows, columns), generator=generator, device=self.device, dtype=torch.int8
-            )
-            scale = torch.full((rows, 1), (3 / columns) ** 0.5 / 127, device=self.device)
-            weights[name] = Quantised(Format(INT8, 64 if columns % 256 else 256), codes, scale)
-        return weights
+        generator, matrices = torch.Generator(self.device).manual_seed(1), self._matrices if self.int8 else {}
+        return {name: random_int8(shape, self.device, generator) for name, shape in matrices.items()}
 
-    def _lora(self) -> dict[str, Update]:
+    def lora(self) -> dict[str, Update]:
+        """In RAM, as a file's is."""
         adapter = {}
         for name, (rows, columns) in self._matrices.items():
             sizes = {"down": (LORA_RANK, columns), "up": (rows, LORA_RANK)}
             likes = {part: torch.empty(size, dtype=self.dtype, device="meta") for part, size in sizes.items()}
-            adapter[name] = Update(**self._random(likes), scale=0.5)
+            adapter[name] = Update(**random_tensors(likes, torch.device("cpu")), scale=0.5)
         return adapter
 
-    def _random(self, likes: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Matrices that keep their input's size, and gains and biases large enough that every layer counts."""
-        generator, tensors = torch.Generator(self.device).manual_seed(2), {}
-        for name, like in likes.items():
-            reach = (3 / like.shape[1]) ** 0.5 if like.ndim == 2 else 0.5
-            middle = 1 if like.ndim == 1 and name.endswith("weight") else 0
-            tensors[name] = torch.empty_like(like, device=self.device)
-            tensors[name].uniform_(middle - reach, middle + reach, generator=generator)
-        return tensors
+
+def random_int8(shape: torch.Size, device: torch.device, generator: torch.Generator) -> Quantised:
+    rows, columns = shape
+    codes = torch.randint(-127, 128, shape, generator=generator, device=device, dtype=torch.int8)
+    scale = torch.full((rows, 1), (3 / columns) ** 0.5 / 127, device=device)
+    return Quantised(Format(INT8, 64 if columns % 256 else 256), codes, scale)
+
+
+def random_tensors(likes: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
+    """Matrices that keep their input's size, and gains and biases large enough that every layer counts."""
+    generator, tensors = torch.Generator(device).manual_seed(2), {}
+    for name, like in likes.items():
+        reach = (3 / like[0].numel()) ** 0.5 if like.ndim > 1 else 0.5
+        middle = 1 if like.ndim == 1 and name.endswith("weight") else 0
+        tensors[name] = torch.empty_like(like, device=device)
+        tensors[name].uniform_(middle - reach, middle + reach, generator=generator)
+    return tensors
+
+
+def int8_video_vae(config: VideoVaeConfig, device: torch.device, exact: bool = False) -> VideoVae:
+    """Its decoder alone. `exact` gives the same weights as plain float32."""
+    with torch.device("meta"):
+        vae = VideoVae(config, torch.float32 if exact else torch.float16)
+        likes = VideoVae(config).state_dict()
+    del vae.encoder
+    _fill(vae, random_tensors({name: likes[name] for name in vae.state_dict()}, device))
+    generator = torch.Generator(device).manual_seed(1)
+    for name, layer in list(vae.decoder.transformer_blocks.named_modules(prefix="decoder.transformer_blocks")):
+        if isinstance(layer, nn.Linear):
+            weight = random_int8(layer.weight.shape, device, generator)
+            if exact:
+                layer.weight.copy_(weight.dequantise(torch.float32))
+            else:
+                vae.set_submodule(name, QuantisedLinear(weight, layer.bias))
+    return vae
+
+
+def _forward(dit: DiT, request: Request, runtime: Runtime) -> Latents:
+    text = Text(dit.refine_text(request.text.to(dit.dtype), runtime), request.tags)
+    return dit(request.latents, _SIGMAS, text, [], runtime)
 
 
 def _fill(network: nn.Module, tensors: dict[str, Tensor]) -> None:

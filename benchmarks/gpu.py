@@ -13,4 +13,6 @@ if __name__ == "__main__":
         "comfyui_h3", Path(__file__).absolute().parents[1] / "__init__.py"
     )
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    if sys.argv[1:2] == ["--pytest"]:  # the report runs the tests through here
+        sys.exit(importlib.import_module("pytest").main(sys.argv[2:]))
     sys.exit(importlib.import_module("comfyui_h3.benchmarks.gpu_report").main())

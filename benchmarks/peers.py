@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 OURS, LOW_MEMORY, COMFYUI, DIFFUSERS = "H3 Pack", "H3 Pack, low memory", "ComfyUI", "diffusers"
+BASELINE = "Stock's calls"
 
 
 @cache
@@ -20,7 +21,7 @@ def find_comfyui() -> Path | None:
     for folder in Path(__file__).absolute().parents:
         if (folder / "comfy" / "model_management.py").exists():
             return folder
-    if find_spec("pytest") is None:
+    if find_spec("pytest") is None or find_spec("comfy_cli") is None:
         return None
     from comfyui_h3.tests.support import host
 

@@ -1,5 +1,7 @@
 """The released model's sizes, and its usual request."""
 
+from dataclasses import replace
+
 import torch
 
 from comfyui_h3.h3.geometry import AUDIO_CHANNELS, VIDEO_CHANNELS, Canvas, ClipShape
@@ -28,6 +30,7 @@ DIT = DiTConfig(
     time_hidden_dim=5376,
     time_dim=2688,
 )
+PRUNED_DIT = replace(DIT, time_dim=8, time_table_rows=1025)
 # The latent statistics change no size, so these are neutral.
 VIDEO_VAE = VideoVaeConfig(
     VideoEncoderConfig(widths=(128, 256, 256, 512, 512, 1024), blocks_per_level=2),

@@ -18,8 +18,8 @@ from comfyui_h3.h3.training.settings import Settings
 
 from . import production
 from .meter import FusedKernels, LiveStorages
+from .production import PRUNED_DIT
 
-PRUNED_DIT = replace(production.DIT, time_dim=8, time_table_rows=1025)
 SHAPES = [
     ClipShape(Canvas(416, 224), 5),
     ClipShape(Canvas(416, 224), 124),

@@ -36,6 +36,8 @@ def release_memory(device: torch.device) -> None:
     gc.collect()
     if device.type != "cpu":
         torch.get_device_module(device).empty_cache()
+    if device.type == "cuda":  # the pinned RAM that weights passed through
+        getattr(torch._C, "_host_emptyCache", int)()
 
 
 def is_out_of_memory(error: Exception) -> bool:

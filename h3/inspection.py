@@ -83,7 +83,7 @@ def _dit(path: Path, qkv_order: QkvOrder | None) -> Report:
 
 def _text_encoder(path: Path, tokenizer: Path | None, comfyui: Path | None) -> Report:
     weights, encoder = open_qwen(path)
-    report = _common(Kind.TEXT_ENCODER, weights, encoder.working_bytes(0, torch.bfloat16))
+    report = _common(Kind.TEXT_ENCODER, weights, encoder.working_bytes(0, torch.device("cpu"), torch.bfloat16))
     try:
         find_presenter(weights, tokenizer, comfyui)
     except H3Error as error:

@@ -1,5 +1,6 @@
 """One sampling run, seen through to its end: resumed if it was broken off, and retried if memory runs out."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -54,6 +55,9 @@ class Engine(Protocol):
     def release(self) -> None:
         """Give back what a failed run left behind."""
 
+    def report(self, job: Job, seconds: float) -> None:
+        """Tell the user how the run went, which took this long for a step."""
+
 
 def run_job(
     job: Job,
@@ -77,7 +81,10 @@ def run_job(
             journal.record(step.state)  # first, because showing is where a cancel strikes
             show(step)
 
-        return denoise(predict, journal.state or latents, schedule, on_step, SOLVERS[job.recipe.solver])
+        begun, steps = time.perf_counter(), job.recipe.steps - journal.done
+        result = denoise(predict, journal.state or latents, schedule, on_step, SOLVERS[job.recipe.solver])
+        engine.report(job, (time.perf_counter() - begun) / max(1, steps))
+        return result
 
     while journal.state is None or journal.done < job.recipe.steps:
         try:

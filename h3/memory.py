@@ -1,9 +1,9 @@
 """How much working memory each stage needs on its device, weights aside."""
 
 from .geometry import CELL, GROUP_FRAMES, SAMPLES_PER_LATENT, STILL_FRAMES
+from .models.attention import SPARSE_BYTES_PER_HEAD
 from .models.audio_vae import AudioVaeConfig
 from .models.dit import DiTConfig
-from .models.dit_block import BlockConfig
 from .models.runtime import Runtime
 from .models.tiling import TILE_CELLS, tile_starts
 from .models.video_decoder import VideoDecoderConfig
@@ -14,14 +14,18 @@ _FLOAT = 4
 _MARGIN = 1.1  # for the small tensors that the sums below leave out
 
 
-def sampling_bytes(block: BlockConfig, rows: int, value_bytes: int) -> int:
-    """One forward over `rows` packed rows: the most of a block's attention and its MLP."""
-    runtime = Runtime()
-    inner, group = block.attention_width, min(runtime.group_heads, block.heads) * block.head_dim
+def sampling_bytes(config: DiTConfig, rows: int, value_bytes: int, text_rows: int = 0) -> int:
+    """For `rows` packed rows in any attention: the most of the text refiner, an attention and an MLP."""
+    runtime, block = Runtime(), config.block
+    inner, heads = block.attention_width, min(runtime.group_heads, block.heads)
+    group = heads * block.head_dim
     chunk = -(-rows // len(runtime.chunks(0, rows)))
-    attention = rows * (2 * block.width + inner + 3 * group) + max(3 * group * block.width, 3 * chunk * inner)
+    passing = 3 * group * block.width, 3 * chunk * inner, rows * heads * SPARSE_BYTES_PER_HEAD // value_bytes
+    attention = rows * (2 * block.width + inner + 3 * group) + max(passing)
     mlp = rows * block.width + chunk * (4 * block.mlp_width + block.width)
-    return round(_MARGIN * value_bytes * max(attention, mlp))
+    # Under ComfyUI the refiner projects all heads at once. Its result then lies beside every forward.
+    refiner = text_rows * (config.text_dim + 3 * block.width + 4 * inner + 3 * group)
+    return round(_MARGIN * value_bytes * max(refiner, max(attention, mlp) + text_rows * block.width))
 
 
 def video_decode_bytes(config: VideoDecoderConfig, height: int, width: int, value_bytes: int) -> int:

@@ -105,6 +105,12 @@ def condition_rows(conditions: Sequence[Condition]) -> int:
     return visual + sum(math.prod(c.audio.shape[2:]) for c in conditions if c.audio is not None)
 
 
+def clip_starts(rows: int, latents: Latents) -> tuple[int, int]:
+    """Where the clip's own sound and picture begin, which end a sequence of this many rows."""
+    picture = rows - condition_rows([Condition(latents.video)])
+    return rows - latents.clip_shape().rows, picture
+
+
 def _duration(reference: Condition) -> float:
     sound = 0 if reference.audio is None else reference.audio.shape[-1]
     if reference.video is None:

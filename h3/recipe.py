@@ -41,8 +41,8 @@ class Recipe:
         check_seed(self.seed)
         for stream, shift in self.shifts._asdict().items():
             _check_range(f"{stream} shift", shift, MIN_SHIFT, MAX_SHIFT)
-        _check_choice("solver", self.solver, SOLVERS)
-        _check_choice("spacing", self.spacing, SPACINGS)
+        check_choice("solver", self.solver, SOLVERS)
+        check_choice("spacing", self.spacing, SPACINGS)
         _check_range("denoise strength", self.denoise, MIN_DENOISE, 1)
 
     def schedule(self, hold_sound: bool = False) -> list[Sigmas]:
@@ -64,11 +64,15 @@ class Recipe:
 
 
 def render_settings(
-    prompt: str | None, recipe: Recipe, model: Path | None, loras: Iterable[Sequence[object]]
+    prompt: str | None,
+    recipe: Recipe,
+    model: Path | None,
+    loras: Iterable[Sequence[object]],
+    speed: Mapping[str, Any],
 ) -> dict[str, Any]:
     """What made a clip, as its files keep it: names, and no paths. A LoRA is its name and its strength."""
     weights = {"model": model and model.name, "loras": list(loras)}
-    return ({} if prompt is None else {"prompt": prompt}) | recipe.to_json() | weights
+    return ({} if prompt is None else {"prompt": prompt}) | recipe.to_json() | weights | dict(speed)
 
 
 def _check_range(name: str, value: object, low: float, high: float) -> None:
@@ -76,6 +80,6 @@ def _check_range(name: str, value: object, low: float, high: float) -> None:
         raise H3Error(f"The {name} is {value!r}, which is out of range: use {low:g} to {high:g}.")
 
 
-def _check_choice(name: str, value: object, choices: Collection[str]) -> None:
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise H3Error(f"There is no {name} called {value!r}: use {' or '.join(choices)}.")

@@ -4,13 +4,15 @@ from comfy_api.latest import io
 
 from ..h3.checkpoints.partition import check_partition
 from ..h3.errors import H3Error
+from ..h3.fast_paths import choose_fast_paths
 from ..h3.geometry import CELL, ClipShape
 from ..h3.job import Job, run_job
 from ..h3.recipe import MIN_DENOISE, Recipe, render_settings
 from ..h3.schedule import DEFAULT_STEPS, MAX_SEED, MAX_STEPS, SPACINGS, Shifts
 from ..h3.solvers import SOLVERS
+from ..h3.speed import ATTENTIONS, LORA_MODES, Speed
 from .host import data
-from .host.model_facts import loras_of, partition_of, shifts_of, source_file, turbo_steps
+from .host.model_facts import loras_of, partition_of, setup_of, shifts_of, source_file, turbo_steps
 from .host.sampling import HostEngine, check_model
 from .host.storage import open_store
 from .host.watching import drained
@@ -84,6 +86,18 @@ class Sampler(io.ComfyNode):
                     **RARE,
                     tooltip="Allow FL2VA weights with references, or Ref2VA without. Only for hybrid models.",
                 ),
+                io.Combo.Input(
+                    "attention",
+                    list(ATTENTIONS),
+                    optional=True,
+                    tooltip="int8 is faster and sparse the fastest. Both are approximate, and for GPUs.",
+                ),
+                io.Combo.Input(
+                    "lora_mode",
+                    list(LORA_MODES),
+                    **RARE,
+                    tooltip="Merging LoRAs into int8 weights is faster. auto does, unless attention is exact.",
+                ),
             ],
             outputs=[
                 io.Latent.Output(
@@ -97,6 +111,7 @@ class Sampler(io.ComfyNode):
         cls, model: Any, positive: data.Conditioning | None, latent: data.Latent | None, **settings: Any
     ) -> list[str]:
         _recipe(settings, DEFAULT_STEPS, Shifts())
+        Speed.among(settings)
         return next_missing(positive=positive, latent=latent, model=model)
 
     @classmethod
@@ -126,10 +141,12 @@ class Sampler(io.ComfyNode):
         hold_sound = is_refining or film.soundtrack is not None
         job = Job(recipe, data.text_of(positive), conditions, film.latents, hold_sound)
         store = open_store(notes.append) if resume else None
+        paths = choose_fast_paths(Speed.among(settings), job, setup_of(model), notes.append)
+        engine = HostEngine(model, positive, notes.append, paths)
         with drained("Sampling"):
-            latents = run_job(job, HostEngine(model, positive, notes.append), store, notes.append, low_memory)
+            latents = run_job(job, engine, store, notes.append, low_memory)
         prompt = data.extras_of(positive).get(data.PROMPT)
-        made_with = render_settings(prompt, recipe, source_file(model), loras_of(model))
+        made_with = render_settings(prompt, recipe, source_file(model), loras_of(model), paths.settings)
         return output(data.to_latent(film.with_latents(latents, made_with)), notes=notes)
 
 

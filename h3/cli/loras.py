@@ -39,7 +39,7 @@ def lora_files(options: Namespace) -> list[Path]:
 
 
 def open_loras(options: Namespace, config: "DiTConfig", console: Console) -> "LoraStack":
-    """Checked against the model from their headers. Their weights wait for `LoraStack.wrap_hold`."""
+    """Checked against the model from their headers. Their weights wait for `LoraStack.load`."""
     from ..lora.stack import Base, LoraChoice, LoraStack, open_stack
     from ..models.dit import DiT
     from ..models.empty import without_weights

@@ -74,12 +74,15 @@ def open_model(options: Namespace) -> "CheckpointFolder":
     return CheckpointFolder(options.model, picked_files(options), options.tokenizer, options.qkv_order)
 
 
+def gigabytes(flag: str, value: float | None) -> int | None:
+    """In bytes."""
+    if value is not None and not 0 <= value < 1e6:
+        raise H3Error(f"{flag} is {value:g}. Give a size in GB; 0 keeps no block there.")
+    return None if value is None else int(value * 1e9)
+
+
 def open_context(options: Namespace, console: Console, place: Place = ALONE) -> "Context":
-    gigabytes = options.weight_memory
-    if gigabytes is not None and not 0 <= gigabytes < 1e6:
-        raise H3Error(
-            f"--weight-memory is {gigabytes:g}. Give a size in GB; 0 streams every block from the file."
-        )
+    budget = gigabytes("--weight-memory", options.weight_memory)
     import torch
 
     from ..devices import choose_device, compute_dtype
@@ -90,5 +93,4 @@ def open_context(options: Namespace, console: Console, place: Place = ALONE) -> 
     if device.type == "cuda" and device.index is not None:
         torch.cuda.set_device(device)  # comfy-kitchen takes tensors from the current device only
     dtype = getattr(torch, options.dtype) if options.dtype else compute_dtype(device)
-    budget = None if gigabytes is None else int(gigabytes * 1e9)
     return Context(device, dtype, console.watch, console.note, budget, console.say)

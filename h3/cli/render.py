@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..files import user_path
 from ..parallel.place import Place, check_heads
@@ -14,16 +14,19 @@ from ..request.shot import Shot
 from .console import Console
 from .keeping import add_keeping_flags, open_store
 from .loras import add_lora_flags, lora_files, open_loras
-from .model import add_hybrid_flag, add_model_flags, open_context, open_model, picked_files
+from .model import add_hybrid_flag, add_model_flags, gigabytes, open_context, open_model, picked_files
 from .output import add_output_flags, check_output_flags, is_still, write_output
 from .parser import Result
 from .ranks import Work, add_devices_flag, run_on_ranks
 from .recipe import add_recipe_flags, read_recipe
 from .request import add_request_flags, request_files
+from .speed import add_speed_flags, read_speed
 
 if TYPE_CHECKING:
     from ..checkpoints.folders import CheckpointFolder
     from ..checkpoints.parts import DiTPart, VideoVaePart
+    from ..job import Job
+    from ..latents import Latents
     from ..lora.stack import LoraStack
     from ..parallel.ranks import Ranks
     from ..stages.context import Context
@@ -51,6 +54,7 @@ def add_render_flags(parser: ArgumentParser) -> None:
     add_output_flags(parser)
     add_request_flags(parser)
     add_recipe_flags(parser)
+    add_speed_flags(parser)
     add_hybrid_flag(parser)
     add_keeping_flags(parser)
     add = parser.add_argument
@@ -84,7 +88,6 @@ def prepare_render(
     from ..latent_file import save_film
     from ..parallel.agreement import send_job
     from ..stages.encode import encode_clip, encode_text
-    from ..stages.sample import sample
 
     checkpoint, dit, loras, recipe = sampler.checkpoint, sampler.dit, sampler.loras, sampler.recipe
     video_vae, audio_vae = sampler.video_vae, checkpoint.audio_vae()
@@ -99,9 +102,9 @@ def prepare_render(
             conditions, film = encode_clip(context, video_vae, audio_vae, shot)
         job = Job(recipe, text, conditions, film.latents, film.soundtrack is not None)
         send_job(ranks, job)
-        latents = sample(context, dit, job, loras)
+        latents, speed = _sample(options, context, sampler, job)
         names = [[lora.choice.path.name, lora.choice.strength] for lora in loras.loras]
-        film = film.with_latents(latents, render_settings(prompt, recipe, dit.weights.path, names))
+        film = film.with_latents(latents, render_settings(prompt, recipe, dit.weights.path, names, speed))
         if options.save_latents is not None:
             save_film(film, options.save_latents)
         result = write_output(options, context, film, video_vae, audio_vae, console)
@@ -112,14 +115,23 @@ def prepare_render(
 
 def _assist(options: Namespace, sampler: _Sampler, ranks: "Ranks") -> Result:
     from ..parallel.agreement import receive_job
-    from ..stages.sample import sample
     from ..stages.save import help_save_video
 
     context = _shared_context(options, sampler, ranks)
-    sample(context, sampler.dit, receive_job(ranks, sampler.recipe), sampler.loras)
+    _sample(options, context, sampler, receive_job(ranks, sampler.recipe))
     if not is_still(options.output):
         help_save_video(context, sampler.video_vae)
     return {}
+
+
+def _sample(
+    options: Namespace, context: "Context", sampler: _Sampler, job: "Job"
+) -> tuple["Latents", dict[str, Any]]:
+    """With the faster ways that it took, for the clip's settings."""
+    from ..stages.sample import plan, sample
+
+    paths = plan(context, sampler.dit, job, sampler.loras, read_speed(options))
+    return sample(context, sampler.dit, job, sampler.loras, paths), paths.settings
 
 
 def _open_sampler(options: Namespace, place: Place, console: Console) -> _Sampler:
@@ -127,7 +139,8 @@ def _open_sampler(options: Namespace, place: Place, console: Console) -> _Sample
 
     from ..checkpoints.partition import check_partition
 
-    context = replace(open_context(options, console, place), low_memory=options.low_memory)
+    ram = gigabytes("--weight-ram", options.weight_ram)
+    context = replace(open_context(options, console, place), low_memory=options.low_memory, ram_budget=ram)
     has_references = any(flag.frame is None for flag in options.media)
     dit = checkpoint.dit(has_references)
     check_heads(dit.config.block.heads, place.ranks)
@@ -147,6 +160,7 @@ def _shared_context(options: Namespace, sampler: _Sampler, ranks: "Ranks") -> "C
 
     values = {
         "sampling settings": sampler.recipe,
+        "--attention and --lora-mode": read_speed(options),
         "precision": sampler.context.dtype,
         "kind of output": is_still(options.output),
         "--low-memory": options.low_memory,

@@ -1,6 +1,6 @@
 """A LoRA in our one form: an update for each layer that it changes, under the layer's native name."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -25,9 +25,12 @@ class Update:
         bias = None if self.bias is None else self.bias.float() * strength
         return replace(self, scale=self.scale * strength, bias=bias)
 
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> "Update":
+        bias = None if self.bias is None else change(self.bias)
+        return replace(self, down=change(self.down), up=change(self.up), bias=bias)
+
     def to(self, like: Tensor) -> "Update":
-        bias = None if self.bias is None else self.bias.to(like)
-        return replace(self, down=self.down.to(like), up=self.up.to(like), bias=bias)
+        return self.mapped(lambda tensor: tensor.to(like))
 
 
 Adapter = Mapping[str, Update]

@@ -5,34 +5,17 @@ So it is the same on every base, and an update finer than an int8 step is not ro
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..models.runtime import Held, Hold, take_rows
-from .adapter import Adapter, Update
+from ..models.fusing import Fusing, Pieces, Project, joined
+from ..models.runtime import Held, take_rows
+from .adapter import Update
 from .pruned import table_shares
 
 
-def with_loras(hold: Hold, dit: nn.Module, adapters: Sequence[Adapter]) -> Hold:
-    """`hold` for `dit` with the adapters added. Gradients reach any of their tensors that ask for them."""
-    updates: dict[nn.Module, list[Update]] = {}
-    for adapter in adapters:
-        for name, update in adapter.items():
-            updates.setdefault(dit.get_submodule(name), []).append(update)
-
-    @contextmanager
-    def hold_with_loras(layer: nn.Module, like: Tensor) -> Iterator[Held]:
-        with hold(layer, like) as held:
-            if layer in updates:
-                held = _Branched(held, [update.to(like) for update in updates[layer]], dit)
-            yield held
-
-    return hold_with_loras if updates else hold
-
-
-class _Branched:
+class Branched(Fusing):
     def __init__(self, base: Held, updates: Sequence[Update], dit: nn.Module) -> None:
         self._base, self._updates, self._dit = base, updates, dit
         self._last: tuple[Tensor, list[Tensor]] | None = None
@@ -45,9 +28,26 @@ class _Branched:
             if self._last is None or self._last[0] is not x:
                 self._last = x, self._narrow(x)
             narrowed = self._last[1]
+        return self._add_to(self._base(x, rows), narrowed, rows)
 
-        # Accumulated in place, so nothing of the output's size is allocated. Backward does not need it.
-        result = self._base(x, rows).contiguous()
+    def projection(self, pieces: Pieces) -> Project:
+        if not isinstance(self._base, Fusing):
+            return super().projection(pieces)
+        narrow_parts = []
+
+        def narrowing() -> Iterator[tuple[Tensor, None]]:
+            for x, before in pieces:
+                x = x if before is None else before(x)
+                narrow_parts.append(self._narrow(x))
+                yield x, None
+
+        project = self._base.projection(narrowing())
+        narrowed = [joined(parts) for parts in zip(*narrow_parts, strict=True)]
+        return lambda rows: self._add_to(project(rows), narrowed, rows)
+
+    def _add_to(self, product: Tensor, narrowed: Sequence[Tensor], rows: Sequence[slice] | None) -> Tensor:
+        """In place, so nothing of the output's size is allocated. Backward does not need it."""
+        result = product.contiguous()
         flat = result.view(-1, result.shape[-1])
         for update, narrow in zip(self._updates, narrowed, strict=True):
             flat.addmm_(narrow.to(flat), take_rows(update.up, rows).to(flat).T, alpha=update.scale)

@@ -9,9 +9,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ..errors import H3Error
-from ..models.runtime import Hold
 from .adapter import Adapter
-from .branch import with_loras
 from .dialects import Dialect
 from .files import LoraFile, open_lora
 from .pruned import TimeEmbedding, open_time_embedding, tabulated
@@ -104,10 +102,6 @@ class LoraStack:
 
     def load(self) -> list[Adapter]:
         return [lora.load() for lora in self.loras]
-
-    def wrap_hold(self, hold: Hold, dit: nn.Module) -> Hold:
-        """Reads the weights, so call it once for a loaded DiT."""
-        return with_loras(hold, dit, self.load())
 
     def notes(self) -> Iterator[str]:
         earlier = None

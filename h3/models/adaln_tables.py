@@ -5,10 +5,12 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..packing import timesteps
 from ..schedule import Sigmas
-from .dit import DiT
+from .dit import DiT, time_waves
 from .dit_block import AdaLN
 from .runtime import Held, Runtime
 
@@ -32,7 +34,7 @@ class AdaLNTables:
         self._tables: dict[Sigmas, dict[nn.Module, Tensor]] = {}
 
     def runtime(self, sigmas: Sigmas) -> Runtime:
-        """For a forward at `sigmas`. It never holds an AdaLN weight."""
+        """For a forward at `sigmas`. It never holds a weight of AdaLN or of the time embedder."""
         if sigmas not in self._tables:
             ahead = self._levels[self._levels.index(sigmas) :] if sigmas in self._levels else [sigmas]
             self._tables.clear()
@@ -41,19 +43,28 @@ class AdaLNTables:
 
         def hold(layer: nn.Module, like: Tensor) -> AbstractContextManager[Held]:
             if layer in outputs:
-                return nullcontext(lambda x, rows=None: outputs[layer].to(x.device))
+                return nullcontext(lambda x, rows=None: outputs[layer].to(x.device, non_blocking=True))
             return self._runtime.hold(layer, like)
 
         return replace(self._runtime, hold=hold)
 
     def _tabulate(self, levels: Sequence[Sigmas]) -> dict[Sigmas, dict[nn.Module, Tensor]]:
-        times = {sigmas: self._dit.time_features(sigmas, self._device, self._runtime) for sigmas in levels}
         tables: dict[Sigmas, dict[nn.Module, Tensor]] = {sigmas: {} for sigmas in levels}
+
+        def record(layer: nn.Module, inputs: Sequence[Tensor]) -> list[Tensor]:
+            with self._runtime.hold(layer, inputs[0]) as project:
+                # A level at a time, as a forward does it: one larger product would round differently.
+                outputs = [project(x) for x in inputs]
+            for table, output in zip(tables.values(), outputs, strict=True):
+                table[layer] = output.cpu()
+            return outputs
+
+        embedder = self._dit.time_embedder
+        steps = (torch.tensor(timesteps(sigmas), dtype=torch.float32, device=self._device) for sigmas in tables)
+        times = [time_waves(t, embedder.frequencies) for t in steps]
+        for layer in embedder.proj_in, embedder.proj_out:
+            times = [F.silu(output) for output in record(layer, times)]
         for adaln in self._dit.modules():
             if isinstance(adaln, AdaLN):
-                with self._runtime.hold(adaln.linear, times[levels[0]].to(adaln.dtype)) as project:
-                    # A level at a time, as a forward does it: one larger product would round differently.
-                    for sigmas, time in times.items():
-                        tables[sigmas][adaln.linear] = project(time.to(adaln.dtype)).cpu()
-                del project
+                record(adaln.linear, [time.to(adaln.dtype) for time in times])
         return tables

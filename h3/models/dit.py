@@ -14,6 +14,7 @@ from ..packing import Clock, Packed, Tag, audio_from_rows, pack, timesteps, vide
 from ..schedule import Sigmas
 from .dit_block import AdaLN, Block, BlockConfig, Chunk
 from .functional import Rotation, frequency_ladder
+from .fusing import joined
 from .runtime import Layers, Runtime
 
 _VIDEO_ROW = VIDEO_CHANNELS * PATCH**2
@@ -81,9 +82,13 @@ class TextRefiner(nn.Module):
         self.final_norm = layers.RMSNorm(config.block.width, eps=config.final_norm_eps, dtype=dtype)
 
     def forward(self, x: Tensor, runtime: Runtime) -> Tensor:
+        chunks = [Chunk(rows, 0) for rows in runtime.chunks(0, len(x))]
+        stream = [x[chunk.rows] for chunk in chunks]
+        del x
         for block in self.blocks:
-            x = block(x, [Chunk(slice(None), 0)], runtime)
-        return runtime.call(self.final_norm, x)
+            stream = block(stream, chunks, runtime)
+        with runtime.hold(self.final_norm, stream[0]) as norm:
+            return joined([norm(part) for part in stream])
 
 
 class FinalLayer(nn.Module):
@@ -159,10 +164,16 @@ class DiT(nn.Module):
         frequencies = frequency_ladder(self.config.rope_frequencies, self.config.rope_theta)
         rotation = Rotation.at(packed.positions, frequencies, like=x)
         chunks = [Chunk(rows, _shared_role(packed.roles[rows], x.device)) for rows in runtime.chunks(0, len(x))]
+        stream = [
+            x[chunk.rows].clone() for chunk in chunks
+        ]  # views would keep all rows until the last had gone
+        del x
 
         for block in runtime.blocks(self.blocks):
-            x = block(x, chunks, runtime, time, rotation)
+            stream = block(stream, chunks, runtime, time, rotation)
 
+        x = joined(stream)
+        del stream
         return self.final_layer(x, packed, time, runtime)
 
     def _embed(self, text: Tensor, packed: Packed, runtime: Runtime) -> Tensor:

@@ -4,23 +4,23 @@ Whole at any moment are the stream, its normed copy, the attention's output and 
 Everything else passes through a chunk of rows at a time, with each weight held across all its chunks.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .functional import Rotation
-from .kernels import fuses_rotation, norm_and_rotate_
-from .linears import after_swiglu
+from .functional import Rotation, swiglu
+from .fusing import Before, Project, Residual, linear, projection
+from .norms import AdaptiveNorm, Modulated, fuses_rotation, norm_and_rotate_
 from .runtime import Held, HeldNorm, Layers, Runtime
 
 MATRICES = "attn.qkv_proj", "attn.out_proj", "mlp.fc1", "mlp.fc2"  # nearly all of a block's work
 
-# Puts the normed stream through these rows of the held QKV weight.
-Project = Callable[[Held, Sequence[slice]], Tensor]
+# The residual stream, a tensor for each chunk. A fused product gives a chunk's new value in a tensor of its
+# own, which then takes the old one's place with no copy.
+Stream = list[Tensor]
 
 
 @dataclass(frozen=True)
@@ -55,71 +55,68 @@ class Modulation(NamedTuple):
     gate: Tensor
 
 
-def _modulated(normed: Tensor, modulation: Modulation | None, chunk: Chunk) -> Tensor:
+def _norms(norm: Held, modulation: Modulation | None, chunks: Sequence[Chunk]) -> list[Before]:
     if modulation is None:
-        return normed
-    return torch.addcmul(modulation.shift[chunk.role], normed, modulation.gain[chunk.role])
+        return [norm] * len(chunks)
+    tables = AdaptiveNorm(norm, modulation.gain, modulation.shift)
+    return [Modulated(tables, chunk.role) for chunk in chunks]
 
 
-def _added(stream: Tensor, update: Tensor, modulation: Modulation | None, chunk: Chunk) -> Tensor:
-    return stream + update if modulation is None else torch.addcmul(stream, update, modulation.gate[chunk.role])
+def _residual(x: Tensor, modulation: Modulation | None, chunk: Chunk) -> Residual:
+    return Residual(x, None if modulation is None else modulation.gate[chunk.role])
 
 
-def _overwritable(x: Tensor) -> Tensor:
-    """Where to write the new value of `x`: over it, unless backward will need the old one."""
-    return torch.empty_like(x) if torch.is_grad_enabled() else x
-
-
-def _by_chunks(compute: Callable[[Chunk], Tensor], chunks: Sequence[Chunk]) -> Tensor:
+def _gathered(parts: Iterable[Tensor], rows: int) -> Tensor:
     """As `torch.cat`, without holding the parts beside the whole."""
-    part = compute(chunks[0])
-    if len(chunks) == 1:
-        return part
-    whole = part.new_empty(chunks[-1].rows.stop, part.shape[1])
-    whole[chunks[0].rows] = part
-    del part
-    for chunk in chunks[1:]:
-        whole[chunk.rows] = compute(chunk)
+    whole, start = None, 0
+    for part in parts:
+        if len(part) == rows:
+            return part
+        whole = part.new_empty(rows, part.shape[1]) if whole is None else whole
+        whole[start : start + len(part)] = part
+        start += len(part)
+    assert whole is not None
     return whole
 
 
-def _projection(normed: Callable[[Chunk], Tensor], chunks: Sequence[Chunk], runtime: Runtime) -> Project:
+def _projection(qkv: Held, stream: Stream, norms: Sequence[Before], runtime: Runtime) -> Project:
     """In low-memory mode the normed stream is never whole: each group of heads computes it again."""
-    if runtime.low_memory:
-        return lambda qkv, rows: _by_chunks(lambda chunk: qkv(normed(chunk), rows), chunks)
-    whole = _by_chunks(normed, chunks)
-    return lambda qkv, rows: qkv(whole, rows)
+    pieces, length = list(zip(stream, norms, strict=True)), sum(map(len, stream))
+    if not runtime.low_memory:
+        return projection(qkv, pieces, runtime.fuse)
+    return lambda rows: _gathered(
+        (linear(qkv, *piece, rows=rows, fuse=runtime.fuse) for piece in pieces), length
+    )
 
 
-def _position(
-    targets: Sequence[Tensor],
-    sources: Sequence[Tensor],
-    rows: slice,
-    norms: Sequence[Held],
-    rotation: Rotation | None,
-) -> None:
-    """Norms and rotates these rows of the queries and keys. Without gradients, the targets are the sources."""
-    (q_norm, k_norm), like = norms, sources[0]
-    turn = None if rotation is None else rotation.part(rows)
+def _positioned(
+    raw: Sequence[Tensor], norms: Sequence[Held], rotation: Rotation | None, chunks: Sequence[slice]
+) -> list[Tensor]:
+    """The queries and keys, normed and rotated. Without gradients, they overwrite the raw ones."""
+    (q_norm, k_norm), like = norms, raw[0]
+    results = [torch.empty_like(part) if torch.is_grad_enabled() else part for part in raw]
 
-    def plain() -> None:
-        for target, source, norm in zip(targets, sources, norms, strict=True):
-            normed = norm(source[rows])
-            target[rows] = normed if turn is None else turn(normed)
+    def plain() -> list[Tensor]:
+        for rows in chunks:
+            for result, source, norm in zip(results, raw, norms, strict=True):
+                normed = norm(source[rows])
+                result[rows] = normed if rotation is None else rotation.part(rows)(normed)
+        return results
 
     if not (
-        turn is not None
+        rotation is not None
         and isinstance(q_norm, HeldNorm)
         and isinstance(k_norm, HeldNorm)
-        and fuses_rotation(like.device, like.dtype, like.shape[-1], turn.cos.shape[-1])
+        and fuses_rotation(like.device, like.dtype, like.shape[-1], rotation.cos.shape[-1])
     ):
         return plain()
-    query, key = (target.detach()[rows] for target in targets)
+    query, key = (result.detach()[None] for result in results)
     if torch.is_grad_enabled():
         # The plain gradient, but the kernel's values: training compares forwards with and without one.
         plain()
-        query[:], key[:] = (source.detach()[rows] for source in sources)
-    norm_and_rotate_(query, key, q_norm, k_norm, turn)
+        query[:], key[:] = (source.detach() for source in raw)
+    norm_and_rotate_(query, key, q_norm, k_norm, rotation)
+    return results
 
 
 class Attention(nn.Module):
@@ -133,36 +130,28 @@ class Attention(nn.Module):
         self.out_proj = layers.Linear(inner, config.width, bias=False, dtype=dtype)
 
     def forward(
-        self, project: Project, like: Tensor, rotation: Rotation | None, runtime: Runtime
+        self, stream: Stream, norms: Sequence[Before], rotation: Rotation | None, runtime: Runtime
     ) -> list[Tensor]:
-        """The attended values of each group of heads, before `out_proj`."""
-        hold, size = runtime.hold, runtime.group_heads
+        """The attended values of each group of heads, as [rows, heads, head_dim], before `out_proj`."""
+        hold, like = runtime.hold, stream[0]
         with (
             hold(self.qkv_proj, like) as qkv,
             hold(self.q_norm, like) as q_norm,
             hold(self.k_norm, like) as k_norm,
         ):
-            groups = [range(self.heads)[first : first + size] for first in range(0, self.heads, size)]
-            return [
-                self._attend(partial(project, qkv), group, (q_norm, k_norm), rotation, runtime)
-                for group in groups
-            ]
+            project = _projection(qkv, stream, norms, runtime)
+            groups = runtime.head_groups(self.heads)
+            return [self._attend(project, group, (q_norm, k_norm), rotation, runtime) for group in groups]
 
     def _attend(
-        self,
-        project: Callable[[Sequence[slice]], Tensor],
-        heads: range,
-        norms: Sequence[Held],
-        rotation: Rotation | None,
-        runtime: Runtime,
+        self, project: Project, heads: range, norms: Sequence[Held], rotation: Rotation | None, runtime: Runtime
     ) -> Tensor:
         thirds = [part * self.heads for part in range(3)]
         rows = [slice((at + heads.start) * self.head_dim, (at + heads.stop) * self.head_dim) for at in thirds]
         *raw, value = project(rows).unflatten(-1, (3, len(heads), self.head_dim)).unbind(1)
-        query, key = positioned = [_overwritable(part) for part in raw]
         # A group is a fraction of a row's width, so its chunks can be that much longer.
-        for chunk in runtime.chunks(0, len(value), stretch=self.heads // len(heads)):
-            _position(positioned, raw, chunk, norms, rotation)
+        chunks = runtime.chunks(0, len(value), stretch=self.heads // len(heads))
+        query, key = _positioned(raw, norms, rotation, chunks)
         return runtime.attend(*(part.transpose(0, 1)[None] for part in (query, key, value)))[0]
 
 
@@ -204,50 +193,49 @@ class Block(nn.Module):
 
     def forward(
         self,
-        x: Tensor,
+        stream: Stream,
         chunks: Sequence[Chunk],
         runtime: Runtime,
         time: Tensor | None = None,
         rotation: Rotation | None = None,
-    ) -> Tensor:
+    ) -> Stream:
+        """Without gradients, the list that it is given is the one that it changes."""
         for_attention = for_mlp = None
         if self.adaln_proj is not None:
-            shift1, scale1, gate1, shift2, scale2, gate2 = self.adaln_proj(time, x, runtime)
+            shift1, scale1, gate1, shift2, scale2, gate2 = self.adaln_proj(time, stream[0], runtime)
             for_attention, for_mlp = (
                 Modulation(shift1, 1 + scale1, gate1),
                 Modulation(shift2, 1 + scale2, gate2),
             )
-        x = self._attention(x, chunks, for_attention, rotation, runtime)
-        return self._mlp(x, chunks, for_mlp, runtime)
+        stream = list(stream) if torch.is_grad_enabled() else stream
+        self._add_attention(stream, chunks, for_attention, rotation, runtime)
+        self._add_mlp(stream, chunks, for_mlp, runtime)
+        return stream
 
-    def _attention(
+    def _add_attention(
         self,
-        x: Tensor,
+        stream: Stream,
         chunks: Sequence[Chunk],
         modulation: Modulation | None,
         rotation: Rotation | None,
         runtime: Runtime,
-    ) -> Tensor:
-        with runtime.hold(self.norm1, x) as norm:
-            project_qkv = _projection(
-                lambda chunk: _modulated(norm(x[chunk.rows]), modulation, chunk), chunks, runtime
-            )
-            groups = self.attn(project_qkv, x, rotation, runtime)
-        del project_qkv
+    ) -> None:
+        like = stream[0].new_empty(0)  # a hold would keep a chunk itself alive
+        with runtime.hold(self.norm1, like) as norm:
+            groups = self.attn(stream, _norms(norm, modulation, chunks), rotation, runtime)
+        with runtime.hold(self.attn.out_proj, like) as out_proj:
+            for index, chunk in enumerate(chunks):
+                attended = torch.cat([group[chunk.rows] for group in groups], dim=1).flatten(1)
+                residual = _residual(stream[index], modulation, chunk)
+                stream[index] = linear(out_proj, attended, residual=residual, fuse=runtime.fuse)
 
-        result = _overwritable(x)
-        with runtime.hold(self.attn.out_proj, x) as project:
-            for chunk in chunks:
-                update = project(torch.cat([group[chunk.rows] for group in groups], dim=-1))
-                result[chunk.rows] = _added(x[chunk.rows], update, modulation, chunk)
-        return result
-
-    def _mlp(
-        self, x: Tensor, chunks: Sequence[Chunk], modulation: Modulation | None, runtime: Runtime
-    ) -> Tensor:
-        result, hold = _overwritable(x), runtime.hold
-        with hold(self.norm2, x) as norm, hold(self.mlp.fc1, x) as widen, hold(self.mlp.fc2, x) as narrow:
-            for chunk in chunks:
-                update = after_swiglu(narrow, widen(_modulated(norm(x[chunk.rows]), modulation, chunk)))
-                result[chunk.rows] = _added(x[chunk.rows], update, modulation, chunk)
-        return result
+    def _add_mlp(
+        self, stream: Stream, chunks: Sequence[Chunk], modulation: Modulation | None, runtime: Runtime
+    ) -> None:
+        hold, like = runtime.hold, stream[0].new_empty(0)
+        with hold(self.norm2, like) as norm, hold(self.mlp.fc1, like) as fc1, hold(self.mlp.fc2, like) as fc2:
+            for index, (chunk, normed) in enumerate(zip(chunks, _norms(norm, modulation, chunks), strict=True)):
+                hidden = linear(fc1, stream[index], normed, fuse=runtime.fuse)
+                residual = _residual(stream[index], modulation, chunk)
+                stream[index] = linear(fc2, hidden, swiglu, residual, fuse=runtime.fuse)
+                del hidden, residual  # before the next chunk's are made

@@ -1,6 +1,8 @@
 """Arithmetic that several of the networks share."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -8,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-class Rotation(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Rotation:
     """Rotary position: turns channel j with channel j + n, for the n angles of each row."""
 
     cos: Tensor  # [rows, 1, n]
@@ -19,6 +22,11 @@ class Rotation(NamedTuple):
         """Every frequency for each axis of `positions` in turn. The angles are float32."""
         angles = (positions.to(like.device)[:, :, None] * frequencies.to(like.device)).flatten(1)[:, None]
         return cls(angles.cos().to(like.dtype), angles.sin().to(like.dtype))
+
+    @cached_property
+    def matrices(self) -> Tensor:
+        """[rows, 1, n, 2, 2], as the fused kernel reads them."""
+        return torch.stack([self.cos, -self.sin, self.sin, self.cos], dim=-1).unflatten(-1, (2, 2))
 
     def part(self, rows: slice) -> "Rotation":
         return Rotation(self.cos[rows], self.sin[rows])

@@ -1,64 +1,50 @@
-"""comfy-kitchen's kernels, where it is installed and the device gains by them.
+"""Matrix products on int8 and fp8 weights, through comfy-kitchen."""
 
-ComfyUI pins its version, so a fused kernel is used only after it has matched the plain arithmetic once.
-"""
-
-import logging
+import inspect
 from collections.abc import Callable
 from functools import cache
-from importlib.util import find_spec
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .functional import Rotation, swiglu
+from . import kitchen
+from .functional import swiglu
+from .kitchen import TRIAL_ROWS, Obstacle, noise, trial
 from .quantised import FP8, INT8, Format, Quantised
-from .runtime import HeldNorm
 
 Kernel = Callable[[Tensor, Quantised, Tensor | None], Tensor]
 
 _FIRST_CAPABILITY = {INT8: (7, 5), FP8: (8, 9)}
-_KITCHEN_CUDA = 13  # what its kernels are built for
-_TRIAL_ROWS = 64
-_TRIAL_TOLERANCE = 0.05  # of the result's length: above rounding, and far below any change of meaning
+_TRIAL_OUTPUTS = 384
+_SLAB_ROWS = 2048
+_ROTATING_GROUP, _MOST_COLUMNS = 256, 16_384  # what the rotating quantiser takes
+_DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
 
-def find_kernel(weight: Quantised, device: torch.device) -> Kernel | None:
+def find_kernel(weight: Quantised, device: torch.device, dtype: torch.dtype) -> Kernel | None:
     name = weight.format.name
-    if weight.format.full_precision or weight.pre_quant_scale is not None or name not in native_formats(device):
-        return None
     # A scale taken from each input would make the result depend on how the rows are chunked.
-    return None if name == FP8 and weight.input_scale is None else KERNELS[name]
+    if weight.pre_quant_scale is not None or (name == FP8 and weight.input_scale is None):
+        return None
+    return None if product_obstacle(weight.format, device, dtype) else KERNELS[name]
 
 
-@cache
-def has_kitchen(device: torch.device) -> bool:
-    """Not on a CPU, where its fallbacks gain nothing and integer products are many times slower."""
-    is_recent_cuda = device.type == "cuda" and int((torch.version.cuda or "0").split(".")[0]) >= _KITCHEN_CUDA
-    return is_recent_cuda and find_spec("comfy_kitchen") is not None
+def product_obstacle(format: Format, device: torch.device, dtype: torch.dtype) -> Obstacle:
+    if format.full_precision or format.name not in KERNELS:
+        return "only int8 and fp8 files have a faster way"
+    native = kitchen.obstacle(device, "int8_linear", _FIRST_CAPABILITY[format.name])
+    return native or product_trial(format, device, dtype)
 
 
-@cache
-def native_formats(device: torch.device) -> frozenset[str]:
-    if not has_kitchen(device):
-        return frozenset()
-    import comfy_kitchen
-
-    if not hasattr(comfy_kitchen, "int8_linear"):
-        return frozenset()
-    capability = torch.cuda.get_device_capability(device)
-    return frozenset(name for name, first in _FIRST_CAPABILITY.items() if capability >= first)
-
-
-def int8_linear(x: Tensor, weight: Quantised, bias: Tensor | None, after_swiglu: bool = False) -> Tensor:
+def int8_linear(x: Tensor, weight: Quantised, bias: Tensor | None, **fusions: Any) -> Tensor:
     import comfy_kitchen
 
     size = weight.format.rotation
     options = {"convrot": True, "convrot_groupsize": size} if size else {}
-    activation = {"input_act": "swiglu"} if after_swiglu else {}
     return comfy_kitchen.int8_linear(
-        x.contiguous(), weight.weight, weight.weight_scale, bias, x.dtype, **options, **activation
+        x.contiguous(), weight.weight, weight.weight_scale, bias, x.dtype, **options, **fusions
     )
 
 
@@ -75,60 +61,108 @@ def _fp8_linear(x: Tensor, weight: Quantised, bias: Tensor | None) -> Tensor:
 KERNELS: dict[str, Kernel] = {INT8: int8_linear, FP8: _fp8_linear}
 
 
-def norm_and_rotate_(query: Tensor, key: Tensor, q_norm: HeldNorm, k_norm: HeldNorm, turn: Rotation) -> None:
-    """Both are [rows, heads, head_dim], and are overwritten. The norms must share their `eps`."""
+class Codes(NamedTuple):
+    """Rows as an int8 product reads them: rotated, and quantised with a scale for each."""
+
+    values: Tensor
+    scales: Tensor
+
+
+def to_codes(x: Tensor) -> Codes:
+    """The first half of `int8_linear`. comfy-kitchen promises neither half, so both stand or fall by trial."""
+    from comfy_kitchen.backends import cuda
+
+    return Codes(*cuda.quantize_int8_rowwise_convrot64(x.contiguous(), _ROTATING_GROUP))
+
+
+def codes_linear(codes: Codes, weight: Quantised, dtype: torch.dtype) -> Tensor:
+    """The second half."""
     import comfy_kitchen
 
-    matrices = torch.stack([turn.cos, -turn.sin, turn.sin, turn.cos], dim=-1).unflatten(-1, (2, 2))
-    gains = q_norm.weight.detach(), k_norm.weight.detach()
-    comfy_kitchen.rms_rope_split_half_(
-        query[None], key[None], matrices[None], *gains, epsilon=q_norm.eps, rot_dim=2 * turn.cos.shape[-1]
+    result = codes.values.new_empty(len(codes.values), weight.shape[0], dtype=dtype)
+    if not _multiply_into(result, codes, weight):  # it may decline a shape that its trial did not have
+        for part, values, scales in zip(*(t.split(_SLAB_ROWS) for t in (result, *codes)), strict=True):
+            sums = comfy_kitchen.mm_int8(values, weight.weight.T)
+            part[:] = sums * (scales * weight.weight_scale.reshape(-1))
+    return result
+
+
+def _multiply_into(result: Tensor, codes: Codes, weight: Quantised) -> bool:
+    from comfy_kitchen.backends import cuda
+
+    scales = weight.weight_scale.reshape(-1).expand(weight.shape[0]).contiguous()
+    operands = codes.values, weight.weight.contiguous(), codes.scales, scales, result.new_empty(0), result
+    return cuda._C.cutlass_int8_dequant(
+        *map(cuda._wrap_for_dlpack, operands), _DTYPE_CODES[result.dtype], _stream_handle(result.device)
     )
 
 
+def codes_obstacle(weight: Quantised, device: torch.device, dtype: torch.dtype) -> Obstacle:
+    if weight.format.rotation != _ROTATING_GROUP or weight.shape[1] > _MOST_COLUMNS:
+        return f"it needs weights rotated in groups of {_ROTATING_GROUP}"
+    return kitchen.obstacle(device, "int8_linear", (8, 0)) or _codes_trial(weight.shape[1], device, dtype)
+
+
+def fuses(part: str, format: Format, device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether an int8 product takes in the "swiglu" or "rms_norm" before it, or the "residual" after it."""
+    import comfy_kitchen
+
+    argument = {"swiglu": "input_act", "rms_norm": "input_act_weight", "residual": "residual"}[part]
+    return argument in _arguments(comfy_kitchen.int8_linear) and not _fusion_trial(part, format, device, dtype)
+
+
+def trial_weight(format: Format, device: torch.device, columns: int | None = None) -> Quantised:
+    values = noise(_TRIAL_OUTPUTS, columns or 2 * (format.rotation or _ROTATING_GROUP), seed=1)
+    if format.name == FP8:
+        codes = (values * 50).to(torch.float8_e4m3fn).view(torch.uint8)
+        return Quantised(format, codes, torch.tensor(1e-3), input_scale=torch.tensor(0.02)).to(device)
+    codes = (127 * values / values.abs().amax(1, keepdim=True)).round().to(torch.int8)
+    return Quantised(format, codes, 1e-3 * (noise(_TRIAL_OUTPUTS, 1) / 2).exp()).to(device)
+
+
+@trial("quantised product")
+def product_trial(format: Format, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    weight = trial_weight(format, device)
+    x, bias = noise(TRIAL_ROWS, weight.shape[1]).to(device, dtype), noise(weight.shape[0]).to(device, dtype)
+    plain = F.linear(x.float(), weight.dequantise(torch.float32), bias.float())
+    return KERNELS[format.name](x, weight, bias), plain
+
+
+@trial("fused int8 product")
+def _fusion_trial(part: str, format: Format, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    weight = trial_weight(format, device)
+    outputs, columns = weight.shape
+
+    def given(*shape: int) -> Tensor:
+        return noise(*shape, seed=len(shape)).to(device, dtype)
+
+    def plain(x: Tensor) -> Tensor:
+        return F.linear(x.float(), weight.dequantise(torch.float32), bias.float())
+
+    x, bias = 3 * given(TRIAL_ROWS, 2 * columns if part == "swiglu" else columns), given(outputs)
+    if part == "swiglu":
+        return int8_linear(x, weight, bias, input_act=part), plain(swiglu(x))
+    if part == "rms_norm":
+        gain = given(columns)
+        fused = int8_linear(x, weight, bias, input_act=part, input_act_weight=gain, input_act_eps=1e-5)
+        return fused, plain(F.rms_norm(x, [columns], gain, 1e-5))
+    stream, gate = given(TRIAL_ROWS, outputs), given(outputs).flip(0)
+    return int8_linear(x, weight, bias, residual=stream, residual_scale=gate), stream + gate * plain(x)
+
+
+@trial("product of rows that were quantised before")
+def _codes_trial(columns: int, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    weight = trial_weight(Format(INT8, _ROTATING_GROUP), device, columns)
+    x = (noise(TRIAL_ROWS, columns) * noise(TRIAL_ROWS, 1).exp()).to(device, dtype)
+    result = x.new_zeros(TRIAL_ROWS, weight.shape[0])
+    _multiply_into(result, to_codes(x), weight)
+    return result, F.linear(x.float(), weight.dequantise(torch.float32))
+
+
 @cache
-def fuses_rotation(device: torch.device, dtype: torch.dtype, head_dim: int, angles: int) -> bool:
-    def trial() -> tuple[Tensor, Tensor]:
-        packed = _ripple(_TRIAL_ROWS, 3, 2, head_dim).to(device, dtype)
-        query, key, _ = packed.unbind(1)
-        q_norm, k_norm = (HeldNorm(gain, 1e-5) for gain in 2 + _ripple(2, head_dim).to(packed))
-        turn = Rotation.at(3 * _ripple(_TRIAL_ROWS, angles), torch.ones(1), like=packed)
-        plain = torch.stack([turn(q_norm(query)), turn(k_norm(key))], dim=1)
-        norm_and_rotate_(query, key, q_norm, k_norm, turn)
-        return packed[:, :2], plain
-
-    return has_kitchen(device) and _passes("norm and rotation", trial)
+def _arguments(function: Callable[..., Tensor]) -> frozenset[str]:
+    return frozenset(inspect.signature(function).parameters)
 
 
-@cache
-def fuses_swiglu(device: torch.device, dtype: torch.dtype, format: Format) -> bool:
-    """For a weight that already runs on a kernel."""
-
-    def trial() -> tuple[Tensor, Tensor]:
-        width = format.rotation or 256
-        codes = (100 * _ripple(width, width)).to(device, torch.int8)
-        weight = Quantised(format, codes, torch.full((width, 1), 0.01, device=device))
-        x = 3 * _ripple(_TRIAL_ROWS, 2 * width).to(device, dtype)
-        return int8_linear(x, weight, None, after_swiglu=True), int8_linear(swiglu(x), weight, None)
-
-    return format.name == INT8 and _passes("SwiGLU", trial)
-
-
-def _ripple(*shape: int) -> Tensor:
-    """Irregular values in -1 to 1, which leave every random generator alone."""
-    return torch.arange(torch.Size(shape).numel(), dtype=torch.float32, device="cpu").square().sin().view(shape)
-
-
-@torch.no_grad()
-def _passes(name: str, trial: Callable[[], tuple[Tensor, Tensor]]) -> bool:
-    try:
-        fused, plain = (result.float() for result in trial())
-        if (fused - plain).norm() <= _TRIAL_TOLERANCE * plain.norm():
-            return True
-        reason = "it gave another result"
-    except torch.cuda.OutOfMemoryError:
-        raise  # says nothing about the kernel, so it must not be remembered
-    except Exception as error:  # another version may lack the function, an argument, or code for this card
-        reason = repr(error)
-    logging.getLogger(__name__).warning("H3 Pack does without comfy-kitchen's fused %s: %s", name, reason)
-    return False
+def _stream_handle(device: torch.device) -> int:
+    return torch.cuda.current_stream(device).cuda_stream

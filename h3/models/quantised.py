@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import Any
 
 import torch
 from einops import rearrange
@@ -47,8 +48,11 @@ class Quantised:
     def tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> "Quantised":
+        return Quantised(self.format, **{name: change(tensor) for name, tensor in self.tensors.items()})
+
     def to(self, device: torch.device) -> "Quantised":
-        return Quantised(self.format, **{name: tensor.to(device) for name, tensor in self.tensors.items()})
+        return self.mapped(lambda tensor: tensor.to(device))
 
     def rows(self, rows: Sequence[slice] | None) -> "Quantised":
         return self._picked(lambda tensor: take_rows(tensor, rows))
@@ -69,7 +73,7 @@ class Quantised:
         return replace(self, weight=pick(self.weight), weight_scale=scale)
 
     def _decoded(self) -> Tensor:
-        name, rotation = self.format.name, self.format.rotation
+        name = self.format.name
         values = self.weight.float() if name == INT8 else _looked_up(self.weight, name)
         if name == NVFP4:
             assert self.weight_scale_2 is not None
@@ -77,9 +81,36 @@ class Quantised:
             values.view(len(values), -1, NVFP4_BLOCK).mul_(scales[:, :, None])
         else:
             values.mul_(self.weight_scale)
-        if rotation:
-            values = (values.view(-1, rotation) @ _hadamard(rotation, values.device)).view(self.shape)
+        values = rotated(values, self.format)
         return values if self.pre_quant_scale is None else values.mul_(self.pre_quant_scale)
+
+
+def rotated(values: Tensor, format: Format) -> Tensor:
+    """A float32 matrix, to or from the basis that this format stores its columns in."""
+    if not format.rotation:
+        return values
+    return (values.reshape(-1, format.rotation) @ _hadamard(format.rotation, values.device)).view(values.shape)
+
+
+def frozen_product(x: Tensor, product: Tensor, weight: Quantised, rows: Sequence[slice] | None) -> Tensor:
+    """Gives `product` its gradient, which kernels lack, and keeps only the quantised weight for that."""
+    return _FrozenProduct.apply(x, product, weight, rows) if x.requires_grad else product
+
+
+class _FrozenProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, product: Tensor, weight: Quantised, rows: Sequence[slice] | None
+    ) -> Tensor:
+        ctx.format, ctx.names, ctx.rows = weight.format, list(weight.tensors), rows
+        ctx.save_for_backward(*weight.tensors.values())  # so that checkpointing can drop a streamed copy
+        return product.detach()  # autograd forbids writing into an input that is handed back as it is
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None, None]:
+        (gradient,) = gradients
+        weight = Quantised(ctx.format, **dict(zip(ctx.names, ctx.saved_tensors, strict=True)))
+        return gradient @ weight.rows(ctx.rows).dequantise(gradient.dtype), None, None, None
 
 
 def untiled(scales: Tensor, shape: Sequence[int]) -> Tensor:

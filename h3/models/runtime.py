@@ -26,7 +26,7 @@ class Held(Protocol):
 # Fetches, casts or patches a layer's weight once, for inputs like the given tensor.
 Hold = Callable[[nn.Module, Tensor], AbstractContextManager[Held]]
 
-# Query, key and value as [1, heads, rows, head_dim], to [1, rows, heads × head_dim].
+# Query, key and value as [batch, heads, rows, head_dim], to [batch, rows, heads, head_dim] in any layout.
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
@@ -102,14 +102,20 @@ def hold_resident(layer: nn.Module, like: Tensor) -> Iterator[Held]:
         yield HeldWhole(layer)
 
 
-def torch_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    # MPS and some ROCm cards have no fused kernel, and would build the whole rows × rows matrix.
-    if query.is_mps or (query.is_cuda and torch.version.hip):
-        parts = [F.scaled_dot_product_attention(part, key, value) for part in query.split(_QUERY_CHUNK, dim=2)]
-        attended = torch.cat(parts, dim=2)
-    else:
-        attended = F.scaled_dot_product_attention(query, key, value)
-    return attended.transpose(1, 2).flatten(2)
+def has_fused_attention(like: Tensor) -> bool:
+    """MPS and some ROCm cards have none, and would build the whole rows × rows matrix."""
+    return not (like.is_mps or (like.is_cuda and torch.version.hip))
+
+
+def torch_attention(query: Tensor, key: Tensor, value: Tensor, is_causal: bool = False) -> Tensor:
+    if has_fused_attention(query):
+        return F.scaled_dot_product_attention(query, key, value, is_causal=is_causal).transpose(1, 2)
+    parts, rows = [], torch.arange(query.shape[2], device=query.device)
+    for part, own in zip(query.split(_QUERY_CHUNK, dim=2), rows.split(_QUERY_CHUNK), strict=True):
+        parts.append(
+            F.scaled_dot_product_attention(part, key, value, own[:, None] >= rows if is_causal else None)
+        )
+    return torch.cat(parts, dim=2).transpose(1, 2)
 
 
 @dataclass(frozen=True)
@@ -119,11 +125,20 @@ class Runtime:
     blocks: Callable[[Iterable[nn.Module]], Iterable[nn.Module]] = iter  # where a host prefetches
     chunk_rows: int = 2048  # rows that pass through a row-wise layer at once
     group_heads: int = 8  # heads whose queries, keys and values exist at once
+    head_multiple: int = 1  # that every group must be
     low_memory: bool = False  # a quarter less working memory, for a few percent more time
+    fuse: bool = True  # off where forwards with and without gradients must give the same bits
 
     def call(self, layer: nn.Module, x: Tensor) -> Tensor:
         with self.hold(layer, x) as held:
             return held(x)
+
+    def head_groups(self, heads: int) -> list[range]:
+        """The last has all the others' results beside it, so low-memory mode halves it."""
+        groups = [range(heads)[first : first + self.group_heads] for first in range(0, heads, self.group_heads)]
+        if self.low_memory and len(groups) > 1 and len(groups[-1]) % (2 * self.head_multiple) == 0:
+            groups[-1:] = even_shares(groups[-1], 2)
+        return groups
 
     def chunks(self, start: int, stop: int, stretch: int = 1) -> list[slice]:
         """Near-equal runs of rows, since a short last one would use the device poorly."""

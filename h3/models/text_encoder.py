@@ -1,4 +1,4 @@
-"""Qwen3-VL's layer-50 states, through transformers, with one weight matrix in memory at a time."""
+"""Qwen3-VL's layer-50 states, through transformers, with only the next few weight matrices in memory."""
 
 import copy
 import sys
@@ -15,7 +15,9 @@ from ..progress import Progress, unwatched
 from ..versions import is_older
 from .empty import without_weights
 from .linears import Matrix, StreamedLinear
+from .prefetch import has_streams, prefetch_streamed
 from .quantised import Quantised
+from .runtime import torch_attention
 
 if TYPE_CHECKING:
     from ..text.presentation import Presentation
@@ -24,6 +26,8 @@ OLDEST_TRANSFORMERS = "4.57"  # the first with Qwen3-VL; ComfyUI itself accepts 
 DEPTH = 50
 UNUSED_TENSORS = r"^lm_head\.|model\.norm\.|\.layers\.([5-9]\d|\d{3})\."
 _IMAGE_TOKEN_TYPE, _VIDEO_TOKEN_TYPE = 1, 2
+_ATTENTION = "h3pack"  # our attention's name in transformers' table of them
+_AHEAD = 2  # matrices on their way to a GPU
 
 
 class WeightSource(Protocol):
@@ -50,6 +54,17 @@ def _read_exact(source: WeightSource, layer: str) -> Matrix:
     if isinstance(weight, Quantised):
         weight = replace(weight, format=replace(weight.format, full_precision=True))
     return Matrix(weight, bias)
+
+
+def _attention(
+    layer: Any, query: Tensor, key: Tensor, value: Tensor, *_: object, **__: object
+) -> tuple[Tensor, None]:
+    """With no mask, and a key for every head: either would cost rows² of memory without flash attention.
+
+    PyTorch for Windows has none. There is one unpadded prompt, so no mask is needed.
+    """
+    key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in (key, value))
+    return torch_attention(query, key, value, layer.is_causal), None
 
 
 class _StreamedEmbedding(nn.Module):
@@ -93,10 +108,13 @@ class TextEncoder:
             for name, tensor in tensors.items()
         }
 
-    def working_bytes(self, tokens: int, dtype: torch.dtype) -> int:
-        """The widest matrix as stored and as cast, and the MLP's activations."""
-        widest = self._config.text_config.intermediate_size
-        return (2 * widest * self.width + 8 * widest * tokens) * dtype.itemsize
+    def working_bytes(self, tokens: int, device: torch.device, dtype: torch.dtype) -> int:
+        """The widest matrix as stored and as cast, those fetched ahead, and the MLP's activations."""
+        widest, matrices = (
+            self._config.text_config.intermediate_size,
+            2 + (_AHEAD if has_streams(device) else 0),
+        )
+        return (matrices * widest * self.width + 8 * widest * tokens) * dtype.itemsize
 
     @torch.no_grad()
     def encode(
@@ -110,17 +128,22 @@ class TextEncoder:
             layer.register_forward_hook(lambda *_: progress(next(done), len(steps)))
         ids = shown.ids[None].to(device)
         is_image, is_video = ids == self._config.image_token_id, ids == self._config.video_token_id
-        output = network(
-            input_ids=ids,
-            attention_mask=torch.ones_like(ids),
-            mm_token_type_ids=is_image * _IMAGE_TOKEN_TYPE + is_video * _VIDEO_TOKEN_TYPE,
-            use_cache=False,
-            **{name: value.to(device) for name, value in shown.vision.items()},
-        )
+        with prefetch_streamed((layer for step in steps for layer in step.modules()), device, _AHEAD):
+            output = network(
+                input_ids=ids,
+                attention_mask=torch.ones_like(ids),
+                mm_token_type_ids=is_image * _IMAGE_TOKEN_TYPE + is_video * _VIDEO_TOKEN_TYPE,
+                use_cache=False,
+                **{name: value.to(device) for name, value in shown.vision.items()},
+            )
         return output.last_hidden_state[0].cpu()
 
     def _streaming_network(self, device: torch.device, dtype: torch.dtype) -> Any:
-        network = _empty_network(self._config)
+        from transformers import AttentionInterface
+
+        AttentionInterface.register(_ATTENTION, _attention)
+        network = _empty_network(copy.deepcopy(self._config))
+        network.set_attn_implementation(_ATTENTION)
         for name, layer in list(network.named_modules()):
             if isinstance(layer, nn.Linear):
                 read = partial(_read_exact, self._source, name)

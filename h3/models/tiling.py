@@ -1,4 +1,4 @@
-"""The video VAE's spatial tiles. They are part of the model: any other size or blend changes the picture."""
+"""The video VAE's spatial tiles. They are part of the model: any other size changes the picture."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -31,39 +31,62 @@ def fade_in(tensor: Tensor, previous: Tensor, dim: int) -> None:
     start.copy_(torch.lerp(previous, start, weight.view(length, *[1] * (-dim - 1))))
 
 
-def run_tiled(
-    network: Callable[[Tensor], Tensor], source: Tensor, cell_in: int, cell_out: int, at_once: int = 1
-) -> Tensor:
-    """Run `network` on the tiles of [batch, ..., height, width], `at_once` in a call, and blend the results.
-
-    A latent cell is `cell_in` wide in the source and `cell_out` wide in the result.
-    """
-    height, width = (side // cell_in for side in source.shape[-2:])
-    tile_in = TILE_CELLS * cell_in
-    corners = product(*([start * cell_in for start in tile_starts(side)] for side in (height, width)))
-    tiles = _in_batches(network, [source[..., y : y + tile_in, x : x + tile_in] for y, x in corners], at_once)
-    result = None
+def encode_tiled(network: Callable[[Tensor], Tensor], pixels: Tensor) -> Tensor:
+    """As the reference blends: a tile fades in against its neighbours as they were before fading."""
+    result = beside = None
     above: dict[int, Tensor] = {}
-    for top, bottom in pairwise([*tile_starts(height), height]):
-        beside = None
-        for left, right in pairwise([*tile_starts(width), width]):
-            tile = next(tiles)
-            kept_height, kept_width = (bottom - top) * cell_out, (right - left) * cell_out
-            # Neighbours fade in against this tile as it was before its own blending.
-            for_below, for_right = tile[..., kept_height:, :].clone(), tile[..., kept_width:].clone()
-            if left in above:
-                fade_in(tile, above[left], dim=-2)
-            if beside is not None:
-                fade_in(tile, beside, dim=-1)
-            above[left], beside = for_below, for_right
+    for rows, columns, tile in _tiles(network, pixels, CELL, 1):
+        kept_height, kept_width = len(rows), len(columns)
+        for_below, for_right = tile[..., kept_height:, :].clone(), tile[..., kept_width:].clone()
+        if rows.start:
+            fade_in(tile, above[columns.start], dim=-2)
+        if columns.start:
+            assert beside is not None
+            fade_in(tile, beside, dim=-1)
+        above[columns.start], beside = for_below, for_right
 
-            if result is None:
-                result = tile.new_empty(*tile.shape[:-2], height * cell_out, width * cell_out)
-            kept = tile[..., :kept_height, :kept_width]
-            result[..., top * cell_out : bottom * cell_out, left * cell_out : right * cell_out] = kept
-            del tile, kept  # they would keep their batch alive beside the next
+        if result is None:
+            result = tile.new_empty(*tile.shape[:-2], *(side // CELL for side in pixels.shape[-2:]))
+        result[..., rows.start : rows.stop, columns.start : columns.stop] = tile[..., :kept_height, :kept_width]
     assert result is not None
     return result
+
+
+def decode_tiled(network: Callable[[Tensor], Tensor], latent: Tensor, at_once: int = 1) -> Tensor:
+    """Each tile fades in against the picture composed so far, which leaves no step where overlaps cross."""
+    result = beside = None
+    composed = reach = 0  # how far down the rows of tiles before this one go, and this one
+    for rows, columns, tile in _tiles(network, latent, 1, at_once):
+        top, left, right = rows.start * CELL, columns.start * CELL, columns.stop * CELL
+        if result is None:
+            result = tile.new_empty(*tile.shape[:-2], *(side * CELL for side in latent.shape[-2:]))
+        if left:
+            assert beside is not None
+            fade_in(tile, beside, dim=-1)
+        else:
+            composed, reach = reach, top + tile.shape[-2]
+        beside, kept = tile[..., right - left :].clone(), tile[..., : right - left]
+        if top:
+            fade_in(kept, result[..., top:composed, left:right], dim=-2)
+        result[..., top:reach, left:right] = kept
+        del tile, kept  # they would keep their batch alive beside the next
+    assert result is not None
+    return result
+
+
+def _tiles(
+    network: Callable[[Tensor], Tensor], source: Tensor, cell: int, at_once: int
+) -> Iterator[tuple[range, range, Tensor]]:
+    """The network's result for each tile of [batch, ..., height, width], in which a latent cell is `cell` wide.
+
+    With it come the cells from the tile's start to the next one's.
+    """
+    sides, size = [side // cell for side in source.shape[-2:]], TILE_CELLS * cell
+    places = list(product(*([range(*span) for span in pairwise([*tile_starts(n), n])] for n in sides)))
+    inputs = [source[..., y.start * cell :, x.start * cell :][..., :size, :size] for y, x in places]
+    results = _in_batches(network, inputs, at_once)
+    for rows, columns in places:
+        yield rows, columns, next(results)
 
 
 def _in_batches(network: Callable[[Tensor], Tensor], tiles: Sequence[Tensor], at_once: int) -> Iterator[Tensor]:

@@ -1,10 +1,12 @@
 """The video VAE's decoder: a ViT that turns each latent cell into 4 frames of 16×16 pixels.
 
-`dtype` is that of the matrix products. The stream and the norms are float32.
+`dtype` is that of the matrix products. The stream and the norms are float32, except where int8 products take
+them in, which needs one dtype throughout.
 """
 
 import math
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +15,10 @@ from torch import Tensor, nn
 
 from ..geometry import CELL, LATENT_SPANS, VIDEO_CHANNELS
 from .functional import Rotation, frequency_ladder, swiglu
-from .runtime import torch_attention
+from .fusing import Before, Residual, linear
+from .int8 import HeldInt8
+from .norms import fuses_rotation, norm_and_rotate_
+from .runtime import HeldNorm, hold_resident, torch_attention
 
 FRAMES_PER_CELL = max(LATENT_SPANS)
 
@@ -37,12 +42,19 @@ class _Attention(nn.Module):
         self.to_qkv = nn.Linear(config.width, 3 * config.width, dtype=dtype)
         self.to_out = nn.Linear(config.width, config.width, dtype=dtype)
 
-    def forward(self, x: Tensor, rotation: Rotation) -> Tensor:
-        *raw, value = self.to_qkv(x).unflatten(-1, (-1, 3, self.head_dim)).unbind(-2)  # stored head by head
-        query, key = (
-            rotation(F.rms_norm(part.float(), [self.head_dim], eps=self.eps).to(x.dtype)) for part in raw
-        )
-        return self.to_out(torch_attention(*(part.transpose(1, 2) for part in (query, key, value))))
+    def forward(self, packed: Tensor, rotation: Rotation) -> Tensor:
+        """From the output of `to_qkv`, which it may overwrite, to the input of `to_out`."""
+        query, key, value = packed.unflatten(-1, (-1, 3, self.head_dim)).unbind(-2)  # stored head by head
+        angles = rotation.cos.shape[-1]
+        if not packed.requires_grad and fuses_rotation(packed.device, packed.dtype, self.head_dim, angles):
+            norm = HeldNorm(packed.new_ones(self.head_dim), self.eps)
+            norm_and_rotate_(query, key, norm, norm, rotation)
+        else:
+            query, key = (
+                rotation(F.rms_norm(part.float(), [self.head_dim], eps=self.eps).to(packed.dtype))
+                for part in (query, key)
+            )
+        return torch_attention(*(part.transpose(1, 2) for part in (query, key, value))).flatten(2)
 
 
 class _FeedForward(nn.Module):
@@ -50,9 +62,6 @@ class _FeedForward(nn.Module):
         super().__init__()
         self.w1 = nn.Linear(config.width, 2 * config.mlp_width, dtype=dtype)
         self.w2 = nn.Linear(config.mlp_width, config.width, dtype=dtype)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.w2(swiglu(self.w1(x)))
 
 
 class _Block(nn.Module):
@@ -67,8 +76,26 @@ class _Block(nn.Module):
         self.scale2 = nn.Parameter(torch.empty(config.width, dtype=torch.float32))
 
     def forward(self, x: Tensor, rotation: Rotation) -> Tensor:
-        x = x + self.attn(self.norm1(x).to(self.dtype), rotation) * self.scale1.to(x)
-        return x + self.ff(self.norm2(x).to(self.dtype)) * self.scale2.to(x)
+        attended = self.attn(self._linear(self.attn.to_qkv, x, self._norm(self.norm1, x)), rotation)
+        x = self._linear(self.attn.to_out, attended, residual=Residual(x, self.scale1.to(x)))
+        del attended
+        hidden = self._linear(self.ff.w1, x, self._norm(self.norm2, x))
+        return self._linear(self.ff.w2, hidden, swiglu, Residual(x, self.scale2.to(x)))
+
+    def fuses_stream(self, like: Tensor) -> bool:
+        with hold_resident(self.attn.to_out, like) as held:
+            return isinstance(held, HeldInt8) and held.fuses("rms_norm", like) and held.fuses("residual", like)
+
+    def _norm(self, norm: nn.RMSNorm, x: Tensor) -> Before:
+        if x.dtype != self.dtype:
+            return lambda x: norm(x).to(self.dtype)
+        return HeldNorm(norm.weight.to(x), cast(float, norm.eps))
+
+    def _linear(
+        self, layer: nn.Module, x: Tensor, before: Before | None = None, residual: Residual | None = None
+    ) -> Tensor:
+        with hold_resident(layer, x.new_empty(0, dtype=self.dtype)) as held:
+            return linear(held, x, before, residual)
 
 
 class VideoDecoder(nn.Module):
@@ -85,7 +112,9 @@ class VideoDecoder(nn.Module):
         batch, _, *grid = latent.shape
         cells = self.x_embedder(rearrange(latent, "b c t h w -> b (t h w) c").to(self.dtype))
         extra = F.pad(self.register_tokens.to(cells), (0, 0, 0, 1))  # the registers, then one zero token
-        x = torch.cat([cells, extra.expand(batch, -1, -1)], dim=1).float()
+        x = torch.cat([cells, extra.expand(batch, -1, -1)], dim=1)
+        if not cast(_Block, self.transformer_blocks[0]).fuses_stream(x):
+            x = x.float()
 
         axes = [2 * (torch.arange(size, device="cpu") + 0.5) / size - 1 for size in grid]
         positions = F.pad(torch.cartesian_prod(*axes), (0, 0, 0, extra.shape[1]))
@@ -95,6 +124,6 @@ class VideoDecoder(nn.Module):
         for block in self.transformer_blocks:
             x = block(x, rotation)
 
-        patches = self.proj_out(self.norm_out(x[:, : cells.shape[1]]).to(self.dtype))
+        patches = self.proj_out(self.norm_out(x[:, : cells.shape[1]].float()).to(self.dtype))
         pattern = "b (t h w) (c f y x) -> b c (t f) (h y) (w x)"
         return rearrange(patches, pattern, t=grid[0], h=grid[1], c=3, y=CELL, x=CELL)

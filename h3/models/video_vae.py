@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ..geometry import CELL, GROUP_FRAMES, GROUP_LATENTS, VIDEO_CHANNELS
+from ..geometry import GROUP_FRAMES, GROUP_LATENTS, VIDEO_CHANNELS
 from .functional import LatentStatistics, per_channel, repeat_last
-from .tiling import run_tiled
+from .tiling import decode_tiled, encode_tiled
 from .video_decoder import FRAMES_PER_CELL, VideoDecoder, VideoDecoderConfig
 from .video_encoder import VideoEncoder, VideoEncoderConfig
 
@@ -63,7 +63,7 @@ class VideoVae(nn.Module):
             )
 
         groups = frames.movedim(-1, 0)[None].split(GROUP_FRAMES, dim=2)
-        moments = torch.cat([run_tiled(encode_tile, group, CELL, 1) for group in groups], dim=2)
+        moments = torch.cat([encode_tiled(encode_tile, group) for group in groups], dim=2)
         kept = moments if len(frames) == 1 else moments[:, :, :-_SURPLUS_LATENTS]
         mean, log_variance = kept.chunk(2, dim=1)
         return mean, log_variance.clamp(*_LOG_VARIANCE_RANGE)
@@ -82,6 +82,6 @@ class VideoVae(nn.Module):
             return self.decoder(self.post_quant_conv(tile))[:, :, _WINDOW_FRAMES].float()
 
         restored = self.config.statistics.restore(latent.float())
-        pixels = run_tiled(decode_tile, restored, 1, CELL, tiles_at_once(latent.device))
+        pixels = decode_tiled(decode_tile, restored, tiles_at_once(latent.device))
         pixels.mul_(per_channel(_PIXEL_STD, pixels)).add_(per_channel(_PIXEL_MEAN, pixels))
         return pixels[0].movedim(0, -1)

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..checkpoints.parts import DiTPart
 from ..models.dit import DiT
-from ..models.dit_block import MATRICES
+from ..models.dit_block import MATRICES, Stream
 from .ranks import Ranks
 
 
@@ -54,9 +54,9 @@ def shard_blocks(dit: DiT, part: DiTPart, blocks: Sequence[int], ranks: Ranks) -
 def _call_roll_before_gathering(block: nn.Module, ranks: Ranks) -> None:
     """Ahead of FSDP2's own hooks, which would wait for a rank that has failed since the last block."""
 
-    def before_backward(block: nn.Module, inputs: object, output: Tensor) -> None:
-        if output.requires_grad:
-            output.register_hook(lambda _: ranks.roll_call())
+    def before_backward(block: nn.Module, inputs: object, stream: Stream) -> None:
+        if stream[0].requires_grad:
+            torch.autograd.graph.register_multi_grad_hook(stream, lambda _: ranks.roll_call(), mode="any")
 
     block.register_forward_pre_hook(lambda *_: ranks.roll_call(), prepend=True)
     block.register_forward_hook(before_backward, prepend=True)

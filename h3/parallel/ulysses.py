@@ -38,6 +38,7 @@ def shared_forward(
         attend=partial(_attend, ranks, [len(share) for share in shares], runtime.attend),
         # A multiple of the ranks. Half the usual size, since a group also exists as sent and as received.
         group_heads=ranks.count * max(1, runtime.group_heads // 2 // ranks.count),
+        head_multiple=ranks.count,
     )
     parts = dit.velocity_rows(text.states[own.start : own.stop], _cut(packed, own), sigmas, runtime)
     video, audio = (
@@ -56,7 +57,7 @@ def _attend(
     whole = ranks.exchange(torch.stack(by_rank, dim=2).flatten(0, 1), own, lengths)
     attended = attend(*rearrange(whole, "row part h d -> part 1 h row d"))[0]
     del whole
-    return rearrange(ranks.exchange(attended, lengths, own), "(n row) hd -> 1 row (n hd)", n=ranks.count)
+    return rearrange(ranks.exchange(attended, lengths, own), "(n row) h d -> 1 row (n h) d", n=ranks.count)
 
 
 def _gathered(ranks: Ranks, rows: Tensor, lengths: Sequence[int]) -> Tensor:

@@ -23,6 +23,7 @@ class Context:
     store: Store | None = None  # where work is kept
     low_memory: bool = False
     ranks: Ranks = field(default_factory=Ranks)  # the processes that share the work
+    ram_budget: int | None = None  # bytes of the other DiT weights in RAM; None for all that fit
 
     def own_share(self, free_bytes: int) -> int:
         """A GPU is one rank's own, but a machine's RAM serves all of its ranks."""

@@ -5,15 +5,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from ..geometry import ClipShape
 from ..latents import Condition, Latents
 from ..lora.adapter import Adapter
-from ..lora.branch import with_loras
+from ..lora.applying import with_loras
 from ..models.adaln_tables import step_runtimes
 from ..models.dit import DiT, Text
+from ..models.dit_block import Stream
 from ..models.runtime import Runtime
 from ..recipe import Recipe
 from ..schedule import Sigmas
@@ -32,7 +33,7 @@ class Policy:
     def __init__(self, dit: DiT, adapter: Adapter, recipe: Recipe, device: torch.device) -> None:
         self.dit, self.adapter, self.recipe, self.device = dit, adapter, recipe, device
         self.schedule = recipe.schedule()
-        self._runtime_at = step_runtimes(dit, Runtime(), self.schedule, device)
+        self._runtime_at = step_runtimes(dit, Runtime(fuse=False), self.schedule, device)
 
     @torch.no_grad()
     def prompt(self, text: Text, conditions: Sequence[Condition], shape: ClipShape) -> Prompt:
@@ -58,7 +59,7 @@ class _Recomputed(nn.Module):
         super().__init__()
         self.block = block
 
-    def forward(self, *inputs: Any) -> Tensor:
+    def forward(self, *inputs: Any) -> Stream:
         return checkpoint(self.block, *inputs, use_reentrant=False, preserve_rng_state=False)
 
 

@@ -50,7 +50,7 @@ class _Encoder(nn.Module):
         self._device = options.get("execution_device", self._device)
 
     def memory_estimation_function(self, tokens: Mapping[str, Presentation], device: torch.device) -> int:
-        return self.part.encoder.working_bytes(len(tokens[_TOKENS].ids), compute_dtype(device))
+        return self.part.encoder.working_bytes(len(tokens[_TOKENS].ids), device, compute_dtype(device))
 
     def encode_token_weights(
         self, tokens: Mapping[str, Presentation]

@@ -1,8 +1,8 @@
 """Holding a host layer: its weight is cast, fetched and patched once, however many chunks use it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import comfy.ops
 import torch
@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from comfy.quant_ops import QuantizedTensor
 from torch import Tensor, nn
 
-from ...h3.models.kernels import KERNELS
-from ...h3.models.linears import HeldQuantised
+from ...h3.models.kernels import KERNELS, product_trial
+from ...h3.models.kitchen import Obstacle
+from ...h3.models.linears import held_quantised
 from ...h3.models.quantised import FP8_E5M2, INT8, Format, Quantised
 from ...h3.models.runtime import Held, HeldLinear, HeldNorm, HeldWhole, is_intercepted
 from .watching import stop_if_cancelled
@@ -33,23 +34,69 @@ def hold_hosted(layer: Any, like: Tensor, prefetched: bool) -> Iterator[Held]:
             comfy.ops.uncast_bias_weight(layer, weight, bias, *stream)
 
 
+class RawWeights(NamedTuple):
+    """A layer's tensors as the host stores them."""
+
+    weight: Any
+    bias: Tensor | None
+
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> "RawWeights":
+        weight = self.weight
+        if isinstance(weight, QuantizedTensor):  # part by part: moved whole, its scales would wait for the card
+            names, layout = weight.__tensor_flatten__()
+            parts = {name: change(getattr(weight, name)) for name in names}
+            weight = QuantizedTensor.__tensor_unflatten__(parts, layout, weight.shape, weight.stride())
+        else:
+            weight = change(weight)
+        return RawWeights(weight, None if self.bias is None else change(self.bias))
+
+    def held(self, layer: Any, like: Tensor) -> Held:
+        weight, bias = self.mapped(lambda tensor: tensor.to(like.device))
+        if weight.dtype != like.dtype:  # as the host does; `to` dequantises even where it has nothing to do
+            weight = (weight.dequantize() if isinstance(weight, QuantizedTensor) else weight).to(like.dtype)
+        return _held(layer, weight, None if bias is None else bias.to(like.dtype))
+
+
+def is_offloaded(layer: Any, device: torch.device) -> bool:
+    """Whether it waits in RAM, and the host would do no more than copy it: no patch, and no dynamic VRAM."""
+    is_plain = _can_hold(layer) and not (layer.weight_function or layer.bias_function or hasattr(layer, "_v"))
+    return is_plain and layer.weight.device.type != device.type
+
+
 def has_kernels(device: torch.device) -> bool:
-    """A CPU multiplies in float32 many times faster than in any quantised format."""
-    return device.type != "cpu"
+    """A CPU multiplies in float32 many times faster than in any quantised format. MPS has no int8 product."""
+    return device.type not in ("cpu", "mps")
 
 
-def gives_rows(layer: Any, device: torch.device) -> bool:
+def format_of(layer: Any) -> Format | None:
+    if (name := getattr(layer, "quant_format", None)) is None:
+        return None
+    params: Any = getattr(layer.weight, "_params", None)
+    return Format(name, params.convrot_groupsize if name == INT8 and getattr(params, "convrot", False) else 0)
+
+
+def kernel_obstacle(layer: Any, device: torch.device, dtype: torch.dtype) -> Obstacle:
+    """Why its weight is multiplied as ordinary numbers, if it is. No card multiplies two e5m2 matrices."""
+    format = format_of(layer)
+    if format is None or format.name == FP8_E5M2 or getattr(layer, "_full_precision_mm", False):
+        return "ComfyUI does not multiply in this format here"
+    if not has_kernels(device):
+        return "it needs an NVIDIA or AMD card"
+    return product_trial(format, device, dtype) if format.name in KERNELS else None
+
+
+def gives_rows(layer: Any, like: Tensor) -> bool:
     """Whether, once held, it computes some of its outputs for less than all of them."""
-    return _can_hold(layer) and (_is_plain(layer, device) or layer.quant_format in KERNELS)
-
-
-def _is_plain(layer: Any, device: torch.device) -> bool:
-    """Whether its weight is multiplied as ordinary numbers. No card multiplies two e5m2 matrices."""
-    return (
-        getattr(layer, "quant_format", None) in (None, FP8_E5M2)
-        or getattr(layer, "_full_precision_mm", False)
-        or not has_kernels(device)
+    return _can_hold(layer) and bool(
+        kernel_obstacle(layer, like.device, like.dtype) or layer.quant_format in KERNELS
     )
+
+
+def needs_holding(layer: Any, like: Tensor) -> bool:
+    """Whether the layer's own forward would reach an int8 product that this device lacks."""
+    is_int8 = getattr(layer, "quant_format", None) == INT8
+    is_static = not hasattr(layer, "_v")  # dynamic VRAM's weights can be held only while they are prefetched
+    return is_int8 and is_static and not like.is_cpu and bool(kernel_obstacle(layer, like.device, like.dtype))
 
 
 def _can_hold(layer: nn.Module) -> bool:
@@ -65,12 +112,12 @@ def _held(layer: Any, weight: Any, bias: Tensor | None) -> Held:
         return _CancellableNorm(weight, cast(float, layer.eps))
     if not isinstance(weight, QuantizedTensor):
         return HeldLinear(weight, bias)
-    if _is_plain(layer, weight.device):
+    if kernel_obstacle(layer, weight.device, weight.dtype):
         return HeldLinear(weight.dequantize(), bias)
     scale = getattr(layer, "input_scale", None)
     scale = None if scale is None else scale.to(weight.device)
     if kernel := KERNELS.get(layer.quant_format):
-        return HeldQuantised(_as_ours(layer.quant_format, weight, scale), bias, weight.dtype, kernel)
+        return held_quantised(_as_ours(layer.quant_format, weight, scale), bias, weight.dtype, kernel)
     if comfy.ops.QUANT_ALGOS[layer.quant_format].get("quantize_input", True):
         return HeldWhole(
             lambda x: F.linear(QuantizedTensor.from_float(x, layer.layout_type, scale=scale), weight, bias)

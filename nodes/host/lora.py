@@ -11,11 +11,9 @@ from comfy.patcher_extension import PatcherInjection
 
 from ...h3.errors import H3Error
 from ...h3.lora.adapter import Adapter, comfy_tensors
-from ...h3.lora.branch import with_loras
 from ...h3.lora.pruned import fitted
 from ...h3.lora.stack import Base, Lora, LoraChoice, fit_lora
 from ...h3.lora.turbo import Turbo, disagreement
-from ...h3.models.runtime import Hold
 from ...h3.schedule import Shifts
 from .identity import LORA_INJECTION
 from .model_facts import LORA_NAMES, TURBO_STEPS, check_is_h3, loras_of, shifts_of, turbo_steps
@@ -75,12 +73,12 @@ def _follow_running_model(patcher: Any) -> None:
     """
     shared, injector = weakref.proxy(patcher.model), weakref.ref(patcher)
 
-    def wrap_hold(hold: Hold) -> Hold:
+    def running_adapters() -> tuple[Adapter, ...]:
         last = injector()
         running = shared.current_patcher or (last if last is not None and last.is_injected else None)
-        return with_loras(hold, shared.diffusion_model, _adapters_of(running))
+        return _adapters_of(running)
 
-    shared.diffusion_model.wrap_hold = wrap_hold
+    shared.diffusion_model.adapters = running_adapters
 
 
 def _merge(model: Any, lora: Lora) -> list[str]:

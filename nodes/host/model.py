@@ -26,7 +26,7 @@ from .network import Hosted
 
 VALUES_PER_ROW = VIDEO_CHANNELS * PATCH**2
 
-_EXTRA_ROWS = "h3pack_rows"
+_EXTRA_ROWS = "h3pack_rows"  # those beside the latent's, and how many of them are text
 _DTYPES = [torch.bfloat16, torch.float32]  # float16 overflows
 
 
@@ -42,9 +42,10 @@ class Model(comfy.model_base.MiniMaxH3):
 
     def extra_conds_shapes(self, **cond: Any) -> dict[str, list[int]]:
         if cond.get(ROWS_COUNTED):
-            return {_EXTRA_ROWS: [0]}
+            return {_EXTRA_ROWS: [0, cond["cross_attn"].shape[1]]}
         conditions = to_conditions(cond.get("minimax_keyframes"), cond.get("minimax_refs"))
-        return {_EXTRA_ROWS: [cond["cross_attn"].shape[1] + condition_rows(conditions)]}
+        text_rows = cond["cross_attn"].shape[1]
+        return {_EXTRA_ROWS: [text_rows + condition_rows(conditions), text_rows]}
 
     def memory_required(
         self, input_shape: Sequence[int], cond_shapes: Mapping[str, Any] | None = None
@@ -52,9 +53,9 @@ class Model(comfy.model_base.MiniMaxH3):
         """`input_shape` is [batch, 1, values of both streams]."""
         if _EXTRA_ROWS not in (cond_shapes or {}) and input_shape[0] > 1:
             return math.inf  # the host asks whether it may batch prompts, and H3 takes one at a time
-        extra_rows = max(rows for (rows,) in (cond_shapes or {}).get(_EXTRA_ROWS, [[0]]))
+        extra_rows, text_rows = max((cond_shapes or {}).get(_EXTRA_ROWS, [[0, 0]]))
         rows = math.prod(input_shape[1:]) // VALUES_PER_ROW + extra_rows
-        return sampling_bytes(self.part.config.block, rows, self.get_dtype_inference().itemsize)
+        return sampling_bytes(self.part.config, rows, self.get_dtype_inference().itemsize, text_rows)
 
 
 class _Layers:

@@ -8,7 +8,10 @@ import comfy.model_base
 
 from ...h3.checkpoints.partition import PartitionSigns, tell_partition
 from ...h3.errors import H3Error
+from ...h3.fast_paths import Setup
 from ...h3.schedule import Shifts
+from .holding import format_of, kernel_obstacle
+from .identity import LORA_INJECTION
 from .model import Model
 
 # Attachments that H3 LoRA leaves on a model.
@@ -47,3 +50,21 @@ def source_file(model: Any) -> Path | None:
         return model.model.part.weights.path
     loaded = next(iter((model.cached_patcher_init or (None, ()))[1]), None)
     return Path(loaded) if isinstance(loaded, str) else None
+
+
+def setup_of(model: Any) -> Setup:
+    """Another loader's MODEL has the host merge its LoRAs, so only ours has any to apply."""
+    block, device = model.model.diffusion_model.blocks[0], model.load_device
+    dtype, format = model.model.get_dtype_inference(), format_of(block.mlp.fc1)
+    obstacle = None if format is None else kernel_obstacle(block.mlp.fc1, device, dtype)
+    has_loras = bool(model.get_injections(LORA_INJECTION))
+    return Setup(
+        device, dtype, block.attn.head_dim, format, obstacle, has_loras, isinstance(model.model, Model)
+    )
+
+
+def residency_of(model: Any) -> str:
+    """While it is loaded. The host places layers, not blocks."""
+    depth = len(model.model.diffusion_model.blocks)
+    resident = min(depth, round(depth * model.loaded_size() / model.model_size()))
+    return f"{'about ' if 0 < resident < depth else ''}{resident} of {depth} blocks resident"

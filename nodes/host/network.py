@@ -3,9 +3,11 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import comfy.ldm.modules.attention
+import comfy.model_management
 import comfy.model_prefetch
 import torch
 from comfy.patcher_extension import WrapperExecutor, WrappersMP, get_all_wrappers
@@ -13,18 +15,22 @@ from torch import Tensor, nn
 
 from ...h3.errors import H3Error
 from ...h3.latents import Latents
+from ...h3.lora.adapter import Adapter
+from ...h3.lora.applying import add_loras
 from ...h3.models.dit import DiT, DiTConfig
-from ...h3.models.runtime import Held, HeldWhole, Hold, Layers, Runtime
+from ...h3.models.prefetch import Prefetcher, block_matrices, with_prefetcher
+from ...h3.models.runtime import Held, HeldWhole, Layers, Runtime
 from ...h3.packing import CONDITION_TIMESTEP
 from ...h3.schedule import Shifts
+from .attention import ATTEND
 from .data import to_conditions, to_text
-from .holding import gives_rows, hold_hosted
+from .holding import RawWeights, gives_rows, hold_hosted, is_offloaded, needs_holding
 from .protocol import add_host_noise, read_sigmas
 from .watching import stop_if_cancelled
 
 Options = Mapping[str, Any]
 
-LOW_MEMORY = "h3pack_low_memory"  # a transformer option
+LOW_MEMORY, MERGE_LORAS = "h3pack_low_memory", "h3pack_merge_loras"  # transformer options
 
 _USE_STOCK = (
     "Load the model with ComfyUI's Load Diffusion Model instead; the other H3 Pack nodes take that too."
@@ -35,7 +41,7 @@ class Hosted(DiT):
     def __init__(self, config: DiTConfig, layers: Layers, dtype: torch.dtype, shifts: Shifts) -> None:
         super().__init__(config, layers, dtype)
         self.shifts = shifts
-        self.wrap_hold: Callable[[Hold], Hold] = lambda hold: hold  # where LoRAs come in
+        self.adapters: Callable[[], Sequence[Adapter]] = tuple  # the LoRAs of the MODEL that is running
         self.runtime = Runtime()  # its chunk sizes; the host supplies the rest
 
     def preprocess_text_embeds(self, states: Tensor) -> Tensor:
@@ -44,7 +50,7 @@ class Hosted(DiT):
                 f"The conditioning is {states.shape[-1]} wide, but this model needs {self.config.text_dim}. "
                 "Encode the prompt with H3's own text encoder."
             )
-        return self.refine_text(states[0], self._runtime({}, states.device))[None]
+        return self.refine_text(states[0], self._runtime({}, states))[None]
 
     def forward(  # type: ignore[override]
         self,
@@ -85,31 +91,34 @@ class Hosted(DiT):
             read_sigmas(timestep, transformer_options, self.shifts),
             to_text(context, payload.get("text_token_tags")),
             [add_host_noise(condition, payload.get("seed") or 0) for condition in conditions],
-            self._runtime(transformer_options, context.device),
+            self._runtime(transformer_options, context),
         )
         return [-stream for stream in velocity]
 
-    def _runtime(self, options: Options, device: torch.device) -> Runtime:
-        run = _HostRun(options, device)
+    def _runtime(self, options: Options, like: Tensor) -> Runtime:
+        run = _HostRun(options, like.device, block_matrices(self))
         # A layer that only runs whole would run again for every group of heads.
         low_memory = bool(options.get(LOW_MEMORY)) and all(
-            gives_rows(block.get_submodule("attn.qkv_proj"), device) for block in self.blocks
+            gives_rows(block.get_submodule("attn.qkv_proj"), like) for block in self.blocks
         )
-        return replace(
-            self.runtime,
-            hold=self.wrap_hold(run.hold),
-            attend=run.attend,
-            blocks=run.blocks,
-            low_memory=low_memory,
-        )
+        attend = options.get(ATTEND, run.attend)
+        runtime = replace(self.runtime, hold=run.hold, attend=attend, blocks=run.blocks, low_memory=low_memory)
+        runtime = with_prefetcher(runtime, run.offloaded)
+        return add_loras(runtime, self, self.adapters(), like.device, bool(options.get(MERGE_LORAS)))
 
 
 class _HostRun:
-    """One forward's use of the host's weight prefetch and chosen attention."""
+    """One forward's use of the host's weights and chosen attention."""
 
-    def __init__(self, options: Options, device: torch.device) -> None:
+    def __init__(self, options: Options, device: torch.device, matrices: Iterable[Any]) -> None:
         self._options, self._device = options, device
         self._in_blocks = False
+        # Only dynamic VRAM fetches ahead by itself. What to pin, and whether to use streams, stays the host's.
+        layers = [
+            layer for layer in matrices if comfy.model_management.NUM_STREAMS and is_offloaded(layer, device)
+        ]
+        reads = {layer: partial(RawWeights, layer.weight, layer.bias) for layer in layers}
+        self.offloaded = Prefetcher(reads, device, pin=False)
 
     def blocks(self, blocks: Iterable[nn.Module]) -> Iterator[nn.Module]:
         ordered = list(blocks)
@@ -124,17 +133,20 @@ class _HostRun:
 
     @contextmanager
     def hold(self, layer: nn.Module, like: Tensor) -> Iterator[Held]:
-        if not self._in_blocks:  # small, or used once, and outside the prefetch that makes holding safe
+        if layer in self.offloaded:
+            yield self.offloaded.take(layer).held(layer, like)
+        elif self._in_blocks or needs_holding(layer, like):
+            with hold_hosted(layer, like, bool(self._options.get("prefetch_dynamic_vbars"))) as held:
+                yield held
+        else:  # small, or used once, and outside the prefetch that makes holding safe
             yield HeldWhole(layer)
-            return
-        with hold_hosted(layer, like, bool(self._options.get("prefetch_dynamic_vbars"))) as held:
-            yield held
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         stop_if_cancelled()
-        return comfy.ldm.modules.attention.optimized_attention(
+        attended = comfy.ldm.modules.attention.optimized_attention(
             query, key, value, query.shape[1], skip_reshape=True, transformer_options=self._options
         )
+        return attended.unflatten(-1, (query.shape[1], -1))
 
 
 def _refuse_unimplemented(options: Options, payload: Options, extra: Options) -> None:

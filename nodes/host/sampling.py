@@ -20,17 +20,20 @@ from torch import Tensor
 
 from ...h3.devices import is_out_of_memory, release_memory
 from ...h3.errors import H3Error
+from ...h3.fast_paths import FastPaths, speed_line
 from ...h3.job import Job, Loop
 from ...h3.keeping.identity import Unidentifiable, digest
 from ...h3.latents import Latents
+from ...h3.models import kitchen
 from ...h3.progress import Note
 from ...h3.sampling import Step
 from ...h3.schedule import Sigmas
+from .attention import ChosenAttention
 from .data import ROWS_COUNTED, SHOT, Conditioning, extras_of, with_conditions, with_extras
 from .identity import patcher_identity
 from .model import VALUES_PER_ROW
-from .model_facts import check_is_h3
-from .network import LOW_MEMORY
+from .model_facts import check_is_h3, residency_of, setup_of
+from .network import LOW_MEMORY, MERGE_LORAS
 from .protocol import remove_host_noise, write_sigmas
 
 _NEEDS_STOCK_SAMPLER = "which H3 Sampler cannot follow. Remove it, or sample with ComfyUI's KSampler."
@@ -48,12 +51,13 @@ class HostEngine:
     model: Any
     positive: Conditioning
     note: Note
+    paths: FastPaths
 
     def identity(self) -> str | None:
         # Other packs' nodes can put anything beside the prompt, and their patches can read it.
         extras = {key: value for key, value in extras_of(self.positive).items() if key != SHOT}
         try:
-            return digest(patcher_identity(self.model, self.note), extras)
+            return digest(patcher_identity(self.model, self.note), extras, self.paths, kitchen.version())
         except Unidentifiable:
             self.note("The conditioning carries another pack's data, so this render cannot be resumed.")
             return None
@@ -67,13 +71,20 @@ class HostEngine:
             def show(step: Step) -> None:
                 callback({"i": step.done - 1, "denoised": _flat(step.estimate), "x": _flat(step.latents)})
 
-            results.append(loop(_Predictor(denoiser, extra_args, x.device), show))
+            predict = _Predictor(denoiser, extra_args, x.device, self.paths, job.rows)
+            results.append(loop(predict, show))
+            if predict.uses and not any(predict.uses):
+                self.note(
+                    f"Another node has taken over this model's attention, so {self.paths.attention} attention "
+                    "was not used after all. Remove that node, or set attention to exact."
+                )
             return x
 
         recipe, empty = job.recipe, NestedTensor(tuple(Latents.empty(job.given.clip_shape())))
         handed_over = [remove_host_noise(condition, recipe.seed) for condition in job.start.conditions]
         guider = comfy.samplers.CFGGuider(self.model)
         guider.model_options = _options_for(self.model, job.rows, low_memory)
+        guider.model_options["transformer_options"][MERGE_LORAS] = self.paths.merges_loras
         positive = with_extras(with_conditions(self.positive, handed_over), {ROWS_COUNTED: True})
         guider.inner_set_conds({"positive": positive})
         guider.sample(
@@ -85,6 +96,9 @@ class HostEngine:
             seed=recipe.seed,
         )
         return results[-1]
+
+    def report(self, job: Job, seconds: float) -> None:
+        self.note(speed_line(self.paths, job, setup_of(self.model), residency_of(self.model), seconds))
 
     def is_out_of_memory(self, error: Exception) -> bool:
         return comfy.model_management.is_oom(error) or is_out_of_memory(error)
@@ -113,8 +127,12 @@ def _flat(latents: Latents) -> Tensor:
 
 
 class _Predictor:
-    def __init__(self, denoiser: Any, extra_args: dict[str, Any], device: torch.device) -> None:
+    def __init__(
+        self, denoiser: Any, extra_args: dict[str, Any], device: torch.device, paths: FastPaths, rows: int
+    ) -> None:
         self._denoiser, self._extra_args, self._device = denoiser, extra_args, device
+        self._paths, self._rows = paths, rows
+        self.uses: list[bool] = []  # whether each step that was given an attention used it
 
     def __call__(self, latents: Latents, sigmas: Sigmas) -> Latents:
         here = latents.to(self._device)
@@ -125,7 +143,12 @@ class _Predictor:
             network: Any, _: Any, __: Any, context: Tensor, options: Any, **extra: Any
         ) -> list[Tensor]:
             timestep, shifts = write_sigmas(sigmas)
-            slopes = network(list(here), timestep.to(self._device), context, {**options, **shifts}, **extra)
+            attend = self._paths.attend(sigmas)
+            chosen = attend and ChosenAttention(attend, self._rows, options)
+            options = {**options, **shifts, **(chosen.options if chosen else {})}
+            slopes = network(list(here), timestep.to(self._device), context, options, **extra)
+            if chosen:
+                self.uses.append(chosen.is_used)
             calls.append([stream.copy_(-slope) for stream, slope in zip(velocity, slopes, strict=True)])
             return list(slopes)
 

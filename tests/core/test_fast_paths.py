@@ -2,24 +2,25 @@
 
 from collections import Counter
 from dataclasses import replace
+from unittest.mock import patch
 
-import comfy_kitchen
 import pytest
 import torch
 
 from comfyui_h3.h3.checkpoints import tiny_model
 from comfyui_h3.h3.checkpoints.opening import open_dit
 from comfyui_h3.h3.lora.adapter import Update
-from comfyui_h3.h3.lora.branch import with_loras
-from comfyui_h3.h3.models import linears, video_vae
+from comfyui_h3.h3.lora.applying import with_loras
+from comfyui_h3.h3.models import dit_block, linears, video_vae
 from comfyui_h3.h3.models.dit import Text
-from comfyui_h3.h3.models.quantised import INT8, Format
 from comfyui_h3.h3.models.runtime import Runtime, hold_resident
 from support import loras, networks
 from support import model_files as files
 from support.compare import assert_matches, distance
-from support.kitchen import use_fused, use_kernels
+from support.kitchen import use_kernels
 from support.loras import noise
+
+pytestmark = pytest.mark.kitchen
 
 TOLERANCE = 1e-4
 LATENTS, TEXT = loras.inputs(tiny_model.DIT.text_dim)
@@ -60,13 +61,13 @@ def infer(*args, **options):
 
 
 def test_the_fused_norm_and_rotation_give_the_plain_result(plain, monkeypatch):
-    expected, calls = infer(plain), use_fused(monkeypatch)
+    expected, calls = infer(plain), use_kernels(monkeypatch)
     assert_matches(infer(plain), expected, TOLERANCE, infer(plain, states=-TEXT.states))
     assert calls["rotation"] > 2 * plain.config.depth
 
 
 def test_a_hooked_norm_is_called_not_fused(monkeypatch):
-    dit, calls, seen = loras.random_dit(replace(tiny_model.DIT, depth=1)), use_fused(monkeypatch), []
+    dit, calls, seen = loras.random_dit(replace(tiny_model.DIT, depth=1)), use_kernels(monkeypatch), []
     dit.blocks[0].attn.k_norm.register_forward_hook(lambda *_: seen.append(1))
     infer(dit)
     assert seen and not calls
@@ -74,11 +75,10 @@ def test_a_hooked_norm_is_called_not_fused(monkeypatch):
 
 @pytest.mark.parametrize("lora_on", ["qkv_proj", "fc2"])
 def test_swiglu_is_folded_into_int8_unless_a_lora_needs_it(int8, lora_on, monkeypatch):
-    calls, lora = use_fused(monkeypatch), adapter(int8, lora_on)
+    calls, lora = use_kernels(monkeypatch), adapter(int8, lora_on)
     folded = infer(int8, lora)
     assert (calls["swiglu"] > int8.config.depth) == (lora_on != "fc2")
-    monkeypatch.setattr(linears, "fuses_swiglu", lambda *_: False)
-    assert_matches(folded, infer(int8, lora), TOLERANCE, infer(int8))
+    assert_matches(folded, infer(int8, lora, fuse=False), TOLERANCE, infer(int8))
 
 
 def test_gradients_are_the_plain_ones_and_values_the_kernels(int8, monkeypatch):
@@ -87,42 +87,43 @@ def test_gradients_are_the_plain_ones_and_values_the_kernels(int8, monkeypatch):
         velocity = forward(int8, states=states)
         return velocity, torch.autograd.grad(velocity.video.square().sum(), states)[0]
 
-    use_kernels(monkeypatch)
-    monkeypatch.setattr(linears, "fuses_swiglu", lambda *_: False)
-    _, expected = with_gradient()
-    calls, rotate = use_fused(monkeypatch), comfy_kitchen.rms_rope_split_half_
+    calls, comfy_kitchen = use_kernels(monkeypatch), pytest.importorskip("comfy_kitchen")
+    with patch.object(dit_block, "fuses_rotation", lambda *_: False):
+        _, expected = with_gradient()
+    rotate = comfy_kitchen.rms_rope_split_half_
     # As a card's kernel does, this one rounds in a way of its own.
     monkeypatch.setattr(comfy_kitchen, "rms_rope_split_half_", lambda *a, **k: rotate(*a, **k)[0].mul_(1.001))
     velocity, gradient = with_gradient()
-    assert min(calls["rotation"], calls["swiglu"]) > 1
-    assert distance(velocity, infer(int8)) == 0
+    assert min(calls["rotation"], calls["product"]) > 1
+    assert distance(velocity, infer(int8, fuse=False)) == 0
     assert 0 < (gradient - expected).norm() < 0.1 * expected.norm()
 
 
 @pytest.mark.parametrize("fault", ["absent", "refuses", "wrong"])
 def test_another_version_of_the_rotation_is_done_without(plain, fault, monkeypatch, caplog):
     expected = infer(plain)
-    use_fused(monkeypatch)
+    use_kernels(monkeypatch)
+    comfy_kitchen = pytest.importorskip("comfy_kitchen")
     if fault == "absent":
         monkeypatch.delattr(comfy_kitchen, "rms_rope_split_half_")
     else:
         other = {"refuses": lambda q, k, matrices: None, "wrong": lambda *_, **__: None}[fault]
         monkeypatch.setattr(comfy_kitchen, "rms_rope_split_half_", other)
     assert distance(infer(plain), expected) == 0
-    assert caplog.text.count("does without comfy-kitchen's fused norm") == 1
+    assert caplog.text.count("does without comfy-kitchen's fused norm") == (fault != "absent")
 
 
 def test_an_int8_product_that_knows_no_activations_still_serves(int8, monkeypatch):
-    use_fused(monkeypatch)
+    calls, comfy_kitchen = use_kernels(monkeypatch), pytest.importorskip("comfy_kitchen")
     expected, multiply = infer(int8), comfy_kitchen.int8_linear
-    use_fused(monkeypatch)
 
     def older(*args, convrot, convrot_groupsize):
         return multiply(*args, convrot=convrot, convrot_groupsize=convrot_groupsize)
 
     monkeypatch.setattr(comfy_kitchen, "int8_linear", older)
-    assert not linears.fuses_swiglu(networks.CPU, torch.float32, Format(INT8, 64))
+    calls.clear()
     assert distance(infer(int8), expected) == 0
+    assert calls["product"] and not calls["swiglu"]
 
 
 @pytest.mark.parametrize("with_lora", [False, True], ids=["alone", "lora"])
@@ -130,7 +131,7 @@ def test_an_int8_product_that_knows_no_activations_still_serves(int8, monkeypatc
 def test_low_memory_mode_gives_the_same_result(request, weights, with_lora, monkeypatch):
     dit = request.getfixturevalue(weights.split()[0])
     if "kernels" in weights:
-        use_fused(monkeypatch)
+        use_kernels(monkeypatch)
     lora = adapter(dit)
     wanted, other = ([lora], []) if with_lora else ([], [lora])
     spared, control = infer(dit, *wanted, low_memory=True), infer(dit, *other, low_memory=True)

@@ -3,7 +3,8 @@
 import shutil
 from collections import Counter
 from contextlib import contextmanager
-from types import SimpleNamespace
+from dataclasses import replace
+from unittest.mock import patch
 
 import av
 import pytest
@@ -25,7 +26,7 @@ from comfyui_h3.h3.recipe import Recipe
 from comfyui_h3.h3.sampling import denoise, draw_noise
 from comfyui_h3.h3.schedule import sigma_schedule
 from comfyui_h3.h3.stages.context import Context
-from comfyui_h3.h3.stages.sample import sample
+from comfyui_h3.h3.stages.sample import LocalEngine, sample
 from support import model_files as files
 from support.command import h3, refusal
 from support.compare import assert_matches, distance
@@ -38,11 +39,16 @@ TEXT = Text(torch.randn(4, 32, generator=torch.Generator().manual_seed(0)), torc
 STEPS = 3
 
 
-def sampled(part, wrap_hold=None, **context):
+def sampled(part, wrap_hold=lambda hold, dit: hold, **context):
     job = Job(Recipe(STEPS, shifts=part.shifts), TEXT, [], Latents.empty(SHAPE))
-    return sample(
-        Context(CPU, torch.float32, **context), part, job, wrap_hold and SimpleNamespace(wrap_hold=wrap_hold)
-    )
+    own_runtime = LocalEngine._runtime
+
+    def wrapped(engine, dit, low_memory):
+        runtime = own_runtime(engine, dit, low_memory)
+        return replace(runtime, hold=wrap_hold(runtime.hold, dit))
+
+    with patch.object(LocalEngine, "_runtime", wrapped):
+        return sample(Context(CPU, torch.float32, **context), part, job)
 
 
 @torch.no_grad()
@@ -148,15 +154,17 @@ def test_blocks_stream_by_themselves_when_memory_is_short(models, monkeypatch):
 
     part, notes = open_dit(models / files.DIT), []
     roomy = resident_bytes(1 << 40)
-    work = (1 << 40) - residency.weight_budget(part, SHAPE.rows + len(TEXT.tags), CPU, torch.float32)
+    work = (1 << 40) - residency.weight_budget(part, SHAPE.rows + len(TEXT.tags), CPU, torch.float32, 4)
     assert roomy // 2 < resident_bytes(work + roomy - 1) < roomy
     assert len(notes) == 1 and "1 of its 2 blocks" in notes[0]
 
 
 @pytest.mark.parametrize(("most_levels", "holds"), [(STEPS, 1), (STEPS - 1, 2)])
-def test_adaln_weights_are_held_once_and_a_wrapper_folds_into_the_tables(tiny, monkeypatch, most_levels, holds):
+def test_the_times_weights_are_held_once_and_a_wrapper_folds_into_the_tables(
+    tiny, monkeypatch, most_levels, holds
+):
     def halving(hold, dit):
-        names = {layer: name for name, layer in dit.named_modules() if name.endswith("adaln_proj.linear")}
+        names = {layer: name for name, layer in dit.named_modules() if name.endswith(timed)}
         weights.append([tensor for name, tensor in dit.state_dict().items() if "adaln" in name])
 
         @contextmanager
@@ -167,10 +175,11 @@ def test_adaln_weights_are_held_once_and_a_wrapper_folds_into_the_tables(tiny, m
 
         return wrapped
 
+    timed = "adaln_proj.linear", "time_embedder.proj_in", "time_embedder.proj_out"
     monkeypatch.setattr(adaln_tables, "_MOST_LEVELS", most_levels)
     part, counts, weights = CheckpointFolder(tiny).dit(), Counter(), []
     ours = sampled(part, halving)
-    assert (list(counts.values()), weights) == ([holds] * 3, [[]])
+    assert (list(counts.values()), weights) == ([holds] * 5, [[]])
     assert_matches(ours, sampled_whole(part, halving), 1e-6, control=sampled(part))
 
 

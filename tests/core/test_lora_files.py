@@ -17,7 +17,7 @@ from comfyui_h3.h3.cli.console import Console
 from comfyui_h3.h3.cli.loras import add_lora_flags, lora_files, open_loras
 from comfyui_h3.h3.errors import H3Error
 from comfyui_h3.h3.lora import files
-from comfyui_h3.h3.lora.branch import with_loras
+from comfyui_h3.h3.lora.applying import with_loras
 from comfyui_h3.h3.lora.stack import Base, LoraChoice, fit_lora
 from comfyui_h3.h3.lora.turbo import known_turbo
 from comfyui_h3.h3.models.dit import DiT

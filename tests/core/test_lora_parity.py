@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from comfyui_h3.h3.checkpoints import keymaps, tiny_model
 from comfyui_h3.h3.lora.adapter import Update
-from comfyui_h3.h3.lora.branch import with_loras
+from comfyui_h3.h3.lora.applying import with_loras
 from comfyui_h3.h3.lora.files import open_lora, save_lora
 from comfyui_h3.h3.lora.stack import LoraChoice
 from comfyui_h3.h3.models.dit import DiT

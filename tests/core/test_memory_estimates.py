@@ -1,6 +1,8 @@
 """The estimates against the peaks at the released model's sizes, on the meta device."""
 
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -13,7 +15,7 @@ from comfyui_h3.h3.geometry import Canvas, ClipShape
 from comfyui_h3.h3.latents import Condition
 from comfyui_h3.h3.models.audio_vae import AudioVae
 from comfyui_h3.h3.models.dit import DiT, Text
-from comfyui_h3.h3.models.runtime import Runtime
+from comfyui_h3.h3.models.runtime import HeldWhole, Runtime
 from comfyui_h3.h3.models.video_vae import VideoVae
 from comfyui_h3.h3.packing import condition_rows
 from comfyui_h3.h3.schedule import Sigmas
@@ -45,11 +47,26 @@ def test_sampling(canvas, frames, references):
     latents, (states, tags) = production.meta_inputs(shape)
     rows = len(tags) + condition_rows(references) + shape.rows
     assert_close_above(
-        memory.sampling_bytes(dit.config.block, rows, 2),
+        memory.sampling_bytes(dit.config, rows, 2, len(tags)),
         lambda: dit(
             latents, Sigmas(0.9, 0.7), Text(dit.refine_text(states, runtime), tags), references, runtime
         ),
     )
+
+
+def test_refining_a_long_prompt():
+    """As that of a few large reference pictures, beside a small clip."""
+    with torch.device("meta"):
+        dit = DiT(replace(production.DIT, depth=1), dtype=torch.bfloat16)
+    states = production.meta_inputs(text_rows=30_000)[1].states
+
+    def hosted(layer, like):
+        return nullcontext(HeldWhole(layer))
+
+    chunked, whole = (measure(partial(dit.refine_text, states, Runtime(chunk_rows=n))) for n in (2048, 10**6))
+    assert chunked.peak_bytes < whole.peak_bytes / 2
+    estimate = memory.sampling_bytes(dit.config, len(states) + 300, 2, len(states))
+    assert_close_above(estimate, lambda: dit.refine_text(states.clone(), Runtime(hold=hosted)))
 
 
 @pytest.mark.parametrize(

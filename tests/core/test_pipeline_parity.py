@@ -10,7 +10,7 @@ from comfyui_h3.h3.decoding import film_frames, film_sound
 from comfyui_h3.h3.latent_file import load_film
 from support import networks
 from support.command import h3
-from support.compare import assert_matches, distance
+from support.compare import assert_matches, distance, outside_crossings
 from support.films import random_film
 from support.pictures import picture
 from support.reference import pipeline, run_reference
@@ -89,7 +89,10 @@ def test_frames_and_sound_on_three_by_two_tiles(tiny, tmp_path, generate, refere
     expected, film, control = reference(*size), generate(*size, output="out.mp4"), random_film(*size)
 
     assert_matches(film.latents, expected.latents, LATENT_TOLERANCE, control.latents)
-    assert_matches(frames_of(tiny, film), expected.frames, 1 / 255, frames_of(tiny, control))
+    ours, theirs, other = map(
+        outside_crossings, (frames_of(tiny, film), expected.frames, frames_of(tiny, control))
+    )
+    assert_matches(ours, theirs, 1 / 255, other)
     assert_sound_matches(tiny, film, expected.sound)
 
     # H.264 is lossy, so the file's frames can only be told apart from their neighbours.

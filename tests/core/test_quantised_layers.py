@@ -6,7 +6,6 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from comfy_kitchen.tensor import QuantizedTensor
 from torch.utils.checkpoint import checkpoint
 
 from comfyui_h3.h3.checkpoints.formats import assemble, misfit
@@ -20,6 +19,8 @@ from support.compare import assert_matches, distance
 from support.films import noise
 from support.kitchen import use_kernels
 from support.networks import CPU
+
+pytestmark = pytest.mark.kitchen
 
 ROWS = [slice(16, 48), slice(130, 140)]
 FORMATS = {
@@ -35,7 +36,7 @@ each_format = pytest.mark.parametrize("name", FORMATS)
 def quantise(name, shape=(272, 512)):
     """Ours, and comfy-kitchen's dequantisation. Rows differ in size, so that a misplaced scale shows."""
     format, layout, options = FORMATS[name]
-    theirs = QuantizedTensor.from_float(
+    theirs = pytest.importorskip("comfy_kitchen.tensor").QuantizedTensor.from_float(
         noise(*shape) * noise(shape[0], 1, seed=1).exp() / 50, layout, **options
     )
     stored = theirs.state_dict("weight")

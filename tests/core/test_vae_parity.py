@@ -11,7 +11,7 @@ from comfyui_h3.h3.models import audio_vae
 from comfyui_h3.h3.models.tiling import tile_starts
 from comfyui_h3.h3.models.video_vae import VideoVae
 from support import networks
-from support.compare import assert_matches
+from support.compare import assert_matches, outside_crossings
 from support.films import noise, random_latents
 from support.pictures import picture
 from support.reference import pipeline
@@ -72,7 +72,7 @@ def test_a_condition_is_the_references_sample(tiny, as_floats):
     assert (latent == expected).float().mean() > 0.98, "without that rounding, hardly any would be equal"
 
 
-@pytest.mark.parametrize(("width", "height", "frames"), [(32, 480, 22), (96, 64, 56)])
+@pytest.mark.parametrize(("width", "height", "frames"), [(32, 480, 22), (448, 448, 22), (96, 64, 56)])
 def test_video_decode(tiny, width, height, frames):
     latent, theirs = random_latents(width, height, frames).video, pipeline(tiny).vae
     pixels = theirs.decode(restored(theirs, latent)).sample
@@ -81,7 +81,10 @@ def test_video_decode(tiny, width, height, frames):
     )
 
     vae = networks.video_vae(tiny)
-    assert_matches(decoded(vae, latent), expected, TOLERANCE, decoded(vae, latent.flip(2)))
+    ours, theirs, control = map(
+        outside_crossings, (decoded(vae, latent), expected, decoded(vae, latent.flip(2)))
+    )
+    assert_matches(ours, theirs, TOLERANCE, control)
 
 
 def test_float16_decoding_keeps_norms_and_encoder_in_float32(tiny):

@@ -11,8 +11,10 @@ from comfyui_h3.h3.models.dit_block import Attention
 from support import loras
 from support import model_files as files
 from support.compare import assert_matches
-from support.kitchen import use_fused
+from support.kitchen import use_kernels
 from support.stages import condition, our_clip_and_vaes, sample
+
+pytestmark = pytest.mark.kitchen
 
 LATENTS, TEXT = loras.inputs(32)
 
@@ -64,7 +66,7 @@ def test_fused_kernels_give_the_stock_models_result(rewritten, quantise, monkeyp
 
     path = rewritten(files.pruned, quantise)
     expected = slopes(comfy.sd.load_diffusion_model(str(path)).model.diffusion_model)
-    network, calls = ours(path), use_fused(monkeypatch)
+    network, calls = ours(path), use_kernels(monkeypatch)
     assert_matches(slopes(network), expected, 1e-4, slopes(network, sigma=0.3))
     assert calls["rotation"] > 1 and (calls["swiglu"] > 1) == (quantise is files.int8)
 
@@ -99,12 +101,12 @@ def test_bfloat16_weights_under_a_float32_cast_read_time_in_float32(rewritten, m
 
 def test_the_benchmarks_give_comfyui_the_same_network():
     from comfyui_h3.benchmarks import gpu_report
-    from comfyui_h3.benchmarks.contenders import Contenders, Request
+    from comfyui_h3.benchmarks.contenders import BESIDE, Contenders, Request
 
     sizes, cpu = gpu_report.SMALL, torch.device("cpu")
     contenders = Contenders(sizes.config, cpu, torch.float32)
     request = Request.random(sizes.config, sizes.short, sizes.text_rows, cpu)
-    control = contenders.ours(lora=True)(request)
+    control = contenders.ours(lora=BESIDE)(request)
     assert_matches(contenders.ours()(request), contenders.comfyui()(request), 1e-4, control)
 
 

@@ -164,8 +164,9 @@ def test_the_host_is_told_of_text_and_keyframe_rows(comfyui, tiny, monkeypatch):
         comfy.model_management, "load_models_gpu", lambda *a, **k: asked.append(k) or load_models(*a, **k)
     )
     sample(model, positive, latent)
-    rows = positive[0][0].shape[1] + (7 + 1) * 2 * 3 + 2 * 37
-    assert asked[0]["memory_required"] == sampling_bytes(model.model.part.config.block, rows, 4)
+    text_rows = positive[0][0].shape[1]
+    rows = text_rows + (7 + 1) * 2 * 3 + 2 * 37
+    assert asked[0]["memory_required"] == sampling_bytes(model.model.part.config, rows, 4, text_rows)
 
 
 def failing(model, calls_that_fail):

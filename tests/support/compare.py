@@ -2,6 +2,9 @@
 
 import torch
 
+from comfyui_h3.h3.geometry import CELL
+from comfyui_h3.h3.models.tiling import TILE_CELLS, tile_starts
+
 CONTROL_MARGIN = 50
 
 
@@ -27,3 +30,15 @@ def assert_matches(ours, theirs, tolerance, control):
 def told(notes, *words):
     """Whether exactly one note has all these words."""
     return sum(all(word in note for word in words) for note in notes) == 1
+
+
+def outside_crossings(frames):
+    """The pixels of [frames, height, width, 3] that lie in one or two of the decoder's tiles.
+
+    Where more meet, the reference leaves a step and we do not.
+    """
+    counts = [torch.zeros(side) for side in frames.shape[1:3]]
+    for count in counts:
+        for start in tile_starts(len(count) // CELL):
+            count[CELL * start : CELL * (start + TILE_CELLS)] += 1
+    return frames[:, torch.outer(*counts) <= 2]

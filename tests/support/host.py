@@ -24,6 +24,7 @@ def find_comfyui():
 
 
 def require_comfyui():
+    pytest.importorskip("comfy_kitchen", reason="ComfyUI does not start without comfy-kitchen")
     if find_comfyui() is None:
         pytest.skip("no ComfyUI: set COMFYUI_PATH, or install one in comfy-cli's workspace")
     return find_comfyui()

@@ -8,14 +8,14 @@ from pathlib import Path
 from .forking import forked
 
 
-def run_until(moment, arguments, log):
+def run_until(moment, arguments, log, setup=None):
     """Gives the exit code. Each moment that passes is named in `log`; at number `moment`, SIGKILL strikes."""
-    process = forked(_run, moment, [str(argument) for argument in arguments], log)
+    process = forked(_run, moment, [str(argument) for argument in arguments], log, setup)
     process.join()
     return process.exitcode
 
 
-def _run(moment, arguments, log):
+def _run(moment, arguments, log, setup):
     import torch
 
     from comfyui_h3.h3.cli import main
@@ -23,6 +23,8 @@ def _run(moment, arguments, log):
     from comfyui_h3.h3.models.dit_block import Block
     from comfyui_h3.h3.models.video_decoder import VideoDecoder
 
+    if setup:
+        setup()
     passed = []
 
     def reach(name):

@@ -1,35 +1,65 @@
-"""comfy-kitchen's fused kernels on the CPU, through its own fallbacks."""
+"""comfy-kitchen's kernels on the CPU, through its own fallbacks."""
 
 from collections import Counter
-from functools import cache
+from functools import wraps
+from types import SimpleNamespace
 
-import comfy_kitchen
+import pytest
+import torch
 
-from comfyui_h3.h3.models import dit_block, kernels, linears
-from comfyui_h3.h3.models.quantised import FP8, INT8
+from comfyui_h3.h3 import fast_paths
+from comfyui_h3.h3.models import kernels, kitchen
 
-
-def use_fused(monkeypatch):
-    """As on a recent NVIDIA card, with no earlier trial remembered. Counts the fused calls, trials included."""
-    calls, rotate, multiply = Counter(), comfy_kitchen.rms_rope_split_half_, comfy_kitchen.int8_linear
-
-    def counted_rotation(*args, **options):
-        calls["rotation"] += 1
-        return rotate(*args, **options)
-
-    def counted_product(*args, **options):
-        calls[options.get("input_act", "product")] += 1
-        return multiply(*args, **options)
-
-    monkeypatch.setattr(comfy_kitchen, "rms_rope_split_half_", counted_rotation)
-    monkeypatch.setattr(comfy_kitchen, "int8_linear", counted_product)
-    monkeypatch.setattr(kernels, "has_kitchen", lambda device: True)
-    monkeypatch.setattr(kernels, "native_formats", lambda device: frozenset(kernels.KERNELS))
-    monkeypatch.setattr(dit_block, "fuses_rotation", cache(kernels.fuses_rotation.__wrapped__))
-    monkeypatch.setattr(linears, "fuses_swiglu", cache(kernels.fuses_swiglu.__wrapped__))
-    return calls
+needs_kitchen = pytest.mark.skipif(kitchen.version() is None, reason="needs comfy-kitchen")
+needs_newest = pytest.mark.skipif(bool(kitchen.lacking("sol_attn")), reason="needs a later comfy-kitchen")
 
 
 def use_kernels(monkeypatch):
-    """Run comfy-kitchen's products on the CPU too, as a recent NVIDIA card would."""
-    monkeypatch.setattr(kernels, "native_formats", lambda device: frozenset({INT8, FP8}))
+    """As on a recent NVIDIA card, with no earlier trial remembered. Counts the calls, trials included."""
+    comfy_kitchen, calls = pytest.importorskip("comfy_kitchen"), Counter()
+
+    def count(function, name):
+        original = getattr(comfy_kitchen, function)
+
+        @wraps(original)
+        def counted(*args, **options):
+            calls.update([options.get("input_act", name), *{"residual"} & options.keys()])
+            return original(*args, **options)
+
+        monkeypatch.setattr(comfy_kitchen, function, counted)
+
+    for function, name in (
+        ("rms_rope_split_half_", "rotation"),
+        ("rms_adaln", "norm"),
+        ("int8_linear", "product"),
+    ):
+        count(function, name)
+    monkeypatch.setattr(kitchen, "obstacle", lambda device, function, *_: kitchen.lacking(function))
+    monkeypatch.setattr(kitchen, "_verdicts", {})
+    _use_halves(monkeypatch, calls)
+    return calls
+
+
+def _use_halves(monkeypatch, calls):
+    """The two halves of the int8 product exist only as CUDA code. These do as its fallback's own two do."""
+    from comfy_kitchen.backends import cuda, eager
+    from comfy_kitchen.tensor.int8_utils import _build_hadamard, _rotate_activation
+
+    def quantise(x, size):
+        calls["quantised"] += 1
+        return eager.quantize_int8_rowwise(_rotate_activation(x, _build_hadamard(size, dtype=x.dtype), size))
+
+    def multiply(codes, weight, row_scales, weight_scales, bias, result, dtype_code, stream):
+        calls["from codes"] += 1
+        result[:] = torch._int_mm(codes, weight.T.contiguous()).float() * (row_scales * weight_scales)
+        return True
+
+    monkeypatch.setattr(cuda, "quantize_int8_rowwise_convrot64", quantise)
+    monkeypatch.setattr(cuda, "_C", SimpleNamespace(cutlass_int8_dequant=multiply))
+    monkeypatch.setattr(cuda, "_wrap_for_dlpack", lambda tensor: tensor)
+    monkeypatch.setattr(kernels, "_stream_handle", lambda device: 0)
+
+
+def sparse_from_the_first_row(rank=0):
+    """Sets up a process of its own, in which short clips are then sparse too."""
+    fast_paths.FEWEST_SPARSE_ROWS = 0

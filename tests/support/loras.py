@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 from comfyui_h3.h3.checkpoints.tiny_model import random_weights
 from comfyui_h3.h3.latents import Latents
-from comfyui_h3.h3.lora.branch import with_loras
+from comfyui_h3.h3.lora.applying import with_loras
 from comfyui_h3.h3.lora.stack import Base, LoraChoice, open_stack
 from comfyui_h3.h3.models.dit import DiT, Text
 from comfyui_h3.h3.models.runtime import Runtime, hold_resident

@@ -7,6 +7,7 @@ import json
 import math
 import re
 
+import pytest
 import torch
 import torch.nn.functional as F
 from safetensors import safe_open
@@ -128,9 +129,8 @@ def marker(**description):
 
 
 def _kitchen(weight, layout, **options):
-    from comfy_kitchen.tensor import QuantizedTensor
-
-    return QuantizedTensor.from_float(weight, layout, **options).state_dict("weight")
+    quantised = pytest.importorskip("comfy_kitchen.tensor").QuantizedTensor
+    return quantised.from_float(weight, layout, **options).state_dict("weight")
 
 
 def _each_layer(tensors, quantise):

@@ -12,6 +12,6 @@ def run_recipe(recipe, given, conditions, make_predict, hold_sound=False, resume
     def run(job, loop, low_memory):
         return loop(make_predict(job.start.conditions, job.start.schedule), on_step)
 
-    engine = SimpleNamespace(run=run, is_out_of_memory=lambda error: False)
+    engine = SimpleNamespace(report=lambda *_: None, run=run, is_out_of_memory=lambda error: False)
     job = Job(recipe, None, conditions, given, hold_sound)
     return run_job(job, engine, None, unheard, agree=lambda _: resume)

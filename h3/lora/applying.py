@@ -1,0 +1,101 @@
+"""LoRAs on a running DiT: beside each layer that they change, or merged into it where that is allowed."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from ..models.dit_block import MATRICES
+from ..models.int8 import HeldInt8
+from ..models.linears import Matrix, QuantisedLinear, StreamedLinear, held_matrix
+from ..models.prefetch import Prefetcher, block_matrices, with_prefetcher
+from ..models.runtime import Held, Hold, Runtime
+from .adapter import Adapter, Update
+from .branch import Branched
+from .merging import Merger, can_merge
+
+
+class _Updates(list[Update]):
+    """All those of one layer."""
+
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> "_Updates":
+        return _Updates(update.mapped(change) for update in self)
+
+
+def with_loras(hold: Hold, dit: nn.Module, adapters: Sequence[Adapter]) -> Hold:
+    """`hold` for `dit` with the adapters beside it. Gradients reach any of their tensors that ask for them."""
+    updates = _by_layer(dit, adapters)
+    return _hold_with(hold, dit, updates, updates.__getitem__, merged=())
+
+
+def add_loras(
+    runtime: Runtime, dit: nn.Module, adapters: Sequence[Adapter], device: torch.device, merge: bool
+) -> Runtime:
+    """For sampling. The adapters stay in RAM, and each block's come to the device ahead of it."""
+    if not (updates := _by_layer(dit, adapters)):
+        return runtime
+    layers = [layer for layer in block_matrices(dit) if layer in updates]
+    ahead = Prefetcher({layer: partial(_Updates, updates[layer]) for layer in layers}, device)
+    merged = [layer for layer in layers if merge and can_merge(updates[layer])]
+
+    def fetch(layer: nn.Module) -> Sequence[Update]:
+        return ahead.take(layer) if layer in ahead else updates[layer]
+
+    return with_prefetcher(replace(runtime, hold=_hold_with(runtime.hold, dit, updates, fetch, merged)), ahead)
+
+
+def merge_for_good(dit: nn.Module, adapters: Sequence[Adapter], like: Tensor) -> list[Adapter]:
+    """Changes the int8 weights that `dit` keeps on the device or in RAM. Gives what is left of the adapters."""
+    updates, matrices, done = _by_layer(dit, adapters), set(block_matrices(dit)), set()
+    for name in dict.fromkeys(name for adapter in adapters for name in adapter):
+        layer = dit.get_submodule(name)
+        if layer not in matrices or not can_merge(updates[layer]):
+            continue
+        if isinstance(layer, StreamedLinear) and layer.kept is not None:
+            held = held_matrix(layer.kept, like)
+        elif isinstance(layer, QuantisedLinear):
+            held = layer.prepare(like)
+        else:
+            continue
+        if isinstance(held, HeldInt8):
+            # In runs where a block asks for runs, to get the same bits as merging at each step.
+            rows = [slice(None)] if name.endswith(MATRICES[0]) else None
+            weight = Merger(held.weight, [update.to(like) for update in updates[layer]])(rows)
+            if isinstance(layer, StreamedLinear):
+                layer.kept = Matrix(weight, held.bias).mapped(Tensor.cpu)
+            else:
+                layer.set_weight(weight)
+            done.add(name)
+    return [{name: update for name, update in adapter.items() if name not in done} for adapter in adapters]
+
+
+def _by_layer(dit: nn.Module, adapters: Sequence[Adapter]) -> dict[nn.Module, _Updates]:
+    updates: dict[nn.Module, _Updates] = {}
+    for adapter in adapters:
+        for name, update in adapter.items():
+            updates.setdefault(dit.get_submodule(name), _Updates()).append(update)
+    return updates
+
+
+def _hold_with(
+    hold: Hold,
+    dit: nn.Module,
+    changed: Mapping[nn.Module, object],
+    fetch: Callable[[nn.Module], Sequence[Update]],
+    merged: Sequence[nn.Module],
+) -> Hold:
+    @contextmanager
+    def hold_with_loras(layer: nn.Module, like: Tensor) -> Iterator[Held]:
+        with hold(layer, like) as held:
+            if layer in changed:
+                updates = [update.to(like) for update in fetch(layer)]
+                if layer in merged and isinstance(held, HeldInt8):
+                    held = HeldInt8(held.weight, held.bias, Merger(held.weight, updates))
+                else:
+                    held = Branched(held, updates, dit)
+            yield held
+
+    return hold_with_loras if changed else hold

@@ -1,0 +1,97 @@
+"""comfy-kitchen's two cheaper attentions: int8, and sparse (Sol-Attn, arXiv 2607.24027).
+
+Sparse attention reads in full only the blocks of keys that score highly, and one summary of each other block.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import kitchen
+from .kitchen import Obstacle, noise, trial
+from .runtime import torch_attention
+
+BLOCK_ROWS = 64
+SPARSE_HEAD_DIM = 128
+THRESHOLD = 1.3  # a block is read if it scores this many standard deviations above the mean: about a tenth do
+SPARSE_BYTES_PER_HEAD = 620  # the kernel's workspace, for each row
+
+_EXTRA_KEYS = 256  # the best single keys of the skipped blocks, which are read too
+_MOST_REFERENCE_ROWS = 16_384  # the CPU's reference builds several rows × rows matrices, of 1 GiB each
+_MOST_INT8_HEAD_DIM = 256
+_TRIAL_ROWS = 1100  # past the kernels' switch to their long-sequence tiles, and no whole number of blocks
+
+
+class Protected(NamedTuple):
+    """Where the clip's own rows begin. Every row before the picture is read in full, by every query."""
+
+    sound: int  # from here to the picture, queries also read every key
+    picture: int
+
+
+def int8_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    import comfy_kitchen
+
+    return comfy_kitchen.int8_attention(query, key, value).transpose(1, 2)
+
+
+def sparse_attention(protected: Protected, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    import comfy_kitchen
+
+    stop = -(-protected.picture // BLOCK_ROWS)
+    blocks = {"sink_blocks": [0, stop], "sink_q": [protected.sound // BLOCK_ROWS, stop]}
+
+    def attend(*parts: Tensor) -> Tensor:
+        return comfy_kitchen.sol_attn(*parts, tau=THRESHOLD, token_aug=_EXTRA_KEYS, **blocks)
+
+    parts = [part.transpose(1, 2) for part in (query, key, value)]
+    if query.is_cpu:
+        heads = zip(*(part.split(1, dim=2) for part in parts), strict=True)
+        return torch.cat([attend(*head) for head in heads], dim=2)
+    if query.dtype == torch.float32:  # it would be handed to the reference
+        return attend(*(part.bfloat16() for part in parts)).float()
+    return attend(*parts)
+
+
+def int8_obstacle(device: torch.device, dtype: torch.dtype, head_dim: int) -> Obstacle:
+    if head_dim > _MOST_INT8_HEAD_DIM:
+        return f"it takes heads of up to {_MOST_INT8_HEAD_DIM} channels, and this model's have {head_dim}"
+    return _card_obstacle(device, "int8_attention", (7, 5)) or _int8_trial(device, dtype, head_dim)
+
+
+def sparse_obstacle(device: torch.device, dtype: torch.dtype, head_dim: int, rows: int) -> Obstacle:
+    if head_dim != SPARSE_HEAD_DIM:
+        return f"it takes heads of {SPARSE_HEAD_DIM} channels, and this model's have {head_dim}"
+    if device.type != "cpu":
+        return _card_obstacle(device, "sol_attn", (8, 0)) or _sparse_trial(device, dtype)
+    if rows > _MOST_REFERENCE_ROWS:
+        return f"on a CPU it takes up to {_MOST_REFERENCE_ROWS:,} rows, and this clip has {rows:,}"
+    return kitchen.lacking("sol_attn") or _sparse_trial(device, dtype)
+
+
+def _card_obstacle(device: torch.device, function: str, capability: tuple[int, int]) -> Obstacle:
+    """Without a compiled kernel, a trial could pass on a fallback that a whole clip would not fit."""
+    is_amd = device.type == "cuda" and torch.version.hip
+    if obstacle := kitchen.lacking(function) if is_amd else kitchen.obstacle(device, function, capability):
+        return obstacle
+    import comfy_kitchen
+
+    is_compiled = getattr(comfy_kitchen, f"{function}_is_available", lambda device: False)(device)
+    return None if is_compiled else f"comfy-kitchen {kitchen.version()} has no kernel for this card"
+
+
+@trial("int8 attention")
+def _int8_trial(device: torch.device, dtype: torch.dtype, head_dim: int) -> tuple[Tensor, Tensor]:
+    parts = noise(1, _TRIAL_ROWS, 3, 2, head_dim).to(device, dtype).permute(2, 0, 3, 1, 4)
+    return int8_attention(*parts), torch_attention(*parts)
+
+
+@trial("sparse attention")
+def _sparse_trial(device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    packed, protected = noise(1, _TRIAL_ROWS, 3, 2, SPARSE_HEAD_DIM), Protected(0, 4 * BLOCK_ROWS)
+    # The picture's queries look at their own rows, which are never skipped. The sound's look at any one row.
+    packed[:, :, 0] = packed[:, :, 1]
+    packed[:, : protected.picture, 0] = packed[:, : 4 * protected.picture : 4, 1]
+    parts = packed.to(device, dtype).permute(2, 0, 3, 1, 4)
+    return sparse_attention(protected, *parts), torch_attention(*parts)

@@ -1,0 +1,69 @@
+"""A linear layer together with the norm or activation before it and the residual after it.
+
+The networks say what they want computed. A layer that can do some of it inside its own kernel does.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .runtime import Held
+
+Before = Callable[[Tensor], Tensor]
+# Runs of rows, one after another, each with what it passes through first.
+Pieces = Iterable[tuple[Tensor, Before | None]]
+# Puts one input through these rows of a weight.
+Project = Callable[[Sequence[slice]], Tensor]
+
+
+class Residual(NamedTuple):
+    stream: Tensor
+    gate: Tensor | None = None  # [width], or one for each row
+
+    def plus(self, update: Tensor) -> Tensor:
+        return self.stream + update if self.gate is None else torch.addcmul(self.stream, update, self.gate)
+
+
+class Fusing(ABC):
+    """A held layer with better ways than the plain ones, which it inherits. They have no gradients."""
+
+    @abstractmethod
+    def __call__(self, x: Tensor, rows: Sequence[slice] | None = None) -> Tensor: ...
+
+    def linear(
+        self, x: Tensor, before: Before | None, residual: Residual | None, rows: Sequence[slice] | None
+    ) -> Tensor:
+        return linear(self, x, before, residual, rows, fuse=False)
+
+    def projection(self, pieces: Pieces) -> Project:
+        return projection(self, pieces, fuse=False)
+
+
+def linear(
+    held: Held,
+    x: Tensor,
+    before: Before | None = None,
+    residual: Residual | None = None,
+    rows: Sequence[slice] | None = None,
+    fuse: bool = True,
+) -> Tensor:
+    """`residual + gate · held(before(x))`."""
+    if fuse and isinstance(held, Fusing) and not torch.is_grad_enabled():
+        return held.linear(x, before, residual, rows)
+    update = held(x if before is None else before(x), rows)
+    return update if residual is None else residual.plus(update)
+
+
+def projection(held: Held, pieces: Pieces, fuse: bool = True) -> Project:
+    """Readies an input once for all the groups of heads that it is projected to."""
+    if fuse and isinstance(held, Fusing) and not torch.is_grad_enabled():
+        return held.projection(pieces)
+    return partial(held, joined([x if before is None else before(x) for x, before in pieces]))
+
+
+def joined(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))

@@ -1,0 +1,83 @@
+"""An int8 layer on its kernel, which takes in the norm, activation and residual around it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .functional import swiglu
+from .fusing import Before, Fusing, Pieces, Project, Residual, joined
+from .kernels import Codes, codes_linear, codes_obstacle, fuses, int8_linear, to_codes
+from .norms import BOOST, Modulated
+from .quantised import Quantised, frozen_product
+from .runtime import HeldNorm, take_rows
+
+# Gives these rows of a weight, or all of them.
+WeightRows = Callable[[Sequence[slice] | None], Quantised]
+
+
+class HeldInt8(Fusing):
+    def __init__(self, weight: Quantised, bias: Tensor | None, rows_of: WeightRows | None = None) -> None:
+        """`rows_of` stands in for the weight's own rows, as when a LoRA is merged into them."""
+        self.weight, self.bias, self._rows_of = weight, bias, rows_of or weight.rows
+        self._last: tuple[Sequence[slice] | None, Quantised] | None = None
+
+    def __call__(self, x: Tensor, rows: Sequence[slice] | None = None) -> Tensor:
+        return frozen_product(x, self._product(x.detach(), rows), self.weight, rows)
+
+    def linear(
+        self, x: Tensor, before: Before | None, residual: Residual | None, rows: Sequence[slice] | None
+    ) -> Tensor:
+        boost = 1
+        fusions: dict[str, Any] = {}
+        if before is swiglu and self.fuses("swiglu", x):
+            fusions = {"input_act": "swiglu"}
+        elif isinstance(before, HeldNorm) and self.fuses("rms_norm", x):
+            fusions = {"input_act": "rms_norm", "input_act_weight": before.weight, "input_act_eps": before.eps}
+        else:
+            x, boost = _readied(x, before)
+        if residual is not None and _has_one_gate(residual, x.dtype) and self.fuses("residual", x):
+            fusions |= {"residual": residual.stream, "residual_scale": residual.gate}
+            residual = None
+        update = self._product(x, rows, boost, **fusions)
+        return update if residual is None else residual.plus(update)
+
+    def projection(self, pieces: Pieces) -> Project:
+        readied = (_readied(x, before) for x, before in pieces)
+        first, boost = next(readied)
+        inputs, dtype = chain([first], (x for x, _ in readied)), first.dtype
+        if self.bias is not None or codes_obstacle(self.weight, first.device, dtype):
+            whole = joined(list(inputs))
+            return lambda rows: self._product(whole, rows, boost)
+        codes = Codes(*map(joined, zip(*map(to_codes, inputs), strict=True)))
+        return lambda rows: codes_linear(codes, self._weight_at(rows, boost), dtype)
+
+    def fuses(self, part: str, like: Tensor) -> bool:
+        return fuses(part, self.weight.format, like.device, like.dtype)
+
+    def _product(self, x: Tensor, rows: Sequence[slice] | None, boost: int = 1, **fusions: Any) -> Tensor:
+        bias = None if self.bias is None else take_rows(self.bias, rows)
+        return int8_linear(x, self._weight_at(rows, boost), bias, **fusions)
+
+    def _weight_at(self, rows: Sequence[slice] | None, boost: int) -> Quantised:
+        """Every chunk asks for the same rows, which are gathered or merged only once."""
+        if self._last is None or self._last[0] != rows:
+            self._last = None  # frees the last group's first
+            self._last = rows, self._rows_of(rows)
+        weight = self._last[1]
+        return weight if boost == 1 else replace(weight, weight_scale=weight.weight_scale / boost)
+
+
+def _readied(x: Tensor, before: Before | None) -> tuple[Tensor, int]:
+    """The product's input, and how many times too large it is."""
+    if isinstance(before, Modulated) and before.can_boost(x):
+        return before.boosted(x), BOOST
+    return x if before is None else before(x), 1
+
+
+def _has_one_gate(residual: Residual, dtype: torch.dtype) -> bool:
+    gate = residual.gate
+    return gate is not None and gate.ndim == 1 and gate.dtype == residual.stream.dtype == dtype

@@ -1,0 +1,149 @@
+"""Bringing weights to the GPU while it computes with the ones before them.
+
+A thread reads each from RAM or its file into pinned memory, and a second stream copies it from there. Only
+the few on their way are pinned, since Windows lets a program pin half of the RAM at most.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from typing import Any, Generic, Protocol, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from .dit_block import MATRICES
+from .linears import StreamedLinear
+from .runtime import Runtime
+
+
+class Movable(Protocol):
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> Any:
+        """A copy with each of its tensors changed."""
+
+
+Load = TypeVar("Load", bound=Movable)
+
+
+def has_streams(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+class Prefetcher(Generic[Load]):
+    """Serves `reads`, which are in their order of use. It works ahead only while it is entered."""
+
+    def __init__(
+        self,
+        reads: Mapping[nn.Module, Callable[[], Load]],
+        device: torch.device,
+        ahead: int = len(MATRICES),
+        pin: bool = True,
+    ) -> None:
+        self._reads, self._device, self._ahead, self._pin = dict(reads), device, ahead, pin
+        self._to_come: list[nn.Module] = []
+        self._reading: dict[nn.Module, Future[Load]] = {}
+        self._copying: dict[nn.Module, tuple[Load, torch.cuda.Event]] = {}
+
+    def __contains__(self, layer: nn.Module) -> bool:
+        return layer in self._reads
+
+    def __enter__(self) -> "Prefetcher[Load]":
+        self._reader = ThreadPoolExecutor(1, "h3-prefetch")
+        if self._reads and has_streams(self._device):
+            self._compute, self._copies = (
+                torch.cuda.current_stream(self._device),
+                torch.cuda.Stream(self._device),
+            )
+            self._to_come = list(self._reads)
+            self._read_ahead()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._reader.shutdown(cancel_futures=True)
+        self._pass_over(len(self._to_come))
+
+    def take(self, layer: nn.Module) -> Load:
+        """On the device if it was fetched ahead, and else wherever it is read to."""
+        if layer not in self._to_come:
+            return self._reads[layer]()
+        self._pass_over(self._to_come.index(layer))
+        self.advance(extra=1)
+        load, _ = self._copying[layer]
+        self._pass_over(1)
+        return load
+
+    def advance(self, extra: int = 0) -> None:
+        """Starts the next copies. It waits for their reading, so call it while the GPU has work."""
+        self._read_ahead()
+        for layer in self._to_come[: self._ahead + extra]:
+            if layer not in self._copying:
+                self._copying[layer] = self._copy(self._reading.pop(layer).result())
+
+    def _read_ahead(self) -> None:
+        for layer in self._to_come[: 2 * self._ahead]:
+            if layer not in self._reading and layer not in self._copying:
+                self._reading[layer] = self._reader.submit(self._staged, layer)
+
+    def _staged(self, layer: nn.Module) -> Load:
+        load = self._reads[layer]()
+        if not self._pin:
+            return load
+        with torch.cuda.device(self._compute.device):  # a new thread starts on the first card
+            return load.mapped(_pinned)
+
+    def _copy(self, load: Load) -> tuple[Load, torch.cuda.Event]:
+        """The room is the compute stream's, so it is freed like any tensor and may be in use until now."""
+        pairs = []
+
+        def room_for(tensor: Tensor) -> Tensor:
+            pairs.append((torch.empty_like(tensor, device=self._device), tensor))
+            return pairs[-1][0]
+
+        on_device = load.mapped(room_for)
+        self._copies.wait_stream(self._compute)
+        with torch.cuda.stream(self._copies):
+            for room, tensor in pairs:
+                room.copy_(tensor, non_blocking=True)
+        return on_device, self._copies.record_event()
+
+    def _pass_over(self, count: int) -> None:
+        """Whether their room is used or freed next, the copy into it must have ended."""
+        for layer in self._to_come[:count]:
+            self._reading.pop(layer, None)
+            if layer in self._copying:
+                self._compute.wait_event(self._copying.pop(layer)[1])
+        del self._to_come[:count]
+
+
+def block_matrices(dit: nn.Module) -> list[nn.Module]:
+    """In their order of use."""
+    return [block.get_submodule(name) for block in dit.get_submodule("blocks").children() for name in MATRICES]
+
+
+def with_prefetcher(runtime: Runtime, prefetcher: Prefetcher[Any]) -> Runtime:
+    """It works through each forward's blocks."""
+
+    def blocks(each: Iterable[nn.Module]) -> Iterator[nn.Module]:
+        with prefetcher:
+            for block in runtime.blocks(each):
+                yield block
+                prefetcher.advance()
+
+    return replace(runtime, blocks=blocks)
+
+
+def prefetch_streamed(layers: Iterable[nn.Module], device: torch.device, ahead: int) -> Prefetcher[Any]:
+    """Has those of the layers that are streamed take their weights from a new prefetcher."""
+    streamed = [layer for layer in layers if isinstance(layer, StreamedLinear)]
+    prefetcher = Prefetcher({layer: layer.read for layer in streamed}, device, ahead)
+    for layer in streamed:
+        layer.fetch = partial(prefetcher.take, layer)
+    return prefetcher
+
+
+def _pinned(tensor: Tensor) -> Tensor:
+    try:
+        return tensor.pin_memory()
+    except RuntimeError:  # the system has no more to pin, which costs only speed
+        return tensor

@@ -1,0 +1,41 @@
+"""H3 Sampler's choice of attention, on any MODEL: ours takes it as it is, and others as the host's override."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...h3.models.runtime import Attend, Runtime
+from .watching import stop_if_cancelled
+
+ATTEND = "h3pack_attend"  # a transformer option
+OVERRIDE = "optimized_attention_override"  # the host's
+
+
+class ChosenAttention:
+    """For one step over `rows` rows. Another pack's code may bypass it, which `is_used` tells."""
+
+    def __init__(self, attend: Attend, rows: int, options: Mapping[str, Any]) -> None:
+        self._attend, self._rows, self._earlier = attend, rows, options.get(OVERRIDE)
+        self.is_used = False
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {ATTEND: self, OVERRIDE: self._override}
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        stop_if_cancelled()
+        self.is_used = True
+        return self._attend(query, key, value)
+
+    def _override(self, usual: Callable[..., Tensor], *given: Any, **options: Any) -> Tensor:
+        parts = given[:3]
+        is_plain = options.get("skip_reshape") and all(options.get(name) is None for name in ("mask", "scale"))
+        if not is_plain or len(given) > 4 or any(part.shape[2] != self._rows for part in parts):
+            return (
+                usual(*given, **options) if self._earlier is None else self._earlier(usual, *given, **options)
+            )
+        groups = zip(*(part.split(Runtime().group_heads, dim=1) for part in parts), strict=True)
+        attended = torch.cat([self(*group) for group in groups], dim=2)
+        return attended.transpose(1, 2) if options.get("skip_output_reshape") else attended.flatten(2)
