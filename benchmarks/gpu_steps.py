@@ -136,5 +136,5 @@ def step_table(bench: Bench) -> Iterator[str]:
         pair = seconds.get((None, mode, OURS)), seconds.get((None, other, whose))
         if all(isinstance(figure, float) for figure in pair):
             yield row(
-                name, pair[0] / pair[1], f"≤ {most}", "met" if pair[0] <= most * pair[1] else "**missed**"
+                name, pair[0] / pair[1], f"at most {most}", "met" if pair[0] <= most * pair[1] else "**missed**"
             )

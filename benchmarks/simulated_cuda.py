@@ -223,6 +223,7 @@ def _torch_patches(card: Card, capability: tuple[int, int]) -> list:
 
     return [
         patch.multiple(torch.cuda, **answers),
+        patch("torch._subclasses.fake_tensor.init_gpu_context", lambda device: None, create=True),
         patch.object(torch.version, "cuda", "13.0"),
         patch.object(torch, "Generator", lambda device="cpu": generator("cpu")),
         patch.object(Tensor, "pin_memory", lambda tensor: card.pin(tensor)),

@@ -152,12 +152,13 @@ def _hints(paths: FastPaths, job: Job, setup: Setup) -> Iterator[str]:
         yield f"int8 linears are off: {setup.product_obstacle}."
     elif setup.is_ours and not _is_fused(setup):
         yield f"Fusing them needs comfy-kitchen {kitchen.NEWEST} for CUDA 13; this is {kitchen.version()}."
-    if paths.attention != SPARSE and job.rows >= FEWEST_SPARSE_ROWS:
-        if obstacle := _sparse_obstacle(job, setup):
-            yield f"Sparse attention is faster, but {obstacle}."
-        else:
-            yield "Set attention (--attention) to sparse for the most speed."
-    if paths.attention == EXACT and not int8_obstacle(setup.device, setup.dtype, setup.head_dim):
-        yield "Set attention (--attention) to int8 for more speed at little cost."
+    is_long = job.rows >= FEWEST_SPARSE_ROWS
+    no_sparse = None if paths.attention == SPARSE else _sparse_obstacle(job, setup)
+    if paths.attention != SPARSE and not no_sparse:
+        yield "Set attention (--attention) to sparse for the most speed."
+    elif paths.attention == EXACT and not int8_obstacle(setup.device, setup.dtype, setup.head_dim):
+        yield "Set attention (--attention) to int8 for more speed."
+    if no_sparse and is_long:
+        yield f"Sparse attention is faster, but {no_sparse}."
     if setup.has_loras and not paths.merges_loras and not _merge_obstacle(setup):
         yield "Set lora_mode (--lora-mode) to merged, and the LoRAs cost almost nothing."
