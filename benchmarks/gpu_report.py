@@ -7,6 +7,7 @@ import argparse
 import platform
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -38,13 +39,17 @@ def _tests(bench: Bench, is_real: bool) -> Iterator[str]:
     if not TESTS.exists() or find_spec("pytest") is None:
         yield "Left out: they need pytest, and a git clone of the pack."
         return
-    command = [sys.executable, CHECKOUT / "benchmarks" / "gpu.py", "--pytest", TESTS, "-q", "--tb=short"]
+    command = [sys.executable, CHECKOUT / "benchmarks" / "gpu.py", "--pytest", TESTS, "-v", "--tb=short"]
     command += ["-m", "cuda" if is_real else "not cuda", "-p", "no:cacheprovider"]
-    try:
-        done = subprocess.run(command, capture_output=True, text=True, cwd=CHECKOUT, timeout=_TEST_SECONDS)
-        printed, has_passed = done.stdout + done.stderr, done.returncode == 0
-    except subprocess.TimeoutExpired:
-        printed, has_passed = f"Stopped after {_TEST_SECONDS} s.", False
+    with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as log:  # kept if they are stopped
+        try:
+            done = subprocess.run(command, stdout=log, stderr=log, cwd=CHECKOUT, timeout=_TEST_SECONDS)
+            has_passed = done.returncode == 0
+        except subprocess.TimeoutExpired:
+            has_passed = False
+            yield f"Stopped after {_TEST_SECONDS} s.\n"
+        log.seek(0)
+        printed = log.read()
     bench.failures += [] if has_passed else ["the tests failed"]
     yield f"```\n{printed.strip()}\n```"
 
@@ -100,6 +105,7 @@ def _report(bench: Bench, place: str) -> Iterator[str]:
         for title, lines in sections.items():
             yield f"\n## {title}\n"
             yield from lines
+        bench.failures += kitchen.failed_trials()  # or a fallback's time would pass for a kernel's
     verdict = f"FAILED: {'; '.join(bench.failures)}" if bench.failures else "Nothing failed"
     yield f"\n{verdict}. This took {time.monotonic() - begun:.0f} s."
 

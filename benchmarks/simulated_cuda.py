@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache
 from types import SimpleNamespace
+from typing import NamedTuple
 from unittest.mock import patch
 
 import torch
@@ -44,6 +45,14 @@ class Tally:
     peak_bytes: int = 0  # above what the card held at the start
 
 
+class Event(NamedTuple):
+    stream: "Stream"
+    clock: int
+
+    def synchronize(self) -> None:
+        """No time passes here."""
+
+
 class Stream:
     """Knows which of the other streams' work it has waited for."""
 
@@ -52,17 +61,17 @@ class Stream:
     def __init__(self, device: object = None) -> None:
         self.clock, self.waited = 0, Counter()
 
-    def record_event(self) -> tuple["Stream", int]:
-        return self, self.clock
+    def record_event(self) -> Event:
+        return Event(self, self.clock)
 
-    def wait_event(self, event: tuple["Stream", int]) -> None:
-        self.waited[event[0]] = max(self.waited[event[0]], event[1])
+    def wait_event(self, event: Event) -> None:
+        self.waited[event.stream] = max(self.waited[event.stream], event.clock)
 
     def wait_stream(self, other: "Stream") -> None:
         self.wait_event(other.record_event())
 
-    def is_after(self, event: tuple["Stream", int]) -> bool:
-        return event[0] is self or self.waited[event[0]] >= event[1]
+    def is_after(self, event: Event) -> bool:
+        return event.stream is self or self.waited[event.stream] >= event.clock
 
 
 class Card(TorchDispatchMode):
@@ -73,7 +82,7 @@ class Card(TorchDispatchMode):
         self.share = 1.0  # of its memory, that may be used
         self.compute, self.races = self.stream, []
         self._fake = FakeTensorMode(allow_non_fake_inputs=True)
-        self._last_use: dict[int, tuple[Stream, int]] = {}  # by storage
+        self._last_use: dict[int, Event] = {}  # by storage
         self._pinned: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     def count(self) -> Tally:

@@ -42,6 +42,6 @@ def release_memory(device: torch.device) -> None:
 
 def is_out_of_memory(error: Exception) -> bool:
     """Only CUDA has an exception of its own for it."""
-    signs = "out of memory", "can't allocate memory", "not enough memory"
+    signs = "out of memory", "can't allocate memory", "not enough memory", "status_alloc_failed"
     is_named = isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs)
     return is_named or isinstance(error, MemoryError | torch.OutOfMemoryError)

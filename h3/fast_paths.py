@@ -91,6 +91,7 @@ def choose_fast_paths(
     return FastPaths(dense, levels, protected, merges)
 
 
+@kitchen.without_new_trials()
 def speed_line(paths: FastPaths, job: Job, setup: Setup, residency: str, seconds: float) -> str:
     """What is in use, and what would be faster."""
     attention = f"{paths.dense} attention"
@@ -125,10 +126,14 @@ def _merge_obstacle(setup: Setup) -> Obstacle:
     return merge_obstacle(setup.device) if _runs_int8(setup) else "merging gains only where linears run in int8"
 
 
-def _is_fused(setup: Setup) -> bool:
+def _fusing_obstacle(setup: Setup) -> Obstacle:
     assert setup.format is not None
+    if obstacle := kitchen.obstacle(setup.device, "rms_adaln"):
+        return obstacle
     products = all(fuses(part, setup.format, setup.device, setup.dtype) for part in ("swiglu", "residual"))
-    return products and fuses_modulation(setup.device, setup.dtype)
+    if products and fuses_modulation(setup.device, setup.dtype):
+        return None
+    return next(iter(kitchen.failed_trials()), kitchen.outdated())
 
 
 def _linears(setup: Setup) -> str:
@@ -138,7 +143,7 @@ def _linears(setup: Setup) -> str:
     if setup.product_obstacle:
         return f"{dtype} linears from {setup.format} weights"
     if _runs_int8(setup):
-        return "fused int8 linears" if setup.is_ours and _is_fused(setup) else "int8 linears"
+        return "fused int8 linears" if setup.is_ours and not _fusing_obstacle(setup) else "int8 linears"
     return f"{setup.format} linears"
 
 
@@ -150,8 +155,8 @@ def _hints(paths: FastPaths, job: Job, setup: Setup) -> Iterator[str]:
         yield "An int8 model file is faster."
     elif setup.product_obstacle:
         yield f"int8 linears are off: {setup.product_obstacle}."
-    elif setup.is_ours and not _is_fused(setup):
-        yield f"Fusing them needs comfy-kitchen {kitchen.NEWEST} for CUDA 13; this is {kitchen.version()}."
+    elif setup.is_ours and (obstacle := _fusing_obstacle(setup)):
+        yield f"Some fusing is off: {obstacle}."
     is_long = job.rows >= FEWEST_SPARSE_ROWS
     no_sparse = None if paths.attention == SPARSE else _sparse_obstacle(job, setup)
     if paths.attention != SPARSE and not no_sparse:

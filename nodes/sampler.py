@@ -10,9 +10,17 @@ from ..h3.job import Job, run_job
 from ..h3.recipe import MIN_DENOISE, Recipe, render_settings
 from ..h3.schedule import DEFAULT_STEPS, MAX_SEED, MAX_STEPS, SPACINGS, Shifts
 from ..h3.solvers import SOLVERS
-from ..h3.speed import ATTENTIONS, LORA_MODES, Speed
+from ..h3.speed import ATTENTIONS, LORA_MODES, MERGED, Speed
 from .host import data
-from .host.model_facts import loras_of, partition_of, setup_of, shifts_of, source_file, turbo_steps
+from .host.model_facts import (
+    has_merged_patches,
+    loras_of,
+    partition_of,
+    setup_of,
+    shifts_of,
+    source_file,
+    turbo_steps,
+)
 from .host.sampling import HostEngine, check_model
 from .host.storage import open_store
 from .host.watching import drained
@@ -146,7 +154,8 @@ class Sampler(io.ComfyNode):
         with drained("Sampling"):
             latents = run_job(job, engine, store, notes.append, low_memory)
         prompt = data.extras_of(positive).get(data.PROMPT)
-        made_with = render_settings(prompt, recipe, source_file(model), loras_of(model), paths.settings)
+        speed = engine.paths.settings | ({"lora_mode": MERGED} if has_merged_patches(model) else {})
+        made_with = render_settings(prompt, recipe, source_file(model), loras_of(model), speed)
         return output(data.to_latent(film.with_latents(latents, made_with)), notes=notes)
 
 

@@ -6,13 +6,17 @@ is the reason why something cannot be used, worded for the user, or None if it c
 
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from functools import wraps
 from importlib.util import find_spec
 from typing import ParamSpec
 
 import torch
 from torch import Tensor
+
+from ..devices import is_out_of_memory
 
 Arguments = ParamSpec("Arguments")
 Obstacle = str | None
@@ -23,6 +27,7 @@ TRIAL_ROWS = 64
 _CUDA = 13  # what its kernels are built for
 _TOLERANCE = 0.05  # of the result's length: above rounding, and far below any change of meaning
 _verdicts: dict[tuple[object, ...], Obstacle] = {}
+_may_try = ContextVar("may_try", default=True)
 
 
 def version() -> str | None:
@@ -38,9 +43,11 @@ def lacking(function: str) -> Obstacle:
         return f"comfy-kitchen is not installed ({sys.executable} -m pip install comfy-kitchen)"
     import comfy_kitchen
 
-    if not hasattr(comfy_kitchen, function):
-        return f"comfy-kitchen {version()} lacks it (update ComfyUI, or comfy-kitchen to {NEWEST})"
-    return None
+    return None if hasattr(comfy_kitchen, function) else outdated()
+
+
+def outdated() -> str:
+    return f"comfy-kitchen {version()} lacks it (update ComfyUI, or comfy-kitchen to {NEWEST})"
 
 
 def obstacle(device: torch.device, function: str, capability: tuple[int, int] = (0, 0)) -> Obstacle:
@@ -51,7 +58,27 @@ def obstacle(device: torch.device, function: str, capability: tuple[int, int] = 
         return f"it needs a card of compute capability {capability[0]}.{capability[1]} or later"
     if int((torch.version.cuda or "0").split(".")[0]) < _CUDA:
         return f"it needs a PyTorch for CUDA {_CUDA}, and this one is for {torch.version.cuda}"
-    return lacking(function)
+    return lacking(function) or _unloaded()
+
+
+def _unloaded() -> Obstacle:
+    """Its fallbacks would pass every trial, and gain nothing."""
+    from comfy_kitchen import registry
+
+    if registry.is_available("cuda"):
+        return None
+    reason = registry.list_backends().get("cuda", {}).get("unavailable_reason") or "they are disabled"
+    return f"comfy-kitchen {version()} did not load its CUDA kernels ({reason})"
+
+
+@contextmanager
+def without_new_trials() -> Iterator[None]:
+    """Within, an untried kernel counts as sound. For giving advice, which should never run one."""
+    token = _may_try.set(False)
+    try:
+        yield
+    finally:
+        _may_try.reset(token)
 
 
 def trial(name: str) -> Callable[[Callable[Arguments, tuple[Tensor, Tensor]]], Callable[Arguments, Obstacle]]:
@@ -61,13 +88,20 @@ def trial(name: str) -> Callable[[Callable[Arguments, tuple[Tensor, Tensor]]], C
         @wraps(compare)
         def verdict(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Obstacle:
             key = (name, *args, *kwargs.items())
-            if key not in _verdicts:
-                _verdicts[key] = _judged(name, lambda: compare(*args, **kwargs))
-            return _verdicts[key]
+            if key not in _verdicts and _may_try.get():
+                # comfy-kitchen takes tensors from the current card only, and a host switches to it later.
+                card = next((arg for arg in args if isinstance(arg, torch.device) and arg.type == "cuda"), None)
+                with torch.cuda.device(card) if card else nullcontext():
+                    _verdicts[key] = _judged(name, lambda: compare(*args, **kwargs))
+            return _verdicts.get(key)
 
         return verdict
 
     return decorate
+
+
+def failed_trials() -> list[str]:
+    return [verdict for verdict in _verdicts.values() if verdict]
 
 
 def noise(*shape: int, seed: int = 0) -> Tensor:
@@ -82,9 +116,9 @@ def _judged(name: str, compare: Callable[[], tuple[Tensor, Tensor]]) -> Obstacle
         if found.shape == plain.shape and (found - plain).norm() <= _TOLERANCE * plain.norm():
             return None
         reason = "it gave another result"
-    except torch.cuda.OutOfMemoryError:
-        raise  # says nothing about the kernel, so it must not be remembered
     except Exception as error:  # another version may lack the function, an argument, or code for this card
+        if is_out_of_memory(error):
+            raise  # says nothing about the kernel, so it must not be remembered
         reason = " ".join(repr(error).split())[:200]
     logging.getLogger(__name__).warning("H3 Pack does without comfy-kitchen's %s: %s", name, reason)
     return f"comfy-kitchen {version()} failed its trial of the {name} ({reason})"

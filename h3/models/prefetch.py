@@ -4,6 +4,7 @@ A thread reads each from RAM or its file into pinned memory, and a second stream
 the few on their way are pinned, since Windows lets a program pin half of the RAM at most.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
@@ -44,6 +45,7 @@ class Prefetcher(Generic[Load]):
         self._to_come: list[nn.Module] = []
         self._reading: dict[nn.Module, Future[Load]] = {}
         self._copying: dict[nn.Module, tuple[Load, torch.cuda.Event]] = {}
+        self._queued: deque[torch.cuda.Event] = deque()
 
     def __contains__(self, layer: nn.Module) -> bool:
         return layer in self._reads
@@ -105,7 +107,10 @@ class Prefetcher(Generic[Load]):
         with torch.cuda.stream(self._copies):
             for room, tensor in pairs:
                 room.copy_(tensor, non_blocking=True)
-        return on_device, self._copies.record_event()
+        self._queued.append(copied := self._copies.record_event())
+        if len(self._queued) > self._ahead:  # else we would run ahead of the GPU, pinning ever more
+            self._queued.popleft().synchronize()
+        return on_device, copied
 
     def _pass_over(self, count: int) -> None:
         """Whether their room is used or freed next, the copy into it must have ended."""

@@ -122,8 +122,7 @@ class LocalEngine:
             rows = -(-job.rows // context.ranks.count)
             free = weight_budget(part, rows, context.device, context.dtype, len(job.text.tags))
             budget = 0 if low_memory else max(0, context.own_share(free))
-        if ram is None:
-            ram = ram_budget(context.device) // context.ranks.place.local_ranks
+        ram = (ram_budget(context.device) if ram is None else ram) // context.ranks.place.local_ranks
         streamed, on_disk = (streamed_layers(part, context.dtype, room) for room in (budget, budget + ram))
         absent, read = streamed_blocks(streamed), streamed_blocks(on_disk)
         places = [(absent - read, "in RAM"), (read, "read from the file")]

@@ -128,7 +128,7 @@ def _held(layer: Any, weight: Any, bias: Tensor | None) -> Held:
 def _as_ours(name: str, weight: Any, input_scale: Tensor | None) -> Quantised:
     """The same storage. Slicing the host's tensor would dequantise it."""
     params, codes = weight._params, weight._qdata
-    scale = params.scale.reshape(() if params.scale.numel() == 1 else (-1, 1))
+    scale = params.scale.float().reshape(() if params.scale.numel() == 1 else (-1, 1))
     if name == INT8:
         rotation = params.convrot_groupsize if getattr(params, "convrot", False) else 0
         return Quantised(Format(name, rotation), codes, scale)

@@ -39,6 +39,11 @@ def loras_of(model: Any) -> tuple[Sequence[object], ...]:
     return model.get_attachment(LORA_NAMES) or ()
 
 
+def has_merged_patches(model: Any) -> bool:
+    """Whether the host merges LoRAs into its weights."""
+    return bool(model.patches)
+
+
 def partition_of(model: Any) -> PartitionSigns:
     if isinstance(model.model, Model):
         return model.model.part.partition

@@ -113,12 +113,12 @@ class _HostRun:
     def __init__(self, options: Options, device: torch.device, matrices: Iterable[Any]) -> None:
         self._options, self._device = options, device
         self._in_blocks = False
-        # Only dynamic VRAM fetches ahead by itself. What to pin, and whether to use streams, stays the host's.
+        # Only dynamic VRAM fetches ahead by itself. The host's switches for streams and pinning still hold.
         layers = [
             layer for layer in matrices if comfy.model_management.NUM_STREAMS and is_offloaded(layer, device)
         ]
         reads = {layer: partial(RawWeights, layer.weight, layer.bias) for layer in layers}
-        self.offloaded = Prefetcher(reads, device, pin=False)
+        self.offloaded = Prefetcher(reads, device, pin=comfy.model_management.MAX_PINNED_MEMORY > 0)
 
     def blocks(self, blocks: Iterable[nn.Module]) -> Iterator[nn.Module]:
         ordered = list(blocks)

@@ -5,7 +5,7 @@ and a wrapper swaps them in just before the network and takes its answer straigh
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import comfy.model_management
@@ -46,12 +46,13 @@ def check_model(model: Any) -> None:
         raise H3Error(f"The model carries a guidance (CFG) patch, {_NEEDS_STOCK_SAMPLER}")
 
 
-@dataclass(frozen=True)
+@dataclass
 class HostEngine:
     model: Any
     positive: Conditioning
     note: Note
-    paths: FastPaths
+    paths: FastPaths  # after a run, those that it took
+    _uses: list[bool] = field(default_factory=list, init=False)
 
     def identity(self) -> str | None:
         # Other packs' nodes can put anything beside the prompt, and their patches can read it.
@@ -72,12 +73,8 @@ class HostEngine:
                 callback({"i": step.done - 1, "denoised": _flat(step.estimate), "x": _flat(step.latents)})
 
             predict = _Predictor(denoiser, extra_args, x.device, self.paths, job.rows)
+            self._uses = predict.uses
             results.append(loop(predict, show))
-            if predict.uses and not any(predict.uses):
-                self.note(
-                    f"Another node has taken over this model's attention, so {self.paths.attention} attention "
-                    "was not used after all. Remove that node, or set attention to exact."
-                )
             return x
 
         recipe, empty = job.recipe, NestedTensor(tuple(Latents.empty(job.given.clip_shape())))
@@ -98,6 +95,12 @@ class HostEngine:
         return results[-1]
 
     def report(self, job: Job, seconds: float) -> None:
+        if self._uses and not any(self._uses):
+            self.note(
+                f"Another node has taken over this model's attention, so {self.paths.attention} attention "
+                "was not used. Remove that node, or set attention to exact."
+            )
+            self.paths = FastPaths(merges_loras=self.paths.merges_loras)
         self.note(speed_line(self.paths, job, setup_of(self.model), residency_of(self.model), seconds))
 
     def is_out_of_memory(self, error: Exception) -> bool:

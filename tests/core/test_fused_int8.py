@@ -1,5 +1,6 @@
 """The fused int8 block and decoder give the unfused results, and do without any kernel that fails its trial."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import wraps
 
@@ -174,3 +175,18 @@ def test_the_decoder_fuses_everything_around_its_products(calls):
         calls.clear()
         vae.decode_window(noise("latent", 1, 24, 7, 2, 2))
     assert calls == {"rms_norm": 2, "rotation": 1, "product": 1, "swiglu": 1, "residual": 2}
+
+
+def test_a_trial_runs_on_its_own_card_and_forgets_a_lack_of_memory(monkeypatch):
+    @kitchen.trial("example")
+    def verdict(device):
+        if len(entered) == 1:
+            raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")
+        return torch.ones(1), torch.ones(1)
+
+    entered, second = [], torch.device("cuda", 1)
+    monkeypatch.setattr(kitchen, "_verdicts", {})
+    monkeypatch.setattr(torch.cuda, "device", lambda card: nullcontext(entered.append(card)))
+    with pytest.raises(RuntimeError):
+        verdict(second)
+    assert (verdict(second), verdict(second), entered) == (None, None, [second, second])

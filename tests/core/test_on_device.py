@@ -121,6 +121,8 @@ def test_the_int8_decoder_gives_the_float32_picture(bench):
     expected = plain.decode_window(latent)
     assert relative(fused.decode_window(latent), expected) < 0.02
     assert relative(fused.decode_window(latent.flip(-1)), expected) > 0.2
+    is_fused = fused.decoder.transformer_blocks[0].fuses_stream(latent.half())
+    assert kitchen.failed_trials() == [] and is_fused == (not kitchen.lacking("sol_attn"))
 
 
 def test_the_text_encoder_gives_the_cpus_states(bench, tiny):

@@ -53,6 +53,7 @@ def test_each_is_read_once_by_another_thread_and_only_a_few_ahead(reads):
                 assert min(10, number + 3) <= len(reads) <= number + 4
         assert reads == [(number, False) for number in range(10)]
         reads.clear()
+    assert torch.cuda.Stream().record_event().synchronize.call_count == 2 * 10 - 2  # never more than 2 behind
 
 
 def test_a_layer_out_of_turn_is_still_the_right_one(reads):

@@ -75,7 +75,7 @@ def test_a_whole_step_on_a_12_gb_card_with_16_gb_of_free_ram(default_set, attent
     monkeypatch.setattr(residency, "_free_ram", lambda: int(0.8 * 16 * GB))
     with simulated_card(12) as card:
         tally, said = one_step(card, default_set, Speed(attention))
-        assert not any(kitchen._verdicts.values()), kitchen._verdicts
+        assert kitchen.failed_trials() == []
     attended = {name: tally.calls[name] for name in ("sdpa", "sage_sdpa", "sol_attn") if tally.calls[name]}
     assert attended == {kernel: 50 * 7} and tally.calls["rms_rope"] == 50 * 7 + 1  # and its trial
     lora = "LoRAs exact" if attention == "exact" else "LoRAs merged"
@@ -91,13 +91,15 @@ def test_the_best_that_this_comfy_kitchen_has_is_taken_and_named(default_set, lo
     version, shape = kitchen.version(), ClipShape(production.CANVAS, 39)
     with simulated_card() as card:
         tally, said = one_step(card, default_set, Speed("sparse"), shape, depth=1, low_memory=low_memory)
-        assert not any(kitchen._verdicts.values()), kitchen._verdicts
+        assert kitchen.failed_trials() == []
     if version is None:
         assert told(said, "In use: bfloat16 linears from int8_convrot weights, exact attention", "pip install")
         assert tally.calls.keys() == {"sdpa"}
     elif kitchen.lacking("sol_attn"):
         assert told(said, "Sparse attention is off", f"{version} lacks it", "int8 attention takes its place")
-        assert told(said, "In use: int8 linears, int8 attention, LoRAs merged", "needs comfy-kitchen 0.2.39")
+        assert told(
+            said, "In use: int8 linears, int8 attention, LoRAs merged", "Some fusing is off", "to 0.2.39"
+        )
         assert tally.calls["sage_sdpa"] == 7 + low_memory
     else:
         assert told(said, "In use: fused int8 linears, sparse attention in 1 of 1 steps, LoRAs merged")
@@ -109,6 +111,7 @@ def test_the_line_says_what_would_be_faster(default_set):
     shape = ClipShape(production.CANVAS, 39)
     with simulated_card() as card:
         _, said = one_step(card, default_set, Speed(), shape, depth=1)
+        assert not [name for name, *_ in kitchen._verdicts if "attention" in name or "merging" in name]
     assert told(
         said, "1 of 1 blocks resident", " s a step", "(--attention) to sparse", "(--lora-mode) to merged"
     )
@@ -117,13 +120,23 @@ def test_the_line_says_what_would_be_faster(default_set):
     assert told(said, "In use: bfloat16 linears from", "int8 linears are off", "capability 7.5")
 
 
+@needs_kitchen
+def test_kernels_that_did_not_load_and_an_older_cuda_are_named(monkeypatch):
+    with simulated_card(), monkeypatch.context() as patcher:
+        assert kitchen.obstacle(CUDA, "int8_linear") is None
+        patcher.setattr(pytest.importorskip("comfy_kitchen").registry, "_disabled", {"cuda"})
+        assert "did not load its CUDA kernels" in kitchen.obstacle(CUDA, "int8_linear")
+        patcher.setattr(torch.version, "cuda", "12.8")
+        assert "PyTorch for CUDA 13, and this one is for 12.8" in kitchen.obstacle(CUDA, "int8_linear")
+
+
 @pytest.mark.kitchen
 @pytest.mark.parametrize("shape", [STILL, pytest.param(production.CLIP, marks=pytest.mark.slow)], ids=str)
 def test_a_window_is_decoded(default_set, shape):
     with simulated_card(12) as card:
         vae = open_video_vae(default_set / VIDEO_VAE).load(CUDA, without="encoder")
         frames = vae.decode_window(torch.zeros(1, 24, 7, *shape.video_latent[3:]).to(CUDA))
-        assert not any(kitchen._verdicts.values()), kitchen._verdicts
+        assert kitchen.failed_trials() == []
     assert frames.shape == (22, shape.canvas.height, shape.canvas.width, 3) and frames.dtype == torch.float32
     assert (card.tally.calls["cutlass_int8_dequant_residual"] > 72) == (not kitchen.lacking("sol_attn"))
 

@@ -99,7 +99,10 @@ def test_another_nodes_attention_serves_the_dense_steps_and_one_that_takes_over_
     model.model_options["transformer_options"]["optimized_attention_override"] = override
     assert not told(sampled(model, attention="sparse")[1], "taken over") and len(rows) == 2
     model.add_wrapper_with_key("diffusion_model", "other", taking_over)
-    assert told(sampled(model, attention="sparse")[1], "taken over", "sparse attention was not used")
+    notes = sampled(model, attention="sparse")[1]
+    assert told(notes, "taken over", "sparse attention was not used") and told(
+        notes, "In use", "exact attention"
+    )
 
 
 @pytest.fixture
@@ -152,6 +155,20 @@ def test_offloaded_weights_are_fetched_ahead_with_the_same_result(sampled, int8_
 
     matrices[0].weight_function = [lambda weight: weight]  # the host's own patch, so the host's to fetch
     assert not holding.is_offloaded(matrices[0], torch.device("cuda"))
+
+
+def test_scales_of_any_precision_reach_the_kernels_as_float32(comfyui, tmp_path, monkeypatch):
+    from comfyui_h3.nodes.host import holding
+
+    def narrow_scales(tensors):
+        return {
+            name: tensor.bfloat16() if "weight_scale" in name else tensor for name, tensor in tensors.items()
+        }
+
+    monkeypatch.setattr(holding, "has_kernels", lambda device: True)
+    network = ours(write_wide(tmp_path / "int8.safetensors", files.int8, narrow_scales)).model.diffusion_model
+    with holding.hold_hosted(network.blocks[0].attn.qkv_proj, torch.empty(0), prefetched=False) as held:
+        assert held.weight.weight_scale.dtype == torch.float32
 
 
 @pytest.mark.parametrize("why", ["Apple's GPU", "a failed trial"])
