@@ -1,7 +1,7 @@
 """Which of the faster ways a render takes on this device, and the line that tells the user."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ from .speed import EXACT, INT8, MERGED, SPARSE, Speed
 
 FEWEST_SPARSE_ROWS = 12_288  # below this, choosing the blocks costs more than it saves
 DENSE_SHARE = 0.2  # of the schedule: the first steps lay out the whole scene
+_NOTHING = Protected(0, 0)
 
 
 class Setup(NamedTuple):
@@ -43,7 +44,7 @@ class FastPaths:
 
     dense: str = EXACT  # the attention of the steps that are not sparse
     sparse_levels: tuple[Sigmas, ...] = ()
-    protected: Protected = field(default=Protected(0, 0))
+    protected: Protected = _NOTHING
     merges_loras: bool = False
 
     @property
@@ -87,7 +88,7 @@ def choose_fast_paths(
         merges = not no_merging
         if no_merging and speed.lora_mode == MERGED:
             note(f"The LoRAs are applied exactly, not merged: {no_merging}.")
-    protected = Protected(*clip_starts(job.rows, job.given)) if levels else Protected(0, 0)
+    protected = Protected(*clip_starts(job.rows, job.given)) if levels else _NOTHING
     return FastPaths(dense, levels, protected, merges)
 
 
@@ -165,5 +166,5 @@ def _hints(paths: FastPaths, job: Job, setup: Setup) -> Iterator[str]:
         yield "Set attention (--attention) to int8 for more speed."
     if no_sparse and is_long:
         yield f"Sparse attention is faster, but {no_sparse}."
-    if setup.has_loras and not paths.merges_loras and not _merge_obstacle(setup):
+    if is_long and setup.has_loras and not paths.merges_loras and not _merge_obstacle(setup):
         yield "Set lora_mode (--lora-mode) to merged, and the LoRAs cost almost nothing."
