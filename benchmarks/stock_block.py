@@ -11,14 +11,14 @@ from itertools import groupby
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from comfyui_h3.h3.models.attention import BLOCK_ROWS, THRESHOLD, Protected
+from comfyui_h3.h3.models.attention import Protected, sparse_options
 from comfyui_h3.h3.models.dit_block import Block, Chunk, Stream
 from comfyui_h3.h3.models.functional import Rotation
 from comfyui_h3.h3.models.kernels import int8_linear
 from comfyui_h3.h3.models.runtime import Runtime
 from comfyui_h3.h3.speed import INT8, SPARSE
 
-_PRODUCER_ROWS, _EXTRA_KEYS = 4096, 256
+_PRODUCER_ROWS = 4096
 
 
 def role_runs(roles: Tensor) -> list[tuple[slice, int]]:
@@ -69,9 +69,7 @@ class StockBlock(nn.Module):
             def projected() -> Iterator[Tensor]:
                 return (_product(attn.qkv_proj, part) for part in normed.split(_PRODUCER_ROWS))
 
-            stop = -(-self.protected.picture // BLOCK_ROWS)
-            options = {"sink_blocks": [0, stop], "sink_q": [self.protected.sound // BLOCK_ROWS, stop]}
-            options |= {"tau": THRESHOLD, "token_aug": _EXTRA_KEYS, "rope_eps": attn.q_norm.eps}
+            options = sparse_options(self.protected) | {"rope_eps": attn.q_norm.eps}
             attended, kmean, vscale = comfy_kitchen.sol_attn_chunked(
                 projected, len(normed), attn.heads, turns, gains, **options, **self.statistics
             )

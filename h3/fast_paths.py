@@ -18,7 +18,7 @@ from .models.quantised import Format
 from .models.runtime import Attend
 from .packing import clip_starts
 from .progress import Note
-from .schedule import Sigmas
+from .schedule import Sigmas, shifted
 from .speed import EXACT, INT8, MERGED, SPARSE, Speed
 
 FEWEST_SPARSE_ROWS = 12_288  # below this, choosing the blocks costs more than it saves
@@ -106,8 +106,9 @@ def speed_line(paths: FastPaths, job: Job, setup: Setup, residency: str, seconds
 
 def _sparse_levels(job: Job) -> tuple[Sigmas, ...]:
     """By noise level, so that a pass which starts from a finished clip is sparse throughout."""
-    shift, left = job.recipe.shifts.video, 1 - DENSE_SHARE
-    highest = shift * left / (1 + (shift - 1) * left) + 1e-6  # a step that starts right there is sparse
+    highest = (
+        shifted(1 - DENSE_SHARE, job.recipe.shifts.video) + 1e-6
+    )  # a step that starts right there is sparse
     return tuple(sigmas for sigmas in job.start.schedule[:-1] if sigmas.video <= highest)
 
 

@@ -35,12 +35,12 @@ def check_seed(seed: int) -> None:
         raise H3Error(f"A seed of {seed} is out of range: use 0 to {MAX_SEED}.")
 
 
-def _shifted(level: float, shift: float) -> float:
+def shifted(level: float, shift: float) -> float:
     return 1.0 if level == 1 else shift * level / (shift * level + 1 - level)  # rounding would miss pure noise
 
 
 def _cosine(done: float) -> float:
-    return _shifted((1 + math.cos(math.pi * done)) / 2, _COSINE_SHIFT)
+    return shifted((1 + math.cos(math.pi * done)) / 2, _COSINE_SHIFT)
 
 
 # From the share of the steps that is done to the share of the way that is left, before the streams' shifts.
@@ -54,4 +54,4 @@ def sigma_schedule(
     """The `steps` + 1 levels that `steps` forwards pass through, over the last `denoise` of the way."""
     check_steps(steps)
     remaining = [denoise * SPACINGS[spacing](step / steps) for step in range(steps + 1)]
-    return [Sigmas(*(_shifted(level, shift) for shift in shifts)) for level in remaining]
+    return [Sigmas(*(shifted(level, shift) for shift in shifts)) for level in remaining]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..models.dit_block import MATRICES
 from ..models.int8 import HeldInt8
 from ..models.linears import Matrix, QuantisedLinear, StreamedLinear, held_matrix
-from ..models.prefetch import Prefetcher, block_matrices, with_prefetcher
+from ..models.prefetch import Prefetcher, matrix_layers, with_prefetcher
 from ..models.runtime import Held, Hold, Runtime
 from .adapter import Adapter, Update
 from .branch import Branched
@@ -37,7 +37,7 @@ def add_loras(
     """For sampling. The adapters stay in RAM, and each block's come to the device ahead of it."""
     if not (updates := _by_layer(dit, adapters)):
         return runtime
-    layers = [layer for layer in block_matrices(dit) if layer in updates]
+    layers = [layer for layer in matrix_layers(dit) if layer in updates]
     ahead = Prefetcher({layer: partial(_Updates, updates[layer]) for layer in layers}, device)
     merged = [layer for layer in layers if merge and can_merge(updates[layer])]
 
@@ -49,7 +49,7 @@ def add_loras(
 
 def merge_for_good(dit: nn.Module, adapters: Sequence[Adapter], like: Tensor) -> list[Adapter]:
     """Changes the int8 weights that `dit` keeps on the device or in RAM. Gives what is left of the adapters."""
-    updates, matrices, done = _by_layer(dit, adapters), set(block_matrices(dit)), set()
+    updates, matrices, done = _by_layer(dit, adapters), set(matrix_layers(dit)), set()
     for name in dict.fromkeys(name for adapter in adapters for name in adapter):
         layer = dit.get_submodule(name)
         if layer not in matrices or not can_merge(updates[layer]):

@@ -3,7 +3,8 @@
 Sparse attention reads in full only the blocks of keys that score highly, and one summary of each other block.
 """
 
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,15 +37,17 @@ def int8_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     return comfy_kitchen.int8_attention(query, key, value).transpose(1, 2)
 
 
+def sparse_options(protected: Protected) -> dict[str, Any]:
+    """As comfy-kitchen takes them."""
+    stop = -(-protected.picture // BLOCK_ROWS)
+    sinks = {"sink_blocks": [0, stop], "sink_q": [protected.sound // BLOCK_ROWS, stop]}
+    return {"tau": THRESHOLD, "token_aug": _EXTRA_KEYS, **sinks}
+
+
 def sparse_attention(protected: Protected, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     import comfy_kitchen
 
-    stop = -(-protected.picture // BLOCK_ROWS)
-    blocks = {"sink_blocks": [0, stop], "sink_q": [protected.sound // BLOCK_ROWS, stop]}
-
-    def attend(*parts: Tensor) -> Tensor:
-        return comfy_kitchen.sol_attn(*parts, tau=THRESHOLD, token_aug=_EXTRA_KEYS, **blocks)
-
+    attend = partial(comfy_kitchen.sol_attn, **sparse_options(protected))
     parts = [part.transpose(1, 2) for part in (query, key, value)]
     if query.is_cpu:
         heads = zip(*(part.split(1, dim=2) for part in parts), strict=True)

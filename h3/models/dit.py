@@ -164,9 +164,8 @@ class DiT(nn.Module):
         frequencies = frequency_ladder(self.config.rope_frequencies, self.config.rope_theta)
         rotation = Rotation.at(packed.positions, frequencies, like=x)
         chunks = [Chunk(rows, _shared_role(packed.roles[rows], x.device)) for rows in runtime.chunks(0, len(x))]
-        stream = [
-            x[chunk.rows].clone() for chunk in chunks
-        ]  # views would keep all rows until the last had gone
+        # Copies, since views would keep all rows until the last had gone.
+        stream = [x[chunk.rows].clone() for chunk in chunks]
         del x
 
         for block in runtime.blocks(self.blocks):

@@ -121,7 +121,7 @@ class Prefetcher(Generic[Load]):
         del self._to_come[:count]
 
 
-def block_matrices(dit: nn.Module) -> list[nn.Module]:
+def matrix_layers(dit: nn.Module) -> list[nn.Module]:
     """In their order of use."""
     return [block.get_submodule(name) for block in dit.get_submodule("blocks").children() for name in MATRICES]
 

@@ -20,7 +20,7 @@ from ..models.dit import DiT, Text
 from ..models.dit_block import MATRICES
 from ..models.kernels import product_obstacle
 from ..models.linears import StreamedLinear
-from ..models.prefetch import block_matrices, prefetch_streamed, with_prefetcher
+from ..models.prefetch import matrix_layers, prefetch_streamed, with_prefetcher
 from ..models.runtime import Runtime
 from ..parallel.agreement import first_state
 from ..parallel.ulysses import shared_forward
@@ -110,7 +110,7 @@ class LocalEngine:
         device, adapters = self.context.device, self.loras.load()
         if self.paths.merges_loras:
             adapters = merge_for_good(dit, adapters, torch.empty(0, device=device, dtype=self.context.dtype))
-        weights = prefetch_streamed(block_matrices(dit), device, len(MATRICES))
+        weights = prefetch_streamed(matrix_layers(dit), device, len(MATRICES))
         runtime = with_prefetcher(Runtime(low_memory=low_memory), weights)
         return add_loras(runtime, dit, adapters, device, self.paths.merges_loras)
 

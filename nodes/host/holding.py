@@ -69,9 +69,12 @@ def has_kernels(device: torch.device) -> bool:
 
 
 def format_of(layer: Any) -> Format | None:
-    if (name := getattr(layer, "quant_format", None)) is None:
-        return None
-    params: Any = getattr(layer.weight, "_params", None)
+    name = getattr(layer, "quant_format", None)
+    return None if name is None else _format(name, layer.weight)
+
+
+def _format(name: str, weight: Any) -> Format:
+    params: Any = getattr(weight, "_params", None)
     return Format(name, params.convrot_groupsize if name == INT8 and getattr(params, "convrot", False) else 0)
 
 
@@ -130,8 +133,7 @@ def _as_ours(name: str, weight: Any, input_scale: Tensor | None) -> Quantised:
     params, codes = weight._params, weight._qdata
     scale = params.scale.float().reshape(() if params.scale.numel() == 1 else (-1, 1))
     if name == INT8:
-        rotation = params.convrot_groupsize if getattr(params, "convrot", False) else 0
-        return Quantised(Format(name, rotation), codes, scale)
+        return Quantised(_format(name, weight), codes, scale)
     # Where the file has no scale for the input, the host takes 1.
     input_scale = torch.ones_like(scale) if input_scale is None else input_scale
     return Quantised(Format(name), codes.view(torch.uint8), scale, input_scale=input_scale)

@@ -18,7 +18,7 @@ from ...h3.latents import Latents
 from ...h3.lora.adapter import Adapter
 from ...h3.lora.applying import add_loras
 from ...h3.models.dit import DiT, DiTConfig
-from ...h3.models.prefetch import Prefetcher, block_matrices, with_prefetcher
+from ...h3.models.prefetch import Prefetcher, matrix_layers, with_prefetcher
 from ...h3.models.runtime import Held, HeldWhole, Layers, Runtime
 from ...h3.packing import CONDITION_TIMESTEP
 from ...h3.schedule import Shifts
@@ -96,7 +96,7 @@ class Hosted(DiT):
         return [-stream for stream in velocity]
 
     def _runtime(self, options: Options, like: Tensor) -> Runtime:
-        run = _HostRun(options, like.device, block_matrices(self))
+        run = _HostRun(options, like.device, matrix_layers(self))
         # A layer that only runs whole would run again for every group of heads.
         low_memory = bool(options.get(LOW_MEMORY)) and all(
             gives_rows(block.get_submodule("attn.qkv_proj"), like) for block in self.blocks

@@ -137,7 +137,7 @@ def test_offloaded_weights_are_fetched_ahead_with_the_same_result(sampled, int8_
     from comfyui_h3.nodes.host import holding, network
 
     (_, model), casts, cast = int8_with_lora, Counter(), comfy.ops.cast_bias_weight
-    expected, matrices = sampled(model)[0], prefetch.block_matrices(model.model.diffusion_model)
+    expected, matrices = sampled(model)[0], prefetch.matrix_layers(model.model.diffusion_model)
     monkeypatch.setattr(comfy.ops, "cast_bias_weight", lambda s, *a, **k: casts.update([s]) or cast(s, *a, **k))
     monkeypatch.setattr(
         network, "is_offloaded", lambda layer, _: holding.is_offloaded(layer, torch.device("cuda"))
