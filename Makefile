@@ -32,7 +32,7 @@ bench: .venv/.installed-dev .venv/kitchen/$(KITCHEN)
 	$(WITH_KITCHEN) $(BIN)/python -m benchmarks
 
 gpu-pack:
-	$(PYTHON) benchmarks/gpu_pack.py
+	$(PYTHON) harness/gpu_pack.py
 
 # mypy needs the package's folder to carry its name.
 lint: .venv/.installed-dev

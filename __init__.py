@@ -1,6 +1,33 @@
-"""H3 Pack: MiniMax H3 video and sound for ComfyUI."""
+"""H3 Pack: MiniMax H3 video and sound, in ComfyUI and in Python. Start with `H3Pipeline`."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .h3.base.errors import Cancelled, H3Error
+    from .h3.base.progress import Event
+    from .h3.pipeline.clip import Clip
+    from .h3.pipeline.pipeline import H3Pipeline
+    from .h3.request.reading import Trim
+
+__all__ = ["Cancelled", "Clip", "Event", "H3Error", "H3Pipeline", "Trim"]
 WEB_DIRECTORY = "js"
+
+_MODULES = {
+    "Cancelled": "base.errors",
+    "Clip": "pipeline.clip",
+    "Event": "base.progress",
+    "H3Error": "base.errors",
+    "H3Pipeline": "pipeline.pipeline",
+    "Trim": "request.reading",
+}
+
+
+def __getattr__(name: str) -> object:
+    """Imports a public name at its first use, so that importing the package does not import torch."""
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".h3.{_MODULES[name]}", __name__), name)
 
 
 def comfy_entrypoint() -> object:

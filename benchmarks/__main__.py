@@ -5,8 +5,10 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from . import activations, decode_memory, forward_time, production, resident_weights, text_memory, traffic
-from .peers import COMFYUI, DIFFUSERS, LOW_MEMORY, OURS
+from comfyui_h3.harness import activations, production, resident_weights
+from comfyui_h3.harness.peers import COMFYUI, DIFFUSERS, LOW_MEMORY, OURS
+
+from . import decode_memory, forward_time, text_memory, traffic
 
 PLOT = Path(__file__).parents[1] / "docs" / "images" / "targets.png"
 _COLOURS = {OURS: "tab:blue", COMFYUI: "tab:orange", DIFFUSERS: "tab:gray"}

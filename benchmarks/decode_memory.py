@@ -19,18 +19,18 @@ from unittest.mock import patch
 import torch
 from torch import nn
 
-from comfyui_h3.h3.checkpoints import tiny_model
-from comfyui_h3.h3.film import Film, Segment
-from comfyui_h3.h3.geometry import FPS, SAMPLE_RATE, ClipShape
-from comfyui_h3.h3.latents import Latents
+from comfyui_h3.h3.diffusion.geometry import FPS, SAMPLE_RATE, ClipShape
+from comfyui_h3.h3.diffusion.latents import Latents
+from comfyui_h3.h3.media.film import Film, Segment
 from comfyui_h3.h3.models.audio_vae import AudioVae
 from comfyui_h3.h3.models.video_decoder import VideoDecoderConfig
 from comfyui_h3.h3.models.video_vae import VideoVae
-from comfyui_h3.h3.stages.context import Context
-from comfyui_h3.h3.stages.save import save_video
+from comfyui_h3.h3.pipeline.context import Context
+from comfyui_h3.h3.pipeline.decode_stage import save_video
+from comfyui_h3.h3.weights import tiny_model
+from comfyui_h3.harness import production
+from comfyui_h3.harness.peers import COMFYUI, DIFFUSERS, OURS, has_comfyui, has_diffusers, load_comfyui
 
-from . import production
-from .peers import COMFYUI, DIFFUSERS, OURS, has_comfyui, has_diffusers, load_comfyui
 from .resident_memory import rise_gib
 
 _PEERS_SOUND_WIDTH = 128

@@ -11,11 +11,10 @@ from typing import NamedTuple
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from comfyui_h3.h3.geometry import STILL_FRAMES, ClipShape
-
-from . import production
-from .contenders import Contenders, Forward, Request
-from .peers import COMFYUI, DIFFUSERS, LOW_MEMORY, OURS, has_comfyui, has_diffusers
+from comfyui_h3.h3.diffusion.geometry import STILL_FRAMES, ClipShape
+from comfyui_h3.harness import production
+from comfyui_h3.harness.contenders import Contenders, Forward, Request
+from comfyui_h3.harness.peers import COMFYUI, DIFFUSERS, LOW_MEMORY, OURS, has_comfyui, has_diffusers
 
 ROWS = 2154
 PAIRS = 3

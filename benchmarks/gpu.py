@@ -15,4 +15,4 @@ if __name__ == "__main__":
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     if sys.argv[1:2] == ["--pytest"]:  # the report runs the tests through here
         sys.exit(importlib.import_module("pytest").main(sys.argv[2:]))
-    sys.exit(importlib.import_module("comfyui_h3.benchmarks.gpu_report").main())
+    sys.exit(importlib.import_module("comfyui_h3.harness.gpu_report").main())

@@ -7,15 +7,15 @@ from pathlib import Path
 
 import torch
 
-from comfyui_h3.h3.checkpoints.folders import CheckpointFolder
-from comfyui_h3.h3.checkpoints.tiny import write_tiny
-from comfyui_h3.h3.film import Film, Segment
+from comfyui_h3.h3.media.film import Film, Segment
+from comfyui_h3.h3.pipeline.context import Context
+from comfyui_h3.h3.pipeline.decode_stage import save_video
 from comfyui_h3.h3.request.extension import DEFAULT_OVERLAP
-from comfyui_h3.h3.stages.context import Context
-from comfyui_h3.h3.stages.save import save_video
-from comfyui_h3.tests.support.films import random_latents
+from comfyui_h3.h3.weights.folders import CheckpointFolder
+from comfyui_h3.h3.weights.tiny import write_tiny
+from comfyui_h3.harness import production
+from comfyui_h3.harness.films import random_latents
 
-from . import production
 from .resident_memory import rise_gib
 
 TARGET_GROWTH = 0.1

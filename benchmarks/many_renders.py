@@ -5,8 +5,8 @@ from pathlib import Path
 
 import psutil
 
-from comfyui_h3.tests.support.graphs import clip_graph, saving_video
-from comfyui_h3.tests.support.server import start_server
+from comfyui_h3.harness.graphs import clip_graph, saving_video
+from comfyui_h3.harness.server import start_server
 
 RENDERS, SETTLED = 50, 5
 TARGET_GROWTH = 0.05

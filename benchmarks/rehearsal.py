@@ -19,10 +19,9 @@ from pathlib import Path
 import psutil
 from PIL import Image
 
-from comfyui_h3.tests.support.graphs import clip_graph, node
-from comfyui_h3.tests.support.server import start_server
-
-from .sparse_files import write_default_set
+from comfyui_h3.harness.graphs import clip_graph, node
+from comfyui_h3.harness.server import start_server
+from comfyui_h3.harness.sparse_files import write_default_set
 
 PROMPT = "A kite over a windy beach. <d>[English] Hold on!</d>"
 WIDTH, HEIGHT = 128, 96

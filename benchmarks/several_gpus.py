@@ -20,20 +20,19 @@ from unittest.mock import patch
 
 import torch
 
-from comfyui_h3.h3.geometry import Canvas, ClipShape
-from comfyui_h3.h3.latents import Latents
+from comfyui_h3.h3.diffusion.geometry import Canvas, ClipShape
+from comfyui_h3.h3.diffusion.latents import Latents
+from comfyui_h3.h3.diffusion.packing import Tag
+from comfyui_h3.h3.diffusion.schedule import Sigmas
+from comfyui_h3.h3.distributed.joining import joined
+from comfyui_h3.h3.distributed.rank_info import RankInfo
+from comfyui_h3.h3.distributed.ranks import Ranks
+from comfyui_h3.h3.distributed.ulysses import parallel_forward
 from comfyui_h3.h3.models.dit import DiT, Text
 from comfyui_h3.h3.models.dit_block import BlockConfig
 from comfyui_h3.h3.models.runtime import Runtime
-from comfyui_h3.h3.packing import Tag
-from comfyui_h3.h3.parallel.joining import joined
-from comfyui_h3.h3.parallel.place import Place
-from comfyui_h3.h3.parallel.ranks import Ranks
-from comfyui_h3.h3.parallel.ulysses import shared_forward
-from comfyui_h3.h3.schedule import Sigmas
-
-from . import production
-from .meter import measure
+from comfyui_h3.harness import production
+from comfyui_h3.harness.meter import measure
 
 DEPTH = 2
 MOST_EXCESS = 0.15  # over 1/N, for N up to 4
@@ -56,13 +55,13 @@ def share_of(rank: int, count: int, shape: ClipShape = production.CLIP) -> Share
     latents, text = production.meta_inputs(shape)
     with torch.no_grad():
         text = Text(dit.refine_text(text.states, Runtime()), text.tags)
-    ranks, sent = Ranks(Place(rank, count), wire=torch.device("meta")), []
+    ranks, sent = Ranks(RankInfo(rank, count), wire=torch.device("meta")), []
 
     def send(received, rows, from_each, to_each, group):
         sent.append((sum(to_each) - to_each[rank]) * rows.shape[1:].numel() * rows.itemsize)
 
-    forward = dit if count == 1 else partial(shared_forward, dit, ranks)
-    with patch.object(Ranks, "roll_call"), patch("torch.distributed.all_to_all_single", send):
+    forward = dit if count == 1 else partial(parallel_forward, dit, ranks)
+    with patch.object(Ranks, "barrier"), patch("torch.distributed.all_to_all_single", send):
         cost = measure(lambda: forward(latents, _SIGMAS, text, [], Runtime()))
     return Share(*cost, sum(sent))
 
@@ -87,7 +86,7 @@ def print_shares() -> None:
 
 
 @torch.no_grad()
-def _time_rank(place: Place) -> None:
+def _time_rank(info: RankInfo) -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     config = replace(production.DIT, block=_TIMED_BLOCK, depth=DEPTH, refiner_depth=0, time_hidden_dim=64)
@@ -96,19 +95,19 @@ def _time_rank(place: Place) -> None:
     text = Text(torch.randn(65, _TIMED_BLOCK.width), torch.full((65,), Tag.TEXT))
     inputs = latents, _SIGMAS, text, [], Runtime()
 
-    with joined(place, lambda cause: os._exit(1), threading.Event()) as ranks:
+    with joined(info, lambda cause: os._exit(1), threading.Event()) as ranks:
 
         def timed(forward):
-            ranks.roll_call()
+            ranks.barrier()
             start = time.perf_counter()
             return forward(), time.perf_counter() - start
 
         pairs = []
         for _ in range(1 + PAIRS):  # the first warms up
             alone, one = timed(lambda: dit(*inputs) if ranks.is_first else None)
-            shared, two = timed(lambda: shared_forward(dit, ranks, *inputs))
+            shared, two = timed(lambda: parallel_forward(dit, ranks, *inputs))
             pairs.append((one, two))
-    if place.rank == 0:
+    if info.rank == 0:
         torch.testing.assert_close(shared, alone, rtol=0, atol=1e-4)
         print(f"A float32 forward of {DEPTH} blocks {_TIMED_BLOCK.width} wide, {shape.rows + 65:,} rows:")
         for one, two in pairs[1:]:
@@ -118,7 +117,7 @@ def _time_rank(place: Place) -> None:
 
 def print_speed_up() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        places = [Place(rank, 2, rank, 2, Path(folder) / "meeting") for rank in range(2)]
+        places = [RankInfo(rank, 2, rank, 2, Path(folder) / "meeting") for rank in range(2)]
         other = multiprocessing.get_context("spawn").Process(target=_time_rank, args=(places[1],), daemon=True)
         other.start()
         _time_rank(places[0])

@@ -12,15 +12,15 @@ import torch
 from matplotlib.figure import Figure
 from safetensors.torch import load_file, save
 
-from comfyui_h3.h3.files import whole_file
-from comfyui_h3.h3.latents import Latents
-from comfyui_h3.h3.recipe import Recipe
-from comfyui_h3.h3.sampling import Predict, denoise
-from comfyui_h3.h3.schedule import SPACINGS
-from comfyui_h3.h3.solvers import SOLVERS
+from comfyui_h3.h3.base.files import whole_file
+from comfyui_h3.h3.diffusion.latents import Latents
+from comfyui_h3.h3.diffusion.sampler_settings import SamplerSettings
+from comfyui_h3.h3.diffusion.sampling import Predict, denoise
+from comfyui_h3.h3.diffusion.schedule import SPACINGS
+from comfyui_h3.h3.diffusion.solvers import SOLVERS
+from comfyui_h3.harness.peers import has_comfyui, load_comfyui
 
 from . import toy_model
-from .peers import has_comfyui, load_comfyui
 
 SEEDS = (0, 1, 2)
 CLIPS = 32
@@ -34,15 +34,15 @@ PLOT = Path(__file__).resolve().parents[1] / "docs" / "images" / "solvers.png"
 Errors = dict[tuple[str, str], torch.Tensor]
 
 
-def ours(predict: Predict, noise: Latents, recipe: Recipe) -> Latents:
-    return denoise(predict, noise, recipe.schedule(), solver=SOLVERS[recipe.solver])
+def ours(predict: Predict, noise: Latents, sampler: SamplerSettings) -> Latents:
+    return denoise(predict, noise, sampler.schedule(), solver=SOLVERS[sampler.solver])
 
 
-def stock(predict: Predict, noise: Latents, recipe: Recipe) -> Latents:
+def stock(predict: Predict, noise: Latents, sampler: SamplerSettings) -> Latents:
     """ComfyUI's own function. As there, both streams step on the video's σ, with the sound scaled to suit."""
     from comfy.k_diffusion.sampling import sample_res_multistep
 
-    schedule, scale = recipe.schedule(), recipe.shifts.video / recipe.shifts.audio
+    schedule, scale = sampler.schedule(), sampler.shifts.video / sampler.shifts.audio
     levels = iter(schedule)
 
     def pack(video: torch.Tensor, audio: torch.Tensor) -> torch.Tensor:
@@ -72,7 +72,7 @@ def problem(seed: int) -> tuple[Predict, Latents, Callable[[Latents], list[float
     path = toy_model.CACHE / f"euler-{REFERENCE_STEPS}-{CLIPS}-{seed}.safetensors"
     if not path.exists():
         with whole_file(path) as file:
-            file.write(save(ours(predict, noise, Recipe(REFERENCE_STEPS))._asdict()))
+            file.write(save(ours(predict, noise, SamplerSettings(REFERENCE_STEPS))._asdict()))
     reference = Latents(**load_file(path))
     print(
         "Seed {}: R² against the ideal clips {:.3f} / {:.3f}".format(seed, *toy_model.fit(reference, prompts))
@@ -94,8 +94,8 @@ def measure() -> Errors:
 
     def run(solver: str, spacing: str, steps: int, predict: Predict, noise: Latents) -> Latents:
         if solver == STOCK:
-            return stock(predict, noise, Recipe(steps, spacing=spacing))
-        return ours(predict, noise, Recipe(steps, solver=solver, spacing=spacing))
+            return stock(predict, noise, SamplerSettings(steps, spacing=spacing))
+        return ours(predict, noise, SamplerSettings(steps, solver=solver, spacing=spacing))
 
     return {
         (solver, spacing): torch.tensor(

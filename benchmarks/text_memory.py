@@ -11,13 +11,13 @@ from pathlib import Path
 
 import torch
 
-from comfyui_h3.h3.checkpoints import opening, qwen, released
 from comfyui_h3.h3.models import text_encoder
-from comfyui_h3.h3.text.presentation import Presentation
+from comfyui_h3.h3.request.qwen_inputs import QwenInputs
+from comfyui_h3.h3.weights import opening, qwen, released
+from comfyui_h3.harness.peers import OURS
+from comfyui_h3.harness.sparse_files import write_sparse
 
-from .peers import OURS
 from .resident_memory import rise_gib
-from .sparse_files import write_sparse
 
 TRANSFORMERS = "transformers"
 LAYERS, TOKENS = 4, 16
@@ -48,7 +48,7 @@ def ours(folder: Path) -> Callable[[], object]:
     text_encoder.DEPTH = qwen.DEPTH = LAYERS  # in a process of its own
     opening.check_kind = lambda *_: None  # which knows the file by its 50th layer
     _, encoder = opening.open_qwen(folder)
-    shown = Presentation(torch.arange(TOKENS), torch.ones(TOKENS), {})
+    shown = QwenInputs(torch.arange(TOKENS), torch.ones(TOKENS), {})
     return lambda: encoder.encode(shown, torch.device("cpu"), torch.bfloat16)
 
 

@@ -14,12 +14,12 @@ from einops import rearrange
 from safetensors.torch import load_file, save
 from torch import Tensor
 
-from comfyui_h3.h3.files import whole_file
-from comfyui_h3.h3.geometry import AUDIO_CHANNELS, PATCH, VIDEO_CHANNELS, Canvas, ClipShape
-from comfyui_h3.h3.latents import Latents
-from comfyui_h3.h3.packing import Tag, pack, timesteps
-from comfyui_h3.h3.sampling import Predict
-from comfyui_h3.h3.schedule import Shifts, Sigmas
+from comfyui_h3.h3.base.files import whole_file
+from comfyui_h3.h3.diffusion.geometry import AUDIO_CHANNELS, PATCH, VIDEO_CHANNELS, Canvas, ClipShape
+from comfyui_h3.h3.diffusion.latents import Latents
+from comfyui_h3.h3.diffusion.packing import Tag, pack, timesteps
+from comfyui_h3.h3.diffusion.sampling import Predict
+from comfyui_h3.h3.diffusion.schedule import Shifts, Sigmas
 
 CACHE = Path(__file__).resolve().parents[1] / "build" / "toy-model-v1"  # a new name for any change here
 SHAPE = ClipShape(Canvas(128, 128), 22)

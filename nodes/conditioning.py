@@ -2,7 +2,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..h3.errors import H3Error
+from ..h3.base.errors import H3Error
 from .encoding import encode_media
 from .host import data
 from .schema import next_missing, output, schema

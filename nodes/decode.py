@@ -3,16 +3,16 @@ from typing import Any
 
 from comfy_api.latest import InputImpl, io
 
-from ..h3.decoding import film_sound, film_still
-from ..h3.film_video import write_video
-from ..h3.geometry import MAX_FRAMES, SAMPLE_RATE
+from ..h3.diffusion.geometry import MAX_FRAMES, SAMPLE_RATE
 from ..h3.media.mp4 import DEFAULT_CRF, MAX_CRF, MIN_CRF, check_crf
+from ..h3.pipeline.decoding import film_sound, film_still
+from ..h3.pipeline.film_video import write_video
 from . import loader
 from .host.data import Latent, to_film
 from .host.graph import source_of
 from .host.storage import wants_metadata
 from .host.vae_use import check_vae, sound_decoder, vae_kind, window_decoder
-from .host.watching import drained, progress_bar
+from .host.watching import progress_bar, releasing_memory
 from .schema import RARE, next_missing, output, schema
 
 _VAE_KINDS = {"vae": "video", "audio_vae": "audio"}
@@ -71,7 +71,7 @@ class Decode(io.ComfyNode):
         notes: list[str] = []
         # In memory: temporary files pile up, and deleting one would break the host's cached VIDEO.
         file = BytesIO()
-        with drained("Decoding"):
+        with releasing_memory("Decoding"):
             sound = film_sound(sound_decoder(audio_vae), film, notes.append)
             health = write_video(
                 file,
@@ -119,7 +119,7 @@ class DecodeImage(io.ComfyNode):
     @classmethod
     def execute(cls, samples: Latent, vae: Any, frame: int) -> io.NodeOutput:
         notes: list[str] = []
-        with drained("Decoding"):
+        with releasing_memory("Decoding"):
             still = film_still(window_decoder(vae), to_film(samples), frame, notes.append)[None].cpu()
         return output(still, notes=notes)
 

@@ -2,20 +2,20 @@
 
 from typing import Any
 
-from ..h3.encoding import encode_shot
-from ..h3.film import Film
-from ..h3.progress import Note
+from ..h3.base.progress import Note
+from ..h3.media.film import Film
+from ..h3.pipeline.encoding import encode_shot
 from ..h3.request.shot import Shot
 from .host import data
 from .host.clip_use import encode_prompt
 from .host.storage import open_store
 from .host.vae import HostedVideoVae
 from .host.vae_use import check_vae, frame_encoder, sound_encoder, vae_kind
-from .host.watching import drained, progress_bar
+from .host.watching import progress_bar, releasing_memory
 
 
 def encode_text(clip: Any, shot: Shot, prompt: str, cache: bool, note: Note) -> data.Conditioning:
-    with drained("Text encoding"):
+    with releasing_memory("Text encoding"):
         text = encode_prompt(clip, prompt, shot.shown(), open_store(note) if cache else None, note)
     return data.with_extras(text, {data.SHOT: shot, data.PROMPT: prompt})
 
@@ -24,7 +24,7 @@ def encode_media(
     text: data.Conditioning, shot: Shot, vae: Any, audio_vae: Any, note: Note
 ) -> tuple[data.Conditioning, Film]:
     check_vaes(vae, audio_vae)
-    with drained("Media encoding"):
+    with releasing_memory("Media encoding"):
         conditions, film = encode_shot(shot, frame_encoder(vae), sound_encoder(audio_vae), progress_bar())
     if any(item.visual for item in shot.media) and not isinstance(vae, HostedVideoVae):
         note("ComfyUI's VAE encodes pictures a little differently from the reference. H3 Loader's is exact.")

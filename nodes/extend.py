@@ -2,8 +2,8 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..h3.errors import H3Error
-from ..h3.geometry import FPS, GROUP_FRAMES, STILL_FRAMES
+from ..h3.base.errors import H3Error
+from ..h3.diffusion.geometry import FPS, GROUP_FRAMES, STILL_FRAMES
 from ..h3.media.video import Video
 from ..h3.request.extension import DEFAULT_OVERLAP, MAX_OVERLAP, check_overlap, previous_film, previous_video
 from ..h3.request.shot import Shot

@@ -4,8 +4,8 @@ from typing import Any
 from comfy_api.latest import io
 from torch import Tensor
 
-from ..h3.errors import H3Error
-from ..h3.geometry import FPS, MAX_FRAMES
+from ..h3.base.errors import H3Error
+from ..h3.diffusion.geometry import FPS, MAX_FRAMES
 from ..h3.media.files import Media
 from ..h3.media.sound import Track
 from ..h3.request.guides import Guide

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 from comfy_api.latest import io
 
-from ..h3.latent_file import load_film, save_film
+from ..h3.pipeline.latent_file import load_film, save_film
 from .host.data import Latent, to_film, to_latent
 from .host.storage import (
     check_prefix,

@@ -4,9 +4,9 @@ from typing import Any
 from comfy_api.latest import io
 from comfy_execution.graph_utils import ExecutionBlocker
 
-from ..h3.checkpoints.kinds import Kind
-from ..h3.checkpoints.opening import open_audio_vae, open_dit, open_text_encoder, open_video_vae
-from ..h3.checkpoints.parts import check_fit
+from ..h3.weights.kinds import Kind
+from ..h3.weights.opening import open_audio_vae, open_dit, open_text_encoder, open_video_vae
+from ..h3.weights.parts import check_fit
 from .host import catalogue
 from .host.clip import load_clip
 from .host.model import load_model
@@ -65,7 +65,7 @@ class Loader(io.ComfyNode):
         ]
         is_tiny = names["diffusion_model"] in catalogue.TINY
         return output(
-            *loaded, notes=["These weights are random: the picture and sound will be noise."] * is_tiny
+            *loaded, notes=["These weights are random: the picture and sound will be noise."] if is_tiny else []
         )
 
 

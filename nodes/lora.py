@@ -3,9 +3,9 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..h3.lora.files import open_lora
-from ..h3.lora.pruned import open_time_embedding
-from ..h3.lora.stack import LoraChoice
+from ..h3.weights.lora.files import open_lora
+from ..h3.weights.lora.pruned import open_time_embedding
+from ..h3.weights.lora.stack import LoraChoice
 from .host.lora import apply_lora, find_lora, lora_names
 from .schema import fingerprint, output, schema, verdict
 

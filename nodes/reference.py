@@ -4,7 +4,7 @@ from typing import Any
 from comfy_api.latest import io
 from torch import Tensor
 
-from ..h3.errors import H3Error
+from ..h3.base.errors import H3Error
 from ..h3.media.files import Media
 from ..h3.request.references import Reference, ReferenceSize, check_total
 from ..h3.request.shot import Shot

@@ -2,14 +2,14 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..h3.errors import H3Error
-from ..h3.latents import Latents
-from ..h3.refining import MAX_SCALE, check_refinable, check_scale, enlarge, refined_canvas
+from ..h3.base.errors import H3Error
+from ..h3.diffusion.latents import Latents
+from ..h3.pipeline.refining import MAX_SCALE, check_refinable, check_scale, enlarge, refined_canvas
 from .encoding import check_vaes, encode_media, encode_text
 from .host import data
 from .host.vae_use import frame_encoder, window_decoder
-from .host.watching import drained, progress_bar
-from .schema import RARE, output, schema
+from .host.watching import progress_bar, releasing_memory
+from .schema import RARE, next_missing, output, schema
 
 
 class Refine(io.ComfyNode):
@@ -21,7 +21,7 @@ class Refine(io.ComfyNode):
             description="Enlarges a finished clip for a second sampler with a low denoise. Its sound stays.",
             inputs=[
                 io.Latent.Input("samples", tooltip="The finished clip."),
-                io.Conditioning.Input("positive", tooltip="The conditioning that it was made with."),
+                io.Conditioning.Input("positive", lazy=True, tooltip="The conditioning that it was made with."),
                 io.Clip.Input("clip", tooltip="H3's text encoder, to see the keyframes at their new size."),
                 io.Vae.Input("vae", tooltip="H3's video VAE."),
                 io.Vae.Input("audio_vae", tooltip="H3's audio VAE."),
@@ -45,6 +45,11 @@ class Refine(io.ComfyNode):
                 io.Latent.Output("latent", tooltip="The enlarged clip, for the second sampler."),
             ],
         )
+
+    @classmethod
+    def check_lazy_status(cls, positive: data.Conditioning | None, **_: Any) -> list[str]:
+        """After `samples`, so that the first sampler checks its model before the text encoder runs."""
+        return next_missing(positive=positive)
 
     @classmethod
     def execute(
@@ -74,7 +79,7 @@ class Refine(io.ComfyNode):
         notes += [f"{larger.shape}, {larger.shape.rows:,} rows.", *larger.report(since=shot)]
         text = encode_text(clip, larger, extras[data.PROMPT], cache, notes.append)
         refined, _ = encode_media(text, larger, vae, audio_vae, notes.append)
-        with drained("Enlarging"):
+        with releasing_memory("Enlarging"):
             video = enlarge(video, larger.shape.canvas, window_decoder(vae), frame_encoder(vae), progress_bar())
         latent = data.to_latent(film.with_latents(Latents(video, film.latents.audio), {}))
         return output(refined, latent | {data.REFINING: True}, notes=notes)

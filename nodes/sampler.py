@@ -2,16 +2,17 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..h3.checkpoints.partition import check_partition
-from ..h3.errors import H3Error
-from ..h3.fast_paths import choose_fast_paths
-from ..h3.geometry import CELL, ClipShape
-from ..h3.job import Job, run_job
-from ..h3.recipe import MIN_DENOISE, Recipe, render_settings
-from ..h3.schedule import DEFAULT_STEPS, MAX_SEED, MAX_STEPS, SPACINGS, Shifts
-from ..h3.solvers import SOLVERS
-from ..h3.speed import ATTENTIONS, LORA_MODES, MERGED, Speed
-from .host import data
+from ..h3.base.errors import H3Error
+from ..h3.diffusion.geometry import CELL, ClipShape
+from ..h3.diffusion.sampler_settings import MIN_DENOISE, SamplerSettings, render_settings
+from ..h3.diffusion.schedule import DEFAULT_STEPS, MAX_SEED, MAX_STEPS, SPACINGS, Shifts
+from ..h3.diffusion.solvers import SOLVERS
+from ..h3.pipeline.denoiser import Denoiser, Job
+from ..h3.pipeline.fast_paths import choose_fast_paths
+from ..h3.pipeline.speed import ATTENTIONS, LORA_MODES, MERGED, Speed
+from ..h3.weights.folders import peek_partition
+from ..h3.weights.partition import check_partition
+from .host import data, graph
 from .host.model_facts import (
     has_merged_patches,
     loras_of,
@@ -23,7 +24,7 @@ from .host.model_facts import (
 )
 from .host.sampling import HostEngine, check_model
 from .host.storage import open_store
-from .host.watching import drained
+from .host.watching import releasing_memory
 from .schema import RARE, Notes, next_missing, output, schema
 
 
@@ -107,6 +108,7 @@ class Sampler(io.ComfyNode):
                     tooltip="Merging LoRAs into int8 weights is faster. auto does, unless attention is exact.",
                 ),
             ],
+            hidden=[io.Hidden.prompt, io.Hidden.unique_id],
             outputs=[
                 io.Latent.Output(
                     "samples", tooltip="The finished picture and sound, for H3 Decode, H3 Extend or H3 Refine."
@@ -118,8 +120,12 @@ class Sampler(io.ComfyNode):
     def check_lazy_status(
         cls, model: Any, positive: data.Conditioning | None, latent: data.Latent | None, **settings: Any
     ) -> list[str]:
-        _recipe(settings, DEFAULT_STEPS, Shifts())
+        _sampler_settings(settings, DEFAULT_STEPS, Shifts())
         Speed.among(settings)
+        # From the graph and the file's header, so that a wrong model costs no run of the text encoder.
+        has_references = graph.has_references(cls.hidden) if positive is None else None
+        if has_references is not None and (path := graph.model_file(cls.hidden)) is not None:
+            check_partition(peek_partition(path), has_references, settings.get("allow_hybrid", False))
         return next_missing(positive=positive, latent=latent, model=model)
 
     @classmethod
@@ -143,19 +149,19 @@ class Sampler(io.ComfyNode):
         for line in check_partition(partition_of(model), has_references, allow_hybrid):
             notes.append(line)
 
-        recipe = _recipe(settings, turbo_steps(model) or DEFAULT_STEPS, shifts_of(model))
+        sampler = _sampler_settings(settings, turbo_steps(model) or DEFAULT_STEPS, shifts_of(model))
         is_refining = bool(latent.get(data.REFINING))
-        _check_denoise(recipe.denoise, is_refining, bool(film.latents.video.any()))
+        _check_denoise(sampler.denoise, is_refining, bool(film.latents.video.any()))
         hold_sound = is_refining or film.soundtrack is not None
-        job = Job(recipe, data.text_of(positive), conditions, film.latents, hold_sound)
+        job = Job(sampler, data.text_of(positive), conditions, film.latents, hold_sound)
         store = open_store(notes.append) if resume else None
         paths = choose_fast_paths(Speed.among(settings), job, setup_of(model), notes.append)
         engine = HostEngine(model, positive, notes.append, paths)
-        with drained("Sampling"):
-            latents = run_job(job, engine, store, notes.append, low_memory)
+        with releasing_memory("Sampling"):
+            latents = Denoiser(engine, store, notes.append, low_memory).run(job)
         prompt = data.extras_of(positive).get(data.PROMPT)
         speed = engine.paths.settings | ({"lora_mode": MERGED} if has_merged_patches(model) else {})
-        made_with = render_settings(prompt, recipe, source_file(model), loras_of(model), speed)
+        made_with = render_settings(prompt, sampler, source_file(model), loras_of(model), speed)
         return output(data.to_latent(film.with_latents(latents, made_with)), notes=notes)
 
 
@@ -166,8 +172,10 @@ def _check_denoise(denoise: float, is_refining: bool, has_picture: bool) -> None
         raise H3Error(f"A denoise of {denoise:g} keeps part of the latent, but this one is empty. Set it to 1.")
 
 
-def _recipe(settings: dict[str, Any], automatic_steps: int, shifts: Shifts) -> Recipe:
-    return Recipe.from_json({**settings, "steps": settings["steps"] or automatic_steps, "shifts": shifts})
+def _sampler_settings(settings: dict[str, Any], automatic_steps: int, shifts: Shifts) -> SamplerSettings:
+    return SamplerSettings.from_json(
+        {**settings, "steps": settings["steps"] or automatic_steps, "shifts": shifts}
+    )
 
 
 def _check_conditioning(positive: data.Conditioning, shape: ClipShape) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..h3.errors import H3Error
-from ..h3.keeping.identity import path_identity
+from ..h3.base.errors import H3Error
+from ..h3.base.identity import path_identity
 from .host.watching import log
 
 CATEGORY = "H3 Pack"

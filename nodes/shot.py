@@ -1,7 +1,7 @@
 from comfy_api.latest import io
 from torch import Tensor
 
-from ..h3.geometry import (
+from ..h3.diffusion.geometry import (
     CANVAS_STEP,
     DEFAULT_FRAMES,
     FPS,

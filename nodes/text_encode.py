@@ -2,7 +2,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..h3.errors import H3Error
+from ..h3.base.errors import H3Error
 from ..h3.request.prompt_structure import review_request
 from ..h3.request.shot import Shot
 from .encoding import encode_text

@@ -5,11 +5,14 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..h3.cli.ranks import MOST_DEVICES
-from ..h3.errors import H3Error
+from ..h3.base.errors import H3Error
+from ..h3.distributed.rank_info import MOST_DEVICES
+from ..h3.pipeline.model_options import ModelOptions
 from ..h3.request.shot import Shot
 from ..h3.training.dataset import TASKS, read_dataset
+from ..h3.training.launch import TrainingRequest
 from ..h3.training.rewards import DEFAULT_REWARD, HUB, MEASURES, MODELS, parse_rewards
+from ..h3.training.rows import Size
 from ..h3.training.run_folder import RunFolder
 from ..h3.training.settings import Settings
 from .host import training as host
@@ -106,20 +109,24 @@ class Train(io.ComfyNode):
         folder, task = RunFolder(host.run_path(run_name)), inputs.get("task", TASKS[0])
         settings = Settings(**{name: inputs[name] for name in (*_USUAL, *_RARE) if name in inputs})
         choices = parse_rewards([line for line in rewards.splitlines() if line.strip()])
-        flags = [
-            f"--out={folder.path}",
-            f"--task={task}",
-            _flag("devices", inputs.get("devices", 1)),
-            *(f"--reward={host.located(choice)}" for choice in choices),
-            *(_flag(name, value) for name, value in vars(settings).items()),
-            *(_flag(name) for name in ("allow_hybrid", "allow_changes") if inputs.get(name)),
-            *_size_flags(shot),
-            *_weight_flags(inputs),
-        ]
+        located, size, model = [str(host.located(choice)) for choice in choices], _size(shot), _model(inputs)
         with tempfile.TemporaryDirectory() as scratch:
             data = _write_prompts(prompts, Path(scratch)) if dataset == TYPED else host.find_dataset(dataset)
             read_dataset(data, task, within=host.input_folder())
-            notes = host.train_in_child([*flags, f"--data={data}"], folder.plot)
+            request = TrainingRequest(
+                model=model,
+                data=data,
+                out=folder.path,
+                task=task,
+                rewards=located,
+                size=size,
+                settings=vars(settings),
+                allow_hybrid=bool(inputs.get("allow_hybrid")),
+                allow_changes=bool(inputs.get("allow_changes")),
+                check=False,
+                devices=inputs.get("devices", 1),
+            )
+            notes = host.train_in_child(request, folder.plot)
         if dataset != TYPED and prompts.strip():
             notes.append(f"The typed prompts were not used, because the dataset is {dataset}.")
         name = str(Path(run_name, folder.lora.name))  # with the system's own slash, as the host lists it
@@ -141,32 +148,26 @@ def _input(setting: Field[Any], **options: Any) -> Any:
     return io.Int.Input(setting.name, min=low, max=high, control_after_generate=False, **options)
 
 
-def _flag(name: str, value: object = None) -> str:
-    return f"--{name.replace('_', '-')}" + ("" if value is None else f"={value}")
-
-
-def _size_flags(shot: Shot) -> list[str]:
+def _size(shot: Shot) -> Size:
     if shot.media or shot.sound is not None or shot.previous is not None:
         raise H3Error(
             "The shot holds pictures, sound or an earlier clip, but H3 Train takes only its size and length. "
             "Disconnect them. Keyframes and references go in the rows of a .jsonl dataset."
         )
     size = {"width": shot.shape.canvas.width, "height": shot.shape.canvas.height, "frames": shot.shape.frames}
-    flags = [_flag(name, value) for name, value in size.items()]
-    return [*flags, _flag("allow_untrained_length")]  # H3 Shot has judged that
+    return size | {"allow_untrained_length": True}  # H3 Shot has checked that
 
 
-def _weight_flags(inputs: dict[str, Any]) -> list[str]:
+def _model(inputs: dict[str, Any]) -> ModelOptions:
     if missing := [name for name in PART_INPUTS if inputs[name] == NONE]:
         raise H3Error(f"H3 Train's {missing[0]} is none, but training needs all four parts. Pick a file.")
-    flags = [f"{kind.flag}={entry.path}" for kind, entry in picked_entries(inputs).items()]
-    if tokenizer := picked_tokenizer(inputs.get("tokenizer", AUTOMATIC)):
-        flags.append(_flag("tokenizer", tokenizer))
-    if inputs.get("qkv_order", AUTOMATIC) != AUTOMATIC:
-        flags.append(_flag("qkv_order", inputs["qkv_order"]))
-    if inputs.get("weight_memory", -1) >= 0:
-        flags.append(_flag("weight_memory", inputs["weight_memory"]))
-    return flags
+    qkv_order, weight_memory = inputs.get("qkv_order", AUTOMATIC), inputs.get("weight_memory", -1)
+    return host.model_options(
+        **{kind.value: entry.path for kind, entry in picked_entries(inputs).items()},
+        tokenizer=picked_tokenizer(inputs.get("tokenizer", AUTOMATIC)),
+        qkv_order=None if qkv_order == AUTOMATIC else qkv_order,
+        weight_memory=None if weight_memory < 0 else weight_memory,
+    )
 
 
 def _write_prompts(prompts: str, folder: Path) -> Path:

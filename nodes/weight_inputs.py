@@ -5,9 +5,9 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..h3.checkpoints.folders import CheckpointFolder
-from ..h3.checkpoints.kinds import QKV_ORDERS, Kind
-from ..h3.errors import H3Error
+from ..h3.base.errors import H3Error
+from ..h3.weights.folders import CheckpointFolder
+from ..h3.weights.kinds import QKV_ORDERS, Kind
 from .host import catalogue
 from .host.catalogue import Entry
 from .schema import RARE

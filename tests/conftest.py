@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from comfyui_h3.h3.checkpoints.tiny import write_tiny
+from comfyui_h3.h3.weights.tiny import write_tiny
 from support.host import import_comfyui
 from support.model_files import tiny_in
 

@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from support.host import find_comfyui
+from comfyui_h3.harness.peers import find_comfyui
 
 if __name__ == "__main__" and (host := find_comfyui()):
     subprocess.run(

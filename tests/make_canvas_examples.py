@@ -18,11 +18,11 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageOps
 
+from comfyui_h3.harness.server import start_server
 from support import browser
 from support.examples import EXAMPLES, NAMES, api_form
 from support.interface import record
 from support.layout import TITLE, arrange
-from support.server import start_server
 
 SCREENSHOT = EXAMPLES.parent / "docs" / "images" / "canvas.png"
 WINDOW = (1920, 1080)

@@ -4,13 +4,11 @@ import importlib
 import pkgutil
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from ..errors import H3Error
+from ..base.errors import H3Error
+from ..base.progress import Reporter
 from . import commands
-
-# What a command prints under --json.
-Result = dict[str, Any]
 
 
 class _Parser(ArgumentParser):
@@ -21,6 +19,12 @@ class _Parser(ArgumentParser):
 def parse(arguments: Sequence[str]) -> Namespace:
     """The options keep their `arguments`, with which further ranks are started."""
     return build_parser().parse_args(arguments, Namespace(arguments=list(arguments)))
+
+
+def run_command(reporter: Reporter, arguments: Sequence[str]) -> None:
+    """What a worker of `--devices N` calls."""
+    options = parse(arguments)
+    options.run(options, reporter)
 
 
 def build_parser() -> ArgumentParser:

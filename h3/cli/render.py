@@ -1,50 +1,30 @@
-"""What `generate` and `extend` share: their flags, and the stages from a request to a file."""
+"""What `generate` and `extend` share: their flags, and the call of the pipeline that those become."""
 
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
+from inspect import signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING
 
-from ..files import user_path
-from ..parallel.place import Place, check_heads
-from ..recipe import Recipe, render_settings
-from ..request.shot import Shot
-from .console import Console
-from .keeping import add_keeping_flags, open_store
-from .loras import add_lora_flags, lora_files, open_loras
-from .model import add_hybrid_flag, add_model_flags, gigabytes, open_context, open_model, picked_files
-from .output import add_output_flags, check_output_flags, is_still, write_output
-from .parser import Result
-from .ranks import Work, add_devices_flag, run_on_ranks
-from .recipe import add_recipe_flags, read_recipe
-from .request import add_request_flags, request_files
-from .speed import add_speed_flags, read_speed
+from ..base.files import user_path
+from ..base.progress import Reporter
+from ..diffusion.geometry import check_frames
+from ..distributed.child import Call
+from ..distributed.launch import Result, Work, run_on_ranks
+from ..distributed.rank_info import RankInfo, check_heads
+from ..media.mp4 import check_crf
+from ..pipeline.outputs import check_outputs, is_still
+from ..pipeline.speed import Speed
+from ..request.reading import choose_frames
+from .loras import add_lora_flags
+from .model import add_devices_flag, add_hybrid_flag, add_model_flags, read_model_options
+from .output import add_output_flags, write_output
+from .parser import run_command
+from .request import add_request_flags, request_files, request_keywords
+from .sampling import add_sampling_flags
 
 if TYPE_CHECKING:
-    from ..checkpoints.folders import CheckpointFolder
-    from ..checkpoints.parts import DiTPart, VideoVaePart
-    from ..job import Job
-    from ..latents import Latents
-    from ..lora.stack import LoraStack
-    from ..parallel.ranks import Ranks
-    from ..stages.context import Context
-
-
-# Gives the prompt and the shot.
-ReadRequest = Callable[[Console], tuple[str, Shot]]
-
-
-class _Sampler(NamedTuple):
-    """What every rank opens."""
-
-    context: "Context"
-    checkpoint: "CheckpointFolder"
-    dit: "DiTPart"
-    video_vae: "VideoVaePart"
-    loras: "LoraStack"
-    recipe: Recipe
+    from ..distributed.ranks import Ranks
 
 
 def add_render_flags(parser: ArgumentParser) -> None:
@@ -53,125 +33,63 @@ def add_render_flags(parser: ArgumentParser) -> None:
     add_lora_flags(parser)
     add_output_flags(parser)
     add_request_flags(parser)
-    add_recipe_flags(parser)
-    add_speed_flags(parser)
+    add_sampling_flags(parser)
     add_hybrid_flag(parser)
-    add_keeping_flags(parser)
-    add = parser.add_argument
-    add("--save-latents", type=user_path, metavar="F", help="also save the latents, to decode or extend later")
-    add(
-        "--low-memory",
-        action="store_true",
-        help="slower, in the least memory; on by itself when memory runs out",
+    parser.add_argument(
+        "--save-latents", type=user_path, metavar="F", help="also save the latents, to decode or extend later"
     )
 
 
-def render(options: Namespace, console: Console, read: ReadRequest, inputs: Sequence[Path] = ()) -> Result:
-    """`inputs` are the files that `read` needs beyond those of the flags."""
-    return run_on_ranks(options, console, partial(prepare_render, options, read, inputs))
+def render(options: Namespace, reporter: Reporter) -> Result:
+    call = Call(run_command, options.arguments)
+    return run_on_ranks(options.devices, call, reporter, partial(_prepare, options))
 
 
-def prepare_render(
-    options: Namespace, read: ReadRequest, inputs: Sequence[Path], place: Place, console: Console
-) -> Work:
-    """Only the first rank reads the request, keeps work and writes. The others need just the weights."""
-    read_recipe(options, Recipe())
-    if place.rank:
-        return partial(_assist, options, _open_sampler(options, place, console))
-    taken = [*inputs, *request_files(options), *picked_files(options).values(), *lora_files(options)]
-    check_output_flags(options, options.save_latents, taken)
-    prompt, shot = read(console)
-    sampler = _open_sampler(options, place, console)
+def _prepare(options: Namespace, info: RankInfo, reporter: Reporter) -> Work:
+    """Only the first rank reads the request, keeps its state and writes. The others need just the weights."""
+    model, keywords = read_model_options(options), request_keywords(options)
+    if not info.rank:  # the commonest mistakes, which need not wait for torch
+        check_frames(choose_frames(keywords["num_frames"], options.seconds), options.allow_untrained_length)
+        check_crf(options.crf)
+        check_outputs(options.output, options.save_latents, [*_other_inputs(options), *model.picked.values()])
 
-    from ..checkpoints.parts import check_fit
-    from ..job import Job
-    from ..latent_file import save_film
-    from ..parallel.agreement import send_job
-    from ..stages.encode import encode_clip, encode_text
+    from ..pipeline.components import Components
+    from ..pipeline.parallel_render import assist, join
+    from ..pipeline.pipeline import H3Pipeline
+    from ..pipeline.store import state_folder
 
-    checkpoint, dit, loras, recipe = sampler.checkpoint, sampler.dit, sampler.loras, sampler.recipe
-    video_vae, audio_vae = sampler.video_vae, checkpoint.audio_vae()
-    text_encoder = checkpoint.text_encoder()
-    check_fit(dit, text_encoder)
-    store = open_store(options, console)
+    state = None if options.no_resume or info.rank else state_folder(options.state_dir)
+    components, has_references = Components(model, state, info=info), bool(keywords["references"])
+    speed, decodes = Speed(options.attention, options.lora_mode), not is_still(options.output)
+    if info.world_size > 1:
+        check_heads(components.dit(has_references).config.block.heads, info.world_size)
 
     def work(ranks: "Ranks") -> Result:
-        context = replace(_shared_context(options, sampler, ranks), store=store)
-        with context.draining("Encoding"):
-            text = encode_text(context, text_encoder, prompt, shot)
-            conditions, film = encode_clip(context, video_vae, audio_vae, shot)
-        job = Job(recipe, text, conditions, film.latents, film.soundtrack is not None)
-        send_job(ranks, job)
-        latents, speed = _sample(options, context, sampler, job)
-        names = [[lora.choice.path.name, lora.choice.strength] for lora in loras.loras]
-        film = film.with_latents(latents, render_settings(prompt, recipe, dit.weights.path, names, speed))
+        if ranks.count > 1:
+            settings = {
+                "sampling settings": (options.steps, options.seed, options.solver, options.spacing),
+                "--attention and --lora-mode": speed,
+                "kind of output": decodes,
+                "--low-memory": options.low_memory,
+            }
+            join(components, ranks, has_references, settings)
+        if not ranks.is_first:
+            assist(components, reporter, has_references, speed, options.low_memory, decodes)
+            return {}
+        generate = H3Pipeline(components).generate
+        named_alike = {
+            name: value for name, value in vars(options).items() if name in signature(generate).parameters
+        }
+        clip = generate(**named_alike, **keywords, callback=reporter)
         if options.save_latents is not None:
-            save_film(film, options.save_latents)
-        result = write_output(options, context, film, video_vae, audio_vae, console)
+            clip.save_latents(options.save_latents)
+        result = write_output(clip, options.output, options.crf)
         return result | {"latents": options.save_latents and str(options.save_latents)}
 
     return work
 
 
-def _assist(options: Namespace, sampler: _Sampler, ranks: "Ranks") -> Result:
-    from ..parallel.agreement import receive_job
-    from ..stages.save import help_save_video
-
-    context = _shared_context(options, sampler, ranks)
-    _sample(options, context, sampler, receive_job(ranks, sampler.recipe))
-    if not is_still(options.output):
-        help_save_video(context, sampler.video_vae)
-    return {}
-
-
-def _sample(
-    options: Namespace, context: "Context", sampler: _Sampler, job: "Job"
-) -> tuple["Latents", dict[str, Any]]:
-    """With the faster ways that it took, for the clip's settings."""
-    from ..stages.sample import plan, sample
-
-    paths = plan(context, sampler.dit, job, sampler.loras, read_speed(options))
-    return sample(context, sampler.dit, job, sampler.loras, paths), paths.settings
-
-
-def _open_sampler(options: Namespace, place: Place, console: Console) -> _Sampler:
-    checkpoint = open_model(options)  # first, since a mistyped folder need not wait for torch
-
-    from ..checkpoints.partition import check_partition
-
-    ram = gigabytes("--weight-ram", options.weight_ram)
-    context = replace(open_context(options, console, place), low_memory=options.low_memory, ram_budget=ram)
-    has_references = any(flag.frame is None for flag in options.media)
-    dit = checkpoint.dit(has_references)
-    check_heads(dit.config.block.heads, place.ranks)
-    for line in check_partition(dit.partition, has_references, options.allow_hybrid):
-        console.note(line)
-    loras = open_loras(options, dit.config, console)
-    turbo = loras.turbo
-    recipe = read_recipe(
-        options, Recipe(turbo.steps, shifts=turbo.shifts) if turbo else Recipe(shifts=dit.shifts)
-    )
-    return _Sampler(context, checkpoint, dit, checkpoint.video_vae(), loras, recipe)
-
-
-def _shared_context(options: Namespace, sampler: _Sampler, ranks: "Ranks") -> "Context":
-    from ..parallel.agreement import check_alike
-    from ..parallel.joining import use_device
-
-    values = {
-        "sampling settings": sampler.recipe,
-        "--attention and --lora-mode": read_speed(options),
-        "precision": sampler.context.dtype,
-        "kind of output": is_still(options.output),
-        "--low-memory": options.low_memory,
-        "LoRA settings": ([strength for _, strength in options.lora], options.lora_skip_adaln),
-        "--qkv-order": options.qkv_order,
-    }
-    files = {
-        "diffusion model": sampler.dit.weights.files.paths,
-        "video VAE": sampler.video_vae.weights.files.paths,
-        "LoRAs": lora_files(options),
-    }
-    check_alike(ranks, values, files)
-    use_device(ranks, sampler.context.device)
-    return replace(sampler.context, ranks=ranks)
+def _other_inputs(options: Namespace) -> list[Path]:
+    """Files that no output may replace."""
+    paths = *(path for path, _ in options.loras), options.lora_time_embedding, vars(options).get("previous")
+    return [*request_files(options), *filter(None, paths)]

@@ -4,18 +4,12 @@ from argparse import Action, ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..files import user_path
-from ..geometry import DEFAULT_FRAMES, STILL_FRAMES, frames_for_seconds
-from ..media.files import Media, read_media, read_track, starting_at
-from ..media.pictures import Fit, read_picture
-from ..request.extension import Previous
-from ..request.guides import Guide
-from ..request.prompt_structure import review_request
-from ..request.references import Reference, ReferenceSize, check_total
-from ..request.shot import Shot, plan_shot
-from ..text.prompts import check_prompt, read_prompt
-from .console import Console
-from .output import is_still
+from ..base.files import user_path
+from ..diffusion.geometry import DEFAULT_FRAMES, STILL_FRAMES
+from ..media.pictures import Fit
+from ..pipeline.outputs import is_still
+from ..request.reading import Trim
+from ..request.references import ReferenceSize
 
 
 class _MediaFlag(NamedTuple):
@@ -114,47 +108,12 @@ def request_files(options: Namespace) -> list[Path]:
     return [flag.path for flag in options.media] + [path for path in paths if path is not None]
 
 
-def read_request(options: Namespace, console: Console, previous: Previous | None = None) -> tuple[str, Shot]:
-    prompt = options.prompt if options.prompt_file is None else read_prompt(options.prompt_file)
-    check_prompt(prompt)
-    if options.prompt_file is not None and not prompt:
-        console.note(f"The prompt file {options.prompt_file} is empty.")
-    check_total(sum(flag.frame is None for flag in options.media))
-    shot = plan_shot(
-        width=options.width,
-        height=options.height,
-        frames=_frames(options),
-        aspect_ratio=options.aspect_ratio,
-        megapixels=options.megapixels,
-        allow_untrained_length=options.allow_untrained_length,
-        first_frame=options.first_frame and read_picture(options.first_frame, "The first frame"),
-        last_frame=options.last_frame and read_picture(options.last_frame, "The last frame"),
-        fit=Fit(options.fit),
-        soundtrack=options.soundtrack and read_track(options.soundtrack, "The soundtrack"),
-        length_from_soundtrack=options.frames is None
-        and options.seconds is None
-        and not is_still(options.output),
-    )
-    if previous is not None:
-        shot = shot.extending(previous)
-    size = ReferenceSize(options.reference_size)
-    shot = shot.with_references(*(Reference(_read(flag), size) for flag in options.media if flag.frame is None))
-    shot = shot.with_guides(
-        *(Guide(_read(flag), flag.frame) for flag in options.media if flag.frame is not None)
-    )
-    for line in shot.report() + review_request(prompt, shot):
-        console.note(line)
-    return prompt, shot
-
-
-def _read(flag: _MediaFlag) -> Media:
-    media = read_media(flag.path, f"{'Reference' if flag.frame is None else 'Guide'} {flag.path.name}")
-    return starting_at(media, flag.start or 0, "--start")
-
-
-def _frames(options: Namespace) -> int:
-    if options.seconds is not None:
-        return frames_for_seconds(options.seconds)
-    if options.frames is not None:
-        return int(options.frames)
-    return STILL_FRAMES if is_still(options.output) else DEFAULT_FRAMES
+def request_keywords(options: Namespace) -> dict[str, Any]:
+    """The keywords of `H3Pipeline.generate` whose names or values are not simply the flags' own."""
+    media = [(Trim(flag.path, flag.start or 0), flag.frame) for flag in options.media]
+    is_usual_still = is_still(options.output) and options.frames is None and options.seconds is None
+    return {
+        "num_frames": STILL_FRAMES if is_usual_still else options.frames,
+        "references": [source for source, frame in media if frame is None],
+        "guides": [(source, frame) for source, frame in media if frame is not None],
+    }

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 import av
 from av.container import InputContainer
 
-from ..errors import H3Error
+from ..base.errors import H3Error
 
 Source = Path | BinaryIO
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ..errors import H3Error
+from ..base.errors import H3Error
 from .container import MediaFile, Source
 from .pictures import Picture, is_picture, read_picture
 from .sound import Track, track_from_file

@@ -14,8 +14,8 @@ from av.container import OutputContainer
 from av.video.reformatter import ColorRange, Colorspace
 from numpy.typing import NDArray
 
-from ..errors import H3Error
-from ..geometry import FPS, GROUP_FRAMES, SAMPLE_RATE, Canvas, samples_in
+from ..base.errors import H3Error
+from ..diffusion.geometry import FPS, GROUP_FRAMES, SAMPLE_RATE, Canvas, samples_in
 
 SETTINGS_KEY = "h3pack"  # in the metadata: what made the clip, as JSON
 _VERSION_KEY, _VERSION = "h3pack_format_version", "1"

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from ..errors import H3Error
-from ..geometry import Canvas
+from ..base.errors import H3Error
+from ..diffusion.geometry import Canvas
 from .container import Source
 
 MAX_PIXELS = 150_000_000

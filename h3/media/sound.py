@@ -11,9 +11,9 @@ import av
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import H3Error
-from ..geometry import FPS, SAMPLE_RATE
-from ..progress import Note
+from ..base.errors import H3Error
+from ..base.progress import Note
+from ..diffusion.geometry import FPS, SAMPLE_RATE
 from .container import MediaFile
 from .window import WHOLE, Window
 

@@ -9,9 +9,9 @@ from itertools import islice, pairwise
 
 from PIL.Image import Image
 
-from ..errors import H3Error
-from ..geometry import FPS, Canvas
-from ..progress import Note, unheard
+from ..base.errors import H3Error
+from ..base.progress import Note, no_notes
+from ..diffusion.geometry import FPS, Canvas
 from .pictures import Fit, Picture, fit_to_canvas
 from .sound import Track
 from .window import WHOLE, Window
@@ -87,7 +87,7 @@ class Excerpt:
     def read(self, step: int = 1) -> Iterator[Image]:
         """Every `step`-th frame, each scaled as it is decoded."""
         start, last, count = self.video.window.start, None, 0
-        with closing(self.video.frames(start, unheard)) as frames:
+        with closing(self.video.frames(start, no_notes)) as frames:
             for frame in islice(resample(frames, start), 0, self.frames, step):
                 if frame is not last:
                     last, image = frame, fit_to_canvas(frame.load(), self.canvas, self.fit).image

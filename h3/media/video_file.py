@@ -10,9 +10,9 @@ import numpy as np
 from av.video.reformatter import ColorRange, Colorspace
 from PIL import Image
 
-from ..errors import H3Error
-from ..geometry import FPS
-from ..progress import Note
+from ..base.errors import H3Error
+from ..base.progress import Note
+from ..diffusion.geometry import FPS
 from .container import MediaFile, picture_stream, stated_end
 from .pictures import Picture, check_size, picture_from_image
 from .sound import track_from_file

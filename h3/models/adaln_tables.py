@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..packing import timesteps
-from ..schedule import Sigmas
+from ..diffusion.packing import timesteps
+from ..diffusion.schedule import Sigmas
 from .dit import DiT, time_waves
 from .dit_block import AdaLN
-from .runtime import Held, Runtime
+from .runtime import Prepared, Runtime
 
 _MOST_LEVELS = 50  # in the tables at once; a longer schedule reads the weights again
 
@@ -27,7 +27,7 @@ def step_runtimes(
 
 
 class AdaLNTables:
-    """Made through `runtime.hold`, so whatever is wrapped round that, such as a LoRA, is folded in."""
+    """Made through `runtime.prepare`, so whatever is wrapped round that, such as a LoRA, is folded in."""
 
     def __init__(self, dit: DiT, runtime: Runtime, levels: Sequence[Sigmas], device: torch.device) -> None:
         self._dit, self._runtime, self._levels, self._device = dit, runtime, list(levels), device
@@ -41,18 +41,18 @@ class AdaLNTables:
             self._tables = self._tabulate(ahead[:_MOST_LEVELS])
         outputs = self._tables[sigmas]
 
-        def hold(layer: nn.Module, like: Tensor) -> AbstractContextManager[Held]:
+        def prepare(layer: nn.Module, like: Tensor) -> AbstractContextManager[Prepared]:
             if layer in outputs:
                 return nullcontext(lambda x, rows=None: outputs[layer].to(x.device, non_blocking=True))
-            return self._runtime.hold(layer, like)
+            return self._runtime.prepare(layer, like)
 
-        return replace(self._runtime, hold=hold)
+        return replace(self._runtime, prepare=prepare)
 
     def _tabulate(self, levels: Sequence[Sigmas]) -> dict[Sigmas, dict[nn.Module, Tensor]]:
         tables: dict[Sigmas, dict[nn.Module, Tensor]] = {sigmas: {} for sigmas in levels}
 
         def record(layer: nn.Module, inputs: Sequence[Tensor]) -> list[Tensor]:
-            with self._runtime.hold(layer, inputs[0]) as project:
+            with self._runtime.prepare(layer, inputs[0]) as project:
                 # A level at a time, as a forward does it: one larger product would round differently.
                 outputs = [project(x) for x in inputs]
             for table, output in zip(tables.values(), outputs, strict=True):

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..geometry import AUDIO_CHANNELS
+from ..diffusion.geometry import AUDIO_CHANNELS
 from .functional import snake
 
 STRIDES = (2, 4, 4, 5, 5)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..geometry import AUDIO_CHANNELS, SAMPLES_PER_LATENT
+from ..diffusion.geometry import AUDIO_CHANNELS, SAMPLES_PER_LATENT
 from .audio_decoder import AudioDecoder
 from .audio_encoder import Bottleneck, audio_encoder
 from .functional import LatentStatistics

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..geometry import AUDIO_CHANNELS, PATCH, VIDEO_CHANNELS
-from ..latents import Condition, Latents
-from ..packing import Clock, Packed, Tag, audio_from_rows, pack, timesteps, video_from_rows
-from ..schedule import Sigmas
+from ..diffusion.geometry import AUDIO_CHANNELS, PATCH, VIDEO_CHANNELS
+from ..diffusion.latents import Condition, Latents
+from ..diffusion.packing import Clock, Packed, Tag, audio_from_rows, pack, timesteps, video_from_rows
+from ..diffusion.schedule import Sigmas
 from .dit_block import AdaLN, Block, BlockConfig, Chunk
 from .functional import Rotation, frequency_ladder
 from .fusing import joined
@@ -87,7 +87,7 @@ class TextRefiner(nn.Module):
         del x
         for block in self.blocks:
             stream = block(stream, chunks, runtime)
-        with runtime.hold(self.final_norm, stream[0]) as norm:
+        with runtime.prepare(self.final_norm, stream[0]) as norm:
             return joined([norm(part) for part in stream])
 
 
@@ -108,7 +108,7 @@ class FinalLayer(nn.Module):
         )
         outputs = []
         for layer, span, clock in streams:
-            with runtime.hold(self.norm, x) as norm, runtime.hold(layer, time) as head:
+            with runtime.prepare(self.norm, x) as norm, runtime.prepare(layer, time) as head:
                 chunks = runtime.chunks(span.rows.start, span.rows.stop)
                 modulated = (torch.addcmul(shift[clock], norm(x[rows]), 1 + scale[clock]) for rows in chunks)
                 outputs.append(torch.cat([head(rows.float()) for rows in modulated]))
@@ -179,7 +179,7 @@ class DiT(nn.Module):
         x = text.new_empty(len(packed.roles), text.shape[1])
         x[: len(text)] = text
         for layer, spans in (self.video_patch_proj, packed.video), (self.audio_patch_proj, packed.audio):
-            with runtime.hold(layer, x.new_empty(0, dtype=torch.float32)) as project:
+            with runtime.prepare(layer, x.new_empty(0, dtype=torch.float32)) as project:
                 for span in spans:
                     values = span.values.to(x.device, torch.float32)
                     for rows in runtime.chunks(0, len(values)):

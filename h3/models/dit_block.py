@@ -1,10 +1,11 @@
 """One transformer block, in working memory that stays near four times the residual stream.
 
 Whole at any moment are the stream, its normed copy, the attention's output and one group of heads.
-Everything else passes through a chunk of rows at a time, with each weight held across all its chunks.
+Everything else passes through a chunk of rows at a time, with each weight prepared once for all its chunks.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from .functional import Rotation, swiglu
 from .fusing import Before, Project, Residual, linear, projection
 from .norms import AdaptiveNorm, Modulated, fuses_rotation, norm_and_rotate_
-from .runtime import Held, HeldNorm, Layers, Runtime
+from .runtime import Layers, Prepared, PreparedNorm, Runtime
 
 MATRICES = "attn.qkv_proj", "attn.out_proj", "mlp.fc1", "mlp.fc2"  # nearly all of a block's work
 
@@ -47,23 +48,40 @@ class Chunk(NamedTuple):
     role: int | Tensor  # picks from a modulation table: one entry for all rows, or one for each
 
 
-class Modulation(NamedTuple):
-    """Tables of [roles, width]."""
-
-    shift: Tensor
-    gain: Tensor
-    gate: Tensor
+# A sublayer's last product for the chunk of this index. It adds the residual itself, which a kernel can fuse.
+Branch = Callable[[int, Residual], Tensor]
 
 
-def _norms(norm: Held, modulation: Modulation | None, chunks: Sequence[Chunk]) -> list[Before]:
-    if modulation is None:
-        return [norm] * len(chunks)
-    tables = AdaptiveNorm(norm, modulation.gain, modulation.shift)
-    return [Modulated(tables, chunk.role) for chunk in chunks]
+@dataclass(frozen=True)
+class Rows:
+    """The residual stream, with the two things that a block does to it. Tables are [roles, width]."""
+
+    stream: Stream
+    chunks: Sequence[Chunk]
+    runtime: Runtime
+
+    def prepare(self, layer: nn.Module) -> AbstractContextManager[Prepared]:
+        return self.runtime.prepare(layer, self.stream[0].new_empty(0))  # a chunk itself would be kept alive
+
+    @contextmanager
+    def modulated(self, norm: nn.Module, scale: Tensor | None, shift: Tensor | None) -> Iterator[list[Before]]:
+        """norm(x) · (1 + scale) + shift, for each chunk's next product to compute on its way in."""
+        with self.prepare(norm) as prepared:
+            if scale is None or shift is None:
+                yield [prepared] * len(self.chunks)
+            else:
+                tables = AdaptiveNorm(prepared, 1 + scale, shift)
+                yield [Modulated(tables, chunk.role) for chunk in self.chunks]
+
+    def add(self, gate: Tensor | None, sublayer: AbstractContextManager[Branch]) -> None:
+        """x += gate · sublayer, a chunk at a time."""
+        with sublayer as branch:
+            for index, chunk in enumerate(self.chunks):
+                gates = None if gate is None else gate[chunk.role]
+                self.stream[index] = branch(index, Residual(self.stream[index], gates))
 
 
-def _residual(x: Tensor, modulation: Modulation | None, chunk: Chunk) -> Residual:
-    return Residual(x, None if modulation is None else modulation.gate[chunk.role])
+Normed = AbstractContextManager[list[Before]]
 
 
 def _gathered(parts: Iterable[Tensor], rows: int) -> Tensor:
@@ -79,7 +97,7 @@ def _gathered(parts: Iterable[Tensor], rows: int) -> Tensor:
     return whole
 
 
-def _projection(qkv: Held, stream: Stream, norms: Sequence[Before], runtime: Runtime) -> Project:
+def _projection(qkv: Prepared, stream: Stream, norms: Sequence[Before], runtime: Runtime) -> Project:
     """In low-memory mode the normed stream is never whole: each group of heads computes it again."""
     pieces, length = list(zip(stream, norms, strict=True)), sum(map(len, stream))
     if not runtime.low_memory:
@@ -90,7 +108,7 @@ def _projection(qkv: Held, stream: Stream, norms: Sequence[Before], runtime: Run
 
 
 def _positioned(
-    raw: Sequence[Tensor], norms: Sequence[Held], rotation: Rotation | None, chunks: Sequence[slice]
+    raw: Sequence[Tensor], norms: Sequence[Prepared], rotation: Rotation | None, chunks: Sequence[slice]
 ) -> list[Tensor]:
     """The queries and keys, normed and rotated. Without gradients, they overwrite the raw ones."""
     (q_norm, k_norm), like = norms, raw[0]
@@ -105,8 +123,8 @@ def _positioned(
 
     if not (
         rotation is not None
-        and isinstance(q_norm, HeldNorm)
-        and isinstance(k_norm, HeldNorm)
+        and isinstance(q_norm, PreparedNorm)
+        and isinstance(k_norm, PreparedNorm)
         and fuses_rotation(like.device, like.dtype, like.shape[-1], rotation.cos.shape[-1])
     ):
         return plain()
@@ -129,22 +147,36 @@ class Attention(nn.Module):
         self.k_norm = layers.RMSNorm(config.head_dim, eps=config.qk_norm_eps, dtype=dtype)
         self.out_proj = layers.Linear(inner, config.width, bias=False, dtype=dtype)
 
-    def forward(
-        self, stream: Stream, norms: Sequence[Before], rotation: Rotation | None, runtime: Runtime
-    ) -> list[Tensor]:
-        """The attended values of each group of heads, as [rows, heads, head_dim], before `out_proj`."""
-        hold, like = runtime.hold, stream[0]
+    @contextmanager
+    def forward(self, x: Rows, normed: Normed, rotation: Rotation | None) -> Iterator[Branch]:
+        """out_proj(attention(q, k, v)), with q and k normed and rotated."""
+        groups, runtime = self._attend_by_groups(x, normed, rotation), x.runtime
+
+        def branch(index: int, residual: Residual) -> Tensor:
+            attended = torch.cat([group[x.chunks[index].rows] for group in groups], dim=1).flatten(1)
+            return linear(out_proj, attended, residual=residual, fuse=runtime.fuse)
+
+        with x.prepare(self.out_proj) as out_proj:
+            yield branch
+
+    def _attend_by_groups(self, x: Rows, normed: Normed, rotation: Rotation | None) -> list[Tensor]:
+        """The attended values of each group of heads, as [rows, heads, head_dim]."""
         with (
-            hold(self.qkv_proj, like) as qkv,
-            hold(self.q_norm, like) as q_norm,
-            hold(self.k_norm, like) as k_norm,
+            normed as norms,
+            x.prepare(self.qkv_proj) as qkv,
+            x.prepare(self.q_norm) as q_norm,
+            x.prepare(self.k_norm) as k_norm,
         ):
-            project = _projection(qkv, stream, norms, runtime)
-            groups = runtime.head_groups(self.heads)
-            return [self._attend(project, group, (q_norm, k_norm), rotation, runtime) for group in groups]
+            project, groups = _projection(qkv, x.stream, norms, x.runtime), x.runtime.head_groups(self.heads)
+            return [self._attend(project, group, (q_norm, k_norm), rotation, x.runtime) for group in groups]
 
     def _attend(
-        self, project: Project, heads: range, norms: Sequence[Held], rotation: Rotation | None, runtime: Runtime
+        self,
+        project: Project,
+        heads: range,
+        norms: Sequence[Prepared],
+        rotation: Rotation | None,
+        runtime: Runtime,
     ) -> Tensor:
         thirds = [part * self.heads for part in range(3)]
         rows = [slice((at + heads.start) * self.head_dim, (at + heads.stop) * self.head_dim) for at in thirds]
@@ -160,6 +192,17 @@ class Mlp(nn.Module):
         super().__init__()
         self.fc1 = layers.Linear(config.width, 2 * config.mlp_width, bias=False, dtype=dtype)
         self.fc2 = layers.Linear(config.mlp_width, config.width, bias=False, dtype=dtype)
+
+    @contextmanager
+    def forward(self, x: Rows, normed: Normed) -> Iterator[Branch]:
+        """fc2(swiglu(fc1(normed)))."""
+
+        def branch(index: int, residual: Residual) -> Tensor:
+            hidden = linear(fc1, x.stream[index], norms[index], fuse=x.runtime.fuse)
+            return linear(fc2, hidden, swiglu, residual, fuse=x.runtime.fuse)
+
+        with normed as norms, x.prepare(self.fc1) as fc1, x.prepare(self.fc2) as fc2:
+            yield branch
 
 
 class AdaLN(nn.Module):
@@ -199,43 +242,11 @@ class Block(nn.Module):
         time: Tensor | None = None,
         rotation: Rotation | None = None,
     ) -> Stream:
-        """Without gradients, the list that it is given is the one that it changes."""
-        for_attention = for_mlp = None
-        if self.adaln_proj is not None:
-            shift1, scale1, gate1, shift2, scale2, gate2 = self.adaln_proj(time, stream[0], runtime)
-            for_attention, for_mlp = (
-                Modulation(shift1, 1 + scale1, gate1),
-                Modulation(shift2, 1 + scale2, gate2),
-            )
-        stream = list(stream) if torch.is_grad_enabled() else stream
-        self._add_attention(stream, chunks, for_attention, rotation, runtime)
-        self._add_mlp(stream, chunks, for_mlp, runtime)
-        return stream
+        """The stream after this block. Without gradients, the list that it is given is the one it changes."""
+        x = Rows(list(stream) if torch.is_grad_enabled() else stream, chunks, runtime)
+        tables = [None] * 6 if self.adaln_proj is None else self.adaln_proj(time, stream[0], runtime)
+        shift1, scale1, gate1, shift2, scale2, gate2 = tables
 
-    def _add_attention(
-        self,
-        stream: Stream,
-        chunks: Sequence[Chunk],
-        modulation: Modulation | None,
-        rotation: Rotation | None,
-        runtime: Runtime,
-    ) -> None:
-        like = stream[0].new_empty(0)  # a hold would keep a chunk itself alive
-        with runtime.hold(self.norm1, like) as norm:
-            groups = self.attn(stream, _norms(norm, modulation, chunks), rotation, runtime)
-        with runtime.hold(self.attn.out_proj, like) as out_proj:
-            for index, chunk in enumerate(chunks):
-                attended = torch.cat([group[chunk.rows] for group in groups], dim=1).flatten(1)
-                residual = _residual(stream[index], modulation, chunk)
-                stream[index] = linear(out_proj, attended, residual=residual, fuse=runtime.fuse)
-
-    def _add_mlp(
-        self, stream: Stream, chunks: Sequence[Chunk], modulation: Modulation | None, runtime: Runtime
-    ) -> None:
-        hold, like = runtime.hold, stream[0].new_empty(0)
-        with hold(self.norm2, like) as norm, hold(self.mlp.fc1, like) as fc1, hold(self.mlp.fc2, like) as fc2:
-            for index, (chunk, normed) in enumerate(zip(chunks, _norms(norm, modulation, chunks), strict=True)):
-                hidden = linear(fc1, stream[index], normed, fuse=runtime.fuse)
-                residual = _residual(stream[index], modulation, chunk)
-                stream[index] = linear(fc2, hidden, swiglu, residual, fuse=runtime.fuse)
-                del hidden, residual  # before the next chunk's are made
+        x.add(gate1, self.attn(x, x.modulated(self.norm1, scale1, shift1), rotation))
+        x.add(gate2, self.mlp(x, x.modulated(self.norm2, scale2, shift2)))
+        return x.stream

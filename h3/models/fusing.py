@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .runtime import Held
+from .runtime import Prepared
 
 Before = Callable[[Tensor], Tensor]
 # Runs of rows, one after another, each with what it passes through first.
@@ -44,7 +44,7 @@ class Fusing(ABC):
 
 
 def linear(
-    held: Held,
+    prepared: Prepared,
     x: Tensor,
     before: Before | None = None,
     residual: Residual | None = None,
@@ -52,17 +52,17 @@ def linear(
     fuse: bool = True,
 ) -> Tensor:
     """`residual + gate · held(before(x))`."""
-    if fuse and isinstance(held, Fusing) and not torch.is_grad_enabled():
-        return held.linear(x, before, residual, rows)
-    update = held(x if before is None else before(x), rows)
+    if fuse and isinstance(prepared, Fusing) and not torch.is_grad_enabled():
+        return prepared.linear(x, before, residual, rows)
+    update = prepared(x if before is None else before(x), rows)
     return update if residual is None else residual.plus(update)
 
 
-def projection(held: Held, pieces: Pieces, fuse: bool = True) -> Project:
+def projection(prepared: Prepared, pieces: Pieces, fuse: bool = True) -> Project:
     """Readies an input once for all the groups of heads that it is projected to."""
-    if fuse and isinstance(held, Fusing) and not torch.is_grad_enabled():
-        return held.projection(pieces)
-    return partial(held, joined([x if before is None else before(x) for x, before in pieces]))
+    if fuse and isinstance(prepared, Fusing) and not torch.is_grad_enabled():
+        return prepared.projection(pieces)
+    return partial(prepared, joined([x if before is None else before(x) for x, before in pieces]))
 
 
 def joined(parts: Sequence[Tensor]) -> Tensor:

@@ -13,13 +13,13 @@ from .fusing import Before, Fusing, Pieces, Project, Residual, joined
 from .kernels import Codes, codes_linear, codes_obstacle, fuses, int8_linear, to_codes
 from .norms import BOOST, Modulated
 from .quantised import Quantised, frozen_product
-from .runtime import HeldNorm, take_rows
+from .runtime import PreparedNorm, take_rows
 
 # Gives these rows of a weight, or all of them.
 WeightRows = Callable[[Sequence[slice] | None], Quantised]
 
 
-class HeldInt8(Fusing):
+class PreparedInt8(Fusing):
     def __init__(self, weight: Quantised, bias: Tensor | None, rows_of: WeightRows | None = None) -> None:
         """`rows_of` stands in for the weight's own rows, as when a LoRA is merged into them."""
         self.weight, self.bias, self._rows_of = weight, bias, rows_of or weight.rows
@@ -35,7 +35,7 @@ class HeldInt8(Fusing):
         fusions: dict[str, Any] = {}
         if before is swiglu and self.fuses("swiglu", x):
             fusions = {"input_act": "swiglu"}
-        elif isinstance(before, HeldNorm) and self.fuses("rms_norm", x):
+        elif isinstance(before, PreparedNorm) and self.fuses("rms_norm", x):
             fusions = {"input_act": "rms_norm", "input_act_weight": before.weight, "input_act_eps": before.eps}
         else:
             x, boost = _readied(x, before)

@@ -16,7 +16,7 @@ from typing import ParamSpec
 import torch
 from torch import Tensor
 
-from ..devices import is_out_of_memory
+from ..base.memory import is_out_of_memory
 
 Arguments = ParamSpec("Arguments")
 Obstacle = str | None

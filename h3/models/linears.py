@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .int8 import HeldInt8
+from .int8 import PreparedInt8
 from .kernels import Kernel, find_kernel, int8_linear
 from .quantised import Quantised, frozen_product
-from .runtime import Held, HeldLinear, PreparedLinear, take_rows
+from .runtime import DeferredLinear, Prepared, PreparedLinear, take_rows
 
 
 class Matrix(NamedTuple):
@@ -21,7 +21,7 @@ class Matrix(NamedTuple):
         return Matrix(weight, None if self.bias is None else change(self.bias))
 
 
-class QuantisedLinear(PreparedLinear):
+class QuantisedLinear(DeferredLinear):
     """Its scales are kept as integers of the same bits, so that casting the network cannot round them."""
 
     def __init__(self, weight: Quantised, bias: Tensor | None) -> None:
@@ -36,12 +36,12 @@ class QuantisedLinear(PreparedLinear):
             bits = tensor.view(torch.int32) if tensor.is_floating_point() else tensor
             self.register_parameter(name, nn.Parameter(bits, requires_grad=False))
 
-    def prepare(self, like: Tensor) -> Held:
+    def prepare(self, like: Tensor) -> Prepared:
         tensors = {name: getattr(self, name).view(dtype) for name, dtype in self._dtypes.items()}
-        return held_matrix(Matrix(Quantised(self.format, **tensors), self.bias), like)
+        return prepare_matrix(Matrix(Quantised(self.format, **tensors), self.bias), like)
 
 
-class StreamedLinear(PreparedLinear):
+class StreamedLinear(DeferredLinear):
     """Brings its weight to the device each time that it is held: from RAM if it is `kept`, else its file."""
 
     def __init__(self, shape: Sequence[int], read: Callable[[], Matrix]) -> None:
@@ -53,25 +53,27 @@ class StreamedLinear(PreparedLinear):
     def read(self) -> Matrix:
         return self.kept or self._read()
 
-    def prepare(self, like: Tensor) -> Held:
-        return held_matrix(self.fetch(), like)
+    def prepare(self, like: Tensor) -> Prepared:
+        return prepare_matrix(self.fetch(), like)
 
 
-def held_matrix(matrix: Matrix, like: Tensor) -> Held:
+def prepare_matrix(matrix: Matrix, like: Tensor) -> Prepared:
     bias = None if matrix.bias is None else matrix.bias.to(like)
     if isinstance(matrix.weight, Quantised):
         weight = matrix.weight.to(like.device)
-        return held_quantised(weight, bias, like.dtype, find_kernel(weight, like.device, like.dtype))
-    return HeldLinear(matrix.weight.to(like), bias)
+        return prepare_quantised(weight, bias, like.dtype, find_kernel(weight, like.device, like.dtype))
+    return PreparedLinear(matrix.weight.to(like), bias)
 
 
-def held_quantised(weight: Quantised, bias: Tensor | None, dtype: torch.dtype, kernel: Kernel | None) -> Held:
+def prepare_quantised(
+    weight: Quantised, bias: Tensor | None, dtype: torch.dtype, kernel: Kernel | None
+) -> Prepared:
     """Runs `kernel` on the quantised weight, or without one dequantises it once for all calls."""
     if kernel is int8_linear:
-        return HeldInt8(weight, bias)
-    plain = HeldLinear(weight.dequantise(dtype), bias) if kernel is None else None
+        return PreparedInt8(weight, bias)
+    plain = PreparedLinear(weight.dequantise(dtype), bias) if kernel is None else None
 
-    def held(x: Tensor, rows: Sequence[slice] | None = None) -> Tensor:
+    def prepared(x: Tensor, rows: Sequence[slice] | None = None) -> Tensor:
         if kernel is not None:
             product = kernel(x.detach(), weight.rows(rows), None if bias is None else take_rows(bias, rows))
         else:
@@ -79,4 +81,4 @@ def held_quantised(weight: Quantised, bias: Tensor | None, dtype: torch.dtype, k
             product = plain(x.detach(), rows)
         return frozen_product(x, product, weight, rows)
 
-    return held
+    return prepared

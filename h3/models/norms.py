@@ -9,7 +9,7 @@ from torch import Tensor
 from . import kitchen
 from .functional import Rotation
 from .kitchen import TRIAL_ROWS, noise, trial
-from .runtime import Held, HeldNorm
+from .runtime import Prepared, PreparedNorm
 
 # The kernel takes gain − 1 in bfloat16, which would cancel most of a small gain's digits. So it is given a
 # gain this much larger, and the product that follows divides it out. A power of two costs no rounding.
@@ -20,13 +20,13 @@ BOOST = 256
 class AdaptiveNorm:
     """`norm(x) · gain + shift`, from tables of [roles, width]."""
 
-    norm: Held
+    norm: Prepared
     gain: Tensor
     shift: Tensor
 
     @cached_property
     def boosted_tables(self) -> tuple[Tensor, Tensor]:
-        assert isinstance(self.norm, HeldNorm)
+        assert isinstance(self.norm, PreparedNorm)
         scale = BOOST * self.gain.float() * self.norm.weight.float() - 1
         return scale.to(self.gain.dtype), BOOST * self.shift
 
@@ -43,13 +43,13 @@ class Modulated:
         return torch.addcmul(tables.shift[self.role], tables.norm(x), tables.gain[self.role])
 
     def can_boost(self, x: Tensor) -> bool:
-        return isinstance(self.tables.norm, HeldNorm) and fuses_modulation(x.device, x.dtype)
+        return isinstance(self.tables.norm, PreparedNorm) and fuses_modulation(x.device, x.dtype)
 
     def boosted(self, x: Tensor) -> Tensor:
         """`BOOST` times the result, in one pass."""
         import comfy_kitchen
 
-        assert isinstance(self.tables.norm, HeldNorm)
+        assert isinstance(self.tables.norm, PreparedNorm)
         scale, shift = (table[self.role] for table in self.tables.boosted_tables)
         return comfy_kitchen.rms_adaln(x, scale, shift, self.tables.norm.eps)
 
@@ -59,7 +59,9 @@ def fuses_modulation(device: torch.device, dtype: torch.dtype) -> bool:
     return has_range and not (kitchen.obstacle(device, "rms_adaln") or _modulation_trial(device, dtype))
 
 
-def norm_and_rotate_(query: Tensor, key: Tensor, q_norm: HeldNorm, k_norm: HeldNorm, turn: Rotation) -> None:
+def norm_and_rotate_(
+    query: Tensor, key: Tensor, q_norm: PreparedNorm, k_norm: PreparedNorm, turn: Rotation
+) -> None:
     """Both are [batch, rows, heads, head_dim], and are overwritten. The norms must share their `eps`."""
     import comfy_kitchen
 
@@ -79,7 +81,7 @@ def _modulation_trial(device: torch.device, dtype: torch.dtype) -> tuple[Tensor,
     weight, gain, shift = (noise(2, 512, seed=seed).to(device, dtype) for seed in range(1, 4))
     x, tables = (
         3 * noise(TRIAL_ROWS, 512).to(device, dtype),
-        AdaptiveNorm(HeldNorm(weight[0], 1e-5), gain, shift),
+        AdaptiveNorm(PreparedNorm(weight[0], 1e-5), gain, shift),
     )
     cases = Modulated(tables, 1), Modulated(tables, (torch.arange(TRIAL_ROWS, device="cpu") % 2).to(device))
     return torch.cat([case.boosted(x) for case in cases]) / BOOST, torch.cat([case(x) for case in cases])
@@ -91,7 +93,7 @@ def _rotation_trial(
 ) -> tuple[Tensor, Tensor]:
     packed = noise(2, TRIAL_ROWS, 3, 2, head_dim).to(device, dtype)
     query, key, _ = packed.unbind(2)
-    q_norm, k_norm = (HeldNorm(gain, 1e-5) for gain in 2 + noise(2, head_dim).to(packed))
+    q_norm, k_norm = (PreparedNorm(gain, 1e-5) for gain in 2 + noise(2, head_dim).to(packed))
     turn = Rotation.at(3 * noise(TRIAL_ROWS, angles), torch.ones(1, device="cpu"), like=packed)
     plain = torch.stack([turn(q_norm(query)), turn(k_norm(key))], dim=2)
     norm_and_rotate_(query, key, q_norm, k_norm, turn)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..shares import even_shares
+from ..base.splitting import split_evenly
 
 # A namespace of layer classes: `torch.nn`, or ComfyUI's `operations`.
 Layers = Any
@@ -17,14 +17,14 @@ Layers = Any
 _QUERY_CHUNK = 1024
 
 
-class Held(Protocol):
+class Prepared(Protocol):
     """A layer whose weight is ready on the device. `rows` picks rows of the weight, so output channels."""
 
     def __call__(self, x: Tensor, rows: Sequence[slice] | None = None) -> Tensor: ...
 
 
 # Fetches, casts or patches a layer's weight once, for inputs like the given tensor.
-Hold = Callable[[nn.Module, Tensor], AbstractContextManager[Held]]
+Prepare = Callable[[nn.Module, Tensor], AbstractContextManager[Prepared]]
 
 # Query, key and value as [batch, heads, rows, head_dim], to [batch, rows, heads, head_dim] in any layout.
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -35,7 +35,7 @@ def take_rows(tensor: Tensor, rows: Sequence[slice] | None) -> Tensor:
 
 
 @dataclass(frozen=True)
-class HeldLinear:
+class PreparedLinear:
     weight: Tensor
     bias: Tensor | None
 
@@ -46,7 +46,7 @@ class HeldLinear:
 
 
 @dataclass(frozen=True)
-class HeldNorm:
+class PreparedNorm:
     """An RMSNorm over the last axis, open to kernels that fuse it with what follows."""
 
     weight: Tensor
@@ -56,7 +56,7 @@ class HeldNorm:
         return F.rms_norm(x, self.weight.shape, self.weight, self.eps)
 
 
-class HeldWhole:
+class PreparedModule:
     """A layer that can only be called whole. Rows asked of one input are cut from a single call."""
 
     def __init__(self, layer: Callable[[Tensor], Tensor]) -> None:
@@ -71,14 +71,14 @@ class HeldWhole:
         return torch.cat([self._last[1][..., part] for part in rows], dim=-1)
 
 
-class PreparedLinear(nn.Module):
+class DeferredLinear(nn.Module):
     """A linear layer whose weight takes work to get ready, which holding it does once."""
 
     def __init__(self, shape: Sequence[int]) -> None:
         super().__init__()
         self.out_features, self.in_features = shape
 
-    def prepare(self, like: Tensor) -> Held:
+    def prepare(self, like: Tensor) -> Prepared:
         raise NotImplementedError
 
     def forward(self, x: Tensor) -> Tensor:
@@ -91,15 +91,15 @@ def is_intercepted(layer: nn.Module) -> bool:
 
 
 @contextmanager
-def hold_resident(layer: nn.Module, like: Tensor) -> Iterator[Held]:
+def prepare_resident(layer: nn.Module, like: Tensor) -> Iterator[Prepared]:
     if type(layer) is nn.Linear and not is_intercepted(layer):
-        yield HeldLinear(layer.weight, layer.bias)
+        yield PreparedLinear(layer.weight, layer.bias)
     elif type(layer) is nn.RMSNorm and layer.eps is not None and not is_intercepted(layer):
-        yield HeldNorm(layer.weight, layer.eps)
-    elif isinstance(layer, PreparedLinear) and not is_intercepted(layer):
+        yield PreparedNorm(layer.weight, layer.eps)
+    elif isinstance(layer, DeferredLinear) and not is_intercepted(layer):
         yield layer.prepare(like)
     else:
-        yield HeldWhole(layer)
+        yield PreparedModule(layer)
 
 
 def has_fused_attention(like: Tensor) -> bool:
@@ -120,7 +120,7 @@ def torch_attention(query: Tensor, key: Tensor, value: Tensor, is_causal: bool =
 
 @dataclass(frozen=True)
 class Runtime:
-    hold: Hold = hold_resident
+    prepare: Prepare = prepare_resident
     attend: Attend = torch_attention
     blocks: Callable[[Iterable[nn.Module]], Iterable[nn.Module]] = iter  # where a host prefetches
     chunk_rows: int = 2048  # rows that pass through a row-wise layer at once
@@ -130,17 +130,17 @@ class Runtime:
     fuse: bool = True  # off where forwards with and without gradients must give the same bits
 
     def call(self, layer: nn.Module, x: Tensor) -> Tensor:
-        with self.hold(layer, x) as held:
-            return held(x)
+        with self.prepare(layer, x) as prepared:
+            return prepared(x)
 
     def head_groups(self, heads: int) -> list[range]:
         """The last has all the others' results beside it, so low-memory mode halves it."""
         groups = [range(heads)[first : first + self.group_heads] for first in range(0, heads, self.group_heads)]
         if self.low_memory and len(groups) > 1 and len(groups[-1]) % (2 * self.head_multiple) == 0:
-            groups[-1:] = even_shares(groups[-1], 2)
+            groups[-1:] = split_evenly(groups[-1], 2)
         return groups
 
     def chunks(self, start: int, stop: int, stretch: int = 1) -> list[slice]:
         """Near-equal runs of rows, since a short last one would use the device poorly."""
         count = max(1, -(-(stop - start) // (self.chunk_rows * stretch)))
-        return [slice(run.start, run.stop) for run in even_shares(range(start, stop), count)]
+        return [slice(run.start, run.stop) for run in split_evenly(range(start, stop), count)]

@@ -8,11 +8,11 @@ from itertools import count
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
+from packaging.version import Version
 from torch import Tensor, nn
 
-from ..errors import H3Error
-from ..progress import Progress, unwatched
-from ..versions import is_older
+from ..base.errors import H3Error
+from ..base.progress import Progress, no_progress
 from .empty import without_weights
 from .linears import Matrix, StreamedLinear
 from .prefetch import has_streams, prefetch_streamed
@@ -20,7 +20,7 @@ from .quantised import Quantised
 from .runtime import torch_attention
 
 if TYPE_CHECKING:
-    from ..text.presentation import Presentation
+    from ..request.qwen_inputs import QwenInputs
 
 OLDEST_TRANSFORMERS = "4.57"  # the first with Qwen3-VL; ComfyUI itself accepts older ones
 DEPTH = 50
@@ -41,7 +41,7 @@ class WeightSource(Protocol):
 def check_transformers() -> None:
     import transformers
 
-    if is_older(transformers.__version__, OLDEST_TRANSFORMERS):
+    if Version(transformers.__version__).release < Version(OLDEST_TRANSFORMERS).release:
         raise H3Error(
             f"H3's text encoder needs transformers {OLDEST_TRANSFORMERS} or later, and this is "
             f"{transformers.__version__}. Update it: {sys.executable} -m pip install -U transformers"
@@ -118,7 +118,7 @@ class TextEncoder:
 
     @torch.no_grad()
     def encode(
-        self, shown: "Presentation", device: torch.device, dtype: torch.dtype, progress: Progress = unwatched
+        self, shown: "QwenInputs", device: torch.device, dtype: torch.dtype, progress: Progress = no_progress
     ) -> Tensor:
         """[tokens, width], on the CPU."""
         network = self._streaming_network(device, dtype)

@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise, product
 import torch
 from torch import Tensor
 
-from ..geometry import CELL
+from ..diffusion.geometry import CELL
 
 TILE_CELLS = 256 // CELL
 _MIN_OVERLAP_CELLS = 64 // CELL

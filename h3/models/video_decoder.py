@@ -13,12 +13,12 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from ..geometry import CELL, LATENT_SPANS, VIDEO_CHANNELS
+from ..diffusion.geometry import CELL, LATENT_SPANS, VIDEO_CHANNELS
 from .functional import Rotation, frequency_ladder, swiglu
 from .fusing import Before, Residual, linear
-from .int8 import HeldInt8
+from .int8 import PreparedInt8
 from .norms import fuses_rotation, norm_and_rotate_
-from .runtime import HeldNorm, hold_resident, torch_attention
+from .runtime import PreparedNorm, prepare_resident, torch_attention
 
 FRAMES_PER_CELL = max(LATENT_SPANS)
 
@@ -31,7 +31,7 @@ class VideoDecoderConfig:
     head_dim: int = 64
     registers: int = 4
     rope_theta: float = 100.0
-    rope_share: float = 0.75  # of each head's channels
+    rope_fraction: float = 0.75  # of each head's channels
     norm_eps: float = 1e-5
 
 
@@ -47,7 +47,7 @@ class _Attention(nn.Module):
         query, key, value = packed.unflatten(-1, (-1, 3, self.head_dim)).unbind(-2)  # stored head by head
         angles = rotation.cos.shape[-1]
         if not packed.requires_grad and fuses_rotation(packed.device, packed.dtype, self.head_dim, angles):
-            norm = HeldNorm(packed.new_ones(self.head_dim), self.eps)
+            norm = PreparedNorm(packed.new_ones(self.head_dim), self.eps)
             norm_and_rotate_(query, key, norm, norm, rotation)
         else:
             query, key = (
@@ -83,19 +83,23 @@ class _Block(nn.Module):
         return self._linear(self.ff.w2, hidden, swiglu, Residual(x, self.scale2.to(x)))
 
     def fuses_stream(self, like: Tensor) -> bool:
-        with hold_resident(self.attn.to_out, like) as held:
-            return isinstance(held, HeldInt8) and held.fuses("rms_norm", like) and held.fuses("residual", like)
+        with prepare_resident(self.attn.to_out, like) as prepared:
+            return (
+                isinstance(prepared, PreparedInt8)
+                and prepared.fuses("rms_norm", like)
+                and prepared.fuses("residual", like)
+            )
 
     def _norm(self, norm: nn.RMSNorm, x: Tensor) -> Before:
         if x.dtype != self.dtype:
             return lambda x: norm(x).to(self.dtype)
-        return HeldNorm(norm.weight.to(x), cast(float, norm.eps))
+        return PreparedNorm(norm.weight.to(x), cast(float, norm.eps))
 
     def _linear(
         self, layer: nn.Module, x: Tensor, before: Before | None = None, residual: Residual | None = None
     ) -> Tensor:
-        with hold_resident(layer, x.new_empty(0, dtype=self.dtype)) as held:
-            return linear(held, x, before, residual)
+        with prepare_resident(layer, x.new_empty(0, dtype=self.dtype)) as prepared:
+            return linear(prepared, x, before, residual)
 
 
 class VideoDecoder(nn.Module):
@@ -118,7 +122,7 @@ class VideoDecoder(nn.Module):
 
         axes = [2 * (torch.arange(size, device="cpu") + 0.5) / size - 1 for size in grid]
         positions = F.pad(torch.cartesian_prod(*axes), (0, 0, 0, extra.shape[1]))
-        pairs_per_axis = int(self.config.head_dim * self.config.rope_share) // (2 * len(grid))
+        pairs_per_axis = int(self.config.head_dim * self.config.rope_fraction) // (2 * len(grid))
         frequencies = frequency_ladder(pairs_per_axis, self.config.rope_theta)
         rotation = Rotation.at(2 * math.pi * positions, frequencies, like=cells)
         for block in self.transformer_blocks:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from ..geometry import VIDEO_CHANNELS
+from ..diffusion.geometry import VIDEO_CHANNELS
 
 SPACE_STRIDES = (2, 2, 2, 2, 1, 1)
 TIME_STRIDES = (1, 2, 2, 1, 1, 1)

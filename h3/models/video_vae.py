@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ..geometry import GROUP_FRAMES, GROUP_LATENTS, VIDEO_CHANNELS
+from ..diffusion.geometry import GROUP_FRAMES, GROUP_LATENTS, VIDEO_CHANNELS
 from .functional import LatentStatistics, per_channel, repeat_last
 from .tiling import decode_tiled, encode_tiled
 from .video_decoder import FRAMES_PER_CELL, VideoDecoder, VideoDecoderConfig

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass, replace
 
-from ..errors import H3Error
-from ..geometry import (
+from ..base.errors import H3Error
+from ..diffusion.geometry import (
     CANVAS_STEP,
     FPS,
     SAMPLE_RATE,
@@ -17,7 +17,7 @@ from ..geometry import (
 from ..media.pictures import Fit, Picture, fit_to_canvas
 from ..media.sound import Sound, Track, read_sound
 from ..media.video import Excerpt, Video
-from ..text.labels import PICTURE_PIXELS, SHOWN_FRAME_STEP, VIDEO_PIXELS, Kind, Shown, ShownSound, ShownVideo
+from .labels import PICTURE_PIXELS, SHOWN_FRAME_STEP, VIDEO_PIXELS, Kind, Shown, ShownSound, ShownVideo
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import TYPE_CHECKING
 
-from ..errors import H3Error
-from ..geometry import (
+from ..base.errors import H3Error
+from ..base.progress import no_notes
+from ..diffusion.geometry import (
     FPS,
     GROUP_FRAMES,
     MAX_FRAMES,
@@ -22,11 +23,10 @@ from ..media.pictures import Fit, Picture, fit_to_canvas
 from ..media.sound import read_sound
 from ..media.video import Excerpt, Video, slot_at, survey
 from ..media.window import MAX_START_SECONDS
-from ..progress import unheard
 from .conformed import Conformed
 
 if TYPE_CHECKING:  # the command line plans a shot before it imports torch
-    from ..film import Film
+    from ..media.film import Film
 
 DEFAULT_OVERLAP = STILL_FRAMES + GROUP_FRAMES
 MAX_OVERLAP = MAX_TRAINED_FRAMES - GROUP_FRAMES
@@ -110,7 +110,7 @@ def _count_frames(video: Video) -> int:
     window, end = video.window, Fraction(0)
     latest = Fraction(MAX_START_SECONDS) if window.seconds is None else window.start + window.seconds
     for moment in latest, window.start:
-        with closing(video.frames(moment, unheard)) as frames:
+        with closing(video.frames(moment, no_notes)) as frames:
             for frame in frames:
                 if (end := frame.end) >= latest:
                     break

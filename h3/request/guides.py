@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 
-from ..errors import H3Error
-from ..geometry import FPS, SAMPLE_RATE, SAMPLES_PER_LATENT, ClipShape, check_ratio
+from ..base.errors import H3Error
+from ..diffusion.geometry import FPS, SAMPLE_RATE, SAMPLES_PER_LATENT, ClipShape, check_ratio
 from ..media.files import Media
 from ..media.pictures import Fit, Picture
 from ..media.sound import Track

@@ -3,9 +3,9 @@
 import re
 from dataclasses import dataclass
 
-from ..errors import H3Error
-from ..geometry import FPS
-from ..text.prompts import DESCRIPTION, MUSIC, REFERENCE_DESCRIPTION, SOUNDSCAPE, check_prompt
+from ..base.errors import H3Error
+from ..diffusion.geometry import FPS
+from .prompts import DESCRIPTION, MUSIC, REFERENCE_DESCRIPTION, SOUNDSCAPE, check_prompt
 from .shot import Shot
 
 _LABEL = re.compile(r"<(?:Picture|Video|Audio) [0-9]+>")

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 
-from ..errors import H3Error
-from ..geometry import (
+from ..base.errors import H3Error
+from ..diffusion.geometry import (
     FPS,
     MAX_TRAINED_FRAMES,
     SAMPLE_RATE,
@@ -21,8 +21,8 @@ from ..media.files import Media
 from ..media.pictures import Fit, Picture
 from ..media.sound import Track
 from ..media.video import Video, survey
-from ..text.labels import Kind
 from .conformed import Conformed, conform_picture, conform_video, with_sound
+from .labels import Kind
 
 PICTURE_SHORT_EDGE = 2048
 MAX_REFERENCES = 12

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 
-from ..errors import H3Error
-from ..geometry import (
+from ..base.errors import H3Error
+from ..diffusion.geometry import (
     DEFAULT_FRAMES,
     MAX_FRAMES,
     MAX_TRAINED_FRAMES,
@@ -23,11 +23,11 @@ from ..geometry import (
 )
 from ..media.pictures import Fit, Picture
 from ..media.sound import Sound, Track
-from ..soundtrack import Soundtrack, lay
-from ..text.labels import Kind, Shown, number
+from ..media.soundtrack import Soundtrack, lay
 from .conformed import Conformed, conform_picture, with_sound
 from .extension import Previous
 from .guides import Guide
+from .labels import Kind, Shown, number
 from .references import Reference, check_counts, check_least_counts, length_notes
 
 MAX_SOUNDTRACK_SECONDS = 1200

@@ -4,11 +4,11 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ..checkpoints.tensor_files import as_safetensors, open_file
-from ..errors import H3Error
-from ..files import whole_file
-from ..keeping.identity import digest
-from ..progress import Note
+from ..base.errors import H3Error
+from ..base.files import whole_file
+from ..base.identity import digest
+from ..base.progress import Note
+from ..weights.tensor_files import as_safetensors, open_file
 from .learner import Learner
 
 FORMAT = "h3pack.training"

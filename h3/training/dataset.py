@@ -7,10 +7,10 @@ from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from ..errors import H3Error
+from ..base.errors import H3Error
+from ..base.text_files import read_lines
+from ..request.prompts import MUSIC, SOUNDSCAPE, check_prompt
 from ..request.references import check_total
-from ..text.files import read_lines
-from ..text.prompts import MUSIC, SOUNDSCAPE, check_prompt
 from .rows import KEYFRAME_KEYS, MEDIA_KEYS, START_KEY, Row, Source, blaming
 
 TASKS = ("auto", "keyframes", "references")
@@ -28,8 +28,10 @@ def read_dataset(path: Path, task: str = "auto", within: Path | None = None) -> 
     is_json = path.suffix.lower() != ".txt" or bool(re.match(r'\[?\s*\{\s*"', lines[0][1]))
     rows = []
     for number, line in lines:
-        with blaming(place := f"{path.name}, line {number}"):
-            rows.append(_json_row(place, line, path.parent, within) if is_json else _text_row(place, line))
+        with blaming(location := f"{path.name}, line {number}"):
+            rows.append(
+                _json_row(location, line, path.parent, within) if is_json else _text_row(location, line)
+            )
             check_prompt(rows[-1].prompt)
     if task == "auto":
         task = "references" if any(map(_needs_references, rows)) else "keyframes"
@@ -47,16 +49,16 @@ def _lines(path: Path) -> list[tuple[int, str]]:
     raise H3Error(f"The dataset {path} is empty. Write a prompt on each line.")
 
 
-def _text_row(place: str, line: str) -> Row:
+def _text_row(location: str, line: str) -> Row:
     if section := _LATER_SECTION.match(line):
         raise H3Error(
             f"{section[1]} belongs to the prompt above it, but each line is a prompt of its own. "
             "Put each prompt on one line, or use JSONL."
         )
-    return Row(place, line)
+    return Row(location, line)
 
 
-def _json_row(place: str, line: str, folder: Path, within: Path | None) -> Row:
+def _json_row(location: str, line: str, folder: Path, within: Path | None) -> Row:
     remedy = 'Write one object on each line, such as {"prompt": "A kite."}, with / in paths.'
     try:
         values = json.loads(line, object_pairs_hook=_Pairs)
@@ -78,11 +80,11 @@ def _json_row(place: str, line: str, folder: Path, within: Path | None) -> Row:
         if kind in KEYFRAME_KEYS and len(entries) > 1:
             raise H3Error(f"{kind} has {len(entries)} pictures. Give one.")
         media += [_source(kind, entry, folder, within) for entry in entries]
-    return Row(place, prompt.strip(), tuple(media), values)
+    return Row(location, prompt.strip(), tuple(media), values)
 
 
 class _Pairs(dict[str, Any]):
-    """A JSON object that remembers a key given twice."""
+    """A JSON object that remembers a key given twice. Checkpoints hold a digest of this class's name."""
 
     def __init__(self, pairs: list[tuple[str, Any]]) -> None:
         super().__init__(pairs)
@@ -124,7 +126,7 @@ def _needs_references(row: Row) -> bool:
 def _settled(row: Row, task: str) -> Row:
     """One run trains one DiT: Ref2VA on references, or FL2VA on text and keyframes."""
     images = [source for source in row.media if source.kind == "images"]
-    with blaming(row.place):
+    with blaming(row.location):
         if task == "references":
             if row.task != task:
                 raise H3Error("it has no references, in a dataset of references. Add one, or train it apart.")

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..parallel.ranks import Ranks
-from ..progress import Progress, unwatched
-from ..shares import even_shares
+from ..base.progress import Progress, no_progress
+from ..base.splitting import split_evenly
+from ..distributed.ranks import Ranks
 from .learner import Learner
 from .objective import clipped_loss, group_advantages, joint
 from .plan import Draw
@@ -44,7 +44,7 @@ def keeps_step(settings: Settings, ranks: int) -> bool:
     size, updates = settings.group_size, settings.updates
     paces = {
         (len({index // size for index in own}), *sorted(index % updates for index in own))
-        for own in even_shares(range(settings.rollouts), ranks)
+        for own in split_evenly(range(settings.rollouts), ranks)
     }
     return len(paces) == 1
 
@@ -55,16 +55,16 @@ class Trainer:
     learner: Learner
     settings: Settings
     prompt_of: Callable[[int], Prompt]  # by the dataset's row
-    judge: Callable[[Sequence[Rollout]], list[Score]]
+    scorer: Callable[[Sequence[Rollout]], list[Score]]
     ranks: Ranks = field(default_factory=Ranks)
 
-    def iterate(self, draws: Sequence[Draw], progress: Progress = unwatched) -> Outcome:
-        settings, own = self.settings, even_shares(range(len(draws)), self.ranks.count)[self.ranks.rank]
+    def iterate(self, draws: Sequence[Draw], progress: Progress = no_progress) -> Outcome:
+        settings, own = self.settings, split_evenly(range(len(draws)), self.ranks.count)[self.ranks.rank]
         rollouts, work = [], 2 * len(own)
         for rollout in roll_out(self.policy, settings, draws[own.start : own.stop], self.prompt_of):
             rollouts.append(rollout)
             progress(len(rollouts), work)
-        scores = [Score(*score) for score in self._of_all(self.judge(rollouts))]
+        scores = [Score(*score) for score in self._of_all(self.scorer(rollouts))]
         advantages = group_advantages([score.total for score in scores], settings.group_size)
 
         updates: list[list[Replayed]] = []

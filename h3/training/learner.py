@@ -6,10 +6,10 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from ..errors import H3Error
-from ..lora.adapter import Update
-from ..lora.stack import Base
+from ..base.errors import H3Error
 from ..models.dit_block import MATRICES
+from ..weights.lora.adapter import Update
+from ..weights.lora.stack import Base
 from .plan import derive_seed
 from .settings import Settings
 

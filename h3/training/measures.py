@@ -7,33 +7,33 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from ..film import Film, Segment
-from ..geometry import samples_in
-from ..health.meter import HealthMeter
-from .rewards import Clip
+from ..diffusion.geometry import samples_in
+from ..media.film import Film, Segment
+from ..pipeline.health.meter import HealthMeter
+from .rewards import DecodedClip
 
 _TARGET_DB, _DB_PER_POINT, _FLOOR_POWER = -20, 20, 1e-12
 _HEALTHY_COSINE = 0.6  # twice the level that warns; smoother than this is no better
 
 
-def sharpness(clip: Clip) -> float:
+def sharpness(clip: DecodedClip) -> float:
     def laplacian(luma: NDArray[np.float32]) -> NDArray[np.float32]:
         return luma[:-2, 1:-1] + luma[2:, 1:-1] + luma[1:-1, :-2] + luma[1:-1, 2:] - 4 * luma[1:-1, 1:-1]
 
     return float(np.mean([np.abs(laplacian(luma)).mean() for luma in _lumas(clip)]))
 
 
-def motion(clip: Clip) -> float:
+def motion(clip: DecodedClip) -> float:
     return float(_changes(clip).mean())
 
 
-def loudness(clip: Clip) -> float:
+def loudness(clip: DecodedClip) -> float:
     """Nearness to a usual level, since rewarding the level itself would end in clipping."""
     level = 10 * np.log10(max(float(np.square(clip.sound).mean()), _FLOOR_POWER))
     return float(-abs(level - _TARGET_DB) / _DB_PER_POINT)
 
 
-def sync(clip: Clip) -> float:
+def sync(clip: DecodedClip) -> float:
     """Whether the sound rises on the frames at which the picture changes."""
     edges = [samples_in(frame) for frame in range(1, len(clip.frames))]
     levels = [np.sqrt(np.square(part).mean()) for part in np.split(clip.sound, edges, axis=1)]
@@ -41,7 +41,7 @@ def sync(clip: Clip) -> float:
     return float(np.corrcoef(onsets, changes)[0, 1]) if np.ptp(onsets) and np.ptp(changes) else 0.0
 
 
-def health(clip: Clip) -> float:
+def health(clip: DecodedClip) -> float:
     """0 for a clip without faults, and less by each of the health meter's measures."""
     meter = HealthMeter(Film((Segment(clip.latents),)))
     for frame in clip.frames:
@@ -58,9 +58,9 @@ def health(clip: Clip) -> float:
     return -sum(max(0.0, fault) for fault in faults)
 
 
-def _lumas(clip: Clip) -> Iterator[NDArray[np.float32]]:
+def _lumas(clip: DecodedClip) -> Iterator[NDArray[np.float32]]:
     return (np.asarray(Image.fromarray(frame).convert("L")) / np.float32(255) for frame in clip.frames)
 
 
-def _changes(clip: Clip) -> NDArray[np.float32]:
+def _changes(clip: DecodedClip) -> NDArray[np.float32]:
     return np.array([np.abs(later - earlier).mean() for earlier, later in pairwise(_lumas(clip))])

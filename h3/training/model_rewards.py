@@ -10,12 +10,12 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from ..checkpoints.tensor_files import read_json
-from ..errors import H3Error
-from ..geometry import SAMPLE_RATE
-from ..stages.context import Context
-from ..text.prompts import DESCRIPTION, REFERENCE_DESCRIPTION, SOUNDSCAPE, sections_of
-from .rewards import Clip
+from ..base.errors import H3Error
+from ..diffusion.geometry import SAMPLE_RATE
+from ..pipeline.context import Context
+from ..request.prompts import DESCRIPTION, REFERENCE_DESCRIPTION, SOUNDSCAPE, sections_of
+from ..weights.tensor_files import read_json
+from .rewards import DecodedClip
 
 _JUDGED_FRAMES = 8
 
@@ -42,7 +42,7 @@ class _Match:
             raise H3Error(f"{folder} holds {f'a {kind} model' if kind else 'no model'}. {_remedy(cls.family)}")
 
     @torch.no_grad()
-    def _run(self, clip: Clip, media: Any) -> Any:
+    def _run(self, clip: DecodedClip, media: Any) -> Any:
         tokenizer, text = self._processor.tokenizer, self._text(clip)
         most = self._model.config.text_config.max_position_embeddings - self.spare_positions
         if not self._has_cut and len(tokenizer(text, verbose=False).input_ids) > most:
@@ -57,7 +57,7 @@ class _Match:
         inputs = {name: value.float() if value.is_floating_point() else value for name, value in inputs.items()}
         return self._model(**{name: value.to(self._context.device) for name, value in inputs.items()})
 
-    def _text(self, clip: Clip) -> str:
+    def _text(self, clip: DecodedClip) -> str:
         texts = clip.fields.get(self.field), *map(sections_of(clip.prompt).get, self.sections)
         return str(next(filter(None, texts), clip.prompt))
 
@@ -65,7 +65,7 @@ class _Match:
 class PictureMatch(_Match):
     family, field, sections = "CLIP", "picture_text", (DESCRIPTION, REFERENCE_DESCRIPTION)
 
-    def __call__(self, clip: Clip) -> float:
+    def __call__(self, clip: DecodedClip) -> float:
         picked = np.unique(np.linspace(0, len(clip.frames) - 1, _JUDGED_FRAMES).round().astype(int))
         images = [Image.fromarray(clip.frames[index]) for index in picked]
         result = self._run(clip, self._processor.image_processor(images, return_tensors="pt"))
@@ -76,7 +76,7 @@ class SoundMatch(_Match):
     family, field, sections = "Clap", "sound_text", (SOUNDSCAPE,)
     spare_positions = 2  # RoBERTa counts positions from after its padding token
 
-    def __call__(self, clip: Clip) -> float:
+    def __call__(self, clip: DecodedClip) -> float:
         extractor = self._processor.feature_extractor
         sound = _mono(clip.sound, extractor.sampling_rate)
         scores = []

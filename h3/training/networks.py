@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, replace
 
-from ..checkpoints.folders import CheckpointFolder
-from ..checkpoints.parts import AudioVaePart, DiTPart, TextEncoderPart, VideoVaePart, check_fit
-from ..keeping.identity import path_identity
-from ..keeping.store import Store
-from ..progress import unheard, unwatched
-from ..stages.context import Context
-from ..stages.encode import encode_clip, encode_text
+from ..base.identity import path_identity
+from ..base.progress import no_notes, no_progress
+from ..pipeline.context import Context
+from ..pipeline.encode_stage import encode_clip, encode_text
+from ..pipeline.store import Store
+from ..weights.folders import CheckpointFolder
+from ..weights.parts import AudioVaePart, DiTPart, TextEncoderPart, VideoVaePart, check_fit
 from .policy import Policy, Prompt
 from .rows import Row, Size, blaming
 
@@ -35,8 +35,8 @@ class Networks:
 
     def encode(self, context: Context, policy: Policy, row: Row, size: Size, store: Store) -> Prompt:
         # Prompts come round again and again, in the middle of training's own progress.
-        quiet = replace(context, watch=lambda stage: unwatched, note=unheard, store=store)
-        with blaming(row.place):
+        quiet = replace(context, watch=lambda stage: no_progress, note=no_notes, store=store)
+        with blaming(row.location):
             shot = row.shot(size)
             text = encode_text(quiet, self.text_encoder, row.prompt, shot)
             return policy.prompt(text, encode_clip(quiet, *self.vaes, shot)[0], shot.shape)

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..solvers import History, Move, euler
+from ..diffusion.latents import Latents
+from ..diffusion.solvers import History, Move, euler
 from .plan import derive_seed
 
 
@@ -79,5 +80,6 @@ class Explorer:
         fresh = torch.randn(move.latent.shape, generator=generator).to(move.latent.device)
         after = transition.mean + transition.spread * fresh
         jump = Jump(move.latent.cpu(), after.cpu(), transition.log_prob(after).cpu())
-        self.trajectory.setdefault(move.step, []).append(jump)
+        # A step that is retried replaces what it had recorded.
+        self.trajectory.setdefault(move.step, [])[Latents._fields.index(move.stream) :] = [jump]
         return after, ()

@@ -7,13 +7,13 @@ from typing import get_args
 
 import torch
 
-from ..checkpoints.parts import DiTPart, Half, layer_bytes
-from ..checkpoints.residency import streamed_blocks, streamed_layers, weight_budget
-from ..geometry import ClipShape
-from ..memory import audio_bytes, replay_bytes, video_decode_bytes, video_encode_bytes
+from ..diffusion.geometry import ClipShape
+from ..distributed.sharding import block_matrices, shard_blocks, why_unshardable
 from ..models.dit import DiT
-from ..parallel.sharding import block_matrices, shard_blocks, why_unshardable
-from ..stages.context import Context
+from ..models.working_memory import audio_bytes, replay_bytes, video_decode_bytes, video_encode_bytes
+from ..pipeline.context import Context
+from ..weights.parts import DiTPart, Half
+from ..weights.residency import streamed_blocks, streamed_layers, weight_budget
 from .networks import Networks
 from .rows import Row, Size, blaming
 
@@ -48,23 +48,21 @@ def _free_for_weights(context: Context, networks: Networks, rows: Sequence[Row],
     part = networks.dit
     length, shape = max((_extent(networks, row, size) for row in rows), key=itemgetter(0))
     room = max(replay_bytes(part.config, length, context.dtype.itemsize), _vae_bytes(context, networks, shape))
-    return context.own_share(weight_budget(part, length, context.device, context.dtype)) - room
+    return context.per_rank(weight_budget(part, length, context.device, context.dtype)) - room
 
 
 def _extent(networks: Networks, row: Row, size: Size) -> tuple[int, ClipShape]:
     """The length of its packed sequence, and the shape of its clip."""
-    with blaming(row.place):
+    with blaming(row.location):
         shot = row.shot(size)
-        text = networks.text_encoder.presenter.present(row.prompt, shot.shown())
+        text = networks.text_encoder.processor.process(row.prompt, shot.shown())
     return len(text.tags) + shot.shape.rows + sum(item.rows for item in shot.media), shot.shape
 
 
 def _vae_bytes(context: Context, networks: Networks, shape: ClipShape) -> int:
     """The weights of both encoders or both decoders, and the most that one needs for such a clip."""
     (video, audio), canvas = networks.vaes, shape.canvas
-    empty = (video.build(context.device), video.weights), (audio.build(), audio.weights)
-    layers = [layer for vae in empty for layer in layer_bytes(*vae).items()]
-    weights = max(sum(size for name, size in layers if not name.startswith(half)) for half in get_args(Half))
+    weights = max(sum(vae.size(context.device, half) for vae in (video, audio)) for half in get_args(Half))
     return weights + max(
         video_encode_bytes(video.config.encoder, shape.frames),
         video_decode_bytes(video.config.decoder, canvas.height, canvas.width, torch.float32.itemsize),

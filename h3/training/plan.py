@@ -1,10 +1,10 @@
-"""Every random choice of a run, as a function of its seed and its place, and never of what ran before."""
+"""Every random choice of a run, as a function of its seed and its position, and never of what ran before."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from ..keeping.identity import digest
+from ..base.identity import digest
 from .settings import Settings
 
 
@@ -21,8 +21,8 @@ class Draw:
     window: range
 
 
-def derive_seed(*place: int | str) -> int:
-    return int(digest(*place)[:13], 16)  # 52 bits, which every JSON reader keeps exact
+def derive_seed(*position: int | str) -> int:
+    return int(digest(*position)[:13], 16)  # 52 bits, which every JSON reader keeps exact
 
 
 def plan_iteration(settings: Settings, iteration: int, rows: int) -> list[Draw]:
@@ -47,8 +47,8 @@ def planned_rows(settings: Settings, iterations: range, rows: int) -> list[int]:
     """The row of each group of these iterations. Each pass over the dataset is shuffled afresh."""
     orders: dict[int, list[int]] = {}
     planned = []
-    for place in range((iterations.start - 1) * settings.groups, (iterations.stop - 1) * settings.groups):
-        epoch, position = divmod(place, rows)
+    for number in range((iterations.start - 1) * settings.groups, (iterations.stop - 1) * settings.groups):
+        epoch, position = divmod(number, rows)
         if epoch not in orders:
             generator = np.random.default_rng(derive_seed(settings.seed, "order", epoch))
             orders = {epoch: generator.permutation(rows).tolist()}

@@ -8,16 +8,16 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from ..geometry import ClipShape
-from ..latents import Condition, Latents
-from ..lora.adapter import Adapter
-from ..lora.applying import with_loras
+from ..diffusion.geometry import ClipShape
+from ..diffusion.latents import Condition, Latents
+from ..diffusion.sampler_settings import SamplerSettings
+from ..diffusion.schedule import Sigmas
 from ..models.adaln_tables import step_runtimes
 from ..models.dit import DiT, Text
 from ..models.dit_block import Stream
 from ..models.runtime import Runtime
-from ..recipe import Recipe
-from ..schedule import Sigmas
+from ..weights.lora.adapter import Adapter
+from ..weights.lora.applying import with_loras
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,9 +30,12 @@ class Prompt:
 
 
 class Policy:
-    def __init__(self, dit: DiT, adapter: Adapter, recipe: Recipe, device: torch.device) -> None:
-        self.dit, self.adapter, self.recipe, self.device = dit, adapter, recipe, device
-        self.schedule = recipe.schedule()
+    def __init__(
+        self, dit: DiT, adapter: Adapter, sampler: SamplerSettings, device: torch.device, is_alone: bool = True
+    ) -> None:
+        self.dit, self.adapter, self.sampler, self.device = dit, adapter, sampler, device
+        self.is_alone = is_alone  # else other ranks may be waiting in the same forward
+        self.schedule = sampler.schedule()
         self._runtime_at = step_runtimes(dit, Runtime(fuse=False), self.schedule, device)
 
     @torch.no_grad()
@@ -42,18 +45,24 @@ class Policy:
         return Prompt(Text(states, text.tags), conditions, shape)
 
     def velocity(
-        self, latents: Latents, sigmas: Sigmas, text: Text, noised: Sequence[Condition], with_lora: bool = True
+        self,
+        latents: Latents,
+        sigmas: Sigmas,
+        text: Text,
+        noised: Sequence[Condition],
+        with_lora: bool = True,
+        low_memory: bool = False,
     ) -> Latents:
-        runtime = self._runtime_at(sigmas)
+        runtime = replace(self._runtime_at(sigmas), low_memory=low_memory)
         if with_lora:
-            runtime = replace(runtime, hold=with_loras(runtime.hold, self.dit, [self.adapter]))
+            runtime = replace(runtime, prepare=with_loras(runtime.prepare, self.dit, [self.adapter]))
         if torch.is_grad_enabled():
             runtime = replace(runtime, blocks=_recomputed)
         return self.dit(latents, sigmas, text, noised, runtime)
 
 
 class _Recomputed(nn.Module):
-    """Keeps only a block's input for backward, which runs the block again and so holds its weights again."""
+    """Keeps only a block's input for backward, which runs the block again and so prepares its weights again."""
 
     def __init__(self, block: nn.Module) -> None:
         super().__init__()

@@ -3,19 +3,19 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from ..progress import Note, Progress, unwatched
+from ..base.progress import Note, Progress, no_progress
 from ..request.prompt_structure import review_request
 from .rows import Row, Size, blaming
 
 _MOST_NOTES = 20
 
 
-def review_dataset(rows: Sequence[Row], size: Size, note: Note, progress: Progress = unwatched) -> None:
+def review_dataset(rows: Sequence[Row], size: Size, note: Note, progress: Progress = no_progress) -> None:
     notes = []
     for done, row in enumerate(rows, start=1):
-        with blaming(row.place):
+        with blaming(row.location):
             shot = row.shot(size)
-            notes += [f"{row.place}: {line}" for line in (*review_request(row.prompt, shot), *shot.notes)]
+            notes += [f"{row.location}: {line}" for line in (*review_request(row.prompt, shot), *shot.notes)]
         progress(done, len(rows))
     tasks = Counter(row.task for row in rows)
     note(f"Rows in the dataset: {', '.join(f'{count} of {task}' for task, count in tasks.items())}.")

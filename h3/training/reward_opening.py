@@ -4,16 +4,16 @@ from collections.abc import Callable
 from importlib.metadata import entry_points
 from pathlib import Path
 
-from ..errors import H3Error
-from ..files import user_path
-from ..stages.context import Context
+from ..base.errors import H3Error
+from ..base.files import user_path
+from ..pipeline.context import Context
 from . import measures, model_rewards
-from .rewards import ENTRY_POINTS, HUB, MEASURES, MODELS, Clip, RewardChoice
+from .rewards import ENTRY_POINTS, HUB, MEASURES, MODELS, DecodedClip, RewardChoice
 
 _HUB_FILES = ["*.json", "*.txt", "*.safetensors"]  # no code, and no pickle
 
 # Higher is better.
-Reward = Callable[[Clip], float]
+Reward = Callable[[DecodedClip], float]
 # What an entry point names. It gets the folder that the user gave, if any.
 MakeReward = Callable[[Path | None, Context], Reward]
 

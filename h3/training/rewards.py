@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import H3Error
+from ..base.errors import H3Error
 
 if TYPE_CHECKING:  # the command line checks the rewards' names before it imports torch
-    from ..latents import Latents
+    from ..diffusion.latents import Latents
 
 ENTRY_POINTS = "h3pack.rewards"
 MEASURES = ("sharpness", "motion", "loudness", "sync", "health")
@@ -25,8 +25,8 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 @dataclass(frozen=True, eq=False)
-class Clip:
-    """What a reward judges."""
+class DecodedClip:
+    """What a reward scores."""
 
     prompt: str
     fields: dict[str, Any]  # the rest of the dataset's row
@@ -41,7 +41,7 @@ class RewardChoice(NamedTuple):
     source: str = ""  # a folder, or hub:OWNER/NAME
 
     def __str__(self) -> str:
-        return f"{self.name}:{self.weight!r}" + f"={self.source}" * bool(self.source)
+        return f"{self.name}:{self.weight!r}" + (f"={self.source}" if self.source else "")
 
 
 def reward_names() -> list[str]:

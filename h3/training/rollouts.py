@@ -1,4 +1,4 @@
-"""Sampling clips through the one denoise loop, and taking their noisy steps again."""
+"""Sampling clips through the one denoiser, and taking their noisy steps again."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -7,10 +7,12 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from ..latents import Condition, Latents
-from ..sampling import State, Step, denoise, start
-from ..schedule import Sigmas
-from ..solvers import Move
+from ..base.memory import is_out_of_memory, release_memory
+from ..diffusion.latents import Condition, Latents
+from ..diffusion.sampling import State, Step
+from ..diffusion.schedule import Sigmas
+from ..diffusion.solvers import Move
+from ..pipeline.denoiser import Denoiser, Engine, Job, Loop
 from .noisy_steps import TRANSITIONS, Explorer, Jump, Transition
 from .objective import joint
 from .plan import Draw
@@ -44,26 +46,47 @@ class _Group:
 
     def __init__(self, policy: Policy, settings: Settings, prompt: Prompt, seed: int) -> None:
         self._policy, self._settings, self._prompt = policy, settings, prompt
-        recipe = replace(policy.recipe, seed=seed)
-        noise, self._noised, _ = start(recipe, Latents.empty(prompt.shape), prompt.conditions)
-        self._lead_in = State(0, noise.to(policy.device))
+        self._job = Job(
+            replace(policy.sampler, seed=seed), prompt.text, prompt.conditions, Latents.empty(prompt.shape)
+        )
+        self._lead_in = State(0, self._job.start.latents.to(policy.device))
 
     def roll_out(self, draw: Draw) -> Rollout:
-        policy, prompt = self._policy, self._prompt
-
-        def predict(latents: Latents, sigmas: Sigmas) -> Latents:
-            # A GPU picks its kernels by whether a gradient is wanted, and the replay must round alike.
-            with torch.set_grad_enabled(policy.schedule.index(sigmas) in draw.window):
-                velocity = policy.velocity(latents, sigmas, prompt.text, self._noised)
-            return Latents(*(stream.detach() for stream in velocity))
-
         def keep_lead_in(step: Step) -> None:
             if step.done == draw.window.start:
                 self._lead_in = step.state
 
         explorer = Explorer(self._settings.noise, self._settings.noise_level, draw.window, draw.seed)
-        latents = denoise(predict, self._lead_in, policy.schedule, keep_lead_in, explorer)
-        return Rollout(draw, prompt, self._noised, explorer.trajectory, latents.to("cpu"))
+        denoiser = Denoiser(_PolicyEngine(self._policy, draw.window, keep_lead_in))
+        latents = denoiser.run(self._job, self._lead_in, explorer)
+        return Rollout(draw, self._prompt, self._job.start.conditions, explorer.trajectory, latents.to("cpu"))
+
+
+@dataclass
+class _PolicyEngine(Engine):
+    """The policy as the denoiser's `Engine`. A run resumes by iterations, so its steps need no identity."""
+
+    policy: Policy
+    window: range
+    on_step: Callable[[Step], None]
+
+    def run(self, job: Job, loop: Loop, low_memory: bool) -> Latents:
+        def predict(latents: Latents, sigmas: Sigmas) -> Latents:
+            # The replay must round alike, and kernels differ with the gradient and with low-memory mode.
+            is_replayed = self.policy.schedule.index(sigmas) in self.window
+            with torch.set_grad_enabled(is_replayed):
+                velocity = self.policy.velocity(
+                    latents, sigmas, job.text, job.start.conditions, low_memory=low_memory and not is_replayed
+                )
+            return Latents(*(stream.detach() for stream in velocity))
+
+        return loop(predict, self.on_step)
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return self.policy.is_alone and is_out_of_memory(error)
+
+    def release(self) -> None:
+        release_memory(self.policy.device)
 
 
 def replay(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..errors import H3Error
+from ..base.errors import H3Error
 from ..media.files import Media, read_media, read_track, starting_at
 from ..media.pictures import read_picture
 from ..request.references import Reference
@@ -28,7 +28,7 @@ class Source(NamedTuple):
 
 @dataclass(frozen=True)
 class Row:
-    place: str  # its file and line, for messages
+    location: str  # its file and line, for messages
     prompt: str
     media: tuple[Source, ...] = ()  # once its task is settled, keyframes are under their own kinds
     fields: dict[str, Any] = field(default_factory=dict)  # the others, which only rewards read
@@ -49,11 +49,11 @@ class Row:
 
 
 @contextmanager
-def blaming(place: str) -> Iterator[None]:
+def blaming(location: str) -> Iterator[None]:
     try:
         yield
     except H3Error as error:
-        raise H3Error(f"{place}: {error}") from None
+        raise H3Error(f"{location}: {error}") from None
 
 
 def _read(source: Source) -> Media:

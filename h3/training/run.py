@@ -5,19 +5,18 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
-from ..devices import is_out_of_memory
-from ..errors import H3Error
-from ..keeping.identity import digest, path_identity
-from ..keeping.store import Store
-from ..parallel.agreement import check_alike
-from ..parallel.ranks import Ranks
-from ..progress import Progress
-from ..recipe import Recipe
-from ..shares import even_shares
-from ..stages.context import Context
+from ..base.errors import H3Error
+from ..base.identity import digest, path_identity
+from ..base.memory import is_out_of_memory
+from ..base.progress import Progress
+from ..base.splitting import split_evenly
+from ..diffusion.sampler_settings import SamplerSettings
+from ..distributed.agreement import check_alike
+from ..distributed.ranks import Ranks
+from ..pipeline.context import Context
+from ..pipeline.store import Store
 from .checkpoint import History, Identity, restore_checkpoint, save_checkpoint
 from .iteration import Trainer, keeps_step
-from .judging import Judge
 from .learner import Learner
 from .networks import Networks
 from .placement import load_dit
@@ -26,6 +25,7 @@ from .policy import Policy
 from .rewards import RewardChoice
 from .rows import Row, Size
 from .run_folder import RunFolder, as_mp4
+from .scoring import Scorer
 from .settings import Settings
 
 
@@ -65,13 +65,7 @@ class Run:
         check_alike(context.ranks, values, files)
 
 
-def train(
-    context: Context,
-    run: Run,
-    folder: RunFolder,
-    allow_changes: bool = False,
-    on_iteration: Callable[[dict[str, float]], None] = lambda metrics: None,
-) -> History:
+def train(context: Context, run: Run, folder: RunFolder, allow_changes: bool = False) -> History:
     """Goes on from the folder's checkpoint, if it has one, to `run.settings.iterations`.
 
     Of several ranks, the first alone reads that checkpoint and writes the results.
@@ -119,7 +113,8 @@ def train(
                     if warning not in warned:
                         warned.add(warning)
                         context.note(f"Warning: in iteration {iteration}, {warning}")
-                on_iteration(metrics)
+                reward = f"{metrics['reward']:.4g} (sd {metrics['reward_sd']:.2g})"
+                context.log(f"Iteration {iteration} of {settings.iterations}: reward {reward}.")
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -141,25 +136,25 @@ def _trainer(
 ) -> Trainer:
     networks, settings = run.networks, run.settings
     # The reward models first: a bad one is then refused early, and the DiT takes only what they leave.
-    judge = Judge(context, networks.vaes, run.rewards, run.rows, lambda clip: keep(as_mp4(clip)))
+    scorer = Scorer(context, networks.vaes, run.rewards, run.rows, lambda clip: keep(as_mp4(clip)))
     needed = [run.rows[row] for row in set(planned_rows(settings, remaining, len(run.rows)))]
-    recipe = Recipe(settings.steps, shifts=networks.dit.shifts)
+    sampler = SamplerSettings(settings.steps, shifts=networks.dit.shifts)
     dit = load_dit(context, networks, needed, run.size, keeps_step(settings, context.ranks.count))
-    policy = Policy(dit, learner.adapter, recipe, context.device)
+    policy = Policy(dit, learner.adapter, sampler, context.device, is_alone=context.ranks.count == 1)
     store = Store(folder.encoded, context.note)
     return Trainer(
         policy,
         learner,
         settings,
         lambda row: networks.encode(context, policy, run.rows[row], run.size, store),
-        judge,
+        scorer,
         context.ranks,
     )
 
 
 def _write_clips(ranks: Ranks, folder: RunFolder, draws: Sequence[Draw], own: list[bytes]) -> None:
     """Empties `own`. They travel to the first rank one at a time."""
-    for sender, share in enumerate(even_shares(range(len(draws)), ranks.count)):
+    for sender, share in enumerate(split_evenly(range(len(draws)), ranks.count)):
         for index in share:
             clip = own.pop(0) if sender == ranks.rank else b""
             arrived = ranks.post([clip] + [b""] * (ranks.count - 1))[sender]

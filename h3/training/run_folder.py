@@ -10,16 +10,16 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from ..errors import H3Error
-from ..files import whole_file
-from ..lora.adapter import Adapter
-from ..lora.files import save_lora
+from ..base.errors import H3Error
+from ..base.files import whole_file
 from ..media.mp4 import write_mp4
+from ..weights.lora.adapter import Adapter
+from ..weights.lora.files import save_lora
 from .checkpoint import History
 from .iteration import Outcome
 from .plan import Draw
 from .plot import reward_plot
-from .rewards import Clip
+from .rewards import DecodedClip
 from .rows import Row
 
 LOG_VERSION = 1
@@ -120,7 +120,7 @@ class RunFolder:
         return problems
 
 
-def as_mp4(clip: Clip) -> bytes:
+def as_mp4(clip: DecodedClip) -> bytes:
     file = io.BytesIO()
     write_mp4(file, clip.latents.clip_shape().canvas, clip.frames, clip.sound)
     return file.getvalue()

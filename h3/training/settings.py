@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from ..errors import H3Error
-from ..schedule import MAX_SEED, MAX_STEPS
+from ..base.errors import H3Error
+from ..diffusion.schedule import MAX_SEED, MAX_STEPS
 
 _USUAL_WINDOW = 3
 

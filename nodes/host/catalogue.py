@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import folder_paths
 
-from ...h3.checkpoints.detection import COMFY_FOLDERS, PART_FOLDERS, kind_of
-from ...h3.checkpoints.kinds import WEIGHT_SUFFIXES, Kind
-from ...h3.checkpoints.tiny import ensure_tiny
-from ...h3.errors import H3Error
+from ...h3.base.errors import H3Error
+from ...h3.weights.detection import COMFY_FOLDERS, PART_FOLDERS, kind_of
+from ...h3.weights.kinds import WEIGHT_SUFFIXES, Kind
+from ...h3.weights.tiny import ensure_tiny
 from .storage import own_folder
 
 TINY = {

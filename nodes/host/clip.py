@@ -8,13 +8,12 @@ import torch
 from comfy.supported_models_base import ClipTarget
 from torch import Tensor, nn
 
-from ...h3.checkpoints.parts import TextEncoderPart
-from ...h3.devices import compute_dtype
-from ...h3.errors import H3Error
-from ...h3.geometry import FPS
-from ...h3.keeping.identity import part_identity
-from ...h3.text.labels import SHOWN_FRAME_STEP, Shown, ShownSound, ShownVideo
-from ...h3.text.presentation import Presentation
+from ...h3.base.devices import compute_dtype
+from ...h3.base.errors import H3Error
+from ...h3.diffusion.geometry import FPS
+from ...h3.request.labels import SHOWN_FRAME_STEP, Shown, ShownSound, ShownVideo
+from ...h3.request.qwen_inputs import QwenInputs
+from ...h3.weights.parts import TextEncoderPart
 from .data import TOKEN_TAGS
 from .identity import remember_weights
 from .media import to_picture
@@ -29,9 +28,9 @@ class _Tokenizer:
 
     def tokenize_with_weights(
         self, text: str, return_word_ids: bool = False, images: Sequence[Tensor] = (), **options: Any
-    ) -> dict[str, Presentation]:
+    ) -> dict[str, QwenInputs]:
         items = options.get("minimax_ref_items") or [{"type": "image", "data": image} for image in images]
-        return {_TOKENS: self._part.presenter.present(text, [_from_item(item) for item in items])}
+        return {_TOKENS: self._part.processor.process(text, [_from_item(item) for item in items])}
 
 
 class _Encoder(nn.Module):
@@ -49,12 +48,10 @@ class _Encoder(nn.Module):
             raise H3Error("H3 reads one fixed layer of its text encoder. Remove CLIP Set Last Layer.")
         self._device = options.get("execution_device", self._device)
 
-    def memory_estimation_function(self, tokens: Mapping[str, Presentation], device: torch.device) -> int:
+    def memory_estimation_function(self, tokens: Mapping[str, QwenInputs], device: torch.device) -> int:
         return self.part.encoder.working_bytes(len(tokens[_TOKENS].ids), device, compute_dtype(device))
 
-    def encode_token_weights(
-        self, tokens: Mapping[str, Presentation]
-    ) -> tuple[Tensor, None, dict[str, Tensor]]:
+    def encode_token_weights(self, tokens: Mapping[str, QwenInputs]) -> tuple[Tensor, None, dict[str, Tensor]]:
         shown = tokens[_TOKENS]
         states = self.part.encoder.encode(shown, self._device, compute_dtype(self._device), progress_bar())
         return states[None].float(), None, {TOKEN_TAGS: shown.tags}
@@ -65,7 +62,7 @@ def load_clip(part: TextEncoderPart) -> Any:
         ClipTarget(lambda **_: _Tokenizer(part), lambda **_: _Encoder(part)), disable_dynamic=True
     )
     clip.patcher.cached_patcher_init = (_load_patcher, (part,))
-    remember_weights(clip.patcher, part_identity(part))
+    remember_weights(clip.patcher, part.weights.identity)
     return clip
 
 

@@ -9,14 +9,14 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from ...h3.errors import H3Error
-from ...h3.keeping.identity import digest
-from ...h3.keeping.prompt_cache import cached_text
-from ...h3.keeping.store import Store
+from ...h3.base.errors import H3Error
+from ...h3.base.identity import digest
+from ...h3.base.progress import Note
 from ...h3.models.dit import Text
-from ...h3.progress import Note
-from ...h3.text.labels import Shown, ShownSound, ShownVideo
-from ...h3.text.presentation import H3_TOKENS
+from ...h3.pipeline.prompt_cache import cached_text
+from ...h3.pipeline.store import Store
+from ...h3.request.labels import Shown, ShownSound, ShownVideo
+from ...h3.request.qwen_inputs import H3_TOKENS
 from .clip import is_ours
 from .data import TOKEN_TAGS, Conditioning, extras_of, text_of, to_conditioning
 from .identity import patcher_identity

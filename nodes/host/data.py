@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from comfy.nested_tensor import NestedTensor
 
-from ...h3.errors import H3Error
-from ...h3.film import Film, Segment
-from ...h3.latents import Condition, Latents
+from ...h3.base.errors import H3Error
+from ...h3.diffusion.latents import Condition, Latents
+from ...h3.diffusion.packing import Tag
+from ...h3.media.film import Film, Segment
 from ...h3.models.dit import Text
-from ...h3.packing import Tag
 from ...h3.request.shot import Shot
 
 Latent = dict[str, Any]

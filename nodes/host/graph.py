@@ -1,6 +1,15 @@
 """What a node can learn of the prompt that it is part of."""
 
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
+
+import folder_paths
+
+from ...h3.base.errors import H3Error
+from ...h3.weights.kinds import Kind
+from . import catalogue
 
 
 def source_of(hidden: Any, name: str) -> tuple[str, int] | None:
@@ -9,3 +18,33 @@ def source_of(hidden: Any, name: str) -> tuple[str, int] | None:
     if not isinstance(link, list) or link[0] not in hidden.prompt:
         return None
     return hidden.prompt[link[0]]["class_type"], link[1]
+
+
+def model_file(hidden: Any) -> Path | None:
+    """The diffusion model behind this node's `model`, where the links alone tell."""
+    *_, loader = {}, *_chain(hidden, lambda name: "model" in name)
+    inputs = loader.get("inputs", {})
+    if loader.get("class_type") == "H3PackLoader" and isinstance(name := inputs.get("diffusion_model"), str):
+        with suppress(H3Error):  # for the loader to report
+            return catalogue.find(Kind.DIT, name).path
+    if isinstance(name := inputs.get("unet_name"), str):  # the stock loader, and those that copy it
+        return Path(folder_paths.get_full_path("diffusion_models", name) or Path(name).name)
+    return None
+
+
+def has_references(hidden: Any) -> bool | None:
+    """Whether the shot behind this node's `positive` has any. None if another pack's node comes between."""
+    kinds = [node["class_type"] for node in _chain(hidden, {"positive", "text", "shot"}.__contains__)]
+    if kinds[-1:] != ["H3PackShot"] or not all(kind.startswith("H3Pack") for kind in kinds):
+        return None
+    return "H3PackReference" in kinds
+
+
+def _chain(hidden: Any, is_followed: Callable[[str], bool]) -> list[dict[str, Any]]:
+    """This node and those upstream of it, for as long as each has exactly one link to follow."""
+    prompt, chain = hidden.prompt or {}, []
+    sources = [hidden.unique_id]
+    while len(sources) == 1 and sources[0] in prompt and len(chain) < len(prompt):
+        chain.append(node := prompt[sources[0]])
+        sources = [link[0] for name, link in node["inputs"].items() if is_followed(name) and type(link) is list]
+    return chain

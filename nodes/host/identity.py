@@ -13,8 +13,8 @@ import comfyui_version
 from comfy.cli_args import args
 from comfy.weight_adapter import WeightAdapterBase
 
-from ...h3.keeping.identity import Unidentifiable, digest, file_identity
-from ...h3.progress import Note, unheard
+from ...h3.base.identity import Unidentifiable, digest, file_identity
+from ...h3.base.progress import Note, no_notes
 
 STARTED = time.time()  # the host imports its nodes before it runs any
 LORA_INJECTION = "h3pack.loras"
@@ -30,7 +30,7 @@ def remember_weights(patcher: Any, identity: str) -> None:
     _weights[patcher.model] = identity
 
 
-def patcher_identity(patcher: Any, note: Note = unheard) -> str:
+def patcher_identity(patcher: Any, note: Note = no_notes) -> str:
     """With patches that cannot be identified, it is that of this very object, so no other run can match it."""
     try:
         return digest(_host(), _weights_identity(patcher), _patches_identity(patcher), _options(patcher))
@@ -83,7 +83,7 @@ def _options(patcher: Any) -> object:
     if override := options["transformer_options"].get("optimized_attention_override"):
         options["transformer_options"]["optimized_attention_override"] = _override_name(override)
     objects = dict(patcher.object_patches)
-    objects.pop("model_sampling", None)  # our loop reads only its shifts, and they are in the recipe
+    objects.pop("model_sampling", None)  # our loop reads only its shifts, and the job has those
     precision = (
         patcher.model_dtype(),
         getattr(patcher.model, "manual_cast_dtype", None),

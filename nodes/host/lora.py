@@ -9,12 +9,12 @@ import comfy.model_sampling
 import folder_paths
 from comfy.patcher_extension import PatcherInjection
 
-from ...h3.errors import H3Error
-from ...h3.lora.adapter import Adapter, comfy_tensors
-from ...h3.lora.pruned import fitted
-from ...h3.lora.stack import Base, Lora, LoraChoice, fit_lora
-from ...h3.lora.turbo import Turbo, disagreement
-from ...h3.schedule import Shifts
+from ...h3.base.errors import H3Error
+from ...h3.diffusion.schedule import Shifts
+from ...h3.weights.lora.adapter import Adapter, comfy_tensors
+from ...h3.weights.lora.pruned import fitted
+from ...h3.weights.lora.stack import Base, Lora, LoraChoice, fit_lora
+from ...h3.weights.lora.turbo import Turbo, disagreement
 from .identity import LORA_INJECTION
 from .model_facts import LORA_NAMES, TURBO_STEPS, check_is_h3, loras_of, shifts_of, turbo_steps
 from .network import Hosted

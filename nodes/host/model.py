@@ -13,13 +13,12 @@ import comfy.utils
 import torch
 from torch import Tensor, nn
 
-from ...h3.checkpoints.configs import ROPE_TENSOR
-from ...h3.checkpoints.formats import MARKER, SCALES
-from ...h3.checkpoints.parts import DiTPart
-from ...h3.geometry import PATCH, VIDEO_CHANNELS
-from ...h3.keeping.identity import part_identity
-from ...h3.memory import sampling_bytes
-from ...h3.packing import condition_rows
+from ...h3.diffusion.geometry import PATCH, VIDEO_CHANNELS
+from ...h3.diffusion.packing import condition_rows
+from ...h3.models.working_memory import sampling_bytes
+from ...h3.weights.configs import ROPE_TENSOR
+from ...h3.weights.formats import MARKER, SCALES
+from ...h3.weights.parts import DiTPart
 from .data import ROWS_COUNTED, to_conditions
 from .identity import remember_weights
 from .network import Hosted
@@ -71,7 +70,7 @@ class _Layers:
 
 
 def load_model(part: DiTPart, disable_dynamic: bool = False) -> Any:
-    identity, weights = part_identity(part), _mapped_weights(part)
+    identity, weights = part.weights.identity, _mapped_weights(part)
     config = comfy.model_detection.model_config_from_unet(weights, "")
     del weights[ROPE_TENSOR]  # the host recognises H3 by it, but we compute it
     config.sampling_settings = {

@@ -6,12 +6,12 @@ from typing import Any
 
 import comfy.model_base
 
-from ...h3.checkpoints.partition import PartitionSigns, tell_partition
-from ...h3.errors import H3Error
-from ...h3.fast_paths import Setup
-from ...h3.schedule import Shifts
-from .holding import format_of, kernel_obstacle
+from ...h3.base.errors import H3Error
+from ...h3.diffusion.schedule import Shifts
+from ...h3.pipeline.fast_paths import Setup
+from ...h3.weights.partition import PartitionSigns, tell_partition
 from .identity import LORA_INJECTION
+from .layers import format_of, kernel_obstacle
 from .model import Model
 
 # Attachments that H3 LoRA leaves on a model.

@@ -13,18 +13,18 @@ import torch
 from comfy.patcher_extension import WrapperExecutor, WrappersMP, get_all_wrappers
 from torch import Tensor, nn
 
-from ...h3.errors import H3Error
-from ...h3.latents import Latents
-from ...h3.lora.adapter import Adapter
-from ...h3.lora.applying import add_loras
+from ...h3.base.errors import H3Error
+from ...h3.diffusion.latents import Latents
+from ...h3.diffusion.packing import CONDITION_TIMESTEP
+from ...h3.diffusion.schedule import Shifts
 from ...h3.models.dit import DiT, DiTConfig
 from ...h3.models.prefetch import Prefetcher, matrix_layers, with_prefetcher
-from ...h3.models.runtime import Held, HeldWhole, Layers, Runtime
-from ...h3.packing import CONDITION_TIMESTEP
-from ...h3.schedule import Shifts
+from ...h3.models.runtime import Layers, Prepared, PreparedModule, Runtime
+from ...h3.weights.lora.adapter import Adapter
+from ...h3.weights.lora.applying import add_loras
 from .attention import ATTEND
 from .data import to_conditions, to_text
-from .holding import RawWeights, gives_rows, hold_hosted, is_offloaded, needs_holding
+from .layers import RawWeights, gives_rows, is_offloaded, needs_preparing, prepare_hosted
 from .protocol import add_host_noise, read_sigmas
 from .watching import stop_if_cancelled
 
@@ -102,7 +102,9 @@ class Hosted(DiT):
             gives_rows(block.get_submodule("attn.qkv_proj"), like) for block in self.blocks
         )
         attend = options.get(ATTEND, run.attend)
-        runtime = replace(self.runtime, hold=run.hold, attend=attend, blocks=run.blocks, low_memory=low_memory)
+        runtime = replace(
+            self.runtime, prepare=run.prepare, attend=attend, blocks=run.blocks, low_memory=low_memory
+        )
         runtime = with_prefetcher(runtime, run.offloaded)
         return add_loras(runtime, self, self.adapters(), like.device, bool(options.get(MERGE_LORAS)))
 
@@ -132,14 +134,14 @@ class _HostRun:
             comfy.model_prefetch.prefetch_queue_pop(queue, self._device, None)
 
     @contextmanager
-    def hold(self, layer: nn.Module, like: Tensor) -> Iterator[Held]:
+    def prepare(self, layer: nn.Module, like: Tensor) -> Iterator[Prepared]:
         if layer in self.offloaded:
-            yield self.offloaded.take(layer).held(layer, like)
-        elif self._in_blocks or needs_holding(layer, like):
-            with hold_hosted(layer, like, bool(self._options.get("prefetch_dynamic_vbars"))) as held:
-                yield held
+            yield self.offloaded.take(layer).prepared(layer, like)
+        elif self._in_blocks or needs_preparing(layer, like):
+            with prepare_hosted(layer, like, bool(self._options.get("prefetch_dynamic_vbars"))) as prepared:
+                yield prepared
         else:  # small, or used once, and outside the prefetch that makes holding safe
-            yield HeldWhole(layer)
+            yield PreparedModule(layer)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         stop_if_cancelled()

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...h3.latents import Condition
-from ...h3.packing import CONDITION_TIMESTEP, video_from_rows, video_rows
-from ...h3.schedule import Shifts, Sigmas
+from ...h3.diffusion.latents import Condition
+from ...h3.diffusion.packing import CONDITION_TIMESTEP, video_from_rows, video_rows
+from ...h3.diffusion.schedule import Shifts, Sigmas
 
 _TIMESTEP_SCALE = 1000
 SHIFT_OPTIONS = ("minimax_h3_sigma_shift_video", "minimax_h3_sigma_shift_audio")

@@ -18,16 +18,16 @@ from comfy.nested_tensor import NestedTensor
 from comfy.patcher_extension import WrappersMP, add_wrapper_with_key
 from torch import Tensor
 
-from ...h3.devices import is_out_of_memory, release_memory
-from ...h3.errors import H3Error
-from ...h3.fast_paths import FastPaths, speed_line
-from ...h3.job import Job, Loop
-from ...h3.keeping.identity import Unidentifiable, digest
-from ...h3.latents import Latents
+from ...h3.base.errors import H3Error
+from ...h3.base.identity import Unidentifiable, digest
+from ...h3.base.memory import is_out_of_memory, release_memory
+from ...h3.base.progress import Note
+from ...h3.diffusion.latents import Latents
+from ...h3.diffusion.sampling import Step
+from ...h3.diffusion.schedule import Sigmas
 from ...h3.models import kitchen
-from ...h3.progress import Note
-from ...h3.sampling import Step
-from ...h3.schedule import Sigmas
+from ...h3.pipeline.denoiser import Engine, Job, Loop
+from ...h3.pipeline.fast_paths import FastPaths, speed_line
 from .attention import ChosenAttention
 from .data import ROWS_COUNTED, SHOT, Conditioning, extras_of, with_conditions, with_extras
 from .identity import patcher_identity
@@ -47,7 +47,7 @@ def check_model(model: Any) -> None:
 
 
 @dataclass
-class HostEngine:
+class HostEngine(Engine):
     model: Any
     positive: Conditioning
     note: Note
@@ -66,7 +66,7 @@ class HostEngine:
     def run(self, job: Job, loop: Loop, low_memory: bool) -> Latents:
         results = []
 
-        def sampler(
+        def sample_function(
             denoiser: Any, x: Tensor, _: Tensor, extra_args: Any, callback: Any, disable: bool
         ) -> Tensor:
             def show(step: Step) -> None:
@@ -77,8 +77,8 @@ class HostEngine:
             results.append(loop(predict, show))
             return x
 
-        recipe, empty = job.recipe, NestedTensor(tuple(Latents.empty(job.given.clip_shape())))
-        handed_over = [remove_host_noise(condition, recipe.seed) for condition in job.start.conditions]
+        sampler, empty = job.sampler, NestedTensor(tuple(Latents.empty(job.given.clip_shape())))
+        handed_over = [remove_host_noise(condition, sampler.seed) for condition in job.start.conditions]
         guider = comfy.samplers.CFGGuider(self.model)
         guider.model_options = _options_for(self.model, job.rows, low_memory)
         guider.model_options["transformer_options"][MERGE_LORAS] = self.paths.merges_loras
@@ -87,10 +87,10 @@ class HostEngine:
         guider.sample(
             empty,
             empty,
-            comfy.samplers.KSAMPLER(sampler),
+            comfy.samplers.KSAMPLER(sample_function),
             torch.tensor([sigmas.video for sigmas in job.start.schedule]),
-            callback=latent_preview.prepare_callback(self.model, recipe.steps),
-            seed=recipe.seed,
+            callback=latent_preview.prepare_callback(self.model, sampler.steps),
+            seed=sampler.seed,
         )
         return results[-1]
 

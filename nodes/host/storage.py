@@ -6,9 +6,9 @@ from pathlib import Path, PureWindowsPath
 import folder_paths
 from comfy.cli_args import args
 
-from ...h3.errors import H3Error
-from ...h3.keeping.store import Store
-from ...h3.progress import Note
+from ...h3.base.errors import H3Error
+from ...h3.base.progress import Note
+from ...h3.pipeline.store import Store
 
 LATENTS_SUFFIX = ".h3latent"
 

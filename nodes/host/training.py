@@ -2,21 +2,24 @@
 
 import os
 import re
-from collections.abc import Sequence
 from contextlib import closing, suppress
 from pathlib import Path
+from typing import Any
 
 import comfy.model_management
 import comfy.utils
 import folder_paths
 from PIL import Image
 
-from ...h3.cli.child import run_in_child
-from ...h3.errors import H3Error
+from ...h3.base.errors import H3Error
+from ...h3.base.progress import Event
+from ...h3.distributed.child import Call, run_in_child
+from ...h3.pipeline.model_options import ModelOptions
 from ...h3.training.dataset import SUFFIXES
+from ...h3.training.launch import TrainingRequest, train_lora
 from ...h3.training.rewards import HUB, RewardChoice
 from .catalogue import HOST_FOLDER
-from .watching import drained, log, stop_if_cancelled
+from .watching import log, releasing_memory, stop_if_cancelled
 
 REWARD_MODELS = "h3_rewards"  # in the host's models folder
 _RUN_NAME = re.compile(r"\w([\w .-]{0,98}[\w-])?")
@@ -63,12 +66,15 @@ def as_output(picture: Path) -> dict[str, str]:
     return {"filename": picture.name, "subfolder": subfolder.as_posix(), "type": "output"}
 
 
-def train_in_child(flags: Sequence[str], plot: Path) -> list[str]:
-    """Runs `h3 train` with the device to itself, shows each new plot as a preview, and gives its notes."""
-    with drained("Unloading for training"):
+def model_options(**picked: Any) -> ModelOptions:
+    """Every part is picked by its path. The folder only tells where the host keeps a tokenizer."""
+    return ModelOptions(HOST_FOLDER / "comfy", device=str(comfy.model_management.get_torch_device()), **picked)
+
+
+def train_in_child(request: TrainingRequest, plot: Path) -> list[str]:
+    """Trains with the device to itself, shows each new plot as a preview, and gives its notes."""
+    with releasing_memory("Unloading for training"):
         comfy.model_management.unload_all_models()
-    # Every part is picked by its path. The folder only tells where the host keeps a tokenizer.
-    host = [f"--model={HOST_FOLDER / 'comfy'}", f"--device={comfy.model_management.get_torch_device()}"]
     bar, notes, shown = comfy.utils.ProgressBar(1), [], None
 
     def advance(done: int, total: int) -> None:
@@ -81,14 +87,15 @@ def train_in_child(flags: Sequence[str], plot: Path) -> list[str]:
                     preview, shown = ("PNG", image.copy(), None), written
         bar.update_absolute(done, total, preview)
 
-    with closing(run_in_child(["train", *host, *flags])) as events:
-        for kind, value in events:
+    with closing(run_in_child(Call(train_lora, request))) as events:
+        for event in events:
             stop_if_cancelled()
-            if kind == "note":
-                notes.append(value)
-            elif kind == "log":
-                log(value)
-            elif kind == "progress":
-                advance(*value)
+            match event:
+                case Event("note", line):
+                    notes.append(line)
+                case Event("log", line):
+                    log(line)
+                case Event("progress", _, done, total):
+                    advance(done, total)
     advance(bar.total, bar.total)
     return notes

@@ -11,10 +11,8 @@ import torch
 from comfy.cli_args import args
 from torch import Tensor
 
-from ...h3.checkpoints.parts import AudioVaePart, VideoVaePart
-from ...h3.decoding import decode_frames
-from ...h3.errors import H3Error
-from ...h3.geometry import (
+from ...h3.base.errors import H3Error
+from ...h3.diffusion.geometry import (
     AUDIO_CHANNELS,
     CELL,
     GROUP_FRAMES,
@@ -24,7 +22,9 @@ from ...h3.geometry import (
     VIDEO_CHANNELS,
     frames_in,
 )
-from ...h3.memory import audio_bytes, video_decode_bytes, video_encode_bytes
+from ...h3.models.working_memory import audio_bytes, video_decode_bytes, video_encode_bytes
+from ...h3.pipeline.decoding import decode_frames
+from ...h3.weights.parts import AudioVaePart, VideoVaePart
 from .watching import stop_if_cancelled
 
 

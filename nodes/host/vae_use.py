@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from ...h3.decoding import DecodeSound, DecodeWindow
-from ...h3.encoding import EncodeFrames, EncodeSound
-from ...h3.errors import H3Error
-from ...h3.geometry import AUDIO_CHANNELS, CELL, SAMPLES_PER_LATENT, VIDEO_CHANNELS
+from ...h3.base.errors import H3Error
+from ...h3.diffusion.geometry import AUDIO_CHANNELS, CELL, SAMPLES_PER_LATENT, VIDEO_CHANNELS
+from ...h3.pipeline.decoding import DecodeSound, DecodeWindow
+from ...h3.pipeline.encoding import EncodeFrames, EncodeSound
 from .vae import HostedVideoVae
 
 

@@ -6,17 +6,17 @@ from contextlib import AbstractContextManager
 import comfy.model_management
 import comfy.utils
 
-from ...h3.draining import draining
-from ...h3.progress import Progress
+from ...h3.base import memory
+from ...h3.base.progress import Progress
 
 
 def log(line: str) -> None:
     logging.info("H3 Pack: %s", line)
 
 
-def drained(stage: str) -> AbstractContextManager[None]:
+def releasing_memory(stage: str) -> AbstractContextManager[None]:
     """Weights stay where the host put them: it moves them when the next stage asks for room."""
-    return draining(stage, comfy.model_management.get_torch_device(), log)
+    return memory.releasing_memory(stage, comfy.model_management.get_torch_device(), log)
 
 
 def stop_if_cancelled(*_: object) -> None:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import pytest
 from playwright.sync_api import Page, expect
 
-from comfyui_h3.h3.errors import H3Error
-from comfyui_h3.h3.geometry import check_frames
+from comfyui_h3.h3.base.errors import H3Error
+from comfyui_h3.h3.diffusion.geometry import check_frames
 from support import browser
 from support.frontend import serve_frontend
 

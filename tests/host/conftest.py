@@ -1,12 +1,14 @@
 import pytest
 from safetensors.torch import save_file
 
-from comfyui_h3.h3.checkpoints.folders import CheckpointFolder
-from support.server import start_server
+from comfyui_h3.h3.weights.folders import CheckpointFolder
+from comfyui_h3.harness.server import start_server
+from support.host import require_comfyui
 
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
+    require_comfyui()
     with start_server(tmp_path_factory.mktemp("server")) as running:
         yield running
 

@@ -9,8 +9,8 @@ import sys
 import av
 import pytest
 
+from comfyui_h3.harness.pictures import picture
 from support.examples import EXAMPLES, api_form, shrunk
-from support.pictures import picture
 
 PAGE = (EXAMPLES.parent / "docs" / "api.md").read_text(encoding="utf-8")
 

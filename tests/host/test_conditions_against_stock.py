@@ -6,19 +6,19 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from comfyui_h3.h3.checkpoints.folders import CheckpointFolder
-from comfyui_h3.h3.errors import H3Error
-from comfyui_h3.h3.latents import Latents
+from comfyui_h3.h3.base.errors import H3Error
+from comfyui_h3.h3.diffusion.latents import Latents
+from comfyui_h3.h3.diffusion.packing import video_from_rows, video_rows
+from comfyui_h3.h3.diffusion.schedule import Sigmas
 from comfyui_h3.h3.models.dit import Text
 from comfyui_h3.h3.models.functional import frequency_ladder
 from comfyui_h3.h3.models.runtime import Runtime
-from comfyui_h3.h3.packing import video_from_rows, video_rows
-from comfyui_h3.h3.schedule import Sigmas
+from comfyui_h3.h3.weights.folders import CheckpointFolder
+from comfyui_h3.harness.media_files import footage, hiss, tone, write_sound, write_video
+from comfyui_h3.harness.pictures import as_frames, picture, saved
 from support.command import h3
 from support.compare import assert_matches, told
-from support.media_files import footage, hiss, tone, write_sound, write_video
 from support.networks import CPU
-from support.pictures import as_frames, picture, saved
 from support.renders import saved_latents
 from support.stages import call, our_clip_and_vaes, sample
 from support.stock_objects import stock_audio_vae, stock_clip, stock_video_vae

@@ -9,23 +9,23 @@ import pytest
 import torch
 from einops import rearrange
 
-from comfyui_h3.benchmarks.sparse_files import read_manifest, write_sparse
-from comfyui_h3.h3.checkpoints import tiny_model
-from comfyui_h3.h3.checkpoints.opening import open_audio_vae, open_dit, open_text_encoder, open_video_vae
-from comfyui_h3.h3.decoding import decode_frames
-from comfyui_h3.h3.latents import Latents
+from comfyui_h3.h3.diffusion.latents import Latents
+from comfyui_h3.h3.diffusion.packing import Tag
+from comfyui_h3.h3.diffusion.schedule import Shifts, sigma_schedule
 from comfyui_h3.h3.models.dit import Text
 from comfyui_h3.h3.models.runtime import Runtime
-from comfyui_h3.h3.packing import Tag
-from comfyui_h3.h3.schedule import Shifts, sigma_schedule
+from comfyui_h3.h3.pipeline.decoding import decode_frames
+from comfyui_h3.h3.weights import tiny_model
+from comfyui_h3.h3.weights.opening import open_audio_vae, open_dit, open_text_encoder, open_video_vae
+from comfyui_h3.harness.films import noise
+from comfyui_h3.harness.pictures import picture
+from comfyui_h3.harness.sparse_files import read_manifest, write_sparse
 from support import model_files as files
 from support.compare import CONTROL_MARGIN, assert_matches, distance
-from support.films import noise
 from support.host import require_comfyui
 from support.kitchen import use_kernels
 from support.model_files import fp8, int8, nvfp4_awq, pruned, rewrite
 from support.networks import CPU
-from support.pictures import picture
 
 pytestmark = pytest.mark.usefixtures("comfyui")
 
@@ -206,7 +206,7 @@ def test_the_text_encoder(models, tmp_path, monkeypatch, changes):
 
     path = rewrite(models / files.QWEN, tmp_path / "qwen.safetensors", *changes)
     image = picture(320, 224)  # a size that neither side rescales
-    shown = open_text_encoder(path, models / files.TOKENIZER).presenter.present("A <d>kite</d>.", [image])
+    shown = open_text_encoder(path, models / files.TOKENIZER).processor.process("A <d>kite</d>.", [image])
     ids, pad = shown.ids.tolist(), tiny_model.QWEN["image_token_id"]
     embedded = {"type": "image", "data": torch.from_numpy(np.array(image))[None] / 255}
     tokens = [*ids[: ids.index(pad)], embedded, *ids[ids.index(pad) + ids.count(pad) :]]
@@ -220,5 +220,5 @@ def test_the_text_encoder(models, tmp_path, monkeypatch, changes):
 def test_comfyuis_vocabulary_serves_the_real_single_file(shared, tmp_path):
     path = tmp_path / "qwen.safetensors"
     write_sparse(read_manifest(shared, "text_encoder_comfy_nvfp4_awq"), path)
-    presenter = open_text_encoder(path, comfyui=require_comfyui()).presenter
-    assert presenter.text_ids("<d>[English] Hi.</d>") == [151669, 58, 22574, 60, 21018, 13, 151670]
+    processor = open_text_encoder(path, comfyui=require_comfyui()).processor
+    assert processor.text_ids("<d>[English] Hi.</d>") == [151669, 58, 22574, 60, 21018, 13, 151670]

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from comfyui_h3.h3.checkpoints.opening import open_dit
 from comfyui_h3.h3.models.dit_block import Attention
+from comfyui_h3.h3.weights.opening import open_dit
 from support import loras
 from support import model_files as files
 from support.compare import assert_matches
@@ -23,11 +23,11 @@ LATENTS, TEXT = loras.inputs(32)
 def _as_on_a_card(comfyui, monkeypatch):
     import comfy.model_management
 
-    from comfyui_h3.nodes.host import holding
+    from comfyui_h3.nodes.host import layers
 
     for name in "supports_fp8_compute", "supports_nvfp4_compute":
         monkeypatch.setattr(comfy.model_management, name, lambda *_: True)
-    monkeypatch.setattr(holding, "has_kernels", lambda device: True)
+    monkeypatch.setattr(layers, "has_kernels", lambda device: True)
     with torch.inference_mode():
         yield
 
@@ -100,8 +100,8 @@ def test_bfloat16_weights_under_a_float32_cast_read_time_in_float32(rewritten, m
 
 
 def test_the_benchmarks_give_comfyui_the_same_network():
-    from comfyui_h3.benchmarks import gpu_report
-    from comfyui_h3.benchmarks.contenders import BESIDE, Contenders, Request
+    from comfyui_h3.harness import gpu_report
+    from comfyui_h3.harness.contenders import BESIDE, Contenders, Request
 
     sizes, cpu = gpu_report.SMALL, torch.device("cpu")
     contenders = Contenders(sizes.config, cpu, torch.float32)

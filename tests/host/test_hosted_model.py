@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from comfyui_h3.h3.checkpoints.opening import open_dit
-from comfyui_h3.h3.errors import H3Error
-from comfyui_h3.h3.memory import sampling_bytes
+from comfyui_h3.h3.base.errors import H3Error
+from comfyui_h3.h3.models.working_memory import sampling_bytes
+from comfyui_h3.h3.weights.opening import open_dit
 from support import model_files as files
 from support.compare import assert_matches
 from support.stages import condition, our_clip_and_vaes, our_model, sample

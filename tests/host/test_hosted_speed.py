@@ -8,15 +8,15 @@ import av
 import pytest
 import torch
 
-from comfyui_h3.h3 import fast_paths
-from comfyui_h3.h3.checkpoints.opening import open_dit
-from comfyui_h3.h3.lora.stack import LoraChoice
 from comfyui_h3.h3.models import kitchen, prefetch
+from comfyui_h3.h3.pipeline import fast_paths
+from comfyui_h3.h3.weights.lora.stack import LoraChoice
+from comfyui_h3.h3.weights.opening import open_dit
+from comfyui_h3.harness.graphs import clip_graph, command_line_flags
 from support import model_files as files
 from support.command import h3
 from support.compare import assert_matches, distance, told
 from support.examples import api_form, example_models  # noqa: F401
-from support.graphs import clip_graph, command_line_flags
 from support.kitchen import needs_newest, use_kernels
 from support.renders import saved_latents
 from support.stages import call, condition, our_clip_and_vaes
@@ -107,10 +107,10 @@ def test_another_nodes_attention_serves_the_dense_steps_and_one_that_takes_over_
 
 @pytest.fixture
 def int8_with_lora(comfyui, tmp_path, monkeypatch):
-    from comfyui_h3.nodes.host import holding
+    from comfyui_h3.nodes.host import layers
     from comfyui_h3.nodes.host.lora import apply_lora
 
-    monkeypatch.setattr(holding, "has_kernels", lambda device: True)
+    monkeypatch.setattr(layers, "has_kernels", lambda device: True)
     base = ours(write_wide(tmp_path / "int8.safetensors", files.int8, **SIZES))
     return base, apply_lora(base, LoraChoice(write_wide_lora(tmp_path / "lora.safetensors", **SIZES)))[0]
 
@@ -134,13 +134,13 @@ def test_offloaded_weights_are_fetched_ahead_with_the_same_result(sampled, int8_
     import comfy.model_management
     import comfy.ops
 
-    from comfyui_h3.nodes.host import holding, network
+    from comfyui_h3.nodes.host import layers, network
 
     (_, model), casts, cast = int8_with_lora, Counter(), comfy.ops.cast_bias_weight
     expected, matrices = sampled(model)[0], prefetch.matrix_layers(model.model.diffusion_model)
     monkeypatch.setattr(comfy.ops, "cast_bias_weight", lambda s, *a, **k: casts.update([s]) or cast(s, *a, **k))
     monkeypatch.setattr(
-        network, "is_offloaded", lambda layer, _: holding.is_offloaded(layer, torch.device("cuda"))
+        network, "is_offloaded", lambda layer, _: layers.is_offloaded(layer, torch.device("cuda"))
     )
     monkeypatch.setattr(comfy.model_management, "NUM_STREAMS", 2)
     monkeypatch.setattr(prefetch, "has_streams", lambda device: True)
@@ -154,36 +154,36 @@ def test_offloaded_weights_are_fetched_ahead_with_the_same_result(sampled, int8_
     assert torch.cuda.Stream().record_event.call_count == 2 * 2 * 8  # steps, weights and LoRA, matrices
 
     matrices[0].weight_function = [lambda weight: weight]  # the host's own patch, so the host's to fetch
-    assert not holding.is_offloaded(matrices[0], torch.device("cuda"))
+    assert not layers.is_offloaded(matrices[0], torch.device("cuda"))
 
 
 def test_scales_of_any_precision_reach_the_kernels_as_float32(comfyui, tmp_path, monkeypatch):
-    from comfyui_h3.nodes.host import holding
+    from comfyui_h3.nodes.host import layers
 
     def narrow_scales(tensors):
         return {
             name: tensor.bfloat16() if "weight_scale" in name else tensor for name, tensor in tensors.items()
         }
 
-    monkeypatch.setattr(holding, "has_kernels", lambda device: True)
+    monkeypatch.setattr(layers, "has_kernels", lambda device: True)
     network = ours(write_wide(tmp_path / "int8.safetensors", files.int8, narrow_scales)).model.diffusion_model
-    with holding.hold_hosted(network.blocks[0].attn.qkv_proj, torch.empty(0), prefetched=False) as held:
+    with layers.prepare_hosted(network.blocks[0].attn.qkv_proj, torch.empty(0), prefetched=False) as held:
         assert held.weight.weight_scale.dtype == torch.float32
 
 
 @pytest.mark.parametrize("why", ["Apple's GPU", "a failed trial"])
 def test_int8_is_dequantised_where_there_is_no_int8_product(sampled, tmp_path, why, monkeypatch):
-    from comfyui_h3.nodes.host import holding
+    from comfyui_h3.nodes.host import layers
 
-    assert not holding.has_kernels(torch.device("mps")) and holding.has_kernels(torch.device("cuda"))
+    assert not layers.has_kernels(torch.device("mps")) and layers.has_kernels(torch.device("cuda"))
     model = ours(write_wide(tmp_path / "int8.safetensors", files.int8, **SIZES))
     expected, layer = sampled(model)[0], model.model.diffusion_model.blocks[0].mlp.fc1
     monkeypatch.setattr(torch, "_int_mm", Mock(side_effect=NotImplementedError("aten::_int_mm")))
     monkeypatch.setattr(kitchen, "_verdicts", {})
     if why == "a failed trial":
-        monkeypatch.setattr(holding, "has_kernels", lambda device: True)
+        monkeypatch.setattr(layers, "has_kernels", lambda device: True)
     else:
-        assert holding.needs_holding(layer, Mock(is_cpu=False, device=torch.device("mps")))
+        assert layers.needs_preparing(layer, Mock(is_cpu=False, device=torch.device("mps")))
     latents, notes = sampled(model)
     assert distance(latents, expected) == 0 and told(notes, "float32 linears from int8_convrot weights")
     assert torch._int_mm.called == (why == "a failed trial")

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from comfyui_h3.h3.checkpoints.folders import CheckpointFolder
+from comfyui_h3.h3.weights.folders import CheckpointFolder
 
 
 @pytest.fixture

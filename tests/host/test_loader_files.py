@@ -5,13 +5,14 @@ import shutil
 import pytest
 import torch
 
-from comfyui_h3.h3.checkpoints.kinds import Layout
-from comfyui_h3.h3.checkpoints.opening import open_dit
-from comfyui_h3.h3.checkpoints.tiny import write_tiny
+from comfyui_h3.h3.weights.kinds import Layout
+from comfyui_h3.h3.weights.opening import open_dit
+from comfyui_h3.h3.weights.tiny import write_tiny
+from comfyui_h3.harness.graphs import clip_graph, node, saving_video
 from support import model_files as files
 from support.compare import assert_matches
-from support.graphs import SINGLE_FILES, clip_graph, node, saving_video
 from support.loras import random_lora, write_lora
+from support.model_files import SINGLE_FILES
 from support.renders import command_line_latents, server_latents
 
 REF2VA = files.REFERENCE_DIT.partition("/")[2]

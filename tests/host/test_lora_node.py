@@ -10,15 +10,15 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from comfyui_h3.h3.checkpoints.opening import open_dit
-from comfyui_h3.h3.errors import H3Error
-from comfyui_h3.h3.geometry import Canvas, ClipShape
-from comfyui_h3.h3.lora.stack import LoraChoice
+from comfyui_h3.h3.base.errors import H3Error
+from comfyui_h3.h3.diffusion.geometry import Canvas, ClipShape
+from comfyui_h3.h3.diffusion.sampling import denoise, draw_noise
+from comfyui_h3.h3.diffusion.schedule import Shifts, sigma_schedule
 from comfyui_h3.h3.models.dit import Text
 from comfyui_h3.h3.models.functional import frequency_ladder
-from comfyui_h3.h3.models.runtime import Runtime, hold_resident
-from comfyui_h3.h3.sampling import denoise, draw_noise
-from comfyui_h3.h3.schedule import Shifts, sigma_schedule
+from comfyui_h3.h3.models.runtime import Runtime, prepare_resident
+from comfyui_h3.h3.weights.lora.stack import LoraChoice
+from comfyui_h3.h3.weights.opening import open_dit
 from support import loras, networks
 from support.compare import assert_matches, distance
 from support.loras import random_lora, write_lora
@@ -122,7 +122,7 @@ def sampled(model, steps=STEPS):
 
 
 def core(dit, *choices, steps=STEPS, shifts=(12, 3)):
-    runtime = Runtime(hold=loras.with_loras(hold_resident, dit, loras.load(dit, *choices)))
+    runtime = Runtime(prepare=loras.with_loras(prepare_resident, dit, loras.load(dit, *choices)))
     states, tags = loras.inputs(32)[1]
     predict = partial(dit, text=Text(dit.refine_text(states, runtime), tags), conditions=[], runtime=runtime)
     return denoise(predict, draw_noise(SEED, SHAPE, [])[1], sigma_schedule(steps, Shifts(*shifts)))

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 import torch
 
-from comfyui_h3.h3.errors import H3Error
+from comfyui_h3.h3.base.errors import H3Error
+from comfyui_h3.harness.media_files import LOSSLESS, counting, hiss, index_of, write_video
+from comfyui_h3.harness.pictures import as_frames, picture
 from support.compare import told
 from support.input_rows import InputRows
-from support.media_files import LOSSLESS, counting, hiss, index_of, write_video
-from support.pictures import as_frames, picture
 from support.stages import call
 
 pytestmark = pytest.mark.usefixtures("comfyui")

@@ -5,7 +5,7 @@ import time
 import pytest
 import torch
 
-from comfyui_h3.h3.checkpoints.opening import open_dit
+from comfyui_h3.h3.weights.opening import open_dit
 from support import model_files as files
 from support.loras import random_lora, write_lora
 from support.stages import call, our_model

@@ -3,10 +3,10 @@
 import av
 import pytest
 
+from comfyui_h3.harness.graphs import clip_graph, command_line_flags, node, saving_video, with_keyframes
+from comfyui_h3.harness.media_files import hiss, write_sound
 from support.command import h3
 from support.compare import assert_matches, distance
-from support.graphs import clip_graph, command_line_flags, node, saving_video, with_keyframes
-from support.media_files import hiss, write_sound
 from support.renders import command_line_latents, probed_latents, saved_latents, server_latents
 
 MODELS = pytest.mark.parametrize("model", ["loader", pytest.param("stock", marks=pytest.mark.slow)])

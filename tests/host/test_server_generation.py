@@ -6,8 +6,8 @@ import av
 import pytest
 from PIL import Image
 
+from comfyui_h3.harness.graphs import PROMPT, clip_graph, node, saving_video, with_keyframes
 from support.compare import assert_matches, distance
-from support.graphs import PROMPT, clip_graph, node, saving_video, with_keyframes
 from support.renders import command_line_latents, server_latents
 
 pytestmark = pytest.mark.usefixtures("stock_dit")

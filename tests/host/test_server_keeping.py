@@ -6,13 +6,15 @@ import shutil
 import pytest
 from safetensors.torch import save
 
-from comfyui_h3.h3.latent_file import load_film
+from comfyui_h3.h3.pipeline.latent_file import load_film
+from comfyui_h3.harness.graphs import clip_graph, command_line_flags, node, saving_video
+from comfyui_h3.harness.server import start_server
 from support import model_files as files
 from support.command import h3
 from support.compare import distance
-from support.graphs import SINGLE_FILES, clip_graph, command_line_flags, node, saving_video
+from support.host import require_comfyui
+from support.model_files import SINGLE_FILES
 from support.renders import probed_latents, saved_latents, server_latents
-from support.server import start_server
 
 STEPS = 100
 
@@ -47,6 +49,7 @@ def test_a_cancelled_render_goes_on_to_the_same_bits(server):
 
 @pytest.mark.slow
 def test_a_render_outlives_a_crash_of_the_server(models, tmp_path):
+    require_comfyui()
     shutil.copytree(models, tmp_path / "models")
     stock = node("UNETLoader", unet_name=files.DIT.partition("/")[2], weight_dtype="default")
     long = clip_graph(sampler={"steps": STEPS})

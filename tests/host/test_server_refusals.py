@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.graphs import clip_graph, node, saving_video, with_keyframes
+from comfyui_h3.harness.graphs import clip_graph, node, saving_video, with_keyframes
 
 
 def error_before_loading(server, graph):

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from comfyui_h3.harness.pictures import as_frames, picture
 from support.compare import assert_matches, distance
-from support.pictures import as_frames, picture
 from support.stages import call, condition, our_clip_and_vaes, our_model, sample
 from support.stock_objects import stock_audio_vae, stock_clip, stock_video_vae
 

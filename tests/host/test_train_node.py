@@ -8,22 +8,22 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from comfyui_h3.h3.checkpoints.folders import CheckpointFolder
-from comfyui_h3.h3.checkpoints.opening import open_dit
-from comfyui_h3.h3.errors import H3Error
-from comfyui_h3.h3.latents import Latents
+from comfyui_h3.h3.base.errors import H3Error
+from comfyui_h3.h3.diffusion.latents import Latents
+from comfyui_h3.h3.diffusion.sampler_settings import SamplerSettings
 from comfyui_h3.h3.media.pictures import Picture
-from comfyui_h3.h3.recipe import Recipe
 from comfyui_h3.h3.request.shot import plan_shot
 from comfyui_h3.h3.training.learner import Learner
 from comfyui_h3.h3.training.policy import Policy
 from comfyui_h3.h3.training.settings import Settings
+from comfyui_h3.h3.weights.folders import CheckpointFolder
+from comfyui_h3.h3.weights.opening import open_dit
+from comfyui_h3.harness.graphs import FROM_FOLDER, TINY
+from comfyui_h3.harness.pictures import picture
 from support import loras, model_files, networks
 from support.compare import assert_matches
-from support.graphs import FROM_FOLDER, TINY
 from support.networks import CPU
-from support.pictures import picture
-from support.recipes import run_recipe
+from support.samplers import run_sampler
 from support.training import ROWS, read_lines, write_media, write_rows
 
 SHOT = plan_shot(width=64, height=32, frames=5)
@@ -88,7 +88,7 @@ def policies(trained, comfyui, tiny):
     learner = Learner(dit, Settings(rank=4), CPU)
     learner.restore(model_files.read(comfyui / "output" / "loras" / "风筝 1" / "checkpoint.h3train")[0])
     weaker = {name: update.times(0.8) for name, update in learner.adapter.items()}
-    return [Policy(dit, adapter, Recipe(2, seed=3), CPU) for adapter in (learner.adapter, weaker)]
+    return [Policy(dit, adapter, SamplerSettings(2, seed=3), CPU) for adapter in (learner.adapter, weaker)]
 
 
 @pytest.mark.slow
@@ -127,8 +127,8 @@ def test_comfyui_applies_the_lora(trained, policies, model_file, loader):
 
     def sampled(policy):
         refined = policy.prompt(text, [], SHOT.shape).text
-        return run_recipe(
-            policy.recipe, empty, [], lambda *_: partial(policy.velocity, text=refined, noised=[])
+        return run_sampler(
+            policy.sampler, empty, [], lambda *_: partial(policy.velocity, text=refined, noised=[])
         )
 
     with torch.inference_mode():

@@ -2,10 +2,11 @@
 
 import torch
 
-from comfyui_h3.h3.geometry import CELL
+from comfyui_h3.h3.diffusion.geometry import CELL
 from comfyui_h3.h3.models.tiling import TILE_CELLS, tile_starts
 
 CONTROL_MARGIN = 50
+LEAST_TOLERANCE = 1e-6  # for the control of an exact comparison, which anything would pass with a margin of 0
 
 
 def distance(ours, theirs):
@@ -24,7 +25,7 @@ def assert_matches(ours, theirs, tolerance, control):
     assert distance(ours, theirs) <= tolerance
     pairs = zip(control, theirs, strict=True) if isinstance(control, tuple | list) else [(control, theirs)]
     for pair in pairs:
-        assert distance(*pair) >= CONTROL_MARGIN * tolerance
+        assert distance(*pair) >= CONTROL_MARGIN * max(tolerance, LEAST_TOLERANCE)
 
 
 def told(notes, *words):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from comfyui_h3.h3.checkpoints.opening import open_dit
+from comfyui_h3.h3.weights.opening import open_dit
 
 from .loras import random_dit, random_lora, write_lora
 from .model_files import AUDIO_VAE, DIT, QWEN, REFERENCE_DIT, TOKENIZER, VIDEO_VAE, tiny_in

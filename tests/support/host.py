@@ -1,26 +1,10 @@
-"""Finding a real ComfyUI, and importing it into the test's own process."""
+"""Importing a real ComfyUI into the test's own process."""
 
-import json
-import os
-import subprocess
 import sys
-from functools import cache
-from pathlib import Path
 
 import pytest
 
-
-@cache
-def find_comfyui():
-    """`COMFYUI_PATH`, else comfy-cli's workspace, else None."""
-    if named := os.environ.get("COMFYUI_PATH"):
-        assert (Path(named) / "main.py").exists(), f"COMFYUI_PATH is {named}, which holds no ComfyUI"
-        return Path(named)
-    offline = os.environ | {"DO_NOT_TRACK": "1", "COMFY_CLI_NO_REMOTE_REFRESH": "1"}
-    command = [sys.executable, "-m", "comfy_cli", "--json", "--skip-prompt", "which"]
-    answer = subprocess.run(command, env=offline, capture_output=True, encoding="utf-8", cwd=Path.home())
-    workspace = json.loads(answer.stdout)["data"]["workspace_path"] if answer.returncode == 0 else None
-    return Path(workspace) if workspace and (Path(workspace) / "main.py").exists() else None
+from comfyui_h3.harness.peers import find_comfyui
 
 
 def require_comfyui():

@@ -9,10 +9,9 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
-from comfyui_h3.h3.errors import H3Error
+from comfyui_h3.h3.base.errors import H3Error
 from comfyui_h3.h3.media.pictures import Picture
-from support.compare import distance
-from support.media_files import (
+from comfyui_h3.harness.media_files import (
     LOSSLESS,
     counting,
     flash_and_click,
@@ -24,10 +23,10 @@ from support.media_files import (
     write_sound,
     write_video,
 )
-from support.pictures import picture
+from comfyui_h3.harness.pictures import picture, saved
+from support.compare import distance
 
 from .compare import told
-from .pictures import saved
 
 
 class InputRows:

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from comfyui_h3.h3 import fast_paths
 from comfyui_h3.h3.models import kernels, kitchen
+from comfyui_h3.h3.pipeline import fast_paths
 
 needs_kitchen = pytest.mark.skipif(kitchen.version() is None, reason="needs comfy-kitchen")
 needs_newest = pytest.mark.skipif(bool(kitchen.lacking("sol_attn")), reason="needs a later comfy-kitchen")

@@ -7,13 +7,13 @@ from dataclasses import replace
 import torch
 from safetensors.torch import save_file
 
-from comfyui_h3.h3.checkpoints.tiny_model import random_weights
-from comfyui_h3.h3.latents import Latents
-from comfyui_h3.h3.lora.applying import with_loras
-from comfyui_h3.h3.lora.stack import Base, LoraChoice, open_stack
+from comfyui_h3.h3.diffusion.latents import Latents
+from comfyui_h3.h3.diffusion.schedule import Sigmas
 from comfyui_h3.h3.models.dit import DiT, Text
-from comfyui_h3.h3.models.runtime import Runtime, hold_resident
-from comfyui_h3.h3.schedule import Sigmas
+from comfyui_h3.h3.models.runtime import Runtime, prepare_resident
+from comfyui_h3.h3.weights.lora.applying import with_loras
+from comfyui_h3.h3.weights.lora.stack import Base, LoraChoice, open_stack
+from comfyui_h3.h3.weights.tiny_model import random_weights
 
 DIALECTS = ("comfy", "bare", "peft", "kohya", "diffsynth")
 RANK, ALPHA = 4, 2
@@ -142,9 +142,9 @@ def inputs(text_dim):
     return latents, Text(noise("text", 7, text_dim), torch.ones(7, dtype=torch.long))
 
 
-def run(dit, adapters=(), hold=hold_resident, sigmas=SIGMAS):
+def run(dit, adapters=(), prepare=prepare_resident, sigmas=SIGMAS):
     """One forward, in several chunks and groups of heads."""
-    runtime = Runtime(hold=with_loras(hold, dit, adapters), chunk_rows=8, group_heads=1)
+    runtime = Runtime(prepare=with_loras(prepare, dit, adapters), chunk_rows=8, group_heads=1)
     latents, text = inputs(dit.config.text_dim)
     refined = Text(dit.refine_text(text.states.to(dit.dtype), runtime), text.tags)
     return dit(latents, sigmas, refined, [], runtime)

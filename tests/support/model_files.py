@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from comfyui_h3.h3.checkpoints.kinds import Layout
-from comfyui_h3.h3.checkpoints.tiny import write_tiny
 from comfyui_h3.h3.models.quantised import INT8
+from comfyui_h3.h3.weights.kinds import Layout
+from comfyui_h3.h3.weights.tiny import write_tiny
 
 # Below a tiny `models` folder.
 DIT = "diffusion_models/minimax_h3_fl2va_tiny.safetensors"
@@ -24,6 +24,13 @@ QWEN = "text_encoders/qwen3vl_minimax_h3_tiny.safetensors"
 TOKENIZER = "text_encoders/h3_tokenizer"
 VIDEO_VAE = "vae/minimax_h3_video_vae_tiny.safetensors"
 AUDIO_VAE = "vae/minimax_h3_audio_vae_tiny.safetensors"
+# The loader's inputs for the tiny checkpoint in ComfyUI's layout.
+SINGLE_FILES = {
+    "diffusion_model": DIT.partition("/")[2],
+    "text_encoder": QWEN.partition("/")[2],
+    "video_vae": VIDEO_VAE.partition("/")[2],
+    "audio_vae": AUDIO_VAE.partition("/")[2],
+}
 
 # The layers that the real files quantise, in the DiT, Qwen and the video VAE.
 _QUANTISED = re.compile(r"(blocks|model\.layers|decoder\.transformer_blocks)\.\d+\..*\.weight")

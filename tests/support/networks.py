@@ -4,7 +4,7 @@ from functools import cache
 
 import torch
 
-from comfyui_h3.h3.checkpoints.folders import CheckpointFolder
+from comfyui_h3.h3.weights.folders import CheckpointFolder
 
 CPU = torch.device("cpu")
 

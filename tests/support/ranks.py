@@ -38,8 +38,8 @@ def run_ranks(commands, setup=None, machines=1):
         local = count // machines
         places = [(rank, count, rank % local, local, folder / "meeting") for rank in range(count)]
         processes = [
-            forked(_run, place, [str(word) for word in command], setup, folder)
-            for place, command in zip(places, commands, strict=True)
+            forked(_run, info, [str(word) for word in command], setup, folder)
+            for info, command in zip(places, commands, strict=True)
         ]
         deadline = time.monotonic() + PATIENCE
         for process in processes:
@@ -78,15 +78,15 @@ def has_ended(pid):
         return True
 
 
-def _run(place, arguments, setup, folder):
+def _run(info, arguments, setup, folder):
     from comfyui_h3.h3.cli import main
-    from comfyui_h3.h3.parallel.place import Place
+    from comfyui_h3.h3.distributed.rank_info import RankInfo
 
     for stream in 1, 2:
-        os.dup2(os.open(folder / f"{place[0]}.{stream}", os.O_WRONLY | os.O_CREAT), stream)
-    Place.under_torchrun = lambda: Place(*place) if place[1] > 1 else None
+        os.dup2(os.open(folder / f"{info[0]}.{stream}", os.O_WRONLY | os.O_CREAT), stream)
+    RankInfo.under_torchrun = lambda: RankInfo(*info) if info[1] > 1 else None
     if setup is not None:
-        setup(place[0])
+        setup(info[0])
     sys.exit(main(arguments))
 
 
@@ -124,9 +124,9 @@ def killing_in_devices(victim, record, rank):
     """
 
     def strike():
-        (follower,) = psutil.Process().children()
-        record.write_text(f"{follower.pid} {time.time()}")
-        os.kill(follower.pid if victim == "follower" else os.getpid(), signal.SIGKILL)
+        (worker,) = psutil.Process().children()
+        record.write_text(f"{worker.pid} {time.time()}")
+        os.kill(worker.pid if victim == "follower" else os.getpid(), signal.SIGKILL)
 
     tempfile.tempdir = str(record.parent)
 

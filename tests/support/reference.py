@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from comfyui_h3.h3.packing import audio_from_rows, pack, timesteps, video_from_rows
+from comfyui_h3.h3.diffusion.packing import audio_from_rows, pack, timesteps, video_from_rows
 
 from . import loras
 

@@ -2,8 +2,9 @@
 
 from safetensors.torch import load
 
+from comfyui_h3.harness.graphs import command_line_flags
+
 from .command import h3
-from .graphs import command_line_flags
 
 
 def probed_latents(server, run, node="probe"):

@@ -4,7 +4,7 @@ import importlib
 
 import torch
 
-from comfyui_h3.h3.checkpoints.folders import CheckpointFolder
+from comfyui_h3.h3.weights.folders import CheckpointFolder
 
 
 def call(name, **inputs):

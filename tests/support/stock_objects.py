@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 import torch
 
-from comfyui_h3.h3.checkpoints.folders import CheckpointFolder
+from comfyui_h3.h3.weights.folders import CheckpointFolder
 
 from .networks import CPU
 

@@ -2,8 +2,8 @@
 
 import json
 
-from .media_files import footage, tone, write_sound, write_video
-from .pictures import picture
+from comfyui_h3.harness.media_files import footage, tone, write_sound, write_video
+from comfyui_h3.harness.pictures import picture
 
 ROWS = {
     "text": {"prompt": "A kite over a beach."},

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from safetensors.torch import save_file
 
-from comfyui_h3.h3.checkpoints import tiny_model
-from comfyui_h3.h3.checkpoints.configs import ROPE_TENSOR
 from comfyui_h3.h3.models.dit_block import BlockConfig
 from comfyui_h3.h3.models.functional import frequency_ladder
+from comfyui_h3.h3.weights import tiny_model
+from comfyui_h3.h3.weights.configs import ROPE_TENSOR
 
 from .loras import random_dit, random_lora, write_lora
 

@@ -3,28 +3,28 @@
 import json
 from argparse import ArgumentParser, Namespace
 
-from ...files import user_path
-from ..console import Console
-from ..parser import Result
+from ...base.files import user_path
+from ...base.progress import Reporter
+from ...distributed.launch import Result
 
 
 def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("video", type=user_path, metavar="VIDEO")
 
 
-def run(options: Namespace, console: Console) -> Result:
-    from ...health.video_file import check_file
+def run(options: Namespace, reporter: Reporter) -> Result:
+    from ...pipeline.health.video_file import check_file
 
-    width, height, report, settings = check_file(options.video, console.note, console.watch("Checking"))
-    console.say(f"{options.video}: {width}×{height}, {report.frames} frames.")
+    width, height, report, settings = check_file(options.video, reporter.note, reporter.watch("Checking"))
+    reporter.log(f"{options.video}: {width}×{height}, {report.frames} frames.")
     for line in report.lines():
-        console.say(line)
-    console.note(
+        reporter.log(line)
+    reporter.note(
         "H.264 hides much of a grid, and heavy compression adds its own. "
         "The report made while decoding is the better guide."
     )
     if settings is not None:
-        console.say(f"Settings: {json.dumps(settings, ensure_ascii=False, indent=2)}")
+        reporter.log(f"Settings: {json.dumps(settings, ensure_ascii=False, indent=2)}")
     return {
         "video": str(options.video),
         "width": width,

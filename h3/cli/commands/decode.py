@@ -2,11 +2,13 @@
 
 from argparse import ArgumentParser, Namespace
 
-from ...files import user_path
-from ..console import Console
-from ..model import add_model_flags, open_context, open_model
-from ..output import add_output_flags, check_output_flags, is_still, write_output
-from ..parser import Result
+from ...base.files import user_path
+from ...base.progress import Reporter
+from ...distributed.launch import Result
+from ...media.mp4 import check_crf
+from ...pipeline.outputs import check_outputs
+from ..model import add_model_flags, read_model_options
+from ..output import add_output_flags, write_output
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -15,11 +17,11 @@ def add_flags(parser: ArgumentParser) -> None:
     add_output_flags(parser)
 
 
-def run(options: Namespace, console: Console) -> Result:
-    check_output_flags(options, inputs=[options.latents])
-    from ...latent_file import load_film
+def run(options: Namespace, reporter: Reporter) -> Result:
+    check_crf(options.crf)
+    check_outputs(options.output, inputs=[options.latents])
+    from ...pipeline.components import Components
+    from ...pipeline.pipeline import H3Pipeline
 
-    film = load_film(options.latents)
-    context, checkpoint = open_context(options, console), open_model(options)
-    vaes = checkpoint.video_vae(), None if is_still(options.output) else checkpoint.audio_vae()
-    return write_output(options, context, film, *vaes, console)
+    pipe = H3Pipeline(Components(read_model_options(options), state_dir=None))
+    return write_output(pipe.load(options.latents, callback=reporter), options.output, options.crf)

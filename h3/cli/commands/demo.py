@@ -4,13 +4,11 @@ import tempfile
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from ...files import user_path
-from ..console import Console
-from ..output import check_outputs
-from ..parser import Result, parse
-from . import generate
-
-_REQUEST = ("--prompt=A kite over a windy beach.", "--width=320", "--height=192", "--steps=4", "--no-resume")
+from ...base.files import user_path
+from ...base.progress import Reporter
+from ...distributed.launch import Result
+from ...pipeline.outputs import check_outputs
+from ..output import write_output
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -19,12 +17,14 @@ def add_flags(parser: ArgumentParser) -> None:
     )
 
 
-def run(options: Namespace, console: Console) -> Result:
+def run(options: Namespace, reporter: Reporter) -> Result:
     check_outputs(options.output)
-    from ...checkpoints.tiny import write_tiny
+    from ...pipeline.pipeline import H3Pipeline
+    from ...weights.tiny import write_tiny
 
-    console.note("The demo's weights are random, so its picture and sound are noise.")
+    reporter.note("The demo's weights are random, so its picture and sound are noise.")
     with tempfile.TemporaryDirectory() as folder:
         write_tiny(Path(folder))
-        flags = ["generate", f"--model={folder}", f"--output={options.output}", *_REQUEST]
-        return generate.run(parse(flags), console)
+        pipe = H3Pipeline.from_pretrained(folder, resume=False)
+        clip = pipe.generate("A kite over a windy beach.", width=320, height=192, steps=4, callback=reporter)
+        return write_output(clip, options.output) | {"latents": None}

@@ -4,10 +4,10 @@ import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 
-from ...files import user_path
-from ..console import Console
+from ...base.files import user_path
+from ...base.progress import Reporter
+from ...distributed.launch import Result
 from ..model import add_reading_flags
-from ..parser import Result
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -15,8 +15,8 @@ def add_flags(parser: ArgumentParser) -> None:
     add_reading_flags(parser)
 
 
-def run(options: Namespace, console: Console) -> Result:
-    from ...inspection import describe
+def run(options: Namespace, reporter: Reporter) -> Result:
+    from ...weights.inspection import describe
 
     report = describe(options.path, options.qkv_order, options.tokenizer)
     if not options.json:

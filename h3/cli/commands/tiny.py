@@ -2,10 +2,10 @@
 
 from argparse import ArgumentParser, Namespace
 
-from ...checkpoints.kinds import Layout
-from ...files import user_path
-from ..console import Console
-from ..parser import Result
+from ...base.files import user_path
+from ...base.progress import Reporter
+from ...distributed.launch import Result
+from ...weights.kinds import Layout
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -19,9 +19,9 @@ def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, default=0, metavar="N")
 
 
-def run(options: Namespace, console: Console) -> Result:
-    from ...checkpoints.tiny import write_tiny
+def run(options: Namespace, reporter: Reporter) -> Result:
+    from ...weights.tiny import write_tiny
 
     write_tiny(options.folder, options.seed, Layout(options.layout))
-    console.say(f"Wrote a tiny random checkpoint to {options.folder}.")
+    reporter.log(f"Wrote a tiny random checkpoint to {options.folder}.")
     return {"output": str(options.folder), "layout": options.layout}

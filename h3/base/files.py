@@ -1,0 +1,97 @@
+"""Users' paths, and writing files so that each appears under its name only when it is whole."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from filelock import FileLock
+
+from .errors import H3Error
+
+AnyPath = str | os.PathLike[str]
+_NO_LOCK = OSError, NotImplementedError  # another process has it, or the drive has no locks
+
+
+def user_path(text: AnyPath) -> Path:
+    if not isinstance(text, str | os.PathLike):
+        raise H3Error(f"{text!r:.80} is not a path. Give a string or a Path.")
+    # cmd.exe leaves a ~ as it is. `Path.expanduser` would raise on a file named ~clip.mp4.
+    return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
+@contextmanager
+def whole_file(path: Path, is_precious: bool = True) -> Iterator[BinaryIO]:
+    """Opens `path` for writing. If the block fails, nothing is left behind and an older file stays.
+
+    What `is_precious` is kept under another name if the older file cannot be replaced.
+    """
+    token = secrets.token_hex(6)
+    draft = path.parent / f".h3-{token}.part"
+    with _writing(path), _locked(draft):
+        _remove_abandoned_drafts(path.parent)
+        try:
+            with draft.open("xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            try:
+                draft.replace(path)
+            except OSError as error:  # on Windows, a player that shows the older file is enough
+                if not is_precious:
+                    raise
+                kept = draft.rename(path.parent / f"h3-{token}{path.suffix}")
+                raise H3Error(f"Cannot replace {path}: {error.strerror}. The result is in {kept}.") from None
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def check_writable(path: Path) -> None:
+    """Find out before a render, not after it, that its result could not be saved."""
+    with _writing(path):
+        if path.exists() and not path.is_file():
+            kind = "a folder" if path.is_dir() else "a device or a pipe"
+            raise H3Error(f"Cannot write {path}: it is {kind}. Name a file.")
+        # Under its own name, which the file system may refuse, but out of the way of an older file.
+        trial = path.parent / f".h3-{secrets.token_hex(4)}"
+        trial.mkdir()
+        try:
+            (trial / path.name).touch()
+        finally:
+            shutil.rmtree(trial, ignore_errors=True)
+
+
+@contextmanager
+def _locked(draft: Path) -> Iterator[bool]:
+    """Tells other processes that the draft is in use. Gives whether the lock was had."""
+    lock = FileLock(draft.with_suffix(".lock"), timeout=0)
+    with suppress(*_NO_LOCK):
+        lock.acquire()
+    try:
+        yield lock.is_locked
+    finally:
+        lock.release()
+        if not draft.exists():
+            with suppress(OSError):
+                Path(lock.lock_file).unlink()
+
+
+def _remove_abandoned_drafts(folder: Path) -> None:
+    """A process that is killed cannot remove its own, but the system frees its lock."""
+    for draft in folder.glob(".h3-*.part"):
+        with suppress(OSError), _locked(draft) as is_abandoned:
+            if is_abandoned:
+                draft.unlink()
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        if not path.parent.is_dir():
+            raise H3Error(f"Cannot write {path}: the folder {path.parent} does not exist.")
+        yield
+    except OSError as error:
+        raise H3Error(f"Cannot write {path}: {error.strerror or error}.") from None

@@ -1,0 +1,101 @@
+"""Digests that change whenever anything that decides a result changes."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import fields, is_dataclass
+from functools import cache
+from pathlib import Path, PurePath
+
+import torch
+from torch import Tensor
+
+_HEAD_BYTES = 1 << 20
+_SAMPLES, _SAMPLE_BYTES = 32, 1 << 14
+
+
+class Unidentifiable(Exception):
+    """A value, such as a function, whose effect cannot be told from its content."""
+
+
+def digest(*values: object) -> str:
+    """A hash of plain values, tensors, and containers and dataclasses of them.
+
+    Training checkpoints store digests, and their runs are seeded by them, so the method can never change.
+    It hashes the name of each value's type, so a class that reaches a checkpoint keeps its name too.
+    """
+    total = hashlib.sha256()
+    for piece in _pieces(values):
+        total.update(len(piece).to_bytes(8, "little"))
+        total.update(piece)
+    return total.hexdigest()
+
+
+def file_identity(path: Path) -> str:
+    status = path.stat()
+    return digest(path.resolve(), status.st_mtime_ns, status.st_ctime_ns, content_identity(path))
+
+
+def content_identity(path: Path) -> str:
+    """Its size, its start and evenly spread samples: reading all of 66 GB would take minutes."""
+    status = path.stat()
+    with path.open("rb") as file:
+        samples = [file.read(_HEAD_BYTES)]
+        for index in range(1, _SAMPLES + 1 if status.st_size > _HEAD_BYTES else 0):
+            file.seek((status.st_size - _SAMPLE_BYTES) * index // _SAMPLES)
+            samples.append(file.read(_SAMPLE_BYTES))
+    return digest(status.st_size, samples)
+
+
+def file_stamp(path: Path) -> str:
+    """Tells that a file was changed or replaced, without opening it."""
+    status = path.stat()
+    return digest(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+
+
+def path_identity(path: Path, of_file: Callable[[Path], str] = file_identity) -> str:
+    """Of a file, or of all in a folder. What cannot be read has one too: refusing it is its reader's job."""
+    try:
+        if not path.is_dir():
+            return of_file(path)
+        return digest(
+            [
+                path_identity(inner, of_file)
+                for inner in sorted(path.iterdir())
+                if not inner.name.startswith(".")
+            ]
+        )
+    except OSError as error:
+        return digest(path, error.errno)
+
+
+@cache
+def pack_identity() -> str:
+    """Its source, not its version number: Manager updates with git, between releases."""
+    pack = Path(__file__).parents[2]
+    return digest(
+        [file.read_bytes() for part in ("h3", "nodes") for file in sorted((pack / part).rglob("*.py"))]
+    )
+
+
+def _pieces(value: object) -> Iterator[bytes | memoryview]:
+    yield type(value).__name__.encode()
+    if value is None or isinstance(value, int | float | str | PurePath | torch.dtype | torch.device):
+        yield ascii(value).encode()
+    elif isinstance(value, bytes):
+        yield value
+    elif type(value) in (Tensor, torch.nn.Parameter):
+        assert isinstance(value, Tensor)
+        yield ascii((value.dtype, value.shape)).encode()
+        yield value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+    elif isinstance(value, Mapping):
+        yield from _pieces(sorted(value.items(), key=lambda item: ascii(item[0])))
+    elif isinstance(value, list | tuple):
+        yield str(len(value)).encode()
+        for item in value:
+            yield from _pieces(item)
+    elif isinstance(value, slice):
+        yield from _pieces((value.start, value.stop, value.step))
+    elif is_dataclass(value) and not isinstance(value, type):
+        yield from _pieces([getattr(value, field.name) for field in fields(value)])
+    else:
+        raise Unidentifiable(type(value).__name__)

@@ -1,0 +1,77 @@
+"""How much memory is free, giving it back between the stages of a render, and telling when it ran out."""
+
+import ctypes
+import gc
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import torch
+
+from .progress import Note
+
+_MIB = 1 << 20
+_RAM_FRACTION = 0.8  # of what is available; the rest is for other programs and the file cache
+_SPARE_RAM = 4 << 30  # the weights on their way, the LoRAs and the latents
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+SPARE_BYTES = 1 << 30  # on the device: kernels' workspaces and the allocator's gaps
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "mps":
+        return min(torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory(), _free_ram())
+    return _free_ram() if device.type == "cpu" else torch.get_device_module(device).mem_get_info(device)[0]
+
+
+def _free_ram() -> int:
+    available = psutil.virtual_memory().available
+    if _CONTAINER_LIMIT.exists() and (limit := _CONTAINER_LIMIT.read_text().strip()).isdigit():
+        available = min(available, int(limit) - psutil.Process().memory_info().rss)
+    return int(available * _RAM_FRACTION)
+
+
+def ram_budget(device: torch.device) -> int:
+    """For the weights that the device has no room for. A CPU and Apple's GPU have no second kind of memory."""
+    return 0 if device.type in ("cpu", "mps") else max(0, _free_ram() - _SPARE_RAM)
+
+
+def release_memory(device: torch.device) -> None:
+    """Give back what the last stage left in the allocator's cache."""
+    gc.collect()
+    if device.type != "cpu":
+        torch.get_device_module(device).empty_cache()
+    if device.type == "cuda":  # the pinned RAM that weights passed through
+        getattr(torch._C, "_host_emptyCache", int)()
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Whether the error means that. Only CUDA has an exception of its own for it."""
+    signs = "out of memory", "can't allocate memory", "not enough memory", "status_alloc_failed"
+    is_named = isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs)
+    return is_named or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+@contextmanager
+def releasing_memory(stage: str, device: torch.device, log: Note) -> Iterator[None]:
+    """After the block, what it no longer uses goes back to the system, allocator caches included."""
+    yield
+    before = _used(device)
+    release_memory(device)
+    if sys.platform == "linux":  # glibc keeps freed memory for itself until it is asked
+        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+    amounts = [
+        f"{max(0, before[kind] - now) // _MIB:,} MiB of {kind} ({now // _MIB:,} still held)"
+        for kind, now in _used(device).items()
+    ]
+    log(f"{stage} released {' and '.join(amounts)}.")
+
+
+def _used(device: torch.device) -> dict[str, int]:
+    used = {"RAM": psutil.Process().memory_info().rss}
+    if device.type == "mps":
+        used["GPU memory"] = torch.mps.driver_allocated_memory()
+    elif reserved := getattr(torch.get_device_module(device), "memory_reserved", None):
+        used["GPU memory"] = reserved(device)
+    return used

@@ -1,0 +1,51 @@
+"""How the core reports to whoever runs it."""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+# Called with (done, total). Raising from it cancels the work.
+Progress = Callable[[int, int], None]
+# Called with one line for the user.
+Note = Callable[[str], None]
+
+
+def no_progress(done: int, total: int) -> None:
+    """The progress callback of work that nobody watches."""
+
+
+def no_notes(line: str) -> None:
+    """The note callback of work that nobody watches."""
+
+
+class Event(NamedTuple):
+    """One report. A note concerns the result, and a log line only the work."""
+
+    kind: Literal["progress", "note", "log"]
+    text: str  # the line, or the name of the stage that has made progress
+    done: int = 0
+    total: int = 0
+
+
+Callback = Callable[[Event], object]
+
+
+class Reporter:
+    """Turns the core's notes and progress into events for one callback, and collects the notes."""
+
+    def __init__(self, callback: Callback = lambda event: None) -> None:
+        self._callback = callback
+        self.notes: list[str] = []
+
+    def __call__(self, event: Event) -> None:
+        if event.kind == "note":
+            self.notes.append(event.text)
+        self._callback(event)
+
+    def note(self, line: str) -> None:
+        self(Event("note", line))
+
+    def log(self, line: str) -> None:
+        self(Event("log", line))
+
+    def watch(self, stage: str) -> Progress:
+        return lambda done, total: self(Event("progress", stage, done, total))

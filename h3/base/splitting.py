@@ -1,0 +1,9 @@
+"""Dividing rows or clips evenly."""
+
+from itertools import pairwise
+
+
+def split_evenly(whole: range, count: int) -> list[range]:
+    """`count` runs, one after another, whose lengths differ by at most one."""
+    edges = (len(whole) * index // count for index in range(count + 1))
+    return [whole[start:stop] for start, stop in pairwise(edges)]

@@ -1,0 +1,139 @@
+"""The draw order and the joint denoise loop."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from itertools import count, takewhile
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..base.errors import H3Error
+from .geometry import AUDIO_CHANNELS, ClipShape
+from .latents import Condition, Latents
+from .packing import CONDITION_TIMESTEP, audio_from_rows
+from .sampler_settings import SamplerSettings
+from .schedule import Sigmas, check_seed
+from .solvers import History, Move, Solver, euler
+
+# The velocity, clean minus noise, of both streams at their noise levels, in tensors that it does not reuse.
+Predict = Callable[[Latents, Sigmas], Latents]
+
+
+class Start(NamedTuple):
+    """A run before its first step, on the CPU."""
+
+    latents: Latents
+    conditions: list[Condition]  # with their trace of noise, as the model is to see them
+    schedule: list[Sigmas]
+
+
+class State(NamedTuple):
+    """All that the loop knows between two steps. Nothing writes to its tensors."""
+
+    done: int
+    latents: Latents
+    histories: tuple[History, ...] = ((), ())  # the solver's, for each stream
+
+    def to_tensors(self) -> dict[str, Tensor]:
+        tensors = {"done": torch.tensor(self.done), **self.latents._asdict()}
+        for stream, history in zip(Latents._fields, self.histories, strict=True):
+            tensors |= {f"history.{stream}.{age}": kept for age, kept in enumerate(history)}
+        return tensors
+
+    @classmethod
+    def from_tensors(cls, tensors: Mapping[str, Tensor]) -> "State":
+        histories = []
+        for stream in Latents._fields:
+            names = takewhile(tensors.__contains__, (f"history.{stream}.{age}" for age in count()))
+            histories.append(tuple(tensors[name] for name in names))
+        rest = [name for name in ("done", *Latents._fields) if name in tensors]
+        if len(rest) != 3 or len(tensors) != 3 + sum(map(len, histories)) or tensors["done"].ndim:
+            raise H3Error(f"The saved sampling state is damaged: it holds {sorted(tensors)}. Sample afresh.")
+        return cls(int(tensors["done"]), Latents(tensors["video"], tensors["audio"]), tuple(histories))
+
+
+class Step(NamedTuple):
+    state: State
+    estimate: Latents  # the clean clip, as this step's forward saw it
+
+    @property
+    def done(self) -> int:
+        return self.state.done
+
+    @property
+    def latents(self) -> Latents:
+        return self.state.latents
+
+
+def draw_noise(seed: int, shape: ClipShape, conditions: Sequence[Condition]) -> tuple[list[Condition], Latents]:
+    """The conditions with their trace of noise, and the clip's starting noise, in the reference's order."""
+    check_seed(seed)
+    generator = torch.Generator("cpu").manual_seed(seed)
+
+    def draw(size: Sequence[int]) -> torch.Tensor:
+        return torch.randn(size, generator=generator, dtype=torch.float32, device="cpu")
+
+    noised = []
+    for condition in sorted(conditions, key=lambda condition: condition.frame is None):  # as packed
+        if condition.video is not None:
+            clean = condition.video.to("cpu", torch.float32)
+            condition = replace(condition, video=torch.lerp(draw(clean.shape), clean, CONDITION_TIMESTEP))
+        noised.append(condition)
+    video = draw(shape.video_latent)
+    audio = audio_from_rows(draw((2 * shape.audio_latent[-1], AUDIO_CHANNELS)))
+    return noised, Latents(video, audio)
+
+
+def start(
+    sampler: SamplerSettings, given: Latents, conditions: Sequence[Condition], hold_sound: bool = False
+) -> Start:
+    """`given` sets the clip's shape. Its values count only for held sound and for a `denoise` below 1."""
+    schedule = sampler.schedule(hold_sound)
+    noised, noise = draw_noise(sampler.seed, given.clip_shape(), conditions)
+    streams = zip(Latents._fields, given.to("cpu"), noise, schedule[0], strict=True)
+    return Start(Latents(*(_noised(*stream) for stream in streams)), noised, schedule)
+
+
+def denoise(
+    predict: Predict,
+    latents: Latents | State,
+    schedule: Sequence[Sigmas],
+    on_step: Callable[[Step], None] = lambda step: None,
+    solver: Solver = euler,
+) -> Latents:
+    """Steps in float32, each stream on its own schedule, from the start or from the state after any step.
+
+    A stream at σ = 0 is held: the model sees it, and it never moves. Conditions live inside `predict`.
+    """
+    state = latents if isinstance(latents, State) else State(0, latents)
+    levels = list(zip(*schedule, strict=True))
+    for step in range(state.done, len(schedule) - 1):
+        # Kernels round by memory layout, and a state read from disk has this one.
+        shown = Latents(*(stream.contiguous() for stream in state.latents))
+        velocity = Latents(*(stream.float() for stream in predict(shown, schedule[step])))
+        streams = zip(Latents._fields, levels, shown, velocity, state.histories, strict=True)
+        moves = [Move(name, sigmas, step, x, v, history) for name, sigmas, x, v, history in streams]
+        _check_finite([move for move in moves if move.sigma])
+        moved, histories = zip(*(solver(m) if m.sigma else (m.latent, ()) for m in moves), strict=True)
+        estimate = Latents(*(m.latent + m.sigma * m.velocity if m.sigma else m.latent for m in moves))
+        state = State(step + 1, Latents(*moved), histories)
+        on_step(Step(state, estimate))
+    return state.latents
+
+
+def _noised(stream: str, clean: Tensor, noise: Tensor, sigma: float) -> Tensor:
+    if sigma == 1:
+        return noise
+    if not clean.isfinite().all():
+        raise H3Error(f"The given {stream} latent holds NaN or infinity. Make or encode it again.")
+    return torch.lerp(clean, noise, sigma) if sigma else clean
+
+
+def _check_finite(moves: Sequence[Move]) -> None:
+    if broken := [move.stream for move in moves if not move.velocity.isfinite().all()]:
+        raise H3Error(
+            f"Sampling stopped at step {moves[0].step + 1}: the model gave NaN or infinity for the "
+            f"{' and '.join(broken)}. Likely causes: float16 compute (H3 needs bfloat16 or float32), an "
+            "approximate attention kernel, a LoRA that is too strong, or damaged weights."
+        )

@@ -1,0 +1,57 @@
+"""The noise levels of the two streams."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ..base.errors import H3Error
+
+DEFAULT_STEPS = 20
+MAX_STEPS = 1000
+MAX_SEED = 2**64 - 1
+DEFAULT_SPACING = "model"
+_COSINE_SHIFT = 2 / 3  # the model's shifts of 12 and 3 then act as 8 and 2
+
+
+class Sigmas(NamedTuple):
+    """Each stream's noise level: 1 is pure noise, 0 is clean. The DiT's timestep is 1 − σ."""
+
+    video: float
+    audio: float
+
+
+class Shifts(NamedTuple):
+    video: float = 12.0
+    audio: float = 3.0
+
+
+def check_steps(steps: int) -> None:
+    if not 1 <= steps <= MAX_STEPS:
+        raise H3Error(f"{steps} steps is out of range: use 1 to {MAX_STEPS}; {DEFAULT_STEPS} is usual.")
+
+
+def check_seed(seed: int) -> None:
+    if not 0 <= seed <= MAX_SEED:
+        raise H3Error(f"A seed of {seed} is out of range: use 0 to {MAX_SEED}.")
+
+
+def shifted(level: float, shift: float) -> float:
+    return 1.0 if level == 1 else shift * level / (shift * level + 1 - level)  # rounding would miss pure noise
+
+
+def _cosine(done: float) -> float:
+    return shifted((1 + math.cos(math.pi * done)) / 2, _COSINE_SHIFT)
+
+
+# From the share of the steps that is done to the share of the way that is left, before the streams' shifts.
+# Both streams take the same share, so any spacing keeps to the pairs of levels that the model was trained on.
+SPACINGS: dict[str, Callable[[float], float]] = {DEFAULT_SPACING: lambda done: 1 - done, "cosine": _cosine}
+
+
+def sigma_schedule(
+    steps: int, shifts: Shifts, spacing: str = DEFAULT_SPACING, denoise: float = 1.0
+) -> list[Sigmas]:
+    """The `steps` + 1 levels that `steps` forwards pass through, over the last `denoise` of the way."""
+    check_steps(steps)
+    remaining = [denoise * SPACINGS[spacing](step / steps) for step in range(steps + 1)]
+    return [Sigmas(*(shifted(level, shift) for shift in shifts)) for level in remaining]

@@ -1,0 +1,40 @@
+"""What all ranks must have alike: it is either taken from the first, or checked."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from ..base.errors import H3Error
+from ..base.identity import content_identity, digest, pack_identity
+from ..diffusion.sampling import State
+from ..weights.tensor_files import unreadable
+from .ranks import Ranks
+
+
+def check_alike(ranks: Ranks, values: Mapping[str, object], files: Mapping[str, Iterable[Path]]) -> None:
+    """Both by the name that the user knows. Files may lie anywhere, and bear any date."""
+    if ranks.count == 1:
+        return
+    contents = {name: [_content(path) for path in paths] for name, paths in files.items()}
+    own = {"H3 Pack": pack_identity(), **values, **contents}
+    first, *others = ranks.gather({name: digest(value) for name, value in own.items()})
+    for rank, theirs in enumerate(others, start=1):
+        if different := [name for name in first if theirs.get(name) != first[name]]:
+            raise H3Error(
+                f"Ranks 0 and {rank} differ in their {' and '.join(different)}. Give every machine the same "
+                "command, the same files and the same version of H3 Pack."
+            )
+
+
+def first_state(ranks: Ranks, state: State) -> State:
+    """The step that the first rank has reached."""
+    return state if ranks.count == 1 else State.from_tensors(ranks.from_first(state.to_tensors()))
+
+
+def _content(path: Path) -> str:
+    """Of a file, its size and evenly spread samples."""
+    if path.is_dir():
+        return digest([_content(inner) for inner in sorted(path.glob("*.safetensors"))])
+    try:
+        return content_identity(path)
+    except OSError as error:
+        raise unreadable(path, error) from None

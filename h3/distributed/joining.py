@@ -1,0 +1,113 @@
+"""Meeting the other ranks, and noticing when one of them has gone."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import NoReturn
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from ..base.errors import H3Error
+from .rank_info import RankInfo
+from .ranks import RankLost, Ranks
+
+_BEAT_SECONDS = 1
+# A process that ends closes its connections at once. This is for a machine that never comes, or falls silent.
+_SILENCE = timedelta(minutes=5)
+_LONGEST_WAIT = timedelta(days=7)  # for a living rank, which may be reading 66 GB from a slow disk
+
+
+@contextmanager
+def joined(info: RankInfo, on_loss: Callable[[str], NoReturn], done: threading.Event) -> Iterator[Ranks]:
+    """`on_loss` must end the process, from any thread: this one may be stuck in a kernel or a collective.
+
+    The block has to end on all ranks alike, as `Ranks.together` makes it. That sets `done`.
+    """
+    check_distributed()
+    try:
+        _meet(info)
+        ranks = Ranks(info, control := dist.new_group(timeout=_LONGEST_WAIT), control)
+    except (RuntimeError, ValueError) as error:
+        on_loss(str(error))
+    pulse = threading.Thread(target=_beat, args=(done, on_loss), daemon=True)
+    pulse.start()
+
+    def part() -> None:
+        done.set()
+        pulse.join()
+        dist.destroy_process_group()
+
+    try:
+        yield ranks
+    except RankLost as error:
+        on_loss(str(error))
+    except H3Error:
+        part()
+        raise
+    part()
+
+
+def check_distributed() -> None:
+    if not (dist.is_available() and dist.is_gloo_available()):
+        raise H3Error("This build of PyTorch lacks torch.distributed, which several devices need. Use one.")
+
+
+def local_device(first: torch.device, info: RankInfo) -> torch.device:
+    """The ranks of a machine take its GPUs in order, from `first` on."""
+    if info.world_size == 1 or first.type == "cpu":
+        return first
+    if first.type != "cuda":
+        raise H3Error(f"Several ranks cannot run on {first.type}. Use one device, or --device cpu.")
+    start, visible = first.index or 0, torch.cuda.device_count()
+    if start + info.local_world_size > visible:
+        raise H3Error(
+            f"{info.local_world_size} devices from cuda:{start} on were asked for, but this machine shows "
+            f"{visible} in all. Use at most {visible - start}, or check CUDA_VISIBLE_DEVICES."
+        )
+    return torch.device("cuda", start + info.local_rank)
+
+
+def use_device(ranks: Ranks, device: torch.device) -> None:
+    """With NCCL for the tensors if all have it. Windows has not, so there they pass through the CPU."""
+    if ranks.count == 1:
+        return
+    if ranks.info.rendezvous is not None:  # torchrun sees to this itself
+        torch.set_num_threads(max(1, torch.get_num_threads() // ranks.count))
+    if all(ranks.gather(device.type == "cuda" and dist.is_nccl_available())):
+        torch.cuda.set_device(device)
+        ranks.data, ranks.wire = dist.new_group(backend="nccl"), device
+        # NCCL allocates at its first use, which must come before the weights fill the card.
+        sent, received = torch.zeros(2, ranks.count, device=device)
+        dist.all_to_all_single(received, sent, group=ranks.data)
+
+
+def _meet(info: RankInfo) -> None:
+    store = None
+    if info.rendezvous is not None:
+        store = dist.FileStore(str(info.rendezvous), info.world_size)  # type: ignore[attr-defined]
+        _stay_on_loopback()
+    dist.init_process_group("gloo", store=store, rank=info.rank, world_size=info.world_size, timeout=_SILENCE)
+
+
+def _stay_on_loopback() -> None:
+    """Left alone, gloo and NCCL listen on the machine's public address."""
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(address.address == "127.0.0.1" for address in addresses):
+            for variable in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
+                os.environ.setdefault(variable, name)
+
+
+def _beat(done: threading.Event, on_loss: Callable[[str], NoReturn]) -> None:
+    """On the default group, which nothing else uses, until all ranks are done."""
+    while True:
+        working = torch.tensor([int(not done.wait(_BEAT_SECONDS))], device="cpu")
+        try:
+            dist.all_reduce(working)
+        except RuntimeError as error:
+            on_loss(str(error))
+        if not working.item():
+            return

@@ -1,0 +1,48 @@
+"""Which of a job's processes this one is, and where they find each other. Known without importing torch."""
+
+import json
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from ..base.errors import H3Error
+
+_VARIABLES = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"
+WORKER_VARIABLE = "H3_WORKER"
+MOST_DEVICES = 64
+
+
+class RankInfo(NamedTuple):
+    rank: int = 0
+    world_size: int = 1
+    local_rank: int = 0  # among those of this machine
+    local_world_size: int = 1
+    rendezvous: Path | None = None  # a file for the ranks of one machine to meet in; else torchrun's address
+
+    @classmethod
+    def under_torchrun(cls) -> "RankInfo | None":
+        values = [os.environ.get(name, "") for name in _VARIABLES]
+        if not all(value.isdecimal() for value in values):
+            return None
+        rank, ranks, local_rank, local_world_size = map(int, values)
+        return cls(rank, ranks, local_rank, local_world_size) if ranks > 1 else None
+
+    @classmethod
+    def as_worker(cls) -> "RankInfo | None":
+        """In a process that `Workers` started."""
+        if WORKER_VARIABLE not in os.environ:
+            return None
+        rank, ranks, rendezvous = json.loads(os.environ[WORKER_VARIABLE])
+        return cls(rank, ranks, rank, ranks, Path(rendezvous))
+
+
+ALONE = RankInfo()
+
+
+def check_heads(heads: int, ranks: int) -> None:
+    if heads % ranks:
+        *counts, last = (str(count) for count in range(1, heads + 1) if heads % count == 0)
+        raise H3Error(
+            f"{ranks} devices cannot share the model's {heads} attention heads equally. "
+            f"Use {', '.join(counts)}{' or ' if counts else ''}{last}."
+        )

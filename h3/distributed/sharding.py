@@ -1,0 +1,62 @@
+"""The DiT's frozen blocks in shards, with FSDP2: each rank keeps a part, and gathers a block to run it."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from ..models.dit import DiT
+from ..models.dit_block import MATRICES, Stream
+from ..weights.parts import DiTPart
+from .ranks import Ranks
+
+
+def block_matrices(block: int) -> list[str]:
+    """Without the norms and AdaLN, which are small, or used outside a block's forward."""
+    return [f"blocks.{block}.{name}" for name in MATRICES]
+
+
+def why_unshardable(part: DiTPart, ranks: Ranks, device: torch.device) -> str | None:
+    names = (name for block in range(part.config.depth) for name in block_matrices(block))
+    if any(part.weights.format(f"{name}.weight") for name in names):
+        return "they are quantised"
+    return None if ranks.wire == device else "this system has no NCCL"
+
+
+def shard_blocks(dit: DiT, part: DiTPart, blocks: Sequence[int], ranks: Ranks) -> None:
+    """Their matrices are still in the file, and only one block is ever whole.
+
+    From here on, all ranks must make the same forwards and backwards in the same order.
+    """
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    mesh = DeviceMesh.from_group(ranks.data, ranks.wire.type)
+    for index in blocks:
+        block = dit.blocks[index]
+        whole = set(block.parameters())
+        for name in block_matrices(index):
+            weight = part.weights.plain(f"{name}.weight").to(ranks.wire, dit.dtype)
+            layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+            layer.weight = nn.Parameter(weight, requires_grad=False)
+            dit.set_submodule(name, layer)
+        ranks.barrier()
+        fully_shard(
+            block,
+            mesh=mesh,
+            reshard_after_forward=True,
+            mp_policy=MixedPrecisionPolicy(cast_forward_inputs=False),
+            ignored_params=whole,
+        )
+        _barrier_before_gathering(block, ranks)
+
+
+def _barrier_before_gathering(block: nn.Module, ranks: Ranks) -> None:
+    """Ahead of FSDP2's own hooks, which would wait for a rank that has failed since the last block."""
+
+    def before_backward(block: nn.Module, inputs: object, stream: Stream) -> None:
+        if stream[0].requires_grad:
+            torch.autograd.graph.register_multi_grad_hook(stream, lambda _: ranks.barrier(), mode="any")
+
+    block.register_forward_pre_hook(lambda *_: ranks.barrier(), prepend=True)
+    block.register_forward_hook(before_backward, prepend=True)

@@ -1,0 +1,76 @@
+"""One forward of the DiT across the ranks. Each keeps a run of rows, and attends for a share of the heads."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+from einops import rearrange
+from torch import Tensor
+
+from ..base.errors import H3Error
+from ..base.splitting import split_evenly
+from ..diffusion.latents import Condition, Latents
+from ..diffusion.packing import Packed, Span, audio_from_rows, pack, video_from_rows
+from ..diffusion.schedule import Sigmas
+from ..models.dit import DiT, Text
+from ..models.runtime import Attend, Runtime
+from .ranks import Ranks
+
+
+def parallel_forward(
+    dit: DiT,
+    ranks: Ranks,
+    latents: Latents,
+    sigmas: Sigmas,
+    text: Text,
+    conditions: Sequence[Condition],
+    runtime: Runtime,
+) -> Latents:
+    """As `DiT.forward`, without gradients. Every rank gives the same inputs and gets the whole velocity."""
+    packed = pack(text.tags, conditions, latents)
+    if len(packed.roles) < ranks.count:
+        raise H3Error(f"{ranks.count} devices cannot share a clip of {len(packed.roles)} rows. Use fewer.")
+    shares = split_evenly(range(len(packed.roles)), ranks.count)
+    own = shares[ranks.rank]
+    runtime = replace(
+        runtime,
+        attend=partial(_attend, ranks, [len(share) for share in shares], runtime.attend),
+        # A multiple of the ranks. Half the usual size, since a group also exists as sent and as received.
+        group_heads=ranks.count * max(1, runtime.group_heads // 2 // ranks.count),
+        head_multiple=ranks.count,
+    )
+    parts = dit.velocity_rows(text.states[own.start : own.stop], _cut(packed, own), sigmas, runtime)
+    video, audio = (
+        _gathered(ranks, part, [len(_cut_span(spans[-1], share).values) for share in shares])
+        for part, spans in zip(parts, (packed.video, packed.audio), strict=True)
+    )
+    return Latents(video_from_rows(video, latents.video.shape), audio_from_rows(audio))
+
+
+def _attend(
+    ranks: Ranks, lengths: Sequence[int], attend: Attend, query: Tensor, key: Tensor, value: Tensor
+) -> Tensor:
+    """Trades this rank's rows of all heads for all rows of its heads, and the result back again."""
+    own = [lengths[ranks.rank]] * ranks.count
+    by_rank = [rearrange(part, "1 (n h) row d -> n row h d", n=ranks.count) for part in (query, key, value)]
+    whole = ranks.exchange(torch.stack(by_rank, dim=2).flatten(0, 1), own, lengths)
+    attended = attend(*rearrange(whole, "row part h d -> part 1 h row d"))[0]
+    del whole
+    return rearrange(ranks.exchange(attended, lengths, own), "(n row) h d -> 1 row (n h) d", n=ranks.count)
+
+
+def _gathered(ranks: Ranks, rows: Tensor, lengths: Sequence[int]) -> Tensor:
+    return ranks.exchange(rows.repeat(ranks.count, 1), [len(rows)] * ranks.count, lengths)
+
+
+def _cut(packed: Packed, share: range) -> Packed:
+    """These rows as a sequence of their own. A span that lies outside them stays, empty."""
+    rows = slice(share.start, share.stop)
+    video, audio = ([_cut_span(span, share) for span in spans] for spans in (packed.video, packed.audio))
+    return Packed(packed.positions[rows], packed.roles[rows], video, audio)
+
+
+def _cut_span(span: Span, share: range) -> Span:
+    first, stop = (max(0, edge - span.start) for edge in (share.start, share.stop))
+    return Span(max(0, span.start - share.start), span.values[first:stop])

@@ -1,0 +1,61 @@
+"""The user's own sound, laid along a film. The picture is made against it, and the MP4 carries it."""
+
+import hashlib
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..diffusion.geometry import FPS, SAMPLE_RATE, samples_in
+from .sound import Sound
+
+
+@dataclass(frozen=True, eq=False)
+class Soundtrack:
+    samples: NDArray[np.float32]  # [2, samples] at 32 kHz; all of it, so that later clips can go on with it
+    start: int = 0  # the film's frame that it starts at. Before that, the sound is the model's
+    source: str = ""  # the digest of the sound last laid in it
+
+    def during(self, first: int, frames: int) -> NDArray[np.float32]:
+        """The sound of these frames of the film; silence where there is none."""
+        begin = samples_in(first) - samples_in(self.start)
+        part = np.zeros((2, samples_in(first + frames) - samples_in(first)), np.float32)
+        heard = self.samples[:, max(0, begin) : max(0, begin + part.shape[1])]
+        part[:, max(0, -begin) :][:, : heard.shape[1]] = heard
+        return part
+
+    def frames_left(self, first: int) -> int:
+        """How many frames from `first` on have some of it."""
+        left = self.samples.shape[1] + samples_in(self.start) - samples_in(first)
+        return max(0, math.ceil((left - 1) * FPS / SAMPLE_RATE))  # less a sample, which is only rounding
+
+    def notes(self, first: int, frames: int) -> list[str]:
+        """On how it fits a clip of these new frames."""
+        left = self.frames_left(first)
+        if left < frames:
+            return [
+                f"The soundtrack fills {left / FPS:.2f} of the clip's {frames / FPS:.2f} s. The rest is silent."
+            ]
+        if left > frames:
+            return [
+                f"{(left - frames) / FPS:.2f} s of the soundtrack are left after this clip. Extend it to go on."
+            ]
+        return []
+
+    def since(self, first: int) -> "Soundtrack":
+        """For a film that leaves out the frames before `first`."""
+        return Soundtrack(self.samples[:, samples_in(first) - samples_in(self.start) :], 0, self.source)
+
+
+def lay(before: Soundtrack | None, sound: Sound | None, first: int) -> Soundtrack | None:
+    """A new sound starts at the frame `first`. The one that is playing already just goes on."""
+    if sound is None:
+        return before
+    source = hashlib.sha256(np.ascontiguousarray(sound.samples).data).hexdigest()
+    if before is None:
+        return Soundtrack(sound.samples, first, source)
+    if before.source == source:
+        return before
+    so_far = before.during(before.start, first - before.start)
+    return Soundtrack(np.concatenate([so_far, sound.samples], axis=1), before.start, source)

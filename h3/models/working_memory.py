@@ -1,0 +1,59 @@
+"""How much working memory each stage needs on its device, weights aside."""
+
+from ..diffusion.geometry import CELL, GROUP_FRAMES, SAMPLES_PER_LATENT, STILL_FRAMES
+from .attention import SPARSE_BYTES_PER_HEAD
+from .audio_vae import AudioVaeConfig
+from .dit import DiTConfig
+from .runtime import Runtime
+from .tiling import TILE_CELLS, tile_starts
+from .video_decoder import VideoDecoderConfig
+from .video_encoder import VideoEncoderConfig
+from .video_vae import TILES_AT_ONCE, WINDOW_LATENTS
+
+_FLOAT = 4
+_MARGIN = 1.1  # for the small tensors that the sums below leave out
+
+
+def sampling_bytes(config: DiTConfig, rows: int, value_bytes: int, text_rows: int = 0) -> int:
+    """For `rows` packed rows in any attention: the most of the text refiner, an attention and an MLP."""
+    runtime, block = Runtime(), config.block
+    inner, heads = block.attention_width, min(runtime.group_heads, block.heads)
+    group = heads * block.head_dim
+    chunk = -(-rows // len(runtime.chunks(0, rows)))
+    passing = 3 * group * block.width, 3 * chunk * inner, rows * heads * SPARSE_BYTES_PER_HEAD // value_bytes
+    attention = rows * (2 * block.width + inner + 3 * group) + max(passing)
+    mlp = rows * block.width + chunk * (4 * block.mlp_width + block.width)
+    # Under ComfyUI the refiner projects all heads at once. Its result then lies beside every forward.
+    refiner = text_rows * (config.text_dim + 3 * block.width + 4 * inner + 3 * group)
+    return round(_MARGIN * value_bytes * max(refiner, max(attention, mlp) + text_rows * block.width))
+
+
+def video_decode_bytes(config: VideoDecoderConfig, height: int, width: int, value_bytes: int) -> int:
+    """One window of pixels with the frames that fade into the next, and an accelerator's batch of tiles."""
+    tiles = len(tile_starts(height // CELL)) * len(tile_starts(width // CELL))
+    tile = min(height, TILE_CELLS * CELL) * min(width, TILE_CELLS * CELL)
+    tokens = min(tiles, TILES_AT_ONCE) * WINDOW_LATENTS * tile // CELL**2
+    network = tokens * ((4 * config.mlp_width + config.width) * value_bytes + 2 * config.width * _FLOAT)
+    window = GROUP_FRAMES + STILL_FRAMES
+    pixels = (window + STILL_FRAMES + 1) * height * width + 2 * window * tile
+    return round(_MARGIN * (network + 3 * _FLOAT * pixels))
+
+
+def video_encode_bytes(config: VideoEncoderConfig, frames: int) -> int:
+    """One tile of one group: six copies of the first level's features, one of them with two more frames."""
+    copies = 6 * (1 if frames == 1 else GROUP_FRAMES) + 2
+    return round(_MARGIN * copies * config.widths[0] * (TILE_CELLS * CELL) ** 2 * _FLOAT)
+
+
+def audio_bytes(config: AudioVaeConfig, latents: int) -> int:
+    """For encoding, which takes more than decoding: five copies of the first stage's features."""
+    return round(_MARGIN * 5 * config.encoder_width * latents * SAMPLES_PER_LATENT * _FLOAT)
+
+
+def replay_bytes(config: DiTConfig, rows: int, value_bytes: int) -> int:
+    """One forward and backward: the input of every block, and all of one block's work and weights."""
+    block = config.block
+    inner = block.attention_width
+    work = 6 * block.width + 8 * inner + 4 * block.mlp_width
+    weights = block.matrix_weights + 3 * inner * block.width  # each group of heads copies its rows of QKV
+    return (rows * (config.depth * block.width + work) + weights) * value_bytes

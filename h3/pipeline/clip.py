@@ -1,0 +1,130 @@
+"""`Clip`: what the Python API gives back. It holds latents, and decodes them on demand."""
+
+import copy
+import os
+from collections import deque
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..base.arguments import whole
+from ..base.errors import H3Error
+from ..base.files import AnyPath, check_writable, user_path
+from ..base.progress import Reporter
+from ..diffusion.geometry import FPS, SAMPLE_RATE, STILL_FRAMES
+from ..diffusion.latents import Latents
+from ..media.film import Film
+from ..media.in_memory import MediaInput, to_media
+from ..media.mp4 import DEFAULT_CRF, check_crf
+from ..media.video import Video
+from ..request.extension import Previous, previous_film, previous_video
+from ..weights.tensor_files import is_tensor_file
+from .components import Components
+from .decode_stage import save_still, save_video
+from .decoding import film_frames, film_sound, to_levels
+from .health.meter import HealthMeter
+from .health.report import HealthReport
+from .latent_file import load_film, save_film
+from .outputs import check_outputs, is_still
+from .vaes import sound_decoder, window_decoder
+
+
+class Clip:
+    """A finished render, or a whole film if it extends another. Get one from `H3Pipeline`."""
+
+    fps = FPS
+    sample_rate = SAMPLE_RATE
+
+    def __init__(self, film: Film, components: Components, reporter: Reporter) -> None:
+        self._film, self._components, self._reporter = film, components, reporter
+        self.width: int = film.canvas.width
+        self.height: int = film.canvas.height
+        self.num_frames: int = film.frames
+        self.seconds: float = film.frames / FPS
+
+    def __repr__(self) -> str:
+        return f"<Clip of {self.width}x{self.height}, {self.num_frames} frames>"
+
+    @property
+    def latents(self) -> Latents:
+        """`video` and `audio`, in float32 on the CPU. Of a film, these are its last clip's."""
+        return self._film.latents
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What made it, as its files record that."""
+        return copy.deepcopy(self._film.settings)
+
+    @property
+    def notes(self) -> list[str]:
+        """A line for each thing done to the media, and for each warning so far."""
+        return list(dict.fromkeys(self._reporter.notes))
+
+    @cached_property
+    def sound(self) -> NDArray[np.float32]:
+        """[2, samples] at `sample_rate`, exactly as long as the picture."""
+        with self._components.working(self._reporter) as context:
+            decode = sound_decoder(context, self._components.audio_vae())
+            return film_sound(decode, self._film, context.note).numpy()
+
+    @cached_property
+    def health(self) -> HealthReport:
+        """H3's typical faults, measured. It is free after saving an MP4, and before that costs a decode."""
+        meter = HealthMeter(self._film)
+        meter.add_sound(self.sound)
+        deque(meter.watch(self.frames()), maxlen=0)
+        return meter.report()
+
+    def frames(self) -> Iterator[NDArray[np.uint8]]:
+        """Each frame as [height, width, 3] RGB. They are decoded as they are asked for, 17 at a time."""
+        decode = window_decoder(self._components.context, self._components.video_vae())
+
+        def decode_in_turn(latent: Tensor) -> Tensor:
+            with self._components.working(self._reporter):  # not across a yield, where the caller's code runs
+                return decode(latent)
+
+        for frame in film_frames(decode_in_turn, self._film, note=self._reporter.note):
+            yield to_levels(frame).numpy()
+
+    def save(self, path: AnyPath, *, crf: int = DEFAULT_CRF) -> None:
+        """Writes an .mp4, or the first frame as a .png. `crf` is H.264's quality, from 1 (best) to 51."""
+        check_crf(crf := whole("crf", crf))
+        check_outputs(path := user_path(path))
+        components, film = self._components, self._film
+        with components.working(self._reporter) as context:
+            if is_still(path):
+                if film.frames > STILL_FRAMES:
+                    context.note(f"The PNG is the first of {film.frames} frames.")
+                save_still(context, film, components.video_vae(), path)
+            else:
+                with context.releasing_memory("Decoding"):
+                    self.health = save_video(
+                        context, film, components.video_vae(), components.audio_vae(), path, crf
+                    )
+                for line in self.health.lines():
+                    context.log(line)
+            context.log(f"Wrote {path}.")
+
+    def save_latents(self, path: AnyPath) -> None:
+        """Writes a file for `H3Pipeline.load`, `h3 decode`, `h3 extend` and H3 Load Latents."""
+        check_writable(path := user_path(path))
+        save_film(self._film, path)
+
+
+def read_previous(given: Clip | MediaInput, overlap: int, keep: bool) -> Previous:
+    """What a shot is to extend: a clip, a latents file or a video."""
+    overlap, is_path = whole("overlap", overlap), isinstance(given, str | os.PathLike)
+    if isinstance(given, Clip):
+        return previous_film(given._film, overlap, keep)
+    if is_path and is_tensor_file(user_path(given)):
+        return previous_film(load_film(user_path(given)), overlap, keep)
+    if not isinstance(video := to_media(given, "The video to extend"), Video):
+        raise H3Error(
+            f"{given if is_path else video.name} is not a video or a latents file. To start from a picture, "
+            "use generate --first-frame."
+        )
+    return previous_video(video, overlap, keep)

@@ -1,0 +1,147 @@
+"""What a pipeline keeps between calls: its opened files, its loaded networks and its device."""
+
+import threading
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from ..base.arguments import listed, number
+from ..base.devices import current_device
+from ..base.errors import Cancelled, H3Error, OutOfMemory
+from ..base.files import user_path
+from ..base.identity import file_stamp, path_identity
+from ..base.memory import is_out_of_memory
+from ..base.progress import Progress, Reporter
+from ..distributed.rank_info import ALONE, RankInfo
+from ..weights.folders import CheckpointFolder
+from ..weights.kinds import Kind
+from ..weights.lora.stack import Base, LoraChoice, LoraStack, open_stack
+from ..weights.parts import AudioVaePart, DiTPart, TextEncoderPart, VideoVaePart
+from .context import Context
+from .model_options import ModelOptions
+from .network_cache import NetworkCache
+from .store import Store
+
+Opened = TypeVar("Opened")
+
+_OUT_OF_MEMORY = (
+    "Ran out of memory. Close other programs, use smaller references, or pass --device cpu, and run it again: "
+    "it goes on from any work that was kept."
+)
+
+
+class Components:
+    """Each file is opened at its first use, and again only if it has changed."""
+
+    def __init__(
+        self, options: ModelOptions, state_dir: Path | None, keep_models: bool = False, info: RankInfo = ALONE
+    ) -> None:
+        self._folder, self._state_dir = options.open_folder(), state_dir
+        self.lora_choices = _lora_choices(options, self._folder)
+        context = options.open_context(info)
+        self.context = replace(context, networks=NetworkCache(context.device) if keep_models else None)
+        self._opened: dict[Hashable, tuple[Any, list[str]]] = {}
+        self._lock, self.cancelled = threading.RLock(), threading.Event()
+
+    def dit(self, has_references: bool) -> DiTPart:
+        return self._open((Kind.DIT, has_references), lambda: self._folder.dit(has_references))
+
+    def text_encoder(self) -> TextEncoderPart:
+        return self._open(Kind.TEXT_ENCODER, self._folder.text_encoder)
+
+    def video_vae(self) -> VideoVaePart:
+        return self._open(Kind.VIDEO_VAE, self._folder.video_vae)
+
+    def audio_vae(self) -> AudioVaePart:
+        return self._open(Kind.AUDIO_VAE, self._folder.audio_vae)
+
+    def loras(self, dit: DiTPart) -> LoraStack:
+        """Checked against the model from their headers. Their weights are read with the model's."""
+        if not (choices := self.lora_choices):
+            return LoraStack()
+        return self._open(
+            (Kind.LORA, dit.config),
+            lambda: open_stack(choices, Base.of(dit.build(torch.float32))),
+            lambda stack: [path for choice in choices for path in choice.files],
+        )
+
+    @contextmanager
+    def working(self, reporter: Reporter, low_memory: bool = False) -> Iterator[Context]:
+        """The context for one piece of work. Other threads wait their turn."""
+
+        def watch(stage: str) -> Progress:
+            def advance(done: int, total: int) -> None:
+                reporter.watch(stage)(done, total)
+                self._stop_if_cancelled()
+
+            return advance
+
+        device = self.context.device
+        with (
+            self._lock,
+            current_device(device),
+            torch.inference_mode(False),  # a caller's would spoil the kept networks for later calls
+            torch.no_grad(),
+            torch.autocast(device.type, enabled=False),  # a caller's would change the result
+        ):
+            self.cancelled.clear()
+            try:
+                yield replace(
+                    self.context,
+                    watch=watch,
+                    note=reporter.note,
+                    log=reporter.log,
+                    store=None if self._state_dir is None else Store(self._state_dir, reporter.note),
+                    low_memory=low_memory,
+                    stop_if_cancelled=self._stop_if_cancelled,
+                )
+            except (RuntimeError, MemoryError) as error:
+                if isinstance(error, H3Error) or not is_out_of_memory(error):
+                    raise
+                self.unload()
+                raise OutOfMemory(_OUT_OF_MEMORY) from None
+
+    def unload(self) -> None:
+        with self._lock:
+            if self.context.networks is not None:
+                self.context.networks.clear()
+
+    def _stop_if_cancelled(self) -> None:
+        if self.cancelled.is_set():
+            raise Cancelled("Cancelled. The same call again goes on from any work that was kept.")
+
+    def _open(
+        self,
+        name: Hashable,
+        open_it: Callable[[], Opened],
+        paths: Callable[[Any], Iterable[Path]] = lambda part: [part.weights.path],
+    ) -> Opened:
+        def stamps(opened: object) -> list[str]:
+            return [path_identity(path, file_stamp) for path in paths(opened)]
+
+        opened, before = self._opened.get(name, (None, []))
+        if opened is None or stamps(opened) != before:  # its tensors may lie elsewhere now
+            opened = open_it()
+            self._opened[name] = opened, stamps(opened)
+        return opened
+
+
+def _lora_choices(options: ModelOptions, folder: CheckpointFolder) -> list[LoraChoice]:
+    entries, embedding = listed("loras", options.loras), None
+    if not entries and (options.lora_time_embedding or options.lora_skip_adaln):
+        raise H3Error("--lora-time-embedding and --lora-skip-adaln do nothing without --lora. Name a LoRA.")
+    if options.lora_time_embedding is not None:
+        embedding = folder.resolved(Kind.LORA, user_path(options.lora_time_embedding), "--lora-time-embedding")
+    choices = []
+    for entry in entries:
+        name, strength = entry if isinstance(entry, tuple | list) and len(entry) == 2 else (entry, 1.0)
+        path, strength = (
+            folder.resolved(Kind.LORA, user_path(name)),
+            number(f"The strength of {name}", strength),
+        )
+        choices.append(LoraChoice(path, strength, embedding, options.lora_skip_adaln))
+    return choices

@@ -1,0 +1,38 @@
+"""What every stage of a render is given."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+
+import torch
+
+from ..base.memory import releasing_memory
+from ..base.progress import Note, Progress, no_notes, no_progress
+from ..distributed.ranks import Ranks
+from .network_cache import NetworkCache
+from .store import Store
+
+
+@dataclass(frozen=True)
+class Context:
+    """Where the stages compute, and whom they tell."""
+
+    device: torch.device
+    dtype: torch.dtype
+    watch: Callable[[str], Progress] = lambda stage: no_progress
+    note: Note = no_notes
+    weight_budget: int | None = None  # bytes of DiT weights on the device; None for all that fit
+    log: Note = no_notes  # what happened, where `note` is about the result
+    store: Store | None = None  # for resuming, and for encoded prompts
+    low_memory: bool = False
+    ranks: Ranks = field(default_factory=Ranks)  # the processes that share the work
+    ram_budget: int | None = None  # bytes of the other DiT weights in RAM; None for all that fit
+    networks: NetworkCache | None = None  # without one, each stage lets its network go
+    stop_if_cancelled: Callable[[], None] = lambda: None
+
+    def per_rank(self, free_bytes: int) -> int:
+        """A GPU is one rank's own, but a machine's RAM serves all of its ranks."""
+        return free_bytes // (self.ranks.info.local_world_size if self.device.type == "cpu" else 1)
+
+    def releasing_memory(self, stage: str) -> AbstractContextManager[None]:
+        return releasing_memory(stage, self.device, self.log)

@@ -1,0 +1,92 @@
+"""From latents to frames and sound, a window at a time, with any H3 VAE."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..base.errors import H3Error
+from ..base.progress import Note, Progress, no_notes, no_progress
+from ..diffusion.geometry import GROUP_FRAMES, GROUP_LATENTS, STILL_FRAMES, frames_in, samples_in
+from ..media.film import Film
+from ..models.functional import repeat_last
+from ..models.tiling import fade_in
+from ..models.video_vae import WINDOW_LATENTS
+
+# Seven video latents to [22, height, width, 3], nominally in 0 to 1.
+DecodeWindow = Callable[[Tensor], Tensor]
+# [1, 32, 2, A] to [2, samples].
+DecodeSound = Callable[[Tensor], Tensor]
+
+
+def decode_frames(decode: DecodeWindow, latent: Tensor, first: int = 0) -> Iterator[Tensor]:
+    """Frames from `first` on, each [height, width, 3] in 0 to 1. One window's pixels exist at a time."""
+    total = frames_in(latent.shape[2])
+    windows = max(1, -(-(total - STILL_FRAMES) // GROUP_FRAMES))
+    tail = None
+    for window in range(min(max(0, first - STILL_FRAMES) // GROUP_FRAMES, windows - 1), windows):
+        part = latent[:, :, window * GROUP_LATENTS :][:, :, :WINDOW_LATENTS]
+        pixels = decode(repeat_last(part, WINDOW_LATENTS))
+        if tail is not None:
+            fade_in(pixels, tail, dim=-4)
+        start = window * GROUP_FRAMES
+        is_last = window == windows - 1
+        for frame in range(max(first, start), total if is_last else start + GROUP_FRAMES):
+            yield pixels[frame - start].clamp(0, 1)
+        tail = pixels[GROUP_FRAMES:].clone()
+        del pixels
+
+
+def film_frames(
+    decode: DecodeWindow, film: Film, first: int = 0, progress: Progress = no_progress, note: Note = no_notes
+) -> Iterator[Tensor]:
+    """The film's frames from `first` on, with each segment's overlap left out."""
+    total, has_warned = film.frames, False
+    for start, segment in zip(film.starts, film.segments, strict=True):
+        skipped = max(0, first - start)
+        if skipped < segment.new_frames:
+            frames = decode_frames(decode, segment.latents.video, segment.overlap + skipped)
+            for number, frame in enumerate(frames, start=start + skipped + 1):
+                if not has_warned and frame.isnan().any():
+                    has_warned = True
+                    note(
+                        f"Warning: from frame {number - 1} on, some pixels decoded to NaN and are black. The "
+                        "latent or the video VAE is damaged, or the VAE overflowed in float16."
+                    )
+                progress(number, total)
+                yield frame.nan_to_num(0) if has_warned else frame
+
+
+def film_still(decode: DecodeWindow, film: Film, frame: int = 0, note: Note = no_notes) -> Tensor:
+    """One frame; negative numbers count from the end."""
+    if not -film.frames <= frame < film.frames:
+        raise H3Error(
+            f"Frame {frame} is not in a clip of {film.frames}: use 0 to {film.frames - 1}, or -1 for the last."
+        )
+    return next(film_frames(decode, film, frame % film.frames, note=note))
+
+
+def film_sound(decode: DecodeSound, film: Film, note: Note) -> Tensor:
+    """[2, samples] on the CPU, exactly as long as the picture."""
+    sound = torch.empty(2, samples_in(film.frames))
+    for start, segment in zip(film.starts, film.segments, strict=True):
+        # Cut at the film's own positions: rounding each segment's length would drift.
+        part = sound[:, samples_in(start) : samples_in(start + segment.new_frames)]
+        if film.soundtrack is not None and start >= film.soundtrack.start:
+            part[:] = torch.from_numpy(film.soundtrack.during(start, segment.new_frames))
+        else:
+            part[:] = _cut(decode(segment.latents.audio), samples_in(segment.overlap), part.shape[1])
+    if broken := int((~sound.isfinite()).sum()):
+        note(f"Warning: {broken:,} sound samples decoded to NaN or infinity and were silenced.")
+    return sound.nan_to_num_(0, 0, 0)
+
+
+def to_levels(frame: Tensor) -> Tensor:
+    """A frame in 0 to 1 as 8-bit levels on the CPU."""
+    return (frame * 255).round_().to(torch.uint8).contiguous().cpu()
+
+
+def _cut(sound: Tensor, start: int, length: int) -> Tensor:
+    part = sound[:, start : start + length].to("cpu", torch.float32)
+    return F.pad(part, (0, length - part.shape[1]))

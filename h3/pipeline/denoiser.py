@@ -1,0 +1,139 @@
+"""The one denoiser of the pipeline, the nodes and training: it resumes a run, and retries it in low memory."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from ..base.errors import OutOfMemory
+from ..base.identity import digest
+from ..base.memory import is_out_of_memory
+from ..base.progress import Note, no_notes
+from ..diffusion.latents import Condition, Latents
+from ..diffusion.packing import condition_rows
+from ..diffusion.sampler_settings import SamplerSettings
+from ..diffusion.sampling import Predict, Start, State, Step, denoise, start
+from ..diffusion.solvers import SOLVERS, Solver
+from ..models.dit import Text
+from .store import Store
+
+# Runs the denoise loop, given the model and a way to show each step.
+Loop = Callable[[Predict, Callable[[Step], None]], Latents]
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """All that decides the result, except the model."""
+
+    sampler: SamplerSettings
+    text: Text
+    conditions: Sequence[Condition]
+    given: Latents  # sets the shape; its values count for held sound and for a `denoise` below 1
+    hold_sound: bool = False
+
+    @property
+    def rows(self) -> int:
+        """The length of the packed sequence."""
+        return len(self.text.tags) + condition_rows(self.conditions) + self.given.clip_shape().rows
+
+    @cached_property
+    def start(self) -> Start:
+        return start(self.sampler, self.given, self.conditions, self.hold_sound)
+
+
+class Engine(ABC):
+    """A model, and the means to run it: our own DiT, any MODEL of a host, or the policy in training."""
+
+    def identity(self) -> str | None:
+        """Of its weights, LoRAs and precision. Without one, the run cannot resume."""
+        return None
+
+    @abstractmethod
+    def run(self, job: Job, loop: Loop, low_memory: bool) -> Latents:
+        """Ready the model for this job, and call `loop` with it."""
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        """Whether a retry in low-memory mode should answer this error."""
+        return is_out_of_memory(error)
+
+    @abstractmethod
+    def release(self) -> None:
+        """Give back what a failed run left behind."""
+
+    def report(self, job: Job, seconds: float) -> None:  # noqa: B027 (an engine may have nothing to tell)
+        """Tell the user how the run went, which took this long for a step."""
+
+
+@dataclass(frozen=True)
+class Denoiser:
+    engine: Engine
+    store: Store | None = None  # gets every step, and gives back the last one of the same job
+    note: Note = no_notes
+    low_memory: bool = False
+    # Where several processes run the job, this gives the step from which all go on.
+    agree: Callable[[State], State] = lambda state: state
+
+    def run(self, job: Job, state: State | None = None, solver: Solver | None = None) -> Latents:
+        """The job's clean latents. Training brings a `state` to start from, and a noisy `solver`."""
+        engine, low_memory, steps = self.engine, self.low_memory, job.sampler.steps
+        solver = solver or SOLVERS[job.sampler.solver]
+        journal = _Journal(job, engine, self.store, state or State(0, job.start.latents))
+        journal.state = self.agree(journal.state)
+        if journal.done == steps:
+            self.note("This clip was sampled before, so it goes straight to decoding.")
+        elif journal.done and state is None:
+            self.note(f"Resuming after step {journal.done} of {steps}.")
+
+        def loop(predict: Predict, show: Callable[[Step], None]) -> Latents:
+            def on_step(step: Step) -> None:
+                journal.record(step.state)  # first, because showing is where a cancel strikes
+                show(step)
+
+            begun, left = time.perf_counter(), steps - journal.done
+            result = denoise(predict, journal.state, job.start.schedule, on_step, solver)
+            engine.report(job, (time.perf_counter() - begun) / max(1, left))
+            return result
+
+        while journal.done < steps:
+            try:
+                return engine.run(job, loop, low_memory)
+            except Exception as error:
+                if not engine.is_out_of_memory(error):
+                    raise
+            engine.release()  # outside the handler, whose traceback holds the failed step's tensors
+            journal.state = self.agree(journal.state)
+            if low_memory:
+                raise OutOfMemory(_advice(job, journal))
+            self.note(f"Step {journal.done + 1} ran out of memory, so sampling went on in low-memory mode.")
+            low_memory = True
+        return journal.state.latents
+
+
+class _Journal:
+    """The last finished step: in memory for a retry, and in the store for a later run."""
+
+    def __init__(self, job: Job, engine: Engine, store: Store | None, first: State) -> None:
+        model = None if store is None else engine.identity()
+        self.store = None if model is None else store
+        self._key = digest("sampling", model, job) if self.store else ""
+        kept = self.store.read(self._key) if self.store else None
+        self.state = first if kept is None else State.from_tensors(kept)
+
+    @property
+    def done(self) -> int:
+        return self.state.done
+
+    def record(self, state: State) -> None:
+        self.state = state
+        if self.store is not None:
+            self.store.write(self._key, state.to_tensors())
+
+
+def _advice(job: Job, journal: _Journal) -> str:
+    is_kept = journal.store is not None and journal.done
+    kept = f" The {journal.done} finished steps are kept for the same request." if is_kept else ""
+    return (
+        f"Step {journal.done + 1} of {job.given.clip_shape()} ran out of memory, even in low-memory mode. "
+        f"Use a smaller canvas, fewer frames or fewer references, or close other programs.{kept}"
+    )

@@ -1,0 +1,171 @@
+"""Which of the faster ways a render takes on this device, and the line that tells the user."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from ..base.progress import Note
+from ..diffusion.packing import clip_starts
+from ..diffusion.schedule import Sigmas, shifted
+from ..models import kitchen, quantised
+from ..models.attention import Protected, int8_attention, int8_obstacle, sparse_attention, sparse_obstacle
+from ..models.kernels import fuses
+from ..models.kitchen import Obstacle
+from ..models.norms import fuses_modulation
+from ..models.quantised import Format
+from ..models.runtime import Attend
+from ..weights.lora.merging import merge_obstacle
+from .denoiser import Job
+from .speed import EXACT, INT8, MERGED, SPARSE, Speed
+
+FEWEST_SPARSE_ROWS = 12_288  # below this, choosing the blocks costs more than it saves
+DENSE_FRACTION = 0.2  # of the schedule: the first steps lay out the whole scene
+_NOTHING = Protected(0, 0)
+
+
+class Setup(NamedTuple):
+    """What the choice depends on, besides the job."""
+
+    device: torch.device
+    dtype: torch.dtype
+    head_dim: int
+    format: Format | None  # of the blocks' matrices
+    product_obstacle: Obstacle  # to running that format on its kernel
+    has_loras: bool  # that are ours to apply
+    is_ours: bool = True  # else another loader's network, which fuses what it will
+
+
+@dataclass(frozen=True)
+class FastPaths:
+    """All of it decides the result. The default is the exact render."""
+
+    dense: str = EXACT  # the attention of the steps that are not sparse
+    sparse_levels: tuple[Sigmas, ...] = ()
+    protected: Protected = _NOTHING
+    merges_loras: bool = False
+
+    @property
+    def attention(self) -> str:
+        return SPARSE if self.sparse_levels else self.dense
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """For the clip's files: what ran, which may be less than was asked for."""
+        return {"attention": self.attention, "lora_mode": MERGED if self.merges_loras else EXACT}
+
+    def attend(self, sigmas: Sigmas) -> Attend | None:
+        """None leaves a step's attention as it is."""
+        if sigmas in self.sparse_levels:
+            return partial(sparse_attention, self.protected)
+        return int8_attention if self.dense == INT8 else None
+
+
+def choose_fast_paths(
+    speed: Speed, job: Job, setup: Setup, note: Note, agree: Callable[[Obstacle], Obstacle] = lambda own: own
+) -> FastPaths:
+    """The best that can run of what was asked for. Among ranks, `agree` gives any one's obstacle."""
+    dense = EXACT
+    levels: tuple[Sigmas, ...] = ()
+    if speed.attention != EXACT:
+        no_int8 = agree(int8_obstacle(setup.device, setup.dtype, setup.head_dim))
+        dense = EXACT if no_int8 else INT8
+        no_sparse = agree(_sparse_obstacle(job, setup)) if speed.attention == SPARSE else None
+        if no_sparse:
+            note(
+                f"Sparse attention is off: {no_sparse}.{'' if no_int8 else ' int8 attention takes its place.'}"
+            )
+        if speed.attention == SPARSE and not no_sparse:
+            levels = _sparse_levels(job)
+        elif no_int8:
+            note(f"int8 attention is off: {no_int8}. Exact attention takes its place.")
+
+    merges = False
+    if speed.wants_merging and setup.has_loras:
+        no_merging = agree(_merge_obstacle(setup))
+        merges = not no_merging
+        if no_merging and speed.lora_mode == MERGED:
+            note(f"The LoRAs are applied exactly, not merged: {no_merging}.")
+    protected = Protected(*clip_starts(job.rows, job.given)) if levels else _NOTHING
+    return FastPaths(dense, levels, protected, merges)
+
+
+@kitchen.without_new_trials()
+def speed_line(paths: FastPaths, job: Job, setup: Setup, residency: str, seconds: float) -> str:
+    """What is in use, and what would be faster."""
+    attention = f"{paths.dense} attention"
+    if paths.sparse_levels:
+        attention = f"sparse attention in {len(paths.sparse_levels)} of {job.sampler.steps} steps"
+        attention += f" ({paths.dense} before)" if len(paths.sparse_levels) < job.sampler.steps else ""
+    loras = [f"LoRAs {paths.settings['lora_mode']}"] if setup.has_loras else []
+    parts = [_linears(setup), attention, *loras, residency, f"{seconds:.2f} s a step"]
+    return " ".join([f"In use: {', '.join(parts)}.", *_hints(paths, job, setup)])
+
+
+def _sparse_levels(job: Job) -> tuple[Sigmas, ...]:
+    """By noise level, so that a pass which starts from a finished clip is sparse throughout."""
+    highest = (
+        shifted(1 - DENSE_FRACTION, job.sampler.shifts.video) + 1e-6
+    )  # a step that starts right there is sparse
+    return tuple(sigmas for sigmas in job.start.schedule[:-1] if sigmas.video <= highest)
+
+
+def _sparse_obstacle(job: Job, setup: Setup) -> Obstacle:
+    if job.rows < FEWEST_SPARSE_ROWS:
+        return f"it pays from {FEWEST_SPARSE_ROWS:,} rows on, and this clip has {job.rows:,}"
+    if not _sparse_levels(job):
+        return f"the first {DENSE_FRACTION:.0%} of the schedule stays dense, and no step starts later"
+    return sparse_obstacle(setup.device, setup.dtype, setup.head_dim, job.rows)
+
+
+def _runs_int8(setup: Setup) -> bool:
+    return setup.format is not None and setup.format.name == quantised.INT8 and not setup.product_obstacle
+
+
+def _merge_obstacle(setup: Setup) -> Obstacle:
+    return merge_obstacle(setup.device) if _runs_int8(setup) else "merging gains only where linears run in int8"
+
+
+def _fusing_obstacle(setup: Setup) -> Obstacle:
+    assert setup.format is not None
+    if obstacle := kitchen.obstacle(setup.device, "rms_adaln"):
+        return obstacle
+    products = all(fuses(part, setup.format, setup.device, setup.dtype) for part in ("swiglu", "residual"))
+    if products and fuses_modulation(setup.device, setup.dtype):
+        return None
+    return next(iter(kitchen.failed_trials()), kitchen.outdated())
+
+
+def _linears(setup: Setup) -> str:
+    dtype = str(setup.dtype).removeprefix("torch.")
+    if setup.format is None:
+        return f"{dtype} linears"
+    if setup.product_obstacle:
+        return f"{dtype} linears from {setup.format} weights"
+    if _runs_int8(setup):
+        return "fused int8 linears" if setup.is_ours and not _fusing_obstacle(setup) else "int8 linears"
+    return f"{setup.format} linears"
+
+
+def _hints(paths: FastPaths, job: Job, setup: Setup) -> Iterator[str]:
+    if setup.device.type != "cuda":
+        yield "The faster kernels need an NVIDIA card."
+        return
+    if setup.format is None or setup.format.name != quantised.INT8:
+        yield "An int8 model file is faster."
+    elif setup.product_obstacle:
+        yield f"int8 linears are off: {setup.product_obstacle}."
+    elif setup.is_ours and (obstacle := _fusing_obstacle(setup)):
+        yield f"Some fusing is off: {obstacle}."
+    is_long = job.rows >= FEWEST_SPARSE_ROWS
+    no_sparse = None if paths.attention == SPARSE else _sparse_obstacle(job, setup)
+    if paths.attention != SPARSE and not no_sparse:
+        yield "Set attention (--attention) to sparse for the most speed."
+    elif paths.attention == EXACT and not int8_obstacle(setup.device, setup.dtype, setup.head_dim):
+        yield "Set attention (--attention) to int8 for more speed."
+    if no_sparse and is_long:
+        yield f"Sparse attention is faster, but {no_sparse}."
+    if is_long and setup.has_loras and not paths.merges_loras and not _merge_obstacle(setup):
+        yield "Set lora_mode (--lora-mode) to merged, and the LoRAs cost almost nothing."

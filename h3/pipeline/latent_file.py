@@ -1,0 +1,74 @@
+"""The latents file: a `Film` as safetensors. `docs/formats.md` describes it."""
+
+import json
+import operator
+from pathlib import Path
+
+import torch
+
+from ..base.errors import H3Error
+from ..base.files import whole_file
+from ..diffusion.latents import Latents
+from ..media.film import Film, Segment
+from ..media.soundtrack import Soundtrack
+from ..weights.tensor_files import TensorFiles, as_safetensors, open_file
+
+FORMAT = "h3pack.latents"
+VERSION = 1
+
+
+def _prefixes(segments: int) -> list[str]:
+    return [*(f"earlier.{index}." for index in range(segments - 1)), ""]
+
+
+def save_film(film: Film, path: Path) -> None:
+    tensors = {} if film.soundtrack is None else {"soundtrack": torch.from_numpy(film.soundtrack.samples)}
+    for prefix, segment in zip(_prefixes(len(film.segments)), film.segments, strict=True):
+        tensors |= {prefix + name: stream for name, stream in segment.latents._asdict().items()}
+    metadata = {
+        "format": FORMAT,
+        "format_version": str(VERSION),
+        "overlaps": json.dumps([segment.overlap for segment in film.segments]),
+        "settings": json.dumps(film.settings),
+    }
+    if film.soundtrack is not None:
+        metadata["soundtrack_start"] = str(film.soundtrack.start)
+        metadata["soundtrack_source"] = film.soundtrack.source
+    with whole_file(path) as file:
+        file.write(as_safetensors(tensors, metadata))
+
+
+def load_film(path: Path) -> Film:
+    """Also opens a plain file of `video` and `audio`, as a script would write it."""
+    files = open_file(path)
+    try:
+        return _read(files)
+    except H3Error as error:
+        raise H3Error(f"Cannot open {path}: {error}") from None
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise H3Error(f"Cannot open {path}: its metadata is damaged, or does not match its tensors.") from None
+
+
+def _read(files: TensorFiles) -> Film:
+    # The version comes first, since a later one may name its tensors differently.
+    version = int(files.metadata.get("format_version", VERSION))
+    if version > VERSION and files.metadata.get("format", FORMAT) == FORMAT:
+        raise H3Error(f"it is in format version {version}, from a later H3 Pack. Update the pack.")
+    if not {"video", "audio"} <= files.tensors.keys():
+        raise H3Error("it is not an H3 latents file, which has `video` and `audio` tensors.")
+
+    unread = dict(files.tensors)
+    overlaps = [operator.index(overlap) for overlap in json.loads(files.metadata.get("overlaps", "[0]"))]
+    segments = tuple(
+        Segment(Latents(*(unread.pop(prefix + name).read().float() for name in Latents._fields)), overlap)
+        for prefix, overlap in zip(_prefixes(len(overlaps)), overlaps, strict=True)
+    )
+    if left_out := sorted(name for name in unread if name.startswith("earlier.")):
+        raise H3Error(f"its metadata is damaged: `overlaps` has no entry for the segment of {left_out[0]}.")
+    soundtrack = None
+    if "soundtrack" in unread:
+        start = int(files.metadata.get("soundtrack_start", 0))
+        soundtrack = Soundtrack(
+            unread["soundtrack"].read().float().numpy(), start, files.metadata.get("soundtrack_source", "")
+        )
+    return Film(segments, soundtrack, dict(json.loads(files.metadata.get("settings", "{}"))))

@@ -1,0 +1,120 @@
+"""From noise to clean latents, with our own DiT."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import torch
+from torch import nn
+
+from ..base.identity import digest
+from ..base.memory import release_memory
+from ..diffusion.latents import Latents
+from ..diffusion.sampling import Step
+from ..diffusion.schedule import Sigmas
+from ..distributed.agreement import first_state
+from ..distributed.ulysses import parallel_forward
+from ..models import kitchen
+from ..models.adaln_tables import step_runtimes
+from ..models.dit import Text
+from ..models.dit_block import MATRICES
+from ..models.kernels import product_obstacle
+from ..models.prefetch import matrix_layers, prefetch_streamed, with_prefetcher
+from ..models.runtime import Runtime
+from ..weights.lora.applying import add_loras
+from ..weights.lora.stack import LoraStack
+from ..weights.parts import DiTPart
+from .context import Context
+from .denoiser import Denoiser, Engine, Job, Loop
+from .dit_loading import LoadedDiT, load_dit
+from .fast_paths import FastPaths, Setup, choose_fast_paths, speed_line
+from .speed import Speed
+
+
+def plan(context: Context, part: DiTPart, job: Job, loras: LoraStack, speed: Speed) -> FastPaths:
+    """Chooses the faster ways that all the ranks can run."""
+
+    def agree(own: str | None) -> str | None:
+        return next(filter(None, context.ranks.gather(own)), None)
+
+    return choose_fast_paths(speed, job, _setup(context, part, loras), context.note, agree)
+
+
+def sample(
+    context: Context, part: DiTPart, job: Job, loras: LoraStack | None = None, paths: FastPaths | None = None
+) -> Latents:
+    engine = LocalEngine(context, part, loras or LoraStack(), paths or FastPaths())
+    with context.releasing_memory("Sampling"):
+        agree = partial(first_state, context.ranks)
+        return Denoiser(engine, context.store, context.note, context.low_memory, agree).run(job)
+
+
+def _setup(context: Context, part: DiTPart, loras: LoraStack) -> Setup:
+    device, dtype, format = context.device, context.dtype, part.weights.format("blocks.0.mlp.fc1.weight")
+    obstacle = None if format is None else product_obstacle(format, device, dtype)
+    has_loras = any(lora.applied for lora in loras.loras)
+    return Setup(device, dtype, part.config.block.head_dim, format, obstacle, has_loras)
+
+
+@dataclass
+class LocalEngine(Engine):
+    context: Context
+    part: DiTPart
+    loras: LoraStack
+    paths: FastPaths
+    _residency: str = field(default="", init=False)
+
+    def identity(self) -> str:
+        arithmetic = self.context.dtype, self.context.device.type, self.paths, kitchen.version()
+        return digest(self.part.weights.identity, [lora.identity for lora in self.loras.loras], arithmetic)
+
+    def run(self, job: Job, loop: Loop, low_memory: bool) -> Latents:
+        with self.context.ranks.together():  # if one runs out of memory, all retry
+            return self._run(job, loop, low_memory)
+
+    @torch.no_grad()
+    def _run(self, job: Job, loop: Loop, low_memory: bool) -> Latents:
+        device, ranks = self.context.device, self.context.ranks
+        loaded = load_dit(self.context, self.part, self.loras, self.paths.merges_loras, job, low_memory)
+        dit, self._residency = loaded.dit, loaded.residency
+        if loaded.blocks_on_disk:
+            self.context.note(
+                f"With {loaded.room / 1e9:.1f} GB for the model, {loaded.blocks_on_disk} of its "
+                f"{dit.config.depth} blocks are read from the file at each step. That is slower, and the "
+                "result is the same."
+            )
+        forward = dit if ranks.count == 1 else partial(parallel_forward, dit, ranks)
+        runtime = self._runtime(loaded, low_memory)
+        text = Text(dit.refine_text(job.text.states.to(device, self.context.dtype), runtime), job.text.tags)
+        runtime_at = step_runtimes(dit, runtime, job.start.schedule, device)
+        progress = self.context.watch("Sampling")
+
+        def predict(latents: Latents, sigmas: Sigmas) -> Latents:
+            step_runtime = replace(runtime_at(sigmas), attend=self.paths.attend(sigmas) or runtime.attend)
+            return forward(latents, sigmas, text, job.start.conditions, step_runtime).to("cpu")
+
+        def show(step: Step) -> None:
+            progress(step.done, job.sampler.steps)
+
+        progress(0, job.sampler.steps)
+        return loop(predict, show)
+
+    def report(self, job: Job, seconds: float) -> None:
+        setup = _setup(self.context, self.part, self.loras)
+        self.context.log(speed_line(self.paths, job, setup, self._residency, seconds))
+
+    def release(self) -> None:
+        if self.context.networks is not None:
+            self.context.networks.clear()
+        release_memory(self.context.device)
+
+    def _runtime(self, loaded: LoadedDiT, low_memory: bool) -> Runtime:
+        def blocks(each: Iterable[nn.Module]) -> Iterator[nn.Module]:
+            for block in each:
+                self.context.stop_if_cancelled()  # a step can take minutes
+                yield block
+
+        dit, device = loaded.dit, self.context.device
+        weights = prefetch_streamed(matrix_layers(dit), device, len(MATRICES))
+        runtime = with_prefetcher(Runtime(blocks=blocks, low_memory=low_memory), weights)
+        return add_loras(runtime, dit, loaded.adapters, device, self.paths.merges_loras)

@@ -1,0 +1,78 @@
+"""Which weights to run, and where. Known without importing torch, and JSON for a child process."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from ..base.arguments import number
+from ..base.errors import H3Error
+from ..base.files import AnyPath, user_path
+from ..diffusion.sampler_settings import check_choice
+from ..distributed.rank_info import ALONE, RankInfo
+from ..weights.kinds import PARTS, QKV_ORDERS, Kind, QkvOrder
+
+if TYPE_CHECKING:
+    from ..weights.folders import CheckpointFolder
+    from .context import Context
+
+DEVICE_VARIABLE = "H3_DEVICE"
+DTYPES = "bfloat16", "float32"
+
+
+class ModelOptions(NamedTuple):
+    """`H3Pipeline.from_pretrained` says what each means."""
+
+    model: AnyPath
+    dit: AnyPath | None = None
+    text_encoder: AnyPath | None = None
+    video_vae: AnyPath | None = None
+    audio_vae: AnyPath | None = None
+    tokenizer: AnyPath | None = None
+    qkv_order: QkvOrder | None = None
+    device: str | None = None
+    dtype: str | None = None
+    weight_memory: float | None = None
+    weight_ram: float | None = None
+    loras: Sequence[AnyPath | tuple[AnyPath, float]] = ()
+    lora_time_embedding: AnyPath | None = None
+    lora_skip_adaln: bool = False
+
+    @property
+    def picked(self) -> dict[Kind, Path]:
+        return {kind: user_path(path) for kind in PARTS if (path := getattr(self, kind.value)) is not None}
+
+    def open_folder(self) -> "CheckpointFolder":
+        if not (root := user_path(self.model)).is_dir():
+            problem = "is a file" if root.exists() else "does not exist"
+            raise H3Error(
+                f"The model folder {root} {problem}. Name the folder that holds transformer/, or "
+                f"ComfyUI's models folder. {Kind.DIT.flag} picks a single file."
+            )
+        if self.qkv_order is not None:
+            check_choice("QKV order", self.qkv_order, QKV_ORDERS)
+        from ..weights.folders import CheckpointFolder
+
+        tokenizer = None if self.tokenizer is None else user_path(self.tokenizer)
+        return CheckpointFolder(root, self.picked, tokenizer, self.qkv_order)
+
+    def open_context(self, info: RankInfo = ALONE) -> "Context":
+        """Settles the device, the precision and the budgets. It reports to nobody yet."""
+        budget, ram = _bytes("--weight-memory", self.weight_memory), _bytes("--weight-ram", self.weight_ram)
+        if self.dtype is not None:
+            check_choice("dtype", self.dtype, DTYPES)
+        import torch
+
+        from ..base.devices import choose_device, compute_dtype
+        from ..distributed.joining import local_device
+        from .context import Context
+
+        device = local_device(choose_device(self.device or os.environ.get(DEVICE_VARIABLE) or None), info)
+        dtype = getattr(torch, self.dtype) if self.dtype else compute_dtype(device)
+        return Context(device, dtype, weight_budget=budget, ram_budget=ram)
+
+
+def _bytes(flag: str, gigabytes: float | None) -> int | None:
+    if gigabytes is not None and not 0 <= number(flag, gigabytes) < 1e6:
+        raise H3Error(f"{flag} is {gigabytes:g}. Give a size in GB; 0 keeps no block there.")
+    return None if gigabytes is None else int(gigabytes * 1e9)

@@ -1,0 +1,62 @@
+"""Decoding across the ranks: each takes one window of a round, and hands its pixels to the first in turn."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from ..diffusion.geometry import GROUP_FRAMES, STILL_FRAMES
+from ..distributed.ranks import Ranks
+from ..media.film import Film
+from .decoding import DecodeWindow, film_frames
+
+
+def parallel_decoder(ranks: Ranks, decode: DecodeWindow, film: Film) -> DecodeWindow:
+    """For the first rank, to go through the whole film once, while the others are in `help_decode`."""
+    windows = _windows_of(film)
+    ranks.from_first({str(index): window for index, window in enumerate(windows)})
+    expected, decoded = iter(windows), _decoded(ranks, decode, windows)
+
+    def next_window(latent: Tensor) -> Tensor:
+        torch.testing.assert_close(latent, next(expected), rtol=0, atol=0, equal_nan=True)
+        return next(decoded)
+
+    return next_window
+
+
+def help_decode(ranks: Ranks, decode: DecodeWindow) -> None:
+    windows = ranks.from_first({})
+    deque(_decoded(ranks, decode, [windows[str(index)] for index in range(len(windows))]), maxlen=0)
+
+
+def _windows_of(film: Film) -> list[Tensor]:
+    """The latents that `film_frames` asks to have decoded, found by running it on frames of one pixel."""
+    windows = []
+
+    def record(latent: Tensor) -> Tensor:
+        windows.append(latent)
+        return torch.zeros(GROUP_FRAMES + STILL_FRAMES, 1, 1, 3)
+
+    deque(film_frames(record, film), maxlen=0)
+    return windows
+
+
+def _decoded(ranks: Ranks, decode: DecodeWindow, windows: Sequence[Tensor]) -> Iterator[Tensor]:
+    """On the first rank, each window's pixels. No rank keeps a window once it has passed it on."""
+    for start in range(0, len(windows), ranks.count):
+        turn = windows[start : start + ranks.count]
+        held = [decode(window) for window in turn[ranks.rank : ranks.rank + 1]]
+        if ranks.is_first:
+            shape, nothing = held[0].shape, held[0].new_empty(0)
+            yield held.pop()
+        else:
+            shape, nothing = torch.Size([0]), torch.empty(0, device=ranks.wire)
+        for sender in range(1, len(turn)):
+            yield _to_first(ranks, held.pop() if sender == ranks.rank else nothing, sender, shape)
+
+
+def _to_first(ranks: Ranks, pixels: Tensor, sender: int, shape: torch.Size) -> Tensor:
+    to_each, from_each = [0] * ranks.count, [0] * ranks.count
+    to_each[0], from_each[sender] = pixels.numel(), shape.numel()
+    return ranks.exchange(pixels.flatten().float(), to_each, from_each).view(shape)

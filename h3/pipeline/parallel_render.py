@@ -1,0 +1,80 @@
+"""A render on several ranks. The first runs the pipeline, and the others help it denoise and decode."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+
+from ..base.progress import Reporter
+from ..diffusion.latents import Condition, Latents
+from ..diffusion.sampler_settings import SamplerSettings
+from ..distributed.agreement import check_alike
+from ..distributed.joining import use_device
+from ..distributed.ranks import Ranks
+from ..models.dit import Text
+from .components import Components
+from .denoiser import Job
+from .local_engine import plan, sample
+from .parallel_decoding import help_decode
+from .speed import Speed
+from .vaes import window_decoder
+
+_CONDITION_FIELDS = "video", "audio", "frame"
+
+
+def join(components: Components, ranks: Ranks, has_references: bool, settings: Mapping[str, object]) -> None:
+    """Shares the components' work among the ranks, if all have the same files and `settings`."""
+    dit, loras = components.dit(has_references), components.lora_choices
+    values = {
+        **settings,
+        "precision": components.context.dtype,
+        "LoRA settings": [(choice.strength, choice.skip_adaln) for choice in loras],
+        "--qkv-order": dit.weights.layout.value,
+    }
+    files = {
+        "diffusion model": dit.weights.files.paths,
+        "video VAE": components.video_vae().weights.files.paths,
+        "LoRAs": [path for choice in loras for path in choice.files],
+    }
+    check_alike(ranks, values, files)
+    use_device(ranks, components.context.device)
+    components.context = replace(components.context, ranks=ranks)
+
+
+def assist(
+    components: Components,
+    reporter: Reporter,
+    has_references: bool,
+    speed: Speed,
+    low_memory: bool,
+    decodes: bool,
+) -> None:
+    """What the other ranks do while the first generates one clip, and saves it as a video if it `decodes`."""
+    with components.working(reporter, low_memory) as context:
+        loras = components.loras(dit := components.dit(has_references))
+        job = _receive_job(context.ranks)
+        sample(context, dit, job, loras, plan(context, dit, job, loras, speed))
+        if decodes:
+            help_decode(context.ranks, window_decoder(context, components.video_vae()))
+
+
+def send_job(ranks: Ranks, job: Job) -> None:
+    if ranks.count == 1:
+        return
+    tensors = {**job.text._asdict(), **job.given._asdict()}
+    for index, condition in enumerate(job.conditions):
+        for name in _CONDITION_FIELDS:
+            if (value := getattr(condition, name)) is not None:
+                tensors[f"{index}.{name}"] = torch.as_tensor(value)
+    ranks.gather([job.sampler.to_json(), len(job.conditions), job.hold_sound])
+    ranks.from_first(tensors)
+
+
+def _receive_job(ranks: Ranks) -> Job:
+    (sampler, count, hold_sound), sent = ranks.gather(None)[0], ranks.from_first({})
+    conditions = []
+    for index in range(count):
+        video, audio, frame = (sent.get(f"{index}.{name}") for name in _CONDITION_FIELDS)
+        conditions.append(Condition(video, audio, None if frame is None else int(frame)))
+    text, given = Text(sent["states"], sent["tags"]), Latents(sent["video"], sent["audio"])
+    return Job(SamplerSettings.from_json(sampler), text, conditions, given, hold_sound)

@@ -1,0 +1,29 @@
+"""The user's choices that trade exactness for speed, and the names that they go by."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from ..diffusion.sampler_settings import check_choice
+
+EXACT, INT8, SPARSE = ATTENTIONS = "exact", "int8", "sparse"
+AUTO, _, MERGED = LORA_MODES = "auto", EXACT, "merged"
+
+
+@dataclass(frozen=True)
+class Speed:
+    attention: str = EXACT
+    lora_mode: str = AUTO
+
+    def __post_init__(self) -> None:
+        check_choice("attention", self.attention, ATTENTIONS)
+        check_choice("LoRA mode", self.lora_mode, LORA_MODES)
+
+    @classmethod
+    def among(cls, settings: Mapping[str, Any]) -> "Speed":
+        return cls(**{known.name: settings[known.name] for known in fields(cls) if known.name in settings})
+
+    @property
+    def wants_merging(self) -> bool:
+        """Left to itself, it keeps an exact render exact."""
+        return self.lora_mode == MERGED or (self.lora_mode == AUTO and self.attention != EXACT)

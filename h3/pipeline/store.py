@@ -1,0 +1,86 @@
+"""A folder of tensors by key, bounded in size. Whatever goes wrong in it costs only its content."""
+
+import os
+import re
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from torch import Tensor
+
+from ..base.errors import H3Error
+from ..base.files import AnyPath, user_path, whole_file
+from ..base.identity import digest, pack_identity
+from ..base.progress import Note
+from ..weights.tensor_files import as_safetensors, open_file
+
+FORMAT = "h3pack.kept"
+VERSION = 1
+STATE_DIR_VARIABLE = "H3_STATE_DIR"
+LIMIT_BYTES = 2_000_000_000
+# The folder may be one of the user's own, so only such names are ever deleted.
+_ENTRY = re.compile(r"[0-9a-f]{64}\.h3kept")
+
+
+class Store:
+    def __init__(self, folder: Path, note: Note, limit_bytes: int = LIMIT_BYTES) -> None:
+        self._folder, self._note, self._limit_bytes = folder, note, limit_bytes
+        self._has_warned = False
+
+    def read(self, key: str) -> dict[str, Tensor] | None:
+        path = self._path(key)
+        if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises in a folder that is not ours to read)
+            return None
+        with suppress(H3Error):
+            stored = open_file(path)
+            tensors = stored.read_all()
+            if stored.metadata == _metadata(key, tensors):
+                with suppress(OSError):
+                    os.utime(path)  # the longest unused go first
+                return tensors
+        self._note(f"The kept work in {path} is damaged, so it is being done again.")
+        return None
+
+    def write(self, key: str, tensors: Mapping[str, Tensor]) -> None:
+        content = as_safetensors(tensors, _metadata(key, tensors))
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            self._make_room(len(content), self._path(key))
+            with whole_file(self._path(key), is_precious=False) as file:
+                file.write(content)
+        except (OSError, H3Error) as error:
+            if not self._has_warned:
+                cause = getattr(error, "strerror", None) or str(error).rpartition(": ")[2].rstrip(".")
+                self._note(f"Warning: work cannot be kept in {self._folder} ({cause}), so it may not resume.")
+            self._has_warned = True
+
+    def _path(self, key: str) -> Path:
+        return self._folder / f"{digest(key, VERSION, pack_identity())}.h3kept"
+
+    def _make_room(self, size: int, replaced: Path) -> None:
+        entries = []
+        for path in self._folder.iterdir():
+            if _ENTRY.fullmatch(path.name) and path != replaced:
+                with suppress(OSError):  # another render may be tidying too
+                    entries.append((path.stat(), path))
+        for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime_ns):
+            size += status.st_size
+            if size > self._limit_bytes:
+                with suppress(OSError):
+                    path.unlink()
+
+
+def state_folder(named: AnyPath | None) -> Path:
+    """Where the store is outside ComfyUI: by default, in the system's folder for caches."""
+    if named := named or os.environ.get(STATE_DIR_VARIABLE):
+        return user_path(named)
+    variable, usual = {
+        "win32": ("LOCALAPPDATA", "AppData/Local"),
+        "darwin": ("XDG_CACHE_HOME", "Library/Caches"),
+    }.get(sys.platform, ("XDG_CACHE_HOME", ".cache"))
+    return Path(os.environ.get(variable) or Path.home() / usual) / "h3pack"
+
+
+def _metadata(key: str, tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    return {"format": FORMAT, "format_version": str(VERSION), "checksum": digest(key, dict(tensors))}

@@ -1,0 +1,60 @@
+"""Our own VAEs as the functions that encoding and decoding take. Each half loads at its first use."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from torch import Tensor
+
+from ..base.memory import release_memory
+from ..diffusion.geometry import CELL, SAMPLES_PER_LATENT
+from ..models.working_memory import audio_bytes, video_decode_bytes, video_encode_bytes
+from ..weights.parts import AudioVaePart, Half, VideoVaePart
+from .context import Context
+from .decoding import DecodeSound, DecodeWindow
+from .encoding import EncodeFrames, EncodeSound
+
+
+def frame_encoder(context: Context, part: VideoVaePart) -> EncodeFrames:
+    vae, config = _loader(context, part, without="decoder"), part.config.encoder
+    return lambda frames: vae(video_encode_bytes(config, len(frames))).encode(frames, context.device)
+
+
+def sound_encoder(context: Context, part: AudioVaePart) -> EncodeSound:
+    vae = _loader(context, part, without="decoder")
+
+    def encode(samples: Tensor) -> Tensor:
+        working = audio_bytes(part.config, samples.shape[-1] // SAMPLES_PER_LATENT)
+        return vae(working).encode(samples.to(context.device)).cpu()
+
+    return encode
+
+
+def window_decoder(context: Context, part: VideoVaePart) -> DecodeWindow:
+    vae = _loader(context, part, without="encoder")
+
+    def decode(latent: Tensor) -> Tensor:
+        height, width = (side * CELL for side in latent.shape[-2:])
+        working = video_decode_bytes(part.config.decoder, height, width, context.dtype.itemsize)
+        return vae(working).decode_window(latent.to(context.device))
+
+    return decode
+
+
+def sound_decoder(context: Context, part: AudioVaePart) -> DecodeSound:
+    vae = _loader(context, part, without="encoder")
+    return lambda latent: vae(audio_bytes(part.config, latent.shape[-1])).decode(latent.to(context.device))
+
+
+def _loader(context: Context, part: VideoVaePart | AudioVaePart, without: Half) -> Callable[[int], Any]:
+    """Gives the network, on the device, for work that takes so many bytes."""
+
+    def load() -> Any:
+        release_memory(context.device)
+        return part.load(context.device, without=without)
+
+    if (networks := context.networks) is None:
+        loaded = cache(load)
+        return lambda working: loaded()
+    size = part.size(context.device, without)
+    return lambda working: networks.fetch((type(part).__name__, without), part, size + working, load)

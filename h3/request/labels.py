@@ -1,0 +1,50 @@
+"""What Qwen is shown before the prompt, and the labels by which the prompt names it."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import Enum
+
+from PIL.Image import Image
+
+from ..diffusion.geometry import FPS
+
+SHOWN_FRAME_STEP = FPS // 2  # Qwen sees two frames of each second
+# Its processors scale what they are shown into these ranges: a picture, and all of a video's frames together.
+PICTURE_PIXELS = 65_536, 16_777_216
+VIDEO_PIXELS = 4_096, 25_165_824
+
+
+class Kind(Enum):
+    PICTURE = "Picture"
+    VIDEO = "Video"
+    AUDIO = "Audio"
+
+
+@dataclass(frozen=True, eq=False)
+class ShownVideo:
+    frames: Sequence[Image]
+    seconds: Sequence[float]  # the time of each
+
+
+class ShownSound:
+    """Qwen hears nothing: a sound is only its label."""
+
+
+Shown = Image | ShownVideo | ShownSound
+
+
+def kind_of(shown: Shown) -> Kind:
+    if isinstance(shown, Image):
+        return Kind.PICTURE
+    return Kind.VIDEO if isinstance(shown, ShownVideo) else Kind.AUDIO
+
+
+def number(kinds: Iterable[Kind]) -> list[str]:
+    """Labels such as `<Picture 2>`. Each kind counts from 1."""
+    counts: Counter[Kind] = Counter()
+    labels = []
+    for kind in kinds:
+        counts[kind] += 1
+        labels.append(f"<{kind.value} {counts[kind]}>")
+    return labels

@@ -1,0 +1,39 @@
+"""Prompts: their limits, their sections, and reading them from files."""
+
+import re
+from pathlib import Path
+
+from ..base.errors import H3Error
+from ..base.text_files import read_lines
+
+MAX_PROMPT_CHARACTERS = 100_000
+# The last sections of a structured prompt, each written `name: text`.
+DESCRIPTION, REFERENCE_DESCRIPTION = "integrated_multimodal_description", "detailed_description"
+SOUNDSCAPE, MUSIC = "overall_soundscape", "non_diegetic_music"
+
+_SECTION = re.compile(f"({DESCRIPTION}|{REFERENCE_DESCRIPTION}|{SOUNDSCAPE}|{MUSIC}):")
+_MOST_BYTES_PER_CHARACTER = 8  # a CRLF in UTF-32
+
+
+def check_prompt(prompt: str) -> None:
+    if len(prompt) > MAX_PROMPT_CHARACTERS:
+        raise H3Error(
+            f"The prompt has {len(prompt):,} characters. Shorten it to {MAX_PROMPT_CHARACTERS:,} at most."
+        )
+    try:
+        prompt.encode()
+    except UnicodeEncodeError as error:
+        raise H3Error(f"Character {error.start + 1} of the prompt is not valid Unicode. Retype it.") from None
+
+
+def sections_of(prompt: str) -> dict[str, str]:
+    """Those that the prompt has, by name. Of one that is repeated, the first."""
+    _, *parts = _SECTION.split(prompt)
+    return {name: text.strip() for name, text in zip(parts[-2::-2], parts[::-2], strict=True)}
+
+
+def read_prompt(path: Path) -> str:
+    """The text of a file as any editor saves it, less the blank space around it."""
+    most_bytes = MAX_PROMPT_CHARACTERS * _MOST_BYTES_PER_CHARACTER
+    lines = read_lines(path, "prompt file", most_bytes, f"{MAX_PROMPT_CHARACTERS:,} characters")
+    return "\n".join(lines).strip()

@@ -1,9 +1,0 @@
-"""Dividing rows or clips evenly."""
-
-from itertools import pairwise
-
-
-def even_shares(whole: range, count: int) -> list[range]:
-    """`count` runs, one after another, whose lengths differ by at most one."""
-    edges = (len(whole) * index // count for index in range(count + 1))
-    return [whole[start:stop] for start, stop in pairwise(edges)]

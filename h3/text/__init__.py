@@ -1,1 +1,0 @@
-"""The prompt, and what Qwen is shown along with it."""

@@ -1,0 +1,93 @@
+"""Finding the parts in a folder: a checkpoint in either official layout, or ComfyUI's `models`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..base.errors import H3Error
+from .comfy_models import find_files, listed_files
+from .detection import PART_FOLDERS, is_comfy_models, weights_folder
+from .kinds import Kind, QkvOrder
+from .opening import open_audio_vae, open_dit, open_text_encoder, open_video_vae
+from .partition import Partition, PartitionSigns, tell_partition
+from .parts import AudioVaePart, DiTPart, TextEncoderPart, VideoVaePart
+from .tensor_files import read_header
+
+
+@dataclass(frozen=True)
+class CheckpointFolder:
+    """Each part is opened on request, so a folder with only the VAEs can still decode."""
+
+    root: Path
+    picked: Mapping[Kind, Path] = field(default_factory=dict)  # a path, or a name in ComfyUI's folders
+    tokenizer: Path | None = None
+    qkv_order: QkvOrder | None = None
+
+    def dit(self, has_references: bool = False) -> DiTPart:
+        """The partition for such a shot if the folder has it, else what it has: see `check_partition`."""
+        paths = self.candidates(Kind.DIT)
+        if len(paths) > 1:
+            known = {path: peek_partition(path).known for path in paths}
+            fitting = [path for path in paths if known[path] is Partition.serving(has_references)]
+            paths = fitting or [path for path in paths if known[path] is None] or paths
+        return open_dit(self._one(Kind.DIT, paths), self.qkv_order)
+
+    def video_vae(self) -> VideoVaePart:
+        return open_video_vae(self._one(Kind.VIDEO_VAE, self.candidates(Kind.VIDEO_VAE)))
+
+    def audio_vae(self) -> AudioVaePart:
+        return open_audio_vae(self._one(Kind.AUDIO_VAE, self.candidates(Kind.AUDIO_VAE)))
+
+    def text_encoder(self) -> TextEncoderPart:
+        path = self._one(Kind.TEXT_ENCODER, self.candidates(Kind.TEXT_ENCODER))
+        return open_text_encoder(path, self.tokenizer or self._own_tokenizer(), self.root.absolute().parent)
+
+    def candidates(self, kind: Kind) -> list[Path]:
+        """Every file or folder that could be this part. There is at least one."""
+        if kind in self.picked:
+            return [self.resolved(kind, self.picked[kind])]
+        if is_comfy_models(self.root):
+            return list(find_files(self.root, kind).values())
+        folders = [self.root / name for name in PART_FOLDERS[kind] if (self.root / name).is_dir()]
+        if not folders:
+            raise H3Error(
+                f"{self.root} has no {PART_FOLDERS[kind][0]}/ folder. Name an H3 checkpoint or ComfyUI's "
+                f"models folder, download that part, or pick a file with {kind.flag}."
+            )
+        # A download of one layout often brings the other's configs too.
+        filled = [folder for folder in folders if any(weights_folder(folder).glob("*.safetensors"))]
+        return filled or folders[:1]
+
+    def _one(self, kind: Kind, paths: list[Path]) -> Path:
+        """The official layouts hold the same weights. ComfyUI's files differ, so the user must choose."""
+        if len(paths) > 1 and is_comfy_models(self.root):
+            names = ", ".join(name for name, path in listed_files(self.root, kind).items() if path in paths)
+            raise H3Error(f"{self.root} has more than one {kind}: {names}. Pick one with {kind.flag}.")
+        return paths[0]
+
+    def resolved(self, kind: Kind, name: Path, flag: str = "") -> Path:
+        """A path as it is given, or else a name in ComfyUI's folders or in this one."""
+        if name.exists():
+            return name
+        if is_comfy_models(self.root) and (listed := listed_files(self.root, kind).get(name.as_posix())):
+            return listed
+        if (self.root / name).exists():
+            return self.root / name
+        raise H3Error(
+            f"{flag or kind.flag} names {name}, which does not exist, here or in {self.root}. Check the name."
+        )
+
+    def _own_tokenizer(self) -> Path | None:
+        """A checkpoint lends its tokenizer to a picked file."""
+        folder = self.root / "tokenizer"
+        return folder if Kind.TEXT_ENCODER in self.picked and folder.is_dir() else None
+
+
+def peek_partition(path: Path) -> PartitionSigns:
+    """From a DiT's header. It is not checked, so that damage to one that is not needed stops nothing."""
+    try:
+        files = None if path.is_dir() else read_header(path)
+        stored = [t for name, t in files.tensors.items() if name.endswith("adaln_t_table")] if files else []
+        return tell_partition(path, stored[0].read() if stored else None, files.metadata if files else None)
+    except H3Error:
+        return tell_partition(path)

@@ -1,0 +1,108 @@
+"""What a file or folder is, for `h3 inspect`. No weights are read."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..base.errors import H3Error
+from .detection import is_comfy_models, kind_of, kind_of_tensors
+from .folders import CheckpointFolder
+from .kinds import PARTS, Kind, Layout, QkvOrder
+from .lora.files import lora_in
+from .opening import open_audio_vae, open_dit, open_qwen, open_tensors, open_video_vae
+from .parts import network_bytes
+from .qwen import find_processor
+from .stored import Weights
+
+Report = dict[str, Any]
+
+_GPU = torch.device("cuda")  # sizes are for the precision that a GPU uses; none is touched
+
+
+def describe(path: Path, qkv_order: QkvOrder | None = None, tokenizer: Path | None = None) -> Report:
+    """Refuses a damaged or foreign part as loading would. A folder lists its parts' problems instead."""
+    if kind_of(path) is Kind.FOLDER:
+        return _folder(path, qkv_order, tokenizer)
+    return _part(path, qkv_order, tokenizer, None)
+
+
+def _folder(root: Path, qkv_order: QkvOrder | None, tokenizer: Path | None) -> Report:
+    parts, problems = [], []
+    for kind in PARTS:
+        paths = []
+        try:
+            paths = CheckpointFolder(root).candidates(kind)
+        except H3Error as error:
+            problems.append(str(error))
+        for path in paths:
+            try:
+                parts.append(_part(path, qkv_order, tokenizer, root.absolute().parent))
+                problems += parts[-1]["problems"]
+            except H3Error as error:
+                problems.append(str(error))
+    layouts = {Layout.COMFY.value} if is_comfy_models(root) else {part["layout"] for part in parts}
+    layout = " and ".join(sorted(layouts)) or None
+    return {"kind": "folder", "path": str(root), "layout": layout, "parts": parts, "problems": problems}
+
+
+def _part(path: Path, qkv_order: QkvOrder | None, tokenizer: Path | None, comfyui: Path | None) -> Report:
+    files = open_tensors(path)
+    match kind_of_tensors(files.tensors):
+        case Kind.DIT:
+            return _dit(path, qkv_order)
+        case Kind.TEXT_ENCODER:
+            return _text_encoder(path, tokenizer, comfyui)
+        case Kind.VIDEO_VAE:
+            video = open_video_vae(path)
+            return _common(Kind.VIDEO_VAE, video.weights, network_bytes(video.build(_GPU), video.weights))
+        case Kind.AUDIO_VAE:
+            audio = open_audio_vae(path)
+            return _common(Kind.AUDIO_VAE, audio.weights, network_bytes(audio.build(), audio.weights))
+        case Kind.LORA:
+            return lora_in(files).describe() | {"path": str(path), "problems": []}
+    raise H3Error(
+        f"{path} is none of H3's files: its tensors are not those of its diffusion model, its text encoder "
+        "(Qwen3-VL-32B), its VAEs or a LoRA."
+    )
+
+
+def _dit(path: Path, qkv_order: QkvOrder | None) -> Report:
+    part = open_dit(path, qkv_order)
+    signs = part.partition
+    report = _common(Kind.DIT, part.weights, network_bytes(part.build(torch.bfloat16), part.weights))
+    if signs.signs and signs.known is None:
+        report["problems"].append(f"The signs of the partition of {signs.model} disagree: {signs}.")
+    return report | {
+        "pruned": part.config.is_pruned,
+        "partition": signs.known and signs.known.value,
+        "blocks": part.config.depth,
+    }
+
+
+def _text_encoder(path: Path, tokenizer: Path | None, comfyui: Path | None) -> Report:
+    weights, encoder = open_qwen(path)
+    report = _common(Kind.TEXT_ENCODER, weights, encoder.working_bytes(0, torch.device("cpu"), torch.bfloat16))
+    try:
+        find_processor(weights, tokenizer, comfyui)
+    except H3Error as error:
+        report["problems"].append(str(error))
+    return report
+
+
+def _common(kind: Kind, weights: Weights, memory_bytes: int) -> Report:
+    by_dtype: Counter[torch.dtype] = Counter()
+    for stored in weights.files.tensors.values():
+        by_dtype[stored.dtype] += stored.size
+    formats = Counter(map(str, weights.formats.values()))
+    return {
+        "kind": kind.value,
+        "path": str(weights.path),
+        "layout": weights.layout.value,
+        "quantisation": formats.most_common(1)[0][0] if formats else None,
+        "dtype": str(by_dtype.most_common(1)[0][0]).removeprefix("torch."),
+        "file_bytes": sum(path.stat().st_size for path in weights.files.paths),
+        "memory_bytes": memory_bytes,
+        "problems": [],
+    }

@@ -1,0 +1,103 @@
+"""LoRAs on a running DiT: beside each layer that they change, or merged into it where that is allowed."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from ...models.dit_block import MATRICES
+from ...models.int8 import PreparedInt8
+from ...models.linears import Matrix, QuantisedLinear, StreamedLinear, prepare_matrix
+from ...models.prefetch import Prefetcher, matrix_layers, with_prefetcher
+from ...models.runtime import Prepare, Prepared, Runtime
+from .adapter import Adapter, Update
+from .branch import Branched
+from .merging import Merger, can_merge
+
+
+class _Updates(list[Update]):
+    """All those of one layer."""
+
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> "_Updates":
+        return _Updates(update.mapped(change) for update in self)
+
+
+def with_loras(prepare: Prepare, dit: nn.Module, adapters: Sequence[Adapter]) -> Prepare:
+    """`prepare` for `dit` with the adapters beside it. Gradients reach those that ask for them."""
+    updates = _by_layer(dit, adapters)
+    return _prepare_with(prepare, dit, updates, updates.__getitem__, merged=())
+
+
+def add_loras(
+    runtime: Runtime, dit: nn.Module, adapters: Sequence[Adapter], device: torch.device, merge: bool
+) -> Runtime:
+    """For sampling. The adapters stay in RAM, and each block's come to the device ahead of it."""
+    if not (updates := _by_layer(dit, adapters)):
+        return runtime
+    layers = [layer for layer in matrix_layers(dit) if layer in updates]
+    ahead = Prefetcher({layer: partial(_Updates, updates[layer]) for layer in layers}, device)
+    merged = [layer for layer in layers if merge and can_merge(updates[layer])]
+
+    def fetch(layer: nn.Module) -> Sequence[Update]:
+        return ahead.take(layer) if layer in ahead else updates[layer]
+
+    return with_prefetcher(
+        replace(runtime, prepare=_prepare_with(runtime.prepare, dit, updates, fetch, merged)), ahead
+    )
+
+
+def merge_in_place(dit: nn.Module, adapters: Sequence[Adapter], like: Tensor) -> list[Adapter]:
+    """Changes the int8 weights that `dit` keeps on the device or in RAM. Gives what is left of the adapters."""
+    updates, matrices, done = _by_layer(dit, adapters), set(matrix_layers(dit)), set()
+    for name in dict.fromkeys(name for adapter in adapters for name in adapter):
+        layer = dit.get_submodule(name)
+        if layer not in matrices or not can_merge(updates[layer]):
+            continue
+        if isinstance(layer, StreamedLinear) and layer.kept is not None:
+            prepared = prepare_matrix(layer.kept, like)
+        elif isinstance(layer, QuantisedLinear):
+            prepared = layer.prepare(like)
+        else:
+            continue
+        if isinstance(prepared, PreparedInt8):
+            # In runs where a block asks for runs, to get the same bits as merging at each step.
+            rows = [slice(None)] if name.endswith(MATRICES[0]) else None
+            weight = Merger(prepared.weight, [update.to(like) for update in updates[layer]])(rows)
+            if isinstance(layer, StreamedLinear):
+                layer.kept = Matrix(weight, prepared.bias).mapped(Tensor.cpu)
+            else:
+                layer.set_weight(weight)
+            done.add(name)
+    return [{name: update for name, update in adapter.items() if name not in done} for adapter in adapters]
+
+
+def _by_layer(dit: nn.Module, adapters: Sequence[Adapter]) -> dict[nn.Module, _Updates]:
+    updates: dict[nn.Module, _Updates] = {}
+    for adapter in adapters:
+        for name, update in adapter.items():
+            updates.setdefault(dit.get_submodule(name), _Updates()).append(update)
+    return updates
+
+
+def _prepare_with(
+    prepare: Prepare,
+    dit: nn.Module,
+    changed: Mapping[nn.Module, object],
+    fetch: Callable[[nn.Module], Sequence[Update]],
+    merged: Sequence[nn.Module],
+) -> Prepare:
+    @contextmanager
+    def prepare_with_loras(layer: nn.Module, like: Tensor) -> Iterator[Prepared]:
+        with prepare(layer, like) as prepared:
+            if layer in changed:
+                updates = [update.to(like) for update in fetch(layer)]
+                if layer in merged and isinstance(prepared, PreparedInt8):
+                    prepared = PreparedInt8(prepared.weight, prepared.bias, Merger(prepared.weight, updates))
+                else:
+                    prepared = Branched(prepared, updates, dit)
+            yield prepared
+
+    return prepare_with_loras if changed else prepare

@@ -1,0 +1,203 @@
+"""LoRAs checked against the network that they are for, from headers alone, and what to tell the user."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from ...base.errors import H3Error
+from ...base.identity import digest, path_identity
+from .adapter import Adapter
+from .dialects import Dialect
+from .files import LoraFile, open_lora
+from .pruned import TimeEmbedding, open_time_embedding, tabulated
+from .turbo import Turbo, disagreement
+
+
+class LoraChoice(NamedTuple):
+    """Everything that a user decides about one LoRA, and so everything that its result depends on."""
+
+    path: Path
+    strength: float = 1.0
+    time_embedding: Path | None = None  # for full-width AdaLN keys on a pruned base
+    skip_adaln: bool = False  # leave out the AdaLN and time keys that the base cannot take
+
+    @property
+    def files(self) -> list[Path]:
+        return [self.path] if self.time_embedding is None else [self.path, self.time_embedding]
+
+
+class Base(NamedTuple):
+    """What a LoRA must fit."""
+
+    shapes: dict[str, tuple[int, int]]  # each linear layer's outputs and inputs
+    head_dim: int
+    table_rows: int  # of the time table; 0 unless pruned
+
+    @classmethod
+    def of(cls, dit: nn.Module) -> "Base":
+        """`dit` is ours or ComfyUI's, on any device. No weight is touched."""
+        linears = ((name, layer) for name, layer in dit.named_modules() if hasattr(layer, "in_features"))
+        shapes = {name: (layer.out_features, layer.in_features) for name, layer in linears}
+        norm: Any = dit.get_submodule("blocks.0.attn.q_norm")
+        table = getattr(dit, "adaln_t_table", None)
+        return cls(shapes, norm.normalized_shape[0], 0 if table is None else len(table))
+
+
+@dataclass(frozen=True, eq=False)
+class Lora:
+    """A file that fits a base, with each of its layers accounted for."""
+
+    choice: LoraChoice
+    file: LoraFile
+    base: Base
+    direct: tuple[str, ...]
+    by_time: tuple[str, ...]
+    skipped: tuple[str, ...]
+    embedding: TimeEmbedding | None
+
+    @cached_property
+    def identity(self) -> str:
+        """Of the choice, and of its files as they are at the first asking."""
+        return digest(self.choice, [path_identity(path) for path in self.choice.files])
+
+    @property
+    def applied(self) -> int:
+        return len(self.direct) + len(self.by_time) if self.choice.strength else 0
+
+    @property
+    def turbo(self) -> Turbo | None:
+        return self.file.turbo if self.choice.strength > 0 else None
+
+    def load(self) -> Adapter:
+        if not self.applied:
+            return {}
+        updates = {
+            layer: self.file.read(layer, self.base.shapes[layer][1], self.base.head_dim)
+            for layer in self.direct + self.by_time
+        }
+        if self.embedding is not None:
+            features = self.embedding.features(self.base.table_rows)
+            updates |= {layer: tabulated(updates[layer], features) for layer in self.by_time}
+        return {layer: update.times(self.choice.strength) for layer, update in updates.items()}
+
+    def notes(self) -> Iterator[str]:
+        file, name, strength = self.file, self.file.path.name, self.choice.strength
+        yield f"{name}: applied {self.applied} of {len(file.layers)} modules at strength {strength:g}."
+        if not self.applied:
+            return
+        if self.embedding is not None:
+            yield f"{name}: {len(self.by_time)} AdaLN modules read the time from {self.embedding.path.name}."
+        if self.skipped:
+            yield f"{name}: skipped {len(self.skipped)} AdaLN modules, which may weaken prompt following."
+        if self.base.table_rows and any(_is_adaln(layer) for layer in self.direct):
+            yield f"{name}: its AdaLN modules suit only the pruned model, FL2VA or Ref2VA, that it was made on."
+        if file.dialect is Dialect.PEFT and file.lacks_alpha:
+            yield f"{name} records no alpha, so its rank is used. If it is too strong, lower the strength."
+        if self.turbo is not None:
+            yield f"{name} is a turbo LoRA, made for {self.turbo} at strength 1."
+
+
+@dataclass(frozen=True)
+class LoraStack:
+    loras: tuple[Lora, ...] = ()
+
+    @property
+    def turbo(self) -> Turbo | None:
+        """That of the last turbo LoRA."""
+        return next((lora.turbo for lora in reversed(self.loras) if lora.turbo), None)
+
+    def load(self) -> list[Adapter]:
+        return [lora.load() for lora in self.loras]
+
+    def notes(self) -> Iterator[str]:
+        earlier = None
+        for lora in self.loras:
+            yield from lora.notes()
+            if lora.turbo is not None:
+                yield from disagreement(lora.file.path.name, lora.turbo, earlier)
+                earlier = lora.turbo
+
+
+def open_stack(choices: Sequence[LoraChoice], base: Base) -> LoraStack:
+    return LoraStack(tuple(fit_lora(choice, base) for choice in choices))
+
+
+def fit_lora(choice: LoraChoice, base: Base) -> Lora:
+    if not math.isfinite(choice.strength):
+        raise H3Error(f"The strength of {choice.path} is {choice.strength}. Use a number; 1 is usual.")
+    file = open_lora(choice.path)
+    embedding = open_time_embedding(choice.time_embedding) if choice.time_embedding else None
+    direct, by_time, skipped = [], [], []
+    misfits = {}
+    for layer in file.layers:
+        width = _other_time_width(file, layer, base)
+        if width is None:
+            direct.append(layer)
+        elif embedding is not None and base.table_rows and _is_adaln(layer) and width == embedding.width:
+            by_time.append(layer)
+        elif choice.skip_adaln:
+            skipped.append(layer)
+        else:
+            misfits[layer] = width
+    if misfits:
+        raise _time_refusal(file.path, misfits, base, embedding)
+    if not direct and not by_time:
+        raise H3Error(
+            f"{file.path} has only AdaLN modules, so skipping them leaves nothing to apply. Remove it."
+        )
+    return Lora(
+        choice, file, base, tuple(direct), tuple(by_time), tuple(skipped), embedding if by_time else None
+    )
+
+
+def _is_adaln(layer: str) -> bool:
+    return layer.endswith("adaln_proj.linear")
+
+
+def _other_time_width(file: LoraFile, layer: str, base: Base) -> int | None:
+    """None if the update fits. Else the width of the time features that it was made for; 0 if it makes them.
+
+    Pruning explains no other difference, so any other is refused.
+    """
+    if layer.startswith("time_embedder.") and base.table_rows:
+        return 0
+    if layer not in base.shapes:
+        raise H3Error(f"{file.path} changes {layer}, which this model lacks. Use a LoRA made for this model.")
+    outputs, inputs = base.shapes[layer]
+    outputs //= file.part_count(layer)
+    for module in file.layers[layer].values():
+        found = [module.outputs, module.inputs or inputs]
+        if found == [outputs, inputs]:
+            continue
+        if _is_adaln(layer) and module.outputs == outputs:
+            return found[1]
+        raise H3Error(
+            f"In {file.path}, {module.name} changes a weight of shape {found}, but this model's has "
+            f"{[outputs, inputs]}. It is a LoRA for another model: use one that was trained on this one."
+        )
+    return None
+
+
+def _time_refusal(path: Path, misfits: dict[str, int], base: Base, embedding: TimeEmbedding | None) -> H3Error:
+    layer = min(misfits, key=misfits.__getitem__)
+    width = misfits[layer]
+    skip = "or leave them out with skip_adaln (--lora-skip-adaln), which may weaken prompt following."
+    if not width:
+        return H3Error(f"{path} changes {layer}, which a pruned model lacks. Use an unpruned model, {skip}")
+    problem = (
+        f"{path} has {len(misfits)} AdaLN modules, such as {layer}, that read {width} time features, "
+        f"where this model has {base.shapes[layer][1]}."
+    )
+    if not base.table_rows:
+        return H3Error(f"{problem} Use the pruned model that it was made on, {skip}")
+    if embedding is not None:
+        return H3Error(f"{problem} {embedding.path} gives {embedding.width}. Pick H3's time embedding, {skip}")
+    return H3Error(
+        f"{problem} Pruning removed the rest. Set time_embedding (--lora-time-embedding) to "
+        f"h3_silu_temb_grid.safetensors or an unpruned model, {skip}"
+    )

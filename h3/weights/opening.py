@@ -1,0 +1,135 @@
+"""Each part from one path, a file or its folder, in whichever layout it is."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from ..base.errors import H3Error
+from ..diffusion.schedule import Shifts
+from ..models.quantised import NVFP4
+from ..models.text_encoder import UNUSED_TENSORS, TextEncoder
+from ..models.video_decoder import VideoDecoderConfig
+from . import configs, keymaps
+from .detection import check_kind, dit_prefix, part_path, weights_folder
+from .kinds import Kind, Layout, QkvOrder
+from .partition import tell_partition
+from .parts import AudioVaePart, DiTPart, TextEncoderPart, VideoVaePart
+from .qwen import find_processor, qwen_settings
+from .settings import folder_settings, header_settings, positive, section
+from .stored import Weights
+from .tensor_files import TensorFiles, open_file, open_folder, read_index, read_json
+
+
+def open_dit(path: Path, qkv_order: QkvOrder | None = None) -> DiTPart:
+    """Without `qkv_order`, shards are taken as per head and a single file as stacked."""
+    weights = _open(path, Kind.DIT)
+    if not any(name.startswith("blocks.") for name in weights.files.tensors):
+        weights = _as_diffusers(weights, keymaps.diffusers_dit)
+    elif qkv_order == "per-head" or (qkv_order is None and _is_sharded(weights.files)):
+        if any(format.name == NVFP4 for format in weights.formats.values()):
+            raise H3Error(f"{weights.path} is nvfp4, whose QKV rows cannot be read per head. Use them stacked.")
+        (head_dim,) = weights.shape("blocks.0.attn.q_norm.weight", ndim=1)
+        weights = replace(weights, locate=keymaps.per_head_dit(head_dim), layout=Layout.ORIGINAL)
+    config = configs.dit_config(weights)
+    table = weights.read("adaln_t_table") if config.is_pruned else None
+    partition = tell_partition(weights.path, table, weights.files.metadata)
+    return DiTPart(weights, config, _shifts(weights.path), partition)
+
+
+def open_video_vae(path: Path) -> VideoVaePart:
+    weights = _open(path, Kind.VIDEO_VAE)
+    if any(".down_blocks." in name for name in weights.files.tensors):
+        key = "decoder_attention_head_dim"
+        head_dim = positive(
+            weights.path, key, weights.settings.get(key, VideoDecoderConfig.head_dim), whole=True
+        )
+        weights = _as_diffusers(weights, keymaps.diffusers_video_vae(head_dim))
+    elif "latents_mean" not in weights:
+        weights = replace(weights, layout=Layout.ORIGINAL)
+    return VideoVaePart(weights, configs.video_vae_config(weights))
+
+
+def open_audio_vae(path: Path) -> AudioVaePart:
+    weights = _open(path, Kind.AUDIO_VAE)
+    if any(name.endswith(".weight_g") for name in weights.files.tensors):
+        weights = replace(
+            weights, locate=keymaps.weight_normed_audio_vae, layout=_official_layout(weights.path)
+        )
+    return AudioVaePart(weights, configs.audio_vae_config(weights))
+
+
+def open_text_encoder(
+    path: Path, tokenizer: Path | None = None, comfyui: Path | None = None
+) -> TextEncoderPart:
+    """`tokenizer` is a folder that the user named. `comfyui` is the host's, the last resort for one."""
+    weights, encoder = open_qwen(path)
+    return TextEncoderPart(weights, find_processor(weights, tokenizer, comfyui), encoder)
+
+
+def open_qwen(path: Path) -> tuple[Weights, TextEncoder]:
+    """The text encoder without its tokenizer."""
+    weights = _open(path, Kind.TEXT_ENCODER)
+    if any(name.startswith("model.language_model.") for name in weights.files.tensors):
+        weights = replace(weights, locate=keymaps.transformers_qwen, layout=_official_layout(weights.path))
+    else:
+        weights = replace(weights, locate=keymaps.comfy_qwen)
+    weights = replace(weights, settings=qwen_settings(weights))
+    embedding = weights.format("language_model.embed_tokens.weight")
+    if embedding is not None and embedding.name == NVFP4:
+        raise H3Error(f"{weights.path} has an nvfp4 embedding, which H3 Pack does not read. Use another file.")
+    try:
+        encoder = TextEncoder(weights.settings, weights)
+        expected = encoder.expected_tensors()
+    except H3Error:
+        raise
+    except Exception as error:  # transformers checks a config with exceptions of many kinds
+        cause = " ".join(str(error).split())
+        raise H3Error(
+            f"The settings of {weights.path} are not Qwen3-VL's ({cause}). Restore its config."
+        ) from None
+    weights.verify(expected, UNUSED_TENSORS)
+    return weights, encoder
+
+
+def open_tensors(path: Path) -> TensorFiles:
+    path = part_path(path)
+    return replace(open_folder(weights_folder(path)), path=path) if path.is_dir() else open_file(path)
+
+
+def _open(path: Path, kind: Kind) -> Weights:
+    files = open_tensors(path)
+    check_kind(files, kind)
+    settings = folder_settings(files.path) if files.path.is_dir() else header_settings(files)
+    return Weights(files.without_prefix(dit_prefix(files.tensors)), keymaps.unchanged, settings)
+
+
+def _as_diffusers(weights: Weights, locate: keymaps.KeyMap) -> Weights:
+    if weights.formats:
+        raise H3Error(
+            f"{weights.path} is quantised under diffusers' names, which H3 Pack does not read. "
+            "Use a quantised file made for ComfyUI."
+        )
+    return replace(weights, locate=locate, layout=Layout.DIFFUSERS)
+
+
+def _is_sharded(files: TensorFiles) -> bool:
+    return len(files.paths) > 1 or (files.path.is_dir() and bool(read_index(files.path)))
+
+
+def _official_layout(part: Path) -> Layout:
+    """For the parts that both official layouts store alike."""
+    return Layout.ORIGINAL if (part.parent / "video_vae").is_dir() else Layout.DIFFUSERS
+
+
+def _shifts(dit: Path) -> Shifts:
+    shifts = []
+    for (stream, shift), scheduler in zip(
+        Shifts()._asdict().items(), ("scheduler", "audio_scheduler"), strict=True
+    ):
+        path, index = dit.parent / scheduler / "scheduler_config.json", dit.parent / "model_index.json"
+        if dit.is_dir() and path.exists():
+            shift = positive(path, "shift", read_json(path).get("shift", shift))
+        elif dit.is_dir() and index.exists():
+            scales = section(index, read_json(index), "_minimax_h3", "sigma_shift_scales")
+            shift = positive(index, f"the {stream} shift", scales.get(stream, shift))
+        shifts.append(shift)
+    return Shifts(*shifts)

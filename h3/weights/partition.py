@@ -1,0 +1,102 @@
+"""FL2VA or Ref2VA. The two DiTs have the same tensors, and the wrong one draws a grid over the picture."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from enum import Enum
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..base.errors import H3Error
+
+
+class Partition(Enum):
+    FL2VA = "fl2va"
+    REF2VA = "ref2va"
+
+    def __str__(self) -> str:
+        return "FL2VA" if self is Partition.FL2VA else "Ref2VA"
+
+    @classmethod
+    def serving(cls, has_references: bool) -> "Partition":
+        return cls.REF2VA if has_references else cls.FL2VA
+
+
+# SHA-256 of the bytes of the released pruned files' adaln_t_table.
+TABLE_HASHES = {
+    "ac8727cdec52137c73878d004de5bd2a0e19227e8311e29ab3b68f328310e34e": Partition.FL2VA,
+    "c02a6c11888297688c1e6278185ea1f947023acfc69f9003bbcdcec9a229a8e7": Partition.REF2VA,
+}
+_DIFFUSERS_FOLDERS = {"transformer": Partition.FL2VA, "transformer_ref": Partition.REF2VA}
+
+
+@dataclass(frozen=True)
+class PartitionSigns:
+    model: str  # what messages call the weights
+    signs: tuple[tuple[str, Partition], ...] = ()  # where each was found, and what it says; the surest first
+
+    @property
+    def known(self) -> Partition | None:
+        """None where there is no sign, or where two disagree."""
+        said = {partition for _, partition in self.signs}
+        return said.pop() if len(said) == 1 else None
+
+    def __str__(self) -> str:
+        return ", ".join(f"its {source} says {partition}" for source, partition in self.signs)
+
+
+def tell_partition(
+    path: Path | None = None, table: Tensor | None = None, metadata: Mapping[str, str] | None = None
+) -> PartitionSigns:
+    """From whichever is at hand: a DiT's file or folder, its `adaln_t_table`, and its file's metadata."""
+    return PartitionSigns(str(path or "This model"), tuple(_signs(path, table, metadata or {})))
+
+
+def check_partition(signs: PartitionSigns, has_references: bool, allow_hybrid: bool = False) -> list[str]:
+    """Refuses weights that are known to be the wrong ones. Returns the notes for the user."""
+    needed = Partition.serving(has_references)
+    if signs.known is needed:
+        return []
+    need = f"a shot {'with' if has_references else 'without'} references needs {needed}"
+    if signs.known is None:
+        reason = signs if signs.signs else "nothing in it tells"
+        return [f"{signs.model} may be FL2VA or Ref2VA ({reason}); {need}. The wrong one gives a grid pattern."]
+    problem = f"{signs.model} is {signs.known} ({signs}), but {need}."
+    if allow_hybrid:
+        return [f"{problem} Using it as a hybrid, as asked."]
+    raise H3Error(
+        f"{problem} Load the {needed} weights. If these are a hybrid that serves both, set allow_hybrid "
+        "(--allow-hybrid on the command line)."
+    )
+
+
+def _signs(
+    path: Path | None, table: Tensor | None, metadata: Mapping[str, str]
+) -> Iterator[tuple[str, Partition]]:
+    if path is not None and path.is_dir() and (partition := _of_folder(path.absolute())):
+        yield "folder", partition
+    if table is not None and not table.is_meta:
+        digest = hashlib.sha256(table.detach().to("cpu", torch.float32).numpy().tobytes()).hexdigest()
+        if digest in TABLE_HASHES:
+            yield "time table", TABLE_HASHES[digest]
+    if metadata.get("source") == "transformer_ref":
+        yield "metadata", Partition.REF2VA
+    if path is not None:
+        yield from (("name", partition) for partition in Partition if partition.value in path.name.lower())
+
+
+def _of_folder(folder: Path) -> Partition | None:
+    try:
+        return Partition(
+            json.loads((folder.parent / "model_index.json").read_bytes())["_minimax_h3"]["partition"]
+        )
+    except (OSError, ValueError, KeyError, TypeError):
+        pass  # only the original layout has that entry, and a partial download may lack the file
+    parent, is_alone = folder.parent.name.lower(), not (folder.parent / "transformer_ref").exists()
+    if folder.name == "transformer" and is_alone and Partition.REF2VA.value in parent:
+        # The original layout calls both DiTs `transformer`, and so do copies of one that were published alone.
+        return Partition.REF2VA if parent == Partition.REF2VA.value else None
+    return _DIFFUSERS_FOLDERS.get(folder.name)

@@ -1,0 +1,169 @@
+"""The four parts of a checkpoint: checked from their headers, with no weight read until `load`."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Literal, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ..base.errors import H3Error
+from ..base.progress import Progress, no_progress
+from ..diffusion.schedule import Shifts
+from ..models.audio_vae import AudioVae, AudioVaeConfig
+from ..models.dit import DiT, DiTConfig
+from ..models.empty import without_weights
+from ..models.functional import frequency_ladder
+from ..models.linears import QuantisedLinear, StreamedLinear
+from ..models.quantised import Quantised
+from ..models.text_encoder import TextEncoder
+from ..models.video_vae import VideoVae, VideoVaeConfig
+from ..request.qwen_inputs import QwenProcessor
+from .configs import ROPE_TENSOR
+from .formats import MARKER, marker
+from .partition import PartitionSigns
+from .stored import Fetch, Weights
+from .tensor_files import StoredTensor
+
+Half = Literal["encoder", "decoder"]
+Network = TypeVar("Network", bound=nn.Module)
+
+
+def _filled(
+    network: Network,
+    weights: Weights,
+    device: torch.device,
+    progress: Progress = no_progress,
+    streamed: Collection[str] = (),
+) -> Network:
+    """`network` is on the meta device. Its layers arrive one at a time, each tensor in its own dtype."""
+    layers = list(network.named_modules())
+    for done, (name, layer) in enumerate(layers, start=1):
+        prefix = f"{name}." if name else ""
+        if name in streamed:
+            network.set_submodule(name, StreamedLinear(layer.weight.shape, partial(weights.matrix, name)))
+        elif isinstance(layer, nn.Linear) and weights.format(f"{prefix}weight"):
+            weight, bias = weights.matrix(name)
+            assert isinstance(weight, Quantised)
+            bias = None if bias is None else bias.to(layer.bias.dtype)
+            network.set_submodule(name, QuantisedLinear(weight, bias).to(device))
+        else:
+            for leaf, like in [*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False)]:
+                tensor = weights.plain(prefix + leaf).to(device, like.dtype)
+                setattr(layer, leaf, nn.Parameter(tensor) if isinstance(like, nn.Parameter) else tensor)
+        progress(done, len(layers))
+    return network.requires_grad_(False).eval()
+
+
+def _less(vae: Network, half: Half | None) -> Network:
+    if half is not None:
+        delattr(vae, half)
+    return vae
+
+
+def layer_bytes(network: nn.Module, weights: Weights) -> dict[str, int]:
+    """What each layer of an empty network will take once it is loaded."""
+    sizes: dict[str, int] = {}
+    for name, like in network.state_dict().items():
+        layer = name.rpartition(".")[0]
+        sizes[layer] = sizes.get(layer, 0) + weights.loaded_bytes(name, like)
+    return sizes
+
+
+def network_bytes(network: nn.Module, weights: Weights) -> int:
+    return sum(layer_bytes(network, weights).values())
+
+
+@dataclass(frozen=True)
+class DiTPart:
+    weights: Weights
+    config: DiTConfig
+    shifts: Shifts = field(default_factory=Shifts)
+    partition: PartitionSigns = field(default_factory=lambda: PartitionSigns("This model"))
+
+    def build(self, dtype: torch.dtype) -> DiT:
+        """The empty network."""
+        with without_weights():
+            return DiT(self.config, dtype=dtype)
+
+    def load(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        progress: Progress = no_progress,
+        streamed: Collection[str] = (),
+    ) -> DiT:
+        """The linear layers named in `streamed` stay in the file, and are read at each use."""
+        return _filled(self.build(dtype), self.weights, device, progress, streamed)
+
+    def state_dict(self, fetch: Fetch = StoredTensor.read) -> dict[str, Tensor]:
+        """As ComfyUI's single file would hold it. What needs no rearranging is `fetch`'s own tensor."""
+        tensors = {ROPE_TENSOR: frequency_ladder(self.config.rope_frequencies, self.config.rope_theta)}
+        for name in self.build(torch.float32).state_dict():
+            if format := self.weights.format(name):
+                parts = self.weights.quantised_tensors(name, fetch) | {MARKER: marker(format)}
+                tensors |= {name.removesuffix("weight") + part: tensor for part, tensor in parts.items()}
+            else:
+                tensors[name] = self.weights.read(name, fetch)
+        return tensors
+
+
+@dataclass(frozen=True)
+class VideoVaePart:
+    weights: Weights
+    config: VideoVaeConfig
+
+    def build(self, device: torch.device) -> VideoVae:
+        """The empty network, in the precision that suits `device`."""
+        if device.type == "cuda":
+            dtype = torch.float16
+        elif device.type == "cpu":
+            dtype = torch.float32
+        else:
+            is_half = self.weights.dtype("decoder.proj_out.weight") == torch.float16
+            dtype = torch.float16 if is_half else torch.float32
+        with without_weights():
+            return VideoVae(self.config, dtype=dtype)
+
+    def load(
+        self, device: torch.device, place_on: torch.device | None = None, without: Half | None = None
+    ) -> VideoVae:
+        """To run on `device`. With `place_on` it waits there, until the caller moves it with `.to`."""
+        return _filled(_less(self.build(device), without), self.weights, place_on or device)
+
+    def size(self, device: torch.device, without: Half) -> int:
+        return network_bytes(_less(self.build(device), without), self.weights)
+
+
+@dataclass(frozen=True)
+class AudioVaePart:
+    weights: Weights
+    config: AudioVaeConfig
+
+    def build(self) -> AudioVae:
+        with without_weights():
+            return AudioVae(self.config)
+
+    def load(self, device: torch.device, without: Half | None = None) -> AudioVae:
+        return _filled(_less(self.build(), without), self.weights, device)
+
+    def size(self, device: torch.device, without: Half) -> int:
+        return network_bytes(_less(self.build(), without), self.weights)
+
+
+@dataclass(frozen=True)
+class TextEncoderPart:
+    """The encoder reads its weights as it runs, so there is nothing to load."""
+
+    weights: Weights
+    processor: QwenProcessor
+    encoder: TextEncoder
+
+
+def check_fit(dit: DiTPart, text_encoder: TextEncoderPart) -> None:
+    if dit.config.text_dim != text_encoder.encoder.width:
+        raise H3Error(
+            f"The text encoder {text_encoder.weights.path} is {text_encoder.encoder.width} wide, but the "
+            f"model {dit.weights.path} needs {dit.config.text_dim}. Take both from the same checkpoint."
+        )

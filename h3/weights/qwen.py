@@ -1,0 +1,90 @@
+"""What the text encoder needs besides its weights: a config and a tokenizer. Single files bring neither."""
+
+from pathlib import Path
+
+from ..base.errors import H3Error
+from ..models.text_encoder import DEPTH
+from ..request.qwen_inputs import H3_TOKENS, IMAGE_SETTINGS, VIDEO_SETTINGS, QwenProcessor
+from . import released
+from .settings import Settings, section
+from .stored import Weights
+from .tensor_files import read_json
+
+OWN_TOKENIZER = "h3_tokenizer"  # a folder of this name beside a single file serves it
+_HOST_TOKENIZER = "comfy/text_encoders/qwen25_tokenizer"
+_PROCESSORS = {"preprocessor_config.json": IMAGE_SETTINGS, "video_preprocessor_config.json": VIDEO_SETTINGS}
+_LAYER, _VISION_BLOCK = "language_model.layers.{}", "visual.blocks.{}"
+
+
+def qwen_settings(weights: Weights) -> Settings:
+    """Stated settings first, then the shapes, then the released model's constants."""
+    settings = released.QWEN | weights.settings
+    for key, sizes in ("text_config", _text_sizes(weights)), ("vision_config", _vision_sizes(weights)):
+        settings[key] = released.QWEN[key] | sizes | section(weights.path, weights.settings, key)
+    return settings
+
+
+def find_processor(weights: Weights, named: Path | None, comfyui: Path | None) -> QwenProcessor:
+    path = weights.path.absolute()
+    folder = named or _nearest_tokenizer(path, comfyui)
+    if not _has_vocabulary(folder):
+        raise H3Error(f"{folder} holds no tokenizer. Name a folder with Qwen's vocab.json and merges.txt.")
+    processors = []
+    for name, default in _PROCESSORS.items():
+        stated = path.parent / "processor" / name
+        processors.append(read_json(stated) if path.is_dir() and stated.exists() else default)
+    processor = QwenProcessor(folder, *processors)
+
+    (first,) = processor.text_ids(H3_TOKENS[0])
+    image, size = weights.settings["image_token_id"], weights.settings["text_config"]["vocab_size"]
+    is_released = image == released.QWEN["image_token_id"]
+    if not image < first <= size - len(H3_TOKENS) or (is_released and first != released.FIRST_H3_TOKEN):
+        raise H3Error(
+            f"The tokenizer in {folder} does not fit {weights.path}: it gives {H3_TOKENS[0]} the id {first}. "
+            "Use the tokenizer/ folder of that text encoder's checkpoint."
+        )
+    return processor
+
+
+def _nearest_tokenizer(encoder: Path, comfyui: Path | None) -> Path:
+    own = [encoder.parent / "tokenizer", encoder] if encoder.is_dir() else [encoder.parent / OWN_TOKENIZER]
+    hosts = [root / _HOST_TOKENIZER for root in (comfyui, *encoder.parents) if root is not None]
+    for folder in own + hosts:
+        if _has_vocabulary(folder):
+            return folder
+    raise H3Error(
+        f"There is no tokenizer for {encoder}, and no ComfyUI around it to lend one. Put H3's tokenizer "
+        f"files in {own[0]}, or pass their folder, or ComfyUI's {_HOST_TOKENIZER}, as --tokenizer."
+    )
+
+
+def _has_vocabulary(folder: Path) -> bool:
+    return (folder / "vocab.json").exists() or (folder / "tokenizer.json").exists()
+
+
+def _text_sizes(weights: Weights) -> Settings:
+    layer = _LAYER.format(0)
+    vocabulary, width = weights.shape("language_model.embed_tokens.weight", ndim=2)
+    (head_dim,) = weights.shape(f"{layer}.self_attn.q_norm.weight", ndim=1)
+    return {
+        "vocab_size": vocabulary,
+        "hidden_size": width,
+        "head_dim": head_dim,
+        "intermediate_size": weights.shape(f"{layer}.mlp.up_proj.weight", ndim=2)[0],
+        "num_attention_heads": weights.shape(f"{layer}.self_attn.q_proj.weight", ndim=2)[0] // head_dim,
+        "num_key_value_heads": weights.shape(f"{layer}.self_attn.k_proj.weight", ndim=2)[0] // head_dim,
+        "num_hidden_layers": DEPTH,
+    }
+
+
+def _vision_sizes(weights: Weights) -> Settings:
+    width, _, frames, patch, _ = weights.shape("visual.patch_embed.proj.weight", ndim=5)
+    return {
+        "hidden_size": width,
+        "temporal_patch_size": frames,
+        "patch_size": patch,
+        "depth": weights.depth(f"{_VISION_BLOCK}.norm1.weight"),
+        "intermediate_size": weights.shape(f"{_VISION_BLOCK.format(0)}.mlp.linear_fc1.bias", ndim=1)[0],
+        "num_position_embeddings": weights.shape("visual.pos_embed.weight", ndim=2)[0],
+        "out_hidden_size": weights.shape("visual.merger.linear_fc2.bias", ndim=1)[0],
+    }

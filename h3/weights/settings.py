@@ -1,0 +1,94 @@
+"""What shapes cannot tell, gathered from config files or a header and put in diffusers' terms."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..base.errors import H3Error
+from .tensor_files import TensorFiles, read_json
+
+Settings = dict[str, Any]
+
+# Our own header entry, for single files whose settings are not the released model's.
+_OWN_KEY, _OWN_VERSION = "h3_pack_settings", 1
+_ORIGINAL_NAMES = {
+    "token_refiner_num_layers": "num_refiner_layers",
+    "rope_inv_freq_len": "rope_freq_dim",
+    "vae_clip_length": "clip_length",
+    "vae_token_drop": "token_drop",
+    "space_down": "spatial_downsample_factors",
+    "time_down": "temporal_downsample_factors",
+    "padding_mode": "spatial_padding_mode",
+    "sample_rate": "sampling_rate",
+}
+_ORIGINAL_DECODER_NAMES = {
+    "num_layers": "decoder_num_layers",
+    "dim_head": "decoder_attention_head_dim",
+    "rope_theta": "decoder_rope_theta",
+    "rope_dim_ratio": "decoder_rope_dim_ratio",
+}
+
+
+def folder_settings(folder: Path) -> Settings:
+    """The original layout spreads a VAE's settings over several files."""
+    settings = read_json(folder / "config.json")
+    if (folder / "source").is_dir():
+        source = read_json(folder / "source/config.json")
+        decoder = section(folder, source, "vit_decoder_kwargs")
+        settings |= source | {
+            ours: decoder[key] for key, ours in _ORIGINAL_DECODER_NAMES.items() if key in decoder
+        }
+    if (folder / "metadata.json").exists():
+        settings |= section(folder, read_json(folder / "metadata.json"), "metadata", "kwargs")
+    return _renamed(settings)
+
+
+def header_settings(files: TensorFiles) -> Settings:
+    """Most single files have none."""
+    settings = _renamed(section(files.path, _entry(files, "config"), "transformer"))
+    own = _entry(files, _OWN_KEY)
+    if own and own.get("version") != _OWN_VERSION:
+        raise H3Error(
+            f"{files.path} has settings of version {own.get('version')}. Update H3 Pack to read them."
+        )
+    return settings | section(files.path, own, "settings")
+
+
+def as_metadata(settings: Settings) -> dict[str, str]:
+    return {_OWN_KEY: json.dumps({"version": _OWN_VERSION, "settings": settings})}
+
+
+def section(path: Path, settings: Mapping[str, Any], *keys: str) -> Settings:
+    """A nested table of settings; empty if it is absent."""
+    for key in keys:
+        settings = settings.get(key, {})
+        if not isinstance(settings, dict):
+            raise H3Error(f"{path} sets {key} to {settings!r}, where a table belongs. Download it again.")
+    return dict(settings)
+
+
+def positive(path: Path, key: str, value: object, whole: bool = False) -> Any:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, int | float)
+        or not 0 < value < 1e30
+        or (whole and value % 1)
+    ):
+        number = "whole number" if whole else "number"
+        raise H3Error(f"{path} sets {key} to {value!r}; it must be a positive {number}. Restore its config.")
+    return int(value) if whole else value
+
+
+def _renamed(settings: Settings) -> Settings:
+    return {_ORIGINAL_NAMES.get(key, key): value for key, value in settings.items()}
+
+
+def _entry(files: TensorFiles, key: str) -> Settings:
+    try:
+        entry = json.loads(files.metadata.get(key, "{}"))
+    except (ValueError, RecursionError):
+        entry = None
+    if not isinstance(entry, dict):
+        raise H3Error(f"{files.path} has a damaged {key} entry in its header. Download it again.")
+    return entry

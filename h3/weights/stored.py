@@ -1,0 +1,154 @@
+"""One network's stored weights, seen under our names whatever their layout."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..base.errors import H3Error
+from ..base.identity import digest, path_identity
+from ..models.linears import Matrix
+from ..models.quantised import Format
+from .formats import MARKER, SCALES, assemble, matrix_shape, misfit, read_formats
+from .keymaps import KeyMap
+from .kinds import Layout
+from .tensor_files import StoredTensor, TensorFiles
+
+Fetch = Callable[[StoredTensor], Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Weights:
+    files: TensorFiles
+    locate: KeyMap
+    settings: dict[str, Any] = field(default_factory=dict)  # what shapes cannot tell, in diffusers' terms
+    layout: Layout = Layout.COMFY
+
+    @property
+    def path(self) -> Path:
+        return self.files.path
+
+    @cached_property
+    def identity(self) -> str:
+        """Of its files as they are at the first asking, and of how they are read."""
+        return digest([path_identity(path) for path in self.files.paths], self.layout.value, self.settings)
+
+    @cached_property
+    def formats(self) -> dict[str, Format]:
+        return read_formats(self.files)
+
+    def __contains__(self, name: str) -> bool:
+        return all(stored in self.files.tensors for stored in self.locate(name).names)
+
+    def format(self, name: str) -> Format | None:
+        """None unless the tensor is a quantised weight."""
+        layer, _, kind = self.locate(name).names[0].rpartition(".")
+        return self.formats.get(layer) if kind == "weight" else None
+
+    def read(self, name: str, fetch: Fetch = StoredTensor.read) -> Tensor:
+        """In our arrangement, but as it is stored: a quantised weight comes as its codes."""
+        return self.locate(name).join(*map(fetch, self._stored(name)))
+
+    def _stored(self, name: str) -> list[StoredTensor]:
+        names = self.locate(name).names
+        for stored in names:
+            if stored not in self.files.tensors:
+                raise H3Error(f"{self.path} lacks the tensor {stored}. It is incomplete: download it again.")
+        return [self.files.tensors[stored] for stored in names]
+
+    def plain(self, name: str, fetch: Fetch = StoredTensor.read) -> Tensor:
+        """The tensor's values, dequantised if need be."""
+        if format := self.format(name):
+            return assemble(format, self.quantised_tensors(name, fetch)).dequantise(torch.float32)
+        return self.read(name, fetch)
+
+    def read_row(self, name: str, index: int) -> Tensor:
+        rows = self.files.tensors[self.locate(name).names[0]].shape[:1]
+        return self.plain(
+            name, lambda part: part.row(index).read()[None] if part.shape[:1] == rows else part.read()
+        )[0]
+
+    def matrix(self, layer: str) -> Matrix:
+        """A linear layer, quantised if it is stored so."""
+        name, bias = f"{layer}.weight", f"{layer}.bias"
+        format = self.format(name)
+        weight = self.read(name) if format is None else assemble(format, self.quantised_tensors(name))
+        return Matrix(weight, self.read(bias) if bias in self else None)
+
+    def quantised_tensors(self, name: str, fetch: Fetch = StoredTensor.read) -> dict[str, Tensor]:
+        """A quantised weight and its scales, by the last part of their names."""
+        layer = name.removesuffix("weight")
+        return {part: self.read(layer + part, fetch) for part in ("weight", *SCALES) if layer + part in self}
+
+    def shape(self, name: str, ndim: int | None = None) -> tuple[int, ...]:
+        """Of the values. Give `ndim` where sizes are taken from it."""
+        parts = ", ".join(self.locate(name).names)
+        try:
+            shape = _joined_shape(self.locate(name).join, *(stored.shape for stored in self._stored(name)))
+        except (RuntimeError, IndexError):
+            raise H3Error(f"In {self.path}, the shapes of {parts} do not fit together.") from None
+        if ndim is not None and (len(shape) != ndim or 0 in shape):
+            raise H3Error(
+                f"In {self.path}, {parts} has shape {list(shape)}. The file is damaged, or is another model."
+            )
+        format = self.format(name)
+        return shape if format is None else matrix_shape(format, shape)
+
+    def dtype(self, name: str) -> torch.dtype:
+        return self.files.tensors[self.locate(name).names[0]].dtype
+
+    def loaded_bytes(self, name: str, like: Tensor) -> int:
+        """What the tensor takes in a network that has `like` in its place."""
+        if self.format(name):
+            return sum(tensor.nbytes for tensor in self.quantised_tensors(name, StoredTensor.meta).values())
+        return like.nbytes
+
+    def depth(self, pattern: str) -> int:
+        """How many tensors, from 0 on, fit a name with `{}` for their number."""
+        return next(index for index in count() if pattern.format(index) not in self)
+
+    def verify(self, expected: Mapping[str, Tensor], unused: str = "$^") -> None:
+        """Refuse a missing or misshapen tensor, and any left over that does not match `unused`."""
+        leftover = set(self.files.tensors)
+        for name, tensor in expected.items():
+            stored = self.locate(name).names
+            if (shape := self.shape(name)) != tensor.shape:
+                raise H3Error(
+                    f"In {self.path}, {stored[0]} has shape {list(shape)} where the rest of the network "
+                    f"needs {list(tensor.shape)}. The file is damaged, or is another model."
+                )
+            leftover.difference_update(stored, self._verify_numbers(name))
+        if unknown := sorted(name for name in leftover if not re.search(unused, name)):
+            raise H3Error(
+                f"{self.path} has {len(unknown)} tensors that H3 does not, such as {unknown[0]}. "
+                "It is a variant that H3 Pack does not implement."
+            )
+
+    def _verify_numbers(self, name: str) -> list[str]:
+        """Returns the stored names that its quantisation accounts for."""
+        stored = self.locate(name).names[0]
+        if (format := self.format(name)) is None:
+            if not self.dtype(name).is_floating_point:
+                raise H3Error(
+                    f"{self.path} stores {stored} as {self.dtype(name)} and does not say how it is quantised. "
+                    "Use a quantised file made for ComfyUI."
+                )
+            return []
+        layer = stored.removesuffix(".weight")
+        if problem := misfit(format, self.quantised_tensors(name, StoredTensor.meta)):
+            raise H3Error(
+                f"In {self.path}, the {format} layer {layer} {problem}. The file is damaged: download it again."
+            )
+        return [f"{layer}.{part}" for part in (*SCALES, MARKER)]
+
+
+@lru_cache(maxsize=1024)
+def _joined_shape(join: Callable[..., Tensor], *shapes: tuple[int, ...]) -> tuple[int, ...]:
+    """Remembered, because arithmetic on the meta device is slow and most layers share their shapes."""
+    return tuple(join(*(torch.empty(shape, device="meta") for shape in shapes)).shape)

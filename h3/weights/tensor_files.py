@@ -1,0 +1,227 @@
+"""Safetensors files: checked headers, and reads that keep no file open or mapped.
+
+The safetensors package maps a whole file to read one tensor, and Windows charges that whole map to
+the page file. Its errors also name neither the file nor the cause.
+"""
+
+import json
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from ..base.errors import H3Error
+
+MAX_HEADER_BYTES = 100_000_000
+_LENGTH_BYTES = 8
+DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+_IMPOSTORS = {
+    b"version https://git-lfs": "is a Git LFS pointer, not the file itself. Run `git lfs pull`, or download it",
+    b"<!doctype": "is a web page, not the file itself. Download it again from its direct link",
+    b"<html": "is a web page, not the file itself. Download it again from its direct link",
+    b"gguf": "is a GGUF file. Use a .safetensors version, or in ComfyUI load it with the ComfyUI-GGUF pack, "
+    "whose MODEL or CLIP the H3 nodes take",
+    b"pk\x03\x04": "is a pickle or zip archive, which is never opened. Use the .safetensors version",
+}
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    path: Path
+    offset: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    name: str = ""  # as its file has it
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def meta(self) -> Tensor:
+        return torch.empty(self.shape, dtype=self.dtype, device="meta")
+
+    def read(self) -> Tensor:
+        data = torch.empty(self.size, dtype=torch.uint8, device="cpu")
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self.offset)
+                count = file.readinto(data.numpy().data)
+        except OSError as error:
+            raise unreadable(self.path, error) from None
+        if count != self.size:
+            raise H3Error(f"{self.path} was cut short after it was opened. Restore it and load it again.")
+        return data.view(self.dtype).reshape(self.shape)
+
+    def row(self, index: int) -> "StoredTensor":
+        size = self.size // self.shape[0]
+        return replace(self, offset=self.offset + index * size, shape=self.shape[1:])
+
+
+@dataclass(frozen=True, eq=False)
+class TensorFiles:
+    """The tensors of one file, or of a set of shards."""
+
+    path: Path
+    tensors: dict[str, StoredTensor]
+    metadata: dict[str, str]
+    prefix: str = ""  # taken off the keys of `tensors`
+
+    @property
+    def paths(self) -> list[Path]:
+        return sorted({tensor.path for tensor in self.tensors.values()})
+
+    def read_all(self) -> dict[str, Tensor]:
+        return {name: tensor.read() for name, tensor in self.tensors.items()}
+
+    def without_prefix(self, prefix: str) -> "TensorFiles":
+        tensors = {name.removeprefix(prefix): tensor for name, tensor in self.tensors.items()}
+        return replace(self, tensors=tensors, prefix=prefix)
+
+
+def as_safetensors(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
+    """Of tensors on any device, whatever their strides, and whether or not they share memory."""
+    separate = {
+        name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        for name, tensor in tensors.items()
+    }
+    return safetensors.torch.save(separate, metadata)
+
+
+def unreadable(path: Path, error: OSError) -> H3Error:
+    return H3Error(f"Cannot read {path}: {error.strerror or error}.")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise unreadable(path, error) from None
+    except (ValueError, RecursionError):
+        content = None
+    if not isinstance(content, dict):
+        raise H3Error(f"{path} is damaged: it should hold a JSON object. Download it again.")
+    return content
+
+
+def is_tensor_file(path: Path) -> bool:
+    """From its first bytes, so it may still be damaged."""
+    try:
+        with path.open("rb") as file:
+            return file.read(_LENGTH_BYTES + 1).endswith(b"\0{")
+    except OSError as error:
+        raise unreadable(path, error) from None
+
+
+def open_file(path: Path) -> TensorFiles:
+    files = read_header(path)
+    needed = max((tensor.offset + tensor.size for tensor in files.tensors.values()), default=0)
+    if needed > (size := path.stat().st_size):
+        raise _truncated(path, size, needed)
+    return files
+
+
+def read_header(path: Path) -> TensorFiles:
+    """Without checking that the tensors are all there."""
+    try:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            start = file.read(64)
+            length = _header_length(path, start, size)
+            file.seek(_LENGTH_BYTES)
+            header_bytes = file.read(length)
+    except OSError as error:
+        raise unreadable(path, error) from None
+
+    try:
+        header = json.loads(header_bytes)
+        metadata = {key: str(value) for key, value in (header.pop("__metadata__", None) or {}).items()}
+        tensors = {name: _stored(path, _LENGTH_BYTES + length, name, entry) for name, entry in header.items()}
+    except H3Error:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise H3Error(f"{path} has a damaged header. Download it again.") from None
+    return TensorFiles(path, tensors, metadata)
+
+
+def open_folder(folder: Path) -> TensorFiles:
+    """A component's folder: shards with their index, or one file."""
+    if shard_of := read_index(folder):
+        return _merged(folder, sorted(set(shard_of.values())))
+    files = sorted(path.name for path in folder.glob("*.safetensors") if not path.name.startswith("."))
+    if not files:
+        raise H3Error(f"{folder} holds no .safetensors file. Download that part of the checkpoint.")
+    return _merged(folder, files)
+
+
+def read_index(folder: Path) -> dict[str, str]:
+    """The shard of each tensor; empty if the folder has no index."""
+    index = min((path for path in folder.glob("*.safetensors.index.json") if path.name[0] != "."), default=None)
+    shard_of = {} if index is None else read_json(index).get("weight_map")
+    if not isinstance(shard_of, dict) or not all(_is_plain_name(name) for name in shard_of.values()):
+        raise H3Error(f"{index} is damaged: it should list the shards beside it. Download it again.")
+    return shard_of
+
+
+def _is_plain_name(name: object) -> bool:
+    return isinstance(name, str) and Path(name).name == name
+
+
+def _merged(folder: Path, names: Iterable[str]) -> TensorFiles:
+    merged = TensorFiles(folder, {}, {})
+    for name in names:
+        if not (folder / name).exists():
+            raise H3Error(f"The shard {name} is missing from {folder}. Download it.")
+        shard = open_file(folder / name)
+        if repeated := merged.tensors.keys() & shard.tensors.keys():
+            other = merged.tensors[min(repeated)].path.name
+            raise H3Error(f"{folder} holds the same tensors in both {other} and {name}. Move one of them away.")
+        merged.tensors.update(shard.tensors)
+        merged.metadata.update(shard.metadata)
+    return merged
+
+
+def _header_length(path: Path, start: bytes, size: int) -> int:
+    if not size:
+        raise H3Error(f"{path} is empty. Download it again.")
+    if start[_LENGTH_BYTES : _LENGTH_BYTES + 1] != b"{":
+        text = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+        cause = next((cause for magic, cause in _IMPOSTORS.items() if text.startswith(magic)), None)
+        raise H3Error(f"{path} {cause or 'is not a safetensors file'}.")
+    length = int.from_bytes(start[:_LENGTH_BYTES], "little")
+    if length > MAX_HEADER_BYTES:
+        raise H3Error(f"{path} claims a header of over {MAX_HEADER_BYTES // 10**6} MB, so it is damaged.")
+    if _LENGTH_BYTES + length > size:
+        raise _truncated(path, size, _LENGTH_BYTES + length)
+    return length
+
+
+def _truncated(path: Path, size: int, needed: int) -> H3Error:
+    return H3Error(f"{path} is truncated: it has {size:,} bytes and needs {needed:,}. Download it again.")
+
+
+def _stored(path: Path, data_start: int, name: str, entry: dict[str, Any]) -> StoredTensor:
+    if entry["dtype"] not in DTYPES:
+        raise H3Error(f"{path} stores {name} as {entry['dtype']}, a number format that H3 Pack does not read.")
+    begin, end = entry["data_offsets"]
+    tensor = StoredTensor(path, data_start + begin, DTYPES[entry["dtype"]], tuple(entry["shape"]), name)
+    if not all(isinstance(n, int) and n >= 0 for n in (begin, *tensor.shape)) or end - begin != tensor.size:
+        raise ValueError(name)
+    return tensor

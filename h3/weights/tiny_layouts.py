@@ -1,0 +1,244 @@
+"""The tiny model's files in each of the three layouts."""
+
+import copy
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..diffusion.schedule import Shifts
+from ..models import audio_decoder
+from ..models.audio_vae import AudioVae
+from ..models.dit import DiT
+from ..models.empty import without_weights
+from ..models.functional import LatentStatistics, frequency_ladder
+from ..models.text_encoder import UNUSED_TENSORS, check_transformers
+from ..models.video_vae import VideoVae
+from ..request.qwen_inputs import IMAGE_SETTINGS, VIDEO_SETTINGS
+from . import configs, keymaps
+from .partition import Partition
+from .qwen import OWN_TOKENIZER
+from .settings import Settings, as_metadata
+from .tiny_model import AUDIO_VAE, DIT, QWEN, SPECIAL_IDS, VIDEO_VAE, random_weights
+
+_COMPONENTS = {
+    "text_encoder": ("transformers", "Qwen3VLForConditionalGeneration"),
+    "tokenizer": ("transformers", "Qwen2TokenizerFast"),
+    "processor": ("transformers", "Qwen3VLProcessor"),
+    "vae": ("diffusers", "AutoencoderKLMiniMaxH3"),
+    "audio_vae": ("diffusers", "AutoencoderKLMiniMaxH3Audio"),
+    "transformer": ("diffusers", "MiniMaxH3Transformer3DModel"),
+    "transformer_ref": ("diffusers", "MiniMaxH3Transformer3DModel"),
+    "scheduler": ("diffusers", "MiniMaxH3Scheduler"),
+    "audio_scheduler": ("diffusers", "MiniMaxH3Scheduler"),
+}
+_DITS = {Partition.FL2VA: "transformer", Partition.REF2VA: "transformer_ref"}
+
+# A file's content: text, JSON, or `Tensors`, as its name says.
+Files = dict[str, Any]
+
+
+class Tensors(NamedTuple):
+    tensors: dict[str, Tensor]
+    settings: Settings | None = None
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        """One entry, since safetensors writes several in any order."""
+        return {"format": "pt"} if self.settings is None else as_metadata(self.settings)
+
+
+def diffusers_layout(seed: int) -> Files:
+    weights = _weights(seed)
+    networks = {
+        "transformer": (keymaps.diffusers_dit, _dit_settings()),
+        "transformer_ref": (keymaps.diffusers_dit, _dit_settings()),
+        "vae": (keymaps.diffusers_video_vae(VIDEO_VAE.decoder.head_dim), _video_settings()),
+        "audio_vae": (keymaps.weight_normed_audio_vae, _audio_settings()),
+    }
+    files = _qwen_folders(weights["text_encoder"])
+    for part, (locate, settings) in networks.items():
+        files[f"{part}/diffusion_pytorch_model.safetensors"] = Tensors(_stored(weights[part], locate))
+        files[f"{part}/config.json"] = {"_class_name": _COMPONENTS[part][1], **settings}
+    for part, shift in zip(("scheduler", "audio_scheduler"), Shifts(), strict=True):
+        files[f"{part}/scheduler_config.json"] = {"_class_name": _COMPONENTS[part][1], "shift": shift}
+
+    index: Files = {"_class_name": "MiniMaxH3ModularPipeline", "_blocks_class_name": "MiniMaxH3Blocks"}
+    for part, hint in _COMPONENTS.items():
+        index[part] = [*hint, {"type_hint": hint, "pretrained_model_name_or_path": ".", "subfolder": part}]
+    return files | {"model_index.json": index, "modular_model_index.json": index}
+
+
+def original_layout(seed: int) -> Files:
+    weights, decoder = _weights(seed), VIDEO_VAE.decoder
+    shared = _qwen_folders(weights["text_encoder"]) | {
+        "transformer/config.json": {"num_layers": DIT.depth, "token_refiner_num_layers": DIT.refiner_depth},
+        "video_vae/config.json": _statistics(VIDEO_VAE.statistics),
+        "video_vae/source/config.json": {
+            "norm_num_groups": VIDEO_VAE.encoder.norm_groups,
+            "vit_decoder_kwargs": {"num_layers": decoder.depth, "dim_head": decoder.head_dim},
+        },
+        "video_vae/source/model.safetensors": Tensors(_native_video_vae(weights["vae"])),
+        "audio_vae/config.json": {"num_attention_heads": AUDIO_VAE.heads, **_statistics(AUDIO_VAE.statistics)},
+        "audio_vae/model.safetensors": Tensors(_stored(weights["audio_vae"], keymaps.weight_normed_audio_vae)),
+    }
+    files: Files = {}
+    for partition, part in _DITS.items():
+        dit = _stored(_native_dit(weights[part]), keymaps.per_head_dit(DIT.block.head_dim))
+        index = {"_minimax_h3": {"partition": partition.value, "sigma_shift_scales": Shifts()._asdict()}}
+        side = shared | _sharded("transformer", dit) | {"model_index.json": index}
+        files |= {f"{partition}/{name}": content for name, content in side.items()}
+    return files
+
+
+def comfy_layout(seed: int) -> Files:
+    weights = _weights(seed)
+    qwen = {
+        keymaps.comfy_qwen(name.removeprefix("model.")).names[0]: tensor
+        for name, tensor in weights["text_encoder"].items()
+        if not re.search(UNUSED_TENSORS, name)
+    }
+    video = _native_video_vae(weights["vae"]) | _statistics_tensors(VIDEO_VAE.statistics)
+    audio = _statistics_tensors(AUDIO_VAE.statistics)
+    for name, tensor in weights["audio_vae"].items():
+        source = keymaps.weight_normed_audio_vae(name)
+        audio[name] = source.join(*source.split(tensor))  # rounded as the other layouts' is when it is read
+    files = {
+        "text_encoders/qwen3vl_minimax_h3_tiny.safetensors": Tensors(qwen, QWEN),
+        "vae/minimax_h3_video_vae_tiny.safetensors": Tensors(video, _video_settings()),
+        "vae/minimax_h3_audio_vae_tiny.safetensors": Tensors(audio, _audio_settings()),
+    }
+    for partition, part in _DITS.items():
+        files[f"diffusion_models/minimax_h3_{partition.value}_tiny.safetensors"] = Tensors(
+            _native_dit(weights[part])
+        )
+    return files | {f"text_encoders/{OWN_TOKENIZER}/{name}": content for name, content in _tokenizer().items()}
+
+
+def _weights(seed: int) -> dict[str, dict[str, Tensor]]:
+    """Each network's, under its own names."""
+    check_transformers()
+    from transformers import Qwen3VLConfig, Qwen3VLForConditionalGeneration
+
+    with without_weights():
+        networks = {
+            **dict.fromkeys(_DITS.values(), DiT(DIT)),
+            "vae": VideoVae(VIDEO_VAE),
+            "audio_vae": AudioVae(AUDIO_VAE),
+            "text_encoder": Qwen3VLForConditionalGeneration(Qwen3VLConfig.from_dict(copy.deepcopy(QWEN))),
+        }
+    weights = {part: random_weights(network.state_dict(), seed, part) for part, network in networks.items()}
+    return weights | {"text_encoder": {name: w.bfloat16() for name, w in weights["text_encoder"].items()}}
+
+
+def _stored(weights: Mapping[str, Tensor], locate: keymaps.KeyMap) -> dict[str, Tensor]:
+    stored = {}
+    for name, tensor in weights.items():
+        source = locate(name)
+        for stored_name, part in zip(source.names, source.split(tensor), strict=True):
+            stored[stored_name] = part
+    return stored
+
+
+def _native_dit(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    return weights | {configs.ROPE_TENSOR: frequency_ladder(DIT.rope_frequencies, DIT.rope_theta)}
+
+
+def _native_video_vae(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    return weights | {"decoder.mask_token": torch.zeros(1, 1, VIDEO_VAE.decoder.width)}
+
+
+def _sharded(folder: str, tensors: dict[str, Tensor]) -> Files:
+    shard_of = {name: f"model-0000{1 + index % 2}-of-00002.safetensors" for index, name in enumerate(tensors)}
+    files: Files = {f"{folder}/model.safetensors.index.json": {"weight_map": shard_of}}
+    for name, shard in shard_of.items():
+        files.setdefault(f"{folder}/{shard}", Tensors({})).tensors[name] = tensors[name]
+    return files
+
+
+def _statistics(statistics: LatentStatistics) -> Settings:
+    return {"latents_mean": statistics.mean, "latents_std": statistics.std}
+
+
+def _statistics_tensors(statistics: LatentStatistics) -> dict[str, Tensor]:
+    return {name: torch.tensor(values) for name, values in _statistics(statistics).items()}
+
+
+def _qwen_folders(weights: dict[str, Tensor]) -> Files:
+    files: Files = {"text_encoder/config.json": QWEN, "text_encoder/model.safetensors": Tensors(weights)}
+    for part in "tokenizer", "processor":
+        files |= {f"{part}/{name}": content for name, content in _tokenizer().items()}
+    return files | {f"processor/{name}": content for name, content in _processor().items()}
+
+
+def _tokenizer() -> Files:
+    """Byte-level BPE with no merges: a token for each byte."""
+    from tokenizers.pre_tokenizers import ByteLevel
+
+    special = {str(index): {"content": token, "special": True} for token, index in SPECIAL_IDS.items()}
+    ends = dict.fromkeys(("eos_token", "pad_token"), "<|endoftext|>")
+    return {
+        "vocab.json": {symbol: index for index, symbol in enumerate(sorted(ByteLevel.alphabet()))},
+        "merges.txt": "#version: 0.2\n",
+        "tokenizer_config.json": {
+            "tokenizer_class": "Qwen2Tokenizer",
+            "added_tokens_decoder": special,
+            "unk_token": None,
+            **ends,
+        },
+    }
+
+
+def _processor() -> Files:
+    shared = {"processor_class": "Qwen3VLProcessor"}
+    return {
+        "preprocessor_config.json": IMAGE_SETTINGS
+        | shared
+        | {"image_processor_type": "Qwen2VLImageProcessorFast"},
+        "video_preprocessor_config.json": VIDEO_SETTINGS
+        | shared
+        | {"video_processor_type": "Qwen3VLVideoProcessor"},
+    }
+
+
+def _dit_settings() -> dict[str, Any]:
+    return configs.DIT_CONSTANTS | {
+        "hidden_size": DIT.block.width,
+        "num_attention_heads": DIT.block.heads,
+        "attention_head_dim": DIT.block.head_dim,
+        "ffn_dim": DIT.block.mlp_width,
+        "num_layers": DIT.depth,
+        "num_refiner_layers": DIT.refiner_depth,
+        "text_dim": DIT.text_dim,
+        "freq_dim": DIT.time_input_dim,
+        "time_embed_hidden_dim": DIT.time_hidden_dim,
+        "time_embed_dim": DIT.time_dim,
+        "rope_freq_dim": DIT.rope_frequencies,
+    }
+
+
+def _video_settings() -> dict[str, Any]:
+    encoder, decoder = VIDEO_VAE.encoder, VIDEO_VAE.decoder
+    return configs.VIDEO_VAE_CONSTANTS | {
+        "block_out_channels": encoder.widths,
+        "layers_per_block": encoder.blocks_per_level,
+        "norm_num_groups": encoder.norm_groups,
+        "decoder_num_layers": decoder.depth,
+        "decoder_num_attention_heads": decoder.width // decoder.head_dim,
+        "decoder_attention_head_dim": decoder.head_dim,
+        "decoder_ffn_mult": decoder.mlp_width // decoder.width,
+        **_statistics(VIDEO_VAE.statistics),
+    }
+
+
+def _audio_settings() -> dict[str, Any]:
+    return configs.AUDIO_VAE_CONSTANTS | {
+        "encoder_dim": AUDIO_VAE.encoder_width,
+        "latent_dim": AUDIO_VAE.feature_width,
+        "decoder_dim": AUDIO_VAE.decoder_width,
+        "num_attention_heads": AUDIO_VAE.heads,
+        "decoder_kernel_sizes": audio_decoder.UPSAMPLE_KERNELS,
+        **_statistics(AUDIO_VAE.statistics),
+    }

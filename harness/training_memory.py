@@ -1,0 +1,69 @@
+"""The device memory of training at production size: one bfloat16 replay, forward and backward, on meta."""
+
+from dataclasses import replace
+from functools import partial
+from unittest.mock import patch
+
+import torch
+
+from comfyui_h3.h3.diffusion.geometry import Canvas, ClipShape
+from comfyui_h3.h3.diffusion.sampler_settings import SamplerSettings
+from comfyui_h3.h3.models.dit import DiT
+from comfyui_h3.h3.models.dit_block import Block
+from comfyui_h3.h3.models.linears import Matrix, StreamedLinear
+from comfyui_h3.h3.models.working_memory import replay_bytes
+from comfyui_h3.h3.training.learner import Learner
+from comfyui_h3.h3.training.policy import Policy
+from comfyui_h3.h3.training.settings import Settings
+
+from . import production
+from .meter import FusedKernels, LiveStorages
+from .production import PRUNED_DIT
+
+SHAPES = [
+    ClipShape(Canvas(416, 224), 5),
+    ClipShape(Canvas(416, 224), 124),
+    ClipShape(Canvas(768, 768), 124),
+    production.CLIP,
+]
+_META = torch.device("meta")
+
+
+def _learner(depth: int) -> tuple[DiT, Learner]:
+    with _META:
+        dit = DiT(replace(PRUNED_DIT, depth=depth), dtype=torch.bfloat16).requires_grad_(False)
+    return dit, Learner(dit, Settings(), _META)
+
+
+def _read(size: torch.Size) -> Matrix:
+    return Matrix(torch.empty(size, dtype=torch.bfloat16, device=_META), None)
+
+
+def learner_bytes() -> int:
+    """The default LoRA, its gradient and Adam's two moments."""
+    return 4 * sum(weight.nbytes for weight in _learner(PRUNED_DIT.depth)[1].weights.values())
+
+
+def replay_peak(shape: ClipShape, depth: int = PRUNED_DIT.depth) -> int:
+    """Beside the learner and resident weights. The adapted layers stream, which is the costlier case."""
+    dit, learner = _learner(depth)
+    for name in learner.adapter:
+        size = dit.get_submodule(name).weight.shape
+        dit.set_submodule(name, StreamedLinear(size, partial(_read, size)))
+    policy = Policy(dit, learner.adapter, SamplerSettings(), _META)
+    latents, text = production.meta_inputs(shape)
+    prompt, forward = policy.prompt(text, [], shape), Block.forward
+
+    def fused(*inputs: object) -> torch.Tensor:
+        with FusedKernels():  # here, because backward runs the blocks again outside any outer mode
+            return forward(*inputs)
+
+    with patch.object(Block, "forward", fused), LiveStorages() as live:
+        sum(
+            stream.mean() for stream in policy.velocity(latents, policy.schedule[1], prompt.text, [])
+        ).backward()
+    return live.peak_bytes
+
+
+def reserved(shape: ClipShape, depth: int = PRUNED_DIT.depth) -> int:
+    return replay_bytes(replace(PRUNED_DIT, depth=depth), shape.rows + production.TEXT_ROWS, 2)

@@ -1,0 +1,149 @@
+"""Holding a host layer: its weight is cast, fetched and patched once, however many chunks use it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, cast
+
+import comfy.ops
+import torch
+import torch.nn.functional as F
+from comfy.quant_ops import QuantizedTensor
+from torch import Tensor, nn
+
+from ...h3.models.kernels import KERNELS, product_trial
+from ...h3.models.kitchen import Obstacle
+from ...h3.models.linears import prepare_quantised
+from ...h3.models.quantised import FP8_E5M2, INT8, Format, Quantised
+from ...h3.models.runtime import Prepared, PreparedLinear, PreparedModule, PreparedNorm, is_intercepted
+from .watching import stop_if_cancelled
+
+
+@contextmanager
+def prepare_hosted(layer: Any, like: Tensor, prefetched: bool) -> Iterator[Prepared]:
+    """Unless the block is `prefetched`, the host's stream buffers would be reused while we still held them."""
+    if not _can_prepare(layer):
+        yield PreparedModule(layer)
+        return
+    weight, bias, *stream = comfy.ops.cast_bias_weight(
+        layer, like, offloadable=prefetched, compute_dtype=like.dtype, want_requant=True
+    )
+    try:
+        yield _prepared(layer, weight, bias)
+    finally:
+        if stream:
+            comfy.ops.uncast_bias_weight(layer, weight, bias, *stream)
+
+
+class RawWeights(NamedTuple):
+    """A layer's tensors as the host stores them."""
+
+    weight: Any
+    bias: Tensor | None
+
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> "RawWeights":
+        weight = self.weight
+        if isinstance(weight, QuantizedTensor):  # part by part: moved whole, its scales would wait for the card
+            names, layout = weight.__tensor_flatten__()
+            parts = {name: change(getattr(weight, name)) for name in names}
+            weight = QuantizedTensor.__tensor_unflatten__(parts, layout, weight.shape, weight.stride())
+        else:
+            weight = change(weight)
+        return RawWeights(weight, None if self.bias is None else change(self.bias))
+
+    def prepared(self, layer: Any, like: Tensor) -> Prepared:
+        weight, bias = self.mapped(lambda tensor: tensor.to(like.device))
+        if weight.dtype != like.dtype:  # as the host does; `to` dequantises even where it has nothing to do
+            weight = (weight.dequantize() if isinstance(weight, QuantizedTensor) else weight).to(like.dtype)
+        return _prepared(layer, weight, None if bias is None else bias.to(like.dtype))
+
+
+def is_offloaded(layer: Any, device: torch.device) -> bool:
+    """Whether it waits in RAM, and the host would do no more than copy it: no patch, and no dynamic VRAM."""
+    is_plain = _can_prepare(layer) and not (
+        layer.weight_function or layer.bias_function or hasattr(layer, "_v")
+    )
+    return is_plain and layer.weight.device.type != device.type
+
+
+def has_kernels(device: torch.device) -> bool:
+    """A CPU multiplies in float32 many times faster than in any quantised format. MPS has no int8 product."""
+    return device.type not in ("cpu", "mps")
+
+
+def format_of(layer: Any) -> Format | None:
+    name = getattr(layer, "quant_format", None)
+    return None if name is None else _format(name, layer.weight)
+
+
+def _format(name: str, weight: Any) -> Format:
+    params: Any = getattr(weight, "_params", None)
+    return Format(name, params.convrot_groupsize if name == INT8 and getattr(params, "convrot", False) else 0)
+
+
+def kernel_obstacle(layer: Any, device: torch.device, dtype: torch.dtype) -> Obstacle:
+    """Why its weight is multiplied as ordinary numbers, if it is. No card multiplies two e5m2 matrices."""
+    format = format_of(layer)
+    if format is None or format.name == FP8_E5M2 or getattr(layer, "_full_precision_mm", False):
+        return "ComfyUI does not multiply in this format here"
+    if not has_kernels(device):
+        return "it needs an NVIDIA or AMD card"
+    return product_trial(format, device, dtype) if format.name in KERNELS else None
+
+
+def gives_rows(layer: Any, like: Tensor) -> bool:
+    """Whether, once held, it computes some of its outputs for less than all of them."""
+    return _can_prepare(layer) and bool(
+        kernel_obstacle(layer, like.device, like.dtype) or layer.quant_format in KERNELS
+    )
+
+
+def needs_preparing(layer: Any, like: Tensor) -> bool:
+    """Whether the layer's own forward would reach an int8 product that this device lacks."""
+    is_int8 = getattr(layer, "quant_format", None) == INT8
+    is_static = not hasattr(layer, "_v")  # dynamic VRAM's weights can be held only while they are prefetched
+    return is_int8 and is_static and not like.is_cpu and bool(kernel_obstacle(layer, like.device, like.dtype))
+
+
+def _can_prepare(layer: nn.Module) -> bool:
+    return (
+        type(layer).__module__ == comfy.ops.__name__
+        and not is_intercepted(layer)
+        and getattr(layer, "pre_quant_scale", None) is None
+    )
+
+
+def _prepared(layer: Any, weight: Any, bias: Tensor | None) -> Prepared:
+    if isinstance(layer, nn.RMSNorm):
+        return _CancellableNorm(weight, cast(float, layer.eps))
+    if not isinstance(weight, QuantizedTensor):
+        return PreparedLinear(weight, bias)
+    if kernel_obstacle(layer, weight.device, weight.dtype):
+        return PreparedLinear(weight.dequantize(), bias)
+    scale = getattr(layer, "input_scale", None)
+    scale = None if scale is None else scale.to(weight.device)
+    if kernel := KERNELS.get(layer.quant_format):
+        return prepare_quantised(_as_ours(layer.quant_format, weight, scale), bias, weight.dtype, kernel)
+    if comfy.ops.QUANT_ALGOS[layer.quant_format].get("quantize_input", True):
+        return PreparedModule(
+            lambda x: F.linear(QuantizedTensor.from_float(x, layer.layout_type, scale=scale), weight, bias)
+        )
+    return PreparedModule(lambda x: F.linear(x, weight, bias))
+
+
+def _as_ours(name: str, weight: Any, input_scale: Tensor | None) -> Quantised:
+    """The same storage. Slicing the host's tensor would dequantise it."""
+    params, codes = weight._params, weight._qdata
+    scale = params.scale.float().reshape(() if params.scale.numel() == 1 else (-1, 1))
+    if name == INT8:
+        return Quantised(_format(name, weight), codes, scale)
+    # Where the file has no scale for the input, the host takes 1.
+    input_scale = torch.ones_like(scale) if input_scale is None else input_scale
+    return Quantised(Format(name), codes.view(torch.uint8), scale, input_scale=input_scale)
+
+
+class _CancellableNorm(PreparedNorm):
+    """Every chunk of a block starts at a norm, so a cancel acts within one."""
+
+    def __call__(self, x: Tensor, rows: Sequence[slice] | None = None) -> Tensor:
+        stop_if_cancelled()
+        return super().__call__(x)

@@ -1,0 +1,18 @@
+"""Running sampler settings as a job, on any model and with nothing kept."""
+
+from types import SimpleNamespace
+
+from comfyui_h3.h3.pipeline.denoiser import Denoiser, Job
+
+
+def run_sampler(
+    sampler, given, conditions, make_predict, hold_sound=False, resume=None, on_step=lambda _: None
+):
+    """`make_predict` gets the noised conditions and the schedule. `resume` is a `State` to go on from."""
+
+    def run(job, loop, low_memory):
+        return loop(make_predict(job.start.conditions, job.start.schedule), on_step)
+
+    engine = SimpleNamespace(report=lambda *_: None, run=run, is_out_of_memory=lambda error: False)
+    job = Job(sampler, None, conditions, given, hold_sound)
+    return Denoiser(engine).run(job, resume)
