@@ -51,10 +51,10 @@ def activation_rows(kib: dict[str, float]) -> list[Row]:
 
 def time_rows(runs: dict[str, list[forward_time.Seconds]]) -> list[Row]:
     unit = COMFYUI if COMFYUI in runs else OURS
-    shares = {name: forward_time.ratio(times, runs[unit]) for name, times in runs.items()}
+    ratios = {name: forward_time.ratio(times, runs[unit]) for name, times in runs.items()}
     return [
-        Row(f"DiT forward time, {unit} = 1", shares, 1, COMFYUI),
-        Row("DiT forward time in low-memory mode", shares | {OURS: shares[LOW_MEMORY]}),
+        Row(f"DiT forward time, {unit} = 1", ratios, 1, COMFYUI),
+        Row("DiT forward time in low-memory mode", ratios | {OURS: ratios[LOW_MEMORY]}),
     ]
 
 
@@ -89,10 +89,10 @@ def plot(rows: list[Row], path: Path) -> None:
     figure = Figure(figsize=(8, 4.4), layout="constrained")
     axes = figure.subplots()
     for slot, (name, colour) in enumerate(_COLOURS.items()):
-        have = [(place, row.figures) for place, row in enumerate(rows) if name in row.figures]
-        shares = [each[name] / each.get(COMFYUI, each.get(DIFFUSERS, each[OURS])) for _, each in have]
+        have = [(position, row.figures) for position, row in enumerate(rows) if name in row.figures]
+        ratios = [each[name] / each.get(COMFYUI, each.get(DIFFUSERS, each[OURS])) for _, each in have]
         bars = axes.barh(
-            [place + (slot - 1) * 0.28 for place, _ in have], shares, 0.28, color=colour, label=name
+            [position + (slot - 1) * 0.28 for position, _ in have], ratios, 0.28, color=colour, label=name
         )
         axes.bar_label(bars, fmt="%.2f", fontsize=7, padding=2)
     axes.set_yticks(range(len(rows)), [row.measure.split(", GiB")[0] for row in rows], fontsize=9)

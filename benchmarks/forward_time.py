@@ -35,8 +35,10 @@ class _Profile(TorchDispatchMode):
         start = time.process_time()
         result = func(*args, **(kwargs or {}))
         name, taken = func.overloadpacket.__name__, time.process_time() - start
-        self.products += taken * (name in ("mm", "addmm", "bmm", "baddbmm"))
-        self.attention += taken * ("scaled_dot_product" in name)
+        if name in ("mm", "addmm", "bmm", "baddbmm"):
+            self.products += taken
+        elif "scaled_dot_product" in name:
+            self.attention += taken
         return result
 
 

@@ -26,7 +26,7 @@ def _decoding(folder: Path, clips: int) -> Callable[[], object]:
     latents = (
         random_latents(canvas.width, canvas.height, production.CLIP.frames, seed) for seed in range(clips)
     )
-    film = Film(tuple(Segment(clip, DEFAULT_OVERLAP * bool(number)) for number, clip in enumerate(latents)))
+    film = Film(tuple(Segment(clip, DEFAULT_OVERLAP if index else 0) for index, clip in enumerate(latents)))
     context = Context(torch.device("cpu"), torch.float32)
     return partial(save_video, context, film, parts.video_vae(), parts.audio_vae(), folder / "film.mp4")
 

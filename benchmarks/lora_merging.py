@@ -48,8 +48,8 @@ def main() -> None:
         wanted, cells = change(update).double(), []
         for merge in WAYS.values():
             after = merge(weight, update).dequantise(torch.float32).double()
-            share = ((after - before) * wanted).sum() / wanted.square().sum()
-            cells.append(f"{share:.2f}, {(after - original - wanted).norm() / original.norm():.2%}")
+            fraction = ((after - before) * wanted).sum() / wanted.square().sum()
+            cells.append(f"{fraction:.2f}, {(after - original - wanted).norm() / original.norm():.2%}")
         print(f"| {size:.2%} | {' | '.join(cells)} |", flush=True)
 
 

@@ -43,13 +43,13 @@ _TIMED_BLOCK = BlockConfig(width=768, heads=8, head_dim=128, mlp_width=2048)
 _TIMED_CLIP = ClipShape(Canvas(640, 384), 39)
 
 
-class Share(NamedTuple):
+class RankCost(NamedTuple):
     peak_bytes: int
     flops: int
     sent_bytes: int  # to other ranks
 
 
-def share_of(rank: int, count: int, shape: ClipShape = production.CLIP) -> Share:
+def rank_cost(rank: int, count: int, shape: ClipShape = production.CLIP) -> RankCost:
     with torch.device("meta"):
         dit = DiT(replace(production.DIT, depth=DEPTH), dtype=torch.bfloat16)
     latents, text = production.meta_inputs(shape)
@@ -63,23 +63,23 @@ def share_of(rank: int, count: int, shape: ClipShape = production.CLIP) -> Share
     forward = dit if count == 1 else partial(parallel_forward, dit, ranks)
     with patch.object(Ranks, "barrier"), patch("torch.distributed.all_to_all_single", send):
         cost = measure(lambda: forward(latents, _SIGMAS, text, [], Runtime()))
-    return Share(*cost, sum(sent))
+    return RankCost(*cost, sum(sent))
 
 
 def print_shares() -> None:
-    whole = share_of(0, 1)
+    whole = rank_cost(0, 1)
     print(f"A forward of {DEPTH} blocks at {production.CLIP}, on the meta device, with no real process group.")
     print(f"One rank: {whole.peak_bytes / 2**20:,.0f} MiB and {whole.flops / 1e12:.1f} TFLOP.")
     print(f"{'ranks':>5}{'rank':>5}{'MiB':>8}{'× N / one':>11}{'TFLOP':>8}{'× N / one':>11}{'GB sent':>9}")
     worst = 0.0
     for count, shown in (2, range(2)), (4, range(4)), (8, (0, 7)):
         for rank in shown:
-            share = share_of(rank, count)
-            memory, flops = count * share.peak_bytes / whole.peak_bytes, count * share.flops / whole.flops
+            own = rank_cost(rank, count)
+            memory, flops = count * own.peak_bytes / whole.peak_bytes, count * own.flops / whole.flops
             worst = max(worst, abs(memory - 1), abs(flops - 1)) if count <= 4 else worst
             print(
-                f"{count:5}{rank:5}{share.peak_bytes / 2**20:8.0f}{memory:11.3f}"
-                f"{share.flops / 1e12:8.1f}{flops:11.3f}{share.sent_bytes / 1e9:9.2f}"
+                f"{count:5}{rank:5}{own.peak_bytes / 2**20:8.0f}{memory:11.3f}"
+                f"{own.flops / 1e12:8.1f}{flops:11.3f}{own.sent_bytes / 1e9:9.2f}"
             )
     verdict = "met" if worst <= MOST_EXCESS else "MISSED"
     print(f"Target: within {MOST_EXCESS:.0%} of 1/N for N up to 4. The worst is {worst:.1%} off: {verdict}.")
@@ -117,10 +117,10 @@ def _time_rank(info: RankInfo) -> None:
 
 def print_speed_up() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        places = [RankInfo(rank, 2, rank, 2, Path(folder) / "meeting") for rank in range(2)]
-        other = multiprocessing.get_context("spawn").Process(target=_time_rank, args=(places[1],), daemon=True)
+        infos = [RankInfo(rank, 2, rank, 2, Path(folder) / "meeting") for rank in range(2)]
+        other = multiprocessing.get_context("spawn").Process(target=_time_rank, args=(infos[1],), daemon=True)
         other.start()
-        _time_rank(places[0])
+        _time_rank(infos[0])
         other.join()
 
 

@@ -26,7 +26,7 @@ SEEDS = (0, 1, 2)
 CLIPS = 32
 REFERENCE_STEPS = 200
 FORWARDS = (6, 8, 10, 14, 20)
-TARGETS = {8: 1.0, 10: 0.7}  # forwards, and their largest share of the error of 20 Euler steps
+TARGETS = {8: 1.0, 10: 0.7}  # forwards, and their largest fraction of the error of 20 Euler steps
 STOCK = "res_multistep"
 PLOT = Path(__file__).resolve().parents[1] / "docs" / "images" / "solvers.png"
 
@@ -109,9 +109,9 @@ def measure() -> Errors:
 def verdicts(errors: Errors) -> list[str]:
     """Each target by its worst seed."""
     best, lines = errors["adams", "cosine"], []
-    for steps, share in TARGETS.items():
+    for steps, fraction in TARGETS.items():
         column = FORWARDS.index(steps)
-        bars = {"20 Euler steps": (errors["euler", "model"][:, FORWARDS.index(20)], share)}
+        bars = {"20 Euler steps": (errors["euler", "model"][:, FORWARDS.index(20)], fraction)}
         if (STOCK, "cosine") in errors:
             bars[f"{STOCK} on the same grid"] = errors[STOCK, "cosine"][:, column], 1.0
         for name, (bar, limit) in bars.items():

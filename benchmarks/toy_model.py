@@ -56,7 +56,7 @@ def ideal_clips(prompts: Tensor, lanes: Tensor) -> Latents:
 
 
 def fit(clips: Latents, prompts: Tensor) -> list[float]:
-    """The share of the variance between ideal clips that each stream gets right, on its best-fitting lane."""
+    """The fraction of the variance between ideal clips each stream gets right, on its best-fitting lane."""
     lanes = torch.linspace(-_LANES, _LANES, 41)
     pictures = (ideal_clips(prompts, lane.expand(len(prompts))).video for lane in lanes)
     misses = torch.stack([(picture - clips.video).flatten(1).norm(dim=1) for picture in pictures])

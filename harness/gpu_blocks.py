@@ -29,10 +29,10 @@ Build = Callable[[Contenders], Callable[[Request], object]]
 
 def error(result: tuple[torch.Tensor, ...], exact: tuple[torch.Tensor, ...]) -> float:
     """The worse stream's. NaN stays NaN."""
-    shares = [
+    fractions = [
         (ours.float() - theirs).norm() / theirs.norm() for ours, theirs in zip(result, exact, strict=True)
     ]
-    return torch.stack(shares).max().item()
+    return torch.stack(fractions).max().item()
 
 
 def runs_int8(bench: Bench) -> bool:
@@ -118,8 +118,8 @@ def block_table(bench: Bench, peers: list[str], rate: float) -> Iterator[str]:
                     found = bench.attempt(partial(cost, pair, build, request), expected)
                     seconds, peak = (found, "") if isinstance(found, str) else found
                     baseline = seconds if name == BASELINE else baseline
-                    share = seconds / baseline if type(seconds) is type(baseline) is float else ""
-                    yield row(shape.frames, _weights(bench, int8), attention, name, seconds, share, peak)
+                    ratio = seconds / baseline if type(seconds) is type(baseline) is float else ""
+                    yield row(shape.frames, _weights(bench, int8), attention, name, seconds, ratio, peak)
 
 
 def _tuning_cases(attention: str) -> dict[str, Build]:

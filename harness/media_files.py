@@ -82,7 +82,7 @@ def write_video(
 def flash_and_click(path, times, moment, rate=24, variable=False, sound_start=0, **settings):
     """The picture turns white at the first frame from `moment` on, and a click starts with that frame."""
     flash = float(next(time for time in times if time >= moment))
-    frames = [np.full((32, 48, 3), 255 * (flash <= time < flash + 0.2), np.uint8) for time in map(float, times)]
+    frames = [np.full((32, 48, 3), 255 if flash <= t < flash + 0.2 else 0, np.uint8) for t in map(float, times)]
     sound = np.zeros((2, int(48_000 * (times[-1] - sound_start))), np.float32)
     click = round((flash - sound_start) * 48_000)
     sound[:, click : click + 480] = 3 * tone(0.01, 48_000, (2000, 2000))

@@ -79,7 +79,7 @@ class Card(TorchDispatchMode):
         super().__init__()
         self.memory_bytes, self.live_bytes, self.start_bytes = memory_bytes, 0, 0
         self.tally, self.stream = Tally(), Stream()
-        self.share = 1.0  # of its memory, that may be used
+        self.fraction = 1.0  # of its memory, that may be used
         self.compute, self.races = self.stream, []
         self._fake = FakeTensorMode(allow_non_fake_inputs=True)
         self._last_use: dict[int, Event] = {}  # by storage
@@ -158,7 +158,7 @@ class Card(TorchDispatchMode):
         self.live_bytes += storage.nbytes()
         self.tally.peak_bytes = max(self.tally.peak_bytes, self.live_bytes - self.start_bytes)
         weakref.finalize(storage, self._free, id(storage), storage.nbytes())
-        if self.live_bytes > self.share * self.memory_bytes:
+        if self.live_bytes > self.fraction * self.memory_bytes:
             raise torch.OutOfMemoryError("The simulated card is out of memory.")
 
     def _free(self, storage: int, size: int) -> None:
@@ -213,7 +213,7 @@ def _torch_patches(card: Card, capability: tuple[int, int]) -> list:
         "memory_allocated": lambda: card.live_bytes,
         "max_memory_allocated": lambda: card.start_bytes + card.tally.peak_bytes,
         "reset_peak_memory_stats": card.count,
-        "set_per_process_memory_fraction": lambda share: setattr(card, "share", share),
+        "set_per_process_memory_fraction": lambda fraction: setattr(card, "fraction", fraction),
         "empty_cache": lambda: None,
         "synchronize": lambda: None,
         "Stream": Stream,

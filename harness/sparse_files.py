@@ -40,8 +40,8 @@ def read_manifest(shared: Path, name: str) -> Manifest:
 
 
 def write_default_set(shared: Path, models: Path) -> None:
-    for name, place in DEFAULT_SET.items():
-        write_sparse(read_manifest(shared, name), models / place)
+    for name, relative in DEFAULT_SET.items():
+        write_sparse(read_manifest(shared, name), models / relative)
 
 
 def write_sparse(manifest: Manifest, path: Path) -> None:

@@ -81,7 +81,7 @@ def traffic_counts() -> list[Count]:
         Count(f"GB outside products and attention, {attention}", ours.outside_gb, stock.outside_gb, 12)
         for attention, (ours, stock) in costs.items()
     ]
-    ours, stock = costs[EXACT]  # which moves the least, so that a LoRA's share is the largest
+    ours, stock = costs[EXACT]  # which moves the least, so that a LoRA's fraction is the largest
     counts.append(Count(f"GB in all, {EXACT}", ours.all_gb, stock.all_gb))
     for lora, limit in (AT_LOAD, 1.15), (AT_EACH_STEP, 1.15), (BESIDE, None):
         ratio = block_cost(lora=lora).all_gb / ours.all_gb

@@ -46,7 +46,7 @@ class Lora(io.ComfyNode):
 
     @classmethod
     def validate_inputs(cls, lora_name: str | None, time_embedding: str | None = None) -> bool | str:
-        """A linked input is None here, and is checked when the node runs."""
+        """Checks the files before anything runs. A linked input is None here, and is checked later."""
 
         def check() -> None:
             if lora_name is not None:

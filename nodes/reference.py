@@ -53,11 +53,9 @@ class AddReference(io.ComfyNode):
         video_sound: bool = True,
     ) -> io.NodeOutput:
         names = (f"Reference {number}" for number in count(len(shot.references) + 1))
-        pictures, tracks = (
-            host.count_pictures(image, mask, "A reference"),
-            host.count_tracks(audio, "A reference"),
-        )
-        check_total(len(shot.references) + pictures + (video is not None) + tracks)
+        pictures = host.count_pictures(image, mask, "A reference")
+        tracks = host.count_tracks(audio, "A reference")
+        check_total(len(shot.references) + pictures + (0 if video is None else 1) + tracks)
         given: list[Media] = []
         if image is not None:
             given += [host.to_picture(image, mask, index, next(names)) for index in range(pictures)]

@@ -17,7 +17,7 @@ ShotSocket = io.Custom("H3PACK_SHOT")
 
 
 def schema(**definition: Any) -> io.Schema:
-    """Marked as having an output to show, so that the host sends a cached node's notes again."""
+    """A node's schema, marked as having an output so that the host sends a cached node's notes again."""
     return io.Schema(category=CATEGORY, has_intermediate_output=True, **definition)
 
 
@@ -47,7 +47,7 @@ def next_missing(**inputs: object) -> list[str]:
 
 
 class Notes(list[str]):
-    """For long work: each line is logged at once, since a cancel would otherwise lose it."""
+    """The notes of long work. Each is logged at once, since a cancel would otherwise lose it."""
 
     def append(self, line: str) -> None:
         log(line)

@@ -93,7 +93,7 @@ class Shot(io.ComfyNode):
 
     @classmethod
     def validate_inputs(cls, num_frames: int | None, allow_untrained_length: bool | None = False) -> bool | str:
-        """A linked input is None here, and is checked when it arrives."""
+        """Checks the length before anything runs. A linked input is None here, and is checked later."""
         return num_frames is None or verdict(
             lambda: check_frames(num_frames, allow_untrained_length is not False)
         )

@@ -41,7 +41,7 @@ def part_inputs() -> list[io.Input]:
 
 
 def reading_inputs() -> list[io.Input]:
-    """What a file cannot say for itself."""
+    """The inputs for what a weight file cannot say for itself."""
     return [
         io.Combo.Input(
             "tokenizer",

@@ -8,7 +8,7 @@ from .errors import H3Error
 
 
 def whole(name: str, value: Any) -> int:
-    """Takes NumPy's and PyTorch's integers too."""
+    """The argument as an int, which may be one of NumPy's or PyTorch's."""
     try:
         return operator.index(value)
     except TypeError:
@@ -22,7 +22,7 @@ def number(name: str, value: object) -> float:
 
 
 def listed(name: str, value: object) -> list[Any]:
-    """A lone path or array would be taken apart into letters or rows."""
+    """The argument as a list. Refuses a lone path or array, which would split into letters or rows."""
     if not isinstance(value, list | tuple):
         raise H3Error(f"{name} takes a list, even of one. Write {name}=[…].")
     return list(value)

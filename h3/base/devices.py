@@ -25,7 +25,7 @@ def current_device(device: torch.device) -> AbstractContextManager[object]:
 
 
 def compute_dtype(device: torch.device) -> torch.dtype:
-    """bfloat16 where it is native. Never float16, in which the DiT overflows."""
+    """The DiT's precision: bfloat16 where it is native, else float32. It overflows in float16."""
     if device.type == "cuda":
         with torch.cuda.device(device):
             native = torch.cuda.is_bf16_supported(including_emulation=False)

@@ -8,7 +8,7 @@ class H3Error(ValueError):
 
 
 class OutOfMemory(H3Error, MemoryError):
-    """For a retry to catch, and else for the user to read."""
+    """A lack of memory, for a retry to catch or else for the user to read."""
 
 
 class Cancelled(Exception):

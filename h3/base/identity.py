@@ -36,7 +36,7 @@ def file_identity(path: Path) -> str:
 
 
 def content_identity(path: Path) -> str:
-    """Its size, its start and evenly spread samples: reading all of 66 GB would take minutes."""
+    """A digest of a file's size, start and evenly spread samples: reading 66 GB would take minutes."""
     status = path.stat()
     with path.open("rb") as file:
         samples = [file.read(_HEAD_BYTES)]
@@ -53,7 +53,7 @@ def file_stamp(path: Path) -> str:
 
 
 def path_identity(path: Path, of_file: Callable[[Path], str] = file_identity) -> str:
-    """Of a file, or of all in a folder. What cannot be read has one too: refusing it is its reader's job."""
+    """A digest of a file or a whole folder. An unreadable one has one too: its reader refuses it."""
     try:
         if not path.is_dir():
             return of_file(path)
@@ -70,7 +70,7 @@ def path_identity(path: Path, of_file: Callable[[Path], str] = file_identity) ->
 
 @cache
 def pack_identity() -> str:
-    """Its source, not its version number: Manager updates with git, between releases."""
+    """A digest of the pack's source, since Manager updates it with git between version numbers."""
     pack = Path(__file__).parents[2]
     return digest(
         [file.read_bytes() for part in ("h3", "nodes") for file in sorted((pack / part).rglob("*.py"))]

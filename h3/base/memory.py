@@ -33,7 +33,7 @@ def _free_ram() -> int:
 
 
 def ram_budget(device: torch.device) -> int:
-    """For the weights that the device has no room for. A CPU and Apple's GPU have no second kind of memory."""
+    """Bytes of RAM for offloaded weights. A CPU and Apple's GPU have no second memory, so get none."""
     return 0 if device.type in ("cpu", "mps") else max(0, _free_ram() - _SPARE_RAM)
 
 
@@ -47,7 +47,7 @@ def release_memory(device: torch.device) -> None:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """Whether the error means that. Only CUDA has an exception of its own for it."""
+    """Whether the error is a failed allocation. Only CUDA has an exception of its own for that."""
     signs = "out of memory", "can't allocate memory", "not enough memory", "status_alloc_failed"
     is_named = isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs)
     return is_named or isinstance(error, MemoryError | torch.OutOfMemoryError)

@@ -30,7 +30,7 @@ def add_model_flags(parser: ArgumentParser) -> None:
 
 
 def add_reading_flags(parser: ArgumentParser) -> None:
-    """What a file cannot say for itself."""
+    """Adds the flags for what a weight file cannot say for itself."""
     add = parser.add_argument
     add("--tokenizer", type=user_path, metavar="DIR", help="default: the checkpoint's, else ComfyUI's")
     add(
@@ -53,7 +53,7 @@ def add_devices_flag(parser: ArgumentParser) -> None:
 
 
 def read_model_options(options: Namespace) -> ModelOptions:
-    """From whichever of those flags the command has."""
+    """The model's options, from whichever of these flags the command has."""
     return ModelOptions(
         **{name: value for name, value in vars(options).items() if name in ModelOptions._fields}
     )

@@ -17,7 +17,7 @@ class _Parser(ArgumentParser):
 
 
 def parse(arguments: Sequence[str]) -> Namespace:
-    """The options keep their `arguments`, with which further ranks are started."""
+    """Parses a command line. The options keep its `arguments`, with which workers are started."""
     return build_parser().parse_args(arguments, Namespace(arguments=list(arguments)))
 
 

@@ -38,7 +38,7 @@ class _AddMedia(Action):
 
 
 def add_shape_flags(parser: ArgumentParser, usual_frames: str, megapixels: float = 0) -> None:
-    """The clip's length and canvas."""
+    """Adds the flags for the clip's length and canvas."""
     length = parser.add_mutually_exclusive_group().add_argument
     length("--frames", type=int, metavar="N", help=f"17k+5; default {usual_frames}")
     length("--seconds", type=float, metavar="S", help="rounded up to the frame grid")

@@ -24,14 +24,14 @@ MIN_DENOISE = 0.01
 
 @dataclass(frozen=True)
 class SamplerSettings:
-    """The defaults are the reference's. A turbo LoRA changes `steps` and `shifts` and nothing else."""
+    """How to sample a clip. The defaults are the reference's; a turbo LoRA sets `steps` and `shifts`."""
 
     steps: int = DEFAULT_STEPS  # forwards, whatever `denoise` is
     seed: int = 0
     shifts: Shifts = field(default_factory=Shifts)
     solver: str = DEFAULT_SOLVER
     spacing: str = DEFAULT_SPACING
-    denoise: float = 1.0  # the share of the schedule to run; below 1 it starts from given latents
+    denoise: float = 1.0  # the fraction of the schedule to run; below 1 it starts from given latents
 
     def __post_init__(self) -> None:
         for name, value in ("steps", self.steps), ("seed", self.seed):
@@ -50,12 +50,12 @@ class SamplerSettings:
         return [level._replace(audio=0.0) for level in levels] if hold_sound else levels
 
     def to_json(self) -> dict[str, Any]:
-        """As a clip's files record them."""
+        """The settings as a clip's files record them."""
         return vars(self) | {"shifts": [float(shift) for shift in self.shifts], "denoise": float(self.denoise)}
 
     @classmethod
     def from_json(cls, settings: Mapping[str, Any]) -> "SamplerSettings":
-        """Those among a clip's recorded settings. Whatever they leave out takes its default."""
+        """Reads them from a clip's recorded settings. Whatever those leave out takes its default."""
         values = {known.name: settings[known.name] for known in fields(cls) if known.name in settings}
         shifts = values.pop("shifts", Shifts())
         if not isinstance(shifts, list | tuple) or len(shifts) != len(Shifts._fields):

@@ -88,7 +88,7 @@ def draw_noise(seed: int, shape: ClipShape, conditions: Sequence[Condition]) -> 
 def start(
     sampler: SamplerSettings, given: Latents, conditions: Sequence[Condition], hold_sound: bool = False
 ) -> Start:
-    """`given` sets the clip's shape. Its values count only for held sound and for a `denoise` below 1."""
+    """Noises a run's inputs. `given` sets the shape, and the values for held sound or a `denoise` below 1."""
     schedule = sampler.schedule(hold_sound)
     noised, noise = draw_noise(sampler.seed, given.clip_shape(), conditions)
     streams = zip(Latents._fields, given.to("cpu"), noise, schedule[0], strict=True)

@@ -43,8 +43,8 @@ def _cosine(done: float) -> float:
     return shifted((1 + math.cos(math.pi * done)) / 2, _COSINE_SHIFT)
 
 
-# From the share of the steps that is done to the share of the way that is left, before the streams' shifts.
-# Both streams take the same share, so any spacing keeps to the pairs of levels that the model was trained on.
+# From the fraction of the steps done to the fraction of the way left, before the streams' shifts.
+# Both streams take the same fraction, so any spacing keeps to the pairs of levels the model was trained on.
 SPACINGS: dict[str, Callable[[float], float]] = {DEFAULT_SPACING: lambda done: 1 - done, "cosine": _cosine}
 
 

@@ -11,7 +11,7 @@ from .ranks import Ranks
 
 
 def check_alike(ranks: Ranks, values: Mapping[str, object], files: Mapping[str, Iterable[Path]]) -> None:
-    """Both by the name that the user knows. Files may lie anywhere, and bear any date."""
+    """Refuses ranks whose values or file contents differ. The keys are the names that the user knows."""
     if ranks.count == 1:
         return
     contents = {name: [_content(path) for path in paths] for name, paths in files.items()}

@@ -23,7 +23,7 @@ _LONGEST_WAIT = timedelta(days=7)  # for a living rank, which may be reading 66 
 
 @contextmanager
 def joined(info: RankInfo, on_loss: Callable[[str], NoReturn], done: threading.Event) -> Iterator[Ranks]:
-    """`on_loss` must end the process, from any thread: this one may be stuck in a kernel or a collective.
+    """Joins the process group. `on_loss` must end the process from any thread, as this one may be stuck.
 
     The block has to end on all ranks alike, as `Ranks.together` makes it. That sets `done`.
     """
@@ -57,7 +57,7 @@ def check_distributed() -> None:
 
 
 def local_device(first: torch.device, info: RankInfo) -> torch.device:
-    """The ranks of a machine take its GPUs in order, from `first` on."""
+    """This rank's device: the ranks of a machine take its GPUs in order, from `first` on."""
     if info.world_size == 1 or first.type == "cpu":
         return first
     if first.type != "cuda":
@@ -72,7 +72,7 @@ def local_device(first: torch.device, info: RankInfo) -> torch.device:
 
 
 def use_device(ranks: Ranks, device: torch.device) -> None:
-    """With NCCL for the tensors if all have it. Windows has not, so there they pass through the CPU."""
+    """Sets up tensor exchange: by NCCL if all ranks have it, else through the CPU, as on Windows."""
     if ranks.count == 1:
         return
     if ranks.info.rendezvous is not None:  # torchrun sees to this itself

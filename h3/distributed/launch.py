@@ -52,7 +52,7 @@ def run_on_ranks(count: int, call: Call, reporter: Reporter, prepare: Prepare) -
 
 
 def leave_refusal_to_first() -> None:
-    """Under torchrun, one message for each machine is enough."""
+    """Under torchrun, exits silently on all but a machine's first rank: one message is enough."""
     if (info := RankInfo.under_torchrun()) and info.local_rank:
         if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
             time.sleep(_GRACE_SECONDS)

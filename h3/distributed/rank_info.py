@@ -29,7 +29,7 @@ class RankInfo(NamedTuple):
 
     @classmethod
     def as_worker(cls) -> "RankInfo | None":
-        """In a process that `Workers` started."""
+        """This process's rank, if `Workers` started it."""
         if WORKER_VARIABLE not in os.environ:
             return None
         rank, ranks, rendezvous = json.loads(os.environ[WORKER_VARIABLE])

@@ -30,7 +30,7 @@ class RankLost(Exception):
 
 @dataclass(eq=False)
 class Ranks:
-    """All ranks call the same methods in the same order. Only those that say so serve a rank alone."""
+    """The collectives, which all ranks call in the same order. Only those that say so serve a rank alone."""
 
     info: RankInfo = ALONE
     control: Any = None  # the gloo group, for barriers and messages
@@ -105,11 +105,11 @@ class Ranks:
         return received.to(rows.device)
 
     def add_up(self, tensors: Iterable[Tensor]) -> None:
-        """Each becomes its sum over the ranks. Serves a rank alone."""
+        """Replaces each tensor with its sum over the ranks. Serves a rank alone."""
         self._in_place(tensors, lambda tensor: dist.all_reduce(tensor, group=self.data))
 
     def copy_from_first(self, tensors: Iterable[Tensor]) -> None:
-        """Each becomes the first rank's. Serves a rank alone."""
+        """Overwrites each tensor with the first rank's. Serves a rank alone."""
         self._in_place(tensors, lambda tensor: dist.broadcast(tensor, 0, group=self.data))
 
     def _in_place(self, tensors: Iterable[Tensor], collective: Any) -> None:

@@ -12,7 +12,7 @@ from .ranks import Ranks
 
 
 def block_matrices(block: int) -> list[str]:
-    """Without the norms and AdaLN, which are small, or used outside a block's forward."""
+    """The layers of a block to shard. Its norms and AdaLN are small, or used outside its forward."""
     return [f"blocks.{block}.{name}" for name in MATRICES]
 
 
@@ -24,7 +24,7 @@ def why_unshardable(part: DiTPart, ranks: Ranks, device: torch.device) -> str | 
 
 
 def shard_blocks(dit: DiT, part: DiTPart, blocks: Sequence[int], ranks: Ranks) -> None:
-    """Their matrices are still in the file, and only one block is ever whole.
+    """Reads these blocks' matrices from the file and shards them, with only one block whole at a time.
 
     From here on, all ranks must make the same forwards and backwards in the same order.
     """

@@ -1,4 +1,4 @@
-"""One forward of the DiT across the ranks. Each keeps a run of rows, and attends for a share of the heads."""
+"""One forward of the DiT across the ranks. Each keeps a run of rows, and attends for some of the heads."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -27,22 +27,22 @@ def parallel_forward(
     conditions: Sequence[Condition],
     runtime: Runtime,
 ) -> Latents:
-    """As `DiT.forward`, without gradients. Every rank gives the same inputs and gets the whole velocity."""
+    """`DiT.forward` across ranks, without gradients. Each gives the same inputs and gets the whole result."""
     packed = pack(text.tags, conditions, latents)
     if len(packed.roles) < ranks.count:
         raise H3Error(f"{ranks.count} devices cannot share a clip of {len(packed.roles)} rows. Use fewer.")
-    shares = split_evenly(range(len(packed.roles)), ranks.count)
-    own = shares[ranks.rank]
+    splits = split_evenly(range(len(packed.roles)), ranks.count)
+    own = splits[ranks.rank]
     runtime = replace(
         runtime,
-        attend=partial(_attend, ranks, [len(share) for share in shares], runtime.attend),
+        attend=partial(_attend, ranks, [len(split) for split in splits], runtime.attend),
         # A multiple of the ranks. Half the usual size, since a group also exists as sent and as received.
         group_heads=ranks.count * max(1, runtime.group_heads // 2 // ranks.count),
         head_multiple=ranks.count,
     )
     parts = dit.velocity_rows(text.states[own.start : own.stop], _cut(packed, own), sigmas, runtime)
     video, audio = (
-        _gathered(ranks, part, [len(_cut_span(spans[-1], share).values) for share in shares])
+        _gathered(ranks, part, [len(_cut_span(spans[-1], split).values) for split in splits])
         for part, spans in zip(parts, (packed.video, packed.audio), strict=True)
     )
     return Latents(video_from_rows(video, latents.video.shape), audio_from_rows(audio))
@@ -64,13 +64,13 @@ def _gathered(ranks: Ranks, rows: Tensor, lengths: Sequence[int]) -> Tensor:
     return ranks.exchange(rows.repeat(ranks.count, 1), [len(rows)] * ranks.count, lengths)
 
 
-def _cut(packed: Packed, share: range) -> Packed:
+def _cut(packed: Packed, split: range) -> Packed:
     """These rows as a sequence of their own. A span that lies outside them stays, empty."""
-    rows = slice(share.start, share.stop)
-    video, audio = ([_cut_span(span, share) for span in spans] for spans in (packed.video, packed.audio))
+    rows = slice(split.start, split.stop)
+    video, audio = ([_cut_span(span, split) for span in spans] for spans in (packed.video, packed.audio))
     return Packed(packed.positions[rows], packed.roles[rows], video, audio)
 
 
-def _cut_span(span: Span, share: range) -> Span:
-    first, stop = (max(0, edge - span.start) for edge in (share.start, share.stop))
-    return Span(max(0, span.start - share.start), span.values[first:stop])
+def _cut_span(span: Span, split: range) -> Span:
+    first, stop = (max(0, edge - span.start) for edge in (split.start, split.stop))
+    return Span(max(0, span.start - split.start), span.values[first:stop])

@@ -32,7 +32,7 @@ class Workers:
             thread.start()
 
     def stop(self) -> None:
-        """Returns when all have ended."""
+        """Ends the workers, and waits until all have gone."""
         self._is_stopping.set()
         for thread in self._threads:
             if thread.is_alive():

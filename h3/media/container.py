@@ -24,7 +24,7 @@ _SEEK_LEADS = (0, 2, 16, 128)
 
 
 class MediaFile:
-    """Open only while it is read, so that a shot never locks a file."""
+    """A video or sound file, open only while it is read, so that a shot never locks it."""
 
     def __init__(self, source: Source, name: str) -> None:
         self.name = name
@@ -96,7 +96,7 @@ class MediaFile:
 
 
 def picture_stream(container: InputContainer) -> av.VideoStream | None:
-    """The first that is not a song's cover."""
+    """The first video stream that is not a song's cover."""
     cover = av.stream.Disposition.attached_pic
     return next((stream for stream in container.streams.video if not stream.disposition & cover), None)
 

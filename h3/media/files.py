@@ -32,7 +32,7 @@ def read_track(path: Path, name: str) -> Track:
 
 
 def starting_at(media: Media, start: float, setting: str) -> Media:
-    """`setting` is what the user knows the start time by."""
+    """The media from `start` seconds on. `setting` is what the user knows the start time by."""
     if not start:
         return media
     if isinstance(media, Picture):

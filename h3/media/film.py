@@ -45,7 +45,7 @@ class Film:
                 raise H3Error(f"The soundtrack starts at frame {self.soundtrack.start}, where no segment does.")
 
     def with_latents(self, latents: Latents, settings: dict[str, Any]) -> "Film":
-        """With these as its last segment, and these added to what is known of the earlier ones."""
+        """The film with new latents and settings for its last segment. Earlier segments keep theirs."""
         earlier = {key: value for key, value in self.settings.items() if key == _EARLIER}
         segments = (*self.segments[:-1], replace(self.segments[-1], latents=latents))
         return Film(segments, self.soundtrack, settings | earlier)

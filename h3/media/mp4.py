@@ -45,7 +45,7 @@ def write_mp4(
     crf: int = DEFAULT_CRF,
     settings: Mapping[str, Any] | None = None,
 ) -> None:
-    """`frames` are [height, width, 3] RGB at 24 fps; `sound` is [2, samples] at 32 kHz, as long as they are.
+    """Encodes [height, width, 3] RGB frames at 24 fps, and as much [2, samples] sound at 32 kHz.
 
     The frames are drawn on the caller's thread, and encoded on another meanwhile.
     """

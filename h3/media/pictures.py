@@ -56,10 +56,7 @@ def read_picture(source: Source, name: str) -> Picture:
     path = source if isinstance(source, Path) else "the file"
     try:
         with _open(source) as file:
-            check_size(name, file.width * file.height)
-            picture = Picture(name, file.copy())
-            if file.getexif().get(ExifTags.Base.Orientation, 1) != 1:
-                picture = picture.changed(ImageOps.exif_transpose(file), "turned upright by its EXIF tag")
+            picture = picture_from_image(file, name)
             if getattr(file, "is_animated", False):
                 picture = picture.changed(picture.image, "the file holds several; the first is used")
     except H3Error:
@@ -70,15 +67,19 @@ def read_picture(source: Source, name: str) -> Picture:
         raise H3Error(f"{name}: {path} is not a picture that can be read. Use PNG, JPEG or WebP.") from None
     except _READ_ERRORS as error:
         raise H3Error(f"{name}: cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
-    return _as_rgb(picture)
+    return picture
 
 
 def picture_from_image(image: Image.Image, name: str) -> Picture:
-    return _as_rgb(Picture(name, image))
+    check_size(name, image.width * image.height)
+    picture = Picture(name, image)
+    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+        picture = picture.changed(ImageOps.exif_transpose(image), "turned upright by its EXIF tag")
+    return _as_rgb(picture)
 
 
 def picture_from_array(pixels: NDArray[np.floating], name: str) -> Picture:
-    """From [height, width, channels] values in 0 to 1: grey or RGB, with or without alpha."""
+    """A picture from [height, width, channels] values in 0 to 1: grey or RGB, with or without alpha."""
     if pixels.ndim != 3 or not 1 <= pixels.shape[2] <= 4 or not pixels.size:
         raise H3Error(f"{name} has shape {list(pixels.shape)}; a picture is height × width × 1 to 4 channels.")
     check_size(name, pixels.shape[0] * pixels.shape[1])

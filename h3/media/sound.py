@@ -56,7 +56,7 @@ class Sound:
 
 
 def track_from_array(samples: NDArray[Any], rate: int, name: str) -> Track:
-    """From [channels, samples], as floats or as integers of any width."""
+    """A track from [channels, samples], as floats or as integers of any width."""
     if samples.ndim != 2:
         raise H3Error(f"{name} has shape {list(samples.shape)}; a sound is channels × samples.")
     layout = _layout(name, len(samples), rate)
@@ -70,7 +70,7 @@ def track_from_array(samples: NDArray[Any], rate: int, name: str) -> Track:
 
 
 def track_from_file(file: MediaFile, name: str, origin: Fraction | None = None) -> Track | None:
-    """None if no sound in the file can be decoded. Time counts from `origin`, else from the first sample."""
+    """The file's sound, if any can be decoded. Time counts from `origin`, else from the first sample."""
     with file.open() as container:
         count = len(container.streams.audio)
         streams = [stream for stream in container.streams.audio if stream.codec_context is not None]
@@ -104,7 +104,7 @@ def track_from_file(file: MediaFile, name: str, origin: Fraction | None = None) 
 
 
 def read_sound(track: Track, most_samples: int) -> Sound:
-    """Reads no more of the track than that. Each stretch lands where its timestamp puts it."""
+    """Decodes up to `most_samples` of the track. Each stretch lands where its timestamp puts it."""
     start, seconds = track.window.start, track.window.seconds
     picked = None if seconds is None else round(seconds * SAMPLE_RATE)
     wanted = most_samples if picked is None else min(most_samples, picked)
@@ -184,4 +184,4 @@ def _as_floats(samples: NDArray[Any]) -> NDArray[np.float32]:
     if samples.dtype.kind not in "iu":
         return samples.astype(np.float32)
     half = 2 ** (8 * samples.itemsize - 1)
-    return (samples / half - (samples.dtype.kind == "u")).astype(np.float32)
+    return (samples / half - (1 if samples.dtype.kind == "u" else 0)).astype(np.float32)

@@ -31,7 +31,7 @@ class Soundtrack:
         return max(0, math.ceil((left - 1) * FPS / SAMPLE_RATE))  # less a sample, which is only rounding
 
     def notes(self, first: int, frames: int) -> list[str]:
-        """On how it fits a clip of these new frames."""
+        """Notes on how it fits a clip of these new frames."""
         left = self.frames_left(first)
         if left < frames:
             return [
@@ -44,12 +44,12 @@ class Soundtrack:
         return []
 
     def since(self, first: int) -> "Soundtrack":
-        """For a film that leaves out the frames before `first`."""
+        """The soundtrack of a film that leaves out the frames before `first`."""
         return Soundtrack(self.samples[:, samples_in(first) - samples_in(self.start) :], 0, self.source)
 
 
 def lay(before: Soundtrack | None, sound: Sound | None, first: int) -> Soundtrack | None:
-    """A new sound starts at the frame `first`. The one that is playing already just goes on."""
+    """The film's soundtrack with `sound` starting at frame `first`. One that is playing already goes on."""
     if sound is None:
         return before
     source = hashlib.sha256(np.ascontiguousarray(sound.samples).data).hexdigest()

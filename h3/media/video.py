@@ -48,7 +48,7 @@ class Video:
 def video_from_pictures(
     load: Callable[[int], Picture], count: int, rate: Fraction, name: str, track: Track | None = None
 ) -> Video:
-    """From frames that are in memory already. `load` converts the one of that index."""
+    """A video of frames that are in memory already. `load` converts the one of that index."""
     if rate <= 0:
         raise H3Error(f"{name} has a frame rate of {float(rate):g}. Give it one above 0.")
 
@@ -64,15 +64,15 @@ def slot_at(seconds: Fraction) -> int:
 
 def resample(frames: Iterable[Frame], start: Fraction) -> Iterator[Frame]:
     """The frame for each 24th of a second: each fills the slots from its own up to the next one's."""
-    filled, held = 0, None
+    filled, last = 0, None
     for frame in frames:
-        while held is not None and filled < slot_at(frame.start - start):
-            yield held
+        while last is not None and filled < slot_at(frame.start - start):
+            yield last
             filled += 1
-        held = frame
-    if held is not None and held.end > start:
-        for _ in range(filled, max(slot_at(held.end - start), 1)):
-            yield held
+        last = frame
+    if last is not None and last.end > start:
+        for _ in range(filled, max(slot_at(last.end - start), 1)):
+            yield last
 
 
 @dataclass(frozen=True, eq=False)

@@ -27,14 +27,14 @@ def step_runtimes(
 
 
 class AdaLNTables:
-    """Made through `runtime.prepare`, so whatever is wrapped round that, such as a LoRA, is folded in."""
+    """Precomputed AdaLN outputs. They come through `runtime.prepare`, so any LoRA is folded in."""
 
     def __init__(self, dit: DiT, runtime: Runtime, levels: Sequence[Sigmas], device: torch.device) -> None:
         self._dit, self._runtime, self._levels, self._device = dit, runtime, list(levels), device
         self._tables: dict[Sigmas, dict[nn.Module, Tensor]] = {}
 
     def runtime(self, sigmas: Sigmas) -> Runtime:
-        """For a forward at `sigmas`. It never holds a weight of AdaLN or of the time embedder."""
+        """The runtime for a forward at `sigmas`, which prepares no weight of AdaLN or the time embedder."""
         if sigmas not in self._tables:
             ahead = self._levels[self._levels.index(sigmas) :] if sigmas in self._levels else [sigmas]
             self._tables.clear()

@@ -38,7 +38,7 @@ def int8_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 
 
 def sparse_options(protected: Protected) -> dict[str, Any]:
-    """As comfy-kitchen takes them."""
+    """The keywords for comfy-kitchen's sparse attention."""
     stop = -(-protected.picture // BLOCK_ROWS)
     sinks = {"sink_blocks": [0, stop], "sink_q": [protected.sound // BLOCK_ROWS, stop]}
     return {"tau": THRESHOLD, "token_aug": _EXTRA_KEYS, **sinks}

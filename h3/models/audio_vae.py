@@ -25,7 +25,7 @@ class AudioVaeConfig:
 
 
 class AudioVae(nn.Module):
-    """The network is mono. Left and right go through it in turn, which halves its working memory."""
+    """The audio VAE. It is mono: left and right go through in turn, which halves its working memory."""
 
     def __init__(self, config: AudioVaeConfig) -> None:
         super().__init__()
@@ -38,13 +38,13 @@ class AudioVae(nn.Module):
         self.decoder = AudioDecoder(config.feature_width, config.decoder_width)
 
     def encode(self, sound: Tensor) -> Tensor:
-        """[2, samples] to [1, 32, 2, A]."""
+        """Encodes [2, samples] of sound to a [1, 32, 2, A] latent."""
         padded = F.pad(sound.float(), (0, -sound.shape[-1] % SAMPLES_PER_LATENT))
         sides = [self.mean_proj(self.pre_block(self.encoder(side[None, None]))) for side in padded]
         return self.config.statistics.normalise(torch.stack(sides, dim=2))
 
     def decode(self, latent: Tensor) -> Tensor:
-        """[1, 32, 2, A] to [2, samples]."""
+        """Decodes a [1, 32, 2, A] latent to [2, samples] of sound."""
         sides = self.config.statistics.restore(latent.float()).unbind(2)
         return torch.stack([self._decode_side(side) for side in sides])
 

@@ -58,13 +58,13 @@ class TimeEmbedder(nn.Module):
         self.proj_out = layers.Linear(config.time_hidden_dim, config.time_dim, dtype=torch.float32)
 
     def forward(self, t: Tensor, runtime: Runtime) -> Tensor:
-        """What the AdaLN layers read, so with the SiLU that they share."""
+        """The time features that the AdaLN layers read, after the SiLU that they share."""
         hidden = F.silu(runtime.call(self.proj_in, time_waves(t, self.frequencies)))
         return F.silu(runtime.call(self.proj_out, hidden))
 
 
 def interpolate_rows(table: Tensor, t: Tensor) -> Tensor:
-    """`table` samples a curve evenly from t = 0 to 1."""
+    """Looks up each `t` in a table that samples a curve evenly from t = 0 to 1."""
     position = t.clamp(0, 1) * (len(table) - 1)
     below = position.long().clamp(max=len(table) - 2)
     return torch.lerp(table[below], table[below + 1], (position - below)[:, None])
@@ -116,7 +116,7 @@ class FinalLayer(nn.Module):
 
 
 class DiT(nn.Module):
-    """`dtype` is that of the blocks. The way in, the way out and time are float32 whatever it is."""
+    """H3's diffusion transformer. The blocks are in `dtype`; the way in, the way out and time are float32."""
 
     adaln_t_table: Tensor
 
@@ -153,12 +153,12 @@ class DiT(nn.Module):
     def forward(
         self, latents: Latents, sigmas: Sigmas, text: Text, conditions: Sequence[Condition], runtime: Runtime
     ) -> Latents:
-        """`text` is refined, and sets the device and the dtype of the blocks' arithmetic."""
+        """The velocity of both streams. `text` is refined, and sets the blocks' device and dtype."""
         video, audio = self.velocity_rows(text.states, pack(text.tags, conditions, latents), sigmas, runtime)
         return Latents(video_from_rows(video, latents.video.shape), audio_from_rows(audio))
 
     def velocity_rows(self, text: Tensor, packed: Packed, sigmas: Sigmas, runtime: Runtime) -> list[Tensor]:
-        """Of the clip's video and audio. Any run of the sequence will do, if `runtime.attend` sees the rest."""
+        """The video's and audio's velocity as rows. Any run will do, if `runtime.attend` sees the rest."""
         x = self._embed(text, packed, runtime)
         time = self.time_features(sigmas, x.device, runtime)
         frequencies = frequency_ladder(self.config.rope_frequencies, self.config.rope_theta)

@@ -19,20 +19,20 @@ class Rotation:
 
     @classmethod
     def at(cls, positions: Tensor, frequencies: Tensor, like: Tensor) -> "Rotation":
-        """Every frequency for each axis of `positions` in turn. The angles are float32."""
+        """The rotation at these positions: every frequency for each axis in turn, with float32 angles."""
         angles = (positions.to(like.device)[:, :, None] * frequencies.to(like.device)).flatten(1)[:, None]
         return cls(angles.cos().to(like.dtype), angles.sin().to(like.dtype))
 
     @cached_property
     def matrices(self) -> Tensor:
-        """[rows, 1, n, 2, 2], as the fused kernel reads them."""
+        """The rotation as [rows, 1, n, 2, 2], which the fused kernel reads."""
         return torch.stack([self.cos, -self.sin, self.sin, self.cos], dim=-1).unflatten(-1, (2, 2))
 
     def part(self, rows: slice) -> "Rotation":
         return Rotation(self.cos[rows], self.sin[rows])
 
     def __call__(self, x: Tensor) -> Tensor:
-        """`x` is [..., rows, heads, head_dim]; channels past 2n stay as they are."""
+        """Rotates [..., rows, heads, head_dim]; channels past 2n stay as they are."""
         n = self.cos.shape[-1]
         first, second, still = x.split([n, n, x.shape[-1] - 2 * n], dim=-1)
         turned = [first * self.cos - second * self.sin, second * self.cos + first * self.sin]

@@ -29,7 +29,7 @@ class Residual(NamedTuple):
 
 
 class Fusing(ABC):
-    """A held layer with better ways than the plain ones, which it inherits. They have no gradients."""
+    """A prepared layer that can override these plain methods with fused ones, which have no gradients."""
 
     @abstractmethod
     def __call__(self, x: Tensor, rows: Sequence[slice] | None = None) -> Tensor: ...
@@ -51,7 +51,7 @@ def linear(
     rows: Sequence[slice] | None = None,
     fuse: bool = True,
 ) -> Tensor:
-    """`residual + gate · held(before(x))`."""
+    """`residual + gate · prepared(before(x))`."""
     if fuse and isinstance(prepared, Fusing) and not torch.is_grad_enabled():
         return prepared.linear(x, before, residual, rows)
     update = prepared(x if before is None else before(x), rows)

@@ -69,14 +69,14 @@ class Codes(NamedTuple):
 
 
 def to_codes(x: Tensor) -> Codes:
-    """The first half of `int8_linear`. comfy-kitchen promises neither half, so both stand or fall by trial."""
+    """Quantises rows as `int8_linear` does. This and `codes_linear` are not public API, so need a trial."""
     from comfy_kitchen.backends import cuda
 
     return Codes(*cuda.quantize_int8_rowwise_convrot64(x.contiguous(), _ROTATING_GROUP))
 
 
 def codes_linear(codes: Codes, weight: Quantised, dtype: torch.dtype) -> Tensor:
-    """The second half."""
+    """The rest of `int8_linear`: the product of quantised rows and an int8 weight."""
     import comfy_kitchen
 
     result = codes.values.new_empty(len(codes.values), weight.shape[0], dtype=dtype)

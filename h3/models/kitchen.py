@@ -51,7 +51,7 @@ def outdated() -> str:
 
 
 def obstacle(device: torch.device, function: str, capability: tuple[int, int] = (0, 0)) -> Obstacle:
-    """To a compiled kernel. On a CPU the fallbacks gain nothing, and integer products are many times slower."""
+    """Why this compiled kernel cannot run on the device, if so. A CPU's fallbacks gain nothing."""
     if device.type != "cuda" or torch.version.hip:
         return "it needs an NVIDIA card"
     if torch.cuda.get_device_capability(device) < capability:
@@ -92,7 +92,7 @@ def trial(name: str) -> Callable[[Callable[Arguments, tuple[Tensor, Tensor]]], C
                 # comfy-kitchen takes tensors from the current card only, and a host switches to it later.
                 card = next((arg for arg in args if isinstance(arg, torch.device) and arg.type == "cuda"), None)
                 with torch.cuda.device(card) if card else nullcontext():
-                    _verdicts[key] = _judged(name, lambda: compare(*args, **kwargs))
+                    _verdicts[key] = _run_trial(name, lambda: compare(*args, **kwargs))
             return _verdicts.get(key)
 
         return verdict
@@ -110,7 +110,7 @@ def noise(*shape: int, seed: int = 0) -> Tensor:
 
 
 @torch.no_grad()
-def _judged(name: str, compare: Callable[[], tuple[Tensor, Tensor]]) -> Obstacle:
+def _run_trial(name: str, compare: Callable[[], tuple[Tensor, Tensor]]) -> Obstacle:
     try:
         found, plain = (result.cpu().float() for result in compare())
         if found.shape == plain.shape and (found - plain).norm() <= _TOLERANCE * plain.norm():

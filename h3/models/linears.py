@@ -22,7 +22,7 @@ class Matrix(NamedTuple):
 
 
 class QuantisedLinear(DeferredLinear):
-    """Its scales are kept as integers of the same bits, so that casting the network cannot round them."""
+    """A resident quantised layer. Its scales are stored as integer bits, so that no cast can round them."""
 
     def __init__(self, weight: Quantised, bias: Tensor | None) -> None:
         super().__init__(weight.shape)
@@ -42,7 +42,7 @@ class QuantisedLinear(DeferredLinear):
 
 
 class StreamedLinear(DeferredLinear):
-    """Brings its weight to the device each time that it is held: from RAM if it is `kept`, else its file."""
+    """A layer that fetches its weight whenever it is prepared: from RAM if it is `kept`, else its file."""
 
     def __init__(self, shape: Sequence[int], read: Callable[[], Matrix]) -> None:
         super().__init__(shape)

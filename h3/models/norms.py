@@ -62,7 +62,7 @@ def fuses_modulation(device: torch.device, dtype: torch.dtype) -> bool:
 def norm_and_rotate_(
     query: Tensor, key: Tensor, q_norm: PreparedNorm, k_norm: PreparedNorm, turn: Rotation
 ) -> None:
-    """Both are [batch, rows, heads, head_dim], and are overwritten. The norms must share their `eps`."""
+    """Norms and rotates [batch, rows, heads, head_dim] queries and keys in place, with one `eps`."""
     import comfy_kitchen
 
     gains = q_norm.weight.detach(), k_norm.weight.detach()
@@ -79,10 +79,8 @@ def fuses_rotation(device: torch.device, dtype: torch.dtype, head_dim: int, angl
 @trial("fused norm and modulation")
 def _modulation_trial(device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     weight, gain, shift = (noise(2, 512, seed=seed).to(device, dtype) for seed in range(1, 4))
-    x, tables = (
-        3 * noise(TRIAL_ROWS, 512).to(device, dtype),
-        AdaptiveNorm(PreparedNorm(weight[0], 1e-5), gain, shift),
-    )
+    x = 3 * noise(TRIAL_ROWS, 512).to(device, dtype)
+    tables = AdaptiveNorm(PreparedNorm(weight[0], 1e-5), gain, shift)
     cases = Modulated(tables, 1), Modulated(tables, (torch.arange(TRIAL_ROWS, device="cpu") % 2).to(device))
     return torch.cat([case.boosted(x) for case in cases]) / BOOST, torch.cat([case(x) for case in cases])
 

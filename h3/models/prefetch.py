@@ -53,10 +53,8 @@ class Prefetcher(Generic[Load]):
     def __enter__(self) -> "Prefetcher[Load]":
         self._reader = ThreadPoolExecutor(1, "h3-prefetch")
         if self._reads and has_streams(self._device):
-            self._compute, self._copies = (
-                torch.cuda.current_stream(self._device),
-                torch.cuda.Stream(self._device),
-            )
+            self._compute = torch.cuda.current_stream(self._device)
+            self._copies = torch.cuda.Stream(self._device)
             self._to_come = list(self._reads)
             self._read_ahead()
         return self
@@ -66,7 +64,7 @@ class Prefetcher(Generic[Load]):
         self._pass_over(len(self._to_come))
 
     def take(self, layer: nn.Module) -> Load:
-        """On the device if it was fetched ahead, and else wherever it is read to."""
+        """The layer's weights: on the device if they were fetched ahead, else wherever they are read to."""
         if layer not in self._to_come:
             return self._reads[layer]()
         self._pass_over(self._to_come.index(layer))
@@ -122,12 +120,12 @@ class Prefetcher(Generic[Load]):
 
 
 def matrix_layers(dit: nn.Module) -> list[nn.Module]:
-    """In their order of use."""
+    """The large linear layers of all blocks, in their order of use."""
     return [block.get_submodule(name) for block in dit.get_submodule("blocks").children() for name in MATRICES]
 
 
 def with_prefetcher(runtime: Runtime, prefetcher: Prefetcher[Any]) -> Runtime:
-    """It works through each forward's blocks."""
+    """The runtime with a prefetcher that works ahead through each forward's blocks."""
 
     def blocks(each: Iterable[nn.Module]) -> Iterator[nn.Module]:
         with prefetcher:

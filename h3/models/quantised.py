@@ -31,7 +31,7 @@ class Format:
 
 @dataclass(frozen=True, eq=False)
 class Quantised:
-    """A weight matrix. 8-bit floats are kept as bytes, since not every device has those types."""
+    """A quantised weight matrix. 8-bit floats are kept as bytes, since not every device has those types."""
 
     format: Format
     weight: Tensor  # [rows, columns], or two columns to a byte in nvfp4

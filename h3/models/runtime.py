@@ -72,7 +72,7 @@ class PreparedModule:
 
 
 class DeferredLinear(nn.Module):
-    """A linear layer whose weight takes work to get ready, which holding it does once."""
+    """A linear layer whose weight takes work to get ready, which `prepare` does once."""
 
     def __init__(self, shape: Sequence[int]) -> None:
         super().__init__()
@@ -103,7 +103,7 @@ def prepare_resident(layer: nn.Module, like: Tensor) -> Iterator[Prepared]:
 
 
 def has_fused_attention(like: Tensor) -> bool:
-    """MPS and some ROCm cards have none, and would build the whole rows × rows matrix."""
+    """Whether the device has a fused attention. MPS and some ROCm cards would build rows × rows scores."""
     return not (like.is_mps or (like.is_cuda and torch.version.hip))
 
 
@@ -134,7 +134,7 @@ class Runtime:
             return prepared(x)
 
     def head_groups(self, heads: int) -> list[range]:
-        """The last has all the others' results beside it, so low-memory mode halves it."""
+        """The groups of heads that attend in turn. The last is the memory peak, so low memory halves it."""
         groups = [range(heads)[first : first + self.group_heads] for first in range(0, heads, self.group_heads)]
         if self.low_memory and len(groups) > 1 and len(groups[-1]) % (2 * self.head_multiple) == 0:
             groups[-1:] = split_evenly(groups[-1], 2)

@@ -75,13 +75,13 @@ class _StreamedEmbedding(nn.Module):
         self.source, self.name, self.dtype = source, name, dtype
 
     def forward(self, ids: Tensor) -> Tensor:
-        tokens, places = ids.cpu().unique(return_inverse=True)
+        tokens, indices = ids.cpu().unique(return_inverse=True)
         rows = torch.stack([self.source.read_row(f"{self.name}.weight", token) for token in tokens.tolist()])
-        return rows[places].to(ids.device, self.dtype)
+        return rows[indices].to(ids.device, self.dtype)
 
 
 class TextEncoder:
-    """Holds no weights between calls, and never reads those past layer 50."""
+    """Qwen3-VL up to layer 50, which reads its weights as it runs and keeps none between calls."""
 
     def __init__(self, settings: dict[str, Any], source: WeightSource) -> None:
         check_transformers()
@@ -98,7 +98,7 @@ class TextEncoder:
         self.width: int = text.hidden_size
 
     def expected_tensors(self) -> dict[str, Tensor]:
-        """The text layers are all alike, so only one is built."""
+        """The tensors that a file must have. The text layers are all alike, so only one is built."""
         single = copy.deepcopy(self._config)
         single.text_config.num_hidden_layers = 1
         tensors = _empty_network(single).state_dict()
@@ -109,18 +109,16 @@ class TextEncoder:
         }
 
     def working_bytes(self, tokens: int, device: torch.device, dtype: torch.dtype) -> int:
-        """The widest matrix as stored and as cast, those fetched ahead, and the MLP's activations."""
-        widest, matrices = (
-            self._config.text_config.intermediate_size,
-            2 + (_AHEAD if has_streams(device) else 0),
-        )
+        """The memory to encode in: the widest matrix as stored, cast and prefetched, and the MLP's work."""
+        widest = self._config.text_config.intermediate_size
+        matrices = 2 + (_AHEAD if has_streams(device) else 0)
         return (matrices * widest * self.width + 8 * widest * tokens) * dtype.itemsize
 
     @torch.no_grad()
     def encode(
         self, shown: "QwenInputs", device: torch.device, dtype: torch.dtype, progress: Progress = no_progress
     ) -> Tensor:
-        """[tokens, width], on the CPU."""
+        """The prompt's hidden states, as [tokens, width] on the CPU."""
         network = self._streaming_network(device, dtype)
         steps = [*(network.visual.blocks if shown.vision else ()), *network.language_model.layers]
         done = count(1)

@@ -20,7 +20,7 @@ def tile_starts(cells: int) -> list[int]:
     longest_stride = TILE_CELLS - _MIN_OVERLAP_CELLS
     gaps = math.ceil((cells - TILE_CELLS) / longest_stride)
     stride, longer = divmod(cells - TILE_CELLS, gaps)
-    return [0, *accumulate(stride + (gap >= gaps - longer) for gap in range(gaps))]
+    return [0, *accumulate(stride + 1 if gap >= gaps - longer else stride for gap in range(gaps))]
 
 
 def fade_in(tensor: Tensor, previous: Tensor, dim: int) -> None:
@@ -32,7 +32,7 @@ def fade_in(tensor: Tensor, previous: Tensor, dim: int) -> None:
 
 
 def encode_tiled(network: Callable[[Tensor], Tensor], pixels: Tensor) -> Tensor:
-    """As the reference blends: a tile fades in against its neighbours as they were before fading."""
+    """Encodes tile by tile. As in the reference, each fades in against its unfaded neighbours."""
     result = beside = None
     above: dict[int, Tensor] = {}
     for rows, columns, tile in _tiles(network, pixels, CELL, 1):
@@ -53,7 +53,7 @@ def encode_tiled(network: Callable[[Tensor], Tensor], pixels: Tensor) -> Tensor:
 
 
 def decode_tiled(network: Callable[[Tensor], Tensor], latent: Tensor, at_once: int = 1) -> Tensor:
-    """Each tile fades in against the picture composed so far, which leaves no step where overlaps cross."""
+    """Decodes tile by tile. Each fades in against the picture so far, so crossing overlaps leave no step."""
     result = beside = None
     composed = reach = 0  # how far down the rows of tiles before this one go, and this one
     for rows, columns, tile in _tiles(network, latent, 1, at_once):
@@ -82,10 +82,10 @@ def _tiles(
     With it come the cells from the tile's start to the next one's.
     """
     sides, size = [side // cell for side in source.shape[-2:]], TILE_CELLS * cell
-    places = list(product(*([range(*span) for span in pairwise([*tile_starts(n), n])] for n in sides)))
-    inputs = [source[..., y.start * cell :, x.start * cell :][..., :size, :size] for y, x in places]
+    spans = list(product(*([range(*span) for span in pairwise([*tile_starts(n), n])] for n in sides)))
+    inputs = [source[..., y.start * cell :, x.start * cell :][..., :size, :size] for y, x in spans]
     results = _in_batches(network, inputs, at_once)
-    for rows, columns in places:
+    for rows, columns in spans:
         yield rows, columns, next(results)
 
 

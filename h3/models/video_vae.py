@@ -39,7 +39,7 @@ def tiles_at_once(device: torch.device) -> int:
 
 
 class VideoVae(nn.Module):
-    """`dtype` is that of the decoder's matrix products; encoding is float32."""
+    """The video VAE. `dtype` is that of the decoder's matrix products; encoding is float32."""
 
     def __init__(self, config: VideoVaeConfig, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()

@@ -15,7 +15,7 @@ _MARGIN = 1.1  # for the small tensors that the sums below leave out
 
 
 def sampling_bytes(config: DiTConfig, rows: int, value_bytes: int, text_rows: int = 0) -> int:
-    """For `rows` packed rows in any attention: the most of the text refiner, an attention and an MLP."""
+    """The peak of a forward over `rows` packed rows: the most of the refiner, any attention and an MLP."""
     runtime, block = Runtime(), config.block
     inner, heads = block.attention_width, min(runtime.group_heads, block.heads)
     group = heads * block.head_dim
@@ -29,7 +29,7 @@ def sampling_bytes(config: DiTConfig, rows: int, value_bytes: int, text_rows: in
 
 
 def video_decode_bytes(config: VideoDecoderConfig, height: int, width: int, value_bytes: int) -> int:
-    """One window of pixels with the frames that fade into the next, and an accelerator's batch of tiles."""
+    """The peak of decoding: a window of pixels, the frames that fade into the next, and a batch of tiles."""
     tiles = len(tile_starts(height // CELL)) * len(tile_starts(width // CELL))
     tile = min(height, TILE_CELLS * CELL) * min(width, TILE_CELLS * CELL)
     tokens = min(tiles, TILES_AT_ONCE) * WINDOW_LATENTS * tile // CELL**2
@@ -40,18 +40,18 @@ def video_decode_bytes(config: VideoDecoderConfig, height: int, width: int, valu
 
 
 def video_encode_bytes(config: VideoEncoderConfig, frames: int) -> int:
-    """One tile of one group: six copies of the first level's features, one of them with two more frames."""
+    """The peak of encoding a tile: six copies of the first level's features, one with two more frames."""
     copies = 6 * (1 if frames == 1 else GROUP_FRAMES) + 2
     return round(_MARGIN * copies * config.widths[0] * (TILE_CELLS * CELL) ** 2 * _FLOAT)
 
 
 def audio_bytes(config: AudioVaeConfig, latents: int) -> int:
-    """For encoding, which takes more than decoding: five copies of the first stage's features."""
+    """The audio VAE's peak, which is in encoding: five copies of the first stage's features."""
     return round(_MARGIN * 5 * config.encoder_width * latents * SAMPLES_PER_LATENT * _FLOAT)
 
 
 def replay_bytes(config: DiTConfig, rows: int, value_bytes: int) -> int:
-    """One forward and backward: the input of every block, and all of one block's work and weights."""
+    """The peak of a forward and backward: every block's input, and all of one block's work and weights."""
     block = config.block
     inner = block.attention_width
     work = 6 * block.width + 8 * inner + 4 * block.mlp_width

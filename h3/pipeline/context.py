@@ -31,7 +31,7 @@ class Context:
     stop_if_cancelled: Callable[[], None] = lambda: None
 
     def per_rank(self, free_bytes: int) -> int:
-        """A GPU is one rank's own, but a machine's RAM serves all of its ranks."""
+        """This rank's part of the free memory: a GPU is its own, but RAM serves all ranks of a machine."""
         return free_bytes // (self.ranks.info.local_world_size if self.device.type == "cpu" else 1)
 
     def releasing_memory(self, stage: str) -> AbstractContextManager[None]:

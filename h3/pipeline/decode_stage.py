@@ -26,7 +26,7 @@ def save_video(
     path: Path,
     crf: int = DEFAULT_CRF,
 ) -> HealthReport:
-    """Any other ranks are to be in `help_decode`."""
+    """Decodes the film into an MP4, and gives its health. Any other ranks must be in `help_decode`."""
     sound = film_sound(sound_decoder(context, audio_vae), film, context.note)
     decode = window_decoder(context, video_vae)
     if context.ranks.count > 1:

@@ -68,7 +68,7 @@ def film_still(decode: DecodeWindow, film: Film, frame: int = 0, note: Note = no
 
 
 def film_sound(decode: DecodeSound, film: Film, note: Note) -> Tensor:
-    """[2, samples] on the CPU, exactly as long as the picture."""
+    """The film's sound as [2, samples] on the CPU, exactly as long as the picture."""
     sound = torch.empty(2, samples_in(film.frames))
     for start, segment in zip(film.starts, film.segments, strict=True):
         # Cut at the film's own positions: rounding each segment's length would drift.

@@ -24,7 +24,7 @@ Loop = Callable[[Predict, Callable[[Step], None]], Latents]
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """All that decides the result, except the model."""
+    """One denoising run's inputs: all that decides the result, except the model."""
 
     sampler: SamplerSettings
     text: Text
@@ -46,7 +46,7 @@ class Engine(ABC):
     """A model, and the means to run it: our own DiT, any MODEL of a host, or the policy in training."""
 
     def identity(self) -> str | None:
-        """Of its weights, LoRAs and precision. Without one, the run cannot resume."""
+        """A digest of its weights, LoRAs and precision. Without one, the run cannot resume."""
         return None
 
     @abstractmethod
@@ -117,8 +117,8 @@ class _Journal:
         model = None if store is None else engine.identity()
         self.store = None if model is None else store
         self._key = digest("sampling", model, job) if self.store else ""
-        kept = self.store.read(self._key) if self.store else None
-        self.state = first if kept is None else State.from_tensors(kept)
+        saved = self.store.read(self._key) if self.store else None
+        self.state = first if saved is None else State.from_tensors(saved)
 
     @property
     def done(self) -> int:

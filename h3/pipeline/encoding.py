@@ -65,7 +65,7 @@ def encode_conditions(
     encode_sound: EncodeSound,
     progress: Progress = no_progress,
 ) -> list[Condition]:
-    """One video's frames are in memory at a time."""
+    """Encodes the shot's media as conditions, with one video's frames in memory at a time."""
     conditions = []
     for item in shot.media:
         video = None if item.visual is None else encode_frames(visual_levels(item.visual))

@@ -27,7 +27,7 @@ _NOTHING = Protected(0, 0)
 
 
 class Setup(NamedTuple):
-    """What the choice depends on, besides the job."""
+    """The device and the model, on which the choice of fast paths depends."""
 
     device: torch.device
     dtype: torch.dtype
@@ -40,7 +40,7 @@ class Setup(NamedTuple):
 
 @dataclass(frozen=True)
 class FastPaths:
-    """All of it decides the result. The default is the exact render."""
+    """The approximations that a render uses, all of which decide its result. The default is exact."""
 
     dense: str = EXACT  # the attention of the steps that are not sparse
     sparse_levels: tuple[Sigmas, ...] = ()
@@ -57,7 +57,7 @@ class FastPaths:
         return {"attention": self.attention, "lora_mode": MERGED if self.merges_loras else EXACT}
 
     def attend(self, sigmas: Sigmas) -> Attend | None:
-        """None leaves a step's attention as it is."""
+        """The attention for the step at `sigmas`. None leaves it as it is."""
         if sigmas in self.sparse_levels:
             return partial(sparse_attention, self.protected)
         return int8_attention if self.dense == INT8 else None
@@ -106,9 +106,7 @@ def speed_line(paths: FastPaths, job: Job, setup: Setup, residency: str, seconds
 
 def _sparse_levels(job: Job) -> tuple[Sigmas, ...]:
     """By noise level, so that a pass which starts from a finished clip is sparse throughout."""
-    highest = (
-        shifted(1 - DENSE_FRACTION, job.sampler.shifts.video) + 1e-6
-    )  # a step that starts right there is sparse
+    highest = shifted(1 - DENSE_FRACTION, job.sampler.shifts.video) + 1e-6  # a step right there is sparse
     return tuple(sigmas for sigmas in job.start.schedule[:-1] if sigmas.video <= highest)
 
 

@@ -39,7 +39,7 @@ def save_film(film: Film, path: Path) -> None:
 
 
 def load_film(path: Path) -> Film:
-    """Also opens a plain file of `video` and `audio`, as a script would write it."""
+    """Reads a latents file, or a plain file of `video` and `audio` as a script would write it."""
     files = open_file(path)
     try:
         return _read(files)

@@ -13,7 +13,7 @@ from .decoding import DecodeWindow, film_frames
 
 
 def parallel_decoder(ranks: Ranks, decode: DecodeWindow, film: Film) -> DecodeWindow:
-    """For the first rank, to go through the whole film once, while the others are in `help_decode`."""
+    """The first rank's decoder for one pass through the film, while the others are in `help_decode`."""
     windows = _windows_of(film)
     ranks.from_first({str(index): window for index, window in enumerate(windows)})
     expected, decoded = iter(windows), _decoded(ranks, decode, windows)
@@ -46,14 +46,14 @@ def _decoded(ranks: Ranks, decode: DecodeWindow, windows: Sequence[Tensor]) -> I
     """On the first rank, each window's pixels. No rank keeps a window once it has passed it on."""
     for start in range(0, len(windows), ranks.count):
         turn = windows[start : start + ranks.count]
-        held = [decode(window) for window in turn[ranks.rank : ranks.rank + 1]]
+        own = [decode(window) for window in turn[ranks.rank : ranks.rank + 1]]
         if ranks.is_first:
-            shape, nothing = held[0].shape, held[0].new_empty(0)
-            yield held.pop()
+            shape, nothing = own[0].shape, own[0].new_empty(0)
+            yield own.pop()
         else:
             shape, nothing = torch.Size([0]), torch.empty(0, device=ranks.wire)
         for sender in range(1, len(turn)):
-            yield _to_first(ranks, held.pop() if sender == ranks.rank else nothing, sender, shape)
+            yield _to_first(ranks, own.pop() if sender == ranks.rank else nothing, sender, shape)
 
 
 def _to_first(ranks: Ranks, pixels: Tensor, sender: int, shape: torch.Size) -> Tensor:

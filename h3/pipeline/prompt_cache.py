@@ -1,4 +1,4 @@
-"""Encoded prompts, kept so that a repeated one never runs the 32B encoder."""
+"""Encoded prompts, cached so that a repeated one never runs the 32B encoder."""
 
 from collections.abc import Callable
 
@@ -11,16 +11,16 @@ from .store import Store
 def cached_text(
     store: Store | None, encoder: str | None, shown: object, encode: Callable[[], Text], note: Note
 ) -> Text:
-    """`encoder` identifies its weights and precision, if anything can; `shown` is all that it is given."""
+    """`encode()`, cached by `encoder` (a digest of its weights and precision) and `shown` (its input)."""
     if store is None or encoder is None:
         return encode()
     try:
         key = digest("text", encoder, shown)
     except Unidentifiable:
         return encode()
-    if (kept := store.read(key)) is not None:
+    if (cached := store.read(key)) is not None:
         note("This prompt was encoded before, so the text encoder was not run.")
-        return Text(**kept)
+        return Text(**cached)
     text = encode()
     if text.states.isfinite().all():
         store.write(key, text._asdict())

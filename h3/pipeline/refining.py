@@ -22,7 +22,7 @@ def check_scale(scale: float) -> None:
 
 
 def check_refinable(shot: Shot, film: Film, video: Tensor) -> None:
-    """`video` is the film's own video latent, or another pack's enlargement of it."""
+    """Refuses a clip that cannot be refined. `video` is its video latent, or an enlargement of that."""
     if len(film.segments) > 1 or shot.previous is not None:
         raise H3Error(
             "This clip extends another, and the two would end up in different sizes. "
@@ -43,7 +43,7 @@ def check_refinable(shot: Shot, film: Film, video: Tensor) -> None:
 
 
 def refined_canvas(shot: Shot, video: Tensor, scale: float, note: Note) -> Canvas:
-    """A latent that is larger than its shot was enlarged already, and keeps that size."""
+    """The canvas to refine on. A latent that is larger than its shot was enlarged, and keeps that size."""
     check_scale(scale)
     height, width = (side * CELL for side in video.shape[-2:])
     own = shot.shape.canvas
@@ -61,7 +61,7 @@ def refined_canvas(shot: Shot, video: Tensor, scale: float, note: Note) -> Canva
 def enlarge(
     video: Tensor, canvas: Canvas, decode: DecodeWindow, encode: EncodeFrames, progress: Progress = no_progress
 ) -> Tensor:
-    """Through pixels, because a mean of two latent cells is not the latent of the picture between them."""
+    """Resizes a video latent through pixels: a mean of two cells is not the latent of what lies between."""
     if video.shape[-2:] == (canvas.height // CELL, canvas.width // CELL):
         return video
     levels = np.empty((frames_in(video.shape[2]), canvas.height, canvas.width, 3), np.uint8)

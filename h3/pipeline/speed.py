@@ -25,5 +25,5 @@ class Speed:
 
     @property
     def wants_merging(self) -> bool:
-        """Left to itself, it keeps an exact render exact."""
+        """Whether to merge the LoRAs into the weights. `auto` keeps an exact render exact."""
         return self.lora_mode == MERGED or (self.lora_mode == AUTO and self.attention != EXACT)

@@ -84,7 +84,7 @@ def conform_picture(picture: Picture, canvas: Canvas, fit: Fit) -> Conformed:
 
 
 def conform_video(video: Video, first: Picture, frames: int, canvas: Canvas, fit: Fit) -> Conformed:
-    """`first` and `frames` are the video's survey. The result has no sound yet."""
+    """The video on the canvas, without sound yet. `first` and `frames` come from `survey`."""
     if frames < STILL_FRAMES:
         how = f"with only {frames} of the {STILL_FRAMES} frames that a video needs, it is used as a picture"
         return conform_picture(first.changed(first.image, how), canvas, fit)
@@ -96,7 +96,7 @@ def conform_video(video: Video, first: Picture, frames: int, canvas: Canvas, fit
 
 
 def with_sound(item: Conformed, track: Track, most_samples: int, is_optional: bool = False) -> Conformed:
-    """A sound too short for one latent is refused, or left out with a note if it is optional."""
+    """The item with this sound. One too short for a latent is refused, or left out with a note if optional."""
     sound = read_sound(track, most_samples)
     if len(sound) >= SAMPLES_PER_LATENT:
         return replace(item, sound=sound, notes=item.notes + sound.notes)

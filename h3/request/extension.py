@@ -35,7 +35,7 @@ PIECE_OVERLAP = STILL_FRAMES  # between the pieces of a long video, which keeps 
 
 @dataclass(frozen=True, eq=False)
 class Previous:
-    """Has either a film or a video."""
+    """The clip that a shot continues: either a film or a video."""
 
     overlap: int  # its last frames, which the new clip starts by repeating
     is_kept: bool  # whether the result includes it

@@ -27,7 +27,7 @@ def check_prompt(prompt: str) -> None:
 
 
 def sections_of(prompt: str) -> dict[str, str]:
-    """Those that the prompt has, by name. Of one that is repeated, the first."""
+    """The sections of a structured prompt, by name. Of one that is repeated, the first."""
     _, *parts = _SECTION.split(prompt)
     return {name: text.strip() for name, text in zip(parts[-2::-2], parts[::-2], strict=True)}
 

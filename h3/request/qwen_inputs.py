@@ -103,7 +103,7 @@ class QwenProcessor:
         )
 
     def text_ids(self, text: str) -> list[int]:
-        """H3's own tags become tokens. Qwen's control tokens, typed into a prompt, stay text."""
+        """Tokenises text. H3's own tags become tokens; Qwen's control tokens, if typed, stay text."""
         ids = []
         for piece in _H3_TOKEN.split(text):
             if piece in H3_TOKENS:
@@ -124,8 +124,8 @@ def _image_processor(settings: dict[str, Any]) -> Any:
     import transformers
 
     # The torchvision processor, which the reference uses, lost its suffix in transformers 5.
-    is_old = transformers.__version__.startswith("4.")
-    return getattr(transformers, "Qwen2VLImageProcessor" + "Fast" * is_old).from_dict(dict(settings))
+    name = "Qwen2VLImageProcessorFast" if transformers.__version__.startswith("4.") else "Qwen2VLImageProcessor"
+    return getattr(transformers, name).from_dict(dict(settings))
 
 
 def _process_videos(settings: dict[str, Any], videos: Sequence[ShownVideo]) -> dict[str, Tensor]:

@@ -110,7 +110,7 @@ class Shot:
 
     @cached_property
     def soundtrack(self) -> Soundtrack | None:
-        """That of the whole film, which may have begun in an earlier clip."""
+        """The whole film's soundtrack, which may have begun in an earlier clip."""
         previous = self.previous
         if previous is None:
             return lay(None, self.sound, 0)
@@ -172,7 +172,7 @@ class Shot:
         return notes + length_notes(self.conformed_references)
 
     def check_complete(self) -> None:
-        """What can be judged only once the last reference is added."""
+        """Makes the checks that must wait until the last reference is added."""
         is_sound_alone = {item.kinds[-1] for item in self.conformed_references} == {Kind.AUDIO}
         if is_sound_alone and self.previous is None:  # the end of the clip before is a video to go with it
             raise H3Error(

@@ -22,7 +22,7 @@ _PROMPT_KEYS = ("prompt", "text", "caption")
 
 
 def read_dataset(path: Path, task: str = "auto", within: Path | None = None) -> list[Row]:
-    """Opens no media. With `within`, refuses any that lie outside that folder."""
+    """Reads and checks the rows, but opens no media. With `within`, refuses any outside that folder."""
     lines = _lines(path)
     # Notepad saves data.jsonl as data.jsonl.txt.
     is_json = path.suffix.lower() != ".txt" or bool(re.match(r'\[?\s*\{\s*"', lines[0][1]))

@@ -30,7 +30,7 @@ class Replayed(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """The rollouts are this rank's own. The rest is of all ranks, in the order of the draws."""
+    """An iteration's results: this rank's rollouts, and all ranks' figures in the order of the draws."""
 
     rollouts: list[Rollout]
     log_probs: list[list[float]]  # for each step of the window
@@ -39,7 +39,7 @@ class Outcome(NamedTuple):
     metrics: dict[str, float]
 
 
-def keeps_step(settings: Settings, ranks: int) -> bool:
+def runs_in_lockstep(settings: Settings, ranks: int) -> bool:
     """Whether all ranks make as many forwards and backwards in each part of an iteration."""
     size, updates = settings.group_size, settings.updates
     paces = {
@@ -84,8 +84,8 @@ class Trainer:
             rollouts, log_probs, scores, advantages, self._metrics(scores, advantages, updates, norms)
         )
 
-    def add_gradient(self, rollout: Rollout, advantage: float, share: float) -> list[Replayed]:
-        """`share` is this rollout's in its update, so the gradients of any split of a batch simply add up."""
+    def add_gradient(self, rollout: Rollout, advantage: float, fraction: float) -> list[Replayed]:
+        """Adds one rollout's gradient, times its `fraction` of the batch, so that any split adds up."""
         policy, settings, replayed = self.policy, self.settings, []
         for step, jumps in rollout.trajectory.items():
             with torch.no_grad():
@@ -102,12 +102,12 @@ class Trainer:
                     kl = joint(ours.divergence(base) for ours, base in zip(now, plain, strict=True))
                     loss = loss + settings.kl_weight * kl
                 # For each step, since one graph over the window would keep every step's activations.
-                (loss * share / len(rollout.trajectory)).backward()
+                (loss * fraction / len(rollout.trajectory)).backward()
             replayed.append(Replayed(loss.item(), log_ratio.item(), kl.item()))
         return replayed
 
     def _of_all(self, own: Sequence[object]) -> list[Any]:
-        return [value for share in self.ranks.gather(own) for value in share]
+        return [value for split in self.ranks.gather(own) for value in split]
 
     def _metrics(
         self, scores: list[Score], advantages: list[float], updates: list[list[Replayed]], norms: list[float]

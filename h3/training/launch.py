@@ -18,12 +18,12 @@ from .rewards import DEFAULT_REWARD, parse_rewards
 from .rows import Size
 from .settings import Settings
 
-# As in the published recipes: at H3's own size, one step keeps over 20 GB for backward.
+# As in the published training runs: at H3's own size, one step keeps over 20 GB for backward.
 USUAL_SIZE: Size = {"aspect_ratio": "16:9", "megapixels": 0.1}
 
 
 class TrainingRequest(TypedDict):
-    """Paths and JSON values only, since it travels to other processes."""
+    """What to train, as paths and JSON values only, since it travels to other processes."""
 
     model: ModelOptions
     data: AnyPath

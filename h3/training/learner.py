@@ -13,14 +13,14 @@ from ..weights.lora.stack import Base
 from .plan import derive_seed
 from .settings import Settings
 
-_SCALE = 2.0  # alpha over rank, as in every published recipe
+_SCALE = 2.0  # alpha over rank, as in every published training run
 _ADAM_EPSILON = 1e-12  # real gradients are near 4e-9, which the usual 1e-8 would swamp
 _WEIGHT_DECAY = 1e-4
 _MAX_GRADIENT_NORM = 1.0
 
 
 class Learner:
-    """Takes all its memory at once, so that what is then free can go to the model's weights."""
+    """The LoRA and its optimiser. It allocates all at once, so that what is left can go to the model."""
 
     def __init__(self, dit: nn.Module, settings: Settings, device: torch.device) -> None:
         """Only the shapes of `dit` are read. A fresh LoRA changes nothing."""
@@ -42,7 +42,7 @@ class Learner:
             self._optimiser.state[weight] = {"step": torch.tensor(0.0), **moments}
 
     def gradients(self) -> list[Tensor]:
-        """Its own tensors, not copies."""
+        """The LoRA's gradients: its own tensors, not copies."""
         return [weight.grad for weight in self.weights.values() if weight.grad is not None]
 
     def step(self) -> float:
@@ -58,7 +58,7 @@ class Learner:
         return norm
 
     def state(self) -> dict[str, Tensor]:
-        """Its own tensors, not copies."""
+        """The weights and the optimiser's state, for a checkpoint: its own tensors, not copies."""
         tensors = {}
         for name, weight in self.weights.items():
             tensors[name] = weight.detach()

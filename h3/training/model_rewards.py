@@ -17,7 +17,7 @@ from ..request.prompts import DESCRIPTION, REFERENCE_DESCRIPTION, SOUNDSCAPE, se
 from ..weights.tensor_files import read_json
 from .rewards import DecodedClip
 
-_JUDGED_FRAMES = 8
+_SCORED_FRAMES = 8
 
 
 class _Match:
@@ -35,7 +35,7 @@ class _Match:
 
     @classmethod
     def check_family(cls, folder: Path) -> None:
-        """From the config alone."""
+        """Refuses a folder whose config is another kind of model's."""
         config = folder / "config.json"
         kind = read_json(config).get("model_type") if config.exists() else None
         if kind != cls.family.lower():
@@ -66,7 +66,7 @@ class PictureMatch(_Match):
     family, field, sections = "CLIP", "picture_text", (DESCRIPTION, REFERENCE_DESCRIPTION)
 
     def __call__(self, clip: DecodedClip) -> float:
-        picked = np.unique(np.linspace(0, len(clip.frames) - 1, _JUDGED_FRAMES).round().astype(int))
+        picked = np.unique(np.linspace(0, len(clip.frames) - 1, _SCORED_FRAMES).round().astype(int))
         images = [Image.fromarray(clip.frames[index]) for index in picked]
         result = self._run(clip, self._processor.image_processor(images, return_tensors="pt"))
         return (result.image_embeds @ result.text_embeds.T).mean().item()

@@ -26,7 +26,7 @@ class Networks:
         return cls(dit, text_encoder, vaes)
 
     def identities(self) -> dict[str, object]:
-        """Of the files alone, and the QKV order: a run must go on after an update of the pack."""
+        """What a checkpoint knows the networks by: only files and QKV order, so it outlasts an update."""
         return {
             "diffusion_model": (path_identity(self.dit.weights.path), self.dit.weights.layout.value),
             "text_encoder": path_identity(self.text_encoder.weights.path),

@@ -20,7 +20,7 @@ class Transition(NamedTuple):
     is_scaled: bool  # CPS leaves its log-probability unscaled, which weighs all steps alike
 
     def log_prob(self, reached: Tensor) -> Tensor:
-        """The mean over the elements."""
+        """The log-probability of reaching this point, as a mean over the elements."""
         miss = (reached - self.mean).square().mean()
         if not self.is_scaled:
             return -miss

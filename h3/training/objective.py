@@ -17,7 +17,7 @@ def group_advantages(scores: Sequence[float], group_size: int) -> list[float]:
 
 
 def joint(streams: Iterable[Tensor]) -> Tensor:
-    """Picture and sound count alike. By size, the sound would count for under 4%."""
+    """The mean over the streams, so picture and sound count alike. By size, the sound would be under 4%."""
     return torch.stack(list(streams)).mean()
 
 

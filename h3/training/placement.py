@@ -19,7 +19,7 @@ from .rows import Row, Size, blaming
 
 
 def load_dit(context: Context, networks: Networks, rows: Sequence[Row], size: Size, in_step: bool) -> DiT:
-    """As much as fits beside the work on the largest of these rows. The rest streams from the file.
+    """Loads as much of the DiT as fits beside the work on the largest row. The rest streams from the file.
 
     Ranks that run `in_step` shard what one could not hold.
     """

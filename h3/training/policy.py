@@ -40,7 +40,7 @@ class Policy:
 
     @torch.no_grad()
     def prompt(self, text: Text, conditions: Sequence[Condition], shape: ClipShape) -> Prompt:
-        """The LoRA leaves the text refiner alone, so its result serves every forward."""
+        """Refines the text once for every forward, since the LoRA leaves the refiner alone."""
         states = self.dit.refine_text(text.states.to(self.device, self.dit.dtype), Runtime())
         return Prompt(Text(states, text.tags), conditions, shape)
 

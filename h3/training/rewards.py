@@ -49,7 +49,7 @@ def reward_names() -> list[str]:
 
 
 def parse_rewards(texts: Sequence[str]) -> list[RewardChoice]:
-    """Each is NAME[:WEIGHT][=SOURCE]."""
+    """Parses and checks rewards, each written NAME[:WEIGHT][=SOURCE]."""
     choices = [_parse(text) for text in texts]
     names = [choice.name for choice in choices]
     if twice := [name for name in names if names.count(name) > 1]:

@@ -35,7 +35,7 @@ class Rollout:
 def roll_out(
     policy: Policy, settings: Settings, draws: Iterable[Draw], prompt_of: Callable[[int], Prompt]
 ) -> Iterator[Rollout]:
-    """Any of an iteration's draws, in any order: each gives the same rollout whatever came before it."""
+    """Samples a clip for each draw. A draw gives the same rollout whatever came before it."""
     for (seed, row), members in groupby(draws, lambda draw: (draw.start_seed, draw.row)):
         group = _Group(policy, settings, prompt_of(row), seed)
         yield from map(group.roll_out, members)

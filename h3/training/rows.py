@@ -40,7 +40,7 @@ class Row:
         return "keyframes" if self.media else "text"
 
     def shot(self, size: Size) -> Shot:
-        """Opens its media."""
+        """The row as a shot of this size, which opens its media."""
         keyframes: dict[str, Any] = {
             kind: read_picture(path, path.name) for kind, path, _ in self.media if kind in KEYFRAME_KEYS
         }

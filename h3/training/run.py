@@ -16,7 +16,7 @@ from ..distributed.ranks import Ranks
 from ..pipeline.context import Context
 from ..pipeline.store import Store
 from .checkpoint import History, Identity, restore_checkpoint, save_checkpoint
-from .iteration import Trainer, keeps_step
+from .iteration import Trainer, runs_in_lockstep
 from .learner import Learner
 from .networks import Networks
 from .placement import load_dit
@@ -31,7 +31,7 @@ from .settings import Settings
 
 @dataclass(frozen=True)
 class Run:
-    """All that decides the result."""
+    """A training run's inputs: all that decides the result."""
 
     networks: Networks
     rows: Sequence[Row]
@@ -53,7 +53,7 @@ class Run:
         }
 
     def check_alike(self, context: Context) -> None:
-        """On all ranks. Unlike the identity, this does not depend on where the files lie."""
+        """Refuses ranks whose runs differ. Unlike the identity, this ignores where the files lie."""
         rows = [(row.prompt, [(kind, start) for kind, _, start in row.media]) for row in self.rows]
         rewards = [(choice.name, choice.weight) for choice in self.rewards]
         values = {"settings": (self.settings, self.size, rewards, context.dtype), "dataset": rows}
@@ -139,7 +139,7 @@ def _trainer(
     scorer = Scorer(context, networks.vaes, run.rewards, run.rows, lambda clip: keep(as_mp4(clip)))
     needed = [run.rows[row] for row in set(planned_rows(settings, remaining, len(run.rows)))]
     sampler = SamplerSettings(settings.steps, shifts=networks.dit.shifts)
-    dit = load_dit(context, networks, needed, run.size, keeps_step(settings, context.ranks.count))
+    dit = load_dit(context, networks, needed, run.size, runs_in_lockstep(settings, context.ranks.count))
     policy = Policy(dit, learner.adapter, sampler, context.device, is_alone=context.ranks.count == 1)
     store = Store(folder.encoded, context.note)
     return Trainer(
@@ -154,8 +154,8 @@ def _trainer(
 
 def _write_clips(ranks: Ranks, folder: RunFolder, draws: Sequence[Draw], own: list[bytes]) -> None:
     """Empties `own`. They travel to the first rank one at a time."""
-    for sender, share in enumerate(split_evenly(range(len(draws)), ranks.count)):
-        for index in share:
+    for sender, split in enumerate(split_evenly(range(len(draws)), ranks.count)):
+        for index in split:
             clip = own.pop(0) if sender == ranks.rank else b""
             arrived = ranks.post([clip] + [b""] * (ranks.count - 1))[sender]
             if ranks.is_first:

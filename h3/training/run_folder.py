@@ -28,18 +28,16 @@ LOG_VERSION = 1
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.lora, self.plot, self.metrics = (
-            path / "lora.safetensors",
-            path / "reward.png",
-            path / "metrics.jsonl",
-        )
+        self.lora = path / "lora.safetensors"
+        self.plot = path / "reward.png"
+        self.metrics = path / "metrics.jsonl"
         # Not .safetensors, which ComfyUI would list as a LoRA.
         self.checkpoint = path / "checkpoint.h3train"
         self.encoded = path / "encoded"
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """For one run at a time. The system frees the lock however the process ends."""
+        """Locks the folder for one run. The system frees the lock however the process ends."""
         lock = FileLock(self.path / ".lock", timeout=0)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -75,7 +73,7 @@ class RunFolder:
         rows: Sequence[Row],
         sigmas: Sequence[Any],
     ) -> None:
-        """The first five fields are verl's, so that its viewers read them."""
+        """Logs an iteration's rollouts. The first five fields are verl's, so that its viewers read them."""
         records = []
         columns = draws, outcome.scores, outcome.advantages, outcome.log_probs
         for draw, score, advantage, log_probs in zip(*columns, strict=True):
@@ -101,7 +99,7 @@ class RunFolder:
         _write_lines(self.path / "rollouts" / f"{iteration}.jsonl", records)
 
     def publish(self, adapter: Adapter, history: History, keep_every: int) -> list[str]:
-        """All that follows from the checkpoint, so it can be written again. Gives what could not be written."""
+        """Writes the LoRA, metrics and plot, which follow from the checkpoint. Gives any failures."""
 
         def write_plot() -> None:
             plot = reward_plot(*([entry[name] for entry in history] for name in ("reward", "reward_sd")))

@@ -21,7 +21,7 @@ from .rows import Row
 
 
 class Scorer:
-    """The reward models stay loaded. The VAEs come and go, since they take the room that replays need."""
+    """Decodes and scores rollouts. Reward models stay loaded; the VAEs leave, to make room for replays."""
 
     def __init__(
         self,

@@ -66,5 +66,5 @@ class Settings:
         return self.window or min(_USUAL_WINDOW, self.steps - 1)
 
     def decisive(self) -> dict[str, Any]:
-        """Those that decide what an iteration does."""
+        """The settings that decide what an iteration does, which a resumed run must match."""
         return {name: value for name, value in vars(self).items() if name not in ("iterations", "keep_every")}

@@ -15,7 +15,7 @@ _EXTRA_PATHS = "extra_model_paths.yaml"
 
 
 def search_folders(models: Path, kind: Kind) -> list[Path]:
-    """In ComfyUI's order, so that a name means the same file here as there."""
+    """The folders for this kind, in ComfyUI's order, so that a name means the same file here as there."""
     folders = [models / name for name in COMFY_FOLDERS[kind]]
     for name, folder, is_default in _extra_folders(
         Path(os.path.normpath(models.absolute() / "..")) / _EXTRA_PATHS

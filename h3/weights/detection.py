@@ -40,7 +40,7 @@ _FOLDER_FILE = re.compile(r"(diffusion_pytorch_)?model\.safetensors(\.index\.jso
 
 
 def kind_of(path: Path) -> Kind | None:
-    """From headers alone, and never an error: None is anything else, or anything unreadable.
+    """What a path holds, from headers alone. Never an error: None is anything else, or unreadable.
 
     A truncated download still has its kind, so that it is offered and then refused with the cause.
     Of a set of shards only the first has one, so that a list of files offers the set once.
@@ -78,7 +78,7 @@ def dit_prefix(names: Collection[str]) -> str:
 
 
 def part_path(path: Path) -> Path:
-    """A file of an official layout stands for its folder, which has its config and its fellow shards."""
+    """The path to open: a file of an official layout stands for its folder, with its config and shards."""
     is_official = _SHARD.search(path.name) or _FOLDER_FILE.fullmatch(path.name)
     if is_official and path.exists() and (path.parent / "config.json").exists():
         path = path.parent
@@ -94,7 +94,7 @@ def is_checkpoint(folder: Path) -> bool:
 
 
 def is_comfy_models(folder: Path) -> bool:
-    """Both kinds of folder can have a `vae`, but only a checkpoint's has a config."""
+    """Whether this is ComfyUI's `models`. A checkpoint can have a `vae` too, but with a config."""
     if any((folder / name).is_dir() for name in (*COMFY_FOLDERS[Kind.DIT], *COMFY_FOLDERS[Kind.TEXT_ENCODER])):
         return True
     parts = (folder / name for names in PART_FOLDERS.values() for name in names)
@@ -106,7 +106,7 @@ def is_comfy_models(folder: Path) -> bool:
 def check_kind(files: TensorFiles, wanted: Kind) -> None:
     found = kind_of_tensors(files.tensors)
     if found is None:
-        which = " (Qwen3-VL-32B, with its vision tower)" * (wanted is Kind.TEXT_ENCODER)
+        which = " (Qwen3-VL-32B, with its vision tower)" if wanted is Kind.TEXT_ENCODER else ""
         raise H3Error(f"{files.path} is not H3's {wanted}{which}: its tensors are another model's. Pick H3's.")
     if found is not wanted:
         what = "a LoRA" if found is Kind.LORA else f"H3's {found}"

@@ -16,7 +16,7 @@ from .tensor_files import read_header
 
 @dataclass(frozen=True)
 class CheckpointFolder:
-    """Each part is opened on request, so a folder with only the VAEs can still decode."""
+    """A folder of H3's parts. Each is opened on request, so one with only the VAEs can still decode."""
 
     root: Path
     picked: Mapping[Kind, Path] = field(default_factory=dict)  # a path, or a name in ComfyUI's folders
@@ -84,7 +84,7 @@ class CheckpointFolder:
 
 
 def peek_partition(path: Path) -> PartitionSigns:
-    """From a DiT's header. It is not checked, so that damage to one that is not needed stops nothing."""
+    """A DiT's partition, from its unchecked header, so that damage to one that is not needed stops nothing."""
     try:
         files = None if path.is_dir() else read_header(path)
         stored = [t for name, t in files.tensors.items() if name.endswith("adaln_t_table")] if files else []

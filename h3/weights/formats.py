@@ -27,7 +27,7 @@ _STORAGE = {
 
 
 def read_formats(files: TensorFiles) -> dict[str, Format]:
-    """By the stored name of each quantised layer."""
+    """The format of each quantised layer, by its stored name."""
     try:
         described = {
             name.removesuffix(f".{MARKER}"): json.loads(stored.read().numpy().tobytes())
@@ -92,7 +92,7 @@ def misfit(format: Format, tensors: Mapping[str, Tensor]) -> str | None:
 
 
 def assemble(format: Format, tensors: Mapping[str, Tensor]) -> Quantised:
-    """From a layer's tensors as they are stored."""
+    """A quantised weight from a layer's tensors as they are stored."""
     weight = tensors["weight"] if format.name == INT8 else tensors["weight"].view(torch.uint8)
     scales = {}
     for name in tensors.keys() - {"weight"}:
@@ -112,7 +112,7 @@ def _parsed(files: TensorFiles, layer: str, description: dict[str, Any]) -> Form
     is_rotated = bool(description.get("convrot"))
     rotation = description.get("convrot_groupsize", _DEFAULT_ROTATION) if is_rotated else 0
     if name not in _STORAGE or (is_rotated and (name != INT8 or rotation not in _ROTATIONS)):
-        rotated = f" rotated in groups of {rotation}" * is_rotated
+        rotated = f" rotated in groups of {rotation}" if is_rotated else ""
         raise H3Error(
             f"{files.path} stores {layer} as {name}{rotated}, a quantisation that H3 Pack does not read. "
             "Use an int8_convrot, fp8_scaled, nvfp4 or bf16 file."

@@ -22,7 +22,7 @@ _GPU = torch.device("cuda")  # sizes are for the precision that a GPU uses; none
 
 
 def describe(path: Path, qkv_order: QkvOrder | None = None, tokenizer: Path | None = None) -> Report:
-    """Refuses a damaged or foreign part as loading would. A folder lists its parts' problems instead."""
+    """Reports on a part or a folder. A bad part is refused as in loading; a folder lists its problems."""
     if kind_of(path) is Kind.FOLDER:
         return _folder(path, qkv_order, tokenizer)
     return _part(path, qkv_order, tokenizer, None)

@@ -61,7 +61,7 @@ def diffusers_dit(name: str) -> Source:
 
 
 def per_head_dit(head_dim: int) -> KeyMap:
-    """The original layout has our names, but keeps each head's Q, K and V rows together."""
+    """The original layout's key map: our names, but with each head's Q, K and V rows together."""
 
     def reordered(pattern: str, rows: Tensor) -> Tensor:
         return rearrange(rows, pattern, part=3, d=head_dim) if rows.numel() > 1 else rows  # one scale for all
@@ -95,7 +95,7 @@ def diffusers_video_vae(head_dim: int) -> KeyMap:
 
 
 def weight_normed_audio_vae(name: str) -> Source:
-    """Its convolutions are stored as a length and a direction."""
+    """The official audio VAE's key map: its convolutions are stored as a length and a direction."""
     if name.startswith(("encoder.", "decoder.")) and name.endswith(".weight"):
         return Source((f"{name}_g", f"{name}_v"), _scaled_to, lambda w: (_length(w), w / _length(w)))
     return unchanged(name)

@@ -24,7 +24,7 @@ class Kind(Enum):
 
     @property
     def flag(self) -> str:
-        """That which picks such a part on the command line."""
+        """The flag that picks such a part on the command line."""
         return f"--{self.value.replace('_', '-')}"
 
 

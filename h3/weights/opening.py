@@ -20,7 +20,7 @@ from .tensor_files import TensorFiles, open_file, open_folder, read_index, read_
 
 
 def open_dit(path: Path, qkv_order: QkvOrder | None = None) -> DiTPart:
-    """Without `qkv_order`, shards are taken as per head and a single file as stacked."""
+    """Opens and checks a DiT. Without `qkv_order`, shards are taken as per head and one file as stacked."""
     weights = _open(path, Kind.DIT)
     if not any(name.startswith("blocks.") for name in weights.files.tensors):
         weights = _as_diffusers(weights, keymaps.diffusers_dit)
@@ -60,7 +60,7 @@ def open_audio_vae(path: Path) -> AudioVaePart:
 def open_text_encoder(
     path: Path, tokenizer: Path | None = None, comfyui: Path | None = None
 ) -> TextEncoderPart:
-    """`tokenizer` is a folder that the user named. `comfyui` is the host's, the last resort for one."""
+    """Opens Qwen and a tokenizer: the folder named, else its own, else the one in `comfyui`."""
     weights, encoder = open_qwen(path)
     return TextEncoderPart(weights, find_processor(weights, tokenizer, comfyui), encoder)
 

@@ -40,7 +40,7 @@ class PartitionSigns:
 
     @property
     def known(self) -> Partition | None:
-        """None where there is no sign, or where two disagree."""
+        """The partition, or None where there is no sign or two disagree."""
         said = {partition for _, partition in self.signs}
         return said.pop() if len(said) == 1 else None
 
@@ -51,7 +51,7 @@ class PartitionSigns:
 def tell_partition(
     path: Path | None = None, table: Tensor | None = None, metadata: Mapping[str, str] | None = None
 ) -> PartitionSigns:
-    """From whichever is at hand: a DiT's file or folder, its `adaln_t_table`, and its file's metadata."""
+    """Gathers the signs of a DiT's partition from any of its path, `adaln_t_table` and metadata."""
     return PartitionSigns(str(path or "This model"), tuple(_signs(path, table, metadata or {})))
 
 

@@ -94,11 +94,11 @@ class DiTPart:
         progress: Progress = no_progress,
         streamed: Collection[str] = (),
     ) -> DiT:
-        """The linear layers named in `streamed` stay in the file, and are read at each use."""
+        """Loads the DiT. The linear layers in `streamed` stay in the file, and are read at each use."""
         return _filled(self.build(dtype), self.weights, device, progress, streamed)
 
     def state_dict(self, fetch: Fetch = StoredTensor.read) -> dict[str, Tensor]:
-        """As ComfyUI's single file would hold it. What needs no rearranging is `fetch`'s own tensor."""
+        """The tensors as in ComfyUI's single file. What needs no rearranging is `fetch`'s own tensor."""
         tensors = {ROPE_TENSOR: frequency_ladder(self.config.rope_frequencies, self.config.rope_theta)}
         for name in self.build(torch.float32).state_dict():
             if format := self.weights.format(name):
@@ -129,7 +129,7 @@ class VideoVaePart:
     def load(
         self, device: torch.device, place_on: torch.device | None = None, without: Half | None = None
     ) -> VideoVae:
-        """To run on `device`. With `place_on` it waits there, until the caller moves it with `.to`."""
+        """Loads the VAE to run on `device`. With `place_on` it waits there, until the caller moves it."""
         return _filled(_less(self.build(device), without), self.weights, place_on or device)
 
     def size(self, device: torch.device, without: Half) -> int:
@@ -154,7 +154,7 @@ class AudioVaePart:
 
 @dataclass(frozen=True)
 class TextEncoderPart:
-    """The encoder reads its weights as it runs, so there is nothing to load."""
+    """Qwen and its processor. It reads its weights as it runs, so there is nothing to load."""
 
     weights: Weights
     processor: QwenProcessor

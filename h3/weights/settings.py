@@ -31,7 +31,7 @@ _ORIGINAL_DECODER_NAMES = {
 
 
 def folder_settings(folder: Path) -> Settings:
-    """The original layout spreads a VAE's settings over several files."""
+    """A part's settings from its config files, of which the original layout gives a VAE several."""
     settings = read_json(folder / "config.json")
     if (folder / "source").is_dir():
         source = read_json(folder / "source/config.json")
@@ -45,7 +45,7 @@ def folder_settings(folder: Path) -> Settings:
 
 
 def header_settings(files: TensorFiles) -> Settings:
-    """Most single files have none."""
+    """The settings in a single file's header. Most have none."""
     settings = _renamed(section(files.path, _entry(files, "config"), "transformer"))
     own = _entry(files, _OWN_KEY)
     if own and own.get("version") != _OWN_VERSION:

@@ -36,7 +36,7 @@ class Weights:
 
     @cached_property
     def identity(self) -> str:
-        """Of its files as they are at the first asking, and of how they are read."""
+        """A digest of its files as they are at the first asking, and of how they are read."""
         return digest([path_identity(path) for path in self.files.paths], self.layout.value, self.settings)
 
     @cached_property
@@ -47,12 +47,12 @@ class Weights:
         return all(stored in self.files.tensors for stored in self.locate(name).names)
 
     def format(self, name: str) -> Format | None:
-        """None unless the tensor is a quantised weight."""
+        """How the tensor is quantised, if it is."""
         layer, _, kind = self.locate(name).names[0].rpartition(".")
         return self.formats.get(layer) if kind == "weight" else None
 
     def read(self, name: str, fetch: Fetch = StoredTensor.read) -> Tensor:
-        """In our arrangement, but as it is stored: a quantised weight comes as its codes."""
+        """Reads a tensor in our arrangement, but as it is stored: a quantised weight comes as its codes."""
         return self.locate(name).join(*map(fetch, self._stored(name)))
 
     def _stored(self, name: str) -> list[StoredTensor]:
@@ -87,7 +87,7 @@ class Weights:
         return {part: self.read(layer + part, fetch) for part in ("weight", *SCALES) if layer + part in self}
 
     def shape(self, name: str, ndim: int | None = None) -> tuple[int, ...]:
-        """Of the values. Give `ndim` where sizes are taken from it."""
+        """The shape of the tensor's dequantised values. Give `ndim` where sizes are taken from it."""
         parts = ", ".join(self.locate(name).names)
         try:
             shape = _joined_shape(self.locate(name).join, *(stored.shape for stored in self._stored(name)))

@@ -97,7 +97,7 @@ class TensorFiles:
 
 
 def as_safetensors(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
-    """Of tensors on any device, whatever their strides, and whether or not they share memory."""
+    """Serialises tensors on any device, whatever their strides, and even if they share memory."""
     separate = {
         name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
         for name, tensor in tensors.items()
@@ -122,7 +122,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def is_tensor_file(path: Path) -> bool:
-    """From its first bytes, so it may still be damaged."""
+    """Whether the file starts as safetensors does. It may still be damaged."""
     try:
         with path.open("rb") as file:
             return file.read(_LENGTH_BYTES + 1).endswith(b"\0{")
@@ -139,7 +139,7 @@ def open_file(path: Path) -> TensorFiles:
 
 
 def read_header(path: Path) -> TensorFiles:
-    """Without checking that the tensors are all there."""
+    """Lists a file's tensors and metadata. Unlike `open_file`, it accepts truncated data."""
     try:
         size = path.stat().st_size
         with path.open("rb") as file:

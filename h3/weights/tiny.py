@@ -16,7 +16,7 @@ _LAYOUTS = {Layout.DIFFUSERS: diffusers_layout, Layout.ORIGINAL: original_layout
 
 
 def write_tiny(folder: Path, seed: int = 0, layout: Layout = Layout.DIFFUSERS) -> None:
-    """`folder` must be new, empty or an earlier such checkpoint, so that real weights are never overwritten."""
+    """Writes a tiny checkpoint to a new or empty folder, or over an earlier one, never over real weights."""
     check_seed(seed)
     notice = (
         f"H3 Pack's tiny checkpoint ({layout.value} layout). Its weights are random: it makes only noise.\n"
@@ -32,7 +32,7 @@ def write_tiny(folder: Path, seed: int = 0, layout: Layout = Layout.DIFFUSERS) -
 
 
 def ensure_tiny(folder: Path) -> Path:
-    """Build it once. It appears whole, so an interrupted build is never taken for a checkpoint."""
+    """Writes the tiny checkpoint unless it is there. It appears whole, so an interrupted one is never used."""
     if not folder.is_dir():
         folder.parent.mkdir(parents=True, exist_ok=True)
         draft = Path(tempfile.mkdtemp(dir=folder.parent))

@@ -46,7 +46,7 @@ class Tensors(NamedTuple):
 
     @property
     def metadata(self) -> dict[str, str]:
-        """One entry, since safetensors writes several in any order."""
+        """The file's metadata: one entry, since safetensors writes several in any order."""
         return {"format": "pt"} if self.settings is None else as_metadata(self.settings)
 
 

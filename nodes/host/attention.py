@@ -14,7 +14,7 @@ OVERRIDE = "optimized_attention_override"  # the host's
 
 
 class ChosenAttention:
-    """For one step over `rows` rows. Another pack's code may bypass it, which `is_used` tells."""
+    """One step's attention over `rows` rows. Another pack's code may bypass it, which `is_used` tells."""
 
     def __init__(self, attend: Attend, rows: int, options: Mapping[str, Any]) -> None:
         self._attend, self._rows, self._earlier = attend, rows, options.get(OVERRIDE)

@@ -31,7 +31,7 @@ class Entry(NamedTuple):
 
 
 def entries(kind: Kind) -> dict[str, Entry]:
-    """Single files first, then the parts of checkpoint folders."""
+    """The weights of this kind by name: single files first, then the parts of checkpoint folders."""
     found: dict[str, Entry] = {}
     for name, path in _files(COMFY_FOLDERS[kind][0]):
         told = _kind(path)
@@ -47,7 +47,7 @@ def entries(kind: Kind) -> dict[str, Entry]:
 
 
 def find(kind: Kind, name: str) -> Entry:
-    """Only what is listed, so no name leads out of the host's folders."""
+    """The entry of this name. Only listed ones count, so no name leads out of the host's folders."""
     if kind is Kind.DIT and name in TINY:
         folder = ensure_tiny(own_folder() / "tiny")
         return Entry(folder / TINY[name], folder)

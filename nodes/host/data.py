@@ -30,7 +30,7 @@ def to_latent(film: Film) -> Latent:
 
 
 def to_film(latent: Latent) -> Film:
-    """Other packs' nodes replace `samples` and keep the rest, so `samples` has the last word."""
+    """A LATENT as a film. Other packs replace `samples` and keep the rest, so it has the last word."""
     samples = latent["samples"]
     if not getattr(samples, "is_nested", False) or len(samples.unbind()) != 2:
         raise H3Error(
@@ -46,7 +46,7 @@ def to_film(latent: Latent) -> Film:
 
 
 def video_of(latent: Latent) -> torch.Tensor:
-    """Some upscalers hand back the picture alone."""
+    """A LATENT's video stream. Some upscalers hand back that alone."""
     samples = latent["samples"]
     return samples.unbind()[0] if getattr(samples, "is_nested", False) else samples
 
@@ -92,7 +92,7 @@ def conditions_of(conditioning: Conditioning) -> list[Condition]:
 
 
 def with_conditions(conditioning: Conditioning, conditions: Sequence[Condition]) -> Conditioning:
-    """These conditions in place of those that it has."""
+    """The conditioning with these conditions in place of its own."""
     keyframes = [_keyframe(condition) for condition in conditions if condition.frame is not None]
     refs = [_reference(condition) for condition in conditions if condition.frame is None]
     media = {"minimax_keyframes": keyframes, "minimax_refs": refs}

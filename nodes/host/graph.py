@@ -42,8 +42,8 @@ def has_references(hidden: Any) -> bool | None:
 
 def _chain(hidden: Any, is_followed: Callable[[str], bool]) -> list[dict[str, Any]]:
     """This node and those upstream of it, for as long as each has exactly one link to follow."""
-    prompt, chain = hidden.prompt or {}, []
-    sources = [hidden.unique_id]
+    chain: list[dict[str, Any]] = []
+    prompt, sources = hidden.prompt or {}, [hidden.unique_id]
     while len(sources) == 1 and sources[0] in prompt and len(chain) < len(prompt):
         chain.append(node := prompt[sources[0]])
         sources = [link[0] for name, link in node["inputs"].items() if is_followed(name) and type(link) is list]

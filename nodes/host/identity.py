@@ -26,12 +26,12 @@ _patchers: WeakKeyDictionary[Any, tuple[Any, str]] = WeakKeyDictionary()
 
 
 def remember_weights(patcher: Any, identity: str) -> None:
-    """For our loader, which knows what it read."""
+    """Records the identity of the weights that our loader read."""
     _weights[patcher.model] = identity
 
 
 def patcher_identity(patcher: Any, note: Note = no_notes) -> str:
-    """With patches that cannot be identified, it is that of this very object, so no other run can match it."""
+    """A digest of a MODEL or CLIP with its patches. If they cannot be identified, only this object matches."""
     try:
         return digest(_host(), _weights_identity(patcher), _patches_identity(patcher), _options(patcher))
     except (Unidentifiable, OSError):

@@ -1,4 +1,4 @@
-"""Holding a host layer: its weight is cast, fetched and patched once, however many chunks use it."""
+"""Preparing a host layer: its weight is cast, fetched and patched once, however many chunks use it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,7 +20,7 @@ from .watching import stop_if_cancelled
 
 @contextmanager
 def prepare_hosted(layer: Any, like: Tensor, prefetched: bool) -> Iterator[Prepared]:
-    """Unless the block is `prefetched`, the host's stream buffers would be reused while we still held them."""
+    """Prepares a host layer. Only a `prefetched` one uses stream buffers, which others would overwrite."""
     if not _can_prepare(layer):
         yield PreparedModule(layer)
         return
@@ -91,7 +91,7 @@ def kernel_obstacle(layer: Any, device: torch.device, dtype: torch.dtype) -> Obs
 
 
 def gives_rows(layer: Any, like: Tensor) -> bool:
-    """Whether, once held, it computes some of its outputs for less than all of them."""
+    """Whether, once prepared, it computes some of its outputs for less than all of them."""
     return _can_prepare(layer) and bool(
         kernel_obstacle(layer, like.device, like.dtype) or layer.quant_format in KERNELS
     )
@@ -100,7 +100,7 @@ def gives_rows(layer: Any, like: Tensor) -> bool:
 def needs_preparing(layer: Any, like: Tensor) -> bool:
     """Whether the layer's own forward would reach an int8 product that this device lacks."""
     is_int8 = getattr(layer, "quant_format", None) == INT8
-    is_static = not hasattr(layer, "_v")  # dynamic VRAM's weights can be held only while they are prefetched
+    is_static = not hasattr(layer, "_v")  # dynamic VRAM's weights can be prepared only while prefetched
     return is_int8 and is_static and not like.is_cpu and bool(kernel_obstacle(layer, like.device, like.dtype))
 
 

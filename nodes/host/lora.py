@@ -26,7 +26,7 @@ def lora_names() -> list[str]:
 
 
 def find_lora(name: str, input_name: str) -> Path:
-    """Only what the host itself lists, so no name leads out of its folders. Either slash will do."""
+    """A LoRA's path, by a name with either slash. Only listed ones count, so none leads out of the folder."""
     listed = {entry.replace("\\", "/"): entry for entry in lora_names()}.get(name.replace("\\", "/"))
     path = None if listed is None else folder_paths.get_full_path("loras", listed)
     if path is None:

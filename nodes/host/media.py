@@ -32,7 +32,7 @@ def count_pictures(image: Tensor | None, mask: Tensor | None, name: str) -> int:
 
 
 def to_picture(image: Tensor, mask: Tensor | None, index: int, name: str) -> Picture:
-    """One of a batch. In a MASK, 1 is transparent."""
+    """One picture of an IMAGE batch. In a MASK, 1 is transparent."""
     pixels = image[index].detach().float().cpu().numpy()
     if mask is None or not mask.any():  # for an opaque picture, Load Image gives 64×64 zeros
         return picture_from_array(pixels, name)
@@ -90,7 +90,7 @@ def first_track(audio: Audio | None, name: str) -> Track | None:
     count = count_tracks(audio, name)
     if audio is None:
         return None
-    return replace(to_track(audio, 0, name), notes=(f"{name}: {_first_of(count)}.",) * (count > 1))
+    return replace(to_track(audio, 0, name), notes=(f"{name}: {_first_of(count)}.",) if count > 1 else ())
 
 
 def _first_of(count: int) -> str:

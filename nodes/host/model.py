@@ -49,7 +49,7 @@ class Model(comfy.model_base.MiniMaxH3):
     def memory_required(
         self, input_shape: Sequence[int], cond_shapes: Mapping[str, Any] | None = None
     ) -> float:
-        """`input_shape` is [batch, 1, values of both streams]."""
+        """The working memory of a forward. `input_shape` is [batch, 1, values of both streams]."""
         if _EXTRA_ROWS not in (cond_shapes or {}) and input_shape[0] > 1:
             return math.inf  # the host asks whether it may batch prompts, and H3 takes one at a time
         extra_rows, text_rows = max((cond_shapes or {}).get(_EXTRA_ROWS, [[0, 0]]))

@@ -58,7 +58,7 @@ def source_file(model: Any) -> Path | None:
 
 
 def setup_of(model: Any) -> Setup:
-    """Another loader's MODEL has the host merge its LoRAs, so only ours has any to apply."""
+    """What the model's fast paths depend on. The host merges other loaders' LoRAs, so only ours count."""
     block, device = model.model.diffusion_model.blocks[0], model.load_device
     dtype, format = model.model.get_dtype_inference(), format_of(block.mlp.fc1)
     obstacle = None if format is None else kernel_obstacle(block.mlp.fc1, device, dtype)
@@ -69,7 +69,7 @@ def setup_of(model: Any) -> Setup:
 
 
 def residency_of(model: Any) -> str:
-    """While it is loaded. The host places layers, not blocks."""
+    """How many blocks of a loaded model are on the device, roughly: the host places layers, not blocks."""
     depth = len(model.model.diffusion_model.blocks)
     resident = min(depth, round(depth * model.loaded_size() / model.model_size()))
     return f"{'about ' if 0 < resident < depth else ''}{resident} of {depth} blocks resident"

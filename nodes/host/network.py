@@ -61,7 +61,7 @@ class Hosted(DiT):
         minimax_payload: Options,
         **extra: Any,
     ) -> list[Tensor]:
-        """Stock samplers step the sound on the video's schedule, by carrying it scaled by σv / σa."""
+        """The host's forward. Its samplers step the sound on the video's schedule, scaled by σv / σa."""
         scale = minimax_payload.get("audio_scale", 1)
         sigmas = read_sigmas(timestep, transformer_options, self.shifts)
         video, audio = x[0], x[1].float() / (scale - (scale - 1) * sigmas.video)
@@ -140,7 +140,7 @@ class _HostRun:
         elif self._in_blocks or needs_preparing(layer, like):
             with prepare_hosted(layer, like, bool(self._options.get("prefetch_dynamic_vbars"))) as prepared:
                 yield prepared
-        else:  # small, or used once, and outside the prefetch that makes holding safe
+        else:  # small, or used once, and outside the prefetch that makes preparing safe
             yield PreparedModule(layer)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

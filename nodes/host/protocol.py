@@ -19,7 +19,7 @@ _HIGHEST_SIGMA_WITH_CLEAN_SOUND = 0.999999
 
 
 def read_sigmas(timestep: Tensor, options: Mapping[str, Any], default: Shifts) -> Sigmas:
-    """The host sends the video's level alone; the sound's follows from the two shifts."""
+    """Both noise levels. The host sends the video's alone; the sound's follows from the two shifts."""
     video = float(timestep.flatten()[0]) / _TIMESTEP_SCALE
     video_shift, audio_shift = (
         options.get(name, shift) for name, shift in zip(SHIFT_OPTIONS, default, strict=True)

@@ -1,4 +1,4 @@
-"""The host's folders: where work is kept, and where latents files come from and go to."""
+"""The host's folders: where renders resume from, and where latents files come from and go to."""
 
 import os
 from pathlib import Path, PureWindowsPath
@@ -14,7 +14,7 @@ LATENTS_SUFFIX = ".h3latent"
 
 
 def own_folder() -> Path:
-    """Not the temporary folder, which the host empties when it starts."""
+    """The pack's lasting folder. The host empties its temporary one when it starts."""
     return Path(folder_paths.get_system_user_directory("h3pack"))
 
 

@@ -41,7 +41,7 @@ def find_dataset(name: str) -> Path:
 
 
 def located(choice: RewardChoice) -> RewardChoice:
-    """Only a folder that is listed, or a hub name, so no name leads out of the host's folders."""
+    """The reward with its model's path. Only a listed folder or a hub name counts, so none leads outside."""
     if not choice.source or choice.source.startswith(HUB):
         return choice
     root = Path(folder_paths.models_dir).absolute() / REWARD_MODELS
@@ -55,7 +55,7 @@ def located(choice: RewardChoice) -> RewardChoice:
 
 
 def run_path(name: str) -> Path:
-    """In output/loras, which the host's LoRA loaders list."""
+    """A run's folder, in output/loras, which the host's LoRA loaders list."""
     if not _RUN_NAME.fullmatch(name):
         raise H3Error(f"The run_name {name!r} is not a folder's name. Use letters, digits, - and _.")
     return Path(folder_paths.get_output_directory()).absolute() / "loras" / name
@@ -67,7 +67,7 @@ def as_output(picture: Path) -> dict[str, str]:
 
 
 def model_options(**picked: Any) -> ModelOptions:
-    """Every part is picked by its path. The folder only tells where the host keeps a tokenizer."""
+    """Options with every part picked by its path. The folder only tells where the host keeps a tokenizer."""
     return ModelOptions(HOST_FOLDER / "comfy", device=str(comfy.model_management.get_torch_device()), **picked)
 
 

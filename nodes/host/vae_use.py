@@ -25,7 +25,7 @@ def check_vae(name: str, found: str | None, wanted: str) -> None:
 
 
 def frame_encoder(vae: Any) -> EncodeFrames:
-    """Ours takes 8-bit levels, in a quarter of the memory."""
+    """The VAE as an encoder of 8-bit frames. Ours takes them as they are, in a quarter of the memory."""
     return vae.encode if isinstance(vae, HostedVideoVae) else lambda levels: vae.encode(levels / 255)
 
 
@@ -34,7 +34,7 @@ def sound_encoder(vae: Any) -> EncodeSound:
 
 
 def window_decoder(vae: Any) -> DecodeWindow:
-    """A stock VAE clamps each window before we blend them, which differs only where pixels clip."""
+    """The VAE as a decoder of windows. A stock one clamps before we blend, which differs where pixels clip."""
     return (
         vae.decode_window if isinstance(vae, HostedVideoVae) else lambda latent: vae.decode(latent)[0].float()
     )

@@ -18,11 +18,11 @@ Steps = NDArray[np.float64]
 
 _FLOOR = 0.01  # levels added to both sides of a ratio, so that a flat picture gives 1
 _VISIBLE = 0.25  # levels; on a nearly flat picture rounding alone gives large ratios
-_OUTLIERS = 1 / 4  # the share of the grid's lines that may be real edges, such as a letterbox's
+_OUTLIERS = 1 / 4  # the fraction of the grid's lines that may be real edges, such as a letterbox's
 
 
 class Contrast(NamedTuple):
-    """The step on some lines, and the step to judge it by."""
+    """The step on some lines, and the step to compare it with."""
 
     on: float
     beside: float

@@ -20,10 +20,10 @@ MAX_SEAM_RATIO = 1.25
 MAX_STILL_SEAM_RATIO = 1.4  # single clean frames reach 1.31
 MAX_TILE_RATIO = 1.2
 
-_BLACK_LUMA, _BLACK_SHARE = 8, 0.999  # a frame is black when this share of it is no brighter than this
+_BLACK_LUMA, _BLACK_FRACTION = 8, 0.999  # a frame is black when this much of it is no brighter than this
 _FADE_FRAMES = FPS // 2  # fewer black frames than this can be a fade or a cut
 _SILENT_DB, _FLOOR_DB = -60, -120
-_FULL_SCALE, _MAX_CLIPPED_SHARE = 0.999, 0.001
+_FULL_SCALE, _MAX_CLIPPED_FRACTION = 0.999, 0.001
 _LEVELS = np.arange(256, dtype=np.float64)
 
 
@@ -43,7 +43,7 @@ class _Sums:
 
 
 class HealthMeter:
-    """Keeps sums, never frames. With the `film`, it also measures the latent and each segment apart."""
+    """Measures a clip by running sums. With the `film`, it also measures the latent and each segment."""
 
     def __init__(self, film: Film | None = None) -> None:
         self._film = film
@@ -60,15 +60,16 @@ class HealthMeter:
             yield frame
 
     def add_frame(self, frame: NDArray[np.uint8]) -> None:
-        """The next frame: [height, width, 3] RGB, of the same size as the others."""
+        """Measures the next frame: [height, width, 3] RGB, of the same size as the others."""
         image = Image.fromarray(frame).convert("L")
-        shares = np.array(image.histogram()) / (image.width * image.height)
-        brightness = float(shares @ _LEVELS)
+        fractions = np.array(image.histogram()) / (image.width * image.height)
+        brightness = float(fractions @ _LEVELS)
         sums = self._segments[sum(cut <= self._frames for cut in self._cuts)]
         sums.frames += 1
         sums.brightness += brightness
-        sums.contrast += math.sqrt(shares @ (_LEVELS - brightness) ** 2)
-        self._black_frames += bool(shares[: _BLACK_LUMA + 1].sum() >= _BLACK_SHARE)
+        sums.contrast += math.sqrt(fractions @ (_LEVELS - brightness) ** 2)
+        if fractions[: _BLACK_LUMA + 1].sum() >= _BLACK_FRACTION:
+            self._black_frames += 1
         self._frames += 1
 
         luma = np.asarray(image)
@@ -76,7 +77,7 @@ class HealthMeter:
         self._steps = [old + new for old, new in zip(self._steps, steps, strict=True)] if self._steps else steps
 
     def add_sound(self, sound: NDArray[np.float32]) -> None:
-        """The whole sound or its next piece, as [channels, samples]. A film's is at 32 kHz."""
+        """Measures the sound or its next piece, as [channels, samples]. A film's is at 32 kHz."""
         cuts = [max(0, samples_in(cut) - self._sound_position) for cut in self._cuts]
         for sums, part in zip(self._segments, np.split(sound, cuts, axis=1), strict=True):
             heard = np.abs(np.nan_to_num(part)).clip(max=1)
@@ -86,7 +87,7 @@ class HealthMeter:
         self._sound_position += sound.shape[1]
 
     def report(self) -> HealthReport:
-        """On all that it has been given so far."""
+        """The health of all that it has been given so far."""
         cosines = [cell_cosine(segment.latents.video) for segment in self._film.segments] if self._film else []
         axes = [steps / self._frames for steps in self._steps]
         grid, edges = (seams(axes), tile_edges(axes)) if axes else (None, [])
@@ -140,7 +141,7 @@ class HealthMeter:
                 f"The sound is silent ({loudness:.0f} dB). Likely cause: "
                 f"{'this part of the soundtrack is silent' if is_own else cause}."
             )
-        if self._clipped > _MAX_CLIPPED_SHARE * samples:
+        if self._clipped > _MAX_CLIPPED_FRACTION * samples:
             cause = "too few steps, a LoRA that is too strong, or a cache that skips steps"
             yield (
                 f"The sound clips ({self._clipped / samples:.1%} of its samples are at full scale). "

@@ -1,1 +1,1 @@
-"""LoRAs: read from any dialect into one form, and applied beside the weights, never merged into them."""
+"""LoRAs: read from any dialect into one form, and applied beside the weights or merged into int8 ones."""

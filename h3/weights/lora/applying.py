@@ -34,7 +34,7 @@ def with_loras(prepare: Prepare, dit: nn.Module, adapters: Sequence[Adapter]) ->
 def add_loras(
     runtime: Runtime, dit: nn.Module, adapters: Sequence[Adapter], device: torch.device, merge: bool
 ) -> Runtime:
-    """For sampling. The adapters stay in RAM, and each block's come to the device ahead of it."""
+    """The runtime with LoRAs for sampling. They stay in RAM, and each block's are prefetched."""
     if not (updates := _by_layer(dit, adapters)):
         return runtime
     layers = [layer for layer in matrix_layers(dit) if layer in updates]

@@ -1,4 +1,4 @@
-"""LoRAs as a side branch of each held layer.
+"""LoRAs as a side branch of each prepared layer.
 
 The branch reads the layer's own input, before any rotation or quantisation, and never sees its weight.
 So it is the same on every base, and an update finer than an int8 step is not rounded away.
@@ -57,7 +57,7 @@ class Branched(Fusing):
 
     def _narrow(self, x: Tensor) -> list[Tensor]:
         x = x.flatten(0, -2)
-        return [F.linear(self._shares(x) if u.by_time else x, u.down) for u in self._updates]
+        return [F.linear(self._table_weights(x) if u.by_time else x, u.down) for u in self._updates]
 
-    def _shares(self, x: Tensor) -> Tensor:
+    def _table_weights(self, x: Tensor) -> Tensor:
         return table_weights(self._dit.get_buffer("adaln_t_table"), x)

@@ -69,7 +69,7 @@ _UNSUPPORTED = {
 
 
 def parse_key(name: str) -> Key | None:
-    """None unless the whole name is a LoRA tensor of one of H3's layers."""
+    """What a tensor's name means, or None unless it is a LoRA tensor of one of H3's layers."""
     suffix = next((suffix for suffix in _ROLES if name.endswith(suffix)), None)
     if suffix is None:
         return None
@@ -83,7 +83,7 @@ def parse_key(name: str) -> Key | None:
 
 
 def dialect_of(name: str, key: Key) -> Dialect:
-    """Only A and B tell DiffSynth from the other dialects with native names."""
+    """The dialect that a key is in. Only A and B tell DiffSynth from the others with native names."""
     if key.module.startswith(_KOHYA_PREFIX):
         return Dialect.KOHYA
     if _in_block_zero(key.module) in _PEFT_MODULES:

@@ -75,7 +75,7 @@ class LoraFile:
         return 3 if self.dialect is Dialect.PEFT and layer.endswith(_QKV) else 1
 
     def read(self, layer: str, inputs: int, head_dim: int) -> Update:
-        """`inputs` is the width of the layer's input, which a bias alone does not tell."""
+        """Reads one layer's update. `inputs` is its input's width, which a bias alone does not tell."""
         parts = {part: self._read_module(module, inputs) for part, module in self.layers[layer].items()}
         update = _fused(parts) if self.part_count(layer) > 1 else parts[0]
         bias = None if update.bias is None else self._in_our_order(layer, update.bias, head_dim)

@@ -50,7 +50,7 @@ class Merger:
             reach += torch.linalg.vector_norm(update.up, torch.inf, 1, True) * sizes[-1].abs().sum()
         # The sum is made in units of a step, except in a row of zeros, whose step is all but nothing.
         self._unit = torch.maximum(weight.weight_scale.abs(), reach / _MOST_STEPS)
-        self._share = (weight.weight_scale / self._unit).half()
+        self._step_in_units = (weight.weight_scale / self._unit).half()
         for update, size, up in zip(updates, sizes, ups, strict=True):
             torch.div(update.up * size, self._unit, out=up)
 
@@ -69,7 +69,7 @@ class Merger:
         slabs = [slice(start, min(start + size, run.stop)) for run in runs for start in run[::size]]
         sums = self._dither.new_empty(sum(map(len, runs)), self._weight.shape[1])
         for slab, total in zip(slabs, sums.split([slab.stop - slab.start for slab in slabs]), strict=True):
-            torch.addcmul(self._dither[slab], self._weight.weight[slab], self._share[slab], out=total)
+            torch.addcmul(self._dither[slab], self._weight.weight[slab], self._step_in_units[slab], out=total)
             total.addmm_(self._up[slab], self._down)
         codes, scales = comfy_kitchen.quantize_int8_rowwise(sums)
         units = torch.cat([self._unit[run.start : run.stop] for run in runs])
@@ -81,7 +81,7 @@ def can_merge(updates: Sequence[Update]) -> bool:
 
 
 def merge_obstacle(device: torch.device) -> Obstacle:
-    """For weights that run on the int8 kernel."""
+    """Why LoRAs cannot be merged into weights that run on the int8 kernel, if so."""
     return kitchen.lacking("quantize_int8_rowwise") or _trial(device)
 
 

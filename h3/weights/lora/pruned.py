@@ -41,7 +41,7 @@ class TimeEmbedding:
 
 
 def open_time_embedding(path: Path) -> TimeEmbedding:
-    """From a grid file, or from an unpruned DiT in any layout: a file, or a folder of shards."""
+    """Finds the time embedding in a grid file, or in an unpruned DiT in any layout."""
     stored = open_tensors(path).tensors
     if (grid := stored.get(_GRID)) and len(grid.shape) == 2 and grid.shape[0] > 1:
         return TimeEmbedding(path, grid.shape[1], (grid,))
@@ -61,7 +61,7 @@ def tabulated(update: Update, features: Tensor) -> Update:
 
 
 def table_weights(table: Tensor, x: Tensor) -> Tensor:
-    """Undoes the DiT's look-up: for each row of `x`, the share that each row of `table` has in it.
+    """Undoes the DiT's look-up: for each row of `x`, the weight that each row of `table` has in it.
 
     So the AdaLN layer's own input tells the time, and the DiT needs no second path to pass it on.
     """
@@ -69,9 +69,9 @@ def table_weights(table: Tensor, x: Tensor) -> Tensor:
     steps, offsets = table.diff(dim=0), x.float()[:, None] - table[:-1]
     along = ((offsets * steps).sum(-1) / steps.square().sum(-1)).nan_to_num().clamp(0, 1)
     nearest = (offsets - along[..., None] * steps).square().sum(-1).argmin(dim=1, keepdim=True)
-    share = along.gather(1, nearest)
-    shares = share.new_zeros(len(x), len(table)).scatter(1, nearest, 1 - share).scatter(1, nearest + 1, share)
-    return shares.to(x.dtype)
+    fraction = along.gather(1, nearest)
+    weights = fraction.new_zeros(len(x), len(table)).scatter(1, nearest, 1 - fraction)
+    return weights.scatter(1, nearest + 1, fraction).to(x.dtype)
 
 
 def fitted(update: Update, table: Tensor) -> tuple[Update, float]:

@@ -40,7 +40,7 @@ class Base(NamedTuple):
 
     @classmethod
     def of(cls, dit: nn.Module) -> "Base":
-        """`dit` is ours or ComfyUI's, on any device. No weight is touched."""
+        """Reads the shapes of our DiT or ComfyUI's, on any device. No weight is touched."""
         linears = ((name, layer) for name, layer in dit.named_modules() if hasattr(layer, "in_features"))
         shapes = {name: (layer.out_features, layer.in_features) for name, layer in linears}
         norm: Any = dit.get_submodule("blocks.0.attn.q_norm")
@@ -62,7 +62,7 @@ class Lora:
 
     @cached_property
     def identity(self) -> str:
-        """Of the choice, and of its files as they are at the first asking."""
+        """A digest of the choice, and of its files as they are at the first asking."""
         return digest(self.choice, [path_identity(path) for path in self.choice.files])
 
     @property
@@ -108,7 +108,7 @@ class LoraStack:
 
     @property
     def turbo(self) -> Turbo | None:
-        """That of the last turbo LoRA."""
+        """The sampler settings of the last turbo LoRA."""
         return next((lora.turbo for lora in reversed(self.loras) if lora.turbo), None)
 
     def load(self) -> list[Adapter]:

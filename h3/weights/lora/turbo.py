@@ -46,7 +46,7 @@ def published_alpha(path: Path) -> float | None:
 
 
 def disagreement(name: str, turbo: Turbo, earlier: Turbo | None) -> list[str]:
-    """The last turbo LoRA of a stack decides. A note if that overrules an earlier one."""
+    """A note if this turbo LoRA overrules an earlier one's settings, since the last of a stack decides."""
     if earlier is None or earlier == turbo:
         return []
     return [
