@@ -1,4 +1,4 @@
-"""`make bench`: every target beside the peers at hand, as the tables of docs/performance.md and their plot."""
+"""`make bench`: every target beside the peers at hand, for the tables of docs/performance.md and their plot."""
 
 from dataclasses import dataclass
 from pathlib import Path

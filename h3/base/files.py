@@ -31,7 +31,7 @@ def whole_file(path: Path, is_precious: bool = True) -> Iterator[BinaryIO]:
     """
     token = secrets.token_hex(6)
     draft = path.parent / f".h3-{token}.part"
-    with _writing(path), _locked(draft):
+    with _writing(path), _locked(draft, is_own=True):
         _remove_abandoned_drafts(path.parent)
         try:
             with draft.open("xb") as file:
@@ -65,7 +65,7 @@ def check_writable(path: Path) -> None:
 
 
 @contextmanager
-def _locked(draft: Path) -> Iterator[bool]:
+def _locked(draft: Path, is_own: bool = False) -> Iterator[bool]:
     """Tells other processes that the draft is in use. Gives whether the lock was had."""
     lock = FileLock(draft.with_suffix(".lock"), timeout=0)
     with suppress(*_NO_LOCK):
@@ -73,15 +73,16 @@ def _locked(draft: Path) -> Iterator[bool]:
     try:
         yield lock.is_locked
     finally:
+        is_ours_to_remove = is_own or lock.is_locked
         lock.release()
-        if not draft.exists():
+        if is_ours_to_remove:
             with suppress(OSError):
                 Path(lock.lock_file).unlink()
 
 
 def _remove_abandoned_drafts(folder: Path) -> None:
     """A process that is killed cannot remove its own, but the system frees its lock."""
-    for draft in folder.glob(".h3-*.part"):
+    for draft in [lock.with_suffix(".part") for lock in folder.glob(".h3-*.lock")]:
         with suppress(OSError), _locked(draft) as is_abandoned:
             if is_abandoned:
                 draft.unlink()

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image
 
 from ..base.errors import H3Error
 from ..base.files import user_path
 from ..diffusion.geometry import FPS
 from .files import Media, read_media, read_track
-from .pictures import Picture, check_size, picture_from_array, picture_from_image, read_picture
+from .pictures import Picture, picture_from_array, picture_from_image, read_picture
 from .sound import Track, track_from_array
 from .video import video_from_pictures
 
@@ -39,8 +39,7 @@ def to_picture(given: MediaInput, name: str) -> Picture:
     if isinstance(given, str | os.PathLike):
         return read_picture(user_path(given), name)
     if isinstance(given, Image.Image):
-        check_size(name, given.width * given.height)
-        return picture_from_image(ImageOps.exif_transpose(given), name)
+        return picture_from_image(given, name)
     pixels = _to_array(given, name, "a path, a PIL image, an array or a tensor")
     if pixels.ndim == 4 and len(pixels) == 1:
         pixels = pixels[0]
@@ -68,13 +67,14 @@ def to_track(given: MediaInput, name: str) -> Track:
     if not _has_rate(given):
         raise H3Error(f"{name} has no sample rate. Give a path, or (samples, rate).")
     samples = np.atleast_2d(_to_array(given[0], name, "the samples as an array or a tensor"))
+    samples = samples[0] if samples.ndim == 3 and len(samples) == 1 else samples
     is_interleaved = samples.ndim == 2 and len(samples) > samples.shape[1] > 0  # as soundfile gives it
     return track_from_array(samples.T if is_interleaved else samples, round(given[1]), name)
 
 
 def _to_video(frames: Any, rate: float, name: str) -> Media:
     if not isinstance(frames, list) and len(getattr(frames, "shape", ())) != 4:
-        raise H3Error(f"{name} is not a video. Give a list of frames, or an array with the frames first.")
+        raise H3Error(f"{name} is not a video. Give (frames, fps), or to skip its start, Trim(video, seconds).")
     exact = Fraction(float(rate)).limit_denominator(1001)
     return video_from_pictures(lambda index: to_picture(frames[index], name), len(frames), exact, name)
 
@@ -85,12 +85,13 @@ def _has_rate(given: Any) -> bool:
 
 
 def _is_sound(data: object) -> bool:
-    return len(getattr(data, "shape", ())) in (1, 2)
+    shape: tuple[int, ...] = getattr(data, "shape", ())
+    return len(shape) in (1, 2) or (len(shape) == 3 and shape[0] == 1)
 
 
 def _to_array(given: Any, name: str, expected: str) -> NDArray[Any]:
     if hasattr(given, "detach"):  # a tensor, told without importing torch
         given = (given.float() if given.is_floating_point() else given).detach().cpu().numpy()
     if not isinstance(given, np.ndarray) or given.dtype.kind not in "fiu":
-        raise H3Error(f"{name} is a {getattr(given, 'dtype', type(given).__name__)} value. Give {expected}.")
+        raise H3Error(f"{name} is of type {getattr(given, 'dtype', type(given).__name__)}. Give {expected}.")
     return given

@@ -38,13 +38,15 @@ class Clip:
 
     fps = FPS
     sample_rate = SAMPLE_RATE
+    width: int
+    height: int
+    num_frames: int
+    seconds: float
 
     def __init__(self, film: Film, components: Components, reporter: Reporter) -> None:
         self._film, self._components, self._reporter = film, components, reporter
-        self.width: int = film.canvas.width
-        self.height: int = film.canvas.height
-        self.num_frames: int = film.frames
-        self.seconds: float = film.frames / FPS
+        self.width, self.height = film.canvas.width, film.canvas.height
+        self.num_frames, self.seconds = film.frames, film.frames / FPS
 
     def __repr__(self) -> str:
         return f"<Clip of {self.width}x{self.height}, {self.num_frames} frames>"
@@ -110,7 +112,7 @@ class Clip:
             context.log(f"Wrote {path}.")
 
     def save_latents(self, path: AnyPath) -> None:
-        """Writes a file for `H3Pipeline.load`, `h3 decode`, `h3 extend` and H3 Load Latents."""
+        """Writes a file for `H3Pipeline.load`, `h3 decode`, `h3 extend` and H3 Load Latent."""
         check_writable(path := user_path(path))
         save_film(self._film, path)
 
@@ -125,6 +127,6 @@ def read_previous(given: Clip | MediaInput, overlap: int, keep: bool) -> Previou
     if not isinstance(video := to_media(given, "The video to extend"), Video):
         raise H3Error(
             f"{given if is_path else video.name} is not a video or a latents file. To start from a picture, "
-            "use generate --first-frame."
+            "make it the first frame (--first-frame)."
         )
     return previous_video(video, overlap, keep)

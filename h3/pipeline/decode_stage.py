@@ -41,6 +41,7 @@ def save_video(
             settings=film.settings,
             progress=context.watch("Decoding"),
             note=context.note,
+            suffix=path.suffix.lower(),
         )
 
 

@@ -8,7 +8,7 @@ from ..base.progress import no_progress
 from ..models.linears import StreamedLinear
 from ..weights.lora.applying import merge_in_place
 from ..weights.lora.stack import LoraStack
-from ..weights.parts import DiTPart, network_bytes
+from ..weights.parts import DiTPart, layer_bytes, network_bytes
 from ..weights.residency import forward_bytes, streamed_blocks, streamed_layers, weight_budget
 from .context import Context
 from .denoiser import Job
@@ -25,6 +25,12 @@ class LoadedDiT(nn.Module):
         ram = ram_budget(device) if context.ram_budget is None else context.ram_budget
         self.budget, self.room = budget, budget + ram // context.ranks.info.local_world_size
         streamed, on_disk = (streamed_layers(part, dtype, room) for room in (budget, self.room))
+        if context.networks is not None and not streamed_blocks(on_disk):
+            # The layers that run once for a clip are worth their RAM only if another clip may follow.
+            sizes = layer_bytes(part.build(dtype), part.weights)
+            unused = budget - sum(size for name, size in sizes.items() if name not in streamed)
+            if sum(sizes[name] for name in streamed) <= (unused if device.type == "cpu" else ram):
+                on_disk = set()
         self.blocks_absent, self.blocks_on_disk = streamed_blocks(streamed), streamed_blocks(on_disk)
 
         self.dit = part.load(device, dtype, context.watch("Loading the model"), streamed)

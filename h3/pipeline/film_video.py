@@ -9,10 +9,10 @@ from torch import Tensor
 from ..base.memory import releasing_memory
 from ..base.progress import Note, Progress, no_notes
 from ..media.film import Film
-from ..media.mp4 import write_mp4
 from .decoding import DecodeWindow, film_frames, to_levels
 from .health.meter import HealthMeter
 from .health.report import HealthReport
+from .outputs import VIDEO_WRITERS
 
 
 def write_video(
@@ -25,11 +25,12 @@ def write_video(
     settings: Mapping[str, Any],
     progress: Progress,
     note: Note,
+    suffix: str = ".mp4",
 ) -> HealthReport:
     meter = HealthMeter(film)
     # What the sound took grows with the clip, and the allocator would keep it under the pictures' peak.
     with releasing_memory("The sound", torch.device("cpu"), no_notes):
         meter.add_sound(sound.numpy())
     levels = (to_levels(frame).numpy() for frame in film_frames(decode, film, progress=progress, note=note))
-    write_mp4(file, film.canvas, meter.watch(levels), sound.numpy(), crf, settings)
+    VIDEO_WRITERS[suffix](file, film.canvas, meter.watch(levels), sound.numpy(), crf, settings)
     return meter.report()

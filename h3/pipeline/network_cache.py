@@ -31,7 +31,8 @@ class NetworkCache:
         network = self.find(role, key)
         if network is None or self._has_room_for != (role, needed):
             self.make_room(needed, role)
-            network = load() if network is None else network.to(self._device)
+            if not self.resident_bytes(role):
+                network = load() if network is None else network.to(self._device)
             self._kept[role], self._has_room_for = (key, network), (role, needed)
         return network
 

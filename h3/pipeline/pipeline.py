@@ -155,7 +155,7 @@ class H3Pipeline:
             allow_hybrid: allows FL2VA weights with references, or Ref2VA without.
             callback: gets each `Event`, and stops the work by raising. The default prints them to stderr.
         """
-        components, reporter = self._components, Reporter(Console() if callback is None else callback)
+        components, reporter = self._components, _reporter(callback)
         with components.working(reporter, low_memory) as context:
             # 1. Read the request, and conform its media.
             prompt, speed = choose_prompt(prompt, prompt_file, context.note), Speed(attention, lora_mode)
@@ -220,8 +220,7 @@ class H3Pipeline:
 
     def load(self, path: AnyPath, *, callback: Callback | None = None) -> Clip:
         """Opens a file from `Clip.save_latents`, to decode or extend it."""
-        reporter = Reporter(Console() if callback is None else callback)
-        return Clip(load_film(user_path(path)), self._components, reporter)
+        return Clip(load_film(user_path(path)), self._components, _reporter(callback))
 
     def cancel(self) -> None:
         """From any thread: the call that is under way raises `Cancelled`. Repeat that call to go on."""
@@ -230,3 +229,9 @@ class H3Pipeline:
     def unload(self) -> None:
         """Gives back the memory of the loaded networks. The next call loads them again."""
         self._components.unload()
+
+
+def _reporter(callback: object) -> Reporter:
+    if callback is None or callable(callback):
+        return Reporter(Console() if callback is None else callback)
+    raise H3Error(f"The callback is {callback!r}. Give a function that takes an Event.")

@@ -20,8 +20,12 @@ def test_fp32_vae_keeps_the_decoder_out_of_float16(video_vae, monkeypatch, fp32_
     assert video_vae().first_stage_model.decoder.proj_out.weight.dtype == dtype
 
 
-def test_novram_still_brings_every_weight_to_the_device(video_vae, monkeypatch):
+@pytest.mark.parametrize("kind", ["video", "audio"])
+def test_novram_still_brings_every_weight_to_the_device(video_vae, tiny, monkeypatch, kind):
     import comfy.model_management as host
+
+    from comfyui_h3.nodes.host.vae import HostedAudioVae
+    from comfyui_h3.nodes.host.vae_use import sound_decoder, window_decoder
 
     card, free = torch.device("meta"), 1 << 40
     monkeypatch.setattr(host, "vae_device", lambda: card)
@@ -30,6 +34,10 @@ def test_novram_still_brings_every_weight_to_the_device(video_vae, monkeypatch):
         host, "get_free_memory", lambda *_, torch_free_too=False: (free, free) if torch_free_too else free
     )
     monkeypatch.setattr(host, "current_loaded_models", [])
-    vae = video_vae()
-    assert vae.decode_window(torch.zeros(1, 24, 7, 2, 4)).shape == (22, 32, 64, 3)
+    if kind == "video":
+        assert window_decoder(vae := video_vae())(torch.zeros(1, 24, 7, 2, 4)).shape == (22, 32, 64, 3)
+    else:
+        vae = HostedAudioVae(CheckpointFolder(tiny).audio_vae())
+        vae.output_device = card
+        assert sound_decoder(vae)(torch.zeros(1, 32, 2, 8)).shape == (2, 6400)
     assert {weight.device for weight in vae.first_stage_model.parameters()} == {card}

@@ -63,7 +63,7 @@ def test_the_wrong_partition_is_refused_unless_it_is_a_hybrid(server, models, lo
 
     run = server.attempt(graph())
     assert "needs FL2VA" in run.error
-    assert not run.steps()
+    assert not run.steps() and not run.steps("text") and "text" not in run.executed
     assert "as a hybrid" in server.run(graph(allow_hybrid=True)).notes("sampler")
 
 
@@ -93,3 +93,19 @@ def test_a_part_left_at_none_says_so_when_it_is_used(server, models):
     assert "diffusion_model is none" in server.attempt(clip_graph(loader=loader)).error
     stock = node("UNETLoader", unet_name=SINGLE_FILES["diffusion_model"], weight_dtype="default")
     server.run(clip_graph(loader=loader, stock=stock, sampler={"model": ["stock", 0], "steps": 1}))
+
+
+def test_references_on_fl2va_are_refused_before_the_text_encoder_through_patches_and_a_refine(server, models):
+    graph = clip_graph(
+        loader=SINGLE_FILES,
+        image=node("LoadImage", image="subject.png"),
+        reference=node("H3PackReference", shot=["shot", 0], image=["image", 0], size="match", start_time=0),
+        text={"shot": ["reference", 0], "prompt": "<Picture 1> is never encoded."},
+        patched=node("ModelComputeDtype", model=["loader", 0], dtype="default"),
+        sampler={"model": ["patched", 0]},
+        probe={"value": ["refine", 1]},
+    )
+    inputs = {"clip": ["loader", 1], "vae": ["loader", 2], "audio_vae": ["loader", 3], "scale": 2}
+    graph["refine"] = node("H3PackRefine", samples=["sampler", 0], positive=["conditioning", 0], **inputs)
+    run = server.attempt(graph)
+    assert "needs Ref2VA" in run.error and "text" not in run.executed

@@ -6,9 +6,10 @@ import av
 import pytest
 from PIL import Image
 
+from comfyui_h3 import H3Pipeline
 from comfyui_h3.harness.graphs import PROMPT, clip_graph, node, saving_video, with_keyframes
 from support.compare import assert_matches, distance
-from support.renders import command_line_latents, server_latents
+from support.renders import SMALL_CLIP, command_line_latents, server_latents
 
 pytestmark = pytest.mark.usefixtures("stock_dit")
 STOCK_MODEL = {
@@ -110,3 +111,9 @@ def test_a_cancel_stops_the_render_and_the_next_one_works(server):
     run = server.attempt(clip_graph(sampler={"steps": 1000, "seed": 102}), on_event=cancel)
     assert run.of_type("execution_interrupted") and "sampler" not in run.executed
     server.run(clip_graph(sampler={"seed": 103}))
+
+
+def test_the_canvas_gives_the_python_pipelines_latents(server, tiny):
+    pipe = H3Pipeline.from_pretrained(tiny)
+    ours, control = (pipe.generate(prompt, **SMALL_CLIP).latents for prompt in (PROMPT, "A boat."))
+    assert_matches(server_latents(server, clip_graph()), ours, 1e-4, control)

@@ -16,13 +16,16 @@ import pytest
 from comfyui_h3.h3.base.identity import path_identity
 from comfyui_h3.h3.pipeline.context import Context
 from comfyui_h3.h3.pipeline.latent_file import load_film
+from comfyui_h3.h3.training.dataset import read_dataset
 from comfyui_h3.h3.training.plan import derive_seed
 from comfyui_h3.h3.training.rewards import DecodedClip
+from comfyui_h3.h3.training.run import Run
+from comfyui_h3.h3.training.settings import Settings
 from comfyui_h3.harness.media_files import tone
 from support import loras, networks
 from support.command import h3
 from support.compare import distance
-from support.interface import KEPT, UNRECORDED, breaks, command_interface, recorded
+from support.interface import KEPT, UNRECORDED, breaks, command_interface, python_interface, recorded
 from support.training import ROWS, read_lines, train_arguments, write_rows
 
 SETTINGS = {"prompt": "A kite. 风筝", "seed": 7, "steps": 2}
@@ -31,6 +34,11 @@ SETTINGS = {"prompt": "A kite. 风筝", "seed": 7, "steps": 2}
 def test_commands_and_flags_only_grow():
     assert breaks(recorded()["commands"], command_interface()) == []
     assert recorded()["commands"] == command_interface(), UNRECORDED
+
+
+def test_the_python_api_only_grows():
+    assert breaks(recorded()["python"], python_interface()) == []
+    assert recorded()["python"] == python_interface(), UNRECORDED
 
 
 @pytest.mark.parametrize(
@@ -85,6 +93,12 @@ def test_a_training_checkpoint_and_the_lora_that_was_exported_from_it(tiny, tmp_
     dit = networks.dit(tiny)
     then, now = (loras.velocity(dit, path) for path in (KEPT / "lora_v1.safetensors", run / "lora.safetensors"))
     assert distance(then, now) == 0 and distance(then, loras.velocity(dit)) > 1e-3
+
+
+def test_a_datasets_digest_does_not_change_with_the_classes_that_hold_it(tmp_path):
+    path = write_rows(tmp_path / "a.jsonl", {"prompt": "A.", "gts": {"cats": [1, {"a": 2.5}]}, "tag": None})
+    run = Run(SimpleNamespace(identities=dict), read_dataset(path), {}, [], Settings())
+    assert run.identity()["dataset"]["digest"][:16] == "75ec305165352537"
 
 
 def test_the_digests_that_checkpoints_store_do_not_change(tmp_path, monkeypatch):

@@ -1,9 +1,11 @@
 """The names that saved workflows and scripts depend on, and their record in tests/kept/interface.json."""
 
 import argparse
+import inspect
 import json
 from pathlib import Path
 
+import comfyui_h3
 from comfyui_h3.h3.cli.parser import build_parser
 
 KEPT = Path(__file__).resolve().parents[1] / "kept"
@@ -35,7 +37,7 @@ def node_interface(object_info):
 
 def _input(name, kind, options, is_required):
     control = ", with control" if options.get("control_after_generate") else ""  # it takes a place of its own
-    return f"{name}: {kind}{control}{', required' * is_required}"
+    return f"{name}: {kind}{control}{', required' if is_required else ''}"
 
 
 def command_interface():
@@ -44,14 +46,35 @@ def command_interface():
         name: {
             "arguments": [action.dest for action in command._actions if not action.option_strings],
             "flags": sorted(
-                f"{flag}{', required' * action.required}"
+                f"{flag}{', required' if action.required else ''}"
                 for action in command._actions
-                if action.help != argparse.SUPPRESS  # hidden flags pass between our own processes
                 for flag in action.option_strings
             ),
         }
         for name, command in commands.choices.items()
     }
+
+
+def python_interface():
+    """Each public name's members, and each method's arguments: first those that may be given by position."""
+    found = {}
+    for name in comfyui_h3.__all__:
+        kind = getattr(comfyui_h3, name)
+        members = {*vars(kind), *getattr(kind, "__annotations__", ())}
+        found[name] = {"flags": sorted(member for member in members if not member.startswith("_"))}
+        for member in found[name]["flags"]:
+            if callable(method := getattr(kind, member, None)):
+                given = [p for p in inspect.signature(method).parameters.values() if p.name != "self"]
+                found[f"{name}.{member}"] = {
+                    "arguments": [_parameter(p) for p in given if p.kind is p.POSITIONAL_OR_KEYWORD],
+                    "flags": sorted(_parameter(p) for p in given if p.kind is p.KEYWORD_ONLY),
+                }
+    return found
+
+
+def _parameter(parameter):
+    is_required = parameter.default is parameter.empty
+    return f"{parameter.name}, required" if is_required else f"{parameter.name}={parameter.default!r}"
 
 
 def breaks(before, now):
@@ -69,7 +92,7 @@ def breaks(before, now):
 
 def record(object_info):
     """Only ever adds."""
-    now = {"nodes": node_interface(object_info), "commands": command_interface()}
+    now = {"nodes": node_interface(object_info), "commands": command_interface(), "python": python_interface()}
     for kind, before in recorded().items():
         assert not (found := breaks(before, now[kind])), found
     _RECORD.write_text(f"{json.dumps(now, indent=2)}\n", encoding="utf-8", newline="\n")

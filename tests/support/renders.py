@@ -6,6 +6,16 @@ from comfyui_h3.harness.graphs import command_line_flags
 
 from .command import h3
 
+# The request of `clip_graph` and `command_line_flags`, as keywords of `H3Pipeline.generate`.
+SMALL_CLIP = {
+    "width": 96,
+    "height": 64,
+    "num_frames": 22,
+    "seed": 7,
+    "steps": 3,
+    "allow_untrained_length": True,
+}
+
 
 def probed_latents(server, run, node="probe"):
     probed = server.probed(run, node)

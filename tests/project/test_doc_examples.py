@@ -1,0 +1,98 @@
+"""Every Python example in the docs, as it is printed. A page's examples run in order, as one script."""
+
+import re
+import runpy
+import shutil
+from pathlib import Path
+
+import av
+import pytest
+import tomlkit
+import torch
+from safetensors.torch import load_file
+
+from comfyui_h3 import H3Pipeline
+from comfyui_h3.harness.media_files import footage, write_video
+from comfyui_h3.harness.pictures import picture
+from support.command import h3
+from support.interface import KEPT
+from support.loras import random_lora, write_lora
+from support.networks import dit
+from support.training import ROWS, read_lines, train_arguments, write_rows
+
+ROOT = Path(__file__).resolve().parents[2]
+PAGES = {path.name: path.read_text("utf-8") for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
+PAGES |= {str(path): path.read_text("utf-8") for path in ROOT.glob("js/docs/**/*.md")}
+
+
+def blocks(page, language="python"):
+    return re.findall(rf"```{language}\n(.*?)```", PAGES[page], re.DOTALL)
+
+
+def run(page):
+    Path("example.py").write_text("\n".join(blocks(page)), encoding="utf-8")
+    return runpy.run_path("example.py")
+
+
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def _as_a_user_has_it(models, tiny, monkeypatch):
+    """With the files that the examples name, and each clip made small."""
+    (shutil.copytree(models, Path("ComfyUI/models")) / "loras").mkdir(exist_ok=True)
+    write_lora(Path("ComfyUI/models/loras/turbo.safetensors"), random_lora(dit(tiny)))
+    picture(90, 120).save("singer.png")
+    write_video(Path("dance.mp4"), footage(20))
+    generate, small = H3Pipeline.generate, {"width": 64, "height": 32, "num_frames": 39}
+
+    def shrunk(pipe, prompt, **keywords):
+        return generate(pipe, prompt, **{"steps": 1} | keywords | small, allow_untrained_length=True)
+
+    monkeypatch.setattr(H3Pipeline, "generate", shrunk)
+
+
+def test_no_page_has_an_example_that_is_not_run():
+    tested = {
+        "README.md",
+        "python.md",
+        "formats.md",
+        "training.md",
+        "api.md",
+    }  # the last in test_api_clients.py
+    assert {page for page in PAGES if blocks(page, "py(?:thon3?)?")} == tested
+    assert blocks("README.md") == blocks("python.md")[:1]
+
+
+@pytest.mark.usefixtures("_as_a_user_has_it")
+def test_the_python_page(capsys):
+    names = run("python.md")
+    with av.open("kite.mp4") as file:
+        assert sum(1 for _ in file.decode(video=0)) == 39
+    assert names["clip"].settings["loras"] == [["turbo.safetensors", 1]]
+    assert len(names["brightness"]) == 2 * 39 - 22
+    assert "ref2va" in names["dance"].settings["model"] and 0.19 < names["sung"].sound.max() < 0.21
+    assert "Resuming after step 1 of 4." in names["fox"].notes
+    assert "no fit called 'squash'" in capsys.readouterr().out
+
+
+def test_a_latents_file_from_a_script(tiny):
+    shutil.copy(KEPT / "film_v1.h3latent", "clip.safetensors")
+    run("formats.md")
+    swapped = H3Pipeline.from_pretrained(tiny).load("swapped.safetensors").latents.audio
+    assert torch.equal(swapped[:, :, 0], load_file("clip.safetensors")["audio"][:, :, 1])
+
+
+def test_a_reward_from_another_package(tiny, tmp_path, monkeypatch):
+    (info := tmp_path / "my_rewards-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: my_rewards\nVersion: 1\n")
+    ((group, entries),) = tomlkit.parse(*blocks("training.md", "toml"))["project"]["entry-points"].items()
+    (info / "entry_points.txt").write_text(
+        "\n".join([f"[{group}]", *(f"{k} = {v}" for k, v in entries.items())])
+    )
+    (tmp_path / "my_rewards.py").write_text(*blocks("training.md"))
+    monkeypatch.syspath_prepend(tmp_path)
+    h3(*train_arguments(tiny, write_rows(tmp_path / "a.jsonl", ROWS["text"]), "run", "--reward=brightness"))
+    assert 0.2 < read_lines(tmp_path / "run" / "metrics.jsonl")[0]["reward/brightness"] < 0.8
