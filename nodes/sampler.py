@@ -4,6 +4,7 @@ from comfy_api.latest import io
 
 from ..h3.base.errors import H3Error
 from ..h3.diffusion.geometry import CELL, ClipShape
+from ..h3.diffusion.masks import Masks
 from ..h3.diffusion.sampler_settings import MIN_DENOISE, SamplerSettings, render_settings
 from ..h3.diffusion.schedule import DEFAULT_STEPS, MAX_SEED, MAX_STEPS, SPACINGS, Shifts
 from ..h3.diffusion.solvers import SOLVERS
@@ -152,8 +153,8 @@ class Sampler(io.ComfyNode):
         sampler = _sampler_settings(settings, turbo_steps(model) or DEFAULT_STEPS, shifts_of(model))
         is_refining = bool(latent.get(data.REFINING))
         _check_denoise(sampler.denoise, is_refining, bool(film.latents.video.any()))
-        hold_sound = is_refining or film.soundtrack is not None
-        job = Job(sampler, data.text_of(positive), conditions, film.latents, hold_sound)
+        masks = Masks.holding_sound(film.latents) if is_refining else film.masks
+        job = Job(sampler, data.text_of(positive), conditions, film.latents, masks)
         store = open_store(notes.append) if resume else None
         paths = choose_fast_paths(Speed.among(settings), job, setup_of(model), notes.append)
         engine = HostEngine(model, positive, notes.append, paths)

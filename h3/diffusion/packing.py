@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .geometry import FPS, PATCH, SAMPLE_RATE, SAMPLES_PER_LATENT, frames_in
 from .latents import Condition, Latents
+from .masks import NO_MASKS, Masks
 from .schedule import Sigmas
 
 CONDITION_TIMESTEP = 0.999  # visual conditions carry a trace of noise
@@ -34,9 +35,29 @@ class Clock(IntEnum):
     AUDIO_CONDITION = 3
 
 
-def timesteps(sigmas: Sigmas) -> tuple[float, float, float, float]:
-    """The timestep of each `Clock`."""
-    return 1 - sigmas.video, 1 - sigmas.audio, max(1 - sigmas.video, CONDITION_TIMESTEP), 1.0
+class Clocks(NamedTuple):
+    """All that decides a forward's timesteps, besides its noise levels. Masks add clocks after the usual four."""
+
+    video: tuple[float, ...] = ()  # the picture's mask values below 1
+    audio: tuple[float, ...] = (1.0,)  # all of the sound's. The first is `Clock.AUDIO`'s
+    conditions: tuple[float, float] = (CONDITION_TIMESTEP, 1.0)  # the least timesteps of pictures and sounds
+
+    @classmethod
+    def of(cls, masks: Masks) -> "Clocks":
+        video, audio = ([1.0] if rows is None else rows.unique().tolist() for rows in masks.of_rows())
+        return cls(tuple(value for value in video if value != 1), tuple(audio))
+
+
+USUAL_CLOCKS = Clocks()
+
+
+def timesteps(sigmas: Sigmas, clocks: Clocks = USUAL_CLOCKS) -> tuple[float, ...]:
+    """The timestep of each `Clock`, and then of each that a mask adds."""
+    video, audio = 1 - sigmas.video, 1 - sigmas.audio
+    conditions = max(video, clocks.conditions[0]), max(audio, clocks.conditions[1])
+    pictures = (min(1 - value * sigmas.video, max(video, CONDITION_TIMESTEP)) for value in clocks.video)
+    sound, *sounds = (1 - value * sigmas.audio for value in clocks.audio)
+    return video, sound, *conditions, *pictures, *sounds
 
 
 def video_rows(latent: Tensor) -> Tensor:
@@ -73,9 +94,12 @@ class Packed:
     roles: Tensor  # [rows], clock × 3 + tag, on the CPU: picks a row's modulation
     video: list[Span]  # the clip's own comes last
     audio: list[Span]
+    clocks: Clocks = USUAL_CLOCKS
 
 
-def pack(text_tags: Tensor, conditions: Sequence[Condition], latents: Latents) -> Packed:
+def pack(
+    text_tags: Tensor, conditions: Sequence[Condition], latents: Latents, masks: Masks = NO_MASKS
+) -> Packed:
     """Lay out text, anchored conditions, references, and then the clip's audio and video."""
     sequence = _Builder(text_tags)
     references = [condition for condition in conditions if condition.frame is None]
@@ -94,9 +118,15 @@ def pack(text_tags: Tensor, conditions: Sequence[Condition], latents: Latents) -
         time += _duration(reference)
     sequence.add_audio(latents.audio, clip_start, Clock.AUDIO, beside=latents.video)
     sequence.add_video(latents.video, clip_start, Clock.VIDEO)
-    return Packed(
-        torch.cat(sequence.positions).float(), torch.cat(sequence.roles), sequence.video, sequence.audio
-    )
+    roles, clocks, (video, audio) = torch.cat(sequence.roles), Clocks.of(masks), masks.of_rows()
+    if video is not None:
+        added = len(Clock) + torch.searchsorted(video.new_tensor(clocks.video), video)
+        roles[sequence.video[-1].rows] = added.where(video != 1, Clock.VIDEO) * len(Tag) + Tag.VIDEO
+    if audio is not None:
+        order = torch.searchsorted(audio.new_tensor(clocks.audio), audio)
+        added = len(Clock) + len(clocks.video) + order - 1
+        roles[sequence.audio[-1].rows] = added.where(order > 0, Clock.AUDIO) * len(Tag) + Tag.AUDIO
+    return Packed(torch.cat(sequence.positions).float(), roles, sequence.video, sequence.audio, clocks)
 
 
 def condition_rows(conditions: Sequence[Condition]) -> int:
@@ -108,7 +138,7 @@ def condition_rows(conditions: Sequence[Condition]) -> int:
 def clip_starts(rows: int, latents: Latents) -> tuple[int, int]:
     """Where the clip's own sound and picture begin, which end a sequence of this many rows."""
     picture = rows - condition_rows([Condition(latents.video)])
-    return rows - latents.clip_shape().rows, picture
+    return picture - condition_rows([Condition(audio=latents.audio)]), picture
 
 
 def _duration(reference: Condition) -> float:

@@ -45,9 +45,8 @@ class SamplerSettings:
         check_choice("spacing", self.spacing, SPACINGS)
         _check_range("denoise strength", self.denoise, MIN_DENOISE, 1)
 
-    def schedule(self, hold_sound: bool = False) -> list[Sigmas]:
-        levels = sigma_schedule(self.steps, self.shifts, self.spacing, self.denoise)
-        return [level._replace(audio=0.0) for level in levels] if hold_sound else levels
+    def schedule(self) -> list[Sigmas]:
+        return sigma_schedule(self.steps, self.shifts, self.spacing, self.denoise)
 
     def to_json(self) -> dict[str, Any]:
         """The settings as a clip's files record them."""

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..base.errors import H3Error
 from .geometry import AUDIO_CHANNELS, ClipShape
 from .latents import Condition, Latents
+from .masks import NO_MASKS, Masks
 from .packing import CONDITION_TIMESTEP, audio_from_rows
 from .sampler_settings import SamplerSettings
 from .schedule import Sigmas, check_seed
@@ -26,6 +27,7 @@ class Start(NamedTuple):
     latents: Latents
     conditions: list[Condition]  # with their trace of noise, as the model is to see them
     schedule: list[Sigmas]
+    trace: Tensor | None = None  # added to the picture's kept rows, as to any visual condition
 
 
 class State(NamedTuple):
@@ -86,13 +88,29 @@ def draw_noise(seed: int, shape: ClipShape, conditions: Sequence[Condition]) -> 
 
 
 def start(
-    sampler: SamplerSettings, given: Latents, conditions: Sequence[Condition], hold_sound: bool = False
+    sampler: SamplerSettings, given: Latents, conditions: Sequence[Condition], masks: Masks = NO_MASKS
 ) -> Start:
-    """Noises a run's inputs. `given` sets the shape, and the values for held sound or a `denoise` below 1."""
-    schedule = sampler.schedule(hold_sound)
+    """Noises a run's inputs. `given` sets the shape, and the values under a mask or a `denoise` below 1."""
+    schedule, given = sampler.schedule(), given.to("cpu")
     noised, noise = draw_noise(sampler.seed, given.clip_shape(), conditions)
-    streams = zip(Latents._fields, given.to("cpu"), noise, schedule[0], strict=True)
-    return Start(Latents(*(_noised(*stream) for stream in streams)), noised, schedule)
+    streams = zip(Latents._fields, given, noise, schedule[0], masks, strict=True)
+    trace = None
+    if masks.video is not None:
+        trace = (masks.video == 0) * (1 - CONDITION_TIMESTEP) * (noise.video - given.video)
+    return Start(Latents(*(_noised(*stream) for stream in streams)), noised, schedule, trace)
+
+
+def masked(predict: Predict, masks: Masks, trace: Tensor | None) -> Predict:
+    """A row at m times its stream's σ moves m times as fast, so any solver leaves a kept row as it is."""
+
+    def predict_masked(latents: Latents, sigmas: Sigmas) -> Latents:
+        shown = latents if trace is None else latents._replace(video=latents.video + trace.to(latents.video))
+        streams = zip(predict(shown, sigmas), masks, strict=True)
+        return Latents(
+            *(v if m is None else (v * m.to(v.device)).where(m.to(v.device) > 0, 0) for v, m in streams)
+        )
+
+    return predict_masked
 
 
 def denoise(
@@ -104,7 +122,7 @@ def denoise(
 ) -> Latents:
     """Steps in float32, each stream on its own schedule, from the start or from the state after any step.
 
-    A stream at σ = 0 is held: the model sees it, and it never moves. Conditions live inside `predict`.
+    Conditions and masks live inside `predict`.
     """
     state = latents if isinstance(latents, State) else State(0, latents)
     levels = list(zip(*schedule, strict=True))
@@ -114,20 +132,20 @@ def denoise(
         velocity = Latents(*(stream.float() for stream in predict(shown, schedule[step])))
         streams = zip(Latents._fields, levels, shown, velocity, state.histories, strict=True)
         moves = [Move(name, sigmas, step, x, v, history) for name, sigmas, x, v, history in streams]
-        _check_finite([move for move in moves if move.sigma])
-        moved, histories = zip(*(solver(m) if m.sigma else (m.latent, ()) for m in moves), strict=True)
-        estimate = Latents(*(m.latent + m.sigma * m.velocity if m.sigma else m.latent for m in moves))
+        _check_finite(moves)
+        moved, histories = zip(*map(solver, moves), strict=True)
+        estimate = Latents(*(m.latent + m.sigma * m.velocity for m in moves))
         state = State(step + 1, Latents(*moved), histories)
         on_step(Step(state, estimate))
     return state.latents
 
 
-def _noised(stream: str, clean: Tensor, noise: Tensor, sigma: float) -> Tensor:
-    if sigma == 1:
+def _noised(stream: str, clean: Tensor, noise: Tensor, sigma: float, mask: Tensor | None) -> Tensor:
+    if sigma == 1 and mask is None:
         return noise
     if not clean.isfinite().all():
         raise H3Error(f"The given {stream} latent holds NaN or infinity. Make or encode it again.")
-    return torch.lerp(clean, noise, sigma) if sigma else clean
+    return torch.lerp(clean, noise, sigma if mask is None else sigma * mask)
 
 
 def _check_finite(moves: Sequence[Move]) -> None:

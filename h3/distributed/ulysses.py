@@ -11,6 +11,7 @@ from torch import Tensor
 from ..base.errors import H3Error
 from ..base.splitting import split_evenly
 from ..diffusion.latents import Condition, Latents
+from ..diffusion.masks import NO_MASKS, Masks
 from ..diffusion.packing import Packed, Span, audio_from_rows, pack, video_from_rows
 from ..diffusion.schedule import Sigmas
 from ..models.dit import DiT, Text
@@ -26,9 +27,10 @@ def parallel_forward(
     text: Text,
     conditions: Sequence[Condition],
     runtime: Runtime,
+    masks: Masks = NO_MASKS,
 ) -> Latents:
     """`DiT.forward` across ranks, without gradients. Each gives the same inputs and gets the whole result."""
-    packed = pack(text.tags, conditions, latents)
+    packed = pack(text.tags, conditions, latents, masks)
     if len(packed.roles) < ranks.count:
         raise H3Error(f"{ranks.count} devices cannot share a clip of {len(packed.roles)} rows. Use fewer.")
     splits = split_evenly(range(len(packed.roles)), ranks.count)
@@ -68,7 +70,7 @@ def _cut(packed: Packed, split: range) -> Packed:
     """These rows as a sequence of their own. A span that lies outside them stays, empty."""
     rows = slice(split.start, split.stop)
     video, audio = ([_cut_span(span, split) for span in spans] for spans in (packed.video, packed.audio))
-    return Packed(packed.positions[rows], packed.roles[rows], video, audio)
+    return Packed(packed.positions[rows], packed.roles[rows], video, audio, packed.clocks)
 
 
 def _cut_span(span: Span, split: range) -> Span:

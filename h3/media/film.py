@@ -7,6 +7,7 @@ from typing import Any
 from ..base.errors import H3Error
 from ..diffusion.geometry import Canvas
 from ..diffusion.latents import Latents
+from ..diffusion.masks import Masks
 from .soundtrack import Soundtrack
 
 _EARLIER = "earlier"  # among the settings: those of each segment before the last
@@ -64,6 +65,11 @@ class Film:
     @property
     def latents(self) -> Latents:
         return self.segments[-1].latents
+
+    @property
+    def masks(self) -> Masks:
+        """For sampling its last segment: a soundtrack is kept."""
+        return Masks() if self.soundtrack is None else Masks.holding_sound(self.latents)
 
     @property
     def canvas(self) -> Canvas:

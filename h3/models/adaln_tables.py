@@ -8,29 +8,39 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..diffusion.packing import timesteps
+from ..diffusion.packing import USUAL_CLOCKS, Clock, Clocks, timesteps
 from ..diffusion.schedule import Sigmas
 from .dit import DiT, time_waves
 from .dit_block import AdaLN
 from .runtime import Prepared, Runtime
 
-_MOST_LEVELS = 50  # in the tables at once; a longer schedule reads the weights again
+_MOST_LEVELS = (
+    50  # in the tables at once, or fewer under a soft mask; a longer schedule reads the weights again
+)
 
 
 def step_runtimes(
-    dit: DiT, runtime: Runtime, schedule: Sequence[Sigmas], device: torch.device
+    dit: DiT, runtime: Runtime, schedule: Sequence[Sigmas], device: torch.device, clocks: Clocks = USUAL_CLOCKS
 ) -> Callable[[Sigmas], Runtime]:
     """The runtime for each forward of a schedule. A pruned DiT's AdaLN layers are small, and need no tables."""
     if dit.config.is_pruned:
         return lambda sigmas: runtime
-    return AdaLNTables(dit, runtime, schedule[:-1], device).runtime
+    return AdaLNTables(dit, runtime, schedule[:-1], device, clocks).runtime
 
 
 class AdaLNTables:
     """Precomputed AdaLN outputs. They come through `runtime.prepare`, so any LoRA is folded in."""
 
-    def __init__(self, dit: DiT, runtime: Runtime, levels: Sequence[Sigmas], device: torch.device) -> None:
+    def __init__(
+        self,
+        dit: DiT,
+        runtime: Runtime,
+        levels: Sequence[Sigmas],
+        device: torch.device,
+        clocks: Clocks = USUAL_CLOCKS,
+    ) -> None:
         self._dit, self._runtime, self._levels, self._device = dit, runtime, list(levels), device
+        self._clocks = clocks
         self._tables: dict[Sigmas, dict[nn.Module, Tensor]] = {}
 
     def runtime(self, sigmas: Sigmas) -> Runtime:
@@ -38,7 +48,8 @@ class AdaLNTables:
         if sigmas not in self._tables:
             ahead = self._levels[self._levels.index(sigmas) :] if sigmas in self._levels else [sigmas]
             self._tables.clear()
-            self._tables = self._tabulate(ahead[:_MOST_LEVELS])
+            count = max(1, _MOST_LEVELS * len(Clock) // len(timesteps(sigmas, self._clocks)))
+            self._tables = self._tabulate(ahead[:count])
         outputs = self._tables[sigmas]
 
         def prepare(layer: nn.Module, like: Tensor) -> AbstractContextManager[Prepared]:
@@ -60,7 +71,10 @@ class AdaLNTables:
             return outputs
 
         embedder = self._dit.time_embedder
-        steps = (torch.tensor(timesteps(sigmas), dtype=torch.float32, device=self._device) for sigmas in tables)
+        steps = (
+            torch.tensor(timesteps(sigmas, self._clocks), dtype=torch.float32, device=self._device)
+            for sigmas in tables
+        )
         times = [time_waves(t, embedder.frequencies) for t in steps]
         for layer in embedder.proj_in, embedder.proj_out:
             times = [F.silu(output) for output in record(layer, times)]

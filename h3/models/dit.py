@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from ..diffusion.geometry import AUDIO_CHANNELS, PATCH, VIDEO_CHANNELS
 from ..diffusion.latents import Condition, Latents
-from ..diffusion.packing import Clock, Packed, Tag, audio_from_rows, pack, timesteps, video_from_rows
+from ..diffusion.masks import NO_MASKS, Masks
+from ..diffusion.packing import Packed, Tag, audio_from_rows, pack, timesteps, video_from_rows
 from ..diffusion.schedule import Sigmas
 from .dit_block import AdaLN, Block, BlockConfig, Chunk
 from .functional import Rotation, frequency_ladder
@@ -102,16 +103,14 @@ class FinalLayer(nn.Module):
 
     def forward(self, x: Tensor, packed: Packed, time: Tensor, runtime: Runtime) -> list[Tensor]:
         shift, scale = self.adaln_proj(time, x, runtime)
-        streams = (
-            (self.video_out, packed.video[-1], Clock.VIDEO),
-            (self.audio_out, packed.audio[-1], Clock.AUDIO),
-        )
         outputs = []
-        for layer, span, clock in streams:
+        for layer, span in (self.video_out, packed.video[-1]), (self.audio_out, packed.audio[-1]):
             with runtime.prepare(self.norm, x) as norm, runtime.prepare(layer, time) as head:
-                chunks = runtime.chunks(span.rows.start, span.rows.stop)
-                modulated = (torch.addcmul(shift[clock], norm(x[rows]), 1 + scale[clock]) for rows in chunks)
-                outputs.append(torch.cat([head(rows.float()) for rows in modulated]))
+                parts = []
+                for rows in runtime.chunks(span.rows.start, span.rows.stop):
+                    clock = shared_role(packed.roles[rows] // len(Tag), x.device)
+                    parts.append(head(torch.addcmul(shift[clock], norm(x[rows]), 1 + scale[clock]).float()))
+                outputs.append(torch.cat(parts))
         return outputs
 
 
@@ -143,27 +142,34 @@ class DiT(nn.Module):
         """The text encoder's states as rows of the sequence. They serve every step."""
         return self.token_refiner(runtime.call(self.condition_proj, states), runtime)
 
-    def time_features(self, sigmas: Sigmas, device: torch.device, runtime: Runtime) -> Tensor:
-        """What the AdaLN layers read, a row for each `Clock`."""
-        t = torch.tensor(timesteps(sigmas), dtype=torch.float32, device=device)
+    def time_features(self, timesteps: Sequence[float], device: torch.device, runtime: Runtime) -> Tensor:
+        """What the AdaLN layers read, a row for each timestep."""
+        t = torch.tensor(timesteps, dtype=torch.float32, device=device)
         if self.config.is_pruned:
             return interpolate_rows(self.adaln_t_table.to(t), t)
         return self.time_embedder(t, runtime)
 
     def forward(
-        self, latents: Latents, sigmas: Sigmas, text: Text, conditions: Sequence[Condition], runtime: Runtime
+        self,
+        latents: Latents,
+        sigmas: Sigmas,
+        text: Text,
+        conditions: Sequence[Condition],
+        runtime: Runtime,
+        masks: Masks = NO_MASKS,
     ) -> Latents:
         """The velocity of both streams. `text` is refined, and sets the blocks' device and dtype."""
-        video, audio = self.velocity_rows(text.states, pack(text.tags, conditions, latents), sigmas, runtime)
+        packed = pack(text.tags, conditions, latents, masks)
+        video, audio = self.velocity_rows(text.states, packed, sigmas, runtime)
         return Latents(video_from_rows(video, latents.video.shape), audio_from_rows(audio))
 
     def velocity_rows(self, text: Tensor, packed: Packed, sigmas: Sigmas, runtime: Runtime) -> list[Tensor]:
         """The video's and audio's velocity as rows. Any run will do, if `runtime.attend` sees the rest."""
         x = self._embed(text, packed, runtime)
-        time = self.time_features(sigmas, x.device, runtime)
+        time = self.time_features(timesteps(sigmas, packed.clocks), x.device, runtime)
         frequencies = frequency_ladder(self.config.rope_frequencies, self.config.rope_theta)
         rotation = Rotation.at(packed.positions, frequencies, like=x)
-        chunks = [Chunk(rows, _shared_role(packed.roles[rows], x.device)) for rows in runtime.chunks(0, len(x))]
+        chunks = [Chunk(rows, shared_role(packed.roles[rows], x.device)) for rows in runtime.chunks(0, len(x))]
         # Copies, since views would keep all rows until the last had gone.
         stream = [x[chunk.rows].clone() for chunk in chunks]
         del x
@@ -187,6 +193,6 @@ class DiT(nn.Module):
         return x
 
 
-def _shared_role(roles: Tensor, device: torch.device) -> int | Tensor:
+def shared_role(roles: Tensor, device: torch.device) -> int | Tensor:
     """One role where all rows have it, which spares the blocks a gather."""
-    return int(roles[0]) if bool((roles == roles[0]).all()) else roles.to(device)
+    return int(roles[0]) if len(roles) and bool((roles == roles[0]).all()) else roles.to(device)

@@ -11,9 +11,10 @@ from ..base.identity import digest
 from ..base.memory import is_out_of_memory
 from ..base.progress import Note, no_notes
 from ..diffusion.latents import Condition, Latents
+from ..diffusion.masks import NO_MASKS, Masks
 from ..diffusion.packing import condition_rows
 from ..diffusion.sampler_settings import SamplerSettings
-from ..diffusion.sampling import Predict, Start, State, Step, denoise, start
+from ..diffusion.sampling import Predict, Start, State, Step, denoise, masked, start
 from ..diffusion.solvers import SOLVERS, Solver
 from ..models.dit import Text
 from .store import Store
@@ -29,8 +30,8 @@ class Job:
     sampler: SamplerSettings
     text: Text
     conditions: Sequence[Condition]
-    given: Latents  # sets the shape; its values count for held sound and for a `denoise` below 1
-    hold_sound: bool = False
+    given: Latents  # sets the shape; its values count under a mask and for a `denoise` below 1
+    masks: Masks = NO_MASKS  # widened
 
     @property
     def rows(self) -> int:
@@ -39,7 +40,7 @@ class Job:
 
     @cached_property
     def start(self) -> Start:
-        return start(self.sampler, self.given, self.conditions, self.hold_sound)
+        return start(self.sampler, self.given, self.conditions, self.masks)
 
 
 class Engine(ABC):
@@ -91,6 +92,7 @@ class Denoiser:
                 show(step)
 
             begun, left = time.perf_counter(), steps - journal.done
+            predict = masked(predict, job.masks, job.start.trace)
             result = denoise(predict, journal.state, job.start.schedule, on_step, solver)
             engine.report(job, (time.perf_counter() - begun) / max(1, left))
             return result

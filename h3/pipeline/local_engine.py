@@ -10,6 +10,7 @@ from torch import nn
 from ..base.identity import digest
 from ..base.memory import release_memory
 from ..diffusion.latents import Latents
+from ..diffusion.packing import Clocks
 from ..diffusion.sampling import Step
 from ..diffusion.schedule import Sigmas
 from ..distributed.agreement import first_state
@@ -86,12 +87,12 @@ class LocalEngine(Engine):
         forward = dit if ranks.count == 1 else partial(parallel_forward, dit, ranks)
         runtime = self._runtime(loaded, low_memory)
         text = Text(dit.refine_text(job.text.states.to(device, self.context.dtype), runtime), job.text.tags)
-        runtime_at = step_runtimes(dit, runtime, job.start.schedule, device)
+        runtime_at = step_runtimes(dit, runtime, job.start.schedule, device, Clocks.of(job.masks))
         progress = self.context.watch("Sampling")
 
         def predict(latents: Latents, sigmas: Sigmas) -> Latents:
             step_runtime = replace(runtime_at(sigmas), attend=self.paths.attend(sigmas) or runtime.attend)
-            return forward(latents, sigmas, text, job.start.conditions, step_runtime).to("cpu")
+            return forward(latents, sigmas, text, job.start.conditions, step_runtime, job.masks).to("cpu")
 
         def show(step: Step) -> None:
             progress(step.done, job.sampler.steps)

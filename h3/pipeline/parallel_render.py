@@ -7,6 +7,7 @@ import torch
 
 from ..base.progress import Reporter
 from ..diffusion.latents import Condition, Latents
+from ..diffusion.masks import Masks
 from ..diffusion.sampler_settings import SamplerSettings
 from ..distributed.agreement import check_alike
 from ..distributed.joining import use_device
@@ -62,19 +63,26 @@ def send_job(ranks: Ranks, job: Job) -> None:
     if ranks.count == 1:
         return
     tensors = {**job.text._asdict(), **job.given._asdict()}
+    tensors |= {f"mask.{name}": mask for name, mask in job.masks._asdict().items() if mask is not None}
     for index, condition in enumerate(job.conditions):
         for name in _CONDITION_FIELDS:
             if (value := getattr(condition, name)) is not None:
                 tensors[f"{index}.{name}"] = torch.as_tensor(value)
-    ranks.gather([job.sampler.to_json(), len(job.conditions), job.hold_sound])
+    ranks.gather([job.sampler.to_json(), len(job.conditions)])
     ranks.from_first(tensors)
 
 
 def _receive_job(ranks: Ranks) -> Job:
-    (sampler, count, hold_sound), sent = ranks.gather(None)[0], ranks.from_first({})
+    (sampler, count), sent = ranks.gather(None)[0], ranks.from_first({})
     conditions = []
     for index in range(count):
         video, audio, frame = (sent.get(f"{index}.{name}") for name in _CONDITION_FIELDS)
         conditions.append(Condition(video, audio, None if frame is None else int(frame)))
     text, given = Text(sent["states"], sent["tags"]), Latents(sent["video"], sent["audio"])
-    return Job(SamplerSettings.from_json(sampler), text, conditions, given, hold_sound)
+    return Job(
+        SamplerSettings.from_json(sampler),
+        text,
+        conditions,
+        given,
+        Masks(*(sent.get(f"mask.{name}") for name in Masks._fields)),
+    )

@@ -198,7 +198,7 @@ class H3Pipeline:
                 conditions, film = encode_clip(context, *vaes, shot)
 
             # 4. Denoise picture and sound together.
-            job = Job(sampler, text, conditions, film.latents, hold_sound=film.soundtrack is not None)
+            job = Job(sampler, text, conditions, film.latents, film.masks)
             send_job(context.ranks, job)
             fast_paths = plan(context, dit, job, loras, speed)
             latents = sample(context, dit, job, loras, fast_paths)

@@ -99,7 +99,7 @@ def test_a_state_with_a_tensor_missing_is_refused(lost):
 def test_held_sound_is_shown_clean_and_comes_back_untouched(solver, denoise):
     sampler, model, steps = SamplerSettings(5, solver=solver, denoise=denoise), Model("audio", at=2), []
     result = run_sampler(sampler, GIVEN, [], model, hold_sound=True, on_step=steps.append)
-    assert [sigmas for _, sigmas in model.shown] == [(level.video, 0) for level in sampler.schedule()[:-1]]
+    assert [sigmas for _, sigmas in model.shown] == sampler.schedule()[:-1]
     for latents in result, *(shown for shown, _ in model.shown), *(step.estimate for step in steps):
         assert latents.audio.numpy().tobytes() == GIVEN.audio.numpy().tobytes()
     other = run_sampler(sampler, GIVEN._replace(audio=-GIVEN.audio), [], Model(), hold_sound=True)

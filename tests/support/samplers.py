@@ -2,11 +2,19 @@
 
 from types import SimpleNamespace
 
+from comfyui_h3.h3.diffusion.masks import NO_MASKS, Masks
 from comfyui_h3.h3.pipeline.denoiser import Denoiser, Job
 
 
 def run_sampler(
-    sampler, given, conditions, make_predict, hold_sound=False, resume=None, on_step=lambda _: None
+    sampler,
+    given,
+    conditions,
+    make_predict,
+    hold_sound=False,
+    masks=NO_MASKS,
+    resume=None,
+    on_step=lambda _: None,
 ):
     """`make_predict` gets the noised conditions and the schedule. `resume` is a `State` to go on from."""
 
@@ -14,5 +22,5 @@ def run_sampler(
         return loop(make_predict(job.start.conditions, job.start.schedule), on_step)
 
     engine = SimpleNamespace(report=lambda *_: None, run=run, is_out_of_memory=lambda error: False)
-    job = Job(sampler, None, conditions, given, hold_sound)
+    job = Job(sampler, None, conditions, given, Masks.holding_sound(given) if hold_sound else masks)
     return Denoiser(engine).run(job, resume)
