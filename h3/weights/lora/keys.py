@@ -1,0 +1,165 @@
+"""What the keys of a LoRA mean, whichever trainer wrote them.
+
+A key is some wrappers' names, a layer's name and a role. Dots and underscores count alike.
+"""
+
+import re
+from collections.abc import Iterable
+from enum import Enum
+from typing import NamedTuple
+
+from ...models.dit_block import MATRICES
+from ..keymaps import diffusers_dit
+
+
+class Dialect(str, Enum):
+    COMFY = "comfy"
+    BARE = "bare"
+    PEFT = "peft"
+    KOHYA = "kohya"
+    DIFFSYNTH = "diffsynth"
+
+
+class Key(NamedTuple):
+    module: str  # as the file names it
+    layer: str  # our layer that it changes
+    third: int | None  # which of Q, K and V, where the file keeps them apart
+    role: str
+    dialect: Dialect
+    has_diffusers_name: bool
+
+
+HEADS = "final_layer.video_out", "final_layer.audio_out"
+SPARSE_GATE = "attn.to_gate_compress"
+TABLE = "adaln_t_table"
+
+# Every layer of the DiT that has a weight, with block 0 standing for all blocks.
+_IN_BLOCKS = *MATRICES, "norm1", "norm2", "attn.q_norm", "attn.k_norm"
+_LAYERS = (
+    *(f"{blocks}.0.{layer}" for blocks in ("blocks", "token_refiner.blocks") for layer in _IN_BLOCKS),
+    "blocks.0.adaln_proj.linear",
+    f"blocks.0.{SPARSE_GATE}",
+    "video_patch_proj",
+    "audio_patch_proj",
+    "condition_proj",
+    "time_embedder.proj_in",
+    "time_embedder.proj_out",
+    "token_refiner.final_norm",
+    "final_layer.norm",
+    "final_layer.adaln_proj.linear",
+    *HEADS,
+)
+_NATIVE = {layer.replace(".", "_"): layer for layer in _LAYERS}
+_DIFFUSERS = {
+    stored.removesuffix(".weight").replace(".", "_"): (layer, third if layer.endswith("qkv_proj") else None)
+    for layer in _LAYERS
+    for third, stored in enumerate(diffusers_dit(f"{layer}.weight").names)
+}
+# The words that trainers put before a layer's name. Any other may tell another network, such as a ControlNet.
+_WRAPPER = re.compile(r"(base|model|diffusion|transformer|ref|unet|dit|pipe|module|orig_mod|lora|lycoris)_")
+_BLOCK_NUMBER = re.compile(r"(?<=blocks[._])(0|[1-9][0-9]*)")
+
+_ADAPTER_NAME = r"(\.(?!weight$|bias$)[^.]+)?(\.weight)?"  # PEFT's, which is mostly `default`
+_ROLES = {
+    "down": rf"[._]lora(_linear_layer)?[._](A|down){_ADAPTER_NAME}",
+    "up": rf"[._]lora(_linear_layer)?[._](B|up){_ADAPTER_NAME}",
+    **{
+        factor: rf"\.{factor}{_ADAPTER_NAME}"
+        for n in "12"
+        for factor in (f"lokr_w{n}", f"lokr_w{n}_a", f"lokr_w{n}_b", f"hada_w{n}_a", f"hada_w{n}_b")
+    },
+    "magnitude": rf"\.(dora_scale|magnitude|lora_magnitude_vector{_ADAPTER_NAME})",
+    "diff": r"\.(diff|w_norm)",
+    "bias": r"\.(diff_b|b_norm)",
+    "set_weight": r"\.set_weight",
+    "set_bias": r"\.set_bias",
+    "shape": r"\.reshape_weight",
+    "alpha": r"\.(lora_)?alpha",
+}
+_ROLE = re.compile("|".join(f"(?P<{role}>{pattern})$" for role, pattern in _ROLES.items()))
+# ComfyUI can aim a role at a layer's bias, as `video_out.bias.lora_up.weight`.
+_OF_BIAS = {"diff": "bias", "set_weight": "set_bias"} | {
+    role: f"bias_{role}" for role in ("down", "up", "alpha", "shape")
+}
+_WHOLE = re.compile(r"\.(weight|bias)$")
+
+_TEXT_ENCODER = re.compile(r"(lora_|lycoris_)?(te[0-9]?|text_encoders?)[._]")
+_NO_UPDATE = re.compile(rf"(^|\.)({TABLE}|rope\.inv_freq|comfy_attention\.config)$")
+
+
+class Method(NamedTuple):
+    name: str
+    in_comfyui: bool
+
+
+_UNSUPPORTED = {
+    re.compile(r"\.oft_blocks$"): Method("OFT or BOFT", True),
+    re.compile(r"\.[ab][12]\.weight$"): Method("GLoRA", True),
+    re.compile(r"\.b?oft_[Rs](\.|$)"): Method("PEFT's OFT or BOFT", False),
+    re.compile(r"\.(ia3_l|on_input)(\.|$)"): Method("IA3", False),
+    re.compile(r"\.vera_lambda_"): Method("VeRA", False),
+    re.compile(r"\.lora_E(\.|$)"): Method("AdaLoRA", False),
+    re.compile(r"\.(lora_mid|lokr_t2|hada_t[12])(\.|$)"): Method("a convolution's Tucker factors", False),
+}
+
+
+def is_lora(tensor_names: Iterable[str]) -> bool:
+    """Whether these are the tensors of a LoRA of any kind, for any model."""
+    for name in tensor_names:
+        if name.endswith((".weight", ".bias")) and "lora" not in name:  # most of any other file
+            continue
+        role = _ROLE.search(name)
+        if (role and role.lastgroup not in ("alpha", "magnitude")) or unsupported_method(name):
+            return True
+    return False
+
+
+def parse_key(name: str) -> Key | None:
+    """What a tensor's name means, or None unless it is a LoRA tensor of one of H3's layers."""
+    if not (suffix := _ROLE.search(name) or _WHOLE.search(name)):
+        return None
+    module, role = name[: suffix.start()], suffix.lastgroup or f"set_{suffix[1]}"
+    if module.endswith(".bias") and role in _OF_BIAS:
+        module, role = module.removesuffix(".bias"), _OF_BIAS[role]
+    if (found := _find_layer(module)) is None:
+        return None
+    layer, third, has_diffusers_name, is_wrapped = found
+    if suffix.re is _WHOLE and layer not in HEADS:
+        return None
+
+    if "." not in module and is_wrapped:
+        dialect = Dialect.KOHYA
+    elif has_diffusers_name:
+        dialect = Dialect.PEFT
+    elif role in ("down", "up") and ".default." in suffix[0]:
+        dialect = Dialect.DIFFSYNTH
+    else:
+        dialect = Dialect.COMFY if is_wrapped else Dialect.BARE
+    return Key(module, layer, third, role, dialect, has_diffusers_name)
+
+
+def is_text_encoder_key(name: str) -> bool:
+    return bool(_TEXT_ENCODER.match(name))
+
+
+def is_no_update(name: str) -> bool:
+    """Whether it is a copy of one of the model's constants, or a hint for ComfyUI's attention."""
+    return bool(_NO_UPDATE.search(name))
+
+
+def unsupported_method(name: str) -> Method | None:
+    return next((method for pattern, method in _UNSUPPORTED.items() if pattern.search(name)), None)
+
+
+def _find_layer(module: str) -> tuple[str, int | None, bool, bool] | None:
+    """The layer, its third, whether it has diffusers' name, and whether a wrapper's comes first."""
+    number = _BLOCK_NUMBER.search(module)
+    whole = words = re.sub(r"[._]+", "_", _BLOCK_NUMBER.sub("0", module)).lstrip("_")
+    while True:
+        found = (_NATIVE[words], None) if words in _NATIVE else None
+        if found := found or _DIFFUSERS.get(words) or _DIFFUSERS.get(f"transformer_{words}"):
+            layer = _BLOCK_NUMBER.sub(number[0], found[0]) if number else found[0]
+            return layer, found[1], words not in _NATIVE, words != whole
+        if not (wrapper := _WRAPPER.match(words)):
+            return None
+        words = words[wrapper.end() :]
