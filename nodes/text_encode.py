@@ -3,11 +3,13 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..h3.base.errors import H3Error
+from ..h3.base.identity import file_stamp, path_identity
 from ..h3.request.prompt_structure import review_request
 from ..h3.request.shot import Shot
 from .encoding import encode_text
+from .host import catalogue
 from .host.clip_use import token_notes
-from .schema import RARE, ShotSocket, next_missing, output, schema
+from .schema import RARE, ShotSocket, fingerprint, next_missing, output, schema
 
 
 class TextEncode(io.ComfyNode):
@@ -36,12 +38,21 @@ class TextEncode(io.ComfyNode):
         )
 
     @classmethod
+    def fingerprint_inputs(cls, prompt: str | None = None, **_: object) -> object:
+        """A changed embedding runs the node again. A linked prompt is None here, and could name any."""
+        embeddings = catalogue.embeddings()
+        if prompt is None:
+            return [path_identity(path, file_stamp) for path in embeddings.files().values()]
+        return fingerprint(lambda: embeddings.named_in(prompt))
+
+    @classmethod
     def check_lazy_status(cls, clip: Any, shot: Shot, prompt: str, cache: bool = True) -> list[str]:
         if shot.open_lengths is not None and shot.soundtrack is None:
             raise H3Error(
                 "length_from_soundtrack is set, but there is no soundtrack. Connect one, or unset it."
             )
         review_request(prompt, shot)
+        catalogue.embeddings().named_in(prompt)
         return next_missing(clip=clip)
 
     @classmethod

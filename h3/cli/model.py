@@ -7,7 +7,7 @@ from ..pipeline.model_options import DEVICE_VARIABLE, DTYPES, ModelOptions
 from ..weights.kinds import PARTS, QKV_ORDERS
 
 
-def add_model_flags(parser: ArgumentParser) -> None:
+def add_model_flags(parser: ArgumentParser, has_prompts: bool = True) -> None:
     add = parser.add_argument
     add(
         "--model",
@@ -18,6 +18,13 @@ def add_model_flags(parser: ArgumentParser) -> None:
     )
     for kind in PARTS:
         add(kind.flag, type=user_path, metavar="F", help=f"the {kind}: a path, or its name in ComfyUI")
+    if has_prompts:
+        add(
+            "--embeddings",
+            type=user_path,
+            metavar="DIR",
+            help="the files for embedding:NAME in a prompt; default: embeddings/ in --model",
+        )
     add_reading_flags(parser)
     add(
         "--weight-memory",

@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -68,16 +69,21 @@ def _attention(
 
 
 class _StreamedEmbedding(nn.Module):
-    """Reads only the rows of the prompt's own tokens."""
+    """Reads only the rows of the prompt's own tokens, and puts its embeddings in their places."""
 
-    def __init__(self, source: WeightSource, name: str, dtype: torch.dtype) -> None:
+    def __init__(
+        self, source: WeightSource, name: str, dtype: torch.dtype, embedded: Mapping[int, Tensor]
+    ) -> None:
         super().__init__()
-        self.source, self.name, self.dtype = source, name, dtype
+        self.source, self.name, self.dtype, self.embedded = source, name, dtype, embedded
 
     def forward(self, ids: Tensor) -> Tensor:
         tokens, indices = ids.cpu().unique(return_inverse=True)
         rows = torch.stack([self.source.read_row(f"{self.name}.weight", token) for token in tokens.tolist()])
-        return rows[indices].to(ids.device, self.dtype)
+        rows = rows.to(self.dtype)[indices]
+        for start, embedding in self.embedded.items():
+            rows[:, start : start + len(embedding)] = embedding
+        return rows.to(ids.device)
 
 
 class TextEncoder:
@@ -119,7 +125,7 @@ class TextEncoder:
         self, shown: "QwenInputs", device: torch.device, dtype: torch.dtype, progress: Progress = no_progress
     ) -> Tensor:
         """The prompt's hidden states, as [tokens, width] on the CPU."""
-        network = self._streaming_network(device, dtype)
+        network = self._streaming_network(device, dtype, shown.embedded)
         steps = [*(network.visual.blocks if shown.vision else ()), *network.language_model.layers]
         done = count(1)
         for layer in steps:
@@ -136,7 +142,9 @@ class TextEncoder:
             )
         return output.last_hidden_state[0].cpu()
 
-    def _streaming_network(self, device: torch.device, dtype: torch.dtype) -> Any:
+    def _streaming_network(
+        self, device: torch.device, dtype: torch.dtype, embedded: Mapping[int, Tensor]
+    ) -> Any:
         from transformers import AttentionInterface
 
         AttentionInterface.register(_ATTENTION, _attention)
@@ -147,7 +155,7 @@ class TextEncoder:
                 read = partial(_read_exact, self._source, name)
                 network.set_submodule(name, StreamedLinear(layer.weight.shape, read))
         tokens = "language_model.embed_tokens"
-        network.set_submodule(tokens, _StreamedEmbedding(self._source, tokens, dtype))
+        network.set_submodule(tokens, _StreamedEmbedding(self._source, tokens, dtype, embedded))
         small = {name: self._source.plain(name).to(device, dtype) for name in network.state_dict()}
         network.load_state_dict(small, assign=True)
         for name, table in self._rotary_tables().items():

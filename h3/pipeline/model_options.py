@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from ..base.arguments import number
 from ..base.errors import H3Error
@@ -37,6 +37,7 @@ class ModelOptions(NamedTuple):
     loras: Sequence[AnyPath | tuple[AnyPath, float]] = ()
     lora_time_embedding: AnyPath | None = None
     lora_skip_adaln: bool = False
+    embeddings: AnyPath | Sequence[AnyPath] | None = None
 
     @property
     def picked(self) -> dict[Kind, Path]:
@@ -51,10 +52,11 @@ class ModelOptions(NamedTuple):
             )
         if self.qkv_order is not None:
             check_choice("QKV order", self.qkv_order, QKV_ORDERS)
+        embeddings = _embedding_folders(self.embeddings)
         from ..weights.folders import CheckpointFolder
 
         tokenizer = None if self.tokenizer is None else user_path(self.tokenizer)
-        return CheckpointFolder(root, self.picked, tokenizer, self.qkv_order)
+        return CheckpointFolder(root, self.picked, tokenizer, self.qkv_order, embeddings)
 
     def open_context(self, info: RankInfo = ALONE) -> "Context":
         """Settles the device, the precision and the budgets. It reports to nobody yet."""
@@ -70,6 +72,17 @@ class ModelOptions(NamedTuple):
         device = local_device(choose_device(self.device or os.environ.get(DEVICE_VARIABLE) or None), info)
         dtype = getattr(torch, self.dtype) if self.dtype else compute_dtype(device)
         return Context(device, dtype, weight_budget=budget, ram_budget=ram)
+
+
+def _embedding_folders(given: AnyPath | Sequence[AnyPath] | None) -> tuple[Path, ...]:
+    if given is None:
+        return ()
+    folders = tuple(map(user_path, given if isinstance(given, list | tuple) else [cast(AnyPath, given)]))
+    for folder in folders:
+        if not folder.is_dir():
+            problem = "is a file" if folder.exists() else "does not exist"
+            raise H3Error(f"--embeddings names {folder}, which {problem}. Name the folder that holds them.")
+    return folders
 
 
 def _bytes(flag: str, gigabytes: float | None) -> int | None:

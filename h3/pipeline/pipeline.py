@@ -49,6 +49,7 @@ class H3Pipeline:
         video_vae: AnyPath | None = None,
         audio_vae: AnyPath | None = None,
         tokenizer: AnyPath | None = None,
+        embeddings: AnyPath | Sequence[AnyPath] | None = None,
         qkv_order: QkvOrder | None = None,
         loras: Sequence[AnyPath | tuple[AnyPath, float]] = (),
         lora_time_embedding: AnyPath | None = None,
@@ -67,6 +68,7 @@ class H3Pipeline:
             model: a checkpoint folder, or ComfyUI's `models` folder.
             dit, text_encoder, video_vae, audio_vae: one part's file, by its path or its name in ComfyUI.
             tokenizer: a folder, in place of the checkpoint's tokenizer or ComfyUI's.
+            embeddings: the folder for `embedding:name` in prompts. The default is `embeddings` in `model`.
             qkv_order: "stacked" or "per-head", for a conversion that otherwise makes noise.
             loras: each a path or a name in ComfyUI's `loras` folder, alone or as `(name, strength)`.
             lora_time_embedding: lets a pruned model take a LoRA's AdaLN keys.
@@ -85,6 +87,7 @@ class H3Pipeline:
             video_vae=video_vae,
             audio_vae=audio_vae,
             tokenizer=tokenizer,
+            embeddings=embeddings,
             qkv_order=qkv_order,
             loras=loras,
             lora_time_embedding=lora_time_embedding,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ..base.errors import H3Error
 from ..diffusion.geometry import FPS
+from .embeddings import embedding_notes
 from .prompts import DESCRIPTION, MUSIC, REFERENCE_DESCRIPTION, SOUNDSCAPE, check_prompt
 from .shot import Shot
 
@@ -82,7 +83,12 @@ def review_request(prompt: str, shot: Shot) -> list[str]:
     """Refuses a prompt and shot that cannot work together; gives notes on what is only doubtful."""
     check_prompt(prompt)
     shot.check_complete()
-    return _label_notes(prompt, shot) + _speech_notes(prompt) + _timing_notes(prompt, shot)
+    return (
+        _label_notes(prompt, shot)
+        + _speech_notes(prompt)
+        + _timing_notes(prompt, shot)
+        + embedding_notes(prompt)
+    )
 
 
 def _label_notes(prompt: str, shot: Shot) -> list[str]:

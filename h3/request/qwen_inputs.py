@@ -1,8 +1,9 @@
 """What Qwen is shown: labelled pictures, videos and sounds, then the prompt, with no chat template."""
 
+import copy
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from ..base.errors import H3Error
 from ..diffusion.packing import Tag
+from .embeddings import EmbeddingName, EmbeddingSource, split_prompt
 from .labels import PICTURE_PIXELS, VIDEO_PIXELS, Shown, ShownVideo, kind_of, number
 from .prompts import check_prompt
 
@@ -49,12 +51,15 @@ class QwenInputs:
     ids: Tensor  # [tokens]
     tags: Tensor  # [tokens], the DiT's tag for each
     vision: dict[str, Tensor]  # the pictures and videos as Qwen's forward takes them
+    # Embeddings, each [tokens, width], by their first position. The ids there only keep the place.
+    embedded: dict[int, Tensor] = field(default_factory=dict)
 
 
 class QwenProcessor:
     def __init__(
         self,
         tokenizer_folder: Path,
+        embeddings: EmbeddingSource,
         image_settings: dict[str, Any],
         video_settings: dict[str, Any] = VIDEO_SETTINGS,
     ) -> None:
@@ -73,6 +78,12 @@ class QwenProcessor:
             [token for token in H3_TOKENS if token not in vocabulary], special_tokens=True
         )
         self._image_settings, self._video_settings = image_settings, video_settings
+        self.embeddings = embeddings
+
+    def with_embeddings(self, embeddings: EmbeddingSource) -> "QwenProcessor":
+        processor = copy.copy(self)
+        processor.embeddings = embeddings
+        return processor
 
     def process(self, prompt: str, shown: Sequence[Shown] = ()) -> QwenInputs:
         check_prompt(prompt)
@@ -93,13 +104,20 @@ class QwenProcessor:
                 for first in range(0, len(item.seconds), 2):  # Qwen takes frames in pairs
                     stamp = f"<{fmean(item.seconds[first : first + 2]):.1f} seconds>"
                     pieces += [(self.text_ids(stamp), Tag.TEXT), (block, Tag.VIDEO)]
-        pieces.append((self.text_ids(prompt), Tag.TEXT))
+        embedded = {}
+        for piece in split_prompt(prompt, self.embeddings):
+            if isinstance(piece, EmbeddingName):
+                embedded[sum(len(ids) for ids, _ in pieces)] = tokens = self.embeddings.read(piece)
+                pieces.append((self._special("<|endoftext|>") * len(tokens), Tag.TEXT))
+            else:
+                pieces.append((self.text_ids(piece), Tag.TEXT))
         if not any(ids for ids, _ in pieces):  # the networks need a row; stock ComfyUI gives them this one
             pieces.append((self._special("<|endoftext|>"), Tag.TEXT))
         return QwenInputs(
             torch.tensor([token for ids, _ in pieces for token in ids]),
             torch.tensor([int(tag) for ids, tag in pieces for _ in ids]),
             vision,
+            embedded,
         )
 
     def text_ids(self, text: str) -> list[int]:

@@ -67,6 +67,7 @@ def _prepare(request: TrainingRequest, info: RankInfo, reporter: Reporter) -> Wo
     model, has_references = ModelOptions(*request["model"]), rows[0].task == "references"
     context = replace(model.open_context(info), watch=reporter.watch, note=reporter.note, log=reporter.log)
     run = Run(Networks.open(model.open_folder(), has_references), rows, size, rewards, settings)
+    run.networks.embeddings(rows)
     for line in check_partition(run.networks.dit.partition, has_references, request["allow_hybrid"]):
         reporter.note(line)
     if request["check"]:

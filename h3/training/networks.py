@@ -1,6 +1,8 @@
 """The networks of a run: checked from their headers, with no weight read until it is needed."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from ..base.identity import path_identity
 from ..base.progress import no_notes, no_progress
@@ -32,6 +34,14 @@ class Networks:
             "text_encoder": path_identity(self.text_encoder.weights.path),
             "VAEs": [path_identity(vae.weights.path) for vae in self.vaes],
         }
+
+    def embeddings(self, rows: Sequence[Row]) -> list[Path]:
+        """The embedding files that the rows' prompts use. An unknown name is refused."""
+        paths = []
+        for row in rows:
+            with blaming(row.location):
+                paths += self.text_encoder.processor.embeddings.named_in(row.prompt)
+        return list(dict.fromkeys(paths))
 
     def encode(self, context: Context, policy: Policy, row: Row, size: Size, store: Store) -> Prompt:
         # Prompts come round again and again, in the middle of training's own progress.

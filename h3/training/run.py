@@ -45,6 +45,8 @@ class Run:
             for row in self.rows
         ]
         files = self.networks.identities() | {"dataset": data}
+        if embeddings := self.networks.embeddings(self.rows):
+            files["embeddings"] = [path_identity(path) for path in embeddings]
         return {
             **self.settings.decisive(),
             **{name: value for name, value in self.size.items() if name != "allow_untrained_length"},
@@ -60,6 +62,7 @@ class Run:
         parts = self.networks.dit, self.networks.text_encoder, *self.networks.vaes
         files = {
             "model files": [path for part in parts for path in part.weights.files.paths],
+            "embeddings": self.networks.embeddings(self.rows),
             "media": [path for row in self.rows for _, path, _ in row.media],
         }
         check_alike(context.ranks, values, files)

@@ -1,7 +1,7 @@
 """A ComfyUI `models` folder and the folders that its extra_model_paths.yaml adds, found without ComfyUI."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import yaml
@@ -9,36 +9,28 @@ import yaml
 from ..base.errors import H3Error
 from .detection import COMFY_FOLDERS, kind_of
 from .kinds import WEIGHT_SUFFIXES, Kind
+from .listing import files_below
 from .tensor_files import read_header, unreadable
 
 _EXTRA_PATHS = "extra_model_paths.yaml"
 
 
-def search_folders(models: Path, kind: Kind) -> list[Path]:
-    """The folders for this kind, in ComfyUI's order, so that a name means the same file here as there."""
-    folders = [models / name for name in COMFY_FOLDERS[kind]]
-    for name, folder, is_default in _extra_folders(
-        Path(os.path.normpath(models.absolute() / "..")) / _EXTRA_PATHS
-    ):
-        if name in COMFY_FOLDERS[kind]:
+def search_folders(models: Path, names: Sequence[str]) -> list[Path]:
+    """The folders of these names, in ComfyUI's order, so that a name means the same file here as there."""
+    folders = [models / name for name in names]
+    for name, folder, is_default in _extra_folders(extra_paths_file(models)):
+        if name in names:
             folders.insert(0 if is_default else len(folders), folder)
     return folders
 
 
+def extra_paths_file(models: Path) -> Path:
+    return Path(os.path.normpath(models.absolute() / "..")) / _EXTRA_PATHS
+
+
 def listed_files(models: Path, kind: Kind) -> dict[str, Path]:
     """All that might be weights where this kind is kept, by the name that ComfyUI shows."""
-    files: dict[str, Path] = {}
-    seen = set()
-    for folder in search_folders(models, kind):
-        for parent, subfolders, names in os.walk(folder, followlinks=True):
-            if (real := Path(parent).resolve()) in seen:  # a folder listed twice, or a loop of links
-                subfolders.clear()
-                continue
-            seen.add(real)
-            for path in (Path(parent, name) for name in names if not name.startswith(".")):
-                if path.suffix.lower() in WEIGHT_SUFFIXES:
-                    files.setdefault(path.relative_to(folder).as_posix(), path)
-    return dict(sorted(files.items()))
+    return files_below(search_folders(models, COMFY_FOLDERS[kind]), WEIGHT_SUFFIXES)
 
 
 def find_files(models: Path, kind: Kind) -> dict[str, Path]:
@@ -52,7 +44,7 @@ def find_files(models: Path, kind: Kind) -> dict[str, Path]:
             read_header(path)
         except H3Error as error:
             problems.append(str(error))
-    folders = ", ".join(str(folder) for folder in search_folders(models, kind))
+    folders = ", ".join(str(folder) for folder in search_folders(models, COMFY_FOLDERS[kind]))
     raise H3Error(" ".join([f"There is no H3 {kind} in {folders}.", *(problems[:3] or ["Download one."])]))
 
 

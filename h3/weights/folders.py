@@ -1,12 +1,13 @@
 """Finding the parts in a folder: a checkpoint in either official layout, or ComfyUI's `models`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..base.errors import H3Error
-from .comfy_models import find_files, listed_files
+from .comfy_models import find_files, listed_files, search_folders
 from .detection import PART_FOLDERS, is_comfy_models, weights_folder
+from .embeddings import FOLDER, Embeddings
 from .kinds import Kind, QkvOrder
 from .opening import open_audio_vae, open_dit, open_text_encoder, open_video_vae
 from .partition import Partition, PartitionSigns, tell_partition
@@ -22,6 +23,7 @@ class CheckpointFolder:
     picked: Mapping[Kind, Path] = field(default_factory=dict)  # a path, or a name in ComfyUI's folders
     tokenizer: Path | None = None
     qkv_order: QkvOrder | None = None
+    embedding_folders: tuple[Path, ...] = ()  # in place of its own
 
     def dit(self, has_references: bool = False) -> DiTPart:
         """The partition for such a shot if the folder has it, else what it has: see `check_partition`."""
@@ -40,7 +42,16 @@ class CheckpointFolder:
 
     def text_encoder(self) -> TextEncoderPart:
         path = self._one(Kind.TEXT_ENCODER, self.candidates(Kind.TEXT_ENCODER))
-        return open_text_encoder(path, self.tokenizer or self._own_tokenizer(), self.root.absolute().parent)
+        part = open_text_encoder(path, self.tokenizer or self._own_tokenizer(), self.root.absolute().parent)
+        embeddings = self.embeddings().for_width(part.encoder.width)
+        return replace(part, processor=part.processor.with_embeddings(embeddings))
+
+    def embeddings(self) -> Embeddings:
+        if self.embedding_folders:
+            return Embeddings(self.embedding_folders)
+        if is_comfy_models(self.root):
+            return Embeddings(tuple(search_folders(self.root, [FOLDER])))
+        return Embeddings((self.root / FOLDER,) if (self.root / FOLDER).is_dir() else ())
 
     def candidates(self, kind: Kind) -> list[Path]:
         """Every file or folder that could be this part. There is at least one."""

@@ -6,6 +6,7 @@ from ..base.errors import H3Error
 from ..models.text_encoder import DEPTH
 from ..request.qwen_inputs import H3_TOKENS, IMAGE_SETTINGS, VIDEO_SETTINGS, QwenProcessor
 from . import released
+from .embeddings import Embeddings
 from .settings import Settings, section
 from .stored import Weights
 from .tensor_files import read_json
@@ -33,7 +34,7 @@ def find_processor(weights: Weights, named: Path | None, comfyui: Path | None) -
     for name, default in _PROCESSORS.items():
         stated = path.parent / "processor" / name
         processors.append(read_json(stated) if path.is_dir() and stated.exists() else default)
-    processor = QwenProcessor(folder, *processors)
+    processor = QwenProcessor(folder, Embeddings(), *processors)
 
     (first,) = processor.text_ids(H3_TOKENS[0])
     image, size = weights.settings["image_token_id"], weights.settings["text_config"]["vocab_size"]

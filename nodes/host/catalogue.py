@@ -9,6 +9,7 @@ import folder_paths
 
 from ...h3.base.errors import H3Error
 from ...h3.weights.detection import COMFY_FOLDERS, PART_FOLDERS, kind_of
+from ...h3.weights.embeddings import FOLDER, Embeddings
 from ...h3.weights.kinds import WEIGHT_SUFFIXES, Kind
 from ...h3.weights.tiny import ensure_tiny
 from .storage import own_folder
@@ -57,6 +58,10 @@ def find(kind: Kind, name: str) -> Entry:
             "Pick one from the list."
         )
     return entry
+
+
+def embeddings() -> Embeddings:
+    return Embeddings(tuple(map(Path, folder_paths.get_folder_paths(FOLDER))))
 
 
 def tokenizers() -> dict[str, Path]:

@@ -14,6 +14,7 @@ from ...h3.diffusion.geometry import FPS
 from ...h3.request.labels import SHOWN_FRAME_STEP, Shown, ShownSound, ShownVideo
 from ...h3.request.qwen_inputs import QwenInputs
 from ...h3.weights.parts import TextEncoderPart
+from .catalogue import embeddings
 from .data import TOKEN_TAGS
 from .identity import remember_weights
 from .media import to_picture
@@ -30,7 +31,8 @@ class _Tokenizer:
         self, text: str, return_word_ids: bool = False, images: Sequence[Tensor] = (), **options: Any
     ) -> dict[str, QwenInputs]:
         items = options.get("minimax_ref_items") or [{"type": "image", "data": image} for image in images]
-        return {_TOKENS: self._part.processor.process(text, [_from_item(item) for item in items])}
+        processor = self._part.processor.with_embeddings(embeddings().for_width(self._part.encoder.width))
+        return {_TOKENS: processor.process(text, [_from_item(item) for item in items])}
 
 
 class _Encoder(nn.Module):

@@ -15,24 +15,28 @@ from ...h3.base.progress import Note
 from ...h3.models.dit import Text
 from ...h3.pipeline.prompt_cache import cached_text
 from ...h3.pipeline.store import Store
+from ...h3.request.embeddings import EmbeddingName, split_prompt
 from ...h3.request.labels import Shown, ShownSound, ShownVideo
 from ...h3.request.qwen_inputs import H3_TOKENS
+from ...h3.weights.embeddings import KEY
+from . import catalogue
 from .clip import is_ours
 from .data import TOKEN_TAGS, Conditioning, extras_of, text_of, to_conditioning
 from .identity import patcher_identity
 
 _TAG = re.compile(r"</?d>|<\|[a-z_]{1,24}\|>")
+_ANOTHER_MODEL = "The input clip has another model's text encoder. Connect H3's Qwen3-VL-32B."
 
 
 def encode_prompt(
     clip: Any, prompt: str, shown: Sequence[Shown], store: Store | None, note: Note
 ) -> Conditioning:
-    tokens = clip.tokenize(prompt, minimax_ref_items=[_to_item(item) for item in shown])
+    tokens = _tokenize(clip, prompt, [_to_item(item) for item in shown])
 
     def encode() -> Text:
         conditioning = clip.encode_from_tokens_scheduled(tokens)
         if TOKEN_TAGS not in extras_of(conditioning):
-            raise H3Error("The input clip has another model's text encoder. Connect H3's Qwen3-VL-32B.")
+            raise H3Error(_ANOTHER_MODEL)
         return text_of(conditioning)
 
     if clip.apply_hooks_to_conds:
@@ -58,6 +62,24 @@ def token_notes(clip: Any, prompt: str) -> list[str]:
     if controls := [tag for tag in whole if tag not in H3_TOKENS]:
         notes.append(f"This text encoder takes {controls[0]} as a control token. H3 Loader's keeps it as text.")
     return notes
+
+
+def _tokenize(clip: Any, prompt: str, items: list[dict[str, Any]]) -> Any:
+    """A stock CLIP gets its embeddings from us: an older one reads them as words, a newer one opens pickles."""
+    embeddings = catalogue.embeddings()
+    pieces = list(split_prompt(prompt, embeddings))
+    if is_ours(clip) or not any(isinstance(piece, EmbeddingName) for piece in pieces):
+        return clip.tokenize(prompt, minimax_ref_items=items)
+    if not hasattr(clip.tokenizer, KEY):
+        raise H3Error(_ANOTHER_MODEL)
+    embeddings = embeddings.for_width(getattr(clip.tokenizer, KEY).embedding_size)
+    entries = clip.tokenize("", minimax_ref_items=items)[KEY][0] if items else []
+    for piece in pieces:
+        if isinstance(piece, EmbeddingName):
+            entries += [(token, 1.0) for token in embeddings.read(piece)]
+        else:
+            entries += clip.tokenize(piece)[KEY][0]
+    return {KEY: [entries]}
 
 
 def _to_item(shown: Shown) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from ...h3.pipeline.model_options import ModelOptions
 from ...h3.training.dataset import SUFFIXES
 from ...h3.training.launch import TrainingRequest, train_lora
 from ...h3.training.rewards import HUB, RewardChoice
-from .catalogue import HOST_FOLDER
+from .catalogue import HOST_FOLDER, embeddings
 from .watching import log, releasing_memory, stop_if_cancelled
 
 REWARD_MODELS = "h3_rewards"  # in the host's models folder
@@ -68,6 +68,7 @@ def as_output(picture: Path) -> dict[str, str]:
 
 def model_options(**picked: Any) -> ModelOptions:
     """Options with every part picked by its path. The folder only tells where the host keeps a tokenizer."""
+    picked["embeddings"] = [folder for folder in embeddings().folders if folder.is_dir()]
     return ModelOptions(HOST_FOLDER / "comfy", device=str(comfy.model_management.get_torch_device()), **picked)
 
 

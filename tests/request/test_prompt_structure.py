@@ -11,6 +11,7 @@ from comfyui_h3.h3.request.prompt_structure import PromptFields, assemble_prompt
 from comfyui_h3.h3.request.qwen_inputs import IMAGE_SETTINGS, QwenProcessor
 from comfyui_h3.h3.request.references import Reference
 from comfyui_h3.h3.request.shot import plan_shot
+from comfyui_h3.h3.weights.embeddings import Embeddings
 from comfyui_h3.harness.pictures import picture
 
 FACE = Picture("The face", picture(64, 32))
@@ -111,7 +112,7 @@ def test_notes_on_a_prompt(prompt, words):
 
 @pytest.fixture(scope="module")
 def real(shared):
-    return QwenProcessor(shared / "tokenizer", IMAGE_SETTINGS)
+    return QwenProcessor(shared / "tokenizer", Embeddings(), IMAGE_SETTINGS)
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ from ..output import add_output_flags, write_output
 
 def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("latents", type=user_path, metavar="LATENTS")
-    add_model_flags(parser)
+    add_model_flags(parser, has_prompts=False)
     add_output_flags(parser)
 
 
