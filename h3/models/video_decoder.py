@@ -33,17 +33,19 @@ class VideoDecoderConfig:
     rope_theta: float = 100.0
     rope_fraction: float = 0.75  # of each head's channels
     norm_eps: float = 1e-5
+    is_sol: bool = False  # Sol-H3-VAE's, which takes a whole clip
 
 
 class _Attention(nn.Module):
     def __init__(self, config: VideoDecoderConfig, dtype: torch.dtype) -> None:
         super().__init__()
         self.head_dim, self.eps = config.head_dim, config.norm_eps
+        self.head_shape = config.width // config.head_dim, config.head_dim
         self.to_qkv = nn.Linear(config.width, 3 * config.width, dtype=dtype)
         self.to_out = nn.Linear(config.width, config.width, dtype=dtype)
 
-    def forward(self, packed: Tensor, rotation: Rotation) -> Tensor:
-        """From the output of `to_qkv`, which it may overwrite, to the input of `to_out`."""
+    def forward(self, packed: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor]:
+        """From the output of `to_qkv`, which it may overwrite, to queries, keys and values by head."""
         query, key, value = packed.unflatten(-1, (-1, 3, self.head_dim)).unbind(-2)  # stored head by head
         angles = rotation.cos.shape[-1]
         if not packed.requires_grad and fuses_rotation(packed.device, packed.dtype, self.head_dim, angles):
@@ -54,7 +56,7 @@ class _Attention(nn.Module):
                 rotation(F.rms_norm(part.float(), [self.head_dim], eps=self.eps).to(packed.dtype))
                 for part in (query, key)
             )
-        return torch_attention(*(part.transpose(1, 2) for part in (query, key, value))).flatten(2)
+        return query, key, value
 
 
 class _FeedForward(nn.Module):
@@ -64,7 +66,7 @@ class _FeedForward(nn.Module):
         self.w2 = nn.Linear(config.mlp_width, config.width, dtype=dtype)
 
 
-class _Block(nn.Module):
+class DecoderBlock(nn.Module):
     def __init__(self, config: VideoDecoderConfig, dtype: torch.dtype) -> None:
         super().__init__()
         self.dtype = dtype
@@ -76,9 +78,18 @@ class _Block(nn.Module):
         self.scale2 = nn.Parameter(torch.empty(config.width, dtype=torch.float32))
 
     def forward(self, x: Tensor, rotation: Rotation) -> Tensor:
-        attended = self.attn(self._linear(self.attn.to_qkv, x, self._norm(self.norm1, x)), rotation)
-        x = self._linear(self.attn.to_out, attended, residual=Residual(x, self.scale1.to(x)))
+        attended = torch_attention(*(part.transpose(1, 2) for part in self.project(x, rotation))).flatten(2)
+        x = self.add_attended(x, attended)
         del attended
+        return self.feed_forward(x)
+
+    def project(self, x: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor]:
+        return self.attn(self._linear(self.attn.to_qkv, x, self._norm(self.norm1, x)), rotation)
+
+    def add_attended(self, x: Tensor, attended: Tensor) -> Tensor:
+        return self._linear(self.attn.to_out, attended, residual=Residual(x, self.scale1.to(x)))
+
+    def feed_forward(self, x: Tensor) -> Tensor:
         hidden = self._linear(self.ff.w1, x, self._norm(self.norm2, x))
         return self._linear(self.ff.w2, hidden, swiglu, Residual(x, self.scale2.to(x)))
 
@@ -103,31 +114,45 @@ class _Block(nn.Module):
 
 
 class VideoDecoder(nn.Module):
+    block_type = DecoderBlock
+
     def __init__(self, config: VideoDecoderConfig, dtype: torch.dtype) -> None:
         super().__init__()
         self.config, self.dtype = config, dtype
         self.x_embedder = nn.Linear(VIDEO_CHANNELS, config.width, dtype=dtype)
         self.register_tokens = nn.Parameter(torch.empty(1, config.registers, config.width, dtype=dtype))
-        self.transformer_blocks = nn.ModuleList(_Block(config, dtype) for _ in range(config.depth))
+        self.transformer_blocks = nn.ModuleList(self.block_type(config, dtype) for _ in range(config.depth))
         self.norm_out = nn.LayerNorm(config.width, eps=config.norm_eps, dtype=torch.float32)
         self.proj_out = nn.Linear(config.width, 3 * FRAMES_PER_CELL * CELL**2, dtype=dtype)
 
     def forward(self, latent: Tensor) -> Tensor:
         batch, _, *grid = latent.shape
         cells = self.x_embedder(rearrange(latent, "b c t h w -> b (t h w) c").to(self.dtype))
-        extra = F.pad(self.register_tokens.to(cells), (0, 0, 0, 1))  # the registers, then one zero token
-        x = torch.cat([cells, extra.expand(batch, -1, -1)], dim=1)
-        if not cast(_Block, self.transformer_blocks[0]).fuses_stream(x):
-            x = x.float()
+        extra = self.extra_rows(cells)
+        x = self.as_stream(torch.cat([cells, extra.expand(batch, -1, -1)], dim=1))
 
         axes = [2 * (torch.arange(size, device="cpu") + 0.5) / size - 1 for size in grid]
-        positions = F.pad(torch.cartesian_prod(*axes), (0, 0, 0, extra.shape[1]))
-        pairs_per_axis = int(self.config.head_dim * self.config.rope_fraction) // (2 * len(grid))
-        frequencies = frequency_ladder(pairs_per_axis, self.config.rope_theta)
-        rotation = Rotation.at(2 * math.pi * positions, frequencies, like=cells)
+        rotation = self.rotation(F.pad(torch.cartesian_prod(*axes), (0, 0, 0, extra.shape[1])), x.device)
         for block in self.transformer_blocks:
             x = block(x, rotation)
 
-        patches = self.proj_out(self.norm_out(x[:, : cells.shape[1]].float()).to(self.dtype))
         pattern = "b (t h w) (c f y x) -> b c (t f) (h y) (w x)"
+        patches = self.patches(x[:, : cells.shape[1]])
         return rearrange(patches, pattern, t=grid[0], h=grid[1], c=3, y=CELL, x=CELL)
+
+    def extra_rows(self, like: Tensor) -> Tensor:
+        """The registers, then one zero token."""
+        return F.pad(self.register_tokens.to(like), (0, 0, 0, 1))
+
+    def as_stream(self, x: Tensor) -> Tensor:
+        return x if cast(DecoderBlock, self.transformer_blocks[0]).fuses_stream(x) else x.float()
+
+    def rotation(self, positions: Tensor, device: torch.device) -> Rotation:
+        """For [rows, 3] positions in -1 to 1."""
+        pairs_per_axis = int(self.config.head_dim * self.config.rope_fraction) // (2 * positions.shape[1])
+        frequencies = frequency_ladder(pairs_per_axis, self.config.rope_theta)
+        like = torch.empty(0, device=device, dtype=self.dtype)
+        return Rotation.at(2 * math.pi * positions, frequencies, like)
+
+    def patches(self, x: Tensor) -> Tensor:
+        return self.proj_out(self.norm_out(x.float()).to(self.dtype))

@@ -19,6 +19,7 @@ class VideoEncoderConfig:
     blocks_per_level: int
     norm_groups: int = 32
     norm_eps: float = 1e-6
+    pruned: tuple[tuple[int, int], ...] = ()  # (level, block) of those that LightVAE cut to their shortcut
 
 
 def _padded(x: Tensor, top_left: int = 1) -> Tensor:
@@ -42,6 +43,19 @@ def _norm(config: VideoEncoderConfig, width: int) -> nn.Module:
     return nn.GroupNorm(config.norm_groups, width, eps=config.norm_eps, dtype=torch.float32)
 
 
+def _shortcut(width_in: int, width: int) -> nn.Module:
+    return nn.Identity() if width_in == width else _conv(width_in, width, kernel=1)
+
+
+class _Pruned(nn.Module):
+    def __init__(self, width_in: int, width: int) -> None:
+        super().__init__()
+        self.nin_shortcut = _shortcut(width_in, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.nin_shortcut(x)
+
+
 class _Residual(nn.Module):
     def __init__(self, config: VideoEncoderConfig, width_in: int, width: int) -> None:
         super().__init__()
@@ -49,7 +63,7 @@ class _Residual(nn.Module):
         self.conv1 = _conv(width_in, width)
         self.norm2 = _norm(config, width)
         self.conv2 = _conv(width, width)
-        self.nin_shortcut = nn.Identity() if width_in == width else _conv(width_in, width, kernel=1)
+        self.nin_shortcut = _shortcut(width_in, width)
 
     def forward(self, x: Tensor) -> Tensor:
         update = self.conv1(_padded(_activated(self.norm1, x)))
@@ -70,7 +84,10 @@ class _Level(nn.Module):
         super().__init__()
         width = config.widths[level]
         inputs = [config.widths[max(0, level - 1)]] + [width] * (config.blocks_per_level - 1)
-        self.block = nn.Sequential(*(_Residual(config, width_in, width) for width_in in inputs))
+        self.block = nn.Sequential()
+        for index, width_in in enumerate(inputs):
+            is_pruned = (level, index) in config.pruned
+            self.block.append(_Pruned(width_in, width) if is_pruned else _Residual(config, width_in, width))
         strides = TIME_STRIDES[level], SPACE_STRIDES[level]
         self.downsample = nn.Identity() if strides == (1, 1) else _Downsample(width, *strides)
 

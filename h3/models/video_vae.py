@@ -1,15 +1,18 @@
 """The video VAE, between pixels in 0 to 1 and normalised latents."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
+from ..base.errors import H3Error
 from ..diffusion.geometry import GROUP_FRAMES, GROUP_LATENTS, VIDEO_CHANNELS
 from .functional import LatentStatistics, per_channel, repeat_last
 from .tiling import decode_tiled, encode_tiled
 from .video_decoder import FRAMES_PER_CELL, VideoDecoder, VideoDecoderConfig
 from .video_encoder import VideoEncoder, VideoEncoderConfig
+from .video_sol import SolDecoder
 
 WINDOW_LATENTS = GROUP_LATENTS + 2  # a group, and the start of the next to fade into it
 TILES_AT_ONCE = 4  # when an accelerator decodes: one tile's 1,797 rows are few for it
@@ -32,6 +35,15 @@ class VideoVaeConfig:
     encoder: VideoEncoderConfig
     decoder: VideoDecoderConfig
     statistics: LatentStatistics
+    has_encoder: bool = True  # light VAEs also come as a decoder alone
+    still_frame: int | None = None  # of a decoder tuned on lone latents: which of their 4 frames to take
+
+    def check_encoder(self) -> None:
+        if not self.has_encoder:
+            raise H3Error(
+                "This video VAE is a decoder alone, so it cannot encode pictures or video. Use H3's own VAE, "
+                "and this one only to decode: in H3 Decode, or with --save-latents and then `h3 decode`."
+            )
 
 
 def tiles_at_once(device: torch.device) -> int:
@@ -44,16 +56,18 @@ class VideoVae(nn.Module):
     def __init__(self, config: VideoVaeConfig, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
         self.config = config
-        self.encoder = VideoEncoder(config.encoder)
-        self.quant_conv = nn.Conv3d(2 * VIDEO_CHANNELS, 2 * VIDEO_CHANNELS, 1, dtype=torch.float32)
+        self.encoder = VideoEncoder(config.encoder) if config.has_encoder else nn.Identity()
+        if config.has_encoder:
+            self.quant_conv = nn.Conv3d(2 * VIDEO_CHANNELS, 2 * VIDEO_CHANNELS, 1, dtype=torch.float32)
         self.post_quant_conv = nn.Conv3d(VIDEO_CHANNELS, VIDEO_CHANNELS, 1, dtype=torch.float32)
-        self.decoder = VideoDecoder(config.decoder, dtype)
+        self.decoder = (SolDecoder if config.decoder.is_sol else VideoDecoder)(config.decoder, dtype)
 
     def posterior(self, frames: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
         """Mean and log-variance of [frames, height, width, 3], as 8-bit levels or floats in 0 to 1.
 
         The frames can stay on the CPU: one tile of one group is on `device` at a time.
         """
+        self.config.check_encoder()
 
         def encode_tile(tile: Tensor) -> Tensor:
             pixels = tile.to(device).float() / (255 if tile.dtype == torch.uint8 else 1)
@@ -77,11 +91,33 @@ class VideoVae(nn.Module):
 
     def decode_window(self, latent: Tensor) -> Tensor:
         """Seven latents to [22, height, width, 3], not yet clamped: windows blend before that."""
+        if self.config.decoder.is_sol:
+            return torch.cat(list(self.decode_groups(latent)))
+        return self._decode_tiled(latent, _WINDOW_FRAMES)
 
+    def decode_still(self, latent: Tensor) -> Tensor:
+        """One latent to [height, width, 3]. Alone it decodes badly, so it goes as a group of copies."""
+        if self.config.still_frame is not None:
+            return self._decode_tiled(latent, [self.config.still_frame])[0]
+        group = repeat_last(latent, GROUP_LATENTS)
+        if self.config.decoder.is_sol:
+            return next(self.decode_groups(group))[0]
+        return self._decode_tiled(group, _WINDOW_FRAMES[:1])[0]
+
+    def decode_groups(self, latent: Tensor) -> Iterator[Tensor]:
+        """For Sol-H3-VAE: a whole clip to [17 or fewer, height, width, 3] at a time, not yet clamped."""
+        assert isinstance(self.decoder, SolDecoder)
+        restored = self.post_quant_conv(self.config.statistics.restore(latent.float()))
+        return (_as_frames(pixels.float()) for pixels in self.decoder.decode_groups(restored))
+
+    def _decode_tiled(self, latent: Tensor, frames: list[int]) -> Tensor:
         def decode_tile(tile: Tensor) -> Tensor:
-            return self.decoder(self.post_quant_conv(tile))[:, :, _WINDOW_FRAMES].float()
+            return self.decoder(self.post_quant_conv(tile))[:, :, frames].float()
 
         restored = self.config.statistics.restore(latent.float())
-        pixels = decode_tiled(decode_tile, restored, tiles_at_once(latent.device))
-        pixels.mul_(per_channel(_PIXEL_STD, pixels)).add_(per_channel(_PIXEL_MEAN, pixels))
-        return pixels[0].movedim(0, -1)
+        return _as_frames(decode_tiled(decode_tile, restored, tiles_at_once(latent.device)))
+
+
+def _as_frames(pixels: Tensor) -> Tensor:
+    pixels.mul_(per_channel(_PIXEL_STD, pixels)).add_(per_channel(_PIXEL_MEAN, pixels))
+    return pixels[0].movedim(0, -1)

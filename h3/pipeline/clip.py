@@ -25,7 +25,7 @@ from ..request.extension import Previous, previous_film, previous_video
 from ..weights.tensor_files import is_tensor_file
 from .components import Components
 from .decode_stage import save_still, save_video
-from .decoding import film_frames, film_sound, to_levels
+from .decoding import ClipDecoder, DecodeWindow, film_frames, film_sound, to_levels
 from .health.meter import HealthMeter
 from .health.report import HealthReport
 from .latent_file import load_film, save_film
@@ -89,7 +89,17 @@ class Clip:
             with self._components.working(self._reporter):  # not across a yield, where the caller's code runs
                 return decode(latent)
 
-        for frame in film_frames(decode_in_turn, self._film, note=self._reporter.note):
+        def groups_in_turn(groups: Iterator[Tensor]) -> Iterator[Tensor]:
+            while True:
+                with self._components.working(self._reporter):
+                    if (pixels := next(groups, None)) is None:
+                        return
+                yield pixels
+
+        in_turn: DecodeWindow = decode_in_turn
+        if isinstance(decode, ClipDecoder):
+            in_turn = ClipDecoder(lambda latent: groups_in_turn(decode.groups(latent)))
+        for frame in film_frames(in_turn, self._film, note=self._reporter.note):
             yield to_levels(frame).numpy()
 
     def save(self, path: AnyPath, *, crf: int = DEFAULT_CRF) -> None:

@@ -1,6 +1,7 @@
 """From latents to frames and sound, a window at a time, with any H3 VAE."""
 
 from collections.abc import Callable, Iterator
+from itertools import islice
 
 import torch
 import torch.nn.functional as F
@@ -20,8 +21,22 @@ DecodeWindow = Callable[[Tensor], Tensor]
 DecodeSound = Callable[[Tensor], Tensor]
 
 
+class ClipDecoder:
+    """A `DecodeWindow` that takes a whole clip better than its windows, as Sol-H3-VAE does."""
+
+    def __init__(self, groups: Callable[[Tensor], Iterator[Tensor]]) -> None:
+        self.groups = groups  # from a video latent to its frames, 17 at a time
+
+    def __call__(self, latent: Tensor) -> Tensor:
+        return torch.cat(list(self.groups(latent)))
+
+
 def decode_frames(decode: DecodeWindow, latent: Tensor, first: int = 0) -> Iterator[Tensor]:
     """Frames from `first` on, each [height, width, 3] in 0 to 1. One window's pixels exist at a time."""
+    if isinstance(decode, ClipDecoder):
+        frames = (frame for group in decode.groups(latent) for frame in group)
+        yield from (frame.clamp(0, 1) for frame in islice(frames, first, None))
+        return
     total = frames_in(latent.shape[2])
     windows = max(1, -(-(total - STILL_FRAMES) // GROUP_FRAMES))
     tail = None

@@ -9,11 +9,14 @@ from torch import Tensor
 from ..diffusion.geometry import GROUP_FRAMES, STILL_FRAMES
 from ..distributed.ranks import Ranks
 from ..media.film import Film
-from .decoding import DecodeWindow, film_frames
+from .decoding import ClipDecoder, DecodeWindow, film_frames
 
 
 def parallel_decoder(ranks: Ranks, decode: DecodeWindow, film: Film) -> DecodeWindow:
     """The first rank's decoder for one pass through the film, while the others are in `help_decode`."""
+    if isinstance(decode, ClipDecoder):  # it has no windows to share out
+        ranks.from_first({})
+        return decode
     windows = _windows_of(film)
     ranks.from_first({str(index): window for index, window in enumerate(windows)})
     expected, decoded = iter(windows), _decoded(ranks, decode, windows)

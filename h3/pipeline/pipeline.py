@@ -187,6 +187,8 @@ class H3Pipeline:
             doubts = check_partition(dit.partition, bool(shot.references), allow_hybrid)
             loras, vaes = components.loras(dit), (components.video_vae(), components.audio_vae())
             check_fit(dit, text_encoder := components.text_encoder())
+            if any(item.visual for item in shot.media):
+                vaes[0].config.check_encoder()
             for line in *doubts, *loras.notes():
                 context.note(line)
             usual_steps, shifts = (

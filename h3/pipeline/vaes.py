@@ -1,6 +1,6 @@
 """Our own VAEs as the functions that encoding and decoding take. Each half loads at its first use."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
@@ -8,10 +8,11 @@ from torch import Tensor
 
 from ..base.memory import release_memory
 from ..diffusion.geometry import CELL, SAMPLES_PER_LATENT
+from ..models.video_sol import clip_decode_bytes
 from ..models.working_memory import audio_bytes, video_decode_bytes, video_encode_bytes
 from ..weights.parts import AudioVaePart, Half, VideoVaePart
 from .context import Context
-from .decoding import DecodeSound, DecodeWindow
+from .decoding import ClipDecoder, DecodeSound, DecodeWindow
 from .encoding import EncodeFrames, EncodeSound
 
 
@@ -38,7 +39,13 @@ def window_decoder(context: Context, part: VideoVaePart) -> DecodeWindow:
         working = video_decode_bytes(part.config.decoder, height, width, context.dtype.itemsize)
         return vae(working).decode_window(latent.to(context.device))
 
-    return decode
+    def decode_groups(latent: Tensor) -> Iterator[Tensor]:
+        working = clip_decode_bytes(part.config.decoder, latent.shape, context.dtype.itemsize)
+        for pixels in vae(working).decode_groups(latent.to(context.device)):
+            yield pixels
+            vae(working)  # other work may have moved it off the device meanwhile
+
+    return ClipDecoder(decode_groups) if part.config.decoder.is_sol else decode
 
 
 def sound_decoder(context: Context, part: AudioVaePart) -> DecodeSound:

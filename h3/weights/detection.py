@@ -67,10 +67,18 @@ def kind_of_tensors(names: Collection[str]) -> Kind | None:
     for signature, kind in _SIGNATURES.items():
         if sum(prefix + name in names for name in signature) >= 2:
             return kind
+    if sol_prefix(names) is not None:
+        return Kind.VIDEO_VAE
     if any(map(_LORA_TENSOR.search, names)):
         return Kind.LORA
     is_qwen = all(any(map(re.compile(pattern).match, names)) for pattern in _QWEN_SIGNATURE)
     return Kind.TEXT_ENCODER if is_qwen else None
+
+
+def sol_prefix(names: Collection[str]) -> str | None:
+    """What comes before the names of a Sol-H3-VAE decoder, if this is one."""
+    signature = "blocks.0.scale1", "blocks.0.attn.to_qkv.weight", "x_embedder.weight"
+    return next((prefix for prefix in ("", "decoder.") if all(prefix + n in names for n in signature)), None)
 
 
 def dit_prefix(names: Collection[str]) -> str:

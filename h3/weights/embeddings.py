@@ -65,7 +65,7 @@ class Embeddings:
         stored = embedding_in(open_file(path))
         if stored is None:
             raise H3Error(
-                f"{path} is not an embedding for H3, which is one tensor of tokens × width. Use one made for H3."
+                f"{path} is not an embedding for H3, which is one tensor of tokens × width. Use one of H3's."
             )
         if self.width not in (None, stored.shape[-1]):
             raise H3Error(

@@ -94,6 +94,15 @@ def diffusers_video_vae(head_dim: int) -> KeyMap:
     return locate
 
 
+def sol_video_vae(prefix: str) -> KeyMap:
+    """Sol-H3-VAE's key map. As released, its decoder's names have no prefix."""
+
+    def locate(name: str) -> Source:
+        return unchanged(_renamed(name, {r"^decoder\.": prefix, "transformer_blocks": "blocks"}))
+
+    return locate
+
+
 def weight_normed_audio_vae(name: str) -> Source:
     """The official audio VAE's key map: its convolutions are stored as a length and a direction."""
     if name.startswith(("encoder.", "decoder.")) and name.endswith(".weight"):

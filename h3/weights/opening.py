@@ -8,8 +8,8 @@ from ..diffusion.schedule import Shifts
 from ..models.quantised import NVFP4
 from ..models.text_encoder import UNUSED_TENSORS, TextEncoder
 from ..models.video_decoder import VideoDecoderConfig
-from . import configs, keymaps
-from .detection import check_kind, dit_prefix, part_path, weights_folder
+from . import configs, keymaps, vae_configs
+from .detection import check_kind, dit_prefix, part_path, sol_prefix, weights_folder
 from .kinds import Kind, Layout, QkvOrder
 from .partition import tell_partition
 from .parts import AudioVaePart, DiTPart, TextEncoderPart, VideoVaePart
@@ -37,7 +37,10 @@ def open_dit(path: Path, qkv_order: QkvOrder | None = None) -> DiTPart:
 
 def open_video_vae(path: Path) -> VideoVaePart:
     weights = _open(path, Kind.VIDEO_VAE)
-    if any(".down_blocks." in name for name in weights.files.tensors):
+    if (prefix := sol_prefix(weights.files.tensors)) is not None:
+        weights = replace(weights, locate=keymaps.sol_video_vae(prefix))
+        return VideoVaePart(weights, vae_configs.video_vae_config(weights, is_sol=True))
+    if any(".down_blocks." in name or ".attn.to_q." in name for name in weights.files.tensors):
         key = "decoder_attention_head_dim"
         head_dim = positive(
             weights.path, key, weights.settings.get(key, VideoDecoderConfig.head_dim), whole=True
@@ -45,7 +48,7 @@ def open_video_vae(path: Path) -> VideoVaePart:
         weights = _as_diffusers(weights, keymaps.diffusers_video_vae(head_dim))
     elif "latents_mean" not in weights:
         weights = replace(weights, layout=Layout.ORIGINAL)
-    return VideoVaePart(weights, configs.video_vae_config(weights))
+    return VideoVaePart(weights, vae_configs.video_vae_config(weights))
 
 
 def open_audio_vae(path: Path) -> AudioVaePart:
@@ -54,7 +57,7 @@ def open_audio_vae(path: Path) -> AudioVaePart:
         weights = replace(
             weights, locate=keymaps.weight_normed_audio_vae, layout=_official_layout(weights.path)
         )
-    return AudioVaePart(weights, configs.audio_vae_config(weights))
+    return AudioVaePart(weights, vae_configs.audio_vae_config(weights))
 
 
 def open_text_encoder(

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ..models.functional import LatentStatistics
+from ..models.video_encoder import VideoEncoderConfig
 
 FIRST_H3_TOKEN = 151_669  # the id of <d>
 
@@ -20,6 +21,9 @@ QWEN: dict[str, Any] = {
     },
     "vision_config": {"deepstack_visual_indexes": [8, 16, 24], "num_heads": 16, "spatial_merge_size": 2},
 }
+
+VIDEO_ENCODER = VideoEncoderConfig(widths=(128, 256, 256, 512, 512, 1024), blocks_per_level=2)
+VIDEO_DECODER_WIDTH, VIDEO_DECODER_DEPTH = 2048, 36
 
 # fmt: off
 VIDEO_STATISTICS = LatentStatistics(

@@ -17,7 +17,7 @@ from ..models.functional import LatentStatistics, frequency_ladder
 from ..models.text_encoder import UNUSED_TENSORS, check_transformers
 from ..models.video_vae import VideoVae
 from ..request.qwen_inputs import IMAGE_SETTINGS, VIDEO_SETTINGS
-from . import configs, keymaps
+from . import configs, keymaps, vae_configs
 from .partition import Partition
 from .qwen import OWN_TOKENIZER
 from .settings import Settings, as_metadata
@@ -221,7 +221,7 @@ def _dit_settings() -> dict[str, Any]:
 
 def _video_settings() -> dict[str, Any]:
     encoder, decoder = VIDEO_VAE.encoder, VIDEO_VAE.decoder
-    return configs.VIDEO_VAE_CONSTANTS | {
+    return vae_configs.VIDEO_VAE_CONSTANTS | {
         "block_out_channels": encoder.widths,
         "layers_per_block": encoder.blocks_per_level,
         "norm_num_groups": encoder.norm_groups,
@@ -234,7 +234,7 @@ def _video_settings() -> dict[str, Any]:
 
 
 def _audio_settings() -> dict[str, Any]:
-    return configs.AUDIO_VAE_CONSTANTS | {
+    return vae_configs.AUDIO_VAE_CONSTANTS | {
         "encoder_dim": AUDIO_VAE.encoder_width,
         "latent_dim": AUDIO_VAE.feature_width,
         "decoder_dim": AUDIO_VAE.decoder_width,
