@@ -17,8 +17,8 @@ from .video_sol import SolDecoder
 WINDOW_LATENTS = GROUP_LATENTS + 2  # a group, and the start of the next to fade into it
 TILES_AT_ONCE = 4  # when an accelerator decodes: one tile's 1,797 rows are few for it
 
-_PIXEL_MEAN = (0.485, 0.456, 0.406)
-_PIXEL_STD = (0.229, 0.224, 0.225)
+PIXEL_MEAN = (0.485, 0.456, 0.406)
+PIXEL_STD = (0.229, 0.224, 0.225)
 _POSTERIOR_SEED = 42
 _LOG_VARIANCE_RANGE = (-30.0, 20.0)
 _SURPLUS_LATENTS = 3  # what padding 17k+5 frames to whole groups adds
@@ -71,7 +71,7 @@ class VideoVae(nn.Module):
 
         def encode_tile(tile: Tensor) -> Tensor:
             pixels = tile.to(device).float() / (255 if tile.dtype == torch.uint8 else 1)
-            pixels = (pixels - per_channel(_PIXEL_MEAN, pixels)) / per_channel(_PIXEL_STD, pixels)
+            pixels = (pixels - per_channel(PIXEL_MEAN, pixels)) / per_channel(PIXEL_STD, pixels)
             return self.quant_conv(
                 self.encoder(pixels if len(frames) == 1 else repeat_last(pixels, GROUP_FRAMES))
             )
@@ -119,5 +119,5 @@ class VideoVae(nn.Module):
 
 
 def _as_frames(pixels: Tensor) -> Tensor:
-    pixels.mul_(per_channel(_PIXEL_STD, pixels)).add_(per_channel(_PIXEL_MEAN, pixels))
+    pixels.mul_(per_channel(PIXEL_STD, pixels)).add_(per_channel(PIXEL_MEAN, pixels))
     return pixels[0].movedim(0, -1)

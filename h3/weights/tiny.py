@@ -25,8 +25,8 @@ def write_tiny(folder: Path, seed: int = 0, layout: Layout = Layout.DIFFUSERS) -
         is_ours = (folder / MARKER).exists() and (folder / MARKER).read_bytes() == notice.encode()
         if folder.exists() and not is_ours and any(folder.iterdir()):
             raise H3Error(f"{folder} already holds other files. Name a new or empty folder.")
-        _write(folder, {MARKER: notice})
-        _write(folder, _LAYOUTS[layout](seed))
+        write_files(folder, {MARKER: notice})
+        write_files(folder, _LAYOUTS[layout](seed))
     except OSError as error:
         raise H3Error(f"Cannot write to {folder}: {error.strerror}.") from None
 
@@ -45,7 +45,7 @@ def ensure_tiny(folder: Path) -> Path:
     return folder
 
 
-def _write(folder: Path, files: Files) -> None:
+def write_files(folder: Path, files: Files) -> None:
     for name, content in files.items():
         if name.endswith(".safetensors"):
             data = as_safetensors(content.tensors, content.metadata)

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from ..diffusion.schedule import Shifts
 from ..models import audio_decoder
-from ..models.audio_vae import AudioVae
-from ..models.dit import DiT
+from ..models.audio_vae import AudioVae, AudioVaeConfig
+from ..models.dit import DiT, DiTConfig
 from ..models.empty import without_weights
 from ..models.functional import LatentStatistics, frequency_ladder
 from ..models.text_encoder import UNUSED_TENSORS, check_transformers
-from ..models.video_vae import VideoVae
+from ..models.video_vae import VideoVae, VideoVaeConfig
 from ..request.qwen_inputs import IMAGE_SETTINGS, VIDEO_SETTINGS
 from . import configs, keymaps, vae_configs
 from .partition import Partition
@@ -51,14 +51,23 @@ class Tensors(NamedTuple):
 
 
 def diffusers_layout(seed: int) -> Files:
-    weights = _weights(seed)
+    return diffusers_files(_weights(seed), (DIT, VIDEO_VAE, AUDIO_VAE), QWEN, _tokenizer())
+
+
+def diffusers_files(
+    weights: Mapping[str, dict[str, Tensor]],
+    sizes: tuple[DiTConfig, VideoVaeConfig, AudioVaeConfig],
+    qwen: Settings,
+    tokenizer: Files,
+) -> Files:
+    """Any small model in diffusers' layout. `weights` has each network's, under its folder's name."""
+    dit, video_vae, audio_vae = sizes
     networks = {
-        "transformer": (keymaps.diffusers_dit, _dit_settings()),
-        "transformer_ref": (keymaps.diffusers_dit, _dit_settings()),
-        "vae": (keymaps.diffusers_video_vae(VIDEO_VAE.decoder.head_dim), _video_settings()),
-        "audio_vae": (keymaps.weight_normed_audio_vae, _audio_settings()),
+        **{part: (keymaps.diffusers_dit, _dit_settings(dit)) for part in _DITS.values() if part in weights},
+        "vae": (keymaps.diffusers_video_vae(video_vae.decoder.head_dim), _video_settings(video_vae)),
+        "audio_vae": (keymaps.weight_normed_audio_vae, _audio_settings(audio_vae)),
     }
-    files = _qwen_folders(weights["text_encoder"])
+    files = _qwen_folders(weights["text_encoder"], qwen, tokenizer)
     for part, (locate, settings) in networks.items():
         files[f"{part}/diffusion_pytorch_model.safetensors"] = Tensors(_stored(weights[part], locate))
         files[f"{part}/config.json"] = {"_class_name": _COMPONENTS[part][1], **settings}
@@ -67,13 +76,14 @@ def diffusers_layout(seed: int) -> Files:
 
     index: Files = {"_class_name": "MiniMaxH3ModularPipeline", "_blocks_class_name": "MiniMaxH3Blocks"}
     for part, hint in _COMPONENTS.items():
-        index[part] = [*hint, {"type_hint": hint, "pretrained_model_name_or_path": ".", "subfolder": part}]
+        if part in weights or part not in _DITS.values():
+            index[part] = [*hint, {"type_hint": hint, "pretrained_model_name_or_path": ".", "subfolder": part}]
     return files | {"model_index.json": index, "modular_model_index.json": index}
 
 
 def original_layout(seed: int) -> Files:
     weights, decoder = _weights(seed), VIDEO_VAE.decoder
-    shared = _qwen_folders(weights["text_encoder"]) | {
+    shared = _qwen_folders(weights["text_encoder"], QWEN, _tokenizer()) | {
         "transformer/config.json": {"num_layers": DIT.depth, "token_refiner_num_layers": DIT.refiner_depth},
         "video_vae/config.json": _statistics(VIDEO_VAE.statistics),
         "video_vae/source/config.json": {
@@ -107,8 +117,8 @@ def comfy_layout(seed: int) -> Files:
         audio[name] = source.join(*source.split(tensor))  # rounded as the other layouts' is when it is read
     files = {
         "text_encoders/qwen3vl_minimax_h3_tiny.safetensors": Tensors(qwen, QWEN),
-        "vae/minimax_h3_video_vae_tiny.safetensors": Tensors(video, _video_settings()),
-        "vae/minimax_h3_audio_vae_tiny.safetensors": Tensors(audio, _audio_settings()),
+        "vae/minimax_h3_video_vae_tiny.safetensors": Tensors(video, _video_settings(VIDEO_VAE)),
+        "vae/minimax_h3_audio_vae_tiny.safetensors": Tensors(audio, _audio_settings(AUDIO_VAE)),
     }
     for partition, part in _DITS.items():
         files[f"diffusion_models/minimax_h3_{partition.value}_tiny.safetensors"] = Tensors(
@@ -166,10 +176,10 @@ def _statistics_tensors(statistics: LatentStatistics) -> dict[str, Tensor]:
     return {name: torch.tensor(values) for name, values in _statistics(statistics).items()}
 
 
-def _qwen_folders(weights: dict[str, Tensor]) -> Files:
-    files: Files = {"text_encoder/config.json": QWEN, "text_encoder/model.safetensors": Tensors(weights)}
+def _qwen_folders(weights: dict[str, Tensor], qwen: Settings, tokenizer: Files) -> Files:
+    files: Files = {"text_encoder/config.json": qwen, "text_encoder/model.safetensors": Tensors(weights)}
     for part in "tokenizer", "processor":
-        files |= {f"{part}/{name}": content for name, content in _tokenizer().items()}
+        files |= {f"{part}/{name}": content for name, content in tokenizer.items()}
     return files | {f"processor/{name}": content for name, content in _processor().items()}
 
 
@@ -203,24 +213,24 @@ def _processor() -> Files:
     }
 
 
-def _dit_settings() -> dict[str, Any]:
+def _dit_settings(dit: DiTConfig) -> dict[str, Any]:
     return configs.DIT_CONSTANTS | {
-        "hidden_size": DIT.block.width,
-        "num_attention_heads": DIT.block.heads,
-        "attention_head_dim": DIT.block.head_dim,
-        "ffn_dim": DIT.block.mlp_width,
-        "num_layers": DIT.depth,
-        "num_refiner_layers": DIT.refiner_depth,
-        "text_dim": DIT.text_dim,
-        "freq_dim": DIT.time_input_dim,
-        "time_embed_hidden_dim": DIT.time_hidden_dim,
-        "time_embed_dim": DIT.time_dim,
-        "rope_freq_dim": DIT.rope_frequencies,
+        "hidden_size": dit.block.width,
+        "num_attention_heads": dit.block.heads,
+        "attention_head_dim": dit.block.head_dim,
+        "ffn_dim": dit.block.mlp_width,
+        "num_layers": dit.depth,
+        "num_refiner_layers": dit.refiner_depth,
+        "text_dim": dit.text_dim,
+        "freq_dim": dit.time_input_dim,
+        "time_embed_hidden_dim": dit.time_hidden_dim,
+        "time_embed_dim": dit.time_dim,
+        "rope_freq_dim": dit.rope_frequencies,
     }
 
 
-def _video_settings() -> dict[str, Any]:
-    encoder, decoder = VIDEO_VAE.encoder, VIDEO_VAE.decoder
+def _video_settings(vae: VideoVaeConfig) -> dict[str, Any]:
+    encoder, decoder = vae.encoder, vae.decoder
     return vae_configs.VIDEO_VAE_CONSTANTS | {
         "block_out_channels": encoder.widths,
         "layers_per_block": encoder.blocks_per_level,
@@ -229,16 +239,16 @@ def _video_settings() -> dict[str, Any]:
         "decoder_num_attention_heads": decoder.width // decoder.head_dim,
         "decoder_attention_head_dim": decoder.head_dim,
         "decoder_ffn_mult": decoder.mlp_width // decoder.width,
-        **_statistics(VIDEO_VAE.statistics),
+        **_statistics(vae.statistics),
     }
 
 
-def _audio_settings() -> dict[str, Any]:
+def _audio_settings(vae: AudioVaeConfig) -> dict[str, Any]:
     return vae_configs.AUDIO_VAE_CONSTANTS | {
-        "encoder_dim": AUDIO_VAE.encoder_width,
-        "latent_dim": AUDIO_VAE.feature_width,
-        "decoder_dim": AUDIO_VAE.decoder_width,
-        "num_attention_heads": AUDIO_VAE.heads,
+        "encoder_dim": vae.encoder_width,
+        "latent_dim": vae.feature_width,
+        "decoder_dim": vae.decoder_width,
+        "num_attention_heads": vae.heads,
         "decoder_kernel_sizes": audio_decoder.UPSAMPLE_KERNELS,
-        **_statistics(AUDIO_VAE.statistics),
+        **_statistics(vae.statistics),
     }
