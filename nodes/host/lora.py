@@ -1,24 +1,30 @@
 """A LoRA on a MODEL: beside the weights of our network, or merged into those of any other."""
 
+import inspect
 import weakref
 from pathlib import Path
 from typing import Any
 
-import comfy.lora
 import comfy.model_sampling
 import folder_paths
 from comfy.patcher_extension import PatcherInjection
 
 from ...h3.base.errors import H3Error
 from ...h3.diffusion.schedule import Shifts
-from ...h3.weights.lora.adapter import Adapter, comfy_tensors
+from ...h3.weights.lora.adapter import Adapter, Update
+from ...h3.weights.lora.patched import forget_norms
 from ...h3.weights.lora.pruned import fitted
 from ...h3.weights.lora.stack import Base, Lora, LoraChoice, fit_lora
 from ...h3.weights.lora.turbo import Turbo, disagreement
 from .identity import LORA_INJECTION
-from .model_facts import LORA_NAMES, TURBO_STEPS, check_is_h3, loras_of, shifts_of, turbo_steps
+from .lora_patches import host_patches
+from .model_facts import LORA_NAMES, TURBO_STEPS, check_is_h3, loras_of, partition_of, shifts_of, turbo_steps
 from .network import Hosted
 from .protocol import SHIFT_OPTIONS
+
+_HEADS = "h3pack.heads"  # an attachment: how many per-step heads the LoRAs so far have left
+# Tells the patches that the host had merged into each of our networks, when its DoRAs took their norms.
+_merged: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
 
 
 def lora_names() -> list[str]:
@@ -41,7 +47,14 @@ def apply_lora(model: Any, choice: LoraChoice) -> tuple[Any, list[str]]:
     check_is_h3(model)
     dit = model.model.diffusion_model
     lora = fit_lora(choice, Base.of(dit))
-    patched, notes = model.clone(), list(lora.notes())
+    heads = lora.heads_after(model.get_attachment(_HEADS) or lora.base.heads)
+    if heads > 1 and not isinstance(dit, Hosted) and not _takes_heads(dit):
+        raise H3Error(
+            f"{choice.path.name} has {heads} per-step heads, which this ComfyUI's own H3 model cannot run. "
+            "Load the model with H3 Loader, or update ComfyUI."
+        )
+    patched, notes = model.clone(), [*lora.notes(), *lora.partition_notes(partition_of(model))]
+    patched.set_attachments(_HEADS, heads)
     if lora.applied and isinstance(dit, Hosted):
         patched.set_injections(LORA_INJECTION, [_Injection((*_adapters_of(model), lora.load()))])
     elif lora.applied:
@@ -50,6 +63,11 @@ def apply_lora(model: Any, choice: LoraChoice) -> tuple[Any, list[str]]:
     if lora.turbo is not None:
         notes += _set_turbo(patched, choice.path.name, lora.turbo)
     return patched, notes
+
+
+def _takes_heads(dit: Any) -> bool:
+    """The stock network chooses among per-step heads by the schedule, which older ones are not given."""
+    return "sample_sigmas" in inspect.signature(type(dit.final_layer).forward).parameters
 
 
 class _Injection(PatcherInjection):
@@ -76,6 +94,10 @@ def _follow_running_model(patcher: Any) -> None:
     def running_adapters() -> tuple[Adapter, ...]:
         last = injector()
         running = shared.current_patcher or (last if last is not None and last.is_injected else None)
+        merged = running.patches_uuid if running is not None and running.patches else None
+        if _merged.setdefault(dit := shared.diffusion_model, merged) != merged:
+            _merged[dit] = merged
+            forget_norms(dit)
         return _adapters_of(running)
 
     shared.diffusion_model.adapters = running_adapters
@@ -85,11 +107,12 @@ def _merge(model: Any, lora: Lora) -> list[str]:
     dit, adapter, name = model.model.diffusion_model, dict(lora.load()), lora.choice.path.name
     errors = []
     for layer in lora.by_time:
-        adapter[layer], error = fitted(adapter[layer], dit.adaln_t_table)
+        update = adapter[layer]
+        assert isinstance(update, Update)
+        adapter[layer], error = fitted(update, dit.adaln_t_table)
         errors.append(error)
 
-    keys = {f"diffusion_model.{layer}": f"diffusion_model.{layer}.weight" for layer in adapter}
-    patches = comfy.lora.load_lora(comfy_tensors(adapter), keys)
+    patches = host_patches(adapter, dit)
     if refused := patches.keys() - model.add_patches(patches):
         raise H3Error(f"{name} changes {min(refused)}, which this model lacks. Load the model with H3 Loader.")
 

@@ -1,1 +1,1 @@
-"""LoRAs: read from any dialect into one form, and applied beside the weights or merged into int8 ones."""
+"""LoRAs of every kind and dialect, applied beside the weights or merged into int8 ones."""

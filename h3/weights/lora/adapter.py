@@ -1,10 +1,13 @@
-"""A LoRA in our one form: an update for each layer that it changes, under the layer's native name."""
+"""A LoRA in our one form: a change for each layer that it touches, under the layer's native name."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+
+from .patch import Part, Patch, Run
+from .terms import LowRank
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,16 +35,21 @@ class Update:
     def to(self, like: Tensor) -> "Update":
         return self.mapped(lambda tensor: tensor.to(like))
 
+    def as_patch(self) -> Patch:
+        rows = slice(0, len(self.up))
+        return Patch((Part((Run(rows, rows),), LowRank(self.up, self.down), self.scale, bias=self.bias),))
 
-Adapter = Mapping[str, Update]
+
+Change = Update | Patch
+Adapter = Mapping[str, Change]
 
 
 def comfy_tensors(adapter: Adapter) -> dict[str, Tensor]:
     """The adapter in ComfyUI's dialect, which every H3 tool reads."""
     tensors = {}
     for layer, update in adapter.items():
-        if update.by_time:
-            raise ValueError(f"{layer} follows the time table, which no dialect can express")
+        if not isinstance(update, Update) or update.by_time:
+            raise ValueError(f"The change to {layer} is no plain LoRA")
         name = f"diffusion_model.{layer}"
         if update.rank:
             tensors[f"{name}.lora_A.weight"] = update.down

@@ -1,4 +1,4 @@
-"""The alpha that a LoRA states for the whole file, for modules that have no `.alpha` of their own."""
+"""What a LoRA states for the whole file: the alpha of modules that have none, and its SwiGLU's order."""
 
 import json
 import math
@@ -7,6 +7,9 @@ from typing import Any
 
 from ...base.errors import H3Error
 from ..tensor_files import TensorFiles, read_json
+from .keys import is_text_encoder_key
+
+_GATE_FIRST = "swiglu_gate_first"
 
 
 @dataclass(frozen=True)
@@ -14,40 +17,67 @@ class StatedAlpha:
     alpha: float
     exceptions: dict[str, float] = field(default_factory=dict)  # by a module's name, or the end of it
     stabilised: bool = False  # rsLoRA divides by the root of the rank
+    rank: int = 0  # PEFT scales a LoKr by it even where no factor has one
+    other_ranks: dict[str, float] = field(default_factory=dict)
 
     def scale(self, module: str, rank: int) -> float:
-        alpha = next((a for end, a in self.exceptions.items() if f".{module}".endswith(f".{end}")), self.alpha)
-        return alpha / (math.sqrt(rank) if self.stabilised else rank)
+        if not (size := rank or _for_module(self.other_ranks, module, self.rank)):
+            return 1.0
+        return _for_module(self.exceptions, module, self.alpha) / (math.sqrt(size) if self.stabilised else size)
 
 
 def stated_alpha(files: TensorFiles) -> StatedAlpha | None:
-    beside = files.path.with_name("adapter_config.json")
     try:
-        if "lora_adapter_metadata" in files.metadata:
-            return _from_peft_config(json.loads(files.metadata["lora_adapter_metadata"]))
-        if "alpha" in files.metadata:
+        stated = _from_peft_config(_peft_config(files))
+        if stated is None and "alpha" in files.metadata:
             return StatedAlpha(_number(files.metadata["alpha"]))
-        if files.path.stem == "adapter_model" and beside.exists():
-            return _from_peft_config(read_json(beside))
+        return stated
     except H3Error:
         raise
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise H3Error(
             f"{files.path} states its alpha in a way that cannot be read ({error}). Export it again."
         ) from None
+
+
+def is_gate_first(files: TensorFiles) -> bool:
+    """Whether SimpleTuner trained it on a model with diffusers' names, but the native order of the SwiGLU."""
+    stated = _peft_config(files).get(_GATE_FIRST, files.metadata.get(_GATE_FIRST))
+    return str(stated).lower() == "true"
+
+
+def _peft_config(files: TensorFiles) -> dict[str, Any]:
+    beside, config = files.path.with_name("adapter_config.json"), {}
+    if "lora_adapter_metadata" in files.metadata:
+        config = json.loads(files.metadata["lora_adapter_metadata"])
+    elif "alpha" not in files.metadata and files.path.stem == "adapter_model" and beside.exists():
+        config = read_json(beside)
+    # diffusers puts the component's name before each setting.
+    return {key.rpartition(".")[2]: value for key, value in config.items() if not is_text_encoder_key(key)}
+
+
+def _from_peft_config(settings: dict[str, Any]) -> StatedAlpha | None:
+    if "lora_alpha" in settings:
+        alphas = _by_module(settings.get("alpha_pattern"))
+        return StatedAlpha(_number(settings["lora_alpha"]), alphas, bool(settings.get("use_rslora")))
+    if "alpha" in settings:  # LoKr's and LoHa's
+        alphas, ranks = (_by_module(settings.get(key)) for key in ("alpha_pattern", "rank_pattern"))
+        return StatedAlpha(_number(settings["alpha"]), alphas, rank=int(settings["r"]), other_ranks=ranks)
     return None
 
 
-def _from_peft_config(config: dict[str, Any]) -> StatedAlpha:
-    # diffusers puts the component's name before each setting.
-    settings = {key.rpartition(".")[2]: value for key, value in config.items()}
-    exceptions = {}
-    for pattern, alpha in (settings.get("alpha_pattern") or {}).items():
+def _by_module(patterns: dict[str, Any] | None) -> dict[str, float]:
+    numbers = {}
+    for pattern, number in (patterns or {}).items():
         name = pattern.removeprefix("^").replace("\\.", ".")
         if not name.replace(".", "").replace("_", "").isalnum():
             raise ValueError(f"{pattern} is not a module's name")
-        exceptions[name] = _number(alpha)
-    return StatedAlpha(_number(settings["lora_alpha"]), exceptions, bool(settings.get("use_rslora")))
+        numbers[name] = _number(number)
+    return numbers
+
+
+def _for_module(numbers: dict[str, float], module: str, default: float) -> float:
+    return next((number for end, number in numbers.items() if f".{module}".endswith(f".{end}")), default)
 
 
 def _number(value: Any) -> float:

@@ -13,16 +13,21 @@ from ...models.int8 import PreparedInt8
 from ...models.linears import Matrix, QuantisedLinear, StreamedLinear, prepare_matrix
 from ...models.prefetch import Prefetcher, matrix_layers, with_prefetcher
 from ...models.runtime import Prepare, Prepared, Runtime
-from .adapter import Adapter, Update
+from .adapter import Adapter, Change, Update
 from .branch import Branched
 from .merging import Merger, can_merge
+from .patched import patched
 
 
-class _Updates(list[Update]):
+class _Updates(list[Change]):
     """All those of one layer."""
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> "_Updates":
         return _Updates(update.mapped(change) for update in self)
+
+
+def _plain(changes: Sequence[Change], like: Tensor) -> list[Update]:
+    return [change.to(like) for change in changes if isinstance(change, Update)]
 
 
 def with_loras(prepare: Prepare, dit: nn.Module, adapters: Sequence[Adapter]) -> Prepare:
@@ -41,7 +46,7 @@ def add_loras(
     ahead = Prefetcher({layer: partial(_Updates, updates[layer]) for layer in layers}, device)
     merged = [layer for layer in layers if merge and can_merge(updates[layer])]
 
-    def fetch(layer: nn.Module) -> Sequence[Update]:
+    def fetch(layer: nn.Module) -> Sequence[Change]:
         return ahead.take(layer) if layer in ahead else updates[layer]
 
     return with_prefetcher(
@@ -65,7 +70,7 @@ def merge_in_place(dit: nn.Module, adapters: Sequence[Adapter], like: Tensor) ->
         if isinstance(prepared, PreparedInt8):
             # In runs where a block asks for runs, to get the same bits as merging at each step.
             rows = [slice(None)] if name.endswith(MATRICES[0]) else None
-            weight = Merger(prepared.weight, [update.to(like) for update in updates[layer]])(rows)
+            weight = Merger(prepared.weight, _plain(updates[layer], like))(rows)
             if isinstance(layer, StreamedLinear):
                 layer.kept = Matrix(weight, prepared.bias).mapped(Tensor.cpu)
             else:
@@ -85,15 +90,17 @@ def _by_layer(dit: nn.Module, adapters: Sequence[Adapter]) -> dict[nn.Module, _U
 def _prepare_with(
     prepare: Prepare,
     dit: nn.Module,
-    changed: Mapping[nn.Module, object],
-    fetch: Callable[[nn.Module], Sequence[Update]],
+    changed: Mapping[nn.Module, Sequence[Change]],
+    fetch: Callable[[nn.Module], Sequence[Change]],
     merged: Sequence[nn.Module],
 ) -> Prepare:
     @contextmanager
     def prepare_with_loras(layer: nn.Module, like: Tensor) -> Iterator[Prepared]:
         with prepare(layer, like) as prepared:
-            if layer in changed:
-                updates = [update.to(like) for update in fetch(layer)]
+            if any(not isinstance(change, Update) for change in changed.get(layer, ())):
+                prepared = patched(prepared, layer, changed[layer], fetch(layer), dit, like)
+            elif layer in changed:
+                updates = _plain(fetch(layer), like)
                 if layer in merged and isinstance(prepared, PreparedInt8):
                     prepared = PreparedInt8(prepared.weight, prepared.bias, Merger(prepared.weight, updates))
                 else:

@@ -48,9 +48,12 @@ class Branched(Fusing):
     def _add_to(self, product: Tensor, narrowed: Sequence[Tensor], rows: Sequence[slice] | None) -> Tensor:
         """In place, so nothing of the output's size is allocated. Backward does not need it."""
         result = product.contiguous()
-        flat = result.view(-1, result.shape[-1])
+        whole = result.view(-1, result.shape[-1])
         for update, narrow in zip(self._updates, narrowed, strict=True):
-            flat.addmm_(narrow.to(flat), take_rows(update.up, rows).to(flat).T, alpha=update.scale)
+            up = take_rows(update.up, rows)
+            # Of per-step heads, it changes the first, from which the rest are offsets.
+            flat = whole if len(up) == whole.shape[1] else whole[:, : len(up)]
+            flat.addmm_(narrow.to(flat), up.to(flat).T, alpha=update.scale)
             if update.bias is not None:
                 flat += take_rows(update.bias, rows)
         return result

@@ -1,105 +1,100 @@
 """A LoRA file: understood and checked from its header, and then read a layer at a time."""
 
-import math
-from dataclasses import dataclass, field
+from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from einops import rearrange
 from torch import Tensor
 
 from ...base.errors import H3Error
 from ...base.files import whole_file
-from ..keymaps import diffusers_dit
-from ..tensor_files import StoredTensor, TensorFiles, as_safetensors, open_file
-from .adapter import Adapter, Update, comfy_tensors
-from .alphas import StatedAlpha, stated_alpha
-from .dialects import Dialect, Key, dialect_of, parse_key, unsupported_method
+from ..partition import PartitionSigns
+from ..tensor_files import TensorFiles, as_safetensors, open_file
+from .adapter import Adapter, Change, Update, comfy_tensors
+from .alphas import StatedAlpha, is_gate_first, stated_alpha
+from .heads import HEAD_OUTPUTS, as_offsets
+from .keys import Dialect, Key, is_no_update, is_text_encoder_key, parse_key, unsupported_method
+from .modules import StoredModule
+from .patch import Patch, Run
+from .signs import lora_partition
 from .turbo import Turbo, known_turbo, published_alpha
 
 _FORMAT_VERSION = "1"
-_QKV = "attn.qkv_proj"
-
-
-@dataclass(frozen=True, eq=False)
-class StoredModule:
-    """What the file holds for one layer, or for one of Q, K and V."""
-
-    name: str
-    tensors: dict[str, StoredTensor] = field(default_factory=dict)  # by role
-
-    @property
-    def rank(self) -> int:
-        return self.tensors["down"].shape[0] if "down" in self.tensors else 0
-
-    @property
-    def inputs(self) -> int | None:
-        return self.tensors["down"].shape[1] if "down" in self.tensors else None
-
-    @property
-    def outputs(self) -> int:
-        return self.tensors["up" if "up" in self.tensors else "bias"].shape[0]
+_QKV, _SWIGLU = "attn.qkv_proj", "mlp.fc1"
+_USE_STOCK = "In ComfyUI, apply it with the stock Load LoRA node"
 
 
 @dataclass(frozen=True, eq=False)
 class LoraFile:
     path: Path
     dialect: Dialect
-    layers: dict[str, dict[int, StoredModule]]  # by our name, then by part
+    layers: dict[str, list[StoredModule]]  # by our name: one, or any of Q, K and V
     alpha: StatedAlpha | None
     turbo: Turbo | None
+    partition: PartitionSigns
+    text_encoder_keys: tuple[str, ...]
+    constants: tuple[str, ...]  # the keys that change nothing
 
     @property
     def modules(self) -> list[StoredModule]:
-        return [module for parts in self.layers.values() for module in parts.values()]
+        return [module for modules in self.layers.values() for module in modules]
 
     @property
     def lacks_alpha(self) -> bool:
         return self.alpha is None and any(m.rank and "alpha" not in m.tensors for m in self.modules)
 
+    def heads(self, layer: str) -> int:
+        """How many heads it holds for an output layer: 1 unless they are per step."""
+        return max(1, self.layers[layer][0].outputs // HEAD_OUTPUTS[layer]) if layer in self.layers else 1
+
     def describe(self) -> dict[str, Any]:
-        turbo = self.turbo
+        turbo, adaln = self.turbo, [modules[0] for name, modules in self.layers.items() if "adaln" in name]
         return {
             "kind": "lora",
+            "kinds": sorted({kind for module in self.modules for kind in module.kinds}),
             "dialect": self.dialect.value,
             "modules": len(self.layers),
             "ranks": sorted({module.rank for module in self.modules} - {0}),
             "alpha": self.alpha.alpha if self.alpha else "rank" if self.lacks_alpha else "per module",
-            "adaln_widths": sorted({m.inputs for m in self._adaln_modules() if m.inputs}),
+            "adaln_widths": sorted({module.inputs for module in adaln if module.inputs}),
+            "heads": max(map(self.heads, HEAD_OUTPUTS)),
+            "partition": self.partition.known and self.partition.known.value,
             "turbo": turbo and {"steps": turbo.steps, "shifts": list(turbo.shifts)},
             "bytes": sum(tensor.size for module in self.modules for tensor in module.tensors.values()),
         }
 
-    def part_count(self, layer: str) -> int:
-        return 3 if self.dialect is Dialect.PEFT and layer.endswith(_QKV) else 1
+    def read(self, layer: str, inputs: int, head_dim: int) -> Change:
+        """Reads one layer's change. `inputs` is its input's width, which a bias alone does not tell."""
+        modules = self.layers[layer]
+        if not all(module.is_plain for module in modules):
+            parts = [module.read_part(self._runs(layer, module, head_dim), self.alpha) for module in modules]
+            return Patch(tuple(as_offsets(part, layer) if layer in HEAD_OUTPUTS else part for part in parts))
+        if modules[0].third is not None:
+            return _fused({module.third: self._read_plain(module, inputs) for module in modules})
+        update, runs = self._read_plain(modules[0], inputs), self._runs(layer, modules[0], head_dim)
+        bias = None if update.bias is None else _in_our_order(update.bias, runs)
+        return Update(update.down, _in_our_order(update.up, runs), update.scale, bias)
 
-    def read(self, layer: str, inputs: int, head_dim: int) -> Update:
-        """Reads one layer's update. `inputs` is its input's width, which a bias alone does not tell."""
-        parts = {part: self._read_module(module, inputs) for part, module in self.layers[layer].items()}
-        update = _fused(parts) if self.part_count(layer) > 1 else parts[0]
-        bias = None if update.bias is None else self._in_our_order(layer, update.bias, head_dim)
-        return Update(update.down, self._in_our_order(layer, update.up, head_dim), update.scale, bias)
-
-    def _adaln_modules(self) -> list[StoredModule]:
-        return [parts[0] for layer, parts in self.layers.items() if "adaln_proj" in layer]
-
-    def _read_module(self, module: StoredModule, inputs: int) -> Update:
-        tensors = {role: _read_float(stored) for role, stored in module.tensors.items()}
+    def _read_plain(self, module: StoredModule, inputs: int) -> Update:
+        tensors = module.read()
+        bias = tensors["bias"].flatten() if "bias" in tensors else None
         if not module.rank:
-            return Update(torch.empty(0, inputs), torch.empty(module.outputs, 0), bias=tensors["bias"])
-        if "alpha" in tensors:
-            scale = tensors["alpha"].item() / module.rank
-        else:
-            scale = self.alpha.scale(module.name, module.rank) if self.alpha else 1.0
-        return Update(tensors["down"], tensors["up"], scale, tensors.get("bias"))
+            return Update(torch.empty(0, inputs), torch.empty(module.outputs, 0), bias=bias)
+        return Update(tensors["down"], tensors["up"], module.scale(tensors, self.alpha), bias)
 
-    def _in_our_order(self, layer: str, rows: Tensor, head_dim: int) -> Tensor:
-        if self.dialect is Dialect.DIFFSYNTH and layer.endswith(_QKV):
-            return rearrange(rows, "(head part d) ... -> (part head d) ...", part=3, d=head_dim)
-        if self.dialect is Dialect.PEFT:
-            return diffusers_dit(f"{layer}.weight").join(rows)
-        return rows
+    def _runs(self, layer: str, module: StoredModule, head_dim: int) -> tuple[Run, ...]:
+        """Where the module's rows go, in the layer's order."""
+        size, sources = module.outputs, [0]
+        if module.is_value_first:
+            size, sources = size // 2, [1, 0]
+        elif self.dialect is Dialect.DIFFSYNTH and layer.endswith(_QKV) and module.third is None:
+            size, sources = head_dim, [at for third in range(3) for at in range(third, size // head_dim, 3)]
+        return tuple(
+            Run(slice(source * size, (source + 1) * size), slice(target * size, (target + 1) * size))
+            for target, source in enumerate(sources, start=module.third or 0)
+        )
 
 
 def open_lora(path: Path) -> LoraFile:
@@ -107,25 +102,17 @@ def open_lora(path: Path) -> LoraFile:
 
 
 def lora_in(files: TensorFiles) -> LoraFile:
-    path = files.path
-    keys = {name: key for name in sorted(files.tensors) if (key := parse_key(name))}
-    _refuse_strangers(path, sorted(files.tensors.keys() - keys.keys()), len(files.tensors))
+    path, names = files.path, sorted(files.tensors)
+    keys = {name: key for name in names if (key := parse_key(name))}
+    for_text = tuple(name for name in names if is_text_encoder_key(name))
+    constants = tuple(name for name in names if is_no_update(name))
+    _refuse_strangers(files, sorted(set(names) - {*keys, *for_text, *constants}), keys, for_text)
 
-    layers: dict[str, dict[int, StoredModule]] = {}
-    for name, key in keys.items():
-        module = layers.setdefault(key.layer, {}).setdefault(key.part, StoredModule(key.module))
-        if key.role in module.tensors or key.module != module.name:
-            raise H3Error(f"{path} changes {key.layer} twice, the second time as {name}. Export it again.")
-        module.tensors[key.role] = files.tensors[name]
-
-    dialect = _one_dialect(path, keys)
-    alpha = stated_alpha(files)
+    dialect, alpha = _dialect(path, keys), stated_alpha(files)
     if alpha is None and dialect is Dialect.PEFT and (known := published_alpha(path)):
         alpha = StatedAlpha(known)
-    lora = LoraFile(path, dialect, layers, alpha, known_turbo(path))
-    for module in lora.modules:
-        _check_whole(path, module)
-    return lora
+    layers = _layers(files, keys)
+    return LoraFile(path, dialect, layers, alpha, known_turbo(path), lora_partition(files), for_text, constants)
 
 
 def save_lora(adapter: Adapter, path: Path, is_precious: bool = True) -> None:
@@ -134,64 +121,71 @@ def save_lora(adapter: Adapter, path: Path, is_precious: bool = True) -> None:
         file.write(as_safetensors(comfy_tensors(adapter), metadata))
 
 
-def _refuse_strangers(path: Path, strangers: list[str], total: int) -> None:
+def _layers(files: TensorFiles, keys: dict[str, Key]) -> dict[str, list[StoredModule]]:
+    layers: dict[str, dict[int | None, StoredModule]] = {}
+    swaps_halves = not is_gate_first(files)
+    for name, key in keys.items():
+        is_value_first = swaps_halves and key.has_diffusers_name and key.layer.endswith(_SWIGLU)
+        modules = layers.setdefault(key.layer, {})
+        module = modules.setdefault(key.third, StoredModule(key.module, key.third, is_value_first))
+        is_respelt = key.module != module.name and key.role in ("down", "up", "diff", "set_weight")
+        has_weight = module.form is not None
+        if key.role in module.tensors or (is_respelt and has_weight) or (None in modules and len(modules) > 1):
+            raise H3Error(
+                f"{files.path} changes {key.layer} twice, the second time as {name}. Export it again."
+            )
+        module.tensors[key.role] = files.tensors[name]
+    for modules in layers.values():
+        for module in modules.values():
+            module.check(files.path)
+    return {layer: list(modules.values()) for layer, modules in layers.items()}
+
+
+def _refuse_strangers(
+    files: TensorFiles, strangers: list[str], keys: dict[str, Key], for_text: tuple[str, ...]
+) -> None:
+    path, total = files.path, len(files.tensors)
     for name in strangers:
         if method := unsupported_method(name):
+            merge = "Merge it into the model with the trainer that made it, or use a LoRA, LoKr, LoHa or DoRA"
             raise H3Error(
-                f"{path} uses {method}, which H3 Pack does not implement: it has {name}. Use a plain LoRA."
+                f"{path} uses {method.name}, which H3 Pack does not apply: it has {name}. "
+                f"{_USE_STOCK if method.in_comfyui else merge}."
             )
-    if len(strangers) == total:
+    if for_text and not keys and not strangers:
+        raise H3Error(
+            f"{path} is a LoRA for a text encoder alone, with keys such as {for_text[0]}, and H3 Pack changes "
+            f"only the diffusion model. {_USE_STOCK}, on the CLIP of the stock loader."
+        )
+    if not keys:
         example = f", such as {strangers[0]}," if strangers else ""
         raise H3Error(
-            f"{path} is not a LoRA for H3: none of its {total} tensors{example} belongs to an H3 layer. "
+            f"{path} is not a LoRA for H3: none of its {total} tensors{example} is a change to an H3 layer. "
             "Use one that was trained on MiniMax H3."
         )
     if strangers:
         raise H3Error(
-            f"{len(strangers)} of the {total} tensors in {path}, such as {strangers[0]}, belong to no H3 "
-            "layer. It is a LoRA for another model or a variant. Use one that was trained on MiniMax H3."
+            f"{len(strangers)} of the {total} tensors in {path}, such as {strangers[0]}, are no change to an "
+            "H3 layer. If it needs another pack's node, load it with that. Otherwise it is for another model "
+            "or a variant: use one that was trained on MiniMax H3."
         )
 
 
-def _one_dialect(path: Path, keys: dict[str, Key]) -> Dialect:
-    """Dialects differ in the order of rows, so a mixture could only be guessed at."""
-    matrices = {name: key for name, key in keys.items() if key.role in ("down", "up")}
-    examples = {dialect_of(name, key): name for name, key in (matrices or keys).items()}
-    if len(examples) > 1:
+def _dialect(path: Path, keys: dict[str, Key]) -> Dialect:
+    """DiffSynth orders its rows differently under the same names, so a mixture with it is ambiguous."""
+    matrices = {name: key for name, key in keys.items() if key.role in ("down", "up")} or keys
+    examples = {key.dialect: name for name, key in matrices.items()}
+    if Dialect.DIFFSYNTH in examples and len(examples) > 1:
         names = " and ".join(examples.values())
         raise H3Error(f"{path} mixes LoRA dialects: it has {names}. Use the files that it was merged from.")
-    return next(iter(examples))
+    return Counter(key.dialect for key in matrices.values()).most_common(1)[0][0]
 
 
-def _check_whole(path: Path, module: StoredModule) -> None:
-    shapes = {role: tensor.shape for role, tensor in module.tensors.items()}
-    down, up, bias = (shapes.get(role, ()) for role in ("down", "up", "bias"))
-    if shapes.keys() == {"bias"}:
-        is_whole = len(bias) == 1
-    else:
-        is_whole = (
-            len(down) == len(up) == 2
-            and down[0] == up[1] > 0
-            and shapes.get("bias", up[:1]) == up[:1]
-            and math.prod(shapes.get("alpha", ())) == 1
-        )
-    if not is_whole:
-        found = ", ".join(f"{role} {list(shape)}" for role, shape in shapes.items())
-        raise H3Error(
-            f"In {path}, {module.name} needs a down (A) and an up (B) matrix of one rank, but has {found}. "
-            "The file is damaged: download or export it again."
-        )
-    for role, tensor in module.tensors.items():
-        if role != "alpha" and not tensor.dtype.is_floating_point:
-            raise H3Error(f"In {path}, {module.name} is stored as {tensor.dtype}. Use an unquantised LoRA.")
+def _in_our_order(rows: Tensor, runs: tuple[Run, ...]) -> Tensor:
+    return rows if len(runs) == 1 else torch.cat([rows[run.source] for run in runs])
 
 
-def _read_float(stored: StoredTensor) -> Tensor:
-    tensor = stored.read()
-    return tensor.bfloat16() if tensor.dtype.itemsize == 1 else tensor  # float8 has few operations
-
-
-def _fused(parts: dict[int, Update]) -> Update:
+def _fused(parts: dict[int | None, Update]) -> Update:
     """Q, K and V as one update: their A stacked, their B along a diagonal. Any of them may be absent."""
     first = max(parts.values(), key=lambda part: part.rank)
     absent = Update(first.down[:0], first.up[:, :0])

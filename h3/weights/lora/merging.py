@@ -14,7 +14,7 @@ from ...models import kitchen
 from ...models.kernels import trial_weight
 from ...models.kitchen import Obstacle, noise, trial
 from ...models.quantised import INT8, Format, Quantised, rotated
-from .adapter import Update
+from .adapter import Change, Update
 
 _SLAB_ROWS = 512  # half a group of heads
 _ROW_SHIFT = 8  # each row's dither is the last row's, this much further along one sequence
@@ -76,8 +76,8 @@ class Merger:
         return Quantised(self._weight.format, codes, scales * units)
 
 
-def can_merge(updates: Sequence[Update]) -> bool:
-    return all(update.bias is None and not update.by_time for update in updates)
+def can_merge(changes: Sequence[Change]) -> bool:
+    return all(isinstance(change, Update) and change.bias is None and not change.by_time for change in changes)
 
 
 def merge_obstacle(device: torch.device) -> Obstacle:

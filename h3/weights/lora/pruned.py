@@ -5,6 +5,7 @@ wide features back. A · SiLU(e(t)) then depends on t alone, so it is tabulated 
 """
 
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -17,9 +18,10 @@ from ..detection import dit_prefix
 from ..keymaps import diffusers_dit, unchanged
 from ..opening import open_tensors
 from ..tensor_files import StoredTensor
-from .adapter import Update
+from .adapter import Adapter, Update
 
 _GRID = "silu_t_emb_grid"
+_FEATURE_RANK = 32  # the features are a smooth curve, and pruning itself keeps 8 of its directions
 _EMBEDDER = [
     f"time_embedder.{layer}.{kind}" for layer in ("proj_in", "proj_out") for kind in ("weight", "bias")
 ]
@@ -56,8 +58,23 @@ def open_time_embedding(path: Path) -> TimeEmbedding:
     )
 
 
-def tabulated(update: Update, features: Tensor) -> Update:
-    return replace(update, down=update.down.float() @ features.T, by_time=True)
+def tabulated(changes: Adapter, features: Tensor) -> dict[str, Update]:
+    """The changes as functions of time. Each must add to its weight, since pruning removed the wide one."""
+
+    @cache
+    def directions() -> Tensor:
+        return torch.linalg.svd(features, full_matrices=False).Vh[:_FEATURE_RANK].contiguous()
+
+    updates = {}
+    for layer, change in changes.items():
+        if isinstance(change, Update):
+            updates[layer] = replace(change, down=change.down.float() @ features.T, by_time=True)
+            continue
+        (part,) = change.parts
+        assert part.term is not None
+        up = part.term.product(slice(0, part.count), features)(directions()).T.contiguous()
+        updates[layer] = Update(directions() @ features.T, up, part.scale, part.bias, by_time=True)
+    return updates
 
 
 def table_weights(table: Tensor, x: Tensor) -> Tensor:

@@ -11,10 +11,14 @@ from torch import nn
 
 from ...base.errors import H3Error
 from ...base.identity import digest, path_identity
+from ..partition import PartitionSigns
 from .adapter import Adapter
-from .dialects import Dialect
 from .files import LoraFile, open_lora
+from .heads import HEAD_OUTPUTS
+from .keys import HEADS, SPARSE_GATE, Dialect
+from .modules import Form, StoredModule
 from .pruned import TimeEmbedding, open_time_embedding, tabulated
+from .signs import mismatch
 from .turbo import Turbo, disagreement
 
 
@@ -37,6 +41,7 @@ class Base(NamedTuple):
     shapes: dict[str, tuple[int, int]]  # each linear layer's outputs and inputs
     head_dim: int
     table_rows: int  # of the time table; 0 unless pruned
+    norms: dict[str, int]  # each norm's width
 
     @classmethod
     def of(cls, dit: nn.Module) -> "Base":
@@ -45,7 +50,14 @@ class Base(NamedTuple):
         shapes = {name: (layer.out_features, layer.in_features) for name, layer in linears}
         norm: Any = dit.get_submodule("blocks.0.attn.q_norm")
         table = getattr(dit, "adaln_t_table", None)
-        return cls(shapes, norm.normalized_shape[0], 0 if table is None else len(table))
+        sizes = {name: getattr(layer, "normalized_shape", ()) for name, layer in dit.named_modules()}
+        norms = {name: size[0] for name, size in sizes.items() if size}
+        return cls(shapes, norm.normalized_shape[0], 0 if table is None else len(table), norms)
+
+    @property
+    def heads(self) -> int:
+        """1, unless the model has per-step heads."""
+        return self.shapes[HEADS[0]][0] // HEAD_OUTPUTS[HEADS[0]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,16 +85,26 @@ class Lora:
     def turbo(self) -> Turbo | None:
         return self.file.turbo if self.choice.strength > 0 else None
 
+    def heads_after(self, earlier: int) -> int:
+        """How many per-step heads a model has with it, given how many it had."""
+        own = self.file.heads(HEADS[0]) if self.applied else 1
+        if 1 not in (own, earlier) and own != earlier:
+            raise H3Error(
+                f"{self.file.path} has {own} per-step heads, but the model or an earlier LoRA has {earlier}. "
+                "Use only one of the two."
+            )
+        return max(own, earlier)
+
     def load(self) -> Adapter:
         if not self.applied:
             return {}
         updates = {
-            layer: self.file.read(layer, self.base.shapes[layer][1], self.base.head_dim)
+            layer: self.file.read(layer, self.base.shapes.get(layer, (0, 1))[1], self.base.head_dim)
             for layer in self.direct + self.by_time
         }
         if self.embedding is not None:
             features = self.embedding.features(self.base.table_rows)
-            updates |= {layer: tabulated(updates[layer], features) for layer in self.by_time}
+            updates |= tabulated({layer: updates[layer] for layer in self.by_time}, features)
         return {layer: update.times(self.choice.strength) for layer, update in updates.items()}
 
     def notes(self) -> Iterator[str]:
@@ -90,6 +112,12 @@ class Lora:
         yield f"{name}: applied {self.applied} of {len(file.layers)} modules at strength {strength:g}."
         if not self.applied:
             return
+        if for_text := file.text_encoder_keys:
+            yield f"{name}: skipped {len(for_text)} text-encoder tensors. Only the diffusion model is changed."
+        if file.constants:
+            yield f"{name}: skipped {_listed(file.constants)}: the model keeps its own."
+        if (heads := file.heads(HEADS[0])) > 1:
+            yield f"{name} gives the model {heads} per-step heads."
         if self.embedding is not None:
             yield f"{name}: {len(self.by_time)} AdaLN modules read the time from {self.embedding.path.name}."
         if self.skipped:
@@ -100,6 +128,9 @@ class Lora:
             yield f"{name} records no alpha, so its rank is used. If it is too strong, lower the strength."
         if self.turbo is not None:
             yield f"{name} is a turbo LoRA, made for {self.turbo} at strength 1."
+
+    def partition_notes(self, model: PartitionSigns) -> list[str]:
+        return mismatch(self.file.partition, model) if self.applied else []
 
 
 @dataclass(frozen=True)
@@ -122,9 +153,16 @@ class LoraStack:
                 yield from disagreement(lora.file.path.name, lora.turbo, earlier)
                 earlier = lora.turbo
 
+    def partition_notes(self, model: PartitionSigns) -> list[str]:
+        """A note for each LoRA that was made for the other partition."""
+        return [note for lora in self.loras for note in lora.partition_notes(model)]
+
 
 def open_stack(choices: Sequence[LoraChoice], base: Base) -> LoraStack:
-    return LoraStack(tuple(fit_lora(choice, base) for choice in choices))
+    loras, heads = tuple(fit_lora(choice, base) for choice in choices), base.heads
+    for lora in loras:
+        heads = lora.heads_after(heads)
+    return LoraStack(loras)
 
 
 def fit_lora(choice: LoraChoice, base: Base) -> Lora:
@@ -138,14 +176,19 @@ def fit_lora(choice: LoraChoice, base: Base) -> Lora:
         width = _other_time_width(file, layer, base)
         if width is None:
             direct.append(layer)
-        elif embedding is not None and base.table_rows and _is_adaln(layer) and width == embedding.width:
+        elif embedding is not None and width == embedding.width and _can_follow_time(file, layer, base):
             by_time.append(layer)
         elif choice.skip_adaln:
             skipped.append(layer)
         else:
             misfits[layer] = width
     if misfits:
-        raise _time_refusal(file.path, misfits, base, embedding)
+        raise _time_refusal(file, misfits, base, embedding)
+    if len(counts := {file.heads(layer) for layer in HEADS}) > 1:
+        raise H3Error(
+            f"{file.path} has {max(counts)} per-step heads for one of picture and sound, and {min(counts)} for "
+            "the other. Use a conversion that has them for both."
+        )
     if not direct and not by_time:
         raise H3Error(
             f"{file.path} has only AdaLN modules, so skipping them leaves nothing to apply. Remove it."
@@ -159,6 +202,17 @@ def _is_adaln(layer: str) -> bool:
     return layer.endswith("adaln_proj.linear")
 
 
+def _can_follow_time(file: LoraFile, layer: str, base: Base) -> bool:
+    """Whether it is an AdaLN module that only adds to the wide weight, which a pruned model lacks."""
+    module = file.layers[layer][0]
+    needs_weight = module.form is Form.SET or {"magnitude", "set_bias"} & module.tensors.keys()
+    return bool(base.table_rows and _is_adaln(layer) and not needs_weight)
+
+
+def _listed(names: Sequence[str]) -> str:
+    return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more constants"
+
+
 def _other_time_width(file: LoraFile, layer: str, base: Base) -> int | None:
     """None if the update fits. Else the width of the time features that it was made for; 0 if it makes them.
 
@@ -166,24 +220,43 @@ def _other_time_width(file: LoraFile, layer: str, base: Base) -> int | None:
     """
     if layer.startswith("time_embedder.") and base.table_rows:
         return 0
-    if layer not in base.shapes:
-        raise H3Error(f"{file.path} changes {layer}, which this model lacks. Use a LoRA made for this model.")
-    outputs, inputs = base.shapes[layer]
-    outputs //= file.part_count(layer)
-    for module in file.layers[layer].values():
-        found = [module.outputs, module.inputs or inputs]
-        if found == [outputs, inputs]:
+    if layer not in base.shapes and layer not in base.norms:
+        remedy = "It is for FastH3: load that" if layer.endswith(SPARSE_GATE) else "Use a LoRA made for this"
+        raise H3Error(f"{file.path} changes {layer}, which this model lacks. {remedy} model.")
+    for module in file.layers[layer]:
+        wanted = _wanted_shape(module, layer, base)
+        found = list(module.shape) if module.form else [module.outputs, *wanted[1:]]
+        if layer in base.norms and (module.has_bias or "magnitude" in module.tensors):
+            raise H3Error(
+                f"{file.path} gives {layer} a bias or a magnitude, which H3's norms lack. Use a LoRA that was "
+                "trained on MiniMax H3."
+            )
+        if found == wanted:
             continue
-        if _is_adaln(layer) and module.outputs == outputs:
+        if _is_adaln(layer) and len(found) == 2 and found[0] == wanted[0]:
             return found[1]
         raise H3Error(
             f"In {file.path}, {module.name} changes a weight of shape {found}, but this model's has "
-            f"{[outputs, inputs]}. It is a LoRA for another model: use one that was trained on this one."
+            f"{wanted}. It is a LoRA for another model: use one that was trained on this one."
         )
     return None
 
 
-def _time_refusal(path: Path, misfits: dict[str, int], base: Base, embedding: TimeEmbedding | None) -> H3Error:
+def _wanted_shape(module: StoredModule, layer: str, base: Base) -> list[int]:
+    if layer in base.norms:
+        return [base.norms[layer]]
+    outputs, inputs = base.shapes[layer]
+    if layer in HEADS:
+        heads, left = divmod(module.outputs, HEAD_OUTPUTS[layer])
+        if not left and (heads == 1 or (heads > 1 and module.may_add_rows)):
+            outputs = module.outputs
+    return [outputs if module.third is None else outputs // 3, inputs]
+
+
+def _time_refusal(
+    file: LoraFile, misfits: dict[str, int], base: Base, embedding: TimeEmbedding | None
+) -> H3Error:
+    path = file.path
     layer = min(misfits, key=misfits.__getitem__)
     width = misfits[layer]
     skip = "or leave them out with skip_adaln (--lora-skip-adaln), which may weaken prompt following."
@@ -195,6 +268,8 @@ def _time_refusal(path: Path, misfits: dict[str, int], base: Base, embedding: Ti
     )
     if not base.table_rows:
         return H3Error(f"{problem} Use the pruned model that it was made on, {skip}")
+    if not all(_can_follow_time(file, layer, base) for layer in misfits):
+        return H3Error(f"{problem} DoRA and replacements need the whole weight. Use an unpruned model, {skip}")
     if embedding is not None:
         return H3Error(f"{problem} {embedding.path} gives {embedding.width}. Pick H3's time embedding, {skip}")
     return H3Error(

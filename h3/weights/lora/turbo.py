@@ -11,6 +11,7 @@ from ...diffusion.schedule import Shifts
 
 _LIGHTX2V = re.compile(r"(fl2|ref2)va?_(lightx2v_)?turbo_(?P<steps>[1-9][0-9]?)step_v[0-9]")
 _LARRYVRH = re.compile(r"minimax_h3_turbo_((?P<steps>[1-9][0-9]?)step|v[0-9]+_step[0-9]+)")
+_PER_STEP_HEADS = re.compile(r"(fl2|ref2)va[-_]acc[-_](?P<steps>[1-9][0-9]?)step")  # alibaba-pai's
 _LARRYVRH_STEPS = 6  # its author gives 4 to 8
 _SHIFTS_768P = Shifts(video=6.0)
 _ALPHAS = {
@@ -36,6 +37,8 @@ def known_turbo(path: Path) -> Turbo | None:
         return Turbo(int(found["steps"]), _SHIFTS_768P if "_768p" in name else Shifts())
     if found := _LARRYVRH.search(name):
         return Turbo(int(found["steps"] or _LARRYVRH_STEPS), Shifts())
+    if found := _PER_STEP_HEADS.search(name):
+        return Turbo(int(found["steps"]), Shifts())
     return None
 
 

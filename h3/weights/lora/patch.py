@@ -1,0 +1,128 @@
+"""Any change to a layer but a plain LoRA's: LoKr, LoHa, DoRA, a difference or a replacement."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .terms import Move, Term, shifted, slabs
+
+_LEAST_NORM = 1e-12
+
+
+class Run(NamedTuple):
+    """Rows that the file and the layer both keep together."""
+
+    source: slice
+    target: slice
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """One module of a file: a whole layer, or one of Q, K and V. Its tensors keep the file's order of rows.
+
+    At strength 1 the weight W becomes V = W + `scale` · `term`, or the term alone if it `replaces` W. DoRA
+    then scales each row or column of V to its `magnitude`. Other strengths lie on the line from W to that.
+    """
+
+    runs: tuple[Run, ...]
+    term: Term | None
+    scale: float = 1.0
+    replaces: bool = False
+    magnitude: Tensor | None = None  # [rows, 1] or [1, columns]
+    bias: Tensor | None = None
+    replaces_bias: bool = False
+    strength: float = 1.0
+
+    @property
+    def count(self) -> int:
+        return max(run.source.stop for run in self.runs)
+
+    @property
+    def reach(self) -> int:
+        """The outputs that the layer has at least, after it. Per-step heads add some."""
+        return max(run.target.stop for run in self.runs)
+
+    @property
+    def scales_columns(self) -> bool:
+        return self.magnitude is not None and self.magnitude.shape[1] > 1
+
+    def mapped(self, move: Move) -> "Part":
+        """The magnitude stays, since it is read only once."""
+        return replace(
+            self, term=self.term and self.term.mapped(move), bias=None if self.bias is None else move(self.bias)
+        )
+
+    def factors(self, ratio: Tensor | None) -> tuple[Tensor | float, Tensor | float]:
+        """What multiplies the old weight, and what the term. `ratio` is the magnitude over the norm."""
+        if ratio is not None:
+            return 1 + self.strength * (ratio - 1), self.strength * self.scale * ratio
+        return 1 - self.strength if self.replaces else 1.0, self.strength * self.scale
+
+    def ratio(self, weight: Tensor) -> Tensor | None:
+        """DoRA's magnitude over the norm of V, in float32."""
+        if self.magnitude is None or self.term is None:
+            return None
+        squares = torch.zeros_like(self.magnitude, dtype=torch.float32, device=weight.device)
+        for source, target in self._slabs():
+            moved = self.term.rows(source, squares).mul(self.scale).add_(weight[target]).square_()
+            if self.scales_columns:
+                squares += moved.sum(0, keepdim=True)
+            else:
+                squares[source] = moved.sum(1, keepdim=True)
+        return self.magnitude.to(squares) / squares.sqrt().clamp(min=_LEAST_NORM)
+
+    def merge_into(self, weight: Tensor, ratio: Tensor | None) -> Tensor:
+        """Changes `weight` in place, unless it must grow."""
+        weight = _with_rows(weight, self.reach)
+        if self.term is not None:
+            like = weight.new_empty(0, dtype=torch.float32)
+            for source, target in self._slabs():
+                kept, added = self.factors(ratio if ratio is None or self.scales_columns else ratio[source])
+                weight[target] = kept * weight[target].float() + added * self.term.rows(source, like)
+        return weight
+
+    def bias_after(self, bias: Tensor) -> Tensor:
+        bias = _with_rows(bias, self.reach).clone()
+        if self.bias is not None:
+            kept = 1 - self.strength if self.replaces_bias else 1
+            for source, target in self.runs:
+                bias[target] = kept * bias[target] + self.strength * self.bias[source].to(bias)
+        return bias
+
+    def _slabs(self) -> Iterator[Run]:
+        for source, target in self.runs:
+            for slab in slabs(source.stop - source.start):
+                yield Run(shifted(slab, source.start), shifted(slab, target.start))
+
+
+@dataclass(frozen=True, eq=False)
+class Patch:
+    parts: tuple[Part, ...]
+
+    def times(self, strength: float) -> "Patch":
+        return Patch(tuple(replace(part, strength=part.strength * strength) for part in self.parts))
+
+    def mapped(self, move: Move) -> "Patch":
+        return Patch(tuple(part.mapped(move) for part in self.parts))
+
+    def merge_into(self, weight: Tensor) -> Tensor:
+        """Changes a matrix or a norm's weight, in place unless it must grow."""
+        if weight.ndim == 1:
+            return self.merge_into(weight[:, None])[:, 0]
+        for part in self.parts:
+            weight = part.merge_into(weight, part.ratio(weight))
+        return weight
+
+    def bias_after(self, bias: Tensor) -> Tensor:
+        for part in self.parts:
+            bias = part.bias_after(bias)
+        return bias
+
+
+def _with_rows(tensor: Tensor, count: int) -> Tensor:
+    missing = count - len(tensor)
+    return tensor if missing <= 0 else F.pad(tensor, (0, 0) * (tensor.ndim - 1) + (0, missing))

@@ -1,0 +1,210 @@
+"""Patches on a prepared layer.
+
+Like a plain LoRA's branch, they work on the layer's input and output, so its weight stays as it is in any
+format. Only DoRA needs the weight, for its norms, and reads it once.
+"""
+
+import math
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...models.runtime import Prepared, PreparedNorm
+from .adapter import Change, Update
+from .branch import Branched
+from .patch import Part, Patch
+from .terms import Product, shifted, slabs
+
+_SLAB_TOKENS = 2048
+
+Ratios = dict[tuple[int, int], Tensor]  # DoRA's, by the place of the patch in the stack, and of the part in it
+
+# In RAM, since a host may recycle what a forward allocates on the device.
+_known: weakref.WeakKeyDictionary[nn.Module, tuple[list[weakref.ref[Change]], Ratios]]
+_known = weakref.WeakKeyDictionary()
+
+
+def forget_norms(dit: nn.Module) -> None:
+    """Has DoRA read the weights again, after someone else changed them."""
+    for layer in dit.modules():
+        _known.pop(layer, None)
+
+
+def patched(
+    prepared: Prepared,
+    layer: Any,
+    stack: Sequence[Change],
+    fetched: Sequence[Change],
+    dit: nn.Module,
+    like: Tensor,
+) -> Prepared:
+    """The layer with each change in turn. `fetched` is `stack`, or its copy on the device."""
+    like = like.new_empty(0)
+    if hasattr(layer, "normalized_shape"):
+        return _patched_norm(prepared, layer, fetched, like)
+    ratios, bias = _ratios(prepared, layer, stack, fetched, like), _bias_of(prepared, layer, like)
+    for is_plain, group in groupby(enumerate(fetched), lambda entry: isinstance(entry[1], Update)):
+        updates = []
+        for place, change in group:
+            if isinstance(change, Update):
+                updates.append(change.to(like))
+                if change.bias is not None:
+                    bias = bias + F.pad(change.bias.to(bias), (0, len(bias) - len(change.bias)))
+                continue
+            for index, part in enumerate(change.parts):
+                ratio = ratios[place, index].to(like.device, non_blocking=True) if _is_dora(part) else None
+                prepared, bias = _Patched(prepared, part, ratio, bias, like), part.bias_after(bias)
+        if is_plain:
+            prepared = Branched(prepared, updates, dit)
+    return prepared
+
+
+class _Span(NamedTuple):
+    """Some of the rows that were asked for, which a part changes."""
+
+    columns: slice  # of the result
+    source: slice
+    target: slice
+    product: Product | None
+
+
+class _Patched:
+    def __init__(self, base: Prepared, part: Part, ratio: Tensor | None, bias: Tensor, like: Tensor) -> None:
+        """`bias` is the one that `base` adds, or zeros."""
+        self._base, self._part, self._like, self._base_outputs = base, part, like, len(bias)
+        self._kept, self._added = part.factors(ratio)
+        self._old_bias, self._new_bias = F.pad(bias, (0, max(0, part.reach - len(bias)))), part.bias_after(bias)
+        self._last: tuple[Sequence[slice] | None, list[_Span]] | None = None
+
+    def __call__(self, x: Tensor, rows: Sequence[slice] | None = None) -> Tensor:
+        x = x if x.ndim == 2 else x.flatten(0, -2)  # as it is where it can be: a base knows it by its identity
+        part, spans = self._part, self._spans(rows)
+        result = self._old_product(x, rows, spans)
+        for columns, source, target, product in spans:
+            block, kept = result[:, columns], self._by_row(self._kept, source)
+            if isinstance(kept, Tensor) or kept != 1:
+                block.mul_(kept)  # by float32, since bfloat16 has no number between 1 and 1.008
+            if product is not None:
+                self._add(block, x, product, source)
+            if part.bias is not None or isinstance(kept, Tensor) or kept != 1:
+                block += self._new_bias[target] - kept * self._old_bias[target]
+        return result
+
+    def _old_product(self, x: Tensor, rows: Sequence[slice] | None, spans: Sequence[_Span]) -> Tensor:
+        """The base's result, with any columns of its weight scaled and any new outputs at 0."""
+        part = self._part
+        if part.scales_columns and part.count == self._base_outputs:
+            width = sum(span.columns.stop - span.columns.start for span in spans)
+            return self._fill_scaled(x.new_empty(len(x), width), x, rows)
+        result = self._base(x, rows)
+        if rows is None and part.reach > self._base_outputs:
+            result = F.pad(result, (0, part.reach - self._base_outputs))
+        if part.scales_columns:
+            for span in spans:
+                self._fill_scaled(result[:, span.columns], x, [span.target])
+        return result
+
+    def _fill_scaled(self, result: Tensor, x: Tensor, rows: Sequence[slice] | None) -> Tensor:
+        for tokens in slabs(len(x), _SLAB_TOKENS):
+            result[tokens] = self._base(x[tokens].clone().mul_(self._kept), rows)
+        return result
+
+    def _add(self, block: Tensor, x: Tensor, product: Product, source: slice) -> None:
+        added = self._by_row(self._added, source)
+        for tokens in slabs(len(x), _SLAB_TOKENS):
+            term = product(x[tokens].clone().mul_(self._added) if self._part.scales_columns else x[tokens])
+            if isinstance(added, Tensor):
+                block[tokens].addcmul_(term, added.to(term))
+            else:
+                block[tokens].add_(term, alpha=added)
+
+    def _by_row(self, factor: Tensor | float, source: slice) -> Tensor | float:
+        if not isinstance(factor, Tensor):
+            return factor
+        return 1.0 if self._part.scales_columns else factor[source, 0]
+
+    def _spans(self, rows: Sequence[slice] | None) -> list[_Span]:
+        """Every chunk asks for the same rows, whose factors are readied only once."""
+        if self._last is None or self._last[0] != rows:
+            self._last = None  # frees the last group's first
+            self._last = rows, list(self._find_spans(rows))
+        return self._last[1]
+
+    def _find_spans(self, rows: Sequence[slice] | None) -> Iterator[_Span]:
+        term, position = self._part.term, 0
+        for asked in (range(len(self._new_bias))[run] for run in rows or [slice(None)]):
+            for source, target in self._part.runs:
+                shared = slice(max(asked.start, target.start), min(asked.stop, target.stop))
+                if shared.start < shared.stop:
+                    own = shifted(shared, source.start - target.start)
+                    product = None if term is None else term.product(own, self._like)
+                    yield _Span(shifted(shared, position - asked.start), own, shared, product)
+            position += len(asked)
+
+
+def _patched_norm(prepared: Prepared, layer: Any, patches: Sequence[Change], like: Tensor) -> Prepared:
+    if not isinstance(prepared, PreparedNorm):
+        # A norm that can only be called gives its weight back for a row of ones.
+        ones = like.new_ones(1, *layer.normalized_shape)
+        prepared = PreparedNorm(prepared(ones)[0].float() * math.sqrt(1 + layer.eps), layer.eps)
+    weight = prepared.weight.to(torch.float32, copy=True)
+    for patch in patches:
+        assert isinstance(patch, Patch)
+        weight = patch.merge_into(weight)
+    return replace(prepared, weight=weight.to(like.dtype))
+
+
+def _is_dora(part: Part) -> bool:
+    return part.magnitude is not None
+
+
+def _ratios(
+    prepared: Prepared, layer: Any, stack: Sequence[Change], fetched: Sequence[Change], like: Tensor
+) -> Ratios:
+    if not any(isinstance(change, Patch) and any(map(_is_dora, change.parts)) for change in stack):
+        return {}
+    key = [weakref.ref(change) for change in stack]
+    if layer not in _known or _known[layer][0] != key:
+        _known[layer] = key, _measure(_weight_of(prepared, layer, like), fetched)
+    return _known[layer][1]
+
+
+def _measure(weight: Tensor, stack: Sequence[Change]) -> Ratios:
+    """Each DoRA norms the weight as the changes before it leave it."""
+    ratios = {}
+    for place, change in enumerate(stack):
+        if isinstance(change, Update) and change.by_time:
+            continue
+        for index, part in enumerate(change.as_patch().parts if isinstance(change, Update) else change.parts):
+            if (ratio := part.ratio(weight)) is not None:
+                ratios[place, index] = ratio.cpu()
+            weight = part.merge_into(weight, ratio)
+    return ratios
+
+
+def _weight_of(prepared: Any, layer: Any, like: Tensor) -> Tensor:
+    """A plain copy. A layer that can only be called gives a column of it for each row of the identity."""
+    if (weight := getattr(prepared, "weight", None)) is not None:
+        return weight.to(like.dtype, copy=True) if isinstance(weight, Tensor) else weight.dequantise(like.dtype)
+    whole, bias = like.new_empty(layer.out_features, layer.in_features), _bias_of(prepared, layer, like)
+    columns = torch.arange(layer.in_features, device=like.device)
+    for slab in slabs(layer.in_features):
+        whole[:, slab] = (prepared((columns[slab, None] == columns).to(like.dtype)) - bias).T
+    return whole
+
+
+def _bias_of(prepared: Any, layer: Any, like: Tensor) -> Tensor:
+    """In float32, and zeros if the layer has none."""
+    if hasattr(prepared, "bias"):
+        bias = prepared.bias
+    elif getattr(layer, "bias", True) is None:
+        bias = None
+    else:
+        bias = prepared(like.new_zeros(1, layer.in_features))[0]
+    return like.new_zeros(layer.out_features, dtype=torch.float32) if bias is None else bias.float()
