@@ -10,6 +10,7 @@ from unittest.mock import patch
 import torch
 
 from comfyui_h3.h3.diffusion.geometry import ClipShape
+from comfyui_h3.h3.diffusion.masks import NO_MASKS, Masks
 from comfyui_h3.h3.diffusion.packing import audio_rows, video_rows
 from comfyui_h3.h3.diffusion.schedule import Sigmas
 from comfyui_h3.h3.models.dit import DiT, Text
@@ -25,13 +26,15 @@ _FLOP_TOLERANCE = 1e-3
 _SIGMAS = Sigmas(0.9, 0.7)
 
 
-def ours(shape: ClipShape = production.CLIP, runtime: Runtime | None = None) -> Cost:
+def ours(shape: ClipShape = production.CLIP, runtime: Runtime | None = None, masks: Masks = NO_MASKS) -> Cost:
     runtime = runtime or Runtime()
     with torch.device("meta"):
         dit = DiT(replace(production.DIT, depth=DEPTH), dtype=torch.bfloat16)
     latents, text = production.meta_inputs(shape)
     return measure(
-        lambda: dit(latents, _SIGMAS, Text(dit.refine_text(text.states, runtime), text.tags), [], runtime)
+        lambda: dit(
+            latents, _SIGMAS, Text(dit.refine_text(text.states, runtime), text.tags), [], runtime, masks
+        )
     )
 
 

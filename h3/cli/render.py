@@ -60,6 +60,8 @@ def _prepare(options: Namespace, info: RankInfo, reporter: Reporter) -> Work:
 
     state = None if options.no_resume or info.rank else state_folder(options.state_dir)
     components, has_references = Components(model, state, info=info), bool(keywords["references"])
+    for path in () if info.rank else filter(None, (options.output, options.save_latents)):
+        components.check_output(path)
     speed, decodes = Speed(options.attention, options.lora_mode), not is_still(options.output)
     if info.world_size > 1:
         check_heads(components.dit(has_references).config.block.heads, info.world_size)

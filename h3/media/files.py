@@ -7,16 +7,17 @@ from .container import MediaFile, Source
 from .pictures import Picture, is_picture, read_picture
 from .sound import Track, track_from_file
 from .video import Video
-from .video_file import video_from_file
+from .video_file import Crop, cropped, video_from_file
 
 Media = Picture | Video | Track
 
 
-def read_media(source: Source, name: str) -> Media:
+def read_media(source: Source, name: str, crop: Crop | None = None) -> Media:
     if is_picture(source):
-        return read_picture(source, name)
+        picture = read_picture(source, name)
+        return picture if crop is None else cropped(picture, crop, picture.image.size)
     file = MediaFile(source, name)
-    media = video_from_file(file) or track_from_file(file, name)
+    media = video_from_file(file, crop) or track_from_file(file, name)
     if media is None:
         raise H3Error(f"{name}: {file} holds no picture or sound that can be decoded. Export it as MP4 or WAV.")
     return media

@@ -22,8 +22,10 @@ _HDR_TRANSFERS = (16, 18)  # PQ and HLG
 _HEIF_BRANDS = ("heic", "heix", "mif1", "avif")  # FFmpeg would show one tile of these photos
 _NOTABLE_SHORTFALL = Fraction(1, 2)  # seconds
 
+Crop = tuple[int, int, int, int]  # left, top, width and height, in stored pixels once they are upright
 
-def video_from_file(file: MediaFile) -> Video | None:
+
+def video_from_file(file: MediaFile, crop: Crop | None = None) -> Video | None:
     name = file.name
     with file.open() as container:
         if container.metadata.get("major_brand") in _HEIF_BRANDS:
@@ -48,7 +50,7 @@ def video_from_file(file: MediaFile) -> Video | None:
     if first is None:
         raise file.damaged("none of its frames can be decoded")
     origin = begins or Fraction(0)
-    load = partial(_picture, name=name, pixel_shape=pixel_shape, turns=_turns(first))
+    load = partial(_picture, name=name, pixel_shape=pixel_shape, turns=_turns(first), crop=crop)
 
     def frames(moment: Fraction, note: Note) -> Generator[Frame, None, None]:
         end = Fraction(0)
@@ -91,7 +93,9 @@ def _turns(frame: av.VideoFrame) -> list[Image.Transpose]:
     return [turn for turn, is_asked in asked.items() if is_asked]
 
 
-def _picture(frame: av.VideoFrame, name: str, pixel_shape: Fraction, turns: list[Image.Transpose]) -> Picture:
+def _picture(
+    frame: av.VideoFrame, name: str, pixel_shape: Fraction, turns: list[Image.Transpose], crop: Crop | None
+) -> Picture:
     has_alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
     pixels = frame.to_ndarray(
         format="rgba" if has_alpha else "rgb24",
@@ -108,4 +112,18 @@ def _picture(frame: av.VideoFrame, name: str, pixel_shape: Fraction, turns: list
     image = picture.image
     for turn in turns:
         image = image.transpose(turn)
-    return picture.changed(image, "turned upright by its rotation tag") if turns else picture
+    if turns:
+        picture = picture.changed(image, "turned upright by its rotation tag")
+    stored = (frame.height, frame.width) if Image.Transpose.TRANSPOSE in turns else (frame.width, frame.height)
+    return picture if crop is None else cropped(picture, crop, stored)
+
+
+def cropped(picture: Picture, crop: Crop, stored_size: tuple[int, int]) -> Picture:
+    """The crop was measured on `stored_size`, from which a picture differs if its pixels were made square."""
+    left, top, width, height = crop
+    scales = [side / stored for side, stored in zip(picture.image.size, stored_size, strict=True)] * 2
+    left, top, right, bottom = (
+        round(edge * scale) for edge, scale in zip((left, top, left + width, top + height), scales, strict=True)
+    )
+    image = picture.image.crop((left, top, max(right, left + 1), max(bottom, top + 1)))
+    return picture.changed(image, f"cropped to {image.width}×{image.height}")

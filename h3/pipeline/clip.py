@@ -107,6 +107,7 @@ class Clip:
         check_crf(crf := whole("crf", crf))
         check_outputs(path := user_path(path))
         components, film = self._components, self._film
+        components.check_output(path)
         with components.working(self._reporter) as context:
             if is_still(path):
                 if film.frames > STILL_FRAMES:
@@ -124,6 +125,7 @@ class Clip:
     def save_latents(self, path: AnyPath) -> None:
         """Writes a file for `H3Pipeline.load`, `h3 decode`, `h3 extend` and H3 Load Latent."""
         check_writable(path := user_path(path))
+        self._components.check_output(path)
         save_film(self._film, path)
 
 

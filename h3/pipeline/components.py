@@ -24,6 +24,7 @@ from ..weights.parts import AudioVaePart, DiTPart, TextEncoderPart, VideoVaePart
 from .context import Context
 from .model_options import ModelOptions
 from .network_cache import NetworkCache
+from .protected import check_no_model_file
 from .store import Store
 
 Opened = TypeVar("Opened")
@@ -68,6 +69,9 @@ class Components:
             lambda: open_stack(choices, Base.of(dit.build(torch.float32))),
             lambda stack: [path for choice in choices for path in choice.files],
         )
+
+    def check_output(self, path: Path) -> None:
+        check_no_model_file(path, self._folder)
 
     @contextmanager
     def working(self, reporter: Reporter, low_memory: bool = False) -> Iterator[Context]:

@@ -2,17 +2,20 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
 import yaml
 
 from ..base.errors import H3Error
-from .detection import COMFY_FOLDERS, kind_of
+from .detection import COMFY_FOLDERS, kind_in, kind_of, may_be
 from .kinds import WEIGHT_SUFFIXES, Kind
 from .listing import files_below
+from .strangers import identify
 from .tensor_files import read_header, unreadable
 
 _EXTRA_PATHS = "extra_model_paths.yaml"
+_MOST_SUSPECTS, _MOST_PROBLEMS = 50, 3
 
 
 def search_folders(models: Path, names: Sequence[str]) -> list[Path]:
@@ -34,18 +37,29 @@ def listed_files(models: Path, kind: Kind) -> dict[str, Path]:
 
 
 def find_files(models: Path, kind: Kind) -> dict[str, Path]:
-    """H3's files of this kind. If there is none, the refusal says which files could not be read."""
+    """H3's files of this kind. If there is none, the refusal says what the likeliest files are instead."""
     files = listed_files(models, kind)
-    if found := {name: path for name, path in files.items() if kind_of(path) is kind}:
+    likely = {name: path for name, path in files.items() if may_be(path, kind)}
+    if found := {name: path for name, path in likely.items() if kind_of(path) is kind}:
         return found
-    problems = []
-    for path in sorted(files.values(), key=lambda path: "h3" not in path.name.lower()):
-        try:
-            read_header(path)
-        except H3Error as error:
-            problems.append(str(error))
+    suspects = sorted(files, key=lambda name: (name not in likely, not is_named_like_h3(name)))
+    problems = filter(None, (_problem(files[name]) for name in suspects[:_MOST_SUSPECTS]))
     folders = ", ".join(str(folder) for folder in search_folders(models, COMFY_FOLDERS[kind]))
-    raise H3Error(" ".join([f"There is no H3 {kind} in {folders}.", *(problems[:3] or ["Download one."])]))
+    advice = list(islice(problems, _MOST_PROBLEMS)) or ["Download one."]
+    raise H3Error(" ".join([f"There is no H3 {kind} in {folders}.", *advice]))
+
+
+def is_named_like_h3(name: str) -> bool:
+    return "h3" in name.lower()
+
+
+def _problem(path: Path) -> str | None:
+    try:
+        files = read_header(path)
+    except H3Error as error:
+        return str(error)
+    stranger = identify(files) if is_named_like_h3(path.name) and kind_in(files) is None else None
+    return stranger and f"{path} is {stranger.what}. {stranger.way}"
 
 
 def _extra_folders(config: Path) -> Iterator[tuple[str, Path, bool]]:

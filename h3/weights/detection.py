@@ -6,7 +6,9 @@ from pathlib import Path
 
 from ..base.errors import H3Error
 from .kinds import Kind
-from .tensor_files import TensorFiles, read_header, read_index
+from .lora.keys import is_lora
+from .strangers import identify, lookalike
+from .tensor_files import MAX_HEADER_BYTES, TensorFiles, read_header, read_index
 
 _ORIGINAL = ("FL2VA", "Ref2VA")
 # Where the official layouts keep each part, below a checkpoint's root.
@@ -34,7 +36,14 @@ _SIGNATURES = {
     ("pre_block.attn.q_bias", "pre_block.attn.zero_k_bias", "pre_block.attn.v_bias"): Kind.AUDIO_VAE,
 }
 _QWEN_SIGNATURE = (r"model\.(language_model\.)?layers\.49\.", r"(model\.)?visual\.deepstack_merger_list\.")
-_LORA_TENSOR = re.compile(r"[._]lora[._](A|B|down|up)\.")
+# A header without any of these words cannot have that kind's signature.
+_WORDS = {
+    Kind.DIT: (b"_patch_proj.weight", b"audio_proj_in.weight", b"token_refiner.final_norm"),
+    Kind.TEXT_ENCODER: (b"deepstack_merger_list",),
+    Kind.VIDEO_VAE: (b"blocks.0.scale",),
+    Kind.AUDIO_VAE: (b"pre_block.attn.",),
+}
+_GGUF_NAMES_BYTES = 1 << 20
 _SHARD = re.compile(r"-(\d+)-of-\d+\.safetensors$")
 _FOLDER_FILE = re.compile(r"(diffusion_pytorch_)?model\.safetensors(\.index\.json)?")
 
@@ -50,16 +59,35 @@ def kind_of(path: Path) -> Kind | None:
     try:
         path = part_path(path)
         if not path.is_dir():
-            return kind_of_tensors(read_header(path).tensors)
+            return kind_in(read_header(path))
         if is_checkpoint(path) or is_comfy_models(path):
             return Kind.FOLDER
         folder = weights_folder(path)
         if index := read_index(folder):
             return kind_of_tensors(index)
-        kinds = {kind_of_tensors(read_header(file).tensors) for file in folder.glob("*.safetensors")}
+        kinds = {kind_in(read_header(file)) for file in folder.glob("*.safetensors")}
         return kinds.pop() if len(kinds) == 1 else None
     except (H3Error, OSError):
         return None
+
+
+def may_be(path: Path, kind: Kind) -> bool:
+    """False for a file that is plainly something else. Far quicker than `kind_of`, since it parses nothing."""
+    if _SHARD.search(path.name) or _FOLDER_FILE.fullmatch(path.name):
+        return True
+    try:
+        with path.open("rb") as file:
+            start = file.read(8)
+            length = _GGUF_NAMES_BYTES if start.startswith(b"GGUF") else int.from_bytes(start, "little")
+            header = file.read(length) if length <= MAX_HEADER_BYTES else b""
+    except OSError:
+        return False
+    return any(word in header for word in _WORDS[kind])
+
+
+def kind_in(files: TensorFiles) -> Kind | None:
+    kind = kind_of_tensors(files.tensors)
+    return None if kind and lookalike(files) else kind
 
 
 def kind_of_tensors(names: Collection[str]) -> Kind | None:
@@ -69,7 +97,7 @@ def kind_of_tensors(names: Collection[str]) -> Kind | None:
             return kind
     if sol_prefix(names) is not None:
         return Kind.VIDEO_VAE
-    if any(map(_LORA_TENSOR.search, names)):
+    if is_lora(names):
         return Kind.LORA
     is_qwen = all(any(map(re.compile(pattern).match, names)) for pattern in _QWEN_SIGNATURE)
     return Kind.TEXT_ENCODER if is_qwen else None
@@ -112,7 +140,9 @@ def is_comfy_models(folder: Path) -> bool:
 
 
 def check_kind(files: TensorFiles, wanted: Kind) -> None:
-    found = kind_of_tensors(files.tensors)
+    found = kind_in(files)
+    if found is None and (stranger := identify(files)):
+        raise H3Error(f"{files.path} is {stranger.what}, not H3's {wanted}. {stranger.way}")
     if found is None:
         which = " (Qwen3-VL-32B, with its vision tower)" if wanted is Kind.TEXT_ENCODER else ""
         raise H3Error(f"{files.path} is not H3's {wanted}{which}: its tensors are another model's. Pick H3's.")

@@ -6,13 +6,14 @@ from pathlib import Path
 
 from ..base.errors import H3Error
 from .comfy_models import find_files, listed_files, search_folders
-from .detection import PART_FOLDERS, is_comfy_models, weights_folder
+from .detection import PART_FOLDERS, is_comfy_models, sol_prefix, weights_folder
 from .embeddings import FOLDER, Embeddings
 from .kinds import Kind, QkvOrder
 from .opening import open_audio_vae, open_dit, open_text_encoder, open_video_vae
 from .partition import Partition, PartitionSigns, tell_partition
 from .parts import AudioVaePart, DiTPart, TextEncoderPart, VideoVaePart
 from .tensor_files import read_header
+from .vae_configs import light_variant
 
 
 @dataclass(frozen=True)
@@ -32,10 +33,15 @@ class CheckpointFolder:
             known = {path: peek_partition(path).known for path in paths}
             fitting = [path for path in paths if known[path] is Partition.serving(has_references)]
             paths = fitting or [path for path in paths if known[path] is None] or paths
+        paths = [path for path in paths if path.suffix.lower() != ".gguf"] or paths  # slower, so only if picked
         return open_dit(self._one(Kind.DIT, paths), self.qkv_order)
 
     def video_vae(self) -> VideoVaePart:
-        return open_video_vae(self._one(Kind.VIDEO_VAE, self.candidates(Kind.VIDEO_VAE)))
+        """A distilled VAE is approximate, so it is used only if it is picked or is the only one."""
+        paths = self.candidates(Kind.VIDEO_VAE)
+        if len(paths) > 1 and is_comfy_models(self.root):
+            paths = [path for path in paths if not _is_light(path)] or paths
+        return open_video_vae(self._one(Kind.VIDEO_VAE, paths))
 
     def audio_vae(self) -> AudioVaePart:
         return open_audio_vae(self._one(Kind.AUDIO_VAE, self.candidates(Kind.AUDIO_VAE)))
@@ -92,6 +98,13 @@ class CheckpointFolder:
         """A checkpoint lends its tokenizer to a picked file."""
         folder = self.root / "tokenizer"
         return folder if Kind.TEXT_ENCODER in self.picked and folder.is_dir() else None
+
+
+def _is_light(vae: Path) -> bool:
+    try:
+        return light_variant(open_video_vae(vae).config) is not None
+    except H3Error:
+        return sol_prefix(read_header(vae).tensors) is not None
 
 
 def peek_partition(path: Path) -> PartitionSigns:

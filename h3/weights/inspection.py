@@ -1,5 +1,6 @@
 """What a file or folder is, for `h3 inspect`. No weights are read."""
 
+import math
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -7,14 +8,20 @@ from typing import Any
 import torch
 
 from ..base.errors import H3Error
-from .detection import is_comfy_models, kind_of, kind_of_tensors
+from ..request.embeddings import PREFIX
+from .detection import is_comfy_models, kind_in, kind_of
+from .embeddings import embedding_in
 from .folders import CheckpointFolder
 from .kinds import PARTS, Kind, Layout, QkvOrder
-from .lora.files import lora_in
+from .lora.describing import describe_lora
 from .opening import open_audio_vae, open_dit, open_qwen, open_tensors, open_video_vae
 from .parts import network_bytes
 from .qwen import find_processor
+from .released import TEXT_WIDTH
 from .stored import Weights
+from .strangers import EMBEDDING, identify
+from .tensor_files import StoredTensor
+from .vae_configs import light_variant
 
 Report = dict[str, Any]
 
@@ -49,19 +56,23 @@ def _folder(root: Path, qkv_order: QkvOrder | None, tokenizer: Path | None) -> R
 
 def _part(path: Path, qkv_order: QkvOrder | None, tokenizer: Path | None, comfyui: Path | None) -> Report:
     files = open_tensors(path)
-    match kind_of_tensors(files.tensors):
+    match kind_in(files):
         case Kind.DIT:
             return _dit(path, qkv_order)
         case Kind.TEXT_ENCODER:
             return _text_encoder(path, tokenizer, comfyui)
         case Kind.VIDEO_VAE:
-            video = open_video_vae(path)
-            return _common(Kind.VIDEO_VAE, video.weights, network_bytes(video.build(_GPU), video.weights))
+            return _video_vae(path)
         case Kind.AUDIO_VAE:
             audio = open_audio_vae(path)
             return _common(Kind.AUDIO_VAE, audio.weights, network_bytes(audio.build(), audio.weights))
         case Kind.LORA:
-            return lora_in(files).describe() | {"path": str(path), "problems": []}
+            return describe_lora(path)
+    stranger, embedding = identify(files), embedding_in(files)
+    if embedding and (stranger is EMBEDDING or (stranger is None and embedding.shape[-1] == TEXT_WIDTH)):
+        return _embedding(embedding)
+    if stranger:
+        raise H3Error(f"{path} is {stranger.what}, which H3 Loader does not load. {stranger.way}")
     raise H3Error(
         f"{path} is none of H3's files: its tensors are not those of its diffusion model, its text encoder "
         "(Qwen3-VL-32B), its VAEs or a LoRA."
@@ -78,6 +89,25 @@ def _dit(path: Path, qkv_order: QkvOrder | None) -> Report:
         "pruned": part.config.is_pruned,
         "partition": signs.known and signs.known.value,
         "blocks": part.config.depth,
+    }
+
+
+def _video_vae(path: Path) -> Report:
+    part = open_video_vae(path)
+    return _common(Kind.VIDEO_VAE, part.weights, network_bytes(part.build(_GPU), part.weights)) | {
+        "variant": light_variant(part.config),
+        "encoder": part.config.has_encoder,
+    }
+
+
+def _embedding(stored: StoredTensor) -> Report:
+    return {
+        "kind": "embedding",
+        "path": str(stored.path),
+        "tokens": math.prod(stored.shape[:-1]),
+        "width": stored.shape[-1],
+        "in_a_prompt": f"{PREFIX}{stored.path.stem}",
+        "problems": [],
     }
 
 

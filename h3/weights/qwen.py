@@ -12,7 +12,7 @@ from .stored import Weights
 from .tensor_files import read_json
 
 OWN_TOKENIZER = "h3_tokenizer"  # a folder of this name beside a single file serves it
-_HOST_TOKENIZER = "comfy/text_encoders/qwen25_tokenizer"
+HOST_TOKENIZER = "comfy/text_encoders/qwen25_tokenizer"
 _PROCESSORS = {"preprocessor_config.json": IMAGE_SETTINGS, "video_preprocessor_config.json": VIDEO_SETTINGS}
 _LAYER, _VISION_BLOCK = "language_model.layers.{}", "visual.blocks.{}"
 
@@ -49,13 +49,13 @@ def find_processor(weights: Weights, named: Path | None, comfyui: Path | None) -
 
 def _nearest_tokenizer(encoder: Path, comfyui: Path | None) -> Path:
     own = [encoder.parent / "tokenizer", encoder] if encoder.is_dir() else [encoder.parent / OWN_TOKENIZER]
-    hosts = [root / _HOST_TOKENIZER for root in (comfyui, *encoder.parents) if root is not None]
+    hosts = [root / HOST_TOKENIZER for root in (comfyui, *encoder.parents) if root is not None]
     for folder in own + hosts:
         if _has_vocabulary(folder):
             return folder
     raise H3Error(
         f"There is no tokenizer for {encoder}, and no ComfyUI around it to lend one. Put H3's tokenizer "
-        f"files in {own[0]}, or pass their folder, or ComfyUI's {_HOST_TOKENIZER}, as --tokenizer."
+        f"files in {own[0]}, or pass their folder, or ComfyUI's {HOST_TOKENIZER}, as --tokenizer."
     )
 
 

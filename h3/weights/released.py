@@ -6,6 +6,7 @@ from ..models.functional import LatentStatistics
 from ..models.video_encoder import VideoEncoderConfig
 
 FIRST_H3_TOKEN = 151_669  # the id of <d>
+TEXT_WIDTH = 5120
 
 QWEN: dict[str, Any] = {
     "vision_start_token_id": 151_652,

@@ -46,8 +46,10 @@ def folder_settings(folder: Path) -> Settings:
 
 def header_settings(files: TensorFiles) -> Settings:
     """The settings in a single file's header. Most have none."""
-    settings = _renamed(section(files.path, _entry(files, "config"), "transformer"))
-    own = _entry(files, _OWN_KEY)
+    config = _entry(files, "config") or {}  # other tools keep other things under this name
+    settings = _renamed(section(files.path, config, "transformer"))
+    if (own := _entry(files, _OWN_KEY)) is None:
+        raise H3Error(f"{files.path} has a damaged {_OWN_KEY} entry in its header. Download it again.")
     if own and own.get("version") != _OWN_VERSION:
         raise H3Error(
             f"{files.path} has settings of version {own.get('version')}. Update H3 Pack to read them."
@@ -64,7 +66,7 @@ def section(path: Path, settings: Mapping[str, Any], *keys: str) -> Settings:
     for key in keys:
         settings = settings.get(key, {})
         if not isinstance(settings, dict):
-            raise H3Error(f"{path} sets {key} to {settings!r}, where a table belongs. Download it again.")
+            raise H3Error(f"{path} sets {key} to {settings!r}, where a table belongs. Restore its config.")
     return dict(settings)
 
 
@@ -84,11 +86,9 @@ def _renamed(settings: Settings) -> Settings:
     return {_ORIGINAL_NAMES.get(key, key): value for key, value in settings.items()}
 
 
-def _entry(files: TensorFiles, key: str) -> Settings:
+def _entry(files: TensorFiles, key: str) -> Settings | None:
     try:
         entry = json.loads(files.metadata.get(key, "{}"))
     except (ValueError, RecursionError):
-        entry = None
-    if not isinstance(entry, dict):
-        raise H3Error(f"{files.path} has a damaged {key} entry in its header. Download it again.")
-    return entry
+        return None
+    return entry if isinstance(entry, dict) else None

@@ -67,6 +67,19 @@ def video_vae_config(weights: Weights, is_sol: bool = False) -> VideoVaeConfig:
     return config
 
 
+def light_variant(config: VideoVaeConfig) -> str | None:
+    """The name of a VAE that is less than the released one."""
+    decoder = config.decoder
+    if decoder.is_sol:
+        return "Sol-H3-VAE"
+    is_shallow = decoder.width == released.VIDEO_DECODER_WIDTH and decoder.depth < released.VIDEO_DECODER_DEPTH
+    if is_shallow or config.encoder.pruned:
+        return "LightVAE"
+    if config.still_frame is not None:
+        return "tuned for stills"
+    return None if config.has_encoder else "a decoder alone"
+
+
 def audio_vae_config(weights: Weights) -> AudioVaeConfig:
     check_constants(weights, AUDIO_VAE_CONSTANTS)
     config = AudioVaeConfig(
@@ -111,9 +124,7 @@ def _still_frame(weights: Weights) -> int | None:
         return None
     frame = metadata.get("h3_t1_output_slice", str(FRAMES_PER_CELL - 1))
     if frame not in map(str, range(FRAMES_PER_CELL)):
-        raise H3Error(
-            f"{weights.path} sets h3_t1_output_slice to {frame:.20}; it must be 0 to 3. Use another file."
-        )
+        raise H3Error(f"{weights.path} sets h3_t1_output_slice to {frame:.20}; it must be 0 to 3.")
     return int(frame)
 
 

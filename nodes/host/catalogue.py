@@ -8,7 +8,8 @@ from typing import NamedTuple
 import folder_paths
 
 from ...h3.base.errors import H3Error
-from ...h3.weights.detection import COMFY_FOLDERS, PART_FOLDERS, kind_of
+from ...h3.weights.comfy_models import is_named_like_h3
+from ...h3.weights.detection import COMFY_FOLDERS, PART_FOLDERS, kind_of, may_be
 from ...h3.weights.embeddings import FOLDER, Embeddings
 from ...h3.weights.kinds import WEIGHT_SUFFIXES, Kind
 from ...h3.weights.tiny import ensure_tiny
@@ -35,14 +36,12 @@ def entries(kind: Kind) -> dict[str, Entry]:
     """The weights of this kind by name: single files first, then the parts of checkpoint folders."""
     found: dict[str, Entry] = {}
     for name, path in _files(COMFY_FOLDERS[kind][0]):
-        told = _kind(path)
-        # A file that is named like H3's and cannot be read is offered too, so that picking it says why.
-        if told is kind or (told is None and "h3" in name.lower()):
+        if _is_offered(path, kind, is_named_like_h3(name)):
             found.setdefault(name, Entry(path))
     for root in map(Path, folder_paths.get_folder_paths("diffusers")):
         for part in PART_FOLDERS[kind]:
             for path in sorted([*root.glob(f"*/{part}"), *root.glob(f"*/*/{part}")]):
-                if kind_of(path) is kind or "h3" in str(path.relative_to(root)).lower():
+                if kind_of(path) is kind or is_named_like_h3(str(path.relative_to(root))):
                     found.setdefault(f"diffusers/{path.relative_to(root).as_posix()}", Entry(path, path.parent))
     return found
 
@@ -73,7 +72,7 @@ def tokenizers() -> dict[str, Path]:
 
 
 def _files(folder: str, endings: tuple[str, ...] = WEIGHT_SUFFIXES) -> Iterator[tuple[str, Path]]:
-    """The host's own list leaves out GGUF files, about which we have something to say."""
+    """The host's own list leaves out GGUF files."""
     for root in folder_paths.get_folder_paths(folder):
         names, _ = folder_paths.recursive_search(root, excluded_dir_names=[".git", ".cache"])
         for name in sorted(names):
@@ -81,15 +80,19 @@ def _files(folder: str, endings: tuple[str, ...] = WEIGHT_SUFFIXES) -> Iterator[
                 yield name, Path(root, name)
 
 
-def _kind(path: Path) -> Kind | None:
+def _is_offered(path: Path, kind: Kind, has_h3s_name: bool) -> bool:
     try:
         status = path.stat()
     except OSError:
-        return None
-    return _remembered_kind(path, status.st_size, status.st_mtime_ns)
+        return has_h3s_name
+    return _remembered_offer(path, kind, has_h3s_name, status.st_size, status.st_mtime_ns)
 
 
-@lru_cache(maxsize=4096)
-def _remembered_kind(path: Path, size: int, modified: int) -> Kind | None:
-    """The host asks for these lists several times in every prompt."""
-    return kind_of(path)
+@lru_cache(maxsize=1 << 15)  # the host asks for these lists several times in every prompt
+def _remembered_offer(path: Path, kind: Kind, has_h3s_name: bool, size: int, modified: int) -> bool:
+    """A file that may be H3's and cannot be used is offered too, so that picking it says why."""
+    if has_h3s_name:
+        return kind_of(path) in (kind, None)
+    if not may_be(path, kind):
+        return False
+    return (told := kind_of(path)) is kind or (told is None and path.suffix.lower() == ".gguf")

@@ -18,6 +18,8 @@ from ...h3.media.video import video_from_pictures
 
 Audio = Mapping[str, Any]
 
+_FILE_FIELD = "_VideoFromFile__"  # the host has no public way to ask for a file's crop
+
 
 def count_pictures(image: Tensor | None, mask: Tensor | None, name: str) -> int:
     """Checks the batch and its mask from their shapes alone."""
@@ -61,12 +63,19 @@ def to_clip(image: Tensor, mask: Tensor | None, rate: Fraction, name: str, track
 
 
 def to_video(video: Any, name: str) -> Media:
-    if isinstance(video, InputImpl.VideoFromComponents):  # asked for its source, it would compress itself
+    """A file is read by us, a frame at a time, unless it carries an edit that only the host can apply."""
+    edits = {
+        field.removeprefix(_FILE_FIELD): value
+        for field, value in getattr(video, "__dict__", {}).items()
+        if field.startswith(_FILE_FIELD) and isinstance(value, tuple | list | dict) and value
+    }
+    # One made of tensors, asked for its source, would compress itself.
+    if isinstance(video, InputImpl.VideoFromComponents) or edits.keys() - {"crop"}:
         parts = video.get_components()
         track = first_track(parts.audio, f"{name}, its sound")
         return to_clip(parts.images, None, Fraction(parts.frame_rate), name, track)
     source = video.get_stream_source()
-    media = read_media(Path(source) if isinstance(source, str) else source, name)
+    media = read_media(Path(source) if isinstance(source, str) else source, name, edits.get("crop"))
     start, seconds = video.get_active_trim_window()
     return media if isinstance(media, Picture) else media.trimmed(start, seconds or None)
 

@@ -1,7 +1,10 @@
 """Our VAEs as the host's."""
 
+import copy
 import logging
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import comfy.model_management
@@ -11,6 +14,7 @@ import torch
 from comfy.cli_args import args
 from torch import Tensor
 
+from ...h3.base.devices import current_device
 from ...h3.base.errors import H3Error
 from ...h3.diffusion.geometry import (
     AUDIO_CHANNELS,
@@ -22,8 +26,10 @@ from ...h3.diffusion.geometry import (
     VIDEO_CHANNELS,
     frames_in,
 )
+from ...h3.models.video_decoder import FRAMES_PER_CELL
+from ...h3.models.video_sol import clip_decode_bytes
 from ...h3.models.working_memory import audio_bytes, video_decode_bytes, video_encode_bytes
-from ...h3.pipeline.decoding import decode_frames
+from ...h3.pipeline.decoding import ClipDecoder, DecodeWindow, decode_frames
 from ...h3.weights.parts import AudioVaePart, VideoVaePart
 from .watching import stop_if_cancelled
 
@@ -31,7 +37,7 @@ from .watching import stop_if_cancelled
 class _HostedVae(comfy.sd.VAE):
     """The host has no way to hand it a network, so we fill in an empty one."""
 
-    def __init__(self, network: Any) -> None:
+    def __init__(self, network: Any, part: VideoVaePart | AudioVaePart) -> None:
         def is_wanted(record: logging.LogRecord) -> bool:
             return "No VAE weights" not in str(record.msg)
 
@@ -50,81 +56,136 @@ class _HostedVae(comfy.sd.VAE):
         self.patcher = comfy.model_patcher.ModelPatcher(
             network, load_device=self.device, offload_device=comfy.model_management.vae_offload_device()
         )
+        self.patcher.cached_patcher_init = (_load_patcher, (type(self), part))  # a copy for another card
 
-    def _ready(self, working_bytes: int) -> Any:
+    def clone(self) -> "_HostedVae":
+        """The host's own would give a plain VAE, which cannot drive our network."""
+        twin = copy.copy(self)
+        twin.patcher = self.patcher.clone()
+        return twin
+
+    @contextmanager
+    def _ready(self, working_bytes: int) -> Iterator[Any]:
         # Whole, because every tile uses every weight.
         comfy.model_management.load_models_gpu(
             [self.patcher], memory_required=working_bytes, force_full_load=True
         )
         if self.patcher.loaded_size() < self.patcher.model_size():  # --novram overrules that
             self.patcher.partially_load(self.device, math.inf)
-        return self.first_stage_model
+        with current_device(self.device):  # kernels launch on the current card, which may be another
+            yield self.first_stage_model
 
-    def encode_tiled(self, pixels: Tensor, *_: object, **__: object) -> Tensor:
+    def encode_tiled(self, pixel_samples: Tensor, *_: object, **__: object) -> Tensor:
         """Tiles are part of the model, so the caller's sizes cannot be used."""
-        return self.encode(pixels)
+        return self.encode(pixel_samples)
 
-    def decode_tiled(self, latent: Tensor, *_: object, **__: object) -> Tensor:
-        return self.decode(latent)
+    def decode_tiled(self, samples: Tensor, *_: object, **__: object) -> Tensor:
+        return self.decode(samples)
 
 
 class HostedVideoVae(_HostedVae):
     def __init__(self, part: VideoVaePart) -> None:
         precise_as = torch.device("cpu") if args.fp32_vae else comfy.model_management.vae_device()
-        super().__init__(part.load(precise_as, place_on=comfy.model_management.vae_offload_device()))
+        network = part.load(precise_as, place_on=comfy.model_management.vae_offload_device())
+        super().__init__(network, part)
+        if part.config.decoder.is_sol:  # one call of it is the whole clip
+            for block in network.decoder.transformer_blocks:
+                block.register_forward_pre_hook(stop_if_cancelled)
         self.latent_channels, self.latent_dim = VIDEO_CHANNELS, 3
         self.upscale_ratio = (frames_in, CELL, CELL)
         self.downscale_ratio = (_latents_in, CELL, CELL)
+        self.upscale_index_formula = self.downscale_index_formula = (FRAMES_PER_CELL, CELL, CELL)
+        config, value_bytes = part.config, network.decoder.dtype.itemsize
+        self.memory_used_encode = lambda shape, dtype=None: video_encode_bytes(config.encoder, shape[2])
+        self.memory_used_decode = lambda shape, dtype=None: (
+            clip_decode_bytes(config.decoder, shape, value_bytes)
+            if config.decoder.is_sol
+            else video_decode_bytes(config.decoder, shape[3] * CELL, shape[4] * CELL, value_bytes)
+        )
 
-    def encode(self, pixels: Tensor) -> Tensor:
-        """[frames, height, width, channels] to [1, 24, T, h, w]."""
-        frames = self.vae_encode_crop_pixels(pixels)
-        network = self._ready(video_encode_bytes(self.first_stage_model.config.encoder, len(frames)))
-        return network.encode(frames, self.device).to(self.output_device)
+    def encode(self, pixel_samples: Tensor) -> Tensor:
+        """[frames, height, width, channels] to [1, 24, T, h, w]. A batch of such clips gives a batch."""
+        if pixel_samples.ndim == 5:
+            return torch.cat([self.encode(clip) for clip in pixel_samples])
+        frames = self.vae_encode_crop_pixels(pixel_samples)
+        with self._ready(self.memory_used_encode((1, 3, *frames.shape[:3]))) as network:
+            return network.encode(frames, self.device).to(self.output_device)
+
+    def window_decoder(self) -> DecodeWindow:
+        is_sol = self.first_stage_model.config.decoder.is_sol
+        return ClipDecoder(self._decode_groups) if is_sol else self.decode_window
 
     def decode_window(self, latent: Tensor) -> Tensor:
-        decoder = self.first_stage_model.decoder
-        height, width = (side * CELL for side in latent.shape[-2:])
-        network = self._ready(video_decode_bytes(decoder.config, height, width, decoder.dtype.itemsize))
-        return network.decode_window(latent.to(self.device))
+        with self._ready(self.memory_used_decode(latent.shape)) as network:
+            return network.decode_window(latent.to(self.device))
 
-    def decode(self, latent: Tensor, vae_options: object = None) -> Tensor:
-        """[batch, 24, T, h, w] to [batch, frames, height, width, 3]."""
+    def decode(self, samples_in: Tensor, vae_options: object = None) -> Tensor:
+        """[batch, 24, T, h, w] to [batch, frames, height, width, 3]. A 4D latent is a batch of pictures."""
+        latent = samples_in[:, :, None] if samples_in.ndim == 4 else samples_in
+        if latent.ndim != 5 or latent.shape[1] != VIDEO_CHANNELS:
+            raise H3Error(
+                f"A latent of shape {list(samples_in.shape)} is not H3's video, which has {VIDEO_CHANNELS} "
+                "channels. Decode sound with the audio VAE, and another model's latent with its own."
+            )
         batch, _, length, height, width = latent.shape
-        pixels = torch.empty(
-            batch, frames_in(length), height * CELL, width * CELL, 3, device=self.output_device
-        )
+        shape = batch, frames_in(length), height * CELL, width * CELL, 3
+        pixels = torch.empty(shape, device=self.output_device, dtype=self.vae_output_dtype())
         for clip, clip_latent in zip(pixels, latent.split(1), strict=True):
-            for index, frame in enumerate(decode_frames(self.decode_window, clip_latent)):
+            for index, frame in enumerate(self._frames(clip_latent)):
                 clip[index] = frame
         return pixels
+
+    def _frames(self, latent: Tensor) -> Iterator[Tensor]:
+        if latent.shape[2] > 1:
+            return decode_frames(self.window_decoder(), latent)
+        with self._ready(self.memory_used_decode(latent.shape)) as network:
+            return iter([network.decode_still(latent.to(self.device)).clamp(0, 1)])
+
+    def _decode_groups(self, latent: Tensor) -> Iterator[Tensor]:
+        working = self.memory_used_decode(latent.shape)
+        with self._ready(working) as network:
+            groups = network.decode_groups(latent.to(self.device))
+        while True:
+            with self._ready(working):  # not across a yield, where the caller's code runs
+                if (pixels := next(groups, None)) is None:
+                    return
+            yield pixels
 
 
 class HostedAudioVae(_HostedVae):
     def __init__(self, part: AudioVaePart) -> None:
-        super().__init__(part.load(comfy.model_management.vae_offload_device()))
+        super().__init__(part.load(comfy.model_management.vae_offload_device()), part)
         self.latent_channels, self.latent_dim, self.output_channels = AUDIO_CHANNELS, 2, 2
         self.upscale_ratio = self.downscale_ratio = SAMPLES_PER_LATENT
         self.audio_sample_rate = SAMPLE_RATE
-
-    def encode(self, sound: Tensor) -> Tensor:
-        """[batch, samples, 1 or 2] to [batch, 32, 2, A]."""
-        if sound.shape[-1] > 2:
-            raise H3Error(
-                f"The sound has {sound.shape[-1]} channels, and H3's audio VAE takes two. Mix it down."
-            )
-        network = self._ready(
-            audio_bytes(self.first_stage_model.config, sound.shape[1] // SAMPLES_PER_LATENT + 1)
+        config = part.config
+        self.memory_used_encode = lambda shape, dtype=None: audio_bytes(
+            config, shape[2] // SAMPLES_PER_LATENT + 1
         )
-        latents = [network.encode(clip.T.expand(2, -1).to(self.device)) for clip in sound]
+        self.memory_used_decode = lambda shape, dtype=None: audio_bytes(config, shape[-1])
+
+    def encode(self, pixel_samples: Tensor) -> Tensor:
+        """[batch, samples, 1 or 2] to [batch, 32, 2, A]. The argument has the host's name."""
+        sound = pixel_samples.movedim(-1, 1)
+        if sound.shape[1] > 2:
+            raise H3Error(
+                f"The sound has {sound.shape[1]} channels, and H3's audio VAE takes two. Mix it down."
+            )
+        with self._ready(self.memory_used_encode(sound.shape)) as network:
+            latents = [network.encode(clip.expand(2, -1).to(self.device, torch.float32)) for clip in sound]
         return torch.cat(latents).to(self.output_device)
 
-    def decode(self, latent: Tensor, vae_options: object = None) -> Tensor:
+    def decode(self, samples_in: Tensor, vae_options: object = None) -> Tensor:
         """[batch, 32, 2, A] to [batch, samples, 2]."""
-        network = self._ready(audio_bytes(self.first_stage_model.config, latent.shape[-1]))
-        return torch.stack([network.decode(clip.to(self.device)).T for clip in latent.split(1)]).to(
-            self.output_device
-        )
+        if samples_in.shape[1:-1] != (AUDIO_CHANNELS, 2):
+            raise H3Error(f"A latent of shape {list(samples_in.shape)} is not H3's sound. Use the video VAE.")
+        with self._ready(self.memory_used_decode(samples_in.shape)) as network:
+            sounds = [network.decode(clip.to(self.device, torch.float32)).T for clip in samples_in.split(1)]
+        return torch.stack(sounds).to(self.output_device)
+
+
+def _load_patcher(kind: Any, part: VideoVaePart | AudioVaePart, disable_dynamic: bool = False) -> Any:
+    return kind(part).patcher
 
 
 def _latents_in(frames: int) -> int:

@@ -35,9 +35,9 @@ def sound_encoder(vae: Any) -> EncodeSound:
 
 def window_decoder(vae: Any) -> DecodeWindow:
     """The VAE as a decoder of windows. A stock one clamps before we blend, which differs where pixels clip."""
-    return (
-        vae.decode_window if isinstance(vae, HostedVideoVae) else lambda latent: vae.decode(latent)[0].float()
-    )
+    if isinstance(vae, HostedVideoVae):
+        return vae.window_decoder()
+    return lambda latent: vae.decode(latent)[0].float()
 
 
 def sound_decoder(vae: Any) -> DecodeSound:

@@ -9,7 +9,10 @@ import torch
 from diffusers.modular_pipelines.minimax_h3 import before_denoise
 
 from comfyui_h3.h3.diffusion.latents import Condition
+from comfyui_h3.h3.diffusion.masks import NO_MASKS, Masks
+from comfyui_h3.h3.diffusion.packing import Clocks
 from comfyui_h3.h3.diffusion.schedule import Sigmas
+from comfyui_h3.h3.models.adaln_tables import step_runtimes
 from comfyui_h3.h3.models.dit import Text
 from comfyui_h3.h3.models.functional import Rotation, frequency_ladder
 from comfyui_h3.h3.models.runtime import Runtime, prepare_resident
@@ -45,12 +48,12 @@ def as_rows(latents):
     return video, latents[1][0].permute(1, 2, 0).flatten(0, 1)
 
 
-def ours(dit, runtime, sigmas=SIGMAS, keyframes=KEYFRAMES, states=TEXT.states):
+def ours(dit, runtime, sigmas=SIGMAS, keyframes=KEYFRAMES, states=TEXT.states, masks=NO_MASKS):
     text = Text(dit.refine_text(states.to(dit.dtype), runtime), TEXT.tags)
-    return as_rows(dit(LATENTS, sigmas, text, keyframes, runtime))
+    return as_rows(dit(LATENTS, sigmas, text, keyframes, runtime, masks))
 
 
-def theirs(transformer):
+def theirs(transformer, masks=NO_MASKS):
     """Laid out by diffusers' own code, so that our packing is under test too."""
     positions, tags, *indices, held, _ = before_denoise.MiniMaxH3PrepareLayoutStep.build_packed_sequence(
         TEXT.tags, *LATENTS.video.shape[2:], LATENTS.audio.shape[-1], (1, 2, 2), 2, 2, 0, ("first", "last")
@@ -58,6 +61,13 @@ def theirs(transformer):
     times = before_denoise.MiniMaxH3SetTimestepsStep.build_row_timesteps(
         *indices[:2], held, 0, len(TEXT.tags), 1 - SIGMAS.video, 1 - SIGMAS.audio, 0.999, 1.0
     )
+    each_row = times[0][times[1]]
+    if masks.video is not None:
+        cells = before_denoise.patchify_video_latents(masks.video, (1, 2, 2))
+        each_row[indices[0][held:]] = (1 - cells.amax(1) * SIGMAS.video).clamp(max=0.999)
+    if masks.audio is not None:
+        each_row[indices[1]] = 1 - masks.audio.flatten() * SIGMAS.audio
+    times = each_row.unique(return_inverse=True)
     video, audio = as_rows((torch.cat([*(k.video for k in KEYFRAMES), LATENTS.video], dim=2), LATENTS.audio))
     output = transformer(video[None], audio[None], TEXT.states[None], *times, tags, positions, *indices)
     return output.sample[0, held:], output.audio_sample[0]
@@ -93,6 +103,36 @@ def test_forward(dit, expected, runtime):
 @torch.no_grad()
 def test_each_input_moves_both_streams(dit, expected, change):
     assert_matches(ours(dit, Runtime()), expected, TOLERANCE, ours(dit, Runtime(), **change))
+
+
+def mixed_mask(stream, seed):
+    """Kept, soft and whole values, with cells of one row that differ."""
+    return (noise(1, 1, *stream.shape[2:], seed=seed) - 0.3).clamp(0, 1)
+
+
+@pytest.mark.parametrize("runtime", ["whole", "uneven"])
+@pytest.mark.parametrize(
+    "masks",
+    [
+        Masks(mixed_mask(LATENTS.video, 1), mixed_mask(LATENTS.audio, 2)),
+        Masks(0 * mixed_mask(LATENTS.video, 1), None),
+        Masks.holding_sound(LATENTS),
+    ],
+    ids=["mixed", "picture kept", "sound kept"],
+)
+@torch.no_grad()
+def test_each_row_runs_at_its_masks_timestep(tiny, dit, masks, runtime):
+    result = ours(dit, RUNTIMES[runtime], masks=masks)
+    assert_matches(result, theirs(pipeline(tiny).transformer, masks), TOLERANCE, control=ours(dit, Runtime()))
+    tables = step_runtimes(dit, RUNTIMES[runtime], [SIGMAS, Sigmas(0, 0)], networks.CPU, Clocks.of(masks))
+    assert distance(ours(dit, tables(SIGMAS), masks=masks), result) == 0
+
+
+@torch.no_grad()
+def test_a_mask_of_ones_is_no_mask(dit):
+    ones = Masks(*(torch.ones(1, 1, *stream.shape[2:]) for stream in LATENTS))
+    assert distance(ours(dit, Runtime(), masks=ones), ours(dit, Runtime())) == 0
+    assert ones.widened() == NO_MASKS
 
 
 @torch.no_grad()

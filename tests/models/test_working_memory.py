@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from comfyui_h3.h3.diffusion.masks import Masks
 from comfyui_h3.h3.models.audio_vae import AudioVae
 from comfyui_h3.h3.models.dit import DiT
 from comfyui_h3.h3.models.runtime import Runtime
@@ -53,6 +54,15 @@ def test_dit_activations_meet_the_target(ours):
     unbounded = activations.ours(runtime=Runtime(chunk_rows=10**6, group_heads=56))
     assert activations.kib_per_row(ours) <= 44 < activations.kib_per_row(unbounded) / 2
     assert ours.flops == unbounded.flops
+
+
+def test_the_softest_masks_stay_within_the_targets():
+    shapes = production.CLIP.video_latent, production.CLIP.audio_latent
+    ramps = (torch.linspace(-0.1, 1, shape[-1]).expand(1, 1, *shape[2:]) for shape in shapes)
+    masks = Masks(*ramps).widened()
+    assert all(len(mask.unique()) > 30 for mask in masks)
+    assert activations.kib_per_row(activations.ours(masks=masks)) <= 44
+    assert activations.kib_per_row(activations.ours(runtime=Runtime(low_memory=True), masks=masks)) <= 34
 
 
 def test_low_memory_mode_meets_its_target_with_the_same_work(ours):
