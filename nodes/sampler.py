@@ -3,18 +3,21 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..h3.base.errors import H3Error
+from ..h3.base.progress import Note
 from ..h3.diffusion.geometry import CELL, ClipShape
 from ..h3.diffusion.masks import Masks
 from ..h3.diffusion.sampler_settings import MIN_DENOISE, SamplerSettings, render_settings
 from ..h3.diffusion.schedule import DEFAULT_STEPS, MAX_SEED, MAX_STEPS, SPACINGS, Shifts
 from ..h3.diffusion.solvers import SOLVERS
+from ..h3.media.film import Film
 from ..h3.pipeline.denoiser import Denoiser, Job
 from ..h3.pipeline.fast_paths import choose_fast_paths
 from ..h3.pipeline.speed import ATTENTIONS, LORA_MODES, MERGED, Speed
 from ..h3.weights.folders import peek_partition
-from ..h3.weights.partition import check_partition
+from ..h3.weights.partition import Partition, check_partition
 from .host import data, graph
 from .host.model_facts import (
+    has_controlnet,
     has_merged_patches,
     loras_of,
     partition_of,
@@ -23,7 +26,7 @@ from .host.model_facts import (
     source_file,
     turbo_steps,
 )
-from .host.sampling import HostEngine, check_model
+from .host.sampling import HostEngine, approximations, check_masks, check_model
 from .host.storage import open_store
 from .host.watching import releasing_memory
 from .schema import RARE, Notes, next_missing, output, schema
@@ -141,19 +144,21 @@ class Sampler(io.ComfyNode):
         **settings: Any,
     ) -> io.NodeOutput:
         check_model(model)
-        if "noise_mask" in latent:
-            raise H3Error("The latent has a noise mask, which H3 Sampler does not apply. Remove the mask.")
         film, conditions = data.to_film(latent), data.conditions_of(positive)
         _check_conditioning(positive, film.latents.clip_shape())
         has_references = any(condition.frame is None for condition in conditions)
         notes = Notes()
-        for line in check_partition(partition_of(model), has_references, allow_hybrid):
+        partition = partition_of(model)
+        is_controlled = partition.known is Partition.REF2VA and has_controlnet(model)
+        for line in check_partition(partition, has_references or is_controlled, allow_hybrid):
             notes.append(line)
 
         sampler = _sampler_settings(settings, turbo_steps(model) or DEFAULT_STEPS, shifts_of(model))
         is_refining = bool(latent.get(data.REFINING))
         _check_denoise(sampler.denoise, is_refining, bool(film.latents.video.any()))
-        masks = Masks.holding_sound(film.latents) if is_refining else film.masks
+        masks = _masks(latent, film, is_refining, notes.append)
+        check_masks(model, masks)
+        approximate = approximations(model, notes.append)
         job = Job(sampler, data.text_of(positive), conditions, film.latents, masks)
         store = open_store(notes.append) if resume else None
         paths = choose_fast_paths(Speed.among(settings), job, setup_of(model), notes.append)
@@ -162,8 +167,27 @@ class Sampler(io.ComfyNode):
             latents = Denoiser(engine, store, notes.append, low_memory).run(job)
         prompt = data.extras_of(positive).get(data.PROMPT)
         speed = engine.paths.settings | ({"lora_mode": MERGED} if has_merged_patches(model) else {})
-        made_with = render_settings(prompt, sampler, source_file(model), loras_of(model), speed)
+        made_with = render_settings(prompt, sampler, source_file(model), loras_of(model), speed | approximate)
         return output(data.to_latent(film.with_latents(latents, made_with)), notes=notes)
+
+
+def _masks(latent: data.Latent, film: Film, is_refining: bool, note: Note) -> Masks:
+    given = data.masks_of(latent, film.latents)
+    masks = given.widened()
+    if masks.video is not None and not film.latents.video.any():
+        raise H3Error("The noise mask keeps part of the picture, but the latent is empty. Remove the mask.")
+    if given.video is not None:
+        before, after = (
+            1 if mask is None else float((mask > 0).float().mean()) for mask in (given.video, masks.video)
+        )
+        note(
+            f"The noise mask covers {before:.0%} of the picture, and {after:.0%} in whole rows of 32×32 pixels."
+        )
+    if is_refining or film.soundtrack is not None:
+        if given.audio is not None and given.audio.any():
+            note("The sound is kept whole, as a soundtrack or for H3 Refine, so its noise mask is not used.")
+        return masks._replace(audio=Masks.holding_sound(film.latents).audio)
+    return masks
 
 
 def _check_denoise(denoise: float, is_refining: bool, has_picture: bool) -> None:

@@ -36,7 +36,7 @@ class Clock(IntEnum):
 
 
 class Clocks(NamedTuple):
-    """All that decides a forward's timesteps, besides its noise levels. Masks add clocks after the usual four."""
+    """What decides a forward's timesteps, besides its noise levels. Masks add clocks to the usual four."""
 
     video: tuple[float, ...] = ()  # the picture's mask values below 1
     audio: tuple[float, ...] = (1.0,)  # all of the sound's. The first is `Clock.AUDIO`'s

@@ -60,8 +60,10 @@ class TimeEmbedder(nn.Module):
 
     def forward(self, t: Tensor, runtime: Runtime) -> Tensor:
         """The time features that the AdaLN layers read, after the SiLU that they share."""
-        hidden = F.silu(runtime.call(self.proj_in, time_waves(t, self.frequencies)))
-        return F.silu(runtime.call(self.proj_out, hidden))
+        return F.silu(self.embed(t, runtime))
+
+    def embed(self, t: Tensor, runtime: Runtime) -> Tensor:
+        return runtime.call(self.proj_out, F.silu(runtime.call(self.proj_in, time_waves(t, self.frequencies))))
 
 
 def interpolate_rows(table: Tensor, t: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ Everything else passes through a chunk of rows at a time, with each weight prepa
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -48,8 +48,8 @@ class Chunk(NamedTuple):
     role: int | Tensor  # picks from a modulation table: one entry for all rows, or one for each
 
 
-# A sublayer's last product for the chunk of this index. It adds the residual itself, which a kernel can fuse.
-Branch = Callable[[int, Residual], Tensor]
+# A sublayer's last product for the chunk of this index. It adds the `Residual` itself, for a kernel to fuse.
+Branch = Callable[[int, Any], Tensor]
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class Rows:
 Normed = AbstractContextManager[list[Before]]
 
 
-def _gathered(parts: Iterable[Tensor], rows: int) -> Tensor:
+def gathered(parts: Iterable[Tensor], rows: int) -> Tensor:
     """As `torch.cat`, without holding the parts beside the whole."""
     whole, start = None, 0
     for part in parts:
@@ -102,7 +102,7 @@ def _projection(qkv: Prepared, stream: Stream, norms: Sequence[Before], runtime:
     pieces, length = list(zip(stream, norms, strict=True)), sum(map(len, stream))
     if not runtime.low_memory:
         return projection(qkv, pieces, runtime.fuse)
-    return lambda rows: _gathered(
+    return lambda rows: gathered(
         (linear(qkv, *piece, rows=rows, fuse=runtime.fuse) for piece in pieces), length
     )
 
@@ -146,6 +146,7 @@ class Attention(nn.Module):
         self.q_norm = layers.RMSNorm(config.head_dim, eps=config.qk_norm_eps, dtype=dtype)
         self.k_norm = layers.RMSNorm(config.head_dim, eps=config.qk_norm_eps, dtype=dtype)
         self.out_proj = layers.Linear(inner, config.width, bias=False, dtype=dtype)
+        self.to_gate_compress = None
 
     @contextmanager
     def forward(self, x: Rows, normed: Normed, rotation: Rotation | None) -> Iterator[Branch]:

@@ -87,7 +87,9 @@ class DeferredLinear(nn.Module):
 
 def is_intercepted(layer: nn.Module) -> bool:
     """Whether someone replaced or hooked the layer's forward, which using its weight directly would skip."""
-    return "forward" in vars(layer) or bool(layer._forward_hooks or layer._forward_pre_hooks)
+    # A host that takes a patch off again leaves the class's own forward on the instance.
+    is_replaced = getattr(layer.forward, "__func__", None) is not type(layer).forward
+    return is_replaced or bool(layer._forward_hooks or layer._forward_pre_hooks)
 
 
 @contextmanager

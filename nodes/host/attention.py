@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import comfy.ldm.modules.attention
 import torch
 from torch import Tensor
 
@@ -11,6 +12,19 @@ from .watching import stop_if_cancelled
 
 ATTEND = "h3pack_attend"  # a transformer option
 OVERRIDE = "optimized_attention_override"  # the host's
+
+
+def attention_for(options: Mapping[str, Any]) -> Attend:
+    """For our network: H3 Sampler's choice, or else the host's with any override that other nodes gave it."""
+
+    def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        stop_if_cancelled()
+        attended = comfy.ldm.modules.attention.optimized_attention(
+            query, key, value, query.shape[1], skip_reshape=True, transformer_options=options
+        )
+        return attended.unflatten(-1, (query.shape[1], -1))
+
+    return options.get(ATTEND, attend)
 
 
 class ChosenAttention:

@@ -3,11 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import comfy.utils
 import torch
 from comfy.nested_tensor import NestedTensor
 
 from ...h3.base.errors import H3Error
 from ...h3.diffusion.latents import Condition, Latents
+from ...h3.diffusion.masks import Masks
 from ...h3.diffusion.packing import Tag
 from ...h3.media.film import Film, Segment
 from ...h3.models.dit import Text
@@ -43,6 +45,17 @@ def to_film(latent: Latent) -> Film:
     if all(now is before for now, before in zip(latents, film.latents, strict=True)):
         return film
     return film.with_latents(latents, {})
+
+
+def masks_of(latent: Latent, latents: Latents) -> Masks:
+    """A LATENT's noise mask, stretched as the host's samplers do it. A lone mask is the picture's."""
+    if (given := latent.get("noise_mask")) is None:
+        return Masks()
+    masks = given.unbind() if given.is_nested else [given]
+    shapes = ((1, 1, *stream.shape[2:]) for stream in latents)
+    return Masks(
+        *(comfy.utils.reshape_mask(mask.float(), shape) for mask, shape in zip(masks, shapes, strict=False))
+    )
 
 
 def video_of(latent: Latent) -> torch.Tensor:

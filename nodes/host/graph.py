@@ -22,7 +22,10 @@ def source_of(hidden: Any, name: str) -> tuple[str, int] | None:
 
 def model_file(hidden: Any) -> Path | None:
     """The diffusion model behind this node's `model`, where the links alone tell."""
-    *_, loader = {}, *_chain(hidden, lambda name: "model" in name)
+    chain = _chain(hidden, lambda name: name == "model" or ("model" in name and name != "model_patch"))
+    if not chain or any("ControlNet" in node["class_type"] for node in chain):  # that suits either partition
+        return None
+    loader = chain[-1]
     inputs = loader.get("inputs", {})
     if loader.get("class_type") == "H3PackLoader" and isinstance(name := inputs.get("diffusion_model"), str):
         with suppress(H3Error):  # for the loader to report

@@ -1,6 +1,7 @@
 """What can be told of any H3 MODEL, ours or another loader's, without running it."""
 
 from collections.abc import Sequence
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from ...h3.weights.partition import PartitionSigns, tell_partition
 from .identity import LORA_INJECTION
 from .layers import format_of, kernel_obstacle
 from .model import Model
+from .protocol import MASK_ARGUMENTS
 
 # Attachments that H3 LoRA leaves on a model.
 TURBO_STEPS = "h3pack.steps"
@@ -22,6 +24,27 @@ LORA_NAMES = "h3pack.lora_names"
 def check_is_h3(model: Any) -> None:
     if not isinstance(model.model, comfy.model_base.MiniMaxH3):
         raise H3Error(f"The model is {type(model.model).__name__}, not MiniMax H3. Connect an H3 model.")
+    if isinstance(model.model, getattr(comfy.model_base, "MiniMaxH3Image", ())):
+        raise H3Error(
+            "The model is H3-Image, which makes pictures without sound. Sample it with ComfyUI's own nodes, "
+            "or connect an H3 video model, which also makes stills."
+        )
+
+
+def takes_masks(model: Any) -> bool:
+    """Whether the network in this `BaseModel` gives each row its own timestep. An older one ignores masks."""
+    return MASK_ARGUMENTS[1] in signature(type(model.diffusion_model).forward).parameters
+
+
+def has_controlnet(model: Any) -> bool:
+    """Whether the Fun ControlNet is applied, which runs on Ref2VA with or without references."""
+    patches = model.model_options["transformer_options"].get("patches_replace", {}).get("dit", {})
+    for patch in patches.values():
+        while patch is not None and "FunControl" not in type(patch).__name__:
+            patch = getattr(patch, "previous", None)
+        if patch is not None:
+            return True
+    return False
 
 
 def shifts_of(model: Any) -> Shifts:

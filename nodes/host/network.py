@@ -1,56 +1,73 @@
 """Our DiT as the host's `diffusion_model`."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import comfy.ldm.modules.attention
 import comfy.model_management
 import comfy.model_prefetch
 import torch
+from comfy.ldm.common_dit import pad_to_patch_size
+from comfy.ldm.minimax.model import MiniMaxH3Model
 from comfy.patcher_extension import WrapperExecutor, WrappersMP, get_all_wrappers
 from torch import Tensor, nn
 
 from ...h3.base.errors import H3Error
+from ...h3.diffusion.geometry import AUDIO_CHANNELS, PATCH, VIDEO_CHANNELS
 from ...h3.diffusion.latents import Latents
-from ...h3.diffusion.packing import CONDITION_TIMESTEP
+from ...h3.diffusion.masks import Masks
+from ...h3.diffusion.packing import audio_from_rows, pack, video_from_rows
 from ...h3.diffusion.schedule import Shifts
 from ...h3.models.dit import DiT, DiTConfig
+from ...h3.models.dit_block import Block
 from ...h3.models.prefetch import Prefetcher, matrix_layers, with_prefetcher
 from ...h3.models.runtime import Layers, Prepared, PreparedModule, Runtime
 from ...h3.weights.lora.adapter import Adapter
 from ...h3.weights.lora.applying import add_loras
-from .attention import ATTEND
-from .data import to_conditions, to_text
+from .attention import attention_for
+from .block_patches import BLOCK_INDEX, LAYOUT, PatchedBlocks, layout_of, patched_blocks
+from .data import to_text
 from .layers import RawWeights, gives_rows, is_offloaded, needs_preparing, prepare_hosted
-from .protocol import add_host_noise, read_sigmas
-from .watching import stop_if_cancelled
+from .protocol import MASK_ARGUMENTS, Carried, condition_strengths, noised_conditions, read_sigmas
+from .stock_forms import give_stock_forms
 
-Options = Mapping[str, Any]
+Options = dict[str, Any]
 
 LOW_MEMORY, MERGE_LORAS = "h3pack_low_memory", "h3pack_merge_loras"  # transformer options
 
-_USE_STOCK = (
-    "Load the model with ComfyUI's Load Diffusion Model instead; the other H3 Pack nodes take that too."
-)
+_PACK = __name__.removesuffix("nodes.host.network")
+_USE_STOCK = "load the model with ComfyUI's Load Diffusion Model; the other H3 Pack nodes take that too."
 
 
-class Hosted(DiT):
+class _StockClass(MiniMaxH3Model):
+    """Nodes tell an H3 network by this class. None of its layers is built, and its forward never runs."""
+
+    patch_size, latents_dim, audio_latents_dim = (1, PATCH, PATCH), VIDEO_CHANNELS, AUDIO_CHANNELS
+
+    def __init__(self) -> None:
+        nn.Module.__init__(self)
+
+
+class Hosted(DiT, _StockClass):
     def __init__(self, config: DiTConfig, layers: Layers, dtype: torch.dtype, shifts: Shifts) -> None:
         super().__init__(config, layers, dtype)
-        self.shifts = shifts
+        self.sigma_shift_video, self.sigma_shift_audio = self.shifts = shifts
+        self.hidden_size, self.use_adaln_curves = config.block.width, config.is_pruned
         self.adapters: Callable[[], Sequence[Adapter]] = tuple  # the LoRAs of the MODEL that is running
         self.runtime = Runtime()  # its chunk sizes; the host supplies the rest
+        give_stock_forms(self.blocks, None if config.is_pruned else self.time_embedder)
 
     def preprocess_text_embeds(self, states: Tensor) -> Tensor:
+        """The host calls this once before it samples, with its patches in place."""
+        self._refuse_foreign_forwards()
         if states.shape[-1] != self.config.text_dim:
             raise H3Error(
                 f"The conditioning is {states.shape[-1]} wide, but this model needs {self.config.text_dim}. "
                 "Encode the prompt with H3's own text encoder."
             )
-        return self.refine_text(states[0], self._runtime({}, states))[None]
+        return self.refine_text(states[0], self._runtime(_HostRun(self, {}, states), states))[None]
 
     def forward(  # type: ignore[override]
         self,
@@ -59,19 +76,26 @@ class Hosted(DiT):
         context: Tensor,
         transformer_options: Options,
         minimax_payload: Options,
+        denoise_mask: Tensor | None = None,
+        audio_denoise_mask: Tensor | None = None,
         **extra: Any,
     ) -> list[Tensor]:
-        """The host's forward. Its samplers step the sound on the video's schedule, scaled by σv / σa."""
-        scale = minimax_payload.get("audio_scale", 1)
+        """The host's forward. Its wrappers see the sound as it is, and the velocity before any mask."""
         sigmas = read_sigmas(timestep, transformer_options, self.shifts)
-        video, audio = x[0], x[1].float() / (scale - (scale - 1) * sigmas.video)
+        carried = Carried(minimax_payload.get("audio_scale", 1), sigmas)
+        audio, masks = x[1].float() / carried.factor, (denoise_mask, audio_denoise_mask)
+        extra |= {"minimax_payload": minimax_payload, **dict(zip(MASK_ARGUMENTS, masks, strict=True))}
+        # Copies, since a cache writes to what it is given.
         wrappers = get_all_wrappers(WrappersMP.DIFFUSION_MODEL, transformer_options)
-        video_slope, audio_slope = WrapperExecutor.new_class_executor(self._slopes, self, wrappers).execute(
-            [video, audio], timestep, context, transformer_options, minimax_payload=minimax_payload, **extra
+        slopes = WrapperExecutor.new_class_executor(self._forward, self, wrappers).execute(
+            [x[0].clone(), audio.clone()], timestep, context, transformer_options, **extra
         )
-        return [video_slope, (1 - scale) * audio + (1 + (scale - 1) * sigmas.audio) * audio_slope]
+        video_slope, audio_slope = (
+            s if mask is None else s * mask for s, mask in zip(slopes, masks, strict=True)
+        )
+        return [video_slope, carried.slope(audio, audio_slope)]
 
-    def _slopes(
+    def _forward(
         self,
         x: Sequence[Tensor],
         timestep: Tensor,
@@ -80,55 +104,96 @@ class Hosted(DiT):
         minimax_payload: Options,
         **extra: Any,
     ) -> list[Tensor]:
-        """The host's velocity points towards the noise."""
-        payload = minimax_payload
-        _refuse_unimplemented(transformer_options, payload, extra)
-        latents = Latents(*x)
-        latents.clip_shape()
-        conditions = to_conditions(payload.get("keyframes"), payload.get("refs"))
-        velocity = super().forward(
-            latents,
-            read_sigmas(timestep, transformer_options, self.shifts),
+        """The host's velocity points towards the noise. Like the stock network, this takes any size."""
+        options, payload, shape = transformer_options, minimax_payload, x[0].shape
+        if shape[0] != 1:
+            raise H3Error(f"The latent is a batch of {shape[0]} clips. H3 makes one at a time: queue each.")
+        if extra.get("control") is not None:
+            raise H3Error(
+                "H3 has no use for this ControlNet. Remove it, or use Apply MiniMax H3 Fun ControlNet."
+            )
+        latents = Latents(pad_to_patch_size(x[0], self.patch_size), x[1])
+        text, sigmas = (
             to_text(context, payload.get("text_token_tags")),
-            [add_host_noise(condition, payload.get("seed") or 0) for condition in conditions],
-            self._runtime(transformer_options, context),
+            read_sigmas(timestep, options, self.shifts),
         )
-        return [-stream for stream in velocity]
+        layout = options[LAYOUT] = layout_of(payload, len(text.tags), latents)
+        packed = pack(text.tags, noised_conditions(payload), latents, Masks(*map(extra.get, MASK_ARGUMENTS)))
+        # The host's positions, since its nodes can also place a keyframe on a part of the canvas.
+        clocks = packed.clocks._replace(conditions=condition_strengths(payload))
+        packed = replace(packed, positions=layout.position_ids.float().cpu(), clocks=clocks)
 
-    def _runtime(self, options: Options, like: Tensor) -> Runtime:
-        run = _HostRun(options, like.device, matrix_layers(self))
+        runtime = self._runtime(run := _HostRun(self, options, context), context)
+        if run.patches:
+            run.patched = PatchedBlocks(self, packed, sigmas, context, runtime, options)
+        video, audio = self.velocity_rows(text.states, packed, sigmas, runtime)
+        return [
+            -video_from_rows(video, latents.video.shape)[..., : shape[3], : shape[4]],
+            -audio_from_rows(audio),
+        ]
+
+    def _runtime(self, run: "_HostRun", like: Tensor) -> Runtime:
+        options = run.options
         # A layer that only runs whole would run again for every group of heads.
         low_memory = bool(options.get(LOW_MEMORY)) and all(
             gives_rows(block.get_submodule("attn.qkv_proj"), like) for block in self.blocks
         )
-        attend = options.get(ATTEND, run.attend)
         runtime = replace(
-            self.runtime, prepare=run.prepare, attend=attend, blocks=run.blocks, low_memory=low_memory
+            self.runtime,
+            prepare=run.prepare,
+            attend=attention_for(options),
+            blocks=run.blocks,
+            low_memory=low_memory,
         )
         runtime = with_prefetcher(runtime, run.offloaded)
         return add_loras(runtime, self, self.adapters(), like.device, bool(options.get(MERGE_LORAS)))
 
+    def _refuse_foreign_forwards(self) -> None:
+        """Outside the blocks, our modules are not called as the stock ones are."""
+        outside = ((name, module) for name, module in self.named_modules() if not name.startswith("blocks."))
+        methods = [
+            (f"{name}.forward", module.forward) for name, module in outside if name and any(module.children())
+        ]
+        for name, method in *methods, ("_forward", self._forward):
+            source = getattr(method, "__module__", None) or type(method).__module__
+            if not source.startswith((_PACK, "torch.nn.")):
+                raise H3Error(
+                    f"A patch ({getattr(method, '__name__', 'a function')}, from {source}) replaces the "
+                    f"model's {name}, which H3 Loader's model cannot follow. Remove that node, or {_USE_STOCK}"
+                )
+
 
 class _HostRun:
-    """One forward's use of the host's weights and chosen attention."""
+    """One forward's use of the host's weights, and of other packs' patches."""
 
-    def __init__(self, options: Options, device: torch.device, matrices: Iterable[Any]) -> None:
-        self._options, self._device = options, device
+    patched: PatchedBlocks
+
+    def __init__(self, dit: Hosted, options: Options, like: Tensor) -> None:
+        self.options, self._device, self._adapters = options, like.device, dit.adapters()
+        self.patches = patched_blocks(list(dit.blocks), options)
         self._in_blocks = False
         # Only dynamic VRAM fetches ahead by itself. The host's switches for streams and pinning still hold.
-        layers = [
-            layer for layer in matrices if comfy.model_management.NUM_STREAMS and is_offloaded(layer, device)
-        ]
-        reads = {layer: partial(RawWeights, layer.weight, layer.bias) for layer in layers}
-        self.offloaded = Prefetcher(reads, device, pin=comfy.model_management.MAX_PINNED_MEMORY > 0)
+        layers: list[Any] = matrix_layers(dit) if comfy.model_management.NUM_STREAMS else []
+        reads = {
+            layer: partial(RawWeights, layer.weight, layer.bias)
+            for layer in layers
+            if is_offloaded(layer, like.device)
+        }
+        self.offloaded = Prefetcher(reads, like.device, pin=comfy.model_management.MAX_PINNED_MEMORY > 0)
 
-    def blocks(self, blocks: Iterable[nn.Module]) -> Iterator[nn.Module]:
-        ordered = list(blocks)
-        queue = comfy.model_prefetch.make_prefetch_queue(ordered, self._device, self._options)
+    def blocks(self, blocks: Iterable[nn.Module]) -> Iterator[Any]:
+        ordered: list[Any] = list(blocks)
+        queue = comfy.model_prefetch.make_prefetch_queue(ordered, self._device, self.options)
         self._in_blocks = True
-        for block in ordered:
+        for index, block in enumerate(ordered):
             comfy.model_prefetch.prefetch_queue_pop(queue, self._device, block)
-            yield block
+            self.options[BLOCK_INDEX] = index
+            if index in self.patches:
+                prefix, names = f"blocks.{index}.", {name for adapter in self._adapters for name in adapter}
+                with_loras = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+                yield partial(self.patched.run, block, self.patches[index], with_loras)
+            else:
+                yield partial(Block.forward, block)
         self._in_blocks = False
         if queue is not None:
             comfy.model_prefetch.prefetch_queue_pop(queue, self._device, None)
@@ -138,30 +203,7 @@ class _HostRun:
         if layer in self.offloaded:
             yield self.offloaded.take(layer).prepared(layer, like)
         elif self._in_blocks or needs_preparing(layer, like):
-            with prepare_hosted(layer, like, bool(self._options.get("prefetch_dynamic_vbars"))) as prepared:
+            with prepare_hosted(layer, like) as prepared:
                 yield prepared
         else:  # small, or used once, and outside the prefetch that makes preparing safe
             yield PreparedModule(layer)
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        stop_if_cancelled()
-        attended = comfy.ldm.modules.attention.optimized_attention(
-            query, key, value, query.shape[1], skip_reshape=True, transformer_options=self._options
-        )
-        return attended.unflatten(-1, (query.shape[1], -1))
-
-
-def _refuse_unimplemented(options: Options, payload: Options, extra: Options) -> None:
-    """Our network would ignore these without a word."""
-    unimplemented = {
-        "block patches": any(options.get("patches_replace", {}).values())
-        or any(options.get("patches", {}).values()),
-        "a ControlNet": extra.get("control") is not None,
-        "a noise mask": any(extra.get(name) is not None for name in ("denoise_mask", "audio_denoise_mask")),
-        "condition noise of another strength": payload.get("visual_cond_noise_aug", CONDITION_TIMESTEP)
-        != CONDITION_TIMESTEP
-        or payload.get("audio_cond_noise_aug", 1) != 1,
-    }
-    for name, is_used in unimplemented.items():
-        if is_used:
-            raise H3Error(f"The workflow uses {name}, which H3 Loader's model does not implement. {_USE_STOCK}")

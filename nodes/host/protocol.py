@@ -2,20 +2,22 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...h3.diffusion.latents import Condition
-from ...h3.diffusion.packing import CONDITION_TIMESTEP, video_from_rows, video_rows
+from ...h3.diffusion.packing import CONDITION_TIMESTEP, audio_from_rows, audio_rows, video_from_rows, video_rows
 from ...h3.diffusion.schedule import Shifts, Sigmas
+from .data import to_conditions
 
 _TIMESTEP_SCALE = 1000
 SHIFT_OPTIONS = ("minimax_h3_sigma_shift_video", "minimax_h3_sigma_shift_audio")
-# Clean sound has a shift of 0, which the stock network turns into NaN, as it does this shift at σ = 1.
+MASK_ARGUMENTS = "denoise_mask", "audio_denoise_mask"
+# The stock network turns a shift of 0 into NaN, as it does this one at σ = 1.
 _CLEAN_SHIFT = 1e-12
-_HIGHEST_SIGMA_WITH_CLEAN_SOUND = 0.999999
+_HIGHEST_TIMESTEP_WITH_CLEAN_SOUND = 999.999
 
 
 def read_sigmas(timestep: Tensor, options: Mapping[str, Any], default: Shifts) -> Sigmas:
@@ -24,31 +26,56 @@ def read_sigmas(timestep: Tensor, options: Mapping[str, Any], default: Shifts) -
     video_shift, audio_shift = (
         options.get(name, shift) for name, shift in zip(SHIFT_OPTIONS, default, strict=True)
     )
-    if audio_shift <= _CLEAN_SHIFT:
-        return Sigmas(video, 0)
     return Sigmas(video, audio_shift * video / (audio_shift * video + video_shift * (1 - video)))
 
 
-def write_sigmas(sigmas: Sigmas) -> tuple[Tensor, dict[str, float]]:
-    """A timestep and options that mean these two levels, whatever schedules they came from."""
-    video, audio = sigmas
-    if audio == 0:
-        video, shift = min(video, _HIGHEST_SIGMA_WITH_CLEAN_SOUND), _CLEAN_SHIFT
-    else:
-        shift = 1 if audio == video else audio * (1 - video) / (video * (1 - audio))
-    return torch.tensor([video * _TIMESTEP_SCALE]), dict(zip(SHIFT_OPTIONS, (1, shift), strict=True))
+def with_clean_sound(timestep: Tensor, options: Mapping[str, Any]) -> tuple[Tensor, dict[str, Any]]:
+    """For a stock network from before masks. A sound that stays at σ = 0 is one whose shift is 0."""
+    return timestep.clamp(max=_HIGHEST_TIMESTEP_WITH_CLEAN_SOUND), {**options, SHIFT_OPTIONS[1]: _CLEAN_SHIFT}
 
 
-def add_host_noise(condition: Condition, seed: int) -> Condition:
-    """The trace of noise that the stock network adds to each visual condition by itself."""
-    if condition.video is None:
-        return condition
-    clean = condition.video.to("cpu", torch.float32)
-    return replace(condition, video=torch.lerp(_host_noise(clean, seed), clean, CONDITION_TIMESTEP))
+class Carried(NamedTuple):
+    """The host's samplers step the sound on the picture's schedule, so they carry it scaled by σv / σa."""
+
+    scale: float  # the ratio of the two shifts
+    sigmas: Sigmas
+
+    @property
+    def factor(self) -> float:
+        return self.scale - (self.scale - 1) * self.sigmas.video
+
+    def slope(self, audio: Tensor, own_slope: Tensor) -> Tensor:
+        """Of the carried sound, against the picture's σ."""
+        return (1 - self.scale) * audio + (1 + (self.scale - 1) * self.sigmas.audio) * own_slope
+
+    def own_slope(self, audio: Tensor, slope: Tensor) -> Tensor:
+        return (slope - (1 - self.scale) * audio) / (1 + (self.scale - 1) * self.sigmas.audio)
+
+
+def condition_strengths(payload: Mapping[str, Any]) -> tuple[float, float]:
+    """How much of a condition's picture and of its sound is itself, and not noise."""
+    return payload.get("visual_cond_noise_aug", CONDITION_TIMESTEP), payload.get("audio_cond_noise_aug", 1.0)
+
+
+def noised_conditions(payload: Mapping[str, Any]) -> list[Condition]:
+    """With the trace of noise that the stock network adds by itself, to the latents that it would read."""
+    conditions = to_conditions(payload.get("keyframes"), payload.get("refs"))
+    videos, audios = (iter(payload.get(name, ())) for name in ("cond_video_latents", "cond_audio_latents"))
+    seed, (picture, sound) = payload.get("seed") or 0, condition_strengths(payload)
+    for index, condition in enumerate(conditions):
+        video, audio = condition.video, condition.audio
+        if video is not None:
+            video = next(videos, video).to("cpu", torch.float32)
+            video = torch.lerp(_host_noise(video, seed), video, min(picture, 1))
+        if audio is not None:
+            audio = next(audios, audio).to("cpu", torch.float32)
+            audio = torch.lerp(audio_from_rows(_noise_rows(audio_rows(audio), seed + 1)), audio, min(sound, 1))
+        conditions[index] = Condition(video, audio, condition.frame)
+    return conditions
 
 
 def remove_host_noise(condition: Condition, seed: int) -> Condition:
-    """What to hand over so that, after `add_host_noise`, the network sees exactly this condition."""
+    """What to hand over so that, once the host has added its noise, the network sees exactly this condition."""
     if condition.video is None:
         return condition
     trace = (1 - CONDITION_TIMESTEP) * _host_noise(condition.video, seed)
@@ -56,7 +83,8 @@ def remove_host_noise(condition: Condition, seed: int) -> Condition:
 
 
 def _host_noise(latent: Tensor, seed: int) -> Tensor:
-    rows = torch.randn(
-        video_rows(latent).shape, generator=torch.Generator("cpu").manual_seed(seed), device="cpu"
-    )
-    return video_from_rows(rows, latent.shape)
+    return video_from_rows(_noise_rows(video_rows(latent), seed), latent.shape)
+
+
+def _noise_rows(like: Tensor, seed: int) -> Tensor:
+    return torch.randn(like.shape, generator=torch.Generator("cpu").manual_seed(seed % 2**64), device="cpu")

@@ -1,13 +1,9 @@
-"""Any H3 MODEL as the `predict` of our denoise loop.
+"""Any H3 MODEL as an engine of our denoiser. The host's guider loads it and applies its patches."""
 
-The host's guider loads the model and applies its patches. Our loop keeps the latents, in float32,
-and a wrapper swaps them in just before the network and takes its answer straight back.
-"""
-
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import comfy.conds
 import comfy.model_management
 import comfy.model_patcher
 import comfy.model_prefetch
@@ -23,18 +19,18 @@ from ...h3.base.identity import Unidentifiable, digest
 from ...h3.base.memory import is_out_of_memory, release_memory
 from ...h3.base.progress import Note
 from ...h3.diffusion.latents import Latents
+from ...h3.diffusion.masks import Masks
 from ...h3.diffusion.sampling import Step
-from ...h3.diffusion.schedule import Sigmas
 from ...h3.models import kitchen
 from ...h3.pipeline.denoiser import Engine, Job, Loop
 from ...h3.pipeline.fast_paths import FastPaths, speed_line
-from .attention import ChosenAttention
 from .data import ROWS_COUNTED, SHOT, Conditioning, extras_of, with_conditions, with_extras
 from .identity import patcher_identity
 from .model import VALUES_PER_ROW
-from .model_facts import check_is_h3, residency_of, setup_of
+from .model_facts import check_is_h3, residency_of, setup_of, takes_masks
 from .network import LOW_MEMORY, MERGE_LORAS
-from .protocol import remove_host_noise, write_sigmas
+from .predictor import Predictor, flat
+from .protocol import MASK_ARGUMENTS, SHIFT_OPTIONS, remove_host_noise
 
 _NEEDS_STOCK_SAMPLER = "which H3 Sampler cannot follow. Remove it, or sample with ComfyUI's KSampler."
 _GUIDANCE_OPTIONS = ("sampler_cfg_function", "sampler_pre_cfg_function", "sampler_post_cfg_function")
@@ -44,6 +40,37 @@ def check_model(model: Any) -> None:
     check_is_h3(model)
     if any(model.model_options.get(name) for name in _GUIDANCE_OPTIONS):
         raise H3Error(f"The model carries a guidance (CFG) patch, {_NEEDS_STOCK_SAMPLER}")
+    if model.model_options.get("context_handler") and not hasattr(
+        model.model, "map_context_window_to_modalities"
+    ):
+        raise H3Error("This ComfyUI cannot cut H3's sound into context windows. Update it, or use H3 Extend.")
+
+
+def check_masks(model: Any, masks: Masks) -> None:
+    if any(mask is not None for mask in masks) and not (masks.holds_only_sound or takes_masks(model.model)):
+        raise H3Error(
+            "The latent has a noise mask, which this ComfyUI's own H3 model cannot follow. Load the model with "
+            "H3 Loader, or update ComfyUI."
+        )
+
+
+def approximations(model: Any, note: Note) -> dict[str, str]:
+    """Tells of the patches that change how a step is made. Gives them for the clip's settings."""
+    found = {}
+    if cache := model.model_options["transformer_options"].get("easycache"):
+        found["cache"] = cache.name
+        note(
+            f"{cache.name} skips steps by reusing earlier ones, which is approximate. The picture "
+            "decides which, so the sound can suffer first. A render that resumes starts with an empty cache, "
+            "so it can differ from an unbroken one."
+        )
+    if windows := model.model_options.get("context_handler"):
+        found["context_windows"] = f"{windows.context_length} latents, overlapping by {windows.context_overlap}"
+        if getattr(windows, "freenoise", False):
+            note("H3 Sampler draws its own noise, so the context windows' freenoise is not used.")
+    if any("spectrum" in str(key).lower() for keys in model.wrappers.values() for key in keys):
+        note("Spectrum forecasts steps only in ComfyUI's own samplers, so here every step runs in full.")
+    return found
 
 
 @dataclass
@@ -70,9 +97,9 @@ class HostEngine(Engine):
             denoiser: Any, x: Tensor, _: Tensor, extra_args: Any, callback: Any, disable: bool
         ) -> Tensor:
             def show(step: Step) -> None:
-                callback({"i": step.done - 1, "denoised": _flat(step.estimate), "x": _flat(step.latents)})
+                callback({"i": step.done - 1, "denoised": flat(step.estimate), "x": flat(step.latents)})
 
-            predict = _Predictor(denoiser, extra_args, x.device, self.paths, job.rows)
+            predict = Predictor(denoiser, extra_args, x.device, self.paths, job)
             self._uses = predict.uses
             results.append(loop(predict, show))
             return x
@@ -81,8 +108,16 @@ class HostEngine(Engine):
         handed_over = [remove_host_noise(condition, sampler.seed) for condition in job.start.conditions]
         guider = comfy.samplers.CFGGuider(self.model)
         guider.model_options = _options_for(self.model, job.rows, low_memory)
-        guider.model_options["transformer_options"][MERGE_LORAS] = self.paths.merges_loras
-        positive = with_extras(with_conditions(self.positive, handed_over), {ROWS_COUNTED: True})
+        shifts = dict(zip(SHIFT_OPTIONS, sampler.shifts, strict=True))
+        guider.model_options["transformer_options"] |= {MERGE_LORAS: self.paths.merges_loras, **shifts}
+        # As conditions of the model, which the host cuts to each context window.
+        masks = {
+            name: comfy.conds.CONDRegular(mask)
+            for name, mask in zip(MASK_ARGUMENTS, job.masks, strict=True)
+            if mask is not None and takes_masks(self.model.model)
+        }
+        extras = {ROWS_COUNTED: True, "model_conds": masks}
+        positive = with_extras(with_conditions(self.positive, handed_over), extras)
         guider.inner_set_conds({"positive": positive})
         guider.sample(
             empty,
@@ -123,57 +158,3 @@ def _options_for(model: Any, rows: int, low_memory: bool) -> dict[str, Any]:
     options["transformer_options"][LOW_MEMORY] = low_memory
     add_wrapper_with_key(WrappersMP.PREPARE_SAMPLING, "h3pack", prepare, options, is_model_options=True)
     return options
-
-
-def _flat(latents: Latents) -> Tensor:
-    return torch.cat([stream.flatten() for stream in latents])[None, None]
-
-
-class _Predictor:
-    def __init__(
-        self, denoiser: Any, extra_args: dict[str, Any], device: torch.device, paths: FastPaths, rows: int
-    ) -> None:
-        self._denoiser, self._extra_args, self._device = denoiser, extra_args, device
-        self._paths, self._rows = paths, rows
-        self.uses: list[bool] = []  # whether each step that was given an attention used it
-
-    def __call__(self, latents: Latents, sigmas: Sigmas) -> Latents:
-        here = latents.to(self._device)
-        # Made here, because later hosts recycle whatever is allocated inside a forward.
-        velocity, calls = Latents(*map(torch.empty_like, here)), []
-
-        def substitute(
-            network: Any, _: Any, __: Any, context: Tensor, options: Any, **extra: Any
-        ) -> list[Tensor]:
-            timestep, shifts = write_sigmas(sigmas)
-            attend = self._paths.attend(sigmas)
-            chosen = attend and ChosenAttention(attend, self._rows, options)
-            options = {**options, **shifts, **(chosen.options if chosen else {})}
-            slopes = network(list(here), timestep.to(self._device), context, options, **extra)
-            if chosen:
-                self.uses.append(chosen.is_used)
-            calls.append([stream.copy_(-slope) for stream, slope in zip(velocity, slopes, strict=True)])
-            return list(slopes)
-
-        sigma = torch.tensor([sigmas.video], device=self._device)
-        denoised = self._denoiser(_flat(here), sigma, **self._with_wrapper(substitute))
-        if len(calls) != 1 or _was_altered(denoised, here.video, sigmas.video * velocity.video):
-            raise H3Error(
-                f"A patch on the model or the conditioning changes each step's result, {_NEEDS_STOCK_SAMPLER}"
-            )
-        return velocity.to("cpu")
-
-    def _with_wrapper(self, wrapper: Callable[..., list[Tensor]]) -> dict[str, Any]:
-        """Ours goes outermost, so that other packs' wrappers see the true latents."""
-        model_options = self._extra_args["model_options"]
-        options = model_options["transformer_options"]
-        wrappers = options.get("wrappers", {})
-        ordered = {"h3pack": [wrapper], **wrappers.get(WrappersMP.DIFFUSION_MODEL, {})}
-        options = {**options, "wrappers": {**wrappers, WrappersMP.DIFFUSION_MODEL: ordered}}
-        return {**self._extra_args, "model_options": {**model_options, "transformer_options": options}}
-
-
-def _was_altered(denoised: Tensor, latent: Tensor, change: Tensor) -> bool:
-    """By more than rounding the velocity to bfloat16, which later hosts do on its way out."""
-    found = denoised.flatten()[: latent.numel()].view(latent.shape) - latent
-    return not torch.allclose(found, change, rtol=2**-7, atol=1e-3, equal_nan=True)

@@ -10,6 +10,7 @@ import torch
 
 from comfyui_h3.h3.base.errors import H3Error
 from comfyui_h3.h3.diffusion.latents import Condition, Latents
+from comfyui_h3.h3.diffusion.masks import Masks
 from comfyui_h3.h3.diffusion.packing import Tag
 from comfyui_h3.h3.diffusion.sampler_settings import SamplerSettings
 from comfyui_h3.h3.diffusion.sampling import State, denoise, draw_noise, start
@@ -106,6 +107,36 @@ def test_held_sound_is_shown_clean_and_comes_back_untouched(solver, denoise):
     assert (other.video - result.video).abs().max() > 0.1
 
 
+@every_solver
+def test_a_row_follows_its_own_fraction_of_the_schedule(solver):
+    """A model that knows the clean clip, and the level that each row is said to have, must arrive there."""
+    levels = torch.tensor([0, 0.25, 1]).view(1, 1, 1, 1, 3).repeat_interleave(2, -1)
+    given = Latents(noise(1, 24, 2, 2, 6, seed=1), noise(1, 32, 2, 8, seed=2))
+    masks, shown = Masks(levels.expand(1, 1, 2, 2, 6), None), []
+    drawn = draw_noise(0, given.clip_shape(), [])[1]
+
+    def predict(latents, sigmas):
+        shown.append((latents.video, sigmas.video))
+        return Latents(*(clean - pure for clean, pure in zip(given, drawn, strict=True)))
+
+    result = run_sampler(SamplerSettings(4, solver=solver), given, [], lambda *_: predict, masks=masks)
+    for video, sigma in shown:  # kept rows carry a condition's trace of noise
+        assert torch.allclose(
+            video, torch.lerp(given.video, drawn.video, (levels * sigma).clamp(min=1e-3)), atol=1e-5
+        )
+    assert torch.allclose(result.video, given.video, atol=1e-5)
+    assert torch.equal(result.video[..., :2], given.video[..., :2])
+
+
+def test_widening_a_mask_never_narrows_it():
+    given = noise(1, 3, 2, 4, 6, seed=3) - 1
+    (widened, _), clamped = Masks(given).widened(), given.clamp(0, 1)
+    assert (widened >= clamped - 1e-4).all() and len(widened.unique()) > 3 and (widened == 0).any()
+    assert torch.equal(widened[..., ::2, ::2], widened[..., 1::2, 1::2]) and not (widened * 32).frac().any()
+    with pytest.raises(H3Error, match="NaN"):
+        Masks(given / 0 * 0).widened()
+
+
 def test_full_strength_starts_from_the_seeds_noise_alone():
     model, keyframe = Model(), [Condition(noise(1, 24, 1, 2, 4), frame=0)]
     run_sampler(SamplerSettings(2, seed=9), Latents(*(stream * math.nan for stream in GIVEN)), keyframe, model)
@@ -151,7 +182,7 @@ def test_a_solver_from_outside_drives_the_loop():
         moves.append((move.stream, move.step, move.sigma))
         return euler(move)[0] + (move.step == 1), ()
 
-    latents, conditions, schedule = start(SamplerSettings(2), GIVEN, [])
+    latents, conditions, schedule, _ = start(SamplerSettings(2), GIVEN, [])
     predict = Model()(conditions, schedule)
     result, plain = (denoise(predict, latents, schedule, solver=solver) for solver in (jolting, euler))
     assert moves == [("video", 0, 1), ("audio", 0, 1), ("video", 1, 12 / 13), ("audio", 1, 0.75)]

@@ -64,27 +64,6 @@ def test_a_cancel_acts_inside_a_forward(request_, tiny):
     assert len(calls) == 1
 
 
-def test_block_patches_are_refused_not_ignored(request_, tiny):
-    model = our_model(tiny)
-    model.set_model_patch_replace(lambda args, extra: extra["original_block"](args), "dit", "double_block", 0)
-    with pytest.raises(H3Error, match="block patches"):
-        sample(model, *request_)
-
-
-def test_a_patch_that_changes_the_result_is_refused_not_ignored(request_, tiny):
-    def scaled(factor):
-        model = our_model(tiny)
-        model.set_model_unet_function_wrapper(lambda run, a: factor * run(a["input"], a["timestep"], **a["c"]))
-        return model
-
-    sample(scaled(1), *request_)
-    rounding = our_model(tiny)  # as later hosts do, outside the wrappers
-    rounding.model.diffusion_model.register_forward_hook(lambda _, __, out: [v.bfloat16() for v in out])
-    sample(rounding, *request_)
-    with pytest.raises(H3Error, match="changes each step's result"):
-        sample(scaled(0.9), *request_)
-
-
 def test_another_packs_wrapper_sees_the_true_latents(request_, tiny):
     from comfy.patcher_extension import WrappersMP
 

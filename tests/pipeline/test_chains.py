@@ -137,7 +137,7 @@ def test_held_sound_is_shown_clean_at_every_step_and_steers_the_picture(make, ti
     samples = hiss(65 * 800)
     film, _ = make("one", soundtrack=write_sound(tmp_path / "a.wav", samples), steps=3, solver="adams")
     clean = CheckpointFolder(tiny).audio_vae().load(torch.device("cpu")).encode(torch.from_numpy(samples))
-    assert [(distance(latents.audio, clean), sigmas.audio) for latents, sigmas, _ in seen] == [(0, 0)] * 3
+    assert [distance(latents.audio, clean) for latents, *_ in seen] == [0] * 3
     assert distance(film.latents.audio, clean) == 0
     other, _ = make("two", soundtrack=write_sound(tmp_path / "b.wav", tone(2)), steps=3, solver="adams")
     assert distance(film.latents.video, other.latents.video) > 0.05

@@ -1,0 +1,204 @@
+"""Our blocks as other packs' patches expect them: called like the stock ones, on the whole sequence.
+
+Such a call still runs our arithmetic, a chunk of rows at a time. Only what a patch replaces runs its own.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...h3.models.dit import TimeEmbedder, shared_role
+from ...h3.models.dit_block import AdaLN, Attention, Block, Branch, Chunk, Mlp, Normed, Rows, gathered
+from ...h3.models.functional import Rotation
+from ...h3.models.runtime import PreparedModule, Runtime, is_intercepted
+from .attention import attention_for
+
+Options = Mapping[str, Any]
+# Start, stop, and the row of the modulation tables: one for them all, or a tensor with one for each.
+Segments = Sequence[tuple[int, int, int | Tensor]]
+
+# That of the forward under way. A patch's calls cannot hand it over, since it knows nothing of it.
+current_runtime: ContextVar[Runtime] = ContextVar("h3pack_runtime")
+
+
+@dataclass(frozen=True)
+class _BlockCall(Runtime):
+    """A runtime, with the arguments that a patch of one of the block's parts is to be called with."""
+
+    t_emb: Any = None
+    rope_freqs: Any = None
+    options: Any = None
+    attention: Any = None
+
+
+class StockBlock(Block):
+    adaln_proj: "StockAdaLN"
+
+    def forward(  # type: ignore[override]
+        self,
+        x: Tensor,
+        t_emb: Tensor,
+        mod_segments: Segments,
+        rope_freqs: Tensor | None,
+        transformer_options: Options | None = None,
+        attention: Callable[..., Tensor] | None = None,
+    ) -> Tensor:
+        """Changes `x` in place, as the stock block does."""
+        base = _runtime(transformer_options)
+        settings = {field.name: getattr(base, field.name) for field in fields(Runtime)}
+        runtime = _BlockCall(
+            **settings,
+            t_emb=t_emb,
+            rope_freqs=rope_freqs,
+            options=transformer_options or {},
+            attention=attention,
+        )
+        rows = _rows(x, runtime, mod_segments)
+        time = self.adaln_proj.features(t_emb)
+        stream = Block.forward(self, rows.stream, rows.chunks, runtime, time, _rotation(rope_freqs))
+        for chunk, part in zip(rows.chunks, stream, strict=True):
+            x[chunk.rows] = part
+        return x
+
+
+class StockAttention(Attention):
+    def __call__(self, x: Any, *given: Any, **named: Any) -> Any:
+        """Our block passes `Rows`, and a patch a tensor."""
+        if not isinstance(x, Rows):
+            return super().__call__(x, *given, **named)
+        call = x.runtime
+        if not isinstance(call, _BlockCall) or not (call.attention or is_intercepted(self)):
+            return Attention.forward(self, x, *given)
+        attention = partial(
+            call.attention or self, rope_freqs=call.rope_freqs, transformer_options=call.options
+        )
+        return _whole(attention, x, given[0])
+
+    def forward(  # type: ignore[override]
+        self, x: Tensor, rope_freqs: Tensor | None = None, transformer_options: Options | None = None
+    ) -> Tensor:
+        return _alone(partial(Attention.forward, self, rotation=_rotation(rope_freqs)), x, transformer_options)
+
+
+class StockMlp(Mlp):
+    def __call__(self, x: Any, *given: Any) -> Any:
+        if not isinstance(x, Rows):
+            return super().__call__(x, *given)
+        return _whole(self, x, *given) if is_intercepted(self) else Mlp.forward(self, x, *given)
+
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        return _alone(partial(Mlp.forward, self), x, None)
+
+
+class StockAdaLN(AdaLN):
+    apply_silu: bool  # a pruned model's table has it already
+
+    def features(self, t_emb: Tensor) -> Tensor:
+        return F.silu(t_emb) if self.apply_silu else t_emb
+
+    def __call__(self, time: Tensor, like: Tensor | None = None, runtime: Runtime | None = None) -> Any:
+        if like is None or runtime is None:
+            return super().__call__(time)
+        if isinstance(runtime, _BlockCall) and is_intercepted(self):
+            return [table.to(like.dtype) for table in self(runtime.t_emb)]
+        return AdaLN.forward(self, time, like, runtime)
+
+    def forward(self, t_emb: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
+        return AdaLN.forward(self, self.features(t_emb), t_emb, _runtime(None))
+
+
+class StockTimeEmbedder(TimeEmbedder):
+    def forward(self, t: Tensor, runtime: Runtime | None = None) -> Tensor:
+        """The stock one stops short of the SiLU."""
+        return self.embed(t, _runtime(None)) if runtime is None else super().forward(t, runtime)
+
+
+_STOCK_FORMS = {Block: StockBlock, Attention: StockAttention, Mlp: StockMlp, AdaLN: StockAdaLN}
+
+
+def give_stock_forms(blocks: nn.Module, time_embedder: nn.Module | None) -> None:
+    """Only their classes change, so the weights keep their names."""
+    for module in blocks.modules():
+        module.__class__ = _STOCK_FORMS.get(type(module), type(module))
+        if isinstance(module, StockAdaLN):
+            module.apply_silu = time_embedder is not None
+    if time_embedder is not None:
+        time_embedder.__class__ = StockTimeEmbedder
+
+
+def has_replaced_parts(block: nn.Module) -> bool:
+    return any(is_intercepted(part) for part in block.modules() if type(part) in _STOCK_FORMS.values())
+
+
+@contextmanager
+def showing_loras(block: nn.Module, names: Iterable[str], runtime: Runtime) -> Iterator[None]:
+    """Our LoRAs act when a layer is prepared, so a patch that called these layers itself would miss them."""
+    layers = {name: block.get_submodule(name) for name in names}
+
+    def prepare(layer: nn.Module, like: Tensor) -> Any:
+        return runtime.prepare(layer.real if isinstance(layer, _WithLoras) else layer, like)
+
+    token = current_runtime.set(replace(runtime, prepare=prepare))
+    try:
+        for name, layer in layers.items():
+            block.set_submodule(name, _WithLoras(layer, runtime))
+        yield
+    finally:
+        current_runtime.reset(token)
+        for name, layer in layers.items():
+            block.set_submodule(name, layer)
+
+
+class _WithLoras(nn.Module):
+    """Stands in for a layer. It shows no weight, which sends the host's fused calls through `forward`."""
+
+    weight = None
+
+    def __init__(self, real: nn.Module, runtime: Runtime) -> None:
+        super().__init__()
+        self.real, self._runtime = real, runtime
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._runtime.call(self.real, x.flatten(0, -2)).unflatten(0, x.shape[:-1])
+
+
+def _runtime(options: Options | None) -> Runtime:
+    """Outside a forward, each layer is simply called."""
+    runtime = current_runtime.get(Runtime(prepare=lambda layer, like: nullcontext(PreparedModule(layer))))
+    return runtime if options is None else replace(runtime, attend=attention_for(options))
+
+
+def _rows(x: Tensor, runtime: Runtime, segments: Segments = ()) -> Rows:
+    roles = torch.zeros(len(x), dtype=torch.long, device="cpu")
+    for start, stop, row in segments:
+        roles[start:stop] = torch.as_tensor(row, device="cpu")
+    chunks = [Chunk(rows, shared_role(roles[rows], x.device)) for rows in runtime.chunks(0, len(x))]
+    return Rows([x[chunk.rows] for chunk in chunks], chunks, runtime)
+
+
+def _rotation(rope_freqs: Tensor | None) -> Rotation | None:
+    return None if rope_freqs is None else Rotation(rope_freqs[0, ..., 0, 0], rope_freqs[0, ..., 1, 0])
+
+
+def _alone(sublayer: Callable[[Rows, Any], Any], x: Tensor, options: Options | None) -> Tensor:
+    """One of our sublayers without the norm before it or the residual after it."""
+    rows = _rows(x, _runtime(options))
+    with sublayer(rows, nullcontext([None] * len(rows.chunks))) as branch:
+        return gathered((branch(index, None) for index in range(len(rows.chunks))), len(x))
+
+
+@contextmanager
+def _whole(sublayer: Callable[[Tensor], Tensor], x: Rows, normed: Normed) -> Iterator[Branch]:
+    """A patch's sublayer, which takes the whole normed sequence, as one of ours."""
+    with normed as norms:
+        parts = (norm(part) for norm, part in zip(norms, x.stream, strict=True))
+        inputs = [gathered(parts, x.chunks[-1].rows.stop)]
+    result = sublayer(inputs.pop())  # so that it can free its input early
+    yield lambda index, residual: residual.plus(result[x.chunks[index].rows])
