@@ -37,6 +37,24 @@ def _are_alike(first: Tensor, *others: Tensor) -> bool:
     return all((other.shape, other.dtype) == (first.shape, first.dtype) for other in others)
 
 
+def _tiled_shape(codes: Tensor) -> tuple[int, int]:
+    return -(-len(codes) // 128) * 128, -(-codes.shape[1] // 128) * 4
+
+
+def scaled_mm_mxfp8(codes, weight, scales, weight_scales, bias, dtype_code) -> tuple[Tensor, list[Tensor]]:
+    """Gives the result, and its traffic."""
+    _require(codes.dtype == weight.dtype == torch.float8_e4m3fn, "fp8 operands")
+    _require(scales.dtype == weight_scales.dtype == torch.float8_e8m0fnu, "exponents as scales")
+    _require(
+        codes.shape[1] == weight.shape[1] and not any(n % 32 for n in (*codes.shape, len(weight))), "sides"
+    )
+    _require((scales.shape, weight_scales.shape) == (_tiled_shape(codes), _tiled_shape(weight)), "whole tiles")
+    operands = [codes, weight, scales, weight_scales, *([] if bias is None else [bias])]
+    _require(_are_dense(*operands) and all(t.is_cuda for t in operands), "contiguous, aligned and on the card")
+    result = codes.new_empty(len(codes), len(weight), dtype=_DTYPES[dtype_code])
+    return result, [*operands, result]
+
+
 class Kernels:
     """`launch(name, kind, tensors)` hears of every call, with each tensor as often as it is read or written."""
 
@@ -109,6 +127,42 @@ class _Contracts:
         )
         _require(_are_dense(gate, stream), "contiguous and aligned")
         return PRODUCTS, [*operands, gate, stream]
+
+    def dequant_int4_grouped_to_int8(
+        self, packed, scales, codebook, result, group, stream, dtype=torch.float32
+    ):
+        rows, columns = result.shape
+        widths = [columns // 2] if codebook is not None else [columns // 2, 3 * columns // 4]
+        _require(packed.dtype == result.dtype == torch.int8, "int8 storage")
+        _require(len(packed) == rows and packed.shape[1] in widths, "4 bits, or 6 without a codebook")
+        _require((scales.dtype, scales.shape) == (dtype, (rows, columns // group)), "a scale for each group")
+        _require(codebook is None or (codebook.dtype, codebook.shape) == (torch.float32, (16,)), "the codebook")
+        _require(_are_dense(packed, scales, result), "contiguous and aligned")
+        return OTHER, [packed, scales, result]
+
+    def dequant_int4_grouped_to_int8_e4m3(self, *arguments):
+        return _Contracts.dequant_int4_grouped_to_int8(self, *arguments, dtype=torch.uint8)
+
+    def quantize_int4_rowwise_convrot64(self, x, codes, scales, group, *_):
+        _require(x.dtype in _DTYPES and x.shape == (len(codes), 2 * codes.shape[1]), "two floats for each byte")
+        _require(group in (16, 64, 256) and x.shape[1] % group == 0, "whole groups")
+        _require(codes.dtype == torch.int8 and scales.shape == (len(x), 1), "int8 storage, and a scale a row")
+        _require(_are_dense(x, codes, scales), "contiguous and aligned")
+        return OTHER, [x, codes, scales]
+
+    def cutlass_int4_dequant(self, *arguments):
+        """With two codes to a byte, its operands are as the int8 product's."""
+        return _Contracts.cutlass_int8_dequant(self, *arguments)
+
+    def int4_linear(self, *arguments):
+        return _Contracts.cutlass_int8_dequant(self, *arguments)
+
+    def quantize_mxfp8(self, x, codes, scales, pads, stream):
+        rows = -(-len(x) // 32) * 32 if pads else len(x)
+        _require(x.dtype in _HALVES and codes.shape == (rows, x.shape[1]) and rows % 32 == 0, "16-bit rows")
+        _require(scales.shape == _tiled_shape(codes), "whole tiles")
+        _require(_are_dense(x, codes, scales), "contiguous and aligned")
+        return OTHER, [x, codes, scales]
 
     def rms_adaln(
         self, x, scale, shift, result, rows, width, scale_group, shift_group, eps, dtype_code, stream

@@ -6,7 +6,7 @@ back from the card is zeros. comfy-kitchen's own Python runs, down to `kernel_co
 
 import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache
@@ -20,11 +20,11 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from comfyui_h3.h3.models import kitchen, quantised
+from comfyui_h3.h3.models import encodings, gguf_blocks, kitchen, quantised
 from comfyui_h3.h3.weights.stored import Weights
 from comfyui_h3.h3.weights.tensor_files import StoredTensor
 
-from .kernel_contracts import ATTENTION, OTHER, PRODUCTS, ContractError, Kernels
+from .kernel_contracts import ATTENTION, OTHER, PRODUCTS, ContractError, Kernels, scaled_mm_mxfp8
 from .meter import FusedKernels
 
 CUDA = torch.device("cuda", 0)
@@ -225,10 +225,10 @@ def _torch_patches(card: Card, capability: tuple[int, int]) -> list:
     read, generator = StoredTensor.read, torch.Generator
 
     readers = Weights.read, Weights.plain, Weights.quantised_tensors  # which have it as a default
-    tables = "_hadamard", "_byte_values"
+    tables = (quantised, "_hadamard"), (encodings, "_byte_values"), (gguf_blocks, "_iq4_table")
 
     def read_small(stored: StoredTensor) -> Tensor:
-        return read(stored) if stored.size < _UNREAD_BYTES else torch.empty(stored.shape, dtype=stored.dtype)
+        return read(stored) if stored.size < _UNREAD_BYTES else torch.empty_like(stored.meta(), device="cpu")
 
     return [
         patch.multiple(torch.cuda, **answers),
@@ -242,8 +242,17 @@ def _torch_patches(card: Card, capability: tuple[int, int]) -> list:
         *(patch.object(method, "__defaults__", (read_small,)) for method in readers),
         # What these remember of one card must not reach another.
         patch.object(kitchen, "_verdicts", {}),
-        *(patch.object(quantised, name, cache(getattr(quantised, name).__wrapped__)) for name in tables),
+        *(patch.object(owner, name, cache(getattr(owner, name).__wrapped__)) for owner, name in tables),
     ]
+
+
+def _mxfp8_product(card: Card) -> Callable[..., Tensor]:
+    def product(*arguments) -> Tensor:
+        result, operands = scaled_mm_mxfp8(*arguments)
+        card.launch("scaled_mm_mxfp8", PRODUCTS, operands)
+        return result
+
+    return product
 
 
 def _kitchen_patches(card: Card, capability: tuple[int, int]) -> list:
@@ -264,6 +273,8 @@ def _kitchen_patches(card: Card, capability: tuple[int, int]) -> list:
         patch.multiple(torch.ops.comfy_kitchen, **operators),
         patch.multiple(cuda, _C=Kernels(cuda._C, card.launch), _wrap_for_dlpack=lambda tensor: tensor),
         patch.multiple(cuda, _empty_cuda_tensors={}, **caches),
+        # That product is PyTorch's own on every device.
+        patch.object(torch.ops.comfy_kitchen, "scaled_mm_mxfp8", _mxfp8_product(card)),
         # The only backend, so that what the compiled kernels would refuse is an error here, and not just slow.
         patch.multiple(registry, _priority=["cuda"], _disabled=set(), _backends={"cuda": cuda}),
         patch.dict(registry._capabilities, cuda=set(rules)),

@@ -29,11 +29,7 @@ def part_inputs() -> list[io.Input]:
         return io.Combo.Input(name, [*catalogue.entries(PART_INPUTS[name]), *others, NONE], tooltip=tooltip)
 
     return [
-        part(
-            "diffusion_model",
-            "FL2VA for text and keyframes, Ref2VA for references. For GGUF, pick none here and "
-            "use the ComfyUI-GGUF pack's loader.",
-        ),
+        part("diffusion_model", "FL2VA for text and keyframes, Ref2VA for references. Safetensors or GGUF."),
         part("text_encoder", "H3's Qwen3-VL-32B."),
         part("video_vae", "H3's video VAE."),
         part("audio_vae", "H3's audio VAE."),

@@ -71,6 +71,10 @@ class PreparedInt8(Fusing):
         return weight if boost == 1 else replace(weight, weight_scale=weight.weight_scale / boost)
 
 
+class PreparedWidened(PreparedInt8):
+    """A 4- or 6-bit layer, as int8 for this one use. To keep its weight would take up to twice the memory."""
+
+
 def _readied(x: Tensor, before: Before | None) -> tuple[Tensor, int]:
     """The product's input, and how many times too large it is."""
     if isinstance(before, Modulated) and before.can_boost(x):

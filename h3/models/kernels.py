@@ -1,4 +1,4 @@
-"""Matrix products on int8 and fp8 weights, through comfy-kitchen."""
+"""Matrix products on quantised weights, through comfy-kitchen."""
 
 import inspect
 from collections.abc import Callable
@@ -10,13 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import kitchen
+from .encodings import FP8, INT8, MXFP8, W4A4
 from .functional import swiglu
 from .kitchen import TRIAL_ROWS, Obstacle, noise, trial
-from .quantised import FP8, INT8, Format, Quantised
+from .quantised import Format, Quantised, rotated, tiled
+from .widening import multiplied_as
 
 Kernel = Callable[[Tensor, Quantised, Tensor | None], Tensor]
 
-_FIRST_CAPABILITY = {INT8: (7, 5), FP8: (8, 9)}
+_FIRST_CAPABILITY = {INT8: (7, 5), W4A4: (7, 5), FP8: (8, 9), MXFP8: (10, 0)}
 _TRIAL_OUTPUTS = 384
 _SLAB_ROWS = 2048
 _ROTATING_GROUP, _MOST_COLUMNS = 256, 16_384  # what the rotating quantiser takes
@@ -24,7 +26,8 @@ _DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
 
 def find_kernel(weight: Quantised, device: torch.device, dtype: torch.dtype) -> Kernel | None:
-    name = weight.format.name
+    """For a weight that is `multiplied_as` int8, the kernel takes it `widened`."""
+    name = multiplied_as(weight.format).name
     # A scale taken from each input would make the result depend on how the rows are chunked.
     if weight.pre_quant_scale is not None or (name == FP8 and weight.input_scale is None):
         return None
@@ -32,8 +35,9 @@ def find_kernel(weight: Quantised, device: torch.device, dtype: torch.dtype) -> 
 
 
 def product_obstacle(format: Format, device: torch.device, dtype: torch.dtype) -> Obstacle:
+    format = multiplied_as(format)
     if format.full_precision or format.name not in KERNELS:
-        return "only int8 and fp8 files have a faster way"
+        return f"no kernel multiplies this file's {format} weights as they are"
     native = kitchen.obstacle(device, "int8_linear", _FIRST_CAPABILITY[format.name])
     return native or product_trial(format, device, dtype)
 
@@ -58,7 +62,24 @@ def _fp8_linear(x: Tensor, weight: Quantised, bias: Tensor | None) -> Tensor:
     return F.linear(rows, matrix, bias).unflatten(0, x.shape[:-1])
 
 
-KERNELS: dict[str, Kernel] = {INT8: int8_linear, FP8: _fp8_linear}
+def _mxfp8_linear(x: Tensor, weight: Quantised, bias: Tensor | None) -> Tensor:
+    import comfy_kitchen
+
+    assert weight.block_scale is not None
+    rows = x.reshape(-1, x.shape[-1]).contiguous()
+    codes, scales = comfy_kitchen.quantize_mxfp8(rows, pad_32x=len(rows) % 32 > 0)
+    matrix, block_scales = weight.weight.view(codes.dtype), tiled(weight.block_scale).view(scales.dtype)
+    product = comfy_kitchen.scaled_mm_mxfp8(codes, matrix, scales, block_scales, bias, x.dtype)
+    return product[: len(rows)].unflatten(0, x.shape[:-1])
+
+
+def _int4_linear(x: Tensor, weight: Quantised, bias: Tensor | None) -> Tensor:
+    from comfy_kitchen.tensor.convrot_w4a4 import convrot_w4a4_linear
+
+    return convrot_w4a4_linear(x, weight.weight, weight.weight_scale.flatten(), bias, weight.format.rotation)
+
+
+KERNELS: dict[str, Kernel] = {INT8: int8_linear, W4A4: _int4_linear, FP8: _fp8_linear, MXFP8: _mxfp8_linear}
 
 
 class Codes(NamedTuple):
@@ -113,17 +134,25 @@ def fuses(part: str, format: Format, device: torch.device, dtype: torch.dtype) -
 
 def trial_weight(format: Format, device: torch.device, columns: int | None = None) -> Quantised:
     values = noise(_TRIAL_OUTPUTS, columns or 2 * (format.rotation or _ROTATING_GROUP), seed=1)
-    if format.name == FP8:
+    if format.name in (FP8, MXFP8):
         codes = (values * 50).to(torch.float8_e4m3fn).view(torch.uint8)
+        if format.name == MXFP8:
+            exponents = (117 + values[:, :: format.encoding.group]).to(torch.uint8)
+            return Quantised(format, codes, torch.tensor(1.0), exponents).to(device)
         return Quantised(format, codes, torch.tensor(1e-3), input_scale=torch.tensor(0.02)).to(device)
     codes = (127 * values / values.abs().amax(1, keepdim=True)).round().to(torch.int8)
+    if format.name == W4A4:
+        codes = codes[:, ::2].contiguous()  # any byte is two codes
     return Quantised(format, codes, 1e-3 * (noise(_TRIAL_OUTPUTS, 1) / 2).exp()).to(device)
 
 
 @trial("quantised product")
 def product_trial(format: Format, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     weight = trial_weight(format, device)
-    x, bias = noise(TRIAL_ROWS, weight.shape[1]).to(device, dtype), noise(weight.shape[0]).to(device, dtype)
+    x = noise(TRIAL_ROWS, weight.shape[1])
+    if format.name == W4A4:  # rows that four bits hold exactly, since their rounding would hide a fault
+        x = rotated((4 * x).round().clamp(-7, 7), format)
+    x, bias = x.to(device, dtype), noise(weight.shape[0]).to(device, dtype)
     plain = F.linear(x.float(), weight.dequantise(torch.float32), bias.float())
     return KERNELS[format.name](x, weight, bias), plain
 

@@ -6,10 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .int8 import PreparedInt8
+from .encodings import INT8
+from .int8 import PreparedInt8, PreparedWidened
 from .kernels import Kernel, find_kernel, int8_linear
 from .quantised import Quantised, frozen_product
 from .runtime import DeferredLinear, Prepared, PreparedLinear, take_rows
+from .widening import widened
 
 
 class Matrix(NamedTuple):
@@ -70,7 +72,8 @@ def prepare_quantised(
 ) -> Prepared:
     """Runs `kernel` on the quantised weight, or without one dequantises it once for all calls."""
     if kernel is int8_linear:
-        return PreparedInt8(weight, bias)
+        is_int8 = weight.format.name == INT8
+        return PreparedInt8(weight, bias) if is_int8 else PreparedWidened(widened(weight), bias)
     plain = PreparedLinear(weight.dequantise(dtype), bias) if kernel is None else None
 
     def prepared(x: Tensor, rows: Sequence[slice] | None = None) -> Tensor:

@@ -1,32 +1,46 @@
-"""ComfyUI's quantised weight formats, and the numbers that they stand for."""
+"""A quantised weight in memory, whatever its format. `encodings` has the table of formats."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
+from .encodings import ENCODINGS, FP8, INT8, Encoding
 from .runtime import take_rows
 
-INT8, FP8, FP8_E5M2, NVFP4 = "int8_tensorwise", "float8_e4m3fn", "float8_e5m2", "nvfp4"
-NVFP4_BLOCK = 16  # columns that share a scale
-NVFP4_TILE = (128, 4)  # the scales are stored in tiles of this many rows and blocks
+__all__ = ["FP8", "INT8", "Format", "Quantised"]
 
-_NVFP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+SCALE_TILE = (128, 4)  # tensor cores read block scales in tiles of this many rows and blocks
+
 _SLAB = 1 << 22  # weights decoded at once, which bounds the float32 temporaries
+_SLAB_ROWS = 256  # a slab is a multiple, so that it ends where a GGUF block does
+_PLAIN, _TILED = "(down quarter row) (across block)", "(down across row quarter block)"
 
 
 @dataclass(frozen=True)
 class Format:
+    """A row of the table, with what a file says of it for one layer."""
+
     name: str
     rotation: int = 0  # each run of this many columns is stored rotated
     full_precision: bool = False  # the file asks that the layer's input stay unquantised
+    group: int = 0  # columns that share a block scale, where that is not the format's usual number
+    int8_input: bool = False  # the file asks for 8 bits where the format would round the input to 4
 
     def __str__(self) -> str:
-        return "int8_convrot" if self.rotation else self.name
+        return "int8_convrot" if self.name == INT8 and self.rotation else self.name
+
+    @property
+    def encoding(self) -> Encoding:
+        return ENCODINGS[self.name]
+
+    def matrix_shape(self, stored: Sequence[int]) -> tuple[int, int]:
+        return stored[0], int(stored[1] * 8 / self.encoding.bits)
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,15 +48,16 @@ class Quantised:
     """A quantised weight matrix. 8-bit floats are kept as bytes, since not every device has those types."""
 
     format: Format
-    weight: Tensor  # [rows, columns], or two columns to a byte in nvfp4
-    weight_scale: Tensor  # a scalar, [rows, 1], or nvfp4's [rows, blocks], untiled
-    weight_scale_2: Tensor | None = None  # nvfp4's scalar
+    weight: Tensor  # [rows, bytes]
+    weight_scale: Tensor  # a scalar, or [rows, 1]
+    block_scale: Tensor | None = None  # [rows, groups], untiled
+    codebook: Tensor | None = None  # what each code stands for
     pre_quant_scale: Tensor | None = None  # AWQ's factor for each input column
     input_scale: Tensor | None = None  # for kernels that quantise the input too
 
     @property
     def shape(self) -> tuple[int, int]:
-        return len(self.weight), self.weight.shape[1] * (2 if self.format.name == NVFP4 else 1)
+        return self.format.matrix_shape(self.weight.shape)
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -59,27 +74,32 @@ class Quantised:
 
     def dequantise(self, dtype: torch.dtype) -> Tensor:
         """The plain matrix, with any rotation undone and AWQ's factors folded in."""
+        return self._by_slabs(Quantised._values, dtype)
+
+    def integers(self) -> Tensor:
+        """The int8 matrix that an integer format stands for, still rotated and before `weight_scale`."""
+        return self._by_slabs(Quantised._decoded, torch.int8)
+
+    def _by_slabs(self, decode: Callable[["Quantised"], Tensor], dtype: torch.dtype) -> Tensor:
         result = torch.empty(self.shape, dtype=dtype, device=self.weight.device)
-        step = max(1, _SLAB // self.shape[1])
+        step = max(1, _SLAB // (self.shape[1] * _SLAB_ROWS)) * _SLAB_ROWS
         for start in range(0, len(result), step):
-            result[start : start + step] = self._slab(slice(start, start + step))._decoded()
+            result[start : start + step] = decode(self._slab(slice(start, start + step)))
         return result
 
     def _slab(self, rows: slice) -> "Quantised":
         return self._picked(lambda tensor: tensor[rows])
 
     def _picked(self, pick: Callable[[Tensor], Tensor]) -> "Quantised":
-        scale = pick(self.weight_scale) if self.weight_scale.ndim else self.weight_scale
-        return replace(self, weight=pick(self.weight), weight_scale=scale)
+        """Only the tensors with two axes have rows."""
+        return self.mapped(lambda tensor: pick(tensor) if tensor.ndim == 2 else tensor)
 
     def _decoded(self) -> Tensor:
-        name = self.format.name
-        values = self.weight.float() if name == INT8 else _looked_up(self.weight, name)
-        if name == NVFP4:
-            assert self.weight_scale_2 is not None
-            scales = _looked_up(self.weight_scale, FP8) * self.weight_scale_2
-            values.view(len(values), -1, NVFP4_BLOCK).mul_(scales[:, :, None])
-        else:
+        return self.format.encoding.decode(self.tensors)
+
+    def _values(self) -> Tensor:
+        values = self._decoded()
+        if self.format.encoding.is_integer:
             values.mul_(self.weight_scale)
         values = rotated(values, self.format)
         return values if self.pre_quant_scale is None else values.mul_(self.pre_quant_scale)
@@ -113,25 +133,15 @@ class _FrozenProduct(torch.autograd.Function):
         return gradient @ weight.rows(ctx.rows).dequantise(gradient.dtype), None, None, None
 
 
-def untiled(scales: Tensor, shape: Sequence[int]) -> Tensor:
-    """nvfp4's block scales for a matrix of `shape`, from the order in which tensor cores read them."""
-    pattern = "(down across row quarter block) -> (down quarter row) (across block)"
-    plain = rearrange(scales.flatten(), pattern, down=len(scales) // NVFP4_TILE[0], row=32, quarter=4, block=4)
-    return plain[: shape[0], : shape[1] // NVFP4_BLOCK].contiguous()
+def untiled(scales: Tensor, rows: int, groups: int) -> Tensor:
+    """Block scales, from the order in which tensor cores read them."""
+    sizes = {"down": len(scales) // SCALE_TILE[0], "row": 32, "quarter": 4, "block": 4}
+    return rearrange(scales.flatten(), f"{_TILED} -> {_PLAIN}", **sizes)[:rows, :groups].contiguous()
 
 
-def _looked_up(codes: Tensor, name: str) -> Tensor:
-    return _byte_values(name, codes.device).index_select(0, codes.flatten().int()).view(len(codes), -1)
-
-
-@cache
-def _byte_values(name: str, device: torch.device) -> Tensor:
-    """What each of the 256 bytes means: one number, or nvfp4's two with the high nibble first."""
-    if name == NVFP4:
-        magnitudes = torch.tensor(_NVFP4_MAGNITUDES, dtype=torch.float32, device="cpu")
-        nibbles = torch.cat([magnitudes, -magnitudes])
-        return torch.cartesian_prod(nibbles, nibbles).to(device)
-    return torch.arange(256, dtype=torch.uint8, device="cpu").view(getattr(torch, name)).float().to(device)
+def tiled(scales: Tensor) -> Tensor:
+    padded = F.pad(scales, (0, -scales.shape[1] % SCALE_TILE[1], 0, -len(scales) % SCALE_TILE[0]))
+    return rearrange(padded, f"{_PLAIN} -> {_TILED}", row=32, quarter=4, block=4).view(padded.shape)
 
 
 @cache

@@ -1,7 +1,8 @@
-"""How a file says that a layer is quantised, and which tensors such a layer must have."""
+"""How a file says that a layer is quantised, and whether the layer's tensors fit that format's row."""
 
 import json
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,25 +10,42 @@ import torch
 from torch import Tensor
 
 from ..base.errors import H3Error
-from ..models.quantised import FP8, FP8_E5M2, INT8, NVFP4, NVFP4_BLOCK, NVFP4_TILE, Format, Quantised, untiled
+from ..models.encodings import ENCODINGS, GGUF, INPUT_SCALES, INT8, Scale
+from ..models.quantised import SCALE_TILE, Format, Quantised, untiled
 from .tensor_files import TensorFiles
 
 MARKER = "comfy_quant"
-SCALES = ("weight_scale", "weight_scale_2", "pre_quant_scale", "input_scale")
+# What to do with a file that we cannot read.
+OTHER_WAYS = (
+    "In ComfyUI, load it with the loader that it was made for (Load Diffusion Model, after an update, for "
+    "ComfyUI's own formats); the other H3 Pack nodes take that. Or use an int8_convrot, w6a8, fp8_scaled or "
+    "bf16 file."
+)
 
 _HEADER_KEY = "_quantization_metadata"
 _ROTATIONS = [4**power for power in range(1, 7)]
 _DEFAULT_ROTATION = 256
-_STORAGE = {
-    INT8: (torch.int8,),
-    FP8: (torch.float8_e4m3fn, torch.uint8),
-    FP8_E5M2: (torch.float8_e5m2, torch.uint8),
-    NVFP4: (torch.uint8,),
+# Other libraries' quantisations, by a tensor's name.
+_FOREIGN = {
+    r"\.quant_state\.bitsandbytes__|\.SCB$": "bitsandbytes",
+    r"\.qweight$": "SVDQuant, AWQ or GPTQ",
+    r"\.weight\._data": "Quanto",
+    r"\._weight_qdata$": "torchao",
+    r"(^|\.)scaled_fp8$|\.scale_weight$": "ComfyUI's older scaled fp8",
 }
+_FOREIGN_SIGN = re.compile("|".join(_FOREIGN))
 
 
 def read_formats(files: TensorFiles) -> dict[str, Format]:
     """The format of each quantised layer, by its stored name."""
+    for name in filter(_FOREIGN_SIGN.search, files.tensors):
+        library = next(library for sign, library in _FOREIGN.items() if re.search(sign, name))
+        raise H3Error(f"{files.path} is quantised with {library}, which H3 Pack does not read. {OTHER_WAYS}")
+    formats = {
+        name.removesuffix(".weight"): Format(GGUF + stored.block_type)
+        for name, stored in files.tensors.items()
+        if stored.is_packed
+    }
     try:
         described = {
             name.removesuffix(f".{MARKER}"): json.loads(stored.read().numpy().tobytes())
@@ -37,7 +55,7 @@ def read_formats(files: TensorFiles) -> dict[str, Format]:
         if _HEADER_KEY in files.metadata:
             layers = json.loads(files.metadata[_HEADER_KEY])["layers"]
             described |= {layer.removeprefix(files.prefix): value for layer, value in layers.items()}
-        return {layer: _parsed(files, layer, description) for layer, description in described.items()}
+        return formats | {layer: _parsed(files, layer, description) for layer, description in described.items()}
     except H3Error:
         raise
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
@@ -52,69 +70,103 @@ def marker(format: Format) -> Tensor:
         description |= {"convrot": True, "convrot_groupsize": format.rotation}
     if format.full_precision:
         description["full_precision_matrix_mult"] = True
+    if format.group:
+        description["group_size"] = format.group
+    if format.int8_input:
+        description["linear_dtype"] = "int8"
     return torch.tensor(list(json.dumps(description).encode()), dtype=torch.uint8, device="cpu")
 
 
-def matrix_shape(format: Format, stored_shape: tuple[int, ...]) -> tuple[int, ...]:
-    is_packed = format.name == NVFP4 and len(stored_shape) == 2
-    return (stored_shape[0], 2 * stored_shape[1]) if is_packed else stored_shape
+def described_format(name: str, description: Mapping[str, Any]) -> Format:
+    """From the entries of a marker. comfy-kitchen's layouts name their settings alike."""
+    encoding = ENCODINGS[name]
+    is_rotated = encoding.rotation == "always" or description.get("convrot")
+    group = int(description.get("group_size", encoding.group))
+    is_grouped = any(scale.one_for == "group" for scale in encoding.scales.values())
+    return Format(
+        name,
+        rotation=int(description.get("convrot_groupsize", _DEFAULT_ROTATION)) if is_rotated else 0,
+        full_precision=bool(description.get("full_precision_matrix_mult")),
+        group=group if is_grouped and group != encoding.group else 0,
+        int8_input=description.get("linear_dtype") == "int8",
+    )
+
+
+def scales_of(format: Format) -> dict[str, Scale]:
+    """The tensors that a layer may have beside its weight, by the last part of their names."""
+    return {**format.encoding.scales, **INPUT_SCALES}
 
 
 def misfit(format: Format, tensors: Mapping[str, Tensor]) -> str | None:
     """What is wrong with a layer's tensors, if anything."""
     weight = tensors["weight"]
-    if weight.ndim != 2 or weight.dtype not in _STORAGE[format.name]:
+    if weight.ndim != 2 or weight.dtype not in format.encoding.dtypes:
         return f"has a {weight.dtype} weight of shape {list(weight.shape)}"
-    rows, columns = matrix_shape(format, tuple(weight.shape))
-    if columns % (NVFP4_BLOCK if format.name == NVFP4 else format.rotation or 1):
+    rows, columns = format.matrix_shape(weight.shape)
+    if columns % _group(format) or columns % (format.rotation or 1):
         return f"has {columns} columns, which are not whole groups"
-    scalar: list[tuple[int, ...]] = [(), (1,), (1, 1)]
-    needed = {"weight_scale": [*scalar, (rows,), (rows, 1)] if format.name == INT8 else scalar}
-    if format.name == NVFP4:
-        sides = zip((rows, columns // NVFP4_BLOCK), NVFP4_TILE, strict=True)
-        needed = {
-            "weight_scale": [tuple(math.ceil(n / tile) * tile for n, tile in sides)],
-            "weight_scale_2": scalar,
-        }
-    if missing := needed.keys() - tensors.keys():
-        return f"lacks its {min(missing)}"
-    allowed: dict[str, list[tuple[int, ...]]] = needed | {
-        "pre_quant_scale": [(columns,)],
-        "input_scale": scalar,
-    }
-    for name in SCALES:
-        if name in tensors:
-            scale, is_block_scale = tensors[name], (format.name, name) == (NVFP4, "weight_scale")
-            has_type = scale.dtype in _STORAGE[FP8] if is_block_scale else scale.is_floating_point()
-            if not has_type or scale.shape not in allowed.get(name, []):
-                return f"has a {scale.dtype} {name} of shape {list(scale.shape)}"
+    for name, scale in scales_of(format).items():
+        if (tensor := tensors.get(name)) is None:
+            if scale.is_needed:
+                return f"lacks its {name}"
+            continue
+        has_type = tensor.dtype in scale.dtypes if scale.dtypes else tensor.is_floating_point()
+        if not has_type or tensor.shape not in _shapes(format, scale, rows, columns):
+            return f"has a {tensor.dtype} {name} of shape {list(tensor.shape)}"
     return None
 
 
 def assemble(format: Format, tensors: Mapping[str, Tensor]) -> Quantised:
     """A quantised weight from a layer's tensors as they are stored."""
-    weight = tensors["weight"] if format.name == INT8 else tensors["weight"].view(torch.uint8)
-    scales = {}
-    for name in tensors.keys() - {"weight"}:
-        scale = tensors[name]
-        if (format.name, name) == (NVFP4, "weight_scale"):
-            scales[name] = untiled(scale.view(torch.uint8), matrix_shape(format, tuple(weight.shape)))
-        elif name == "pre_quant_scale":
-            scales[name] = scale.float()
+    weight = _bytes_if_float8(tensors["weight"])
+    rows, columns = format.matrix_shape(weight.shape)
+    held = {}
+    for name, scale in scales_of(format).items():
+        if (tensor := tensors.get(name)) is None:
+            continue
+        if scale.one_for == "tiled group":
+            tensor = untiled(tensor.view(torch.uint8), rows, columns // _group(format))
+        elif scale.one_for == "group":
+            tensor = _bytes_if_float8(tensor)
+        elif scale.one_for in ("matrix", "row"):
+            tensor = tensor.float().reshape(() if tensor.numel() == 1 else (-1, 1))
         else:
-            scales[name] = scale.float().reshape(() if scale.numel() == 1 else (-1, 1))
-    return Quantised(format, weight, **scales)
+            tensor = tensor.float()
+        held[scale.held_as] = tensor
+    if "weight_scale" not in held:
+        held["weight_scale"] = torch.ones((), dtype=torch.float32, device=weight.device)
+    return Quantised(format, weight, **held)
+
+
+def _bytes_if_float8(tensor: Tensor) -> Tensor:
+    return tensor.view(torch.uint8) if tensor.is_floating_point() and tensor.itemsize == 1 else tensor
+
+
+def _group(format: Format) -> int:
+    return format.group or format.encoding.group
+
+
+def _shapes(format: Format, scale: Scale, rows: int, columns: int) -> list[tuple[int, ...]]:
+    single: list[tuple[int, ...]] = [(), (1,), (1, 1)]
+    groups = rows, columns // _group(format)
+    shapes: dict[str, list[tuple[int, ...]]] = {
+        "matrix": single,
+        "row": [(rows,), (rows, 1), *(single if format.name == INT8 else [])],
+        "column": [(columns,)],
+        "group": [groups],
+        "tiled group": [tuple(math.ceil(n / tile) * tile for n, tile in zip(groups, SCALE_TILE, strict=True))],
+        "code": [(2 ** int(format.encoding.bits),)],
+    }
+    return shapes[scale.one_for]
 
 
 def _parsed(files: TensorFiles, layer: str, description: dict[str, Any]) -> Format:
     description = description.get("params", {}) | description
-    name = description["format"]
-    is_rotated = bool(description.get("convrot"))
-    rotation = description.get("convrot_groupsize", _DEFAULT_ROTATION) if is_rotated else 0
-    if name not in _STORAGE or (is_rotated and (name != INT8 or rotation not in _ROTATIONS)):
-        rotated = f" rotated in groups of {rotation}" if is_rotated else ""
-        raise H3Error(
-            f"{files.path} stores {layer} as {name}{rotated}, a quantisation that H3 Pack does not read. "
-            "Use an int8_convrot, fp8_scaled, nvfp4 or bf16 file."
-        )
-    return Format(name, int(rotation), bool(description.get("full_precision_matrix_mult")))
+    # The first int8 converters wrote only the rotation.
+    name = description.get("format") or (INT8 if "convrot" in description else "a format without a name")
+    if name in ENCODINGS:
+        format = described_format(name, description)
+        if format.rotation in (0, *(_ROTATIONS if format.encoding.rotation != "never" else ())):
+            return format
+        name = f"{name} rotated in groups of {format.rotation}"
+    raise H3Error(f"{files.path} stores {layer} as {name}, which H3 Pack does not read. {OTHER_WAYS}")

@@ -8,6 +8,8 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
+from ..models.encodings import ROW_SCALES
+
 
 @dataclass(frozen=True)
 class Source:
@@ -67,7 +69,7 @@ def per_head_dit(head_dim: int) -> KeyMap:
         return rearrange(rows, pattern, part=3, d=head_dim) if rows.numel() > 1 else rows  # one scale for all
 
     def locate(name: str) -> Source:
-        if not name.endswith((".qkv_proj.weight", ".qkv_proj.weight_scale")):
+        if not name.endswith(tuple(f".qkv_proj.{part}" for part in ("weight", *ROW_SCALES))):
             return unchanged(name)
         return Source(
             (name,),

@@ -3,7 +3,7 @@
 from enum import Enum
 from typing import Literal, get_args
 
-WEIGHT_SUFFIXES = (".safetensors", ".sft", ".gguf")  # GGUF is listed only so that picking it says what to do
+WEIGHT_SUFFIXES = (".safetensors", ".sft", ".gguf")
 
 # The order of the rows of a native DiT's fused QKV weight, which nothing in a file records.
 QkvOrder = Literal["stacked", "per-head"]

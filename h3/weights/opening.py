@@ -5,7 +5,6 @@ from pathlib import Path
 
 from ..base.errors import H3Error
 from ..diffusion.schedule import Shifts
-from ..models.quantised import NVFP4
 from ..models.text_encoder import UNUSED_TENSORS, TextEncoder
 from ..models.video_decoder import VideoDecoderConfig
 from . import configs, keymaps, vae_configs
@@ -25,8 +24,10 @@ def open_dit(path: Path, qkv_order: QkvOrder | None = None) -> DiTPart:
     if not any(name.startswith("blocks.") for name in weights.files.tensors):
         weights = _as_diffusers(weights, keymaps.diffusers_dit)
     elif qkv_order == "per-head" or (qkv_order is None and _is_sharded(weights.files)):
-        if any(format.name == NVFP4 for format in weights.formats.values()):
-            raise H3Error(f"{weights.path} is nvfp4, whose QKV rows cannot be read per head. Use them stacked.")
+        for tiled in (format for format in weights.formats.values() if format.encoding.is_tiled):
+            raise H3Error(
+                f"{weights.path} is {tiled}, whose QKV rows cannot be read per head. Use them stacked."
+            )
         (head_dim,) = weights.shape("blocks.0.attn.q_norm.weight", ndim=1)
         weights = replace(weights, locate=keymaps.per_head_dit(head_dim), layout=Layout.ORIGINAL)
     config = configs.dit_config(weights)
@@ -77,8 +78,10 @@ def open_qwen(path: Path) -> tuple[Weights, TextEncoder]:
         weights = replace(weights, locate=keymaps.comfy_qwen)
     weights = replace(weights, settings=qwen_settings(weights))
     embedding = weights.format("language_model.embed_tokens.weight")
-    if embedding is not None and embedding.name == NVFP4:
-        raise H3Error(f"{weights.path} has an nvfp4 embedding, which H3 Pack does not read. Use another file.")
+    if embedding is not None and embedding.encoding.is_tiled:
+        raise H3Error(
+            f"{weights.path} has an {embedding} embedding, which H3 Pack does not read. Use another file."
+        )
     try:
         encoder = TextEncoder(weights.settings, weights)
         expected = encoder.expected_tensors()

@@ -23,8 +23,7 @@ from ..request.qwen_inputs import QwenProcessor
 from .configs import ROPE_TENSOR
 from .formats import MARKER, marker
 from .partition import PartitionSigns
-from .stored import Fetch, Weights
-from .tensor_files import StoredTensor
+from .stored import Weights
 
 Half = Literal["encoder", "decoder"]
 Network = TypeVar("Network", bound=nn.Module)
@@ -97,15 +96,20 @@ class DiTPart:
         """Loads the DiT. The linear layers in `streamed` stay in the file, and are read at each use."""
         return _filled(self.build(dtype), self.weights, device, progress, streamed)
 
-    def state_dict(self, fetch: Fetch = StoredTensor.read) -> dict[str, Tensor]:
-        """The tensors as in ComfyUI's single file. What needs no rearranging is `fetch`'s own tensor."""
-        tensors = {ROPE_TENSOR: frequency_ladder(self.config.rope_frequencies, self.config.rope_theta)}
+    @property
+    def rope_tensors(self) -> dict[str, Tensor]:
+        """What ComfyUI's single file has beside the network's weights. We compute it."""
+        return {ROPE_TENSOR: frequency_ladder(self.config.rope_frequencies, self.config.rope_theta)}
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The tensors as in ComfyUI's single file."""
+        tensors = self.rope_tensors
         for name in self.build(torch.float32).state_dict():
             if format := self.weights.format(name):
-                parts = self.weights.quantised_tensors(name, fetch) | {MARKER: marker(format)}
+                parts = self.weights.quantised_tensors(name) | {MARKER: marker(format)}
                 tensors |= {name.removesuffix("weight") + part: tensor for part, tensor in parts.items()}
             else:
-                tensors[name] = self.weights.read(name, fetch)
+                tensors[name] = self.weights.read(name)
         return tensors
 
 

@@ -13,14 +13,19 @@ from torch import Tensor
 
 from ..base.errors import H3Error
 from ..base.identity import digest, path_identity
+from ..models.encodings import FP8, FP8_E5M2
 from ..models.linears import Matrix
 from ..models.quantised import Format
-from .formats import MARKER, SCALES, assemble, matrix_shape, misfit, read_formats
+from .formats import MARKER, OTHER_WAYS, assemble, misfit, read_formats, scales_of
 from .keymaps import KeyMap
 from .kinds import Layout
 from .tensor_files import StoredTensor, TensorFiles
 
 Fetch = Callable[[StoredTensor], Tensor]
+
+_HINT = ".comfy_attention.config"  # tells ComfyUI which attention suits a block
+# Matrices that were only rounded to 8 bits: they have no marker and no scale.
+_PLAIN_FP8 = {getattr(torch, name): Format(name, full_precision=True) for name in (FP8, FP8_E5M2)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,8 +53,17 @@ class Weights:
 
     def format(self, name: str) -> Format | None:
         """How the tensor is quantised, if it is."""
-        layer, _, kind = self.locate(name).names[0].rpartition(".")
-        return self.formats.get(layer) if kind == "weight" else None
+        stored = self.locate(name).names[0]
+        if not stored.endswith(".weight"):
+            return None
+        return self.formats.get(stored.removesuffix(".weight")) or self._plain_fp8(name)
+
+    def _plain_fp8(self, name: str) -> Format | None:
+        stored = self.locate(name).names[0]
+        tensor = self.files.tensors.get(stored)
+        if tensor is None or len(tensor.shape) != 2 or stored.removesuffix(".weight") in self.formats:
+            return None
+        return _PLAIN_FP8.get(tensor.dtype)
 
     def read(self, name: str, fetch: Fetch = StoredTensor.read) -> Tensor:
         """Reads a tensor in our arrangement, but as it is stored: a quantised weight comes as its codes."""
@@ -83,22 +97,25 @@ class Weights:
 
     def quantised_tensors(self, name: str, fetch: Fetch = StoredTensor.read) -> dict[str, Tensor]:
         """A quantised weight and its scales, by the last part of their names."""
-        layer = name.removesuffix("weight")
-        return {part: self.read(layer + part, fetch) for part in ("weight", *SCALES) if layer + part in self}
+        layer, format, weight = name.removesuffix("weight"), self.format(name), self.read(name, fetch)
+        assert format is not None
+        if self._plain_fp8(name):
+            return {"weight": weight, "weight_scale": torch.ones((), dtype=torch.float32, device=weight.device)}
+        scales = {part: self.read(layer + part, fetch) for part in scales_of(format) if layer + part in self}
+        return {"weight": weight} | scales
 
     def shape(self, name: str, ndim: int | None = None) -> tuple[int, ...]:
         """The shape of the tensor's dequantised values. Give `ndim` where sizes are taken from it."""
-        parts = ", ".join(self.locate(name).names)
+        parts, format = ", ".join(self.locate(name).names), self.format(name)
         try:
-            shape = _joined_shape(self.locate(name).join, *(stored.shape for stored in self._stored(name)))
+            shape = _joined_shape(self.locate(name).join, *(stored.read_shape for stored in self._stored(name)))
         except (RuntimeError, IndexError):
             raise H3Error(f"In {self.path}, the shapes of {parts} do not fit together.") from None
         if ndim is not None and (len(shape) != ndim or 0 in shape):
             raise H3Error(
                 f"In {self.path}, {parts} has shape {list(shape)}. The file is damaged, or is another model."
             )
-        format = self.format(name)
-        return shape if format is None else matrix_shape(format, shape)
+        return shape if format is None or len(shape) != 2 else format.matrix_shape(shape)
 
     def dtype(self, name: str) -> torch.dtype:
         return self.files.tensors[self.locate(name).names[0]].dtype
@@ -115,7 +132,7 @@ class Weights:
 
     def verify(self, expected: Mapping[str, Tensor], unused: str = "$^") -> None:
         """Refuse a missing or misshapen tensor, and any left over that does not match `unused`."""
-        leftover = set(self.files.tensors)
+        leftover = {name for name in self.files.tensors if not name.endswith(_HINT)}
         for name, tensor in expected.items():
             stored = self.locate(name).names
             if (shape := self.shape(name)) != tensor.shape:
@@ -137,15 +154,16 @@ class Weights:
             if not self.dtype(name).is_floating_point:
                 raise H3Error(
                     f"{self.path} stores {stored} as {self.dtype(name)} and does not say how it is quantised. "
-                    "Use a quantised file made for ComfyUI."
+                    f"{OTHER_WAYS}"
                 )
             return []
         layer = stored.removesuffix(".weight")
         if problem := misfit(format, self.quantised_tensors(name, StoredTensor.meta)):
             raise H3Error(
-                f"In {self.path}, the {format} layer {layer} {problem}. The file is damaged: download it again."
+                f"In {self.path}, the {format} layer {layer} {problem}. H3 Pack does not read that variant "
+                f"of the format. {OTHER_WAYS}"
             )
-        return [f"{layer}.{part}" for part in (*SCALES, MARKER)]
+        return [] if self._plain_fp8(name) else [f"{layer}.{part}" for part in (*scales_of(format), MARKER)]
 
 
 @lru_cache(maxsize=1024)

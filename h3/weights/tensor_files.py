@@ -1,4 +1,4 @@
-"""Safetensors files: checked headers, and reads that keep no file open or mapped.
+"""Safetensors and GGUF files: checked headers, and reads that keep no file open or mapped.
 
 The safetensors package maps a whole file to read one tensor, and Windows charges that whole map to
 the page file. Its errors also name neither the file nor the cause.
@@ -16,6 +16,8 @@ import torch
 from torch import Tensor
 
 from ..base.errors import H3Error
+from ..models.gguf_blocks import BLOCK_TYPES
+from .gguf_header import MAGIC, Entry, read_gguf_header
 
 MAX_HEADER_BYTES = 100_000_000
 _LENGTH_BYTES = 8
@@ -32,13 +34,12 @@ DTYPES = {
     "I8": torch.int8,
     "U8": torch.uint8,
     "BOOL": torch.bool,
+    "F8_E8M0": torch.uint8,  # bare exponents, for which older PyTorch has no type
 }
 _IMPOSTORS = {
     b"version https://git-lfs": "is a Git LFS pointer, not the file itself. Run `git lfs pull`, or download it",
     b"<!doctype": "is a web page, not the file itself. Download it again from its direct link",
     b"<html": "is a web page, not the file itself. Download it again from its direct link",
-    b"gguf": "is a GGUF file. Use a .safetensors version, or in ComfyUI load it with the ComfyUI-GGUF pack, "
-    "whose MODEL or CLIP the H3 nodes take",
     b"pk\x03\x04": "is a pickle or zip archive, which is never opened. Use the .safetensors version",
 }
 
@@ -47,16 +48,30 @@ _IMPOSTORS = {
 class StoredTensor:
     path: Path
     offset: int
-    dtype: torch.dtype
+    dtype: torch.dtype  # of what `read` gives
     shape: tuple[int, ...]
     name: str = ""  # as its file has it
+    block_type: str = ""  # GGUF's, if it is quantised
 
     @property
     def size(self) -> int:
+        """Its bytes in the file."""
+        if self.block_type:
+            block = BLOCK_TYPES[self.block_type]
+            return math.prod(self.shape) * block.size // block.weights
         return math.prod(self.shape) * self.dtype.itemsize
 
+    @property
+    def is_packed(self) -> bool:
+        """Whether `read` gives GGUF's blocks, as bytes for each row. Any other tensor in blocks it decodes."""
+        return bool(self.block_type) and self.dtype == torch.uint8
+
+    @property
+    def read_shape(self) -> tuple[int, ...]:
+        return (*self.shape[:-1], self.size // math.prod(self.shape[:-1])) if self.is_packed else self.shape
+
     def meta(self) -> Tensor:
-        return torch.empty(self.shape, dtype=self.dtype, device="meta")
+        return torch.empty(self.read_shape, dtype=self.dtype, device="meta")
 
     def read(self) -> Tensor:
         data = torch.empty(self.size, dtype=torch.uint8, device="cpu")
@@ -68,7 +83,10 @@ class StoredTensor:
             raise unreadable(self.path, error) from None
         if count != self.size:
             raise H3Error(f"{self.path} was cut short after it was opened. Restore it and load it again.")
-        return data.view(self.dtype).reshape(self.shape)
+        if self.block_type and not self.is_packed:
+            block = BLOCK_TYPES[self.block_type]
+            return block.decode(data.view(-1, block.size)).reshape(self.shape)
+        return data.view(self.dtype).reshape(self.read_shape)
 
     def row(self, index: int) -> "StoredTensor":
         size = self.size // self.shape[0]
@@ -87,6 +105,10 @@ class TensorFiles:
     @property
     def paths(self) -> list[Path]:
         return sorted({tensor.path for tensor in self.tensors.values()})
+
+    @property
+    def is_gguf(self) -> bool:
+        return self.metadata.get("format") == "gguf"
 
     def read_all(self) -> dict[str, Tensor]:
         return {name: tensor.read() for name, tensor in self.tensors.items()}
@@ -144,6 +166,10 @@ def read_header(path: Path) -> TensorFiles:
         size = path.stat().st_size
         with path.open("rb") as file:
             start = file.read(64)
+            if start.startswith(MAGIC):
+                entries, metadata = read_gguf_header(path)
+                tensors = {name: _stored_in_gguf(path, name, entry) for name, entry in entries.items()}
+                return TensorFiles(path, tensors, metadata | {"format": "gguf"})
             length = _header_length(path, start, size)
             file.seek(_LENGTH_BYTES)
             header_bytes = file.read(length)
@@ -215,6 +241,22 @@ def _header_length(path: Path, start: bytes, size: int) -> int:
 
 def _truncated(path: Path, size: int, needed: int) -> H3Error:
     return H3Error(f"{path} is truncated: it has {size:,} bytes and needs {needed:,}. Download it again.")
+
+
+def _stored_in_gguf(path: Path, name: str, entry: Entry) -> StoredTensor:
+    if entry.type in DTYPES:
+        return StoredTensor(path, entry.offset, DTYPES[entry.type], entry.shape, name)
+    if (block := BLOCK_TYPES.get(entry.type)) is None:
+        raise H3Error(
+            f"{path} stores {name} as {entry.type}, which H3 Pack does not read. Use a Q2_K to Q8_0 file, or "
+            "in ComfyUI the ComfyUI-GGUF pack's loader, whose MODEL the H3 nodes take."
+        )
+    if math.prod(entry.shape) % block.weights or min(entry.shape, default=0) <= 0:
+        raise H3Error(f"{path} has a damaged header: {name} is not whole blocks. Download it again.")
+    is_matrix = name.endswith(".weight") and len(entry.shape) == 2
+    stays_packed = is_matrix and entry.shape[1] * block.size % block.weights == 0
+    dtype = torch.uint8 if stays_packed else torch.float32
+    return StoredTensor(path, entry.offset, dtype, entry.shape, name, entry.type)
 
 
 def _stored(path: Path, data_start: int, name: str, entry: dict[str, Any]) -> StoredTensor:

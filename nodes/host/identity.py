@@ -15,11 +15,12 @@ from comfy.weight_adapter import WeightAdapterBase
 
 from ...h3.base.identity import Unidentifiable, digest, file_identity
 from ...h3.base.progress import Note, no_notes
+from .own_formats import PatchAtUse
 
 STARTED = time.time()  # the host imports its nodes before it runs any
 LORA_INJECTION = "h3pack.loras"
 # Every place where a patcher can carry code of another pack.
-_CODE = ("weight_wrapper_patches", "additional_models", "callbacks", "wrappers", "hook_patches", "forced_hooks")
+_CODE = ("additional_models", "callbacks", "wrappers", "hook_patches", "forced_hooks")
 
 _weights: WeakKeyDictionary[Any, str] = WeakKeyDictionary()  # by network, which clones share
 _patchers: WeakKeyDictionary[Any, tuple[Any, str]] = WeakKeyDictionary()
@@ -64,13 +65,16 @@ def _patches_identity(patcher: Any) -> str:
     """Remembered, because a LoRA is gigabytes to read."""
     injections = dict(patcher.injections)
     ours = injections.pop(LORA_INJECTION, ())
-    if injections or any(_is_filled(getattr(patcher, name, None)) for name in _CODE):
+    at_use = [wrapper for wrappers in patcher.weight_wrapper_patches.values() for wrapper in wrappers]
+    has_code = any(_is_filled(getattr(patcher, name, None)) for name in _CODE)
+    if injections or has_code or not all(isinstance(wrapper, PatchAtUse) for wrapper in at_use):
         raise Unidentifiable("code")
     version = patcher.patches_uuid, list(ours)
     if _patchers.get(patcher, (None,))[0] != version:
-        merged = {
-            key: [[_plain(part) for part in patch] for patch in stack] for key, stack in patcher.patches.items()
-        }
+        merged: dict[str, list[object]] = {}
+        for patches in patcher.patches, *(wrapper.patches for wrapper in at_use):
+            for key, stack in patches.items():
+                merged.setdefault(key, []).extend([_plain(part) for part in patch] for patch in stack)
         _patchers[patcher] = version, digest(merged, [injection.adapters for injection in ours])
     return _patchers[patcher][1]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
 import comfy.ops
@@ -10,28 +11,37 @@ import torch.nn.functional as F
 from comfy.quant_ops import QuantizedTensor
 from torch import Tensor, nn
 
-from ...h3.models.kernels import KERNELS, product_trial
+from ...h3.models.encodings import ENCODINGS, FP8, FP8_E5M2
+from ...h3.models.kernels import KERNELS, Kernel, product_trial
 from ...h3.models.kitchen import Obstacle
 from ...h3.models.linears import prepare_quantised
-from ...h3.models.quantised import FP8_E5M2, INT8, Format, Quantised
+from ...h3.models.quantised import Format, Quantised
 from ...h3.models.runtime import Prepared, PreparedLinear, PreparedModule, PreparedNorm, is_intercepted
+from ...h3.models.widening import multiplied_as
+from ...h3.weights.formats import assemble, described_format
+from .own_formats import own_weight
 from .watching import stop_if_cancelled
 
 
 @contextmanager
-def prepare_hosted(layer: Any, like: Tensor, prefetched: bool) -> Iterator[Prepared]:
-    """Prepares a host layer. Only a `prefetched` one uses stream buffers, which others would overwrite."""
+def prepare_hosted(layer: Any, like: Tensor) -> Iterator[Prepared]:
+    """Prepares a host layer. Several may be prepared at once, which the host's own layers never are."""
     if not _can_prepare(layer):
         yield PreparedModule(layer)
         return
-    weight, bias, *stream = comfy.ops.cast_bias_weight(
-        layer, like, offloadable=prefetched, compute_dtype=like.dtype, want_requant=True
+    weight, bias, *transfer = comfy.ops.cast_bias_weight(
+        layer, like, offloadable=_is_dynamic(layer), compute_dtype=like.dtype, want_requant=True
     )
     try:
+        # Dynamic VRAM brings a weight that it has not prefetched through a stream's buffer, unless it has
+        # room to keep it. The next such weight would overwrite it there.
+        stream, kept_on, _ = transfer[0] if transfer else (None, None, None)
+        if stream is not None and kept_on is None:
+            weight, bias = RawWeights(weight, bias).mapped(Tensor.clone)
         yield _prepared(layer, weight, bias)
     finally:
-        if stream:
-            comfy.ops.uncast_bias_weight(layer, weight, bias, *stream)
+        if transfer:
+            comfy.ops.uncast_bias_weight(layer, weight, bias, *transfer)
 
 
 class RawWeights(NamedTuple):
@@ -59,9 +69,7 @@ class RawWeights(NamedTuple):
 
 def is_offloaded(layer: Any, device: torch.device) -> bool:
     """Whether it waits in RAM, and the host would do no more than copy it: no patch, and no dynamic VRAM."""
-    is_plain = _can_prepare(layer) and not (
-        layer.weight_function or layer.bias_function or hasattr(layer, "_v")
-    )
+    is_plain = _can_prepare(layer) and not (layer.weight_function or layer.bias_function or _is_dynamic(layer))
     return is_plain and layer.weight.device.type != device.type
 
 
@@ -71,13 +79,13 @@ def has_kernels(device: torch.device) -> bool:
 
 
 def format_of(layer: Any) -> Format | None:
-    name = getattr(layer, "quant_format", None)
-    return None if name is None else _format(name, layer.weight)
-
-
-def _format(name: str, weight: Any) -> Format:
-    params: Any = getattr(weight, "_params", None)
-    return Format(name, params.convrot_groupsize if name == INT8 and getattr(params, "convrot", False) else 0)
+    if (name := getattr(layer, "quant_format", None)) is None:
+        return None
+    if own := own_weight(layer.weight):
+        return own.format
+    if name not in ENCODINGS or not isinstance(layer.weight, QuantizedTensor):  # another loader's
+        return Format(name)
+    return described_format(name, vars(layer.weight._params))
 
 
 def kernel_obstacle(layer: Any, device: torch.device, dtype: torch.dtype) -> Obstacle:
@@ -87,21 +95,31 @@ def kernel_obstacle(layer: Any, device: torch.device, dtype: torch.dtype) -> Obs
         return "ComfyUI does not multiply in this format here"
     if not has_kernels(device):
         return "it needs an NVIDIA or AMD card"
-    return product_trial(format, device, dtype) if format.name in KERNELS else None
+    if _kernel(format):
+        return product_trial(multiplied_as(format), device, dtype)
+    return "no kernel multiplies this format" if own_weight(layer.weight) else None
 
 
 def gives_rows(layer: Any, like: Tensor) -> bool:
     """Whether, once prepared, it computes some of its outputs for less than all of them."""
     return _can_prepare(layer) and bool(
-        kernel_obstacle(layer, like.device, like.dtype) or layer.quant_format in KERNELS
+        kernel_obstacle(layer, like.device, like.dtype) or _kernel(format_of(layer))
     )
 
 
 def needs_preparing(layer: Any, like: Tensor) -> bool:
     """Whether the layer's own forward would reach an int8 product that this device lacks."""
-    is_int8 = getattr(layer, "quant_format", None) == INT8
-    is_static = not hasattr(layer, "_v")  # dynamic VRAM's weights can be prepared only while prefetched
-    return is_int8 and is_static and not like.is_cpu and bool(kernel_obstacle(layer, like.device, like.dtype))
+    is_integer = (format := format_of(layer)) is not None and format.encoding.is_integer
+    return is_integer and not like.is_cpu and bool(kernel_obstacle(layer, like.device, like.dtype))
+
+
+def _is_dynamic(layer: nn.Module) -> bool:
+    """Whether dynamic VRAM manages its weights."""
+    return hasattr(layer, "_v")
+
+
+def _kernel(format: Format | None) -> Kernel | None:
+    return KERNELS.get(multiplied_as(format).name) if format else None
 
 
 def _can_prepare(layer: nn.Module) -> bool:
@@ -121,8 +139,8 @@ def _prepared(layer: Any, weight: Any, bias: Tensor | None) -> Prepared:
         return PreparedLinear(weight.dequantize(), bias)
     scale = getattr(layer, "input_scale", None)
     scale = None if scale is None else scale.to(weight.device)
-    if kernel := KERNELS.get(layer.quant_format):
-        return prepare_quantised(_as_ours(layer.quant_format, weight, scale), bias, weight.dtype, kernel)
+    if (format := format_of(layer)) and (kernel := _kernel(format)):
+        return prepare_quantised(_as_ours(format, weight, scale), bias, weight.dtype, kernel)
     if comfy.ops.QUANT_ALGOS[layer.quant_format].get("quantize_input", True):
         return PreparedModule(
             lambda x: F.linear(QuantizedTensor.from_float(x, layer.layout_type, scale=scale), weight, bias)
@@ -130,15 +148,13 @@ def _prepared(layer: Any, weight: Any, bias: Tensor | None) -> Prepared:
     return PreparedModule(lambda x: F.linear(x, weight, bias))
 
 
-def _as_ours(name: str, weight: Any, input_scale: Tensor | None) -> Quantised:
+def _as_ours(format: Format, weight: Any, input_scale: Tensor | None) -> Quantised:
     """The same storage. Slicing the host's tensor would dequantise it."""
-    params, codes = weight._params, weight._qdata
-    scale = params.scale.float().reshape(() if params.scale.numel() == 1 else (-1, 1))
-    if name == INT8:
-        return Quantised(_format(name, weight), codes, scale)
+    ours = own_weight(weight) or assemble(format, weight.state_dict("weight"))
+    if format.name != FP8:
+        return ours
     # Where the file has no scale for the input, the host takes 1.
-    input_scale = torch.ones_like(scale) if input_scale is None else input_scale
-    return Quantised(Format(name), codes.view(torch.uint8), scale, input_scale=input_scale)
+    return replace(ours, input_scale=torch.ones_like(ours.weight_scale) if input_scale is None else input_scale)
 
 
 class _CancellableNorm(PreparedNorm):

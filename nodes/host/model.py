@@ -1,7 +1,9 @@
 """A DiT checkpoint as a MODEL that the host places, offloads and patches like its own."""
 
+import inspect
 import math
 from collections.abc import Mapping, Sequence
+from importlib import import_module
 from typing import Any
 
 import comfy.model_base
@@ -13,15 +15,17 @@ import comfy.utils
 import torch
 from torch import Tensor, nn
 
+from ...h3.base.errors import H3Error
 from ...h3.diffusion.geometry import PATCH, VIDEO_CHANNELS
 from ...h3.diffusion.packing import condition_rows
 from ...h3.models.working_memory import sampling_bytes
-from ...h3.weights.configs import ROPE_TENSOR
-from ...h3.weights.formats import MARKER, SCALES
 from ...h3.weights.parts import DiTPart
 from .data import ROWS_COUNTED, to_conditions
 from .identity import remember_weights
+from .model_weights import read_weights
 from .network import Hosted
+from .own_formats import PatchingAtUse, as_host_tensor, own_weight
+from .row_pieces import RowPieces
 
 VALUES_PER_ROW = VIDEO_CHANNELS * PATCH**2
 
@@ -56,6 +60,26 @@ class Model(comfy.model_base.MiniMaxH3):
         rows = math.prod(input_shape[1:]) // VALUES_PER_ROW + extra_rows
         return sampling_bytes(self.part.config, rows, self.get_dtype_inference().itemsize, text_rows)
 
+    def state_dict_for_saving(self, unet_state_dict: dict[str, Tensor], *args: Any, **kwargs: Any) -> Any:
+        """For Model Save, which has just loaded the MODEL that it saves."""
+        if any(map(own_weight, self.parameters())):
+            raise H3Error(
+                f"This ComfyUI cannot save a model in the format of {self.part.weights.path.name}. "
+                "Load an int8_convrot, fp8_scaled or bf16 file for that."
+            )
+        if self.diffusion_model.adapters():
+            raise H3Error(
+                "H3 LoRA leaves the weights as they are, so the saved file would lack it. To merge a LoRA "
+                "into a file, load the model with Load Diffusion Model."
+            )
+        for name, tensor in unet_state_dict.items():
+            if isinstance(tensor, RowPieces):  # the host patches any other as it writes it
+                (patcher, *_) = (each for each in comfy.model_management.loaded_models() if each.model is self)
+                key, device = f"diffusion_model.{name}", patcher.load_device
+                patched = patcher.patch_weight_to_device(key, device_to=device, return_weight=True)
+                unet_state_dict[name] = patched.detach().to("cpu", copy=True)
+        return super().state_dict_for_saving(unet_state_dict | self.part.rope_tensors, *args, **kwargs)
+
 
 class _Layers:
     """The host's layers, except that its quantised set would narrow our float32 ones to the compute dtype."""
@@ -70,38 +94,43 @@ class _Layers:
 
 
 def load_model(part: DiTPart, disable_dynamic: bool = False) -> Any:
-    identity, weights = part.weights.identity, _mapped_weights(part)
-    config = comfy.model_detection.model_config_from_unet(weights, "")
-    del weights[ROPE_TENSOR]  # the host recognises H3 by it, but we compute it
+    identity, (tensors, own, mapped) = part.weights.identity, read_weights(part)
+    config = comfy.model_detection.model_config_from_unet(tensors | part.rope_tensors, "")
     config.sampling_settings = {
         **config.sampling_settings,
         "shift": part.shifts.video,
         "audio_shift": part.shifts.audio,
     }
+    if own or part.weights.files.is_gguf:  # the host's quantised layers take a tensor without copying it
+        config.quant_config = {"mixed_ops": True}
     device = comfy.model_management.get_torch_device()
-    config.set_inference_dtype(*_dtypes(weights, config.quant_config is not None, device))
+    stored, cast = _dtypes(tensors, config.quant_config is not None, device)
+    config.set_inference_dtype(stored, cast)
+    tensors |= {name: as_host_tensor(weight, cast or stored) for name, weight in own.items()}
 
-    patcher_class = (
-        comfy.model_patcher.ModelPatcher if disable_dynamic else comfy.model_patcher.CoreModelPatcher
+    # Dynamic VRAM pages from the host's own maps, and writes a patched weight back in its format.
+    is_static = disable_dynamic or not mapped
+    patcher_class = comfy.model_patcher.ModelPatcher if is_static else comfy.model_patcher.CoreModelPatcher
+    patcher = (PatchingAtUse if own else patcher_class)(
+        Model(config, part),
+        load_device=device,
+        offload_device=comfy.model_management.unet_offload_device(),
+        **_storage_options(mapped),
     )
-    offload_device = comfy.model_management.unet_offload_device()
-    patcher = patcher_class(Model(config, part), load_device=device, offload_device=offload_device)
-    patcher.model.load_model_weights(weights, "", assign=patcher.is_dynamic())
+    patcher.model.load_model_weights(tensors, "", assign=patcher.is_dynamic())
+    for name, weight in own.items():
+        layer = patcher.model.diffusion_model.get_submodule(name.removesuffix(".weight"))
+        layer.quant_format, layer._full_precision_mm = weight.format.name, weight.format.full_precision
     patcher.cached_patcher_init = (load_model, (part,))
     remember_weights(patcher, identity)
     return patcher
 
 
-def _mapped_weights(part: DiTPart) -> dict[str, Tensor]:
-    """Mapped by the host, whose memory manager can then page them from the file."""
-    mapped = {path: comfy.utils.load_torch_file(str(path)) for path in part.weights.files.paths}
-    weights = part.state_dict(lambda stored: mapped[stored.path][stored.name])
-    for name, like in part.build(torch.bfloat16).state_dict().items():
-        if like.dtype == torch.float32 and part.weights.format(name):  # `_Layers` makes these plain layers
-            for extra in (MARKER, *SCALES):
-                weights.pop(name.removesuffix("weight") + extra, None)
-            weights[name] = part.weights.plain(name)
-    return weights
+def _storage_options(mapped: Mapping[str, Tensor]) -> dict[str, bool]:
+    """Later hosts decide for each model whether to page from its disk, by --fast-disk or the disk's speed."""
+    if "fast_disk" not in inspect.signature(comfy.model_patcher.ModelPatcher).parameters:
+        return {}
+    return {"fast_disk": import_module("comfy.storage").state_dict_fast_disk(mapped)}
 
 
 def _dtypes(weights: Mapping[str, Tensor], is_quantised: bool, device: torch.device) -> tuple[torch.dtype, Any]:

@@ -48,6 +48,13 @@ def swap_halves(layer):
     }
 
 
+def per_head_qkv(tensors):
+    pattern, head_dim = "(part head d) ... -> (head part d) ...", tiny_model.DIT.block.head_dim
+    return {
+        n: rearrange(t, pattern, part=3, d=head_dim) if ".qkv_proj." in n else t for n, t in tensors.items()
+    }
+
+
 def set_kernels(network, wanted):
     """Left alone, ComfyUI on a CPU runs int8's kernel and not fp8's."""
     for layer in network.modules():
@@ -85,14 +92,28 @@ def stock_velocity(network, seed=0):
 
 @pytest.mark.parametrize(
     "changes",
-    [[], [pruned], [int8], [pruned, int8], [pruned, fp8]],
+    [
+        [],
+        [pruned],
+        [int8],
+        [pruned, int8],
+        [pruned, fp8],
+        [files.fp8_e5m2],
+        [files.mxfp8],
+        [files.w4a8],
+        [files.w4a4],
+        [files.plain_fp8],
+    ],
     ids=lambda c: "-".join(f.__name__ for f in c),
 )
 def test_the_dit_dequantised(models, tmp_path, changes):
     path = rewrite(models / files.DIT, tmp_path / "dit.safetensors", *changes)
     ours, stock = our_velocity(path), stock_velocity(stock_dit(files.read(path)[0]))
-    swapped = rewrite(path, tmp_path / "swapped.safetensors", swap_halves(".fc1."))
-    assert_matches(ours, stock, TOLERANCE, control=our_velocity(path, "per-head"))
+    swapped = rewrite(models / files.DIT, tmp_path / "swapped.safetensors", swap_halves(".fc1."), *changes)
+    per_head = rewrite(models / files.DIT, tmp_path / "per head.safetensors", per_head_qkv, *changes)
+    assert_matches(ours, stock, TOLERANCE, control=our_velocity(per_head))
+    if files.mxfp8 not in changes:  # whose tiled scales cannot be reordered
+        assert distance(our_velocity(per_head, "per-head"), stock) <= TOLERANCE
     assert_matches(ours, stock, TOLERANCE, control=our_velocity(swapped))
 
 

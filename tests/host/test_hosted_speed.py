@@ -167,7 +167,7 @@ def test_scales_of_any_precision_reach_the_kernels_as_float32(comfyui, tmp_path,
 
     monkeypatch.setattr(layers, "has_kernels", lambda device: True)
     network = ours(write_wide(tmp_path / "int8.safetensors", files.int8, narrow_scales)).model.diffusion_model
-    with layers.prepare_hosted(network.blocks[0].attn.qkv_proj, torch.empty(0), prefetched=False) as held:
+    with layers.prepare_hosted(network.blocks[0].attn.qkv_proj, torch.empty(0)) as held:
         assert held.weight.weight_scale.dtype == torch.float32
 
 

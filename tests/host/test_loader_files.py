@@ -73,7 +73,7 @@ def test_the_wrong_partition_is_refused_unless_it_is_a_hybrid(server, models, lo
         ("h3_cut.safetensors", lambda whole: whole[:-100], "truncated"),
         ("h3_pointer.safetensors", lambda _: b"version https://git-lfs.github.com/spec/v1\n", "LFS"),
         ("h3_page.safetensors", lambda _: b"<!DOCTYPE html><html></html>", "web page"),
-        ("h3_q4.gguf", lambda _: b"GGUF" + bytes(60), "ComfyUI-GGUF"),
+        ("h3_q4.gguf", lambda _: b"GGUF\x03\0\0\0" + b"\xff" * 64, "damaged header"),
     ],
 )
 def test_a_damaged_file_is_refused_with_its_cause(server, models, name, spoil, words):

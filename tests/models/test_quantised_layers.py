@@ -2,17 +2,20 @@
 
 import weakref
 from dataclasses import replace
+from functools import cache
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from comfyui_h3.h3.models import quantised
+from comfyui_h3.h3.models import kitchen, quantised
+from comfyui_h3.h3.models.encodings import FP8, FP8_E5M2, INT8, MXFP8, NVFP4, W4A4, W4A8, W6A8
+from comfyui_h3.h3.models.int8 import PreparedInt8
 from comfyui_h3.h3.models.linears import Matrix, QuantisedLinear, StreamedLinear
-from comfyui_h3.h3.models.quantised import FP8, FP8_E5M2, INT8, NVFP4, Format, Quantised
+from comfyui_h3.h3.models.quantised import Format, Quantised
 from comfyui_h3.h3.models.runtime import prepare_resident, take_rows
-from comfyui_h3.h3.weights.formats import assemble, misfit
+from comfyui_h3.h3.weights.formats import assemble, described_format, misfit
 from comfyui_h3.h3.weights.opening import open_dit, open_video_vae
 from comfyui_h3.harness.films import noise
 from support import model_files as files
@@ -22,31 +25,50 @@ from support.networks import CPU
 
 pytestmark = pytest.mark.kitchen
 
-ROWS = [slice(16, 48), slice(130, 140)]
+OUTPUTS = 288
+ROWS = [slice(16, 48), slice(130, 162)]
 FORMATS = {
     "int8": (Format(INT8), "TensorWiseINT8Layout", {"per_channel": True}),
     "int8-one-scale": (Format(INT8), "TensorWiseINT8Layout", {}),
     "int8-convrot": (Format(INT8, 256), "TensorWiseINT8Layout", {"per_channel": True, "convrot": True}),
     "fp8": (Format(FP8), "TensorCoreFP8Layout", {}),
     "nvfp4": (Format(NVFP4), "TensorCoreNVFP4Layout", {}),
+    "e5m2": (Format(FP8_E5M2), "TensorCoreFP8Layout", {"dtype": torch.float8_e5m2}),
+    "mxfp8": (Format(MXFP8), "TensorCoreMXFP8Layout", {}),
+    "w4a4": (Format(W4A4, 256), "TensorCoreConvRotW4A4Layout", {}),
+    "w4a8": (Format(W4A8, 256), "AsymW4A8Int8Layout", {}),
+    "w4a8-uniform": (
+        Format(W4A8, 256),
+        "AsymW4A8Int8Layout",
+        {"codebook": False, "scale_dtype": torch.float32},
+    ),
+    "w6a8": (Format(W6A8, 256, group=32), "AsymW4A8Int8Layout", {"bits": 6, "group_size": 32}),
 }
 each_format = pytest.mark.parametrize("name", FORMATS)
 
 
-def quantise(name, shape=(272, 512)):
-    """Ours, and comfy-kitchen's dequantisation. Rows differ in size, so that a misplaced scale shows."""
-    format, layout, options = FORMATS[name]
-    theirs = pytest.importorskip("comfy_kitchen.tensor").QuantizedTensor.from_float(
-        noise(*shape) * noise(shape[0], 1, seed=1).exp() / 50, layout, **options
-    )
+@cache
+def by_kitchen(name, shape=(OUTPUTS, 512)):
+    """Rows differ in size, so that a misplaced scale shows."""
+    _, layout, options = FORMATS[name]
+    if "bits" in options and not files.has_six_bits():
+        pytest.skip("needs a comfy-kitchen that can write 6 bits")
+    return files.kitchen_tensor(noise(*shape) * noise(shape[0], 1, seed=1).exp() / 50, layout, **options)
+
+
+def quantise(name, *shape):
+    """Ours, and comfy-kitchen's dequantisation."""
+    format, theirs = FORMATS[name][0], by_kitchen(name, *shape)
     stored = theirs.state_dict("weight")
+    if name == "mxfp8":  # as a file gives them
+        stored["weight_scale"] = stored["weight_scale"].view(torch.uint8)
     assert misfit(format, stored) is None
     return assemble(format, stored), theirs.dequantize()
 
 
 @each_format
 def test_dequantisation_is_comfy_kitchens(name, monkeypatch):
-    monkeypatch.setattr(quantised, "_SLAB", 100 * 512)
+    monkeypatch.setattr(quantised, "_SLAB", 256 * 512)
     ours, theirs = quantise(name)
     assert theirs.std() > 0.01
     assert distance(ours.dequantise(torch.float32), theirs) <= (1e-6 if ours.format.rotation else 0)
@@ -57,16 +79,61 @@ def test_nvfp4_scales_that_do_not_fill_their_tiles():
     assert torch.equal(ours.dequantise(torch.float32), theirs)
 
 
-def test_fp8_with_a_wider_exponent():
-    codes = noise(8, 16).to(torch.float8_e5m2)
-    weight = assemble(Format(FP8_E5M2), {"weight": codes, "weight_scale": torch.tensor(0.3)})
-    assert torch.equal(weight.dequantise(torch.float32), codes.float() * 0.3)
+@pytest.mark.parametrize("name", ["w4a4", "w4a8", "w4a8-uniform", "w6a8"])
+def test_a_4_or_6_bit_product_is_comfy_kitchens_own(name, monkeypatch):
+    (weight, dense), x, bias = quantise(name), noise(32, 512), noise(OUTPUTS)
+    theirs = F.linear(x, by_kitchen(name), bias)
+    use_kernels(monkeypatch)
+    with prepare_resident(QuantisedLinear(weight, bias), x) as held:
+        assert isinstance(held, PreparedInt8) == (name != "w4a4")
+        assert_matches(held(x), theirs, 1e-5, control=F.linear(x, dense, bias))
+        assert_matches(held(x[:16], ROWS), take_rows(theirs[:16].T, ROWS).T, 1e-5, control=theirs[:16, :64])
+
+
+def test_a_4_bit_file_that_asks_for_8_bit_inputs_gets_them(monkeypatch):
+    (weight, dense), x = quantise("w4a4"), noise(32, 512)
+    use_kernels(monkeypatch)
+    asking = replace(weight, format=described_format(W4A4, {"linear_dtype": "int8"}))
+    four, eight = ((QuantisedLinear(each, None)(x) - x @ dense.T).norm() for each in (weight, asking))
+    assert 0 < 10 * eight < four
+
+
+def test_mxfp8_reaches_its_product_with_the_scales_of_its_own_rows(monkeypatch):
+    """No CPU has that product, so comfy-kitchen's dequantisation of its operands stands in."""
+
+    def product(a, b, a_scales, b_scales, bias, dtype):
+        return F.linear(
+            *(comfy_kitchen.dequantize_mxfp8(*pair, dtype) for pair in ((a, a_scales), (b, b_scales))), bias
+        )
+
+    (weight, dense), x, bias = quantise("mxfp8"), noise(21, 512), noise(OUTPUTS)
+    use_kernels(monkeypatch)
+    monkeypatch.setattr(comfy_kitchen := pytest.importorskip("comfy_kitchen"), "scaled_mm_mxfp8", product)
+    rounded = files.kitchen_tensor(x, "TensorCoreMXFP8Layout").dequantize()
+    theirs, plain = (take_rows(F.linear(rows, dense, bias).T, ROWS).T for rows in (rounded, x))
+    with prepare_resident(QuantisedLinear(weight, bias), x) as held:
+        assert_matches(held(x, ROWS), theirs, 1e-5, control=plain)
+
+
+@pytest.mark.parametrize("is_sound", [True, False])
+def test_the_kernel_that_widens_is_used_only_if_it_passes_its_trial(is_sound, monkeypatch):
+    def widen(*operands):
+        calls.append(operands[0].shape)
+        return own(*operands).roll(0 if is_sound else 1, 1)
+
+    (weight, _), x, calls = quantise("w6a8"), noise(32, 512), []
+    own = pytest.importorskip("comfy_kitchen.backends.eager.w4a8_int8")._dequant_int4_grouped_to_int8
+    theirs = F.linear(x, by_kitchen("w6a8"))
+    use_kernels(monkeypatch)
+    monkeypatch.setattr("comfy_kitchen.backends.cuda._dequant_int4_grouped_to_int8", widen)
+    assert_matches(QuantisedLinear(weight, None)(x), theirs, 1e-5, control=x @ weight.dequantise(x.dtype).T)
+    assert (weight.weight.shape in calls) == is_sound != bool(kitchen.failed_trials())
 
 
 @pytest.mark.parametrize("name", ["int8", "int8-one-scale", "int8-convrot", "fp8"])
 def test_a_kernel_is_near_the_plain_product_and_exact_under_chunking(name, monkeypatch):
     use_kernels(monkeypatch)
-    (weight, dense), x, bias = quantise(name), noise(32, 512), noise(272)
+    (weight, dense), x, bias = quantise(name), noise(32, 512), noise(OUTPUTS)
     with prepare_resident(QuantisedLinear(replace(weight, input_scale=torch.tensor(0.02)), bias), x) as held:
         whole, part = held(x), held(x[:16], ROWS)
     plain = F.linear(x, dense, bias)
@@ -76,7 +143,7 @@ def test_a_kernel_is_near_the_plain_product_and_exact_under_chunking(name, monke
 
 @each_format
 def test_holding_dequantises_once_and_slices_rows(name, monkeypatch):
-    (weight, dense), x, bias = quantise(name), noise(9, 512), noise(272)
+    (weight, dense), x, bias = quantise(name), noise(9, 512), noise(OUTPUTS)
     calls, dequantise = [], Quantised.dequantise
     monkeypatch.setattr(Quantised, "dequantise", lambda *given: calls.append(1) or dequantise(*given))
     with prepare_resident(QuantisedLinear(weight, bias), x) as held:
@@ -90,18 +157,18 @@ def test_holding_dequantises_once_and_slices_rows(name, monkeypatch):
 def test_the_gradient_reaches_the_input_and_backward_keeps_no_plain_weight(name, kernels, monkeypatch):
     if kernels:
         use_kernels(monkeypatch)
-    (weight, dense), x, upstream = quantise(name), noise(2, 9, 512).requires_grad_(), noise(2, 9, 42)
+    (weight, dense), x, upstream = quantise(name), noise(2, 9, 512).requires_grad_(), noise(2, 9, 64)
     saved = []
     with (
         torch.autograd.graph.saved_tensors_hooks(
             lambda tensor: saved.append(tensor.data_ptr()) or tensor, lambda t: t
         ),
-        prepare_resident(QuantisedLinear(weight, noise(272)), x) as held,
+        prepare_resident(QuantisedLinear(weight, noise(OUTPUTS)), x) as held,
     ):
         result = held(x, ROWS).add_(1)  # a LoRA adds in place
     result.backward(upstream)
     assert saved == [tensor.data_ptr() for tensor in weight.tensors.values()]  # no copy, and not the input
-    assert_matches(x.grad, upstream @ take_rows(dense, ROWS), 1e-5, control=upstream @ dense[:42])
+    assert_matches(x.grad, upstream @ take_rows(dense, ROWS), 1e-5, control=upstream @ dense[:64])
 
 
 @each_format
@@ -112,7 +179,20 @@ def test_casting_the_layer_leaves_its_numbers_alone(name):
     assert layer.to("meta")(x.to("meta")).shape == before.shape
 
 
-@pytest.mark.parametrize(("change", "most"), [(files.int8, 0.28), (files.fp8, 0.26), (files.nvfp4_awq, 0.15)])
+@pytest.mark.parametrize(
+    ("change", "most"),
+    [
+        (files.int8, 0.28),
+        (files.fp8, 0.26),
+        (files.plain_fp8, 0.26),
+        (files.fp8_e5m2, 0.26),
+        (files.mxfp8, 0.26),
+        (files.w6a8, 0.21),
+        (files.w4a8, 0.16),
+        (files.w4a4, 0.14),
+        (files.nvfp4_awq, 0.15),
+    ],
+)
 def test_loaded_layers_stay_quantised(models, tmp_path, change, most):
     source = models / files.DIT
     sizes = []

@@ -15,7 +15,7 @@ FOLDERS = "base diffusion media request models weights distributed pipeline trai
 LEVELS = {folder: level for level, folder in enumerate(FOLDERS)} | {"nodes": FOLDERS.index("cli")}
 IMPORTED_AS = {"pillow": "PIL", "pyyaml": "yaml"}
 WITH_TRANSFORMERS = {"tokenizers", "huggingface_hub"}
-OPTIONAL = {"comfy_kitchen"}
+OPTIONAL = {"comfy_kitchen", "gguf"}
 HOST_API = {"comfy_api.latest", "comfy_execution.graph_utils"}  # what ComfyUI documents for custom nodes
 
 FILES = {

@@ -55,6 +55,8 @@ def _use_halves(monkeypatch, calls):
         return True
 
     monkeypatch.setattr(cuda, "quantize_int8_rowwise_convrot64", quantise)
+    widen = eager.w4a8_int8._dequant_int4_grouped_to_int8
+    monkeypatch.setattr(cuda, "_dequant_int4_grouped_to_int8", widen, raising=False)
     monkeypatch.setattr(cuda, "_C", SimpleNamespace(cutlass_int8_dequant=multiply))
     monkeypatch.setattr(cuda, "_wrap_for_dlpack", lambda tensor: tensor)
     monkeypatch.setattr(kernels, "_stream_handle", lambda device: 0)

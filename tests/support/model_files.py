@@ -3,9 +3,11 @@
 `rewrite(models / DIT, target, pruned, int8)` is the tiny counterpart of ComfyUI's default DiT.
 """
 
+import inspect
 import json
 import math
 import re
+from itertools import cycle
 
 import pytest
 import torch
@@ -13,7 +15,7 @@ import torch.nn.functional as F
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from comfyui_h3.h3.models.quantised import INT8
+from comfyui_h3.h3.models.encodings import INT8
 from comfyui_h3.h3.weights.kinds import Layout
 from comfyui_h3.h3.weights.tiny import write_tiny
 
@@ -131,19 +133,99 @@ def nvfp4_awq(tensors):
     return result
 
 
+def plain_fp8(tensors):
+    return _each_layer(tensors, lambda layer, weight: {"weight": weight.to(torch.float8_e4m3fn)})
+
+
+def fp8_e5m2(tensors):
+    def quantise(layer, weight):
+        return _kitchen(weight, "TensorCoreFP8Layout", dtype=torch.float8_e5m2) | marker(format="float8_e5m2")
+
+    return _each_layer(tensors, quantise)
+
+
+def mxfp8(tensors):
+    def quantise(layer, weight):
+        parts = _kitchen(weight, "TensorCoreMXFP8Layout")
+        return parts | {"weight_scale": parts["weight_scale"].view(torch.uint8)} | marker(format="mxfp8")
+
+    return _each_layer(tensors, quantise, columns=32)
+
+
+def w4a4(tensors):
+    return _rotated(tensors, "convrot_w4a4", "TensorCoreConvRotW4A4Layout")
+
+
+def w4a8(tensors):
+    return _rotated(tensors, "asym_w4a8_int8", "AsymW4A8Int8Layout")
+
+
+def w6a8(tensors):
+    if not has_six_bits():
+        pytest.skip("needs a comfy-kitchen that can write 6 bits")
+    return _rotated(tensors, "w6a8_int8", "AsymW4A8Int8Layout", {"group_size": 32}, bits=6)
+
+
+def has_six_bits():
+    return (
+        "bits"
+        in inspect.signature(pytest.importorskip("comfy_kitchen.tensor").AsymW4A8Int8Layout.quantize).parameters
+    )
+
+
+def _rotated(tensors, name, layout, described=None, **options):
+    described = {"convrot_groupsize": 64, **(described or {})}
+
+    def quantise(layer, weight):
+        return _kitchen(weight, layout, **described, **options) | marker(format=name, **described)
+
+    return _each_layer(tensors, quantise, columns=64)
+
+
+def write_gguf(source, target, types=("Q8_0", "Q4_0", "Q5_1"), prefix=""):
+    """As careless converters write it: every tensor that fills whole blocks is quantised, whatever its shape.
+
+    Gives the tensors as the `gguf` package dequantises them.
+    """
+    gguf = pytest.importorskip("gguf")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    (tensors, metadata), writer, values = read(source), gguf.GGUFWriter(target, ""), {}
+    for key, text in metadata.items():
+        writer.add_string(key, text)
+    for (name, tensor), type_name in zip(sorted(tensors.items()), cycle(types)):
+        array, is_whole = tensor.float().numpy(), tensor.numel() % 32 == 0
+        kind = gguf.GGMLQuantizationType[type_name if is_whole else "F32" if "rope" in name else "F16"]
+        if is_whole and array.shape[-1] % 32:
+            writer.add_array(f"comfy.gguf.orig_shape.{prefix}{name}", list(array.shape))
+            array = array.reshape(-1, 32)
+        writer.add_tensor(prefix + name, stored := gguf.quantize(array, kind), raw_dtype=kind)
+        values[name] = torch.tensor(gguf.dequantize(stored, kind)).view(tensor.shape)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return values
+
+
 def marker(**description):
     return {"comfy_quant": torch.tensor(list(json.dumps(description).encode()), dtype=torch.uint8)}
 
 
+def kitchen_tensor(weight, layout, **options):
+    """By comfy-kitchen's own class, which an imported ComfyUI replaces under the same name."""
+    tensor = pytest.importorskip("comfy_kitchen.tensor")
+    codes, params = getattr(tensor, layout).quantize(weight, **options)
+    return tensor.QuantizedTensor(codes, layout, params)
+
+
 def _kitchen(weight, layout, **options):
-    quantised = pytest.importorskip("comfy_kitchen.tensor").QuantizedTensor
-    return quantised.from_float(weight, layout, **options).state_dict("weight")
+    return kitchen_tensor(weight, layout, **options).state_dict("weight")
 
 
-def _each_layer(tensors, quantise):
+def _each_layer(tensors, quantise, columns=2 * _TABLE_SHAPE[1]):
     result = dict(tensors)
     for name, weight in tensors.items():
-        if _QUANTISED.fullmatch(name) and weight.ndim == 2 and weight.shape[1] > _TABLE_SHAPE[1]:
+        if _QUANTISED.fullmatch(name) and weight.ndim == 2 and weight.shape[1] % columns == 0:
             layer = name.removesuffix(".weight")
             result |= {f"{layer}.{part}": tensor for part, tensor in quantise(layer, weight.float()).items()}
     return result

@@ -1,0 +1,157 @@
+"""The table of weight formats: the tensors that each has in a file, and the numbers that they stand for.
+
+A weight is `decode(tensors)`, times `weight_scale` in an integer format, with any rotation then undone.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .gguf_blocks import BLOCK_TYPES, BlockType, bit_fields
+
+INT8, FP8, FP8_E5M2, MXFP8, NVFP4 = "int8_tensorwise", "float8_e4m3fn", "float8_e5m2", "mxfp8", "nvfp4"
+W6A8, W4A8, W4A4 = "w6a8_int8", "asym_w4a8_int8", "convrot_w4a4"
+GGUF = "gguf_"  # before the name of a block type
+
+Tensors = Mapping[str, Tensor]  # by their names in a `Quantised`
+
+_NVFP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+_E4M3 = torch.float8_e4m3fn, torch.uint8
+
+
+class Scale(NamedTuple):
+    """A tensor that a file has beside the weight."""
+
+    held_as: str  # its name in a `Quantised`
+    one_for: Literal["matrix", "row", "column", "group", "tiled group", "code"]
+    dtypes: tuple[torch.dtype, ...] = ()  # none stands for any float
+    is_needed: bool = True
+
+
+@dataclass(frozen=True)
+class Encoding:
+    decode: Callable[[Tensors], Tensor]  # to a float32 matrix
+    bits: float  # of `weight`, for each value
+    dtypes: tuple[torch.dtype, ...]  # that a file may give `weight`
+    scales: Mapping[str, Scale] = field(default_factory=dict)  # by the last part of their stored names
+    group: int = 1  # columns that share a block scale, unless the file says otherwise
+    rotation: Literal["never", "if stated", "always"] = "never"
+    is_integer: bool = False  # `decode` gives whole numbers within ±127, so the int8 kernel can multiply them
+
+    @property
+    def is_tiled(self) -> bool:
+        """Whether a file mixes the scales of different rows, so that its rows cannot be picked or reordered."""
+        return any(scale.one_for == "tiled group" for scale in self.scales.values())
+
+
+def _int8(tensors: Tensors) -> Tensor:
+    return tensors["weight"].float()
+
+
+def _float8(name: str, tensors: Tensors) -> Tensor:
+    return _looked_up(tensors["weight"], name).mul_(tensors["weight_scale"])
+
+
+def _mxfp8(tensors: Tensors) -> Tensor:
+    """A block's scale is a bare float32 exponent."""
+    return _by_group(
+        _looked_up(tensors["weight"], FP8), (tensors["block_scale"].int() << 23).view(torch.float32)
+    )
+
+
+def _nvfp4(tensors: Tensors) -> Tensor:
+    scales = _looked_up(tensors["block_scale"], FP8) * tensors["weight_scale"]
+    return _by_group(_looked_up(tensors["weight"], NVFP4), scales)
+
+
+def _w4a4(tensors: Tensors) -> Tensor:
+    """Nibbles in two's complement."""
+    return (bit_fields(tensors["weight"].view(torch.uint8), 4) ^ 8).float().sub_(8)
+
+
+def _w4a8(tensors: Tensors) -> Tensor:
+    codes = bit_fields(tensors["weight"].view(torch.uint8), 4)
+    if "codebook" not in tensors:
+        return _on_int8_grid(codes.float().sub_(8), tensors)
+    return _on_int8_grid(tensors["codebook"].index_select(0, codes.flatten().int()).view(codes.shape), tensors)
+
+
+def _w6a8(tensors: Tensors) -> Tensor:
+    """A row has the low four bits of all its codes, and then their top two."""
+    packed = tensors["weight"].view(torch.uint8)
+    low, high = packed.split(2 * packed.shape[1] // 3, dim=1)
+    return _on_int8_grid((bit_fields(low, 4) | bit_fields(high, 2) << 4).float().sub_(32), tensors)
+
+
+def _gguf(block: BlockType, tensors: Tensors) -> Tensor:
+    """Blocks run on from one row into the next."""
+    return block.decode(tensors["weight"].reshape(-1, block.size)).view(len(tensors["weight"]), -1)
+
+
+_PER_MATRIX = {"weight_scale": Scale("weight_scale", "matrix")}
+_PER_ROW = {"weight_scale": Scale("weight_scale", "row")}
+_MXFP8_SCALES = {"weight_scale": Scale("block_scale", "tiled group", (torch.uint8,))}
+_NVFP4_SCALES = {
+    "weight_scale": Scale("block_scale", "tiled group", _E4M3),
+    "weight_scale_2": Scale("weight_scale", "matrix"),
+}
+_W6A8_SCALES = {
+    "weight_s_rel": Scale("block_scale", "group", (*_E4M3, torch.float32)),
+    "weight_s_channel": Scale("weight_scale", "row"),
+}
+_W4A8_SCALES = _W6A8_SCALES | {"weight_codebook": Scale("codebook", "code", is_needed=False)}
+# Any format may have these.
+INPUT_SCALES = {
+    "pre_quant_scale": Scale("pre_quant_scale", "column", is_needed=False),
+    "input_scale": Scale("input_scale", "matrix", is_needed=False),
+}
+
+ENCODINGS = {
+    INT8: Encoding(_int8, 8, (torch.int8,), _PER_ROW, rotation="if stated", is_integer=True),
+    W6A8: Encoding(_w6a8, 6, (torch.int8,), _W6A8_SCALES, group=16, rotation="always", is_integer=True),
+    W4A8: Encoding(_w4a8, 4, (torch.int8,), _W4A8_SCALES, group=16, rotation="always", is_integer=True),
+    W4A4: Encoding(_w4a4, 4, (torch.int8,), _PER_ROW, rotation="always", is_integer=True),
+    FP8: Encoding(partial(_float8, FP8), 8, _E4M3, _PER_MATRIX),
+    FP8_E5M2: Encoding(partial(_float8, FP8_E5M2), 8, (torch.float8_e5m2, torch.uint8), _PER_MATRIX),
+    MXFP8: Encoding(_mxfp8, 8, _E4M3, _MXFP8_SCALES, group=32),
+    NVFP4: Encoding(_nvfp4, 4, (torch.uint8,), _NVFP4_SCALES, group=16),
+    **{
+        GGUF + name: Encoding(partial(_gguf, block), 8 * block.size / block.weights, (torch.uint8,))
+        for name, block in BLOCK_TYPES.items()
+    },
+}
+# The scales that go with their rows when a weight's rows are reordered.
+ROW_SCALES = {
+    name
+    for row in ENCODINGS.values()
+    for name, scale in row.scales.items()
+    if scale.one_for in ("row", "group")
+}
+
+
+def _by_group(values: Tensor, scales: Tensor) -> Tensor:
+    return values.view(*scales.shape, -1).mul_(scales[:, :, None]).view(values.shape)
+
+
+def _on_int8_grid(levels: Tensor, tensors: Tensors) -> Tensor:
+    scales = tensors["block_scale"]
+    scales = scales if scales.is_floating_point() else _looked_up(scales, FP8)
+    return _by_group(levels, scales).round_().clamp_(-127, 127)
+
+
+def _looked_up(codes: Tensor, name: str) -> Tensor:
+    return _byte_values(name, codes.device).index_select(0, codes.flatten().int()).view(len(codes), -1)
+
+
+@cache
+def _byte_values(name: str, device: torch.device) -> Tensor:
+    """What each of the 256 bytes means: one number, or nvfp4's two with the high nibble first."""
+    if name == NVFP4:
+        magnitudes = torch.tensor(_NVFP4_MAGNITUDES, dtype=torch.float32, device="cpu")
+        nibbles = torch.cat([magnitudes, -magnitudes])
+        return torch.cartesian_prod(nibbles, nibbles).to(device)
+    return torch.arange(256, dtype=torch.uint8, device="cpu").view(getattr(torch, name)).float().to(device)

@@ -1,0 +1,64 @@
+"""4- and 6-bit weights as the int8 ones that they stand for.
+
+comfy-kitchen's own product widens the weight at every call. Done once for all chunks, it leaves an ordinary
+int8 layer, with all its fusions.
+"""
+
+import torch
+from torch import Tensor
+
+from . import kitchen
+from .encodings import ENCODINGS, INT8, W4A4, W4A8, W6A8
+from .kitchen import noise, trial
+from .quantised import Format, Quantised
+
+# Not public API. The versions without both names have a kernel that knows only 4 bits.
+_KERNEL, _SIX_BITS = "_dequant_int4_grouped_to_int8", "_w4a8_geometry"
+_TRIAL_SHAPE = 128, 512
+
+
+def multiplied_as(format: Format) -> Format:
+    """The format that the kernel is given."""
+    is_integer = format.name in ENCODINGS and format.encoding.is_integer  # another loader's may be unknown
+    if is_integer and (format.name != W4A4 or format.int8_input):
+        return Format(INT8, format.rotation, format.full_precision)
+    return format
+
+
+def widened(weight: Quantised) -> Quantised:
+    codes = _in_one_pass(weight) if _has_kernel(weight) else weight.integers()
+    return Quantised(multiplied_as(weight.format), codes, weight.weight_scale)
+
+
+def _has_kernel(weight: Quantised) -> bool:
+    device = weight.weight.device
+    if weight.format.name not in (W4A8, W6A8) or kitchen.obstacle(device, "int8_linear", (8, 0)):
+        return False
+    from comfy_kitchen.backends import cuda
+
+    assert weight.block_scale is not None
+    variant = weight.format, weight.block_scale.dtype, weight.codebook is not None
+    return hasattr(cuda, _KERNEL) and hasattr(cuda, _SIX_BITS) and not _trial(*variant, device)
+
+
+def _in_one_pass(weight: Quantised) -> Tensor:
+    from comfy_kitchen.backends import cuda
+
+    scales = weight.block_scale
+    assert scales is not None
+    scales = scales if scales.is_floating_point() else scales.view(torch.float8_e4m3fn)
+    return getattr(cuda, _KERNEL)(weight.weight, scales, weight.codebook, weight.shape[1] // scales.shape[1])
+
+
+@trial("widening of 4- and 6-bit weights")
+def _trial(
+    format: Format, scale_dtype: torch.dtype, has_codebook: bool, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    (rows, columns), encoding = _TRIAL_SHAPE, format.encoding
+    codes = (1000 * noise(rows, int(columns * encoding.bits) // 8)).int().to(torch.int8)
+    scales = 1 + noise(rows, columns // (format.group or encoding.group), seed=1).abs()
+    if not scale_dtype.is_floating_point:
+        scales = scales.to(torch.float8_e4m3fn).view(torch.uint8)
+    codebook = 10 * noise(16, seed=2) if has_codebook else None
+    weight = Quantised(format, codes, torch.ones((), device="cpu"), scales, codebook).to(device)
+    return _in_one_pass(weight), weight.integers()
