@@ -81,6 +81,8 @@ class Hosted(DiT, _StockClass):
         **extra: Any,
     ) -> list[Tensor]:
         """The host's forward. Its wrappers see the sound as it is, and the velocity before any mask."""
+        if len(x) != 2:
+            raise H3Error("This latent has no sound, which H3 needs. Use an H3 latent, or update ComfyUI.")
         sigmas = read_sigmas(timestep, transformer_options, self.shifts)
         carried = Carried(minimax_payload.get("audio_scale", 1), sigmas)
         audio, masks = x[1].float() / carried.factor, (denoise_mask, audio_denoise_mask)

@@ -258,3 +258,8 @@ def test_condition_noise_of_another_strength(request_, models):
     for name in "minimax_visual_cond_noise_aug", "minimax_audio_cond_noise_aug":
         request = with_extras(request_[0], {name: 0.3}), request_[1]
         assert_matches(ksample(ours, *request), ksample(stock, *request), TOLERANCE, ksample(ours, *request_))
+
+
+def test_a_latent_without_sound_is_refused(request_, models):
+    with pytest.raises(H3Error, match="no sound"):
+        our_model(models).model.diffusion_model([torch.zeros(1, 24, 1, 2, 2)], torch.ones(1), None, {}, {})
