@@ -45,6 +45,7 @@ class Predictor:
             network: Any, x: Any, timestep: Tensor, context: Tensor, options: Any, **extra: Any
         ) -> Any:
             if any(theirs.shape != ours.shape for theirs, ours in zip(x, here, strict=True)):
+                self.uses += [False] if self._paths.attend(sigmas) else []
                 return network(x, timestep, context, options, **extra)  # a context window
             if all(self._is_rounding(theirs - ours, ours.abs()) for theirs, ours in zip(x, here, strict=True)):
                 x = [stream.clone() for stream in here]  # a cache writes to them
