@@ -93,7 +93,7 @@ def clip_decode_bytes(config: VideoDecoderConfig, latent: torch.Size, value_byte
     group = GROUP_LATENTS * height * width
     stream = (max(length, GROUP_LATENTS) * height * width + group) * config.width * torch.float32.itemsize
     strip = GROUP_LATENTS * min(height, WINDOW[1]) * width
-    work = max(strip, min(group, _ROWS_AT_ONCE)) * (4 * config.mlp_width + 12 * config.width)
+    work = max(strip, min(group, _ROWS_AT_ONCE)) * (4 * config.mlp_width + 4 * config.width)
     pixels = 4 * group * 3 * FRAMES_PER_CELL * CELL**2 * torch.float32.itemsize
     return stream + max((6 * group * config.width + work) * value_bytes, pixels)
 

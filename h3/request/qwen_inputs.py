@@ -85,7 +85,8 @@ class QwenProcessor:
         processor.embeddings = embeddings
         return processor
 
-    def process(self, prompt: str, shown: Sequence[Shown] = ()) -> QwenInputs:
+    def process(self, prompt: str, shown: Sequence[Shown] = (), labels: Sequence[str] = ()) -> QwenInputs:
+        """`labels` come before each of `shown`, in place of H3's own `<Picture 1>: ` and so on."""
         check_prompt(prompt)
         vision: dict[str, Tensor] = {}
         if pictures := [item for item in shown if isinstance(item, Image)]:
@@ -95,8 +96,9 @@ class QwenProcessor:
         picture_grids, video_grids = (iter(vision.get(f"{kind}_grid_thw", ())) for kind in ("image", "video"))
 
         pieces: list[tuple[list[int], Tag]] = []
-        for item, label in zip(shown, number(map(kind_of, shown)), strict=True):
-            pieces.append((self.text_ids(f"{label}: "), Tag.TEXT))
+        labels = labels or [f"{label}: " for label in number(map(kind_of, shown))]
+        for item, label in zip(shown, labels, strict=True):
+            pieces.append((self.text_ids(label), Tag.TEXT))
             if isinstance(item, Image):
                 pieces.append((self._block("<|image_pad|>", next(picture_grids)), Tag.VIDEO))
             elif isinstance(item, ShownVideo):

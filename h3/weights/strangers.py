@@ -21,7 +21,7 @@ _H3_IMAGE = Stranger(
     "Run it with ComfyUI's Load Diffusion Model, MiniMax H3 Image Conditioning and a stock sampler.",
 )
 _IMAGE_VAE = Stranger(
-    "p-h3-image's VAE, which decodes single pictures", "Load it with ComfyUI's Load VAE, for that model."
+    "a VAE for single pictures, such as p-h3-image's", "Load it with ComfyUI's Load VAE, for that model."
 )
 _NOT_FOR_H3 = "It is another model's file, for ComfyUI's own loaders. Pick H3's."
 _OWN_FILES = {

@@ -1,7 +1,7 @@
 """The streaming text encoder as a CLIP. It holds no weights, so the host only makes room for its work."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import comfy.sd
 import torch
@@ -32,7 +32,13 @@ class _Tokenizer:
     ) -> dict[str, QwenInputs]:
         items = options.get("minimax_ref_items") or [{"type": "image", "data": image} for image in images]
         processor = self._part.processor.with_embeddings(embeddings().for_width(self._part.encoder.width))
-        return {_TOKENS: processor.process(text, [_from_item(item) for item in items])}
+        # H3-Image shares this text encoder, and its node words the labels differently.
+        wording = None if options.get("minimax_ref_items") else options.get("picture_label")
+        labels = [wording % count for count in range(1, len(items) + 1)] if wording else []
+        return {_TOKENS: processor.process(text, [_from_item(item) for item in items], labels)}
+
+    def state_dict(self) -> NoReturn:
+        raise H3Error("H3 Loader's CLIP holds no weights to save. Load the file with Load CLIP for that.")
 
 
 class _Encoder(nn.Module):
@@ -51,7 +57,8 @@ class _Encoder(nn.Module):
         self._device = options.get("execution_device", self._device)
 
     def memory_estimation_function(self, tokens: Mapping[str, QwenInputs], device: torch.device) -> int:
-        return self.part.encoder.working_bytes(len(tokens[_TOKENS].ids), device, compute_dtype(device))
+        rows = len(tokens[_TOKENS].ids) if _TOKENS in tokens else 0  # `load_model` can come with no prompt
+        return self.part.encoder.working_bytes(rows, device, compute_dtype(device))
 
     def encode_token_weights(self, tokens: Mapping[str, QwenInputs]) -> tuple[Tensor, None, dict[str, Tensor]]:
         shown = tokens[_TOKENS]

@@ -64,6 +64,22 @@ def test_a_stock_clip_gets_the_embedding_from_our_node(folder, has_picture):
     )
 
 
+def test_our_clip_takes_the_calls_of_newer_stock_nodes(comfyui, tiny):
+    from comfyui_h3.nodes.host.clip import load_clip
+
+    part = CheckpointFolder(tiny).text_encoder()
+    clip, images = load_clip(part), [as_frames(picture(96, 64))]
+    for options, label in ({}, "<Picture 1>: "), ({"picture_label": "Picture %d: "}, "Picture 1: "):
+        (tokens,), expected = (
+            clip.tokenize("A.", images=images, **options).values(),
+            part.processor.text_ids(label),
+        )
+        assert tokens.ids[: len(expected)].tolist() == expected
+    assert clip.load_model() is clip.patcher
+    with pytest.raises(H3Error, match="Load CLIP"):
+        clip.get_sd()
+
+
 def test_an_unknown_name_is_refused_before_the_loader_runs(folder):
     from comfyui_h3.nodes.text_encode import TextEncode
 

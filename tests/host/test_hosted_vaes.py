@@ -1,9 +1,16 @@
-"""Our VAEs under ComfyUI's start-up flags, on a card that is only named, or is the meta device."""
+"""Our VAEs under ComfyUI's own nodes and start-up flags. A card is only named, or is the meta device."""
 
 import pytest
 import torch
 
+from comfyui_h3.h3.base.errors import H3Error
+from comfyui_h3.h3.pipeline.decoding import decode_frames
 from comfyui_h3.h3.weights.folders import CheckpointFolder
+from comfyui_h3.h3.weights.opening import open_video_vae
+from support.compare import assert_matches
+from support.light_vaes import sol, write_vae
+from support.model_files import VIDEO_VAE, rewrite
+from support.stock_objects import stock_video_vae
 
 
 @pytest.fixture
@@ -41,3 +48,102 @@ def test_novram_still_brings_every_weight_to_the_device(video_vae, tiny, monkeyp
         vae.output_device = card
         assert sound_decoder(vae)(torch.zeros(1, 32, 2, 8)).shape == (2, 6400)
     assert {weight.device for weight in vae.first_stage_model.parameters()} == {card}
+
+
+def noise(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+def test_a_clone_is_ours_and_leaves_the_original_alone(video_vae, tiny):
+    from comfyui_h3.nodes.host.vae import HostedAudioVae
+
+    audio_vae = HostedAudioVae(CheckpointFolder(tiny).audio_vae())
+    for vae, latent in (video_vae(), noise(1, 24, 2, 2, 4)), (audio_vae, noise(1, 32, 2, 8)):
+        twin = vae.clone()
+        assert type(twin) is type(vae) and twin.patcher is not vae.patcher
+        assert_matches(twin.decode(latent), vae.decode(latent), 0, control=twin.decode(latent.flip(-1)))
+        twin.device = twin.patcher.load_device = torch.device("meta")
+        assert vae.device == vae.patcher.load_device == torch.device("cpu")
+
+
+def test_select_vae_device_gives_a_copy_that_runs_on_the_other_card(video_vae, monkeypatch):
+    import comfy.model_management as host
+    from comfy_extras.nodes_multigpu import SelectVAEDeviceNode
+
+    from comfyui_h3.nodes.host.vae_use import window_decoder
+
+    card, free = torch.device("meta"), 1 << 40
+    monkeypatch.setattr(host, "resolve_gpu_device_option", lambda option: card)
+    monkeypatch.setattr(
+        host, "get_free_memory", lambda *_, torch_free_too=False: (free, free) if torch_free_too else free
+    )
+    monkeypatch.setattr(host, "current_loaded_models", [])
+    moved = SelectVAEDeviceNode.execute(vae := video_vae(), "gpu:1")[0]
+    assert window_decoder(moved)(noise(1, 24, 7, 2, 4)).device == card
+    assert {weight.device for weight in moved.first_stage_model.parameters()} == {card}
+    assert vae.decode(noise(1, 24, 2, 2, 4)).isfinite().all()
+
+
+def test_one_latent_through_vae_decode_is_the_first_frame_of_a_group_of_copies(video_vae, tiny):
+    """As the text-to-image template has it. The reference is ComfyUI's decoder, called as 0.45 calls it."""
+    from nodes import VAEDecode, VAEDecodeTiled
+
+    vae, stock, latent = video_vae(), stock_video_vae(tiny).first_stage_model, noise(2, 24, 1, 4, 18)
+    with torch.inference_mode():
+        restored = vae.first_stage_model.config.statistics.restore(latent)
+        decoded = stock.tiled_decode(restored.repeat(1, 1, 5, 1, 1))[:, :, 3:4]
+        expected = (decoded * stock.pixel_std + stock.pixel_mean).clamp(0, 1)[:, :, 0].movedim(1, -1)
+        (ours,), (other,) = (VAEDecode().decode(vae, {"samples": z}) for z in (latent, latent.flip(0)))
+        assert_matches(ours, expected, 1e-4, control=other)
+        assert torch.equal(VAEDecodeTiled().decode(vae, {"samples": latent}, 128)[0], ours)
+        assert torch.equal(vae.decode(latent[:, :, 0])[:, 0], ours)
+
+
+def test_a_decoder_tuned_for_stills_gets_its_latent_alone(comfyui, models, tiny, tmp_path):
+    from comfyui_h3.nodes.host.vae import HostedVideoVae
+
+    def still(**metadata):
+        path = rewrite(models / VIDEO_VAE, tmp_path / "vae.safetensors", metadata=metadata)
+        return HostedVideoVae(open_video_vae(path)).decode(latent)
+
+    latent, stock = noise(1, 24, 1, 2, 4), stock_video_vae(tiny).first_stage_model
+    with torch.inference_mode():
+        decoded = stock.tiled_decode(open_video_vae(models / VIDEO_VAE).config.statistics.restore(latent))
+        expected = (decoded[:, :, 1:2] * stock.pixel_std + stock.pixel_mean).clamp(0, 1).movedim(1, -1)
+        assert_matches(still(h3_t1_direct="true", h3_t1_output_slice="1"), expected, 1e-4, control=still())
+
+
+def test_the_encodes_of_the_controlnet_and_of_editing(video_vae):
+    """The ControlNet hands over a channels-first view and checks the latent's shape."""
+    from nodes import VAEEncode, VAEEncodeTiled
+
+    vae, frames = video_vae(), noise(22, 3, 32, 48).sigmoid().movedim(1, -1)
+    latent = vae.encode(frames)
+    assert latent.shape == (1, 24, 7, 32 // vae.spacial_compression_encode(), 3)
+    assert torch.equal(VAEEncodeTiled().encode(vae, frames, 64, 16)[0]["samples"], latent)
+    with_alpha = torch.nn.functional.pad(frames[:1], (0, 1))
+    assert torch.equal(VAEEncode().encode(vae, with_alpha)[0]["samples"], vae.encode(frames[:1]))
+    assert vae.encode(torch.stack([frames[:5], frames[5:10]])).shape == (2, 24, 2, 2, 3)
+
+
+def test_swapped_vaes_under_the_stock_nodes_are_named(video_vae, tiny):
+    from comfyui_h3.nodes.host.vae import HostedAudioVae
+
+    with pytest.raises(H3Error, match="audio VAE"):
+        video_vae().decode(noise(1, 32, 2, 8))
+    with pytest.raises(H3Error, match="video VAE"):
+        HostedAudioVae(CheckpointFolder(tiny).audio_vae()).decode(noise(1, 24, 2, 2, 2))
+
+
+def test_sol_decodes_the_whole_clip_under_our_node_and_the_stock_one(comfyui, models, tmp_path):
+    from comfyui_h3.nodes.host.vae import HostedVideoVae
+    from comfyui_h3.nodes.host.vae_use import window_decoder
+
+    part = open_video_vae(write_vae(models, tmp_path / "sol.safetensors", sol))
+    vae, latent = HostedVideoVae(part), noise(1, 24, 12, 2, 4)
+    expected = torch.cat(list(part.load(torch.device("cpu")).decode_groups(latent))).clamp(0, 1)
+    by_windows = torch.stack(list(decode_frames(vae.decode_window, latent)))
+    with torch.inference_mode():
+        ours = torch.stack(list(decode_frames(window_decoder(vae), latent))), vae.decode(latent)[0]
+        assert_matches(ours, (expected, expected), 1e-6, control=(by_windows, by_windows))
+        assert vae.decode(latent[:, :, :1]).shape == (1, 1, 32, 64, 3)

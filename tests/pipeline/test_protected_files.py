@@ -1,0 +1,78 @@
+"""No result replaces a file of the model."""
+
+import shutil
+import sys
+
+import pytest
+
+from comfyui_h3 import H3Error, H3Pipeline
+from comfyui_h3.h3.models.text_encoder import TextEncoder
+from support import model_files as files
+from support.command import refusal
+from support.embeddings import write_embedding
+
+STILL = {"width": 32, "height": 32, "num_frames": 5, "steps": 1}
+
+
+@pytest.fixture(scope="module")
+def root(models, tmp_path_factory):
+    root = shutil.copytree(models, tmp_path_factory.mktemp("comfy") / "models")
+    (root / "loras").mkdir()
+    shutil.copy(root / files.AUDIO_VAE, root / "loras/turbo.safetensors")
+    write_embedding(root / "embeddings/fire.safetensors")
+    write_embedding(root.parent / "elsewhere/other.safetensors")
+    (root / "vae/cut.safetensors").write_bytes(b"\0" * 5)
+    (root.parent / "extra_model_paths.yaml").write_text("other:\n  loras: elsewhere\n")
+    return root
+
+
+@pytest.fixture(scope="module")
+def clip(root):
+    return H3Pipeline.from_pretrained(root, resume=False).generate("A kite.", **STILL)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        files.DIT,
+        files.REFERENCE_DIT,
+        files.QWEN,
+        f"{files.TOKENIZER}/vocab.json",
+        f"vae/../{files.VIDEO_VAE}",
+        "vae/cut.safetensors",
+        "loras/turbo.safetensors",
+        "embeddings/fire.safetensors",
+        "../elsewhere/other.safetensors",
+        "../extra_model_paths.yaml",
+    ],
+)
+def test_latents_never_replace_one(root, clip, tmp_path, monkeypatch, name):
+    before = (root / name).read_bytes()
+    monkeypatch.delattr(TextEncoder, "encode")  # it is refused before any work
+    command = ["generate", "--model", root, "--prompt=A kite.", "-o", tmp_path / "out.mp4"]
+    assert "overwrite" in refusal(*command, "--lora=turbo.safetensors", "--save-latents", root / name)
+    with pytest.raises(H3Error, match="overwrite"):
+        clip.save_latents(root / name)
+    assert (root / name).read_bytes() == before
+
+
+def test_a_checkpoints_configs_and_shards(tiny, tmp_path):
+    root = shutil.copytree(tiny, tmp_path / "checkpoint")
+    command = ["generate", "--model", root, "--prompt=A kite.", "-o", tmp_path / "out.mp4", "--save-latents"]
+    assert "overwrite" in refusal(*command, root / "transformer/config.json")
+    assert "overwrite" in refusal(*command, next((root / "transformer").glob("*.safetensors")))
+    assert "as a shard" in refusal(*command, root / "vae/new.safetensors")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="links need a privilege")
+def test_weights_under_a_clips_name(root, clip, tmp_path):
+    (tmp_path / "link.mp4").symlink_to(root / files.DIT)
+    with pytest.raises(H3Error, match="overwrite"):
+        clip.save(tmp_path / "link.mp4")
+
+
+def test_earlier_results_in_the_model_folder_can_be_replaced(root, clip):
+    for _ in range(2):
+        clip.save_latents(root / "kite.safetensors")
+        clip.save(root / "kite.png")
+    assert H3Pipeline.from_pretrained(root).load(root / "kite.safetensors").num_frames == 5
