@@ -55,8 +55,8 @@ def _parsed(path: Path) -> tuple[dict[str, Entry], dict[str, str]]:
     for field in reader.listed:
         *_, sides, (kind,), (offset,) = field.parts
         true_shape = reader.get_field(_TRUE_SHAPE + field.name)
-        shape = true_shape.contents() if true_shape else sides.tolist()[::-1]
+        shape = [true_shape.parts[at][0] for at in true_shape.data] if true_shape else sides.tolist()[::-1]
         name = types.get(int(kind), f"GGUF's type {kind}")
         entries[field.name] = Entry(name, tuple(map(int, shape)), int(reader.data_offset) + int(offset))
     texts = (field for field in reader.fields.values() if field.types == [gguf.GGUFValueType.STRING])
-    return entries, {field.name: field.contents() for field in texts}
+    return entries, {field.name: field.parts[-1].tobytes().decode(errors="replace") for field in texts}

@@ -84,6 +84,10 @@ class PatchingAtUse(comfy.model_patcher.ModelPatcher):
                 self.add_weight_wrapper(key, PatchAtUse(key, {key: self.patches.pop(key)}))
         return accepted
 
+    def clone_has_same_weights(self, clone: Any, *args: Any, **kwargs: Any) -> bool:
+        same_wrappers = self.weight_wrapper_patches == clone.weight_wrapper_patches
+        return same_wrappers and bool(super().clone_has_same_weights(clone, *args, **kwargs))
+
 
 class PatchAtUse(comfy.model_patcher.LowVramPatch):
     """A weight wrapper that is no other pack's code: it holds nothing but its `patches`."""

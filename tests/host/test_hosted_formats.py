@@ -16,6 +16,7 @@ from support import loras
 from support import model_files as files
 from support.compare import assert_matches
 from support.kitchen import use_kernels
+from support.stages import call, condition, our_clip_and_vaes, sample
 
 pytestmark = pytest.mark.kitchen
 
@@ -128,8 +129,46 @@ def test_such_a_model_keeps_its_identity_when_patched_and_is_not_saved(lacking, 
 
     one, again, weaker = (patcher_identity(patched(ours(lacking[0]), strength)) for strength in (1, 1, 0.5))
     assert one == again != weaker
+    model = ours(lacking[0])
+    assert model.clone_has_same_weights(model.clone()) and not model.clone_has_same_weights(patched(model))
     with pytest.raises(H3Error, match="cannot save a model in the format of dit"):
         saved(ours(lacking[0]), tmp_path / "saved.safetensors")
+
+
+def test_such_a_weight_can_be_fetched_ahead_and_moved(lacking):
+    from comfyui_h3.nodes.host.layers import RawWeights, is_offloaded
+
+    fc1, plain = (
+        load(path).model.diffusion_model.blocks[0].mlp.fc1
+        for load, path in zip((ours, stock), lacking, strict=True)
+    )
+    x, moved = noise(20, 64), []
+    fetched = RawWeights(fc1.weight, None).mapped(lambda part: moved.append(part.nbytes) or part.clone())
+    assert is_offloaded(fc1, torch.device("cuda")) and 384 * 64 // 2 < sum(moved) < 1.1 * 384 * 64
+    assert_matches(fetched.prepared(fc1, x)(x), plain(x), 1e-5, control=plain(x.flip(0)))
+    assert fc1.weight.to("meta").dequantize().is_meta
+
+
+def test_h3_loader_samples_a_pruned_gguf_file_in_bfloat16(comfyui, tiny, written, monkeypatch):
+    from comfyui_h3.nodes.host import model as hosted
+
+    def latents():
+        names = dict.fromkeys(["text_encoder", "video_vae", "audio_vae"], "none")
+        model = call("loader.Loader", diffusion_model=path.name, **names)[0]
+        return model, sample(model, *request, steps=1)["samples"].unbind()
+
+    files.write_gguf(written("pruned", files.pruned), path := comfyui / "models/diffusion_models/fl2va.gguf")
+    request = condition(*our_clip_and_vaes(tiny), num_frames=5)
+    _, exact = latents()
+    monkeypatch.setattr(hosted, "_dtypes", lambda *_: (torch.bfloat16, torch.bfloat16))
+    model, rounded = latents()
+    path.unlink()
+    network = model.model.diffusion_model
+    assert (network.blocks[0].mlp.fc1.weight.dtype, network.video_patch_proj.weight.dtype) == (
+        torch.bfloat16,
+        torch.float32,
+    )
+    assert all(0 < (a - b).norm() < 0.1 * b.norm() for a, b in zip(rounded, exact, strict=True))
 
 
 def test_6_bits_run_on_the_int8_kernel_whatever_the_host(written, monkeypatch):

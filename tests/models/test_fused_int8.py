@@ -14,7 +14,7 @@ from comfyui_h3.h3.models.norms import BOOST, AdaptiveNorm, Modulated
 from comfyui_h3.h3.models.quantised import FP8, INT8, Format
 from comfyui_h3.h3.models.runtime import PreparedNorm, Runtime, take_rows
 from comfyui_h3.h3.weights.lora.adapter import Update
-from comfyui_h3.h3.weights.lora.applying import add_loras
+from comfyui_h3.h3.weights.lora.applying import add_loras, merge_in_place
 from comfyui_h3.h3.weights.lora.merging import Merger, merge_obstacle
 from comfyui_h3.h3.weights.opening import open_dit
 from comfyui_h3.harness.contenders import int8_video_vae
@@ -150,6 +150,13 @@ def test_merged_loras_give_the_exact_ones_result_but_for_rounding(dit, lora, cal
     exact = velocity(dit, both)
     assert 0 < relative(velocity(dit, both, merge=True), exact) < 0.05
     assert relative(velocity(dit, lora, merge=True), exact) > 0.15
+
+
+def test_a_4_bit_layer_is_merged_at_each_step_and_stays_4_bit(tmp_path, lora, calls):
+    dit = open_dit(write_wide(tmp_path / "dit.safetensors", files.w4a8)).load(CPU, torch.float32)
+    exact, left = velocity(dit, lora), merge_in_place(dit, lora, torch.empty(0))
+    assert left[0].keys() == lora[0].keys() and str(dit.blocks[0].mlp.fc1.format) == "asym_w4a8_int8"
+    assert 0 < relative(velocity(dit, left, merge=True), exact) < 0.05 < relative(velocity(dit), exact) / 3
 
 
 def test_a_merged_row_is_the_same_in_any_group_and_a_row_of_zeros_takes_its_update(calls):

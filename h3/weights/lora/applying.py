@@ -67,7 +67,7 @@ def merge_in_place(dit: nn.Module, adapters: Sequence[Adapter], like: Tensor) ->
             prepared = layer.prepare(like)
         else:
             continue
-        if isinstance(prepared, PreparedInt8):
+        if type(prepared) is PreparedInt8:  # a widened one is merged at each step
             # In runs where a block asks for runs, to get the same bits as merging at each step.
             rows = [slice(None)] if name.endswith(MATRICES[0]) else None
             weight = Merger(prepared.weight, _plain(updates[layer], like))(rows)
