@@ -84,4 +84,5 @@ def prepare_quantised(
             product = plain(x.detach(), rows)
         return frozen_product(x, product, weight, rows)
 
+    vars(prepared).update(weight=weight, bias=bias)  # as the other prepared layers show them, for DoRA's norms
     return prepared
