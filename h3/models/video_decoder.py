@@ -36,6 +36,11 @@ class VideoDecoderConfig:
     is_sol: bool = False  # Sol-H3-VAE's, which takes a whole clip
 
 
+def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """From [batch, rows, heads, head_dim] to [batch, rows, width]."""
+    return torch_attention(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)).flatten(2)
+
+
 class _Attention(nn.Module):
     def __init__(self, config: VideoDecoderConfig, dtype: torch.dtype) -> None:
         super().__init__()
@@ -78,7 +83,7 @@ class DecoderBlock(nn.Module):
         self.scale2 = nn.Parameter(torch.empty(config.width, dtype=torch.float32))
 
     def forward(self, x: Tensor, rotation: Rotation) -> Tensor:
-        attended = torch_attention(*(part.transpose(1, 2) for part in self.project(x, rotation))).flatten(2)
+        attended = attend(*self.project(x, rotation))
         x = self.add_attended(x, attended)
         del attended
         return self.feed_forward(x)

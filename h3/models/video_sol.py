@@ -15,8 +15,7 @@ from torch import Tensor
 
 from ..diffusion.geometry import CELL, GROUP_LATENTS
 from .functional import Rotation
-from .runtime import torch_attention
-from .video_decoder import FRAMES_PER_CELL, DecoderBlock, VideoDecoder, VideoDecoderConfig
+from .video_decoder import FRAMES_PER_CELL, DecoderBlock, VideoDecoder, VideoDecoderConfig, attend
 
 WINDOW = (GROUP_LATENTS, 16, 16)
 _SHIFT = (2, 8, 8)
@@ -116,4 +115,4 @@ def _attend_window(qkv: Tensor, shared: Tensor) -> Tensor:
 
 def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """From [rows, heads, head_dim] to [rows, width]."""
-    return torch_attention(*(part[None].transpose(1, 2) for part in (query, key, value)))[0].flatten(1)
+    return attend(query[None], key[None], value[None])[0]

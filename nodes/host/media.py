@@ -64,7 +64,7 @@ def to_clip(image: Tensor, mask: Tensor | None, rate: Fraction, name: str, track
 
 def to_video(video: Any, name: str) -> Media:
     """A file is read by us, a frame at a time, unless it carries an edit that only the host can apply."""
-    edits = {
+    edits: dict[str, Any] = {
         field.removeprefix(_FILE_FIELD): value
         for field, value in getattr(video, "__dict__", {}).items()
         if field.startswith(_FILE_FIELD) and isinstance(value, tuple | list | dict) and value
