@@ -8,11 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..base.errors import H3Error
 from ..diffusion.geometry import AUDIO_CHANNELS, PATCH, VIDEO_CHANNELS
 from ..diffusion.latents import Condition, Latents
 from ..diffusion.masks import NO_MASKS, Masks
 from ..diffusion.packing import Packed, Tag, audio_from_rows, pack, timesteps, video_from_rows
 from ..diffusion.schedule import Sigmas
+from ..diffusion.step_heads import Stride
 from .dit_block import AdaLN, Block, BlockConfig, Chunk
 from .functional import Rotation, frequency_ladder
 from .fusing import joined
@@ -35,6 +37,7 @@ class DiTConfig:
     rope_theta: float = 10_000.0
     final_norm_eps: float = 1e-5
     time_table_rows: int = 0  # pruned files have a table of time features in place of the time MLP
+    step_heads: int = 1  # stacked in each output layer: the first whole, and the rest as offsets from it
 
     @property
     def is_pruned(self) -> bool:
@@ -100,20 +103,38 @@ class FinalLayer(nn.Module):
         width = config.block.width
         self.norm = layers.RMSNorm(width, eps=config.final_norm_eps, dtype=dtype)
         self.adaln_proj = _adaln(config, 2, 1, layers, dtype)
-        self.video_out = layers.Linear(width, _VIDEO_ROW, dtype=torch.float32)
-        self.audio_out = layers.Linear(width, AUDIO_CHANNELS, dtype=torch.float32)
+        self.video_out = layers.Linear(width, config.step_heads * _VIDEO_ROW, dtype=torch.float32)
+        self.audio_out = layers.Linear(width, config.step_heads * AUDIO_CHANNELS, dtype=torch.float32)
 
     def forward(self, x: Tensor, packed: Packed, time: Tensor, runtime: Runtime) -> list[Tensor]:
         shift, scale = self.adaln_proj(time, x, runtime)
         outputs = []
-        for layer, span in (self.video_out, packed.video[-1]), (self.audio_out, packed.audio[-1]):
+        streams = (
+            (self.video_out, _VIDEO_ROW, packed.video[-1]),
+            (self.audio_out, AUDIO_CHANNELS, packed.audio[-1]),
+        )
+        for stream, (layer, channels, span) in enumerate(streams):
             with runtime.prepare(self.norm, x) as norm, runtime.prepare(layer, time) as head:
                 parts = []
                 for rows in runtime.chunks(span.rows.start, span.rows.stop):
                     clock = shared_role(packed.roles[rows] // len(Tag), x.device)
-                    parts.append(head(torch.addcmul(shift[clock], norm(x[rows]), 1 + scale[clock]).float()))
+                    heads = head(torch.addcmul(shift[clock], norm(x[rows]), 1 + scale[clock]).float())
+                    parts.append(_mean_of_heads(heads.split(channels, dim=1), runtime.stride, stream))
                 outputs.append(torch.cat(parts))
         return outputs
+
+
+def _mean_of_heads(heads: Sequence[Tensor], stride: Stride | None, stream: int) -> Tensor:
+    """The step's velocity. Only the outputs tell how many heads there are, since a LoRA can add them."""
+    if len(heads) == 1:
+        return heads[0]
+    if stride is None:
+        raise H3Error(
+            f"The model has {len(heads)} per-step heads, which are chosen by the sampler's schedule, and "
+            "this run gives none. Use H3 Sampler or KSampler; to train, use a model without such heads."
+        )
+    weights = stride.head_weights(len(heads), stride.shifts[stream])
+    return heads[0] + sum(weight * heads[index] for index, weight in weights.items() if index)
 
 
 class DiT(nn.Module):

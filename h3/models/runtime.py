@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..base.splitting import split_evenly
+from ..diffusion.step_heads import Stride
 
 # A namespace of layer classes: `torch.nn`, or ComfyUI's `operations`.
 Layers = Any
@@ -130,6 +131,7 @@ class Runtime:
     head_multiple: int = 1  # that every group must be
     low_memory: bool = False  # a quarter less working memory, for a few percent more time
     fuse: bool = True  # off where forwards with and without gradients must give the same bits
+    stride: Stride | None = None  # the step that this forward is for, which per-step heads need
 
     def call(self, layer: nn.Module, x: Tensor) -> Tensor:
         with self.prepare(layer, x) as prepared:

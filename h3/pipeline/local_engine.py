@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import partial, reduce
 
 import torch
 from torch import nn
@@ -13,6 +13,7 @@ from ..diffusion.latents import Latents
 from ..diffusion.packing import Clocks
 from ..diffusion.sampling import Step
 from ..diffusion.schedule import Sigmas
+from ..diffusion.step_heads import Stride, head_notes
 from ..distributed.agreement import first_state
 from ..distributed.ulysses import parallel_forward
 from ..models import kitchen
@@ -38,6 +39,8 @@ def plan(context: Context, part: DiTPart, job: Job, loras: LoraStack, speed: Spe
     def agree(own: str | None) -> str | None:
         return next(filter(None, context.ranks.gather(own)), None)
 
+    for line in head_notes(step_heads(part, loras), job.sampler, job.masks):
+        context.note(line)
     return choose_fast_paths(speed, job, _setup(context, part, loras), context.note, agree)
 
 
@@ -48,6 +51,10 @@ def sample(
     with context.releasing_memory("Sampling"):
         agree = partial(first_state, context.ranks)
         return Denoiser(engine, context.store, context.note, context.low_memory, agree).run(job)
+
+
+def step_heads(part: DiTPart, loras: LoraStack) -> int:
+    return reduce(lambda count, lora: lora.heads_after(count), loras.loras, part.config.step_heads)
 
 
 def _setup(context: Context, part: DiTPart, loras: LoraStack) -> Setup:
@@ -88,10 +95,14 @@ class LocalEngine(Engine):
         runtime = self._runtime(loaded, low_memory)
         text = Text(dit.refine_text(job.text.states.to(device, self.context.dtype), runtime), job.text.tags)
         runtime_at = step_runtimes(dit, runtime, job.start.schedule, device, Clocks.of(job.masks))
-        progress = self.context.watch("Sampling")
+        progress, levels = self.context.watch("Sampling"), [sigmas.video for sigmas in job.start.schedule]
 
         def predict(latents: Latents, sigmas: Sigmas) -> Latents:
-            step_runtime = replace(runtime_at(sigmas), attend=self.paths.attend(sigmas) or runtime.attend)
+            step_runtime = replace(
+                runtime_at(sigmas),
+                attend=self.paths.attend(sigmas) or runtime.attend,
+                stride=Stride.at(sigmas.video, levels, job.sampler.shifts),
+            )
             return forward(latents, sigmas, text, job.start.conditions, step_runtime, job.masks).to("cpu")
 
         def show(step: Step) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..base.errors import H3Error
-from ..diffusion.geometry import AUDIO_CHANNELS, PATCH, VIDEO_CHANNELS
+from ..diffusion.geometry import PATCH, VIDEO_CHANNELS
 from ..models.dit import DiT, DiTConfig
 from ..models.dit_block import BlockConfig
 from ..models.empty import without_weights
@@ -18,6 +18,7 @@ from .stored import Weights
 DIT_CONSTANTS: dict[str, Any] = {"patch_size": [1, 2, 2]}
 ROPE_TENSOR = "rope.inv_freq"  # we compute it
 
+_VIDEO_HEADS, _VIDEO_ROW = "final_layer.video_out.weight", VIDEO_CHANNELS * PATCH**2
 _COUNTS = {"rope_frequencies", "norm_groups", "head_dim", "heads"}
 
 
@@ -52,6 +53,7 @@ def dit_config(weights: Weights) -> DiTConfig:
         time_hidden_dim=time_hidden_dim,
         time_dim=weights.shape("blocks.0.adaln_proj.linear.weight", ndim=2)[1],
         time_table_rows=time_table_rows,
+        step_heads=max(1, weights.shape(_VIDEO_HEADS, ndim=2)[0] // _VIDEO_ROW),
         **stated,
     )
     check_settings_fit(weights, 6 * config.rope_frequencies <= head_dim)
@@ -67,18 +69,12 @@ def expected_tensors(network: Callable[[Any], nn.Module], config: Hashable) -> d
 
 def _refuse_variants(weights: Weights) -> None:
     names = weights.files.tensors
-    heads = {
-        "final_layer.video_out.weight": VIDEO_CHANNELS * PATCH**2,
-        "final_layer.audio_out.weight": AUDIO_CHANNELS,
-    }
     if not any("audio" in name for name in names):
         variant = "H3-Image, which has no audio stream"
     elif any(".to_gate_compress" in name for name in names):
         variant = "FastH3, which needs its own sparse attention"
     elif "time_embedder.table" in names:
         variant = "a pruned H3 in diffusers' layout"
-    elif any(name in weights and weights.shape(name, ndim=2)[0] > rows for name, rows in heads.items()):
-        variant = "a distilled H3 with output heads for each step"
     else:
         return
     raise H3Error(

@@ -16,6 +16,7 @@ from .qwen import find_processor, qwen_settings
 from .settings import folder_settings, header_settings, positive, section
 from .stored import Weights
 from .tensor_files import TensorFiles, open_file, open_folder, read_index, read_json
+from .whole_heads import with_offset_heads
 
 
 def open_dit(path: Path, qkv_order: QkvOrder | None = None) -> DiTPart:
@@ -31,6 +32,7 @@ def open_dit(path: Path, qkv_order: QkvOrder | None = None) -> DiTPart:
         (head_dim,) = weights.shape("blocks.0.attn.q_norm.weight", ndim=1)
         weights = replace(weights, locate=keymaps.per_head_dit(head_dim), layout=Layout.ORIGINAL)
     config = configs.dit_config(weights)
+    weights = with_offset_heads(weights, config.step_heads)
     table = weights.read("adaln_t_table") if config.is_pruned else None
     partition = tell_partition(weights.path, table, weights.files.metadata)
     return DiTPart(weights, config, _shifts(weights.path), partition)

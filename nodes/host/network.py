@@ -30,7 +30,7 @@ from .attention import attention_for
 from .block_patches import BLOCK_INDEX, LAYOUT, PatchedBlocks, layout_of, patched_blocks
 from .data import to_text
 from .layers import RawWeights, gives_rows, is_offloaded, needs_preparing, prepare_hosted
-from .protocol import MASK_ARGUMENTS, Carried, condition_strengths, noised_conditions, read_sigmas
+from .protocol import MASK_ARGUMENTS, Carried, condition_strengths, noised_conditions, read_sigmas, read_stride
 from .stock_forms import give_stock_forms
 
 Options = dict[str, Any]
@@ -126,6 +126,7 @@ class Hosted(DiT, _StockClass):
         packed = replace(packed, positions=layout.position_ids.float().cpu(), clocks=clocks)
 
         runtime = self._runtime(run := _HostRun(self, options, context), context)
+        runtime = replace(runtime, stride=read_stride(sigmas, options, self.shifts))
         if run.patches:
             run.patched = PatchedBlocks(self, packed, sigmas, context, runtime, options)
         video, audio = self.velocity_rows(text.states, packed, sigmas, runtime)

@@ -10,6 +10,7 @@ from torch import Tensor
 from ...h3.diffusion.latents import Condition
 from ...h3.diffusion.packing import CONDITION_TIMESTEP, audio_from_rows, audio_rows, video_from_rows, video_rows
 from ...h3.diffusion.schedule import Shifts, Sigmas
+from ...h3.diffusion.step_heads import Stride
 from .data import to_conditions
 
 _TIMESTEP_SCALE = 1000
@@ -23,10 +24,19 @@ _HIGHEST_TIMESTEP_WITH_CLEAN_SOUND = 999.999
 def read_sigmas(timestep: Tensor, options: Mapping[str, Any], default: Shifts) -> Sigmas:
     """Both noise levels. The host sends the video's alone; the sound's follows from the two shifts."""
     video = float(timestep.flatten()[0]) / _TIMESTEP_SCALE
-    video_shift, audio_shift = (
-        options.get(name, shift) for name, shift in zip(SHIFT_OPTIONS, default, strict=True)
-    )
+    video_shift, audio_shift = _read_shifts(options, default)
     return Sigmas(video, audio_shift * video / (audio_shift * video + video_shift * (1 - video)))
+
+
+def read_stride(sigmas: Sigmas, options: Mapping[str, Any], default: Shifts) -> Stride | None:
+    """The step that starts at `sigmas`, if the sampler tells its schedule."""
+    if (schedule := options.get("sample_sigmas")) is None:
+        return None
+    return Stride.at(sigmas.video, schedule.tolist(), _read_shifts(options, default))
+
+
+def _read_shifts(options: Mapping[str, Any], default: Shifts) -> Shifts:
+    return Shifts(*(options.get(name, shift) for name, shift in zip(SHIFT_OPTIONS, default, strict=True)))
 
 
 def with_clean_sound(timestep: Tensor, options: Mapping[str, Any]) -> tuple[Tensor, dict[str, Any]]:

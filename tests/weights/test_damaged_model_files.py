@@ -78,7 +78,7 @@ def test_a_bad_download(models, generate, tmp_path, damage, cause):
         ([without("audio")], "H3-Image"),
         ([holding("blocks.0.attn.to_gate_compress.weight", torch.zeros(128, 64))], "FastH3"),
         ([holding("time_embedder.table", torch.zeros(1025, 8))], "pruned H3 in diffusers' layout"),
-        ([holding("final_layer.video_out.weight", torch.zeros(4 * 96, 64))], "heads for each step"),
+        ([holding("final_layer.video_out.weight", torch.zeros(4 * 96, 64))], "has shape"),
         (
             [int8, described(format="awq_w4a16")],
             f"{LAYER} as awq_w4a16, which H3 Pack does not read. In ComfyUI",
