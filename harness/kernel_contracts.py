@@ -154,8 +154,12 @@ class _Contracts:
         """With two codes to a byte, its operands are as the int8 product's."""
         return _Contracts.cutlass_int8_dequant(self, *arguments)
 
-    def int4_linear(self, *arguments):
-        return _Contracts.cutlass_int8_dequant(self, *arguments)
+    def int4_linear(self, codes, weight, row_scales, weight_scales, bias, result, *rest):
+        """Unlike that one, it has always taken a bias like the result."""
+        _require(not bias.numel() or _are_alike(result[0], bias), "the bias")
+        return _Contracts.cutlass_int8_dequant(
+            self, codes, weight, row_scales, weight_scales, bias[:0], result, *rest
+        )
 
     def quantize_mxfp8(self, x, codes, scales, pads, stream):
         rows = -(-len(x) // 32) * 32 if pads else len(x)

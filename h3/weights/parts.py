@@ -21,6 +21,7 @@ from ..models.text_encoder import TextEncoder
 from ..models.video_vae import VideoVae, VideoVaeConfig
 from ..request.qwen_inputs import QwenProcessor
 from .configs import ROPE_TENSOR
+from .fast_h3 import FastH3
 from .formats import MARKER, marker
 from .partition import PartitionSigns
 from .stored import Weights
@@ -80,6 +81,7 @@ class DiTPart:
     config: DiTConfig
     shifts: Shifts = field(default_factory=Shifts)
     partition: PartitionSigns = field(default_factory=lambda: PartitionSigns("This model"))
+    fast_h3: FastH3 | None = None
 
     def build(self, dtype: torch.dtype) -> DiT:
         """The empty network."""

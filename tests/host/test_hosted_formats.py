@@ -174,6 +174,8 @@ def test_h3_loader_samples_a_pruned_gguf_file_in_bfloat16(comfyui, tiny, written
 def test_6_bits_run_on_the_int8_kernel_whatever_the_host(written, monkeypatch):
     from comfyui_h3.nodes.host import layers
 
+    if not files.has_six_bits():
+        pytest.skip("needs a comfy-kitchen that multiplies 6 bits, to compare with")
     weight = files.read(written("plain"))[0]["blocks.0.mlp.fc1.weight"]
     fc1, x = ours(written("dit", files.w6a8)).model.diffusion_model.blocks[0].mlp.fc1, noise(20, 64)
     theirs = files.kitchen_tensor(weight, "AsymW4A8Int8Layout", bits=6, group_size=32, convrot_groupsize=64)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from functools import wraps
 
 import pytest
 import torch
@@ -80,9 +81,8 @@ def test_low_memory_mode_casts_each_weight_once(rewritten, changes, spares, monk
     expected, control = slopes(network), slopes(network, sigma=0.3)
     casts, cast, modes, attend = Counter(), comfy.ops.cast_bias_weight, [], Attention.forward
     monkeypatch.setattr(comfy.ops, "cast_bias_weight", lambda s, *a, **k: casts.update([s]) or cast(s, *a, **k))
-    monkeypatch.setattr(
-        Attention, "forward", lambda *given: modes.append(given[-1].low_memory) or attend(*given)
-    )
+    watched = wraps(attend)(lambda own, x, *given: modes.append(x.runtime.low_memory) or attend(own, x, *given))
+    monkeypatch.setattr(Attention, "forward", watched)
     assert_matches(slopes(network, h3pack_low_memory=True), expected, 1e-4, control)
     assert modes[-1] == spares  # nvfp4 has no rows to give, and would run whole for each group of heads
     assert {casts[layer] for layer in network.blocks.modules() if hasattr(layer, "weight")} == {1}

@@ -161,8 +161,20 @@ def w4a8(tensors):
 
 
 def w6a8(tensors):
+    def from_int8(layer, weight):
+        """For a comfy-kitchen that cannot write 6 bits, with which such files must run too."""
+        parts = _kitchen(weight, "TensorWiseINT8Layout", per_channel=True, convrot=True, convrot_groupsize=64)
+        codes = (parts["weight"] / 4).round().clamp(-31, 31).int() + 32
+        low = codes[:, ::2] % 16 + 16 * (codes[:, 1::2] % 16)
+        high = sum(codes[:, at::4] // 16 * 4**at for at in range(4))
+        return marker(format="w6a8_int8", convrot_groupsize=64, group_size=32) | {
+            "weight": torch.cat([low, high], dim=1).to(torch.int8),
+            "weight_s_rel": torch.full_like(weight[:, ::32], 4).to(torch.float8_e4m3fn),
+            "weight_s_channel": parts["weight_scale"].flatten(),
+        }
+
     if not has_six_bits():
-        pytest.skip("needs a comfy-kitchen that can write 6 bits")
+        return _each_layer(tensors, from_int8, columns=64)
     return _rotated(tensors, "w6a8_int8", "AsymW4A8Int8Layout", {"group_size": 32}, bits=6)
 
 

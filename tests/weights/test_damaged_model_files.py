@@ -76,7 +76,7 @@ def test_a_bad_download(models, generate, tmp_path, damage, cause):
         ([holding("blocks.0.attn.q_norm.weight", torch.zeros(3, 3))], "has shape [3, 3]"),
         ([holding("extra.weight", torch.zeros(1))], "such as extra.weight"),
         ([without("audio")], "H3-Image"),
-        ([holding("blocks.0.attn.to_gate_compress.weight", torch.zeros(128, 64))], "FastH3"),
+        ([holding("blocks.0.attn.to_gate_compress.weight", torch.zeros(128, 64))], "lacks the tensor"),
         ([holding("time_embedder.table", torch.zeros(1025, 8))], "pruned H3 in diffusers' layout"),
         ([holding("final_layer.video_out.weight", torch.zeros(4 * 96, 64))], "has shape"),
         (
