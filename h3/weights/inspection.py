@@ -89,6 +89,8 @@ def _dit(path: Path, qkv_order: QkvOrder | None) -> Report:
         "pruned": part.config.is_pruned,
         "partition": signs.known and signs.known.value,
         "blocks": part.config.depth,
+        "sparse_gate": part.config.block.has_sparse_gate,
+        "step_heads": part.config.step_heads,
     }
 
 

@@ -7,10 +7,12 @@ import torch
 
 from comfyui_h3.h3.base.errors import H3Error
 from comfyui_h3.h3.weights.folders import CheckpointFolder
+from comfyui_h3.harness.graphs import clip_graph, node
 from comfyui_h3.harness.pictures import as_frames, picture
 from support.compare import assert_matches
 from support.embeddings import write_embedding
 from support.networks import CPU
+from support.renders import command_line_latents, server_latents
 from support.stages import call
 from support.stock_objects import stock_clip
 
@@ -102,3 +104,15 @@ def test_a_changed_file_runs_the_node_again(folder):
     assert fingerprints() == before
     write_embedding(folder / "fire.safetensors", tokens=4)
     assert [now == was for now, was in zip(fingerprints(), before, strict=True)] == [False, False, True]
+
+
+@pytest.mark.slow
+def test_the_server_follows_the_file_and_equals_the_command_line(server, tiny, tmp_path):
+    folder, prompt = server.base / "models/embeddings", "A embedding:fire kite."
+    linked = clip_graph(words=node("PrimitiveString", value=prompt), text={"prompt": ["words", 0]})
+    for seed, graph in enumerate([clip_graph(text={"prompt": prompt}), linked]):
+        write_embedding(folder / "fire.safetensors", seed=seed)
+        before = server_latents(server, graph)
+        write_embedding(folder / "fire.safetensors", seed=seed + 2)
+        expected = command_line_latents(tiny, tmp_path, prompt=prompt, embeddings=folder)
+        assert_matches(server_latents(server, graph), expected, 1e-4, control=before)
