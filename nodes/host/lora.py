@@ -127,6 +127,11 @@ def _merge(model: Any, lora: Lora) -> list[str]:
             f"{name}: ComfyUI requantises {quantised} layers after merging it, which can round part of it "
             "away. H3 Loader's model takes it exactly."
         )
+    if any(layer.endswith(("q_norm", "k_norm")) for layer in adapter):  # the stock network reads them unpatched
+        notes.append(
+            f"{name}: ComfyUI can leave out its changes to the norms of Q and K when it offloads them. "
+            "H3 Loader's model always takes them."
+        )
     return notes
 
 

@@ -20,7 +20,8 @@ from comfyui_h3.h3.models.runtime import Runtime, prepare_resident
 from comfyui_h3.h3.weights.lora.stack import LoraChoice
 from comfyui_h3.h3.weights.opening import open_dit
 from support import loras, networks
-from support.compare import assert_matches, distance
+from support.compare import assert_matches, distance, told
+from support.lora_kinds import KINDS, head_tensors, kind_tensors, with_weights
 from support.loras import random_lora, write_lora
 
 TOLERANCE = 1e-4
@@ -70,10 +71,10 @@ def build(full, tmp_path):
 
     from comfyui_h3.nodes.host.model import load_model
 
-    def build(loader, weights=None):
+    def build(loader, weights=None, name=""):
         frequencies = frequency_ladder(full.config.rope_frequencies, full.config.rope_theta)
         tensors = (weights or full.state_dict()) | {"rope.inv_freq": frequencies}
-        path = tmp_path / f"{loader}.safetensors"
+        path = tmp_path / f"{loader}{name}.safetensors"
         save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path)
         return load_model(open_dit(path)) if loader == "ours" else comfy.sd.load_diffusion_model(str(path))
 
@@ -145,6 +146,136 @@ def test_a_stack_gives_the_cores_result_and_leaves_upstream_models_alone(node, b
         assert list(two.injections) == ["h3pack.loras"] and not two.patches
 
 
+def merged_by_comfyui(dit, *choices):
+    import comfy.lora
+
+    weights = {f"diffusion_model.{name}": tensor.clone() for name, tensor in dit.state_dict().items()}
+    for tensors, strength in choices:
+        keys = {name.removesuffix(".weight"): name for name in weights}
+        for key, patch in comfy.lora.load_lora(tensors, keys).items():
+            weights[key] = comfy.lora.calculate_weight([(strength, patch, 1.0, None, None)], weights[key], key)
+    return with_weights(dit, {name.removeprefix("diffusion_model."): t for name, t in weights.items()})
+
+
+@pytest.mark.parametrize("kind", sorted(set(KINDS) - {"dora", "lokr dora"}))  # it norms rows as no trainer does
+def test_each_kind_gives_what_comfyuis_merging_gives(full, tmp_path, kind):
+    save_file(tensors := kind_tensors(full, kind), path := tmp_path / "a.safetensors")
+    strength = 1 if kind == "set" else -0.7  # it replaces whatever the strength
+    ours, control = (loras.velocity(full, LoraChoice(path, each)) for each in (strength, 0.9 * strength))
+    assert_matches(ours, loras.velocity(merged_by_comfyui(full, (tensors, strength))), TOLERANCE, control)
+
+
+def test_a_stack_of_kinds_gives_what_comfyuis_merging_gives_in_its_order(full, tmp_path):
+    stack = [
+        ("lokr", 0.5),
+        ("lora", 1.2),
+        ("column dora", 0.8),
+        ("loha", -1),
+        ("column dora", 1),
+        ("diff", 0.3),
+    ]
+    files = [(kind_tensors(full, kind, seed=seed), strength) for seed, (kind, strength) in enumerate(stack)]
+    choices = [LoraChoice(tmp_path / f"{index}.safetensors", each) for index, (_, each) in enumerate(files)]
+    for choice, (tensors, _) in zip(choices, files, strict=True):
+        save_file(tensors, choice.path)
+    ours, reversed_order = loras.velocity(full, *choices), loras.velocity(full, *choices[::-1])
+    assert_matches(ours, loras.velocity(merged_by_comfyui(full, *files)), TOLERANCE, control=reversed_order)
+
+
+@pytest.mark.parametrize("loader", ["ours", "stock", "stock, offloaded"])
+def test_the_node_stacks_every_kind_as_the_core_does(node, build, full, folder, loader, monkeypatch):
+    import comfy.model_management
+
+    if "offloaded" in loader:
+        load = comfy.model_management.LoadedModel.model_load
+        monkeypatch.setattr(
+            comfy.model_management.LoadedModel, "model_load", lambda self, *_, **__: load(self, 0.1)
+        )
+    base = model = build(loader)
+    before, choices = sampled(base), []
+    for seed, kind in enumerate(["set", "lokr", "dora", "loha", "diff", "column dora"]):
+        tensors = kind_tensors(full, kind, seed=seed)
+        if "offloaded" in loader:  # the stock network then reads these unpatched, as the note warns
+            tensors = {name: t for name, t in tensors.items() if "q_norm" not in name and "k_norm" not in name}
+        save_file(tensors, folder / f"{kind}.safetensors")
+        choices.append(LoraChoice(folder / f"{kind}.safetensors", 0.6))
+    for choice in choices:
+        model, notes = added(node, model, choice.path.name, choice.strength)
+        assert told(notes, "norms of Q and K") == (loader == "stock" and choice.path.stem in ("set", "diff"))
+    assert_matches(sampled(model), core(full, *choices), TOLERANCE, control=core(full, *choices[1:]))
+    assert base.model.model_lowvram == ("offloaded" in loader)
+    assert distance(sampled(base), before) == 0
+
+
+def test_the_node_applies_them_to_int8_weights(node, build, full, folder):
+    import nodes
+    from comfy.quant_ops import QuantizedTensor
+
+    tensors = kind_tensors(full, "column dora", "mlp") | kind_tensors(full, "loha", "attn")
+    save_file(tensors, path := folder / "for int8.safetensors")
+    ours = build("ours", int8_weights(full))
+    stored = dict(ours.model.diffusion_model.named_parameters())
+    plain = {
+        name: weight.dequantize() for name, weight in stored.items() if isinstance(weight, QuantizedTensor)
+    }
+    whole = merged_by_comfyui(with_weights(full, plain), (tensors, 1))
+    expected, before = core(whole, steps=1), sampled(ours, 1)
+    assert_matches(sampled(added(node, ours, path.name)[0], 1), expected, TOLERANCE, control=before)
+
+    # The stock model requantises, which magnifies a last bit. A LoHa's bits are the same from either node.
+    save_file(kind_tensors(full, "loha", "blocks"), path)
+    stock = build("stock", int8_weights(full))
+    (theirs,) = nodes.LoraLoaderModelOnly().load_lora_model_only(stock, path.name, 1.0)
+    assert_matches(sampled(added(node, stock, path.name)[0], 1), sampled(theirs, 1), TOLERANCE, control=before)
+
+
+def test_dora_takes_its_norms_again_under_a_stock_lora(node, build, full, folder):
+    import nodes
+
+    save_file(kind_tensors(full, "dora", "fc2"), path := folder / "dora of fc2.safetensors")
+    dora, _ = added(node, build("ours"), path.name)
+    (both,) = nodes.LoraLoaderModelOnly().load_lora_model_only(dora, FC2, 3.0)
+    alone = sampled(dora)
+    assert_matches(sampled(both), core(full, LoraChoice(folder / FC2, 3), path), TOLERANCE, control=alone)
+    assert distance(sampled(dora), alone) == 0
+
+
+def test_per_step_heads_need_a_model_that_runs_them(node, build, full, folder):
+    for count in 4, 8:
+        save_file(head_tensors(full, count, "set")[0], folder / f"{count} heads.safetensors")
+    with pytest.raises(H3Error, match=r"4 per-step heads.*H3 Loader, or update ComfyUI"):
+        added(node, build("stock"), "4 heads.safetensors")
+    model, notes = added(node, build("ours"), "4 heads.safetensors")
+    assert told(notes, "gives the model 4 per-step heads")
+    baked = build("ours", full.state_dict() | head_tensors(full, 4, "set")[1], "baked")
+    assert_matches(sampled(model), sampled(baked), TOLERANCE, control=core(full))
+    with pytest.raises(H3Error, match="8 per-step heads, but the model or an earlier LoRA has 4"):
+        added(node, model, "8 heads.safetensors")
+
+
+@pytest.mark.parametrize("style", ["set", "reshape"])
+def test_the_patches_for_a_newer_stock_model_grow_its_heads(comfyui, full, tmp_path, style):
+    import comfy.lora
+
+    from comfyui_h3.nodes.host.lora_patches import host_patches
+
+    tensors, expected = head_tensors(full, 4, style)
+    save_file(tensors, path := tmp_path / "heads.safetensors")
+    patches = host_patches(loras.load(full, path)[0], full)
+    for name, wanted in expected.items():
+        key, weight = f"diffusion_model.{name}", full.get_parameter(name)
+        whole, weaker = ([(strength, patches[key], 1.0, None, None)] for strength in (1.0, 0.9))
+        assert comfy.lora.calculate_shape(whole, weight, key) == wanted.shape
+        ours, control = (comfy.lora.calculate_weight(each, weight.clone(), key) for each in (whole, weaker))
+        assert_matches(ours, wanted, 1e-6, control)
+
+
+def test_the_node_tells_of_a_lora_for_the_other_partition(node, build, folder):
+    assert told(added(node, build("ours", name="ref2va"), TURBO_8)[1], "made for FL2VA", "model is Ref2VA")
+    assert told(added(node, build("stock", name="ref2va"), TURBO_8)[1], "made for FL2VA", "model is Ref2VA")
+    assert not told(added(node, build("ours", name="fl2va"), TURBO_8)[1], "made for FL2VA")
+
+
 def test_clones_that_are_not_sampling_neither_add_nor_remove_a_lora(node, build):
     """A clone of the loaded MODEL injects when it is patched, and ejects when it is collected."""
     ours = build("ours")
@@ -160,7 +291,7 @@ def test_clones_that_are_not_sampling_neither_add_nor_remove_a_lora(node, build)
         idle.clear()
         gc.collect(0)
 
-    ours.model.diffusion_model.blocks[0].register_forward_hook(collect)
+    ours.model.diffusion_model.blocks[0].adaln_proj.linear.register_forward_hook(collect)
     assert distance(sampled(styled), expected) == 0 < distance(expected, before)
 
 

@@ -17,16 +17,23 @@ from comfyui_h3.h3.models.dit import DiT
 from comfyui_h3.h3.models.runtime import prepare_resident
 from comfyui_h3.h3.pipeline.components import Components
 from comfyui_h3.h3.weights import tiny_model
+from comfyui_h3.h3.weights.inspection import describe
 from comfyui_h3.h3.weights.lora import files
 from comfyui_h3.h3.weights.lora.applying import with_loras
+from comfyui_h3.h3.weights.lora.keys import is_lora
 from comfyui_h3.h3.weights.lora.stack import Base, LoraChoice, fit_lora
 from comfyui_h3.h3.weights.lora.turbo import known_turbo
+from comfyui_h3.h3.weights.partition import tell_partition
 from comfyui_h3.h3.weights.parts import DiTPart
 from comfyui_h3.h3.weights.tensor_files import DTYPES, StoredTensor, TensorFiles
 from comfyui_h3.harness import production
-from support.loras import RANK, lora_tensors, random_lora, write_lora
+from support.compare import told
+from support.lora_kinds import kind_tensors
+from support.loras import RANK, lora_tensors, random_dit, random_lora, write_lora
 
 FC1 = "diffusion_model.blocks.0.mlp.fc1"
+QKV, NORM = "diffusion_model.blocks.0.attn.qkv_proj", "diffusion_model.blocks.0.norm1"
+VIDEO_OUT = "diffusion_model.final_layer.video_out"
 
 
 def on_meta(config):
@@ -116,11 +123,23 @@ def test_a_lora_for_another_model_is_refused(tmp_path, tensors, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({f"{FC1}.dora_scale": torch.ones(384)}, "DoRA"),
-        ({"diffusion_model.blocks.0.norm1.diff": torch.ones(64)}, r"\(\.diff\).*norm1\.diff"),
-        ({f"{FC1}.set_weight": torch.ones(384, 64)}, r"\(\.set_weight\)"),
-        ({f"{FC1}.lora_mid.weight": torch.ones(4, 4)}, r"1 of the .*lora_mid"),
-        (pair("lora_te_layers_0_mlp_fc1"), "lora_te_layers_0"),
+        ({f"{FC1}.dora_scale": torch.ones(5)}, r"magnitude \[5\].*damaged"),
+        ({f"{NORM}.diff": torch.ones(65)}, r"norm1 changes a weight of shape \[65\]"),
+        ({f"{NORM}.diff_b": torch.ones(64)}, "a bias or a magnitude, which H3's norms lack"),
+        (pair(NORM, 64, 64), r"norm1 changes a weight of shape \[64, 64\]"),
+        ({f"{FC1}.set_weight": torch.ones(384, 64)}, "twice"),
+        ({f"{FC1}.lora_mid.weight": torch.ones(4, 4)}, "Tucker factors.*lora_mid.*Merge it"),
+        ({f"{QKV}.oft_blocks": torch.ones(4, 4, 4)}, "OFT.*stock Load LoRA"),
+        ({f"{QKV}.lokr_w1": torch.ones(4, 4)}, "lokr_w1 and lokr_w2.*damaged"),
+        ({f"{QKV}.lokr_w1": torch.ones(4, 4), f"{QKV}.lokr_w2": torch.ones(96, 17)}, r"\[384, 68\]"),
+        ({f"{QKV}.hada_w1_a": torch.ones(384, 2), f"{QKV}.hada_w1_b": torch.ones(2, 64)}, "two pairs"),
+        ({f"{QKV}.set_weight": torch.ones(768, 64)}, r"\[768, 64\]"),
+        ({f"{QKV}.diff": torch.ones(384, 64, 1, 1)}, "convolution"),
+        (pair(QKV, 384, 64) | pair("transformer_blocks.0.attn.to_q", 128, 64), "twice"),
+        (pair("controlnet.blocks.0.attn.qkv_proj", 384, 64), "2 of the .*controlnet.*another pack's node"),
+        ({"blocks.0.attn.to_gate_compress.set_weight": torch.ones(128, 64)}, "It is for FastH3"),
+        ({f"{VIDEO_OUT}.set_weight": torch.ones(4 * 96, 64)}, "4 per-step heads for one of picture and sound"),
+        ({f"{VIDEO_OUT}.set_weight": torch.ones(100, 64)}, r"\[100, 64\]"),
         (pair("diffusion_model.blocks.2.mlp.fc1", 384, 64), r"blocks\.2\.mlp\.fc1, which this model lacks"),
         (pair(FC1, 384, 65), r"blocks\.0\.mlp\.fc1 changes a weight of shape \[384, 65\]"),
         (pair("blocks.0.mlp.fc1", 384, 64), "twice"),
@@ -134,8 +153,92 @@ def test_a_lora_for_another_model_is_refused(tmp_path, tensors, message):
 def test_nothing_in_a_file_is_dropped(dit, tmp_path, change, message):
     tensors = lora_tensors(random_lora(dit, "mlp")) | change
     save_file({name: t for name, t in tensors.items() if t is not None}, path := tmp_path / "a.safetensors")
-    with pytest.raises(H3Error, match=message):
+    with pytest.raises(H3Error, match=message) as refusal:
         opened("--lora", path)
+    is_damaged = any(sign in message for sign in ("damaged", "needs a down", "one rank", "bias \\[", "pairs"))
+    assert ("damaged" in str(refusal.value)) == is_damaged
+
+
+@pytest.mark.parametrize(
+    ("stem", "down", "up"),
+    [
+        ("blocks.1.attn.out.proj", "lora_A.weight", "lora_B.weight"),
+        ("base_model.model.dit.blocks.1.attn.out_proj", "lora_A.ink.weight", "lora_B.ink.weight"),
+        ("_orig_mod.transformer_ref.transformer_blocks.1.attn.to_out.0", "lora.down.weight", "lora.up.weight"),
+        ("lycoris_transformer_blocks_1_attn_to_out_0", "lora_down.weight", "lora_up.weight"),
+        ("lora_transformer_blocks_1_attn_out_proj", "lora_down", "lora_up"),
+        ("diffusion_model.blocks.1.attn.to_out.0", "lora_A", "lora_B"),
+    ],
+)
+def test_a_key_is_known_by_its_structure(tmp_path, stem, down, up):
+    save_file(pair(stem, 64, 128, down, up), path := tmp_path / "a.safetensors")
+    ((layer, update),) = opened("--lora", path)[0].load()[0].items()
+    assert (layer, update.up.shape, update.down.shape) == ("blocks.1.attn.out_proj", (64, 2), (2, 128))
+
+
+def test_an_old_converters_dots_and_a_prefix_that_looks_like_diffusers(dit, tmp_path):
+    tensors = lora_tensors(random_lora(dit, "blocks.0.a"), "diffsynth", tiny_model.DIT.block.head_dim)
+    save_file(tensors, usual := tmp_path / "usual.safetensors")
+    respelt = {f"transformer.{name.replace('_proj', '.proj')}": tensor for name, tensor in tensors.items()}
+    save_file(respelt, old := tmp_path / "old.safetensors")
+    expected, ours = opened("--lora", usual, "--lora", old)[0].load()
+    assert len(ours) == 5 and all(ours[layer].up.equal(update.up) for layer, update in expected.items())
+
+
+def test_text_encoder_keys_and_a_copy_of_the_table_are_skipped_with_a_note(dit, tmp_path):
+    for_text = pair("lora_te_layers_0_mlp_fc1", down="lora_down.weight", up="lora_up.weight")
+    extras = for_text | {"diffusion_model.adaln_t_table": torch.ones(1025, 8)}
+    save_file(lora_tensors(random_lora(dit, "fc2")) | extras, path := tmp_path / "a.safetensors")
+    stack, notes = opened("--lora", path)
+    assert len(stack.load()[0]) == 3 and told(notes, "applied 3 of 3")
+    assert told(notes, "skipped 2 text-encoder tensors") and told(notes, "skipped", "adaln_t_table")
+
+    save_file(for_text, path)
+    with pytest.raises(H3Error, match=r"text encoder alone.*stock Load LoRA"):
+        opened("--lora", path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "kinds"),
+    [
+        ("lokr", ["lokr"]),
+        ("loha", ["loha"]),
+        ("dora", ["dora"]),
+        ("lokr dora", ["dora", "lokr"]),
+        ("diff", ["diff"]),
+        ("set", ["set_weight"]),
+    ],
+)
+def test_inspect_describes_each_kind_as_a_lora(tmp_path, kind, kinds):
+    tensors = kind_tensors(random_dit(tiny_model.DIT), kind, "qkv")
+    save_file(tensors, path := tmp_path / "a.safetensors")
+    report = describe(path)
+    assert (report["kind"], report["kinds"], report["modules"], report["heads"]) == ("lora", kinds, 3, 1)
+
+
+def test_no_models_own_tensors_are_taken_for_a_lora(dit):
+    assert not is_lora([*dit.state_dict(), "encoder.block.1.alpha", "blocks.0.mlp.fc1.weight_scale"])
+
+
+@pytest.mark.parametrize(
+    ("name", "metadata", "source"),
+    [
+        ("minimax_h3_ref2v_turbo_4step_v0.1", None, "name"),
+        ("ink", {"ss_h3_training_mode": "ref2va_omni"}, "metadata"),
+        ("ink", {"ss_base_model_version": "minimax_h3_ref2va"}, "metadata"),
+        ("ink", {"ss_base_model_version": "minimax_h3"}, None),
+        ("ink_fl2va_and_ref2va", None, None),
+        ("ink_fl2va", {"ss_h3_training_mode": "ref2va"}, None),
+    ],
+)
+def test_a_lora_for_the_other_partition_is_applied_with_a_note(dit, tmp_path, name, metadata, source):
+    save_file(lora_tensors(random_lora(dit, "fc2")), path := tmp_path / f"{name}.safetensors", metadata)
+    stack, _ = opened("--lora", path)
+    fl2va, ref2va, unknown = (tell_partition(Path(model)) for model in ("fl2va", "ref2va", "h3"))
+    notes = stack.partition_notes(fl2va)
+    assert told(notes, f"made for Ref2VA (its {source} says", "the model is FL2VA") if source else not notes
+    assert stack.loras[0].applied and not stack.partition_notes(ref2va) + stack.partition_notes(unknown)
+    assert not opened("--lora", f"{path}:0")[0].partition_notes(fl2va)
 
 
 @pytest.mark.parametrize(
@@ -147,6 +250,7 @@ def test_nothing_in_a_file_is_dropped(dit, tmp_path, change, message):
         ("MiniMax_H3_ref2v_turbo_8step_v1.0_768p_comfyui_bf16", (8, (6, 3))),
         ("minimax_h3_turbo_4step_ckpt500", (4, (12, 3))),
         ("minimax_h3_turbo_v4_step600_ema", (6, (12, 3))),
+        ("MiniMax-H3-FL2VA-Acc-8Step_pruned_comfy", (8, (12, 3))),
         ("turbo_car_style_4step", None),
     ],
 )

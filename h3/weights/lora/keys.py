@@ -49,7 +49,7 @@ _LAYERS = (
     "final_layer.adaln_proj.linear",
     *HEADS,
 )
-_NATIVE = {layer.replace(".", "_"): layer for layer in _LAYERS}
+_NATIVE: dict[str, tuple[str, int | None]] = {layer.replace(".", "_"): (layer, None) for layer in _LAYERS}
 _DIFFUSERS = {
     stored.removesuffix(".weight").replace(".", "_"): (layer, third if layer.endswith("qkv_proj") else None)
     for layer in _LAYERS
@@ -153,11 +153,11 @@ def unsupported_method(name: str) -> Method | None:
 
 def _find_layer(module: str) -> tuple[str, int | None, bool, bool] | None:
     """The layer, its third, whether it has diffusers' name, and whether a wrapper's comes first."""
+    module = module.replace("transformer.blocks", "model.blocks")  # which is not diffusers' transformer_blocks
     number = _BLOCK_NUMBER.search(module)
     whole = words = re.sub(r"[._]+", "_", _BLOCK_NUMBER.sub("0", module)).lstrip("_")
     while True:
-        found = (_NATIVE[words], None) if words in _NATIVE else None
-        if found := found or _DIFFUSERS.get(words) or _DIFFUSERS.get(f"transformer_{words}"):
+        if found := _NATIVE.get(words) or _DIFFUSERS.get(words) or _DIFFUSERS.get(f"transformer_{words}"):
             layer = _BLOCK_NUMBER.sub(number[0], found[0]) if number else found[0]
             return layer, found[1], words not in _NATIVE, words != whole
         if not (wrapper := _WRAPPER.match(words)):

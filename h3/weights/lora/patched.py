@@ -19,7 +19,7 @@ from ...models.runtime import Prepared, PreparedNorm
 from .adapter import Change, Update
 from .branch import Branched
 from .patch import Part, Patch
-from .terms import Product, shifted, slabs
+from .terms import Product, Term, shifted, slabs
 
 _SLAB_TOKENS = 2048
 
@@ -71,7 +71,6 @@ class _Span(NamedTuple):
     columns: slice  # of the result
     source: slice
     target: slice
-    product: Product | None
 
 
 class _Patched:
@@ -80,18 +79,21 @@ class _Patched:
         self._base, self._part, self._like, self._base_outputs = base, part, like, len(bias)
         self._kept, self._added = part.factors(ratio)
         self._old_bias, self._new_bias = F.pad(bias, (0, max(0, part.reach - len(bias)))), part.bias_after(bias)
-        self._last: tuple[Sequence[slice] | None, list[_Span]] | None = None
+        self._rows: Sequence[slice] | None = None
+        self._products: dict[int, Product] = {}  # for those rows, by where they start in the file
 
     def __call__(self, x: Tensor, rows: Sequence[slice] | None = None) -> Tensor:
         x = x if x.ndim == 2 else x.flatten(0, -2)  # as it is where it can be: a base knows it by its identity
-        part, spans = self._part, self._spans(rows)
+        if rows != self._rows:
+            self._rows, self._products = rows, {}
+        part, spans = self._part, list(self._spans(rows))
         result = self._old_product(x, rows, spans)
-        for columns, source, target, product in spans:
+        for columns, source, target in spans:
             block, kept = result[:, columns], self._by_row(self._kept, source)
             if isinstance(kept, Tensor) or kept != 1:
                 block.mul_(kept)  # by float32, since bfloat16 has no number between 1 and 1.008
-            if product is not None:
-                self._add(block, x, product, source)
+            if part.term is not None:
+                self._add(block, x, part.term, source)
             if part.bias is not None or isinstance(kept, Tensor) or kept != 1:
                 block += self._new_bias[target] - kept * self._old_bias[target]
         return result
@@ -115,36 +117,31 @@ class _Patched:
             result[tokens] = self._base(x[tokens].clone().mul_(self._kept), rows)
         return result
 
-    def _add(self, block: Tensor, x: Tensor, product: Product, source: slice) -> None:
+    def _add(self, block: Tensor, x: Tensor, term: Term, source: slice) -> None:
+        product = self._products.get(source.start) or term.product(source, self._like)
+        if len(x) <= _SLAB_TOKENS:  # a chunk, and the next will ask for the same rows
+            self._products[source.start] = product
         added = self._by_row(self._added, source)
         for tokens in slabs(len(x), _SLAB_TOKENS):
-            term = product(x[tokens].clone().mul_(self._added) if self._part.scales_columns else x[tokens])
+            update = product(x[tokens].clone().mul_(self._added) if self._part.scales_columns else x[tokens])
             if isinstance(added, Tensor):
-                block[tokens].addcmul_(term, added.to(term))
+                block[tokens].addcmul_(update, added.to(update))
             else:
-                block[tokens].add_(term, alpha=added)
+                block[tokens].add_(update, alpha=added)
 
     def _by_row(self, factor: Tensor | float, source: slice) -> Tensor | float:
         if not isinstance(factor, Tensor):
             return factor
         return 1.0 if self._part.scales_columns else factor[source, 0]
 
-    def _spans(self, rows: Sequence[slice] | None) -> list[_Span]:
-        """Every chunk asks for the same rows, whose factors are readied only once."""
-        if self._last is None or self._last[0] != rows:
-            self._last = None  # frees the last group's first
-            self._last = rows, list(self._find_spans(rows))
-        return self._last[1]
-
-    def _find_spans(self, rows: Sequence[slice] | None) -> Iterator[_Span]:
-        term, position = self._part.term, 0
+    def _spans(self, rows: Sequence[slice] | None) -> Iterator[_Span]:
+        position = 0
         for asked in (range(len(self._new_bias))[run] for run in rows or [slice(None)]):
             for source, target in self._part.runs:
                 shared = slice(max(asked.start, target.start), min(asked.stop, target.stop))
                 if shared.start < shared.stop:
                     own = shifted(shared, source.start - target.start)
-                    product = None if term is None else term.product(own, self._like)
-                    yield _Span(shifted(shared, position - asked.start), own, shared, product)
+                    yield _Span(shifted(shared, position - asked.start), own, shared)
             position += len(asked)
 
 

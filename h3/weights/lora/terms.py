@@ -77,8 +77,13 @@ class Hadamard:
     def shape(self) -> tuple[int, int]:
         return self.first.shape
 
+    @property
+    def _is_wide(self) -> bool:
+        return len(self.first.down) * len(self.second.down) > _MOST_EXPANDED_RANK
+
     def mapped(self, move: Move) -> "Hadamard":
-        return Hadamard(self.first.mapped(move), self.second.mapped(move))
+        """A wide one stays where it is: its product takes so long that fetching ahead is not worth the room."""
+        return self if self._is_wide else Hadamard(self.first.mapped(move), self.second.mapped(move))
 
     def rows(self, rows: slice, like: Tensor) -> Tensor:
         return self.first.rows(rows, like).mul_(self.second.rows(rows, like))
@@ -86,7 +91,7 @@ class Hadamard:
     def product(self, rows: slice, like: Tensor) -> Product:
         """It is one matrix of the two ranks multiplied, which costs less than the whole until that is large."""
         first, second, count = self.first, self.second, rows.stop - rows.start
-        if len(first.down) * len(second.down) > _MOST_EXPANDED_RANK:
+        if self._is_wide:
             whole = like.new_empty(count, self.shape[1])
             for slab in slabs(count):
                 whole[slab] = self.rows(shifted(slab, rows.start), like)
