@@ -11,11 +11,13 @@ from ..h3.diffusion.schedule import DEFAULT_STEPS, MAX_SEED, MAX_STEPS, SPACINGS
 from ..h3.diffusion.solvers import SOLVERS
 from ..h3.media.film import Film
 from ..h3.pipeline.denoiser import Denoiser, Job
+from ..h3.pipeline.distilled import distillation_notes, usual_steps
 from ..h3.pipeline.fast_paths import choose_fast_paths
-from ..h3.pipeline.speed import ATTENTIONS, LORA_MODES, MERGED, Speed
+from ..h3.pipeline.speed import ATTENTION_CHOICES, LORA_MODES, MERGED, Speed
 from ..h3.weights.folders import peek_partition
 from ..h3.weights.partition import Partition, check_partition
 from .host import data, graph
+from .host.distillation import step_heads
 from .host.model_facts import (
     has_controlnet,
     has_merged_patches,
@@ -58,7 +60,7 @@ class Sampler(io.ComfyNode):
                     default=0,
                     min=0,
                     max=MAX_STEPS,
-                    tooltip=f"Model forwards. 0 is automatic: a turbo LoRA's count, or else {DEFAULT_STEPS}.",
+                    tooltip=f"Model forwards. 0 is a turbo LoRA's or FastH3's count, or else {DEFAULT_STEPS}.",
                 ),
                 io.Float.Input(
                     "denoise",
@@ -101,9 +103,10 @@ class Sampler(io.ComfyNode):
                 ),
                 io.Combo.Input(
                     "attention",
-                    list(ATTENTIONS),
+                    list(ATTENTION_CHOICES),
                     optional=True,
-                    tooltip="int8 is faster and sparse the fastest. Both are approximate, and for GPUs.",
+                    tooltip="int8 is faster and sparse the fastest. Both are approximate, and for GPUs. "
+                    "FastH3 runs its own sparse attention, unless this is dense or int8.",
                 ),
                 io.Combo.Input(
                     "lora_mode",
@@ -153,7 +156,9 @@ class Sampler(io.ComfyNode):
         for line in check_partition(partition, has_references or is_controlled, allow_hybrid):
             notes.append(line)
 
-        sampler = _sampler_settings(settings, turbo_steps(model) or DEFAULT_STEPS, shifts_of(model))
+        setup, heads = setup_of(model), step_heads(model)
+        automatic_steps = turbo_steps(model) or usual_steps(setup.fast_h3, heads)
+        sampler = _sampler_settings(settings, automatic_steps, shifts_of(model))
         is_refining = bool(latent.get(data.REFINING))
         _check_denoise(sampler.denoise, is_refining, bool(film.latents.video.any()))
         masks = _masks(latent, film, is_refining, notes.append)
@@ -161,7 +166,9 @@ class Sampler(io.ComfyNode):
         approximate = approximations(model, notes.append)
         job = Job(sampler, data.text_of(positive), conditions, film.latents, masks)
         store = open_store(notes.append) if resume else None
-        paths = choose_fast_paths(Speed.among(settings), job, setup_of(model), notes.append)
+        for line in distillation_notes(setup.fast_h3, heads, job):
+            notes.append(line)
+        paths = choose_fast_paths(Speed.among(settings), job, setup, notes.append)
         engine = HostEngine(model, positive, notes.append, paths)
         with releasing_memory("Sampling"):
             latents = Denoiser(engine, store, notes.append, low_memory).run(job)

@@ -5,7 +5,7 @@ from argparse import ArgumentParser
 from ..base.files import user_path
 from ..diffusion.schedule import DEFAULT_SPACING, DEFAULT_STEPS, SPACINGS
 from ..diffusion.solvers import DEFAULT_SOLVER, SOLVERS
-from ..pipeline.speed import ATTENTIONS, AUTO, EXACT, LORA_MODES
+from ..pipeline.speed import ATTENTION_CHOICES, AUTO, EXACT, LORA_MODES
 
 
 def add_sampling_flags(parser: ArgumentParser) -> None:
@@ -14,7 +14,7 @@ def add_sampling_flags(parser: ArgumentParser) -> None:
         "--steps",
         type=int,
         metavar="N",
-        help=f"model forwards; default: a turbo LoRA's own, else {DEFAULT_STEPS}",
+        help=f"model forwards; default: a turbo LoRA's or FastH3's own, else {DEFAULT_STEPS}",
     )
     add("--seed", type=int, default=0, metavar="N", help="default %(default)s")
     add("--solver", choices=list(SOLVERS), default=DEFAULT_SOLVER, help="default %(default)s, the reference's")
@@ -26,9 +26,10 @@ def add_sampling_flags(parser: ArgumentParser) -> None:
     )
     add(
         "--attention",
-        choices=ATTENTIONS,
+        choices=ATTENTION_CHOICES,
         default=EXACT,
-        help="int8 is faster and sparse the fastest, and both are approximate; default %(default)s",
+        help="int8 is faster and sparse the fastest, and both are approximate; FastH3 runs its own sparse "
+        "attention unless this is dense or int8; default %(default)s",
     )
     add(
         "--lora-mode",

@@ -15,7 +15,7 @@ from ..diffusion.masks import NO_MASKS, Masks
 from ..diffusion.packing import Packed, Span, audio_from_rows, pack, video_from_rows
 from ..diffusion.schedule import Sigmas
 from ..models.dit import DiT, Text
-from ..models.runtime import Attend, Runtime
+from ..models.runtime import Attend, GatedAttention, Runtime
 from .ranks import Ranks
 
 
@@ -34,10 +34,15 @@ def parallel_forward(
     if len(packed.roles) < ranks.count:
         raise H3Error(f"{ranks.count} devices cannot share a clip of {len(packed.roles)} rows. Use fewer.")
     splits = split_evenly(range(len(packed.roles)), ranks.count)
-    own = splits[ranks.rank]
+    own, lengths = splits[ranks.rank], [len(split) for split in splits]
+    if (gated := runtime.gated) is not None:
+        gated = GatedAttention(
+            partial(_attend_gated, ranks, lengths, gated), gated.tile_of_row[own.start : own.stop]
+        )
     runtime = replace(
         runtime,
-        attend=partial(_attend, ranks, [len(split) for split in splits], runtime.attend),
+        attend=partial(_attend, ranks, lengths, runtime.attend),
+        gated=gated,
         # A multiple of the ranks. Half the usual size, since a group also exists as sent and as received.
         group_heads=ranks.count * max(1, runtime.group_heads // 2 // ranks.count),
         head_multiple=ranks.count,
@@ -60,6 +65,22 @@ def _attend(
     attended = attend(*rearrange(whole, "row part h d -> part 1 h row d"))[0]
     del whole
     return rearrange(ranks.exchange(attended, lengths, own), "(n row) h d -> 1 row (n h) d", n=ranks.count)
+
+
+def _attend_gated(
+    ranks: Ranks, lengths: Sequence[int], gated: GatedAttention, query: Tensor, key: Tensor, value: Tensor
+) -> tuple[Tensor, Tensor]:
+    """As `_attend`. The coarse result is small, so each rank gets that of all the heads."""
+    own_coarse = []
+
+    def attend(*parts: Tensor) -> Tensor:
+        fine, coarse = gated.attend(*parts)
+        own_coarse.append(coarse)
+        return fine
+
+    attended, (coarse,) = _attend(ranks, lengths, attend, query, key, value), own_coarse
+    everyone = _gathered(ranks, coarse.flatten(1), [len(coarse)] * ranks.count)
+    return attended, rearrange(everyone, "(n tile) (h d) -> tile (n h) d", n=ranks.count, d=coarse.shape[-1])
 
 
 def _gathered(ranks: Ranks, rows: Tensor, lengths: Sequence[int]) -> Tensor:

@@ -3,6 +3,7 @@
 Sparse attention reads in full only the blocks of keys that score highly, and one summary of each other block.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -45,10 +46,14 @@ def sparse_options(protected: Protected) -> dict[str, Any]:
 
 
 def sparse_attention(protected: Protected, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    return sparse_kernel(*(part.transpose(1, 2) for part in (query, key, value)), **sparse_options(protected))
+
+
+def sparse_kernel(*parts: Tensor, **options: Any) -> Tensor:
+    """Query, key, value and result are [batch, rows, heads, head_dim]."""
     import comfy_kitchen
 
-    attend = partial(comfy_kitchen.sol_attn, **sparse_options(protected))
-    parts = [part.transpose(1, 2) for part in (query, key, value)]
+    attend, query = partial(comfy_kitchen.sol_attn, **options), parts[0]
     if query.is_cpu:
         heads = zip(*(part.split(1, dim=2) for part in parts), strict=True)
         return torch.cat([attend(*head) for head in heads], dim=2)
@@ -63,14 +68,22 @@ def int8_obstacle(device: torch.device, dtype: torch.dtype, head_dim: int) -> Ob
     return _card_obstacle(device, "int8_attention", (7, 5)) or _int8_trial(device, dtype, head_dim)
 
 
-def sparse_obstacle(device: torch.device, dtype: torch.dtype, head_dim: int, rows: int) -> Obstacle:
+def sparse_obstacle(
+    device: torch.device,
+    dtype: torch.dtype,
+    head_dim: int,
+    rows: int,
+    own_trial: Callable[[torch.device, torch.dtype], Obstacle] | None = None,
+) -> Obstacle:
+    """`own_trial` is for another use of the same kernel."""
+    tried = own_trial or _sparse_trial
     if head_dim != SPARSE_HEAD_DIM:
         return f"it takes heads of {SPARSE_HEAD_DIM} channels, and this model's have {head_dim}"
     if device.type != "cpu":
-        return _card_obstacle(device, "sol_attn", (8, 0)) or _sparse_trial(device, dtype)
+        return _card_obstacle(device, "sol_attn", (8, 0)) or tried(device, dtype)
     if rows > _MOST_REFERENCE_ROWS:
         return f"on a CPU it takes up to {_MOST_REFERENCE_ROWS:,} rows, and this clip has {rows:,}"
-    return kitchen.lacking("sol_attn") or _sparse_trial(device, dtype)
+    return kitchen.lacking("sol_attn") or tried(device, dtype)
 
 
 def _card_obstacle(device: torch.device, function: str, capability: tuple[int, int]) -> Obstacle:

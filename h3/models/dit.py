@@ -1,7 +1,7 @@
 """The diffusion transformer: one forward gives the velocity of both streams."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -84,7 +84,8 @@ def _adaln(config: DiTConfig, parts: int, tags: int, layers: Layers, dtype: torc
 class TextRefiner(nn.Module):
     def __init__(self, config: DiTConfig, layers: Layers, dtype: torch.dtype) -> None:
         super().__init__()
-        self.blocks = nn.ModuleList(Block(config.block, layers, dtype) for _ in range(config.refiner_depth))
+        block = replace(config.block, has_sparse_gate=False)
+        self.blocks = nn.ModuleList(Block(block, layers, dtype) for _ in range(config.refiner_depth))
         self.final_norm = layers.RMSNorm(config.block.width, eps=config.final_norm_eps, dtype=dtype)
 
     def forward(self, x: Tensor, runtime: Runtime) -> Tensor:

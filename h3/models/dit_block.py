@@ -5,7 +5,7 @@ Everything else passes through a chunk of rows at a time, with each weight prepa
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from .functional import Rotation, swiglu
 from .fusing import Before, Project, Residual, linear, projection
 from .norms import AdaptiveNorm, Modulated, fuses_rotation, norm_and_rotate_
-from .runtime import Layers, Prepared, PreparedNorm, Runtime
+from .runtime import Attend, GatedAttention, Layers, Prepared, PreparedNorm, Runtime
 
 MATRICES = "attn.qkv_proj", "attn.out_proj", "mlp.fc1", "mlp.fc2"  # nearly all of a block's work
+GATED_MATRICES = MATRICES[0], "attn.to_gate_compress", *MATRICES[1:]  # FastH3's, in their order of use
 
 # The residual stream, a tensor for each chunk. A fused product gives a chunk's new value in a tensor of its
 # own, which then takes the old one's place with no copy.
@@ -32,15 +33,20 @@ class BlockConfig:
     mlp_width: int
     norm_eps: float = 1e-5
     qk_norm_eps: float = 1e-5
+    has_sparse_gate: bool = False  # FastH3's, on the coarse branch of its attention
 
     @property
     def attention_width(self) -> int:
         return self.heads * self.head_dim
 
     @property
+    def matrices(self) -> tuple[str, ...]:
+        return GATED_MATRICES if self.has_sparse_gate else MATRICES
+
+    @property
     def matrix_weights(self) -> int:
-        """How many numbers the `MATRICES` hold."""
-        return self.width * (4 * self.attention_width + 3 * self.mlp_width)
+        """How many numbers the `matrices` hold."""
+        return self.width * ((5 if self.has_sparse_gate else 4) * self.attention_width + 3 * self.mlp_width)
 
 
 class Chunk(NamedTuple):
@@ -82,6 +88,7 @@ class Rows:
 
 
 Normed = AbstractContextManager[list[Before]]
+Attended = Callable[[int], Tensor]  # the attended values of all heads, for the chunk of this index
 
 
 def gathered(parts: Iterable[Tensor], rows: int) -> Tensor:
@@ -146,46 +153,77 @@ class Attention(nn.Module):
         self.q_norm = layers.RMSNorm(config.head_dim, eps=config.qk_norm_eps, dtype=dtype)
         self.k_norm = layers.RMSNorm(config.head_dim, eps=config.qk_norm_eps, dtype=dtype)
         self.out_proj = layers.Linear(inner, config.width, bias=False, dtype=dtype)
-        self.to_gate_compress = None
+        self.to_gate_compress = (
+            layers.Linear(config.width, inner, bias=False, dtype=dtype) if config.has_sparse_gate else None
+        )
 
     @contextmanager
     def forward(self, x: Rows, normed: Normed, rotation: Rotation | None) -> Iterator[Branch]:
         """out_proj(attention(q, k, v)), with q and k normed and rotated."""
-        groups, runtime = self._attend_by_groups(x, normed, rotation), x.runtime
 
         def branch(index: int, residual: Residual) -> Tensor:
-            attended = torch.cat([group[x.chunks[index].rows] for group in groups], dim=1).flatten(1)
-            return linear(out_proj, attended, residual=residual, fuse=runtime.fuse)
+            return linear(out_proj, attended(index), residual=residual, fuse=x.runtime.fuse)
 
-        with x.prepare(self.out_proj) as out_proj:
+        attention: AbstractContextManager[Attended]
+        if self.to_gate_compress is None or x.runtime.gated is None:
+            attention = nullcontext(self._attend_by_groups(x, normed, rotation, x.runtime.attend))
+        else:
+            attention = self._attend_gated(x, normed, rotation, x.runtime.gated, self.to_gate_compress)
+        with attention as attended, x.prepare(self.out_proj) as out_proj:
             yield branch
 
-    def _attend_by_groups(self, x: Rows, normed: Normed, rotation: Rotation | None) -> list[Tensor]:
-        """The attended values of each group of heads, as [rows, heads, head_dim]."""
+    @contextmanager
+    def _attend_gated(
+        self, x: Rows, normed: Normed, rotation: Rotation | None, gated: GatedAttention, layer: nn.Module
+    ) -> Iterator[Attended]:
+        """fine + to_gate_compress(normed) · coarse, where all the rows of a tile share one coarse result."""
+        coarse_groups = []
+
+        def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            fine_group, coarse_group = gated.attend(query, key, value)
+            coarse_groups.append(coarse_group)
+            return fine_group
+
+        def attended(index: int) -> Tensor:
+            gate = linear(to_gate, x.stream[index], norms[index], fuse=x.runtime.fuse)
+            return fine(index).addcmul_(gate, coarse.index_select(0, gated.tile_of_row[x.chunks[index].rows]))
+
+        with normed as norms:
+            fine = self._attend_by_groups(x, nullcontext(norms), rotation, attend)
+            coarse = torch.cat(coarse_groups, dim=1).flatten(1)
+            with x.prepare(layer) as to_gate:
+                yield attended
+
+    def _attend_by_groups(self, x: Rows, normed: Normed, rotation: Rotation | None, attend: Attend) -> Attended:
         with (
             normed as norms,
             x.prepare(self.qkv_proj) as qkv,
             x.prepare(self.q_norm) as q_norm,
             x.prepare(self.k_norm) as k_norm,
         ):
-            project, groups = _projection(qkv, x.stream, norms, x.runtime), x.runtime.head_groups(self.heads)
-            return [self._attend(project, group, (q_norm, k_norm), rotation, x.runtime) for group in groups]
+            project = _projection(qkv, x.stream, norms, x.runtime)
+            groups = [
+                attend(*self._project(project, heads, (q_norm, k_norm), rotation, x.runtime))[0]
+                for heads in x.runtime.head_groups(self.heads)
+            ]
+        return lambda index: torch.cat([group[x.chunks[index].rows] for group in groups], dim=1).flatten(1)
 
-    def _attend(
+    def _project(
         self,
         project: Project,
         heads: range,
         norms: Sequence[Prepared],
         rotation: Rotation | None,
         runtime: Runtime,
-    ) -> Tensor:
+    ) -> list[Tensor]:
+        """The queries, keys and values of these heads, as `Attend` takes them."""
         thirds = [part * self.heads for part in range(3)]
         rows = [slice((at + heads.start) * self.head_dim, (at + heads.stop) * self.head_dim) for at in thirds]
         *raw, value = project(rows).unflatten(-1, (3, len(heads), self.head_dim)).unbind(1)
         # A group is a fraction of a row's width, so its chunks can be that much longer.
         chunks = runtime.chunks(0, len(value), stretch=self.heads // len(heads))
         query, key = _positioned(raw, norms, rotation, chunks)
-        return runtime.attend(*(part.transpose(0, 1)[None] for part in (query, key, value)))[0]
+        return [part.transpose(0, 1)[None] for part in (query, key, value)]
 
 
 class Mlp(nn.Module):

@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from .dit_block import MATRICES
+from .dit_block import GATED_MATRICES, MATRICES
 from .linears import StreamedLinear
 from .runtime import Runtime
 
@@ -121,7 +122,8 @@ class Prefetcher(Generic[Load]):
 
 def matrix_layers(dit: nn.Module) -> list[nn.Module]:
     """The large linear layers of all blocks, in their order of use."""
-    return [block.get_submodule(name) for block in dit.get_submodule("blocks").children() for name in MATRICES]
+    blocks = map(attrgetter(*GATED_MATRICES), dit.get_submodule("blocks").children())
+    return [layer for layers in blocks for layer in layers if layer is not None]
 
 
 def with_prefetcher(runtime: Runtime, prefetcher: Prefetcher[Any]) -> Runtime:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -29,6 +29,14 @@ Prepare = Callable[[nn.Module, Tensor], AbstractContextManager[Prepared]]
 
 # Query, key and value as [batch, heads, rows, head_dim], to [batch, rows, heads, head_dim] in any layout.
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+class GatedAttention(NamedTuple):
+    """An attention with a coarse branch, for the blocks that have a gate to add it through."""
+
+    # As `Attend`, and also gives the coarse result, as [tiles, heads, head_dim].
+    attend: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+    tile_of_row: Tensor
 
 
 def take_rows(tensor: Tensor, rows: Sequence[slice] | None) -> Tensor:
@@ -125,6 +133,7 @@ def torch_attention(query: Tensor, key: Tensor, value: Tensor, is_causal: bool =
 class Runtime:
     prepare: Prepare = prepare_resident
     attend: Attend = torch_attention
+    gated: GatedAttention | None = None  # takes the place of `attend` in FastH3's blocks
     blocks: Callable[[Iterable[nn.Module]], Iterable[nn.Module]] = iter  # where a host prefetches
     chunk_rows: int = 2048  # rows that pass through a row-wise layer at once
     group_heads: int = 8  # heads whose queries, keys and values exist at once

@@ -10,9 +10,10 @@ from ..base.errors import OutOfMemory
 from ..base.identity import digest
 from ..base.memory import is_out_of_memory
 from ..base.progress import Note, no_notes
+from ..diffusion.cubes import Tiles
 from ..diffusion.latents import Condition, Latents
 from ..diffusion.masks import NO_MASKS, Masks
-from ..diffusion.packing import condition_rows
+from ..diffusion.packing import condition_rows, pack
 from ..diffusion.sampler_settings import SamplerSettings
 from ..diffusion.sampling import Predict, Start, State, Step, denoise, masked, start
 from ..diffusion.solvers import SOLVERS, Solver
@@ -41,6 +42,10 @@ class Job:
     @cached_property
     def start(self) -> Start:
         return start(self.sampler, self.given, self.conditions, self.masks)
+
+    @cached_property
+    def tiles(self) -> Tiles:
+        return Tiles.of(pack(self.text.tags, self.conditions, self.given), self.given.video.shape)
 
 
 class Engine(ABC):

@@ -17,9 +17,11 @@ from ..models.kitchen import Obstacle
 from ..models.norms import fuses_modulation
 from ..models.quantised import Format
 from ..models.runtime import Attend
+from ..models.vsa import KEPT_FRACTION, vsa_obstacle
+from ..weights.fast_h3 import FastH3
 from ..weights.lora.merging import merge_obstacle
 from .denoiser import Job
-from .speed import EXACT, INT8, MERGED, SPARSE, Speed
+from .speed import DENSE, EXACT, INT8, MERGED, SPARSE, VSA, Speed
 
 FEWEST_SPARSE_ROWS = 12_288  # below this, choosing the blocks costs more than it saves
 DENSE_FRACTION = 0.2  # of the schedule: the first steps lay out the whole scene
@@ -36,6 +38,8 @@ class Setup(NamedTuple):
     product_obstacle: Obstacle  # to running that format on its kernel
     has_loras: bool  # that are ours to apply
     is_ours: bool = True  # else another loader's network, which fuses what it will
+    fast_h3: FastH3 | None = None
+    sparse_node: str | None = None  # the method of the host's own sparse attention node, if one is applied
 
 
 @dataclass(frozen=True)
@@ -46,10 +50,13 @@ class FastPaths:
     sparse_levels: tuple[Sigmas, ...] = ()
     protected: Protected = _NOTHING
     merges_loras: bool = False
+    is_fast_h3: bool = False  # whose sparse steps are its own VSA, and never plain sparse attention
 
     @property
     def attention(self) -> str:
-        return SPARSE if self.sparse_levels else self.dense
+        if self.sparse_levels:
+            return VSA if self.is_fast_h3 else SPARSE
+        return DENSE if self.is_fast_h3 and self.dense == EXACT else self.dense
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -59,28 +66,31 @@ class FastPaths:
     def attend(self, sigmas: Sigmas) -> Attend | None:
         """The attention for the step at `sigmas`. None leaves it as it is."""
         if sigmas in self.sparse_levels:
-            return partial(sparse_attention, self.protected)
+            return None if self.is_fast_h3 else partial(sparse_attention, self.protected)
         return int8_attention if self.dense == INT8 else None
+
+    def uses_vsa(self, sigmas: Sigmas) -> bool:
+        return self.is_fast_h3 and sigmas in self.sparse_levels
 
 
 def choose_fast_paths(
     speed: Speed, job: Job, setup: Setup, note: Note, agree: Callable[[Obstacle], Obstacle] = lambda own: own
 ) -> FastPaths:
     """The best that can run of what was asked for. Among ranks, `agree` gives any one's obstacle."""
-    dense = EXACT
+    no_int8 = agree(int8_obstacle(setup.device, setup.dtype, setup.head_dim)) if speed.is_approximate else None
+    dense = INT8 if speed.is_approximate and not no_int8 else EXACT
     levels: tuple[Sigmas, ...] = ()
-    if speed.attention != EXACT:
-        no_int8 = agree(int8_obstacle(setup.device, setup.dtype, setup.head_dim))
-        dense = EXACT if no_int8 else INT8
-        no_sparse = agree(_sparse_obstacle(job, setup)) if speed.attention == SPARSE else None
-        if no_sparse:
+    if setup.fast_h3 is not None:
+        levels = _choose_vsa(speed, job, setup, dense, note, agree)
+    elif speed.attention == SPARSE:
+        if no_sparse := agree(_sparse_obstacle(job, setup)):
             note(
                 f"Sparse attention is off: {no_sparse}.{'' if no_int8 else ' int8 attention takes its place.'}"
             )
-        if speed.attention == SPARSE and not no_sparse:
-            levels = _sparse_levels(job)
-        elif no_int8:
-            note(f"int8 attention is off: {no_int8}. Exact attention takes its place.")
+        else:
+            levels = _sparse_levels(job, setup)
+    if no_int8 and not levels:
+        note(f"int8 attention is off: {no_int8}. Exact attention takes its place.")
 
     merges = False
     if speed.wants_merging and setup.has_loras:
@@ -89,7 +99,32 @@ def choose_fast_paths(
         if no_merging and speed.lora_mode == MERGED:
             note(f"The LoRAs are applied exactly, not merged: {no_merging}.")
     protected = Protected(*clip_starts(job.rows, job.given)) if levels else _NOTHING
-    return FastPaths(dense, levels, protected, merges)
+    return FastPaths(dense, levels, protected, merges, setup.fast_h3 is not None)
+
+
+def _choose_vsa(
+    speed: Speed, job: Job, setup: Setup, dense: str, note: Note, agree: Callable[[Obstacle], Obstacle]
+) -> tuple[Sigmas, ...]:
+    """The steps of a FastH3 that take the attention which it was trained for."""
+    if setup.sparse_node == VSA:
+        note("Model Sparse Attention decides where FastH3's attention is sparse.")
+    elif setup.sparse_node is not None:
+        note(
+            f"Model Sparse Attention is set to {setup.sparse_node}, which FastH3 was not trained for. Pick vsa."
+        )
+    elif speed.attention in (DENSE, INT8):
+        note(
+            f"FastH3 was trained for its own sparse attention. Dense {dense} attention runs instead, as asked."
+        )
+    elif obstacle := agree(_sparse_obstacle(job, setup)):
+        note(f"FastH3's own sparse attention is off: {obstacle}. Dense {dense} attention takes its place.")
+    else:
+        note(
+            f"FastH3 runs the sparse attention that it was trained for (VSA, {KEPT_FRACTION:.0%} of the "
+            "picture). Set attention (--attention) to dense to turn that off."
+        )
+        return _sparse_levels(job, setup)
+    return ()
 
 
 @kitchen.without_new_trials()
@@ -97,24 +132,35 @@ def speed_line(paths: FastPaths, job: Job, setup: Setup, residency: str, seconds
     """What is in use, and what would be faster."""
     attention = f"{paths.dense} attention"
     if paths.sparse_levels:
-        attention = f"sparse attention in {len(paths.sparse_levels)} of {job.sampler.steps} steps"
+        name = "VSA" if paths.is_fast_h3 else "sparse attention"
+        attention = f"{name} in {len(paths.sparse_levels)} of {job.sampler.steps} steps"
         attention += f" ({paths.dense} before)" if len(paths.sparse_levels) < job.sampler.steps else ""
+    elif setup.sparse_node is not None:
+        attention += " where Model Sparse Attention leaves it"
     loras = [f"LoRAs {paths.settings['lora_mode']}"] if setup.has_loras else []
     parts = [_linears(setup), attention, *loras, residency, f"{seconds:.2f} s a step"]
     return " ".join([f"In use: {', '.join(parts)}.", *_hints(paths, job, setup)])
 
 
-def _sparse_levels(job: Job) -> tuple[Sigmas, ...]:
+def _dense_fraction(setup: Setup) -> float:
+    return DENSE_FRACTION if setup.fast_h3 is None else setup.fast_h3.dense_fraction
+
+
+def _sparse_levels(job: Job, setup: Setup) -> tuple[Sigmas, ...]:
     """By noise level, so that a pass which starts from a finished clip is sparse throughout."""
-    highest = shifted(1 - DENSE_FRACTION, job.sampler.shifts.video) + 1e-6  # a step right there is sparse
+    highest = shifted(1 - _dense_fraction(setup), job.sampler.shifts.video) + 1e-6  # a step there is sparse
     return tuple(sigmas for sigmas in job.start.schedule[:-1] if sigmas.video <= highest)
 
 
 def _sparse_obstacle(job: Job, setup: Setup) -> Obstacle:
+    if setup.fast_h3 is not None and not setup.is_ours:
+        return "it needs H3 Loader's model, or a recent ComfyUI's Model Sparse Attention node set to vsa"
     if job.rows < FEWEST_SPARSE_ROWS:
         return f"it pays from {FEWEST_SPARSE_ROWS:,} rows on, and this clip has {job.rows:,}"
-    if not _sparse_levels(job):
-        return f"the first {DENSE_FRACTION:.0%} of the schedule stays dense, and no step starts later"
+    if not _sparse_levels(job, setup):
+        return f"the first {_dense_fraction(setup):.0%} of the schedule stays dense, and no step starts later"
+    if setup.fast_h3 is not None:
+        return vsa_obstacle(setup.device, setup.dtype, setup.head_dim, job.tiles)
     return sparse_obstacle(setup.device, setup.dtype, setup.head_dim, job.rows)
 
 
@@ -158,12 +204,14 @@ def _hints(paths: FastPaths, job: Job, setup: Setup) -> Iterator[str]:
     elif setup.is_ours and (obstacle := _fusing_obstacle(setup)):
         yield f"Some fusing is off: {obstacle}."
     is_long = job.rows >= FEWEST_SPARSE_ROWS
-    no_sparse = None if paths.attention == SPARSE else _sparse_obstacle(job, setup)
-    if paths.attention != SPARSE and not no_sparse:
+    has_exact_steps = paths.dense == EXACT and len(paths.sparse_levels) < job.sampler.steps
+    int8_would_help = has_exact_steps and not int8_obstacle(setup.device, setup.dtype, setup.head_dim)
+    no_sparse = None if paths.sparse_levels else _sparse_obstacle(job, setup)
+    if not no_sparse and (int8_would_help or not paths.sparse_levels):
         yield "Set attention (--attention) to sparse for the most speed."
-    elif paths.attention == EXACT and not int8_obstacle(setup.device, setup.dtype, setup.head_dim):
+    elif int8_would_help:
         yield "Set attention (--attention) to int8 for more speed."
-    if no_sparse and is_long:
+    if no_sparse and is_long and not paths.is_fast_h3:  # which has a note of its own
         yield f"Sparse attention is faster, but {no_sparse}."
     if is_long and setup.has_loras and not paths.merges_loras and not _merge_obstacle(setup):
         yield "Set lora_mode (--lora-mode) to merged, and the LoRAs cost almost nothing."

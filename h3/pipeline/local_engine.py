@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import partial, reduce
+from functools import partial
 
 import torch
 from torch import nn
@@ -13,21 +13,22 @@ from ..diffusion.latents import Latents
 from ..diffusion.packing import Clocks
 from ..diffusion.sampling import Step
 from ..diffusion.schedule import Sigmas
-from ..diffusion.step_heads import Stride, head_notes
+from ..diffusion.step_heads import Stride
 from ..distributed.agreement import first_state
 from ..distributed.ulysses import parallel_forward
 from ..models import kitchen
 from ..models.adaln_tables import step_runtimes
 from ..models.dit import Text
-from ..models.dit_block import MATRICES
 from ..models.kernels import product_obstacle
 from ..models.prefetch import matrix_layers, prefetch_streamed, with_prefetcher
 from ..models.runtime import Runtime
+from ..models.vsa import with_vsa
 from ..weights.lora.applying import add_loras
 from ..weights.lora.stack import LoraStack
 from ..weights.parts import DiTPart
 from .context import Context
 from .denoiser import Denoiser, Engine, Job, Loop
+from .distilled import distillation_notes, step_heads
 from .dit_loading import LoadedDiT, load_dit
 from .fast_paths import FastPaths, Setup, choose_fast_paths, speed_line
 from .speed import Speed
@@ -39,7 +40,7 @@ def plan(context: Context, part: DiTPart, job: Job, loras: LoraStack, speed: Spe
     def agree(own: str | None) -> str | None:
         return next(filter(None, context.ranks.gather(own)), None)
 
-    for line in head_notes(step_heads(part, loras), job.sampler, job.masks):
+    for line in distillation_notes(part.fast_h3, step_heads(part, loras), job):
         context.note(line)
     return choose_fast_paths(speed, job, _setup(context, part, loras), context.note, agree)
 
@@ -53,15 +54,11 @@ def sample(
         return Denoiser(engine, context.store, context.note, context.low_memory, agree).run(job)
 
 
-def step_heads(part: DiTPart, loras: LoraStack) -> int:
-    return reduce(lambda count, lora: lora.heads_after(count), loras.loras, part.config.step_heads)
-
-
 def _setup(context: Context, part: DiTPart, loras: LoraStack) -> Setup:
     device, dtype, format = context.device, context.dtype, part.weights.format("blocks.0.mlp.fc1.weight")
     obstacle = None if format is None else product_obstacle(format, device, dtype)
     has_loras = any(lora.applied for lora in loras.loras)
-    return Setup(device, dtype, part.config.block.head_dim, format, obstacle, has_loras)
+    return Setup(device, dtype, part.config.block.head_dim, format, obstacle, has_loras, fast_h3=part.fast_h3)
 
 
 @dataclass
@@ -103,6 +100,8 @@ class LocalEngine(Engine):
                 attend=self.paths.attend(sigmas) or runtime.attend,
                 stride=Stride.at(sigmas.video, levels, job.sampler.shifts),
             )
+            if self.paths.uses_vsa(sigmas):
+                step_runtime = with_vsa(step_runtime, job.tiles.to(device))
             return forward(latents, sigmas, text, job.start.conditions, step_runtime, job.masks).to("cpu")
 
         def show(step: Step) -> None:
@@ -127,6 +126,6 @@ class LocalEngine(Engine):
                 yield block
 
         dit, device = loaded.dit, self.context.device
-        weights = prefetch_streamed(matrix_layers(dit), device, len(MATRICES))
+        weights = prefetch_streamed(matrix_layers(dit), device, len(dit.config.block.matrices))
         runtime = with_prefetcher(Runtime(blocks=blocks, low_memory=low_memory), weights)
         return add_loras(runtime, dit, loaded.adapters, device, self.paths.merges_loras)

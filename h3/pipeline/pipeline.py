@@ -9,7 +9,7 @@ from ..base.errors import H3Error
 from ..base.files import AnyPath, user_path
 from ..base.progress import Callback, Reporter
 from ..diffusion.sampler_settings import SamplerSettings, render_settings
-from ..diffusion.schedule import DEFAULT_SPACING, DEFAULT_STEPS
+from ..diffusion.schedule import DEFAULT_SPACING
 from ..diffusion.solvers import DEFAULT_SOLVER
 from ..media.in_memory import MediaInput
 from ..request.extension import DEFAULT_OVERLAP
@@ -21,6 +21,7 @@ from ..weights.parts import check_fit
 from .clip import Clip, read_previous
 from .components import Components
 from .denoiser import Job
+from .distilled import usual_sampling
 from .encode_stage import encode_clip, encode_text
 from .latent_file import load_film
 from .local_engine import plan, sample
@@ -149,10 +150,11 @@ class H3Pipeline:
             guides: each `(media, frame)`, anchored at that frame. -1 is the last.
             soundtrack: your own sound, which the picture is made against.
             previous, overlap, new_part_only: see `extend`.
-            steps: model forwards. The default is a turbo LoRA's own number, else 20.
+            steps: model forwards. The default is a turbo LoRA's or FastH3's own number, else 20.
             seed: the same seed gives the same clip here, on the command line and on the canvas.
             solver, spacing: "euler" or "adams", and where the steps fall: "model" or "cosine".
-            attention: "exact", or the faster and approximate "int8" or "sparse".
+            attention: "exact", or the faster and approximate "int8" or "sparse". On FastH3, "exact" is the
+                sparse attention that it was trained for, and "dense" turns that off.
             lora_mode: "exact", "merged" into int8 weights, or "auto", which merges unless attention is exact.
             low_memory: slower, in the least memory. It switches itself on when memory runs out.
             allow_hybrid: allows FL2VA weights with references, or Ref2VA without.
@@ -191,9 +193,7 @@ class H3Pipeline:
                 vaes[0].config.check_encoder()
             for line in *doubts, *loras.notes():
                 context.note(line)
-            usual_steps, shifts = (
-                (turbo.steps, turbo.shifts) if (turbo := loras.turbo) else (DEFAULT_STEPS, dit.shifts)
-            )
+            usual_steps, shifts = usual_sampling(dit, loras)
             steps = usual_steps if steps is None else whole("steps", steps)
             sampler = SamplerSettings(steps, whole("seed", seed), shifts, solver, spacing)
 

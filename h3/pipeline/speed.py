@@ -7,6 +7,9 @@ from typing import Any
 from ..diffusion.sampler_settings import check_choice
 
 EXACT, INT8, SPARSE = ATTENTIONS = "exact", "int8", "sparse"
+DENSE = "dense"  # exact attention even on FastH3, where `EXACT` is the attention that it was trained for
+VSA = "vsa"  # that attention, in a clip's settings
+ATTENTION_CHOICES = *ATTENTIONS, DENSE
 AUTO, _, MERGED = LORA_MODES = "auto", EXACT, "merged"
 
 
@@ -16,7 +19,7 @@ class Speed:
     lora_mode: str = AUTO
 
     def __post_init__(self) -> None:
-        check_choice("attention", self.attention, ATTENTIONS)
+        check_choice("attention", self.attention, ATTENTION_CHOICES)
         check_choice("LoRA mode", self.lora_mode, LORA_MODES)
 
     @classmethod
@@ -24,6 +27,10 @@ class Speed:
         return cls(**{known.name: settings[known.name] for known in fields(cls) if known.name in settings})
 
     @property
+    def is_approximate(self) -> bool:
+        return self.attention in (INT8, SPARSE)
+
+    @property
     def wants_merging(self) -> bool:
         """Whether to merge the LoRAs into the weights. `auto` keeps an exact render exact."""
-        return self.lora_mode == MERGED or (self.lora_mode == AUTO and self.attention != EXACT)
+        return self.lora_mode == MERGED or (self.lora_mode == AUTO and self.is_approximate)

@@ -32,6 +32,7 @@ def dit_config(weights: Weights) -> DiTConfig:
         heads=inner // head_dim,
         head_dim=head_dim,
         mlp_width=weights.shape("blocks.0.mlp.fc2.weight", ndim=2)[1],
+        has_sparse_gate=any(".to_gate_compress." in name for name in weights.files.tensors),
         **stated_fields(weights, norm_eps="norm_eps", qk_norm_eps="qk_norm_eps"),
     )
     time_table_rows = time_hidden_dim = time_input_dim = 0
@@ -71,8 +72,6 @@ def _refuse_variants(weights: Weights) -> None:
     names = weights.files.tensors
     if not any("audio" in name for name in names):
         variant = "H3-Image, which has no audio stream"
-    elif any(".to_gate_compress" in name for name in names):
-        variant = "FastH3, which needs its own sparse attention"
     elif "time_embedder.table" in names:
         variant = "a pruned H3 in diffusers' layout"
     else:

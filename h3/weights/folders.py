@@ -10,7 +10,7 @@ from .detection import PART_FOLDERS, is_comfy_models, sol_prefix, weights_folder
 from .embeddings import FOLDER, Embeddings
 from .kinds import Kind, QkvOrder
 from .opening import open_audio_vae, open_dit, open_text_encoder, open_video_vae
-from .partition import Partition, PartitionSigns, tell_partition
+from .partition import Partition, PartitionSigns, fast_h3_by_name, tell_partition
 from .parts import AudioVaePart, DiTPart, TextEncoderPart, VideoVaePart
 from .tensor_files import read_header
 from .vae_configs import light_variant
@@ -34,6 +34,7 @@ class CheckpointFolder:
             fitting = [path for path in paths if known[path] is Partition.serving(has_references)]
             paths = fitting or [path for path in paths if known[path] is None] or paths
         paths = [path for path in paths if path.suffix.lower() != ".gguf"] or paths  # slower, so only if picked
+        paths = [path for path in paths if not fast_h3_by_name(path)] or paths  # distilled, so likewise
         return open_dit(self._one(Kind.DIT, paths), self.qkv_order)
 
     def video_vae(self) -> VideoVaePart:

@@ -9,6 +9,7 @@ from ..models.text_encoder import UNUSED_TENSORS, TextEncoder
 from ..models.video_decoder import VideoDecoderConfig
 from . import configs, keymaps, vae_configs
 from .detection import check_kind, dit_prefix, part_path, sol_prefix, weights_folder
+from .fast_h3 import tell_fast_h3
 from .kinds import Kind, Layout, QkvOrder
 from .partition import tell_partition
 from .parts import AudioVaePart, DiTPart, TextEncoderPart, VideoVaePart
@@ -35,7 +36,9 @@ def open_dit(path: Path, qkv_order: QkvOrder | None = None) -> DiTPart:
     weights = with_offset_heads(weights, config.step_heads)
     table = weights.read("adaln_t_table") if config.is_pruned else None
     partition = tell_partition(weights.path, table, weights.files.metadata)
-    return DiTPart(weights, config, _shifts(weights.path), partition)
+    fast_h3 = tell_fast_h3(weights.path, config.step_heads, partition) if config.block.has_sparse_gate else None
+    shifts = _shifts(weights.path, fast_h3.shifts if fast_h3 else Shifts())
+    return DiTPart(weights, config, shifts, partition, fast_h3)
 
 
 def open_video_vae(path: Path) -> VideoVaePart:
@@ -128,10 +131,10 @@ def _official_layout(part: Path) -> Layout:
     return Layout.ORIGINAL if (part.parent / "video_vae").is_dir() else Layout.DIFFUSERS
 
 
-def _shifts(dit: Path) -> Shifts:
+def _shifts(dit: Path, usual: Shifts) -> Shifts:
     shifts = []
     for (stream, shift), scheduler in zip(
-        Shifts()._asdict().items(), ("scheduler", "audio_scheduler"), strict=True
+        usual._asdict().items(), ("scheduler", "audio_scheduler"), strict=True
     ):
         path, index = dit.parent / scheduler / "scheduler_config.json", dit.parent / "model_index.json"
         if dit.is_dir() and path.exists():

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum
@@ -31,12 +32,14 @@ TABLE_HASHES = {
     "c02a6c11888297688c1e6278185ea1f947023acfc69f9003bbcdcec9a229a8e7": Partition.REF2VA,
 }
 _DIFFUSERS_FOLDERS = {"transformer": Partition.FL2VA, "transformer_ref": Partition.REF2VA}
+_FAST_H3_NAMES = {r"fasth3.*omni": Partition.REF2VA, r"fasth3(?!.*(omni|ref)).*(v2|preview)": Partition.FL2VA}
 
 
 @dataclass(frozen=True)
 class PartitionSigns:
     model: str  # what messages call the weights
     signs: tuple[tuple[str, Partition], ...] = ()  # where each was found, and what it says; the surest first
+    needs_references: bool = True  # if it is Ref2VA. FastH3 OmniRef also works without
 
     @property
     def known(self) -> Partition | None:
@@ -52,7 +55,13 @@ def tell_partition(
     path: Path | None = None, table: Tensor | None = None, metadata: Mapping[str, str] | None = None
 ) -> PartitionSigns:
     """Gathers the signs of a DiT's partition from any of its path, `adaln_t_table` and metadata."""
-    return PartitionSigns(str(path or "This model"), tuple(_signs(path, table, metadata or {})))
+    is_omniref = path is not None and fast_h3_by_name(path) is Partition.REF2VA
+    return PartitionSigns(str(path or "This model"), tuple(_signs(path, table, metadata or {})), not is_omniref)
+
+
+def fast_h3_by_name(path: Path) -> Partition | None:
+    """The partition of a file that is named as a release of FastH3, whose names say neither."""
+    return next((part for name, part in _FAST_H3_NAMES.items() if re.search(name, path.name.lower())), None)
 
 
 def check_partition(signs: PartitionSigns, has_references: bool, allow_hybrid: bool = False) -> list[str]:
@@ -64,6 +73,8 @@ def check_partition(signs: PartitionSigns, has_references: bool, allow_hybrid: b
     if signs.known is None:
         reason = signs if signs.signs else "nothing in it tells"
         return [f"{signs.model} may be FL2VA or Ref2VA ({reason}); {need}. The wrong one gives a grid pattern."]
+    if signs.known is Partition.REF2VA and not signs.needs_references:
+        return [f"{signs.model} was made for references. It works without, but FastH3 v2 does that better."]
     problem = f"{signs.model} is {signs.known} ({signs}), but {need}."
     if allow_hybrid:
         return [f"{problem} Using it as a hybrid, as asked."]
@@ -85,7 +96,8 @@ def _signs(
     if metadata.get("source") == "transformer_ref":
         yield "metadata", Partition.REF2VA
     if path is not None:
-        yield from (("name", partition) for partition in Partition if partition.value in path.name.lower())
+        named = [partition for partition in Partition if partition.value in path.name.lower()]
+        yield from (("name", partition) for partition in named or [fast_h3_by_name(path)] if partition)
 
 
 def _of_folder(folder: Path) -> Partition | None:

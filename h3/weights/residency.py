@@ -30,7 +30,7 @@ def streamed_layers(part: DiTPart, dtype: torch.dtype, budget: int) -> set[str]:
     resident = sum(size for name, size in sizes.items() if name not in streamed)
     last = part.config.depth - 1
     for block in sorted(range(part.config.depth), key=lambda block: (last - block) * _GOLDEN % 1):
-        for name in (f"blocks.{block}.{matrix}" for matrix in reversed(MATRICES)):
+        for name in (f"blocks.{block}.{matrix}" for matrix in reversed(part.config.block.matrices)):
             if resident > budget:
                 streamed.add(name)
                 resident -= sizes[name]

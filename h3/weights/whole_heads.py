@@ -1,4 +1,4 @@
-"""Checkpoints that store each per-step head whole, as FastVideo's own do. We read all but the first as offsets."""
+"""Checkpoints that store each per-step head whole, as FastVideo's own do, read as offsets from the first."""
 
 from dataclasses import replace
 

@@ -1,16 +1,19 @@
 """H3 Sampler's choice of attention, on any MODEL: ours takes it as it is, and others as the host's override."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import comfy.ldm.modules.attention
 import torch
 from torch import Tensor
 
+from ...h3.diffusion.cubes import Tiles
 from ...h3.models.runtime import Attend, Runtime
+from ...h3.models.vsa import with_vsa
 from .watching import stop_if_cancelled
 
-ATTEND = "h3pack_attend"  # a transformer option
+ATTEND, VSA = "h3pack_attend", "h3pack_vsa"  # transformer options
 OVERRIDE = "optimized_attention_override"  # the host's
 
 
@@ -25,6 +28,29 @@ def attention_for(options: Mapping[str, Any]) -> Attend:
         return attended.unflatten(-1, (query.shape[1], -1))
 
     return options.get(ATTEND, attend)
+
+
+class ChosenVsa:
+    """FastH3's attention for one step of our network, which alone knows the rows of a context window."""
+
+    def __init__(self) -> None:
+        self.is_used = False
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {VSA: self}
+
+    def added_to(self, runtime: Runtime, tiles: Tiles) -> Runtime:
+        runtime = with_vsa(runtime, tiles)
+        gated = runtime.gated
+        assert gated is not None
+
+        def attend(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+            stop_if_cancelled()
+            self.is_used = True
+            return gated.attend(query, key, value)
+
+        return replace(runtime, gated=gated._replace(attend=attend))
 
 
 class ChosenAttention:

@@ -10,7 +10,9 @@ import comfy.model_base
 from ...h3.base.errors import H3Error
 from ...h3.diffusion.schedule import Shifts
 from ...h3.pipeline.fast_paths import Setup
+from ...h3.weights.fast_h3 import FastH3, tell_fast_h3
 from ...h3.weights.partition import PartitionSigns, tell_partition
+from .distillation import has_gates, sparse_node, step_heads
 from .identity import LORA_INJECTION
 from .layers import format_of, kernel_obstacle
 from .model import Model
@@ -73,6 +75,13 @@ def partition_of(model: Any) -> PartitionSigns:
     return tell_partition(source_file(model), getattr(model.model.diffusion_model, "adaln_t_table", None))
 
 
+def fast_h3_of(model: Any) -> FastH3 | None:
+    if isinstance(model.model, Model):
+        return model.model.part.fast_h3
+    path = source_file(model)
+    return tell_fast_h3(path, step_heads(model), partition_of(model)) if has_gates(model, path) else None
+
+
 def source_file(model: Any) -> Path | None:
     if isinstance(model.model, Model):
         return model.model.part.weights.path
@@ -87,7 +96,15 @@ def setup_of(model: Any) -> Setup:
     obstacle = None if format is None else kernel_obstacle(block.mlp.fc1, device, dtype)
     has_loras = bool(model.get_injections(LORA_INJECTION))
     return Setup(
-        device, dtype, block.attn.head_dim, format, obstacle, has_loras, isinstance(model.model, Model)
+        device,
+        dtype,
+        block.attn.head_dim,
+        format,
+        obstacle,
+        has_loras,
+        is_ours=isinstance(model.model, Model),
+        fast_h3=fast_h3_of(model),
+        sparse_node=sparse_node(model),
     )
 
 

@@ -15,6 +15,7 @@ from comfy.patcher_extension import WrapperExecutor, WrappersMP, get_all_wrapper
 from torch import Tensor, nn
 
 from ...h3.base.errors import H3Error
+from ...h3.diffusion.cubes import Tiles
 from ...h3.diffusion.geometry import AUDIO_CHANNELS, PATCH, VIDEO_CHANNELS
 from ...h3.diffusion.latents import Latents
 from ...h3.diffusion.masks import Masks
@@ -26,7 +27,7 @@ from ...h3.models.prefetch import Prefetcher, matrix_layers, with_prefetcher
 from ...h3.models.runtime import Layers, Prepared, PreparedModule, Runtime
 from ...h3.weights.lora.adapter import Adapter
 from ...h3.weights.lora.applying import add_loras
-from .attention import attention_for
+from .attention import VSA, attention_for
 from .block_patches import BLOCK_INDEX, LAYOUT, PatchedBlocks, layout_of, patched_blocks
 from .data import to_text
 from .layers import RawWeights, gives_rows, is_offloaded, needs_preparing, prepare_hosted
@@ -127,6 +128,8 @@ class Hosted(DiT, _StockClass):
 
         runtime = self._runtime(run := _HostRun(self, options, context), context)
         runtime = replace(runtime, stride=read_stride(sigmas, options, self.shifts))
+        if VSA in options:
+            runtime = options[VSA].added_to(runtime, Tiles.of(packed, latents.video.shape).to(context.device))
         if run.patches:
             run.patched = PatchedBlocks(self, packed, sigmas, context, runtime, options)
         video, audio = self.velocity_rows(text.states, packed, sigmas, runtime)

@@ -16,7 +16,7 @@ from ...h3.diffusion.latents import Latents
 from ...h3.diffusion.schedule import Sigmas
 from ...h3.pipeline.denoiser import Job
 from ...h3.pipeline.fast_paths import FastPaths
-from .attention import ChosenAttention
+from .attention import ChosenAttention, ChosenVsa
 from .model_facts import takes_masks
 from .protocol import Carried, with_clean_sound
 
@@ -44,16 +44,24 @@ class Predictor:
         def outermost(
             network: Any, x: Any, timestep: Tensor, context: Tensor, options: Any, **extra: Any
         ) -> Any:
+            chosen: ChosenAttention | ChosenVsa | None = ChosenVsa() if self._paths.uses_vsa(sigmas) else None
+
+            def run(x: Any) -> Any:
+                slopes = network(
+                    x, timestep, context, {**options, **(chosen.options if chosen else {})}, **extra
+                )
+                if chosen:
+                    self.uses.append(chosen.is_used)
+                return slopes
+
             if any(theirs.shape != ours.shape for theirs, ours in zip(x, here, strict=True)):
                 self.uses += [False] if self._paths.attend(sigmas) else []
-                return network(x, timestep, context, options, **extra)  # a context window
+                return run(x)  # a context window
             if all(self._is_rounding(theirs - ours, ours.abs()) for theirs, ours in zip(x, here, strict=True)):
                 x = [stream.clone() for stream in here]  # a cache writes to them
-            attend = self._paths.attend(sigmas)
-            chosen = attend and ChosenAttention(attend, self._job.rows, options)
-            slopes = network(x, timestep, context, {**options, **(chosen.options if chosen else {})}, **extra)
-            if chosen:
-                self.uses.append(chosen.is_used)
+            if attend := self._paths.attend(sigmas):
+                chosen = ChosenAttention(attend, self._job.rows, options)
+            slopes = run(x)
             calls.append([stream.copy_(slope) for stream, slope in zip(exact, slopes, strict=True)])
             return list(slopes)
 

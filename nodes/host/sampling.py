@@ -25,6 +25,7 @@ from ...h3.models import kitchen
 from ...h3.pipeline.denoiser import Engine, Job, Loop
 from ...h3.pipeline.fast_paths import FastPaths, speed_line
 from .data import ROWS_COUNTED, SHOT, Conditioning, extras_of, with_conditions, with_extras
+from .distillation import check_heads, sparse_node
 from .identity import patcher_identity
 from .model import VALUES_PER_ROW
 from .model_facts import check_is_h3, residency_of, setup_of, takes_masks
@@ -38,6 +39,7 @@ _GUIDANCE_OPTIONS = ("sampler_cfg_function", "sampler_pre_cfg_function", "sample
 
 def check_model(model: Any) -> None:
     check_is_h3(model)
+    check_heads(model)
     if any(model.model_options.get(name) for name in _GUIDANCE_OPTIONS):
         raise H3Error(f"The model carries a guidance (CFG) patch, {_NEEDS_STOCK_SAMPLER}")
     if model.model_options.get("context_handler") and not hasattr(
@@ -64,6 +66,8 @@ def approximations(model: Any, note: Note) -> dict[str, str]:
             "decides which, so the sound can suffer first. A render that resumes starts with an empty cache, "
             "so it can differ from an unbroken one."
         )
+    if method := sparse_node(model):
+        found["sparse_attention_node"] = method
     if windows := model.model_options.get("context_handler"):
         found["context_windows"] = f"{windows.context_length} latents, overlapping by {windows.context_overlap}"
         if getattr(windows, "freenoise", False):
@@ -131,11 +135,12 @@ class HostEngine(Engine):
 
     def report(self, job: Job, seconds: float) -> None:
         if self._uses and not any(self._uses):
+            plain = FastPaths(merges_loras=self.paths.merges_loras, is_fast_h3=self.paths.is_fast_h3)
             self.note(
                 f"Another node has taken over this model's attention, so {self.paths.attention} attention "
-                "was not used. Remove that node, or set attention to exact."
+                f"was not used. Remove that node, or set attention to {plain.attention}."
             )
-            self.paths = FastPaths(merges_loras=self.paths.merges_loras)
+            self.paths = plain
         self.note(speed_line(self.paths, job, setup_of(self.model), residency_of(self.model), seconds))
 
     def is_out_of_memory(self, error: Exception) -> bool:

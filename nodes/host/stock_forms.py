@@ -51,7 +51,7 @@ class StockBlock(Block):
         attention: Callable[..., Tensor] | None = None,
     ) -> Tensor:
         """Changes `x` in place, as the stock block does."""
-        base = _runtime(transformer_options)
+        base = _runtime(transformer_options, len(x))
         settings = {field.name: getattr(base, field.name) for field in fields(Runtime)}
         runtime = _BlockCall(
             **settings,
@@ -169,9 +169,11 @@ class _WithLoras(nn.Module):
         return self._runtime.call(self.real, x.flatten(0, -2)).unflatten(0, x.shape[:-1])
 
 
-def _runtime(options: Options | None) -> Runtime:
+def _runtime(options: Options | None, rows: int = 0) -> Runtime:
     """Outside a forward, each layer is simply called."""
     runtime = current_runtime.get(Runtime(prepare=lambda layer, like: nullcontext(PreparedModule(layer))))
+    if runtime.gated is not None and len(runtime.gated.tile_of_row) != rows:  # a patch dropped or added some
+        runtime = replace(runtime, gated=None)
     return runtime if options is None else replace(runtime, attend=attention_for(options))
 
 
@@ -189,7 +191,7 @@ def _rotation(rope_freqs: Tensor | None) -> Rotation | None:
 
 def _alone(sublayer: Callable[[Rows, Any], Any], x: Tensor, options: Options | None) -> Tensor:
     """One of our sublayers without the norm before it or the residual after it."""
-    rows = _rows(x, _runtime(options))
+    rows = _rows(x, _runtime(options, len(x)))
     with sublayer(rows, nullcontext([None] * len(rows.chunks))) as branch:
         return gathered((branch(index, None) for index in range(len(rows.chunks))), len(x))
 
