@@ -10,7 +10,7 @@ from .detection import PART_FOLDERS, is_comfy_models, sol_prefix, weights_folder
 from .embeddings import FOLDER, Embeddings
 from .kinds import Kind, QkvOrder
 from .opening import open_audio_vae, open_dit, open_text_encoder, open_video_vae
-from .partition import Partition, PartitionSigns, fast_h3_by_name, tell_partition
+from .partition import Partition, PartitionSigns, tell_partition
 from .parts import AudioVaePart, DiTPart, TextEncoderPart, VideoVaePart
 from .tensor_files import read_header
 from .vae_configs import light_variant
@@ -30,11 +30,8 @@ class CheckpointFolder:
         """The partition for such a shot if the folder has it, else what it has: see `check_partition`."""
         paths = self.candidates(Kind.DIT)
         if len(paths) > 1:
-            known = {path: peek_partition(path).known for path in paths}
-            fitting = [path for path in paths if known[path] is Partition.serving(has_references)]
-            paths = fitting or [path for path in paths if known[path] is None] or paths
-        paths = [path for path in paths if path.suffix.lower() != ".gguf"] or paths  # slower, so only if picked
-        paths = [path for path in paths if not fast_h3_by_name(path)] or paths  # distilled, so likewise
+            ranks = {path: _rank(path, Partition.serving(has_references)) for path in paths}
+            paths = [path for path in paths if ranks[path] == min(ranks.values())]
         return open_dit(self._one(Kind.DIT, paths), self.qkv_order)
 
     def video_vae(self) -> VideoVaePart:
@@ -99,6 +96,12 @@ class CheckpointFolder:
         """A checkpoint lends its tokenizer to a picked file."""
         folder = self.root / "tokenizer"
         return folder if Kind.TEXT_ENCODER in self.picked and folder.is_dir() else None
+
+
+def _rank(dit: Path, wanted: Partition) -> tuple[bool, bool, bool]:
+    """Lower is better. GGUF is the slowest format, so it serves only where no other file can."""
+    known = peek_partition(dit).known
+    return known not in (wanted, None), dit.suffix.lower() == ".gguf", known is None
 
 
 def _is_light(vae: Path) -> bool:

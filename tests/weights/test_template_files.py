@@ -166,6 +166,15 @@ def test_h3_image_in_a_models_folder_is_passed_over_or_named(models, tmp_path):
     assert "There is no H3 diffusion model" in problem and "is H3-Image" in problem
 
 
+def test_gguf_in_a_models_folder_serves_where_no_other_file_can(models, tmp_path):
+    root = shutil.copytree(models, tmp_path / "models")
+    files.write_gguf(root / files.DIT, gguf := root / "unet/fl2va-Q4.gguf")
+    unnamed = (root / files.DIT).rename(root / "diffusion_models/merge.safetensors")
+    assert CheckpointFolder(root).dit().weights.path == unnamed
+    unnamed.unlink()
+    assert CheckpointFolder(root).dit().weights.path == gguf
+
+
 def test_the_docs_list_each_file_of_the_templates():
     text = (Path(__file__).parents[2] / "docs/model-files.md").read_text(encoding="utf-8")
     assert [name for name in [*LOADED, *FAST_H3, *list(STRANGERS)[:3]] if f"`{name}`" not in text] == []
