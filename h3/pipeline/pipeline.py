@@ -191,7 +191,7 @@ class H3Pipeline:
             check_fit(dit, text_encoder := components.text_encoder())
             if any(item.visual for item in shot.media):
                 vaes[0].config.check_encoder()
-            for line in *doubts, *loras.notes():
+            for line in *doubts, *loras.notes(), *loras.partition_notes(dit.partition):
                 context.note(line)
             usual_steps, shifts = usual_sampling(dit, loras)
             steps = usual_steps if steps is None else whole("steps", steps)
