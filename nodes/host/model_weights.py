@@ -35,7 +35,7 @@ def read_weights(part: DiTPart) -> HostWeights:
     is_quantised = any(map(weights.format, expected))
     for name, like in expected.items():
         format, source = weights.format(name), weights.locate(name)
-        if format is None and like.ndim == 2 and not is_quantised:
+        if format is None and like.ndim == 2 and like.dtype != torch.float32 and not is_quantised:
             tensors[name] = joined_lazily(source.join, [fetch(weights.files.tensors[n]) for n in source.names])
         elif format is None or like.dtype == torch.float32:  # layers that must not be narrowed are plain ones
             tensors[name] = weights.plain(name, fetch)
