@@ -24,7 +24,8 @@ from .configs import ROPE_TENSOR
 from .fast_h3 import FastH3
 from .formats import MARKER, marker
 from .partition import PartitionSigns
-from .stored import Weights
+from .stored import Fetch, Weights
+from .tensor_files import StoredTensor
 
 Half = Literal["encoder", "decoder"]
 Network = TypeVar("Network", bound=nn.Module)
@@ -103,15 +104,15 @@ class DiTPart:
         """What ComfyUI's single file has beside the network's weights. We compute it."""
         return {ROPE_TENSOR: frequency_ladder(self.config.rope_frequencies, self.config.rope_theta)}
 
-    def state_dict(self) -> dict[str, Tensor]:
-        """The tensors as in ComfyUI's single file."""
+    def state_dict(self, fetch: Fetch = StoredTensor.read) -> dict[str, Tensor]:
+        """The tensors as in ComfyUI's single file. What needs no rearranging is `fetch`'s own tensor."""
         tensors = self.rope_tensors
         for name in self.build(torch.float32).state_dict():
             if format := self.weights.format(name):
-                parts = self.weights.quantised_tensors(name) | {MARKER: marker(format)}
+                parts = self.weights.quantised_tensors(name, fetch) | {MARKER: marker(format)}
                 tensors |= {name.removesuffix("weight") + part: tensor for part, tensor in parts.items()}
             else:
-                tensors[name] = self.weights.read(name)
+                tensors[name] = self.weights.read(name, fetch)
         return tensors
 
 
