@@ -18,6 +18,7 @@ from ..models.norms import fuses_modulation
 from ..models.quantised import Format
 from ..models.runtime import Attend
 from ..models.vsa import KEPT_FRACTION, vsa_obstacle
+from ..models.widening import multiplied_as
 from ..weights.fast_h3 import FastH3
 from ..weights.lora.merging import merge_obstacle
 from .denoiser import Job
@@ -165,7 +166,11 @@ def _sparse_obstacle(job: Job, setup: Setup) -> Obstacle:
 
 
 def _runs_int8(setup: Setup) -> bool:
-    return setup.format is not None and setup.format.name == quantised.INT8 and not setup.product_obstacle
+    return _is_int8(setup.format) and not setup.product_obstacle
+
+
+def _is_int8(format: Format | None) -> bool:
+    return format is not None and multiplied_as(format).name == quantised.INT8
 
 
 def _merge_obstacle(setup: Setup) -> Obstacle:
@@ -176,7 +181,9 @@ def _fusing_obstacle(setup: Setup) -> Obstacle:
     assert setup.format is not None
     if obstacle := kitchen.obstacle(setup.device, "rms_adaln"):
         return obstacle
-    products = all(fuses(part, setup.format, setup.device, setup.dtype) for part in ("swiglu", "residual"))
+    products = all(
+        fuses(part, multiplied_as(setup.format), setup.device, setup.dtype) for part in ("swiglu", "residual")
+    )
     if products and fuses_modulation(setup.device, setup.dtype):
         return None
     return next(iter(kitchen.failed_trials()), kitchen.outdated())
@@ -197,7 +204,7 @@ def _hints(paths: FastPaths, job: Job, setup: Setup) -> Iterator[str]:
     if setup.device.type != "cuda":
         yield "The faster kernels need an NVIDIA card."
         return
-    if setup.format is None or setup.format.name != quantised.INT8:
+    if not _is_int8(setup.format):
         yield "An int8 model file is faster."
     elif setup.product_obstacle:
         yield f"int8 linears are off: {setup.product_obstacle}."
