@@ -9,8 +9,9 @@ if TYPE_CHECKING:
     from .h3.pipeline.clip import Clip
     from .h3.pipeline.pipeline import H3Pipeline
     from .h3.request.reading import Trim
+    from .h3.training.api import TrainedLora, finetune, train
 
-__all__ = ["Cancelled", "Clip", "Event", "H3Error", "H3Pipeline", "Trim"]
+__all__ = ["Cancelled", "Clip", "Event", "H3Error", "H3Pipeline", "TrainedLora", "Trim", "finetune", "train"]
 WEB_DIRECTORY = "js"
 
 _MODULES = {
@@ -19,7 +20,10 @@ _MODULES = {
     "Event": "base.progress",
     "H3Error": "base.errors",
     "H3Pipeline": "pipeline.pipeline",
+    "TrainedLora": "training.api",
     "Trim": "request.reading",
+    "finetune": "training.api",
+    "train": "training.api",
 }
 
 

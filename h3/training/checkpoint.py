@@ -1,35 +1,46 @@
 """A run's checkpoint: one safetensors file with JSON in its metadata, so that it is whole or absent."""
 
 import json
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..base.errors import H3Error
 from ..base.files import whole_file
-from ..base.identity import digest
+from ..base.identity import content_identity, digest, path_identity
 from ..base.progress import Note
 from ..weights.tensor_files import as_safetensors, open_file
 from .learner import Learner
 
-FORMAT = "h3pack.training"
+REWARD_FORMAT, FINETUNING_FORMAT = "h3pack.training", "h3pack.finetuning"
+_KINDS = {REWARD_FORMAT: "reward training (h3 train)", FINETUNING_FORMAT: "fine-tuning (h3 finetune)"}
 VERSION = "1"
 
 # What a run is, by the names that the user knows, as JSON values.
 Identity = dict[str, Any]
 # The metrics of each finished iteration.
 History = list[dict[str, float]]
+# Gives a file's or a folder's digest.
+OfPath = Callable[[Path], str]
 
 
-def save_checkpoint(path: Path, learner: Learner, identity: Identity, history: History) -> None:
+def file_identities(describe: Callable[[OfPath], dict[str, object]]) -> Identity:
+    """Digests of files by their `content`. The first release's, by place and time too, are under `digest`."""
+    placed, contents = describe(path_identity), describe(partial(path_identity, of_file=content_identity))
+    return {name: {"digest": digest(placed[name]), "content": digest(contents[name])} for name in placed}
+
+
+def save_checkpoint(path: Path, format: str, learner: Learner, identity: Identity, history: History) -> None:
     tensors = learner.state()
     run = json.dumps({"identity": identity, "history": history})
-    metadata = {"format": FORMAT, "format_version": VERSION, "run": run, "checksum": digest(run, tensors)}
+    metadata = {"format": format, "format_version": VERSION, "run": run, "checksum": digest(run, tensors)}
     with whole_file(path) as file:
         file.write(as_safetensors(tensors, metadata))
 
 
 def restore_checkpoint(
-    path: Path, learner: Learner, identity: Identity, allow_changes: bool, note: Note
+    path: Path, format: str, learner: Learner, identity: Identity, allow_changes: bool, note: Note
 ) -> History:
     afresh = "To start afresh, name another output folder."
     try:
@@ -37,9 +48,11 @@ def restore_checkpoint(
     except H3Error:
         raise H3Error(f"The checkpoint {path} is damaged or cannot be read. Restore a copy. {afresh}") from None
     found = stored.metadata.get("format"), stored.metadata.get("format_version")
-    if found != (FORMAT, VERSION):
+    if found[0] in _KINDS and found[0] != format:
+        raise H3Error(f"{path.parent} holds a run of {_KINDS[found[0]]}. Name another output folder.")
+    if found != (format, VERSION):
         raise H3Error(
-            f"{path} has format {found[0]}, version {found[1]}, and this H3 Pack reads {FORMAT}, version "
+            f"{path} has format {found[0]}, version {found[1]}, and this H3 Pack reads {format}, version "
             f"{VERSION}. Update the pack. {afresh}"
         )
     tensors = stored.read_all()
@@ -48,7 +61,7 @@ def restore_checkpoint(
 
     run = json.loads(stored.metadata["run"])
     was = identity | run["identity"]  # a setting that came later is no change
-    changes = ", ".join(_change(name, was[name], now) for name, now in identity.items() if was[name] != now)
+    changes = ", ".join(filter(None, (_change(name, was[name], now) for name, now in identity.items())))
     if {n: t.shape for n, t in tensors.items()} != {n: t.shape for n, t in learner.state().items()}:
         raise H3Error(f"{path.parent} holds a LoRA of another shape: {changes}. {afresh}")
     if changes and not allow_changes:
@@ -62,6 +75,10 @@ def restore_checkpoint(
     return run["history"]
 
 
-def _change(name: str, was: Any, now: Any) -> str:
+def _change(name: str, was: Any, now: Any) -> str | None:
     title = name.replace("_", " ")
-    return f"the {title} changed or moved" if isinstance(now, dict) else f"{title} was {was} and is now {now}"
+    if not isinstance(now, dict):
+        return None if was == now else f"{title} was {was} and is now {now}"
+    if "content" in was:
+        return None if was["content"] == now["content"] else f"the {title} changed"
+    return None if was["digest"] == now["digest"] else f"the {title} changed or moved"

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -15,33 +16,45 @@ from .rows import KEYFRAME_KEYS, MEDIA_KEYS, START_KEY, Row, Source, blaming
 
 TASKS = ("auto", "keyframes", "references")
 SUFFIXES = (".jsonl", ".ndjson", ".txt")
+FINETUNING_ADVICE = "To learn from example clips, use h3 finetune (H3 Fine-tune on the canvas)."
 
-_MAX_BYTES = 200_000_000
+MAX_BYTES = 200_000_000
 _LATER_SECTION = re.compile(f"({SOUNDSCAPE}|{MUSIC}):")
-_PROMPT_KEYS = ("prompt", "text", "caption")
+PROMPT_KEYS = ("prompt", "text", "caption")
 
 
 def read_dataset(path: Path, task: str = "auto", within: Path | None = None) -> list[Row]:
     """Reads and checks the rows, but opens no media. With `within`, refuses any outside that folder."""
-    lines = _lines(path)
+    if path.is_dir() or path.suffix.lower() not in (*SUFFIXES, ".json"):
+        advice = f" {FINETUNING_ADVICE}" if path.is_dir() or path.suffix.lower() in (".csv", ".tsv") else ""
+        raise H3Error(
+            f"The dataset {path} must be a .jsonl file, or a .txt with a prompt on each line.{advice}"
+        )
+    lines = numbered_lines(path)
     # Notepad saves data.jsonl as data.jsonl.txt.
     is_json = path.suffix.lower() != ".txt" or bool(re.match(r'\[?\s*\{\s*"', lines[0][1]))
     rows = []
     for number, line in lines:
         with blaming(location := f"{path.name}, line {number}"):
             rows.append(
-                _json_row(location, line, path.parent, within) if is_json else _text_row(location, line)
+                row_from(location, json_fields(line), path.parent, within)
+                if is_json
+                else _text_row(location, line)
             )
             check_prompt(rows[-1].prompt)
+    return settle_task(rows, task)
+
+
+def settle_task(rows: Sequence[Row], task: str) -> list[Row]:
+    """The rows with their images as keyframes or as references."""
     if task == "auto":
         task = "references" if any(map(_needs_references, rows)) else "keyframes"
     return [_settled(row, task) for row in rows]
 
 
-def _lines(path: Path) -> list[tuple[int, str]]:
-    if path.suffix.lower() not in (*SUFFIXES, ".json"):
-        raise H3Error(f"The dataset {path} must be a .jsonl file, or a .txt with a prompt on each line.")
-    text = read_lines(path, "dataset", _MAX_BYTES, f"{_MAX_BYTES // 10**6} MB")
+def numbered_lines(path: Path) -> list[tuple[int, str]]:
+    """Those that are not blank."""
+    text = read_lines(path, "dataset", MAX_BYTES, f"{MAX_BYTES // 10**6} MB")
     # Files that were joined have a byte order mark at each start, and cmd.exe's `copy` adds a Ctrl-Z.
     stripped = (line.strip("\ufeff\x1a").strip() for line in text)
     if lines := [(number, line) for number, line in enumerate(stripped, start=1) if line]:
@@ -58,7 +71,7 @@ def _text_row(location: str, line: str) -> Row:
     return Row(location, line)
 
 
-def _json_row(location: str, line: str, folder: Path, within: Path | None) -> Row:
+def json_fields(line: str) -> dict[str, Any]:
     remedy = 'Write one object on each line, such as {"prompt": "A kite."}, with / in paths.'
     try:
         values = json.loads(line, object_pairs_hook=_Pairs)
@@ -68,9 +81,13 @@ def _json_row(location: str, line: str, folder: Path, within: Path | None) -> Ro
         values = None
     if not isinstance(values, _Pairs):
         raise H3Error(f"{line[:40]} is not a JSON object. {remedy}")
-    values = _fields(values)
+    return _fields(values)
+
+
+def row_from(location: str, values: dict[str, Any], folder: Path, within: Path | None) -> Row:
+    """Takes the prompt and the media out of `values`."""
     found = ", ".join(values) or "no fields"
-    prompt = values.pop(next((key for key in _PROMPT_KEYS if key in values), "prompt"), None)
+    prompt = values.pop(next((key for key in PROMPT_KEYS if key in values), "prompt"), None)
     if not isinstance(prompt, str) or not prompt.strip():
         raise H3Error(f'its prompt is missing, empty or no text; the row has {found}. Write it under "prompt".')
     media = []
@@ -79,7 +96,7 @@ def _json_row(location: str, line: str, folder: Path, within: Path | None) -> Ro
         entries = [entry for value in given if value for entry in (value if type(value) is list else [value])]
         if kind in KEYFRAME_KEYS and len(entries) > 1:
             raise H3Error(f"{kind} has {len(entries)} pictures. Give one.")
-        media += [_source(kind, entry, folder, within) for entry in entries]
+        media += [source_from(kind, entry, folder, within) for entry in entries]
     return Row(location, prompt.strip(), tuple(media), values)
 
 
@@ -101,14 +118,14 @@ def _fields(given: _Pairs) -> dict[str, Any]:
     return fields
 
 
-def _source(kind: str, entry: Any, folder: Path, within: Path | None) -> Source:
+def source_from(kind: str, entry: Any, folder: Path, within: Path | None) -> Source:
     entry = _fields(entry) if isinstance(entry, _Pairs) else {"path": entry}
     name, start = entry.get("path"), entry.get(START_KEY) or 0
     if not isinstance(name, str) or type(start) not in (int, float) or entry.keys() - {"path", START_KEY}:
         raise H3Error(
             f'{kind} holds {json.dumps(entry)[:80]}. Give a path, or {{"path": "a.mp4", "{START_KEY}": 1.5}}.'
         )
-    if start and kind not in ("videos", "audios"):
+    if start and kind in (*KEYFRAME_KEYS, "images"):
         raise H3Error(f"{name} is a picture, so {START_KEY} means nothing for it. Remove it.")
     path = Path(os.path.normpath(folder.absolute() / name.strip().replace("\\", "/")))
     if within is not None and (PureWindowsPath(name).anchor or not path.is_relative_to(within)):

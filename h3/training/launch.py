@@ -1,8 +1,9 @@
-"""Starting a training run, for `h3 train` and H3 Train alike. Its checks come before torch is imported."""
+"""Starting a run, for the commands, the nodes and Python alike. Its checks come before torch is imported."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from ..base.errors import H3Error
 from ..base.files import AnyPath, user_path
@@ -11,38 +12,63 @@ from ..distributed.child import Call
 from ..distributed.launch import Result, Work, run_on_ranks
 from ..distributed.rank_info import RankInfo
 from ..pipeline.model_options import ModelOptions
+from ..request.prompt_structure import review_request
 from ..request.shot import plan_shot
+from .buckets import Bucketed, Limits, sort_into_buckets
+from .clip_dataset import read_clips
 from .dataset import read_dataset
 from .review import review_dataset
 from .rewards import DEFAULT_REWARD, parse_rewards
-from .rows import Size
-from .settings import Settings
+from .rows import Row, Size, blaming
+from .settings import FinetuneSettings, Settings
+
+if TYPE_CHECKING:
+    from ..distributed.ranks import Ranks
+    from ..pipeline.context import Context
+    from .checkpoint import History
+    from .loop import Folder, Method
+    from .networks import Networks
 
 # As in the published training runs: at H3's own size, one step keeps over 20 GB for backward.
 USUAL_SIZE: Size = {"aspect_ratio": "16:9", "megapixels": 0.1}
 
 
-class TrainingRequest(TypedDict):
+class Request(TypedDict):
     """What to train, as paths and JSON values only, since it travels to other processes."""
 
     model: ModelOptions
     data: AnyPath
     out: AnyPath
     task: str
-    rewards: list[str]
     size: Size
-    settings: dict[str, Any]  # the fields of `Settings`
+    settings: dict[str, Any]  # the fields of `Settings` or `FinetuneSettings`
     allow_hybrid: bool
     allow_changes: bool
     check: bool  # stop after the checks
     devices: int
 
 
+class TrainingRequest(Request):
+    rewards: list[str]
+
+
+class FinetuneRequest(Request):
+    caption: str  # for the clips that have none
+    sample_prompts: list[str]
+
+
 def train_lora(reporter: Reporter, request: TrainingRequest) -> Result:
-    return run_on_ranks(request["devices"], Call(train_lora, request), reporter, partial(_prepare, request))
+    return run_on_ranks(
+        request["devices"], Call(train_lora, request), reporter, partial(_prepare_rewards, request)
+    )
 
 
-def _prepare(request: TrainingRequest, info: RankInfo, reporter: Reporter) -> Work:
+def finetune_lora(reporter: Reporter, request: FinetuneRequest) -> Result:
+    call = Call(finetune_lora, request)
+    return run_on_ranks(request["devices"], call, reporter, partial(_prepare_finetuning, request))
+
+
+def _prepare_rewards(request: TrainingRequest, info: RankInfo, reporter: Reporter) -> Work:
     settings, size = Settings(**request["settings"]), USUAL_SIZE | request["size"]
     if info.world_size > settings.rollouts:
         raise H3Error(
@@ -56,31 +82,103 @@ def _prepare(request: TrainingRequest, info: RankInfo, reporter: Reporter) -> Wo
     if not request["rewards"]:
         reporter.note(f"No --reward was given, so the reward is {DEFAULT_REWARD}.")
 
-    from ..base.devices import current_device
-    from ..distributed.joining import use_device
-    from ..distributed.ranks import Ranks
+    from .run import Run
+    from .run_folder import RewardFolder
+
+    context, networks = _open(request, rows, info, reporter)
+    if request["check"]:
+        return lambda ranks: {"rows": [_described(row) for row in rows]}
+
+    def work(ranks: "Ranks") -> Result:
+        run, folder = Run(networks, rows, size, rewards, settings), RewardFolder(user_path(request["out"]))
+        result, history = _train(replace(context, ranks=ranks), run, folder, request)
+        return result | {"rewards": [entry["reward"] for entry in history]}
+
+    return work
+
+
+def _prepare_finetuning(request: FinetuneRequest, info: RankInfo, reporter: Reporter) -> Work:
+    settings, limits, task = FinetuneSettings(**request["settings"]), Limits(**request["size"]), request["task"]
+    if info.world_size > settings.batch_size:
+        raise H3Error(
+            f"{info.world_size} devices cannot share a batch of {settings.batch_size}. Set the batch size to "
+            f"{info.world_size} or a multiple of it."
+        )
+    limits.check()
+    data, folder_path = user_path(request["data"]), user_path(request["out"])
+    if data.resolve() == folder_path.resolve():
+        raise H3Error(
+            f"{data} is the dataset, where the run's samples would pass for clips. Name another output."
+        )
+    footage = read_clips(data, task, request["caption"], note=reporter.note)
+    clips = sort_into_buckets(footage, limits, task, reporter.note, reporter.watch("Checking the data"))
+
+    from .finetuning import Finetuning
+    from .run_folder import FinetuneFolder
+
+    context, networks = _open(request, [each.row for each in footage], info, reporter)
+    run = Finetuning(networks, clips, limits, task, request["sample_prompts"], settings)
+    for sample in run.samples:
+        networks.embeddings([row := sample.footage.row])
+        with blaming(row.location):
+            review_request(row.prompt, sample.shot())
+    if held_out := [clip.footage.row.location for clip in run.held_out]:
+        reporter.note(f"Held out, to measure and not to learn from: {'; '.join(held_out)}.")
+    elif settings.held_out:
+        reporter.note("The dataset is too small to spare a clip, so there is no held-out loss.")
+    if request["check"]:
+        return lambda ranks: {"rows": [_described_clip(clip) for clip in clips]}
+
+    def work(ranks: "Ranks") -> Result:
+        folder = FinetuneFolder(folder_path)
+        result, history = _train(replace(context, ranks=ranks), run, folder, request)
+        return result | {
+            "losses": [entry["loss"] for entry in history],
+            "held_out_losses": [entry["held_out_loss"] for entry in history if "held_out_loss" in entry],
+            "samples": [str(path) for path in folder.samples(len(history))],
+        }
+
+    return work
+
+
+def _open(
+    request: Request, rows: Sequence[Row], info: RankInfo, reporter: Reporter
+) -> tuple["Context", "Networks"]:
+    """Checks the model's headers against the rows."""
     from ..weights.partition import check_partition
     from .networks import Networks
-    from .run import Run, train
-    from .run_folder import RunFolder
 
     model, has_references = ModelOptions(*request["model"]), rows[0].task == "references"
     context = replace(model.open_context(info), watch=reporter.watch, note=reporter.note, log=reporter.log)
-    run = Run(Networks.open(model.open_folder(), has_references), rows, size, rewards, settings)
-    run.networks.embeddings(rows)
-    for line in check_partition(run.networks.dit.partition, has_references, request["allow_hybrid"]):
+    networks = Networks.open(model.open_folder(), has_references)
+    networks.embeddings(rows)
+    for line in check_partition(networks.dit.partition, has_references, request["allow_hybrid"]):
         reporter.note(line)
-    if request["check"]:
-        checked = [{"prompt": row.prompt, "task": row.task, "media": len(row.media)} for row in rows]
-        return lambda ranks: {"rows": checked}
+    return context, networks
 
-    def work(ranks: Ranks) -> Result:
-        use_device(ranks, context.device)
-        folder = RunFolder(user_path(request["out"]))
-        with current_device(context.device):
-            history = train(replace(context, ranks=ranks), run, folder, request["allow_changes"])
-        reporter.log(f"Wrote {folder.lora}.")
-        files = {"lora": str(folder.lora), "metrics": str(folder.metrics), "plot": str(folder.plot)}
-        return files | {"iterations": len(history), "rewards": [entry["reward"] for entry in history]}
 
-    return work
+def _train(
+    context: "Context", run: "Method[Folder]", folder: "Folder", request: Request
+) -> tuple[Result, "History"]:
+    from ..base.devices import current_device
+    from ..distributed.joining import use_device
+    from .loop import train
+
+    use_device(context.ranks, context.device)
+    with current_device(context.device):
+        history = train(context, run, folder, request["allow_changes"])
+    context.log(f"Wrote {folder.lora}.")
+    files = {"lora": str(folder.lora), "metrics": str(folder.metrics), "plot": str(folder.plot)}
+    return files | {"iterations": len(history)}, history
+
+
+def _described(row: Row) -> Result:
+    return {"prompt": row.prompt, "task": row.task, "media": len(row.media)}
+
+
+def _described_clip(clip: Bucketed) -> Result:
+    described, canvas = _described(clip.footage.row), clip.shape.canvas
+    if clip.own_keyframes:
+        described |= {"task": "keyframes", "media": len(clip.own_keyframes)}
+    size = {"width": canvas.width, "height": canvas.height, "frames": 1 if clip.is_still else clip.shape.frames}
+    return described | size | {"clip": str(clip.footage.clip.path), "has_sound": clip.sound() is not None}

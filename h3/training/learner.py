@@ -11,9 +11,8 @@ from ..models.dit_block import MATRICES
 from ..weights.lora.adapter import Update
 from ..weights.lora.stack import Base
 from .plan import derive_seed
-from .settings import Settings
+from .settings import LoraSettings
 
-_SCALE = 2.0  # alpha over rank, as in every published training run
 _ADAM_EPSILON = 1e-12  # real gradients are near 4e-9, which the usual 1e-8 would swamp
 _WEIGHT_DECAY = 1e-4
 _MAX_GRADIENT_NORM = 1.0
@@ -22,7 +21,7 @@ _MAX_GRADIENT_NORM = 1.0
 class Learner:
     """The LoRA and its optimiser. It allocates all at once, so that what is left can go to the model."""
 
-    def __init__(self, dit: nn.Module, settings: Settings, device: torch.device) -> None:
+    def __init__(self, dit: nn.Module, settings: LoraSettings, device: torch.device) -> None:
         """Only the shapes of `dit` are read. A fresh LoRA changes nothing."""
         self.adapter: dict[str, Update] = {}
         self.weights: dict[str, Tensor] = {}
@@ -31,7 +30,7 @@ class Learner:
                 generator = torch.Generator("cpu").manual_seed(derive_seed(settings.seed, layer))
                 down = (2 * torch.rand(settings.rank, inputs, generator=generator) - 1) / math.sqrt(inputs)
                 down, up = (t.to(device).requires_grad_() for t in (down, torch.zeros(outputs, settings.rank)))
-                self.adapter[layer] = Update(down, up, _SCALE)
+                self.adapter[layer] = Update(down, up, settings.LORA_SCALE)
                 self.weights |= {f"{layer}.down": down, f"{layer}.up": up}
         self._optimiser = torch.optim.AdamW(
             self.weights.values(), settings.learning_rate, eps=_ADAM_EPSILON, weight_decay=_WEIGHT_DECAY

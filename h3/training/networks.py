@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..base.identity import path_identity
+from ..base.errors import H3Error
 from ..base.progress import no_notes, no_progress
 from ..pipeline.context import Context
 from ..pipeline.encode_stage import encode_clip, encode_text
 from ..pipeline.store import Store
 from ..weights.folders import CheckpointFolder
 from ..weights.parts import AudioVaePart, DiTPart, TextEncoderPart, VideoVaePart, check_fit
+from .checkpoint import OfPath
 from .policy import Policy, Prompt
 from .rows import Row, Size, blaming
 
@@ -24,16 +25,28 @@ class Networks:
     @classmethod
     def open(cls, checkpoint: CheckpointFolder, has_references: bool) -> "Networks":
         dit, vaes = checkpoint.dit(has_references), (checkpoint.video_vae(), checkpoint.audio_vae())
+        if dit.fast_h3 is not None or dit.config.step_heads > 1:
+            what = "a model with per-step heads" if dit.fast_h3 is None else dit.fast_h3.name
+            raise H3Error(
+                f"{dit.weights.path} is {what}, whose few-step distillation training would undo. "
+                "Train on an FL2VA or Ref2VA model; its LoRA also loads on this one."
+            )
         check_fit(dit, text_encoder := checkpoint.text_encoder())
         return cls(dit, text_encoder, vaes)
 
-    def identities(self) -> dict[str, object]:
+    def identities(self, of_path: OfPath, rows: Sequence[Row]) -> dict[str, object]:
         """What a checkpoint knows the networks by: only files and QKV order, so it outlasts an update."""
+        embeddings = [of_path(path) for path in self.embeddings(rows)]
         return {
-            "diffusion_model": (path_identity(self.dit.weights.path), self.dit.weights.layout.value),
-            "text_encoder": path_identity(self.text_encoder.weights.path),
-            "VAEs": [path_identity(vae.weights.path) for vae in self.vaes],
+            **({"embeddings": embeddings} if embeddings else {}),
+            "diffusion_model": (of_path(self.dit.weights.path), self.dit.weights.layout.value),
+            "text_encoder": of_path(self.text_encoder.weights.path),
+            "VAEs": [of_path(vae.weights.path) for vae in self.vaes],
         }
+
+    @property
+    def files(self) -> list[Path]:
+        return [path for part in (self.dit, self.text_encoder, *self.vaes) for path in part.weights.files.paths]
 
     def embeddings(self, rows: Sequence[Row]) -> list[Path]:
         """The embedding files that the rows' prompts use. An unknown name is refused."""

@@ -1,62 +1,83 @@
-"""Where the DiT's weights go, so as to leave room for training: on the device, in shards, or in the file."""
+"""Where the DiT's weights go, so as to leave room for training: the device, shards, RAM or the file."""
 
 import sys
-from collections.abc import Sequence
-from operator import itemgetter
-from typing import get_args
+from typing import NamedTuple, get_args
 
 import torch
 
+from ..base.memory import ram_budget
 from ..diffusion.geometry import ClipShape
 from ..distributed.sharding import block_matrices, shard_blocks, why_unshardable
 from ..models.dit import DiT
+from ..models.linears import StreamedLinear
 from ..models.working_memory import audio_bytes, replay_bytes, video_decode_bytes, video_encode_bytes
 from ..pipeline.context import Context
 from ..weights.parts import DiTPart, Half
 from ..weights.residency import streamed_blocks, streamed_layers, weight_budget
 from .networks import Networks
-from .rows import Row, Size, blaming
 
 
-def load_dit(context: Context, networks: Networks, rows: Sequence[Row], size: Size, in_step: bool) -> DiT:
-    """Loads as much of the DiT as fits beside the work on the largest row. The rest streams from the file.
+class Extent(NamedTuple):
+    """Of the largest example."""
 
-    Ranks that run `in_step` shard what one could not hold.
+    rows: int  # of its packed sequence
+    shape: ClipShape
+
+
+class Placed(NamedTuple):
+    dit: DiT
+    offload: bool  # whether the blocks' inputs must wait in RAM for backward
+
+
+def load_dit(context: Context, networks: Networks, extent: Extent, why_unsharded: str | None) -> Placed:
+    """Loads as much of the DiT as fits beside the work. The rest streams from RAM, and then from the file.
+
+    Several ranks shard what one could not hold, unless there is a reason why not.
     """
-    part, budget = networks.dit, context.weight_budget
-    if budget is None:
-        budget = _free_for_weights(context, networks, rows, size)
-    budget = min(context.ranks.gather(budget))
+    part, (budget, offloaded) = networks.dit, _free_for_weights(context, networks, extent)
+    budget = min(context.ranks.gather(budget if context.weight_budget is None else context.weight_budget))
+    ram = ram_budget(context.device) - offloaded if context.ram_budget is None else context.ram_budget
+    ram = max(ram, 0) // context.ranks.info.local_world_size
     streamed = streamed_layers(part, context.dtype, budget)
-    sharded = _to_shard(context, part, budget, in_step) if streamed_blocks(streamed) else range(0)
-    if sharded:
-        streamed = streamed_layers(part, context.dtype, sys.maxsize)
+    in_ram = streamed - streamed_layers(part, context.dtype, max(budget, 0) + ram) if ram else set()
+    if sharded := _to_shard(context, part, budget, why_unsharded) if streamed_blocks(streamed) else range(0):
+        streamed, in_ram = streamed_layers(part, context.dtype, sys.maxsize), set()
         streamed.update(name for block in range(part.config.depth) for name in block_matrices(block))
         context.note(f"{len(sharded)} blocks of the model are sharded over {context.ranks.count} devices.")
     if count := streamed_blocks(streamed) - len(sharded):
+        on_disk = streamed_blocks(streamed - in_ram) - len(sharded)
+        places = {"come from RAM": count - on_disk, "are read from the file": on_disk}
         context.note(
-            f"Training leaves {max(budget, 0) / 1e9:.1f} GB for the model, so {count} of its "
-            f"{part.config.depth} blocks are read from the file at each pass. Only the speed changes."
+            f"Training leaves {max(budget, 0) / 1e9:.1f} GB for the model, so of its {part.config.depth} "
+            f"blocks, {' and '.join(f'{n} {how}' for how, n in places.items() if n)} at each pass. "
+            "Only the speed changes."
         )
+    if offloaded:
+        context.note(f"{offloaded / 1e9:.1f} GB of activations wait in RAM for each backward pass.")
+
     dit = part.load(context.device, context.dtype, context.watch("Loading the model"), streamed)
+    for done, layer in enumerate(map(dit.get_submodule, sorted(in_ram)), start=1):
+        assert isinstance(layer, StreamedLinear)
+        layer.kept = layer.read()
+        context.watch("Loading the rest into RAM")(done, len(in_ram))
     if sharded:
         shard_blocks(dit, part, sharded, context.ranks)
-    return dit
+    return Placed(dit, bool(offloaded))
 
 
-def _free_for_weights(context: Context, networks: Networks, rows: Sequence[Row], size: Size) -> int:
-    part = networks.dit
-    length, shape = max((_extent(networks, row, size) for row in rows), key=itemgetter(0))
-    room = max(replay_bytes(part.config, length, context.dtype.itemsize), _vae_bytes(context, networks, shape))
-    return context.per_rank(weight_budget(part, length, context.device, context.dtype)) - room
+def block_input_bytes(part: DiTPart, rows: int, dtype: torch.dtype) -> int:
+    """What backward keeps of all blocks but the one that it is in."""
+    return rows * (part.config.depth - 1) * part.config.block.width * dtype.itemsize
 
 
-def _extent(networks: Networks, row: Row, size: Size) -> tuple[int, ClipShape]:
-    """The length of its packed sequence, and the shape of its clip."""
-    with blaming(row.location):
-        shot = row.shot(size)
-        text = networks.text_encoder.processor.process(row.prompt, shot.shown())
-    return len(text.tags) + shot.shape.rows + sum(item.rows for item in shot.media), shot.shape
+def _free_for_weights(context: Context, networks: Networks, extent: Extent) -> tuple[int, int]:
+    """Bytes of the device, and the bytes of activations that must go to RAM to leave so many."""
+    part, vaes = networks.dit, _vae_bytes(context, networks, extent.shape)
+    free = context.per_rank(weight_budget(part, extent.rows, context.device, context.dtype))
+    replay = replay_bytes(part.config, extent.rows, context.dtype.itemsize)
+    has_own_memory = context.device.type not in ("cpu", "mps")
+    offloaded = block_input_bytes(part, extent.rows, context.dtype) if has_own_memory and replay > free else 0
+    return free - max(replay - offloaded, vaes), offloaded
 
 
 def _vae_bytes(context: Context, networks: Networks, shape: ClipShape) -> int:
@@ -70,12 +91,11 @@ def _vae_bytes(context: Context, networks: Networks, shape: ClipShape) -> int:
     )
 
 
-def _to_shard(context: Context, part: DiTPart, budget: int, in_step: bool) -> range:
+def _to_shard(context: Context, part: DiTPart, budget: int, why_not: str | None) -> range:
     ranks = context.ranks
     if ranks.count == 1:
         return range(0)
-    uneven = None if in_step else "the groups, their clips or the updates do not divide evenly among them"
-    if reason := next(filter(None, ranks.gather(why_unshardable(part, ranks, context.device))), uneven):
+    if reason := next(filter(None, ranks.gather(why_unshardable(part, ranks, context.device))), why_not):
         context.note(f"The model's weights are not sharded over the devices, because {reason}.")
         return range(0)
     size = part.config.block.matrix_weights * context.dtype.itemsize

@@ -44,13 +44,18 @@ def plan_iteration(settings: Settings, iteration: int, rows: int) -> list[Draw]:
 
 
 def planned_rows(settings: Settings, iterations: range, rows: int) -> list[int]:
-    """The row of each group of these iterations. Each pass over the dataset is shuffled afresh."""
+    """The row of each group of these iterations."""
+    return shuffled_rows(settings.seed, iterations, settings.groups, rows)
+
+
+def shuffled_rows(seed: int, iterations: range, each: int, rows: int) -> list[int]:
+    """The rows of these iterations, which take `each`. Every pass over the dataset is shuffled afresh."""
     orders: dict[int, list[int]] = {}
     planned = []
-    for number in range((iterations.start - 1) * settings.groups, (iterations.stop - 1) * settings.groups):
+    for number in range((iterations.start - 1) * each, (iterations.stop - 1) * each):
         epoch, position = divmod(number, rows)
         if epoch not in orders:
-            generator = np.random.default_rng(derive_seed(settings.seed, "order", epoch))
+            generator = np.random.default_rng(derive_seed(seed, "order", epoch))
             orders = {epoch: generator.permutation(rows).tolist()}
         planned.append(orders[epoch][position])
     return planned

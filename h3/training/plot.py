@@ -1,42 +1,69 @@
-"""The reward plot."""
+"""The plots of a run's progress."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from statistics import fmean
 
 from PIL import Image, ImageDraw
 
 _SIZE = 720, 400
 _LEFT, _TOP, _RIGHT, _BOTTOM = 90, 44, 690, 344
 _TICKS = 4
-_LINE, _BAND, _GRID, _INK = "#1f5fbf", "#d3e1f5", "#e4e4e4", "#222222"
+_LINE, _BAND, _SECOND, _GRID, _INK = "#1f5fbf", "#d3e1f5", "#d9620f", "#e4e4e4", "#222222"
+_LOSS_POINTS = 50  # a single clip's loss depends mostly on its timestep, so many are averaged for each
 
 
 def reward_plot(means: Sequence[float], spreads: Sequence[float]) -> Image.Image:
     """Each iteration's mean reward, in a band of one standard deviation."""
     lows, highs = ([mean + side * sd for mean, sd in zip(means, spreads, strict=True)] for side in (-1, 1))
-    margin = 0.05 * (max(highs) - min(lows)) or 1
-    low, high = min(lows) - margin, max(highs) + margin
+    chart = _Chart(len(means), min(lows), max(highs))
+    upper, lower = ([chart.point(*pair) for pair in enumerate(line, start=1)] for line in (highs, lows))
+    chart.draw.polygon(upper + lower[::-1], _BAND)
+    chart.line(dict(enumerate(means, start=1)), _LINE)
+    chart.label(_LEFT, _TOP - 14, "Reward: mean and standard deviation of each iteration's clips", "ls")
+    return chart.image
 
-    def point(index: int, value: float) -> tuple[float, float]:
-        across = index / (len(means) - 1) if len(means) > 1 else 0.5
-        return _LEFT + across * (_RIGHT - _LEFT), _BOTTOM + (value - low) / (high - low) * (_TOP - _BOTTOM)
 
-    image = Image.new("RGB", _SIZE, "white")
-    draw = ImageDraw.Draw(image)
+def loss_plot(losses: Sequence[float], held_out: Mapping[int, float]) -> Image.Image:
+    """Each iteration's loss, averaged over runs of them, and the held-out loss by its iteration."""
+    span = min(len(losses), max(10, len(losses) // _LOSS_POINTS))
+    means = {end: fmean(losses[end - span : end]) for end in range(len(losses), span - 1, -span)[::-1]}
+    values = [*means.values(), *held_out.values()]
+    chart = _Chart(len(losses), min(values), max(values))
+    chart.line(means, _LINE)
+    chart.label(_LEFT, _TOP - 14, f"Training loss (mean of {span})", "ls", _LINE)
+    if held_out:
+        chart.line(held_out, _SECOND)
+        chart.label(_RIGHT, _TOP - 14, "Held-out loss", "rs", _SECOND)
+    return chart.image
 
-    def label(x: float, y: float, text: str, anchor: str) -> None:
-        draw.text((x, y), text, _INK, anchor=anchor, font_size=15)
 
-    for tick in range(_TICKS + 1):
-        value, index = low + (high - low) * tick / _TICKS, round((len(means) - 1) * tick / _TICKS)
-        x, y = point(index, value)
-        draw.line([(_LEFT, y), (_RIGHT, y)], _GRID)
-        label(_LEFT - 10, y, f"{value:.4g}", "rm")
-        label(x, _BOTTOM + 8, str(index + 1), "mt")
-    upper, lower, middle = ([point(*pair) for pair in enumerate(line)] for line in (highs, lows, means))
-    draw.polygon(upper + lower[::-1], _BAND)
-    draw.line(middle, _LINE, width=2, joint="curve")
-    x, y = middle[-1]
-    draw.ellipse((x - 4, y - 4, x + 4, y + 4), _LINE)
-    label(_LEFT, _TOP - 14, "Reward: mean and standard deviation of each iteration's clips", "ls")
-    label((_LEFT + _RIGHT) / 2, _BOTTOM + 30, "iteration", "mt")
-    return image
+class _Chart:
+    """Axes for values against the iteration, which counts from 1."""
+
+    def __init__(self, iterations: int, low: float, high: float) -> None:
+        margin = 0.05 * (high - low) or 1
+        self._iterations, self._low, self._high = iterations, low - margin, high + margin
+        self.image = Image.new("RGB", _SIZE, "white")
+        self.draw = ImageDraw.Draw(self.image)
+        for tick in range(_TICKS + 1):
+            value = self._low + (self._high - self._low) * tick / _TICKS
+            iteration = 1 + round((iterations - 1) * tick / _TICKS)
+            x, y = self.point(iteration, value)
+            self.draw.line([(_LEFT, y), (_RIGHT, y)], _GRID)
+            self.label(_LEFT - 10, y, f"{value:.4g}", "rm")
+            self.label(x, _BOTTOM + 8, str(iteration), "mt")
+        self.label((_LEFT + _RIGHT) / 2, _BOTTOM + 30, "iteration", "mt")
+
+    def point(self, iteration: int, value: float) -> tuple[float, float]:
+        across = (iteration - 1) / (self._iterations - 1) if self._iterations > 1 else 0.5
+        up = (value - self._low) / (self._high - self._low)
+        return _LEFT + across * (_RIGHT - _LEFT), _BOTTOM + up * (_TOP - _BOTTOM)
+
+    def line(self, values: Mapping[int, float], colour: str) -> None:
+        points = [self.point(*pair) for pair in values.items()]
+        self.draw.line(points, colour, width=2, joint="curve")
+        x, y = points[-1]
+        self.draw.ellipse((x - 4, y - 4, x + 4, y + 4), colour)
+
+    def label(self, x: float, y: float, text: str, anchor: str, colour: str = _INK) -> None:
+        self.draw.text((x, y), text, colour, anchor=anchor, font_size=15)

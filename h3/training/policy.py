@@ -1,11 +1,13 @@
 """The DiT with the LoRA that is being trained. The one copy both samples and learns."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 from ..diffusion.geometry import ClipShape
@@ -14,7 +16,8 @@ from ..diffusion.sampler_settings import SamplerSettings
 from ..diffusion.schedule import Sigmas
 from ..models.adaln_tables import step_runtimes
 from ..models.dit import DiT, Text
-from ..models.dit_block import Stream
+from ..models.dit_block import MATRICES, Stream
+from ..models.prefetch import matrix_layers, prefetch_streamed, with_prefetcher
 from ..models.runtime import Runtime
 from ..weights.lora.adapter import Adapter
 from ..weights.lora.applying import with_loras
@@ -31,12 +34,22 @@ class Prompt:
 
 class Policy:
     def __init__(
-        self, dit: DiT, adapter: Adapter, sampler: SamplerSettings, device: torch.device, is_alone: bool = True
+        self,
+        dit: DiT,
+        adapter: Adapter,
+        sampler: SamplerSettings,
+        device: torch.device,
+        is_alone: bool = True,
+        offload: bool = False,
+        levels: Sequence[Sigmas] = (),
     ) -> None:
+        """`levels` are any that it will run at besides the sampler's, in their order."""
         self.dit, self.adapter, self.sampler, self.device = dit, adapter, sampler, device
         self.is_alone = is_alone  # else other ranks may be waiting in the same forward
-        self.schedule = sampler.schedule()
-        self._runtime_at = step_runtimes(dit, Runtime(fuse=False), self.schedule, device)
+        self.schedule, self._offload = sampler.schedule(), offload
+        weights = prefetch_streamed(matrix_layers(dit), device, len(MATRICES))
+        runtime = with_prefetcher(Runtime(fuse=False), weights)
+        self._runtime_at = step_runtimes(dit, runtime, [*levels, *self.schedule], device)
 
     @torch.no_grad()
     def prompt(self, text: Text, conditions: Sequence[Condition], shape: ClipShape) -> Prompt:
@@ -57,20 +70,32 @@ class Policy:
         if with_lora:
             runtime = replace(runtime, prepare=with_loras(runtime.prepare, self.dit, [self.adapter]))
         if torch.is_grad_enabled():
-            runtime = replace(runtime, blocks=_recomputed)
+            blocks = runtime.blocks
+            runtime = replace(runtime, blocks=lambda each: _recomputed(blocks(each), self._offload))
         return self.dit(latents, sigmas, text, noised, runtime)
 
 
 class _Recomputed(nn.Module):
     """Keeps only a block's input for backward, which runs the block again and so prepares its weights again."""
 
-    def __init__(self, block: nn.Module) -> None:
+    def __init__(self, block: nn.Module, offload: bool) -> None:
         super().__init__()
-        self.block = block
+        self.block, self.offload = block, offload
 
-    def forward(self, *inputs: Any) -> Stream:
-        return checkpoint(self.block, *inputs, use_reentrant=False, preserve_rng_state=False)
+    def forward(self, stream: Stream, *others: Any) -> Stream:
+        def run(*chunks: Tensor) -> Stream:
+            return self.block(list(chunks), *others)
+
+        # The hooks see only the tensors that are themselves arguments of the checkpoint.
+        device = stream[0].device
+        with saved_tensors_hooks(_to_ram, lambda kept: kept.to(device)) if self.offload else nullcontext():
+            return checkpoint(run, *stream, use_reentrant=False, preserve_rng_state=False)
 
 
-def _recomputed(blocks: Iterable[nn.Module]) -> Iterable[nn.Module]:
-    return map(_Recomputed, blocks)
+def _recomputed(blocks: Iterable[nn.Module], offload: bool) -> Iterable[nn.Module]:
+    return (_Recomputed(block, offload) for block in blocks)
+
+
+def _to_ram(tensor: Tensor) -> Tensor:
+    """Not pinned, since Windows lets a program pin half of the RAM at most."""
+    return tensor.detach().cpu()

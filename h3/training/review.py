@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from ..base.progress import Note, Progress, no_progress
 from ..request.prompt_structure import review_request
-from .rows import Row, Size, blaming
+from .dataset import FINETUNING_ADVICE
+from .rows import CLIP_KEYS, Row, Size, blaming
 
 _MOST_NOTES = 20
 
@@ -23,7 +24,22 @@ def review_dataset(rows: Sequence[Row], size: Size, note: Note, progress: Progre
         note("Its pictures are first and last frames. If they are references, set the task to references.")
     if others := sorted({name for row in rows for name in row.fields}):
         note(f"These fields reach only the rewards, not the model: {', '.join(others[:_MOST_NOTES])}.")
+    if example := next(filter(_looks_like_an_example, rows), None):
+        note(
+            f"Warning: {example.location} looks like a clip with its caption, but reward training learns only "
+            f"from its reward, and never copies a row's media. {FINETUNING_ADVICE}"
+        )
+    tell_some(notes, note)
+
+
+def tell_some(notes: Sequence[str], note: Note) -> None:
     for line in notes[:_MOST_NOTES]:
         note(line)
     if len(notes) > _MOST_NOTES:
         note(f"There are {len(notes) - _MOST_NOTES} more such notes, on later rows.")
+
+
+def _looks_like_an_example(row: Row) -> bool:
+    """It has another trainer's field for the clip, or one video that its prompt does not name."""
+    is_unnamed = [source.kind for source in row.media].count("videos") == 1 and "<Video 1>" not in row.prompt
+    return is_unnamed or any(key in row.fields for key in CLIP_KEYS)

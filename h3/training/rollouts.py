@@ -41,6 +41,13 @@ def roll_out(
         yield from map(group.roll_out, members)
 
 
+def sample_plainly(policy: Policy, prompt: Prompt, seed: int) -> Latents:
+    """The clip that generation would make with the LoRA as it is now."""
+    job = Job(replace(policy.sampler, seed=seed), prompt.text, prompt.conditions, Latents.empty(prompt.shape))
+    denoiser = Denoiser(_PolicyEngine(policy, range(0), lambda step: None))
+    return denoiser.run(job, State(0, job.start.latents.to(policy.device))).to("cpu")
+
+
 class _Group:
     """Its clips start from the same noise, so the steps before the window are taken once for them all."""
 

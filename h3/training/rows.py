@@ -14,6 +14,8 @@ from ..request.shot import Shot, plan_shot
 
 KEYFRAME_KEYS = ("first_frame", "last_frame")
 MEDIA_KEYS = ("images", "videos", "audios")
+# What other trainers call the clip or still to learn from. The first that a row has counts.
+CLIP_KEYS = ("video", "video_path", "file_name", "file", "path", "media_path", "image_path", "image")
 START_KEY = "start_time_seconds"
 
 # `plan_shot`'s arguments for the canvas and the length.

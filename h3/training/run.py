@@ -1,13 +1,8 @@
-"""A whole training run: begun or resumed, and saved after every iteration."""
+"""A run of reward training."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 
-from ..base.errors import H3Error
-from ..base.identity import digest, path_identity
-from ..base.memory import is_out_of_memory
 from ..base.progress import Progress
 from ..base.splitting import split_evenly
 from ..diffusion.sampler_settings import SamplerSettings
@@ -15,23 +10,26 @@ from ..distributed.agreement import check_alike
 from ..distributed.ranks import Ranks
 from ..pipeline.context import Context
 from ..pipeline.store import Store
-from .checkpoint import History, Identity, restore_checkpoint, save_checkpoint
+from .checkpoint import REWARD_FORMAT, History, Identity, OfPath, file_identities
 from .iteration import Trainer, runs_in_lockstep
 from .learner import Learner
+from .loop import Iterate, Method, Metrics
 from .networks import Networks
-from .placement import load_dit
+from .placement import Extent, load_dit
 from .plan import Draw, plan_iteration, planned_rows
 from .policy import Policy
 from .rewards import RewardChoice
-from .rows import Row, Size
-from .run_folder import RunFolder, as_mp4
+from .rows import Row, Size, blaming
+from .run_folder import RewardFolder, as_mp4
 from .scoring import Scorer
 from .settings import Settings
 
+_UNEVEN = "the groups, their clips or the updates do not divide evenly among them"
+
 
 @dataclass(frozen=True)
-class Run:
-    """A training run's inputs: all that decides the result."""
+class Run(Method[RewardFolder]):
+    FORMAT = REWARD_FORMAT
 
     networks: Networks
     rows: Sequence[Row]
@@ -40,122 +38,87 @@ class Run:
     settings: Settings
 
     def identity(self) -> Identity:
-        data = [
-            (row.prompt, row.fields, [(kind, path_identity(path), start) for kind, path, start in row.media])
-            for row in self.rows
-        ]
-        files = self.networks.identities() | {"dataset": data}
-        if embeddings := self.networks.embeddings(self.rows):
-            files["embeddings"] = [path_identity(path) for path in embeddings]
+        def describe(of_path: OfPath) -> dict[str, object]:
+            data = [
+                (row.prompt, row.fields, [(kind, of_path(path), start) for kind, path, start in row.media])
+                for row in self.rows
+            ]
+            return self.networks.identities(of_path, self.rows) | {"dataset": data}
+
         return {
             **self.settings.decisive(),
             **{name: value for name, value in self.size.items() if name != "allow_untrained_length"},
             "reward": " + ".join(map(str, self.rewards)),
-            **{name: {"digest": digest(value)} for name, value in files.items()},
+            **file_identities(describe),
         }
 
     def check_alike(self, context: Context) -> None:
-        """Refuses ranks whose runs differ. Unlike the identity, this ignores where the files lie."""
         rows = [(row.prompt, [(kind, start) for kind, _, start in row.media]) for row in self.rows]
         rewards = [(choice.name, choice.weight) for choice in self.rewards]
         values = {"settings": (self.settings, self.size, rewards, context.dtype), "dataset": rows}
-        parts = self.networks.dit, self.networks.text_encoder, *self.networks.vaes
         files = {
-            "model files": [path for part in parts for path in part.weights.files.paths],
+            "model files": self.networks.files,
             "embeddings": self.networks.embeddings(self.rows),
             "media": [path for row in self.rows for _, path, _ in row.media],
         }
         check_alike(context.ranks, values, files)
 
+    def begin(self, context: Context, folder: RewardFolder, learner: Learner, remaining: range) -> Iterate:
+        clips: list[bytes] = []
+        trainer, warned = self._trainer(context, folder, learner, remaining, clips.append), set()
 
-def train(context: Context, run: Run, folder: RunFolder, allow_changes: bool = False) -> History:
-    """Goes on from the folder's checkpoint, if it has one, to `run.settings.iterations`.
+        def iterate(iteration: int, progress: Progress) -> Metrics:
+            draws = plan_iteration(self.settings, iteration, len(self.rows))
+            outcome = trainer.iterate(draws, progress)
+            _write_clips(context.ranks, folder, draws, clips)
+            if context.ranks.is_first:
+                folder.write_rollouts(iteration, draws, outcome, self.rows, trainer.policy.schedule)
+            for warning in _warnings(outcome.metrics, self.settings):
+                if warning not in warned:
+                    warned.add(warning)
+                    context.note(f"Warning: in iteration {iteration}, {warning}")
+            return outcome.metrics
 
-    Of several ranks, the first alone reads that checkpoint and writes the results.
-    """
-    settings, identity, ranks = run.settings, run.identity(), context.ranks
-    run.check_alike(context)
-    history: History = []
+        return iterate
 
-    def publish() -> None:
-        for problem in folder.publish(learner.adapter, history, settings.keep_every):
-            if len(history) >= settings.iterations:
-                raise H3Error(f"{problem} The checkpoint is safe: run the same command again to write it.")
-            context.note(f"Warning: {problem} Training goes on.")
+    def summary(self, unsaved: History) -> str:
+        return f"reward {unsaved[-1]['reward']:.4g} (sd {unsaved[-1]['reward_sd']:.2g})"
 
-    with folder.claimed() if ranks.is_first else nullcontext():
-        try:
-            learner = Learner(run.networks.dit.build(context.dtype), settings, context.device)
-            if ranks.is_first and folder.checkpoint.exists():
-                history = restore_checkpoint(folder.checkpoint, learner, identity, allow_changes, context.note)
-                publish()
-            if history := ranks.gather(history)[0]:
-                ranks.copy_from_first(learner.state().values())
-            remaining = range(len(history) + 1, settings.iterations + 1)
-            if not remaining:
-                context.note(f"This run has done {len(history)} iterations already. Ask for more to go on.")
-                return history
-            if history:
-                context.note(f"Resuming after iteration {len(history)} of {settings.iterations}.")
+    def _trainer(
+        self,
+        context: Context,
+        folder: RewardFolder,
+        learner: Learner,
+        remaining: range,
+        keep: Callable[[bytes], None],
+    ) -> Trainer:
+        networks, settings, ranks = self.networks, self.settings, context.ranks
+        # The reward models first: a bad one is then refused early, and the DiT takes only what they leave.
+        scorer = Scorer(context, networks.vaes, self.rewards, self.rows, lambda clip: keep(as_mp4(clip)))
+        needed = [self.rows[row] for row in set(planned_rows(settings, remaining, len(self.rows)))]
+        extent = max(map(self._extent, needed), key=lambda extent: extent.rows)
+        uneven = None if runs_in_lockstep(settings, ranks.count) else _UNEVEN
+        dit, offload = load_dit(context, networks, extent, uneven)
+        sampler = SamplerSettings(settings.steps, shifts=networks.dit.shifts)
+        policy = Policy(dit, learner.adapter, sampler, context.device, ranks.count == 1, offload)
+        store = Store(folder.encoded, context.note)
+        return Trainer(
+            policy,
+            learner,
+            settings,
+            lambda row: networks.encode(context, policy, self.rows[row], self.size, store),
+            scorer,
+            ranks,
+        )
 
-            clips: list[bytes] = []
-            trainer = _trainer(context, run, folder, learner, remaining, clips.append)
-            progress, warned = context.watch("Training"), set()
-            for iteration in remaining:
-                draws = plan_iteration(settings, iteration, len(run.rows))
-                outcome = trainer.iterate(draws, partial(_advance, progress, remaining, iteration))
-                _write_clips(ranks, folder, draws, clips)
-                metrics = {"iteration": iteration, **outcome.metrics}
-                if ranks.is_first:
-                    folder.write_rollouts(iteration, draws, outcome, run.rows, trainer.policy.schedule)
-                    save_checkpoint(folder.checkpoint, learner, identity, [*history, metrics])
-                history.append(metrics)
-                if ranks.is_first:
-                    publish()
-                for warning in _warnings(metrics, settings):
-                    if warning not in warned:
-                        warned.add(warning)
-                        context.note(f"Warning: in iteration {iteration}, {warning}")
-                reward = f"{metrics['reward']:.4g} (sd {metrics['reward_sd']:.2g})"
-                context.log(f"Iteration {iteration} of {settings.iterations}: reward {reward}.")
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-            raise H3Error(
-                f"Iteration {len(history) + 1} ran out of memory; those before it are saved. Keep fewer "
-                "weights on the device (weight_memory, --weight-memory), or "
-                "use a smaller canvas, fewer frames or a lower rank."
-            ) from None
-    return history
+    def _extent(self, row: Row) -> Extent:
+        with blaming(row.location):
+            shot = row.shot(self.size)
+            text = self.networks.text_encoder.processor.process(row.prompt, shot.shown())
+        return Extent(len(text.tags) + shot.shape.rows + sum(item.rows for item in shot.media), shot.shape)
 
 
-def _trainer(
-    context: Context,
-    run: Run,
-    folder: RunFolder,
-    learner: Learner,
-    remaining: range,
-    keep: Callable[[bytes], None],
-) -> Trainer:
-    networks, settings = run.networks, run.settings
-    # The reward models first: a bad one is then refused early, and the DiT takes only what they leave.
-    scorer = Scorer(context, networks.vaes, run.rewards, run.rows, lambda clip: keep(as_mp4(clip)))
-    needed = [run.rows[row] for row in set(planned_rows(settings, remaining, len(run.rows)))]
-    sampler = SamplerSettings(settings.steps, shifts=networks.dit.shifts)
-    dit = load_dit(context, networks, needed, run.size, runs_in_lockstep(settings, context.ranks.count))
-    policy = Policy(dit, learner.adapter, sampler, context.device, is_alone=context.ranks.count == 1)
-    store = Store(folder.encoded, context.note)
-    return Trainer(
-        policy,
-        learner,
-        settings,
-        lambda row: networks.encode(context, policy, run.rows[row], run.size, store),
-        scorer,
-        context.ranks,
-    )
-
-
-def _write_clips(ranks: Ranks, folder: RunFolder, draws: Sequence[Draw], own: list[bytes]) -> None:
+def _write_clips(ranks: Ranks, folder: RewardFolder, draws: Sequence[Draw], own: list[bytes]) -> None:
     """Empties `own`. They travel to the first rank one at a time."""
     for sender, split in enumerate(split_evenly(range(len(draws)), ranks.count)):
         for index in split:
@@ -165,11 +128,7 @@ def _write_clips(ranks: Ranks, folder: RunFolder, draws: Sequence[Draw], own: li
                 folder.write_clip(draws[index], arrived)
 
 
-def _advance(progress: Progress, iterations: range, iteration: int, done: int, total: int) -> None:
-    progress(iterations.index(iteration) * total + done, len(iterations) * total)
-
-
-def _warnings(metrics: dict[str, float], settings: Settings) -> list[str]:
+def _warnings(metrics: Metrics, settings: Settings) -> list[str]:
     warnings = []
     if metrics["advantage"] < 1e-6:
         warnings.append(

@@ -8,7 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from filelock import FileLock, Timeout
+from PIL import Image
 
 from ..base.errors import H3Error
 from ..base.files import whole_file
@@ -18,18 +20,23 @@ from ..weights.lora.files import save_lora
 from .checkpoint import History
 from .iteration import Outcome
 from .plan import Draw
-from .plot import reward_plot
+from .plot import loss_plot, reward_plot
 from .rewards import DecodedClip
 from .rows import Row
 
 LOG_VERSION = 1
+_STRIP_FRAMES, _STRIP_SIZE = 5, (720, 200)
 
 
 class RunFolder:
+    """What every kind of run writes."""
+
+    PLOT: str
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.lora = path / "lora.safetensors"
-        self.plot = path / "reward.png"
+        self.plot = path / self.PLOT
         self.metrics = path / "metrics.jsonl"
         # Not .safetensors, which ComfyUI would list as a LoRA.
         self.checkpoint = path / "checkpoint.h3train"
@@ -56,14 +63,31 @@ class RunFolder:
         finally:
             lock.release()
 
+    def publish(self, adapter: Adapter, history: History, keep_every: int) -> list[str]:
+        """Writes the LoRA, metrics and plot, which follow from the checkpoint. Gives any failures."""
+        if keep_every and len(history) % keep_every == 0:
+            save_lora(adapter, self.path / f"lora-{len(history):05}.safetensors")
+        lora = partial(save_lora, adapter, self.lora, is_precious=False)
+        plot, problems = partial(_write_picture, self.plot, self.draw_plot(history)), []
+        for write in lora, partial(_write_lines, self.metrics, history), plot:
+            try:
+                write()
+            except H3Error as error:  # on Windows, a viewer that has the file open is enough
+                problems.append(str(error))
+        return problems
+
+    def draw_plot(self, history: History) -> Image.Image:
+        raise NotImplementedError
+
+
+class RewardFolder(RunFolder):
+    PLOT = "reward.png"
+
+    def draw_plot(self, history: History) -> Image.Image:
+        return reward_plot(*([entry[name] for entry in history] for name in ("reward", "reward_sd")))
+
     def write_clip(self, draw: Draw, mp4: bytes) -> None:
-        path = self.path / _clip_name(draw)
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise H3Error(f"Cannot write to the folder {path.parent}: {error.strerror}.") from None
-        with whole_file(path) as file:
-            file.write(mp4)
+        _write_clip(self.path / _clip_name(draw), mp4)
 
     def write_rollouts(
         self,
@@ -98,24 +122,30 @@ class RunFolder:
             )
         _write_lines(self.path / "rollouts" / f"{iteration}.jsonl", records)
 
-    def publish(self, adapter: Adapter, history: History, keep_every: int) -> list[str]:
-        """Writes the LoRA, metrics and plot, which follow from the checkpoint. Gives any failures."""
 
-        def write_plot() -> None:
-            plot = reward_plot(*([entry[name] for entry in history] for name in ("reward", "reward_sd")))
-            with whole_file(self.plot, is_precious=False) as file:
-                plot.save(file, "PNG")
+class FinetuneFolder(RunFolder):
+    PLOT = "loss.png"
 
-        if keep_every and len(history) % keep_every == 0:
-            save_lora(adapter, self.path / f"lora-{len(history):05}.safetensors")
-        lora = partial(save_lora, adapter, self.lora, is_precious=False)
-        problems = []
-        for write in lora, partial(_write_lines, self.metrics, history), write_plot:
-            try:
-                write()
-            except H3Error as error:  # on Windows, a viewer that has the file open is enough
-                problems.append(str(error))
-        return problems
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.strip = path / "samples.png"
+
+    def draw_plot(self, history: History) -> Image.Image:
+        held_out = {at: row["held_out_loss"] for at, row in enumerate(history, 1) if "held_out_loss" in row}
+        return loss_plot([row["loss"] for row in history], held_out)
+
+    def samples(self, iteration: int) -> list[Path]:
+        return sorted((self.path / "samples").glob(f"{iteration:05}-*.mp4"))
+
+    def write_samples(self, iteration: int, clips: Iterable[DecodedClip]) -> None:
+        """Writes each clip, and a picture with a few frames of each."""
+        strips = []
+        for number, clip in enumerate(clips, start=1):
+            _write_clip(self.path / "samples" / f"{iteration:05}-{number}.mp4", as_mp4(clip))
+            picked = np.linspace(0, len(clip.frames) - 1, _STRIP_FRAMES).round().astype(int)
+            (strip := Image.fromarray(np.hstack(list(clip.frames[picked])))).thumbnail(_STRIP_SIZE)
+            strips.append(np.asarray(strip))
+        _write_picture(self.strip, Image.fromarray(np.vstack(strips)))
 
 
 def as_mp4(clip: DecodedClip) -> bytes:
@@ -126,6 +156,20 @@ def as_mp4(clip: DecodedClip) -> bytes:
 
 def _clip_name(draw: Draw) -> str:
     return f"rollouts/{draw.iteration}/{draw.index}.mp4"
+
+
+def _write_clip(path: Path, mp4: bytes) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise H3Error(f"Cannot write to the folder {path.parent}: {error.strerror}.") from None
+    with whole_file(path) as file:
+        file.write(mp4)
+
+
+def _write_picture(path: Path, picture: Image.Image) -> None:
+    with whole_file(path, is_precious=False) as file:
+        picture.save(file, "PNG")
 
 
 def _write_lines(path: Path, records: Iterable[dict[str, Any]]) -> None:

@@ -36,23 +36,11 @@ class Scorer:
 
     def __call__(self, rollouts: Sequence[Rollout]) -> list[Score]:
         scores = []
-        clips = self.decode((self._rows[rollout.draw.row], rollout.latents) for rollout in rollouts)
-        for clip in clips:
+        finished = ((self._rows[rollout.draw.row], rollout.latents) for rollout in rollouts)
+        for clip in decode_clips(self._context, self._vaes, finished):
             self._keep(clip)
             scores.append(self.score(clip))
         return scores
-
-    @torch.no_grad()
-    def decode(self, finished: Iterable[tuple[Row, Latents]]) -> Iterator[DecodedClip]:
-        context, (video_vae, audio_vae) = self._context, self._vaes
-        pictures, sounds = window_decoder(context, video_vae), sound_decoder(context, audio_vae)
-        for row, latents in finished:
-            film = Film((Segment(latents),))
-            sound = film_sound(sounds, film, context.note)
-            frames = np.empty((film.frames, film.canvas.height, film.canvas.width, 3), np.uint8)
-            for index, frame in enumerate(film_frames(pictures, film, note=context.note)):
-                frames[index] = to_levels(frame).numpy()
-            yield DecodedClip(row.prompt, row.fields, frames, sound.numpy(), latents)
 
     @torch.no_grad()
     def score(self, clip: DecodedClip) -> Score:
@@ -64,3 +52,18 @@ class Scorer:
                     "before learning from it. Mend the reward, or leave it out."
                 )
         return Score(sum(choice.weight * parts[choice.name] for choice in self._rewards), parts)
+
+
+@torch.no_grad()
+def decode_clips(
+    context: Context, vaes: tuple[VideoVaePart, AudioVaePart], finished: Iterable[tuple[Row, Latents]]
+) -> Iterator[DecodedClip]:
+    video_vae, audio_vae = vaes
+    pictures, sounds = window_decoder(context, video_vae), sound_decoder(context, audio_vae)
+    for row, latents in finished:
+        film = Film((Segment(latents),))
+        sound = film_sound(sounds, film, context.note)
+        frames = np.empty((film.frames, film.canvas.height, film.canvas.width, 3), np.uint8)
+        for index, frame in enumerate(film_frames(pictures, film, note=context.note)):
+            frames[index] = to_levels(frame).numpy()
+        yield DecodedClip(row.prompt, row.fields, frames, sound.numpy(), latents)

@@ -1,10 +1,10 @@
-"""The settings of a training run. The command's flags and the node's inputs are made from these fields."""
+"""The settings of a training run. The commands' flags and the nodes' inputs are made from these fields."""
 
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, ClassVar
 
 from ..base.errors import H3Error
-from ..diffusion.schedule import MAX_SEED, MAX_STEPS
+from ..diffusion.schedule import DEFAULT_STEPS, MAX_SEED, MAX_STEPS
 
 _USUAL_WINDOW = 3
 
@@ -14,7 +14,49 @@ def _number(default: float, low: float, high: float, meaning: str) -> Any:
 
 
 @dataclass(frozen=True)
-class Settings:
+class LoraSettings:
+    """What every kind of training has. Each kind gives these its own defaults and meanings."""
+
+    LORA_SCALE: ClassVar[float]  # alpha over rank
+    FREE: ClassVar[tuple[str, ...]]  # those that a resumed run may change, since no update depends on them
+
+    iterations: int
+    learning_rate: float
+    rank: int
+    seed: int
+    keep_every: int
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            value, title = getattr(self, setting.name), setting.name.replace("_", " ")
+            if choices := setting.metadata.get("choices"):
+                if value not in choices:
+                    raise H3Error(f"There is no {title} called {value!r}: use {' or '.join(choices)}.")
+                continue
+            low, high = setting.metadata["range"]
+            if type(value) not in (int, setting.type) or not low <= value <= high:
+                meaning = setting.metadata["meaning"].partition(";")[0]
+                raise H3Error(f"The {title} setting ({meaning}) is {value!r}: use {low} to {high}.")
+
+    def decisive(self) -> dict[str, Any]:
+        """The settings that decide what an iteration does, which a resumed run must match."""
+        return {name: value for name, value in vars(self).items() if name not in self.FREE}
+
+    def is_due(self, iteration: int, every: int) -> bool:
+        """For what is done at every Nth iteration and at the last, or with 0 never."""
+        return bool(every) and (iteration % every == 0 or iteration == self.iterations)
+
+    def saves_after(self, iteration: int) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class Settings(LoraSettings):
+    """Of reward training."""
+
+    LORA_SCALE = 2.0  # as in every published run
+    FREE = "iterations", "keep_every"
+
     iterations: int = _number(100, 1, 100_000, "rounds of sampling, scoring and updating; raise it to go on")
     groups: int = _number(4, 1, 1024, "prompts in each iteration")
     group_size: int = _number(8, 2, 1024, "clips of each prompt, which are ranked against each other")
@@ -37,16 +79,7 @@ class Settings:
     )
 
     def __post_init__(self) -> None:
-        for setting in fields(self):
-            value, title = getattr(self, setting.name), setting.name.replace("_", " ")
-            if choices := setting.metadata.get("choices"):
-                if value not in choices:
-                    raise H3Error(f"There is no {title} called {value!r}: use {' or '.join(choices)}.")
-                continue
-            low, high = setting.metadata["range"]
-            if type(value) not in (int, setting.type) or not low <= value <= high:
-                meaning = setting.metadata["meaning"].partition(";")[0]
-                raise H3Error(f"The {title} setting ({meaning}) is {value!r}: use {low} to {high}.")
+        super().__post_init__()
         if self.window >= self.steps:
             raise H3Error(
                 f"A window of {self.window} does not fit in {self.steps} steps, because the last step is never "
@@ -65,6 +98,29 @@ class Settings:
     def window_length(self) -> int:
         return self.window or min(_USUAL_WINDOW, self.steps - 1)
 
-    def decisive(self) -> dict[str, Any]:
-        """The settings that decide what an iteration does, which a resumed run must match."""
-        return {name: value for name, value in vars(self).items() if name not in ("iterations", "keep_every")}
+
+@dataclass(frozen=True)
+class FinetuneSettings(LoraSettings):
+    LORA_SCALE = 1.0  # as in the other trainers, whose learning rates then carry over
+    FREE = "iterations", "keep_every", "save_every", "sample_every", "sample_steps"
+
+    iterations: int = _number(1000, 1, 100_000, "optimiser steps in all; raise it to go on")
+    learning_rate: float = _number(1e-4, 1e-8, 1, "AdamW's learning rate")
+    rank: int = _number(16, 1, 512, "the LoRA's rank, and its alpha")
+    seed: int = _number(0, 0, MAX_SEED, "decides which clips are held out, their order and all noise")
+    keep_every: int = _number(
+        250, 0, 100_000, "also keep the LoRA of every Nth iteration; 0 keeps only the last"
+    )
+    batch_size: int = _number(1, 1, 1024, "clips in each iteration, which pass through the model in turn")
+    guidance: float = _number(
+        3.5, 1, 20, "the guidance that H3 was distilled with, which training keeps; 1 is the plain loss"
+    )
+    sound_weight: float = _number(1.0, 0, 100, "the weight of the sound's loss beside the picture's")
+    held_out: int = _number(2, 0, 1000, "clips that are only measured; at most one in eight is")
+    save_every: int = _number(50, 1, 100_000, "save, and measure the held-out loss, at every Nth iteration")
+    sample_every: int = _number(250, 0, 100_000, "make sample clips at every Nth iteration; 0 makes none")
+    sample_steps: int = _number(DEFAULT_STEPS, 1, MAX_STEPS, "model forwards for each sample clip")
+
+    def saves_after(self, iteration: int) -> bool:
+        intervals = self.save_every, self.keep_every, self.sample_every
+        return iteration == 1 or any(self.is_due(iteration, every) for every in intervals)

@@ -2,7 +2,10 @@
 
 import os
 import re
+from collections.abc import Sequence
 from contextlib import closing, suppress
+from io import BytesIO
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +18,8 @@ from ...h3.base.errors import H3Error
 from ...h3.base.progress import Event
 from ...h3.distributed.child import Call, run_in_child
 from ...h3.pipeline.model_options import ModelOptions
+from ...h3.training.clip_dataset import LIST_SUFFIXES, MEDIA_SUFFIXES
 from ...h3.training.dataset import SUFFIXES
-from ...h3.training.launch import TrainingRequest, train_lora
 from ...h3.training.rewards import HUB, RewardChoice
 from .catalogue import HOST_FOLDER, embeddings
 from .watching import log, releasing_memory, stop_if_cancelled
@@ -34,10 +37,21 @@ def datasets() -> dict[str, Path]:
     return {path.relative_to(input_folder()).as_posix(): path for path in sorted(found)}
 
 
-def find_dataset(name: str) -> Path:
-    if (path := datasets().get(name)) is None:
+def find_dataset(name: str, listed: dict[str, Path]) -> Path:
+    if (path := listed.get(name)) is None:
         raise H3Error(f"The dataset {name!r} is not in ComfyUI's input folder. Pick one from the list.")
     return path
+
+
+def clip_datasets() -> dict[str, Path]:
+    """The input folder's subfolders that hold clips or stills at any depth, and the lists of clips."""
+    root, found = input_folder(), set()
+    for path in root.rglob("*"):
+        if path.suffix.lower() in LIST_SUFFIXES:
+            found.add(path)
+        elif path.suffix.lower() in MEDIA_SUFFIXES:
+            found.update(folder for folder in path.parents if root in folder.parents)
+    return {path.relative_to(root).as_posix(): path for path in sorted(found)}
 
 
 def located(choice: RewardChoice) -> RewardChoice:
@@ -61,9 +75,9 @@ def run_path(name: str) -> Path:
     return Path(folder_paths.get_output_directory()).absolute() / "loras" / name
 
 
-def as_output(picture: Path) -> dict[str, str]:
-    subfolder = picture.parent.relative_to(Path(folder_paths.get_output_directory()).absolute())
-    return {"filename": picture.name, "subfolder": subfolder.as_posix(), "type": "output"}
+def as_output(file: Path) -> dict[str, str]:
+    subfolder = file.parent.relative_to(Path(folder_paths.get_output_directory()).absolute())
+    return {"filename": file.name, "subfolder": subfolder.as_posix(), "type": "output"}
 
 
 def model_options(**picked: Any) -> ModelOptions:
@@ -72,23 +86,24 @@ def model_options(**picked: Any) -> ModelOptions:
     return ModelOptions(HOST_FOLDER / "comfy", device=str(comfy.model_management.get_torch_device()), **picked)
 
 
-def train_in_child(request: TrainingRequest, plot: Path) -> list[str]:
-    """Trains with the device to itself, shows each new plot as a preview, and gives its notes."""
+def train_in_child(call: Call, pictures: Sequence[Path]) -> list[str]:
+    """Trains with the device to itself, previews the pictures that it writes, and gives its notes."""
     with releasing_memory("Unloading for training"):
         comfy.model_management.unload_all_models()
-    bar, notes, shown = comfy.utils.ProgressBar(1), [], None
+    bar, notes = comfy.utils.ProgressBar(1), []
+    shown: dict[Path, int] = {}
 
     def advance(done: int, total: int) -> None:
-        """Only while the child samples, or has ended: Windows could not replace a plot that is open."""
+        """Only while the child computes, or has ended: Windows could not replace a picture that is open."""
         nonlocal shown
         preview = None
         with suppress(OSError):
-            if (written := plot.stat().st_mtime_ns) != shown:
-                with Image.open(plot) as image:
-                    preview, shown = ("PNG", image.copy(), None), written
+            written = {path: path.stat().st_mtime_ns for path in pictures if path.exists()}
+            if written and written != shown:
+                preview, shown = ("PNG", _stacked(list(written)), None), written
         bar.update_absolute(done, total, preview)
 
-    with closing(run_in_child(Call(train_lora, request))) as events:
+    with closing(run_in_child(call)) as events:
         for event in events:
             stop_if_cancelled()
             match event:
@@ -100,3 +115,11 @@ def train_in_child(request: TrainingRequest, plot: Path) -> list[str]:
                     advance(done, total)
     advance(bar.total, bar.total)
     return notes
+
+
+def _stacked(paths: Sequence[Path]) -> Image.Image:
+    pictures = [Image.open(BytesIO(path.read_bytes())) for path in paths]
+    whole = Image.new("RGB", (max(p.width for p in pictures), sum(p.height for p in pictures)), "white")
+    for picture, top in zip(pictures, accumulate((p.height for p in pictures), initial=0), strict=False):
+        whole.paste(picture, ((whole.width - picture.width) // 2, top))
+    return whole

@@ -14,7 +14,15 @@ from support import model_files, ranks
 from support.command import h3, refusal
 from support.compare import assert_matches, distance
 from support.ranks import on_ranks, refusal_on_ranks, run_ranks
-from support.training import ROWS, read_lines, train_arguments, write_media, write_rows
+from support.training import (
+    ROWS,
+    finetune_arguments,
+    read_lines,
+    train_arguments,
+    write_clips,
+    write_media,
+    write_rows,
+)
 
 pytestmark = pytest.mark.forks
 TOLERANCE = 1e-6
@@ -101,6 +109,17 @@ def test_a_killed_run_resumes_from_the_first_machines_folder(tiny, tmp_path):
     assert distance(joined(resumed / "lora.safetensors"), joined(unbroken / "lora.safetensors")) == 0
     assert read_lines(resumed / "metrics.jsonl") == read_lines(unbroken / "metrics.jsonl")
     assert len(read_lines(resumed / "metrics.jsonl")) == 2
+
+
+@pytest.mark.slow
+def test_two_ranks_fine_tune_as_one_does(tiny, tmp_path, monkeypatch):
+    clips, flags = write_clips(tmp_path / "clips"), ["--batch-size=3", "--sample-every=1", "--sample-steps=1"]
+    alone, together = (finetune_arguments(tiny, clips, tmp_path / name, *flags) for name in "12")
+    expected = gradient_alone(alone, tmp_path / "alone", monkeypatch)
+    result = on_ranks([together] * 2, partial(ranks.keeping_gradients, tmp_path / "g"))
+    assert_same_gradient(joined(tmp_path / "g1"), expected)
+    (ours,), (theirs,) = (read_lines(tmp_path / name / "metrics.jsonl") for name in "21")
+    assert ours == pytest.approx(theirs, rel=1e-4) and "held_out_loss" in ours and len(result["samples"]) == 1
 
 
 def test_a_failure_among_sharded_blocks_gives_one_message(tiny, tmp_path):

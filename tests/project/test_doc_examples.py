@@ -11,14 +11,14 @@ import tomlkit
 import torch
 from safetensors.torch import load_file
 
-from comfyui_h3 import H3Pipeline
+from comfyui_h3 import H3Pipeline, finetune
 from comfyui_h3.harness.media_files import footage, write_video
 from comfyui_h3.harness.pictures import picture
 from support.command import h3
 from support.interface import KEPT
 from support.loras import random_lora, write_lora
 from support.networks import dit
-from support.training import ROWS, read_lines, train_arguments, write_rows
+from support.training import ROWS, read_lines, train_arguments, write_clips, write_rows
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = {path.name: path.read_text("utf-8") for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
@@ -60,6 +60,7 @@ def test_no_page_has_an_example_that_is_not_run():
         "python.md",
         "formats.md",
         "training.md",
+        "finetuning.md",
         "api.md",
     }  # the last in test_api_clients.py
     assert {page for page in PAGES if blocks(page, "py(?:thon3?)?")} == tested
@@ -76,6 +77,16 @@ def test_the_python_page(capsys):
     assert "ref2va" in names["dance"].settings["model"] and 0.19 < names["sung"].sound.max() < 0.21
     assert "Resuming after step 1 of 4." in names["fox"].notes
     assert "no fit called 'squash'" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("_as_a_user_has_it")
+def test_the_fine_tuning_page(monkeypatch):
+    write_clips(Path("clips"))
+    short = {"iterations": 1, "sample_steps": 1}
+    monkeypatch.setattr("comfyui_h3.finetune", lambda *paths, **keywords: finetune(*paths, **keywords | short))
+    assert run("finetuning.md")["run"].lora.exists() and Path("runs/my-dog/samples/00001-1.mp4").exists()
+    assert h3("check", "rex.mp4")["settings"]["loras"] == [["lora.safetensors", 1]]
 
 
 def test_a_latents_file_from_a_script(tiny):

@@ -40,3 +40,22 @@ def train_arguments(model, data, out, *more):
     size = ["--width=64", "--height=32", "--frames=5", "--steps=3", "--rank=4", "--learning-rate=0.01"]
     work = ["--iterations=1", "--groups=1", "--group-size=2"]
     return ["train", "--model", model, "--data", data, "--out", out, *size, *work, *more]
+
+
+def write_clips(folder):
+    """Four clips with sound and four stills, with their captions."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for number in range(8):
+        (folder / f"{number}.txt").write_text(("A kite.", "A boat.")[number % 2])
+        if number % 2:
+            picture(32, 64, seed=number).save(folder / f"{number}.png")
+        else:
+            write_video(folder / f"{number}.mp4", footage(5, 64, 32))
+            write_sound(folder / f"{number}.wav", tone(1) / (number + 1))
+    return folder
+
+
+def finetune_arguments(model, data, out, *more):
+    """One iteration, without samples. Later flags win."""
+    work = ["--iterations=1", "--rank=4", "--learning-rate=0.003", "--sample-every=0"]
+    return ["finetune", "--model", model, "--data", data, "--out", out, *work, *more]

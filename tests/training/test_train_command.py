@@ -1,5 +1,6 @@
 """`h3 train` from end to end, on the tiny checkpoint."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -8,9 +9,11 @@ import pytest
 import torch
 from PIL import Image
 
+from comfyui_h3 import train
+from comfyui_h3.h3.base.identity import digest
 from comfyui_h3.h3.training.iteration import Trainer
 from comfyui_h3.h3.training.networks import Networks
-from comfyui_h3.h3.training.run_folder import RunFolder
+from comfyui_h3.h3.training.run_folder import RewardFolder
 from comfyui_h3.h3.weights.parts import DiTPart
 from support import loras, model_files, networks
 from support.command import h3, refusal
@@ -123,10 +126,32 @@ def test_the_checkpoint_of_another_run_is_refused_by_what_differs(begun, data, t
     )
     assert "seed was 0 and is now 1, reward was" in refusal(*command, "--seed=1", "--reward=motion")
     assert "the dataset changed" in refusal(*command, "--data", other_data)
-    assert "the diffusion model changed or moved" in refusal(*command, "--model", moved)
+    assert h3(*command, "--model", moved, "--iterations=1")["iterations"] == 1
+    assert "the diffusion model changed." in refusal(
+        *command, "--dit", moved / "transformer_ref", "--allow-hybrid"
+    )
     assert "another shape: rank was 4" in refusal(*command, "--rank=2", "--allow-changes")
     notes = h3(*command, "--iterations=1", "--learning-rate=0.5", "--allow-changes")["notes"]
     assert "Going on although learning rate was 0.01 and is now 0.5." in notes
+
+
+def test_a_run_of_the_first_release_resumes_where_its_files_lie_and_can_move_from_then_on(
+    begun, tiny, tmp_path
+):
+    out, command = begun
+    tensors, metadata = model_files.read(checkpoint := out / "checkpoint.h3train")
+    run = re.sub(r', "content": "\w+"', "", metadata["run"])
+    model_files.save_file(tensors, checkpoint, metadata | {"run": run, "checksum": digest(run, tensors)})
+    moved = shutil.copytree(tiny, tmp_path / "moved")
+    assert "the diffusion model changed or moved" in refusal(*command, "--model", moved)
+    assert "Resuming after iteration 1 of 2." in h3(*command)["notes"]
+    assert h3(*command, "--model", moved)["iterations"] == 2
+
+
+def test_python_goes_on_with_the_commands_run(begun, tiny, first_iteration):
+    small = {"width": 64, "height": 32, "num_frames": 5, "steps": 3, "rank": 4, "learning_rate": 0.01}
+    result = train(tiny, first_iteration[0], begun[0], iterations=2, groups=1, group_size=2, **small)
+    assert "Resuming after iteration 1 of 2." in result.notes and len(read_lines(result.metrics)) == 2
 
 
 def test_a_damaged_newer_or_missing_checkpoint_overwrites_nothing(begun):
@@ -147,7 +172,7 @@ def test_a_damaged_newer_or_missing_checkpoint_overwrites_nothing(begun):
 
 def test_one_run_at_a_time_has_a_folder(begun):
     out, command = begun
-    with RunFolder(out).claimed():
+    with RewardFolder(out).claimed():
         assert "Another run is training" in refusal(*command)
 
 

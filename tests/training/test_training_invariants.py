@@ -23,7 +23,7 @@ from comfyui_h3.h3.training.objective import clipped_loss, group_advantages
 from comfyui_h3.h3.training.plan import plan_iteration, planned_rows
 from comfyui_h3.h3.training.policy import Policy
 from comfyui_h3.h3.training.rollouts import roll_out
-from comfyui_h3.h3.training.run_folder import RunFolder
+from comfyui_h3.h3.training.run_folder import RewardFolder
 from comfyui_h3.h3.training.settings import Settings
 from comfyui_h3.h3.weights.folders import CheckpointFolder
 from comfyui_h3.h3.weights.lora.stack import LoraChoice
@@ -52,12 +52,12 @@ def dit(tiny):
     return networks.dit(tiny)
 
 
-def trainer_of(dit, is_trained=False, **changes):
+def trainer_of(dit, is_trained=False, offload=False, **changes):
     settings = replace(SETTINGS, **changes)
     learner = Learner(dit, settings, CPU)
     for name, update in learner.adapter.items() if is_trained else ():
         update.up.detach().copy_(noise(name, *update.up.shape) / 20)
-    policy = Policy(dit, learner.adapter, SamplerSettings(settings.steps), CPU)
+    policy = Policy(dit, learner.adapter, SamplerSettings(settings.steps), CPU, offload=offload)
     prompt = policy.prompt(loras.inputs(dit.config.text_dim)[1], CONDITIONS, SHAPE)
     return Trainer(policy, learner, settings, lambda row: prompt, benchmark.latent_scores)
 
@@ -221,8 +221,9 @@ def test_the_plan_visits_every_row_and_never_windows_the_last_step():
     assert all(sorted(one) == [0, 1, 2, 3, 4] for one in passes) and len(set(passes)) > 1
 
 
-def test_recomputing_the_blocks_changes_no_gradient(dit, monkeypatch):
-    trainer = trainer_of(dit, is_trained=True)
+@pytest.mark.parametrize("offload", [False, True])
+def test_recomputing_the_blocks_changes_no_gradient(dit, monkeypatch, offload):
+    trainer = trainer_of(dit, is_trained=True, offload=offload)
     first, second = rollouts_of(trainer, (0, 1))
 
     def gradient(rollout):
@@ -230,7 +231,7 @@ def test_recomputing_the_blocks_changes_no_gradient(dit, monkeypatch):
         return gradient_of(trainer)
 
     ours, control = gradient(first), gradient(second)
-    monkeypatch.setattr(policy_module, "_recomputed", iter)
+    monkeypatch.setattr(policy_module, "_recomputed", lambda blocks, offload: blocks)
     assert_matches(ours, gradient(first), 1e-7, control)
 
 
@@ -292,7 +293,7 @@ def diffusers_velocity(folder, lora):
 
 
 def test_the_exported_lora_gives_the_policys_velocity_here_and_in_diffusers(dit, tiny, tmp_path):
-    trainer, folder = trainer_of(dit), RunFolder(tmp_path)
+    trainer, folder = trainer_of(dit), RewardFolder(tmp_path)
     metrics = trainer.iterate(plan_iteration(trainer.settings, 1, rows=1)).metrics
     folder.publish(trainer.learner.adapter, [metrics], keep_every=0)
     velocity = partial(

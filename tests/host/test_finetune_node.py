@@ -1,0 +1,84 @@
+"""H3 Fine-tune in real ComfyUI, and its LoRA in the stock loader."""
+
+from dataclasses import fields
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from comfyui_h3.h3.base.errors import H3Error
+from comfyui_h3.h3.training.settings import FinetuneSettings
+from comfyui_h3.h3.weights.folders import CheckpointFolder
+from comfyui_h3.harness.graphs import FROM_FOLDER, TINY
+from support.compare import assert_matches
+from support.training import write_clips
+
+INPUTS = {
+    "diffusion_model": TINY,
+    **dict.fromkeys(("text_encoder", "video_vae", "audio_vae"), FROM_FOLDER),
+    **{"dataset": "微调/clips", "caption": "", "sample_prompts": "A kite.\n\nRain.", "run_name": "微调 1"},
+    **{"megapixels": 0.26, "num_frames": 39, "iterations": 2, "learning_rate": 0.01, "rank": 4, "seed": 0},
+    "sample_steps": 1,
+}
+
+
+@pytest.fixture(scope="module")
+def node(comfyui):
+    import folder_paths
+
+    from comfyui_h3.nodes.finetune import Finetune
+
+    folder_paths.add_model_folder_path("loras", str(comfyui / "output" / "loras"))  # as the server does
+    write_clips(comfyui / "input" / "微调" / "clips")
+    return Finetune
+
+
+@pytest.mark.slow
+def test_it_previews_its_plot_and_samples_and_stock_comfyui_applies_its_lora(
+    node, comfyui, tiny, tmp_path, monkeypatch
+):
+    import comfy.sd
+    from nodes import LoraLoaderModelOnly
+
+    previews = []
+    monkeypatch.setattr("comfy.utils.PROGRESS_BAR_HOOK", lambda *given, **_: previews.append(given[2]))
+    result = node.execute(**INPUTS)
+    sizes = [preview[1].size for preview in previews if preview]
+    assert (sizes[0], sizes[-1]) == ((720, 400), (720, 400 + 2 * 32))
+    assert [sample["filename"] for sample in result.ui["samples"]] == ["00002-1.mp4", "00002-2.mp4"]
+
+    save_file(weights := CheckpointFolder(tiny).dit().state_dict(), path := tmp_path / "dit.safetensors")
+    lora = load_file(comfyui / "output" / "loras" / result[0])
+    with torch.inference_mode():
+        (model,) = LoraLoaderModelOnly().load_lora_model_only(
+            comfy.sd.load_diffusion_model(str(path)), result[0], 1
+        )
+        assert len(model.patches) == 8
+        for key in model.patches:
+            base = weights[key.removeprefix("diffusion_model.")]
+            down, up = (lora[key.replace(".weight", f".lora_{side}.weight")] for side in "AB")
+            assert_matches(
+                model.patch_weight_to_device(key, return_weight=True), base + up @ down, 1e-6, control=base
+            )
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"dataset": "none"}, "has no dataset"),
+        ({"dataset": "../output"}, "not in ComfyUI's input folder"),
+        ({"dataset": "outside.csv"}, "line 2: .* not a relative path within"),
+        ({"run_name": "../elsewhere"}, "not a folder's name"),
+        ({"num_frames": 40}, "17k\\+5"),
+    ],
+)
+def test_a_bad_input_is_refused_before_any_child_starts(node, comfyui, monkeypatch, change, words):
+    (comfyui / "beyond.png").touch()
+    (comfyui / "input" / "outside.csv").write_text("image,prompt\n../beyond.png,A.")
+    monkeypatch.delattr("comfyui_h3.nodes.host.training.train_in_child")
+    with pytest.raises(H3Error, match=words):
+        node.execute(**INPUTS | change)
+
+
+def test_every_setting_is_an_input(node):
+    assert {each.name for each in fields(FinetuneSettings)} <= {each.id for each in node.define_schema().inputs}
