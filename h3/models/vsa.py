@@ -28,7 +28,8 @@ def with_vsa(runtime: Runtime, tiles: Tiles) -> Runtime:
 
 def video_sparse_attention(tiles: Tiles, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
     parts = [_tiled(part, tiles) for part in (query, key, value)]
-    coarse = torch_attention(*(_tile_means(part, tiles).transpose(1, 2) for part in parts))
+    mean_query, mean_key, mean_value = (_tile_means(part, tiles).transpose(1, 2) for part in parts)
+    coarse = torch_attention(mean_query, mean_key, mean_value)
     everywhere = [0, tiles.prefix]  # the prompt, conditions and sound read every row, and every row reads them
     fine = sparse_kernel(
         *parts,

@@ -10,7 +10,7 @@ from .detection import PART_FOLDERS, is_comfy_models, sol_prefix, weights_folder
 from .embeddings import FOLDER, Embeddings
 from .kinds import Kind, QkvOrder
 from .opening import open_audio_vae, open_dit, open_text_encoder, open_video_vae
-from .partition import Partition, PartitionSigns, tell_partition
+from .partition import Partition, PartitionSigns, fast_h3_by_name, tell_partition
 from .parts import AudioVaePart, DiTPart, TextEncoderPart, VideoVaePart
 from .tensor_files import read_header
 from .vae_configs import light_variant
@@ -98,10 +98,10 @@ class CheckpointFolder:
         return folder if Kind.TEXT_ENCODER in self.picked and folder.is_dir() else None
 
 
-def _rank(dit: Path, wanted: Partition) -> tuple[bool, bool, bool]:
-    """Lower is better. GGUF is the slowest format, so it serves only where no other file can."""
+def _rank(dit: Path, wanted: Partition) -> tuple[bool, ...]:
+    """Lower is better. FastH3 is approximate and GGUF slow, so they serve only where no other file can."""
     known = peek_partition(dit).known
-    return known not in (wanted, None), dit.suffix.lower() == ".gguf", known is None
+    return known not in (wanted, None), bool(fast_h3_by_name(dit)), dit.suffix.lower() == ".gguf", known is None
 
 
 def _is_light(vae: Path) -> bool:

@@ -96,8 +96,8 @@ def _signs(
     if metadata.get("source") == "transformer_ref":
         yield "metadata", Partition.REF2VA
     if path is not None:
-        named = [partition for partition in Partition if partition.value in path.name.lower()]
-        yield from (("name", partition) for partition in named or [fast_h3_by_name(path)] if partition)
+        release, name = fast_h3_by_name(path), path.name.lower()
+        yield from (("name", each) for each in Partition if each.value in name or each is release)
 
 
 def _of_folder(folder: Path) -> Partition | None:

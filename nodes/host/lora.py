@@ -16,13 +16,13 @@ from ...h3.weights.lora.patched import forget_norms
 from ...h3.weights.lora.pruned import fitted
 from ...h3.weights.lora.stack import Base, Lora, LoraChoice, fit_lora
 from ...h3.weights.lora.turbo import Turbo, disagreement
+from .distillation import LORA_HEADS
 from .identity import LORA_INJECTION
 from .lora_patches import host_patches
 from .model_facts import LORA_NAMES, TURBO_STEPS, check_is_h3, loras_of, partition_of, shifts_of, turbo_steps
 from .network import Hosted
 from .protocol import SHIFT_OPTIONS
 
-_HEADS = "h3pack.heads"  # an attachment: how many per-step heads the LoRAs so far have left
 # Tells the patches that the host had merged into each of our networks, when its DoRAs took their norms.
 _merged: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
 
@@ -47,14 +47,14 @@ def apply_lora(model: Any, choice: LoraChoice) -> tuple[Any, list[str]]:
     check_is_h3(model)
     dit = model.model.diffusion_model
     lora = fit_lora(choice, Base.of(dit))
-    heads = lora.heads_after(model.get_attachment(_HEADS) or lora.base.heads)
+    heads = lora.heads_after(model.get_attachment(LORA_HEADS) or lora.base.heads)
     if heads > 1 and not isinstance(dit, Hosted) and not _takes_heads(dit):
         raise H3Error(
             f"{choice.path.name} has {heads} per-step heads, which this ComfyUI's own H3 model cannot run. "
             "Load the model with H3 Loader, or update ComfyUI."
         )
     patched, notes = model.clone(), [*lora.notes(), *lora.partition_notes(partition_of(model))]
-    patched.set_attachments(_HEADS, heads)
+    patched.set_attachments(LORA_HEADS, heads)
     if lora.applied and isinstance(dit, Hosted):
         patched.set_injections(LORA_INJECTION, [_Injection((*_adapters_of(model), lora.load()))])
     elif lora.applied:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from comfyui_h3.h3.base.errors import H3Error
 from comfyui_h3.h3.diffusion.cubes import Tiles
@@ -39,7 +40,7 @@ from support import ranks
 from support.command import h3
 from support.compare import assert_matches, distance, told
 from support.distilled import GATE, offset_heads, plain_tiles, plain_vsa, with_gates
-from support.kitchen import needs_newest, sparse_from_the_first_row
+from support.kitchen import needs_newest, sparse_from_the_first_row, use_kernels
 from support.networks import CPU
 from support.renders import saved_latents
 from support.wide import write_wide
@@ -121,7 +122,7 @@ def test_the_guard_the_choice_of_a_file_and_training(models, tmp_path):
 @pytest.fixture
 def command(tiny, v2, tmp_path):
     def arguments(*flags):
-        size = "--width=256", "--height=192", "--frames=39", "--allow-untrained-length"
+        size = "--width=192", "--height=160", "--frames=22", "--allow-untrained-length"
         words = ranks.request(tiny, tmp_path, f"--dit={v2}", *size)
         return [
             *(word for word in words if not word.startswith(("--steps", "--state-dir"))),
@@ -192,6 +193,20 @@ def test_quantised_gates_give_what_their_values_give(format, tmp_path):
 
 
 @needs_newest
+def test_int8_gates_run_on_the_kernels_with_a_lora_beside_them_or_merged(render, tmp_path, monkeypatch):
+    lora = {f"blocks.0.{GATE}.lora_{side}.weight": noise(256, 256, seed=ord(side)) / 8 for side in "AB"}
+    save_file(lora, tmp_path / "gate.safetensors")
+    plain = f"--dit={write_wide(tmp_path / OMNIREF, with_gates, files.int8, heads=2)}", "--steps=1"
+    flags = *plain, f"--lora={tmp_path / 'gate.safetensors'}"
+    expected, without = render(*flags)[0][0], render(*plain)[0][0]
+    calls = use_kernels(monkeypatch)
+    for mode in "exact", "merged":
+        (video, _), _, settings = render(*flags, f"--lora-mode={mode}")
+        assert settings["lora_mode"] == mode and calls["product"]
+        assert (video - expected).norm() < 0.2 * (without - expected).norm()
+
+
+@needs_newest
 @pytest.mark.slow
 @pytest.mark.forks
 def test_two_ranks_give_one_ranks_clip(render, command, tmp_path):
@@ -238,7 +253,8 @@ def full_width(shared, path, kind):
     ],
 )
 def test_a_step_at_full_width_on_a_card(shared, tmp_path, kind, low_memory, budget, most_kib):
-    part, job = full_width(shared, tmp_path / OMNIREF, kind), job_of(production.CLIP, SamplerSettings(1))
+    shape = production.CLIP if most_kib else ClipShape(production.CANVAS, 39)
+    part, job = full_width(shared, tmp_path / OMNIREF, kind), job_of(shape, SamplerSettings(1))
     said, tallies = [], []
 
     def watch(stage):
@@ -258,12 +274,7 @@ def test_a_step_at_full_width_on_a_card(shared, tmp_path, kind, low_memory, budg
         assert kitchen.failed_trials() == []
         estimate = forward_bytes(part, job.rows, CUDA, torch.bfloat16, production.TEXT_ROWS)
     tally = tallies[0]
-    print(
-        f"{tally.peak_bytes / job.rows / 1024:.1f} KiB a row",
-        dict(tally.calls),
-        dict(tally.moved),
-        tally.peak_bytes / estimate,
-    )
+    print(f"{tally.peak_bytes / job.rows / 1024:.1f} KiB a row")  # with -s, or on failure
     if kitchen.lacking("sol_attn"):
         assert told(said, "own sparse attention is off") and tally.calls["sdpa"] == 2 * (7 + low_memory)
         return

@@ -30,7 +30,7 @@ def ksample(model, positive, latent, steps=2):
         )
 
 
-def plain_attention(attn, x, rope_freqs):
+def plain_attention(attn, x, rope_freqs, attend=F.scaled_dot_product_attention):
     """From the module's own layers and the stock rotation table alone."""
     q, k, v = attn.qkv_proj(x).view(len(x), 3, attn.heads, attn.head_dim).unbind(1)
 
@@ -41,4 +41,4 @@ def plain_attention(attn, x, rope_freqs):
         return torch.cat([turned[..., 0], turned[..., 1], part[..., 2 * n :]], dim=-1)
 
     parts = (part.transpose(0, 1) for part in (rotated(attn.q_norm(q)), rotated(attn.k_norm(k)), v))
-    return attn.out_proj(F.scaled_dot_product_attention(*parts).transpose(0, 1).flatten(1))
+    return attn.out_proj(attend(*parts).transpose(0, 1).flatten(1))
