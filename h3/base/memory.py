@@ -17,6 +17,10 @@ _RAM_FRACTION = 0.8  # of what is available; the rest is for other programs and 
 _SPARE_RAM = 4 << 30  # the weights on their way, the LoRAs and the latents
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 SPARE_BYTES = 1 << 30  # on the device: kernels' workspaces and the allocator's gaps
+OUT_OF_MEMORY = (
+    "Ran out of memory. Close other programs, use smaller references, or pass --device cpu, and run it again: "
+    "it goes on from any work that was kept."
+)
 
 
 def free_bytes(device: torch.device) -> int:

@@ -21,6 +21,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         leave_refusal_to_first()
         print(f"h3: {error}", file=sys.stderr)
         return USER_ERROR
+    except (RuntimeError, MemoryError) as error:
+        from ..base.memory import OUT_OF_MEMORY, is_out_of_memory
+
+        if not is_out_of_memory(error):
+            raise
+        print(f"h3: {OUT_OF_MEMORY}", file=sys.stderr)
+        return USER_ERROR
     except KeyboardInterrupt:
         print("h3: interrupted.", file=sys.stderr)
         return INTERRUPTED

@@ -22,6 +22,7 @@ from .video import video_from_pictures
 MediaInput = Any
 
 _MOST_CHANNELS = 4
+_LOUDEST = 16  # times full scale: more than any mix overshoots by, and less than integers in a float array
 _OVERSHOOT = 0.25  # beyond 0 to 1, which resizing can leave. Further out, the values are on another scale
 
 
@@ -68,6 +69,11 @@ def to_track(given: MediaInput, name: str) -> Track:
         raise H3Error(f"{name} has no sample rate. Give a path, or (samples, rate).")
     samples = np.atleast_2d(_to_array(given[0], name, "the samples as an array or a tensor"))
     samples = samples[0] if samples.ndim == 3 and len(samples) == 1 else samples
+    is_float = samples.dtype.kind == "f"
+    if np.abs(samples).max(initial=0) > _LOUDEST if is_float else samples.itemsize > 4:
+        raise H3Error(
+            f"{name} has {samples.dtype} samples on an unknown scale. Give floats from -1 to 1, or int16."
+        )
     is_interleaved = samples.ndim == 2 and len(samples) > samples.shape[1] > 0  # as soundfile gives it
     return track_from_array(samples.T if is_interleaved else samples, round(given[1]), name)
 

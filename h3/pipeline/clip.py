@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
 from ..base.arguments import whole
 from ..base.errors import H3Error
@@ -25,7 +24,7 @@ from ..request.extension import Previous, previous_film, previous_video
 from ..weights.tensor_files import is_tensor_file
 from .components import Components
 from .decode_stage import save_still, save_video
-from .decoding import ClipDecoder, DecodeWindow, film_frames, film_sound, to_levels
+from .decoding import film_frames, film_sound, to_levels
 from .health.meter import HealthMeter
 from .health.report import HealthReport
 from .latent_file import load_film, save_film
@@ -85,22 +84,13 @@ class Clip:
         """Each frame as [height, width, 3] RGB. They are decoded as they are asked for, 17 at a time."""
         decode = window_decoder(self._components.context, self._components.video_vae())
 
-        def decode_in_turn(latent: Tensor) -> Tensor:
-            with self._components.working(self._reporter):  # not across a yield, where the caller's code runs
-                return decode(latent)
-
-        def groups_in_turn(groups: Iterator[Tensor]) -> Iterator[Tensor]:
-            while True:
-                with self._components.working(self._reporter):
-                    if (pixels := next(groups, None)) is None:
-                        return
-                yield pixels
-
-        in_turn: DecodeWindow = decode_in_turn
-        if isinstance(decode, ClipDecoder):
-            in_turn = ClipDecoder(lambda latent: groups_in_turn(decode.groups(latent)))
-        for frame in film_frames(in_turn, self._film, note=self._reporter.note):
-            yield to_levels(frame).numpy()
+        frames = film_frames(decode, self._film, note=self._reporter.note)
+        for number in range(self.num_frames):
+            # For each frame, and not across a yield, where the caller's code runs.
+            with self._components.working(self._reporter, goes_on=number > 0) as context:
+                context.stop_if_cancelled()
+                levels = to_levels(next(frames)).numpy()
+            yield levels
 
     def save(self, path: AnyPath, *, crf: int = DEFAULT_CRF) -> None:
         """Writes an .mp4, or the first frame as a .png. `crf` is H.264's quality, from 1 (best) to 51."""

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,7 +14,7 @@ from ..base.devices import current_device
 from ..base.errors import Cancelled, H3Error, OutOfMemory
 from ..base.files import user_path
 from ..base.identity import file_stamp, path_identity
-from ..base.memory import is_out_of_memory
+from ..base.memory import OUT_OF_MEMORY, is_out_of_memory
 from ..base.progress import Progress, Reporter
 from ..distributed.rank_info import ALONE, RankInfo
 from ..weights.folders import CheckpointFolder
@@ -28,11 +28,6 @@ from .protected import check_no_model_file
 from .store import Store
 
 Opened = TypeVar("Opened")
-
-_OUT_OF_MEMORY = (
-    "Ran out of memory. Close other programs, use smaller references, or pass --device cpu, and run it again: "
-    "it goes on from any work that was kept."
-)
 
 
 class Components:
@@ -74,8 +69,11 @@ class Components:
         check_no_model_file(path, self._folder)
 
     @contextmanager
-    def working(self, reporter: Reporter, low_memory: bool = False) -> Iterator[Context]:
-        """The context for one piece of work. Other threads wait their turn."""
+    def working(self, reporter: Reporter, low_memory: bool = False, goes_on: bool = False) -> Iterator[Context]:
+        """The context for one piece of work. Other threads wait their turn.
+
+        An earlier cancel is forgotten, unless this `goes_on` with work that had begun.
+        """
 
         def watch(stage: str) -> Progress:
             def advance(done: int, total: int) -> None:
@@ -90,9 +88,11 @@ class Components:
             current_device(device),
             torch.inference_mode(False),  # a caller's would spoil the kept networks for later calls
             torch.no_grad(),
+            nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"),
             torch.autocast(device.type, enabled=False),  # a caller's would change the result
         ):
-            self.cancelled.clear()
+            if not goes_on:
+                self.cancelled.clear()
             try:
                 yield replace(
                     self.context,
@@ -107,7 +107,7 @@ class Components:
                 if isinstance(error, H3Error) or not is_out_of_memory(error):
                     raise
                 self.unload()
-                raise OutOfMemory(_OUT_OF_MEMORY) from None
+                raise OutOfMemory(OUT_OF_MEMORY) from None
 
     def unload(self) -> None:
         with self._lock:
@@ -139,7 +139,9 @@ def _lora_choices(options: ModelOptions, folder: CheckpointFolder) -> list[LoraC
     if not entries and (options.lora_time_embedding or options.lora_skip_adaln):
         raise H3Error("--lora-time-embedding and --lora-skip-adaln do nothing without --lora. Name a LoRA.")
     if options.lora_time_embedding is not None:
-        embedding = folder.resolved(Kind.LORA, user_path(options.lora_time_embedding), "--lora-time-embedding")
+        embedding = folder.resolved(
+            Kind.LORA, user_path(options.lora_time_embedding), "--lora-time-embedding"
+        ).absolute()
     choices = []
     for entry in entries:
         name, strength = entry if isinstance(entry, tuple | list) and len(entry) == 2 else (entry, 1.0)
@@ -147,5 +149,5 @@ def _lora_choices(options: ModelOptions, folder: CheckpointFolder) -> list[LoraC
             folder.resolved(Kind.LORA, user_path(name)),
             number(f"The strength of {name}", strength),
         )
-        choices.append(LoraChoice(path, strength, embedding, options.lora_skip_adaln))
+        choices.append(LoraChoice(path.absolute(), strength, embedding, options.lora_skip_adaln))
     return choices

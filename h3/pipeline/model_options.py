@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from ..base.arguments import number
 from ..base.errors import H3Error
@@ -42,6 +42,18 @@ class ModelOptions(NamedTuple):
     @property
     def picked(self) -> dict[Kind, Path]:
         return {kind: user_path(path) for kind in PARTS if (path := getattr(self, kind.value)) is not None}
+
+    def anchored(self) -> "ModelOptions":
+        """With the paths that exist made absolute, so that a later change of directory changes nothing."""
+
+        def anchor(given: Any) -> Any:
+            if isinstance(given, list | tuple):
+                return [anchor(item) for item in given]
+            is_path = isinstance(given, str | os.PathLike) and user_path(given).exists()
+            return user_path(given).absolute() if is_path else given
+
+        names = "model", "tokenizer", "embeddings", *(kind.value for kind in PARTS)
+        return self._replace(**{name: anchor(getattr(self, name)) for name in names})
 
     def open_folder(self) -> "CheckpointFolder":
         if not (root := user_path(self.model)).is_dir():

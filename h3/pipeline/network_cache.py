@@ -31,8 +31,10 @@ class NetworkCache:
         network = self.find(role, key)
         if network is None or self._has_room_for != (role, needed):
             self.make_room(needed, role)
-            if not self.resident_bytes(role):
-                network = load() if network is None else network.to(self._device)
+            if network is None:
+                network = load()
+            elif any(weight.device.type != self._device.type for weight in network.parameters()):
+                network.to(self._device)
             self._kept[role], self._has_room_for = (key, network), (role, needed)
         return network
 

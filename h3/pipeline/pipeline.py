@@ -1,5 +1,6 @@
 """`H3Pipeline`: the Python API, and the one place where a render outside ComfyUI happens."""
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,11 +35,12 @@ from .store import state_folder
 class H3Pipeline:
     """Makes clips with MiniMax H3. Get one from `from_pretrained`.
 
-    A mistake in any argument or file raises `H3Error`, whose message says what to do.
+    A mistake in any value or file raises `H3Error`, whose message says what to do.
     """
 
     def __init__(self, components: Components) -> None:
         self._components = components
+        weakref.finalize(self, components.unload).atexit = False  # its clips would keep the networks alive
 
     @classmethod
     def from_pretrained(
@@ -98,7 +100,8 @@ class H3Pipeline:
             weight_memory=weight_memory,
             weight_ram=weight_ram,
         )
-        return cls(Components(options, state_folder(state_dir) if resume else None, keep_models))
+        state = state_folder(state_dir).absolute() if resume else None
+        return cls(Components(options.anchored(), state, keep_models))
 
     def generate(
         self,

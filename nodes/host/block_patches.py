@@ -80,7 +80,7 @@ class PatchedBlocks:
 
         x = gathered((stream.pop(0) for _ in chunks), chunks[-1].rows.stop)
         args = {"img": x, "rope_freqs": rotation.matrices[None], **self._arguments}
-        with showing_loras(block, with_loras, runtime):
+        with showing_loras(block, with_loras, runtime, x.new_empty(0)):
             x = (original(args) if patch is None else patch(args, {"original_block": original}))["img"]
         return [x[chunk.rows] for chunk in chunks]
 

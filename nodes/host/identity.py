@@ -21,6 +21,7 @@ STARTED = time.time()  # the host imports its nodes before it runs any
 LORA_INJECTION = "h3pack.loras"
 # Every place where a patcher can carry code of another pack.
 _CODE = ("additional_models", "callbacks", "wrappers", "hook_patches", "forced_hooks")
+OWN_WRAPPER = "h3pack.memory"  # which changes no result
 
 _weights: WeakKeyDictionary[Any, str] = WeakKeyDictionary()  # by network, which clones share
 _patchers: WeakKeyDictionary[Any, tuple[Any, str]] = WeakKeyDictionary()
@@ -115,4 +116,6 @@ def _plain(part: object) -> object:
 
 
 def _is_filled(value: object) -> bool:
-    return any(map(_is_filled, value.values())) if isinstance(value, Mapping) else bool(value)
+    if isinstance(value, Mapping):
+        return any(_is_filled(inner) for key, inner in value.items() if key != OWN_WRAPPER)
+    return bool(value)

@@ -1,6 +1,5 @@
 """A LoRA on a MODEL: beside the weights of our network, or merged into those of any other."""
 
-import inspect
 import weakref
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from ...h3.weights.lora.patched import forget_norms
 from ...h3.weights.lora.pruned import fitted
 from ...h3.weights.lora.stack import Base, Lora, LoraChoice, fit_lora
 from ...h3.weights.lora.turbo import Turbo, disagreement
-from .distillation import LORA_HEADS
+from .distillation import LORA_HEADS, host_takes_heads
 from .identity import LORA_INJECTION
 from .lora_patches import host_patches
 from .model_facts import LORA_NAMES, TURBO_STEPS, check_is_h3, loras_of, partition_of, shifts_of, turbo_steps
@@ -48,7 +47,7 @@ def apply_lora(model: Any, choice: LoraChoice) -> tuple[Any, list[str]]:
     dit = model.model.diffusion_model
     lora = fit_lora(choice, Base.of(dit))
     heads = lora.heads_after(model.get_attachment(LORA_HEADS) or lora.base.heads)
-    if heads > 1 and not isinstance(dit, Hosted) and not _takes_heads(dit):
+    if heads > 1 and not isinstance(dit, Hosted) and not host_takes_heads():
         raise H3Error(
             f"{choice.path.name} has {heads} per-step heads, which this ComfyUI's own H3 model cannot run. "
             "Load the model with H3 Loader, or update ComfyUI."
@@ -63,11 +62,6 @@ def apply_lora(model: Any, choice: LoraChoice) -> tuple[Any, list[str]]:
     if lora.turbo is not None:
         notes += _set_turbo(patched, choice.path.name, lora.turbo)
     return patched, notes
-
-
-def _takes_heads(dit: Any) -> bool:
-    """The stock network chooses among per-step heads by the schedule, which older ones are not given."""
-    return "sample_sigmas" in inspect.signature(type(dit.final_layer).forward).parameters
 
 
 class _Injection(PatcherInjection):

@@ -13,6 +13,7 @@ import comfy.model_patcher
 import comfy.ops
 import comfy.utils
 import torch
+from comfy.patcher_extension import WrappersMP
 from torch import Tensor, nn
 
 from ...h3.base.errors import H3Error
@@ -21,7 +22,7 @@ from ...h3.diffusion.packing import condition_rows
 from ...h3.models.working_memory import sampling_bytes
 from ...h3.weights.parts import DiTPart
 from .data import ROWS_COUNTED, to_conditions
-from .identity import remember_weights
+from .identity import OWN_WRAPPER, remember_weights
 from .model_weights import read_weights
 from .network import Hosted
 from .own_formats import PatchingAtUse, as_host_tensor, own_weight
@@ -31,6 +32,7 @@ VALUES_PER_ROW = VIDEO_CHANNELS * PATCH**2
 
 _EXTRA_ROWS = "h3pack_rows"  # those beside the latent's, and how many of them are text
 _DTYPES = [torch.bfloat16, torch.float32]  # float16 overflows
+_STOCK_BLOCK_RATIO = 3  # a patch may run blocks as the stock network does, in this many times our memory
 
 
 class Model(comfy.model_base.MiniMaxH3):
@@ -41,7 +43,7 @@ class Model(comfy.model_base.MiniMaxH3):
         comfy.model_base.BaseModel.__init__(
             self, config, comfy.model_base.ModelType.FLOW_AV, unet_model=network
         )
-        self.part = part
+        self.part, self.has_block_patches = part, False
 
     def extra_conds_shapes(self, **cond: Any) -> dict[str, list[int]]:
         if cond.get(ROWS_COUNTED):
@@ -58,7 +60,8 @@ class Model(comfy.model_base.MiniMaxH3):
             return math.inf  # the host asks whether it may batch prompts, and H3 takes one at a time
         extra_rows, text_rows = max((cond_shapes or {}).get(_EXTRA_ROWS, [[0, 0]]))
         rows = math.prod(input_shape[1:]) // VALUES_PER_ROW + extra_rows
-        return sampling_bytes(self.part.config, rows, self.get_dtype_inference().itemsize, text_rows)
+        own = sampling_bytes(self.part.config, rows, self.get_dtype_inference().itemsize, text_rows)
+        return own * _STOCK_BLOCK_RATIO if self.has_block_patches else own
 
     def state_dict_for_saving(self, unet_state_dict: dict[str, Tensor], *args: Any, **kwargs: Any) -> Any:
         """For Model Save, which has just loaded the MODEL that it saves."""
@@ -93,6 +96,14 @@ class _Layers:
         return operations.Linear(*args, dtype=dtype, **kwargs)
 
 
+def _noticing_patches(executor: Any, patcher: Any, *given: Any, **named: Any) -> Any:
+    """The host asks the `Model` how much room to leave, and only the patcher knows of the patches."""
+    replaced = [name for name in patcher.object_patches if name.startswith("diffusion_model.blocks.")]
+    patches = patcher.model_options["transformer_options"].get("patches_replace", {}).get("dit")
+    patcher.model.has_block_patches = bool(replaced or patches)
+    return executor(patcher, *given, **named)
+
+
 def load_model(part: DiTPart, disable_dynamic: bool = False) -> Any:
     identity, (tensors, own, mapped) = part.weights.identity, read_weights(part)
     config = comfy.model_detection.model_config_from_unet(tensors | part.rope_tensors, "")
@@ -122,6 +133,7 @@ def load_model(part: DiTPart, disable_dynamic: bool = False) -> Any:
         layer = patcher.model.diffusion_model.get_submodule(name.removesuffix(".weight"))
         layer.quant_format, layer._full_precision_mm = weight.format.name, weight.format.full_precision
     patcher.cached_patcher_init = (load_model, (part,))
+    patcher.add_wrapper_with_key(WrappersMP.PREPARE_SAMPLING, OWN_WRAPPER, _noticing_patches)
     remember_weights(patcher, identity)
     return patcher
 

@@ -4,10 +4,10 @@ Such a call still runs our arithmetic, a chunk of rows at a time. Only what a pa
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, fields, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from ...h3.models.dit import TimeEmbedder, shared_role
 from ...h3.models.dit_block import AdaLN, Attention, Block, Branch, Chunk, Mlp, Normed, Rows, gathered
 from ...h3.models.functional import Rotation
-from ...h3.models.runtime import PreparedModule, Runtime, is_intercepted
+from ...h3.models.runtime import Prepared, PreparedModule, Runtime, is_intercepted
 from .attention import attention_for
 
 Options = Mapping[str, Any]
@@ -138,7 +138,7 @@ def has_replaced_parts(block: nn.Module) -> bool:
 
 
 @contextmanager
-def showing_loras(block: nn.Module, names: Iterable[str], runtime: Runtime) -> Iterator[None]:
+def showing_loras(block: nn.Module, names: Iterable[str], runtime: Runtime, like: Tensor) -> Iterator[None]:
     """Our LoRAs act when a layer is prepared, so a patch that called these layers itself would miss them."""
     layers = {name: block.get_submodule(name) for name in names}
 
@@ -147,9 +147,15 @@ def showing_loras(block: nn.Module, names: Iterable[str], runtime: Runtime) -> I
 
     token = current_runtime.set(replace(runtime, prepare=prepare))
     try:
-        for name, layer in layers.items():
-            block.set_submodule(name, _WithLoras(layer, runtime))
-        yield
+        with ExitStack() as stack:
+
+            @cache  # a patch may call a layer for each of its chunks
+            def prepared(layer: nn.Module, dtype: torch.dtype = like.dtype) -> Prepared:
+                return stack.enter_context(runtime.prepare(layer, like.to(dtype)))
+
+            for name, layer in layers.items():
+                block.set_submodule(name, _WithLoras(layer, partial(prepared, layer)))
+            yield
     finally:
         current_runtime.reset(token)
         for name, layer in layers.items():
@@ -157,16 +163,18 @@ def showing_loras(block: nn.Module, names: Iterable[str], runtime: Runtime) -> I
 
 
 class _WithLoras(nn.Module):
-    """Stands in for a layer. It shows no weight, which sends the host's fused calls through `forward`."""
+    """Stands in for a layer. A linear one shows no weight, which sends the host's fused calls to `forward`."""
 
-    weight = None
-
-    def __init__(self, real: nn.Module, runtime: Runtime) -> None:
+    def __init__(self, real: nn.Module, prepared: Callable[..., Any]) -> None:
         super().__init__()
-        self.real, self._runtime = real, runtime
+        self.real, self.eps, self._prepared = real, getattr(real, "eps", None), prepared
+
+    @property
+    def weight(self) -> Tensor | None:
+        return None if self.eps is None else self._prepared().weight
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._runtime.call(self.real, x.flatten(0, -2)).unflatten(0, x.shape[:-1])
+        return self._prepared(x.dtype)(x.flatten(0, -2)).unflatten(0, x.shape[:-1])
 
 
 def _runtime(options: Options | None, rows: int = 0) -> Runtime:

@@ -263,3 +263,33 @@ def test_condition_noise_of_another_strength(request_, models):
 def test_a_latent_without_sound_is_refused(request_, models):
     with pytest.raises(H3Error, match="no sound"):
         our_model(models).model.diffusion_model([torch.zeros(1, 24, 1, 2, 2)], torch.ones(1), None, {}, {})
+
+
+def test_a_patch_reads_a_norms_weight_with_our_lora_in_it(comfyui, request_, models):
+    from safetensors.torch import save_file
+
+    def patch(args, extra):
+        seen.append((attn.q_norm.weight.clone(), attn.q_norm.eps))
+        return extra["original_block"](args)
+
+    (folder := comfyui / "models" / "loras").mkdir(parents=True, exist_ok=True)
+    seen, attn = [], (model := our_model(models)).model.diffusion_model.blocks[0].attn
+    plain = attn.q_norm.weight.clone()
+    save_file(
+        {"diffusion_model.blocks.0.attn.q_norm.diff": torch.ones_like(plain)}, folder / "norm.safetensors"
+    )
+    sampled(patched(call("lora.Lora", model=model, lora_name="norm.safetensors")[0], patch), request_)
+    assert_matches(seen[0][0], plain + 1, 1e-6, control=plain)
+    assert seen[0][1] == attn.q_norm.eps
+
+
+def test_the_host_leaves_room_for_a_patchs_whole_blocks(request_, models, monkeypatch):
+    import comfy.model_management as host
+
+    asked, load, model = [], host.load_models_gpu, our_model(models)
+    monkeypatch.setattr(
+        host, "load_models_gpu", lambda *a, **k: asked.append(k["memory_required"]) or load(*a, **k)
+    )
+    for given in model, patched(model, using([])), with_forwards(model, 1, ["mlp"]), model:
+        ksample(given, *request_, steps=1)
+    assert [size / asked[0] for size in asked] == [1, 3, 3, 1]

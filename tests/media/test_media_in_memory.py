@@ -86,6 +86,8 @@ def test_a_sound(form):
         (tone(0.1), r"A sound is \(samples, rate\)"),
         (tone(0.1)[0], r"A sound is \(samples, rate\)"),
         ((tone(0.1), 32), "sample rate of 32 Hz"),
+        ((tone(0.1) * 2**15, 32_000), "floats from -1 to 1"),
+        ((np.int64(tone(0.1) * 2**15), 32_000), "floats from -1 to 1"),
         (([PIXELS] * 6, 0), "frame rate of 0"),
         (("a.mp4", 1.5), "Trim"),
         (b"bytes", "Give a path, a PIL image"),

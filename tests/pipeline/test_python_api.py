@@ -3,7 +3,9 @@
 import inspect
 import shutil
 import threading
+import weakref
 from pathlib import Path
+from unittest.mock import Mock
 
 import av
 import numpy as np
@@ -20,7 +22,7 @@ from comfyui_h3.h3.weights.tiny import write_tiny
 from comfyui_h3.harness.graphs import PROMPT, command_line_flags
 from comfyui_h3.harness.media_files import footage, tone, write_sound
 from comfyui_h3.harness.pictures import picture, saved
-from support.command import h3
+from support.command import h3, refusal
 from support.compare import assert_matches, distance, told
 from support.loras import random_lora, write_lora
 from support.networks import dit
@@ -332,3 +334,33 @@ def test_running_out_of_memory_in_decoding_is_an_h3_error_and_loses_nothing(pipe
         clip.save(tmp_path / "a.mp4")
     clip.save(tmp_path / "a.mp4")
     assert clip.health.frames == 5
+
+
+def test_a_cancel_stops_the_frames_that_are_being_read(pipe):
+    next(frames := still(pipe).frames())
+    pipe.cancel()
+    with pytest.raises(Cancelled):
+        next(frames)
+
+
+def test_a_clip_that_outlives_its_pipeline_keeps_no_dit_and_still_decodes(tiny, monkeypatch):
+    load, dits = DiTPart.load, weakref.WeakSet()
+    monkeypatch.setattr(DiTPart, "load", lambda *given: dits.add(network := load(*given)) or network)
+    clip = still(pipe := H3Pipeline.from_pretrained(tiny, resume=False))
+    assert len(dits) == 1
+    del pipe
+    assert not dits and len(list(clip.frames())) == 5
+
+
+def test_a_change_of_directory_or_of_the_default_device_changes_nothing(pipe, tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tiny.parent)
+    relative = H3Pipeline.from_pretrained(tiny.name, dit=f"{tiny.name}/transformer")
+    monkeypatch.chdir(tmp_path)
+    with torch.device("meta"):
+        clip = still(relative)
+    assert distance(clip.latents, still(pipe).latents) == 0
+
+
+def test_the_command_line_names_a_lack_of_memory_outside_a_render_too(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("comfyui_h3.h3.pipeline.pipeline.load_film", Mock(side_effect=MemoryError))
+    assert "Ran out of memory" in refusal("decode", tmp_path / "a", f"--model={tiny}", "-o", tmp_path / "a.png")
