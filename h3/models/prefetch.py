@@ -116,7 +116,8 @@ class Prefetcher(Generic[Load]):
         for layer in self._to_come[:count]:
             self._reading.pop(layer, None)
             if layer in self._copying:
-                self._compute.wait_event(self._copying.pop(layer)[1])
+                self._compute.wait_event(self._copying[layer][1])
+                del self._copying[layer]
         del self._to_come[:count]
 
 

@@ -271,6 +271,8 @@ def test_a_step_at_full_width_on_a_card(shared, tmp_path, kind, low_memory, budg
             low_memory=low_memory,
         )
         sample(context, part, job, paths=plan(context, part, job, LoraStack(), Speed()))
+        if not budget:  # a dense step passes over the gates that were fetched for it
+            sample(context, part, job)
         assert kitchen.failed_trials() == []
         estimate = forward_bytes(part, job.rows, CUDA, torch.bfloat16, production.TEXT_ROWS)
     tally = tallies[0]
