@@ -32,6 +32,10 @@ def write_inputs(folder):
     picture(90, 120, seed=3).save(folder / "subject.png")
     picture(150, 90, seed=4).save(folder / "middle_frame.png")
     write_video(folder / "motion.mp4", footage(30), 30, sound=tone(1))
+    write_video(folder / "clip.mp4", footage(22), sound=tone(22 / 24))
+    painted = picture(96, 64, seed=5).convert("RGBA")
+    painted.paste((0, 0, 0, 0), (40, 8, 72, 24))  # the mask editor saves a mask as transparency
+    painted.save(folder / "painted_frame.png")
     write_sound(folder / "voice.wav", tone(2, 44_100, [220]), 44_100, "pcm_s16le")
 
 

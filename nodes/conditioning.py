@@ -43,7 +43,7 @@ class Conditioning(io.ComfyNode):
             )
         notes: list[str] = []
         positive, film = encode_media(text, shot, vae, audio_vae, notes.append)
-        return output(positive, data.to_latent(film), notes=notes)
+        return output(positive, data.to_latent(film, shot.edit), notes=notes)
 
 
 NODES = [Conditioning]

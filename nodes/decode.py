@@ -5,7 +5,7 @@ from comfy_api.latest import InputImpl, io
 
 from ..h3.diffusion.geometry import MAX_FRAMES, SAMPLE_RATE
 from ..h3.media.mp4 import DEFAULT_CRF, MAX_CRF, MIN_CRF, check_crf
-from ..h3.pipeline.decoding import film_sound, film_still
+from ..h3.pipeline.decoding import film_sound, film_still, heard_sound
 from ..h3.pipeline.film_video import write_video
 from . import loader
 from .host.data import Latent, to_film
@@ -85,6 +85,7 @@ class Decode(io.ComfyNode):
             )
         notes += health.lines()
         file.seek(0)
+        sound = heard_sound(film, sound)
         return output(
             InputImpl.VideoFromFile(file), {"waveform": sound[None], "sample_rate": SAMPLE_RATE}, notes=notes
         )

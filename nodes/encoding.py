@@ -26,7 +26,7 @@ def encode_media(
     check_vaes(vae, audio_vae)
     with releasing_memory("Media encoding"):
         conditions, film = encode_shot(shot, frame_encoder(vae), sound_encoder(audio_vae), progress_bar())
-    if any(item.visual for item in shot.media) and not isinstance(vae, HostedVideoVae):
+    if shot.encodes_pictures and not isinstance(vae, HostedVideoVae):
         note("ComfyUI's VAE encodes pictures a little differently from the reference. H3 Loader's is exact.")
     positive = data.with_conditions(text, [*conditions, *data.conditions_of(text)])
     return data.with_extras(positive, {data.ENCODED: len(conditions)}), film

@@ -63,6 +63,8 @@ class Extend(io.ComfyNode):
         longer = shot.extending(previous)
         added = longer.shape.frames - longer.overlap
         total = longer.first_new_frame + added
+        if (footage := previous.footage(longer.shape.canvas, longer.previous_fit)) is not None:
+            total = round(footage.end(total) * FPS)
         summary = f"{longer.shape}. It adds {added} frames, which makes {total} ({total / FPS:.2f} s)."
         return output(longer, notes=[summary, *longer.report(since=shot)])
 

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 from comfy_api.latest import io
 
-from ..h3.pipeline.latent_file import load_film, save_film
+from ..h3.pipeline.latent_file import load_film, save_film, saving_notes
 from .host.data import Latent, to_film, to_latent
 from .host.storage import (
     check_prefix,
@@ -46,7 +46,7 @@ class SaveLatent(io.ComfyNode):
         film = to_film(samples)
         path = new_latents_file(filename_prefix, film.canvas.width, film.canvas.height)
         save_film(film if wants_metadata() else replace(film, settings={}), path)
-        return output(samples, notes=[f"Saved as {latents_name(path)}"])
+        return output(samples, notes=[f"Saved as {latents_name(path)}", *saving_notes(film)])
 
 
 class LoadLatent(io.ComfyNode):

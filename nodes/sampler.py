@@ -13,7 +13,9 @@ from ..h3.media.film import Film
 from ..h3.pipeline.denoiser import Denoiser, Job
 from ..h3.pipeline.distilled import distillation_notes, usual_steps
 from ..h3.pipeline.fast_paths import choose_fast_paths
+from ..h3.pipeline.passes import Passes
 from ..h3.pipeline.speed import ATTENTION_CHOICES, LORA_MODES, MERGED, Speed
+from ..h3.request.edit import Edit
 from ..h3.weights.folders import peek_partition
 from ..h3.weights.partition import Partition, check_partition
 from .host import data, graph
@@ -30,7 +32,7 @@ from .host.model_facts import (
 )
 from .host.sampling import HostEngine, approximations, check_masks, check_model
 from .host.storage import open_store
-from .host.watching import releasing_memory
+from .host.watching import log, releasing_memory
 from .schema import RARE, Notes, next_missing, output, schema
 
 
@@ -148,7 +150,10 @@ class Sampler(io.ComfyNode):
     ) -> io.NodeOutput:
         check_model(model)
         film, conditions = data.to_film(latent), data.conditions_of(positive)
-        _check_conditioning(positive, film.latents.clip_shape())
+        if (edit := data.edit_of(latent)) is None:
+            _check_conditioning(positive, film.latents.clip_shape())
+        else:
+            _check_edit(positive, latent, edit)
         has_references = any(condition.frame is None for condition in conditions)
         notes = Notes()
         partition = partition_of(model)
@@ -162,20 +167,21 @@ class Sampler(io.ComfyNode):
         is_refining = bool(latent.get(data.REFINING))
         _check_denoise(sampler.denoise, is_refining, bool(film.latents.video.any()))
         masks = _masks(latent, film, is_refining, notes.append)
-        check_masks(model, masks)
         approximate = approximations(model, notes.append)
-        job = Job(sampler, data.text_of(positive), conditions, film.latents, masks)
+        passes = Passes(film, edit, Job(sampler, data.text_of(positive), conditions, film.latents, masks), log)
         store = open_store(notes.append) if resume else None
-        for line in distillation_notes(setup.fast_h3, heads, job):
-            notes.append(line)
-        paths = choose_fast_paths(Speed.among(settings), job, setup, notes.append)
-        engine = HostEngine(model, positive, notes.append, paths)
-        with releasing_memory("Sampling"):
-            latents = Denoiser(engine, store, notes.append, low_memory).run(job)
+        for job in passes:
+            check_masks(model, job.masks)
+            for line in distillation_notes(setup.fast_h3, heads, job):
+                notes.append(line)
+            paths = choose_fast_paths(Speed.among(settings), job, setup, notes.append)
+            engine = HostEngine(model, positive, notes.append, paths)
+            with releasing_memory("Sampling"):
+                passes.finish(Denoiser(engine, store, notes.append, low_memory).run(job))
         prompt = data.extras_of(positive).get(data.PROMPT)
         speed = engine.paths.settings | ({"lora_mode": MERGED} if has_merged_patches(model) else {})
         made_with = render_settings(prompt, sampler, source_file(model), loras_of(model), speed | approximate)
-        return output(data.to_latent(film.with_latents(latents, made_with)), notes=notes)
+        return output(data.to_latent(passes.film(made_with)), notes=notes)
 
 
 def _masks(latent: data.Latent, film: Film, is_refining: bool, note: Note) -> Masks:
@@ -210,8 +216,22 @@ def _sampler_settings(settings: dict[str, Any], automatic_steps: int, shifts: Sh
     )
 
 
+def _check_edit(positive: data.Conditioning, latent: data.Latent, edit: Edit) -> None:
+    shot = data.shot_of(positive)
+    if shot is None or shot.edit is not edit or data.ENCODED not in data.extras_of(positive):
+        raise H3Error(
+            "The latent is an edit's, but the conditioning is not. Take both from one H3 Conditioning."
+        )
+    if latent.get("noise_mask") is not None:
+        raise H3Error("An edit has a mask of its own. Remove the noise mask, and connect the mask to H3 Edit.")
+
+
 def _check_conditioning(positive: data.Conditioning, shape: ClipShape) -> None:
     shot = data.shot_of(positive)
+    if shot is not None and shot.edit is not None:
+        raise H3Error(
+            "The conditioning is an edit's, but the latent is not. Take both from one H3 Conditioning."
+        )
     if shot is not None and shot.needs_encoding:
         if data.ENCODED not in data.extras_of(positive):
             raise H3Error(

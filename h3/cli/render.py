@@ -1,6 +1,7 @@
-"""What `generate` and `extend` share: their flags, and the call of the pipeline that those become."""
+"""What `generate`, `extend` and `edit` share: their flags, and the call of the pipeline that those become."""
 
 from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
 from functools import partial
 from inspect import signature
 from pathlib import Path
@@ -25,6 +26,7 @@ from .sampling import add_sampling_flags
 
 if TYPE_CHECKING:
     from ..distributed.ranks import Ranks
+    from ..pipeline.clip import Clip
 
 
 def add_render_flags(parser: ArgumentParser) -> None:
@@ -59,7 +61,9 @@ def _prepare(options: Namespace, info: RankInfo, reporter: Reporter) -> Work:
     from ..pipeline.store import state_folder
 
     state = None if options.no_resume or info.rank else state_folder(options.state_dir)
-    components, has_references = Components(model, state, info=info), bool(keywords["references"])
+    is_edit, has_references = "source" in options, bool(keywords["references"])
+    # An edit's windows take turns at one DiT. Several ranks each load their part afresh.
+    components = Components(model, state, keep_models=is_edit and info.world_size == 1, info=info)
     for path in () if info.rank else filter(None, (options.output, options.save_latents)):
         components.check_output(path)
     speed, decodes = Speed(options.attention, options.lora_mode), not is_still(options.output)
@@ -78,11 +82,11 @@ def _prepare(options: Namespace, info: RankInfo, reporter: Reporter) -> Work:
         if not ranks.is_first:
             assist(components, reporter, has_references, speed, options.low_memory, decodes)
             return {}
-        generate = H3Pipeline(components).generate
-        named_alike = {
-            name: value for name, value in vars(options).items() if name in signature(generate).parameters
-        }
-        clip = generate(**named_alike, **keywords, callback=reporter)
+        pipe = H3Pipeline(components)
+        call: Callable[..., Clip] = pipe.edit if is_edit else pipe.generate
+        names = {*signature(call).parameters, *signature(pipe.generate).parameters}
+        named_alike = {name: value for name, value in vars(options).items() if name in names}
+        clip = call(**named_alike, **keywords, callback=reporter)
         if options.save_latents is not None:
             clip.save_latents(options.save_latents)
         result = write_output(clip, options.output, options.crf)
@@ -93,5 +97,6 @@ def _prepare(options: Namespace, info: RankInfo, reporter: Reporter) -> Work:
 
 def _other_inputs(options: Namespace) -> list[Path]:
     """Files that no output may replace."""
-    paths = *(path for path, _ in options.loras), options.lora_time_embedding, vars(options).get("previous")
+    sources = map(vars(options).get, ("previous", "source", "mask"))
+    paths = *(path for path, _ in options.loras), options.lora_time_embedding, *sources
     return [*request_files(options), *filter(None, paths)]

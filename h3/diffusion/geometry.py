@@ -8,6 +8,7 @@ from ..base.errors import H3Error
 FPS = 24
 SAMPLE_RATE = 32_000
 SAMPLES_PER_LATENT = 800
+SOUND_LATENT_RATE = SAMPLE_RATE // SAMPLES_PER_LATENT
 VIDEO_CHANNELS = 24
 AUDIO_CHANNELS = 32
 
@@ -33,6 +34,17 @@ def frames_in(latents: int) -> int:
     """How many frames the first `latents` video latents cover."""
     groups, rest = divmod(latents, GROUP_LATENTS)
     return groups * GROUP_FRAMES + sum(LATENT_SPANS[:rest])
+
+
+def latent_at(frame: int) -> int:
+    """The video latent that covers this frame."""
+    groups, rest = divmod(frame, GROUP_FRAMES)
+    return groups * GROUP_LATENTS + math.ceil(rest / LATENT_SPANS[-1])
+
+
+def sound_latent_at(frame: int) -> int:
+    """The sound latent that starts nearest to this frame, up to 8 ms away."""
+    return round(frame * SOUND_LATENT_RATE / FPS)
 
 
 def grid_floor(frames: int) -> int:

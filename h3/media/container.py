@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, nullcontext
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import av
 from av.container import InputContainer
@@ -93,6 +93,14 @@ class MediaFile:
         if self._stamp not in (None, stamp):
             raise H3Error(f"{self.name}: {self} has changed since it was loaded. Load it again.")
         self._stamp = stamp
+
+
+class Stored(NamedTuple):
+    """A stream where it lies in its file, so that its packets can be copied."""
+
+    file: MediaFile
+    stream: int
+    origin: Fraction  # the stream's time at which the media starts
 
 
 def picture_stream(container: InputContainer) -> av.VideoStream | None:

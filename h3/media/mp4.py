@@ -21,8 +21,8 @@ SETTINGS_KEY = "h3pack"  # in the metadata: what made the clip, as JSON
 _VERSION_KEY, _VERSION = "h3pack_format_version", "1"
 DEFAULT_CRF = 18
 MIN_CRF, MAX_CRF = 1, 51  # 0 needs a lossless profile that browsers do not play
-_SOUND_BIT_RATE = 192_000
-_BT709 = 1  # its code for primaries, transfer and matrix alike
+SOUND_BIT_RATE = 192_000
+BT709 = 1  # its code for primaries, transfer and matrix alike
 # Durations in the file's own clock; this one counts both frames and samples without rounding.
 _MOVIE_TIMESCALE = 96_000
 # The VAE gives this many frames at a time, and starts on the next ones while these are encoded.
@@ -49,17 +49,10 @@ def write_mp4(
 
     The frames are drawn on the caller's thread, and encoded on another meanwhile.
     """
-    with _container(file) as container:
-        if settings:
-            container.metadata.update({SETTINGS_KEY: json.dumps(settings), _VERSION_KEY: _VERSION})
-        options = {"crf": str(crf), "rc-lookahead": str(_LOOKAHEAD_FRAMES)}
-        video = container.add_stream("libx264", rate=FPS, options=options)
-        video.width, video.height, video.pix_fmt = canvas.width, canvas.height, "yuv420p"
-        tags = video.codec_context
-        tags.colorspace = tags.color_primaries = tags.color_trc = _BT709
-        tags.color_range = ColorRange.MPEG
+    with open_mp4(file, settings) as container:
+        video = add_h264(container, (canvas.width, canvas.height), Fraction(FPS), crf)
         audio = container.add_stream("aac", rate=SAMPLE_RATE, layout="stereo")
-        audio.bit_rate = _SOUND_BIT_RATE
+        audio.bit_rate = SOUND_BIT_RATE
 
         def encode(index: int, picture: av.VideoFrame) -> None:
             picture.pts, picture.time_base = index, Fraction(1, FPS)
@@ -74,6 +67,16 @@ def write_mp4(
         _overlapped(encode, map(_to_picture, frames))
         container.mux(video.encode(None))
         container.mux(audio.encode(None))
+
+
+def add_h264(container: OutputContainer, size: tuple[int, int], rate: Fraction, crf: int) -> av.VideoStream:
+    options = {"crf": str(crf), "rc-lookahead": str(_LOOKAHEAD_FRAMES)}
+    video = container.add_stream("libx264", rate=rate, options=options)
+    video.width, video.height, video.pix_fmt = *size, "yuv420p"
+    tags = video.codec_context
+    tags.colorspace = tags.color_primaries = tags.color_trc = BT709
+    tags.color_range = ColorRange.MPEG
+    return video
 
 
 def _to_picture(pixels: NDArray[np.uint8]) -> av.VideoFrame:
@@ -105,10 +108,12 @@ def _overlapped(encode: Callable[[int, av.VideoFrame], None], pictures: Iterable
 
 
 @contextmanager
-def _container(file: BinaryIO) -> Iterator[OutputContainer]:
+def open_mp4(file: BinaryIO, settings: Mapping[str, Any] | None) -> Iterator[OutputContainer]:
     options = {"movie_timescale": str(_MOVIE_TIMESCALE), "movflags": "use_metadata_tags"}
     container = av.open(file, "w", format="mp4", options=options)
     try:
+        if settings:
+            container.metadata.update({SETTINGS_KEY: json.dumps(settings), _VERSION_KEY: _VERSION})
         yield container
     except BaseException:
         # After a failed write, closing fails too, and its error would hide the cause.

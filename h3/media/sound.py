@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..base.errors import H3Error
-from ..base.progress import Note
+from ..base.progress import Note, no_notes
 from ..diffusion.geometry import FPS, SAMPLE_RATE
-from .container import MediaFile
+from .container import MediaFile, Stored
 from .window import WHOLE, Window
 
 MIN_RATE, MAX_RATE = 1_000, 768_000
@@ -41,6 +41,7 @@ class Track:
     blocks: Callable[[Fraction, Note], Generator[Block, None, None]]  # from this moment, or before it
     window: Window = WHOLE
     notes: tuple[str, ...] = ()
+    stored: Stored | None = None
 
     def trimmed(self, start: float, seconds: float | None = None) -> "Track":
         return replace(self, window=self.window.narrowed(self.name, start, seconds))
@@ -100,7 +101,7 @@ def track_from_file(file: MediaFile, name: str, origin: Fraction | None = None) 
                         follows += Fraction(floats.samples, rate)
 
     notes = (f"{name}: of the file's {count} sound tracks, the main one is used.",) if count > 1 else ()
-    return Track(name, blocks, notes=notes)
+    return Track(name, blocks, notes=notes, stored=Stored(file, index, zero))
 
 
 def read_sound(track: Track, most_samples: int) -> Sound:
@@ -131,19 +132,50 @@ def read_sound(track: Track, most_samples: int) -> Sound:
     return Sound(stereo, (*track.notes, *(f"{track.name}: {how}." for how in dict.fromkeys(changes))))
 
 
-def _resampled(blocks: Iterable[Block], note: Note) -> Iterator[tuple[Fraction, NDArray[Any]]]:
-    """Pieces of [1 or 2, samples] at 32 kHz, with their times."""
+def stream_sound(
+    track: Track | None, start: Fraction, total: int, rate: int, layout: str
+) -> Generator[NDArray[np.float32], None, None]:
+    """`total` samples from `start` on, in even pieces of [channels, samples]. Where there are none, silence."""
+    channels = av.AudioLayout(layout).nb_channels
+
+    def placed() -> Generator[tuple[int, NDArray[Any]], None, None]:
+        if track is not None:
+            zero = track.window.start + start
+            with closing(track.blocks(zero - _LEAD, no_notes)) as blocks:
+                for time, piece in _resampled(blocks, no_notes, rate, layout):
+                    yield round((time - zero) * rate), piece
+
+    with closing(placed()) as pieces:
+        waiting = next(pieces, None)
+        for done in range(0, total, _BLOCK_SAMPLES):
+            block = np.zeros((channels, min(_BLOCK_SAMPLES, total - done)), np.float32)
+            while waiting is not None:
+                at, piece = waiting[0] - done, waiting[1]
+                first, last = max(at, 0), min(at + piece.shape[1], block.shape[1])
+                if first < last:
+                    block[:, first:last] = piece[:, first - at : last - at]
+                if at + piece.shape[1] > block.shape[1]:
+                    break
+                waiting = next(pieces, None)
+            yield block
+
+
+def _resampled(
+    blocks: Iterable[Block], note: Note, to_rate: int = SAMPLE_RATE, to_layout: str = "stereo"
+) -> Iterator[tuple[Fraction, NDArray[Any]]]:
+    """Pieces of [channels, samples], with their times. Mono stays mono on its way to stereo."""
     for (time, rate, layout), run in groupby(blocks, _Stretches()):
         if rate != SAMPLE_RATE:
             note(f"resampled from {rate / 1000:g} to {SAMPLE_RATE // 1000} kHz")
         if layout != "stereo":
             note("mono was copied to both sides" if layout == "mono" else f"mixed down from {layout} to stereo")
         # FFmpeg would make mono 3 dB quieter on its way to stereo.
-        resampler = av.AudioResampler("fltp", "mono" if layout == "mono" else "stereo", SAMPLE_RATE)
+        stays_mono = (layout, to_layout) == ("mono", "stereo")
+        resampler = av.AudioResampler("fltp", "mono" if stays_mono else to_layout, to_rate)
         for frame in chain(map(_as_frame, run), [None]):
             for piece in resampler.resample(frame):
                 yield time, piece.to_ndarray()
-                time += Fraction(piece.samples, SAMPLE_RATE)
+                time += Fraction(piece.samples, to_rate)
 
 
 class _Stretches:

@@ -7,14 +7,16 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import islice, pairwise
 
+import av
 from PIL.Image import Image
 
 from ..base.errors import H3Error
 from ..base.progress import Note, no_notes
 from ..diffusion.geometry import FPS, Canvas
+from .container import Stored
 from .pictures import Fit, Picture, fit_to_canvas
 from .sound import Track
-from .window import WHOLE, Window
+from .window import MAX_START_SECONDS, WHOLE, Window
 
 _CLOCK_ROUNDING = Fraction(1, 500)  # some files count time in whole milliseconds
 
@@ -24,6 +26,7 @@ class Frame:
     start: Fraction
     end: Fraction  # matters only for the last: any other lasts until the next starts
     load: Callable[[], Picture]
+    decoded: av.VideoFrame | None = None  # as its file gave it, unless `load` turns, crops or stretches that
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +39,7 @@ class Video:
     track: Track | None = None
     window: Window = WHOLE
     notes: tuple[str, ...] = ()
+    stored: Stored | None = None
 
     def trimmed(self, start: float, seconds: float | None = None) -> "Video":
         window = self.window.narrowed(self.name, start, seconds)
@@ -60,6 +64,20 @@ def video_from_pictures(
 
 def slot_at(seconds: Fraction) -> int:
     return math.floor(seconds * FPS + Fraction(1, 2))
+
+
+def video_seconds(video: Video) -> Fraction:
+    """Asked for a moment past its end, a file goes to its last keyframe, so it is not read whole."""
+    window, end = video.window, Fraction(0)
+    latest = Fraction(MAX_START_SECONDS) if window.seconds is None else window.start + window.seconds
+    for moment in latest, window.start:
+        with closing(video.frames(moment, no_notes)) as frames:
+            for frame in frames:
+                if (end := frame.end) >= latest:
+                    break
+        if end:
+            break
+    return max(Fraction(0), min(end, latest) - window.start)
 
 
 def resample(frames: Iterable[Frame], start: Fraction) -> Iterator[Frame]:
@@ -97,7 +115,7 @@ class Excerpt:
             raise H3Error(f"{self.video.name} has changed since it was loaded. Load it again.")
 
 
-def survey(video: Video, most_frames: int) -> tuple[Picture, int]:
+def survey(video: Video, most_frames: int, tells_cut: bool = True) -> tuple[Picture, int]:
     """The first picture, with the notes on the whole, and how many frames there are up to `most_frames`.
 
     This decodes the part that will be used, so that damage shows before any model loads.
@@ -124,8 +142,7 @@ def survey(video: Video, most_frames: int) -> tuple[Picture, int]:
         changes.append(f"resampled from a variable frame rate to {FPS} fps")
     elif gaps and video.rate != FPS:
         changes.append(f"resampled from {float(video.rate):.5g} to {FPS} fps")
-    if start or count > most_frames:
-        count = min(count, most_frames)
-        changes.append(video.window.describe_cut(count / FPS))
+    if tells_cut and (start or count > most_frames):
+        changes.append(video.window.describe_cut(min(count, most_frames) / FPS))
     notes = (*video.notes, *picture.notes, *(f"{video.name}: {how}." for how in changes))
-    return Picture(video.name, picture.image, notes), count
+    return Picture(video.name, picture.image, notes), min(count, most_frames)

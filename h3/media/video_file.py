@@ -13,7 +13,7 @@ from PIL import Image
 from ..base.errors import H3Error
 from ..base.progress import Note
 from ..diffusion.geometry import FPS
-from .container import MediaFile, picture_stream, stated_end
+from .container import MediaFile, Stored, picture_stream, stated_end
 from .pictures import Picture, check_size, picture_from_image
 from .sound import track_from_file
 from .video import Frame, Video
@@ -51,6 +51,7 @@ def video_from_file(file: MediaFile, crop: Crop | None = None) -> Video | None:
         raise file.damaged("none of its frames can be decoded")
     origin = begins or Fraction(0)
     load = partial(_picture, name=name, pixel_shape=pixel_shape, turns=_turns(first), crop=crop)
+    is_as_decoded = pixel_shape == 1 and not _turns(first) and crop is None
 
     def frames(moment: Fraction, note: Note) -> Generator[Frame, None, None]:
         end = Fraction(0)
@@ -58,7 +59,7 @@ def video_from_file(file: MediaFile, crop: Crop | None = None) -> Video | None:
             for time, frame in decoded:
                 start = end if time is None else time - origin
                 end = start + (frame.duration * tick or 1 / rate)
-                yield Frame(start, end, partial(load, frame))
+                yield Frame(start, end, partial(load, frame), frame if is_as_decoded else None)
         if end < stated_seconds - _NOTABLE_SHORTFALL:
             note(f"the file is cut short: it ends at {float(end):.2f} s, not at {stated_seconds:.2f} s")
 
@@ -69,7 +70,8 @@ def video_from_file(file: MediaFile, crop: Crop | None = None) -> Video | None:
         notes.append(f"{name}: its sound cannot be decoded, so only the picture is used.")
     if is_hdr:
         notes.append(f"{name}: it is HDR, which H3 will see with flat colours. An SDR export looks better.")
-    return Video(name, rate, frames, track, notes=tuple(notes))
+    stored = Stored(file, index, origin) if crop is None else None
+    return Video(name, rate, frames, track, notes=tuple(notes), stored=stored)
 
 
 def _stated_seconds(stream: av.VideoStream) -> float:

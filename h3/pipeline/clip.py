@@ -2,9 +2,9 @@
 
 import copy
 import os
-from collections import deque
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -20,14 +20,15 @@ from ..media.film import Film
 from ..media.in_memory import MediaInput, to_media
 from ..media.mp4 import DEFAULT_CRF, check_crf
 from ..media.video import Video
+from ..request.edit_source import NAME, Source, film_source, video_source
 from ..request.extension import Previous, previous_film, previous_video
 from ..weights.tensor_files import is_tensor_file
 from .components import Components
 from .decode_stage import save_still, save_video
-from .decoding import film_frames, film_sound, to_levels
-from .health.meter import HealthMeter
+from .decoding import film_sound, heard_sound, shown_frames
+from .film_video import film_health
 from .health.report import HealthReport
-from .latent_file import load_film, save_film
+from .latent_file import load_film, save_film, saving_notes
 from .outputs import check_outputs, is_still
 from .vaes import sound_decoder, window_decoder
 
@@ -35,7 +36,7 @@ from .vaes import sound_decoder, window_decoder
 class Clip:
     """A finished render, or a whole film if it extends another. Get one from `H3Pipeline`."""
 
-    fps = FPS
+    fps: float = FPS
     sample_rate = SAMPLE_RATE
     width: int
     height: int
@@ -46,6 +47,9 @@ class Clip:
         self._film, self._components, self._reporter = film, components, reporter
         self.width, self.height = film.canvas.width, film.canvas.height
         self.num_frames, self.seconds = film.frames, film.frames / FPS
+        if (footage := film.footage) is not None:
+            (self.width, self.height), self.fps = footage.size, float(footage.video.rate)
+            self.num_frames, self.seconds = footage.count(film.frames), float(footage.end(film.frames))
 
     def __repr__(self) -> str:
         return f"<Clip of {self.width}x{self.height}, {self.num_frames} frames>"
@@ -70,26 +74,28 @@ class Clip:
         """[2, samples] at `sample_rate`, exactly as long as the picture."""
         with self._components.working(self._reporter) as context:
             decode = sound_decoder(context, self._components.audio_vae())
-            return film_sound(decode, self._film, context.note).numpy()
+            return heard_sound(self._film, film_sound(decode, self._film, context.note)).numpy()
 
     @cached_property
     def health(self) -> HealthReport:
         """H3's typical faults, measured. It is free after saving an MP4, and before that costs a decode."""
-        meter = HealthMeter(self._film)
-        meter.add_sound(self.sound)
-        deque(meter.watch(self.frames()), maxlen=0)
-        return meter.report()
+        components, film = self._components, self._film
+        with components.working(self._reporter) as context:
+            sound = film_sound(sound_decoder(context, components.audio_vae()), film, context.note)
+            decode = window_decoder(context, components.video_vae())
+            return film_health(film, decode, sound, context.note, context.stop_if_cancelled)
 
     def frames(self) -> Iterator[NDArray[np.uint8]]:
         """Each frame as [height, width, 3] RGB. They are decoded as they are asked for, 17 at a time."""
         decode = window_decoder(self._components.context, self._components.video_vae())
 
-        frames = film_frames(decode, self._film, note=self._reporter.note)
-        for number in range(self.num_frames):
+        frames = shown_frames(decode, self._film, self._reporter.note)
+        for number in count():
             # For each frame, and not across a yield, where the caller's code runs.
             with self._components.working(self._reporter, goes_on=number > 0) as context:
                 context.stop_if_cancelled()
-                levels = to_levels(next(frames)).numpy()
+                if (levels := next(frames, None)) is None:
+                    return
             yield levels
 
     def save(self, path: AnyPath, *, crf: int = DEFAULT_CRF) -> None:
@@ -100,8 +106,8 @@ class Clip:
         components.check_output(path)
         with components.working(self._reporter) as context:
             if is_still(path):
-                if film.frames > STILL_FRAMES:
-                    context.note(f"The PNG is the first of {film.frames} frames.")
+                if self.num_frames > STILL_FRAMES:
+                    context.note(f"The PNG is the first of {self.num_frames} frames.")
                 save_still(context, film, components.video_vae(), path)
             else:
                 with context.releasing_memory("Decoding"):
@@ -117,6 +123,8 @@ class Clip:
         check_writable(path := user_path(path))
         self._components.check_output(path)
         save_film(self._film, path)
+        for line in saving_notes(self._film):
+            self._reporter.note(line)
 
 
 def read_previous(given: Clip | MediaInput, overlap: int, keep: bool) -> Previous:
@@ -132,3 +140,15 @@ def read_previous(given: Clip | MediaInput, overlap: int, keep: bool) -> Previou
             "make it the first frame (--first-frame)."
         )
     return previous_video(video, overlap, keep)
+
+
+def read_source(given: Clip | MediaInput) -> Source:
+    """What a shot is to edit: a clip, a latents file or a video."""
+    is_path = isinstance(given, str | os.PathLike)
+    if isinstance(given, Clip):
+        return film_source(given._film)
+    if is_path and is_tensor_file(user_path(given)):
+        return film_source(load_film(user_path(given)))
+    if not isinstance(video := to_media(given, NAME), Video):
+        raise H3Error(f"{given if is_path else NAME} is not a video or a latents file, so it cannot be edited.")
+    return video_source(video)

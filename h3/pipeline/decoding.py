@@ -1,24 +1,39 @@
 """From latents to frames and sound, a window at a time, with any H3 VAE."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import closing
+from functools import partial
 from itertools import islice
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..base.errors import H3Error
 from ..base.progress import Note, Progress, no_notes, no_progress
-from ..diffusion.geometry import GROUP_FRAMES, GROUP_LATENTS, STILL_FRAMES, frames_in, samples_in
+from ..diffusion.geometry import (
+    GROUP_FRAMES,
+    GROUP_LATENTS,
+    SAMPLES_PER_LATENT,
+    STILL_FRAMES,
+    frames_in,
+    samples_in,
+)
 from ..media.film import Film
 from ..models.functional import repeat_last
 from ..models.tiling import fade_in
 from ..models.video_vae import WINDOW_LATENTS
+from .timeline import Timeline
 
 # Seven video latents to [22, height, width, 3], nominally in 0 to 1.
 DecodeWindow = Callable[[Tensor], Tensor]
 # [1, 32, 2, A] to [2, samples].
 DecodeSound = Callable[[Tensor], Tensor]
+
+_LOOP_FADE = 2 * SAMPLES_PER_LATENT
 
 
 class ClipDecoder:
@@ -75,15 +90,49 @@ def film_frames(
 
 def film_still(decode: DecodeWindow, film: Film, frame: int = 0, note: Note = no_notes) -> Tensor:
     """One frame; negative numbers count from the end."""
-    if not -film.frames <= frame < film.frames:
-        raise H3Error(
-            f"Frame {frame} is not in a clip of {film.frames}: use 0 to {film.frames - 1}, or -1 for the last."
-        )
-    return next(film_frames(decode, film, frame % film.frames, note=note))
+    total = film.frames if film.footage is None else film.footage.count(film.frames)
+    if not -total <= frame < total:
+        raise H3Error(f"Frame {frame} is not in a clip of {total}: use 0 to {total - 1}, or -1 for the last.")
+    if film.footage is None:
+        return next(film_frames(decode, film, frame % total, note=note))
+    with closing(film.footage.layers(partial(film_levels, decode, film, note), film.frames)) as layers:
+        (last,) = deque(islice(layers, frame % total + 1), maxlen=1)
+        return torch.from_numpy(np.array(last.image())) / 255
+
+
+def film_levels(decode: DecodeWindow, film: Film, note: Note, first: int = 0) -> Iterator[NDArray[np.uint8]]:
+    return (to_levels(frame).numpy() for frame in film_frames(decode, film, first, note=note))
+
+
+def shown_frames(decode: DecodeWindow, film: Film, note: Note) -> Iterator[NDArray[np.uint8]]:
+    """The result's frames: the film's, or those of the video that it lies over."""
+    if film.footage is None:
+        return film_levels(decode, film, note)
+    layers = film.footage.layers(partial(film_levels, decode, film, note), film.frames)
+    return (np.array(frame.image()) for frame in layers)
+
+
+def heard_sound(film: Film, sound: Tensor) -> Tensor:
+    """The result's sound at 32 kHz, given the film's own."""
+    if film.footage is None:
+        return sound
+    return torch.from_numpy(np.concatenate([*film.footage.mix(sound.numpy(), film.frames)], axis=1))
 
 
 def film_sound(decode: DecodeSound, film: Film, note: Note) -> Tensor:
     """The film's sound as [2, samples] on the CPU, exactly as long as the picture."""
+    if film.footage is None or film.footage.extends:
+        sound = _joined_sound(decode, film)
+    elif film.footage.sounds:  # an edit's windows share one grid, so they decode as one, with no joins
+        sound = _cut(decode(Timeline(film).sound()), 0, samples_in(film.frames))
+    else:
+        sound = torch.zeros(2, samples_in(film.frames))  # none of it is heard
+    if broken := int((~sound.isfinite()).sum()):
+        note(f"Warning: {broken:,} sound samples decoded to NaN or infinity and were silenced.")
+    return sound.nan_to_num_(0, 0, 0)
+
+
+def _joined_sound(decode: DecodeSound, film: Film) -> Tensor:
     sound = torch.empty(2, samples_in(film.frames))
     for start, segment in zip(film.starts, film.segments, strict=True):
         # Cut at the film's own positions: rounding each segment's length would drift.
@@ -92,9 +141,12 @@ def film_sound(decode: DecodeSound, film: Film, note: Note) -> Tensor:
             part[:] = torch.from_numpy(film.soundtrack.during(start, segment.new_frames))
         else:
             part[:] = _cut(decode(segment.latents.audio), samples_in(segment.overlap), part.shape[1])
-    if broken := int((~sound.isfinite()).sum()):
-        note(f"Warning: {broken:,} sound samples decoded to NaN or infinity and were silenced.")
-    return sound.nan_to_num_(0, 0, 0)
+    if film.loops and film.soundtrack is None:
+        # A lap is no whole number of latents, so its end fades into the hidden sound that leads to its start.
+        first = film.segments[0]
+        lead = _cut(decode(first.latents.audio), samples_in(first.overlap) - _LOOP_FADE, _LOOP_FADE)
+        sound[:, -_LOOP_FADE:].lerp_(lead, torch.linspace(0, 2, _LOOP_FADE).clamp(max=1))
+    return sound
 
 
 def to_levels(frame: Tensor) -> Tensor:

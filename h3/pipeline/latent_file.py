@@ -14,7 +14,8 @@ from ..media.soundtrack import Soundtrack
 from ..weights.tensor_files import TensorFiles, as_safetensors, open_file
 
 FORMAT = "h3pack.latents"
-VERSION = 1
+VERSION = 2
+_WITHOUT_LOOPS = 1  # any other film is written as this, which earlier releases open too
 
 
 def _prefixes(segments: int) -> list[str]:
@@ -27,15 +28,25 @@ def save_film(film: Film, path: Path) -> None:
         tensors |= {prefix + name: stream for name, stream in segment.latents._asdict().items()}
     metadata = {
         "format": FORMAT,
-        "format_version": str(VERSION),
+        "format_version": str(VERSION if film.loops else _WITHOUT_LOOPS),
         "overlaps": json.dumps([segment.overlap for segment in film.segments]),
         "settings": json.dumps(film.settings),
     }
+    if film.loops:
+        metadata["loops"] = "true"
     if film.soundtrack is not None:
         metadata["soundtrack_start"] = str(film.soundtrack.start)
         metadata["soundtrack_source"] = film.soundtrack.source
     with whole_file(path) as file:
         file.write(as_safetensors(tensors, metadata))
+
+
+def saving_notes(film: Film) -> list[str]:
+    """What a latents file leaves out of this film."""
+    if film.footage is None:
+        return []
+    part = f"{film.frames} frames from {max(0, float(film.footage.origin)):.2f} s on"
+    return [f"The latents file holds {part} as the model saw them, and not the video's own pixels or sound."]
 
 
 def load_film(path: Path) -> Film:
@@ -71,4 +82,5 @@ def _read(files: TensorFiles) -> Film:
         soundtrack = Soundtrack(
             unread["soundtrack"].read().float().numpy(), start, files.metadata.get("soundtrack_source", "")
         )
-    return Film(segments, soundtrack, dict(json.loads(files.metadata.get("settings", "{}"))))
+    settings = dict(json.loads(files.metadata.get("settings", "{}")))
+    return Film(segments, soundtrack, settings, loops=files.metadata.get("loops") == "true")

@@ -14,7 +14,8 @@ from .decoding import ClipDecoder, DecodeWindow, film_frames
 
 def parallel_decoder(ranks: Ranks, decode: DecodeWindow, film: Film) -> DecodeWindow:
     """The first rank's decoder for one pass through the film, while the others are in `help_decode`."""
-    if isinstance(decode, ClipDecoder):  # it has no windows to share out
+    # The one has no windows to share out, and over a video only some are decoded.
+    if isinstance(decode, ClipDecoder) or film.footage is not None:
         ranks.from_first({})
         return decode
     windows = _windows_of(film)

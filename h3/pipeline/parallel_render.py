@@ -53,13 +53,15 @@ def assist(
     """What the other ranks do while the first generates one clip, and saves it as a video if it `decodes`."""
     with components.working(reporter, low_memory) as context:
         loras = components.loras(dit := components.dit(has_references))
-        job = _receive_job(context.ranks)
-        sample(context, dit, job, loras, plan(context, dit, job, loras, speed))
+        is_last = False
+        while not is_last:
+            job, is_last = _receive_job(context.ranks)
+            sample(context, dit, job, loras, plan(context, dit, job, loras, speed))
         if decodes:
             help_decode(context.ranks, window_decoder(context, components.video_vae()))
 
 
-def send_job(ranks: Ranks, job: Job) -> None:
+def send_job(ranks: Ranks, job: Job, is_last: bool) -> None:
     if ranks.count == 1:
         return
     tensors = {**job.text._asdict(), **job.given._asdict()}
@@ -68,21 +70,16 @@ def send_job(ranks: Ranks, job: Job) -> None:
         for name in _CONDITION_FIELDS:
             if (value := getattr(condition, name)) is not None:
                 tensors[f"{index}.{name}"] = torch.as_tensor(value)
-    ranks.gather([job.sampler.to_json(), len(job.conditions)])
+    ranks.gather([job.sampler.to_json(), len(job.conditions), is_last])
     ranks.from_first(tensors)
 
 
-def _receive_job(ranks: Ranks) -> Job:
-    (sampler, count), sent = ranks.gather(None)[0], ranks.from_first({})
+def _receive_job(ranks: Ranks) -> tuple[Job, bool]:
+    (sampler, count, is_last), sent = ranks.gather(None)[0], ranks.from_first({})
     conditions = []
     for index in range(count):
         video, audio, frame = (sent.get(f"{index}.{name}") for name in _CONDITION_FIELDS)
         conditions.append(Condition(video, audio, None if frame is None else int(frame)))
     text, given = Text(sent["states"], sent["tags"]), Latents(sent["video"], sent["audio"])
-    return Job(
-        SamplerSettings.from_json(sampler),
-        text,
-        conditions,
-        given,
-        Masks(*(sent.get(f"mask.{name}") for name in Masks._fields)),
-    )
+    masks = Masks(*(sent.get(f"mask.{name}") for name in Masks._fields))
+    return Job(SamplerSettings.from_json(sampler), text, conditions, given, masks), is_last

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from ..base.arguments import whole
+from ..base.arguments import number, whole
 from ..base.console import Console
 from ..base.errors import H3Error
 from ..base.files import AnyPath, user_path
@@ -13,13 +13,14 @@ from ..diffusion.sampler_settings import SamplerSettings, render_settings
 from ..diffusion.schedule import DEFAULT_SPACING
 from ..diffusion.solvers import DEFAULT_SOLVER
 from ..media.in_memory import MediaInput
+from ..request.edit import EditRequest
 from ..request.extension import DEFAULT_OVERLAP
 from ..request.prompt_structure import review_request
-from ..request.reading import choose_prompt, read_shot
+from ..request.reading import choose_prompt, read_edit, read_shot
 from ..weights.kinds import QkvOrder
 from ..weights.partition import check_partition
 from ..weights.parts import check_fit
-from .clip import Clip, read_previous
+from .clip import Clip, read_previous, read_source
 from .components import Components
 from .denoiser import Job
 from .distilled import usual_sampling
@@ -28,6 +29,7 @@ from .latent_file import load_film
 from .local_engine import plan, sample
 from .model_options import ModelOptions
 from .parallel_render import send_job
+from .passes import Passes
 from .speed import AUTO, EXACT, Speed
 from .store import state_folder
 
@@ -134,6 +136,8 @@ class H3Pipeline:
         low_memory: bool = False,
         allow_hybrid: bool = False,
         callback: Callback | None = None,
+        _edit: EditRequest | None = None,
+        _denoise: float = 1.0,
     ) -> Clip:
         """Samples a clip with sound. Its frames are decoded when the `Clip` is saved or read.
 
@@ -183,6 +187,7 @@ class H3Pipeline:
                 guides=guides,
                 soundtrack=soundtrack,
                 previous=None if previous is None else read_previous(previous, overlap, not new_part_only),
+                edit=_edit,
             )
             for line in shot.report() + review_request(prompt, shot):
                 context.note(line)
@@ -192,29 +197,32 @@ class H3Pipeline:
             doubts = check_partition(dit.partition, bool(shot.references), allow_hybrid)
             loras, vaes = components.loras(dit), (components.video_vae(), components.audio_vae())
             check_fit(dit, text_encoder := components.text_encoder())
-            if any(item.visual for item in shot.media):
+            if shot.encodes_pictures:
                 vaes[0].config.check_encoder()
             for line in *doubts, *loras.notes(), *loras.partition_notes(dit.partition):
                 context.note(line)
             usual_steps, shifts = usual_sampling(dit, loras)
             steps = usual_steps if steps is None else whole("steps", steps)
-            sampler = SamplerSettings(steps, whole("seed", seed), shifts, solver, spacing)
+            sampler = SamplerSettings(steps, whole("seed", seed), shifts, solver, spacing, _denoise)
 
             # 3. Encode the prompt with Qwen, and the media with the VAEs.
             with context.releasing_memory("Encoding"):
                 text = encode_text(context, text_encoder, prompt, shot)
                 conditions, film = encode_clip(context, *vaes, shot)
 
-            # 4. Denoise picture and sound together.
-            job = Job(sampler, text, conditions, film.latents, film.masks)
-            send_job(context.ranks, job)
-            fast_paths = plan(context, dit, job, loras, speed)
-            latents = sample(context, dit, job, loras, fast_paths)
+            # 4. Denoise picture and sound together: in one pass, or in one for each window of an edit.
+            passes = Passes(
+                film, shot.edit, Job(sampler, text, conditions, film.latents, film.masks), context.log
+            )
+            for job in passes:
+                send_job(context.ranks, job, passes.is_last)
+                fast_paths = plan(context, dit, job, loras, speed)
+                passes.finish(sample(context, dit, job, loras, fast_paths))
 
         # 5. The clip decodes itself, a window at a time.
         names = [[lora.choice.path.name, lora.choice.strength] for lora in loras.loras]
         settings = render_settings(prompt, sampler, dit.weights.path, names, fast_paths.settings)
-        return Clip(film.with_latents(latents, settings), components, reporter)
+        return Clip(passes.film(settings), components, reporter)
 
     def extend(self, previous: Clip | MediaInput, prompt: str | None = None, **keywords: Any) -> Clip:
         """Continues a `Clip`, a latents file or a video, and gives the whole film.
@@ -226,8 +234,38 @@ class H3Pipeline:
             raise H3Error("There is nothing to extend. Give a clip, a latents file or a video.")
         return self.generate(prompt, previous=previous, **keywords)
 
+    def edit(
+        self,
+        source: Clip | MediaInput,
+        prompt: str | None = None,
+        *,
+        start: float | None = None,
+        end: float | None = None,
+        outside: bool = False,
+        mask: MediaInput = None,
+        keep: str | None = None,
+        loop: bool = False,
+        denoise: float = 1.0,
+        **keywords: Any,
+    ) -> Clip:
+        """Makes a part of a `Clip`, a latents file or a video again, and gives the whole.
+
+        Takes `generate`'s keywords. Its size and length are those that are sampled at a time, and a guide's
+        frame counts in the source, at 24 fps.
+
+        Args:
+            start, end: the range, in seconds. The default is the whole source.
+            outside: keeps the range, and edits what lies around it.
+            mask: white or 1 where the edit is, as one picture or one for each frame. The sound is then kept.
+            keep: "picture" or "sound", the stream to leave as it is.
+            loop: retakes across the join of end and start, from `start` round to `end`.
+            denoise: the strength. 1 makes the part anew, and 0.1 to 0.3 restyles it.
+        """
+        request = read_edit(read_source(source), start, end, mask, keep, outside, loop)
+        return self.generate(prompt, _edit=request, _denoise=number("denoise", denoise), **keywords)
+
     def load(self, path: AnyPath, *, callback: Callback | None = None) -> Clip:
-        """Opens a file from `Clip.save_latents`, to decode or extend it."""
+        """Opens a file from `Clip.save_latents`, to decode, extend or edit it."""
         return Clip(load_film(user_path(path)), self._components, _reporter(callback))
 
     def cancel(self) -> None:

@@ -23,6 +23,8 @@ def check_scale(scale: float) -> None:
 
 def check_refinable(shot: Shot, film: Film, video: Tensor) -> None:
     """Refuses a clip that cannot be refined. `video` is its video latent, or an enlargement of that."""
+    if shot.edit is not None or film.loops:
+        raise H3Error("An edit cannot be refined. Refine the clip first, and edit the refined one.")
     if len(film.segments) > 1 or shot.previous is not None:
         raise H3Error(
             "This clip extends another, and the two would end up in different sizes. "

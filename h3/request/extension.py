@@ -1,12 +1,15 @@
 """The clip that a shot continues: a finished film in latent form, or any video."""
 
+import math
+from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import partial
 from typing import TYPE_CHECKING
 
 from ..base.errors import H3Error
-from ..base.progress import no_notes
+from ..base.progress import Note
 from ..diffusion.geometry import (
     FPS,
     GROUP_FRAMES,
@@ -19,10 +22,10 @@ from ..diffusion.geometry import (
     grid_floor,
     samples_in,
 )
+from ..media.footage import Footage
 from ..media.pictures import Fit, Picture, fit_to_canvas
 from ..media.sound import read_sound
-from ..media.video import Excerpt, Video, slot_at, survey
-from ..media.window import MAX_START_SECONDS
+from ..media.video import Excerpt, Frame, Video, slot_at, survey, video_seconds
 from .conformed import Conformed
 
 if TYPE_CHECKING:  # the command line plans a shot before it imports torch
@@ -41,9 +44,10 @@ class Previous:
     is_kept: bool  # whether the result includes it
     frames: int
     film: "Film | None" = None
-    video: Video | None = None
+    video: Video | None = None  # the end of it, which is encoded
     first_picture: Picture | None = None  # the video's, with the notes on the whole
     notes: tuple[str, ...] = ()
+    original: Footage | None = None  # all of a video that is kept
 
     @property
     def kept_frames(self) -> int:
@@ -61,7 +65,31 @@ class Previous:
         return pieces
 
     def fitting_notes(self, canvas: Canvas, fit: Fit) -> tuple[str, ...]:
-        return () if self.first_picture is None else fit_to_canvas(self.first_picture, canvas, fit).notes
+        if self.first_picture is None:
+            return ()
+        notes, footage = fit_to_canvas(self.first_picture, canvas, fit).notes, self.footage(canvas, fit)
+        if footage is None:
+            return notes
+        size, rate = "×".join(map(str, footage.size)), float(footage.video.rate)
+        return *notes, f"{footage.video.name}: all of it is kept, and the result is {size} at {rate:.5g} fps."
+
+    def footage(self, canvas: Canvas, fit: Fit) -> Footage | None:
+        """The video that the film goes on from. Cropped or padded for the model, it is so in the result too."""
+        if self.film is not None:
+            return self.film.footage if self.is_kept else None
+        if (original := self.original) is None or fit is Fit.STRETCH:
+            return original
+
+        def fitted(frame: Frame) -> Picture:
+            return fit_to_canvas(frame.load(), canvas, fit)
+
+        def frames(moment: Fraction, note: Note) -> Generator[Frame, None, None]:
+            with closing(original.video.frames(moment, note)) as own:
+                yield from (Frame(frame.start, frame.end, partial(fitted, frame)) for frame in own)
+
+        return replace(
+            original, video=replace(original.video, frames=frames), size=(canvas.width, canvas.height)
+        )
 
 
 def check_overlap(frames: int) -> None:
@@ -76,6 +104,8 @@ def check_overlap(frames: int) -> None:
 
 def previous_film(film: "Film", overlap: int, keep: bool = True) -> Previous:
     check_overlap(overlap)
+    if film.footage is not None and not film.footage.extends:
+        film.check_is_whole("extend")
     if not film.latents.video.any():
         raise H3Error("The latent to extend is empty. Take it from a sampler, or from a saved latents file.")
     return _within(Previous(overlap, keep, film.frames, film=film), film.latents.clip_shape().frames)
@@ -83,18 +113,21 @@ def previous_film(film: "Film", overlap: int, keep: bool = True) -> Previous:
 
 def previous_video(video: Video, overlap: int, keep: bool = True) -> Previous:
     check_overlap(overlap)
-    total = _count_frames(video)
+    total = slot_at(seconds := video_seconds(video))
     if total < STILL_FRAMES:
         raise H3Error(f"{video.name} has {total} frames, too few to extend. Use it as a first frame instead.")
     frames = grid_floor(min(total, MAX_FRAMES if keep else overlap))
     used = video.trimmed((total - frames) / FPS, frames / FPS)
-    first, _ = survey(used, frames)
+    first, _ = survey(used, frames, tells_cut=not keep)
     check_ratio(video.name, *first.image.size)
     notes = () if used.track is None else read_sound(used.track, samples_in(frames)).notes
+    original = None
     if keep:
-        notes += (f"{video.name}: its last {frames} of {total} frames are kept, passed once through the VAEs.",)
+        notes = ()  # the result has the video's own sound
+        origin, heard = seconds - Fraction(frames, FPS), ((float(seconds), math.inf),)
+        original = Footage(video, seconds, first.image.size, origin, sounds=heard, extends=True)
     last_piece = (frames - PIECE_OVERLAP - 1) % (MAX_TRAINED_FRAMES - PIECE_OVERLAP) + PIECE_OVERLAP + 1
-    previous = Previous(overlap, keep, frames, video=used, first_picture=first, notes=notes)
+    previous = Previous(overlap, keep, frames, video=used, first_picture=first, notes=notes, original=original)
     return _within(previous, min(frames, last_piece))
 
 
@@ -103,17 +136,3 @@ def _within(previous: Previous, last_clip_frames: int) -> Previous:
         return previous
     note = f"The clip before has {last_clip_frames} frames, so the overlap is that, not {previous.overlap}."
     return replace(previous, overlap=last_clip_frames, notes=(*previous.notes, note))
-
-
-def _count_frames(video: Video) -> int:
-    """At 24 fps. Asked for a moment past its end, a file goes to its last keyframe, so it is not read whole."""
-    window, end = video.window, Fraction(0)
-    latest = Fraction(MAX_START_SECONDS) if window.seconds is None else window.start + window.seconds
-    for moment in latest, window.start:
-        with closing(video.frames(moment, no_notes)) as frames:
-            for frame in frames:
-                if (end := frame.end) >= latest:
-                    break
-        if end:
-            break
-    return max(0, slot_at(min(end, latest) - window.start))

@@ -15,6 +15,9 @@ from ..diffusion.sampler_settings import check_choice
 from ..media.files import Media, starting_at
 from ..media.in_memory import MediaInput, to_media, to_picture, to_track
 from ..media.pictures import Fit
+from .edit import EditRequest
+from .edit_mask import read_mask
+from .edit_source import Source
 from .extension import Previous
 from .guides import Guide
 from .prompts import check_prompt, read_prompt
@@ -58,6 +61,7 @@ def read_shot(
     guides: Sequence[tuple[MediaInput, int]],
     soundtrack: MediaInput,
     previous: Previous | None,
+    edit: EditRequest | None = None,
 ) -> Shot:
     check_choice("fit", fit, [choice.value for choice in Fit])
     check_choice("reference size", reference_size, [choice.value for choice in ReferenceSize])
@@ -73,13 +77,30 @@ def read_shot(
         last_frame=None if last_frame is None else to_picture(last_frame, "The last frame"),
         fit=Fit(fit),
         soundtrack=None if soundtrack is None else to_track(soundtrack, "The soundtrack"),
-        length_from_soundtrack=frames is None and seconds is None,
+        length_from_soundtrack=frames is None and seconds is None and edit is None,
     )
     if previous is not None:
         shot = shot.extending(previous)
+    if edit is not None:
+        shot = shot.editing(edit)
     media = (_read("Reference", *numbered) for numbered in enumerate(references, start=1))
     shot = shot.with_references(*(Reference(item, ReferenceSize(reference_size)) for item in media))
     return shot.with_guides(*(_guide(*numbered) for numbered in enumerate(listed("guides", guides), start=1)))
+
+
+def read_edit(
+    source: Source,
+    start: float | None,
+    end: float | None,
+    mask: MediaInput,
+    keep: str | None,
+    outside: bool,
+    loop: bool,
+) -> EditRequest:
+    start = None if start is None else number("start", start)
+    end = None if end is None else number("end", end)
+    region = None if mask is None else read_mask(mask, source.rate)
+    return EditRequest(source, start, end, region, keep, bool(outside), bool(loop))
 
 
 def choose_frames(frames: int | None, seconds: float | None) -> int:

@@ -19,18 +19,21 @@ from ..diffusion.geometry import (
     check_ratio,
     choose_canvas,
     grid_ceil,
+    nearest_side,
     parse_ratio,
 )
 from ..media.pictures import Fit, Picture
 from ..media.sound import Sound, Track
 from ..media.soundtrack import Soundtrack, lay
 from .conformed import Conformed, conform_picture, with_sound
+from .edit import Edit, EditRequest, plan_edit
 from .extension import Previous
 from .guides import Guide
 from .labels import Kind, Shown, number
 from .references import Reference, check_counts, check_least_counts, length_notes
 
 MAX_SOUNDTRACK_SECONDS = 1200
+_MOST_STRETCH = 1.05
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,8 +49,30 @@ class Shot:
     # What the user left open, and a clip to extend may still settle.
     open_megapixels: float | None = None  # the canvas's area, where neither side was given
     open_lengths: tuple[int, int] | None = None  # the fewest and most frames, where the soundtrack decides
+    edit: Edit | None = None  # with one, `shape` is that of each of its windows
+
+    def editing(self, request: EditRequest) -> "Shot":
+        if self.edit is not None or self.previous is not None:
+            raise H3Error("This shot edits or extends a clip already. Give each edit a shot of its own.")
+        if self.first_frame is not None or self.last_frame is not None:
+            raise H3Error("An edit takes no first or last frame. Anchor the picture as a guide instead.")
+        source, canvas, notes = request.source, self.shape.canvas, []
+        width, height = source.size
+        if source.film is not None:
+            canvas = source.film.canvas
+            if canvas != self.shape.canvas and self.open_megapixels is None:
+                notes.append(f"The canvas is {canvas}, as in the source, not {self.shape.canvas}.")
+        elif self.open_megapixels is not None:
+            canvas = Canvas.for_ratio(width / height, self.open_megapixels)
+            if not self.open_megapixels and width * height < canvas.width * canvas.height:
+                canvas = Canvas(nearest_side(width), nearest_side(height))  # more pixels would be thrown away
+        edit = plan_edit(request, ClipShape(canvas, self.shape.frames), self.sound)
+        edit = replace(edit, notes=(*notes, *edit.notes))
+        return replace(self, shape=edit.shape, edit=edit, open_lengths=None)._settled()
 
     def extending(self, previous: Previous) -> "Shot":
+        if self.edit is not None:
+            raise H3Error("This shot edits a clip, so it cannot extend one too. Give each a shot of its own.")
         if self.previous is not None:
             raise H3Error("This shot extends a clip already. Give each clip of a chain a shot of its own.")
         if self.first_frame is not None:
@@ -91,13 +116,32 @@ class Shot:
                 keyframes.append(replace(item, frame=frame))
         return keyframes
 
-    @property
+    @cached_property
     def conformed_guides(self) -> list[Conformed]:
+        if self.edit is not None:
+            return [self.edit.conform(guide, self.guide_fit) for guide in self.guides]
         return [guide.conform(self.shape, self.guide_fit) for guide in self.guides]
 
     @property
     def guide_fit(self) -> Fit:
         return Fit.CROP if self.fit is Fit.AUTO else self.fit
+
+    @property
+    def previous_fit(self) -> Fit:
+        """A kept video is stretched to a canvas of about its shape, so that new frames map back onto it."""
+        picture = self.previous.first_picture if self.previous and self.previous.is_kept else None
+        if picture is None:
+            return self.guide_fit
+        stretch = (
+            picture.image.width * self.shape.canvas.height / (picture.image.height * self.shape.canvas.width)
+        )
+        is_alike = self.open_megapixels is not None or max(stretch, 1 / stretch) <= _MOST_STRETCH
+        return Fit.STRETCH if is_alike else self.guide_fit
+
+    @property
+    def encodes_pictures(self) -> bool:
+        sources = self.previous, self.edit and self.edit.source
+        return any(item.visual for item in self.media) or any(source and source.video for source in sources)
 
     @property
     def overlap(self) -> int:
@@ -119,7 +163,7 @@ class Shot:
 
     @property
     def needs_encoding(self) -> bool:
-        return bool(self.media) or self.previous is not None or self.sound is not None
+        return bool(self.media) or any(part is not None for part in (self.previous, self.edit, self.sound))
 
     @property
     def conformed_references(self) -> list[Conformed]:
@@ -165,8 +209,10 @@ class Shot:
             if count > 1
         ]
         if self.previous is not None:
-            notes += [*self.previous.notes, *self.previous.fitting_notes(self.shape.canvas, self.guide_fit)]
-        if self.soundtrack is not None:
+            notes += [*self.previous.notes, *self.previous.fitting_notes(self.shape.canvas, self.previous_fit)]
+        if self.edit is not None:
+            notes += self.edit.notes
+        elif self.soundtrack is not None:
             notes += self.sound.notes if self.sound else ()
             notes += self.soundtrack.notes(self.first_new_frame, self.shape.frames - self.overlap)
         return notes + length_notes(self.conformed_references)
@@ -174,7 +220,7 @@ class Shot:
     def check_complete(self) -> None:
         """Makes the checks that must wait until the last reference is added."""
         is_sound_alone = {item.kinds[-1] for item in self.conformed_references} == {Kind.AUDIO}
-        if is_sound_alone and self.previous is None:  # the end of the clip before is a video to go with it
+        if is_sound_alone and self.previous is None and self.edit is None:  # each is a video to go with it
             raise H3Error(
                 f"{self.references[0].media.name} is a sound, and H3 takes no sound as a reference without a "
                 "reference picture or video. Add one, or anchor the sound as a guide."

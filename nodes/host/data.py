@@ -13,6 +13,7 @@ from ...h3.diffusion.masks import Masks
 from ...h3.diffusion.packing import Tag
 from ...h3.media.film import Film, Segment
 from ...h3.models.dit import Text
+from ...h3.request.edit import Edit
 from ...h3.request.shot import Shot
 
 Latent = dict[str, Any]
@@ -25,10 +26,15 @@ ROWS_COUNTED = "h3pack_rows_counted"  # the shape given to the memory estimate i
 PROMPT = "h3pack_prompt"
 REFINING = "h3pack_refining"  # on a latent whose picture is to be sampled again, and whose sound is not
 _FILM = "h3pack_film"
+_EDIT = "h3pack_edit"  # on a latent that is still to be edited
 
 
-def to_latent(film: Film) -> Latent:
-    return {"samples": NestedTensor(tuple(film.latents)), _FILM: film}
+def to_latent(film: Film, edit: Edit | None = None) -> Latent:
+    return {"samples": NestedTensor(tuple(film.latents)), _FILM: film} | ({} if edit is None else {_EDIT: edit})
+
+
+def edit_of(latent: Latent) -> Edit | None:
+    return latent.get(_EDIT)
 
 
 def to_film(latent: Latent) -> Film:
@@ -44,6 +50,8 @@ def to_film(latent: Latent) -> Film:
         return Film((Segment(latents),))
     if all(now is before for now, before in zip(latents, film.latents, strict=True)):
         return film
+    if _EDIT in latent:
+        raise H3Error("Another node has changed the latent of an edit. Sample it with H3 Sampler, and first.")
     return film.with_latents(latents, {})
 
 

@@ -64,8 +64,8 @@ def test_a_scripts_plain_file_opens(path):
 @pytest.mark.parametrize(
     ("tensors", "metadata", "words"),
     [
-        (PLAIN, {"format_version": "2"}, "Update the pack"),
-        ({"renamed": FIRST.video}, {"format": "h3pack.latents", "format_version": "2"}, "Update the pack"),
+        (PLAIN, {"format_version": "3"}, "Update the pack"),
+        ({"renamed": FIRST.video}, {"format": "h3pack.latents", "format_version": "3"}, "Update the pack"),
         ({"weight": FIRST.video}, {}, "not an H3 latents file"),
         (PLAIN, {"format_version": "one"}, "damaged"),
         (PLAIN, {"settings": "{"}, "damaged"),

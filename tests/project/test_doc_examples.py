@@ -58,6 +58,7 @@ def test_no_page_has_an_example_that_is_not_run():
     tested = {
         "README.md",
         "python.md",
+        "editing.md",
         "formats.md",
         "training.md",
         "finetuning.md",
@@ -87,6 +88,13 @@ def test_the_fine_tuning_page(monkeypatch):
     monkeypatch.setattr("comfyui_h3.finetune", lambda *paths, **keywords: finetune(*paths, **keywords | short))
     assert run("finetuning.md")["run"].lora.exists() and Path("runs/my-dog/samples/00001-1.mp4").exists()
     assert h3("check", "rex.mp4")["settings"]["loras"] == [["lora.safetensors", 1]]
+
+
+@pytest.mark.usefixtures("_as_a_user_has_it")
+def test_the_editing_page():
+    run("editing.md")
+    with av.open("with_sound.mp4") as file:
+        assert (file.streams.video[0].frames, len(file.streams.audio)) == (20, 1)
 
 
 def test_a_latents_file_from_a_script(tiny):

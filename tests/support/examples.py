@@ -42,6 +42,8 @@ def shrunk(prompt):
             inputs |= {"width": 96, "height": 64}
             if inputs["num_frames"] != STILL_FRAMES:
                 inputs |= {"num_frames": 22, "allow_untrained_length": True}
+        if kind == "H3PackEdit" and inputs["end_time"]:
+            inputs |= {"start_time": 0, "end_time": 0.5}
         if kind == "H3PackExtend":
             inputs["overlap"] = STILL_FRAMES
         if kind == "H3PackTrain":

@@ -64,7 +64,8 @@ def python_interface():
         found[name] = {"flags": sorted(member for member in members if not member.startswith("_"))}
         for member in found[name]["flags"]:
             if callable(method := getattr(kind, member, None)):
-                given = [p for p in inspect.signature(method).parameters.values() if p.name != "self"]
+                given = inspect.signature(method).parameters.values()
+                given = [p for p in given if p.name != "self" and not p.name.startswith("_")]
                 found[f"{name}.{member}"] = {
                     "arguments": [_parameter(p) for p in given if p.kind is p.POSITIONAL_OR_KEYWORD],
                     "flags": sorted(_parameter(p) for p in given if p.kind is p.KEYWORD_ONLY),

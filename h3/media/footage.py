@@ -1,0 +1,162 @@
+"""The user's own video under a film. What the film does not replace comes from it, and not from a latent."""
+
+import math
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageFilter
+
+from ..base.progress import no_notes
+from ..diffusion.geometry import FPS, SAMPLE_RATE, latent_at
+from .sound import stream_sound, track_from_array
+from .video import Frame, Video, slot_at
+
+# Edges fade outside the edit, where the film repeats the video, so all that was asked for is wholly new.
+FADE_FRAMES = 2
+FADE_SECONDS = 0.025
+_FEATHER_CELLS = 8  # to a side of a row. The feather is two of them: 8 pixels of the canvas
+
+# A film's frames from this one on, as [height, width, 3] RGB.
+FramesFrom = Callable[[int], Iterator[NDArray[np.uint8]]]
+
+
+class Layers(NamedTuple):
+    """One frame of the result: the video's own, the film's, or the film's over the video's."""
+
+    start: Fraction
+    own: Frame | None
+    made: Image.Image | None = None  # at the video's size
+    alpha: Image.Image | None = None  # of `made`, at any size. None covers all
+
+    def image(self) -> Image.Image:
+        if self.made is not None and self.alpha is None:
+            return self.made
+        assert self.own is not None
+        own = self.own.load().image
+        if self.made is None or self.alpha is None:
+            return own
+        alpha = self.alpha.resize(self.made.size, Image.Resampling.BILINEAR)
+        return Image.composite(self.made, own.resize(self.made.size), alpha)
+
+
+@dataclass(frozen=True, eq=False)
+class Footage:
+    """A video, and where a film lies over it. Times are in seconds from the video's start."""
+
+    video: Video
+    seconds: Fraction
+    size: tuple[int, int]
+    origin: Fraction  # the time of the film's first frame
+    rows: NDArray[np.uint8] | None = None  # [latents, height, width]: above 0 where the film's picture shows
+    sounds: tuple[tuple[float, float], ...] = ()  # the stretches in which the film's sound is heard
+    loops: bool = False  # past the video's end, the film lies over its start
+    extends: bool = False  # past the video's end, the film goes on alone
+
+    @property
+    def keeps_picture(self) -> bool:
+        return self.rows is None and not self.extends
+
+    @property
+    def has_sound(self) -> bool:
+        return self.video.track is not None or bool(self.sounds)
+
+    def end(self, film_frames: int) -> Fraction:
+        return self.origin + Fraction(film_frames, FPS) if self.extends else self.seconds
+
+    def count(self, film_frames: int) -> int:
+        """The result's frames. It is an estimate if the video's frame rate varies."""
+        return max(1, round(self.end(film_frames) * self.video.rate))
+
+    def layers(self, frames_from: FramesFrom, film_frames: int) -> Generator[Layers, None, None]:
+        """Each frame of the result. Only the film's frames that show are decoded."""
+        made = _Playhead(frames_from, self.size)
+        with closing(self.own_frames()) as frames:
+            for start, own in frames:
+                at = slot_at(start - self.origin)
+                if self.loops and at < 0:
+                    at += slot_at(self.seconds)
+                at = min(at, film_frames - 1) if at == film_frames else at  # a last frame may round up
+                weights = self._weights(at) if 0 <= at < film_frames else None
+                if weights is None:
+                    yield Layers(start, own)
+                else:
+                    yield Layers(start, own, made.at(at), None if weights.min() == 1 else _feathered(weights))
+        if self.extends:
+            for index in range(round((self.end(film_frames) - self.seconds) * self.video.rate)):
+                start = self.seconds + index / self.video.rate
+                yield Layers(start, None, made.at(min(slot_at(start - self.origin), film_frames - 1)))
+
+    def own_frames(self) -> Generator[tuple[Fraction, Frame], None, None]:
+        """The video's frames with their times. Of a trimmed video, those that lie mostly in its part."""
+        zero = self.video.window.start
+        with closing(self.video.frames(zero, no_notes)) as frames:
+            for frame in frames:
+                middle = (frame.start + frame.end) / 2 - zero
+                if middle > self.seconds and self.video.window.seconds is not None:
+                    return
+                if middle > 0:
+                    yield max(frame.start - zero, Fraction(0)), frame
+
+    def mix(
+        self, film_sound: NDArray[np.float32], film_frames: int, rate: int = SAMPLE_RATE, layout: str = "stereo"
+    ) -> Generator[NDArray[np.float32], None, None]:
+        """The result's sound, in pieces of [channels, samples]."""
+        total, track = round(self.end(film_frames) * rate), self.video.track
+        made = track_from_array(film_sound, SAMPLE_RATE, "The new sound")
+        laps = [Fraction(0), self.seconds] if self.loops else [Fraction(0)]
+        streams = [stream_sound(made, lap - self.origin, total, rate, layout) for lap in laps]
+        done = 0
+        with closing(stream_sound(track, Fraction(0), total, rate, layout)) as pieces:
+            for piece, *others in zip(pieces, *streams, strict=True):
+                times = (done + np.arange(piece.shape[1])) / rate
+                for lap, other in zip(laps, others, strict=True):
+                    piece += self._gains(times + float(lap)) * (other - piece)
+                done += piece.shape[1]
+                yield piece
+
+    def _weights(self, frame: int) -> NDArray[np.float32] | None:
+        """How much of each row the film gives to this frame. None if it gives nothing."""
+        if self.rows is None:
+            return None
+        weights = np.zeros(self.rows.shape[1:], np.float32)
+        for other in range(max(0, frame - FADE_FRAMES), frame + FADE_FRAMES + 1):
+            if latent_at(other) < len(self.rows):
+                weight = np.float32(1 - abs(other - frame) / (FADE_FRAMES + 1))
+                weights = np.maximum(weights, weight * (self.rows[latent_at(other)] > 0))
+        return weights if weights.any() else None
+
+    def _gains(self, times: NDArray[np.float64]) -> NDArray[np.float32]:
+        outside = np.full(len(times), math.inf)
+        for start, stop in self.sounds:
+            outside = np.minimum(outside, np.maximum(start - times, times - stop))
+        return (1 - outside / FADE_SECONDS).clip(0, 1).astype(np.float32)
+
+
+class _Playhead:
+    """A film's frames by number. It reads on where it can, since a new start decodes a window again."""
+
+    _MOST_SKIPPED = FPS
+
+    def __init__(self, frames_from: FramesFrom, size: tuple[int, int]) -> None:
+        self._frames_from, self._size = frames_from, size
+        self._frames: Iterator[NDArray[np.uint8]] = iter(())
+        self._number, self._image = -math.inf, Image.Image()
+
+    def at(self, number: int) -> Image.Image:
+        if not 0 <= number - self._number <= self._MOST_SKIPPED:
+            self._frames, self._number = self._frames_from(number), number - 1
+        while self._number < number:
+            pixels, self._number = next(self._frames), self._number + 1
+            if self._number == number:
+                self._image = Image.fromarray(pixels).resize(self._size, Image.Resampling.LANCZOS)
+        return self._image
+
+
+def _feathered(weights: NDArray[np.float32]) -> Image.Image:
+    cells = np.rint(weights * 255).astype(np.uint8).repeat(_FEATHER_CELLS, 0).repeat(_FEATHER_CELLS, 1)
+    return Image.fromarray(cells).filter(ImageFilter.MaxFilter(3)).filter(ImageFilter.BoxBlur(1))

@@ -1,0 +1,78 @@
+"""What an edit starts from: a finished film in latent form, or any video."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL.Image import Image
+
+from ..base.errors import H3Error
+from ..diffusion.geometry import FPS, SAMPLE_RATE, Canvas, check_ratio
+from ..media.pictures import Fit
+from ..media.sound import read_sound
+from ..media.video import Excerpt, Video, slot_at, survey, video_seconds
+
+if TYPE_CHECKING:  # the command line plans a shot before it imports torch
+    from ..media.film import Film
+
+NAME = "The source"
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    seconds: Fraction
+    size: tuple[int, int]
+    rate: Fraction = Fraction(FPS)
+    film: "Film | None" = None
+    video: Video | None = None
+
+    @property
+    def frames(self) -> int:
+        """At 24 fps."""
+        return max(1, slot_at(self.seconds))
+
+    def pictures(self, first: int, count: int, canvas: Canvas, loops: bool) -> Iterator[Image]:
+        """A video's frames at 24 fps. Past its end, it starts again if it `loops`, and else stands still."""
+        assert self.video is not None
+        while count:
+            first = first % self.frames if loops else min(first, self.frames - 1)
+            part = Excerpt(
+                self.video.trimmed(first / FPS), min(count, self.frames - first), canvas, Fit.STRETCH
+            )
+            for image in part.read():
+                yield image
+            first, count = first + part.frames, count - part.frames
+            if not loops:
+                yield from [image] * count
+                return
+
+    def samples(self, start: Fraction, count: int, loops: bool) -> NDArray[np.float32]:
+        """A video's sound as [2, count] at 32 kHz. Past its end, it starts again or is silent."""
+        assert self.video is not None
+        samples = np.zeros((2, count), np.float32)
+        for lap in range(2 if loops else 1) if self.video.track else ():
+            assert self.video.track is not None
+            begins = lap * self.seconds - start
+            at, stop = (
+                min(max(0, round(time * SAMPLE_RATE)), count) for time in (begins, begins + self.seconds)
+            )
+            if at < stop:
+                heard = read_sound(self.video.track.trimmed(max(0.0, -float(begins))), stop - at).samples
+                samples[:, at : at + heard.shape[1]] = heard
+        return samples
+
+
+def film_source(film: "Film") -> Source:
+    film.check_is_whole("edit")
+    if not film.latents.video.any():
+        raise H3Error("The latent to edit is empty. Take it from a sampler, or from a saved latents file.")
+    return Source(Fraction(film.frames, FPS), (film.canvas.width, film.canvas.height), film=film)
+
+
+def video_source(video: Video) -> Source:
+    first, _ = survey(video, 1)
+    check_ratio(video.name, *first.image.size)
+    return Source(video_seconds(video), first.image.size, video.rate, video=video)
