@@ -207,7 +207,7 @@ def test_a_digest_tells_values_apart():
 
 def test_a_step_that_runs_out_of_memory_is_tried_again_in_low_memory(tiny, tmp_path, monkeypatch):
     def forward(*given):
-        modes.append(given[-1].low_memory)
+        modes.append(given[5].low_memory)
         if len(modes) in failing:
             raise RuntimeError("MPS backend out of memory")
         return whole_forward(*given)
