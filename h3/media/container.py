@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from fractions import Fraction
+from io import BytesIO
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -38,7 +39,7 @@ class MediaFile:
     def open(self) -> Iterator[InputContainer]:
         source = self._source
         try:
-            with source.open("rb") if isinstance(source, Path) else nullcontext(source) as file:
+            with _opened(source) as file:
                 if isinstance(source, Path):
                     self._check_unchanged(os.fstat(file.fileno()))
                 with self._demuxer(file) as container:
@@ -117,6 +118,13 @@ def stated_end(stream: av.VideoStream) -> Fraction | None:
     except (KeyError, ValueError, ZeroDivisionError):
         return None
     return 3600 * hours + 60 * minutes + seconds
+
+
+def _opened(source: Source) -> AbstractContextManager[BinaryIO]:
+    """With a position of its own, since picture and sound may be read at once. The bytes are not copied."""
+    if isinstance(source, Path):
+        return source.open("rb")
+    return BytesIO(source.getvalue()) if isinstance(source, BytesIO) else nullcontext(source)
 
 
 def _frames(

@@ -26,7 +26,8 @@ from .window import WHOLE
 
 Packets = Generator["av.Packet[Any]", None, None]
 
-_COPIED_CODECS = "h264", "hevc", "av1", "vp9", "mpeg4", "aac", "mp3", "ac3", "eac3", "opus", "flac", "alac"
+# Not Opus, whose start is trimmed in another way in each kind of file.
+_COPIED_CODECS = "h264", "hevc", "av1", "vp9", "mpeg4", "aac", "mp3", "ac3", "eac3", "flac", "alac"
 _COPIED_FORMATS = "mov", "matroska"  # in the others, packets lack the times or the form that an MP4 needs
 _AAC_RATES = 8000, 11_025, 12_000, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000, 64_000, 88_200, 96_000
 _USUAL_RATE = 48_000

@@ -24,7 +24,7 @@ class Passes:
     """
 
     def __init__(self, film: Film, edit: Edit | None, job: Job, log: Note) -> None:
-        self._timeline, self._edit, self._job, self._log = Timeline(film), edit, job, log
+        self._timeline, self._edit, self._job, self._log = Timeline(film, _origin(edit)), edit, job, log
         self._windows = [] if edit is None else [n for n in range(len(edit.windows)) if _has_work(edit, n)]
         self._done, self._masks, self._latents = 0, job.masks, film.latents
 
@@ -43,14 +43,14 @@ class Passes:
             # The same noise in every window would make them repeat each other.
             sampler = replace(self._job.sampler, seed=(self._job.sampler.seed + number) % (MAX_SEED + 1))
             conditions = [seen for each in self._job.conditions if (seen := _seen_from(each, edit, first))]
-            given = self._timeline.take(_film_frame(edit, number), edit.shape)
+            given = self._timeline.take(edit.windows[number], edit.shape)
             yield Job(sampler, self._job.text, conditions, given, self._masks)
 
     def finish(self, latents: Latents) -> None:
         if self._edit is None:
             self._latents = latents
         else:
-            self._timeline.put(_film_frame(self._edit, self._windows[self._done]), latents, self._masks)
+            self._timeline.put(self._edit.windows[self._windows[self._done]], latents, self._masks)
         self._done += 1
 
     def film(self, settings: dict[str, Any]) -> Film:
@@ -61,9 +61,9 @@ class Passes:
         return replace(film, settings=settings | {"edit": self._edit.request.to_json() | before})
 
 
-def _film_frame(edit: Edit, number: int) -> int:
-    """Where the window starts in the film: a source's own, or one that was encoded from the edit's stretch."""
-    return edit.windows[number] + (0 if edit.source.film is None else edit.first + hidden_frames(edit.source))
+def _origin(edit: Edit | None) -> int:
+    """Where the edit's stretch starts in the film. One that was encoded from a video is just that stretch."""
+    return 0 if edit is None or edit.source.film is None else edit.first + hidden_frames(edit.source)
 
 
 def _masks(edit: Edit, number: int) -> Masks:

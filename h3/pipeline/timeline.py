@@ -16,16 +16,15 @@ _INDICES = latent_at, sound_latent_at
 
 
 class Timeline:
-    """Frames count from the first segment's first, hidden or not. In a film that loops, they wrap round.
+    """Windows count from `origin`, a frame of the first segment's latents. In a film that loops, they wrap.
 
     Lengths and overlaps are 17k+5, so all segments' groups of frames line up. Their sound is up to 8 ms off.
     """
 
-    def __init__(self, film: Film) -> None:
-        self.film = film
+    def __init__(self, film: Film, origin: int = 0) -> None:
+        self.film, self._origin = film, origin
         lead = film.segments[0].overlap
-        self._shown = [lead + start for start in film.starts]
-        self._begins = [at - segment.overlap for at, segment in zip(self._shown, film.segments, strict=True)]
+        self._begins = [lead + at - each.overlap for at, each in zip(film.starts, film.segments, strict=True)]
 
     def take(self, first: int, shape: ClipShape) -> Latents:
         """Where segments overlap, this gives the one that is shown."""
@@ -68,11 +67,10 @@ class Timeline:
         """For each segment that has wanted latents of the window: their places in it, and in the window."""
         index = _INDICES[stream]
         wanted = is_wanted.nonzero()[:, 0]
+        places = wanted + index(self._origin) + index(first)  # rounded apart, so all windows share a grid
         for number, (begin, segment) in enumerate(zip(self._begins, self.film.segments, strict=True)):
             laps = (-1, 0, 1) if self.film.loops else (0,)
-            own = torch.cat(
-                [wanted + index(first) - index(begin) + lap * index(self.film.frames) for lap in laps]
-            )
+            own = torch.cat([places - index(begin) + lap * index(self.film.frames) for lap in laps])
             is_held = (own >= 0) & (own < segment.latents[stream].shape[_AXES[stream]])
             if is_held.any():
                 yield number, own[is_held], wanted.repeat(len(laps))[is_held]

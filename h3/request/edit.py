@@ -161,6 +161,8 @@ def plan_edit(request: EditRequest, shape: ClipShape, soundtrack: Sound | None) 
     is_silent = source.video is not None and source.video.track is None
     windows, sounds = tuple(start - starts[0] for start in starts), tuple(widened) if makes_sound else ()
     edit = Edit(request, source, shape, first, windows, rows, sounds, is_silent and not makes_sound)
+    if not rows.any() and not edit.sound_mask.any():
+        raise H3Error("The range lies in the source's last milliseconds, which have no sound latent. Widen it.")
     return replace(edit, notes=(*notes, *_window_notes(edit), *_video_notes(edit)))
 
 
