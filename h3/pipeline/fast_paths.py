@@ -121,8 +121,8 @@ def _choose_vsa(
         note(f"FastH3's own sparse attention is off: {obstacle}. Dense {dense} attention takes its place.")
     else:
         note(
-            f"FastH3 runs the sparse attention that it was trained for (VSA, {KEPT_FRACTION:.0%} of the "
-            "picture). Set attention (--attention) to dense to turn that off."
+            f"FastH3 runs the sparse attention that it was trained for (VSA), keeping {KEPT_FRACTION:.0%} of "
+            "the picture as ComfyUI's templates do. Set attention (--attention) to dense to turn that off."
         )
         return _sparse_levels(job, setup)
     return ()

@@ -12,7 +12,7 @@ PREFIX = "embedding:"
 _START = re.compile(rf"(?<!\S)(?={PREFIX})")
 # A name ends at a space, a tag or Chinese punctuation.
 _MENTION = re.compile(rf"{PREFIX}(\s*)([^\s<\[\u3001\u3002\uff01\uff0c\uff1a\uff1b\uff1f]+)(.*)", re.DOTALL)
-_JOINED = re.compile(rf"(?<=[^\sA-Za-z_-]){PREFIX}[\w-]+", re.ASCII)
+_JOINED = re.compile(rf"(?<=[^\sA-Za-z_-]){PREFIX}[A-Za-z0-9_-]+")
 _PUNCTUATION = ",.;:!?"
 
 
@@ -42,7 +42,7 @@ def split_prompt(prompt: str, embeddings: EmbeddingSource) -> Iterator[str]:
         gap, word, rest = mention.groups() if mention else ("", "", "")
         name = word if word and word in embeddings else word.rstrip(_PUNCTUATION)
         if not name or (gap and name not in embeddings):  # as in "an embedding: a list of numbers"
-            text += part
+            text += f" {part}" if text and not text[-1].isspace() else part
             continue
         yield from filter(None, (text, EmbeddingName(name)))
         text = " ".join(rest.split())

@@ -93,6 +93,8 @@ def kernel_obstacle(layer: Any, device: torch.device, dtype: torch.dtype) -> Obs
     format = format_of(layer)
     if format is None or format.name == FP8_E5M2 or getattr(layer, "_full_precision_mm", False):
         return "ComfyUI does not multiply in this format here"
+    if (own := own_weight(layer.weight)) and own.pre_quant_scale is not None:
+        return "no kernel scales its input first"
     if not has_kernels(device):
         return "it needs an NVIDIA or AMD card"
     if _kernel(format):

@@ -88,7 +88,8 @@ def _follow_running_model(patcher: Any) -> None:
     def running_adapters() -> tuple[Adapter, ...]:
         last = injector()
         running = shared.current_patcher or (last if last is not None and last.is_injected else None)
-        merged = running.patches_uuid if running is not None and running.patches else None
+        is_patched = running is not None and (running.patches or running.weight_wrapper_patches)
+        merged = running.patches_uuid if running is not None and is_patched else None
         if _merged.setdefault(dit := shared.diffusion_model, merged) != merged:
             _merged[dit] = merged
             forget_norms(dit)

@@ -12,10 +12,11 @@ from safetensors.torch import save_file
 from comfyui_h3.h3.base.errors import H3Error
 from comfyui_h3.h3.weights.opening import open_dit
 from comfyui_h3.harness.films import noise
-from support import loras
+from support import loras, networks
 from support import model_files as files
 from support.compare import assert_matches
 from support.kitchen import use_kernels
+from support.lora_kinds import kind_tensors
 from support.stages import call, condition, our_clip_and_vaes, sample
 
 pytestmark = pytest.mark.kitchen
@@ -122,6 +123,41 @@ def test_a_format_that_the_host_lacks_stays_quantised_and_takes_its_patches(mode
         < size(model.model.diffusion_model.blocks[0].mlp)
         < 0.3 * size(plain.model.diffusion_model.blocks[0].mlp)
     )
+
+
+def test_dora_takes_its_norms_again_when_such_a_model_is_patched(comfyui, tiny, lacking):
+    (folder := comfyui / "models" / "loras").mkdir(parents=True, exist_ok=True)
+    save_file(kind_tensors(networks.dit(tiny), "dora", "qkv_proj"), folder / "dora of qkv.safetensors")
+    request = condition(*our_clip_and_vaes(tiny))
+
+    def with_dora():
+        return call("lora.Lora", model=ours(lacking[0]), lora_name="dora of qkv.safetensors")[0]
+
+    def sampled(model):
+        return sample(model, *request, steps=1)["samples"].unbind()
+
+    before = sampled(used := with_dora())
+    assert_matches(sampled(patched(used, 3)), sampled(patched(with_dora(), 3)), 1e-5, control=before)
+
+
+def test_an_input_scale_inside_a_lacking_format_counts_where_kernels_run(written, monkeypatch):
+    import comfy.quant_ops
+
+    from comfyui_h3.nodes.host import layers
+
+    monkeypatch.delitem(comfy.quant_ops.QUANT_ALGOS, "w6a8_int8", raising=False)
+    scale = {"blocks.0.mlp.fc1.pre_quant_scale": 2 + noise(64).abs()}
+    paths = written("scaled", files.w6a8, lambda tensors: tensors | scale), written("plain", files.w6a8)
+
+    def product(path):
+        layer, x = ours(path).model.diffusion_model.blocks[0].mlp.fc1, noise(4, 64)
+        with layers.prepare_hosted(layer, x) as prepared:
+            return prepared(x)
+
+    expected, control = map(product, paths)
+    use_kernels(monkeypatch)
+    monkeypatch.setattr(layers, "has_kernels", lambda device: True)
+    assert_matches(product(paths[0]), expected, 1e-4, control)
 
 
 def test_such_a_model_keeps_its_identity_when_patched_and_is_not_saved(lacking, tmp_path):

@@ -43,6 +43,7 @@ def folder(tmp_path):
         ("风筝 embedding:fire\uff0c在飞", ["风筝 ", "@fire", "\uff0c在飞"]),
         ("A embedding: fire kite", ["A ", "@fire", "kite"]),
         ("An embedding: a  list. embedding:", ["An embedding: a  list. embedding:"]),
+        ("embedding:fire see the embedding: a list", ["@fire", "see the embedding: a list"]),
         ("(embedding:fire:1.2)", ["(embedding:fire:1.2)"]),
     ],
 )
@@ -54,7 +55,7 @@ def test_where_a_name_starts_and_ends(folder, prompt, pieces):
 @pytest.mark.parametrize("prompt", ["(embedding:fire:1.2)", "A kite,embedding:fire", "风筝embedding:fire"])
 def test_one_that_is_read_as_words_gets_a_note(prompt):
     assert told(review_request(prompt, plan_shot()), "embedding:fire", "plain words")
-    assert review_request("A embedding:fire, and word-embedding:x", plan_shot()) == []
+    assert review_request("A\u3000embedding:fire, and word-embedding:x", plan_shot()) == []
 
 
 @pytest.mark.parametrize("name", ["v1.2", "V1.2", "风格/v1.2", "风格\\v1.2", "v1.2.safetensors"])

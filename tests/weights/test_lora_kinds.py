@@ -21,6 +21,7 @@ from comfyui_h3.h3.models.runtime import PreparedModule, prepare_resident
 from comfyui_h3.h3.weights import keymaps
 from comfyui_h3.h3.weights.lora import patched, terms
 from comfyui_h3.h3.weights.lora.applying import with_loras
+from comfyui_h3.h3.weights.lora.keys import Dialect, parse_key
 from comfyui_h3.h3.weights.lora.stack import Base, LoraChoice
 from support import loras, networks, ranks
 from support.command import h3
@@ -260,3 +261,16 @@ def test_the_command_line_renders_with_them_as_with_a_model_that_has_them(dit, t
 def test_two_sets_of_per_step_heads_must_be_as_many(dit, written):
     with pytest.raises(H3Error, match="8 per-step heads, but the model or an earlier LoRA has 4"):
         loras.load(dit, *(written(head_tensors(dit, count, "set")[0]) for count in (4, 8)))
+
+
+@pytest.mark.parametrize(
+    ("key", "dialect"),
+    [
+        ("blocks.0.attn.qkv_proj.lora_B.default.weight", Dialect.DIFFSYNTH),
+        ("blocks.0.attn.qkv_proj.lora_B.style_0.weight", Dialect.DIFFSYNTH),
+        ("pipe.dit.blocks.0.attn.qkv_proj.lora_B.weight", Dialect.DIFFSYNTH),
+        ("blocks.0.attn.qkv_proj.lora_B.weight", Dialect.BARE),
+    ],
+)
+def test_an_adapters_name_does_not_decide_the_qkv_order(key, dialect):
+    assert parse_key(key).dialect is dialect

@@ -103,6 +103,10 @@ _UNSUPPORTED = {
 }
 
 
+# Its prefix, or any name that PEFT gave the adapter. Other trainers strip that, or use diffusers' layers.
+_DIFFSYNTH = re.compile(r"^pipe\.dit\.|\.lora_[AB]\.[^.]+\.weight$")
+
+
 def is_lora(tensor_names: Iterable[str]) -> bool:
     """Whether these are the tensors of a LoRA of any kind, for any model."""
     for name in tensor_names:
@@ -131,7 +135,7 @@ def parse_key(name: str) -> Key | None:
         dialect = Dialect.KOHYA
     elif has_diffusers_name:
         dialect = Dialect.PEFT
-    elif role in ("down", "up") and ".default." in suffix[0]:
+    elif role in ("down", "up") and _DIFFSYNTH.search(name):
         dialect = Dialect.DIFFSYNTH
     else:
         dialect = Dialect.COMFY if is_wrapped else Dialect.BARE
