@@ -9,10 +9,14 @@ WITH_KITCHEN = PYTHONPATH="$(or $(KITCHEN_PATH_$(KITCHEN)),$(CURDIR)/.venv/kitch
 # The tests start dozens of processes, each of which would compile the pack and ComfyUI again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-kitchens host-requirements lint bench gpu-pack
+.PHONY: demo demo-model test test-slow test-kitchens host-requirements lint bench gpu-pack
 
 demo: .venv/.installed
 	$(BIN)/h3 demo
+
+# Trains the demo model again, in about 45 minutes on one core. Run it again to go on after a stop.
+demo-model: .venv/.installed
+	$(BIN)/python -m comfyui_h3.h3.training.demo
 
 test: lint host-requirements .venv/kitchen/$(KITCHEN)
 	$(WITH_KITCHEN) $(PYTEST) -m "not slow"

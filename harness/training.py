@@ -5,29 +5,53 @@ from collections.abc import Callable, Sequence
 from statistics import fmean, stdev
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from comfyui_h3.h3.diffusion.latents import Latents
 from comfyui_h3.h3.diffusion.sampler_settings import SamplerSettings
 from comfyui_h3.h3.models.dit import DiT
 from comfyui_h3.h3.pipeline.context import Context
+from comfyui_h3.h3.pipeline.decoding import decode_frames, to_levels
 from comfyui_h3.h3.pipeline.store import Store
+from comfyui_h3.h3.training.demo.words import HEIGHT, WIDTH, Scene
 from comfyui_h3.h3.training.iteration import Score, Trainer
 from comfyui_h3.h3.training.learner import Learner
 from comfyui_h3.h3.training.networks import Networks
 from comfyui_h3.h3.training.plan import Draw, plan_iteration
 from comfyui_h3.h3.training.policy import Policy
+from comfyui_h3.h3.training.rewards import DecodedClip
 from comfyui_h3.h3.training.rollouts import Rollout, roll_out
 from comfyui_h3.h3.training.rows import Row
 from comfyui_h3.h3.training.settings import Settings
 
-SETTINGS = Settings(iterations=15, groups=2, group_size=8, steps=2, rank=8, learning_rate=1e-2)
-SIZE = {"width": 64, "height": 32, "frames": 5}
-ROWS = [Row("", prompt) for prompt in ("A kite.", "A boat.", "Rain.", "A bell.")]
 EVALUATION_CLIPS = 32
 CONTEXT = Context(torch.device("cpu"), torch.float32)
 
 Scoring = Callable[[Sequence[Rollout]], list[Score]]
+
+
+class Problem(NamedTuple):
+    rows: list[Row]
+    size: dict[str, int]
+    settings: Settings
+    has_own_weights: bool
+
+
+# The tiny checkpoint's own weights are made so sensitive that even the control would wander by 2 to 4 sd.
+TINY = Problem(
+    [Row("", prompt) for prompt in ("A kite.", "A boat.", "Rain.", "A bell.")],
+    {"width": 64, "height": 32, "frames": 5},
+    Settings(iterations=15, groups=2, group_size=8, steps=2, rank=8, learning_rate=1e-2),
+    has_own_weights=False,
+)
+# One prompt, so that the standard deviation is the seeds', which is all that a LoRA can act on.
+DEMO = Problem(
+    [Row("", Scene("green", "ball", "right").prompt())],
+    {"width": WIDTH, "height": HEIGHT, "frames": 5},
+    Settings(iterations=20, groups=2, learning_rate=3e-4),
+    has_own_weights=True,
+)
 
 
 class Gain(NamedTuple):
@@ -40,7 +64,7 @@ class Gain(NamedTuple):
         return (self.after - self.before) / self.sd
 
     def __str__(self) -> str:
-        return f"{self.before:.4f} → {self.after:.4f} ({self.in_sd:+.1f} sd)"
+        return f"{self.before:.4g} → {self.after:.4g} ({self.in_sd:+.1f} sd)"
 
 
 def latent_reward(latents: Latents) -> float:
@@ -56,24 +80,25 @@ def shuffled(scorer: Scoring, seed: int) -> Scoring:
     return lambda rollouts: order.sample(scorer(rollouts), len(rollouts))
 
 
-def build_trainer(networks: Networks, settings: Settings, scorer: Scoring, store: Store) -> Trainer:
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        dit = DiT(networks.dit.config).requires_grad_(False)
+def build_trainer(networks: Networks, problem: Problem, scorer: Scoring, store: Store) -> Trainer:
+    settings = problem.settings
+    if problem.has_own_weights:
+        dit = networks.dit.load(CONTEXT.device, CONTEXT.dtype)
+    else:
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            dit = DiT(networks.dit.config).requires_grad_(False)
     learner = Learner(dit, settings, CONTEXT.device)
     policy = Policy(dit, learner.adapter, SamplerSettings(settings.steps), CONTEXT.device)
-    prompts = [networks.encode(CONTEXT, policy, row, SIZE, store) for row in ROWS]
+    prompts = [networks.encode(CONTEXT, policy, row, problem.size, store) for row in problem.rows]
     return Trainer(policy, learner, settings, prompts.__getitem__, scorer)
 
 
-def gain(
-    networks: Networks, settings: Settings, scorer: Scoring, store: Store, is_control: bool = False
-) -> Gain:
-    trainer = build_trainer(
-        networks, settings, shuffled(scorer, settings.seed) if is_control else scorer, store
-    )
+def gain(networks: Networks, problem: Problem, scorer: Scoring, store: Store, is_control: bool = False) -> Gain:
+    settings, rows = problem.settings, len(problem.rows)
+    trainer = build_trainer(networks, problem, shuffled(scorer, settings.seed) if is_control else scorer, store)
     # Without a window these are plain Euler samples, from seeds that training never draws.
-    draws = [Draw(0, seed, seed, seed % len(ROWS), seed, seed, range(0)) for seed in range(EVALUATION_CLIPS)]
+    draws = [Draw(0, seed, seed, seed % rows, seed, seed, range(0)) for seed in range(EVALUATION_CLIPS)]
 
     def evaluate() -> list[float]:
         return [
@@ -82,5 +107,16 @@ def gain(
 
     before = evaluate()
     for iteration in range(1, settings.iterations + 1):
-        trainer.iterate(plan_iteration(settings, iteration, len(ROWS)))
+        trainer.iterate(plan_iteration(settings, iteration, rows))
     return Gain(fmean(before), fmean(evaluate()), stdev(before))
+
+
+def frame_scores(networks: Networks, reward: Callable[[DecodedClip], float]) -> Scoring:
+    """Leaves the sound undecoded, which would take most of the time."""
+    vae = networks.vaes[0].load(CONTEXT.device)
+
+    def score(latents: Latents) -> Score:
+        frames = np.stack([to_levels(frame) for frame in decode_frames(vae.decode_window, latents.video)])
+        return Score(reward(DecodedClip("", {}, frames, np.zeros((2, 0), np.float32), latents)), {})
+
+    return lambda rollouts: [score(rollout.latents) for rollout in rollouts]

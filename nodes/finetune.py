@@ -3,19 +3,21 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..h3.base.errors import H3Error
 from ..h3.diffusion.geometry import GROUP_FRAMES, MAX_FRAMES, STILL_FRAMES
 from ..h3.distributed.child import Call
 from ..h3.training.buckets import Limits
 from ..h3.training.clip_dataset import TASKS, read_clips
+from ..h3.training.demo.novelty import write_novel_clips
 from ..h3.training.launch import FinetuneRequest, finetune_lora
 from ..h3.training.run_folder import FinetuneFolder
 from ..h3.training.settings import FinetuneSettings
 from .host import training as host
+from .host.storage import own_folder
 from .schema import RARE, fingerprint, schema
 from .training_inputs import lora_output, machine_inputs, read_request, run_name_input, setting_inputs, trained
-from .weight_inputs import NONE, part_inputs
+from .weight_inputs import part_inputs
 
+DEMO_CLIPS = "demo clips (a zib, for the demo model)"
 _USUAL = "iterations", "learning_rate", "rank", "guidance", "seed"
 _RARE = "batch_size", "sound_weight", "held_out", "save_every", "keep_every", "sample_every", "sample_steps"
 
@@ -32,7 +34,7 @@ class Finetune(io.ComfyNode):
                 *part_inputs(),
                 io.Combo.Input(
                     "dataset",
-                    [*host.clip_datasets(), NONE],
+                    [*host.clip_datasets(), DEMO_CLIPS],
                     tooltip="A folder in the input folder, with a .txt beside each clip; or a .jsonl or .csv.",
                 ),
                 io.String.Input("caption", tooltip="For the clips that have none."),
@@ -97,10 +99,8 @@ class Finetune(io.ComfyNode):
 
 
 def _find(dataset: str) -> Path:
-    if dataset == NONE:
-        raise H3Error(
-            "H3 Fine-tune has no dataset. Put a folder of clips in ComfyUI's input folder, and pick it."
-        )
+    if dataset == DEMO_CLIPS:
+        return write_novel_clips(own_folder() / "demo_clips")
     return host.find_dataset(dataset, host.clip_datasets())
 
 

@@ -4,6 +4,7 @@ from typing import Any
 from comfy_api.latest import io
 from comfy_execution.graph_utils import ExecutionBlocker
 
+from ..h3.weights.demo import DEMO_NOTE
 from ..h3.weights.kinds import Kind
 from ..h3.weights.opening import open_audio_vae, open_dit, open_text_encoder, open_video_vae
 from ..h3.weights.parts import check_fit
@@ -63,10 +64,9 @@ class Loader(io.ComfyNode):
             else ExecutionBlocker(f"H3 Loader's {name} is none. Pick a file.")
             for (name, kind), load in zip(PART_INPUTS.items(), loaders, strict=True)
         ]
-        is_tiny = names["diffusion_model"] in catalogue.TINY
-        return output(
-            *loaded, notes=["These weights are random: the picture and sound will be noise."] if is_tiny else []
-        )
+        notes = dict.fromkeys(catalogue.TINY, "These weights are random: the picture and sound will be noise.")
+        note = (notes | {catalogue.DEMO: DEMO_NOTE}).get(names["diffusion_model"])
+        return output(*loaded, notes=[note] if note else [])
 
 
 NODES = [Loader]

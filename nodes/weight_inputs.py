@@ -25,7 +25,7 @@ _FROM_FOLDER = "from the model's folder"
 
 def part_inputs() -> list[io.Input]:
     def part(name: str, tooltip: str) -> io.Combo.Input:
-        others = catalogue.TINY if PART_INPUTS[name] is Kind.DIT else [_FROM_FOLDER]
+        others = [catalogue.DEMO, *catalogue.TINY] if PART_INPUTS[name] is Kind.DIT else [_FROM_FOLDER]
         return io.Combo.Input(name, [*catalogue.entries(PART_INPUTS[name]), *others, NONE], tooltip=tooltip)
 
     return [

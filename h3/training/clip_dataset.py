@@ -29,6 +29,7 @@ _SOUND_SUFFIXES = ".wav", ".flac", ".mp3", ".m4a", ".ogg", ".opus", ".aac"
 _SOUND_KEYS = "audio", "audio_path", "input_audio", "sound"
 _OTHER_NAMES = {"input_image": "first_frame", "end_image": "last_frame"}
 _SYSTEM_FILES = "thumbs.db", "desktop.ini"
+_OR_FOR_ALL = "or give one for all such clips (caption, --caption)."
 _MAX_CAPTION_BYTES = 1_000_000
 
 
@@ -89,10 +90,7 @@ def _in_folder(folder: Path, caption: str, note: Note) -> Iterator[Footage]:
             with blaming(location := path.relative_to(folder.absolute()).as_posix()):
                 lines = [] if text is None else read_lines(text, "caption", _MAX_CAPTION_BYTES, "1 MB")
                 if not (prompt := "\n".join(lines).strip("\ufeff\x1a").strip() or caption.strip()):
-                    raise H3Error(
-                        f"it has no caption. Write one in {path.with_suffix('.txt').name}, or give one for "
-                        "all such clips (caption, --caption)."
-                    )
+                    raise H3Error(f"it has no caption. Write one in {path.stem}.txt, {_OR_FOR_ALL}")
                 check_prompt(prompt)
             yield Footage(
                 Row(location, prompt), Source("clip", path), Source("sound", sound) if sound else None
@@ -151,7 +149,9 @@ def _footage(location: str, given: dict[str, Any], caption: str, folder: Path, w
     sounds = [source_from("sound", values.pop(key), folder, within) for key in _SOUND_KEYS if key in values]
     if len(sounds) > 1:
         raise H3Error("it gives the clip's sound twice. Remove one.")
-    if caption.strip() and not values.keys() & PROMPT_KEYS:
+    if not values.keys() & PROMPT_KEYS:
+        if not caption.strip():
+            raise H3Error(f'it has no caption. Write one under "prompt", {_OR_FOR_ALL}')
         values["prompt"] = caption
     row = row_from(location, values, folder, within)
     check_prompt(row.prompt)

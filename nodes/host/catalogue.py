@@ -9,12 +9,14 @@ import folder_paths
 
 from ...h3.base.errors import H3Error
 from ...h3.weights.comfy_models import is_named_like_h3
+from ...h3.weights.demo import DEMO_MODEL
 from ...h3.weights.detection import COMFY_FOLDERS, PART_FOLDERS, kind_of, may_be
 from ...h3.weights.embeddings import FOLDER, Embeddings
 from ...h3.weights.kinds import WEIGHT_SUFFIXES, Kind
 from ...h3.weights.tiny import ensure_tiny
 from .storage import own_folder
 
+DEMO = "demo model (a toy, not H3: moving shapes)"
 TINY = {
     "tiny test model (random weights: makes noise)": "transformer",
     "tiny Ref2VA test model (random weights: makes noise)": "transformer_ref",
@@ -48,6 +50,8 @@ def entries(kind: Kind) -> dict[str, Entry]:
 
 def find(kind: Kind, name: str) -> Entry:
     """The entry of this name. Only listed ones count, so no name leads out of the host's folders."""
+    if kind is Kind.DIT and name == DEMO:
+        return Entry(DEMO_MODEL / "transformer", DEMO_MODEL)
     if kind is Kind.DIT and name in TINY:
         folder = ensure_tiny(own_folder() / "tiny")
         return Entry(folder / TINY[name], folder)

@@ -130,7 +130,7 @@ def test_a_png_needs_no_frame_count_and_the_seed_decides_it(generate, tmp_path):
 
 def test_demo(tmp_path):
     result = h3("demo")
-    assert any("random" in note for note in result["notes"])
+    assert any("not H3" in note for note in result["notes"])
     with av.open(tmp_path / "h3-demo.mp4") as container:
         assert container.streams.video[0].frames == result["frames"]
         assert next(container.decode(audio=0)).to_ndarray().any()

@@ -120,8 +120,9 @@ def test_example_opens_by_a_click_runs_shows_its_result_and_saves(server, page, 
     browser.run_from_canvas(page)
 
     page.wait_for_function(SHOWS_A_RESULT, polling=200)
+    size = "128×96" if name in ("tiny", "finetune") else "96×64"  # the demo model has a canvas of its own
     is_video = any(node["class_type"] == "SaveVideo" for node in prompt.values())
-    for words in ["96×64, ", *["Health:"] * is_video]:
+    for words in [f"{size}, ", *["Health:"] * is_video]:
         expect(page.locator(".h3pack-notes", has_text=words).first).to_be_visible(timeout=30_000)
     assert overlapping(browser.node_boxes(page)) == []
 

@@ -65,7 +65,6 @@ def test_it_previews_its_plot_and_samples_and_stock_comfyui_applies_its_lora(
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"dataset": "none"}, "has no dataset"),
         ({"dataset": "../output"}, "not in ComfyUI's input folder"),
         ({"dataset": "outside.csv"}, "line 2: .* not a relative path within"),
         ({"run_name": "../elsewhere"}, "not a folder's name"),

@@ -48,6 +48,8 @@ def shrunk(prompt):
             inputs["overlap"] = STILL_FRAMES
         if kind == "H3PackTrain":
             inputs |= {"iterations": 1, "steps": 2}
+        if kind == "H3PackFinetune":
+            inputs |= {"iterations": 1, "num_frames": STILL_FRAMES}
         if kind == "H3PackSampler":
             inputs["steps"] = min(inputs["steps"] or 2, 2)
     return prompt

@@ -7,7 +7,8 @@ TITLE = 30  # a node's title bar stands above its position
 _GAP = 20
 _HEADING = 50
 _TALLEST_COLUMN = 1000
-_MORE_ROOM = {"H3PackDecode": 170, "H3PackReference": 120, "H3PackTrain": 300}  # long notes, and a plot
+# For long notes, and a plot.
+_MORE_ROOM = {"H3PackDecode": 170, "H3PackReference": 120, "H3PackTrain": 300, "H3PackFinetune": 400}
 
 
 def stage_of(node):

@@ -80,7 +80,7 @@ def test_other_trainers_columns_give_sound_keyframes_and_a_start(tmp_path):
         ("a.csv", b"video,prompt,Prompt\na.mp4,A,B", "'prompt' is given twice"),
         ("a.csv", b"video,prompt\na.mp4,Caf\xe9", "line 2: its encoding cannot be told"),
         ("a.csv", b"video,prompt\nb.mp4,A.", "line 2: clip names 'b.mp4'"),
-        ("a.csv", b"video,prompt\na.mp4,", "line 2: its prompt is missing"),
+        ("a.csv", b"video,prompt\na.mp4,", "line 2: it has no caption"),
         ("a.csv", b"video,prompt", "has no clips"),
         ("a.jsonl", b'{"prompt": "A."}', "line 1: it names no clip"),
         ("a.txt", b"A kite.", "use h3 train"),

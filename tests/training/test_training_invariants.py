@@ -281,7 +281,7 @@ def test_the_room_left_for_a_replay_covers_it_at_production_width():
 @pytest.mark.slow
 def test_a_latent_reward_rises_and_a_shuffled_one_does_not(tiny, tmp_path):
     parts, store = Networks.open(CheckpointFolder(tiny), False), Store(tmp_path, print)
-    gain = partial(benchmark.gain, parts, benchmark.SETTINGS, benchmark.latent_scores, store)
+    gain = partial(benchmark.gain, parts, benchmark.TINY, benchmark.latent_scores, store)
     assert gain().in_sd >= 5
     assert abs(gain(is_control=True).in_sd) < 2
 

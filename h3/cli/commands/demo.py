@@ -1,6 +1,5 @@
-"""Check the install: render a clip of noise from tiny random weights."""
+"""Check the install: make a clip with the demo model, a toy that has learned one small world."""
 
-import tempfile
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
@@ -8,23 +7,51 @@ from ...base.files import user_path
 from ...base.progress import Reporter
 from ...distributed.launch import Result
 from ...pipeline.outputs import check_outputs
+from ...training.demo.words import FRAMES, HEIGHT, STEPS, WIDTH, WORDS, Scene, missing_words
+from ...weights.demo import DEMO_MODEL, DEMO_NOTE
 from ..output import write_output
+
+_WORDS = "; ".join(f"a {kind} ({', '.join(words)})" for kind, words in WORDS.items())
 
 
 def add_flags(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "-o", "--output", type=user_path, default=Path("h3-demo.mp4"), help="default: %(default)s"
+    add = parser.add_argument
+    add(
+        "--prompt",
+        default=Scene("red", "ball", "right").prompt(),
+        metavar="TEXT",
+        help=f"with {_WORDS}; default: %(default)s",
     )
+    add("--seed", type=int, default=0, metavar="N", help="decides the object's lane; default %(default)s")
+    add("-o", "--output", type=user_path, default=Path("h3-demo.mp4"), help="default: %(default)s")
+    add("--write-clips", type=user_path, metavar="DIR", help="instead, write clips to try h3 finetune on")
 
 
 def run(options: Namespace, reporter: Reporter) -> Result:
+    if options.write_clips:
+        from ...training.demo.novelty import CLIPS, WORD, write_novel_clips
+
+        folder = write_novel_clips(options.write_clips)
+        reporter.note(
+            f"{folder} has {CLIPS} clips of a {WORD}, which the model in {DEMO_MODEL} has never seen."
+        )
+        return {"clips": str(folder), "model": str(DEMO_MODEL)}
+
     check_outputs(options.output)
     from ...pipeline.pipeline import H3Pipeline
-    from ...weights.tiny import write_tiny
 
-    reporter.note("The demo's weights are random, so its picture and sound are noise.")
-    with tempfile.TemporaryDirectory() as folder:
-        write_tiny(Path(folder))
-        pipe = H3Pipeline.from_pretrained(folder, resume=False)
-        clip = pipe.generate("A kite over a windy beach.", width=320, height=192, steps=4, callback=reporter)
-        return write_output(clip, options.output) | {"latents": None}
+    reporter.note(f"{DEMO_NOTE} A prompt for it has {_WORDS}.")
+    if missing := missing_words(options.prompt):
+        reporter.note(
+            f"Warning: this prompt needs exactly one {' and one '.join(missing)}, so the clip may be a muddle."
+        )
+    clip = H3Pipeline.from_pretrained(DEMO_MODEL, resume=False).generate(
+        options.prompt,
+        width=WIDTH,
+        height=HEIGHT,
+        num_frames=FRAMES,
+        steps=STEPS,
+        seed=options.seed,
+        callback=reporter,
+    )
+    return write_output(clip, options.output) | {"latents": None}

@@ -1,0 +1,171 @@
+"""The demo model's training examples: the world's clips, with each kind of thing that a user can give."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from ...diffusion.geometry import FPS, GROUP_FRAMES, PATCH, STILL_FRAMES, ClipShape, frames_in
+from ...diffusion.latents import Condition, Latents
+from ...diffusion.masks import Masks
+from ...diffusion.packing import Tag
+from ...models.dit import Text
+from ...request.qwen_inputs import QwenProcessor
+from ...weights.embeddings import Embeddings
+from ..flow_matching import Example
+from . import world
+from .latent_space import CANVAS, audio_latent, video_latent
+from .vocabulary import PICTURE_SETTINGS, Vocabulary
+from .words import COLOURS, DIRECTIONS, HEIGHT, PHRASINGS, SCENES, WIDTH, Scene
+
+Item = TypeVar("Item")
+_TRAINED = [scene for scene in SCENES if not scene.is_held_out]
+_MOST_STRAY_TOKENS = 24
+
+
+class Prompts:
+    """Prompts as the demo's text encoder gives them, which is a state for each token, whatever its context."""
+
+    def __init__(self, vocabulary: Vocabulary, tokenizer: Path) -> None:
+        processor = QwenProcessor(tokenizer, Embeddings(), PICTURE_SETTINGS)
+        picture = Image.new("RGB", (WIDTH, HEIGHT))
+        self.tokens = lru_cache(None)(lambda prompt, pictures: processor.process(prompt, [picture] * pictures))
+        self.states, self.meaningless_ids = vocabulary.states().float(), vocabulary.meaningless_ids
+
+
+class Lesson:
+    """One random example. Each task is a method that gives it."""
+
+    def __init__(self, prompts: Prompts, frames: int, generator: np.random.Generator) -> None:
+        self._prompts, self._frames, self._generator = prompts, frames, generator
+        self._shape = ClipShape(CANVAS, frames)
+        self._scene = self._pick(_TRAINED)
+        # Where a clip is told where the object is, that can be anywhere.
+        start = self._anywhere() if self._chance(0.6) else world.start_of(self._scene.direction, generator)
+        self._path = world.straight_path(start, self._scene.direction, frames)
+
+    def example(self, text_weight: float) -> Example:
+        tasks: dict[Callable[[], Example], float] = {
+            self.text: text_weight,
+            self.keyframes: 3,
+            self.held_stream: 3,
+        }
+        if self._frames > STILL_FRAMES:
+            tasks |= {self.guide: 1.5, self.extension: 3, self.retake: 3, self.inpainting: 1}
+        weights = np.array(list(tasks.values()))
+        return list(tasks)[self._generator.choice(len(tasks), p=weights / weights.sum())]()
+
+    def text(self) -> Example:
+        direction = self._scene.direction
+        self._path = world.straight_path(world.start_of(direction, self._generator), direction, self._frames)
+        return Example(self._latents(), self._text(is_empty=self._chance(0.04)))
+
+    def keyframes(self) -> Example:
+        last = self._frames - 1
+        frames = self._pick([(0,), (0,), (0,), (last,), (0, last)])
+        pictures = [Condition(self._video(self._path[frame : frame + 1]), frame=frame) for frame in frames]
+        return Example(self._latents(), self._text(len(frames)), pictures)
+
+    def guide(self) -> Example:
+        """A picture, a short clip with or without its sound, or a sound alone, at any frame."""
+        length = self._pick([1, 1, STILL_FRAMES, STILL_FRAMES + GROUP_FRAMES])
+        frame = int(self._generator.integers(self._frames - length + 1))
+        part = self._path[frame : frame + length]
+        has_picture, has_sound = (True, False) if length == 1 else self._pick([(1, 1), (1, 0), (0, 1)])
+        guide = Condition(
+            self._video(part) if has_picture else None, audio_latent(part) if has_sound else None, frame
+        )
+        return Example(self._latents(), self._text(), [guide])
+
+    def extension(self) -> Example:
+        """The clip repeats the end of the one before, which may have gone another way."""
+        is_long = self._frames > STILL_FRAMES + GROUP_FRAMES and self._chance(0.75)
+        overlap = STILL_FRAMES + GROUP_FRAMES if is_long else STILL_FRAMES
+        direction = self._scene.direction
+        earlier = self._pick(list(DIRECTIONS)) if self._chance(0.4) else direction
+        before = world.straight_path(self._anywhere(), earlier, overlap)
+        after = world.straight_path(before[-1], direction, self._frames - overlap + 1)
+        self._path = torch.cat([before, after[1:]])
+        ending = Condition(self._video(before), audio_latent(before) if self._chance(0.85) else None, 0)
+        return Example(self._latents(), self._text(), [ending])
+
+    def held_stream(self) -> Example:
+        """The sound under a held picture, the picture over held sound, or a part of the sound alone."""
+        video, audio = self._masks(0)
+        first, stop = sorted(self._generator.choice(audio.shape[-1] + 1, 2, replace=False))
+        part = audio.clone()
+        part[..., first:stop] = 1
+        options = [Masks(video, None), Masks(None, audio)] * 2 + [Masks(video, part), Masks(None, part)]
+        return Example(self._latents(), self._text(), masks=self._pick(options))
+
+    def retake(self) -> Example:
+        """A range of time is made again. Where its held ends do not line up, as in a loop, it joins them."""
+        video, audio = self._masks(0)
+        latents = video.shape[2]
+        step = 5 if latents > 7 and self._chance(0.7) else 1  # edits are widened to the VAE's groups
+        first, stop = sorted(self._generator.choice([*range(0, latents, step), latents], 2, replace=False))
+        begin, end = frames_in(first), frames_in(stop)
+        if first and stop < latents and end - begin >= GROUP_FRAMES and self._chance(0.35):
+            rest = world.straight_path(self._anywhere(), self._scene.direction, self._frames - end)
+            glide = torch.linspace(0, 1, end - begin + 2)[1:-1, None]
+            self._path = torch.cat([self._path[:begin], self._path[begin - 1].lerp(rest[0], glide), rest])
+        video[:, :, first:stop] = 1
+        if self._chance(0.8):
+            audio[..., round(begin * 40 / FPS) : round(end * 40 / FPS)] = 1
+        return self._edit(Masks(video, audio))
+
+    def inpainting(self) -> Example:
+        video, audio = self._masks(0)
+        rows, columns = (
+            slice(*sorted(PATCH * self._generator.choice(side // PATCH + 1, 2, replace=False)))
+            for side in video.shape[3:]
+        )
+        video[..., rows, columns] = 1
+        return self._edit(Masks(video, audio if self._chance(0.6) else None))
+
+    def _edit(self, masks: Masks) -> Example:
+        """The prompt describes what is generated. The object may have another colour where it is held."""
+        assert masks.video is not None
+        video, audio = self._latents()
+        if self._chance(0.6):
+            colours = [scene.colour for scene in _TRAINED if scene[1:] == self._scene[1:]]
+            held = video_latent(COLOURS[self._pick(colours)], self._scene.shape, self._path)
+            video = torch.lerp(held, video, masks.video)
+        return Example(Latents(video, audio), self._text(), masks=masks)
+
+    def _text(self, pictures: int = 0, is_empty: bool = False) -> Text:
+        """Some prompts get stray tokens, so that the model learns to pass over words that it does not know."""
+        phrasing = PHRASINGS[0] if self._chance(0.4) else self._pick(PHRASINGS)
+        tokens = self._prompts.tokens(" " if is_empty else self._scene.prompt(phrasing), pictures)
+        ids, tags = tokens.ids.tolist(), tokens.tags.tolist()
+        if not is_empty and self._chance(0.25):
+            for _ in range(self._generator.integers(1, _MOST_STRAY_TOKENS)):
+                at = self._generator.integers(len(ids) + 1)
+                ids.insert(at, self._pick(self._prompts.meaningless_ids))
+                tags.insert(at, int(Tag.TEXT))
+        return Text(self._prompts.states[ids], torch.tensor(tags))
+
+    def _masks(self, value: float) -> tuple[Tensor, Tensor]:
+        video, audio = self._shape.video_latent, self._shape.audio_latent
+        return torch.full((1, 1, *video[2:]), float(value)), torch.full((1, 1, *audio[2:]), float(value))
+
+    def _latents(self) -> Latents:
+        return Latents(self._video(self._path), audio_latent(self._path))
+
+    def _video(self, path: Tensor) -> Tensor:
+        scene: Scene = self._scene
+        return video_latent(COLOURS[scene.colour], scene.shape, path)
+
+    def _anywhere(self) -> Tensor:
+        return torch.from_numpy(self._generator.random(2)).float()
+
+    def _chance(self, probability: float) -> bool:
+        return bool(self._generator.random() < probability)
+
+    def _pick(self, options: Sequence[Item]) -> Item:
+        return options[int(self._generator.integers(len(options)))]

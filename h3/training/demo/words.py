@@ -1,0 +1,49 @@
+"""The words of the demo model's world, and the clips that it was trained to make."""
+
+import re
+from typing import NamedTuple
+
+WIDTH, HEIGHT, FRAMES = 128, 96, 107
+STEPS = 6  # with more, the object wanders further from its lane
+
+COLOURS = {
+    "red": (0.95, 0.15, 0.15),
+    "green": (0.15, 0.85, 0.25),
+    "blue": (0.20, 0.35, 1.00),
+    "yellow": (0.95, 0.85, 0.15),
+}
+SHAPES = "ball", "box"
+DIRECTIONS = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}
+# Never trained on, so that getting them right shows that the model combines words.
+HELD_OUT = ("red", "up"), ("green", "left"), ("blue", "down")
+
+PHRASINGS = (
+    "A {colour} {shape} moves {direction}.",
+    "a {colour} {shape} moving {direction}",
+    "The {colour} {shape} goes {direction}, and a tone follows it.",
+    "A {colour} {shape} slides to the {direction} on a dark background.",
+    "{colour} {shape}, {direction}",
+)
+
+
+class Scene(NamedTuple):
+    colour: str
+    shape: str
+    direction: str
+
+    def prompt(self, phrasing: str = PHRASINGS[0]) -> str:
+        return phrasing.format(**self._asdict())
+
+    @property
+    def is_held_out(self) -> bool:
+        return (self.colour, self.direction) in HELD_OUT
+
+
+SCENES = [Scene(colour, shape, way) for colour in COLOURS for shape in SHAPES for way in DIRECTIONS]
+WORDS = {"colour": tuple(COLOURS), "shape": SHAPES, "direction": tuple(DIRECTIONS)}
+
+
+def missing_words(prompt: str) -> list[str]:
+    """The kinds of word that the prompt does not have exactly one of."""
+    used = set(re.findall(r"[a-z]+", prompt.lower()))
+    return [kind for kind, words in WORDS.items() if len(used.intersection(words)) != 1]

@@ -1,0 +1,136 @@
+"""The demo model: that it is what its source builds, and what it has learned, judged from MP4 files."""
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+from comfyui_h3.h3.pipeline.decoding import decode_frames
+from comfyui_h3.h3.training.demo import dit, latent_space, video_vae, world
+from comfyui_h3.h3.training.demo.build import build
+from comfyui_h3.h3.training.demo.curriculum import Lesson, Prompts
+from comfyui_h3.h3.training.demo.vocabulary import Vocabulary
+from comfyui_h3.h3.training.demo.words import COLOURS, HELD_OUT, Scene
+from comfyui_h3.h3.weights.demo import DEMO_MODEL
+from comfyui_h3.h3.weights.folders import CheckpointFolder
+from comfyui_h3.harness import demo_checks as checks
+from comfyui_h3.harness.demo_judge import agreement, sight, watch
+from support.command import h3
+from support.compare import distance
+from support.networks import CPU
+
+FOLDER = CheckpointFolder(DEMO_MODEL)
+PATH = world.straight_path(torch.tensor([0.3, 0.9]), "up", 22)
+
+
+@pytest.fixture(scope="module")
+def studio(tmp_path_factory):
+    return checks.Studio(DEMO_MODEL, tmp_path_factory.mktemp("studio"))
+
+
+@pytest.fixture(scope="module")
+def prompts():
+    return Prompts(Vocabulary(), DEMO_MODEL / "tokenizer")
+
+
+def files(folder):
+    return {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
+
+
+def test_it_is_under_10_mb():
+    assert 1e6 < sum(path.stat().st_size for path in files(DEMO_MODEL).values()) < 10e6
+
+
+def test_the_judge_reads_the_world_and_is_not_fooled_by_stillness_or_a_jump():
+    def seen(scene, path):
+        frames = (255 * world.draw(COLOURS[scene.colour], scene.shape, path)).round().byte()
+        return sight(frames.numpy(), world.play(path).numpy())
+
+    scenes, generator = checks.spread_scenes(4), np.random.default_rng(0)
+    paths = [world.straight_path(world.start_of(s.direction, generator), s.direction, 22) for s in scenes]
+    sightings = list(map(seen, scenes, paths))
+    assert checks.Following.of(sightings, scenes) == (1, 1, 1, 1, 1) and min(agreement(sightings)) > 0.99
+    assert max(checks.mismatched_sound(sightings)) < 0.5
+    assert seen(scenes[0], PATH[:1].expand(22, 2)).direction is None
+    assert not seen(scenes[0], torch.cat([PATH[:11], PATH[11:] - 0.2])).is_smooth
+
+
+@torch.no_grad()
+def test_the_vaes_carry_the_world_and_give_the_latents_that_training_computes():
+    video, audio = FOLDER.video_vae().load(CPU), FOLDER.audio_vae().load(CPU)
+    frames, latent = (
+        world.draw(COLOURS["green"], "ball", PATH),
+        latent_space.video_latent(COLOURS["green"], "ball", PATH),
+    )
+    assert distance(video.encode(frames, CPU), latent) < 0.3 < 4 < latent.max()
+    decoded = torch.stack(list(decode_frames(video.decode_window, latent)))
+    assert (decoded - frames).abs().mean() < 0.005 < 0.02 < (decoded - frames.flip(2)).abs().mean()
+
+    sound, latent = world.play(PATH), latent_space.audio_latent(PATH)
+    for shift in 0, 37:  # its phase does not matter
+        assert (
+            distance(audio.encode(sound.roll(shift, 1))[..., 1:-1], latent[..., 1:-1]) < 0.2 < 2 < latent.max()
+        )
+    assert distance(audio.decode(latent)[:, 800:28_000], sound[:, 800:28_000]) < 0.01 < 0.2 < sound.max()
+
+
+def test_the_text_encoder_gives_the_states_that_training_looks_up(prompts):
+    part, prompt = FOLDER.text_encoder(), "A Red ball, zib!"
+    states = part.encoder.encode(
+        part.processor.process(prompt, [Image.new("RGB", (128, 96), "red")]), CPU, torch.float32
+    )
+    assert torch.equal(states, prompts.states[prompts.tokens(prompt, 1).ids])
+
+
+def test_training_has_every_kind_of_condition_and_no_held_out_scene(prompts, monkeypatch):
+    scenes, prompt = [], Scene.prompt
+    monkeypatch.setattr(
+        Scene, "prompt", lambda scene, phrasing: scenes.append(scene) or prompt(scene, phrasing)
+    )
+    generator = np.random.default_rng(0)
+    examples = [Lesson(prompts, 39, generator).example(text_weight=6) for _ in range(200)]
+    assert len({scene[::2] for scene in scenes}) == 16 - len(HELD_OUT)
+    assert not any(scene.is_held_out for scene in scenes)
+    anchors = {
+        (each.frame, each.video.shape[2]) for e in examples for each in e.conditions if each.video is not None
+    }
+    assert {(0, 1), (38, 1), (0, 7)} <= anchors and any(0 < frame < 38 for frame, _ in anchors)
+    for stream in range(2):
+        shares = {float(e.masks[stream].mean()) for e in examples if e.masks[stream] is not None}
+        assert 0 in shares and any(0 < share < 1 for share in shares)
+
+
+@pytest.mark.slow
+def test_the_build_resumes_exactly_and_gives_the_shipped_files_but_for_training(tmp_path, monkeypatch):
+    monkeypatch.setattr(video_vae, "_DRAWINGS", 10)
+    for name, stops in {"straight": [2], "resumed": [1, 2]}.items():
+        for steps in stops:
+            build(tmp_path / name, tmp_path / f"{name} work", print, dit_steps=steps, decoder_steps=2)
+    straight, resumed, shipped = map(files, (tmp_path / "straight", tmp_path / "resumed", DEMO_MODEL))
+    assert straight.keys() == shipped.keys()
+    for name, path in straight.items():
+        assert path.read_bytes() == resumed[name].read_bytes()
+        if name.endswith(".safetensors"):
+            ours, theirs = load_file(path), load_file(shipped[name])
+            is_trained = name.startswith(("transformer/", "vae/"))
+            assert all(ours[key].shape == theirs[key].shape for key in theirs)
+            assert all(torch.allclose(ours[key], theirs[key], atol=2e-3) for key in theirs) != is_trained
+        else:
+            assert path.read_text() == shipped[name].read_text()
+    assert FOLDER.dit().config == dit.CONFIG
+
+
+def test_the_demo_shows_its_prompt_with_sound_that_follows_and_no_warning(tmp_path):
+    result = h3("demo", "-o", tmp_path / "a.mp4")
+    seen = watch(tmp_path / "a.mp4")
+    assert result["prompt"] == Scene(seen.colour(), seen.shape, seen.direction).prompt()
+    assert agreement([seen])[1] >= 0.9
+    assert result["health"]["warnings"] == [] and "green, blue" in " ".join(result["notes"])
+
+
+@pytest.mark.slow
+def test_the_demo_takes_other_prompts_and_warns_of_words_that_it_lacks(tmp_path):
+    result = h3("demo", "--prompt", "A kite moves up.", "--seed=1", "-o", tmp_path / "a.mp4")
+    assert any("needs exactly one colour and one shape" in note for note in result["notes"])
+    assert (result["prompt"], result["seed"]) == ("A kite moves up.", 1)
