@@ -103,15 +103,14 @@ class Footage:
                     yield max(frame.start - zero, Fraction(0)), frame
 
     def mix(
-        self, film_sound: NDArray[np.float32], film_frames: int, rate: int = SAMPLE_RATE, layout: str = "stereo"
+        self, film_sound: NDArray[np.float32], part: range, rate: int = SAMPLE_RATE, layout: str = "stereo"
     ) -> Generator[NDArray[np.float32], None, None]:
-        """The result's sound, in pieces of [channels, samples]."""
-        total, track = round(self.end(film_frames) * rate), self.video.track
+        """These samples of the result's sound, in pieces of [channels, samples]."""
         made = track_from_array(film_sound, SAMPLE_RATE, "The new sound")
         laps = [Fraction(0), self.seconds] if self.loops else [Fraction(0)]
-        streams = [stream_sound(made, lap - self.origin, total, rate, layout) for lap in laps]
-        done = 0
-        with closing(stream_sound(track, Fraction(0), total, rate, layout)) as pieces:
+        start, done = Fraction(part.start, rate), part.start
+        streams = [stream_sound(made, start + lap - self.origin, len(part), rate, layout) for lap in laps]
+        with closing(stream_sound(self.video.track, start, len(part), rate, layout)) as pieces:
             for piece, *others in zip(pieces, *streams, strict=True):
                 times = (done + np.arange(piece.shape[1])) / rate
                 for lap, other in zip(laps, others, strict=True):

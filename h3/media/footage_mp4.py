@@ -19,7 +19,7 @@ from ..base.progress import Note, Progress, no_notes
 from ..diffusion.geometry import SAMPLE_RATE
 from .container import Stored
 from .footage import Footage, FramesFrom, Layers
-from .mp4 import BT709, SOUND_BIT_RATE, add_h264, open_mp4
+from .mp4 import BT709, LOOP_MARGIN, SOUND_BIT_RATE, add_h264, encode_sound, open_mp4
 from .sound import Track
 from .video import Video
 from .window import WHOLE
@@ -65,9 +65,7 @@ def write_footage(
         if not footage.sounds and video.track and (stored := _copyable(video.track)):
             streams.append(_copied(container, stored))
         elif footage.has_sound:
-            rate, layout = _sound_form(video.track)
-            pieces = readers.enter_context(closing(footage.mix(film_sound, film_frames, rate, layout)))
-            streams.append(_encoded_sound(container, pieces, rate, layout))
+            streams.append(_encoded_sound(container, footage, film_sound, end))
         # In the order of their times, or the muxer would hold one stream while it waits for the other.
         total, done = math.ceil(end), -1
         for packet in heapq.merge(*(readers.enter_context(closing(each)) for each in streams), key=_time):
@@ -196,18 +194,21 @@ def _sound_form(track: Track | None) -> tuple[int, str]:
 
 
 def _encoded_sound(
-    container: OutputContainer, pieces: Iterable[NDArray[np.float32]], rate: int, layout: str
+    container: OutputContainer, footage: Footage, film_sound: NDArray[np.float32], seconds: Fraction
 ) -> Packets:
+    rate, layout = _sound_form(footage.video.track)
     stream = container.add_stream("aac", rate=rate, layout=layout)
     stream.bit_rate = SOUND_BIT_RATE * max(2, stream.layout.nb_channels) // 2
+    total = round(seconds * rate)
+    margin = LOOP_MARGIN if footage.loops else 0
 
     def packets() -> Packets:
-        done = 0
-        for samples in pieces:
-            piece = av.AudioFrame.from_ndarray(samples, format="fltp", layout=layout)
-            piece.sample_rate, piece.pts, piece.time_base = rate, done, Fraction(1, rate)
-            done += samples.shape[1]
-            yield from stream.encode(piece)
-        yield from stream.encode(None)
+        done = -margin
+        for part in filter(None, (range(total - margin, total), range(total), range(margin))):
+            with closing(footage.mix(film_sound, part, rate, layout)) as pieces:
+                for samples in pieces:
+                    yield from encode_sound(stream, samples, done, total)
+                    done += samples.shape[1]
+        yield from encode_sound(stream, None, done, total)
 
     return packets()

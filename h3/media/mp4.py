@@ -22,6 +22,9 @@ _VERSION_KEY, _VERSION = "h3pack_format_version", "1"
 DEFAULT_CRF = 18
 MIN_CRF, MAX_CRF = 1, 51  # 0 needs a lossless profile that browsers do not play
 SOUND_BIT_RATE = 192_000
+# AAC smears a sound that starts or stops at once, which clicks in a loop. So the encoder also hears this many
+# samples from across the join, before the start and after the end, and the file does not play them.
+LOOP_MARGIN = 8 * 1024
 BT709 = 1  # its code for primaries, transfer and matrix alike
 # Durations in the file's own clock; this one counts both frames and samples without rounding.
 _MOVIE_TIMESCALE = 96_000
@@ -44,6 +47,7 @@ def write_mp4(
     sound: NDArray[np.float32],
     crf: int = DEFAULT_CRF,
     settings: Mapping[str, Any] | None = None,
+    loops: bool = False,
 ) -> None:
     """Encodes [height, width, 3] RGB frames at 24 fps, and as much [2, samples] sound at 32 kHz.
 
@@ -59,14 +63,32 @@ def write_mp4(
             container.mux(video.encode(picture))
 
             start = samples_in(index)
-            samples = np.ascontiguousarray(sound[:, start : samples_in(index + 1)])
-            piece = av.AudioFrame.from_ndarray(samples, format="fltp", layout="stereo")
-            piece.sample_rate, piece.pts, piece.time_base = SAMPLE_RATE, start, Fraction(1, SAMPLE_RATE)
-            container.mux(audio.encode(piece))
+            container.mux(encode_sound(audio, sound[:, start : samples_in(index + 1)], start, total))
 
+        total = sound.shape[1]
+        if loops:
+            container.mux(encode_sound(audio, sound[:, -LOOP_MARGIN:], -LOOP_MARGIN, total))
         _overlapped(encode, map(_to_picture, frames))
         container.mux(video.encode(None))
-        container.mux(audio.encode(None))
+        if loops:
+            container.mux(encode_sound(audio, sound[:, :LOOP_MARGIN], total, total))
+        container.mux(encode_sound(audio, None, total, total))
+
+
+def encode_sound(
+    stream: av.AudioStream, samples: NDArray[np.float32] | None, start: int, total: int
+) -> "list[av.Packet[Any]]":
+    """Encodes [channels, samples] from sample `start` on, or with None the rest. Nothing outlasts `total`."""
+    piece = None
+    if samples is not None:
+        piece = av.AudioFrame.from_ndarray(
+            np.ascontiguousarray(samples), format="fltp", layout=stream.layout.name
+        )
+        piece.sample_rate, piece.pts, piece.time_base = stream.rate, start, Fraction(1, stream.rate)
+    packets = [packet for packet in stream.encode(piece) if (packet.pts or 0) < total]
+    for packet in packets:
+        packet.duration = min(packet.duration or 0, total - (packet.pts or 0))
+    return packets
 
 
 def add_h264(container: OutputContainer, size: tuple[int, int], rate: Fraction, crf: int) -> av.VideoStream:

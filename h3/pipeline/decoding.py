@@ -17,6 +17,7 @@ from ..base.progress import Note, Progress, no_notes, no_progress
 from ..diffusion.geometry import (
     GROUP_FRAMES,
     GROUP_LATENTS,
+    SAMPLE_RATE,
     SAMPLES_PER_LATENT,
     STILL_FRAMES,
     frames_in,
@@ -116,7 +117,8 @@ def heard_sound(film: Film, sound: Tensor) -> Tensor:
     """The result's sound at 32 kHz, given the film's own."""
     if film.footage is None:
         return sound
-    return torch.from_numpy(np.concatenate([*film.footage.mix(sound.numpy(), film.frames)], axis=1))
+    whole = range(round(film.footage.end(film.frames) * SAMPLE_RATE))
+    return torch.from_numpy(np.concatenate([*film.footage.mix(sound.numpy(), whole)], axis=1))
 
 
 def film_sound(decode: DecodeSound, film: Film, note: Note) -> Tensor:

@@ -87,7 +87,7 @@ class Denoiser:
         journal = _Journal(job, engine, self.store, state or State(0, job.start.latents))
         journal.state = self.agree(journal.state)
         if journal.done == steps:
-            self.note("This clip was sampled before, so it goes straight to decoding.")
+            self.note("This clip was sampled before, so its saved result is used.")
         elif journal.done and state is None:
             self.note(f"Resuming after step {journal.done} of {steps}.")
 

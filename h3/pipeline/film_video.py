@@ -53,7 +53,7 @@ def write_video(
         )
         return meter.report()
     levels = (to_levels(frame).numpy() for frame in film_frames(decode, film, progress=progress, note=note))
-    VIDEO_WRITERS[suffix](file, film.canvas, meter.watch(levels), sound.numpy(), crf, settings)
+    VIDEO_WRITERS[suffix](file, film.canvas, meter.watch(levels), sound.numpy(), crf, settings, film.loops)
     return meter.report()
 
 

@@ -134,7 +134,7 @@ def plan_edit(request: EditRequest, shape: ClipShape, soundtrack: Sound | None) 
         mask = mask_rows(request.mask, shape.canvas, size, source.rate, source.seconds, part)
         spans = _painted_spans(spans, mask)
 
-    zero, total = _timeline(request, spans)
+    zero, total = _timeline(request, spans, shape.frames)
     groups = _merged([_in_groups(span, request, zero, total) for span in spans])
     shape = ClipShape(shape.canvas, min(shape.frames, total))
     starts = _window_starts(groups[0][0], groups[-1][1], total, shape.frames)
@@ -224,7 +224,7 @@ def _frames_of(span: Span) -> tuple[int, int]:
     return start, max(start + 1, math.ceil((span[1] - _ROUNDING) * FPS))
 
 
-def _timeline(request: EditRequest, spans: list[Span]) -> tuple[int, int]:
+def _timeline(request: EditRequest, spans: list[Span], window: int) -> tuple[int, int]:
     """Where the VAE's groups of frames start from in the source, and the 17k+5 frames that windows may use."""
     source = request.source
     start, stop = min(_frames_of(spans[0])[0], source.frames - 1), _frames_of(spans[-1])[1]
@@ -232,7 +232,8 @@ def _timeline(request: EditRequest, spans: list[Span]) -> tuple[int, int]:
     zero = -hidden_frames(source) if source.video is None else start % GROUP_FRAMES * (start >= GROUP_FRAMES)
     if not request.loop:
         total = grid_ceil(source.frames - zero)
-        return zero, total if source.video is None else max(total, MIN_TRAINED_FRAMES)
+        # A short video stands still after its end, so that the model gets a length that it was trained on.
+        return zero, total if source.video is None else max(total, min(window, MIN_TRAINED_FRAMES))
     start -= (start - zero) % GROUP_FRAMES
     total = grid_floor(loop_frames(source) + STILL_FRAMES)
     spare = (total - STILL_FRAMES - (stop - start)) // GROUP_FRAMES

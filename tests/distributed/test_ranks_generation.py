@@ -105,7 +105,7 @@ def test_after_a_kill_all_resume_from_what_only_the_first_rank_kept(tiny, tmp_pa
     assert "Resuming after step 2 of 3" in notes and "encoded before" in notes
     assert_matches(saved_latents(tmp_path / "first" / "latents"), usual[0], TOLERANCE, usual[1])
     assert not any((tmp_path / "second").iterdir())
-    assert "straight to decoding" in " ".join(on_ranks(commands, machines=2)["notes"])
+    assert "sampled before" in " ".join(on_ranks(commands, machines=2)["notes"])
 
 
 def test_a_rank_that_is_busy_alone_also_notices_the_loss(tiny, tmp_path):

@@ -13,6 +13,7 @@ from comfyui_h3.h3.diffusion.geometry import Canvas, ClipShape, samples_in
 from comfyui_h3.h3.media.files import read_media
 from comfyui_h3.h3.media.footage_mp4 import write_footage
 from comfyui_h3.h3.media.in_memory import to_media
+from comfyui_h3.h3.media.mp4 import write_mp4
 from comfyui_h3.h3.media.sound import read_sound
 from comfyui_h3.h3.media.video import video_seconds
 from comfyui_h3.h3.request.edit import EditRequest, plan_edit
@@ -122,3 +123,17 @@ def test_a_file_in_memory_gives_what_it_gives_from_disk(tmp_path):
     sources = path, BytesIO(path.read_bytes())
     on_disk, in_memory = (written(read_media(source, "It"), end=0.5)[1] for source in sources)
     assert on_disk == in_memory
+
+
+def test_aac_adds_no_click_where_a_loop_joins():
+    sound = np.roll(tone(1), 20, axis=1)  # whole periods, which start far from zero
+
+    def error(loops):
+        write_mp4(file := BytesIO(), Canvas(64, 32), [WHITE] * 24, sound, loops=loops)
+        file.seek(0)
+        with av.open(file) as played:
+            assert played.streams.audio[0].duration == 32_000
+            heard = np.concatenate([piece.to_ndarray() for piece in played.decode(audio=0)], axis=1)
+        return np.abs(np.roll(heard[:, :32_000] - sound, 50, axis=1)[:, :100]).max()
+
+    assert error(True) < 0.01 < error(False)

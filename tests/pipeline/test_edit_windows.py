@@ -83,3 +83,10 @@ def test_every_frame_that_was_asked_for_is_made_once(kind):
         assert max(int(segment.latents.audio.max()) for segment in film.segments) <= 2, seed
         for segment in film.segments if kind == "range" else ():
             assert ((segment.latents.audio[0, 0, 0] == 2).nonzero()[:, 0].diff() == 1).all(), seed
+
+
+@pytest.mark.parametrize(("most", "frames"), [(124, 107), (39, 39)])
+def test_a_short_video_is_padded_to_a_trained_length_but_never_to_a_second_window(most, frames):
+    source = video_source(to_media(torch.zeros(30, 32, 32, 3), "It"))
+    shot = Shot(ClipShape(CANVAS, most)).editing(EditRequest(source))
+    assert (shot.shape.frames, shot.edit.windows) == (frames, (0,))

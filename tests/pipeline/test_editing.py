@@ -171,14 +171,14 @@ def test_a_mask_for_each_frame_picks_its_own_moments_and_rows(edit, phone, forwa
 def test_under_new_sound_the_pictures_packets_are_the_sources(edit, tmp_path, name):
     source = write_video(
         tmp_path / name,
-        footage(30),
+        footage(22, 64, 32),
         prepare=lambda stream: stream.set_display_rotation(90 if "turned" in name else 0),
     )
-    edit(source, keep="picture").save(output := tmp_path / "out.mp4")
+    edit(source, keep="picture", num_frames=22).save(output := tmp_path / "out.mp4")
     assert [data for data, _ in packets(output, "video")] == [data for data, _ in packets(source, "video")]
     assert np.array_equal(pictures(output), pictures(source))
     sound, _ = samples(output)
-    assert sound.shape[1] == pytest.approx(samples_in(30), abs=40) and sound.std() > 0.01
+    assert sound.shape[1] == pytest.approx(samples_in(22), abs=40) and sound.std() > 0.01
 
 
 @pytest.mark.slow
