@@ -1,6 +1,6 @@
 """Whether FlowGRPO learns: a reward's gain on fixed seeds, beside a control whose rewards are shuffled.
 
-    python -m benchmarks.training [REWARD] [--seeds N] [--set NAME=VALUE ...] [--no-control]
+    python -m benchmarks.training [REWARD] [--seeds N] [--set NAME=VALUE ...] [--only trained|shuffled]
 
 `sharpness`, `motion` and `brightness` are taken on the demo model's decoded frames. `latent` is a mean of
 the latents of a tiny random model, which the tests run too.
@@ -21,6 +21,7 @@ from comfyui_h3.h3.weights.tiny import ensure_tiny
 from comfyui_h3.harness.training import DEMO, EVALUATION_CLIPS, TINY, frame_scores, gain, latent_scores
 
 FRAME_REWARDS = {"sharpness": sharpness, "motion": motion, "brightness": lambda clip: clip.frames.mean() / 255}
+RUNS = "trained", "shuffled"
 
 
 def main() -> None:
@@ -28,7 +29,7 @@ def main() -> None:
     parser.add_argument("reward", nargs="?", default="sharpness", choices=[*FRAME_REWARDS, "latent"])
     parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--set", nargs="+", default=[], metavar="NAME=VALUE", help="such as learning_rate=0.01")
-    parser.add_argument("--no-control", action="store_true")
+    parser.add_argument("--only", choices=RUNS)
     parser.add_argument("--model", type=Path, default=DEMO_MODEL)
     options = parser.parse_args()
     changes = {name: json.loads(value) for name, value in (text.split("=") for text in options.set)}
@@ -42,7 +43,7 @@ def main() -> None:
         )
         for seed in range(options.seeds):
             seeded = problem._replace(settings=replace(problem.settings, seed=seed, **changes))
-            for name in ["trained"] if options.no_control else ["trained", "shuffled"]:
+            for name in [options.only] if options.only else RUNS:
                 print(
                     f"seed {seed}, {name:9}{gain(networks, seeded, scorer, store, name == 'shuffled')}",
                     flush=True,

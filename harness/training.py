@@ -49,7 +49,7 @@ TINY = Problem(
 DEMO = Problem(
     [Row("", Scene("green", "ball", "right").prompt())],
     {"width": WIDTH, "height": HEIGHT, "frames": 5},
-    Settings(iterations=20, groups=2, learning_rate=3e-4),
+    Settings(iterations=14, groups=2, learning_rate=1.5e-3),
     has_own_weights=True,
 )
 

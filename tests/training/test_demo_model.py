@@ -15,7 +15,7 @@ from comfyui_h3.h3.training.demo.words import COLOURS, HELD_OUT, Scene
 from comfyui_h3.h3.weights.demo import DEMO_MODEL
 from comfyui_h3.h3.weights.folders import CheckpointFolder
 from comfyui_h3.harness import demo_checks as checks
-from comfyui_h3.harness.demo_judge import agreement, sight, watch
+from comfyui_h3.harness.demo_judge import LARGEST_STEP, agreement, sight, watch
 from support.command import h3
 from support.compare import distance
 from support.networks import CPU
@@ -134,3 +134,26 @@ def test_the_demo_takes_other_prompts_and_warns_of_words_that_it_lacks(tmp_path)
     result = h3("demo", "--prompt", "A kite moves up.", "--seed=1", "-o", tmp_path / "a.mp4")
     assert any("needs exactly one colour and one shape" in note for note in result["notes"])
     assert (result["prompt"], result["seed"]) == ("A kite moves up.", 1)
+
+
+@pytest.mark.slow
+def test_clips_follow_their_prompts_far_more_often_than_shuffled_ones(studio):
+    """docs/demo-model.md has the rates on 32 clips, where motion misses its target of 90%."""
+    seen, _ = checks.from_prompts(studio, scenes := checks.spread_scenes(6))
+    assert checks.Following.of(seen, scenes).both > 0.5 > 0.25 > checks.Following.shuffled(seen, scenes).both
+    assert min(agreement(seen)) >= 0.9 and max(checks.mismatched_sound(seen)) < 0.5
+
+
+@pytest.mark.slow
+def test_a_first_frame_decides_the_start_and_an_extension_does_not_jump(studio):
+    assert max(checks.start_errors(studio, 3)) <= LARGEST_STEP < min(checks.start_errors(studio, 3, False))
+    joins, cuts, _ = zip(*checks.join_steps(studio, 2), strict=True)
+    assert max(joins) <= LARGEST_STEP < min(cuts)
+
+
+@pytest.mark.slow
+def test_a_lora_teaches_it_a_new_word_and_old_prompts_still_work(studio, tmp_path):
+    taught = checks.Studio(DEMO_MODEL, tmp_path, [checks.learn_novelty(DEMO_MODEL, tmp_path)])
+    assert checks.novelty_share(taught, 5) >= 0.8 and checks.novelty_share(studio, 5) <= 0.1
+    seen, _ = checks.from_prompts(taught, scenes := checks.spread_scenes(4), checks.SHORT)
+    assert checks.Following.of(seen, scenes).both == 1
