@@ -7,6 +7,12 @@ from pathlib import Path
 from .errors import H3Error
 
 _NEWLINE = re.compile(r"\r\n|\r|\n")  # `splitlines` would also cut at characters that a prompt may hold
+_DOCUMENTS = {
+    b"PK\x03\x04": "a workbook or a document, such as .xlsx or .docx",
+    b"\xd0\xcf\x11\xe0": "a workbook or a document, such as .xls or .doc",
+    b"%PDF-": "a PDF",
+}
+_MARKUP = re.compile(r"\s*(?:(?P<RTF>\{\\rtf)|(?P<HTML><!doctype html|<html[ >]))", re.IGNORECASE)
 
 
 def read_lines(path: Path, title: str, most_bytes: int, limit: str) -> list[str]:
@@ -14,6 +20,8 @@ def read_lines(path: Path, title: str, most_bytes: int, limit: str) -> list[str]
     try:
         with path.open("rb") as file:
             data = file.read(most_bytes + 1)
+        if kind := next((kind for start, kind in _DOCUMENTS.items() if data.startswith(start)), None):
+            raise H3Error(f"The {title} {path} is {kind}. Save it as plain text, or a sheet as CSV UTF-8.")
         if len(data) > most_bytes:
             raise H3Error(f"The {title} {path} has over {limit}. Shorten it.")
         text = data.decode(encoding := json.detect_encoding(data))
@@ -28,3 +36,18 @@ def read_lines(path: Path, title: str, most_bytes: int, limit: str) -> list[str]
             f"The {title} {path}, line {line}: its encoding cannot be told. Save it as UTF-8."
         ) from None
     return _NEWLINE.split(text)
+
+
+def read_plain_text(path: Path, title: str, most_bytes: int) -> str:
+    """The file's text, with \\n for each line end. Refuses a word processor's markup."""
+    lines = read_lines(path, title, most_bytes, f"{most_bytes // 10**6} MB")
+    # Files that were joined have a byte order mark at each start, and cmd.exe's `copy` adds a Ctrl-Z.
+    text = "\n".join(line.strip("\ufeff\x1a") for line in lines)
+    if markup := markup_of(text):
+        raise H3Error(f"The {title} {path} is {markup}, not plain text. Save it as plain text.")
+    return text
+
+
+def markup_of(text: str) -> str | None:
+    """Tells RTF, which TextEdit and WordPad save unless told otherwise, and HTML."""
+    return match.lastgroup if (match := _MARKUP.match(text)) else None

@@ -7,11 +7,13 @@ from ..base.errors import H3Error
 from ..base.text_files import read_lines
 
 MAX_PROMPT_CHARACTERS = 100_000
-# The last sections of a structured prompt, each written `name: text`.
+# The sections of a structured prompt, each written `name: text`.
+SUBJECTS, RETENTION = "subject_definitions", "retention_analysis"
 DESCRIPTION, REFERENCE_DESCRIPTION = "integrated_multimodal_description", "detailed_description"
 SOUNDSCAPE, MUSIC = "overall_soundscape", "non_diegetic_music"
 
 _SECTION = re.compile(f"({DESCRIPTION}|{REFERENCE_DESCRIPTION}|{SOUNDSCAPE}|{MUSIC}):")
+_LATER_SECTION = re.compile(f"({SOUNDSCAPE}|{MUSIC}):")
 _MOST_BYTES_PER_CHARACTER = 8  # a CRLF in UTF-32
 
 
@@ -24,6 +26,15 @@ def check_prompt(prompt: str) -> None:
         prompt.encode()
     except UnicodeEncodeError as error:
         raise H3Error(f"Character {error.start + 1} of the prompt is not valid Unicode. Retype it.") from None
+
+
+def check_whole_prompt(line: str) -> None:
+    """Refuses a line of a list that is only a later section of a structured prompt."""
+    if section := _LATER_SECTION.match(line):
+        raise H3Error(
+            f"{section[1]} belongs to the prompt above it, but each line is a prompt of its own. "
+            "Put each prompt on one line, or use JSONL."
+        )
 
 
 def sections_of(prompt: str) -> dict[str, str]:

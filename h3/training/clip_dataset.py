@@ -9,12 +9,12 @@ from typing import Any
 
 from ..base.errors import H3Error
 from ..base.progress import Note, no_notes
-from ..base.text_files import read_lines
+from ..base.records import read_records
+from ..base.text_files import read_plain_text
 from ..request.prompts import check_prompt
-from .dataset import PROMPT_KEYS, json_fields, numbered_lines, row_from, settle_task, source_from
+from .dataset import PROMPT_KEYS, row_from, settle_task, source_from
 from .review import tell_some
 from .rows import CLIP_KEYS, START_KEY, Row, Source, blaming
-from .tables import read_table
 
 # Each with what the rows' `images` are.
 TASKS = {"auto": "auto", "keyframes": "keyframes", "first-and-last": "keyframes", "references": "references"}
@@ -88,8 +88,8 @@ def _in_folder(folder: Path, caption: str, note: Note) -> Iterator[Footage]:
             used.add(path)
             text, sound = beside(path, _CAPTION_SUFFIXES), beside(path, _SOUND_SUFFIXES)
             with blaming(location := path.relative_to(folder.absolute()).as_posix()):
-                lines = [] if text is None else read_lines(text, "caption", _MAX_CAPTION_BYTES, "1 MB")
-                if not (prompt := "\n".join(lines).strip("\ufeff\x1a").strip() or caption.strip()):
+                own = "" if text is None else read_plain_text(text, "caption", _MAX_CAPTION_BYTES)
+                if not (prompt := own.strip() or caption.strip()):
                     raise H3Error(f"it has no caption. Write one in {path.stem}.txt, {_OR_FOR_ALL}")
                 check_prompt(prompt)
             yield Footage(
@@ -126,11 +126,9 @@ def _listed(path: Path, caption: str, within: Path | None) -> Iterator[Footage]:
             f"The dataset {path} must be a folder of clips, or a .jsonl or .csv that lists them. "
             "To train from prompts and a reward, use h3 train."
         )
-    is_table = suffix in (".csv", ".tsv")
-    for number, row in read_table(path, CLIP_KEYS + PROMPT_KEYS) if is_table else numbered_lines(path):
-        with blaming(location := f"{path.name}, line {number}"):
-            values = json_fields(row) if isinstance(row, str) else row
-            footage = _footage(location, values, caption, path.parent, within)
+    for record in read_records(path, "dataset", CLIP_KEYS + PROMPT_KEYS):
+        with blaming(record.location):
+            footage = _footage(record.location, record.fields(), caption, path.parent, within)
         yield footage
 
 

@@ -1,47 +1,42 @@
-"""Reading a dataset: JSON Lines, or a text file with a prompt on each line."""
+"""Reading a dataset: JSON, a table, or a text file with a prompt on each line."""
 
 import json
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+from ..base import records
 from ..base.errors import H3Error
-from ..base.text_files import read_lines
-from ..request.prompts import MUSIC, SOUNDSCAPE, check_prompt
+from ..base.records import object_fields, read_records
+from ..request.prompts import check_prompt, check_whole_prompt
 from ..request.references import check_total
-from .rows import KEYFRAME_KEYS, MEDIA_KEYS, START_KEY, Row, Source, blaming
+from .rows import CLIP_KEYS, KEYFRAME_KEYS, MEDIA_KEYS, START_KEY, Row, Source, blaming
 
 TASKS = ("auto", "keyframes", "references")
-SUFFIXES = (".jsonl", ".ndjson", ".txt")
+SUFFIXES = records.SUFFIXES
 FINETUNING_ADVICE = "To learn from example clips, use h3 finetune (H3 Fine-tune on the canvas)."
 
-MAX_BYTES = 200_000_000
-_LATER_SECTION = re.compile(f"({SOUNDSCAPE}|{MUSIC}):")
 PROMPT_KEYS = ("prompt", "text", "caption")
 
 
 def read_dataset(path: Path, task: str = "auto", within: Path | None = None) -> list[Row]:
     """Reads and checks the rows, but opens no media. With `within`, refuses any outside that folder."""
-    if path.is_dir() or path.suffix.lower() not in (*SUFFIXES, ".json"):
-        advice = f" {FINETUNING_ADVICE}" if path.is_dir() or path.suffix.lower() in (".csv", ".tsv") else ""
+    if path.is_dir() or path.suffix.lower() not in SUFFIXES:
+        advice = f" {FINETUNING_ADVICE}" if path.is_dir() else ""
         raise H3Error(
-            f"The dataset {path} must be a .jsonl file, or a .txt with a prompt on each line.{advice}"
+            f"The dataset {path} must be a .jsonl, a .csv, or a .txt with a prompt on each line.{advice}"
         )
-    lines = numbered_lines(path)
-    # Notepad saves data.jsonl as data.jsonl.txt.
-    is_json = path.suffix.lower() != ".txt" or bool(re.match(r'\[?\s*\{\s*"', lines[0][1]))
     rows = []
-    for number, line in lines:
-        with blaming(location := f"{path.name}, line {number}"):
-            rows.append(
-                row_from(location, json_fields(line), path.parent, within)
-                if is_json
-                else _text_row(location, line)
-            )
+    for record in read_records(path, "dataset", PROMPT_KEYS + KEYFRAME_KEYS + MEDIA_KEYS + CLIP_KEYS):
+        with blaming(record.location):
+            if isinstance(record.content, str):
+                check_whole_prompt(record.content)
+            rows.append(row_from(record.location, record.fields(), path.parent, within))
             check_prompt(rows[-1].prompt)
+    if not rows:
+        raise H3Error(f"The dataset {path} is empty. Write a prompt on each line.")
     return settle_task(rows, task)
 
 
@@ -50,38 +45,6 @@ def settle_task(rows: Sequence[Row], task: str) -> list[Row]:
     if task == "auto":
         task = "references" if any(map(_needs_references, rows)) else "keyframes"
     return [_settled(row, task) for row in rows]
-
-
-def numbered_lines(path: Path) -> list[tuple[int, str]]:
-    """Those that are not blank."""
-    text = read_lines(path, "dataset", MAX_BYTES, f"{MAX_BYTES // 10**6} MB")
-    # Files that were joined have a byte order mark at each start, and cmd.exe's `copy` adds a Ctrl-Z.
-    stripped = (line.strip("\ufeff\x1a").strip() for line in text)
-    if lines := [(number, line) for number, line in enumerate(stripped, start=1) if line]:
-        return lines
-    raise H3Error(f"The dataset {path} is empty. Write a prompt on each line.")
-
-
-def _text_row(location: str, line: str) -> Row:
-    if section := _LATER_SECTION.match(line):
-        raise H3Error(
-            f"{section[1]} belongs to the prompt above it, but each line is a prompt of its own. "
-            "Put each prompt on one line, or use JSONL."
-        )
-    return Row(location, line)
-
-
-def json_fields(line: str) -> dict[str, Any]:
-    remedy = 'Write one object on each line, such as {"prompt": "A kite."}, with / in paths.'
-    try:
-        values = json.loads(line, object_pairs_hook=_Pairs)
-    except json.JSONDecodeError as error:
-        raise H3Error(f"this is not JSON ({error.msg}: column {error.colno}). {remedy}") from None
-    except RecursionError:
-        values = None
-    if not isinstance(values, _Pairs):
-        raise H3Error(f"{line[:40]} is not a JSON object. {remedy}")
-    return _fields(values)
 
 
 def row_from(location: str, values: dict[str, Any], folder: Path, within: Path | None) -> Row:
@@ -100,26 +63,8 @@ def row_from(location: str, values: dict[str, Any], folder: Path, within: Path |
     return Row(location, prompt.strip(), tuple(media), values)
 
 
-class _Pairs(dict[str, Any]):
-    """A JSON object that remembers a key given twice. Checkpoints hold a digest of this class's name."""
-
-    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
-        super().__init__(pairs)
-        self.pairs = pairs
-
-
-def _fields(given: _Pairs) -> dict[str, Any]:
-    """Our own fields go by any case. What is nested in a reward's fields stays as it is."""
-    fields: dict[str, Any] = {}
-    for key, value in given.pairs:
-        if (name := key.strip().lower()) in fields:
-            raise H3Error(f"{key!r} is given twice. Remove one.")
-        fields[name] = value
-    return fields
-
-
 def source_from(kind: str, entry: Any, folder: Path, within: Path | None) -> Source:
-    entry = _fields(entry) if isinstance(entry, _Pairs) else {"path": entry}
+    entry = object_fields(entry) or {"path": entry}
     name, start = entry.get("path"), entry.get(START_KEY) or 0
     if not isinstance(name, str) or type(start) not in (int, float) or entry.keys() - {"path", START_KEY}:
         raise H3Error(

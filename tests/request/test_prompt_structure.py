@@ -94,7 +94,7 @@ def test_any_label_without_its_media_is_refused(label):
 @pytest.mark.parametrize(
     ("prompt", "words"),
     [
-        ("A fox. 3 < 4. <Subject 1> <d>Hi.</d> <d>Bye.</d> [Shot 2] At 00:05.100, snow.", None),
+        ("A fox. 3 < 4. <d>Hi.</d> <d>Bye.</d> [Shot 2] At 00:05.100, snow.", None),
         ("<d>Hi. <d>Bye.</d>", "never closed"),
         ("</d>Hi.<d>", "never closed"),
         ("Hi.</d>", "no <d> before it"),

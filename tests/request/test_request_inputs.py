@@ -101,7 +101,12 @@ def test_a_prompt_file_in_an_encoding_that_cannot_be_told_is_refused(tmp_path, e
 
 def test_an_empty_prompt_file_gets_a_note(tmp_path):
     (tmp_path / "a.txt").touch()
-    assert read("--prompt-file", "a.txt")[2] == ["The prompt file a.txt is empty."]
+    assert read("--prompt-file", "a.txt")[2][-1].startswith("The prompt is empty, so")
+
+
+def test_an_rtf_prompt_file_gets_a_warning_that_names_rtf(tmp_path):
+    (tmp_path / "a.txt").write_text(r"{\rtf1\ansi\ansicpg1252 \f0\fs24 A kite.}")
+    assert ["the prompt is RTF" in note for note in read("--prompt-file", "a.txt")[2]] == [True]
 
 
 def test_a_start_time_belongs_to_the_flag_before_it(tmp_path):

@@ -30,6 +30,21 @@ def test_every_way_of_saving_gives_the_same_prompts(tmp_path, name, newline, enc
     ]
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.json", '[\n  {"prompt": "A, b.", "id": "1"},\n  {"prompt": "C."}\n]'),
+        ("a.txt", '# Mine\n{"prompt": "A, b.", "id": "1"}\n{"prompt": "C."}'),
+        ("a.txt", 'prompt\tid\n"A, b."\t1\nC.\t'),
+        ("a.csv", "Caption;ID\nA, b.;1\nC.;"),
+    ],
+)
+def test_arrays_and_tables_are_datasets_too(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    rows = read_dataset(tmp_path / name)
+    assert [(row.prompt, row.fields) for row in rows] == [("A, b.", {"id": "1"}), ("C.", {})]
+
+
 def test_unmarked_utf_16_is_never_read_the_wrong_way_round(tmp_path):
     (tmp_path / "a.txt").write_bytes("一只猫\n".encode("utf-16-le"))
     with pytest.raises(H3Error, match=r"line 1: .* Save it as UTF-8"):
@@ -101,8 +116,8 @@ def test_a_bad_row_is_refused_by_its_line_before_the_model_is_opened(folder, tmp
         ("a.txt", "A.\r\nCafé.".encode("cp1252"), "line 2: its encoding"),
         ("a.txt", b"A.\n\noverall_soundscape: Wind.", "line 3: overall_soundscape belongs to the prompt above"),
         ("a.txt", b"\xef\xbb\xbf\r\n", "is empty"),
-        ("a.csv", b"prompt\nA.", "must be a .jsonl"),
-        ("a.json", b'[\n{"prompt": "A"}\n]', "line 1: .*one object on each line"),
+        ("a.yaml", b"prompt: A.", "must be a .jsonl"),
+        ("a.txt", rb"{\rtf1\ansi A kite.}", "is RTF"),
     ],
 )
 def test_a_file_that_cannot_be_read_rightly_is_refused(tmp_path, name, content, words):

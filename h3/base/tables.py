@@ -1,0 +1,107 @@
+"""Tables as spreadsheets save and open them: any usual separator and case, and a title above the header."""
+
+import csv
+import io
+import re
+import unicodedata
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .errors import H3Error
+from .files import whole_file
+
+_SEPARATORS = ",;\t|"
+_NO_SEPARATOR = "\x1f"  # for a table of one column, whose commas are the text's own
+_HEADER_WITHIN = 20  # rows
+_FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r\n]")
+
+
+class Header(NamedTuple):
+    separator: str
+    line: int
+    names: list[str]
+
+
+def column_name(text: str) -> str:
+    """`First Frame`, `--first-frame` and `first_frame` are one name."""
+    return "_".join(re.findall(r"[^\s_-]+", unicodedata.normalize("NFKC", text).lower()))
+
+
+def find_header(text: str, known: Collection[str]) -> Header | None:
+    """Of the rows that have a known name, the one with the most names, so that a title is passed over."""
+    found = []
+    for separator in _SEPARATORS:
+        with suppress(csv.Error):  # quotes make sense with the right separator only
+            for line, cells in islice(_rows(text, separator, strict=False), _HEADER_WITHIN):
+                if count := len(set(known).intersection(names := list(map(column_name, cells)))):
+                    found.append((-count, line, -len(names), separator, names))
+    if not found:
+        return None
+    _, line, _, separator, names = min(found)
+    return Header(separator if len(names) > 1 else _NO_SEPARATOR, line, names)
+
+
+def table_rows(
+    text: str, header: Header, repeatable: Collection[str] = ()
+) -> Iterator[tuple[int, dict[str, Any] | H3Error]]:
+    """Each row's line, and its filled cells by column or else its fault. A `repeatable` name gives a list."""
+    separator, line, names = header
+    if twice := [name for name in names if name and name not in repeatable and names.count(name) > 1]:
+        yield line, H3Error(f"the column {twice[0]!r} is given twice. Remove one.")
+        return
+    below = "\n" * (line - 1) + text.split("\n", line - 1)[-1]  # a title's quotes need not pair up
+    try:
+        for line, cells in _rows(below, separator):
+            if any(cells) and list(map(column_name, cells[: len(names) + 1])) != names:
+                yield line, _fault(cells, header) or _by_column(cells, names, repeatable)
+    except _Unpaired as error:
+        cause = f'its quotes do not pair up ({error.__cause__}). Within quoted text, write " as "".'
+        yield error.line, H3Error(cause)
+
+
+def write_table(path: Path, rows: Iterable[Sequence[object]]) -> None:
+    """A CSV that Excel opens as UTF-8, and in which no text becomes a formula."""
+    text = io.StringIO()
+    # Every text is quoted, so that it stays one cell where the spreadsheet splits at semicolons or tabs.
+    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(
+        [f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell for cell in row] for row in rows
+    )
+    with whole_file(path, is_precious=False) as file:
+        file.write(text.getvalue().encode("utf-8-sig", "backslashreplace"))
+
+
+class _Unpaired(csv.Error):
+    def __init__(self, line: int) -> None:
+        self.line = line
+
+
+def _rows(text: str, separator: str, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict)
+    line = 1
+    try:
+        for cells in reader:
+            yield line, [cell.strip() for cell in cells]
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise _Unpaired(line) from error
+
+
+def _fault(cells: list[str], header: Header) -> H3Error | None:
+    names, remedy = header.names, f"quotes around text that holds {header.separator!r}"
+    if any(cells[len(names) :]):
+        return H3Error(f"it has {len(cells)} cells for {len(names)} columns. Put {remedy}.")
+    # pandas numbers the rows in a first column without a name.
+    if stray := [cell for name, cell in zip(names[1:], cells[1:], strict=False) if cell and not name]:
+        return H3Error(f"{stray[0][:40]!r} is in a column without a name. Name the column, or put {remedy}.")
+    return None
+
+
+def _by_column(cells: list[str], names: list[str], repeatable: Collection[str]) -> dict[str, Any]:
+    filled = [(name, cell) for name, cell in zip(names, cells, strict=False) if name and cell]
+    return {
+        name: [cell for other, cell in filled if other == name] if name in repeatable else cell
+        for name, cell in filled
+    }
