@@ -114,8 +114,6 @@ def _label_notes(prompt: str, shot: Shot) -> list[str]:
     if unknown := [label for label in _LABEL.findall(prompt) if label not in existing]:
         raise H3Error(f"The prompt names {unknown[0]}, but the shot {have}. Add it, or change the label.")
     kinds = [kind.value for item in shot.labels for kind in item.kinds]
-        {SUBJECT} if shot.references else set()
-    )
     mentions = label_mentions(prompt, [*kinds, SUBJECT] if shot.references else kinds)
     meant = {mention.right for mention in mentions}
     # The model's own line for two keyframes has "Picture 1", without the brackets.
