@@ -42,14 +42,14 @@ def save_checkpoint(path: Path, format: str, learner: Learner, identity: Identit
 def restore_checkpoint(
     path: Path, format: str, learner: Learner, identity: Identity, allow_changes: bool, note: Note
 ) -> History:
-    afresh = "To start afresh, name another output folder."
+    afresh = "To start afresh, name another output folder (run_name on the canvas)."
     try:
         stored = open_file(path)
     except H3Error:
         raise H3Error(f"The checkpoint {path} is damaged or cannot be read. Restore a copy. {afresh}") from None
     found = stored.metadata.get("format"), stored.metadata.get("format_version")
     if found[0] in _KINDS and found[0] != format:
-        raise H3Error(f"{path.parent} holds a run of {_KINDS[found[0]]}. Name another output folder.")
+        raise H3Error(f"{path.parent} holds a run of {_KINDS[found[0]]}. {afresh}")
     if found != (format, VERSION):
         raise H3Error(
             f"{path} has format {found[0]}, version {found[1]}, and this H3 Pack reads {format}, version "

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ..base.errors import H3Error
-from ..base.memory import release_memory
+from ..base.memory import is_out_of_memory, release_memory
 from ..base.progress import Progress
 from ..base.splitting import split_evenly
 from ..diffusion.latents import Condition, Latents
@@ -25,7 +25,7 @@ from .checkpoint import FINETUNING_FORMAT, History, Identity, OfPath, file_ident
 from .example_cache import ExampleCache
 from .flow_matching import Draw, Example, Guidance, flow_losses
 from .learner import Learner
-from .loop import Iterate, Method, Metrics
+from .loop import Method, Metrics, Work
 from .networks import Networks
 from .placement import Extent, load_dit
 from .plan import derive_seed, shuffled_rows
@@ -109,8 +109,9 @@ class Finetuning(Method[FinetuneFolder]):
             values = run | {"settings": (self.settings, self.sample_prompts, context.dtype)}
             check_alike(context.ranks, {name.replace("_", " "): value for name, value in values.items()}, {})
 
-    def begin(self, context: Context, folder: FinetuneFolder, learner: Learner, remaining: range) -> Iterate:
-        return _Teacher(self, context, folder, learner, remaining).iterate
+    def begin(self, context: Context, folder: FinetuneFolder, learner: Learner, remaining: range) -> Work:
+        teacher = _Teacher(self, context, folder, learner, remaining)
+        return Work(teacher.iterate, teacher.preview)
 
     def summary(self, unsaved: History) -> str:
         held_out = f", held out {unsaved[-1]['held_out_loss']:.4g}" if self.held_out else ""
@@ -158,9 +159,21 @@ class _Teacher:
                     losses.append(self._losses(clip, draw).tolist())
                 progress(len(own), len(own))  # where a cancel strikes
             metrics["held_out_loss"] = self._means(losses)[0]
-        if settings.is_due(iteration, settings.sample_every) and ranks.is_first:
-            self._write_samples(iteration)
         return metrics
+
+    def preview(self, iteration: int) -> None:
+        settings = self._run.settings
+        if not (settings.is_due(iteration, settings.sample_every) and self._context.ranks.is_first):
+            return
+        try:
+            self._write_samples(iteration)
+        except H3Error as error:  # on Windows, a viewer that has the file open is enough
+            self._context.note(f"Warning: {error} Training goes on.")
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            self._context.note(f"Warning: iteration {iteration}'s samples ran out of memory. Training goes on.")
+        release_memory(self._context.device)
 
     def _losses(self, clip: Bucketed, draw: Draw) -> torch.Tensor:
         """The weighted sum, the picture's and the sound's."""
@@ -179,13 +192,7 @@ class _Teacher:
             example = self._cache[sample]
             prompt = self._policy.prompt(example.text, example.conditions, sample.shape)
             finished.append((sample.footage.row, sample_plainly(self._policy, prompt, self._run.settings.seed)))
-        try:
-            self._folder.write_samples(
-                iteration, decode_clips(self._context, self._run.networks.vaes, finished)
-            )
-        except H3Error as error:  # on Windows, a viewer that has the file open is enough
-            self._context.note(f"Warning: {error} Training goes on.")
-        release_memory(self._context.device)
+        self._folder.write_samples(iteration, decode_clips(self._context, self._run.networks.vaes, finished))
 
     def _own(self, lessons: list[Lesson]) -> list[Lesson]:
         part = split_evenly(range(len(lessons)), self._context.ranks.count)[self._context.ranks.rank]

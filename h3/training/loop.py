@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from typing import ClassVar, Generic, TypeVar
+from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 from ..base.errors import H3Error
 from ..base.memory import is_out_of_memory
@@ -17,9 +17,14 @@ from .run_folder import RunFolder
 from .settings import LoraSettings
 
 Metrics = dict[str, float]
-# Makes the iteration of this number, which moves the LoRA.
-Iterate = Callable[[int, Progress], Metrics]
 Folder = TypeVar("Folder", bound=RunFolder)
+
+
+class Work(NamedTuple):
+    """What a run does for the iteration of each number."""
+
+    iterate: Callable[[int, Progress], Metrics]  # moves the LoRA
+    preview: Callable[[int], None] = lambda iteration: None  # after any save, so that it cannot cost one
 
 
 class Method(ABC, Generic[Folder]):
@@ -38,7 +43,7 @@ class Method(ABC, Generic[Folder]):
         """Refuses ranks whose runs differ."""
 
     @abstractmethod
-    def begin(self, context: Context, folder: Folder, learner: Learner, remaining: range) -> Iterate:
+    def begin(self, context: Context, folder: Folder, learner: Learner, remaining: range) -> Work:
         """Loads what these iterations need."""
 
     @abstractmethod
@@ -80,9 +85,9 @@ def train(context: Context, run: Method[Folder], folder: Folder, allow_changes: 
             if history:
                 context.note(f"Resuming after iteration {saved} of {settings.iterations}.")
 
-            iterate, progress = run.begin(context, folder, learner, remaining), context.watch("Training")
+            work, progress = run.begin(context, folder, learner, remaining), context.watch("Training")
             for iteration in remaining:
-                metrics = iterate(iteration, partial(_advance, progress, remaining, iteration))
+                metrics = work.iterate(iteration, partial(_advance, progress, remaining, iteration))
                 history.append({"iteration": iteration, **metrics})
                 if settings.saves_after(iteration):
                     summary = run.summary(history[saved:])
@@ -91,6 +96,7 @@ def train(context: Context, run: Method[Folder], folder: Folder, allow_changes: 
                         publish()
                     saved = iteration
                     context.log(f"Iteration {iteration} of {settings.iterations}: {summary}.")
+                work.preview(iteration)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise

@@ -13,7 +13,7 @@ from ..pipeline.store import Store
 from .checkpoint import REWARD_FORMAT, History, Identity, OfPath, file_identities
 from .iteration import Trainer, runs_in_lockstep
 from .learner import Learner
-from .loop import Iterate, Method, Metrics
+from .loop import Method, Metrics, Work
 from .networks import Networks
 from .placement import Extent, load_dit
 from .plan import Draw, plan_iteration, planned_rows
@@ -63,7 +63,7 @@ class Run(Method[RewardFolder]):
         }
         check_alike(context.ranks, values, files)
 
-    def begin(self, context: Context, folder: RewardFolder, learner: Learner, remaining: range) -> Iterate:
+    def begin(self, context: Context, folder: RewardFolder, learner: Learner, remaining: range) -> Work:
         clips: list[bytes] = []
         trainer, warned = self._trainer(context, folder, learner, remaining, clips.append), set()
 
@@ -79,7 +79,7 @@ class Run(Method[RewardFolder]):
                     context.note(f"Warning: in iteration {iteration}, {warning}")
             return outcome.metrics
 
-        return iterate
+        return Work(iterate)
 
     def summary(self, unsaved: History) -> str:
         return f"reward {unsaved[-1]['reward']:.4g} (sd {unsaved[-1]['reward_sd']:.2g})"

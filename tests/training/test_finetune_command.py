@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 import comfyui_h3
-from comfyui_h3.h3.training import example_cache
+from comfyui_h3.h3.training import example_cache, finetuning
 from support import loras, model_files, networks
 from support.command import h3, refusal
 from support.compare import distance
@@ -78,6 +78,19 @@ def test_python_resumes_a_stopped_run_exactly_from_files_that_have_moved(tiny, c
     assert "Resuming after iteration 2 of 4." in result.notes
     expected, earlier = (tensors(finished[0] / f"lora{name}.safetensors") for name in ("", "-00003"))
     assert distance(tensors(result.lora), expected) == 0 < distance(earlier, expected)
+
+
+def test_samples_that_fail_cost_no_training(tiny, clips, tmp_path, monkeypatch):
+    def fail(*_):
+        raise failures.pop(0)
+
+    failures = [torch.OutOfMemoryError(), KeyboardInterrupt()]
+    monkeypatch.setattr(finetuning, "sample_plainly", fail)
+    notes, settings = [], {"iterations": 2, "rank": 4, "save_every": 1, "sample_every": 1}
+    with pytest.raises(KeyboardInterrupt):
+        comfyui_h3.finetune(tiny, clips, tmp_path, callback=lambda event: notes.append(event.text), **settings)
+    assert "Warning: iteration 1's samples ran out of memory. Training goes on." in notes
+    assert len(read_lines(tmp_path / "metrics.jsonl")) == 2
 
 
 @pytest.mark.slow
