@@ -3,32 +3,22 @@ from typing import Any
 
 from comfy_api.latest import InputImpl, io
 
+from ..h3.base.errors import H3Error
 from ..h3.diffusion.geometry import MAX_FRAMES, SAMPLE_RATE
-from ..h3.media.mp4 import DEFAULT_CRF, MAX_CRF, MIN_CRF, check_crf
-from ..h3.pipeline.decoding import film_sound, film_still, heard_sound
-from ..h3.pipeline.film_video import write_video
-from . import loader
+from ..h3.media.formats import DEFAULT_CRF, H264
+from ..h3.media.settings_tags import settings_tags
+from ..h3.pipeline.decoding import film_sound
+from ..h3.pipeline.delivery import deliver
+from ..h3.pipeline.outputs import Delivery
+from ..h3.pipeline.playback import Playback
+from .decode_inputs import crf_input, match_input, next_to_decode_with, sources, trim_input
 from .host.data import Latent, to_film
-from .host.graph import source_of
 from .host.storage import wants_metadata
-from .host.vae_use import check_vae, sound_decoder, vae_kind, window_decoder
+from .host.vae_use import sound_decoder, window_decoder
 from .host.watching import progress_bar, releasing_memory
-from .schema import RARE, next_missing, output, schema
+from .schema import output, schema
 
-_VAE_KINDS = {"vae": "video", "audio_vae": "audio"}
-
-
-def _next_to_decode_with(hidden: Any, samples: Latent | None, **vaes: Any) -> list[str]:
-    """Finds a wrong VAE before sampling. Our loader's are known by their sockets, without loading."""
-    for name, vae in vaes.items():
-        source = source_of(hidden, name)
-        if source is not None and source[0] == loader.NODE_ID:
-            check_vae(name, loader.VAE_SLOTS[source[1]], _VAE_KINDS[name])
-        elif vae is None:
-            return [name]
-        else:
-            check_vae(name, vae_kind(vae), _VAE_KINDS[name])
-    return next_missing(samples=samples, **vaes)
+_MOST_FRAMES = 100 * MAX_FRAMES
 
 
 class Decode(io.ComfyNode):
@@ -39,17 +29,10 @@ class Decode(io.ComfyNode):
             display_name="H3 Decode",
             description="Decodes a latent straight into an MP4 with sound, a few frames at a time.",
             inputs=[
-                io.Latent.Input("samples", lazy=True, tooltip="The sampled latent."),
-                io.Vae.Input("vae", lazy=True, tooltip="H3's video VAE."),
-                io.Vae.Input("audio_vae", lazy=True, tooltip="H3's audio VAE."),
-                io.Int.Input(
-                    "crf",
-                    default=DEFAULT_CRF,
-                    min=MIN_CRF,
-                    max=MAX_CRF,
-                    **RARE,
-                    tooltip="H.264 quality: lower is better. Leave Save Video on auto, or it encodes again.",
-                ),
+                *sources(),
+                crf_input("H.264 quality: lower is better. Leave Save Video on auto, or it encodes again."),
+                trim_input(),
+                match_input(),
             ],
             outputs=[
                 io.Video.Output("video", tooltip="The MP4, with its sound, for Save Video."),
@@ -60,35 +43,47 @@ class Decode(io.ComfyNode):
 
     @classmethod
     def check_lazy_status(
-        cls, samples: Latent | None, vae: Any, audio_vae: Any, crf: int = DEFAULT_CRF
+        cls,
+        samples: Latent | None,
+        vae: Any,
+        audio_vae: Any,
+        crf: int = DEFAULT_CRF,
+        trim_to: float = 0,
+        **_: Any,
     ) -> list[str]:
-        check_crf(crf)
-        return _next_to_decode_with(cls.hidden, samples, vae=vae, audio_vae=audio_vae)
+        Delivery(crf, trim_to=trim_to or None)
+        return next_to_decode_with(cls.hidden, samples, vae=vae, audio_vae=audio_vae)
 
     @classmethod
-    def execute(cls, samples: Latent, vae: Any, audio_vae: Any, crf: int = DEFAULT_CRF) -> io.NodeOutput:
-        film = to_film(samples)
+    def execute(
+        cls,
+        samples: Latent,
+        vae: Any,
+        audio_vae: Any,
+        crf: int = DEFAULT_CRF,
+        trim_to: float = 0,
+        match_color: bool = False,
+    ) -> io.NodeOutput:
+        played = Playback(to_film(samples), trim_to or None, match_color)
         notes: list[str] = []
         # In memory: temporary files pile up, and deleting one would break the host's cached VIDEO.
         file = BytesIO()
         with releasing_memory("Decoding"):
-            sound = film_sound(sound_decoder(audio_vae), film, notes.append)
-            health = write_video(
+            sound = film_sound(sound_decoder(audio_vae), played.film, notes.append)
+            health = deliver(
                 file,
-                film,
+                H264,
+                played,
                 window_decoder(vae),
                 sound,
                 crf=crf,
-                settings=film.settings if wants_metadata() else {},
+                tags=settings_tags(played.settings) if wants_metadata() else {},
                 progress=progress_bar(),
                 note=notes.append,
             )
-        notes += health.lines()
         file.seek(0)
-        sound = heard_sound(film, sound)
-        return output(
-            InputImpl.VideoFromFile(file), {"waveform": sound[None], "sample_rate": SAMPLE_RATE}, notes=notes
-        )
+        audio = {"waveform": played.sound(sound)[None], "sample_rate": SAMPLE_RATE}
+        return output(InputImpl.VideoFromFile(file), audio, notes=notes + health.lines())
 
 
 class DecodeImage(io.ComfyNode):
@@ -97,32 +92,52 @@ class DecodeImage(io.ComfyNode):
         return schema(
             node_id="H3PackDecodeImage",
             display_name="H3 Decode Image",
-            description="Decodes one frame: the still of a 5-frame shot, or any frame of a clip.",
+            description="Decodes frames as images: the still of a 5-frame shot, or any range of a film.",
             inputs=[
-                io.Latent.Input("samples", lazy=True, tooltip="The sampled latent."),
-                io.Vae.Input("vae", lazy=True, tooltip="H3's video VAE."),
+                *sources()[:2],
                 io.Int.Input(
                     "frame",
                     default=0,
-                    min=-100 * MAX_FRAMES,
-                    max=100 * MAX_FRAMES,
+                    min=-_MOST_FRAMES,
+                    max=_MOST_FRAMES,
                     tooltip="0 is the first, -1 the last.",
                 ),
+                io.Int.Input(
+                    "count",
+                    default=1,
+                    min=0,
+                    max=_MOST_FRAMES,
+                    optional=True,
+                    tooltip="How many frames, from that one on. 0 takes all to the end.",
+                ),
+                match_input(),
             ],
-            outputs=[io.Image.Output("image", tooltip="The frame, for Save Image.")],
+            outputs=[
+                io.Image.Output("image", tooltip="The frames, for Save Image or any other node."),
+                io.Float.Output(
+                    "fps", tooltip="Their rate: 24, or that of the video that was edited or extended."
+                ),
+            ],
             hidden=[io.Hidden.prompt, io.Hidden.unique_id],
         )
 
     @classmethod
-    def check_lazy_status(cls, samples: Latent | None, vae: Any, frame: int) -> list[str]:
-        return _next_to_decode_with(cls.hidden, samples, vae=vae)
+    def check_lazy_status(cls, samples: Latent | None, vae: Any, count: int = 1, **_: Any) -> list[str]:
+        if count < 0:
+            raise H3Error(f"A count of {count} frames is out of range: use 1 or more, or 0 for all to the end.")
+        return next_to_decode_with(cls.hidden, samples, vae=vae)
 
     @classmethod
-    def execute(cls, samples: Latent, vae: Any, frame: int) -> io.NodeOutput:
+    def execute(
+        cls, samples: Latent, vae: Any, frame: int, count: int = 1, match_color: bool = False
+    ) -> io.NodeOutput:
+        played = Playback(to_film(samples), match_color=match_color)
+        start, _ = played.span(frame, None)
         notes: list[str] = []
         with releasing_memory("Decoding"):
-            still = film_still(window_decoder(vae), to_film(samples), frame, notes.append)[None].cpu()
-        return output(still, notes=notes)
+            stop = start + count if count else None
+            images = played.images(window_decoder(vae), start, stop, notes.append, progress_bar())
+        return output(images, float(played.rate), notes=notes)
 
 
 NODES = [Decode, DecodeImage]

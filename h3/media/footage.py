@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from fractions import Fraction
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from PIL import Image, ImageFilter
 
 from ..base.progress import no_notes
 from ..diffusion.geometry import FPS, SAMPLE_RATE, latent_at
+from .pixels import Pixels, bits_of, blended, deep_pixels, resized, widened
 from .sound import stream_sound, track_from_array
 from .video import Frame, Video, slot_at
 
@@ -20,9 +22,10 @@ from .video import Frame, Video, slot_at
 FADE_FRAMES = 2
 FADE_SECONDS = 0.025
 _FEATHER_CELLS = 8  # to a side of a row. The feather is two of them: 8 pixels of the canvas
+_CLOCK_SLACK = Fraction(1, 1000)  # some files count time in whole milliseconds
 
-# A film's frames from this one on, as [height, width, 3] RGB.
-FramesFrom = Callable[[int], Iterator[NDArray[np.uint8]]]
+# A film's frames from this one on.
+FramesFrom = Callable[[int], Iterator[Pixels]]
 
 
 class Layers(NamedTuple):
@@ -30,18 +33,22 @@ class Layers(NamedTuple):
 
     start: Fraction
     own: Frame | None
-    made: Image.Image | None = None  # at the video's size
+    made: Pixels | None = None  # at the video's size
     alpha: Image.Image | None = None  # of `made`, at any size. None covers all
 
-    def image(self) -> Image.Image:
+    def pixels(self, bits: int = 8) -> Pixels:
+        """With more than 8 `bits`, they are uint16, as `made` must then be."""
         if self.made is not None and self.alpha is None:
             return self.made
         assert self.own is not None
-        own = self.own.load().image
+        if bits > 8 and self.own.decoded is not None and bits_of(self.own.decoded) > 8:
+            own = deep_pixels(self.own.decoded)
+        else:
+            own = np.array(self.own.load().image)
+            own = widened(own) if bits > 8 else own
         if self.made is None or self.alpha is None:
             return own
-        alpha = self.alpha.resize(self.made.size, Image.Resampling.BILINEAR)
-        return Image.composite(self.made, own.resize(self.made.size), alpha)
+        return blended(self.made, resized(own, (self.made.shape[1], self.made.shape[0])), self.alpha)
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +63,7 @@ class Footage:
     sounds: tuple[tuple[float, float], ...] = ()  # the stretches in which the film's sound is heard
     loops: bool = False  # past the video's end, the film lies over its start
     extends: bool = False  # past the video's end, the film goes on alone
+    trimmed_to: Fraction | None = None  # where the result ends early
 
     @property
     def keeps_picture(self) -> bool:
@@ -66,18 +74,23 @@ class Footage:
         return self.video.track is not None or bool(self.sounds)
 
     def end(self, film_frames: int) -> Fraction:
-        return self.origin + Fraction(film_frames, FPS) if self.extends else self.seconds
+        return self.trimmed_to or (self.origin + Fraction(film_frames, FPS) if self.extends else self.seconds)
 
     def count(self, film_frames: int) -> int:
         """The result's frames. It is an estimate if the video's frame rate varies."""
         return max(1, round(self.end(film_frames) * self.video.rate))
 
-    def layers(self, frames_from: FramesFrom, film_frames: int) -> Generator[Layers, None, None]:
-        """Each frame of the result. Only the film's frames that show are decoded."""
+    def layers(
+        self, frames_from: FramesFrom, film_frames: int, first: int = 0
+    ) -> Generator[Layers, None, None]:
+        """Each frame of the result from the `first` on. Only the film's frames that show are decoded."""
         made = _Playhead(frames_from, self.size)
-        with closing(self.own_frames()) as frames:
-            for start, own in frames:
+        with closing(self._frames(film_frames)) as frames:
+            for start, own in islice(frames, first, None):
                 at = slot_at(start - self.origin)
+                if own is None:
+                    yield Layers(start, None, made.at(min(at, film_frames - 1)))
+                    continue
                 if self.loops and at < 0:
                     at += slot_at(self.seconds)
                 at = min(at, film_frames - 1) if at == film_frames else at  # a last frame may round up
@@ -86,10 +99,17 @@ class Footage:
                     yield Layers(start, own)
                 else:
                     yield Layers(start, own, made.at(at), None if weights.min() == 1 else _feathered(weights))
+
+    def _frames(self, film_frames: int) -> Generator[tuple[Fraction, Frame | None], None, None]:
+        """When each frame of the result starts, with the video's own if it has one there."""
+        with closing(self.own_frames()) as frames:
+            for start, own in frames:
+                if self.trimmed_to and start >= self.trimmed_to - _CLOCK_SLACK:
+                    return
+                yield start, own
         if self.extends:
             for index in range(round((self.end(film_frames) - self.seconds) * self.video.rate)):
-                start = self.seconds + index / self.video.rate
-                yield Layers(start, None, made.at(min(slot_at(start - self.origin), film_frames - 1)))
+                yield self.seconds + index / self.video.rate, None
 
     def own_frames(self) -> Generator[tuple[Fraction, Frame], None, None]:
         """The video's frames with their times. Of a trimmed video, those that lie mostly in its part."""
@@ -143,17 +163,17 @@ class _Playhead:
 
     def __init__(self, frames_from: FramesFrom, size: tuple[int, int]) -> None:
         self._frames_from, self._size = frames_from, size
-        self._frames: Iterator[NDArray[np.uint8]] = iter(())
-        self._number, self._image = -math.inf, Image.Image()
+        self._frames: Iterator[Pixels] = iter(())
+        self._number, self._pixels = -math.inf, np.empty(0)
 
-    def at(self, number: int) -> Image.Image:
+    def at(self, number: int) -> Pixels:
         if not 0 <= number - self._number <= self._MOST_SKIPPED:
             self._frames, self._number = self._frames_from(number), number - 1
         while self._number < number:
             pixels, self._number = next(self._frames), self._number + 1
             if self._number == number:
-                self._image = Image.fromarray(pixels).resize(self._size, Image.Resampling.LANCZOS)
-        return self._image
+                self._pixels = resized(pixels, self._size)
+        return self._pixels
 
 
 def _feathered(weights: NDArray[np.float32]) -> Image.Image:

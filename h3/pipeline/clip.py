@@ -1,7 +1,6 @@
 """`Clip`: what the Python API gives back. It holds latents, and decodes them on demand."""
 
 import copy
-import os
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import count
@@ -14,22 +13,20 @@ from ..base.arguments import whole
 from ..base.errors import H3Error
 from ..base.files import AnyPath, check_writable, user_path
 from ..base.progress import Reporter
-from ..diffusion.geometry import FPS, SAMPLE_RATE, STILL_FRAMES
+from ..diffusion.geometry import FPS, SAMPLE_RATE
 from ..diffusion.latents import Latents
+from ..media import film_clips
 from ..media.film import Film
-from ..media.in_memory import MediaInput, to_media
-from ..media.mp4 import DEFAULT_CRF, check_crf
-from ..media.video import Video
-from ..request.edit_source import NAME, Source, film_source, video_source
-from ..request.extension import Previous, previous_film, previous_video
-from ..weights.tensor_files import is_tensor_file
+from ..media.formats import DEFAULT_CRF
 from .components import Components
-from .decode_stage import save_still, save_video
-from .decoding import film_sound, heard_sound, shown_frames
-from .film_video import film_health
+from .decode_stage import save_film_as
+from .decoding import film_sound
+from .delivery import film_health
 from .health.report import HealthReport
-from .latent_file import load_film, save_film, saving_notes
-from .outputs import check_outputs, is_still
+from .latent_file import save_film, saving_notes
+from .outputs import Delivery, check_not_an_input, check_outputs
+from .playback import Playback
+from .protected import input_files
 from .vaes import sound_decoder, window_decoder
 
 
@@ -43,13 +40,12 @@ class Clip:
     num_frames: int
     seconds: float
 
-    def __init__(self, film: Film, components: Components, reporter: Reporter) -> None:
+    def __init__(self, film: Film, components: Components, reporter: Reporter, inputs: object = ()) -> None:
         self._film, self._components, self._reporter = film, components, reporter
-        self.width, self.height = film.canvas.width, film.canvas.height
-        self.num_frames, self.seconds = film.frames, film.frames / FPS
-        if (footage := film.footage) is not None:
-            (self.width, self.height), self.fps = footage.size, float(footage.video.rate)
-            self.num_frames, self.seconds = footage.count(film.frames), float(footage.end(film.frames))
+        self._inputs = list(input_files(film, inputs))  # which nothing that it saves may replace
+        played = Playback(film)
+        (self.width, self.height), self.fps = played.size, float(played.rate)
+        self.num_frames, self.seconds = played.num_frames, float(played.seconds)
 
     def __repr__(self) -> str:
         return f"<Clip of {self.width}x{self.height}, {self.num_frames} frames>"
@@ -69,27 +65,45 @@ class Clip:
         """A line for each thing done to the media, and for each warning so far."""
         return list(dict.fromkeys(self._reporter.notes))
 
+    @property
+    def clips(self) -> list[dict[str, Any]]:
+        """For each clip: its `number` (from 1), `start`, `seconds`, `frames`, `join`, `prompt`, `seed`."""
+        return film_clips.listing(self._film)
+
     @cached_property
     def sound(self) -> NDArray[np.float32]:
         """[2, samples] at `sample_rate`, exactly as long as the picture."""
         with self._components.working(self._reporter) as context:
             decode = sound_decoder(context, self._components.audio_vae())
-            return heard_sound(self._film, film_sound(decode, self._film, context.note)).numpy()
+            return Playback(self._film).sound(film_sound(decode, self._film, context.note)).numpy()
 
     @cached_property
     def health(self) -> HealthReport:
-        """H3's typical faults, measured. It is free after saving an MP4, and before that costs a decode."""
+        """H3's typical faults, measured. It is free after saving a video, and before that costs a decode."""
         components, film = self._components, self._film
         with components.working(self._reporter) as context:
             sound = film_sound(sound_decoder(context, components.audio_vae()), film, context.note)
             decode = window_decoder(context, components.video_vae())
-            return film_health(film, decode, sound, context.note, context.stop_if_cancelled)
+            return film_health(Playback(film), decode, sound, context.note, context.stop_if_cancelled)
 
-    def frames(self) -> Iterator[NDArray[np.uint8]]:
-        """Each frame as [height, width, 3] RGB. They are decoded as they are asked for, 17 at a time."""
+    def frames(
+        self, start: int = 0, stop: int | None = None, *, bits: int = 8, match_color: bool = False
+    ) -> Iterator[NDArray[Any]]:
+        """Each frame as [height, width, 3] RGB. They are decoded as they are asked for, 17 at a time.
+
+        Args:
+            start, stop: the range, without `stop`. Negative numbers count from the end.
+            bits: 8 for uint8, or 16 for uint16.
+            match_color: see `save`.
+        """
+        if (bits := whole("bits", bits)) not in (8, 16):
+            raise H3Error(f"bits is {bits}; it must be 8 or 16.")
+        played = Playback(self._film, match_color=match_color)
+        start, stop = played.span(whole("start", start), None if stop is None else whole("stop", stop))
         decode = window_decoder(self._components.context, self._components.video_vae())
+        return self._worked(played.frames(decode, self._reporter.note, start, stop, bits))
 
-        frames = shown_frames(decode, self._film, self._reporter.note)
+    def _worked(self, frames: Iterator[NDArray[Any]]) -> Iterator[NDArray[Any]]:
         for number in count():
             # For each frame, and not across a yield, where the caller's code runs.
             with self._components.working(self._reporter, goes_on=number > 0) as context:
@@ -98,57 +112,82 @@ class Clip:
                     return
             yield levels
 
-    def save(self, path: AnyPath, *, crf: int = DEFAULT_CRF) -> None:
-        """Writes an .mp4, or the first frame as a .png. `crf` is H.264's quality, from 1 (best) to 51."""
-        check_crf(crf := whole("crf", crf))
-        check_outputs(path := user_path(path))
-        components, film = self._components, self._film
+    def save(
+        self,
+        path: AnyPath,
+        *,
+        crf: int = DEFAULT_CRF,
+        codec: str | None = None,
+        trim_to: float | None = None,
+        match_color: bool = False,
+    ) -> dict[str, Any]:
+        """Writes a file, and gives what `--json` says of it: its settings, size, length and health.
+
+        Args:
+            path: an .mp4, .mov (ProRes), .mkv (FFV1), .webm, .wav or .flac; a name such as `f_%05d.png`
+                for numbered frames; or any other .png for the first frame.
+            crf: the quality of H.264, HEVC and VP9, from 1 (best) to 51.
+            codec: "hevc" for a 10-bit .mp4. The default follows the extension.
+            trim_to: the length in seconds at which picture and sound both end.
+            match_color: takes out the colour and contrast that each continuation added to the clip before.
+        """
+        delivery = Delivery(crf, codec, trim_to, match_color)
+        check_outputs(path := user_path(path), inputs=self._inputs, delivery=delivery)
+        components, played = self._components, Playback(self._film, delivery.trim_to, delivery.match_color)
         components.check_output(path)
         with components.working(self._reporter) as context:
-            if is_still(path):
-                if self.num_frames > STILL_FRAMES:
-                    context.note(f"The PNG is the first of {self.num_frames} frames.")
-                save_still(context, film, components.video_vae(), path)
-            else:
-                with context.releasing_memory("Decoding"):
-                    self.health = save_video(
-                        context, film, components.video_vae(), components.audio_vae(), path, crf
-                    )
-                for line in self.health.lines():
-                    context.log(line)
+            with context.releasing_memory("Decoding"):
+                health = save_film_as(
+                    context, played, components.video_vae(), components.audio_vae, path, delivery
+                )
+            for line in health.lines() if health else ():
+                context.log(line)
             context.log(f"Wrote {path}.")
+        format = delivery.format_of(path)
+        if health and format.picture and format.sound and not (trim_to or match_color):
+            self.health = health
+        size = {"width": self.width, "height": self.height, "frames": played.num_frames}
+        return copy.deepcopy(played.settings) | {
+            "output": str(path),
+            **size,
+            "seconds": float(played.seconds),
+            "health": health and health.to_json(),
+        }
 
     def save_latents(self, path: AnyPath) -> None:
         """Writes a file for `H3Pipeline.load`, `h3 decode`, `h3 extend` and H3 Load Latent."""
         check_writable(path := user_path(path))
+        check_not_an_input(path, self._inputs)
         self._components.check_output(path)
         save_film(self._film, path)
         for line in saving_notes(self._film):
             self._reporter.note(line)
 
+    def first_clips(self, count: int) -> "Clip":
+        """The film up to and with this clip."""
+        return self._with(film_clips.first(self._film, count, self._reporter.note))
 
-def read_previous(given: Clip | MediaInput, overlap: int, keep: bool) -> Previous:
-    """What a shot is to extend: a clip, a latents file or a video."""
-    overlap, is_path = whole("overlap", overlap), isinstance(given, str | os.PathLike)
-    if isinstance(given, Clip):
-        return previous_film(given._film, overlap, keep)
-    if is_path and is_tensor_file(user_path(given)):
-        return previous_film(load_film(user_path(given)), overlap, keep)
-    if not isinstance(video := to_media(given, "The video to extend"), Video):
-        raise H3Error(
-            f"{given if is_path else video.name} is not a video or a latents file. To start from a picture, "
-            "make it the first frame (--first-frame)."
-        )
-    return previous_video(video, overlap, keep)
+    def only_clip(self, number: int) -> "Clip":
+        """This clip alone, with its part of the soundtrack."""
+        return self._with(film_clips.only(self._film, number, self._reporter.note))
+
+    def without_clip(self, number: int) -> "Clip":
+        """The film with a cut where this clip was."""
+        return self._with(film_clips.without(self._film, number, self._reporter.note))
+
+    def with_clip(self, number: int, other: "Clip") -> "Clip":
+        """The film with another clip or film in place of this clip, between cuts."""
+        return self._with(film_clips.replaced(self._film, number, _film_of(other), self._reporter.note), other)
+
+    def joined(self, other: "Clip", *, before: int | None = None) -> "Clip":
+        """The film with another clip or film cut in: at its end, or `before` the clip of this number."""
+        return self._with(film_clips.joined(self._film, _film_of(other), before, self._reporter.note), other)
+
+    def _with(self, film: Film, *others: "Clip") -> "Clip":
+        return Clip(film, self._components, self._reporter, [clip._inputs for clip in (self, *others)])
 
 
-def read_source(given: Clip | MediaInput) -> Source:
-    """What a shot is to edit: a clip, a latents file or a video."""
-    is_path = isinstance(given, str | os.PathLike)
-    if isinstance(given, Clip):
-        return film_source(given._film)
-    if is_path and is_tensor_file(user_path(given)):
-        return film_source(load_film(user_path(given)))
-    if not isinstance(video := to_media(given, NAME), Video):
-        raise H3Error(f"{given if is_path else NAME} is not a video or a latents file, so it cannot be edited.")
-    return video_source(video)
+def _film_of(other: object) -> Film:
+    if not isinstance(other, Clip):
+        raise H3Error(f"{other!r} is not a Clip. Open a latents file with H3Pipeline.load.")
+    return other._film

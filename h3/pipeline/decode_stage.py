@@ -1,52 +1,58 @@
 """From latents to a file."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from PIL import Image
 
 from ..base.files import whole_file
-from ..media.film import Film
-from ..media.mp4 import DEFAULT_CRF
+from ..diffusion.geometry import STILL_FRAMES
+from ..media.settings_tags import settings_tags
 from ..weights.parts import AudioVaePart, VideoVaePart
 from .context import Context
-from .decoding import film_sound, film_still, to_levels
-from .film_video import write_video
+from .decoding import film_sound
+from .delivery import deliver
 from .health.report import HealthReport
+from .outputs import Delivery, is_still
 from .parallel_decoding import parallel_decoder
+from .playback import Playback
 from .vaes import sound_decoder, window_decoder
 
 
 @torch.no_grad()
-def save_video(
+def save_film_as(
     context: Context,
-    film: Film,
+    played: Playback,
     video_vae: VideoVaePart,
-    audio_vae: AudioVaePart,
+    open_audio_vae: Callable[[], AudioVaePart],
     path: Path,
-    crf: int = DEFAULT_CRF,
-) -> HealthReport:
-    """Decodes the film into an MP4, and gives its health. Any other ranks must be in `help_decode`."""
-    sound = film_sound(sound_decoder(context, audio_vae), film, context.note)
-    decode = window_decoder(context, video_vae)
+    delivery: Delivery,
+) -> HealthReport | None:
+    """Decodes the film into a file, and gives its health. Unless it is a still, other ranks `help_decode`."""
+    film, format, decode = played.film, delivery.format_of(path), window_decoder(context, video_vae)
+    if is_still(path):
+        if played.num_frames > STILL_FRAMES:
+            context.note(
+                f"The PNG is the first of {played.num_frames} frames. A name like f_%05d.png gives all."
+            )
+        (pixels,) = played.frames(decode, context.note, stop=1)
+        with whole_file(path) as file:
+            Image.fromarray(pixels).save(file, "PNG")
+        return None
+    sound = film_sound(sound_decoder(context, open_audio_vae()), film, context.note) if format.sound else None
     if context.ranks.count > 1:
-        decode = parallel_decoder(context.ranks, decode, film)
-    with whole_file(path) as file:
-        return write_video(
-            file,
-            film,
-            decode,
-            sound,
-            crf=crf,
-            settings=film.settings,
-            progress=context.watch("Decoding"),
-            note=context.note,
-            suffix=path.suffix.lower(),
-        )
-
-
-@torch.no_grad()
-def save_still(context: Context, film: Film, video_vae: VideoVaePart, path: Path) -> None:
-    frame = film_still(window_decoder(context, video_vae), film, note=context.note)
-    with whole_file(path) as file:
-        Image.fromarray(to_levels(frame).numpy()).save(file, "PNG")
+        if format.picture:
+            played.match_colours(decode, context.note)  # first, since its windows are not shared out
+        decode = parallel_decoder(context.ranks, decode, film, played.num_frames if format.picture else 0)
+    return deliver(
+        path,
+        format,
+        played,
+        decode,
+        sound,
+        crf=delivery.crf,
+        tags=settings_tags(played.settings),
+        progress=context.watch("Decoding"),
+        note=context.note,
+    )

@@ -1,23 +1,16 @@
 """From latents to frames and sound, a window at a time, with any H3 VAE."""
 
-from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import closing
-from functools import partial
 from itertools import islice
 
-import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
 from torch import Tensor
 
-from ..base.errors import H3Error
-from ..base.progress import Note, Progress, no_notes, no_progress
+from ..base.progress import Note, no_notes
 from ..diffusion.geometry import (
     GROUP_FRAMES,
     GROUP_LATENTS,
-    SAMPLE_RATE,
     SAMPLES_PER_LATENT,
     STILL_FRAMES,
     frames_in,
@@ -35,6 +28,7 @@ DecodeWindow = Callable[[Tensor], Tensor]
 DecodeSound = Callable[[Tensor], Tensor]
 
 _LOOP_FADE = 2 * SAMPLES_PER_LATENT
+_CUT_FADE = 160  # samples on each side of a cut: 5 ms, which is heard as neither a click nor a gap
 
 
 class ClipDecoder:
@@ -69,56 +63,21 @@ def decode_frames(decode: DecodeWindow, latent: Tensor, first: int = 0) -> Itera
         del pixels
 
 
-def film_frames(
-    decode: DecodeWindow, film: Film, first: int = 0, progress: Progress = no_progress, note: Note = no_notes
-) -> Iterator[Tensor]:
+def film_frames(decode: DecodeWindow, film: Film, first: int = 0, note: Note = no_notes) -> Iterator[Tensor]:
     """The film's frames from `first` on, with each segment's overlap left out."""
-    total, has_warned = film.frames, False
+    has_warned = False
     for start, segment in zip(film.starts, film.segments, strict=True):
         skipped = max(0, first - start)
         if skipped < segment.new_frames:
             frames = decode_frames(decode, segment.latents.video, segment.overlap + skipped)
-            for number, frame in enumerate(frames, start=start + skipped + 1):
+            for number, frame in enumerate(frames, start=start + skipped):
                 if not has_warned and frame.isnan().any():
                     has_warned = True
                     note(
-                        f"Warning: from frame {number - 1} on, some pixels decoded to NaN and are black. The "
+                        f"Warning: from frame {number} on, some pixels decoded to NaN and are black. The "
                         "latent or the video VAE is damaged, or the VAE overflowed in float16."
                     )
-                progress(number, total)
                 yield frame.nan_to_num(0) if has_warned else frame
-
-
-def film_still(decode: DecodeWindow, film: Film, frame: int = 0, note: Note = no_notes) -> Tensor:
-    """One frame; negative numbers count from the end."""
-    total = film.frames if film.footage is None else film.footage.count(film.frames)
-    if not -total <= frame < total:
-        raise H3Error(f"Frame {frame} is not in a clip of {total}: use 0 to {total - 1}, or -1 for the last.")
-    if film.footage is None:
-        return next(film_frames(decode, film, frame % total, note=note))
-    with closing(film.footage.layers(partial(film_levels, decode, film, note), film.frames)) as layers:
-        (last,) = deque(islice(layers, frame % total + 1), maxlen=1)
-        return torch.from_numpy(np.array(last.image())) / 255
-
-
-def film_levels(decode: DecodeWindow, film: Film, note: Note, first: int = 0) -> Iterator[NDArray[np.uint8]]:
-    return (to_levels(frame).numpy() for frame in film_frames(decode, film, first, note=note))
-
-
-def shown_frames(decode: DecodeWindow, film: Film, note: Note) -> Iterator[NDArray[np.uint8]]:
-    """The result's frames: the film's, or those of the video that it lies over."""
-    if film.footage is None:
-        return film_levels(decode, film, note)
-    layers = film.footage.layers(partial(film_levels, decode, film, note), film.frames)
-    return (np.array(frame.image()) for frame in layers)
-
-
-def heard_sound(film: Film, sound: Tensor) -> Tensor:
-    """The result's sound at 32 kHz, given the film's own."""
-    if film.footage is None:
-        return sound
-    whole = range(round(film.footage.end(film.frames) * SAMPLE_RATE))
-    return torch.from_numpy(np.concatenate([*film.footage.mix(sound.numpy(), whole)], axis=1))
 
 
 def film_sound(decode: DecodeSound, film: Film, note: Note) -> Tensor:
@@ -136,13 +95,22 @@ def film_sound(decode: DecodeSound, film: Film, note: Note) -> Tensor:
 
 def _joined_sound(decode: DecodeSound, film: Film) -> Tensor:
     sound = torch.empty(2, samples_in(film.frames))
+    cuts = {film.starts[scene.start] for scene in film.scenes[1:]}
     for start, segment in zip(film.starts, film.segments, strict=True):
         # Cut at the film's own positions: rounding each segment's length would drift.
-        part = sound[:, samples_in(start) : samples_in(start + segment.new_frames)]
+        stop = start + segment.new_frames
+        part = sound[:, samples_in(start) : samples_in(stop)]
         if film.soundtrack is not None and start >= film.soundtrack.start:
             part[:] = torch.from_numpy(film.soundtrack.during(start, segment.new_frames))
-        else:
-            part[:] = _cut(decode(segment.latents.audio), samples_in(segment.overlap), part.shape[1])
+            continue
+        whole, hidden = decode(segment.latents.audio), samples_in(segment.overlap)
+        part[:] = _cut(whole, hidden, part.shape[1])
+        if start in cuts:
+            part[:, :_CUT_FADE] *= _rise()
+        if stop in cuts:  # its latents may end a little before its last frame does
+            part[:, : whole.shape[1] - hidden][:, -_CUT_FADE:] *= _rise().flip(0)
+    if film.soundtrack is not None and film.soundtrack.start in cuts:
+        sound[:, samples_in(film.soundtrack.start) :][:, :_CUT_FADE] *= _rise()
     if film.loops and film.soundtrack is None:
         # A lap is no whole number of latents, so its end fades into the hidden sound that leads to its start.
         first = film.segments[0]
@@ -154,6 +122,10 @@ def _joined_sound(decode: DecodeSound, film: Film) -> Tensor:
 def to_levels(frame: Tensor) -> Tensor:
     """A frame in 0 to 1 as 8-bit levels on the CPU."""
     return (frame * 255).round_().to(torch.uint8).contiguous().cpu()
+
+
+def _rise() -> Tensor:
+    return torch.linspace(0, torch.pi / 2, _CUT_FADE).sin().square()
 
 
 def _cut(sound: Tensor, start: int, length: int) -> Tensor:

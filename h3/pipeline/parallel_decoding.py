@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -12,13 +13,13 @@ from ..media.film import Film
 from .decoding import ClipDecoder, DecodeWindow, film_frames
 
 
-def parallel_decoder(ranks: Ranks, decode: DecodeWindow, film: Film) -> DecodeWindow:
-    """The first rank's decoder for one pass through the film, while the others are in `help_decode`."""
+def parallel_decoder(ranks: Ranks, decode: DecodeWindow, film: Film, frames: int) -> DecodeWindow:
+    """The first rank's decoder for one pass through so many frames, while the others are in `help_decode`."""
     # The one has no windows to share out, and over a video only some are decoded.
     if isinstance(decode, ClipDecoder) or film.footage is not None:
         ranks.from_first({})
         return decode
-    windows = _windows_of(film)
+    windows = _windows_of(film, frames)
     ranks.from_first({str(index): window for index, window in enumerate(windows)})
     expected, decoded = iter(windows), _decoded(ranks, decode, windows)
 
@@ -34,7 +35,7 @@ def help_decode(ranks: Ranks, decode: DecodeWindow) -> None:
     deque(_decoded(ranks, decode, [windows[str(index)] for index in range(len(windows))]), maxlen=0)
 
 
-def _windows_of(film: Film) -> list[Tensor]:
+def _windows_of(film: Film, frames: int) -> list[Tensor]:
     """The latents that `film_frames` asks to have decoded, found by running it on frames of one pixel."""
     windows = []
 
@@ -42,7 +43,7 @@ def _windows_of(film: Film) -> list[Tensor]:
         windows.append(latent)
         return torch.zeros(GROUP_FRAMES + STILL_FRAMES, 1, 1, 3)
 
-    deque(film_frames(record, film), maxlen=0)
+    deque(islice(film_frames(record, film), frames), maxlen=0)
     return windows
 
 

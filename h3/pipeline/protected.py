@@ -1,8 +1,13 @@
-"""Keeping a result from replacing a model's files."""
+"""Keeping a result from replacing a model's files, or those that it was made from."""
 
+import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from ..base.errors import H3Error
+from ..base.files import user_path
+from ..media.film import Film
+from ..request.reading import Trim
 from ..weights.comfy_models import extra_paths_file
 from ..weights.folders import CheckpointFolder
 from ..weights.kinds import WEIGHT_SUFFIXES
@@ -11,6 +16,22 @@ from ..weights.tensor_files import is_tensor_file, read_header
 from .latent_file import FORMAT
 
 _MODEL_SUFFIXES = (*WEIGHT_SUFFIXES, ".json", ".txt", ".jinja")  # weights, configs and tokenizers
+
+
+def input_files(film: Film, given: object) -> Iterator[Path]:
+    """The video that the film lies over, and the paths in any nest of a caller's arguments."""
+    stored = film.footage and film.footage.video.stored
+    return _paths_in([given, stored.file.path if stored else None])
+
+
+def _paths_in(given: object) -> Iterator[Path]:
+    if isinstance(given, str | os.PathLike):
+        yield user_path(given).absolute()
+    elif isinstance(given, Trim):
+        yield from _paths_in(given.media)
+    elif isinstance(given, list | tuple):
+        for item in given:
+            yield from _paths_in(item)
 
 
 def check_no_model_file(output: Path, folder: CheckpointFolder) -> None:

@@ -29,9 +29,11 @@ from ...h3.diffusion.geometry import (
 from ...h3.models.video_decoder import FRAMES_PER_CELL
 from ...h3.models.video_sol import clip_decode_bytes
 from ...h3.models.working_memory import audio_bytes, video_decode_bytes, video_encode_bytes
-from ...h3.pipeline.decoding import ClipDecoder, DecodeWindow, decode_frames
+from ...h3.pipeline.decoding import ClipDecoder, DecodeWindow, decode_frames, film_sound
+from ...h3.pipeline.playback import Playback
 from ...h3.weights.parts import AudioVaePart, VideoVaePart
-from .watching import stop_if_cancelled
+from .film_streams import FilmStream
+from .watching import log, stop_if_cancelled
 
 
 class _HostedVae(comfy.sd.VAE):
@@ -127,6 +129,9 @@ class HostedVideoVae(_HostedVae):
                 f"A latent of shape {list(samples_in.shape)} is not H3's video, which has {VIDEO_CHANNELS} "
                 "channels. Decode sound with the audio VAE, and another model's latent with its own."
             )
+        if isinstance(samples_in, FilmStream):
+            images = Playback(samples_in.film).images(self.window_decoder(), note=log)
+            return images[None].to(self.output_device, self.vae_output_dtype())
         batch, _, length, height, width = latent.shape
         shape = batch, frames_in(length), height * CELL, width * CELL, 3
         pixels = torch.empty(shape, device=self.output_device, dtype=self.vae_output_dtype())
@@ -179,6 +184,9 @@ class HostedAudioVae(_HostedVae):
         """[batch, 32, 2, A] to [batch, samples, 2]."""
         if samples_in.shape[1:-1] != (AUDIO_CHANNELS, 2):
             raise H3Error(f"A latent of shape {list(samples_in.shape)} is not H3's sound. Use the video VAE.")
+        if isinstance(samples_in, FilmStream):
+            sound = film_sound(lambda latent: self.decode(latent)[0].T, samples_in.film, log)
+            return Playback(samples_in.film).sound(sound).T[None].to(self.output_device)
         with self._ready(self.memory_used_decode(samples_in.shape)) as network:
             sounds = [network.decode(clip.to(self.device, torch.float32)).T for clip in samples_in.split(1)]
         return torch.stack(sounds).to(self.output_device)

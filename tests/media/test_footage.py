@@ -11,12 +11,13 @@ import pytest
 from comfyui_h3.h3.base.progress import no_progress
 from comfyui_h3.h3.diffusion.geometry import Canvas, ClipShape, samples_in
 from comfyui_h3.h3.media.files import read_media
-from comfyui_h3.h3.media.footage_mp4 import write_footage
+from comfyui_h3.h3.media.footage_writer import write_footage
 from comfyui_h3.h3.media.in_memory import to_media
-from comfyui_h3.h3.media.mp4 import write_mp4
 from comfyui_h3.h3.media.sound import read_sound
 from comfyui_h3.h3.media.video import video_seconds
-from comfyui_h3.h3.request.edit import EditRequest, plan_edit
+from comfyui_h3.h3.media.writer import write_frames
+from comfyui_h3.h3.request.edit import EditRequest
+from comfyui_h3.h3.request.edit_plan import plan_edit
 from comfyui_h3.h3.request.edit_source import video_source
 from comfyui_h3.harness.media_files import tone, write_video
 
@@ -33,7 +34,7 @@ def written(video, **request):
     """The result as a video, with its bytes, and the notes."""
     edit = plan_edit(EditRequest(video_source(video), **request), ClipShape(Canvas(64, 32), 56), None)
     file, notes, sound = BytesIO(), [], np.full((2, samples_in(edit.frames)), HUM, np.float32)
-    settings = {"crf": 10, "settings": {}, "progress": no_progress, "note": notes.append}
+    settings = {"crf": 10, "tags": {}, "progress": no_progress, "note": notes.append}
     write_footage(file, edit.footage, lambda first: repeat(WHITE), edit.frames, sound, **settings)
     return read_media(file, "It"), file.getvalue(), "\n".join(notes)
 
@@ -129,7 +130,7 @@ def test_aac_adds_no_click_where_a_loop_joins():
     sound = np.roll(tone(1), 20, axis=1)  # whole periods, which start far from zero
 
     def error(loops):
-        write_mp4(file := BytesIO(), Canvas(64, 32), [WHITE] * 24, sound, loops=loops)
+        write_frames(file := BytesIO(), Canvas(64, 32), [WHITE] * 24, sound, loops=loops)
         file.seek(0)
         with av.open(file) as played:
             assert played.streams.audio[0].duration == 32_000

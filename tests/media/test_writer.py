@@ -11,8 +11,8 @@ import pytest
 from comfyui_h3.h3.base.errors import H3Error
 from comfyui_h3.h3.base.files import check_writable, whole_file
 from comfyui_h3.h3.diffusion.geometry import Canvas, samples_in
-from comfyui_h3.h3.media import mp4
-from comfyui_h3.h3.media.mp4 import write_mp4
+from comfyui_h3.h3.media import writer
+from comfyui_h3.h3.media.writer import write_frames
 
 CANVAS = Canvas(64, 32)
 BT709, LIMITED_RANGE = 1, 1
@@ -28,7 +28,7 @@ def silence(frames):
 
 def written(frames, sound=None):
     file = io.BytesIO()
-    write_mp4(file, CANVAS, frames, silence(len(frames)) if sound is None else sound)
+    write_frames(file, CANVAS, frames, silence(len(frames)) if sound is None else sound)
     file.seek(0)
     return av.open(file)
 
@@ -98,7 +98,7 @@ def test_the_name_appears_only_when_the_file_is_whole(tmp_path):
             yield frame
 
     with whole_file(path) as file:
-        write_mp4(file, CANVAS, frames(), silence(107))
+        write_frames(file, CANVAS, frames(), silence(107))
     assert list(tmp_path.iterdir()) == [path]
     with av.open(path) as container:
         assert container.streams.video[0].frames == 107
@@ -113,7 +113,7 @@ def test_an_interruption_keeps_the_older_file_and_leaves_nothing(tmp_path):
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt), whole_file(path) as file:
-        write_mp4(file, CANVAS, frames(), silence(107))
+        write_frames(file, CANVAS, frames(), silence(107))
     assert (list(tmp_path.iterdir()), path.read_bytes()) == ([path], b"older")
 
 
@@ -126,12 +126,12 @@ def test_a_full_disk_is_reported_and_leaves_nothing(tmp_path, room):
             return super().write(data)
 
     with pytest.raises(H3Error, match=r"clip\.mp4: No space left"), whole_file(tmp_path / "clip.mp4"):
-        write_mp4(Small(), CANVAS, flat(128, 107), silence(107))
+        write_frames(Small(), CANVAS, flat(128, 107), silence(107))
     assert not list(tmp_path.iterdir())
 
 
 def encoding_threads():
-    return [thread for thread in threading.enumerate() if thread.name.startswith("h3-mp4")]
+    return [thread for thread in threading.enumerate() if thread.name.startswith("h3-writer")]
 
 
 def test_overlapping_gives_the_same_bytes_even_from_a_reused_buffer(monkeypatch):
@@ -142,12 +142,12 @@ def test_overlapping_gives_the_same_bytes_even_from_a_reused_buffer(monkeypatch)
                 buffer[:] = generator.integers(256, size=buffer.shape)
                 yield buffer
 
-        write_mp4(file := io.BytesIO(), CANVAS, frames(), silence(56))
+        write_frames(file := io.BytesIO(), CANVAS, frames(), silence(56))
         return file.getvalue()
 
     overlapped = written_bytes()
     assert not encoding_threads()
-    monkeypatch.setattr(mp4, "_overlapped", lambda encode, all: [encode(*each) for each in enumerate(all)])
+    monkeypatch.setattr(writer, "_overlapped", lambda encode, all: [encode(*each) for each in enumerate(all)])
     assert overlapped == written_bytes()
 
 
@@ -165,7 +165,7 @@ def test_decoding_runs_one_group_ahead_of_a_slow_encoder_and_no_further():
                 is_ahead.set()
             yield index
 
-    mp4._overlapped(encode, pictures())
+    writer._overlapped(encode, pictures())
     assert (encoded, max(leads)) == (list(range(100)), 17)
 
 
@@ -179,7 +179,7 @@ def test_an_encoders_error_stops_decoding_and_encoding(at):
             raise OSError("full")
 
     with pytest.raises(OSError, match="full"):
-        mp4._overlapped(encode, (drawn.append(index) for index in range(100)))
+        writer._overlapped(encode, (drawn.append(index) for index in range(100)))
     assert encoded[-1] == at and len(drawn) <= at + 18
     assert not encoding_threads()
 
@@ -192,7 +192,7 @@ def test_a_cancel_or_a_decoders_error_ends_the_encoder(error):
         raise error
 
     with pytest.raises(error):
-        write_mp4(io.BytesIO(), CANVAS, frames(), silence(107))
+        write_frames(io.BytesIO(), CANVAS, frames(), silence(107))
     assert not encoding_threads()
 
 

@@ -1,0 +1,83 @@
+"""The formats that a result can be written in."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from ..base.errors import H3Error
+
+DEFAULT_CRF = 18
+MIN_CRF, MAX_CRF = 1, 51  # 0 needs a lossless profile that browsers do not play
+
+
+@dataclass(frozen=True)
+class PictureCodec:
+    encoder: str
+    pixels: str
+    bits: int
+    options: Mapping[str, str] = field(default_factory=dict)
+    has_crf: bool = False
+    pixels_if_odd: str | None = None  # where `pixels` cannot hold a side of odd length
+
+
+@dataclass(frozen=True)
+class SoundCodec:
+    encoder: str
+    samples: str
+    bit_rate: int = 0  # for two channels
+    rates: tuple[int, ...] = ()  # all that it has, if it does not have any
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str  # as `codec` takes it
+    label: str
+    suffix: str
+    container: str
+    picture: PictureCodec | None
+    sound: SoundCodec | None
+    copies: tuple[str, ...] = ()  # the codecs of a user's video that it takes as they are
+
+    @property
+    def bits(self) -> int:
+        return 8 if self.picture is None else self.picture.bits
+
+
+_AAC_RATES = 8000, 11_025, 12_000, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000, 64_000, 88_200, 96_000
+_AAC = SoundCodec("aac", "fltp", 192_000, _AAC_RATES)
+_OPUS = SoundCodec("libopus", "flt", 160_000, (48_000,))
+_PCM = SoundCodec("pcm_s24le", "s32")
+_FLAC = SoundCodec("flac", "s32")  # of which it keeps 24 bits
+
+# Each frame of lookahead is memory, so x264 gets half of its own choice.
+_X264 = PictureCodec("libx264", "yuv420p", 8, {"rc-lookahead": "20"}, has_crf=True, pixels_if_odd="yuv444p")
+_X265 = PictureCodec(
+    "libx265", "yuv420p10le", 10, {"x265-params": "log-level=error"}, has_crf=True, pixels_if_odd="yuv444p10le"
+)
+_PRORES = PictureCodec("prores_ks", "yuv422p10le", 10, {"profile": "hq", "vendor": "apl0"})
+_FFV1 = PictureCodec("ffv1", "gbrp16le", 16, {"level": "3", "g": "1"})
+_VP9 = PictureCodec("libvpx-vp9", "yuv420p", 8, {"b": "0", "cpu-used": "3", "row-mt": "1"}, has_crf=True)
+
+# Not Opus, whose start is trimmed in another way in each kind of file.
+_MP4_SOUNDS = "aac", "mp3", "ac3", "eac3", "flac", "alac"
+H264 = Format(
+    "h264", "H.264", ".mp4", "mp4", _X264, _AAC, ("h264", "hevc", "av1", "vp9", "mpeg4", *_MP4_SOUNDS)
+)
+NUMBERED = Format("png", "numbered frames", ".png", "", PictureCodec("png", "rgb24", 8), None)
+# A suffix alone gives the first that has it.
+FORMATS = (
+    H264,
+    replace(H264, name="hevc", label="HEVC 10-bit", picture=_X265, copies=_MP4_SOUNDS),
+    Format("prores", "ProRes 422 HQ", ".mov", "mov", _PRORES, _PCM),
+    Format("ffv1", "FFV1, lossless", ".mkv", "matroska", _FFV1, _FLAC),
+    Format("vp9", "VP9", ".webm", "webm", _VP9, _OPUS),
+    NUMBERED,
+    Format("pcm", "sound alone", ".wav", "wav", None, _PCM),
+    Format("flac", "sound alone", ".flac", "flac", None, _FLAC),
+)
+
+
+def check_crf(crf: int) -> None:
+    if not MIN_CRF <= crf <= MAX_CRF:
+        raise H3Error(
+            f"A crf of {crf} is out of range: use {MIN_CRF} (best) to {MAX_CRF}; {DEFAULT_CRF} is usual."
+        )

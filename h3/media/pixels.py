@@ -1,0 +1,82 @@
+"""RGB pixels of 8 or 16 bits, and their way into and out of a video's frames."""
+
+from typing import Any
+
+import av
+import numpy as np
+from av.video.reformatter import ColorRange, Colorspace
+from numpy.typing import NDArray
+from PIL import Image
+
+from .colour import UNTAGGED
+
+Pixels = NDArray[Any]  # [height, width, 3] RGB, as uint8 or uint16
+
+RGB, BT709 = 0, 1  # as tags. BT.709 has one code for primaries, transfer and matrix alike
+# By a frame's tag. Untagged SD video is read as BT.601, so what is laid over it must be written so.
+MATRICES = {BT709: Colorspace.ITU709, **dict.fromkeys((UNTAGGED, 5, 6), Colorspace.ITU601)}
+LUMA = 0.2126, 0.7152, 0.0722  # BT.709's weights of red, green and blue
+
+_WHITE = 65_535
+_TO_YUV = np.array([LUMA, np.subtract((0, 0, 1), LUMA) / 1.8556, np.subtract((1, 0, 0), LUMA) / 1.5748])
+_TO_VIDEO_LEVELS = (_TO_YUV.T * (219, 224, 224) * 256 / _WHITE).astype(np.float32)
+_BLACK = np.array((16, 128, 128), np.float32) * 256
+# Between RGB and YUV, FFmpeg takes 16-bit white for 255 × 256, which would write it as 943 and not 940.
+_FFMPEGS_WHITE = 255 * 256
+
+
+def to_frame(pixels: Pixels, stream: av.VideoStream) -> av.VideoFrame:
+    """A copy, in the stream's size, form and colours. Pixels of 16 bits are for RGB or BT.709."""
+    tags = stream.codec_context
+    form = tags.width, tags.height, tags.pix_fmt
+    if pixels.dtype == np.uint8:
+        return av.VideoFrame.from_ndarray(pixels, format="rgb24").reformat(
+            *form, dst_colorspace=MATRICES[tags.colorspace], dst_color_range=tags.color_range or ColorRange.MPEG
+        )
+    if tags.colorspace == RGB:
+        frame = av.VideoFrame.from_ndarray(pixels, format="gbrp16le")
+    else:
+        levels = np.rint(pixels.astype(np.float32) @ _TO_VIDEO_LEVELS + _BLACK).astype(np.uint16)
+        frame = av.VideoFrame.from_ndarray(levels, format="yuv444p16le")
+    frame.colorspace, frame.color_range = tags.colorspace, tags.color_range
+    return frame.reformat(*form)
+
+
+def bits_of(frame: av.VideoFrame) -> int:
+    return max(part.bits for part in frame.format.components)
+
+
+def deep_pixels(frame: av.VideoFrame) -> Pixels:
+    """A frame of more than 8 bits, with all of them."""
+    pixels = frame.to_ndarray(
+        format="rgb48le",
+        # PyAV 16 heeds the frame's colour tags only if they differ from those asked for.
+        dst_colorspace=Colorspace.FCC,
+        src_color_range=frame.color_range,
+        dst_color_range=ColorRange.JPEG,
+    )
+    return pixels if frame.format.is_rgb else _deep(pixels * np.float32(_WHITE / _FFMPEGS_WHITE))
+
+
+def widened(pixels: NDArray[np.uint8]) -> Pixels:
+    return pixels.astype(np.uint16) * np.uint16(_WHITE // 255)
+
+
+def resized(pixels: Pixels, size: tuple[int, int]) -> Pixels:
+    if pixels.shape[1::-1] == size:
+        return pixels
+    if pixels.dtype == np.uint8:
+        return np.array(Image.fromarray(pixels).resize(size, Image.Resampling.LANCZOS))
+    planes = (Image.fromarray(pixels[..., colour].astype(np.float32)) for colour in range(3))
+    return _deep(np.stack([plane.resize(size, Image.Resampling.LANCZOS) for plane in planes], axis=2))
+
+
+def blended(over: NDArray[Any], under: NDArray[Any], alpha: Image.Image) -> NDArray[Any]:
+    """For pixels, or one plane of them. The alpha may have any size."""
+    weights = np.asarray(alpha.resize(over.shape[1::-1], Image.Resampling.BILINEAR), np.float32) / 255
+    weights = weights if over.ndim == 2 else weights[..., None]
+    return np.rint(weights * over + (1 - weights) * under).astype(over.dtype)
+
+
+def _deep(values: NDArray[Any]) -> Pixels:
+    return np.rint(values.clip(0, _WHITE)).astype(np.uint16)

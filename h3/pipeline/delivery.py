@@ -1,0 +1,111 @@
+"""A film into a file of any format, with its health measured on the way."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import BinaryIO
+
+import torch
+from torch import Tensor
+
+from ..base.errors import H3Error
+from ..base.files import whole_file
+from ..base.memory import releasing_memory
+from ..base.progress import Note, Progress, no_notes
+from ..diffusion.geometry import FPS, samples_in
+from ..media.footage_writer import write_footage
+from ..media.formats import DEFAULT_CRF, NUMBERED, Format
+from ..media.numbered_frames import write_numbered
+from ..media.pixels import Pixels
+from ..media.writer import write_frames, write_sound
+from .decoding import DecodeWindow
+from .health.meter import HealthMeter
+from .health.report import HealthReport
+from .playback import Playback
+
+
+def deliver(
+    target: Path | BinaryIO,
+    format: Format,
+    played: Playback,
+    decode: DecodeWindow,
+    sound: Tensor | None,
+    *,
+    crf: int,
+    tags: Mapping[str, str],
+    progress: Progress,
+    note: Note,
+) -> HealthReport:
+    """`sound` is the film's own, or None for a format that has none. One with no picture never decodes it."""
+    film, footage = played.film, played.footage
+    if format.picture is None and footage is not None and not footage.has_sound:
+        raise H3Error(f"{footage.video.name} is silent, so there is no sound to write. Name a video file.")
+    for line in played.notes:
+        note(line)
+    if crf != DEFAULT_CRF and not (format.picture and format.picture.has_crf):
+        note(f"The crf does nothing in a {format.suffix}.")
+    # What the sound took grows with the clip, and the allocator would keep it under the pictures' peak.
+    with releasing_memory("The sound", torch.device("cpu"), no_notes):
+        meter = _meter(played, sound)
+    source = played.source(decode, note, format.bits, meter.add_frame)
+    with closing(played.shown(source, bits=format.bits)) as shown:
+        frames = _counted(shown, played.num_frames, progress)
+        if format is NUMBERED:
+            assert isinstance(target, Path)
+            write_numbered(target, frames, tags, note)
+            return meter.report()
+        assert sound is not None
+        with whole_file(target) if isinstance(target, Path) else nullcontext(target) as file:
+            if footage is not None:
+                write_footage(
+                    file,
+                    footage,
+                    source,
+                    film.frames,
+                    sound.numpy(),
+                    crf=crf,
+                    tags=tags,
+                    progress=progress,
+                    note=note,
+                    format=format,
+                )
+            elif format.picture is None:
+                write_sound(file, played.sound(sound).numpy(), tags, format)
+            else:
+                heard = played.sound(sound).numpy()
+                write_frames(
+                    file, film.canvas, frames, heard, crf, tags, played.loops, format, played.is_trimmed
+                )
+    return meter.report()
+
+
+def film_health(
+    played: Playback, decode: DecodeWindow, sound: Tensor, note: Note, stop_if_cancelled: Callable[[], None]
+) -> HealthReport:
+    """What `deliver` reports, without writing."""
+    meter, footage = _meter(played, sound), played.footage
+    source = played.source(decode, note, watch=meter.add_frame)
+    for _ in played.shown(source) if footage is None else footage.layers(source, played.film.frames):
+        stop_if_cancelled()
+    return meter.report()
+
+
+def _counted(frames: Iterable[Pixels], total: int, progress: Progress) -> Iterator[Pixels]:
+    for done, frame in enumerate(frames, start=1):
+        progress(min(done, total), total)
+        yield frame
+
+
+def _meter(played: Playback, sound: Tensor | None) -> HealthMeter:
+    """A meter that has heard the sound. Over the user's own video, it measures only what the model made."""
+    film, footage = played.film, played.footage
+    heard = slice(samples_in(played.num_frames) if footage is None else None)
+    if footage is not None and footage.extends:
+        own = round((footage.seconds - footage.origin) * FPS)
+        new = tuple(segment for start, segment in zip(film.starts, film.segments, strict=True) if start >= own)
+        film, heard = replace(film, segments=new, soundtrack=None), slice(samples_in(own), None)
+    meter = HealthMeter(film)
+    if sound is not None and (footage is None or footage.sounds):
+        meter.add_sound(sound[:, heard].numpy())
+    return meter
