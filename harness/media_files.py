@@ -3,6 +3,7 @@
 from fractions import Fraction
 
 import av
+import av.filter
 import numpy as np
 
 from .pictures import picture
@@ -30,6 +31,38 @@ def counting(count, width=48, height=32):
     """Flat frames that tell their own index: see `index_of`."""
     colours = [(index // 256, index % 256, 0) for index in range(count)]
     return np.broadcast_to(np.array(colours, np.uint8)[:, None, None], (count, height, width, 3))
+
+
+def combed(count, order="tff"):
+    """Frames of a moving bar, each woven from two moments, and the whole picture at the first of them."""
+    moments = np.full((2 * count, 32, 96, 3), 30, np.uint8)
+    for index, moment in enumerate(moments):
+        moment[:, (np.arange(24) + 10 * index) % 96] = 220
+    frames, later = moments[::2].copy(), int(order == "tff")
+    frames[:, later::2] = moments[1::2, later::2]
+    return frames, moments[::2]
+
+
+def filtered(frames, name, arguments):
+    """The frames through one of FFmpeg's filters that gives a frame for each."""
+    graph, first = av.filter.Graph(), frames[0]
+    source = graph.add_buffer(width=first.width, height=first.height, format=first.format, time_base=_CLOCK)
+    graph.link_nodes(source, graph.add(name, arguments), graph.add("buffersink")).configure()
+    for frame in frames:
+        graph.push(frame)
+        yield graph.pull()
+
+
+def write_interlaced(path, frames, order="tff"):
+    with av.open(str(path), "w") as container:
+        options = {"crf": "1", "g": "6", "flags": "+ildct", "preset": "veryfast"}
+        stream = container.add_stream("libx264", 24, options, width=frames.shape[2], height=frames.shape[1])
+        woven = [av.VideoFrame.from_ndarray(frame).reformat(format="yuv420p") for frame in frames]
+        for index, frame in enumerate(filtered(woven, "setfield", order)):
+            frame.pts, frame.time_base = index, Fraction(1, 24)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
+    return path
 
 
 def index_of(image):

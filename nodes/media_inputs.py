@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from comfy_api.latest import io
 
-from ..h3.media.files import Media
+from ..h3.media.files import Media, starting_at
 from ..h3.media.pictures import Picture
 from ..h3.media.video import Video
 from ..h3.media.window import MAX_START_SECONDS
@@ -34,7 +34,9 @@ def video_sound_input() -> io.Input:
 
 def picked(given: Sequence[Media], start_time: float, video_sound: bool) -> tuple[list[Media], list[str]]:
     """The parts that those inputs pick, and notes on them."""
-    parts = [part if isinstance(part, Picture) else part.trimmed(start_time) for part in given]
+    parts = [
+        part if isinstance(part, Picture) else starting_at(part, start_time, "start_time") for part in given
+    ]
     parts = [part.muted() if isinstance(part, Video) and not video_sound else part for part in parts]
     is_idle = start_time and all(isinstance(part, Picture) for part in parts)
     return parts, [f"A start_time of {start_time:g} does nothing for a picture."] if is_idle else []

@@ -1,6 +1,8 @@
 """Users' paths, and writing files so that each appears under its name only when it is whole."""
 
+import errno
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterator
@@ -13,14 +15,46 @@ from filelock import FileLock
 from .errors import H3Error
 
 AnyPath = str | os.PathLike[str]
+_WINDOWS_LOOP = 1921  # ERROR_CANT_RESOLVE_FILENAME
 _NO_LOCK = OSError, NotImplementedError  # another process has it, or the drive has no locks
 
 
 def user_path(text: AnyPath) -> Path:
+    """The path, which need not exist. One that the system cannot even look up is refused."""
     if not isinstance(text, str | os.PathLike):
         raise H3Error(f"{text!r:.80} is not a path. Give a string or a Path.")
+    if re.match(r"https?://", str(text)):
+        raise H3Error(f"{text} is a web address. Download it, and give its path.")
     # cmd.exe leaves a ~ as it is. `Path.expanduser` would raise on a file named ~clip.mp4.
-    return Path(os.path.expanduser(text))  # noqa: PTH111
+    path = Path(os.path.expanduser(text))  # noqa: PTH111
+    try:
+        path.stat()
+    except ValueError:
+        raise H3Error(f"{str(text)!r:.200} is not a path: it holds a character that no path can.") from None
+    except OSError as error:
+        if _is_loop(error) or error.errno in (errno.ENAMETOOLONG, errno.EACCES):
+            raise H3Error(f"Cannot use {path}: {why_unreadable(path, error)}.") from None
+    return path
+
+
+def why_unreadable(path: Path, error: OSError) -> str:
+    """The cause, where the system's own words would hide it."""
+    if _is_loop(error):
+        return "a symbolic link in it leads back to itself"
+    with suppress(OSError):
+        if path.is_dir():  # for which Windows says "Permission denied"
+            return "it is a folder"
+        if path.is_symlink() and not path.exists():
+            return f"it is a link to {path.readlink()}, which does not exist"
+    if any(character < " " for character in str(path)):
+        return "its name holds a control character, as a backslash in a Python or JSON string can make"
+    if re.fullmatch(r"[\"'].*[\"']", str(path)):
+        return "its quotes were taken as part of its name"
+    return error.strerror or str(error)
+
+
+def _is_loop(error: OSError) -> bool:
+    return error.errno == errno.ELOOP or getattr(error, "winerror", None) == _WINDOWS_LOOP
 
 
 @contextmanager

@@ -1,10 +1,12 @@
 """Video and sound files: opening them safely, and decoding a stream from any moment."""
 
+import math
 import os
+from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from fractions import Fraction
-from io import BytesIO
+from io import BufferedReader, BytesIO, FileIO
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -12,16 +14,21 @@ import av
 from av.container import InputContainer
 
 from ..base.errors import H3Error
+from ..base.files import why_unreadable
+from .signatures import HEAD_BYTES, what_it_is
 
 Source = Path | BinaryIO
 
 # Only formats that hold their own media: a playlist would make FFmpeg open other files, or URLs.
 _FORMATS = (
-    "mov,matroska,avi,mpegts,mpeg,flv,asf,mxf,nut,ivf,yuv4mpegpipe,gif,apng,"
-    "wav,w64,aiff,caf,au,flac,ogg,mp3,aac,ac3,eac3,dts,amr,ape,wv"
+    "mov,matroska,avi,mpegts,mpeg,flv,asf,mxf,nut,ivf,yuv4mpegpipe,gif,apng,dv,rm,wtv,"
+    "wav,w64,aiff,caf,au,flac,ogg,mp3,aac,ac3,eac3,dts,amr,ape,wv,tta"
 )
+_PHOTO_BRANDS = ("heic", "heix", "mif1", "avif", "crx ")  # FFmpeg would show one tile, or a preview
 # Some formats seek past the moment asked for. These are the seconds to go back, try by try.
 _SEEK_LEADS = (0, 2, 16, 128)
+# FFmpeg's own decoders leave out the alpha that WebM stores beside each frame.
+_ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 
 
 class MediaFile:
@@ -29,6 +36,7 @@ class MediaFile:
 
     def __init__(self, source: Source, name: str) -> None:
         self.name = name
+        self.path = source.absolute() if isinstance(source, Path) else None
         self._source = source
         self._stamp: tuple[int, int] | None = None
 
@@ -36,18 +44,33 @@ class MediaFile:
         return str(self._source) if isinstance(self._source, Path) else "the file"
 
     @contextmanager
-    def open(self) -> Iterator[InputContainer]:
+    def read(self) -> Iterator[BinaryIO]:
+        """With a position of its own, since picture and sound may be read at once. The bytes are not copied."""
         source = self._source
         try:
-            with _opened(source) as file:
-                if isinstance(source, Path):
-                    self._check_unchanged(os.fstat(file.fileno()))
-                with self._demuxer(file) as container:
-                    yield container
+            if self.path is None:
+                assert not isinstance(source, Path)
+                yield BytesIO(source.getvalue()) if isinstance(source, BytesIO) else source
+                return
+            if self.path.exists() and not self.path.is_file() and not self.path.is_dir():
+                raise H3Error(f"{self.name}: {self} is a pipe or a device. Save it as a file first.")
+            with BufferedReader(raw := FileIO(self.path)) as file:
+                self._check_unchanged(os.fstat(file.fileno()))
+                # FFmpeg takes a hint from the suffix, but would take 100%d.png for a numbered series.
+                raw.name = "media" + self.path.suffix.replace("%", "")
+                yield file
         except av.FFmpegError as error:
             raise self.damaged(error.strerror or "no reason given") from None
         except OSError as error:
-            raise H3Error(f"{self.name}: cannot read {self}: {error.strerror or error}.") from None
+            cause = why_unreadable(source, error) if isinstance(source, Path) else error
+            raise H3Error(f"{self.name}: cannot read {self}: {cause}.") from None
+
+    @contextmanager
+    def open(self) -> Iterator[InputContainer]:
+        with self.read() as file, self._demuxer(file) as container:
+            if container.metadata.get("major_brand") in _PHOTO_BRANDS:
+                raise self.unreadable()
+            yield container
 
     def decode(
         self, index: int, moment: Fraction | None, on_damage: Callable[[], None]
@@ -76,18 +99,22 @@ class MediaFile:
     def damaged(self, cause: str) -> H3Error:
         return H3Error(f"{self.name}: {self} is damaged or cut short ({cause}). Copy or export it again.")
 
+    def unreadable(self) -> H3Error:
+        """The refusal of a file that cannot be opened, which says what it is instead."""
+        with self.read() as file:
+            file.seek(0)
+            head = file.read(HEAD_BYTES)
+        return H3Error(f"{self.name}: {self} is {what_it_is(head)}.") if head else self.damaged("it is empty")
+
     def _demuxer(self, file: BinaryIO) -> InputContainer:
         if not file.seek(0, os.SEEK_END):
-            raise self.damaged("it is empty")
+            raise self.unreadable()
         file.seek(0)
         options = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
         try:
             return av.open(file, "r", container_options=options, metadata_errors="replace")
         except av.FFmpegError:
-            raise H3Error(
-                f"{self.name}: {self} is not a picture, video or sound that can be read. It may be a "
-                "playlist, a web page or an unfinished download. Use a file such as PNG, MP4 or WAV."
-            ) from None
+            raise self.unreadable() from None
 
     def _check_unchanged(self, status: os.stat_result) -> None:
         stamp = status.st_size, status.st_mtime_ns
@@ -110,6 +137,11 @@ def picture_stream(container: InputContainer) -> av.VideoStream | None:
     return next((stream for stream in container.streams.video if not stream.disposition & cover), None)
 
 
+def is_transparent(stream: av.stream.Stream) -> bool:
+    """Whether it has WebM's alpha, which lies beside its packets and not in them."""
+    return {key.lower(): text for key, text in stream.metadata.items()}.get("alpha_mode") == "1"
+
+
 def stated_end(stream: av.VideoStream) -> Fraction | None:
     if stream.duration and stream.time_base:
         return ((stream.start_time or 0) + stream.duration) * stream.time_base
@@ -120,23 +152,29 @@ def stated_end(stream: av.VideoStream) -> Fraction | None:
     return 3600 * hours + 60 * minutes + seconds
 
 
-def _opened(source: Source) -> AbstractContextManager[BinaryIO]:
-    """With a position of its own, since picture and sound may be read at once. The bytes are not copied."""
-    if isinstance(source, Path):
-        return source.open("rb")
-    return BytesIO(source.getvalue()) if isinstance(source, BytesIO) else nullcontext(source)
-
-
 def _frames(
     container: InputContainer, stream: Any, on_damage: Callable[[], None]
 ) -> Iterator[tuple[Fraction | None, Any]]:
-    stream.thread_type = "AUTO"
+    decoder = _decoder(stream)
     has_begun = False  # after a seek, or in a cut recording, the first packets may lack what they build on
     # AVI stores no presentation times, and FFmpeg's guesses at them come out of order with B-frames.
     is_avi_video = container.format.name == "avi" and stream.type == "video"
+    repeats: deque[int] = deque()  # the times of empty packets, by which Theora shows a frame again
+    last = None
+
+    def repeated(before: float) -> Iterator[tuple[Fraction | None, Any]]:
+        while repeats and repeats[0] < before:
+            time = repeats.popleft() * stream.time_base
+            if last is not None:
+                yield time, last
+
     for packet in container.demux(stream):
+        if not packet.size and packet.buffer_ptr:  # the one without a buffer ends the stream
+            if stream.type == "video" and packet.pts is not None:
+                repeats.append(packet.pts)
+            continue
         try:
-            frames = packet.decode()
+            frames = decoder.decode(packet)
         except av.InvalidDataError:
             frames = None
         if has_begun and (frames is None or (packet.is_corrupt and stream.type == "video")):
@@ -144,4 +182,14 @@ def _frames(
         for frame in frames or ():
             has_begun = True
             stamp = frame.dts if is_avi_video else frame.pts
-            yield None if stamp is None else stamp * stream.time_base, frame
+            yield from repeated(-math.inf if stamp is None else stamp)
+            yield None if stamp is None else stamp * stream.time_base, (last := frame)
+    yield from repeated(math.inf)
+
+
+def _decoder(stream: Any) -> Any:
+    decoder = stream.codec_context
+    if is_transparent(stream) and (name := _ALPHA_DECODERS.get(decoder.codec.canonical_name)):
+        decoder = av.CodecContext.create(name, "r")
+    decoder.thread_type = "AUTO"
+    return decoder

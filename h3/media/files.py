@@ -13,22 +13,24 @@ Media = Picture | Video | Track
 
 
 def read_media(source: Source, name: str, crop: Crop | None = None) -> Media:
-    if is_picture(source):
+    if is_picture(source, name):
         picture = read_picture(source, name)
         return picture if crop is None else cropped(picture, crop, picture.image.size)
     file = MediaFile(source, name)
     media = video_from_file(file, crop) or track_from_file(file, name)
     if media is None:
-        raise H3Error(f"{name}: {file} holds no picture or sound that can be decoded. Export it as MP4 or WAV.")
+        raise _soundless(file)
     return media
 
 
 def read_track(path: Path, name: str) -> Track:
     """The sound of a sound file or of a video."""
     file = MediaFile(path, name)
+    if is_picture(path, name):
+        raise H3Error(f"{name}: {file} is a picture, not a sound. Use a file such as WAV or MP3.")
     track = track_from_file(file, name)
     if track is None:
-        raise H3Error(f"{name}: {file} holds no sound that can be decoded. Use a file such as WAV or MP3.")
+        raise _soundless(file)
     return track
 
 
@@ -38,4 +40,18 @@ def starting_at(media: Media, start: float, setting: str) -> Media:
         return media
     if isinstance(media, Picture):
         raise H3Error(f"{media.name} is a picture, so {setting} means nothing for it. Remove it.")
+    if (left := media.window.seconds) is not None and start >= left:
+        raise H3Error(
+            f"{media.name} is trimmed to {float(left):.2f} s, so a {setting} of {start:g} s is past its end. "
+            "Choose an earlier start."
+        )
     return media.trimmed(start)
+
+
+def _soundless(file: MediaFile) -> H3Error:
+    with file.open() as container:
+        if container.streams.audio:
+            return H3Error(
+                f"{file.name}: {file} opens, but its sound is empty or cannot be decoded. Export it as WAV."
+            )
+    return H3Error(f"{file.name}: {file} has no sound track. Use a file that has one, such as WAV or MP3.")

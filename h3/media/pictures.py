@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,12 +12,16 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from ..base.errors import H3Error
 from ..diffusion.geometry import Canvas
-from .container import Source
+from .colour import Signal, in_srgb
+from .container import MediaFile, Source
+from .picture_headers import stated_signal, without_text
 
 MAX_PIXELS = 150_000_000
 _NOTABLE_DISTORTION = 0.02
+_NOTABLE_EXCESS = 1.25  # times white; resizing can leave less
 # Named, so that Pillow never hands a file to an external program, as it does for EPS.
-_FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM", "TGA", "JPEG2000")
+_FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM", "PSD", "QOI", "JPEG2000", "TGA")
+_ONE_PICTURE = ("MPO", "PSD")  # whose other frames are a phone's gain map or depth, and layers
 _READ_ERRORS = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
 
 
@@ -41,41 +44,38 @@ class Picture:
         return Picture(self.name, image, (*self.notes, f"{self.name}: {how}."))
 
 
-def is_picture(source: Source) -> bool:
+def is_picture(source: Source, name: str) -> bool:
     """Whether the file is for `read_picture`. An animated GIF or PNG is a video."""
-    try:
-        with _open(source) as file:
-            return not (file.format in ("GIF", "PNG") and getattr(file, "is_animated", False))
-    except UnidentifiedImageError:
-        return False
-    except _READ_ERRORS:
-        return True  # and reading it will say what is wrong
+    with _open(MediaFile(source, name)) as (file, _):
+        return file is not None and not (file.format in ("GIF", "PNG") and _holds_several(file))
 
 
 def read_picture(source: Source, name: str) -> Picture:
-    path = source if isinstance(source, Path) else "the file"
-    try:
-        with _open(source) as file:
-            picture = picture_from_image(file, name)
-            if getattr(file, "is_animated", False):
-                picture = picture.changed(picture.image, "the file holds several; the first is used")
-    except H3Error:
-        raise
-    except Image.DecompressionBombError:
-        raise _too_large(name) from None
-    except UnidentifiedImageError:
-        raise H3Error(f"{name}: {path} is not a picture that can be read. Use PNG, JPEG or WebP.") from None
-    except _READ_ERRORS as error:
-        raise H3Error(f"{name}: cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
+    media = MediaFile(source, name)
+    with _open(media) as (file, signal):
+        if file is None:
+            with media.open():  # which refuses all but videos and sounds, and says what the file is
+                raise H3Error(f"{name}: {media} is a video or a sound, not a picture. Use PNG, JPEG or WebP.")
+        picture = picture_from_image(file, name, signal)
+        if _holds_several(file):
+            picture = picture.changed(picture.image, "the file holds several; the first is used")
+        if file.format == "TIFF" and file.getexif().get(ExifTags.Base.NewSubfileType, 0) & 1:
+            how = f"only its preview of {file.width}×{file.height} can be read. Export a raw photo as JPEG"
+            picture = picture.changed(picture.image, how)
     return picture
 
 
-def picture_from_image(image: Image.Image, name: str) -> Picture:
+def picture_from_image(image: Image.Image, name: str, signal: Signal | None = None) -> Picture:
+    """The picture as a viewer shows it. Its colours are told by its ICC profile, or else by `signal`."""
     check_size(name, image.width * image.height)
+    try:
+        image.load()
+    except _READ_ERRORS as error:
+        raise H3Error(f"{name} is damaged or cut short ({error}). Copy or export it again.") from None
     picture = Picture(name, image)
     if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
         picture = picture.changed(ImageOps.exif_transpose(image), "turned upright by its EXIF tag")
-    return _as_rgb(picture)
+    return _as_rgb(picture, signal)
 
 
 def picture_from_array(pixels: NDArray[np.floating], name: str) -> Picture:
@@ -125,12 +125,27 @@ def check_size(name: str, pixels: int) -> None:
 
 
 @contextmanager
-def _open(source: Source) -> Iterator[Image.Image]:
+def _open(media: MediaFile) -> Iterator[tuple[Image.Image | None, Signal | None]]:
+    """The image, if the file is one, and any colour tags."""
     Image.init()
-    with warnings.catch_warnings():
+    with media.read() as file, warnings.catch_warnings():
         warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # we have a limit of our own
-        with Image.open(source, formats=[kind for kind in _FORMATS if kind in Image.OPEN]) as file:
-            yield file
+        signal = stated_signal(file)
+        try:
+            with Image.open(without_text(file), formats=[f for f in _FORMATS if f in Image.OPEN]) as image:
+                yield image, signal
+        except UnidentifiedImageError:
+            yield None, None
+        except H3Error:
+            raise
+        except Image.DecompressionBombError:
+            raise _too_large(media.name) from None
+        except _READ_ERRORS as error:
+            raise media.damaged(str(error)) from None
+
+
+def _holds_several(file: Image.Image) -> bool:
+    return file.format not in _ONE_PICTURE and getattr(file, "is_animated", False)
 
 
 def _to_levels(unit: NDArray[np.floating]) -> NDArray[np.uint8]:
@@ -141,15 +156,34 @@ def _too_large(name: str) -> H3Error:
     return H3Error(f"{name} has more than {MAX_PIXELS // 1_000_000} megapixels. Scale it down first.")
 
 
-def _as_rgb(picture: Picture) -> Picture:
-    image = picture.image
+def _as_rgb(picture: Picture, signal: Signal | None) -> Picture:
+    image, profile = picture.image, picture.image.info.get("icc_profile")
     if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these instead of scaling them
-        full_scale = 1 if image.mode == "F" else 65535
-        image = Image.fromarray(_to_levels(np.asarray(image, np.float32) / full_scale))
+        unit = np.asarray(image, np.float32) / (1 if image.mode == "F" else 65535)
+        image = Image.fromarray(_to_levels(np.nan_to_num(unit)))
+        if unit.max() > _NOTABLE_EXCESS:
+            picture = picture.changed(image, f"its values reach {unit.max():.3g} times white, and were clipped")
+    alpha = None
     if image.has_transparency_data:
-        image = image.convert("RGBA")
-        if image.getchannel("A").getextrema() != (255, 255):
-            white = Image.new("RGBA", image.size, "white")
-            flat = Image.alpha_composite(white, image).convert("RGB")
-            return picture.changed(flat, "transparent parts were filled with white")
-    return Picture(picture.name, image.convert("RGB"), picture.notes)
+        is_grey, image = Image.getmodebase(image.mode) == "L" and image.mode != "PA", image.convert("RGBA")
+        alpha, image = image.getchannel("A"), image.convert("L" if is_grey else "RGB")
+    image, how = _in_standard_colours(image, profile, signal)
+    image.info.pop("icc_profile", None)
+    picture = Picture(picture.name, image, picture.notes) if how is None else picture.changed(image, how)
+    if alpha is not None and alpha.getextrema() != (255, 255):
+        flat = Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
+        return picture.changed(flat, "transparent parts were filled with white")
+    return picture
+
+
+def _in_standard_colours(
+    image: Image.Image, profile: bytes | None, signal: Signal | None
+) -> tuple[Image.Image, str | None]:
+    """A new RGB image, and what was done to its colours."""
+    if signal is not None and signal.change and (signal.is_hdr or not profile):
+        codes = np.asarray(image.convert("RGB"), np.uint16) * np.uint16(257)
+        return Image.fromarray(signal.to_standard(codes)), signal.change
+    if profile and image.mode != "LAB":  # which Pillow's own conversion manages
+        return in_srgb(image if image.mode in ("L", "CMYK") else image.convert("RGB"), profile)
+    how = "it is CMYK with no colour profile, so its colours are a guess" if image.mode == "CMYK" else None
+    return image.convert("RGB"), how

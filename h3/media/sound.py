@@ -63,7 +63,8 @@ def track_from_array(samples: NDArray[Any], rate: int, name: str) -> Track:
     layout = _layout(name, len(samples), rate)
 
     def blocks(moment: Fraction, note: Note) -> Generator[Block, None, None]:
-        for first in range(max(0, int(moment * rate)), samples.shape[1], _BLOCK_SAMPLES):
+        count = samples.shape[1]
+        for first in range(max(0, min(int(moment * rate), count - 1)), count, _BLOCK_SAMPLES):
             piece = _as_floats(samples[:, first : first + _BLOCK_SAMPLES].T)
             yield Block(Fraction(first, rate), piece, rate, layout)
 
@@ -130,6 +131,13 @@ def read_sound(track: Track, most_samples: int) -> Sound:
         stereo /= peak
         changes.append(f"turned down by {20 * np.log10(peak):.1f} dB, so that the mix does not clip")
     return Sound(stereo, (*track.notes, *(f"{track.name}: {how}." for how in dict.fromkeys(changes))))
+
+
+def track_end(track: Track) -> Fraction:
+    """Where the whole of it ends, whatever part is picked. It is read from that part on."""
+    with closing(track.blocks(track.window.start, no_notes)) as blocks:
+        ends = (block.time + Fraction(len(block.samples), block.rate) for block in blocks)
+        return max(ends, default=Fraction(0))
 
 
 def stream_sound(

@@ -26,7 +26,7 @@ class Frame:
     start: Fraction
     end: Fraction  # matters only for the last: any other lasts until the next starts
     load: Callable[[], Picture]
-    decoded: av.VideoFrame | None = None  # as its file gave it, unless `load` turns, crops or stretches that
+    decoded: av.VideoFrame | None = None  # what `load` converts, unless it also changes its shape or colours
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +40,7 @@ class Video:
     window: Window = WHOLE
     notes: tuple[str, ...] = ()
     stored: Stored | None = None
+    is_recoloured: bool = False  # its frames load as SDR in BT.709, so its file's colour tags do not fit them
 
     def trimmed(self, start: float, seconds: float | None = None) -> "Video":
         window = self.window.narrowed(self.name, start, seconds)
@@ -59,7 +60,10 @@ def video_from_pictures(
     def frame(index: int) -> Frame:
         return Frame(index / rate, (index + 1) / rate, lambda: load(index))
 
-    return Video(name, rate, lambda moment, _: (frame(i) for i in range(int(moment * rate), count)), track)
+    def frames(moment: Fraction, note: Note) -> Generator[Frame, None, None]:
+        yield from map(frame, range(max(0, min(int(moment * rate), count - 1)), count))
+
+    return Video(name, rate, frames, track)
 
 
 def slot_at(seconds: Fraction) -> int:
@@ -77,6 +81,8 @@ def video_seconds(video: Video) -> Fraction:
                     break
         if end:
             break
+    if 0 < end <= window.start and window.seconds != 0:
+        raise H3Error(f"{window.describe_overrun(video.name, end)} Choose an earlier start.")
     return max(Fraction(0), min(end, latest) - window.start)
 
 
@@ -134,7 +140,8 @@ def survey(video: Video, most_frames: int, tells_cut: bool = True) -> tuple[Pict
         slots = islice(resample(timed(frames), start), picked)
         first = next(slots, None)
         if first is None:
-            raise H3Error(f"{video.name} has no frames from {float(start):g} s on. Choose an earlier start.")
+            video_seconds(video)  # which refuses a start past its end, with its length
+            raise H3Error(f"{video.name} has no frames{f' from {float(start):g} s on' if start else ''}.")
         picture = first.load()
         count = 1 + sum(1 for _ in islice(slots, most_frames))
     gaps = [later - earlier for earlier, later in pairwise(times)]

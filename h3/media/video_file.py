@@ -1,35 +1,47 @@
 """The video in a file: its frames as a player shows them, on its own clock, and its sound."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from fractions import Fraction
 from functools import partial
+from typing import Any, NamedTuple
 
 import av
-import numpy as np
 from av.video.reformatter import ColorRange, Colorspace
 from PIL import Image
 
 from ..base.errors import H3Error
 from ..base.progress import Note
 from ..diffusion.geometry import FPS
+from .colour import FULL, UNTAGGED, Signal
 from .container import MediaFile, Stored, picture_stream, stated_end
+from .deinterlacing import Timed, deinterlaced
+from .frame_tags import turns_and_profile
 from .pictures import Picture, check_size, picture_from_image
 from .sound import track_from_file
 from .video import Frame, Video
 
-_HDR_TRANSFERS = (16, 18)  # PQ and HLG
-_HEIF_BRANDS = ("heic", "heix", "mif1", "avif")  # FFmpeg would show one tile of these photos
+_BT709 = 1
+_MOST_SD = 1279, 576  # width and height. Players take larger video that has no tag for BT.709
+_LIMITED_WHITE = 255 << 8  # where FFmpeg puts the white of limited-range video in 16 bits
 _NOTABLE_SHORTFALL = Fraction(1, 2)  # seconds
 
 Crop = tuple[int, int, int, int]  # left, top, width and height, in stored pixels once they are upright
 
 
+class _Showing(NamedTuple):
+    """What lies between a decoded frame and the picture that a player shows."""
+
+    signal: Signal
+    profile: bytes | None
+    pixel_shape: Fraction
+    turns: list[Image.Transpose]
+    crop: Crop | None
+
+
 def video_from_file(file: MediaFile, crop: Crop | None = None) -> Video | None:
     name = file.name
     with file.open() as container:
-        if container.metadata.get("major_brand") in _HEIF_BRANDS:
-            raise H3Error(f"{name}: {file} is a HEIF photo, which cannot be read. Export it as JPEG or PNG.")
         stream = picture_stream(container)
         if stream is None:
             return None
@@ -37,7 +49,8 @@ def video_from_file(file: MediaFile, crop: Crop | None = None) -> Video | None:
             raise H3Error(f"{name}: the video in {file} is in a codec that cannot be read. Export it as H.264.")
         check_size(name, stream.width * stream.height)
         is_avi = container.format.name == "avi"
-        is_hdr = stream.codec_context.color_trc in _HDR_TRANSFERS
+        tags = stream.codec_context
+        signal, stated_matrix = Signal(tags.color_primaries, tags.color_trc), tags.colorspace
         index, tick, has_sound = stream.index, stream.time_base or 0, bool(container.streams.audio)
         rate = Fraction(stream.guessed_rate or stream.average_rate or FPS)
         pixel_shape, stated_seconds = Fraction(stream.sample_aspect_ratio or 1), _stated_seconds(stream)
@@ -50,15 +63,31 @@ def video_from_file(file: MediaFile, crop: Crop | None = None) -> Video | None:
     if first is None:
         raise file.damaged("none of its frames can be decoded")
     origin = begins or Fraction(0)
-    load = partial(_picture, name=name, pixel_shape=pixel_shape, turns=_turns(first), crop=crop)
-    is_as_decoded = pixel_shape == 1 and not _turns(first) and crop is None
+    turns, profile = turns_and_profile(file, index, first)
+    profile = None if signal.change else profile
+    is_hd = first.width > _MOST_SD[0] or first.height > _MOST_SD[1]
+    guesses_hd = is_hd and stated_matrix == first.colorspace == UNTAGGED and _is_yuv(first)
+    matrix = _BT709 if guesses_hd else stated_matrix
+    load = partial(_picture, name, _Showing(signal, profile, pixel_shape, turns, crop))
+    is_recoloured = bool(signal.change or profile)
+    is_as_decoded = pixel_shape == 1 and not turns and crop is None and not is_recoloured
+
+    def timed(decoded: Iterable[tuple[Fraction | None, av.VideoFrame]]) -> Iterator[Timed]:
+        end = Fraction(0)
+        for time, frame in decoded:
+            start = end if time is None else time - origin
+            end = start + (frame.duration * tick or 1 / rate)
+            if frame.colorspace == UNTAGGED:
+                frame.colorspace = matrix
+            yield Timed(start, end, frame)
 
     def frames(moment: Fraction, note: Note) -> Generator[Frame, None, None]:
-        end = Fraction(0)
+        end, has_told = Fraction(0), False
         with closing(file.decode(index, origin + moment, refuse)) as decoded:
-            for time, frame in decoded:
-                start = end if time is None else time - origin
-                end = start + (frame.duration * tick or 1 / rate)
+            for start, end, frame, was_interlaced in deinterlaced(timed(decoded)):
+                if was_interlaced and not has_told:
+                    note("deinterlaced")
+                    has_told = True
                 yield Frame(start, end, partial(load, frame), frame if is_as_decoded else None)
         if end < stated_seconds - _NOTABLE_SHORTFALL:
             note(f"the file is cut short: it ends at {float(end):.2f} s, not at {stated_seconds:.2f} s")
@@ -68,10 +97,10 @@ def video_from_file(file: MediaFile, crop: Crop | None = None) -> Video | None:
     notes = []
     if has_sound and track is None:
         notes.append(f"{name}: its sound cannot be decoded, so only the picture is used.")
-    if is_hdr:
-        notes.append(f"{name}: it is HDR, which H3 will see with flat colours. An SDR export looks better.")
+    if guesses_hd:
+        notes.append(f"{name}: it has no colour tag, and is read as BT.709, as players read HD.")
     stored = Stored(file, index, origin) if crop is None else None
-    return Video(name, rate, frames, track, notes=tuple(notes), stored=stored)
+    return Video(name, rate, frames, track, notes=tuple(notes), stored=stored, is_recoloured=is_recoloured)
 
 
 def _stated_seconds(stream: av.VideoStream) -> float:
@@ -80,33 +109,31 @@ def _stated_seconds(stream: av.VideoStream) -> float:
     return 0 if end is None else float(end - (stream.start_time or 0) * (stream.time_base or 0))
 
 
-def _turns(frame: av.VideoFrame) -> list[Image.Transpose]:
-    """What the display matrix asks for: quarter turns, and mirroring from a phone's front camera."""
-    matrix = frame.side_data.get("DISPLAYMATRIX")
-    if matrix is None:
-        return []
-    xx, xy, _, yx, yy = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
-    is_sideways = abs(xy) > abs(xx)
-    asked = {
-        Image.Transpose.TRANSPOSE: is_sideways,
-        Image.Transpose.FLIP_LEFT_RIGHT: (yx if is_sideways else xx) < 0,
-        Image.Transpose.FLIP_TOP_BOTTOM: (xy if is_sideways else yy) < 0,
-    }
-    return [turn for turn, is_asked in asked.items() if is_asked]
+def _is_yuv(frame: av.VideoFrame) -> bool:
+    return not frame.format.is_rgb and len(frame.format.components) >= 3
 
 
-def _picture(
-    frame: av.VideoFrame, name: str, pixel_shape: Fraction, turns: list[Image.Transpose], crop: Crop | None
-) -> Picture:
+def _picture(name: str, showing: _Showing, frame: av.VideoFrame) -> Picture:
+    signal, profile, pixel_shape, turns, crop = showing
     has_alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
-    pixels = frame.to_ndarray(
-        format="rgba" if has_alpha else "rgb24",
+    # Planar, since PyAV 16 garbles rgb48.
+    forms = ("gbrp16le", "gbrap16le") if signal.change else ("rgb24", "rgba")
+    pixels: Any = frame.to_ndarray(
+        format=forms[has_alpha],
         # PyAV 16 heeds the frame's colour tags only if they differ from those asked for.
         dst_colorspace=Colorspace.FCC,
         src_color_range=frame.color_range,
         dst_color_range=ColorRange.JPEG,
     )
-    picture = picture_from_image(Image.fromarray(pixels), name)
+    if signal.change:
+        is_limited = _is_yuv(frame) and frame.color_range != ColorRange.JPEG
+        pixels = signal.to_standard(pixels, _LIMITED_WHITE if is_limited else FULL)
+    image = Image.fromarray(pixels)
+    if profile:
+        image.info["icc_profile"] = profile
+    picture = picture_from_image(image, name)
+    if signal.change:
+        picture = picture.changed(picture.image, signal.change)
     if (width := max(round(frame.width * pixel_shape), 1)) != frame.width:
         check_size(name, width * frame.height)
         square = picture.image.resize((width, frame.height), Image.Resampling.LANCZOS)

@@ -25,6 +25,9 @@ class Window:
             lengths.append(max(self.seconds - skipped, Fraction(0)))
         return Window(self.start + skipped, min(lengths, default=None))
 
+    def describe_overrun(self, name: str, length: Fraction) -> str:
+        return f"{name} lasts {float(length):.2f} s, so a start at {float(self.start):g} s is past its end."
+
     def describe_cut(self, seconds: float) -> str:
         return f"cut to the part from {float(self.start):.2f} to {self.start + seconds:.2f} s"
 

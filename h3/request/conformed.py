@@ -15,7 +15,7 @@ from ..diffusion.geometry import (
     grid_floor,
 )
 from ..media.pictures import Fit, Picture, fit_to_canvas
-from ..media.sound import Sound, Track, read_sound
+from ..media.sound import Sound, Track, read_sound, track_end
 from ..media.video import Excerpt, Video
 from .labels import PICTURE_PIXELS, SHOWN_FRAME_STEP, VIDEO_PIXELS, Kind, Shown, ShownSound, ShownVideo
 
@@ -100,11 +100,15 @@ def with_sound(item: Conformed, track: Track, most_samples: int, is_optional: bo
     sound = read_sound(track, most_samples)
     if len(sound) >= SAMPLES_PER_LATENT:
         return replace(item, sound=sound, notes=item.notes + sound.notes)
-    start = f" from {float(track.window.start):g} s on" if track.window.start else ""
-    problem = (
-        f"{track.name} lasts {1000 * len(sound) / SAMPLE_RATE:.0f} ms{start}, "
-        f"and H3 needs {1000 * SAMPLES_PER_LATENT // SAMPLE_RATE} ms at the very least."
-    )
+    start = track.window.start
+    least = f"H3 needs {1000 * SAMPLES_PER_LATENT // SAMPLE_RATE} ms at the very least"
+    left, remedy = f"{1000 * len(sound) / SAMPLE_RATE:.0f} ms", "Choose an earlier start."
+    if not start:
+        problem, remedy = f"{track.name} lasts {left}, and {least}.", "Use a longer sound."
+    elif (end := track_end(track)) <= start:
+        problem = track.window.describe_overrun(track.name, end)
+    else:
+        problem = f"{track.name} lasts {float(end):.2f} s and gives {left} from {float(start):g} s on; {least}."
     if is_optional:
         return replace(item, notes=(*item.notes, f"{problem} It is left out."))
-    raise H3Error(f"{problem} Use a longer sound{' or an earlier start' if start else ''}.")
+    raise H3Error(f"{problem} {remedy}")

@@ -126,7 +126,7 @@ def test_cover_art_does_not_make_a_song_a_video(tmp_path):
 
 
 def test_a_silent_video_is_no_track(tmp_path):
-    with pytest.raises(H3Error, match="holds no sound"):
+    with pytest.raises(H3Error, match="has no sound track"):
         read_track(write_video(tmp_path / "a.mp4", footage(5)), "It")
 
 

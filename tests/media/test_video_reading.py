@@ -166,13 +166,6 @@ def test_wide_pixels_are_made_square(tmp_path):
     assert "made square" in picture.notes[0]
 
 
-def test_hdr_gets_a_note(tmp_path):
-    def tag(stream):
-        stream.codec_context.color_trc = 18
-
-    assert "HDR" in first_picture(write_video(tmp_path / "a.mp4", footage(5), prepare=tag)).notes[0]
-
-
 def test_transparent_video_is_put_on_white(tmp_path):
     hidden_red = np.full((5, 32, 48, 4), (255, 0, 0, 0), np.uint8)
     item = conform(write_video(tmp_path / "a.mov", hidden_red, codec="png", pixels="rgba"))

@@ -100,7 +100,7 @@ def test_a_guide_can_take_another_sound():
 def test_a_video_whose_sound_ends_before_the_start_is_silent():
     shot = empty().with_references(Reference(video(96, sound(16_000)).trimmed(1)))
     assert shot.media[0].sound is None
-    assert told(shot.notes, "0 ms from 1 s on", "left out")
+    assert told(shot.notes, "a start at 1 s is past its end", "left out")
 
 
 def test_trims_nest():

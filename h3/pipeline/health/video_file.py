@@ -39,7 +39,7 @@ class _Header(NamedTuple):
 
 
 def check_file(path: Path, note: Note, progress: Progress = no_progress) -> CheckedFile:
-    if path.is_file() and is_picture(path):
+    if is_picture(path, _NAME):
         raise H3Error(f"{path} is a picture. Name a video, such as an MP4.")
     file = MediaFile(path, _NAME)
     header = _read_header(file)

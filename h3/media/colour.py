@@ -1,0 +1,131 @@
+"""Colours as a viewer shows them: ICC profiles, wide gamuts and HDR, brought to sRGB's primaries in 8 bits."""
+
+from collections.abc import Callable
+from functools import cache
+from io import BytesIO
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageChops, ImageCms
+
+Values = NDArray[np.floating[Any]]
+
+# Tags are the numbers of ITU-T H.273, which FFmpeg and PNG both use.
+UNTAGGED = 2
+_SRGB, _PQ, _HLG = 13, 16, 18
+_BT2020, _P3 = 9, 12
+_GAMUTS = {_BT2020: "BT.2020", _P3: "Display P3"}
+_TO_BT709 = {  # in linear light
+    _BT2020: ((1.6605, -0.5876, -0.0729), (-0.1246, 1.1329, -0.0083), (-0.0182, -0.1006, 1.1188)),
+    _P3: ((1.2249, -0.2249, 0), (-0.0421, 1.0421, 0), (-0.0196, -0.0786, 1.0982)),
+}
+_BT2020_LUMA = np.array((0.2627, 0.6780, 0.0593), np.float32)
+_WHITE_NITS = 203  # BT.2408's reference white. Light is counted in multiples of it
+_PEAK = 1000 / _WHITE_NITS  # the same for every frame, so that nothing flickers
+_KNEE = 0.5  # below this, light is left as it is
+_GAMMA = 2.4  # BT.1886
+FULL = 65535
+_STRIP_PIXELS = 32_768  # at once, so that the floats stay in the processor's cache
+
+
+class Signal(NamedTuple):
+    """What RGB values mean, by a file's tags."""
+
+    primaries: int
+    transfer: int
+
+    @property
+    def is_hdr(self) -> bool:
+        return self.transfer in (_PQ, _HLG)
+
+    @property
+    def change(self) -> str | None:
+        """What `to_standard` does, for a note. None if the values are shown as they are."""
+        if self.is_hdr:
+            return f"tone-mapped from HDR ({'PQ' if self.transfer == _PQ else 'HLG'}) to SDR"
+        if self.primaries in _GAMUTS:
+            return f"its colours were converted from {_GAMUTS[self.primaries]} to BT.709"
+        return None
+
+    def to_standard(self, pixels: NDArray[np.uint16], white: int = FULL) -> NDArray[np.uint8]:
+        """[height, width, RGB or RGBA] in SDR with BT.709's primaries. `docs/media.md` states the method.
+
+        `white` is the code of full scale. PyAV's wheels lack zscale, and the tone mapping in FFmpeg's scaler
+        takes seconds to prepare each time that a file is opened.
+        """
+        levels = np.empty(pixels.shape, np.uint8)
+        levels[..., 3:] = pixels[..., 3:] >> 8
+        rows = max(1, _STRIP_PIXELS // pixels.shape[1])
+        for top in range(0, len(pixels), rows):
+            strip = np.s_[top : top + rows]
+            light = self._light(np.ascontiguousarray(pixels[strip].reshape(-1, pixels.shape[2]).T[:3]), white)
+            steps = (light.clip(0, 1) * FULL + 0.5).astype(np.int32)
+            for channel, shown in enumerate(_levels_table(self.transfer).take(steps)):
+                levels[strip, :, channel] = shown.reshape(-1, pixels.shape[1])
+        return levels
+
+    def _light(self, codes: NDArray[np.uint16], white: int) -> Values:
+        light = _light_table(self.transfer, white).take(codes)
+        if self.transfer == _HLG:  # from the scene's light to a display's, as in BT.2100
+            light *= _PEAK * (_BT2020_LUMA @ light) ** 0.2
+        is_untagged_hdr = self.is_hdr and self.primaries == UNTAGGED
+        if matrix := _TO_BT709.get(_BT2020 if is_untagged_hdr else self.primaries):
+            light = np.array(matrix, np.float32) @ light
+        if self.is_hdr:  # one gain for all three channels, which keeps the hue
+            brightest = np.maximum(light.max(axis=0), _KNEE)
+            light *= _rolled_off(brightest) / brightest
+        return light
+
+
+def in_srgb(image: Image.Image, profile: bytes) -> tuple[Image.Image, str | None]:
+    """An L, RGB or CMYK image with this ICC profile as sRGB, and what was done if that changed it."""
+    plain = image.convert("RGB")
+    try:
+        own = ImageCms.ImageCmsProfile(BytesIO(profile))
+        source = plain if image.mode == "L" and own.profile.xcolor_space == "RGB " else image
+        managed = ImageCms.profileToProfile(source, own, ImageCms.createProfile("sRGB"), outputMode="RGB")
+    except (ImageCms.PyCMSError, OSError, ValueError):
+        return plain, "its colour profile is damaged or is for another kind of picture, and was ignored"
+    assert managed is not None
+    if np.max(ImageChops.difference(managed, plain).getextrema()) <= 1:  # sRGB already, but for rounding
+        return plain, None
+    described = " ".join((own.profile.profile_description or "its profile").split())[:60]
+    return managed, f"its colours were converted from {described} to sRGB"
+
+
+def _rolled_off(light: Values) -> Values:
+    """The Möbius curve that leaves the knee at a slope of 1, and brings the peak to 1."""
+    above = np.minimum(light, _PEAK) - _KNEE
+    return _KNEE + above / (1 + above * (1 / (1 - _KNEE) - 1 / (_PEAK - _KNEE)))
+
+
+def _pq_light(code: Values) -> Values:
+    root = code ** (32 / 2523)
+    ratio = np.maximum(root - 107 / 128, 0) / (2413 / 128 - 299 / 16 * root)
+    return ratio ** (8192 / 1305) * 10_000 / _WHITE_NITS
+
+
+def _hlg_light(code: Values) -> Values:
+    return np.where(code <= 0.5, code**2 / 3, (np.exp((code - 0.55991073) / 0.17883277) + 0.28466892) / 12)
+
+
+def _srgb_light(code: Values) -> Values:
+    return np.where(code <= 0.04045, code / 12.92, ((code + 0.055) / 1.055) ** 2.4)
+
+
+_CURVES: dict[int, Callable[[Values], Values]] = {_PQ: _pq_light, _HLG: _hlg_light, _SRGB: _srgb_light}
+
+
+@cache
+def _light_table(transfer: int, white: int = FULL) -> Values:
+    codes = np.minimum(np.arange(FULL + 1) / white, 1)
+    return (_CURVES[transfer](codes) if transfer in _CURVES else codes**_GAMMA).astype(np.float32)
+
+
+@cache
+def _levels_table(transfer: int) -> NDArray[np.uint8]:
+    """From light back to levels: an SDR picture keeps its own curve, and HDR takes video's."""
+    steps = np.linspace(0, 1, FULL + 1)
+    curve = _light_table(_SRGB if transfer == _SRGB else UNTAGGED)
+    return np.rint(255 * np.interp(steps, curve, steps)).astype(np.uint8)
