@@ -14,7 +14,7 @@ from PIL import Image
 
 from ..base.errors import H3Error
 from ..base.files import whole_file
-from ..media.mp4 import write_mp4
+from ..media.writer import write_frames
 from ..weights.lora.adapter import Adapter
 from ..weights.lora.files import save_lora
 from .checkpoint import History
@@ -150,7 +150,7 @@ class FinetuneFolder(RunFolder):
 
 def as_mp4(clip: DecodedClip) -> bytes:
     file = io.BytesIO()
-    write_mp4(file, clip.latents.clip_shape().canvas, clip.frames, clip.sound)
+    write_frames(file, clip.latents.clip_shape().canvas, clip.frames, clip.sound)
     return file.getvalue()
 
 

@@ -9,7 +9,6 @@ from ...distributed.launch import Result
 from ...pipeline.outputs import check_outputs
 from ...training.demo.words import FRAMES, HEIGHT, STEPS, WIDTH, WORDS, Scene, missing_words
 from ...weights.demo import DEMO_MODEL, DEMO_NOTE
-from ..output import write_output
 
 _WORDS = "; ".join(f"a {kind} ({', '.join(words)})" for kind, words in WORDS.items())
 
@@ -54,4 +53,4 @@ def run(options: Namespace, reporter: Reporter) -> Result:
         seed=options.seed,
         callback=reporter,
     )
-    return write_output(clip, options.output) | {"latents": None}
+    return clip.save(options.output) | {"latents": None}

@@ -6,7 +6,7 @@ import numpy as np
 
 from ...base.errors import H3Error
 from ...base.files import whole_file
-from ...media.mp4 import write_mp4
+from ...media.writer import write_frames
 from . import world
 from .latent_space import CANVAS
 from .words import DIRECTIONS
@@ -35,5 +35,5 @@ def write_novel_clips(folder: Path) -> Path:
             with whole_file(clip.with_suffix(".txt")) as file:
                 file.write(f"{caption(direction)}\n".encode())
             with whole_file(clip) as file:
-                write_mp4(file, CANVAS, frames, world.play(path).numpy())
+                write_frames(file, CANVAS, frames, world.play(path).numpy())
     return folder
