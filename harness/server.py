@@ -16,6 +16,10 @@ from pathlib import Path
 import websocket
 from safetensors.torch import load_file
 
+from comfyui_h3.h3.media.film import Film, Segment
+from comfyui_h3.h3.pipeline.latent_file import save_film
+
+from .films import random_latents
 from .media_files import footage, tone, write_sound, write_video
 from .peers import find_comfyui
 from .pictures import picture
@@ -37,6 +41,9 @@ def write_inputs(folder):
     painted.paste((0, 0, 0, 0), (40, 8, 72, 24))  # the mask editor saves a mask as transparency
     painted.save(folder / "painted_frame.png")
     write_sound(folder / "voice.wav", tone(2, 44_100, [220]), 44_100, "pcm_s16le")
+    save_film(
+        Film(tuple(Segment(random_latents(96, 64, seed=seed)) for seed in (0, 1))), folder / "film.h3latent"
+    )
 
 
 @dataclass

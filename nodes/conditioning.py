@@ -3,7 +3,7 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..h3.base.errors import H3Error
-from .encoding import encode_media
+from .encoding import encode_joined, encode_media
 from .host import data
 from .schema import next_missing, output, schema
 
@@ -16,7 +16,7 @@ class Conditioning(io.ComfyNode):
             display_name="H3 Conditioning",
             description="Encodes the shot's media with the VAEs, and makes its empty latent.",
             inputs=[
-                io.Conditioning.Input("text", tooltip="From H3 Text Encode, which carries the shot along."),
+                io.Conditioning.Input("text", tooltip="From H3 Text Encode or H3 Join, with its shots."),
                 io.Vae.Input("vae", lazy=True, tooltip="H3's video VAE."),
                 io.Vae.Input("audio_vae", lazy=True, tooltip="H3's audio VAE."),
             ],
@@ -42,8 +42,11 @@ class Conditioning(io.ComfyNode):
                 "This conditioning has been through H3 Conditioning already. Connect it to the sampler."
             )
         notes: list[str] = []
-        positive, film = encode_media(text, shot, vae, audio_vae, notes.append)
-        return output(positive, data.to_latent(film, shot.edit), notes=notes)
+        if links := data.links_of(text):
+            positive, film = encode_joined(links, vae, audio_vae, notes.append)
+        else:
+            positive, film = encode_media(text, shot, vae, audio_vae, notes.append)
+        return output(positive, data.to_latent(film, positive), notes=dict.fromkeys(notes))
 
 
 NODES = [Conditioning]

@@ -10,7 +10,7 @@ from ..h3.request.edit import KEEP_CHOICES, EditRequest
 from ..h3.request.edit_mask import read_mask
 from ..h3.request.edit_source import NAME, film_source, video_source
 from ..h3.request.shot import Shot
-from .host.data import Latent, to_film
+from .host.data import Latent, finished_film
 from .host.media import to_video
 from .schema import ShotSocket, output, schema
 
@@ -76,7 +76,7 @@ class Edit(io.ComfyNode):
         if (samples is None) == (video is None):
             raise H3Error("H3 Edit works on one source. Connect either a video or samples.")
         if samples is not None:
-            source = film_source(to_film(samples))
+            source = film_source(finished_film(samples))
         elif isinstance(media := to_video(video, NAME), Video):
             source = video_source(media)
         else:

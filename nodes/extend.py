@@ -7,9 +7,20 @@ from ..h3.diffusion.geometry import FPS, GROUP_FRAMES, STILL_FRAMES
 from ..h3.media.video import Video
 from ..h3.request.extension import DEFAULT_OVERLAP, MAX_OVERLAP, check_overlap, previous_film, previous_video
 from ..h3.request.shot import Shot
-from .host.data import Latent, to_film
+from .host.data import Latent, finished_film
 from .host.media import to_video
 from .schema import ShotSocket, output, schema, verdict
+
+
+def overlap_input() -> io.Input:
+    return io.Int.Input(
+        "overlap",
+        default=DEFAULT_OVERLAP,
+        min=STILL_FRAMES,
+        max=MAX_OVERLAP,
+        step=GROUP_FRAMES,
+        tooltip="How many last frames, with their sound, guide the next clip: 17k+5.",
+    )
 
 
 class Extend(io.ComfyNode):
@@ -21,14 +32,7 @@ class Extend(io.ComfyNode):
             description="Makes a shot go on from the end of a finished clip, or of any video.",
             inputs=[
                 ShotSocket.Input("shot", tooltip="The next clip. Its frames include the overlap."),
-                io.Int.Input(
-                    "overlap",
-                    default=DEFAULT_OVERLAP,
-                    min=STILL_FRAMES,
-                    max=MAX_OVERLAP,
-                    step=GROUP_FRAMES,
-                    tooltip="How many last frames, with their sound, guide the next clip: 17k+5.",
-                ),
+                overlap_input(),
                 io.Boolean.Input(
                     "keep_previous",
                     default=True,
@@ -38,6 +42,12 @@ class Extend(io.ComfyNode):
                     "samples", optional=True, tooltip="The clip before, from its sampler or a file."
                 ),
                 io.Video.Input("video", optional=True, tooltip="In place of samples: any video."),
+                io.Boolean.Input(
+                    "cut",
+                    default=False,
+                    optional=True,
+                    tooltip="A hard cut: the new clip shares only the film's canvas and soundtrack.",
+                ),
             ],
             outputs=[
                 ShotSocket.Output("shot", tooltip="The shot that goes on from that clip, for H3 Text Encode.")
@@ -50,19 +60,24 @@ class Extend(io.ComfyNode):
 
     @classmethod
     def execute(
-        cls, shot: Shot, overlap: int, keep_previous: bool, samples: Latent | None = None, video: Any = None
+        cls,
+        shot: Shot,
+        overlap: int,
+        keep_previous: bool,
+        samples: Latent | None = None,
+        video: Any = None,
+        cut: bool = False,
     ) -> io.NodeOutput:
         if (samples is None) == (video is None):
             raise H3Error("H3 Extend goes on from one clip. Connect either samples or a video.")
         if samples is not None:
-            previous = previous_film(to_film(samples), overlap, keep_previous)
+            previous = previous_film(finished_film(samples), overlap, keep_previous, cut)
         elif isinstance(media := to_video(video, "The video to extend"), Video):
-            previous = previous_video(media, overlap, keep_previous)
+            previous = previous_video(media, overlap, keep_previous, cut)
         else:
             raise H3Error("The video to extend has no moving picture. Use a picture as the shot's first frame.")
         longer = shot.extending(previous)
-        added = longer.shape.frames - longer.overlap
-        total = longer.first_new_frame + added
+        added, total = longer.new_frames, longer.film_frames
         if (footage := previous.footage(longer.shape.canvas, longer.previous_fit)) is not None:
             total = round(footage.end(total) * FPS)
         summary = f"{longer.shape}. It adds {added} frames, which makes {total} ({total / FPS:.2f} s)."

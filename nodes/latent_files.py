@@ -2,14 +2,16 @@ from dataclasses import replace
 
 from comfy_api.latest import io
 
+from ..h3.media.film_clips import describe
 from ..h3.pipeline.latent_file import load_film, save_film, saving_notes
-from .host.data import Latent, to_film, to_latent
+from .host.data import Latent, finished_film, to_latent
 from .host.storage import (
+    LATENTS_SUFFIX,
     check_prefix,
     find_latents,
     latents_files,
-    latents_name,
-    new_latents_file,
+    new_output_file,
+    output_name,
     wants_metadata,
 )
 from .schema import fingerprint, next_missing, output, schema, verdict
@@ -43,10 +45,10 @@ class SaveLatent(io.ComfyNode):
 
     @classmethod
     def execute(cls, samples: Latent, filename_prefix: str) -> io.NodeOutput:
-        film = to_film(samples)
-        path = new_latents_file(filename_prefix, film.canvas.width, film.canvas.height)
+        film = finished_film(samples)
+        path = new_output_file(filename_prefix, film.canvas.width, film.canvas.height, LATENTS_SUFFIX)
         save_film(film if wants_metadata() else replace(film, settings={}), path)
-        return output(samples, notes=[f"Saved as {latents_name(path)}", *saving_notes(film)])
+        return output(samples, notes=[f"Saved as {output_name(path)}", *saving_notes(film)])
 
 
 class LoadLatent(io.ComfyNode):
@@ -59,7 +61,7 @@ class LoadLatent(io.ComfyNode):
             inputs=[
                 io.Combo.Input("file", list(latents_files()), tooltip="A file in the input or output folder.")
             ],
-            outputs=[io.Latent.Output("samples", tooltip="For H3 Decode, H3 Extend or H3 Refine.")],
+            outputs=[io.Latent.Output("samples", tooltip="The film, to decode, extend, redo or refine.")],
         )
 
     @classmethod
@@ -69,7 +71,7 @@ class LoadLatent(io.ComfyNode):
     @classmethod
     def execute(cls, file: str) -> io.NodeOutput:
         film = load_film(find_latents(file))
-        return output(to_latent(film), notes=[f"{film.canvas}, {film.frames} frames."])
+        return output(to_latent(film), notes=describe(film))
 
 
 NODES = [SaveLatent, LoadLatent]

@@ -1,10 +1,23 @@
 from typing import Any
 
 from comfy_api.latest import io
+from torch import Tensor
 
 from ..h3.base.errors import H3Error
-from ..h3.diffusion.latents import Latents
-from ..h3.pipeline.refining import MAX_SCALE, check_refinable, check_scale, enlarge, refined_canvas
+from ..h3.base.progress import Note
+from ..h3.diffusion.geometry import CELL, VIDEO_CHANNELS, Canvas, frames_in, nearest_side
+from ..h3.media.film import Film
+from ..h3.pipeline.refining import enlarge_film, refining_take
+from ..h3.request.refinement import (
+    DEFAULT_SCALE,
+    MAX_SCALE,
+    Refined,
+    check_refinable,
+    check_scale,
+    matched_to_clips,
+    scaled_canvas,
+)
+from ..h3.request.shot import Shot
 from .encoding import check_vaes, encode_media, encode_text
 from .host import data
 from .host.vae_use import frame_encoder, window_decoder
@@ -18,16 +31,16 @@ class Refine(io.ComfyNode):
         return schema(
             node_id="H3PackRefine",
             display_name="H3 Refine",
-            description="Enlarges a finished clip for a second sampler with a low denoise. Its sound stays.",
+            description="Enlarges a clip or a film for a second sampler with a low denoise. Its sound stays.",
             inputs=[
-                io.Latent.Input("samples", tooltip="The finished clip."),
+                io.Latent.Input("samples", tooltip="The finished clip or film."),
                 io.Conditioning.Input("positive", lazy=True, tooltip="The conditioning that it was made with."),
                 io.Clip.Input("clip", tooltip="H3's text encoder, to see the keyframes at their new size."),
                 io.Vae.Input("vae", tooltip="H3's video VAE."),
                 io.Vae.Input("audio_vae", tooltip="H3's audio VAE."),
                 io.Float.Input(
                     "scale",
-                    default=1.5,
+                    default=DEFAULT_SCALE,
                     min=1,
                     max=MAX_SCALE,
                     step=0.05,
@@ -65,24 +78,83 @@ class Refine(io.ComfyNode):
     ) -> io.NodeOutput:
         check_scale(scale)
         check_vaes(vae, audio_vae)
-        shot, extras, film = data.shot_of(positive), data.extras_of(positive), data.to_film(samples)
+        film, given, notes = data.finished_film(samples), _given_shots(positive), list[str]()
+        check_refinable(film)
+        picture = data.video_of(upscaled or samples)
+        if len(film.segments) == 1 == len(given):
+            canvas = _canvas_of_clip(film, given[0].shot, picture, scale, notes.append)
+            clips = [
+                given[0]._replace(shot=given[0].shot.with_canvas(canvas, film.latents.clip_shape().frames))
+            ]
+            notes += clips[0].shot.report(since=given[0].shot)
+        elif upscaled is not None:
+            raise H3Error("An upscaler sees only a film's last clip. Disconnect upscaled, and set a scale.")
+        else:
+            canvas = scaled_canvas(film.canvas, scale, notes.append)
+            clips = matched_to_clips(film, given, canvas, notes.append)
+        shape = max((each.shot.shape for each in clips), key=lambda shape: shape.frames)
+        notes.insert(0, f"{shape}, {shape.rows:,} rows.")
+        texts = [encode_text(clip, shot, prompt, cache, notes.append) for prompt, shot in clips]
+        positives = [
+            encode_media(text, each.shot, vae, audio_vae, notes.append)[0]
+            for text, each in zip(texts, clips, strict=True)
+        ]
+        with releasing_memory("Enlarging"):
+            film = enlarge_film(film, canvas, window_decoder(vae), frame_encoder(vae), progress_bar(), picture)
+        refined = positives[0] if len(clips) == 1 else _of_all(film, clips, positives)
+        return output(
+            refined, data.to_latent(film, refined) | {data.REFINING: True}, notes=dict.fromkeys(notes)
+        )
+
+
+def _given_shots(positive: data.Conditioning) -> list[Refined]:
+    several = [each.positive for each in data.clips_of(positive)] or [
+        link.text for link in data.links_of(positive)
+    ]
+    given = []
+    for each in several or [positive]:
+        shot, extras = data.shot_of(each), data.extras_of(each)
         if shot is None:
             raise H3Error("This conditioning carries no shot to encode again. Take it from H3 Conditioning.")
-        if len(data.conditions_of(positive)) != extras.get(data.ENCODED, 0):
+        if len(data.conditions_of(each)) != extras.get(data.ENCODED, 0):
             raise H3Error(
                 "Another pack's node added a guide, whose original is not at hand. Use H3 Guide instead."
             )
-        video = data.video_of(upscaled or samples)
-        check_refinable(shot, film, video)
-        notes: list[str] = []
-        larger = shot.with_canvas(refined_canvas(shot, video, scale, notes.append))
-        notes += [f"{larger.shape}, {larger.shape.rows:,} rows.", *larger.report(since=shot)]
-        text = encode_text(clip, larger, extras[data.PROMPT], cache, notes.append)
-        refined, _ = encode_media(text, larger, vae, audio_vae, notes.append)
-        with releasing_memory("Enlarging"):
-            video = enlarge(video, larger.shape.canvas, window_decoder(vae), frame_encoder(vae), progress_bar())
-        latent = data.to_latent(film.with_latents(Latents(video, film.latents.audio), {}))
-        return output(refined, latent | {data.REFINING: True}, notes=notes)
+        given.append(Refined(extras[data.PROMPT], shot))
+    return given
+
+
+def _canvas_of_clip(film: Film, shot: Shot, video: Tensor, scale: float, note: Note) -> Canvas:
+    """`video` is the clip's picture, or an enlargement of that, which keeps its size."""
+    if video.ndim != 5 or video.shape[:2] != (1, VIDEO_CHANNELS):
+        raise H3Error(
+            f"The upscaled latent has shape {list(video.shape)}; H3's is [1, {VIDEO_CHANNELS}, T, h, w]."
+        )
+    if not video.any():
+        raise H3Error("The upscaled latent is empty. Take it from an upscaler, or disconnect it.")
+    own, (height, width) = shot.shape.canvas, (side * CELL for side in video.shape[-2:])
+    frames = shot.shape.frames if shot.edit is None else film.latents.clip_shape().frames
+    advice = "Connect the conditioning that the clip was made with."
+    for found in frames_in(video.shape[2]), film.latents.clip_shape().frames:
+        if found != frames:
+            raise H3Error(f"The latent has {found} frames, but the shot is {shot.shape}. {advice}")
+    if width < own.width or height < own.height:
+        raise H3Error(f"The latent is {width}×{height}, smaller than its shot of {own}. {advice}")
+    if (width, height) == (own.width, own.height):
+        return scaled_canvas(own, scale, note)
+    note(f"The latent is enlarged already, from {own} to {width}×{height}, so scale is not used.")
+    return Canvas(nearest_side(width), nearest_side(height))
+
+
+def _of_all(film: Film, clips: list[Refined], positives: list[data.Conditioning]) -> data.Conditioning:
+    return data.with_clips(
+        [
+            data.Clip(
+                refining_take(film, index, clip.prompt, data.text_of(each), data.conditions_of(each)), each
+            )
+            for index, (clip, each) in enumerate(zip(clips, positives, strict=True))
+        ]
+    )
 
 
 NODES = [Refine]

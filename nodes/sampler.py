@@ -1,3 +1,4 @@
+from functools import partial
 from typing import Any
 
 from comfy_api.latest import io
@@ -10,12 +11,13 @@ from ..h3.diffusion.sampler_settings import MIN_DENOISE, SamplerSettings, render
 from ..h3.diffusion.schedule import DEFAULT_STEPS, MAX_SEED, MAX_STEPS, SPACINGS, Shifts
 from ..h3.diffusion.solvers import SOLVERS
 from ..h3.media.film import Film
-from ..h3.pipeline.denoiser import Denoiser, Job
+from ..h3.pipeline.denoiser import Denoiser
 from ..h3.pipeline.distilled import distillation_notes, usual_steps
 from ..h3.pipeline.fast_paths import choose_fast_paths
-from ..h3.pipeline.passes import Passes
+from ..h3.pipeline.passes import ClipPasses, Passes, Take, passes_for
 from ..h3.pipeline.speed import ATTENTION_CHOICES, LORA_MODES, MERGED, Speed
-from ..h3.request.edit import Edit
+from ..h3.pipeline.unfinished import Unfinished
+from ..h3.request.refinement import check_strength
 from ..h3.weights.folders import peek_partition
 from ..h3.weights.partition import Partition, check_partition
 from .host import data, graph
@@ -30,10 +32,12 @@ from .host.model_facts import (
     source_file,
     turbo_steps,
 )
-from .host.sampling import HostEngine, approximations, check_masks, check_model
+from .host.sampling import HostEngine, approximations, check_masks, check_model, show_on_node
 from .host.storage import open_store
 from .host.watching import log, releasing_memory
 from .schema import RARE, Notes, next_missing, output, schema
+
+_NEVER_ENCODED = "The shot's media were never encoded. Put H3 Conditioning between Text Encode and here."
 
 
 class Sampler(io.ComfyNode):
@@ -149,39 +153,63 @@ class Sampler(io.ComfyNode):
         **settings: Any,
     ) -> io.NodeOutput:
         check_model(model)
-        film, conditions = data.to_film(latent), data.conditions_of(positive)
-        if (edit := data.edit_of(latent)) is None:
-            _check_conditioning(positive, film.latents.clip_shape())
-        else:
-            _check_edit(positive, latent, edit)
-        has_references = any(condition.frame is None for condition in conditions)
-        notes = Notes()
+        film, notes = data.to_film(latent), Notes()
+        _check_pair(positive, latent, film, notes.append)
+        positives = [clip.positive for clip in data.clips_of(positive)] or [positive]
         partition = partition_of(model)
         is_controlled = partition.known is Partition.REF2VA and has_controlnet(model)
-        for line in check_partition(partition, has_references or is_controlled, allow_hybrid):
-            notes.append(line)
+        for each in positives:
+            has_references = any(condition.frame is None for condition in data.conditions_of(each))
+            for line in check_partition(partition, has_references or is_controlled, allow_hybrid):
+                notes.append(line)
 
         setup, heads = setup_of(model), step_heads(model)
         automatic_steps = turbo_steps(model) or usual_steps(setup.fast_h3, heads)
         sampler = _sampler_settings(settings, automatic_steps, shifts_of(model))
-        is_refining = bool(latent.get(data.REFINING))
-        _check_denoise(sampler.denoise, is_refining, bool(film.latents.video.any()))
-        masks = _masks(latent, film, is_refining, notes.append)
+        _check_denoise(sampler.denoise, bool(latent.get(data.REFINING)), bool(film.latents.video.any()))
+        passes = _passes(positive, latent, film, sampler, notes.append)
         approximate = approximations(model, notes.append)
-        passes = Passes(film, edit, Job(sampler, data.text_of(positive), conditions, film.latents, masks), log)
         store = open_store(notes.append) if resume else None
+        unfinished = store and Unfinished(store, sampler.seed, partial(_say_now, cls.hidden, notes))
         for job in passes:
             check_masks(model, job.masks)
             for line in distillation_notes(setup.fast_h3, heads, job):
                 notes.append(line)
             paths = choose_fast_paths(Speed.among(settings), job, setup, notes.append)
-            engine = HostEngine(model, positive, notes.append, paths)
+            engine = HostEngine(model, positives[passes.done % len(positives)], notes.append, paths)
+            note = partial(_about_clip, passes, notes) if len(positives) > 1 else notes.append
             with releasing_memory("Sampling"):
-                passes.finish(Denoiser(engine, store, notes.append, low_memory).run(job))
+                passes.finish(Denoiser(engine, store, note, low_memory, unfinished=unfinished).run(job))
+        if unfinished is not None:
+            unfinished.end()
         prompt = data.extras_of(positive).get(data.PROMPT)
         speed = engine.paths.settings | ({"lora_mode": MERGED} if has_merged_patches(model) else {})
         made_with = render_settings(prompt, sampler, source_file(model), loras_of(model), speed | approximate)
         return output(data.to_latent(passes.film(made_with)), notes=notes)
+
+
+def _passes(
+    positive: data.Conditioning, latent: data.Latent, film: Film, sampler: SamplerSettings, note: Note
+) -> Passes:
+    if clips := data.clips_of(positive):
+        return ClipPasses(film, [clip.take for clip in clips], sampler, log)
+    shot, text, conditions = data.shot_of(positive), data.text_of(positive), data.conditions_of(positive)
+    if shot is None or data.plan_of(positive) is None:
+        masks = _masks(latent, film, bool(latent.get(data.REFINING)), note)
+        return ClipPasses(film, [Take(len(film.segments) - 1, None, text, conditions, masks)], sampler, log)
+    if shot.redo is not None:
+        shot.redo.review(data.extras_of(positive).get(data.PROMPT), sampler, shot.shape.frames, note)
+    return passes_for(shot, film, sampler, text, conditions, log)
+
+
+def _say_now(hidden: Any, notes: Notes, line: str) -> None:
+    """Notes reach the node when it ends, which is too late to act on this one."""
+    notes.append(line)
+    show_on_node(hidden.unique_id, line)
+
+
+def _about_clip(passes: Passes, notes: Notes, line: str) -> None:
+    notes.append(f"Shot {passes.done + 1}: {line}")
 
 
 def _masks(latent: data.Latent, film: Film, is_refining: bool, note: Note) -> Masks:
@@ -204,8 +232,8 @@ def _masks(latent: data.Latent, film: Film, is_refining: bool, note: Note) -> Ma
 
 
 def _check_denoise(denoise: float, is_refining: bool, has_picture: bool) -> None:
-    if is_refining and denoise == 1:
-        raise H3Error("A denoise of 1 would throw away the clip from H3 Refine. Set it lower, such as 0.15.")
+    if is_refining:
+        check_strength(denoise)
     if denoise < 1 and not has_picture:
         raise H3Error(f"A denoise of {denoise:g} keeps part of the latent, but this one is empty. Set it to 1.")
 
@@ -216,27 +244,33 @@ def _sampler_settings(settings: dict[str, Any], automatic_steps: int, shifts: Sh
     )
 
 
-def _check_edit(positive: data.Conditioning, latent: data.Latent, edit: Edit) -> None:
-    shot = data.shot_of(positive)
-    if shot is None or shot.edit is not edit or data.ENCODED not in data.extras_of(positive):
+def _check_pair(positive: data.Conditioning, latent: data.Latent, film: Film, note: Note) -> None:
+    plan, shot = data.plan_of(positive), data.shot_of(positive)
+    if plan is not data.planned_in(latent):
         raise H3Error(
-            "The latent is an edit's, but the conditioning is not. Take both from one H3 Conditioning."
+            "An edit, a redone clip or a film of several shots needs its own conditioning and latent. Take "
+            "both from one H3 Conditioning or H3 Refine."
         )
-    if latent.get("noise_mask") is not None:
-        raise H3Error("An edit has a mask of its own. Remove the noise mask, and connect the mask to H3 Edit.")
+    if plan is not None:
+        if data.ENCODED not in data.extras_of(positive):
+            raise H3Error(_NEVER_ENCODED)
+        if latent.get("noise_mask") is not None:
+            raise H3Error("This latent has masks of its own. Remove the noise mask, and give it to H3 Edit.")
+        return
+    _check_conditioning(positive, film.latents.clip_shape())
+    if shot is not None and shot.previous is not None and film.frames != shot.film_frames:
+        note(
+            f"Warning: H3 Extend makes {shot.film_frames} frames, but the latent is not from its H3 "
+            f"Conditioning, so that latent's last clip is replaced and the result has {film.frames}. Connect "
+            "the earlier film only to H3 Extend, and take the latent from H3 Conditioning."
+        )
 
 
 def _check_conditioning(positive: data.Conditioning, shape: ClipShape) -> None:
     shot = data.shot_of(positive)
-    if shot is not None and shot.edit is not None:
-        raise H3Error(
-            "The conditioning is an edit's, but the latent is not. Take both from one H3 Conditioning."
-        )
     if shot is not None and shot.needs_encoding:
         if data.ENCODED not in data.extras_of(positive):
-            raise H3Error(
-                "The shot's media were never encoded. Put H3 Conditioning between Text Encode and here."
-            )
+            raise H3Error(_NEVER_ENCODED)
         if shot.shape != shape:
             raise H3Error(
                 f"The shot's media were encoded for {shot.shape}, but the latent is {shape}. "

@@ -1,4 +1,4 @@
-"""What `generate`, `extend` and `edit` share: their flags, and the call of the pipeline that those become."""
+"""What the commands that sample share: their flags, and the call of the pipeline that those become."""
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
@@ -7,19 +7,19 @@ from inspect import signature
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..base.errors import H3Error
 from ..base.files import user_path
 from ..base.progress import Reporter
 from ..diffusion.geometry import check_frames
 from ..distributed.child import Call
 from ..distributed.launch import Result, Work, run_on_ranks
 from ..distributed.rank_info import RankInfo, check_heads
-from ..media.mp4 import check_crf
-from ..pipeline.outputs import check_outputs, is_still
+from ..pipeline.outputs import is_still
 from ..pipeline.speed import Speed
 from ..request.reading import choose_frames
 from .loras import add_lora_flags
 from .model import add_devices_flag, add_hybrid_flag, add_model_flags, read_model_options
-from .output import add_output_flags, write_output
+from .output import add_output_flags, check_output_flags, save_keywords
 from .parser import run_command
 from .request import add_request_flags, request_files, request_keywords
 from .sampling import add_sampling_flags
@@ -29,12 +29,19 @@ if TYPE_CHECKING:
     from ..pipeline.clip import Clip
 
 
-def add_render_flags(parser: ArgumentParser) -> None:
+def add_render_flags(
+    parser: ArgumentParser, needs_prompt: bool = True, usual_frames: str | None = None
+) -> None:
+    add_request_flags(parser, needs_prompt, usual_frames)
+    add_run_flags(parser)
+
+
+def add_run_flags(parser: ArgumentParser) -> None:
+    """Adds the flags that do not describe the clip."""
     add_model_flags(parser)
     add_devices_flag(parser)
     add_lora_flags(parser)
     add_output_flags(parser)
-    add_request_flags(parser)
     add_sampling_flags(parser)
     add_hybrid_flag(parser)
     parser.add_argument(
@@ -42,18 +49,24 @@ def add_render_flags(parser: ArgumentParser) -> None:
     )
 
 
-def render(options: Namespace, reporter: Reporter) -> Result:
+def refuse_still(options: Namespace, subject: str) -> None:
+    if is_still(options.output):
+        raise H3Error(f"{subject} cannot go into the still {options.output}. Name a video, such as an .mp4.")
+
+
+def render(options: Namespace, reporter: Reporter, method: str = "generate") -> Result:
+    """Calls this method of `H3Pipeline`, and saves its clip."""
     call = Call(run_command, options.arguments)
-    return run_on_ranks(options.devices, call, reporter, partial(_prepare, options))
+    return run_on_ranks(options.devices, call, reporter, partial(_prepare, options, method))
 
 
-def _prepare(options: Namespace, info: RankInfo, reporter: Reporter) -> Work:
+def _prepare(options: Namespace, method: str, info: RankInfo, reporter: Reporter) -> Work:
     """Only the first rank reads the request, keeps its state and writes. The others need just the weights."""
     model, keywords = read_model_options(options), request_keywords(options)
     if not info.rank:  # the commonest mistakes, which need not wait for torch
-        check_frames(choose_frames(keywords["num_frames"], options.seconds), options.allow_untrained_length)
-        check_crf(options.crf)
-        check_outputs(options.output, options.save_latents, [*_other_inputs(options), *model.picked.values()])
+        if "num_frames" in keywords:
+            check_frames(choose_frames(keywords["num_frames"], options.seconds), options.allow_untrained_length)
+        check_output_flags(options, options.save_latents, [*_other_inputs(options), *model.picked.values()])
 
     from ..pipeline.components import Components
     from ..pipeline.parallel_render import assist, join
@@ -61,9 +74,9 @@ def _prepare(options: Namespace, info: RankInfo, reporter: Reporter) -> Work:
     from ..pipeline.store import state_folder
 
     state = None if options.no_resume or info.rank else state_folder(options.state_dir)
-    is_edit, has_references = "source" in options, bool(keywords["references"])
-    # An edit's windows take turns at one DiT. Several ranks each load their part afresh.
-    components = Components(model, state, keep_models=is_edit and info.world_size == 1, info=info)
+    has_passes, has_references = method in ("edit", "refine"), bool(keywords["references"])
+    # An edit's windows, or a film's clips, take turns at one DiT. Several ranks each load their part afresh.
+    components = Components(model, state, keep_models=has_passes and info.world_size == 1, info=info)
     for path in () if info.rank else filter(None, (options.output, options.save_latents)):
         components.check_output(path)
     speed, decodes = Speed(options.attention, options.lora_mode), not is_still(options.output)
@@ -83,13 +96,13 @@ def _prepare(options: Namespace, info: RankInfo, reporter: Reporter) -> Work:
             assist(components, reporter, has_references, speed, options.low_memory, decodes)
             return {}
         pipe = H3Pipeline(components)
-        call: Callable[..., Clip] = pipe.edit if is_edit else pipe.generate
+        call: Callable[..., Clip] = getattr(pipe, method)
         names = {*signature(call).parameters, *signature(pipe.generate).parameters}
         named_alike = {name: value for name, value in vars(options).items() if name in names}
         clip = call(**named_alike, **keywords, callback=reporter)
         if options.save_latents is not None:
             clip.save_latents(options.save_latents)
-        result = write_output(clip, options.output, options.crf)
+        result = clip.save(options.output, **save_keywords(options))
         return result | {"latents": options.save_latents and str(options.save_latents)}
 
     return work
@@ -97,6 +110,6 @@ def _prepare(options: Namespace, info: RankInfo, reporter: Reporter) -> Work:
 
 def _other_inputs(options: Namespace) -> list[Path]:
     """Files that no output may replace."""
-    sources = map(vars(options).get, ("previous", "source", "mask"))
+    sources = map(vars(options).get, ("previous", "source", "mask", "film"))
     paths = *(path for path, _ in options.loras), options.lora_time_embedding, *sources
     return [*request_files(options), *filter(None, paths)]

@@ -26,8 +26,9 @@ class _AddMedia(Action):
         if flag == "--reference":
             given.append(_MediaFlag(user_path(value), None))
         elif flag == "--guide":
+            path = user_path(value[0])
             try:
-                given.append(_MediaFlag(user_path(value[0]), int(value[1])))
+                given.append(_MediaFlag(path, int(value[1])))
             except ValueError:
                 parser.error(f"--guide takes a file and then a frame number, and {value[1]!r} is not one")
         elif given and given[-1].start is None:
@@ -62,11 +63,28 @@ def add_shape_flags(parser: ArgumentParser, usual_frames: str, megapixels: float
     )
 
 
-def add_request_flags(parser: ArgumentParser) -> None:
-    prompt = parser.add_mutually_exclusive_group(required=True).add_argument
-    prompt("--prompt", metavar="TEXT")
+def add_request_flags(
+    parser: ArgumentParser, needs_prompt: bool = True, usual_frames: str | None = None
+) -> None:
+    add_prompt_flags(parser, needs_prompt)
+    add_shape_flags(parser, usual_frames or f"{DEFAULT_FRAMES}, or {STILL_FRAMES} for a .png")
+    parser.add_argument(
+        "--soundtrack",
+        type=user_path,
+        metavar="F",
+        help="your own sound, which also sets the length unless you give one",
+    )
+    add_picture_flags(parser)
+
+
+def add_prompt_flags(parser: ArgumentParser, is_required: bool) -> None:
+    prompt = parser.add_mutually_exclusive_group(required=is_required).add_argument
+    prompt("--prompt", metavar="TEXT", help=None if is_required else "default: each clip's own")
     prompt("--prompt-file", type=user_path, metavar="F", help="a text file, in UTF-8 or UTF-16")
-    add_shape_flags(parser, f"{DEFAULT_FRAMES}, or {STILL_FRAMES} for a .png")
+
+
+def add_picture_flags(parser: ArgumentParser) -> None:
+    """Adds the flags for keyframes, references and guides."""
     add = parser.add_argument
     add("--first-frame", type=user_path, metavar="F", help="a picture for the clip to start on")
     add("--last-frame", type=user_path, metavar="F", help="a picture for the clip to end on")
@@ -75,12 +93,6 @@ def add_request_flags(parser: ArgumentParser) -> None:
         choices=[fit.value for fit in Fit],
         default=Fit.AUTO.value,
         help="for keyframes and guides of another shape; auto stretches the first keyframe and crops the rest",
-    )
-    add(
-        "--soundtrack",
-        type=user_path,
-        metavar="F",
-        help="your own sound, which also sets the length unless you give one",
     )
     media: dict[str, Any] = {"action": _AddMedia, "dest": "media", "default": ()}
     add(
@@ -104,16 +116,18 @@ def add_request_flags(parser: ArgumentParser) -> None:
 
 def request_files(options: Namespace) -> list[Path]:
     """The files that the request reads, which no output may replace."""
-    paths = options.first_frame, options.last_frame, options.prompt_file, options.soundtrack
+    paths = options.first_frame, options.last_frame, options.prompt_file, vars(options).get("soundtrack")
     return [flag.path for flag in options.media] + [path for path in paths if path is not None]
 
 
 def request_keywords(options: Namespace) -> dict[str, Any]:
     """The keywords of `H3Pipeline.generate` whose names or values are not simply the flags' own."""
     media = [(Trim(flag.path, flag.start or 0), flag.frame) for flag in options.media]
-    is_usual_still = is_still(options.output) and options.frames is None and options.seconds is None
-    return {
-        "num_frames": STILL_FRAMES if is_usual_still else options.frames,
+    keywords: dict[str, Any] = {
         "references": [source for source, frame in media if frame is None],
         "guides": [(source, frame) for source, frame in media if frame is not None],
     }
+    if "frames" in options:  # a film to refine has its length
+        is_usual_still = is_still(options.output) and options.frames is None and options.seconds is None
+        keywords["num_frames"] = STILL_FRAMES if is_usual_still else options.frames
+    return keywords

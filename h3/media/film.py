@@ -1,7 +1,8 @@
 """A finished render in latent form: all that decoding needs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 from ..base.errors import H3Error
@@ -12,12 +13,20 @@ from .footage import Footage
 from .soundtrack import Soundtrack
 
 _EARLIER = "earlier"  # among the settings: those of each segment before the last
+EDIT, SOURCE = "edit", "source"  # also there: an edit's request, and in it the settings of what it changed
+SKIPPED = "skipped_windows"  # in an edit's request: how many of its segments only stand in for the video
 
 
 @dataclass(frozen=True, eq=False)
 class Segment:
     latents: Latents
     overlap: int = 0  # its first frames that repeat the end of the segment before, and are not shown
+    is_cut: bool = False  # those frames repeat a clip that is no longer before it
+
+    @property
+    def continues(self) -> bool:
+        """Whether it goes on from the segment before. Otherwise a cut lies between the two."""
+        return self.overlap > 0 and not self.is_cut
 
     @property
     def new_frames(self) -> int:
@@ -52,9 +61,29 @@ class Film:
 
     def with_latents(self, latents: Latents, settings: dict[str, Any]) -> "Film":
         """The film with new latents and settings for its last segment. Earlier segments keep theirs."""
-        earlier = {key: value for key, value in self.settings.items() if key == _EARLIER}
         segments = (*self.segments[:-1], replace(self.segments[-1], latents=latents))
-        return replace(self, segments=segments, settings=settings | earlier)
+        return replace(self, segments=segments, settings=settings | self._earlier)
+
+    def with_clip(self, index: int, latents: Latents, settings: dict[str, Any]) -> "Film":
+        """The film with new latents and settings for any one segment. A soundtrack plays on unbroken."""
+        segments, records, soundtrack = list(self.segments), self.clip_settings, self.soundtrack
+        segments[index], records[index] = replace(segments[index], latents=latents), settings
+        if soundtrack is not None and soundtrack.start > self.starts[index]:
+            longer = segments[index].new_frames - self.segments[index].new_frames
+            soundtrack = replace(soundtrack, start=soundtrack.start + longer)
+        is_plain = index == len(segments) - 1 and EDIT not in self.settings  # the others' are apart already
+        kept = settings | self._earlier if is_plain else settings_of_clips(records)
+        return replace(self, segments=tuple(segments), soundtrack=soundtrack, settings=kept)
+
+    def prompt_of(self, index: int) -> str:
+        if not isinstance(prompt := self.clip_settings[index].get("prompt"), str):
+            raise H3Error(f"The film does not record the prompt of clip {index + 1}. Give a prompt.")
+        return prompt
+
+    def soundtrack_of(self, index: int) -> Soundtrack | None:
+        """The soundtrack, if it has begun by this segment."""
+        has_begun = self.soundtrack is not None and self.soundtrack.start <= self.starts[index]
+        return self.soundtrack if has_begun else None
 
     def check_is_whole(self, work: str) -> None:
         """Refuses a film that is only a part of what the user sees."""
@@ -69,6 +98,18 @@ class Film:
         last = dict(self.settings)
         before = last.pop(_EARLIER, [])
         return {_EARLIER: [*before, last] if isinstance(before, list) else [last]}
+
+    @property
+    def clip_settings(self) -> list[dict[str, Any]]:
+        """What made each segment. It is empty for one that was not sampled, or was saved without."""
+        records = _of_each_clip(self.settings)[-len(self.segments) :]
+        return [{} for _ in range(len(self.segments) - len(records))] + records
+
+    @property
+    def scenes(self) -> list[range]:
+        """The segments from each cut to the next."""
+        cuts = [index for index, segment in enumerate(self.segments) if index == 0 or not segment.continues]
+        return [range(*ends) for ends in pairwise([*cuts, len(self.segments)])]
 
     @property
     def starts(self) -> list[int]:
@@ -91,3 +132,22 @@ class Film:
     @property
     def frames(self) -> int:
         return sum(segment.new_frames for segment in self.segments)
+
+    @property
+    def _earlier(self) -> dict[str, Any]:
+        return {key: value for key, value in self.settings.items() if key == _EARLIER}
+
+
+def settings_of_clips(records: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """A film's settings, from those of each segment."""
+    *earlier, last = records
+    return last | ({_EARLIER: earlier} if earlier and any(records) else {})
+
+
+def _of_each_clip(settings: object) -> list[dict[str, Any]]:
+    """A file's settings may hold anything. An edit of several clips has theirs as its source."""
+    own = dict(settings) if isinstance(settings, dict) else {}
+    earlier, edit = own.pop(_EARLIER, None), own.get(EDIT)
+    before = [record for each in earlier for record in _of_each_clip(each)] if isinstance(earlier, list) else []
+    edited = _of_each_clip(edit.get(SOURCE)) if isinstance(edit, dict) else []
+    return before + (edited if len(edited) > 1 else [own])

@@ -3,7 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ..base.errors import OutOfMemory
@@ -19,6 +19,7 @@ from ..diffusion.sampling import Predict, Start, State, Step, denoise, masked, s
 from ..diffusion.solvers import SOLVERS, Solver
 from ..models.dit import Text
 from .store import Store
+from .unfinished import Unfinished
 
 # Runs the denoise loop, given the model and a way to show each step.
 Loop = Callable[[Predict, Callable[[Step], None]], Latents]
@@ -79,12 +80,13 @@ class Denoiser:
     low_memory: bool = False
     # Where several processes run the job, this gives the step from which all go on.
     agree: Callable[[State], State] = lambda state: state
+    unfinished: Unfinished | None = None
 
     def run(self, job: Job, state: State | None = None, solver: Solver | None = None) -> Latents:
         """The job's clean latents. Training brings a `state` to start from, and a noisy `solver`."""
         engine, low_memory, steps = self.engine, self.low_memory, job.sampler.steps
         solver = solver or SOLVERS[job.sampler.solver]
-        journal = _Journal(job, engine, self.store, state or State(0, job.start.latents))
+        journal = _Journal(job, engine, self.store, state or State(0, job.start.latents), self.unfinished)
         journal.state = self.agree(journal.state)
         if journal.done == steps:
             self.note("This clip was sampled before, so its saved result is used.")
@@ -120,12 +122,17 @@ class Denoiser:
 class _Journal:
     """The last finished step: in memory for a retry, and in the store for a later run."""
 
-    def __init__(self, job: Job, engine: Engine, store: Store | None, first: State) -> None:
+    def __init__(
+        self, job: Job, engine: Engine, store: Store | None, first: State, unfinished: Unfinished | None
+    ) -> None:
         model = None if store is None else engine.identity()
         self.store = None if model is None else store
         self._key = digest("sampling", model, job) if self.store else ""
         saved = self.store.read(self._key) if self.store else None
         self.state = first if saved is None else State.from_tensors(saved)
+        self._unfinished = unfinished
+        if self.store and unfinished:
+            unfinished.begin(model, replace(job, sampler=replace(job.sampler, seed=0)))
 
     @property
     def done(self) -> int:
@@ -135,6 +142,8 @@ class _Journal:
         self.state = state
         if self.store is not None:
             self.store.write(self._key, state.to_tensors())
+        if self._unfinished is not None:
+            self._unfinished.mark()
 
 
 def _advice(job: Job, journal: _Journal) -> str:

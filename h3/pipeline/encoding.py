@@ -1,4 +1,4 @@
-"""A shot as the sampler needs it: its media as conditions, and the film whose last segment is to be made."""
+"""A shot as the sampler needs it: its media as conditions, and the film with a place for its clip."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -17,10 +17,13 @@ from ..diffusion.geometry import (
     SOUND_LATENT_RATE,
     STILL_FRAMES,
     ClipShape,
+    frames_in,
     grid_floor,
+    latent_at,
     sound_latent_at,
 )
 from ..diffusion.latents import Condition, Latents
+from ..diffusion.masks import NO_MASKS
 from ..media.film import Film, Segment
 from ..media.pictures import Picture
 from ..media.sound import Sound
@@ -28,7 +31,9 @@ from ..media.soundtrack import Soundtrack
 from ..media.video import Excerpt
 from ..request.edit import Edit
 from ..request.extension import PIECE_OVERLAP, Previous
+from ..request.redo import Redo
 from ..request.shot import Shot
+from .timeline import Timeline
 
 # [frames, height, width, 3] as 8-bit levels, to a normalised latent.
 EncodeFrames = Callable[[Tensor], Tensor]
@@ -44,27 +49,45 @@ def encode_shot(
         if edit.source.film is None:
             return conditions, _encode_stretch(edit, encode_frames, encode_sound, progress)
         return conditions, _film_to_edit(edit, edit.source.film, shot.soundtrack, encode_sound)
-    latents, previous = Latents.empty(shot.shape), shot.previous
-    earlier: tuple[Segment, ...] = ()
-    settings, heard = {}, None
-    if previous is not None:
-        film = previous.film or _encode_video(shot, previous, encode_frames, encode_sound)
-        has_sound = previous.video is None or previous.video.track is not None
+    latents, previous, soundtrack = unsampled(shot, encode_sound), shot.previous, shot.soundtrack
+    if shot.redo is not None:
+        return conditions, _film_to_redo(shot.redo, latents)
+    if previous is None:
+        return conditions, Film((Segment(latents),), soundtrack)
+    film = previous.film or _encode_video(shot, previous, encode_frames, encode_sound)
+    if previous.overlap:
         ending = ending_of(film.latents, previous.overlap)
-        heard = ending.audio if has_sound else None
-        conditions.insert(0, replace(ending, audio=heard))
-        if previous.is_kept:
-            earlier, settings = film.segments, film.settings_as_earlier()
+        if previous.video is not None and previous.video.track is None:
+            ending = replace(ending, audio=None)
+        conditions.insert(0, ending)
+        latents = leading_in(latents, ending, soundtrack, shot.first_new_frame)
+    earlier, settings = (film.segments, film.settings_as_earlier()) if previous.is_kept else ((), {})
+    footage = previous.footage(shot.shape.canvas, shot.previous_fit)
+    return conditions, Film((*earlier, Segment(latents, shot.overlap)), soundtrack, settings, footage)
 
-    overlap, soundtrack = shot.overlap, shot.soundtrack
-    if soundtrack is not None:
-        samples = soundtrack.during(shot.first_new_frame - overlap, shot.shape.frames)
-        held = _encode_sound(torch.from_numpy(samples), shot.shape, encode_sound).clone()
-        if heard is not None and soundtrack.start == shot.first_new_frame:  # the overlap comes before it
-            held[..., : heard.shape[-1]] = heard
-        latents = latents._replace(audio=held)
-    footage = None if previous is None else previous.footage(shot.shape.canvas, shot.previous_fit)
-    return conditions, Film((*earlier, Segment(latents, overlap)), soundtrack, settings, footage)
+
+def with_shot(film: Film, shot: Shot, encode_sound: EncodeSound) -> Film:
+    """The film with a place for a shot that follows its last clip, which is still to be sampled too."""
+    segments = (*film.segments, Segment(unsampled(shot, encode_sound), shot.overlap))
+    return replace(film, segments=segments, soundtrack=shot.soundtrack, settings=film.settings_as_earlier())
+
+
+def unsampled(shot: Shot, encode_sound: EncodeSound) -> Latents:
+    """The shot's latents before sampling: empty, but for its part of any soundtrack."""
+    latents = Latents.empty(shot.shape)
+    if shot.soundtrack is None:
+        return latents
+    samples = shot.soundtrack.during(shot.first_new_frame - shot.overlap, shot.shape.frames)
+    return latents._replace(audio=_encode_sound(torch.from_numpy(samples), shot.shape, encode_sound))
+
+
+def leading_in(latents: Latents, ending: Condition, soundtrack: Soundtrack | None, start: int) -> Latents:
+    """If the soundtrack begins with this clip, at frame `start`, its overlap has the sound before it."""
+    if ending.audio is None or soundtrack is None or soundtrack.start != start:
+        return latents
+    held = latents.audio.clone()
+    held[..., : ending.audio.shape[-1]] = ending.audio
+    return latents._replace(audio=held)
 
 
 def ending_of(latents: Latents, frames: int) -> Condition:
@@ -122,18 +145,51 @@ def _encode_stretch(
     """The part of a video that an edit's windows cover, with one window's frames in memory at a time."""
     shape, source, loops = edit.shape, edit.source, edit.request.loop
     levels = np.empty((shape.frames, shape.canvas.height, shape.canvas.width, 3), np.uint8)
-    segments, covered = [], 0
-    for start in edit.windows:
+    encoded: dict[int, Latents] = {}
+    for number in edit.encoded:
+        start = edit.windows[number]
         for index, image in enumerate(source.pictures(edit.first + start, shape.frames, shape.canvas, loops)):
             levels[index] = np.asarray(image)
         # From a whole latent of the stretch, so that all the windows' sound lies on one grid.
         moment = Fraction(edit.first, FPS) + Fraction(sound_latent_at(start), SOUND_LATENT_RATE)
         samples = source.samples(moment, shape.audio_latent[-1] * SAMPLES_PER_LATENT, loops)
         video, audio = encode_frames(torch.from_numpy(levels)), encode_sound(torch.from_numpy(samples))
-        segments.append(Segment(Latents(video, audio).to("cpu"), covered - start))
-        covered = start + shape.frames
-        progress(len(segments), len(edit.windows))
-    return Film(tuple(segments), footage=edit.footage)
+        encoded[number] = Latents(video, audio).to("cpu")
+        progress(len(encoded), len(edit.encoded))
+    return Film(_with_stand_ins(edit, encoded), footage=edit.footage)
+
+
+def _with_stand_ins(edit: Edit, encoded: dict[int, Latents]) -> tuple[Segment, ...]:
+    """A segment for each window. One that is never shown stands still, but for what it shares with others."""
+    segments, latents, covered = [], encoded[0], 0
+    for number, start in enumerate(edit.windows):
+        video, audio = latents
+        still = Latents(video[:, :, -1:].expand_as(video), audio[..., -1:].expand_as(audio))
+        segments.append(Segment(latents := encoded.get(number, still), covered - start))
+        covered = start + edit.shape.frames
+    if len(encoded) == len(segments):
+        return tuple(segments)
+    timeline = Timeline(Film(tuple(segments)))
+    for number in reversed(encoded):
+        timeline.put(edit.windows[number], encoded[number], NO_MASKS)
+    return tuple((segments if n in encoded else timeline.film.segments)[n] for n in range(len(segments)))
+
+
+def _film_to_redo(redo: Redo, blank: Latents) -> Film:
+    """The film with the clip as its sampling starts. Its ends are those that its neighbours show."""
+    film, old, (head, tail) = redo.film, redo.segment.latents.to("cpu"), redo.held
+    soundtrack, is_as_long = film.soundtrack_of(redo.index), old.video.shape == blank.video.shape
+    video, audio = (stream.clone() for stream in (old if is_as_long else blank))
+    if tail:
+        video[:, :, latent_at(frames_in(video.shape[2]) - tail) :] = old.video[:, :, -latent_at(tail) :]
+        audio[..., -sound_latent_at(tail) :] = old.audio[..., -sound_latent_at(tail) :]
+    latents = Latents(video, audio if soundtrack is None else blank.audio)
+    if head:
+        ending = ending_of(film.segments[redo.index - 1].latents, head)
+        assert ending.video is not None and ending.audio is not None
+        video[:, :, : latent_at(head)], audio[..., : ending.audio.shape[-1]] = ending.video, ending.audio
+        latents = leading_in(latents, ending, soundtrack, film.starts[redo.index])
+    return film.with_clip(redo.index, latents, {})
 
 
 def _film_to_edit(edit: Edit, film: Film, soundtrack: Soundtrack | None, encode_sound: EncodeSound) -> Film:

@@ -9,9 +9,9 @@ import torch
 from ..base.errors import H3Error
 from ..base.files import whole_file
 from ..diffusion.latents import Latents
-from ..media.film import Film, Segment
+from ..media.film import EDIT, SKIPPED, Film, Segment
 from ..media.soundtrack import Soundtrack
-from ..weights.tensor_files import TensorFiles, as_safetensors, open_file
+from ..weights.tensor_files import TensorFiles, as_safetensors, open_file, read_header
 
 FORMAT = "h3pack.latents"
 VERSION = 2
@@ -32,6 +32,8 @@ def save_film(film: Film, path: Path) -> None:
         "overlaps": json.dumps([segment.overlap for segment in film.segments]),
         "settings": json.dumps(film.settings),
     }
+    if cuts := [index for index, segment in enumerate(film.segments) if segment.is_cut]:
+        metadata["cuts"] = json.dumps(cuts)
     if film.loops:
         metadata["loops"] = "true"
     if film.soundtrack is not None:
@@ -46,7 +48,10 @@ def saving_notes(film: Film) -> list[str]:
     if film.footage is None:
         return []
     part = f"{film.frames} frames from {max(0, float(film.footage.origin)):.2f} s on"
-    return [f"The latents file holds {part} as the model saw them, and not the video's own pixels or sound."]
+    notes = [f"The latents file holds {part} as the model saw them, and not the video's own pixels or sound."]
+    if SKIPPED in film.settings.get(EDIT, {}):
+        notes.append("Its frames stand still between the parts of the edit, where nothing was encoded.")
+    return notes
 
 
 def load_film(path: Path) -> Film:
@@ -60,6 +65,15 @@ def load_film(path: Path) -> Film:
         raise H3Error(f"Cannot open {path}: its metadata is damaged, or does not match its tensors.") from None
 
 
+def holds_latents(path: Path) -> bool:
+    """Tells a latents file from a LoRA or a model, by its header."""
+    try:
+        files = read_header(path)
+    except H3Error:
+        return False
+    return files.metadata.get("format") == FORMAT or {*Latents._fields} <= files.tensors.keys()
+
+
 def _read(files: TensorFiles) -> Film:
     # The version comes first, since a later one may name its tensors differently.
     version = int(files.metadata.get("format_version", VERSION))
@@ -70,9 +84,14 @@ def _read(files: TensorFiles) -> Film:
 
     unread = dict(files.tensors)
     overlaps = [operator.index(overlap) for overlap in json.loads(files.metadata.get("overlaps", "[0]"))]
+    cuts = set(json.loads(files.metadata.get("cuts", "[]")))
     segments = tuple(
-        Segment(Latents(*(unread.pop(prefix + name).read().float() for name in Latents._fields)), overlap)
-        for prefix, overlap in zip(_prefixes(len(overlaps)), overlaps, strict=True)
+        Segment(
+            Latents(*(unread.pop(prefix + name).read().float() for name in Latents._fields)),
+            overlap,
+            index in cuts,
+        )
+        for index, (prefix, overlap) in enumerate(zip(_prefixes(len(overlaps)), overlaps, strict=True))
     )
     if left_out := sorted(name for name in unread if name.startswith("earlier.")):
         raise H3Error(f"its metadata is damaged: `overlaps` has no entry for the segment of {left_out[0]}.")

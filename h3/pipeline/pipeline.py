@@ -1,35 +1,37 @@
 """`H3Pipeline`: the Python API, and the one place where a render outside ComfyUI happens."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..base.arguments import number, whole
+from ..base.arguments import number
 from ..base.console import Console
 from ..base.errors import H3Error
 from ..base.files import AnyPath, user_path
 from ..base.progress import Callback, Reporter
-from ..diffusion.sampler_settings import SamplerSettings, render_settings
 from ..diffusion.schedule import DEFAULT_SPACING
 from ..diffusion.solvers import DEFAULT_SOLVER
+from ..media.film import Film
+from ..media.film_clips import index_of
 from ..media.in_memory import MediaInput
+from ..request import refinement
 from ..request.edit import EditRequest
 from ..request.extension import DEFAULT_OVERLAP
 from ..request.prompt_structure import review_request
-from ..request.reading import choose_prompt, read_edit, read_shot
+from ..request.reading import choose_prompt, read_edit, read_film_media, read_shot
+from ..request.redo import Redo
+from ..request.shot_list import Shots
 from ..weights.kinds import QkvOrder
-from ..weights.partition import check_partition
-from ..weights.parts import check_fit
-from .clip import Clip, read_previous, read_source
+from .batch.items import BatchClip
+from .batch.run import run_batch
+from .clip import Clip
 from .components import Components
-from .denoiser import Job
-from .distilled import usual_sampling
-from .encode_stage import encode_clip, encode_text
+from .context import Context
 from .latent_file import load_film
-from .local_engine import plan, sample
 from .model_options import ModelOptions
-from .parallel_render import send_job
-from .passes import Passes
+from .refine_stage import refine_film
+from .render import Render, Sampling, check_render, make
+from .sources import read_film, read_previous, read_source
 from .speed import AUTO, EXACT, Speed
 from .store import state_folder
 
@@ -127,6 +129,7 @@ class H3Pipeline:
         previous: Clip | MediaInput = None,
         overlap: int = DEFAULT_OVERLAP,
         new_part_only: bool = False,
+        cut: bool = False,
         steps: int | None = None,
         seed: int = 0,
         solver: str = DEFAULT_SOLVER,
@@ -137,7 +140,10 @@ class H3Pipeline:
         allow_hybrid: bool = False,
         callback: Callback | None = None,
         _edit: EditRequest | None = None,
+        _redo: Redo | None = None,
         _denoise: float = 1.0,
+        _inputs: object = (),
+        _make: Callable[[Context, Render], Film] = make,
     ) -> Clip:
         """Samples a clip with sound. Its frames are decoded when the `Clip` is saved or read.
 
@@ -156,7 +162,7 @@ class H3Pipeline:
             reference_size: "match" (at most the clip's area), "max" or "official".
             guides: each `(media, frame)`, anchored at that frame. -1 is the last.
             soundtrack: your own sound, which the picture is made against.
-            previous, overlap, new_part_only: see `extend`.
+            previous, overlap, new_part_only, cut: see `extend`.
             steps: model forwards. The default is a turbo LoRA's or FastH3's own number, else 20.
             seed: the same seed gives the same clip here, on the command line and on the canvas.
             solver, spacing: "euler" or "adams", and where the steps fall: "model" or "cosine".
@@ -186,49 +192,30 @@ class H3Pipeline:
                 reference_size=reference_size,
                 guides=guides,
                 soundtrack=soundtrack,
-                previous=None if previous is None else read_previous(previous, overlap, not new_part_only),
+                previous=None if previous is None else read_previous(previous, overlap, not new_part_only, cut),
                 edit=_edit,
+                redo=_redo,
             )
             for line in shot.report() + review_request(prompt, shot):
                 context.note(line)
 
             # 2. Check the files from their headers, so that a mistake costs no wait.
-            dit = components.dit(has_references=bool(shot.references))
-            doubts = check_partition(dit.partition, bool(shot.references), allow_hybrid)
-            loras, vaes = components.loras(dit), (components.video_vae(), components.audio_vae())
-            check_fit(dit, text_encoder := components.text_encoder())
-            if shot.encodes_pictures:
-                vaes[0].config.check_encoder()
-            for line in *doubts, *loras.notes(), *loras.partition_notes(dit.partition):
-                context.note(line)
-            usual_steps, shifts = usual_sampling(dit, loras)
-            steps = usual_steps if steps is None else whole("steps", steps)
-            sampler = SamplerSettings(steps, whole("seed", seed), shifts, solver, spacing, _denoise)
+            sampling = Sampling(steps, seed, solver, spacing, _denoise)
+            render = check_render(components, context, prompt, shot, speed, sampling, allow_hybrid)
 
-            # 3. Encode the prompt with Qwen, and the media with the VAEs.
-            with context.releasing_memory("Encoding"):
-                text = encode_text(context, text_encoder, prompt, shot)
-                conditions, film = encode_clip(context, *vaes, shot)
-
-            # 4. Denoise picture and sound together: in one pass, or in one for each window of an edit.
-            passes = Passes(
-                film, shot.edit, Job(sampler, text, conditions, film.latents, film.masks), context.log
-            )
-            for job in passes:
-                send_job(context.ranks, job, passes.is_last)
-                fast_paths = plan(context, dit, job, loras, speed)
-                passes.finish(sample(context, dit, job, loras, fast_paths))
+            # 3 and 4. Encode the prompt and the media, then denoise picture and sound together.
+            film = _make(context, render)
 
         # 5. The clip decodes itself, a window at a time.
-        names = [[lora.choice.path.name, lora.choice.strength] for lora in loras.loras]
-        settings = render_settings(prompt, sampler, dit.weights.path, names, fast_paths.settings)
-        return Clip(passes.film(settings), components, reporter)
+        inputs = prompt_file, first_frame, last_frame, references, guides, soundtrack, previous, _inputs
+        return Clip(film, components, reporter, inputs)
 
     def extend(self, previous: Clip | MediaInput, prompt: str | None = None, **keywords: Any) -> Clip:
         """Continues a `Clip`, a latents file or a video, and gives the whole film.
 
-        Takes `generate`'s keywords. The new clip starts by repeating the last `overlap` frames (17k+5), and
-        `new_part_only` leaves what came before out of the result.
+        Takes `generate`'s keywords. The new clip starts by repeating the last `overlap` frames (17k+5).
+        With `cut` it is a new shot, which shares only the film's canvas and soundtrack. `new_part_only`
+        leaves what came before out of the result.
         """
         if previous is None:
             raise H3Error("There is nothing to extend. Give a clip, a latents file or a video.")
@@ -262,10 +249,115 @@ class H3Pipeline:
             denoise: the strength. 1 makes the part anew, and 0.1 to 0.3 restyles it.
         """
         request = read_edit(read_source(source), start, end, mask, keep, outside, loop)
-        return self.generate(prompt, _edit=request, _denoise=number("denoise", denoise), **keywords)
+        denoise = number("denoise", denoise)
+        return self.generate(prompt, _edit=request, _denoise=denoise, _inputs=(source, mask), **keywords)
+
+    def redo(
+        self,
+        film: Clip | AnyPath,
+        clip: int,
+        prompt: str | None = None,
+        *,
+        denoise: float = 1.0,
+        **keywords: Any,
+    ) -> Clip:
+        """Samples one clip of a `Clip` or a latents file again, and gives the whole film.
+
+        Takes `generate`'s keywords. Clips count from 1, as in `Clip.clips`. The prompt and the length default
+        to the clip's own, and its references must be given again. Where it joins a neighbour by a
+        continuation, that end is held. A `denoise` below 1 varies the clip, and does not make it anew.
+        """
+        source = read_film(film, "redo")
+        redo = Redo(source, index_of(source, clip))
+        if prompt is None and keywords.get("prompt_file") is None:
+            prompt = source.prompt_of(redo.index)
+        return self.generate(prompt, _redo=redo, _denoise=number("denoise", denoise), _inputs=film, **keywords)
+
+    def refine(
+        self,
+        film: Clip | AnyPath,
+        prompt: str | None = None,
+        *,
+        prompt_file: AnyPath | None = None,
+        scale: float = refinement.DEFAULT_SCALE,
+        denoise: float = refinement.DEFAULT_DENOISE,
+        first_frame: MediaInput = None,
+        last_frame: MediaInput = None,
+        fit: str = "auto",
+        references: Sequence[MediaInput] = (),
+        reference_size: str = "match",
+        guides: Sequence[tuple[MediaInput, int]] = (),
+        steps: int | None = None,
+        seed: int = 0,
+        solver: str = DEFAULT_SOLVER,
+        spacing: str = DEFAULT_SPACING,
+        attention: str = EXACT,
+        lora_mode: str = AUTO,
+        low_memory: bool = False,
+        allow_hybrid: bool = False,
+        callback: Callback | None = None,
+    ) -> Clip:
+        """Enlarges a `Clip` or a latents file, and samples each clip again for detail. The sound stays.
+
+        Each clip has the prompt that made it, unless one is given for all. A film does not keep its media, so
+        give them again as to `generate`: references serve every clip, and frames count in the whole film.
+
+        Args:
+            scale: how much longer each side becomes, from 1 to 4.
+            denoise: how much of the schedule is sampled again.
+        """
+        components, reporter = self._components, _reporter(callback)
+        with components.working(reporter, low_memory) as context:
+            refinement.check_refinable(source := read_film(film, "refine"))
+            refinement.check_strength(denoise := number("denoise", denoise))
+            canvas = refinement.scaled_canvas(source.canvas, number("scale", scale), context.note)
+            media = read_film_media(
+                source.latents.clip_shape(),
+                first_frame=first_frame,
+                last_frame=last_frame,
+                fit=fit,
+                references=references,
+                reference_size=reference_size,
+                guides=guides,
+            )
+            if prompt is not None or prompt_file is not None:
+                prompt = choose_prompt(prompt, prompt_file, context.note)
+            clips = refinement.plan_refinement(source, media, canvas, prompt, context.note)
+            speed, sampling = Speed(attention, lora_mode), Sampling(steps, seed, solver, spacing, denoise)
+            render = check_render(components, context, *clips[-1], speed, sampling, allow_hybrid)
+            refined = refine_film(context, render, source, clips)
+        return Clip(
+            refined, components, reporter, (film, prompt_file, first_frame, last_frame, references, guides)
+        )
+
+    def batch(
+        self,
+        shots: Shots,
+        output: AnyPath,
+        *,
+        seeds: Sequence[int] | str | None = None,
+        format: str | None = None,
+        save_latents: AnyPath | None = None,
+        callback: Callback | None = None,
+        **keywords: Any,
+    ) -> list[BatchClip]:
+        """Makes a list of shots into a folder of clips, or one film. Called again, it makes what changed.
+
+        Takes the keywords of `generate` and `Clip.save`, for the rows that do not give their own. Faults in the
+        list raise one `H3Error` before anything is made. A row that fails later has an `error` in the result.
+
+        Args:
+            shots: a .txt, .csv or .jsonl, or a list of prompts or of dicts with a row's columns.
+            output: a folder, or a film such as film.mp4, whose clips follow cuts unless given an `overlap`.
+            seeds: makes each row once for each, with a contact sheet.
+            format: the extension of the clips in a folder. The default is mp4.
+            save_latents: a file for the film's latents, or a folder for those of the clips.
+        """
+        keywords |= {"seeds": seeds, "format": format, "save_latents": save_latents}
+        return run_batch(self.generate, self._components, _reporter(callback), shots, output, keywords)
 
     def load(self, path: AnyPath, *, callback: Callback | None = None) -> Clip:
-        """Opens a file from `Clip.save_latents`, to decode, extend or edit it."""
+        """Opens a file from `Clip.save_latents`, to decode it or to work on it."""
         return Clip(load_film(user_path(path)), self._components, _reporter(callback))
 
     def cancel(self) -> None:

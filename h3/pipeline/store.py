@@ -55,6 +55,10 @@ class Store:
                 self._note(f"Warning: work cannot be kept in {self._folder} ({cause}), so it may not resume.")
             self._has_warned = True
 
+    def remove(self, key: str) -> None:
+        with suppress(OSError):
+            self._path(key).unlink()
+
     def _path(self, key: str) -> Path:
         return self._folder / f"{digest(key, VERSION, pack_identity())}.h3kept"
 

@@ -18,7 +18,8 @@ _INDICES = latent_at, sound_latent_at
 class Timeline:
     """Windows count from `origin`, a frame of the first segment's latents. In a film that loops, they wrap.
 
-    Lengths and overlaps are 17k+5, so all segments' groups of frames line up. Their sound is up to 8 ms off.
+    Lengths and overlaps are 17k+5, so all segments' groups of frames line up, unless a cut lies between
+    them: give it one scene. Their sound is up to 8 ms off.
     """
 
     def __init__(self, film: Film, origin: int = 0) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,15 @@ if TYPE_CHECKING:  # the command line plans a shot before it imports torch
 NAME = "The source"
 
 
+class Scene(NamedTuple):
+    """A film from one cut to the next."""
+
+    segments: range
+    zero: int  # the film's frame at which its latents begin, with those that are hidden
+    start: int
+    stop: int
+
+
 @dataclass(frozen=True, eq=False)
 class Source:
     seconds: Fraction
@@ -33,6 +42,17 @@ class Source:
     def frames(self) -> int:
         """At 24 fps."""
         return max(1, slot_at(self.seconds))
+
+    @property
+    def scenes(self) -> list[Scene]:
+        """A video has none."""
+        if (film := self.film) is None:
+            return []
+        ends = [*film.starts, film.frames]
+        return [
+            Scene(part, ends[part.start] - film.segments[part.start].overlap, ends[part.start], ends[part.stop])
+            for part in film.scenes
+        ]
 
     def pictures(self, first: int, count: int, canvas: Canvas, loops: bool) -> Iterator[Image]:
         """A video's frames at 24 fps. Past its end, it starts again if it `loops`, and else stands still."""
@@ -63,6 +83,17 @@ class Source:
                 heard = read_sound(self.video.track.trimmed(max(0.0, -float(begins))), stop - at).samples
                 samples[:, at : at + heard.shape[1]] = heard
         return samples
+
+
+def left_out_notes(video: Video) -> list[str]:
+    """What a result that is written over this video lacks, of the streams in its file."""
+    if video.stored is None:
+        return []
+    with video.stored.file.open() as container:
+        sounds, subtitles = len(container.streams.audio) - 1, len(container.streams.subtitles)
+    counts = {"other sound track": sounds, "subtitle track": subtitles}
+    lost = [f"{count} {kind}{'s' if count > 1 else ''}" for kind, count in counts.items() if count > 0]
+    return [f"{video.name}: the result leaves out its {' and '.join(lost)}."] if lost else []
 
 
 def film_source(film: "Film") -> Source:

@@ -1,4 +1,4 @@
-"""The clip that a shot continues: a finished film in latent form, or any video."""
+"""The clip that a shot follows, by a continuation or a cut: a finished film in latent form, or any video."""
 
 import math
 from collections.abc import Generator
@@ -25,8 +25,10 @@ from ..diffusion.geometry import (
 from ..media.footage import Footage
 from ..media.pictures import Fit, Picture, fit_to_canvas
 from ..media.sound import read_sound
+from ..media.soundtrack import Soundtrack
 from ..media.video import Excerpt, Frame, Video, slot_at, survey, video_seconds
 from .conformed import Conformed
+from .edit_source import left_out_notes
 
 if TYPE_CHECKING:  # the command line plans a shot before it imports torch
     from ..media.film import Film
@@ -38,9 +40,9 @@ PIECE_OVERLAP = STILL_FRAMES  # between the pieces of a long video, which keeps 
 
 @dataclass(frozen=True, eq=False)
 class Previous:
-    """The clip that a shot continues: either a film or a video."""
+    """The clip that a shot follows: a film, a video, or with neither a shot that is still to be sampled."""
 
-    overlap: int  # its last frames, which the new clip starts by repeating
+    overlap: int  # its last frames, which the new clip starts by repeating. A cut has none
     is_kept: bool  # whether the result includes it
     frames: int
     film: "Film | None" = None
@@ -48,6 +50,7 @@ class Previous:
     first_picture: Picture | None = None  # the video's, with the notes on the whole
     notes: tuple[str, ...] = ()
     original: Footage | None = None  # all of a video that is kept
+    soundtrack: Soundtrack | None = None
 
     @property
     def kept_frames(self) -> int:
@@ -71,7 +74,12 @@ class Previous:
         if footage is None:
             return notes
         size, rate = "×".join(map(str, footage.size)), float(footage.video.rate)
-        return *notes, f"{footage.video.name}: all of it is kept, and the result is {size} at {rate:.5g} fps."
+        kept = "all of it is kept"
+        if fit is not Fit.STRETCH:
+            changed = "padded" if fit is Fit.PAD else "cropped"
+            kept = f"its whole length is kept, but every frame is {changed} and scaled to the canvas"
+        result = f"{footage.video.name}: {kept}, and the result is {size} at {rate:.5g} fps."
+        return *notes, result, *left_out_notes(footage.video)
 
     def footage(self, canvas: Canvas, fit: Fit) -> Footage | None:
         """The video that the film goes on from. Cropped or padded for the model, it is so in the result too."""
@@ -94,7 +102,10 @@ class Previous:
 
 def check_overlap(frames: int) -> None:
     if not STILL_FRAMES <= frames <= MAX_OVERLAP:
-        raise H3Error(f"An overlap of {frames} frames is out of range: use {STILL_FRAMES} to {MAX_OVERLAP}.")
+        hint = "" if frames else " For a hard cut, set cut (--cut on the command line)."
+        raise H3Error(
+            f"An overlap of {frames} frames is out of range: use {STILL_FRAMES} to {MAX_OVERLAP}.{hint}"
+        )
     if frames != grid_floor(frames):
         raise H3Error(
             f"An overlap of {frames} frames is not on H3's 17k+5 grid: "
@@ -102,17 +113,27 @@ def check_overlap(frames: int) -> None:
         )
 
 
-def previous_film(film: "Film", overlap: int, keep: bool = True) -> Previous:
-    check_overlap(overlap)
+def overlap_of(overlap: int, cut: bool) -> int:
+    """The frames that a join repeats."""
+    if not cut:
+        check_overlap(overlap)
+    return 0 if cut else overlap
+
+
+def previous_film(film: "Film", overlap: int, keep: bool = True, cut: bool = False) -> Previous:
+    overlap = overlap_of(overlap, cut)
     if film.footage is not None and not film.footage.extends:
         film.check_is_whole("extend")
     if not film.latents.video.any():
         raise H3Error("The latent to extend is empty. Take it from a sampler, or from a saved latents file.")
-    return _within(Previous(overlap, keep, film.frames, film=film), film.latents.clip_shape().frames)
+    previous = Previous(overlap, keep, film.frames, film=film, soundtrack=film.soundtrack)
+    return within(previous, film.latents.clip_shape().frames)
 
 
-def previous_video(video: Video, overlap: int, keep: bool = True) -> Previous:
-    check_overlap(overlap)
+def previous_video(video: Video, overlap: int, keep: bool = True, cut: bool = False) -> Previous:
+    overlap = overlap_of(overlap, cut)
+    if cut and not keep:
+        raise H3Error(f"With a cut and only the new part, nothing of {video.name} is used. Make a new clip.")
     total = slot_at(seconds := video_seconds(video))
     if total < STILL_FRAMES:
         raise H3Error(f"{video.name} has {total} frames, too few to extend. Use it as a first frame instead.")
@@ -128,10 +149,11 @@ def previous_video(video: Video, overlap: int, keep: bool = True) -> Previous:
         original = Footage(video, seconds, first.image.size, origin, sounds=heard, extends=True)
     last_piece = (frames - PIECE_OVERLAP - 1) % (MAX_TRAINED_FRAMES - PIECE_OVERLAP) + PIECE_OVERLAP + 1
     previous = Previous(overlap, keep, frames, video=used, first_picture=first, notes=notes, original=original)
-    return _within(previous, min(frames, last_piece))
+    return within(previous, min(frames, last_piece))
 
 
-def _within(previous: Previous, last_clip_frames: int) -> Previous:
+def within(previous: Previous, last_clip_frames: int) -> Previous:
+    """With no more overlap than the last clip has frames."""
     if previous.overlap <= last_clip_frames:
         return previous
     note = f"The clip before has {last_clip_frames} frames, so the overlap is that, not {previous.overlap}."

@@ -10,17 +10,18 @@ from ..base.arguments import listed, number, whole
 from ..base.errors import H3Error
 from ..base.files import AnyPath, user_path
 from ..base.progress import Note
-from ..diffusion.geometry import DEFAULT_FRAMES, frames_for_seconds
+from ..diffusion.geometry import DEFAULT_FRAMES, ClipShape, frames_for_seconds
 from ..diffusion.sampler_settings import check_choice
 from ..media.files import Media, starting_at
 from ..media.in_memory import MediaInput, to_media, to_picture, to_track
-from ..media.pictures import Fit
+from ..media.pictures import Fit, Picture
 from .edit import EditRequest
 from .edit_mask import read_mask
 from .edit_source import Source
 from .extension import Previous
 from .guides import Guide
 from .prompts import check_prompt, read_prompt
+from .redo import Redo
 from .references import Reference, ReferenceSize, check_total
 from .shot import Shot, plan_shot
 
@@ -62,10 +63,9 @@ def read_shot(
     soundtrack: MediaInput,
     previous: Previous | None,
     edit: EditRequest | None = None,
+    redo: Redo | None = None,
 ) -> Shot:
-    check_choice("fit", fit, [choice.value for choice in Fit])
-    check_choice("reference size", reference_size, [choice.value for choice in ReferenceSize])
-    check_total(len(listed("references", references)))
+    _check_media_choices(fit, reference_size, references)
     shot = plan_shot(
         width=whole("width", width),
         height=whole("height", height),
@@ -73,8 +73,8 @@ def read_shot(
         aspect_ratio=str(aspect_ratio),
         megapixels=number("megapixels", megapixels),
         allow_untrained_length=allow_untrained_length,
-        first_frame=None if first_frame is None else to_picture(first_frame, "The first frame"),
-        last_frame=None if last_frame is None else to_picture(last_frame, "The last frame"),
+        first_frame=_keyframe(first_frame, "first"),
+        last_frame=_keyframe(last_frame, "last"),
         fit=Fit(fit),
         soundtrack=None if soundtrack is None else to_track(soundtrack, "The soundtrack"),
         length_from_soundtrack=frames is None and seconds is None and edit is None,
@@ -83,9 +83,25 @@ def read_shot(
         shot = shot.extending(previous)
     if edit is not None:
         shot = shot.editing(edit)
-    media = (_read("Reference", *numbered) for numbered in enumerate(references, start=1))
-    shot = shot.with_references(*(Reference(item, ReferenceSize(reference_size)) for item in media))
-    return shot.with_guides(*(_guide(*numbered) for numbered in enumerate(listed("guides", guides), start=1)))
+    if redo is not None:
+        shot = shot.redoing(redo, keeps_length=frames is None and seconds is None)
+    return shot.with_references(*_references(references, reference_size)).with_guides(*_guides(guides))
+
+
+def read_film_media(
+    shape: ClipShape,
+    *,
+    first_frame: MediaInput,
+    last_frame: MediaInput,
+    fit: str,
+    references: Sequence[MediaInput],
+    reference_size: str,
+    guides: Sequence[tuple[MediaInput, int]],
+) -> Shot:
+    """The media of a whole film, in a shot that has conformed none of them, for `refinement.spread`."""
+    _check_media_choices(fit, reference_size, references)
+    keyframes = _keyframe(first_frame, "first"), _keyframe(last_frame, "last")
+    return Shot(shape, *keyframes, _references(references, reference_size), _guides(guides), Fit(fit))
 
 
 def read_edit(
@@ -109,6 +125,25 @@ def choose_frames(frames: int | None, seconds: float | None) -> int:
     if frames is not None:
         raise H3Error("num_frames and seconds both set the length. Give one.")
     return frames_for_seconds(number("seconds", seconds))
+
+
+def _check_media_choices(fit: str, reference_size: str, references: Sequence[MediaInput]) -> None:
+    check_choice("fit", fit, [choice.value for choice in Fit])
+    check_choice("reference size", reference_size, [choice.value for choice in ReferenceSize])
+    check_total(len(listed("references", references)))
+
+
+def _keyframe(given: MediaInput, which: str) -> Picture | None:
+    return None if given is None else to_picture(given, f"The {which} frame")
+
+
+def _references(references: Sequence[MediaInput], size: str) -> tuple[Reference, ...]:
+    media = (_read("Reference", *numbered) for numbered in enumerate(references, start=1))
+    return tuple(Reference(item, ReferenceSize(size)) for item in media)
+
+
+def _guides(guides: Sequence[tuple[MediaInput, int]]) -> tuple[Guide, ...]:
+    return tuple(_guide(*numbered) for numbered in enumerate(listed("guides", guides), start=1))
 
 
 def _guide(index: int, given: Any) -> Guide:

@@ -26,10 +26,12 @@ from ..media.pictures import Fit, Picture
 from ..media.sound import Sound, Track
 from ..media.soundtrack import Soundtrack, lay
 from .conformed import Conformed, conform_picture, with_sound
-from .edit import Edit, EditRequest, plan_edit
-from .extension import Previous
+from .edit import Edit, EditRequest
+from .edit_plan import plan_edit
+from .extension import Previous, within
 from .guides import Guide
 from .labels import Kind, Shown, number
+from .redo import Redo
 from .references import Reference, check_counts, check_least_counts, length_notes
 
 MAX_SOUNDTRACK_SECONDS = 1200
@@ -50,10 +52,10 @@ class Shot:
     open_megapixels: float | None = None  # the canvas's area, where neither side was given
     open_lengths: tuple[int, int] | None = None  # the fewest and most frames, where the soundtrack decides
     edit: Edit | None = None  # with one, `shape` is that of each of its windows
+    redo: Redo | None = None
 
     def editing(self, request: EditRequest) -> "Shot":
-        if self.edit is not None or self.previous is not None:
-            raise H3Error("This shot edits or extends a clip already. Give each edit a shot of its own.")
+        self._check_is_unplaced()
         if self.first_frame is not None or self.last_frame is not None:
             raise H3Error("An edit takes no first or last frame. Anchor the picture as a guide instead.")
         source, canvas, notes = request.source, self.shape.canvas, []
@@ -71,12 +73,12 @@ class Shot:
         return replace(self, shape=edit.shape, edit=edit, open_lengths=None)._settled()
 
     def extending(self, previous: Previous) -> "Shot":
-        if self.edit is not None:
-            raise H3Error("This shot edits a clip, so it cannot extend one too. Give each a shot of its own.")
-        if self.previous is not None:
-            raise H3Error("This shot extends a clip already. Give each clip of a chain a shot of its own.")
-        if self.first_frame is not None:
-            raise H3Error("A clip that extends another starts on that one's end. Remove the first frame.")
+        self._check_is_unplaced()
+        if self.first_frame is not None and previous.overlap:
+            raise H3Error(
+                "A clip that continues another starts on that one's end. Remove the first frame, or make it "
+                "a cut."
+            )
         canvas = self.shape.canvas
         if previous.film is not None:
             canvas = previous.film.canvas
@@ -96,15 +98,39 @@ class Shot:
             )
         return shot._settled()
 
+    def following(self, before: "Shot", overlap: int) -> "Shot":
+        """This shot after one that is still to be sampled."""
+        if self.shape.canvas != before.shape.canvas:
+            raise H3Error(
+                f"It is {self.shape.canvas}, but the shot before is {before.shape.canvas}. Give all the shots "
+                "of a film one width and height."
+            )
+        previous = Previous(overlap, True, before.film_frames, soundtrack=before.soundtrack)
+        return self.extending(within(previous, before.shape.frames))
+
+    def redoing(self, redo: Redo, keeps_length: bool) -> "Shot":
+        """This shot in the place of one of a film's clips."""
+        self._check_is_unplaced()
+        old = redo.segment.latents.clip_shape()
+        shape = ClipShape(old.canvas, old.frames if keeps_length else self.shape.frames)
+        redo.check(shape.frames, self.first_frame is not None, self.last_frame is not None, self.sound)
+        if old.canvas != self.shape.canvas and self.open_megapixels is None:
+            redo = replace(
+                redo, notes=(f"The canvas is {old.canvas}, as in the film, not {self.shape.canvas}.",)
+            )
+        return replace(self, shape=shape, redo=redo, open_lengths=None)._settled()
+
     def with_references(self, *references: Reference) -> "Shot":
         return replace(self, references=self.references + references)._settled()
 
     def with_guides(self, *guides: Guide) -> "Shot":
         return replace(self, guides=self.guides + guides)._settled()
 
-    def with_canvas(self, canvas: Canvas) -> "Shot":
-        """The same request at another size, conformed afresh from the originals."""
-        return replace(self, shape=ClipShape(canvas, self.shape.frames))._settled()
+    def with_canvas(self, canvas: Canvas, frames: int | None = None) -> "Shot":
+        """The clip's own pictures and references at another size, conformed afresh from the originals."""
+        guides = self.guides if self.edit is None else ()  # an edit's count in its source
+        shape = ClipShape(canvas, frames or self.shape.frames)
+        return Shot(shape, self.first_frame, self.last_frame, self.references, guides, self.fit)._settled()
 
     @cached_property
     def conformed_keyframes(self) -> list[Conformed]:
@@ -145,25 +171,41 @@ class Shot:
 
     @property
     def overlap(self) -> int:
+        if self.redo is not None:
+            return self.redo.segment.overlap
         return 0 if self.previous is None else self.previous.overlap
+
+    @property
+    def new_frames(self) -> int:
+        return self.shape.frames - self.overlap
 
     @property
     def first_new_frame(self) -> int:
         """Where the frames after the overlap stand in the whole film."""
+        if self.redo is not None:
+            return self.redo.film.starts[self.redo.index]
         return 0 if self.previous is None else self.previous.kept_frames
+
+    @property
+    def film_frames(self) -> int:
+        """The film's frames up to this clip's end."""
+        return self.first_new_frame + self.new_frames
 
     @cached_property
     def soundtrack(self) -> Soundtrack | None:
         """The whole film's soundtrack, which may have begun in an earlier clip."""
+        if self.redo is not None:
+            return self.redo.film.soundtrack_of(self.redo.index)
         previous = self.previous
         if previous is None:
             return lay(None, self.sound, 0)
-        laid = lay(previous.film.soundtrack if previous.film else None, self.sound, previous.frames)
+        laid = lay(previous.soundtrack, self.sound, previous.frames)
         return laid if laid is None or previous.is_kept else laid.since(previous.frames)
 
     @property
     def needs_encoding(self) -> bool:
-        return bool(self.media) or any(part is not None for part in (self.previous, self.edit, self.sound))
+        parts = self.previous, self.edit, self.redo, self.sound
+        return bool(self.media) or any(part is not None for part in parts)
 
     @property
     def conformed_references(self) -> list[Conformed]:
@@ -212,19 +254,28 @@ class Shot:
             notes += [*self.previous.notes, *self.previous.fitting_notes(self.shape.canvas, self.previous_fit)]
         if self.edit is not None:
             notes += self.edit.notes
+        elif self.redo is not None:
+            notes += self.redo.report(self.shape.frames)
         elif self.soundtrack is not None:
             notes += self.sound.notes if self.sound else ()
-            notes += self.soundtrack.notes(self.first_new_frame, self.shape.frames - self.overlap)
+            notes += self.soundtrack.notes(self.first_new_frame, self.new_frames)
         return notes + length_notes(self.conformed_references)
 
     def check_complete(self) -> None:
         """Makes the checks that must wait until the last reference is added."""
         is_sound_alone = {item.kinds[-1] for item in self.conformed_references} == {Kind.AUDIO}
-        if is_sound_alone and self.previous is None and self.edit is None:  # each is a video to go with it
+        is_held = self.redo is not None and any(self.redo.held)
+        goes_on = self.previous is not None and self.previous.overlap > 0
+        if is_sound_alone and not (goes_on or is_held or self.edit):  # each has a video to go with it
             raise H3Error(
                 f"{self.references[0].media.name} is a sound, and H3 takes no sound as a reference without a "
                 "reference picture or video. Add one, or anchor the sound as a guide."
             )
+
+    def _check_is_unplaced(self) -> None:
+        for work, given in {"extends": self.previous, "edits": self.edit, "redoes": self.redo}.items():
+            if given is not None:
+                raise H3Error(f"This shot {work} a clip already. Give each clip a shot of its own.")
 
     def _as_long_as_its_sound(self) -> "Shot":
         if self.open_lengths is None or self.soundtrack is None:

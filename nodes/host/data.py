@@ -1,7 +1,7 @@
 """Our values in the stock H3 nodes' LATENT and CONDITIONING formats, and back."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import comfy.utils
 import torch
@@ -13,8 +13,9 @@ from ...h3.diffusion.masks import Masks
 from ...h3.diffusion.packing import Tag
 from ...h3.media.film import Film, Segment
 from ...h3.models.dit import Text
-from ...h3.request.edit import Edit
+from ...h3.pipeline.passes import Take
 from ...h3.request.shot import Shot
+from .film_streams import plain, streams_of
 
 Latent = dict[str, Any]
 Conditioning = list[list[Any]]
@@ -25,16 +26,78 @@ ENCODED = "h3pack_encoded"  # how many conditions Conditioning made of that shot
 ROWS_COUNTED = "h3pack_rows_counted"  # the shape given to the memory estimate includes text and conditions
 PROMPT = "h3pack_prompt"
 REFINING = "h3pack_refining"  # on a latent whose picture is to be sampled again, and whose sound is not
+LINKS = "h3pack_links"  # the shots that H3 Join was given. The conditioning itself is the first one's
+_TAKES = "h3pack_takes"  # likewise, the clips that the sampler is to make
 _FILM = "h3pack_film"
-_EDIT = "h3pack_edit"  # on a latent that is still to be edited
+_PLAN = "h3pack_plan"  # on a latent with more to be sampled than `samples`, which only H3 Sampler can do
 
 
-def to_latent(film: Film, edit: Edit | None = None) -> Latent:
-    return {"samples": NestedTensor(tuple(film.latents)), _FILM: film} | ({} if edit is None else {_EDIT: edit})
+class Link(NamedTuple):
+    """A shot of a film, from Text Encode."""
+
+    text: Conditioning
+    overlap: int  # with the shot before
+
+    @property
+    def shot(self) -> Shot:
+        return extras_of(self.text)[SHOT]
 
 
-def edit_of(latent: Latent) -> Edit | None:
-    return latent.get(_EDIT)
+class Clip(NamedTuple):
+    """A clip that is to be sampled, with the conditioning that the host's model is shown for it."""
+
+    take: Take
+    positive: Conditioning
+
+
+def to_latent(film: Film, positive: Conditioning | None = None) -> Latent:
+    """With the conditioning that it is to be sampled with, if any."""
+    plan = None if positive is None else plan_of(positive)
+    return {"samples": NestedTensor(streams_of(film)), _FILM: film} | ({} if plan is None else {_PLAN: plan})
+
+
+def plan_of(conditioning: Conditioning) -> object:
+    """What ties it to its latent, where it is for an edit, a redone clip or several clips."""
+    extras, shot = extras_of(conditioning), shot_of(conditioning)
+    return extras.get(_TAKES) or extras.get(LINKS) or (shot and (shot.edit or shot.redo))
+
+
+def planned_in(latent: Latent) -> object:
+    return latent.get(_PLAN)
+
+
+def links_of(conditioning: Conditioning) -> tuple[Link, ...]:
+    links: tuple[Link, ...] = extras_of(conditioning).get(LINKS, ())
+    if links:
+        _check_unchanged(conditioning, links[0].text, LINKS)
+    return links
+
+
+def with_clips(clips: Sequence[Clip]) -> Conditioning:
+    return with_extras(clips[0].positive, {_TAKES: tuple(clips)})
+
+
+def clips_of(conditioning: Conditioning) -> tuple[Clip, ...]:
+    clips: tuple[Clip, ...] = extras_of(conditioning).get(_TAKES, ())
+    if clips:
+        _check_unchanged(conditioning, clips[0].positive, _TAKES)
+    return clips
+
+
+def _check_unchanged(whole: Conditioning, first: Conditioning, key: str) -> None:
+    now, before = ({"": each[0][0], **extras_of(each), key: None} for each in (whole, first))
+    if now.keys() != before.keys() or any(now[name] is not before[name] for name in now):
+        raise H3Error(
+            "Another node has changed the conditioning of several clips, and would reach none of them. Put it "
+            "after each shot's H3 Text Encode instead."
+        )
+
+
+def finished_film(latent: Latent) -> Film:
+    """For nodes that work on a result."""
+    if _PLAN in latent:
+        raise H3Error("This latent is still to be sampled. Take it from H3 Sampler, or from a latents file.")
+    return to_film(latent)
 
 
 def to_film(latent: Latent) -> Film:
@@ -44,14 +107,17 @@ def to_film(latent: Latent) -> Film:
         raise H3Error(
             "This latent is not H3's pair of video and sound. Take it from H3 Conditioning or from a sampler."
         )
-    latents = Latents(*samples.unbind())
+    latents = Latents(*map(plain, samples.unbind()))
     film: Film | None = latent.get(_FILM)
     if film is None:
         return Film((Segment(latents),))
     if all(now is before for now, before in zip(latents, film.latents, strict=True)):
         return film
-    if _EDIT in latent:
-        raise H3Error("Another node has changed the latent of an edit. Sample it with H3 Sampler, and first.")
+    if _PLAN in latent:
+        raise H3Error(
+            "Another node has changed the latent of an edit, or of a film's clips. Sample it with H3 Sampler, "
+            "and first."
+        )
     return film.with_latents(latents, {})
 
 
@@ -69,7 +135,7 @@ def masks_of(latent: Latent, latents: Latents) -> Masks:
 def video_of(latent: Latent) -> torch.Tensor:
     """A LATENT's video stream. Some upscalers hand back that alone."""
     samples = latent["samples"]
-    return samples.unbind()[0] if getattr(samples, "is_nested", False) else samples
+    return plain(samples.unbind()[0] if getattr(samples, "is_nested", False) else samples)
 
 
 def extras_of(conditioning: Conditioning) -> dict[str, Any]:

@@ -12,6 +12,7 @@ import latent_preview
 import torch
 from comfy.nested_tensor import NestedTensor
 from comfy.patcher_extension import WrappersMP, add_wrapper_with_key
+from server import PromptServer
 from torch import Tensor
 
 from ...h3.base.errors import H3Error
@@ -54,6 +55,11 @@ def check_masks(model: Any, masks: Masks) -> None:
             "The latent has a noise mask, which this ComfyUI's own H3 model cannot follow. Load the model with "
             "H3 Loader, or update ComfyUI."
         )
+
+
+def show_on_node(node_id: str, line: str) -> None:
+    """While the node is still running."""
+    PromptServer.instance.send_progress_text(line, node_id)
 
 
 def approximations(model: Any, note: Note) -> dict[str, str]:

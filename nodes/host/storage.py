@@ -1,16 +1,23 @@
 """The host's folders: where renders resume from, and where latents files come from and go to."""
 
 import os
+import re
+from datetime import datetime
+from functools import lru_cache
 from pathlib import Path, PureWindowsPath
 
 import folder_paths
 from comfy.cli_args import args
 
 from ...h3.base.errors import H3Error
+from ...h3.base.identity import file_stamp, path_identity
 from ...h3.base.progress import Note
+from ...h3.pipeline.latent_file import holds_latents
 from ...h3.pipeline.store import Store
 
 LATENTS_SUFFIX = ".h3latent"
+_DATE = re.compile("%date:([^%]*)%")
+_DATE_PART = re.compile("yyyy|yy|MM?|dd?|hh?|mm?|ss?")
 
 
 def own_folder() -> Path:
@@ -27,32 +34,44 @@ def wants_metadata() -> bool:
     return not args.disable_metadata
 
 
+def with_date(prefix: str) -> str:
+    """Fills in %date:yyyy-MM-dd%. The frontend does that only for the host's own save nodes."""
+    now = datetime.now()
+    values = dict(zip("yMdhms", now.timetuple(), strict=False))
+
+    def filled(part: re.Match[str]) -> str:
+        value = values[part[0][0]]
+        return str(value % 100 if part[0] == "yy" else value).zfill(len(part[0]))
+
+    return _DATE.sub(lambda date: _DATE_PART.sub(filled, date[1]), prefix)
+
+
 def check_prefix(prefix: str) -> None:
-    as_path = PureWindowsPath(prefix)  # the stricter reading, so that a workflow acts alike everywhere
+    as_path = PureWindowsPath(name := with_date(prefix))  # the stricter reading, alike everywhere
     if (
         not as_path.name
         or as_path.anchor
         or ".." in as_path.parts
-        or any(c in '<>:"|?*' or c < " " for c in prefix)
+        or any(c in '<>:"|?*' or c < " " for c in name)
     ):
         raise H3Error(
             f"The filename_prefix {prefix!r} is not a name in the output folder. Use one like latents/H3."
         )
 
 
-def new_latents_file(prefix: str, width: int, height: int) -> Path:
+def new_output_file(prefix: str, width: int, height: int, suffix: str) -> Path:
     check_prefix(prefix)
     try:
         folder, name, counter, *_ = folder_paths.get_save_image_path(
-            prefix, folder_paths.get_output_directory(), width, height
+            with_date(prefix), folder_paths.get_output_directory(), width, height
         )
     except OSError as error:
         raise H3Error(f"Cannot write to {prefix!r} in ComfyUI's output folder: {error.strerror}.") from None
-    return Path(folder) / f"{name}_{counter:05}_{LATENTS_SUFFIX}"
+    return Path(folder) / f"{name}_{counter:05}_{suffix}"
 
 
-def latents_name(path: Path) -> str:
-    """What `latents_files` calls this file of the output folder."""
+def output_name(path: Path) -> str:
+    """What notes and `latents_files` call this file of the output folder."""
     return f"output/{path.relative_to(folder_paths.get_output_directory()).as_posix()}"
 
 
@@ -65,7 +84,18 @@ def latents_files() -> dict[str, Path]:
         for name in names
         if name.lower().endswith((LATENTS_SUFFIX, ".safetensors"))  # before any `Path`: outputs can be many
     )
-    return dict(sorted((f"{kind}/{path.relative_to(root).as_posix()}", path) for kind, root, path in paths))
+    named = ((f"{kind}/{path.relative_to(root).as_posix()}", path) for kind, root, path in paths)
+    return dict(sorted(entry for entry in named if _is_listed(entry[1])))
+
+
+def _is_listed(path: Path) -> bool:
+    """A damaged file under our own suffix is listed, so that loading it can say what is wrong."""
+    return path.suffix.lower() == LATENTS_SUFFIX or _holds_latents(path, path_identity(path, file_stamp))
+
+
+@lru_cache(maxsize=4096)
+def _holds_latents(path: Path, stamp: str) -> bool:
+    return holds_latents(path)
 
 
 def find_latents(name: str) -> Path:

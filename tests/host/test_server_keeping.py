@@ -2,17 +2,20 @@
 
 import os
 import shutil
+from datetime import date
 
 import pytest
 from safetensors.torch import save
 
 from comfyui_h3.h3.pipeline.latent_file import load_film
+from comfyui_h3.harness.films import random_latents
 from comfyui_h3.harness.graphs import clip_graph, command_line_flags, node, saving_video
 from comfyui_h3.harness.server import start_server
 from support import model_files as files
 from support.command import h3
 from support.compare import distance
 from support.host import require_comfyui
+from support.interface import KEPT
 from support.model_files import SINGLE_FILES
 from support.renders import probed_latents, saved_latents, server_latents
 
@@ -45,6 +48,22 @@ def test_a_cancelled_render_goes_on_to_the_same_bits(server):
     unbroken = server.watch(graph(resume=False))
     assert len(unbroken.steps()) == STEPS
     assert distance(probed_latents(server, run), probed_latents(server, unbroken)) == 0
+
+
+def test_a_cancelled_render_whose_seed_has_changed_says_which_would_go_on(server):
+    def graph(seed):
+        return clip_graph(
+            shot={"width": 32, "height": 32, "num_frames": 5}, sampler={"steps": 60, "seed": seed}
+        )
+
+    left = 2**64 - 2
+    cancelled = server.watch(graph(left), stopping(lambda: server.post("interrupt", {}), 1))
+    assert cancelled.of_type("execution_interrupted")
+    run = server.run(graph(1))
+    assert f"unfinished with seed {left}" in run.notes("sampler")
+    assert any(f"set it to {left}".encode() in message for message in run.previews)  # while it runs
+    notes = server.run(graph(left)).notes("sampler")
+    assert "Resuming after step" in notes and "unfinished" not in notes
 
 
 @pytest.mark.slow
@@ -109,10 +128,22 @@ def test_latents_are_saved_only_in_the_output_folder(server, prefix):
     assert "output folder" in server.refusal(clip_graph(saving=saving, probe=None))
 
 
-def test_a_file_that_is_no_latents_file_is_refused(server):
-    (server.base / "input/other.safetensors").write_bytes(save({}))
+def test_a_prefix_can_hold_the_date(server):
+    saving = node("H3PackSaveLatent", samples=["load", 0], filename_prefix="%date:yy%/two_%date:yyyy-MM-dd%")
+    days = [date.today()]
+    run = server.run({"load": node("H3PackLoadLatent", file="input/film.h3latent"), "saving": saving})
+    days.append(date.today())
+    assert run.notes("saving") in [f"Saved as output/{day:%y}/two_{day}_00001_.h3latent" for day in days]
+
+
+def test_only_latents_are_offered_and_a_file_that_is_none_is_refused(server):
+    shutil.copy(KEPT / "lora_v1.safetensors", server.base / "output")
+    (server.base / "input/script.safetensors").write_bytes(save(random_latents()._asdict()))
+    (server.base / "input/other.h3latent").write_bytes(save({}))
+    offered = server.get("object_info/H3PackLoadLatent")["H3PackLoadLatent"]["input"]["required"]["file"]
+    assert "input/script.safetensors" in str(offered) and "lora_v1" not in str(offered)
     loading = {
-        "load": node("H3PackLoadLatent", file="input/other.safetensors"),
+        "load": node("H3PackLoadLatent", file="input/other.h3latent"),
         "probe": node("Probe", value=["load", 0]),
     }
     assert "not an H3 latents file" in server.attempt(loading).error

@@ -1,22 +1,29 @@
 """For any range, window and film: each wanted latent is made exactly once, and nothing else changes."""
 
 import random
+from contextlib import ExitStack
 
+import av
 import pytest
 import torch
 
 from comfyui_h3.h3.base.progress import no_notes
 from comfyui_h3.h3.diffusion.geometry import Canvas, ClipShape, latent_at
-from comfyui_h3.h3.diffusion.latents import Latents
+from comfyui_h3.h3.diffusion.latents import Condition, Latents
 from comfyui_h3.h3.diffusion.sampler_settings import SamplerSettings
+from comfyui_h3.h3.media.files import read_media
 from comfyui_h3.h3.media.film import Film, Segment
 from comfyui_h3.h3.media.in_memory import to_media
-from comfyui_h3.h3.pipeline.denoiser import Job
+from comfyui_h3.h3.media.pictures import Fit
 from comfyui_h3.h3.pipeline.encoding import encode_shot
-from comfyui_h3.h3.pipeline.passes import Passes
+from comfyui_h3.h3.pipeline.latent_file import saving_notes
+from comfyui_h3.h3.pipeline.passes import passes_for
 from comfyui_h3.h3.request.edit import EditRequest
 from comfyui_h3.h3.request.edit_source import film_source, video_source
+from comfyui_h3.h3.request.extension import previous_video
 from comfyui_h3.h3.request.shot import Shot
+from comfyui_h3.harness.media_files import footage, tone, write_video
+from support.compare import distance, told
 
 CANVAS = Canvas(32, 32)
 
@@ -37,7 +44,7 @@ def counted(shot):
     """The film after a sampler that adds 1 to whatever it makes."""
     encoders = lambda levels: ones(len(levels)).video, lambda sound: torch.ones(1, 32, 2, sound.shape[1] // 800)
     _, film = encode_shot(shot, *encoders)
-    passes = Passes(film, shot.edit, Job(SamplerSettings(), None, [], film.latents), no_notes)
+    passes = passes_for(shot, film, SamplerSettings(), None, [], no_notes)
     for job in passes:
         assert job.given.clip_shape() == shot.shape and job.given.video.all()
         passes.finish(
@@ -90,3 +97,67 @@ def test_a_short_video_is_padded_to_a_trained_length_but_never_to_a_second_windo
     source = video_source(to_media(torch.zeros(30, 32, 32, 3), "It"))
     shot = Shot(ClipShape(CANVAS, most)).editing(EditRequest(source))
     assert (shot.shape.frames, shot.edit.windows) == (frames, (0,))
+
+
+@pytest.mark.parametrize("keep", [None, "picture"])
+def test_windows_with_nothing_to_make_are_neither_encoded_nor_counted(keep):
+    source = video_source(to_media(torch.zeros(300, 32, 32, 3), "It"))
+    shot = Shot(ClipShape(CANVAS, 56)).editing(EditRequest(source, 0.5, 11.5, keep=keep, outside=True))
+    encoded = []
+
+    def encode_frames(levels):
+        encoded.append(ones(len(levels)).video * (len(encoded) + 1))
+        return encoded[-1]
+
+    _, film = encode_shot(shot, encode_frames, lambda sound: torch.ones(1, 32, 2, sound.shape[1] // 800))
+    passes, given = passes_for(shot, film, SamplerSettings(), None, [], no_notes), []
+    for job in passes:
+        given.append(job.given.video)
+        passes.finish(job.given)
+    assert len(shot.edit.windows) == 9 and told(shot.notes, f"sampled in {len(given)} windows")
+    assert len(encoded) == len(given) <= 3
+    assert distance(given[1], encoded[1]) == 0  # also where it overlaps a window that was skipped
+    assert told(saving_notes(passes.film({})), "stand still")
+
+
+def test_a_guide_that_runs_past_a_window_is_cut_to_it():
+    shot = Shot(ClipShape(CANVAS, 56)).editing(EditRequest(film_source(Film((Segment(ones(90)),)))))
+    video, audio = (torch.arange(stream.numel()).view_as(stream) for stream in ones(39))
+    guides = [Condition(video, audio, frame) for frame in (10, 34, 53, 60)]
+    passes = passes_for(shot, shot.edit.source.film, SamplerSettings(), None, guides, no_notes)
+    seen = next(iter(passes)).conditions
+    sizes = [(each.frame, each.video.shape[2], each.audio.shape[-1]) for each in seen]
+    assert sizes == [(10, 12, 65), (34, 7, 36), (53, 1, 4)]
+    assert distance([seen[1].video, seen[1].audio], [video[:, :, :7], audio[..., :36]]) == 0
+
+
+@pytest.mark.parametrize(
+    ("size", "fit", "words"),
+    [
+        ((64, 32), Fit.AUTO, "all of it is kept, and the result is 128×64"),
+        ((32, 32), Fit.AUTO, "every frame is cropped and scaled to the canvas, and the result is 32×32"),
+        ((32, 32), Fit.PAD, "every frame is padded and scaled to the canvas, and the result is 32×32"),
+    ],
+)
+def test_an_extended_video_is_said_to_be_kept_only_if_it_is(size, fit, words):
+    previous = previous_video(to_media(torch.zeros(30, 64, 128, 3), "It"), 5)
+    notes = Shot(ClipShape(Canvas(*size), 22), fit=fit).extending(previous).notes
+    assert told(notes, words) and told(notes, "all of it") == (size == (64, 32))
+
+
+@pytest.mark.parametrize("has_more", [True, False])
+def test_other_sound_tracks_and_subtitles_are_said_to_be_left_out(tmp_path, has_more):
+    plain = write_video(tmp_path / "plain.mkv", footage(30), sound=tone(1))
+    (tmp_path / "words.srt").write_text("1\n00:00:00,000 --> 00:00:01,000\nHello\n")
+    parts = [(plain, 0), (plain, 1), *[(plain, 1), (plain, 1), (tmp_path / "words.srt", 0)] * has_more]
+    with ExitStack() as files, av.open(tmp_path / "film.mkv", "w") as out:
+        streams = [files.enter_context(av.open(path)).streams[index] for path, index in parts]
+        for stream, copy in zip(streams, list(map(out.add_stream_from_template, streams)), strict=True):
+            for packet in filter(lambda packet: packet.size, stream.container.demux(stream)):
+                packet.stream = copy
+                out.mux(packet)
+    video, shot = read_media(tmp_path / "film.mkv", "It"), Shot(ClipShape(Canvas(96, 64), 22))
+    for placed in shot.editing(EditRequest(video_source(video))), shot.extending(previous_video(video, 5)):
+        assert told(placed.notes, "leaves out its 2 other sound tracks and 1 subtitle track.") == has_more
+        assert told(placed.notes, "leaves out") == has_more
+    assert not told(shot.extending(previous_video(video, 5, keep=False)).notes, "leaves out")

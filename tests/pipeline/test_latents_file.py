@@ -10,8 +10,9 @@ import torch
 from comfyui_h3.h3.base.errors import H3Error
 from comfyui_h3.h3.media.film import Film, Segment
 from comfyui_h3.h3.media.soundtrack import Soundtrack
-from comfyui_h3.h3.pipeline.decoding import film_frames, film_sound, film_still
+from comfyui_h3.h3.pipeline.decoding import film_frames, film_sound
 from comfyui_h3.h3.pipeline.latent_file import load_film, save_film
+from comfyui_h3.h3.pipeline.playback import Playback
 from comfyui_h3.harness.films import noise, random_film, random_latents
 from support import networks
 from support.command import h3, refusal
@@ -122,9 +123,9 @@ def test_overlaps_are_left_out_and_any_frame_can_be_had_alone(tiny):
     frames = list(film_frames(decode, FILM))
     assert distance(frames, first + second[5:] + second[22:]) == 0
     for index in range(-1, FILM.frames):
-        assert distance(film_still(decode, FILM, index), frames[index]) == 0
+        assert distance(Playback(FILM).images(decode, index)[0], frames[index]) == 0
     with pytest.raises(H3Error, match="use 0 to 72"):
-        film_still(decode, FILM, 73)
+        Playback(FILM).images(decode, 73)
 
 
 def test_sound_stays_with_the_picture_over_many_segments():

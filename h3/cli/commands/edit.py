@@ -2,13 +2,11 @@
 
 from argparse import ArgumentParser, Namespace
 
-from ...base.errors import H3Error
 from ...base.files import user_path
 from ...base.progress import Reporter
 from ...distributed.launch import Result
-from ...pipeline.outputs import is_still
 from ...request.edit import KEEP_CHOICES
-from ..render import add_render_flags, render
+from ..render import add_render_flags, refuse_still, render
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -31,6 +29,5 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace, reporter: Reporter) -> Result:
-    if is_still(options.output):
-        raise H3Error(f"An edit cannot go into the still {options.output}. Name an .mp4.")
-    return render(options, reporter)
+    refuse_still(options, "An edit")
+    return render(options, reporter, "edit")

@@ -1,14 +1,12 @@
-"""Continue saved latents, or any video, with a new clip, and write the whole film."""
+"""Add a clip to saved latents or any video, by a continuation or a cut, and write the whole film."""
 
 from argparse import ArgumentParser, Namespace
 
-from ...base.errors import H3Error
 from ...base.files import user_path
 from ...base.progress import Reporter
 from ...distributed.launch import Result
-from ...pipeline.outputs import is_still
-from ...request.extension import DEFAULT_OVERLAP, check_overlap
-from ..render import add_render_flags, render
+from ...request.extension import DEFAULT_OVERLAP, overlap_of
+from ..render import add_render_flags, refuse_still, render
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -22,11 +20,11 @@ def add_flags(parser: ArgumentParser) -> None:
         help="17k+5 frames to go on from; default %(default)s",
     )
     add("--new-part-only", action="store_true", help="leave what came before out of the result")
+    add("--cut", action="store_true", help="a hard cut: a new shot, with the film's canvas and soundtrack")
     add_render_flags(parser)
 
 
 def run(options: Namespace, reporter: Reporter) -> Result:
-    check_overlap(options.overlap)
-    if is_still(options.output):
-        raise H3Error(f"An extended film cannot go into the still {options.output}. Name an .mp4.")
+    overlap_of(options.overlap, options.cut)
+    refuse_still(options, "An extended film")
     return render(options, reporter)

@@ -20,11 +20,14 @@ def run(options: Namespace, reporter: Reporter) -> Result:
 
     report = describe(options.path, options.qkv_order, options.tokenizer)
     if not options.json:
-        # Redirected output on Windows has a code page that lacks most characters of a path.
-        encoding = sys.stdout.encoding or "utf-8"
-        lines = [*_lines(report), *(f"problem: {problem}" for problem in report["problems"])]
-        print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding))
+        print_lines([*_lines(report), *(f"problem: {problem}" for problem in report["problems"])])
     return report
+
+
+def print_lines(lines: list[str]) -> None:
+    # Redirected output on Windows has a code page that lacks most characters of a path or a prompt.
+    encoding = sys.stdout.encoding or "utf-8"
+    print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding))
 
 
 def _lines(report: Result, indent: str = "") -> Iterator[str]:

@@ -1,0 +1,277 @@
+"""Planning an edit: widening its range and mask, laying its windows, and saying what was done."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..base.errors import H3Error
+from ..diffusion.geometry import (
+    CANVAS_STEP,
+    FPS,
+    GROUP_FRAMES,
+    MIN_TRAINED_FRAMES,
+    SAMPLE_RATE,
+    SOUND_LATENT_RATE,
+    STILL_FRAMES,
+    ClipShape,
+    frames_in,
+    grid_ceil,
+    grid_floor,
+    latent_at,
+)
+from ..diffusion.sampler_settings import check_choice
+from ..media.pictures import Fit, Picture, fit_to_canvas
+from ..media.sound import Sound, track_from_array
+from ..media.video import survey
+from .edit import KEEP_CHOICES, PICTURE, SOUND, Edit, EditRequest, Span, loop_frames, sound_latents
+from .edit_mask import RowMask, mask_rows
+from .edit_source import Scene, left_out_notes
+from .extension import DEFAULT_OVERLAP
+
+LOOP_SECONDS = 0.7  # to either side of the join, unless a range says otherwise: one group of frames
+_ROUNDING = 0.005  # our notes print two decimals, and a time copied from one must give the same frame back
+
+
+def plan_edit(request: EditRequest, shape: ClipShape, soundtrack: Sound | None) -> Edit:
+    """`shape` is the canvas, and the most frames of a window."""
+    source = request.source
+    _check_choices(request, soundtrack is not None)
+    spans = _asked_spans(request)
+    mask = None
+    if request.mask is not None:
+        size = None if request.keep == PICTURE else source.size
+        part = spans[0][0], spans[-1][1]
+        mask = mask_rows(request.mask, shape.canvas, size, source.rate, source.seconds, part)
+        spans = _painted_spans(spans, mask)
+
+    scene = _scene(request, spans)
+    zero, total = _timeline(request, spans, shape.frames, scene)
+    groups = _merged([_in_groups(span, request, zero, total) for span in spans])
+    shape = ClipShape(shape.canvas, min(shape.frames, total))
+    starts = _window_starts(groups[0][0], groups[-1][1], total, shape.frames)
+    first, frames = zero + starts[0], starts[-1] + shape.frames - starts[0]
+    widened = [((zero + start) / FPS, (zero + stop) / FPS) for start, stop in groups]
+
+    rows = np.zeros((latent_at(frames - 1) + 1, *(side // 2 for side in shape.video_latent[3:])), np.uint8)
+    if request.keep == PICTURE:
+        widened = [_in_sound_latents(span, first) for span in spans]
+    else:
+        for start, stop in groups:
+            for latent in range(latent_at(start - starts[0]), latent_at(stop - 1 - starts[0]) + 1):
+                covered = first + np.arange(frames_in(latent), frames_in(latent + 1))
+                rows[latent] = 255 if mask is None else mask.rows[mask.at(covered)].max(0)
+
+    shown = [(max(start, scene.start / FPS if scene else 0), stop) for start, stop in widened]
+    notes = [_range_note(request, spans, shown), *_mask_notes(request, mask, rows)]
+    is_whole = not request.loop and widened[0][0] <= 0 and widened[0][1] >= source.seconds - _ROUNDING
+    makes_sound = _makes_sound(request, soundtrack is not None, is_whole, notes)
+    if soundtrack is not None:
+        notes += [*soundtrack.notes, _soundtrack_note(len(soundtrack) / SAMPLE_RATE, float(source.seconds))]
+    if soundtrack is not None and source.video is not None:
+        track = track_from_array(soundtrack.samples, SAMPLE_RATE, "The soundtrack")
+        source = replace(source, video=replace(source.video, track=track))
+    is_silent = source.video is not None and source.video.track is None
+    windows, sounds = tuple(start - starts[0] for start in starts), tuple(widened) if makes_sound else ()
+    edit = Edit(request, source, shape, first, windows, rows, sounds, scene, is_silent and not makes_sound)
+    if not rows.any() and not edit.sound_mask.any():
+        raise H3Error("The range lies in the source's last milliseconds, which have no sound latent. Widen it.")
+    left_out = [] if source.video is None else left_out_notes(source.video)
+    return replace(edit, notes=(*notes, *_window_notes(edit), *_video_notes(edit), *left_out))
+
+
+def _check_choices(request: EditRequest, has_soundtrack: bool) -> None:
+    if request.keep is not None:
+        check_choice("stream to keep", request.keep, KEEP_CHOICES)
+    if request.loop and (request.mask is not None or request.outside):
+        raise H3Error("A loop retakes whole frames across the join. Remove the mask, and unset outside.")
+    if request.keep == PICTURE and has_soundtrack:
+        raise H3Error("With the picture kept and a soundtrack, nothing is left to make. Remove one of them.")
+    if request.keep == PICTURE and isinstance(request.mask, Picture):
+        raise H3Error(
+            "The picture is kept, so a mask of one picture does nothing. Remove it, or give one for each "
+            "frame, which picks the moments whose sound is made."
+        )
+
+
+def _asked_spans(request: EditRequest) -> list[Span]:
+    seconds = float(request.source.seconds)
+    usual = (seconds - LOOP_SECONDS, LOOP_SECONDS) if request.loop else (0.0, seconds)
+    start = usual[0] if request.start is None else request.start
+    end = usual[1] if request.end is None else request.end
+    if request.loop and request.source.frames < 3 * GROUP_FRAMES:
+        raise H3Error(f"The source lasts {seconds:.2f} s, too short to loop. Use one of 2.4 s or more.")
+    if not (0 <= start < seconds and 0 < end <= seconds + 1 / FPS):
+        raise H3Error(
+            f"The range from {start:g} to {end:g} s is not within the source, which lasts {seconds:.2f} s."
+        )
+    if request.loop:
+        if start <= end:
+            raise H3Error(
+                f"A loop's range runs across the join, and {start:g} to {end:g} s does not. Start it near the "
+                "source's end, and end it near the source's start."
+            )
+        return [(start, max(end + loop_frames(request.source) / FPS, seconds + 1 / FPS))]
+    if start >= end:
+        raise H3Error(f"The range from {start:g} to {end:g} s is empty. Let it end after it starts.")
+    if not request.outside:
+        return [(start, min(end, seconds))]
+    if not (spans := [(a, b) for a, b in ((0.0, start), (end, seconds)) if b - a > _ROUNDING]):
+        raise H3Error("The range is the whole source, so nothing lies outside it. Give the range to keep.")
+    return spans
+
+
+def _painted_spans(spans: list[Span], mask: RowMask) -> list[Span]:
+    """The parts of the spans in which a moving mask has anything."""
+    if mask.first is None:
+        return spans
+    is_painted = np.concatenate([[False], mask.rows.any((1, 2)), [False]])
+    runs = ((np.flatnonzero(np.diff(is_painted)) + mask.first) / FPS).reshape(-1, 2).tolist()
+    parts = [(max(a, start), min(b, stop)) for a, b in spans for start, stop in runs]
+    if not (parts := [(start, stop) for start, stop in parts if stop - start > _ROUNDING]):
+        raise H3Error("The mask is empty within the range. Paint it there, or choose another range.")
+    return parts
+
+
+def _frames_of(span: Span) -> tuple[int, int]:
+    start = math.floor((span[0] + _ROUNDING) * FPS)
+    return start, max(start + 1, math.ceil((span[1] - _ROUNDING) * FPS))
+
+
+def _scene(request: EditRequest, spans: list[Span]) -> Scene | None:
+    """The part of a film that the edit lies in. Latents line up only from one cut to the next."""
+    if not (scenes := request.source.scenes):
+        return None
+    start, stop = _frames_of(spans[0])[0], min(_frames_of(spans[-1])[1], request.source.frames)
+    scene = [each for each in scenes if each.start <= start][-1]
+    if len(scenes) > 1 and request.loop:
+        raise H3Error("A film with cuts cannot be looped from its latents. Decode it, and loop the video.")
+    if stop > scene.stop:
+        raise H3Error(
+            f"The edit runs across the film's cut at {scene.stop / FPS:.2f} s. Give a range that stays within "
+            f"{scene.start / FPS:.2f} to {scene.stop / FPS:.2f} s or another scene, or decode the film and "
+            "edit the video."
+        )
+    return scene
+
+
+def _timeline(request: EditRequest, spans: list[Span], window: int, scene: Scene | None) -> tuple[int, int]:
+    """Where the VAE's groups of frames start from in the source, and the 17k+5 frames that windows may use."""
+    source = request.source
+    start, stop = min(_frames_of(spans[0])[0], source.frames - 1), _frames_of(spans[-1])[1]
+    # A film's groups are given. A video's are laid so that one starts with the edit.
+    zero = scene.zero if scene else start % GROUP_FRAMES * (start >= GROUP_FRAMES)
+    if not request.loop:
+        total = grid_ceil((scene.stop if scene else source.frames) - zero)
+        # A short video stands still after its end, so that the model gets a length that it was trained on.
+        return zero, total if source.video is None else max(total, min(window, MIN_TRAINED_FRAMES))
+    start -= (start - zero) % GROUP_FRAMES
+    total = grid_floor(loop_frames(source) + STILL_FRAMES)
+    spare = (total - STILL_FRAMES - (stop - start)) // GROUP_FRAMES
+    if spare < 1 or start < GROUP_FRAMES:
+        raise H3Error("The loop's range leaves too little of the source to hold on to. Shorten the range.")
+    return start - GROUP_FRAMES * min((spare + 1) // 2, start // GROUP_FRAMES), total
+
+
+def _in_groups(span: Span, request: EditRequest, zero: int, total: int) -> tuple[int, int]:
+    start, stop = _frames_of(span)
+    if not request.loop and stop >= request.source.frames:
+        start, stop = min(start, request.source.frames - 1), zero + total
+    start, stop = start - zero, stop - zero
+    return start - start % GROUP_FRAMES, min(stop + -stop % GROUP_FRAMES, total)
+
+
+def _in_sound_latents(span: Span, first: int) -> Span:
+    start, stop = (first / FPS + latent / SOUND_LATENT_RATE for latent in sound_latents(span, first))
+    return start, stop
+
+
+def _merged(ranges: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    merged = ranges[:1]
+    for start, stop in ranges[1:]:
+        if start <= merged[-1][1]:
+            start = merged.pop()[0]
+        merged.append((start, stop))
+    return merged
+
+
+def _window_starts(start: int, stop: int, total: int, frames: int) -> list[int]:
+    """One window with the edit in its middle, or several that each go on from the end of the one before."""
+    if frames == STILL_FRAMES < total:
+        raise H3Error(f"An edit cannot be sampled {frames} frames at a time. Make the shot longer.")
+    before = max(1, ((frames - (stop - start)) // GROUP_FRAMES + 1) // 2) * GROUP_FRAMES
+    starts, step = [min(max(0, start - before), total - frames)], max(GROUP_FRAMES, frames - DEFAULT_OVERLAP)
+    while starts[-1] + frames < min(stop + STILL_FRAMES, total):
+        starts.append(min(starts[-1] + step, total - frames))
+    return starts
+
+
+def _makes_sound(request: EditRequest, has_soundtrack: bool, is_whole: bool, notes: list[str]) -> bool:
+    source, is_asked = request.source, request.keep == PICTURE
+    if has_soundtrack:
+        return False
+    if request.keep == SOUND or (request.mask is not None and not is_asked):
+        return False
+    if source.film is not None and source.film.soundtrack is not None:
+        if is_asked and not is_whole:
+            raise H3Error(
+                "These latents carry a soundtrack, which cannot be changed in part. Decode them, and "
+                "edit the video."
+            )
+        notes.append(f"The source's soundtrack is {'replaced' if is_asked else 'kept'}.")
+        return is_asked
+    return is_asked or is_whole or source.video is None or source.video.track is not None
+
+
+def _soundtrack_note(heard: float, seconds: float) -> str:
+    line = "The soundtrack takes the place of all of the source's sound."
+    if heard < seconds - 1 / FPS:
+        return f"{line} It ends after {heard:.2f} of {seconds:.2f} s, and the rest is silent."
+    return line
+
+
+def _range_note(request: EditRequest, asked: list[Span], widened: list[Span]) -> str:
+    seconds, lap = float(request.source.seconds), loop_frames(request.source) / FPS
+
+    def describe(spans: list[Span]) -> str:
+        ends = [(start, stop - lap if request.loop else min(stop, seconds)) for start, stop in spans]
+        shown = " and ".join(f"{start:.2f} to {stop:.2f} s" for start, stop in ends[:3])
+        return shown + (f" and {len(ends) - 3} more parts" if len(ends) > 3 else "")
+
+    line = f"The edit covers {describe(widened)}{', across the join' if request.loop else ''}"
+    if describe(asked) == describe(widened):
+        return f"{line}."
+    unit = "sound latents of 25 ms" if request.keep == PICTURE else f"groups of {GROUP_FRAMES} frames"
+    return f"{line}, widened from {describe(asked)} to whole {unit}."
+
+
+def _mask_notes(request: EditRequest, mask: RowMask | None, rows: NDArray[np.uint8]) -> list[str]:
+    if mask is None or request.keep == PICTURE:
+        return []
+    before, after = mask.areas[mask.areas > 0].mean(), (rows[rows.any((1, 2))] > 0).mean()
+    return [
+        f"The mask covers {before:.0%} of the picture, and {after:.0%} in whole rows of "
+        f"{CANVAS_STEP}×{CANVAS_STEP} pixels. The sound is kept."
+    ]
+
+
+def _window_notes(edit: Edit) -> list[str]:
+    count, frames = len(edit.sampled), edit.shape.frames
+    notes = [f"It is sampled in {count} windows of {frames} frames."] if count > 1 else []
+    if edit.request.loop and (lost := edit.source.frames - loop_frames(edit.source)):
+        notes.append(f"The loop starts {lost} frames into the source, since its last frames repeat those.")
+    return notes
+
+
+def _video_notes(edit: Edit) -> list[str]:
+    """This decodes the stretch, so that damage shows before any model loads."""
+    video = edit.source.video
+    if video is None:
+        return []
+    picture, _ = survey(video.trimmed(edit.first / FPS), edit.frames, tells_cut=False)
+    notes = fit_to_canvas(picture, edit.shape.canvas, Fit.STRETCH).notes
+    if edit.source.size == (edit.shape.canvas.width, edit.shape.canvas.height) and video.rate == FPS:
+        return list(notes)
+    width, height = edit.source.size
+    return [*notes, f"That is for the model. The result is {width}×{height} at {float(video.rate):.5g} fps."]

@@ -1,0 +1,85 @@
+from comfy_api.latest import io
+
+from ..h3.base.errors import H3Error
+from ..h3.media import film_clips
+from ..h3.request.redo import Redo
+from ..h3.request.shot import Shot
+from .host.data import Latent, finished_film, to_latent
+from .schema import ShotSocket, output, schema
+
+_MOST_CLIPS = 9999
+_TAKING = {"keep first": film_clips.first, "keep only": film_clips.only, "remove": film_clips.without}
+_REPLACE, _INSERT, _APPEND = "replace", "insert before", "append"
+
+
+def _number_input(tooltip: str) -> io.Input:
+    return io.Int.Input("clip_number", default=1, min=1, max=_MOST_CLIPS, tooltip=tooltip)
+
+
+class Clips(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return schema(
+            node_id="H3PackClips",
+            display_name="H3 Clips",
+            description="Takes clips out of a finished film, or puts others in. Nothing is sampled.",
+            inputs=[
+                io.Latent.Input("samples", tooltip="The film, from its sampler or a file."),
+                io.Combo.Input(
+                    "action",
+                    [*_TAKING, _REPLACE, _INSERT, _APPEND],
+                    tooltip="What to do with that clip. keep first keeps it and all before it.",
+                ),
+                _number_input("Counted from 1, as H3 Load Latent lists them. append does not use it."),
+                io.Latent.Input("other", optional=True, tooltip="The clip or film to put in, between cuts."),
+            ],
+            outputs=[io.Latent.Output("samples", tooltip="The changed film.")],
+        )
+
+    @classmethod
+    def execute(
+        cls, samples: Latent, action: str, clip_number: int, other: Latent | None = None
+    ) -> io.NodeOutput:
+        film = finished_film(samples)
+        notes: list[str] = []
+        if action in _TAKING:
+            notes += [] if other is None else [f"{action} puts nothing in, so other is not used."]
+            film = _TAKING[action](film, clip_number, notes.append)
+        elif other is None:
+            raise H3Error(f"{action} needs a clip to put in. Connect it to other.")
+        elif action == _REPLACE:
+            film = film_clips.replaced(film, clip_number, finished_film(other), notes.append)
+        else:
+            before = clip_number if action == _INSERT else None
+            film = film_clips.joined(film, finished_film(other), before, notes.append)
+        return output(to_latent(film), notes=[*film_clips.describe(film), *notes])
+
+
+class RedoClip(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return schema(
+            node_id="H3PackRedo",
+            display_name="H3 Redo",
+            description="Makes a shot take the place of one clip of a finished film. Only that is sampled.",
+            inputs=[
+                ShotSocket.Input("shot", tooltip="The new clip. It takes the film's canvas and soundtrack."),
+                io.Latent.Input("samples", tooltip="The film, from its sampler or a file."),
+                _number_input("The clip to make again, counted from 1, as H3 Load Latent lists them."),
+                io.Boolean.Input(
+                    "keep_length",
+                    default=True,
+                    tooltip="The new clip is as long as the old. Off: as the shot, and later clips move.",
+                ),
+            ],
+            outputs=[ShotSocket.Output("shot", tooltip="The shot in that clip's place, for H3 Text Encode.")],
+        )
+
+    @classmethod
+    def execute(cls, shot: Shot, samples: Latent, clip_number: int, keep_length: bool) -> io.NodeOutput:
+        film = finished_film(samples)
+        placed = shot.redoing(Redo(film, film_clips.index_of(film, clip_number)), keep_length)
+        return output(placed, notes=placed.report(since=shot))
+
+
+NODES = [Clips, RedoClip]
