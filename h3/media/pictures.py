@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -63,6 +64,13 @@ def read_picture(source: Source, name: str) -> Picture:
             how = f"only its preview of {file.width}×{file.height} can be read. Export a raw photo as JPEG"
             picture = picture.changed(picture.image, how)
     return picture
+
+
+def picture_tags(source: Source, name: str) -> tuple[tuple[int, int], dict[Any, Any]]:
+    """The size and the texts in a picture's header."""
+    with _open(MediaFile(source, name)) as (file, _):
+        assert file is not None
+        return file.size, file.info
 
 
 def picture_from_image(image: Image.Image, name: str, signal: Signal | None = None) -> Picture:

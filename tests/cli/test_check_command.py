@@ -7,7 +7,7 @@ import pytest
 
 from comfyui_h3.h3.cli import main
 from comfyui_h3.h3.diffusion.geometry import Canvas, samples_in
-from comfyui_h3.h3.media.mp4 import write_mp4
+from comfyui_h3.h3.media.writer import write_frames
 from comfyui_h3.harness.pictures import picture
 from support.command import h3, refusal
 from support.scenes import levels, scene, tone, with_cell_offsets, with_tile_offsets
@@ -16,7 +16,7 @@ from support.scenes import levels, scene, tone, with_cell_offsets, with_tile_off
 def our_mp4(path, clip, amplitude=0.25):
     with path.open("wb") as file:
         canvas = Canvas(clip.shape[2], clip.shape[1])
-        write_mp4(file, canvas, levels(clip), tone(samples_in(len(clip)), amplitude))
+        write_frames(file, canvas, levels(clip), tone(samples_in(len(clip)), amplitude))
     return path
 
 

@@ -11,6 +11,7 @@ from PIL import Image
 from comfyui_h3.h3.diffusion.geometry import samples_in
 from comfyui_h3.h3.media.film import Film, Segment
 from comfyui_h3.h3.media.soundtrack import Soundtrack
+from comfyui_h3.h3.pipeline.health import meter as meter_module
 from comfyui_h3.h3.pipeline.health.meter import HealthMeter
 from comfyui_h3.harness.films import noise, random_film, random_latents
 from support.scenes import KINDS, levels, scene, tone, with_cell_offsets, with_tile_offsets
@@ -66,6 +67,24 @@ def test_real_edges_that_raise_a_ratio_are_no_fault(kind, width, height, seed):
     report = measure(scene(kind, width, height, seed=seed, pan=0))
     assert report.seam_ratio > 1.25 if report.tile_ratio is None else report.tile_ratio > 1.2
     assert report.warnings == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "width", "height"), [("shapes", 32, 32), ("letterbox", 128, 96), ("shapes", 288, 160)]
+)
+def test_a_clean_thumbnail_gets_no_warning(monkeypatch, kind, width, height):
+    clips = [scene(kind, width, height, seed=seed, pan=0) for seed in range(12)]
+    assert not any(measure(clip).warnings for clip in clips)
+    monkeypatch.setattr(meter_module, "MIN_GRID_LINES", 0)
+    monkeypatch.setattr(meter_module, "MIN_TILE_EDGES", 0)
+    assert any(measure(clip).warnings for clip in clips)
+
+
+def test_a_grid_is_found_from_the_least_size_on_and_a_smaller_clip_says_so():
+    assert "16 px grid" in only_warning(measure(with_cell_offsets(scene(width=256, height=160))))
+    small = measure(with_cell_offsets(scene(width=224, height=160), sd=5))
+    assert (small.warnings, small.seam_ratio > 1.25) == ([], True)
+    assert "too small to check for a grid" in small.lines()[0]
 
 
 def test_lines_beside_the_real_tile_starts_are_no_tile_fault():

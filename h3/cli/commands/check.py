@@ -15,14 +15,19 @@ def add_flags(parser: ArgumentParser) -> None:
 def run(options: Namespace, reporter: Reporter) -> Result:
     from ...pipeline.health.video_file import check_file
 
-    width, height, report, settings = check_file(options.video, reporter.note, reporter.watch("Checking"))
-    reporter.log(f"{options.video}: {width}×{height}, {report.frames} frames.")
+    checked = check_file(options.video, reporter.note, reporter.watch("Checking"))
+    width, height, report, settings, is_video = checked
+    shape = (
+        f"{width}×{height}, {report.frames} frames" if is_video else f"{width}×{height}" if width else "sound"
+    )
+    reporter.log(f"{options.video}: {shape}.")
     for line in report.lines():
         reporter.log(line)
-    reporter.note(
-        "H.264 hides much of a grid, and heavy compression adds its own. "
-        "The report made while decoding is the better guide."
-    )
+    if is_video:
+        reporter.note(
+            "H.264 hides much of a grid, and heavy compression adds its own. "
+            "The report made while decoding is the better guide."
+        )
     if settings is not None:
         reporter.log(f"Settings: {json.dumps(settings, ensure_ascii=False, indent=2)}")
     return {

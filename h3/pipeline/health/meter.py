@@ -19,6 +19,8 @@ MIN_CELL_COSINE = 0.3
 MAX_SEAM_RATIO = 1.25
 MAX_STILL_SEAM_RATIO = 1.4  # single clean frames reach 1.31
 MAX_TILE_RATIO = 1.2
+# On fewer lines than these, a clean picture's own edges pass for a fault. `docs/health.md` has the rates.
+MIN_GRID_LINES, MIN_TILE_EDGES = 24, 2
 
 _BLACK_LUMA, _BLACK_FRACTION = 8, 0.999  # a frame is black when this much of it is no brighter than this
 _FADE_FRAMES = FPS // 2  # fewer black frames than this can be a fade or a cut
@@ -91,6 +93,7 @@ class HealthMeter:
         cosines = [cell_cosine(segment.latents.video) for segment in self._film.segments] if self._film else []
         axes = [steps / self._frames for steps in self._steps]
         grid, edges = (seams(axes), tile_edges(axes)) if axes else (None, [])
+        too_small = bool(axes) and sum(len(steps) // CELL for steps in axes) < MIN_GRID_LINES
         samples = sum(sums.samples for sums in self._segments)
         return HealthReport(
             frames=self._frames,
@@ -102,11 +105,12 @@ class HealthMeter:
             segments=[sums.levels() for sums in self._segments if sums.frames],
             warnings=[
                 *_latent_warnings(cosines),
-                *self._seam_warnings(grid, axes),
+                *self._seam_warnings(None if too_small else grid, axes),
                 *_tile_warnings(edges, axes),
                 *self._black_warnings(),
                 *self._sound_warnings(samples),
             ],
+            too_small=too_small,
         )
 
     def _seam_warnings(self, grid: Contrast | None, axes: list[Steps]) -> Iterator[str]:
@@ -165,7 +169,7 @@ def _tile_warnings(edges: list[Contrast], axes: list[Steps]) -> Iterator[str]:
     # A tile's edge is one pixel wide. Detail that only happens to lie there raises the lines next to it too.
     pairs = zip(edges, tile_edges(axes, distances=(1, 2)), strict=True)
     marked = sum(far.exceeds(MAX_TILE_RATIO) and near.exceeds(MAX_TILE_RATIO) for far, near in pairs)
-    if 2 * marked > len(edges):
+    if len(edges) >= MIN_TILE_EDGES and 2 * marked > len(edges):
         ratio = median(edge.ratio for edge in edges)
         yield (
             f"The picture has lines where the VAE's tiles start (tile ratio {ratio:.2f}, above "

@@ -28,6 +28,7 @@ class HealthReport:
     clipped_share: float | None
     segments: list[SegmentLevels]
     warnings: list[str]
+    too_small: bool = False  # to tell a grid from the picture, so that the seam ratio never warns
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -40,6 +41,8 @@ class HealthReport:
         }
         taken = [f"{name} {value:.2f}" for name, value in measures.items() if value is not None]
         verdict = "see the warnings" if self.warnings else "no fault found"
+        if self.too_small:
+            verdict += "; too small to check for a grid"
         lines = [f"Health: {verdict} ({', '.join(taken)})." if taken else f"Health: {verdict}."]
         for number, segment in enumerate(self.segments, start=1):
             lines.append(f"Segment {number}: {segment}." if len(self.segments) > 1 else f"Levels: {segment}.")

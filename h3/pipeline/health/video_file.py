@@ -1,4 +1,4 @@
-"""The health of a video file, read a frame at a time."""
+"""The health of a video file, read a frame at a time, or of a frame or a sound that we wrote."""
 
 import json
 from collections.abc import Iterator
@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from ...base.errors import H3Error
 from ...base.progress import Note, Progress, no_progress
 from ...media.container import MediaFile, picture_stream, stated_end
-from ...media.mp4 import SETTINGS_KEY
-from ...media.pictures import check_size, is_picture
+from ...media.pictures import check_size, is_picture, picture_tags, read_picture
+from ...media.settings_tags import settings_text
 from ...media.sound import track_from_file
 from .report import HealthReport
 
@@ -27,10 +27,11 @@ class CheckedFile(NamedTuple):
     height: int
     report: HealthReport
     settings: dict[str, Any] | None  # what made it, if the file says
+    is_video: bool
 
 
 class _Header(NamedTuple):
-    stream: int
+    stream: int | None  # None for a picture or a sound
     width: int
     height: int
     frames: int  # 0 where the file does not say
@@ -39,36 +40,44 @@ class _Header(NamedTuple):
 
 
 def check_file(path: Path, note: Note, progress: Progress = no_progress) -> CheckedFile:
-    if is_picture(path, _NAME):
-        raise H3Error(f"{path} is a picture. Name a video, such as an MP4.")
-    file = MediaFile(path, _NAME)
-    header = _read_header(file)
+    file, is_still = MediaFile(path, _NAME), is_picture(path, _NAME)
+    header = _picture_header(path) if is_still else _read_header(file)
     from .meter import HealthMeter  # and with it torch, which a refusal need not wait for
 
     def refuse(_: str) -> NoReturn:
         raise file.damaged("a part of its sound cannot be decoded")
 
     meter = HealthMeter()
-    for done, frame in enumerate(_frames(file, header), start=1):
+    frames = [np.asarray(read_picture(path, _NAME).image)] if is_still else _frames(file, header)
+    for done, frame in enumerate(frames, start=1):
         meter.add_frame(frame)
         if done <= header.frames:
             progress(done, header.frames)
-    if track := track_from_file(file, _NAME):
+    if not is_still and (track := track_from_file(file, _NAME)):
         with closing(track.blocks(Fraction(0), refuse)) as blocks:
             for block in blocks:
                 meter.add_sound(block.samples.T)
-    return CheckedFile(header.width, header.height, meter.report(), _parse_settings(header.settings, note))
+    settings = _parse_settings(header.settings, note)
+    return CheckedFile(header.width, header.height, meter.report(), settings, header.stream is not None)
+
+
+def _picture_header(path: Path) -> _Header:
+    size, tags = picture_tags(path, _NAME)
+    if (settings := settings_text(tags)) is None:
+        raise H3Error(f"{path} is a picture. Name a video, such as an MP4.")
+    return _Header(None, *size, 1, None, settings)
 
 
 def _read_header(file: MediaFile) -> _Header:
     with file.open() as container:
-        stream = picture_stream(container)
+        stream, settings = picture_stream(container), settings_text(container.metadata)
+        if stream is None and settings is not None:
+            return _Header(None, 0, 0, 0, None, settings)
         if stream is None or stream.codec_context is None:
             raise H3Error(f"{file} has no video track that can be decoded. Name a video, such as an MP4.")
         if not stream.width or not stream.height:
             raise file.damaged("its frames have no size")
         check_size(str(file), stream.width * stream.height)
-        settings = {key.lower(): text for key, text in container.metadata.items()}.get(SETTINGS_KEY)
         return _Header(stream.index, stream.width, stream.height, stream.frames, stated_end(stream), settings)
 
 
@@ -78,6 +87,8 @@ def _frames(file: MediaFile, header: _Header) -> Iterator[NDArray[np.uint8]]:
     def refuse() -> NoReturn:
         raise file.damaged(f"it cannot be decoded after frame {count}")
 
+    if header.stream is None:
+        return
     count, end = 0, None
     with closing(file.decode(header.stream, None, refuse)) as frames:
         for time, frame in frames:
