@@ -6,15 +6,28 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from .h3.base.errors import Cancelled, H3Error
     from .h3.base.progress import Event
+    from .h3.pipeline.batch.items import BatchClip
     from .h3.pipeline.clip import Clip
     from .h3.pipeline.pipeline import H3Pipeline
     from .h3.request.reading import Trim
     from .h3.training.api import TrainedLora, finetune, train
 
-__all__ = ["Cancelled", "Clip", "Event", "H3Error", "H3Pipeline", "TrainedLora", "Trim", "finetune", "train"]
+__all__ = [
+    "BatchClip",
+    "Cancelled",
+    "Clip",
+    "Event",
+    "H3Error",
+    "H3Pipeline",
+    "TrainedLora",
+    "Trim",
+    "finetune",
+    "train",
+]
 WEB_DIRECTORY = "js"
 
 _MODULES = {
+    "BatchClip": "pipeline.batch.items",
     "Cancelled": "base.errors",
     "Clip": "pipeline.clip",
     "Event": "base.progress",

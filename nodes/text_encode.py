@@ -57,7 +57,8 @@ class TextEncode(io.ComfyNode):
 
     @classmethod
     def execute(cls, clip: Any, shot: Shot, prompt: str, cache: bool = True) -> io.NodeOutput:
-        notes = review_request(prompt, shot) + token_notes(clip, prompt)
+        size = f"{shot.shape}, {shot.shape.rows:,} rows."
+        notes = [size, *review_request(prompt, shot), *token_notes(clip, prompt)]
         return output(encode_text(clip, shot, prompt, cache, notes.append), notes=notes)
 
 

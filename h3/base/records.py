@@ -5,6 +5,7 @@ Batches and training's datasets both come through here.
 
 import json
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,8 +45,12 @@ def read_records(
     path: Path, title: str, known: Collection[str], repeatable: Collection[str] = ()
 ) -> list[Record]:
     """A record for each row that is not blank. A table's header has one of the `known` names, at least."""
-    rows = _rows(path, read_plain_text(path, title, MAX_BYTES), known, repeatable)
-    return [Record(f"{path.name}, line {line}", line, content) for line, content in rows]
+    rows = list(_rows(path, read_plain_text(path, title, MAX_BYTES), known, repeatable))
+    on_line = Counter(line for line, _ in rows)  # a JSON array may have all its items on one
+    return [
+        Record(f"{path.name}, line {line}{f', item {number}' if on_line[line] > 1 else ''}", line, content)
+        for number, (line, content) in enumerate(rows, start=1)
+    ]
 
 
 def object_fields(given: object) -> dict[str, Any] | None:

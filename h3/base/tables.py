@@ -16,6 +16,7 @@ from .files import whole_file
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"  # for a table of one column, whose commas are the text's own
 _HEADER_WITHIN = 20  # rows
+_EXACT_DIGITS = 15  # of a number in a spreadsheet
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r\n]")
 
 
@@ -66,11 +67,15 @@ def write_table(path: Path, rows: Iterable[Sequence[object]]) -> None:
     """A CSV that Excel opens as UTF-8, and in which no text becomes a formula."""
     text = io.StringIO()
     # Every text is quoted, so that it stays one cell where the spreadsheet splits at semicolons or tabs.
-    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(
-        [f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell for cell in row] for row in rows
-    )
+    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(map(_guarded, row) for row in rows)
     with whole_file(path, is_precious=False) as file:
         file.write(text.getvalue().encode("utf-8-sig", "backslashreplace"))
+
+
+def _guarded(cell: object) -> object:
+    """A leading ' keeps a formula from running, and a long seed from being rounded."""
+    is_long = isinstance(cell, int) and cell >= 10**_EXACT_DIGITS
+    return f"'{cell}" if is_long or (isinstance(cell, str) and _FORMULA.match(cell)) else cell
 
 
 class _Unpaired(csv.Error):

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from .errors import H3Error
+from .files import why_unreadable
 
 _NEWLINE = re.compile(r"\r\n|\r|\n")  # `splitlines` would also cut at characters that a prompt may hold
 _DOCUMENTS = {
@@ -29,7 +30,7 @@ def read_lines(path: Path, title: str, most_bytes: int, limit: str) -> list[str]
         if "\0" in text or encoding.endswith(("-le", "-be")):
             raise UnicodeError
     except OSError as error:
-        raise H3Error(f"Cannot read the {title} {path}: {error.strerror}.") from None
+        raise H3Error(f"Cannot read the {title} {path}: {why_unreadable(path, error)}.") from None
     except UnicodeError as error:
         line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
         raise H3Error(

@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from typing import NoReturn
@@ -13,6 +14,9 @@ from . import commands
 
 class _Parser(ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        # argparse has put its own words in place of those of a flag's type.
+        if isinstance(cause := getattr(sys.exc_info()[1], "__context__", None), H3Error):
+            raise cause
         raise H3Error(f"{message}. See `{self.prog} --help`.")
 
 

@@ -78,7 +78,7 @@ class Components:
         def watch(stage: str) -> Progress:
             def advance(done: int, total: int) -> None:
                 reporter.watch(stage)(done, total)
-                self._stop_if_cancelled()
+                self.stop_if_cancelled()
 
             return advance
 
@@ -101,7 +101,7 @@ class Components:
                     log=reporter.log,
                     store=None if self._state_dir is None else Store(self._state_dir, reporter.note),
                     low_memory=low_memory,
-                    stop_if_cancelled=self._stop_if_cancelled,
+                    stop_if_cancelled=self.stop_if_cancelled,
                 )
             except (RuntimeError, MemoryError) as error:
                 if isinstance(error, H3Error) or not is_out_of_memory(error):
@@ -109,12 +109,25 @@ class Components:
                 self.unload()
                 raise OutOfMemory(OUT_OF_MEMORY) from None
 
+    @contextmanager
+    def keeping_networks(self) -> Iterator[None]:
+        """For a run of like work: networks stay loaded until its end, even without `keep_models`."""
+        with self._lock:
+            before = self.context
+            self.context = replace(before, networks=before.networks or NetworkCache(before.device))
+            try:
+                yield
+            finally:
+                if before.networks is None:
+                    self.unload()
+                self.context = before
+
     def unload(self) -> None:
         with self._lock:
             if self.context.networks is not None:
                 self.context.networks.clear()
 
-    def _stop_if_cancelled(self) -> None:
+    def stop_if_cancelled(self) -> None:
         if self.cancelled.is_set():
             raise Cancelled("Cancelled. The same call again goes on from any work that was kept.")
 

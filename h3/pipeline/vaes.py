@@ -63,5 +63,5 @@ def _loader(context: Context, part: VideoVaePart | AudioVaePart, without: Half) 
     if (networks := context.networks) is None:
         loaded = cache(load)
         return lambda working: loaded()
-    size = part.size(context.device, without)
-    return lambda working: networks.fetch((type(part).__name__, without), part, size + working, load)
+    size = cache(lambda: part.size(context.device, without))
+    return lambda working: networks.fetch((type(part).__name__, without), part, size() + working, load)

@@ -1,0 +1,174 @@
+"""A batch's long stages: encoding all its prompts, then all its media, and then denoising all its clips.
+
+What lies between them waits on disk, so no network has to make way for another, and memory stays flat.
+"""
+
+import secrets
+import sys
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from functools import partial
+
+from torch import Tensor
+
+from ...base.errors import H3Error
+from ...base.identity import digest
+from ...diffusion.latents import Condition
+from ...media.film import Film, Segment
+from ...models.dit import Text
+from ...request.redo import Redo
+from ..clip import Clip
+from ..context import Context
+from ..encode_stage import encode_text
+from ..encoding import encode_shot
+from ..render import Render, denoise
+from ..store import Store
+from ..vaes import frame_encoder, sound_encoder
+from .items import Item
+from .ledger import Take
+from .session import Session, film_with, stand_in
+
+_Encode = Callable[[Item, Context, Render], object]
+
+
+class Sampler:
+    """Of the `items` that a file is wanted of, those whose latents are not kept."""
+
+    def __init__(self, session: Session, items: Sequence[Item]) -> None:
+        self._session, self._ledger, self._items = session, session.ledger, items
+        self._store = Store(session.ledger.scratch, session.reporter.note, sys.maxsize)
+        self._new: dict[Item, Take] = {}
+        self._held: dict[Item, tuple[Take, int]] = {}  # the old take whose end stays, and for how many frames
+        end = ""
+        for item, following in zip(items, [*items[1:], None], strict=False):
+            end = self._plan(item, end if item.overlap else "", following).end
+        if not session.target.is_film:
+            self._items = sorted(self._new, key=lambda item: item.order)
+
+    def encode_all(self) -> None:
+        self._prepare(self._new, self._text, "Reading the prompt of")
+        self._prepare([item for item in self._new if item.has_media], self._media, "Encoding the media of")
+
+    def denoise_all(self) -> None:
+        failed: set[Item] = set()  # the items that follow one that has no latents
+        following = dict(zip(self._items, self._items[1:], strict=False))
+
+        def step(item: Item, previous: Clip | None) -> Clip:
+            try:
+                with self._session.surviving(item):
+                    if item not in self._new:
+                        return self._session.call(item, partial(from_take, self._session, item), previous)
+                    if item.overlap and item in failed:
+                        raise H3Error("it goes on from the clip before, which failed.")
+                    if item.error is None:
+                        self._announce("Sampling", item, self._new)
+                        return self._session.call(item, partial(self._sample, item), previous)
+                return self._session.call(item, stand_in, previous)
+            finally:
+                if item.error and item in following:
+                    failed.add(following[item])
+
+        self._run(step)
+
+    def _plan(self, item: Item, after: str, following: Item | None) -> Take:
+        kept = self._ledger.take(item.take_key)
+        if kept is not None and kept.after == after:
+            return kept
+        take = Take(item.take_key, after, secrets.token_hex(8))
+        if following is not None and (old := self._old_end(item, following)):
+            take, self._held[item] = take._replace(end=old.end), (old, following.overlap)
+        self._new[item] = take
+        return take
+
+    def _old_end(self, item: Item, following: Item) -> Take | None:
+        """The take that the next clip goes on from. If this one ends alike, that need not be made again."""
+        next_take = self._ledger.take(following.take_key) if following.overlap else None
+        if (
+            next_take is None
+            or "last_frame" in item.keywords
+            or item.overlap + following.overlap >= item.frames
+        ):
+            return None
+        others = {other.take_key for other in self._items if other is not item}
+        return next(
+            (take for take in self._ledger.takes_ending(next_take.after) if take.key not in others), None
+        )
+
+    def _run(self, step: Callable[[Item, Clip | None], Clip]) -> None:
+        if self._new:
+            with self._session.components.keeping_networks():
+                self._session.walk(self._items, step)
+
+    def _announce(self, work: str, item: Item, among: Collection[Item]) -> None:
+        number = [each for each in self._items if each in among].index(item) + 1
+        self._session.log(f"{work} clip {number} of {len(among)} ({item.row.location}).")
+
+    def _prepare(self, items: Collection[Item], encode: _Encode, work: str) -> None:
+        """Leaves the result in the store, where the same call will find it."""
+
+        def make(item: Item, context: Context, render: Render) -> Film:
+            if item in wanted and item.error is None:
+                self._announce(work, item, wanted)
+                with self._session.surviving(item), context.releasing_memory("Encoding"):
+                    check_unchanged(self._session, item, context, render)
+                    encode(item, context, render)
+            return stand_in(context, render)
+
+        if wanted := set(items):
+            self._run(lambda item, previous: self._session.call(item, partial(make, item), previous))
+
+    def _text(self, item: Item, context: Context, render: Render) -> Text:
+        key = self._session.identities.request(context, render, item.keywords)
+        if (stored := self._store.read(key)) is None:
+            stored = encode_text(context, render.text_encoder, render.prompt, render.shot)._asdict()
+            self._store.write(key, stored)
+        return Text(**stored)
+
+    def _media(self, item: Item, context: Context, render: Render) -> tuple[list[Condition], Film]:
+        frames = self._stored(frame_encoder(context, render.video_vae), render.video_vae.weights.identity)
+        sound = self._stored(sound_encoder(context, render.audio_vae), render.audio_vae.weights.identity)
+        return encode_shot(render.shot, frames, sound)
+
+    def _stored(self, encode: Callable[[Tensor], Tensor], vae: str) -> Callable[[Tensor], Tensor]:
+        def encode_once(media: Tensor) -> Tensor:
+            if (stored := self._store.read(key := digest(vae, media))) is None:
+                self._store.write(key, stored := {"latent": encode(media)})
+            return stored["latent"]
+
+        return encode_once
+
+    def _sample(self, item: Item, context: Context, render: Render) -> Film:
+        check_unchanged(self._session, item, context, render)
+        shot, index = render.shot, -1
+        if item in self._held:
+            render, index = self._with_held_end(item, context, render)
+        film = denoise(context, render, self._text(item, context, render), *self._media(item, context, render))
+        latents, settings = film.segments[index].latents, film.clip_settings[index]
+        self._ledger.keep(self._new[item], Film((Segment(latents),), settings=settings))
+        item.status = "made"
+        return film_with(shot, latents, settings)
+
+    def _with_held_end(self, item: Item, context: Context, render: Render) -> tuple[Render, int]:
+        """As a redo of the old take, of which only the end is used."""
+        (old, frames), shot = self._held[item], render.shot
+        *before, own = stand_in(context, render).segments
+        old_segment = replace(own, latents=self._ledger.load(old).latents)
+        film = Film((*before, old_segment, replace(own, overlap=frames)), shot.soundtrack)
+        context.note(f"Its last {frames} frames stay as they were, since the next clip goes on from them.")
+        shot = replace(shot, previous=None, redo=Redo(film, len(before)))
+        return replace(render, shot=shot), len(before)
+
+
+def from_take(session: Session, item: Item, context: Context, render: Render) -> Film:
+    """A `Make` that gives the kept latents."""
+    check_unchanged(session, item, context, render)
+    if (take := session.ledger.take(item.take_key)) is None:
+        raise H3Error("its latents were removed while the batch ran.")
+    kept = session.ledger.load(take)
+    return film_with(render.shot, kept.latents, kept.settings)
+
+
+def check_unchanged(session: Session, item: Item, context: Context, render: Render) -> None:
+    """Or else the clip would go on record as something that it is not."""
+    if session.identities.latents(context, render, item.keywords) != item.key:
+        raise H3Error("a file that it reads, or the film before it, changed while the batch ran.")

@@ -1,0 +1,163 @@
+"""A list's cell as a value. Text is read as people and spreadsheets write it. JSON's own values pass."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from ..base.arguments import number, whole
+from ..base.errors import H3Error
+from ..base.files import user_path
+from ..diffusion.schedule import check_seed
+from .reading import Trim
+
+MAX_SEEDS = 100
+
+_YES = "true", "yes", "y", "1", "1.0", "x", "on", "是", "wahr", "vrai", "verdadero"
+_NO = "false", "no", "n", "0", "0.0", "off", "否", "falsch", "faux", "falso"
+_ROUNDED = re.compile(r"[0-9][.,]?[0-9]*e\+[0-9]+")
+_THOUSANDS = re.compile(r"[1-9][0-9]{0,2},[0-9]{3}")
+_SEED_RANGE = re.compile(r"([0-9]{1,20})(?:\.0+|(?:-|–|~|\.\.)([0-9]{1,20}))?")
+_BETWEEN_FILES = re.compile(r"[\n|;\uff1b]|(?:(?<=\.\w{3})|(?<=\.\w{4}))[,\uff0c\u3001]")
+_NO_NAME = re.compile(r'[/\\:*?"<>|%]|^\.|\.$|^(?:con|prn|aux|nul|com[0-9]|lpt[0-9])(?:\.|$)', re.IGNORECASE)
+_MOST_NAME_BYTES = 180
+_START = re.compile(r"(.+?)\s+--start[ =]\s*(\S+)")
+
+
+def to_text(name: str, cell: Any) -> str:
+    if not isinstance(cell, str):
+        raise H3Error(f"{name} is {cell!r:.80}; it must be text.")
+    return cell.strip()
+
+
+def to_name(name: str, cell: Any) -> str:
+    """A file's name that every system takes as it is."""
+    text = str(cell) if type(cell) is int else to_text(name, cell)
+    if _NO_NAME.search(text) or not text.isprintable() or len(text.encode()) > _MOST_NAME_BYTES:
+        raise H3Error(
+            f'{name} is {cell!r:.80}. Give a short name for the file, with none of / \\ : * ? " < > | %.'
+        )
+    return text
+
+
+def to_choice(name: str, cell: Any) -> str:
+    return _folded(to_text(name, cell))
+
+
+def to_ratio(name: str, cell: Any) -> str:
+    """A spreadsheet takes 9:16 for a time, and saves it as 09:16:00."""
+    return re.sub(r"^([0-9]+:[0-9]+):00(?: am)?$", r"\1", to_choice(name, cell))
+
+
+def to_whole(name: str, cell: Any) -> int:
+    if isinstance(cell, str):
+        if digits := re.fullmatch(r"'?([+-]?[0-9]{1,30})(?:[.,]0{1,2})?", _folded(cell)):
+            return int(digits[1])
+        _check_unrounded(name, cell)
+        raise H3Error(f"{name} is {cell!r:.80}; it must be one whole number, in digits alone.")
+    if isinstance(cell, bool):
+        raise H3Error(f"{name} is {cell}; it must be a whole number.")
+    return int(cell) if isinstance(cell, float) and cell.is_integer() and cell < 2**53 else whole(name, cell)
+
+
+def to_number(name: str, cell: Any) -> float:
+    if not isinstance(cell, str):
+        return number(name, cell)
+    if _THOUSANDS.fullmatch(text := _folded(cell)):
+        raise H3Error(
+            f"{name} is {cell!r}, where the comma may mark decimals or thousands. Use a point, or none."
+        )
+    if not re.fullmatch(r"[+-]?(?:[0-9]+[.,]?[0-9]*|[.,][0-9]+)", text):
+        raise H3Error(f"{name} is {cell!r:.80}; it must be a number alone, such as 5.5.")
+    return float(text.replace(",", "."))
+
+
+def to_switch(name: str, cell: Any) -> bool:
+    if (text := _folded(str(cell))) not in _YES + _NO:
+        raise H3Error(f"{name} is {cell!r:.80}; it must be yes or no.")
+    return text in _YES
+
+
+def to_seed(name: str, cell: Any) -> int:
+    if isinstance(cell, list) or (isinstance(cell, str) and re.search(r"[0-9]\s*[ ,;-]\s*[0-9]", cell)):
+        raise H3Error(
+            f"{name} is {cell!r:.80}. Give one, in digits alone, or call the column seeds for several."
+        )
+    check_seed(seed := to_whole(name, cell))
+    return seed
+
+
+def to_seeds(name: str, cell: Any) -> list[int]:
+    """Numbers, or text such as `1, 5, 8-11`."""
+    seeds: list[int] = []
+    if isinstance(cell, str):
+        _check_unrounded(name, cell)
+        for part in filter(None, re.split(r"[\s,;|\u3001\[\]]+", re.sub(r"\s*-\s*", "-", _folded(cell)))):
+            if not (ends := _SEED_RANGE.fullmatch(part)) or int(ends[1]) > int(ends[2] or ends[1]):
+                raise H3Error(
+                    f"{name} is {cell!r:.80}. Write seeds as in 1, 5, 8-11. Where a spreadsheet makes a date "
+                    "of a range, write 8..11."
+                )
+            seeds += range(int(ends[1]), int(ends[2] or ends[1]) + 1)[: MAX_SEEDS + 1]
+    else:
+        seeds = [to_whole(name, seed) for seed in (cell if isinstance(cell, Iterable) else [cell])]
+    if not 1 <= len(seeds) <= MAX_SEEDS:
+        raise H3Error(f"{name} is {cell!r:.80}. Give 1 to {MAX_SEEDS} seeds.")
+    for seed in seeds:
+        check_seed(seed)
+    return list(dict.fromkeys(seeds))
+
+
+def to_file(cell: Any, folder: Path) -> Any:
+    """Paths start at `folder`, and take either slash. Windows copies a path with quotes around it."""
+    if not isinstance(cell, str):
+        return cell
+    text = cell.strip().strip('"').replace("\\", "/")
+    return user_path(text if text.startswith("~/") or "://" in text else folder / text)
+
+
+def to_references(cell: Any, folder: Path) -> list[Any]:
+    return [_trimmed(*_less_start(entry), folder) for entry in _entries(cell)]
+
+
+def to_guides(cell: Any, folder: Path) -> list[tuple[Any, int]]:
+    """Each as the flag takes it, `pose.png 40`, or as a pair."""
+    is_one_pair = isinstance(cell, list | tuple) and len(cell) == 2 and isinstance(cell[1], int)
+    guides = []
+    for entry in [cell] if is_one_pair else _entries(cell):
+        given, start = _less_start(entry)
+        pair = given.rsplit(None, 1) if isinstance(given, str) else given
+        if not isinstance(pair, list | tuple) or len(pair) != 2:
+            raise H3Error(f"guide is {entry!r:.80}. Give a file and then a frame, as in: pose.png 40")
+        guides.append((_trimmed(pair[0], start, folder), to_whole("The guide's frame", pair[1])))
+    return guides
+
+
+def _entries(cell: Any) -> list[Any]:
+    """A table's repeated columns are a list, and each of their cells may hold several files."""
+    return [
+        entry.strip() if isinstance(entry, str) else entry
+        for each in (cell if isinstance(cell, list) else [cell])
+        for entry in (filter(str.strip, _BETWEEN_FILES.split(each)) if isinstance(each, str) else [each])
+    ]
+
+
+def _less_start(entry: Any) -> tuple[Any, float]:
+    found = _START.fullmatch(entry) if isinstance(entry, str) else None
+    return (found[1], to_number("--start", found[2])) if found else (entry, 0)
+
+
+def _trimmed(given: Any, start: float, folder: Path) -> Any:
+    return Trim(to_file(given, folder), start) if start else to_file(given, folder)
+
+
+def _check_unrounded(name: str, cell: str) -> None:
+    if _ROUNDED.fullmatch(_folded(cell)):
+        raise H3Error(
+            f"{name} is {cell}, which a spreadsheet has rounded. Format the column as text, and retype it."
+        )
+
+
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).strip().lower()

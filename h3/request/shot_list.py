@@ -1,0 +1,224 @@
+"""A list of shots, whose columns are named as the flags of `h3 generate` are."""
+
+import difflib
+import os
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..base.errors import H3Error
+from ..base.files import AnyPath, user_path
+from ..base.progress import Note
+from ..base.records import SUFFIXES, Record, read_records
+from ..base.tables import column_name
+from . import cells
+from .prompts import check_whole_prompt
+from .reading import Trim
+
+Shots = AnyPath | Iterable[str | Mapping[str, Any]]
+
+NO_PROMPT = "it has no prompt. Write one under prompt."
+
+_VALUES: dict[str, Callable[[str, Any], Any]] = {
+    "prompt": cells.to_text,
+    "output": cells.to_name,
+    **dict.fromkeys(("width", "height", "frames", "steps", "overlap", "crf"), cells.to_whole),
+    **dict.fromkeys(("megapixels", "seconds", "start", "trim_to"), cells.to_number),
+    **dict.fromkeys(("fit", "reference_size", "solver", "spacing"), cells.to_choice),
+    **dict.fromkeys(("attention", "lora_mode", "codec"), cells.to_choice),
+    **dict.fromkeys(("allow_untrained_length", "allow_hybrid", "low_memory", "cut"), cells.to_switch),
+    "aspect_ratio": cells.to_ratio,
+    "seed": cells.to_seed,
+    "seeds": cells.to_seeds,
+}
+FILE_COLUMNS = "prompt_file", "first_frame", "last_frame", "soundtrack"
+_REPEATABLE = {"reference": cells.to_references, "guide": cells.to_guides}
+COLUMNS = *_VALUES, *FILE_COLUMNS, *_REPEATABLE
+# Flags that choose the weights or the machine, and so cannot differ between rows.
+FOR_ALL_ROWS = (
+    *("model", "dit", "text_encoder", "video_vae", "audio_vae", "tokenizer", "embeddings", "qkv_order"),
+    *("lora", "loras", "lora_time_embedding", "lora_skip_adaln", "device", "dtype", "weight_memory"),
+    *("weight_ram", "state_dir", "no_resume", "save_latents", "match_color", "format"),
+)
+
+_OTHER_NAMES = {
+    **dict.fromkeys(("prompts", "text", "caption", "提示词"), "prompt"),
+    **dict.fromkeys(("name", "filename", "文件名"), "output"),
+    **{"num_frames": "frames", "references": "reference", "guides": "guide", "duration": "seconds"},
+    **{"种子": "seed", "宽度": "width", "高度": "height", "帧数": "frames", "步数": "steps"},
+    **{"首帧": "first_frame", "尾帧": "last_frame"},
+}
+_KEYWORDS = {"frames": "num_frames", "reference": "references", "guide": "guides"}
+_NUMBERED = re.compile(r"(reference|guide)(?:_?|\.)[0-9]+")  # pandas calls a second one reference.1
+_MEDIA_NAME = re.compile(r".+\.(?:png|jpe?g|webp|mp4|mov|mkv|webm|wav|mp3|flac|m4a)", re.IGNORECASE)
+_COMMENT = re.compile(r"#+(?:\s|$)|#[^0-9]")
+_LIKENESS = 0.8
+# A row that gives a keyword on the left takes none of those on the right from the command.
+_DISPLACES = (
+    (("prompt", "prompt_file"), ("prompt", "prompt_file")),
+    (("num_frames", "seconds"), ("num_frames", "seconds")),
+    (("seed", "seeds"), ("seed", "seeds")),
+    (("aspect_ratio", "megapixels"), ("width", "height")),
+    (("overlap",), ("cut",)),
+)
+
+
+@dataclass(frozen=True)
+class ListedShot:
+    location: str  # its file and line, for messages
+    line: int
+    keywords: dict[str, Any] = field(default_factory=dict)  # of `H3Pipeline.batch`, and `output`
+    faults: tuple[str, ...] = ()
+
+    def over(self, shared: Mapping[str, Any]) -> dict[str, Any]:
+        """Its keywords with those for all rows. Shared references come first, so their labels never move."""
+        own = self.keywords
+        displaced = {name for given, names in _DISPLACES if own.keys() & given for name in names}
+        merged = {name: value for name, value in shared.items() if name not in displaced} | own
+        return merged | {name: [*shared.get(name, ()), *own.get(name, ())] for name in ("references", "guides")}
+
+
+def read_shot_list(shots: Shots, note: Note, columns: Collection[str] = COLUMNS) -> list[ListedShot]:
+    """Every row, with its faults. Only these `columns` are read, and no file that a row names is opened."""
+    if isinstance(shots, str | os.PathLike):
+        records, folder = _read(path := user_path(shots), note), path.absolute().parent
+    elif isinstance(shots, Iterable) and not isinstance(shots, Mapping):
+        records, folder = [_given(*numbered) for numbered in enumerate(shots, start=1)], Path.cwd()
+    else:
+        raise H3Error(f"The shots are {shots!r:.80}. Give a file, or a list of prompts or of dicts.")
+    if not records:
+        raise H3Error("The list has no shots. Write a prompt on each line.")
+    unused: dict[str, None] = {}
+    listed = [_shot(record, folder, columns, unused) for record in records]
+    if unused:
+        note(f"These columns are not used: {', '.join(list(unused)[:20])}.")
+    return listed
+
+
+def title_of(shots: Shots) -> str:
+    """What the list's clips are named after."""
+    if not isinstance(shots, str | os.PathLike):
+        return "clip"
+    name = Path(shots).name
+    while Path(name).suffix.lower() in SUFFIXES:  # Notepad saves a.csv as a.csv.txt
+        name = Path(name).stem
+    return name.lstrip(".").replace("%", "_")
+
+
+def clip_name(title: str, number: int, own: str | None, seed: int | None) -> str:
+    """Without a suffix. The `seed` is given for a row that has several."""
+    return (own or f"{title}_{number:03}") + ("" if seed is None else f"_seed{seed}")
+
+
+def refuse(faults: Iterable[tuple[ListedShot, str]]) -> None:
+    """One message for all the faults, in which the rows that share one are named together."""
+    if lines := by_text(faults):
+        count = "1 fault" if len(lines) == 1 else f"{len(lines)} faults"
+        raise H3Error("\n".join([f"The list has {count}, so nothing was made.", *lines]))
+
+
+def by_text(lines: Iterable[tuple[ListedShot, str]]) -> list[str]:
+    """Each text once, after the rows that it is about."""
+    rows: dict[str, dict[int, str]] = {}
+    for shot, text in sorted(lines, key=lambda pair: pair[0].line):
+        rows.setdefault(text, {}).setdefault(shot.line, shot.location)
+    told = []
+    for text, locations in rows.items():
+        first, *others = locations
+        more = f" (also {_spans(others)})" if others else ""
+        told.append(f"{locations[first]}{more}: {text}")
+    return told
+
+
+def _spans(numbers: list[int]) -> str:
+    starts = [number for number in numbers if number - 1 not in numbers]
+    ends = [number for number in numbers if number + 1 not in numbers]
+    return ", ".join(f"{a}" if a == b else f"{a} to {b}" for a, b in zip(starts, ends, strict=True))
+
+
+def _read(path: Path, note: Note) -> list[Record]:
+    if path.suffix.lower() not in SUFFIXES:
+        raise H3Error(f"The list {path} must be a .txt, a .csv or a .jsonl. Save a sheet as CSV UTF-8.")
+    records = read_records(path, "list", (*COLUMNS, *_OTHER_NAMES), (*_REPEATABLE, "references", "guides"))
+    if comments := {r.line for r in records if isinstance(r.content, str) and _COMMENT.match(r.content)}:
+        note(f"Lines that start with # are skipped: {_spans(sorted(comments))}.")
+    return [record for record in records if record.line not in comments]
+
+
+def _given(number: int, row: object) -> Record:
+    content = dict(row) if isinstance(row, Mapping) else {"prompt": row}
+    return Record(f"Row {number}", number, content)
+
+
+def _shot(record: Record, folder: Path, columns: Collection[str], unused: dict[str, None]) -> ListedShot:
+    keywords: dict[str, Any] = {}
+    faults = []
+    try:
+        fields = record.fields()
+        if isinstance(record.content, str):
+            check_whole_prompt(record.content)
+    except H3Error as error:
+        return ListedShot(record.location, record.line, faults=(str(error),))
+    for given, cell in fields.items():
+        name = column_name(str(given))
+        name = numbered[1] if (numbered := _NUMBERED.fullmatch(name)) else _OTHER_NAMES.get(name, name)
+        try:
+            if cell is None or (isinstance(cell, str) and not cell.strip()):
+                continue
+            if name in columns:
+                _add(keywords, name, cell, folder)
+                continue
+            if name not in COLUMNS:
+                _check_is_a_remark(name, cell)
+            unused[name] = None
+        except H3Error as error:
+            faults.append(str(error))
+    if "start" in keywords and not _place_start(keywords):
+        faults.append("start is for a row with one reference or guide. Write each as in: dance.mp4 --start 1.5")
+    if keywords.keys() >= {"seed", "seeds"}:
+        faults.append("it gives both seed and seeds. Remove one.")
+    return ListedShot(record.location, record.line, keywords, tuple(faults))
+
+
+def _add(keywords: dict[str, Any], name: str, cell: Any, folder: Path) -> None:
+    keyword = _KEYWORDS.get(name, name)
+    if name in _REPEATABLE:
+        keywords[keyword] = [*keywords.get(keyword, ()), *_REPEATABLE[name](cell, folder)]
+    elif keyword in keywords:
+        raise H3Error(f"{name} is given twice, under two names. Remove one.")
+    else:
+        keywords[keyword] = cells.to_file(cell, folder) if name in FILE_COLUMNS else _VALUES[name](name, cell)
+
+
+def _check_is_a_remark(name: str, cell: Any) -> None:
+    """A column of the user's own is passed over, unless it looks meant for the clip."""
+    if name in FOR_ALL_ROWS:
+        raise H3Error(f"{name} cannot differ between rows. Give --{name.replace('_', '-')} for the whole list.")
+    if alike := difflib.get_close_matches(name, COLUMNS, 1, _LIKENESS):
+        raise H3Error(
+            f"there is no column called {name}. Write {alike[0]}, or name it otherwise if it is your own."
+        )
+    if any(
+        isinstance(each, str) and _MEDIA_NAME.fullmatch(each)
+        for each in (cell if type(cell) is list else [cell])
+    ):
+        raise H3Error(
+            f"the column {name} names media, but not what for. Call it first_frame, last_frame, reference, "
+            "guide, soundtrack or output."
+        )
+
+
+def _place_start(keywords: dict[str, Any]) -> bool:
+    start, references, guides = (
+        keywords.pop("start"),
+        keywords.get("references", []),
+        keywords.get("guides", []),
+    )
+    media = [*references, *(given for given, _ in guides)]
+    if len(media) != 1 or isinstance(media[0], Trim):
+        return not start
+    trimmed = Trim(media[0], start)
+    keywords |= {"references": [trimmed]} if references else {"guides": [(trimmed, guides[0][1])]}
+    return True
