@@ -59,6 +59,7 @@ def test_no_page_has_an_example_that_is_not_run():
         "README.md",
         "python.md",
         "editing.md",
+        "longer-films.md",
         "formats.md",
         "training.md",
         "finetuning.md",
@@ -95,6 +96,13 @@ def test_the_editing_page():
     run("editing.md")
     with av.open("with_sound.mp4") as file:
         assert (file.streams.video[0].frames, len(file.streams.audio)) == (20, 1)
+
+
+@pytest.mark.usefixtures("_as_a_user_has_it")
+def test_the_films_page():
+    assert [clip["prompt"][:5] for clip in run("longer-films.md")["film"].clips] == ["A red", "A chi"]
+    with av.open("kite.mp4") as file:
+        assert file.streams.video[0].frames == 39
 
 
 def test_a_latents_file_from_a_script(tiny):
