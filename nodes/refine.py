@@ -108,9 +108,8 @@ class Refine(io.ComfyNode):
 
 
 def _given_shots(positive: data.Conditioning) -> list[Refined]:
-    several = [each.positive for each in data.clips_of(positive)] or [
-        link.text for link in data.links_of(positive)
-    ]
+    several = [clip.positive for clip in data.clips_of(positive)]
+    several += [link.text for link in data.links_of(positive)]
     given = []
     for each in several or [positive]:
         shot, extras = data.shot_of(each), data.extras_of(each)

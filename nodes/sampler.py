@@ -155,10 +155,9 @@ class Sampler(io.ComfyNode):
         check_model(model)
         film, notes = data.to_film(latent), Notes()
         _check_pair(positive, latent, film, notes.append)
-        positives = [clip.positive for clip in data.clips_of(positive)] or [positive]
-        partition = partition_of(model)
+        clips, partition = data.clips_of(positive), partition_of(model)
         is_controlled = partition.known is Partition.REF2VA and has_controlnet(model)
-        for each in positives:
+        for each in [clip.positive for clip in clips] or [positive]:
             has_references = any(condition.frame is None for condition in data.conditions_of(each))
             for line in check_partition(partition, has_references or is_controlled, allow_hybrid):
                 notes.append(line)
@@ -176,8 +175,8 @@ class Sampler(io.ComfyNode):
             for line in distillation_notes(setup.fast_h3, heads, job):
                 notes.append(line)
             paths = choose_fast_paths(Speed.among(settings), job, setup, notes.append)
-            engine = HostEngine(model, positives[passes.done % len(positives)], notes.append, paths)
-            note = partial(_about_clip, passes, notes) if len(positives) > 1 else notes.append
+            engine = HostEngine(model, clips[passes.done].positive if clips else positive, notes.append, paths)
+            note = partial(_about_clip, passes, notes) if clips else notes.append
             with releasing_memory("Sampling"):
                 passes.finish(Denoiser(engine, store, note, low_memory, unfinished=unfinished).run(job))
         if unfinished is not None:
@@ -185,6 +184,7 @@ class Sampler(io.ComfyNode):
         prompt = data.extras_of(positive).get(data.PROMPT)
         speed = engine.paths.settings | ({"lora_mode": MERGED} if has_merged_patches(model) else {})
         made_with = render_settings(prompt, sampler, source_file(model), loras_of(model), speed | approximate)
+        notes[:] = dict.fromkeys(notes)  # each pass gives its own
         return output(data.to_latent(passes.film(made_with)), notes=notes)
 
 

@@ -38,9 +38,7 @@ class Soundtrack:
                 f"The soundtrack fills {left / FPS:.2f} of the clip's {frames / FPS:.2f} s. The rest is silent."
             ]
         if left > frames:
-            return [
-                f"{(left - frames) / FPS:.2f} s of the soundtrack are left after this clip. Extend it to go on."
-            ]
+            return [f"{(left - frames) / FPS:.2f} s of the soundtrack are left, for any clips that follow."]
         return []
 
     def since(self, first: int) -> "Soundtrack":

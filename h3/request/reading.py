@@ -98,7 +98,7 @@ def read_film_media(
     reference_size: str,
     guides: Sequence[tuple[MediaInput, int]],
 ) -> Shot:
-    """The media of a whole film, in a shot that has conformed none of them, for `refinement.spread`."""
+    """The media of a whole film, in a shot that has conformed none of them, for `plan_refinement`."""
     _check_media_choices(fit, reference_size, references)
     keyframes = _keyframe(first_frame, "first"), _keyframe(last_frame, "last")
     return Shot(shape, *keyframes, _references(references, reference_size), _guides(guides), Fit(fit))

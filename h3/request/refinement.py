@@ -57,7 +57,7 @@ def scaled_canvas(own: Canvas, scale: float, note: Note) -> Canvas:
     return canvas
 
 
-def spread(film: "Film", whole: Shot, canvas: Canvas) -> list[Shot]:
+def _spread(film: "Film", whole: Shot, canvas: Canvas) -> list[Shot]:
     """A shot for each clip, from one that stands for the whole film, in which its guides' frames count."""
     shots, last = [], len(film.segments) - 1
     for guide in whole.guides:
@@ -82,9 +82,9 @@ def spread(film: "Film", whole: Shot, canvas: Canvas) -> list[Shot]:
 def plan_refinement(film: "Film", whole: Shot, canvas: Canvas, prompt: str | None, note: Note) -> list[Refined]:
     """Each clip with its part of the film's media, and with `prompt` or else its own."""
     clips = []
-    for index, shot in enumerate(spread(film, whole, canvas)):
+    for index, shot in enumerate(_spread(film, whole, canvas)):
         if prompt is None:
-            clips.append(with_saved_prompt(film, index, shot, note))
+            clips.append(_with_saved_prompt(film, index, shot, note))
         else:
             clips.append(Refined(prompt, shot))
         for line in shot.report() + ([] if prompt is None else review_request(prompt, shot)):
@@ -108,12 +108,12 @@ def matched_to_clips(film: "Film", given: Sequence[Refined], canvas: Canvas, not
         prompt = "the last one of the conditioning" if saved is None else "the one saved with the film"
         note(f"Clip {index + 1} is not in the conditioning, so its prompt is {prompt}.")
         clips.append(
-            Refined(last.prompt, shot) if saved is None else with_saved_prompt(film, index, shot, note)
+            Refined(last.prompt, shot) if saved is None else _with_saved_prompt(film, index, shot, note)
         )
     return clips
 
 
-def with_saved_prompt(film: "Film", index: int, shot: Shot, note: Note) -> Refined:
+def _with_saved_prompt(film: "Film", index: int, shot: Shot, note: Note) -> Refined:
     """The picture is there already, so a prompt that names media which are not at hand does not stop it."""
     prompt = film.prompt_of(index)
     try:
