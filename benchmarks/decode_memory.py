@@ -26,7 +26,9 @@ from comfyui_h3.h3.models.audio_vae import AudioVae
 from comfyui_h3.h3.models.video_decoder import VideoDecoderConfig
 from comfyui_h3.h3.models.video_vae import VideoVae
 from comfyui_h3.h3.pipeline.context import Context
-from comfyui_h3.h3.pipeline.decode_stage import save_video
+from comfyui_h3.h3.pipeline.decode_stage import save_film_as
+from comfyui_h3.h3.pipeline.outputs import Delivery
+from comfyui_h3.h3.pipeline.playback import Playback
 from comfyui_h3.h3.weights import tiny_model
 from comfyui_h3.harness import production
 from comfyui_h3.harness.peers import COMFYUI, DIFFUSERS, OURS, has_comfyui, has_diffusers, load_comfyui
@@ -55,7 +57,9 @@ def ours() -> Decode:
     decoder = VideoDecoderConfig(width=_WIDTH, depth=1, mlp_width=4 * _WIDTH, head_dim=_WIDTH)
     video = _loaded_part(VideoVae(replace(tiny_model.VIDEO_VAE, decoder=decoder)))
     audio = _loaded_part(AudioVae(production.AUDIO_VAE))
-    return lambda latents, path: save_video(_CPU, Film((Segment(latents),)), video, audio, path)
+    return lambda latents, path: save_film_as(
+        _CPU, Playback(Film((Segment(latents),))), video, lambda: audio, path, Delivery()
+    )
 
 
 def comfyui() -> Decode:

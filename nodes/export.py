@@ -13,7 +13,7 @@ from ..h3.pipeline.outputs import Delivery
 from ..h3.pipeline.playback import Playback
 from .decode_inputs import crf_input, match_input, next_to_decode_with, sources, trim_input
 from .host.data import Latent, to_film
-from .host.storage import check_prefix, latents_name, new_latents_file, wants_metadata
+from .host.storage import check_prefix, new_output_file, output_name, wants_metadata
 from .host.training import as_output
 from .host.vae_use import sound_decoder, window_decoder
 from .host.watching import progress_bar, releasing_memory
@@ -90,7 +90,7 @@ class Export(io.ComfyNode):
         match_color: bool = False,
     ) -> io.NodeOutput:
         kind, played = _chosen(format), Playback(to_film(samples), trim_to or None, match_color)
-        path = new_latents_file(filename_prefix, *played.size).with_suffix(kind.suffix)
+        path = new_output_file(filename_prefix, *played.size, kind.suffix)
         if kind is NUMBERED:
             path.with_suffix("").mkdir()
             path = path.with_suffix("") / f"frame_%05d{kind.suffix}"
@@ -110,7 +110,7 @@ class Export(io.ComfyNode):
                 progress=progress_bar(),
                 note=notes.append,
             )
-        for line in *health.lines(), f"Saved as {latents_name(path)}":
+        for line in *health.lines(), f"Saved as {output_name(path)}":
             notes.append(line)
         result = output(notes=notes)
         result.ui["files"] = saved = [as_output(frame_path(path, 1) if kind is NUMBERED else path)]

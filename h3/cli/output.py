@@ -42,7 +42,3 @@ def save_keywords(options: Namespace) -> dict[str, Any]:
 
 def check_output_flags(options: Namespace, latents: Path | None = None, inputs: Iterable[Path] = ()) -> None:
     check_outputs(options.output, latents, inputs, Delivery(**save_keywords(options)))
-
-
-def write_output(clip: Any, output: Path, crf: int = DEFAULT_CRF) -> Any:  # until its callers have moved
-    return clip.save(output, crf=crf)

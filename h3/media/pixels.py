@@ -49,7 +49,7 @@ def bits_of(frame: av.VideoFrame) -> int:
 def deep_pixels(frame: av.VideoFrame) -> Pixels:
     """A frame of more than 8 bits, with all of them."""
     pixels = frame.to_ndarray(
-        format="rgb48le",
+        format="gbrp16le",  # PyAV 16 garbles rgb48
         # PyAV 16 heeds the frame's colour tags only if they differ from those asked for.
         dst_colorspace=Colorspace.FCC,
         src_color_range=frame.color_range,

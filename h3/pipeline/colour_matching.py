@@ -4,6 +4,7 @@ A continuation starts by repeating the end of the clip before, so the same frame
 differs between the two is drift. A change in the scene itself, such as a light going on, is left alone.
 """
 
+import math
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -20,9 +21,12 @@ from ..models.video_vae import WINDOW_LATENTS
 from .decoding import DecodeWindow, decode_frames
 
 _PATCH = 8  # pixels to a side of what is averaged, so that grain and sharpness do not count as contrast
-_FLAT = (2 / 255) ** 2  # a variance below which a picture tells nothing of contrast or saturation
+_FLAT = (3 / 255) ** 2  # a variance below which a picture tells nothing of contrast or saturation
 _LEAST_CORRELATION = 0.5  # below it, the two do not show the same frames
-_UNSEEN = 1 / 255  # a correction that moves the pixels by less than this, as a root mean square, is left out
+# As root mean squares, a correction must move the pixels by this much, and by this share of what it leaves
+# unexplained at the joins. A repeat is never exact, and a fit to that alone moves them by a part of it.
+_LEAST_CHANGE, _LEAST_SHARE = 1 / 255, 1 / 4
+_ROUNDS, _OUTLIER = 4, 2  # of the fit. A patch that misses by twice the usual counts half in the next
 
 
 class Grade(NamedTuple):
@@ -36,6 +40,10 @@ class Grade(NamedTuple):
         luma, chroma = _split(pixels)
         return self.contrast * luma + self.saturation * chroma + pixels.new_tensor(self.offset)
 
+    def after(self, first: "Grade") -> "Grade":
+        offset = self(torch.tensor(first.offset, dtype=torch.float64)).tolist()
+        return Grade(self.contrast * first.contrast, self.saturation * first.saturation, tuple(offset))
+
 
 def chain_grades(decode: DecodeWindow, film: Film, note: Note) -> list[Grade | None]:
     """For each segment, what brings it back to the first since the last cut. None leaves it as it is."""
@@ -43,25 +51,28 @@ def chain_grades(decode: DecodeWindow, film: Film, note: Note) -> list[Grade | N
     if film.loops or (film.footage is not None and not film.footage.extends):
         note("Colour matching is on, and changes nothing in a loop or in an edited video.")
         return grades
-    so_far, lines = Grade(), []
-    for index, (before, segment) in enumerate(zip(film.segments, film.segments[1:], strict=False), start=1):
-        if not segment.continues:
-            so_far = Grade()
-            continue
-        shared = _shared_frames(decode, before, segment)
-        if shared is None or not _are_alike(*shared):
-            lines.append(f"Clip {index + 1} does not repeat the end of the one before, so it is not matched.")
-            so_far = Grade()
-            continue
-        # Drifts too small to correct still add up.
-        so_far = _fitted(so_far(shared[0]), repeated := shared[1])
-        if (so_far(repeated) - repeated).square().mean().sqrt() > _UNSEEN:
-            grades[index] = so_far
-            brightness = 255 * float(_split(so_far(repeated) - repeated)[0].mean())
-            lines.append(
-                f"Clip {index + 1}: contrast {so_far.contrast - 1:+.0%}, "
-                f"saturation {so_far.saturation - 1:+.0%}, brightness {brightness:+.1f} levels."
-            )
+    lines = []
+    for scene in film.scenes:
+        so_far, unexplained = Grade(), 0.0
+        for index in scene[1:]:
+            shared = _shared_frames(decode, film.segments[index - 1], film.segments[index])
+            if shared is None or not _are_alike(*shared):
+                lines.append(
+                    f"Clip {index + 1} does not repeat the end of the one before, so it is not matched."
+                )
+                so_far, unexplained = Grade(), 0.0
+                continue
+            # Drifts too small to correct still add up.
+            (shown, repeated), step = shared, _fitted(*shared)
+            so_far = so_far.after(step)
+            change = so_far(repeated) - repeated
+            unexplained = math.hypot(unexplained, _size(step(repeated) - shown))
+            if grades[index - 1] or _size(change) > max(_LEAST_CHANGE, _LEAST_SHARE * unexplained):
+                grades[index] = so_far
+                lines.append(
+                    f"Clip {index + 1}: contrast {so_far.contrast - 1:+.0%}, saturation "
+                    f"{so_far.saturation - 1:+.0%}, brightness {255 * _split(change)[0].mean():+.1f} levels."
+                )
     note(f"Colour matching is on, and corrects {len(grades) - grades.count(None)} of {len(grades)} clips.")
     for line in lines:
         note(line)
@@ -102,12 +113,26 @@ def _are_alike(shown: Tensor, repeated: Tensor) -> bool:
 
 def _fitted(wanted: Tensor, found: Tensor) -> Grade:
     """By means and spreads. A regression would take every small difference of shape for lost contrast."""
-    contrast, saturation = (
-        float(((goal.var(0).mean() + _FLAT) / (own.var(0).mean() + _FLAT)).sqrt())
-        for goal, own in zip(_split(wanted), _split(found), strict=True)
-    )
-    offset = (wanted - Grade(contrast, saturation)(found)).mean(0)
+    weights = torch.ones_like(wanted[:, :1])
+    for _ in range(_ROUNDS):
+        weights /= weights.sum()
+        contrast, saturation = (
+            _gain(*pair, weights) for pair in zip(_split(wanted), _split(found), strict=True)
+        )
+        misses = wanted - Grade(contrast, saturation)(found)
+        offset = (weights * misses).sum(0)
+        squares = (misses - offset).square().mean(1, keepdim=True)
+        weights = 1 / (1 + squares / (_OUTLIER**2 * squares.mean() + _LEAST_CHANGE**2))
     return Grade(contrast, saturation, tuple(offset.tolist()))
+
+
+def _gain(wanted: Tensor, found: Tensor, weights: Tensor) -> float:
+    goal, own = (float((weights * (x - (weights * x).sum(0)).square()).sum(0).mean()) for x in (wanted, found))
+    return math.sqrt(goal / own) if min(goal, own) > _FLAT else 1
+
+
+def _size(difference: Tensor) -> float:
+    return float(difference.square().mean().sqrt())
 
 
 def _split(pixels: Tensor) -> tuple[Tensor, Tensor]:

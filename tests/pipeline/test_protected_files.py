@@ -1,12 +1,14 @@
-"""No result replaces a file of the model."""
+"""No result replaces a file of the model, or one that it was made from."""
 
 import shutil
 import sys
 
 import pytest
 
-from comfyui_h3 import H3Error, H3Pipeline
+from comfyui_h3 import H3Error, H3Pipeline, Trim
 from comfyui_h3.h3.models.text_encoder import TextEncoder
+from comfyui_h3.harness.media_files import footage, write_video
+from comfyui_h3.harness.pictures import picture
 from support import model_files as files
 from support.command import refusal
 from support.embeddings import write_embedding
@@ -76,3 +78,25 @@ def test_earlier_results_in_the_model_folder_can_be_replaced(root, clip):
         clip.save_latents(root / "kite.safetensors")
         clip.save(root / "kite.png")
     assert H3Pipeline.from_pretrained(root).load(root / "kite.safetensors").num_frames == 5
+
+
+@pytest.mark.parametrize("work", ["edit", "extend"])
+def test_the_video_that_is_edited_or_extended(tiny, tmp_path, monkeypatch, work):
+    monkeypatch.chdir(tmp_path)
+    before = write_video(source := tmp_path / "v.mp4", footage(5, 32, 32)).read_bytes()
+    picture(32, 32).save("f_2.png")
+    size = STILL | {"num_frames": 22, "allow_untrained_length": True}
+    pipe = H3Pipeline.from_pretrained(tiny, resume=False)
+    given = {"mask": "f_2.png"} if work == "edit" else {"guides": [(Trim("f_2.png", 0), -1)]}
+    clip = getattr(pipe, work)("v.mp4", "A kite.", **size, **given)
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path / "elsewhere")
+    saves = [(clip.save, "../v.mp4"), (clip.save_latents, source), (clip.save, "../f_2.png")]
+    saves += [(clip.save, "../f_%d.png"), (clip.save_latents, "../f_2.png")]
+    if work == "extend":  # which names the video no more, and still reads it
+        saves.append((pipe.extend(clip, "A boat.", **size, overlap=5).save, source))
+    for save, name in saves:
+        with pytest.raises(H3Error, match="overwrite"):
+            save(name)
+    assert source.read_bytes() == before
+    clip.save("v.mp4")

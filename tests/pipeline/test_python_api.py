@@ -65,6 +65,7 @@ def test_every_flag_of_extend_has_a_keyword_with_the_same_default():
         for name, parameter in inspect.signature(method).parameters.items()
     }
     elsewhere = {"frames", "media", "no_resume", "output", "crf", "save_latents"}  # see docs/python.md
+    elsewhere |= {"codec", "trim_to", "match_color"}
     assert flags.keys() - keywords.keys() == elsewhere | {"devices", "json", "run", "arguments"}
     differing = {name for name in flags.keys() & keywords.keys() if flags[name] != keywords[name]}
     assert differing == {"previous", "model", "prompt", "loras"} and not flags["loras"]

@@ -1,0 +1,45 @@
+"""Memory does not grow with a film's length, in any format. The decoders are stand-ins."""
+
+import sys
+
+import psutil
+import pytest
+
+from comfyui_h3.h3.base.memory import releasing_memory
+from comfyui_h3.harness.films import random_film
+from support.stand_in_vaes import delivered, draw
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="relies on glibc's trimming"),
+]
+
+SETTLED, LAST = 7, 24  # windows: after each encoder's lookahead is full, and 289 frames later
+FILM = random_film(320, 192, 17 * LAST + 5)
+ALL_FRAMES = (LAST - SETTLED) * 17 * 320 * 192 * 1.5  # bytes, in their smallest form
+
+
+def growth(path, codec=None, hoards=False):
+    resident, hoard = [], []
+
+    def decode(latent):
+        with releasing_memory("", latent.device, lambda line: None):
+            pixels = draw(latent)
+            hoard.append(hoards and (pixels[:17] * 255).byte())
+        resident.append(psutil.Process().memory_info().rss)
+        return pixels
+
+    delivered(FILM, path, decode, codec)
+    # Frames wait for a slow encoder, up to a group of them, so each end is the most of a few windows.
+    grown = max(resident[-3:]) - max(resident[SETTLED - 3 : SETTLED])
+    print(f"{path.name} {codec or ''}: {grown / 1e6:+.1f} MB, where the frames are {ALL_FRAMES / 1e6:.0f} MB")
+    return grown
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "hevc.mp4", "a.mov", "a.mkv", "a.webm", "%d.png"])
+def test_it_stays_flat(tmp_path, name):
+    assert growth(tmp_path / name, "hevc" if name == "hevc.mp4" else None) < ALL_FRAMES / 3
+
+
+def test_kept_frames_would_show(tmp_path):
+    assert growth(tmp_path / "a.mp4", hoards=True) > ALL_FRAMES
