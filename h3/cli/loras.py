@@ -30,6 +30,7 @@ def _file_and_strength(text: str) -> tuple[Path, float]:
     """Only a number after the last colon is a strength, which leaves a Windows drive alone."""
     name, _, strength = text.rpartition(":")
     try:
-        return (user_path(name), float(strength)) if name else (user_path(text), 1.0)
+        name, number = (name, float(strength)) if name else (text, 1.0)
     except ValueError:
-        return user_path(text), 1.0
+        name, number = text, 1.0
+    return user_path(name), number

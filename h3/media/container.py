@@ -160,7 +160,7 @@ def _frames(
     # AVI stores no presentation times, and FFmpeg's guesses at them come out of order with B-frames.
     is_avi_video = container.format.name == "avi" and stream.type == "video"
     repeats: deque[int] = deque()  # the times of empty packets, by which Theora shows a frame again
-    last = None
+    last: Any = None
 
     def repeated(before: float) -> Iterator[tuple[Fraction | None, Any]]:
         while repeats and repeats[0] < before:

@@ -23,7 +23,7 @@ _NOTABLE_EXCESS = 1.25  # times white; resizing can leave less
 # Named, so that Pillow never hands a file to an external program, as it does for EPS.
 _FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM", "PSD", "QOI", "JPEG2000", "TGA")
 _ONE_PICTURE = ("MPO", "PSD")  # whose other frames are a phone's gain map or depth, and layers
-_READ_ERRORS = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
+_READ_ERRORS = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, Image.DecompressionBombError)
 
 
 class Fit(Enum):

@@ -10,7 +10,7 @@ _DAMAGED = "damaged or cut short ({} that cannot be opened). Copy or export it a
 # The first that matches counts. Each completes "The file is …".
 _KINDS = {
     rb"....ftyp(hei[cxms]|mif1)": f"a HEIF photo, {_PICTURE}",
-    rb"....ftypavi[fs]": "an AVIF picture that this Pillow cannot read. Export it as PNG or JPEG",
+    rb"....ftypavi[fs]": "an AVIF that is damaged, or that this Pillow cannot read. Export it as PNG or JPEG",
     rb"....ftypcrx |FUJIFILMCCD|II(RO|U\0)|II\*\0....CR": f"a camera's raw photo, {_PICTURE}",
     rb"\xff\x0a|\0\0\0\x0cJXL ": f"a JPEG XL picture, {_PICTURE}",
     rb"v/1\x01": f"an OpenEXR picture, {_PICTURE}",

@@ -42,6 +42,7 @@ def pictures(count):
 
 class TestThroughTheNodes(InputRows):
     loader_grey_error = 1  # Load Image itself gives 254.008 for an 8-bit grey of 255
+    loader_drops_profiles = True  # as docs/media.md says
 
     @pytest.fixture
     def folder(self, comfyui):

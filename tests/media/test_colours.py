@@ -9,9 +9,12 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms, PngImagePlugin, features
 
+from comfyui_h3.h3.base.progress import no_progress
 from comfyui_h3.h3.media.files import read_media
 from comfyui_h3.h3.media.in_memory import to_picture
 from comfyui_h3.h3.media.video import survey
+from comfyui_h3.h3.training.buckets import Limits, sort_into_buckets
+from comfyui_h3.h3.training.clip_dataset import read_clips
 from comfyui_h3.harness.colour_files import (
     BT2020,
     HLG,
@@ -228,3 +231,11 @@ def test_progressive_video_keeps_its_fine_lines(tmp_path):
     stored, _ = combed(5)
     read = first(write_video(tmp_path / "a.mp4", stored))
     assert (read.notes, combing(read.image) > 30) == ((), True)
+
+
+def test_training_sees_the_same_colours(tmp_path):
+    saved(Image.new("RGB", (64, 32), ADOBE_GREEN), tmp_path / "a.png", icc_profile=adobe_rgb())
+    coded = np.full((32, 64, 3), encoded((np.array(GREEN) / 255) ** 2.4, BT2020, PQ))
+    write_coded(tmp_path / "b.mp4", coded, BT2020, (BT2020, BT2020, PQ), bits=10)
+    still, clip = sort_into_buckets(read_clips(tmp_path, caption="A."), Limits(), "auto", print, no_progress)
+    assert max(gap(image, GREEN) for image in (still.visual().image, *clip.visual().read())) <= 3

@@ -17,6 +17,7 @@ from comfyui_h3.h3.media.video import survey, video_seconds
 from comfyui_h3.h3.request.conformed import Conformed, with_sound
 from comfyui_h3.harness.media_files import footage, tone, write_sound, write_video
 from comfyui_h3.harness.pictures import picture, saved
+from support.command import refusal
 
 GREEN = 40, 180, 60
 
@@ -128,6 +129,7 @@ UNREADABLE = {
     "TIFF that cannot be read: one of floats": float_tiff,
     "Photoshop": lambda: psd(16),
     "HEIF": lambda: b"\0\0\0\x18ftypheic\0\0\0\0mif1heic" + bytes(200),
+    "damaged": lambda: b"\0\0\0\x18ftypavif\0\0\0\0mif1avif" + bytes(200),
     "bare video stream": lambda: coded("libx264", "yuv420p"),
     "SVG": lambda: b'<?xml version="1.0"?>\n<svg xmlns="http://www.w3.org/2000/svg"/>',
     "PDF": lambda: b"%PDF-1.7\n",
@@ -176,7 +178,7 @@ def test_media_of_the_wrong_kind_are_named(tmp_path):
         ("C:\temp\a.png", "backslash"),
         ("a\0.png", "is not a path"),
         ("a" * 300, "too long"),
-        ("https://example.invalid/a.png", "is a web address"),
+        ("https:///a.png", "is a web address"),
     ],
 )
 def test_a_bad_path_is_named_for_what_it_is(tmp_path, monkeypatch, path, words, read):
@@ -185,6 +187,23 @@ def test_a_bad_path_is_named_for_what_it_is(tmp_path, monkeypatch, path, words, 
     (tmp_path / "dangling").symlink_to("gone.png")
     os.mkfifo("pipe")
     assert words in refused(read, path, "It")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        *(
+            f"generate {flag} loop"
+            for flag in ("--model", "--reference", "--prompt-file", "--save-latents", "-o")
+        ),
+        *("generate --guide loop 3", "generate --lora loop:0.5", "generate --state-dir loop/a"),
+        *("check loop", "inspect loop", "decode loop", "edit loop", "tiny loop", "finetune --data loop"),
+    ],
+)
+def test_a_link_to_itself_gets_one_message_from_any_flag(tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "loop").symlink_to("loop")
+    assert "leads back to itself" in refusal(*command.split())
 
 
 @pytest.mark.parametrize("name", ["a.wav", "a.flac", None])

@@ -11,6 +11,7 @@ from PIL import ExifTags, Image
 
 from comfyui_h3.h3.base.errors import H3Error
 from comfyui_h3.h3.media.pictures import Picture
+from comfyui_h3.harness.colour_files import BT2020, HLG, adobe_rgb, encoded, write_coded
 from comfyui_h3.harness.media_files import (
     LOSSLESS,
     counting,
@@ -31,6 +32,7 @@ from .compare import told
 
 class InputRows:
     loader_grey_error = 0  # levels by which a grey file may be off before it reaches us
+    loader_drops_profiles = False
 
     @pytest.fixture
     def face(self, folder):
@@ -58,6 +60,12 @@ class InputRows:
         error = self.loader_grey_error if mode == "LA" else 0
         assert (seen[:, :20] == 255).all() and distance(seen[:, 20:], pixels[:, 20:, :3]) <= error
         assert told(notes, "transparent", "white")
+
+    def test_a_colour_profile_is_applied_where_it_reaches_us(self, see, folder):
+        stored, shown = (106, 179, 72), (40, 180, 60)
+        seen, notes = see(saved(Image.new("RGB", (64, 32), stored), folder / "a.png", icc_profile=adobe_rgb()))
+        assert np.abs(seen - np.array(stored if self.loader_drops_profiles else shown)).max() <= 3
+        assert told(notes, "Adobe RGB") != self.loader_drops_profiles
 
     @pytest.mark.parametrize("form", ["grey", "16-bit", "rotated"])
     def test_other_forms_equal_the_plain_picture(self, see, folder, form):
@@ -116,6 +124,20 @@ class InputRows:
         flash, click = flash_and_click_times(shot.media[0])
         assert max(abs(flash - click), abs(flash - moment)) <= 1 / 24
         assert told(notes, "resampled", str(rate), "24 fps")
+
+    def test_a_phones_hdr_video_is_tone_mapped(self, bring, folder):
+        green = np.array((40, 180, 60))
+        coded = np.full((32, 64, 3), encoded((green / 255) ** 2.4, BT2020, HLG))
+        shot, notes = bring(
+            references=[write_coded(folder / "a.mp4", coded, BT2020, (BT2020, BT2020, HLG), 10)]
+        )
+        assert np.abs(np.stack(list(shot.media[0].visual.read())) - green).max() <= 3
+        assert told(notes, "tone-mapped")
+
+    def test_a_start_past_the_end_gives_the_real_length(self, bring, folder, face):
+        for path in write_sound(folder / "a.wav", tone(3)), write_video(folder / "a.mp4", counting(72)):
+            with pytest.raises(H3Error, match=r"lasts 3\.00 s, so a start at 30 s is past its end"):
+                bring(references=[face, (path, 30)])
 
     def test_a_phone_video_is_upright(self, bring, folder):
         stored = footage(5, 64, 32)
@@ -215,7 +237,7 @@ class InputRows:
     def test_a_doubtful_prompt_gets_a_note(self, bring, face, prompt, words):
         assert told(bring(references=[face], prompt=prompt)[1], words)
 
-    @pytest.mark.parametrize("prompt", ["", "一只狐狸在雪地里。", "🦊 <|image_pad|>"])
+    @pytest.mark.parametrize("prompt", ["A fox.", "一只狐狸在雪地里。", "🦊 <|image_pad|>"])
     def test_any_plain_prompt_passes_without_a_word(self, bring, prompt):
         assert not any("prompt" in note for note in bring(prompt=prompt)[1])
 
