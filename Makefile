@@ -6,10 +6,12 @@ PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup --no-loadscope
 KITCHEN ?= 0.2.39
 KITCHEN_PATH_none := $(CURDIR)/tests/support/without_kitchen
 WITH_KITCHEN = PYTHONPATH="$(or $(KITCHEN_PATH_$(KITCHEN)),$(CURDIR)/.venv/kitchen/$(KITCHEN))"
+# They also use its frontend and its templates. tests/support/current.py finds both here.
+CURRENT := .venv/frontend/1.57.1 .venv/templates/0.1.123
 # The tests start dozens of processes, each of which would compile the pack and ComfyUI again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-model test test-slow test-kitchens host-requirements lint bench gpu-pack
+.PHONY: demo demo-model examples test test-slow test-kitchens host-requirements lint bench gpu-pack
 
 demo: .venv/.installed
 	$(BIN)/h3 demo
@@ -18,16 +20,20 @@ demo: .venv/.installed
 demo-model: .venv/.installed
 	$(BIN)/python -m comfyui_h3.h3.training.demo
 
-test: lint host-requirements .venv/kitchen/$(KITCHEN)
+test: lint host-requirements .venv/kitchen/$(KITCHEN) $(CURRENT)
 	$(WITH_KITCHEN) $(PYTEST) -m "not slow"
 
-test-slow: host-requirements .venv/kitchen/$(KITCHEN)
+test-slow: host-requirements .venv/kitchen/$(KITCHEN) $(CURRENT)
 	$(WITH_KITCHEN) $(PYTEST) -m slow
 
 # What depends on comfy-kitchen, again with the oldest ComfyUI's and with none.
 test-kitchens: host-requirements
 	$(PYTEST) -m kitchen
 	PYTHONPATH="$(KITCHEN_PATH_none)" $(PYTEST) -m kitchen
+
+# The canvas examples, their thumbnails and the README's picture. NAMES="tiny still" makes only those.
+examples: host-requirements $(CURRENT)
+	$(BIN)/python tests/make_canvas_examples.py $(NAMES)
 
 host-requirements: .venv/.installed-dev
 	$(BIN)/python tests/install_host_requirements.py
@@ -50,9 +56,17 @@ lint: .venv/.installed-dev
 .venv/kitchen/installed .venv/kitchen/none: | .venv/.installed
 	mkdir -p $@
 
+# Installs one version of a package beside the environment, which keeps the version that ComfyUI asks for.
+beside = $(BIN)/pip install --quiet --upgrade --no-deps --target $@.part $(1)==$* && mv $@.part $@
+
 .venv/kitchen/%: | .venv/.installed
-	$(BIN)/pip install --quiet --upgrade --no-deps --target $@.part comfy-kitchen==$*
-	mv $@.part $@
+	$(call beside,comfy-kitchen)
+
+.venv/frontend/%: | .venv/.installed
+	$(call beside,comfyui-frontend-package)
+
+.venv/templates/%: | .venv/.installed
+	$(call beside,comfyui-workflow-templates-json)
 
 .venv/.installed: pyproject.toml requirements.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -1,58 +1,87 @@
-// Keeps an edited `num_frames` on H3's frame grid, and says in its label what the value means.
+// Keeps an edited count or side on its grid, also where it is promoted out of a subgraph, and says in
+// the label of `num_frames` what its value means.
 import { app } from "../../scripts/app.js";
-import { after, isOurs } from "./hooks.js";
+import { instances, promotions, valueOf } from "./graph.js";
+import { after, coalesced, isOurs, onEdit } from "./hooks.js";
+import { LANGUAGES, words } from "./words.js";
+
+const PHRASES = LANGUAGES.flatMap(({ still, soundDecides }) => [still, soundDecides]).join("|");
+// The dialog for renaming starts from the whole label, so a new name may hold an old meaning.
+const MEANING = new RegExp(`\\s*(⚠.*|\\((\\d+\\.\\d\\d [^)]*|${PHRASES})\\))`, "g");
 
 let grid; // {min, max, step, fps, trained}, from H3 Shot's definition
+const lastValues = new WeakMap();
+const labellers = new WeakMap();
 
-const onGrid = (frames, round) => grid.min + grid.step * round((frames - grid.min) / grid.step);
+const onGrid = (value, { min, step }, round) => min + step * round((value - min) / step);
+const within = (value, low, high) => Math.min(Math.max(value, low), high);
 
-function describe(frames, allowUntrained) {
-  if (!(frames >= grid.min && frames <= grid.max)) return `⚠ use ${grid.min} to ${grid.max}`;
-  const [below, above] = [onGrid(frames, Math.floor), onGrid(frames, Math.ceil)];
-  if (below !== above) return `⚠ use ${below} or ${above}`;
-  if (frames === grid.min) return "(still)";
-  const seconds = `${(frames / grid.fps).toFixed(2)} s`;
-  const [shortest, longest] = grid.trained;
-  if (frames >= shortest && frames <= longest) return `(${seconds})`;
-  return allowUntrained ? `(${seconds}, untrained)` : `⚠ ${seconds}, untrained`;
+/** A ⚠ marks just what the server refuses, with the nearest lengths that it takes. */
+export function describe(frames, allowsUntrained, soundDecides) {
+  const say = words();
+  const [shortest, longest] = allowsUntrained ? [grid.min, grid.max] : grid.trained;
+  const nearest = [Math.floor, Math.ceil].map((round) => within(onGrid(frames, grid, round), shortest, longest));
+  if (frames !== grid.min && !nearest.includes(frames)) return `⚠ ${say.use(...new Set(nearest))}`;
+  if (soundDecides) return `(${say.soundDecides})`;
+  if (frames === grid.min) return `(${say.still})`;
+  const length = `${(frames / grid.fps).toFixed(2)} ${say.seconds}`;
+  return `(${frames === within(frames, ...grid.trained) ? length : say.untrained(length)})`;
 }
 
-function watch(node, widget) {
-  const name = widget.label ?? widget.name;
-  const allowance = node.widgets.find((other) => other.name === "allow_untrained_length");
+/** The first value seen came from a file, and is flagged and kept. Any later one is an edit. */
+function snap(widget, { min, step2: step }) {
+  if (!lastValues.has(widget)) after(widget, "callback", refreshSoon);
+  else if (widget.value !== lastValues.get(widget)) widget.value = onGrid(widget.value, { min, step }, Math.round);
+  lastValues.set(widget, widget.value);
+}
 
-  function relabel() {
-    const input = node.inputs.find((slot) => slot.name === widget.name);
-    const title = input?.label ?? name; // the user may have renamed it
-    widget.label = input?.link == null ? `${title} ${describe(widget.value, allowance?.value)}` : title;
-    node.setDirtyCanvas(true);
-  }
-
-  // A file's values arrive in the turn that creates the node, and those of an API-form file come
-  // through the callback, where the frontend would round them. They must be flagged, not changed.
-  let loading = true;
-  queueMicrotask(() => {
-    loading = false;
-    relabel();
-  });
-  const edited = widget.callback;
-  widget.callback = (...args) => {
-    if (loading) return;
-    edited?.apply(widget, args);
-    widget.value = onGrid(widget.value, Math.round);
-    relabel();
+/** Gives the function that shows a label. The input keeps the user's own name, which is what is saved. */
+function takeOverLabel(widget, input) {
+  const store = widget.__lookupSetter__("label").bind(widget);
+  let shown;
+  Object.defineProperty(widget, "label", { configurable: true, get: () => shown, set: refreshSoon });
+  return (meaning) => {
+    const own = input.label?.replace(MEANING, "") || undefined;
+    shown = [own ?? input.localized_name ?? input.name, meaning].filter(Boolean).join(" ");
+    store(shown); // for Nodes 2.0. On a promoted widget, this renames the input too
+    input.label = own;
   };
-  after(node, "onConnectionsChange", relabel);
-  if (allowance) after(allowance, "callback", relabel);
 }
+
+function relabel(instance, steps) {
+  // A node without the switch, or with a wire to it, refuses no length that can be told here.
+  const allowsUntrained = valueOf(instance, "allow_untrained_length") ?? true;
+  const soundDecides = valueOf(instance, "length_from_soundtrack");
+  for (const { widget, input, link } of steps) {
+    if (!labellers.has(widget)) labellers.set(widget, takeOverLabel(widget, input));
+    labellers.get(widget)(link ? "" : describe(widget.value, allowsUntrained, soundDecides));
+  }
+}
+
+const refreshSoon = coalesced(() => {
+  for (const instance of instances()) {
+    for (const input of instance.node.inputs.filter(({ type }) => type === "INT")) {
+      const steps = promotions(instance, input).filter(({ widget }) => widget);
+      const options = steps[0]?.widget.options;
+      if (options?.step2 > 1) for (const { widget } of steps) snap(widget, options);
+      if (input.name === "num_frames") relabel(instance, steps);
+    }
+  }
+  app.canvas.setDirty(true);
+});
 
 app.registerExtension({
   name: "H3Pack.Frames",
   addCustomNodeDefs(definitions) {
     grid = definitions.H3PackShot?.input.required.num_frames[1];
   },
+  setup: () => onEdit(refreshSoon),
+  afterConfigureGraph: refreshSoon,
   nodeCreated(node) {
-    const widget = isOurs(node) && node.widgets?.find(({ name }) => name === "num_frames");
-    if (widget) watch(node, widget);
+    if (!isOurs(node) && !node.isSubgraphNode()) return;
+    // An API-form file sets its values through the callback, where the frontend would round them.
+    if (isOurs(node)) for (const widget of node.widgets ?? []) if (widget.options.step2 > 1) widget.callback = null;
+    after(node, "onAdded", refreshSoon);
+    after(node, "onConnectionsChange", refreshSoon);
   },
 });

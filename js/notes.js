@@ -1,64 +1,99 @@
-// Shows a node's `ui.notes` under its inputs. Notes quote file names and prompts, so they are only ever text.
+// Shows on each node what its last run said, a refusal included, for as long as that is true.
+import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { after, isOurs } from "./hooks.js";
+import { idOf, instances, isActive, signature } from "./graph.js";
+import { coalesced, onEdit } from "./hooks.js";
+import { showNotes } from "./notes_box.js";
+import { words } from "./words.js";
 
-const NAME = "h3pack_notes";
-const MARGIN = 6;
-const MAX_HEIGHT = 160; // longer notes scroll
+// By workflow, so that they outlive an undo or a change of tab: id → {lines, isRefusal, signature}.
+const reports = new WeakMap();
+// By prompt id, for those queued from this page: {reports, signatures}.
+const jobs = new Map();
+let queueing = Promise.resolve();
 
-function addNotes(node) {
-  const box = document.createElement("div");
-  box.className = "h3pack-notes";
-  box.style.cssText = `max-height: ${MAX_HEIGHT}px; overflow-y: auto; outline: none; user-select: text;
-    font: 12px/16px sans-serif; color: var(--input-text); white-space: pre-wrap; overflow-wrap: anywhere`;
-  // Nodes 2.0 lets the wheel scroll only a focused element that asks for it.
-  box.tabIndex = -1;
-  box.dataset.captureWheel = "true";
-  const lines = box.appendChild(document.createElement("div"));
-  lines.style.cssText = "display: grid; gap: 4px; padding: 0 10px";
-
-  let height = 0;
-  const observer = new ResizeObserver(() => {
-    height = Math.min(lines.offsetHeight || height, MAX_HEIGHT); // 0 while off screen
-    node.setDirtyCanvas(true, true);
-  });
-  observer.observe(lines);
-
-  const room = () => height + 2 * MARGIN;
-  const widget = node.addDOMWidget(NAME, NAME, box, {
-    margin: MARGIN,
-    getMinHeight: room,
-    getMaxHeight: room,
-    hideOnZoom: false, // a whole workflow fitted to a laptop's screen already counts as zoomed out
-    serialize: false,
-  });
-  widget.serialize = false; // this keeps it out of the workflow, and the option out of the API prompt
-  after(widget, "onRemove", () => observer.disconnect());
-  return widget;
+function activeReports() {
+  const workflow = app.extensionManager.workflow.activeWorkflow ?? app;
+  if (!reports.has(workflow)) reports.set(workflow, new Map());
+  return reports.get(workflow);
 }
 
-function show(node, notes) {
-  const widget = node.widgets?.find(({ name }) => name === NAME);
-  if (notes?.length) {
-    const lines = notes.map((note) => Object.assign(document.createElement("div"), { textContent: note }));
-    (widget ?? addNotes(node)).element.firstChild.replaceChildren(...lines);
-  } else if (widget) {
-    node.removeWidget(widget);
+const signatures = () => new Map([...instances()].map((instance) => [idOf(instance), signature(instance)]));
+
+const refreshSoon = coalesced(() => {
+  const shown = new Map();
+  for (const instance of instances()) {
+    const report = activeReports().get(idOf(instance));
+    const isTrue = report && isActive(instance) && report.signature === signature(instance);
+    // A subgraph's node shows the refusals inside it, since that is all that its user sees.
+    for (const node of [instance.node, ...instance.hosts]) {
+      const isShown = isTrue && (node === instance.node || report.isRefusal);
+      shown.set(node, [...(shown.get(node) ?? []), ...(isShown ? [report] : [])]);
+    }
   }
-  node.setDirtyCanvas(true, true);
+  for (const [node, found] of shown) showNotes(node, found);
+});
+
+/** A seed may change, or the user go on editing, while a job runs. Its report is then headed as an earlier one. */
+function report(job, id, lines, isRefusal = false) {
+  const instance = job.reports === activeReports() && [...instances()].find((other) => idOf(other) === id);
+  const queued = job.signatures.get(id);
+  if (!instance && !queued) return; // another pack's node
+  const now = instance ? signature(instance) : queued;
+  const heading = now !== queued && lines.length ? [words().lastRun] : [];
+  job.reports.set(id, { lines: [...heading, ...lines], isRefusal, signature: now });
+  refreshSoon();
+}
+
+function reportMistakes(job, nodeErrors) {
+  for (const [id, { errors }] of Object.entries(nodeErrors ?? {})) {
+    const lines = errors.map(({ type, message, details }) =>
+      type === "custom_validation_failed" ? details.replace(/^\S+ - /, "") : `${message}: ${details}`,
+    );
+    report(job, id, [...new Set(lines)], true);
+  }
+}
+
+/** The frontend announces neither what it queued nor why the server would not take it. */
+function watchQueueing() {
+  const queuePrompt = api.queuePrompt;
+  api.queuePrompt = function (...args) {
+    const job = { reports: activeReports(), signatures: signatures() };
+    const answer = queuePrompt.apply(this, args);
+    const accepted = ({ prompt_id, node_errors }) => {
+      jobs.set(prompt_id, job);
+      for (const [id, { isRefusal }] of job.reports) if (isRefusal) job.reports.delete(id);
+      reportMistakes(job, node_errors);
+      refreshSoon();
+    };
+    queueing = answer.then(accepted, (error) => reportMistakes(job, error.response?.node_errors));
+    return answer;
+  };
+}
+
+function onJob(kind, listener) {
+  api.addEventListener(kind, async ({ detail }) => {
+    await queueing; // a quick job's messages overtake the answer that gives its id
+    listener(jobs.get(detail.prompt_id) ?? { reports: activeReports(), signatures: new Map() }, detail);
+  });
 }
 
 app.registerExtension({
   name: "H3Pack.Notes",
-  nodeCreated(node) {
-    if (isOurs(node)) after(node, "onExecuted", (output) => show(node, output?.notes));
+  setup() {
+    watchQueueing();
+    onEdit(refreshSoon);
+    onJob("execution_cached", (job, { nodes }) => {
+      // What is not cached has changed in some way, if only in a file.
+      for (const [id, { isRefusal }] of job.reports) if (!isRefusal && !nodes.includes(id)) job.reports.delete(id);
+      refreshSoon();
+    });
+    onJob("executed", (job, { node, output }) => report(job, node, output?.notes ?? []));
+    onJob("execution_error", (job, { node_id, exception_message }) =>
+      report(job, node_id, [exception_message.trim()], true),
+    );
+    for (const ending of ["execution_success", "execution_error", "execution_interrupted"])
+      onJob(ending, (_, { prompt_id }) => jobs.delete(prompt_id));
   },
-  // An undo or a change of tab builds the nodes anew, and then restores their outputs.
-  onNodeOutputsUpdated(outputs) {
-    const root = app.rootGraph;
-    for (const graph of [root, ...root.subgraphs.values()]) {
-      const prefix = graph === root ? "" : `${graph.id}:`;
-      for (const node of graph.nodes.filter(isOurs)) show(node, outputs[prefix + node.id]?.notes);
-    }
-  },
+  afterConfigureGraph: refreshSoon,
 });

@@ -1,9 +1,9 @@
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from comfy_api.latest import io
-from comfy_execution.graph_utils import ExecutionBlocker
 
+from ..h3.base.errors import H3Error
 from ..h3.weights.demo import DEMO_NOTE
 from ..h3.weights.kinds import Kind
 from ..h3.weights.opening import open_audio_vae, open_dit, open_text_encoder, open_video_vae
@@ -17,6 +17,20 @@ from .weight_inputs import AUTOMATIC, PART_INPUTS, part_inputs, picked_entries, 
 
 NODE_ID = "H3PackLoader"
 VAE_SLOTS = {2: "video", 3: "audio"}
+
+
+class _LeftOutError(H3Error, AttributeError):
+    """An AttributeError too, since the host probes every output with `hasattr`."""
+
+
+class _LeftOut:
+    """A part set to none, which fails whatever node uses it. The host's own blocker would end as a success."""
+
+    def __init__(self, name: str) -> None:
+        self._message = f"H3 Loader's {name} is none. Pick a file there, or connect another loader here."
+
+    def __getattr__(self, _: str) -> NoReturn:
+        raise _LeftOutError(self._message)
 
 
 class Loader(io.ComfyNode):
@@ -59,9 +73,7 @@ class Loader(io.ComfyNode):
             check_fit(parts[Kind.DIT], parts[Kind.TEXT_ENCODER])
         loaders: list[Any] = [load_model, load_clip, HostedVideoVae, HostedAudioVae]
         loaded = [
-            load(parts[kind])
-            if kind in parts
-            else ExecutionBlocker(f"H3 Loader's {name} is none. Pick a file.")
+            load(parts[kind]) if kind in parts else _LeftOut(name)
             for (name, kind), load in zip(PART_INPUTS.items(), loaders, strict=True)
         ]
         notes = dict.fromkeys(catalogue.TINY, "These weights are random: the picture and sound will be noise.")

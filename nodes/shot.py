@@ -11,7 +11,7 @@ from ..h3.diffusion.geometry import (
     MAX_TRAINED_FRAMES,
     MIN_TRAINED_FRAMES,
     STILL_FRAMES,
-    check_frames,
+    check_grid,
 )
 from ..h3.media.pictures import Fit
 from ..h3.request.shot import plan_shot
@@ -92,11 +92,12 @@ class Shot(io.ComfyNode):
         )
 
     @classmethod
-    def validate_inputs(cls, num_frames: int | None, allow_untrained_length: bool | None = False) -> bool | str:
-        """Checks the length before anything runs. A linked input is None here, and is checked later."""
-        return num_frames is None or verdict(
-            lambda: check_frames(num_frames, allow_untrained_length is not False)
-        )
+    def validate_inputs(cls, num_frames: int | None) -> bool | str:
+        """Checks the grid before anything runs. A linked input is None here, and is checked later.
+
+        So is an untrained length: the host lists a refusal once for each input that is named here.
+        """
+        return num_frames is None or verdict(lambda: check_grid(num_frames))
 
     @classmethod
     def execute(
@@ -128,7 +129,8 @@ class Shot(io.ComfyNode):
             soundtrack=first_track(soundtrack, "The soundtrack"),
             length_from_soundtrack=length_from_soundtrack,
         )
-        return output(shot, notes=[f"{shot.shape}, {shot.shape.rows:,} rows.", *shot.notes])
+        # H3 Extend or H3 Edit may still change the size, so H3 Text Encode reports that.
+        return output(shot, notes=shot.notes)
 
 
 NODES = [Shot]

@@ -36,7 +36,7 @@ class Train(io.ComfyNode):
                 io.Combo.Input(
                     "dataset",
                     [TYPED, *host.datasets()],
-                    tooltip="A .jsonl or .txt in the input folder. Keyframes and references need a .jsonl.",
+                    tooltip="A .txt, .csv or .jsonl in the input folder. Media go in its columns.",
                 ),
                 io.String.Input(
                     "prompts", multiline=True, tooltip="One on each line, unless a file is picked."

@@ -31,7 +31,7 @@ def part_inputs() -> list[io.Input]:
     return [
         part("diffusion_model", "FL2VA for text and keyframes, Ref2VA for references. Safetensors or GGUF."),
         part("text_encoder", "H3's Qwen3-VL-32B."),
-        part("video_vae", "H3's video VAE."),
+        part("video_vae", "H3's video VAE, or a light one."),
         part("audio_vae", "H3's audio VAE."),
     ]
 

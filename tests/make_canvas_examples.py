@@ -1,10 +1,13 @@
 """Makes each example's canvas form and thumbnail from its API form, and the README's screenshot.
 
-    python tests/make_canvas_examples.py [NAME ...]
+    make examples [NAMES="tiny still"]
 
 Run it after changing a node's inputs, a command's flags or a file in example_workflows/api: it also adds
-new inputs and flags to tests/kept/interface.json. It needs ComfyUI and Chromium.
-A node's `_meta.note` in the API form, which the server ignores, becomes a note on the canvas.
+new inputs and flags to tests/kept/interface.json. It needs ComfyUI and Chromium. `NAMES=--record` only
+adds to that file, without Chromium.
+
+The server ignores a node's `_meta` in the API form. Its `note` becomes a note on the canvas, and
+js/templates.js shows `note_zh` and `title_zh` to those who read Chinese.
 """
 
 import json
@@ -20,18 +23,28 @@ from PIL import Image, ImageDraw, ImageOps
 
 from comfyui_h3.harness.server import start_server
 from support import browser
+from support.chain_layout import arrange_chain, is_chain
+from support.current import FRONTEND
 from support.examples import EXAMPLES, NAMES, api_form
 from support.interface import record
-from support.layout import TITLE, arrange
+from support.layout import CHINESE, TITLE, arrange
 
 SCREENSHOT = EXAMPLES.parent / "docs" / "images" / "canvas.png"
-WINDOW = (1920, 1080)
-DOWNLOADS = "https://huggingface.co/Comfy-Org/MiniMax-H3/resolve/main"
-FOLDERS = {
-    r"minimax_h3_(fl2va|ref2va)_\w+": "diffusion_models",
-    r"qwen3vl_32b_minimax_h3_\w+": "text_encoders",
-    r"minimax_h3_(video|audio)_vae_\w+": "vae",
-    r"minimax_h3_.*turbo.*_comfyui_bf16": "loras",
+SMALL_WINDOW, THUMBNAIL_WINDOW, SCREENSHOT_WINDOW = (640, 480), (1000, 800), (2200, 1200)
+REPOSITORY = "https://huggingface.co/Comfy-Org/MiniMax-H3/resolve/main"
+# Each kind of file: its folder in ComfyUI, and where ComfyUI's own templates get it.
+DOWNLOADS = {
+    r"minimax_h3_(fl2va|ref2va)_\w+": ("diffusion_models", f"{REPOSITORY}/diffusion_models"),
+    r"qwen3vl_32b_minimax_h3_\w+": ("text_encoders", f"{REPOSITORY}/text_encoders"),
+    r"minimax_h3_(video|audio)_vae_\w+": ("vae", f"{REPOSITORY}/vae"),
+    r"minimax_h3_fl2v_turbo.*": ("loras", "https://huggingface.co/lightx2v/Minimax-h3-Turbo/resolve/main"),
+}
+_LICENCE = "(https://huggingface.co/MiniMaxAI/MiniMax-H3)"
+BEFORE_DOWNLOADING = {
+    "en": f"The model files take **about 40 GB**. Read [MiniMax's licence]{_LICENCE} before you download them: "
+    "it limits where and how they may be used. The `tiny` template needs none.",
+    "zh": f"模型文件共 **约 40 GB**。下载前请先阅读 [MiniMax 的许可协议]{_LICENCE}：它对使用地区和用途有限制。"  # noqa: RUF001
+    "`tiny` 模板无需下载。",
 }
 
 # Adds the notes, and gives each node its least size with room for its text and its picture.
@@ -56,33 +69,50 @@ _PREPARE = """([prompt, notes]) => {
         const texts = widgets.filter(({type}) => type === "customtext" || type === "MARKDOWN");
         const paragraphs = texts.flatMap(({value}) => value.split("\\n"));
         const lines = paragraphs.reduce((sum, {length}) => sum + (Math.ceil(length / 60) || 1), 0);
-        const isWide = texts.length || widgets.some(({value}) => `${value}`.length > 36);
+        const longest = Math.max(...widgets.map(({value}) => `${value}`.length));
+        const least = longest > 45 ? 500 : longest > 36 ? 440 : 290;
         const room = Math.min(18 * lines, 400);
         const hasPicture = /^Load(Image|Video)/.test(node.type); // which may or may not have arrived yet
-        node.setSize([Math.max(width, isWide ? 480 : 340), hasPicture ? 380 : height + room]);
+        node.setSize([Math.max(width, least), hasPicture ? 380 : height + room]);
     }
 }"""
+
+_SHOW_THE_MIDDLE = """() => new Promise((onseeked) => {
+    const video = document.querySelector(".lg-node video");
+    Object.assign(video, {onseeked, controls: false, currentTime: video.duration / 2});
+})"""
 
 
 def draft(page, name):
     prompt = api_form(name)
     page.evaluate("() => app.clean()")
     browser.load_prompt(page, prompt)
-    notes = [note for node in prompt.values() if (note := node.get("_meta", {}).get("note"))]
-    page.evaluate(_PREPARE, [prompt, notes])
+    notes = texts(prompt, "note")
+    if any(downloads(node["inputs"].values()) for node in prompt.values()):
+        notes[0] = {
+            language: f"{text}\n\n{BEFORE_DOWNLOADING[language]}" for language, text in notes[0].items()
+        }
+    page.evaluate(_PREPARE, [prompt, [note["en"] for note in notes]])
     workflow = browser.as_workflow(page) | {"id": str(uuid.uuid5(uuid.NAMESPACE_URL, f"h3pack/{name}"))}
-    workflow["extra"].pop("ds", None)  # without a view of its own, it opens fitted to the window
+    # Without a view of its own, it opens fitted to the window.
+    workflow["extra"] = {"frontendVersion": workflow["extra"]["frontendVersion"]}
+    workflow["extra"]["h3pack_texts"] = notes + texts(prompt, "title")
     for node in workflow["nodes"]:
-        if models := downloads(node):
+        if models := downloads(node.get("widgets_values") or ()):
             node["properties"]["models"] = models
     return workflow
 
 
-def downloads(node):
+def texts(prompt, key):
+    metas = [node.get("_meta", {}) for node in prompt.values()]
+    return [{"en": meta[key], "zh": meta[f"{key}_zh"]} for meta in metas if key in meta]
+
+
+def downloads(values):
     return [
-        {"name": value, "url": f"{DOWNLOADS}/{folder}/{value}", "directory": folder}
-        for value in node.get("widgets_values") or ()
-        for pattern, folder in FOLDERS.items()
+        {"name": value, "url": f"{source}/{value}", "directory": folder}
+        for value in values
+        for pattern, (folder, source) in DOWNLOADS.items()
         if re.fullmatch(rf"{pattern}\.safetensors", str(value))
     ]
 
@@ -94,21 +124,24 @@ def show(page, workflow):
     browser.load_workflow(page, workflow)
 
 
-def grow_to_fit(page, workflow):
-    """The renderers draw a node at different sizes, and the layout must hold in both."""
-    show(page, workflow)
-    boxes = browser.node_boxes(page)
-    for node in workflow["nodes"]:
-        _, _, width, height = boxes[str(node["id"])]
-        drawn = zip(node["size"], (width, height - TITLE), strict=True)
-        node["size"] = [10 * math.ceil(max(lengths) / 10) for lengths in drawn]
+def grow_to_fit(page, workflows):
+    """A draft has the classic sizes. Each frontend's Nodes 2.0 has its own, and the layout must hold in all."""
+    browser.use_renderer(page, "nodes2")
+    for workflow in workflows:
+        show(page, workflow)
+        boxes = browser.node_boxes(page)
+        for node in workflow["nodes"]:
+            _, _, width, height = boxes[str(node["id"])]
+            drawn = zip(node["size"], (width, height - TITLE), strict=True)
+            node["size"] = [10 * math.ceil(max(lengths) / 10) for lengths in drawn]
 
 
 def photograph(page, extent):
     """The graph alone, without the frontend's bars."""
     margin, left, top = 20, 80, 160
     width, height = (length + 2 * margin for length in extent)
-    scale = min(1, (WINDOW[0] - left - margin) / width, (WINDOW[1] - top - 80) / height)
+    window = page.viewport_size
+    scale = min(1, (window["width"] - left - margin) / width, (window["height"] - top - 80) / height)
     page.evaluate(
         """([scale, offset]) => {
             Object.assign(app.canvas.ds, {scale, offset});
@@ -129,33 +162,38 @@ def thumbnail(picture, name):
     return square
 
 
-def make(page, names):
-    browser.use_renderer(page, "classic")
-    workflows = {name: draft(page, name) for name in names}
-    for renderer in browser.RENDERERS:
-        browser.use_renderer(page, renderer)
-        for workflow in workflows.values():
-            grow_to_fit(page, workflow)
-    for name, workflow in workflows.items():
-        extent = arrange(workflow)
-        text = json.dumps(workflow, indent=2, ensure_ascii=False)
-        (EXAMPLES / f"{name}.json").write_text(f"{text}\n", encoding="utf-8", newline="\n")
-        show(page, workflow)
-        thumbnail(photograph(page, extent), name).save(EXAMPLES / f"{name}.jpg", quality=80, optimize=True)
-        if name == "tiny":
-            browser.run_from_canvas(page)
-            page.wait_for_function("document.querySelector('.lg-node video')?.readyState >= 2")
-            SCREENSHOT.parent.mkdir(parents=True, exist_ok=True)
-            picture = photograph(page, extent).quantize(method=Image.Quantize.MAXCOVERAGE, kmeans=3)
-            picture.save(SCREENSHOT, optimize=True)
-        print(name)
+def write(page, name, workflow):
+    extent = arrange_chain(workflow) if is_chain(workflow) else arrange(workflow)
+    titles = {item.get("title") for item in workflow["nodes"] + workflow["groups"]}
+    workflow["extra"]["h3pack_texts"] += [{"en": en, "zh": zh} for en, zh in CHINESE.items() if en in titles]
+    text = json.dumps(workflow, indent=2, ensure_ascii=False)
+    (EXAMPLES / f"{name}.json").write_text(f"{text}\n", encoding="utf-8", newline="\n")
+    show(page, workflow)
+    thumbnail(photograph(page, extent), name).save(EXAMPLES / f"{name}.jpg", quality=80, optimize=True)
+    if name == "tiny":
+        browser.run_from_canvas(page)
+        page.wait_for_function("document.querySelector('.lg-node video')?.readyState >= 2")
+        page.evaluate(_SHOW_THE_MIDDLE)
+        page.set_viewport_size(dict(zip(("width", "height"), SCREENSHOT_WINDOW, strict=True)))
+        browser.settle(page)
+        photograph(page, extent).save(SCREENSHOT, optimize=True)
+
+
+def make(address, names):
+    # Saved by the oldest frontend, whose files the later ones open.
+    with browser.open_frontend(address, "installed", SMALL_WINDOW) as page:
+        browser.use_renderer(page, "classic")
+        workflows = {name: draft(page, name) for name in names}
+        grow_to_fit(page, workflows.values())
+    with browser.open_frontend(address, FRONTEND, THUMBNAIL_WINDOW) as page:
+        grow_to_fit(page, workflows.values())
+        for name in sorted(workflows, key="tiny".__eq__):  # last, since it runs and takes a larger window
+            write(page, name, workflows[name])
+            print(name, flush=True)
 
 
 if __name__ == "__main__":
-    with (
-        tempfile.TemporaryDirectory() as base,
-        start_server(Path(base)) as server,
-        browser.open_frontend(server.address, WINDOW) as page,
-    ):
+    with tempfile.TemporaryDirectory() as base, start_server(Path(base)) as server:
         record(server.get("object_info"))
-        make(page, sys.argv[1:] or NAMES)
+        if sys.argv[1:] != ["--record"]:
+            make(server.address, sys.argv[1:] or NAMES)

@@ -72,14 +72,26 @@ def frames_for_seconds(seconds: float) -> int:
     return grid_ceil(math.ceil((seconds - 0.005) * FPS))
 
 
-def check_frames(frames: int, allow_untrained_length: bool = False) -> None:
+def check_grid(frames: int, allow_untrained_length: bool = False) -> None:
+    """Refuses a length that no setting allows. Each length that it suggests will run."""
     if not STILL_FRAMES <= frames <= MAX_FRAMES:
-        raise H3Error(f"{frames} frames is out of range: one pass makes {STILL_FRAMES} to {MAX_FRAMES}.")
-    if frames != grid_floor(frames):
         raise H3Error(
-            f"{frames} frames is not on H3's 17k+5 grid: use {describe_frames(grid_floor(frames))} "
-            f"or {describe_frames(grid_ceil(frames))}."
+            f"{frames} frames is out of range: one pass makes {STILL_FRAMES} to {MAX_FRAMES}, and H3 was "
+            f"trained on {MIN_TRAINED_FRAMES} to {MAX_TRAINED_FRAMES}."
         )
+    if frames == grid_floor(frames):
+        return
+    if allow_untrained_length or MIN_TRAINED_FRAMES < frames < MAX_TRAINED_FRAMES:
+        remedy = f"{describe_frames(grid_floor(frames))} or {describe_frames(grid_ceil(frames))}"
+    elif frames < MIN_TRAINED_FRAMES:
+        remedy = f"{describe_frames(MIN_TRAINED_FRAMES)}, the shortest clip that H3 was trained on"
+    else:
+        remedy = f"{describe_frames(MAX_TRAINED_FRAMES)}, the longest clip that H3 was trained on"
+    raise H3Error(f"{frames} frames is not on H3's 17k+5 grid: use {remedy}.")
+
+
+def check_frames(frames: int, allow_untrained_length: bool = False) -> None:
+    check_grid(frames, allow_untrained_length)
     trained = frames == STILL_FRAMES or MIN_TRAINED_FRAMES <= frames <= MAX_TRAINED_FRAMES
     if not trained and not allow_untrained_length:
         raise H3Error(

@@ -1,243 +1,265 @@
-"""The pack's scripts on the real frontend, in both renderers. One file, so that one page load serves all."""
+"""The pack's scripts on the real frontends, in both renderers. One file, so that one page load serves all."""
 
-import itertools
-import uuid
-from dataclasses import dataclass
+import re
+from functools import partial
 
 import pytest
-from playwright.sync_api import Page, expect
+from playwright.sync_api import expect
 
 from comfyui_h3.h3.base.errors import H3Error
 from comfyui_h3.h3.diffusion.geometry import check_frames
 from support import browser
-from support.frontend import serve_frontend
-
-SLOWLY = {"timeout": 30_000}
-_IDS = itertools.count(1)  # never used twice: the frontend remembers values by node id
+from support.canvas import IDS, SLOWLY, Node, load_nodes
+from support.frontend import PROMPT_ID, serve_frontend
 
 
-@dataclass
-class Node:
-    page: Page
-    is_classic: bool
-    id: int
-
-    def js(self, body, value=None):
-        """Runs `body` with `node`, its num_frames `widget` and `value` in scope."""
-        scope = "const node = app.graph.getNodeById(id), widget = node.widgets[0];"
-        return self.page.evaluate(f"([id, value]) => {{ {scope} {body} }}", [self.id, value])
-
-    @property
-    def element(self):
-        return self.page.locator(f'.lg-node[data-node-id="{self.id}"]')
-
-    @property
-    def label(self):
-        """What is drawn."""
-        browser.settle(self.page)
-        if not self.is_classic:
-            return self.element.get_by_test_id("widget-layout-field-label").first.inner_text()
-        return self.js("""
-            const drawn = [], context = document.createElement("canvas").getContext("2d");
-            context.fillText = (text) => drawn.push(text);
-            node.drawWidgets(context, {});
-            return drawn[0];""")
-
-    @property
-    def frames(self):
-        """What would be queued."""
-        return browser.as_prompt(self.page)[str(self.id)]["inputs"]["num_frames"]
-
-    def click(self, row, part):
-        """Clicks a widget's "middle", or its "up" or "down" arrow."""
-        browser.settle(self.page)
-        if self.is_classic:
-            x, y = self.js(
-                """const x = {down: 25, middle: node.size[0] / 2, up: node.size[0] - 25}[value.part];
-                const y = node.widgets[value.row].y + 10;
-                return app.canvasPosToClientPos([node.pos[0] + x, node.pos[1] + y]);""",
-                {"row": row, "part": part},
-            )
-        else:
-            control = {
-                "middle": "input, [role=switch]",
-                "up": "[data-testid=increment]",
-                "down": "[data-testid=decrement]",
-            }
-            box = (
-                self.element.get_by_test_id("node-widget").nth(row).locator(control[part]).first.bounding_box()
-            )
-            x, y = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
-        self.page.mouse.click(x, y)
-
-    def type(self, text):
-        self.click(0, "middle")
-        expect(self.page.locator("input:focus")).to_be_visible(**SLOWLY)
-        self.page.keyboard.press("ControlOrMeta+A")
-        self.page.keyboard.type(text)
-        self.page.keyboard.press("Enter")
-
-    def finish(self, *notes):
-        """Delivers the server's message that this node has run."""
-        message = {"node": str(self.id), "prompt_id": "p", "output": {"notes": notes}}
-        self.js("app.api.dispatchCustomEvent('executed', value)", message)
-        browser.settle(self.page)
-
-
-@pytest.fixture(scope="module")
-def page():
-    with serve_frontend() as address, browser.open_frontend(address, size=(1000, 600)) as page:
+@pytest.fixture(scope="module", params=browser.FRONTENDS)
+def page(request):
+    with serve_frontend() as address, browser.open_frontend(address, request.param, (1000, 600)) as page:
         yield page
 
 
 @pytest.fixture(scope="module", params=browser.RENDERERS)
 def load(request, page):
-    """Opens a workflow of (type, *values) nodes."""
     browser.use_renderer(page, request.param)
+    return partial(load_nodes, page)
 
-    def load(*specs):
-        nodes = [
-            {
-                "id": next(_IDS),
-                "type": kind,
-                "pos": [120 + 420 * (i % 2), 160 + 130 * (i // 2)],
-                "size": [380, 90],
-            }
-            | {"widgets_values": values, "flags": {}, "order": i, "mode": 0, "properties": {}}
-            for i, (kind, *values) in enumerate(specs)
-        ]
-        graph = {"id": str(uuid.uuid4()), "version": 0.4, "nodes": nodes, "links": []}
-        graph |= {"last_node_id": nodes[-1]["id"], "last_link_id": 0}
-        browser.load_workflow(page, graph | {"extra": {"ds": {"scale": 1, "offset": [0, 0]}}})
-        return [Node(page, request.param == "classic", node["id"]) for node in nodes]
 
-    return load
+def length(node):
+    return node.label, node.queued["num_frames"]
+
+
+def queue(page):
+    page.evaluate("() => app.queuePrompt(0)")
+
+
+def tell(page, kind, **detail):
+    """Delivers a message of the server's about the job."""
+    page.evaluate(
+        "([kind, detail]) => app.api.dispatchCustomEvent(kind, detail)",
+        [kind, {"prompt_id": PROMPT_ID} | detail],
+    )
+
+
+def run(page, notes):
+    """Queues the graph, and has the node of each id end with its notes."""
+    queue(page)
+    for key, lines in notes.items():
+        tell(page, "executed", node=str(key), output={"notes": lines})
+
+
+def fail(page, key, message):
+    queue(page)
+    error = {"exception_message": f"{message}\n", "exception_type": "H3Error", "traceback": ["File ..."]}
+    tell(page, "execution_error", node_id=str(key), node_type="H3PackShot", executed=[], **error)
 
 
 def test_a_typed_count_lands_on_the_grid_and_shows_its_seconds(load):
     (shot,) = load(("H3PackShot", 124))
     assert shot.label == "num_frames (5.17 s)"
-    for typed, frames, meaning in [
-        ("200", 192, "(8.00 s)"),
-        ("0", 5, "(still)"),
-        ("9999", 1450, "⚠ 60.42 s, untrained"),
-    ]:
+    for typed, frames, meaning in [("200", 192, "(8.00 s)"), ("0", 5, "(still)"), ("9999", 1450, "⚠ use 362")]:
         shot.type(typed)
-        assert (shot.label, shot.frames) == (f"num_frames {meaning}", frames)
+        assert length(shot) == (f"num_frames {meaning}", frames)
 
 
 def test_an_arrow_brings_an_off_grid_count_back(load):
     (shot,) = load(("H3PackShot", 125))
     shot.click(0, "up")
-    assert (shot.label, shot.frames) == ("num_frames (5.88 s)", 141)
+    assert length(shot) == ("num_frames (5.88 s)", 141)
 
 
 def test_every_node_of_ours_gets_the_grid_and_no_other_does(load):
+    """One without the switch, as H3 Fine-tune is, takes any length on the grid."""
     ours, stranger = load(("H3PackOther", 124), ("Stranger", 124))
-    ours.type("200")
-    stranger.type("200")
-    assert (ours.label, ours.frames) == ("num_frames (8.00 s)", 192)
-    assert (stranger.label, stranger.frames) == ("num_frames", 200)
+    ours.type("50")
+    stranger.type("50")
+    assert length(ours) == ("num_frames (2.33 s, untrained)", 56)
+    assert length(stranger) == ("num_frames", 50)
 
 
 def test_a_loaded_count_is_flagged_and_kept(load):
-    meanings = {120: "⚠ use 107 or 124", 90: "⚠ 3.75 s, untrained", 0: "⚠ use 5 to 1450", 362: "(15.08 s)"}
+    meanings = {120: "⚠ use 107 or 124", 90: "⚠ use 107", 0: "⚠ use 107", 362: "(15.08 s)"}
     shots = load(*(("H3PackShot", frames) for frames in meanings))
-    assert {shot.frames: shot.label for shot in shots} == {
-        n: f"num_frames {text}" for n, text in meanings.items()
-    }
+    assert list(map(length, shots)) == [(f"num_frames {text}", n) for n, text in meanings.items()]
 
 
 def test_a_count_in_an_api_file_is_flagged_and_kept(page, load):
-    (other,) = load(("Stranger", 1))
-    shot = Node(page, other.is_classic, next(_IDS))
+    shot = Node(page, next(IDS))
     browser.load_prompt(page, {str(shot.id): {"class_type": "H3PackShot", "inputs": {"num_frames": 120}}})
-    assert (shot.label, shot.frames) == ("num_frames ⚠ use 107 or 124", 120)
+    assert length(shot) == ("num_frames ⚠ use 107 or 124", 120)
 
 
-def test_the_flag_shows_for_just_the_counts_that_the_server_refuses(load):
+@pytest.mark.parametrize("page", [browser.FRONTENDS[0]], indirect=True)
+@pytest.mark.parametrize("allowed", [False, True])
+def test_the_flag_marks_just_what_the_server_refuses_and_suggests_what_it_takes(page, allowed):
     def is_refused(frames):
         try:
-            check_frames(frames)
+            check_frames(frames, allowed)
         except H3Error:
             return True
         return False
 
-    (shot,) = load(("H3PackShot", 124))
-    counts = range(-20, 1500)
-    labels = shot.js(
-        "return value.map((n) => { widget.value = n; node.onConnectionsChange(); return widget.label })",
-        list(counts),
+    counts = list(range(-20, 1500))
+    labels = page.evaluate(
+        """async ([counts, allowed]) => {
+            const {describe} = await import("/extensions/ComfyUI-H3-Pack/frames.js");
+            return counts.map((frames) => describe(frames, allowed));
+        }""",
+        [counts, allowed],
     )
-    assert ["⚠" in label for label in labels] == [is_refused(frames) for frames in counts]
+    assert ["⚠" in label for label in labels] == list(map(is_refused, counts))
+    suggested = {int(count) for label in labels if "⚠" in label for count in re.findall(r"\d+", label)}
+    assert suggested and not any(map(is_refused, suggested))
 
 
-def test_allowing_an_untrained_length_lifts_the_flag(load):
-    (shot,) = load(("H3PackShot", 22, False))
-    assert shot.label == "num_frames ⚠ 0.92 s, untrained"
+def test_the_switches_change_what_a_count_means(load):
+    (shot,) = load(("H3PackShot", 22, False, False))
+    assert shot.label == "num_frames ⚠ use 107"
     shot.click(1, "middle")
     assert shot.label == "num_frames (0.92 s, untrained)"
+    shot.click(2, "middle")
+    assert shot.label == "num_frames (the sound decides)"
 
 
 def test_a_linked_count_shows_no_seconds(page, load):
     source, shot = load(("Stranger", 22), ("H3PackShot", 124))
-    source.js("node.connect(0, app.graph.getNodeById(value), 'num_frames')", shot.id)
+    source.feed(shot, "num_frames")
     assert shot.label == "num_frames"
-    saved = browser.as_workflow(page)
-    browser.load_workflow(page, saved)
+    browser.load_workflow(page, browser.as_workflow(page))
     assert shot.label == "num_frames"
     shot.js("node.disconnectInput('num_frames')")
     assert shot.label == "num_frames (5.17 s)"
 
 
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_promoted_count_snaps_and_shows_its_seconds(page, load, depth):
+    (host,) = load(("H3PackShot", 120))
+    for _ in range(depth):
+        host = host.wrap("num_frames", "length_from_soundtrack")
+    assert length(host) == ("num_frames ⚠ use 107 or 124", 120)
+    host.type("130")
+    assert length(host) == ("num_frames (5.17 s)", 124)
+    saved = browser.as_workflow(page)
+    assert "5.17" not in str(saved)
+    browser.load_workflow(page, saved)
+    host.click(0, "up")
+    assert length(host) == ("num_frames (5.88 s)", 141)
+    host.click(1, "middle")
+    assert host.label == "num_frames (the sound decides)"
+
+
+def test_a_promoted_side_snaps(load):
+    host = load(("H3PackSide", 64))[0].wrap("width")
+    host.type("100")
+    assert (host.label, host.queued["width"]) == ("width", 96)
+
+
+@pytest.mark.parametrize("is_promoted", [False, True])
+def test_a_renamed_count_shows_one_figure(page, load, is_promoted):
+    (shot,) = load(("H3PackShot", 158))
+    shot = shot.wrap("num_frames") if is_promoted else shot
+    shot.rename(lambda label: f"my {label}")
+    assert shot.label == "my num_frames (6.58 s)"
+    shot.type("243")
+    assert shot.label == "my num_frames (10.13 s)"
+    browser.load_workflow(page, browser.as_workflow(page))
+    assert shot.label == "my num_frames (10.13 s)"
+
+
+def test_a_file_name_takes_the_date_and_other_nodes_values(load):
+    save, _ = load(("H3PackSave", "%date:yyyy%_%H3PackShot.num_frames%"), ("H3PackShot", 141))
+    assert re.fullmatch(r"\d{4}_141", save.queued["filename_prefix"])
+
+
 def test_notes_are_text_and_never_html(page, load):
     (shot,) = load(("H3PackShot", 124))
     notes = ["<Picture 1> is <b>猫.png</b> &amp; <img src=x onerror='window.ran = true'>", "A second line."]
-    shot.finish(*notes)
-    box = page.locator(".h3pack-notes")
-    expect(box).to_be_visible(**SLOWLY)
-    assert box.inner_text().splitlines() == notes
-    assert box.locator("b, img").count() == 0
+    run(page, {shot.id: notes})
+    assert shot.notes == notes
+    assert page.locator(".h3pack-notes").locator("b, img").count() == 0
 
 
-def test_notes_fit_on_the_node_and_are_replaced_by_the_next_run(page, load):
+def test_notes_fit_on_the_node_and_give_their_room_back(page, load):
     shot, stranger = load(("H3PackShot", 124), ("Stranger", 1))
-    box = page.locator(".h3pack-notes")
-    shot.finish("A note that is long enough to wrap. " * 6, "The last line.")
-    stranger.finish("Not ours.")
+    box, bare = page.locator(".h3pack-notes"), shot.height
+    run(
+        page,
+        {shot.id: ["A note that is long enough to wrap. " * 6, "The last line."], stranger.id: ["Not ours."]},
+    )
     expect(box).to_have_count(1, **SLOWLY)
     page.wait_for_function(
         "box => box.clientHeight >= box.firstChild.offsetHeight", arg=box.element_handle(), **SLOWLY
     )
-    _, top, _, height = browser.node_boxes(page)[str(shot.id)]
+    bottom = shot.js("return app.canvasPosToClientPos([0, node.pos[1] - 30 + value])[1]", shot.height)
     last = box.get_by_text("The last line.").bounding_box()
-    assert (
-        top
-        < last["y"]
-        < last["y"] + last["height"]
-        <= shot.js("return app.canvasPosToClientPos([0, value])[1]", top + height)
-    )
-    shot.finish("Newer.")
-    expect(box).to_have_text("Newer.", **SLOWLY)
-    shot.finish()
-    expect(box).to_have_count(0, **SLOWLY)
+    assert bottom - shot.height < last["y"] < last["y"] + last["height"] <= bottom
+    run(page, {shot.id: ["Newer."]})
+    assert shot.notes == ["Newer."]
+    run(page, {shot.id: []})
+    assert (shot.notes, shot.height) == ([], bare)
 
 
 def test_notes_are_neither_saved_nor_queued(page, load):
-    (shot,) = load(("H3PackShot", 141, True))
+    (shot,) = load(("H3PackShot", 141, True, False))
     prompt = browser.as_prompt(page)
-    shot.finish("A note.")
-    expect(page.get_by_text("A note.")).to_be_visible(**SLOWLY)
+    run(page, {shot.id: ["A note."]})
+    assert shot.notes == ["A note."]
     assert browser.as_prompt(page) == prompt
-    assert browser.as_workflow(page)["nodes"][0]["widgets_values"] == [141, True]
+    assert browser.as_workflow(page)["nodes"][0]["widgets_values"] == [141, True, False]
 
 
-def test_notes_and_the_label_outlive_an_undo(page, load):
+def test_a_note_goes_with_an_edit_and_comes_back_with_its_undo_at_the_same_size(page, load):
     (shot,) = load(("H3PackShot", 124))
-    shot.finish("A note.")
+    notes = ["A note of many words, which would wrap often."]
+    run(page, {shot.id: notes})
+    assert shot.notes == notes
+    height = shot.height
     shot.click(0, "up")
-    assert shot.label == "num_frames (5.88 s)"
+    assert (shot.label, shot.notes) == ("num_frames (5.88 s)", [])
     page.keyboard.press("ControlOrMeta+Z")
     page.wait_for_function("id => app.graph.getNodeById(id)?.widgets[0].value === 124", arg=shot.id, **SLOWLY)
-    assert shot.label == "num_frames (5.17 s)"
-    expect(page.get_by_text("A note.")).to_be_visible(**SLOWLY)
+    assert (shot.label, shot.notes, shot.height) == ("num_frames (5.17 s)", notes, height)
+
+    # While a page reconnects or redraws, the box may be measured before it has its width.
+    for width in "1px", "":
+        page.locator(".h3pack-notes").evaluate("(box, width) => (box.style.width = width)", width)
+        assert shot.height == height
+
+
+def test_a_bypass_takes_the_notes_of_its_node_and_of_those_after_it(page, load):
+    nodes = shot, first, second = load(("H3PackShot", 124), ("H3PackStep", 0), ("H3PackStep", 0))
+    shot.feed(first, "shot")
+    first.feed(second, "shot")
+    run(page, {shot.id: ["Shot."], first.id: ["Reference 1."], second.id: ["Reference 2."]})
+    assert [node.notes for node in nodes] == [["Shot."], ["Reference 1."], ["Reference 2."]]
+    first.bypass()
+    assert [node.notes for node in nodes] == [["Shot."], [], []]
+    run(page, {second.id: ["Reference 1."]})
+    assert [node.notes for node in nodes] == [["Shot."], [], ["Reference 1."]]
+    tell(page, "execution_cached", nodes=[str(shot.id)])  # as when a file has changed
+    assert [node.notes for node in nodes] == [["Shot."], [], []]
+
+
+def test_a_note_that_arrives_after_an_edit_says_so(page, load):
+    (shot,) = load(("H3PackShot", 124))
+    queue(page)
+    shot.click(0, "up")
+    tell(page, "executed", node=str(shot.id), output={"notes": ["A note."]})
+    assert shot.notes == ["From the last run:", "A note."]
+
+
+def test_a_change_inside_a_subgraph_takes_the_notes_after_it_and_a_refusal_shows_outside(page, load):
+    shot, step = load(("H3PackShot", 124), ("H3PackStep", 0))
+    shot.feed(step, "shot")
+    host = shot.wrap("num_frames")
+    run(page, {step.id: ["A note."]})
+    assert step.notes == ["A note."]
+    host.click(0, "up")
+    assert step.notes == []
+    (inner,) = (key for key in browser.as_prompt(page) if ":" in key)
+    fail(page, inner, "No.")
+    assert host.notes == ["No."]
+    assert host.js("return node.serialize().widgets_values") == [141]
+    host.js("widget.value = 158; widget.callback(158)")
+    host.change("")
+    assert host.notes == []

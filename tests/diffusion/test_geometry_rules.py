@@ -1,5 +1,6 @@
 """The frame grid, the canvas, the schedules and the draw order, against diffusers and published values."""
 
+import re
 from itertools import product
 
 import pytest
@@ -34,6 +35,15 @@ def is_accepted(frames, **options):
     except H3Error:
         return False
     return True
+
+
+@pytest.mark.parametrize("allowed", [False, True])
+def test_every_length_that_a_refusal_suggests_will_run(allowed):
+    for frames in set(range(5, MAX_FRAMES)) - set(GRID):
+        with pytest.raises(H3Error) as refusal:
+            check_frames(frames, allowed)
+        suggested = [int(count) for count in re.findall(r"(\d+) \(", str(refusal.value))]
+        assert suggested and all(is_accepted(count, allow_untrained_length=allowed) for count in suggested)
 
 
 def test_the_usual_clip():

@@ -1,31 +1,62 @@
-"""The examples' canvas forms, in Chromium on a real server. tests/make_canvas_examples.py makes them."""
+"""The examples and the nodes in Chromium, on a real server. One file, so that one page load serves all."""
 
 import itertools
 import json
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 from urllib.request import urlopen
 
 import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
+from comfyui_h3.harness import graphs
 from support import browser
+from support.canvas import IDS, SLOWLY, Node, load_nodes
+from support.current import FRONTEND
 from support.examples import NAMES, api_form, canvas_form, example_models, shrunk  # noqa: F401
 from support.frontend import SHOT_INPUTS
 from support.interface import KEPT
 
-STALE = "the canvas form is out of date: run tests/make_canvas_examples.py"
+STALE = "the canvas form is out of date: run `make examples`"
 JOURNEYS = [
-    pytest.param(*journey, marks=() if journey == ("tiny", "nodes2") else pytest.mark.slow)
-    for journey in itertools.product(NAMES, browser.RENDERERS)
+    pytest.param(*journey, marks=() if journey == (FRONTEND, "tiny", "nodes2") else pytest.mark.slow)
+    for frontend, names in ((FRONTEND, NAMES), ("installed", ["tiny"]))
+    for journey in itertools.product([frontend], names, browser.RENDERERS)
 ]
-AS_DATA_URL = """async (image) => {
-    await image.decode();
+# The one picture that a node shows, once it has arrived.
+PICTURE = """(id) => {
+    const elements = document.querySelectorAll(`.lg-node[data-node-id="${id}"] img`);
+    const [image, another] = LiteGraph.vueNodesMode ? elements : (app.graph.getNodeById(id).imgs ?? []);
+    if (another || !image?.naturalWidth) return false;
     const [width, height] = [image.naturalWidth, image.naturalHeight];
     const canvas = Object.assign(document.createElement("canvas"), {width, height});
     canvas.getContext("2d").drawImage(image, 0, 0);
     return canvas.toDataURL();
 }"""
+# How many points that no node covers lie on wires from two different outputs.
+CROSSINGS = """(boxes) => {
+    const context = new OffscreenCanvas(1100, 500).getContext("2d", {willReadFrequently: true});
+    const paths = Map.groupBy(app.canvas.renderedPaths, (wire) => `${wire.origin_id}:${wire.origin_slot}`);
+    const counts = new Uint8Array(1100 * 500);
+    context.setTransform(0.5, 0, 0, 0.5, 0, 20);
+    for (const wires of paths.values()) {
+        context.clearRect(0, -40, 2200, 1000);
+        for (const {path} of wires) context.stroke(path);
+        for (const box of boxes) context.clearRect(...box);
+        const {data} = context.getImageData(0, 0, 1100, 500);
+        for (let i = 0; i < counts.length; i++) counts[i] += data[4 * i + 3] > 0;
+    }
+    return counts.filter((count) => count > 1).length;
+}"""
+ALL_IN_VIEW = {"scale": 0.5, "offset": [200, 200]}
+IS_LEGIBLE = """() => {
+    const note = app.graph.nodes.find(({type}) => type === "MarkdownNote");
+    const [x, y] = app.canvasPosToClientPos(note.pos);
+    return !app.canvas.low_quality && x > 60 && y > 100 && x < innerWidth / 2 && y < innerHeight / 2;
+}"""
+LABELS = "return (node.widgets ?? []).map(({label, element}) => [label, element?.style.backgroundImage])"
+CUT_OFF = """(id) => [...document.querySelectorAll(`.lg-node[data-node-id="${id}"] .truncate`)]
+    .filter((text) => text.scrollWidth > text.clientWidth).map((text) => text.innerText)"""
 SHOWS_A_RESULT = """() => {
     const drawn = app.graph.nodes.flatMap((node) => node.imgs ?? []);
     return [...document.querySelectorAll("video, .lg-node img"), ...drawn].some(
@@ -34,9 +65,9 @@ SHOWS_A_RESULT = """() => {
 }"""
 
 
-@pytest.fixture(scope="module")
-def page(server):
-    with browser.open_frontend(server.address) as page:
+@pytest.fixture(scope="module", params=browser.FRONTENDS)
+def page(request, server):
+    with browser.open_frontend(server.address, request.param) as page:
         yield page
 
 
@@ -99,6 +130,17 @@ def test_example_opens_tidily_as_its_api_form(canvas, definitions, name):
     assert canvas.evaluate(missing) == []
     assert in_full(browser.as_prompt(canvas), definitions) == in_full(api_form(name), definitions), STALE
     assert overlapping(browser.node_boxes(canvas)) == [], STALE
+    assert canvas.evaluate(IS_LEGIBLE)
+
+
+@pytest.mark.slow
+def test_the_readmes_graph_has_no_crossing_wires(canvas):
+    def crossings(workflow):
+        browser.load_workflow(canvas, workflow | {"extra": workflow["extra"] | {"ds": ALL_IN_VIEW}})
+        return canvas.evaluate(CROSSINGS, list(browser.node_boxes(canvas).values()))
+
+    assert crossings(tiny := canvas_form("tiny")) == 0
+    assert crossings(tiny | {"extra": {}}) > 0  # without its reroutes
 
 
 def test_a_workflow_that_an_earlier_version_saved_keeps_its_values(page):
@@ -110,12 +152,13 @@ def test_a_workflow_that_an_earlier_version_saved_keeps_its_values(page):
 
 
 @pytest.mark.usefixtures("example_models")
-@pytest.mark.parametrize(("name", "renderer"), JOURNEYS)
+@pytest.mark.parametrize(("page", "name", "renderer"), JOURNEYS, indirect=["page"])
 def test_example_opens_by_a_click_runs_shows_its_result_and_saves(server, page, definitions, name, renderer):
     prompt = shrunk(api_form(name))
     browser.use_renderer(page, renderer)
     browser.open_template(page, name)
     expect(page.locator(".h3pack-notes")).to_have_count(0)
+    assert page.evaluate(IS_LEGIBLE)
     browser.set_values(page, prompt)
     browser.run_from_canvas(page)
 
@@ -131,17 +174,92 @@ def test_example_opens_by_a_click_runs_shows_its_result_and_saves(server, page, 
     assert in_full(browser.as_prompt(page), definitions) == in_full(prompt, definitions)
 
 
+def test_a_refusal_shows_on_its_node_in_plain_words_until_it_is_mended(canvas):
+    shot = Node(canvas, key := str(next(IDS)))
+    number = Node(canvas, str(next(IDS)))
+    prompt = {key: graphs.clip_graph()["shot"], number.id: graphs.node("PrimitiveInt", value=130)}
+    prompt[key]["inputs"]["num_frames"] = 130
+    browser.load_prompt(canvas, prompt | {str(next(IDS)): graphs.node("Probe", value=[key, 0])})
+    canvas.evaluate("() => app.extensionManager.command.execute('Comfy.Canvas.FitView')")
+    refusal = ["130 frames is not on H3's 17k+5 grid: use 124 (5.17 s) or 141 (5.88 s)."]
+    canvas.evaluate("() => app.queuePrompt(0)")
+    assert shot.notes == refusal
+    number.feed(shot, "num_frames")
+    assert shot.notes == []
+    browser.run_from_canvas(canvas, "execution_error")
+    assert shot.notes == refusal
+    number.change("widget.value = 124")
+    assert shot.notes == []
+
+
 @pytest.mark.slow
-def test_the_train_node_ends_up_showing_its_last_plot_once(server, page):
+def test_a_new_node_shows_its_whole_title_and_labels(canvas, definitions):
+    load_nodes(canvas, ("PrimitiveInt", 0))
+    for kind in (kind for kind in definitions if kind.startswith("H3Pack")):
+        add = "kind => app.graph.add(Object.assign(LiteGraph.createNode(kind), {pos: [100, 160]})).id"
+        added = Node(canvas, canvas.evaluate(add, kind))
+        browser.settle(canvas)
+        if added.is_classic:
+            drawn = added.drawn
+            for label, background in added.js(LABELS):
+                assert f">{label}<" in unquote(background) if background else label in drawn, kind
+        else:
+            assert canvas.evaluate(CUT_OFF, added.id) == [], kind
+        added.js("app.graph.remove(node)")
+
+
+@pytest.mark.slow
+def test_in_chinese_a_template_its_length_warning_and_a_help_page_are_chinese(canvas):
+    workflow = canvas_form("keyframes")
+    next(node for node in workflow["nodes"] if node["id"] == 2)["widgets_values"][2] = 130
+    browser.load_workflow(canvas, workflow)
+    shot = Node(canvas, 2)
+    texts = (
+        "[...app.graph.nodes, ...app.graph.groups].flatMap((item) => [item.title, item.widgets?.[0]?.value])"
+    )
+    english = canvas.evaluate(texts)
+    try:
+        browser.use_language(canvas, "zh")
+        assert shot.js("return node.widgets[2].label") == "帧数 ⚠ 请用 124 或 141"
+        assert {"首帧", "镜头", "H3 镜头"} <= set(canvas.evaluate(texts))
+        expect(canvas.get_by_role("heading", name="首尾帧")).to_be_visible(**SLOWLY)
+        shot.js("app.canvas.selectNode(node); app.canvas.centerOnNode(node)")
+        canvas.get_by_test_id("info-button").click()
+        expect(canvas.get_by_text("每个工作流都从这里开始")).to_be_visible(**SLOWLY)
+    finally:
+        browser.use_language(canvas, "en")
+    assert canvas.evaluate(texts) == english
+    canvas.get_by_role("button", name="Toggle properties panel").click()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [FRONTEND], indirect=True)
+def test_the_train_node_shows_its_plot_once_also_from_the_cache_and_names_run_name(server, page):
     prompt = shrunk(api_form("train"))
     (key,) = (key for key, node in prompt.items() if node["class_type"] == "H3PackTrain")
     prompt[key]["inputs"] |= {"iterations": 2, "run_name": "plotted"}
-    browser.use_renderer(page, "nodes2")
-    browser.open_template(page, "train")
+
+    def run(renderer):
+        browser.use_renderer(page, renderer)
+        browser.load_workflow(page, canvas_form("train"))
+        browser.set_values(page, prompt)
+        page.evaluate("id => app.canvas.centerOnNode(app.graph.getNodeById(id))", key)
+        assert not page.evaluate(PICTURE, key)
+        browser.run_from_canvas(page)
+        with urlopen(page.wait_for_function(PICTURE, arg=key, polling=200).json_value()) as data:
+            last = Image.open(server.base / "output/loras/plotted/reward.png")
+            assert Image.open(data).convert("RGB").tobytes() == last.tobytes()
+
+    run("nodes2")
+    server.run(browser.as_prompt(page))  # the first run changed its checkpoint, so this is the one to be cached
+    page.reload()
+    browser.await_frontend(page)
+    for renderer in browser.RENDERERS:
+        run(renderer)
+        (latest,) = server.get("history?max_items=1").values()
+        assert key in dict(latest["status"]["messages"])["execution_cached"]["nodes"]
+
+    prompt[key]["inputs"]["learning_rate"] /= 2
     browser.set_values(page, prompt)
-    browser.run_from_canvas(page)
-    plots = page.locator(f'.lg-node[data-node-id="{key}"] img')
-    expect(plots).to_have_count(1)
-    with urlopen(plots.evaluate(AS_DATA_URL)) as data, Image.open(data) as shown:
-        last = Image.open(server.base / "output/loras/plotted/reward.png")
-        assert shown.convert("RGB").tobytes() == last.tobytes()
+    browser.run_from_canvas(page, "execution_error")
+    assert "run_name" in Node(page, key).notes[0]

@@ -1,9 +1,13 @@
 """Every API example runs on a real server, to a file that plays."""
 
+import json
+import re
+
 import av
 import pytest
 from PIL import Image
 
+from support.current import official_templates
 from support.examples import EXAMPLES, NAMES, api_form, canvas_form, example_models, shrunk  # noqa: F401
 
 
@@ -39,7 +43,8 @@ def test_example_runs_to_a_playable_file(server, name):
     videos, images = nodes_of(prompt, "SaveVideo"), nodes_of(prompt, "SaveImage")
     assert videos or images
     for key in videos:
-        check_video(server.saved(run, key), shot)
+        for file in run.outputs[key]["images"]:  # a list of prompts saves several
+            check_video(server.base / "output" / file["subfolder"] / file["filename"], shot)
     for key in images:
         check_image(server.saved(run, key), shot)
 
@@ -49,12 +54,65 @@ def test_text_to_a_saved_video_takes_seven_nodes():
     assert len(prompt) == 7 and nodes_of(prompt, "SaveVideo")
 
 
+def links_in(value):
+    """The (name, url, directory) of each download that a workflow offers, in its subgraphs too."""
+    if isinstance(value, dict) and value.keys() >= {"name", "url", "directory"}:
+        return {(value["name"], value["url"], value["directory"])}
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return set().union(*map(links_in, parts))
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_example_has_a_thumbnail_and_a_link_for_each_model_file(name):
     with Image.open(EXAMPLES / f"{name}.jpg") as thumbnail:
         assert thumbnail.format == "JPEG"
     for node in canvas_form(name)["nodes"]:
-        if node["type"] in ("H3PackLoader", "UNETLoader", "H3PackLora"):
-            files = [value for value in node["widgets_values"] if str(value).endswith(".safetensors")]
-            links = node["properties"].get("models", [])
-            assert [link["url"].rpartition("/")[2] for link in links] == files
+        files = {value for value in node.get("widgets_values", ()) if str(value).endswith(".safetensors")}
+        assert {file for file, _, _ in links_in(node)} == files
+
+
+def test_every_download_link_is_one_that_the_official_templates_give():
+    official = [json.loads(path.read_bytes()) for path in official_templates().glob("video_minimax_h3_*.json")]
+    ours = links_in([canvas_form(name) for name in NAMES])
+    assert len(ours) >= 6 and ours <= links_in(official)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_example_has_its_texts_in_chinese_and_warns_before_a_download(name):
+    workflow = canvas_form(name)
+    chinese = {text["en"]: text["zh"] for text in workflow["extra"]["h3pack_texts"]}
+    (note,) = (node["widgets_values"][0] for node in workflow["nodes"] if node["type"] == "MarkdownNote")
+    titles = [item["title"] for item in workflow["nodes"] + workflow["groups"] if "title" in item]
+    assert all(re.search("[\u4e00-\u9fff]", chinese[text]) for text in [note, *titles])
+    for text, licence in (note, "licence"), (chinese[note], "许可协议"):
+        assert ("40 GB" in text and licence in text) == bool(links_in(workflow))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_example_takes_each_pictures_transparency_along(name):
+    for node in (prompt := api_form(name)).values():
+        links = [value for value in node["inputs"].values() if isinstance(value, list)]
+        pictures = [key for key, slot in links if prompt[key]["class_type"] == "LoadImage" and slot == 0]
+        assert all([key, 1] in links for key in pictures)
+
+
+@pytest.mark.usefixtures("example_models")
+@pytest.mark.parametrize(("name", "bypassed"), [("keyframes", "8"), ("keyframes", "9"), ("guides", "8")])
+def test_examples_prompt_stays_right_without_a_keyframe(server, name, bypassed):
+    prompt = shrunk(api_form(name))
+    shot = prompt["2"]["inputs"]
+    for key in [key for key, value in shot.items() if isinstance(value, list) and value[0] == bypassed]:
+        del shot[key]
+    prompt["7"] = {"class_type": "PreviewAny", "inputs": {"source": prompt["3"]["inputs"]["prompt"]}}
+    (text,) = server.run(prompt).outputs["7"]["text"]
+    keyframes = len(shot.keys() & {"first_frame", "last_frame"})
+    assert set(re.findall(r"Picture (\d)", text)) == {str(n + 1) for n in range(keyframes)}
+
+
+@pytest.mark.usefixtures("example_models")
+def test_every_size_that_a_chain_reports_is_the_one_that_renders(server):
+    prompt = shrunk(api_form("extend"))
+    prompt["8"]["inputs"] |= {"width": 0, "height": 0}
+    run = server.run(prompt)
+    assert "96×64, 22 frames" in run.notes("10")
+    assert set(re.findall(r"\d+×\d+", json.dumps(run.outputs, ensure_ascii=False))) == {"96×64"}

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,8 @@ from support.interface import UNRECORDED, breaks, node_interface, recorded
 
 ROOT = Path(__file__).resolve().parents[2]
 CHINESE = re.compile("[\u4e00-\u9fff]")
+LABEL = "[A-Za-z ]*[\u4e00-\u9fff]+[A-Za-z ]*"
+HELP = ROOT / "js" / "docs"
 
 
 @pytest.fixture(scope="module")
@@ -37,15 +40,43 @@ def test_every_node_input_and_output_explains_itself(nodes):
         assert len(list(filter(None, node["output_tooltips"]))) == len(node["output"]), name
 
 
-def test_every_node_has_a_help_page_without_links(nodes):
-    pages = {path.stem: path.read_text(encoding="utf-8") for path in (ROOT / "js" / "docs").iterdir()}
-    assert pages.keys() == nodes.keys()
-    for name, page in pages.items():
-        assert page.startswith(f"# {nodes[name]['display_name']}\n") and "](" not in page, name
+@pytest.fixture(scope="module")
+def translation(server):
+    return server.get("api/i18n")["zh"]["nodeDefs"]
 
 
-def test_the_translation_covers_exactly_the_definitions(server, nodes):
-    translation = server.get("api/i18n")["zh"]["nodeDefs"]
+def help_pages(name):
+    return [(HELP / path).read_text(encoding="utf-8") for path in (f"{name}.md", f"{name}/zh.md")]
+
+
+def terms(page):
+    return set(re.findall("`([^`\n]+)`", page))
+
+
+def test_every_node_has_a_help_page_in_each_language_without_links(nodes, translation):
+    assert {path.stem for path in HELP.iterdir()} == nodes.keys()
+    for name, node in nodes.items():
+        for page, titled in zip(help_pages(name), (node, translation[name]), strict=True):
+            assert page.startswith(f"# {titled['display_name']}\n") and "](" not in page, name
+
+
+def test_help_pages_name_inputs_as_the_nodes_show_them(nodes, translation):
+    labels = defaultdict(set)  # each input's and output's name, with what any node shows for it in Chinese
+    for name, node in nodes.items():
+        entry = translation[name]
+        outputs = zip(node["output_name"], entry["outputs"].values(), strict=True)
+        for key, socket in [*entry["inputs"].items(), *outputs]:
+            labels[key].add(socket["name"])
+    shown, faults = set().union(*labels.values()), []
+    for name in nodes:
+        english, chinese = map(terms, help_pages(name))
+        faults += [(name, "lacks", key) for key in english & labels.keys() if not labels[key] & chinese]
+        faults += [(name, "in English", key) for key in (chinese & labels.keys()) - shown]
+        faults += [(name, "no such label", term) for term in chinese - shown if re.fullmatch(LABEL, term)]
+    assert faults == []
+
+
+def test_the_translation_covers_exactly_the_definitions(nodes, translation):
     assert translation.keys() == nodes.keys()
     for name, node in nodes.items():
         entry = translation[name]

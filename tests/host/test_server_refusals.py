@@ -27,7 +27,7 @@ def _nothing_cached(server):
     ("change", "words"),
     [
         ({"shot": {"num_frames": 130}}, "124 (5.17 s) or 141 (5.88 s)"),
-        ({"shot": {"num_frames": 22, "allow_untrained_length": False}}, "allow_untrained_length"),
+        ({"shot": {"num_frames": 50, "allow_untrained_length": False}}, "use 107 (4.46 s), "),
         ({"shot": {"num_frames": 3604}}, "out of range"),
         ({"sampler": {"steps": 1001}}, "steps"),
         ({"loader": {"diffusion_model": "../elsewhere"}}, "../elsewhere"),
@@ -35,7 +35,30 @@ def _nothing_cached(server):
     ],
 )
 def test_a_typed_value_is_refused_before_it_is_queued(server, change, words):
-    assert words in server.refusal(clip_graph(**change))
+    (refusal,) = server.refusal(clip_graph(**change)).splitlines()
+    assert words in refusal
+
+
+def test_an_untrained_length_is_refused_before_loading(server):
+    graph = clip_graph(shot={"allow_untrained_length": False})
+    assert "allow_untrained_length" in error_before_loading(server, graph)
+
+
+@pytest.mark.parametrize(
+    ("part", "stock_user"),
+    [
+        *((part, None) for part in ("text_encoder", "video_vae", "audio_vae")),
+        ("audio_vae", node("VAEEncodeAudio", audio=["sound", 0], vae=["loader", 3])),
+    ],
+)
+def test_using_a_part_that_is_none_is_one_failure_in_the_history_too(server, part, stock_user):
+    graph = clip_graph(loader={part: "none"})
+    if stock_user:
+        graph |= {"sound": node("LoadAudio", audio="voice.wav"), "sampler": stock_user}
+    run = server.attempt(graph)
+    (error,) = run.of_type("execution_error")
+    assert f"{part} is none" in error["exception_message"] and not run.of_type("execution_success")
+    assert server.get(f"history/{error['prompt_id']}")[error["prompt_id"]]["status"]["status_str"] == "error"
 
 
 @pytest.mark.parametrize(

@@ -4,11 +4,16 @@ import os
 import re
 import shutil
 from contextlib import contextmanager
+from urllib.parse import urlsplit
 
 import pytest
 from playwright.sync_api import sync_playwright
 
+from .current import FRONTEND, frontend_folder
+
 RENDERERS = ("classic", "nodes2")
+# Users have the current one. The environment has that of the oldest ComfyUI.
+FRONTENDS = (FRONTEND, pytest.param("installed", marks=pytest.mark.slow))
 PATIENCE_MS = 300_000
 _PROGRAMS = ("chromium", "chromium-browser", "google-chrome", "chrome")
 _NOT_LOCAL = re.compile(r"^https?://(?!127\.0\.0\.1:)")
@@ -24,9 +29,9 @@ def require_chromium():
 
 
 @contextmanager
-def open_frontend(address, size=(1280, 800)):
+def open_frontend(address, version, size=(1280, 800)):
     """A page with an empty canvas. It keeps its own settings, and an error in the pack's scripts fails it."""
-    program, errors = require_chromium(), []
+    program, folder, errors = require_chromium(), frontend_folder(version), []
     settings = {"Comfy.TutorialCompleted": True, "Comfy.Minimap.Visible": False, "Comfy.EnableTooltips": False}
     with sync_playwright() as playwright:
         # Without a GPU, Chromium's emulated one costs several times the CPU of plain drawing.
@@ -37,13 +42,46 @@ def open_frontend(address, size=(1280, 800)):
         page.set_default_timeout(PATIENCE_MS)
         page.route(_NOT_LOCAL, lambda route: route.abort())
         page.route(re.compile("/api/settings"), lambda route: route.fulfill(json=settings))
+        _serve_from(page, address, folder)
         page.on("pageerror", lambda error: errors.append(error.stack))
         page.on("console", lambda message: message.type == "error" and errors.append(message.text))
         page.goto(f"http://{address}/")
-        page.wait_for_function("window.app?.extensionManager?.workflow.activeWorkflow", polling=200)
+        await_frontend(page)
         yield page
         browser.close()
     assert not [error for error in errors if re.search("H3Pack|H3-Pack", error or "")]
+
+
+def await_frontend(page):
+    page.wait_for_function("window.app?.extensionManager?.workflow.activeWorkflow", polling=200)
+
+
+def _serve_from(page, address, folder):
+    """In place of the server's own frontend, so that one server does for every version."""
+
+    def answer(route):
+        file = folder / (urlsplit(route.request.url).path[1:] or "index.html")
+        route.fulfill(path=file) if file.is_file() else route.fallback()
+
+    # A page that Chromium did not fetch itself must be allowed to open the server's socket.
+    page.context.grant_permissions(["local-network-access"], origin=f"http://{address}")
+    names = "|".join(re.escape(path.name) for path in folder.iterdir())
+    page.route(re.compile(rf"^http://{address}/($|{names})"), answer)
+
+
+def use_language(page, language):
+    """The frontend answers by building every node anew."""
+    page.evaluate(
+        """async (language) => {
+            if (app.extensionManager.setting.get("Comfy.Locale") === language) return;
+            const reloaded = new Promise((afterConfigureGraph) =>
+                app.registerExtension({name: crypto.randomUUID(), afterConfigureGraph}));
+            await app.extensionManager.setting.set("Comfy.Locale", language);
+            await reloaded;
+        }""",
+        language,
+    )
+    settle(page)
 
 
 def use_renderer(page, renderer):
@@ -127,7 +165,7 @@ def node_boxes(page):
     }))""")
 
 
-def run_from_canvas(page):
+def run_from_canvas(page, expected="execution_success"):
     """Presses Run, and waits for the end."""
     page.evaluate("""() => {
         window.ending = null;
@@ -138,5 +176,5 @@ def run_from_canvas(page):
         page.get_by_test_id("queue-button").click()
     assert queued.value.ok, queued.value.text()
     ending = page.wait_for_function("window.ending", polling=200).json_value()
-    assert ending["kind"] == "execution_success", ending
+    assert ending["kind"] == expected, ending
     settle(page)

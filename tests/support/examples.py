@@ -44,7 +44,9 @@ def shrunk(prompt):
                 inputs |= {"num_frames": 22, "allow_untrained_length": True}
         if kind == "H3PackEdit" and inputs["end_time"]:
             inputs |= {"start_time": 0, "end_time": 0.5}
-        if kind == "H3PackExtend":
+        if kind == "H3PackDecode" and "trim_to" in inputs:
+            inputs["trim_to"] = 0
+        if kind in ("H3PackExtend", "H3PackJoin"):
             inputs["overlap"] = STILL_FRAMES
         if kind == "H3PackTrain":
             inputs |= {"iterations": 1, "steps": 2}

@@ -1,15 +1,15 @@
-"""ComfyUI's real frontend and the pack's scripts, on just enough of an API to start without ComfyUI."""
+"""The pack's scripts, and just enough of an API for ComfyUI's real frontend to start without ComfyUI."""
 
 import json
 import threading
 from contextlib import contextmanager
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
-from importlib.resources import files
 from pathlib import Path
 from typing import ClassVar
 from urllib.parse import urlsplit
 
 SCRIPTS = Path(__file__).resolve().parents[2] / "js"
+PROMPT_ID = "the job"
 _MOUNT = "/extensions/ComfyUI-H3-Pack"
 
 # What the scripts rely on in H3 Shot's definition. A host test holds it to the live server's.
@@ -20,7 +20,10 @@ SHOT_INPUTS = {
             {"default": 124, "min": 5, "max": 1450, "step": 17, "fps": 24, "trained": [107, 362]},
         ]
     },
-    "optional": {"allow_untrained_length": ["BOOLEAN", {"default": False}]},
+    "optional": {
+        "allow_untrained_length": ["BOOLEAN", {"default": False}],
+        "length_from_soundtrack": ["BOOLEAN", {"default": False}],
+    },
 }
 
 
@@ -29,11 +32,17 @@ def _definition(name, inputs, outputs=()):
     return names | {"input": inputs, "output": outputs, "output_name": outputs, "output_node": False}
 
 
-_PLAIN_COUNT = {"required": {"num_frames": ["INT", {"default": 124}]}}
+def _taking(**inputs):
+    return {"required": inputs}
+
+
 _DEFINITIONS = (
-    _definition("H3PackShot", SHOT_INPUTS),
-    _definition("H3PackOther", _PLAIN_COUNT),
-    _definition("Stranger", _PLAIN_COUNT, ["INT"]),
+    _definition("H3PackShot", SHOT_INPUTS, ["SHOT"]),
+    _definition("H3PackOther", _taking(num_frames=SHOT_INPUTS["required"]["num_frames"])),
+    _definition("H3PackSide", _taking(width=["INT", {"default": 0, "min": 0, "max": 8192, "step": 32}])),
+    _definition("H3PackStep", _taking(frame=["INT", {"default": 0}], shot=["SHOT", {}]), ["SHOT"]),
+    _definition("H3PackSave", _taking(filename_prefix=["STRING", {}])),
+    _definition("Stranger", _taking(num_frames=["INT", {"default": 124}]), ["INT"]),
 )
 _API = {
     "users": {"storage": "server", "migrated": True},
@@ -52,14 +61,12 @@ class _Handler(SimpleHTTPRequestHandler):
         name = urlsplit(self.path).path.removeprefix("/api/")
         if name in _API:
             return self._answer(_API[name])
-        is_ours = self.path.startswith(_MOUNT)
-        self.directory = str(SCRIPTS if is_ours else files("comfyui_frontend_package") / "static")
-        self.path = self.path.removeprefix(_MOUNT)
+        self.directory, self.path = str(SCRIPTS), self.path.removeprefix(_MOUNT)
         return super().do_GET()
 
     def do_POST(self):
         self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        self._answer({})
+        self._answer({"prompt_id": PROMPT_ID})
 
     def _answer(self, body):
         self.send_response(200)

@@ -9,7 +9,7 @@ import comfyui_h3
 from comfyui_h3.h3.cli.parser import build_parser
 
 KEPT = Path(__file__).resolve().parents[1] / "kept"
-UNRECORDED = "something new is not on record yet: run tests/make_canvas_examples.py"
+UNRECORDED = "something new is not on record yet: run `make examples`"
 _RECORD = KEPT / "interface.json"
 
 

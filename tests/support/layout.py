@@ -3,12 +3,21 @@
 from graphlib import TopologicalSorter
 
 STAGES = ("Models", "Media", "Shot", "Train", "Prompt", "Sample", "Output")
+CHINESE = dict(
+    zip((*STAGES, "About"), ("模型", "素材", "镜头", "训练", "提示词", "采样", "输出", "说明"), strict=True)
+)
 TITLE = 30  # a node's title bar stands above its position
 _GAP = 20
 _HEADING = 50
 _TALLEST_COLUMN = 1000
 # For long notes, and a plot.
-_MORE_ROOM = {"H3PackDecode": 170, "H3PackReference": 120, "H3PackTrain": 300, "H3PackFinetune": 400}
+_MORE_ROOM = {
+    "H3PackExport": 400,
+    "H3PackDecode": 170,
+    "H3PackReference": 120,
+    "H3PackTrain": 300,
+    "H3PackFinetune": 400,
+}
 
 
 def stage_of(node):
@@ -38,7 +47,7 @@ def arrange(workflow):
             if y > _HEADING and y + height > _TALLEST_COLUMN:
                 x, y = right + _GAP, _HEADING
             node["pos"] = [x, y + TITLE]
-            y += TITLE + height + _GAP + _room_to_grow(node["type"])
+            y += TITLE + height + _GAP + room_to_grow(node["type"])
             right, bottom = max(right, x + width + _GAP), max(bottom, y)
         title = "About" if nodes[-1]["type"] == "MarkdownNote" else stage_of(nodes[-1])
         group = {"title": title, "bounding": [left, 0, right - left, bottom], "color": "#3f789e"}
@@ -47,7 +56,7 @@ def arrange(workflow):
     return left - _GAP, max(group["bounding"][3] for group in workflow["groups"])
 
 
-def _room_to_grow(kind):
+def room_to_grow(kind):
     """After a run, our nodes show their notes and the host's show what they saved."""
     if kind in _MORE_ROOM:
         return _MORE_ROOM[kind]
