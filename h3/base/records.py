@@ -19,7 +19,8 @@ TABLE_SUFFIXES, JSON_SUFFIXES = (".csv", ".tsv"), (".jsonl", ".ndjson", ".json")
 SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".txt")
 MAX_BYTES = 200_000_000
 
-_GAP = re.compile(r"(?:[\s,]+|(?:#|//)[^\n]*|```[a-z]*)*")  # with comments, and the fence of a chat's answer
+_FENCE = re.compile(r"\A(\s*)```\w*$|^```\s*\Z", re.MULTILINE)  # around what was copied from a chat
+_GAP = re.compile(r"(?:[\s,]+|(?:#|//)[^\n]*)*")  # with comments
 _JSON_START = re.compile(r'\{\s*["\']|\[\s*(?:["{]|\]\s*$)')  # and not `[Shot 1]` or `{braces}`
 _JSON_OBJECT = re.compile(r'\{\s*"[^"]*"\s*:.*\},?')
 _WRAPPER = re.compile(r'\{\s*"(?:prompts|shots|rows|data|items)"\s*:\s*(?=\[)', re.IGNORECASE)
@@ -45,7 +46,8 @@ def read_records(
     path: Path, title: str, known: Collection[str], repeatable: Collection[str] = ()
 ) -> list[Record]:
     """A record for each row that is not blank. A table's header has one of the `known` names, at least."""
-    rows = list(_rows(path, read_plain_text(path, title, MAX_BYTES), known, repeatable))
+    text = _FENCE.sub(r"\1", read_plain_text(path, title, MAX_BYTES))
+    rows = list(_rows(path, text, known, repeatable))
     on_line = Counter(line for line, _ in rows)  # a JSON array may have all its items on one
     return [
         Record(f"{path.name}, line {line}{f', item {number}' if on_line[line] > 1 else ''}", line, content)
@@ -114,7 +116,7 @@ def _json_rows(text: str) -> Iterator[_Row]:
     while (at := _after_gap(text, at)) < len(text):
         line, counted = line + text.count("\n", counted, at), at
         if in_array and text[at] == "]":
-            if text[_after_gap(text, at + 1) :].strip("` \n") != ("}" if wrapper else ""):
+            if text[_after_gap(text, at + 1) :].strip() != ("}" if wrapper else ""):
                 yield line, H3Error(f"more follows the end of the JSON array. {_JSON_REMEDY}")
             return
         try:

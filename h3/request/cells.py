@@ -68,7 +68,7 @@ def to_number(name: str, cell: Any) -> float:
         raise H3Error(
             f"{name} is {cell!r}, where the comma may mark decimals or thousands. Use a point, or none."
         )
-    if not re.fullmatch(r"[+-]?(?:[0-9]+[.,]?[0-9]*|[.,][0-9]+)", text):
+    if not re.fullmatch(r"[+-]?(?:[0-9]+[.,]?[0-9]*|[.,][0-9]+)(?:e[+-]?[0-9]{1,2})?", text):
         raise H3Error(f"{name} is {cell!r:.80}; it must be a number alone, such as 5.5.")
     return float(text.replace(",", "."))
 

@@ -54,6 +54,7 @@ _KEYWORDS = {"frames": "num_frames", "reference": "references", "guide": "guides
 _NUMBERED = re.compile(r"(reference|guide)(?:_?|\.)[0-9]+")  # pandas calls a second one reference.1
 _MEDIA_NAME = re.compile(r".+\.(?:png|jpe?g|webp|mp4|mov|mkv|webm|wav|mp3|flac|m4a)", re.IGNORECASE)
 _COMMENT = re.compile(r"#+(?:\s|$)|#[^0-9]")
+_TOTAL = re.compile(r"(?:grand |sub)?totals?:?|sum|合计|总计", re.IGNORECASE)
 _LIKENESS = 0.8
 # A row that gives a keyword on the left takes none of those on the right from the command.
 _DISPLACES = (
@@ -177,6 +178,8 @@ def _shot(record: Record, folder: Path, columns: Collection[str], unused: dict[s
             faults.append(str(error))
     if "start" in keywords and not _place_start(keywords):
         faults.append("start is for a row with one reference or guide. Write each as in: dance.mp4 --start 1.5")
+    if len(keywords) > 1 and _TOTAL.fullmatch(keywords.get("prompt", "")):
+        faults.append("it looks like a spreadsheet's row of totals, and no shot. Remove it.")
     if keywords.keys() >= {"seed", "seeds"}:
         faults.append("it gives both seed and seeds. Remove one.")
     return ListedShot(record.location, record.line, keywords, tuple(faults))

@@ -12,7 +12,7 @@ from .prompts import DESCRIPTION, MUSIC, REFERENCE_DESCRIPTION, RETENTION, SOUND
 SUBJECT = "Subject"
 
 # One character for one, so that a match in the plain text has the same place in the typed one.
-_PLAIN = {
+_PLAIN: dict[int, int | str] = {
     **{code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)},  # full-width ASCII
     **dict.fromkeys(map(ord, "\xa0\u2009\u202f\u3000"), " "),
     **dict.fromkeys(map(ord, "\u2039\u27e8\u3008\u300a\ufe64"), "<"),

@@ -39,6 +39,7 @@ def faults(records):
         ("a.jsonl", f"// My prompts\n{LINES},\n# The end", [2, 3]),
         ("a.jsonl", "\n".join(json.dumps(row, indent=1) for row in OBJECTS), [1, 4]),
         ("a.txt", f"My shots\t\nPrompt\tSeed\n{QUOTED}\t\n\t\n{BOAT}\t\n", [3, 5]),
+        ("a.txt", f"```\n{KITE}\n{BOAT}\n```\n", [2, 3]),
         ("a.txt", f"Prompt\n{QUOTED}\n{BOAT}", [2, 3]),
         ("a.txt", f"prompt,mood\n{QUOTED}\n{BOAT}", [2, 3]),
         ("a.csv", f"prompt\n{KITE}\n{BOAT}", [2, 3]),
@@ -57,6 +58,10 @@ def test_every_form_gives_the_same_prompts_with_their_lines(tmp_path, name, text
 )
 def test_prompts_that_look_a_little_like_json_or_a_header_stay_prompts(tmp_path, first):
     assert [record.content for record in read(tmp_path, "a.txt", f"{first}\ntext\n")] == [first, "text"]
+
+
+def test_the_items_of_an_array_on_one_line_are_told_apart(tmp_path):
+    assert read(tmp_path, "a.json", '["A", "B"]')[1].location == "a.json, line 1, item 2"
 
 
 def test_columns_go_by_any_spelling_and_some_may_repeat(tmp_path):
@@ -105,8 +110,8 @@ def test_a_file_that_cannot_be_read_is_refused_by_its_cause(tmp_path, name, cont
 
 def test_a_written_table_keeps_text_as_text(tmp_path):
     formulas = ["=1+1", "+1", "-2+3", "@SUM(A1)", " =1", "\t=1", "\uff1d1"]
-    write_table(tmp_path / "a.csv", [formulas, [KITE, "a;=1+1\nb", -3]])
+    write_table(tmp_path / "a.csv", [formulas, [KITE, "a;=1+1\nb", -3, 2**63]])
     data = (tmp_path / "a.csv").read_bytes()
     assert data.startswith(b"\xef\xbb\xbf")
     guarded, others = csv.reader(io.StringIO(data.decode("utf-8-sig"), newline=""))
-    assert guarded == [f"'{text}" for text in formulas] and others == [KITE, "a;=1+1\nb", "-3"]
+    assert guarded == [f"'{text}" for text in formulas] and others == [KITE, "a;=1+1\nb", "-3", f"'{2**63}"]

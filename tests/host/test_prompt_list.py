@@ -24,7 +24,7 @@ def test_each_prompt_and_seed_gives_the_clip_that_it_gives_alone(server):
     path.write_text("Prompt;Seed;Name;First frame\nA kite.;;;\n\nA boat, red.;9;boat;../../a.png", "utf-8-sig")
     try:
         run = server.run(listing(path.name))
-        assert run.notes("shots") == ["Prompts: 2. Clips: 3.", "These columns are not used: first_frame."]
+        assert run.notes("shots") == "Prompts: 2. Clips: 3.\nThese columns are not used: first_frame."
         saved = {file.name.partition("_0000")[0]: file for file in server.base.glob("output/batch/*.h3latent")}
         assert saved.keys() == {"shots_001_seed4", "shots_001_seed5", "boat"}
         alone = clip_graph(shot=SMALL, text={"prompt": "A boat, red."}, sampler={"seed": 9, "steps": 1})

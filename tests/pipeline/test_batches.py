@@ -12,6 +12,7 @@ import pytest
 import torch
 from filelock import FileLock
 from PIL import Image
+from safetensors.torch import save_file
 
 from comfyui_h3 import Cancelled, H3Error, H3Pipeline
 from comfyui_h3.h3.base.identity import digest
@@ -174,6 +175,18 @@ def test_a_second_run_makes_only_what_changed(tiny, work):
     assert run() == ["made"] and Path("out/clip_002.png").read_bytes() == kite
     assert Path("out/.h3batch/replaced/clip_001.png").read_bytes() == boat
     assert len(files("out/.h3batch", "*.h3latent")) == 1
+
+
+@pytest.mark.slow
+def test_rows_for_the_two_dits_are_sorted_and_a_changed_embedding_counts(models, work):
+    Path("embeddings").mkdir()
+    pipe = H3Pipeline.from_pretrained(models, embeddings="embeddings", resume=False)
+    width = pipe._components.text_encoder().encoder.width
+    save_file({"tokens": torch.ones(2, width)}, "embeddings/fire.safetensors")
+    rows = ["Kite.", {"prompt": "<Picture 1>", "reference": picture(64, 32)}, "embedding:fire"]
+    assert statuses(batch(pipe, rows, format="png")) == ["made"] * 3 and work["DiT"] == 2
+    save_file({"tokens": -torch.ones(2, width)}, "embeddings/fire.safetensors")
+    assert statuses(batch(pipe, rows, format="png")) == ["unchanged", "unchanged", "made"]
 
 
 def test_every_fault_is_named_by_its_line_before_anything_is_made(tiny, work, capsys):

@@ -109,6 +109,11 @@ def test_a_row_overrides_the_flags_and_adds_to_their_references():
     assert row.over(shared) == row.keywords | {"prompt": "A.", "references": [1, 2], "guides": []}
 
 
+def test_a_row_of_totals_is_no_shot(tmp_path):
+    rows, _ = read(tmp_path, "prompt,seconds\nA total eclipse.,5.5E+00\nTotal,5.5")
+    assert [["row of totals" in fault for fault in row.faults] for row in rows] == [[], [True]]
+
+
 def test_comments_in_a_text_file_are_skipped_with_a_note(tmp_path):
     rows, notes = read(tmp_path, "# Day one\n#draft\n#1 fan cheers.\nA boat.", "a.txt")
     assert [row.keywords["prompt"] for row in rows] == ["#1 fan cheers.", "A boat."]

@@ -26,7 +26,8 @@ from .session import Session, stand_in
 
 def check_list(session: Session, rows: Sequence[ListedShot], shared: Mapping[str, Any]) -> list[Item]:
     """The list's clips with their identities, or one refusal that has all the faults."""
-    items, faults = [], [(row, fault) for row in rows for fault in row.faults]
+    items: list[Item] = []
+    faults = [(row, fault) for row in rows for fault in row.faults]
     for number, row in enumerate(rows, start=1):
         try:
             if not row.faults:
@@ -72,10 +73,10 @@ def _identify(session: Session, item: Item, is_last: bool, context: Context, ren
 
 
 def _identify_film(items: Sequence[Item]) -> None:
-    """One file holds them all. A continuation that repeats an earlier row is still a clip of its own."""
+    """One file holds them all. A row that repeats an earlier one is still a clip of its own."""
     film_key, seen = digest([item.file_key for item in items]), Counter[str]()
     for item in items:
-        item.file_key, item.repeat = film_key, seen[item.key] if item.overlap else 0
+        item.file_key, item.repeat = film_key, seen[item.key]
         seen[item.key] += 1
 
 

@@ -77,7 +77,7 @@ class Item:
     order: tuple[Any, ...] = ()  # clips that sort together run on the same loaded DiT
     frames: int = 0
     overlap: int = 0
-    repeat: int = 0  # of a continuation: how many earlier rows of the film ask for the same
+    repeat: int = 0  # in a film: how many earlier rows ask for the same
     has_media: bool = False  # for the VAEs to encode
     has_picture: bool = True
     inputs: list[Path] = field(default_factory=list)

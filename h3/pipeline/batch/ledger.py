@@ -51,6 +51,9 @@ class Ledger:
         self.older = folder / FOLDER / "replaced"  # the last version of each file that was made again
         self.has_replaced = False
         self._path = folder / FOLDER / "record.json"
+        self._files: list[_Written] = []
+        self._takes: dict[str, Take] = {}
+        self._lists: dict[str, list[str]] = {}
         self._read()
 
     @contextmanager
@@ -97,7 +100,7 @@ class Ledger:
     def rename(self, wanted: Mapping[Path, str]) -> None:
         """Gives files that are still wanted their new names, as after a row was put in above them."""
         missing = {key: path for path, key in wanted.items() if not self.is_current(path, key)}
-        moving = {}
+        moving: dict[str, Path] = {}
         for entry in self._files:
             path = self._folder / entry.name
             is_spare = entry.owner == self._owner and wanted.get(path) != entry.key
@@ -170,9 +173,6 @@ class Ledger:
         return self._path.with_name(f"{key}.h3latent")
 
     def _read(self) -> None:
-        self._files: list[_Written] = []
-        self._takes: dict[str, Take] = {}
-        self._lists: dict[str, list[str]] = {}
         try:
             record = json.loads(self._path.read_bytes())
             if (version := record["format_version"]) > VERSION:

@@ -32,7 +32,7 @@ _Encode = Callable[[Item, Context, Render], object]
 
 
 class Sampler:
-    """Of the `items` that a file is wanted of, those whose latents are not kept."""
+    """Samples those of the `items` whose latents are not kept. In a film they come in playing order."""
 
     def __init__(self, session: Session, items: Sequence[Item]) -> None:
         self._session, self._ledger, self._items = session, session.ledger, items
@@ -82,17 +82,12 @@ class Sampler:
 
     def _old_end(self, item: Item, following: Item) -> Take | None:
         """The take that the next clip goes on from. If this one ends alike, that need not be made again."""
-        next_take = self._ledger.take(following.take_key) if following.overlap else None
-        if (
-            next_take is None
-            or "last_frame" in item.keywords
-            or item.overlap + following.overlap >= item.frames
-        ):
+        can_hold = "last_frame" not in item.keywords and item.overlap + following.overlap < item.frames
+        if not (can_hold and following.overlap and (next_take := self._ledger.take(following.take_key))):
             return None
         others = {other.take_key for other in self._items if other is not item}
-        return next(
-            (take for take in self._ledger.takes_ending(next_take.after) if take.key not in others), None
-        )
+        spare = (take for take in self._ledger.takes_ending(next_take.after) if take.key not in others)
+        return next((take for take in spare if self._ledger.load(take).frames > item.overlap), None)
 
     def _run(self, step: Callable[[Item, Clip | None], Clip]) -> None:
         if self._new:
