@@ -1,4 +1,7 @@
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from comfy_api.latest import io
@@ -27,6 +30,20 @@ def _chosen(name: str) -> Format:
     if name not in _CHOICES:
         raise H3Error(f"The format {name!r} is not one of H3 Export's. Use {', '.join(_CHOICES)}.")
     return _CHOICES[name]
+
+
+@contextmanager
+def _target(path: Path, format: Format) -> Iterator[Path]:
+    """Numbered frames get a folder of this name, which does not outlast a failure."""
+    if format is not NUMBERED:
+        yield path
+        return
+    (folder := path.with_suffix("")).mkdir()
+    try:
+        yield folder / f"frame_%05d{format.suffix}"
+    finally:
+        if not any(folder.iterdir()):
+            folder.rmdir()
 
 
 class Export(io.ComfyNode):
@@ -90,15 +107,12 @@ class Export(io.ComfyNode):
         match_color: bool = False,
     ) -> io.NodeOutput:
         kind, played = _chosen(format), Playback(to_film(samples), trim_to or None, match_color)
-        path = new_output_file(filename_prefix, *played.size, kind.suffix)
-        if kind is NUMBERED:
-            path.with_suffix("").mkdir()
-            path = path.with_suffix("") / f"frame_%05d{kind.suffix}"
+        name = new_output_file(filename_prefix, *played.size, kind.suffix)
         # As the host's own nodes do, so that dropping the file on the canvas opens its workflow.
         graph = {**(cls.hidden.extra_pnginfo or {}), "prompt": cls.hidden.prompt}
         tags = {name: json.dumps(value) for name, value in graph.items()} | settings_tags(played.settings)
         notes = Notes()
-        with releasing_memory("Decoding"):
+        with releasing_memory("Decoding"), _target(name, kind) as path:
             health = deliver(
                 path,
                 kind,

@@ -80,6 +80,10 @@ class Footage:
         """The result's frames. It is an estimate if the video's frame rate varies."""
         return max(1, round(self.end(film_frames) * self.video.rate))
 
+    def exact_count(self, film_frames: int) -> int:
+        """This reads the video."""
+        return sum(1 for _ in self._frames(film_frames))
+
     def layers(
         self, frames_from: FramesFrom, film_frames: int, first: int = 0
     ) -> Generator[Layers, None, None]:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Generator, Iterable, Mapping
 from contextlib import ExitStack, closing
 from fractions import Fraction
+from itertools import chain, pairwise
 from typing import Any, BinaryIO
 
 import av
@@ -58,7 +59,7 @@ def write_footage(
                 note(f"{video.name}: its picture cannot be copied into this file, so it was encoded again.")
             layers = readers.enter_context(closing(footage.layers(frames_from, film_frames)))
             stream = _picture_stream(container, format, footage, crf, note)
-            streams.append(_encoded_picture(stream, format.bits, layers, end if footage.trimmed_to else None))
+            streams.append(_encoded_picture(stream, format.bits, layers, end, bool(footage.trimmed_to)))
         if not footage.sounds and video.track and (stored := _copyable(video.track, copies)):
             streams.append(_copied(container, stored))
         elif footage.has_sound:
@@ -117,6 +118,8 @@ def _picture_stream(
     stream = add_picture(container, format, footage.size, rate, crf)
     tags = stream.codec_context
     tags.time_base = Fraction(1, rate.numerator * math.ceil(_LEAST_TICKS / rate.numerator))
+    if footage.trimmed_to:
+        tags.max_b_frames = 0  # an MP4 states its length in decoding order, which differs if the rate varies
     if format.picture is not None and stream.pix_fmt != format.picture.pixels:
         note(f"{video.name}: with a side of odd length it is written as 4:4:4, which few browsers play.")
     # H.264 keeps the video's own colours, so that its pixels need no conversion.
@@ -137,22 +140,26 @@ def _picture_stream(
 
 
 def _encoded_picture(
-    stream: av.VideoStream, bits: int, layers: Iterable[Layers], end: Fraction | None
+    stream: av.VideoStream, bits: int, layers: Iterable[Layers], end: Fraction, is_trimmed: bool
 ) -> Packets:
     tick, rate = stream.codec_context.time_base, stream.codec_context.framerate
+    usual = round(1 / (rate * tick))
+    lengths: dict[int | None, int] = {}
 
     def lasting(packets: Iterable["av.Packet[Any]"]) -> Packets:
         for packet in packets:
-            packet.duration = round(1 / (rate * tick))  # or the last frame would have no length
-            if end is not None:
-                packet.duration = max(1, min(packet.duration, round(end / tick) - (packet.pts or 0)))
+            packet.duration = lengths.get(packet.pts, usual)  # or the last frame has none
             yield packet
 
     encode, last = picture_encoder(stream), -1
-    for frame in layers:
+    for frame, following in pairwise(chain(layers, [None])):
+        assert frame is not None
         picture = _picture(frame, stream, bits)
         picture.pts = last = max(last + 1, round(frame.start / tick))
         picture.time_base, picture.pict_type = tick, PictureType.NONE
+        if following is None:  # a screen recording may end on a frame that stands for seconds
+            left = round(end / tick) - last
+            lengths[last] = max(1, left) if is_trimmed or left > 2 * usual else usual
         yield from lasting(encode(picture))
     yield from lasting(encode(None))
 

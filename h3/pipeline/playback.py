@@ -4,6 +4,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import replace
 from fractions import Fraction
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -62,9 +63,16 @@ class Playback:
             )
         self.settings["trim_to"] = float(self.seconds)
 
+    @cached_property
+    def _exact_frames(self) -> int:
+        """Where a video's frame rate varies, `num_frames` is an estimate."""
+        return self.num_frames if self.footage is None else self.footage.exact_count(self.film.frames)
+
     def span(self, start: int, stop: int | None) -> tuple[int, int | None]:
         """A range of frames that may count from the end, as one that does not. None is to the end."""
-        total = self.num_frames
+        if (start, stop) == (0, None):
+            return start, stop
+        total = self._exact_frames
         if not -total <= start < total:
             raise H3Error(
                 f"Frame {start} is not in a clip of {total}: use 0 to {total - 1}, or -1 for the last."
@@ -123,7 +131,7 @@ class Playback:
     ) -> Tensor:
         """A range as [frames, height, width, 3] in 0 to 1 on the CPU, if that fits in memory."""
         start, stop = self.span(start, stop)
-        count, (width, height) = (stop or self.num_frames) - start, self.size
+        count, (width, height) = (stop or self._exact_frames) - start, self.size
         each, free = height * width * 3 * torch.float32.itemsize, free_bytes(torch.device("cpu"))
         if count > 1 and count * each > free:
             raise H3Error(
@@ -135,11 +143,11 @@ class Playback:
         if self.footage is not None:
             deep = self.frames(decode, note, start, stop, 16)
             frames = (torch.from_numpy(pixels.astype(np.float32)) / _WHITE for pixels in deep)
-        images, done = torch.empty(count, height, width, 3), 0
+        images = torch.empty(count, height, width, 3)
         for done, frame in enumerate(islice(frames, count), start=1):
             images[done - 1] = frame
             progress(done, count)
-        return images[:done]
+        return images
 
     def sound(self, film_sound: Tensor) -> Tensor:
         """The result's sound as [2, samples] at 32 kHz, given the film's own."""

@@ -1,5 +1,6 @@
 """An edited or extended video in each format. The film is a stand-in's smooth ramp."""
 
+from dataclasses import replace
 from fractions import Fraction
 
 import av
@@ -16,7 +17,7 @@ from comfyui_h3.h3.media.footage import Footage
 from comfyui_h3.h3.media.video import video_seconds
 from comfyui_h3.h3.pipeline.playback import Playback
 from comfyui_h3.harness.films import random_latents
-from comfyui_h3.harness.media_files import tone, write_video
+from comfyui_h3.harness.media_files import counting, tone, write_video
 from support.stand_in_vaes import delivered, pictures_in, sound_in
 
 COLOUR = np.array([30, 140, 60], np.uint8)
@@ -94,6 +95,7 @@ def test_lossless_formats_equal_the_frames_and_keep_the_decoders_depth(tmp_path)
     assert np.allclose(Playback(film).images(greys, 14, 20), deep[14:20] / 65_535)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.mov", "a.mkv"])
 def test_a_ten_bit_video_keeps_its_levels(tmp_path, name):
     ramp = torch.linspace(0, 1, 1024)[:, None].expand(22, 32, 1024, 3)
@@ -130,3 +132,23 @@ def test_a_kept_picture_is_trimmed_at_its_own_frames(tmp_path):
         assert [float(stated_end(each)) for each in file.streams] == pytest.approx(
             [22 * 1.001 / 30] * 2, abs=2e-5
         )
+
+
+@pytest.mark.parametrize(("name", "codec"), [("a.mp4", None), ("a.mp4", "hevc"), ("a.mov", None)])
+def test_a_varying_frame_rate_gives_its_true_last_frame_and_an_exact_length(tmp_path, name, codec):
+    times = [Fraction(tick, 30) for tick in (*range(12), 15, 20, 25, 29)]
+    frames = counting(16, 64, 32) * 15
+    film = over(write_video(tmp_path / "v.mov", frames, 30, times=times, codec="png", pixels="rgb24"))
+    assert np.allclose(255 * Playback(film).images(None), frames)
+    assert np.allclose(255 * Playback(film).images(None, -1), frames[-1:])
+    delivered(film, tmp_path / name, decode=None, codec=codec, trim_to=0.8)
+    with av.open(tmp_path / name) as file:
+        assert (file.streams.video[0].frames, stated_end(file.streams.video[0])) == (14, Fraction(4, 5))
+
+
+def test_a_last_frame_that_stands_still_keeps_its_length(tmp_path):
+    film = over(write_video(tmp_path / "v.mov", counting(6, 64, 32), 30, codec="png", pixels="rgb24"))
+    for seconds in film.footage.seconds, Fraction(2):
+        delivered(replace(film, footage=replace(film.footage, seconds=seconds)), tmp_path / "a.mov", None)
+        with av.open(tmp_path / "a.mov") as file:
+            assert (file.streams.video[0].frames, stated_end(file.streams.video[0])) == (6, seconds)
