@@ -42,7 +42,7 @@ class Clip:
 
     def __init__(self, film: Film, components: Components, reporter: Reporter, inputs: object = ()) -> None:
         self._film, self._components, self._reporter = film, components, reporter
-        self._inputs = list(input_files(film, inputs))  # which nothing that it saves may replace
+        self._inputs = list(dict.fromkeys(input_files(film, _traced(inputs))))  # which it may not replace
         played = Playback(film)
         (self.width, self.height), self.fps = played.size, float(played.rate)
         self.num_frames, self.seconds = played.num_frames, float(played.seconds)
@@ -184,7 +184,14 @@ class Clip:
         return self._with(film_clips.joined(self._film, _film_of(other), before, self._reporter.note), other)
 
     def _with(self, film: Film, *others: "Clip") -> "Clip":
-        return Clip(film, self._components, self._reporter, [clip._inputs for clip in (self, *others)])
+        return Clip(film, self._components, self._reporter, (self, *others))
+
+
+def _traced(given: object) -> object:
+    """A caller's arguments, with each clip among them as the files that it was made from."""
+    if isinstance(given, Clip):
+        return given._inputs
+    return [_traced(each) for each in given] if isinstance(given, list | tuple) else given
 
 
 def _film_of(other: object) -> Film:

@@ -7,7 +7,7 @@ import pytest
 
 from comfyui_h3 import H3Error, H3Pipeline, Trim
 from comfyui_h3.h3.models.text_encoder import TextEncoder
-from comfyui_h3.harness.media_files import footage, write_video
+from comfyui_h3.harness.media_files import footage, tone, write_sound, write_video
 from comfyui_h3.harness.pictures import picture
 from support import model_files as files
 from support.command import refusal
@@ -100,3 +100,21 @@ def test_the_video_that_is_edited_or_extended(tiny, tmp_path, monkeypatch, work)
             save(name)
     assert source.read_bytes() == before
     clip.save("v.mp4")
+
+
+def test_what_an_earlier_clip_was_made_from(tiny, tmp_path):
+    before = write_sound(song := tmp_path / "song.wav", tone(2)).read_bytes()
+    size = STILL | {"num_frames": 22, "allow_untrained_length": True}
+    pipe = H3Pipeline.from_pretrained(tiny, resume=False)
+    first = pipe.generate("A kite.", **size, soundtrack=song)
+    for later in (
+        pipe.extend(first, "A kite.", **size, cut=True),
+        pipe.redo(first, 1, steps=1),
+        pipe.refine(first, scale=1, steps=1),
+        pipe.edit(first, "A kite.", **size, keep="sound"),
+        first.joined(first).only_clip(2),
+    ):
+        with pytest.raises(H3Error, match="overwrite"):
+            later.save(song)
+    assert song.read_bytes() == before
+    later.save(tmp_path / "other.wav")
