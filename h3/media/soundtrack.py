@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 from ..diffusion.geometry import FPS, SAMPLE_RATE, samples_in
 from .sound import Sound
 
+CUT_FADE = 160  # samples on each side of a cut: 5 ms, which is heard as neither a click nor a gap
+CUT_RISE = np.sin(np.linspace(0, np.pi / 2, CUT_FADE, dtype=np.float32)) ** 2
+
 
 @dataclass(frozen=True, eq=False)
 class Soundtrack:
@@ -46,7 +49,7 @@ class Soundtrack:
         return Soundtrack(self.samples[:, samples_in(first) - samples_in(self.start) :], 0, self.source)
 
 
-def lay(before: Soundtrack | None, sound: Sound | None, first: int) -> Soundtrack | None:
+def lay(before: Soundtrack | None, sound: Sound | None, first: int, is_cut: bool = False) -> Soundtrack | None:
     """The film's soundtrack with `sound` starting at frame `first`. One that is playing already goes on."""
     if sound is None:
         return before
@@ -56,4 +59,8 @@ def lay(before: Soundtrack | None, sound: Sound | None, first: int) -> Soundtrac
     if before.source == source:
         return before
     so_far = before.during(before.start, first - before.start)
-    return Soundtrack(np.concatenate([so_far, sound.samples], axis=1), before.start, source)
+    samples, join = np.concatenate([so_far, sound.samples], axis=1), so_far.shape[1]
+    if is_cut:
+        for side in samples[:, join:], samples[:, :join][:, ::-1]:
+            side[:, :CUT_FADE] *= CUT_RISE[: side.shape[1]]
+    return Soundtrack(samples, before.start, source)

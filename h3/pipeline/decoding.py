@@ -17,6 +17,7 @@ from ..diffusion.geometry import (
     samples_in,
 )
 from ..media.film import Film
+from ..media.soundtrack import CUT_FADE, CUT_RISE
 from ..models.functional import repeat_last
 from ..models.tiling import fade_in
 from ..models.video_vae import WINDOW_LATENTS
@@ -28,7 +29,6 @@ DecodeWindow = Callable[[Tensor], Tensor]
 DecodeSound = Callable[[Tensor], Tensor]
 
 _LOOP_FADE = 2 * SAMPLES_PER_LATENT
-_CUT_FADE = 160  # samples on each side of a cut: 5 ms, which is heard as neither a click nor a gap
 
 
 class ClipDecoder:
@@ -95,7 +95,7 @@ def film_sound(decode: DecodeSound, film: Film, note: Note) -> Tensor:
 
 def _joined_sound(decode: DecodeSound, film: Film) -> Tensor:
     sound = torch.empty(2, samples_in(film.frames))
-    cuts = {film.starts[scene.start] for scene in film.scenes[1:]}
+    cuts, rise = {film.starts[scene.start] for scene in film.scenes[1:]}, torch.from_numpy(CUT_RISE)
     for start, segment in zip(film.starts, film.segments, strict=True):
         # Cut at the film's own positions: rounding each segment's length would drift.
         stop = start + segment.new_frames
@@ -106,11 +106,11 @@ def _joined_sound(decode: DecodeSound, film: Film) -> Tensor:
         whole, hidden = decode(segment.latents.audio), samples_in(segment.overlap)
         part[:] = _cut(whole, hidden, part.shape[1])
         if start in cuts:
-            part[:, :_CUT_FADE] *= _rise()
+            part[:, :CUT_FADE] *= rise
         if stop in cuts:  # its latents may end a little before its last frame does
-            part[:, : whole.shape[1] - hidden][:, -_CUT_FADE:] *= _rise().flip(0)
+            part[:, : whole.shape[1] - hidden][:, -CUT_FADE:] *= rise.flip(0)
     if film.soundtrack is not None and film.soundtrack.start in cuts:
-        sound[:, samples_in(film.soundtrack.start) :][:, :_CUT_FADE] *= _rise()
+        sound[:, samples_in(film.soundtrack.start) :][:, :CUT_FADE] *= rise
     if film.loops and film.soundtrack is None:
         # A lap is no whole number of latents, so its end fades into the hidden sound that leads to its start.
         first = film.segments[0]
@@ -122,10 +122,6 @@ def _joined_sound(decode: DecodeSound, film: Film) -> Tensor:
 def to_levels(frame: Tensor) -> Tensor:
     """A frame in 0 to 1 as 8-bit levels on the CPU."""
     return (frame * 255).round_().to(torch.uint8).contiguous().cpu()
-
-
-def _rise() -> Tensor:
-    return torch.linspace(0, torch.pi / 2, _CUT_FADE).sin().square()
 
 
 def _cut(sound: Tensor, start: int, length: int) -> Tensor:

@@ -199,7 +199,7 @@ class Shot:
         previous = self.previous
         if previous is None:
             return lay(None, self.sound, 0)
-        laid = lay(previous.soundtrack, self.sound, previous.frames)
+        laid = lay(previous.soundtrack, self.sound, previous.frames, is_cut=not previous.overlap)
         return laid if laid is None or previous.is_kept else laid.since(previous.frames)
 
     @property

@@ -15,10 +15,12 @@ from comfyui_h3.h3.diffusion.geometry import samples_in
 from comfyui_h3.h3.media.container import stated_end
 from comfyui_h3.h3.media.film import Film, Segment
 from comfyui_h3.h3.media.settings_tags import settings_text
+from comfyui_h3.h3.media.sound import track_from_array
 from comfyui_h3.h3.media.soundtrack import Soundtrack
 from comfyui_h3.h3.pipeline.decoding import film_frames, film_sound
 from comfyui_h3.h3.pipeline.outputs import check_outputs, is_still
 from comfyui_h3.h3.pipeline.playback import Playback
+from comfyui_h3.h3.request.shot import plan_shot
 from comfyui_h3.harness.films import random_latents
 from comfyui_h3.harness.media_files import tone
 from support.stand_in_vaes import delivered, draw, pictures_in, play, sound_in
@@ -51,16 +53,13 @@ def test_codecs_tags_lengths_and_contents(tmp_path, name, codec, picture, profil
     delivered(FILM, path := tmp_path / name, codec=codec, crf=10, trim_to=1.5)
     with av.open(path) as file:
         video, audio = file.streams
-        next(file.decode(video))  # ProRes has its tags in each frame too, and those win
+        frame = next(file.decode(video))  # ProRes has its tags in each frame too, and those win
         tags = video.codec_context
         assert (tags.codec.canonical_name, video.profile, tags.pix_fmt) == (picture, profile, pixels)
         assert (audio.codec_context.codec.canonical_name, video.guessed_rate) == (sound, 24)
         matrix_and_range = (0, 2) if picture == "ffv1" else (1, 1)
-        assert (tags.color_primaries, tags.color_trc, tags.colorspace, tags.color_range) == (
-            1,
-            1,
-            *matrix_and_range,
-        )
+        assert (tags.color_primaries, tags.color_trc) == (1, 1)
+        assert (tags.colorspace, frame.color_range) == matrix_and_range
         assert stated_end(video) == Fraction(3, 2)
         assert stated_end(audio) == Fraction(
             1508 if sound == "opus" else 1500, 1000
@@ -128,7 +127,8 @@ def test_sound_above_full_scale_clips_and_does_not_wrap(tmp_path):
 
 def test_four_shots_last_exactly_30_seconds_in_both_streams(tmp_path):
     film = Film(tuple(Segment(random_latents(32, 32, 192, seed)) for seed in range(4)))
-    assert "from 32.000 to 30.000 s" in delivered(film, path := tmp_path / "a.mp4", trim_to=30)
+    notes = delivered(film, path := tmp_path / "a.mp4", trim_to=30)
+    assert "from 32.000 to 30.000 s" in notes
     with av.open(path) as file:
         assert [(each.start_time, each.duration * each.time_base) for each in file.streams] == [(0, 30)] * 2
         assert (file.duration, file.streams.video[0].frames) == (30 * av.time_base, 720)
@@ -166,6 +166,19 @@ def test_sound_does_not_click_at_a_cut(frames):
 def test_a_soundtrack_plays_on_untouched_across_a_cut():
     film = Film((Segment(random_latents()),) * 2, Soundtrack(tone(2)))
     assert np.array_equal(film_sound(None, film, print), tone(2)[:, : samples_in(44)])
+
+
+def test_shots_with_sounds_of_their_own_do_not_click_at_their_cut():
+    def laid(overlap):
+        tracks = (
+            track_from_array(np.full((2, 64_000), level, np.float32), 32_000, "It") for level in (0.4, -0.4)
+        )
+        one, two = (plan_shot(frames=22, allow_untrained_length=True, soundtrack=track) for track in tracks)
+        return two.following(one, overlap).soundtrack.samples
+
+    cut, continued = laid(0), laid(5)
+    assert np.abs(np.diff(cut)).max() < 0.005 and np.abs(np.diff(continued)).max() > 0.79
+    assert np.abs(np.flatnonzero((cut != continued).any(0)) - samples_in(22)).max() <= 160
 
 
 def test_a_failed_run_leaves_older_frames_as_they_were(tmp_path):
