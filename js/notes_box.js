@@ -9,7 +9,7 @@ const REFUSAL = "color: var(--error-text, #f66)";
 function addBox(node) {
   const box = document.createElement("div");
   box.className = "h3pack-notes";
-  box.style.cssText = `max-height: ${MAX_HEIGHT}px; overflow-y: auto; outline: none; user-select: text;
+  box.style.cssText = `max-height: 0; overflow-y: auto; scrollbar-gutter: stable; outline: none; user-select: text;
     font: 12px/16px sans-serif; color: var(--input-text); white-space: pre-wrap; overflow-wrap: anywhere`;
   // Nodes 2.0 lets the wheel scroll only a focused element that asks for it.
   box.tabIndex = -1;
@@ -24,6 +24,7 @@ function addBox(node) {
     // Off screen, or not yet given its width, the box would wrap every word. A node never shrinks by itself.
     if (lines.offsetWidth < node.size[0] / 2) return;
     height = Math.min(lines.offsetHeight, MAX_HEIGHT);
+    box.style.maxHeight = `${height}px`;
     tallest = Math.max(tallest, room());
     node.setDirtyCanvas(true, true);
   });

@@ -216,6 +216,7 @@ def test_a_note_goes_with_an_edit_and_comes_back_with_its_undo_at_the_same_size(
     height = shot.height
     shot.click(0, "up")
     assert (shot.label, shot.notes) == ("num_frames (5.88 s)", [])
+    shot.change("")  # Nodes 2.0 records an arrow's click only at the next one
     page.keyboard.press("ControlOrMeta+Z")
     page.wait_for_function("id => app.graph.getNodeById(id)?.widgets[0].value === 124", arg=shot.id, **SLOWLY)
     assert (shot.label, shot.notes, shot.height) == ("num_frames (5.17 s)", notes, height)
