@@ -23,8 +23,8 @@ def write_clips(session: Session, items: Sequence[Item]) -> None:
             session.log(f"Decoding clip {done} of {len(items)} ({item.row.location}).")
             with session.surviving(item):
                 _write(session, item, session.call(item, partial(from_take, session, item)))
-        if item.status != "made":
-            item.status = "rewritten"
+            if item.status != "made":
+                item.status = "rewritten"
 
 
 def write_film(session: Session, items: Sequence[Item]) -> None:
