@@ -77,9 +77,7 @@ class Extend(io.ComfyNode):
         else:
             raise H3Error("The video to extend has no moving picture. Use a picture as the shot's first frame.")
         longer = shot.extending(previous)
-        added, total = longer.new_frames, longer.film_frames
-        if (footage := previous.footage(longer.shape.canvas, longer.previous_fit)) is not None:
-            total = round(footage.end(total) * FPS)
+        added, total = longer.new_frames, round(longer.result_length[0] * FPS)
         summary = f"{longer.shape}. It adds {added} frames, which makes {total} ({total / FPS:.2f} s)."
         return output(longer, notes=[summary, *longer.report(since=shot)])
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from inspect import signature
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..base.errors import H3Error
 from ..base.files import user_path
@@ -26,7 +26,10 @@ from .sampling import add_sampling_flags
 
 if TYPE_CHECKING:
     from ..distributed.ranks import Ranks
+    from ..media.film import Film
     from ..pipeline.clip import Clip
+    from ..pipeline.context import Context
+    from ..pipeline.render import Render
 
 
 def add_render_flags(
@@ -99,13 +102,31 @@ def _prepare(options: Namespace, method: str, info: RankInfo, reporter: Reporter
         call: Callable[..., Clip] = getattr(pipe, method)
         names = {*signature(call).parameters, *signature(pipe.generate).parameters}
         named_alike = {name: value for name, value in vars(options).items() if name in names}
-        clip = call(**named_alike, **keywords, callback=reporter)
+        clip = call(**named_alike, **keywords, **_checking_trim(options, method), callback=reporter)
         if options.save_latents is not None:
             clip.save_latents(options.save_latents)
         result = clip.save(options.output, **save_keywords(options))
         return result | {"latents": options.save_latents and str(options.save_latents)}
 
     return work
+
+
+def _checking_trim(options: Namespace, method: str) -> dict[str, Any]:
+    """The keywords with which too long a --trim-to is refused before the render, and not after it."""
+    from ..pipeline.playback import Playback, frames_kept
+    from ..pipeline.render import make
+    from ..pipeline.sources import read_film
+
+    def checked(context: "Context", render: "Render") -> "Film":
+        frames_kept(options.trim_to, *render.shot.result_length)
+        return make(context, render)
+
+    if options.trim_to is None:
+        return {}
+    if method != "refine":
+        return {"_make": checked}
+    Playback(read_film(options.film, method), options.trim_to)
+    return {}
 
 
 def _other_inputs(options: Namespace) -> list[Path]:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ..base.arguments import whole
 from ..base.errors import H3Error
-from ..base.files import AnyPath, check_writable, user_path
+from ..base.files import AnyPath, user_path
 from ..base.progress import Reporter
 from ..diffusion.geometry import FPS, SAMPLE_RATE
 from ..diffusion.latents import Latents
@@ -24,7 +24,7 @@ from .decoding import film_sound
 from .delivery import film_health
 from .health.report import HealthReport
 from .latent_file import save_film, saving_notes
-from .outputs import Delivery, check_not_an_input, check_outputs
+from .outputs import Delivery, check_latents_output, check_outputs
 from .playback import Playback
 from .protected import input_files
 from .vaes import sound_decoder, window_decoder
@@ -156,8 +156,7 @@ class Clip:
 
     def save_latents(self, path: AnyPath) -> None:
         """Writes a file for `H3Pipeline.load`, `h3 decode`, `h3 extend` and H3 Load Latent."""
-        check_writable(path := user_path(path))
-        check_not_an_input(path, self._inputs)
+        check_latents_output(path := user_path(path), self._inputs)
         self._components.check_output(path)
         save_film(self._film, path)
         for line in saving_notes(self._film):

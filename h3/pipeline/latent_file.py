@@ -11,7 +11,8 @@ from ..base.files import whole_file
 from ..diffusion.latents import Latents
 from ..media.film import EDIT, SKIPPED, Film, Segment
 from ..media.soundtrack import Soundtrack
-from ..weights.tensor_files import TensorFiles, as_safetensors, open_file, read_header
+from ..weights.tensor_files import TensorFiles, as_safetensors, is_tensor_file, open_file, read_header
+from .outputs import SUFFIXES
 
 FORMAT = "h3pack.latents"
 VERSION = 2
@@ -56,6 +57,8 @@ def saving_notes(film: Film) -> list[str]:
 
 def load_film(path: Path) -> Film:
     """Reads a latents file, or a plain file of `video` and `audio` as a script would write it."""
+    if path.suffix.lower() in SUFFIXES and not is_tensor_file(path):
+        raise H3Error(f"{path} is not a latents file, as --save-latents or H3 Save Latent writes one.")
     files = open_file(path)
     try:
         return _read(files)

@@ -57,13 +57,19 @@ def check_outputs(
         if not older.is_file():
             check_writable(older)
     for path in written:
-        check_not_an_input(path, taken)
+        _check_not_an_input(path, taken)
     if latents is not None:
-        check_writable(latents)
-        check_not_an_input(latents, [*taken, *written])
+        check_latents_output(latents, [*taken, *written])
 
 
-def check_not_an_input(output: Path, inputs: Iterable[Path]) -> None:
+def check_latents_output(path: Path, inputs: Iterable[Path] = ()) -> None:
+    check_writable(path)
+    _check_not_an_input(path, inputs)
+    if path.suffix.lower() in SUFFIXES:  # it would replace a video with what no player opens
+        raise H3Error(f"Latents cannot go into {path}. Name a .h3latent, and decode that to a {path.suffix}.")
+
+
+def _check_not_an_input(output: Path, inputs: Iterable[Path]) -> None:
     for path in inputs:
         # `samefile` also sees through another letter case, where the drive ignores that.
         if output.samefile(path) if output.exists() and path.exists() else output.resolve() == path.resolve():

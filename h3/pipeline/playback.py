@@ -26,6 +26,16 @@ _TYPED_SLACK = 0.005  # seconds. Our messages print two decimals, and a length c
 _WHITE = 65_535
 
 
+def frames_kept(trim_to: float, seconds: Fraction, rate: Fraction) -> int:
+    """Of a result of this length and frame rate, which need not be made yet."""
+    if not 0 < (frames := round(Fraction(trim_to) * rate)) <= max(1, round(seconds * rate)):
+        raise H3Error(
+            f"Cannot trim to {trim_to:g} s: the film lasts {float(seconds):.3f} s, in frames of "
+            f"{float(1 / rate):.3f} s. Give a length within it, or extend the film."
+        )
+    return frames
+
+
 class Playback:
     """Frames and seconds count in the result, which over footage has that video's size and rate."""
 
@@ -46,12 +56,7 @@ class Playback:
             self.settings["match_color"] = True
 
     def _trim(self, seconds: float) -> None:
-        frames = round(Fraction(seconds) * self.rate)
-        if not 0 < frames <= self.num_frames:
-            raise H3Error(
-                f"Cannot trim to {seconds:g} s: the film lasts {float(self.seconds):.3f} s, in frames of "
-                f"{float(1 / self.rate):.3f} s. Give a length within it, or extend the film."
-            )
+        frames = frames_kept(seconds, self.seconds, self.rate)
         if frames < self.num_frames:
             self.notes.append(f"Trimmed from {float(self.seconds):.3f} to {float(frames / self.rate):.3f} s.")
             self.num_frames, self.seconds, self.loops = frames, frames / self.rate, False

@@ -2,12 +2,14 @@
 
 from collections import Counter
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from functools import cached_property
 from itertools import islice
 
 from ..base.errors import H3Error
 from ..diffusion.geometry import (
     DEFAULT_FRAMES,
+    FPS,
     MAX_FRAMES,
     MAX_TRAINED_FRAMES,
     MIN_TRAINED_FRAMES,
@@ -190,6 +192,18 @@ class Shot:
     def film_frames(self) -> int:
         """The film's frames up to this clip's end."""
         return self.first_new_frame + self.new_frames
+
+    @property
+    def result_length(self) -> tuple[Fraction, Fraction]:
+        """The seconds and the frame rate of the whole film or video, once this shot is made."""
+        if self.edit is not None:
+            return self.edit.source.seconds, self.edit.source.rate
+        if footage := self.previous and self.previous.footage(self.shape.canvas, self.previous_fit):
+            return footage.end(self.film_frames), footage.video.rate
+        frames = self.film_frames
+        if self.redo is not None:
+            frames = self.redo.film.frames - self.redo.segment.new_frames + self.new_frames
+        return Fraction(frames, FPS), Fraction(FPS)
 
     @cached_property
     def soundtrack(self) -> Soundtrack | None:

@@ -5,9 +5,11 @@ import pytest
 
 from comfyui_h3 import H3Error, H3Pipeline
 from comfyui_h3.h3.media.film import Film, Segment
+from comfyui_h3.h3.models.text_encoder import TextEncoder
 from comfyui_h3.h3.models.video_vae import VideoVae
 from comfyui_h3.h3.pipeline.latent_file import save_film
 from comfyui_h3.harness.films import random_latents
+from comfyui_h3.harness.media_files import footage, write_video
 from support.command import h3, refusal
 from support.stand_in_vaes import pictures_in, sound_in
 
@@ -77,3 +79,26 @@ def test_a_mistake_is_refused_and_writes_nothing(tiny, latents, tmp_path, monkey
 def test_a_wrong_range_is_refused_at_the_call(clip, mistake):
     with pytest.raises(H3Error):
         clip.frames(**mistake)
+
+
+@pytest.mark.parametrize(
+    ("command", "source", "flags", "seconds"),
+    [
+        ("generate", None, ["--frames=22"], 22 / 24),
+        ("extend", "latents", ["--frames=22", "--overlap=5"], 39 / 24),
+        ("extend", "video", ["--frames=22", "--cut"], 1 + 22 / 24),
+        ("edit", "video", ["--frames=22"], 1),
+        ("redo", "latents", ["--clip=1", "--frames=39"], 56 / 24),
+        ("refine", "latents", [], 22 / 24),
+    ],
+)
+def test_too_long_a_trim_is_refused_before_the_render(
+    tiny, latents, tmp_path, monkeypatch, command, source, flags, seconds
+):
+    monkeypatch.delattr(TextEncoder, "encode")
+    sources = {None: [], "latents": [latents], "video": [write_video(tmp_path / "v.mp4", footage(10), 10)]}
+    flags = [*sources[source], *flags, *["--allow-untrained-length"] * bool(flags), "--prompt=Rain."]
+    command = command, *flags, f"--model={tiny}", "--no-resume", "-o", tmp_path / "a.mp4"
+    assert f"lasts {seconds:.3f} s" in refusal(*command, f"--trim-to={seconds + 0.1}")
+    with pytest.raises(AttributeError, match="encode"):  # the control: its whole length goes on to the render
+        h3(*command, f"--trim-to={seconds}")

@@ -1,6 +1,7 @@
 """Taking a film apart and putting it together, with no model."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -159,6 +160,10 @@ def test_mistakes_are_refused_and_write_nothing(tiny, tmp_path):
     assert "number first" in refusal("clips", film, "--replace", wide, 1, *out)
     assert "--save-latents" in refusal("clips", film, "--remove=1")
     assert not (tmp_path / "out").exists()
+    before = Path(video := shutil.copy(KEPT / "clip_v1.mp4", tmp_path)).read_bytes()
+    assert "not a latents file" in refusal("clips", video)
+    assert "Name a .h3latent" in refusal("clips", film, "--remove=1", "--save-latents", video)
+    assert Path(video).read_bytes() == before
     weights = shutil.copy(KEPT / "lora_v1.safetensors", tmp_path)
     for target in film, weights:
         assert "overwrite" in refusal("clips", film, "--remove=1", "--save-latents", target)

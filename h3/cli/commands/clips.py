@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ...base.errors import H3Error
-from ...base.files import check_writable, user_path
+from ...base.files import user_path
 from ...base.progress import Note, Reporter
 from ...distributed.launch import Result
-from ...pipeline.outputs import check_not_an_input
+from ...pipeline.outputs import check_latents_output
 from .inspect import print_lines
 
 if TYPE_CHECKING:
@@ -35,8 +35,7 @@ def run(options: Namespace, reporter: Reporter) -> Result:
         raise H3Error("The changed film needs a file of its own. Name one with --save-latents.")
     others = [user_path(pair[1])] if pair else options.append or []
     if target is not None:
-        check_writable(target)
-        check_not_an_input(target, [options.film, *others])
+        check_latents_output(target, [options.film, *others])
 
     from ...media.film_clips import describe, listing
     from ...pipeline.latent_file import holds_latents, save_film

@@ -15,7 +15,7 @@ from ...media.film import Film
 from ...request.shot_list import FILE_COLUMNS, ListedShot, by_text, refuse
 from ..clip import Clip
 from ..context import Context
-from ..outputs import Delivery
+from ..outputs import Delivery, check_latents_output
 from ..playback import Playback
 from ..protected import input_files
 from ..render import Render
@@ -100,7 +100,7 @@ def _output_faults(session: Session, items: Sequence[Item]) -> Iterator[tuple[Li
 
 def _check_output(session: Session, item: Item, path: Path, inputs: set[Path]) -> None:
     if session.target.is_film:
-        check_writable(path)
+        (check_latents_output if path is item.latents else check_writable)(path)
     session.ledger.check_is_free(path)
     if item.key and path.resolve() in inputs and not session.ledger.is_current(path, item.key_of(path)):
         raise H3Error(f"{path} would be replaced, and a row reads it. Copy it elsewhere for that row.")
