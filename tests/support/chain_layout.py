@@ -23,7 +23,9 @@ def arrange_chain(workflow):
     """As `layout.arrange`, with reroutes in place of groups."""
     nodes = {node["type"]: node for node in workflow["nodes"]}
     note, loader, shot, text, conditioning, sampler, decode, save = (nodes[kind] for kind in _KINDS)
-    conditioning["size"][0], decode["size"][0], save["size"][0] = text["size"][0], sampler["size"][0], 320
+    for node, above_or_below in (note, loader), (conditioning, text), (decode, sampler):
+        node["size"][0] = above_or_below["size"][0]
+    save["size"][0] = 320
 
     note["pos"] = [0, TITLE]
     loader["pos"] = [0, _bottom(note) + 2 * TITLE]
@@ -32,7 +34,7 @@ def arrange_chain(workflow):
     conditioning["pos"] = [text["pos"][0], max(_bottom(shot), _bottom(text) + 2 * TITLE)]
     sampler["pos"] = [_right(text) + 120, _TOP - _ROW]
     decode["pos"] = [sampler["pos"][0], max(_bottom(sampler) + 2 * TITLE, _bottom(conditioning) - _ROW)]
-    save["pos"] = [_right(sampler) + 110, _TOP + 150]
+    save["pos"] = [_right(sampler) + 70, decode["pos"][1]]
 
     def back(source, target):
         y = target["pos"][1] - TITLE - _ROW
