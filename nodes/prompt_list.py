@@ -1,7 +1,7 @@
 from comfy_api.latest import io
 
 from ..h3.request.cells import to_seeds
-from ..h3.request.shot_list import NO_PROMPT, clip_name, read_shot_list, refuse, title_of
+from ..h3.request.shot_list import NO_PROMPT, clip_name, read_shot_list, refuse, title_of, typed_prompts
 from .host.training import datasets, find_dataset
 from .schema import fingerprint, output, schema, verdict
 
@@ -46,9 +46,8 @@ class PromptList(io.ComfyNode):
 
     @classmethod
     def execute(cls, file: str, prompts: str, seeds: str) -> io.NodeOutput:
-        typed = [line for line in prompts.split("\n") if line.strip()]
-        source = typed if file == TYPED else find_dataset(file, datasets())
         notes: list[str] = []
+        source = typed_prompts(prompts, notes.append) if file == TYPED else find_dataset(file, datasets())
         rows, title = read_shot_list(source, notes.append, _COLUMNS), title_of(source)
         faults = [(row, fault) for row in rows for fault in row.faults]
         refuse(faults + [(row, NO_PROMPT) for row in rows if not (row.faults or "prompt" in row.keywords)])

@@ -98,6 +98,12 @@ def read_shot_list(shots: Shots, note: Note, columns: Collection[str] = COLUMNS)
     return listed
 
 
+def typed_prompts(text: str, note: Note) -> list[str]:
+    """One on each line, as in a .txt."""
+    lines = [Record("", number, line.strip()) for number, line in enumerate(text.split("\n"), start=1)]
+    return [str(record.content) for record in _uncommented(lines, note) if record.content]
+
+
 def title_of(shots: Shots) -> str:
     """What the list's clips are named after."""
     if not isinstance(shots, str | os.PathLike):
@@ -143,6 +149,10 @@ def _read(path: Path, note: Note) -> list[Record]:
     if path.suffix.lower() not in SUFFIXES:
         raise H3Error(f"The list {path} must be a .txt, a .csv or a .jsonl. Save a sheet as CSV UTF-8.")
     records = read_records(path, "list", (*COLUMNS, *_OTHER_NAMES), (*_REPEATABLE, "references", "guides"))
+    return _uncommented(records, note)
+
+
+def _uncommented(records: list[Record], note: Note) -> list[Record]:
     if comments := {r.line for r in records if isinstance(r.content, str) and _COMMENT.match(r.content)}:
         note(f"Lines that start with # are skipped: {_spans(sorted(comments))}.")
     return [record for record in records if record.line not in comments]

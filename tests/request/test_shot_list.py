@@ -6,7 +6,7 @@ import pytest
 
 from comfyui_h3 import H3Error, Trim
 from comfyui_h3.h3.base.tables import column_name
-from comfyui_h3.h3.request.shot_list import COLUMNS, FOR_ALL_ROWS, read_shot_list, refuse
+from comfyui_h3.h3.request.shot_list import COLUMNS, FOR_ALL_ROWS, read_shot_list, refuse, typed_prompts
 from support.interface import command_interface
 
 
@@ -118,6 +118,8 @@ def test_comments_in_a_text_file_are_skipped_with_a_note(tmp_path):
     rows, notes = read(tmp_path, "# Day one\n#draft\n#1 fan cheers.\nA boat.", "a.txt")
     assert [row.keywords["prompt"] for row in rows] == ["#1 fan cheers.", "A boat."]
     assert notes == ["Lines that start with # are skipped: 1 to 2."]
+    assert typed_prompts("# Day one\r\n\r\n#1 fan cheers.\r\n", notes.append) == ["#1 fan cheers."]
+    assert notes[1:] == ["Lines that start with # are skipped: 1."]
 
 
 def test_rows_with_one_fault_are_named_together(tmp_path):
