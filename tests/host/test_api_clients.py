@@ -24,7 +24,9 @@ def python(*arguments, **environment):
 def client(server, tmp_path):
     (code,) = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
     (tmp_path / "client.py").write_text(code, encoding="utf-8")
-    picture(200, 120, seed=11).save(tmp_path / "我的 photo.png")
+    photo = picture(200, 120, seed=11)
+    photo.putalpha(128)
+    photo.save(tmp_path / "我的 photo.png")
 
     def run(**shot):
         graph = shrunk(api_form("tiny"))
@@ -39,7 +41,8 @@ def client(server, tmp_path):
 def test_the_client_uploads_a_keyframe_follows_the_run_and_fetches_the_clip(client, tmp_path):
     result = client()
     assert result.returncode == 0, result.stderr
-    assert "H3PackSampler: 2/2" in result.stdout and "from 200×120 to 96×64" in result.stdout
+    for words in "H3PackSampler: 2/2", "from 200×120 to 128×96", "filled with white":
+        assert words in result.stdout
     with av.open(tmp_path / "clip.mp4") as file:
         assert len(list(file.decode(video=0))) == 22 and file.streams.audio
 

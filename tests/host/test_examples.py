@@ -97,6 +97,15 @@ def test_example_takes_each_pictures_transparency_along(name):
 
 
 @pytest.mark.usefixtures("example_models")
+def test_a_transparent_keyframe_is_filled_with_white_and_says_so(server):
+    prompt = shrunk(api_form("keyframes"))
+    prompt["9"]["inputs"]["image"] = "painted_frame.png"
+    prompt["7"] = {"class_type": "PreviewAny", "inputs": {"source": prompt["3"]["inputs"]["prompt"]}}
+    (note,) = (line for line in server.run(prompt).outputs["2"]["notes"] if "white" in line)
+    assert note.startswith("The last frame")
+
+
+@pytest.mark.usefixtures("example_models")
 @pytest.mark.parametrize(("name", "bypassed"), [("keyframes", "8"), ("keyframes", "9"), ("guides", "8")])
 def test_examples_prompt_stays_right_without_a_keyframe(server, name, bypassed):
     prompt = shrunk(api_form(name))
@@ -116,3 +125,11 @@ def test_every_size_that_a_chain_reports_is_the_one_that_renders(server):
     run = server.run(prompt)
     assert "96×64, 22 frames" in run.notes("10")
     assert set(re.findall(r"\d+×\d+", json.dumps(run.outputs, ensure_ascii=False))) == {"96×64"}
+
+
+@pytest.mark.usefixtures("example_models")
+def test_refine_says_on_its_node_that_the_shape_changed(server):
+    prompt = shrunk(api_form("refine"))
+    prompt["2"]["inputs"]["num_frames"] = 5
+    prompt["7"] = {"class_type": "PreviewAny", "inputs": {"source": ["8", 1]}}
+    assert "96×64 becomes 128×96" in server.run(prompt).notes("8")
