@@ -8,6 +8,7 @@ from collections import Counter
 from pathlib import Path
 
 import av
+import numpy as np
 import pytest
 import torch
 from filelock import FileLock
@@ -239,6 +240,13 @@ def test_a_failed_row_costs_no_other_and_is_made_by_the_next_run(tiny, work, mon
                 last = [frame.to_image() for frame in clip.decode(video=0)][-1]
             shown = sheet.crop((sheet.width - 326, 30 + row * strip, sheet.width - 6, 190 + row * strip))
             assert shown.tobytes() == last.resize(shown.size).tobytes()
+
+
+def test_numpys_numbers_are_the_same_request_as_pythons(pipe, work):
+    given = {"seed": np.int64(3), "crf": np.int8(20), "trim_to": np.float32(0.125), "match_color": np.True_}
+    assert statuses(batch(pipe, ["Kite."], format="png", **given)) == ["made"]
+    plain = {name: value.item() for name, value in given.items()}
+    assert statuses(batch(pipe, ["Kite."], format="png", **plain)) == ["unchanged"]
 
 
 def test_a_file_that_it_did_not_write_is_never_replaced(pipe, work):

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ...base.arguments import listed
+from ...base.arguments import listed, number, whole
 from ...base.errors import H3Error
 from ...base.files import AnyPath, user_path
 from ...base.progress import Reporter
@@ -54,11 +54,11 @@ def run_batch(
             sampler.denoise_all()
 
             # 4. Decode. A film needs all its clips.
-            whole = [item for item in missing if not item.error]
+            intact = [item for item in missing if not item.error]
             if not target.is_film:
-                write_clips(session, whole)
+                write_clips(session, intact)
                 _note_others(session, ledger.others([*wanted, *write_overviews(session, items)]))
-            elif whole == missing:
+            elif intact == missing:
                 write_film(session, missing)
             if not any(item.error for item in items):
                 ledger.keep_only({item.take_key for item in items})
@@ -70,6 +70,12 @@ def _shared(keywords: Mapping[str, Any]) -> dict[str, Any]:
     shared = {name: value for name, value in keywords.items() if value is not None}
     if "previous" in shared:
         raise H3Error("A batch extends no earlier film. Make its film, and then join the two.")
+    # They reach digests and the table as they are, and may be NumPy's.
+    for name, plain in ("seed", whole), ("crf", whole), ("trim_to", number):
+        if name in shared:
+            shared[name] = plain(name, shared[name])
+    if "match_color" in shared:
+        shared["match_color"] = bool(shared["match_color"])
     if "seeds" in shared:
         if shared.get("seed"):
             raise H3Error("seed and seeds both choose the seed. Give one.")
