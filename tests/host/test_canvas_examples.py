@@ -160,9 +160,11 @@ def test_example_opens_by_a_click_runs_shows_its_result_and_saves(server, page, 
     expect(page.locator(".h3pack-notes")).to_have_count(0)
     assert page.evaluate(IS_LEGIBLE)
     browser.set_values(page, prompt)
+    # The classic canvas loads a result only for a node that is in view.
+    page.evaluate("() => app.extensionManager.command.execute('Comfy.Canvas.FitView')")
     browser.run_from_canvas(page)
 
-    page.wait_for_function(SHOWS_A_RESULT, polling=200)
+    page.wait_for_function(SHOWS_A_RESULT, polling=200, **SLOWLY)
     size = "128×96" if name in ("tiny", "finetune") else "96×64"  # the demo model has a canvas of its own
     is_video = any(node["class_type"] == "SaveVideo" for node in prompt.values())
     for words in [f"{size}, ", *["Health:"] * is_video]:
@@ -233,11 +235,11 @@ def test_in_chinese_a_template_its_length_warning_and_a_help_page_are_chinese(ca
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [FRONTEND], indirect=True)
 def test_the_train_node_shows_its_plot_once_also_from_the_cache_and_names_run_name(server, page):
     prompt = shrunk(api_form("train"))
     (key,) = (key for key, node in prompt.items() if node["class_type"] == "H3PackTrain")
-    prompt[key]["inputs"] |= {"iterations": 2, "run_name": "plotted"}
+    name = f"plotted_{next(IDS)}"  # one server has the runs of both frontends
+    prompt[key]["inputs"] |= {"iterations": 2, "run_name": name}
 
     def run(renderer):
         browser.use_renderer(page, renderer)
@@ -247,7 +249,7 @@ def test_the_train_node_shows_its_plot_once_also_from_the_cache_and_names_run_na
         assert not page.evaluate(PICTURE, key)
         browser.run_from_canvas(page)
         with urlopen(page.wait_for_function(PICTURE, arg=key, polling=200).json_value()) as data:
-            last = Image.open(server.base / "output/loras/plotted/reward.png")
+            last = Image.open(server.base / f"output/loras/{name}/reward.png")
             assert Image.open(data).convert("RGB").tobytes() == last.tobytes()
 
     run("nodes2")
