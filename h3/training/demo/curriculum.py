@@ -21,7 +21,7 @@ from ..flow_matching import Example
 from . import world
 from .latent_space import CANVAS, audio_latent, video_latent
 from .vocabulary import PICTURE_SETTINGS, Vocabulary
-from .words import COLOURS, DIRECTIONS, HEIGHT, PHRASINGS, SCENES, WIDTH, Scene
+from .words import COLOURS, DIRECTIONS, HEIGHT, PHRASINGS, SCENES, SHAPES, WIDTH, Scene
 
 Item = TypeVar("Item")
 _TRAINED = [scene for scene in SCENES if not scene.is_held_out]
@@ -39,15 +39,15 @@ class Prompts:
 
 
 class Lesson:
-    """One random example. Each task is a method that gives it."""
+    """One random example, of `scene` along `path`. Each task is a method that gives it."""
 
     def __init__(self, prompts: Prompts, frames: int, generator: np.random.Generator) -> None:
         self._prompts, self._frames, self._generator = prompts, frames, generator
         self._shape = ClipShape(CANVAS, frames)
-        self._scene = self._pick(_TRAINED)
+        self.scene = self._pick(_TRAINED)
         # Where a clip is told where the object is, that can be anywhere.
-        start = self._anywhere() if self._chance(0.6) else world.start_of(self._scene.direction, generator)
-        self._path = world.straight_path(start, self._scene.direction, frames)
+        start = self._anywhere() if self._chance(0.6) else world.start_of(self.scene.direction, generator)
+        self.path = world.straight_path(start, self.scene.direction, frames)
 
     def example(self, text_weight: float) -> Example:
         tasks: dict[Callable[[], Example], float] = {
@@ -61,21 +61,21 @@ class Lesson:
         return list(tasks)[self._generator.choice(len(tasks), p=weights / weights.sum())]()
 
     def text(self) -> Example:
-        direction = self._scene.direction
-        self._path = world.straight_path(world.start_of(direction, self._generator), direction, self._frames)
+        direction = self.scene.direction
+        self.path = world.straight_path(world.start_of(direction, self._generator), direction, self._frames)
         return Example(self._latents(), self._text(is_empty=self._chance(0.04)))
 
     def keyframes(self) -> Example:
         last = self._frames - 1
         frames = self._pick([(0,), (0,), (0,), (last,), (0, last)])
-        pictures = [Condition(self._video(self._path[frame : frame + 1]), frame=frame) for frame in frames]
+        pictures = [Condition(self._video(self.path[frame : frame + 1]), frame=frame) for frame in frames]
         return Example(self._latents(), self._text(len(frames)), pictures)
 
     def guide(self) -> Example:
         """A picture, a short clip with or without its sound, or a sound alone, at any frame."""
         length = self._pick([1, 1, STILL_FRAMES, STILL_FRAMES + GROUP_FRAMES])
         frame = int(self._generator.integers(self._frames - length + 1))
-        part = self._path[frame : frame + length]
+        part = self.path[frame : frame + length]
         has_picture, has_sound = (True, False) if length == 1 else self._pick([(1, 1), (1, 0), (0, 1)])
         guide = Condition(
             self._video(part) if has_picture else None, audio_latent(part) if has_sound else None, frame
@@ -86,11 +86,11 @@ class Lesson:
         """The clip repeats the end of the one before, which may have gone another way."""
         is_long = self._frames > STILL_FRAMES + GROUP_FRAMES and self._chance(0.75)
         overlap = STILL_FRAMES + GROUP_FRAMES if is_long else STILL_FRAMES
-        direction = self._scene.direction
+        direction = self.scene.direction
         earlier = self._pick(list(DIRECTIONS)) if self._chance(0.4) else direction
         before = world.straight_path(self._anywhere(), earlier, overlap)
         after = world.straight_path(before[-1], direction, self._frames - overlap + 1)
-        self._path = torch.cat([before, after[1:]])
+        self.path = torch.cat([before, after[1:]])
         ending = Condition(self._video(before), audio_latent(before) if self._chance(0.85) else None, 0)
         return Example(self._latents(), self._text(), [ending])
 
@@ -111,9 +111,9 @@ class Lesson:
         first, stop = sorted(self._generator.choice([*range(0, latents, step), latents], 2, replace=False))
         begin, end = frames_in(first), frames_in(stop)
         if first and stop < latents and end - begin >= GROUP_FRAMES and self._chance(0.35):
-            rest = world.straight_path(self._anywhere(), self._scene.direction, self._frames - end)
+            rest = world.straight_path(self._anywhere(), self.scene.direction, self._frames - end)
             glide = torch.linspace(0, 1, end - begin + 2)[1:-1, None]
-            self._path = torch.cat([self._path[:begin], self._path[begin - 1].lerp(rest[0], glide), rest])
+            self.path = torch.cat([self.path[:begin], self.path[begin - 1].lerp(rest[0], glide), rest])
         video[:, :, first:stop] = 1
         if self._chance(0.8):
             audio[..., round(begin * 40 / FPS) : round(end * 40 / FPS)] = 1
@@ -128,20 +128,30 @@ class Lesson:
         video[..., rows, columns] = 1
         return self._edit(Masks(video, audio if self._chance(0.6) else None))
 
+    def mistake(self, path: Tensor) -> Latents:
+        """What the latents gain if the object, or most of it, takes this other path."""
+        share, (video, audio) = self._generator.uniform(0.6, 1), self._latents()
+        return Latents(share * (self._video(path) - video), share * (audio_latent(path) - audio))
+
+    def outline(self) -> Tensor:
+        """How the picture's latents differ between the two shapes."""
+        ball, box = (video_latent(COLOURS[self.scene.colour], shape, self.path) for shape in SHAPES)
+        return ball - box
+
     def _edit(self, masks: Masks) -> Example:
         """The prompt describes what is generated. The object may have another colour where it is held."""
         assert masks.video is not None
         video, audio = self._latents()
         if self._chance(0.6):
-            colours = [scene.colour for scene in _TRAINED if scene[1:] == self._scene[1:]]
-            held = video_latent(COLOURS[self._pick(colours)], self._scene.shape, self._path)
+            colours = [scene.colour for scene in _TRAINED if scene[1:] == self.scene[1:]]
+            held = video_latent(COLOURS[self._pick(colours)], self.scene.shape, self.path)
             video = torch.lerp(held, video, masks.video)
         return Example(Latents(video, audio), self._text(), masks=masks)
 
     def _text(self, pictures: int = 0, is_empty: bool = False) -> Text:
         """Some prompts get stray tokens, so that the model learns to pass over words that it does not know."""
         phrasing = PHRASINGS[0] if self._chance(0.4) else self._pick(PHRASINGS)
-        tokens = self._prompts.tokens(" " if is_empty else self._scene.prompt(phrasing), pictures)
+        tokens = self._prompts.tokens(" " if is_empty else self.scene.prompt(phrasing), pictures)
         ids, tags = tokens.ids.tolist(), tokens.tags.tolist()
         if not is_empty and self._chance(0.25):
             for _ in range(self._generator.integers(1, _MOST_STRAY_TOKENS)):
@@ -155,10 +165,10 @@ class Lesson:
         return torch.full((1, 1, *video[2:]), float(value)), torch.full((1, 1, *audio[2:]), float(value))
 
     def _latents(self) -> Latents:
-        return Latents(self._video(self._path), audio_latent(self._path))
+        return Latents(self._video(self.path), audio_latent(self.path))
 
     def _video(self, path: Tensor) -> Tensor:
-        scene: Scene = self._scene
+        scene: Scene = self.scene
         return video_latent(COLOURS[scene.colour], scene.shape, path)
 
     def _anywhere(self) -> Tensor:

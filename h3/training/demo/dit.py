@@ -1,6 +1,5 @@
-"""Trains the demo's DiT from nothing, with fine-tuning's loss and timesteps."""
+"""Trains the demo's DiT from nothing with fine-tuning's loss: first to draw, then its path, then its shape."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,16 +9,18 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from ...base.progress import Note
-from ...diffusion.latents import Condition, Latents
-from ...diffusion.masks import Masks
-from ...diffusion.schedule import Shifts, Sigmas
-from ...models.dit import DiT, DiTConfig, Text
+from ...diffusion.latents import Latents
+from ...diffusion.schedule import Shifts
+from ...models.dit import DiT, DiTConfig
 from ...models.dit_block import MATRICES, BlockConfig
-from ...models.runtime import Runtime
-from ..flow_matching import Draw, flow_losses
+from ..flow_matching import Draw, Example, flow_losses
 from .curriculum import Lesson, Prompts
 from .muon import Muon
+from .outlines import minding
+from .probes import Probes
+from .thinning import Thinned
 from .vocabulary import TEXT_WIDTH
+from .wandering import misled, wandering
 
 CONFIG = DiTConfig(
     BlockConfig(width=192, heads=4, head_dim=32, mlp_width=256),
@@ -31,21 +32,19 @@ CONFIG = DiTConfig(
     time_dim=24,
     rope_frequencies=4,
 )
-STEPS = 4900
+_DRAWING, _STEADY, STEPS = 4900, 9600, 14_000  # the steps after which it draws, keeps to a path, and is done
 _BATCH = 4
 _SAVE_EVERY = 100
 # The learning rates' fraction, which runs straight between these steps.
-_PACES = {
-    0: 0,
-    50: 1,
-    2001: 1,
-    2800: 0.742258,
-    2850: 0.35,
-    3600: 0.233385,
-    4300: 0.151741,
-    4550: 0.104381,
-    STEPS + 1: 0,
-}
+_PACES = (
+    {0: 0, 50: 1, 2000: 1, 2800: 0.74, 2850: 0.35, 4550: 0.1, _DRAWING + 1: 0}
+    | {5000: 0.5, 7000: 0.5, _STEADY + 1: 0}
+    | {9700: 0.35, 11_000: 0.35, STEPS + 1: 0}
+)
+_FULL_WEIGHT = 0.5  # the σ below which a loss counts less: it grows as 1/σ², and would drown the others
+_SEEN_LATENTS = 7, 7, 7, 12, 12, 37  # of the picture, in a thinned forward. Each is as likely
+_PROBE_WEIGHT = 0.5
+_MISLED = 0.6  # of the examples
 
 
 class _Phase(NamedTuple):
@@ -58,45 +57,67 @@ class _Phase(NamedTuple):
 _PHASES = (
     _Phase(2000, {5: 0.15, 22: 0.55, 39: 0.3}, 6),
     _Phase(3600, {5: 0.05, 22: 0.3, 39: 0.3, 56: 0.14, 73: 0.06, 90: 0.02, 107: 0.1, 124: 0.03}, 6),
-    _Phase(STEPS, {5: 0.04, 22: 0.18, 39: 0.22, 56: 0.16, 73: 0.13, 90: 0.07, 107: 0.17, 124: 0.03}, 18),
+    _Phase(_DRAWING, {5: 0.04, 22: 0.18, 39: 0.22, 56: 0.16, 73: 0.13, 90: 0.07, 107: 0.17, 124: 0.03}, 18),
+    _Phase(STEPS, {5: 0.03, 22: 0.08, 39: 0.14, 56: 0.1, 73: 0.1, 90: 0.1, 107: 0.35, 124: 0.1}, 14),
 )
 
 
 def train_dit(prompts: Prompts, checkpoint: Path, note: Note, steps: int = STEPS) -> dict[str, Tensor]:
     """The trained weights. It goes on from `checkpoint`, where it saves as it goes."""
-    dit, runtime, done = _untrained(), Runtime(fuse=False), 0
-    optimiser = Muon(dit, tuple(f"{matrix}.weight" for matrix in MATRICES), rate=0.008, adam_rate=0.004)
+    dit, probes, done = _untrained(), Probes(CONFIG.block.width), 0
+    trained = nn.ModuleDict({"dit": dit, "probes": probes})
+    optimiser = Muon(trained, tuple(f"{matrix}.weight" for matrix in MATRICES), rate=0.008, adam_rate=0.004)
     if checkpoint.exists():
         saved = load_file(checkpoint)
-        dit.load_state_dict({name: saved[name] for name in dit.state_dict()})
+        trained.load_state_dict({name: saved[name] for name in trained.state_dict()})
         optimiser.restore(saved)
         done = int(saved["done"])
-
-    def velocity(
-        latents: Latents, sigmas: Sigmas, text: Text, conditions: Sequence[Condition], masks: Masks
-    ) -> Latents:
-        refined = Text(dit.refine_text(text.states, runtime), text.tags)
-        return dit(latents, sigmas, refined, conditions, runtime, masks)
 
     recent = []
     for step in range(done + 1, steps + 1):
         generator = np.random.default_rng(step)
         _, lengths, text_weight = next(phase for phase in _PHASES if step <= phase.last_step)
         for index in range(_BATCH):
-            frames = int(generator.choice(list(lengths), p=list(lengths.values())))
-            example = Lesson(prompts, frames, generator).example(text_weight)
-            losses = flow_losses(velocity, example, Draw.of(generator, index, _BATCH), Shifts())
-            ((losses.video + losses.audio) / _BATCH).backward()
-            recent.append([loss.item() for loss in losses])
+            lesson = Lesson(prompts, int(generator.choice(list(lengths), p=list(lengths.values()))), generator)
+            example, draw = lesson.example(text_weight), Draw.of(generator, index, _BATCH)
+            losses = _losses(dit, probes, lesson, example, draw, generator, step)
+            losses.sum().div(_BATCH).backward()
+            recent.append(losses.tolist())
         optimiser.step(pace=float(np.interp(step, list(_PACES), list(_PACES.values()))))
         if step % _SAVE_EVERY == 0 or step == steps:
             draft = checkpoint.with_suffix(".draft")
-            save_file(dit.state_dict() | optimiser.state() | {"done": torch.tensor(step)}, draft)
+            save_file(trained.state_dict() | optimiser.state() | {"done": torch.tensor(step)}, draft)
             draft.replace(checkpoint)
-            picture, sound = np.mean(recent, axis=0)
-            note(f"DiT step {step} of {steps}: the loss is {picture:.4f} for picture, {sound:.4f} for sound.")
+            means = "{:.4f} for picture, {:.4f} for sound, {:.3f} for probes".format(*np.mean(recent, axis=0))
+            note(f"DiT step {step} of {steps}: the loss is {means}.")
             recent.clear()
     return dit.state_dict()
+
+
+def _losses(
+    dit: DiT,
+    probes: Probes,
+    lesson: Lesson,
+    example: Example,
+    draw: Draw,
+    generator: np.random.Generator,
+    step: int,
+) -> Tensor:
+    """The picture's, the sound's and the probes'. The aids to learning a path wait until it can draw."""
+    can_draw = step > _DRAWING
+    seen = int(generator.choice(_SEEN_LATENTS)) if can_draw else max(_SEEN_LATENTS)
+    clean, mistake = example.latents, Latents(torch.zeros(()), torch.zeros(()))
+    if can_draw and generator.random() < _MISLED:
+        mistake = lesson.mistake(wandering(lesson.path, draw.level, generator))
+    run = Thinned(dit, clean, generator, seen)
+    velocity = misled(run, mistake)
+    if step > _STEADY:
+        velocity = minding(velocity, clean.video, lesson.outline(), draw.level)
+    flow = flow_losses(velocity, example, draw, Shifts())
+    weights = (min(1, sigma / _FULL_WEIGHT) ** 2 if can_draw else 1 for sigma in draw.sigmas(Shifts()))
+    losses = [loss * weight / share for loss, weight, share in zip(flow, weights, run.shares, strict=True)]
+    probed = probes.loss(run.streams, run.positions, lesson.scene, lesson.path)
+    return torch.stack([*losses, (_PROBE_WEIGHT if can_draw else 0) * probed])
 
 
 def _untrained() -> DiT:
