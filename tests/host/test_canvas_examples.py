@@ -60,7 +60,7 @@ CUT_OFF = """(id) => [...document.querySelectorAll(`.lg-node[data-node-id="${id}
 SHOWS_A_RESULT = """() => {
     const drawn = app.graph.nodes.flatMap((node) => node.imgs ?? []);
     return [...document.querySelectorAll("video, .lg-node img"), ...drawn].some(
-        (shown) => shown.currentSrc.includes("filename=H3") && (shown.videoWidth || shown.naturalWidth) >= 96,
+        (shown) => shown.currentSrc.includes("type=output") && (shown.videoWidth || shown.naturalWidth) >= 96,
     );
 }"""
 
