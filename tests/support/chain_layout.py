@@ -65,7 +65,7 @@ def _right(node):
 
 
 def _bottom(node):
-    return node["pos"][1] + node["size"][1] + room_to_grow(node["type"])
+    return node["pos"][1] + node["size"][1] + room_to_grow(node)
 
 
 def _socket(node, row):

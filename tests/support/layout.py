@@ -47,7 +47,7 @@ def arrange(workflow):
             if y > _HEADING and y + height > _TALLEST_COLUMN:
                 x, y = right + _GAP, _HEADING
             node["pos"] = [x, y + TITLE]
-            y += TITLE + height + _GAP + room_to_grow(node["type"])
+            y += TITLE + height + _GAP + room_to_grow(node)
             right, bottom = max(right, x + width + _GAP), max(bottom, y)
         title = "About" if nodes[-1]["type"] == "MarkdownNote" else stage_of(nodes[-1])
         group = {"title": title, "bounding": [left, 0, right - left, bottom], "color": "#3f789e"}
@@ -56,8 +56,11 @@ def arrange(workflow):
     return left - _GAP, max(group["bounding"][3] for group in workflow["groups"])
 
 
-def room_to_grow(kind):
+def room_to_grow(node):
     """After a run, our nodes show their notes and the host's show what they saved."""
+    kind = node["type"]
+    if any(slot["name"] == "soundtrack" and slot.get("link") is not None for slot in node.get("inputs", ())):
+        return _MORE_ROOM["H3PackDecode"]  # a sound gets as many notes
     if kind in _MORE_ROOM:
         return _MORE_ROOM[kind]
     return 80 if kind.startswith("H3Pack") else 260 if kind.startswith(("Save", "Preview")) else 0
