@@ -99,8 +99,10 @@ def _output_faults(session: Session, items: Sequence[Item]) -> Iterator[tuple[Li
 
 
 def _check_output(session: Session, item: Item, path: Path, inputs: set[Path]) -> None:
-    if session.target.is_film:
-        (check_latents_output if path is item.latents else check_writable)(path)
+    if session.target.is_film and path is item.latents:
+        check_latents_output(path)
+    elif session.target.is_film:
+        check_writable(path)
     session.ledger.check_is_free(path)
     if item.key and path.resolve() in inputs and not session.ledger.is_current(path, item.key_of(path)):
         raise H3Error(f"{path} would be replaced, and a row reads it. Copy it elsewhere for that row.")
