@@ -2,8 +2,8 @@
 
     python -m benchmarks.training [REWARD] [--seeds N] [--set NAME=VALUE ...] [--only trained|shuffled]
 
-`sharpness`, `motion` and `brightness` are taken on the demo model's decoded frames. `latent` is a mean of
-the latents of a tiny random model, which the tests run too.
+`sharpness`, `motion` and the object's `height` are taken on the demo model's decoded frames. `latent` is a
+mean of the latents of a tiny random model.
 """
 
 import argparse
@@ -18,9 +18,9 @@ from comfyui_h3.h3.training.networks import Networks
 from comfyui_h3.h3.weights.demo import DEMO_MODEL
 from comfyui_h3.h3.weights.folders import CheckpointFolder
 from comfyui_h3.h3.weights.tiny import ensure_tiny
-from comfyui_h3.harness.training import DEMO, EVALUATION_CLIPS, TINY, frame_scores, gain, latent_scores
+from comfyui_h3.harness.training import DEMO, EVALUATION_CLIPS, TINY, frame_scores, gain, height, latent_scores
 
-FRAME_REWARDS = {"sharpness": sharpness, "motion": motion, "brightness": lambda clip: clip.frames.mean() / 255}
+FRAME_REWARDS = {"sharpness": sharpness, "motion": motion, "height": height}
 RUNS = "trained", "shuffled"
 
 

@@ -75,6 +75,12 @@ def latent_scores(rollouts: Sequence[Rollout]) -> list[Score]:
     return [Score(latent_reward(rollout.latents), {}) for rollout in rollouts]
 
 
+def height(clip: DecodedClip) -> float:
+    """Of the demo's object, from 0 to 1. Unlike sharpness, it gains nothing from damage to the picture."""
+    rows = (clip.frames.max(3) > 128).sum((0, 2))
+    return float(np.average(np.linspace(1, 0, len(rows)), weights=rows)) if rows.any() else 0.0
+
+
 def shuffled(scorer: Scoring, seed: int) -> Scoring:
     order = random.Random(seed)
     return lambda rollouts: order.sample(scorer(rollouts), len(rollouts))

@@ -169,7 +169,7 @@ class Sampler(io.ComfyNode):
         passes = _passes(positive, latent, film, sampler, notes.append)
         approximate = approximations(model, notes.append)
         store = open_store(notes.append) if resume else None
-        unfinished = store and Unfinished(store, sampler.seed, partial(_say_now, cls.hidden, notes))
+        unfinished = Unfinished(store, sampler.seed, partial(_say_now, cls.hidden, notes)) if store else None
         for job in passes:
             check_masks(model, job.masks)
             for line in distillation_notes(setup.fast_h3, heads, job):

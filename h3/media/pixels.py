@@ -68,7 +68,7 @@ def resized(pixels: Pixels, size: tuple[int, int]) -> Pixels:
     if pixels.dtype == np.uint8:
         return np.array(Image.fromarray(pixels).resize(size, Image.Resampling.LANCZOS))
     planes = (Image.fromarray(pixels[..., colour].astype(np.float32)) for colour in range(3))
-    return _deep(np.stack([plane.resize(size, Image.Resampling.LANCZOS) for plane in planes], axis=2))
+    return _deep(np.dstack([np.asarray(plane.resize(size, Image.Resampling.LANCZOS)) for plane in planes]))
 
 
 def blended(over: NDArray[Any], under: NDArray[Any], alpha: Image.Image) -> NDArray[Any]:

@@ -72,7 +72,7 @@ def test_extend_gives_the_command_lines_clip(server, tiny, tmp_path, model, has_
     assert distance(probed_latents(server, run), expected) <= 1e-4
     assert distance(probed_latents(server, other)[0], expected[0]) > 0.005
     assert size_of(server.saved(run, "save")) == (96, 64, 39)
-    assert "Segment 2:" in run.notes("decode")
+    assert "Clip 2: brightness" in run.notes("decode")
     assert not other.steps()
 
 

@@ -10,7 +10,7 @@ from comfyui_h3 import H3Pipeline
 from comfyui_h3.h3.media.film import Film, Segment
 from comfyui_h3.h3.pipeline.playback import Playback
 from comfyui_h3.h3.pipeline.vaes import window_decoder
-from comfyui_h3.h3.training.demo.words import HEIGHT, WIDTH
+from comfyui_h3.h3.training.demo.words import HEIGHT, STEPS, WIDTH
 from comfyui_h3.h3.weights.demo import DEMO_MODEL
 from comfyui_h3.harness.films import noise, random_latents
 from support.stand_in_vaes import draw
@@ -91,11 +91,13 @@ def test_a_flat_join_tells_nothing_of_contrast():
 @pytest.mark.slow
 def test_on_the_demo_model_over_six_continuations():
     """The drift is planted in the decoder's pixels, since it draws only its own background and colours."""
-    pipe, prompt = H3Pipeline.from_pretrained(DEMO_MODEL, resume=False), "A green box moves right."
-    size = {"width": WIDTH, "height": HEIGHT, "num_frames": 39, "allow_untrained_length": True, "steps": 4}
+    pipe, prompt = H3Pipeline.from_pretrained(DEMO_MODEL, resume=False), "A red ball moves right."
+    size = {"width": WIDTH, "height": HEIGHT, "num_frames": 39, "allow_untrained_length": True, "steps": STEPS}
     clip = pipe.generate(prompt, **size)
     for seed in range(1, 7):
         clip = pipe.extend(clip, prompt, seed=seed, **size)
+    first, last = (np.stack(list(clip.frames(*part))).std((0, 1, 2)) for part in ((0, 39), (-39,)))
+    assert last == pytest.approx(first, abs=1)  # in levels: this chain has no drift of its own
     film, components = clip._film, clip._components
     decode, decoded = window_decoder(components.context, components.video_vae()), {}
     numbers = {each.latents.video.untyped_storage().data_ptr(): n for n, each in enumerate(film.segments)}
@@ -104,7 +106,7 @@ def test_on_the_demo_model_over_six_continuations():
         def drifting(latent):
             if (key := latent.numpy().tobytes()) not in decoded:
                 with torch.no_grad():
-                    decoded[key] = decode(latent)
+                    decoded[key] = 0.1 + 0.6 * decode(latent).clamp(0, 1)  # so that the drift never clips
             pixels, steps = decoded[key], drift * numbers[latent.untyped_storage().data_ptr()]
             grey = pixels.mean(-1, keepdim=True)
             return 0.3 + 1.02**steps * (grey - 0.3) + 1.03**steps * (pixels - grey) + 0.012 * steps

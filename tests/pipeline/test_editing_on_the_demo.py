@@ -60,7 +60,7 @@ def test_a_retake_takes_the_new_colour_and_joins_at_both_ends(edited, tmp_path):
     print(f"Largest step at each end: {steps}; without held rows: {control_steps}")
     print(f"Largest step anywhere: {seen.steps.max()}")
     assert [seen.part(*part).colour() for part in ((0, 32), (34, 68), (70,))] == ["red", "green", "red"]
-    assert max(steps) <= LARGEST_STEP < min(control_steps)
+    assert seen.steps.max() <= LARGEST_STEP < min(control_steps)
 
 
 def test_an_inpainted_region_changes_and_the_rest_does_not(pipe, edited, tmp_path):
@@ -114,7 +114,10 @@ def test_a_loop_has_no_jump_and_no_click(pipe, edited, tmp_path, from_latents):
         size = {"width": WIDTH, "height": HEIGHT, "num_frames": 73, "allow_untrained_length": True}
         source = pipe.generate("A red ball moves right.", steps=8, seed=5, callback=lambda event: None, **size)
         source.save(before)
-    result = edited(source, "A red ball moves right.", loop=True)
-    (join, others), (cut, uncut) = join_and_others(result), join_and_others(before)
+    result, control = (edited(source, "A red ball moves right.", held, loop=True) for held in (True, False))
+    (join, others), (cut, uncut), unheld = map(join_and_others, (result, before, control))
     print(f"Step and bend at the join: {join}, elsewhere {others}; the source's: {cut}, elsewhere {uncut}")
+    print(f"Without held rows: {unheld}")
     assert watch(result).has_one_object and (join <= others).all() and (cut > uncut).all()
+    # The way back is spread over many frames, and is not one jump at another place.
+    assert others[0] < cut[0] / 4 < max(step for step, _ in unheld)

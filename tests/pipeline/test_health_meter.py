@@ -167,7 +167,7 @@ def test_levels_are_given_for_each_segment(piece):
     report = meter.report()
     found = [list(segment.values()) for segment in report.to_json()["segments"]]
     assert found == [pytest.approx(row, abs=0.01) for row in ([22, 60, 0, -49.03], [17, 140, 40, -9.03])]
-    assert report.lines()[2] == "Segment 2: brightness 140.0, contrast 40.0, loudness -9.0 dB."
+    assert report.lines()[2] == "Clip 2: brightness 140.0, contrast 40.0, loudness -9.0 dB."
 
 
 @pytest.mark.parametrize(

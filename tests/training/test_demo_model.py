@@ -6,14 +6,18 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
+from comfyui_h3.h3.diffusion.sampler_settings import SamplerSettings
 from comfyui_h3.h3.pipeline.decoding import decode_frames
+from comfyui_h3.h3.pipeline.store import Store
 from comfyui_h3.h3.training.demo import dit, latent_space, video_vae, world
 from comfyui_h3.h3.training.demo.build import build
 from comfyui_h3.h3.training.demo.curriculum import Lesson, Prompts
 from comfyui_h3.h3.training.demo.vocabulary import Vocabulary
 from comfyui_h3.h3.training.demo.words import COLOURS, HELD_OUT, Scene
+from comfyui_h3.h3.training.networks import Networks
 from comfyui_h3.h3.weights.demo import DEMO_MODEL
 from comfyui_h3.h3.weights.folders import CheckpointFolder
+from comfyui_h3.harness import demo_accuracy, training
 from comfyui_h3.harness import demo_checks as checks
 from comfyui_h3.harness.demo_judge import LARGEST_STEP, agreement, sight, watch
 from support.command import h3
@@ -125,7 +129,7 @@ def test_the_demo_shows_its_prompt_with_sound_that_follows_and_no_warning(tmp_pa
     result = h3("demo", "-o", tmp_path / "a.mp4")
     seen = watch(tmp_path / "a.mp4")
     assert result["prompt"] == Scene(seen.colour(), seen.shape, seen.direction).prompt()
-    assert agreement([seen])[1] >= 0.9
+    assert agreement([seen])[1] >= 0.9 and seen.is_smooth
     assert result["health"]["warnings"] == [] and "green, blue" in " ".join(result["notes"])
 
 
@@ -137,10 +141,12 @@ def test_the_demo_takes_other_prompts_and_warns_of_words_that_it_lacks(tmp_path)
 
 
 @pytest.mark.slow
-def test_clips_follow_their_prompts_far_more_often_than_shuffled_ones(studio):
-    """docs/demo-model.md has the rates on 32 clips, where motion misses its target of 90%."""
-    seen, _ = checks.from_prompts(studio, scenes := checks.spread_scenes(6))
-    assert checks.Following.of(seen, scenes).both > 0.5 > 0.25 > checks.Following.shuffled(seen, scenes).both
+def test_clips_follow_their_prompts_and_not_shuffled_ones(studio):
+    """The first third of the benchmark's clips."""
+    seen, warned = checks.from_prompts(studio, scenes := checks.spread_scenes(11))
+    following, by_chance = checks.Following.of(seen, scenes), checks.Following.shuffled(seen, scenes)
+    assert any(scene.is_held_out for scene in scenes) and not warned
+    assert min(following.both, following.shape) >= 0.9 and by_chance.both < 0.25
     assert min(agreement(seen)) >= 0.9 and max(checks.mismatched_sound(seen)) < 0.5
 
 
@@ -157,3 +163,21 @@ def test_a_lora_teaches_it_a_new_word_and_old_prompts_still_work(studio, tmp_pat
     assert checks.novelty_share(taught, 5) >= 0.8 and checks.novelty_share(studio, 5) <= 0.1
     seen, _ = checks.from_prompts(taught, scenes := checks.spread_scenes(4), checks.SHORT)
     assert checks.Following.of(seen, scenes).both == 1
+
+
+@pytest.mark.slow
+def test_a_reward_on_decoded_clips_rises_and_a_shuffled_one_does_not(tmp_path):
+    networks, store = Networks.open(FOLDER, False), Store(tmp_path, print)
+    scorer = training.frame_scores(networks, training.height)
+    trained, control = (training.gain(networks, training.DEMO, scorer, store, each) for each in (False, True))
+    assert abs(control.in_sd) < 1 < trained.in_sd
+
+
+@pytest.mark.slow
+def test_the_accuracy_benchmark_tells_more_steps_and_an_approximation():
+    pytest.importorskip("comfy_kitchen")
+    sampler = demo_accuracy.Sampler(DEMO_MODEL, 3, checks.SHORT)
+    reference, usual, few = (sampler.sample(SamplerSettings(steps)) for steps in (100, 20, 8))
+    near, far = (np.array(demo_accuracy.errors(clips, reference)) for clips in (usual, few))
+    rounded = np.array(demo_accuracy.errors(sampler.sample(SamplerSettings(20), sampler.int8(False)), usual))
+    assert (rounded > 0).all() and (rounded < near).all() and (near < far).all()

@@ -45,5 +45,5 @@ class HealthReport:
             verdict += "; too small to check for a grid"
         lines = [f"Health: {verdict} ({', '.join(taken)})." if taken else f"Health: {verdict}."]
         for number, segment in enumerate(self.segments, start=1):
-            lines.append(f"Segment {number}: {segment}." if len(self.segments) > 1 else f"Levels: {segment}.")
+            lines.append(f"Clip {number}: {segment}." if len(self.segments) > 1 else f"Levels: {segment}.")
         return [*lines, *(f"Warning: {warning}" for warning in self.warnings)]

@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 WIDTH, HEIGHT, FRAMES = 128, 96, 107
-STEPS = 6  # with more, the object wanders further from its lane
+STEPS = 6
 
 COLOURS = {
     "red": (0.95, 0.15, 0.15),
