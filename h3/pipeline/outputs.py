@@ -65,8 +65,11 @@ def check_outputs(
 def check_latents_output(path: Path, inputs: Iterable[Path] = ()) -> None:
     check_writable(path)
     _check_not_an_input(path, inputs)
-    if path.suffix.lower() in SUFFIXES:  # it would replace a video with what no player opens
-        raise H3Error(f"Latents cannot go into {path}. Name a .h3latent, and decode that to a {path.suffix}.")
+    if path.suffix.lower() in SUFFIXES and path.exists():
+        from ..weights.tensor_files import is_tensor_file  # which imports torch
+
+        if not is_tensor_file(path):
+            raise H3Error(f"Latents would replace {path} with what no player opens. Name a .h3latent.")
 
 
 def _check_not_an_input(output: Path, inputs: Iterable[Path]) -> None:
