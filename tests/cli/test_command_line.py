@@ -63,7 +63,7 @@ MISTAKES = [
     (["--crf", 0], ["crf of 0"]),
     (["-o", "out.avi"], ["out.avi", ".mp4"]),
     (["-o", "absent/out.mp4"], ["absent", "does not exist"]),
-    (["-o", "x" * 300 + ".mp4"], ["Cannot write"]),
+    (["-o", "x" * 300 + ".mp4"], ["name too long"]),
     (["--save-latents", "."], ["folder"]),
     (["--save-latents", "out.mp4"], ["out.mp4", "overwrite"]),
     (["--first-frame", "absent.png"], ["absent.png"]),

@@ -347,7 +347,6 @@ def test_a_film_with_a_failed_clip_is_not_written_and_keeps_the_others(pipe, wor
         (["-o", "film.avi"], "Name a folder"),
         (["-o", "film.mp4", "--seeds", "1,2"], "one seed for each clip"),
         (["-o", "film.mp4", "--trim-to", "9"], "Cannot trim to 9 s"),
-        (["-o", "film.mp4", "--save-latents", "film.mov"], "Name a .h3latent"),
         (["-o", "out", "--overlap", "5"], "only a film can"),
         (["-o", "a.txt"], "Name a folder"),
     ],

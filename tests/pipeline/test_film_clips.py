@@ -164,6 +164,8 @@ def test_mistakes_are_refused_and_write_nothing(tiny, tmp_path):
     assert "not a latents file" in refusal("clips", video)
     assert "Name a .h3latent" in refusal("clips", film, "--remove=1", "--save-latents", video)
     assert Path(video).read_bytes() == before
+    for _ in range(2):  # any name will do where no video is lost
+        h3("clips", film, "--remove=1", "--save-latents", tmp_path / "latents.mp4")
     weights = shutil.copy(KEPT / "lora_v1.safetensors", tmp_path)
     for target in film, weights:
         assert "overwrite" in refusal("clips", film, "--remove=1", "--save-latents", target)

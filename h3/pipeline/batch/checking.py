@@ -15,7 +15,7 @@ from ...media.film import Film
 from ...request.shot_list import FILE_COLUMNS, ListedShot, by_text, refuse
 from ..clip import Clip
 from ..context import Context
-from ..outputs import Delivery, check_latents_output
+from ..outputs import Delivery
 from ..playback import Playback
 from ..protected import input_files
 from ..render import Render
@@ -99,9 +99,7 @@ def _output_faults(session: Session, items: Sequence[Item]) -> Iterator[tuple[Li
 
 
 def _check_output(session: Session, item: Item, path: Path, inputs: set[Path]) -> None:
-    if session.target.is_film and path is item.latents:
-        check_latents_output(path)
-    elif session.target.is_film:
+    if session.target.is_film:
         check_writable(path)
     session.ledger.check_is_free(path)
     if item.key and path.resolve() in inputs and not session.ledger.is_current(path, item.key_of(path)):

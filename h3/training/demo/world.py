@@ -56,7 +56,7 @@ def coverage(shape: str, path: Tensor, pixel: int = 1) -> Tensor:
 def weave(height: int, width: int) -> Tensor:
     """A fine texture over every frame, with the same step between any two pixels and a mean of 0.
 
-    The health meter weighs seams against a picture's own detail. Without any, the VAE's would set it off.
+    The health meter weighs seams against a picture's own detail. Without any, the VAE's would seem large.
     """
     down, across = (((torch.arange(side) % 8) - 4).abs() - 2 for side in (height, width))
     return _WEAVE_STEP * (down[:, None] + across)
