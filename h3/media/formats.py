@@ -48,8 +48,10 @@ _OPUS = SoundCodec("libopus", "flt", 160_000, (48_000,))
 _PCM = SoundCodec("pcm_s24le", "s32")
 _FLAC = SoundCodec("flac", "s32")  # of which it keeps 24 bits
 
-# Each frame of lookahead is memory, so x264 gets half of its own choice.
-_X264 = PictureCodec("libx264", "yuv420p", 8, {"rc-lookahead": "20"}, has_crf=True, pixels_if_odd="yuv444p")
+# Each frame of lookahead is memory, so x264 gets half of its own choice. Unless it is
+# "cpu-independent", what was in the memory that it allocates can change its bytes.
+_X264_OPTIONS = {"rc-lookahead": "20", "x264-params": "cpu-independent=1"}
+_X264 = PictureCodec("libx264", "yuv420p", 8, _X264_OPTIONS, has_crf=True, pixels_if_odd="yuv444p")
 _X265 = PictureCodec(
     "libx265", "yuv420p10le", 10, {"x265-params": "log-level=error"}, has_crf=True, pixels_if_odd="yuv444p10le"
 )

@@ -171,7 +171,7 @@ def test_example_opens_by_a_click_runs_shows_its_result_and_saves(server, page, 
         expect(page.locator(".h3pack-notes", has_text=words).first).to_be_visible(timeout=30_000)
     assert overlapping(browser.node_boxes(page)) == []
 
-    browser.save_as(page, saved := f"{name} in {renderer}")
+    browser.save_as(page, saved := f"{name} {next(IDS)}")  # a name that is taken would ask to be replaced
     browser.load_workflow(page, server.get(f"api/userdata/{quote(f'workflows/{saved}.json', safe='')}"))
     assert in_full(browser.as_prompt(page), definitions) == in_full(prompt, definitions)
 

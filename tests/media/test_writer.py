@@ -1,7 +1,9 @@
 """What players find in our MP4."""
 
+import ctypes
 import errno
 import io
+import platform
 import threading
 
 import av
@@ -212,3 +214,18 @@ def test_checking_a_name_changes_nothing(tmp_path):
     check_writable(older)
     check_writable(tmp_path / "new.mp4")
     assert (list(tmp_path.iterdir()), older.read_bytes()) == ([older], b"older")
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc's M_PERTURB")
+def test_the_same_frames_give_the_same_bytes_whatever_was_in_memory():
+    def bytes_of(frames, filler):
+        ctypes.CDLL(None).mallopt(-6, filler)  # M_PERTURB fills what is allocated, and 0 ends that
+        write_frames(file := io.BytesIO(), Canvas(32, 32), frames, silence(5))
+        return file.getvalue()
+
+    for seed in range(8):
+        generator = np.random.default_rng(seed)
+        frames = (generator.integers(0, 128, (32, 32, 3)) + generator.integers(0, 96, (5, 32, 32, 3))).astype(
+            "u1"
+        )
+        assert len({bytes_of(frames, filler) for filler in (1, 63, 128, 190, 0)}) == 1

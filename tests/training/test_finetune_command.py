@@ -1,5 +1,6 @@
 """`h3 finetune` and `finetune` from end to end, on the tiny checkpoint."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -99,7 +100,8 @@ def test_a_killed_process_resumes_exactly(tiny, clips, tmp_path):
         return finetune_arguments(tiny, clips, tmp_path / name, "--iterations=12", "--save-every=3")
 
     program = "import sys; from comfyui_h3.h3.cli import main; main(sys.argv[1:])"
-    with subprocess.Popen([sys.executable, "-c", program, *command("killed")]) as process:
+    one_thread = os.environ | {"OMP_NUM_THREADS": "1"}  # as in this process: more add up in another order
+    with subprocess.Popen([sys.executable, "-c", program, *command("killed")], env=one_thread) as process:
         while process.poll() is None and not (tmp_path / "killed/loss.png").exists():
             time.sleep(0.02)
         process.kill()
