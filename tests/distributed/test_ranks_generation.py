@@ -40,7 +40,9 @@ def usual(tiny, tmp_path_factory):
     return alone(tiny, folder, "--solver=adams"), alone(tiny, folder, "--solver=adams", "--prompt=A boat.")
 
 
-@pytest.mark.parametrize("task", ["text", pytest.param("keyframes", marks=pytest.mark.slow), "references"])
+@pytest.mark.parametrize(
+    "task", [*(pytest.param(task, marks=pytest.mark.slow) for task in ("text", "keyframes")), "references"]
+)
 def test_two_and_four_ranks_give_one_ranks_latents(tiny, tmp_path, task):
     media = write_media(tmp_path) / "media"
     flags, changed = {

@@ -35,7 +35,10 @@ def check_image(path, shot):
 
 
 @pytest.mark.usefixtures("example_models")
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=pytest.mark.slow if name in ("finetune", "train") else ()) for name in NAMES],
+)
 def test_example_runs_to_a_playable_file(server, name):
     prompt = shrunk(api_form(name))
     run = server.run(prompt)

@@ -225,7 +225,6 @@ def test_the_same_frames_give_the_same_bytes_whatever_was_in_memory():
 
     for seed in range(8):
         generator = np.random.default_rng(seed)
-        frames = (generator.integers(0, 128, (32, 32, 3)) + generator.integers(0, 96, (5, 32, 32, 3))).astype(
-            "u1"
-        )
+        still = generator.integers(0, 128, (32, 32, 3), np.uint8)
+        frames = still + generator.integers(0, 96, (5, 32, 32, 3), np.uint8)
         assert len({bytes_of(frames, filler) for filler in (1, 63, 128, 190, 0)}) == 1
