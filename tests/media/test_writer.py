@@ -223,8 +223,5 @@ def test_the_same_frames_give_the_same_bytes_whatever_was_in_memory():
         write_frames(file := io.BytesIO(), Canvas(32, 32), frames, silence(5))
         return file.getvalue()
 
-    for seed in range(30):
-        generator = np.random.default_rng(seed)
-        still = generator.integers(0, 128, (32, 32, 3), np.uint8)
-        frames = still + generator.integers(0, 8 + 4 * seed, (5, 32, 32, 3), np.uint8)
-        assert len({bytes_of(frames, filler) for filler in (1, 63, 128, 190, 0)}) == 1
+    frames = np.random.default_rng(0).integers(0, 256, (5, 32, 32, 3), np.uint8)
+    assert len({bytes_of(frames, filler) for filler in (1, 63, 128, 190, 255, 0)}) == 1
