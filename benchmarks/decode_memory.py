@@ -50,7 +50,7 @@ def _zeroed(network: nn.Module) -> nn.Module:
 
 def _loaded_part(network: nn.Module) -> SimpleNamespace:
     _zeroed(network)
-    return SimpleNamespace(load=lambda device, without: network)
+    return SimpleNamespace(config=network.config, load=lambda device, without: network)
 
 
 def ours() -> Decode:

@@ -9,7 +9,9 @@ import torch
 
 from comfyui_h3.h3.media.film import Film, Segment
 from comfyui_h3.h3.pipeline.context import Context
-from comfyui_h3.h3.pipeline.decode_stage import save_video
+from comfyui_h3.h3.pipeline.decode_stage import save_film_as
+from comfyui_h3.h3.pipeline.outputs import Delivery
+from comfyui_h3.h3.pipeline.playback import Playback
 from comfyui_h3.h3.request.extension import DEFAULT_OVERLAP
 from comfyui_h3.h3.weights.folders import CheckpointFolder
 from comfyui_h3.h3.weights.tiny import write_tiny
@@ -28,7 +30,8 @@ def _decoding(folder: Path, clips: int) -> Callable[[], object]:
     )
     film = Film(tuple(Segment(clip, DEFAULT_OVERLAP if index else 0) for index, clip in enumerate(latents)))
     context = Context(torch.device("cpu"), torch.float32)
-    return partial(save_video, context, film, parts.video_vae(), parts.audio_vae(), folder / "film.mp4")
+    video, audio = parts.video_vae(), parts.audio_vae()
+    return partial(save_film_as, context, Playback(film), video, lambda: audio, folder / "film.mp4", Delivery())
 
 
 def main() -> None:
