@@ -50,6 +50,12 @@ def release_memory(device: torch.device) -> None:
         getattr(torch._C, "_host_emptyCache", int)()
 
 
+def trim_heap() -> None:
+    """Gives freed RAM back to the system. glibc keeps it for itself until it is asked."""
+    if sys.platform == "linux":
+        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+
+
 def is_out_of_memory(error: Exception) -> bool:
     """Whether the error is a failed allocation. Only CUDA has an exception of its own for that."""
     signs = "out of memory", "can't allocate memory", "not enough memory", "status_alloc_failed"
@@ -63,8 +69,7 @@ def releasing_memory(stage: str, device: torch.device, log: Note) -> Iterator[No
     yield
     before = _used(device)
     release_memory(device)
-    if sys.platform == "linux":  # glibc keeps freed memory for itself until it is asked
-        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+    trim_heap()
     amounts = [
         f"{max(0, before[kind] - now) // _MIB:,} MiB of {kind} ({now // _MIB:,} still held)"
         for kind, now in _used(device).items()

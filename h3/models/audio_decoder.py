@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..base.memory import trim_heap
 from .functional import snake
 
 RATES = (5, 5, 2, 2, 2, 2, 2)
@@ -77,6 +78,8 @@ class _Residual(nn.Module):
         for index in range(len(DILATIONS)):
             spread = self.convs1[index](self.activations[2 * index](x))
             x = x + self.convs2[index](self.activations[2 * index + 1](spread))
+        if x.is_cpu:  # else the holes that these tensors leave in the heap add up, to twice the real peak
+            trim_heap()
         return x
 
 

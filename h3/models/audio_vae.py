@@ -1,5 +1,6 @@
 """The audio VAE, between stereo at 32 kHz and normalised latents. Always float32."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -11,7 +12,7 @@ from .audio_decoder import AudioDecoder
 from .audio_encoder import Bottleneck, audio_encoder
 from .functional import LatentStatistics
 
-_WINDOW = 160  # latents decoded at once, so that memory does not grow with the clip
+_WINDOW = 160  # the most new latents in a window, so that memory does not grow with the clip
 _REACH = 36  # latents to either side that a sample depends on, rounded up
 
 
@@ -51,11 +52,15 @@ class AudioVae(nn.Module):
     def _decode_side(self, latent: Tensor) -> Tensor:
         """In windows with all the context that the decoder can reach, so they join to the whole's result."""
         length = latent.shape[-1]
-        step = length if length <= _WINDOW + _REACH else _WINDOW
+        # All of one size, since a backend keeps a plan in memory for each size of each convolution.
+        inner = max(1, length - 2 * _REACH)
+        step = math.ceil(inner / math.ceil(inner / _WINDOW))
+        size = min(length, step + 2 * _REACH)
         sound = latent.new_empty(length * SAMPLES_PER_LATENT)
-        for start in range(0, length, step):
-            first = max(0, start - _REACH)
-            decoded = self.decoder(self.dec_in_proj(latent[..., first : start + step + _REACH]))[0, 0]
-            part = sound[start * SAMPLES_PER_LATENT :][: step * SAMPLES_PER_LATENT]
-            part.copy_(decoded[(start - first) * SAMPLES_PER_LATENT :][: len(part)])
+        for start in range(0, inner, step):
+            first = min(start, length - size)
+            decoded = self.decoder(self.dec_in_proj(latent[..., first : first + size]))[0, 0]
+            # Its end lacks context too, unless it is the clip's: the next window writes over that.
+            kept = (start + _REACH if start else 0) * SAMPLES_PER_LATENT
+            sound[kept : (first + size) * SAMPLES_PER_LATENT] = decoded[kept - first * SAMPLES_PER_LATENT :]
         return sound

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..base.memory import trim_heap
 from ..base.progress import Note, no_notes
 from ..diffusion.geometry import (
     GROUP_FRAMES,
@@ -61,6 +62,8 @@ def decode_frames(decode: DecodeWindow, latent: Tensor, first: int = 0) -> Itera
             yield pixels[frame - start].clamp(0, 1)
         tail = pixels[GROUP_FRAMES:].clone()
         del pixels
+        if tail.is_cpu:  # else the holes that frames leave in the heap add up along the clip
+            trim_heap()
 
 
 def film_frames(decode: DecodeWindow, film: Film, first: int = 0, note: Note = no_notes) -> Iterator[Tensor]:

@@ -117,11 +117,14 @@ def test_audio_decode(tiny):
 
 @pytest.mark.slow
 @torch.no_grad()
-def test_long_sound_decodes_in_windows_to_the_wholes_result(tiny, monkeypatch):
+@pytest.mark.parametrize(("length", "sizes"), [(92, [92]), (93, [83] * 2), (133, [88] * 4)])
+def test_long_sound_decodes_in_equal_windows_to_the_wholes_result(tiny, monkeypatch, length, sizes):
     vae = CheckpointFolder(tiny).audio_vae().load(torch.device("cpu"))
-    latent = torch.randn(1, 32, 2, 110, generator=torch.Generator().manual_seed(0))
-    whole = vae.decode(latent)
-    monkeypatch.setattr(audio_vae, "_WINDOW", 50)
+    latent = torch.randn(1, 32, 2, length, generator=torch.Generator().manual_seed(0))
+    whole, seen = vae.decode(latent), []
+    vae.decoder.register_forward_pre_hook(lambda _, given: seen.append(given[0].shape[-1]))
+    monkeypatch.setattr(audio_vae, "_WINDOW", 20)
     windowed = vae.decode(latent)
+    assert seen == sizes * 2  # left and right
     monkeypatch.setattr(audio_vae, "_REACH", 2)
     assert_matches(windowed, whole, 1e-5, control=vae.decode(latent))
