@@ -30,6 +30,7 @@ DecodeWindow = Callable[[Tensor], Tensor]
 DecodeSound = Callable[[Tensor], Tensor]
 
 _LOOP_FADE = 2 * SAMPLES_PER_LATENT
+_LARGE_FRAME_BYTES = 2**22  # such frames leave holes in the heap, which would add up along a clip
 
 
 class ClipDecoder:
@@ -60,10 +61,10 @@ def decode_frames(decode: DecodeWindow, latent: Tensor, first: int = 0) -> Itera
         is_last = window == windows - 1
         for frame in range(max(first, start), total if is_last else start + GROUP_FRAMES):
             yield pixels[frame - start].clamp(0, 1)
+            if pixels.is_cpu and pixels[0].nbytes > _LARGE_FRAME_BYTES:
+                trim_heap()
         tail = pixels[GROUP_FRAMES:].clone()
         del pixels
-        if tail.is_cpu:  # else the holes that frames leave in the heap add up along the clip
-            trim_heap()
 
 
 def film_frames(decode: DecodeWindow, film: Film, first: int = 0, note: Note = no_notes) -> Iterator[Tensor]:
