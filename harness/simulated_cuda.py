@@ -110,6 +110,8 @@ class Card(TorchDispatchMode):
         with self._fake:
             fake_args, fake_kwargs = tree_map_only(Tensor, _as_fake, (args, kwargs))
             result = func(*fake_args, **fake_kwargs)
+        # Its weak references would stop `Module.cpu` from swapping a weight.
+        self._fake.fake_tensor_converter.tensor_memo.clear()
         made = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
         for tensor in made:
             self._track(tensor)
