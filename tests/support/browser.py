@@ -17,6 +17,7 @@ FRONTENDS = (FRONTEND, pytest.param("installed", marks=pytest.mark.slow))
 PATIENCE_MS = 300_000
 _PROGRAMS = ("chromium", "chromium-browser", "google-chrome", "chrome")
 _NOT_LOCAL = re.compile(r"^https?://(?!127\.0\.0\.1:)")
+_SHOWN_LANGUAGE = "document.querySelector('#vue-app').__vue_app__.config.globalProperties.$i18n.locale"
 
 
 def require_chromium():
@@ -70,17 +71,25 @@ def _serve_from(page, address, folder):
 
 
 def use_language(page, language):
-    """The frontend answers by building every node anew."""
+    """The frontend answers by fetching the nodes' definitions, and then building every node anew.
+
+    It does not wait for the language's own files, so the definitions are held back until those are in.
+    """
+    if page.evaluate("app.extensionManager.setting.get('Comfy.Locale')") == language:
+        return
     page.evaluate(
         """async (language) => {
-            if (app.extensionManager.setting.get("Comfy.Locale") === language) return;
-            const reloaded = new Promise((afterConfigureGraph) =>
-                app.registerExtension({name: crypto.randomUUID(), afterConfigureGraph}));
+            const allowed = new Promise((allow) => (window.allowDefinitions = allow));
+            app.api.getNodeDefs = () => (delete app.api.getNodeDefs, allowed.then(() => app.api.getNodeDefs()));
+            window.isRebuilt = false;
+            app.registerExtension({name: crypto.randomUUID(), afterConfigureGraph: () => (isRebuilt = true)});
             await app.extensionManager.setting.set("Comfy.Locale", language);
-            await reloaded;
         }""",
         language,
     )
+    page.wait_for_function(f"language => {_SHOWN_LANGUAGE} === language", arg=language, polling=200)
+    page.evaluate("allowDefinitions()")
+    page.wait_for_function("isRebuilt", polling=200)
     settle(page)
 
 
