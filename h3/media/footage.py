@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import islice
+from itertools import islice, pairwise, takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +23,7 @@ FADE_FRAMES = 2
 FADE_SECONDS = 0.025
 _FEATHER_CELLS = 8  # to a side of a row. The feather is two of them: 8 pixels of the canvas
 _CLOCK_SLACK = Fraction(1, 1000)  # some files count time in whole milliseconds
+_END_FRAMES = 8  # more than H.264 and HEVC reorder
 
 # A film's frames from this one on.
 FramesFrom = Callable[[int], Iterator[Pixels]]
@@ -84,6 +85,12 @@ class Footage:
         """This reads the video."""
         return sum(1 for _ in self._frames(film_frames))
 
+    def has_steady_ends(self) -> bool:
+        """Whether the video's first and last frames each last as long as its rate says."""
+        span = _END_FRAMES / self.video.rate
+        starts = Fraction(0), max(Fraction(0), self.seconds - span)
+        return all(self._is_steady(self.video.window.start + start, span) for start in starts)
+
     def layers(
         self, frames_from: FramesFrom, film_frames: int, first: int = 0
     ) -> Generator[Layers, None, None]:
@@ -141,6 +148,12 @@ class Footage:
                     piece += self._gains(times + float(lap)) * (other - piece)
                 done += piece.shape[1]
                 yield piece
+
+    def _is_steady(self, start: Fraction, span: Fraction) -> bool:
+        with closing(self.video.frames(start, no_notes)) as frames:
+            times = [(f.start, f.end) for f in takewhile(lambda frame: frame.start < start + span, frames)]
+        edges = [begins for begins, _ in times] + [ends for _, ends in times[-1:]]
+        return all(abs((b - a) * self.video.rate - 1) < 0.25 for a, b in pairwise(edges) if b > start)
 
     def _weights(self, frame: int) -> NDArray[np.float32] | None:
         """How much of each row the film gives to this frame. None if it gives nothing."""

@@ -118,7 +118,7 @@ def _picture_stream(
     stream = add_picture(container, format, footage.size, rate, crf)
     tags = stream.codec_context
     tags.time_base = Fraction(1, rate.numerator * math.ceil(_LEAST_TICKS / rate.numerator))
-    if footage.trimmed_to:
+    if footage.trimmed_to or not footage.has_steady_ends():
         tags.max_b_frames = 0  # an MP4 states its length in decoding order, which differs if the rate varies
     if format.picture is not None and stream.pix_fmt != format.picture.pixels:
         note(f"{video.name}: with a side of odd length it is written as 4:4:4, which few browsers play.")

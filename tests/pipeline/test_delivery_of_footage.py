@@ -146,9 +146,29 @@ def test_a_varying_frame_rate_gives_its_true_last_frame_and_an_exact_length(tmp_
         assert (file.streams.video[0].frames, stated_end(file.streams.video[0])) == (14, Fraction(4, 5))
 
 
-def test_a_last_frame_that_stands_still_keeps_its_length(tmp_path):
+@pytest.mark.parametrize("codec", [None, "hevc"])
+@pytest.mark.parametrize(
+    "ticks",
+    [(*range(30), 35, 41, 47, 53, 59), (0, 10, 20, *range(30, 60)), (*range(58), 59), range(60)],
+    ids=["slows", "quickens", "drops one", "steady"],
+)
+def test_an_mp4_states_the_true_length_however_the_frame_rate_varies(tmp_path, ticks, codec):
+    times = [Fraction(tick, 30) for tick in ticks]
+    frames = counting(len(times), 64, 32)
+    source = write_video(tmp_path / "v.mov", frames, 30, times=times, codec="png", pixels="rgb24")
+    delivered(over(source), path := tmp_path / "a.mp4", decode=None, codec=codec)
+    assert video_seconds(read_media(path, "It")) == 2
+    with av.open(path) as file:
+        stream = file.streams.video[0]
+        assert (stream.frames, stated_end(stream)) == (len(times), 2)
+        if len(times) == 60:
+            assert stream.codec_context.has_b_frames  # which keep the file small
+
+
+@pytest.mark.parametrize("name", ["a.mov", "a.mp4"])
+def test_a_last_frame_that_stands_still_keeps_its_length(tmp_path, name):
     film = over(write_video(tmp_path / "v.mov", counting(6, 64, 32), 30, codec="png", pixels="rgb24"))
     for seconds in film.footage.seconds, Fraction(2):
-        delivered(replace(film, footage=replace(film.footage, seconds=seconds)), tmp_path / "a.mov", None)
-        with av.open(tmp_path / "a.mov") as file:
+        delivered(replace(film, footage=replace(film.footage, seconds=seconds)), tmp_path / name, None)
+        with av.open(tmp_path / name) as file:
             assert (file.streams.video[0].frames, stated_end(file.streams.video[0])) == (6, seconds)
