@@ -15,7 +15,7 @@ from filelock import FileLock
 from PIL import Image
 from safetensors.torch import save_file
 
-from comfyui_h3 import Cancelled, H3Error, H3Pipeline
+from comfyui_h3 import Cancelled, Clip, H3Error, H3Pipeline
 from comfyui_h3.h3.base.identity import digest
 from comfyui_h3.h3.cli import main
 from comfyui_h3.h3.models.text_encoder import TextEncoder
@@ -176,6 +176,26 @@ def test_a_second_run_makes_only_what_changed(tiny, work):
     assert run() == ["made"] and Path("out/clip_002.png").read_bytes() == kite
     assert Path("out/.h3batch/replaced/clip_001.png").read_bytes() == boat
     assert len(files("out/.h3batch", "*.h3latent")) == 1
+
+
+@pytest.mark.parametrize("output", ["out", "film.mp4"])
+def test_a_file_that_is_left_or_renamed_keeps_its_health_warnings(pipe, work, monkeypatch, output):
+    def warns(clip, *given, real=Clip.save, **named):
+        return real(clip, *given, **named) | {"health": {"warnings": [f"Clip {next(numbers)} is black."]}}
+
+    def run(rows):
+        clips = batch(pipe, rows, output)
+        return statuses(clips), [[note for note in clip.notes if "is black" in note] for clip in clips]
+
+    numbers = iter([1, 2])
+    monkeypatch.setattr(Clip, "save", warns)
+    first, second = ["Warning: Clip 1 is black."], ["Warning: Clip 2 is black."]
+    warnings = [first, second] if output == "out" else [[], first]
+    assert run(["Kite.", "Boat."]) == (["made"] * 2, warnings)
+    assert run(["Kite.", "Boat."]) == (["unchanged"] * 2, warnings)
+    if output == "out":
+        assert run(["Boat.", "Kite."]) == (["unchanged"] * 2, [second, first])
+        assert second[0] in table("out/clip_results.csv")[0]["notes"]
 
 
 @pytest.mark.slow

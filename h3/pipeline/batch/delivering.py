@@ -36,6 +36,13 @@ def write_film(session: Session, items: Sequence[Item]) -> None:
             item.status = "rewritten"
 
 
+def note_health(session: Session, items: Sequence[Item]) -> None:
+    """From the record, so that a file keeps its warnings in the runs that leave it as it is."""
+    for item in items[-1:] if session.target.is_film else items:
+        warnings = session.ledger.warnings(item.output, item.key_of(item.output))
+        item.notes += [f"Warning: {warning}" for warning in warnings]
+
+
 def write_overviews(session: Session, items: Sequence[Item]) -> list[Path]:
     """Gives their paths. No clip depends on them, so one that cannot be written is only a warning."""
     paths, writes = [], []
@@ -58,9 +65,9 @@ def write_overviews(session: Session, items: Sequence[Item]) -> list[Path]:
 
 
 def _write(session: Session, item: Item, clip: Clip) -> None:
-    def save(draft: Path) -> None:
+    def save(draft: Path) -> Sequence[str]:
         health = clip.save(draft, **item.delivery)["health"]
-        item.notes += [f"Warning: {warning}" for warning in (health["warnings"] if health else ())]
+        return health["warnings"] if health else ()
 
     for path, write in (item.latents, clip.save_latents), (item.output, save):
         if path is not None and not session.ledger.is_current(path, item.key_of(path)):

@@ -7,10 +7,10 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
@@ -40,6 +40,7 @@ class _Written(NamedTuple):
     owner: str  # the list
     key: str  # all that decides the file
     content: str
+    warnings: tuple[str, ...]  # on its health, which a run that leaves the file does not measure
 
 
 class Ledger:
@@ -84,6 +85,9 @@ class Ledger:
     def is_current(self, path: Path, key: str) -> bool:
         return (entry := self._entry(path)) is not None and entry.key == key
 
+    def warnings(self, path: Path, key: str) -> tuple[str, ...]:
+        return entry.warnings if (entry := self._entry(path)) and entry.key == key else ()
+
     def check_is_free(self, path: Path) -> None:
         if not os.path.lexists(path) or ((entry := self._entry(path)) and entry.owner == self._owner):
             return
@@ -92,24 +96,27 @@ class Ledger:
         )
         raise H3Error(f"{path} would be replaced, and {whose}. Move it, or name another output.")
 
-    def write(self, path: Path, key: str, write: Callable[[Path], object]) -> None:
-        """`write` makes a draft. That is on record before it has its name, so a kill leaves no stranger."""
-        write(draft := self.scratch / path.name)
-        self._place(draft, path, key)
+    def write(self, path: Path, key: str, write: Callable[[Path], Sequence[str] | None]) -> None:
+        """`write` makes a draft, and may give warnings on it.
+
+        The draft is on record before it has its name, so a kill leaves no stranger.
+        """
+        warnings = write(draft := self.scratch / path.name)
+        self._place(draft, path, key, tuple(warnings or ()))
 
     def rename(self, wanted: Mapping[Path, str]) -> None:
         """Gives files that are still wanted their new names, as after a row was put in above them."""
         missing = {key: path for path, key in wanted.items() if not self.is_current(path, key)}
-        moving: dict[str, Path] = {}
+        moving: dict[str, tuple[Path, tuple[str, ...]]] = {}
         for entry in self._files:
             path = self._folder / entry.name
             is_spare = entry.owner == self._owner and wanted.get(path) != entry.key
             if is_spare and entry.key in missing.keys() - moving and self._entry(path) == entry:
                 with suppress(OSError):  # it is decoded again instead
-                    moving[entry.key] = path.replace(self.scratch / entry.key)
-        for key, draft in moving.items():
+                    moving[entry.key] = path.replace(self.scratch / entry.key), entry.warnings
+        for key, (draft, warnings) in moving.items():
             with suppress(H3Error):
-                self._place(draft, missing[key], key)
+                self._place(draft, missing[key], key, warnings)
 
     def others(self, wanted: Collection[Path]) -> list[str]:
         """The names of this list's files that no row wants any more."""
@@ -142,9 +149,9 @@ class Ledger:
                 del self._takes[key]
         self._save()
 
-    def _place(self, draft: Path, path: Path, key: str) -> None:
+    def _place(self, draft: Path, path: Path, key: str, warnings: tuple[str, ...]) -> None:
         self.check_is_free(path)
-        new = _Written(self._name(path), self._owner, key, _content(draft))
+        new = _Written(self._name(path), self._owner, key, _content(draft), warnings)
         others = [entry for entry in self._files if entry.name != new.name]
         self._files = [*others, *filter(None, [self._entry(path)]), new]
         self._save()
@@ -179,9 +186,7 @@ class Ledger:
                 raise H3Error(
                     f"{self._path} is in format version {version}, from a later H3 Pack. Update the pack."
                 )
-            self._files = [
-                _Written(*(str(entry[name]) for name in _Written._fields)) for entry in record["files"]
-            ]
+            self._files = [_written(entry) for entry in record["files"]]
             takes = (Take(*(str(entry[name]) for name in Take._fields)) for entry in record["takes"])
             self._takes = {take.key: take for take in takes if _KEY.fullmatch(take.key)}
             self._lists = {owner: list(map(str, keys)) for owner, keys in record["lists"].items()}
@@ -205,6 +210,11 @@ class Ledger:
         }
         with whole_file(self._path, is_precious=False) as file:
             file.write(json.dumps(record, indent=1).encode())
+
+
+def _written(entry: Mapping[str, Any]) -> _Written:
+    name, owner, key, content = (str(entry[field]) for field in _Written._fields[:-1])
+    return _Written(name, owner, key, content, tuple(map(str, entry.get("warnings", ()))))
 
 
 def _content(path: Path) -> str:

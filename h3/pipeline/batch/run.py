@@ -13,7 +13,7 @@ from ...request.shot_list import Shots, read_shot_list, title_of
 from ..clip import Clip
 from ..components import Components
 from .checking import check_list
-from .delivering import write_clips, write_film, write_overviews
+from .delivering import note_health, write_clips, write_film, write_overviews
 from .items import BatchClip, Item, Target
 from .ledger import Ledger
 from .sampling import Sampler
@@ -57,9 +57,11 @@ def run_batch(
             intact = [item for item in missing if not item.error]
             if not target.is_film:
                 write_clips(session, intact)
-                _note_others(session, ledger.others([*wanted, *write_overviews(session, items)]))
             elif intact == missing:
                 write_film(session, missing)
+            note_health(session, items)
+            if not target.is_film:
+                _note_others(session, ledger.others([*wanted, *write_overviews(session, items)]))
             if not any(item.error for item in items):
                 ledger.keep_only({item.take_key for item in items})
     _sum_up(session, items)
