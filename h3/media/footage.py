@@ -87,9 +87,14 @@ class Footage:
 
     def has_steady_ends(self) -> bool:
         """Whether the video's first and last frames each last as long as its rate says."""
-        span = _END_FRAMES / self.video.rate
-        starts = Fraction(0), max(Fraction(0), self.seconds - span)
-        return all(self._is_steady(self.video.window.start + start, span) for start in starts)
+        usual, end = 1 / self.video.rate, self.video.window.start + self.seconds
+        with closing(self.own_frames()) as own:  # a trim may have cut into the first
+            first = [start for start, _ in islice(own, _END_FRAMES)]
+        near_end = max(self.video.window.start, end - _END_FRAMES * usual)
+        with closing(self.video.frames(near_end, no_notes)) as frames:
+            last = [(frame.start, frame.end) for frame in takewhile(lambda frame: frame.start < end, frames)]
+        spans = [*pairwise(first), *pairwise([start for start, _ in last[-_END_FRAMES:]]), *last[-1:]]
+        return all(abs(stop - start - usual) <= _CLOCK_SLACK for start, stop in spans)
 
     def layers(
         self, frames_from: FramesFrom, film_frames: int, first: int = 0
@@ -148,12 +153,6 @@ class Footage:
                     piece += self._gains(times + float(lap)) * (other - piece)
                 done += piece.shape[1]
                 yield piece
-
-    def _is_steady(self, start: Fraction, span: Fraction) -> bool:
-        with closing(self.video.frames(start, no_notes)) as frames:
-            times = [(f.start, f.end) for f in takewhile(lambda frame: frame.start < start + span, frames)]
-        edges = [begins for begins, _ in times] + [ends for _, ends in times[-1:]]
-        return all(abs((b - a) * self.video.rate - 1) < 0.25 for a, b in pairwise(edges) if b > start)
 
     def _weights(self, frame: int) -> NDArray[np.float32] | None:
         """How much of each row the film gives to this frame. None if it gives nothing."""

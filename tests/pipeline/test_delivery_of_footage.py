@@ -165,6 +165,19 @@ def test_an_mp4_states_the_true_length_however_the_frame_rate_varies(tmp_path, t
             assert stream.codec_context.has_b_frames  # which keep the file small
 
 
+@pytest.mark.parametrize(("start", "slower"), [(0.1, 0), (0.3, 0), (0, 10)], ids=["0.1 s", "0.3 s", "20 fps"])
+def test_an_mp4_states_the_true_length_if_an_end_differs_by_part_of_a_frame(tmp_path, start, slower):
+    times = [Fraction(tick, 24) for tick in range(120)] + [5 + Fraction(tick, 20) for tick in range(slower)]
+    frames = counting(len(times), 64, 32)
+    film = over(write_video(tmp_path / "v.mov", frames, 24, times=times, codec="png", pixels="rgb24"))
+    video = film.footage.video.trimmed(start)
+    footage = replace(film.footage, video=video, seconds=video_seconds(video))
+    delivered(replace(film, footage=footage), tmp_path / "a.mp4", decode=None)
+    with av.open(tmp_path / "a.mp4") as file:
+        stated = stated_end(file.streams.video[0])
+    assert float(stated) == pytest.approx(times[-1] + 1 / 24 - start, abs=1e-4)
+
+
 @pytest.mark.parametrize("name", ["a.mov", "a.mp4"])
 def test_a_last_frame_that_stands_still_keeps_its_length(tmp_path, name):
     film = over(write_video(tmp_path / "v.mov", counting(6, 64, 32), 30, codec="png", pixels="rgb24"))
