@@ -184,15 +184,16 @@ def test_a_file_that_is_left_or_renamed_keeps_its_health_warnings(pipe, work, mo
         return real(clip, *given, **named) | {"health": {"warnings": [f"Clip {next(numbers)} is black."]}}
 
     def run(rows):
-        clips = batch(pipe, rows, output)
+        clips = batch(pipe, rows, output, callback=events.append)
         return statuses(clips), [[note for note in clip.notes if "is black" in note] for clip in clips]
 
-    numbers = iter([1, 2])
+    numbers, events = iter([1, 2]), []
     monkeypatch.setattr(Clip, "save", warns)
     first, second = ["Warning: Clip 1 is black."], ["Warning: Clip 2 is black."]
     warnings = [first, second] if output == "out" else [[], first]
     assert run(["Kite.", "Boat."]) == (["made"] * 2, warnings)
     assert run(["Kite.", "Boat."]) == (["unchanged"] * 2, warnings)
+    assert sum(first[0] in event.text for event in events) == 1
     if output == "out":
         assert run(["Boat.", "Kite."]) == (["unchanged"] * 2, [second, first])
         assert second[0] in table("out/clip_results.csv")[0]["notes"]

@@ -39,8 +39,10 @@ def write_film(session: Session, items: Sequence[Item]) -> None:
 def note_health(session: Session, items: Sequence[Item]) -> None:
     """From the record, so that a file keeps its warnings in the runs that leave it as it is."""
     for item in items[-1:] if session.target.is_film else items:
-        warnings = session.ledger.warnings(item.output, item.key_of(item.output))
-        item.notes += [f"Warning: {warning}" for warning in warnings]
+        for warning in session.ledger.warnings(item.output, item.key_of(item.output)):
+            item.notes.append(line := f"Warning: {warning}")
+            if item.status == "unchanged":  # or writing it has just said so
+                session.log(f"{item.output.name}: {line}")
 
 
 def write_overviews(session: Session, items: Sequence[Item]) -> list[Path]:
