@@ -14,6 +14,7 @@ PRODUCTS, ATTENTION, OTHER = "products", "attention", "other"
 _DTYPES = torch.float32, torch.float16, torch.bfloat16  # by their codes
 _HALVES = _DTYPES[1:]
 _SWIGLU, _RMS_NORM = 2, 3
+_COUNTED_AS = {"sage_sdpa_workspace": "sage_sdpa"}  # a later version's way to the same kernel
 
 
 class ContractError(AssertionError):
@@ -37,8 +38,8 @@ def _are_alike(first: Tensor, *others: Tensor) -> bool:
     return all((other.shape, other.dtype) == (first.shape, first.dtype) for other in others)
 
 
-def _tiled_shape(codes: Tensor) -> tuple[int, int]:
-    return -(-len(codes) // 128) * 128, -(-codes.shape[1] // 128) * 4
+def _tiled_shape(codes: Tensor, group: int = 32) -> tuple[int, int]:
+    return -(-len(codes) // 128) * 128, -(-codes.shape[1] // (4 * group)) * 4
 
 
 def scaled_mm_mxfp8(codes, weight, scales, weight_scales, bias, dtype_code) -> tuple[Tensor, list[Tensor]]:
@@ -74,7 +75,7 @@ class Kernels:
             _require(
                 all(tensor.is_cuda for tensor in given), f"{name} was given a tensor that is not on the card"
             )
-            self._launch(name, *getattr(_Contracts, name)(self, *args, **kwargs))
+            self._launch(_COUNTED_AS.get(name, name), *getattr(_Contracts, name)(self, *args, **kwargs))
             return True
 
         return call
@@ -161,6 +162,15 @@ class _Contracts:
             self, codes, weight, row_scales, weight_scales, bias[:0], result, *rest
         )
 
+    def dequantize_nvfp4(self, packed, scale, block_scales, result, dtype_code, high_first, stream):
+        rows, columns = result.shape
+        _require((packed.dtype, packed.shape) == (torch.uint8, (rows, columns // 2)), "two codes to a byte")
+        _require((scale.dtype, scale.shape) == (torch.float32, (1,)), "one float32 scale")
+        _require(block_scales.shape == _tiled_shape(result, group=16), "whole tiles")
+        _require(result.dtype == _DTYPES[dtype_code], "the result's dtype")
+        _require(_are_dense(packed, block_scales, result), "contiguous and aligned")
+        return OTHER, [packed, block_scales, result]
+
     def quantize_mxfp8(self, x, codes, scales, pads, stream):
         rows = -(-len(x) // 32) * 32 if pads else len(x)
         _require(x.dtype in _HALVES and codes.shape == (rows, x.shape[1]) and rows % 32 == 0, "16-bit rows")
@@ -193,6 +203,11 @@ class _Contracts:
         _require(query.shape[1] < query.shape[2], "heads before rows")
         _require(all(part.stride(-1) == 1 for part in (query, key, value)), "dense heads")
         return ATTENTION, [query, key, value, result, *rest[:6], *rest[:6]]  # its int8 copies, both ways
+
+    def sage_sdpa_workspace(self, query, key, value, result, workspace, *_):
+        kind, operands = _Contracts.sage_sdpa(self, query, key, value, result)
+        _require(workspace.dtype == torch.uint8 and workspace.numel() > 3 * query.numel(), "room for the codes")
+        return kind, [*operands, workspace, workspace]
 
     def sol_attn(self, query, key, value, result, workspace, batch, rows, heads, head_dim, *rest, **options):
         _require(query.dtype in _HALVES and _are_alike(query, key, value, result), "like 16-bit tensors")

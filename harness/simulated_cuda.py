@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import NamedTuple
 from unittest.mock import patch
@@ -33,6 +33,7 @@ _KINDS = dict.fromkeys([aten.mm, aten.addmm, aten.addmm_, aten.bmm, aten.convolu
 _KINDS[aten._scaled_dot_product_flash_attention] = ATTENTION
 _MAKING = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten._unsafe_view}
 _COPYING = {aten._to_copy, aten.copy_}
+_BYTES_PER_MILLISECOND = 1e9  # only so that work which moves more takes longer
 _UNREAD_BYTES = 1 << 20  # larger tensors are never read from their file, whose pages then cost no RAM
 
 
@@ -74,11 +75,31 @@ class Stream:
         return event.stream is self or self.waited[event.stream] >= event.clock
 
 
+class TimedEvent:
+    """Stands for `torch.cuda.Event`. Its times are calculated from the bytes that the card has moved."""
+
+    def __init__(self, card: "Card", enable_timing: bool = False, blocking: bool = False) -> None:
+        self._card, self._is_timed, self._moved_bytes = card, enable_timing, None
+
+    def record(self, stream: Stream | None = None) -> None:
+        self.stream, self.clock = (stream or self._card.stream).record_event()
+        self._moved_bytes = self._card.moved_bytes
+
+    def synchronize(self) -> None:
+        """Returns at once, since all work here is done as it is launched."""
+
+    def elapsed_time(self, end: "TimedEvent") -> float:
+        if not all(event._is_timed and event._moved_bytes is not None for event in (self, end)):
+            raise ContractError("both events must be recorded, and made with enable_timing=True")
+        return (end._moved_bytes - self._moved_bytes) / _BYTES_PER_MILLISECOND
+
+
 class Card(TorchDispatchMode):
     def __init__(self, memory_bytes: int) -> None:
         super().__init__()
         self.memory_bytes, self.live_bytes, self.start_bytes = memory_bytes, 0, 0
         self.tally, self.stream = Tally(), Stream()
+        self.moved_bytes = 0  # by the computing stream, over all tallies
         self.fraction = 1.0  # of its memory, that may be used
         self.compute, self.races = self.stream, []
         self._fake = FakeTensorMode(allow_non_fake_inputs=True)
@@ -123,7 +144,10 @@ class Card(TorchDispatchMode):
         self.stream.clock += 1
         self.tally.calls.update([name] if name else [])
         for tensor in tensors:
-            self.tally.moved[kind] += _distinct_bytes(tensor)
+            size = _distinct_bytes(tensor)
+            self.tally.moved[kind] += size
+            if self.stream is self.compute:
+                self.moved_bytes += size
             storage = id(tensor.untyped_storage())
             if not self.stream.is_after(self._last_use[storage]):
                 raise ContractError("a tensor was used while another stream may still be using its memory")
@@ -202,22 +226,25 @@ def _torch_patches(card: Card, capability: tuple[int, int]) -> list:
     major, minor = capability
     memory = {"shared_memory_per_block": 48 << 10, "shared_memory_per_block_optin": 99 << 10}
     memory["total_memory"] = card.memory_bytes
-    properties = SimpleNamespace(name="simulated", major=major, minor=minor, multi_processor_count=70, **memory)
+    names = {"name": "simulated", "uuid": "00000000-0000-0000-0000-000000000000"}
+    properties = SimpleNamespace(major=major, minor=minor, multi_processor_count=70, **names, **memory)
     answers = {
         "is_available": lambda: True,
         "current_device": lambda: 0,
         "device": lambda device: nullcontext(),
         "get_device_capability": lambda device=None: capability,
         "get_device_properties": lambda device=None: properties,
+        "get_device_name": lambda device=None: properties.name,
         "is_bf16_supported": lambda including_emulation=True: True,
         "mem_get_info": lambda device=None: (card.memory_bytes - card.live_bytes, card.memory_bytes),
         "memory_reserved": lambda device=None: card.live_bytes,
-        "memory_allocated": lambda: card.live_bytes,
-        "max_memory_allocated": lambda: card.start_bytes + card.tally.peak_bytes,
-        "reset_peak_memory_stats": card.count,
+        "memory_allocated": lambda device=None: card.live_bytes,
+        "max_memory_allocated": lambda device=None: card.start_bytes + card.tally.peak_bytes,
+        "reset_peak_memory_stats": lambda device=None: card.count(),
         "set_per_process_memory_fraction": lambda fraction: setattr(card, "fraction", fraction),
         "empty_cache": lambda: None,
-        "synchronize": lambda: None,
+        "synchronize": lambda device=None: None,
+        "Event": partial(TimedEvent, card),
         "Stream": Stream,
         "current_stream": lambda device=None: card.stream,
         "stream": card.on_stream,

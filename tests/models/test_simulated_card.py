@@ -97,9 +97,8 @@ def test_the_best_that_this_comfy_kitchen_has_is_taken_and_named(default_set, lo
         assert tally.calls.keys() == {"sdpa"}
     elif kitchen.lacking("sol_attn"):
         assert told(said, "Sparse attention is off", f"{version} lacks it", "int8 attention takes its place")
-        assert told(
-            said, "In use: int8 linears, int8 attention, LoRAs merged", "Some fusing is off", "to 0.2.39"
-        )
+        update = f"to {kitchen.NEWEST}"
+        assert told(said, "In use: int8 linears, int8 attention, LoRAs merged", "Some fusing is off", update)
         assert tally.calls["sage_sdpa"] == 7 + low_memory
     else:
         assert told(said, "In use: fused int8 linears, sparse attention in 1 of 1 steps, LoRAs merged")
@@ -148,6 +147,20 @@ def test_the_text_encoders_weights_arrive_behind_its_work(default_set, monkeypat
     with simulated_card() as card:
         encoder.encode(QwenInputs(torch.arange(64), torch.ones(64), {}), CUDA, torch.bfloat16)
     assert card.tally.hidden_bytes > 0.5 * GB > 30 * card.tally.exposed_bytes
+
+
+def test_events_are_timed_by_the_bytes_moved_between_them():
+    with simulated_card():
+        x = torch.empty(GB, dtype=torch.uint8, device=CUDA)
+        start, middle, end = (torch.cuda.Event(enable_timing=True) for _ in range(3))
+        start.record()
+        x.clone()
+        middle.record()
+        x.clone().clone()
+        end.record()
+        assert (start.elapsed_time(middle), middle.elapsed_time(end)) == (2, 4)
+        with pytest.raises(ContractError, match="enable_timing"):
+            start.elapsed_time(torch.cuda.Event())
 
 
 def small_forward(attention="sparse", **options):
