@@ -3,11 +3,11 @@ PYTHON ?= python3
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup --no-loadscope-reorder
 # The tests use the comfy-kitchen that a current ComfyUI has. KITCHEN=installed or none picks another.
-KITCHEN ?= 0.2.39
+KITCHEN ?= 0.2.44
 KITCHEN_PATH_none := $(CURDIR)/tests/support/without_kitchen
 WITH_KITCHEN = PYTHONPATH="$(or $(KITCHEN_PATH_$(KITCHEN)),$(CURDIR)/.venv/kitchen/$(KITCHEN))"
 # They also use its frontend and its templates. tests/support/current.py finds both here.
-CURRENT := .venv/frontend/1.57.1 .venv/templates/0.1.123
+CURRENT := .venv/frontend/1.62.3 .venv/templates/0.1.123
 # The tests start dozens of processes, each of which would compile the pack and ComfyUI again.
 unexport PYTHONDONTWRITEBYTECODE
 

@@ -66,7 +66,8 @@ def write_coded(path, rgb, matrix, tags=(2, 2, 2), bits=8, count=5):
     with av.open(str(path), "w") as container:
         options = {"qp": "0", "preset": "ultrafast"}
         stream = container.add_stream("libx264", 24, options, width=frame.width, height=frame.height)
-        stream.pix_fmt, codec = form, stream.codec_context
+        codec = stream.codec_context
+        codec.pix_fmt = form
         codec.colorspace, codec.color_primaries, codec.color_trc = tags
         for index in range(count):
             frame.pts = index

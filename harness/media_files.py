@@ -94,11 +94,12 @@ def write_video(
     """`times` gives each frame's own, in seconds. `prepare` may tag the video stream."""
     with av.open(str(path), "w", options=options) as container:
         video = container.add_stream(codec, rate=Fraction(rate))
-        video.height, video.width, video.pix_fmt = *frames[0].shape[:2], pixels
+        encoder = video.codec_context
+        encoder.height, encoder.width, encoder.pix_fmt = *frames[0].shape[:2], pixels
         if codec == "libx264":
-            video.options = {"preset": "veryfast", "g": "12"}
+            encoder.options = {"preset": "veryfast", "g": "12"}
         tick = 1 / Fraction(rate) if times is None else _CLOCK
-        video.codec_context.time_base = tick
+        encoder.time_base = tick
         prepare(video)
         audio = None if sound is None else _sound_stream(container, sound, sound_rate, sound_codec)
         for index, values in enumerate(frames):
@@ -138,7 +139,7 @@ def _sound_stream(container, samples, rate, codec, layout=None):
 def _mux_sound(container, stream, samples, rate, start):
     for first in range(0, samples.shape[1], 4096):
         packed = np.ascontiguousarray(samples[:, first : first + 4096].T).reshape(1, -1)
-        frame = av.AudioFrame.from_ndarray(packed, format="flt", layout=stream.layout.name)
+        frame = av.AudioFrame.from_ndarray(packed, format="flt", layout=stream.codec_context.layout.name)
         frame.sample_rate, frame.time_base, frame.pts = rate, Fraction(1, rate), round(start * rate) + first
         container.mux(stream.encode(frame))
     container.mux(stream.encode(None))

@@ -12,6 +12,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import av
 from av.container import InputContainer
+from packaging.version import Version
 
 from ..base.errors import H3Error
 from ..base.files import why_unreadable
@@ -29,6 +30,8 @@ _PHOTO_BRANDS = ("heic", "heix", "mif1", "avif", "crx ")  # FFmpeg would show on
 _SEEK_LEADS = (0, 2, 16, 128)
 # FFmpeg's own decoders leave out the alpha that WebM stores beside each frame.
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
+# Tags in an old code page are common. Before 19, PyAV refuses the file unless it is told this.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if Version(av.__version__).major < 19 else {}
 
 
 class MediaFile:
@@ -79,7 +82,7 @@ class MediaFile:
         for target in [] if moment is None else [moment - lead for lead in _SEEK_LEADS]:
             with self.open() as container:
                 stream = container.streams[index]
-                assert moment is not None and stream.time_base is not None
+                assert moment is not None and stream.time_base
                 position = int(target / stream.time_base)
                 if position <= (stream.start_time or 0):
                     break
@@ -112,7 +115,7 @@ class MediaFile:
         file.seek(0)
         options = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
         try:
-            return av.open(file, "r", container_options=options, metadata_errors="replace")
+            return av.open(file, "r", container_options=options, **_ANY_TAGS)
         except av.FFmpegError:
             raise self.unreadable() from None
 

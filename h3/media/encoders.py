@@ -48,9 +48,9 @@ def add_picture(
     assert codec is not None
     options = {"crf": str(crf), **codec.options} if codec.has_crf else dict(codec.options)
     video = cast(av.VideoStream, container.add_stream(codec.encoder, rate=rate, options=options))
-    video.width, video.height = size
-    video.pix_fmt = (codec.pixels_if_odd if any(side % 2 for side in size) else None) or codec.pixels
     tags = video.codec_context
+    tags.width, tags.height = size
+    tags.pix_fmt = (codec.pixels_if_odd if any(side % 2 for side in size) else None) or codec.pixels
     tags.time_base = 1 / rate
     tags.color_primaries = tags.color_trc = BT709
     is_rgb = av.VideoFormat(codec.pixels).is_rgb
@@ -110,25 +110,27 @@ class SoundEncoder:
         codec = format.sound
         assert codec is not None
         self._stream = cast(av.AudioStream, container.add_stream(codec.encoder, rate=rate, layout=layout))
-        self._stream.format = codec.samples
+        encoder = self._stream.codec_context
+        encoder.format = codec.samples
         if codec.bit_rate:
-            self._stream.bit_rate = codec.bit_rate * max(2, self._stream.layout.nb_channels) // 2
+            encoder.bit_rate = codec.bit_rate * max(2, encoder.layout.nb_channels) // 2
         is_aac = codec.encoder == "aac"
         self.margin = min(_LOOP_MARGIN, total) if loops and is_aac else 0
         # Some decoders play the padding of AAC's last packet. With this silence before the start, which the
         # file skips, that packet has none.
         self._lead = -total % _AAC_PACKET if is_trimmed and is_aac and not loops else 0
+        self._rate, self._layout = rate, layout
         self._total, self._done = total, -self.margin - self._lead
 
     def encode(self, samples: NDArray[np.float32]) -> "list[av.Packet[Any]]":
         """The next [channels, samples]."""
         if not samples.size:
             return []
-        stream, samples, self._lead = self._stream, np.pad(samples, ((0, 0), (self._lead, 0))), 0
-        piece = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples), "fltp", stream.layout.name)
-        piece.sample_rate, piece.pts, piece.time_base = stream.rate, self._done, Fraction(1, stream.rate)
+        samples, self._lead = np.pad(samples, ((0, 0), (self._lead, 0))), 0
+        piece = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples), "fltp", self._layout)
+        piece.sample_rate, piece.pts, piece.time_base = self._rate, self._done, Fraction(1, self._rate)
         self._done += samples.shape[1]
-        return self._within(stream.encode(piece))
+        return self._within(self._stream.encode(piece))
 
     def finish(self) -> "list[av.Packet[Any]]":
         return self._within(self._stream.encode(None))

@@ -82,6 +82,7 @@ def _copyable(media: Video | Track, codecs: tuple[str, ...]) -> Stored | None:
         return None
     with media.stored.file.open() as source:
         stream = source.streams[media.stored.stream]
+        assert stream.codec_context is not None
         fits = stream.codec_context.codec.canonical_name in codecs and not is_transparent(stream)
         fits = fits and source.format.name.startswith(_COPIED_FORMATS)
     return media.stored if fits else None
@@ -120,10 +121,10 @@ def _picture_stream(
     tags.time_base = Fraction(1, rate.numerator * math.ceil(_LEAST_TICKS / rate.numerator))
     if footage.trimmed_to or not footage.has_steady_ends():
         tags.max_b_frames = 0  # an MP4 states its length in decoding order, which differs if the rate varies
-    if format.picture is not None and stream.pix_fmt != format.picture.pixels:
+    if format.picture is not None and tags.pix_fmt != format.picture.pixels:
         note(f"{video.name}: with a side of odd length it is written as 4:4:4, which few browsers play.")
     # H.264 keeps the video's own colours, so that its pixels need no conversion.
-    if format is H264 and first and first.format.name == stream.pix_fmt and first.colorspace in MATRICES:
+    if format is H264 and first and first.format.name == tags.pix_fmt and first.colorspace in MATRICES:
         tags.colorspace, tags.color_range = first.colorspace, first.color_range
     if video.is_recoloured:
         note(f"{video.name}: all of it is written as SDR in BT.709, so that the new part matches the rest.")

@@ -19,7 +19,9 @@ def turns_and_profile(
 ) -> tuple[list[Image.Transpose], bytes | None]:
     with file.open() as container:
         stream = container.streams[index]
-        if (codec := stream.codec_context.name) not in ("png", "apng"):
+        assert stream.codec_context is not None
+        codec = stream.codec_context.name
+        if codec not in ("png", "apng"):
             tags = _side_data(frame, Type.DISPLAYMATRIX, Type.ICC_PROFILE)
             return _turns(tags.get(Type.DISPLAYMATRIX)), tags.get(Type.ICC_PROFILE)
         packet = BytesIO(bytes(next(container.demux(stream))))

@@ -47,13 +47,13 @@ def video_from_file(file: MediaFile, crop: Crop | None = None) -> Video | None:
             return None
         if stream.codec_context is None:
             raise H3Error(f"{name}: the video in {file} is in a codec that cannot be read. Export it as H.264.")
-        check_size(name, stream.width * stream.height)
-        is_avi = container.format.name == "avi"
         tags = stream.codec_context
+        check_size(name, tags.width * tags.height)
+        is_avi = container.format.name == "avi"
         signal, stated_matrix = Signal(tags.color_primaries, tags.color_trc), tags.colorspace
         index, tick, has_sound = stream.index, stream.time_base or 0, bool(container.streams.audio)
-        rate = Fraction(stream.guessed_rate or stream.average_rate or FPS)
-        pixel_shape, stated_seconds = Fraction(stream.sample_aspect_ratio or 1), _stated_seconds(stream)
+        rate = _fraction(stream.guessed_rate or stream.average_rate or FPS)
+        pixel_shape, stated_seconds = _fraction(stream.sample_aspect_ratio or 1), _stated_seconds(stream)
 
     def refuse() -> None:
         raise file.damaged("some of its frames cannot be decoded")
@@ -101,6 +101,11 @@ def video_from_file(file: MediaFile, crop: Crop | None = None) -> Video | None:
         notes.append(f"{name}: it has no colour tag, and is read as BT.709, as players read HD.")
     stored = Stored(file, index, origin) if crop is None else None
     return Video(name, rate, frames, track, notes=tuple(notes), stored=stored, is_recoloured=is_recoloured)
+
+
+def _fraction(ratio: Any) -> Fraction:
+    """Gives one of PyAV's ratios as a `Fraction`. From PyAV 19 on, they are a class of its own."""
+    return Fraction(ratio.numerator, ratio.denominator)
 
 
 def _stated_seconds(stream: av.VideoStream) -> float:

@@ -21,7 +21,7 @@ from ..base.memory import is_out_of_memory
 Arguments = ParamSpec("Arguments")
 Obstacle = str | None
 
-NEWEST = "0.2.39"  # the newest version that the pack was tested with
+NEWEST = "0.2.44"  # the newest version that the pack was tested with
 TRIAL_ROWS = 64
 
 _CUDA = 13  # what its kernels are built for

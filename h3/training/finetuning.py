@@ -57,7 +57,7 @@ class Finetuning(Method[FinetuneFolder]):
     def held_out(self) -> list[Bucketed]:
         count = min(self.settings.held_out, len(self.clips) // _HELD_OUT_SHARE)
         order = np.random.default_rng(derive_seed(self.settings.seed, "held out")).permutation(len(self.clips))
-        return [self.clips[index] for index in sorted(order[:count])]
+        return [self.clips[index] for index in sorted(order[:count].tolist())]
 
     @cached_property
     def trained(self) -> list[Bucketed]:

@@ -26,7 +26,8 @@ def silent_video(path, clip, tag=None):
     with av.open(str(path), "w", options=options) as container:
         container.metadata.update({} if tag is None else {"h3pack": tag})
         stream = container.add_stream("libx264", rate=30, options={"crf": "12", "preset": "ultrafast"})
-        stream.height, stream.width, stream.pix_fmt = *clip.shape[1:3], "yuv444p"
+        encoder = stream.codec_context
+        encoder.height, encoder.width, encoder.pix_fmt = *clip.shape[1:3], "yuv444p"
         for frame in levels(clip):
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
         container.mux(stream.encode(None))

@@ -51,7 +51,8 @@ def refined(model, denoise=0.2, **changes):
 
 def size_of(path):
     with av.open(path) as file:
-        return file.streams.video[0].width, file.streams.video[0].height, file.streams.video[0].frames
+        stream = file.streams.video[0]
+        return stream.codec_context.width, stream.codec_context.height, stream.frames
 
 
 @MODELS

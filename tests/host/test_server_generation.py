@@ -86,9 +86,10 @@ def test_the_saved_video_keeps_its_format(server, frames):
     run = server.run(clip_graph(**saving_video(), shot={"num_frames": frames}))
     with av.open(server.saved(run, "save")) as file:
         video, audio = file.streams.video[0], file.streams.audio[0]
-        assert (video.codec.name, video.pix_fmt, video.average_rate) == ("h264", "yuv420p", 24)
-        assert (video.colorspace, video.color_primaries, video.color_trc) == (1, 1, 1)
-        assert (audio.codec.name, audio.layout.name, audio.rate) == ("aac", "stereo", 32_000)
+        picture, sound = video.codec_context, audio.codec_context
+        assert (picture.name, picture.pix_fmt, video.average_rate) == ("h264", "yuv420p", 24)
+        assert (picture.colorspace, picture.color_primaries, picture.color_trc) == (1, 1, 1)
+        assert (sound.name, sound.layout.name, sound.rate) == ("aac", "stereo", 32_000)
         assert abs(video.duration * video.time_base - audio.duration * audio.time_base) <= 0.001
         assert sum(1 for _ in file.decode(video)) == frames
 

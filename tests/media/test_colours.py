@@ -198,7 +198,7 @@ def test_a_picture_tagged_as_hdr_is_tone_mapped(tmp_path, suffix):
 )
 def test_transparent_video_is_on_white_wherever_it_is_entered(tmp_path, name, codec, pixels):
     def prepare(stream):
-        stream.options = {"auto-alt-ref": "0", "g": "6", "b": "1M"} if "vpx" in codec else {}
+        stream.codec_context.options = {"auto-alt-ref": "0", "g": "6", "b": "1M"} if "vpx" in codec else {}
 
     frames = np.full((24, 32, 64, 4), (0, 255, 0, 0), np.uint8)
     frames[:, :, 32:] = 200, 30, 30, 255

@@ -46,6 +46,18 @@ def float_tiff():
     return (b"II*\0" + struct.pack("<IH", 8, len(tags)) + entries).ljust(200, b"\0") + bytes(192)
 
 
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.avi"])
+def test_tags_in_an_old_code_page_do_not_keep_a_file_from_opening(name, tmp_path):
+    def titled(stream):
+        stream.container.metadata["title"] = stream.metadata["title"] = "TITLE!"
+
+    path = write_video(tmp_path / name, footage(5), sound=tone(0.2), prepare=titled)
+    assert b"TITLE!" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"TITLE!", "我的家".encode("gbk")))
+    video = read_media(path, "Video 1")
+    assert video_seconds(video) == pytest.approx(5 / 24, abs=0.002) and video.track is not None
+
+
 def test_an_empty_packet_shows_the_frame_before_it_again(tmp_path):
     """As Theora stores a frame that did not change. PyAV cannot encode that codec, and any other will do."""
     whole, thinned = (

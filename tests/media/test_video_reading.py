@@ -106,7 +106,8 @@ def test_a_start_time_picks_exactly_its_frames(tmp_path, source):
 @pytest.mark.parametrize("first", [0, 38, 40])
 def test_b_frames_keep_their_order_across_a_seek(tmp_path, name, first):
     def reorder(stream):
-        stream.options = {"crf": "1", "x264-params": "open-gop=1:keyint=20:bframes=3:b-adapt=0:scenecut=0"}
+        open_groups = "open-gop=1:keyint=20:bframes=3:b-adapt=0:scenecut=0"
+        stream.codec_context.options = {"crf": "1", "x264-params": open_groups}
 
     frames = [np.full((32, 48, 3), 4 * index, np.uint8) for index in range(62)]
     excerpt = conform(write_video(tmp_path / name, frames, prepare=reorder), first / 24).visual

@@ -44,7 +44,8 @@ def test_codecs_and_tags():
         assert (picture.width, picture.height) == (64, 32)
         assert (picture.colorspace, picture.color_primaries, picture.color_trc) == (BT709,) * 3
         assert picture.color_range == LIMITED_RANGE
-        assert (audio.codec_context.name, audio.layout.name, audio.rate) == ("aac", "stereo", 32_000)
+        sound = audio.codec_context
+        assert (sound.name, sound.layout.name, sound.rate) == ("aac", "stereo", 32_000)
 
 
 # From the standard's coefficients. In BT.601, green would be 145, 54, 34.

@@ -114,7 +114,8 @@ def test_sound_alone_is_exact_and_decodes_no_picture(tmp_path, name, codec):
     delivered(FILM, tmp_path / name, decode=None)
     with av.open(tmp_path / name) as file:
         (stream,) = file.streams
-        assert (stream.codec_context.name, stream.rate, stream.duration) == (codec, 32_000, samples_in(39))
+        tags = stream.codec_context
+        assert (tags.name, tags.rate, stream.duration) == (codec, 32_000, samples_in(39))
         assert json.loads(settings_text(file.metadata)) == SETTINGS
     assert np.abs(sound_in(tmp_path / name)[0] - film_sound(play, FILM, print).numpy()).max() <= 2**-23
 

@@ -81,7 +81,7 @@ def samples(path):
     with av.open(path) as file:
         stream = file.streams.audio[0]
         sound = np.concatenate([piece.to_ndarray() for piece in file.decode(stream)], axis=1)
-        return sound[:, : stream.duration], stream.rate
+        return sound[:, : stream.duration], stream.codec_context.rate
 
 
 def packets(path, kind):

@@ -171,7 +171,7 @@ def test_a_whole_film_is_refined_clip_by_clip_with_its_sound_held(pipe, tiny, tm
     assert h3("refine", path, *flags, "-o", tmp_path / "a.mp4")["denoise"] == 0.15
     with av.open(tmp_path / "a.mp4") as file:
         stream = file.streams.video[0]
-        assert (stream.width, stream.height, stream.frames) == (128, 64, 61)
+        assert (stream.codec_context.width, stream.codec_context.height, stream.frames) == (128, 64, 61)
     larger = pipe.load(tmp_path / "larger")
     assert larger.clips == film.clips
     assert distance([each.audio for each in streams(larger)], [each.audio for each in streams(film)]) == 0

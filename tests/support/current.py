@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-FRONTEND = "1.57.1"
+FRONTEND = "1.62.3"
 TEMPLATES = "0.1.123"
 
 

@@ -50,4 +50,4 @@ def sound_in(path):
     with av.open(path) as file:
         floats = av.AudioResampler("fltp")
         pieces = [piece.to_ndarray() for frame in file.decode(audio=0) for piece in floats.resample(frame)]
-        return np.concatenate(pieces, axis=1), file.streams.audio[0].rate
+        return np.concatenate(pieces, axis=1), file.streams.audio[0].codec_context.rate

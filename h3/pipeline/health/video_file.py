@@ -75,10 +75,11 @@ def _read_header(file: MediaFile) -> _Header:
             return _Header(None, 0, 0, 0, None, settings)
         if stream is None or stream.codec_context is None:
             raise H3Error(f"{file} has no video track that can be decoded. Name a video, such as an MP4.")
-        if not stream.width or not stream.height:
+        width, height = stream.codec_context.width, stream.codec_context.height
+        if not width or not height:
             raise file.damaged("its frames have no size")
-        check_size(str(file), stream.width * stream.height)
-        return _Header(stream.index, stream.width, stream.height, stream.frames, stated_end(stream), settings)
+        check_size(str(file), width * height)
+        return _Header(stream.index, width, height, stream.frames, stated_end(stream), settings)
 
 
 def _frames(file: MediaFile, header: _Header) -> Iterator[NDArray[np.uint8]]:
