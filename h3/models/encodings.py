@@ -9,6 +9,8 @@ from functools import cache, partial
 from typing import Literal, NamedTuple
 
 import torch
+import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor
 
 from .gguf_blocks import BLOCK_TYPES, BlockType, bit_fields
@@ -16,11 +18,13 @@ from .gguf_blocks import BLOCK_TYPES, BlockType, bit_fields
 INT8, FP8, FP8_E5M2, MXFP8, NVFP4 = "int8_tensorwise", "float8_e4m3fn", "float8_e5m2", "mxfp8", "nvfp4"
 W6A8, W4A8, W4A4 = "w6a8_int8", "asym_w4a8_int8", "convrot_w4a4"
 GGUF = "gguf_"  # before the name of a block type
+SCALE_TILE = (128, 4)  # tensor cores read block scales in tiles of this many rows and blocks
 
 Tensors = Mapping[str, Tensor]  # by their names in a `Quantised`
 
 _NVFP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 _E4M3 = torch.float8_e4m3fn, torch.uint8
+_PLAIN, _TILED = "(down quarter row) (across block)", "(down across row quarter block)"
 
 
 class Scale(NamedTuple):
@@ -48,6 +52,18 @@ class Encoding:
         return any(scale.one_for == "tiled group" for scale in self.scales.values())
 
 
+def untiled(scales: Tensor, rows: int, groups: int) -> Tensor:
+    """Puts block scales in rows, from the order in which tensor cores read them."""
+    sizes = {"down": len(scales) // SCALE_TILE[0], "row": 32, "quarter": 4, "block": 4}
+    return rearrange(scales.flatten(), f"{_TILED} -> {_PLAIN}", **sizes)[:rows, :groups].contiguous()
+
+
+def tiled(scales: Tensor) -> Tensor:
+    """Pads block scales to whole tiles, in the order in which tensor cores read them."""
+    padded = F.pad(scales, (0, -scales.shape[1] % SCALE_TILE[1], 0, -len(scales) % SCALE_TILE[0]))
+    return rearrange(padded, f"{_PLAIN} -> {_TILED}", row=32, quarter=4, block=4).view(padded.shape)
+
+
 def _int8(tensors: Tensors) -> Tensor:
     return tensors["weight"].float()
 
@@ -58,14 +74,15 @@ def _float8(name: str, tensors: Tensors) -> Tensor:
 
 def _mxfp8(tensors: Tensors) -> Tensor:
     """A block's scale is a bare float32 exponent."""
-    return _by_group(
-        _looked_up(tensors["weight"], FP8), (tensors["block_scale"].int() << 23).view(torch.float32)
-    )
+    values = _looked_up(tensors["weight"], FP8)
+    exponents = untiled(tensors["block_scale"], len(values), values.shape[1] // ENCODINGS[MXFP8].group)
+    return _by_group(values, (exponents.int() << 23).view(torch.float32))
 
 
 def _nvfp4(tensors: Tensors) -> Tensor:
-    scales = _looked_up(tensors["block_scale"], FP8) * tensors["weight_scale"]
-    return _by_group(_looked_up(tensors["weight"], NVFP4), scales)
+    values = _looked_up(tensors["weight"], NVFP4)
+    scales = untiled(tensors["block_scale"], len(values), values.shape[1] // ENCODINGS[NVFP4].group)
+    return _by_group(values, _looked_up(scales, FP8) * tensors["weight_scale"])
 
 
 def _w4a4(tensors: Tensors) -> Tensor:

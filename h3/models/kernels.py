@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import kitchen
-from .encodings import FP8, INT8, MXFP8, W4A4
+from .encodings import FP8, INT8, MXFP8, W4A4, tiled
 from .functional import swiglu
 from .kitchen import TRIAL_ROWS, Obstacle, noise, trial
-from .quantised import Format, Quantised, rotated, tiled
+from .quantised import Format, Quantised, rotated
 from .widening import multiplied_as
 
 Kernel = Callable[[Tensor, Quantised, Tensor | None], Tensor]
@@ -68,7 +68,7 @@ def _mxfp8_linear(x: Tensor, weight: Quantised, bias: Tensor | None) -> Tensor:
     assert weight.block_scale is not None
     rows = x.reshape(-1, x.shape[-1]).contiguous()
     codes, scales = comfy_kitchen.quantize_mxfp8(rows, pad_32x=len(rows) % 32 > 0)
-    matrix, block_scales = weight.weight.view(codes.dtype), tiled(weight.block_scale).view(scales.dtype)
+    matrix, block_scales = weight.weight.view(codes.dtype), weight.block_scale.view(scales.dtype)
     product = comfy_kitchen.scaled_mm_mxfp8(codes, matrix, scales, block_scales, bias, x.dtype)
     return product[: len(rows)].unflatten(0, x.shape[:-1])
 
@@ -138,7 +138,7 @@ def trial_weight(format: Format, device: torch.device, columns: int | None = Non
         codes = (values * 50).to(torch.float8_e4m3fn).view(torch.uint8)
         if format.name == MXFP8:
             exponents = (117 + values[:, :: format.encoding.group]).to(torch.uint8)
-            return Quantised(format, codes, torch.tensor(1.0), exponents).to(device)
+            return Quantised(format, codes, torch.tensor(1.0), tiled(exponents)).to(device)
         return Quantised(format, codes, torch.tensor(1e-3), input_scale=torch.tensor(0.02)).to(device)
     codes = (127 * values / values.abs().amax(1, keepdim=True)).round().to(torch.int8)
     if format.name == W4A4:

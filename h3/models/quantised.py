@@ -1,25 +1,21 @@
 """A quantised weight in memory, whatever its format. `encodings` has the table of formats."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor
 
-from .encodings import ENCODINGS, FP8, INT8, Encoding
+from . import nvfp4
+from .encodings import ENCODINGS, FP8, INT8, NVFP4, SCALE_TILE, Encoding, tiled, untiled
 from .runtime import take_rows
 
 __all__ = ["FP8", "INT8", "Format", "Quantised"]
 
-SCALE_TILE = (128, 4)  # tensor cores read block scales in tiles of this many rows and blocks
-
 _SLAB = 1 << 22  # weights decoded at once, which bounds the float32 temporaries
-_SLAB_ROWS = 256  # a slab is a multiple, so that it ends where a GGUF block does
-_PLAIN, _TILED = "(down quarter row) (across block)", "(down across row quarter block)"
+_SLAB_ROWS = 256  # a slab is a multiple, so that it ends where a GGUF block and a tile of scales do
 
 
 @dataclass(frozen=True)
@@ -50,7 +46,7 @@ class Quantised:
     format: Format
     weight: Tensor  # [rows, bytes]
     weight_scale: Tensor  # a scalar, or [rows, 1]
-    block_scale: Tensor | None = None  # [rows, groups], untiled
+    block_scale: Tensor | None = None  # [rows, groups], padded and tiled where its file has it so
     codebook: Tensor | None = None  # what each code stands for
     pre_quant_scale: Tensor | None = None  # AWQ's factor for each input column
     input_scale: Tensor | None = None  # for kernels that quantise the input too
@@ -70,10 +66,20 @@ class Quantised:
         return self.mapped(lambda tensor: tensor.to(device))
 
     def rows(self, rows: Sequence[slice] | None) -> "Quantised":
-        return self._picked(lambda tensor: take_rows(tensor, rows))
+        picked = self._picked(lambda tensor: take_rows(tensor, rows))
+        if rows is None or not self.format.encoding.is_tiled:
+            return picked
+        count = self.shape[0]
+        if all(end % SCALE_TILE[0] == 0 for part in rows for end in part.indices(count)[:2]):
+            return picked
+        assert self.block_scale is not None
+        scales = untiled(self.block_scale, count, self.block_scale.shape[1])
+        return replace(picked, block_scale=tiled(take_rows(scales, rows)))
 
     def dequantise(self, dtype: torch.dtype) -> Tensor:
         """The plain matrix, with any rotation undone and AWQ's factors folded in."""
+        if self.format.name == NVFP4 and nvfp4.has_kernel(self.weight, dtype):
+            return self._smoothed(nvfp4.in_one_pass(self.tensors, dtype))
         return self._by_slabs(Quantised._values, dtype)
 
     def integers(self) -> Tensor:
@@ -101,7 +107,9 @@ class Quantised:
         values = self._decoded()
         if self.format.encoding.is_integer:
             values.mul_(self.weight_scale)
-        values = rotated(values, self.format)
+        return self._smoothed(rotated(values, self.format))
+
+    def _smoothed(self, values: Tensor) -> Tensor:
         return values if self.pre_quant_scale is None else values.mul_(self.pre_quant_scale)
 
 
@@ -131,17 +139,6 @@ class _FrozenProduct(torch.autograd.Function):
         (gradient,) = gradients
         weight = Quantised(ctx.format, **dict(zip(ctx.names, ctx.saved_tensors, strict=True)))
         return gradient @ weight.rows(ctx.rows).dequantise(gradient.dtype), None, None, None
-
-
-def untiled(scales: Tensor, rows: int, groups: int) -> Tensor:
-    """Block scales, from the order in which tensor cores read them."""
-    sizes = {"down": len(scales) // SCALE_TILE[0], "row": 32, "quarter": 4, "block": 4}
-    return rearrange(scales.flatten(), f"{_TILED} -> {_PLAIN}", **sizes)[:rows, :groups].contiguous()
-
-
-def tiled(scales: Tensor) -> Tensor:
-    padded = F.pad(scales, (0, -scales.shape[1] % SCALE_TILE[1], 0, -len(scales) % SCALE_TILE[0]))
-    return rearrange(padded, f"{_PLAIN} -> {_TILED}", row=32, quarter=4, block=4).view(padded.shape)
 
 
 @cache

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ..base.errors import H3Error
-from ..models.encodings import ENCODINGS, GGUF, INPUT_SCALES, INT8, Scale
-from ..models.quantised import SCALE_TILE, Format, Quantised, untiled
+from ..models.encodings import ENCODINGS, GGUF, INPUT_SCALES, INT8, SCALE_TILE, Scale
+from ..models.quantised import Format, Quantised
 from .tensor_files import TensorFiles
 
 MARKER = "comfy_quant"
@@ -119,14 +119,11 @@ def misfit(format: Format, tensors: Mapping[str, Tensor]) -> str | None:
 def assemble(format: Format, tensors: Mapping[str, Tensor]) -> Quantised:
     """A quantised weight from a layer's tensors as they are stored."""
     weight = _bytes_if_float8(tensors["weight"])
-    rows, columns = format.matrix_shape(weight.shape)
     held = {}
     for name, scale in scales_of(format).items():
         if (tensor := tensors.get(name)) is None:
             continue
-        if scale.one_for == "tiled group":
-            tensor = untiled(tensor.view(torch.uint8), rows, columns // _group(format))
-        elif scale.one_for == "group":
+        if scale.one_for in ("group", "tiled group"):
             tensor = _bytes_if_float8(tensor)
         elif scale.one_for in ("matrix", "row"):
             tensor = tensor.float().reshape(() if tensor.numel() == 1 else (-1, 1))

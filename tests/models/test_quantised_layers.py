@@ -79,6 +79,29 @@ def test_nvfp4_scales_that_do_not_fill_their_tiles():
     assert torch.equal(ours.dequantise(torch.float32), theirs)
 
 
+@pytest.mark.parametrize("name", ["nvfp4", "mxfp8"])
+@pytest.mark.parametrize("rows", [ROWS, [slice(128, 256), slice(0, 128)], [slice(256, None), slice(0, 128)]])
+def test_rows_take_their_tiled_scales_along(name, rows):
+    ours, theirs = quantise(name)
+    assert torch.equal(ours.rows(rows).dequantise(torch.float32), take_rows(theirs, rows))
+
+
+@pytest.mark.parametrize("shape", [(OUTPUTS, 512), (144, 80)])
+def test_nvfp4_is_dequantised_in_one_pass_with_its_awq_factors(shape, monkeypatch):
+    (weight, dense), factors = quantise("nvfp4", shape), noise(shape[1]).exp()
+    calls = use_kernels(monkeypatch)
+    ours = replace(weight, pre_quant_scale=factors).dequantise(torch.float32)
+    assert torch.equal(ours, dense * factors) and calls["nvfp4"] == 2  # and its trial
+
+
+def test_an_nvfp4_kernel_that_reads_the_nibbles_the_other_way_is_not_used(monkeypatch):
+    weight, dense = quantise("nvfp4")
+    use_kernels(monkeypatch)
+    own = pytest.importorskip("comfy_kitchen").dequantize_nvfp4
+    monkeypatch.setattr("comfy_kitchen.dequantize_nvfp4", lambda *given: own(*given, hi_first=False))
+    assert torch.equal(weight.dequantise(torch.float32), dense) and "nvfp4" in kitchen.failed_trials()[0]
+
+
 @pytest.mark.parametrize("name", ["w4a4", "w4a8", "w4a8-uniform", "w6a8"])
 def test_a_4_or_6_bit_product_is_comfy_kitchens_own(name, monkeypatch):
     (weight, dense), x, bias = quantise(name), noise(32, 512), noise(OUTPUTS)
@@ -186,7 +209,6 @@ def test_casting_the_layer_leaves_its_numbers_alone(name):
         (files.fp8, 0.26),
         (files.plain_fp8, 0.26),
         (files.fp8_e5m2, 0.26),
-        (files.mxfp8, 0.26),
         (files.w6a8, 0.21),
         (files.w4a8, 0.16),
         (files.w4a4, 0.14),
@@ -200,6 +222,12 @@ def test_loaded_layers_stay_quantised(models, tmp_path, change, most):
         mlp = open_dit(path).load(CPU, torch.float32).blocks[0].mlp
         sizes.append(sum(tensor.nbytes for tensor in mlp.state_dict().values()))
     assert sizes[1] <= most * sizes[0]
+
+
+def test_a_loaded_mxfp8_layer_stays_quantised():
+    """The tiny model's layers would not show it, since their tiles of scales are mostly padding."""
+    weight, dense = quantise("mxfp8", (256, 512))
+    assert sum(tensor.nbytes for tensor in QuantisedLinear(weight, None).parameters()) <= 0.26 * dense.nbytes
 
 
 def test_a_vae_takes_its_precision_from_one_device_and_waits_on_another(models, tmp_path):

@@ -149,6 +149,20 @@ def test_the_text_encoders_weights_arrive_behind_its_work(default_set, monkeypat
     assert card.tally.hidden_bytes > 0.5 * GB > 30 * card.tally.exposed_bytes
 
 
+@needs_kitchen
+@pytest.mark.kitchen
+def test_the_text_encoders_weights_are_dequantised_in_one_pass(default_set):
+    weights, _ = open_qwen(default_set / QWEN)
+    layers = [f"language_{layer}" for layer in weights.formats if ".layers.0." in layer]
+    with simulated_card() as card:
+        matrices = [weights.matrix(layer).weight.to(CUDA) for layer in layers]
+        matrices[0].dequantise(torch.bfloat16)  # for the trial
+        tally = card.count()
+        for matrix in matrices:
+            matrix.dequantise(torch.bfloat16)
+    assert tally.calls == {"dequantize_nvfp4": 7} and 50 * tally.moved.total() <= 100 * GB
+
+
 def test_events_are_timed_by_the_bytes_moved_between_them():
     with simulated_card():
         x = torch.empty(GB, dtype=torch.uint8, device=CUDA)

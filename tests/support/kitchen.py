@@ -32,6 +32,7 @@ def use_kernels(monkeypatch):
         ("rms_rope_split_half_", "rotation"),
         ("rms_adaln", "norm"),
         ("int8_linear", "product"),
+        ("dequantize_nvfp4", "nvfp4"),
     ):
         count(function, name)
     monkeypatch.setattr(kitchen, "obstacle", lambda device, function, *_: kitchen.lacking(function))
