@@ -129,15 +129,33 @@ class _Contracts:
         _require(_are_dense(gate, stream), "contiguous and aligned")
         return PRODUCTS, [*operands, gate, stream]
 
+    # An RTX 20 card's products: one fused, and one through cuBLAS.
+
+    def cutlass_turing_int8_dequant(self, codes, weight, row_scales, weight_scales, bias, result, *rest):
+        return _Contracts.int4_linear(self, codes, weight, row_scales, weight_scales, bias, result, *rest)
+
+    def cublas_gemm_int8(self, codes, weight, sums, *_):
+        _require(codes.dtype == weight.dtype == torch.int8 and sums.dtype == torch.int32, "int8 operands")
+        _require(codes.shape[1] == weight.shape[1] and sums.shape == (len(codes), len(weight)), "the shapes")
+        return PRODUCTS, [codes, weight, sums]
+
+    def dequantize_int8_linear(self, sums, row_scales, weight_scales, bias, result, *_):
+        _require((row_scales.numel(), weight_scales.numel()) == sums.shape == result.shape, "the shapes")
+        return OTHER, [sums, result]
+
     def dequant_int4_grouped_to_int8(
         self, packed, scales, codebook, result, group, stream, dtype=torch.float32
     ):
         rows, columns = result.shape
-        widths = [columns // 2] if codebook is not None else [columns // 2, 3 * columns // 4]
+        bits = 8 * packed.shape[1] / columns
         _require(packed.dtype == result.dtype == torch.int8, "int8 storage")
-        _require(len(packed) == rows and packed.shape[1] in widths, "4 bits, or 6 without a codebook")
+        _require(
+            len(packed) == rows and bits in ((4, 5, 6) if codebook is None else (3, 4)), "the codes' width"
+        )
         _require((scales.dtype, scales.shape) == (dtype, (rows, columns // group)), "a scale for each group")
-        _require(codebook is None or (codebook.dtype, codebook.shape) == (torch.float32, (16,)), "the codebook")
+        _require(
+            codebook is None or (codebook.dtype, codebook.shape) == (torch.float32, (2**bits,)), "the codebook"
+        )
         _require(_are_dense(packed, scales, result), "contiguous and aligned")
         return OTHER, [packed, scales, result]
 
@@ -210,7 +228,7 @@ class _Contracts:
         return kind, [*operands, workspace, workspace]
 
     def sol_attn(self, query, key, value, result, workspace, batch, rows, heads, head_dim, *rest, **options):
-        _require(query.dtype in _HALVES and _are_alike(query, key, value, result), "like 16-bit tensors")
+        _require(query.dtype in _DTYPES and _are_alike(query, key, value, result), "like tensors")
         _require(query.shape == (batch, rows, heads, 128) and heads < rows, "rows before heads of 128 channels")
         for part in query, key, value:
             steps = [step for size, step in zip(part.shape[:3], part.stride(), strict=False) if size > 1]

@@ -224,8 +224,8 @@ def simulated_card(gigabytes: float = 1e3, capability: tuple[int, int] = (8, 9))
 
 def _torch_patches(card: Card, capability: tuple[int, int]) -> list:
     major, minor = capability
-    memory = {"shared_memory_per_block": 48 << 10, "shared_memory_per_block_optin": 99 << 10}
-    memory["total_memory"] = card.memory_bytes
+    memory = {"shared_memory_per_block": 48 << 10, "total_memory": card.memory_bytes}
+    memory["shared_memory_per_block_optin"] = (99 if major >= 8 else 64) << 10
     names = {"name": "simulated", "uuid": "00000000-0000-0000-0000-000000000000"}
     properties = SimpleNamespace(major=major, minor=minor, multi_processor_count=70, **names, **memory)
     answers = {
@@ -235,7 +235,7 @@ def _torch_patches(card: Card, capability: tuple[int, int]) -> list:
         "get_device_capability": lambda device=None: capability,
         "get_device_properties": lambda device=None: properties,
         "get_device_name": lambda device=None: properties.name,
-        "is_bf16_supported": lambda including_emulation=True: True,
+        "is_bf16_supported": lambda including_emulation=True: including_emulation or major >= 8,
         "mem_get_info": lambda device=None: (card.memory_bytes - card.live_bytes, card.memory_bytes),
         "memory_reserved": lambda device=None: card.live_bytes,
         "memory_allocated": lambda device=None: card.live_bytes,

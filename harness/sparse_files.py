@@ -53,6 +53,12 @@ def write_requantised(int8: Manifest, format: str, path: Path) -> None:
         grouped = {"weight_s_rel": ("F8_E4M3", [rows, columns // 16]), "weight_s_channel": ("F32", [rows])}
         parts = {
             "w6a8_int8": {"weight": ("I8", [rows, 3 * columns // 4]), **grouped},
+            "w5a8_int8": {"weight": ("I8", [rows, 5 * columns // 8]), **grouped},
+            "w3a8_int8": {
+                "weight": ("I8", [rows, 3 * columns // 8]),
+                "weight_codebook": ("F32", [8]),
+                **grouped,
+            },
             "asym_w4a8_int8": {
                 "weight": ("I8", [rows, columns // 2]),
                 "weight_codebook": ("F32", [16]),

@@ -57,7 +57,7 @@ def sparse_kernel(*parts: Tensor, **options: Any) -> Tensor:
     if query.is_cpu:
         heads = zip(*(part.split(1, dim=2) for part in parts), strict=True)
         return torch.cat([attend(*head) for head in heads], dim=2)
-    if query.dtype == torch.float32:  # it would be handed to the reference
+    if query.dtype == torch.float32 and not kitchen.takes("sol_attn", q=query, k=parts[1], v=parts[2]):
         return attend(*(part.bfloat16() for part in parts)).float()
     return attend(*parts)
 
@@ -65,7 +65,7 @@ def sparse_kernel(*parts: Tensor, **options: Any) -> Tensor:
 def int8_obstacle(device: torch.device, dtype: torch.dtype, head_dim: int) -> Obstacle:
     if head_dim > _MOST_INT8_HEAD_DIM:
         return f"it takes heads of up to {_MOST_INT8_HEAD_DIM} channels, and this model's have {head_dim}"
-    return _card_obstacle(device, "int8_attention", (7, 5)) or _int8_trial(device, dtype, head_dim)
+    return kitchen.obstacle(device, "int8_attention", (7, 5)) or _int8_trial(device, dtype, head_dim)
 
 
 def sparse_obstacle(
@@ -80,21 +80,10 @@ def sparse_obstacle(
     if head_dim != SPARSE_HEAD_DIM:
         return f"it takes heads of {SPARSE_HEAD_DIM} channels, and this model's have {head_dim}"
     if device.type != "cpu":
-        return _card_obstacle(device, "sol_attn", (8, 0)) or tried(device, dtype)
+        return kitchen.obstacle(device, "sol_attn") or tried(device, dtype)
     if rows > _MOST_REFERENCE_ROWS:
         return f"on a CPU it takes up to {_MOST_REFERENCE_ROWS:,} rows, and this clip has {rows:,}"
     return kitchen.lacking("sol_attn") or tried(device, dtype)
-
-
-def _card_obstacle(device: torch.device, function: str, capability: tuple[int, int]) -> Obstacle:
-    """Without a compiled kernel, a trial could pass on a fallback that a whole clip would not fit."""
-    is_amd = device.type == "cuda" and torch.version.hip
-    if obstacle := kitchen.lacking(function) if is_amd else kitchen.obstacle(device, function, capability):
-        return obstacle
-    import comfy_kitchen
-
-    is_compiled = getattr(comfy_kitchen, f"{function}_is_available", lambda device: False)(device)
-    return None if is_compiled else f"comfy-kitchen {kitchen.version()} has no kernel for this card"
 
 
 @trial("int8 attention")

@@ -16,7 +16,8 @@ from torch import Tensor
 from .gguf_blocks import BLOCK_TYPES, BlockType, bit_fields
 
 INT8, FP8, FP8_E5M2, MXFP8, NVFP4 = "int8_tensorwise", "float8_e4m3fn", "float8_e5m2", "mxfp8", "nvfp4"
-W6A8, W4A8, W4A4 = "w6a8_int8", "asym_w4a8_int8", "convrot_w4a4"
+W3A8, W4A8, W5A8, W6A8 = GROUPED = "w3a8_int8", "asym_w4a8_int8", "w5a8_int8", "w6a8_int8"
+W4A4 = "convrot_w4a4"
 GGUF = "gguf_"  # before the name of a block type
 SCALE_TILE = (128, 4)  # tensor cores read block scales in tiles of this many rows and blocks
 
@@ -90,18 +91,24 @@ def _w4a4(tensors: Tensors) -> Tensor:
     return (bit_fields(tensors["weight"].view(torch.uint8), 4) ^ 8).float().sub_(8)
 
 
-def _w4a8(tensors: Tensors) -> Tensor:
-    codes = bit_fields(tensors["weight"].view(torch.uint8), 4)
+def _grouped(planes: tuple[int, ...], tensors: Tensors) -> Tensor:
+    """Decodes comfy-kitchen's grouped codes, of which a row has all the low bits and then all the high ones.
+
+    `planes` gives the number of each. A code indexes the codebook, or else counts from the middle of its range.
+    """
+    packed, bits = tensors["weight"].view(torch.uint8), sum(planes)
+    low_bytes = packed.shape[1] * planes[0] // bits
+    codes = bit_fields(packed[:, :low_bytes], planes[0])
+    if len(planes) > 1:
+        codes |= bit_fields(packed[:, low_bytes:], planes[1]) << planes[0]
     if "codebook" not in tensors:
-        return _on_int8_grid(codes.float().sub_(8), tensors)
+        return _on_int8_grid(codes.float().sub_(2 ** (bits - 1)), tensors)
     return _on_int8_grid(tensors["codebook"].index_select(0, codes.flatten().int()).view(codes.shape), tensors)
 
 
-def _w6a8(tensors: Tensors) -> Tensor:
-    """A row has the low four bits of all its codes, and then their top two."""
-    packed = tensors["weight"].view(torch.uint8)
-    low, high = packed.split(2 * packed.shape[1] // 3, dim=1)
-    return _on_int8_grid((bit_fields(low, 4) | bit_fields(high, 2) << 4).float().sub_(32), tensors)
+def _grouped_encoding(planes: tuple[int, ...], scales: Mapping[str, Scale]) -> Encoding:
+    decode = partial(_grouped, planes)
+    return Encoding(decode, sum(planes), (torch.int8,), scales, group=16, rotation="always", is_integer=True)
 
 
 def _gguf(block: BlockType, tensors: Tensors) -> Tensor:
@@ -116,11 +123,12 @@ _NVFP4_SCALES = {
     "weight_scale": Scale("block_scale", "tiled group", _E4M3),
     "weight_scale_2": Scale("weight_scale", "matrix"),
 }
-_W6A8_SCALES = {
+_UNIFORM_SCALES = {
     "weight_s_rel": Scale("block_scale", "group", (*_E4M3, torch.float32)),
     "weight_s_channel": Scale("weight_scale", "row"),
 }
-_W4A8_SCALES = _W6A8_SCALES | {"weight_codebook": Scale("codebook", "code", is_needed=False)}
+_W3A8_SCALES = _UNIFORM_SCALES | {"weight_codebook": Scale("codebook", "code")}
+_W4A8_SCALES = _UNIFORM_SCALES | {"weight_codebook": Scale("codebook", "code", is_needed=False)}
 # Any format may have these.
 INPUT_SCALES = {
     "pre_quant_scale": Scale("pre_quant_scale", "column", is_needed=False),
@@ -129,8 +137,10 @@ INPUT_SCALES = {
 
 ENCODINGS = {
     INT8: Encoding(_int8, 8, (torch.int8,), _PER_ROW, rotation="if stated", is_integer=True),
-    W6A8: Encoding(_w6a8, 6, (torch.int8,), _W6A8_SCALES, group=16, rotation="always", is_integer=True),
-    W4A8: Encoding(_w4a8, 4, (torch.int8,), _W4A8_SCALES, group=16, rotation="always", is_integer=True),
+    W6A8: _grouped_encoding((4, 2), _UNIFORM_SCALES),
+    W5A8: _grouped_encoding((4, 1), _UNIFORM_SCALES),
+    W4A8: _grouped_encoding((4,), _W4A8_SCALES),
+    W3A8: _grouped_encoding((2, 1), _W3A8_SCALES),
     W4A4: Encoding(_w4a4, 4, (torch.int8,), _PER_ROW, rotation="always", is_integer=True),
     FP8: Encoding(partial(_float8, FP8), 8, _E4M3, _PER_MATRIX),
     FP8_E5M2: Encoding(partial(_float8, FP8_E5M2), 8, (torch.float8_e5m2, torch.uint8), _PER_MATRIX),

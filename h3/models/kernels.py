@@ -38,7 +38,10 @@ def product_obstacle(format: Format, device: torch.device, dtype: torch.dtype) -
     format = multiplied_as(format)
     if format.full_precision or format.name not in KERNELS:
         return f"no kernel multiplies this file's {format} weights as they are"
-    native = kitchen.obstacle(device, "int8_linear", _FIRST_CAPABILITY[format.name])
+    if format.name in (FP8, MXFP8) and (obstacle := kitchen.nvidia_obstacle()):
+        return obstacle
+    function = "convrot_w4a4_linear" if format.name == W4A4 else "int8_linear"
+    native = kitchen.obstacle(device, function, _FIRST_CAPABILITY[format.name])
     return native or product_trial(format, device, dtype)
 
 
@@ -121,7 +124,8 @@ def _multiply_into(result: Tensor, codes: Codes, weight: Quantised) -> bool:
 def codes_obstacle(weight: Quantised, device: torch.device, dtype: torch.dtype) -> Obstacle:
     if weight.format.rotation != _ROTATING_GROUP or weight.shape[1] > _MOST_COLUMNS:
         return f"it needs weights rotated in groups of {_ROTATING_GROUP}"
-    return kitchen.obstacle(device, "int8_linear", (8, 0)) or _codes_trial(weight.shape[1], device, dtype)
+    native = kitchen.nvidia_obstacle() or kitchen.obstacle(device, "int8_linear", (8, 0))
+    return native or _codes_trial(weight.shape[1], device, dtype)
 
 
 def fuses(part: str, format: Format, device: torch.device, dtype: torch.dtype) -> bool:

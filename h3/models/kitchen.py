@@ -50,25 +50,72 @@ def outdated() -> str:
     return f"comfy-kitchen {version()} lacks it (update ComfyUI, or comfy-kitchen to {NEWEST})"
 
 
-def obstacle(device: torch.device, function: str, capability: tuple[int, int] = (0, 0)) -> Obstacle:
-    """Why this compiled kernel cannot run on the device, if so. A CPU's fallbacks gain nothing."""
-    if device.type != "cuda" or torch.version.hip:
-        return "it needs an NVIDIA card"
-    if torch.cuda.get_device_capability(device) < capability:
-        return f"it needs a card of compute capability {capability[0]}.{capability[1]} or later"
-    if int((torch.version.cuda or "0").split(".")[0]) < _CUDA:
-        return f"it needs a PyTorch for CUDA {_CUDA}, and this one is for {torch.version.cuda}"
-    return lacking(function) or _unloaded()
+def backend() -> str:
+    """Names the compiled backend for this PyTorch's cards. ROCm's answer to "cuda" as a device too."""
+    return "hip" if torch.version.hip else "cuda"
+
+
+def obstacle(
+    device: torch.device, function: str, capability: tuple[int, int] = (0, 0), dtype: torch.dtype | None = None
+) -> Obstacle:
+    """Says why this compiled kernel cannot run on the device, for an input of `dtype` if that is given.
+
+    The library's fallbacks would pass every trial, and gain nothing. `capability` is the least that an NVIDIA
+    card needs, where the library does not say.
+    """
+    if device.type != "cuda":
+        return "it needs an NVIDIA or AMD card"
+    if backend() == "cuda":
+        if too_old := _too_old(device, capability):
+            return too_old
+        if int((torch.version.cuda or "0").split(".")[0]) < _CUDA:
+            return f"it needs a PyTorch for CUDA {_CUDA}, and this one is for {torch.version.cuda}"
+    return lacking(function) or _unloaded() or _declined(device, function, dtype)
+
+
+def nvidia_obstacle() -> Obstacle:
+    """Guards what only the CUDA backend has."""
+    return None if backend() == "cuda" else "it needs an NVIDIA card"
+
+
+def takes(function: str, **tensors: Tensor) -> bool:
+    """Whether the compiled kernel would be handed these tensors, and not a fallback."""
+    from comfy_kitchen import registry
+
+    return bool(registry.validate_backend_for_call(backend(), function, tensors).success)
+
+
+def _too_old(device: torch.device, capability: tuple[int, int]) -> Obstacle:
+    if torch.cuda.get_device_capability(device) >= capability:
+        return None
+    return f"it needs a card of compute capability {capability[0]}.{capability[1]} or later"
 
 
 def _unloaded() -> Obstacle:
-    """Its fallbacks would pass every trial, and gain nothing."""
     from comfy_kitchen import registry
 
-    if registry.is_available("cuda"):
+    if registry.is_available(backend()):
         return None
-    reason = registry.list_backends().get("cuda", {}).get("unavailable_reason") or "they are disabled"
-    return f"comfy-kitchen {version()} did not load its CUDA kernels ({reason})"
+    reason = registry.list_backends().get(backend(), {}).get("unavailable_reason") or "they are disabled"
+    return f"comfy-kitchen {version()} did not load its {backend().upper()} kernels ({reason})"
+
+
+def _declined(device: torch.device, function: str, dtype: torch.dtype | None) -> Obstacle:
+    """Asks the library what it has compiled for this card."""
+    import comfy_kitchen
+
+    rules = comfy_kitchen.registry.get_constraints(backend(), function)
+    if rules is None:
+        is_compiled = comfy_kitchen.registry.get_constraints("eager", function) is None  # it has no fallback
+    else:
+        if rules.min_compute_capability and (too_old := _too_old(device, rules.min_compute_capability)):
+            return too_old
+        first_input = next(iter(rules.params.values()))
+        is_compiled = dtype is None or dtype in first_input.dtypes
+    is_available = getattr(comfy_kitchen, f"{function}_is_available", lambda device: True)
+    if is_compiled and is_available(device):
+        return None
+    return f"comfy-kitchen {version()} has no kernel for this card"
 
 
 @contextmanager

@@ -72,7 +72,7 @@ def norm_and_rotate_(
 
 
 def fuses_rotation(device: torch.device, dtype: torch.dtype, head_dim: int, angles: int) -> bool:
-    obstacle = kitchen.obstacle(device, "rms_rope_split_half_")
+    obstacle = kitchen.obstacle(device, "rms_rope_split_half_", dtype=dtype)
     return not (obstacle or _rotation_trial(device, dtype, head_dim, angles))
 
 

@@ -1,14 +1,17 @@
-"""4- and 6-bit weights as the int8 ones that they stand for.
+"""Widens weights of 3 to 6 bits to the int8 ones that they stand for.
 
 comfy-kitchen's own product widens the weight at every call. Done once for all chunks, it leaves an ordinary
 int8 layer, with all its fusions.
 """
 
+from importlib import import_module
+from types import ModuleType
+
 import torch
 from torch import Tensor
 
 from . import kitchen
-from .encodings import ENCODINGS, INT8, W4A4, W4A8, W6A8
+from .encodings import ENCODINGS, GROUPED, INT8, W4A4
 from .kitchen import noise, trial
 from .quantised import Format, Quantised
 
@@ -31,26 +34,36 @@ def widened(weight: Quantised) -> Quantised:
 
 
 def _has_kernel(weight: Quantised) -> bool:
-    device = weight.weight.device
-    if weight.format.name not in (W4A8, W6A8) or kitchen.obstacle(device, "int8_linear", (8, 0)):
+    device, format = weight.weight.device, weight.format
+    if format.name not in GROUPED or kitchen.obstacle(device, "dequantize_w4a8_int8_weight", (7, 5)):
         return False
-    from comfy_kitchen.backends import cuda
-
     assert weight.block_scale is not None
-    variant = weight.format, weight.block_scale.dtype, weight.codebook is not None
-    return hasattr(cuda, _KERNEL) and hasattr(cuda, _SIX_BITS) and not _trial(*variant, device)
+    variant = format, weight.block_scale.dtype, weight.codebook is not None
+    return format.encoding.bits in _kernel_bits() and not _trial(*variant, device)
+
+
+def _backend() -> ModuleType:
+    return import_module(f"comfy_kitchen.backends.{kitchen.backend()}")
+
+
+def _kernel_bits() -> tuple[int, ...]:
+    """Gives the widths that this version's kernel reads."""
+    from comfy_kitchen.backends.eager import w4a8_int8
+
+    if not (hasattr(_backend(), _KERNEL) and hasattr(_backend(), _SIX_BITS)):
+        return ()
+    return getattr(w4a8_int8, "_SUPPORTED_BITS", (4, 6))
 
 
 def _in_one_pass(weight: Quantised) -> Tensor:
-    from comfy_kitchen.backends import cuda
-
     scales = weight.block_scale
     assert scales is not None
     scales = scales if scales.is_floating_point() else scales.view(torch.float8_e4m3fn)
-    return getattr(cuda, _KERNEL)(weight.weight, scales, weight.codebook, weight.shape[1] // scales.shape[1])
+    group = weight.shape[1] // scales.shape[1]
+    return getattr(_backend(), _KERNEL)(weight.weight, scales, weight.codebook, group)
 
 
-@trial("widening of 4- and 6-bit weights")
+@trial("widening of 3- to 6-bit weights")
 def _trial(
     format: Format, scale_dtype: torch.dtype, has_codebook: bool, device: torch.device
 ) -> tuple[Tensor, Tensor]:
@@ -59,6 +72,6 @@ def _trial(
     scales = 1 + noise(rows, columns // (format.group or encoding.group), seed=1).abs()
     if not scale_dtype.is_floating_point:
         scales = scales.to(torch.float8_e4m3fn).view(torch.uint8)
-    codebook = 10 * noise(16, seed=2) if has_codebook else None
+    codebook = 10 * noise(2 ** int(encoding.bits), seed=2) if has_codebook else None
     weight = Quantised(format, codes, torch.ones((), device="cpu"), scales, codebook).to(device)
     return _in_one_pass(weight), weight.integers()

@@ -17,6 +17,7 @@ from support import model_files as files
 from support.compare import assert_matches
 from support.kitchen import use_kernels
 from support.lora_kinds import kind_tensors
+from support.narrow_files import w3a8, w5a8
 from support.stages import call, condition, our_clip_and_vaes, sample
 
 pytestmark = pytest.mark.kitchen
@@ -36,17 +37,18 @@ def written(models, tmp_path):
     return lambda name, *changes: files.rewrite(models / files.DIT, tmp_path / f"{name}.safetensors", *changes)
 
 
-@pytest.fixture(params=["gguf", "w6a8"])
+@pytest.fixture(params=["gguf", files.w6a8, w3a8])
 def lacking(request, models, tmp_path, written, monkeypatch):
     """A file in a format that the host lacks, and one of its dequantised weights."""
     import comfy.quant_ops
 
-    monkeypatch.delitem(comfy.quant_ops.QUANT_ALGOS, "w6a8_int8", raising=False)
+    for name in "w6a8_int8", "w3a8_int8":
+        monkeypatch.delitem(comfy.quant_ops.QUANT_ALGOS, name, raising=False)
     if request.param == "gguf":
         values = files.write_gguf(models / files.DIT, path := tmp_path / "dit.gguf")
         values.pop("rope.inv_freq")
     else:
-        weights = open_dit(path := written("dit", files.w6a8)).weights
+        weights = open_dit(path := written("dit", request.param)).weights
         values = {name: weights.plain(name) for name in files.read(models / files.DIT)[0]}
     return path, written("values", lambda tensors: tensors | values)
 
@@ -207,14 +209,17 @@ def test_h3_loader_samples_a_pruned_gguf_file_in_bfloat16(comfyui, tiny, written
     assert all(0 < (a - b).norm() < 0.1 * b.norm() for a, b in zip(rounded, exact, strict=True))
 
 
-def test_6_bits_run_on_the_int8_kernel_whatever_the_host(written, monkeypatch):
+@pytest.mark.parametrize(("change", "bits", "group"), [(files.w6a8, 6, 32), (w5a8, 5, 16), (w3a8, 3, 16)])
+def test_grouped_codes_run_on_the_int8_kernel_whatever_the_host(written, change, bits, group, monkeypatch):
     from comfyui_h3.nodes.host import layers
 
     if not files.has_six_bits():
         pytest.skip("needs a comfy-kitchen that multiplies 6 bits, to compare with")
     weight = files.read(written("plain"))[0]["blocks.0.mlp.fc1.weight"]
-    fc1, x = ours(written("dit", files.w6a8)).model.diffusion_model.blocks[0].mlp.fc1, noise(20, 64)
-    theirs = files.kitchen_tensor(weight, "AsymW4A8Int8Layout", bits=6, group_size=32, convrot_groupsize=64)
+    fc1, x = ours(written("dit", change)).model.diffusion_model.blocks[0].mlp.fc1, noise(20, 64)
+    theirs = files.kitchen_tensor(
+        weight, "AsymW4A8Int8Layout", bits=bits, group_size=group, convrot_groupsize=64
+    )
     use_kernels(monkeypatch)
     monkeypatch.setattr(layers, "has_kernels", lambda device: True)
     with layers.prepare_hosted(fc1, x) as prepared:

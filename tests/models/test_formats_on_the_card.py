@@ -32,6 +32,8 @@ ROWS = production.CLIP.rows + production.TEXT_ROWS
 # The card's compute capability, and what only this format's product calls.
 FORMATS = {
     "w6a8_int8": ((8, 9), "cutlass_int8_dequant"),
+    "w5a8_int8": ((8, 9), "cutlass_int8_dequant"),
+    "w3a8_int8": ((8, 9), "cutlass_int8_dequant"),
     "asym_w4a8_int8": ((8, 9), "cutlass_int8_dequant"),
     "convrot_w4a4": ((8, 9), "quantize_int4_rowwise_convrot64"),
     "mxfp8": ((12, 0), "scaled_mm_mxfp8"),
@@ -80,7 +82,8 @@ def test_a_block_runs_on_its_kernel_within_the_memory_target(shared, tmp_path, n
     assert products == ({kernel} if kernel and kitchen.version() else set())
     widenings = tally.calls["dequant_int4_grouped_to_int8_e4m3"]
     # Once for each matrix, and its trial.
-    assert widenings == (4 + 1 if "a8_int8" in name and not kitchen.lacking("sol_attn") else 0)
+    came_with = "vsa2_attn" if name in ("w3a8_int8", "w5a8_int8") else "sol_attn"
+    assert widenings == (4 + 1 if "a8_int8" in name and not kitchen.lacking(came_with) else 0)
     assert tally.peak_bytes / ROWS / 1024 <= MOST_KIB_PER_ROW
 
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from comfyui_h3.h3.models import kitchen, quantised
-from comfyui_h3.h3.models.encodings import FP8, FP8_E5M2, INT8, MXFP8, NVFP4, W4A4, W4A8, W6A8
+from comfyui_h3.h3.models.encodings import FP8, FP8_E5M2, INT8, MXFP8, NVFP4, W3A8, W4A4, W4A8, W5A8, W6A8
 from comfyui_h3.h3.models.int8 import PreparedInt8
 from comfyui_h3.h3.models.linears import Matrix, QuantisedLinear, StreamedLinear
 from comfyui_h3.h3.models.quantised import Format, Quantised
@@ -21,6 +21,7 @@ from comfyui_h3.harness.films import noise
 from support import model_files as files
 from support.compare import assert_matches, distance
 from support.kitchen import use_kernels
+from support.narrow_files import needs_odd_bits, w3a8, w5a8
 from support.networks import CPU
 
 pytestmark = pytest.mark.kitchen
@@ -43,6 +44,8 @@ FORMATS = {
         {"codebook": False, "scale_dtype": torch.float32},
     ),
     "w6a8": (Format(W6A8, 256, group=32), "AsymW4A8Int8Layout", {"bits": 6, "group_size": 32}),
+    "w5a8": (Format(W5A8, 256), "AsymW4A8Int8Layout", {"bits": 5}),
+    "w3a8": (Format(W3A8, 256, group=64), "AsymW4A8Int8Layout", {"bits": 3, "group_size": 64}),
 }
 each_format = pytest.mark.parametrize("name", FORMATS)
 
@@ -51,6 +54,8 @@ each_format = pytest.mark.parametrize("name", FORMATS)
 def by_kitchen(name, shape=(OUTPUTS, 512)):
     """Rows differ in size, so that a misplaced scale shows."""
     _, layout, options = FORMATS[name]
+    if options.get("bits") in (3, 5):
+        needs_odd_bits()
     if "bits" in options and not files.has_six_bits():
         pytest.skip("needs a comfy-kitchen that can write 6 bits")
     return files.kitchen_tensor(noise(*shape) * noise(shape[0], 1, seed=1).exp() / 50, layout, **options)
@@ -102,8 +107,8 @@ def test_an_nvfp4_kernel_that_reads_the_nibbles_the_other_way_is_not_used(monkey
     assert torch.equal(weight.dequantise(torch.float32), dense) and "nvfp4" in kitchen.failed_trials()[0]
 
 
-@pytest.mark.parametrize("name", ["w4a4", "w4a8", "w4a8-uniform", "w6a8"])
-def test_a_4_or_6_bit_product_is_comfy_kitchens_own(name, monkeypatch):
+@pytest.mark.parametrize("name", ["w4a4", "w4a8", "w4a8-uniform", "w6a8", "w5a8", "w3a8"])
+def test_a_3_to_6_bit_product_is_comfy_kitchens_own(name, monkeypatch):
     (weight, dense), x, bias = quantise(name), noise(32, 512), noise(OUTPUTS)
     theirs = F.linear(x, by_kitchen(name), bias)
     use_kernels(monkeypatch)
@@ -111,6 +116,12 @@ def test_a_4_or_6_bit_product_is_comfy_kitchens_own(name, monkeypatch):
         assert isinstance(held, PreparedInt8) == (name != "w4a4")
         assert_matches(held(x), theirs, 1e-5, control=F.linear(x, dense, bias))
         assert_matches(held(x[:16], ROWS), take_rows(theirs[:16].T, ROWS).T, 1e-5, control=theirs[:16, :64])
+
+
+def test_3_bits_without_their_codebook_are_refused():
+    stored = by_kitchen("w3a8").state_dict("weight")
+    del stored["weight_codebook"]
+    assert misfit(FORMATS["w3a8"][0], stored) == "lacks its weight_codebook"
 
 
 def test_a_4_bit_file_that_asks_for_8_bit_inputs_gets_them(monkeypatch):
@@ -139,14 +150,15 @@ def test_mxfp8_reaches_its_product_with_the_scales_of_its_own_rows(monkeypatch):
 
 
 @pytest.mark.parametrize("is_sound", [True, False])
-def test_the_kernel_that_widens_is_used_only_if_it_passes_its_trial(is_sound, monkeypatch):
+@pytest.mark.parametrize("name", ["w6a8", "w5a8", "w3a8"])
+def test_the_kernel_that_widens_is_used_only_if_it_passes_its_trial(name, is_sound, monkeypatch):
     def widen(*operands):
         calls.append(operands[0].shape)
         return own(*operands).roll(0 if is_sound else 1, 1)
 
-    (weight, _), x, calls = quantise("w6a8"), noise(32, 512), []
+    (weight, _), x, calls = quantise(name), noise(32, 512), []
     own = pytest.importorskip("comfy_kitchen.backends.eager.w4a8_int8")._dequant_int4_grouped_to_int8
-    theirs = F.linear(x, by_kitchen("w6a8"))
+    theirs = F.linear(x, by_kitchen(name))
     use_kernels(monkeypatch)
     monkeypatch.setattr("comfy_kitchen.backends.cuda._dequant_int4_grouped_to_int8", widen)
     assert_matches(QuantisedLinear(weight, None)(x), theirs, 1e-5, control=x @ weight.dequantise(x.dtype).T)
@@ -210,7 +222,9 @@ def test_casting_the_layer_leaves_its_numbers_alone(name):
         (files.plain_fp8, 0.26),
         (files.fp8_e5m2, 0.26),
         (files.w6a8, 0.21),
+        (w5a8, 0.19),
         (files.w4a8, 0.16),
+        (w3a8, 0.13),
         (files.w4a4, 0.14),
         (files.nvfp4_awq, 0.15),
     ],

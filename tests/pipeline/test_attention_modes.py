@@ -173,7 +173,7 @@ def test_the_first_fifth_of_the_schedule_stays_dense(render, seen, steps, dense)
         (["--steps=1"], 0, "stays dense"),
         (["--dit={tiny}/transformer"], 0, "heads of 128 channels, and this model's have 32"),
         ([], 0, "on a CPU it takes up to 100 rows"),
-        (["--attention=int8"], 0, "needs an NVIDIA card"),
+        (["--attention=int8"], 0, "needs an NVIDIA or AMD card"),
     ],
 )
 def test_a_mode_that_cannot_run_gives_way_and_says_why(

@@ -35,7 +35,7 @@ def use_kernels(monkeypatch):
         ("dequantize_nvfp4", "nvfp4"),
     ):
         count(function, name)
-    monkeypatch.setattr(kitchen, "obstacle", lambda device, function, *_: kitchen.lacking(function))
+    monkeypatch.setattr(kitchen, "obstacle", lambda device, function, *_, **__: kitchen.lacking(function))
     monkeypatch.setattr(kitchen, "_verdicts", {})
     _use_halves(monkeypatch, calls)
     return calls

@@ -7,6 +7,7 @@ from comfyui_h3.h3.weights.opening import open_dit
 from support import model_files as files
 from support.command import h3, refusal
 from support.compare import assert_matches
+from support.narrow_files import w3a8, w5a8
 from support.networks import CPU
 from support.renders import command_line_latents
 
@@ -27,6 +28,7 @@ def through_fc1(path):
     ("change", "name"),
     [
         (files.w6a8, "w6a8_int8"),
+        (w5a8, "w5a8_int8"),
         (files.w4a8, "asym_w4a8_int8"),
         (files.w4a4, "convrot_w4a4"),
         (files.mxfp8, "mxfp8"),
@@ -39,12 +41,20 @@ def test_a_file_is_named_by_its_format_and_is_near_the_plain_one(models, written
     assert 0 < (through_fc1(path) - plain).norm() < 0.15 * plain.norm()
 
 
-def test_the_6_bit_file_renders_as_its_dequantised_weights_do(models, tmp_path, written):
+def test_a_3_bit_file_is_named_and_is_about_twice_as_coarse_as_a_4_bit_one(models, written):
+    paths, plain = (written("three", w3a8), written("four", files.w4a8)), through_fc1(models / files.DIT)
+    assert h3("inspect", paths[0])["quantisation"] == "w3a8_int8"
+    three, four = ((through_fc1(path) - plain).norm() for path in paths)
+    assert 1.5 * four < three < 2.5 * four
+
+
+@pytest.mark.parametrize("change", [files.w6a8, w5a8, w3a8])
+def test_a_grouped_file_renders_as_its_dequantised_weights_do(models, tmp_path, written, change):
     def dequantised(tensors):
         weights = open_dit(path).weights
         return {name: weights.plain(name) for name in tensors}
 
-    path = written("dit", files.w6a8)
+    path = written("dit", change)
     ours, theirs, control = (
         command_line_latents(models, tmp_path, dit=dit, steps=1)
         for dit in (path, written("plain", dequantised), models / files.DIT)
