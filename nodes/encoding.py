@@ -11,17 +11,20 @@ from ..h3.pipeline.passes import Take
 from ..h3.request.shot import Shot
 from ..h3.request.storyboard import place_shots
 from .host import data
-from .host.clip_use import encode_prompt
+from .host.clip_use import Asked, encode_prompts
 from .host.storage import open_store
 from .host.vae import HostedVideoVae
 from .host.vae_use import check_vae, frame_encoder, sound_encoder, vae_kind
 from .host.watching import progress_bar, releasing_memory
 
 
-def encode_text(clip: Any, shot: Shot, prompt: str, cache: bool, note: Note) -> data.Conditioning:
+def encode_texts(clip: Any, asked: Sequence[Asked], cache: bool) -> list[data.Conditioning]:
     with releasing_memory("Text encoding"):
-        text = encode_prompt(clip, prompt, shot.shown(), open_store(note) if cache else None, note)
-    return data.with_extras(text, {data.SHOT: shot, data.PROMPT: prompt})
+        texts = encode_prompts(clip, asked, open_store(asked[0].note) if cache else None)
+    return [
+        data.with_extras(text, {data.SHOT: each.shot, data.PROMPT: each.prompt})
+        for text, each in zip(texts, asked, strict=True)
+    ]
 
 
 def encode_media(

@@ -18,8 +18,9 @@ from ..h3.request.refinement import (
     scaled_canvas,
 )
 from ..h3.request.shot import Shot
-from .encoding import check_vaes, encode_media, encode_text
+from .encoding import check_vaes, encode_media, encode_texts
 from .host import data
+from .host.clip_use import Asked
 from .host.vae_use import frame_encoder, window_decoder
 from .host.watching import progress_bar, releasing_memory
 from .schema import RARE, next_missing, output, schema
@@ -94,7 +95,7 @@ class Refine(io.ComfyNode):
             clips = matched_to_clips(film, given, canvas, notes.append)
         shape = max((each.shot.shape for each in clips), key=lambda shape: shape.frames)
         notes.insert(0, f"{shape}, {shape.rows:,} rows.")
-        texts = [encode_text(clip, shot, prompt, cache, notes.append) for prompt, shot in clips]
+        texts = encode_texts(clip, [Asked(prompt, shot, notes.append) for prompt, shot in clips], cache)
         positives = [
             encode_media(text, each.shot, vae, audio_vae, notes.append)[0]
             for text, each in zip(texts, clips, strict=True)

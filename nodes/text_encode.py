@@ -1,4 +1,6 @@
-from typing import Any
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
 
 from comfy_api.latest import io
 
@@ -6,10 +8,34 @@ from ..h3.base.errors import H3Error
 from ..h3.base.identity import file_stamp, path_identity
 from ..h3.request.prompt_structure import review_request
 from ..h3.request.shot import Shot
-from .encoding import encode_text
-from .host import catalogue
-from .host.clip_use import token_notes
+from .encoding import encode_texts
+from .host import catalogue, data
+from .host.clip_use import Asked, token_notes
+from .host.lists import ListAhead
 from .schema import RARE, ShotSocket, fingerprint, next_missing, output, schema
+
+
+class _Inputs(NamedTuple):
+    clip: Any
+    shot: Shot
+    prompt: str
+    cache: bool
+
+
+def _encode_all(items: Sequence[_Inputs]) -> list[tuple[data.Conditioning, list[str]]]:
+    """This gives each item's conditioning and notes. Neighbours with one CLIP share a read of its weights."""
+    results: list[tuple[data.Conditioning, list[str]]] = []
+    for (clip, cache), alike in groupby(items, lambda item: (item.clip, item.cache)):
+        asked, notes = [], []
+        for _, shot, prompt, _ in alike:
+            size = f"{shot.shape}, {shot.shape.rows:,} rows."
+            notes.append([size, *review_request(prompt, shot), *token_notes(clip, prompt)])
+            asked.append(Asked(prompt, shot, notes[-1].append))
+        results += zip(encode_texts(clip, asked, cache), notes, strict=True)
+    return results
+
+
+_LIST = ListAhead(_encode_all)
 
 
 class TextEncode(io.ComfyNode):
@@ -53,13 +79,14 @@ class TextEncode(io.ComfyNode):
             )
         review_request(prompt, shot)
         catalogue.embeddings().named_in(prompt)
+        if clip is not None:
+            _LIST.expect(_Inputs(clip, shot, prompt, cache))
         return next_missing(clip=clip)
 
     @classmethod
     def execute(cls, clip: Any, shot: Shot, prompt: str, cache: bool = True) -> io.NodeOutput:
-        size = f"{shot.shape}, {shot.shape.rows:,} rows."
-        notes = [size, *review_request(prompt, shot), *token_notes(clip, prompt)]
-        return output(encode_text(clip, shot, prompt, cache, notes.append), notes=notes)
+        text, notes = _LIST.result(_Inputs(clip, shot, prompt, cache))
+        return output(text, notes=notes)
 
 
 NODES = [TextEncode]

@@ -1,24 +1,21 @@
-"""Qwen3-VL's layer-50 states, through transformers, with only the next few weight matrices in memory."""
+"""Qwen3-VL's layer-50 states for one prompt or many, with only a few of its weights in memory at a time."""
 
 import copy
 import sys
-from collections.abc import Mapping
-from dataclasses import replace
-from functools import partial
+from collections.abc import Sequence
+from contextlib import nullcontext
 from itertools import count
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
 from packaging.version import Version
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..base.errors import H3Error
 from ..base.progress import Progress, no_progress
-from .empty import without_weights
-from .linears import Matrix, StreamedLinear
+from .kept_weights import KeptWeights
 from .prefetch import has_streams, prefetch_streamed
-from .quantised import Quantised
-from .runtime import torch_attention
+from .qwen_network import QwenNetwork, WeightSource, empty_qwen, holding
 
 if TYPE_CHECKING:
     from ..request.qwen_inputs import QwenInputs
@@ -26,17 +23,8 @@ if TYPE_CHECKING:
 OLDEST_TRANSFORMERS = "4.57"  # the first with Qwen3-VL; ComfyUI itself accepts older ones
 DEPTH = 50
 UNUSED_TENSORS = r"^lm_head\.|model\.norm\.|\.layers\.([5-9]\d|\d{3})\."
-_IMAGE_TOKEN_TYPE, _VIDEO_TOKEN_TYPE = 1, 2
-_ATTENTION = "h3pack"  # our attention's name in transformers' table of them
 _AHEAD = 2  # matrices on their way to a GPU
-
-
-class WeightSource(Protocol):
-    def plain(self, name: str) -> Tensor: ...
-
-    def matrix(self, layer: str) -> Matrix: ...
-
-    def read_row(self, name: str, index: int) -> Tensor: ...
+_AHEAD_OF_GROUP = 4  # twice as many are being read, so the next layer's seven are ready when it begins
 
 
 def check_transformers() -> None:
@@ -49,45 +37,8 @@ def check_transformers() -> None:
         )
 
 
-def _read_exact(source: WeightSource, layer: str) -> Matrix:
-    """Qwen's activations have outliers and a prompt has few rows, so its inputs are never quantised."""
-    weight, bias = source.matrix(layer)
-    if isinstance(weight, Quantised):
-        weight = replace(weight, format=replace(weight.format, full_precision=True))
-    return Matrix(weight, bias)
-
-
-def _attention(
-    layer: Any, query: Tensor, key: Tensor, value: Tensor, *_: object, **__: object
-) -> tuple[Tensor, None]:
-    """With no mask, and a key for every head: either would cost rows² of memory without flash attention.
-
-    PyTorch for Windows has none. There is one unpadded prompt, so no mask is needed.
-    """
-    key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in (key, value))
-    return torch_attention(query, key, value, layer.is_causal), None
-
-
-class _StreamedEmbedding(nn.Module):
-    """Reads only the rows of the prompt's own tokens, and puts its embeddings in their places."""
-
-    def __init__(
-        self, source: WeightSource, name: str, dtype: torch.dtype, embedded: Mapping[int, Tensor]
-    ) -> None:
-        super().__init__()
-        self.source, self.name, self.dtype, self.embedded = source, name, dtype, embedded
-
-    def forward(self, ids: Tensor) -> Tensor:
-        tokens, indices = ids.cpu().unique(return_inverse=True)
-        rows = torch.stack([self.source.read_row(f"{self.name}.weight", token) for token in tokens.tolist()])
-        rows = rows.to(self.dtype)[indices]
-        for start, embedding in self.embedded.items():
-            rows[:, start : start + len(embedding)] = embedding
-        return rows.to(ids.device)
-
-
 class TextEncoder:
-    """Qwen3-VL up to layer 50, which reads its weights as it runs and keeps none between calls."""
+    """This is Qwen3-VL up to layer 50, which reads its weights as it runs."""
 
     def __init__(self, settings: dict[str, Any], source: WeightSource) -> None:
         check_transformers()
@@ -107,7 +58,7 @@ class TextEncoder:
         """The tensors that a file must have. The text layers are all alike, so only one is built."""
         single = copy.deepcopy(self._config)
         single.text_config.num_hidden_layers = 1
-        tensors = _empty_network(single).state_dict()
+        tensors = empty_qwen(single).state_dict()
         return {
             name.replace(".layers.0.", f".layers.{index}."): tensor
             for index in range(DEPTH)
@@ -115,74 +66,82 @@ class TextEncoder:
         }
 
     def working_bytes(self, tokens: int, device: torch.device, dtype: torch.dtype) -> int:
-        """The memory to encode in: the widest matrix as stored, cast and prefetched, and the MLP's work."""
+        """A lone prompt needs the widest matrix as stored, cast and prefetched, and the MLP's work."""
         widest = self._config.text_config.intermediate_size
         matrices = 2 + (_AHEAD if has_streams(device) else 0)
         return (matrices * widest * self.width + 8 * widest * tokens) * dtype.itemsize
 
-    @torch.no_grad()
+    def group_bytes(self, prompts: Sequence["QwenInputs"], device: torch.device, dtype: torch.dtype) -> int:
+        """On the device, several prompts also need a whole layer or the vision tower, and all their states."""
+        lengths, text = [len(shown.ids) for shown in prompts], self._config.text_config
+        alone = self.working_bytes(max(lengths), device, dtype)
+        if len(prompts) == 1:
+            return alone
+        heads = text.num_attention_heads + text.num_key_value_heads
+        held = self.width * (3 * text.intermediate_size + 2 * heads * text.head_dim)
+        if any(shown.vision for shown in prompts):
+            held = max(held, self._vision_weights())
+        if has_streams(device):
+            held += (_AHEAD_OF_GROUP - _AHEAD) * text.intermediate_size * self.width
+        return alone + (held + sum(lengths) * (self.width + 2 * text.head_dim)) * dtype.itemsize
+
+    def waiting_bytes(self, shown: "QwenInputs", dtype: torch.dtype) -> int:
+        """In RAM, a prompt of a group needs its pixels, what the vision tower makes of them, and its result."""
+        copies = 1
+        if shown.vision:
+            copies += len(self._config.vision_config.deepstack_visual_indexes)
+        given = sum(tensor.nbytes for tensor in (*shown.vision.values(), *shown.embedded.values()))
+        return given + copies * len(shown.ids) * self.width * dtype.itemsize
+
     def encode(
-        self, shown: "QwenInputs", device: torch.device, dtype: torch.dtype, progress: Progress = no_progress
+        self,
+        shown: "QwenInputs",
+        device: torch.device,
+        dtype: torch.dtype,
+        progress: Progress = no_progress,
+        kept: KeptWeights | None = None,
     ) -> Tensor:
-        """The prompt's hidden states, as [tokens, width] on the CPU."""
-        network = self._streaming_network(device, dtype, shown.embedded)
-        steps = [*(network.visual.blocks if shown.vision else ()), *network.language_model.layers]
-        done = count(1)
-        for layer in steps:
-            layer.register_forward_hook(lambda *_: progress(next(done), len(steps)))
-        ids = shown.ids[None].to(device)
-        is_image, is_video = ids == self._config.image_token_id, ids == self._config.video_token_id
-        with prefetch_streamed((layer for step in steps for layer in step.modules()), device, _AHEAD):
-            output = network(
-                input_ids=ids,
-                attention_mask=torch.ones_like(ids),
-                mm_token_type_ids=is_image * _IMAGE_TOKEN_TYPE + is_video * _VIDEO_TOKEN_TYPE,
-                use_cache=False,
-                **{name: value.to(device) for name, value in shown.vision.items()},
-            )
-        return output.last_hidden_state[0].cpu()
+        """This gives the prompt's hidden states, as [tokens, width] on the CPU."""
+        return self.encode_group([shown], device, dtype, progress, kept)[0]
 
-    def _streaming_network(
-        self, device: torch.device, dtype: torch.dtype, embedded: Mapping[int, Tensor]
-    ) -> Any:
-        from transformers import AttentionInterface
+    @torch.no_grad()
+    def encode_group(
+        self,
+        prompts: Sequence["QwenInputs"],
+        device: torch.device,
+        dtype: torch.dtype,
+        progress: Progress = no_progress,
+        kept: KeptWeights | None = None,
+    ) -> list[Tensor]:
+        """This gives each prompt's states, with one read of the weights for all.
 
-        AttentionInterface.register(_ATTENTION, _attention)
-        network = _empty_network(copy.deepcopy(self._config))
-        network.set_attn_implementation(_ATTENTION)
-        for name, layer in list(network.named_modules()):
-            if isinstance(layer, nn.Linear):
-                read = partial(_read_exact, self._source, name)
-                network.set_submodule(name, StreamedLinear(layer.weight.shape, read))
-        tokens = "language_model.embed_tokens"
-        network.set_submodule(tokens, _StreamedEmbedding(self._source, tokens, dtype, embedded))
-        small = {name: self._source.plain(name).to(device, dtype) for name in network.state_dict()}
-        network.load_state_dict(small, assign=True)
-        for name, table in self._rotary_tables().items():
-            owner, _, leaf = name.rpartition(".")
-            setattr(network.get_submodule(owner), leaf, table.to(device))
-        return network.eval()
+        The prompts take turns at a layer and are never batched, so each gives the bits that it gives alone.
+        """
+        source = self._source if kept is None else kept.over(self._source)
+        network = QwenNetwork(self._config, source, device, dtype)
+        # A prompt's pictures go through the vision tower together, and then its videos.
+        looks = sum(name.startswith("pixel_values") for shown in prompts for name in shown.vision)
+        blocks = list(network.vision.blocks) if looks else []
+        done, total = count(1), looks * len(blocks) + len(prompts) * len(network.layers)
+        steps = [*blocks, *network.layers]
+        for step in steps:
+            step.register_forward_hook(lambda *_: progress(next(done), total))
 
-    def _rotary_tables(self) -> dict[str, Tensor]:
-        """No file stores these, and the meta device computes none: take them from a Qwen with no layers."""
-        hollow = copy.deepcopy(self._config)
-        text, vision = hollow.text_config, hollow.vision_config
-        text.num_hidden_layers, text.vocab_size, text.pad_token_id = 0, 1, None
-        vision.depth, vision.deepstack_visual_indexes = 0, []
-        vision.spatial_merge_size = vision.patch_size = 1
-        vision.out_hidden_size = vision.num_position_embeddings = 1
-        with torch.random.fork_rng(devices=[]):
-            return dict(_qwen(hollow).named_buffers())
+        is_group = len(prompts) > 1
+        hold = holding if is_group else nullcontext  # a lone prompt needs one matrix at a time
+        ahead = _AHEAD_OF_GROUP if is_group else _AHEAD
+        with prefetch_streamed((layer for step in steps for layer in step.modules()), device, ahead):
+            with hold(network.vision):
+                passages = [network.begin(shown) for shown in prompts]
+            for layer in network.layers:
+                with hold(layer):
+                    for passage in passages:
+                        passage.go_through(layer)
+        return [passage.states[0].cpu() for passage in passages]
 
-
-def _empty_network(config: Any) -> Any:
-    with without_weights():
-        network = _qwen(config)
-    network.language_model.norm = nn.Identity()  # H3 takes the states before the final norm
-    return network
-
-
-def _qwen(config: Any) -> Any:
-    from transformers import Qwen3VLModel
-
-    return Qwen3VLModel(config)
+    def _vision_weights(self) -> int:
+        vision = self._config.vision_config
+        block = vision.hidden_size * (4 * vision.hidden_size + 2 * vision.intermediate_size)
+        merged = vision.hidden_size * vision.spatial_merge_size**2
+        mergers = 1 + len(vision.deepstack_visual_indexes)
+        return vision.depth * block + mergers * merged * (merged + vision.out_hidden_size)

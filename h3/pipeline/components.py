@@ -34,12 +34,19 @@ class Components:
     """Each file is opened at its first use, and again only if it has changed."""
 
     def __init__(
-        self, options: ModelOptions, state_dir: Path | None, keep_models: bool = False, info: RankInfo = ALONE
+        self,
+        options: ModelOptions,
+        state_dir: Path | None,
+        keep_models: bool = False,
+        info: RankInfo = ALONE,
+        keep_text_encoder: bool = False,
     ) -> None:
+        """The text encoder is worth keeping with the other models only if further prompts may follow."""
         self._folder, self._state_dir = options.open_folder(), state_dir
         self.lora_choices = _lora_choices(options, self._folder)
         context = options.open_context(info)
-        self.context = replace(context, networks=NetworkCache(context.device) if keep_models else None)
+        networks = NetworkCache(context.device, keep_text_encoder, context.ram_budget)
+        self.context = replace(context, networks=networks if keep_models else None)
         self._opened: dict[Hashable, tuple[Any, list[str]]] = {}
         self._lock, self.cancelled = threading.RLock(), threading.Event()
 
@@ -125,7 +132,7 @@ class Components:
     def unload(self) -> None:
         with self._lock:
             if self.context.networks is not None:
-                self.context.networks.clear()
+                self.context.networks.unload()
 
     def stop_if_cancelled(self) -> None:
         if self.cancelled.is_set():

@@ -1,5 +1,6 @@
 """Loaded networks that wait for their next use: on the device while there is room, and else in RAM."""
 
+import math
 from collections.abc import Callable, Hashable
 from itertools import chain
 from typing import Any, TypeVar
@@ -8,17 +9,27 @@ import torch
 from torch import nn
 
 from ..base.memory import SPARE_BYTES, free_bytes, ram_budget, release_memory
+from ..models.kept_weights import KeptWeights, stored_bytes
+from ..models.linears import StreamedLinear
 
 Network = TypeVar("Network", bound=nn.Module)
 
 
 class NetworkCache:
-    """Has one network for each role. A network's `key` is all that it was loaded from."""
+    """Has one network for each role. A network's `key` is all that it was loaded from.
 
-    def __init__(self, device: torch.device) -> None:
+    With `keeps_text`, the text encoder's weights stay in whatever RAM the networks leave. `weight_ram` then
+    bounds those weights and what the networks have in RAM together.
+    """
+
+    def __init__(self, device: torch.device, keeps_text: bool = False, weight_ram: int | None = None) -> None:
         self._device = device
         self._kept: dict[Hashable, tuple[object, Any]] = {}
         self._has_room_for: object = None
+        self._most_needed: dict[Hashable, int] = {}
+        self._weight_ram = math.inf if weight_ram is None else weight_ram
+        self._text_limit = self._weight_ram
+        self.text_weights = KeptWeights(lambda: self._text_limit) if keeps_text else None
 
     def find(self, role: Hashable, key: object) -> Any:
         """The role's network, or None. One that was loaded from anything else is let go."""
@@ -41,17 +52,28 @@ class NetworkCache:
     def make_room(self, needed: int, role: Hashable = None) -> None:
         """Moves the other roles' networks off the device, the smallest first, until `needed` bytes fit."""
         self._has_room_for = None
+        self.leave_ram(self._ram_wanted(needed, role))
         for other in sorted(self._kept, key=self.resident_bytes):
             release_memory(self._device)
             if free_bytes(self._device) + self.resident_bytes(role) >= needed + SPARE_BYTES:
                 return
             if other == role or not (size := self.resident_bytes(other)):
                 continue
+            self.leave_ram(size + self._ram_wanted(needed, role))
             if size < ram_budget(self._device):
                 self._kept[other][1].cpu()
             else:
                 del self._kept[other]
         release_memory(self._device)
+
+    def leave_ram(self, needed: int) -> None:
+        """The text encoder's weights give way, until a network can take `needed` more bytes of RAM."""
+        if self.text_weights is not None:
+            self._text_limit = self._weight_ram - needed - sum(map(self._offloaded_bytes, self._kept))
+            self.text_weights.give_way(needed)
+
+    def all_resident_bytes(self) -> int:
+        return sum(map(self.resident_bytes, self._kept))
 
     def resident_bytes(self, role: Hashable) -> int:
         network = self._kept[role][1] if role in self._kept else nn.Module()
@@ -59,7 +81,30 @@ class NetworkCache:
         return sum(tensor.nbytes for tensor in tensors if tensor.device.type == self._device.type)
 
     def clear(self, *roles: Hashable) -> None:
-        """Lets go of these, or else of all."""
+        """Lets go of these networks, or else of all. The text encoder's weights give way as each loads."""
         for role in roles or list(self._kept):
             self._kept.pop(role, None)
         release_memory(self._device)
+
+    def unload(self) -> None:
+        """This lets go of everything, the text encoder's weights included."""
+        if self.text_weights is not None:
+            self.text_weights.release()
+        self.clear()
+
+    def _ram_wanted(self, needed: int, role: Hashable) -> int:
+        """A network that is about to load may put all of itself in RAM. On a CPU, its work is there too."""
+        if role is not None:
+            self._most_needed[role] = max(needed, self._most_needed.get(role, 0))
+            if role not in self._kept:
+                return self._most_needed[role]
+        if self._device.type in ("cpu", "mps"):
+            return max(0, needed - self.resident_bytes(role))
+        return 0
+
+    def _offloaded_bytes(self, role: Hashable) -> int:
+        """This counts the network's weights that wait in RAM, and not on the device."""
+        network = self._kept[role][1]
+        whole = sum(tensor.nbytes for tensor in chain(network.parameters(), network.buffers()))
+        streamed = [layer.kept for layer in network.modules() if isinstance(layer, StreamedLinear)]
+        return whole - self.resident_bytes(role) + sum(map(stored_bytes, filter(None, streamed)))

@@ -82,8 +82,8 @@ class H3Pipeline:
             lora_skip_adaln: leaves out the AdaLN keys that the model cannot take.
             device: a `torch.device` or its name. The default is `H3_DEVICE`, else the best there is.
             dtype: bfloat16 or float32, as a `torch.dtype` or its name. The default suits the device.
-            weight_memory, weight_ram: the most GB of the DiT on the device, and in RAM beside it.
-            keep_models: keeps loaded networks between calls, as far as memory allows.
+            weight_memory, weight_ram: the most GB of the DiT on the device, and of weights in RAM beside it.
+            keep_models: keeps the networks and the text encoder's weights between calls, as memory allows.
             state_dir: where steps and encoded prompts are saved. The default is your cache folder.
             resume: False saves nothing there, and uses nothing that was saved.
         """
@@ -105,7 +105,7 @@ class H3Pipeline:
             weight_ram=weight_ram,
         )
         state = state_folder(state_dir).absolute() if resume else None
-        return cls(Components(options.anchored(), state, keep_models))
+        return cls(Components(options.anchored(), state, keep_models, keep_text_encoder=True))
 
     def generate(
         self,

@@ -1,11 +1,13 @@
 """A whole film enlarged and sampled again, with our own networks."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from ..media.film import Film
+from ..models.dit import Text
 from ..request.refinement import Refined
 from .context import Context
-from .encode_stage import encode_text
+from .encode_stage import encoding_prompts
 from .encoding import encode_conditions
 from .passes import ClipPasses
 from .refining import enlarge_film, refining_take
@@ -19,11 +21,15 @@ def refine_film(context: Context, render: Render, film: Film, clips: Sequence[Re
     if canvas != film.canvas or any(clip.shot.encodes_pictures for clip in clips):
         render.video_vae.config.check_encoder()
     with context.releasing_memory("Encoding"):
-        texts = [encode_text(context, render.text_encoder, *clip) for clip in clips]
+        texts: dict[int, Text] = {}
+        with encoding_prompts(context, render.text_encoder) as queue:
+            for index, clip in enumerate(clips):
+                shown = render.text_encoder.processor.process(clip.prompt, clip.shot.shown())
+                queue.add(shown, partial(texts.__setitem__, index), context.note)
         encoders = frame_encoder(context, render.video_vae), sound_encoder(context, render.audio_vae)
         takes = [
-            refining_take(film, index, clip.prompt, text, encode_conditions(clip.shot, *encoders))
-            for index, (clip, text) in enumerate(zip(clips, texts, strict=True))
+            refining_take(film, index, clip.prompt, texts[index], encode_conditions(clip.shot, *encoders))
+            for index, clip in enumerate(clips)
         ]
         decode = window_decoder(context, render.video_vae)
         larger = enlarge_film(film, canvas, decode, encoders[0], context.watch("Enlarging"))

@@ -3,19 +3,20 @@
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from ..base.identity import digest, path_identity
-from ..base.progress import no_notes, no_progress
+from ..base.progress import Progress, no_notes, no_progress
 from ..base.splitting import split_evenly
 from ..diffusion.geometry import SAMPLES_PER_LATENT
 from ..diffusion.latents import Condition, Latents
 from ..models.dit import Text
 from ..pipeline.context import Context
-from ..pipeline.encode_stage import encode_text
+from ..pipeline.encode_stage import encode_text, encoding_prompts
 from ..pipeline.encoding import encode_conditions, visual_levels
 from ..pipeline.store import Store
 from ..pipeline.vaes import frame_encoder, sound_encoder
@@ -39,17 +40,19 @@ class ExampleCache:
         self._arithmetic = context.dtype, context.device.type
         self._encoders = self._open_encoders()
 
-    def fill(self, items: Sequence[Bucketed]) -> None:
+    def fill(self, items: Sequence[Bucketed], with_empty_prompt: bool = False) -> None:
         """Qwen first and then the VAEs, so that they never share the device with each other or the DiT."""
         ranks = self._context.ranks
         own = split_evenly(range(len(items)), ranks.count)[ranks.rank]
-        for stage, encode in ("Reading the captions", self._text), ("Encoding the clips", self._media):
+        read_captions = partial(self._read_captions, with_empty_prompt=with_empty_prompt)
+        for stage, encode in (
+            ("Reading the captions", read_captions),
+            ("Encoding the clips", self._encode_clips),
+        ):
             with self._context.releasing_memory(stage):
                 # Ranks of one machine share the folder, so each finds the others' part done.
                 for part in [items[own.start : own.stop]] * (ranks.count > 1) + [items]:
-                    for done, item in enumerate(part, start=1):
-                        encode(item)
-                        self._watch(stage)(done, len(part))
+                    encode(part, self._watch(stage))
                     ranks.barrier()
                 self._encoders = self._open_encoders()
 
@@ -66,7 +69,35 @@ class ExampleCache:
         def encode() -> Tensors:
             return encode_text(self._context, self._networks.text_encoder, _EMPTY_PROMPT, plan_shot())._asdict()
 
-        return Text(**self._cached(encode, _EMPTY_PROMPT, self._networks.text_encoder.weights.identity))
+        return Text(**self._cached(encode, self._empty_key()))
+
+    def _read_captions(self, items: Sequence[Bucketed], progress: Progress, with_empty_prompt: bool) -> None:
+        """The captions wait in a queue, so that many share one read of the text encoder."""
+        part, seen = self._networks.text_encoder, 0
+
+        def report(step: int = 0, steps: int = 1) -> None:
+            owed = len(queue) - len(queue) * step // steps
+            progress(max(0, seen - owed), len(items))
+
+        def keep(key: str, text: Text) -> None:
+            self._store.write(key, text._asdict())
+
+        with encoding_prompts(self._context, part, report) as queue:
+            if with_empty_prompt and self._store.read(self._empty_key()) is None:
+                queue.add(part.processor.process(_EMPTY_PROMPT), partial(keep, self._empty_key()))
+            for item in items:
+                row, key = item.footage.row, self._text_key(item)
+                if self._store.read(key) is None:
+                    with blaming(row.location):
+                        shown = part.processor.process(row.prompt, item.shot().shown())
+                    queue.add(shown, partial(keep, key), guard=partial(blaming, row.location))
+                seen += 1
+                report()
+
+    def _encode_clips(self, items: Sequence[Bucketed], progress: Progress) -> None:
+        for done, item in enumerate(items, start=1):
+            self._media(item)
+            progress(done, len(items))
 
     def _text(self, item: Bucketed) -> Text:
         row, part = item.footage.row, self._networks.text_encoder
@@ -75,16 +106,24 @@ class ExampleCache:
             with blaming(row.location):
                 return encode_text(self._context, part, row.prompt, item.shot())._asdict()
 
+        return Text(**self._cached(encode, self._text_key(item)))
+
+    def _text_key(self, item: Bucketed) -> str:
+        row = item.footage.row
         shown = _described(item) if row.media or item.own_keyframes else None
         embeddings = [path_identity(path) for path in self._networks.embeddings([row])]
-        return Text(**self._cached(encode, row.prompt, shown, embeddings, part.weights.identity))
+        return self._key(row.prompt, shown, embeddings, self._networks.text_encoder.weights.identity)
+
+    def _empty_key(self) -> str:
+        return self._key(_EMPTY_PROMPT, self._networks.text_encoder.weights.identity)
 
     def _media(self, item: Bucketed) -> Tensors:
         def encode() -> Tensors:
             with blaming(item.footage.row.location):
                 return self._encode_media(item)
 
-        return self._cached(encode, _described(item), [vae.weights.identity for vae in self._networks.vaes])
+        vaes = [vae.weights.identity for vae in self._networks.vaes]
+        return self._cached(encode, self._key(_described(item), vaes))
 
     @torch.no_grad()
     def _encode_media(self, item: Bucketed) -> Tensors:
@@ -102,8 +141,10 @@ class ExampleCache:
             tensors |= {name: latent for name, latent in streams.items() if latent is not None}
         return tensors
 
-    def _cached(self, encode: Callable[[], Tensors], *inputs: object) -> Tensors:
-        key = digest(self._arithmetic, *inputs)
+    def _key(self, *inputs: object) -> str:
+        return digest(self._arithmetic, *inputs)
+
+    def _cached(self, encode: Callable[[], Tensors], key: str) -> Tensors:
         if (tensors := self._store.read(key)) is None:
             self._store.write(key, tensors := {name: each.contiguous() for name, each in encode().items()})
         return tensors

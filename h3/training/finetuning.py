@@ -127,8 +127,9 @@ class _Teacher:
         self._run, self._context, self._folder, self._learner = run, context, folder, learner
         settings, self._shifts = run.settings, run.networks.dit.shifts
         self._cache = cache = ExampleCache(context, run.networks, folder.encoded)
-        self._guidance = Guidance(settings.guidance, cache.empty_prompt()) if settings.guidance > 1 else None
-        cache.fill(everything := [*run.clips, *run.samples])
+        everything, is_guided = [*run.clips, *run.samples], settings.guidance > 1
+        cache.fill(everything, with_empty_prompt=is_guided)
+        self._guidance = Guidance(settings.guidance, cache.empty_prompt()) if is_guided else None
 
         extent = max((_extent(cache[clip]) for clip in everything), key=lambda extent: extent.rows)
         dit, offload = load_dit(context, run.networks, extent, _UNSHARDED)

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from ..base.errors import H3Error
 from ..base.progress import no_notes, no_progress
 from ..pipeline.context import Context
-from ..pipeline.encode_stage import encode_clip, encode_text
+from ..pipeline.encode_stage import encode_clip, encode_text, encoding_prompts
 from ..pipeline.store import Store
 from ..weights.folders import CheckpointFolder
 from ..weights.parts import AudioVaePart, DiTPart, TextEncoderPart, VideoVaePart, check_fit
@@ -55,6 +56,19 @@ class Networks:
             with blaming(row.location):
                 paths += self.text_encoder.processor.embeddings.named_in(row.prompt)
         return list(dict.fromkeys(paths))
+
+    def read_ahead(self, context: Context, rows: Sequence[Row], size: Size, store: Store, room: int) -> int:
+        """This leaves the rows' prompts in the store, and gives how many of them fitted in `room` bytes."""
+        part = self.text_encoder
+        with encoding_prompts(replace(context, store=store), part) as queue:
+            for count, row in enumerate(rows):
+                with blaming(row.location):
+                    shown = part.processor.process(row.prompt, row.shot(size).shown())
+                room -= len(shown.ids) * part.encoder.width * context.dtype.itemsize
+                if room < 0:
+                    return count
+                queue.add(shown, lambda text: None, guard=partial(blaming, row.location))
+        return len(rows)
 
     def encode(self, context: Context, policy: Policy, row: Row, size: Size, store: Store) -> Prompt:
         # Prompts come round again and again, in the middle of training's own progress.

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from ..base.memory import release_memory
 from ..base.progress import Progress
 from ..base.splitting import split_evenly
 from ..diffusion.sampler_settings import SamplerSettings
 from ..distributed.agreement import check_alike
 from ..distributed.ranks import Ranks
 from ..pipeline.context import Context
-from ..pipeline.store import Store
+from ..pipeline.store import LIMIT_BYTES, Store
 from .checkpoint import REWARD_FORMAT, History, Identity, OfPath, file_identities
 from .iteration import Trainer, runs_in_lockstep
 from .learner import Learner
@@ -25,6 +26,7 @@ from .scoring import Scorer
 from .settings import Settings
 
 _UNEVEN = "the groups, their clips or the updates do not divide evenly among them"
+_ROWS_AHEAD = 64  # whose prompts share a read of the text encoder
 
 
 @dataclass(frozen=True)
@@ -66,8 +68,12 @@ class Run(Method[RewardFolder]):
     def begin(self, context: Context, folder: RewardFolder, learner: Learner, remaining: range) -> Work:
         clips: list[bytes] = []
         trainer, warned = self._trainer(context, folder, learner, remaining, clips.append), set()
+        read: set[int] = set()
 
         def iterate(iteration: int, progress: Progress) -> Metrics:
+            nonlocal read
+            if not read.issuperset(self._own_rows(context.ranks, iteration)):
+                read = self._read_ahead(context, folder, range(iteration, remaining.stop))
             draws = plan_iteration(self.settings, iteration, len(self.rows))
             outcome = trainer.iterate(draws, progress)
             _write_clips(context.ranks, folder, draws, clips)
@@ -110,6 +116,22 @@ class Run(Method[RewardFolder]):
             scorer,
             ranks,
         )
+
+    def _own_rows(self, ranks: Ranks, iteration: int) -> list[int]:
+        draws = plan_iteration(self.settings, iteration, len(self.rows))
+        return [draws[index].row for index in split_evenly(range(len(draws)), ranks.count)[ranks.rank]]
+
+    def _read_ahead(self, context: Context, folder: RewardFolder, coming: range) -> set[int]:
+        """This encodes the next prompts that this rank needs, and gives their rows."""
+        wanted: dict[int, Row] = {}
+        for iteration in coming[:_ROWS_AHEAD]:
+            if len(wanted) < _ROWS_AHEAD:
+                wanted |= {row: self.rows[row] for row in self._own_rows(context.ranks, iteration)}
+        store = Store(folder.encoded, context.note)
+        room = LIMIT_BYTES // 2 // context.ranks.info.local_world_size  # or the store would drop them unused
+        count = self.networks.read_ahead(context, list(wanted.values()), self.size, store, room)
+        release_memory(context.device)
+        return set(list(wanted)[:count])
 
     def _extent(self, row: Row) -> Extent:
         with blaming(row.location):

@@ -7,7 +7,9 @@ the page file. Its errors also name neither the file nor the cause.
 import json
 import math
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +18,13 @@ import torch
 from torch import Tensor
 
 from ..base.errors import H3Error
+from ..base.splitting import split_evenly
 from ..models.gguf_blocks import BLOCK_TYPES
 from .gguf_header import MAGIC, Entry, read_gguf_header
 
 MAX_HEADER_BYTES = 100_000_000
 _LENGTH_BYTES = 8
+_READERS, _PIECE_BYTES = 4, 16 << 20  # one thread fills fresh memory more slowly than an SSD can
 DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -75,12 +79,12 @@ class StoredTensor:
 
     def read(self) -> Tensor:
         data = torch.empty(self.size, dtype=torch.uint8, device="cpu")
-        try:
-            with self.path.open("rb") as file:
-                file.seek(self.offset)
-                count = file.readinto(data.numpy().data)
-        except OSError as error:
-            raise unreadable(self.path, error) from None
+        room, readers = data.numpy().data, min(_READERS, self.size // _PIECE_BYTES)
+        if readers < 2:
+            count = self._read_into(room, range(self.size))
+        else:
+            with ThreadPoolExecutor(readers, "h3-read") as pool:
+                count = sum(pool.map(partial(self._read_into, room), split_evenly(range(self.size), readers)))
         if count != self.size:
             raise H3Error(f"{self.path} was cut short after it was opened. Restore it and load it again.")
         if self.block_type and not self.is_packed:
@@ -91,6 +95,14 @@ class StoredTensor:
     def row(self, index: int) -> "StoredTensor":
         size = self.size // self.shape[0]
         return replace(self, offset=self.offset + index * size, shape=self.shape[1:])
+
+    def _read_into(self, room: memoryview, piece: range) -> int:
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self.offset + piece.start)
+                return file.readinto(room[piece.start : piece.stop])
+        except OSError as error:
+            raise unreadable(self.path, error) from None
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,8 +1,9 @@
-"""The streaming text encoder as a CLIP. It holds no weights, so the host only makes room for its work."""
+"""The streaming text encoder as a CLIP. The host has no weights to move, and only makes room for its work."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
+import comfy.model_management
 import comfy.sd
 import torch
 from comfy.supported_models_base import ClipTarget
@@ -11,16 +12,22 @@ from torch import Tensor, nn
 from ...h3.base.devices import compute_dtype
 from ...h3.base.errors import H3Error
 from ...h3.diffusion.geometry import FPS
+from ...h3.models.dit import Text
+from ...h3.models.kept_weights import KeptWeights
+from ...h3.pipeline.prompt_queue import fit_together
 from ...h3.request.labels import SHOWN_FRAME_STEP, Shown, ShownSound, ShownVideo
 from ...h3.request.qwen_inputs import QwenInputs
 from ...h3.weights.parts import TextEncoderPart
 from .catalogue import embeddings
-from .data import TOKEN_TAGS
+from .data import TOKEN_TAGS, text_of
 from .identity import remember_weights
 from .media import to_picture
+from .text_ram import RamLimit
 from .watching import progress_bar
 
 _TOKENS = "h3pack"
+_GROUP = "h3pack_group"  # several prompts, whose states come back end to end
+_DEVICE_SHARE = 0.5  # of its memory, that a group may ask the host for
 
 
 class _Tokenizer:
@@ -45,6 +52,7 @@ class _Encoder(nn.Module):
     def __init__(self, part: TextEncoderPart) -> None:
         super().__init__()
         self.part = part
+        self.kept = KeptWeights(RamLimit())
         self.dtypes: set[torch.dtype] = set()
         self._device = torch.device("cpu")
 
@@ -56,14 +64,18 @@ class _Encoder(nn.Module):
             raise H3Error("H3 reads one fixed layer of its text encoder. Remove CLIP Set Last Layer.")
         self._device = options.get("execution_device", self._device)
 
-    def memory_estimation_function(self, tokens: Mapping[str, QwenInputs], device: torch.device) -> int:
-        rows = len(tokens[_TOKENS].ids) if _TOKENS in tokens else 0  # `load_model` can come with no prompt
-        return self.part.encoder.working_bytes(rows, device, compute_dtype(device))
+    def memory_estimation_function(self, tokens: Mapping[str, Any], device: torch.device) -> int:
+        prompts = _prompts_in(tokens)
+        if not prompts:  # `load_model` can come with none
+            return self.part.encoder.working_bytes(0, device, compute_dtype(device))
+        return self.part.encoder.group_bytes(prompts, device, compute_dtype(device))
 
-    def encode_token_weights(self, tokens: Mapping[str, QwenInputs]) -> tuple[Tensor, None, dict[str, Tensor]]:
-        shown = tokens[_TOKENS]
-        states = self.part.encoder.encode(shown, self._device, compute_dtype(self._device), progress_bar())
-        return states[None].float(), None, {TOKEN_TAGS: shown.tags}
+    def encode_token_weights(self, tokens: Mapping[str, Any]) -> tuple[Tensor, None, dict[str, Tensor]]:
+        prompts, device = _prompts_in(tokens), self._device
+        states = self.part.encoder.encode_group(
+            prompts, device, compute_dtype(device), progress_bar(), self.kept
+        )
+        return torch.cat(states)[None].float(), None, {TOKEN_TAGS: torch.cat([each.tags for each in prompts])}
 
 
 def load_clip(part: TextEncoderPart) -> Any:
@@ -77,6 +89,29 @@ def load_clip(part: TextEncoderPart) -> Any:
 
 def is_ours(clip: Any) -> bool:
     return isinstance(clip.tokenizer, _Tokenizer)
+
+
+def group_fits(clip: Any, group: Sequence[Mapping[str, QwenInputs]]) -> bool:
+    """This tells whether our CLIP has the memory to encode these tokenised prompts together."""
+    device, prompts = clip.patcher.load_device, [tokens[_TOKENS] for tokens in group]
+    if device.type == "cpu":
+        room = comfy.model_management.get_free_memory(device)
+    else:  # the host moves its other models off
+        room = comfy.model_management.get_total_memory(device)
+    encoder = clip.cond_stage_model.part.encoder
+    return fit_together(encoder, prompts, device, compute_dtype(device), int(room * _DEVICE_SHARE))
+
+
+def encode_group(clip: Any, group: Sequence[Mapping[str, QwenInputs]]) -> list[Text]:
+    """This encodes tokenised prompts with one read of our CLIP's weights."""
+    prompts = [tokens[_TOKENS] for tokens in group]
+    joined = text_of(clip.encode_from_tokens_scheduled({_GROUP: prompts}))
+    states = joined.states.split([len(shown.ids) for shown in prompts])
+    return [Text(own.clone(), shown.tags) for own, shown in zip(states, prompts, strict=True)]
+
+
+def _prompts_in(tokens: Mapping[str, Any]) -> list[QwenInputs]:
+    return [tokens[_TOKENS]] if _TOKENS in tokens else tokens.get(_GROUP, [])
 
 
 def _load_patcher(part: TextEncoderPart, disable_dynamic: bool = False) -> Any:

@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,40 +13,68 @@ from torch import Tensor
 
 from ...h3.base.errors import H3Error
 from ...h3.base.identity import digest
-from ...h3.base.progress import Note
+from ...h3.base.progress import Note, Progress
 from ...h3.models.dit import Text
-from ...h3.pipeline.prompt_cache import cached_text
+from ...h3.pipeline.prompt_queue import PromptQueue
 from ...h3.pipeline.store import Store
 from ...h3.request.embeddings import EmbeddingName, split_prompt
 from ...h3.request.labels import Shown, ShownSound, ShownVideo
 from ...h3.request.qwen_inputs import H3_TOKENS
+from ...h3.request.shot import Shot
 from ...h3.weights.embeddings import KEY
 from . import catalogue
-from .clip import is_ours
+from .clip import encode_group, group_fits, is_ours
 from .data import TOKEN_TAGS, Conditioning, extras_of, text_of, to_conditioning
 from .identity import patcher_identity
+from .watching import stop_if_cancelled
 
 _TAG = re.compile(r"</?d>|<\|[a-z_]{1,24}\|>")
 _ANOTHER_MODEL = "The input clip has another model's text encoder. Connect H3's Qwen3-VL-32B."
 
 
-def encode_prompt(
-    clip: Any, prompt: str, shown: Sequence[Shown], store: Store | None, note: Note
-) -> Conditioning:
-    tokens = _tokenize(clip, prompt, [_to_item(item) for item in shown])
+class Asked(NamedTuple):
+    """This is a prompt to encode with its shot, and where the notes about it go."""
 
-    def encode() -> Text:
-        conditioning = clip.encode_from_tokens_scheduled(tokens)
-        if TOKEN_TAGS not in extras_of(conditioning):
-            raise H3Error(_ANOTHER_MODEL)
-        return text_of(conditioning)
+    prompt: str
+    shot: Shot
+    note: Note
 
+
+def encode_prompts(clip: Any, asked: Sequence[Asked], store: Store | None) -> list[Conditioning]:
+    """This encodes each prompt. With our CLIP, as many as fit in memory share one read of the weights."""
     if clip.apply_hooks_to_conds:
         raise H3Error(
             "The input clip carries hooks, which H3 Text Encode does not apply. Use a LoRA node instead."
         )
-    encoder = None if store is None else digest(patcher_identity(clip.patcher), clip.layer_idx)
-    return to_conditioning(cached_text(store, encoder, tokens, encode, note))
+    identity = None
+    if store is not None or len(asked) > 1:
+        identity = digest(patcher_identity(clip.patcher), clip.layer_idx)
+    queue = PromptQueue(_ClipEncoder(clip), identity, store)
+    texts: dict[int, Text] = {}
+    for index, (prompt, shot, note) in enumerate(asked):
+        stop_if_cancelled()
+        tokens = _tokenize(clip, prompt, [_to_item(item) for item in shot.shown()])
+        queue.add(tokens, partial(texts.__setitem__, index), note)
+    queue.finish()
+    return [to_conditioning(texts[index]) for index in range(len(asked))]
+
+
+@dataclass(frozen=True)
+class _ClipEncoder:
+    """This is a CLIP as a queue of prompts uses it. A stock one takes them one at a time."""
+
+    clip: Any
+
+    def fits(self, group: Sequence[Any]) -> bool:
+        return is_ours(self.clip) and group_fits(self.clip, group)
+
+    def encode(self, group: Sequence[Any], progress: Progress, is_last: bool) -> list[Text]:
+        if len(group) > 1:
+            return encode_group(self.clip, group)
+        conditioning = self.clip.encode_from_tokens_scheduled(group[0])
+        if TOKEN_TAGS not in extras_of(conditioning):
+            raise H3Error(_ANOTHER_MODEL)
+        return [text_of(conditioning)]
 
 
 def token_notes(clip: Any, prompt: str) -> list[str]:

@@ -13,13 +13,14 @@ from torch import Tensor
 
 from ...base.errors import H3Error
 from ...base.identity import digest
+from ...base.progress import Reporter
 from ...diffusion.latents import Condition
 from ...media.film import Film, Segment
 from ...models.dit import Text
 from ...request.redo import Redo
 from ..clip import Clip
 from ..context import Context
-from ..encode_stage import encode_text
+from ..encode_stage import encode_text, encoding_prompts
 from ..encoding import encode_shot
 from ..render import Render, denoise
 from ..store import Store
@@ -46,8 +47,13 @@ class Sampler:
             self._items = sorted(self._new, key=lambda item: item.order)
 
     def encode_all(self) -> None:
-        self._prepare(self._new, self._text, "Reading the prompt of")
-        self._prepare([item for item in self._new if item.has_media], self._media, "Encoding the media of")
+        def encode_media(item: Item, context: Context, render: Render) -> None:
+            with context.releasing_memory("Encoding"):
+                self._media(item, context, render)
+
+        if self._new:
+            self._read_prompts()
+        self._prepare([item for item in self._new if item.has_media], encode_media, "Encoding the media of")
 
     def denoise_all(self) -> None:
         failed: set[Item] = set()  # the items that follow one that has no latents
@@ -104,13 +110,35 @@ class Sampler:
         def make(item: Item, context: Context, render: Render) -> Film:
             if item in wanted and item.error is None:
                 self._announce(work, item, wanted)
-                with self._session.surviving(item), context.releasing_memory("Encoding"):
+                with self._session.surviving(item):
                     check_unchanged(self._session, item, context, render)
                     encode(item, context, render)
             return stand_in(context, render)
 
         if wanted := set(items):
             self._run(lambda item, previous: self._session.call(item, partial(make, item), previous))
+
+    def _read_prompts(self) -> None:
+        """The rows wait in a queue, so that many share one read of the text encoder."""
+        session, components = self._session, self._session.components
+        queued: set[str] = set()
+
+        def enqueue(item: Item, own: Context, render: Render) -> None:
+            key = session.identities.request(own, render, item.keywords)
+            if key not in queued and self._store.read(key) is None:
+                shown = render.text_encoder.processor.process(render.prompt, render.shot.shown())
+                queue.add(shown, partial(keep, key), own.note, partial(session.surviving, item))
+                queued.add(key)
+
+        def keep(key: str, text: Text) -> None:
+            self._store.write(key, text._asdict())
+
+        with (
+            components.working(Reporter(session.tell), goes_on=True) as context,
+            context.releasing_memory("Encoding"),
+            encoding_prompts(context, components.text_encoder()) as queue,
+        ):
+            self._prepare(self._new, enqueue, "Reading the prompt of")
 
     def _text(self, item: Item, context: Context, render: Render) -> Text:
         key = self._session.identities.request(context, render, item.keywords)
