@@ -205,6 +205,18 @@ class _Contracts:
         _require(_are_dense(x, scale, shift, result), "contiguous and aligned")
         return OTHER, [x, scale, shift, result]
 
+    def group_norm_silu_pad3d(self, x, weight, bias, result, *rest):
+        (batch, channels, frames, height, width), sizes = x.shape, [n for n in rest if type(n) is int]
+        left, right, top, bottom, front = sizes[6:11]
+        padded = batch, channels, frames + front, height + top + bottom, width + left + right
+        _require(x.dtype in _HALVES and (result.dtype, result.shape) == (x.dtype, padded), "the padded shape")
+        _require(channels % 8 == 0 and _is_aligned(x), "vectors of 8 channels")
+        _require(result.is_contiguous(memory_format=torch.channels_last_3d), "channels last")
+        if not weight.numel():
+            return OTHER, [x, result]
+        _require(_are_alike(x[0, :, 0, 0, 0], weight, bias), "a weight and bias like the input")
+        return OTHER, [x, x, result]  # once more for its statistics
+
     def rms_rope(self, query, key, turns, q_gain, k_gain, q_result, k_result, eps, stream, split_half, turned):
         _, rows, _, head_dim = query.shape
         _require(query.dtype in _HALVES and _are_alike(query, key, q_result, k_result), "like 16-bit tensors")
@@ -216,7 +228,8 @@ class _Contracts:
         return OTHER, [query, key, turns, q_result, k_result]
 
     def sage_sdpa(self, query, key, value, result, *rest, **_):
-        _require(query.dtype in _DTYPES and _are_alike(query, key, value), "like tensors")
+        _require(query.dtype in _DTYPES and _are_alike(key, value), "like tensors")
+        _require(_are_alike(query[:, :, :1], key[:, :, :1]), "queries and keys that differ only in number")
         _require(query.ndim == 4 and query.shape[3] in (64, 128, 256), "heads of 64, 128 or 256 channels")
         _require(query.shape[1] < query.shape[2], "heads before rows")
         _require(all(part.stride(-1) == 1 for part in (query, key, value)), "dense heads")

@@ -74,7 +74,7 @@ class Decode(io.ComfyNode):
                 file,
                 H264,
                 played,
-                window_decoder(vae),
+                window_decoder(vae, played.film, notes.append),
                 sound,
                 crf=crf,
                 tags=settings_tags(played.settings) if wants_metadata() else {},
@@ -136,7 +136,8 @@ class DecodeImage(io.ComfyNode):
         notes: list[str] = []
         with releasing_memory("Decoding"):
             stop = start + count if count else None
-            images = played.images(window_decoder(vae), start, stop, notes.append, progress_bar())
+            decode = window_decoder(vae, played.film, notes.append)
+            images = played.images(decode, start, stop, notes.append, progress_bar())
         return output(images, float(played.rate), notes=notes)
 
 

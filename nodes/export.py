@@ -117,7 +117,7 @@ class Export(io.ComfyNode):
                 path,
                 kind,
                 played,
-                window_decoder(vae),
+                window_decoder(vae, played.film, notes.append),
                 film_sound(sound_decoder(audio_vae), played.film, notes.append) if kind.sound else None,
                 crf=crf,
                 tags=tags if wants_metadata() else {},

@@ -128,7 +128,9 @@ def without_new_trials() -> Iterator[None]:
         _may_try.reset(token)
 
 
-def trial(name: str) -> Callable[[Callable[Arguments, tuple[Tensor, Tensor]]], Callable[Arguments, Obstacle]]:
+def trial(
+    name: str, is_pytorchs: bool = False
+) -> Callable[[Callable[Arguments, tuple[Tensor, Tensor]]], Callable[Arguments, Obstacle]]:
     """Turns a function that gives a kernel's result and the plain one into its remembered verdict."""
 
     def decorate(compare: Callable[Arguments, tuple[Tensor, Tensor]]) -> Callable[Arguments, Obstacle]:
@@ -139,7 +141,7 @@ def trial(name: str) -> Callable[[Callable[Arguments, tuple[Tensor, Tensor]]], C
                 # comfy-kitchen takes tensors from the current card only, and a host switches to it later.
                 card = next((arg for arg in args if isinstance(arg, torch.device) and arg.type == "cuda"), None)
                 with torch.cuda.device(card) if card else nullcontext():
-                    _verdicts[key] = _run_trial(name, lambda: compare(*args, **kwargs))
+                    _verdicts[key] = _run_trial(name, lambda: compare(*args, **kwargs), is_pytorchs)
             return _verdicts.get(key)
 
         return verdict
@@ -157,7 +159,7 @@ def noise(*shape: int, seed: int = 0) -> Tensor:
 
 
 @torch.no_grad()
-def _run_trial(name: str, compare: Callable[[], tuple[Tensor, Tensor]]) -> Obstacle:
+def _run_trial(name: str, compare: Callable[[], tuple[Tensor, Tensor]], is_pytorchs: bool) -> Obstacle:
     try:
         found, plain = (result.cpu().float() for result in compare())
         if found.shape == plain.shape and (found - plain).norm() <= _TOLERANCE * plain.norm():
@@ -167,5 +169,6 @@ def _run_trial(name: str, compare: Callable[[], tuple[Tensor, Tensor]]) -> Obsta
         if is_out_of_memory(error):
             raise  # says nothing about the kernel, so it must not be remembered
         reason = " ".join(repr(error).split())[:200]
-    logging.getLogger(__name__).warning("H3 Pack does without comfy-kitchen's %s: %s", name, reason)
-    return f"comfy-kitchen {version()} failed its trial of the {name} ({reason})"
+    library, release = ("PyTorch", torch.__version__) if is_pytorchs else ("comfy-kitchen", version())
+    logging.getLogger(__name__).warning("H3 Pack does without %s's %s: %s", library, name, reason)
+    return f"{library} {release} failed its trial of the {name} ({reason})"

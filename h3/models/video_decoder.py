@@ -18,7 +18,7 @@ from .functional import Rotation, frequency_ladder, swiglu
 from .fusing import Before, Residual, linear
 from .int8 import PreparedInt8
 from .norms import fuses_rotation, norm_and_rotate_
-from .runtime import PreparedNorm, prepare_resident, torch_attention
+from .runtime import Attend, PreparedNorm, prepare_resident, torch_attention
 
 FRAMES_PER_CELL = max(LATENT_SPANS)
 
@@ -36,9 +36,9 @@ class VideoDecoderConfig:
     is_sol: bool = False  # Sol-H3-VAE's, which takes a whole clip
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """From [batch, rows, heads, head_dim] to [batch, rows, width]."""
-    return torch_attention(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)).flatten(2)
+def attend_rows(attend: Attend, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Attends from [batch, rows, heads, head_dim] to [batch, rows, width]."""
+    return attend(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)).flatten(2)
 
 
 class _Attention(nn.Module):
@@ -82,8 +82,8 @@ class DecoderBlock(nn.Module):
         self.ff = _FeedForward(config, dtype)
         self.scale2 = nn.Parameter(torch.empty(config.width, dtype=torch.float32))
 
-    def forward(self, x: Tensor, rotation: Rotation) -> Tensor:
-        attended = attend(*self.project(x, rotation))
+    def forward(self, x: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
+        attended = attend_rows(attend, *self.project(x, rotation))
         x = self.add_attended(x, attended)
         del attended
         return self.feed_forward(x)
@@ -130,7 +130,7 @@ class VideoDecoder(nn.Module):
         self.norm_out = nn.LayerNorm(config.width, eps=config.norm_eps, dtype=torch.float32)
         self.proj_out = nn.Linear(config.width, 3 * FRAMES_PER_CELL * CELL**2, dtype=dtype)
 
-    def forward(self, latent: Tensor) -> Tensor:
+    def forward(self, latent: Tensor, attend: Attend = torch_attention) -> Tensor:
         batch, _, *grid = latent.shape
         cells = self.x_embedder(rearrange(latent, "b c t h w -> b (t h w) c").to(self.dtype))
         extra = self.extra_rows(cells)
@@ -139,7 +139,7 @@ class VideoDecoder(nn.Module):
         axes = [2 * (torch.arange(size, device="cpu") + 0.5) / size - 1 for size in grid]
         rotation = self.rotation(F.pad(torch.cartesian_prod(*axes), (0, 0, 0, extra.shape[1])), x.device)
         for block in self.transformer_blocks:
-            x = block(x, rotation)
+            x = block(x, rotation, attend)
 
         pattern = "b (t h w) (c f y x) -> b c (t f) (h y) (w x)"
         patches = self.patches(x[:, : cells.shape[1]])

@@ -1,13 +1,12 @@
-"""The video VAE's encoder: a causal 3D CNN, in float32."""
+"""The video VAE's encoder: a causal 3D CNN. Its weights are float32."""
 
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor, nn
 
 from ..diffusion.geometry import VIDEO_CHANNELS
+from .video_padding import padded
 
 SPACE_STRIDES = (2, 2, 2, 2, 1, 1)
 TIME_STRIDES = (1, 2, 2, 1, 1, 1)
@@ -22,24 +21,13 @@ class VideoEncoderConfig:
     pruned: tuple[tuple[int, int], ...] = ()  # (level, block) of those that LightVAE cut to their shortcut
 
 
-def _padded(x: Tensor, top_left: int = 1) -> Tensor:
-    """Ready for a 3×3×3 convolution: mirrored in space, with two zero frames in front."""
-    return F.pad(F.pad(x, (top_left, 1, top_left, 1, 0, 0), mode="reflect"), (0, 0, 0, 0, 2, 0))
-
-
-def _activated(norm: nn.Module, x: Tensor) -> Tensor:
-    """Each frame is normed alone."""
-    frames = F.silu(norm(rearrange(x, "b c t h w -> (b t) c h w")))
-    return rearrange(frames, "(b t) c h w -> b c t h w", b=len(x))
-
-
 def _conv(
     width_in: int, width_out: int, kernel: int = 3, stride: tuple[int, int, int] = (1, 1, 1)
 ) -> nn.Module:
     return nn.Conv3d(width_in, width_out, kernel, stride=stride, dtype=torch.float32)
 
 
-def _norm(config: VideoEncoderConfig, width: int) -> nn.Module:
+def _norm(config: VideoEncoderConfig, width: int) -> nn.GroupNorm:
     return nn.GroupNorm(config.norm_groups, width, eps=config.norm_eps, dtype=torch.float32)
 
 
@@ -66,8 +54,9 @@ class _Residual(nn.Module):
         self.nin_shortcut = _shortcut(width_in, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        update = self.conv1(_padded(_activated(self.norm1, x)))
-        return self.conv2(_padded(_activated(self.norm2, update))) + self.nin_shortcut(x)
+        update = self.conv1(padded(x, self.norm1))
+        update = padded(update, self.norm2)  # apart, so that the one before is freed first
+        return self.conv2(update).add_(self.nin_shortcut(x))
 
 
 class _Downsample(nn.Module):
@@ -76,7 +65,7 @@ class _Downsample(nn.Module):
         self.conv = _conv(width, width, stride=(time_stride, space_stride, space_stride))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.conv(_padded(x, top_left=0))
+        return self.conv(padded(x, top_left=0))
 
 
 class _Level(nn.Module):
@@ -104,5 +93,5 @@ class VideoEncoder(nn.Module):
         self.conv_out = _conv(config.widths[-1], 2 * VIDEO_CHANNELS)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        x = self.down(self.conv_in(_padded(pixels)))
-        return self.conv_out(_padded(_activated(self.norm_out, x)))
+        x = self.down(self.conv_in(padded(pixels)))
+        return self.conv_out(padded(x, self.norm_out))

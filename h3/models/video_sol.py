@@ -15,7 +15,8 @@ from torch import Tensor
 
 from ..diffusion.geometry import CELL, GROUP_LATENTS
 from .functional import Rotation
-from .video_decoder import FRAMES_PER_CELL, DecoderBlock, VideoDecoder, VideoDecoderConfig, attend
+from .runtime import Attend, torch_attention
+from .video_decoder import FRAMES_PER_CELL, DecoderBlock, VideoDecoder, VideoDecoderConfig, attend_rows
 
 WINDOW = (GROUP_LATENTS, 16, 16)
 _SHIFT = (2, 8, 8)
@@ -23,7 +24,9 @@ _ROWS_AT_ONCE = 8192
 
 
 class _SolBlock(DecoderBlock):
-    def forward(self, cells: Tensor, summaries: Tensor, rotation: Rotation, shift: tuple[int, ...]) -> None:  # type: ignore[override]
+    def forward(  # type: ignore[override]
+        self, cells: Tensor, summaries: Tensor, rotation: Rotation, shift: tuple[int, ...], attend: Attend
+    ) -> None:
         """Updates `cells` [T, h, w, width] and `summaries` [groups, rows, width] in place.
 
         Only the two groups that a window can touch have their queries, keys and values at a time.
@@ -40,7 +43,8 @@ class _SolBlock(DecoderBlock):
             shared = torch.cat([projected[group][1] for group in groups], dim=1)
             for strip in strips:
                 qkv = torch.cat([projected[group][0][:, _within(time, group), strip] for group in groups], 1)
-                attended = torch.cat([_attend_window(qkv[:, :, :, span], shared) for span in columns], dim=2)
+                windows = (qkv[:, :, :, span] for span in columns)
+                attended = torch.cat([_attend_window(attend, window, shared) for window in windows], dim=2)
                 cells[time, strip] = self._finish(cells[time, strip], attended)
 
     def _begin_group(self, cells: Tensor, summary: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
@@ -52,7 +56,8 @@ class _SolBlock(DecoderBlock):
             part = slice(start, min(start + _ROWS_AT_ONCE, len(stream)))
             qkv[:, part] = torch.cat(self.project(stream[None, part], rotation.part(part)))
         of_summary, of_cells = qkv.split([len(summary), len(rows)], dim=1)
-        summary[:] = self._finish(summary, _attend(of_summary[0], qkv[1], qkv[2]))
+        # Always exact: so few queries would not pay for quantising the group's keys.
+        summary[:] = self._finish(summary, _attend(torch_attention, of_summary[0], qkv[1], qkv[2]))
         return of_cells.unflatten(1, cells.shape[:3]), of_summary
 
     def _finish(self, x: Tensor, attended: Tensor) -> Tensor:
@@ -63,7 +68,7 @@ class _SolBlock(DecoderBlock):
 class SolDecoder(VideoDecoder):
     block_type = _SolBlock
 
-    def decode_groups(self, latent: Tensor) -> Iterator[Tensor]:
+    def decode_groups(self, latent: Tensor, attend: Attend = torch_attention) -> Iterator[Tensor]:
         """[1, 24, T, h, w] to each group's frames in turn, as [1, 3, 17 or fewer, height, width]."""
         cells = self.as_stream(self.x_embedder(latent[0].movedim(0, -1).to(self.dtype)))
         summary = self.extra_rows(cells)
@@ -71,7 +76,7 @@ class SolDecoder(VideoDecoder):
         shifts = (0, 0, 0), _SHIFT
         rotations = [self._window_rotation(cells, summary.shape[1], shift) for shift in shifts]
         for index, block in enumerate(self.transformer_blocks):
-            block(cells, summaries, rotations[index % 2], shifts[index % 2])
+            block(cells, summaries, rotations[index % 2], shifts[index % 2], attend)
         for group in cells.split(GROUP_LATENTS):
             pattern = "t h w (c f y x) -> 1 c (t f) (h y) (w x)"
             yield rearrange(self.patches(group), pattern, c=3, y=CELL, x=CELL)[:, :, FRAMES_PER_CELL - 1 :]
@@ -106,13 +111,13 @@ def _within(time: slice, group: int) -> slice:
     return slice(max(time.start - first, 0), time.stop - first)
 
 
-def _attend_window(qkv: Tensor, shared: Tensor) -> Tensor:
+def _attend_window(attend: Attend, qkv: Tensor, shared: Tensor) -> Tensor:
     """From [3, t, h, w, heads, head_dim] to [t, h, w, width]."""
     own = qkv.flatten(1, 3)
     keys, values = torch.cat([own[1:], shared[1:]], dim=1)
-    return _attend(own[0], keys, values).unflatten(0, qkv.shape[1:4])
+    return _attend(attend, own[0], keys, values).unflatten(0, qkv.shape[1:4])
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def _attend(attend: Attend, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """From [rows, heads, head_dim] to [rows, width]."""
-    return attend(query[None], key[None], value[None])[0]
+    return attend_rows(attend, query[None], key[None], value[None])[0]

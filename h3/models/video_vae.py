@@ -2,16 +2,19 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from ..base.errors import H3Error
-from ..diffusion.geometry import GROUP_FRAMES, GROUP_LATENTS, VIDEO_CHANNELS
+from ..diffusion.geometry import GROUP_FRAMES, GROUP_LATENTS, STILL_FRAMES, VIDEO_CHANNELS
 from .functional import LatentStatistics, per_channel, repeat_last
+from .runtime import Attend, torch_attention
 from .tiling import decode_tiled, encode_tiled
 from .video_decoder import FRAMES_PER_CELL, VideoDecoder, VideoDecoderConfig
 from .video_encoder import VideoEncoder, VideoEncoderConfig
+from .video_precision import in_float16
 from .video_sol import SolDecoder
 
 WINDOW_LATENTS = GROUP_LATENTS + 2  # a group, and the start of the next to fade into it
@@ -21,7 +24,7 @@ PIXEL_MEAN = (0.485, 0.456, 0.406)
 PIXEL_STD = (0.229, 0.224, 0.225)
 _POSTERIOR_SEED = 42
 _LOG_VARIANCE_RANGE = (-30.0, 20.0)
-_SURPLUS_LATENTS = 3  # what padding 17k+5 frames to whole groups adds
+_LAST_LATENTS = 2  # of the last group, which in 17k+5 frames has only five
 # A group's first latent stands for one frame, the last of the four that it decodes to.
 _WINDOW_FRAMES = [
     frame
@@ -51,7 +54,7 @@ def tiles_at_once(device: torch.device) -> int:
 
 
 class VideoVae(nn.Module):
-    """The video VAE. `dtype` is that of the decoder's matrix products; encoding is float32."""
+    """The video VAE. `dtype` is that of the decoder's matrix products."""
 
     def __init__(self, config: VideoVaeConfig, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
@@ -62,38 +65,48 @@ class VideoVae(nn.Module):
         self.post_quant_conv = nn.Conv3d(VIDEO_CHANNELS, VIDEO_CHANNELS, 1, dtype=torch.float32)
         self.decoder = (SolDecoder if config.decoder.is_sol else VideoDecoder)(config.decoder, dtype)
 
-    def posterior(self, frames: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
-        """Mean and log-variance of [frames, height, width, 3], as 8-bit levels or floats in 0 to 1.
+    def posterior(
+        self, frames: Tensor, device: torch.device, dtype: torch.dtype = torch.float32
+    ) -> tuple[Tensor, Tensor]:
+        """Gives the mean and log-variance of [frames, height, width, 3], as 8-bit levels or floats in 0 to 1.
 
-        The frames can stay on the CPU: one tile of one group is on `device` at a time.
+        The frames can stay on the CPU: one tile of one group is on `device` at a time. The encoder computes in
+        `dtype`, for which see `video_precision`, and the result is float32.
         """
         self.config.check_encoder()
+        is_half = dtype == torch.float16
+        encoder = in_float16(self.encoder, device) if is_half else self.encoder
 
-        def encode_tile(tile: Tensor) -> Tensor:
+        def encode_tile(length: int, tile: Tensor) -> Tensor:
             pixels = tile.to(device).float() / (255 if tile.dtype == torch.uint8 else 1)
             pixels = (pixels - per_channel(PIXEL_MEAN, pixels)) / per_channel(PIXEL_STD, pixels)
-            return self.quant_conv(
-                self.encoder(pixels if len(frames) == 1 else repeat_last(pixels, GROUP_FRAMES))
-            )
+            return self.quant_conv(encoder(repeat_last(pixels, length)))
 
-        groups = frames.movedim(-1, 0)[None].split(GROUP_FRAMES, dim=2)
-        moments = torch.cat([encode_tiled(encode_tile, group) for group in groups], dim=2)
-        kept = moments if len(frames) == 1 else moments[:, :, :-_SURPLUS_LATENTS]
+        *whole, last = frames.movedim(-1, 0)[None].split(GROUP_FRAMES, dim=2)
+        moments = [encode_tiled(partial(encode_tile, GROUP_FRAMES), group) for group in whole]
+        if len(frames) == 1:
+            last_length = 1
+        elif is_half:  # the encoder is causal, so later frames would change only the latents that are dropped
+            last_length = STILL_FRAMES
+        else:
+            last_length = GROUP_FRAMES
+        ending = encode_tiled(partial(encode_tile, last_length), last[:, :, :last_length])
+        kept = torch.cat([*moments, ending[:, :, :_LAST_LATENTS]], dim=2)
         mean, log_variance = kept.chunk(2, dim=1)
         return mean, log_variance.clamp(*_LOG_VARIANCE_RANGE)
 
-    def encode(self, frames: Tensor, device: torch.device) -> Tensor:
+    def encode(self, frames: Tensor, device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
         """The latent that conditions the DiT: the reference's fixed posterior sample, on the CPU."""
-        mean, log_variance = (moment.cpu() for moment in self.posterior(frames, device))
+        mean, log_variance = (moment.cpu() for moment in self.posterior(frames, device, dtype))
         noise = torch.randn(mean.shape, generator=torch.Generator("cpu").manual_seed(_POSTERIOR_SEED))
         sample = mean + (log_variance / 2).exp() * noise
         return self.config.statistics.normalise(sample.half().float())
 
-    def decode_window(self, latent: Tensor) -> Tensor:
+    def decode_window(self, latent: Tensor, attend: Attend = torch_attention) -> Tensor:
         """Seven latents to [22, height, width, 3], not yet clamped: windows blend before that."""
         if self.config.decoder.is_sol:
-            return torch.cat(list(self.decode_groups(latent)))
-        return self._decode_tiled(latent, _WINDOW_FRAMES)
+            return torch.cat(list(self.decode_groups(latent, attend)))
+        return self._decode_tiled(latent, _WINDOW_FRAMES, attend)
 
     def decode_still(self, latent: Tensor) -> Tensor:
         """One latent to [height, width, 3]. Alone it decodes badly, so it goes as a group of copies."""
@@ -104,15 +117,15 @@ class VideoVae(nn.Module):
             return next(self.decode_groups(group))[0]
         return self._decode_tiled(group, _WINDOW_FRAMES[:1])[0]
 
-    def decode_groups(self, latent: Tensor) -> Iterator[Tensor]:
+    def decode_groups(self, latent: Tensor, attend: Attend = torch_attention) -> Iterator[Tensor]:
         """For Sol-H3-VAE: a whole clip to [17 or fewer, height, width, 3] at a time, not yet clamped."""
         assert isinstance(self.decoder, SolDecoder)
         restored = self.post_quant_conv(self.config.statistics.restore(latent.float()))
-        return (_as_frames(pixels.float()) for pixels in self.decoder.decode_groups(restored))
+        return (_as_frames(pixels.float()) for pixels in self.decoder.decode_groups(restored, attend))
 
-    def _decode_tiled(self, latent: Tensor, frames: list[int]) -> Tensor:
+    def _decode_tiled(self, latent: Tensor, frames: list[int], attend: Attend = torch_attention) -> Tensor:
         def decode_tile(tile: Tensor) -> Tensor:
-            return self.decoder(self.post_quant_conv(tile))[:, :, frames].float()
+            return self.decoder(self.post_quant_conv(tile), attend)[:, :, frames].float()
 
         restored = self.config.statistics.restore(latent.float())
         return _as_frames(decode_tiled(decode_tile, restored, tiles_at_once(latent.device)))

@@ -1,13 +1,18 @@
 """How much working memory each stage needs on its device, weights aside."""
 
+from functools import cache
+
+import torch
+
 from ..diffusion.geometry import CELL, GROUP_FRAMES, SAMPLES_PER_LATENT, STILL_FRAMES
 from .attention import SPARSE_BYTES_PER_HEAD
 from .audio_vae import AudioVaeConfig
 from .dit import DiTConfig
+from .empty import without_weights
 from .runtime import Runtime
 from .tiling import TILE_CELLS, tile_starts
 from .video_decoder import VideoDecoderConfig
-from .video_encoder import VideoEncoderConfig
+from .video_encoder import VideoEncoder, VideoEncoderConfig
 from .video_vae import TILES_AT_ONCE, WINDOW_LATENTS
 
 _FLOAT = 4
@@ -39,10 +44,21 @@ def video_decode_bytes(config: VideoDecoderConfig, height: int, width: int, valu
     return round(_MARGIN * (network + 3 * _FLOAT * pixels))
 
 
-def video_encode_bytes(config: VideoEncoderConfig, frames: int) -> int:
-    """The peak of encoding a tile: six copies of the first level's features, one with two more frames."""
+def video_encode_bytes(config: VideoEncoderConfig, frames: int, dtype: torch.dtype = torch.float32) -> int:
+    """Gives the peak of encoding a tile: six copies of the first level's features, one with two more frames.
+
+    In float16 a copy of the weights comes on top. The padding kernel needs a quarter less in all.
+    """
     copies = 6 * (1 if frames == 1 else GROUP_FRAMES) + 2
-    return round(_MARGIN * copies * config.widths[0] * (TILE_CELLS * CELL) ** 2 * _FLOAT)
+    features = copies * config.widths[0] * (TILE_CELLS * CELL) ** 2
+    weights = 0 if dtype == torch.float32 else _encoder_weights(config)
+    return round((_MARGIN * features + weights) * dtype.itemsize)
+
+
+@cache
+def _encoder_weights(config: VideoEncoderConfig) -> int:
+    with without_weights():
+        return sum(weight.numel() for weight in VideoEncoder(config).parameters())
 
 
 def audio_bytes(config: AudioVaeConfig, latents: int) -> int:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from itertools import count
 from typing import Any
@@ -20,6 +21,7 @@ from ..media.film import Film
 from ..media.formats import DEFAULT_CRF
 from .components import Components
 from .decode_stage import save_film_as
+from .decoder_attention import was_approximate
 from .decoding import film_sound
 from .delivery import film_health
 from .health.report import HealthReport
@@ -83,7 +85,7 @@ class Clip:
         components, film = self._components, self._film
         with components.working(self._reporter) as context:
             sound = film_sound(sound_decoder(context, components.audio_vae()), film, context.note)
-            decode = window_decoder(context, components.video_vae())
+            decode = window_decoder(context, components.video_vae(), was_approximate(film))
             return film_health(Playback(film), decode, sound, context.note, context.stop_if_cancelled)
 
     def frames(
@@ -100,7 +102,8 @@ class Clip:
             raise H3Error(f"bits is {bits}; it must be 8 or 16.")
         played = Playback(self._film, match_color=match_color)
         start, stop = played.span(whole("start", start), None if stop is None else whole("stop", stop))
-        decode = window_decoder(self._components.context, self._components.video_vae())
+        context = replace(self._components.context, note=self._reporter.note)
+        decode = window_decoder(context, self._components.video_vae(), was_approximate(self._film))
         return self._worked(played.frames(decode, self._reporter.note, start, stop, bits))
 
     def _worked(self, frames: Iterator[NDArray[Any]]) -> Iterator[NDArray[Any]]:

@@ -11,6 +11,7 @@ from ..diffusion.geometry import STILL_FRAMES
 from ..media.settings_tags import settings_tags
 from ..weights.parts import AudioVaePart, VideoVaePart
 from .context import Context
+from .decoder_attention import was_approximate
 from .decoding import film_sound
 from .delivery import deliver
 from .health.report import HealthReport
@@ -30,7 +31,8 @@ def save_film_as(
     delivery: Delivery,
 ) -> HealthReport | None:
     """Decodes the film into a file, and gives its health. Unless it is a still, other ranks `help_decode`."""
-    film, format, decode = played.film, delivery.format_of(path), window_decoder(context, video_vae)
+    film, format = played.film, delivery.format_of(path)
+    decode = window_decoder(context, video_vae, was_approximate(film))
     if is_still(path):
         if played.num_frames > STILL_FRAMES:
             context.note(

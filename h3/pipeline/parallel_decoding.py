@@ -1,7 +1,7 @@
 """Decoding across the ranks: each takes one window of a round, and hands its pixels to the first in turn."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 
 import torch
@@ -10,7 +10,10 @@ from torch import Tensor
 from ..diffusion.geometry import GROUP_FRAMES, STILL_FRAMES
 from ..distributed.ranks import Ranks
 from ..media.film import Film
+from .decoder_attention import was_approximate
 from .decoding import ClipDecoder, DecodeWindow, film_frames
+
+_APPROXIMATE = "is approximate"
 
 
 def parallel_decoder(ranks: Ranks, decode: DecodeWindow, film: Film, frames: int) -> DecodeWindow:
@@ -20,7 +23,8 @@ def parallel_decoder(ranks: Ranks, decode: DecodeWindow, film: Film, frames: int
         ranks.from_first({})
         return decode
     windows = _windows_of(film, frames)
-    ranks.from_first({str(index): window for index, window in enumerate(windows)})
+    numbered = {str(index): window for index, window in enumerate(windows)}
+    ranks.from_first(numbered | {_APPROXIMATE: torch.tensor(int(was_approximate(film)))})
     expected, decoded = iter(windows), _decoded(ranks, decode, windows)
 
     def next_window(latent: Tensor) -> Tensor:
@@ -30,8 +34,10 @@ def parallel_decoder(ranks: Ranks, decode: DecodeWindow, film: Film, frames: int
     return next_window
 
 
-def help_decode(ranks: Ranks, decode: DecodeWindow) -> None:
+def help_decode(ranks: Ranks, decoder: Callable[[bool], DecodeWindow]) -> None:
+    """Decodes another rank's share. `decoder` is told whether the first rank's film `was_approximate`."""
     windows = ranks.from_first({})
+    decode = decoder(bool(windows.pop(_APPROXIMATE, False)))
     deque(_decoded(ranks, decode, [windows[str(index)] for index in range(len(windows))]), maxlen=0)
 
 

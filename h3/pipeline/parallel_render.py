@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -58,7 +59,7 @@ def assist(
             job, is_last = _receive_job(context.ranks)
             sample(context, dit, job, loras, plan(context, dit, job, loras, speed))
         if decodes:
-            help_decode(context.ranks, window_decoder(context, components.video_vae()))
+            help_decode(context.ranks, partial(window_decoder, context, components.video_vae()))
 
 
 def send_job(ranks: Ranks, job: Job, is_last: bool) -> None:

@@ -1,24 +1,36 @@
 """Our own VAEs as the functions that encoding and decoding take. Each half loads at its first use."""
 
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..base.memory import release_memory
 from ..diffusion.geometry import CELL, SAMPLES_PER_LATENT
+from ..models.runtime import Attend, torch_attention
+from ..models.video_precision import encode_in_range, encoding_dtype
 from ..models.video_sol import clip_decode_bytes
 from ..models.working_memory import audio_bytes, video_decode_bytes, video_encode_bytes
 from ..weights.parts import AudioVaePart, Half, VideoVaePart
 from .context import Context
+from .decoder_attention import decoder_attention
 from .decoding import ClipDecoder, DecodeSound, DecodeWindow
 from .encoding import EncodeFrames, EncodeSound
 
 
 def frame_encoder(context: Context, part: VideoVaePart) -> EncodeFrames:
     vae, config = _loader(context, part, without="decoder"), part.config.encoder
-    return lambda frames: vae(video_encode_bytes(config, len(frames))).encode(frames, context.device)
+
+    def encode_in(frames: Tensor, dtype: torch.dtype) -> Tensor:
+        return vae(video_encode_bytes(config, len(frames), dtype)).encode(frames, context.device, dtype)
+
+    def encode(frames: Tensor) -> Tensor:
+        dtype = encoding_dtype(context.device, len(frames))
+        return encode_in_range(partial(encode_in, frames), dtype, context.note)
+
+    return encode
 
 
 def sound_encoder(context: Context, part: AudioVaePart) -> EncodeSound:
@@ -31,17 +43,26 @@ def sound_encoder(context: Context, part: AudioVaePart) -> EncodeSound:
     return encode
 
 
-def window_decoder(context: Context, part: VideoVaePart) -> DecodeWindow:
+def window_decoder(context: Context, part: VideoVaePart, is_approximate: bool = False) -> DecodeWindow:
+    """Gives the video decoder. `is_approximate` is `was_approximate` of the film that it is for."""
     vae = _loader(context, part, without="encoder")
+
+    @cache
+    def attention(dtype: torch.dtype) -> Attend:
+        if is_approximate:
+            return decoder_attention(part, context.device, dtype, context.note)
+        return torch_attention
 
     def decode(latent: Tensor) -> Tensor:
         height, width = (side * CELL for side in latent.shape[-2:])
         working = video_decode_bytes(part.config.decoder, height, width, context.dtype.itemsize)
-        return vae(working).decode_window(latent.to(context.device))
+        network = vae(working)
+        return network.decode_window(latent.to(context.device), attention(network.decoder.dtype))
 
     def decode_groups(latent: Tensor) -> Iterator[Tensor]:
         working = clip_decode_bytes(part.config.decoder, latent.shape, context.dtype.itemsize)
-        for pixels in vae(working).decode_groups(latent.to(context.device)):
+        attend = attention(vae(working).decoder.dtype)
+        for pixels in vae(working).decode_groups(latent.to(context.device), attend):
             yield pixels
             vae(working)  # other work may have moved it off the device meanwhile
 

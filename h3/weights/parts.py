@@ -121,6 +121,11 @@ class VideoVaePart:
     weights: Weights
     config: VideoVaeConfig
 
+    @property
+    def has_int8_decoder(self) -> bool:
+        format = self.weights.format("decoder.transformer_blocks.0.attn.to_qkv.weight")
+        return format is not None and format.encoding.is_integer
+
     def build(self, device: torch.device) -> VideoVae:
         """The empty network, in the precision that suits `device`."""
         if device.type == "cuda":

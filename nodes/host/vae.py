@@ -3,8 +3,9 @@
 import copy
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any
 
 import comfy.model_management
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from ...h3.base.devices import current_device
 from ...h3.base.errors import H3Error
+from ...h3.base.progress import Note
 from ...h3.diffusion.geometry import (
     AUDIO_CHANNELS,
     CELL,
@@ -26,9 +28,13 @@ from ...h3.diffusion.geometry import (
     VIDEO_CHANNELS,
     frames_in,
 )
+from ...h3.media.film import Film
+from ...h3.models.runtime import Attend, torch_attention
 from ...h3.models.video_decoder import FRAMES_PER_CELL
+from ...h3.models.video_precision import encode_in_range, encoding_dtype
 from ...h3.models.video_sol import clip_decode_bytes
 from ...h3.models.working_memory import audio_bytes, video_decode_bytes, video_encode_bytes
+from ...h3.pipeline.decoder_attention import decoder_attention, was_approximate
 from ...h3.pipeline.decoding import ClipDecoder, DecodeWindow, decode_frames, film_sound
 from ...h3.pipeline.playback import Playback
 from ...h3.weights.parts import AudioVaePart, VideoVaePart
@@ -90,6 +96,7 @@ class HostedVideoVae(_HostedVae):
         precise_as = torch.device("cpu") if args.fp32_vae else comfy.model_management.vae_device()
         network = part.load(precise_as, place_on=comfy.model_management.vae_offload_device())
         super().__init__(network, part)
+        self._part = part
         if part.config.decoder.is_sol:  # one call of it is the whole clip
             for block in network.decoder.transformer_blocks:
                 block.register_forward_pre_hook(stop_if_cancelled)
@@ -98,7 +105,9 @@ class HostedVideoVae(_HostedVae):
         self.downscale_ratio = (_latents_in, CELL, CELL)
         self.upscale_index_formula = self.downscale_index_formula = (FRAMES_PER_CELL, CELL, CELL)
         config, value_bytes = part.config, network.decoder.dtype.itemsize
-        self.memory_used_encode = lambda shape, dtype=None: video_encode_bytes(config.encoder, shape[2])
+        self.memory_used_encode = lambda shape, dtype=None: video_encode_bytes(
+            config.encoder, shape[2], self._encoding_dtype(shape[2])
+        )
         self.memory_used_decode = lambda shape, dtype=None: (
             clip_decode_bytes(config.decoder, shape, value_bytes)
             if config.decoder.is_sol
@@ -110,16 +119,31 @@ class HostedVideoVae(_HostedVae):
         if pixel_samples.ndim == 5:
             return torch.cat([self.encode(clip) for clip in pixel_samples])
         frames = self.vae_encode_crop_pixels(pixel_samples)
-        with self._ready(self.memory_used_encode((1, 3, *frames.shape[:3]))) as network:
-            return network.encode(frames, self.device).to(self.output_device)
+        return encode_in_range(partial(self._encode_in, frames), self._encoding_dtype(len(frames)), log)
 
-    def window_decoder(self) -> DecodeWindow:
-        is_sol = self.first_stage_model.config.decoder.is_sol
-        return ClipDecoder(self._decode_groups) if is_sol else self.decode_window
+    def _encoding_dtype(self, frames: int) -> torch.dtype:
+        return torch.float32 if args.fp32_vae else encoding_dtype(self.device, frames)
 
-    def decode_window(self, latent: Tensor) -> Tensor:
+    def _encode_in(self, frames: Tensor, dtype: torch.dtype) -> Tensor:
+        with self._ready(video_encode_bytes(self._part.config.encoder, len(frames), dtype)) as network:
+            return network.encode(frames, self.device, dtype).to(self.output_device)
+
+    def window_decoder(self, film: Film | None = None, note: Note = log) -> DecodeWindow:
+        """Gives the decoder. Only for a `film` that says how it was sampled can its attention be int8."""
+
+        @cache
+        def attention() -> Attend:
+            if film is None or not was_approximate(film):
+                return torch_attention
+            return decoder_attention(self._part, self.device, self.first_stage_model.decoder.dtype, note)
+
+        if self._part.config.decoder.is_sol:
+            return ClipDecoder(partial(self._decode_groups, attention))
+        return partial(self._decode_window, attention)
+
+    def _decode_window(self, attention: Callable[[], Attend], latent: Tensor) -> Tensor:
         with self._ready(self.memory_used_decode(latent.shape)) as network:
-            return network.decode_window(latent.to(self.device))
+            return network.decode_window(latent.to(self.device), attention())
 
     def decode(self, samples_in: Tensor, vae_options: object = None) -> Tensor:
         """[batch, 24, T, h, w] to [batch, frames, height, width, 3]. A 4D latent is a batch of pictures."""
@@ -130,7 +154,7 @@ class HostedVideoVae(_HostedVae):
                 "channels. Decode sound with the audio VAE, and another model's latent with its own."
             )
         if isinstance(samples_in, FilmStream):
-            images = Playback(samples_in.film).images(self.window_decoder(), note=log)
+            images = Playback(samples_in.film).images(self.window_decoder(samples_in.film), note=log)
             return images[None].to(self.output_device, self.vae_output_dtype())
         batch, _, length, height, width = latent.shape
         shape = batch, frames_in(length), height * CELL, width * CELL, 3
@@ -146,10 +170,10 @@ class HostedVideoVae(_HostedVae):
         with self._ready(self.memory_used_decode(latent.shape)) as network:
             return iter([network.decode_still(latent.to(self.device)).clamp(0, 1)])
 
-    def _decode_groups(self, latent: Tensor) -> Iterator[Tensor]:
+    def _decode_groups(self, attention: Callable[[], Attend], latent: Tensor) -> Iterator[Tensor]:
         working = self.memory_used_decode(latent.shape)
         with self._ready(working) as network:
-            groups = network.decode_groups(latent.to(self.device))
+            groups = network.decode_groups(latent.to(self.device), attention())
         while True:
             with self._ready(working):  # not across a yield, where the caller's code runs
                 if (pixels := next(groups, None)) is None:

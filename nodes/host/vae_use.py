@@ -3,7 +3,9 @@
 from typing import Any
 
 from ...h3.base.errors import H3Error
+from ...h3.base.progress import Note, no_notes
 from ...h3.diffusion.geometry import AUDIO_CHANNELS, CELL, SAMPLES_PER_LATENT, VIDEO_CHANNELS
+from ...h3.media.film import Film
 from ...h3.pipeline.decoding import DecodeSound, DecodeWindow
 from ...h3.pipeline.encoding import EncodeFrames, EncodeSound
 from .vae import HostedVideoVae
@@ -33,10 +35,10 @@ def sound_encoder(vae: Any) -> EncodeSound:
     return lambda samples: vae.encode(samples.T[None])
 
 
-def window_decoder(vae: Any) -> DecodeWindow:
+def window_decoder(vae: Any, film: Film | None = None, note: Note = no_notes) -> DecodeWindow:
     """The VAE as a decoder of windows. A stock one clamps before we blend, which differs where pixels clip."""
     if isinstance(vae, HostedVideoVae):
-        return vae.window_decoder()
+        return vae.window_decoder(film, note)
     return lambda latent: vae.decode(latent)[0].float()
 
 

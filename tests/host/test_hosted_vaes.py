@@ -1,13 +1,18 @@
 """Our VAEs under ComfyUI's own nodes and start-up flags. A card is only named, or is the meta device."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from comfyui_h3.h3.base.errors import H3Error
+from comfyui_h3.h3.media.film import settings_of_clips
 from comfyui_h3.h3.pipeline.decoding import decode_frames
 from comfyui_h3.h3.weights.folders import CheckpointFolder
 from comfyui_h3.h3.weights.opening import open_video_vae
+from comfyui_h3.harness.films import random_film
 from support.compare import assert_matches
+from support.decoder_attention import counted_attention
 from support.light_vaes import sol, write_vae
 from support.model_files import VIDEO_VAE, rewrite
 from support.stock_objects import stock_video_vae
@@ -142,8 +147,42 @@ def test_sol_decodes_the_whole_clip_under_our_node_and_the_stock_one(comfyui, mo
     part = open_video_vae(write_vae(models, tmp_path / "sol.safetensors", sol))
     vae, latent = HostedVideoVae(part), noise(1, 24, 12, 2, 4)
     expected = torch.cat(list(part.load(torch.device("cpu")).decode_groups(latent))).clamp(0, 1)
-    by_windows = torch.stack(list(decode_frames(vae.decode_window, latent)))
+    by_windows = torch.stack(list(decode_frames(vae.first_stage_model.decode_window, latent)))
     with torch.inference_mode():
         ours = torch.stack(list(decode_frames(window_decoder(vae), latent))), vae.decode(latent)[0]
         assert_matches(ours, (expected, expected), 1e-6, control=(by_windows, by_windows))
         assert vae.decode(latent[:, :, :1]).shape == (1, 1, 32, 64, 3)
+
+
+@pytest.mark.parametrize("node", ["H3 Decode", "H3 Decode Image", "VAE Decode"])
+def test_the_decoders_attention_follows_the_films_settings(video_vae, tiny, tmp_path, node, monkeypatch):
+    from nodes import VAEDecode
+
+    from comfyui_h3.nodes.decode import Decode, DecodeImage
+    from comfyui_h3.nodes.host.data import to_latent
+    from comfyui_h3.nodes.host.vae import HostedAudioVae
+
+    def is_attended(attention):
+        film, settings = random_film(), settings_of_clips([{"attention": attention}] * 2)
+        latent = to_latent(replace(film, segments=film.segments * 2, settings=settings))
+        with torch.inference_mode():
+            if node == "H3 Decode":
+                Decode.execute(latent, video_vae(), HostedAudioVae(CheckpointFolder(tiny).audio_vae()))
+            elif node == "H3 Decode Image":
+                DecodeImage.execute(latent, video_vae(), 0)
+            else:
+                VAEDecode().decode(video_vae(), latent)
+        return (tmp_path / "attended").exists()
+
+    monkeypatch.setattr("comfyui_h3.nodes.host.vae.decoder_attention", counted_attention(tmp_path / "attended"))
+    assert [is_attended("exact"), is_attended("sparse")] == [False, True]
+
+
+def test_video_is_encoded_as_on_the_command_line_unless_fp32_vae_is_given(video_vae, monkeypatch):
+    monkeypatch.setattr("comfyui_h3.nodes.host.vae.encoding_dtype", lambda device, frames: torch.float16)
+    vae, frames, shape = video_vae(), noise(5, 32, 32, 3).sigmoid(), (1, 3, 5, 32, 32)
+    half, exact = (vae.first_stage_model.encode(frames, vae.device, each) for each in (torch.half, torch.float))
+    assert torch.equal(vae.encode(frames), half) and not torch.equal(half, exact)
+    room = vae.memory_used_encode(shape)
+    monkeypatch.setattr("comfy.cli_args.args.fp32_vae", True)
+    assert torch.equal(vae.encode(frames), exact) and vae.memory_used_encode(shape) > 1.9 * room

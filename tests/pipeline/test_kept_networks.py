@@ -48,7 +48,7 @@ def loads(monkeypatch):
 
         monkeypatch.setattr(kind, "load", counted)
     monkeypatch.setattr(
-        VideoVae, "decode_window", lambda vae, _: {weight.device.type for weight in vae.parameters()}
+        VideoVae, "decode_window", lambda vae, *_: {weight.device.type for weight in vae.parameters()}
     )
     return counts
 

@@ -35,6 +35,8 @@ def use_kernels(monkeypatch):
         ("dequantize_nvfp4", "nvfp4"),
     ):
         count(function, name)
+    if hasattr(comfy_kitchen, "group_norm_silu_pad3d"):
+        count("group_norm_silu_pad3d", "padding")
     monkeypatch.setattr(kitchen, "obstacle", lambda device, function, *_, **__: kitchen.lacking(function))
     monkeypatch.setattr(kitchen, "_verdicts", {})
     _use_halves(monkeypatch, calls)
