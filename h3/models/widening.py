@@ -29,11 +29,11 @@ def multiplied_as(format: Format) -> Format:
 
 
 def widened(weight: Quantised) -> Quantised:
-    codes = _in_one_pass(weight) if _has_kernel(weight) else weight.integers()
+    codes = _in_one_pass(weight) if has_kernel(weight) else weight.integers()
     return Quantised(multiplied_as(weight.format), codes, weight.weight_scale)
 
 
-def _has_kernel(weight: Quantised) -> bool:
+def has_kernel(weight: Quantised) -> bool:
     device, format = weight.weight.device, weight.format
     if format.name not in GROUPED or kitchen.obstacle(device, "dequantize_w4a8_int8_weight", (7, 5)):
         return False
@@ -63,15 +63,22 @@ def _in_one_pass(weight: Quantised) -> Tensor:
     return getattr(_backend(), _KERNEL)(weight.weight, scales, weight.codebook, group)
 
 
-@trial("widening of 3- to 6-bit weights")
-def _trial(
-    format: Format, scale_dtype: torch.dtype, has_codebook: bool, device: torch.device
-) -> tuple[Tensor, Tensor]:
-    (rows, columns), encoding = _TRIAL_SHAPE, format.encoding
+def trial_weight(
+    format: Format, shape: tuple[int, int], scale_dtype: torch.dtype, has_codebook: bool
+) -> Quantised:
+    """Makes random codes and scales, on the CPU."""
+    (rows, columns), encoding = shape, format.encoding
     codes = (1000 * noise(rows, int(columns * encoding.bits) // 8)).int().to(torch.int8)
     scales = 1 + noise(rows, columns // (format.group or encoding.group), seed=1).abs()
     if not scale_dtype.is_floating_point:
         scales = scales.to(torch.float8_e4m3fn).view(torch.uint8)
     codebook = 10 * noise(2 ** int(encoding.bits), seed=2) if has_codebook else None
-    weight = Quantised(format, codes, torch.ones((), device="cpu"), scales, codebook).to(device)
+    return Quantised(format, codes, torch.ones((), device="cpu"), scales, codebook)
+
+
+@trial("widening of 3- to 6-bit weights")
+def _trial(
+    format: Format, scale_dtype: torch.dtype, has_codebook: bool, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    weight = trial_weight(format, _TRIAL_SHAPE, scale_dtype, has_codebook).to(device)
     return _in_one_pass(weight), weight.integers()

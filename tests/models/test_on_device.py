@@ -10,10 +10,11 @@ import pytest
 import torch
 
 from comfyui_h3.h3.base.devices import compute_dtype
-from comfyui_h3.h3.models import attention, kernels, kitchen, video_vae
+from comfyui_h3.h3.models import attention, kernels, kitchen, video_vae, widening
 from comfyui_h3.h3.models.attention import Protected, sparse_attention
+from comfyui_h3.h3.models.encodings import GROUPED, NVFP4, W3A8, W4A8, tiled
 from comfyui_h3.h3.models.kitchen import noise
-from comfyui_h3.h3.models.quantised import FP8, INT8, Format
+from comfyui_h3.h3.models.quantised import FP8, INT8, Format, Quantised
 from comfyui_h3.h3.models.runtime import torch_attention
 from comfyui_h3.h3.models.working_memory import sampling_bytes
 from comfyui_h3.h3.pipeline.context import Context
@@ -24,9 +25,10 @@ from comfyui_h3.h3.weights import tiny_model
 from comfyui_h3.h3.weights.folders import CheckpointFolder
 from comfyui_h3.h3.weights.lora.adapter import Update
 from comfyui_h3.h3.weights.lora.merging import Merger
-from comfyui_h3.harness import gpu_blocks, gpu_steps, production
+from comfyui_h3.harness import gpu_blocks, gpu_steps, gpu_vae, production
 from comfyui_h3.harness.contenders import AT_EACH_STEP, Contenders, Request, int8_video_vae
 from comfyui_h3.harness.gpu_timing import FULL, SMALL, Bench
+from comfyui_h3.harness.vae_traffic import random_encoder
 from support.compare import assert_matches, distance
 from support.kitchen import needs_kitchen, needs_newest, use_kernels
 
@@ -123,6 +125,52 @@ def test_the_int8_decoder_gives_the_float32_picture(bench):
     assert relative(fused.decode_window(latent.flip(-1)), expected) > 0.2
     is_fused = fused.decoder.transformer_blocks[0].fuses_stream(latent.half())
     assert kitchen.failed_trials() == [] and is_fused == (not kitchen.lacking("sol_attn"))
+
+
+@needs_kitchen
+@only_on_a_card
+def test_the_decoder_gives_it_in_int8_attention_too(bench):
+    config = replace(bench.sizes.vae, decoder=replace(bench.sizes.vae.decoder, depth=2))
+    if obstacle := attention.int8_obstacle(bench.device, torch.float16, config.decoder.head_dim):
+        pytest.skip(obstacle)
+    fused, plain = (int8_video_vae(config, bench.device, exact) for exact in (False, True))
+    latent = noise(1, 24, 7, 16, 20).to(bench.device)
+    found = fused.decode_window(latent, attention.int8_attention)
+    assert relative(found, plain.decode_window(latent)) < gpu_vae.DECODER_TOLERANCE
+    assert not torch.equal(found, fused.decode_window(latent))
+
+
+def test_the_float16_encoder_gives_the_float32_latents(bench):
+    vae, frames = random_encoder(bench.sizes.vae, bench.device), noise(5, 32, 48, 3).sigmoid()
+    found, control = (vae.posterior(shown, bench.device, torch.float16)[0] for shown in (frames, 1 - frames))
+    exact = vae.posterior(frames, bench.device)[0]
+    assert relative(found, exact) < gpu_vae.ENCODER_TOLERANCE and relative(control, exact) > 0.5
+    assert kitchen.failed_trials() == []
+
+
+def test_an_overflow_in_the_float16_encoder_is_noticed(bench):
+    vae = random_encoder(bench.sizes.vae, bench.device)
+    vae.encoder.conv_in.weight.fill_(60_000)
+    with pytest.raises(ArithmeticError, match="overflowed"):
+        vae.posterior(noise(5, 32, 32, 3).sigmoid(), bench.device, torch.float16)
+
+
+@needs_kitchen
+def test_nvfp4_is_dequantised_as_on_the_cpu(bench):
+    codes = (1000 * noise(400, 296)).int().to(torch.uint8)
+    scales = tiled(noise(400, 37, seed=1).exp().to(torch.float8_e4m3fn).view(torch.uint8))
+    weight = Quantised(Format(NVFP4), codes, torch.tensor(0.01), scales)
+    found = weight.to(bench.device).dequantise(torch.float32)
+    assert relative(found, weight.format.encoding.decode(weight.tensors)) < 1e-6
+    assert kitchen.failed_trials() == []
+
+
+@needs_kitchen
+@pytest.mark.parametrize("name", GROUPED)
+def test_widening_gives_the_cpus_codes(bench, name):
+    weight = widening.trial_weight(Format(name, 256), (400, 768), torch.uint8, name in (W3A8, W4A8))
+    assert torch.equal(widening.widened(weight.to(bench.device)).weight.cpu(), weight.integers())
+    assert kitchen.failed_trials() == []
 
 
 def test_the_text_encoder_gives_the_cpus_states(bench, tiny):
