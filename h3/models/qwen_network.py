@@ -70,7 +70,8 @@ class QwenNetwork:
         qwen.load_state_dict(small, assign=True)
         for name, table in _rotary_tables(config).items():
             owner, _, leaf = name.rpartition(".")
-            setattr(qwen.get_submodule(owner), leaf, table)
+            place = device if name.startswith("visual.") else torch.device("cpu")
+            setattr(qwen.get_submodule(owner), leaf, table.to(place))
         qwen.eval()
 
         self.vision: Any = qwen.visual
@@ -174,9 +175,15 @@ class _Following(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        if any(isinstance(each, Tensor) and each.device.type != "cpu" for each in args):
-            args = [each.to(self._device) if isinstance(each, Tensor) else each for each in args]
+        is_on_device = any(isinstance(each, Tensor) and each.device.type != "cpu" for each in args)
+        if is_on_device and func is not Tensor.copy_:  # which is how the prefetcher brings weights
+            args = [self._moved(each) for each in args]
         return func(*args, **(kwargs or {}))
+
+    def _moved(self, given: object) -> object:
+        if isinstance(given, Tensor) and given.ndim:  # a scalar mixes with any device, and may be a size
+            return given.to(self._device)
+        return given
 
 
 def _run_beside(device: torch.device, forward: Callable[..., Any], pixels: Tensor, **named: Any) -> Any:

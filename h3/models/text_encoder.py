@@ -81,8 +81,10 @@ class TextEncoder:
         held = self.width * (3 * text.intermediate_size + 2 * heads * text.head_dim)
         if any(shown.vision for shown in prompts):
             held = max(held, self._vision_weights())
+        widest = text.intermediate_size * self.width
+        held -= widest  # which a lone prompt holds too
         if has_streams(device):
-            held += (_AHEAD_OF_GROUP - _AHEAD) * text.intermediate_size * self.width
+            held += (_AHEAD_OF_GROUP - _AHEAD) * widest
         return alone + (held + sum(lengths) * (self.width + 2 * text.head_dim)) * dtype.itemsize
 
     def waiting_bytes(self, shown: "QwenInputs", dtype: torch.dtype) -> int:

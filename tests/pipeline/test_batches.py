@@ -43,12 +43,14 @@ def work(monkeypatch):
     """Counts the loads and the runs of each network. The tests share their few prompts' states, for speed."""
     counts = Counter()
 
-    def encode(encoder, shown, *given, real=TextEncoder.encode):
-        if (key := digest(shown)) not in _STATES:
-            _STATES[key] = real(encoder, shown, *given)
-        return _STATES[key].clone()
+    def encode_group(encoder, prompts, *given, real=TextEncoder.encode_group):
+        counts["prompts"] += len(prompts)
+        new = {digest(shown): shown for shown in prompts if digest(shown) not in _STATES}
+        if new:
+            _STATES.update(zip(new, real(encoder, list(new.values()), *given), strict=True))
+        return [_STATES[digest(shown)].clone() for shown in prompts]
 
-    monkeypatch.setattr(TextEncoder, "encode", encode)
+    monkeypatch.setattr(TextEncoder, "encode_group", encode_group)
 
     def count(kind, method, name):
         def counted(*given, real=getattr(kind, method), **named):  # noqa: B008
@@ -60,7 +62,6 @@ def work(monkeypatch):
     for kind, name in (DiTPart, "DiT"), (VideoVaePart, "video"), (AudioVaePart, "audio"):
         count(kind, "load", name)
     count(LocalEngine, "run", "sampled")
-    count(TextEncoder, "encode", "prompts")
     return counts
 
 
