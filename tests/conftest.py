@@ -1,6 +1,5 @@
 import gc
 import os
-import sys
 from pathlib import Path
 
 import pytest
@@ -9,6 +8,8 @@ import torch
 from comfyui_h3.h3.weights.tiny import write_tiny
 from support.host import import_comfyui
 from support.model_files import tiny_in
+
+pytest_plugins = ["support.no_deprecations"]
 
 
 @pytest.hookimpl(wrapper=True)
@@ -21,8 +22,6 @@ def pytest_collection_modifyitems(items):
 
     for item in items:
         item.add_marker(pytest.mark.xdist_group(shared_start(item) or item.path.stem))
-        if item.get_closest_marker("forks"):
-            item.add_marker(pytest.mark.skipif(sys.platform == "win32", reason="needs a fork server"))
     yield  # xdist reads the groups, and pytest orders by fixture
     items.sort(key=lambda item: shared_start(item) is None)
 

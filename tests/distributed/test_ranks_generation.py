@@ -13,6 +13,7 @@ from comfyui_h3.h3.weights.tiny import write_tiny
 from support import ranks
 from support.command import h3, refusal
 from support.compare import assert_matches
+from support.forking import KILLED
 from support.loras import random_lora, write_lora
 from support.networks import dit
 from support.ranks import on_ranks, refusal_on_ranks, request, run_ranks
@@ -100,7 +101,7 @@ def test_an_extension_with_a_lora_and_a_soundtrack_is_decoded_by_all_to_the_same
 def test_after_a_kill_all_resume_from_what_only_the_first_rank_kept(tiny, tmp_path, usual):
     commands = on_two_machines(tiny, tmp_path, "--solver=adams")
     first, second = run_ranks(commands, partial(ranks.killed, 1, 6), machines=2)
-    assert (first.status, second.status) == (1, -9)
+    assert (first.status, second.status) == (1, KILLED)
     assert "h3: A rank was lost" in first.err and "Traceback" not in first.err
 
     notes = " ".join(on_ranks(commands, machines=2)["notes"])

@@ -13,6 +13,7 @@ from comfyui_h3.harness.pictures import picture
 from support import ranks
 from support.command import h3, refusal
 from support.compare import assert_matches, distance, told
+from support.forking import KILLED
 from support.killing import run_until
 from support.kitchen import needs_newest, sparse_from_the_first_row
 from support.renders import saved_latents
@@ -152,7 +153,7 @@ def test_a_killed_sparse_render_resumes_to_the_same_bits(render, command, seen, 
     flags = "--steps=4", "--solver=adams"
     assert run_until(None, command(*flags, folder=tmp_path / "whole"), log, sparse_from_the_first_row) == 0
     last_forward = max(index for index, moment in enumerate(log.read_text().splitlines()) if moment == "DiT")
-    assert run_until(last_forward + 1, command(*flags), log, sparse_from_the_first_row) == -9
+    assert run_until(last_forward + 1, command(*flags), log, sparse_from_the_first_row) == KILLED
     seen.clear()
     assert told(h3(*command(*flags))["notes"], "Resuming after step 3") and len(seen) == 2 * 2
     assert distance(saved_latents(tmp_path / "latents"), unbroken) == 0

@@ -20,6 +20,7 @@ from comfyui_h3.harness.media_files import footage, hiss, tone, write_video
 from comfyui_h3.harness.pictures import picture
 from support.command import h3, refusal
 from support.compare import distance
+from support.forking import KILLED
 from support.interface import KEPT
 from support.killing import run_until
 
@@ -374,7 +375,7 @@ def test_a_killed_edit_resumes_exactly(tiny, tmp_path, forwards):
     assert run_until(-1, command("whole", "--state-dir", tmp_path / "one"), log) == 0
     steps = [index for index, name in enumerate(log.read_text().splitlines()) if name == "DiT"]
     assert len(steps) == 4
-    assert run_until(steps[3], command("killed", "--state-dir", tmp_path / "two"), log) == -9
+    assert run_until(steps[3], command("killed", "--state-dir", tmp_path / "two"), log) == KILLED
     assert "Resuming after step 1 of 2." in h3(*command("killed", "--state-dir", tmp_path / "two"))["notes"]
     assert len(forwards) == 1
     whole, resumed = (load_film(tmp_path / name) for name in ("whole", "killed"))

@@ -23,6 +23,7 @@ from comfyui_h3.harness.pictures import picture
 from support import model_files as files
 from support.command import h3, refusal
 from support.compare import assert_matches, distance
+from support.forking import KILLED
 from support.killing import run_until
 from support.loras import random_lora, write_lora
 from support.renders import saved_latents
@@ -67,7 +68,7 @@ def test_killed_at_any_moment_it_ends_with_the_same_bits(tiny, tmp_path, calls):
 
     for number, moment in enumerate(chosen):
         folder = tmp_path / str(number)
-        assert run_until(moment, request(tiny, folder, **settings), folder / "log") == -9
+        assert run_until(moment, request(tiny, folder, **settings), folder / "log") == KILLED
         if (folder / "out/clip.mp4").exists():
             assert (folder / "out/clip.mp4").read_bytes() == (tmp_path / "out/clip.mp4").read_bytes()
         for draft in folder.rglob("*.part"):  # as after the seconds that a real restart takes

@@ -2,12 +2,21 @@
 
 import multiprocessing
 import os
+import signal
+import sys
 from pathlib import Path
 from unittest.mock import patch
 
+# The exit code of a process that psutil killed.
+KILLED = signal.SIGTERM if sys.platform == "win32" else -signal.SIGKILL
+
 
 def forked(target, *arguments):
-    """Started."""
+    """Starts a process that runs `target`. Windows cannot fork, so there it does the imports itself."""
+    if sys.platform == "win32":
+        process = multiprocessing.get_context("spawn").Process(target=target, args=arguments)
+        process.start()
+        return process
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([f"{__package__}.preloaded"])
     process = context.Process(target=target, args=arguments)

@@ -1,15 +1,15 @@
 """Running `h3` in a process that is killed at a chosen moment."""
 
 import io
-import os
-import signal
 from pathlib import Path
+
+import psutil
 
 from .forking import forked
 
 
 def run_until(moment, arguments, log, setup=None):
-    """Gives the exit code. Each moment that passes is named in `log`; at number `moment`, SIGKILL strikes."""
+    """Gives the exit code. Each moment that passes is named in `log`; at number `moment`, it is killed."""
     process = forked(_run, moment, [str(argument) for argument in arguments], log, setup)
     process.join()
     return process.exitcode
@@ -31,7 +31,7 @@ def _run(moment, arguments, log, setup):
         passed.append(name)
         log.write_text("\n".join(passed))
         if len(passed) - 1 == moment:
-            os.kill(os.getpid(), signal.SIGKILL)
+            psutil.Process().kill()
 
     class HalfWritten(io.FileIO):
         def write(self, data):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import sys
 import tempfile
 import threading
@@ -110,11 +109,11 @@ def _at_block(number, act):
 
 def killed(victim, block, rank):
     if rank == victim:
-        _at_block(block, lambda: os.kill(os.getpid(), signal.SIGKILL))
+        _at_block(block, lambda: psutil.Process().kill())
 
 
 def killed_while_first_is_busy(rank):
-    _at_block(1, lambda: os.kill(os.getpid(), signal.SIGKILL) if rank else time.sleep(10 * PATIENCE))
+    _at_block(1, lambda: psutil.Process().kill() if rank else time.sleep(10 * PATIENCE))
 
 
 def killing_in_devices(victim, record, rank):
@@ -126,7 +125,7 @@ def killing_in_devices(victim, record, rank):
     def strike():
         (worker,) = psutil.Process().children()
         record.write_text(f"{worker.pid} {time.time()}")
-        os.kill(worker.pid if victim == "follower" else os.getpid(), signal.SIGKILL)
+        (worker if victim == "follower" else psutil.Process()).kill()
 
     tempfile.tempdir = str(record.parent)
 
