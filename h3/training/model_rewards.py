@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from ..base.errors import H3Error
+from ..base.packages import check_transformers_imports
 from ..diffusion.geometry import SAMPLE_RATE
 from ..pipeline.context import Context
 from ..request.prompts import DESCRIPTION, REFERENCE_DESCRIPTION, SOUNDSCAPE, sections_of
@@ -94,6 +95,7 @@ def _remedy(family: str) -> str:
 
 
 def _load(folder: Path, family: str) -> tuple[Any, Any]:
+    check_transformers_imports()
     import transformers
 
     remedy = _remedy(family)

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..base.errors import H3Error
+from ..base.packages import broken_install, check_transformers_imports
 from ..diffusion.schedule import Shifts
 from ..models.text_encoder import UNUSED_TENSORS, TextEncoder
 from ..models.video_decoder import VideoDecoderConfig
@@ -87,11 +88,14 @@ def open_qwen(path: Path) -> tuple[Weights, TextEncoder]:
         raise H3Error(
             f"{weights.path} has an {embedding} embedding, which H3 Pack does not read. Use another file."
         )
+    check_transformers_imports()
     try:
         encoder = TextEncoder(weights.settings, weights)
         expected = encoder.expected_tensors()
     except H3Error:
         raise
+    except ImportError as error:
+        raise broken_install("transformers", error) from None
     except Exception as error:  # transformers checks a config with exceptions of many kinds
         cause = " ".join(str(error).split())
         raise H3Error(

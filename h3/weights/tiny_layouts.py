@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..base.packages import check_transformers_imports
 from ..diffusion.schedule import Shifts
 from ..models import audio_decoder
 from ..models.audio_vae import AudioVae, AudioVaeConfig
@@ -129,6 +130,7 @@ def comfy_layout(seed: int) -> Files:
 
 def _weights(seed: int) -> dict[str, dict[str, Tensor]]:
     """Each network's, under its own names."""
+    check_transformers_imports()
     check_transformers()
     from transformers import Qwen3VLConfig, Qwen3VLForConditionalGeneration
 
