@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -147,9 +148,8 @@ def start_server(base, *flags):
     host = find_comfyui()
     for name in "custom_nodes", "input", "models/diffusers", "user":
         (base / name).mkdir(parents=True, exist_ok=True)
-    for name, source in {"ComfyUI-H3-Pack": PACK, "probe.py": Path(__file__).with_name("probe.py")}.items():
-        if not (base / "custom_nodes" / name).exists():
-            (base / "custom_nodes" / name).symlink_to(source)
+    _install_pack(base / "custom_nodes" / "ComfyUI-H3-Pack")
+    shutil.copy(Path(__file__).with_name("probe.py"), base / "custom_nodes")
     write_inputs(base / "input")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -169,6 +169,15 @@ def start_server(base, *flags):
     finally:
         process.kill()
         process.wait()
+
+
+def _install_pack(folder):
+    if folder.exists():
+        return
+    if sys.platform == "win32":  # where a link needs a privilege
+        shutil.copytree(PACK, folder, ignore=shutil.ignore_patterns(".*", "tests", "build"))
+    else:
+        folder.symlink_to(PACK)
 
 
 def _wait_for(server):

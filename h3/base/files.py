@@ -5,7 +5,8 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -16,6 +17,8 @@ from .errors import H3Error
 
 AnyPath = str | os.PathLike[str]
 _WINDOWS_LOOP = 1921  # ERROR_CANT_RESOLVE_FILENAME
+_LONGEST_NAME = 255  # characters, on every usual file system
+_SCANNER_WAITS = (0.05, 0.1, 0.2, 0.4, 0.8, 1.5, 2.0)  # seconds between tries
 _NO_LOCK = OSError, NotImplementedError  # another process has it, or the drive has no locks
 
 
@@ -25,22 +28,32 @@ def user_path(text: AnyPath) -> Path:
         raise H3Error(f"{text!r:.80} is not a path. Give a string or a Path.")
     if re.match(r"https?://", str(text)):
         raise H3Error(f"{text} is a web address. Download it, and give its path.")
-    # cmd.exe leaves a ~ as it is. `Path.expanduser` would raise on a file named ~clip.mp4.
-    path = Path(os.path.expanduser(text))  # noqa: PTH111
+    path = _with_home(os.fspath(text))
     try:
         path.stat()
     except ValueError:
         raise H3Error(f"{str(text)!r:.200} is not a path: it holds a character that no path can.") from None
     except OSError as error:
-        if _is_loop(error) or error.errno in (errno.ENAMETOOLONG, errno.EACCES):
+        if _is_loop(error) or _has_long_name(path) or error.errno in (errno.ENAMETOOLONG, errno.EACCES):
             raise H3Error(f"Cannot use {path}: {why_unreadable(path, error)}.") from None
     return path
+
+
+def _with_home(text: str) -> Path:
+    """Expands a leading ~, which cmd.exe and Python strings leave as it is."""
+    # Windows does not look a user up, and would take ~again.mp4 for the home of one.
+    home = r"~($|[/\\])" if os.name == "nt" else r"~$|~[^/]*/"
+    if re.match(home, text):
+        text = os.path.expanduser(text)  # noqa: PTH111 (`Path.expanduser` raises on an unknown user)
+    return Path(text)
 
 
 def why_unreadable(path: Path, error: OSError) -> str:
     """The cause, where the system's own words would hide it."""
     if _is_loop(error):
         return "a symbolic link in it leads back to itself"
+    if _has_long_name(path):  # for which Windows says that it is missing, or that its syntax is wrong
+        return f"a name in it is too long, with more than {_LONGEST_NAME} characters"
     with suppress(OSError):
         if path.is_dir():  # for which Windows says "Permission denied"
             return "it is a folder"
@@ -53,6 +66,10 @@ def why_unreadable(path: Path, error: OSError) -> str:
     return error.strerror or str(error)
 
 
+def _has_long_name(path: Path) -> bool:
+    return any(len(name) > _LONGEST_NAME for name in path.parts)
+
+
 def _is_loop(error: OSError) -> bool:
     return error.errno == errno.ELOOP or getattr(error, "winerror", None) == _WINDOWS_LOOP
 
@@ -61,7 +78,7 @@ def _is_loop(error: OSError) -> bool:
 def whole_file(path: Path, is_precious: bool = True) -> Iterator[BinaryIO]:
     """Opens `path` for writing. If the block fails, nothing is left behind and an older file stays.
 
-    What `is_precious` is kept under another name if the older file cannot be replaced.
+    What `is_precious` is never deleted once it is whole: if it cannot be renamed, the error says where it is.
     """
     token = secrets.token_hex(6)
     draft = path.parent / f".h3-{token}.part"
@@ -72,15 +89,50 @@ def whole_file(path: Path, is_precious: bool = True) -> Iterator[BinaryIO]:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            try:
-                draft.replace(path)
-            except OSError as error:  # on Windows, a player that shows the older file is enough
-                if not is_precious:
-                    raise
-                kept = draft.rename(path.parent / f"h3-{token}{path.suffix}")
-                raise H3Error(f"Cannot replace {path}: {error.strerror}. The result is in {kept}.") from None
-        finally:
-            draft.unlink(missing_ok=True)
+            if not is_precious:
+                move(draft, path)
+        except BaseException:
+            _remove(draft)
+            raise
+        if is_precious:
+            _place(draft, path, spare=path.parent / f"h3-{token}{path.suffix}")
+
+
+def move(source: Path, target: Path) -> None:
+    """Renames a file or folder that was just written, over any older file."""
+    _patiently(lambda: source.replace(target))
+
+
+def _place(draft: Path, path: Path, spare: Path) -> None:
+    """Gives a finished draft its name or, failing that, the spare one. It stays as it is if neither works."""
+    try:
+        move(draft, path)
+    except OSError as error:  # on Windows, a player that shows the older file is enough
+        kept = draft
+        with suppress(OSError):
+            move(draft, spare)
+            kept = spare
+        raise H3Error(f"Cannot replace {path}: {error.strerror}. The result is in {kept}.") from None
+    except KeyboardInterrupt:
+        with suppress(OSError):
+            draft.replace(spare)
+        raise
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        _patiently(path.unlink)
+
+
+def _patiently(change: Callable[[], object]) -> None:
+    """Tries for five seconds. On Windows, virus scanners and indexers hold each new file for a moment."""
+    for seconds in _SCANNER_WAITS:
+        try:
+            change()
+            return
+        except PermissionError:
+            time.sleep(seconds)
+    change()
 
 
 def check_writable(path: Path) -> None:
@@ -107,9 +159,11 @@ def _locked(draft: Path, is_own: bool = False) -> Iterator[bool]:
     try:
         yield lock.is_locked
     finally:
-        is_ours_to_remove = is_own or lock.is_locked
+        was_had = lock.is_locked
         lock.release()
-        if is_ours_to_remove:
+        if is_own:
+            _remove(Path(lock.lock_file))  # or a finished draft that stays would pass for an abandoned one
+        elif was_had:
             with suppress(OSError):
                 Path(lock.lock_file).unlink()
 

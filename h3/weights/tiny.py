@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 from ..base.errors import H3Error
+from ..base.files import move
 from ..diffusion.schedule import check_seed
 from .kinds import Layout
 from .tensor_files import as_safetensors
@@ -39,7 +40,7 @@ def ensure_tiny(folder: Path) -> Path:
         try:
             write_tiny(draft)
             if not folder.is_dir():
-                draft.rename(folder)
+                move(draft, folder)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
     return folder

@@ -17,6 +17,7 @@ from comfyui_h3.harness.films import random_film
 from comfyui_h3.harness.pictures import picture
 from support.command import h3, refusal
 from support.compare import distance
+from support.links import make_pipe
 
 SMALL = "--width", 64, "--height", 32, "--frames", 5, "--steps", 2
 
@@ -96,9 +97,13 @@ def test_an_input_is_never_overwritten(generate, tmp_path):
     assert "overwrite" in refusal(*generate, "--first-frame", "start.png", "-o", tmp_path / "start.png")
 
 
-@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="this system has no named pipes")
+def test_an_output_that_starts_with_a_tilde_is_written_here(generate, tmp_path):
+    h3(*generate, *SMALL, "-o", "~again.mp4")
+    assert (tmp_path / "~again.mp4").is_file()
+
+
 def test_a_pipe_is_not_replaced_by_a_file(generate):
-    os.mkfifo("pipe")
+    make_pipe("pipe")
     assert "pipe" in refusal(*generate, "--save-latents", "pipe")
 
 

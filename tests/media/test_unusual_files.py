@@ -1,6 +1,5 @@
 """Valid files that used to be called damaged, and messages that name what is really wrong."""
 
-import os
 import struct
 import wave
 from fractions import Fraction
@@ -18,6 +17,7 @@ from comfyui_h3.h3.request.conformed import Conformed, with_sound
 from comfyui_h3.harness.media_files import footage, tone, write_sound, write_video
 from comfyui_h3.harness.pictures import picture, saved
 from support.command import refusal
+from support.links import make_link, make_pipe
 
 GREEN = 40, 180, 60
 
@@ -181,11 +181,7 @@ def test_media_of_the_wrong_kind_are_named(tmp_path):
 @pytest.mark.parametrize(
     ("path", "words"),
     [
-        ("loop", "leads back to itself"),
-        ("loop/a.png", "leads back to itself"),
-        ("dangling", "it is a link to gone.png, which does not exist"),
         (".", "it is a folder"),
-        ("pipe", "is a pipe or a device"),
         ('"a.png"', "its quotes were taken as part of its name"),
         ("C:\temp\a.png", "backslash"),
         ("a\0.png", "is not a path"),
@@ -195,10 +191,22 @@ def test_media_of_the_wrong_kind_are_named(tmp_path):
 )
 def test_a_bad_path_is_named_for_what_it_is(tmp_path, monkeypatch, path, words, read):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "loop").symlink_to("loop")
-    (tmp_path / "dangling").symlink_to("gone.png")
-    os.mkfifo("pipe")
     assert words in refused(read, path, "It")
+
+
+@pytest.mark.parametrize("read", [to_media, to_picture, to_track])
+def test_a_bad_link_is_named_for_what_it_is(tmp_path, read):
+    make_link(tmp_path / "loop", "loop")
+    make_link(tmp_path / "dangling", "gone.png")
+    assert "leads back to itself" in refused(read, tmp_path / "loop", "It")
+    assert "leads back to itself" in refused(read, tmp_path / "loop/a.png", "It")
+    assert "it is a link to gone.png, which does not exist" in refused(read, tmp_path / "dangling", "It")
+
+
+@pytest.mark.parametrize("read", [to_media, to_picture, to_track])
+def test_a_pipe_is_named_for_what_it_is(tmp_path, read):
+    make_pipe(tmp_path / "pipe")
+    assert "is a pipe or a device" in refused(read, tmp_path / "pipe", "It")
 
 
 @pytest.mark.parametrize(
@@ -214,7 +222,7 @@ def test_a_bad_path_is_named_for_what_it_is(tmp_path, monkeypatch, path, words, 
 )
 def test_a_link_to_itself_gets_one_message_from_any_flag(tmp_path, monkeypatch, command):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "loop").symlink_to("loop")
+    make_link("loop", "loop")
     assert "leads back to itself" in refusal(*command.split())
 
 

@@ -1,7 +1,7 @@
 """No result replaces a file of the model, or one that it was made from."""
 
 import shutil
-import sys
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +12,7 @@ from comfyui_h3.harness.pictures import picture
 from support import model_files as files
 from support.command import refusal
 from support.embeddings import write_embedding
+from support.links import make_link
 
 STILL = {"width": 32, "height": 32, "num_frames": 5, "steps": 1}
 
@@ -66,9 +67,9 @@ def test_a_checkpoints_configs_and_shards(tiny, tmp_path):
     assert "as a shard" in refusal(*command, root / "vae/new.safetensors")
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="links need a privilege")
-def test_weights_under_a_clips_name(root, clip, tmp_path):
-    (tmp_path / "link.mp4").symlink_to(root / files.DIT)
+@pytest.mark.parametrize("link", [make_link, Path.hardlink_to], ids=["symbolic", "hard"])
+def test_weights_under_a_clips_name(root, clip, tmp_path, link):
+    link(tmp_path / "link.mp4", root / files.DIT)
     with pytest.raises(H3Error, match="overwrite"):
         clip.save(tmp_path / "link.mp4")
 
