@@ -1,7 +1,15 @@
 # Each target sets up what it needs in .venv.
 PYTHON ?= python3
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
-PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup --no-loadscope-reorder
+SIDE_BY_SIDE := -n auto --maxprocesses 4 --dist loadgroup --no-loadscope-reorder
+PYTEST := $(BIN)/pytest $(SIDE_BY_SIDE)
+# `make test-oldest` has an environment of its own, and runs what leans hardest on the libraries.
+OLDEST_PYTHON ?= python3.10
+OLDEST_BIN := .venv/oldest/$(notdir $(BIN))
+OLDEST_TESTS := tests/base tests/cli tests/media tests/request tests/project/test_compatibility.py \
+	tests/project/test_doc_examples.py tests/project/test_phone_files.py tests/pipeline/test_delivery.py \
+	tests/pipeline/test_delivery_of_footage.py tests/pipeline/test_editing.py tests/models/test_text_parity.py \
+	tests/training/test_finetune_command.py tests/weights/test_layouts.py
 # The tests use the comfy-kitchen that a current ComfyUI has. KITCHEN=installed or none picks another.
 KITCHEN ?= 0.2.44
 KITCHEN_PATH_none := $(CURDIR)/tests/support/without_kitchen
@@ -11,7 +19,7 @@ CURRENT := .venv/frontend/1.62.3 .venv/templates/0.1.123
 # The tests start dozens of processes, each of which would compile the pack and ComfyUI again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-model examples test test-slow test-kitchens host-requirements lint bench gpu-pack
+.PHONY: demo demo-model examples test test-slow test-kitchens test-oldest host-requirements lint bench gpu-pack
 
 demo: .venv/.installed
 	$(BIN)/h3 demo
@@ -30,6 +38,9 @@ test-slow: host-requirements .venv/kitchen/$(KITCHEN) $(CURRENT)
 test-kitchens: host-requirements
 	$(PYTEST) -m kitchen
 	PYTHONPATH="$(KITCHEN_PATH_none)" $(PYTEST) -m kitchen
+
+test-oldest: .venv/oldest/.installed
+	$(OLDEST_BIN)/pytest $(SIDE_BY_SIDE) -m "not slow" $(OLDEST_TESTS)
 
 # The canvas examples, their thumbnails and the README's picture. NAMES="tiny still" makes only those.
 examples: host-requirements $(CURRENT)
@@ -71,6 +82,11 @@ beside = $(BIN)/pip install --quiet --upgrade --no-deps --target $@.part $(1)==$
 .venv/.installed: pyproject.toml requirements.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -e .
+	touch $@
+
+.venv/oldest/.installed: pyproject.toml tests/oldest.txt
+	test -x $(OLDEST_BIN)/pip || $(OLDEST_PYTHON) -m venv .venv/oldest
+	$(OLDEST_BIN)/pip install --quiet -e . -r tests/oldest.txt
 	touch $@
 
 .venv/.installed-dev: .venv/.installed

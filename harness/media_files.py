@@ -1,5 +1,7 @@
 """Small video and sound files, of the kinds that users bring."""
 
+import math
+import struct
 from fractions import Fraction
 
 import av
@@ -111,6 +113,16 @@ def write_video(
         if audio is not None:
             _mux_sound(container, audio, sound, sound_rate, sound_start)
     return path
+
+
+def tag_rotation(path, degrees, is_mirrored=False):
+    """Tells players to turn the first track of an MP4 or a MOV anticlockwise. PyAV 16 cannot write this tag."""
+    cos, sin = (round(65_536 * part(math.radians(degrees))) for part in (math.cos, math.sin))
+    sign = -1 if is_mirrored else 1
+    data = bytearray(path.read_bytes())
+    matrix = data.index(b"tkhd", data.rindex(b"moov")) + 44
+    struct.pack_into(">5i", data, matrix, sign * cos, -sin, 0, sign * sin, cos)
+    path.write_bytes(data)
 
 
 def flash_and_click(path, times, moment, rate=24, variable=False, sound_start=0, **settings):

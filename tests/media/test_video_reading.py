@@ -21,6 +21,7 @@ from comfyui_h3.harness.media_files import (
     flash_and_click_times,
     footage,
     index_of,
+    tag_rotation,
     tone,
     write_video,
 )
@@ -134,13 +135,8 @@ def test_only_the_part_needed_is_read(tmp_path):
 @pytest.mark.parametrize("degrees", [0, 90, 180, 270])
 def test_the_display_matrix_is_followed(tmp_path, degrees, is_mirrored):
     stored = footage(5)
-    path = write_video(
-        tmp_path / "a.mov",
-        stored,
-        codec="png",
-        pixels="rgb24",
-        prepare=lambda stream: stream.set_display_rotation(degrees, hflip=is_mirrored),
-    )
+    path = write_video(tmp_path / "a.mov", stored, codec="png", pixels="rgb24")
+    tag_rotation(path, degrees, is_mirrored)
     upright = np.rot90(stored[0], degrees // 90)
     assert np.array_equal(first_picture(path).image, upright[:, ::-1] if is_mirrored else upright)
 
