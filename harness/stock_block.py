@@ -8,14 +8,14 @@ rotation and SwiGLU. It merges LoRAs beforehand, so they cost this nothing. Its 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-import torch.nn.functional as F
+import torch
 from torch import Tensor, nn
 
-from comfyui_h3.h3.models.attention import Protected, sparse_options
+from comfyui_h3.h3.models.attention import Protected, int8_attention, sparse_options
 from comfyui_h3.h3.models.dit_block import Block, Chunk, Stream
 from comfyui_h3.h3.models.functional import Rotation
 from comfyui_h3.h3.models.kernels import int8_linear
-from comfyui_h3.h3.models.runtime import Runtime
+from comfyui_h3.h3.models.runtime import Runtime, torch_attention
 from comfyui_h3.h3.pipeline.speed import INT8, SPARSE
 
 _PRODUCER_ROWS = 4096
@@ -29,7 +29,7 @@ def role_runs(roles: Tensor) -> list[tuple[slice, int]]:
 
 
 class StockBlock(nn.Module):
-    """Takes a block's place in a forward that has all rows in one chunk."""
+    """Takes a block's place in a forward, and keeps all rows in one tensor."""
 
     def __init__(
         self, block: Block, attention: str, runs: Sequence[tuple[slice, int]], protected: Protected
@@ -41,6 +41,8 @@ class StockBlock(nn.Module):
     def forward(
         self, stream: Stream, chunks: Sequence[Chunk], runtime: Runtime, time: Tensor, rotation: Rotation
     ) -> Stream:
+        if len(stream) > 1:  # in the first block alone
+            stream[:] = [torch.cat(stream)]
         (x,), block = stream, self.block
         shift1, scale1, gate1, shift2, scale2, gate2 = block.adaln_proj(time, x, runtime)
         attended = self._attend(self._modulated(block.norm1(x), scale1, shift1), rotation)
@@ -78,8 +80,8 @@ class StockBlock(nn.Module):
         parts = _product(attn.qkv_proj, normed).view(1, len(normed), 3, attn.heads, -1).unbind(2)
         turned = 2 * turns.shape[3]
         comfy_kitchen.rms_rope_split_half_(*parts[:2], turns, *gains, epsilon=attn.q_norm.eps, rot_dim=turned)
-        attend = comfy_kitchen.int8_attention if self.attention == INT8 else F.scaled_dot_product_attention
-        return attend(*(part.transpose(1, 2) for part in parts))[0].transpose(0, 1).flatten(1)
+        attend = int8_attention if self.attention == INT8 else torch_attention  # with stock's order of backends
+        return attend(*(part.transpose(1, 2) for part in parts))[0].flatten(1)
 
 
 def _product(layer: nn.Module, x: Tensor, **fusions: str) -> Tensor:

@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from . import nvml
 from .progress import Note
 
 _MIB = 1 << 20
@@ -26,7 +27,11 @@ OUT_OF_MEMORY = (
 def free_bytes(device: torch.device) -> int:
     if device.type == "mps":
         return min(torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory(), _free_ram())
-    return _free_ram() if device.type == "cpu" else torch.get_device_module(device).mem_get_info(device)[0]
+    if device.type == "cpu":
+        return _free_ram()
+    free = torch.get_device_module(device).mem_get_info(device)[0]
+    card = nvml.card_memory(device) if device.type == "cuda" else None
+    return free if card is None else min(free, card.free)
 
 
 def _free_ram() -> int:

@@ -15,6 +15,7 @@ from ..diffusion.masks import NO_MASKS, Masks
 from ..diffusion.packing import Packed, Tag, audio_from_rows, pack, timesteps, video_from_rows
 from ..diffusion.schedule import Sigmas
 from ..diffusion.step_heads import Stride
+from .chunking import chunks_by_role, shared_role
 from .dit_block import AdaLN, Block, BlockConfig, Chunk
 from .functional import Rotation, frequency_ladder
 from .fusing import joined
@@ -193,7 +194,7 @@ class DiT(nn.Module):
         time = self.time_features(timesteps(sigmas, packed.clocks), x.device, runtime)
         frequencies = frequency_ladder(self.config.rope_frequencies, self.config.rope_theta)
         rotation = Rotation.at(packed.positions, frequencies, like=x)
-        chunks = [Chunk(rows, shared_role(packed.roles[rows], x.device)) for rows in runtime.chunks(0, len(x))]
+        chunks = chunks_by_role(packed.roles, runtime.block_rows(len(x)), x.device)
         # Copies, since views would keep all rows until the last had gone.
         stream = [x[chunk.rows].clone() for chunk in chunks]
         del x
@@ -215,8 +216,3 @@ class DiT(nn.Module):
                     for rows in runtime.chunks(0, len(values)):
                         x[span.start + rows.start : span.start + rows.stop] = project(values[rows])
         return x
-
-
-def shared_role(roles: Tensor, device: torch.device) -> int | Tensor:
-    """One role where all rows have it, which spares the blocks a gather."""
-    return int(roles[0]) if len(roles) and bool((roles == roles[0]).all()) else roles.to(device)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from .functional import Rotation, swiglu
-from .fusing import Before, Project, Residual, linear, projection
+from .fusing import Before, Project, Residual, joined, linear, projection
 from .norms import AdaptiveNorm, Modulated, fuses_rotation, norm_and_rotate_
 from .runtime import Attend, GatedAttention, Layers, Prepared, PreparedNorm, Runtime
 
@@ -206,7 +206,7 @@ class Attention(nn.Module):
                 attend(*self._project(project, heads, (q_norm, k_norm), rotation, x.runtime))[0]
                 for heads in x.runtime.head_groups(self.heads)
             ]
-        return lambda index: torch.cat([group[x.chunks[index].rows] for group in groups], dim=1).flatten(1)
+        return lambda index: joined([group[x.chunks[index].rows] for group in groups], dim=1).flatten(1)
 
     def _project(
         self,

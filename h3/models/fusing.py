@@ -16,8 +16,8 @@ from .runtime import Prepared
 Before = Callable[[Tensor], Tensor]
 # Runs of rows, one after another, each with what it passes through first.
 Pieces = Iterable[tuple[Tensor, Before | None]]
-# Puts one input through these rows of a weight.
-Project = Callable[[Sequence[slice]], Tensor]
+# Puts one input through these rows of a weight, or all of them.
+Project = Callable[[Sequence[slice] | None], Tensor]
 
 
 class Residual(NamedTuple):
@@ -65,5 +65,6 @@ def projection(prepared: Prepared, pieces: Pieces, fuse: bool = True) -> Project
     return partial(prepared, joined([x if before is None else before(x) for x, before in pieces]))
 
 
-def joined(parts: Sequence[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
+def joined(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """As `torch.cat`, without a copy of a single part."""
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)

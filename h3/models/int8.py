@@ -1,6 +1,6 @@
 """An int8 layer on its kernel, which takes in the norm, activation and residual around it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -17,6 +17,8 @@ from .runtime import PreparedNorm, take_rows
 
 # Gives these rows of a weight, or all of them.
 WeightRows = Callable[[Sequence[slice] | None], Quantised]
+# Multiplies one input by this weight, and adds this bias.
+Multiply = Callable[[Quantised, Tensor | None], Tensor]
 
 
 class PreparedInt8(Fusing):
@@ -46,29 +48,40 @@ class PreparedInt8(Fusing):
         return update if residual is None else residual.plus(update)
 
     def projection(self, pieces: Pieces) -> Project:
-        readied = (_readied(x, before) for x, before in pieces)
-        first, boost = next(readied)
-        inputs, dtype = chain([first], (x for x, _ in readied)), first.dtype
-        if self.bias is not None or codes_obstacle(self.weight, first.device, dtype):
-            whole = joined(list(inputs))
-            return lambda rows: self._product(whole, rows, boost)
-        codes = Codes(*map(joined, zip(*map(to_codes, inputs), strict=True)))
-        return lambda rows: codes_linear(codes, self._weight_at(rows, boost), dtype)
+        multiply = self.multiplier(pieces)
+        return lambda rows: multiply(*self.matrix(rows))
+
+    def multiplier(self, pieces: Pieces) -> Multiply:
+        """Readies an input once for several weights of this one's format: its own rows, or a LoRA's."""
+        pieces = list(pieces)
+        like, before = pieces[0]
+        if len(pieces) == 1 and before is swiglu and self.fuses("swiglu", like):
+            return self._multiplier(iter([like]), 1, {"input_act": "swiglu"})
+        boost = BOOST if isinstance(before, Modulated) and before.can_boost(like) else 1
+        return self._multiplier((_readied(x, before)[0] for x, before in pieces), boost, {})
+
+    def matrix(self, rows: Sequence[slice] | None) -> tuple[Quantised, Tensor | None]:
+        """These rows of the weight and the bias. Every chunk asks for the same, so they are kept."""
+        if self._last is None or self._last[0] != rows:
+            self._last = None  # frees the last group's first
+            self._last = rows, self._rows_of(rows)
+        return self._last[1], None if self.bias is None else take_rows(self.bias, rows)
 
     def fuses(self, part: str, like: Tensor) -> bool:
         return fuses(part, self.weight.format, like.device, like.dtype)
 
-    def _product(self, x: Tensor, rows: Sequence[slice] | None, boost: int = 1, **fusions: Any) -> Tensor:
-        bias = None if self.bias is None else take_rows(self.bias, rows)
-        return int8_linear(x, self._weight_at(rows, boost), bias, **fusions)
+    def _multiplier(self, inputs: Iterator[Tensor], boost: int, fusions: dict[str, str]) -> Multiply:
+        first = next(inputs)
+        inputs, dtype = chain([first], inputs), first.dtype
+        if fusions or self.bias is not None or codes_obstacle(self.weight, first.device, dtype):
+            whole = joined(list(inputs))
+            return lambda weight, bias: int8_linear(whole, _unboosted(weight, boost), bias, **fusions)
+        codes = Codes(*map(joined, zip(*(to_codes(x, **fusions) for x in inputs), strict=True)))
+        return lambda weight, bias: codes_linear(codes, _unboosted(weight, boost), dtype)
 
-    def _weight_at(self, rows: Sequence[slice] | None, boost: int) -> Quantised:
-        """Every chunk asks for the same rows, which are gathered or merged only once."""
-        if self._last is None or self._last[0] != rows:
-            self._last = None  # frees the last group's first
-            self._last = rows, self._rows_of(rows)
-        weight = self._last[1]
-        return weight if boost == 1 else replace(weight, weight_scale=weight.weight_scale / boost)
+    def _product(self, x: Tensor, rows: Sequence[slice] | None, boost: int = 1, **fusions: Any) -> Tensor:
+        weight, bias = self.matrix(rows)
+        return int8_linear(x, _unboosted(weight, boost), bias, **fusions)
 
 
 class PreparedWidened(PreparedInt8):
@@ -80,6 +93,10 @@ def _readied(x: Tensor, before: Before | None) -> tuple[Tensor, int]:
     if isinstance(before, Modulated) and before.can_boost(x):
         return before.boosted(x), BOOST
     return x if before is None else before(x), 1
+
+
+def _unboosted(weight: Quantised, boost: int) -> Quantised:
+    return weight if boost == 1 else replace(weight, weight_scale=weight.weight_scale / boost)
 
 
 def _has_one_gate(residual: Residual, dtype: torch.dtype) -> bool:

@@ -4,9 +4,12 @@ A thread reads each from RAM or its file into pinned memory, and a second stream
 the few on their way are pinned, since Windows lets a program pin half of the RAM at most.
 """
 
+import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 from operator import attrgetter
@@ -28,6 +31,21 @@ class Movable(Protocol):
 Load = TypeVar("Load", bound=Movable)
 
 
+PINNING_VARIABLE = "H3_PINNED_MEMORY"  # 0 turns it off
+
+_may_pin = ContextVar("may_pin", default=True)
+
+
+@contextmanager
+def pinning(is_allowed: bool) -> Iterator[None]:
+    """Sets whether the prefetchers that are entered within may pin RAM, which makes some systems unstable."""
+    token = _may_pin.set(is_allowed)
+    try:
+        yield
+    finally:
+        _may_pin.reset(token)
+
+
 def has_streams(device: torch.device) -> bool:
     return device.type == "cuda"
 
@@ -40,9 +58,8 @@ class Prefetcher(Generic[Load]):
         reads: Mapping[nn.Module, Callable[[], Load]],
         device: torch.device,
         ahead: int = len(MATRICES),
-        pin: bool = True,
     ) -> None:
-        self._reads, self._device, self._ahead, self._pin = dict(reads), device, ahead, pin
+        self._reads, self._device, self._ahead = dict(reads), device, ahead
         self._to_come: list[nn.Module] = []
         self._reading: dict[nn.Module, Future[Load]] = {}
         self._copying: dict[nn.Module, tuple[Load, torch.cuda.Event]] = {}
@@ -52,6 +69,7 @@ class Prefetcher(Generic[Load]):
         return layer in self._reads
 
     def __enter__(self) -> "Prefetcher[Load]":
+        self._pin = _may_pin.get() and os.environ.get(PINNING_VARIABLE) != "0"
         self._reader = ThreadPoolExecutor(1, "h3-prefetch")
         if self._reads and has_streams(self._device):
             self._compute = torch.cuda.current_stream(self._device)

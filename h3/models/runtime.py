@@ -1,13 +1,14 @@
 """The seams through which the outside decides how the DiT runs: its weights, attention and memory."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..base.splitting import split_evenly
 from ..diffusion.step_heads import Stride
@@ -15,7 +16,17 @@ from ..diffusion.step_heads import Stride
 # A namespace of layer classes: `torch.nn`, or ComfyUI's `operations`.
 Layers = Any
 
+SHORT_CHUNK = 2048  # rows
+_USUAL_CHUNKS = 5  # with this many, the MLP takes no more memory than the attention
 _QUERY_CHUNK = 1024
+# PyTorch's own order puts cuDNN last. Its Windows builds have no flash attention, and would run at half speed.
+_BACKENDS = [
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.CUDNN_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.MATH,
+]
+_FEWEST_ORDERED = 128 * 1024  # numbers in the queries, below which cuDNN's start costs more than it saves
 
 
 class Prepared(Protocol):
@@ -113,14 +124,21 @@ def prepare_resident(layer: nn.Module, like: Tensor) -> Iterator[Prepared]:
         yield PreparedModule(layer)
 
 
-def has_fused_attention(like: Tensor) -> bool:
+def has_fused_attention(query: Tensor, key: Tensor, value: Tensor, is_causal: bool) -> bool:
     """Whether the device has a fused attention. MPS and some ROCm cards would build rows × rows scores."""
-    return not (like.is_mps or (like.is_cuda and torch.version.hip))
+    if not (query.is_cuda and torch.version.hip):
+        return not query.is_mps
+    cuda = torch.backends.cuda
+    call = cuda.SDPAParams(query, key, value, None, 0.0, is_causal, False)
+    return cuda.can_use_flash_attention(call) or cuda.can_use_efficient_attention(call)
 
 
 def torch_attention(query: Tensor, key: Tensor, value: Tensor, is_causal: bool = False) -> Tensor:
-    if has_fused_attention(query):
-        return F.scaled_dot_product_attention(query, key, value, is_causal=is_causal).transpose(1, 2)
+    """Exact attention, on the fastest kernel that this PyTorch has."""
+    if has_fused_attention(query, key, value, is_causal):
+        is_large = query.is_cuda and query.numel() >= _FEWEST_ORDERED
+        with sdpa_kernel(_BACKENDS, set_priority=True) if is_large else nullcontext():
+            return F.scaled_dot_product_attention(query, key, value, is_causal=is_causal).transpose(1, 2)
     parts, rows = [], torch.arange(query.shape[2], device=query.device)
     for part, own in zip(query.split(_QUERY_CHUNK, dim=2), rows.split(_QUERY_CHUNK), strict=True):
         parts.append(
@@ -135,7 +153,7 @@ class Runtime:
     attend: Attend = torch_attention
     gated: GatedAttention | None = None  # takes the place of `attend` in FastH3's blocks
     blocks: Callable[[Iterable[nn.Module]], Iterable[nn.Module]] = iter  # where a host prefetches
-    chunk_rows: int = 2048  # rows that pass through a row-wise layer at once
+    chunk_rows: int | None = None  # rows that pass through a row-wise layer at once; None goes by the clip
     group_heads: int = 8  # heads whose queries, keys and values exist at once
     head_multiple: int = 1  # that every group must be
     low_memory: bool = False  # a quarter less working memory, for a few percent more time
@@ -153,7 +171,20 @@ class Runtime:
             groups[-1:] = split_evenly(groups[-1], 2)
         return groups
 
+    def block_rows(self, rows: int) -> int:
+        """The most rows in a chunk of the blocks, for a sequence of this length."""
+        if self.chunk_rows is not None:
+            return self.chunk_rows
+        if self.low_memory:
+            return SHORT_CHUNK
+        return max(SHORT_CHUNK, -(-rows // _USUAL_CHUNKS))
+
     def chunks(self, start: int, stop: int, stretch: int = 1) -> list[slice]:
-        """Near-equal runs of rows, since a short last one would use the device poorly."""
-        count = max(1, -(-(stop - start) // (self.chunk_rows * stretch)))
-        return [slice(run.start, run.stop) for run in split_evenly(range(start, stop), count)]
+        """Short chunks, for the work that gains nothing from longer ones."""
+        return even_chunks(start, stop, stretch * (self.chunk_rows or SHORT_CHUNK))
+
+
+def even_chunks(start: int, stop: int, most_rows: int) -> list[slice]:
+    """Near-equal runs of rows, since a short last one would use the device poorly."""
+    count = max(1, -(-(stop - start) // most_rows))
+    return [slice(run.start, run.stop) for run in split_evenly(range(start, stop), count)]

@@ -1,15 +1,13 @@
-"""How much working memory each stage needs on its device, weights aside."""
+"""How much working memory the VAEs and training need on their device, weights aside."""
 
 from functools import cache
 
 import torch
 
 from ..diffusion.geometry import CELL, GROUP_FRAMES, SAMPLES_PER_LATENT, STILL_FRAMES
-from .attention import SPARSE_BYTES_PER_HEAD
 from .audio_vae import AudioVaeConfig
 from .dit import DiTConfig
 from .empty import without_weights
-from .runtime import Runtime
 from .tiling import TILE_CELLS, tile_starts
 from .video_decoder import VideoDecoderConfig
 from .video_encoder import VideoEncoder, VideoEncoderConfig
@@ -17,20 +15,6 @@ from .video_vae import TILES_AT_ONCE, WINDOW_LATENTS
 
 _FLOAT = 4
 _MARGIN = 1.1  # for the small tensors that the sums below leave out
-
-
-def sampling_bytes(config: DiTConfig, rows: int, value_bytes: int, text_rows: int = 0) -> int:
-    """The peak of a forward over `rows` packed rows: the most of the refiner, any attention and an MLP."""
-    runtime, block = Runtime(), config.block
-    inner, heads = block.attention_width, min(runtime.group_heads, block.heads)
-    group = heads * block.head_dim
-    chunk = -(-rows // len(runtime.chunks(0, rows)))
-    passing = 3 * group * block.width, 3 * chunk * inner, rows * heads * SPARSE_BYTES_PER_HEAD // value_bytes
-    attention = rows * (2 * block.width + inner + 3 * group) + max(passing)
-    mlp = rows * block.width + chunk * (4 * block.mlp_width + block.width)
-    # Under ComfyUI the refiner projects all heads at once. Its result then lies beside every forward.
-    refiner = text_rows * (config.text_dim + 3 * block.width + 4 * inner + 3 * group)
-    return round(_MARGIN * value_bytes * max(refiner, max(attention, mlp) + text_rows * block.width))
 
 
 def video_decode_bytes(config: VideoDecoderConfig, height: int, width: int, value_bytes: int) -> int:

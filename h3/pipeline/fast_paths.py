@@ -12,6 +12,7 @@ from ..diffusion.packing import clip_starts
 from ..diffusion.schedule import Sigmas, shifted
 from ..models import kitchen, quantised
 from ..models.attention import Protected, int8_attention, int8_obstacle, sparse_attention, sparse_obstacle
+from ..models.attention_hints import INT8_HINT, Hint, Hints, usable_hints
 from ..models.kernels import fuses
 from ..models.kitchen import Obstacle
 from ..models.norms import fuses_modulation
@@ -22,7 +23,7 @@ from ..models.widening import multiplied_as
 from ..weights.fast_h3 import FastH3
 from ..weights.lora.merging import merge_obstacle
 from .denoiser import Job
-from .speed import DENSE, EXACT, INT8, MERGED, SPARSE, VSA, Speed
+from .speed import DENSE, EXACT, HINTED, INT8, MERGED, SPARSE, VSA, Speed
 
 FEWEST_SPARSE_ROWS = 12_288  # below this, choosing the blocks costs more than it saves
 DENSE_FRACTION = 0.2  # of the schedule: the first steps lay out the whole scene
@@ -41,6 +42,7 @@ class Setup(NamedTuple):
     is_ours: bool = True  # else another loader's network, which fuses what it will
     fast_h3: FastH3 | None = None
     sparse_node: str | None = None  # the method of the host's own sparse attention node, if one is applied
+    hints: Hints = ()  # the attention that the model's file names for each block
 
 
 @dataclass(frozen=True)
@@ -52,12 +54,17 @@ class FastPaths:
     protected: Protected = _NOTHING
     merges_loras: bool = False
     is_fast_h3: bool = False  # whose sparse steps are its own VSA, and never plain sparse attention
+    hints: tuple[Hint | None, ...] = ()  # that the blocks follow, in the steps that are not sparse
+    ignores_hints: bool = False  # although the file has some
 
     @property
     def attention(self) -> str:
         if self.sparse_levels:
             return VSA if self.is_fast_h3 else SPARSE
-        return DENSE if self.is_fast_h3 and self.dense == EXACT else self.dense
+        if self.hints:
+            return HINTED
+        has_own_attention = self.is_fast_h3 or self.ignores_hints
+        return DENSE if has_own_attention and self.dense == EXACT else self.dense
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -69,6 +76,12 @@ class FastPaths:
         if sigmas in self.sparse_levels:
             return None if self.is_fast_h3 else partial(sparse_attention, self.protected)
         return int8_attention if self.dense == INT8 else None
+
+    def attention_at(self, sigmas: Sigmas) -> str:
+        """The name of the attention in the step at `sigmas`."""
+        if sigmas in self.sparse_levels:
+            return self.attention
+        return HINTED if self.hints else self.dense
 
     def uses_vsa(self, sigmas: Sigmas) -> bool:
         return self.is_fast_h3 and sigmas in self.sparse_levels
@@ -100,7 +113,29 @@ def choose_fast_paths(
         if no_merging and speed.lora_mode == MERGED:
             note(f"The LoRAs are applied exactly, not merged: {no_merging}.")
     protected = Protected(*clip_starts(job.rows, job.given)) if levels else _NOTHING
-    return FastPaths(dense, levels, protected, merges, setup.fast_h3 is not None)
+    hints = _choose_hints(job, setup, note, agree) if setup.hints and speed.attention == EXACT else ()
+    ignores_hints = bool(setup.hints) and not hints
+    return FastPaths(dense, levels, protected, merges, setup.fast_h3 is not None, hints, ignores_hints)
+
+
+def _choose_hints(
+    job: Job, setup: Setup, note: Note, agree: Callable[[Obstacle], Obstacle]
+) -> tuple[Hint | None, ...]:
+    """The attention that the model's file names for each block, as far as it runs here."""
+    given = setup.device, setup.dtype, setup.head_dim, job.rows
+    hints = usable_hints(setup.hints, *given)
+    wanted = [of_block[0] for of_block in setup.hints if of_block]
+    if obstacle := agree(None if hints else wanted[0].obstacle(*given)):
+        note(f"The model's file names its own attention, which is off: {obstacle}. Exact attention runs.")
+        return ()
+    methods = [hint.method for hint in hints if hint is not None]
+    counts = {INT8: methods.count(INT8_HINT), SPARSE: len(methods) - methods.count(INT8_HINT)}
+    named = " and ".join(f"{name} attention in {count}" for name, count in counts.items() if count)
+    note(
+        f"The model's file names {named} of its {len(hints)} blocks, which is approximate. That is followed, "
+        "as in ComfyUI. Set attention (--attention) to dense to turn it off."
+    )
+    return hints
 
 
 def _choose_vsa(
@@ -129,9 +164,11 @@ def _choose_vsa(
 
 
 @kitchen.without_new_trials()
-def speed_line(paths: FastPaths, job: Job, setup: Setup, residency: str, seconds: float) -> str:
+def speed_line(
+    paths: FastPaths, job: Job, setup: Setup, residency: str, seconds: float, chunking: str | None = None
+) -> str:
     """What is in use, and what would be faster."""
-    attention = f"{paths.dense} attention"
+    attention = "the file's own attention" if paths.hints else f"{paths.dense} attention"
     if paths.sparse_levels:
         name = "VSA" if paths.is_fast_h3 else "sparse attention"
         attention = f"{name} in {len(paths.sparse_levels)} of {job.sampler.steps} steps"
@@ -139,8 +176,8 @@ def speed_line(paths: FastPaths, job: Job, setup: Setup, residency: str, seconds
     elif setup.sparse_node is not None:
         attention += " where Model Sparse Attention leaves it"
     loras = [f"LoRAs {paths.settings['lora_mode']}"] if setup.has_loras else []
-    parts = [_linears(setup), attention, *loras, residency, f"{seconds:.2f} s a step"]
-    return " ".join([f"In use: {', '.join(parts)}.", *_hints(paths, job, setup)])
+    parts = [_linears(setup), attention, *loras, residency, chunking, f"{seconds:.2f} s a step"]
+    return " ".join([f"In use: {', '.join(filter(None, parts))}.", *_hints(paths, job, setup)])
 
 
 def _dense_fraction(setup: Setup) -> float:
@@ -202,7 +239,7 @@ def _linears(setup: Setup) -> str:
 
 def _hints(paths: FastPaths, job: Job, setup: Setup) -> Iterator[str]:
     if setup.device.type != "cuda":
-        yield "The faster kernels need an NVIDIA card."
+        yield "The faster kernels need an NVIDIA or AMD card."
         return
     if not _is_int8(setup.format):
         yield "An int8 model file is faster."

@@ -1,6 +1,6 @@
 """From noise to clean latents, with our own DiT."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -18,20 +18,25 @@ from ..distributed.agreement import first_state
 from ..distributed.ulysses import parallel_forward
 from ..models import kitchen
 from ..models.adaln_tables import step_runtimes
+from ..models.attention_hints import with_hints
 from ..models.dit import Text
 from ..models.kernels import product_obstacle
 from ..models.prefetch import matrix_layers, prefetch_streamed, with_prefetcher
 from ..models.runtime import Runtime
 from ..models.vsa import with_vsa
+from ..weights.attention_hints import read_hints
 from ..weights.lora.applying import add_loras
 from ..weights.lora.stack import LoraStack
 from ..weights.parts import DiTPart
+from ..weights.residency import working_room
+from . import spills
 from .context import Context
 from .denoiser import Denoiser, Engine, Job, Loop
 from .distilled import distillation_notes, step_heads
-from .dit_loading import LoadedDiT, load_dit
+from .dit_loading import LoadedDiT, is_tuned, load_dit
 from .fast_paths import FastPaths, Setup, choose_fast_paths, speed_line
 from .speed import Speed
+from .tuning import Tuner, block_work
 
 
 def plan(context: Context, part: DiTPart, job: Job, loras: LoraStack, speed: Speed) -> FastPaths:
@@ -58,7 +63,8 @@ def _setup(context: Context, part: DiTPart, loras: LoraStack) -> Setup:
     device, dtype, format = context.device, context.dtype, part.weights.format("blocks.0.mlp.fc1.weight")
     obstacle = None if format is None else product_obstacle(format, device, dtype)
     has_loras = any(lora.applied for lora in loras.loras)
-    return Setup(device, dtype, part.config.block.head_dim, format, obstacle, has_loras, fast_h3=part.fast_h3)
+    head_dim, hints = part.config.block.head_dim, read_hints(part)
+    return Setup(device, dtype, head_dim, format, obstacle, has_loras, fast_h3=part.fast_h3, hints=hints)
 
 
 @dataclass
@@ -68,6 +74,7 @@ class LocalEngine(Engine):
     loras: LoraStack
     paths: FastPaths
     _residency: str = field(default="", init=False)
+    _tuner: Tuner | None = field(default=None, init=False)
 
     def identity(self) -> str:
         arithmetic = self.context.dtype, self.context.device.type, self.paths, kitchen.version()
@@ -79,18 +86,53 @@ class LocalEngine(Engine):
 
     @torch.no_grad()
     def _run(self, job: Job, loop: Loop, low_memory: bool) -> Latents:
-        device, ranks = self.context.device, self.context.ranks
-        loaded = load_dit(self.context, self.part, self.loras, self.paths.merges_loras, job, low_memory)
-        dit, self._residency = loaded.dit, loaded.residency
+        """Loads the DiT and samples, and goes on from the last finished step whenever the card spills."""
+        context = self.context
+        loaded = load_dit(context, self.part, self.loras, self.paths.merges_loras, job, low_memory)
         if loaded.blocks_on_disk:
-            self.context.note(
+            context.note(
                 f"With {loaded.room / 1e9:.1f} GB for the model, {loaded.blocks_on_disk} of its "
-                f"{dit.config.depth} blocks are read from the file at each step. That is slower, and the "
+                f"{self.part.config.depth} blocks are read from the file at each step. That is slower, and the "
                 "result is the same."
             )
+        self._tuner = Tuner(self.part.config, context.store) if is_tuned(context, low_memory) else None
+        is_watched = any(context.ranks.gather(spills.can_spill(context.device)))
+        has_given_up = False
+        while True:
+            can_yield = spills.can_spill(context.device) and not has_given_up
+            runtime = self._runtime(loaded, low_memory)
+            if is_watched:
+                runtime = spills.watching_spills(runtime, context.device, context.ranks, can_yield)
+            try:
+                return self._sample(job, loop, loaded, runtime)
+            except spills.Spill as spill:
+                excess = spill.excess
+            del runtime  # its LoRAs hold the layers that are about to leave
+            if excess:
+                has_given_up = not self._answer_spill(loaded, excess)
+
+    def _answer_spill(self, loaded: LoadedDiT, excess: int) -> bool:
+        """Moves weights off the card, and tells the user. Gives whether there were any left to move."""
+        freed = loaded.move_off(self.context, excess)
+        release_memory(self.context.device)
+        if freed:
+            self.context.note(
+                f"The card was full and spilling into RAM, which is very slow, so {freed / 1e9:.1f} GB of "
+                "weights were moved off it. The result is the same."
+            )
+        else:
+            self.context.note(
+                "Warning: the card is full even without the model's blocks, so steps may be very slow. "
+                "Close other programs, pass --low-memory, or make a smaller clip."
+            )
+        return freed > 0
+
+    def _sample(self, job: Job, loop: Loop, loaded: LoadedDiT, runtime: Runtime) -> Latents:
+        device, ranks = self.context.device, self.context.ranks
+        dit, self._residency = loaded.dit, loaded.residency
         forward = dit if ranks.count == 1 else partial(parallel_forward, dit, ranks)
-        runtime = self._runtime(loaded, low_memory)
         text = Text(dit.refine_text(job.text.states.to(device, self.context.dtype), runtime), job.text.tags)
+        tuned = self._tuning(loaded)
         runtime_at = step_runtimes(dit, runtime, job.start.schedule, device, Clocks.of(job.masks))
         progress, levels = self.context.watch("Sampling"), [sigmas.video for sigmas in job.start.schedule]
 
@@ -100,8 +142,10 @@ class LocalEngine(Engine):
                 attend=self.paths.attend(sigmas) or runtime.attend,
                 stride=Stride.at(sigmas.video, levels, job.sampler.shifts),
             )
+            step_runtime = with_hints(step_runtime, self.paths.hints)
             if self.paths.uses_vsa(sigmas):
                 step_runtime = with_vsa(step_runtime, job.tiles.to(device))
+            step_runtime = tuned(step_runtime, self.paths.attention_at(sigmas))
             return forward(latents, sigmas, text, job.start.conditions, step_runtime, job.masks).to("cpu")
 
         def show(step: Step) -> None:
@@ -110,9 +154,23 @@ class LocalEngine(Engine):
         progress(0, job.sampler.steps)
         return loop(predict, show)
 
+    def _tuning(self, loaded: LoadedDiT) -> Callable[[Runtime, str], Runtime]:
+        """What gives a step's runtime the chunking that is fastest with the attention of this name."""
+        if (tuner := self._tuner) is None:
+            return lambda runtime, attention: runtime
+        part, paths = self.part, self.paths
+        room = working_room(part, self.context.device, self.context.dtype)
+
+        def format_of(layer: str) -> object:
+            return part.weights.format(f"{layer}.weight")
+
+        work = block_work(part.config, format_of, loaded.adapters, paths.merges_loras, paths.hints)
+        return lambda runtime, attention: tuner.tuned(runtime, room, work, attention)
+
     def report(self, job: Job, seconds: float) -> None:
         setup = _setup(self.context, self.part, self.loras)
-        self.context.log(speed_line(self.paths, job, setup, self._residency, seconds))
+        chunking = self._tuner.summary if self._tuner else None
+        self.context.log(speed_line(self.paths, job, setup, self._residency, seconds, chunking))
 
     def release(self) -> None:
         if self.context.networks is not None:

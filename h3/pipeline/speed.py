@@ -7,8 +7,9 @@ from typing import Any
 from ..diffusion.sampler_settings import check_choice
 
 EXACT, INT8, SPARSE = ATTENTIONS = "exact", "int8", "sparse"
-DENSE = "dense"  # exact attention even on FastH3, where `EXACT` is the attention that it was trained for
+DENSE = "dense"  # exact attention even where `EXACT` is the model's own: FastH3's, or what its file names
 VSA = "vsa"  # that attention, in a clip's settings
+HINTED = "from_file"  # the attention that the model's file names for each block, in a clip's settings
 ATTENTION_CHOICES = *ATTENTIONS, DENSE
 AUTO, _, MERGED = LORA_MODES = "auto", EXACT, "merged"
 

@@ -18,7 +18,7 @@ from ..models.adaln_tables import step_runtimes
 from ..models.dit import DiT, Text
 from ..models.dit_block import MATRICES, Stream
 from ..models.prefetch import matrix_layers, prefetch_streamed, with_prefetcher
-from ..models.runtime import Runtime
+from ..models.runtime import SHORT_CHUNK, Runtime
 from ..weights.lora.adapter import Adapter
 from ..weights.lora.applying import with_loras
 
@@ -48,7 +48,7 @@ class Policy:
         self.is_alone = is_alone  # else other ranks may be waiting in the same forward
         self.schedule, self._offload = sampler.schedule(), offload
         weights = prefetch_streamed(matrix_layers(dit), device, len(MATRICES))
-        runtime = with_prefetcher(Runtime(fuse=False), weights)
+        runtime = with_prefetcher(Runtime(chunk_rows=SHORT_CHUNK, fuse=False), weights)
         self._runtime_at = step_runtimes(dit, runtime, [*levels, *self.schedule], device)
 
     @torch.no_grad()

@@ -8,7 +8,7 @@ from torch import nn
 from ..base.memory import SPARE_BYTES, free_bytes
 from ..models.dit_block import MATRICES
 from ..models.prefetch import has_streams
-from ..models.working_memory import sampling_bytes
+from ..models.sampling_memory import sampling_bytes
 from .parts import DiTPart, layer_bytes
 
 _GOLDEN = 0.618
@@ -49,10 +49,22 @@ def weight_budget(
     return free_bytes(device) - forward_bytes(part, rows, device, dtype, text_rows) - SPARE_BYTES
 
 
+def working_room(part: DiTPart, device: torch.device, dtype: torch.dtype) -> int:
+    """What a card can give a forward's activations, now that the weights are loaded."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    # Half of the spare memory, so that what was left for them at loading still counts if it has wavered.
+    return free_bytes(device) - _passing_bytes(part, device, dtype) - SPARE_BYTES // 2
+
+
 def forward_bytes(part: DiTPart, rows: int, device: torch.device, dtype: torch.dtype, text_rows: int) -> int:
+    return sampling_bytes(part.config, rows, dtype.itemsize, text_rows) + _passing_bytes(part, device, dtype)
+
+
+def _passing_bytes(part: DiTPart, device: torch.device, dtype: torch.dtype) -> int:
+    """The MLP's weights, as read and as cast or merged, and one block's as they are fetched ahead."""
     block = part.config.block
-    # The MLP's weights, as read and as cast or merged, and one block's as they are fetched ahead.
-    in_use = 3 * block.mlp_width * block.width * (dtype.itemsize + 2)
+    passing = 3 * block.mlp_width * block.width * (dtype.itemsize + 2)
     if has_streams(device):
-        in_use += block.matrix_weights * part.weights.dtype(f"blocks.0.{MATRICES[-1]}.weight").itemsize
-    return sampling_bytes(part.config, rows, dtype.itemsize, text_rows) + in_use
+        passing += block.matrix_weights * part.weights.dtype(f"blocks.0.{MATRICES[-1]}.weight").itemsize
+    return passing

@@ -13,21 +13,29 @@ from ...h3.models.runtime import Attend, Runtime
 from ...h3.models.vsa import with_vsa
 from .watching import stop_if_cancelled
 
-ATTEND, VSA = "h3pack_attend", "h3pack_vsa"  # transformer options
-OVERRIDE = "optimized_attention_override"  # the host's
+# Transformer options: ours, and then the host's.
+ATTEND, ATTENTION_NAME, HINTS, VSA = "h3pack_attend", "h3pack_attention", "h3pack_hints", "h3pack_vsa"
+OVERRIDE, BLOCK_INDEX = "optimized_attention_override", "block_index"
 
 
 def attention_for(options: Mapping[str, Any]) -> Attend:
-    """For our network: H3 Sampler's choice, or else the host's with any override that other nodes gave it."""
+    """For our network: H3 Sampler's choice, another node's override, the file's hint, or else the host's."""
 
     def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         stop_if_cancelled()
+        if options.get(HINTS) and (hint := options[HINTS][options[BLOCK_INDEX]]):
+            return hint.attend(query, key, value)
         attended = comfy.ldm.modules.attention.optimized_attention(
             query, key, value, query.shape[1], skip_reshape=True, transformer_options=options
         )
         return attended.unflatten(-1, (query.shape[1], -1))
 
     return options.get(ATTEND, attend)
+
+
+def unhinted(usual: Callable[..., Tensor], *given: Any, **options: Any) -> Tensor:
+    """An override that changes nothing. Like any other, it keeps a network from following its file's hints."""
+    return usual(*given, **options)
 
 
 class ChosenVsa:

@@ -19,7 +19,8 @@ from torch import Tensor, nn
 from ...h3.base.errors import H3Error
 from ...h3.diffusion.geometry import PATCH, VIDEO_CHANNELS
 from ...h3.diffusion.packing import condition_rows
-from ...h3.models.working_memory import sampling_bytes
+from ...h3.models.sampling_memory import sampling_bytes
+from ...h3.weights.attention_hints import read_hints
 from ...h3.weights.parts import DiTPart
 from .data import ROWS_COUNTED, to_conditions
 from .identity import OWN_WRAPPER, remember_weights
@@ -27,6 +28,7 @@ from .model_weights import read_weights
 from .network import Hosted
 from .own_formats import PatchingAtUse, as_host_tensor, own_weight
 from .row_pieces import RowPieces
+from .tuning import HostTuning
 
 VALUES_PER_ROW = VIDEO_CHANNELS * PATCH**2
 
@@ -44,6 +46,8 @@ class Model(comfy.model_base.MiniMaxH3):
             self, config, comfy.model_base.ModelType.FLOW_AV, unet_model=network
         )
         self.part, self.has_block_patches = part, False
+        self.diffusion_model.hints = read_hints(part)
+        self.diffusion_model.tuning = HostTuning(part)
 
     def extra_conds_shapes(self, **cond: Any) -> dict[str, list[int]]:
         if cond.get(ROWS_COUNTED):
@@ -60,8 +64,11 @@ class Model(comfy.model_base.MiniMaxH3):
             return math.inf  # the host asks whether it may batch prompts, and H3 takes one at a time
         extra_rows, text_rows = max((cond_shapes or {}).get(_EXTRA_ROWS, [[0, 0]]))
         rows = math.prod(input_shape[1:]) // VALUES_PER_ROW + extra_rows
-        own = sampling_bytes(self.part.config, rows, self.get_dtype_inference().itemsize, text_rows)
-        return own * _STOCK_BLOCK_RATIO if self.has_block_patches else own
+        dtype = self.get_dtype_inference()
+        own = sampling_bytes(self.part.config, rows, dtype.itemsize, text_rows)
+        if self.has_block_patches:
+            return own * _STOCK_BLOCK_RATIO
+        return max(own, self.diffusion_model.tuning.wanted_bytes(rows, dtype))
 
     def state_dict_for_saving(self, unet_state_dict: dict[str, Tensor], *args: Any, **kwargs: Any) -> Any:
         """For Model Save, which has just loaded the MODEL that it saves."""
@@ -96,12 +103,14 @@ class _Layers:
         return operations.Linear(*args, dtype=dtype, **kwargs)
 
 
-def _noticing_patches(executor: Any, patcher: Any, *given: Any, **named: Any) -> Any:
-    """The host asks the `Model` how much room to leave, and only the patcher knows of the patches."""
+def _preparing(executor: Any, patcher: Any, *given: Any, **named: Any) -> Any:
+    """Tells the `Model` what only its patcher knows: the patches before it loads, and the room left after."""
     replaced = [name for name in patcher.object_patches if name.startswith("diffusion_model.blocks.")]
     patches = patcher.model_options["transformer_options"].get("patches_replace", {}).get("dit")
     patcher.model.has_block_patches = bool(replaced or patches)
-    return executor(patcher, *given, **named)
+    prepared = executor(patcher, *given, **named)
+    patcher.model.diffusion_model.tuning.free_bytes = int(patcher.get_free_memory(patcher.load_device))
+    return prepared
 
 
 def load_model(part: DiTPart, disable_dynamic: bool = False) -> Any:
@@ -133,7 +142,7 @@ def load_model(part: DiTPart, disable_dynamic: bool = False) -> Any:
         layer = patcher.model.diffusion_model.get_submodule(name.removesuffix(".weight"))
         layer.quant_format, layer._full_precision_mm = weight.format.name, weight.format.full_precision
     patcher.cached_patcher_init = (load_model, (part,))
-    patcher.add_wrapper_with_key(WrappersMP.PREPARE_SAMPLING, OWN_WRAPPER, _noticing_patches)
+    patcher.add_wrapper_with_key(WrappersMP.PREPARE_SAMPLING, OWN_WRAPPER, _preparing)
     remember_weights(patcher, identity)
     return patcher
 

@@ -9,9 +9,11 @@ import comfy.model_base
 
 from ...h3.base.errors import H3Error
 from ...h3.diffusion.schedule import Shifts
+from ...h3.models.attention_hints import Hints, parse_hints
 from ...h3.pipeline.fast_paths import Setup
 from ...h3.weights.fast_h3 import FastH3, tell_fast_h3
 from ...h3.weights.partition import PartitionSigns, tell_partition
+from .attention import OVERRIDE
 from .distillation import has_gates, sparse_node, step_heads
 from .identity import LORA_INJECTION
 from .layers import format_of, kernel_obstacle
@@ -105,7 +107,25 @@ def setup_of(model: Any) -> Setup:
         is_ours=isinstance(model.model, Model),
         fast_h3=fast_h3_of(model),
         sparse_node=sparse_node(model),
+        hints=_hints_of(model),
     )
+
+
+def _hints_of(model: Any) -> Hints:
+    """The attention that the model's file names for each block, unless another node overrides all of it."""
+    network = model.model.diffusion_model
+    if OVERRIDE in model.model_options["transformer_options"]:
+        return ()
+    if isinstance(model.model, Model):
+        return network.hints
+    holders = [getattr(block.attn, "comfy_attention", None) for block in network.blocks]  # in later hosts
+    configs = [getattr(holder, "config", None) for holder in holders]
+    return tuple(parse_hints(config or []) for config in configs) if any(configs) else ()
+
+
+def chunking_of(model: Any) -> str | None:
+    """How our network cut up its last forward, where it had a choice."""
+    return model.model.diffusion_model.tuning.summary if isinstance(model.model, Model) else None
 
 
 def residency_of(model: Any) -> str:

@@ -21,18 +21,21 @@ from ...h3.diffusion.latents import Latents
 from ...h3.diffusion.masks import Masks
 from ...h3.diffusion.packing import audio_from_rows, pack, video_from_rows
 from ...h3.diffusion.schedule import Shifts
+from ...h3.models.attention_hints import Hints, usable_hints
 from ...h3.models.dit import DiT, DiTConfig
 from ...h3.models.dit_block import Block
-from ...h3.models.prefetch import Prefetcher, matrix_layers, with_prefetcher
+from ...h3.models.prefetch import Prefetcher, matrix_layers, pinning, with_prefetcher
 from ...h3.models.runtime import Layers, Prepared, PreparedModule, Runtime
 from ...h3.weights.lora.adapter import Adapter
 from ...h3.weights.lora.applying import add_loras
-from .attention import VSA, attention_for
-from .block_patches import BLOCK_INDEX, LAYOUT, PatchedBlocks, layout_of, patched_blocks
+from .attention import BLOCK_INDEX, HINTS, OVERRIDE, VSA, attention_for
+from .block_patches import LAYOUT, PatchedBlocks, layout_of, patched_blocks
 from .data import to_text
 from .layers import RawWeights, gives_rows, is_offloaded, needs_preparing, prepare_hosted
 from .protocol import MASK_ARGUMENTS, Carried, condition_strengths, noised_conditions, read_sigmas, read_stride
 from .stock_forms import give_stock_forms
+from .tuning import HostTuning
+from .watching import may_pin
 
 Options = dict[str, Any]
 
@@ -52,6 +55,9 @@ class _StockClass(MiniMaxH3Model):
 
 
 class Hosted(DiT, _StockClass):
+    hints: Hints
+    tuning: HostTuning
+
     def __init__(self, config: DiTConfig, layers: Layers, dtype: torch.dtype, shifts: Shifts) -> None:
         super().__init__(config, layers, dtype)
         self.sigma_shift_video, self.sigma_shift_audio = self.shifts = shifts
@@ -126,13 +132,19 @@ class Hosted(DiT, _StockClass):
         clocks = packed.clocks._replace(conditions=condition_strengths(payload))
         packed = replace(packed, positions=layout.position_ids.float().cpu(), clocks=clocks)
 
+        where = context.device, context.dtype, self.config.block.head_dim, len(packed.roles)
+        options[HINTS] = () if OVERRIDE in options else usable_hints(self.hints, *where)
         runtime = self._runtime(run := _HostRun(self, options, context), context)
         runtime = replace(runtime, stride=read_stride(sigmas, options, self.shifts))
         if VSA in options:
             runtime = options[VSA].added_to(runtime, Tiles.of(packed, latents.video.shape).to(context.device))
         if run.patches:
             run.patched = PatchedBlocks(self, packed, sigmas, context, runtime, options)
-        video, audio = self.velocity_rows(text.states, packed, sigmas, runtime)
+        elif not runtime.low_memory:
+            merge = bool(options.get(MERGE_LORAS))
+            runtime = self.tuning.tuned(self, runtime, len(packed.roles), context, options, merge)
+        with pinning(may_pin()):
+            video, audio = self.velocity_rows(text.states, packed, sigmas, runtime)
         return [
             -video_from_rows(video, latents.video.shape)[..., : shape[3], : shape[4]],
             -audio_from_rows(audio),
@@ -178,14 +190,14 @@ class _HostRun:
         self.options, self._device, self._adapters = options, like.device, dit.adapters()
         self.patches = patched_blocks(list(dit.blocks), options)
         self._in_blocks = False
-        # Only dynamic VRAM fetches ahead by itself. The host's switches for streams and pinning still hold.
+        # Only dynamic VRAM fetches ahead by itself. The host's switch for streams still holds.
         layers: list[Any] = matrix_layers(dit) if comfy.model_management.NUM_STREAMS else []
         reads = {
             layer: partial(RawWeights, layer.weight, layer.bias)
             for layer in layers
             if is_offloaded(layer, like.device)
         }
-        self.offloaded = Prefetcher(reads, like.device, pin=comfy.model_management.MAX_PINNED_MEMORY > 0)
+        self.offloaded = Prefetcher(reads, like.device)
 
     def blocks(self, blocks: Iterable[nn.Module]) -> Iterator[Any]:
         ordered: list[Any] = list(blocks)

@@ -16,7 +16,7 @@ from ...h3.diffusion.latents import Latents
 from ...h3.diffusion.schedule import Sigmas
 from ...h3.pipeline.denoiser import Job
 from ...h3.pipeline.fast_paths import FastPaths
-from .attention import ChosenAttention, ChosenVsa
+from .attention import ATTENTION_NAME, OVERRIDE, ChosenAttention, ChosenVsa, unhinted
 from .model_facts import takes_masks
 from .protocol import Carried, with_clean_sound
 
@@ -44,6 +44,9 @@ class Predictor:
         def outermost(
             network: Any, x: Any, timestep: Tensor, context: Tensor, options: Any, **extra: Any
         ) -> Any:
+            options = {**options, ATTENTION_NAME: self._paths.attention_at(sigmas)}
+            if self._paths.ignores_hints:
+                options.setdefault(OVERRIDE, unhinted)
             chosen: ChosenAttention | ChosenVsa | None = ChosenVsa() if self._paths.uses_vsa(sigmas) else None
 
             def run(x: Any) -> Any:

@@ -29,7 +29,7 @@ from .data import ROWS_COUNTED, SHOT, Conditioning, extras_of, with_conditions, 
 from .distillation import check_heads, sparse_node
 from .identity import patcher_identity
 from .model import VALUES_PER_ROW
-from .model_facts import check_is_h3, residency_of, setup_of, takes_masks
+from .model_facts import check_is_h3, chunking_of, residency_of, setup_of, takes_masks
 from .network import LOW_MEMORY, MERGE_LORAS
 from .predictor import Predictor, flat
 from .protocol import MASK_ARGUMENTS, SHIFT_OPTIONS, remove_host_noise
@@ -147,7 +147,8 @@ class HostEngine(Engine):
                 f"was not used. Remove that node, or set attention to {plain.attention}."
             )
             self.paths = plain
-        self.note(speed_line(self.paths, job, setup_of(self.model), residency_of(self.model), seconds))
+        setup, residency = setup_of(self.model), residency_of(self.model)
+        self.note(speed_line(self.paths, job, setup, residency, seconds, chunking_of(self.model)))
 
     def is_out_of_memory(self, error: Exception) -> bool:
         return comfy.model_management.is_oom(error) or is_out_of_memory(error)

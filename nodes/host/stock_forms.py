@@ -14,8 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...h3.models.dit import TimeEmbedder, shared_role
-from ...h3.models.dit_block import AdaLN, Attention, Block, Branch, Chunk, Mlp, Normed, Rows, gathered
+from ...h3.models.chunking import chunks_by_role
+from ...h3.models.dit import TimeEmbedder
+from ...h3.models.dit_block import AdaLN, Attention, Block, Branch, Mlp, Normed, Rows, gathered
 from ...h3.models.functional import Rotation
 from ...h3.models.runtime import Prepared, PreparedModule, Runtime, is_intercepted
 from .attention import attention_for
@@ -189,7 +190,7 @@ def _rows(x: Tensor, runtime: Runtime, segments: Segments = ()) -> Rows:
     roles = torch.zeros(len(x), dtype=torch.long, device="cpu")
     for start, stop, row in segments:
         roles[start:stop] = torch.as_tensor(row, device="cpu")
-    chunks = [Chunk(rows, shared_role(roles[rows], x.device)) for rows in runtime.chunks(0, len(x))]
+    chunks = chunks_by_role(roles, runtime.block_rows(len(x)), x.device)
     return Rows([x[chunk.rows] for chunk in chunks], chunks, runtime)
 
 

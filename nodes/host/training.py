@@ -17,12 +17,13 @@ from PIL import Image
 from ...h3.base.errors import H3Error
 from ...h3.base.progress import Event
 from ...h3.distributed.child import Call, run_in_child
+from ...h3.models.prefetch import PINNING_VARIABLE
 from ...h3.pipeline.model_options import ModelOptions
 from ...h3.training.clip_dataset import LIST_SUFFIXES, MEDIA_SUFFIXES
 from ...h3.training.dataset import SUFFIXES
 from ...h3.training.rewards import HUB, RewardChoice
 from .catalogue import HOST_FOLDER, embeddings
-from .watching import log, releasing_memory, stop_if_cancelled
+from .watching import log, may_pin, releasing_memory, stop_if_cancelled
 
 REWARD_MODELS = "h3_rewards"  # in the host's models folder
 _RUN_NAME = re.compile(r"\w([\w .-]{0,98}[\w-])?")
@@ -103,7 +104,8 @@ def train_in_child(call: Call, pictures: Sequence[Path]) -> list[str]:
                 preview, shown = ("PNG", _stacked(list(written)), None), written
         bar.update_absolute(done, total, preview)
 
-    with closing(run_in_child(call)) as events:
+    variables = {} if may_pin() else {PINNING_VARIABLE: "0"}
+    with closing(run_in_child(call, variables)) as events:
         for event in events:
             stop_if_cancelled()
             match event:

@@ -1,4 +1,4 @@
-"""Progress, cancelling and the log, the host's way."""
+"""Progress, cancelling, memory and the log, the host's way."""
 
 import logging
 from contextlib import AbstractContextManager
@@ -17,6 +17,11 @@ def log(line: str) -> None:
 def releasing_memory(stage: str) -> AbstractContextManager[None]:
     """Weights stay where the host put them: it moves them when the next stage asks for room."""
     return memory.releasing_memory(stage, comfy.model_management.get_torch_device(), log)
+
+
+def may_pin() -> bool:
+    """Whether the host pins RAM. It does not under --disable-pinned-memory."""
+    return comfy.model_management.MAX_PINNED_MEMORY > 0
 
 
 def stop_if_cancelled(*_: object) -> None:

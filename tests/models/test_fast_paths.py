@@ -73,12 +73,11 @@ def test_a_hooked_norm_is_called_not_fused(monkeypatch):
     assert seen and not calls
 
 
-@pytest.mark.parametrize("lora_on", ["qkv_proj", "fc2"])
-def test_swiglu_is_folded_into_int8_unless_a_lora_needs_it(int8, lora_on, monkeypatch):
-    calls, lora = use_kernels(monkeypatch), adapter(int8, lora_on)
-    folded = infer(int8, lora)
-    assert (calls["swiglu"] > int8.config.depth) == (lora_on != "fc2")
-    assert_matches(folded, infer(int8, lora, fuse=False), TOLERANCE, infer(int8))
+def test_swiglu_is_folded_into_int8(int8, monkeypatch):
+    calls = use_kernels(monkeypatch)
+    folded = infer(int8)
+    assert calls["swiglu"] > int8.config.depth
+    assert_matches(folded, infer(int8, fuse=False), TOLERANCE, infer(int8, states=-TEXT.states))
 
 
 def test_gradients_are_the_plain_ones_and_values_the_kernels(int8, monkeypatch):

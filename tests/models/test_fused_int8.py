@@ -29,7 +29,7 @@ from support.wide import write_wide, write_wide_lora
 
 pytestmark = pytest.mark.kitchen
 LATENTS, TEXT = loras.inputs(32)
-CHUNKS, GROUPS, DEPTH = 5, 4, 2  # of 35 rows, of which two chunks mix roles
+CHUNKS, GROUPS, DEPTH = 5, 4, 2  # of 35 rows
 ROTATED = Format(INT8, 256)
 
 
@@ -87,7 +87,7 @@ def test_a_block_quantises_its_input_once_and_fuses_the_rest(dit, lora, calls):
         velocity(dit, adapters, merge=True)
         each = {"quantised": CHUNKS, "from codes": GROUPS, "rotation": GROUPS, "norm": 2 * CHUNKS}
         # One product is AdaLN's.
-        each |= {"product": 2 * CHUNKS + 1, "swiglu": CHUNKS, "residual": 2 * (CHUNKS - 1)}
+        each |= {"product": 2 * CHUNKS + 1, "swiglu": CHUNKS, "residual": 2 * CHUNKS}
         assert calls == {name: DEPTH * count for name, count in each.items()}
 
 

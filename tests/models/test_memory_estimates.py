@@ -15,6 +15,7 @@ from comfyui_h3.h3.models import working_memory
 from comfyui_h3.h3.models.audio_vae import AudioVae
 from comfyui_h3.h3.models.dit import DiT, Text
 from comfyui_h3.h3.models.runtime import PreparedModule, Runtime
+from comfyui_h3.h3.models.sampling_memory import sampling_bytes
 from comfyui_h3.h3.models.video_vae import VideoVae
 from comfyui_h3.h3.pipeline.decoding import decode_frames
 from comfyui_h3.harness import production
@@ -47,7 +48,7 @@ def test_sampling(canvas, frames, references):
     latents, (states, tags) = production.meta_inputs(shape)
     rows = len(tags) + condition_rows(references) + shape.rows
     assert_close_above(
-        working_memory.sampling_bytes(dit.config, rows, 2, len(tags)),
+        sampling_bytes(dit.config, rows, 2, len(tags)),
         lambda: dit(
             latents, Sigmas(0.9, 0.7), Text(dit.refine_text(states, runtime), tags), references, runtime
         ),
@@ -65,7 +66,7 @@ def test_refining_a_long_prompt():
 
     chunked, whole = (measure(partial(dit.refine_text, states, Runtime(chunk_rows=n))) for n in (2048, 10**6))
     assert chunked.peak_bytes < whole.peak_bytes / 2
-    estimate = working_memory.sampling_bytes(dit.config, len(states) + 300, 2, len(states))
+    estimate = sampling_bytes(dit.config, len(states) + 300, 2, len(states))
     assert_close_above(estimate, lambda: dit.refine_text(states.clone(), Runtime(prepare=hosted)))
 
 

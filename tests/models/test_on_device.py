@@ -16,7 +16,7 @@ from comfyui_h3.h3.models.encodings import GROUPED, NVFP4, W3A8, W4A8, tiled
 from comfyui_h3.h3.models.kitchen import noise
 from comfyui_h3.h3.models.quantised import FP8, INT8, Format, Quantised
 from comfyui_h3.h3.models.runtime import torch_attention
-from comfyui_h3.h3.models.working_memory import sampling_bytes
+from comfyui_h3.h3.models.sampling_memory import sampling_bytes
 from comfyui_h3.h3.pipeline.context import Context
 from comfyui_h3.h3.pipeline.local_engine import plan, sample
 from comfyui_h3.h3.pipeline.speed import Speed

@@ -66,7 +66,7 @@ def test_attention_needs_no_flash_kernel_to_stay_linear_in_memory(tiny, monkeypa
     assert calls == [(True, False)] * 3 + [(True, True)] * 50
 
     # With no fused kernel at all, a few queries go at a time.
-    monkeypatch.setattr(runtime, "has_fused_attention", lambda like: False)
+    monkeypatch.setattr(runtime, "has_fused_attention", lambda *_: False)
     monkeypatch.setattr(runtime, "_QUERY_CHUNK", 32)
     assert distance(part.encoder.encode(shown, torch.device("cpu"), torch.float32), fused) < 1e-4
     assert len(calls) > 3 * 53

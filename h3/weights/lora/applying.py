@@ -54,6 +54,15 @@ def add_loras(
     )
 
 
+def branch_ranks(adapters: Sequence[Adapter], layer: str, merge: bool) -> list[int] | None:
+    """The ranks of the LoRAs that run beside this matrix. It is None if any is not a plain LoRA."""
+    changes = [adapter[layer] for adapter in adapters if layer in adapter]
+    if merge and can_merge(changes):
+        return []
+    ranks = [change.rank for change in changes if isinstance(change, Update)]
+    return ranks if len(ranks) == len(changes) else None
+
+
 def merge_in_place(dit: nn.Module, adapters: Sequence[Adapter], like: Tensor) -> list[Adapter]:
     """Changes the int8 weights that `dit` keeps on the device or in RAM. Gives what is left of the adapters."""
     updates, matrices, done = _by_layer(dit, adapters), set(matrix_layers(dit)), set()

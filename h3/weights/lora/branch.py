@@ -1,18 +1,29 @@
 """LoRAs as a side branch of each prepared layer.
 
-The branch reads the layer's own input, before any rotation or quantisation, and never sees its weight.
-So it is the same on every base, and an update finer than an int8 step is not rounded away.
+The branch never sees the layer's weight. So it is the same on every base, and an update finer than an int8
+step is not rounded away. Beside an int8 product it reads that product's own quantised rows, as the weight
+plus the update would, which keeps the norm or activation before it fused.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import cached_property
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...models.fusing import Fusing, Pieces, Project, joined
+from ...models.fusing import Before, Fusing, Pieces, Project, Residual
+from ...models.int8 import PreparedInt8
+from ...models.quantised import Format, Quantised, rotated
 from ...models.runtime import Prepared, take_rows
 from .adapter import Update
 from .pruned import table_weights
+
+# How many int8 digits hold a LoRA's matrix as finely as the dtype does.
+_DIGITS = {torch.bfloat16: 2, torch.float16: 2, torch.float32: 3}
+_RADIX = 254  # what rounding leaves is within half a step, which this spreads over ±127
+_ROW_MULTIPLE = 64  # which every int8 kernel takes
+_LEAST_STEP = 1e-20  # in place of a zero that is divided by
 
 
 class Branched(Fusing):
@@ -30,20 +41,31 @@ class Branched(Fusing):
             narrowed = self._last[1]
         return self._add_to(self._base(x, rows), narrowed, rows)
 
+    def linear(
+        self, x: Tensor, before: Before | None, residual: Residual | None, rows: Sequence[slice] | None
+    ) -> Tensor:
+        if not isinstance(self._base, PreparedInt8):
+            return super().linear(x, before, residual, rows)
+        # The residual is never fused: added after it, a small update would be lost in the stream's rounding.
+        update = self.projection([(x, before)])(rows)
+        return update if residual is None else residual.plus(update)
+
     def projection(self, pieces: Pieces) -> Project:
-        if not isinstance(self._base, Fusing):
+        base = self._base
+        if not isinstance(base, PreparedInt8):
             return super().projection(pieces)
-        narrow_parts = []
+        multiply, ranks = base.multiplier(pieces), [update.rank for update in self._updates]
+        by_digit = multiply(self._int8_downs, None)
+        digits = _DIGITS[by_digit.dtype]
+        narrow = by_digit[:, : digits * sum(ranks)].unflatten(1, (digits, sum(ranks))).sum(1)
+        narrowed = narrow.split(ranks, dim=1)
+        return lambda rows: self._add_to(multiply(*base.matrix(rows)), narrowed, rows)
 
-        def narrowing() -> Iterator[tuple[Tensor, None]]:
-            for x, before in pieces:
-                x = x if before is None else before(x)
-                narrow_parts.append(self._narrow(x))
-                yield x, None
-
-        project = self._base.projection(narrowing())
-        narrowed = [joined(parts) for parts in zip(*narrow_parts, strict=True)]
-        return lambda rows: self._add_to(project(rows), narrowed, rows)
+    @cached_property
+    def _int8_downs(self) -> Quantised:
+        assert isinstance(self._base, PreparedInt8)
+        downs = torch.cat([update.down for update in self._updates])
+        return _in_digits(downs, self._base.weight.format)
 
     def _add_to(self, product: Tensor, narrowed: Sequence[Tensor], rows: Sequence[slice] | None) -> Tensor:
         """In place, so nothing of the output's size is allocated. Backward does not need it."""
@@ -64,3 +86,18 @@ class Branched(Fusing):
 
     def _table_weights(self, x: Tensor) -> Tensor:
         return table_weights(self._dit.get_buffer("adaln_t_table"), x)
+
+
+def _in_digits(matrix: Tensor, format: Format) -> Quantised:
+    """The matrix as int8 rows, followed by what their rounding left, and so on: a digit at a time."""
+    rest = rotated(matrix.float(), format)
+    step = (torch.linalg.vector_norm(rest, torch.inf, 1, True) / 127).clamp_(min=_LEAST_STEP)
+    rest, digits, steps = rest / step, [], []
+    for place in range(_DIGITS[matrix.dtype]):
+        digit = rest.round()
+        rest.sub_(digit).mul_(_RADIX)
+        digits.append(digit.to(torch.int8))
+        steps.append(step / _RADIX**place)
+    rows = len(digits) * len(matrix)
+    padding = 0, 0, 0, -rows % _ROW_MULTIPLE if rows else _ROW_MULTIPLE
+    return Quantised(format, F.pad(torch.cat(digits), padding), F.pad(torch.cat(steps), padding))

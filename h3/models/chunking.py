@@ -1,0 +1,90 @@
+"""How a block's rows are cut into chunks, and its heads into groups.
+
+Larger ones read each weight fewer times and fill a card better, and take more memory.
+"""
+
+from collections.abc import Sequence
+from itertools import groupby, pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .dit_block import Chunk, Stream
+from .runtime import even_chunks
+
+_MOST_RUNS = 8  # a run of one role gets chunks of its own if it has this share of the rows, one in so many
+# The wider chunkings, as how many chunks the rows make and how many groups the heads. The last is stock's.
+_WIDER = (3, 4), (2, 2), (1, 1)
+
+
+class Chunking(NamedTuple):
+    """The most rows in a chunk, and the most heads in a group."""
+
+    chunk_rows: int
+    group_heads: int
+
+    def __str__(self) -> str:
+        return f"{self.chunk_rows:,} rows and {self.group_heads} heads at a time"
+
+    def wider(self, rows: int, heads: int) -> list["Chunking"]:
+        """The chunkings from this one up to whole products, without this one."""
+        found = [self]
+        for chunks, groups in _WIDER:
+            chunk_rows = max(self.chunk_rows, -(-rows // chunks))
+            group_heads = max(self.group_heads, -(-heads // groups))
+            found.append(Chunking(chunk_rows, group_heads))
+        return list(dict.fromkeys(found))[1:]
+
+
+def chunks_by_role(roles: Tensor, chunk_rows: int, device: torch.device) -> list[Chunk]:
+    """Cuts the rows into chunks, so that as many as possible have one role.
+
+    Such a chunk needs no gather, and its residual is fused, which rounds differently. So `chunk_rows` has no
+    say in which rows those are, and int8 results do not depend on it.
+    """
+    edges = {0, len(roles)}
+    changes = (roles.diff().nonzero().flatten() + 1).tolist()
+    for start, stop in pairwise([0, *changes, len(roles)]):
+        if (stop - start) * _MOST_RUNS >= len(roles):
+            edges |= {start, stop}
+    runs = [slice(start, stop) for start, stop in pairwise(sorted(edges))]
+    return _cut([Chunk(rows, shared_role(roles[rows], device)) for rows in runs], chunk_rows)
+
+
+def rechunked(chunks: Sequence[Chunk], chunk_rows: int) -> list[Chunk]:
+    """What `chunks_by_role` would have given for another `chunk_rows`."""
+    runs = []
+    for role, neighbours in groupby(chunks, lambda chunk: chunk.role if isinstance(chunk.role, int) else None):
+        run = list(neighbours)
+        rows = slice(run[0].rows.start, run[-1].rows.stop)
+        if role is None:
+            runs.append(Chunk(rows, torch.cat([torch.as_tensor(chunk.role) for chunk in run])))
+        else:
+            runs.append(Chunk(rows, role))
+    return _cut(runs, chunk_rows)
+
+
+def recut_(stream: Stream, chunks: Sequence[Chunk]) -> None:
+    """Gives the stream a tensor for each of these chunks, in place."""
+    lengths = [chunk.rows.stop - chunk.rows.start for chunk in chunks]
+    if lengths != [len(part) for part in stream]:
+        whole = torch.cat(stream)
+        stream.clear()
+        stream.extend(part.clone() for part in whole.split(lengths))  # views would keep all rows alive
+
+
+def shared_role(roles: Tensor, device: torch.device) -> int | Tensor:
+    """Gives one role where all rows have it, and else each row's on the device."""
+    if len(roles) and bool((roles == roles[0]).all()):
+        return int(roles[0])
+    return roles.to(device)
+
+
+def _cut(runs: Sequence[Chunk], chunk_rows: int) -> list[Chunk]:
+    chunks = []
+    for rows, role in runs:
+        for part in even_chunks(rows.start, rows.stop, chunk_rows):
+            own = slice(part.start - rows.start, part.stop - rows.start)
+            chunks.append(Chunk(part, role if isinstance(role, int) else role[own]))
+    return chunks

@@ -1,0 +1,57 @@
+"""How much working memory a forward of the DiT needs, and how much more it can put to use."""
+
+from .attention import SPARSE_BYTES_PER_HEAD
+from .chunking import Chunking
+from .dit import DiTConfig
+from .runtime import Runtime
+
+_MARGIN = 1.1  # for the small tensors that the sums below leave out
+
+
+def sampling_bytes(
+    config: DiTConfig, rows: int, value_bytes: int, text_rows: int = 0, chunking: Chunking | None = None
+) -> int:
+    """The peak of a forward over `rows` packed rows: the most of the refiner, any attention and an MLP."""
+    runtime, block = Runtime(), config.block
+    chunking = chunking or usual_chunking(rows)
+    inner, heads = block.attention_width, min(chunking.group_heads, block.heads)
+    group = heads * block.head_dim
+
+    weight_rows = 3 * group * block.width
+    rotating = 3 * inner * -(-rows // len(runtime.chunks(0, rows)))
+    workspace = rows * heads * SPARSE_BYTES_PER_HEAD // value_bytes
+    attention = rows * (2 * block.width + inner + 3 * group) + max(weight_rows, rotating, workspace)
+
+    chunk = min(chunking.chunk_rows, max(text_rows, rows - text_rows))  # a long prompt has chunks of its own
+    mlp = rows * block.width + chunk * (4 * block.mlp_width + block.width)
+
+    # Under ComfyUI the refiner projects all heads at once. Its result then lies beside every forward.
+    refiner_group = min(runtime.group_heads, block.heads) * block.head_dim
+    refiner = text_rows * (config.text_dim + 3 * block.width + 4 * inner + 3 * refiner_group)
+    return round(_MARGIN * value_bytes * max(refiner, max(attention, mlp) + text_rows * block.width))
+
+
+def usual_chunking(rows: int) -> Chunking:
+    """The chunking that every card has room for, and whose bits any other must give."""
+    runtime = Runtime()
+    return Chunking(runtime.block_rows(rows), runtime.group_heads)
+
+
+def tuning_bytes(config: DiTConfig, rows: int, value_bytes: int, chunking: Chunking) -> int:
+    """The peak of trying a chunking, which keeps the block's input to run it again."""
+    stream = rows * config.block.width * value_bytes
+    return sampling_bytes(config, rows, value_bytes, chunking=chunking) + stream
+
+
+def tuning_room(config: DiTConfig, rows: int, value_bytes: int, capacity: int, weight_bytes: int) -> int:
+    """The working memory to leave for wider chunkings, of a card's `capacity`. It is 0 if none fits.
+
+    A model that fits stays whole. One that is streamed anyway gives up to half of the card, since a few more
+    blocks then arrive behind the work of the others.
+    """
+    room = capacity - weight_bytes
+    if room < sampling_bytes(config, rows, value_bytes):
+        room = capacity // 2
+    wider = usual_chunking(rows).wider(rows, config.block.heads)
+    needs = [tuning_bytes(config, rows, value_bytes, chunking) for chunking in wider]
+    return max((need for need in needs if need <= room), default=0)

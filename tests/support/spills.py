@@ -1,0 +1,22 @@
+"""Planting a card's spill into RAM, on any device."""
+
+import pytest
+
+from comfyui_h3.h3.pipeline import spills
+
+
+def plant_spills(monkeypatch, excesses):
+    """`excesses` has the bytes for some of the looks at the card, counted from 1. Gives the list of looks."""
+    looks = []
+
+    def look(device):
+        looks.append(device)
+        return excesses.get(len(looks), 0)
+
+    monkeypatch.setattr(spills, "can_spill", lambda device: True)
+    monkeypatch.setattr(spills, "excess_bytes", look)
+    return looks
+
+
+def spilling_on_the_second_rank(rank):
+    plant_spills(pytest.MonkeyPatch(), {3: 1} if rank else {})
