@@ -5,6 +5,7 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
+from transformers import Qwen3VLModel  # noqa: F401 (it cannot be imported once the simulated card is in use)
 
 from comfyui_h3.h3.diffusion.packing import Tag
 from comfyui_h3.h3.models import text_encoder
