@@ -1,28 +1,26 @@
-"""One DiT block and the video decoder on a device: their errors against float32, and their times."""
+"""One DiT block on a device: its errors against float32, and its times."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from unittest.mock import patch
 
 import torch
 
-from comfyui_h3.h3.diffusion.geometry import GROUP_FRAMES
-from comfyui_h3.h3.models import kernels, video_decoder
-from comfyui_h3.h3.models.attention import int8_attention, int8_obstacle, sparse_obstacle
+from comfyui_h3.h3.models import kernels
+from comfyui_h3.h3.models.attention import int8_obstacle, sparse_obstacle
+from comfyui_h3.h3.models.chunking import Chunking, run_chunked
 from comfyui_h3.h3.models.quantised import INT8, Format
 from comfyui_h3.h3.models.runtime import Runtime
-from comfyui_h3.h3.models.video_vae import WINDOW_LATENTS
+from comfyui_h3.h3.models.sampling_memory import usual_chunking
 from comfyui_h3.h3.pipeline.speed import EXACT, SPARSE
 from comfyui_h3.h3.pipeline.speed import INT8 as INT8_ATTENTION
 
-from .contenders import AT_EACH_STEP, AT_LOAD, BESIDE, Contenders, Request, block_flops, int8_video_vae
+from .contenders import AT_EACH_STEP, AT_LOAD, BESIDE, Contenders, Request, block_flops
 from .gpu_timing import Bench, heading, row
 from .peers import BASELINE, COMFYUI, DIFFUSERS, LOW_MEMORY, OURS
 
 TOLERANCE = 0.03  # of the result's length; bfloat16 rounds each value by up to 0.004, and int8 by more
 _SLOWEST_SHARE = 0.3  # of the matrix rate, for guessing how long a case will take
-_OTHER_SIZES = {"chunk_rows": (4096, 8192), "group_heads": (4, 14)}
 
 Build = Callable[[Contenders], Callable[[Request], object]]
 
@@ -112,8 +110,6 @@ def block_table(bench: Bench, peers: list[str], rate: float) -> Iterator[str]:
             pair = [Contenders(replace(sizes.config, depth=n), bench.device, bench.dtype, int8) for n in (1, 2)]
             for attention in reversed(attentions(bench)) if int8 else [EXACT]:
                 cases, baseline = _cases(bench, int8, attention, peers), None
-                if int8 and attention == attentions(bench)[-1] and shape == sizes.clips[0]:
-                    cases |= _tuning_cases(attention)
                 for name, build in cases.items():
                     found = bench.attempt(partial(cost, pair, build, request), expected)
                     seconds, peak = (found, "") if isinstance(found, str) else found
@@ -122,30 +118,24 @@ def block_table(bench: Bench, peers: list[str], rate: float) -> Iterator[str]:
                     yield row(shape.frames, _weights(bench, int8), attention, name, seconds, ratio, peak)
 
 
-def _tuning_cases(attention: str) -> dict[str, Build]:
-    return {
-        f"{OURS}, {name} {size}": partial(Contenders.ours, attention=attention, runtime=Runtime(**{name: size}))
-        for name, other_sizes in _OTHER_SIZES.items()
-        for size in other_sizes
-    }
+def chunking_table(bench: Bench) -> Iterator[str]:
+    """Each chunking that a render may time, on one block: whether it gives the usual bits, and so competes."""
+    sizes, attention = bench.sizes, attentions(bench)[-1]
+    contenders = Contenders(sizes.config, bench.device, bench.dtype, int8=True)
+    request = Request.random(sizes.config, sizes.clips[0], sizes.text_rows, bench.device)
+    usual = usual_chunking(rows := sizes.clips[0].rows + sizes.text_rows)
+    yield heading("Attention", "LoRA", "Chunking", "Same bits", "Seconds for a forward", "Peak GiB")
 
+    def measure(attention: str, lora: str | None, chunking: Chunking, results: list) -> tuple[object, ...]:
+        def blocks(each):  # the layers outside the blocks keep their chunks, as under the tuner
+            return [partial(run_chunked, block, chunking) for block in each]
 
-def decode_table(bench: Bench) -> Iterator[str]:
-    """One window, times the clip's windows. Stock's calls are ours, but for its int8 attention."""
-    shape, config = bench.sizes.clips[0], bench.sizes.vae
-    yield heading("Implementation", f"Seconds for {shape.frames} frames", "Peak GiB")
-    latent = torch.randn(*shape.video_latent[:2], WINDOW_LATENTS, *shape.video_latent[3:]).to(bench.device)
+        forward = partial(contenders.ours(attention, lora=lora, runtime=Runtime(blocks=blocks)), request)
+        results.append(forward().video.cpu())
+        return "yes" if torch.equal(results[0], results[-1]) else "no", *bench.cost(forward)
 
-    def cost(attend: Callable[..., torch.Tensor]) -> tuple[float, float]:
-        vae = int8_video_vae(config, bench.device)
-        with patch.object(video_decoder, "torch_attention", attend):
-            vae.decode_window(latent[..., :16, :16])
-            seconds, peak = bench.cost(partial(vae.decode_window, latent))
-        return seconds * (shape.frames // GROUP_FRAMES), peak
-
-    cases = {OURS: video_decoder.torch_attention}
-    if not int8_obstacle(bench.device, torch.float16, config.decoder.head_dim):
-        cases[BASELINE] = lambda *parts: int8_attention(*parts).flatten(2).nan_to_num()
-    for name, attend in cases.items():
-        found = bench.attempt(partial(cost, attend))
-        yield row(name, *((found, "") if isinstance(found, str) else found))
+    for mode, lora in dict.fromkeys([(EXACT, BESIDE), (attention, None)]):
+        results = []
+        for chunking in usual, *usual.wider(rows, sizes.config.block.heads):
+            found = bench.attempt(partial(measure, mode, lora, chunking, results))
+            yield row(mode, lora or "none", chunking, *((found, "", "") if isinstance(found, str) else found))

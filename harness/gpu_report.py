@@ -18,11 +18,14 @@ from pathlib import Path
 
 import torch
 
+from comfyui_h3.h3.base import nvml
 from comfyui_h3.h3.base.devices import compute_dtype
 from comfyui_h3.h3.models import kitchen
 
-from . import gpu_blocks
+from . import gpu_blocks, gpu_vae
+from .gpu_attention import attention_table
 from .gpu_steps import MEMORY_SHARE, step_table
+from .gpu_text import text_table
 from .gpu_timing import FULL, SHALLOW, SMALL, Bench
 from .peers import COMFYUI, DIFFUSERS, has_comfyui, has_diffusers, load_comfyui
 from .simulated_cuda import simulated_card
@@ -58,6 +61,9 @@ def _machine(bench: Bench, peers: list[str], rate: float) -> Iterator[str]:
     if bench.device.type == "cuda":
         card = torch.cuda.get_device_properties(bench.device)
         yield f"- {card.name}, {card.total_memory / 2**30:.0f} GiB, capability {card.major}.{card.minor}"
+        driver = nvml.card_memory(bench.device)
+        by_driver = "there is no NVML" if driver is None else f"{driver.free / 2**30:.2f} by NVML"
+        yield f"- Free: {torch.cuda.mem_get_info(bench.device)[0] / 2**30:.2f} GiB by CUDA, and {by_driver}"
     yield f"- {platform.platform()}, Python {platform.python_version()}, torch {torch.__version__}"
     yield f"- comfy-kitchen {kitchen.version() or 'is absent'}"
     yield f"- Attention: {', '.join(gpu_blocks.attentions(bench))}"
@@ -98,7 +104,12 @@ def _report(bench: Bench, place: str) -> Iterator[str]:
         sections = {
             "Machine": _machine(bench, peers, rate),
             "Errors": ["It has no numbers."] if is_simulated else gpu_blocks.parity_table(bench, peers),
-            "The int8 decoder": gpu_blocks.decode_table(bench),
+            "Exact attention": attention_table(bench),
+            "The text encoder": text_table(bench, has_numbers=not is_simulated),
+            "The video encoder": gpu_vae.encoder_table(bench),
+            "The int8 decoder": gpu_vae.decoder_table(bench),
+            "Widening 3- to 6-bit weights": gpu_vae.widening_table(bench),
+            "Chunkings": gpu_blocks.chunking_table(bench),
             "A whole step with a LoRA": _steps(bench),
             "One block": gpu_blocks.block_table(bench, peers, rate),
         }

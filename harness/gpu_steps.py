@@ -37,6 +37,7 @@ from .gpu_timing import Bench, heading, row
 from .peers import BASELINE, OURS
 
 MOST_OF_BASELINE, MOST_OF_EXACT = 0.95, 0.45
+WITH_EXACT_LORA = f"{OURS}, LoRA applied exactly"  # the default
 MEMORY_SHARE = 0.92  # past its memory, a card under Windows would crawl rather than fail
 
 
@@ -62,9 +63,9 @@ def write_model(contenders: Contenders, depth: int, folder: Path) -> tuple[DiTPa
 
 
 def job_for(request: Request) -> Job:
-    """Of two steps. The second is warm, and sparse if any is."""
+    """Of two steps, late enough to be sparse. The first times the chunkings, and the second is warm."""
     return Job(
-        SamplerSettings(2),
+        SamplerSettings(2, denoise=0.5),
         Text(request.text.cpu(), request.tags),
         [],
         Latents.empty(request.latents.clip_shape()),
@@ -90,7 +91,7 @@ def capped(gibibytes: float | None) -> Iterator[None]:
         torch.cuda.set_per_process_memory_fraction(MEMORY_SHARE)
 
 
-def _our_step(bench: Bench, part: DiTPart, loras: LoraStack, job: Job, attention: str) -> tuple[float, str]:
+def _our_step(bench: Bench, part: DiTPart, loras: LoraStack, job: Job, speed: Speed) -> tuple[float, str]:
     """Seconds, and what the pack said."""
     ends, said = [], []
 
@@ -98,7 +99,7 @@ def _our_step(bench: Bench, part: DiTPart, loras: LoraStack, job: Job, attention
         return lambda *_: ends.append(time.perf_counter()) if stage == "Sampling" else None
 
     context = Context(bench.device, bench.dtype, watch, said.append, log=said.append)
-    sample(context, part, job, loras, plan(context, part, job, loras, Speed(attention, MERGED)))
+    sample(context, part, job, loras, plan(context, part, job, loras, speed))
     return ends[-1] - ends[-2], " ".join(line for line in said if not line.startswith("Sampling released"))
 
 
@@ -114,16 +115,19 @@ def step_table(bench: Bench) -> Iterator[str]:
         forward = partial(contenders.stock(attention, sizes.depth), request)
         return bench.seconds(forward), ""
 
-    def ours(attention: str, cap: float | None) -> tuple[float, str]:
+    def ours(attention: str, cap: float | None, lora_mode: str = MERGED) -> tuple[float, str]:
         with capped(cap):
-            return _our_step(bench, *model, job_for(request), attention)
+            return _our_step(bench, *model, job_for(request), Speed(attention, lora_mode))
 
     with tempfile.TemporaryDirectory() as folder:
         model, longest = write_model(contenders, sizes.depth, Path(folder)), 0.0
         for cap in None, *sizes.caps:
             for attention in reversed(attentions(bench)):
                 cases = {BASELINE: partial(baseline, attention)} if cap is None and runs_int8(bench) else {}
-                for name, work in (cases | {OURS: partial(ours, attention, cap)}).items():
+                cases[OURS] = partial(ours, attention, cap)
+                if cap is None and attention == EXACT:
+                    cases[WITH_EXACT_LORA] = partial(ours, attention, cap, EXACT)
+                for name, work in cases.items():
                     begun, found = time.monotonic(), bench.attempt(work, 2 * longest)
                     longest = max(longest, time.monotonic() - begun)
                     seconds[cap, attention, name], notes = (found, "") if isinstance(found, str) else found

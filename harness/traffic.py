@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from comfyui_h3.h3.diffusion.geometry import GROUP_FRAMES, ClipShape
+from comfyui_h3.h3.models.runtime import Runtime
 from comfyui_h3.h3.models.video_vae import WINDOW_LATENTS
 from comfyui_h3.h3.pipeline.speed import ATTENTIONS, EXACT
 
@@ -16,6 +17,8 @@ from . import production
 from .contenders import AT_EACH_STEP, AT_LOAD, BESIDE, Contenders, Request, int8_video_vae
 from .kernel_contracts import ATTENTION, OTHER, PRODUCTS
 from .simulated_cuda import CUDA, Tally, simulated_card
+
+_ROWS = production.CLIP.rows + production.TEXT_ROWS
 
 
 class BlockCost(NamedTuple):
@@ -56,9 +59,8 @@ def block_cost(
             forward(request)
             card.count()
     one, two = tallies
-    rows = production.CLIP.rows + production.TEXT_ROWS
     outside, moved = two.moved[OTHER] - one.moved[OTHER], _moved(two) - _moved(one)
-    return BlockCost(outside / 1e9, moved / 1e9, two.peak_bytes / 1024 / rows)
+    return BlockCost(outside / 1e9, moved / 1e9, two.peak_bytes / 1024 / _ROWS)
 
 
 def decode_terabytes(shape: ClipShape = production.CLIP) -> float:
@@ -81,11 +83,17 @@ def traffic_counts() -> list[Count]:
         Count(f"GB outside products and attention, {attention}", ours.outside_gb, stock.outside_gb, 12)
         for attention, (ours, stock) in costs.items()
     ]
-    ours, stock = costs[EXACT]  # which moves the least, so that a LoRA's fraction is the largest
-    counts.append(Count(f"GB in all, {EXACT}", ours.all_gb, stock.all_gb))
-    for lora, limit in (AT_LOAD, 1.15), (AT_EACH_STEP, 1.15), (BESIDE, None):
-        ratio = block_cost(lora=lora).all_gb / ours.all_gb
-        counts.append(Count(f"The same with a rank-64 LoRA {lora}, over without", ratio, None, limit))
+    whole = Runtime(chunk_rows=_ROWS, group_heads=production.DIT.block.heads)
+    for attention, (ours, stock) in costs.items():
+        roomy = block_cost(attention, runtime=whole)
+        counts.append(Count(f"GB in all, {attention}", ours.all_gb, stock.all_gb, stock.all_gb))
+        counts.append(
+            Count("The same where the card has room", roomy.all_gb, stock.all_gb, 0.95 * stock.all_gb)
+        )
+    plain = costs[EXACT][0].all_gb  # which moves the least, so that a LoRA's fraction is the largest
+    for lora, limit in (AT_LOAD, 1.15), (AT_EACH_STEP, 1.15), (BESIDE, 1.4):
+        ratio = block_cost(lora=lora).all_gb / plain
+        counts.append(Count(f"A block with a rank-64 LoRA {lora}, over one without", ratio, None, limit))
     return [*counts, Count("int8 decoder, TB for a clip", decode_terabytes(), None, 2.5)]
 
 
@@ -108,7 +116,9 @@ def table(counts: list[Count]) -> list[str]:
     for count in counts:
         stock = "" if count.stock is None else f"{count.stock:.3g}"
         target = (
-            ("", "") if count.limit is None else (f"≤ {count.limit:g}", "met" if count.is_met else "**missed**")
+            ("", "")
+            if count.limit is None
+            else (f"≤ {count.limit:.3g}", "met" if count.is_met else "**missed**")
         )
         lines.append(f"| {' | '.join([count.measure, f'{count.ours:.3g}', stock, *target])} |")
     return lines

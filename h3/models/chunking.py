@@ -3,15 +3,16 @@
 Larger ones read each weight fewer times and fill a card better, and take more memory.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import groupby, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .dit_block import Chunk, Stream
-from .runtime import even_chunks
+from .runtime import Runtime, even_chunks
 
 _MOST_RUNS = 8  # a run of one role gets chunks of its own if it has this share of the rows, one in so many
 # The wider chunkings, as how many chunks the rows make and how many groups the heads. The last is stock's.
@@ -65,13 +66,21 @@ def rechunked(chunks: Sequence[Chunk], chunk_rows: int) -> list[Chunk]:
     return _cut(runs, chunk_rows)
 
 
-def recut_(stream: Stream, chunks: Sequence[Chunk]) -> None:
-    """Gives the stream a tensor for each of these chunks, in place."""
+def run_chunked(
+    block: Callable[..., Stream],
+    chunking: Chunking,
+    stream: Stream,
+    chunks: Sequence[Chunk],
+    runtime: Runtime,
+    *rest: Any,
+) -> Stream:
+    """Runs a block under another chunking than its arguments have. The stream may come in any chunks."""
+    chunks = rechunked(chunks, chunking.chunk_rows)
     lengths = [chunk.rows.stop - chunk.rows.start for chunk in chunks]
     if lengths != [len(part) for part in stream]:
-        whole = torch.cat(stream)
-        stream.clear()
-        stream.extend(part.clone() for part in whole.split(lengths))  # views would keep all rows alive
+        stream[:] = [torch.cat(stream)]
+        stream[:] = [part.clone() for part in stream[0].split(lengths)]  # views would keep all rows alive
+    return block(stream, chunks, replace(runtime, group_heads=chunking.group_heads), *rest)
 
 
 def shared_role(roles: Tensor, device: torch.device) -> int | Tensor:

@@ -73,7 +73,7 @@ class PreparedInt8(Fusing):
     def _multiplier(self, inputs: Iterator[Tensor], boost: int, fusions: dict[str, str]) -> Multiply:
         first = next(inputs)
         inputs, dtype = chain([first], inputs), first.dtype
-        if fusions or self.bias is not None or codes_obstacle(self.weight, first.device, dtype):
+        if self.bias is not None or codes_obstacle(self.weight, first.device, dtype, **fusions):
             whole = joined(list(inputs))
             return lambda weight, bias: int8_linear(whole, _unboosted(weight, boost), bias, **fusions)
         codes = Codes(*map(joined, zip(*(to_codes(x, **fusions) for x in inputs), strict=True)))

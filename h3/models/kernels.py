@@ -92,11 +92,11 @@ class Codes(NamedTuple):
     scales: Tensor
 
 
-def to_codes(x: Tensor) -> Codes:
+def to_codes(x: Tensor, **fusions: str) -> Codes:
     """Quantises rows as `int8_linear` does. This and `codes_linear` are not public API, so need a trial."""
     from comfy_kitchen.backends import cuda
 
-    return Codes(*cuda.quantize_int8_rowwise_convrot64(x.contiguous(), _ROTATING_GROUP))
+    return Codes(*cuda.quantize_int8_rowwise_convrot64(x.contiguous(), _ROTATING_GROUP, **fusions))
 
 
 def codes_linear(codes: Codes, weight: Quantised, dtype: torch.dtype) -> Tensor:
@@ -121,11 +121,12 @@ def _multiply_into(result: Tensor, codes: Codes, weight: Quantised) -> bool:
     )
 
 
-def codes_obstacle(weight: Quantised, device: torch.device, dtype: torch.dtype) -> Obstacle:
+def codes_obstacle(weight: Quantised, device: torch.device, dtype: torch.dtype, **fusions: str) -> Obstacle:
+    """Why an input cannot be quantised once for several products. `fusions` may name SwiGLU."""
     if weight.format.rotation != _ROTATING_GROUP or weight.shape[1] > _MOST_COLUMNS:
         return f"it needs weights rotated in groups of {_ROTATING_GROUP}"
     native = kitchen.nvidia_obstacle() or kitchen.obstacle(device, "int8_linear", (8, 0))
-    return native or _codes_trial(weight.shape[1], device, dtype)
+    return native or _codes_trial(weight.shape[1], device, dtype, **fusions)
 
 
 def fuses(part: str, format: Format, device: torch.device, dtype: torch.dtype) -> bool:
@@ -184,12 +185,15 @@ def _fusion_trial(part: str, format: Format, device: torch.device, dtype: torch.
 
 
 @trial("product of rows that were quantised before")
-def _codes_trial(columns: int, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def _codes_trial(
+    columns: int, device: torch.device, dtype: torch.dtype, **fusions: str
+) -> tuple[Tensor, Tensor]:
     weight = trial_weight(Format(INT8, _ROTATING_GROUP), device, columns)
-    x = (noise(TRIAL_ROWS, columns) * noise(TRIAL_ROWS, 1).exp()).to(device, dtype)
+    x = (noise(TRIAL_ROWS, 2 * columns if fusions else columns) * noise(TRIAL_ROWS, 1).exp()).to(device, dtype)
     result = x.new_zeros(TRIAL_ROWS, weight.shape[0])
-    _multiply_into(result, to_codes(x), weight)
-    return result, F.linear(x.float(), weight.dequantise(torch.float32))
+    _multiply_into(result, to_codes(x, **fusions), weight)
+    rows = swiglu(x.float()) if fusions else x.float()
+    return result, F.linear(rows, weight.dequantise(torch.float32))
 
 
 @cache

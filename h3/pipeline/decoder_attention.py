@@ -10,7 +10,7 @@ from ..media.film import Film
 from ..models.attention import int8_attention, int8_obstacle
 from ..models.runtime import Attend, torch_attention
 from ..weights.parts import VideoVaePart
-from .speed import INT8, SPARSE, VSA
+from .speed import HINTED, INT8, SPARSE, VSA
 
 
 def was_approximate(film: Film) -> bool:
@@ -34,4 +34,4 @@ def decoder_attention(part: VideoVaePart, device: torch.device, dtype: torch.dty
 
 
 def _is_approximate(settings: Mapping[str, Any]) -> bool:
-    return settings.get("attention") in (INT8, SPARSE, VSA) or "sparse_attention_node" in settings
+    return settings.get("attention") in (INT8, SPARSE, VSA, HINTED) or "sparse_attention_node" in settings

@@ -17,7 +17,7 @@ from ..base.identity import digest
 from ..base.memory import is_out_of_memory
 from ..models import kitchen
 from ..models.attention_hints import Hint
-from ..models.chunking import Chunking, rechunked, recut_
+from ..models.chunking import Chunking, run_chunked
 from ..models.dit import DiTConfig
 from ..models.dit_block import Chunk, Stream
 from ..models.runtime import Runtime
@@ -211,9 +211,7 @@ class Tuner:
         if self._in_use not in (None, chunking) and stream[0].is_cuda:
             torch.cuda.empty_cache()  # the last one's tensors had other sizes, and would be held beside these
         self._in_use = chunking
-        chunks = rechunked(chunks, chunking.chunk_rows)
-        recut_(stream, chunks)
-        return block(stream, chunks, replace(runtime, group_heads=chunking.group_heads), *rest)
+        return run_chunked(block, chunking, stream, chunks, runtime, *rest)
 
 
 def _try(run: RunBlock, stream: Stream, chunking: Chunking) -> Tensor | None:

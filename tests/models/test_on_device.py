@@ -17,6 +17,7 @@ from comfyui_h3.h3.models.kitchen import noise
 from comfyui_h3.h3.models.quantised import FP8, INT8, Format, Quantised
 from comfyui_h3.h3.models.runtime import torch_attention
 from comfyui_h3.h3.models.sampling_memory import sampling_bytes
+from comfyui_h3.h3.pipeline import tuning
 from comfyui_h3.h3.pipeline.context import Context
 from comfyui_h3.h3.pipeline.local_engine import plan, sample
 from comfyui_h3.h3.pipeline.speed import Speed
@@ -31,6 +32,7 @@ from comfyui_h3.harness.gpu_timing import FULL, SMALL, Bench
 from comfyui_h3.harness.vae_traffic import random_encoder
 from support.compare import assert_matches, distance
 from support.kitchen import needs_kitchen, needs_newest, use_kernels
+from support.spills import plant_spills
 
 pytestmark = pytest.mark.kitchen
 CPU, ROTATED = torch.device("cpu"), Format(INT8, 256)
@@ -98,7 +100,9 @@ def test_a_merged_update_arrives_whole_however_small(bench, steps):
 
 @needs_kitchen
 @pytest.mark.parametrize("lora_mode", ["exact", "merged"])
-def test_weights_give_the_same_bits_from_the_card_from_ram_and_from_the_file(bench, tmp_path, lora_mode):
+def test_weights_give_the_same_bits_from_the_card_from_ram_and_from_the_file(
+    bench, tmp_path, lora_mode, monkeypatch
+):
     config = replace(bench.sizes.config, time_dim=8, time_table_rows=1025)
     part, loras = gpu_steps.write_model(Contenders(config, bench.device, bench.dtype, int8=True), 3, tmp_path)
     job = gpu_steps.job_for(Request.random(config, bench.sizes.short, bench.sizes.text_rows, CPU))
@@ -112,6 +116,11 @@ def test_weights_give_the_same_bits_from_the_card_from_ram_and_from_the_file(ben
     resident = sampled()
     assert distance(sampled(weight_budget=0, ram_budget=1 << 40), resident) == 0
     assert distance(sampled(weight_budget=0, ram_budget=0), resident) == 0
+    with monkeypatch.context() as patcher:
+        looks = plant_spills(patcher, {4: 1})
+        assert distance(sampled(), resident) == 0 and len(looks) == 2 * 3 + 1
+    monkeypatch.setattr(tuning, "can_tune", lambda device: False)
+    assert distance(sampled(), resident) == 0
     assert distance(sampled(type(loras)()), resident) > 0.1
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from comfyui_h3.h3.base import memory
+from comfyui_h3.h3.base import memory, nvml
 from comfyui_h3.h3.diffusion.geometry import Canvas, ClipShape
 from comfyui_h3.h3.diffusion.latents import Latents
 from comfyui_h3.h3.diffusion.packing import Tag
@@ -14,6 +14,8 @@ from comfyui_h3.h3.diffusion.sampler_settings import SamplerSettings
 from comfyui_h3.h3.models import int8, kitchen, norms
 from comfyui_h3.h3.models.dit import Text
 from comfyui_h3.h3.models.functional import Rotation
+from comfyui_h3.h3.models.runtime import SHORT_CHUNK, Runtime
+from comfyui_h3.h3.pipeline import spills, tuning
 from comfyui_h3.h3.pipeline.context import Context
 from comfyui_h3.h3.pipeline.denoiser import Job
 from comfyui_h3.h3.pipeline.local_engine import plan, sample
@@ -74,10 +76,11 @@ def one_step(card, models, speed, shape=production.CLIP, depth=50, **context):
 def test_a_whole_step_on_a_12_gb_card_with_16_gb_of_free_ram(default_set, attention, kernel, monkeypatch):
     monkeypatch.setattr(memory, "_free_ram", lambda: int(0.8 * 16 * GB))
     with simulated_card(12) as card:
+        one_step(card, default_set, Speed(attention), STILL, depth=1)  # the trials
         tally, said = one_step(card, default_set, Speed(attention))
         assert kitchen.failed_trials() == []
     attended = {name: tally.calls[name] for name in ("sdpa", "sage_sdpa", "sol_attn") if tally.calls[name]}
-    assert attended == {kernel: 50 * 7} and tally.calls["rms_rope"] == 50 * 7 + 1  # and its trial
+    assert attended == {kernel: 50 * 7} and tally.calls["rms_rope"] == 50 * 7
     lora = "LoRAs exact" if attention == "exact" else "LoRAs merged"
     assert told(
         said, "In use: fused int8 linears", f"{attention} attention", lora, "in RAM", "read from the file"
@@ -103,6 +106,44 @@ def test_the_best_that_this_comfy_kitchen_has_is_taken_and_named(default_set, lo
     else:
         assert told(said, "In use: fused int8 linears, sparse attention in 1 of 1 steps, LoRAs merged")
         assert tally.calls["sol_attn"] == 7 + low_memory
+
+
+@needs_newest
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("gigabytes", "said"), [(4.6, "8 heads at a time (no room for more)"), (24, "of 4 that")]
+)
+def test_chunks_fit_the_card(default_set, gigabytes, said, monkeypatch):
+    monkeypatch.setattr(tuning, "_TIMED_BLOCKS", 1)
+    is_small = gigabytes < 5
+    with simulated_card(gigabytes) as card:
+        tally, lines = one_step(card, default_set, Speed("sparse"), depth=2 if is_small else 8)
+    assert told(lines, "In use", said) and not told(lines, "low-memory")
+    rows, passing = production.CLIP.rows + production.TEXT_ROWS, 2 * production.DIT.block.matrix_weights
+    assert (tally.peak_bytes - passing <= 48 * 1024 * rows) == is_small
+
+
+@needs_newest
+def test_weights_leave_a_card_that_another_program_has_filled(default_set, monkeypatch):
+    def driver(device):
+        looks.append(card.live_bytes)
+        taken = card.memory_bytes - looks[0] if looks[0] else 0
+        free = max(0, card.memory_bytes - card.live_bytes - taken)
+        return nvml.CardMemory(card.memory_bytes - free, free)
+
+    def excess(device):  # the other program comes once the model is loaded
+        monkeypatch.setattr(nvml, "card_memory", driver)
+        return excess_bytes(device)
+
+    looks, excess_bytes = [], spills.excess_bytes
+    monkeypatch.setattr(spills, "can_spill", lambda device: True)
+    monkeypatch.setattr(spills, "excess_bytes", excess)
+    with simulated_card(12) as card:
+        _, said = one_step(card, default_set, Speed(), STILL, depth=6)
+    assert told(said, "spilling into RAM", "1.2 GB of weights were moved off") and told(
+        said, "3 of 6 blocks resident"
+    )
+    assert max(looks[-6:]) < looks[0] - 0.5 * GB
 
 
 @needs_newest
@@ -241,9 +282,19 @@ def test_a_missing_wait_between_the_streams_is_caught(wait, monkeypatch):
 @needs_newest
 @pytest.mark.slow
 def test_the_counted_targets():
-    plain, merged = traffic.block_cost(), traffic.block_cost(lora=AT_EACH_STEP)
-    assert plain.outside_gb <= 12 < traffic.block_cost(stock=True).outside_gb
-    assert plain.all_gb < merged.all_gb <= 1.15 * plain.all_gb
+    plain, stock = traffic.block_cost(), traffic.block_cost(stock=True)
+    assert plain.outside_gb <= 12 < stock.outside_gb and plain.all_gb <= stock.all_gb
+    whole = Runtime(chunk_rows=10**6, group_heads=56)
+    assert traffic.block_cost(runtime=whole).all_gb <= 0.95 * stock.all_gb
+    # Merging costs the same bytes under any chunking.
+    short, merged = (
+        traffic.block_cost(lora=lora, runtime=Runtime(chunk_rows=SHORT_CHUNK)) for lora in (None, AT_EACH_STEP)
+    )
+    assert short.all_gb < merged.all_gb <= 1.15 * short.all_gb
+    # An exact LoRA reads and writes each output once more, and parts two residuals from their products.
+    block, rows = production.DIT.block, production.CLIP.rows + production.TEXT_ROWS
+    passes = 4 * rows * (3 * block.attention_width + 2 * block.mlp_width + 4 * block.width) / GB
+    assert passes < traffic.block_cost(lora=BESIDE).all_gb - plain.all_gb < 1.2 * passes
     assert traffic.decode_terabytes() <= 2.5
     for low_memory, most in (False, 48), (True, 36):
         assert traffic.block_cost("sparse", lora=BESIDE, low_memory=low_memory).kib_per_row <= most

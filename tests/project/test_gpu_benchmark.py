@@ -34,7 +34,7 @@ def test_the_pack_runs_by_itself_without_peers_or_development_packages(tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
     report = (tmp_path / "h3-gpu-report.md").read_text(encoding="utf-8")
     assert "Peers: none found" in report and "Nothing failed" in report and " passed" in report
-    assert report.count("In use: ") == 2 and report.count("| 22 | ") >= 9
+    assert report.count("In use: ") == 3 and report.count("| 22 | ") >= 9
 
 
 def test_it_fails_on_a_wrong_kernel_and_keeps_to_its_time(monkeypatch, tmp_path):
@@ -50,7 +50,7 @@ def test_it_fails_on_a_wrong_kernel_and_keeps_to_its_time(monkeypatch, tmp_path)
     monkeypatch.setattr(dit_block, "norm_and_rotate_", lambda *_: None)
     assert gpu_report.main(["--device", "cpu", "--report", str(tmp_path / "report.md")]) == 1
     report = (tmp_path / "report.md").read_text(encoding="utf-8")
-    timed = report.partition("## The int8 decoder")[2].splitlines()
+    timed = report.partition("## Exact attention")[2].splitlines()
     cases = [line for line in timed if line.startswith("| ") and "H3 Pack" in line]
     assert (
         "FAILED: H3 Pack is" in report and len(cases) > 6 and all("left out for time" in line for line in cases)

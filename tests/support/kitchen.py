@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from comfyui_h3.h3.models import kernels, kitchen
+from comfyui_h3.h3.models.functional import swiglu
 from comfyui_h3.h3.pipeline import fast_paths
 
 needs_kitchen = pytest.mark.skipif(kitchen.version() is None, reason="needs comfy-kitchen")
@@ -37,7 +38,11 @@ def use_kernels(monkeypatch):
         count(function, name)
     if hasattr(comfy_kitchen, "group_norm_silu_pad3d"):
         count("group_norm_silu_pad3d", "padding")
-    monkeypatch.setattr(kitchen, "obstacle", lambda device, function, *_, **__: kitchen.lacking(function))
+
+    def obstacle(device, function, *_, **__):
+        return "it has no fallback for a CPU" if function == "int8_attention" else kitchen.lacking(function)
+
+    monkeypatch.setattr(kitchen, "obstacle", obstacle)
     monkeypatch.setattr(kitchen, "_verdicts", {})
     _use_halves(monkeypatch, calls)
     return calls
@@ -48,8 +53,9 @@ def _use_halves(monkeypatch, calls):
     from comfy_kitchen.backends import cuda, eager
     from comfy_kitchen.tensor.int8_utils import _build_hadamard, _rotate_activation
 
-    def quantise(x, size):
-        calls["quantised"] += 1
+    def quantise(x, size, input_act=None):
+        calls.update(["quantised", *filter(None, [input_act])])
+        x = swiglu(x) if input_act == "swiglu" else x
         return eager.quantize_int8_rowwise(_rotate_activation(x, _build_hadamard(size, dtype=x.dtype), size))
 
     def multiply(codes, weight, row_scales, weight_scales, bias, result, dtype_code, stream):

@@ -156,10 +156,10 @@ def counting_windows(folder, rank):
 
     decode = VideoVae.decode_window
 
-    def counted(vae, latent):
+    def counted(vae, *given):
         with (folder / f"windows{rank}").open("a") as file:
             file.write("x")
-        return decode(vae, latent)
+        return decode(vae, *given)
 
     VideoVae.decode_window = counted
 

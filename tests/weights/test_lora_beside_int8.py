@@ -55,12 +55,12 @@ def test_several_loras_give_the_sum_of_the_matrices(before, rows):
     assert_matches(found, expected, 1e-4, without_one)
 
 
-def test_swiglu_stays_fused(calls):
+def test_swiglu_stays_fused_and_is_quantised_once(calls):
     x, layer = noise("x", 24, 2 * INPUTS), branched(update(4, 1))
     linear(layer, x, swiglu)  # the trials
     calls.clear()
     linear(layer, x, swiglu)
-    assert calls["swiglu"] >= 1
+    assert calls == {"swiglu": 1, "quantised": 1, "from codes": 2}
 
 
 def test_a_bias_alone_is_added():
