@@ -60,6 +60,8 @@ class LoadedDiT(nn.Module):
         """Frees at least `size` bytes of the device, if its weights take that much. Gives how many it freed."""
         self.budget = max(0, self._resident_bytes - size)
         leaving = streamed_layers(self._part, context.dtype, self.budget) - self._streamed
+        if context.networks is not None:
+            context.networks.leave_ram(self._bytes_of(leaving))
         ram = _ram_budget(context) // context.ranks.info.local_world_size
         if context.ram_budget is not None:
             ram -= self._bytes_of(self._streamed - self._on_disk)

@@ -14,6 +14,7 @@ from ...h3.base.errors import H3Error
 from ...h3.diffusion.geometry import FPS
 from ...h3.models.dit import Text
 from ...h3.models.kept_weights import KeptWeights
+from ...h3.models.prefetch import pinning
 from ...h3.pipeline.prompt_queue import fit_together
 from ...h3.request.labels import SHOWN_FRAME_STEP, Shown, ShownSound, ShownVideo
 from ...h3.request.qwen_inputs import QwenInputs
@@ -23,7 +24,7 @@ from .data import TOKEN_TAGS, text_of
 from .identity import remember_weights
 from .media import to_picture
 from .text_ram import RamLimit
-from .watching import progress_bar
+from .watching import may_pin, progress_bar
 
 _TOKENS = "h3pack"
 _GROUP = "h3pack_group"  # several prompts, whose states come back end to end
@@ -72,9 +73,10 @@ class _Encoder(nn.Module):
 
     def encode_token_weights(self, tokens: Mapping[str, Any]) -> tuple[Tensor, None, dict[str, Tensor]]:
         prompts, device = _prompts_in(tokens), self._device
-        states = self.part.encoder.encode_group(
-            prompts, device, compute_dtype(device), progress_bar(), self.kept
-        )
+        with pinning(may_pin()):
+            states = self.part.encoder.encode_group(
+                prompts, device, compute_dtype(device), progress_bar(), self.kept
+            )
         return torch.cat(states)[None].float(), None, {TOKEN_TAGS: torch.cat([each.tags for each in prompts])}
 
 

@@ -148,7 +148,8 @@ class Sampler:
         return Text(**stored)
 
     def _media(self, item: Item, context: Context, render: Render) -> tuple[list[Condition], Film]:
-        frames = self._stored(frame_encoder(context, render.video_vae), render.video_vae.weights.identity)
+        video_vae = digest(render.video_vae.weights.identity, context.device.type)  # a card encodes in float16
+        frames = self._stored(frame_encoder(context, render.video_vae), video_vae)
         sound = self._stored(sound_encoder(context, render.audio_vae), render.audio_vae.weights.identity)
         return encode_shot(render.shot, frames, sound)
 
