@@ -17,6 +17,7 @@ from .runtime import Runtime, even_chunks
 _MOST_RUNS = 8  # a run of one role gets chunks of its own if it has this share of the rows, one in so many
 # The wider chunkings, as how many chunks the rows make and how many groups the heads. The last is stock's.
 _WIDER = (3, 4), (2, 2), (1, 1)
+_SLAB_HEADS = 4  # LoRAs are merged this many heads at a time, and only whole slabs round alike
 
 
 class Chunking(NamedTuple):
@@ -33,7 +34,8 @@ class Chunking(NamedTuple):
         found = [self]
         for chunks, groups in _WIDER:
             chunk_rows = max(self.chunk_rows, -(-rows // chunks))
-            group_heads = max(self.group_heads, -(-heads // groups))
+            in_slabs = _SLAB_HEADS * -(-heads // (groups * _SLAB_HEADS))
+            group_heads = max(self.group_heads, min(heads, in_slabs))
             found.append(Chunking(chunk_rows, group_heads))
         return list(dict.fromkeys(found))[1:]
 

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
-from functools import wraps
+from functools import cache, wraps
 from importlib.util import find_spec
 from typing import ParamSpec
 
@@ -30,6 +30,7 @@ _verdicts: dict[tuple[object, ...], Obstacle] = {}
 _may_try = ContextVar("may_try", default=True)
 
 
+@cache
 def version() -> str | None:
     if find_spec("comfy_kitchen") is None:
         return None

@@ -13,8 +13,11 @@ def sampling_bytes(
 ) -> int:
     """The peak of a forward over `rows` packed rows: the most of the refiner, any attention and an MLP."""
     runtime, block = Runtime(), config.block
-    chunking = chunking or usual_chunking(rows)
-    inner, heads = block.attention_width, min(chunking.group_heads, block.heads)
+    inner, heads = block.attention_width, min(runtime.group_heads, block.heads)
+    if chunking is None:
+        chunking = usual_chunking(rows)
+    else:  # FastH3's attention keeps a second copy of a group. Its usual groups are halved for that
+        heads = min(chunking.group_heads, block.heads) * (2 if block.has_sparse_gate else 1)
     group = heads * block.head_dim
 
     weight_rows = 3 * group * block.width

@@ -134,6 +134,16 @@ class Components:
             if self.context.networks is not None:
                 self.context.networks.unload()
 
+    def unload_soon(self) -> None:
+        """Unloads without waiting. A finaliser may run in a thread that the work under way is waiting for."""
+        if not self._lock.acquire(blocking=False):
+            threading.Thread(target=self.unload, name="h3-unload", daemon=True).start()
+            return
+        try:
+            self.unload()
+        finally:
+            self._lock.release()
+
     def stop_if_cancelled(self) -> None:
         if self.cancelled.is_set():
             raise Cancelled("Cancelled. The same call again goes on from any work that was kept.")

@@ -75,6 +75,7 @@ class LocalEngine(Engine):
     paths: FastPaths
     _residency: str = field(default="", init=False)
     _tuner: Tuner | None = field(default=None, init=False)
+    _room: int = field(default=0, init=False)  # the working memory that it may use
 
     def identity(self) -> str:
         arithmetic = self.context.dtype, self.context.device.type, self.paths, kitchen.version()
@@ -95,7 +96,10 @@ class LocalEngine(Engine):
                 f"{self.part.config.depth} blocks are read from the file at each step. That is slower, and the "
                 "result is the same."
             )
-        self._tuner = Tuner(self.part.config, context.store) if is_tuned(context, low_memory) else None
+        self._tuner = None
+        if is_tuned(context, low_memory):
+            self._tuner = Tuner(self.part.config, context.store)
+            self._room = working_room(self.part, context.device, context.dtype)
         is_watched = any(context.ranks.gather(spills.can_spill(context.device)))
         has_given_up = False
         while True:
@@ -112,7 +116,11 @@ class LocalEngine(Engine):
                 has_given_up = not self._answer_spill(loaded, excess)
 
     def _answer_spill(self, loaded: LoadedDiT, excess: int) -> bool:
-        """Moves weights off the card, and tells the user. Gives whether there were any left to move."""
+        """Frees memory on the card, and tells the user. Gives whether there was any left to free."""
+        if self._tuner is not None and self._tuner.narrow():
+            self.context.log("The card was full and spilling into RAM, so sampling goes on in smaller chunks.")
+            return True
+        self._room = 0
         freed = loaded.move_off(self.context, excess)
         release_memory(self.context.device)
         if freed:
@@ -159,13 +167,12 @@ class LocalEngine(Engine):
         if (tuner := self._tuner) is None:
             return lambda runtime, attention: runtime
         part, paths = self.part, self.paths
-        room = working_room(part, self.context.device, self.context.dtype)
 
         def format_of(layer: str) -> object:
             return part.weights.format(f"{layer}.weight")
 
         work = block_work(part.config, format_of, loaded.adapters, paths.merges_loras, paths.hints)
-        return lambda runtime, attention: tuner.tuned(runtime, room, work, attention)
+        return lambda runtime, attention: tuner.tuned(runtime, self._room, work, attention)
 
     def report(self, job: Job, seconds: float) -> None:
         setup = _setup(self.context, self.part, self.loras)

@@ -44,7 +44,7 @@ class H3Pipeline:
 
     def __init__(self, components: Components) -> None:
         self._components = components
-        weakref.finalize(self, components.unload).atexit = False  # its clips would keep the networks alive
+        weakref.finalize(self, components.unload_soon).atexit = False  # its clips would keep the networks
 
     @classmethod
     def from_pretrained(

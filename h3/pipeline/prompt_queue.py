@@ -129,9 +129,14 @@ class PromptQueue(Generic[Tokens]):
 
 
 def fit_together(
-    encoder: TextEncoder, group: Sequence[QwenInputs], device: torch.device, dtype: torch.dtype, room: int
+    encoder: TextEncoder,
+    group: Sequence[QwenInputs],
+    device: torch.device,
+    dtype: torch.dtype,
+    room: int,
+    copies: int = 1,
 ) -> bool:
-    """This tells whether the group's work fits in `room` bytes of the device, and what waits fits in RAM."""
+    """Whether the group's work fits in `room` bytes of the device, and so many `copies` of it all in RAM."""
     ram = min(_MOST_RAM, max(_LEAST_RAM, free_bytes(torch.device("cpu")) // 2))
     waiting = sum(encoder.waiting_bytes(shown, dtype) for shown in group)
-    return waiting <= ram and encoder.group_bytes(group, device, dtype) <= room
+    return copies * waiting <= ram and encoder.group_bytes(group, device, dtype) <= room

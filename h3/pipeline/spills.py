@@ -49,6 +49,8 @@ def watching_spills(runtime: Runtime, device: torch.device, ranks: Ranks, can_yi
     """
 
     def blocks(each: Iterable[nn.Module]) -> Iterator[nn.Module]:
+        if device.type == "cuda":
+            torch.cuda.empty_cache()  # so that only what this forward needs counts
         for block in runtime.blocks(each):
             yield block
             excess = excess_bytes(device) if can_yield else 0

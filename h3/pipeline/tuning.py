@@ -28,6 +28,7 @@ from .store import Store
 
 _TIMED_BLOCKS = 3  # for each chunking. The quickest counts, since a block may have waited for its weights
 _SIZE_STEP = 2048  # clips share their timings if their rows round to the same multiple of this
+_NO_ROOM = "no room for more"
 
 Seconds = Callable[[], float]  # waits for the work that it timed
 RunBlock = Callable[[Stream, Chunking], Stream]
@@ -84,6 +85,8 @@ class _Race:
     key: str  # of the winner in the store
     best: Chunking
     verdict: str = ""
+    last: Chunking | None = None  # that the last block ran under, or was checked under
+    lacked_memory: bool = False  # which may pass, so the winner is not remembered
     turns: deque[_Turn] = field(default_factory=deque)
     times: dict[Chunking, list[Seconds]] = field(default_factory=dict)
 
@@ -123,6 +126,17 @@ class Tuner:
 
         return replace(runtime, blocks=blocks)
 
+    def narrow(self) -> bool:
+        """Gives up the last block's chunking and any wider, after a spill. False if it was the usual one."""
+        race = self._race
+        if race is None or race.last is None or race.last == race.chunkings[0]:
+            return False
+        race.times.pop(race.last, None)
+        race.turns.clear()
+        race.best, race.verdict, race.last = race.chunkings[0], _NO_ROOM, None
+        self._finish(race)  # those timed before it were narrower
+        return True
+
     def _find_race(
         self,
         like: Tensor,
@@ -135,7 +149,7 @@ class Tuner:
         rows = chunks[-1].rows.stop
         usual = Chunking(runtime.block_rows(rows), runtime.group_heads)
         wider = usual.wider(rows, self._config.block.heads)
-        fitting = [each for each in wider if self._bytes(each, rows, like, runtime) <= room]
+        fitting = [each for each in wider if tuning_bytes(self._config, rows, like.itemsize, each) <= room]
         setting = _card(like.device), like.dtype, self._config.block, work, attention, len(fitting)
         # Kernels are picked by their shapes, so bits that were checked for one clip say nothing of another.
         case = digest(setting, [chunk.rows for chunk in chunks])
@@ -144,17 +158,12 @@ class Tuner:
             if work is None:
                 race.verdict = "its blocks differ, so no more were timed"
             elif not fitting:
-                race.verdict = "no room for more" if wider else "all at once"
+                race.verdict = _NO_ROOM if wider else "all at once"
             else:
                 self._plan(race)
             self._races[case] = race
         self._race = self._races[case]
         return self._race
-
-    def _bytes(self, chunking: Chunking, rows: int, like: Tensor, runtime: Runtime) -> int:
-        if runtime.gated is not None:  # which keeps a second copy of each group
-            chunking = chunking._replace(group_heads=2 * chunking.group_heads)
-        return tuning_bytes(self._config, rows, like.itemsize, chunking)
 
     def _plan(self, race: _Race) -> None:
         remembered = self._store.read(race.key) if self._store else None
@@ -164,14 +173,15 @@ class Tuner:
                 race.turns.append(_Turn(chunking, is_timed=False))
                 race.turns.extend([_Turn(chunking, is_timed=True)] * _TIMED_BLOCKS)
         else:
-            race.best, race.verdict = race.chunkings[int(remembered["winner"])], "the fastest, as timed before"
+            race.best, race.verdict = race.chunkings[int(remembered["winner"])], "the best, as found before"
             race.turns.append(_Turn(race.best, is_timed=False))
 
     def _take_turn(self, race: _Race, run: RunBlock, stream: Stream) -> Stream:
         if not race.turns:
+            race.last = race.best
             return run(stream, race.best)
         (chunking, is_timed), usual = race.turns[0], race.chunkings[0]
-        has_failed = False
+        race.last, has_failed = chunking, False
         if is_timed:
             stream, seconds = timed(run, stream, chunking)
             race.times.setdefault(chunking, []).append(seconds)
@@ -180,22 +190,26 @@ class Tuner:
         else:
             tried = _try(run, list(stream), chunking)
             stream = run(stream, usual)
+            race.lacked_memory |= tried is None
             has_failed = tried is None or not torch.equal(tried, _row_sums(stream))
         race.turns.popleft()
         if has_failed:
             race.turns = deque(turn for turn in race.turns if turn.chunking != chunking)
-            race.best, race.verdict = usual, "more did not give the same bits, or did not fit"
-        if race.times and not race.turns:
+            race.best, race.verdict = usual, _NO_ROOM if tried is None else "more did not give the same bits"
+        if not race.turns:
             self._finish(race)
         return stream
 
     def _finish(self, race: _Race) -> None:
+        """Picks the quickest of those that were timed, if any were, and remembers it."""
         quickest = {chunking: min(seconds() for seconds in times) for chunking, times in race.times.items()}
         race.times.clear()
+        if not quickest:
+            return
         race.best = min(quickest, key=quickest.__getitem__)
         if len(quickest) > 1:
             race.verdict = f"the fastest of {len(quickest)} that were timed"
-        if self._store is not None:
+        if self._store is not None and not race.lacked_memory:
             winner = torch.tensor(race.chunkings.index(race.best), device="cpu")
             self._store.write(race.key, {"winner": winner})
 

@@ -60,6 +60,8 @@ class Networks:
     def read_ahead(self, context: Context, rows: Sequence[Row], size: Size, store: Store, room: int) -> int:
         """This leaves the rows' prompts in the store, and gives how many of them fitted in `room` bytes."""
         part = self.text_encoder
+        if context.ram_budget is not None:  # which the DiT is using
+            context = replace(context, ram_budget=0)
         with encoding_prompts(replace(context, store=store), part) as queue:
             for count, row in enumerate(rows):
                 with blaming(row.location):

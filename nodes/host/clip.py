@@ -28,6 +28,7 @@ from .watching import may_pin, progress_bar
 
 _TOKENS = "h3pack"
 _GROUP = "h3pack_group"  # several prompts, whose states come back end to end
+_COPIES = 4  # of a group's states in RAM: the host takes them joined and in float32, and they are parted again
 _DEVICE_SHARE = 0.5  # of its memory, that a group may ask the host for
 
 
@@ -101,7 +102,7 @@ def group_fits(clip: Any, group: Sequence[Mapping[str, QwenInputs]]) -> bool:
     else:  # the host moves its other models off
         room = comfy.model_management.get_total_memory(device)
     encoder = clip.cond_stage_model.part.encoder
-    return fit_together(encoder, prompts, device, compute_dtype(device), int(room * _DEVICE_SHARE))
+    return fit_together(encoder, prompts, device, compute_dtype(device), int(room * _DEVICE_SHARE), _COPIES)
 
 
 def encode_group(clip: Any, group: Sequence[Mapping[str, QwenInputs]]) -> list[Text]:

@@ -108,8 +108,10 @@ def _preparing(executor: Any, patcher: Any, *given: Any, **named: Any) -> Any:
     replaced = [name for name in patcher.object_patches if name.startswith("diffusion_model.blocks.")]
     patches = patcher.model_options["transformer_options"].get("patches_replace", {}).get("dit")
     patcher.model.has_block_patches = bool(replaced or patches)
+    tuning = patcher.model.diffusion_model.tuning
+    tuning.before_loading(patcher)
     prepared = executor(patcher, *given, **named)
-    patcher.model.diffusion_model.tuning.free_bytes = int(patcher.get_free_memory(patcher.load_device))
+    tuning.after_loading(patcher)
     return prepared
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import comfy.model_management
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...h3.models.runtime import Runtime, is_intercepted
 from ...h3.models.sampling_memory import tuning_room
@@ -18,47 +18,67 @@ from .layers import format_of
 from .storage import open_store
 from .watching import log
 
+# Where the host keeps what changes a layer's tensors at each use.
+_PATCHES = "weight_function", "bias_function", "weight_lowvram_function", "bias_lowvram_function"
+
 
 class HostTuning:
-    """Asks the host for the room that wider chunkings need, and times them in any sampler."""
+    """Asks the host for the room that wider chunkings need, and times them in any sampler.
+
+    A check runs a block twice, so a patched model is left alone. Another pack's code may count its calls,
+    and dynamic VRAM patches a fetched weight in place, which would then get its LoRA twice.
+    """
 
     def __init__(self, part: DiTPart) -> None:
         self._part, self._tuner = part, tuning.Tuner(part.config, open_store(log))
-        self.free_bytes = 0  # once the host had loaded the model, with what dynamic VRAM would give up
-        self._is_in_use = False
+        self._capacity = 0  # of the card, for this model and its work. It is 0 if there will be no tuning
+        self._free_bytes = 0
+        self._has_run = False
 
     @property
     def summary(self) -> str | None:
-        return self._tuner.summary if self._is_in_use else None
+        return self._tuner.summary if self._has_run else None
+
+    def before_loading(self, patcher: Any) -> None:
+        """Starts a run of a sampler. What other programs hold is not ours to ask for."""
+        self._capacity, self._has_run, device = 0, False, patcher.load_device
+        is_overridden = OVERRIDE in patcher.model_options["transformer_options"]
+        if tuning.can_tune(device) and not (patcher.patches or is_overridden):
+            host = comfy.model_management
+            loaded = filter(None, host.loaded_models())  # one that was just let go is still listed
+            held = sum(model.loaded_size() for model in loaded if model.load_device == device)
+            self._capacity = int(host.get_free_memory(device) + held - host.minimum_inference_memory())
+
+    def after_loading(self, patcher: Any) -> None:
+        if self._capacity:  # the patcher's figure includes what dynamic VRAM would give up
+            self._free_bytes = int(patcher.get_free_memory(patcher.load_device))
 
     def wanted_bytes(self, rows: int, dtype: torch.dtype) -> int:
         """The working memory that the widest chunking worth trying takes, or 0."""
-        device = comfy.model_management.get_torch_device()
-        if not tuning.can_tune(device):
+        if not self._capacity:
             return 0
-        total = comfy.model_management.get_total_memory(device)
-        capacity = int(total - comfy.model_management.minimum_inference_memory())
-        return tuning_room(self._part.config, rows, dtype.itemsize, capacity, self._weight_bytes)
+        return tuning_room(self._part.config, rows, dtype.itemsize, self._capacity, self._weight_bytes)
 
     def tuned(
         self, network: Any, runtime: Runtime, rows: int, like: Tensor, options: Mapping[str, Any], merge: bool
     ) -> Runtime:
         """The runtime of one forward, with tuned blocks where they can be."""
-        # Another pack's code may count its calls, and a check runs a block twice.
         is_overridden = ATTEND not in options and options.get(OVERRIDE, unhinted) is not unhinted
-        is_patched = is_overridden or any(map(is_intercepted, network.blocks.modules()))
-        self._is_in_use = tuning.can_tune(like.device) and not is_patched
-        if not self._is_in_use:
+        if not self._capacity or is_overridden or any(map(_is_patched, network.blocks.modules())):
             return runtime
 
-        def form_of(name: str) -> object:
-            layer = network.get_submodule(name)
-            return format_of(layer), bool(layer.weight_function)
+        def layer_format(name: str) -> object:
+            return format_of(network.get_submodule(name))
 
-        work = tuning.block_work(self._part.config, form_of, network.adapters(), merge, options[HINTS])
-        room = min(self.free_bytes, self.wanted_bytes(rows, like.dtype))
+        self._has_run = True
+        work = tuning.block_work(self._part.config, layer_format, network.adapters(), merge, options[HINTS])
+        room = min(self._free_bytes, self.wanted_bytes(rows, like.dtype))
         return self._tuner.tuned(runtime, room, work, options.get(ATTENTION_NAME, EXACT))
 
     @cached_property
     def _weight_bytes(self) -> int:
         return network_bytes(self._part.build(torch.bfloat16), self._part.weights)
+
+
+def _is_patched(layer: nn.Module) -> bool:
+    return is_intercepted(layer) or any(getattr(layer, name, None) for name in _PATCHES)

@@ -70,11 +70,22 @@ def test_the_fastest_is_named_and_remembered_and_room_is_asked_for(racer, reques
     )
 
     model, rows = ours(racer), 1 << 16
-    usual = sampling_bytes(model.model.part.config, rows, 4)
-    assert model.model.memory_required((1, 1, rows * 96)) > 1.3 * usual
     timed.clear()
-    assert told(sampled(model, request_)[1], f"{WHOLE} heads at a time (the fastest, as timed before)")
-    assert not timed
+    assert told(sampled(model, request_)[1], f"{WHOLE} heads at a time (the best, as found before)")
+    usual = sampling_bytes(model.model.part.config, rows, 4)
+    assert not timed and model.model.memory_required((1, 1, rows * 96)) > 1.3 * usual
+    assert not told(sampled(model, request_, low_memory=True)[1], "heads at a time")
+
+
+@pytest.mark.parametrize("where", ["patcher", "layer"])
+def test_a_block_whose_weights_the_host_patches_never_runs_twice(racer, request_, monkeypatch, where):
+    """Dynamic VRAM patches a fetched weight in place, at each use."""
+    timed, model = plant_timings(monkeypatch, WHOLE), ours(racer)
+    if where == "patcher":
+        model.add_patches({"diffusion_model.blocks.1.norm1.weight": ("diff", (torch.ones(256),))})
+    else:
+        model.model.diffusion_model.blocks[1].norm1.weight_lowvram_function = Mock()
+    assert not told(sampled(model, request_)[1], "heads at a time") and not timed
 
 
 def test_ksampler_times_them_too_but_not_through_another_nodes_attention(racer, request_, monkeypatch):

@@ -1,11 +1,13 @@
 """A pipeline keeps its networks between calls as far as memory allows: full size, on a simulated card."""
 
 import sys
+import threading
 from collections import Counter
 
 import pytest
 import torch
 
+from comfyui_h3 import H3Pipeline
 from comfyui_h3.h3.base import memory
 from comfyui_h3.h3.base.progress import Reporter
 from comfyui_h3.h3.diffusion.geometry import Canvas, ClipShape
@@ -95,3 +97,15 @@ def test_a_larger_clip_gets_room_for_its_work(default_set, loads, monkeypatch):
         shapes = ClipShape(Canvas(512, 288), 5), ClipShape(production.CANVAS, 362)
         small, large = (int(render(components, card, shape).split()[0]) for shape in shapes)
     assert small > large + 8 and loads["DiTPart"] == 2
+
+
+def test_a_pipeline_that_is_collected_in_another_thread_never_waits_for_the_work(tiny):
+    """That thread may hold a lock which the work needs next."""
+    pipes = [H3Pipeline.from_pretrained(tiny)]
+    components, is_unloaded = pipes[0]._components, threading.Event()
+    components.context.networks.unload = is_unloaded.set
+    with components._lock:
+        (collector := threading.Thread(target=pipes.clear, daemon=True)).start()
+        collector.join(30)
+        assert not collector.is_alive() and not is_unloaded.is_set()
+    assert is_unloaded.wait(30)

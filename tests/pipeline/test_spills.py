@@ -1,6 +1,7 @@
 """A card that spills into RAM loses weights until it does not, and the render goes on to the same bits."""
 
 import ctypes
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -57,7 +58,8 @@ def test_a_card_that_stays_full_gets_one_warning(files_, monkeypatch):
 def test_all_ranks_start_the_step_again_when_one_spills(tiny, tmp_path):
     alone, shared = (ranks.request(tiny, tmp_path / name) for name in ("alone", "shared"))
     h3(*alone)
-    ranks.on_ranks([shared] * 2, spilling_on_the_second_rank)
+    ranks.on_ranks([shared] * 2, partial(spilling_on_the_second_rank, tmp_path))
+    assert [(tmp_path / f"looks{rank}").read_text() for rank in (0, 1)] == [str(3 * 2 + 1)] * 2
     assert distance(*(saved_latents(tmp_path / name / "latents") for name in ("alone", "shared"))) < 1e-4
 
 

@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 
 from comfyui_h3.h3.models import dit_block, runtime
 from comfyui_h3.h3.models.chunking import chunks_by_role, rechunked
-from comfyui_h3.h3.pipeline import local_engine, tuning
+from comfyui_h3.h3.pipeline import local_engine, spills, tuning
 from comfyui_h3.h3.pipeline.store import Store
 from support import ranks
 from support.command import h3
@@ -64,7 +64,13 @@ def untuned(monkeypatch, *given, **options):
         return sampled(*given, **options)[0]
 
 
-@pytest.mark.parametrize(("fastest", "lora_mode"), [(WHOLE, "exact"), (MIDDLE, "merged"), (USUAL, "exact")])
+@pytest.mark.parametrize(
+    ("fastest", "lora_mode"),
+    [
+        (WHOLE, "exact"),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in [(MIDDLE, "merged"), (USUAL, "exact")]),
+    ],
+)
 def test_the_fastest_is_used_named_and_remembered(racer, store, runs, monkeypatch, fastest, lora_mode):
     (dit, lora), timed = racer, plant_timings(monkeypatch, fastest)
     first, said = sampled(dit, [lora], lora_mode=lora_mode, store=store)
@@ -75,7 +81,7 @@ def test_the_fastest_is_used_named_and_remembered(racer, store, runs, monkeypatc
     timed.clear(), runs.clear()
     other, said = sampled(dit, [lora], lora_mode=lora_mode, store=store, seed=1, tokens=7)
     assert not timed and runs.count(fastest) == 3 * SIZES["depth"]
-    assert told(said, "In use:", f"and {fastest} heads at a time (the fastest, as timed before)")
+    assert told(said, "In use:", f"and {fastest} heads at a time (the best, as found before)")
     assert_matches(first, untuned(monkeypatch, dit, [lora], lora_mode=lora_mode), 0, other)
 
 
@@ -88,7 +94,9 @@ def test_other_work_is_timed_anew(racer, store, monkeypatch):
 
 
 @pytest.mark.parametrize("fault", ["last bit", "memory"])
-@pytest.mark.parametrize("is_remembered", [False, True], ids=["new", "remembered"])
+@pytest.mark.parametrize(
+    "is_remembered", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["new", "remembered"]
+)
 def test_a_chunking_with_other_bits_or_no_room_never_counts(racer, store, monkeypatch, fault, is_remembered):
     (dit, _), timed = racer, plant_timings(monkeypatch, WHOLE)
     expected, positioned = untuned(monkeypatch, dit), dit_block._positioned
@@ -106,9 +114,24 @@ def test_a_chunking_with_other_bits_or_no_room_never_counts(racer, store, monkey
     latents, said = sampled(dit, store=store)
     assert distance(latents, expected) == 0 and not told(said, "low-memory")
     assert all(chunking.group_heads < WHOLE for chunking in timed)
-    assert told(
-        said, "did not give the same bits" if is_remembered else f"{MIDDLE} heads at a time (the fastest of 3"
-    )
+    if is_remembered:
+        assert told(said, "no room for more" if fault == "memory" else "did not give the same bits")
+    else:
+        assert told(said, f"{MIDDLE} heads at a time (the fastest of 3")
+        timed.clear()
+        sampled(dit, store=store, seed=1, steps=1)
+        assert bool(timed) == (fault == "memory")  # which may pass
+
+
+def test_a_chunking_that_spills_is_given_up_before_any_weights_are(racer, store, runs, monkeypatch):
+    (dit, _), timed = racer, plant_timings(monkeypatch, WHOLE)
+    monkeypatch.setattr(spills, "can_spill", lambda device: True)
+    monkeypatch.setattr(spills, "excess_bytes", lambda device: 10**9 if runs[-1] == WHOLE else 0)
+    latents, said = sampled(dit, store=store)
+    assert told(said, "smaller chunks") and told(said, "6 of 6 blocks resident", f"{MIDDLE} heads at a time")
+    timed.clear()
+    assert told(sampled(dit, store=store, seed=1, steps=1)[1], f"{MIDDLE} heads at a time") and not timed
+    assert distance(latents, untuned(monkeypatch, dit)) == 0
 
 
 def test_only_what_fits_the_free_memory_is_tried(racer, runs, monkeypatch):

@@ -18,5 +18,13 @@ def plant_spills(monkeypatch, excesses):
     return looks
 
 
-def spilling_on_the_second_rank(rank):
-    plant_spills(pytest.MonkeyPatch(), {3: 1} if rank else {})
+def spilling_on_the_second_rank(folder, rank):
+    """Sets up a rank, which marks each look at its card in a file."""
+    monkeypatch = pytest.MonkeyPatch()
+    looks, look = plant_spills(monkeypatch, {3: 1} if rank else {}), spills.excess_bytes
+
+    def marked(device):
+        (folder / f"looks{rank}").write_text(str(len(looks) + 1))
+        return look(device)
+
+    monkeypatch.setattr(spills, "excess_bytes", marked)

@@ -11,7 +11,7 @@ from .kitchen import use_kernels
 from .wide import write_wide, write_wide_lora
 
 SIZES = {"heads": 20, "depth": 6}
-USUAL, MIDDLE, WHOLE = 8, 10, 20  # the heads in a group. Two chunkings have the usual number
+USUAL, MIDDLE, WHOLE = 8, 12, 20  # the heads in a group. Two chunkings have the usual number
 
 
 def write_racer(folder):
