@@ -90,14 +90,15 @@ class MediaFile:
                     container.seek(position, stream=stream)
                 except av.FFmpegError:
                     continue
-                frames = _frames(container, stream, on_damage)
-                first = next(frames, None)
-                if first is not None and first[0] is not None and first[0] <= moment:
-                    yield first
-                    yield from frames
-                    return
-        with self.open() as container:
-            yield from _frames(container, container.streams[index], on_damage)
+                with _decoder(stream) as decoder:
+                    frames = _frames(container, stream, decoder, on_damage)
+                    first = next(frames, None)
+                    if first is not None and first[0] is not None and first[0] <= moment:
+                        yield first
+                        yield from frames
+                        return
+        with self.open() as container, _decoder(container.streams[index]) as decoder:
+            yield from _frames(container, container.streams[index], decoder, on_damage)
 
     def damaged(self, cause: str) -> H3Error:
         return H3Error(f"{self.name}: {self} is damaged or cut short ({cause}). Copy or export it again.")
@@ -156,9 +157,8 @@ def stated_end(stream: av.VideoStream) -> Fraction | None:
 
 
 def _frames(
-    container: InputContainer, stream: Any, on_damage: Callable[[], None]
+    container: InputContainer, stream: Any, decoder: Any, on_damage: Callable[[], None]
 ) -> Iterator[tuple[Fraction | None, Any]]:
-    decoder = _decoder(stream)
     has_begun = False  # after a seek, or in a cut recording, the first packets may lack what they build on
     # AVI stores no presentation times, and FFmpeg's guesses at them come out of order with B-frames.
     is_avi_video = container.format.name == "avi" and stream.type == "video"
@@ -190,9 +190,15 @@ def _frames(
     yield from repeated(math.inf)
 
 
-def _decoder(stream: Any) -> Any:
+@contextmanager
+def _decoder(stream: Any) -> Iterator[Any]:
+    """Gives the stream's decoder, and waits for its threads afterwards."""
     decoder = stream.codec_context
     if is_transparent(stream) and (name := _ALPHA_DECODERS.get(decoder.codec.canonical_name)):
         decoder = av.CodecContext.create(name, "r")
     decoder.thread_type = "AUTO"
-    return decoder
+    try:
+        yield decoder
+    finally:
+        # Freeing it waits for them with the GIL held, which they need once any library turns FFmpeg's log on.
+        decoder.flush_buffers()

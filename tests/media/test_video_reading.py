@@ -1,5 +1,7 @@
 import io
 import os
+import subprocess
+import sys
 from fractions import Fraction
 
 import av
@@ -129,6 +131,21 @@ def test_only_the_part_needed_is_read(tmp_path):
     file = Metered(data)
     assert len(list(conform(file, start=50, frames=22).visual.read())) == 22
     assert file.count < len(data) / 10
+
+
+STOPPING_EARLY = """
+import pathlib, sys, av
+from comfyui_h3.h3.media.files import read_media
+av.logging.set_level(av.logging.ERROR)
+for _ in range(100):
+    read_media(pathlib.Path(sys.argv[1]), "It")
+"""
+
+
+def test_stopping_early_does_not_hang_once_another_library_has_switched_ffmpegs_log_on(tmp_path):
+    """Older torchvisions do that when they are imported. It runs apart, since such a hang holds the GIL."""
+    path = write_video(tmp_path / "a.mp4", footage(10, 320, 180))
+    subprocess.run([sys.executable, "-c", STOPPING_EARLY, path], check=True, timeout=60)
 
 
 @pytest.mark.parametrize("is_mirrored", [False, True])
