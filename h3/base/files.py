@@ -53,7 +53,7 @@ def why_unreadable(path: Path, error: OSError) -> str:
     if _is_loop(error):
         return "a symbolic link in it leads back to itself"
     if _has_long_name(path):  # for which Windows says that it is missing, or that its syntax is wrong
-        return f"a name in it is too long, with more than {_LONGEST_NAME} characters"
+        return f"it has a name too long for a drive, of more than {_LONGEST_NAME} characters"
     with suppress(OSError):
         if path.is_dir():  # for which Windows says "Permission denied"
             return "it is a folder"

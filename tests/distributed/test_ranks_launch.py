@@ -12,14 +12,11 @@ import pytest
 from support import ranks
 from support.command import h3
 from support.compare import assert_matches
+from support.forking import KILLED
 from support.ranks import PATIENCE, has_ended, request, run_ranks
 from support.renders import saved_latents
 
-pytestmark = [
-    pytest.mark.forks,
-    pytest.mark.slow,
-    pytest.mark.skipif(sys.platform != "linux", reason="needs `lo`"),
-]
+pytestmark = [pytest.mark.forks, pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")
@@ -42,16 +39,18 @@ def test_devices_ends_when_either_rank_is_killed_and_then_resumes(tiny, tmp_path
     command, record = request(tiny, tmp_path, "--devices=2"), tmp_path / "follower"
     (ended,) = run_ranks([command], partial(ranks.killing_in_devices, "follower", record))
     assert ended.status == 1 and worker_ends(record)
-    assert ended.err.count("h3: A rank was lost") == 1 and "on rank 1" in ended.err and "status -9" in ended.err
+    assert ended.err.count("h3: A rank was lost") == 1 and "on rank 1" in ended.err
+    assert f"status {KILLED}" in ended.err
 
     (ended,) = run_ranks([command], partial(ranks.killing_in_devices, "launcher", record))
-    assert ended.status == -9 and worker_ends(record)
+    assert ended.status == KILLED and worker_ends(record)
 
     (ended,) = run_ranks([command])
     assert ended.status == 0 and "Resuming after step 1 of 3" in ended.err, ended.err
     check(tmp_path)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs `lo`, and torchrun, which Windows builds lack")
 def test_two_torchrun_agents_work_as_two_machines(tiny, tmp_path, check):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

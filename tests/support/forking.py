@@ -8,7 +8,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 # The exit code of a process that psutil killed.
-KILLED = signal.SIGTERM if sys.platform == "win32" else -signal.SIGKILL
+KILLED = int(signal.SIGTERM) if sys.platform == "win32" else -signal.SIGKILL
 
 
 def forked(target, *arguments):
