@@ -8,7 +8,7 @@ OLDEST_PYTHON ?= python3.10
 OLDEST_BIN := .venv/oldest/$(notdir $(BIN))
 OLDEST_TESTS := tests/base tests/cli tests/media tests/request tests/project/test_compatibility.py \
 	tests/project/test_doc_examples.py tests/project/test_phone_files.py tests/pipeline/test_delivery.py \
-	tests/pipeline/test_delivery_of_footage.py tests/pipeline/test_editing.py tests/pipeline/test_many_prompts.py \
+	tests/pipeline/test_delivery_of_footage.py tests/pipeline/test_editing.py \
 	tests/training/test_finetune_command.py tests/weights/test_layouts.py
 # The tests use the comfy-kitchen that a current ComfyUI has. KITCHEN=installed or none picks another.
 KITCHEN ?= 0.2.44

@@ -7,6 +7,7 @@ from fractions import Fraction
 import av
 import av.filter
 import numpy as np
+from av.video.reformatter import Colorspace
 
 from .pictures import picture
 
@@ -67,6 +68,11 @@ def write_interlaced(path, frames, order="tff"):
     return path
 
 
+def rgb_of(frame):
+    """Gives a frame's pixels by its colour tags, which PyAV 16 heeds only if another matrix is asked for."""
+    return frame.to_ndarray(format="rgb24", dst_colorspace=Colorspace.FCC)
+
+
 def index_of(image):
     red, green, _ = image.getpixel((0, 0))
     return 256 * red + green
@@ -92,6 +98,7 @@ def write_video(
     sound_start=0,
     prepare=lambda stream: None,
     options=None,
+    rotation=0,
 ):
     """`times` gives each frame's own, in seconds. `prepare` may tag the video stream."""
     with av.open(str(path), "w", options=options) as container:
@@ -112,6 +119,8 @@ def write_video(
         container.mux(video.encode(None))
         if audio is not None:
             _mux_sound(container, audio, sound, sound_rate, sound_start)
+    if rotation:
+        tag_rotation(path, rotation)
     return path
 
 

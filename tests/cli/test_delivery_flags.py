@@ -95,7 +95,7 @@ def test_a_wrong_range_is_refused_at_the_call(clip, mistake):
 def test_too_long_a_trim_is_refused_before_the_render(
     tiny, latents, tmp_path, monkeypatch, command, source, flags, seconds
 ):
-    monkeypatch.delattr(TextEncoder, "encode")
+    monkeypatch.delattr(TextEncoder, "encode_group")
     sources = {None: [], "latents": [latents], "video": [write_video(tmp_path / "v.mp4", footage(10), 10)]}
     flags = [*sources[source], *flags, *["--allow-untrained-length"] * bool(flags), "--prompt=Rain."]
     command = command, *flags, f"--model={tiny}", "--no-resume", "-o", tmp_path / "a.mp4"

@@ -54,7 +54,7 @@ def test_a_crop_is_measured_on_the_upright_picture(tmp_path):
         FRAMES,
         codec="png",
         pixels="rgb24",
-        prepare=lambda s: s.set_display_rotation(90),
+        rotation=90,
     )
     assert np.array_equal(first_frame(loaded(path, crop=(8, 70, 64, 32))), np.rot90(FRAMES[0])[70:102, 8:72])
 

@@ -15,6 +15,7 @@ from comfyui_h3.h3.base.files import check_writable, whole_file
 from comfyui_h3.h3.diffusion.geometry import Canvas, samples_in
 from comfyui_h3.h3.media import writer
 from comfyui_h3.h3.media.writer import write_frames
+from comfyui_h3.harness.media_files import rgb_of
 
 CANVAS = Canvas(64, 32)
 BT709, LIMITED_RANGE = 1, 1
@@ -63,7 +64,7 @@ def test_colours_are_stored_as_bt709_and_come_back(colour, stored):
     with written(flat(colour, 5)) as container:
         frame = next(container.decode(video=0))
     assert [bytes(plane)[0] for plane in frame.planes] == pytest.approx(stored, abs=1)
-    assert np.abs(frame.to_ndarray(format="rgb24").astype(int) - colour).max() <= 3
+    assert np.abs(rgb_of(frame).astype(int) - colour).max() <= 3
 
 
 @pytest.mark.parametrize("frames", [5, 22, 107, 124, 141, 345, 362])

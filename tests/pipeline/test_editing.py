@@ -173,7 +173,7 @@ def test_under_new_sound_the_pictures_packets_are_the_sources(edit, tmp_path, na
     source = write_video(
         tmp_path / name,
         footage(22, 64, 32),
-        prepare=lambda stream: stream.set_display_rotation(90 if "turned" in name else 0),
+        rotation=90 if "turned" in name else 0,
     )
     edit(source, keep="picture", num_frames=22).save(output := tmp_path / "out.mp4")
     assert [data for data, _ in packets(output, "video")] == [data for data, _ in packets(source, "video")]
@@ -197,7 +197,7 @@ def test_a_voice_is_kept_while_the_sound_around_it_is_made(edit, tmp_path):
     ("size", "settings"),
     [
         ((99, 61), {"codec": "ffv1", "pixels": "bgr0"}),
-        ((100, 60), {"prepare": lambda stream: stream.set_display_rotation(90)}),
+        ((100, 60), {"rotation": 90}),
         ((100, 60), {"times": np.cumsum([0, *[0.03, 0.07] * 24, 0.03]).tolist()}),
     ],
     ids=["odd RGB", "turned", "variable rate"],

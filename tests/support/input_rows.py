@@ -146,7 +146,7 @@ class InputRows:
             stored,
             codec="png",
             pixels="rgb24",
-            prepare=lambda stream: stream.set_display_rotation(-90),
+            rotation=-90,
         )
         shot, notes = bring(references=[path])
         assert np.array_equal(next(shot.media[0].visual.read()), np.rot90(stored[0], -1))

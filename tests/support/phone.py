@@ -8,7 +8,7 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from comfyui_h3.harness.graphs import command_line_flags
-from comfyui_h3.harness.media_files import tag_rotation, tone, write_sound, write_video
+from comfyui_h3.harness.media_files import rgb_of, tag_rotation, tone, write_sound, write_video
 from comfyui_h3.harness.pictures import picture
 
 PHOTO, VIDEO, SONG = "IMG_0001.jpg", "IMG_0002.mov", "我的歌.mp3"
@@ -72,5 +72,5 @@ def _played(path):
         frames = list(file.decode(video=0))
     with av.open(path) as file:
         sound = np.concatenate([frame.to_ndarray() for frame in file.decode(audio=0)], axis=1)
-    pixels = np.stack([frame.to_ndarray(format="rgb24") for frame in frames]).astype(int)
+    pixels = np.stack([rgb_of(frame) for frame in frames]).astype(int)
     return np.array([frame.time for frame in frames]), pixels, sound
