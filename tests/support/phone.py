@@ -26,7 +26,8 @@ def write_phone_files(folder):
     picture(96, 64, seed=1).save(folder / PHOTO, exif=exif)
 
     def as_a_phone(stream):
-        stream.codec_context.options = {"x265-params": "log-level=none:crf=8"}
+        # Under Wine, x265 can crash with its thread pool.
+        stream.codec_context.options = {"x265-params": "log-level=none:crf=8:pools=none"}
 
     sideways = np.rot90(_upright_frames(), axes=(1, 2))
     sound = {"sound": tone(float(_TIMES[-1]), 44_100), "sound_rate": 44_100}
