@@ -9,7 +9,9 @@ from pathlib import Path
 import pytest
 
 LIBRARY = """
-import logging, warnings
+import functools, logging, warnings
+
+compiled = functools.partial(warnings.warn, "Use new().", DeprecationWarning)  # which has no frame either
 
 def old(category=DeprecationWarning, stacklevel=2):
     warnings.warn("Use new().", category, stacklevel)
@@ -28,6 +30,7 @@ import library
 
 def run():
     library.old()
+    library.compiled()
     library.old(FutureWarning, stacklevel=1)
     library.old_like_torch()
     library.old_like_transformers()
@@ -37,6 +40,7 @@ OURS = {
     "pending": "library.old(PendingDeprecationWarning)",
     "future": "library.old(FutureWarning)",
     "blaming_itself": "library.old(stacklevel=1)",
+    "compiled": "library.compiled()",
     "user_warning": "library.old_like_torch()",
     "logged": "library.old_like_transformers()",
     "caught": "with contextlib.suppress(Exception): library.old()",

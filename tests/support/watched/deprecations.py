@@ -52,7 +52,9 @@ def watch_logs():
 def _judge_warning(message, blamed):
     """It is ours if it points at our file, or at a function that we called and whose own library warns."""
     between, caller = _since_our_call()
-    if _is_ours(blamed) or (_is_one_library(between) and between[-1].f_code.co_filename == blamed):
+    blames_what_we_called = _is_one_library(between) and between[-1].f_code.co_filename == blamed
+    # Compiled code has no frame, so its warning would pass for that of the library that called it.
+    if _is_ours(blamed) or (blames_what_we_called and "warn" in between[0].f_code.co_names):
         _write(caller, message)
 
 
