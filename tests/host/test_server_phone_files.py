@@ -1,6 +1,9 @@
 """A phone's photo, video and song, through ComfyUI's own loaders in a real server."""
 
+import shutil
+
 import pytest
+from PIL import Image
 
 from comfyui_h3.h3.pipeline.latent_file import load_film
 from comfyui_h3.harness.graphs import clip_graph, node, saving_video
@@ -30,13 +33,20 @@ def test_a_photo_a_video_and_a_song_give_the_command_lines_clip(server, tiny, fi
         second=reference("first", video=["video", 0]),
         third=reference("second", audio=["song", 0]),
         text={"shot": ["third", 0], "prompt": phone.PROMPT},
+        loaded=node("Probe", value=["photo", 0]),
     )
     run = server.run(graph | saving_video())
     phone.assert_is_the_clip(server.saved(run, "save"))
 
+    # Load Image decodes a JPEG with FFmpeg, whose colours differ a little from Pillow's.
+    loaded = (255 * server.probed(run, "loaded")["image"][0]).round().byte().numpy()
+    Image.fromarray(loaded).save(tmp_path / phone.PHOTO, "PNG")
+    for name in phone.VIDEO, phone.SONG:
+        shutil.copy(files / name, tmp_path)
+
     def latents(*flags):
         outputs = "-o", tmp_path / "a.mp4", "--save-latents", tmp_path / "a"
-        h3(*phone.generate_arguments(tiny, files), *flags, *outputs)
+        h3(*phone.generate_arguments(tiny, tmp_path), *flags, *outputs)
         return load_film(tmp_path / "a").latents
 
     same, with_less_of_the_song = latents(), latents("--start=1")
