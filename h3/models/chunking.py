@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .dit_block import Chunk, Stream
-from .runtime import Runtime, even_chunks
+from .runtime import SHORT_CHUNK, Runtime, even_chunks
 
 _MOST_RUNS = 8  # a run of one role gets chunks of its own if it has this share of the rows, one in so many
 # The wider chunkings, as how many chunks the rows make and how many groups the heads. The last is stock's.
@@ -46,6 +46,8 @@ def chunks_by_role(roles: Tensor, chunk_rows: int, device: torch.device) -> list
     Such a chunk needs no gather, and its residual is fused, which rounds differently. So `chunk_rows` has no
     say in which rows those are, and int8 results do not depend on it.
     """
+    if len(roles) <= min(chunk_rows, SHORT_CHUNK):  # too few to be worth a second read of the weights
+        return [Chunk(slice(0, len(roles)), shared_role(roles, device))]
     edges = {0, len(roles)}
     changes = (roles.diff().nonzero().flatten() + 1).tolist()
     for start, stop in pairwise([0, *changes, len(roles)]):

@@ -3,7 +3,7 @@
 from .attention import SPARSE_BYTES_PER_HEAD
 from .chunking import Chunking
 from .dit import DiTConfig
-from .runtime import Runtime
+from .runtime import SHORT_CHUNK, Runtime
 
 _MARGIN = 1.1  # for the small tensors that the sums below leave out
 
@@ -25,7 +25,9 @@ def sampling_bytes(
     workspace = rows * heads * SPARSE_BYTES_PER_HEAD // value_bytes
     attention = rows * (2 * block.width + inner + 3 * group) + max(weight_rows, rotating, workspace)
 
-    chunk = min(chunking.chunk_rows, max(text_rows, rows - text_rows))  # a long prompt has chunks of its own
+    chunk = rows
+    if rows > SHORT_CHUNK:  # a long prompt then has chunks of its own
+        chunk = min(chunking.chunk_rows, max(text_rows, rows - text_rows))
     mlp = rows * block.width + chunk * (4 * block.mlp_width + block.width)
 
     # Under ComfyUI the refiner projects all heads at once. Its result then lies beside every forward.

@@ -156,15 +156,15 @@ def test_low_memory_mode_tries_nothing_and_gives_the_same_bits(racer, monkeypatc
     assert not timed and distance(spared, untuned(monkeypatch, racer[0], steps=1, tokens=240)) == 0
 
 
-@pytest.mark.parametrize("sizes", [(4, 9), (9, 4), (5, 1000), (1000, 1)])
+@pytest.mark.parametrize("sizes", [(400, 900), (900, 400), (500, 10**5), (10**5, 100)])
 def test_which_rows_have_one_role_does_not_depend_on_the_chunks(sizes):
-    roles = torch.tensor([0] * 3 + [1] * 4 + [2] * 30 + [3, 4] * 10 + [5] * 12 + [6] * 2)
+    roles = torch.tensor([0] * 3 + [1] * 4 + [2] * 30 + [3, 4] * 10 + [5] * 12 + [6] * 2).repeat_interleave(100)
     first, second = (chunks_by_role(roles, size, CPU) for size in sizes)
     for chunks, size in (first, sizes[0]), (rechunked(first, sizes[1]), sizes[1]):
         lengths = [chunk.rows.stop - chunk.rows.start for chunk in chunks]
         each = [torch.as_tensor(chunk.role).expand(n) for chunk, n in zip(chunks, lengths, strict=True)]
         gathered = sum(n for chunk, n in zip(chunks, lengths, strict=True) if not isinstance(chunk.role, int))
-        assert torch.equal(torch.cat(each), roles) and max(lengths) <= size and gathered == 7 + 20
+        assert torch.equal(torch.cat(each), roles) and max(lengths) <= size and gathered == 700 + 2000
     assert [chunk.rows for chunk in rechunked(first, sizes[1])] == [chunk.rows for chunk in second]
 
 
