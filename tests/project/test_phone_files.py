@@ -39,9 +39,8 @@ def test_the_last_commit_does_both_once_it_is_installed_from_its_git_url(files, 
 
     def run(*command):
         paths = os.pathsep.join([str(site), os.environ["PYTHONPATH"]])
-        ended = subprocess.run(
-            command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": paths}, capture_output=True
-        )
+        environment = os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"}
+        ended = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True)
         assert ended.returncode == 0, ended.stderr.decode(errors="replace")
         return ended.stdout.decode(errors="replace").strip()
 
