@@ -150,6 +150,6 @@ def test_a_render_takes_a_light_vae_only_when_it_is_picked(models, tmp_path, mon
     assert distance(np.stack(list(clip.frames())), plain_sol(path, clip.latents.video) * 255) <= 0.51
     clip.save(tmp_path / "out.mp4")
 
-    monkeypatch.delattr(TextEncoder, "encode")
+    monkeypatch.delattr(TextEncoder, "encode_group")
     with pytest.raises(H3Error, match="a decoder alone"):
         pipe.generate("A bird.", first_frame=picture(64, 32), **request)

@@ -51,7 +51,7 @@ def clip(root):
 )
 def test_latents_never_replace_one(root, clip, tmp_path, monkeypatch, name):
     before = (root / name).read_bytes()
-    monkeypatch.delattr(TextEncoder, "encode")  # it is refused before any work
+    monkeypatch.delattr(TextEncoder, "encode_group")  # it is refused before any work
     command = ["generate", "--model", root, "--prompt=A kite.", "-o", tmp_path / "out.mp4"]
     assert "overwrite" in refusal(*command, "--lora=turbo.safetensors", "--save-latents", root / name)
     with pytest.raises(H3Error, match="overwrite"):

@@ -34,9 +34,9 @@ STEPS = 4
 @pytest.fixture
 def calls(monkeypatch):
     """Counts the DiT's forwards and the text encoder's runs."""
-    counts, forward, encode = Counter(), DiT.forward, TextEncoder.encode
+    counts, forward, encode = Counter(), DiT.forward, TextEncoder.encode_group
     monkeypatch.setattr(DiT, "forward", lambda *given: counts.update(["dit"]) or forward(*given))
-    monkeypatch.setattr(TextEncoder, "encode", lambda *given: counts.update(["text"]) or encode(*given))
+    monkeypatch.setattr(TextEncoder, "encode_group", lambda *given: counts.update(["text"]) or encode(*given))
     return counts
 
 

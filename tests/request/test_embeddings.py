@@ -112,7 +112,7 @@ def test_comfyuis_folders_serve_the_command_line(models, tmp_path, monkeypatch):
     command += ["--frames=5", "--steps=1"]
     h3(*command, "--prompt", "embedding:fire embedding:ice")
 
-    monkeypatch.delattr(TextEncoder, "encode")
+    monkeypatch.delattr(TextEncoder, "encode_group")
     message = refusal(*command, "--prompt", "A embedding:fier kite.")
     assert "embedding:fier" in message
     assert "These are: fire, ice." in message
