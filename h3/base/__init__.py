@@ -1,1 +1,1 @@
-"""What any program needs: errors, files, devices, progress and digests."""
+"""The basics that every other layer uses: errors, files, devices, progress and digests."""

@@ -8,7 +8,7 @@ from .errors import H3Error
 
 
 def whole(name: str, value: Any) -> int:
-    """The argument as an int, which may be one of NumPy's or PyTorch's."""
+    """Returns an argument as an int, or refuses it. NumPy's and PyTorch's integers are accepted."""
     try:
         return operator.index(value)
     except TypeError:
@@ -22,7 +22,7 @@ def number(name: str, value: object) -> float:
 
 
 def listed(name: str, value: object) -> list[Any]:
-    """The argument as a list. Refuses a lone path or array, which would split into letters or rows."""
+    """Returns an argument as a list. Refuses a lone path or array, which would split into letters or rows."""
     if not isinstance(value, list | tuple):
         raise H3Error(f"{name} takes a list, even of one. Write {name}=[…].")
     return list(value)

@@ -1,4 +1,4 @@
-"""Which device and precision to compute in, outside ComfyUI."""
+"""Choosing the device and the precision to compute in, outside ComfyUI."""
 
 from contextlib import AbstractContextManager, nullcontext
 
@@ -20,12 +20,12 @@ def choose_device(name: str | None = None) -> torch.device:
 
 
 def current_device(device: torch.device) -> AbstractContextManager[object]:
-    """Makes a card the current one for a block, since comfy-kitchen takes tensors from no other."""
+    """Makes a GPU the current CUDA device for a block, since comfy-kitchen takes tensors from no other."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def compute_dtype(device: torch.device) -> torch.dtype:
-    """The DiT's precision: bfloat16 where it is native, else float32. It overflows in float16."""
+    """Returns the dtype that the DiT runs in: bfloat16 where it is native, else float32. Float16 overflows."""
     if device.type == "cuda":
         with torch.cuda.device(device):
             native = torch.cuda.is_bf16_supported(including_emulation=False)

@@ -1,15 +1,15 @@
-"""The ways in which work ends without a result."""
+"""The pack's exceptions and exit statuses."""
 
 USER_ERROR, INTERRUPTED = 2, 130  # exit statuses
 
 
 class H3Error(ValueError):
-    """Something that the user can mend. The message stands alone: the input, its value and the remedy."""
+    """An error that the user can mend. The message stands alone: the input, its value and the remedy."""
 
 
 class OutOfMemory(H3Error, MemoryError):
-    """A lack of memory, for a retry to catch or else for the user to read."""
+    """An out-of-memory error, for a retry to catch or else for the user to read."""
 
 
 class Cancelled(Exception):
-    """The work stopped because `H3Pipeline.cancel` was called."""
+    """The exception that is raised when `H3Pipeline.cancel` stops the work."""

@@ -1,4 +1,4 @@
-"""Users' paths, and writing files so that each appears under its name only when it is whole."""
+"""Checking users' paths, and writing files so that each appears under its name only when it is whole."""
 
 import errno
 import os
@@ -23,7 +23,7 @@ _NO_LOCK = OSError, NotImplementedError  # another process has it, or the drive 
 
 
 def user_path(text: AnyPath) -> Path:
-    """The path, which need not exist. One that the system cannot even look up is refused."""
+    """Turns a user's text into a path, which need not exist. Refuses one that the system cannot look up."""
     if not isinstance(text, str | os.PathLike):
         raise H3Error(f"{text!r:.80} is not a path. Give a string or a Path.")
     if re.match(r"https?://", str(text)):
@@ -40,7 +40,7 @@ def user_path(text: AnyPath) -> Path:
 
 
 def _with_home(text: str) -> Path:
-    """Expands a leading ~, which cmd.exe and Python strings leave as it is."""
+    """Expands a path's leading ~ to the home folder, since cmd.exe and Python strings leave it as it is."""
     # Windows does not look a user up, and would take ~again.mp4 for the home of one.
     home = r"~($|[/\\])" if os.name == "nt" else r"~$|~[^/]*/"
     if re.match(home, text):
@@ -49,7 +49,7 @@ def _with_home(text: str) -> Path:
 
 
 def why_unreadable(path: Path, error: OSError) -> str:
-    """The cause, where the system's own words would hide it."""
+    """Explains why a file could not be opened, in plainer words where the system's would hide the cause."""
     if _is_loop(error):
         return "a symbolic link in it leads back to itself"
     if _has_long_name(path):  # for which Windows says that it is missing, or that its syntax is wrong
@@ -76,7 +76,7 @@ def _is_loop(error: OSError) -> bool:
 
 @contextmanager
 def whole_file(path: Path, is_precious: bool = True) -> Iterator[BinaryIO]:
-    """Opens `path` for writing. If the block fails, nothing is left behind and an older file stays.
+    """Opens a file for an atomic write: if the block fails, nothing is left behind and an older file stays.
 
     What `is_precious` is never deleted once it is whole: if it cannot be renamed, the error says where it is.
     """
@@ -104,7 +104,7 @@ def move(source: Path, target: Path) -> None:
 
 
 def _place(draft: Path, path: Path, spare: Path) -> None:
-    """Gives a finished draft its name or, failing that, the spare one. It stays as it is if neither works."""
+    """Renames a finished temporary file to `path`, or else to `spare`. If neither works, the file stays."""
     try:
         move(draft, path)
     except OSError as error:  # on Windows, a player that shows the older file is enough
@@ -125,7 +125,10 @@ def _remove(path: Path) -> None:
 
 
 def _patiently(change: Callable[[], object]) -> None:
-    """Tries for five seconds. On Windows, virus scanners and indexers hold each new file for a moment."""
+    """Retries a file operation for up to five seconds while its permission is denied.
+
+    On Windows, virus scanners and indexers hold each new file for a moment.
+    """
     for seconds in _SCANNER_WAITS:
         try:
             change()
@@ -136,7 +139,7 @@ def _patiently(change: Callable[[], object]) -> None:
 
 
 def check_writable(path: Path) -> None:
-    """Find out before a render, not after it, that its result could not be saved."""
+    """Refuses an output path that cannot be written, so that the user learns of it before the render."""
     with _writing(path):
         if path.exists() and not path.is_file():
             kind = "a folder" if path.is_dir() else "a device or a pipe"
@@ -152,7 +155,7 @@ def check_writable(path: Path) -> None:
 
 @contextmanager
 def _locked(draft: Path, is_own: bool = False) -> Iterator[bool]:
-    """Tells other processes that the draft is in use. Gives whether the lock was had."""
+    """Locks a temporary file, to tell other processes that it is in use. Yields whether it got the lock."""
     lock = FileLock(draft.with_suffix(".lock"), timeout=0)
     with suppress(*_NO_LOCK):
         lock.acquire()
@@ -169,7 +172,7 @@ def _locked(draft: Path, is_own: bool = False) -> Iterator[bool]:
 
 
 def _remove_abandoned_drafts(folder: Path) -> None:
-    """A process that is killed cannot remove its own, but the system frees its lock."""
+    """Deletes the half-written files of killed processes, which are known by their freed locks."""
     for draft in [lock.with_suffix(".part") for lock in folder.glob(".h3-*.lock")]:
         with suppress(OSError), _locked(draft) as is_abandoned:
             if is_abandoned:

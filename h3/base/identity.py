@@ -14,11 +14,11 @@ _SAMPLES, _SAMPLE_BYTES = 32, 1 << 14
 
 
 class Unidentifiable(Exception):
-    """A value, such as a function, whose effect cannot be told from its content."""
+    """The error for a value that cannot be hashed, such as a function, whose content hides its effect."""
 
 
 def digest(*values: object) -> str:
-    """A hash of plain values, tensors, and containers and dataclasses of them.
+    """Returns a SHA-256 hash of plain values, tensors, and containers and dataclasses of them.
 
     Training checkpoints store digests, and their runs are seeded by them, so the method can never change.
     It hashes the name of each value's type, so a class that reaches a checkpoint keeps its name too.
@@ -36,7 +36,7 @@ def file_identity(path: Path) -> str:
 
 
 def content_identity(path: Path) -> str:
-    """A digest of a file's size, start and evenly spread samples: reading 66 GB would take minutes."""
+    """Hashes a file's size, start and evenly spread samples, since reading all of 66 GB would take minutes."""
     status = path.stat()
     with path.open("rb") as file:
         samples = [file.read(_HEAD_BYTES)]
@@ -47,13 +47,13 @@ def content_identity(path: Path) -> str:
 
 
 def file_stamp(path: Path) -> str:
-    """Tells that a file was changed or replaced, without opening it."""
+    """Hashes a file's size, times and inode, to notice a change or a replacement without opening it."""
     status = path.stat()
     return digest(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
 
 
 def path_identity(path: Path, of_file: Callable[[Path], str] = file_identity) -> str:
-    """A digest of a file or a whole folder. An unreadable one has one too: its reader refuses it."""
+    """Returns a digest of a file or a whole folder, even an unreadable one, which its reader will refuse."""
     try:
         if not path.is_dir():
             return of_file(path)
@@ -70,7 +70,7 @@ def path_identity(path: Path, of_file: Callable[[Path], str] = file_identity) ->
 
 @cache
 def pack_identity() -> str:
-    """A digest of the pack's source, since Manager updates it with git between version numbers."""
+    """Hashes the pack's source code, since ComfyUI Manager updates it with git between version numbers."""
     pack = Path(__file__).parents[2]
     return digest(
         [file.read_bytes() for part in ("h3", "nodes") for file in sorted((pack / part).rglob("*.py"))]

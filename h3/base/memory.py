@@ -1,4 +1,4 @@
-"""How much memory is free, giving it back between the stages of a render, and telling when it ran out."""
+"""Measuring free memory, releasing it between the stages of a render, and recognising out-of-memory errors."""
 
 import ctypes
 import gc
@@ -42,12 +42,12 @@ def _free_ram() -> int:
 
 
 def ram_budget(device: torch.device) -> int:
-    """Bytes of RAM for offloaded weights. A CPU and Apple's GPU have no second memory, so get none."""
+    """Returns the bytes of RAM for offloaded weights: 0 on a CPU or MPS, which have no second memory."""
     return 0 if device.type in ("cpu", "mps") else max(0, _free_ram() - _SPARE_RAM)
 
 
 def release_memory(device: torch.device) -> None:
-    """Give back what the last stage left in the allocator's cache."""
+    """Frees the memory that the last stage left in PyTorch's allocator caches."""
     gc.collect()
     if device.type != "cpu":
         torch.get_device_module(device).empty_cache()
@@ -56,13 +56,13 @@ def release_memory(device: torch.device) -> None:
 
 
 def trim_heap() -> None:
-    """Gives freed RAM back to the system. glibc keeps it for itself until it is asked."""
+    """Returns freed RAM to the operating system, since glibc keeps it for itself until it is asked."""
     if sys.platform == "linux":
         getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """Whether the error is a failed allocation. Only CUDA has an exception of its own for that."""
+    """Says whether an error is a failed allocation. Only CUDA has an exception of its own for that."""
     signs = "out of memory", "can't allocate memory", "not enough memory", "status_alloc_failed"
     is_named = isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs)
     return is_named or isinstance(error, MemoryError | torch.OutOfMemoryError)
@@ -70,7 +70,7 @@ def is_out_of_memory(error: Exception) -> bool:
 
 @contextmanager
 def releasing_memory(stage: str, device: torch.device, log: Note) -> Iterator[None]:
-    """After the block, what it no longer uses goes back to the system, allocator caches included."""
+    """Frees unused memory, allocator caches included, when the `with` block ends, and logs how much."""
     yield
     before = _used(device)
     release_memory(device)

@@ -1,4 +1,4 @@
-"""A card's memory as NVIDIA's driver counts it, for all programs.
+"""Reading a GPU's memory use from NVIDIA's driver (NVML), which counts all programs.
 
 Under Windows, CUDA's own figure drifts from the truth. NVML comes with the driver, so nothing is installed.
 """
@@ -17,7 +17,7 @@ class CardMemory(NamedTuple):
 
 
 def card_memory(device: torch.device) -> CardMemory | None:
-    """Gives None where there is no NVML, as for an AMD card, or where it does not know this one."""
+    """Returns a GPU's used and free bytes. None if NVML is missing, as with AMD, or does not know the GPU."""
     if (library := _library()) is None:
         return None
     # By its identity, since CUDA_VISIBLE_DEVICES and CUDA's own order change a card's number.

@@ -1,4 +1,4 @@
-"""Telling a broken install from a user's mistake."""
+"""Detecting a broken install of transformers, so that it is not taken for a user's mistake."""
 
 import sys
 from importlib import import_module
@@ -19,7 +19,7 @@ def check_transformers_imports() -> None:
 
 
 def broken_install(package: str, error: BaseException) -> H3Error:
-    """Makes the refusal for a package that failed to import, with the first cause and a remedy."""
+    """Builds the error for a package that failed to import, with the root cause and a remedy."""
     while error.__cause__ is not None:
         error = error.__cause__
     cause = str(error).strip().partition("\n")[0].rstrip(".")

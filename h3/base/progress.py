@@ -1,4 +1,4 @@
-"""How the core reports to whoever runs it."""
+"""The callbacks and events by which the core reports progress, notes and log lines to its caller."""
 
 from collections.abc import Callable
 from typing import Literal, NamedTuple
@@ -10,15 +10,15 @@ Note = Callable[[str], None]
 
 
 def no_progress(done: int, total: int) -> None:
-    """The progress callback of work that nobody watches."""
+    """Ignores a progress report. It is the callback for work that nobody watches."""
 
 
 def no_notes(line: str) -> None:
-    """The note callback of work that nobody watches."""
+    """Ignores a note for the user. It is the callback for work that nobody watches."""
 
 
 class Event(NamedTuple):
-    """One report. A note concerns the result, and a log line only the work."""
+    """One report to a callback: progress, a note about the result, or a log line about the work."""
 
     kind: Literal["progress", "note", "log"]
     text: str  # the line, or the name of the stage that has made progress

@@ -1,4 +1,4 @@
-"""Reading a list that a user saved, by what it holds: a table, JSON, or a prompt on each line.
+"""Reading a user's list of prompts, whose content tells its form: a table, JSON, or a prompt on each line.
 
 Batches and training's datasets both come through here.
 """
@@ -36,7 +36,7 @@ class Record:
     content: dict[str, Any] | str | H3Error  # its fields, a line of text, or why it cannot be read
 
     def fields(self) -> dict[str, Any]:
-        """By their names in lower case. A line of text is a prompt."""
+        """Returns the record's fields by their names in lower case. A plain line of text is a prompt."""
         if isinstance(self.content, H3Error):
             raise self.content
         return {"prompt": self.content} if isinstance(self.content, str) else dict(self.content)
@@ -45,7 +45,10 @@ class Record:
 def read_records(
     path: Path, title: str, known: Collection[str], repeatable: Collection[str] = ()
 ) -> list[Record]:
-    """A record for each row that is not blank. A table's header has one of the `known` names, at least."""
+    """Reads a list file into a record for each row that is not blank.
+
+    A table's header must have at least one of the `known` names.
+    """
     text = _FENCE.sub(r"\1", read_plain_text(path, title, MAX_BYTES))
     rows = list(_rows(path, text, known, repeatable))
     on_line = Counter(line for line, _ in rows)  # a JSON array may have all its items on one
@@ -56,7 +59,7 @@ def read_records(
 
 
 def object_fields(given: object) -> dict[str, Any] | None:
-    """A JSON object's fields, by their names in lower case. What is nested in them stays as it is."""
+    """Returns a JSON object's fields by their names in lower case. What is nested in them stays as it is."""
     if not isinstance(given, _Pairs):
         return None
     fields: dict[str, Any] = {}
@@ -97,7 +100,10 @@ def _rows(path: Path, text: str, known: Collection[str], repeatable: Collection[
 
 
 def _heads_a_table(header: Header, text: str, known: Collection[str]) -> bool:
-    """In a text file. A prompt such as "A neon sign, text, rain" has a known name between commas too."""
+    """Says whether a line of a text file is really a table's header, and not a prompt with commas.
+
+    A prompt such as "A neon sign, text, rain" has a known name between commas too.
+    """
     names, above = list(filter(None, header.names)), text.split("\n", header.line - 1)[:-1]
     if len(header.names) == 1:
         return not "".join(above).strip()
@@ -107,7 +113,7 @@ def _heads_a_table(header: Header, text: str, known: Collection[str]) -> bool:
 
 
 def _json_rows(text: str) -> Iterator[_Row]:
-    """Objects one after another, or an array of objects or prompts, over any number of lines."""
+    """Parses JSON into rows: objects one after another, or an array of objects or prompts, on any lines."""
     decoder, at = json.JSONDecoder(object_pairs_hook=_Pairs), _after_gap(text, 0)
     if wrapper := _WRAPPER.match(text, at):
         at = wrapper.end()

@@ -1,4 +1,4 @@
-"""Tables as spreadsheets save and open them: any usual separator and case, and a title above the header."""
+"""Reading and writing spreadsheets' CSV: any usual separator and case, and a title above the header."""
 
 import csv
 import io
@@ -27,12 +27,12 @@ class Header(NamedTuple):
 
 
 def column_name(text: str) -> str:
-    """`First Frame`, `--first-frame` and `first_frame` are one name."""
+    """Normalises a column's name, so that `First Frame`, `--first-frame` and `first_frame` are the same."""
     return "_".join(re.findall(r"[^\s_-]+", unicodedata.normalize("NFKC", text).lower()))
 
 
 def find_header(text: str, known: Collection[str]) -> Header | None:
-    """Of the rows that have a known name, the one with the most names, so that a title is passed over."""
+    """Finds a table's header and separator: the row with the most known names, so a title is passed over."""
     found = []
     for separator in _SEPARATORS:
         with suppress(csv.Error):  # quotes make sense with the right separator only
@@ -48,7 +48,7 @@ def find_header(text: str, known: Collection[str]) -> Header | None:
 def table_rows(
     text: str, header: Header, repeatable: Collection[str] = ()
 ) -> Iterator[tuple[int, dict[str, Any] | H3Error]]:
-    """Each row's line, and its filled cells by column or else its fault. A `repeatable` name gives a list."""
+    """Yields each table row's line number, and its filled cells or its error. `repeatable` names give lists."""
     separator, line, names = header
     if twice := [name for name in names if name and name not in repeatable and names.count(name) > 1]:
         yield line, H3Error(f"the column {twice[0]!r} is given twice. Remove one.")
@@ -64,7 +64,7 @@ def table_rows(
 
 
 def write_table(path: Path, rows: Iterable[Sequence[object]]) -> None:
-    """A CSV that Excel opens as UTF-8, and in which no text becomes a formula."""
+    """Writes a CSV that Excel opens as UTF-8, and in which no text becomes a formula."""
     text = io.StringIO()
     # Every text is quoted, so that it stays one cell where the spreadsheet splits at semicolons or tabs.
     csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(map(_guarded, row) for row in rows)
@@ -73,7 +73,7 @@ def write_table(path: Path, rows: Iterable[Sequence[object]]) -> None:
 
 
 def _guarded(cell: object) -> object:
-    """A leading ' keeps a formula from running, and a long seed from being rounded."""
+    """Escapes a spreadsheet cell with a leading ' where it would run as a formula or round a long seed."""
     is_long = isinstance(cell, int) and cell >= 10**_EXACT_DIGITS
     return f"'{cell}" if is_long or (isinstance(cell, str) and _FORMULA.match(cell)) else cell
 

@@ -17,7 +17,7 @@ _MARKUP = re.compile(r"\s*(?:(?P<RTF>\{\\rtf)|(?P<HTML><!doctype html|<html[ >])
 
 
 def read_lines(path: Path, title: str, most_bytes: int, limit: str) -> list[str]:
-    """The file's lines. Messages call the file by `title`, and `most_bytes` by `limit`."""
+    """Reads a user's text file as lines. Messages call the file by `title`, and `most_bytes` by `limit`."""
     try:
         with path.open("rb") as file:
             data = file.read(most_bytes + 1)
@@ -40,7 +40,7 @@ def read_lines(path: Path, title: str, most_bytes: int, limit: str) -> list[str]
 
 
 def read_plain_text(path: Path, title: str, most_bytes: int) -> str:
-    """The file's text, with \\n for each line end. Refuses a word processor's markup."""
+    """Reads a user's text file, with \\n for each line end. Refuses a word processor's markup."""
     lines = read_lines(path, title, most_bytes, f"{most_bytes // 10**6} MB")
     # Files that were joined have a byte order mark at each start, and cmd.exe's `copy` adds a Ctrl-Z.
     text = "\n".join(line.strip("\ufeff\x1a") for line in lines)
@@ -50,5 +50,5 @@ def read_plain_text(path: Path, title: str, most_bytes: int) -> str:
 
 
 def markup_of(text: str) -> str | None:
-    """Tells RTF, which TextEdit and WordPad save unless told otherwise, and HTML."""
+    """Says whether a text is "RTF", which TextEdit and WordPad save by default, "HTML", or neither (None)."""
     return match.lastgroup if (match := _MARKUP.match(text)) else None
