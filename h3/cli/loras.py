@@ -1,4 +1,4 @@
-"""The flags that add LoRAs."""
+"""The command-line flags that add LoRAs."""
 
 from argparse import ArgumentParser
 from pathlib import Path
@@ -27,7 +27,10 @@ def add_lora_flags(parser: ArgumentParser) -> None:
 
 
 def _file_and_strength(text: str) -> tuple[Path, float]:
-    """Only a number after the last colon is a strength, which leaves a Windows drive alone."""
+    """Parses a --lora value into its path and its strength.
+
+    Only a number after the last colon is a strength, which leaves a Windows drive alone.
+    """
     name, _, strength = text.rpartition(":")
     try:
         name, number = (name, float(strength)) if name else (text, 1.0)

@@ -1,4 +1,4 @@
-"""The flags that pick the weights, and where they run."""
+"""The command-line flags that pick the model's weights, and the device that they run on."""
 
 from argparse import ArgumentParser, Namespace
 
@@ -37,7 +37,7 @@ def add_model_flags(parser: ArgumentParser, has_prompts: bool = True) -> None:
 
 
 def add_reading_flags(parser: ArgumentParser) -> None:
-    """Adds the flags for what a weight file cannot say for itself."""
+    """Adds the flags for what a weight file cannot say for itself: its tokenizer and its QKV order."""
     add = parser.add_argument
     add("--tokenizer", type=user_path, metavar="DIR", help="default: the checkpoint's, else ComfyUI's")
     add(
@@ -60,7 +60,7 @@ def add_devices_flag(parser: ArgumentParser) -> None:
 
 
 def read_model_options(options: Namespace) -> ModelOptions:
-    """The model's options, from whichever of these flags the command has."""
+    """Builds the `ModelOptions` from whichever model flags the command has."""
     return ModelOptions(
         **{name: value for name, value in vars(options).items() if name in ModelOptions._fields}
     )

@@ -1,4 +1,4 @@
-"""The flags that name the result, and say how it is written."""
+"""The command-line flags that name the output file, and say how it is written."""
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable
@@ -36,7 +36,7 @@ def add_delivery_flags(parser: ArgumentParser) -> None:
 
 
 def save_keywords(options: Namespace) -> dict[str, Any]:
-    """The keywords of `Clip.save`."""
+    """Turns the parsed output flags into the keywords of `Clip.save`."""
     return {field.name: getattr(options, field.name) for field in fields(Delivery)}
 
 

@@ -26,7 +26,7 @@ def parse(arguments: Sequence[str]) -> Namespace:
 
 
 def run_command(reporter: Reporter, arguments: Sequence[str]) -> None:
-    """What a worker of `--devices N` calls."""
+    """Parses and runs an `h3` command line, in a worker process of `--devices N`."""
     options = parse(arguments)
     options.run(options, reporter)
 

@@ -1,4 +1,4 @@
-"""What the commands that sample share: their flags, and the call of the pipeline that those become."""
+"""The flags that the sampling commands share, and the call of the pipeline that those flags become."""
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
@@ -40,7 +40,7 @@ def add_render_flags(
 
 
 def add_run_flags(parser: ArgumentParser) -> None:
-    """Adds the flags that do not describe the clip."""
+    """Adds the flags that say how a render runs and is saved: model, devices, LoRAs, sampling and output."""
     add_model_flags(parser)
     add_devices_flag(parser)
     add_lora_flags(parser)
@@ -58,13 +58,16 @@ def refuse_still(options: Namespace, subject: str) -> None:
 
 
 def render(options: Namespace, reporter: Reporter, method: str = "generate") -> Result:
-    """Calls this method of `H3Pipeline`, and saves its clip."""
+    """Runs a sampling command: calls the named method of `H3Pipeline`, and saves its clip."""
     call = Call(run_command, options.arguments)
     return run_on_ranks(options.devices, call, reporter, partial(_prepare, options, method))
 
 
 def _prepare(options: Namespace, method: str, info: RankInfo, reporter: Reporter) -> Work:
-    """Only the first rank reads the request, keeps its state and writes. The others need just the weights."""
+    """Checks a render's flags, and returns the work for this rank to run.
+
+    Only the first rank reads the request, keeps its state and writes. The others need just the weights.
+    """
     model, keywords = read_model_options(options), request_keywords(options)
     if not info.rank:  # the commonest mistakes, which need not wait for torch
         if "num_frames" in keywords:
@@ -112,7 +115,7 @@ def _prepare(options: Namespace, method: str, info: RankInfo, reporter: Reporter
 
 
 def _checking_trim(options: Namespace, method: str) -> dict[str, Any]:
-    """The keywords with which too long a --trim-to is refused before the render, and not after it."""
+    """Refuses too long a --trim-to before the render, either at once or through the keywords returned."""
     from ..pipeline.playback import Playback, frames_kept
     from ..pipeline.render import make
     from ..pipeline.sources import read_film
@@ -130,7 +133,7 @@ def _checking_trim(options: Namespace, method: str) -> dict[str, Any]:
 
 
 def _other_inputs(options: Namespace) -> list[Path]:
-    """Files that no output may replace."""
+    """Returns all the input files that no output may replace: the request's, the LoRAs and the source."""
     sources = map(vars(options).get, ("previous", "source", "mask", "film"))
     paths = *(path for path, _ in options.loras), options.lora_time_embedding, *sources
     return [*request_files(options), *filter(None, paths)]

@@ -19,7 +19,7 @@ class _MediaFlag(NamedTuple):
 
 
 class _AddMedia(Action):
-    """References, guides and start times share one list, since a start time belongs to the flag before it."""
+    """The argparse action for --reference, --guide and --start. One list ties a start to the flag before it."""
 
     def __call__(self, parser: ArgumentParser, options: Namespace, value: Any, flag: str | None = None) -> None:
         given = list(options.media)
@@ -115,13 +115,13 @@ def add_picture_flags(parser: ArgumentParser) -> None:
 
 
 def request_files(options: Namespace) -> list[Path]:
-    """The files that the request reads, which no output may replace."""
+    """Returns the media and prompt files that the flags name, which no output may replace."""
     paths = options.first_frame, options.last_frame, options.prompt_file, vars(options).get("soundtrack")
     return [flag.path for flag in options.media] + [path for path in paths if path is not None]
 
 
 def request_keywords(options: Namespace) -> dict[str, Any]:
-    """The keywords of `H3Pipeline.generate` whose names or values are not simply the flags' own."""
+    """Builds those keywords of `H3Pipeline.generate` whose names or values differ from their flags'."""
     media = [(Trim(flag.path, flag.start or 0), flag.frame) for flag in options.media]
     keywords: dict[str, Any] = {
         "references": [source for source, frame in media if frame is None],

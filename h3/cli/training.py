@@ -12,7 +12,7 @@ from .model import add_devices_flag, add_hybrid_flag, add_model_flags, read_mode
 
 
 def add_run_flags(parser: ArgumentParser, kind: type[LoraSettings], data: tuple[str, str]) -> None:
-    """`data` is what the dataset's value is called, and its help."""
+    """Adds the flags of both training commands. `data` is the metavar and the help of --data."""
     add = parser.add_argument
     add("--data", type=user_path, required=True, metavar=data[0], help=data[1])
     add("--out", type=user_path, required=True, metavar="DIR", help="gets lora.safetensors, logs and clips")
