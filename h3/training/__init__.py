@@ -1,1 +1,1 @@
-"""Training a LoRA from rewards with FlowGRPO. `run.train` is the way in."""
+"""Training a LoRA, on example clips or from rewards with FlowGRPO. `launch.py` starts both kinds."""

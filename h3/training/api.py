@@ -26,7 +26,7 @@ _MODEL = [name for name in ModelOptions._fields[1:] if not name.startswith("lora
 
 @dataclass(frozen=True)
 class TrainedLora:
-    """What a run has written."""
+    """The result of a training run: the paths of its LoRA, plot and metrics, its iterations and its notes."""
 
     lora: Path  # for `H3Pipeline.from_pretrained(loras=…)`
     plot: Path

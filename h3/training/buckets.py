@@ -37,7 +37,7 @@ _SILENCE = 1e-4  # −80 dB
 
 
 class Limits(NamedTuple):
-    """The most that a clip may be. A side or a ratio that is given holds for all clips."""
+    """The largest size and length of a training clip. A side or a ratio that is given holds for all clips."""
 
     width: int = 0
     height: int = 0
@@ -50,7 +50,7 @@ class Limits(NamedTuple):
         choose_canvas(self.width, self.height, parse_ratio(self.aspect_ratio or "1:1"), self.megapixels)
 
     def canvas_for(self, width: int, height: int) -> Canvas:
-        """Of about this shape, and no larger, since enlarging would teach blur."""
+        """Picks a training canvas of about a clip's own shape, and no larger: enlarging would teach blur."""
         own = min(max(width / height, 1 / MAX_RATIO), MAX_RATIO)
         ratio = own if self.aspect_ratio is None else parse_ratio(self.aspect_ratio)
         canvas = choose_canvas(self.width, self.height, ratio, self.megapixels)
@@ -61,7 +61,7 @@ class Limits(NamedTuple):
 
 @dataclass(frozen=True)
 class Bucketed:
-    """Footage at its size. It holds no media, and opens them when asked."""
+    """A training clip with the size and length chosen for it. It holds no media, and opens them when asked."""
 
     footage: Footage
     shape: ClipShape
@@ -75,7 +75,7 @@ class Bucketed:
         return fit_to_canvas(survey(media, 1)[0] if isinstance(media, Video) else media, canvas, Fit.CROP)
 
     def sound(self) -> NDArray[np.float32] | None:
-        """A whole number of latents long. None for a still, or a clip that is silent."""
+        """Reads the clip's sound, padded to a whole number of latents. None for a still or a silent clip."""
         if self.is_still or (track := _track(self.footage)) is None:
             return None
         length = self.shape.audio_latent[-1] * SAMPLES_PER_LATENT
@@ -95,7 +95,7 @@ class Bucketed:
 def sort_into_buckets(
     clips: Sequence[Footage], limits: Limits, task: str, note: Note, progress: Progress
 ) -> list[Bucketed]:
-    """Opens every clip's media, so that a bad one is refused before any weights load."""
+    """Gives each training clip its size and length. Opens all media, to refuse bad ones before weights load."""
     bucketed, notes, silent = [], [], 0
     for footage in clips:
         with blaming(footage.row.location):
@@ -143,7 +143,7 @@ def _open(footage: Footage) -> Picture | Video:
 
 
 def _track(footage: Footage) -> Track | None:
-    """A separate sound runs beside the whole clip, so it skips as much."""
+    """Opens a training clip's sound track. A separate sound file also skips as much as the clip does."""
     if footage.sound is not None:
         _, path, start = footage.sound
         return read_track(path, path.name).trimmed(start + footage.clip.start)

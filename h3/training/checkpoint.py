@@ -1,4 +1,7 @@
-"""A run's checkpoint: one safetensors file with JSON in its metadata, so that it is whole or absent."""
+"""Saving and restoring a training run's checkpoint.
+
+It is one safetensors file with JSON in its metadata, so that it is whole or absent.
+"""
 
 import json
 from collections.abc import Callable
@@ -26,7 +29,10 @@ OfPath = Callable[[Path], str]
 
 
 def file_identities(describe: Callable[[OfPath], dict[str, object]]) -> Identity:
-    """Digests of files by their `content`. The first release's, by place and time too, are under `digest`."""
+    """Hashes a training run's input files, so that a resumed run can tell whether they changed.
+
+    `content` hashes only their bytes. `digest`, which the first release stored, also hashes place and time.
+    """
     placed, contents = describe(path_identity), describe(partial(path_identity, of_file=content_identity))
     return {name: {"digest": digest(placed[name]), "content": digest(contents[name])} for name in placed}
 

@@ -49,7 +49,10 @@ class Footage:
 def read_clips(
     path: Path, task: str = "auto", caption: str = "", within: Path | None = None, note: Note = no_notes
 ) -> list[Footage]:
-    """Reads and checks the captions, but opens no media. `caption` serves the clips that have none."""
+    """Reads a fine-tuning dataset and checks its captions, but opens no media.
+
+    `caption` serves the clips that have none.
+    """
     if task not in TASKS:
         raise H3Error(f"There is no task called {task!r}: use {', '.join(TASKS)}.")
     if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name that is too long)
@@ -100,7 +103,7 @@ def _in_folder(folder: Path, caption: str, note: Note) -> Iterator[Footage]:
 
 
 def _files(folder: Path) -> Iterator[Path]:
-    """Without hidden files, and without the folders of training runs, which hold their own samples."""
+    """Yields a dataset folder's files, except hidden ones and training runs' folders, which hold samples."""
 
     def refuse(error: OSError) -> None:
         raise H3Error(f"Cannot read the folder {error.filename}: {error.strerror}.")
@@ -115,7 +118,7 @@ def _files(folder: Path) -> Iterator[Path]:
 
 
 def _folded(path: Path) -> str:
-    """As Windows and macOS compare names."""
+    """Folds a path's case and Unicode form, so that names compare as on Windows and macOS."""
     return unicodedata.normalize("NFC", path.as_posix()).casefold()
 
 

@@ -22,7 +22,7 @@ PROMPT_KEYS = ("prompt", "text", "caption")
 
 
 def read_dataset(path: Path, task: str = "auto", within: Path | None = None) -> list[Row]:
-    """Reads and checks the rows, but opens no media. With `within`, refuses any outside that folder."""
+    """Reads and checks a dataset of prompts, but opens no media. Refuses media outside `within`, if given."""
     if path.is_dir() or path.suffix.lower() not in SUFFIXES:
         advice = f" {FINETUNING_ADVICE}" if path.is_dir() else ""
         raise H3Error(
@@ -41,14 +41,14 @@ def read_dataset(path: Path, task: str = "auto", within: Path | None = None) -> 
 
 
 def settle_task(rows: Sequence[Row], task: str) -> list[Row]:
-    """The rows with their images as keyframes or as references."""
+    """Decides whether a dataset's images are keyframes or references, and returns its rows marked so."""
     if task == "auto":
         task = "references" if any(map(_needs_references, rows)) else "keyframes"
     return [_settled(row, task) for row in rows]
 
 
 def row_from(location: str, values: dict[str, Any], folder: Path, within: Path | None) -> Row:
-    """Takes the prompt and the media out of `values`."""
+    """Builds a dataset row from a record's fields, and removes the prompt and the media from `values`."""
     found = ", ".join(values) or "no fields"
     prompt = values.pop(next((key for key in PROMPT_KEYS if key in values), "prompt"), None)
     if not isinstance(prompt, str) or not prompt.strip():
@@ -86,7 +86,10 @@ def _needs_references(row: Row) -> bool:
 
 
 def _settled(row: Row, task: str) -> Row:
-    """One run trains one DiT: Ref2VA on references, or FL2VA on text and keyframes."""
+    """Fits a dataset row to the run's task, or refuses it.
+
+    One run trains one DiT: Ref2VA on references, or FL2VA on text and keyframes.
+    """
     images = [source for source in row.media if source.kind == "images"]
     with blaming(row.location):
         if task == "references":

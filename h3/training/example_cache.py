@@ -31,7 +31,7 @@ _EMPTY_PROMPT = " "
 
 
 class ExampleCache:
-    """Only one example is in memory at a time. An entry that was lost is encoded again."""
+    """A disk cache of encoded training examples, read one at a time. A lost entry is encoded again."""
 
     def __init__(self, context: Context, networks: Networks, folder: Path) -> None:
         self._watch, self._networks = context.watch, networks
@@ -41,7 +41,7 @@ class ExampleCache:
         self._encoders = self._open_encoders()
 
     def fill(self, items: Sequence[Bucketed], with_empty_prompt: bool = False) -> None:
-        """Qwen first and then the VAEs, so that they never share the device with each other or the DiT."""
+        """Encodes all captions and then all clips, so Qwen, the VAEs and the DiT never share the device."""
         ranks = self._context.ranks
         own = split_evenly(range(len(items)), ranks.count)[ranks.rank]
         read_captions = partial(self._read_captions, with_empty_prompt=with_empty_prompt)
@@ -72,7 +72,7 @@ class ExampleCache:
         return Text(**self._cached(encode, self._empty_key()))
 
     def _read_captions(self, items: Sequence[Bucketed], progress: Progress, with_empty_prompt: bool) -> None:
-        """The captions wait in a queue, so that many share one read of the text encoder."""
+        """Encodes the uncached captions through a queue, so that many share one read of the text encoder."""
         part, seen = self._networks.text_encoder, 0
 
         def report(step: int = 0, steps: int = 1) -> None:
@@ -150,7 +150,7 @@ class ExampleCache:
         return tensors
 
     def _open_encoders(self) -> tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]:
-        """Each loads at its first use, and goes when these functions do."""
+        """Returns the video and audio VAEs' encoders. Each loads at its first use, and is freed with them."""
         video_vae, audio_vae = self._networks.vaes
         return frame_encoder(self._context, video_vae), sound_encoder(self._context, audio_vae)
 

@@ -65,7 +65,7 @@ class Finetuning(Method[FinetuneFolder]):
 
     @cached_property
     def samples(self) -> list[Bucketed]:
-        """Each sample prompt in place of the first clip's caption, or that clip as it is."""
+        """The clips to preview in training: the first clip, with each sample prompt or else its own caption."""
         like = next((clip for clip in self.trained if not clip.is_still), self.trained[0])
         rows = (
             replace(like.footage.row, location=f"Sample prompt {number}", prompt=prompt)
@@ -119,7 +119,7 @@ class Finetuning(Method[FinetuneFolder]):
 
 
 class _Teacher:
-    """What a run has loaded, and one iteration on it."""
+    """The loaded model and examples of a fine-tuning run, which runs its iterations and makes its samples."""
 
     def __init__(
         self, run: Finetuning, context: Context, folder: FinetuneFolder, learner: Learner, remaining: range
@@ -177,7 +177,7 @@ class _Teacher:
         release_memory(self._context.device)
 
     def _losses(self, clip: Bucketed, draw: Draw) -> torch.Tensor:
-        """The weighted sum, the picture's and the sound's."""
+        """Returns one clip's training losses: the weighted sum, the picture's and the sound's."""
         video, audio = flow_losses(self._velocity, self._cache[clip], draw, self._shifts, self._guidance)
         return torch.stack([video + self._run.settings.sound_weight * audio, video, audio])
 

@@ -31,14 +31,14 @@ class Example(NamedTuple):
 
 
 class Draw(NamedTuple):
-    """All that is random in one example's loss."""
+    """The random choices in one training example's loss: its noise level and its noise's seed."""
 
     level: float  # from 0, clean, to 1, before the streams' shifts
     seed: int
 
     @classmethod
     def of(cls, generator: np.random.Generator, index: int = 0, count: int = 1) -> "Draw":
-        """A uniform level. A batch's `count` examples each take their own part of the range."""
+        """Draws a uniform noise level. A batch's `count` examples each take their own part of the range."""
         return cls((index + 1 - generator.random()) / count, int(generator.integers(2**63)))
 
     def sigmas(self, shifts: Shifts) -> Sigmas:
@@ -46,7 +46,7 @@ class Draw(NamedTuple):
 
 
 class Guidance(NamedTuple):
-    """H3 was distilled to act as if guided at this scale, which the plain loss would train away."""
+    """The guidance scale that H3 was distilled at, and its empty prompt. The plain loss would train it away."""
 
     scale: float
     empty_prompt: Text
@@ -60,7 +60,7 @@ class Losses(NamedTuple):
 def flow_losses(
     velocity: Velocity, example: Example, draw: Draw, shifts: Shifts, guidance: Guidance | None = None
 ) -> Losses:
-    """Each stream's mean squared error on the velocity, over the rows that are generated."""
+    """Returns the video's and the audio's mean squared error on the velocity, over the generated rows."""
     clean, masks, sigmas = example.latents, example.masks, draw.sigmas(shifts)
     conditions, noise = draw_noise(draw.seed, clean.clip_shape(), example.conditions)
     video_mask, audio_mask = (torch.ones(()) if mask is None else mask for mask in masks)

@@ -30,7 +30,7 @@ class Replayed(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """An iteration's results: this rank's rollouts, and all ranks' figures in the order of the draws."""
+    """The results of one GRPO iteration: this rank's rollouts, and all ranks' figures in the draws' order."""
 
     rollouts: list[Rollout]
     log_probs: list[list[float]]  # for each step of the window
@@ -40,7 +40,7 @@ class Outcome(NamedTuple):
 
 
 def runs_in_lockstep(settings: Settings, ranks: int) -> bool:
-    """Whether all ranks make as many forwards and backwards in each part of an iteration."""
+    """Says whether all ranks make equally many forwards and backwards in each part of an iteration."""
     size, updates = settings.group_size, settings.updates
     paces = {
         (len({index // size for index in own}), *sorted(index % updates for index in own))

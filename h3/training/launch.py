@@ -1,4 +1,4 @@
-"""Starting a run, for the commands, the nodes and Python alike. Its checks come before torch is imported."""
+"""Starting a training run, for the commands, the nodes and Python alike. It checks before importing torch."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -34,7 +34,7 @@ USUAL_SIZE: Size = {"aspect_ratio": "16:9", "megapixels": 0.1}
 
 
 class Request(TypedDict):
-    """What to train, as paths and JSON values only, since it travels to other processes."""
+    """A request for a training run, as paths and JSON values only, since it travels to other processes."""
 
     model: ModelOptions
     data: AnyPath
@@ -144,7 +144,7 @@ def _prepare_finetuning(request: FinetuneRequest, info: RankInfo, reporter: Repo
 def _open(
     request: Request, rows: Sequence[Row], info: RankInfo, reporter: Reporter
 ) -> tuple["Context", "Networks"]:
-    """Checks the model's headers against the rows."""
+    """Opens the networks to train with from their headers, and checks that they suit the dataset's rows."""
     from ..weights.partition import check_partition
     from .networks import Networks
 

@@ -1,4 +1,4 @@
-"""All that training changes: the LoRA in float32, and its optimiser."""
+"""The state that training changes: the LoRA in float32, and its optimiser."""
 
 import math
 from collections.abc import Mapping
@@ -19,10 +19,10 @@ _MAX_GRADIENT_NORM = 1.0
 
 
 class Learner:
-    """The LoRA and its optimiser. It allocates all at once, so that what is left can go to the model."""
+    """The LoRA in training, and its optimiser. It allocates all at once, so the rest can go to the model."""
 
     def __init__(self, dit: nn.Module, settings: LoraSettings, device: torch.device) -> None:
-        """Only the shapes of `dit` are read. A fresh LoRA changes nothing."""
+        """Creates a fresh LoRA, which changes nothing yet. Only the shapes of `dit` are read."""
         self.adapter: dict[str, Update] = {}
         self.weights: dict[str, Tensor] = {}
         for layer, (outputs, inputs) in Base.of(dit).shapes.items():
@@ -41,11 +41,11 @@ class Learner:
             self._optimiser.state[weight] = {"step": torch.tensor(0.0), **moments}
 
     def gradients(self) -> list[Tensor]:
-        """The LoRA's gradients: its own tensors, not copies."""
+        """Returns the LoRA's gradients: its own tensors, not copies."""
         return [weight.grad for weight in self.weights.values() if weight.grad is not None]
 
     def step(self) -> float:
-        """Applies the gradients gathered so far, and gives their norm."""
+        """Takes an optimiser step with the gradients gathered so far, and returns their norm."""
         norm = nn.utils.clip_grad_norm_(self.weights.values(), _MAX_GRADIENT_NORM).item()
         if not math.isfinite(norm):
             raise H3Error(
@@ -57,7 +57,7 @@ class Learner:
         return norm
 
     def state(self) -> dict[str, Tensor]:
-        """The weights and the optimiser's state, for a checkpoint: its own tensors, not copies."""
+        """Returns the LoRA's weights and optimiser state, for a checkpoint: its own tensors, not copies."""
         tensors = {}
         for name, weight in self.weights.items():
             tensors[name] = weight.detach()

@@ -21,14 +21,14 @@ Folder = TypeVar("Folder", bound=RunFolder)
 
 
 class Work(NamedTuple):
-    """What a run does for the iteration of each number."""
+    """The two functions that the training loop calls for each iteration: the update, and then a preview."""
 
     iterate: Callable[[int, Progress], Metrics]  # moves the LoRA
     preview: Callable[[int], None] = lambda iteration: None  # after any save, so that it cannot cost one
 
 
 class Method(ABC, Generic[Folder]):
-    """A kind of training, with a run's inputs: all that decides the result."""
+    """The base class for a kind of training. An instance holds a run's inputs: all that decides the result."""
 
     FORMAT: ClassVar[str]  # of its checkpoint
     networks: Networks
@@ -36,23 +36,23 @@ class Method(ABC, Generic[Folder]):
 
     @abstractmethod
     def identity(self) -> Identity:
-        """What a checkpoint must match."""
+        """Returns the settings and file digests that a checkpoint must match for the run to resume from it."""
 
     @abstractmethod
     def check_alike(self, context: Context) -> None:
-        """Refuses ranks whose runs differ."""
+        """Refuses to train if the ranks were given different settings, data or models."""
 
     @abstractmethod
     def begin(self, context: Context, folder: Folder, learner: Learner, remaining: range) -> Work:
-        """Loads what these iterations need."""
+        """Loads what the remaining iterations need, and returns the functions that run each of them."""
 
     @abstractmethod
     def summary(self, unsaved: History) -> str:
-        """For the log, of the iterations since the last save."""
+        """Sums up the iterations since the last save in a few words, for the log."""
 
 
 def train(context: Context, run: Method[Folder], folder: Folder, allow_changes: bool = False) -> History:
-    """Goes on from the folder's checkpoint, if it has one, to `run.settings.iterations`.
+    """Trains up to `run.settings.iterations`, going on from the folder's checkpoint if it has one.
 
     Of several ranks, the first alone reads that checkpoint and writes the results.
     """

@@ -28,13 +28,13 @@ def motion(clip: DecodedClip) -> float:
 
 
 def loudness(clip: DecodedClip) -> float:
-    """Nearness to a usual level, since rewarding the level itself would end in clipping."""
+    """Scores how near a clip's loudness is to a usual level. Rewarding loudness itself would cause clipping."""
     level = 10 * np.log10(max(float(np.square(clip.sound).mean()), _FLOOR_POWER))
     return float(-abs(level - _TARGET_DB) / _DB_PER_POINT)
 
 
 def sync(clip: DecodedClip) -> float:
-    """Whether the sound rises on the frames at which the picture changes."""
+    """Scores how well a clip's sound rises on the frames at which its picture changes, as a correlation."""
     edges = [samples_in(frame) for frame in range(1, len(clip.frames))]
     levels = [np.sqrt(np.square(part).mean()) for part in np.split(clip.sound, edges, axis=1)]
     onsets, changes = np.diff(levels).clip(min=0), _changes(clip)
@@ -42,7 +42,7 @@ def sync(clip: DecodedClip) -> float:
 
 
 def health(clip: DecodedClip) -> float:
-    """0 for a clip without faults, and less by each of the health meter's measures."""
+    """Scores a clip by the health meter: 0 without faults, and less for each fault that it measures."""
     meter = HealthMeter(Film((Segment(clip.latents),)))
     for frame in clip.frames:
         meter.add_frame(frame)

@@ -22,7 +22,7 @@ _SCORED_FRAMES = 8
 
 
 class _Match:
-    """The cosine between the embeddings of a text and of the media."""
+    """The base of the rewards that score the cosine between the embeddings of a text and of a clip's media."""
 
     family: str  # transformers' prefix for its classes
     field: str  # of a dataset's row, for a text other than the prompt
@@ -36,7 +36,7 @@ class _Match:
 
     @classmethod
     def check_family(cls, folder: Path) -> None:
-        """Refuses a folder whose config is another kind of model's."""
+        """Refuses a reward model's folder whose config is that of another kind of model."""
         config = folder / "config.json"
         kind = read_json(config).get("model_type") if config.exists() else None
         if kind != cls.family.lower():

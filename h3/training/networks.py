@@ -1,4 +1,4 @@
-"""The networks of a run: checked from their headers, with no weight read until it is needed."""
+"""The networks of a training run: checked from their headers, with no weight read until it is needed."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -36,7 +36,7 @@ class Networks:
         return cls(dit, text_encoder, vaes)
 
     def identities(self, of_path: OfPath, rows: Sequence[Row]) -> dict[str, object]:
-        """What a checkpoint knows the networks by: only files and QKV order, so it outlasts an update."""
+        """Identifies the networks for a checkpoint, by files and QKV order only, so it outlasts an update."""
         embeddings = [of_path(path) for path in self.embeddings(rows)]
         return {
             **({"embeddings": embeddings} if embeddings else {}),
@@ -50,7 +50,7 @@ class Networks:
         return [path for part in (self.dit, self.text_encoder, *self.vaes) for path in part.weights.files.paths]
 
     def embeddings(self, rows: Sequence[Row]) -> list[Path]:
-        """The embedding files that the rows' prompts use. An unknown name is refused."""
+        """Returns the embedding files that the rows' prompts use. An unknown name is refused."""
         paths = []
         for row in rows:
             with blaming(row.location):
@@ -58,7 +58,7 @@ class Networks:
         return list(dict.fromkeys(paths))
 
     def read_ahead(self, context: Context, rows: Sequence[Row], size: Size, store: Store, room: int) -> int:
-        """This leaves the rows' prompts in the store, and gives how many of them fitted in `room` bytes."""
+        """Encodes the rows' prompts into the store, and returns how many of them fitted in `room` bytes."""
         part = self.text_encoder
         if context.ram_budget is not None:  # which the DiT is using
             context = replace(context, ram_budget=0)

@@ -1,4 +1,4 @@
-"""Steps that add noise, so that the clips of a group differ, and how probable each such step was."""
+"""Sampling steps that add noise, so that the clips of a GRPO group differ, and their log-probabilities."""
 
 import math
 from dataclasses import dataclass, field
@@ -13,14 +13,14 @@ from .plan import derive_seed
 
 
 class Transition(NamedTuple):
-    """Where one stream may go: to `mean` + `spread` · N(0, I)."""
+    """The Gaussian from which a noisy step draws one stream's next latent: `mean` + `spread` · N(0, I)."""
 
     mean: Tensor
     spread: float
     is_scaled: bool  # CPS leaves its log-probability unscaled, which weighs all steps alike
 
     def log_prob(self, reached: Tensor) -> Tensor:
-        """The log-probability of reaching this point, as a mean over the elements."""
+        """Returns the log-probability that the step reaches a given latent, as a mean over the elements."""
         miss = (reached - self.mean).square().mean()
         if not self.is_scaled:
             return -miss
@@ -31,7 +31,7 @@ class Transition(NamedTuple):
 
 
 def cps(move: Move, level: float) -> Transition:
-    """Coefficients-preserving sampling: trades part of the predicted noise for fresh, at the same total."""
+    """Returns a coefficients-preserving step: fresh noise replaces some predicted noise, at the same total."""
     sigma, angle = move.sigmas[move.step + 1], level * math.pi / 2
     clean = move.latent + move.sigma * move.velocity
     mean = (1 - sigma) * clean + sigma * math.cos(angle) * _predicted_noise(move)
@@ -39,7 +39,7 @@ def cps(move: Move, level: float) -> Transition:
 
 
 def sde(move: Move, level: float) -> Transition:
-    """An Euler-Maruyama step of the SDE that has the flow's marginals."""
+    """Returns the Gaussian of an Euler-Maruyama step of the SDE that has the flow's marginals."""
     stride = move.sigma - move.sigmas[move.step + 1]
     # The diffusion is infinite at pure noise, so the first step borrows the second level.
     variance = level**2 * move.sigma / (1 - min(move.sigma, move.sigmas[1])) * stride
@@ -55,7 +55,7 @@ TRANSITIONS = {"cps": cps, "sde": sde}
 
 
 class Jump(NamedTuple):
-    """One stream's noisy step as it was taken, in float32 on the CPU."""
+    """A record of one stream's noisy step, in float32 on the CPU: its start, end and log-probability."""
 
     before: Tensor
     after: Tensor

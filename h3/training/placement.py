@@ -1,4 +1,4 @@
-"""Where the DiT's weights go, so as to leave room for training: the device, shards, RAM or the file."""
+"""Placing the DiT's weights so as to leave room for training: on the device, in shards, in RAM or on disk."""
 
 import sys
 from typing import NamedTuple, get_args
@@ -18,7 +18,7 @@ from .networks import Networks
 
 
 class Extent(NamedTuple):
-    """Of the largest example."""
+    """The size of the largest training example, for which memory must be left free."""
 
     rows: int  # of its packed sequence
     shape: ClipShape
@@ -66,12 +66,12 @@ def load_dit(context: Context, networks: Networks, extent: Extent, why_unsharded
 
 
 def block_input_bytes(part: DiTPart, rows: int, dtype: torch.dtype) -> int:
-    """What backward keeps of all blocks but the one that it is in."""
+    """Returns the bytes of block inputs that backward keeps, for all blocks but the one that it is in."""
     return rows * (part.config.depth - 1) * part.config.block.width * dtype.itemsize
 
 
 def _free_for_weights(context: Context, networks: Networks, extent: Extent) -> tuple[int, int]:
-    """Bytes of the device, and the bytes of activations that must go to RAM to leave so many."""
+    """Returns the device's bytes left for weights, and the bytes of activations sent to RAM to leave them."""
     part, vaes = networks.dit, _vae_bytes(context, networks, extent.shape)
     free = context.per_rank(weight_budget(part, extent.rows, context.device, context.dtype))
     replay = replay_bytes(part.config, extent.rows, context.dtype.itemsize)
@@ -81,7 +81,10 @@ def _free_for_weights(context: Context, networks: Networks, extent: Extent) -> t
 
 
 def _vae_bytes(context: Context, networks: Networks, shape: ClipShape) -> int:
-    """The weights of both encoders or both decoders, and the most that one needs for such a clip."""
+    """Returns the most memory, in bytes, that the VAEs take for a clip of the given shape.
+
+    That is the weights of both encoders or both decoders, and the most working memory that one needs.
+    """
     (video, audio), canvas = networks.vaes, shape.canvas
     weights = max(sum(vae.size(context.device, half) for vae in (video, audio)) for half in get_args(Half))
     return weights + max(

@@ -1,4 +1,4 @@
-"""Every random choice of a run, as a function of its seed and its position, and never of what ran before."""
+"""Every random choice of a training run, made from its seed and its position, never from what ran before."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from .settings import Settings
 
 @dataclass(frozen=True)
 class Draw:
-    """All that decides one rollout, except the weights."""
+    """The plan of one rollout: all that decides it except the weights, such as its prompt and its seeds."""
 
     iteration: int  # from 1
     index: int  # within the iteration
@@ -44,12 +44,12 @@ def plan_iteration(settings: Settings, iteration: int, rows: int) -> list[Draw]:
 
 
 def planned_rows(settings: Settings, iterations: range, rows: int) -> list[int]:
-    """The row of each group of these iterations."""
+    """Returns the dataset row that each group of the given iterations trains on."""
     return shuffled_rows(settings.seed, iterations, settings.groups, rows)
 
 
 def shuffled_rows(seed: int, iterations: range, each: int, rows: int) -> list[int]:
-    """The rows of these iterations, which take `each`. Every pass over the dataset is shuffled afresh."""
+    """Returns the dataset rows for some iterations, `each` for each one. Every epoch is shuffled afresh."""
     orders: dict[int, list[int]] = {}
     planned = []
     for number in range((iterations.start - 1) * each, (iterations.stop - 1) * each):

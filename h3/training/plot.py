@@ -1,4 +1,4 @@
-"""The plots of a run's progress."""
+"""The plots of a training run's reward or loss."""
 
 from collections.abc import Mapping, Sequence
 from statistics import fmean
@@ -13,7 +13,7 @@ _LOSS_POINTS = 50  # a single clip's loss depends mostly on its timestep, so man
 
 
 def reward_plot(means: Sequence[float], spreads: Sequence[float]) -> Image.Image:
-    """Each iteration's mean reward, in a band of one standard deviation."""
+    """Plots each iteration's mean reward, in a band of one standard deviation."""
     lows, highs = ([mean + side * sd for mean, sd in zip(means, spreads, strict=True)] for side in (-1, 1))
     chart = _Chart(len(means), min(lows), max(highs))
     upper, lower = ([chart.point(*pair) for pair in enumerate(line, start=1)] for line in (highs, lows))
@@ -24,7 +24,7 @@ def reward_plot(means: Sequence[float], spreads: Sequence[float]) -> Image.Image
 
 
 def loss_plot(losses: Sequence[float], held_out: Mapping[int, float]) -> Image.Image:
-    """Each iteration's loss, averaged over runs of them, and the held-out loss by its iteration."""
+    """Plots the training loss, averaged over runs of iterations, and the held-out loss by its iteration."""
     span = min(len(losses), max(10, len(losses) // _LOSS_POINTS))
     means = {end: fmean(losses[end - span : end]) for end in range(len(losses), span - 1, -span)[::-1]}
     values = [*means.values(), *held_out.values()]
@@ -38,7 +38,7 @@ def loss_plot(losses: Sequence[float], held_out: Mapping[int, float]) -> Image.I
 
 
 class _Chart:
-    """Axes for values against the iteration, which counts from 1."""
+    """A line chart of values against the training iteration, which counts from 1."""
 
     def __init__(self, iterations: int, low: float, high: float) -> None:
         margin = 0.05 * (high - low) or 1

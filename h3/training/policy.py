@@ -25,7 +25,7 @@ from ..weights.lora.applying import with_loras
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
-    """A row of the dataset as the DiT takes it."""
+    """A dataset row encoded for the DiT: its text, its conditions and the shape of its clip."""
 
     text: Text  # refined
     conditions: Sequence[Condition]  # not yet noised
@@ -43,7 +43,10 @@ class Policy:
         offload: bool = False,
         levels: Sequence[Sigmas] = (),
     ) -> None:
-        """`levels` are any that it will run at besides the sampler's, in their order."""
+        """Readies the DiT and its LoRA for sampling and training.
+
+        `levels` are any noise levels that it will run at besides the sampler's, in their order.
+        """
         self.dit, self.adapter, self.sampler, self.device = dit, adapter, sampler, device
         self.is_alone = is_alone  # else other ranks may be waiting in the same forward
         self.schedule, self._offload = sampler.schedule(), offload
@@ -53,7 +56,7 @@ class Policy:
 
     @torch.no_grad()
     def prompt(self, text: Text, conditions: Sequence[Condition], shape: ClipShape) -> Prompt:
-        """Refines the text once for every forward, since the LoRA leaves the refiner alone."""
+        """Runs a prompt through the text refiner once for all forwards, since the LoRA leaves that alone."""
         states = self.dit.refine_text(text.states.to(self.device, self.dit.dtype), Runtime())
         return Prompt(Text(states, text.tags), conditions, shape)
 
@@ -76,7 +79,10 @@ class Policy:
 
 
 class _Recomputed(nn.Module):
-    """Keeps only a block's input for backward, which runs the block again and so prepares its weights again."""
+    """A block under gradient checkpointing, which keeps only its input for backward.
+
+    Backward runs the block again, and so prepares its weights again.
+    """
 
     def __init__(self, block: nn.Module, offload: bool) -> None:
         super().__init__()
@@ -97,5 +103,5 @@ def _recomputed(blocks: Iterable[nn.Module], offload: bool) -> Iterable[nn.Modul
 
 
 def _to_ram(tensor: Tensor) -> Tensor:
-    """Not pinned, since Windows lets a program pin half of the RAM at most."""
+    """Moves an activation to RAM, unpinned, since Windows lets a program pin half of the RAM at most."""
     return tensor.detach().cpu()

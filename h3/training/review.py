@@ -1,4 +1,4 @@
-"""Opening every row's media before any weights load, and telling the user what was found."""
+"""Checking every dataset row's media before any weights load, and telling the user what was found."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -40,6 +40,9 @@ def tell_some(notes: Sequence[str], note: Note) -> None:
 
 
 def _looks_like_an_example(row: Row) -> bool:
-    """It has another trainer's field for the clip, or one video that its prompt does not name."""
+    """Says whether a row of a reward dataset looks as if it was meant for fine-tuning.
+
+    Such a row has another trainer's field for the clip, or one video that its prompt does not name.
+    """
     is_unnamed = [source.kind for source in row.media].count("videos") == 1 and "<Video 1>" not in row.prompt
     return is_unnamed or any(key in row.fields for key in CLIP_KEYS)

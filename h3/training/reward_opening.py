@@ -1,4 +1,4 @@
-"""A chosen reward made ready: a measure, a model from a folder or the hub, or another package's."""
+"""Loading a chosen reward: a built-in measure, a model from a folder or the hub, or another package's."""
 
 from collections.abc import Callable
 from importlib.metadata import entry_points

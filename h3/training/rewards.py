@@ -26,7 +26,7 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 @dataclass(frozen=True, eq=False)
 class DecodedClip:
-    """What a reward scores."""
+    """A sampled clip as a reward function gets it: its prompt, frames, sound and latents."""
 
     prompt: str
     fields: dict[str, Any]  # the rest of the dataset's row

@@ -1,4 +1,4 @@
-"""Sampling clips through the one denoiser, and taking their noisy steps again."""
+"""Sampling training's clips through the one denoiser, and replaying their noisy steps for the gradient."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -35,21 +35,21 @@ class Rollout:
 def roll_out(
     policy: Policy, settings: Settings, draws: Iterable[Draw], prompt_of: Callable[[int], Prompt]
 ) -> Iterator[Rollout]:
-    """Samples a clip for each draw. A draw gives the same rollout whatever came before it."""
+    """Samples a training clip (a rollout) for each draw. The result does not depend on the draws before it."""
     for (seed, row), members in groupby(draws, lambda draw: (draw.start_seed, draw.row)):
         group = _Group(policy, settings, prompt_of(row), seed)
         yield from map(group.roll_out, members)
 
 
 def sample_plainly(policy: Policy, prompt: Prompt, seed: int) -> Latents:
-    """The clip that generation would make with the LoRA as it is now."""
+    """Samples the clip that generation would make with the LoRA as it is now, without noisy steps."""
     job = Job(replace(policy.sampler, seed=seed), prompt.text, prompt.conditions, Latents.empty(prompt.shape))
     denoiser = Denoiser(_PolicyEngine(policy, range(0), lambda step: None))
     return denoiser.run(job, State(0, job.start.latents.to(policy.device))).to("cpu")
 
 
 class _Group:
-    """Its clips start from the same noise, so the steps before the window are taken once for them all."""
+    """A sampler of one group's rollouts, which share their starting noise and all steps before the window."""
 
     def __init__(self, policy: Policy, settings: Settings, prompt: Prompt, seed: int) -> None:
         self._policy, self._settings, self._prompt = policy, settings, prompt
@@ -71,7 +71,7 @@ class _Group:
 
 @dataclass
 class _PolicyEngine(Engine):
-    """The policy as the denoiser's `Engine`. A run resumes by iterations, so its steps need no identity."""
+    """The DiT in training as the denoiser's `Engine`. Runs resume by iterations, so steps need no identity."""
 
     policy: Policy
     window: range
@@ -99,7 +99,7 @@ class _PolicyEngine(Engine):
 def replay(
     policy: Policy, settings: Settings, rollout: Rollout, step: int, with_lora: bool = True
 ) -> list[Transition]:
-    """Where the policy would now send each stream from the point that the rollout had reached."""
+    """Replays one step of a rollout with the current weights, and returns each stream's transition."""
     before = Latents(*(jump.before for jump in rollout.trajectory[step])).to(policy.device)
     velocity = policy.velocity(before, policy.schedule[step], rollout.prompt.text, rollout.noised, with_lora)
     streams = zip(Latents._fields, zip(*policy.schedule, strict=True), before, velocity, strict=True)

@@ -42,7 +42,7 @@ class Row:
         return "keyframes" if self.media else "text"
 
     def shot(self, size: Size) -> Shot:
-        """The row as a shot of this size, which opens its media."""
+        """Opens a dataset row's media, and returns the row as a shot of the given size."""
         keyframes: dict[str, Any] = {
             kind: read_picture(path, path.name) for kind, path, _ in self.media if kind in KEYFRAME_KEYS
         }

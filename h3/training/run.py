@@ -1,4 +1,4 @@
-"""A run of reward training."""
+"""A run of reward training: it loads the networks and the rewards, and runs and logs each iteration."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -122,7 +122,7 @@ class Run(Method[RewardFolder]):
         return [draws[index].row for index in split_evenly(range(len(draws)), ranks.count)[ranks.rank]]
 
     def _read_ahead(self, context: Context, folder: RewardFolder, coming: range) -> set[int]:
-        """This encodes the next prompts that this rank needs, and gives their rows."""
+        """Encodes the next prompts that this rank needs, and returns their row numbers."""
         wanted: dict[int, Row] = {}
         for iteration in coming[:_ROWS_AHEAD]:
             if len(wanted) < _ROWS_AHEAD:
@@ -141,7 +141,7 @@ class Run(Method[RewardFolder]):
 
 
 def _write_clips(ranks: Ranks, folder: RewardFolder, draws: Sequence[Draw], own: list[bytes]) -> None:
-    """Empties `own`. They travel to the first rank one at a time."""
+    """Sends each rank's rollout videos, one at a time, to the first rank, which writes them. Empties `own`."""
     for sender, split in enumerate(split_evenly(range(len(draws)), ranks.count)):
         for index in split:
             clip = own.pop(0) if sender == ranks.rank else b""

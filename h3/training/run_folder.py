@@ -1,4 +1,4 @@
-"""The folder that a run writes. Nothing else in training touches it."""
+"""The output folder of a training run. Nothing else in training touches it."""
 
 import io
 import json
@@ -29,7 +29,7 @@ _STRIP_FRAMES, _STRIP_SIZE = 5, (720, 200)
 
 
 class RunFolder:
-    """What every kind of run writes."""
+    """The files that every kind of training run writes: the LoRA, its checkpoint, metrics and a plot."""
 
     PLOT: str
 
@@ -44,7 +44,7 @@ class RunFolder:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Locks the folder for one run. The system frees the lock however the process ends."""
+        """Locks a training run's folder against other runs. The system frees the lock if the process dies."""
         lock = FileLock(self.path / ".lock", timeout=0)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -64,7 +64,7 @@ class RunFolder:
             lock.release()
 
     def publish(self, adapter: Adapter, history: History, keep_every: int) -> list[str]:
-        """Writes the LoRA, metrics and plot, which follow from the checkpoint. Gives any failures."""
+        """Writes the LoRA, metrics and plot, which follow from the checkpoint. Returns any failures."""
         if keep_every and len(history) % keep_every == 0:
             save_lora(adapter, self.path / f"lora-{len(history):05}.safetensors")
         lora = partial(save_lora, adapter, self.lora, is_precious=False)
@@ -138,7 +138,7 @@ class FinetuneFolder(RunFolder):
         return sorted((self.path / "samples").glob(f"{iteration:05}-*.mp4"))
 
     def write_samples(self, iteration: int, clips: Iterable[DecodedClip]) -> None:
-        """Writes each clip, and a picture with a few frames of each."""
+        """Writes an iteration's sample clips, and a picture with a few frames of each."""
         strips = []
         for number, clip in enumerate(clips, start=1):
             _write_clip(self.path / "samples" / f"{iteration:05}-{number}.mp4", as_mp4(clip))

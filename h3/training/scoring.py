@@ -1,4 +1,4 @@
-"""From finished rollouts to their scores, by way of the decoded picture and sound."""
+"""Scoring finished rollouts: their picture and sound are decoded, and given to each reward."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence

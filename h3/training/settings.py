@@ -15,7 +15,7 @@ def _number(default: float, low: float, high: float, meaning: str) -> Any:
 
 @dataclass(frozen=True)
 class LoraSettings:
-    """What every kind of training has. Each kind gives these its own defaults and meanings."""
+    """The settings that every kind of training has. Each kind gives them its own defaults and meanings."""
 
     LORA_SCALE: ClassVar[float]  # alpha over rank
     FREE: ClassVar[tuple[str, ...]]  # those that a resumed run may change, since no update depends on them
@@ -39,11 +39,11 @@ class LoraSettings:
                 raise H3Error(f"The {title} setting ({meaning}) is {value!r}: use {low} to {high}.")
 
     def decisive(self) -> dict[str, Any]:
-        """The settings that decide what an iteration does, which a resumed run must match."""
+        """Returns the settings that decide what an iteration does, which a resumed run must match."""
         return {name: value for name, value in vars(self).items() if name not in self.FREE}
 
     def is_due(self, iteration: int, every: int) -> bool:
-        """For what is done at every Nth iteration and at the last, or with 0 never."""
+        """Says whether a periodic task is due: at every Nth iteration and at the last, or with 0 never."""
         return bool(every) and (iteration % every == 0 or iteration == self.iterations)
 
     def saves_after(self, iteration: int) -> bool:
@@ -52,7 +52,7 @@ class LoraSettings:
 
 @dataclass(frozen=True)
 class Settings(LoraSettings):
-    """Of reward training."""
+    """The settings of reward training (FlowGRPO)."""
 
     LORA_SCALE = 2.0  # as in every published run
     FREE = "iterations", "keep_every"

@@ -47,14 +47,14 @@ def audio_vae() -> Weights:
 
 
 def _turns(gains: Sequence[float], hertz: float, rate: float) -> Tensor:
-    """A kernel as [out of a pair, in of a pair, taps], which turns each tap by its time from the centre."""
+    """Builds a kernel [2 out, 2 in, taps] whose taps rotate by a tone's phase at their time from the centre."""
     centre = (len(gains) - 1) / 2
     taps = torch.tensor([cmath.rect(g, 2 * math.pi * hertz * (k - centre) / rate) for k, g in enumerate(gains)])
     return torch.stack([torch.stack([taps.real, -taps.imag]), torch.stack([taps.imag, taps.real])])
 
 
 def _set_analysis(weights: Weights) -> None:
-    """A Fourier transform of each latent's own samples, in as many stages as the encoder has."""
+    """Sets the audio encoder's weights to a Fourier transform of each latent's samples, over all its stages."""
     weights["encoder.block.0.weight"][0, 0, 3] = 1
     rate = float(SAMPLE_RATE)
     for stage, stride in enumerate(STRIDES):
@@ -78,7 +78,7 @@ def _set_analysis(weights: Weights) -> None:
 
 
 def _set_magnitudes(weights: Weights) -> None:
-    """The bottleneck's MLP takes each pair's magnitude, so that a sound's phase does not matter."""
+    """Sets the audio bottleneck's MLP to take each tone's magnitude, so that its phase does not matter."""
     for norm in "norm3", "norm2", "mlp.norm":
         gain = weights[f"pre_block.{norm}.weight"]
         gain.fill_(_BALLAST * math.sqrt(2 / len(gain)))
@@ -95,7 +95,10 @@ def _set_magnitudes(weights: Weights) -> None:
 
 
 def _set_synthesis(weights: Weights) -> None:
-    """Each stage interpolates the amplitudes and carries the phase on. The last gives the real part."""
+    """Sets the audio decoder's weights to play the tones.
+
+    Each stage interpolates the amplitudes and carries the phase on. The last gives the real part.
+    """
     for tone, hertz in enumerate(TONES):
         weights["dec_in_proj.weight"][tone, tone :: len(TONES)] = 1 / AUDIO_COPIES
         phase = 2 * math.pi * hertz * (SAMPLES_PER_LATENT - 1) / 2 / SAMPLE_RATE - math.pi / 2  # of a sine

@@ -29,7 +29,7 @@ _MOST_STRAY_TOKENS = 24
 
 
 class Prompts:
-    """Prompts as the demo's text encoder gives them, which is a state for each token, whatever its context."""
+    """The tokens and states of the demo's prompts. Its text encoder gives a token one state in any context."""
 
     def __init__(self, vocabulary: Vocabulary, tokenizer: Path) -> None:
         processor = QwenProcessor(tokenizer, Embeddings(), PICTURE_SETTINGS)
@@ -39,7 +39,7 @@ class Prompts:
 
 
 class Lesson:
-    """One random example, of `scene` along `path`. Each task is a method that gives it."""
+    """One random training example for the demo, of `scene` along `path`, with a method for each task."""
 
     def __init__(self, prompts: Prompts, frames: int, generator: np.random.Generator) -> None:
         self._prompts, self._frames, self._generator = prompts, frames, generator
@@ -72,7 +72,7 @@ class Lesson:
         return Example(self._latents(), self._text(len(frames)), pictures)
 
     def guide(self) -> Example:
-        """A picture, a short clip with or without its sound, or a sound alone, at any frame."""
+        """Builds an example with a guide at any frame: a picture, a sound, or a short clip, maybe silent."""
         length = self._pick([1, 1, STILL_FRAMES, STILL_FRAMES + GROUP_FRAMES])
         frame = int(self._generator.integers(self._frames - length + 1))
         part = self.path[frame : frame + length]
@@ -83,7 +83,7 @@ class Lesson:
         return Example(self._latents(), self._text(), [guide])
 
     def extension(self) -> Example:
-        """The clip repeats the end of the one before, which may have gone another way."""
+        """Builds an example that continues from the end of an earlier clip, which may have gone another way."""
         is_long = self._frames > STILL_FRAMES + GROUP_FRAMES and self._chance(0.75)
         overlap = STILL_FRAMES + GROUP_FRAMES if is_long else STILL_FRAMES
         direction = self.scene.direction
@@ -95,7 +95,7 @@ class Lesson:
         return Example(self._latents(), self._text(), [ending])
 
     def held_stream(self) -> Example:
-        """The sound under a held picture, the picture over held sound, or a part of the sound alone."""
+        """Builds an example that makes only the sound, only the picture, or only a part of the sound."""
         video, audio = self._masks(0)
         first, stop = sorted(self._generator.choice(audio.shape[-1] + 1, 2, replace=False))
         part = audio.clone()
@@ -104,7 +104,7 @@ class Lesson:
         return Example(self._latents(), self._text(), masks=self._pick(options))
 
     def retake(self) -> Example:
-        """A range of time is made again. Where its held ends do not line up, as in a loop, it joins them."""
+        """Builds an example that remakes a range of time, and joins held ends that differ, as in a loop."""
         video, audio = self._masks(0)
         latents = video.shape[2]
         step = 5 if latents > 7 and self._chance(0.7) else 1  # edits are widened to the VAE's groups
@@ -129,17 +129,17 @@ class Lesson:
         return self._edit(Masks(video, audio if self._chance(0.6) else None))
 
     def mistake(self, path: Tensor) -> Latents:
-        """What the latents gain if the object, or most of it, takes this other path."""
+        """Returns the change in the clip's latents if the object, or most of it, takes another path."""
         share, (video, audio) = self._generator.uniform(0.6, 1), self._latents()
         return Latents(share * (self._video(path) - video), share * (audio_latent(path) - audio))
 
     def outline(self) -> Tensor:
-        """How the picture's latents differ between the two shapes."""
+        """Returns the difference between the video latents of a ball and of a box on the same path."""
         ball, box = (video_latent(COLOURS[self.scene.colour], shape, self.path) for shape in SHAPES)
         return ball - box
 
     def _edit(self, masks: Masks) -> Example:
-        """The prompt describes what is generated. The object may have another colour where it is held."""
+        """Builds a masked example. The prompt describes what is generated; held parts may differ in colour."""
         assert masks.video is not None
         video, audio = self._latents()
         if self._chance(0.6):
@@ -149,7 +149,7 @@ class Lesson:
         return Example(Latents(video, audio), self._text(), masks=masks)
 
     def _text(self, pictures: int = 0, is_empty: bool = False) -> Text:
-        """Some prompts get stray tokens, so that the model learns to pass over words that it does not know."""
+        """Encodes the scene's prompt, at times with stray tokens, so the model learns to skip unknown words."""
         phrasing = PHRASINGS[0] if self._chance(0.4) else self._pick(PHRASINGS)
         tokens = self._prompts.tokens(" " if is_empty else self.scene.prompt(phrasing), pictures)
         ids, tags = tokens.ids.tolist(), tokens.tags.tolist()

@@ -63,7 +63,7 @@ _PHASES = (
 
 
 def train_dit(prompts: Prompts, checkpoint: Path, note: Note, steps: int = STEPS) -> dict[str, Tensor]:
-    """The trained weights. It goes on from `checkpoint`, where it saves as it goes."""
+    """Trains the demo's DiT and returns its weights. It resumes from `checkpoint`, and saves there."""
     dit, probes, done = _untrained(), Probes(CONFIG.block.width), 0
     trained = nn.ModuleDict({"dit": dit, "probes": probes})
     optimiser = Muon(trained, tuple(f"{matrix}.weight" for matrix in MATRICES), rate=0.008, adam_rate=0.004)
@@ -103,7 +103,7 @@ def _losses(
     generator: np.random.Generator,
     step: int,
 ) -> Tensor:
-    """The picture's, the sound's and the probes'. The aids to learning a path wait until it can draw."""
+    """Returns an example's picture, sound and probe losses. The aids to paths wait until the DiT can draw."""
     can_draw = step > _DRAWING
     seen = int(generator.choice(_SEEN_LATENTS)) if can_draw else max(_SEEN_LATENTS)
     clean, mistake = example.latents, Latents(torch.zeros(()), torch.zeros(()))
@@ -121,7 +121,7 @@ def _losses(
 
 
 def _untrained() -> DiT:
-    """Each block starts as the identity, with its gates open."""
+    """Initialises the demo's DiT, so that each block starts as the identity, with its gates open."""
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
         dit = DiT(CONFIG)

@@ -33,13 +33,13 @@ _PIXEL = 2  # of the drawing that is averaged
 
 
 def sampled_frames(latents: int) -> Tensor:
-    """For each latent, the two frames that it holds. One that spans a single frame holds it twice."""
+    """Returns the two frames that each video latent samples. A latent of a single frame has it twice."""
     spans = [(frames_in(index), frames_in(index + 1) - 1) for index in range(latents)]
     return torch.tensor([[max(first, last - 2), last] for first, last in spans])
 
 
 def video_latent(colour: Sequence[float], shape: str, path: Tensor) -> Tensor:
-    """Of a picture, which is a path of one frame, or of a clip."""
+    """Computes the video latent of an object that moves along a path. A path of one frame is a picture."""
     latents = 1 if len(path) == 1 else ClipShape(CANVAS, len(path)).video_latent[2]
     covered = world.coverage(shape, path[sampled_frames(latents).flatten()], _PIXEL)
     contrast = torch.tensor(colour) - torch.tensor(world.BACKGROUND)

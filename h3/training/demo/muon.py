@@ -26,7 +26,7 @@ def _orthogonalised(matrix: Tensor) -> Tensor:
 
 class Muon:
     def __init__(self, network: nn.Module, matrices: tuple[str, ...], rate: float, adam_rate: float) -> None:
-        """`matrices` are the endings of the names of the weights that Muon moves."""
+        """Sets up the optimiser. Muon moves the weights whose names end in `matrices`, and AdamW the rest."""
         weights = {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
         self._matrices = {name: weight for name, weight in weights.items() if name.endswith(matrices)}
         self._others = {name: weight for name, weight in weights.items() if name not in self._matrices}
@@ -36,7 +36,7 @@ class Muon:
 
     @torch.no_grad()
     def step(self, pace: float) -> None:
-        """Moves the weights at this fraction of the learning rates, and clears their gradients."""
+        """Takes an optimiser step at a fraction, `pace`, of the learning rates, and clears the gradients."""
         nn.utils.clip_grad_norm_([*self._matrices.values(), *self._others.values()], 1.0)
         for name, weight in self._matrices.items():
             assert weight.grad is not None

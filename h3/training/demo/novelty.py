@@ -20,7 +20,7 @@ def caption(direction: str) -> str:
 
 
 def write_novel_clips(folder: Path) -> Path:
-    """Writes those that are missing, each with its caption beside it."""
+    """Writes the demo's fine-tuning clips that the folder lacks, each with its caption beside it."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Makes the demo's DiT mind the object's outline.
+"""A loss weighting that makes the demo's DiT learn the object's outline.
 
 A ball and a box differ in a few samples, which the plain loss outweighs with the object's place. So small a
 network then draws something between the two, whatever the prompt says.
@@ -20,7 +20,7 @@ _NOISIEST = 0.7  # the level above which the object's place is too uncertain for
 
 
 def minding(velocity: Velocity, clean: Tensor, difference: Tensor, level: float) -> Velocity:
-    """`velocity`, with each latent's error magnified along its `difference` from the other shape's."""
+    """Wraps a velocity function to magnify each latent's error along the `difference` of the two shapes."""
     gain = _MOST_GAIN * max(0, 1 - level / _NOISIEST)
 
     def run(

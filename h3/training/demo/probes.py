@@ -31,7 +31,10 @@ class Probes(nn.Module):
             nn.init.zeros_(weight)
 
     def loss(self, streams: Sequence[Tensor], positions: Tensor, scene: Scene, path: Tensor) -> Tensor:
-        """`streams` are the clip's rows after each block. Their `positions` count time from its start."""
+        """Returns the linear probes' loss on a clip's hidden states.
+
+        `streams` are the clip's rows after each block. Their `positions` count time from its start.
+        """
         frames = positions[:, 0] * FPS * SAMPLES_PER_LATENT / SAMPLE_RATE
         place = torch.column_stack([frames / FRAMES, positions[:, 1:] / _SPACE_EXTENT]) - 0.5
         said = torch.tensor([float(word in scene) for words in WORDS.values() for word in words])

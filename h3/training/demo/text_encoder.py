@@ -27,7 +27,10 @@ def qwen_settings(vocabulary: Vocabulary) -> dict[str, Any]:
 
 
 def qwen_weights(vocabulary: Vocabulary) -> dict[str, Tensor]:
-    """A picture's tokens all get one state, so a keyframe acts through the VAE alone."""
+    """Builds the weights of the demo's text encoder.
+
+    A picture's tokens all get one state, so a keyframe acts through the VAE alone.
+    """
     from transformers import Qwen3VLConfig, Qwen3VLForConditionalGeneration
 
     with without_weights():

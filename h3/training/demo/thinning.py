@@ -18,7 +18,10 @@ _SOUND_PER_PICTURE = 3  # latents of each that are kept
 
 
 class Thinned:
-    """A `Velocity` that runs at most `latents` of this clip's picture. The rest get their true velocity."""
+    """A velocity function that runs the DiT on a random subset of a clip, to make training cheaper.
+
+    It runs at most `latents` of the picture's latent frames. The rest get their true velocity.
+    """
 
     def __init__(self, dit: DiT, clean: Latents, generator: np.random.Generator, latents: int) -> None:
         def some(length: int, most: int) -> Tensor:

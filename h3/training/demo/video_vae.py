@@ -46,7 +46,10 @@ def video_vae(note: Note, steps: int = STEPS) -> dict[str, Tensor]:
 
 
 def _set_encoder(vae: VideoVae) -> None:
-    """The strided convolutions average and gather. A channel of ones tells real frames from padding."""
+    """Sets the demo video encoder's weights by hand, so that its strided convolutions average and gather.
+
+    A channel of ones tells real frames from padding.
+    """
     for name, weight in vae.named_parameters():
         if not name.startswith("decoder."):
             weight.zero_()
@@ -71,7 +74,10 @@ def _set_encoder(vae: VideoVae) -> None:
 
 
 def _set_head(weights: dict[str, Tensor]) -> None:
-    """Passes the samples through the last norm and SiLU, and fills a missing earlier frame with the later."""
+    """Sets the weights of the video encoder's head, so that samples pass through its last norm and SiLU.
+
+    It also fills a missing earlier frame with the later one.
+    """
     spread, head = weights["down.5.block.0.nin_shortcut.weight"][..., 0, 0, 0], weights["conv_out.weight"]
     earlier = [channel for channel in range(VIDEO_CHANNELS) if channel % 6 < 3]
     gated, gate = range(VIDEO_CHANNELS, VIDEO_CHANNELS + len(earlier)), VIDEO_CHANNELS + len(earlier)
@@ -92,7 +98,7 @@ def _set_head(weights: dict[str, Tensor]) -> None:
 
 
 def _fit_decoder(vae: VideoVae, note: Note, steps: int) -> None:
-    """Each cell is decoded alone, in any colour. The attention stays shut."""
+    """Trains the demo's video decoder on single cells, in any colour. Its attention stays at zero."""
     decoder = vae.decoder
     for name, weight in decoder.named_parameters():
         if ".attn." in name or name.endswith(("scale1", "register_tokens")):
@@ -126,7 +132,10 @@ def _fit_decoder(vae: VideoVae, note: Note, steps: int) -> None:
 
 
 def _drawn_cells() -> Iterator[Tensor]:
-    """Coverage as [cells, frames, 16, 16]: all that a moving or resting object touches, and a few others."""
+    """Yields the 16×16 cells that the demo's decoder trains on, as coverage [cells, frames, 16, 16].
+
+    They are all that a moving or resting object touches, and a few others.
+    """
     headings = torch.tensor([*DIRECTIONS.values(), (0, 0)])
     for _, shape in product(range(_DRAWINGS), SHAPES):
         heading = headings[torch.randint(len(headings), ())]

@@ -19,7 +19,7 @@ _SPACE = "\u0120"  # as byte-level BPE writes it
 
 
 class Vocabulary:
-    """Byte-level BPE, merged until each of the world's words is one token. Other words fall into pieces."""
+    """The demo's tokenizer: byte-level BPE in which each of its words is one token, and others are split."""
 
     def __init__(self) -> None:
         from tokenizers import Tokenizer, models, pre_tokenizers, trainers
@@ -38,7 +38,7 @@ class Vocabulary:
         self.meaningless_ids = [index for token, index in self.ids.items() if _plain(token) not in words]
 
     def states(self) -> Tensor:
-        """A row for each id. A word's is the same with a capital, or with a space before it."""
+        """Returns a fixed random embedding for each token id. A capital or a leading space changes nothing."""
         ids = self.ids | self.special_ids
         seeds = [zlib.crc32(_plain(token).encode()) for token in sorted(ids, key=ids.__getitem__)]
         rows = np.stack([np.random.default_rng(seed).standard_normal(TEXT_WIDTH) for seed in seeds])

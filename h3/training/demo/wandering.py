@@ -1,4 +1,4 @@
-"""Shows the demo's DiT an object that strays from its path, and asks for the path.
+"""A training aid that shows the demo's DiT an object that strays from its path, and asks for the path.
 
 So small a network places the object in each frame alone, and its later steps then keep those mistakes. The
 plain loss hardly minds, since the clips that it noises have none.
@@ -21,7 +21,7 @@ _FRAMES_BETWEEN_TURNS = 4, 60
 
 
 def wandering(path: Tensor, level: float, generator: np.random.Generator) -> Tensor:
-    """The path with smooth detours, whose mean is 0."""
+    """Adds smooth random detours, whose mean is 0, to an object's path."""
     turns = 2 + int(len(path) / np.exp(generator.uniform(*np.log(_FRAMES_BETWEEN_TURNS))))
     at, spread = np.linspace(0, turns - 1, len(path)), _FARTHEST * level * generator.random()
     detours = np.stack([np.interp(at, range(turns), generator.normal(0, spread, turns)) for _ in "xy"], axis=1)
@@ -29,7 +29,7 @@ def wandering(path: Tensor, level: float, generator: np.random.Generator) -> Ten
 
 
 def misled(velocity: Velocity, mistake: Latents) -> Velocity:
-    """`velocity` sees the clip plus this mistake, and is scored on where its step would end."""
+    """Wraps a velocity function to see the clip plus a mistake, and be scored on where its step would end."""
 
     def run(
         noisy: Latents, sigmas: Sigmas, text: Text, conditions: Sequence[Condition], masks: Masks

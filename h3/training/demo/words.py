@@ -44,6 +44,6 @@ WORDS = {"colour": tuple(COLOURS), "shape": SHAPES, "direction": tuple(DIRECTION
 
 
 def missing_words(prompt: str) -> list[str]:
-    """The kinds of word that the prompt does not have exactly one of."""
+    """Returns the kinds of word (colour, shape, direction) that a demo prompt does not have exactly one of."""
     used = set(re.findall(r"[a-z]+", prompt.lower()))
     return [kind for kind, words in WORDS.items() if len(used.intersection(words)) != 1]

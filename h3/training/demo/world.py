@@ -1,4 +1,4 @@
-"""Draws the world: one object crosses a dark picture, with a tone that follows it.
+"""Draws the demo model's world: one object crosses a dark picture, with a tone that follows it.
 
 The pitch rises with the object's height, and the tone's stereo position is the object's. A path is
 [frames, 2]: the object's x and y, each from 0 to 1 over the room that it has.
@@ -26,23 +26,26 @@ _BOX_SIDE = 0.87  # of a ball's diameter, for the same area
 
 
 def start_of(direction: str, generator: np.random.Generator) -> Tensor:
-    """Near the side that the object moves away from, in any lane."""
+    """Picks a random start for the object, near the side that it moves away from, in any lane."""
     lead, lane = 0.1 * generator.random(), generator.random()
     return torch.tensor([{1: lead, -1: 1 - lead, 0: lane}[step] for step in DIRECTIONS[direction]])
 
 
 def straight_path(start: Tensor, direction: str, frames: int) -> Tensor:
-    """At a steady speed, until the object meets the wall."""
+    """Returns the path of an object that moves at a steady speed until it meets the wall."""
     return (start + SPEED * torch.arange(frames)[:, None] * torch.tensor(DIRECTIONS[direction])).clamp(0, 1)
 
 
 def centres(path: Tensor) -> Tensor:
-    """The path in pixels."""
+    """Converts a path from fractions of the room to the object's centre in pixels."""
     return RADIUS + path * (torch.tensor([WIDTH, HEIGHT]) - 2 * RADIUS)
 
 
 def coverage(shape: str, path: Tensor, pixel: int = 1) -> Tensor:
-    """How much of each pixel the object covers, as [frames, height, width]. A larger `pixel` is coarser."""
+    """Returns how much of each pixel the object covers, as [frames, height, width].
+
+    A larger `pixel` gives a coarser picture.
+    """
     x, y = centres(path).T[:, :, None, None]
     across = (torch.arange(pixel / 2, WIDTH, pixel) - x).abs()
     down = (torch.arange(pixel / 2, HEIGHT, pixel)[:, None] - y).abs()
@@ -54,7 +57,7 @@ def coverage(shape: str, path: Tensor, pixel: int = 1) -> Tensor:
 
 
 def weave(height: int, width: int) -> Tensor:
-    """A fine texture over every frame, with the same step between any two pixels and a mean of 0.
+    """Returns a fine texture for every frame, with the same step between any two pixels and a mean of 0.
 
     The health meter weighs seams against a picture's own detail. Without any, the VAE's would seem large.
     """
@@ -63,13 +66,13 @@ def weave(height: int, width: int) -> Tensor:
 
 
 def draw(colour: Sequence[float], shape: str, path: Tensor) -> Tensor:
-    """The frames, as [frames, height, width, 3] in 0 to 1."""
+    """Draws the frames of an object on its path, as [frames, height, width, 3] in 0 to 1."""
     flat = torch.lerp(torch.tensor(BACKGROUND), torch.tensor(colour), coverage(shape, path)[..., None])
     return (flat + weave(HEIGHT, WIDTH)[..., None]).clamp(0, 1)
 
 
 def amplitudes(path: Tensor, seconds: Tensor) -> Tensor:
-    """Each tone's amplitude at these times, as [tones, left and right, times]."""
+    """Returns each tone's amplitude at the given times along a path, as [tones, left and right, times]."""
     shown_at = (np.arange(len(path)) + 0.5) / FPS
     x, y = (torch.from_numpy(np.interp(seconds.numpy(), shown_at, axis.numpy())).float() for axis in path.T)
     pitches = (1 - ((1 - y) * (len(TONES) - 1) - torch.arange(len(TONES))[:, None]).abs()).clamp(min=0)
@@ -78,7 +81,7 @@ def amplitudes(path: Tensor, seconds: Tensor) -> Tensor:
 
 
 def play(path: Tensor) -> Tensor:
-    """The sound, as [2, samples]."""
+    """Synthesises the stereo sound that follows an object's path, as [2, samples]."""
     seconds = torch.arange(samples_in(len(path)), dtype=torch.float64) / SAMPLE_RATE
     waves = torch.sin(2 * math.pi * torch.tensor(TONES)[:, None, None] * seconds).float()
     return (amplitudes(path, seconds) * waves).sum(0)
