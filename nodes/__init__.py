@@ -1,4 +1,4 @@
-"""The nodes. Each module lists its own in `NODES`. Workflows depend on their inputs: only ever append."""
+"""The ComfyUI nodes. Each module lists its own in `NODES`. Workflows depend on their inputs: only append."""
 
 import importlib
 import pkgutil

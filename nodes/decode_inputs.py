@@ -49,7 +49,10 @@ def match_input() -> io.Input:
 
 
 def next_to_decode_with(hidden: Any, samples: Latent | None, **vaes: Any) -> list[str]:
-    """Finds a wrong VAE before sampling. Our loader's are known by their sockets, without loading."""
+    """Checks a decoding node's VAEs before sampling, and names the next lazy input to evaluate.
+
+    H3 Loader's VAEs are known by their sockets, without loading.
+    """
     for name, vae in vaes.items():
         source = source_of(hidden, name)
         if source is not None and source[0] == loader.NODE_ID:

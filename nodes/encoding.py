@@ -39,7 +39,7 @@ def encode_media(
 def encode_joined(
     links: Sequence[data.Link], vae: Any, audio_vae: Any, note: Note
 ) -> tuple[data.Conditioning, Film]:
-    """The conditioning of several shots, and a film with a place for each."""
+    """Encodes several joined shots, and returns their conditioning and a film with a place for each."""
     shots = place_shots([(link.shot, link.overlap) for link in links])
     positive, film = encode_media(links[0].text, shots[0], vae, audio_vae, note)
     clips = [_last_clip(film, positive, awaits_ending=False)]

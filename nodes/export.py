@@ -34,7 +34,7 @@ def _chosen(name: str) -> Format:
 
 @contextmanager
 def _target(path: Path, format: Format) -> Iterator[Path]:
-    """Numbered frames get a folder of this name, which does not outlast a failure."""
+    """Yields the path to export to. Numbered frames get a new folder, which is removed if it stays empty."""
     if format is not NUMBERED:
         yield path
         return

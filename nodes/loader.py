@@ -20,11 +20,14 @@ VAE_SLOTS = {2: "video", 3: "audio"}
 
 
 class _LeftOutError(H3Error, AttributeError):
-    """An AttributeError too, since the host probes every output with `hasattr`."""
+    """The error for using a part set to none. An AttributeError too, since ComfyUI probes with `hasattr`."""
 
 
 class _LeftOut:
-    """A part set to none, which fails whatever node uses it. The host's own blocker would end as a success."""
+    """A placeholder for a loader output that is set to none, which fails any node that uses it.
+
+    ComfyUI's own blocker would end the run as a success.
+    """
 
     def __init__(self, name: str) -> None:
         self._message = f"H3 Loader's {name} is none. Pick a file there, or connect another loader here."

@@ -46,7 +46,7 @@ class Lora(io.ComfyNode):
 
     @classmethod
     def validate_inputs(cls, lora_name: str | None, time_embedding: str | None = None) -> bool | str:
-        """Checks the files before anything runs. A linked input is None here, and is checked later."""
+        """Checks the LoRA's files before anything runs. A linked input is None here, and is checked later."""
 
         def check() -> None:
             if lora_name is not None:
@@ -60,7 +60,10 @@ class Lora(io.ComfyNode):
     def fingerprint_inputs(
         cls, lora_name: str | None, time_embedding: str | None = NO_EMBEDDING, **_: Any
     ) -> object:
-        """A linked name, as from H3 Train, stands for the whole folder, so that the model can stay cached."""
+        """Fingerprints the LoRA's files for ComfyUI's cache.
+
+        A linked name, as from H3 Train, stands for the whole folder, so that the model can stay cached.
+        """
         names = lora_names() if lora_name is None or time_embedding is None else [lora_name, time_embedding]
         return fingerprint(lambda: [find_lora(name, "lora_name") for name in names if name != NO_EMBEDDING])
 

@@ -1,4 +1,4 @@
-"""The inputs that the nodes which take media share."""
+"""The inputs that the nodes for pictures, video and sound share: a mask, a start time and video_sound."""
 
 from collections.abc import Sequence
 
@@ -33,7 +33,7 @@ def video_sound_input() -> io.Input:
 
 
 def picked(given: Sequence[Media], start_time: float, video_sound: bool) -> tuple[list[Media], list[str]]:
-    """The parts that those inputs pick, and notes on them."""
+    """Applies a node's start_time and video_sound to its media, and returns the media with any notes."""
     parts = [
         part if isinstance(part, Picture) else starting_at(part, start_time, "start_time") for part in given
     ]

@@ -62,7 +62,7 @@ class Refine(io.ComfyNode):
 
     @classmethod
     def check_lazy_status(cls, positive: data.Conditioning | None, **_: Any) -> list[str]:
-        """After `samples`, so that the first sampler checks its model before the text encoder runs."""
+        """Asks for `positive` after `samples`, so the first sampler checks its model before text is encoded."""
         return next_missing(positive=positive)
 
     @classmethod
@@ -125,7 +125,10 @@ def _given_shots(positive: data.Conditioning) -> list[Refined]:
 
 
 def _canvas_of_clip(film: Film, shot: Shot, video: Tensor, scale: float, note: Note) -> Canvas:
-    """`video` is the clip's picture, or an enlargement of that, which keeps its size."""
+    """Returns the canvas at which a single clip is refined.
+
+    `video` is the clip's video latent, or an enlargement of that, which keeps its size.
+    """
     if video.ndim != 5 or video.shape[:2] != (1, VIDEO_CHANNELS):
         raise H3Error(
             f"The upscaled latent has shape {list(video.shape)}; H3's is [1, {VIDEO_CHANNELS}, T, h, w]."

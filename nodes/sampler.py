@@ -203,7 +203,7 @@ def _passes(
 
 
 def _say_now(hidden: Any, notes: Notes, line: str) -> None:
-    """Notes reach the node when it ends, which is too late to act on this one."""
+    """Shows a note on the node at once. Other notes appear when it ends, which is too late to act on."""
     notes.append(line)
     show_on_node(hidden.unique_id, line)
 

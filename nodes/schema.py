@@ -1,4 +1,4 @@
-"""What the nodes' definitions share."""
+"""Helpers that all the nodes share, for their schemas, input checks, caching and outputs."""
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -17,12 +17,12 @@ ShotSocket = io.Custom("H3PACK_SHOT")
 
 
 def schema(**definition: Any) -> io.Schema:
-    """A node's schema, marked as having an output so that the host sends a cached node's notes again."""
+    """Builds a node's schema, marked as having an output so that ComfyUI resends a cached node's notes."""
     return io.Schema(category=CATEGORY, has_intermediate_output=True, **definition)
 
 
 def verdict(check: Callable[[], object]) -> bool | str:
-    """A check's outcome as `validate_inputs` returns it, which refuses a prompt before anything runs."""
+    """Runs a check for `validate_inputs`, and returns True or the message that refuses the workflow early."""
     try:
         check()
     except H3Error as error:
@@ -31,7 +31,7 @@ def verdict(check: Callable[[], object]) -> bool | str:
 
 
 def fingerprint(find_files: Callable[[], Iterable[Path]], *names: object) -> object:
-    """For `fingerprint_inputs`: that of the files which these inputs name.
+    """Returns digests of the files that a node's inputs name, for `fingerprint_inputs` and ComfyUI's cache.
 
     A linked input is None there, and could name any file. A wrong name is for `execute` to report.
     """
@@ -42,12 +42,15 @@ def fingerprint(find_files: Callable[[], Iterable[Path]], *names: object) -> obj
 
 
 def next_missing(**inputs: object) -> list[str]:
-    """For `check_lazy_status`: one input at a time, so that a bad request fails before its weights load."""
+    """Names the next input for `check_lazy_status` to ask for.
+
+    One at a time, so that a bad request fails before its weights load.
+    """
     return [name for name, value in inputs.items() if value is None][:1]
 
 
 class Notes(list[str]):
-    """The notes of long work. Each is logged at once, since a cancel would otherwise lose it."""
+    """A list of notes that logs each as it is added, since cancelling long work would otherwise lose it."""
 
     def append(self, line: str) -> None:
         log(line)
@@ -55,7 +58,7 @@ class Notes(list[str]):
 
 
 def output(*values: Any, notes: Iterable[str] = ()) -> io.NodeOutput:
-    """A node's result. Its notes go to the log, to the node and to the prompt's history."""
+    """Builds a node's result. Its notes go to the log, to the node and to the prompt's history."""
     lines = list(notes)
     for line in () if isinstance(notes, Notes) else lines:
         log(line)

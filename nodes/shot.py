@@ -93,9 +93,10 @@ class Shot(io.ComfyNode):
 
     @classmethod
     def validate_inputs(cls, num_frames: int | None) -> bool | str:
-        """Checks the grid before anything runs. A linked input is None here, and is checked later.
+        """Checks that the frame count is 17k+5 before anything runs.
 
-        So is an untrained length: the host lists a refusal once for each input that is named here.
+        A linked input is None here, and is checked later. So is an untrained length, because ComfyUI lists a
+        refusal once for each input that is named here.
         """
         return num_frames is None or verdict(lambda: check_grid(num_frames))
 

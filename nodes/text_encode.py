@@ -23,7 +23,7 @@ class _Inputs(NamedTuple):
 
 
 def _encode_all(items: Sequence[_Inputs]) -> list[tuple[data.Conditioning, list[str]]]:
-    """This gives each item's conditioning and notes. Neighbours with one CLIP share a read of its weights."""
+    """Encodes each item to its conditioning and notes. Neighbours with one CLIP share a read of its weights."""
     results: list[tuple[data.Conditioning, list[str]]] = []
     for (clip, cache), alike in groupby(items, lambda item: (item.clip, item.cache)):
         asked, notes = [], []
@@ -65,7 +65,10 @@ class TextEncode(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, prompt: str | None = None, **_: object) -> object:
-        """A changed embedding runs the node again. A linked prompt is None here, and could name any."""
+        """Fingerprints the prompt's embedding files, so that the node runs again when one changes.
+
+        A linked prompt is None here, and could name any of them.
+        """
         embeddings = catalogue.embeddings()
         if prompt is None:
             return [path_identity(path, file_stamp) for path in embeddings.files().values()]

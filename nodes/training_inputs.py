@@ -1,4 +1,4 @@
-"""The inputs that H3 Train and H3 Fine-tune share, and what they make of them."""
+"""The inputs that H3 Train and H3 Fine-tune share, and the training request that is built from them."""
 
 from collections.abc import Sequence
 from dataclasses import Field, fields
@@ -26,7 +26,7 @@ def run_name_input(default: str) -> io.Input:
 
 
 def setting_inputs(kind: type[LoraSettings], names: Sequence[str], **options: Any) -> list[io.Input]:
-    """In the order of `names`, which saved workflows hold them in. The rest of each is the setting's own."""
+    """Builds node inputs from training settings, in the order of `names`, which saved workflows depend on."""
     settings = {setting.name: setting for setting in fields(kind)}
     return [_input(settings[name], **options) for name in names]
 

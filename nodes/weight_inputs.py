@@ -37,7 +37,7 @@ def part_inputs() -> list[io.Input]:
 
 
 def reading_inputs() -> list[io.Input]:
-    """The inputs for what a weight file cannot say for itself."""
+    """Returns the node inputs for what a weight file cannot say for itself: its tokenizer and its QKV order."""
     return [
         io.Combo.Input(
             "tokenizer",

@@ -1,1 +1,1 @@
-"""The only code that touches ComfyUI's internals."""
+"""The adapters between the pack and ComfyUI, "the host": the only code that touches its internals."""

@@ -1,4 +1,4 @@
-"""H3 Sampler's choice of attention, on any MODEL: ours takes it as it is, and others as the host's override."""
+"""Applying H3 Sampler's choice of attention: directly on our MODEL, and as ComfyUI's override on others."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -19,7 +19,7 @@ OVERRIDE, BLOCK_INDEX = "optimized_attention_override", "block_index"
 
 
 def attention_for(options: Mapping[str, Any]) -> Attend:
-    """For our network: H3 Sampler's choice, another node's override, the file's hint, or else the host's."""
+    """Returns our DiT's attention: H3 Sampler's choice, a node's override, the file's hint, or ComfyUI's."""
 
     def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         stop_if_cancelled()
@@ -34,12 +34,15 @@ def attention_for(options: Mapping[str, Any]) -> Attend:
 
 
 def unhinted(usual: Callable[..., Tensor], *given: Any, **options: Any) -> Tensor:
-    """An override that changes nothing. Like any other, it keeps a network from following its file's hints."""
+    """Runs the usual attention. As an override, it keeps a network from following its file's hints."""
     return usual(*given, **options)
 
 
 class ChosenVsa:
-    """FastH3's attention for one step of our network, which alone knows the rows of a context window."""
+    """FastH3's sparse attention (VSA), as chosen for one sampling step.
+
+    Our network adds it to the runtime, since it alone knows the rows of a context window.
+    """
 
     def __init__(self) -> None:
         self.is_used = False
@@ -62,7 +65,7 @@ class ChosenVsa:
 
 
 class ChosenAttention:
-    """One step's attention over `rows` rows. Another pack's code may bypass it, which `is_used` tells."""
+    """H3 Sampler's attention for one step of `rows` rows. `is_used` tells if another pack bypassed it."""
 
     def __init__(self, attend: Attend, rows: int, options: Mapping[str, Any]) -> None:
         self._attend, self._rows, self._earlier = attend, rows, options.get(OVERRIDE)

@@ -1,4 +1,4 @@
-"""What the stock network offers other nodes: the layout, and block patches with their arguments."""
+"""Running other packs' block patches, with the layout and arguments that the stock H3 network gives them."""
 
 from collections.abc import Mapping, Sequence
 from itertools import groupby
@@ -22,7 +22,7 @@ LAYOUT = "minimax_h3_layout"  # a transformer option
 
 
 def layout_of(payload: Options, text_rows: int, latents: Latents) -> Any:
-    """The host's own. It makes one for each run, but not for each context window."""
+    """Returns ComfyUI's layout of the packed sequence. It makes one for a run, but not for a context window."""
     signature = text_rows, *latents.video.shape[2:], latents.audio.shape[-1]
     layout = payload.get("layout")
     if layout is not None and layout.signature == signature:
@@ -31,7 +31,7 @@ def layout_of(payload: Options, text_rows: int, latents: Latents) -> Any:
 
 
 def patched_blocks(blocks: Sequence[nn.Module], options: Options) -> dict[int, Any]:
-    """The blocks that run another pack's code, each with its block patch if it has one."""
+    """Finds the DiT blocks that run another pack's code, each with its block patch if it has one."""
     patches = options.get("patches_replace", {}).get("dit", {})
     return {
         index: patches.get(("double_block", index))
@@ -41,7 +41,7 @@ def patched_blocks(blocks: Sequence[nn.Module], options: Options) -> dict[int, A
 
 
 class PatchedBlocks:
-    """Runs such blocks for one forward. The others never need the whole sequence in one tensor."""
+    """A runner of one forward's patched blocks, which alone need the whole sequence in one tensor."""
 
     def __init__(
         self, dit: DiT, packed: Packed, sigmas: Sigmas, like: Tensor, runtime: Runtime, options: Options
@@ -87,7 +87,7 @@ class PatchedBlocks:
 
 
 def _segments(layout: Any, roles: Tensor, device: torch.device) -> Segments:
-    """The text is cut wherever its tag changes."""
+    """Builds ComfyUI's modulation segments (start, stop, role). The text is cut wherever its tag changes."""
     (_, stop, _), *others = layout.segments
     segments: list[tuple[int, int, int | Tensor]] = []
     for role, run in groupby(range(stop), roles[:stop].tolist().__getitem__):

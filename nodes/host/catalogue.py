@@ -1,4 +1,4 @@
-"""The weights in the host's model folders, under the names that the loader offers."""
+"""Finding H3's weights in ComfyUI's model folders, under the names that H3 Loader offers."""
 
 from collections.abc import Iterator
 from functools import lru_cache
@@ -30,12 +30,12 @@ class Entry(NamedTuple):
 
     @property
     def extent(self) -> Path:
-        """All that opening it may read."""
+        """The file or checkpoint folder that covers all that loading these weights may read."""
         return self.checkpoint or self.path
 
 
 def entries(kind: Kind) -> dict[str, Entry]:
-    """The weights of this kind by name: single files first, then the parts of checkpoint folders."""
+    """Lists the weights of one kind by name: single files first, then the parts of checkpoint folders."""
     found: dict[str, Entry] = {}
     for name, path in _files(COMFY_FOLDERS[kind][0]):
         if _is_offered(path, kind, is_named_like_h3(name)):
@@ -49,7 +49,7 @@ def entries(kind: Kind) -> dict[str, Entry]:
 
 
 def find(kind: Kind, name: str) -> Entry:
-    """The entry of this name. Only listed ones count, so no name leads out of the host's folders."""
+    """Finds the weights that a loader's input names. Only listed names count, so none leads outside."""
     if kind is Kind.DIT and name == DEMO:
         return Entry(DEMO_MODEL / "transformer", DEMO_MODEL)
     if kind is Kind.DIT and name in TINY:
@@ -76,7 +76,7 @@ def tokenizers() -> dict[str, Path]:
 
 
 def _files(folder: str, endings: tuple[str, ...] = WEIGHT_SUFFIXES) -> Iterator[tuple[str, Path]]:
-    """The host's own list leaves out GGUF files."""
+    """Yields the name and path of each file in a ComfyUI model folder. ComfyUI's own list leaves out GGUF."""
     for root in folder_paths.get_folder_paths(folder):
         names, _ = folder_paths.recursive_search(root, excluded_dir_names=[".git", ".cache"])
         for name in sorted(names):
@@ -94,7 +94,10 @@ def _is_offered(path: Path, kind: Kind, has_h3s_name: bool) -> bool:
 
 @lru_cache(maxsize=1 << 15)  # the host asks for these lists several times in every prompt
 def _remembered_offer(path: Path, kind: Kind, has_h3s_name: bool, size: int, modified: int) -> bool:
-    """A file that may be H3's and cannot be used is offered too, so that picking it says why."""
+    """Says whether H3 Loader offers a weight file in its list.
+
+    A file that may be H3's and cannot be used is offered too, so that picking it says why.
+    """
     if has_h3s_name:
         return kind_of(path) in (kind, None)
     if not may_be(path, kind):

@@ -1,4 +1,4 @@
-"""The streaming text encoder as a CLIP. The host has no weights to move, and only makes room for its work."""
+"""Our streaming text encoder as a ComfyUI CLIP. ComfyUI has no weights to move, and only makes room for it."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
@@ -95,7 +95,7 @@ def is_ours(clip: Any) -> bool:
 
 
 def group_fits(clip: Any, group: Sequence[Mapping[str, QwenInputs]]) -> bool:
-    """This tells whether our CLIP has the memory to encode these tokenised prompts together."""
+    """Says whether our CLIP has the memory to encode a group of tokenised prompts together."""
     device, prompts = clip.patcher.load_device, [tokens[_TOKENS] for tokens in group]
     if device.type == "cpu":
         room = comfy.model_management.get_free_memory(device)
@@ -106,7 +106,7 @@ def group_fits(clip: Any, group: Sequence[Mapping[str, QwenInputs]]) -> bool:
 
 
 def encode_group(clip: Any, group: Sequence[Mapping[str, QwenInputs]]) -> list[Text]:
-    """This encodes tokenised prompts with one read of our CLIP's weights."""
+    """Encodes a group of tokenised prompts with one read of our CLIP's weights."""
     prompts = [tokens[_TOKENS] for tokens in group]
     joined = text_of(clip.encode_from_tokens_scheduled({_GROUP: prompts}))
     states = joined.states.split([len(shown.ids) for shown in prompts])

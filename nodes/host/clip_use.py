@@ -1,4 +1,4 @@
-"""Showing a prompt and its shot to any H3 CLIP, ours or stock."""
+"""Encoding a prompt and its shot's pictures with any H3 CLIP, ours or ComfyUI's stock one."""
 
 import re
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ _ANOTHER_MODEL = "The input clip has another model's text encoder. Connect H3's 
 
 
 class Asked(NamedTuple):
-    """This is a prompt to encode with its shot, and where the notes about it go."""
+    """A prompt to encode, with its shot and the callback that takes the notes about it."""
 
     prompt: str
     shot: Shot
@@ -41,7 +41,7 @@ class Asked(NamedTuple):
 
 
 def encode_prompts(clip: Any, asked: Sequence[Asked], store: Store | None) -> list[Conditioning]:
-    """This encodes each prompt. With our CLIP, as many as fit in memory share one read of the weights."""
+    """Encodes prompts with a CLIP. With ours, as many as fit in memory share one read of the weights."""
     if clip.apply_hooks_to_conds:
         raise H3Error(
             "The input clip carries hooks, which H3 Text Encode does not apply. Use a LoRA node instead."
@@ -61,7 +61,7 @@ def encode_prompts(clip: Any, asked: Sequence[Asked], store: Store | None) -> li
 
 @dataclass(frozen=True)
 class _ClipEncoder:
-    """This is a CLIP as a queue of prompts uses it. A stock one takes them one at a time."""
+    """An adapter that lets a `PromptQueue` encode with a CLIP. A stock CLIP takes one prompt at a time."""
 
     clip: Any
 
@@ -78,7 +78,7 @@ class _ClipEncoder:
 
 
 def token_notes(clip: Any, prompt: str) -> list[str]:
-    """Where a stock tokenizer reads the prompt's tags differently from the reference."""
+    """Returns warnings about the prompt's tags that a stock tokenizer reads differently from the reference."""
     if is_ours(clip):
         return []
     tags = dict.fromkeys(_TAG.findall(prompt))
@@ -95,7 +95,10 @@ def token_notes(clip: Any, prompt: str) -> list[str]:
 
 
 def _tokenize(clip: Any, prompt: str, items: list[dict[str, Any]]) -> Any:
-    """A stock CLIP gets its embeddings from us: an older one reads them as words, a newer one opens pickles."""
+    """Tokenises a prompt with any CLIP, and reads its embedding files itself for a stock one.
+
+    An older stock CLIP would read their names as words, and a newer one opens pickles.
+    """
     embeddings = catalogue.embeddings()
     pieces = list(split_prompt(prompt, embeddings))
     if is_ours(clip) or not any(isinstance(piece, EmbeddingName) for piece in pieces):
@@ -113,12 +116,12 @@ def _tokenize(clip: Any, prompt: str, items: list[dict[str, Any]]) -> Any:
 
 
 def _to_item(shown: Shown) -> dict[str, Any]:
-    """In the form that the stock reference node gives to a CLIP."""
+    """Converts a picture, video or sound into the item that ComfyUI's reference node gives to a CLIP."""
     if isinstance(shown, ShownVideo):
         return {"type": "video", "data": _as_batch(*shown.frames), "timestamps": list(shown.seconds)}
     return {"type": "audio"} if isinstance(shown, ShownSound) else {"type": "image", "data": _as_batch(shown)}
 
 
 def _as_batch(*images: Image) -> Tensor:
-    """[frames, height, width, 3] in 0 to 1."""
+    """Stacks pictures into a ComfyUI IMAGE: [frames, height, width, 3] in 0 to 1."""
     return torch.from_numpy(np.array(images)) / 255

@@ -1,4 +1,4 @@
-"""Our values in the stock H3 nodes' LATENT and CONDITIONING formats, and back."""
+"""Converting our films and conditions to the stock H3 nodes' LATENT and CONDITIONING formats, and back."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -33,7 +33,7 @@ _PLAN = "h3pack_plan"  # on a latent with more to be sampled than `samples`, whi
 
 
 class Link(NamedTuple):
-    """A shot of a film, from Text Encode."""
+    """One shot of a joined film: its conditioning from H3 Text Encode, and its overlap with the shot before."""
 
     text: Conditioning
     overlap: int  # with the shot before
@@ -44,20 +44,20 @@ class Link(NamedTuple):
 
 
 class Clip(NamedTuple):
-    """A clip that is to be sampled, with the conditioning that the host's model is shown for it."""
+    """A clip that is to be sampled, with the conditioning that ComfyUI's model is shown for it."""
 
     take: Take
     positive: Conditioning
 
 
 def to_latent(film: Film, positive: Conditioning | None = None) -> Latent:
-    """With the conditioning that it is to be sampled with, if any."""
+    """Wraps a film as a ComfyUI LATENT, tied to the conditioning that it is to be sampled with, if any."""
     plan = None if positive is None else plan_of(positive)
     return {"samples": NestedTensor(streams_of(film)), _FILM: film} | ({} if plan is None else {_PLAN: plan})
 
 
 def plan_of(conditioning: Conditioning) -> object:
-    """What ties it to its latent, where it is for an edit, a redone clip or several clips."""
+    """Returns the object that ties a conditioning to its latent, for an edit, a redo or several clips."""
     extras, shot = extras_of(conditioning), shot_of(conditioning)
     return extras.get(_TAKES) or extras.get(LINKS) or (shot and (shot.edit or shot.redo))
 
@@ -94,14 +94,14 @@ def _check_unchanged(whole: Conditioning, first: Conditioning, key: str) -> None
 
 
 def finished_film(latent: Latent) -> Film:
-    """For nodes that work on a result."""
+    """Returns the film in a LATENT, and refuses an edit, a redo or a joined film that is not yet sampled."""
     if _PLAN in latent:
         raise H3Error("This latent is still to be sampled. Take it from H3 Sampler, or from a latents file.")
     return to_film(latent)
 
 
 def to_film(latent: Latent) -> Film:
-    """A LATENT as a film. Other packs replace `samples` and keep the rest, so it has the last word."""
+    """Converts a LATENT to a film. Other packs replace `samples` and keep the rest, so `samples` wins."""
     samples = latent["samples"]
     if not getattr(samples, "is_nested", False) or len(samples.unbind()) != 2:
         raise H3Error(
@@ -122,7 +122,7 @@ def to_film(latent: Latent) -> Film:
 
 
 def masks_of(latent: Latent, latents: Latents) -> Masks:
-    """A LATENT's noise mask, stretched as the host's samplers do it. A lone mask is the picture's."""
+    """Returns a LATENT's noise masks, resized as ComfyUI's samplers do it. A lone mask is the picture's."""
     if (given := latent.get("noise_mask")) is None:
         return Masks()
     masks = given.unbind() if given.is_nested else [given]
@@ -133,7 +133,7 @@ def masks_of(latent: Latent, latents: Latents) -> Masks:
 
 
 def video_of(latent: Latent) -> torch.Tensor:
-    """A LATENT's video stream. Some upscalers hand back that alone."""
+    """Returns a LATENT's video stream. Some upscalers hand back that alone."""
     samples = latent["samples"]
     return plain(samples.unbind()[0] if getattr(samples, "is_nested", False) else samples)
 
@@ -179,7 +179,7 @@ def conditions_of(conditioning: Conditioning) -> list[Condition]:
 
 
 def with_conditions(conditioning: Conditioning, conditions: Sequence[Condition]) -> Conditioning:
-    """The conditioning with these conditions in place of its own."""
+    """Returns a copy of a conditioning, with the given keyframes and references in place of its own."""
     keyframes = [_keyframe(condition) for condition in conditions if condition.frame is not None]
     refs = [_reference(condition) for condition in conditions if condition.frame is None]
     media = {"minimax_keyframes": keyframes, "minimax_refs": refs}

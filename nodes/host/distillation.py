@@ -1,4 +1,4 @@
-"""What any H3 MODEL has of the distilled models' parts: per-step heads, gates and the host's sparse node."""
+"""Detecting distilled models' parts in any H3 MODEL: per-step heads, gates and ComfyUI's sparse node."""
 
 from contextlib import suppress
 from inspect import signature
@@ -20,7 +20,7 @@ _HEAD = "diffusion_model.final_layer.video_out.weight"
 
 
 def step_heads(model: Any) -> int:
-    """How many the model has once it is patched, by H3 LoRA or by the host's loaders."""
+    """Counts a MODEL's per-step output heads once it is patched, by H3 LoRA or by ComfyUI's loaders."""
     patches, backup = model.patches.get(_HEAD, []), model.backup.get(_HEAD)
     # Clones share the network, which may hold another one's patches.
     weight = model.model.diffusion_model.final_layer.video_out.weight if backup is None else backup.weight
@@ -29,7 +29,7 @@ def step_heads(model: Any) -> int:
 
 
 def host_takes_heads() -> bool:
-    """The same update taught its network to choose among them, and its LoRA loader to replace a head."""
+    """Says whether this ComfyUI supports per-step heads. Its network and LoRA loader got them in one update."""
     return "sample_sigmas" in signature(FinalLayer.forward).parameters
 
 
@@ -45,7 +45,7 @@ def check_heads(model: Any) -> None:
 
 
 def has_gates(model: Any, path: Path | None) -> bool:
-    """Whether it is FastH3. An older host loads that without its gates, and then only the file tells."""
+    """Says whether a MODEL has FastH3's gates. An older ComfyUI drops them, and then only the file tells."""
     attention = model.model.diffusion_model.blocks[0].attn
     if hasattr(attention, "to_gate_compress") or path is None:
         return getattr(attention, "to_gate_compress", None) is not None
@@ -55,7 +55,7 @@ def has_gates(model: Any, path: Path | None) -> bool:
 
 
 def sparse_node(model: Any) -> str | None:
-    """The method of the host's Model Sparse Attention node, if it is applied. Its callback holds its state."""
+    """Returns the method of a MODEL's Model Sparse Attention node, or None. Its callback holds its state."""
     for callback in reversed(model.get_callbacks(CallbacksMP.ON_CLEANUP, "block_sparse_attention")):
         for state in (cell.cell_contents for cell in getattr(callback, "__closure__", None) or ()):
             if hasattr(state, "vsa"):
@@ -64,6 +64,6 @@ def sparse_node(model: Any) -> str | None:
 
 
 def _replacements(model: Any) -> list[int]:
-    """The outputs of each weight that the host's patches put in the head's place."""
+    """Returns the output size of each weight that ComfyUI's patches put in place of the video head."""
     changes = (patch[1] for patch in model.patches.get(_HEAD, []))
     return [len(change[1][0]) for change in changes if isinstance(change, tuple) and change[0:1] == ("set",)]

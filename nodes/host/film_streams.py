@@ -1,7 +1,7 @@
-"""A film's latents as other nodes find them in a LATENT.
+"""Latent tensors that remember their whole film, for the LATENT that other nodes get.
 
-That holds one clip, the film's last, and a node such as VAE Decode hands a VAE nothing but the bare tensor. So
-the tensor itself knows its film: our VAEs decode all of it, and whatever else computes with it gets a warning.
+A LATENT holds one clip, the film's last, and a node such as VAE Decode hands a VAE only the bare tensor. So the
+tensor itself knows its film: our VAEs decode all of it, and whatever else computes with it gets a warning.
 """
 
 import logging
@@ -39,14 +39,14 @@ class FilmStream(Tensor):
         return result
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """Saved by another pack, it is an ordinary tensor."""
+        """Pickles the latent as an ordinary tensor, for when another pack saves it."""
         return self.plain.__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: object) -> Tensor:
         return _known(self.plain.clone(), self.film, self.warned)
 
     def warn(self) -> None:
-        """Once for each run of a node."""
+        """Warns that the running node gets only the last part of the film, once for each run of a node."""
         if (running := get_executing_context()) in self.warned:
             return
         self.warned.add(running)
@@ -64,7 +64,7 @@ class FilmStream(Tensor):
 
 
 def streams_of(film: Film) -> tuple[Tensor, ...]:
-    """The last clip's picture and sound, which know of the film if there is more to it."""
+    """Returns the last clip's video and audio latents, which remember the film if there is more to it."""
     if len(film.segments) == 1 and film.footage is None:
         return tuple(film.latents)
     warned: set[object] = set()
@@ -72,7 +72,7 @@ def streams_of(film: Film) -> tuple[Tensor, ...]:
 
 
 def plain(stream: Tensor) -> Tensor:
-    """For our own nodes, which know of the film."""
+    """Unwraps a latent that remembers its film, so that our own nodes can use it without a warning."""
     return stream.plain if isinstance(stream, FilmStream) else stream
 
 

@@ -1,4 +1,4 @@
-"""What a node can learn of the prompt that it is part of."""
+"""Following a workflow's links, so that a node can learn what feeds it before those nodes run."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,7 +13,7 @@ from . import catalogue
 
 
 def source_of(hidden: Any, name: str) -> tuple[str, int] | None:
-    """The class and output slot of the node that feeds this input."""
+    """Returns the class and output slot of the node that feeds one of this node's inputs."""
     link = (hidden.prompt or {}).get(hidden.unique_id, {}).get("inputs", {}).get(name)
     if not isinstance(link, list) or link[0] not in hidden.prompt:
         return None
@@ -21,7 +21,7 @@ def source_of(hidden: Any, name: str) -> tuple[str, int] | None:
 
 
 def model_file(hidden: Any) -> Path | None:
-    """The diffusion model behind this node's `model`, where the links alone tell."""
+    """Returns the path of the diffusion model behind this node's `model`, where the links alone tell."""
     chain = _chain(hidden, lambda name: name == "model" or ("model" in name and name != "model_patch"))
     if not chain or any("ControlNet" in node["class_type"] for node in chain):  # that suits either partition
         return None
@@ -36,7 +36,7 @@ def model_file(hidden: Any) -> Path | None:
 
 
 def has_references(hidden: Any) -> bool | None:
-    """Whether the shot behind this node's `positive` has any. None if another pack's node comes between."""
+    """Says whether the shot behind `positive` has references. None if another pack's node comes between."""
     kinds = [node["class_type"] for node in _chain(hidden, {"positive", "text", "shot"}.__contains__)]
     if kinds[-1:] != ["H3PackShot"] or not all(kind.startswith("H3Pack") for kind in kinds):
         return None
@@ -44,7 +44,7 @@ def has_references(hidden: Any) -> bool | None:
 
 
 def _chain(hidden: Any, is_followed: Callable[[str], bool]) -> list[dict[str, Any]]:
-    """This node and those upstream of it, for as long as each has exactly one link to follow."""
+    """Returns a node and those upstream of it, for as long as each has exactly one link to follow."""
     chain: list[dict[str, Any]] = []
     prompt, sources = hidden.prompt or {}, [hidden.unique_id]
     while len(sources) == 1 and sources[0] in prompt and len(chain) < len(prompt):

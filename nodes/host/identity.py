@@ -1,4 +1,4 @@
-"""What a MODEL or CLIP is, in a form that outlasts the server. The host's own ids change at every load."""
+"""Digests of a MODEL or CLIP that outlast a restart of the server. ComfyUI's own ids change at every load."""
 
 import time
 import uuid
@@ -33,7 +33,7 @@ def remember_weights(patcher: Any, identity: str) -> None:
 
 
 def patcher_identity(patcher: Any, note: Note = no_notes) -> str:
-    """A digest of a MODEL or CLIP with its patches. If they cannot be identified, only this object matches."""
+    """Hashes a MODEL or CLIP with its patches. If they cannot be identified, only this object matches."""
     try:
         return digest(_host(), _weights_identity(patcher), _patches_identity(patcher), _options(patcher))
     except (Unidentifiable, OSError):
@@ -43,7 +43,7 @@ def patcher_identity(patcher: Any, note: Note = no_notes) -> str:
 
 
 def _host() -> object:
-    """Its version, and the settings that change its arithmetic."""
+    """Returns ComfyUI's version, and those of its settings that change its arithmetic."""
     fast = sorted(str(feature) for feature in args.fast or ())
     return comfyui_version.__version__, _attention_name(attention.optimized_attention), fast
 
@@ -63,7 +63,7 @@ def _weights_identity(patcher: Any) -> str:
 
 
 def _patches_identity(patcher: Any) -> str:
-    """Remembered, because a LoRA is gigabytes to read."""
+    """Hashes a model's patches and LoRAs. The result is cached, because a LoRA is gigabytes to read."""
     injections = dict(patcher.injections)
     ours = injections.pop(LORA_INJECTION, ())
     at_use = [wrapper for wrappers in patcher.weight_wrapper_patches.values() for wrapper in wrappers]
@@ -98,7 +98,7 @@ def _options(patcher: Any) -> object:
 
 
 def _override_name(override: Any) -> str:
-    """The host wraps one of its own attention functions in a closure."""
+    """Returns the name of the attention function inside ComfyUI's override, which is a closure."""
     if getattr(override, "__module__", None) != "comfy.model_patcher" or len(override.__closure__ or ()) != 1:
         raise Unidentifiable("attention")
     return _attention_name(override.__closure__[0].cell_contents)

@@ -1,4 +1,4 @@
-"""Preparing a host layer: its weight is cast, fetched and patched once, however many chunks use it."""
+"""Preparing a ComfyUI layer: its weight is cast, fetched and patched once, however many chunks use it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -25,7 +25,7 @@ from .watching import stop_if_cancelled
 
 @contextmanager
 def prepare_hosted(layer: Any, like: Tensor) -> Iterator[Prepared]:
-    """Prepares a host layer. Several may be prepared at once, which the host's own layers never are."""
+    """Readies a ComfyUI layer's weight on the device. Unlike in ComfyUI, several may be ready at once."""
     if not _can_prepare(layer):
         yield PreparedModule(layer)
         return
@@ -45,7 +45,7 @@ def prepare_hosted(layer: Any, like: Tensor) -> Iterator[Prepared]:
 
 
 class RawWeights(NamedTuple):
-    """A layer's tensors as the host stores them."""
+    """A layer's weight and bias as ComfyUI stores them, before any cast or move."""
 
     weight: Any
     bias: Tensor | None
@@ -68,13 +68,13 @@ class RawWeights(NamedTuple):
 
 
 def is_offloaded(layer: Any, device: torch.device) -> bool:
-    """Whether it waits in RAM, and the host would do no more than copy it: no patch, and no dynamic VRAM."""
+    """Says whether a layer waits in RAM and needs only a copy to the device: no patch, and no dynamic VRAM."""
     is_plain = _can_prepare(layer) and not (layer.weight_function or layer.bias_function or _is_dynamic(layer))
     return is_plain and layer.weight.device.type != device.type
 
 
 def has_kernels(device: torch.device) -> bool:
-    """A CPU multiplies in float32 many times faster than in any quantised format. MPS has no int8 product."""
+    """Says whether quantised kernels suit a device. A CPU is far faster in float32, and MPS has no int8."""
     return device.type not in ("cpu", "mps")
 
 
@@ -89,7 +89,7 @@ def format_of(layer: Any) -> Format | None:
 
 
 def kernel_obstacle(layer: Any, device: torch.device, dtype: torch.dtype) -> Obstacle:
-    """Why its weight is multiplied as ordinary numbers, if it is. No card multiplies two e5m2 matrices."""
+    """Says why a layer cannot use a quantised kernel, or None if it can. No GPU multiplies e5m2 by e5m2."""
     format = format_of(layer)
     if format is None or format.name == FP8_E5M2 or getattr(layer, "_full_precision_mm", False):
         return "ComfyUI does not multiply in this format here"
@@ -103,20 +103,20 @@ def kernel_obstacle(layer: Any, device: torch.device, dtype: torch.dtype) -> Obs
 
 
 def gives_rows(layer: Any, like: Tensor) -> bool:
-    """Whether, once prepared, it computes some of its outputs for less than all of them."""
+    """Says whether a prepared layer can compute some of its outputs at less cost than all of them."""
     return _can_prepare(layer) and bool(
         kernel_obstacle(layer, like.device, like.dtype) or _kernel(format_of(layer))
     )
 
 
 def needs_preparing(layer: Any, like: Tensor) -> bool:
-    """Whether the layer's own forward would reach an int8 product that this device lacks."""
+    """Says whether a layer's own forward would reach an int8 product that this device lacks."""
     is_integer = (format := format_of(layer)) is not None and format.encoding.is_integer
     return is_integer and not like.is_cpu and bool(kernel_obstacle(layer, like.device, like.dtype))
 
 
 def _is_dynamic(layer: nn.Module) -> bool:
-    """Whether dynamic VRAM manages its weights."""
+    """Says whether ComfyUI's dynamic VRAM manages a layer's weights."""
     return hasattr(layer, "_v")
 
 
@@ -151,7 +151,10 @@ def _prepared(layer: Any, weight: Any, bias: Tensor | None) -> Prepared:
 
 
 def _as_ours(format: Format, weight: Any, input_scale: Tensor | None) -> Quantised:
-    """The same storage. Slicing the host's tensor would dequantise it."""
+    """Wraps ComfyUI's quantised weight as our `Quantised`, on the same storage.
+
+    Slicing ComfyUI's own tensor would dequantise it.
+    """
     ours = own_weight(weight) or assemble(format, weight.state_dict("weight"))
     if format.name != FP8:
         return ours
@@ -160,7 +163,7 @@ def _as_ours(format: Format, weight: Any, input_scale: Tensor | None) -> Quantis
 
 
 class _CancellableNorm(PreparedNorm):
-    """Every chunk of a block starts at a norm, so a cancel acts within one."""
+    """A norm that first checks for a cancel. Every chunk of a block starts at a norm, so a cancel is quick."""
 
     def __call__(self, x: Tensor, rows: Sequence[slice] | None = None) -> Tensor:
         stop_if_cancelled()

@@ -1,4 +1,4 @@
-"""Doing a node's work for a whole list at once, though the host runs the node for one item at a time.
+"""Doing a node's work for a whole list at once, though ComfyUI runs the node for one item at a time.
 
 The host asks `check_lazy_status` about every item before it executes the first, so the node can learn the
 list there. `is_input_list` would do too, but it changes the node's sockets, and one blocked item blocks all.
@@ -14,7 +14,7 @@ Result = TypeVar("Result")
 
 
 class ListAhead(Generic[Item, Result]):
-    """This gathers the items of the node that is about to run, and gives each run its own result."""
+    """A helper that gathers a node's list items, does their work at once, and gives each run its own result."""
 
     def __init__(self, work: Callable[[Sequence[Item]], list[Result]]) -> None:
         self._work = work

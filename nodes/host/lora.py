@@ -1,4 +1,4 @@
-"""A LoRA on a MODEL: beside the weights of our network, or merged into those of any other."""
+"""Applying a LoRA to a MODEL: beside the weights of our network, or merged into those of any other."""
 
 import weakref
 from pathlib import Path
@@ -31,7 +31,7 @@ def lora_names() -> list[str]:
 
 
 def find_lora(name: str, input_name: str) -> Path:
-    """A LoRA's path, by a name with either slash. Only listed ones count, so none leads out of the folder."""
+    """Finds a LoRA's path by its name, with either slash. Only listed names count, so none leads outside."""
     listed = {entry.replace("\\", "/"): entry for entry in lora_names()}.get(name.replace("\\", "/"))
     path = None if listed is None else folder_paths.get_full_path("loras", listed)
     if path is None:
@@ -42,7 +42,7 @@ def find_lora(name: str, input_name: str) -> Path:
 
 
 def apply_lora(model: Any, choice: LoraChoice) -> tuple[Any, list[str]]:
-    """A clone of `model` with the LoRA, and the notes for the user."""
+    """Returns a clone of a MODEL with a LoRA applied, and the notes for the user."""
     check_is_h3(model)
     dit = model.model.diffusion_model
     lora = fit_lora(choice, Base.of(dit))
@@ -65,7 +65,7 @@ def apply_lora(model: Any, choice: LoraChoice) -> tuple[Any, list[str]]:
 
 
 class _Injection(PatcherInjection):
-    """Carries a MODEL's whole stack."""
+    """A ComfyUI injection that carries a MODEL's whole stack of LoRAs."""
 
     def __init__(self, adapters: tuple[Adapter, ...]) -> None:
         super().__init__(inject=_follow_running_model, eject=lambda patcher: None)
@@ -78,7 +78,7 @@ def _adapters_of(patcher: Any) -> tuple[Adapter, ...]:
 
 
 def _follow_running_model(patcher: Any) -> None:
-    """Has the network, which all clones share, take its LoRAs from whichever clone is sampling.
+    """Makes the network, which all clones share, take its LoRAs from whichever clone is sampling.
 
     Injecting and ejecting cannot be trusted to say that. A clone inherits `is_injected`, and then injects
     when it is merely patched, and ejects when it is collected, whichever MODEL is loaded.
@@ -141,7 +141,10 @@ class _Sampling(comfy.model_sampling.ModelSamplingAV, comfy.model_sampling.CONST
 
 
 def _set_turbo(model: Any, name: str, turbo: Turbo) -> list[str]:
-    """Stock samplers read the shifts from `model_sampling`, and the network reads them from its options."""
+    """Sets a turbo LoRA's steps and shifts on a MODEL, and returns notes on any that it replaces.
+
+    Stock samplers read the shifts from `model_sampling`, and the network reads them from its options.
+    """
     steps, shifts, notes = turbo_steps(model), shifts_of(model), []
     if steps is not None:
         notes = disagreement(name, turbo, Turbo(steps, shifts))

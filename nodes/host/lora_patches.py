@@ -19,7 +19,7 @@ class _WeightPatch(WeightAdapterBase):
     name = "h3pack"
 
     def __init__(self, loaded_keys: set[str], weights: tuple[Patch, tuple[int, ...] | None]) -> None:
-        """`weights` has the shape that it leaves, if it adds rows. The host copies a patch by these two."""
+        """Stores a patch, with the weight's new shape if it adds rows. ComfyUI copies it by these arguments."""
         self.loaded_keys, self.weights = loaded_keys, weights
 
     def calculate_shape(self, key: str) -> tuple[int, ...] | None:
@@ -35,12 +35,15 @@ class _BiasPatch(_WeightPatch):
 
 
 def _written(old: Tensor, new: Tensor) -> Tensor:
-    """In place where it fits, as the host's own patches are."""
+    """Writes a patched tensor over the old one, in place where it fits, as ComfyUI's own patches do."""
     return old.copy_(new) if old.shape == new.shape else new.to(old.dtype)
 
 
 def host_patches(adapter: Adapter, dit: nn.Module) -> dict[str, Any]:
-    """By the key of the weight or bias. The host's own LoRA would skip a head that has grown per step."""
+    """Converts a LoRA to ComfyUI's patches, by the key of each weight or bias.
+
+    ComfyUI's own LoRA loader would skip an output head that has grown per step.
+    """
     plain = {
         layer: change
         for layer, change in adapter.items()

@@ -1,4 +1,4 @@
-"""The host's IMAGE, MASK, VIDEO and AUDIO as the core's media."""
+"""Converting ComfyUI's IMAGE, MASK, VIDEO and AUDIO to the core's pictures, videos and sound tracks."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -22,7 +22,7 @@ _FILE_FIELD = "_VideoFromFile__"  # the host has no public way to ask for a file
 
 
 def count_pictures(image: Tensor | None, mask: Tensor | None, name: str) -> int:
-    """Checks the batch and its mask from their shapes alone."""
+    """Counts the pictures of an IMAGE batch. Refuses a bad shape, or a mask without a picture."""
     if image is None:
         if mask is not None:
             raise H3Error(f"{name} has a mask but no picture. Connect the picture that the mask is for.")
@@ -34,7 +34,7 @@ def count_pictures(image: Tensor | None, mask: Tensor | None, name: str) -> int:
 
 
 def to_picture(image: Tensor, mask: Tensor | None, index: int, name: str) -> Picture:
-    """One picture of an IMAGE batch. In a MASK, 1 is transparent."""
+    """Converts one image of an IMAGE batch, with its mask, to a `Picture`. In a MASK, 1 is transparent."""
     pixels = image[index].detach().float().cpu().numpy()
     if mask is None or not mask.any():  # for an opaque picture, Load Image gives 64×64 zeros
         return picture_from_array(pixels, name)
@@ -63,7 +63,7 @@ def to_clip(image: Tensor, mask: Tensor | None, rate: Fraction, name: str, track
 
 
 def to_video(video: Any, name: str) -> Media:
-    """A file is read by us, a frame at a time, unless it carries an edit that only the host can apply."""
+    """Converts a VIDEO to our media. We stream its file, unless it has an edit that only ComfyUI can apply."""
     edits: dict[str, Any] = {
         field.removeprefix(_FILE_FIELD): value
         for field, value in getattr(video, "__dict__", {}).items()

@@ -1,4 +1,4 @@
-"""A DiT checkpoint as a MODEL that the host places, offloads and patches like its own."""
+"""Loading a DiT checkpoint as a MODEL that ComfyUI places, offloads and patches like its own."""
 
 import inspect
 import math
@@ -59,7 +59,7 @@ class Model(comfy.model_base.MiniMaxH3):
     def memory_required(
         self, input_shape: Sequence[int], cond_shapes: Mapping[str, Any] | None = None
     ) -> float:
-        """The working memory of a forward. `input_shape` is [batch, 1, values of both streams]."""
+        """Estimates a forward's working memory in bytes. `input_shape` is [batch, 1, both streams' values]."""
         if _EXTRA_ROWS not in (cond_shapes or {}) and input_shape[0] > 1:
             return math.inf  # the host asks whether it may batch prompts, and H3 takes one at a time
         extra_rows, text_rows = max((cond_shapes or {}).get(_EXTRA_ROWS, [[0, 0]]))
@@ -71,7 +71,7 @@ class Model(comfy.model_base.MiniMaxH3):
         return max(own, self.diffusion_model.tuning.wanted_bytes(rows, dtype))
 
     def state_dict_for_saving(self, unet_state_dict: dict[str, Tensor], *args: Any, **kwargs: Any) -> Any:
-        """For Model Save, which has just loaded the MODEL that it saves."""
+        """Returns the weights for ComfyUI's Model Save node, which has just loaded the MODEL that it saves."""
         if any(map(own_weight, self.parameters())):
             raise H3Error(
                 f"This ComfyUI cannot save a model in the format of {self.part.weights.path.name}. "
@@ -92,7 +92,7 @@ class Model(comfy.model_base.MiniMaxH3):
 
 
 class _Layers:
-    """The host's layers, except that its quantised set would narrow our float32 ones to the compute dtype."""
+    """A factory of ComfyUI's layers that keeps our float32 ones, which its quantised set would narrow."""
 
     def __init__(self, operations: Any, dtype: torch.dtype) -> None:
         self._operations, self._dtype = operations, dtype
@@ -104,7 +104,7 @@ class _Layers:
 
 
 def _preparing(executor: Any, patcher: Any, *given: Any, **named: Any) -> Any:
-    """Tells the `Model` what only its patcher knows: the patches before it loads, and the room left after."""
+    """Wraps ComfyUI's loading, to tell our `Model` of its block patches before, and of the room left after."""
     replaced = [name for name in patcher.object_patches if name.startswith("diffusion_model.blocks.")]
     patches = patcher.model_options["transformer_options"].get("patches_replace", {}).get("dit")
     patcher.model.has_block_patches = bool(replaced or patches)
@@ -150,14 +150,17 @@ def load_model(part: DiTPart, disable_dynamic: bool = False) -> Any:
 
 
 def _storage_options(mapped: Mapping[str, Tensor]) -> dict[str, bool]:
-    """Later hosts decide for each model whether to page from its disk, by --fast-disk or the disk's speed."""
+    """Returns the patcher option that says whether to page a model's weights from disk.
+
+    Later versions of ComfyUI decide that for each model, by --fast-disk or the disk's speed.
+    """
     if "fast_disk" not in inspect.signature(comfy.model_patcher.ModelPatcher).parameters:
         return {}
     return {"fast_disk": import_module("comfy.storage").state_dict_fast_disk(mapped)}
 
 
 def _dtypes(weights: Mapping[str, Tensor], is_quantised: bool, device: torch.device) -> tuple[torch.dtype, Any]:
-    """How weights are stored, and what they are cast to at use, if anything."""
+    """Returns the dtype that the DiT's weights are stored in, and the one they are cast to at use, if any."""
     stored = comfy.model_management.unet_dtype(
         model_params=comfy.utils.calculate_parameters(weights),
         supported_dtypes=_DTYPES,

@@ -1,4 +1,4 @@
-"""What can be told of any H3 MODEL, ours or another loader's, without running it."""
+"""Reading facts about any H3 MODEL, ours or another loader's, without running it."""
 
 from collections.abc import Sequence
 from inspect import signature
@@ -36,12 +36,12 @@ def check_is_h3(model: Any) -> None:
 
 
 def takes_masks(model: Any) -> bool:
-    """Whether the network in this `BaseModel` gives each row its own timestep. An older one ignores masks."""
+    """Says whether a `BaseModel` takes noise masks, with a timestep for each row. Older ones ignore them."""
     return MASK_ARGUMENTS[1] in signature(type(model.diffusion_model).forward).parameters
 
 
 def has_controlnet(model: Any) -> bool:
-    """Whether the Fun ControlNet is applied, which runs on Ref2VA with or without references."""
+    """Says whether a MODEL has the Fun ControlNet, which runs on Ref2VA with or without references."""
     patches = model.model_options["transformer_options"].get("patches_replace", {}).get("dit", {})
     for patch in patches.values():
         while patch is not None and "FunControl" not in type(patch).__name__:
@@ -57,17 +57,17 @@ def shifts_of(model: Any) -> Shifts:
 
 
 def turbo_steps(model: Any) -> int | None:
-    """The steps that a turbo LoRA on this model was made for."""
+    """Returns the number of steps that a turbo LoRA on the MODEL was made for, or None."""
     return model.get_attachment(TURBO_STEPS)
 
 
 def loras_of(model: Any) -> tuple[Sequence[object], ...]:
-    """The name and strength of each that H3 LoRA applied."""
+    """Returns the name and strength of each LoRA that H3 LoRA applied to a MODEL."""
     return model.get_attachment(LORA_NAMES) or ()
 
 
 def has_merged_patches(model: Any) -> bool:
-    """Whether the host merges LoRAs into its weights."""
+    """Says whether ComfyUI merges any LoRAs into a MODEL's weights."""
     return bool(model.patches)
 
 
@@ -92,7 +92,7 @@ def source_file(model: Any) -> Path | None:
 
 
 def setup_of(model: Any) -> Setup:
-    """What the model's fast paths depend on. The host merges other loaders' LoRAs, so only ours count."""
+    """Gathers what a MODEL's fast paths depend on. ComfyUI merges other loaders' LoRAs, so only ours count."""
     block, device = model.model.diffusion_model.blocks[0], model.load_device
     dtype, format = model.model.get_dtype_inference(), format_of(block.mlp.fc1)
     obstacle = None if format is None else kernel_obstacle(block.mlp.fc1, device, dtype)
@@ -112,7 +112,7 @@ def setup_of(model: Any) -> Setup:
 
 
 def _hints_of(model: Any) -> Hints:
-    """The attention that the model's file names for each block, unless another node overrides all of it."""
+    """Returns the attention that a model's file names for each block, unless another node overrides it all."""
     network = model.model.diffusion_model
     if OVERRIDE in model.model_options["transformer_options"]:
         return ()
@@ -124,12 +124,12 @@ def _hints_of(model: Any) -> Hints:
 
 
 def chunking_of(model: Any) -> str | None:
-    """How our network cut up its last forward, where it had a choice."""
+    """Describes the chunking that our network used in its last forward, or returns None if it had no choice."""
     return model.model.diffusion_model.tuning.summary if isinstance(model.model, Model) else None
 
 
 def residency_of(model: Any) -> str:
-    """How many blocks of a loaded model are on the device, roughly: the host places layers, not blocks."""
+    """Describes how many blocks of a model are on the device, roughly: ComfyUI places layers, not blocks."""
     depth = len(model.model.diffusion_model.blocks)
     resident = min(depth, round(depth * model.loaded_size() / model.model_size()))
     return f"{'about ' if 0 < resident < depth else ''}{resident} of {depth} blocks resident"

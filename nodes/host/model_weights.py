@@ -1,4 +1,4 @@
-"""A DiT's weights as the host's layers load them, with as little as possible copied into RAM."""
+"""Reading a DiT's weights for ComfyUI's layers, with as little as possible copied into RAM."""
 
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ class HostWeights(NamedTuple):
 
 
 def read_weights(part: DiTPart) -> HostWeights:
-    """The host maps safetensors files itself, so that its memory manager can page from them."""
+    """Reads a DiT's weights. ComfyUI maps safetensors files itself, so that it can page from them."""
     weights = part.weights
     mapped: dict[str, Tensor] = {}
     for path in [] if weights.files.is_gguf else weights.files.paths:

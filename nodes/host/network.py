@@ -1,4 +1,4 @@
-"""Our DiT as the host's `diffusion_model`."""
+"""Our DiT, adapted to be the `diffusion_model` inside a ComfyUI MODEL."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -46,7 +46,7 @@ _USE_STOCK = "load the model with ComfyUI's Load Diffusion Model; the other H3 P
 
 
 class _StockClass(MiniMaxH3Model):
-    """Nodes tell an H3 network by this class. None of its layers is built, and its forward never runs."""
+    """An empty base class by which other nodes recognise an H3 network. It builds no layers, and never runs."""
 
     patch_size, latents_dim, audio_latents_dim = (1, PATCH, PATCH), VIDEO_CHANNELS, AUDIO_CHANNELS
 
@@ -67,7 +67,7 @@ class Hosted(DiT, _StockClass):
         give_stock_forms(self.blocks, None if config.is_pruned else self.time_embedder)
 
     def preprocess_text_embeds(self, states: Tensor) -> Tensor:
-        """The host calls this once before it samples, with its patches in place."""
+        """Runs the text refiner on a prompt. ComfyUI calls this once before sampling, with patches in place."""
         self._refuse_foreign_forwards()
         if states.shape[-1] != self.config.text_dim:
             raise H3Error(
@@ -87,7 +87,7 @@ class Hosted(DiT, _StockClass):
         audio_denoise_mask: Tensor | None = None,
         **extra: Any,
     ) -> list[Tensor]:
-        """The host's forward. Its wrappers see the sound as it is, and the velocity before any mask."""
+        """Runs the DiT for ComfyUI. Wrappers see the sound unscaled, and the velocity before any mask."""
         if len(x) != 2:
             raise H3Error("This latent has no sound, which H3 needs. Use an H3 latent, or update ComfyUI.")
         sigmas = read_sigmas(timestep, transformer_options, self.shifts)
@@ -113,7 +113,7 @@ class Hosted(DiT, _StockClass):
         minimax_payload: Options,
         **extra: Any,
     ) -> list[Tensor]:
-        """The host's velocity points towards the noise. Like the stock network, this takes any size."""
+        """Returns the velocity with ComfyUI's sign, towards the noise. As in stock H3, any size is taken."""
         options, payload, shape = transformer_options, minimax_payload, x[0].shape
         if shape[0] != 1:
             raise H3Error(f"The latent is a batch of {shape[0]} clips. H3 makes one at a time: queue each.")
@@ -167,7 +167,7 @@ class Hosted(DiT, _StockClass):
         return add_loras(runtime, self, self.adapters(), like.device, bool(options.get(MERGE_LORAS)))
 
     def _refuse_foreign_forwards(self) -> None:
-        """Outside the blocks, our modules are not called as the stock ones are."""
+        """Refuses a patch that replaces a forward outside the blocks, where our calls differ from stock's."""
         outside = ((name, module) for name, module in self.named_modules() if not name.startswith("blocks."))
         methods = [
             (f"{name}.forward", module.forward) for name, module in outside if name and any(module.children())
@@ -182,7 +182,7 @@ class Hosted(DiT, _StockClass):
 
 
 class _HostRun:
-    """One forward's use of the host's weights, and of other packs' patches."""
+    """The state of one forward under ComfyUI: it fetches the weights, and runs other packs' block patches."""
 
     patched: PatchedBlocks
 

@@ -1,4 +1,4 @@
-"""Weight formats that the host lacks, such as GGUF's, as quantised tensors that it can place and offload."""
+"""Weight formats that ComfyUI lacks, such as GGUF's, as quantised tensors that it can place and offload."""
 
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -29,7 +29,7 @@ def as_host_tensor(weight: Quantised, dtype: torch.dtype) -> Tensor:
 
 
 def own_weight(tensor: Any) -> Quantised | None:
-    """The reverse of `as_host_tensor`. None for any other tensor."""
+    """Returns our quantised weight from a tensor that `as_host_tensor` made, and None for any other."""
     is_ours = isinstance(tensor, QuantizedTensor) and tensor._layout_cls == _LAYOUT
     return _quantised(tensor._qdata, tensor._params) if is_ours else None
 
@@ -70,12 +70,15 @@ class _Layout(QuantizedLayout):
 
     @classmethod
     def state_dict_tensors(cls, qdata: Tensor, params: Any) -> dict[str, Tensor]:
-        """From these the host learns the layer's size."""
+        """Returns a quantised weight's stored tensors, from which ComfyUI learns the layer's size."""
         return {"": qdata} | {f"_{name}": getattr(params, name) for name in params._tensor_fields()}
 
 
 class PatchingAtUse(comfy.model_patcher.ModelPatcher):
-    """The host would merge a patch and quantise again. Here it is added whenever the weight is dequantised."""
+    """A model patcher that adds a patch each time a weight in one of our own formats is dequantised.
+
+    ComfyUI's own would merge the patch and quantise again.
+    """
 
     def add_patches(self, *args: Any, **kwargs: Any) -> list[Any]:
         accepted = super().add_patches(*args, **kwargs)
@@ -90,4 +93,4 @@ class PatchingAtUse(comfy.model_patcher.ModelPatcher):
 
 
 class PatchAtUse(comfy.model_patcher.LowVramPatch):
-    """A weight wrapper that is no other pack's code: it holds nothing but its `patches`."""
+    """A weight wrapper that applies its `patches` at each use. It holds no other pack's code."""

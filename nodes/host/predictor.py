@@ -1,4 +1,4 @@
-"""One step of a host's MODEL as the `predict` of our denoise loop.
+"""One step of a ComfyUI MODEL, wrapped as the `predict` function of our denoise loop.
 
 The host rounds a latent to bfloat16 on its way to the network, and the velocity on its way back. So a
 wrapper swaps our float32 latents in and takes the velocity straight out. Where a patch changed the
@@ -85,12 +85,12 @@ class Predictor:
         return Latents(*velocity).to("cpu")
 
     def _is_rounding(self, difference: Tensor, size: Tensor) -> bool:
-        """Whether a few roundings in the model's dtype explain it. So does NaN, which the loop reports."""
+        """Says whether a difference is only rounding in the model's dtype. NaN is too: the loop reports it."""
         eps = torch.finfo(self._model.get_dtype_inference()).eps
         return not bool((difference.abs() > 2 * eps * size + 1e-3).any())
 
     def _with_wrapper(self, outermost: Wrapper) -> dict[str, Any]:
-        """Ours goes outermost, so that other packs' wrappers see the true latents."""
+        """Returns the step's arguments with our wrapper outermost, so other packs' see the true latents."""
         model_options = self._extra_args["model_options"]
         options = model_options["transformer_options"]
         wrappers = options.get("wrappers", {})

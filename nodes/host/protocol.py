@@ -1,4 +1,4 @@
-"""How the host talks to an H3 network. Our network answers in these terms, and our sampler asks in them."""
+"""ComfyUI's conventions for calling an H3 network, which our network and our sampler both follow."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -22,14 +22,14 @@ _HIGHEST_TIMESTEP_WITH_CLEAN_SOUND = 999.999
 
 
 def read_sigmas(timestep: Tensor, options: Mapping[str, Any], default: Shifts) -> Sigmas:
-    """Both noise levels. The host sends the video's alone; the sound's follows from the two shifts."""
+    """Returns both noise levels from ComfyUI's timestep, which is the video's. The shifts give the sound's."""
     video = float(timestep.flatten()[0]) / _TIMESTEP_SCALE
     video_shift, audio_shift = _read_shifts(options, default)
     return Sigmas(video, audio_shift * video / (audio_shift * video + video_shift * (1 - video)))
 
 
 def read_stride(sigmas: Sigmas, options: Mapping[str, Any], default: Shifts) -> Stride | None:
-    """The step that starts at `sigmas`, if the sampler tells its schedule."""
+    """Returns the sampling step that starts at `sigmas`, or None if the sampler does not tell its schedule."""
     if (schedule := options.get("sample_sigmas")) is None:
         return None
     return Stride.at(sigmas.video, schedule.tolist(), _read_shifts(options, default))
@@ -40,12 +40,12 @@ def _read_shifts(options: Mapping[str, Any], default: Shifts) -> Shifts:
 
 
 def with_clean_sound(timestep: Tensor, options: Mapping[str, Any]) -> tuple[Tensor, dict[str, Any]]:
-    """For a stock network from before masks. A sound that stays at σ = 0 is one whose shift is 0."""
+    """Holds the sound at σ = 0 by giving it a shift of 0, for a stock network from before masks."""
     return timestep.clamp(max=_HIGHEST_TIMESTEP_WITH_CLEAN_SOUND), {**options, SHIFT_OPTIONS[1]: _CLEAN_SHIFT}
 
 
 class Carried(NamedTuple):
-    """The host's samplers step the sound on the picture's schedule, so they carry it scaled by σv / σa."""
+    """The scaling of the sound by σv / σa, with which ComfyUI's samplers step it on the picture's schedule."""
 
     scale: float  # the ratio of the two shifts
     sigmas: Sigmas
@@ -55,7 +55,7 @@ class Carried(NamedTuple):
         return self.scale - (self.scale - 1) * self.sigmas.video
 
     def slope(self, audio: Tensor, own_slope: Tensor) -> Tensor:
-        """Of the carried sound, against the picture's σ."""
+        """Converts the sound's own velocity to that of the scaled sound, against the picture's σ."""
         return (1 - self.scale) * audio + (1 + (self.scale - 1) * self.sigmas.audio) * own_slope
 
     def own_slope(self, audio: Tensor, slope: Tensor) -> Tensor:
@@ -63,12 +63,12 @@ class Carried(NamedTuple):
 
 
 def condition_strengths(payload: Mapping[str, Any]) -> tuple[float, float]:
-    """How much of a condition's picture and of its sound is itself, and not noise."""
+    """Returns the fractions of a condition's picture and of its sound that are signal, and not noise."""
     return payload.get("visual_cond_noise_aug", CONDITION_TIMESTEP), payload.get("audio_cond_noise_aug", 1.0)
 
 
 def noised_conditions(payload: Mapping[str, Any]) -> list[Condition]:
-    """With the trace of noise that the stock network adds by itself, to the latents that it would read."""
+    """Returns the conditions that the stock network would read, with the trace of noise that it would add."""
     conditions = to_conditions(payload.get("keyframes"), payload.get("refs"))
     videos, audios = (iter(payload.get(name, ())) for name in ("cond_video_latents", "cond_audio_latents"))
     seed, (picture, sound) = payload.get("seed") or 0, condition_strengths(payload)
@@ -85,7 +85,7 @@ def noised_conditions(payload: Mapping[str, Any]) -> list[Condition]:
 
 
 def remove_host_noise(condition: Condition, seed: int) -> Condition:
-    """What to hand over so that, once the host has added its noise, the network sees exactly this condition."""
+    """Subtracts the noise that ComfyUI will add to a condition, so that the network sees it exactly."""
     if condition.video is None:
         return condition
     trace = (1 - CONDITION_TIMESTEP) * _host_noise(condition.video, seed)

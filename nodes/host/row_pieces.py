@@ -1,4 +1,4 @@
-"""A weight whose rows lie in its file in another order, left there until the host copies it somewhere."""
+"""A lazy tensor for a weight whose rows lie in its file in another order, until ComfyUI copies it."""
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -12,7 +12,7 @@ aten = torch.ops.aten
 
 
 class RowPieces(Tensor):
-    """Stands for `torch.cat(pieces)`. It is for reading only."""
+    """A read-only tensor that stands for `torch.cat(pieces)`, without making the copy."""
 
     pieces: Sequence[Tensor]
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -45,7 +45,7 @@ class RowPieces(Tensor):
 
 
 def joined_lazily(join: Callable[..., Tensor], parts: Sequence[Tensor]) -> Tensor:
-    """`join(*parts)` without a copy, for a `join` that only moves rows."""
+    """Returns `join(*parts)` as a lazy tensor, without a copy, for a `join` that only moves rows."""
     origins = [
         torch.stack([torch.full((len(part),), index), torch.arange(len(part))], dim=1)
         for index, part in enumerate(parts)

@@ -1,4 +1,4 @@
-"""Any H3 MODEL as an engine of our denoiser. The host's guider loads it and applies its patches."""
+"""Running any H3 MODEL as an engine of our denoiser. ComfyUI's guider loads it and applies its patches."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -58,12 +58,12 @@ def check_masks(model: Any, masks: Masks) -> None:
 
 
 def show_on_node(node_id: str, line: str) -> None:
-    """While the node is still running."""
+    """Shows a line of text on a node while the node is still running."""
     PromptServer.instance.send_progress_text(line, node_id)
 
 
 def approximations(model: Any, note: Note) -> dict[str, str]:
-    """Tells of the patches that change how a step is made. Gives them for the clip's settings."""
+    """Notes the MODEL's patches that make steps approximate, and returns them for the clip's settings."""
     found = {}
     if cache := model.model_options["transformer_options"].get("easycache"):
         found["cache"] = cache.name
@@ -160,7 +160,10 @@ class HostEngine(Engine):
 
 
 def _options_for(model: Any, rows: int, low_memory: bool) -> dict[str, Any]:
-    """The host sizes working memory by the flat latent, so it is shown one as long as the sequence."""
+    """Builds the model options for one sampling run, with the memory that it needs.
+
+    ComfyUI sizes working memory by the flat latent, so it is shown one as long as the whole sequence.
+    """
 
     def prepare(executor: Any, patcher: Any, _: Any, conds: Any, **options: Any) -> Any:
         offload = {"force_offload": True} if low_memory else {}

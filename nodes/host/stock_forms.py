@@ -1,4 +1,4 @@
-"""Our blocks as other packs' patches expect them: called like the stock ones, on the whole sequence.
+"""Making our DiT blocks callable as other packs' patches expect: like the stock ones, on the whole sequence.
 
 Such a call still runs our arithmetic, a chunk of rows at a time. Only what a patch replaces runs its own.
 """
@@ -31,7 +31,7 @@ current_runtime: ContextVar[Runtime] = ContextVar("h3pack_runtime")
 
 @dataclass(frozen=True)
 class _BlockCall(Runtime):
-    """A runtime, with the arguments that a patch of one of the block's parts is to be called with."""
+    """A `Runtime` that also holds the stock arguments with which a patched part of a block is to be called."""
 
     t_emb: Any = None
     rope_freqs: Any = None
@@ -51,7 +51,7 @@ class StockBlock(Block):
         transformer_options: Options | None = None,
         attention: Callable[..., Tensor] | None = None,
     ) -> Tensor:
-        """Changes `x` in place, as the stock block does."""
+        """Runs our block with the stock block's arguments, and changes `x` in place as that one does."""
         base = _runtime(transformer_options, len(x))
         settings = {field.name: getattr(base, field.name) for field in fields(Runtime)}
         runtime = _BlockCall(
@@ -71,7 +71,7 @@ class StockBlock(Block):
 
 class StockAttention(Attention):
     def __call__(self, x: Any, *given: Any, **named: Any) -> Any:
-        """Our block passes `Rows`, and a patch a tensor."""
+        """Runs the attention for either kind of caller: our block passes `Rows`, and a patch a tensor."""
         if not isinstance(x, Rows):
             return super().__call__(x, *given, **named)
         call = x.runtime
@@ -117,7 +117,7 @@ class StockAdaLN(AdaLN):
 
 class StockTimeEmbedder(TimeEmbedder):
     def forward(self, t: Tensor, runtime: Runtime | None = None) -> Tensor:
-        """The stock one stops short of the SiLU."""
+        """Embeds timesteps. Without a runtime it stops short of the SiLU, as the stock embedder does."""
         return self.embed(t, _runtime(None)) if runtime is None else super().forward(t, runtime)
 
 
@@ -125,7 +125,7 @@ _STOCK_FORMS = {Block: StockBlock, Attention: StockAttention, Mlp: StockMlp, Ada
 
 
 def give_stock_forms(blocks: nn.Module, time_embedder: nn.Module | None) -> None:
-    """Only their classes change, so the weights keep their names."""
+    """Makes our modules callable like the stock ones. Only classes change, so weights keep their names."""
     for module in blocks.modules():
         module.__class__ = _STOCK_FORMS.get(type(module), type(module))
         if isinstance(module, StockAdaLN):
@@ -140,7 +140,10 @@ def has_replaced_parts(block: nn.Module) -> bool:
 
 @contextmanager
 def showing_loras(block: nn.Module, names: Iterable[str], runtime: Runtime, like: Tensor) -> Iterator[None]:
-    """Our LoRAs act when a layer is prepared, so a patch that called these layers itself would miss them."""
+    """Makes a block's layers apply our LoRAs when a patch calls them directly.
+
+    Our LoRAs act when a layer is prepared, so such a call would otherwise miss them.
+    """
     layers = {name: block.get_submodule(name) for name in names}
 
     def prepare(layer: nn.Module, like: Tensor) -> Any:
@@ -164,7 +167,10 @@ def showing_loras(block: nn.Module, names: Iterable[str], runtime: Runtime, like
 
 
 class _WithLoras(nn.Module):
-    """Stands in for a layer. A linear one shows no weight, which sends the host's fused calls to `forward`."""
+    """A stand-in for a layer, which runs it with our LoRAs when another pack's patch calls it.
+
+    A linear one shows no weight, which sends ComfyUI's fused calls to `forward`.
+    """
 
     def __init__(self, real: nn.Module, prepared: Callable[..., Any]) -> None:
         super().__init__()
@@ -179,7 +185,7 @@ class _WithLoras(nn.Module):
 
 
 def _runtime(options: Options | None, rows: int = 0) -> Runtime:
-    """Outside a forward, each layer is simply called."""
+    """Returns the runtime of the forward under way or, outside a forward, one that simply calls each layer."""
     runtime = current_runtime.get(Runtime(prepare=lambda layer, like: nullcontext(PreparedModule(layer))))
     if runtime.gated is not None and len(runtime.gated.tile_of_row) != rows:  # a patch dropped or added some
         runtime = replace(runtime, gated=None)
@@ -199,7 +205,7 @@ def _rotation(rope_freqs: Tensor | None) -> Rotation | None:
 
 
 def _alone(sublayer: Callable[[Rows, Any], Any], x: Tensor, options: Options | None) -> Tensor:
-    """One of our sublayers without the norm before it or the residual after it."""
+    """Runs our attention or MLP on a whole tensor, without the norm before it or the residual after it."""
     rows = _rows(x, _runtime(options, len(x)))
     with sublayer(rows, nullcontext([None] * len(rows.chunks))) as branch:
         return gathered((branch(index, None) for index in range(len(rows.chunks))), len(x))
@@ -207,7 +213,7 @@ def _alone(sublayer: Callable[[Rows, Any], Any], x: Tensor, options: Options | N
 
 @contextmanager
 def _whole(sublayer: Callable[[Tensor], Tensor], x: Rows, normed: Normed) -> Iterator[Branch]:
-    """A patch's sublayer, which takes the whole normed sequence, as one of ours."""
+    """Adapts a patch's attention or MLP, which takes the whole normed sequence, to our chunked block."""
     with normed as norms:
         parts = (norm(part) for norm, part in zip(norms, x.stream, strict=True))
         inputs = [gathered(parts, x.chunks[-1].rows.stop)]

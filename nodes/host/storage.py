@@ -1,4 +1,4 @@
-"""The host's folders: where renders resume from, and where latents files come from and go to."""
+"""The pack's files in ComfyUI's folders: saved steps to resume from, latents files and outputs' names."""
 
 import os
 import re
@@ -21,7 +21,7 @@ _DATE_PART = re.compile("yyyy|yy|MM?|dd?|hh?|mm?|ss?")
 
 
 def own_folder() -> Path:
-    """The pack's lasting folder. The host empties its temporary one when it starts."""
+    """Returns the pack's lasting folder in ComfyUI, whose temporary one is emptied at each start."""
     return Path(folder_paths.get_system_user_directory("h3pack"))
 
 
@@ -30,12 +30,12 @@ def open_store(note: Note) -> Store:
 
 
 def wants_metadata() -> bool:
-    """Whether saved files may carry the prompt and settings."""
+    """Says whether saved files may carry the prompt and settings."""
     return not args.disable_metadata
 
 
 def with_date(prefix: str) -> str:
-    """Fills in %date:yyyy-MM-dd%. The frontend does that only for the host's own save nodes."""
+    """Fills in %date:yyyy-MM-dd% in a file name. The frontend does that only for ComfyUI's own save nodes."""
     now = datetime.now()
     values = dict(zip("yMdhms", now.timetuple(), strict=False))
 
@@ -71,7 +71,7 @@ def new_output_file(prefix: str, width: int, height: int, suffix: str) -> Path:
 
 
 def output_name(path: Path) -> str:
-    """What notes and `latents_files` call this file of the output folder."""
+    """Returns the name, output/…, by which notes and `latents_files` call a file of the output folder."""
     return f"output/{path.relative_to(folder_paths.get_output_directory()).as_posix()}"
 
 
@@ -89,7 +89,7 @@ def latents_files() -> dict[str, Path]:
 
 
 def _is_listed(path: Path) -> bool:
-    """A damaged file under our own suffix is listed, so that loading it can say what is wrong."""
+    """Says whether to list a file as latents. A damaged .h3latent is listed, so that loading it says why."""
     return path.suffix.lower() == LATENTS_SUFFIX or _holds_latents(path, path_identity(path, file_stamp))
 
 

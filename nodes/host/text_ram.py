@@ -1,4 +1,4 @@
-"""How much of the text encoder may stay in RAM beside the host's own models."""
+"""The limit on how much of the text encoder may stay in RAM beside ComfyUI's own models."""
 
 import sys
 import weakref
@@ -12,7 +12,7 @@ _SPARE = 4 << 30
 
 
 class RamLimit:
-    """Called, this gives the bytes that the text encoder may keep now.
+    """A callable that returns how many bytes of RAM the text encoder may keep now.
 
     The host maps its models' files, and the system counts those pages as free. So the free RAM alone would
     let the text encoder push the DiT out to its file.
@@ -32,13 +32,13 @@ class RamLimit:
 
 
 def _any_on_the_device(loaded: list[Any]) -> bool:
-    """Unloading passes over a model that runs on the CPU of a machine with a card."""
+    """Says whether any loaded model runs on ComfyUI's main device. Unloading skips CPU models beside a GPU."""
     kind = comfy.model_management.get_torch_device().type
     return any(patcher.load_device.type == kind for patcher in loaded)
 
 
 def _is_idle() -> bool:
-    """Within a run, the host also unloads every model for a moment, to make room for the next."""
+    """Says whether ComfyUI's queue is empty. Within a run it also unloads all models briefly, to make room."""
     servers = getattr(sys.modules.get("server"), "PromptServer", None)
     queue = getattr(getattr(servers, "instance", None), "prompt_queue", None)
     return queue is None or not queue.get_tasks_remaining()

@@ -1,4 +1,4 @@
-"""Training on the host: its folders, its memory, and following the child process."""
+"""Training from ComfyUI: finding datasets and run folders, freeing memory, and following the child process."""
 
 import os
 import re
@@ -45,7 +45,7 @@ def find_dataset(name: str, listed: dict[str, Path]) -> Path:
 
 
 def clip_datasets() -> dict[str, Path]:
-    """The input folder's subfolders that hold clips or stills at any depth, and the lists of clips."""
+    """Lists the input folder's clip datasets: subfolders with clips or stills at any depth, and list files."""
     root, found = input_folder(), set()
     for path in root.rglob("*"):
         if path.suffix.lower() in LIST_SUFFIXES:
@@ -56,7 +56,10 @@ def clip_datasets() -> dict[str, Path]:
 
 
 def located(choice: RewardChoice) -> RewardChoice:
-    """The reward with its model's path. Only a listed folder or a hub name counts, so none leads outside."""
+    """Returns a reward with its model's name resolved to a path.
+
+    Only a listed folder or a hub name counts, so no name leads outside ComfyUI's models folder.
+    """
     if not choice.source or choice.source.startswith(HUB):
         return choice
     root = Path(folder_paths.models_dir).absolute() / REWARD_MODELS
@@ -70,7 +73,7 @@ def located(choice: RewardChoice) -> RewardChoice:
 
 
 def run_path(name: str) -> Path:
-    """A run's folder, in output/loras, which the host's LoRA loaders list."""
+    """Returns a training run's folder, in output/loras, which ComfyUI's LoRA loaders list."""
     if not _RUN_NAME.fullmatch(name):
         raise H3Error(f"The run_name {name!r} is not a folder's name. Use letters, digits, - and _.")
     return Path(folder_paths.get_output_directory()).absolute() / "loras" / name
@@ -82,20 +85,23 @@ def as_output(file: Path) -> dict[str, str]:
 
 
 def model_options(**picked: Any) -> ModelOptions:
-    """Options with every part picked by its path. The folder only tells where the host keeps a tokenizer."""
+    """Builds training's `ModelOptions` from each part's path. The folder only locates ComfyUI's tokenizer."""
     picked["embeddings"] = [folder for folder in embeddings().folders if folder.is_dir()]
     return ModelOptions(HOST_FOLDER / "comfy", device=str(comfy.model_management.get_torch_device()), **picked)
 
 
 def train_in_child(call: Call, pictures: Sequence[Path]) -> list[str]:
-    """Trains with the device to itself, previews the pictures that it writes, and gives its notes."""
+    """Trains in a child process with the device to itself, previews its pictures, and returns its notes."""
     with releasing_memory("Unloading for training"):
         comfy.model_management.unload_all_models()
     bar, notes = comfy.utils.ProgressBar(1), []
     shown: dict[Path, int] = {}
 
     def advance(done: int, total: int) -> None:
-        """Only while the child computes, or has ended: Windows could not replace a picture that is open."""
+        """Updates the progress bar, and previews the pictures if they have changed.
+
+        Call it only while the child computes, or has ended: Windows could not replace a picture that is open.
+        """
         nonlocal shown
         preview = None
         with suppress(OSError):

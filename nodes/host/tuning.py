@@ -1,4 +1,4 @@
-"""Tuning our network's chunks under the host, which decides what stays on the card."""
+"""Tuning our network's chunk sizes under ComfyUI, which decides what stays on the GPU."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -23,7 +23,7 @@ _PATCHES = "weight_function", "bias_function", "weight_lowvram_function", "bias_
 
 
 class HostTuning:
-    """Asks the host for the room that wider chunkings need, and times them in any sampler.
+    """A tuner that asks ComfyUI for the room that wider chunkings need, and times them in any sampler.
 
     A check runs a block twice, so a patched model is left alone. Another pack's code may count its calls,
     and dynamic VRAM patches a fetched weight in place, which would then get its LoRA twice.
@@ -40,7 +40,7 @@ class HostTuning:
         return self._tuner.summary if self._has_run else None
 
     def before_loading(self, patcher: Any) -> None:
-        """Starts a run of a sampler. What other programs hold is not ours to ask for."""
+        """Measures the GPU memory open to tuning as a sampler starts, less what other programs hold."""
         self._capacity, self._has_run, device = 0, False, patcher.load_device
         is_overridden = OVERRIDE in patcher.model_options["transformer_options"]
         if tuning.can_tune(device) and not (patcher.patches or is_overridden):
@@ -54,7 +54,7 @@ class HostTuning:
             self._free_bytes = int(patcher.get_free_memory(patcher.load_device))
 
     def wanted_bytes(self, rows: int, dtype: torch.dtype) -> int:
-        """The working memory that the widest chunking worth trying takes, or 0."""
+        """Returns the working memory that the widest chunking worth trying takes, or 0 without tuning."""
         if not self._capacity:
             return 0
         return tuning_room(self._part.config, rows, dtype.itemsize, self._capacity, self._weight_bytes)
@@ -62,7 +62,7 @@ class HostTuning:
     def tuned(
         self, network: Any, runtime: Runtime, rows: int, like: Tensor, options: Mapping[str, Any], merge: bool
     ) -> Runtime:
-        """The runtime of one forward, with tuned blocks where they can be."""
+        """Returns the runtime of one forward, with the blocks' chunking tuned where it can be."""
         is_overridden = ATTEND not in options and options.get(OVERRIDE, unhinted) is not unhinted
         if not self._capacity or is_overridden or any(map(_is_patched, network.blocks.modules())):
             return runtime

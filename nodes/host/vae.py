@@ -1,4 +1,4 @@
-"""Our VAEs as the host's."""
+"""Our video and audio VAEs, wrapped as ComfyUI VAE objects."""
 
 import copy
 import logging
@@ -43,7 +43,7 @@ from .watching import log, stop_if_cancelled
 
 
 class _HostedVae(comfy.sd.VAE):
-    """The host has no way to hand it a network, so we fill in an empty one."""
+    """A ComfyUI VAE around one of our networks. It cannot be handed a network, so we fill in an empty one."""
 
     def __init__(self, network: Any, part: VideoVaePart | AudioVaePart) -> None:
         def is_wanted(record: logging.LogRecord) -> bool:
@@ -67,7 +67,7 @@ class _HostedVae(comfy.sd.VAE):
         self.patcher.cached_patcher_init = (_load_patcher, (type(self), part))  # a copy for another card
 
     def clone(self) -> "_HostedVae":
-        """The host's own would give a plain VAE, which cannot drive our network."""
+        """Copies the VAE. ComfyUI's own method would give a plain VAE, which cannot drive our network."""
         twin = copy.copy(self)
         twin.patcher = self.patcher.clone()
         return twin
@@ -84,7 +84,7 @@ class _HostedVae(comfy.sd.VAE):
             yield self.first_stage_model
 
     def encode_tiled(self, pixel_samples: Tensor, *_: object, **__: object) -> Tensor:
-        """Tiles are part of the model, so the caller's sizes cannot be used."""
+        """Encodes as `encode` does. Tiles are part of the model, so the caller's sizes cannot be used."""
         return self.encode(pixel_samples)
 
     def decode_tiled(self, samples: Tensor, *_: object, **__: object) -> Tensor:
@@ -115,7 +115,7 @@ class HostedVideoVae(_HostedVae):
         )
 
     def encode(self, pixel_samples: Tensor) -> Tensor:
-        """[frames, height, width, channels] to [1, 24, T, h, w]. A batch of such clips gives a batch."""
+        """Encodes [frames, height, width, channels] to [1, 24, T, h, w]. A batch of clips gives a batch."""
         if pixel_samples.ndim == 5:
             return torch.cat([self.encode(clip) for clip in pixel_samples])
         frames = self.vae_encode_crop_pixels(pixel_samples)
@@ -129,7 +129,10 @@ class HostedVideoVae(_HostedVae):
             return network.encode(frames, self.device, dtype).to(self.output_device)
 
     def window_decoder(self, film: Film | None = None, note: Note = log) -> DecodeWindow:
-        """Gives the decoder. Only for a `film` that says how it was sampled can its attention be int8."""
+        """Returns the function that decodes a window of video latents.
+
+        Its attention can be int8 only for a `film` that says it was sampled approximately.
+        """
 
         @cache
         def attention() -> Attend:
@@ -146,7 +149,7 @@ class HostedVideoVae(_HostedVae):
             return network.decode_window(latent.to(self.device), attention())
 
     def decode(self, samples_in: Tensor, vae_options: object = None) -> Tensor:
-        """[batch, 24, T, h, w] to [batch, frames, height, width, 3]. A 4D latent is a batch of pictures."""
+        """Decodes [batch, 24, T, h, w] to [batch, frames, height, width, 3]. A 4D latent holds pictures."""
         latent = samples_in[:, :, None] if samples_in.ndim == 4 else samples_in
         if latent.ndim != 5 or latent.shape[1] != VIDEO_CHANNELS:
             raise H3Error(
@@ -194,7 +197,7 @@ class HostedAudioVae(_HostedVae):
         self.memory_used_decode = lambda shape, dtype=None: audio_bytes(config, shape[-1])
 
     def encode(self, pixel_samples: Tensor) -> Tensor:
-        """[batch, samples, 1 or 2] to [batch, 32, 2, A]. The argument has the host's name."""
+        """Encodes sound [batch, samples, 1 or 2] to [batch, 32, 2, A]. The argument has ComfyUI's name."""
         sound = pixel_samples.movedim(-1, 1)
         if sound.shape[1] > 2:
             raise H3Error(
@@ -205,7 +208,7 @@ class HostedAudioVae(_HostedVae):
         return torch.cat(latents).to(self.output_device)
 
     def decode(self, samples_in: Tensor, vae_options: object = None) -> Tensor:
-        """[batch, 32, 2, A] to [batch, samples, 2]."""
+        """Decodes audio latents [batch, 32, 2, A] to stereo sound [batch, samples, 2]."""
         if samples_in.shape[1:-1] != (AUDIO_CHANNELS, 2):
             raise H3Error(f"A latent of shape {list(samples_in.shape)} is not H3's sound. Use the video VAE.")
         if isinstance(samples_in, FilmStream):

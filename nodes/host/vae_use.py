@@ -1,4 +1,4 @@
-"""Any H3 VAE, ours or stock, as the functions that the core decodes and encodes with."""
+"""Wrapping any H3 VAE, ours or stock, as the functions that the core decodes and encodes with."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from .vae import HostedVideoVae
 
 
 def vae_kind(vae: Any) -> str | None:
-    """For one of H3's VAEs, ours or stock, "video" or "audio"; else None."""
+    """Returns "video" or "audio" for one of H3's VAEs, ours or stock, and None for any other VAE."""
     kinds = {(VIDEO_CHANNELS, CELL): "video", (AUDIO_CHANNELS, SAMPLES_PER_LATENT): "audio"}
     return kinds.get((vae.latent_channels, vae.spacial_compression_decode()))
 
@@ -27,7 +27,7 @@ def check_vae(name: str, found: str | None, wanted: str) -> None:
 
 
 def frame_encoder(vae: Any) -> EncodeFrames:
-    """The VAE as an encoder of 8-bit frames. Ours takes them as they are, in a quarter of the memory."""
+    """Wraps a VAE as an encoder of 8-bit frames. Ours takes them as they are, in a quarter of the memory."""
     return vae.encode if isinstance(vae, HostedVideoVae) else lambda levels: vae.encode(levels / 255)
 
 
@@ -36,7 +36,7 @@ def sound_encoder(vae: Any) -> EncodeSound:
 
 
 def window_decoder(vae: Any, film: Film | None = None, note: Note = no_notes) -> DecodeWindow:
-    """The VAE as a decoder of windows. A stock one clamps before we blend, which differs where pixels clip."""
+    """Wraps a VAE as a decoder of windows. A stock one clamps before we blend, which alters clipped pixels."""
     if isinstance(vae, HostedVideoVae):
         return vae.window_decoder(film, note)
     return lambda latent: vae.decode(latent)[0].float()

@@ -1,4 +1,4 @@
-"""Whether this ComfyUI is recent enough. It imports nothing that an old one lacks."""
+"""Checking that this ComfyUI is recent enough. The module imports nothing that an old one lacks."""
 
 import comfyui_version
 from packaging.version import Version

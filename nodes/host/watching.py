@@ -1,4 +1,4 @@
-"""Progress, cancelling, memory and the log, the host's way."""
+"""Progress bars, cancelling, releasing memory and logging, through ComfyUI's own means."""
 
 import logging
 from contextlib import AbstractContextManager
@@ -15,12 +15,12 @@ def log(line: str) -> None:
 
 
 def releasing_memory(stage: str) -> AbstractContextManager[None]:
-    """Weights stay where the host put them: it moves them when the next stage asks for room."""
+    """Frees cached memory after a stage. Weights stay: ComfyUI moves them when the next stage needs room."""
     return memory.releasing_memory(stage, comfy.model_management.get_torch_device(), log)
 
 
 def may_pin() -> bool:
-    """Whether the host pins RAM. It does not under --disable-pinned-memory."""
+    """Says whether ComfyUI pins RAM. It does not under --disable-pinned-memory."""
     return comfy.model_management.MAX_PINNED_MEMORY > 0
 
 
