@@ -1,4 +1,4 @@
-"""The AdaLN layers' outputs for a whole schedule, which stand in for two fifths of the official DiT."""
+"""The AdaLN layers' outputs, precomputed for a schedule to stand in for two fifths of the official DiT."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -22,14 +22,14 @@ _MOST_LEVELS = (
 def step_runtimes(
     dit: DiT, runtime: Runtime, schedule: Sequence[Sigmas], device: torch.device, clocks: Clocks = USUAL_CLOCKS
 ) -> Callable[[Sigmas], Runtime]:
-    """The runtime for each forward of a schedule. A pruned DiT's AdaLN layers are small, and need no tables."""
+    """Returns a function from a step's σ to a runtime with AdaLN precomputed. A pruned DiT needs no tables."""
     if dit.config.is_pruned:
         return lambda sigmas: runtime
     return AdaLNTables(dit, runtime, schedule[:-1], device, clocks).runtime
 
 
 class AdaLNTables:
-    """Precomputed AdaLN outputs. They come through `runtime.prepare`, so any LoRA is folded in."""
+    """The AdaLN outputs, precomputed for each step through `runtime.prepare`, so any LoRA is folded in."""
 
     def __init__(
         self,
@@ -44,7 +44,7 @@ class AdaLNTables:
         self._tables: dict[Sigmas, dict[nn.Module, Tensor]] = {}
 
     def runtime(self, sigmas: Sigmas) -> Runtime:
-        """The runtime for a forward at `sigmas`, which prepares no weight of AdaLN or the time embedder."""
+        """Returns a runtime that looks up the AdaLN and time embedder outputs at `sigmas`, with no weights."""
         if sigmas not in self._tables:
             ahead = self._levels[self._levels.index(sigmas) :] if sigmas in self._levels else [sigmas]
             self._tables.clear()

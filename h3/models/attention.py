@@ -26,7 +26,10 @@ _TRIAL_ROWS = 1100  # past the kernels' switch to their long-sequence tiles, and
 
 
 class Protected(NamedTuple):
-    """Where the clip's own rows begin. Every row before the picture is read in full, by every query."""
+    """The rows where the clip's sound and picture begin, which tell sparse attention what not to skip.
+
+    Every row before the picture is read in full, by every query.
+    """
 
     sound: int  # from here to the picture, queries also read every key
     picture: int
@@ -39,7 +42,7 @@ def int8_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 
 
 def sparse_options(protected: Protected) -> dict[str, Any]:
-    """The keywords for comfy-kitchen's sparse attention."""
+    """Returns the keywords for comfy-kitchen's sparse attention that keep the protected rows exact."""
     stop = -(-protected.picture // BLOCK_ROWS)
     sinks = {"sink_blocks": [0, stop], "sink_q": [protected.sound // BLOCK_ROWS, stop]}
     return {"tau": THRESHOLD, "token_aug": _EXTRA_KEYS, **sinks}
@@ -50,7 +53,7 @@ def sparse_attention(protected: Protected, query: Tensor, key: Tensor, value: Te
 
 
 def sparse_kernel(*parts: Tensor, **options: Any) -> Tensor:
-    """Query, key, value and result are [batch, rows, heads, head_dim]."""
+    """Runs sparse attention. Query, key, value and result are [batch, rows, heads, head_dim]."""
     import comfy_kitchen
 
     attend, query = partial(comfy_kitchen.sol_attn, **options), parts[0]
@@ -75,7 +78,7 @@ def sparse_obstacle(
     rows: int,
     own_trial: Callable[[torch.device, torch.dtype], Obstacle] | None = None,
 ) -> Obstacle:
-    """`own_trial` is for another use of the same kernel."""
+    """Says why sparse attention cannot run here, or None. `own_trial` tests another use of its kernel."""
     tried = own_trial or _sparse_trial
     if head_dim != SPARSE_HEAD_DIM:
         return f"it takes heads of {SPARSE_HEAD_DIM} channels, and this model's have {head_dim}"

@@ -1,4 +1,4 @@
-"""The cheaper attention that a model file names for some of its blocks, which ComfyUI follows too."""
+"""Attention hints: the cheaper attention that a model file names for a block, as ComfyUI reads them."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -15,13 +15,13 @@ INT8_HINT, SPARSE_HINT = "comfy_kitchen_int8", "comfy_kitchen_sol"
 
 
 class Hint(NamedTuple):
-    """One attention that a block may use, by its name in the file."""
+    """An attention method that a model file allows a block to use, by its name in the file."""
 
     method: str
     threshold: float = 1.0  # sparse attention's τ
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Attends as the file's maker did, so with no rows protected."""
+        """Runs the hinted attention as the model file's maker did, so with no rows protected."""
         if self.method == INT8_HINT:
             return int8_attention(query, key, value)
         return sparse_kernel(*(part.transpose(1, 2) for part in (query, key, value)), tau=self.threshold)
@@ -38,7 +38,7 @@ Hints = tuple[tuple[Hint, ...], ...]  # each block's, in its order of preference
 
 
 def parse_hints(config: Any) -> tuple[Hint, ...]:
-    """Reads one block's JSON: an object, or a list of them."""
+    """Reads one block's attention hints from their JSON: an object, or a list of objects."""
     entries = config if isinstance(config, list) else [config]
     return tuple(Hint(str(entry.get("attention")), float(entry.get("tau", 1.0))) for entry in entries)
 
@@ -46,7 +46,7 @@ def parse_hints(config: Any) -> tuple[Hint, ...]:
 def usable_hints(
     hints: Hints, device: torch.device, dtype: torch.dtype, head_dim: int, rows: int
 ) -> tuple[Hint | None, ...]:
-    """The first of each block's that can run here. It is empty if no block has one."""
+    """Returns each block's first attention hint that can run here, or () if no block has such a hint."""
     distinct = {hint for of_block in hints for hint in of_block}
     usable = {hint for hint in distinct if not hint.obstacle(device, dtype, head_dim, rows)}
     if not usable:
@@ -55,7 +55,7 @@ def usable_hints(
 
 
 def with_hints(runtime: Runtime, hints: Sequence[Hint | None]) -> Runtime:
-    """The runtime, in which each block that has a hint attends by it."""
+    """Returns a runtime in which each block that has an attention hint uses that attention."""
     if not hints:
         return runtime
     current: Attend = runtime.attend

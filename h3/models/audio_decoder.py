@@ -53,7 +53,7 @@ class _LogSnake(nn.Module):
 
 
 class _Activation(nn.Module):
-    """Snake at twice the rate, so that its harmonics do not alias."""
+    """The Snake activation, run at twice the sample rate so that its harmonics do not alias."""
 
     def __init__(self, width: int) -> None:
         super().__init__()

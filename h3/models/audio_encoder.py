@@ -24,7 +24,7 @@ class _Snake(nn.Module):
 
 
 class _Stack(nn.Module):
-    """The files nest every run of layers under `block`."""
+    """A sequence of layers, optionally residual, nested under `block` as the weight files name them."""
 
     def __init__(self, *layers: nn.Module, residual: bool = False) -> None:
         super().__init__()

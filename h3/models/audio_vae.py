@@ -1,4 +1,4 @@
-"""The audio VAE, between stereo at 32 kHz and normalised latents. Always float32."""
+"""The audio VAE, which converts between stereo at 32 kHz and normalised latents, always in float32."""
 
 import math
 from dataclasses import dataclass
@@ -50,7 +50,7 @@ class AudioVae(nn.Module):
         return torch.stack([self._decode_side(side) for side in sides])
 
     def _decode_side(self, latent: Tensor) -> Tensor:
-        """In windows with all the context that the decoder can reach, so they join to the whole's result."""
+        """Decodes one stereo channel in windows, which overlap enough to give the same sound as one pass."""
         length = latent.shape[-1]
         # All of one size, since a backend keeps a plan in memory for each size of each convolution.
         inner = max(1, length - 2 * _REACH)

@@ -21,7 +21,7 @@ _SLAB_HEADS = 4  # LoRAs are merged this many heads at a time, and only whole sl
 
 
 class Chunking(NamedTuple):
-    """The most rows in a chunk, and the most heads in a group."""
+    """How much a block works on at once: the most rows in a chunk, and the most heads in a group."""
 
     chunk_rows: int
     group_heads: int
@@ -30,7 +30,7 @@ class Chunking(NamedTuple):
         return f"{self.chunk_rows:,} rows and {self.group_heads} heads at a time"
 
     def wider(self, rows: int, heads: int) -> list["Chunking"]:
-        """The chunkings from this one up to whole products, without this one."""
+        """Lists the chunkings that are larger than this one, up to all rows and heads at once."""
         found = [self]
         for chunks, groups in _WIDER:
             chunk_rows = max(self.chunk_rows, -(-rows // chunks))
@@ -58,7 +58,7 @@ def chunks_by_role(roles: Tensor, chunk_rows: int, device: torch.device) -> list
 
 
 def rechunked(chunks: Sequence[Chunk], chunk_rows: int) -> list[Chunk]:
-    """What `chunks_by_role` would have given for another `chunk_rows`."""
+    """Cuts the chunks again, as `chunks_by_role` would have cut the rows for another `chunk_rows`."""
     runs = []
     for role, neighbours in groupby(chunks, lambda chunk: chunk.role if isinstance(chunk.role, int) else None):
         run = list(neighbours)
@@ -78,7 +78,7 @@ def run_chunked(
     runtime: Runtime,
     *rest: Any,
 ) -> Stream:
-    """Runs a block under another chunking than its arguments have. The stream may come in any chunks."""
+    """Runs a DiT block after cutting its residual stream, which may come in any chunks, to `chunking`."""
     chunks = rechunked(chunks, chunking.chunk_rows)
     lengths = [chunk.rows.stop - chunk.rows.start for chunk in chunks]
     if lengths != [len(part) for part in stream]:
@@ -88,7 +88,7 @@ def run_chunked(
 
 
 def shared_role(roles: Tensor, device: torch.device) -> int | Tensor:
-    """Gives one role where all rows have it, and else each row's on the device."""
+    """Returns the role that all the rows share, or else a tensor of each row's role on the device."""
     if len(roles) and bool((roles == roles[0]).all()):
         return int(roles[0])
     return roles.to(device)

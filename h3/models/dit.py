@@ -63,7 +63,7 @@ class TimeEmbedder(nn.Module):
         self.proj_out = layers.Linear(config.time_hidden_dim, config.time_dim, dtype=torch.float32)
 
     def forward(self, t: Tensor, runtime: Runtime) -> Tensor:
-        """The time features that the AdaLN layers read, after the SiLU that they share."""
+        """Returns the time features that the AdaLN layers read, after the SiLU that they share."""
         return F.silu(self.embed(t, runtime))
 
     def embed(self, t: Tensor, runtime: Runtime) -> Tensor:
@@ -127,7 +127,10 @@ class FinalLayer(nn.Module):
 
 
 def _mean_of_heads(heads: Sequence[Tensor], stride: Stride | None, stream: int) -> Tensor:
-    """The step's velocity. Only the outputs tell how many heads there are, since a LoRA can add them."""
+    """Blends the per-step heads' outputs into the step's velocity.
+
+    Only the outputs tell how many heads there are, since a LoRA can add them.
+    """
     if len(heads) == 1:
         return heads[0]
     if stride is None:
@@ -140,7 +143,7 @@ def _mean_of_heads(heads: Sequence[Tensor], stride: Stride | None, stream: int) 
 
 
 class DiT(nn.Module):
-    """H3's diffusion transformer. The blocks are in `dtype`; the way in, the way out and time are float32."""
+    """H3's diffusion transformer. The blocks are in `dtype`; the input, output and time layers are float32."""
 
     adaln_t_table: Tensor
 
@@ -164,11 +167,11 @@ class DiT(nn.Module):
         self.final_layer = FinalLayer(config, layers, dtype)
 
     def refine_text(self, states: Tensor, runtime: Runtime) -> Tensor:
-        """The text encoder's states as rows of the sequence. They serve every step."""
+        """Turns the text encoder's states into rows of the packed sequence, once for all the steps."""
         return self.token_refiner(runtime.call(self.condition_proj, states), runtime)
 
     def time_features(self, timesteps: Sequence[float], device: torch.device, runtime: Runtime) -> Tensor:
-        """What the AdaLN layers read, a row for each timestep."""
+        """Returns the time features that the AdaLN layers read, a row for each timestep."""
         t = torch.tensor(timesteps, dtype=torch.float32, device=device)
         if self.config.is_pruned:
             return interpolate_rows(self.adaln_t_table.to(t), t)
@@ -183,13 +186,16 @@ class DiT(nn.Module):
         runtime: Runtime,
         masks: Masks = NO_MASKS,
     ) -> Latents:
-        """The velocity of both streams. `text` is refined, and sets the blocks' device and dtype."""
+        """Predicts the video and audio velocity. `text` is refined, and sets the blocks' device and dtype."""
         packed = pack(text.tags, conditions, latents, masks)
         video, audio = self.velocity_rows(text.states, packed, sigmas, runtime)
         return Latents(video_from_rows(video, latents.video.shape), audio_from_rows(audio))
 
     def velocity_rows(self, text: Tensor, packed: Packed, sigmas: Sigmas, runtime: Runtime) -> list[Tensor]:
-        """The video's and audio's velocity as rows. Any run will do, if `runtime.attend` sees the rest."""
+        """Predicts the video and audio velocity as packed rows.
+
+        `packed` may be any run of the sequence, if `runtime.attend` sees the rest.
+        """
         x = self._embed(text, packed, runtime)
         time = self.time_features(timesteps(sigmas, packed.clocks), x.device, runtime)
         frequencies = frequency_ladder(self.config.rope_frequencies, self.config.rope_theta)

@@ -45,7 +45,7 @@ class BlockConfig:
 
     @property
     def matrix_weights(self) -> int:
-        """How many numbers the `matrices` hold."""
+        """The number of weights in one block's large matrices."""
         return self.width * ((5 if self.has_sparse_gate else 4) * self.attention_width + 3 * self.mlp_width)
 
 
@@ -60,7 +60,10 @@ Branch = Callable[[int, Any], Tensor]
 
 @dataclass(frozen=True)
 class Rows:
-    """The residual stream, with the two things that a block does to it. Tables are [roles, width]."""
+    """The residual stream in chunks, with the two things that a block does to it: modulate, and add.
+
+    The tables of scales, shifts and gates are [roles, width].
+    """
 
     stream: Stream
     chunks: Sequence[Chunk]
@@ -71,7 +74,7 @@ class Rows:
 
     @contextmanager
     def modulated(self, norm: nn.Module, scale: Tensor | None, shift: Tensor | None) -> Iterator[list[Before]]:
-        """norm(x) · (1 + scale) + shift, for each chunk's next product to compute on its way in."""
+        """Yields a function for each chunk, norm(x) · (1 + scale) + shift, for its next product to apply."""
         with self.prepare(norm) as prepared:
             if scale is None or shift is None:
                 yield [prepared] * len(self.chunks)
@@ -80,7 +83,7 @@ class Rows:
                 yield [Modulated(tables, chunk.role) for chunk in self.chunks]
 
     def add(self, gate: Tensor | None, sublayer: AbstractContextManager[Branch]) -> None:
-        """x += gate · sublayer, a chunk at a time."""
+        """Adds a sublayer's output to the residual stream, a chunk at a time: x += gate · sublayer."""
         with sublayer as branch:
             for index, chunk in enumerate(self.chunks):
                 gates = None if gate is None else gate[chunk.role]
@@ -92,7 +95,7 @@ Attended = Callable[[int], Tensor]  # the attended values of all heads, for the 
 
 
 def gathered(parts: Iterable[Tensor], rows: int) -> Tensor:
-    """As `torch.cat`, without holding the parts beside the whole."""
+    """Concatenates tensors as they arrive, without holding all the parts beside the whole."""
     whole, start = None, 0
     for part in parts:
         if len(part) == rows:
@@ -105,7 +108,10 @@ def gathered(parts: Iterable[Tensor], rows: int) -> Tensor:
 
 
 def _projection(qkv: Prepared, stream: Stream, norms: Sequence[Before], runtime: Runtime) -> Project:
-    """In low-memory mode the normed stream is never whole: each group of heads computes it again."""
+    """Returns a function that norms the residual stream and projects it through given rows of QKV.
+
+    In low-memory mode the normed stream is never whole: each group of heads computes it again.
+    """
     pieces, length = list(zip(stream, norms, strict=True)), sum(map(len, stream))
     if not runtime.low_memory:
         return projection(qkv, pieces, runtime.fuse)
@@ -117,7 +123,7 @@ def _projection(qkv: Prepared, stream: Stream, norms: Sequence[Before], runtime:
 def _positioned(
     raw: Sequence[Tensor], norms: Sequence[Prepared], rotation: Rotation | None, chunks: Sequence[slice]
 ) -> list[Tensor]:
-    """The queries and keys, normed and rotated. Without gradients, they overwrite the raw ones."""
+    """Norms and rotates the queries and keys. Without gradients, the results overwrite the raw ones."""
     (q_norm, k_norm), like = norms, raw[0]
     results = [torch.empty_like(part) if torch.is_grad_enabled() else part for part in raw]
 
@@ -159,7 +165,7 @@ class Attention(nn.Module):
 
     @contextmanager
     def forward(self, x: Rows, normed: Normed, rotation: Rotation | None) -> Iterator[Branch]:
-        """out_proj(attention(q, k, v)), with q and k normed and rotated."""
+        """Yields a function that adds out_proj(attention(q, k, v)) to a chunk; q and k are normed, rotated."""
 
         def branch(index: int, residual: Residual) -> Tensor:
             return linear(out_proj, attended(index), residual=residual, fuse=x.runtime.fuse)
@@ -176,7 +182,10 @@ class Attention(nn.Module):
     def _attend_gated(
         self, x: Rows, normed: Normed, rotation: Rotation | None, gated: GatedAttention, layer: nn.Module
     ) -> Iterator[Attended]:
-        """fine + to_gate_compress(normed) · coarse, where all the rows of a tile share one coarse result."""
+        """Yields FastH3's gated attention for each chunk: fine + to_gate_compress(normed) · coarse.
+
+        All the rows of a tile share one coarse result.
+        """
         coarse_groups = []
 
         def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -216,7 +225,7 @@ class Attention(nn.Module):
         rotation: Rotation | None,
         runtime: Runtime,
     ) -> list[Tensor]:
-        """The queries, keys and values of these heads, as `Attend` takes them."""
+        """Computes the queries, keys and values of a group of heads, as [1, heads, rows, head_dim]."""
         thirds = [part * self.heads for part in range(3)]
         rows = [slice((at + heads.start) * self.head_dim, (at + heads.stop) * self.head_dim) for at in thirds]
         *raw, value = project(rows).unflatten(-1, (3, len(heads), self.head_dim)).unbind(1)
@@ -234,7 +243,7 @@ class Mlp(nn.Module):
 
     @contextmanager
     def forward(self, x: Rows, normed: Normed) -> Iterator[Branch]:
-        """fc2(swiglu(fc1(normed)))."""
+        """Yields a function that adds the MLP's output, fc2(swiglu(fc1(normed))), to a chunk of the stream."""
 
         def branch(index: int, residual: Residual) -> Tensor:
             hidden = linear(fc1, x.stream[index], norms[index], fuse=x.runtime.fuse)
@@ -245,7 +254,7 @@ class Mlp(nn.Module):
 
 
 class AdaLN(nn.Module):
-    """Projects the time features to `parts` tables, each with an entry for every timestep and tag."""
+    """The layer that turns time features into `parts` modulation tables, indexed by timestep and tag."""
 
     def __init__(
         self, time_dim: int, width: int, parts: int, tags: int, layers: Layers, dtype: torch.dtype
@@ -261,7 +270,7 @@ class AdaLN(nn.Module):
 
 
 class Block(nn.Module):
-    """Pre-norm attention and MLP. The text refiner's blocks have no AdaLN, time or rotation."""
+    """A transformer block: pre-norm attention and MLP. The text refiner's have no AdaLN, time or rotation."""
 
     def __init__(
         self, config: BlockConfig, layers: Layers, dtype: torch.dtype, adaln: AdaLN | None = None
@@ -281,7 +290,7 @@ class Block(nn.Module):
         time: Tensor | None = None,
         rotation: Rotation | None = None,
     ) -> Stream:
-        """The stream after this block. Without gradients, the list that it is given is the one it changes."""
+        """Runs the block on the residual stream. Without gradients, it changes the given list in place."""
         x = Rows(list(stream) if torch.is_grad_enabled() else stream, chunks, runtime)
         tables = [None] * 6 if self.adaln_proj is None else self.adaln_proj(time, stream[0], runtime)
         shift1, scale1, gate1, shift2, scale2, gate2 = tables

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 @contextmanager
 def without_weights() -> Iterator[None]:
-    """Layers made within are on the meta device, and skip their initialisation, which is slow even there."""
+    """Makes new layers on the meta device, and skips their initialisation, which is slow even there."""
     with torch.device("meta"), _Uninitialised():
         yield
 

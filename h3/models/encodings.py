@@ -29,7 +29,7 @@ _PLAIN, _TILED = "(down quarter row) (across block)", "(down across row quarter 
 
 
 class Scale(NamedTuple):
-    """A tensor that a file has beside the weight."""
+    """The description of a scale or codebook tensor that a file stores beside a quantised weight."""
 
     held_as: str  # its name in a `Quantised`
     one_for: Literal["matrix", "row", "column", "group", "tiled group", "code"]
@@ -49,18 +49,18 @@ class Encoding:
 
     @property
     def is_tiled(self) -> bool:
-        """Whether a file mixes the scales of different rows, so that its rows cannot be picked or reordered."""
+        """Whether the format's block scales mix rows, so that a file's rows cannot be picked or reordered."""
         return any(scale.one_for == "tiled group" for scale in self.scales.values())
 
 
 def untiled(scales: Tensor, rows: int, groups: int) -> Tensor:
-    """Puts block scales in rows, from the order in which tensor cores read them."""
+    """Reorders a weight's block scales into plain rows, from the tiled order that tensor cores read."""
     sizes = {"down": len(scales) // SCALE_TILE[0], "row": 32, "quarter": 4, "block": 4}
     return rearrange(scales.flatten(), f"{_TILED} -> {_PLAIN}", **sizes)[:rows, :groups].contiguous()
 
 
 def tiled(scales: Tensor) -> Tensor:
-    """Pads block scales to whole tiles, in the order in which tensor cores read them."""
+    """Pads a weight's block scales to whole tiles, and puts them in the order that tensor cores read."""
     padded = F.pad(scales, (0, -scales.shape[1] % SCALE_TILE[1], 0, -len(scales) % SCALE_TILE[0]))
     return rearrange(padded, f"{_PLAIN} -> {_TILED}", row=32, quarter=4, block=4).view(padded.shape)
 
@@ -74,7 +74,7 @@ def _float8(name: str, tensors: Tensors) -> Tensor:
 
 
 def _mxfp8(tensors: Tensors) -> Tensor:
-    """A block's scale is a bare float32 exponent."""
+    """Decodes an MXFP8 weight to float32. A block's scale is a bare float32 exponent."""
     values = _looked_up(tensors["weight"], FP8)
     exponents = untiled(tensors["block_scale"], len(values), values.shape[1] // ENCODINGS[MXFP8].group)
     return _by_group(values, (exponents.int() << 23).view(torch.float32))
@@ -87,7 +87,7 @@ def _nvfp4(tensors: Tensors) -> Tensor:
 
 
 def _w4a4(tensors: Tensors) -> Tensor:
-    """Nibbles in two's complement."""
+    """Decodes a 4-bit weight, stored as nibbles in two's complement, to unscaled float32 values."""
     return (bit_fields(tensors["weight"].view(torch.uint8), 4) ^ 8).float().sub_(8)
 
 
@@ -112,7 +112,7 @@ def _grouped_encoding(planes: tuple[int, ...], scales: Mapping[str, Scale]) -> E
 
 
 def _gguf(block: BlockType, tensors: Tensors) -> Tensor:
-    """Blocks run on from one row into the next."""
+    """Decodes a GGUF weight to a float32 matrix. Blocks run on from one row into the next."""
     return block.decode(tensors["weight"].reshape(-1, block.size)).view(len(tensors["weight"]), -1)
 
 
@@ -176,7 +176,7 @@ def _looked_up(codes: Tensor, name: str) -> Tensor:
 
 @cache
 def _byte_values(name: str, device: torch.device) -> Tensor:
-    """What each of the 256 bytes means: one number, or nvfp4's two with the high nibble first."""
+    """Returns the value of each byte in an fp8 format, or its two values in nvfp4, high nibble first."""
     if name == NVFP4:
         magnitudes = torch.tensor(_NVFP4_MAGNITUDES, dtype=torch.float32, device="cpu")
         nibbles = torch.cat([magnitudes, -magnitudes])

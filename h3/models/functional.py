@@ -12,27 +12,27 @@ from torch import Tensor
 
 @dataclass(frozen=True, eq=False)
 class Rotation:
-    """Rotary position: turns channel j with channel j + n, for the n angles of each row."""
+    """A rotary position embedding (RoPE): turns channel j with channel j + n, for each row's n angles."""
 
     cos: Tensor  # [rows, 1, n]
     sin: Tensor
 
     @classmethod
     def at(cls, positions: Tensor, frequencies: Tensor, like: Tensor) -> "Rotation":
-        """The rotation at these positions: every frequency for each axis in turn, with float32 angles."""
+        """Builds the RoPE for these positions: every frequency for each axis in turn, with float32 angles."""
         angles = (positions.to(like.device)[:, :, None] * frequencies.to(like.device)).flatten(1)[:, None]
         return cls(angles.cos().to(like.dtype), angles.sin().to(like.dtype))
 
     @cached_property
     def matrices(self) -> Tensor:
-        """The rotation as [rows, 1, n, 2, 2], which the fused kernel reads."""
+        """The RoPE angles as rotation matrices of [rows, 1, n, 2, 2], which the fused kernel reads."""
         return torch.stack([self.cos, -self.sin, self.sin, self.cos], dim=-1).unflatten(-1, (2, 2))
 
     def part(self, rows: slice) -> "Rotation":
         return Rotation(self.cos[rows], self.sin[rows])
 
     def __call__(self, x: Tensor) -> Tensor:
-        """Rotates [..., rows, heads, head_dim]; channels past 2n stay as they are."""
+        """Applies RoPE to [..., rows, heads, head_dim]; channels past the first 2n stay as they are."""
         n = self.cos.shape[-1]
         first, second, still = x.split([n, n, x.shape[-1] - 2 * n], dim=-1)
         turned = [first * self.cos - second * self.sin, second * self.cos + first * self.sin]
@@ -49,18 +49,18 @@ def swiglu(x: Tensor) -> Tensor:
 
 
 def per_channel(values: Sequence[float], like: Tensor) -> Tensor:
-    """`values` shaped to broadcast along the second axis of `like`."""
+    """Makes a tensor of per-channel values that broadcasts along the second axis of `like`."""
     return like.new_tensor(values).view(-1, *[1] * (like.ndim - 2))
 
 
 def repeat_last(video: Tensor, length: int) -> Tensor:
-    """[batch, channels, time, height, width], grown to `length` in time with its last entry."""
+    """Pads [batch, channels, time, height, width] to `length` in time by repeating the last frame."""
     missing = length - video.shape[2]
     return torch.cat([video, video[:, :, -1:].expand(-1, -1, missing, -1, -1)], dim=2) if missing else video
 
 
 class LatentStatistics(NamedTuple):
-    """Each channel's mean and spread: between a VAE's own latents and those that the DiT sees."""
+    """Each latent channel's mean and standard deviation, which normalise a VAE's latents for the DiT."""
 
     mean: tuple[float, ...]
     std: tuple[float, ...]

@@ -1,4 +1,4 @@
-"""A linear layer together with the norm or activation before it and the residual after it.
+"""Fusing a linear layer with the norm or activation before it and the residual after it.
 
 The networks say what they want computed. A layer that can do some of it inside its own kernel does.
 """
@@ -29,7 +29,7 @@ class Residual(NamedTuple):
 
 
 class Fusing(ABC):
-    """A prepared layer that can override these plain methods with fused ones, which have no gradients."""
+    """The base of prepared layers that can fuse the steps around their product, without gradients."""
 
     @abstractmethod
     def __call__(self, x: Tensor, rows: Sequence[slice] | None = None) -> Tensor: ...
@@ -51,7 +51,7 @@ def linear(
     rows: Sequence[slice] | None = None,
     fuse: bool = True,
 ) -> Tensor:
-    """`residual + gate · prepared(before(x))`."""
+    """Computes `residual + gate · prepared(before(x))`, fused into the layer's kernel where it can be."""
     if fuse and isinstance(prepared, Fusing) and not torch.is_grad_enabled():
         return prepared.linear(x, before, residual, rows)
     update = prepared(x if before is None else before(x), rows)
@@ -59,12 +59,12 @@ def linear(
 
 
 def projection(prepared: Prepared, pieces: Pieces, fuse: bool = True) -> Project:
-    """Readies an input once for all the groups of heads that it is projected to."""
+    """Returns a function that projects one input, readied only once, to any group of heads."""
     if fuse and isinstance(prepared, Fusing) and not torch.is_grad_enabled():
         return prepared.projection(pieces)
     return partial(prepared, joined([x if before is None else before(x) for x, before in pieces]))
 
 
 def joined(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
-    """As `torch.cat`, without a copy of a single part."""
+    """Concatenates tensors as `torch.cat` does, but returns a single part without copying it."""
     return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)

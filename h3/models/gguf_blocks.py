@@ -20,7 +20,10 @@ class BlockType(NamedTuple):
 
 
 def bit_fields(data: Tensor, bits: int, run: int = 1) -> Tensor:
-    """Each row's bytes as fields. A `run` of bytes gives all its lowest fields, then all its next ones."""
+    """Unpacks each row's bytes into fields of `bits` bits.
+
+    A `run` of bytes gives all its lowest fields, then all its next ones.
+    """
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=data.device)
     return ((data.unflatten(1, (-1, 1, run)) >> shifts[:, None]) & ((1 << bits) - 1)).flatten(1)
 
@@ -30,7 +33,7 @@ def _half(pair: Tensor) -> Tensor:
 
 
 def _scaled(codes: Tensor, steps: Tensor, offsets: Tensor | None = None) -> Tensor:
-    """A block's codes are in as many equal groups as it has steps."""
+    """Scales and offsets the codes of GGUF blocks, which are in as many equal groups as there are steps."""
     values = codes.unflatten(1, (steps.shape[1], -1)) * steps[:, :, None]
     return values if offsets is None else values.add_(offsets[:, :, None])
 
@@ -54,7 +57,10 @@ def _iq4_table(device: torch.device) -> Tensor:
 
 
 def _steps_and_offsets(blocks: Tensor) -> tuple[Tensor, Tensor]:
-    """Of Q4_K and Q5_K: eight of each in 6 bits. The last four use the first four's spare bits."""
+    """Unpacks the eight 6-bit steps and offsets of each Q4_K or Q5_K block.
+
+    The last four use the first four's spare bits.
+    """
     first, last = blocks[:, 4:12], bit_fields(blocks[:, 12:16], 4, 4)
     halves = (part.unflatten(1, (2, 4)) for part in (first & 63, last | first >> 6 << 4))
     steps, minima = torch.cat(list(halves), dim=2).unbind(1)

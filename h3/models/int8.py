@@ -1,4 +1,4 @@
-"""An int8 layer on its kernel, which takes in the norm, activation and residual around it."""
+"""A linear layer on the int8 kernel, which fuses the norm, activation and residual around it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -23,7 +23,7 @@ Multiply = Callable[[Quantised, Tensor | None], Tensor]
 
 class PreparedInt8(Fusing):
     def __init__(self, weight: Quantised, bias: Tensor | None, rows_of: WeightRows | None = None) -> None:
-        """`rows_of` stands in for the weight's own rows, as when a LoRA is merged into them."""
+        """Wraps an int8 weight. `rows_of` supplies its rows instead, as when a LoRA is merged into them."""
         self.weight, self.bias, self._rows_of = weight, bias, rows_of or weight.rows
         self._last: tuple[Sequence[slice] | None, Quantised] | None = None
 
@@ -52,7 +52,7 @@ class PreparedInt8(Fusing):
         return lambda rows: multiply(*self.matrix(rows))
 
     def multiplier(self, pieces: Pieces) -> Multiply:
-        """Readies an input once for several weights of this one's format: its own rows, or a LoRA's."""
+        """Readies an input once, and returns a function that multiplies it by the layer's rows or a LoRA's."""
         pieces = list(pieces)
         like, before = pieces[0]
         if len(pieces) == 1 and before is swiglu and self.fuses("swiglu", like):
@@ -61,7 +61,7 @@ class PreparedInt8(Fusing):
         return self._multiplier((_readied(x, before)[0] for x, before in pieces), boost, {})
 
     def matrix(self, rows: Sequence[slice] | None) -> tuple[Quantised, Tensor | None]:
-        """These rows of the weight and the bias. Every chunk asks for the same, so they are kept."""
+        """Returns these rows of the weight and the bias, cached since every chunk asks for the same."""
         if self._last is None or self._last[0] != rows:
             self._last = None  # frees the last group's first
             self._last = rows, self._rows_of(rows)
@@ -85,11 +85,11 @@ class PreparedInt8(Fusing):
 
 
 class PreparedWidened(PreparedInt8):
-    """A 4- or 6-bit layer, as int8 for this one use. To keep its weight would take up to twice the memory."""
+    """A 3- to 6-bit layer, widened to int8 for one use. Keeping it so could double its memory or more."""
 
 
 def _readied(x: Tensor, before: Before | None) -> tuple[Tensor, int]:
-    """The product's input, and how many times too large it is."""
+    """Applies the norm or activation before a product. Also returns how many times too large the result is."""
     if isinstance(before, Modulated) and before.can_boost(x):
         return before.boosted(x), BOOST
     return x if before is None else before(x), 1

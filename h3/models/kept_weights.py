@@ -1,4 +1,4 @@
-"""The text encoder's weights as they are stored, kept in RAM that nothing else wants.
+"""A cache of the text encoder's weights as they are stored, in RAM that nothing else wants.
 
 They only spare the next prompt a read of the file, so they give way to anything else. A thread watches the
 free RAM while any are kept, since neither another program nor ComfyUI says when it needs more.
@@ -27,7 +27,7 @@ Weight = TypeVar("Weight", Tensor, Matrix)
 
 
 def spare_ram() -> int:
-    """This is the RAM that can still be taken without crowding anything. It is negative when RAM is short."""
+    """Returns the bytes of RAM that can be taken without crowding anything; negative when RAM is short."""
     reserve = max(_LEAST_SPARE, int(psutil.virtual_memory().total * _SPARE_SHARE))
     return free_bytes(torch.device("cpu")) - reserve
 
@@ -40,7 +40,7 @@ def stored_bytes(weight: Tensor | Matrix) -> int:
 
 
 class KeptWeights:
-    """This keeps as many of one file's weights as fit, and at most `limit()` bytes. The rest are read again."""
+    """A RAM cache of as many of one file's weights as fit, up to `limit()` bytes. The rest are read again."""
 
     def __init__(self, limit: Callable[[], float] = lambda: math.inf) -> None:
         self._limit = limit
@@ -51,7 +51,7 @@ class KeptWeights:
         self.nbytes = 0
 
     def over(self, source: WeightSource) -> WeightSource:
-        """This gives a source that reads through what is kept. Another file's weights are let go."""
+        """Wraps a weight source so that it reads through the cache. Another file's weights are dropped."""
         if source is not self._source:
             self.release()
             self._source = source
@@ -71,7 +71,7 @@ class KeptWeights:
         return weight
 
     def give_way(self, needed: float = 0) -> None:
-        """This lets weights go until the rest are within their limit, and `needed` more bytes fit in RAM."""
+        """Drops cached weights until the rest are within their limit, and `needed` more bytes fit in RAM."""
         with self._lock:
             before = self.nbytes
             while self._weights and (self.nbytes > self._limit() or spare_ram() < needed):
@@ -89,7 +89,7 @@ class KeptWeights:
             threading.Thread(target=_keep_looking, args=arguments, name="h3-kept-weights", daemon=True).start()
 
     def _look(self) -> bool:
-        """This gives way if RAM is short, and tells whether there is still something to watch."""
+        """Drops cached weights if RAM is short, and says whether any are left to watch."""
         self.give_way()
         with self._lock:
             self._is_watched = bool(self._weights)

@@ -26,7 +26,7 @@ _DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
 
 def find_kernel(weight: Quantised, device: torch.device, dtype: torch.dtype) -> Kernel | None:
-    """For a weight that is `multiplied_as` int8, the kernel takes it `widened`."""
+    """Returns the kernel for a quantised weight, or None. One `multiplied_as` int8 must be passed `widened`."""
     name = multiplied_as(weight.format).name
     # A scale taken from each input would make the result depend on how the rows are chunked.
     if weight.pre_quant_scale is not None or (name == FP8 and weight.input_scale is None):
@@ -86,7 +86,7 @@ KERNELS: dict[str, Kernel] = {INT8: int8_linear, W4A4: _int4_linear, FP8: _fp8_l
 
 
 class Codes(NamedTuple):
-    """Rows as an int8 product reads them: rotated, and quantised with a scale for each."""
+    """The input of an int8 product: its rows rotated, and quantised with a scale for each."""
 
     values: Tensor
     scales: Tensor
@@ -100,7 +100,7 @@ def to_codes(x: Tensor, **fusions: str) -> Codes:
 
 
 def codes_linear(codes: Codes, weight: Quantised, dtype: torch.dtype) -> Tensor:
-    """The rest of `int8_linear`: the product of quantised rows and an int8 weight."""
+    """Multiplies rows that are already quantised by an int8 weight: the second half of `int8_linear`."""
     import comfy_kitchen
 
     result = codes.values.new_empty(len(codes.values), weight.shape[0], dtype=dtype)
@@ -122,7 +122,7 @@ def _multiply_into(result: Tensor, codes: Codes, weight: Quantised) -> bool:
 
 
 def codes_obstacle(weight: Quantised, device: torch.device, dtype: torch.dtype, **fusions: str) -> Obstacle:
-    """Why an input cannot be quantised once for several products. `fusions` may name SwiGLU."""
+    """Says why an input cannot be quantised once for several products, or None. `fusions` may name SwiGLU."""
     if weight.format.rotation != _ROTATING_GROUP or weight.shape[1] > _MOST_COLUMNS:
         return f"it needs weights rotated in groups of {_ROTATING_GROUP}"
     native = kitchen.nvidia_obstacle() or kitchen.obstacle(device, "int8_linear", (8, 0))
@@ -130,7 +130,7 @@ def codes_obstacle(weight: Quantised, device: torch.device, dtype: torch.dtype, 
 
 
 def fuses(part: str, format: Format, device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether an int8 product takes in the "swiglu" or "rms_norm" before it, or the "residual" after it."""
+    """Says whether the int8 kernel can fuse the "swiglu" or "rms_norm" before it, or the "residual" after."""
     import comfy_kitchen
 
     argument = {"swiglu": "input_act", "rms_norm": "input_act_weight", "residual": "residual"}[part]

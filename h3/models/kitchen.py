@@ -1,4 +1,4 @@
-"""Whether comfy-kitchen can serve a device, and the trial that each of its kernels must pass there.
+"""Checks of whether comfy-kitchen can serve a device, and the trial that each kernel must pass there.
 
 ComfyUI pins its version, so a kernel is used only after it has matched plain arithmetic once. An obstacle
 is the reason why something cannot be used, worded for the user, or None if it can.
@@ -52,7 +52,7 @@ def outdated() -> str:
 
 
 def backend() -> str:
-    """Names the compiled backend for this PyTorch's cards. ROCm's answer to "cuda" as a device too."""
+    """Names comfy-kitchen's backend for this PyTorch, "cuda" or "hip". ROCm's devices are "cuda" too."""
     return "hip" if torch.version.hip else "cuda"
 
 
@@ -75,12 +75,12 @@ def obstacle(
 
 
 def nvidia_obstacle() -> Obstacle:
-    """Guards what only the CUDA backend has."""
+    """Says why a kernel that only the CUDA backend has cannot run here, or None if it can."""
     return None if backend() == "cuda" else "it needs an NVIDIA card"
 
 
 def takes(function: str, **tensors: Tensor) -> bool:
-    """Whether the compiled kernel would be handed these tensors, and not a fallback."""
+    """Says whether comfy-kitchen would hand these tensors to its compiled kernel, and not to a fallback."""
     from comfy_kitchen import registry
 
     return bool(registry.validate_backend_for_call(backend(), function, tensors).success)
@@ -102,7 +102,7 @@ def _unloaded() -> Obstacle:
 
 
 def _declined(device: torch.device, function: str, dtype: torch.dtype | None) -> Obstacle:
-    """Asks the library what it has compiled for this card."""
+    """Says why comfy-kitchen has no compiled kernel for this function, card and dtype, or None if it has."""
     import comfy_kitchen
 
     rules = comfy_kitchen.registry.get_constraints(backend(), function)
@@ -121,7 +121,7 @@ def _declined(device: torch.device, function: str, dtype: torch.dtype | None) ->
 
 @contextmanager
 def without_new_trials() -> Iterator[None]:
-    """Within, an untried kernel counts as sound. For giving advice, which should never run one."""
+    """Counts untried kernels as working within the block. For giving advice, which should never run one."""
     token = _may_try.set(False)
     try:
         yield
@@ -132,7 +132,7 @@ def without_new_trials() -> Iterator[None]:
 def trial(
     name: str, is_pytorchs: bool = False
 ) -> Callable[[Callable[Arguments, tuple[Tensor, Tensor]]], Callable[Arguments, Obstacle]]:
-    """Turns a function that gives a kernel's result and the plain one into its remembered verdict."""
+    """Makes a cached check of a kernel from a function that returns the kernel's result and the plain one."""
 
     def decorate(compare: Callable[Arguments, tuple[Tensor, Tensor]]) -> Callable[Arguments, Obstacle]:
         @wraps(compare)
@@ -155,7 +155,7 @@ def failed_trials() -> list[str]:
 
 
 def noise(*shape: int, seed: int = 0) -> Tensor:
-    """A trial's input, on the CPU. The global generators are left alone."""
+    """Draws seeded noise on the CPU as input for a kernel's trial. The global generators are left alone."""
     return torch.randn(shape, generator=torch.Generator("cpu").manual_seed(seed), device="cpu")
 
 

@@ -24,7 +24,7 @@ class Matrix(NamedTuple):
 
 
 class QuantisedLinear(DeferredLinear):
-    """A resident quantised layer. Its scales are stored as integer bits, so that no cast can round them."""
+    """A quantised linear layer that stays on the device. Scales are kept as bits, so no cast rounds them."""
 
     def __init__(self, weight: Quantised, bias: Tensor | None) -> None:
         super().__init__(weight.shape)
@@ -44,7 +44,7 @@ class QuantisedLinear(DeferredLinear):
 
 
 class StreamedLinear(DeferredLinear):
-    """A layer that fetches its weight whenever it is prepared: from RAM if it is `kept`, else its file."""
+    """A linear layer that fetches its weight for each use: from RAM if it is `kept`, else from its file."""
 
     def __init__(self, shape: Sequence[int], read: Callable[[], Matrix]) -> None:
         super().__init__(shape)
@@ -70,7 +70,7 @@ def prepare_matrix(matrix: Matrix, like: Tensor) -> Prepared:
 def prepare_quantised(
     weight: Quantised, bias: Tensor | None, dtype: torch.dtype, kernel: Kernel | None
 ) -> Prepared:
-    """Runs `kernel` on the quantised weight, or without one dequantises it once for all calls."""
+    """Returns a layer that runs `kernel` on a quantised weight, or without a kernel dequantises it once."""
     if kernel is int8_linear:
         is_int8 = weight.format.name == INT8
         return PreparedInt8(weight, bias) if is_int8 else PreparedWidened(widened(weight), bias)

@@ -18,7 +18,7 @@ BOOST = 256
 
 @dataclass(frozen=True, eq=False)
 class AdaptiveNorm:
-    """`norm(x) · gain + shift`, from tables of [roles, width]."""
+    """An adaptive norm (AdaLN), `norm(x) · gain + shift`, with tables of [roles, width]."""
 
     norm: Prepared
     gain: Tensor
@@ -33,7 +33,7 @@ class AdaptiveNorm:
 
 @dataclass(frozen=True, eq=False)
 class Modulated:
-    """An adaptive norm for some rows. `role` picks from its tables: one entry for all rows, or one for each."""
+    """An adaptive norm bound to some rows. `role` picks its table entries: one for all rows, or one each."""
 
     tables: AdaptiveNorm
     role: int | Tensor
@@ -46,7 +46,7 @@ class Modulated:
         return isinstance(self.tables.norm, PreparedNorm) and fuses_modulation(x.device, x.dtype)
 
     def boosted(self, x: Tensor) -> Tensor:
-        """`BOOST` times the result, in one pass."""
+        """Returns `BOOST` times the normed and modulated input, computed by one fused kernel."""
         import comfy_kitchen
 
         assert isinstance(self.tables.norm, PreparedNorm)

@@ -18,7 +18,7 @@ def has_kernel(codes: Tensor, dtype: torch.dtype) -> bool:
 
 
 def in_one_pass(tensors: Tensors, dtype: torch.dtype) -> Tensor:
-    """Gives what the format's `decode` does, in `dtype`."""
+    """Dequantises an nvfp4 weight to `dtype` with one kernel, giving what the format's `decode` does."""
     import comfy_kitchen
 
     block_scales = tensors["block_scale"].contiguous().view(torch.float8_e4m3fn)

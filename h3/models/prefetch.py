@@ -25,7 +25,7 @@ from .runtime import Runtime
 
 class Movable(Protocol):
     def mapped(self, change: Callable[[Tensor], Tensor]) -> Any:
-        """A copy with each of its tensors changed."""
+        """Returns a copy of these weights with `change` applied to each tensor."""
 
 
 Load = TypeVar("Load", bound=Movable)
@@ -51,7 +51,10 @@ def has_streams(device: torch.device) -> bool:
 
 
 class Prefetcher(Generic[Load]):
-    """Serves `reads`, which are in their order of use. It works ahead only while it is entered."""
+    """A loader that copies layers' weights to the GPU ahead of their use, but only while it is entered.
+
+    `reads` are in their order of use.
+    """
 
     def __init__(
         self,
@@ -83,7 +86,7 @@ class Prefetcher(Generic[Load]):
         self._pass_over(len(self._to_come))
 
     def take(self, layer: nn.Module) -> Load:
-        """The layer's weights: on the device if they were fetched ahead, else wherever they are read to."""
+        """Returns a layer's weights: on the device if they were prefetched, else wherever they are read to."""
         if layer not in self._to_come:
             return self._reads[layer]()
         self._pass_over(self._to_come.index(layer))
@@ -93,7 +96,10 @@ class Prefetcher(Generic[Load]):
         return load
 
     def advance(self, extra: int = 0) -> None:
-        """Starts the next copies. It waits for their reading, so call it while the GPU has work."""
+        """Starts copying the next weights to the GPU.
+
+        It waits for their reading, so call it while the GPU has work.
+        """
         self._read_ahead()
         for layer in self._to_come[: self._ahead + extra]:
             if layer not in self._copying:
@@ -112,7 +118,10 @@ class Prefetcher(Generic[Load]):
             return load.mapped(_pinned)
 
     def _copy(self, load: Load) -> tuple[Load, torch.cuda.Event]:
-        """The room is the compute stream's, so it is freed like any tensor and may be in use until now."""
+        """Starts copying a layer's weights to the GPU, and returns them with the event that marks the end.
+
+        Their memory is the compute stream's, so it is freed like any tensor and may be in use until now.
+        """
         pairs = []
 
         def room_for(tensor: Tensor) -> Tensor:
@@ -130,7 +139,10 @@ class Prefetcher(Generic[Load]):
         return on_device, copied
 
     def _pass_over(self, count: int) -> None:
-        """Whether their room is used or freed next, the copy into it must have ended."""
+        """Drops the next `count` layers from the queue, and makes the compute stream wait for their copies.
+
+        Whether their memory is used or freed next, the copy into it must have ended.
+        """
         for layer in self._to_come[:count]:
             self._reading.pop(layer, None)
             if layer in self._copying:
@@ -140,13 +152,13 @@ class Prefetcher(Generic[Load]):
 
 
 def matrix_layers(dit: nn.Module) -> list[nn.Module]:
-    """The large linear layers of all blocks, in their order of use."""
+    """Lists the large linear layers of all the DiT's blocks, in their order of use."""
     blocks = map(attrgetter(*GATED_MATRICES), dit.get_submodule("blocks").children())
     return [layer for layers in blocks for layer in layers if layer is not None]
 
 
 def with_prefetcher(runtime: Runtime, prefetcher: Prefetcher[Any]) -> Runtime:
-    """The runtime with a prefetcher that works ahead through each forward's blocks."""
+    """Returns a runtime that prefetches weights while each forward goes through its blocks."""
 
     def blocks(each: Iterable[nn.Module]) -> Iterator[nn.Module]:
         with prefetcher:
@@ -158,7 +170,7 @@ def with_prefetcher(runtime: Runtime, prefetcher: Prefetcher[Any]) -> Runtime:
 
 
 def prefetch_streamed(layers: Iterable[nn.Module], device: torch.device, ahead: int) -> Prefetcher[Any]:
-    """Has those of the layers that are streamed take their weights from a new prefetcher."""
+    """Makes a prefetcher, and has the streamed layers among `layers` take their weights from it."""
     streamed = [layer for layer in layers if isinstance(layer, StreamedLinear)]
     prefetcher = Prefetcher({layer: layer.read for layer in streamed}, device, ahead)
     for layer in streamed:

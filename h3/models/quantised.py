@@ -20,7 +20,7 @@ _SLAB_ROWS = 256  # a slab is a multiple, so that it ends where a GGUF block and
 
 @dataclass(frozen=True)
 class Format:
-    """A row of the table, with what a file says of it for one layer."""
+    """A layer's quantisation format: a row of `ENCODINGS`, with the options that the file gives that layer."""
 
     name: str
     rotation: int = 0  # each run of this many columns is stored rotated
@@ -77,13 +77,13 @@ class Quantised:
         return replace(picked, block_scale=tiled(take_rows(scales, rows)))
 
     def dequantise(self, dtype: torch.dtype) -> Tensor:
-        """The plain matrix, with any rotation undone and AWQ's factors folded in."""
+        """Decodes the weight to a plain matrix, with any rotation undone and AWQ's factors folded in."""
         if self.format.name == NVFP4 and nvfp4.has_kernel(self.weight, dtype):
             return self._smoothed(nvfp4.in_one_pass(self.tensors, dtype))
         return self._by_slabs(Quantised._values, dtype)
 
     def integers(self) -> Tensor:
-        """The int8 matrix that an integer format stands for, still rotated and before `weight_scale`."""
+        """Decodes an integer format to its int8 matrix, still rotated and before `weight_scale`."""
         return self._by_slabs(Quantised._decoded, torch.int8)
 
     def _by_slabs(self, decode: Callable[["Quantised"], Tensor], dtype: torch.dtype) -> Tensor:
@@ -97,7 +97,7 @@ class Quantised:
         return self._picked(lambda tensor: tensor[rows])
 
     def _picked(self, pick: Callable[[Tensor], Tensor]) -> "Quantised":
-        """Only the tensors with two axes have rows."""
+        """Picks rows of the weight and its scales. Only the tensors with two axes have rows."""
         return self.mapped(lambda tensor: pick(tensor) if tensor.ndim == 2 else tensor)
 
     def _decoded(self) -> Tensor:
@@ -114,14 +114,14 @@ class Quantised:
 
 
 def rotated(values: Tensor, format: Format) -> Tensor:
-    """A float32 matrix, to or from the basis that this format stores its columns in."""
+    """Applies a format's Hadamard rotation to a float32 matrix's columns. The same call undoes it."""
     if not format.rotation:
         return values
     return (values.reshape(-1, format.rotation) @ _hadamard(format.rotation, values.device)).view(values.shape)
 
 
 def frozen_product(x: Tensor, product: Tensor, weight: Quantised, rows: Sequence[slice] | None) -> Tensor:
-    """Gives `product` its gradient, which kernels lack, and keeps only the quantised weight for that."""
+    """Gives a quantised product the gradient that kernels lack, and saves only the quantised weight for it."""
     return _FrozenProduct.apply(x, product, weight, rows) if x.requires_grad else product
 
 
@@ -143,7 +143,7 @@ class _FrozenProduct(torch.autograd.Function):
 
 @cache
 def _hadamard(size: int, device: torch.device) -> Tensor:
-    """The regular Hadamard matrix, not Sylvester's. It is its own inverse."""
+    """Builds the regular Hadamard matrix, not Sylvester's. It is its own inverse."""
     seed = 0.5 - torch.eye(4, dtype=torch.float32, device="cpu").flip(0)
     matrix = seed
     while len(matrix) < size:

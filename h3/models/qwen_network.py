@@ -38,7 +38,7 @@ class WeightSource(Protocol):
 
 @dataclass
 class Passage:
-    """A passage is one prompt on its way through the text layers."""
+    """The state of one prompt on its way through Qwen's text layers."""
 
     states: Tensor  # [1, tokens, width]
     rotation: tuple[Tensor, ...]  # the cosines and sines of its positions
@@ -52,7 +52,7 @@ class Passage:
 
 
 class QwenNetwork:
-    """This is Qwen with its small tensors loaded, and its matrices read from `source` as they are used."""
+    """The Qwen3-VL network, with its small tensors loaded and its matrices read from `source` at each use."""
 
     def __init__(self, config: Any, source: WeightSource, device: torch.device, dtype: torch.dtype) -> None:
         from transformers import AttentionInterface
@@ -83,7 +83,7 @@ class QwenNetwork:
         qwen.language_model.layers = nn.ModuleList()
 
     def begin(self, shown: "QwenInputs") -> Passage:
-        """This embeds a prompt, and puts its pictures and videos through the vision tower."""
+        """Embeds a prompt, and puts its pictures and videos through the vision tower."""
         text, ids = self._qwen.language_model, shown.ids[None]
         is_image, is_video = ids == self._config.image_token_id, ids == self._config.video_token_id
         given: dict[str, Any] = {}
@@ -110,7 +110,7 @@ class QwenNetwork:
 
 @contextmanager
 def holding(part: nn.Module) -> Iterator[None]:
-    """Within this block, each of the part's matrices stays ready on the device after its first use."""
+    """Keeps each of a module's streamed matrices on the device from its first use until the block ends."""
     linears = [layer for layer in part.modules() if isinstance(layer, _SharedLinear)]
     for linear in linears:
         linear.is_held = True
@@ -122,7 +122,7 @@ def holding(part: nn.Module) -> Iterator[None]:
 
 
 def empty_qwen(config: Any) -> Any:
-    """This builds the network on the meta device."""
+    """Builds the Qwen3-VL network on the meta device, with no weights."""
     with without_weights():
         network = _qwen(config)
     network.language_model.norm = nn.Identity()  # H3 takes the states before the final norm
@@ -130,7 +130,7 @@ def empty_qwen(config: Any) -> Any:
 
 
 class _SharedLinear(StreamedLinear):
-    """This streamed layer can serve several prompts with one fetch of its weight."""
+    """A streamed linear layer that can serve several prompts with one fetch of its weight."""
 
     is_held = False
     held: Prepared | None = None
@@ -144,7 +144,7 @@ class _SharedLinear(StreamedLinear):
 
 
 class _StreamedEmbedding(nn.Module):
-    """This reads only the rows of the prompts' own tokens, and puts a prompt's embeddings in their places."""
+    """A token embedding that reads only the rows in use, and splices in a prompt's own embeddings."""
 
     def __init__(self, source: WeightSource, dtype: torch.dtype) -> None:
         super().__init__()
@@ -166,7 +166,7 @@ class _StreamedEmbedding(nn.Module):
 
 
 class _Following(TorchFunctionMode):
-    """Under this mode, a tensor on the CPU moves to the device when it is used with one that is there."""
+    """A torch mode that moves a CPU tensor to the device when it is used with a tensor that is there."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
@@ -187,7 +187,7 @@ class _Following(TorchFunctionMode):
 
 
 def _run_beside(device: torch.device, forward: Callable[..., Any], pixels: Tensor, **named: Any) -> Any:
-    """This runs the vision tower on the device, with the pictures' sizes left on the CPU.
+    """Runs Qwen's vision tower on the device, with the pictures' sizes left on the CPU.
 
     Each version of transformers derives other tables from those sizes, and leaves them where the sizes are.
     """
@@ -198,7 +198,7 @@ def _run_beside(device: torch.device, forward: Callable[..., Any], pixels: Tenso
 
 
 def _read_exact(source: WeightSource, layer: str) -> Matrix:
-    """Qwen's activations have outliers and a prompt has few rows, so its inputs are never quantised."""
+    """Reads a Qwen layer, marked so that its inputs, which have outliers and few rows, are never quantised."""
     weight, bias = source.matrix(layer)
     if isinstance(weight, Quantised):
         weight = replace(weight, format=replace(weight.format, full_precision=True))
@@ -208,7 +208,7 @@ def _read_exact(source: WeightSource, layer: str) -> Matrix:
 def _attention(
     layer: Any, query: Tensor, key: Tensor, value: Tensor, *_: object, **__: object
 ) -> tuple[Tensor, None]:
-    """This attends with no mask, and a key for every head.
+    """Computes Qwen's attention with no mask, and with keys and values repeated for every head.
 
     Either would cost rows² of memory without flash attention, which PyTorch for Windows lacks. A prompt is
     never padded, so no mask is needed.
@@ -218,7 +218,7 @@ def _attention(
 
 
 def _rotary_tables(config: Any) -> dict[str, Tensor]:
-    """No file stores these tables and the meta device computes none, so a Qwen with no layers gives them."""
+    """Computes Qwen's RoPE tables in a copy with no layers, since files and the meta device give none."""
     hollow = copy.deepcopy(config)
     text, vision = hollow.text_config, hollow.vision_config
     text.num_hidden_layers, text.vocab_size, text.pad_token_id = 0, 1, None

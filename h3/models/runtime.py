@@ -1,4 +1,4 @@
-"""The seams through which the outside decides how the DiT runs: its weights, attention and memory."""
+"""The `Runtime`: the hooks through which a caller decides the DiT's weights, attention and memory use."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -43,7 +43,7 @@ Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 class GatedAttention(NamedTuple):
-    """An attention with a coarse branch, for the blocks that have a gate to add it through."""
+    """FastH3's sparse attention, whose coarse result a block adds through a learned gate."""
 
     # As `Attend`, and also gives the coarse result, as [tiles, heads, head_dim].
     attend: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -67,7 +67,7 @@ class PreparedLinear:
 
 @dataclass(frozen=True)
 class PreparedNorm:
-    """An RMSNorm over the last axis, open to kernels that fuse it with what follows."""
+    """An RMSNorm over the last axis, whose weight is exposed so that kernels can fuse it with what follows."""
 
     weight: Tensor
     eps: float
@@ -77,7 +77,7 @@ class PreparedNorm:
 
 
 class PreparedModule:
-    """A layer that can only be called whole. Rows asked of one input are cut from a single call."""
+    """A wrapper for a layer that can only be called whole. Slices of one input's result share one call."""
 
     def __init__(self, layer: Callable[[Tensor], Tensor]) -> None:
         self._layer = layer
@@ -106,7 +106,7 @@ class DeferredLinear(nn.Module):
 
 
 def is_intercepted(layer: nn.Module) -> bool:
-    """Whether someone replaced or hooked the layer's forward, which using its weight directly would skip."""
+    """Says whether a layer's forward was replaced or hooked, which using its weight directly would skip."""
     # A host that takes a patch off again leaves the class's own forward on the instance.
     is_replaced = getattr(layer.forward, "__func__", None) is not type(layer).forward
     return is_replaced or bool(layer._forward_hooks or layer._forward_pre_hooks)
@@ -125,7 +125,7 @@ def prepare_resident(layer: nn.Module, like: Tensor) -> Iterator[Prepared]:
 
 
 def has_fused_attention(query: Tensor, key: Tensor, value: Tensor, is_causal: bool) -> bool:
-    """Whether the device has a fused attention. MPS and some ROCm cards would build rows × rows scores."""
+    """Says whether the device has fused attention. MPS and some ROCm cards would build rows × rows scores."""
     if not (query.is_cuda and torch.version.hip):
         return not query.is_mps
     cuda = torch.backends.cuda
@@ -134,7 +134,7 @@ def has_fused_attention(query: Tensor, key: Tensor, value: Tensor, is_causal: bo
 
 
 def torch_attention(query: Tensor, key: Tensor, value: Tensor, is_causal: bool = False) -> Tensor:
-    """Exact attention, on the fastest kernel that this PyTorch has."""
+    """Computes exact attention, on the fastest kernel that this PyTorch has."""
     if has_fused_attention(query, key, value, is_causal):
         is_large = query.is_cuda and query.numel() >= _FEWEST_ORDERED
         with sdpa_kernel(_BACKENDS, set_priority=True) if is_large else nullcontext():
@@ -165,14 +165,14 @@ class Runtime:
             return prepared(x)
 
     def head_groups(self, heads: int) -> list[range]:
-        """The groups of heads that attend in turn. The last is the memory peak, so low memory halves it."""
+        """Splits the heads into groups that attend in turn. Low memory halves the last, which is the peak."""
         groups = [range(heads)[first : first + self.group_heads] for first in range(0, heads, self.group_heads)]
         if self.low_memory and len(groups) > 1 and len(groups[-1]) % (2 * self.head_multiple) == 0:
             groups[-1:] = split_evenly(groups[-1], 2)
         return groups
 
     def block_rows(self, rows: int) -> int:
-        """The most rows in a chunk of the blocks, for a sequence of this length."""
+        """Returns the most rows that a DiT block takes in one chunk, for a sequence of this length."""
         if self.chunk_rows is not None:
             return self.chunk_rows
         if self.low_memory:
@@ -180,11 +180,11 @@ class Runtime:
         return max(SHORT_CHUNK, -(-rows // _USUAL_CHUNKS))
 
     def chunks(self, start: int, stop: int, stretch: int = 1) -> list[slice]:
-        """Short chunks, for the work that gains nothing from longer ones."""
+        """Cuts a range of rows into short chunks, for the work that gains nothing from longer ones."""
         return even_chunks(start, stop, stretch * (self.chunk_rows or SHORT_CHUNK))
 
 
 def even_chunks(start: int, stop: int, most_rows: int) -> list[slice]:
-    """Near-equal runs of rows, since a short last one would use the device poorly."""
+    """Cuts a range of rows into near-equal chunks, since a short last one would use the device poorly."""
     count = max(1, -(-(stop - start) // most_rows))
     return [slice(run.start, run.stop) for run in split_evenly(range(start, stop), count)]

@@ -11,7 +11,7 @@ _MARGIN = 1.1  # for the small tensors that the sums below leave out
 def sampling_bytes(
     config: DiTConfig, rows: int, value_bytes: int, text_rows: int = 0, chunking: Chunking | None = None
 ) -> int:
-    """The peak of a forward over `rows` packed rows: the most of the refiner, any attention and an MLP."""
+    """Estimates a DiT forward's peak working memory: the most of the refiner, any attention and an MLP."""
     runtime, block = Runtime(), config.block
     inner, heads = block.attention_width, min(runtime.group_heads, block.heads)
     if chunking is None:
@@ -37,19 +37,19 @@ def sampling_bytes(
 
 
 def usual_chunking(rows: int) -> Chunking:
-    """The chunking that every card has room for, and whose bits any other must give."""
+    """Returns the default chunking, which every card has room for and whose bits any other must give."""
     runtime = Runtime()
     return Chunking(runtime.block_rows(rows), runtime.group_heads)
 
 
 def tuning_bytes(config: DiTConfig, rows: int, value_bytes: int, chunking: Chunking) -> int:
-    """The peak of trying a chunking, which keeps the block's input to run it again."""
+    """Estimates the peak memory of trying out a chunking, which keeps the block's input to run it again."""
     stream = rows * config.block.width * value_bytes
     return sampling_bytes(config, rows, value_bytes, chunking=chunking) + stream
 
 
 def tuning_room(config: DiTConfig, rows: int, value_bytes: int, capacity: int, weight_bytes: int) -> int:
-    """The working memory to leave for wider chunkings, of a card's `capacity`. It is 0 if none fits.
+    """Returns the bytes of a card's `capacity` to leave for wider chunkings, or 0 if none fits.
 
     A model that fits stays whole. One that is streamed anyway gives up to half of the card, since a few more
     blocks then arrive behind the work of the others.

@@ -1,4 +1,4 @@
-"""Qwen3-VL's layer-50 states for one prompt or many, with only a few of its weights in memory at a time."""
+"""The text encoder: Qwen3-VL's layer-50 states for prompts, with few of its weights in memory at a time."""
 
 import copy
 import sys
@@ -38,7 +38,7 @@ def check_transformers() -> None:
 
 
 class TextEncoder:
-    """This is Qwen3-VL up to layer 50, which reads its weights as it runs."""
+    """H3's text encoder: Qwen3-VL up to layer 50, which reads its weights as it runs."""
 
     def __init__(self, settings: dict[str, Any], source: WeightSource) -> None:
         check_transformers()
@@ -55,7 +55,7 @@ class TextEncoder:
         self.width: int = text.hidden_size
 
     def expected_tensors(self) -> dict[str, Tensor]:
-        """The tensors that a file must have. The text layers are all alike, so only one is built."""
+        """Lists the tensors that a text encoder's file must have. Its layers are alike, so one is built."""
         single = copy.deepcopy(self._config)
         single.text_config.num_hidden_layers = 1
         tensors = empty_qwen(single).state_dict()
@@ -66,13 +66,19 @@ class TextEncoder:
         }
 
     def working_bytes(self, tokens: int, device: torch.device, dtype: torch.dtype) -> int:
-        """A lone prompt needs the widest matrix as stored, cast and prefetched, and the MLP's work."""
+        """Estimates the device memory to encode one prompt.
+
+        That is the widest matrix as stored, cast and prefetched, and the MLP's work.
+        """
         widest = self._config.text_config.intermediate_size
         matrices = 2 + (_AHEAD if has_streams(device) else 0)
         return (matrices * widest * self.width + 8 * widest * tokens) * dtype.itemsize
 
     def group_bytes(self, prompts: Sequence["QwenInputs"], device: torch.device, dtype: torch.dtype) -> int:
-        """On the device, several prompts also need a whole layer or the vision tower, and all their states."""
+        """Estimates the device memory to encode several prompts together.
+
+        They also need a whole layer or the vision tower, and all their states.
+        """
         lengths, text = [len(shown.ids) for shown in prompts], self._config.text_config
         alone = self.working_bytes(max(lengths), device, dtype)
         if len(prompts) == 1:
@@ -88,7 +94,7 @@ class TextEncoder:
         return alone + (held + sum(lengths) * (self.width + 2 * text.head_dim)) * dtype.itemsize
 
     def waiting_bytes(self, shown: "QwenInputs", dtype: torch.dtype) -> int:
-        """In RAM, a prompt of a group needs its pixels, what the vision tower makes of them, and its result."""
+        """Estimates the RAM that a prompt holds in a group: its pixels, vision features and result."""
         copies = 1
         if shown.vision:
             copies += len(self._config.vision_config.deepstack_visual_indexes)
@@ -103,7 +109,7 @@ class TextEncoder:
         progress: Progress = no_progress,
         kept: KeptWeights | None = None,
     ) -> Tensor:
-        """This gives the prompt's hidden states, as [tokens, width] on the CPU."""
+        """Encodes a prompt to its hidden states, as [tokens, width] on the CPU."""
         return self.encode_group([shown], device, dtype, progress, kept)[0]
 
     @torch.no_grad()
@@ -115,7 +121,7 @@ class TextEncoder:
         progress: Progress = no_progress,
         kept: KeptWeights | None = None,
     ) -> list[Tensor]:
-        """This gives each prompt's states, with one read of the weights for all.
+        """Encodes several prompts to their hidden states, with one read of the weights for all.
 
         The prompts take turns at a layer and are never batched, so each gives the bits that it gives alone.
         """

@@ -14,7 +14,7 @@ _MIN_OVERLAP_CELLS = 64 // CELL
 
 
 def tile_starts(cells: int) -> list[int]:
-    """Where the tiles of one side begin, in latent cells."""
+    """Returns where the VAE's tiles begin along one side of the picture, in latent cells."""
     if cells <= TILE_CELLS:
         return [0]
     longest_stride = TILE_CELLS - _MIN_OVERLAP_CELLS
@@ -24,7 +24,7 @@ def tile_starts(cells: int) -> list[int]:
 
 
 def fade_in(tensor: Tensor, previous: Tensor, dim: int) -> None:
-    """Cross-fade from `previous` to the start of `tensor` along the negative `dim`, in place."""
+    """Cross-fades from `previous` to the start of `tensor` along the negative `dim`, in place."""
     length = previous.shape[dim]
     weight = torch.arange(length, dtype=tensor.dtype, device=tensor.device) / length
     start = tensor.narrow(dim, 0, length)
@@ -32,7 +32,7 @@ def fade_in(tensor: Tensor, previous: Tensor, dim: int) -> None:
 
 
 def encode_tiled(network: Callable[[Tensor], Tensor], pixels: Tensor) -> Tensor:
-    """Encodes tile by tile. As in the reference, each fades in against its unfaded neighbours."""
+    """Encodes pixels tile by tile. As in the reference, each fades in against its unfaded neighbours."""
     result = beside = None
     above: dict[int, Tensor] = {}
     for rows, columns, tile in _tiles(network, pixels, CELL, 1):
@@ -53,7 +53,7 @@ def encode_tiled(network: Callable[[Tensor], Tensor], pixels: Tensor) -> Tensor:
 
 
 def decode_tiled(network: Callable[[Tensor], Tensor], latent: Tensor, at_once: int = 1) -> Tensor:
-    """Decodes tile by tile. Each fades in against the picture so far, so crossing overlaps leave no step."""
+    """Decodes a latent tile by tile. Each fades in against the picture so far, so overlaps leave no step."""
     result = beside = None
     composed = reach = 0  # how far down the rows of tiles before this one go, and this one
     for rows, columns, tile in _tiles(network, latent, 1, at_once):
@@ -77,7 +77,7 @@ def decode_tiled(network: Callable[[Tensor], Tensor], latent: Tensor, at_once: i
 def _tiles(
     network: Callable[[Tensor], Tensor], source: Tensor, cell: int, at_once: int
 ) -> Iterator[tuple[range, range, Tensor]]:
-    """The network's result for each tile of [batch, ..., height, width], in which a latent cell is `cell` wide.
+    """Yields the network's result for each tile of [batch, ..., height, width]. A latent cell is `cell` wide.
 
     With it come the cells from the tile's start to the next one's.
     """

@@ -37,7 +37,7 @@ class VideoDecoderConfig:
 
 
 def attend_rows(attend: Attend, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """Attends from [batch, rows, heads, head_dim] to [batch, rows, width]."""
+    """Runs attention on [batch, rows, heads, head_dim] inputs, and returns [batch, rows, width]."""
     return attend(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)).flatten(2)
 
 
@@ -50,7 +50,7 @@ class _Attention(nn.Module):
         self.to_out = nn.Linear(config.width, config.width, dtype=dtype)
 
     def forward(self, packed: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor]:
-        """From the output of `to_qkv`, which it may overwrite, to queries, keys and values by head."""
+        """Splits `to_qkv`'s output, which it may overwrite, into Q, K and V; norms and rotates Q and K."""
         query, key, value = packed.unflatten(-1, (-1, 3, self.head_dim)).unbind(-2)  # stored head by head
         angles = rotation.cos.shape[-1]
         if not packed.requires_grad and fuses_rotation(packed.device, packed.dtype, self.head_dim, angles):
@@ -146,14 +146,14 @@ class VideoDecoder(nn.Module):
         return rearrange(patches, pattern, t=grid[0], h=grid[1], c=3, y=CELL, x=CELL)
 
     def extra_rows(self, like: Tensor) -> Tensor:
-        """The registers, then one zero token."""
+        """Returns the tokens that the decoder adds to the latent's own: the registers, then one zero token."""
         return F.pad(self.register_tokens.to(like), (0, 0, 0, 1))
 
     def as_stream(self, x: Tensor) -> Tensor:
         return x if cast(DecoderBlock, self.transformer_blocks[0]).fuses_stream(x) else x.float()
 
     def rotation(self, positions: Tensor, device: torch.device) -> Rotation:
-        """For [rows, 3] positions in -1 to 1."""
+        """Builds the decoder's RoPE for [rows, 3] positions in -1 to 1."""
         pairs_per_axis = int(self.config.head_dim * self.config.rope_fraction) // (2 * positions.shape[1])
         frequencies = frequency_ladder(pairs_per_axis, self.config.rope_theta)
         like = torch.empty(0, device=device, dtype=self.dtype)

@@ -13,7 +13,7 @@ _CHANNEL_MULTIPLE = 8  # other widths would be handed to a fallback
 
 
 def padded(x: Tensor, norm: nn.GroupNorm | None = None, top_left: int = 1) -> Tensor:
-    """Pads for a 3×3×3 convolution: mirrored in space, with two zero frames in front.
+    """Pads video features for a 3×3×3 convolution: mirrored in space, with two zero frames in front.
 
     With a `norm`, each frame is first normed alone, and passed through SiLU.
     """
@@ -23,7 +23,7 @@ def padded(x: Tensor, norm: nn.GroupNorm | None = None, top_left: int = 1) -> Te
 
 
 def fuses_padding(device: torch.device) -> bool:
-    """Whether float16 is padded by the kernel, which gives its channels last.
+    """Says whether the fused norm-and-pad kernel serves float16 on this device. Its result is channels-last.
 
     AMD's convolutions would convert that back, and lose more than it saves.
     """

@@ -17,7 +17,7 @@ class _Overflow(ArithmeticError):
 
 
 def encoding_dtype(device: torch.device, frames: int) -> torch.dtype:
-    """Chooses float16 for video on a card. A single picture costs little, so it stays exact."""
+    """Chooses the video encoder's dtype: float16 on a card, but float32 for a picture, which costs little."""
     if device.type != "cuda" or frames == 1 or _trial(device):
         return torch.float32
     return torch.float16
@@ -33,7 +33,7 @@ def encode_in_range(encode: Callable[[torch.dtype], Tensor], dtype: torch.dtype,
 
 
 def in_float16(encoder: nn.Module, device: torch.device) -> Callable[[Tensor], Tensor]:
-    """Gives the encoder on a float16 copy of its weights. Call it within `encode_in_range`."""
+    """Returns a function that runs the encoder on float16 copies of its weights, for `encode_in_range`."""
     weights = {name: _as_float16(weight, device) for name, weight in encoder.named_parameters()}
 
     def encode(pixels: Tensor) -> Tensor:

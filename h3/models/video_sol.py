@@ -27,7 +27,7 @@ class _SolBlock(DecoderBlock):
     def forward(  # type: ignore[override]
         self, cells: Tensor, summaries: Tensor, rotation: Rotation, shift: tuple[int, ...], attend: Attend
     ) -> None:
-        """Updates `cells` [T, h, w, width] and `summaries` [groups, rows, width] in place.
+        """Runs the block in place on `cells` [T, h, w, width] and `summaries` [groups, rows, width].
 
         Only the two groups that a window can touch have their queries, keys and values at a time.
         """
@@ -48,7 +48,7 @@ class _SolBlock(DecoderBlock):
                 cells[time, strip] = self._finish(cells[time, strip], attended)
 
     def _begin_group(self, cells: Tensor, summary: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
-        """The queries, keys and values of a group's cells and of its summary, which is then updated."""
+        """Returns the queries, keys and values of a group's cells and summary, and updates the summary."""
         rows = cells.flatten(0, 2)
         qkv = rows.new_empty(3, len(summary) + len(rows), *self.attn.head_shape, dtype=self.dtype)
         stream = torch.cat([summary, rows])
@@ -69,7 +69,7 @@ class SolDecoder(VideoDecoder):
     block_type = _SolBlock
 
     def decode_groups(self, latent: Tensor, attend: Attend = torch_attention) -> Iterator[Tensor]:
-        """[1, 24, T, h, w] to each group's frames in turn, as [1, 3, 17 or fewer, height, width]."""
+        """Decodes a [1, 24, T, h, w] latent, and yields each group as [1, 3, 17 or fewer, height, width]."""
         cells = self.as_stream(self.x_embedder(latent[0].movedim(0, -1).to(self.dtype)))
         summary = self.extra_rows(cells)
         summaries = summary.repeat(math.ceil(len(cells) / GROUP_LATENTS), 1, 1)
@@ -82,7 +82,7 @@ class SolDecoder(VideoDecoder):
             yield rearrange(self.patches(group), pattern, c=3, y=CELL, x=CELL)[:, :, FRAMES_PER_CELL - 1 :]
 
     def _window_rotation(self, cells: Tensor, summary_rows: int, shift: tuple[int, ...]) -> Rotation:
-        """For a whole group, its summary first. A cell's position is its place within its window."""
+        """Builds the RoPE for a group's summary and cells. A cell's position is its place in its window."""
         sizes = GROUP_LATENTS, *cells.shape[1:3]
         axes = [
             2 * ((torch.arange(size, device="cpu") + offset) % window + 0.5) / window - 1
@@ -92,7 +92,10 @@ class SolDecoder(VideoDecoder):
 
 
 def clip_decode_bytes(config: VideoDecoderConfig, latent: torch.Size, value_bytes: int) -> int:
-    """The peak of decoding: the clip's stream, two groups' attention, and a group's MLP or pixels."""
+    """Estimates the peak memory of decoding with Sol-H3-VAE.
+
+    That is the clip's stream, two groups' attention, and a group's MLP or pixels.
+    """
     length, height, width = latent[2:]
     group = GROUP_LATENTS * height * width
     stream = (max(length, GROUP_LATENTS) * height * width + group) * config.width * torch.float32.itemsize
@@ -112,12 +115,12 @@ def _within(time: slice, group: int) -> slice:
 
 
 def _attend_window(attend: Attend, qkv: Tensor, shared: Tensor) -> Tensor:
-    """From [3, t, h, w, heads, head_dim] to [t, h, w, width]."""
+    """Attends within a window and to the summaries, from [3, t, h, w, heads, head_dim] to [t, h, w, width]."""
     own = qkv.flatten(1, 3)
     keys, values = torch.cat([own[1:], shared[1:]], dim=1)
     return _attend(attend, own[0], keys, values).unflatten(0, qkv.shape[1:4])
 
 
 def _attend(attend: Attend, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """From [rows, heads, head_dim] to [rows, width]."""
+    """Runs attention on unbatched [rows, heads, head_dim] inputs, and returns [rows, width]."""
     return attend_rows(attend, query[None], key[None], value[None])[0]

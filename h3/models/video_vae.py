@@ -1,4 +1,4 @@
-"""The video VAE, between pixels in 0 to 1 and normalised latents."""
+"""The video VAE, which converts between pixels in 0 to 1 and normalised latents."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -68,7 +68,7 @@ class VideoVae(nn.Module):
     def posterior(
         self, frames: Tensor, device: torch.device, dtype: torch.dtype = torch.float32
     ) -> tuple[Tensor, Tensor]:
-        """Gives the mean and log-variance of [frames, height, width, 3], as 8-bit levels or floats in 0 to 1.
+        """Encodes [frames, height, width, 3], 8-bit or in 0 to 1, to the posterior's mean and log-variance.
 
         The frames can stay on the CPU: one tile of one group is on `device` at a time. The encoder computes in
         `dtype`, for which see `video_precision`, and the result is float32.
@@ -96,20 +96,23 @@ class VideoVae(nn.Module):
         return mean, log_variance.clamp(*_LOG_VARIANCE_RANGE)
 
     def encode(self, frames: Tensor, device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
-        """The latent that conditions the DiT: the reference's fixed posterior sample, on the CPU."""
+        """Encodes frames to a normalised latent on the CPU: the reference's fixed sample of the posterior."""
         mean, log_variance = (moment.cpu() for moment in self.posterior(frames, device, dtype))
         noise = torch.randn(mean.shape, generator=torch.Generator("cpu").manual_seed(_POSTERIOR_SEED))
         sample = mean + (log_variance / 2).exp() * noise
         return self.config.statistics.normalise(sample.half().float())
 
     def decode_window(self, latent: Tensor, attend: Attend = torch_attention) -> Tensor:
-        """Seven latents to [22, height, width, 3], not yet clamped: windows blend before that."""
+        """Decodes seven latents to [22, height, width, 3], not yet clamped: windows blend before that."""
         if self.config.decoder.is_sol:
             return torch.cat(list(self.decode_groups(latent, attend)))
         return self._decode_tiled(latent, _WINDOW_FRAMES, attend)
 
     def decode_still(self, latent: Tensor) -> Tensor:
-        """One latent to [height, width, 3]. Alone it decodes badly, so it goes as a group of copies."""
+        """Decodes one latent to a [height, width, 3] picture.
+
+        Alone it decodes badly, so it goes as a group of copies, unless the decoder was tuned for stills.
+        """
         if self.config.still_frame is not None:
             return self._decode_tiled(latent, [self.config.still_frame])[0]
         group = repeat_last(latent, GROUP_LATENTS)
@@ -118,7 +121,7 @@ class VideoVae(nn.Module):
         return self._decode_tiled(group, _WINDOW_FRAMES[:1])[0]
 
     def decode_groups(self, latent: Tensor, attend: Attend = torch_attention) -> Iterator[Tensor]:
-        """For Sol-H3-VAE: a whole clip to [17 or fewer, height, width, 3] at a time, not yet clamped."""
+        """Decodes a whole clip with Sol-H3-VAE, to unclamped [17 or fewer, height, width, 3] at a time."""
         assert isinstance(self.decoder, SolDecoder)
         restored = self.post_quant_conv(self.config.statistics.restore(latent.float()))
         return (_as_frames(pixels.float()) for pixels in self.decoder.decode_groups(restored, attend))

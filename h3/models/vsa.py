@@ -21,7 +21,10 @@ KEPT_FRACTION = 0.1  # of the picture's cubes
 
 
 def with_vsa(runtime: Runtime, tiles: Tiles) -> Runtime:
-    """`tiles` are on the device. A group of heads also exists in tiles, so it is half the usual size."""
+    """Returns a runtime that uses FastH3's sparse attention over `tiles`, which are on the device.
+
+    A group of heads also exists in tiles, so it is half the usual size.
+    """
     gated = GatedAttention(partial(video_sparse_attention, tiles), tiles.slots // TILE_ROWS)
     return replace(runtime, gated=gated, group_heads=max(1, runtime.group_heads // 2))
 
@@ -48,7 +51,7 @@ def vsa_obstacle(device: torch.device, dtype: torch.dtype, head_dim: int, tiles:
 
 
 def _tiled(part: Tensor, tiles: Tiles) -> Tensor:
-    """[1, heads, rows, head_dim] to [1, slots, heads, head_dim], with zeros in the empty slots."""
+    """Reorders [1, heads, rows, head_dim] into tiles, as [1, slots, heads, head_dim] with empty slots at 0."""
     return part.transpose(1, 2).index_select(1, tiles.rows).index_fill_(1, tiles.empty, 0)
 
 

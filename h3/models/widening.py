@@ -21,7 +21,7 @@ _TRIAL_SHAPE = 128, 512
 
 
 def multiplied_as(format: Format) -> Format:
-    """The format that the kernel is given."""
+    """Returns the format in which a weight reaches its kernel, which is int8 for most integer formats."""
     is_integer = format.name in ENCODINGS and format.encoding.is_integer  # another loader's may be unknown
     if is_integer and (format.name != W4A4 or format.int8_input):
         return Format(INT8, format.rotation, format.full_precision)
@@ -47,7 +47,7 @@ def _backend() -> ModuleType:
 
 
 def _kernel_bits() -> tuple[int, ...]:
-    """Gives the widths that this version's kernel reads."""
+    """Returns the bit widths that the installed comfy-kitchen's widening kernel reads."""
     from comfy_kitchen.backends.eager import w4a8_int8
 
     if not (hasattr(_backend(), _KERNEL) and hasattr(_backend(), _SIX_BITS)):
@@ -66,7 +66,7 @@ def _in_one_pass(weight: Quantised) -> Tensor:
 def trial_weight(
     format: Format, shape: tuple[int, int], scale_dtype: torch.dtype, has_codebook: bool
 ) -> Quantised:
-    """Makes random codes and scales, on the CPU."""
+    """Makes a quantised weight of random codes and scales on the CPU, to try the widening kernel on."""
     (rows, columns), encoding = shape, format.encoding
     codes = (1000 * noise(rows, int(columns * encoding.bits) // 8)).int().to(torch.int8)
     scales = 1 + noise(rows, columns // (format.group or encoding.group), seed=1).abs()

@@ -18,7 +18,7 @@ _MARGIN = 1.1  # for the small tensors that the sums below leave out
 
 
 def video_decode_bytes(config: VideoDecoderConfig, height: int, width: int, value_bytes: int) -> int:
-    """The peak of decoding: a window of pixels, the frames that fade into the next, and a batch of tiles."""
+    """Estimates video decoding's peak memory: a window of pixels, its overlap, and a batch of tiles."""
     tiles = len(tile_starts(height // CELL)) * len(tile_starts(width // CELL))
     tile = min(height, TILE_CELLS * CELL) * min(width, TILE_CELLS * CELL)
     tokens = min(tiles, TILES_AT_ONCE) * WINDOW_LATENTS * tile // CELL**2
@@ -29,9 +29,10 @@ def video_decode_bytes(config: VideoDecoderConfig, height: int, width: int, valu
 
 
 def video_encode_bytes(config: VideoEncoderConfig, frames: int, dtype: torch.dtype = torch.float32) -> int:
-    """Gives the peak of encoding a tile: six copies of the first level's features, one with two more frames.
+    """Estimates the peak memory of encoding a video tile.
 
-    In float16 a copy of the weights comes on top. The padding kernel needs a quarter less in all.
+    That is six copies of the first level's features, one with two more frames. In float16 a copy of the weights
+    comes on top. The padding kernel needs a quarter less in all.
     """
     copies = 6 * (1 if frames == 1 else GROUP_FRAMES) + 2
     features = copies * config.widths[0] * (TILE_CELLS * CELL) ** 2
@@ -46,12 +47,15 @@ def _encoder_weights(config: VideoEncoderConfig) -> int:
 
 
 def audio_bytes(config: AudioVaeConfig, latents: int) -> int:
-    """The audio VAE's peak, which is in encoding: five copies of the first stage's features."""
+    """Estimates the audio VAE's peak memory, in encoding: five copies of the first stage's features."""
     return round(_MARGIN * 5 * config.encoder_width * latents * SAMPLES_PER_LATENT * _FLOAT)
 
 
 def replay_bytes(config: DiTConfig, rows: int, value_bytes: int) -> int:
-    """The peak of a forward and backward: every block's input, and all of one block's work and weights."""
+    """Estimates the peak memory of a DiT forward and backward in training.
+
+    That is every block's input, and all of one block's work and weights.
+    """
     block = config.block
     inner = block.attention_width
     work = 6 * block.width + 8 * inner + 4 * block.mlp_width
