@@ -1,1 +1,1 @@
-"""From files on disk to networks, and the tiny random checkpoint."""
+"""Loading networks from their files on disk, and writing the tiny random checkpoint."""

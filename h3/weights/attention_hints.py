@@ -8,7 +8,7 @@ from .parts import DiTPart
 
 
 def read_hints(part: DiTPart) -> Hints:
-    """Each block's hints. It is empty if the file has none."""
+    """Reads each block's attention hints from a DiT's file. Returns () if the file has none."""
     hints = tuple(_of_block(part, block) for block in range(part.config.depth))
     return hints if any(hints) else ()
 

@@ -19,7 +19,7 @@ _MOST_SUSPECTS, _MOST_PROBLEMS = 50, 3
 
 
 def search_folders(models: Path, names: Sequence[str]) -> list[Path]:
-    """The folders of these names, in ComfyUI's order, so that a name means the same file here as there."""
+    """Lists the model folders of these names in ComfyUI's order, so a name means the same file as there."""
     folders = [models / name for name in names]
     for name, folder, is_default in _extra_folders(extra_paths_file(models)):
         if name in names:
@@ -32,12 +32,12 @@ def extra_paths_file(models: Path) -> Path:
 
 
 def listed_files(models: Path, kind: Kind) -> dict[str, Path]:
-    """All that might be weights where this kind is kept, by the name that ComfyUI shows."""
+    """Lists the weight files in ComfyUI's folders for this kind of model, by the names that ComfyUI shows."""
     return files_below(search_folders(models, COMFY_FOLDERS[kind]), WEIGHT_SUFFIXES)
 
 
 def find_files(models: Path, kind: Kind) -> dict[str, Path]:
-    """H3's files of this kind. If there is none, the refusal says what the likeliest files are instead."""
+    """Finds H3's files of this kind in ComfyUI's folders. With none, it says what the likeliest files are."""
     files = listed_files(models, kind)
     likely = {name: path for name, path in files.items() if may_be(path, kind)}
     if found := {name: path for name, path in likely.items() if kind_of(path) is kind}:

@@ -88,7 +88,7 @@ def check_settings_fit(weights: Weights, fit: bool) -> None:
 
 
 def stated_fields(weights: Weights, **fields: str) -> dict[str, Any]:
-    """Our config's fields that the checkpoint sets; the others keep the released model's values."""
+    """Returns the config fields that the checkpoint's settings state. Others keep the released values."""
     return {
         field: positive(weights.path, key, weights.settings[key], whole=field in _COUNTS)
         for field, key in fields.items()
@@ -97,7 +97,7 @@ def stated_fields(weights: Weights, **fields: str) -> dict[str, Any]:
 
 
 def stated_depth(weights: Weights, pattern: str, setting: str) -> int:
-    """The stated depth comes first, so that missing last blocks are noticed."""
+    """Returns a network's number of blocks. A stated depth comes first, so missing last blocks are noticed."""
     if setting in weights.settings:
         return min(
             positive(weights.path, setting, weights.settings[setting], whole=True), weights.depth(pattern) + 1

@@ -1,4 +1,4 @@
-"""What a path holds, told from the names of its tensors."""
+"""Detecting which kind of model a file or folder holds, from the names of its tensors."""
 
 import re
 from collections.abc import Collection
@@ -49,7 +49,7 @@ _FOLDER_FILE = re.compile(r"(diffusion_pytorch_)?model\.safetensors(\.index\.jso
 
 
 def kind_of(path: Path) -> Kind | None:
-    """What a path holds, from headers alone. Never an error: None is anything else, or unreadable.
+    """Tells which kind of model a path holds, from headers alone. Anything else, or unreadable, gives None.
 
     A truncated download still has its kind, so that it is offered and then refused with the cause.
     Of a set of shards only the first has one, so that a list of files offers the set once.
@@ -72,7 +72,7 @@ def kind_of(path: Path) -> Kind | None:
 
 
 def may_be(path: Path, kind: Kind) -> bool:
-    """False for a file that is plainly something else. Far quicker than `kind_of`, since it parses nothing."""
+    """Says whether a file could be this kind of model. Far quicker than `kind_of`, since it parses nothing."""
     if _SHARD.search(path.name) or _FOLDER_FILE.fullmatch(path.name):
         return True
     try:
@@ -104,7 +104,7 @@ def kind_of_tensors(names: Collection[str]) -> Kind | None:
 
 
 def sol_prefix(names: Collection[str]) -> str | None:
-    """What comes before the names of a Sol-H3-VAE decoder, if this is one."""
+    """Returns the prefix of a Sol-H3-VAE decoder's tensor names, or None if these are another model's."""
     signature = "blocks.0.scale1", "blocks.0.attn.to_qkv.weight", "x_embedder.weight"
     return next((prefix for prefix in ("", "decoder.") if all(prefix + n in names for n in signature)), None)
 
@@ -114,7 +114,7 @@ def dit_prefix(names: Collection[str]) -> str:
 
 
 def part_path(path: Path) -> Path:
-    """The path to open: a file of an official layout stands for its folder, with its config and shards."""
+    """Returns the path to open: a file of an official layout stands for its folder of config and shards."""
     is_official = _SHARD.search(path.name) or _FOLDER_FILE.fullmatch(path.name)
     if is_official and path.exists() and (path.parent / "config.json").exists():
         path = path.parent
@@ -130,7 +130,7 @@ def is_checkpoint(folder: Path) -> bool:
 
 
 def is_comfy_models(folder: Path) -> bool:
-    """Whether this is ComfyUI's `models`. A checkpoint can have a `vae` too, but with a config."""
+    """Says whether a folder is ComfyUI's `models`. A checkpoint can have a `vae` too, but with a config."""
     if any((folder / name).is_dir() for name in (*COMFY_FOLDERS[Kind.DIT], *COMFY_FOLDERS[Kind.TEXT_ENCODER])):
         return True
     parts = (folder / name for names in PART_FOLDERS.values() for name in names)

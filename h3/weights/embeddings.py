@@ -22,7 +22,7 @@ _MOST_NAMES = 20
 
 @dataclass(frozen=True)
 class Embeddings:
-    """The embeddings in some folders. They are listed at each use, so a new or changed file counts at once."""
+    """The prompt embeddings in some folders, listed at each use so a new or changed file counts at once."""
 
     folders: tuple[Path, ...] = ()
     width: int | None = None  # the text encoder's, once that is known
@@ -37,7 +37,7 @@ class Embeddings:
         return _match(name, self.files()) is not None
 
     def find(self, name: str) -> Path:
-        """Only listed files count, so no name leads out of the folders."""
+        """Finds an embedding's file by name. Only listed files count, so no name leads out of the folders."""
         files = self.files()
         if path := _match(name, files):
             return path
@@ -48,7 +48,7 @@ class Embeddings:
         raise H3Error(f"The prompt names {PREFIX}{name:.80}, {self._absence(name, files)}")
 
     def named_in(self, prompt: str) -> list[Path]:
-        """The files that the prompt uses, checked from their headers."""
+        """Returns the embedding files that a prompt names, checked from their headers."""
         paths = [self.find(name) for name in dict.fromkeys(embedding_names(prompt, self))]
         for path in paths:
             self._stored(path)
@@ -87,7 +87,7 @@ class Embeddings:
 
 
 def embedding_in(files: TensorFiles) -> StoredTensor | None:
-    """The tensor under H3's key, or else the file's only one, if it can be a run of tokens."""
+    """Returns a file's tensor under H3's key, or else its only one, if that can be a prompt embedding."""
     tensors = list(files.tensors.values())
     stored = files.tensors.get(KEY, tensors[0] if len(tensors) == 1 else None)
     if stored is None or not (stored.shape and stored.size and stored.dtype.is_floating_point):
@@ -96,7 +96,7 @@ def embedding_in(files: TensorFiles) -> StoredTensor | None:
 
 
 def _match(name: str, files: dict[str, Path]) -> Path | None:
-    """As in ComfyUI, the suffix and any leading subfolders can be left out. The closest spelling wins."""
+    """Finds the file closest to an embedding's name. As in ComfyUI, suffix and subfolders can be left out."""
     wanted = "/" + name.replace("\\", "/")
     matches = [
         (spelling.count("/"), not spelling.endswith(wanted), path)

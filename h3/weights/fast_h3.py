@@ -25,7 +25,7 @@ PREVIEW = FastH3("FastH3 Preview", 4, Shifts(), 0.0)
 
 
 def tell_fast_h3(path: Path | None, step_heads: int, partition: PartitionSigns) -> FastH3:
-    """Which release a model with gates is. Only OmniRef has per-step heads, and only it serves references."""
+    """Tells which FastH3 release a gated model is. Only OmniRef has per-step heads or serves references."""
     if step_heads > 1 or partition.known is Partition.REF2VA:
         return OMNIREF
     name = "" if path is None else path.absolute().parent.name if path.is_dir() else path.name

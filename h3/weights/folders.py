@@ -1,4 +1,4 @@
-"""Finding the parts in a folder: a checkpoint in either official layout, or ComfyUI's `models`."""
+"""Finding H3's networks in a folder: a checkpoint in either official layout, or ComfyUI's `models`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -18,7 +18,7 @@ from .vae_configs import light_variant
 
 @dataclass(frozen=True)
 class CheckpointFolder:
-    """A folder of H3's parts. Each is opened on request, so one with only the VAEs can still decode."""
+    """A folder of H3's four networks. Each is opened on request, so the VAEs alone are enough to decode."""
 
     root: Path
     picked: Mapping[Kind, Path] = field(default_factory=dict)  # a path, or a name in ComfyUI's folders
@@ -27,7 +27,7 @@ class CheckpointFolder:
     embedding_folders: tuple[Path, ...] = ()  # in place of its own
 
     def dit(self, has_references: bool = False) -> DiTPart:
-        """The partition for such a shot if the folder has it, else what it has: see `check_partition`."""
+        """Opens the DiT that suits a shot with or without references, else any: see `check_partition`."""
         paths = self.candidates(Kind.DIT)
         if len(paths) > 1:
             ranks = {path: _rank(path, Partition.serving(has_references)) for path in paths}
@@ -35,7 +35,7 @@ class CheckpointFolder:
         return open_dit(self._one(Kind.DIT, paths), self.qkv_order)
 
     def video_vae(self) -> VideoVaePart:
-        """A distilled VAE is approximate, so it is used only if it is picked or is the only one."""
+        """Opens the video VAE. A distilled one is approximate, so is used only if picked or the only one."""
         paths = self.candidates(Kind.VIDEO_VAE)
         if len(paths) > 1 and is_comfy_models(self.root):
             paths = [path for path in paths if not _is_light(path)] or paths
@@ -58,7 +58,7 @@ class CheckpointFolder:
         return Embeddings((self.root / FOLDER,) if (self.root / FOLDER).is_dir() else ())
 
     def candidates(self, kind: Kind) -> list[Path]:
-        """Every file or folder that could be this part. There is at least one."""
+        """Lists every file or folder that could hold this kind of network. There is at least one."""
         if kind in self.picked:
             return [self.resolved(kind, self.picked[kind])]
         if is_comfy_models(self.root):
@@ -74,14 +74,14 @@ class CheckpointFolder:
         return filled or folders[:1]
 
     def _one(self, kind: Kind, paths: list[Path]) -> Path:
-        """The official layouts hold the same weights. ComfyUI's files differ, so the user must choose."""
+        """Picks a network's path. Official layouts are alike; among ComfyUI's files the user must choose."""
         if len(paths) > 1 and is_comfy_models(self.root):
             names = ", ".join(name for name, path in listed_files(self.root, kind).items() if path in paths)
             raise H3Error(f"{self.root} has more than one {kind}: {names}. Pick one with {kind.flag}.")
         return paths[0]
 
     def resolved(self, kind: Kind, name: Path, flag: str = "") -> Path:
-        """A path as it is given, or else a name in ComfyUI's folders or in this one."""
+        """Resolves a model's name to a path: as it is given, else in ComfyUI's folders or in this folder."""
         if name.exists():
             return name
         if is_comfy_models(self.root) and (listed := listed_files(self.root, kind).get(name.as_posix())):
@@ -93,13 +93,13 @@ class CheckpointFolder:
         )
 
     def _own_tokenizer(self) -> Path | None:
-        """A checkpoint lends its tokenizer to a picked file."""
+        """Returns the checkpoint's tokenizer folder, if a text encoder was picked that can borrow it."""
         folder = self.root / "tokenizer"
         return folder if Kind.TEXT_ENCODER in self.picked and folder.is_dir() else None
 
 
 def _rank(dit: Path, wanted: Partition) -> tuple[bool, ...]:
-    """Lower is better. FastH3 is approximate and GGUF slow, so they serve only where no other file can."""
+    """Scores a DiT file as a choice, lowest best. FastH3 is approximate and GGUF slow, so they come late."""
     known = peek_partition(dit).known
     return known not in (wanted, None), bool(fast_h3_by_name(dit)), dit.suffix.lower() == ".gguf", known is None
 
@@ -112,7 +112,7 @@ def _is_light(vae: Path) -> bool:
 
 
 def peek_partition(path: Path) -> PartitionSigns:
-    """A DiT's partition, from its unchecked header, so that damage to one that is not needed stops nothing."""
+    """Tells a DiT's partition from its unchecked header, so that damage to an unneeded file stops nothing."""
     try:
         files = None if path.is_dir() else read_header(path)
         stored = [t for name, t in files.tensors.items() if name.endswith("adaln_t_table")] if files else []

@@ -1,4 +1,4 @@
-"""How a file says that a layer is quantised, and whether the layer's tensors fit that format's row."""
+"""Reading how a file says that its layers are quantised, and checking their tensors against that format."""
 
 import json
 import math
@@ -37,7 +37,7 @@ _FOREIGN_SIGN = re.compile("|".join(_FOREIGN))
 
 
 def read_formats(files: TensorFiles) -> dict[str, Format]:
-    """The format of each quantised layer, by its stored name."""
+    """Reads the format of each quantised layer in a file, by the layer's stored name."""
     for name in filter(_FOREIGN_SIGN.search, files.tensors):
         library = next(library for sign, library in _FOREIGN.items() if re.search(sign, name))
         raise H3Error(f"{files.path} is quantised with {library}, which H3 Pack does not read. {OTHER_WAYS}")
@@ -78,7 +78,7 @@ def marker(format: Format) -> Tensor:
 
 
 def described_format(name: str, description: Mapping[str, Any]) -> Format:
-    """From the entries of a marker. comfy-kitchen's layouts name their settings alike."""
+    """Builds a `Format` from a quantisation marker's entries, which comfy-kitchen's layouts name alike."""
     encoding = ENCODINGS[name]
     is_rotated = encoding.rotation == "always" or description.get("convrot")
     group = int(description.get("group_size", encoding.group))
@@ -93,12 +93,12 @@ def described_format(name: str, description: Mapping[str, Any]) -> Format:
 
 
 def scales_of(format: Format) -> dict[str, Scale]:
-    """The tensors that a layer may have beside its weight, by the last part of their names."""
+    """Returns the scales that a layer in this format may have, by the last part of their stored names."""
     return {**format.encoding.scales, **INPUT_SCALES}
 
 
 def misfit(format: Format, tensors: Mapping[str, Tensor]) -> str | None:
-    """What is wrong with a layer's tensors, if anything."""
+    """Says how a layer's tensors fail to fit their quantisation format, or None if they fit."""
     weight = tensors["weight"]
     if weight.ndim != 2 or weight.dtype not in format.encoding.dtypes:
         return f"has a {weight.dtype} weight of shape {list(weight.shape)}"
@@ -117,7 +117,7 @@ def misfit(format: Format, tensors: Mapping[str, Tensor]) -> str | None:
 
 
 def assemble(format: Format, tensors: Mapping[str, Tensor]) -> Quantised:
-    """A quantised weight from a layer's tensors as they are stored."""
+    """Builds a quantised weight from a layer's tensors as they are stored."""
     weight = _bytes_if_float8(tensors["weight"])
     held = {}
     for name, scale in scales_of(format).items():

@@ -21,7 +21,7 @@ class Entry(NamedTuple):
 
 
 def read_gguf_header(path: Path) -> tuple[dict[str, Entry], dict[str, str]]:
-    """The tensors, and the metadata that is text. The data may be truncated."""
+    """Reads a GGUF file's list of tensors, and the metadata that is text. The data may be truncated."""
     with path.open("rb") as file:
         start = file.read(_PEEK_BYTES)
     if b"tokenizer.ggml." in start:  # told first, since the package takes seconds over a vocabulary
@@ -47,7 +47,7 @@ def _parsed(path: Path) -> tuple[dict[str, Entry], dict[str, str]]:
 
     class Reader(gguf.GGUFReader):
         def _build_tensors(self, start_offs: int, fields: list[Any]) -> None:
-            """The package's own fails on a truncated file, and on a type that is newer than itself."""
+            """Only lists the tensors: the package's own method fails on a truncated file or a newer type."""
             self.listed = fields
 
     reader, entries = Reader(path), {}

@@ -1,4 +1,4 @@
-"""What a file or folder is, for `h3 inspect`. No weights are read."""
+"""The reports of `h3 inspect` on what a model file or folder holds. No weights are read."""
 
 import math
 from collections import Counter
@@ -29,7 +29,7 @@ _GPU = torch.device("cuda")  # sizes are for the precision that a GPU uses; none
 
 
 def describe(path: Path, qkv_order: QkvOrder | None = None, tokenizer: Path | None = None) -> Report:
-    """Reports on a part or a folder. A bad part is refused as in loading; a folder lists its problems."""
+    """Reports on a model file or folder. A bad file is refused as in loading; a folder lists its problems."""
     if kind_of(path) is Kind.FOLDER:
         return _folder(path, qkv_order, tokenizer)
     return _part(path, qkv_order, tokenizer, None)

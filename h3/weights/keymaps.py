@@ -13,7 +13,7 @@ from ..models.encodings import ROW_SCALES
 
 @dataclass(frozen=True)
 class Source:
-    """The stored tensors behind one of ours. `join` builds ours from them; `split` is its inverse."""
+    """The stored tensors that make up one of our weights. `join` builds ours from them; `split` undoes that."""
 
     names: tuple[str, ...]
     join: Callable[..., Tensor] = lambda tensor: tensor
@@ -63,7 +63,7 @@ def diffusers_dit(name: str) -> Source:
 
 
 def per_head_dit(head_dim: int) -> KeyMap:
-    """The original layout's key map: our names, but with each head's Q, K and V rows together."""
+    """Returns the original layout's key map: our names, but with each head's Q, K and V rows together."""
 
     def reordered(pattern: str, rows: Tensor) -> Tensor:
         return rearrange(rows, pattern, part=3, d=head_dim) if rows.numel() > 1 else rows  # one scale for all
@@ -97,7 +97,7 @@ def diffusers_video_vae(head_dim: int) -> KeyMap:
 
 
 def sol_video_vae(prefix: str) -> KeyMap:
-    """Sol-H3-VAE's key map. As released, its decoder's names have no prefix."""
+    """Returns the key map for Sol-H3-VAE's tensors. As released, its decoder's names have no prefix."""
 
     def locate(name: str) -> Source:
         return unchanged(_renamed(name, {r"^decoder\.": prefix, "transformer_blocks": "blocks"}))
@@ -106,7 +106,7 @@ def sol_video_vae(prefix: str) -> KeyMap:
 
 
 def weight_normed_audio_vae(name: str) -> Source:
-    """The official audio VAE's key map: its convolutions are stored as a length and a direction."""
+    """Locates a tensor in the official audio VAE, which stores convolutions as a length and a direction."""
     if name.startswith(("encoder.", "decoder.")) and name.endswith(".weight"):
         return Source((f"{name}_g", f"{name}_v"), _scaled_to, lambda w: (_length(w), w / _length(w)))
     return unchanged(name)
@@ -135,7 +135,7 @@ def _swap_halves(tensor: Tensor) -> Tensor:
 
 
 def _value_first(stored: str) -> Source:
-    """diffusers stores a SwiGLU's value before its gate."""
+    """Locates a tensor in diffusers' layout, which stores a SwiGLU's value before its gate."""
     if ".ff.net.0.proj." in stored:
         return Source((stored,), _swap_halves, lambda tensor: (_swap_halves(tensor),))
     return unchanged(stored)

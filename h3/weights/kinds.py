@@ -24,7 +24,7 @@ class Kind(Enum):
 
     @property
     def flag(self) -> str:
-        """The flag that picks such a part on the command line."""
+        """The command-line flag that picks a file of this kind, such as `--video-vae`."""
         return f"--{self.value.replace('_', '-')}"
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def files_below(folders: Iterable[Path], suffixes: tuple[str, ...]) -> dict[str, Path]:
-    """Sorted by name. Where two folders have the same name, the first one's file counts."""
+    """Lists the files below these folders, sorted by relative name. Of two with one name, the first counts."""
     files: dict[str, Path] = {}
     seen = set()
     for folder in folders:

@@ -1,4 +1,4 @@
-"""Each part from one path, a file or its folder, in whichever layout it is."""
+"""Opening each of H3's four networks from a file or folder, in whichever layout it is."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -76,7 +76,7 @@ def open_text_encoder(
 
 
 def open_qwen(path: Path) -> tuple[Weights, TextEncoder]:
-    """The text encoder without its tokenizer."""
+    """Opens and checks the text encoder's weights, without its tokenizer."""
     weights = _open(path, Kind.TEXT_ENCODER)
     if any(name.startswith("model.language_model.") for name in weights.files.tensors):
         weights = replace(weights, locate=keymaps.transformers_qwen, layout=_official_layout(weights.path))
@@ -131,7 +131,7 @@ def _is_sharded(files: TensorFiles) -> bool:
 
 
 def _official_layout(part: Path) -> Layout:
-    """For the parts that both official layouts store alike."""
+    """Tells which official layout a network's folder is in, for the networks that both store alike."""
     return Layout.ORIGINAL if (part.parent / "video_vae").is_dir() else Layout.DIFFUSERS
 
 

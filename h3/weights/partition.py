@@ -1,4 +1,7 @@
-"""FL2VA or Ref2VA. The two DiTs have the same tensors, and the wrong one draws a grid over the picture."""
+"""Telling H3's two DiTs, FL2VA and Ref2VA, apart.
+
+They have the same tensors, and the wrong one draws a grid over the picture.
+"""
 
 import hashlib
 import json
@@ -43,7 +46,7 @@ class PartitionSigns:
 
     @property
     def known(self) -> Partition | None:
-        """The partition, or None where there is no sign or two disagree."""
+        """The partition, FL2VA or Ref2VA, or None where there is no sign or two disagree."""
         said = {partition for _, partition in self.signs}
         return said.pop() if len(said) == 1 else None
 
@@ -60,12 +63,12 @@ def tell_partition(
 
 
 def fast_h3_by_name(path: Path) -> Partition | None:
-    """The partition of a file that is named as a release of FastH3, whose names say neither."""
+    """Returns the partition of a file named as a FastH3 release, whose names say neither FL2VA nor Ref2VA."""
     return next((part for name, part in _FAST_H3_NAMES.items() if re.search(name, path.name.lower())), None)
 
 
 def check_partition(signs: PartitionSigns, has_references: bool, allow_hybrid: bool = False) -> list[str]:
-    """Refuses weights that are known to be the wrong ones. Returns the notes for the user."""
+    """Refuses a DiT that is known to be the wrong partition for the shot. Returns the notes for the user."""
     needed = Partition.serving(has_references)
     if signs.known is needed:
         return []

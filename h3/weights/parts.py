@@ -1,4 +1,4 @@
-"""The four parts of a checkpoint: checked from their headers, with no weight read until `load`."""
+"""A checkpoint's four networks, or parts: checked from their headers, with no weight read until `load`."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -38,7 +38,7 @@ def _filled(
     progress: Progress = no_progress,
     streamed: Collection[str] = (),
 ) -> Network:
-    """`network` is on the meta device. Its layers arrive one at a time, each tensor in its own dtype."""
+    """Loads the weights into a network on the meta device, a layer at a time, each tensor in its own dtype."""
     layers = list(network.named_modules())
     for done, (name, layer) in enumerate(layers, start=1):
         prefix = f"{name}." if name else ""
@@ -64,7 +64,7 @@ def _less(vae: Network, half: Half | None) -> Network:
 
 
 def layer_bytes(network: nn.Module, weights: Weights) -> dict[str, int]:
-    """What each layer of an empty network will take once it is loaded."""
+    """Returns the bytes that each layer of an empty network will take once it is loaded."""
     sizes: dict[str, int] = {}
     for name, like in network.state_dict().items():
         layer = name.rpartition(".")[0]
@@ -85,7 +85,7 @@ class DiTPart:
     fast_h3: FastH3 | None = None
 
     def build(self, dtype: torch.dtype) -> DiT:
-        """The empty network."""
+        """Builds the DiT on the meta device, with no weights."""
         with without_weights():
             return DiT(self.config, dtype=dtype)
 
@@ -101,11 +101,11 @@ class DiTPart:
 
     @property
     def rope_tensors(self) -> dict[str, Tensor]:
-        """What ComfyUI's single file has beside the network's weights. We compute it."""
+        """The RoPE frequencies that ComfyUI's single file has beside the weights. We compute them."""
         return {ROPE_TENSOR: frequency_ladder(self.config.rope_frequencies, self.config.rope_theta)}
 
     def state_dict(self, fetch: Fetch = StoredTensor.read) -> dict[str, Tensor]:
-        """The tensors as in ComfyUI's single file. What needs no rearranging is `fetch`'s own tensor."""
+        """Returns the DiT's tensors as in ComfyUI's single file. Those not rearranged are `fetch`'s own."""
         tensors = self.rope_tensors
         for name in self.build(torch.float32).state_dict():
             if format := self.weights.format(name):
@@ -127,7 +127,7 @@ class VideoVaePart:
         return format is not None and format.encoding.is_integer
 
     def build(self, device: torch.device) -> VideoVae:
-        """The empty network, in the precision that suits `device`."""
+        """Builds the video VAE with no weights, in the precision that suits `device`."""
         if device.type == "cuda":
             dtype = torch.float16
         elif device.type == "cpu":
@@ -166,7 +166,7 @@ class AudioVaePart:
 
 @dataclass(frozen=True)
 class TextEncoderPart:
-    """Qwen and its processor. It reads its weights as it runs, so there is nothing to load."""
+    """The opened text encoder and its processor. It reads its weights as it runs, so has nothing to load."""
 
     weights: Weights
     processor: QwenProcessor

@@ -18,7 +18,7 @@ _LAYER, _VISION_BLOCK = "language_model.layers.{}", "visual.blocks.{}"
 
 
 def qwen_settings(weights: Weights) -> Settings:
-    """Qwen's config: stated settings first, then the shapes, then the released model's constants."""
+    """Builds Qwen's config: stated settings first, then the shapes, then the released model's constants."""
     settings = released.QWEN | weights.settings
     for key, sizes in ("text_config", _text_sizes(weights)), ("vision_config", _vision_sizes(weights)):
         settings[key] = released.QWEN[key] | sizes | section(weights.path, weights.settings, key)

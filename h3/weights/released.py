@@ -1,4 +1,4 @@
-"""What the released model's config files say and its single files do not."""
+"""The released model's constants, which its config files state and its single weight files do not."""
 
 from typing import Any
 

@@ -15,7 +15,7 @@ _GOLDEN = 0.618
 
 
 def streamed_layers(part: DiTPart, dtype: torch.dtype, budget: int) -> set[str]:
-    """The linear layers to leave out, so that the rest takes at most `budget` bytes if it can.
+    """Chooses the DiT's linear layers to stream, so that the rest takes at most `budget` bytes if it can.
 
     They are spread over the depth, so that the blocks between them give their transfers time.
     """
@@ -38,19 +38,19 @@ def streamed_layers(part: DiTPart, dtype: torch.dtype, budget: int) -> set[str]:
 
 
 def streamed_blocks(layers: Collection[str]) -> int:
-    """How many blocks have their MLP among these layers, which is the first of them to be streamed."""
+    """Counts the blocks that have their MLP, the first part of a block to be streamed, among these layers."""
     return len({name.split(".")[1] for name in layers if name.startswith("blocks.") and ".mlp." in name})
 
 
 def weight_budget(
     part: DiTPart, rows: int, device: torch.device, dtype: torch.dtype, text_rows: int = 0
 ) -> int:
-    """What the device has free, less what a forward over `rows` packed rows needs."""
+    """Returns the bytes left for weights: the device's free memory, less a forward's over `rows` rows."""
     return free_bytes(device) - forward_bytes(part, rows, device, dtype, text_rows) - SPARE_BYTES
 
 
 def working_room(part: DiTPart, device: torch.device, dtype: torch.dtype) -> int:
-    """What a card can give a forward's activations, now that the weights are loaded."""
+    """Returns the bytes that a card can give a forward's activations, now that the weights are loaded."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
     # Half of the spare memory, so that what was left for them at loading still counts if it has wavered.
@@ -62,7 +62,10 @@ def forward_bytes(part: DiTPart, rows: int, device: torch.device, dtype: torch.d
 
 
 def _passing_bytes(part: DiTPart, device: torch.device, dtype: torch.dtype) -> int:
-    """The MLP's weights, as read and as cast or merged, and one block's as they are fetched ahead."""
+    """Estimates the device memory that weights take while in transit.
+
+    Those are the MLP's, as read and as cast or merged, and one block's as they are fetched ahead.
+    """
     block = part.config.block
     passing = 3 * block.mlp_width * block.width * (dtype.itemsize + 2)
     if has_streams(device):

@@ -1,4 +1,4 @@
-"""What shapes cannot tell, gathered from config files or a header and put in diffusers' terms."""
+"""A network's settings that shapes cannot tell, read from config files or a header, in diffusers' terms."""
 
 import json
 from collections.abc import Mapping
@@ -31,7 +31,7 @@ _ORIGINAL_DECODER_NAMES = {
 
 
 def folder_settings(folder: Path) -> Settings:
-    """A part's settings from its config files, of which the original layout gives a VAE several."""
+    """Reads a network's settings from its config files, of which the original layout gives a VAE several."""
     settings = read_json(folder / "config.json")
     if (folder / "source").is_dir():
         source = read_json(folder / "source/config.json")
@@ -45,7 +45,7 @@ def folder_settings(folder: Path) -> Settings:
 
 
 def header_settings(files: TensorFiles) -> Settings:
-    """The settings in a single file's header. Most have none."""
+    """Reads a network's settings from the header of its single file. Most files have none."""
     config = _entry(files, "config") or {}  # other tools keep other things under this name
     settings = _renamed(section(files.path, config, "transformer"))
     if (own := _entry(files, _OWN_KEY)) is None:
@@ -62,7 +62,7 @@ def as_metadata(settings: Settings) -> dict[str, str]:
 
 
 def section(path: Path, settings: Mapping[str, Any], *keys: str) -> Settings:
-    """A nested table of settings; empty if it is absent."""
+    """Returns the nested table of settings under `keys`, or an empty table if it is absent."""
     for key in keys:
         settings = settings.get(key, {})
         if not isinstance(settings, dict):

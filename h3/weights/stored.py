@@ -1,4 +1,4 @@
-"""One network's stored weights, seen under our names whatever their layout."""
+"""Reading one network's stored weights under our tensor names, whatever the file's layout."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -41,7 +41,7 @@ class Weights:
 
     @cached_property
     def identity(self) -> str:
-        """A digest of its files as they are at the first asking, and of how they are read."""
+        """A digest of the weights' files as they are at the first asking, and of how they are read."""
         return digest([path_identity(path) for path in self.files.paths], self.layout.value, self.settings)
 
     @cached_property
@@ -52,7 +52,7 @@ class Weights:
         return all(stored in self.files.tensors for stored in self.locate(name).names)
 
     def format(self, name: str) -> Format | None:
-        """How the tensor is quantised, if it is."""
+        """Returns the quantisation format of the named tensor, or None if it is not quantised."""
         stored = self.locate(name).names[0]
         if not stored.endswith(".weight"):
             return None
@@ -77,7 +77,7 @@ class Weights:
         return [self.files.tensors[stored] for stored in names]
 
     def plain(self, name: str, fetch: Fetch = StoredTensor.read) -> Tensor:
-        """The tensor's values, dequantised if need be."""
+        """Reads a tensor's values, dequantised if need be."""
         if format := self.format(name):
             return assemble(format, self.quantised_tensors(name, fetch)).dequantise(torch.float32)
         return self.read(name, fetch)
@@ -89,14 +89,14 @@ class Weights:
         )[0]
 
     def matrix(self, layer: str) -> Matrix:
-        """A linear layer, quantised if it is stored so."""
+        """Reads a linear layer's weight and bias. The weight stays quantised if it is stored so."""
         name, bias = f"{layer}.weight", f"{layer}.bias"
         format = self.format(name)
         weight = self.read(name) if format is None else assemble(format, self.quantised_tensors(name))
         return Matrix(weight, self.read(bias) if bias in self else None)
 
     def quantised_tensors(self, name: str, fetch: Fetch = StoredTensor.read) -> dict[str, Tensor]:
-        """A quantised weight and its scales, by the last part of their names."""
+        """Reads a quantised weight and its scales, keyed by the last part of their names."""
         layer, format, weight = name.removesuffix("weight"), self.format(name), self.read(name, fetch)
         assert format is not None
         if self._plain_fp8(name):
@@ -105,7 +105,7 @@ class Weights:
         return {"weight": weight} | scales
 
     def shape(self, name: str, ndim: int | None = None) -> tuple[int, ...]:
-        """The shape of the tensor's dequantised values. Give `ndim` where sizes are taken from it."""
+        """Returns the shape of a tensor's dequantised values. Give `ndim` where sizes are taken from it."""
         parts, format = ", ".join(self.locate(name).names), self.format(name)
         try:
             shape = _joined_shape(self.locate(name).join, *(stored.read_shape for stored in self._stored(name)))
@@ -121,17 +121,17 @@ class Weights:
         return self.files.tensors[self.locate(name).names[0]].dtype
 
     def loaded_bytes(self, name: str, like: Tensor) -> int:
-        """What the tensor takes in a network that has `like` in its place."""
+        """Returns the bytes that a tensor takes once loaded into a network that has `like` in its place."""
         if self.format(name):
             return sum(tensor.nbytes for tensor in self.quantised_tensors(name, StoredTensor.meta).values())
         return like.nbytes
 
     def depth(self, pattern: str) -> int:
-        """How many tensors, from 0 on, fit a name with `{}` for their number."""
+        """Counts the numbered tensors, from 0 on, whose names fit a pattern with `{}` for the number."""
         return next(index for index in count() if pattern.format(index) not in self)
 
     def verify(self, expected: Mapping[str, Tensor], unused: str = "$^") -> None:
-        """Refuse a missing or misshapen tensor, and any left over that does not match `unused`."""
+        """Refuses a missing or misshapen tensor, and any left over that does not match `unused`."""
         leftover = {name for name in self.files.tensors if not name.endswith(_HINT)}
         for name, tensor in expected.items():
             stored = self.locate(name).names
@@ -148,7 +148,7 @@ class Weights:
             )
 
     def _verify_numbers(self, name: str) -> list[str]:
-        """Returns the stored names that its quantisation accounts for."""
+        """Checks a tensor's dtype or quantisation, and returns the stored names of its scales and marker."""
         stored = self.locate(name).names[0]
         if (format := self.format(name)) is None:
             if not self.dtype(name).is_floating_point:
@@ -168,5 +168,8 @@ class Weights:
 
 @lru_cache(maxsize=1024)
 def _joined_shape(join: Callable[..., Tensor], *shapes: tuple[int, ...]) -> tuple[int, ...]:
-    """Remembered, because arithmetic on the meta device is slow and most layers share their shapes."""
+    """Returns the shape of the tensor that `join` makes from tensors of these shapes.
+
+    It is cached, because arithmetic on the meta device is slow and most layers share their shapes.
+    """
     return tuple(join(*(torch.empty(shape, device="meta") for shape in shapes)).shape)

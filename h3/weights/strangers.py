@@ -1,4 +1,4 @@
-"""Files that users pick by mistake: what each is, and what does load it."""
+"""Recognising model files that users pick by mistake: what each is, and what does load it."""
 
 import re
 from typing import NamedTuple
@@ -76,7 +76,7 @@ _BY_TENSOR = {
 
 
 def lookalike(files: TensorFiles) -> Stranger | None:
-    """A relative of H3 whose file would pass for one of its parts."""
+    """Recognises a relative of H3 whose file would pass for one of H3's networks, or returns None."""
     names = files.tensors
     if any(name.endswith("video_patch_proj.weight") for name in names) and not any("audio" in n for n in names):
         return _H3_IMAGE
@@ -86,7 +86,7 @@ def lookalike(files: TensorFiles) -> Stranger | None:
 
 
 def identify(files: TensorFiles) -> Stranger | None:
-    """For a file that is none of H3's parts and no LoRA."""
+    """Recognises a file that is neither one of H3's networks nor a LoRA, or returns None if it is unknown."""
     if known := lookalike(files) or _OWN_FILES.get(files.metadata.get("format", "")):
         return known
     if KEY in files.tensors:

@@ -59,7 +59,7 @@ class StoredTensor:
 
     @property
     def size(self) -> int:
-        """Its bytes in the file."""
+        """The number of bytes that the tensor takes in its file."""
         if self.block_type:
             block = BLOCK_TYPES[self.block_type]
             return math.prod(self.shape) * block.size // block.weights
@@ -67,7 +67,7 @@ class StoredTensor:
 
     @property
     def is_packed(self) -> bool:
-        """Whether `read` gives GGUF's blocks, as bytes for each row. Any other tensor in blocks it decodes."""
+        """Whether `read` gives the tensor as raw GGUF blocks, in bytes for each row, and does not decode it."""
         return bool(self.block_type) and self.dtype == torch.uint8
 
     @property
@@ -107,7 +107,7 @@ class StoredTensor:
 
 @dataclass(frozen=True, eq=False)
 class TensorFiles:
-    """The tensors of one file, or of a set of shards."""
+    """The listed tensors and metadata of one weight file, or of a set of shards."""
 
     path: Path
     tensors: dict[str, StoredTensor]
@@ -156,7 +156,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def is_tensor_file(path: Path) -> bool:
-    """Whether the file starts as safetensors does. It may still be damaged."""
+    """Says whether a file starts as a safetensors file does. It may still be damaged."""
     try:
         with path.open("rb") as file:
             return file.read(_LENGTH_BYTES + 1).endswith(b"\0{")
@@ -200,7 +200,7 @@ def read_header(path: Path) -> TensorFiles:
 
 
 def open_folder(folder: Path) -> TensorFiles:
-    """A component's folder: shards with their index, or one file."""
+    """Lists the tensors in a network's folder, which holds shards with their index, or one file."""
     if shard_of := read_index(folder):
         return _merged(folder, sorted(set(shard_of.values())))
     files = sorted(path.name for path in folder.glob("*.safetensors") if not path.name.startswith("."))
@@ -210,7 +210,7 @@ def open_folder(folder: Path) -> TensorFiles:
 
 
 def read_index(folder: Path) -> dict[str, str]:
-    """The shard of each tensor; empty if the folder has no index."""
+    """Reads which shard holds each tensor from a folder's index. Returns {} if there is no index."""
     index = min((path for path in folder.glob("*.safetensors.index.json") if path.name[0] != "."), default=None)
     shard_of = {} if index is None else read_json(index).get("weight_map")
     if not isinstance(shard_of, dict) or not all(_is_plain_name(name) for name in shard_of.values()):

@@ -33,7 +33,7 @@ def write_tiny(folder: Path, seed: int = 0, layout: Layout = Layout.DIFFUSERS) -
 
 
 def ensure_tiny(folder: Path) -> Path:
-    """Writes the tiny checkpoint unless it is there. It appears whole, so an interrupted one is never used."""
+    """Writes the tiny checkpoint unless it exists. It appears whole, so an interrupted one is never used."""
     if not folder.is_dir():
         folder.parent.mkdir(parents=True, exist_ok=True)
         draft = Path(tempfile.mkdtemp(dir=folder.parent))

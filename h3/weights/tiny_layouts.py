@@ -47,7 +47,7 @@ class Tensors(NamedTuple):
 
     @property
     def metadata(self) -> dict[str, str]:
-        """The file's metadata: one entry, since safetensors writes several in any order."""
+        """The safetensors file's metadata: one entry, since the library writes several in any order."""
         return {"format": "pt"} if self.settings is None else as_metadata(self.settings)
 
 
@@ -61,7 +61,7 @@ def diffusers_files(
     qwen: Settings,
     tokenizer: Files,
 ) -> Files:
-    """Any small model in diffusers' layout. `weights` has each network's, under its folder's name."""
+    """Returns a small model's files in diffusers' layout. `weights` has each network's, by folder name."""
     dit, video_vae, audio_vae = sizes
     networks = {
         **{part: (keymaps.diffusers_dit, _dit_settings(dit)) for part in _DITS.values() if part in weights},
@@ -129,7 +129,7 @@ def comfy_layout(seed: int) -> Files:
 
 
 def _weights(seed: int) -> dict[str, dict[str, Tensor]]:
-    """Each network's, under its own names."""
+    """Draws the random weights of each of the tiny model's networks, under that network's own names."""
     check_transformers_imports()
     check_transformers()
     from transformers import Qwen3VLConfig, Qwen3VLForConditionalGeneration
@@ -186,7 +186,7 @@ def _qwen_folders(weights: dict[str, Tensor], qwen: Settings, tokenizer: Files) 
 
 
 def _tokenizer() -> Files:
-    """Byte-level BPE with no merges: a token for each byte."""
+    """Returns the files of a toy tokenizer: byte-level BPE with no merges, so a token for each byte."""
     from tokenizers.pre_tokenizers import ByteLevel
 
     special = {str(index): {"content": token, "special": True} for token, index in SPECIAL_IDS.items()}

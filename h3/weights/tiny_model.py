@@ -91,7 +91,7 @@ QWEN: dict[str, Any] = {
 
 
 def random_weights(shapes: Mapping[str, Tensor], seed: int, part: str) -> dict[str, Tensor]:
-    """Random tensors of these shapes, each from its own generator, so none depends on the others."""
+    """Draws random weights of these shapes, each from its own generator, so none depends on the others."""
     weights = {}
     for name, like in shapes.items():
         generator = np.random.default_rng([seed, zlib.crc32(f"{part}/{name}".encode())])

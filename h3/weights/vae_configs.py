@@ -68,7 +68,7 @@ def video_vae_config(weights: Weights, is_sol: bool = False) -> VideoVaeConfig:
 
 
 def light_variant(config: VideoVaeConfig) -> str | None:
-    """The name of a VAE that is less than the released one."""
+    """Names the light or special variant that a video VAE is, or returns None for the full VAE."""
     decoder = config.decoder
     if decoder.is_sol:
         return "Sol-H3-VAE"
@@ -95,7 +95,10 @@ def audio_vae_config(weights: Weights) -> AudioVaeConfig:
 
 
 def _video_encoder(weights: Weights) -> VideoEncoderConfig:
-    """LightVAE's encoder lacks some residual blocks, all but their shortcuts. An official folder has all."""
+    """Reads the video encoder's sizes from its weights.
+
+    LightVAE's lacks some residual blocks, all but their shortcuts. An official folder has all.
+    """
 
     def has(level: int, block: int, *layers: str) -> bool:
         return any(f"encoder.down.{level}.block.{block}.{layer}.weight" in weights for layer in layers)
@@ -129,7 +132,7 @@ def _still_frame(weights: Weights) -> int | None:
 
 
 def _statistics(weights: Weights, official: LatentStatistics) -> LatentStatistics:
-    """A folder's are in its config. A single file's are tensors, or else the released model's."""
+    """Reads a VAE's latent statistics: from its tensors, else a folder's config, else the released model's."""
     mean: Any
     std: Any
     if all(name in weights for name in _STATISTICS):

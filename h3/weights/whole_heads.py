@@ -13,7 +13,10 @@ _HEADS = "final_layer.video_out.", "final_layer.audio_out."
 
 
 def with_offset_heads(weights: Weights, count: int) -> Weights:
-    """Names and shapes are alike both ways. A whole head lies nearer to the first than to 0."""
+    """Returns the weights with any per-step heads that are stored whole read as offsets from the first.
+
+    Names and shapes are alike both ways, but a whole head lies nearer to the first than to 0.
+    """
     if count == 1:
         return weights
     name = f"{_HEADS[0]}weight"

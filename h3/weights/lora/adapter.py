@@ -1,4 +1,4 @@
-"""A LoRA in our one form: a change for each layer that it touches, under the layer's native name."""
+"""Our in-memory form of a LoRA: a change for each layer that it touches, under the layer's native name."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -12,7 +12,7 @@ from .terms import LowRank
 
 @dataclass(frozen=True, eq=False)
 class Update:
-    """Adds `scale` · `up` · `down` · x + `bias` to a layer's output. A bias alone has rank 0."""
+    """A plain LoRA's change to a layer: adds `scale` · `up` · `down` · x + `bias`. A bias alone has rank 0."""
 
     down: Tensor  # A: [rank, inputs]
     up: Tensor  # B: [outputs, rank], its rows in the layer's own order
@@ -45,7 +45,7 @@ Adapter = Mapping[str, Change]
 
 
 def comfy_tensors(adapter: Adapter) -> dict[str, Tensor]:
-    """The adapter in ComfyUI's dialect, which every H3 tool reads."""
+    """Returns a LoRA's tensors under ComfyUI's key names, which every H3 tool reads."""
     tensors = {}
     for layer, update in adapter.items():
         if not isinstance(update, Update) or update.by_time:

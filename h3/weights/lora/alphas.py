@@ -41,7 +41,7 @@ def stated_alpha(files: TensorFiles) -> StatedAlpha | None:
 
 
 def is_gate_first(files: TensorFiles) -> bool:
-    """Whether SimpleTuner trained it on a model with diffusers' names, but the native order of the SwiGLU."""
+    """Says whether SimpleTuner trained a LoRA with diffusers' names, but the SwiGLU's gate before its value."""
     stated = _peft_config(files).get(_GATE_FIRST, files.metadata.get(_GATE_FIRST))
     return str(stated).lower() == "true"
 

@@ -20,7 +20,7 @@ from .patched import patched
 
 
 class _Updates(list[Change]):
-    """All those of one layer."""
+    """All the LoRA changes to one layer, as a list that the prefetcher can move."""
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> "_Updates":
         return _Updates(update.mapped(change) for update in self)
@@ -31,7 +31,7 @@ def _plain(changes: Sequence[Change], like: Tensor) -> list[Update]:
 
 
 def with_loras(prepare: Prepare, dit: nn.Module, adapters: Sequence[Adapter]) -> Prepare:
-    """`prepare` for `dit` with the adapters beside it. Gradients reach those that ask for them."""
+    """Wraps `prepare` so that the DiT's layers run with these LoRAs, which get gradients if they need them."""
     updates = _by_layer(dit, adapters)
     return _prepare_with(prepare, dit, updates, updates.__getitem__, merged=())
 
@@ -39,7 +39,7 @@ def with_loras(prepare: Prepare, dit: nn.Module, adapters: Sequence[Adapter]) ->
 def add_loras(
     runtime: Runtime, dit: nn.Module, adapters: Sequence[Adapter], device: torch.device, merge: bool
 ) -> Runtime:
-    """The runtime with LoRAs for sampling. They stay in RAM, and each block's are prefetched."""
+    """Returns a runtime that samples with these LoRAs. They stay in RAM, and each block's are prefetched."""
     if not (updates := _by_layer(dit, adapters)):
         return runtime
     layers = [layer for layer in matrix_layers(dit) if layer in updates]
@@ -55,7 +55,7 @@ def add_loras(
 
 
 def branch_ranks(adapters: Sequence[Adapter], layer: str, merge: bool) -> list[int] | None:
-    """The ranks of the LoRAs that run beside this matrix. It is None if any is not a plain LoRA."""
+    """Returns the ranks of the LoRAs that run unmerged beside a layer, or None if any is not a plain LoRA."""
     changes = [adapter[layer] for adapter in adapters if layer in adapter]
     if merge and can_merge(changes):
         return []
@@ -64,7 +64,7 @@ def branch_ranks(adapters: Sequence[Adapter], layer: str, merge: bool) -> list[i
 
 
 def merge_in_place(dit: nn.Module, adapters: Sequence[Adapter], like: Tensor) -> list[Adapter]:
-    """Changes the int8 weights that `dit` keeps on the device or in RAM. Gives what is left of the adapters."""
+    """Merges LoRAs into the int8 weights that the DiT keeps on the device or in RAM, and returns the rest."""
     updates, matrices, done = _by_layer(dit, adapters), set(matrix_layers(dit)), set()
     for name in dict.fromkeys(name for adapter in adapters for name in adapter):
         layer = dit.get_submodule(name)

@@ -68,7 +68,7 @@ class Branched(Fusing):
         return _in_digits(downs, self._base.weight.format)
 
     def _add_to(self, product: Tensor, narrowed: Sequence[Tensor], rows: Sequence[slice] | None) -> Tensor:
-        """In place, so nothing of the output's size is allocated. Backward does not need it."""
+        """Adds the LoRAs' outputs to the layer's product in place, to save memory. Backward is unaffected."""
         result = product.contiguous()
         whole = result.view(-1, result.shape[-1])
         for update, narrow in zip(self._updates, narrowed, strict=True):
@@ -89,7 +89,7 @@ class Branched(Fusing):
 
 
 def _in_digits(matrix: Tensor, format: Format) -> Quantised:
-    """The matrix as int8 rows, followed by what their rounding left, and so on: a digit at a time."""
+    """Quantises a matrix to int8 digits: its rows, followed by what their rounding left, and so on."""
     rest = rotated(matrix.float(), format)
     step = (torch.linalg.vector_norm(rest, torch.inf, 1, True) / 127).clamp_(min=_LEAST_STEP)
     rest, digits, steps = rest / step, [], []

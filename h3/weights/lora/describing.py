@@ -1,4 +1,4 @@
-"""What a LoRA file is, for `h3 inspect`. No weights are read."""
+"""The report of `h3 inspect` on a LoRA file. No weights are read."""
 
 from pathlib import Path
 from typing import Any

@@ -46,7 +46,7 @@ class LoraFile:
         return self.alpha is None and any(m.rank and "alpha" not in m.tensors for m in self.modules)
 
     def heads(self, layer: str) -> int:
-        """How many heads it holds for an output layer: 1 unless they are per step."""
+        """Returns how many per-step heads the LoRA holds for an output layer, or 1 if it has none."""
         return max(1, self.layers[layer][0].outputs // HEAD_OUTPUTS[layer]) if layer in self.layers else 1
 
     def describe(self) -> dict[str, Any]:
@@ -66,7 +66,7 @@ class LoraFile:
         }
 
     def read(self, layer: str, inputs: int, head_dim: int) -> Change:
-        """Reads one layer's change. `inputs` is its input's width, which a bias alone does not tell."""
+        """Reads the LoRA's change to a layer. `inputs` is its input width, which a bias alone cannot tell."""
         modules = self.layers[layer]
         if not all(module.is_plain for module in modules):
             parts = [module.read_part(self._runs(layer, module, head_dim), self.alpha) for module in modules]
@@ -85,7 +85,7 @@ class LoraFile:
         return Update(tensors["down"], tensors["up"], module.scale(tensors, self.alpha), bias)
 
     def _runs(self, layer: str, module: StoredModule, head_dim: int) -> tuple[Run, ...]:
-        """Where the module's rows go, in the layer's order."""
+        """Maps a LoRA module's runs of rows in the file to their places in the layer, in the layer's order."""
         size, sources = module.outputs, [0]
         if module.is_value_first:
             size, sources = size // 2, [1, 0]
@@ -172,7 +172,10 @@ def _refuse_strangers(
 
 
 def _dialect(path: Path, keys: dict[str, Key]) -> Dialect:
-    """DiffSynth orders its rows differently under the same names, so a mixture with it is ambiguous."""
+    """Tells a LoRA's dialect from its keys, and refuses a mixture with DiffSynth's.
+
+    DiffSynth orders its rows differently under the same names, so such a mixture is ambiguous.
+    """
     matrices = {name: key for name, key in keys.items() if key.role in ("down", "up")} or keys
     examples = {key.dialect: name for name, key in matrices.items()}
     if Dialect.DIFFSYNTH in examples and len(examples) > 1:
@@ -186,7 +189,7 @@ def _in_our_order(rows: Tensor, runs: tuple[Run, ...]) -> Tensor:
 
 
 def _fused(parts: dict[int | None, Update]) -> Update:
-    """Q, K and V as one update: their A stacked, their B along a diagonal. Any of them may be absent."""
+    """Fuses the LoRAs of Q, K and V, any of which may be absent: their A stacked, their B along a diagonal."""
     first = max(parts.values(), key=lambda part: part.rank)
     absent = Update(first.down[:0], first.up[:, :0])
     three = [parts.get(part, absent) for part in range(3)]

@@ -14,7 +14,10 @@ HEAD_OUTPUTS = dict(zip(HEADS, (VIDEO_CHANNELS * PATCH**2, AUDIO_CHANNELS), stri
 
 
 def as_offsets(part: Part, layer: str) -> Part:
-    """Some files hold every head whole, under the same keys. Then each lies nearer to the first than to 0."""
+    """Rewrites a LoRA's per-step heads as offsets from the first, if the file holds each of them whole.
+
+    The keys are the same both ways, but a whole head lies nearer to the first than to 0.
+    """
     count = part.count // HEAD_OUTPUTS[layer]
     if count == 1 or not part.replaces or not isinstance(part.term, Dense):
         return part

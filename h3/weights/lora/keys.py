@@ -108,7 +108,7 @@ _DIFFSYNTH = re.compile(r"^pipe\.dit\.|\.lora_[AB]\.[^.]+\.weight$")
 
 
 def is_lora(tensor_names: Iterable[str]) -> bool:
-    """Whether these are the tensors of a LoRA of any kind, for any model."""
+    """Says whether these tensor names are those of a LoRA of any kind, for any model."""
     for name in tensor_names:
         if name.endswith((".weight", ".bias")) and "lora" not in name:  # most of any other file
             continue
@@ -119,7 +119,7 @@ def is_lora(tensor_names: Iterable[str]) -> bool:
 
 
 def parse_key(name: str) -> Key | None:
-    """What a tensor's name means, or None unless it is a LoRA tensor of one of H3's layers."""
+    """Parses a LoRA tensor's name into its layer, role and dialect. Returns None unless it is for H3."""
     if not (suffix := _ROLE.search(name) or _WHOLE.search(name)):
         return None
     module, role = name[: suffix.start()], suffix.lastgroup or f"set_{suffix[1]}"
@@ -147,7 +147,7 @@ def is_text_encoder_key(name: str) -> bool:
 
 
 def is_no_update(name: str) -> bool:
-    """Whether it is a copy of one of the model's constants, or a hint for ComfyUI's attention."""
+    """Says whether a LoRA's tensor changes nothing: it is a model's constant, or an attention hint."""
     return bool(_NO_UPDATE.search(name))
 
 
@@ -156,7 +156,11 @@ def unsupported_method(name: str) -> Method | None:
 
 
 def _find_layer(module: str) -> tuple[str, int | None, bool, bool] | None:
-    """The layer, its third, whether it has diffusers' name, and whether a wrapper's comes first."""
+    """Finds the DiT layer that a LoRA's module name means, or None.
+
+    It comes with which of Q, K and V is meant, whether the name is diffusers', and whether a wrapper's name
+    comes first.
+    """
     module = module.replace("transformer.blocks", "model.blocks")  # which is not diffusers' transformer_blocks
     number = _BLOCK_NUMBER.search(module)
     whole = words = re.sub(r"[._]+", "_", _BLOCK_NUMBER.sub("0", module)).lstrip("_")

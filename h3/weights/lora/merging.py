@@ -24,7 +24,7 @@ _MOST_STEPS = 10_000  # within float16's range
 
 
 class Merger:
-    """Gives the merged weight, or runs of its rows.
+    """A callable that gives an int8 weight with LoRAs merged into it, whole or as runs of its rows.
 
     Runs are merged in slabs of one shape, so that a row rounds alike whichever others come with it.
     """
@@ -81,13 +81,13 @@ def can_merge(changes: Sequence[Change]) -> bool:
 
 
 def merge_obstacle(device: torch.device) -> Obstacle:
-    """Why LoRAs cannot be merged into weights that run on the int8 kernel, if so."""
+    """Says why LoRAs cannot be merged into weights that run on the int8 kernel, or None if they can."""
     return kitchen.lacking("quantize_int8_rowwise") or _trial(device)
 
 
 @trial("merging of LoRAs")
 def _trial(device: torch.device) -> tuple[Tensor, Tensor]:
-    """An update of a third of a step must arrive whole, along each of its own directions."""
+    """Tries merging a LoRA of a third of an int8 step, which must arrive whole along each of its directions."""
     weight = trial_weight(Format(INT8, 256), device)
     down = (noise(2, weight.shape[1], seed=2) / 4).to(device)
     up = noise(weight.shape[0], 2, seed=3).to(device) * weight.weight_scale

@@ -18,7 +18,7 @@ Shape = tuple[int, ...]
 
 
 class Form(str, Enum):
-    """How a module holds its change to a weight. The values are the kinds in `h3 inspect`."""
+    """The form in which a LoRA file holds a change to a weight. The values are the kinds in `h3 inspect`."""
 
     LORA = "lora"
     LOKR = "lokr"
@@ -52,7 +52,7 @@ class StoredModule:
 
     @property
     def form(self) -> Form | None:
-        """None for a bias alone."""
+        """The form of the module's change to the weight (LoRA, LoKr and so on), or None for a bias alone."""
         return min(self._forms(), default=None)
 
     @property
@@ -76,13 +76,13 @@ class StoredModule:
 
     @property
     def rank(self) -> int:
-        """What its alpha is divided by, or 0 if it has no low-rank factor."""
+        """The LoRA module's rank, which its alpha is divided by, or 0 if it has no low-rank factor."""
         roles = "down", "hada_w1_b", "lokr_w2_b", "lokr_w1_b"
         return next((self.tensors[role].shape[0] for role in roles if role in self.tensors), 0)
 
     @property
     def shape(self) -> Shape:
-        """That of the weight which it changes: one size for a norm's, or for a bias alone."""
+        """The shape of the weight that the LoRA module changes: one size for a norm, or for a bias alone."""
         return self._weight_shape() or (self._bias_size(),)
 
     @property
@@ -176,7 +176,7 @@ class StoredModule:
         return next((math.prod(self.tensors[role].shape) for role in _BIASES if role in self.tensors), 0)
 
     def _weight_shape(self) -> Shape:
-        """Empty if the tensors make no matrix."""
+        """Returns the shape of the weight that the LoRA module's tensors make, or () if they make none."""
         match self.form:
             case None:
                 return ()

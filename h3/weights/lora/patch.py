@@ -14,7 +14,7 @@ _LEAST_NORM = 1e-12
 
 
 class Run(NamedTuple):
-    """Rows that the file and the layer both keep together."""
+    """A run of rows, as its place in a LoRA file and its place in the layer."""
 
     source: slice
     target: slice
@@ -22,7 +22,7 @@ class Run(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    """One module of a file: a whole layer, or one of Q, K and V. Its tensors keep the file's order of rows.
+    """A LoRA file's change to a whole layer, or to one of Q, K and V, with its rows in the file's order.
 
     At strength 1 the weight W becomes V = W + `scale` · `term`, or the term alone if it `replaces` W. DoRA
     then scales each row or column of V to its `magnitude`. Other strengths lie on the line from W to that.
@@ -43,7 +43,7 @@ class Part:
 
     @property
     def reach(self) -> int:
-        """The outputs that the layer has at least, after it. Per-step heads add some."""
+        """The fewest outputs that the layer has once this change is applied. Per-step heads add some."""
         return max(run.target.stop for run in self.runs)
 
     @property
@@ -51,19 +51,19 @@ class Part:
         return self.magnitude is not None and self.magnitude.shape[1] > 1
 
     def mapped(self, move: Move) -> "Part":
-        """The magnitude stays, since it is read only once."""
+        """Returns a copy with the term and bias moved. DoRA's magnitude stays, since it is read only once."""
         return replace(
             self, term=self.term and self.term.mapped(move), bias=None if self.bias is None else move(self.bias)
         )
 
     def factors(self, ratio: Tensor | None) -> tuple[Tensor | float, Tensor | float]:
-        """What multiplies the old weight, and what the term. `ratio` is the magnitude over the norm."""
+        """Returns the multipliers of the old weight and of the term. `ratio` is DoRA's magnitude over norm."""
         if ratio is not None:
             return 1 + self.strength * (ratio - 1), self.strength * self.scale * ratio
         return 1 - self.strength if self.replaces else 1.0, self.strength * self.scale
 
     def ratio(self, weight: Tensor) -> Tensor | None:
-        """DoRA's magnitude over the norm of V, in float32."""
+        """Returns DoRA's magnitude over the norm of the changed weight, in float32, or None without DoRA."""
         if self.magnitude is None or self.term is None:
             return None
         squares = torch.zeros_like(self.magnitude, dtype=torch.float32, device=weight.device)
@@ -76,7 +76,7 @@ class Part:
         return self.magnitude.to(squares) / squares.sqrt().clamp(min=_LEAST_NORM)
 
     def merge_into(self, weight: Tensor, ratio: Tensor | None) -> Tensor:
-        """Changes `weight` in place, unless it must grow."""
+        """Merges this change into `weight` and returns it: in place, unless the weight must grow."""
         weight = _with_rows(weight, self.reach)
         if self.term is not None:
             like = weight.new_empty(0, dtype=torch.float32)
@@ -110,7 +110,7 @@ class Patch:
         return Patch(tuple(part.mapped(move) for part in self.parts))
 
     def merge_into(self, weight: Tensor) -> Tensor:
-        """Changes a matrix or a norm's weight, in place unless it must grow."""
+        """Merges the patch into a matrix or a norm's weight, in place unless the weight must grow."""
         if weight.ndim == 1:
             return self.merge_into(weight[:, None])[:, 0]
         for part in self.parts:

@@ -1,4 +1,4 @@
-"""Patches on a prepared layer.
+"""Applying LoKr, LoHa, DoRA and other patches to a prepared layer.
 
 Like a plain LoRA's branch, they work on the layer's input and output, so its weight stays as it is in any
 format. Only DoRA needs the weight, for its norms, and reads it once.
@@ -31,7 +31,7 @@ _known = weakref.WeakKeyDictionary()
 
 
 def forget_norms(dit: nn.Module) -> None:
-    """Has DoRA read the weights again, after someone else changed them."""
+    """Drops DoRA's cached norms, so that it reads the weights again after someone else changed them."""
     for layer in dit.modules():
         _known.pop(layer, None)
 
@@ -44,7 +44,7 @@ def patched(
     dit: nn.Module,
     like: Tensor,
 ) -> Prepared:
-    """The layer with each change in turn. `fetched` is `stack`, or its copy on the device."""
+    """Wraps a prepared layer in each LoRA change in turn. `fetched` is `stack`, or its copy on the device."""
     like = like.new_empty(0)
     if hasattr(layer, "normalized_shape"):
         return _patched_norm(prepared, layer, fetched, like)
@@ -66,7 +66,7 @@ def patched(
 
 
 class _Span(NamedTuple):
-    """Some of the rows that were asked for, which a part changes."""
+    """A run of the requested outputs that a patch changes, as its place in the result, file and layer."""
 
     columns: slice  # of the result
     source: slice
@@ -75,7 +75,7 @@ class _Span(NamedTuple):
 
 class _Patched:
     def __init__(self, base: Prepared, part: Part, ratio: Tensor | None, bias: Tensor, like: Tensor) -> None:
-        """`bias` is the one that `base` adds, or zeros."""
+        """Wraps the layer `base` in one part of a patch. `bias` is the bias that `base` adds, or zeros."""
         self._base, self._part, self._like, self._base_outputs = base, part, like, len(bias)
         self._kept, self._added = part.factors(ratio)
         self._old_bias, self._new_bias = F.pad(bias, (0, max(0, part.reach - len(bias)))), part.bias_after(bias)
@@ -99,7 +99,7 @@ class _Patched:
         return result
 
     def _old_product(self, x: Tensor, rows: Sequence[slice] | None, spans: Sequence[_Span]) -> Tensor:
-        """The base's result, with any columns of its weight scaled and any new outputs at 0."""
+        """Runs the unpatched layer, with any columns of its weight scaled by DoRA and any new outputs at 0."""
         part = self._part
         if part.scales_columns and part.count == self._base_outputs:
             width = sum(span.columns.stop - span.columns.start for span in spans)
@@ -173,7 +173,7 @@ def _ratios(
 
 
 def _measure(weight: Tensor, stack: Sequence[Change]) -> Ratios:
-    """Each DoRA norms the weight as the changes before it leave it."""
+    """Computes each DoRA's magnitude over norm, on the weight as the changes before it leave it."""
     ratios = {}
     for place, change in enumerate(stack):
         if isinstance(change, Update) and change.by_time:
@@ -186,7 +186,7 @@ def _measure(weight: Tensor, stack: Sequence[Change]) -> Ratios:
 
 
 def _weight_of(prepared: Any, layer: Any, like: Tensor) -> Tensor:
-    """A plain copy. A layer that can only be called gives a column of it for each row of the identity."""
+    """Returns a plain copy of a layer's weight. A layer that can only be called is run on the identity."""
     if (weight := getattr(prepared, "weight", None)) is not None:
         return weight.to(like.dtype, copy=True) if isinstance(weight, Tensor) else weight.dequantise(like.dtype)
     whole, bias = like.new_empty(layer.out_features, layer.in_features), _bias_of(prepared, layer, like)
@@ -197,7 +197,7 @@ def _weight_of(prepared: Any, layer: Any, like: Tensor) -> Tensor:
 
 
 def _bias_of(prepared: Any, layer: Any, like: Tensor) -> Tensor:
-    """In float32, and zeros if the layer has none."""
+    """Returns a layer's bias in float32, or zeros if it has none."""
     if hasattr(prepared, "bias"):
         bias = prepared.bias
     elif getattr(layer, "bias", True) is None:

@@ -1,4 +1,4 @@
-"""Full-width AdaLN updates on a pruned DiT.
+"""Applying a LoRA's full-width AdaLN updates to a pruned DiT.
 
 They read SiLU(e(t)), which pruning replaced with a narrow table over t. A time-embedding file gives the
 wide features back. A · SiLU(e(t)) then depends on t alone, so it is tabulated on the rows of that table.
@@ -34,7 +34,7 @@ class TimeEmbedding:
     tensors: tuple[StoredTensor, ...]  # the grid, or the embedder's four
 
     def features(self, rows: int) -> Tensor:
-        """SiLU(e(t)) at `rows` evenly spaced t from 0 to 1."""
+        """Returns the full-width time features, SiLU(e(t)), at `rows` evenly spaced t from 0 to 1."""
         t, tensors = torch.linspace(0, 1, rows), [tensor.read().float() for tensor in self.tensors]
         if len(tensors) == 1:
             return interpolate_rows(tensors[0], t)
@@ -59,7 +59,7 @@ def open_time_embedding(path: Path) -> TimeEmbedding:
 
 
 def tabulated(changes: Adapter, features: Tensor) -> dict[str, Update]:
-    """The changes as functions of time. Each must add to its weight, since pruning removed the wide one."""
+    """Tabulates a LoRA's AdaLN changes over time. Each must add to its weight, which pruning removed."""
 
     @cache
     def directions() -> Tensor:
@@ -78,7 +78,7 @@ def tabulated(changes: Adapter, features: Tensor) -> dict[str, Update]:
 
 
 def table_weights(table: Tensor, x: Tensor) -> Tensor:
-    """Undoes the DiT's look-up: for each row of `x`, the weight that each row of `table` has in it.
+    """Undoes the pruned DiT's time look-up: returns the weight of each row of `table` in each row of `x`.
 
     So the AdaLN layer's own input tells the time, and the DiT needs no second path to pass it on.
     """
@@ -92,7 +92,7 @@ def table_weights(table: Tensor, x: Tensor) -> Tensor:
 
 
 def fitted(update: Update, table: Tensor) -> tuple[Update, float]:
-    """The nearest ordinary update to a tabulated one, for a DiT that is not ours, and its relative error.
+    """Fits an ordinary LoRA update to a tabulated one, for a DiT that is not ours, with its relative error.
 
     The pruned model's own AdaLN layers are such a fit, so the error is small where the table and the time
     embedding come from the same weights.

@@ -1,4 +1,4 @@
-"""Which partition a LoRA was trained on, where it tells. Its updates never do."""
+"""Telling which partition a LoRA was trained on, from its name, metadata and keys. Its updates never tell."""
 
 from collections.abc import Iterator
 
@@ -17,7 +17,7 @@ def lora_partition(files: TensorFiles) -> PartitionSigns:
 
 
 def mismatch(lora: PartitionSigns, model: PartitionSigns) -> list[str]:
-    """A note, since a LoRA does run on the other partition, and some are used so on purpose."""
+    """Returns a note if a LoRA is for the other partition. It runs there, and some are used so on purpose."""
     if lora.known is None or model.known is None or lora.known is model.known:
         return []
     return [
@@ -38,6 +38,6 @@ def _signs(files: TensorFiles) -> Iterator[tuple[str, Partition]]:
 
 
 def _named_in(text: str) -> list[Partition]:
-    """Turbo LoRAs drop the last letter, as in `fl2v`."""
+    """Lists the partitions that a text names. Turbo LoRAs drop the last letter, as in `fl2v`."""
     text = text.lower().replace(_REFERENCE_PART, Partition.REF2VA.value)
     return [partition for partition in Partition if partition.value.removesuffix("a") in text]

@@ -36,7 +36,7 @@ class LoraChoice(NamedTuple):
 
 
 class Base(NamedTuple):
-    """What a LoRA must fit."""
+    """The shapes of the base model's layers, which a LoRA must fit."""
 
     shapes: dict[str, tuple[int, int]]  # each linear layer's outputs and inputs
     head_dim: int
@@ -56,13 +56,13 @@ class Base(NamedTuple):
 
     @property
     def heads(self) -> int:
-        """1, unless the model has per-step heads."""
+        """The base model's number of per-step output heads, or 1 if it has none."""
         return self.shapes[HEADS[0]][0] // HEAD_OUTPUTS[HEADS[0]]
 
 
 @dataclass(frozen=True, eq=False)
 class Lora:
-    """A file that fits a base, with each of its layers accounted for."""
+    """A LoRA file that was checked against the base model, with each of its layers applied or skipped."""
 
     choice: LoraChoice
     file: LoraFile
@@ -74,7 +74,7 @@ class Lora:
 
     @cached_property
     def identity(self) -> str:
-        """A digest of the choice, and of its files as they are at the first asking."""
+        """A digest of the LoRA's options, and of its files as they are at the first asking."""
         return digest(self.choice, [path_identity(path) for path in self.choice.files])
 
     @property
@@ -86,7 +86,7 @@ class Lora:
         return self.file.turbo if self.choice.strength > 0 else None
 
     def heads_after(self, earlier: int) -> int:
-        """How many per-step heads a model has with it, given how many it had."""
+        """Returns how many per-step heads a model has with this LoRA, given how many it had before."""
         own = self.file.heads(HEADS[0]) if self.applied else 1
         if 1 not in (own, earlier) and own != earlier:
             raise H3Error(
@@ -154,7 +154,7 @@ class LoraStack:
                 earlier = lora.turbo
 
     def partition_notes(self, model: PartitionSigns) -> list[str]:
-        """A note for each LoRA that was made for the other partition."""
+        """Returns a note for each LoRA that was made for the other partition, FL2VA or Ref2VA."""
         return [note for lora in self.loras for note in lora.partition_notes(model)]
 
 
@@ -203,7 +203,7 @@ def _is_adaln(layer: str) -> bool:
 
 
 def _can_follow_time(file: LoraFile, layer: str, base: Base) -> bool:
-    """Whether it is an AdaLN module that only adds to the wide weight, which a pruned model lacks."""
+    """Says whether a LoRA's module is AdaLN and only adds to the wide weight, which a pruned model lacks."""
     module = file.layers[layer][0]
     needs_weight = module.form is Form.SET or {"magnitude", "set_bias"} & module.tensors.keys()
     return bool(base.table_rows and _is_adaln(layer) and not needs_weight)
@@ -214,9 +214,9 @@ def _listed(names: Sequence[str]) -> str:
 
 
 def _other_time_width(file: LoraFile, layer: str, base: Base) -> int | None:
-    """None if the update fits. Else the width of the time features that it was made for; 0 if it makes them.
+    """Returns the width of time features that a LoRA's layer needs, or None if the layer fits the model.
 
-    Pruning explains no other difference, so any other is refused.
+    It is 0 for a layer of the time embedder. Pruning explains no other difference, so any other is refused.
     """
     if layer.startswith("time_embedder.") and base.table_rows:
         return 0

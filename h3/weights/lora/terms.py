@@ -34,7 +34,7 @@ class Dense:
         return self.matrix.shape[0], self.matrix.shape[1]
 
     def mapped(self, move: Move) -> "Dense":
-        """One as large as a weight stays where it is, and only the rows in use go to the device."""
+        """Applies `move` to the matrix. One as large as a weight stays, and only its rows in use are moved."""
         return self if self.matrix.nbytes > _MOST_PREFETCHED_BYTES else Dense(move(self.matrix))
 
     def rows(self, rows: slice, like: Tensor) -> Tensor:
@@ -46,7 +46,7 @@ class Dense:
 
 @dataclass(frozen=True, eq=False)
 class LowRank:
-    """`up` · `down`."""
+    """A plain LoRA's matrix, held as the low-rank product `up` · `down`."""
 
     up: Tensor
     down: Tensor
@@ -82,14 +82,18 @@ class Hadamard:
         return len(self.first.down) * len(self.second.down) > _MOST_EXPANDED_RANK
 
     def mapped(self, move: Move) -> "Hadamard":
-        """A wide one stays where it is: its product takes so long that fetching ahead is not worth the room."""
+        """Applies `move` to LoHa's factors. Wide ones stay: their product is too slow to repay prefetching."""
         return self if self._is_wide else Hadamard(self.first.mapped(move), self.second.mapped(move))
 
     def rows(self, rows: slice, like: Tensor) -> Tensor:
         return self.first.rows(rows, like).mul_(self.second.rows(rows, like))
 
     def product(self, rows: slice, like: Tensor) -> Product:
-        """It is one matrix of the two ranks multiplied, which costs less than the whole until that is large."""
+        """Returns a function that multiplies an input by these rows of the LoHa matrix.
+
+        LoHa is low-rank too, with the two ranks multiplied, which costs less than the whole until that is
+        large.
+        """
         first, second, count = self.first, self.second, rows.stop - rows.start
         if self._is_wide:
             whole = like.new_empty(count, self.shape[1])
@@ -108,7 +112,7 @@ class Hadamard:
 
 @dataclass(frozen=True, eq=False)
 class Kronecker:
-    """LoKr: a grid of copies of `inner`, each times its entry of `outer`."""
+    """LoKr's Kronecker product: a grid of copies of `inner`, each times its entry of `outer`."""
 
     outer: Tensor
     inner: Dense | LowRank
@@ -135,7 +139,7 @@ class Kronecker:
         return multiply
 
     def _bands(self, rows: slice) -> Iterator[tuple[slice, slice]]:
-        """The rows as rows of `outer` with rows of `inner`: the end of one copy, whole ones, and a start."""
+        """Splits LoKr's rows into (`outer`, `inner`) slices: the end of a copy, whole copies, and a start."""
         height, at = self.inner.shape[0], rows.start
         while at < rows.stop:
             copy, offset = divmod(at, height)

@@ -43,13 +43,13 @@ def known_turbo(path: Path) -> Turbo | None:
 
 
 def published_alpha(path: Path) -> float | None:
-    """The alpha of a turbo LoRA in the PEFT dialect, which not all of them record."""
+    """Returns the known alpha of a published turbo LoRA in the PEFT dialect, which not all of them record."""
     found = _PUBLISHED.fullmatch(path.stem.lower())
     return _ALPHAS.get(found["release"]) if found else None
 
 
 def disagreement(name: str, turbo: Turbo, earlier: Turbo | None) -> list[str]:
-    """A note if this turbo LoRA overrules an earlier one's settings, since the last of a stack decides."""
+    """Returns a note if a turbo LoRA overrules an earlier one's settings, since the last of a stack decides."""
     if earlier is None or earlier == turbo:
         return []
     return [
