@@ -1,1 +1,1 @@
-"""The mathematics: the frame grid, the packed sequence, the schedules, the solvers and the loop."""
+"""The mathematics of sampling: the frame grid, the packed sequence, schedules, solvers and the loop."""

@@ -19,7 +19,7 @@ _EMPTY = -1
 
 
 class Tiles(NamedTuple):
-    """Each tile has `TILE_ROWS` slots, and fills them from the front."""
+    """The packed rows' places in FastH3's attention tiles, whose `TILE_ROWS` slots fill from the front."""
 
     rows: Tensor  # [slots], the row in each slot, or any row in an empty one
     empty: Tensor  # the slots that hold no row
@@ -35,7 +35,7 @@ class Tiles(NamedTuple):
 
     @classmethod
     def cut(cls, starts: Sequence[int], grid: Sequence[int]) -> "Tiles":
-        """`starts` are those of the spans after the text, and the last span is a picture of this grid."""
+        """Tiles a sequence whose spans after the text begin at `starts`. The last is a picture of `grid`."""
         runs = [torch.arange(start, stop, device="cpu") for start, stop in pairwise([0, *starts])]
         prefix = torch.cat([F.pad(run, (0, -len(run) % TILE_ROWS), value=_EMPTY) for run in runs])
         picture = starts[-1] + torch.arange(math.prod(grid), device="cpu").view(*grid)

@@ -31,19 +31,19 @@ MAX_FRAMES = 1450
 
 
 def frames_in(latents: int) -> int:
-    """How many frames the first `latents` video latents cover."""
+    """Returns how many frames the first `latents` video latents cover."""
     groups, rest = divmod(latents, GROUP_LATENTS)
     return groups * GROUP_FRAMES + sum(LATENT_SPANS[:rest])
 
 
 def latent_at(frame: int) -> int:
-    """The video latent that covers this frame."""
+    """Returns the index of the video latent that covers this frame."""
     groups, rest = divmod(frame, GROUP_FRAMES)
     return groups * GROUP_LATENTS + math.ceil(rest / LATENT_SPANS[-1])
 
 
 def sound_latent_at(frame: int) -> int:
-    """The sound latent that starts nearest to this frame, up to 8 ms away."""
+    """Returns the index of the sound latent that starts nearest to this frame, up to 8 ms away."""
     return round(frame * SOUND_LATENT_RATE / FPS)
 
 
@@ -64,7 +64,7 @@ def describe_frames(frames: int) -> str:
 
 
 def frames_for_seconds(seconds: float) -> int:
-    """The shortest clip on the grid that lasts `seconds`."""
+    """Returns the smallest frame count on the 17k+5 grid that lasts `seconds`."""
     # Our messages print two decimals, and a duration copied from one must give the same clip back.
     longest = round(MAX_FRAMES / FPS, 2)
     if not 0 < seconds <= longest:
@@ -73,7 +73,7 @@ def frames_for_seconds(seconds: float) -> int:
 
 
 def check_grid(frames: int, allow_untrained_length: bool = False) -> None:
-    """Refuses a length that no setting allows. Each length that it suggests will run."""
+    """Refuses a frame count that is out of range or off the 17k+5 grid. Each that it suggests will run."""
     if not STILL_FRAMES <= frames <= MAX_FRAMES:
         raise H3Error(
             f"{frames} frames is out of range: one pass makes {STILL_FRAMES} to {MAX_FRAMES}, and H3 was "
@@ -147,7 +147,7 @@ class Canvas:
 
     @classmethod
     def for_ratio(cls, ratio: float, megapixels: float = 0) -> "Canvas":
-        """The canvas of this shape and area; with no area, the model's own size for the shape."""
+        """Returns the canvas of this aspect ratio and area; with no area, H3's own size for the ratio."""
         if not 0 <= megapixels <= MAX_SIDE**2 / 1e6:
             raise H3Error(f"{megapixels:g} megapixels is out of range: use 0 for H3's own size, or about 1.")
         area = megapixels * 1e6 or min(OFFICIAL_AREA, OFFICIAL_SHORT_EDGE**2 * max(ratio, 1 / ratio))
@@ -155,7 +155,7 @@ class Canvas:
 
 
 def choose_canvas(width: int, height: int, ratio: float, megapixels: float = 0) -> Canvas:
-    """A side given as 0 follows `ratio`."""
+    """Returns the checked canvas for a width and a height. A side given as 0 follows `ratio`."""
     if not width and not height:
         return Canvas.for_ratio(ratio, megapixels)
     for name, side in ("width", width), ("height", height):
@@ -189,5 +189,5 @@ class ClipShape:
 
     @property
     def rows(self) -> int:
-        """Rows that the clip itself adds to the packed sequence."""
+        """The number of rows that the clip's own video and audio add to the packed sequence."""
         return math.prod(self.video_latent[2:]) // PATCH**2 + math.prod(self.audio_latent[2:])

@@ -11,7 +11,7 @@ from .geometry import AUDIO_CHANNELS, CELL, VIDEO_CHANNELS, Canvas, ClipShape, f
 
 
 class Latents(NamedTuple):
-    """Both streams, normalised. Noise and velocities have the same form."""
+    """A clip's normalised video and audio latents. Noise and velocities have the same form."""
 
     video: Tensor  # [1, 24, T, h, w]
     audio: Tensor  # [1, 32, 2, A]
@@ -24,7 +24,7 @@ class Latents(NamedTuple):
         return Latents(*(stream.to(device, torch.float32) for stream in self))
 
     def clip_shape(self) -> ClipShape:
-        """The clip that these latents stand for. Refuses anything else."""
+        """Returns the canvas and length that these latents stand for. Refuses latents that are not H3's."""
         video, audio = self.video.shape, self.audio.shape
         if (len(video), len(audio)) != (5, 4) or (video[1], audio[1]) != (VIDEO_CHANNELS, AUDIO_CHANNELS):
             raise H3Error(

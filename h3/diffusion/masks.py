@@ -14,7 +14,7 @@ SOFT_LEVELS = 32  # each distinct value adds a timestep to every block's modulat
 
 
 class Masks(NamedTuple):
-    """1 makes and 0 keeps. None makes the whole stream."""
+    """The denoising masks of the video and the audio: 1 generates, 0 keeps, and None generates it all."""
 
     video: Tensor | None = None  # [1, 1, T, h, w]
     audio: Tensor | None = None  # [1, 1, 2, A]
@@ -28,7 +28,7 @@ class Masks(NamedTuple):
         return self.video is None and self.audio is not None and not self.audio.any()
 
     def widened(self) -> "Masks":
-        """As the model can follow them: one value for each row, of few levels, and never lower than given."""
+        """Rounds the masks up to what the model can follow: one value for each row, out of a few levels."""
         video, audio = (None if mask is None else _checked(mask) for mask in self)
         if video is not None:
             video = row_maxima(video).repeat_interleave(PATCH, -2).repeat_interleave(PATCH, -1)
@@ -39,7 +39,7 @@ class Masks(NamedTuple):
         return Masks(*(None if mask is None or bool((mask == 1).all()) else mask for mask in stepped))
 
     def of_rows(self) -> "Masks":
-        """A value for each of the clip's rows in their packed order, on the CPU."""
+        """Returns the masks as a value for each of the clip's rows, in their packed order, on the CPU."""
         video, audio = (None if mask is None else mask[:1, :1].to("cpu", torch.float32) for mask in self)
         return Masks(
             None if video is None else row_maxima(video).flatten(), None if audio is None else audio.flatten()

@@ -27,7 +27,7 @@ class Tag(IntEnum):
 
 
 class Clock(IntEnum):
-    """Which of a forward's timesteps a row runs on."""
+    """The index that says which of a forward's timesteps a row of the packed sequence runs on."""
 
     VIDEO = 0
     AUDIO = 1
@@ -36,7 +36,7 @@ class Clock(IntEnum):
 
 
 class Clocks(NamedTuple):
-    """What decides a forward's timesteps, besides its noise levels. Masks add clocks to the usual four."""
+    """The values besides σ that decide a forward's timesteps. Masks add clocks to the usual four."""
 
     video: tuple[float, ...] = ()  # the picture's mask values below 1
     audio: tuple[float, ...] = (1.0,)  # all of the sound's. The first is `Clock.AUDIO`'s
@@ -52,7 +52,7 @@ USUAL_CLOCKS = Clocks()
 
 
 def timesteps(sigmas: Sigmas, clocks: Clocks = USUAL_CLOCKS) -> tuple[float, ...]:
-    """The timestep of each `Clock`, and then of each that a mask adds."""
+    """Returns a forward's timesteps: one for each `Clock`, and then one for each level that a mask adds."""
     video, audio = 1 - sigmas.video, 1 - sigmas.audio
     conditions = max(video, clocks.conditions[0]), max(audio, clocks.conditions[1])
     pictures = (min(1 - value * sigmas.video, max(video, CONDITION_TIMESTEP)) for value in clocks.video)
@@ -78,7 +78,7 @@ def audio_from_rows(rows: Tensor) -> Tensor:
 
 
 class Span(NamedTuple):
-    """The rows of one latent, and where they start in the sequence."""
+    """The rows of one latent, and where they start in the packed sequence."""
 
     start: int
     values: Tensor
@@ -100,7 +100,7 @@ class Packed:
 def pack(
     text_tags: Tensor, conditions: Sequence[Condition], latents: Latents, masks: Masks = NO_MASKS
 ) -> Packed:
-    """Lay out text, anchored conditions, references, and then the clip's audio and video."""
+    """Packs the DiT's sequence: text, anchored conditions, references, and then the clip's audio and video."""
     sequence = _Builder(text_tags)
     references = [condition for condition in conditions if condition.frame is None]
     time = float(len(text_tags))
@@ -130,13 +130,13 @@ def pack(
 
 
 def condition_rows(conditions: Sequence[Condition]) -> int:
-    """How many rows these conditions add to every step."""
+    """Returns how many rows these conditions add to the packed sequence at every step."""
     visual = sum(math.prod(c.video.shape[2:]) // PATCH**2 for c in conditions if c.video is not None)
     return visual + sum(math.prod(c.audio.shape[2:]) for c in conditions if c.audio is not None)
 
 
 def clip_starts(rows: int, latents: Latents) -> tuple[int, int]:
-    """Where the clip's own sound and picture begin, which end a sequence of this many rows."""
+    """Returns the rows where the clip's own sound and picture begin, at the end of a sequence of `rows`."""
     picture = rows - condition_rows([Condition(latents.video)])
     return picture - condition_rows([Condition(audio=latents.audio)]), picture
 
@@ -154,7 +154,7 @@ def _count(length: int) -> Tensor:
 
 
 def _space_axes(video: Tensor) -> tuple[Tensor, Tensor]:
-    """The y and x of each patch: centred, and scaled so that every canvas has the same area."""
+    """Returns the patches' y and x positions: centred, and scaled so that every canvas has the same area."""
     height, width = video.shape[-2:]
     unit = _SPACE_EXTENT / math.sqrt(height * width)
     y, x = (_SPACE_EXTENT / 2 + unit * (PATCH * _count(side // PATCH) - side / 2) for side in (height, width))
@@ -176,7 +176,7 @@ class _Builder:
             self.video.append(Span(self._append(positions, clock, Tag.VIDEO), video_rows(latent)))
 
     def add_audio(self, latent: Tensor | None, start: float, clock: Clock, beside: Tensor) -> None:
-        """The left channel runs along the left edge of the picture `beside`, the right along its right."""
+        """Appends a sound's rows, with its channels on the left and right edges of the picture `beside`."""
         if latent is not None:
             edges = _space_axes(beside)[1][[0, -1]]
             positions = torch.cartesian_prod(edges, _count(1), start + _count(latent.shape[-1])).flip(1)

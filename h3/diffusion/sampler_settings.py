@@ -24,7 +24,7 @@ MIN_DENOISE = 0.01
 
 @dataclass(frozen=True)
 class SamplerSettings:
-    """How to sample a clip. The defaults are the reference's; a turbo LoRA sets `steps` and `shifts`."""
+    """The settings for sampling a clip, by default the reference's. A turbo LoRA sets `steps` and `shifts`."""
 
     steps: int = DEFAULT_STEPS  # forwards, whatever `denoise` is
     seed: int = 0
@@ -49,12 +49,12 @@ class SamplerSettings:
         return sigma_schedule(self.steps, self.shifts, self.spacing, self.denoise)
 
     def to_json(self) -> dict[str, Any]:
-        """The settings as a clip's files record them."""
+        """Returns the sampler settings as JSON values, the way a clip's files record them."""
         return vars(self) | {"shifts": [float(shift) for shift in self.shifts], "denoise": float(self.denoise)}
 
     @classmethod
     def from_json(cls, settings: Mapping[str, Any]) -> "SamplerSettings":
-        """Reads them from a clip's recorded settings. Whatever those leave out takes its default."""
+        """Reads the sampler settings from a clip's record. Whatever that leaves out takes its default."""
         values = {known.name: settings[known.name] for known in fields(cls) if known.name in settings}
         shifts = values.pop("shifts", Shifts())
         if not isinstance(shifts, list | tuple) or len(shifts) != len(Shifts._fields):
@@ -69,7 +69,7 @@ def render_settings(
     loras: Iterable[Sequence[object]],
     speed: Mapping[str, Any],
 ) -> dict[str, Any]:
-    """What made a clip, as its files keep it: names, and no paths. A LoRA is its name and its strength."""
+    """Returns the record of what made a clip, with names and no paths. A LoRA is its name and its strength."""
     weights = {"model": model and model.name, "loras": list(loras)}
     return ({} if prompt is None else {"prompt": prompt}) | sampler.to_json() | weights | dict(speed)
 

@@ -1,4 +1,4 @@
-"""The draw order and the joint denoise loop."""
+"""The sampling loop, which denoises video and audio together, and the order in which noise is drawn."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -22,7 +22,7 @@ Predict = Callable[[Latents, Sigmas], Latents]
 
 
 class Start(NamedTuple):
-    """A run before its first step, on the CPU."""
+    """The noised inputs and the schedule of a sampling run before its first step, on the CPU."""
 
     latents: Latents
     conditions: list[Condition]  # with their trace of noise, as the model is to see them
@@ -31,7 +31,7 @@ class Start(NamedTuple):
 
 
 class State(NamedTuple):
-    """All that the loop knows between two steps. Nothing writes to its tensors."""
+    """All that the sampling loop knows between two steps. Nothing writes to its tensors."""
 
     done: int
     latents: Latents
@@ -69,7 +69,7 @@ class Step(NamedTuple):
 
 
 def draw_noise(seed: int, shape: ClipShape, conditions: Sequence[Condition]) -> tuple[list[Condition], Latents]:
-    """The conditions with their trace of noise, and the clip's starting noise, in the reference's order."""
+    """Draws the conditions' trace of noise and the clip's starting noise, in the reference's order."""
     check_seed(seed)
     generator = torch.Generator("cpu").manual_seed(seed)
 
@@ -101,7 +101,10 @@ def start(
 
 
 def masked(predict: Predict, masks: Masks, trace: Tensor | None) -> Predict:
-    """A row at m times its stream's σ moves m times as fast, so any solver leaves a kept row as it is."""
+    """Wraps `predict` to scale each row's velocity by its mask, so any solver leaves a kept row as it is.
+
+    A row at m times its stream's σ moves m times as fast.
+    """
 
     def predict_masked(latents: Latents, sigmas: Sigmas) -> Latents:
         shown = latents if trace is None else latents._replace(video=latents.video + trace.to(latents.video))
@@ -120,7 +123,7 @@ def denoise(
     on_step: Callable[[Step], None] = lambda step: None,
     solver: Solver = euler,
 ) -> Latents:
-    """Steps in float32, each stream on its own schedule, from the start or from the state after any step.
+    """Runs the sampling loop in float32, each stream on its own schedule, from the start or a saved state.
 
     Conditions and masks live inside `predict`.
     """

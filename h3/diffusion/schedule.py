@@ -1,4 +1,4 @@
-"""The noise levels of the two streams."""
+"""The sampling schedule: the noise levels of the video and audio streams at each step."""
 
 import math
 from collections.abc import Callable
@@ -14,7 +14,7 @@ _COSINE_SHIFT = 2 / 3  # the model's shifts of 12 and 3 then act as 8 and 2
 
 
 class Sigmas(NamedTuple):
-    """Each stream's noise level: 1 is pure noise, 0 is clean. The DiT's timestep is 1 − σ."""
+    """The video's and the audio's noise level: 1 is pure noise, 0 is clean. The DiT's timestep is 1 − σ."""
 
     video: float
     audio: float
@@ -51,7 +51,7 @@ SPACINGS: dict[str, Callable[[float], float]] = {DEFAULT_SPACING: lambda done: 1
 def sigma_schedule(
     steps: int, shifts: Shifts, spacing: str = DEFAULT_SPACING, denoise: float = 1.0
 ) -> list[Sigmas]:
-    """The `steps` + 1 levels that `steps` forwards pass through, over the last `denoise` of the way."""
+    """Returns the `steps` + 1 noise levels of a sampling run, over the last `denoise` of the way."""
     check_steps(steps)
     remaining = [denoise * SPACINGS[spacing](step / steps) for step in range(steps + 1)]
     return [Sigmas(*(shifted(level, shift) for shift in shifts)) for level in remaining]

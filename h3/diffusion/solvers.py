@@ -14,7 +14,7 @@ _ORDER = 3  # velocities that a prediction rests on
 
 
 class Move(NamedTuple):
-    """One stream at one step. The tensors are float32, and a solver never writes to them."""
+    """A solver's input for one stream at one step. The tensors are float32, and are never written to."""
 
     stream: str  # "video" or "audio"
     sigmas: Sequence[float]  # the stream's whole schedule
@@ -37,7 +37,7 @@ def euler(move: Move) -> tuple["Tensor", History]:
 
 
 def adams(move: Move) -> tuple["Tensor", History]:
-    """Variable-step Adams-Bashforth, corrected by Adams-Moulton from the next forward, so at no extra cost."""
+    """Takes a variable-step Adams-Bashforth step, corrected by Adams-Moulton for free at the next forward."""
     sigmas, step = move.sigmas, move.step
     velocities = (move.velocity, *move.history)  # the newest first
     levels = [sigmas[step - age] for age in range(len(velocities))]
@@ -54,7 +54,7 @@ def adams(move: Move) -> tuple["Tensor", History]:
 
 
 def _travel(velocities: History, levels: Sequence[float], start: float, end: float) -> "Tensor":
-    """How far the polynomial through these velocities carries a latent from one level down to another."""
+    """Integrates the polynomial through these velocities, from one noise level down to another."""
 
     def weight(level: float) -> float:
         first, middle, last = (

@@ -17,7 +17,7 @@ _DIGITS = 3  # of a place among the heads: a σ in float32 must choose as one in
 
 
 class Stride(NamedTuple):
-    """One step of a schedule, from the picture's σ to its next."""
+    """One step of a schedule, from the picture's σ to its next, by which per-step heads are chosen."""
 
     sigma: float
     next_sigma: float
@@ -25,12 +25,12 @@ class Stride(NamedTuple):
 
     @classmethod
     def at(cls, sigma: float, schedule: Sequence[float], shifts: Shifts) -> "Stride":
-        """A sampler may ask between two of the picture's levels, and then the nearer one counts."""
+        """Returns the schedule's step from the picture's `sigma`. Between two levels, the nearer counts."""
         step = min(range(len(schedule)), key=lambda index: abs(schedule[index] - sigma))
         return cls(sigma, schedule[min(step + 1, len(schedule) - 1)], shifts)
 
     def head_weights(self, count: int, shift: float) -> dict[int, float]:
-        """The share of each head in use, for the stream with this shift. They add up to 1."""
+        """Returns each per-step head's share of this step, for the stream with this shift. They sum to 1."""
         first, stop = (round(_place(sigma, self.shifts, count)) for sigma in (self.sigma, self.next_sigma))
         first = min(max(first, 0), count - 1)
         falls = {
@@ -41,12 +41,12 @@ class Stride(NamedTuple):
 
 
 def steps_for_heads(count: int) -> int:
-    """A usual number of steps, each of which spans whole heads."""
+    """Returns a usual number of steps for a model with `count` per-step heads, so each spans whole heads."""
     return next((steps for steps in range(_USUAL_STEPS, 3, -1) if count % steps == 0), count)
 
 
 def head_notes(count: int, sampler: SamplerSettings, masks: Masks) -> Iterator[str]:
-    """Where these settings ask of a model's heads what they were not trained for."""
+    """Yields a note for each setting that asks of a model's per-step heads what they were not trained for."""
     if count == 1:
         return
     if sampler.solver != DEFAULT_SOLVER:
@@ -69,5 +69,5 @@ def head_notes(count: int, sampler: SamplerSettings, masks: Masks) -> Iterator[s
 
 
 def _place(sigma: float, shifts: Shifts, count: int) -> float:
-    """How many heads lie before this σ of the picture."""
+    """Returns how many per-step heads, fractions included, lie before this σ of the picture."""
     return round(count * (1 - shifted(sigma, 1 / shifts.video)), _DIGITS)
