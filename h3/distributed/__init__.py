@@ -1,1 +1,1 @@
-"""One clip, or one training run, across several processes, each with a device of its own."""
+"""Spreading one clip, or one training run, across several processes, each with a device of its own."""

@@ -1,4 +1,4 @@
-"""What all ranks must have alike: it is either taken from the first, or checked."""
+"""Keeping the ranks alike: what they must share is either checked, or taken from the first rank."""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -26,12 +26,12 @@ def check_alike(ranks: Ranks, values: Mapping[str, object], files: Mapping[str, 
 
 
 def first_state(ranks: Ranks, state: State) -> State:
-    """The step that the first rank has reached."""
+    """Returns the first rank's sampling state on every rank, so that all go on from the same step."""
     return state if ranks.count == 1 else State.from_tensors(ranks.from_first(state.to_tensors()))
 
 
 def _content(path: Path) -> str:
-    """Of a file, its size and evenly spread samples."""
+    """Returns a digest of a file's size and evenly spread samples, or of those of a folder's safetensors."""
     if path.is_dir():
         return digest([_content(inner) for inner in sorted(path.glob("*.safetensors"))])
     try:

@@ -1,4 +1,4 @@
-"""One of our functions in a process of its own, which reports to its parent and never outlives it."""
+"""Running one of our functions in a child process, which reports to its parent and never outlives it."""
 
 import json
 import os
@@ -35,14 +35,17 @@ _LAST_LINES = 12
 
 
 class Call(NamedTuple):
-    """What a child runs. It travels as names and JSON, never as a pickle."""
+    """The function and argument that a child process runs. They travel as names and JSON, never as a pickle."""
 
     function: Callable[[Reporter, Any], object]  # defined at the top of a module of the core
     argument: object
 
 
 def run_in_child(call: Call, variables: Mapping[str, str] | None = None) -> Generator[Event | None, None, None]:
-    """Gives the child's events, and None while it is quiet, so that the caller can cancel by closing this."""
+    """Runs a call in a child process and yields its events.
+
+    It yields None while the child is quiet, so that the caller can cancel by closing the generator.
+    """
     pack = Path(__file__).parents[2] / "__init__.py"
     flags = ["-s"] if sys.flags.no_user_site else []  # as ComfyUI's portable build runs
     module = call.function.__module__.rpartition(".h3.")[2]
@@ -94,7 +97,7 @@ def _read(output: IO[bytes], events: SimpleQueue[list[Any]]) -> None:
 
 
 def serve(parent: str, module: str, function: str, argument: str) -> None:
-    """The child's side of `run_in_child`."""
+    """Runs the named function inside the child process, and sends its events and outcome to the parent."""
     threading.Thread(target=end_with, args=(psutil.Process(int(parent)),), daemon=True).start()
     try:
         getattr(import_module(f"..{module}", __package__), function)(Reporter(_send), json.loads(argument))
@@ -104,7 +107,10 @@ def serve(parent: str, module: str, function: str, argument: str) -> None:
 
 
 def end_with(parent: psutil.Process) -> None:
-    """By polling: on Windows, a thread that waits on a pipe can block the loading of libraries."""
+    """Exits this process once its parent has gone.
+
+    It polls: on Windows, a thread that waits on a pipe can block the loading of libraries.
+    """
     with suppress(psutil.NoSuchProcess):
         while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
             time.sleep(_TICK_SECONDS)

@@ -57,7 +57,7 @@ def check_distributed() -> None:
 
 
 def local_device(first: torch.device, info: RankInfo) -> torch.device:
-    """This rank's device: the ranks of a machine take its GPUs in order, from `first` on."""
+    """Returns this rank's device: the ranks of a machine take its GPUs in order, from `first` on."""
     if info.world_size == 1 or first.type == "cpu":
         return first
     if first.type != "cuda":
@@ -94,7 +94,7 @@ def _meet(info: RankInfo) -> None:
 
 
 def _stay_on_loopback() -> None:
-    """Left alone, gloo and NCCL listen on the machine's public address."""
+    """Binds gloo and NCCL to the loopback interface, or they would listen on the machine's public address."""
     for name, addresses in psutil.net_if_addrs().items():
         if any(address.address == "127.0.0.1" for address in addresses):
             for variable in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
@@ -102,7 +102,7 @@ def _stay_on_loopback() -> None:
 
 
 def _beat(done: threading.Event, on_loss: Callable[[str], NoReturn]) -> None:
-    """On the default group, which nothing else uses, until all ranks are done."""
+    """Sends heartbeats on the otherwise unused default group until all ranks are done, to notice a lost one."""
     while True:
         working = torch.tensor([int(not done.wait(_BEAT_SECONDS))], device="cpu")
         try:

@@ -60,7 +60,7 @@ def leave_refusal_to_first() -> None:
 
 
 def _run_together(ranks: "Ranks", reporter: Reporter, prepare: Prepare) -> Result:
-    """On ranks that have met. The first also tells what only others had to note."""
+    """Does the work on ranks that have met. The first rank also reports the notes that only others made."""
     reporter = reporter if ranks.is_first else Reporter()
     with ranks.together():
         result = prepare(ranks.info, reporter)(ranks)
@@ -93,7 +93,10 @@ def _lead(info: RankInfo, reporter: Reporter, work: Work, call: Call) -> Result:
 
 def _serve_as_worker(info: RankInfo, prepare: Prepare) -> Result:
     def wait_to_be_ended(cause: str) -> NoReturn:
-        """So that the first rank sees which one really failed. If no end comes, it was this one."""
+        """Waits for the first rank to end this worker, so that it sees which rank really failed.
+
+        If no end comes, it was this worker that failed.
+        """
         time.sleep(_GRACE_SECONDS)
         _Ending(speaks=True).leave(_FAILED, cause)
 
@@ -146,7 +149,7 @@ def _lost(cause: str) -> str:
 
 
 class _Ending:
-    """Ends the process from any thread, without waiting for ranks that may never answer."""
+    """A way to end the process from any thread, without waiting for ranks that may never answer."""
 
     def __init__(self, speaks: bool) -> None:
         self.speaks, self.done = speaks, threading.Event()

@@ -1,4 +1,4 @@
-"""Which of a job's processes this one is, and where they find each other. Known without importing torch."""
+"""This process's rank in a job, and where the ranks find each other. Known without importing torch."""
 
 import json
 import os
@@ -29,7 +29,7 @@ class RankInfo(NamedTuple):
 
     @classmethod
     def as_worker(cls) -> "RankInfo | None":
-        """This process's rank, if `Workers` started it."""
+        """Returns this process's rank if `Workers` started it, and else None."""
         if WORKER_VARIABLE not in os.environ:
             return None
         rank, ranks, rendezvous = json.loads(os.environ[WORKER_VARIABLE])

@@ -1,4 +1,4 @@
-"""All that the ranks say to each other.
+"""The messages and tensors that the ranks of a distributed run exchange.
 
 A barrier on the CPU comes before every exchange. A rank that has failed answers the next one with its
 error, wherever the others are by then, so all leave their work together and none is left waiting.
@@ -25,12 +25,15 @@ _CPU = torch.device("cpu")
 
 
 class RankLost(Exception):
-    """Another process has gone, so nothing can be agreed any more."""
+    """The error that another rank's process has gone, so nothing can be agreed any more."""
 
 
 @dataclass(eq=False)
 class Ranks:
-    """The collectives, which all ranks call in the same order. Only those that say so serve a rank alone."""
+    """The collective operations, which all ranks call in the same order.
+
+    Only those that say so also work on a single rank.
+    """
 
     info: RankInfo = ALONE
     control: Any = None  # the gloo group, for barriers and messages
@@ -52,7 +55,7 @@ class Ranks:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """A refusal or a lack of memory on any rank is raised on all. Serves a rank alone."""
+        """Raises a refusal or a lack of memory in any rank's block on all ranks. Works on a single rank."""
         try:
             yield
             self.barrier()
@@ -65,7 +68,7 @@ class Ranks:
             self._is_leaving = False
 
     def barrier(self, error: Exception | None = None) -> None:
-        """Waits for the others, and raises if any has failed. Serves a rank alone."""
+        """Waits for the other ranks, and raises if any has failed. Works on a single rank."""
         if self.count == 1:
             return
         failures = torch.tensor([int(error is not None)], device=_CPU)
@@ -82,21 +85,21 @@ class Ranks:
             raise _agreed_error(reports)
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's JSON value. Serves a rank alone."""
+        """Collects a JSON value from every rank, in their order. Works on a single rank."""
         return [json.loads(message) for message in self.post([json.dumps(value).encode()] * self.count)]
 
     def from_first(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """The first rank's tensors, on the CPU. What the others give is ignored."""
+        """Returns the first rank's tensors on every rank, on the CPU. What the others pass is ignored."""
         message = as_safetensors(tensors) if self.is_first else b""
         return safetensors.torch.load(self.post([message] * self.count)[0])
 
     def post(self, messages: Sequence[bytes]) -> list[bytes]:
-        """Sends one to each rank, and gives one from each. Serves a rank alone."""
+        """Sends a message to each rank, and returns the message from each. Works on a single rank."""
         self.barrier()
         return list(messages) if self.count == 1 else self._post(messages)
 
     def exchange(self, rows: Tensor, to_each: Sequence[int], from_each: Sequence[int]) -> Tensor:
-        """Sends successive runs of `rows` to successive ranks, and gives theirs one after another."""
+        """Sends successive runs of `rows` to successive ranks, and returns the rows received, concatenated."""
         sent = rows.to(self.wire).contiguous()
         received = sent.new_empty(sum(from_each), *sent.shape[1:])  # before the barrier, since it can fail
         self.barrier()
@@ -105,11 +108,11 @@ class Ranks:
         return received.to(rows.device)
 
     def add_up(self, tensors: Iterable[Tensor]) -> None:
-        """Replaces each tensor with its sum over the ranks. Serves a rank alone."""
+        """Replaces each tensor with its sum over the ranks. Works on a single rank."""
         self._in_place(tensors, lambda tensor: dist.all_reduce(tensor, group=self.data))
 
     def copy_from_first(self, tensors: Iterable[Tensor]) -> None:
-        """Overwrites each tensor with the first rank's. Serves a rank alone."""
+        """Overwrites each tensor with the first rank's. Works on a single rank."""
         self._in_place(tensors, lambda tensor: dist.broadcast(tensor, 0, group=self.data))
 
     def _in_place(self, tensors: Iterable[Tensor], collective: Any) -> None:
@@ -141,7 +144,10 @@ def _connected() -> Iterator[None]:
 
 
 def _agreed_error(reports: Sequence[Any]) -> H3Error:
-    """That of the lowest rank, but a refusal before a lack of memory, which would be retried."""
+    """Picks the error that all ranks raise: the lowest rank's, but a refusal before a lack of memory.
+
+    A lack of memory would be retried.
+    """
     _, rank = min((report[0], rank) for rank, report in enumerate(reports) if report)
     is_memory, is_worded, message = reports[rank]
     if not is_worded:

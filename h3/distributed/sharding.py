@@ -12,7 +12,7 @@ from .ranks import Ranks
 
 
 def block_matrices(block: int) -> list[str]:
-    """The layers of a block to shard. Its norms and AdaLN are small, or used outside its forward."""
+    """Names the layers of a block to shard. Its norms and AdaLN are small, or used outside its forward."""
     return [f"blocks.{block}.{name}" for name in MATRICES]
 
 
@@ -52,7 +52,7 @@ def shard_blocks(dit: DiT, part: DiTPart, blocks: Sequence[int], ranks: Ranks) -
 
 
 def _barrier_before_gathering(block: nn.Module, ranks: Ranks) -> None:
-    """Ahead of FSDP2's own hooks, which would wait for a rank that has failed since the last block."""
+    """Puts barriers before FSDP2's hooks on a block, which would otherwise wait for a rank that has failed."""
 
     def before_backward(block: nn.Module, inputs: object, stream: Stream) -> None:
         if stream[0].requires_grad:

@@ -29,7 +29,7 @@ def parallel_forward(
     runtime: Runtime,
     masks: Masks = NO_MASKS,
 ) -> Latents:
-    """`DiT.forward` across ranks, without gradients. Each gives the same inputs and gets the whole result."""
+    """Runs `DiT.forward` across ranks, without gradients. All pass the same inputs and get the whole result."""
     packed = pack(text.tags, conditions, latents, masks)
     if len(packed.roles) < ranks.count:
         raise H3Error(f"{ranks.count} devices cannot share a clip of {len(packed.roles)} rows. Use fewer.")
@@ -58,7 +58,7 @@ def parallel_forward(
 def _attend(
     ranks: Ranks, lengths: Sequence[int], attend: Attend, query: Tensor, key: Tensor, value: Tensor
 ) -> Tensor:
-    """Trades this rank's rows of all heads for all rows of its heads, and the result back again."""
+    """Attends across ranks: trades this rank's rows of all heads for all rows of its heads, and back again."""
     own = [lengths[ranks.rank]] * ranks.count
     by_rank = [rearrange(part, "1 (n h) row d -> n row h d", n=ranks.count) for part in (query, key, value)]
     whole = ranks.exchange(torch.stack(by_rank, dim=2).flatten(0, 1), own, lengths)
@@ -70,7 +70,7 @@ def _attend(
 def _attend_gated(
     ranks: Ranks, lengths: Sequence[int], gated: GatedAttention, query: Tensor, key: Tensor, value: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """As `_attend`. The coarse result is small, so each rank gets that of all the heads."""
+    """Runs FastH3's gated attention across ranks. The coarse result is small, so each rank gets all of it."""
     own_coarse = []
 
     def attend(*parts: Tensor) -> Tensor:
@@ -88,7 +88,7 @@ def _gathered(ranks: Ranks, rows: Tensor, lengths: Sequence[int]) -> Tensor:
 
 
 def _cut(packed: Packed, split: range) -> Packed:
-    """These rows as a sequence of their own. A span that lies outside them stays, empty."""
+    """Cuts one rank's rows out of the packed sequence. A span that lies outside them stays, empty."""
     rows = slice(split.start, split.stop)
     video, audio = ([_cut_span(span, split) for span in spans] for spans in (packed.video, packed.audio))
     return Packed(packed.positions[rows], packed.roles[rows], video, audio, packed.clocks)

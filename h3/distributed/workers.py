@@ -18,7 +18,7 @@ _EXIT_SECONDS = 3  # from a process's connections closing to its status being kn
 
 class Workers:
     def __init__(self, call: Call, ranks: int, on_failure: Callable[[], object]) -> None:
-        """`on_failure` is called in a thread of its own when one of them ends without a result."""
+        """Prepares the worker processes. `on_failure` runs in its own thread if one ends with no result."""
         # On Windows, PyTorch may not open the file under a user name that is not ASCII.
         folder = None if tempfile.gettempdir().isascii() else os.environ.get("PUBLIC")
         self.rendezvous = Path(tempfile.mkdtemp(prefix="h3-ranks-", dir=folder)) / "meeting"
