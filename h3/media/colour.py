@@ -1,4 +1,4 @@
-"""Colours as a viewer shows them: ICC profiles, wide gamuts and HDR, brought to sRGB's primaries in 8 bits."""
+"""Converts colours to 8 bits in sRGB's primaries, as a viewer shows them: ICC profiles, wide gamuts and HDR."""
 
 from collections.abc import Callable
 from functools import cache
@@ -30,7 +30,7 @@ _STRIP_PIXELS = 32_768  # at once, so that the floats stay in the processor's ca
 
 
 class Signal(NamedTuple):
-    """What RGB values mean, by a file's tags."""
+    """A file's colour tags, which say what its RGB values mean: the primaries and the transfer curve."""
 
     primaries: int
     transfer: int
@@ -41,7 +41,7 @@ class Signal(NamedTuple):
 
     @property
     def change(self) -> str | None:
-        """What `to_standard` does, for a note. None if the values are shown as they are."""
+        """The words of a note on how `to_standard` converts the colours, or None if they need no conversion."""
         if self.is_hdr:
             return f"tone-mapped from HDR ({'PQ' if self.transfer == _PQ else 'HLG'}) to SDR"
         if self.primaries in _GAMUTS:
@@ -49,7 +49,7 @@ class Signal(NamedTuple):
         return None
 
     def to_standard(self, pixels: NDArray[np.uint16], white: int = FULL) -> NDArray[np.uint8]:
-        """[height, width, RGB or RGBA] in SDR with BT.709's primaries. `docs/media.md` states the method.
+        """Converts [height, width, RGB or RGBA] to 8-bit SDR in BT.709's primaries, as `docs/media.md` states.
 
         `white` is the code of full scale. PyAV's wheels lack zscale, and the tone mapping in FFmpeg's scaler
         takes seconds to prepare each time that a file is opened.
@@ -79,7 +79,7 @@ class Signal(NamedTuple):
 
 
 def in_srgb(image: Image.Image, profile: bytes) -> tuple[Image.Image, str | None]:
-    """An L, RGB or CMYK image with this ICC profile as sRGB, and what was done if that changed it."""
+    """Converts an L, RGB or CMYK image from its ICC profile to sRGB. Also returns a note, if one is due."""
     plain = image.convert("RGB")
     try:
         own = ImageCms.ImageCmsProfile(BytesIO(profile))
@@ -95,7 +95,7 @@ def in_srgb(image: Image.Image, profile: bytes) -> tuple[Image.Image, str | None
 
 
 def _rolled_off(light: Values) -> Values:
-    """The Möbius curve that leaves the knee at a slope of 1, and brings the peak to 1."""
+    """Compresses HDR highlights by a Möbius curve that leaves the knee at slope 1 and brings the peak to 1."""
     above = np.minimum(light, _PEAK) - _KNEE
     return _KNEE + above / (1 + above * (1 / (1 - _KNEE) - 1 / (_PEAK - _KNEE)))
 
@@ -125,7 +125,7 @@ def _light_table(transfer: int, white: int = FULL) -> Values:
 
 @cache
 def _levels_table(transfer: int) -> NDArray[np.uint8]:
-    """From light back to levels: an SDR picture keeps its own curve, and HDR takes video's."""
+    """Returns the table from linear light to 8-bit levels. SDR keeps its own curve, and HDR takes video's."""
     steps = np.linspace(0, 1, FULL + 1)
     curve = _light_table(_SRGB if transfer == _SRGB else UNTAGGED)
     return np.rint(255 * np.interp(steps, curve, steps)).astype(np.uint8)

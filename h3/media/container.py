@@ -1,4 +1,4 @@
-"""Video and sound files: opening them safely, and decoding a stream from any moment."""
+"""Opens video and sound files safely, and decodes a stream from any moment."""
 
 import math
 import os
@@ -48,7 +48,10 @@ class MediaFile:
 
     @contextmanager
     def read(self) -> Iterator[BinaryIO]:
-        """With a position of its own, since picture and sound may be read at once. The bytes are not copied."""
+        """Opens the file's bytes for reading, without copying them.
+
+        Each reader has a position of its own, since picture and sound may be read at once.
+        """
         source = self._source
         try:
             if self.path is None:
@@ -78,7 +81,7 @@ class MediaFile:
     def decode(
         self, index: int, moment: Fraction | None, on_damage: Callable[[], None]
     ) -> Generator[tuple[Fraction | None, Any], None, None]:
-        """A stream's frames with their times, from `moment` or shortly before; with None, from the top."""
+        """Yields a stream's timed frames from `moment` or shortly before, or from its start if that is None."""
         for target in [] if moment is None else [moment - lead for lead in _SEEK_LEADS]:
             with self.open() as container:
                 stream = container.streams[index]
@@ -104,7 +107,7 @@ class MediaFile:
         return H3Error(f"{self.name}: {self} is damaged or cut short ({cause}). Copy or export it again.")
 
     def unreadable(self) -> H3Error:
-        """The refusal of a file that cannot be opened, which says what it is instead."""
+        """Returns the error for a file that cannot be opened as media, which says what the file is instead."""
         with self.read() as file:
             file.seek(0)
             head = file.read(HEAD_BYTES)
@@ -128,7 +131,7 @@ class MediaFile:
 
 
 class Stored(NamedTuple):
-    """A stream where it lies in its file, so that its packets can be copied."""
+    """The place of a video or sound stream in its file, from which the packets can be copied."""
 
     file: MediaFile
     stream: int
@@ -136,13 +139,13 @@ class Stored(NamedTuple):
 
 
 def picture_stream(container: InputContainer) -> av.VideoStream | None:
-    """The first video stream that is not a song's cover."""
+    """Returns a file's first video stream that is not a song's cover, or None."""
     cover = av.stream.Disposition.attached_pic
     return next((stream for stream in container.streams.video if not stream.disposition & cover), None)
 
 
 def is_transparent(stream: av.stream.Stream) -> bool:
-    """Whether it has WebM's alpha, which lies beside its packets and not in them."""
+    """Says whether a stream has WebM's alpha, which lies beside the packets and not in them."""
     return {key.lower(): text for key, text in stream.metadata.items()}.get("alpha_mode") == "1"
 
 

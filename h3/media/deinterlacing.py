@@ -1,4 +1,4 @@
-"""Interlaced video as whole frames, one for each that was stored, so that its length and times stay."""
+"""Deinterlaces video into one whole frame for each stored frame, so that its length and times stay."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -19,7 +19,7 @@ class Timed(NamedTuple):
 
 
 def deinterlaced(frames: Iterable[Timed]) -> Iterator[Timed]:
-    """Frames that are not tagged as interlaced pass untouched. A broadcast may switch between the two."""
+    """Yields a video's frames, deinterlacing those tagged as interlaced. A broadcast may mix both kinds."""
     for form, run in groupby(frames, lambda timed: _interlaced_form(timed.frame)):
         yield from _filtered(form, run)
 

@@ -1,4 +1,4 @@
-"""What the writers share: a format's container, and its picture and sound encoders."""
+"""The container and the picture and sound encoders that the video writers share."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -43,7 +43,7 @@ def open_container(file: BinaryIO, format: Format, tags: Mapping[str, str]) -> I
 def add_picture(
     container: OutputContainer, format: Format, size: tuple[int, int], rate: Fraction, crf: int
 ) -> av.VideoStream:
-    """A video stream, tagged BT.709."""
+    """Adds a video stream in the format's codec to an output file, tagged as BT.709."""
     codec = format.picture
     assert codec is not None
     options = {"crf": str(crf), **codec.options} if codec.has_crf else dict(codec.options)
@@ -60,7 +60,7 @@ def add_picture(
 
 
 def picture_encoder(stream: av.VideoStream) -> "Callable[[av.VideoFrame | None], list[av.Packet[Any]]]":
-    """The stream's `encode`, once its tags are final."""
+    """Returns the function that encodes frames for a video stream. The stream's colour tags must be final."""
     tags = stream.codec_context
     if tags.codec.canonical_name != "prores":
         return stream.encode
@@ -88,7 +88,7 @@ def tag_for_apple(stream: Any) -> None:
 
 
 def sound_rate(format: Format, wanted: int) -> int:
-    """The rate, if the format has it."""
+    """Returns the sample rate to write: the wanted rate if the format's codec has it, else 48 kHz."""
     assert format.sound is not None
     return wanted if not format.sound.rates or wanted in format.sound.rates else _USUAL_RATE
 
@@ -123,7 +123,7 @@ class SoundEncoder:
         self._total, self._done = total, -self.margin - self._lead
 
     def encode(self, samples: NDArray[np.float32]) -> "list[av.Packet[Any]]":
-        """The next [channels, samples]."""
+        """Encodes the next [channels, samples] of the sound, and returns the packets that are ready."""
         if not samples.size:
             return []
         samples, self._lead = np.pad(samples, ((0, 0), (self._lead, 0))), 0

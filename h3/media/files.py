@@ -1,4 +1,4 @@
-"""A user's file as a picture, a video or a sound, told apart by its content."""
+"""Reads a user's file as a picture, a video or a sound, told apart by its content."""
 
 from pathlib import Path
 
@@ -24,7 +24,7 @@ def read_media(source: Source, name: str, crop: Crop | None = None) -> Media:
 
 
 def read_track(path: Path, name: str) -> Track:
-    """The sound of a sound file or of a video."""
+    """Opens the sound of a sound file or of a video, and refuses a file that has none."""
     file = MediaFile(path, name)
     if is_picture(path, name):
         raise H3Error(f"{name}: {file} is a picture, not a sound. Use a file such as WAV or MP3.")
@@ -35,7 +35,7 @@ def read_track(path: Path, name: str) -> Track:
 
 
 def starting_at(media: Media, start: float, setting: str) -> Media:
-    """The media from `start` seconds on. `setting` is what the user knows the start time by."""
+    """Returns a video or sound from `start` seconds on. `setting` is the user's name for the start time."""
     if not start:
         return media
     if isinstance(media, Picture):

@@ -1,4 +1,4 @@
-"""A finished render in latent form: all that decoding needs."""
+"""The film: a finished render in latent form, with all that decoding needs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -25,7 +25,7 @@ class Segment:
 
     @property
     def continues(self) -> bool:
-        """Whether it goes on from the segment before. Otherwise a cut lies between the two."""
+        """Whether this segment goes on from the segment before. Otherwise a cut lies between the two."""
         return self.overlap > 0 and not self.is_cut
 
     @property
@@ -60,12 +60,12 @@ class Film:
                 raise H3Error(f"The soundtrack starts at frame {self.soundtrack.start}, where no segment does.")
 
     def with_latents(self, latents: Latents, settings: dict[str, Any]) -> "Film":
-        """The film with new latents and settings for its last segment. Earlier segments keep theirs."""
+        """Returns the film with new latents and settings for its last segment. Earlier segments keep theirs."""
         segments = (*self.segments[:-1], replace(self.segments[-1], latents=latents))
         return replace(self, segments=segments, settings=settings | self._earlier)
 
     def with_clip(self, index: int, latents: Latents, settings: dict[str, Any]) -> "Film":
-        """The film with new latents and settings for any one segment. A soundtrack plays on unbroken."""
+        """Returns the film with new latents and settings for one segment. A soundtrack plays on unbroken."""
         segments, records, soundtrack = list(self.segments), self.clip_settings, self.soundtrack
         segments[index], records[index] = replace(segments[index], latents=latents), settings
         if soundtrack is not None and soundtrack.start > self.starts[index]:
@@ -81,12 +81,12 @@ class Film:
         return prompt
 
     def soundtrack_of(self, index: int) -> Soundtrack | None:
-        """The soundtrack, if it has begun by this segment."""
+        """Returns the film's soundtrack if it has begun by the segment at `index`, else None."""
         has_begun = self.soundtrack is not None and self.soundtrack.start <= self.starts[index]
         return self.soundtrack if has_begun else None
 
     def check_is_whole(self, work: str) -> None:
-        """Refuses a film that is only a part of what the user sees."""
+        """Refuses a film that is only the sampled part of an edited or extended video."""
         if self.footage is not None:
             raise H3Error(
                 f"These latents are only the sampled part of a video. Save the video, and {work} that: "
@@ -94,20 +94,20 @@ class Film:
             )
 
     def settings_as_earlier(self) -> dict[str, Any]:
-        """What a film that goes on from this one knows of it."""
+        """Returns this film's settings as the record of earlier clips, for a film that goes on from it."""
         last = dict(self.settings)
         before = last.pop(_EARLIER, [])
         return {_EARLIER: [*before, last] if isinstance(before, list) else [last]}
 
     @property
     def clip_settings(self) -> list[dict[str, Any]]:
-        """What made each segment. It is empty for one that was not sampled, or was saved without."""
+        """The settings that made each segment: empty if it was not sampled, or was saved without them."""
         records = _of_each_clip(self.settings)[-len(self.segments) :]
         return [{} for _ in range(len(self.segments) - len(records))] + records
 
     @property
     def scenes(self) -> list[range]:
-        """The segments from each cut to the next."""
+        """The film's scenes: the ranges of segments from each cut to the next."""
         cuts = [index for index, segment in enumerate(self.segments) if index == 0 or not segment.continues]
         return [range(*ends) for ends in pairwise([*cuts, len(self.segments)])]
 
@@ -122,7 +122,7 @@ class Film:
 
     @property
     def masks(self) -> Masks:
-        """For sampling its last segment: a soundtrack is kept."""
+        """The masks for sampling the film's last segment, which hold the sound if there is a soundtrack."""
         return Masks() if self.soundtrack is None else Masks.holding_sound(self.latents)
 
     @property
@@ -139,13 +139,16 @@ class Film:
 
 
 def settings_of_clips(records: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """A film's settings, from those of each segment."""
+    """Combines the settings of each segment into the settings of the whole film."""
     *earlier, last = records
     return last | ({_EARLIER: earlier} if earlier and any(records) else {})
 
 
 def _of_each_clip(settings: object) -> list[dict[str, Any]]:
-    """A file's settings may hold anything. An edit of several clips has theirs as its source."""
+    """Splits a film's settings into those of each clip.
+
+    A file's settings may hold anything. An edit of several clips has their settings as its source.
+    """
     own = dict(settings) if isinstance(settings, dict) else {}
     earlier, edit = own.pop(_EARLIER, None), own.get(EDIT)
     before = [record for each in earlier for record in _of_each_clip(each)] if isinstance(earlier, list) else []

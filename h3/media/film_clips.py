@@ -1,4 +1,4 @@
-"""A film's clips: listing them, taking them out and putting others in. Users count them from 1."""
+"""Lists a film's clips, takes clips out and puts others in. Users count clips from 1."""
 
 import textwrap
 from dataclasses import replace
@@ -17,7 +17,7 @@ _PROMPT_WIDTH = 60
 
 
 def listing(film: Film) -> list[dict[str, Any]]:
-    """Each clip as JSON values. The prompt and the seed are None where the film does not record them."""
+    """Lists a film's clips as JSON values. A prompt or seed that the film does not record is None."""
     return [
         {
             "number": index + 1,
@@ -35,7 +35,7 @@ def listing(film: Film) -> list[dict[str, Any]]:
 
 
 def describe(film: Film) -> list[str]:
-    """A line for the film, and one for each of its clips."""
+    """Describes a film for the user, in a line for the whole and a line for each clip."""
     lines = [f"{film.canvas}, {film.frames} frames ({film.frames / FPS:.2f} s)."]
     for clip in listing(film):
         facts = [f"{clip['start']:.2f} to {clip['start'] + clip['seconds']:.2f} s"]
@@ -48,7 +48,7 @@ def describe(film: Film) -> list[str]:
 
 
 def index_of(film: Film, number: int) -> int:
-    """Where the user's clip is among the segments."""
+    """Turns a user's clip number into an index of the film's segments, and refuses a number out of range."""
     film.check_is_whole("work on")
     number, count = whole("The clip's number", number), len(film.segments)
     if not 1 <= number <= count:
@@ -91,7 +91,7 @@ def joined(film: Film, other: Film, before: int | None, note: Note) -> Film:
 
 
 def _spliced(film: Film, gone: range, other: Film | None, note: Note) -> Film:
-    """The film with `other`'s clips in place of those that are `gone`. No latent changes."""
+    """Returns the film with `other`'s clips in place of those that are `gone`. No latent changes."""
     if not gone and other is None:
         return film
     own = [(film, index) for index in range(len(film.segments))]
@@ -124,7 +124,10 @@ def _check_fits(film: Film, other: Film) -> None:
 
 
 def _soundtrack(film: Film, gone: range, other: Film | None, result: Film) -> Soundtrack | None:
-    """The film's soundtrack plays on unbroken. Without one, that of clips added at the end is taken over."""
+    """Returns the soundtrack of a film whose clips were rearranged.
+
+    The film's own plays on unbroken. Without one, that of clips added at the end is taken over.
+    """
     starts, soundtrack = result.starts, None
     if film.soundtrack is not None:
         index = film.starts.index(film.soundtrack.start)
@@ -173,6 +176,6 @@ def _note_broken_loop(film: Film, note: Note) -> None:
 
 
 def _opening(prompt: str) -> str:
-    """A prompt's first words that tell it from the others."""
+    """Returns the first words that tell a prompt from the others, for the list of clips."""
     words = " ".join(prompt.rpartition("[Shot 1]")[2].split())
     return words if len(words) <= _PROMPT_WIDTH else f"{textwrap.wrap(words, _PROMPT_WIDTH)[0]}…"

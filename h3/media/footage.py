@@ -1,4 +1,4 @@
-"""The user's own video under a film. What the film does not replace comes from it, and not from a latent."""
+"""Lays a film over the user's own video. What the film does not replace comes from the video, not a latent."""
 
 import math
 from collections.abc import Callable, Generator, Iterator
@@ -30,7 +30,7 @@ FramesFrom = Callable[[int], Iterator[Pixels]]
 
 
 class Layers(NamedTuple):
-    """One frame of the result: the video's own, the film's, or the film's over the video's."""
+    """One frame of an edited or extended video: the video's own, the film's, or the film's over the video's."""
 
     start: Fraction
     own: Frame | None
@@ -38,7 +38,7 @@ class Layers(NamedTuple):
     alpha: Image.Image | None = None  # of `made`, at any size. None covers all
 
     def pixels(self, bits: int = 8) -> Pixels:
-        """With more than 8 `bits`, they are uint16, as `made` must then be."""
+        """Composites the layers into RGB pixels. Above 8 `bits` they are uint16, as `made` must then be."""
         if self.made is not None and self.alpha is None:
             return self.made
         assert self.own is not None
@@ -54,7 +54,7 @@ class Layers(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Footage:
-    """A video, and where a film lies over it. Times are in seconds from the video's start."""
+    """The user's own video, and where a film lies over it. Times are in seconds from the video's start."""
 
     video: Video
     seconds: Fraction
@@ -78,15 +78,15 @@ class Footage:
         return self.trimmed_to or (self.origin + Fraction(film_frames, FPS) if self.extends else self.seconds)
 
     def count(self, film_frames: int) -> int:
-        """The result's frames. It is an estimate if the video's frame rate varies."""
+        """Returns how many frames the finished video has, as an estimate if the frame rate varies."""
         return max(1, round(self.end(film_frames) * self.video.rate))
 
     def exact_count(self, film_frames: int) -> int:
-        """This reads the video."""
+        """Counts the finished video's frames exactly, by reading the user's video."""
         return sum(1 for _ in self._frames(film_frames))
 
     def has_steady_ends(self) -> bool:
-        """Whether the video's first and last frames each last as long as its rate says."""
+        """Says whether the video's first and last frames each last as long as its frame rate implies."""
         usual, end = 1 / self.video.rate, self.video.window.start + self.seconds
         with closing(self.own_frames()) as own:  # a trim may have cut into the first
             first = [start for start, _ in islice(own, _END_FRAMES)]
@@ -99,7 +99,7 @@ class Footage:
     def layers(
         self, frames_from: FramesFrom, film_frames: int, first: int = 0
     ) -> Generator[Layers, None, None]:
-        """Each frame of the result from the `first` on. Only the film's frames that show are decoded."""
+        """Yields the layers of each output frame from `first` on, decoding only the film's frames that show."""
         made = _Playhead(frames_from, self.size)
         with closing(self._frames(film_frames)) as frames:
             for start, own in islice(frames, first, None):
@@ -117,7 +117,7 @@ class Footage:
                     yield Layers(start, own, made.at(at), None if weights.min() == 1 else _feathered(weights))
 
     def _frames(self, film_frames: int) -> Generator[tuple[Fraction, Frame | None], None, None]:
-        """When each frame of the result starts, with the video's own if it has one there."""
+        """Yields each output frame's start time, with the user's video's frame if there is one at that time."""
         with closing(self.own_frames()) as frames:
             for start, own in frames:
                 if self.trimmed_to and start >= self.trimmed_to - _CLOCK_SLACK:
@@ -128,7 +128,7 @@ class Footage:
                 yield self.seconds + index / self.video.rate, None
 
     def own_frames(self) -> Generator[tuple[Fraction, Frame], None, None]:
-        """The video's frames with their times. Of a trimmed video, those that lie mostly in its part."""
+        """Yields the video's own frames with their times: if trimmed, those mostly inside the picked part."""
         zero = self.video.window.start
         with closing(self.video.frames(zero, no_notes)) as frames:
             for frame in frames:
@@ -141,7 +141,7 @@ class Footage:
     def mix(
         self, film_sound: NDArray[np.float32], part: range, rate: int = SAMPLE_RATE, layout: str = "stereo"
     ) -> Generator[NDArray[np.float32], None, None]:
-        """These samples of the result's sound, in pieces of [channels, samples]."""
+        """Mixes the film's sound into the video's, and yields the samples in `part` as [channels, samples]."""
         made = track_from_array(film_sound, SAMPLE_RATE, "The new sound")
         laps = [Fraction(0), self.seconds] if self.loops else [Fraction(0)]
         start, done = Fraction(part.start, rate), part.start
@@ -155,7 +155,7 @@ class Footage:
                 yield piece
 
     def _weights(self, frame: int) -> NDArray[np.float32] | None:
-        """How much of each row the film gives to this frame. None if it gives nothing."""
+        """Returns the film's opacity over the video for each row of a frame, or None if it does not show."""
         if self.rows is None:
             return None
         weights = np.zeros(self.rows.shape[1:], np.float32)
@@ -173,7 +173,7 @@ class Footage:
 
 
 class _Playhead:
-    """A film's frames by number. It reads on where it can, since a new start decodes a window again."""
+    """A reader of a film's frames by number. It reads on if it can, as a restart decodes a window again."""
 
     _MOST_SKIPPED = FPS
 

@@ -1,4 +1,4 @@
-"""An edited or extended video as a file, at its own size and rates. An MP4 copies unchanged streams."""
+"""Writes an edited or extended video to a file, at its own size and rates. An MP4 copies unchanged streams."""
 
 import heapq
 import math
@@ -47,7 +47,10 @@ def write_footage(
     note: Note,
     format: Format = H264,
 ) -> None:
-    """`frames_from` gives pixels of the format's depth, and is not called for a format of sound alone."""
+    """Writes the user's video to a file, with the film's picture and sound laid over it.
+
+    `frames_from` gives pixels of the format's depth, and is not called for a format of sound alone.
+    """
     video, end = footage.video, footage.end(film_frames)
     copies = () if footage.trimmed_to else format.copies
     with open_container(file, format, tags) as container, ExitStack() as readers:
@@ -166,7 +169,7 @@ def _encoded_picture(
 
 
 def _picture(layers: Layers, stream: av.VideoStream, bits: int) -> av.VideoFrame:
-    """Where it can, the video's own pixels reach the encoder as they were decoded, never through RGB."""
+    """Composites a frame for the encoder. Where they can, the video's own pixels never pass through RGB."""
     tags, own = stream.codec_context, None if layers.own is None else layers.own.decoded
     form = tags.width, tags.height, tags.colorspace, tags.color_range or ColorRange.MPEG
     if (
@@ -192,7 +195,7 @@ def _planes(frame: av.VideoFrame) -> list[NDArray[Any]]:
 
 
 def _sound_form(track: Track | None) -> tuple[int, str]:
-    """The track's own rate, and its layout if that is a usual one."""
+    """Returns the sample rate and channel layout to write: the track's own, or stereo for a rare layout."""
     if track is not None:
         with closing(track.blocks(Fraction(0), no_notes)) as blocks:
             for block in blocks:

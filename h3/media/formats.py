@@ -1,4 +1,4 @@
-"""The formats that a result can be written in."""
+"""The file formats that a result can be written in, each with its container and codecs."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace

@@ -1,4 +1,4 @@
-"""What a video's first frame says about showing it: how it is turned, and its colour profile."""
+"""Reads how to show a video from its first frame: the rotation and the colour profile."""
 
 from io import BytesIO
 
@@ -31,9 +31,10 @@ def turns_and_profile(
 
 
 def _side_data(frame: av.VideoFrame, *kinds: Type) -> dict[Type, bytes]:
-    """PyAV raises on kinds that it has no name for, such as EXIF, and a PNG's profile crashes the process.
+    """Returns a frame's side data of the given kinds.
 
-    So FFmpeg first removes all kinds but these.
+    FFmpeg first removes all other kinds: PyAV raises on those that it has no name for, such as EXIF, and a
+    PNG's profile crashes the process.
     """
     others = set(range(_SIDE_DATA_KINDS)) - {kind.value for kind in kinds}
     graph = av.filter.Graph()
@@ -48,7 +49,7 @@ def _side_data(frame: av.VideoFrame, *kinds: Type) -> dict[Type, bytes]:
 
 
 def _turns(matrix: bytes | None) -> list[Image.Transpose]:
-    """What the display matrix asks for: quarter turns, and mirroring from a phone's front camera."""
+    """Returns the transposes that a display matrix asks for: quarter turns, and a front camera's mirroring."""
     if matrix is None:
         return []
     xx, xy, _, yx, yy = np.frombuffer(matrix, np.int32)[:5].tolist()

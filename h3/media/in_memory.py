@@ -1,4 +1,4 @@
-"""What a Python caller holds, as a picture, a video or a sound: a path, a PIL image, an array or a tensor."""
+"""Turns a Python caller's path, PIL image, array or tensor into a picture, a video or a sound."""
 
 import math
 import os

@@ -1,4 +1,4 @@
-"""Frames as numbered PNGs, under a name such as `frame_%05d.png`. As in ffmpeg, they count from 1."""
+"""Writes frames as numbered PNGs, under a name such as `frame_%05d.png`. As in ffmpeg, they count from 1."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -31,7 +31,7 @@ def frame_path(pattern: Path, number: int) -> Path:
 
 
 def existing_frames(pattern: Path) -> dict[int, Path]:
-    """The files that have one of the pattern's names, in any letter case, by their numbers."""
+    """Finds the existing files that match a numbered pattern in any letter case, keyed by frame number."""
     before, _, after = _parts(pattern)
     name = re.compile(f"{re.escape(before)}([0-9]+){re.escape(after)}", re.IGNORECASE)
     numbers = {int(found[1]) for path in pattern.parent.glob("*") if (found := name.fullmatch(path.name))}

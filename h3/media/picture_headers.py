@@ -1,4 +1,4 @@
-"""What the libraries leave undone in a picture's header: a PNG's large texts, and some colour tags."""
+"""Handles what the libraries leave undone in a picture's header: a PNG's large texts, and some colour tags."""
 
 import struct
 import zlib
@@ -24,7 +24,7 @@ class _Chunk(NamedTuple):
 
 
 def without_text(file: BinaryIO) -> BinaryIO:
-    """The file, less any workflow or comment that Pillow would refuse to unpack beyond 1 MB."""
+    """Returns a PNG without its compressed workflow or comments, which Pillow refuses to unpack beyond 1 MB."""
     texts = [
         chunk
         for chunk in _chunks(file)
@@ -41,7 +41,7 @@ def without_text(file: BinaryIO) -> BinaryIO:
 
 
 def stated_signal(file: BinaryIO) -> Signal | None:
-    """The tags of a PNG or an AVIF, which is how these mark HDR."""
+    """Reads the colour tags by which a PNG or an AVIF marks HDR. Returns None if there are none."""
     file.seek(0)
     head = file.read(_AVIF_HEADER_BYTES)
     if head[4:11] == b"ftypavi" and len(tags := head.partition(b"colrnclx")[2]) >= 4:
@@ -61,7 +61,7 @@ def png_profile(file: BinaryIO) -> bytes | None:
 
 
 def _chunks(file: BinaryIO) -> Iterator[_Chunk]:
-    """A file of another kind has none."""
+    """Yields the chunks of a PNG file, and nothing for a file of another kind."""
     file.seek(0)
     if file.read(start := len(_SIGNATURE)) != _SIGNATURE:
         return

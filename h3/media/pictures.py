@@ -1,4 +1,4 @@
-"""Any picture, from a file or a tensor, as upright 8-bit RGB on the canvas."""
+"""Reads any picture, from a file or a tensor, as upright 8-bit RGB, and fits it to the canvas."""
 
 import warnings
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ _READ_ERRORS = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, Image.
 
 
 class Fit(Enum):
-    """How a picture of another shape meets the canvas."""
+    """The ways to fit a picture to a canvas of another shape."""
 
     AUTO = "auto"  # as the model does: the first keyframe given is stretched, all else is cropped
     STRETCH = "stretch"
@@ -46,7 +46,7 @@ class Picture:
 
 
 def is_picture(source: Source, name: str) -> bool:
-    """Whether the file is for `read_picture`. An animated GIF or PNG is a video."""
+    """Says whether a file is a still picture. An animated GIF or PNG counts as a video."""
     with _open(MediaFile(source, name)) as (file, _):
         return file is not None and not (file.format in ("GIF", "PNG") and _holds_several(file))
 
@@ -67,14 +67,14 @@ def read_picture(source: Source, name: str) -> Picture:
 
 
 def picture_tags(source: Source, name: str) -> tuple[tuple[int, int], dict[Any, Any]]:
-    """The size and the texts in a picture's header."""
+    """Reads the size and the text tags from a picture file's header."""
     with _open(MediaFile(source, name)) as (file, _):
         assert file is not None
         return file.size, file.info
 
 
 def picture_from_image(image: Image.Image, name: str, signal: Signal | None = None) -> Picture:
-    """The picture as a viewer shows it. Its colours are told by its ICC profile, or else by `signal`."""
+    """Converts a PIL image to an upright RGB picture. Its ICC profile tells its colours, or else `signal`."""
     check_size(name, image.width * image.height)
     try:
         image.load()
@@ -87,7 +87,7 @@ def picture_from_image(image: Image.Image, name: str, signal: Signal | None = No
 
 
 def picture_from_array(pixels: NDArray[np.floating], name: str) -> Picture:
-    """A picture from [height, width, channels] values in 0 to 1: grey or RGB, with or without alpha."""
+    """Builds a picture from [height, width, channels] values in 0 to 1: grey or RGB, with or without alpha."""
     if pixels.ndim != 3 or not 1 <= pixels.shape[2] <= 4 or not pixels.size:
         raise H3Error(f"{name} has shape {list(pixels.shape)}; a picture is height × width × 1 to 4 channels.")
     check_size(name, pixels.shape[0] * pixels.shape[1])
@@ -134,7 +134,7 @@ def check_size(name: str, pixels: int) -> None:
 
 @contextmanager
 def _open(media: MediaFile) -> Iterator[tuple[Image.Image | None, Signal | None]]:
-    """The image, if the file is one, and any colour tags."""
+    """Opens a file with Pillow, and gives the image and any colour tags, or two Nones if it is no picture."""
     Image.init()
     with media.read() as file, warnings.catch_warnings():
         warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # we have a limit of our own
@@ -187,7 +187,7 @@ def _as_rgb(picture: Picture, signal: Signal | None) -> Picture:
 def _in_standard_colours(
     image: Image.Image, profile: bytes | None, signal: Signal | None
 ) -> tuple[Image.Image, str | None]:
-    """A new RGB image, and what was done to its colours."""
+    """Converts an image to a new RGB image in standard colours, and returns any note on the conversion too."""
     if signal is not None and signal.change and (signal.is_hdr or not profile):
         codes = np.asarray(image.convert("RGB"), np.uint16) * np.uint16(257)
         return Image.fromarray(signal.to_standard(codes)), signal.change

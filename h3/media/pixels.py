@@ -1,4 +1,4 @@
-"""RGB pixels of 8 or 16 bits, and their way into and out of a video's frames."""
+"""Converts RGB pixels of 8 or 16 bits to and from video frames, and resizes and blends them."""
 
 from typing import Any
 
@@ -26,7 +26,10 @@ _FFMPEGS_WHITE = 255 * 256
 
 
 def to_frame(pixels: Pixels, stream: av.VideoStream) -> av.VideoFrame:
-    """A copy, in the stream's size, form and colours. Pixels of 16 bits are for RGB or BT.709."""
+    """Copies RGB pixels into a frame of the stream's size, format and colours.
+
+    Pixels of 16 bits need a stream in RGB or BT.709.
+    """
     tags = stream.codec_context
     form = tags.width, tags.height, tags.pix_fmt
     if pixels.dtype == np.uint8:
@@ -47,7 +50,7 @@ def bits_of(frame: av.VideoFrame) -> int:
 
 
 def deep_pixels(frame: av.VideoFrame) -> Pixels:
-    """A frame of more than 8 bits, with all of them."""
+    """Converts a video frame of more than 8 bits to 16-bit RGB pixels, keeping its full depth."""
     pixels = frame.to_ndarray(
         format="gbrp16le",  # PyAV 16 garbles rgb48
         # PyAV 16 heeds the frame's colour tags only if they differ from those asked for.
@@ -72,7 +75,7 @@ def resized(pixels: Pixels, size: tuple[int, int]) -> Pixels:
 
 
 def blended(over: NDArray[Any], under: NDArray[Any], alpha: Image.Image) -> NDArray[Any]:
-    """For pixels, or one plane of them. The alpha may have any size."""
+    """Blends RGB pixels, or a single plane, over others by an alpha image, which may have any size."""
     weights = np.asarray(alpha.resize(over.shape[1::-1], Image.Resampling.BILINEAR), np.float32) / 255
     weights = weights if over.ndim == 2 else weights[..., None]
     return np.rint(weights * over + (1 - weights) * under).astype(over.dtype)

@@ -1,4 +1,4 @@
-"""What made a clip, as tags in its file's metadata."""
+"""Stores the settings that made a clip as tags in its file's metadata, and finds them again."""
 
 import json
 from collections.abc import Mapping
@@ -14,12 +14,12 @@ def settings_tags(settings: Mapping[str, Any]) -> dict[str, str]:
 
 
 def as_comment(tags: Mapping[str, str]) -> dict[str, str]:
-    """For a WAV, which has a fixed set of tags."""
+    """Packs a clip's settings into a comment tag, for a WAV file, which has a fixed set of tags."""
     return {_COMMENT: _IN_COMMENT + tags[SETTINGS_KEY]} if SETTINGS_KEY in tags else {}
 
 
 def settings_text(tags: Mapping[Any, Any]) -> str | None:
-    """The JSON among a file's tags, if it has any. Matroska writes their names in capitals."""
+    """Returns the settings' JSON from a file's tags, or None. Matroska writes tag names in capitals."""
     named = {str(key).lower(): text for key, text in tags.items() if isinstance(text, str)}
     comment = named.get(_COMMENT, "")
     return named.get(

@@ -1,4 +1,4 @@
-"""What a file that cannot be read really is, from its first bytes, so that its refusal names the cause."""
+"""Tells from its first bytes what an unreadable file really is, so that the error names the cause."""
 
 import re
 
@@ -50,6 +50,6 @@ _UNKNOWN = f"{_NO_MEDIA} in a format that can be read. Use a file such as PNG, M
 
 
 def what_it_is(head: bytes) -> str:
-    """For a file that could not be opened: what it is, and the remedy."""
+    """Returns the words that say what an unreadable file is and what to do about it, from its first bytes."""
     head = head.removeprefix(b"\xef\xbb\xbf")
     return next((kind for start, kind in _KINDS.items() if re.match(start, head, re.DOTALL)), _UNKNOWN)

@@ -1,4 +1,4 @@
-"""Any sound, from a file or a tensor, as stereo at 32 kHz."""
+"""Reads any sound, from a file or a tensor, as stereo at 32 kHz."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
@@ -35,7 +35,7 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Track:
-    """Sound as the user gave it, not yet read."""
+    """A sound as the user gave it, not yet decoded or resampled."""
 
     name: str
     blocks: Callable[[Fraction, Note], Generator[Block, None, None]]  # from this moment, or before it
@@ -57,7 +57,7 @@ class Sound:
 
 
 def track_from_array(samples: NDArray[Any], rate: int, name: str) -> Track:
-    """A track from [channels, samples], as floats or as integers of any width."""
+    """Builds a sound track from an array of [channels, samples], as floats or as integers of any width."""
     if samples.ndim != 2:
         raise H3Error(f"{name} has shape {list(samples.shape)}; a sound is channels × samples.")
     layout = _layout(name, len(samples), rate)
@@ -72,7 +72,7 @@ def track_from_array(samples: NDArray[Any], rate: int, name: str) -> Track:
 
 
 def track_from_file(file: MediaFile, name: str, origin: Fraction | None = None) -> Track | None:
-    """The file's sound, if any can be decoded. Time counts from `origin`, else from the first sample."""
+    """Opens a file's sound, or returns None if none decodes. Time counts from `origin` or the first sample."""
     with file.open() as container:
         count = len(container.streams.audio)
         streams = [stream for stream in container.streams.audio if stream.codec_context is not None]
@@ -106,7 +106,7 @@ def track_from_file(file: MediaFile, name: str, origin: Fraction | None = None) 
 
 
 def read_sound(track: Track, most_samples: int) -> Sound:
-    """Decodes up to `most_samples` of the track. Each stretch lands where its timestamp puts it."""
+    """Decodes up to `most_samples` of a track as 32 kHz stereo. Each stretch lands where its timestamp says."""
     start, seconds = track.window.start, track.window.seconds
     picked = None if seconds is None else round(seconds * SAMPLE_RATE)
     wanted = most_samples if picked is None else min(most_samples, picked)
@@ -134,7 +134,7 @@ def read_sound(track: Track, most_samples: int) -> Sound:
 
 
 def track_end(track: Track) -> Fraction:
-    """Where the whole of it ends, whatever part is picked. It is read from that part on."""
+    """Returns the time at which a whole sound track ends, even if trimmed. It is read from the picked part."""
     with closing(track.blocks(track.window.start, no_notes)) as blocks:
         ends = (block.time + Fraction(len(block.samples), block.rate) for block in blocks)
         return max(ends, default=Fraction(0))
@@ -143,7 +143,7 @@ def track_end(track: Track) -> Fraction:
 def stream_sound(
     track: Track | None, start: Fraction, total: int, rate: int, layout: str
 ) -> Generator[NDArray[np.float32], None, None]:
-    """`total` samples from `start` on, in even pieces of [channels, samples]. Where there are none, silence."""
+    """Yields `total` samples of a track from `start`, in even [channels, samples] pieces. Gaps are silent."""
     channels = av.AudioLayout(layout).nb_channels
 
     def placed() -> Generator[tuple[int, NDArray[Any]], None, None]:
@@ -171,7 +171,7 @@ def stream_sound(
 def _resampled(
     blocks: Iterable[Block], note: Note, to_rate: int = SAMPLE_RATE, to_layout: str = "stereo"
 ) -> Iterator[tuple[Fraction, NDArray[Any]]]:
-    """Pieces of [channels, samples], with their times. Mono stays mono on its way to stereo."""
+    """Resamples sound into pieces of [channels, samples] with their times. Mono bound for stereo stays mono."""
     for (time, rate, layout), run in groupby(blocks, _Stretches()):
         if rate != SAMPLE_RATE:
             note(f"resampled from {rate / 1000:g} to {SAMPLE_RATE // 1000} kHz")
@@ -187,7 +187,7 @@ def _resampled(
 
 
 class _Stretches:
-    """Gives blocks the same key for as long as they follow on from each other in the same form."""
+    """A `groupby` key that groups blocks of sound while they follow on with the same rate and layout."""
 
     def __init__(self) -> None:
         self._key = Fraction(0), 0, ""

@@ -1,4 +1,4 @@
-"""The user's own sound, laid along a film. The picture is made against it, and the MP4 carries it."""
+"""The soundtrack: the user's own sound along a film. The picture is made against it, and the MP4 carries it."""
 
 import hashlib
 import math
@@ -21,7 +21,7 @@ class Soundtrack:
     source: str = ""  # the digest of the sound last laid in it
 
     def during(self, first: int, frames: int) -> NDArray[np.float32]:
-        """The sound of these frames of the film; silence where there is none."""
+        """Returns the soundtrack's samples for these frames of the film, with silence where it has none."""
         begin = samples_in(first) - samples_in(self.start)
         part = np.zeros((2, samples_in(first + frames) - samples_in(first)), np.float32)
         heard = self.samples[:, max(0, begin) : max(0, begin + part.shape[1])]
@@ -29,12 +29,12 @@ class Soundtrack:
         return part
 
     def frames_left(self, first: int) -> int:
-        """How many frames from `first` on have some of it."""
+        """Counts the film's frames from `first` on that the soundtrack still reaches."""
         left = self.samples.shape[1] + samples_in(self.start) - samples_in(first)
         return max(0, math.ceil((left - 1) * FPS / SAMPLE_RATE))  # less a sample, which is only rounding
 
     def notes(self, first: int, frames: int) -> list[str]:
-        """Notes on how it fits a clip of these new frames."""
+        """Returns a note if the soundtrack ends before a clip's new frames do, or lasts beyond them."""
         left = self.frames_left(first)
         if left < frames:
             return [
@@ -45,12 +45,12 @@ class Soundtrack:
         return []
 
     def since(self, first: int) -> "Soundtrack":
-        """The soundtrack of a film that leaves out the frames before `first`."""
+        """Returns the soundtrack for a film that leaves out the frames before `first`."""
         return Soundtrack(self.samples[:, samples_in(first) - samples_in(self.start) :], 0, self.source)
 
 
 def lay(before: Soundtrack | None, sound: Sound | None, first: int, is_cut: bool = False) -> Soundtrack | None:
-    """The film's soundtrack with `sound` starting at frame `first`. One that is playing already goes on."""
+    """Returns a film's soundtrack with `sound` starting at frame `first`. A sound already playing goes on."""
     if sound is None:
         return before
     source = hashlib.sha256(np.ascontiguousarray(sound.samples).data).hexdigest()

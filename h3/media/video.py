@@ -1,4 +1,4 @@
-"""Any video as frames at 24 fps on a canvas, read only when they are needed."""
+"""Reads any video as frames at 24 fps on a canvas, and only when the frames are needed."""
 
 import math
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -53,7 +53,7 @@ class Video:
 def video_from_pictures(
     load: Callable[[int], Picture], count: int, rate: Fraction, name: str, track: Track | None = None
 ) -> Video:
-    """A video of frames that are in memory already. `load` converts the one of that index."""
+    """Builds a video from frames that are in memory already. `load` converts the frame at an index."""
     if rate <= 0:
         raise H3Error(f"{name} has a frame rate of {float(rate):g}. Give it one above 0.")
 
@@ -71,7 +71,10 @@ def slot_at(seconds: Fraction) -> int:
 
 
 def video_seconds(video: Video) -> Fraction:
-    """Asked for a moment past its end, a file goes to its last keyframe, so it is not read whole."""
+    """Measures the length of a video's picked part, in seconds.
+
+    Asked for a moment past its end, a file goes to its last keyframe, so it is not read whole.
+    """
     window, end = video.window, Fraction(0)
     latest = Fraction(MAX_START_SECONDS) if window.seconds is None else window.start + window.seconds
     for moment in latest, window.start:
@@ -87,7 +90,7 @@ def video_seconds(video: Video) -> Fraction:
 
 
 def resample(frames: Iterable[Frame], start: Fraction) -> Iterator[Frame]:
-    """The frame for each 24th of a second: each fills the slots from its own up to the next one's."""
+    """Resamples a video's frames to 24 fps: each frame fills the slots from its own up to the next frame's."""
     filled, last = 0, None
     for frame in frames:
         while last is not None and filled < slot_at(frame.start - start):
@@ -101,7 +104,7 @@ def resample(frames: Iterable[Frame], start: Fraction) -> Iterator[Frame]:
 
 @dataclass(frozen=True, eq=False)
 class Excerpt:
-    """The part of a video that a shot uses. It holds no frames."""
+    """The part of a video that a shot uses, with the canvas to fit it to. It holds no frames."""
 
     video: Video
     frames: int
@@ -109,7 +112,7 @@ class Excerpt:
     fit: Fit
 
     def read(self, step: int = 1) -> Iterator[Image]:
-        """Every `step`-th frame, each scaled as it is decoded."""
+        """Yields every `step`-th frame of the video's excerpt, each fitted to the canvas as it is decoded."""
         start, last, count = self.video.window.start, None, 0
         with closing(self.video.frames(start, no_notes)) as frames:
             for frame in islice(resample(frames, start), 0, self.frames, step):
@@ -122,7 +125,7 @@ class Excerpt:
 
 
 def survey(video: Video, most_frames: int, tells_cut: bool = True) -> tuple[Picture, int]:
-    """The first picture, with the notes on the whole, and how many frames there are up to `most_frames`.
+    """Returns a video's first picture, with notes on the whole, and its 24 fps frame count up to `most_frames`.
 
     This decodes the part that will be used, so that damage shows before any model loads.
     """

@@ -1,4 +1,4 @@
-"""The video in a file: its frames as a player shows them, on its own clock, and its sound."""
+"""Opens a video file: its frames as a player shows them, on the file's own clock, and its sound."""
 
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
@@ -30,7 +30,7 @@ Crop = tuple[int, int, int, int]  # left, top, width and height, in stored pixel
 
 
 class _Showing(NamedTuple):
-    """What lies between a decoded frame and the picture that a player shows."""
+    """The colour, shape, rotation and crop settings that turn a decoded frame into what a player shows."""
 
     signal: Signal
     profile: bytes | None
@@ -109,7 +109,7 @@ def _fraction(ratio: Any) -> Fraction:
 
 
 def _stated_seconds(stream: av.VideoStream) -> float:
-    """0 where the file does not say."""
+    """Returns the length in seconds that a file states for a video stream, or 0 if it states none."""
     end = stated_end(stream)
     return 0 if end is None else float(end - (stream.start_time or 0) * (stream.time_base or 0))
 
@@ -153,7 +153,7 @@ def _picture(name: str, showing: _Showing, frame: av.VideoFrame) -> Picture:
 
 
 def cropped(picture: Picture, crop: Crop, stored_size: tuple[int, int]) -> Picture:
-    """The crop was measured on `stored_size`, from which a picture differs if its pixels were made square."""
+    """Crops a picture by a box measured on `stored_size`, which differs if the pixels were made square."""
     left, top, width, height = crop
     scales = [side / stored for side, stored in zip(picture.image.size, stored_size, strict=True)] * 2
     left, top, right, bottom = (

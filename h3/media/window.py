@@ -14,7 +14,7 @@ class Window:
     seconds: Fraction | None = None  # None runs to the end
 
     def narrowed(self, name: str, start: float, seconds: float | None = None) -> "Window":
-        """A part of this window. `start` counts from this window's own."""
+        """Returns a shorter part of this time range. `start` counts from this range's own start."""
         if not 0 <= start <= MAX_START_SECONDS:
             raise H3Error(
                 f"{name}: a start time of {start:g} s is out of range. Use 0 to {MAX_START_SECONDS:,}."

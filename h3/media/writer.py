@@ -1,4 +1,4 @@
-"""Frames and sound into a file of any format, fed a frame at a time."""
+"""Writes frames and sound to a file of any format, a frame at a time."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
@@ -32,7 +32,7 @@ def write_frames(
     format: Format = H264,
     is_trimmed: bool = False,
 ) -> None:
-    """Encodes frames of the format's depth at 24 fps, and as much [2, samples] sound at 32 kHz.
+    """Writes a video file: frames of the format's depth at 24 fps, and as much [2, samples] sound at 32 kHz.
 
     The frames are drawn on the caller's thread, and encoded on another meanwhile.
     """
@@ -57,7 +57,7 @@ def write_frames(
 
 
 def write_sound(file: BinaryIO, sound: NDArray[np.float32], tags: Mapping[str, str], format: Format) -> None:
-    """Encodes [2, samples] at 32 kHz, with no picture."""
+    """Writes [2, samples] of sound at 32 kHz to a file with no picture."""
     with open_container(file, format, tags) as container:
         audio = SoundEncoder(container, format, SAMPLE_RATE, "stereo", sound.shape[1])
         for first in range(0, sound.shape[1], SAMPLE_RATE):
@@ -66,7 +66,7 @@ def write_sound(file: BinaryIO, sound: NDArray[np.float32], tags: Mapping[str, s
 
 
 def _overlapped(encode: Callable[[int, av.VideoFrame], None], pictures: Iterable[av.VideoFrame]) -> None:
-    """Encodes each in turn on a thread that ends with this call. An error on either side stops both."""
+    """Encodes frames in order on a thread that ends with this call. An error on either side stops both."""
     waiting: deque[Future[None]] = deque()
 
     def in_turn(previous: Future[None] | None, index: int, picture: av.VideoFrame) -> None:
