@@ -1,4 +1,4 @@
-"""A list's cell as a value. Text is read as people and spreadsheets write it. JSON's own values pass."""
+"""Parses the cells of a shot list: text as people and spreadsheets write it, and JSON's own values."""
 
 import re
 import unicodedata
@@ -32,7 +32,7 @@ def to_text(name: str, cell: Any) -> str:
 
 
 def to_name(name: str, cell: Any) -> str:
-    """A file's name that every system takes as it is."""
+    """Reads a cell as an output file's name, and refuses a name that some system would not take as it is."""
     text = str(cell) if type(cell) is int else to_text(name, cell)
     if _NO_NAME.search(text) or not text.isprintable() or len(text.encode()) > _MOST_NAME_BYTES:
         raise H3Error(
@@ -46,7 +46,7 @@ def to_choice(name: str, cell: Any) -> str:
 
 
 def to_ratio(name: str, cell: Any) -> str:
-    """A spreadsheet takes 9:16 for a time, and saves it as 09:16:00."""
+    """Reads a cell as an aspect ratio. A spreadsheet takes 9:16 for a time, and saves it as 09:16:00."""
     return re.sub(r"^([0-9]+:[0-9]+):00(?: am)?$", r"\1", to_choice(name, cell))
 
 
@@ -89,7 +89,7 @@ def to_seed(name: str, cell: Any) -> int:
 
 
 def to_seeds(name: str, cell: Any) -> list[int]:
-    """Numbers, or text such as `1, 5, 8-11`."""
+    """Reads a cell as a list of seeds, given as numbers or as text such as `1, 5, 8-11`."""
     seeds: list[int] = []
     if isinstance(cell, str):
         _check_unrounded(name, cell)
@@ -110,7 +110,7 @@ def to_seeds(name: str, cell: Any) -> list[int]:
 
 
 def to_file(cell: Any, folder: Path) -> Any:
-    """Paths start at `folder`, and take either slash. Windows copies a path with quotes around it."""
+    """Reads a cell as a path from `folder`, with either slash and any quotes that Windows copies around it."""
     if not isinstance(cell, str):
         return cell
     text = cell.strip().strip('"').replace("\\", "/")
@@ -122,7 +122,7 @@ def to_references(cell: Any, folder: Path) -> list[Any]:
 
 
 def to_guides(cell: Any, folder: Path) -> list[tuple[Any, int]]:
-    """Each as the flag takes it, `pose.png 40`, or as a pair."""
+    """Reads a cell as guides, each a file and a frame: as the flag takes them, `pose.png 40`, or as a pair."""
     is_one_pair = isinstance(cell, list | tuple) and len(cell) == 2 and isinstance(cell[1], int)
     guides = []
     for entry in [cell] if is_one_pair else _entries(cell):
@@ -135,7 +135,7 @@ def to_guides(cell: Any, folder: Path) -> list[tuple[Any, int]]:
 
 
 def _entries(cell: Any) -> list[Any]:
-    """A table's repeated columns are a list, and each of their cells may hold several files."""
+    """Splits a cell into an entry for each file. A table's repeated columns arrive as a list of such cells."""
     return [
         entry.strip() if isinstance(entry, str) else entry
         for each in (cell if isinstance(cell, list) else [cell])

@@ -33,7 +33,7 @@ class Conformed:
 
     @property
     def kinds(self) -> list[Kind]:
-        """What it is labelled as. A video's sound comes before the video, and the last is its own kind."""
+        """The kinds of label that this media gets: a video's sound first, and the media's own kind last."""
         kinds = [] if self.sound is None else [Kind.AUDIO]
         if self.visual is not None:
             kinds.append(Kind.PICTURE if isinstance(self.visual, Picture) else Kind.VIDEO)
@@ -47,7 +47,7 @@ class Conformed:
 
     @property
     def rows(self) -> int:
-        """Rows that its latents add to every step."""
+        """The number of rows that this media's latents add to every sampling step."""
         rows = 0 if self.sound is None else 2 * math.ceil(len(self.sound) / SAMPLES_PER_LATENT)
         if isinstance(self.visual, Picture):
             return rows + math.prod(self.visual.image.size) // CANVAS_STEP**2
@@ -58,7 +58,7 @@ class Conformed:
 
     @property
     def shown_rows(self) -> int:
-        """Roughly the rows that Qwen's view of it adds, as part of the prompt."""
+        """Roughly how many rows Qwen's view of this media adds, as part of the prompt."""
         if isinstance(self.visual, Picture):
             least, most = PICTURE_PIXELS
             return min(max(math.prod(self.visual.image.size), least), most) // CANVAS_STEP**2
@@ -68,7 +68,7 @@ class Conformed:
         return 0
 
     def shown(self) -> list[Shown]:
-        """What Qwen sees of it, one item for each of `kinds`."""
+        """Returns what Qwen sees of this keyframe or reference, one item for each of `kinds`."""
         shown: list[Shown] = [] if self.sound is None else [ShownSound()]
         if isinstance(self.visual, Picture):
             shown.append(self.visual.image)
@@ -84,7 +84,7 @@ def conform_picture(picture: Picture, canvas: Canvas, fit: Fit) -> Conformed:
 
 
 def conform_video(video: Video, first: Picture, frames: int, canvas: Canvas, fit: Fit) -> Conformed:
-    """The video on the canvas, without sound yet. `first` and `frames` come from `survey`."""
+    """Fits a video to the canvas, without sound yet. `first` and `frames` come from `survey`."""
     if frames < STILL_FRAMES:
         how = f"with only {frames} of the {STILL_FRAMES} frames that a video needs, it is used as a picture"
         return conform_picture(first.changed(first.image, how), canvas, fit)
@@ -96,7 +96,10 @@ def conform_video(video: Video, first: Picture, frames: int, canvas: Canvas, fit
 
 
 def with_sound(item: Conformed, track: Track, most_samples: int, is_optional: bool = False) -> Conformed:
-    """The item with this sound. One too short for a latent is refused, or left out with a note if optional."""
+    """Returns a guide or reference with a track's sound added.
+
+    A sound too short for a latent is refused, or left out with a note if it is optional.
+    """
     sound = read_sound(track, most_samples)
     if len(sound) >= SAMPLES_PER_LATENT:
         return replace(item, sound=sound, notes=item.notes + sound.notes)

@@ -51,7 +51,7 @@ class EditRequest:
 
 @dataclass(frozen=True, eq=False)
 class Edit:
-    """An edit, planned. Its masks cover a stretch of the source, and its frames count from that one's start."""
+    """A planned edit. Its masks cover a stretch of the source, and its frames count from that stretch."""
 
     request: EditRequest
     source: Source  # with any soundtrack in place of a video's own sound
@@ -70,7 +70,7 @@ class Edit:
 
     @property
     def sound_mask(self) -> NDArray[np.bool_]:
-        """For each sound latent of the stretch, whether the edit makes it."""
+        """A mask that says, for each sound latent of the edit's stretch, whether the edit makes it."""
         made = np.zeros(sound_latent_at(self.windows[-1]) + self.shape.audio_latent[-1], bool)
         for span in self.sounds:
             start, stop = sound_latents(span, self.first)
@@ -79,12 +79,16 @@ class Edit:
 
     @cached_property
     def sampled(self) -> list[int]:
-        """The windows that have anything to make."""
+        """The numbers of the edit's windows that have anything to make, and so are sampled."""
         return [n for n in range(len(self.windows)) if any(part.any() for part in self.made_in(n))]
 
     @cached_property
     def encoded(self) -> list[int]:
-        """Those, and any that the result shows where it fades into the source. The first starts the film."""
+        """The numbers of the edit's windows whose source must be encoded.
+
+        They are those sampled, any that the result shows where it fades into the source, and the first, which
+        starts the film.
+        """
         sounds, numbers = self.sound_mask, [0]
         for number, (before, start) in enumerate(pairwise(self.windows), start=1):
             first = before + self.shape.frames - STILL_FRAMES
@@ -95,7 +99,7 @@ class Edit:
         return numbers
 
     def made_in(self, number: int) -> tuple[NDArray[np.uint8], NDArray[np.bool_]]:
-        """The rows and the sound latents that this window makes: not those that the one before has made."""
+        """Returns masks of the rows and sound latents that a window makes, less those of the window before."""
         start, latents, sounds = self.windows[number], self.shape.video_latent[2], self.shape.audio_latent[-1]
         video = self.rows[latent_at(start) :][:latents].copy()
         audio = self.sound_mask[sound_latent_at(start) :][:sounds]
@@ -104,7 +108,7 @@ class Edit:
         return video, audio
 
     def shared(self, number: int) -> tuple[int, int]:
-        """How many latents of each stream this window has in common with the one before."""
+        """Returns how many video and sound latents a window has in common with the window before."""
         if not number:
             return 0, 0
         before, start = self.windows[number - 1 : number + 1]
@@ -114,7 +118,7 @@ class Edit:
         )
 
     def conform(self, guide: Guide, fit: Fit) -> Conformed:
-        """A guide whose frame counts in the source. It is cut to the last window that it starts in."""
+        """Conforms a guide whose frame counts in the source, cut to the last window that it starts in."""
         total, name = self.source.frames, guide.media.name
         frame = guide.frame % total - self.first
         if self.request.loop:
@@ -140,11 +144,11 @@ class Edit:
 
 
 def loop_frames(source: Source) -> int:
-    """The frames of one lap. Latents repeat only after whole groups, so a film gives up its first five."""
+    """Returns the frames in one lap of a loop. Latents repeat only in whole groups, so a film loses five."""
     return source.frames if source.film is None else source.frames // GROUP_FRAMES * GROUP_FRAMES
 
 
 def sound_latents(span: Span, first: int) -> tuple[int, int]:
-    """The first that the span touches and the one after its last, counted from the source's frame `first`."""
+    """Returns the start and stop of the sound latents that a time span touches, counted from frame `first`."""
     start, stop = (round((time - first / FPS) * SOUND_LATENT_RATE, 6) for time in span)
     return math.floor(start), math.ceil(stop)

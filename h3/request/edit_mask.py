@@ -1,4 +1,4 @@
-"""An edit's mask, one picture or one for each frame, as the rows that it touches. White is edited."""
+"""Reads an edit's mask, one picture or one for each frame, as the rows that it touches. White is edited."""
 
 import math
 from contextlib import closing
@@ -30,12 +30,12 @@ class RowMask:
     first: int | None = None  # the source's frame that it starts at. One picture has none
 
     def at(self, frames: NDArray[np.int64]) -> NDArray[np.int64]:
-        """Its entries for these frames of the source. Its ends go on to either side."""
+        """Returns the mask's index for each of these source frames. Its first and last entries extend out."""
         return (frames - (self.first or 0)).clip(0, len(self.rows) - 1)
 
 
 def read_mask(given: MediaInput, rate: Fraction) -> Picture | Video:
-    """Beside what any media may be: booleans, [frames, height, width], and one number for each frame."""
+    """Reads an edit's mask: any picture or video, booleans, [frames, height, width], or a number per frame."""
     if isinstance(given, list) and given and all(isinstance(value, int | float) for value in given):
         given = np.array(given, np.float32)
     if hasattr(given, "detach"):  # a tensor, told without importing torch
@@ -57,7 +57,10 @@ def mask_rows(
     seconds: Fraction,
     part: tuple[float, float],
 ) -> RowMask:
-    """A moving mask lasts the source's `seconds`, or the `part` to edit. Its shape must be that of `size`."""
+    """Pools a mask's pixels into the canvas's rows.
+
+    A moving mask lasts the source's `seconds`, or the `part` to edit. Its shape must be that of `size`.
+    """
     if isinstance(mask, Picture):
         return _pooled([_pool(mask, canvas, size)], None)
     length, start, stop = video_seconds(mask), *part

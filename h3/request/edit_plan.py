@@ -1,4 +1,4 @@
-"""Planning an edit: widening its range and mask, laying its windows, and saying what was done."""
+"""Plans an edit: widens its range and mask, lays out its windows, and says what was done."""
 
 import math
 from dataclasses import replace
@@ -35,7 +35,7 @@ _ROUNDING = 0.005  # our notes print two decimals, and a time copied from one mu
 
 
 def plan_edit(request: EditRequest, shape: ClipShape, soundtrack: Sound | None) -> Edit:
-    """`shape` is the canvas, and the most frames of a window."""
+    """Plans an edit's masks, windows and notes. `shape` gives the canvas, and the most frames of a window."""
     source = request.source
     _check_choices(request, soundtrack is not None)
     spans = _asked_spans(request)
@@ -123,7 +123,7 @@ def _asked_spans(request: EditRequest) -> list[Span]:
 
 
 def _painted_spans(spans: list[Span], mask: RowMask) -> list[Span]:
-    """The parts of the spans in which a moving mask has anything."""
+    """Narrows an edit's time spans to the parts in which a moving mask has anything painted."""
     if mask.first is None:
         return spans
     is_painted = np.concatenate([[False], mask.rows.any((1, 2)), [False]])
@@ -140,7 +140,7 @@ def _frames_of(span: Span) -> tuple[int, int]:
 
 
 def _scene(request: EditRequest, spans: list[Span]) -> Scene | None:
-    """The part of a film that the edit lies in. Latents line up only from one cut to the next."""
+    """Finds the film's scene that an edit lies in, or None for a video. Latents line up only between cuts."""
     if not (scenes := request.source.scenes):
         return None
     start, stop = _frames_of(spans[0])[0], min(_frames_of(spans[-1])[1], request.source.frames)
@@ -157,7 +157,7 @@ def _scene(request: EditRequest, spans: list[Span]) -> Scene | None:
 
 
 def _timeline(request: EditRequest, spans: list[Span], window: int, scene: Scene | None) -> tuple[int, int]:
-    """Where the VAE's groups of frames start from in the source, and the 17k+5 frames that windows may use."""
+    """Returns the source frame where an edit's VAE groups start, and the 17k+5 frames that windows may use."""
     source = request.source
     start, stop = min(_frames_of(spans[0])[0], source.frames - 1), _frames_of(spans[-1])[1]
     # A film's groups are given. A video's are laid so that one starts with the edit.
@@ -197,7 +197,7 @@ def _merged(ranges: list[tuple[int, int]]) -> list[tuple[int, int]]:
 
 
 def _window_starts(start: int, stop: int, total: int, frames: int) -> list[int]:
-    """One window with the edit in its middle, or several that each go on from the end of the one before."""
+    """Returns the first frames of an edit's windows: one centred on the edit, or several that overlap."""
     if frames == STILL_FRAMES < total:
         raise H3Error(f"An edit cannot be sampled {frames} frames at a time. Make the shot longer.")
     before = max(1, ((frames - (stop - start)) // GROUP_FRAMES + 1) // 2) * GROUP_FRAMES
@@ -265,7 +265,10 @@ def _window_notes(edit: Edit) -> list[str]:
 
 
 def _video_notes(edit: Edit) -> list[str]:
-    """This decodes the stretch, so that damage shows before any model loads."""
+    """Returns notes on how the source video is fitted for the model.
+
+    It decodes the edit's stretch, so that damage shows before any model loads.
+    """
     video = edit.source.video
     if video is None:
         return []

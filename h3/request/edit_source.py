@@ -22,7 +22,7 @@ NAME = "The source"
 
 
 class Scene(NamedTuple):
-    """A film from one cut to the next."""
+    """The part of a film from one cut to the next."""
 
     segments: range
     zero: int  # the film's frame at which its latents begin, with those that are hidden
@@ -40,12 +40,12 @@ class Source:
 
     @property
     def frames(self) -> int:
-        """At 24 fps."""
+        """The source's length in frames at 24 fps."""
         return max(1, slot_at(self.seconds))
 
     @property
     def scenes(self) -> list[Scene]:
-        """A video has none."""
+        """The source film's scenes, from cut to cut. A video has none."""
         if (film := self.film) is None:
             return []
         ends = [*film.starts, film.frames]
@@ -55,7 +55,7 @@ class Source:
         ]
 
     def pictures(self, first: int, count: int, canvas: Canvas, loops: bool) -> Iterator[Image]:
-        """A video's frames at 24 fps. Past its end, it starts again if it `loops`, and else stands still."""
+        """Yields the source video's frames at 24 fps. Past its end, it restarts if it `loops`, or freezes."""
         assert self.video is not None
         while count:
             first = first % self.frames if loops else min(first, self.frames - 1)
@@ -70,7 +70,7 @@ class Source:
                 return
 
     def samples(self, start: Fraction, count: int, loops: bool) -> NDArray[np.float32]:
-        """A video's sound as [2, count] at 32 kHz. Past its end, it starts again or is silent."""
+        """Reads the source video's sound as [2, count] at 32 kHz. Past its end, it restarts or is silent."""
         assert self.video is not None
         samples = np.zeros((2, count), np.float32)
         for lap in range(2 if loops else 1) if self.video.track else ():
@@ -86,7 +86,7 @@ class Source:
 
 
 def left_out_notes(video: Video) -> list[str]:
-    """What a result that is written over this video lacks, of the streams in its file."""
+    """Returns a note on the extra sound and subtitle tracks that an edit or extension of a video leaves out."""
     if video.stored is None:
         return []
     with video.stored.file.open() as container:

@@ -1,4 +1,4 @@
-"""`embedding:name` in a prompt: learned tokens from a file, which stand in for words."""
+"""Finds `embedding:name` in a prompt, which puts learned tokens from a file in the place of words."""
 
 import re
 from collections.abc import Iterator
@@ -20,10 +20,10 @@ class EmbeddingSource(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
     def read(self, name: str) -> "Tensor":
-        """[tokens, width]. An unknown name is refused."""
+        """Reads the named embedding as [tokens, width], and refuses an unknown name."""
 
     def named_in(self, prompt: str) -> list[Path]:
-        """The files that the prompt uses. An unknown name is refused."""
+        """Returns the embedding files that a prompt uses, and refuses an unknown name."""
 
 
 class EmbeddingName(str):
@@ -31,7 +31,7 @@ class EmbeddingName(str):
 
 
 def split_prompt(prompt: str, embeddings: EmbeddingSource) -> Iterator[str]:
-    """The prompt's runs of text and its `EmbeddingName`s, in order.
+    """Splits a prompt into its runs of text and its `EmbeddingName`s, in order.
 
     Each run is tokenised alone. After a name, spaces and line breaks shrink as they do in ComfyUI, so that a
     prompt gives the same tokens here as there.
@@ -57,7 +57,7 @@ def embedding_names(prompt: str, embeddings: EmbeddingSource) -> list[str]:
 
 
 def embedding_notes(prompt: str) -> list[str]:
-    """On what looks like an embedding but is read as words, here as in ComfyUI."""
+    """Returns a note if a prompt has what looks like an embedding but is read as words, here as in ComfyUI."""
     return [
         f"{text:.80} is read as plain words. To use that embedding, put a space before it, and no brackets or "
         "weight around it."

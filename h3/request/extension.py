@@ -57,7 +57,7 @@ class Previous:
         return self.frames if self.is_kept else 0
 
     def pieces(self, canvas: Canvas, fit: Fit) -> list[Conformed]:
-        """The video as clips of a trained length, so that only one is ever in memory."""
+        """Splits the video to extend into clips of a trained length, so that only one is ever in memory."""
         assert self.video is not None
         pieces = []
         for first in range(0, max(1, self.frames - PIECE_OVERLAP), MAX_TRAINED_FRAMES - PIECE_OVERLAP):
@@ -82,7 +82,7 @@ class Previous:
         return *notes, result, *left_out_notes(footage.video)
 
     def footage(self, canvas: Canvas, fit: Fit) -> Footage | None:
-        """The video that the film goes on from. Cropped or padded for the model, it is so in the result too."""
+        """Returns the user's video that the film goes on from, if kept, cropped or padded as for the model."""
         if self.film is not None:
             return self.film.footage if self.is_kept else None
         if (original := self.original) is None or fit is Fit.STRETCH:
@@ -114,7 +114,7 @@ def check_overlap(frames: int) -> None:
 
 
 def overlap_of(overlap: int, cut: bool) -> int:
-    """The frames that a join repeats."""
+    """Checks and returns how many frames a join repeats: the overlap, or 0 for a cut."""
     if not cut:
         check_overlap(overlap)
     return 0 if cut else overlap
@@ -153,7 +153,7 @@ def previous_video(video: Video, overlap: int, keep: bool = True, cut: bool = Fa
 
 
 def within(previous: Previous, last_clip_frames: int) -> Previous:
-    """With no more overlap than the last clip has frames."""
+    """Limits the overlap with the clip before to that clip's length, with a note if that shortens it."""
     if previous.overlap <= last_clip_frames:
         return previous
     note = f"The clip before has {last_clip_frames} frames, so the overlap is that, not {previous.overlap}."

@@ -28,7 +28,7 @@ class ShownVideo:
 
 
 class ShownSound:
-    """Qwen hears nothing: a sound is only its label."""
+    """A sound among the media shown to Qwen, which hears nothing and gets only the sound's label."""
 
 
 Shown = Image | ShownVideo | ShownSound
@@ -41,7 +41,7 @@ def kind_of(shown: Shown) -> Kind:
 
 
 def number(kinds: Iterable[Kind]) -> list[str]:
-    """Labels such as `<Picture 2>`. Each kind counts from 1."""
+    """Numbers media with prompt labels such as `<Picture 2>`. Each kind counts from 1."""
     counts: Counter[Kind] = Counter()
     labels = []
     for kind in kinds:

@@ -1,4 +1,4 @@
-"""The structure that H3's prompts were written in: assembling it, and checking a prompt against its shot."""
+"""Assembles a prompt in the structure that H3 was trained on, and checks a prompt against its shot."""
 
 import re
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ class PromptFields:
 
 
 def assemble_prompt(fields: PromptFields, shot: Shot) -> tuple[str, list[str]]:
-    """The prompt, and notes on it. The user's words stay as they are."""
+    """Assembles a structured prompt from its fields, and returns it with notes. The user's words stay."""
     description = fields.description.strip()
     if not description:
         raise H3Error("The description is empty. Say what the clip shows.")
@@ -70,7 +70,7 @@ def assemble_prompt(fields: PromptFields, shot: Shot) -> tuple[str, list[str]]:
 
 
 def alignment_line(shot: Shot, last_shot: int) -> str:
-    """The model's own sentence for these keyframes; without any, nothing."""
+    """Returns the model's own prompt sentence that places the shot's keyframes, or "" if there are none."""
     end = f"aligns with the {shot.shape.frames / FPS:.2f}-second mark of the target video."
     if shot.first_frame and shot.last_frame:
         return (
@@ -88,7 +88,7 @@ def alignment_line(shot: Shot, last_shot: int) -> str:
 
 
 def review_request(prompt: str, shot: Shot) -> list[str]:
-    """Refuses a prompt and shot that cannot work together; gives notes on what is only doubtful."""
+    """Refuses a prompt and shot that cannot work together, and returns notes on what is only doubtful."""
     check_prompt(prompt)
     shot.check_complete()
     return (
@@ -140,7 +140,10 @@ def _label_notes(prompt: str, shot: Shot) -> list[str]:
 
 
 def _is_defined(subject: str, prompt: str) -> bool:
-    """In the section for that. In a prompt without one, by "is" or the like, or by a label in its sentence."""
+    """Says whether a prompt defines a subject in its section of definitions.
+
+    In a prompt without that section, "is" or the like counts, and so does a label in the subject's sentence.
+    """
     text = plain(prompt)
     if section := _DEFINITIONS.search(text):
         return subject in section[1]

@@ -38,13 +38,13 @@ def check_whole_prompt(line: str) -> None:
 
 
 def sections_of(prompt: str) -> dict[str, str]:
-    """The sections of a structured prompt, by name. Of one that is repeated, the first."""
+    """Returns the sections of a structured prompt by name. If a section is repeated, the first counts."""
     _, *parts = _SECTION.split(prompt)
     return {name: text.strip() for name, text in zip(parts[-2::-2], parts[::-2], strict=True)}
 
 
 def read_prompt(path: Path) -> str:
-    """The text of a file as any editor saves it, less the blank space around it."""
+    """Reads a prompt from a text file as any editor saves it, less the blank space around it."""
     most_bytes = MAX_PROMPT_CHARACTERS * _MOST_BYTES_PER_CHARACTER
     lines = read_lines(path, "prompt file", most_bytes, f"{MAX_PROMPT_CHARACTERS:,} characters")
     return "\n".join(lines).strip()

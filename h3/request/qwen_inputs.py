@@ -1,4 +1,4 @@
-"""What Qwen is shown: labelled pictures, videos and sounds, then the prompt, with no chat template."""
+"""Builds Qwen's input: labelled pictures, videos and sounds, then the prompt, with no chat template."""
 
 import copy
 import re
@@ -46,7 +46,7 @@ VIDEO_SETTINGS: dict[str, Any] = {**_PATCHES, "size": dict(zip(_EDGES, VIDEO_PIX
 
 @dataclass(frozen=True, eq=False)
 class QwenInputs:
-    """All that Qwen's result depends on besides its weights, as CPU tensors."""
+    """Qwen's input as CPU tensors: all that its result depends on besides its weights."""
 
     ids: Tensor  # [tokens]
     tags: Tensor  # [tokens], the DiT's tag for each
@@ -86,7 +86,10 @@ class QwenProcessor:
         return processor
 
     def process(self, prompt: str, shown: Sequence[Shown] = (), labels: Sequence[str] = ()) -> QwenInputs:
-        """`labels` come before each of `shown`, in place of H3's own `<Picture 1>: ` and so on."""
+        """Turns a prompt and the media shown before it into Qwen's tokens and pixels.
+
+        `labels` come before each of `shown`, in place of H3's own `<Picture 1>: ` and so on.
+        """
         check_prompt(prompt)
         vision: dict[str, Tensor] = {}
         if pictures := [item for item in shown if isinstance(item, Image)]:

@@ -1,4 +1,4 @@
-"""From the arguments of `H3Pipeline.generate` to a prompt and a shot, reading the media on the way."""
+"""Turns the arguments of `H3Pipeline.generate` into a prompt and a shot, reading the media on the way."""
 
 import os
 from collections.abc import Sequence
@@ -98,7 +98,7 @@ def read_film_media(
     reference_size: str,
     guides: Sequence[tuple[MediaInput, int]],
 ) -> Shot:
-    """The media of a whole film, in a shot that has conformed none of them, for `plan_refinement`."""
+    """Reads the media of a whole film into a shot for `plan_refinement`, without conforming any of them."""
     _check_media_choices(fit, reference_size, references)
     keyframes = _keyframe(first_frame, "first"), _keyframe(last_frame, "last")
     return Shot(shape, *keyframes, _references(references, reference_size), _guides(guides), Fit(fit))

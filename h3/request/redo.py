@@ -26,7 +26,7 @@ class Redo:
 
     @property
     def held(self) -> tuple[int, int]:
-        """The frames at its start and at its end that it shares with its neighbours, and that must stay."""
+        """How many frames at the clip's start and at its end are shared with its neighbours, and must stay."""
 
         def shared(index: int) -> int:
             segment = self.film.segments[index]
@@ -56,7 +56,7 @@ class Redo:
             )
 
     def report(self, frames: int) -> list[str]:
-        """For a new clip of this many frames."""
+        """Returns the lines that tell the user what redoing the clip at this length does to the film."""
         start, segment, (head, tail) = self.film.starts[self.index], self.segment, self.held
         stop = start + frames - segment.overlap
         lines = [
@@ -75,7 +75,7 @@ class Redo:
         return lines
 
     def review(self, prompt: str | None, sampler: SamplerSettings, frames: int, note: Note) -> None:
-        """The checks that must wait for the sampler's settings."""
+        """Checks a redo against the sampler's settings, and notes if the clip may come out the same."""
         if sampler.denoise < 1 and frames != self.segment.latents.clip_shape().frames:
             raise H3Error(f"A denoise of {sampler.denoise:g} starts from the old clip. Keep the clip's length.")
         old = self.film.clip_settings[self.index]

@@ -98,7 +98,7 @@ def check_total(count: int) -> None:
 
 
 def check_counts(kinds: Sequence[Kind]) -> None:
-    """Refuses too many references. Give one kind for each: a video's own sound does not count."""
+    """Refuses too many references, given one kind for each. A video's own sound does not count."""
     for kind, count in Counter(kinds).items():
         if count > MAX_OF_KIND[kind]:
             raise H3Error(
@@ -109,7 +109,7 @@ def check_counts(kinds: Sequence[Kind]) -> None:
 
 
 def check_least_counts(references: Sequence[Reference]) -> None:
-    """Checks the limits that are known before any video is decoded, which may yet prove to be a picture."""
+    """Refuses too many references, as far as is known before decoding videos, which may prove pictures."""
     certain = [reference.media for reference in references if not isinstance(reference.media, Video)]
     check_counts([Kind.PICTURE if isinstance(media, Picture) else Kind.AUDIO for media in certain])
     check_total(len(references))

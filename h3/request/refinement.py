@@ -1,4 +1,4 @@
-"""A film's second pass: its larger canvas, and the prompt and shot of each of its clips."""
+"""Plans a film's second pass: its larger canvas, and the prompt and shot of each of its clips."""
 
 import math
 from collections.abc import Sequence
@@ -58,7 +58,7 @@ def scaled_canvas(own: Canvas, scale: float, note: Note) -> Canvas:
 
 
 def _spread(film: "Film", whole: Shot, canvas: Canvas) -> list[Shot]:
-    """A shot for each clip, from one that stands for the whole film, in which its guides' frames count."""
+    """Splits a whole film's shot into a shot for each clip. Its guides' frames count in the whole film."""
     shots, last = [], len(film.segments) - 1
     for guide in whole.guides:
         if not -film.frames <= guide.frame < film.frames:
@@ -80,7 +80,7 @@ def _spread(film: "Film", whole: Shot, canvas: Canvas) -> list[Shot]:
 
 
 def plan_refinement(film: "Film", whole: Shot, canvas: Canvas, prompt: str | None, note: Note) -> list[Refined]:
-    """Each clip with its part of the film's media, and with `prompt` or else its own."""
+    """Plans each clip's second pass, with its part of the film's media, and `prompt` or else its own."""
     clips = []
     for index, shot in enumerate(_spread(film, whole, canvas)):
         if prompt is None:
@@ -93,7 +93,10 @@ def plan_refinement(film: "Film", whole: Shot, canvas: Canvas, prompt: str | Non
 
 
 def matched_to_clips(film: "Film", given: Sequence[Refined], canvas: Canvas, note: Note) -> list[Refined]:
-    """Each clip with the given shot that made it. Any other has its saved prompt, and the last references."""
+    """Pairs each clip to refine with the given prompt and shot that made it.
+
+    A clip that has no match takes its saved prompt, and the last shot's references.
+    """
     clips, unused, last = [], list(given), given[-1]
     for index, (segment, settings) in enumerate(zip(film.segments, film.clip_settings, strict=True)):
         frames, saved = segment.latents.clip_shape().frames, settings.get("prompt")
@@ -114,7 +117,7 @@ def matched_to_clips(film: "Film", given: Sequence[Refined], canvas: Canvas, not
 
 
 def _with_saved_prompt(film: "Film", index: int, shot: Shot, note: Note) -> Refined:
-    """The picture is there already, so a prompt that names media which are not at hand does not stop it."""
+    """Pairs a clip to refine with its saved prompt. Missing media only give a note, as the picture exists."""
     prompt = film.prompt_of(index)
     try:
         review_request(prompt, shot)

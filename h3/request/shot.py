@@ -101,7 +101,7 @@ class Shot:
         return shot._settled()
 
     def following(self, before: "Shot", overlap: int) -> "Shot":
-        """This shot after one that is still to be sampled."""
+        """Returns this shot placed after another shot that is still to be sampled."""
         if self.shape.canvas != before.shape.canvas:
             raise H3Error(
                 f"It is {self.shape.canvas}, but the shot before is {before.shape.canvas}. Give all the shots "
@@ -111,7 +111,7 @@ class Shot:
         return self.extending(within(previous, before.shape.frames))
 
     def redoing(self, redo: Redo, keeps_length: bool) -> "Shot":
-        """This shot in the place of one of a film's clips."""
+        """Returns this shot placed where one of a film's clips is, to make that clip again."""
         self._check_is_unplaced()
         old = redo.segment.latents.clip_shape()
         shape = ClipShape(old.canvas, old.frames if keeps_length else self.shape.frames)
@@ -129,7 +129,7 @@ class Shot:
         return replace(self, guides=self.guides + guides)._settled()
 
     def with_canvas(self, canvas: Canvas, frames: int | None = None) -> "Shot":
-        """The clip's own pictures and references at another size, conformed afresh from the originals."""
+        """Returns a shot with this one's pictures and references, conformed afresh for another canvas."""
         guides = self.guides if self.edit is None else ()  # an edit's count in its source
         shape = ClipShape(canvas, frames or self.shape.frames)
         return Shot(shape, self.first_frame, self.last_frame, self.references, guides, self.fit)._settled()
@@ -156,7 +156,10 @@ class Shot:
 
     @property
     def previous_fit(self) -> Fit:
-        """A kept video is stretched to a canvas of about its shape, so that new frames map back onto it."""
+        """How the video being extended is fitted to the canvas.
+
+        A kept video is stretched to a canvas of about its shape, so that new frames map back onto it.
+        """
         picture = self.previous.first_picture if self.previous and self.previous.is_kept else None
         if picture is None:
             return self.guide_fit
@@ -183,14 +186,14 @@ class Shot:
 
     @property
     def first_new_frame(self) -> int:
-        """Where the frames after the overlap stand in the whole film."""
+        """The frame of the whole film at which this clip's new frames start, after the overlap."""
         if self.redo is not None:
             return self.redo.film.starts[self.redo.index]
         return 0 if self.previous is None else self.previous.kept_frames
 
     @property
     def film_frames(self) -> int:
-        """The film's frames up to this clip's end."""
+        """The number of frames in the film up to this clip's end."""
         return self.first_new_frame + self.new_frames
 
     @property
@@ -227,22 +230,22 @@ class Shot:
 
     @property
     def media(self) -> list[Conformed]:
-        """All that the VAEs encode, in the order that it is packed."""
+        """The conformed keyframes, guides and references that the VAEs encode, in packing order."""
         return self.conformed_keyframes + self.conformed_guides + self.conformed_references
 
     @property
     def labels(self) -> dict[Conformed, list[str]]:
-        """How the prompt names each keyframe and reference. A video with sound has two labels."""
+        """The labels by which the prompt names each keyframe and reference. A video with sound has two."""
         named = self.conformed_keyframes + self.conformed_references
         labels = iter(number(kind for item in named for kind in item.kinds))
         return {item: list(islice(labels, len(item.kinds))) for item in named}
 
     def shown(self) -> list[Shown]:
-        """What Qwen sees before the prompt. This reads the videos."""
+        """Returns the keyframes and references as Qwen sees them before the prompt, decoding any videos."""
         return [shown for item in self.labels for shown in item.shown()]
 
     def report(self, since: "Shot | None" = None) -> list[str]:
-        """What each guide and reference is called and costs, then the notes; less the lines of `since`."""
+        """Returns lines on each guide's and reference's name and cost, and the notes, less those of `since`."""
         lines = [
             f"{item.name} starts at frame {item.frame}, and adds {item.rows:,} rows to every step."
             for item in self.conformed_guides
@@ -276,7 +279,7 @@ class Shot:
         return notes + length_notes(self.conformed_references)
 
     def check_complete(self) -> None:
-        """Makes the checks that must wait until the last reference is added."""
+        """Refuses a shot whose references are all sounds, which is known only once the last is added."""
         is_sound_alone = {item.kinds[-1] for item in self.conformed_references} == {Kind.AUDIO}
         is_held = self.redo is not None and any(self.redo.held)
         goes_on = self.previous is not None and self.previous.overlap > 0
@@ -299,7 +302,7 @@ class Shot:
         return replace(self, shape=ClipShape(self.shape.canvas, min(max(frames, fewest), most)))
 
     def _settled(self) -> "Shot":
-        """Conforms everything now, so that whatever is wrong is refused where it was added."""
+        """Conforms all the shot's media now, so that whatever is wrong is refused where it was added."""
         check_least_counts(self.references)
         check_counts([item.kinds[-1] for item in self.media if item.frame is None])
         return self
@@ -319,7 +322,7 @@ def plan_shot(
     soundtrack: Track | None = None,
     length_from_soundtrack: bool = False,
 ) -> Shot:
-    """Check a request and settle its canvas. A side of 0 follows the first keyframe, else `aspect_ratio`."""
+    """Checks a request and builds its shot. A side of 0 follows the first keyframe, else `aspect_ratio`."""
     check_frames(frames, allow_untrained_length)
     ratio = parse_ratio(aspect_ratio)
     for picture in (last_frame, first_frame):

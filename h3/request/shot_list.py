@@ -1,4 +1,4 @@
-"""A list of shots, whose columns are named as the flags of `h3 generate` are."""
+"""Reads a batch's list of shots, whose columns are named as the flags of `h3 generate` are."""
 
 import difflib
 import os
@@ -74,7 +74,10 @@ class ListedShot:
     faults: tuple[str, ...] = ()
 
     def over(self, shared: Mapping[str, Any]) -> dict[str, Any]:
-        """Its keywords with those for all rows. Shared references come first, so their labels never move."""
+        """Merges this row's keywords over those for all rows.
+
+        Shared references come first, so that their labels never move.
+        """
         own = self.keywords
         displaced = {name for given, names in _DISPLACES if own.keys() & given for name in names}
         merged = {name: value for name, value in shared.items() if name not in displaced} | own
@@ -82,7 +85,10 @@ class ListedShot:
 
 
 def read_shot_list(shots: Shots, note: Note, columns: Collection[str] = COLUMNS) -> list[ListedShot]:
-    """Every row, with its faults. Only these `columns` are read, and no file that a row names is opened."""
+    """Reads every row of a shot list, with its faults.
+
+    Only these `columns` are read, and no file that a row names is opened.
+    """
     if isinstance(shots, str | os.PathLike):
         records, folder = _read(path := user_path(shots), note), path.absolute().parent
     elif isinstance(shots, Iterable) and not isinstance(shots, Mapping):
@@ -99,13 +105,13 @@ def read_shot_list(shots: Shots, note: Note, columns: Collection[str] = COLUMNS)
 
 
 def typed_prompts(text: str, note: Note) -> list[str]:
-    """One on each line, as in a .txt."""
+    """Splits typed text into prompts, one on each line, as in a .txt list."""
     lines = [Record("", number, line.strip()) for number, line in enumerate(text.split("\n"), start=1)]
     return [str(record.content) for record in _uncommented(lines, note) if record.content]
 
 
 def title_of(shots: Shots) -> str:
-    """What the list's clips are named after."""
+    """Returns the title that a list's clips are named after: the list file's name, or else "clip"."""
     if not isinstance(shots, str | os.PathLike):
         return "clip"
     name = Path(shots).name
@@ -115,19 +121,19 @@ def title_of(shots: Shots) -> str:
 
 
 def clip_name(title: str, number: int, own: str | None, seed: int | None) -> str:
-    """Without a suffix. The `seed` is given for a row that has several."""
+    """Returns a batch clip's file name, without a suffix. The `seed` is given for a row that has several."""
     return (own or f"{title}_{number:03}") + ("" if seed is None else f"_seed{seed}")
 
 
 def refuse(faults: Iterable[tuple[ListedShot, str]]) -> None:
-    """One message for all the faults, in which the rows that share one are named together."""
+    """Raises one error for all of a list's faults, if any, naming together the rows that share a fault."""
     if lines := by_text(faults):
         count = "1 fault" if len(lines) == 1 else f"{len(lines)} faults"
         raise H3Error("\n".join([f"The list has {count}, so nothing was made.", *lines]))
 
 
 def by_text(lines: Iterable[tuple[ListedShot, str]]) -> list[str]:
-    """Each text once, after the rows that it is about."""
+    """Groups messages about a list's rows into lines: each text once, after the rows that it is about."""
     rows: dict[str, dict[int, str]] = {}
     for shot, text in sorted(lines, key=lambda pair: pair[0].line):
         rows.setdefault(text, {}).setdefault(shot.line, shot.location)
@@ -206,7 +212,7 @@ def _add(keywords: dict[str, Any], name: str, cell: Any, folder: Path) -> None:
 
 
 def _check_is_a_remark(name: str, cell: Any) -> None:
-    """A column of the user's own is passed over, unless it looks meant for the clip."""
+    """Refuses an unknown column that looks meant for the clip. Any other is the user's own, and is ignored."""
     if name in FOR_ALL_ROWS:
         raise H3Error(f"{name} cannot differ between rows. Give --{name.replace('_', '-')} for the whole list.")
     if alike := difflib.get_close_matches(name, COLUMNS, 1, _LIKENESS):

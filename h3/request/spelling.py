@@ -1,4 +1,4 @@
-"""Notes on a prompt's labels and tags as people type them: in other words, other brackets, or Chinese.
+"""Finds a prompt's labels and tags as people type them: in other words, other brackets, or Chinese.
 
 The model knows one spelling of each. The prompt is never rewritten, so each note quotes it and gives that one.
 """
@@ -55,12 +55,12 @@ class Spelling(NamedTuple):
 
 
 def plain(prompt: str) -> str:
-    """With full-width characters and other brackets as their ASCII ones."""
+    """Returns a prompt with its full-width characters and other brackets replaced by ASCII ones."""
     return prompt.translate(_PLAIN)
 
 
 def label_mentions(prompt: str, kinds: Collection[str]) -> list[Spelling]:
-    """All that is meant as a label, in order. Everyday words count only for the `kinds` that the shot has."""
+    """Finds all that a prompt means as a label, in order. Everyday words count only for the shot's `kinds`."""
     text, found = plain(prompt), {}
     for pattern in _MENTIONS:
         for match in pattern.finditer(text):
@@ -75,7 +75,7 @@ def label_mentions(prompt: str, kinds: Collection[str]) -> list[Spelling]:
 
 
 def misspelt_tags(prompt: str) -> Iterator[Spelling]:
-    """The first misspelling of each of H3's other marks: speech, shots, speakers, languages and sections."""
+    """Yields a prompt's first misspelt tag of each kind: speech, shot, speaker, language and section."""
     text = plain(prompt)
     for pattern in _SPEECH_TAG, _SHOT_MARK, _SPEAKER, _LANGUAGE, _SECTION_NAME:
         spellings = (Spelling(prompt[m.start() : m.end()], _right(m)) for m in pattern.finditer(text))
@@ -84,7 +84,7 @@ def misspelt_tags(prompt: str) -> Iterator[Spelling]:
 
 
 def speech_tags(prompt: str) -> list[str]:
-    """Each `<d>` and `</d>`, however it was typed."""
+    """Returns each speech tag in a prompt as `<d>` or `</d>`, however it was typed."""
     return [_right(match) for match in _SPEECH_TAG.finditer(plain(prompt))]
 
 

@@ -1,4 +1,4 @@
-"""Several shots as one film, before any of them is sampled."""
+"""Lays out several shots as one film, before any of them is sampled."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from .shot import Shot
 
 
 def place_shots(shots: Sequence[tuple[Shot, int]]) -> list[Shot]:
-    """Each shot at its place in the film and its soundtrack, given its overlap with the one before."""
+    """Places each shot in the film and its soundtrack, given its overlap with the shot before."""
     placed = [shots[0][0]]
     if placed[0].edit is not None or placed[0].redo is not None:
         raise H3Error("Shot 1 changes a finished film. Sample it first, and extend the result.")
