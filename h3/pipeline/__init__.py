@@ -1,1 +1,1 @@
-"""A render, from the request to the file. Start at `pipeline.py`."""
+"""Runs a render, from the request to the file. Start at `pipeline.py`."""

@@ -33,7 +33,7 @@ from .vaes import sound_decoder, window_decoder
 
 
 class Clip:
-    """A finished render, or a whole film if it extends another. Get one from `H3Pipeline`."""
+    """A finished render, or a whole film if it extends another. `H3Pipeline`'s methods return it."""
 
     fps: float = FPS
     sample_rate = SAMPLE_RATE
@@ -54,12 +54,12 @@ class Clip:
 
     @property
     def latents(self) -> Latents:
-        """`video` and `audio`, in float32 on the CPU. Of a film, these are its last clip's."""
+        """The clip's `video` and `audio` latents, in float32 on the CPU. A film gives its last clip's."""
         return self._film.latents
 
     @property
     def settings(self) -> dict[str, Any]:
-        """What made it, as its files record that."""
+        """The settings that made the clip, as its saved files record them."""
         return copy.deepcopy(self._film.settings)
 
     @property
@@ -69,19 +69,22 @@ class Clip:
 
     @property
     def clips(self) -> list[dict[str, Any]]:
-        """For each clip: its `number` (from 1), `start`, `seconds`, `frames`, `join`, `prompt`, `seed`."""
+        """A list that describes each clip of the film.
+
+        Each entry has `number` (from 1), `start`, `seconds`, `frames`, `join`, `prompt` and `seed`.
+        """
         return film_clips.listing(self._film)
 
     @cached_property
     def sound(self) -> NDArray[np.float32]:
-        """[2, samples] at `sample_rate`, exactly as long as the picture."""
+        """The decoded sound as [2, samples] at `sample_rate`, exactly as long as the picture."""
         with self._components.working(self._reporter) as context:
             decode = sound_decoder(context, self._components.audio_vae())
             return Playback(self._film).sound(film_sound(decode, self._film, context.note)).numpy()
 
     @cached_property
     def health(self) -> HealthReport:
-        """H3's typical faults, measured. It is free after saving a video, and before that costs a decode."""
+        """The clip's report on H3's typical faults. It costs a decode, unless a video was saved first."""
         components, film = self._components, self._film
         with components.working(self._reporter) as context:
             sound = film_sound(sound_decoder(context, components.audio_vae()), film, context.note)
@@ -91,7 +94,7 @@ class Clip:
     def frames(
         self, start: int = 0, stop: int | None = None, *, bits: int = 8, match_color: bool = False
     ) -> Iterator[NDArray[Any]]:
-        """Each frame as [height, width, 3] RGB. They are decoded as they are asked for, 17 at a time.
+        """Yields the clip's frames as [height, width, 3] RGB, decoding them on demand, 17 at a time.
 
         Args:
             start, stop: the range, without `stop`. Negative numbers count from the end.
@@ -124,7 +127,7 @@ class Clip:
         trim_to: float | None = None,
         match_color: bool = False,
     ) -> dict[str, Any]:
-        """Writes a file, and gives what `--json` says of it: its settings, size, length and health.
+        """Saves the clip to a file, and returns what `--json` says of it: settings, size, length and health.
 
         Args:
             path: an .mp4, .mov (ProRes), .mkv (FFV1), .webm, .wav or .flac; a name such as `f_%05d.png`
@@ -158,7 +161,7 @@ class Clip:
         }
 
     def save_latents(self, path: AnyPath) -> None:
-        """Writes a file for `H3Pipeline.load`, `h3 decode`, `h3 extend` and H3 Load Latent."""
+        """Saves the clip's latents for `H3Pipeline.load`, `h3 decode`, `h3 extend` and H3 Load Latent."""
         check_latents_output(path := user_path(path), self._inputs)
         self._components.check_output(path)
         save_film(self._film, path)
@@ -166,23 +169,23 @@ class Clip:
             self._reporter.note(line)
 
     def first_clips(self, count: int) -> "Clip":
-        """The film up to and with this clip."""
+        """Returns a film of only the first `count` clips."""
         return self._with(film_clips.first(self._film, count, self._reporter.note))
 
     def only_clip(self, number: int) -> "Clip":
-        """This clip alone, with its part of the soundtrack."""
+        """Returns the film's clip of this number alone, with its part of the soundtrack."""
         return self._with(film_clips.only(self._film, number, self._reporter.note))
 
     def without_clip(self, number: int) -> "Clip":
-        """The film with a cut where this clip was."""
+        """Returns the film without the clip of this number, with a cut where that clip was."""
         return self._with(film_clips.without(self._film, number, self._reporter.note))
 
     def with_clip(self, number: int, other: "Clip") -> "Clip":
-        """The film with another clip or film in place of this clip, between cuts."""
+        """Returns the film with another clip or film in place of the clip of this number, between cuts."""
         return self._with(film_clips.replaced(self._film, number, _film_of(other), self._reporter.note), other)
 
     def joined(self, other: "Clip", *, before: int | None = None) -> "Clip":
-        """The film with another clip or film cut in: at its end, or `before` the clip of this number."""
+        """Returns the film with another clip or film cut in: at its end, or `before` that clip number."""
         return self._with(film_clips.joined(self._film, _film_of(other), before, self._reporter.note), other)
 
     def _with(self, film: Film, *others: "Clip") -> "Clip":
@@ -190,7 +193,7 @@ class Clip:
 
 
 def _traced(given: object) -> object:
-    """A caller's arguments, with each clip among them as the files that it was made from."""
+    """Replaces each `Clip` among a caller's arguments with the files that it was made from."""
     if isinstance(given, Clip):
         return given._inputs
     return [_traced(each) for each in given] if isinstance(given, list | tuple) else given

@@ -1,4 +1,4 @@
-"""Taking out the colour and contrast that creep in along a chain of continuations.
+"""Takes out the drift in colour and contrast that creeps in along a chain of continuations.
 
 A continuation starts by repeating the end of the clip before, so the same frames exist twice, and whatever
 differs between the two is drift. A change in the scene itself, such as a light going on, is left alone.
@@ -46,7 +46,7 @@ class Grade(NamedTuple):
 
 
 def chain_grades(decode: DecodeWindow, film: Film, note: Note) -> list[Grade | None]:
-    """For each segment, what brings it back to the first since the last cut. None leaves it as it is."""
+    """Returns each segment's colour correction towards its scene's first segment, or None if it gets none."""
     grades: list[Grade | None] = [None] * len(film.segments)
     if film.loops or (film.footage is not None and not film.footage.extends):
         note("Colour matching is on, and changes nothing in a loop or in an edited video.")
@@ -80,7 +80,7 @@ def chain_grades(decode: DecodeWindow, film: Film, note: Note) -> list[Grade | N
 
 
 def graded(frames: Iterable[Tensor], film: Film, grades: list[Grade | None], first: int) -> Iterator[Tensor]:
-    """The film's frames from `first` on, each with its segment's grade."""
+    """Applies each segment's colour correction to the film's frames, which start at frame `first`."""
     starts = film.starts
     for number, frame in enumerate(frames, start=first):
         grade = grades[bisect_right(starts, number) - 1]
@@ -88,7 +88,10 @@ def graded(frames: Iterable[Tensor], film: Film, grades: list[Grade | None], fir
 
 
 def _shared_frames(decode: DecodeWindow, before: Segment, segment: Segment) -> tuple[Tensor, Tensor] | None:
-    """Both clips' last window of the overlap. Each is decoded alone, so equal latents give equal colours."""
+    """Decodes the end of two clips' overlap from each clip, as patch colours to compare.
+
+    Each is decoded alone, so equal latents give equal colours.
+    """
     if segment.overlap != grid_floor(segment.overlap):
         return None
     end = latent_at(segment.overlap)
@@ -101,7 +104,7 @@ def _shared_frames(decode: DecodeWindow, before: Segment, segment: Segment) -> t
 
 
 def _colours(frame: Tensor) -> Tensor:
-    """As [patches, 3]."""
+    """Returns the mean colour of each patch of a frame, as [patches, 3]."""
     return F.avg_pool2d(frame.float().permute(2, 0, 1), _PATCH).flatten(1).T.cpu().double()
 
 
@@ -112,7 +115,10 @@ def _are_alike(shown: Tensor, repeated: Tensor) -> bool:
 
 
 def _fitted(wanted: Tensor, found: Tensor) -> Grade:
-    """By means and spreads. A regression would take every small difference of shape for lost contrast."""
+    """Fits the colour correction that takes `found` to `wanted`, by their means and spreads.
+
+    A regression would take every small difference of shape for lost contrast.
+    """
     weights = torch.ones_like(wanted[:, :1])
     for _ in range(_ROUNDS):
         weights /= weights.sum()
@@ -136,6 +142,6 @@ def _size(difference: Tensor) -> float:
 
 
 def _split(pixels: Tensor) -> tuple[Tensor, Tensor]:
-    """Luma, and what is left of each colour."""
+    """Splits RGB pixels into luma and chroma, which is what is left of each colour."""
     luma = (pixels * pixels.new_tensor(LUMA)).sum(-1, keepdim=True)
     return luma, pixels - luma

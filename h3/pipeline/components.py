@@ -31,7 +31,7 @@ Opened = TypeVar("Opened")
 
 
 class Components:
-    """Each file is opened at its first use, and again only if it has changed."""
+    """A pipeline's model files, networks and device. Each file is opened at first use, and again if changed."""
 
     def __init__(
         self,
@@ -41,7 +41,7 @@ class Components:
         info: RankInfo = ALONE,
         keep_text_encoder: bool = False,
     ) -> None:
-        """The text encoder is worth keeping with the other models only if further prompts may follow."""
+        """Opens the model folder and picks the device. Keeping the text encoder pays only if prompts follow."""
         self._folder, self._state_dir = options.open_folder(), state_dir
         self.lora_choices = _lora_choices(options, self._folder)
         context = options.open_context(info)
@@ -63,7 +63,7 @@ class Components:
         return self._open(Kind.AUDIO_VAE, self._folder.audio_vae)
 
     def loras(self, dit: DiTPart) -> LoraStack:
-        """Checked against the model from their headers. Their weights are read with the model's."""
+        """Opens the LoRAs, and checks their headers against the DiT. Their weights are read with the DiT's."""
         if not (choices := self.lora_choices):
             return LoraStack()
         return self._open(
@@ -77,7 +77,7 @@ class Components:
 
     @contextmanager
     def working(self, reporter: Reporter, low_memory: bool = False, goes_on: bool = False) -> Iterator[Context]:
-        """The context for one piece of work. Other threads wait their turn.
+        """Gives the context for one piece of work, holding a lock so that other threads wait their turn.
 
         An earlier cancel is forgotten, unless this `goes_on` with work that had begun.
         """
@@ -118,7 +118,7 @@ class Components:
 
     @contextmanager
     def keeping_networks(self) -> Iterator[None]:
-        """For a run of like work: networks stay loaded until its end, even without `keep_models`."""
+        """Keeps networks loaded until the block ends, even without `keep_models`, for a run of like work."""
         with self._lock:
             before = self.context
             self.context = replace(before, networks=before.networks or NetworkCache(before.device))
@@ -135,7 +135,7 @@ class Components:
                 self.context.networks.unload()
 
     def unload_soon(self) -> None:
-        """Unloads without waiting. A finaliser may run in a thread that the work under way is waiting for."""
+        """Unloads the networks without waiting, since a finaliser may run in a thread that the work awaits."""
         if not self._lock.acquire(blocking=False):
             threading.Thread(target=self.unload, name="h3-unload", daemon=True).start()
             return

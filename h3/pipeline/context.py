@@ -1,4 +1,4 @@
-"""What every stage of a render is given."""
+"""The context that every stage of a render is given."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -15,7 +15,7 @@ from .store import Store
 
 @dataclass(frozen=True)
 class Context:
-    """Where the stages compute, and whom they tell."""
+    """The device, precision, memory budgets and reporting callbacks that a render's stages share."""
 
     device: torch.device
     dtype: torch.dtype
@@ -31,7 +31,7 @@ class Context:
     stop_if_cancelled: Callable[[], None] = lambda: None
 
     def per_rank(self, free_bytes: int) -> int:
-        """This rank's part of the free memory: a GPU is its own, but RAM serves all ranks of a machine."""
+        """Returns this rank's share of the free memory: a GPU is its own, but RAM serves a machine's ranks."""
         return free_bytes // (self.ranks.info.local_world_size if self.device.type == "cpu" else 1)
 
     def releasing_memory(self, stage: str) -> AbstractContextManager[None]:

@@ -1,4 +1,4 @@
-"""From latents to a file."""
+"""Decodes a film's latents with our own VAEs, and saves the result as a file."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -30,7 +30,7 @@ def save_film_as(
     path: Path,
     delivery: Delivery,
 ) -> HealthReport | None:
-    """Decodes the film into a file, and gives its health. Unless it is a still, other ranks `help_decode`."""
+    """Decodes a film into a file, and returns its health. Unless it is a still, other ranks `help_decode`."""
     film, format = played.film, delivery.format_of(path)
     decode = window_decoder(context, video_vae, was_approximate(film))
     if is_still(path):

@@ -14,7 +14,7 @@ from .speed import HINTED, INT8, SPARSE, VSA
 
 
 def was_approximate(film: Film) -> bool:
-    """Whether every clip records an approximate attention. One that does not keeps the whole film exact."""
+    """Says whether every clip of a film was sampled with approximate attention. One exact clip means no."""
     records = film.clip_settings
     if film.footage is not None:  # whose own stretches were never sampled
         records = [record for record in records if record]
@@ -24,7 +24,7 @@ def was_approximate(film: Film) -> bool:
 
 
 def decoder_attention(part: VideoVaePart, device: torch.device, dtype: torch.dtype, note: Note) -> Attend:
-    """Gives the attention for such a film, in a decoder that computes in `dtype`."""
+    """Returns the video decoder's attention for an approximate film: int8 if it can run, else exact."""
     if not part.has_int8_decoder or dtype != torch.float16:
         return torch_attention
     if int8_obstacle(device, dtype, part.config.decoder.head_dim):

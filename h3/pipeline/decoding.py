@@ -1,4 +1,4 @@
-"""From latents to frames and sound, a window at a time, with any H3 VAE."""
+"""Decodes latents to frames and sound, a window at a time, with any H3 VAE."""
 
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -34,7 +34,7 @@ _LARGE_FRAME_BYTES = 2**22  # such frames leave holes in the heap, which would a
 
 
 class ClipDecoder:
-    """A `DecodeWindow` that takes a whole clip better than its windows, as Sol-H3-VAE does."""
+    """A video decoder that takes a whole clip better than a window at a time, as Sol-H3-VAE does."""
 
     def __init__(self, groups: Callable[[Tensor], Iterator[Tensor]]) -> None:
         self.groups = groups  # from a video latent to its frames, 17 at a time
@@ -44,7 +44,7 @@ class ClipDecoder:
 
 
 def decode_frames(decode: DecodeWindow, latent: Tensor, first: int = 0) -> Iterator[Tensor]:
-    """Frames from `first` on, each [height, width, 3] in 0 to 1. One window's pixels exist at a time."""
+    """Decodes a video latent into [height, width, 3] frames in 0 to 1, from `first` on, a window at a time."""
     if isinstance(decode, ClipDecoder):
         frames = (frame for group in decode.groups(latent) for frame in group)
         yield from (frame.clamp(0, 1) for frame in islice(frames, first, None))
@@ -68,7 +68,7 @@ def decode_frames(decode: DecodeWindow, latent: Tensor, first: int = 0) -> Itera
 
 
 def film_frames(decode: DecodeWindow, film: Film, first: int = 0, note: Note = no_notes) -> Iterator[Tensor]:
-    """The film's frames from `first` on, with each segment's overlap left out."""
+    """Decodes a film's frames from `first` on, with each segment's overlap left out."""
     has_warned = False
     for start, segment in zip(film.starts, film.segments, strict=True):
         skipped = max(0, first - start)
@@ -85,7 +85,7 @@ def film_frames(decode: DecodeWindow, film: Film, first: int = 0, note: Note = n
 
 
 def film_sound(decode: DecodeSound, film: Film, note: Note) -> Tensor:
-    """The film's sound as [2, samples] on the CPU, exactly as long as the picture."""
+    """Decodes a film's sound as [2, samples] on the CPU, exactly as long as the picture."""
     if film.footage is None or film.footage.extends:
         sound = _joined_sound(decode, film)
     elif film.footage.sounds:  # an edit's windows share one grid, so they decode as one, with no joins
@@ -124,7 +124,7 @@ def _joined_sound(decode: DecodeSound, film: Film) -> Tensor:
 
 
 def to_levels(frame: Tensor) -> Tensor:
-    """A frame in 0 to 1 as 8-bit levels on the CPU."""
+    """Converts a frame in 0 to 1 to 8-bit levels on the CPU."""
     return (frame * 255).round_().to(torch.uint8).contiguous().cpu()
 
 

@@ -1,4 +1,4 @@
-"""A film into a file of any format, with its health measured on the way."""
+"""Writes a film to a file of any format, and measures its health on the way."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, nullcontext
@@ -37,7 +37,10 @@ def deliver(
     progress: Progress,
     note: Note,
 ) -> HealthReport:
-    """`sound` is the film's own, or None for a format that has none. One with no picture never decodes it."""
+    """Decodes a film's frames into a file with its sound, and returns the health report.
+
+    `sound` is the film's own, or None for a format that has none. A format with no picture decodes no frames.
+    """
     film, footage = played.film, played.footage
     if format.picture is None and footage is not None and not footage.has_sound:
         raise H3Error(f"{footage.video.name} is silent, so there is no sound to write. Name a video file.")
@@ -83,7 +86,7 @@ def deliver(
 def film_health(
     played: Playback, decode: DecodeWindow, sound: Tensor, note: Note, stop_if_cancelled: Callable[[], None]
 ) -> HealthReport:
-    """What `deliver` reports, without writing."""
+    """Decodes a film and returns its health report, as `deliver` does, but without writing a file."""
     meter, footage = _meter(played, sound), played.footage
     source = played.source(decode, note, watch=meter.add_frame)
     for _ in played.shown(source) if footage is None else footage.layers(source, played.film.frames):
@@ -98,7 +101,7 @@ def _counted(frames: Iterable[Pixels], total: int, progress: Progress) -> Iterat
 
 
 def _meter(played: Playback, sound: Tensor | None) -> HealthMeter:
-    """A meter that has heard the sound. Over the user's own video, it measures only what the model made."""
+    """Returns a health meter that has measured the sound. Over a user's video, only the model's part counts."""
     film, footage = played.film, played.footage
     heard = slice(samples_in(played.num_frames) if footage is None else None)
     if footage is not None and footage.extends:

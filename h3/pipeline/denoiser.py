@@ -37,7 +37,7 @@ class Job:
 
     @property
     def rows(self) -> int:
-        """The length of the packed sequence."""
+        """The number of rows in the job's packed sequence: text, conditions and the clip."""
         return len(self.text.tags) + condition_rows(self.conditions) + self.given.clip_shape().rows
 
     @cached_property
@@ -53,23 +53,23 @@ class Engine(ABC):
     """A model, and the means to run it: our own DiT, any MODEL of a host, or the policy in training."""
 
     def identity(self) -> str | None:
-        """A digest of its weights, LoRAs and precision. Without one, the run cannot resume."""
+        """Returns a digest of the model's weights, LoRAs and precision, or None if the run cannot resume."""
         return None
 
     @abstractmethod
     def run(self, job: Job, loop: Loop, low_memory: bool) -> Latents:
-        """Ready the model for this job, and call `loop` with it."""
+        """Readies the model for this job, and calls the sampling `loop` with it."""
 
     def is_out_of_memory(self, error: Exception) -> bool:
-        """Whether a retry in low-memory mode should answer this error."""
+        """Says whether an error means that memory ran out, so that a retry in low-memory mode is due."""
         return is_out_of_memory(error)
 
     @abstractmethod
     def release(self) -> None:
-        """Give back what a failed run left behind."""
+        """Frees the memory that a failed sampling run left behind."""
 
     def report(self, job: Job, seconds: float) -> None:  # noqa: B027 (an engine may have nothing to tell)
-        """Tell the user how the run went, which took this long for a step."""
+        """Tells the user how the sampling run went, given the `seconds` that a step took."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Denoiser:
     unfinished: Unfinished | None = None
 
     def run(self, job: Job, state: State | None = None, solver: Solver | None = None) -> Latents:
-        """The job's clean latents. Training brings a `state` to start from, and a noisy `solver`."""
+        """Denoises a job into clean latents. Training brings a `state` to start from, and a noisy `solver`."""
         engine, low_memory, steps = self.engine, self.low_memory, job.sampler.steps
         solver = solver or SOLVERS[job.sampler.solver]
         journal = _Journal(job, engine, self.store, state or State(0, job.start.latents), self.unfinished)
@@ -120,7 +120,7 @@ class Denoiser:
 
 
 class _Journal:
-    """The last finished step: in memory for a retry, and in the store for a later run."""
+    """A record of the last finished sampling step: in memory for a retry, and in the store for a later run."""
 
     def __init__(
         self, job: Job, engine: Engine, store: Store | None, first: State, unfinished: Unfinished | None

@@ -13,7 +13,7 @@ from .denoiser import Job
 
 
 def usual_sampling(part: DiTPart, loras: LoraStack) -> tuple[int, Shifts]:
-    """A turbo LoRA's steps and shifts, or else the model's own."""
+    """Returns the default steps and shifts: a turbo LoRA's, or else the model's own."""
     return loras.turbo or (usual_steps(part.fast_h3, step_heads(part, loras)), part.shifts)
 
 
@@ -28,7 +28,7 @@ def step_heads(part: DiTPart, loras: LoraStack) -> int:
 
 
 def distillation_notes(fast_h3: FastH3 | None, heads: int, job: Job) -> Iterator[str]:
-    """What the model was made for, and where this job departs from it."""
+    """Yields notes on what a distilled model was made for, and where this job departs from that."""
     if fast_h3 is not None:
         yield f"The model is {fast_h3}.{_departure(fast_h3, job.sampler)}"
     yield from head_notes(heads, job.sampler, job.masks)

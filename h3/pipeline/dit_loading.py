@@ -1,4 +1,4 @@
-"""Loading our DiT for a job: as much as fits on the device, the rest in RAM, and what is left in its file."""
+"""Loads our DiT for a job: as much as fits on the device, the rest in RAM, and what is left in its file."""
 
 from collections.abc import Collection
 from functools import partial
@@ -22,7 +22,7 @@ _SLACK = SPARE_BYTES // 2  # free memory wavers, and a block more or less is not
 
 
 class LoadedDiT(nn.Module):
-    """The network with its LoRAs, within `budget` bytes of the device."""
+    """The loaded DiT with its LoRAs, which keeps at most `budget` bytes of weights on the device."""
 
     def __init__(self, context: Context, part: DiTPart, loras: LoraStack, merge: bool, budget: int) -> None:
         super().__init__()
@@ -57,7 +57,7 @@ class LoadedDiT(nn.Module):
         )
 
     def move_off(self, context: Context, size: int) -> int:
-        """Frees at least `size` bytes of the device, if its weights take that much. Gives how many it freed."""
+        """Moves at least `size` bytes of weights off the device, if it has so many. Returns the bytes freed."""
         self.budget = max(0, self._resident_bytes - size)
         leaving = streamed_layers(self._part, context.dtype, self.budget) - self._streamed
         if context.networks is not None:
@@ -93,7 +93,7 @@ class LoadedDiT(nn.Module):
             progress(done, len(layers))
 
     def _merge_again(self, context: Context, layers: Collection[str]) -> None:
-        """Gives their LoRAs back to layers that were read from the file anew."""
+        """Merges the LoRAs again into layers that were read from the file anew."""
         lost = [{name: whole[name] for name in whole if name in layers} for whole in self._loras.load()]
         left = merge_in_place(self.dit, lost, torch.empty(0, device=context.device, dtype=context.dtype))
         self.adapters = [
@@ -105,7 +105,7 @@ class LoadedDiT(nn.Module):
 def load_dit(
     context: Context, part: DiTPart, loras: LoraStack, merge: bool, job: Job, low_memory: bool
 ) -> LoadedDiT:
-    """Takes the one from the last job if that suits this job's size too."""
+    """Loads the DiT for a job, or reuses the last job's if that suits this job's size too."""
     networks, sizes = context.networks, layer_bytes(part.build(context.dtype), part.weights)
     whole, rows = sum(sizes.values()), -(-job.rows // context.ranks.count)
     forward = part, rows, context.device, context.dtype, len(job.text.tags)
@@ -117,7 +117,7 @@ def load_dit(
         return 0 if low_memory else max(0, context.per_rank(weight_budget(*forward)) + reclaimable)
 
     def for_tuning(available: int) -> int:
-        """The part of a budget that wider chunkings would take."""
+        """Returns the bytes of the weights' budget that should be left free for wider chunkings."""
         if context.weight_budget is not None or not is_tuned(context, low_memory):
             return 0
         usual = sampling_bytes(part.config, rows, context.dtype.itemsize, len(job.text.tags))
@@ -146,7 +146,7 @@ def load_dit(
 
 
 def is_tuned(context: Context, low_memory: bool) -> bool:
-    """Whether the job times chunkings. Ranks would all have to take the same, and gain little from wider."""
+    """Says whether a job times chunkings. Several ranks do not: they would have to agree, and gain little."""
     return tuning.can_tune(context.device) and not low_memory and context.ranks.count == 1
 
 

@@ -1,4 +1,4 @@
-"""The prompt through Qwen, and the shot's media through the VAEs."""
+"""Encodes the prompt with Qwen, and the shot's media with the VAEs."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -46,7 +46,7 @@ def encode_text(context: Context, part: TextEncoderPart, prompt: str, shot: Shot
 def encoding_prompts(
     context: Context, part: TextEncoderPart, progress: Progress | None = None
 ) -> Iterator[PromptQueue[QwenInputs]]:
-    """This gives a queue for any number of prompts. All have been encoded when the block ends."""
+    """Gives a queue that encodes any number of prompts. All have been encoded when the block ends."""
     encoder = _GroupEncoder(context, part)
     progress = progress or context.watch("Reading the prompt")
     queue = PromptQueue(encoder, _identity(context, part), context.store, progress)
@@ -62,7 +62,7 @@ def _identity(context: Context, part: TextEncoderPart) -> str:
 
 
 class _GroupEncoder:
-    """This is our own text encoder, as a queue of prompts uses it."""
+    """An adapter through which a queue of prompts runs our own text encoder on a group at a time."""
 
     def __init__(self, context: Context, part: TextEncoderPart) -> None:
         self._context, self._encoder = context, part.encoder
@@ -89,7 +89,7 @@ class _GroupEncoder:
 
     @cached_property
     def _room(self) -> int:
-        """This is the device's free memory, with what the waiting networks would give up."""
+        """The bytes that encoding may use: the device's free memory, and what idle networks would give up."""
         context = self._context
         release_memory(context.device)
         movable = 0 if context.networks is None else context.networks.all_resident_bytes()
@@ -100,6 +100,6 @@ class _GroupEncoder:
 def encode_clip(
     context: Context, video_vae: VideoVaePart, audio_vae: AudioVaePart, shot: Shot
 ) -> tuple[list[Condition], Film]:
-    """The shot's conditions, and the film whose last segment is to be sampled."""
+    """Encodes a shot's media with our VAEs, and returns its conditions and the film to be sampled."""
     encoders = frame_encoder(context, video_vae), sound_encoder(context, audio_vae)
     return encode_shot(shot, *encoders, context.watch("Encoding the media"))

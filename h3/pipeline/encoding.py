@@ -1,4 +1,4 @@
-"""A shot as the sampler needs it: its media as conditions, and the film with a place for its clip."""
+"""Encodes a shot for the sampler: its media as conditions, and the film with a place for its clip."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -67,13 +67,13 @@ def encode_shot(
 
 
 def with_shot(film: Film, shot: Shot, encode_sound: EncodeSound) -> Film:
-    """The film with a place for a shot that follows its last clip, which is still to be sampled too."""
+    """Returns the film with an unsampled segment added for a shot that follows its last, unsampled clip."""
     segments = (*film.segments, Segment(unsampled(shot, encode_sound), shot.overlap))
     return replace(film, segments=segments, soundtrack=shot.soundtrack, settings=film.settings_as_earlier())
 
 
 def unsampled(shot: Shot, encode_sound: EncodeSound) -> Latents:
-    """The shot's latents before sampling: empty, but for its part of any soundtrack."""
+    """Returns a shot's latents before sampling: empty, but for its part of any soundtrack."""
     latents = Latents.empty(shot.shape)
     if shot.soundtrack is None:
         return latents
@@ -82,7 +82,7 @@ def unsampled(shot: Shot, encode_sound: EncodeSound) -> Latents:
 
 
 def leading_in(latents: Latents, ending: Condition, soundtrack: Soundtrack | None, start: int) -> Latents:
-    """If the soundtrack begins with this clip, at frame `start`, its overlap has the sound before it."""
+    """Puts the previous clip's sound into the overlap, if the soundtrack begins with this clip at `start`."""
     if ending.audio is None or soundtrack is None or soundtrack.start != start:
         return latents
     held = latents.audio.clone()
@@ -91,7 +91,7 @@ def leading_in(latents: Latents, ending: Condition, soundtrack: Soundtrack | Non
 
 
 def ending_of(latents: Latents, frames: int) -> Condition:
-    """A clip's last frames and their sound, as a guide for the start of the next. No pixels are involved."""
+    """Returns a clip's last frames and sound as a guide for the next clip, cut from the latents undecoded."""
     shape = latents.clip_shape()
     # Both lengths are 17k+5, so the cut falls between two groups of latents. The sound's is up to 8 ms off.
     video = latents.video[:, :, -ClipShape(shape.canvas, frames).video_latent[2] :]
@@ -142,7 +142,7 @@ def _encode_video(
 def _encode_stretch(
     edit: Edit, encode_frames: EncodeFrames, encode_sound: EncodeSound, progress: Progress
 ) -> Film:
-    """The part of a video that an edit's windows cover, with one window's frames in memory at a time."""
+    """Encodes the part of a video that an edit's windows cover, holding one window's frames at a time."""
     shape, source, loops = edit.shape, edit.source, edit.request.loop
     levels = np.empty((shape.frames, shape.canvas.height, shape.canvas.width, 3), np.uint8)
     encoded: dict[int, Latents] = {}
@@ -160,7 +160,10 @@ def _encode_stretch(
 
 
 def _with_stand_ins(edit: Edit, encoded: dict[int, Latents]) -> tuple[Segment, ...]:
-    """A segment for each window. One that is never shown stands still, but for what it shares with others."""
+    """Returns a segment for each of an edit's windows.
+
+    A window that is never shown stands still, but for what it shares with others.
+    """
     segments, latents, covered = [], encoded[0], 0
     for number, start in enumerate(edit.windows):
         video, audio = latents
@@ -176,7 +179,7 @@ def _with_stand_ins(edit: Edit, encoded: dict[int, Latents]) -> tuple[Segment, .
 
 
 def _film_to_redo(redo: Redo, blank: Latents) -> Film:
-    """The film with the clip as its sampling starts. Its ends are those that its neighbours show."""
+    """Returns the film with the starting latents of a clip to redo. Its ends are as its neighbours show."""
     film, old, (head, tail) = redo.film, redo.segment.latents.to("cpu"), redo.held
     soundtrack, is_as_long = film.soundtrack_of(redo.index), old.video.shape == blank.video.shape
     video, audio = (stream.clone() for stream in (old if is_as_long else blank))
@@ -209,7 +212,7 @@ def _film_to_edit(edit: Edit, film: Film, soundtrack: Soundtrack | None, encode_
 
 
 def _looped(film: Film) -> Film:
-    """Its last five frames will repeat its first, which are therefore hidden: each frame plays once."""
+    """Turns a film into a loop. Its last five frames will repeat its first five, so those are hidden."""
     first, *rest = film.segments
     if first.overlap:
         return replace(film, loops=True)
@@ -222,7 +225,7 @@ def _looped(film: Film) -> Film:
 
 
 def _encode_sound(samples: Tensor, shape: ClipShape, encode: EncodeSound) -> Tensor:
-    """Cut or padded to the clip's own number of latents."""
+    """Encodes sound, cut or padded to the clip's own number of latents."""
     return encode(F.pad(samples, (0, shape.audio_latent[-1] * SAMPLES_PER_LATENT - samples.shape[1]))).float()
 
 

@@ -1,4 +1,4 @@
-"""Which of the faster ways a render takes on this device, and the line that tells the user."""
+"""Chooses the fast paths that a render takes on this device, and words the line that tells the user."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ _NOTHING = Protected(0, 0)
 
 
 class Setup(NamedTuple):
-    """The device and the model, on which the choice of fast paths depends."""
+    """The facts about the device and the model on which the choice of fast paths depends."""
 
     device: torch.device
     dtype: torch.dtype
@@ -68,17 +68,17 @@ class FastPaths:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """For the clip's files: what ran, which may be less than was asked for."""
+        """The attention and LoRA mode that ran, for the clip's files. They may be less than was asked for."""
         return {"attention": self.attention, "lora_mode": MERGED if self.merges_loras else EXACT}
 
     def attend(self, sigmas: Sigmas) -> Attend | None:
-        """The attention for the step at `sigmas`. None leaves it as it is."""
+        """Returns the attention function for the step at `sigmas`, or None to keep the model's own."""
         if sigmas in self.sparse_levels:
             return None if self.is_fast_h3 else partial(sparse_attention, self.protected)
         return int8_attention if self.dense == INT8 else None
 
     def attention_at(self, sigmas: Sigmas) -> str:
-        """The name of the attention in the step at `sigmas`."""
+        """Returns the name of the attention that runs in the step at `sigmas`."""
         if sigmas in self.sparse_levels:
             return self.attention
         return HINTED if self.hints else self.dense
@@ -90,7 +90,7 @@ class FastPaths:
 def choose_fast_paths(
     speed: Speed, job: Job, setup: Setup, note: Note, agree: Callable[[Obstacle], Obstacle] = lambda own: own
 ) -> FastPaths:
-    """The best that can run of what was asked for. Among ranks, `agree` gives any one's obstacle."""
+    """Chooses the best fast paths that can run of those asked for. `agree` gives any rank's obstacle."""
     no_int8 = agree(int8_obstacle(setup.device, setup.dtype, setup.head_dim)) if speed.is_approximate else None
     dense = INT8 if speed.is_approximate and not no_int8 else EXACT
     levels: tuple[Sigmas, ...] = ()
@@ -121,7 +121,7 @@ def choose_fast_paths(
 def _choose_hints(
     job: Job, setup: Setup, note: Note, agree: Callable[[Obstacle], Obstacle]
 ) -> tuple[Hint | None, ...]:
-    """The attention that the model's file names for each block, as far as it runs here."""
+    """Returns the attention that the model's file names for each block, as far as it can run here."""
     given = setup.device, setup.dtype, setup.head_dim, job.rows
     hints = usable_hints(setup.hints, *given)
     wanted = [of_block[0] for of_block in setup.hints if of_block]
@@ -141,7 +141,7 @@ def _choose_hints(
 def _choose_vsa(
     speed: Speed, job: Job, setup: Setup, dense: str, note: Note, agree: Callable[[Obstacle], Obstacle]
 ) -> tuple[Sigmas, ...]:
-    """The steps of a FastH3 that take the attention which it was trained for."""
+    """Returns the noise levels of the steps in which FastH3 runs VSA, the attention it was trained for."""
     if setup.sparse_node == VSA:
         note("Model Sparse Attention decides where FastH3's attention is sparse.")
     elif setup.sparse_node is not None:
@@ -167,7 +167,7 @@ def _choose_vsa(
 def speed_line(
     paths: FastPaths, job: Job, setup: Setup, residency: str, seconds: float, chunking: str | None = None
 ) -> str:
-    """What is in use, and what would be faster."""
+    """Returns the line that tells the user which fast paths are in use, and what would be faster."""
     attention = "the file's own attention" if paths.hints else f"{paths.dense} attention"
     if paths.sparse_levels:
         name = "VSA" if paths.is_fast_h3 else "sparse attention"
@@ -185,7 +185,10 @@ def _dense_fraction(setup: Setup) -> float:
 
 
 def _sparse_levels(job: Job, setup: Setup) -> tuple[Sigmas, ...]:
-    """By noise level, so that a pass which starts from a finished clip is sparse throughout."""
+    """Returns the noise levels whose steps use sparse attention.
+
+    They go by level, so that a pass which starts from a finished clip is sparse throughout.
+    """
     highest = shifted(1 - _dense_fraction(setup), job.sampler.shifts.video) + 1e-6  # a step there is sparse
     return tuple(sigmas for sigmas in job.start.schedule[:-1] if sigmas.video <= highest)
 

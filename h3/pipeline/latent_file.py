@@ -1,4 +1,4 @@
-"""The latents file: a `Film` as safetensors. `docs/formats.md` describes it."""
+"""Saves and loads the latents file: a `Film` as safetensors. `docs/formats.md` describes it."""
 
 import json
 import operator
@@ -45,7 +45,7 @@ def save_film(film: Film, path: Path) -> None:
 
 
 def saving_notes(film: Film) -> list[str]:
-    """What a latents file leaves out of this film."""
+    """Returns notes on what a latents file leaves out of a film that lies over the user's video."""
     if film.footage is None:
         return []
     part = f"{film.frames} frames from {max(0, float(film.footage.origin)):.2f} s on"

@@ -1,4 +1,4 @@
-"""From noise to clean latents, with our own DiT."""
+"""Samples from noise to clean latents with our own DiT."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -40,7 +40,7 @@ from .tuning import Tuner, block_work
 
 
 def plan(context: Context, part: DiTPart, job: Job, loras: LoraStack, speed: Speed) -> FastPaths:
-    """Chooses the faster ways that all the ranks can run."""
+    """Chooses the fast paths for a job, from those that all the ranks can run."""
 
     def agree(own: str | None) -> str | None:
         return next(filter(None, context.ranks.gather(own)), None)
@@ -116,7 +116,7 @@ class LocalEngine(Engine):
                 has_given_up = not self._answer_spill(loaded, excess)
 
     def _answer_spill(self, loaded: LoadedDiT, excess: int) -> bool:
-        """Frees memory on the card, and tells the user. Gives whether there was any left to free."""
+        """Frees memory on a card that spills into RAM, and tells the user. Returns whether any was freed."""
         if self._tuner is not None and self._tuner.narrow():
             self.context.log("The card was full and spilling into RAM, so sampling goes on in smaller chunks.")
             return True
@@ -163,7 +163,7 @@ class LocalEngine(Engine):
         return loop(predict, show)
 
     def _tuning(self, loaded: LoadedDiT) -> Callable[[Runtime, str], Runtime]:
-        """What gives a step's runtime the chunking that is fastest with the attention of this name."""
+        """Returns a function that gives a step's runtime the fastest chunking for a named attention."""
         if (tuner := self._tuner) is None:
             return lambda runtime, attention: runtime
         part, paths = self.part, self.paths

@@ -1,4 +1,4 @@
-"""Which weights to run, and where. Known without importing torch, and JSON for a child process."""
+"""The options for which weights to run, and where. They need no torch, and are JSON for a child process."""
 
 import os
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ DTYPES = "bfloat16", "float32"
 
 
 class ModelOptions(NamedTuple):
-    """`H3Pipeline.from_pretrained` says what each means."""
+    """The choice of model files, LoRAs, device and memory. `H3Pipeline.from_pretrained` describes each."""
 
     model: AnyPath
     dit: AnyPath | None = None
@@ -44,7 +44,7 @@ class ModelOptions(NamedTuple):
         return {kind: user_path(path) for kind in PARTS if (path := getattr(self, kind.value)) is not None}
 
     def anchored(self) -> "ModelOptions":
-        """With the paths that exist made absolute, so that a later change of directory changes nothing."""
+        """Returns the options with existing paths made absolute, so that a change of directory does no harm."""
 
         def anchor(given: Any) -> Any:
             if isinstance(given, list | tuple):
@@ -71,7 +71,7 @@ class ModelOptions(NamedTuple):
         return CheckpointFolder(root, self.picked, tokenizer, self.qkv_order, embeddings)
 
     def open_context(self, info: RankInfo = ALONE) -> "Context":
-        """Settles the device, the precision and the budgets. It reports to nobody yet."""
+        """Returns a context with the device, precision and memory budgets settled. It reports to nobody yet."""
         budget, ram = _bytes("--weight-memory", self.weight_memory), _bytes("--weight-ram", self.weight_ram)
         if self.dtype is not None:
             check_choice("dtype", self.dtype, DTYPES)

@@ -1,4 +1,4 @@
-"""Loaded networks that wait for their next use: on the device while there is room, and else in RAM."""
+"""Keeps loaded networks for their next use: on the device while there is room, and else in RAM."""
 
 import math
 from collections.abc import Callable, Hashable
@@ -16,7 +16,7 @@ Network = TypeVar("Network", bound=nn.Module)
 
 
 class NetworkCache:
-    """Has one network for each role. A network's `key` is all that it was loaded from.
+    """A cache of loaded networks, one for each role. A network's `key` is all that it was loaded from.
 
     With `keeps_text`, the text encoder's weights stay in whatever RAM the networks leave. `weight_ram` then
     bounds those weights and what the networks have in RAM together.
@@ -32,13 +32,16 @@ class NetworkCache:
         self.text_weights = KeptWeights(lambda: self._text_limit) if keeps_text else None
 
     def find(self, role: Hashable, key: object) -> Any:
-        """The role's network, or None. One that was loaded from anything else is let go."""
+        """Returns the cached network for a role, or None. A network loaded under another key is dropped."""
         if role in self._kept and self._kept[role][0] != key:
             del self._kept[role]
         return self._kept[role][1] if role in self._kept else None
 
     def fetch(self, role: Hashable, key: object, needed: int, load: Callable[[], Network]) -> Network:
-        """The network on the device. `needed` counts the bytes of its weights and of its work."""
+        """Returns a role's network on the device, loading it if absent.
+
+        `needed` counts the bytes of its weights and of its work.
+        """
         network = self.find(role, key)
         if network is None or self._has_room_for != (role, needed):
             self.make_room(needed, role)
@@ -67,7 +70,7 @@ class NetworkCache:
         release_memory(self._device)
 
     def leave_ram(self, needed: int) -> None:
-        """The text encoder's weights give way, until a network can take `needed` more bytes of RAM."""
+        """Drops cached text encoder weights until a network can take `needed` more bytes of RAM."""
         if self.text_weights is not None:
             self._text_limit = self._weight_ram - needed - sum(map(self._offloaded_bytes, self._kept))
             self.text_weights.give_way(needed)
@@ -81,19 +84,22 @@ class NetworkCache:
         return sum(tensor.nbytes for tensor in tensors if tensor.device.type == self._device.type)
 
     def clear(self, *roles: Hashable) -> None:
-        """Lets go of these networks, or else of all. The text encoder's weights give way as each loads."""
+        """Drops these roles' networks, or else all. The text encoder's weights give way only to a load."""
         for role in roles or list(self._kept):
             self._kept.pop(role, None)
         release_memory(self._device)
 
     def unload(self) -> None:
-        """This lets go of everything, the text encoder's weights included."""
+        """Drops all the cached networks, and the text encoder's weights too."""
         if self.text_weights is not None:
             self.text_weights.release()
         self.clear()
 
     def _ram_wanted(self, needed: int, role: Hashable) -> int:
-        """A network that is about to load may put all of itself in RAM. On a CPU, its work is there too."""
+        """Returns the bytes of RAM to leave for a network.
+
+        One that is about to load may put all of itself in RAM. On a CPU, its work is there too.
+        """
         if role is not None:
             self._most_needed[role] = max(needed, self._most_needed.get(role, 0))
             if role not in self._kept:
@@ -103,7 +109,7 @@ class NetworkCache:
         return 0
 
     def _offloaded_bytes(self, role: Hashable) -> int:
-        """This counts the network's weights that wait in RAM, and not on the device."""
+        """Counts the bytes of a network's weights that wait in RAM, and not on the device."""
         network = self._kept[role][1]
         whole = sum(tensor.nbytes for tensor in chain(network.parameters(), network.buffers()))
         streamed = [layer.kept for layer in network.modules() if isinstance(layer, StreamedLinear)]

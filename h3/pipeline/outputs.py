@@ -1,4 +1,4 @@
-"""Where and how a clip is to be saved. Checked before a render, without importing torch."""
+"""Checks where and how a clip is to be saved, before a render and without importing torch."""
 
 import math
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ SUFFIXES = tuple(dict.fromkeys(format.suffix for format in FORMATS))
 
 @dataclass(frozen=True)
 class Delivery:
-    """The keywords of `Clip.save`."""
+    """The options for saving a clip, which are the keywords of `Clip.save`."""
 
     crf: int = DEFAULT_CRF
     codec: str | None = None

@@ -1,4 +1,4 @@
-"""Decoding across the ranks: each takes one window of a round, and hands its pixels to the first in turn."""
+"""Decodes video across the ranks: each takes one window of a round, and hands its pixels to the first."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +17,7 @@ _APPROXIMATE = "is approximate"
 
 
 def parallel_decoder(ranks: Ranks, decode: DecodeWindow, film: Film, frames: int) -> DecodeWindow:
-    """The first rank's decoder for one pass through so many frames, while the others are in `help_decode`."""
+    """Returns the first rank's decoder for one pass through `frames` frames, while the others `help_decode`."""
     # The one has no windows to share out, and over a video only some are decoded.
     if isinstance(decode, ClipDecoder) or film.footage is not None:
         ranks.from_first({})
@@ -35,14 +35,14 @@ def parallel_decoder(ranks: Ranks, decode: DecodeWindow, film: Film, frames: int
 
 
 def help_decode(ranks: Ranks, decoder: Callable[[bool], DecodeWindow]) -> None:
-    """Decodes another rank's share. `decoder` is told whether the first rank's film `was_approximate`."""
+    """Decodes a helping rank's share of the video. `decoder` is told whether the film `was_approximate`."""
     windows = ranks.from_first({})
     decode = decoder(bool(windows.pop(_APPROXIMATE, False)))
     deque(_decoded(ranks, decode, [windows[str(index)] for index in range(len(windows))]), maxlen=0)
 
 
 def _windows_of(film: Film, frames: int) -> list[Tensor]:
-    """The latents that `film_frames` asks to have decoded, found by running it on frames of one pixel."""
+    """Lists the latent windows that decoding a film asks for, by running `film_frames` on one-pixel frames."""
     windows = []
 
     def record(latent: Tensor) -> Tensor:
@@ -54,7 +54,7 @@ def _windows_of(film: Film, frames: int) -> list[Tensor]:
 
 
 def _decoded(ranks: Ranks, decode: DecodeWindow, windows: Sequence[Tensor]) -> Iterator[Tensor]:
-    """On the first rank, each window's pixels. No rank keeps a window once it has passed it on."""
+    """Decodes windows across the ranks, and yields their pixels on the first. No rank keeps what it sent."""
     for start in range(0, len(windows), ranks.count):
         turn = windows[start : start + ranks.count]
         own = [decode(window) for window in turn[ranks.rank : ranks.rank + 1]]

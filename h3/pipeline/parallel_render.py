@@ -1,4 +1,4 @@
-"""A render on several ranks. The first runs the pipeline, and the others help it denoise and decode."""
+"""Runs a render on several ranks. The first runs the pipeline, and the others help it denoise and decode."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -51,7 +51,7 @@ def assist(
     low_memory: bool,
     decodes: bool,
 ) -> None:
-    """What the other ranks do while the first generates one clip, and saves it as a video if it `decodes`."""
+    """Helps the first rank to denoise one render, and to decode it if `decodes`. The other ranks run this."""
     with components.working(reporter, low_memory) as context:
         loras = components.loras(dit := components.dit(has_references))
         is_last = False

@@ -32,7 +32,7 @@ from .timeline import Timeline
 
 
 class Passes(ABC):
-    """Gives each job in turn. Hand its result to `finish` before the next, which may start on that result.
+    """The sampling jobs of a render, in turn. Hand each result to `finish` first: the next may start on it.
 
     A job is all that decides its result, so the denoiser finds finished ones again in the store.
     """
@@ -52,10 +52,10 @@ class Passes(ABC):
 
     @abstractmethod
     def film(self, settings: dict[str, Any]) -> Film:
-        """The result, with a record of what made it."""
+        """Returns the film that the finished passes made, with a record of the settings."""
 
     def _sampler_of(self, number: int) -> SamplerSettings:
-        """The same noise in every pass would make them repeat each other."""
+        """Returns a pass's sampler settings, with its own seed: the same noise would make passes repeat."""
         return replace(self._sampler, seed=(self._sampler.seed + number) % (MAX_SEED + 1))
 
 
@@ -74,7 +74,7 @@ class Take:
 def passes_for(
     shot: Shot, film: Film, sampler: SamplerSettings, text: Text, conditions: list[Condition], log: Note
 ) -> Passes:
-    """For one shot, as `encode_shot` gave its film and conditions."""
+    """Returns the sampling passes for one shot, from the film and conditions that `encode_shot` gave."""
     if shot.edit is not None:
         return EditPasses(film, shot.edit, Job(sampler, text, conditions, film.latents), log)
     index, masks = (shot.redo.index, _held_ends(shot)) if shot.redo else (len(film.segments) - 1, film.masks)
@@ -145,7 +145,7 @@ class EditPasses(Passes):
 
 
 def _held_ends(shot: Shot) -> Masks:
-    """A redone clip keeps what it shares with its neighbours, and any soundtrack."""
+    """Returns the masks by which a redone clip keeps what it shares with its neighbours, and any soundtrack."""
     assert shot.redo is not None
     (head, tail), shape = shot.redo.held, shot.shape
     video, audio = (torch.zeros(1, 1, *size[2:]) for size in (shape.video_latent, shape.audio_latent))
@@ -163,7 +163,7 @@ def _masks(edit: Edit, number: int) -> Masks:
 
 
 def _seen_from(condition: Condition, edit: Edit, first: int) -> Condition | None:
-    """A guide at a frame of the source, cut to the window from frame `first`. None if it starts outside."""
+    """Moves and cuts a guide to the edit's window from source frame `first`, or None if it starts outside."""
     if condition.frame is None:
         return condition
     frame, video, audio = condition.frame - first, condition.video, condition.audio

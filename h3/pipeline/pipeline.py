@@ -357,11 +357,11 @@ class H3Pipeline:
         return run_batch(self.generate, self._components, _reporter(callback), shots, output, keywords)
 
     def load(self, path: AnyPath, *, callback: Callback | None = None) -> Clip:
-        """Opens a file from `Clip.save_latents`, to decode it or to work on it."""
+        """Opens a latents file from `Clip.save_latents` as a `Clip`, to decode it or to work on it."""
         return Clip(load_film(user_path(path)), self._components, _reporter(callback))
 
     def cancel(self) -> None:
-        """From any thread: the call that is under way raises `Cancelled`. Repeat that call to go on."""
+        """Stops the call under way, from any thread. That call raises `Cancelled`; repeat it to go on."""
         self._components.cancelled.set()
 
     def unload(self) -> None:

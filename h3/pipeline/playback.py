@@ -1,4 +1,4 @@
-"""A film as its viewer gets it: over any footage, trimmed, and with its colours matched."""
+"""Plays a film as its viewer gets it: over any footage, trimmed, and with its colours matched."""
 
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
@@ -27,7 +27,7 @@ _WHITE = 65_535
 
 
 def frames_kept(trim_to: float, seconds: Fraction, rate: Fraction) -> int:
-    """Of a result of this length and frame rate, which need not be made yet."""
+    """Returns how many frames a trim keeps of a result of this length and rate, which need not exist yet."""
     if not 0 < (frames := round(Fraction(trim_to) * rate)) <= max(1, round(seconds * rate)):
         raise H3Error(
             f"Cannot trim to {trim_to:g} s: the film lasts {float(seconds):.3f} s, in frames of "
@@ -37,7 +37,10 @@ def frames_kept(trim_to: float, seconds: Fraction, rate: Fraction) -> int:
 
 
 class Playback:
-    """Frames and seconds count in the result, which over footage has that video's size and rate."""
+    """A film as it is played or saved: over any footage, trimmed, and with its colours matched.
+
+    Frames and seconds count in the result, which over footage has that video's size and rate.
+    """
 
     def __init__(self, film: Film, trim_to: float | None = None, match_color: bool = False) -> None:
         self.film, self.footage, self.loops = film, film.footage, film.loops
@@ -70,11 +73,11 @@ class Playback:
 
     @cached_property
     def _exact_frames(self) -> int:
-        """Where a video's frame rate varies, `num_frames` is an estimate."""
+        """The result's exact frame count. Where a video's frame rate varies, `num_frames` is an estimate."""
         return self.num_frames if self.footage is None else self.footage.exact_count(self.film.frames)
 
     def span(self, start: int, stop: int | None) -> tuple[int, int | None]:
-        """A range of frames that may count from the end, as one that does not. None is to the end."""
+        """Checks a range of frames, and resolves numbers that count from the end. A None `stop` is the end."""
         if (start, stop) == (0, None):
             return start, stop
         total = self._exact_frames
@@ -88,7 +91,7 @@ class Playback:
         return start, stop
 
     def match_colours(self, decode: DecodeWindow, note: Note) -> list[Grade | None]:
-        """Measures the joins, once, if that was asked for."""
+        """Returns each segment's colour correction, measuring the joins once if matching was asked for."""
         if self._grades is None:
             self._grades = chain_grades(decode, self.film, note)
         return self._grades
@@ -96,7 +99,7 @@ class Playback:
     def source(
         self, decode: DecodeWindow, note: Note, bits: int = 8, watch: Callable[[Pixels], None] | None = None
     ) -> FramesFrom:
-        """The film's own frames, which `watch` sees in 8 bits."""
+        """Returns a function that decodes the film's own frames from any start. `watch` sees them in 8 bits."""
 
         def frames_from(first: int) -> Iterator[Pixels]:
             for frame in self._decoded(decode, note, first):
@@ -134,7 +137,7 @@ class Playback:
         note: Note = no_notes,
         progress: Progress = no_progress,
     ) -> Tensor:
-        """A range as [frames, height, width, 3] in 0 to 1 on the CPU, if that fits in memory."""
+        """Decodes a range of frames as [frames, height, width, 3] in 0 to 1 on the CPU, if RAM allows."""
         start, stop = self.span(start, stop)
         count, (width, height) = (stop or self._exact_frames) - start, self.size
         each, free = height * width * 3 * torch.float32.itemsize, free_bytes(torch.device("cpu"))
@@ -155,7 +158,7 @@ class Playback:
         return images
 
     def sound(self, film_sound: Tensor) -> Tensor:
-        """The result's sound as [2, samples] at 32 kHz, given the film's own."""
+        """Returns the final sound as [2, samples] at 32 kHz: the film's, trimmed and mixed with footage."""
         samples = round(self.seconds * SAMPLE_RATE)
         if self.footage is None:
             return film_sound[:, :samples]

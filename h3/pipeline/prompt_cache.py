@@ -1,4 +1,4 @@
-"""Encoded prompts, cached so that a repeated one never runs the 32B encoder."""
+"""Caches encoded prompts, so that a repeated prompt never runs the 32B encoder."""
 
 from collections.abc import Callable
 
@@ -11,7 +11,10 @@ from .store import Store
 def cached_text(
     store: Store | None, encoder: str | None, shown: object, encode: Callable[[], Text], note: Note
 ) -> Text:
-    """`encode()`, cached by `encoder` (a digest of its weights and precision) and `shown` (its input)."""
+    """Returns an encoded prompt from the store, or else runs `encode` and stores the result.
+
+    The key is `encoder`, a digest of its weights and precision, with `shown`, its input.
+    """
     if store is None:
         return encode()
     key = text_key(encoder, shown)
@@ -23,7 +26,7 @@ def cached_text(
 
 
 def text_key(encoder: str | None, shown: object) -> str | None:
-    """This names the result in the store. It is None where the encoder or its input cannot be identified."""
+    """Returns an encoded prompt's key in the store, or None if the encoder or its input has no identity."""
     if encoder is None:
         return None
     try:

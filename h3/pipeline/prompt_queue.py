@@ -1,4 +1,4 @@
-"""Prompts that wait for each other, so that one read of the text encoder serves as many as fit in memory."""
+"""Queues prompts, so that one read of the text encoder serves as many as fit in memory."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -26,10 +26,10 @@ Guard = Callable[[], AbstractContextManager[object]]
 
 class GroupEncoder(Protocol[Given]):
     def fits(self, group: Sequence[Given]) -> bool:
-        """This tells whether there is the memory to encode these together."""
+        """Says whether there is the memory to encode this group of prompts together."""
 
     def encode(self, group: Sequence[Given], progress: Progress, is_last: bool) -> list[Text]:
-        """This gives each one's result. Unless `is_last`, the weights will soon be needed again."""
+        """Encodes a group of prompts, in order. Unless `is_last`, the weights will soon be needed again."""
 
 
 class _Taker(NamedTuple):
@@ -45,7 +45,7 @@ class _Waiting(Generic[Tokens]):
 
 
 class PromptQueue(Generic[Tokens]):
-    """This hands each prompt's result to whoever added it: at once if the store has it, else with its group.
+    """A queue that encodes prompts in groups, and hands back each result: at once if the store has it.
 
     `identity` is a digest of the encoder's weights and precision. Call `finish` after the last `add`.
     """
@@ -62,7 +62,7 @@ class PromptQueue(Generic[Tokens]):
         self._stopped_by: Exception | None = None
 
     def __len__(self) -> int:
-        """This counts the results that are still owed."""
+        """Counts the results that the queue of prompts still owes."""
         return sum(len(prompt.takers) for prompt in self._waiting)
 
     def add(
@@ -94,7 +94,7 @@ class PromptQueue(Generic[Tokens]):
             self._waiting = []
 
     def _encode(self, group: Sequence[_Waiting[Tokens]], is_last: bool) -> None:
-        """A group that fails is halved, until it fits in memory or the prompt at fault is alone."""
+        """Encodes a group of prompts, halving it on failure until it fits or the prompt at fault is alone."""
         texts = self._attempt(group, is_last)
         if texts is not None:
             for prompt, text in zip(group, texts, strict=True):
@@ -120,7 +120,7 @@ class PromptQueue(Generic[Tokens]):
             return None
 
     def _advance(self, done: int, total: int) -> None:
-        """Whatever the progress callback raises is a cancel, and no prompt's fault."""
+        """Reports progress. Whatever the progress callback raises counts as a cancel, and no prompt's fault."""
         try:
             self._progress(done, total)
         except Exception as error:
@@ -136,7 +136,7 @@ def fit_together(
     room: int,
     copies: int = 1,
 ) -> bool:
-    """Whether the group's work fits in `room` bytes of the device, and so many `copies` of it all in RAM."""
+    """Says whether encoding a group of prompts fits in `room` bytes of the device, and its `copies` in RAM."""
     ram = min(_MOST_RAM, max(_LEAST_RAM, free_bytes(torch.device("cpu")) // 2))
     waiting = sum(encoder.waiting_bytes(shown, dtype) for shown in group)
     return copies * waiting <= ram and encoder.group_bytes(group, device, dtype) <= room

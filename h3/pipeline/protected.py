@@ -1,4 +1,4 @@
-"""Keeping a result from replacing a model's files, or those that it was made from."""
+"""Keeps an output from replacing a model's files, or the files that it was made from."""
 
 import os
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ _MODEL_SUFFIXES = (*WEIGHT_SUFFIXES, ".json", ".txt", ".jinja")  # weights, conf
 
 
 def input_files(film: Film, given: object) -> Iterator[Path]:
-    """The video that the film lies over, and the paths in any nest of a caller's arguments."""
+    """Yields a render's input files: the paths nested in a caller's arguments, and any video under the film."""
     stored = film.footage and film.footage.video.stored
     return _paths_in([given, stored.file.path if stored else None])
 
@@ -35,7 +35,10 @@ def _paths_in(given: object) -> Iterator[Path]:
 
 
 def check_no_model_file(output: Path, folder: CheckpointFolder) -> None:
-    """Weights are told by their content, so that no link or other spelling of the path hides them."""
+    """Refuses an output that would overwrite a model's file, or be read as a shard of a model.
+
+    Weights are told by their content, so that no link or other spelling of the path hides them.
+    """
     if not output.exists():
         if output.suffix.lower() == ".safetensors" and (output.parent / "config.json").exists():
             raise H3Error(f"{output} would be read as a shard of the model beside it. Choose another folder.")
@@ -59,7 +62,7 @@ def _holds_tensors(path: Path) -> bool:
 
 
 def _serves(path: Path, folder: CheckpointFolder) -> bool:
-    """Whether it is a config, a tokenizer's file or unreadable weights, in a place that the pipeline reads."""
+    """Says whether a file is a config, a tokenizer's file or unreadable weights, where the pipeline reads."""
     picked = folder.picked.values()
     places = [folder.root, folder.root.absolute().parent / HOST_TOKENIZER, *folder.embedding_folders, *picked]
     places += [part.parent / name for part in picked for name in ("config.json", "tokenizer", OWN_TOKENIZER)]

@@ -1,4 +1,4 @@
-"""A whole film enlarged and sampled again, with our own networks."""
+"""Enlarges a whole film and samples it again, with our own networks."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -16,7 +16,7 @@ from .vaes import frame_encoder, sound_encoder, window_decoder
 
 
 def refine_film(context: Context, render: Render, film: Film, clips: Sequence[Refined]) -> Film:
-    """Each network does its work for all the clips before the next one is loaded."""
+    """Enlarges a film and samples each clip again. Each network serves all the clips before the next loads."""
     canvas = render.shot.shape.canvas
     if canvas != film.canvas or any(clip.shot.encodes_pictures for clip in clips):
         render.video_vae.config.check_encoder()

@@ -1,4 +1,4 @@
-"""A finished film on a larger canvas, ready for the end of its schedule to be sampled again."""
+"""Puts a finished film on a larger canvas, ready for the end of its schedule to be sampled again."""
 
 from dataclasses import replace
 from itertools import count
@@ -20,7 +20,7 @@ from .passes import Take
 
 
 def refining_take(film: Film, index: int, prompt: str, text: Text, conditions: list[Condition]) -> Take:
-    """A clip's second pass. Its sound is held, and it goes on from the clip before as that is refined."""
+    """Returns the take for a clip's second pass. Its sound is held, and it follows the refined clip before."""
     segment = film.segments[index]
     masks = Masks.holding_sound(segment.latents)
     return Take(index, prompt, text, conditions, masks, awaits_ending=index > 0 and segment.continues)
@@ -34,7 +34,7 @@ def enlarge_film(
     progress: Progress,
     last: Tensor | None = None,
 ) -> Film:
-    """With one clip's pixels in memory at a time. `last` stands in for the last clip's video latent."""
+    """Enlarges a film's latents to a canvas, a clip at a time. `last` replaces the last clip's video latent."""
     done, total = count(1), sum(segment.overlap for segment in film.segments) + film.frames
     segments, videos = [], [segment.latents.video for segment in film.segments]
     videos[-1] = videos[-1] if last is None else last

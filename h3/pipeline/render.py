@@ -23,7 +23,7 @@ from .speed import Speed
 
 
 class Sampling(NamedTuple):
-    """As the caller gave it. The model settles the rest."""
+    """The sampling options as the caller gave them. The model settles the rest."""
 
     steps: int | None
     seed: int
@@ -54,7 +54,7 @@ def check_render(
     sampling: Sampling,
     allow_hybrid: bool,
 ) -> Render:
-    """Opens the parts that the shot needs, and loads none of them."""
+    """Opens and checks the model's parts that a shot needs, loading none, and returns the render to make."""
     dit = components.dit(has_references=bool(shot.references))
     doubts = check_partition(dit.partition, bool(shot.references), allow_hybrid)
     loras, vaes = components.loras(dit), (components.video_vae(), components.audio_vae())
@@ -81,7 +81,7 @@ def make(context: Context, render: Render) -> Film:
 
 
 def denoise(context: Context, render: Render, text: Text, conditions: list[Condition], film: Film) -> Film:
-    """Picture and sound together: in one pass, or in one for each window of an edit."""
+    """Denoises a render's picture and sound together: in one pass, or in one for each window of an edit."""
     passes = passes_for(render.shot, film, render.sampler, text, conditions, context.log)
     return run_passes(context, render, passes)
 

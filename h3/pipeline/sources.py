@@ -1,4 +1,4 @@
-"""What the Python API takes as the film or the video to work on."""
+"""Reads what the Python API is given as the film or the video to work on."""
 
 import os
 
@@ -16,7 +16,7 @@ from .latent_file import load_film
 
 
 def read_previous(given: Clip | MediaInput, overlap: int, keep: bool, cut: bool) -> Previous:
-    """What a shot is to extend: a clip, a latents file or a video."""
+    """Reads what a shot is to extend: a clip, a latents file or a video."""
     overlap = whole("overlap", overlap)
     if (film := _film_in(given)) is not None:
         return previous_film(film, overlap, keep, cut)
@@ -29,7 +29,7 @@ def read_previous(given: Clip | MediaInput, overlap: int, keep: bool, cut: bool)
 
 
 def read_source(given: Clip | MediaInput) -> Source:
-    """What a shot is to edit: a clip, a latents file or a video."""
+    """Reads what a shot is to edit: a clip, a latents file or a video."""
     if (film := _film_in(given)) is not None:
         return film_source(film)
     if not isinstance(video := to_media(given, NAME), Video):
@@ -38,7 +38,7 @@ def read_source(given: Clip | MediaInput) -> Source:
 
 
 def read_film(given: object, work: str) -> Film:
-    """A clip or a latents file, for work that a video will not do for."""
+    """Reads the film in a `Clip` or a latents file, for work that a video will not do for."""
     if (film := _film_in(given)) is None:
         raise H3Error(
             f"{_name(given, f'The film to {work}')} is not a latents file or a Clip. Give a file from "

@@ -1,4 +1,4 @@
-"""Noticing that a card has overflowed into RAM.
+"""Notices that a card's memory has overflowed into RAM.
 
 Under Windows the driver does that in place of an error, and a step then takes many times as long.
 """
@@ -20,7 +20,7 @@ _FULL_BYTES = 256 << 20  # the driver starts to spill before the card's last byt
 
 
 class Spill(Exception):
-    """A rank's card is full. `excess` is how many bytes should leave this rank's."""
+    """The signal that some rank's card is full. `excess` is how many bytes should leave this rank's card."""
 
     def __init__(self, excess: int) -> None:
         super().__init__(excess)
@@ -28,12 +28,12 @@ class Spill(Exception):
 
 
 def can_spill(device: torch.device) -> bool:
-    """Whether the driver is Windows', as it is under WSL too. Elsewhere a full card raises an error."""
+    """Says whether a full card would spill into RAM, as under Windows and WSL. Elsewhere it raises an error."""
     return device.type == "cuda" and (sys.platform == "win32" or "microsoft" in platform.release().lower())
 
 
 def excess_bytes(device: torch.device) -> int:
-    """How much should leave a full card, to give it the usual spare memory again. Otherwise 0."""
+    """Returns the bytes that should leave a full card to restore its spare memory, or 0 if it is not full."""
     if (free := free_bytes(device)) >= _FULL_BYTES:
         return 0
     card = nvml.card_memory(device)
@@ -43,7 +43,7 @@ def excess_bytes(device: torch.device) -> int:
 
 
 def watching_spills(runtime: Runtime, device: torch.device, ranks: Ranks, can_yield: bool) -> Runtime:
-    """The runtime, which raises `Spill` on all ranks after any block that leaves a card full.
+    """Returns the runtime with a check that raises `Spill` on all ranks after a block leaves a card full.
 
     Without `can_yield` this rank has nothing left to move, so its own card is not looked at.
     """

@@ -1,4 +1,4 @@
-"""A folder of tensors by key, bounded in size. Whatever goes wrong in it costs only its content."""
+"""The store: a folder of tensors by key, bounded in size. Whatever goes wrong in it costs only its content."""
 
 import os
 import re
@@ -76,7 +76,7 @@ class Store:
 
 
 def state_folder(named: AnyPath | None) -> Path:
-    """Where the store is outside ComfyUI: by default, in the system's folder for caches."""
+    """Returns the store's folder outside ComfyUI: by default, in the system's folder for caches."""
     if named := named or os.environ.get(STATE_DIR_VARIABLE):
         return user_path(named)
     variable, usual = {

@@ -1,4 +1,4 @@
-"""A film's segments as one run of latents, from which windows are taken, and into which they are put back."""
+"""Treats a film's segments as one run of latents, from which an edit takes windows and puts them back."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,10 +16,11 @@ _INDICES = latent_at, sound_latent_at
 
 
 class Timeline:
-    """Windows count from `origin`, a frame of the first segment's latents. In a film that loops, they wrap.
+    """A film's segments as one run of latents, to take windows out of and put them back into.
 
-    Lengths and overlaps are 17k+5, so all segments' groups of frames line up, unless a cut lies between
-    them: give it one scene. Their sound is up to 8 ms off.
+    Windows count from `origin`, a frame of the first segment's latents. In a film that loops, they wrap.
+    Lengths and overlaps are 17k+5, so all segments' groups of frames line up, unless a cut lies between them:
+    give it one scene. Their sound is up to 8 ms off.
     """
 
     def __init__(self, film: Film, origin: int = 0) -> None:
@@ -28,21 +29,21 @@ class Timeline:
         self._begins = [lead + at - each.overlap for at, each in zip(film.starts, film.segments, strict=True)]
 
     def take(self, first: int, shape: ClipShape) -> Latents:
-        """Where segments overlap, this gives the one that is shown."""
+        """Copies out the latents of the window at frame `first`. Where segments overlap, the shown one wins."""
         window = Latents.empty(shape)
         for stream, axis in enumerate(_AXES):
             self._take(window[stream], stream, axis, first)
         return window
 
     def sound(self) -> Tensor:
-        """All of the sound's latents, with no joins."""
+        """Returns all of the film's sound latents as one tensor, with no joins."""
         last = self.film.latents.audio
         whole = torch.zeros(*last.shape[:-1], sound_latent_at(self._begins[-1]) + last.shape[-1])
         self._take(whole, 1, _AXES[1], 0)
         return whole
 
     def put(self, first: int, window: Latents, masks: Masks) -> None:
-        """Writes what the masks made into each segment that holds it. The given film is not changed."""
+        """Writes what a window's masks made into each segment that holds it. The given film is not changed."""
         segments = list(self.film.segments)
         for stream, (axis, mask) in enumerate(zip(_AXES, masks, strict=True)):
             made = window[stream].to("cpu", torch.float32)
@@ -65,7 +66,7 @@ class Timeline:
             window.index_copy_(axis, theirs, latent.index_select(axis, own))
 
     def _matches(self, stream: int, first: int, is_wanted: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
-        """For each segment that has wanted latents of the window: their places in it, and in the window."""
+        """Yields each segment that has wanted latents of a window, with their indices in each of the two."""
         index = _INDICES[stream]
         wanted = is_wanted.nonzero()[:, 0]
         places = wanted + index(self._origin) + index(first)  # rounded apart, so all windows share a grid

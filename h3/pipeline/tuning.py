@@ -1,4 +1,4 @@
-"""Finding the fastest chunking for a card, by timing the equal blocks of the user's own first step.
+"""Finds the fastest chunking for a card, by timing the equal blocks of the user's own first step.
 
 A wider chunking is used only after one block has given the same bits with it as with the usual one. So the
 result never depends on the choice, and a render can resume under another.
@@ -39,7 +39,7 @@ def can_tune(device: torch.device) -> bool:
 
 
 def timed(run: RunBlock, stream: Stream, chunking: Chunking) -> tuple[Stream, Seconds]:
-    """Runs a block between two of the card's own events, so that the card never stands idle for the clock."""
+    """Runs and times a block between two CUDA events, so that the card never stands idle for the clock."""
     start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     start.record()
     stream = run(stream, chunking)
@@ -59,7 +59,7 @@ def block_work(
     merge: bool,
     hints: Sequence[Hint | None],
 ) -> str | None:
-    """A digest of what decides a block's kernels: its formats, LoRAs and hint. None if the blocks differ."""
+    """Returns a digest of what decides a block's kernels (formats, LoRAs, hint), or None if blocks differ."""
     digests = set()
     for block in range(config.depth):
         layers = [f"blocks.{block}.{matrix}" for matrix in config.block.matrices]
@@ -71,7 +71,7 @@ def block_work(
 
 
 class _Turn(NamedTuple):
-    """What to do with the next block: time a chunking, or else check its bits, which also warms it up."""
+    """The tuner's plan for the next block: time a chunking, or else check its bits, which also warms it up."""
 
     chunking: Chunking
     is_timed: bool
@@ -106,7 +106,7 @@ class Tuner:
         return None if self._race is None else f"{self._race.best} ({self._race.verdict})"
 
     def tuned(self, runtime: Runtime, room: int, work: str | None, attention: str) -> Runtime:
-        """The runtime with tuned blocks.
+        """Returns the runtime with blocks that try the chunkings and then keep to the fastest.
 
         `room` is the working memory that they may take, `work` their `block_work`, and `attention` its name.
         """
@@ -127,7 +127,7 @@ class Tuner:
         return replace(runtime, blocks=blocks)
 
     def narrow(self) -> bool:
-        """Gives up the last block's chunking and any wider, after a spill. False if it was the usual one."""
+        """Gives up the last block's chunking and any wider, after a spill. Returns False for the usual one."""
         race = self._race
         if race is None or race.last is None or race.last == race.chunkings[0]:
             return False
@@ -201,7 +201,7 @@ class Tuner:
         return stream
 
     def _finish(self, race: _Race) -> None:
-        """Picks the quickest of those that were timed, if any were, and remembers it."""
+        """Picks the quickest of the chunkings that were timed, if any were, and remembers it."""
         quickest = {chunking: min(seconds() for seconds in times) for chunking, times in race.times.items()}
         race.times.clear()
         if not quickest:
@@ -229,7 +229,7 @@ class Tuner:
 
 
 def _try(run: RunBlock, stream: Stream, chunking: Chunking) -> Tensor | None:
-    """Gives the `_row_sums` of the block's result, or None if the chunking does not fit after all."""
+    """Tries a chunking on a block, and returns the result's `_row_sums`, or None if memory runs out."""
     try:
         return _row_sums(run(stream, chunking))
     except Exception as error:
@@ -239,7 +239,7 @@ def _try(run: RunBlock, stream: Stream, chunking: Chunking) -> Tensor | None:
 
 
 def _row_sums(stream: Stream) -> Tensor:
-    """A checksum of each row's bits, which spares keeping a second result to compare with."""
+    """Returns a checksum of each row's bits, which spares keeping a second result to compare with."""
     return torch.cat([part.view(torch.int32).sum(dim=1, dtype=torch.int32) for part in stream]).cpu()
 
 

@@ -1,4 +1,4 @@
-"""Which seeds of a request were left half sampled. On the canvas, a seed changes by itself after each run."""
+"""Remembers which seeds of a request were left half sampled, as ComfyUI changes a seed after each run."""
 
 import torch
 
@@ -10,7 +10,7 @@ _MOST_SEEDS = 8
 
 
 class Unfinished:
-    """One render's entry in the store: written with its first saved step, and removed when it ends."""
+    """The store's marker of an unfinished render: written with its first saved step, and removed at its end."""
 
     def __init__(self, store: Store, seed: int, note: Note) -> None:
         self._store, self._seed, self._note = store, seed, note
@@ -18,7 +18,10 @@ class Unfinished:
         self._seeds: list[int] = []
 
     def begin(self, *request: object) -> None:
-        """Takes all that decides a job but its seed. A render's first job stands for the whole."""
+        """Looks up a request, given without its seed, and notes if it was left unfinished with another seed.
+
+        A render's first job stands for the whole.
+        """
         if self._key is not None:
             return
         self._key = digest("unfinished", request)

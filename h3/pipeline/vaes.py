@@ -1,4 +1,4 @@
-"""Our own VAEs as the functions that encoding and decoding take. Each half loads at its first use."""
+"""Wraps our own VAEs as the functions that encoding and decoding take. Each half loads at its first use."""
 
 from collections.abc import Callable, Iterator
 from functools import cache, partial
@@ -75,7 +75,7 @@ def sound_decoder(context: Context, part: AudioVaePart) -> DecodeSound:
 
 
 def _loader(context: Context, part: VideoVaePart | AudioVaePart, without: Half) -> Callable[[int], Any]:
-    """Gives the network, on the device, for work that takes so many bytes."""
+    """Returns a function that gives the VAE on the device, with room for work that takes so many bytes."""
 
     def load() -> Any:
         release_memory(context.device)

@@ -1,4 +1,4 @@
-"""Finding every fault of a list before any weights load."""
+"""Finds every fault in a batch's list of shots before any weights load."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,7 +25,7 @@ from .session import Session, stand_in
 
 
 def check_list(session: Session, rows: Sequence[ListedShot], shared: Mapping[str, Any]) -> list[Item]:
-    """The list's clips with their identities, or one refusal that has all the faults."""
+    """Checks every row of a batch, and returns its clips with their digests, or raises all faults at once."""
     items: list[Item] = []
     faults = [(row, fault) for row in rows for fault in row.faults]
     for number, row in enumerate(rows, start=1):
@@ -73,7 +73,7 @@ def _identify(session: Session, item: Item, is_last: bool, context: Context, ren
 
 
 def _identify_film(items: Sequence[Item]) -> None:
-    """One file holds them all. A row that repeats an earlier one is still a clip of its own."""
+    """Gives all of a film's clips one file key, and numbers repeated rows so that each is a clip of its own."""
     film_key, seen = digest([item.file_key for item in items]), Counter[str]()
     for item in items:
         item.file_key, item.repeat = film_key, seen[item.key]

@@ -1,4 +1,4 @@
-"""One picture of a row's clips, to choose a seed by: a strip of frames for each."""
+"""Draws the contact sheet by which to choose a seed: one picture, with a strip of frames for each clip."""
 
 from collections.abc import Mapping
 from contextlib import closing
@@ -19,7 +19,7 @@ _GROUND, _INK = "#181818", "#f0f0f0"
 
 
 def write_contact_sheet(path: Path, clips: Mapping[int, Path]) -> None:
-    """`clips` are videos or stills of one shape, by their seeds."""
+    """Writes a PNG contact sheet of `clips`, which are videos or stills of one shape, keyed by seed."""
     strips = {seed: _strip(clip) for seed, clip in clips.items()}
     first = next(iter(strips.values()))
     across = min(_STILLS_ACROSS, len(strips)) if len(first) == 1 else 1
@@ -36,7 +36,7 @@ def write_contact_sheet(path: Path, clips: Mapping[int, Path]) -> None:
 
 
 def _strip(path: Path) -> list[Image.Image]:
-    """From the first frame to the last. They are read from the file, which spares the decoder."""
+    """Returns thumbnails from a clip's first frame to its last, read from its file to spare the VAE."""
     media = read_media(path, path.name)
     if isinstance(media, Picture):
         return [_scaled(media)]

@@ -1,4 +1,4 @@
-"""A batch's last stage: its clips or its film, the contact sheets, and the table of results."""
+"""Runs a batch's last stage, which writes its clips or film, the contact sheets and the table of results."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -37,7 +37,7 @@ def write_film(session: Session, items: Sequence[Item]) -> None:
 
 
 def note_health(session: Session, items: Sequence[Item]) -> None:
-    """From the record, so that a file keeps its warnings in the runs that leave it as it is."""
+    """Adds each file's health warnings to its notes, from the record, so that unchanged files keep theirs."""
     for item in items[-1:] if session.target.is_film else items:
         for warning in session.ledger.warnings(item.output, item.key_of(item.output)):
             item.notes.append(line := f"Warning: {warning}")
@@ -46,7 +46,10 @@ def note_health(session: Session, items: Sequence[Item]) -> None:
 
 
 def write_overviews(session: Session, items: Sequence[Item]) -> list[Path]:
-    """Gives their paths. No clip depends on them, so one that cannot be written is only a warning."""
+    """Writes a batch's contact sheets and table of results, and returns their paths.
+
+    No clip depends on them, so a failed write is only a warning.
+    """
     paths, writes = [], []
     for sheet, group in groupby(items, lambda item: item.sheet):
         shown = [item for item in group if item.has_picture and not item.error]

@@ -21,13 +21,13 @@ _CHUNK_BYTES = 1 << 20
 
 
 class Identities:
-    """Media count by their content, so a file may move or be saved again unchanged."""
+    """A maker of digests for a batch's clips. Media count by content, so a file may move or be saved again."""
 
     def __init__(self) -> None:
         self._files: dict[tuple[Path, str], str] = {}
 
     def request(self, context: Context, render: Render, keywords: Mapping[str, Any]) -> str:
-        """Of the prompt and the media, as they are to be encoded."""
+        """Returns a digest of a row's prompt and media, as they are to be encoded."""
         shot, encoder = render.shot, render.text_encoder
         media = [self._of(keywords.get(name, ())) for name in MEDIA_KEYWORDS]
         sizes = [reference.size.value for reference in shot.references]
@@ -37,7 +37,10 @@ class Identities:
         return digest(text, shape, media, sizes, shot.fit.value if shot.media else None)
 
     def latents(self, context: Context, render: Render, keywords: Mapping[str, Any]) -> str:
-        """Of a film's clip, this leaves out the clip before, but has its own part of the soundtrack."""
+        """Returns a digest of what decides a clip's latents.
+
+        In a film, it leaves out the clip before, but has the clip's own part of the soundtrack.
+        """
         shot, sound = render.shot, None
         if shot.soundtrack is not None:
             sound = self._of(shot.soundtrack.during(shot.first_new_frame - shot.overlap, shot.shape.frames))
@@ -73,7 +76,7 @@ class Identities:
 
 
 def decoding_identity(render: Render, delivery: object) -> str:
-    """What decides a file besides its latents."""
+    """Returns a digest of what decides an output file besides its latents: VAEs, delivery and soundtrack."""
     return digest(_vaes(render), delivery, render.shot.soundtrack and render.shot.soundtrack.source)
 
 

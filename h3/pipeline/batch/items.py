@@ -1,4 +1,4 @@
-"""The clips that a list asks for, each with its keywords and its file."""
+"""The clips that a batch's list asks for, each with its keywords and its file."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -33,7 +33,7 @@ class BatchClip(NamedTuple):
 
 @dataclass(frozen=True)
 class Target:
-    """Where a batch goes."""
+    """The destination of a batch: a folder of clips, or one film's file."""
 
     path: Path
     is_film: bool
@@ -63,7 +63,7 @@ class Target:
 
 @dataclass(eq=False)
 class Item:
-    """One clip, and all that the stages have learned of it. It holds no media and no latents."""
+    """One clip of a batch, and all that the stages have learned of it. It holds no media and no latents."""
 
     row: ListedShot
     keywords: dict[str, Any]  # of `generate`
@@ -91,7 +91,7 @@ class Item:
         return digest(self.key, self.repeat)[:32]
 
     def key_of(self, path: Path) -> str:
-        """Of its output, or of its latents file."""
+        """Returns the digest under which the ledger records this clip's output file or its latents file."""
         return digest(self.file_key, path == self.latents)
 
     def result(self) -> BatchClip:
@@ -101,7 +101,7 @@ class Item:
 
 
 def items_of(row: ListedShot, number: int, shared: Mapping[str, Any], target: Target) -> Iterator[Item]:
-    """One for each of the row's seeds."""
+    """Yields the clips that one row of a batch asks for, one for each of the row's seeds."""
     keywords = row.over(shared)
     if not keywords.keys() & {"prompt", "prompt_file"}:
         raise H3Error(NO_PROMPT)

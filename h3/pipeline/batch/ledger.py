@@ -1,4 +1,4 @@
-"""What batches have made in a folder, so that none makes it again, or replaces what is not its own.
+"""Records what batches have made in a folder, so that none makes it again or replaces another's files.
 
 `docs/batches.md` describes the record.
 """
@@ -27,7 +27,7 @@ _KEY = re.compile(r"[0-9a-f]{32}")  # it names a file, and the record may come f
 
 
 class Take(NamedTuple):
-    """A sampled clip. A continuation fits after any take whose `end` is its `after`."""
+    """The record of a batch's sampled clip. A continuation fits after any take whose `end` is its `after`."""
 
     key: str  # all that its row asked for
     after: str = ""
@@ -44,7 +44,10 @@ class _Written(NamedTuple):
 
 
 class Ledger:
-    """Of one list or film, the `owner`, in a folder that others may share. Reading it changes nothing."""
+    """The record of the files and latents that one list or film, the `owner`, has made in a folder.
+
+    Other batches may share the folder. Reading the record changes nothing.
+    """
 
     def __init__(self, folder: Path, owner: str) -> None:
         self._folder, self._owner = folder, owner
@@ -59,7 +62,7 @@ class Ledger:
 
     @contextmanager
     def writing(self, other_folder: Path | None) -> Iterator[None]:
-        """Keeps other batches out of the folder, and leaves no scratch behind."""
+        """Locks the folder against other batches while this batch writes, and then removes its scratch."""
         lock = FileLock(self._path.with_name("lock"), timeout=0)
         try:
             for folder in filter(None, (self._path.parent, other_folder)):
@@ -97,15 +100,15 @@ class Ledger:
         raise H3Error(f"{path} would be replaced, and {whose}. Move it, or name another output.")
 
     def write(self, path: Path, key: str, write: Callable[[Path], Sequence[str] | None]) -> None:
-        """`write` makes a draft, and may give warnings on it.
+        """Writes an output file and records it. The `write` callback makes a draft, and may return warnings.
 
-        The draft is on record before it has its name, so a kill leaves no stranger.
+        The draft is on record before it has its name, so a kill leaves no unknown file.
         """
         warnings = write(draft := self.scratch / path.name)
         self._place(draft, path, key, tuple(warnings or ()))
 
     def rename(self, wanted: Mapping[Path, str]) -> None:
-        """Gives files that are still wanted their new names, as after a row was put in above them."""
+        """Renames output files that are still wanted under a new name, as after a row was put in above them."""
         missing = {key: path for path, key in wanted.items() if not self.is_current(path, key)}
         moving: dict[str, tuple[Path, tuple[str, ...]]] = {}
         for entry in self._files:
@@ -119,7 +122,7 @@ class Ledger:
                 self._place(draft, missing[key], key, warnings)
 
     def others(self, wanted: Collection[Path]) -> list[str]:
-        """The names of this list's files that no row wants any more."""
+        """Returns the names of this list's output files that no row wants any more."""
         own = (entry for entry in self._files if entry.owner == self._owner)
         names = (entry.name for entry in own if self._entry(self._folder / entry.name) == entry)
         return sorted(set(names) - set(map(self._name, wanted)))
@@ -141,7 +144,7 @@ class Ledger:
         self._save()
 
     def keep_only(self, keys: Collection[str]) -> None:
-        """Lets go of the list's other takes, unless another list uses them."""
+        """Deletes the list's kept latents other than those of `keys`, unless another list uses them."""
         self._lists[self._owner] = sorted(keys)
         for key in self._takes.keys() - {key for keys in self._lists.values() for key in keys}:
             with suppress(OSError):
@@ -167,7 +170,7 @@ class Ledger:
                 shutil.copyfileobj(source, target)
 
     def _entry(self, path: Path) -> _Written | None:
-        """The record of the file as it is now."""
+        """Returns the ledger's entry that matches a file's name and present content, or None."""
         name = self._name(path)
         entries = [entry for entry in self._files if entry.name == name]
         content = _content(path) if entries else None

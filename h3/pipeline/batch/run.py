@@ -1,4 +1,4 @@
-"""A batch, from top to bottom."""
+"""Runs a batch from top to bottom: it checks the rows, then encodes, denoises and decodes them."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -30,7 +30,7 @@ def run_batch(
     output: AnyPath,
     keywords: Mapping[str, Any],
 ) -> list[BatchClip]:
-    """`H3Pipeline.batch` says what each means."""
+    """Makes a list of shots into a folder of clips or a film. `H3Pipeline.batch` describes the arguments."""
     shared = _shared(keywords)
     latents = user_path(shared.pop("save_latents")) if "save_latents" in shared else None
     target = Target.of(user_path(output), title_of(shots), shared.pop("format", None), latents)

@@ -1,4 +1,4 @@
-"""A batch's long stages: encoding all its prompts, then all its media, and then denoising all its clips.
+"""Runs a batch's long stages: encodes all its prompts, then all its media, and then denoises all its clips.
 
 What lies between them waits on disk, so no network has to make way for another, and memory stays flat.
 """
@@ -33,7 +33,7 @@ _Encode = Callable[[Item, Context, Render], object]
 
 
 class Sampler:
-    """Samples those of the `items` whose latents are not kept. In a film they come in playing order."""
+    """A batch's sampler, for the `items` whose latents are not kept. In a film they come in playing order."""
 
     def __init__(self, session: Session, items: Sequence[Item]) -> None:
         self._session, self._ledger, self._items = session, session.ledger, items
@@ -87,7 +87,7 @@ class Sampler:
         return take
 
     def _old_end(self, item: Item, following: Item) -> Take | None:
-        """The take that the next clip goes on from. If this one ends alike, that need not be made again."""
+        """Finds the old take that the next clip goes on from. Keeping its end spares remaking the next clip."""
         can_hold = "last_frame" not in item.keywords and item.overlap + following.overlap < item.frames
         if not (can_hold and following.overlap and (next_take := self._ledger.take(following.take_key))):
             return None
@@ -105,7 +105,7 @@ class Sampler:
         self._session.log(f"{work} clip {number} of {len(among)} ({item.row.location}).")
 
     def _prepare(self, items: Collection[Item], encode: _Encode, work: str) -> None:
-        """Leaves the result in the store, where the same call will find it."""
+        """Runs an encoding step for each item, leaving the result in the store for the same call to find."""
 
         def make(item: Item, context: Context, render: Render) -> Film:
             if item in wanted and item.error is None:
@@ -119,7 +119,7 @@ class Sampler:
             self._run(lambda item, previous: self._session.call(item, partial(make, item), previous))
 
     def _read_prompts(self) -> None:
-        """The rows wait in a queue, so that many share one read of the text encoder."""
+        """Encodes the new clips' prompts through a queue, so that many share one read of the text encoder."""
         session, components = self._session, self._session.components
         queued: set[str] = set()
 
@@ -173,7 +173,7 @@ class Sampler:
         return film_with(shot, latents, settings)
 
     def _with_held_end(self, item: Item, context: Context, render: Render) -> tuple[Render, int]:
-        """As a redo of the old take, of which only the end is used."""
+        """Turns a render into a redo of the old take that keeps its end. Also returns the clip's index."""
         (old, frames), shot = self._held[item], render.shot
         *before, own = stand_in(context, render).segments
         old_segment = replace(own, latents=self._ledger.load(old).latents)
@@ -184,7 +184,7 @@ class Sampler:
 
 
 def from_take(session: Session, item: Item, context: Context, render: Render) -> Film:
-    """A `Make` that gives the kept latents."""
+    """Returns the film with a clip's kept latents in place of sampling them. It serves as a `Make`."""
     check_unchanged(session, item, context, render)
     if (take := session.ledger.take(item.take_key)) is None:
         raise H3Error("its latents were removed while the batch ran.")
@@ -193,6 +193,6 @@ def from_take(session: Session, item: Item, context: Context, render: Render) ->
 
 
 def check_unchanged(session: Session, item: Item, context: Context, render: Render) -> None:
-    """Or else the clip would go on record as something that it is not."""
+    """Refuses a clip whose inputs changed while the batch ran, since it would be recorded under a wrong key."""
     if session.identities.latents(context, render, item.keywords) != item.key:
         raise H3Error("a file that it reads, or the film before it, changed while the batch ran.")

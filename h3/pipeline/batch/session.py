@@ -35,7 +35,7 @@ class Session:
     _stopped_by: BaseException | None = None
 
     def call(self, item: Item, make: Make, previous: Clip | None = None, is_quiet: bool = False) -> Clip:
-        """Reads and checks the item's request as any render's, and gives it to `make`."""
+        """Has `generate` read and check a batch item's request as usual, with `make` doing the render."""
         self.components.stop_if_cancelled()
 
         def listen(event: Event) -> None:
@@ -51,7 +51,7 @@ class Session:
         return self.generate(**item.keywords, previous=previous, callback=listen, _make=make)
 
     def walk(self, items: Sequence[Item], step: Callable[[Item, Clip | None], Clip]) -> Clip | None:
-        """Gives each item the film so far, or in a folder nothing. One that fails is passed over."""
+        """Runs `step` on each item in turn, with the film so far if there is one. Failed items are skipped."""
         film = None
         for item in items:
             with self.surviving(item):
@@ -62,7 +62,10 @@ class Session:
 
     @contextmanager
     def surviving(self, item: Item) -> Iterator[None]:
-        """A cancel, an interrupt and whatever the callback raises still stop the batch."""
+        """Records an error in the block as the item's failure, so that the batch goes on.
+
+        A cancel, an interrupt and whatever the callback raises still stop the batch.
+        """
         try:
             yield
         except (ValueError, RuntimeError, OSError, MemoryError) as error:
@@ -88,7 +91,7 @@ class Session:
 
 
 def film_with(shot: Shot, latents: Latents, settings: dict[str, Any]) -> Film:
-    """The film up to and with this shot, which has these latents."""
+    """Returns the film so far with this shot added as its last clip, which has these latents."""
     before = shot.previous.film if shot.previous else None
     segments, records = (before.segments, before.clip_settings) if before else ((), [])
     segment = Segment(latents, shot.overlap)
@@ -96,7 +99,7 @@ def film_with(shot: Shot, latents: Latents, settings: dict[str, Any]) -> Film:
 
 
 def stand_in(context: Context, render: Render) -> Film:
-    """A `Make` whose clip has the right size and takes no memory, for a film's later rows to follow."""
+    """Returns the film with a placeholder clip that takes no memory, for later rows to follow. A `Make`."""
     shape = render.shot.shape
     latents = Latents(*(torch.ones(1).expand(size) for size in (shape.video_latent, shape.audio_latent)))
     return film_with(render.shot, latents, {})

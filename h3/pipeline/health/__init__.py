@@ -1,1 +1,1 @@
-"""Measuring a clip for H3's typical faults."""
+"""Measures a clip for H3's typical faults."""

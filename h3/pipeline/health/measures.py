@@ -22,7 +22,7 @@ _OUTLIERS = 1 / 4  # the fraction of the grid's lines that may be real edges, su
 
 
 class Contrast(NamedTuple):
-    """The step on some lines, and the step to compare it with."""
+    """The mean luma step across some lines of pixels, and the step on other lines to compare it with."""
 
     on: float
     beside: float
@@ -36,7 +36,7 @@ class Contrast(NamedTuple):
 
 
 def seams(axes: Sequence[Steps], without_outliers: bool = False) -> Contrast | None:
-    """The steps between latent cells against those within them."""
+    """Measures a grid in the picture: the luma steps between latent cells against those within them."""
     on = np.concatenate([steps[CELL - 1 :: CELL] for steps in axes])
     beside = np.concatenate([np.delete(steps, np.s_[CELL - 1 :: CELL]) for steps in axes])
     if not len(on):
@@ -47,7 +47,7 @@ def seams(axes: Sequence[Steps], without_outliers: bool = False) -> Contrast | N
 
 
 def tile_edges(axes: Sequence[Steps], distances: Sequence[int] = (CELL, 2 * CELL)) -> list[Contrast]:
-    """Each start of a VAE tile against the lines to either side: by default, those that share a 16 px grid."""
+    """Compares the luma step at each VAE tile's start with nearby lines: by default, those on a 16 px grid."""
     if any((len(steps) + 1) % CELL for steps in axes):
         return []  # not a size that the VAE makes
     edges = []
@@ -61,7 +61,7 @@ def tile_edges(axes: Sequence[Steps], distances: Sequence[int] = (CELL, 2 * CELL
 
 @torch.no_grad()
 def cell_cosine(video: Tensor) -> float:
-    """How alike each cell of a video latent is to its right and lower neighbours: 0 for noise."""
+    """Returns the mean cosine of a video latent's cells with their right and lower neighbours: 0 for noise."""
     means = []
     for frame in video[0].unbind(1):
         unit = F.normalize(frame.float(), dim=0)

@@ -31,7 +31,7 @@ _LEVELS = np.arange(256, dtype=np.float64)
 
 @dataclass
 class _Sums:
-    """Over one segment."""
+    """Running sums of brightness, contrast and sound energy over one segment."""
 
     frames: int = 0
     brightness: float = 0
@@ -45,7 +45,7 @@ class _Sums:
 
 
 class HealthMeter:
-    """Measures a clip by running sums. With the `film`, it also measures the latent and each segment."""
+    """A meter of a clip's health, by running sums. Given the `film`, it also measures latents and segments."""
 
     def __init__(self, film: Film | None = None) -> None:
         self._film = film
@@ -56,7 +56,7 @@ class HealthMeter:
         self._frames = self._black_frames = self._sound_position = self._clipped = 0
 
     def watch(self, frames: Iterable[NDArray[np.uint8]]) -> Iterator[NDArray[np.uint8]]:
-        """The same frames, measured on their way."""
+        """Yields the frames unchanged, and measures the health of each on its way."""
         for frame in frames:
             self.add_frame(frame)
             yield frame
@@ -89,7 +89,7 @@ class HealthMeter:
         self._sound_position += sound.shape[1]
 
     def report(self) -> HealthReport:
-        """The health of all that it has been given so far."""
+        """Returns the health report for all the frames and sound measured so far."""
         cosines = [cell_cosine(segment.latents.video) for segment in self._film.segments] if self._film else []
         axes = [steps / self._frames for steps in self._steps]
         grid, edges = (seams(axes), tile_edges(axes)) if axes else (None, [])

@@ -18,7 +18,7 @@ class SegmentLevels:
 
 @dataclass(frozen=True)
 class HealthReport:
-    """A clip's measures and warnings. A measure is None where the clip gives nothing to take it from."""
+    """A clip's health measures and warnings. A measure is None where the clip gives nothing to take it from."""
 
     frames: int
     cell_cosine: float | None  # of the segment where it is lowest

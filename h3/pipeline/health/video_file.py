@@ -1,4 +1,4 @@
-"""The health of a video file, read a frame at a time, or of a frame or a sound that we wrote."""
+"""Measures the health of a video file a frame at a time, or of a frame or a sound that we wrote."""
 
 import json
 from collections.abc import Iterator
@@ -83,7 +83,7 @@ def _read_header(file: MediaFile) -> _Header:
 
 
 def _frames(file: MediaFile, header: _Header) -> Iterator[NDArray[np.uint8]]:
-    """As they are stored: the tiles lie where they did before any rotation tag."""
+    """Yields a video's frames as stored, ignoring any rotation tag, so that the VAE's tiles stay in place."""
 
     def refuse() -> NoReturn:
         raise file.damaged(f"it cannot be decoded after frame {count}")
