@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from ..base.errors import H3Error
 from ..base.progress import Reporter
+from ..base.version import VERSION
 from . import commands
 
 
@@ -34,6 +35,7 @@ def run_command(reporter: Reporter, arguments: Sequence[str]) -> None:
 def build_parser() -> ArgumentParser:
     # No abbreviations: a flag added later would change what one means.
     parser = _Parser(prog="h3", description="Video and sound from MiniMax H3.", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"H3 Pack {VERSION}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     for found in pkgutil.iter_modules(commands.__path__):
         command = importlib.import_module(f"{commands.__name__}.{found.name}")

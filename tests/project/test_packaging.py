@@ -7,6 +7,7 @@ import pytest
 import tomlkit
 
 from comfyui_h3.h3.base.errors import H3Error
+from comfyui_h3.h3.cli import main
 from comfyui_h3.h3.models.text_encoder import OLDEST_TRANSFORMERS
 from comfyui_h3.h3.weights.folders import CheckpointFolder
 
@@ -35,6 +36,12 @@ def test_the_wheel_lists_every_data_file():
 def test_pip_the_registry_and_manager_get_the_same_requirements_and_none_is_pinned():
     assert PROJECT["project"]["dependencies"] == REQUIREMENTS
     assert not [line for line in REQUIREMENTS if any(sign in line for sign in ("==", "<", "~"))]
+
+
+def test_the_command_gives_the_projects_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"H3 Pack {PROJECT['project']['version']}\n"
 
 
 def test_an_older_transformers_than_the_declared_one_is_named(tiny, monkeypatch):
