@@ -141,7 +141,7 @@ class Footage:
     def mix(
         self, film_sound: NDArray[np.float32], part: range, rate: int = SAMPLE_RATE, layout: str = "stereo"
     ) -> Generator[NDArray[np.float32], None, None]:
-        """Mixes the film's sound into the video's, and yields the samples in `part` as [channels, samples]."""
+        """Lays generated sound over the user's own track, and yields `part` of it as [channels, samples]."""
         made = track_from_array(film_sound, SAMPLE_RATE, "The new sound")
         laps = [Fraction(0), self.seconds] if self.loops else [Fraction(0)]
         start, done = Fraction(part.start, rate), part.start

@@ -1,1 +1,1 @@
-"""What the user asked for: the shot, with its original media, and the prompt's checks against it."""
+"""Reading and checking what the user asked for: a clip's size, length and media, and its prompt."""

@@ -59,7 +59,10 @@ def open_time_embedding(path: Path) -> TimeEmbedding:
 
 
 def tabulated(changes: Adapter, features: Tensor) -> dict[str, Update]:
-    """Tabulates a LoRA's AdaLN changes over time. Each must add to its weight, which pruning removed."""
+    """Fits a LoRA's AdaLN changes to a pruned model, by computing their effect for each of its timesteps.
+
+    Only changes that add to a weight can be fitted, since pruning removed the weight itself.
+    """
 
     @cache
     def directions() -> Tensor:
