@@ -1,6 +1,6 @@
 """Records what batches have made in a folder, so that none makes it again or replaces another's files.
 
-`docs/batches.md` describes the record.
+`docs/formats.md` describes the record.
 """
 
 import json
