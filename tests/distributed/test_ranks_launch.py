@@ -36,6 +36,7 @@ def worker_ends(record):
 
 
 def test_devices_ends_when_either_rank_is_killed_and_then_resumes(tiny, tmp_path, check):
+    ranks.require_gloo()
     command, record = request(tiny, tmp_path, "--devices=2"), tmp_path / "follower"
     (ended,) = run_ranks([command], partial(ranks.killing_in_devices, "follower", record))
     assert ended.status == 1 and worker_ends(record)

@@ -23,6 +23,7 @@ from support.compare import distance
 from support.forking import KILLED
 from support.interface import KEPT
 from support.killing import run_until
+from support.ranks import require_gloo
 
 SMALL = {"num_frames": 56, "allow_untrained_length": True, "steps": 1, "callback": lambda event: None}
 AAC_SETTLED = 6 * 1024  # samples. FFmpeg's encoder is coarse in a stream's first frames
@@ -385,6 +386,7 @@ def test_a_killed_edit_resumes_exactly(tiny, tmp_path, forwards):
 
 @pytest.mark.slow
 def test_two_ranks_give_the_same_edit(tiny, phone, tmp_path):
+    require_gloo()
     for name, devices in ("one", 1), ("two", 2):
         outputs = "-o", tmp_path / f"{name}.mp4", "--save-latents", tmp_path / name
         h3("edit", phone, f"--model={tiny}", *FLAGS, "--to=2", "--no-resume", f"--devices={devices}", *outputs)

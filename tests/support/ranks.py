@@ -1,5 +1,6 @@
 """Running `h3` as several gloo ranks on loopback."""
 
+import ctypes
 import json
 import os
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+import pytest
 
 from .forking import forked
 
@@ -30,8 +32,16 @@ def request(model, folder, *flags, output="clip.png"):
     return ["generate", f"--model={model}", *paths, f"--state-dir={folder / 'state'}", *settings, *flags]
 
 
+def require_gloo():
+    """Skips a test of several ranks under Wine, where even PyTorch's own all_reduce of two never returns."""
+    if sys.platform == "win32" and hasattr(ctypes.cdll.ntdll, "wine_get_version"):
+        pytest.skip("under Wine, gloo's ranks cannot send to each other")
+
+
 def run_ranks(commands, setup=None, machines=1):
     """A rank for each command, as under torchrun, but with nobody to end them. `setup(rank)` runs first."""
+    if len(commands) > 1:
+        require_gloo()
     with tempfile.TemporaryDirectory() as name:
         folder, count = Path(name), len(commands)
         local = count // machines
