@@ -14,7 +14,12 @@ app.registerExtension({
       const answer = await api.fetchApi(`/view?${new URLSearchParams(output.plot[0])}`, { cache: "no-store" });
       if (!answer.ok) return; // the user has deleted it
       const preview = { blob: await answer.blob(), nodeId: node, displayNodeId: node, jobId: prompt_id };
+      const before = app.nodePreviewImages[node];
       api.dispatchCustomEvent("b_preview_with_metadata", preview);
+      // Later frontends take no preview once its job has ended. The plot then becomes the node's picture.
+      const shown = app.nodeOutputs[node];
+      if (app.nodePreviewImages[node] === before && shown?.plot?.[0].subfolder === output.plot[0].subfolder)
+        app.nodeOutputs = { ...app.nodeOutputs, [node]: { ...shown, images: output.plot } };
     });
   },
 });

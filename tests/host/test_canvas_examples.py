@@ -162,7 +162,7 @@ def test_example_opens_by_a_click_runs_shows_its_result_and_saves(server, page, 
     browser.set_values(page, prompt)
     # The classic canvas loads a result only for a node that is in view.
     page.evaluate("() => app.extensionManager.command.execute('Comfy.Canvas.FitView')")
-    browser.run_from_canvas(page)
+    browser.run_from_canvas(page, may_be_cached=True)
 
     page.wait_for_function(SHOWS_A_RESULT, polling=200, **SLOWLY)
     size = "128×96" if name in ("tiny", "finetune") else "96×64"  # the demo model has a canvas of its own
@@ -213,7 +213,8 @@ def test_a_new_node_shows_its_whole_title_and_labels(canvas, definitions):
 @pytest.mark.slow
 def test_in_chinese_a_template_its_length_warning_and_a_help_page_are_chinese(canvas):
     workflow = canvas_form("keyframes")
-    next(node for node in workflow["nodes"] if node["id"] == 2)["widgets_values"][2] = 130
+    saved = next(node for node in workflow["nodes"] if node["id"] == 2)
+    saved["widgets_values"][2] = saved["widgets_values_named"]["num_frames"] = 130
     browser.load_workflow(canvas, workflow)
     shot = Node(canvas, 2)
     texts = (
@@ -247,7 +248,7 @@ def test_the_train_node_shows_its_plot_once_also_from_the_cache_and_names_run_na
         browser.set_values(page, prompt)
         page.evaluate("id => app.canvas.centerOnNode(app.graph.getNodeById(id))", key)
         assert not page.evaluate(PICTURE, key)
-        browser.run_from_canvas(page)
+        browser.run_from_canvas(page, may_be_cached=True)
         with urlopen(page.wait_for_function(PICTURE, arg=key, polling=200).json_value()) as data:
             last = Image.open(server.base / f"output/loras/{name}/reward.png")
             assert Image.open(data).convert("RGB").tobytes() == last.tobytes()

@@ -12,6 +12,7 @@ from comfyui_h3.h3.diffusion.packing import Tag
 from comfyui_h3.h3.diffusion.sampler_settings import SamplerSettings
 from comfyui_h3.h3.models import kitchen, quantised
 from comfyui_h3.h3.models.dit import Text
+from comfyui_h3.h3.pipeline import tuning
 from comfyui_h3.h3.pipeline.context import Context
 from comfyui_h3.h3.pipeline.denoiser import Job
 from comfyui_h3.h3.pipeline.local_engine import plan, sample
@@ -91,6 +92,7 @@ def test_a_block_runs_on_its_kernel_within_the_memory_target(shared, tmp_path, n
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_whole_step_on_a_12_gb_card(shared, tmp_path, name, monkeypatch):
     monkeypatch.setattr(memory, "_free_ram", lambda: int(0.8 * 16 * GB))
+    monkeypatch.setattr(tuning, "can_tune", lambda device: False)  # whose checks would run some blocks twice
     with simulated_card(12, FORMATS[name][0]) as card:
         tally = one_step(card, full_size(shared, tmp_path, name))
     assert tally.calls["sdpa"] == 50 * 7 and tally.exposed_bytes < 0.02 * tally.hidden_bytes

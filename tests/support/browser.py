@@ -18,6 +18,17 @@ PATIENCE_MS = 300_000
 _PROGRAMS = ("chromium", "chromium-browser", "google-chrome", "chrome")
 _NOT_LOCAL = re.compile(r"^https?://(?!127\.0\.0\.1:)")
 _SHOWN_LANGUAGE = "document.querySelector('#vue-app').__vue_app__.config.globalProperties.$i18n.locale"
+_HOLD_MESSAGES = """() => {
+    const {api} = app, {queuePrompt} = api, held = [];
+    window.isAnswered = false;
+    api.queuePrompt = (...given) => queuePrompt.apply(api, given).finally(() => (window.isAnswered = true));
+    api.dispatchCustomEvent = (...message) => held.push(message);
+    window.releaseMessages = () => {
+        api.queuePrompt = queuePrompt;
+        delete api.dispatchCustomEvent;
+        for (const message of held) api.dispatchCustomEvent(...message);
+    };
+}"""
 
 
 def require_chromium():
@@ -174,8 +185,14 @@ def node_boxes(page):
     }))""")
 
 
-def run_from_canvas(page, expected="execution_success"):
-    """Presses Run, and waits for the end."""
+def run_from_canvas(page, expected="execution_success", may_be_cached=False):
+    """Presses Run, and waits for the end.
+
+    A cached job can end before its id is answered. An older server's messages name no workflow, so a current
+    frontend would then drop every result, a stock node's too. With `may_be_cached` they wait for the answer.
+    """
+    if may_be_cached:
+        page.evaluate(_HOLD_MESSAGES)
     page.evaluate("""() => {
         window.ending = null;
         for (const kind of ["execution_success", "execution_error"])
@@ -184,6 +201,10 @@ def run_from_canvas(page, expected="execution_success"):
     with page.expect_response(re.compile("/api/prompt$")) as queued:
         page.get_by_test_id("queue-button").click()
     assert queued.value.ok, queued.value.text()
+    if may_be_cached:
+        page.wait_for_function("window.isAnswered", polling=50)
+        settle(page)
+        page.evaluate("releaseMessages()")
     ending = page.wait_for_function("window.ending", polling=200).json_value()
     assert ending["kind"] == expected, ending
     settle(page)
