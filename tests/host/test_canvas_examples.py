@@ -227,7 +227,7 @@ def test_in_chinese_a_template_its_length_warning_and_a_help_page_are_chinese(ca
         assert {"首帧", "镜头", "H3 镜头"} <= set(canvas.evaluate(texts))
         expect(canvas.get_by_role("heading", name="首尾帧")).to_be_visible(**SLOWLY)
         shot.js("app.canvas.selectNode(node); app.canvas.centerOnNode(node)")
-        canvas.get_by_test_id("info-button").click()
+        canvas.get_by_test_id("selection-toolbox").locator("[class*='lucide--info']").click()
         expect(canvas.get_by_text("每个工作流都从这里开始")).to_be_visible(**SLOWLY)
     finally:
         browser.use_language(canvas, "en")

@@ -83,3 +83,10 @@ def test_calls_between_libraries_and_other_warnings_fail_nothing(outcomes):
 
 def test_this_suite_is_guarded(pytestconfig):
     assert pytestconfig.pluginmanager.has_plugin("support.no_deprecations")
+
+
+def test_a_child_that_is_watched_still_lacks_a_hidden_comfy_kitchen():
+    hiding = Path(__file__).parents[1] / "support" / "without_kitchen"
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join([os.environ["PYTHONPATH"], str(hiding)])}
+    look = "import importlib.util, sys; sys.exit(importlib.util.find_spec('comfy_kitchen') is not None)"
+    assert subprocess.run([sys.executable, "-c", look], env=variables).returncode == 0
