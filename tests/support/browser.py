@@ -91,7 +91,8 @@ def use_language(page, language):
     page.evaluate(
         """async (language) => {
             const allowed = new Promise((allow) => (window.allowDefinitions = allow));
-            app.api.getNodeDefs = () => (delete app.api.getNodeDefs, allowed.then(() => app.api.getNodeDefs()));
+            const name = app.api.fetchNodeDefs ? "fetchNodeDefs" : "getNodeDefs"; // by the frontend's version
+            app.api[name] = (...given) => (delete app.api[name], allowed.then(() => app.api[name](...given)));
             window.isRebuilt = false;
             app.registerExtension({name: crypto.randomUUID(), afterConfigureGraph: () => (isRebuilt = true)});
             await app.extensionManager.setting.set("Comfy.Locale", language);
