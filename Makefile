@@ -26,7 +26,7 @@ demo: .venv/.installed
 
 # Trains the demo model again, in about 90 minutes on one core. Run it again to go on after a stop.
 demo-model: .venv/.installed
-	$(BIN)/python -m comfyui_h3.h3.training.demo
+	$(BIN)/python -m tools.demo_model
 
 test: lint host-requirements .venv/kitchen/$(KITCHEN) $(CURRENT)
 	$(WITH_KITCHEN) $(PYTEST) -m "not slow"

@@ -22,13 +22,13 @@ from torch import nn
 from comfyui_h3.h3.diffusion.geometry import FPS, SAMPLE_RATE, ClipShape
 from comfyui_h3.h3.diffusion.latents import Latents
 from comfyui_h3.h3.media.film import Film, Segment
-from comfyui_h3.h3.models.audio_vae import AudioVae
-from comfyui_h3.h3.models.video_decoder import VideoDecoderConfig
-from comfyui_h3.h3.models.video_vae import VideoVae
+from comfyui_h3.h3.models.vae.audio import AudioVae
+from comfyui_h3.h3.models.vae.video import VideoVae
+from comfyui_h3.h3.models.vae.video_decoder import VideoDecoderConfig
 from comfyui_h3.h3.pipeline.context import Context
-from comfyui_h3.h3.pipeline.decode_stage import save_film_as
-from comfyui_h3.h3.pipeline.outputs import Delivery
-from comfyui_h3.h3.pipeline.playback import Playback
+from comfyui_h3.h3.pipeline.deliver.delivery import save_film_as
+from comfyui_h3.h3.pipeline.deliver.outputs import Delivery
+from comfyui_h3.h3.pipeline.deliver.playback import Playback
 from comfyui_h3.h3.weights import tiny_model
 from comfyui_h3.harness import production
 from comfyui_h3.harness.peers import COMFYUI, DIFFUSERS, OURS, has_comfyui, has_diffusers, load_comfyui

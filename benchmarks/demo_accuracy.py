@@ -9,8 +9,7 @@ from pathlib import Path
 from comfyui_h3.h3.diffusion.sampler_settings import SamplerSettings
 from comfyui_h3.h3.diffusion.schedule import SPACINGS
 from comfyui_h3.h3.diffusion.solvers import SOLVERS
-from comfyui_h3.h3.training.demo.words import FRAMES
-from comfyui_h3.h3.weights.demo import DEMO_MODEL
+from comfyui_h3.h3.weights.demo import DEMO_MODEL, FRAMES
 from comfyui_h3.harness.demo_accuracy import Sampler, errors, sparse
 from comfyui_h3.harness.demo_checks import SHORT
 

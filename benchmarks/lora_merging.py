@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from comfyui_h3.h3.models.kitchen import noise
-from comfyui_h3.h3.models.quantised import INT8, Format, Quantised
+from comfyui_h3.h3.models.quant.quantised import INT8, Quantised, WeightFormat
 from comfyui_h3.h3.weights.lora.adapter import Update
 from comfyui_h3.h3.weights.lora.merging import Merger
 
@@ -20,7 +20,7 @@ SIZES = 0.0001, 0.0003, 0.001, 0.003, 0.01, 0.1  # of the update, over the weigh
 def requantised(weight: Tensor, seed: int = 0) -> Quantised:
     from comfy_kitchen.backends import eager
 
-    return Quantised(Format(INT8, 256), *eager.quantize_int8_convrot_weight(weight, 256, seed))
+    return Quantised(WeightFormat(INT8, 256), *eager.quantize_int8_convrot_weight(weight, 256, seed))
 
 
 def change(update: Update) -> Tensor:

@@ -28,8 +28,8 @@ from comfyui_h3.h3.distributed.joining import joined
 from comfyui_h3.h3.distributed.rank_info import RankInfo
 from comfyui_h3.h3.distributed.ranks import Ranks
 from comfyui_h3.h3.distributed.ulysses import parallel_forward
-from comfyui_h3.h3.models.dit import DiT, Text
-from comfyui_h3.h3.models.dit_block import BlockConfig
+from comfyui_h3.h3.models.dit.block import BlockConfig
+from comfyui_h3.h3.models.dit.network import DiT, Text
 from comfyui_h3.h3.models.runtime import Runtime
 from comfyui_h3.harness import production
 from comfyui_h3.harness.meter import measure

@@ -10,10 +10,10 @@ from unittest.mock import patch
 import torch
 
 from comfyui_h3.h3.diffusion.geometry import ClipShape
-from comfyui_h3.h3.diffusion.masks import NO_MASKS, Masks
+from comfyui_h3.h3.diffusion.latents import NO_MASKS, Masks
 from comfyui_h3.h3.diffusion.packing import audio_rows, video_rows
 from comfyui_h3.h3.diffusion.schedule import Sigmas
-from comfyui_h3.h3.models.dit import DiT, Text
+from comfyui_h3.h3.models.dit.network import DiT, Text
 from comfyui_h3.h3.models.runtime import Runtime
 
 from . import production

@@ -16,13 +16,13 @@ from comfyui_h3.h3.diffusion.geometry import ClipShape
 from comfyui_h3.h3.diffusion.latents import Latents
 from comfyui_h3.h3.diffusion.packing import Tag, audio_rows, clip_starts, pack, video_rows
 from comfyui_h3.h3.diffusion.schedule import Sigmas
-from comfyui_h3.h3.models.attention import Protected, int8_attention, sparse_attention
-from comfyui_h3.h3.models.dit import DiT, DiTConfig, Text
+from comfyui_h3.h3.models.attention.approximate import Protected, int8_attention, sparse_attention
+from comfyui_h3.h3.models.dit.network import DiT, DiTConfig, Text
 from comfyui_h3.h3.models.functional import frequency_ladder
 from comfyui_h3.h3.models.linears import QuantisedLinear
-from comfyui_h3.h3.models.quantised import INT8, Format, Quantised
+from comfyui_h3.h3.models.quant.quantised import INT8, Quantised, WeightFormat
 from comfyui_h3.h3.models.runtime import Runtime, torch_attention
-from comfyui_h3.h3.models.video_vae import VideoVae, VideoVaeConfig
+from comfyui_h3.h3.models.vae.video import VideoVae, VideoVaeConfig
 from comfyui_h3.h3.pipeline import speed
 from comfyui_h3.h3.weights.configs import ROPE_TENSOR
 from comfyui_h3.h3.weights.formats import MARKER, marker
@@ -244,7 +244,7 @@ def random_int8(shape: torch.Size, device: torch.device, generator: torch.Genera
     rows, columns = shape
     codes = torch.randint(-127, 128, shape, generator=generator, device=device, dtype=torch.int8)
     scale = torch.full((rows, 1), (3 / columns) ** 0.5 / 127, device=device)
-    return Quantised(Format(INT8, 64 if columns % 256 else 256), codes, scale)
+    return Quantised(WeightFormat(INT8, 64 if columns % 256 else 256), codes, scale)
 
 
 def random_tensors(likes: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:

@@ -16,17 +16,17 @@ from comfyui_h3.h3.diffusion.sampler_settings import SamplerSettings
 from comfyui_h3.h3.diffusion.sampling import denoise, draw_noise
 from comfyui_h3.h3.diffusion.schedule import Shifts, Sigmas, shifted
 from comfyui_h3.h3.diffusion.solvers import SOLVERS
-from comfyui_h3.h3.models.attention import SPARSE_HEAD_DIM, Protected, sparse_attention
-from comfyui_h3.h3.models.dit import Text
-from comfyui_h3.h3.models.int8 import PreparedInt8
+from comfyui_h3.h3.models.attention.approximate import SPARSE_HEAD_DIM, Protected, sparse_attention
+from comfyui_h3.h3.models.dit.network import Text
 from comfyui_h3.h3.models.linears import QuantisedLinear
 from comfyui_h3.h3.models.prefetch import matrix_layers
-from comfyui_h3.h3.models.quantised import INT8, Format, Quantised
+from comfyui_h3.h3.models.quant.int8 import PreparedInt8
+from comfyui_h3.h3.models.quant.quantised import INT8, Quantised, WeightFormat
 from comfyui_h3.h3.models.runtime import Runtime, prepare_resident
-from comfyui_h3.h3.pipeline.encode_stage import encode_text
-from comfyui_h3.h3.pipeline.fast_paths import DENSE_FRACTION
+from comfyui_h3.h3.pipeline.encode.prompts import encode_text
+from comfyui_h3.h3.pipeline.sample.fast_paths import DENSE_FRACTION
 from comfyui_h3.h3.request.shot import Shot
-from comfyui_h3.h3.training.demo.latent_space import CANVAS
+from comfyui_h3.h3.weights.demo import CANVAS
 from comfyui_h3.h3.weights.folders import CheckpointFolder
 
 from .demo_checks import spread_scenes
@@ -70,7 +70,7 @@ class Sampler:
             parts = QuantizedTensor.from_float(layer.weight, "TensorWiseINT8Layout", **options).state_dict(
                 "weight"
             )
-            return Quantised(Format(INT8, _ROTATION), **parts)
+            return Quantised(WeightFormat(INT8, _ROTATION), **parts)
 
         def prepare(layer: torch.nn.Module, like: Tensor):
             if layer not in matrices:

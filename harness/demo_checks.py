@@ -10,14 +10,14 @@ import numpy as np
 import torch
 
 from comfyui_h3 import Clip, H3Pipeline, finetune
-from comfyui_h3.h3.training.demo import novelty, world
-from comfyui_h3.h3.training.demo.words import COLOURS, DIRECTIONS, FRAMES, HEIGHT, SCENES, STEPS, WIDTH, Scene
+from comfyui_h3.h3.training.data import demo_clips
+from comfyui_h3.h3.weights.demo import COLOURS, DIRECTIONS, FRAMES, HEIGHT, SCENES, STEPS, WIDTH, DemoScene
 
 from .demo_judge import Sighting, agreement, watch
 
 SHORT = 39  # frames
 FINETUNING = {"iterations": 400, "learning_rate": 2e-3, "guidance": 1}  # the demo model was never distilled
-WITH_NOVELTY = COLOURS | {novelty.WORD: novelty.COLOUR}
+WITH_NOVELTY = COLOURS | {demo_clips.WORD: demo_clips.COLOUR}
 
 
 def quiet(event: object) -> None:
@@ -50,7 +50,7 @@ class Following(NamedTuple):
     smooth: float  # without a jump
 
     @classmethod
-    def of(cls, seen: Sequence[Sighting], scenes: Sequence[Scene]) -> "Following":
+    def of(cls, seen: Sequence[Sighting], scenes: Sequence[DemoScene]) -> "Following":
         pairs = list(zip(seen, scenes, strict=True))
         colours = [each.colour(WITH_NOVELTY) == scene.colour for each, scene in pairs]
         motions = [each.direction == scene.direction for each, scene in pairs]
@@ -64,7 +64,7 @@ class Following(NamedTuple):
         )
 
     @classmethod
-    def shuffled(cls, seen: Sequence[Sighting], scenes: Sequence[Scene], times: int = 20) -> "Following":
+    def shuffled(cls, seen: Sequence[Sighting], scenes: Sequence[DemoScene], times: int = 20) -> "Following":
         order = random.Random(0)
         return cls(*np.mean([cls.of(seen, order.sample(scenes, len(scenes))) for _ in range(times)], axis=0))
 
@@ -72,12 +72,14 @@ class Following(NamedTuple):
         return ", ".join(f"{name} {share:.0%}" for name, share in self._asdict().items())
 
 
-def spread_scenes(count: int) -> list[Scene]:
+def spread_scenes(count: int) -> list[DemoScene]:
     """Any four in a row have every direction, and any 32 every scene."""
     return [SCENES[11 * index % len(SCENES)] for index in range(count)]
 
 
-def from_prompts(studio: Studio, scenes: Sequence[Scene], frames: int = FRAMES) -> tuple[list[Sighting], int]:
+def from_prompts(
+    studio: Studio, scenes: Sequence[DemoScene], frames: int = FRAMES
+) -> tuple[list[Sighting], int]:
     """What each clip shows, and how many had a health warning. Training drew no seed this small."""
     seen, warned = [], 0
     for seed, scene in enumerate(scenes, start=1000):
@@ -97,9 +99,9 @@ def start_errors(studio: Studio, count: int, with_keyframe: bool = True) -> list
     errors = []
     for seed, scene in enumerate(spread_scenes(count)):
         start = 0.15 + 0.7 * torch.rand(1, 2, generator=torch.Generator().manual_seed(seed))
-        first = world.draw(COLOURS[scene.colour], scene.shape, start)[0] if with_keyframe else None
+        first = demo_clips.draw(COLOURS[scene.colour], scene.shape, start)[0] if with_keyframe else None
         seen = studio.watch(studio.make(scene.prompt(), seed, 22, first_frame=first))
-        errors.append(float(np.linalg.norm(seen.centres[0] - world.centres(start)[0].numpy())))
+        errors.append(float(np.linalg.norm(seen.centres[0] - demo_clips.centres(start)[0].numpy())))
     return errors
 
 
@@ -118,11 +120,11 @@ def join_steps(studio: Studio, count: int) -> list[tuple[float, float, bool]]:
 
 def novelty_share(studio: Studio, count: int, frames: int = SHORT) -> float:
     """Of clips whose prompt has the new word, those that show the new thing."""
-    prompts = (novelty.caption(list(DIRECTIONS)[seed % len(DIRECTIONS)]) for seed in range(count))
+    prompts = (demo_clips.caption(list(DIRECTIONS)[seed % len(DIRECTIONS)]) for seed in range(count))
     seen = (studio.watch(studio.make(prompt, seed, frames)) for seed, prompt in enumerate(prompts, start=2000))
-    return fmean(each.colour(WITH_NOVELTY) == novelty.WORD for each in seen)
+    return fmean(each.colour(WITH_NOVELTY) == demo_clips.WORD for each in seen)
 
 
 def learn_novelty(model: Path, scratch: Path, callback: Callable = quiet, **settings: object) -> Path:
-    data, settings = novelty.write_novel_clips(scratch / "clips"), FINETUNING | settings
+    data, settings = demo_clips.write_novel_clips(scratch / "clips"), FINETUNING | settings
     return finetune(model, data, scratch / "run", callback=callback, **settings).lora

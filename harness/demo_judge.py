@@ -8,7 +8,7 @@ import av
 import numpy as np
 from numpy.typing import NDArray
 
-from comfyui_h3.h3.training.demo.words import COLOURS, DIRECTIONS
+from comfyui_h3.h3.weights.demo import COLOURS, DIRECTIONS
 
 Array = NDArray[np.float64]
 FPS, SAMPLE_RATE = 24, 32_000

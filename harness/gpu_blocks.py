@@ -6,12 +6,12 @@ from functools import partial
 
 import torch
 
-from comfyui_h3.h3.models import kernels
-from comfyui_h3.h3.models.attention import int8_obstacle, sparse_obstacle
-from comfyui_h3.h3.models.chunking import Chunking, run_chunked
-from comfyui_h3.h3.models.quantised import INT8, Format
+from comfyui_h3.h3.models.attention.approximate import int8_obstacle, sparse_obstacle
+from comfyui_h3.h3.models.dit.chunking import Chunking, run_chunked
+from comfyui_h3.h3.models.quant import kernels
+from comfyui_h3.h3.models.quant.quantised import INT8, WeightFormat
 from comfyui_h3.h3.models.runtime import Runtime
-from comfyui_h3.h3.models.sampling_memory import usual_chunking
+from comfyui_h3.h3.models.working_memory import usual_chunking
 from comfyui_h3.h3.pipeline.speed import EXACT, SPARSE
 from comfyui_h3.h3.pipeline.speed import INT8 as INT8_ATTENTION
 
@@ -34,7 +34,7 @@ def error(result: tuple[torch.Tensor, ...], exact: tuple[torch.Tensor, ...]) -> 
 
 
 def runs_int8(bench: Bench) -> bool:
-    return not kernels.product_obstacle(Format(INT8, 256), bench.device, bench.dtype)
+    return not kernels.product_obstacle(WeightFormat(INT8, 256), bench.device, bench.dtype)
 
 
 def attentions(bench: Bench) -> list[str]:

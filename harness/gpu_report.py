@@ -18,7 +18,7 @@ from pathlib import Path
 
 import torch
 
-from comfyui_h3.h3.base import nvml
+from comfyui_h3.h3.base import memory
 from comfyui_h3.h3.base.devices import compute_dtype
 from comfyui_h3.h3.models import kitchen
 
@@ -61,7 +61,7 @@ def _machine(bench: Bench, peers: list[str], rate: float) -> Iterator[str]:
     if bench.device.type == "cuda":
         card = torch.cuda.get_device_properties(bench.device)
         yield f"- {card.name}, {card.total_memory / 2**30:.0f} GiB, capability {card.major}.{card.minor}"
-        driver = nvml.card_memory(bench.device)
+        driver = memory.card_memory(bench.device)
         by_driver = "there is no NVML" if driver is None else f"{driver.free / 2**30:.2f} by NVML"
         yield f"- Free: {torch.cuda.mem_get_info(bench.device)[0] / 2**30:.2f} GiB by CUDA, and {by_driver}"
     yield f"- {platform.platform()}, Python {platform.python_version()}, torch {torch.__version__}"

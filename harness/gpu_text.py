@@ -8,8 +8,8 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from comfyui_h3.h3.models import nvfp4
-from comfyui_h3.h3.models.text_encoder import TextEncoder
+from comfyui_h3.h3.models.quant import quantised
+from comfyui_h3.h3.models.text_encoder.encoder import TextEncoder
 
 from .gpu_timing import Bench, heading, row
 from .random_qwen import FULL_WIDTH, TOY_WIDTH, RandomWeights, prompts, random_encoder, with_picture
@@ -72,7 +72,7 @@ def _seconds(bench: Bench, encoder: TextEncoder, count: int, with_kernel: bool) 
 
 
 def _without_kernel() -> AbstractContextManager[object]:
-    return patch.object(nvfp4, "has_kernel", lambda *_: False)
+    return patch.object(quantised, "has_kernel", lambda *_: False)
 
 
 def _relative(ours: Tensor, expected: Tensor) -> float:

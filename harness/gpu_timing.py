@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from comfyui_h3.h3.diffusion.geometry import Canvas, ClipShape
-from comfyui_h3.h3.models.dit import DiTConfig
-from comfyui_h3.h3.models.dit_block import BlockConfig
-from comfyui_h3.h3.models.video_vae import VideoVaeConfig
+from comfyui_h3.h3.models.dit.block import BlockConfig
+from comfyui_h3.h3.models.dit.network import DiTConfig
+from comfyui_h3.h3.models.vae.video import VideoVaeConfig
 from comfyui_h3.h3.weights import tiny_model
 
 from . import production

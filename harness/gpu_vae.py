@@ -8,16 +8,15 @@ import torch
 from torch import Tensor
 
 from comfyui_h3.h3.diffusion.geometry import CELL, GROUP_FRAMES, STILL_FRAMES
-from comfyui_h3.h3.models import widening
-from comfyui_h3.h3.models.attention import int8_attention, int8_obstacle
-from comfyui_h3.h3.models.encodings import GROUPED, W3A8, W4A8
+from comfyui_h3.h3.models.attention.approximate import int8_attention, int8_obstacle
 from comfyui_h3.h3.models.kitchen import noise
-from comfyui_h3.h3.models.quantised import Format
+from comfyui_h3.h3.models.quant import widening
+from comfyui_h3.h3.models.quant.encodings import GROUPED, W3A8, W4A8
+from comfyui_h3.h3.models.quant.quantised import WeightFormat
 from comfyui_h3.h3.models.runtime import Attend, torch_attention
-from comfyui_h3.h3.models.tiling import TILE_CELLS, tile_starts
-from comfyui_h3.h3.models.video_padding import fuses_padding
-from comfyui_h3.h3.models.video_precision import encoding_dtype
-from comfyui_h3.h3.models.video_vae import WINDOW_LATENTS
+from comfyui_h3.h3.models.vae.tiling import TILE_CELLS, tile_starts
+from comfyui_h3.h3.models.vae.video import WINDOW_LATENTS
+from comfyui_h3.h3.models.vae.video_encoder import encoding_dtype, fuses_padding
 
 from .contenders import int8_video_vae
 from .gpu_timing import Bench, heading, row
@@ -101,7 +100,9 @@ def widening_table(bench: Bench) -> Iterator[str]:
 
     def measure(name: str) -> tuple[object, ...]:
         size, has_codebook = (block.width, block.attention_width), name in (W3A8, W4A8)
-        weight = widening.trial_weight(Format(name, 256), size, torch.uint8, has_codebook).to(bench.device)
+        weight = widening.trial_weight(WeightFormat(name, 256), size, torch.uint8, has_codebook).to(
+            bench.device
+        )
         plain = 1e3 * bench.seconds(weight.integers)
         if not widening.has_kernel(weight):
             return "no kernel", "", plain

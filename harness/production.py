@@ -7,13 +7,13 @@ import torch
 from comfyui_h3.h3.diffusion.geometry import AUDIO_CHANNELS, VIDEO_CHANNELS, Canvas, ClipShape
 from comfyui_h3.h3.diffusion.latents import Latents
 from comfyui_h3.h3.diffusion.packing import Tag
-from comfyui_h3.h3.models.audio_vae import AudioVaeConfig
-from comfyui_h3.h3.models.dit import DiTConfig, Text
-from comfyui_h3.h3.models.dit_block import BlockConfig
+from comfyui_h3.h3.models.dit.block import BlockConfig
+from comfyui_h3.h3.models.dit.network import DiTConfig, Text
 from comfyui_h3.h3.models.functional import LatentStatistics
-from comfyui_h3.h3.models.video_decoder import VideoDecoderConfig
-from comfyui_h3.h3.models.video_encoder import VideoEncoderConfig
-from comfyui_h3.h3.models.video_vae import VideoVaeConfig
+from comfyui_h3.h3.models.vae.audio import AudioVaeConfig
+from comfyui_h3.h3.models.vae.video import VideoVaeConfig
+from comfyui_h3.h3.models.vae.video_decoder import VideoDecoderConfig
+from comfyui_h3.h3.models.vae.video_encoder import VideoEncoderConfig
 
 CANVAS = Canvas(1344, 768)
 CLIP = ClipShape(CANVAS, 124)

@@ -8,12 +8,12 @@ from torch import Tensor
 from transformers import Qwen3VLModel  # noqa: F401 (it cannot be imported once the simulated card is in use)
 
 from comfyui_h3.h3.diffusion.packing import Tag
-from comfyui_h3.h3.models import text_encoder
-from comfyui_h3.h3.models.encodings import ENCODINGS, NVFP4, tiled
 from comfyui_h3.h3.models.linears import Matrix
-from comfyui_h3.h3.models.quantised import Format, Quantised
+from comfyui_h3.h3.models.quant.encodings import ENCODINGS, NVFP4, tiled
+from comfyui_h3.h3.models.quant.quantised import Quantised, WeightFormat
+from comfyui_h3.h3.models.text_encoder import encoder as text_encoder
 from comfyui_h3.h3.request.qwen_inputs import QwenInputs
-from comfyui_h3.h3.weights import released
+from comfyui_h3.h3.weights import vae_configs
 
 # The released widths. The vision tower has two blocks of its 27.
 FULL_WIDTH = {
@@ -67,14 +67,16 @@ class RandomWeights:
         scales.random_(0x30, 0x40, generator=generator)  # 0.5 to 1.875, as 8-bit floats
         factors = torch.linspace(0.5, 2, columns) if layer.endswith(_SMOOTHED) else None
         scale = torch.tensor(columns**-0.5 / _CODE_RMS)
-        return Quantised(Format(NVFP4), words.view(torch.uint8), scale, tiled(scales), pre_quant_scale=factors)
+        return Quantised(
+            WeightFormat(NVFP4), words.view(torch.uint8), scale, tiled(scales), pre_quant_scale=factors
+        )
 
 
 def random_encoder(widths: dict, depth: int, weights: RandomWeights) -> text_encoder.TextEncoder:
-    sizes = {key: released.QWEN[key] | _SHARED[key] | widths[key] for key in widths}
+    sizes = {key: vae_configs.QWEN[key] | _SHARED[key] | widths[key] for key in widths}
     sizes["text_config"]["num_hidden_layers"] = depth
     with patch.object(text_encoder, "DEPTH", depth):
-        encoder = text_encoder.TextEncoder(released.QWEN | sizes, weights)
+        encoder = text_encoder.TextEncoder(vae_configs.QWEN | sizes, weights)
         weights.shapes |= {name: tuple(tensor.shape) for name, tensor in encoder.expected_tensors().items()}
     return encoder
 
@@ -88,7 +90,7 @@ def prompts(count: int, tokens: int) -> list[QwenInputs]:
 def with_picture(shown: QwenInputs) -> QwenInputs:
     pixels = torch.randn(_PICTURE_SIDE**2, 3 * 2 * 16 * 16, generator=_seeded(0))
     names = "vision_start", *["image"] * (len(pixels) // 4), "vision_end"
-    block = torch.tensor([released.QWEN[f"{name}_token_id"] for name in names])
+    block = torch.tensor([vae_configs.QWEN[f"{name}_token_id"] for name in names])
     return QwenInputs(
         torch.cat([block, shown.ids]),
         torch.cat([torch.full_like(block, Tag.VIDEO), shown.tags]),

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import torch
 
 from comfyui_h3.h3.diffusion.packing import Clock
-from comfyui_h3.h3.models.dit_block import AdaLN
+from comfyui_h3.h3.models.dit.block import AdaLN
 from comfyui_h3.h3.weights.parts import DiTPart, layer_bytes
 from comfyui_h3.h3.weights.residency import streamed_layers
 

@@ -18,7 +18,7 @@ import websocket
 from safetensors.torch import load_file
 
 from comfyui_h3.h3.media.film import Film, Segment
-from comfyui_h3.h3.pipeline.latent_file import save_film
+from comfyui_h3.h3.pipeline.deliver.latent_file import save_film
 
 from .films import random_latents
 from .media_files import footage, tone, write_sound, write_video

@@ -20,7 +20,8 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from comfyui_h3.h3.models import encodings, gguf_blocks, kitchen, quantised
+from comfyui_h3.h3.models import kitchen
+from comfyui_h3.h3.models.quant import encodings, gguf_blocks, quantised
 from comfyui_h3.h3.weights.stored import Weights
 from comfyui_h3.h3.weights.tensor_files import StoredTensor
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from comfyui_h3.h3.models import linears
 from comfyui_h3.h3.models.runtime import Prepared
-from comfyui_h3.h3.models.text_encoder import DEPTH
+from comfyui_h3.h3.models.text_encoder.encoder import DEPTH
 
 from . import production
 from .kernel_contracts import OTHER

@@ -10,7 +10,7 @@ import torch
 
 from comfyui_h3.h3.diffusion.geometry import GROUP_FRAMES, ClipShape
 from comfyui_h3.h3.models.runtime import Runtime
-from comfyui_h3.h3.models.video_vae import WINDOW_LATENTS
+from comfyui_h3.h3.models.vae.video import WINDOW_LATENTS
 from comfyui_h3.h3.pipeline.speed import ATTENTIONS, EXACT
 
 from . import production

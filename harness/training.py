@@ -10,20 +10,20 @@ import torch
 
 from comfyui_h3.h3.diffusion.latents import Latents
 from comfyui_h3.h3.diffusion.sampler_settings import SamplerSettings
-from comfyui_h3.h3.models.dit import DiT
+from comfyui_h3.h3.models.dit.network import DiT
 from comfyui_h3.h3.pipeline.context import Context
-from comfyui_h3.h3.pipeline.decoding import decode_frames, to_levels
+from comfyui_h3.h3.pipeline.deliver.decoding import decode_frames, to_levels
 from comfyui_h3.h3.pipeline.store import Store
-from comfyui_h3.h3.training.demo.words import HEIGHT, WIDTH, Scene
-from comfyui_h3.h3.training.iteration import Score, Trainer
+from comfyui_h3.h3.training.data.rows import Row
+from comfyui_h3.h3.training.grpo.iteration import Score, Trainer
+from comfyui_h3.h3.training.grpo.rewards import DecodedClip
+from comfyui_h3.h3.training.grpo.rollouts import Rollout, roll_out
 from comfyui_h3.h3.training.learner import Learner
 from comfyui_h3.h3.training.networks import Networks
-from comfyui_h3.h3.training.plan import Draw, plan_iteration
+from comfyui_h3.h3.training.plan import RolloutPlan, plan_iteration
 from comfyui_h3.h3.training.policy import Policy
-from comfyui_h3.h3.training.rewards import DecodedClip
-from comfyui_h3.h3.training.rollouts import Rollout, roll_out
-from comfyui_h3.h3.training.rows import Row
-from comfyui_h3.h3.training.settings import Settings
+from comfyui_h3.h3.training.settings import RewardSettings
+from comfyui_h3.h3.weights.demo import HEIGHT, WIDTH, DemoScene
 
 EVALUATION_CLIPS = 32
 CONTEXT = Context(torch.device("cpu"), torch.float32)
@@ -34,7 +34,7 @@ Scoring = Callable[[Sequence[Rollout]], list[Score]]
 class Problem(NamedTuple):
     rows: list[Row]
     size: dict[str, int]
-    settings: Settings
+    settings: RewardSettings
     has_own_weights: bool
 
 
@@ -42,14 +42,14 @@ class Problem(NamedTuple):
 TINY = Problem(
     [Row("", prompt) for prompt in ("A kite.", "A boat.", "Rain.", "A bell.")],
     {"width": 64, "height": 32, "frames": 5},
-    Settings(iterations=15, groups=2, group_size=8, steps=2, rank=8, learning_rate=1e-2),
+    RewardSettings(iterations=15, groups=2, group_size=8, steps=2, rank=8, learning_rate=1e-2),
     has_own_weights=False,
 )
 # One prompt, so that the standard deviation is the seeds', which is all that a LoRA can act on.
 DEMO = Problem(
-    [Row("", Scene("green", "ball", "right").prompt())],
+    [Row("", DemoScene("green", "ball", "right").prompt())],
     {"width": WIDTH, "height": HEIGHT, "frames": 5},
-    Settings(iterations=14, groups=2, learning_rate=1.5e-3),
+    RewardSettings(iterations=14, groups=2, learning_rate=1.5e-3),
     has_own_weights=True,
 )
 
@@ -104,7 +104,7 @@ def gain(networks: Networks, problem: Problem, scorer: Scoring, store: Store, is
     settings, rows = problem.settings, len(problem.rows)
     trainer = build_trainer(networks, problem, shuffled(scorer, settings.seed) if is_control else scorer, store)
     # Without a window these are plain Euler samples, from seeds that training never draws.
-    draws = [Draw(0, seed, seed, seed % rows, seed, seed, range(0)) for seed in range(EVALUATION_CLIPS)]
+    draws = [RolloutPlan(0, seed, seed, seed % rows, seed, seed, range(0)) for seed in range(EVALUATION_CLIPS)]
 
     def evaluate() -> list[float]:
         return [

@@ -9,14 +9,14 @@ import torch
 
 from comfyui_h3.h3.diffusion.geometry import Canvas, ClipShape
 from comfyui_h3.h3.diffusion.sampler_settings import SamplerSettings
-from comfyui_h3.h3.models.dit import DiT
-from comfyui_h3.h3.models.dit_block import Block
+from comfyui_h3.h3.models.dit.block import Block
+from comfyui_h3.h3.models.dit.network import DiT
 from comfyui_h3.h3.models.linears import Matrix, StreamedLinear
 from comfyui_h3.h3.models.working_memory import replay_bytes
 from comfyui_h3.h3.training import policy as policy_module
 from comfyui_h3.h3.training.learner import Learner
 from comfyui_h3.h3.training.policy import Policy
-from comfyui_h3.h3.training.settings import Settings
+from comfyui_h3.h3.training.settings import RewardSettings
 
 from . import production
 from .meter import FusedKernels, LiveStorages
@@ -36,7 +36,7 @@ _META = torch.device("meta")
 def _learner(depth: int, rank: int) -> tuple[DiT, Learner]:
     with _META:
         dit = DiT(replace(PRUNED_DIT, depth=depth), dtype=torch.bfloat16).requires_grad_(False)
-    return dit, Learner(dit, Settings(rank=rank), _META)
+    return dit, Learner(dit, RewardSettings(rank=rank), _META)
 
 
 def _read(size: torch.Size) -> Matrix:
@@ -55,7 +55,7 @@ def _in_ram(tensor: torch.Tensor) -> SimpleNamespace:
 
 
 def replay_peak(
-    shape: ClipShape, depth: int = PRUNED_DIT.depth, offload: bool = False, rank: int = Settings.rank
+    shape: ClipShape, depth: int = PRUNED_DIT.depth, offload: bool = False, rank: int = RewardSettings.rank
 ) -> int:
     """Beside the learner and resident weights. The adapted layers stream, which is the costlier case."""
     dit, learner = _learner(depth, rank)

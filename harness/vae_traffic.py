@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from comfyui_h3.h3.diffusion.geometry import GROUP_FRAMES, STILL_FRAMES, ClipShape
-from comfyui_h3.h3.models.video_precision import encoding_dtype
-from comfyui_h3.h3.models.video_vae import VideoVae, VideoVaeConfig
+from comfyui_h3.h3.models.vae.video import VideoVae, VideoVaeConfig
+from comfyui_h3.h3.models.vae.video_encoder import encoding_dtype
 
 from . import production
 from .contenders import random_tensors

@@ -80,6 +80,3 @@ class RedoClip(io.ComfyNode):
         film = finished_film(samples)
         placed = shot.redoing(Redo(film, film_clips.index_of(film, clip_number)), keep_length)
         return output(placed, notes=placed.report(since=shot))
-
-
-NODES = [Clips, RedoClip]

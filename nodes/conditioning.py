@@ -47,6 +47,3 @@ class Conditioning(io.ComfyNode):
         else:
             positive, film = encode_media(text, shot, vae, audio_vae, notes.append)
         return output(positive, data.to_latent(film, positive), notes=dict.fromkeys(notes))
-
-
-NODES = [Conditioning]

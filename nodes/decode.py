@@ -1,3 +1,5 @@
+"""The nodes that decode a latent, and the inputs that they share with H3 Export."""
+
 from io import BytesIO
 from typing import Any
 
@@ -5,18 +7,71 @@ from comfy_api.latest import InputImpl, io
 
 from ..h3.base.errors import H3Error
 from ..h3.diffusion.geometry import MAX_FRAMES, SAMPLE_RATE
-from ..h3.media.formats import DEFAULT_CRF, H264
-from ..h3.media.settings_tags import settings_tags
-from ..h3.pipeline.decoding import film_sound
-from ..h3.pipeline.delivery import deliver
-from ..h3.pipeline.outputs import Delivery
-from ..h3.pipeline.playback import Playback
-from .decode_inputs import crf_input, match_input, next_to_decode_with, sources, trim_input
+from ..h3.media.formats import DEFAULT_CRF, H264, MAX_CRF, MIN_CRF, settings_tags
+from ..h3.media.time_range import MAX_START_SECONDS
+from ..h3.pipeline.deliver.decoding import film_sound
+from ..h3.pipeline.deliver.delivery import deliver
+from ..h3.pipeline.deliver.outputs import Delivery
+from ..h3.pipeline.deliver.playback import Playback
+from . import loader
 from .host.data import Latent, to_film
+from .host.graph import source_of
 from .host.storage import wants_metadata
-from .host.vae_use import sound_decoder, window_decoder
+from .host.vae import check_vae, frame_decoder, sound_decoder, vae_kind
 from .host.watching import progress_bar, releasing_memory
-from .schema import output, schema
+from .schema import RARE, next_missing, output, schema
+
+_VAE_KINDS = {"vae": "video", "audio_vae": "audio"}
+
+
+def sources() -> list[io.Input]:
+    return [
+        io.Latent.Input("samples", lazy=True, tooltip="The sampled latent."),
+        io.Vae.Input("vae", lazy=True, tooltip="H3's video VAE."),
+        io.Vae.Input("audio_vae", lazy=True, tooltip="H3's audio VAE."),
+    ]
+
+
+def crf_input(tooltip: str) -> io.Input:
+    return io.Int.Input("crf", default=DEFAULT_CRF, min=MIN_CRF, max=MAX_CRF, **RARE, tooltip=tooltip)
+
+
+def trim_input() -> io.Input:
+    return io.Float.Input(
+        "trim_to",
+        default=0,
+        min=0,
+        max=MAX_START_SECONDS,
+        step=0.01,
+        optional=True,
+        tooltip="The seconds after which picture and sound both end. 0 keeps the whole film.",
+    )
+
+
+def match_input() -> io.Input:
+    return io.Boolean.Input(
+        "match_color",
+        default=False,
+        **RARE,
+        tooltip="Takes out the drift in colour and contrast along a chain of extensions. Never across a cut.",
+    )
+
+
+def next_to_decode_with(hidden: Any, samples: Latent | None, **vaes: Any) -> list[str]:
+    """Checks a decoding node's VAEs before sampling, and names the next lazy input to evaluate.
+
+    H3 Loader's VAEs are known by their sockets, without loading.
+    """
+    for name, vae in vaes.items():
+        source = source_of(hidden, name)
+        if source is not None and source[0] == loader.NODE_ID:
+            check_vae(name, loader.VAE_SLOTS[source[1]], _VAE_KINDS[name])
+        elif vae is None:
+            return [name]
+        else:
+            check_vae(name, vae_kind(vae), _VAE_KINDS[name])
+    return next_missing(samples=samples, **vaes)
+
 
 _MOST_FRAMES = 100 * MAX_FRAMES
 
@@ -74,7 +129,7 @@ class Decode(io.ComfyNode):
                 file,
                 H264,
                 played,
-                window_decoder(vae, played.film, notes.append),
+                frame_decoder(vae, played.film, notes.append),
                 sound,
                 crf=crf,
                 tags=settings_tags(played.settings) if wants_metadata() else {},
@@ -136,9 +191,6 @@ class DecodeImage(io.ComfyNode):
         notes: list[str] = []
         with releasing_memory("Decoding"):
             stop = start + count if count else None
-            decode = window_decoder(vae, played.film, notes.append)
+            decode = frame_decoder(vae, played.film, notes.append)
             images = played.images(decode, start, stop, notes.append, progress_bar())
         return output(images, float(played.rate), notes=notes)
-
-
-NODES = [Decode, DecodeImage]

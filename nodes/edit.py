@@ -4,9 +4,9 @@ from comfy_api.latest import io
 from torch import Tensor
 
 from ..h3.base.errors import H3Error
+from ..h3.media.time_range import MAX_START_SECONDS
 from ..h3.media.video import Video
-from ..h3.media.window import MAX_START_SECONDS
-from ..h3.request.edit import KEEP_CHOICES, EditRequest
+from ..h3.request.edit import KEEP_CHOICES, EditScope
 from ..h3.request.edit_mask import read_mask
 from ..h3.request.edit_source import NAME, film_source, video_source
 from ..h3.request.shot import Shot
@@ -84,11 +84,8 @@ class Edit(io.ComfyNode):
         region = None if mask is None else read_mask(mask.reshape(-1, *mask.shape[-2:], 1), source.rate)
         kept = None if keep == _NEITHER else keep
         edited = shot.editing(
-            EditRequest(source, start_time or None, end_time or None, region, kept, outside, loop)
+            EditScope(source, start_time or None, end_time or None, region, kept, outside, loop)
         )
         return output(
             edited, notes=[f"{edited.shape}, {edited.shape.rows:,} rows.", *edited.report(since=shot)]
         )
-
-
-NODES = [Edit]

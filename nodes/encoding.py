@@ -6,15 +6,14 @@ from typing import Any
 from ..h3.base.progress import Note
 from ..h3.diffusion.latents import Condition
 from ..h3.media.film import Film
-from ..h3.pipeline.encoding import encode_conditions, encode_shot, with_shot
-from ..h3.pipeline.passes import Take
+from ..h3.pipeline.encode.media import encode_conditions, encode_shot, with_shot
+from ..h3.pipeline.sample.passes import Take
 from ..h3.request.shot import Shot
 from ..h3.request.storyboard import place_shots
 from .host import data
 from .host.clip_use import Asked, encode_prompts
 from .host.storage import open_store
-from .host.vae import HostedVideoVae
-from .host.vae_use import check_vae, frame_encoder, sound_encoder, vae_kind
+from .host.vae import HostedVideoVae, check_vae, frame_encoder, sound_encoder, vae_kind
 from .host.watching import progress_bar, releasing_memory
 
 

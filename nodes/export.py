@@ -7,18 +7,17 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..h3.base.errors import H3Error
-from ..h3.media.formats import DEFAULT_CRF, FORMATS, NUMBERED, Format
-from ..h3.media.numbered_frames import frame_path
-from ..h3.media.settings_tags import settings_tags
-from ..h3.pipeline.decoding import film_sound
-from ..h3.pipeline.delivery import deliver
-from ..h3.pipeline.outputs import Delivery
-from ..h3.pipeline.playback import Playback
-from .decode_inputs import crf_input, match_input, next_to_decode_with, sources, trim_input
+from ..h3.media.formats import DEFAULT_CRF, FORMATS, NUMBERED, FileFormat, settings_tags
+from ..h3.media.writer import frame_path
+from ..h3.pipeline.deliver.decoding import film_sound
+from ..h3.pipeline.deliver.delivery import deliver
+from ..h3.pipeline.deliver.outputs import Delivery
+from ..h3.pipeline.deliver.playback import Playback
+from .decode import crf_input, match_input, next_to_decode_with, sources, trim_input
 from .host.data import Latent, to_film
 from .host.storage import check_prefix, new_output_file, output_name, wants_metadata
 from .host.training import as_output
-from .host.vae_use import sound_decoder, window_decoder
+from .host.vae import frame_decoder, sound_decoder
 from .host.watching import progress_bar, releasing_memory
 from .schema import Notes, output, schema, verdict
 
@@ -26,14 +25,14 @@ _CHOICES = {f"{format.suffix[1:]} ({format.label})": format for format in FORMAT
 _PLAYED = "h264", "vp9"  # by any browser
 
 
-def _chosen(name: str) -> Format:
+def _chosen(name: str) -> FileFormat:
     if name not in _CHOICES:
         raise H3Error(f"The format {name!r} is not one of H3 Export's. Use {', '.join(_CHOICES)}.")
     return _CHOICES[name]
 
 
 @contextmanager
-def _target(path: Path, format: Format) -> Iterator[Path]:
+def _target(path: Path, format: FileFormat) -> Iterator[Path]:
     """Yields the path to export to. Numbered frames get a new folder, which is removed if it stays empty."""
     if format is not NUMBERED:
         yield path
@@ -117,7 +116,7 @@ class Export(io.ComfyNode):
                 path,
                 kind,
                 played,
-                window_decoder(vae, played.film, notes.append),
+                frame_decoder(vae, played.film, notes.append),
                 film_sound(sound_decoder(audio_vae), played.film, notes.append) if kind.sound else None,
                 crf=crf,
                 tags=tags if wants_metadata() else {},
@@ -133,6 +132,3 @@ class Export(io.ComfyNode):
         elif kind is NUMBERED or kind.name in _PLAYED:
             result.ui |= {"images": saved, "animated": (kind is not NUMBERED,)}
         return result
-
-
-NODES = [Export]

@@ -5,17 +5,17 @@ from comfy_api.latest import io
 
 from ..h3.diffusion.geometry import GROUP_FRAMES, MAX_FRAMES, STILL_FRAMES
 from ..h3.distributed.child import Call
-from ..h3.training.buckets import Limits
-from ..h3.training.clip_dataset import TASKS, read_clips
-from ..h3.training.demo.novelty import write_novel_clips
+from ..h3.training.data.buckets import Limits
+from ..h3.training.data.clips import TASKS, read_clips
+from ..h3.training.data.demo_clips import write_novel_clips
 from ..h3.training.launch import FinetuneRequest, finetune_lora
 from ..h3.training.run_folder import FinetuneFolder
 from ..h3.training.settings import FinetuneSettings
 from .host import training as host
 from .host.storage import own_folder
+from .loader import part_inputs
 from .schema import RARE, fingerprint, schema
 from .training_inputs import lora_output, machine_inputs, read_request, run_name_input, setting_inputs, trained
-from .weight_inputs import part_inputs
 
 DEMO_CLIPS = "demo clips (a zib, for the demo model)"
 _USUAL = "iterations", "learning_rate", "rank", "guidance", "seed"
@@ -102,6 +102,3 @@ def _find(dataset: str) -> Path:
     if dataset == DEMO_CLIPS:
         return write_novel_clips(own_folder() / "demo_clips")
     return host.find_dataset(dataset, host.clip_datasets())
-
-
-NODES = [Finetune]

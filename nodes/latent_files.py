@@ -3,7 +3,7 @@ from dataclasses import replace
 from comfy_api.latest import io
 
 from ..h3.media.film_clips import describe
-from ..h3.pipeline.latent_file import load_film, save_film, saving_notes
+from ..h3.pipeline.deliver.latent_file import load_film, save_film, saving_notes
 from .host.data import Latent, finished_film, to_latent
 from .host.storage import (
     LATENTS_SUFFIX,
@@ -72,6 +72,3 @@ class LoadLatent(io.ComfyNode):
     def execute(cls, file: str) -> io.NodeOutput:
         film = load_film(find_latents(file))
         return output(to_latent(film), notes=describe(film))
-
-
-NODES = [SaveLatent, LoadLatent]

@@ -85,6 +85,3 @@ class Lora(io.ComfyNode):
 
 def _find_embedding(name: str | None) -> Path | None:
     return None if name is None or name == NO_EMBEDDING else find_lora(name, "time_embedding")
-
-
-NODES = [Lora]

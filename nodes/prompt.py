@@ -1,8 +1,13 @@
+"""The nodes that write prompts: H3 Prompt and H3 Prompt List."""
+
 from comfy_api.latest import io
 
+from ..h3.request.cells import to_seeds
 from ..h3.request.prompt_structure import PromptFields, assemble_prompt
 from ..h3.request.shot import Shot
-from .schema import ShotSocket, output, schema
+from ..h3.request.shot_list import NO_PROMPT, clip_name, read_shot_list, refuse, title_of, typed_prompts
+from .host.training import datasets, find_dataset
+from .schema import ShotSocket, fingerprint, output, schema, verdict
 
 _REFERENCE_FIELDS = {
     "subjects": "With references: who and what they show, as in: <Subject 1> is the woman in <Picture 1>.",
@@ -48,4 +53,58 @@ class Prompt(io.ComfyNode):
         return output(prompt, notes=notes)
 
 
-NODES = [Prompt]
+TYPED = "the prompts below"
+_COLUMNS = "prompt", "seed", "seeds", "output"
+
+
+class PromptList(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return schema(
+            node_id="H3PackPromptList",
+            display_name="H3 Prompt List",
+            description="Makes the nodes after it run once for each prompt and seed of a list.",
+            inputs=[
+                io.Combo.Input(
+                    "file", [TYPED, *datasets()], tooltip="A .txt, .csv or .jsonl in the input folder."
+                ),
+                io.String.Input(
+                    "prompts", multiline=True, tooltip="One on each line, unless a file is picked."
+                ),
+                io.String.Input(
+                    "seeds",
+                    default="0",
+                    tooltip="For the rows that give none. Each makes a clip of every prompt: 1, 5, 8-11.",
+                ),
+            ],
+            outputs=[
+                io.String.Output("prompt", is_output_list=True, tooltip="For H3 Text Encode or H3 Prompt."),
+                io.Int.Output("seed", is_output_list=True, tooltip="For H3 Sampler."),
+                io.String.Output("filename_prefix", is_output_list=True, tooltip="For Save Video."),
+            ],
+        )
+
+    @classmethod
+    def validate_inputs(cls, seeds: str | None) -> bool | str:
+        return seeds is None or verdict(lambda: to_seeds("seeds", seeds))
+
+    @classmethod
+    def fingerprint_inputs(cls, file: str, **_: object) -> object:
+        return fingerprint(lambda: [] if file == TYPED else [find_dataset(file, datasets())], file)
+
+    @classmethod
+    def execute(cls, file: str, prompts: str, seeds: str) -> io.NodeOutput:
+        notes: list[str] = []
+        source = typed_prompts(prompts, notes.append) if file == TYPED else find_dataset(file, datasets())
+        rows, title = read_shot_list(source, notes.append, _COLUMNS), title_of(source)
+        faults = [(row, fault) for row in rows for fault in row.faults]
+        refuse(faults + [(row, NO_PROMPT) for row in rows if not (row.faults or "prompt" in row.keywords)])
+        clips = []
+        for number, row in enumerate(rows, start=1):
+            given = row.over({"seeds": to_seeds("seeds", seeds)})
+            own, own_seeds = given.get("output", "").removesuffix(".mp4"), given.get("seeds") or [given["seed"]]
+            for seed in own_seeds:
+                name = clip_name(title, number, own, seed if len(own_seeds) > 1 else None)
+                clips.append((given["prompt"], seed, f"batch/{name}"))
+        count = f"Prompts: {len(rows)}. Clips: {len(clips)}."
+        return output(*map(list, zip(*clips, strict=True)), notes=[count, *notes])

@@ -21,7 +21,7 @@ from ..h3.request.shot import Shot
 from .encoding import check_vaes, encode_media, encode_texts
 from .host import data
 from .host.clip_use import Asked
-from .host.vae_use import frame_encoder, window_decoder
+from .host.vae import frame_decoder, frame_encoder
 from .host.watching import progress_bar, releasing_memory
 from .schema import RARE, next_missing, output, schema
 
@@ -101,7 +101,7 @@ class Refine(io.ComfyNode):
             for text, each in zip(texts, clips, strict=True)
         ]
         with releasing_memory("Enlarging"):
-            film = enlarge_film(film, canvas, window_decoder(vae), frame_encoder(vae), progress_bar(), picture)
+            film = enlarge_film(film, canvas, frame_decoder(vae), frame_encoder(vae), progress_bar(), picture)
         refined = positives[0] if len(clips) == 1 else _of_all(film, clips, positives)
         return output(
             refined, data.to_latent(film, refined) | {data.REFINING: True}, notes=dict.fromkeys(notes)
@@ -158,6 +158,3 @@ def _of_all(film: Film, clips: list[Refined], positives: list[data.Conditioning]
             for index, (clip, each) in enumerate(zip(clips, positives, strict=True))
         ]
     )
-
-
-NODES = [Refine]

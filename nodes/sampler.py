@@ -6,22 +6,19 @@ from comfy_api.latest import io
 from ..h3.base.errors import H3Error
 from ..h3.base.progress import Note
 from ..h3.diffusion.geometry import CELL, ClipShape
-from ..h3.diffusion.masks import Masks
+from ..h3.diffusion.latents import Masks
 from ..h3.diffusion.sampler_settings import MIN_DENOISE, SamplerSettings, render_settings
 from ..h3.diffusion.schedule import DEFAULT_STEPS, MAX_SEED, MAX_STEPS, SPACINGS, Shifts
 from ..h3.diffusion.solvers import SOLVERS
 from ..h3.media.film import Film
-from ..h3.pipeline.denoiser import Denoiser
-from ..h3.pipeline.distilled import distillation_notes, usual_steps
-from ..h3.pipeline.fast_paths import choose_fast_paths
-from ..h3.pipeline.passes import ClipPasses, Passes, Take, passes_for
+from ..h3.pipeline.sample.denoiser import Denoiser, Unfinished
+from ..h3.pipeline.sample.fast_paths import choose_fast_paths, distillation_notes, usual_steps
+from ..h3.pipeline.sample.passes import ClipPasses, Passes, Take, passes_for
 from ..h3.pipeline.speed import ATTENTION_CHOICES, LORA_MODES, MERGED, Speed
-from ..h3.pipeline.unfinished import Unfinished
 from ..h3.request.refinement import check_strength
 from ..h3.weights.folders import peek_partition
 from ..h3.weights.partition import Partition, check_partition
 from .host import data, graph
-from .host.distillation import step_heads
 from .host.model_facts import (
     has_controlnet,
     has_merged_patches,
@@ -30,6 +27,7 @@ from .host.model_facts import (
     setup_of,
     shifts_of,
     source_file,
+    step_heads,
     turbo_steps,
 )
 from .host.sampling import HostEngine, approximations, check_masks, check_model, show_on_node
@@ -288,6 +286,3 @@ def _check_conditioning(positive: data.Conditioning, shape: ClipShape) -> None:
             raise H3Error(
                 f"A keyframe is set at frame {anchored.frame}, but the latent is {shape}. Use one length."
             )
-
-
-NODES = [Sampler]

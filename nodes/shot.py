@@ -16,7 +16,7 @@ from ..h3.diffusion.geometry import (
 from ..h3.media.pictures import Fit
 from ..h3.request.shot import plan_shot
 from .host.media import Audio, first_picture, first_track
-from .media_inputs import mask_input
+from .media import mask_input
 from .schema import RARE, ShotSocket, output, schema, verdict
 
 _RATIOS = ["16:9", "9:16", "1:1", "4:3", "3:4", "3:2", "2:3", "21:9"]
@@ -132,6 +132,3 @@ class Shot(io.ComfyNode):
         )
         # H3 Extend or H3 Edit may still change the size, so H3 Text Encode reports that.
         return output(shot, notes=shot.notes)
-
-
-NODES = [Shot]

@@ -90,6 +90,3 @@ class TextEncode(io.ComfyNode):
     def execute(cls, clip: Any, shot: Shot, prompt: str, cache: bool = True) -> io.NodeOutput:
         text, notes = _LIST.result(_Inputs(clip, shot, prompt, cache))
         return output(text, notes=notes)
-
-
-NODES = [TextEncode]

@@ -7,16 +7,16 @@ from comfy_api.latest import io
 from ..h3.base.errors import H3Error
 from ..h3.distributed.child import Call
 from ..h3.request.shot import Shot
-from ..h3.training.dataset import TASKS, read_dataset
+from ..h3.training.data.prompts import TASKS, read_dataset
+from ..h3.training.data.rows import Size
+from ..h3.training.grpo.rewards import DEFAULT_REWARD, HUB, MEASURES, MODELS, parse_rewards
 from ..h3.training.launch import TrainingRequest, train_lora
-from ..h3.training.rewards import DEFAULT_REWARD, HUB, MEASURES, MODELS, parse_rewards
-from ..h3.training.rows import Size
 from ..h3.training.run_folder import RewardFolder
-from ..h3.training.settings import Settings
+from ..h3.training.settings import RewardSettings
 from .host import training as host
+from .loader import part_inputs
 from .schema import RARE, ShotSocket, fingerprint, schema
 from .training_inputs import lora_output, machine_inputs, read_request, run_name_input, setting_inputs, trained
-from .weight_inputs import part_inputs
 
 TYPED = "the prompts below"
 _USUAL = "iterations", "groups", "group_size", "steps", "learning_rate", "rank", "seed"
@@ -50,9 +50,9 @@ class Train(io.ComfyNode):
                     f"{HUB}OWNER/NAME to download one.",
                 ),
                 run_name_input("h3_run"),
-                *setting_inputs(Settings, _USUAL),
+                *setting_inputs(RewardSettings, _USUAL),
                 io.Combo.Input("task", list(TASKS), **RARE, tooltip="What the dataset's images are."),
-                *setting_inputs(Settings, _RARE, **RARE),
+                *setting_inputs(RewardSettings, _RARE, **RARE),
                 *machine_inputs(),
             ],
             outputs=[lora_output()],
@@ -81,7 +81,7 @@ class Train(io.ComfyNode):
                 else host.find_dataset(dataset, host.datasets())
             )
             request = TrainingRequest(
-                **read_request(Settings, inputs, data, folder, _size(shot)), rewards=located
+                **read_request(RewardSettings, inputs, data, folder, _size(shot)), rewards=located
             )
             read_dataset(data, request["task"], within=host.input_folder())
             notes = host.train_in_child(Call(train_lora, request), [folder.plot])
@@ -105,6 +105,3 @@ def _write_prompts(prompts: str, folder: Path) -> Path:
         raise H3Error("H3 Train has no prompts. Type one on each line, or pick a dataset.")
     (path := folder / "prompts.txt").write_bytes(prompts.encode(errors="surrogatepass"))
     return path
-
-
-NODES = [Train]

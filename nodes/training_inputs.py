@@ -10,13 +10,13 @@ from comfy_api.latest import io
 from ..h3.base.errors import H3Error
 from ..h3.distributed.rank_info import MOST_DEVICES
 from ..h3.pipeline.model_options import ModelOptions
-from ..h3.training.launch import Request
-from ..h3.training.rows import Size
+from ..h3.training.data.rows import Size
+from ..h3.training.launch import RunRequest
 from ..h3.training.run_folder import RunFolder
 from ..h3.training.settings import LoraSettings
 from .host import training as host
+from .loader import AUTOMATIC, NONE, PART_INPUTS, picked_entries, picked_tokenizer, reading_inputs
 from .schema import RARE, output
-from .weight_inputs import AUTOMATIC, NONE, PART_INPUTS, picked_entries, picked_tokenizer, reading_inputs
 
 
 def run_name_input(default: str) -> io.Input:
@@ -65,11 +65,11 @@ def lora_output() -> io.Output:
 
 def read_request(
     kind: type[LoraSettings], inputs: dict[str, Any], data: Path, folder: RunFolder, size: Size
-) -> Request:
+) -> RunRequest:
     settings = kind(
         **{setting.name: inputs[setting.name] for setting in fields(kind) if setting.name in inputs}
     )
-    return Request(
+    return RunRequest(
         model=_model(inputs),
         data=data,
         out=folder.path,

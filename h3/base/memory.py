@@ -5,12 +5,13 @@ import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import psutil
 import torch
 
-from . import nvml
 from .progress import Note
 
 _MIB = 1 << 20
@@ -30,7 +31,7 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "cpu":
         return _free_ram()
     free = torch.get_device_module(device).mem_get_info(device)[0]
-    card = nvml.card_memory(device) if device.type == "cuda" else None
+    card = card_memory(device) if device.type == "cuda" else None
     return free if card is None else min(free, card.free)
 
 
@@ -89,3 +90,32 @@ def _used(device: torch.device) -> dict[str, int]:
     elif reserved := getattr(torch.get_device_module(device), "memory_reserved", None):
         used["GPU memory"] = reserved(device)
     return used
+
+
+class CardMemory(NamedTuple):
+    used: int
+    free: int
+
+
+def card_memory(device: torch.device) -> CardMemory | None:
+    """Returns a GPU's used and free bytes. None if NVML is missing, as with AMD, or does not know the GPU."""
+    if (library := _library()) is None:
+        return None
+    # By its identity, since CUDA_VISIBLE_DEVICES and CUDA's own order change a card's number.
+    name = f"GPU-{torch.cuda.get_device_properties(device).uuid}".encode()
+    handle, sizes = ctypes.c_void_p(), (ctypes.c_ulonglong * 3)()
+    if library.nvmlDeviceGetHandleByUUID(name, ctypes.byref(handle)):
+        return None
+    if library.nvmlDeviceGetMemoryInfo(handle, sizes):
+        return None
+    _, free, used = sizes
+    return CardMemory(used, free)
+
+
+@cache
+def _library() -> Any:
+    try:
+        library = ctypes.CDLL("nvml.dll" if sys.platform == "win32" else "libnvidia-ml.so.1")
+    except OSError:
+        return None
+    return None if library.nvmlInit_v2() else library

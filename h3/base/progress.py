@@ -1,7 +1,10 @@
-"""The callbacks and events by which the core reports progress, notes and log lines to its caller."""
+"""How the core reports progress, notes and log lines: the events, and the callback that prints them."""
 
+import sys
 from collections.abc import Callable
 from typing import Literal, NamedTuple
+
+from tqdm import tqdm
 
 # Called with (done, total). Raising from it cancels the work.
 Progress = Callable[[int, int], None]
@@ -49,3 +52,23 @@ class Reporter:
 
     def watch(self, stage: str) -> Progress:
         return lambda done, total: self(Event("progress", stage, done, total))
+
+
+class Console:
+    def __init__(self) -> None:
+        self._bar: tqdm | None = None
+
+    def __call__(self, event: Event) -> None:
+        if event.kind != "progress":
+            return tqdm.write(event.text, file=sys.stderr)
+        if self._bar is None or self._bar.desc != event.text:
+            self.close()
+            self._bar = tqdm(desc=event.text, total=event.total, file=sys.stderr, dynamic_ncols=True)
+        self._bar.update(event.done - self._bar.n)
+        if event.done == event.total:
+            self.close()
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        self._bar = None

@@ -5,9 +5,8 @@ import sys
 from collections.abc import Sequence
 from contextlib import closing
 
-from ..base.console import Console
 from ..base.errors import INTERRUPTED, USER_ERROR, H3Error
-from ..base.progress import Reporter
+from ..base.progress import Console, Reporter
 from ..distributed.launch import leave_refusal_to_first
 from .parser import parse
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..base.files import user_path
 from ..media.formats import DEFAULT_CRF
-from ..pipeline.outputs import Delivery, check_outputs
+from ..pipeline.deliver.outputs import Delivery, check_outputs
 
 _OUTPUT = (
     "an .mp4, .mov (ProRes), .mkv (lossless) or .webm; a .wav or .flac for the sound alone; "

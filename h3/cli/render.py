@@ -14,7 +14,7 @@ from ..diffusion.geometry import check_frames
 from ..distributed.child import Call
 from ..distributed.launch import Result, Work, run_on_ranks
 from ..distributed.rank_info import RankInfo, check_heads
-from ..pipeline.outputs import is_still
+from ..pipeline.deliver.outputs import is_still
 from ..pipeline.speed import Speed
 from ..request.reading import choose_frames
 from .loras import add_lora_flags
@@ -116,7 +116,7 @@ def _prepare(options: Namespace, method: str, info: RankInfo, reporter: Reporter
 
 def _checking_trim(options: Namespace, method: str) -> dict[str, Any]:
     """Refuses too long a --trim-to before the render, either at once or through the keywords returned."""
-    from ..pipeline.playback import Playback, frames_kept
+    from ..pipeline.deliver.playback import Playback, frames_kept
     from ..pipeline.render import make
     from ..pipeline.sources import read_film
 

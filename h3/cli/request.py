@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ..base.files import user_path
 from ..diffusion.geometry import DEFAULT_FRAMES, STILL_FRAMES
 from ..media.pictures import Fit
-from ..pipeline.outputs import is_still
+from ..pipeline.deliver.outputs import is_still
 from ..request.reading import Trim
 from ..request.references import ReferenceSize
 

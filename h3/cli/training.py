@@ -6,7 +6,7 @@ from dataclasses import fields
 
 from ..base.files import user_path
 from ..diffusion.geometry import frames_for_seconds
-from ..training.launch import Request
+from ..training.launch import RunRequest
 from ..training.settings import LoraSettings
 from .model import add_devices_flag, add_hybrid_flag, add_model_flags, read_model_options
 
@@ -39,11 +39,11 @@ def add_run_flags(parser: ArgumentParser, kind: type[LoraSettings], data: tuple[
     add("--check", action="store_true", help="check the settings, the data and the model's headers, and stop")
 
 
-def read_run(options: Namespace, kind: type[LoraSettings], size_names: Sequence[str]) -> Request:
+def read_run(options: Namespace, kind: type[LoraSettings], size_names: Sequence[str]) -> RunRequest:
     size = {name: getattr(options, name) for name in size_names}
     if options.seconds is not None:
         size["frames"] = frames_for_seconds(options.seconds)
-    return Request(
+    return RunRequest(
         model=read_model_options(options),
         data=options.data,
         out=options.out,

@@ -11,8 +11,7 @@ from einops import rearrange
 from torch import Tensor
 
 from .geometry import FPS, PATCH, SAMPLE_RATE, SAMPLES_PER_LATENT, frames_in
-from .latents import Condition, Latents
-from .masks import NO_MASKS, Masks
+from .latents import NO_MASKS, Condition, Latents, Masks
 from .schedule import Sigmas
 
 CONDITION_TIMESTEP = 0.999  # visual conditions carry a trace of noise

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from ..base.errors import H3Error
 from .geometry import AUDIO_CHANNELS, ClipShape
-from .latents import Condition, Latents
-from .masks import NO_MASKS, Masks
+from .latents import NO_MASKS, Condition, Latents, Masks
 from .packing import CONDITION_TIMESTEP, audio_from_rows
 from .sampler_settings import SamplerSettings
 from .schedule import Sigmas, check_seed

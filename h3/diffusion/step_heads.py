@@ -7,7 +7,7 @@ spans, weighted by their Δσ, therefore carries one Euler step across them all.
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from .masks import Masks
+from .latents import Masks
 from .sampler_settings import SamplerSettings
 from .schedule import Shifts, shifted
 from .solvers import DEFAULT_SOLVER

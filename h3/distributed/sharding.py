@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from ..models.dit import DiT
-from ..models.dit_block import MATRICES, Stream
+from ..models.dit.block import MATRICES, Stream
+from ..models.dit.network import DiT
 from ..weights.parts import DiTPart
 from .ranks import Ranks
 

@@ -10,11 +10,10 @@ from torch import Tensor
 
 from ..base.errors import H3Error
 from ..base.splitting import split_evenly
-from ..diffusion.latents import Condition, Latents
-from ..diffusion.masks import NO_MASKS, Masks
+from ..diffusion.latents import NO_MASKS, Condition, Latents, Masks
 from ..diffusion.packing import Packed, Span, audio_from_rows, pack, video_from_rows
 from ..diffusion.schedule import Sigmas
-from ..models.dit import DiT, Text
+from ..models.dit.network import DiT, Text
 from ..models.runtime import Attend, GatedAttention, Runtime
 from .ranks import Ranks
 

@@ -12,9 +12,8 @@ from av.container import OutputContainer
 from av.video.reformatter import ColorRange
 from numpy.typing import NDArray
 
-from .formats import Format
+from .formats import FileFormat, as_comment
 from .pixels import BT709, RGB
-from .settings_tags import as_comment
 
 _AAC_PACKET = 1024  # samples
 # AAC smears a sound that starts or stops at once, which clicks in a loop. So the encoder also hears this many
@@ -27,7 +26,7 @@ _OPTIONS = {"mp4": _QUICKTIME, "mov": _QUICKTIME, "wav": {"rf64": "auto"}}
 
 
 @contextmanager
-def open_container(file: BinaryIO, format: Format, tags: Mapping[str, str]) -> Iterator[OutputContainer]:
+def open_container(file: BinaryIO, format: FileFormat, tags: Mapping[str, str]) -> Iterator[OutputContainer]:
     container = av.open(file, "w", format=format.container, options=dict(_OPTIONS.get(format.container, {})))
     try:
         container.metadata.update(as_comment(tags) if format.container == "wav" else tags)
@@ -41,7 +40,7 @@ def open_container(file: BinaryIO, format: Format, tags: Mapping[str, str]) -> I
 
 
 def add_picture(
-    container: OutputContainer, format: Format, size: tuple[int, int], rate: Fraction, crf: int
+    container: OutputContainer, format: FileFormat, size: tuple[int, int], rate: Fraction, crf: int
 ) -> av.VideoStream:
     """Adds a video stream in the format's codec to an output file, tagged as BT.709."""
     codec = format.picture
@@ -87,7 +86,7 @@ def tag_for_apple(stream: Any) -> None:
         stream.codec_context.codec_tag = "hvc1"  # its players open no other
 
 
-def sound_rate(format: Format, wanted: int) -> int:
+def sound_rate(format: FileFormat, wanted: int) -> int:
     """Returns the sample rate to write: the wanted rate if the format's codec has it, else 48 kHz."""
     assert format.sound is not None
     return wanted if not format.sound.rates or wanted in format.sound.rates else _USUAL_RATE
@@ -99,7 +98,7 @@ class SoundEncoder:
     def __init__(
         self,
         container: OutputContainer,
-        format: Format,
+        format: FileFormat,
         rate: int,
         layout: str,
         total: int,

@@ -7,8 +7,7 @@ from typing import Any
 
 from ..base.errors import H3Error
 from ..diffusion.geometry import GROUP_FRAMES, Canvas
-from ..diffusion.latents import Latents
-from ..diffusion.masks import Masks
+from ..diffusion.latents import Latents, Masks
 from .footage import Footage
 from .soundtrack import Soundtrack
 

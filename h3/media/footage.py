@@ -29,7 +29,7 @@ _END_FRAMES = 8  # more than H.264 and HEVC reorder
 FramesFrom = Callable[[int], Iterator[Pixels]]
 
 
-class Layers(NamedTuple):
+class Composite(NamedTuple):
     """One frame of an edited or extended video: the video's own, the film's, or the film's over the video's."""
 
     start: Fraction
@@ -98,23 +98,25 @@ class Footage:
 
     def layers(
         self, frames_from: FramesFrom, film_frames: int, first: int = 0
-    ) -> Generator[Layers, None, None]:
+    ) -> Generator[Composite, None, None]:
         """Yields the layers of each output frame from `first` on, decoding only the film's frames that show."""
         made = _Playhead(frames_from, self.size)
         with closing(self._frames(film_frames)) as frames:
             for start, own in islice(frames, first, None):
                 at = slot_at(start - self.origin)
                 if own is None:
-                    yield Layers(start, None, made.at(min(at, film_frames - 1)))
+                    yield Composite(start, None, made.at(min(at, film_frames - 1)))
                     continue
                 if self.loops and at < 0:
                     at += slot_at(self.seconds)
                 at = min(at, film_frames - 1) if at == film_frames else at  # a last frame may round up
                 weights = self._weights(at) if 0 <= at < film_frames else None
                 if weights is None:
-                    yield Layers(start, own)
+                    yield Composite(start, own)
                 else:
-                    yield Layers(start, own, made.at(at), None if weights.min() == 1 else _feathered(weights))
+                    yield Composite(
+                        start, own, made.at(at), None if weights.min() == 1 else _feathered(weights)
+                    )
 
     def _frames(self, film_frames: int) -> Generator[tuple[Fraction, Frame | None], None, None]:
         """Yields each output frame's start time, with the user's video's frame if there is one at that time."""

@@ -20,12 +20,12 @@ from ..diffusion.geometry import SAMPLE_RATE
 from .colour import UNTAGGED
 from .container import Stored, is_transparent
 from .encoders import SoundEncoder, add_picture, open_container, picture_encoder, sound_rate, tag_for_apple
-from .footage import Footage, FramesFrom, Layers
-from .formats import H264, Format
+from .footage import Composite, Footage, FramesFrom
+from .formats import H264, FileFormat
 from .pixels import BT709, MATRICES, bits_of, blended, to_frame
 from .sound import Track
+from .time_range import WHOLE
 from .video import Video
-from .window import WHOLE
 
 Packets = Generator["av.Packet[Any]", None, None]
 
@@ -45,7 +45,7 @@ def write_footage(
     tags: Mapping[str, str],
     progress: Progress,
     note: Note,
-    format: Format = H264,
+    format: FileFormat = H264,
 ) -> None:
     """Writes the user's video to a file, with the film's picture and sound laid over it.
 
@@ -113,7 +113,7 @@ def _copied(container: OutputContainer, stored: Stored) -> Packets:
 
 
 def _picture_stream(
-    container: OutputContainer, format: Format, footage: Footage, crf: int, note: Note
+    container: OutputContainer, format: FileFormat, footage: Footage, crf: int, note: Note
 ) -> av.VideoStream:
     video = footage.video
     with closing(footage.own_frames()) as frames:
@@ -144,7 +144,7 @@ def _picture_stream(
 
 
 def _encoded_picture(
-    stream: av.VideoStream, bits: int, layers: Iterable[Layers], end: Fraction, is_trimmed: bool
+    stream: av.VideoStream, bits: int, layers: Iterable[Composite], end: Fraction, is_trimmed: bool
 ) -> Packets:
     tick, rate = stream.codec_context.time_base, stream.codec_context.framerate
     usual = round(1 / (rate * tick))
@@ -168,7 +168,7 @@ def _encoded_picture(
     yield from lasting(encode(None))
 
 
-def _picture(layers: Layers, stream: av.VideoStream, bits: int) -> av.VideoFrame:
+def _picture(layers: Composite, stream: av.VideoStream, bits: int) -> av.VideoFrame:
     """Composites a frame for the encoder. Where they can, the video's own pixels never pass through RGB."""
     tags, own = stream.codec_context, None if layers.own is None else layers.own.decoded
     form = tags.width, tags.height, tags.colorspace, tags.color_range or ColorRange.MPEG
@@ -204,7 +204,11 @@ def _sound_form(track: Track | None) -> tuple[int, str]:
 
 
 def _encoded_sound(
-    container: OutputContainer, format: Format, footage: Footage, film_sound: NDArray[np.float32], end: Fraction
+    container: OutputContainer,
+    format: FileFormat,
+    footage: Footage,
+    film_sound: NDArray[np.float32],
+    end: Fraction,
 ) -> Packets:
     own_rate, layout = _sound_form(footage.video.track)
     rate = sound_rate(format, own_rate)

@@ -1,7 +1,9 @@
-"""The file formats that a result can be written in, each with its container and codecs."""
+"""The file formats that a result can be written in: their containers, codecs and tags of settings."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from ..base.errors import H3Error
 
@@ -28,7 +30,7 @@ class SoundCodec:
 
 
 @dataclass(frozen=True)
-class Format:
+class FileFormat:
     name: str  # as `codec` takes it
     label: str
     suffix: str
@@ -61,20 +63,20 @@ _VP9 = PictureCodec("libvpx-vp9", "yuv420p", 8, {"b": "0", "cpu-used": "3", "row
 
 # Not Opus, whose start is trimmed in another way in each kind of file.
 _MP4_SOUNDS = "aac", "mp3", "ac3", "eac3", "flac", "alac"
-H264 = Format(
+H264 = FileFormat(
     "h264", "H.264", ".mp4", "mp4", _X264, _AAC, ("h264", "hevc", "av1", "vp9", "mpeg4", *_MP4_SOUNDS)
 )
-NUMBERED = Format("png", "numbered frames", ".png", "", PictureCodec("png", "rgb24", 8), None)
+NUMBERED = FileFormat("png", "numbered frames", ".png", "", PictureCodec("png", "rgb24", 8), None)
 # A suffix alone gives the first that has it.
 FORMATS = (
     H264,
     replace(H264, name="hevc", label="HEVC 10-bit", picture=_X265, copies=_MP4_SOUNDS),
-    Format("prores", "ProRes 422 HQ", ".mov", "mov", _PRORES, _PCM),
-    Format("ffv1", "FFV1, lossless", ".mkv", "matroska", _FFV1, _FLAC),
-    Format("vp9", "VP9", ".webm", "webm", _VP9, _OPUS),
+    FileFormat("prores", "ProRes 422 HQ", ".mov", "mov", _PRORES, _PCM),
+    FileFormat("ffv1", "FFV1, lossless", ".mkv", "matroska", _FFV1, _FLAC),
+    FileFormat("vp9", "VP9", ".webm", "webm", _VP9, _OPUS),
     NUMBERED,
-    Format("pcm", "sound alone", ".wav", "wav", None, _PCM),
-    Format("flac", "sound alone", ".flac", "flac", None, _FLAC),
+    FileFormat("pcm", "sound alone", ".wav", "wav", None, _PCM),
+    FileFormat("flac", "sound alone", ".flac", "flac", None, _FLAC),
 )
 
 
@@ -83,3 +85,26 @@ def check_crf(crf: int) -> None:
         raise H3Error(
             f"A crf of {crf} is out of range: use {MIN_CRF} (best) to {MAX_CRF}; {DEFAULT_CRF} is usual."
         )
+
+
+SETTINGS_KEY = "h3pack"
+_VERSION_KEY, _VERSION = "h3pack_format_version", "1"
+_COMMENT, _IN_COMMENT = "comment", f"{SETTINGS_KEY}="
+
+
+def settings_tags(settings: Mapping[str, Any]) -> dict[str, str]:
+    return {SETTINGS_KEY: json.dumps(settings), _VERSION_KEY: _VERSION} if settings else {}
+
+
+def as_comment(tags: Mapping[str, str]) -> dict[str, str]:
+    """Packs a clip's settings into a comment tag, for a WAV file, which has a fixed set of tags."""
+    return {_COMMENT: _IN_COMMENT + tags[SETTINGS_KEY]} if SETTINGS_KEY in tags else {}
+
+
+def settings_text(tags: Mapping[Any, Any]) -> str | None:
+    """Returns the settings' JSON from a file's tags, or None. Matroska writes tag names in capitals."""
+    named = {str(key).lower(): text for key, text in tags.items() if isinstance(text, str)}
+    comment = named.get(_COMMENT, "")
+    return named.get(
+        SETTINGS_KEY, comment.removeprefix(_IN_COMMENT) if comment.startswith(_IN_COMMENT) else None
+    )

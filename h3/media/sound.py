@@ -15,7 +15,7 @@ from ..base.errors import H3Error
 from ..base.progress import Note, no_notes
 from ..diffusion.geometry import FPS, SAMPLE_RATE
 from .container import MediaFile, Stored
-from .window import WHOLE, Window
+from .time_range import WHOLE, TimeRange
 
 MIN_RATE, MAX_RATE = 1_000, 768_000
 # What a count of channels means where nothing names them.
@@ -26,7 +26,7 @@ _CODEC_PADDING = SAMPLE_RATE // FPS  # samples that a lossy codec may add at the
 _BLOCK_SAMPLES = 16_384
 
 
-class Block(NamedTuple):
+class SoundBlock(NamedTuple):
     time: Fraction
     samples: NDArray[np.float32]  # [samples, channels]
     rate: int
@@ -38,8 +38,8 @@ class Track:
     """A sound as the user gave it, not yet decoded or resampled."""
 
     name: str
-    blocks: Callable[[Fraction, Note], Generator[Block, None, None]]  # from this moment, or before it
-    window: Window = WHOLE
+    blocks: Callable[[Fraction, Note], Generator[SoundBlock, None, None]]  # from this moment, or before it
+    window: TimeRange = WHOLE
     notes: tuple[str, ...] = ()
     stored: Stored | None = None
 
@@ -62,11 +62,11 @@ def track_from_array(samples: NDArray[Any], rate: int, name: str) -> Track:
         raise H3Error(f"{name} has shape {list(samples.shape)}; a sound is channels × samples.")
     layout = _layout(name, len(samples), rate)
 
-    def blocks(moment: Fraction, note: Note) -> Generator[Block, None, None]:
+    def blocks(moment: Fraction, note: Note) -> Generator[SoundBlock, None, None]:
         count = samples.shape[1]
         for first in range(max(0, min(int(moment * rate), count - 1)), count, _BLOCK_SAMPLES):
             piece = _as_floats(samples[:, first : first + _BLOCK_SAMPLES].T)
-            yield Block(Fraction(first, rate), piece, rate, layout)
+            yield SoundBlock(Fraction(first, rate), piece, rate, layout)
 
     return Track(name, blocks)
 
@@ -87,7 +87,7 @@ def track_from_file(file: MediaFile, name: str, origin: Fraction | None = None) 
     begins = first[0] or Fraction(0)
     zero = begins if origin is None else origin
 
-    def blocks(moment: Fraction, note: Note) -> Generator[Block, None, None]:
+    def blocks(moment: Fraction, note: Note) -> Generator[SoundBlock, None, None]:
         follows = begins
         with closing(file.decode(index, zero + moment, lambda: note("damaged parts were left out"))) as frames:
             for _, run in groupby(frames, lambda timed: _form(timed[1])):
@@ -98,7 +98,7 @@ def track_from_file(file: MediaFile, name: str, origin: Fraction | None = None) 
                     follows = follows if time is None else time
                     for floats in to_floats.resample(frame):
                         samples = np.asarray(floats.to_ndarray(), np.float32).reshape(-1, channels)
-                        yield Block(follows - zero, samples, rate, layout)
+                        yield SoundBlock(follows - zero, samples, rate, layout)
                         follows += Fraction(floats.samples, rate)
 
     notes = (f"{name}: of the file's {count} sound tracks, the main one is used.",) if count > 1 else ()
@@ -169,7 +169,7 @@ def stream_sound(
 
 
 def _resampled(
-    blocks: Iterable[Block], note: Note, to_rate: int = SAMPLE_RATE, to_layout: str = "stereo"
+    blocks: Iterable[SoundBlock], note: Note, to_rate: int = SAMPLE_RATE, to_layout: str = "stereo"
 ) -> Iterator[tuple[Fraction, NDArray[Any]]]:
     """Resamples sound into pieces of [channels, samples] with their times. Mono bound for stereo stays mono."""
     for (time, rate, layout), run in groupby(blocks, _Stretches()):
@@ -193,14 +193,14 @@ class _Stretches:
         self._key = Fraction(0), 0, ""
         self._end = Fraction(0)
 
-    def __call__(self, block: Block) -> tuple[Fraction, int, str]:
+    def __call__(self, block: SoundBlock) -> tuple[Fraction, int, str]:
         if (block.rate, block.layout) != self._key[1:] or abs(block.time - self._end) > _JITTER:
             self._key, self._end = (block.time, block.rate, block.layout), block.time
         self._end += Fraction(len(block.samples), block.rate)
         return self._key
 
 
-def _as_frame(block: Block) -> av.AudioFrame:
+def _as_frame(block: SoundBlock) -> av.AudioFrame:
     frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(block.samples).reshape(1, -1), "flt", block.layout)
     frame.sample_rate = block.rate
     return frame

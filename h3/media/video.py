@@ -16,7 +16,7 @@ from ..diffusion.geometry import FPS, Canvas
 from .container import Stored
 from .pictures import Fit, Picture, fit_to_canvas
 from .sound import Track
-from .window import MAX_START_SECONDS, WHOLE, Window
+from .time_range import MAX_START_SECONDS, WHOLE, TimeRange
 
 _CLOCK_ROUNDING = Fraction(1, 500)  # some files count time in whole milliseconds
 
@@ -37,7 +37,7 @@ class Video:
     rate: Fraction  # as stated, for notes; the frames' own times decide
     frames: Callable[[Fraction, Note], Generator[Frame, None, None]]  # from this moment, or before it
     track: Track | None = None
-    window: Window = WHOLE
+    window: TimeRange = WHOLE
     notes: tuple[str, ...] = ()
     stored: Stored | None = None
     is_recoloured: bool = False  # its frames load as SDR in BT.709, so its file's colour tags do not fit them

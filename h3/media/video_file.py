@@ -1,12 +1,18 @@
 """Opens a video file: its frames as a player shows them, on the file's own clock, and its sound."""
 
+from collections import deque
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from fractions import Fraction
 from functools import partial
+from io import BytesIO
+from itertools import chain, groupby
 from typing import Any, NamedTuple
 
 import av
+import av.filter
+import numpy as np
+from av.sidedata.sidedata import Type
 from av.video.reformatter import ColorRange, Colorspace
 from PIL import Image
 
@@ -15,9 +21,7 @@ from ..base.progress import Note
 from ..diffusion.geometry import FPS
 from .colour import FULL, UNTAGGED, Signal
 from .container import MediaFile, Stored, picture_stream, stated_end
-from .deinterlacing import Timed, deinterlaced
-from .frame_tags import turns_and_profile
-from .pictures import Picture, check_size, picture_from_image
+from .pictures import Picture, check_size, picture_from_image, png_profile
 from .sound import track_from_file
 from .video import Frame, Video
 
@@ -161,3 +165,94 @@ def cropped(picture: Picture, crop: Crop, stored_size: tuple[int, int]) -> Pictu
     )
     image = picture.image.crop((left, top, max(right, left + 1), max(bottom, top + 1)))
     return picture.changed(image, f"cropped to {image.width}×{image.height}")
+
+
+class Timed(NamedTuple):
+    start: Fraction
+    end: Fraction
+    frame: av.VideoFrame
+    was_interlaced: bool = False
+
+
+def deinterlaced(frames: Iterable[Timed]) -> Iterator[Timed]:
+    """Yields a video's frames, deinterlacing those tagged as interlaced. A broadcast may mix both kinds."""
+    for form, run in groupby(frames, lambda timed: _interlaced_form(timed.frame)):
+        yield from _filtered(form, run)
+
+
+def _interlaced_form(frame: av.VideoFrame) -> str | None:
+    if not frame.interlaced_frame:
+        return None
+    return (
+        f"video_size={frame.width}x{frame.height}:pix_fmt={frame.format.name}:time_base=1/1:"
+        f"colorspace={frame.colorspace}:range={frame.color_range}"
+    )
+
+
+def _filtered(form: str | None, frames: Iterable[Timed]) -> Iterator[Timed]:
+    if form is None:
+        yield from frames
+        return
+    graph = av.filter.Graph()
+    steps = graph.add("buffer", form), graph.add("bwdif", "mode=send_frame"), graph.add("buffersink")
+    graph.link_nodes(*steps).configure()
+    waiting: deque[Timed] = deque()  # the filter needs the next frame to finish this one
+    for timed in chain(frames, [None]):
+        if timed is not None:
+            waiting.append(timed)
+        graph.vpush(None if timed is None else timed.frame)
+        with suppress(av.BlockingIOError, av.EOFError):
+            while waiting:
+                frame = graph.vpull()
+                yield waiting.popleft()._replace(frame=frame, was_interlaced=True)
+
+
+_SIDE_DATA_KINDS = 48  # FFmpeg 8.1 has 32
+
+
+def turns_and_profile(
+    file: MediaFile, index: int, frame: av.VideoFrame
+) -> tuple[list[Image.Transpose], bytes | None]:
+    with file.open() as container:
+        stream = container.streams[index]
+        assert stream.codec_context is not None
+        codec = stream.codec_context.name
+        if codec not in ("png", "apng"):
+            tags = _side_data(frame, Type.DISPLAYMATRIX, Type.ICC_PROFILE)
+            return _turns(tags.get(Type.DISPLAYMATRIX)), tags.get(Type.ICC_PROFILE)
+        packet = BytesIO(bytes(next(container.demux(stream))))
+    with file.read() as whole:
+        profile = png_profile(whole if codec == "apng" else packet)
+    return _turns(_side_data(frame, Type.DISPLAYMATRIX).get(Type.DISPLAYMATRIX)), profile
+
+
+def _side_data(frame: av.VideoFrame, *kinds: Type) -> dict[Type, bytes]:
+    """Returns a frame's side data of the given kinds.
+
+    FFmpeg first removes all other kinds: PyAV raises on those that it has no name for, such as EXIF, and a
+    PNG's profile crashes the process.
+    """
+    others = set(range(_SIDE_DATA_KINDS)) - {kind.value for kind in kinds}
+    graph = av.filter.Graph()
+    graph.link_nodes(
+        graph.add("buffer", f"video_size={frame.width}x{frame.height}:pix_fmt={frame.format.name}:time_base=1"),
+        *(graph.add("sidedata", f"delete:type={other}") for other in others),
+        graph.add("buffersink"),
+    ).configure()
+    graph.vpush(frame)
+    found = graph.vpull().side_data
+    return {kind: bytes(data) for kind in kinds if (data := found.get(kind.name)) is not None}
+
+
+def _turns(matrix: bytes | None) -> list[Image.Transpose]:
+    """Returns the transposes that a display matrix asks for: quarter turns, and a front camera's mirroring."""
+    if matrix is None:
+        return []
+    xx, xy, _, yx, yy = np.frombuffer(matrix, np.int32)[:5].tolist()
+    is_sideways = abs(xy) > abs(xx)
+    asked = {
+        Image.Transpose.TRANSPOSE: is_sideways,
+        Image.Transpose.FLIP_LEFT_RIGHT: (yx if is_sideways else xx) < 0,
+        Image.Transpose.FLIP_TOP_BOTTOM: (xy if is_sideways else yy) < 0,
+    }
+    return [turn for turn, is_asked in asked.items() if is_asked]

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .encodings import INT8
-from .int8 import PreparedInt8, PreparedWidened
-from .kernels import Kernel, find_kernel, int8_linear
-from .quantised import Quantised, frozen_product
+from .quant.encodings import INT8
+from .quant.int8 import PreparedInt8, PreparedWidened
+from .quant.kernels import Kernel, find_kernel, int8_linear
+from .quant.quantised import Quantised, frozen_product
+from .quant.widening import widened
 from .runtime import DeferredLinear, Prepared, PreparedLinear, take_rows
-from .widening import widened
 
 
 class Matrix(NamedTuple):

@@ -18,7 +18,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 
-from .dit_block import GATED_MATRICES, MATRICES
+from .dit.block import GATED_MATRICES, MATRICES
 from .linears import StreamedLinear
 from .runtime import Runtime
 

@@ -20,16 +20,14 @@ from ..media import film_clips
 from ..media.film import Film
 from ..media.formats import DEFAULT_CRF
 from .components import Components
-from .decode_stage import save_film_as
-from .decoder_attention import was_approximate
-from .decoding import film_sound
-from .delivery import film_health
-from .health.report import HealthReport
-from .latent_file import save_film, saving_notes
-from .outputs import Delivery, check_latents_output, check_outputs
-from .playback import Playback
-from .protected import input_files
-from .vaes import sound_decoder, window_decoder
+from .deliver.decoding import film_sound
+from .deliver.delivery import film_health, save_film_as
+from .deliver.health.report import HealthReport
+from .deliver.latent_file import save_film, saving_notes
+from .deliver.outputs import Delivery, check_latents_output, check_outputs
+from .deliver.playback import Playback
+from .deliver.protected import input_files
+from .vaes import frame_decoder, sound_decoder, was_approximate
 
 
 class Clip:
@@ -88,7 +86,7 @@ class Clip:
         components, film = self._components, self._film
         with components.working(self._reporter) as context:
             sound = film_sound(sound_decoder(context, components.audio_vae()), film, context.note)
-            decode = window_decoder(context, components.video_vae(), was_approximate(film))
+            decode = frame_decoder(context, components.video_vae(), was_approximate(film))
             return film_health(Playback(film), decode, sound, context.note, context.stop_if_cancelled)
 
     def frames(
@@ -106,7 +104,7 @@ class Clip:
         played = Playback(self._film, match_color=match_color)
         start, stop = played.span(whole("start", start), None if stop is None else whole("stop", stop))
         context = replace(self._components.context, note=self._reporter.note)
-        decode = window_decoder(context, self._components.video_vae(), was_approximate(self._film))
+        decode = frame_decoder(context, self._components.video_vae(), was_approximate(self._film))
         return self._worked(played.frames(decode, self._reporter.note, start, stop, bits))
 
     def _worked(self, frames: Iterator[NDArray[Any]]) -> Iterator[NDArray[Any]]:

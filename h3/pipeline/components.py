@@ -22,9 +22,9 @@ from ..weights.kinds import Kind
 from ..weights.lora.stack import Base, LoraChoice, LoraStack, open_stack
 from ..weights.parts import AudioVaePart, DiTPart, TextEncoderPart, VideoVaePart
 from .context import Context
+from .deliver.protected import check_no_model_file
 from .model_options import ModelOptions
 from .network_cache import NetworkCache
-from .protected import check_no_model_file
 from .store import Store
 
 Opened = TypeVar("Opened")

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from ..base.memory import SPARE_BYTES, free_bytes, ram_budget, release_memory
-from ..models.kept_weights import KeptWeights, stored_bytes
 from ..models.linears import StreamedLinear
+from ..models.text_encoder.kept_weights import KeptWeights, stored_bytes
 
 Network = TypeVar("Network", bound=nn.Module)
 

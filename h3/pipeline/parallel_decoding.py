@@ -10,13 +10,13 @@ from torch import Tensor
 from ..diffusion.geometry import GROUP_FRAMES, STILL_FRAMES
 from ..distributed.ranks import Ranks
 from ..media.film import Film
-from .decoder_attention import was_approximate
-from .decoding import ClipDecoder, DecodeWindow, film_frames
+from .deliver.decoding import ClipDecoder, DecodeFrames, film_frames
+from .vaes import was_approximate
 
 _APPROXIMATE = "is approximate"
 
 
-def parallel_decoder(ranks: Ranks, decode: DecodeWindow, film: Film, frames: int) -> DecodeWindow:
+def parallel_decoder(ranks: Ranks, decode: DecodeFrames, film: Film, frames: int) -> DecodeFrames:
     """Returns the first rank's decoder for one pass through `frames` frames, while the others `help_decode`."""
     # The one has no windows to share out, and over a video only some are decoded.
     if isinstance(decode, ClipDecoder) or film.footage is not None:
@@ -34,7 +34,7 @@ def parallel_decoder(ranks: Ranks, decode: DecodeWindow, film: Film, frames: int
     return next_window
 
 
-def help_decode(ranks: Ranks, decoder: Callable[[bool], DecodeWindow]) -> None:
+def help_decode(ranks: Ranks, decoder: Callable[[bool], DecodeFrames]) -> None:
     """Decodes a helping rank's share of the video. `decoder` is told whether the film `was_approximate`."""
     windows = ranks.from_first({})
     decode = decoder(bool(windows.pop(_APPROXIMATE, False)))
@@ -53,7 +53,7 @@ def _windows_of(film: Film, frames: int) -> list[Tensor]:
     return windows
 
 
-def _decoded(ranks: Ranks, decode: DecodeWindow, windows: Sequence[Tensor]) -> Iterator[Tensor]:
+def _decoded(ranks: Ranks, decode: DecodeFrames, windows: Sequence[Tensor]) -> Iterator[Tensor]:
     """Decodes windows across the ranks, and yields their pixels on the first. No rank keeps what it sent."""
     for start in range(0, len(windows), ranks.count):
         turn = windows[start : start + ranks.count]

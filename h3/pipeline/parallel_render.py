@@ -7,19 +7,18 @@ from functools import partial
 import torch
 
 from ..base.progress import Reporter
-from ..diffusion.latents import Condition, Latents
-from ..diffusion.masks import Masks
+from ..diffusion.latents import Condition, Latents, Masks
 from ..diffusion.sampler_settings import SamplerSettings
 from ..distributed.agreement import check_alike
 from ..distributed.joining import use_device
 from ..distributed.ranks import Ranks
-from ..models.dit import Text
+from ..models.dit.network import Text
 from .components import Components
-from .denoiser import Job
-from .local_engine import plan, sample
 from .parallel_decoding import help_decode
+from .sample.denoiser import Job
+from .sample.local_engine import plan, sample
 from .speed import Speed
-from .vaes import window_decoder
+from .vaes import frame_decoder
 
 _CONDITION_FIELDS = "video", "audio", "frame"
 
@@ -59,7 +58,7 @@ def assist(
             job, is_last = _receive_job(context.ranks)
             sample(context, dit, job, loras, plan(context, dit, job, loras, speed))
         if decodes:
-            help_decode(context.ranks, partial(window_decoder, context, components.video_vae()))
+            help_decode(context.ranks, partial(frame_decoder, context, components.video_vae()))
 
 
 def send_job(ranks: Ranks, job: Job, is_last: bool) -> None:

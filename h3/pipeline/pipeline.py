@@ -5,17 +5,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..base.arguments import number
-from ..base.console import Console
 from ..base.errors import H3Error
 from ..base.files import AnyPath, user_path
-from ..base.progress import Callback, Reporter
+from ..base.progress import Callback, Console, Reporter
 from ..diffusion.schedule import DEFAULT_SPACING
 from ..diffusion.solvers import DEFAULT_SOLVER
 from ..media.film import Film
 from ..media.film_clips import index_of
 from ..media.in_memory import MediaInput
 from ..request import refinement
-from ..request.edit import EditRequest
+from ..request.edit import EditScope
 from ..request.extension import DEFAULT_OVERLAP
 from ..request.prompt_structure import review_request
 from ..request.reading import choose_prompt, read_edit, read_film_media, read_shot
@@ -27,7 +26,7 @@ from .batch.run import run_batch
 from .clip import Clip
 from .components import Components
 from .context import Context
-from .latent_file import load_film
+from .deliver.latent_file import load_film
 from .model_options import ModelOptions
 from .refine_stage import refine_film
 from .render import Render, Sampling, check_render, make
@@ -139,7 +138,7 @@ class H3Pipeline:
         low_memory: bool = False,
         allow_hybrid: bool = False,
         callback: Callback | None = None,
-        _edit: EditRequest | None = None,
+        _edit: EditScope | None = None,
         _redo: Redo | None = None,
         _denoise: float = 1.0,
         _inputs: object = (),

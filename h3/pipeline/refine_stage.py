@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from functools import partial
 
 from ..media.film import Film
-from ..models.dit import Text
+from ..models.dit.network import Text
 from ..request.refinement import Refined
 from .context import Context
-from .encode_stage import encoding_prompts
-from .encoding import encode_conditions
-from .passes import ClipPasses
+from .encode.media import encode_conditions
+from .encode.prompts import encoding_prompts
 from .refining import enlarge_film, refining_take
 from .render import Render, run_passes
-from .vaes import frame_encoder, sound_encoder, window_decoder
+from .sample.passes import ClipPasses
+from .vaes import frame_decoder, frame_encoder, sound_encoder
 
 
 def refine_film(context: Context, render: Render, film: Film, clips: Sequence[Refined]) -> Film:
@@ -31,7 +31,7 @@ def refine_film(context: Context, render: Render, film: Film, clips: Sequence[Re
             refining_take(film, index, clip.prompt, texts[index], encode_conditions(clip.shot, *encoders))
             for index, clip in enumerate(clips)
         ]
-        decode = window_decoder(context, render.video_vae)
+        decode = frame_decoder(context, render.video_vae)
         larger = enlarge_film(film, canvas, decode, encoders[0], context.watch("Enlarging"))
         del encoders, decode  # they hold their networks
     return run_passes(context, render, ClipPasses(larger, takes, render.sampler, context.log))

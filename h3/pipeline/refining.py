@@ -10,13 +10,12 @@ from torch import Tensor
 
 from ..base.progress import Progress, no_progress
 from ..diffusion.geometry import CELL, Canvas, frames_in
-from ..diffusion.latents import Condition
-from ..diffusion.masks import Masks
+from ..diffusion.latents import Condition, Masks
 from ..media.film import Film
-from ..models.dit import Text
-from .decoding import DecodeWindow, decode_frames, to_levels
-from .encoding import EncodeFrames
-from .passes import Take
+from ..models.dit.network import Text
+from .deliver.decoding import DecodeFrames, decode_frames, to_levels
+from .encode.media import EncodeFrames
+from .sample.passes import Take
 
 
 def refining_take(film: Film, index: int, prompt: str, text: Text, conditions: list[Condition]) -> Take:
@@ -29,7 +28,7 @@ def refining_take(film: Film, index: int, prompt: str, text: Text, conditions: l
 def enlarge_film(
     film: Film,
     canvas: Canvas,
-    decode: DecodeWindow,
+    decode: DecodeFrames,
     encode: EncodeFrames,
     progress: Progress,
     last: Tensor | None = None,
@@ -45,7 +44,7 @@ def enlarge_film(
 
 
 def enlarge(
-    video: Tensor, canvas: Canvas, decode: DecodeWindow, encode: EncodeFrames, progress: Progress = no_progress
+    video: Tensor, canvas: Canvas, decode: DecodeFrames, encode: EncodeFrames, progress: Progress = no_progress
 ) -> Tensor:
     """Resizes a video latent through pixels: a mean of two cells is not the latent of what lies between."""
     if video.shape[-2:] == (canvas.height // CELL, canvas.width // CELL):

@@ -7,18 +7,18 @@ from ..base.arguments import whole
 from ..diffusion.latents import Condition
 from ..diffusion.sampler_settings import SamplerSettings, render_settings
 from ..media.film import Film
-from ..models.dit import Text
+from ..models.dit.network import Text
 from ..request.shot import Shot
 from ..weights.lora.stack import LoraStack
 from ..weights.partition import check_partition
 from ..weights.parts import AudioVaePart, DiTPart, TextEncoderPart, VideoVaePart, check_fit
 from .components import Components
 from .context import Context
-from .distilled import usual_sampling
-from .encode_stage import encode_clip, encode_text
-from .local_engine import plan, sample
+from .encode.prompts import encode_clip, encode_text
 from .parallel_render import send_job
-from .passes import Passes, passes_for
+from .sample.fast_paths import usual_sampling
+from .sample.local_engine import plan, sample
+from .sample.passes import Passes, passes_for
 from .speed import Speed
 
 

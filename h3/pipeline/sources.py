@@ -8,11 +8,11 @@ from ..base.files import user_path
 from ..media.film import Film
 from ..media.in_memory import MediaInput, to_media
 from ..media.video import Video
-from ..request.edit_source import NAME, Source, film_source, video_source
+from ..request.edit_source import NAME, EditSource, film_source, video_source
 from ..request.extension import Previous, previous_film, previous_video
 from ..weights.tensor_files import is_tensor_file
 from .clip import Clip
-from .latent_file import load_film
+from .deliver.latent_file import load_film
 
 
 def read_previous(given: Clip | MediaInput, overlap: int, keep: bool, cut: bool) -> Previous:
@@ -28,7 +28,7 @@ def read_previous(given: Clip | MediaInput, overlap: int, keep: bool, cut: bool)
     return previous_video(video, overlap, keep, cut)
 
 
-def read_source(given: Clip | MediaInput) -> Source:
+def read_source(given: Clip | MediaInput) -> EditSource:
     """Reads what a shot is to edit: a clip, a latents file or a video."""
     if (film := _film_in(given)) is not None:
         return film_source(film)

@@ -1,6 +1,6 @@
 """Wraps our own VAEs as the functions that encoding and decoding take. Each half loads at its first use."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
 from typing import Any
 
@@ -8,16 +8,19 @@ import torch
 from torch import Tensor
 
 from ..base.memory import release_memory
+from ..base.progress import Note
 from ..diffusion.geometry import CELL, SAMPLES_PER_LATENT
+from ..media.film import Film
+from ..models.attention.approximate import int8_attention, int8_obstacle
 from ..models.runtime import Attend, torch_attention
-from ..models.video_precision import encode_in_range, encoding_dtype
-from ..models.video_sol import clip_decode_bytes
+from ..models.vae.video_encoder import encode_in_range, encoding_dtype
+from ..models.vae.video_sol import clip_decode_bytes
 from ..models.working_memory import audio_bytes, video_decode_bytes, video_encode_bytes
 from ..weights.parts import AudioVaePart, Half, VideoVaePart
 from .context import Context
-from .decoder_attention import decoder_attention
-from .decoding import ClipDecoder, DecodeSound, DecodeWindow
-from .encoding import EncodeFrames, EncodeSound
+from .deliver.decoding import ClipDecoder, DecodeFrames, DecodeSound
+from .encode.media import EncodeFrames, EncodeSound
+from .speed import HINTED, INT8, SPARSE, VSA
 
 
 def frame_encoder(context: Context, part: VideoVaePart) -> EncodeFrames:
@@ -43,7 +46,7 @@ def sound_encoder(context: Context, part: AudioVaePart) -> EncodeSound:
     return encode
 
 
-def window_decoder(context: Context, part: VideoVaePart, is_approximate: bool = False) -> DecodeWindow:
+def frame_decoder(context: Context, part: VideoVaePart, is_approximate: bool = False) -> DecodeFrames:
     """Gives the video decoder. `is_approximate` is `was_approximate` of the film that it is for."""
     vae = _loader(context, part, without="encoder")
 
@@ -86,3 +89,27 @@ def _loader(context: Context, part: VideoVaePart | AudioVaePart, without: Half) 
         return lambda working: loaded()
     size = cache(lambda: part.size(context.device, without))
     return lambda working: networks.fetch((type(part).__name__, without), part, size() + working, load)
+
+
+def was_approximate(film: Film) -> bool:
+    """Says whether every clip of a film was sampled with approximate attention. One exact clip means no."""
+    records = film.clip_settings
+    if film.footage is not None:  # whose own stretches were never sampled
+        records = [record for record in records if record]
+    if "attention" in film.settings:  # an edit of several clips is not among theirs
+        records.append(film.settings)
+    return bool(records) and all(map(_is_approximate, records))
+
+
+def decoder_attention(part: VideoVaePart, device: torch.device, dtype: torch.dtype, note: Note) -> Attend:
+    """Returns the video decoder's attention for an approximate film: int8 if it can run, else exact."""
+    if not part.has_int8_decoder or dtype != torch.float16:
+        return torch_attention
+    if int8_obstacle(device, dtype, part.config.decoder.head_dim):
+        return torch_attention
+    note("The decoder's attention is int8, since the render's was approximate too.")
+    return int8_attention
+
+
+def _is_approximate(settings: Mapping[str, Any]) -> bool:
+    return settings.get("attention") in (INT8, SPARSE, VSA, HINTED) or "sparse_attention_node" in settings

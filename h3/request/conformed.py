@@ -1,7 +1,12 @@
 """A keyframe, guide or reference as one shot uses it: on a canvas, cut to length, ready to encode."""
 
 import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from enum import Enum
+
+from PIL.Image import Image
 
 from ..base.errors import H3Error
 from ..diffusion.geometry import (
@@ -17,7 +22,46 @@ from ..diffusion.geometry import (
 from ..media.pictures import Fit, Picture, fit_to_canvas
 from ..media.sound import Sound, Track, read_sound, track_end
 from ..media.video import Excerpt, Video
-from .labels import PICTURE_PIXELS, SHOWN_FRAME_STEP, VIDEO_PIXELS, Kind, Shown, ShownSound, ShownVideo
+
+SHOWN_FRAME_STEP = FPS // 2  # Qwen sees two frames of each second
+# Its processors scale what they are shown into these ranges: a picture, and all of a video's frames together.
+PICTURE_PIXELS = 65_536, 16_777_216
+VIDEO_PIXELS = 4_096, 25_165_824
+
+
+class MediaKind(Enum):
+    PICTURE = "Picture"
+    VIDEO = "Video"
+    AUDIO = "Audio"
+
+
+@dataclass(frozen=True, eq=False)
+class ShownVideo:
+    frames: Sequence[Image]
+    seconds: Sequence[float]  # the time of each
+
+
+class ShownSound:
+    """A sound among the media shown to Qwen, which hears nothing and gets only the sound's label."""
+
+
+Shown = Image | ShownVideo | ShownSound
+
+
+def kind_of(shown: Shown) -> MediaKind:
+    if isinstance(shown, Image):
+        return MediaKind.PICTURE
+    return MediaKind.VIDEO if isinstance(shown, ShownVideo) else MediaKind.AUDIO
+
+
+def number(kinds: Iterable[MediaKind]) -> list[str]:
+    """Numbers media with prompt labels such as `<Picture 2>`. Each kind counts from 1."""
+    counts: Counter[MediaKind] = Counter()
+    labels = []
+    for kind in kinds:
+        counts[kind] += 1
+        labels.append(f"<{kind.value} {counts[kind]}>")
+    return labels
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,11 +76,11 @@ class Conformed:
         return replace(self, notes=(*self.notes, f"{self.name}: {what}."))
 
     @property
-    def kinds(self) -> list[Kind]:
+    def kinds(self) -> list[MediaKind]:
         """The kinds of label that this media gets: a video's sound first, and the media's own kind last."""
-        kinds = [] if self.sound is None else [Kind.AUDIO]
+        kinds = [] if self.sound is None else [MediaKind.AUDIO]
         if self.visual is not None:
-            kinds.append(Kind.PICTURE if isinstance(self.visual, Picture) else Kind.VIDEO)
+            kinds.append(MediaKind.PICTURE if isinstance(self.visual, Picture) else MediaKind.VIDEO)
         return kinds
 
     @property

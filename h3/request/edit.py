@@ -24,7 +24,7 @@ from ..media.footage import Footage
 from ..media.pictures import Fit, Picture
 from ..media.video import Video
 from .conformed import Conformed
-from .edit_source import Scene, Source
+from .edit_source import EditSource, Scene
 from .guides import Guide
 
 PICTURE, SOUND = KEEP_CHOICES = "picture", "sound"
@@ -33,10 +33,10 @@ Span = tuple[float, float]  # seconds of the source. In a loop, they count on pa
 
 
 @dataclass(frozen=True, eq=False)
-class EditRequest:
+class EditScope:
     """An edit as the user asked for it."""
 
-    source: Source
+    source: EditSource
     start: float | None = None
     end: float | None = None
     mask: Picture | Video | None = None
@@ -50,11 +50,11 @@ class EditRequest:
 
 
 @dataclass(frozen=True, eq=False)
-class Edit:
+class EditPlan:
     """A planned edit. Its masks cover a stretch of the source, and its frames count from that stretch."""
 
-    request: EditRequest
-    source: Source  # with any soundtrack in place of a video's own sound
+    request: EditScope
+    source: EditSource  # with any soundtrack in place of a video's own sound
     shape: ClipShape  # of each window
     first: int  # the source's frame, at 24 fps, at which the stretch starts
     windows: tuple[int, ...]  # the frame at which each starts
@@ -143,7 +143,7 @@ class Edit:
         return Footage(source.video, source.seconds, source.size, origin, rows, self.sounds, self.request.loop)
 
 
-def loop_frames(source: Source) -> int:
+def loop_frames(source: EditSource) -> int:
     """Returns the frames in one lap of a loop. Latents repeat only in whole groups, so a film loses five."""
     return source.frames if source.film is None else source.frames // GROUP_FRAMES * GROUP_FRAMES
 

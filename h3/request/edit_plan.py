@@ -25,7 +25,7 @@ from ..diffusion.sampler_settings import check_choice
 from ..media.pictures import Fit, Picture, fit_to_canvas
 from ..media.sound import Sound, track_from_array
 from ..media.video import survey
-from .edit import KEEP_CHOICES, PICTURE, SOUND, Edit, EditRequest, Span, loop_frames, sound_latents
+from .edit import KEEP_CHOICES, PICTURE, SOUND, EditPlan, EditScope, Span, loop_frames, sound_latents
 from .edit_mask import RowMask, mask_rows
 from .edit_source import Scene, left_out_notes
 from .extension import DEFAULT_OVERLAP
@@ -34,7 +34,7 @@ LOOP_SECONDS = 0.7  # to either side of the join, unless a range says otherwise:
 _ROUNDING = 0.005  # our notes print two decimals, and a time copied from one must give the same frame back
 
 
-def plan_edit(request: EditRequest, shape: ClipShape, soundtrack: Sound | None) -> Edit:
+def plan_edit(request: EditScope, shape: ClipShape, soundtrack: Sound | None) -> EditPlan:
     """Plans an edit's masks, windows and notes. `shape` gives the canvas, and the most frames of a window."""
     source = request.source
     _check_choices(request, soundtrack is not None)
@@ -74,14 +74,14 @@ def plan_edit(request: EditRequest, shape: ClipShape, soundtrack: Sound | None) 
         source = replace(source, video=replace(source.video, track=track))
     is_silent = source.video is not None and source.video.track is None
     windows, sounds = tuple(start - starts[0] for start in starts), tuple(widened) if makes_sound else ()
-    edit = Edit(request, source, shape, first, windows, rows, sounds, scene, is_silent and not makes_sound)
+    edit = EditPlan(request, source, shape, first, windows, rows, sounds, scene, is_silent and not makes_sound)
     if not rows.any() and not edit.sound_mask.any():
         raise H3Error("The range lies in the source's last milliseconds, which have no sound latent. Widen it.")
     left_out = [] if source.video is None else left_out_notes(source.video)
     return replace(edit, notes=(*notes, *_window_notes(edit), *_video_notes(edit), *left_out))
 
 
-def _check_choices(request: EditRequest, has_soundtrack: bool) -> None:
+def _check_choices(request: EditScope, has_soundtrack: bool) -> None:
     if request.keep is not None:
         check_choice("stream to keep", request.keep, KEEP_CHOICES)
     if request.loop and (request.mask is not None or request.outside):
@@ -95,7 +95,7 @@ def _check_choices(request: EditRequest, has_soundtrack: bool) -> None:
         )
 
 
-def _asked_spans(request: EditRequest) -> list[Span]:
+def _asked_spans(request: EditScope) -> list[Span]:
     seconds = float(request.source.seconds)
     usual = (seconds - LOOP_SECONDS, LOOP_SECONDS) if request.loop else (0.0, seconds)
     start = usual[0] if request.start is None else request.start
@@ -139,7 +139,7 @@ def _frames_of(span: Span) -> tuple[int, int]:
     return start, max(start + 1, math.ceil((span[1] - _ROUNDING) * FPS))
 
 
-def _scene(request: EditRequest, spans: list[Span]) -> Scene | None:
+def _scene(request: EditScope, spans: list[Span]) -> Scene | None:
     """Finds the film's scene that an edit lies in, or None for a video. Latents line up only between cuts."""
     if not (scenes := request.source.scenes):
         return None
@@ -156,7 +156,7 @@ def _scene(request: EditRequest, spans: list[Span]) -> Scene | None:
     return scene
 
 
-def _timeline(request: EditRequest, spans: list[Span], window: int, scene: Scene | None) -> tuple[int, int]:
+def _timeline(request: EditScope, spans: list[Span], window: int, scene: Scene | None) -> tuple[int, int]:
     """Returns the source frame where an edit's VAE groups start, and the 17k+5 frames that windows may use."""
     source = request.source
     start, stop = min(_frames_of(spans[0])[0], source.frames - 1), _frames_of(spans[-1])[1]
@@ -174,7 +174,7 @@ def _timeline(request: EditRequest, spans: list[Span], window: int, scene: Scene
     return start - GROUP_FRAMES * min((spare + 1) // 2, start // GROUP_FRAMES), total
 
 
-def _in_groups(span: Span, request: EditRequest, zero: int, total: int) -> tuple[int, int]:
+def _in_groups(span: Span, request: EditScope, zero: int, total: int) -> tuple[int, int]:
     start, stop = _frames_of(span)
     if not request.loop and stop >= request.source.frames:
         start, stop = min(start, request.source.frames - 1), zero + total
@@ -207,7 +207,7 @@ def _window_starts(start: int, stop: int, total: int, frames: int) -> list[int]:
     return starts
 
 
-def _makes_sound(request: EditRequest, has_soundtrack: bool, is_whole: bool, notes: list[str]) -> bool:
+def _makes_sound(request: EditScope, has_soundtrack: bool, is_whole: bool, notes: list[str]) -> bool:
     source, is_asked = request.source, request.keep == PICTURE
     if has_soundtrack:
         return False
@@ -231,7 +231,7 @@ def _soundtrack_note(heard: float, seconds: float) -> str:
     return line
 
 
-def _range_note(request: EditRequest, asked: list[Span], widened: list[Span]) -> str:
+def _range_note(request: EditScope, asked: list[Span], widened: list[Span]) -> str:
     seconds, lap = float(request.source.seconds), loop_frames(request.source) / FPS
 
     def describe(spans: list[Span]) -> str:
@@ -246,7 +246,7 @@ def _range_note(request: EditRequest, asked: list[Span], widened: list[Span]) ->
     return f"{line}, widened from {describe(asked)} to whole {unit}."
 
 
-def _mask_notes(request: EditRequest, mask: RowMask | None, rows: NDArray[np.uint8]) -> list[str]:
+def _mask_notes(request: EditScope, mask: RowMask | None, rows: NDArray[np.uint8]) -> list[str]:
     if mask is None or request.keep == PICTURE:
         return []
     before, after = mask.areas[mask.areas > 0].mean(), (rows[rows.any((1, 2))] > 0).mean()
@@ -256,7 +256,7 @@ def _mask_notes(request: EditRequest, mask: RowMask | None, rows: NDArray[np.uin
     ]
 
 
-def _window_notes(edit: Edit) -> list[str]:
+def _window_notes(edit: EditPlan) -> list[str]:
     count, frames = len(edit.sampled), edit.shape.frames
     notes = [f"It is sampled in {count} windows of {frames} frames."] if count > 1 else []
     if edit.request.loop and (lost := edit.source.frames - loop_frames(edit.source)):
@@ -264,7 +264,7 @@ def _window_notes(edit: Edit) -> list[str]:
     return notes
 
 
-def _video_notes(edit: Edit) -> list[str]:
+def _video_notes(edit: EditPlan) -> list[str]:
     """Returns notes on how the source video is fitted for the model.
 
     It decodes the edit's stretch, so that damage shows before any model loads.

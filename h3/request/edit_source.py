@@ -31,7 +31,7 @@ class Scene(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class EditSource:
     seconds: Fraction
     size: tuple[int, int]
     rate: Fraction = Fraction(FPS)
@@ -96,14 +96,14 @@ def left_out_notes(video: Video) -> list[str]:
     return [f"{video.name}: the result leaves out its {' and '.join(lost)}."] if lost else []
 
 
-def film_source(film: "Film") -> Source:
+def film_source(film: "Film") -> EditSource:
     film.check_is_whole("edit")
     if not film.latents.video.any():
         raise H3Error("The latent to edit is empty. Take it from a sampler, or from a saved latents file.")
-    return Source(Fraction(film.frames, FPS), (film.canvas.width, film.canvas.height), film=film)
+    return EditSource(Fraction(film.frames, FPS), (film.canvas.width, film.canvas.height), film=film)
 
 
-def video_source(video: Video) -> Source:
+def video_source(video: Video) -> EditSource:
     first, _ = survey(video, 1)
     check_ratio(video.name, *first.image.size)
-    return Source(video_seconds(video), first.image.size, video.rate, video=video)
+    return EditSource(video_seconds(video), first.image.size, video.rate, video=video)

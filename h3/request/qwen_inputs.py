@@ -15,8 +15,8 @@ from torch import Tensor
 
 from ..base.errors import H3Error
 from ..diffusion.packing import Tag
+from .conformed import PICTURE_PIXELS, VIDEO_PIXELS, Shown, ShownVideo, kind_of, number
 from .embeddings import EmbeddingName, EmbeddingSource, split_prompt
-from .labels import PICTURE_PIXELS, VIDEO_PIXELS, Shown, ShownVideo, kind_of, number
 from .prompts import check_prompt
 
 # In the order of their ids, which follow Qwen's own.

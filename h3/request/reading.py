@@ -15,9 +15,9 @@ from ..diffusion.sampler_settings import check_choice
 from ..media.files import Media, starting_at
 from ..media.in_memory import MediaInput, to_media, to_picture, to_track
 from ..media.pictures import Fit, Picture
-from .edit import EditRequest
+from .edit import EditScope
 from .edit_mask import read_mask
-from .edit_source import Source
+from .edit_source import EditSource
 from .extension import Previous
 from .guides import Guide
 from .prompts import check_prompt, read_prompt
@@ -62,7 +62,7 @@ def read_shot(
     guides: Sequence[tuple[MediaInput, int]],
     soundtrack: MediaInput,
     previous: Previous | None,
-    edit: EditRequest | None = None,
+    edit: EditScope | None = None,
     redo: Redo | None = None,
 ) -> Shot:
     _check_media_choices(fit, reference_size, references)
@@ -105,18 +105,18 @@ def read_film_media(
 
 
 def read_edit(
-    source: Source,
+    source: EditSource,
     start: float | None,
     end: float | None,
     mask: MediaInput,
     keep: str | None,
     outside: bool,
     loop: bool,
-) -> EditRequest:
+) -> EditScope:
     start = None if start is None else number("start", start)
     end = None if end is None else number("end", end)
     region = None if mask is None else read_mask(mask, source.rate)
-    return EditRequest(source, start, end, region, keep, bool(outside), bool(loop))
+    return EditScope(source, start, end, region, keep, bool(outside), bool(loop))
 
 
 def choose_frames(frames: int | None, seconds: float | None) -> int:

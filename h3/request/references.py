@@ -21,14 +21,13 @@ from ..media.files import Media
 from ..media.pictures import Fit, Picture
 from ..media.sound import Track
 from ..media.video import Video, survey
-from .conformed import Conformed, conform_picture, conform_video, with_sound
-from .labels import Kind
+from .conformed import Conformed, MediaKind, conform_picture, conform_video, with_sound
 
 PICTURE_SHORT_EDGE = 2048
 MAX_REFERENCES = 12
-MAX_OF_KIND = {Kind.PICTURE: 9, Kind.VIDEO: 3, Kind.AUDIO: 3}
+MAX_OF_KIND = {MediaKind.PICTURE: 9, MediaKind.VIDEO: 3, MediaKind.AUDIO: 3}
 MIN_TRAINED_SECONDS = 2
-_PLURALS = {Kind.PICTURE: "pictures", Kind.VIDEO: "videos", Kind.AUDIO: "sounds"}
+_PLURALS = {MediaKind.PICTURE: "pictures", MediaKind.VIDEO: "videos", MediaKind.AUDIO: "sounds"}
 
 
 class ReferenceSize(Enum):
@@ -97,7 +96,7 @@ def check_total(count: int) -> None:
         raise H3Error(f"There are {count} references, and H3 takes {MAX_REFERENCES} at most. Leave some out.")
 
 
-def check_counts(kinds: Sequence[Kind]) -> None:
+def check_counts(kinds: Sequence[MediaKind]) -> None:
     """Refuses too many references, given one kind for each. A video's own sound does not count."""
     for kind, count in Counter(kinds).items():
         if count > MAX_OF_KIND[kind]:
@@ -111,13 +110,13 @@ def check_counts(kinds: Sequence[Kind]) -> None:
 def check_least_counts(references: Sequence[Reference]) -> None:
     """Refuses too many references, as far as is known before decoding videos, which may prove pictures."""
     certain = [reference.media for reference in references if not isinstance(reference.media, Video)]
-    check_counts([Kind.PICTURE if isinstance(media, Picture) else Kind.AUDIO for media in certain])
+    check_counts([MediaKind.PICTURE if isinstance(media, Picture) else MediaKind.AUDIO for media in certain])
     check_total(len(references))
 
 
 def length_notes(references: Sequence[Conformed]) -> list[str]:
     notes = []
-    for kind in Kind.VIDEO, Kind.AUDIO:
+    for kind in MediaKind.VIDEO, MediaKind.AUDIO:
         seconds = sum(item.seconds for item in references if item.kinds[-1] is kind)
         if seconds > MAX_TRAINED_FRAMES / FPS:
             notes.append(

@@ -27,12 +27,11 @@ from ..diffusion.geometry import (
 from ..media.pictures import Fit, Picture
 from ..media.sound import Sound, Track
 from ..media.soundtrack import Soundtrack, lay
-from .conformed import Conformed, conform_picture, with_sound
-from .edit import Edit, EditRequest
+from .conformed import Conformed, MediaKind, Shown, conform_picture, number, with_sound
+from .edit import EditPlan, EditScope
 from .edit_plan import plan_edit
 from .extension import Previous, within
 from .guides import Guide
-from .labels import Kind, Shown, number
 from .redo import Redo
 from .references import Reference, check_counts, check_least_counts, length_notes
 
@@ -53,10 +52,10 @@ class Shot:
     # What the user left open, and a clip to extend may still settle.
     open_megapixels: float | None = None  # the canvas's area, where neither side was given
     open_lengths: tuple[int, int] | None = None  # the fewest and most frames, where the soundtrack decides
-    edit: Edit | None = None  # with one, `shape` is that of each of its windows
+    edit: EditPlan | None = None  # with one, `shape` is that of each of its windows
     redo: Redo | None = None
 
-    def editing(self, request: EditRequest) -> "Shot":
+    def editing(self, request: EditScope) -> "Shot":
         self._check_is_unplaced()
         if self.first_frame is not None or self.last_frame is not None:
             raise H3Error("An edit takes no first or last frame. Anchor the picture as a guide instead.")
@@ -280,7 +279,7 @@ class Shot:
 
     def check_complete(self) -> None:
         """Refuses a shot whose references are all sounds, which is known only once the last is added."""
-        is_sound_alone = {item.kinds[-1] for item in self.conformed_references} == {Kind.AUDIO}
+        is_sound_alone = {item.kinds[-1] for item in self.conformed_references} == {MediaKind.AUDIO}
         is_held = self.redo is not None and any(self.redo.held)
         goes_on = self.previous is not None and self.previous.overlap > 0
         if is_sound_alone and not (goes_on or is_held or self.edit):  # each has a video to go with it

@@ -8,17 +8,16 @@ from typing import Any
 import torch
 
 from ..base.arguments import listed, number, whole
-from ..base.console import Console
 from ..base.errors import H3Error
 from ..base.files import AnyPath
-from ..base.progress import Callback, Reporter
+from ..base.progress import Callback, Console, Reporter
 from ..diffusion.geometry import DEFAULT_FRAMES, frames_for_seconds
 from ..diffusion.sampler_settings import check_choice
 from ..distributed.launch import Result
 from ..pipeline.model_options import ModelOptions
-from .dataset import TASKS
-from .launch import FinetuneRequest, Request, TrainingRequest, finetune_lora, train_lora
-from .settings import FinetuneSettings, LoraSettings, Settings
+from .data.prompts import TASKS
+from .launch import FinetuneRequest, RunRequest, TrainingRequest, finetune_lora, train_lora
+from .settings import FinetuneSettings, LoraSettings, RewardSettings
 
 _SIZE = "width", "height", "aspect_ratio", "megapixels", "allow_untrained_length"
 _MODEL = [name for name in ModelOptions._fields[1:] if not name.startswith("lora")]
@@ -76,7 +75,7 @@ def train(
     `data` is a `.txt` or `.jsonl` of prompts, and each of `rewards` is `NAME[:WEIGHT][=MODEL]`. The rest is as
     for `finetune`.
     """
-    request = _request(model, data, out, Settings, keywords)
+    request = _request(model, data, out, RewardSettings, keywords)
     check_choice("task", request["task"], TASKS)
     request["size"] = {"width": 0, "height": 0} | request["size"]  # as the command's, so either resumes
     return _run(train_lora, TrainingRequest(**request, rewards=_texts("rewards", rewards)), callback)
@@ -84,7 +83,7 @@ def train(
 
 def _request(
     model: AnyPath, data: AnyPath, out: AnyPath, kind: type[LoraSettings], keywords: dict[str, Any]
-) -> Request:
+) -> RunRequest:
     def take(names: Sequence[str]) -> dict[str, Any]:
         return {name: value for name in names if (value := keywords.pop(name, None)) is not None}
 
@@ -106,7 +105,7 @@ def _request(
                 values[name] = whole(name, value) if types[name] is int else number(name, value)
     for name in options.keys() & {"device", "dtype"}:
         options[name] = str(options[name]).removeprefix("torch.")
-    return Request(
+    return RunRequest(
         model=ModelOptions(model, **options),
         data=data,
         out=out,
@@ -127,7 +126,9 @@ def _texts(name: str, values: object) -> list[str]:
     return texts
 
 
-def _run(launch: Callable[[Reporter, Any], Result], request: Request, callback: Callback | None) -> TrainedLora:
+def _run(
+    launch: Callable[[Reporter, Any], Result], request: RunRequest, callback: Callback | None
+) -> TrainedLora:
     if callback is not None and not callable(callback):
         raise H3Error(f"The callback is {callback!r}. Give a function that takes an Event.")
     reporter = Reporter(Console() if callback is None else callback)

@@ -14,13 +14,12 @@ from ..distributed.rank_info import RankInfo
 from ..pipeline.model_options import ModelOptions
 from ..request.prompt_structure import review_request
 from ..request.shot import plan_shot
-from .buckets import Bucketed, Limits, sort_into_buckets
-from .clip_dataset import read_clips
-from .dataset import read_dataset
-from .review import review_dataset
-from .rewards import DEFAULT_REWARD, parse_rewards
-from .rows import Row, Size, blaming
-from .settings import FinetuneSettings, Settings
+from .data.buckets import Bucketed, Limits, sort_into_buckets
+from .data.clips import read_clips
+from .data.prompts import read_dataset, review_dataset
+from .data.rows import Row, Size, blaming
+from .grpo.rewards import DEFAULT_REWARD, parse_rewards
+from .settings import FinetuneSettings, RewardSettings
 
 if TYPE_CHECKING:
     from ..distributed.ranks import Ranks
@@ -33,7 +32,7 @@ if TYPE_CHECKING:
 USUAL_SIZE: Size = {"aspect_ratio": "16:9", "megapixels": 0.1}
 
 
-class Request(TypedDict):
+class RunRequest(TypedDict):
     """A request for a training run, as paths and JSON values only, since it travels to other processes."""
 
     model: ModelOptions
@@ -48,11 +47,11 @@ class Request(TypedDict):
     devices: int
 
 
-class TrainingRequest(Request):
+class TrainingRequest(RunRequest):
     rewards: list[str]
 
 
-class FinetuneRequest(Request):
+class FinetuneRequest(RunRequest):
     caption: str  # for the clips that have none
     sample_prompts: list[str]
 
@@ -69,7 +68,7 @@ def finetune_lora(reporter: Reporter, request: FinetuneRequest) -> Result:
 
 
 def _prepare_rewards(request: TrainingRequest, info: RankInfo, reporter: Reporter) -> Work:
-    settings, size = Settings(**request["settings"]), USUAL_SIZE | request["size"]
+    settings, size = RewardSettings(**request["settings"]), USUAL_SIZE | request["size"]
     if info.world_size > settings.rollouts:
         raise H3Error(
             f"{info.world_size} devices cannot share an iteration's {settings.rollouts} clips. Use fewer "
@@ -82,7 +81,7 @@ def _prepare_rewards(request: TrainingRequest, info: RankInfo, reporter: Reporte
     if not request["rewards"]:
         reporter.note(f"No --reward was given, so the reward is {DEFAULT_REWARD}.")
 
-    from .run import Run
+    from .grpo.run import RewardTraining
     from .run_folder import RewardFolder
 
     context, networks = _open(request, rows, info, reporter)
@@ -90,7 +89,10 @@ def _prepare_rewards(request: TrainingRequest, info: RankInfo, reporter: Reporte
         return lambda ranks: {"rows": [_described(row) for row in rows]}
 
     def work(ranks: "Ranks") -> Result:
-        run, folder = Run(networks, rows, size, rewards, settings), RewardFolder(user_path(request["out"]))
+        run, folder = (
+            RewardTraining(networks, rows, size, rewards, settings),
+            RewardFolder(user_path(request["out"])),
+        )
         result, history = _train(replace(context, ranks=ranks), run, folder, request)
         return result | {"rewards": [entry["reward"] for entry in history]}
 
@@ -113,7 +115,7 @@ def _prepare_finetuning(request: FinetuneRequest, info: RankInfo, reporter: Repo
     footage = read_clips(data, task, request["caption"], note=reporter.note)
     clips = sort_into_buckets(footage, limits, task, reporter.note, reporter.watch("Checking the data"))
 
-    from .finetuning import Finetuning
+    from .finetune.run import Finetuning
     from .run_folder import FinetuneFolder
 
     context, networks = _open(request, [each.row for each in footage], info, reporter)
@@ -142,7 +144,7 @@ def _prepare_finetuning(request: FinetuneRequest, info: RankInfo, reporter: Repo
 
 
 def _open(
-    request: Request, rows: Sequence[Row], info: RankInfo, reporter: Reporter
+    request: RunRequest, rows: Sequence[Row], info: RankInfo, reporter: Reporter
 ) -> tuple["Context", "Networks"]:
     """Opens the networks to train with from their headers, and checks that they suit the dataset's rows."""
     from ..weights.partition import check_partition
@@ -158,7 +160,7 @@ def _open(
 
 
 def _train(
-    context: "Context", run: "Method[Folder]", folder: "Folder", request: Request
+    context: "Context", run: "Method[Folder]", folder: "Folder", request: RunRequest
 ) -> tuple[Result, "History"]:
     from ..base.devices import current_device
     from ..distributed.joining import use_device

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..base.errors import H3Error
-from ..models.dit_block import MATRICES
+from ..models.dit.block import MATRICES
 from ..weights.lora.adapter import Update
 from ..weights.lora.stack import Base
 from .plan import derive_seed

@@ -8,13 +8,13 @@ from pathlib import Path
 from ..base.errors import H3Error
 from ..base.progress import no_notes, no_progress
 from ..pipeline.context import Context
-from ..pipeline.encode_stage import encode_clip, encode_text, encoding_prompts
+from ..pipeline.encode.prompts import encode_clip, encode_text, encoding_prompts
 from ..pipeline.store import Store
 from ..weights.folders import CheckpointFolder
 from ..weights.parts import AudioVaePart, DiTPart, TextEncoderPart, VideoVaePart, check_fit
 from .checkpoint import OfPath
+from .data.rows import Row, Size, blaming
 from .policy import Policy, Prompt
-from .rows import Row, Size, blaming
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import torch
 from ..base.memory import ram_budget
 from ..diffusion.geometry import ClipShape
 from ..distributed.sharding import block_matrices, shard_blocks, why_unshardable
-from ..models.dit import DiT
+from ..models.dit.network import DiT
 from ..models.linears import StreamedLinear
 from ..models.working_memory import audio_bytes, replay_bytes, video_decode_bytes, video_encode_bytes
 from ..pipeline.context import Context

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..base.identity import digest
-from .settings import Settings
+from .settings import RewardSettings
 
 
 @dataclass(frozen=True)
-class Draw:
+class RolloutPlan:
     """The plan of one rollout: all that decides it except the weights, such as its prompt and its seeds."""
 
     iteration: int  # from 1
@@ -25,11 +25,11 @@ def derive_seed(*position: int | str) -> int:
     return int(digest(*position)[:13], 16)  # 52 bits, which every JSON reader keeps exact
 
 
-def plan_iteration(settings: Settings, iteration: int, rows: int) -> list[Draw]:
+def plan_iteration(settings: RewardSettings, iteration: int, rows: int) -> list[RolloutPlan]:
     seed, length = settings.seed, settings.window_length
     first = derive_seed(seed, "window", iteration) % (settings.steps - length)  # never reaches the last step
     return [
-        Draw(
+        RolloutPlan(
             iteration,
             index,
             group,
@@ -43,7 +43,7 @@ def plan_iteration(settings: Settings, iteration: int, rows: int) -> list[Draw]:
     ]
 
 
-def planned_rows(settings: Settings, iterations: range, rows: int) -> list[int]:
+def planned_rows(settings: RewardSettings, iterations: range, rows: int) -> list[int]:
     """Returns the dataset row that each group of the given iterations trains on."""
     return shuffled_rows(settings.seed, iterations, settings.groups, rows)
 

@@ -14,9 +14,9 @@ from ..diffusion.geometry import ClipShape
 from ..diffusion.latents import Condition, Latents
 from ..diffusion.sampler_settings import SamplerSettings
 from ..diffusion.schedule import Sigmas
-from ..models.adaln_tables import step_runtimes
-from ..models.dit import DiT, Text
-from ..models.dit_block import MATRICES, Stream
+from ..models.dit.adaln_tables import step_runtimes
+from ..models.dit.block import MATRICES, Stream
+from ..models.dit.network import DiT, Text
 from ..models.prefetch import matrix_layers, prefetch_streamed, with_prefetcher
 from ..models.runtime import SHORT_CHUNK, Runtime
 from ..weights.lora.adapter import Adapter

@@ -2,15 +2,16 @@
 
 import io
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 from filelock import FileLock, Timeout
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from ..base.errors import H3Error
 from ..base.files import whole_file
@@ -18,11 +19,10 @@ from ..media.writer import write_frames
 from ..weights.lora.adapter import Adapter
 from ..weights.lora.files import save_lora
 from .checkpoint import History
-from .iteration import Outcome
-from .plan import Draw
-from .plot import loss_plot, reward_plot
-from .rewards import DecodedClip
-from .rows import Row
+from .data.rows import Row
+from .grpo.iteration import Outcome
+from .grpo.rewards import DecodedClip
+from .plan import RolloutPlan
 
 LOG_VERSION = 1
 _STRIP_FRAMES, _STRIP_SIZE = 5, (720, 200)
@@ -86,13 +86,13 @@ class RewardFolder(RunFolder):
     def draw_plot(self, history: History) -> Image.Image:
         return reward_plot(*([entry[name] for entry in history] for name in ("reward", "reward_sd")))
 
-    def write_clip(self, draw: Draw, mp4: bytes) -> None:
+    def write_clip(self, draw: RolloutPlan, mp4: bytes) -> None:
         _write_clip(self.path / _clip_name(draw), mp4)
 
     def write_rollouts(
         self,
         iteration: int,
-        draws: Sequence[Draw],
+        draws: Sequence[RolloutPlan],
         outcome: Outcome,
         rows: Sequence[Row],
         sigmas: Sequence[Any],
@@ -154,7 +154,7 @@ def as_mp4(clip: DecodedClip) -> bytes:
     return file.getvalue()
 
 
-def _clip_name(draw: Draw) -> str:
+def _clip_name(draw: RolloutPlan) -> str:
     return f"rollouts/{draw.iteration}/{draw.index}.mp4"
 
 
@@ -176,3 +176,67 @@ def _write_lines(path: Path, records: Iterable[dict[str, Any]]) -> None:
     lines = (json.dumps(record | {"version": LOG_VERSION}, ensure_ascii=False) for record in records)
     with whole_file(path, is_precious=False) as file:
         file.write("".join(f"{line}\n" for line in lines).encode(errors="backslashreplace"))
+
+
+_SIZE = 720, 400
+_LEFT, _TOP, _RIGHT, _BOTTOM = 90, 44, 690, 344
+_TICKS = 4
+_LINE, _BAND, _SECOND, _GRID, _INK = "#1f5fbf", "#d3e1f5", "#d9620f", "#e4e4e4", "#222222"
+_LOSS_POINTS = 50  # a single clip's loss depends mostly on its timestep, so many are averaged for each
+
+
+def reward_plot(means: Sequence[float], spreads: Sequence[float]) -> Image.Image:
+    """Plots each iteration's mean reward, in a band of one standard deviation."""
+    lows, highs = ([mean + side * sd for mean, sd in zip(means, spreads, strict=True)] for side in (-1, 1))
+    chart = _Chart(len(means), min(lows), max(highs))
+    upper, lower = ([chart.point(*pair) for pair in enumerate(line, start=1)] for line in (highs, lows))
+    chart.draw.polygon(upper + lower[::-1], _BAND)
+    chart.line(dict(enumerate(means, start=1)), _LINE)
+    chart.label(_LEFT, _TOP - 14, "Reward: mean and standard deviation of each iteration's clips", "ls")
+    return chart.image
+
+
+def loss_plot(losses: Sequence[float], held_out: Mapping[int, float]) -> Image.Image:
+    """Plots the training loss, averaged over runs of iterations, and the held-out loss by its iteration."""
+    span = min(len(losses), max(10, len(losses) // _LOSS_POINTS))
+    means = {end: fmean(losses[end - span : end]) for end in range(len(losses), span - 1, -span)[::-1]}
+    values = [*means.values(), *held_out.values()]
+    chart = _Chart(len(losses), min(values), max(values))
+    chart.line(means, _LINE)
+    chart.label(_LEFT, _TOP - 14, f"Training loss (mean of {span})", "ls", _LINE)
+    if held_out:
+        chart.line(held_out, _SECOND)
+        chart.label(_RIGHT, _TOP - 14, "Held-out loss", "rs", _SECOND)
+    return chart.image
+
+
+class _Chart:
+    """A line chart of values against the training iteration, which counts from 1."""
+
+    def __init__(self, iterations: int, low: float, high: float) -> None:
+        margin = 0.05 * (high - low) or 1
+        self._iterations, self._low, self._high = iterations, low - margin, high + margin
+        self.image = Image.new("RGB", _SIZE, "white")
+        self.draw = ImageDraw.Draw(self.image)
+        for tick in range(_TICKS + 1):
+            value = self._low + (self._high - self._low) * tick / _TICKS
+            iteration = 1 + round((iterations - 1) * tick / _TICKS)
+            x, y = self.point(iteration, value)
+            self.draw.line([(_LEFT, y), (_RIGHT, y)], _GRID)
+            self.label(_LEFT - 10, y, f"{value:.4g}", "rm")
+            self.label(x, _BOTTOM + 8, str(iteration), "mt")
+        self.label((_LEFT + _RIGHT) / 2, _BOTTOM + 30, "iteration", "mt")
+
+    def point(self, iteration: int, value: float) -> tuple[float, float]:
+        across = (iteration - 1) / (self._iterations - 1) if self._iterations > 1 else 0.5
+        up = (value - self._low) / (self._high - self._low)
+        return _LEFT + across * (_RIGHT - _LEFT), _BOTTOM + up * (_TOP - _BOTTOM)
+
+    def line(self, values: Mapping[int, float], colour: str) -> None:
+        points = [self.point(*pair) for pair in values.items()]
+        self.draw.line(points, colour, width=2, joint="curve")
+        x, y = points[-1]
+        self.draw.ellipse((x - 4, y - 4, x + 4, y + 4), colour)
+
+    def label(self, x: float, y: float, text: str, anchor: str, colour: str = _INK) -> None:
+        self.draw.text((x, y), text, colour, anchor=anchor, font_size=15)

@@ -51,7 +51,7 @@ class LoraSettings:
 
 
 @dataclass(frozen=True)
-class Settings(LoraSettings):
+class RewardSettings(LoraSettings):
     """The settings of reward training (FlowGRPO)."""
 
     LORA_SCALE = 2.0  # as in every published run

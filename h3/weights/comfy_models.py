@@ -9,8 +9,7 @@ import yaml
 
 from ..base.errors import H3Error
 from .detection import COMFY_FOLDERS, kind_in, kind_of, may_be
-from .kinds import WEIGHT_SUFFIXES, Kind
-from .listing import files_below
+from .kinds import WEIGHT_SUFFIXES, Kind, files_below
 from .strangers import identify
 from .tensor_files import read_header, unreadable
 

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from ..base.errors import H3Error
 from ..diffusion.geometry import PATCH, VIDEO_CHANNELS
-from ..models.dit import DiT, DiTConfig
-from ..models.dit_block import BlockConfig
+from ..models.dit.block import BlockConfig
+from ..models.dit.network import DiT, DiTConfig
 from ..models.empty import without_weights
 from .settings import positive
 from .stored import Weights

@@ -1,6 +1,57 @@
-"""Where the demo model is: a toy with H3's architecture, which `h3/training/demo` trains."""
+"""The demo model, a toy with H3's architecture: where it is, and the words that it knows."""
 
+import re
 from pathlib import Path
+from typing import NamedTuple
+
+from ..diffusion.geometry import Canvas
 
 DEMO_MODEL = Path(__file__).with_name("demo_model")
 DEMO_NOTE = "The demo model is a toy and not H3: it knows one moving object on a 128×96 canvas, and its tone."
+
+
+WIDTH, HEIGHT, FRAMES = 128, 96, 107
+CANVAS = Canvas(WIDTH, HEIGHT)
+STEPS = 6
+
+COLOURS = {
+    "red": (0.95, 0.15, 0.15),
+    "green": (0.15, 0.85, 0.25),
+    "blue": (0.20, 0.35, 1.00),
+    "yellow": (0.95, 0.85, 0.15),
+}
+SHAPES = "ball", "box"
+DIRECTIONS = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}
+# Never trained on, so that getting them right shows that the model combines words.
+HELD_OUT = ("red", "up"), ("green", "left"), ("blue", "down")
+
+PHRASINGS = (
+    "A {colour} {shape} moves {direction}.",
+    "a {colour} {shape} moving {direction}",
+    "The {colour} {shape} goes {direction}, and a tone follows it.",
+    "A {colour} {shape} slides to the {direction} on a dark background.",
+    "{colour} {shape}, {direction}",
+)
+
+
+class DemoScene(NamedTuple):
+    colour: str
+    shape: str
+    direction: str
+
+    def prompt(self, phrasing: str = PHRASINGS[0]) -> str:
+        return phrasing.format(**self._asdict())
+
+    @property
+    def is_held_out(self) -> bool:
+        return (self.colour, self.direction) in HELD_OUT
+
+
+SCENES = [DemoScene(colour, shape, way) for colour in COLOURS for shape in SHAPES for way in DIRECTIONS]
+WORDS = {"colour": tuple(COLOURS), "shape": SHAPES, "direction": tuple(DIRECTIONS)}
+
+
+def missing_words(prompt: str) -> list[str]:
+    """Returns the kinds of word (colour, shape, direction) that a demo prompt does not have exactly one of."""
+    used = set(re.findall(r"[a-z]+", prompt.lower()))
+    return [kind for kind, words in WORDS.items() if len(used.intersection(words)) != 1]

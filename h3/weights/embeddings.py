@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..base.errors import H3Error
 from ..request.embeddings import PREFIX, embedding_names
-from .listing import files_below
+from .kinds import files_below
 from .tensor_files import StoredTensor, TensorFiles, open_file
 
 FOLDER = "embeddings"  # below ComfyUI's `models`

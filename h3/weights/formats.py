@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ..base.errors import H3Error
-from ..models.encodings import ENCODINGS, GGUF, INPUT_SCALES, INT8, SCALE_TILE, Scale
-from ..models.quantised import Format, Quantised
+from ..models.quant.encodings import ENCODINGS, GGUF, INPUT_SCALES, INT8, SCALE_TILE, Scale
+from ..models.quant.quantised import Quantised, WeightFormat
 from .tensor_files import TensorFiles
 
 MARKER = "comfy_quant"
@@ -36,13 +36,13 @@ _FOREIGN = {
 _FOREIGN_SIGN = re.compile("|".join(_FOREIGN))
 
 
-def read_formats(files: TensorFiles) -> dict[str, Format]:
+def read_formats(files: TensorFiles) -> dict[str, WeightFormat]:
     """Reads the format of each quantised layer in a file, by the layer's stored name."""
     for name in filter(_FOREIGN_SIGN.search, files.tensors):
         library = next(library for sign, library in _FOREIGN.items() if re.search(sign, name))
         raise H3Error(f"{files.path} is quantised with {library}, which H3 Pack does not read. {OTHER_WAYS}")
     formats = {
-        name.removesuffix(".weight"): Format(GGUF + stored.block_type)
+        name.removesuffix(".weight"): WeightFormat(GGUF + stored.block_type)
         for name, stored in files.tensors.items()
         if stored.is_packed
     }
@@ -64,7 +64,7 @@ def read_formats(files: TensorFiles) -> dict[str, Format]:
         ) from None
 
 
-def marker(format: Format) -> Tensor:
+def marker(format: WeightFormat) -> Tensor:
     description: dict[str, Any] = {"format": format.name}
     if format.rotation:
         description |= {"convrot": True, "convrot_groupsize": format.rotation}
@@ -77,13 +77,13 @@ def marker(format: Format) -> Tensor:
     return torch.tensor(list(json.dumps(description).encode()), dtype=torch.uint8, device="cpu")
 
 
-def described_format(name: str, description: Mapping[str, Any]) -> Format:
+def described_format(name: str, description: Mapping[str, Any]) -> WeightFormat:
     """Builds a `Format` from a quantisation marker's entries, which comfy-kitchen's layouts name alike."""
     encoding = ENCODINGS[name]
     is_rotated = encoding.rotation == "always" or description.get("convrot")
     group = int(description.get("group_size", encoding.group))
     is_grouped = any(scale.one_for == "group" for scale in encoding.scales.values())
-    return Format(
+    return WeightFormat(
         name,
         rotation=int(description.get("convrot_groupsize", _DEFAULT_ROTATION)) if is_rotated else 0,
         full_precision=bool(description.get("full_precision_matrix_mult")),
@@ -92,12 +92,12 @@ def described_format(name: str, description: Mapping[str, Any]) -> Format:
     )
 
 
-def scales_of(format: Format) -> dict[str, Scale]:
+def scales_of(format: WeightFormat) -> dict[str, Scale]:
     """Returns the scales that a layer in this format may have, by the last part of their stored names."""
     return {**format.encoding.scales, **INPUT_SCALES}
 
 
-def misfit(format: Format, tensors: Mapping[str, Tensor]) -> str | None:
+def misfit(format: WeightFormat, tensors: Mapping[str, Tensor]) -> str | None:
     """Says how a layer's tensors fail to fit their quantisation format, or None if they fit."""
     weight = tensors["weight"]
     if weight.ndim != 2 or weight.dtype not in format.encoding.dtypes:
@@ -116,7 +116,7 @@ def misfit(format: Format, tensors: Mapping[str, Tensor]) -> str | None:
     return None
 
 
-def assemble(format: Format, tensors: Mapping[str, Tensor]) -> Quantised:
+def assemble(format: WeightFormat, tensors: Mapping[str, Tensor]) -> Quantised:
     """Builds a quantised weight from a layer's tensors as they are stored."""
     weight = _bytes_if_float8(tensors["weight"])
     held = {}
@@ -139,11 +139,11 @@ def _bytes_if_float8(tensor: Tensor) -> Tensor:
     return tensor.view(torch.uint8) if tensor.is_floating_point() and tensor.itemsize == 1 else tensor
 
 
-def _group(format: Format) -> int:
+def _group(format: WeightFormat) -> int:
     return format.group or format.encoding.group
 
 
-def _shapes(format: Format, scale: Scale, rows: int, columns: int) -> list[tuple[int, ...]]:
+def _shapes(format: WeightFormat, scale: Scale, rows: int, columns: int) -> list[tuple[int, ...]]:
     single: list[tuple[int, ...]] = [(), (1,), (1, 1)]
     groups = rows, columns // _group(format)
     shapes: dict[str, list[tuple[int, ...]]] = {
@@ -157,7 +157,7 @@ def _shapes(format: Format, scale: Scale, rows: int, columns: int) -> list[tuple
     return shapes[scale.one_for]
 
 
-def _parsed(files: TensorFiles, layer: str, description: dict[str, Any]) -> Format:
+def _parsed(files: TensorFiles, layer: str, description: dict[str, Any]) -> WeightFormat:
     description = description.get("params", {}) | description
     # The first int8 converters wrote only the rotation.
     name = description.get("format") or (INT8 if "convrot" in description else "a format without a name")

@@ -14,13 +14,13 @@ _TRUE_SHAPE = "comfy.gguf.orig_shape."  # before the name of a tensor that was r
 _PEEK_BYTES = 1 << 16
 
 
-class Entry(NamedTuple):
+class GgufTensor(NamedTuple):
     type: str  # as the package names it: F16, Q4_K and so on
     shape: tuple[int, ...]
     offset: int
 
 
-def read_gguf_header(path: Path) -> tuple[dict[str, Entry], dict[str, str]]:
+def read_gguf_header(path: Path) -> tuple[dict[str, GgufTensor], dict[str, str]]:
     """Reads a GGUF file's list of tensors, and the metadata that is text. The data may be truncated."""
     with path.open("rb") as file:
         start = file.read(_PEEK_BYTES)
@@ -42,7 +42,7 @@ def read_gguf_header(path: Path) -> tuple[dict[str, Entry], dict[str, str]]:
     raise H3Error(f"{path} has a damaged header. Download it again.")
 
 
-def _parsed(path: Path) -> tuple[dict[str, Entry], dict[str, str]]:
+def _parsed(path: Path) -> tuple[dict[str, GgufTensor], dict[str, str]]:
     import gguf
 
     class Reader(gguf.GGUFReader):
@@ -57,6 +57,6 @@ def _parsed(path: Path) -> tuple[dict[str, Entry], dict[str, str]]:
         true_shape = reader.get_field(_TRUE_SHAPE + field.name)
         shape = [true_shape.parts[at][0] for at in true_shape.data] if true_shape else sides.tolist()[::-1]
         name = types.get(int(kind), f"GGUF's type {kind}")
-        entries[field.name] = Entry(name, tuple(map(int, shape)), int(reader.data_offset) + int(offset))
+        entries[field.name] = GgufTensor(name, tuple(map(int, shape)), int(reader.data_offset) + int(offset))
     texts = (field for field in reader.fields.values() if field.types == [gguf.GGUFValueType.STRING])
     return entries, {field.name: field.parts[-1].tobytes().decode(errors="replace") for field in texts}

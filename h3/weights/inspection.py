@@ -13,15 +13,14 @@ from .detection import is_comfy_models, kind_in, kind_of
 from .embeddings import embedding_in
 from .folders import CheckpointFolder
 from .kinds import PARTS, Kind, Layout, QkvOrder
-from .lora.describing import describe_lora
+from .lora.files import open_lora
 from .opening import open_audio_vae, open_dit, open_qwen, open_tensors, open_video_vae
 from .parts import network_bytes
 from .qwen import find_processor
-from .released import TEXT_WIDTH
 from .stored import Weights
 from .strangers import EMBEDDING, identify
 from .tensor_files import StoredTensor
-from .vae_configs import light_variant
+from .vae_configs import TEXT_WIDTH, light_variant
 
 Report = dict[str, Any]
 
@@ -138,3 +137,7 @@ def _common(kind: Kind, weights: Weights, memory_bytes: int) -> Report:
         "memory_bytes": memory_bytes,
         "problems": [],
     }
+
+
+def describe_lora(path: Path) -> dict[str, Any]:
+    return open_lora(path).describe() | {"path": str(path), "problems": []}

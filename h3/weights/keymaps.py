@@ -8,11 +8,11 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from ..models.encodings import ROW_SCALES
+from ..models.quant.encodings import ROW_SCALES
 
 
 @dataclass(frozen=True)
-class Source:
+class StoredAs:
     """The stored tensors that make up one of our weights. `join` builds ours from them; `split` undoes that."""
 
     names: tuple[str, ...]
@@ -20,7 +20,7 @@ class Source:
     split: Callable[[Tensor], Sequence[Tensor]] = lambda tensor: (tensor,)
 
 
-KeyMap = Callable[[str], Source]
+KeyMap = Callable[[str], StoredAs]
 
 _DIT_RENAMES = {
     r"^blocks\.": "transformer_blocks.",
@@ -51,14 +51,16 @@ _VIDEO_VAE_RENAMES = {
 }
 
 
-def unchanged(name: str) -> Source:
-    return Source((name,))
+def unchanged(name: str) -> StoredAs:
+    return StoredAs((name,))
 
 
-def diffusers_dit(name: str) -> Source:
+def diffusers_dit(name: str) -> StoredAs:
     stored = _renamed(name, _DIT_RENAMES)
     if ".qkv_proj." in stored:
-        return Source(_separate(stored, "qkv_proj"), lambda *parts: torch.cat(parts), lambda qkv: qkv.chunk(3))
+        return StoredAs(
+            _separate(stored, "qkv_proj"), lambda *parts: torch.cat(parts), lambda qkv: qkv.chunk(3)
+        )
     return _value_first(stored)
 
 
@@ -68,10 +70,10 @@ def per_head_dit(head_dim: int) -> KeyMap:
     def reordered(pattern: str, rows: Tensor) -> Tensor:
         return rearrange(rows, pattern, part=3, d=head_dim) if rows.numel() > 1 else rows  # one scale for all
 
-    def locate(name: str) -> Source:
+    def locate(name: str) -> StoredAs:
         if not name.endswith(tuple(f".qkv_proj.{part}" for part in ("weight", *ROW_SCALES))):
             return unchanged(name)
-        return Source(
+        return StoredAs(
             (name,),
             lambda rows: reordered("(head part d) ... -> (part head d) ...", rows),
             lambda rows: (reordered("(part head d) ... -> (head part d) ...", rows),),
@@ -87,10 +89,10 @@ def diffusers_video_vae(head_dim: int) -> KeyMap:
     def separate(qkv: Tensor) -> Sequence[Tensor]:
         return rearrange(qkv, "(head part d) ... -> part (head d) ...", part=3, d=head_dim).unbind()
 
-    def locate(name: str) -> Source:
+    def locate(name: str) -> StoredAs:
         stored = _renamed(name, _VIDEO_VAE_RENAMES)
         if ".to_qkv." in stored:
-            return Source(_separate(stored, "to_qkv"), interleave, separate)
+            return StoredAs(_separate(stored, "to_qkv"), interleave, separate)
         return _value_first(stored)
 
     return locate
@@ -99,25 +101,25 @@ def diffusers_video_vae(head_dim: int) -> KeyMap:
 def sol_video_vae(prefix: str) -> KeyMap:
     """Returns the key map for Sol-H3-VAE's tensors. As released, its decoder's names have no prefix."""
 
-    def locate(name: str) -> Source:
+    def locate(name: str) -> StoredAs:
         return unchanged(_renamed(name, {r"^decoder\.": prefix, "transformer_blocks": "blocks"}))
 
     return locate
 
 
-def weight_normed_audio_vae(name: str) -> Source:
+def weight_normed_audio_vae(name: str) -> StoredAs:
     """Locates a tensor in the official audio VAE, which stores convolutions as a length and a direction."""
     if name.startswith(("encoder.", "decoder.")) and name.endswith(".weight"):
-        return Source((f"{name}_g", f"{name}_v"), _scaled_to, lambda w: (_length(w), w / _length(w)))
+        return StoredAs((f"{name}_g", f"{name}_v"), _scaled_to, lambda w: (_length(w), w / _length(w)))
     return unchanged(name)
 
 
-def transformers_qwen(name: str) -> Source:
-    return Source((f"model.{name}",))
+def transformers_qwen(name: str) -> StoredAs:
+    return StoredAs((f"model.{name}",))
 
 
-def comfy_qwen(name: str) -> Source:
-    return Source((re.sub(r"^language_model\.", "model.", name),))
+def comfy_qwen(name: str) -> StoredAs:
+    return StoredAs((re.sub(r"^language_model\.", "model.", name),))
 
 
 def _renamed(name: str, renames: dict[str, str]) -> str:
@@ -134,10 +136,10 @@ def _swap_halves(tensor: Tensor) -> Tensor:
     return torch.cat(tensor.chunk(2)[::-1])
 
 
-def _value_first(stored: str) -> Source:
+def _value_first(stored: str) -> StoredAs:
     """Locates a tensor in diffusers' layout, which stores a SwiGLU's value before its gate."""
     if ".ff.net.0.proj." in stored:
-        return Source((stored,), _swap_halves, lambda tensor: (_swap_halves(tensor),))
+        return StoredAs((stored,), _swap_halves, lambda tensor: (_swap_halves(tensor),))
     return unchanged(stored)
 
 

@@ -1,6 +1,9 @@
-"""The kinds of model file and their layouts. The command line names them before it imports torch."""
+"""The kinds of model file, their layouts, and listing them. The command line needs these before torch."""
 
+import os
+from collections.abc import Iterable
 from enum import Enum
+from pathlib import Path
 from typing import Literal, get_args
 
 WEIGHT_SUFFIXES = (".safetensors", ".sft", ".gguf")
@@ -35,3 +38,20 @@ class Layout(Enum):
     DIFFUSERS = "diffusers"
     ORIGINAL = "original"
     COMFY = "comfy"
+
+
+def files_below(folders: Iterable[Path], suffixes: tuple[str, ...]) -> dict[str, Path]:
+    """Lists the files below these folders, sorted by relative name. Of two with one name, the first counts."""
+    files: dict[str, Path] = {}
+    seen = set()
+    for folder in folders:
+        for parent, subfolders, names in os.walk(folder, followlinks=True):
+            if (real := Path(parent).resolve()) in seen:  # a folder listed twice, or a loop of links
+                subfolders.clear()
+                continue
+            seen.add(real)
+            below = Path(parent).relative_to(folder)
+            for name in names:
+                if name.lower().endswith(suffixes) and not name.startswith("."):
+                    files.setdefault((below / name).as_posix(), Path(parent, name))
+    return dict(sorted(files.items()))

@@ -3,14 +3,17 @@
 from dataclasses import replace
 from pathlib import Path
 
-from ..base.errors import H3Error
-from ..base.packages import broken_install, check_transformers_imports
+import torch
+from torch import Tensor
+
+from ..base.errors import H3Error, broken_install, check_transformers_imports
 from ..diffusion.schedule import Shifts
-from ..models.text_encoder import UNUSED_TENSORS, TextEncoder
-from ..models.video_decoder import VideoDecoderConfig
+from ..models.text_encoder.encoder import UNUSED_TENSORS, TextEncoder
+from ..models.vae.video_decoder import VideoDecoderConfig
 from . import configs, keymaps, vae_configs
 from .detection import check_kind, dit_prefix, part_path, sol_prefix, weights_folder
 from .fast_h3 import tell_fast_h3
+from .keymaps import StoredAs
 from .kinds import Kind, Layout, QkvOrder
 from .partition import tell_partition
 from .parts import AudioVaePart, DiTPart, TextEncoderPart, VideoVaePart
@@ -18,7 +21,6 @@ from .qwen import find_processor, qwen_settings
 from .settings import folder_settings, header_settings, positive, section
 from .stored import Weights
 from .tensor_files import TensorFiles, open_file, open_folder, read_index, read_json
-from .whole_heads import with_offset_heads
 
 
 def open_dit(path: Path, qkv_order: QkvOrder | None = None) -> DiTPart:
@@ -148,3 +150,34 @@ def _shifts(dit: Path, usual: Shifts) -> Shifts:
             shift = positive(index, f"the {stream} shift", scales.get(stream, shift))
         shifts.append(shift)
     return Shifts(*shifts)
+
+
+_HEADS = "final_layer.video_out.", "final_layer.audio_out."
+
+
+def with_offset_heads(weights: Weights, count: int) -> Weights:
+    """Returns the weights with any per-step heads that are stored whole read as offsets from the first.
+
+    Names and shapes are alike both ways, but a whole head lies nearer to the first than to 0.
+    """
+    if count == 1:
+        return weights
+    name = f"{_HEADS[0]}weight"
+    first, second = (weights.read_row(name, row).float() for row in (0, weights.shape(name)[0] // count))
+    if (second - first).norm() >= second.norm():
+        return weights
+    if any(weights.format(f"{head}weight") for head in _HEADS):
+        raise H3Error(
+            f"{weights.path} stores each per-step head whole and quantised, which H3 Pack does not read. "
+            "Use a file made for ComfyUI."
+        )
+
+    def offsets(rows: Tensor) -> Tensor:
+        head, rest = rows.float().unflatten(0, (count, -1)).tensor_split([1])
+        return torch.cat([head, rest - head]).flatten(0, 1)
+
+    def locate(name: str) -> StoredAs:
+        source = weights.locate(name)
+        return StoredAs(source.names, offsets) if name.startswith(_HEADS) else source
+
+    return replace(weights, locate=locate)

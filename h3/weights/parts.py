@@ -1,5 +1,6 @@
 """A checkpoint's four networks, or parts: checked from their headers, with no weight read until `load`."""
 
+import json
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,14 +12,15 @@ from torch import Tensor, nn
 from ..base.errors import H3Error
 from ..base.progress import Progress, no_progress
 from ..diffusion.schedule import Shifts
-from ..models.audio_vae import AudioVae, AudioVaeConfig
-from ..models.dit import DiT, DiTConfig
+from ..models.attention.hints import Hint, Hints, parse_hints
+from ..models.dit.network import DiT, DiTConfig
 from ..models.empty import without_weights
 from ..models.functional import frequency_ladder
 from ..models.linears import QuantisedLinear, StreamedLinear
-from ..models.quantised import Quantised
-from ..models.text_encoder import TextEncoder
-from ..models.video_vae import VideoVae, VideoVaeConfig
+from ..models.quant.quantised import Quantised
+from ..models.text_encoder.encoder import TextEncoder
+from ..models.vae.audio import AudioVae, AudioVaeConfig
+from ..models.vae.video import VideoVae, VideoVaeConfig
 from ..request.qwen_inputs import QwenProcessor
 from .configs import ROPE_TENSOR
 from .fast_h3 import FastH3
@@ -179,3 +181,21 @@ def check_fit(dit: DiTPart, text_encoder: TextEncoderPart) -> None:
             f"The text encoder {text_encoder.weights.path} is {text_encoder.encoder.width} wide, but the "
             f"model {dit.weights.path} needs {dit.config.text_dim}. Take both from the same checkpoint."
         )
+
+
+def read_hints(part: DiTPart) -> Hints:
+    """Reads each block's attention hints from a DiT's file. Returns () if the file has none."""
+    hints = tuple(_of_block(part, block) for block in range(part.config.depth))
+    return hints if any(hints) else ()
+
+
+def _of_block(part: DiTPart, block: int) -> tuple[Hint, ...]:
+    name = f"blocks.{block}.attn.comfy_attention.config"
+    if (stored := part.weights.files.tensors.get(name)) is None:
+        return ()
+    try:
+        return parse_hints(json.loads(stored.read().numpy().tobytes()))
+    except (ValueError, TypeError, AttributeError):
+        raise H3Error(
+            f"In {part.weights.path}, {name} does not name an attention. Download the file again."
+        ) from None

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from ..base.errors import H3Error
-from ..models.text_encoder import DEPTH
+from ..models.text_encoder.encoder import DEPTH
 from ..request.qwen_inputs import H3_TOKENS, IMAGE_SETTINGS, VIDEO_SETTINGS, QwenProcessor
-from . import released
+from . import vae_configs
 from .embeddings import Embeddings
 from .settings import Settings, section
 from .stored import Weights
@@ -19,9 +19,9 @@ _LAYER, _VISION_BLOCK = "language_model.layers.{}", "visual.blocks.{}"
 
 def qwen_settings(weights: Weights) -> Settings:
     """Builds Qwen's config: stated settings first, then the shapes, then the released model's constants."""
-    settings = released.QWEN | weights.settings
+    settings = vae_configs.QWEN | weights.settings
     for key, sizes in ("text_config", _text_sizes(weights)), ("vision_config", _vision_sizes(weights)):
-        settings[key] = released.QWEN[key] | sizes | section(weights.path, weights.settings, key)
+        settings[key] = vae_configs.QWEN[key] | sizes | section(weights.path, weights.settings, key)
     return settings
 
 
@@ -38,8 +38,8 @@ def find_processor(weights: Weights, named: Path | None, comfyui: Path | None) -
 
     (first,) = processor.text_ids(H3_TOKENS[0])
     image, size = weights.settings["image_token_id"], weights.settings["text_config"]["vocab_size"]
-    is_released = image == released.QWEN["image_token_id"]
-    if not image < first <= size - len(H3_TOKENS) or (is_released and first != released.FIRST_H3_TOKEN):
+    is_released = image == vae_configs.QWEN["image_token_id"]
+    if not image < first <= size - len(H3_TOKENS) or (is_released and first != vae_configs.FIRST_H3_TOKEN):
         raise H3Error(
             f"The tokenizer in {folder} does not fit {weights.path}: it gives {H3_TOKENS[0]} the id {first}. "
             "Use the tokenizer/ folder of that text encoder's checkpoint."

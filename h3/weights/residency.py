@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 from ..base.memory import SPARE_BYTES, free_bytes
-from ..models.dit_block import MATRICES
+from ..models.dit.block import MATRICES
 from ..models.prefetch import has_streams
-from ..models.sampling_memory import sampling_bytes
+from ..models.working_memory import sampling_bytes
 from .parts import DiTPart, layer_bytes
 
 _GOLDEN = 0.618

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from ..base.errors import H3Error
 from ..base.identity import digest, path_identity
-from ..models.encodings import FP8, FP8_E5M2
 from ..models.linears import Matrix
-from ..models.quantised import Format
+from ..models.quant.encodings import FP8, FP8_E5M2
+from ..models.quant.quantised import WeightFormat
 from .formats import MARKER, OTHER_WAYS, assemble, misfit, read_formats, scales_of
 from .keymaps import KeyMap
 from .kinds import Layout
@@ -25,7 +25,7 @@ Fetch = Callable[[StoredTensor], Tensor]
 
 _HINT = ".comfy_attention.config"  # tells ComfyUI which attention suits a block
 # Matrices that were only rounded to 8 bits: they have no marker and no scale.
-_PLAIN_FP8 = {getattr(torch, name): Format(name, full_precision=True) for name in (FP8, FP8_E5M2)}
+_PLAIN_FP8 = {getattr(torch, name): WeightFormat(name, full_precision=True) for name in (FP8, FP8_E5M2)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,20 +45,20 @@ class Weights:
         return digest([path_identity(path) for path in self.files.paths], self.layout.value, self.settings)
 
     @cached_property
-    def formats(self) -> dict[str, Format]:
+    def formats(self) -> dict[str, WeightFormat]:
         return read_formats(self.files)
 
     def __contains__(self, name: str) -> bool:
         return all(stored in self.files.tensors for stored in self.locate(name).names)
 
-    def format(self, name: str) -> Format | None:
+    def format(self, name: str) -> WeightFormat | None:
         """Returns the quantisation format of the named tensor, or None if it is not quantised."""
         stored = self.locate(name).names[0]
         if not stored.endswith(".weight"):
             return None
         return self.formats.get(stored.removesuffix(".weight")) or self._plain_fp8(name)
 
-    def _plain_fp8(self, name: str) -> Format | None:
+    def _plain_fp8(self, name: str) -> WeightFormat | None:
         stored = self.locate(name).names[0]
         tensor = self.files.tensors.get(stored)
         if tensor is None or len(tensor.shape) != 2 or stored.removesuffix(".weight") in self.formats:

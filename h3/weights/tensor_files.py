@@ -19,8 +19,8 @@ from torch import Tensor
 
 from ..base.errors import H3Error
 from ..base.splitting import split_evenly
-from ..models.gguf_blocks import BLOCK_TYPES
-from .gguf_header import MAGIC, Entry, read_gguf_header
+from ..models.quant.gguf_blocks import BLOCK_TYPES
+from .gguf_header import MAGIC, GgufTensor, read_gguf_header
 
 MAX_HEADER_BYTES = 100_000_000
 _LENGTH_BYTES = 8
@@ -255,7 +255,7 @@ def _truncated(path: Path, size: int, needed: int) -> H3Error:
     return H3Error(f"{path} is truncated: it has {size:,} bytes and needs {needed:,}. Download it again.")
 
 
-def _stored_in_gguf(path: Path, name: str, entry: Entry) -> StoredTensor:
+def _stored_in_gguf(path: Path, name: str, entry: GgufTensor) -> StoredTensor:
     if entry.type in DTYPES:
         return StoredTensor(path, entry.offset, DTYPES[entry.type], entry.shape, name)
     if (block := BLOCK_TYPES.get(entry.type)) is None:

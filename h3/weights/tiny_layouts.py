@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..base.packages import check_transformers_imports
+from ..base.errors import check_transformers_imports
 from ..diffusion.schedule import Shifts
-from ..models import audio_decoder
-from ..models.audio_vae import AudioVae, AudioVaeConfig
-from ..models.dit import DiT, DiTConfig
+from ..models.dit.network import DiT, DiTConfig
 from ..models.empty import without_weights
 from ..models.functional import LatentStatistics, frequency_ladder
-from ..models.text_encoder import UNUSED_TENSORS, check_transformers
-from ..models.video_vae import VideoVae, VideoVaeConfig
+from ..models.text_encoder.encoder import UNUSED_TENSORS, check_transformers
+from ..models.vae import audio_decoder
+from ..models.vae.audio import AudioVae, AudioVaeConfig
+from ..models.vae.video import VideoVae, VideoVaeConfig
 from ..request.qwen_inputs import IMAGE_SETTINGS, VIDEO_SETTINGS
 from . import configs, keymaps, vae_configs
 from .partition import Partition

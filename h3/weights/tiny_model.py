@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 
 from ..diffusion.geometry import AUDIO_CHANNELS, VIDEO_CHANNELS
-from ..models.audio_vae import AudioVaeConfig
-from ..models.dit import DiTConfig
-from ..models.dit_block import BlockConfig
+from ..models.dit.block import BlockConfig
+from ..models.dit.network import DiTConfig
 from ..models.functional import LatentStatistics
-from ..models.text_encoder import DEPTH
-from ..models.video_decoder import VideoDecoderConfig
-from ..models.video_encoder import VideoEncoderConfig
-from ..models.video_vae import VideoVaeConfig
+from ..models.text_encoder.encoder import DEPTH
+from ..models.vae.audio import AudioVaeConfig
+from ..models.vae.video import VideoVaeConfig
+from ..models.vae.video_decoder import VideoDecoderConfig
+from ..models.vae.video_encoder import VideoEncoderConfig
 from ..request.qwen_inputs import H3_TOKENS
 
 _TEXT_WIDTH = 32

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ...h3.diffusion.cubes import Tiles
+from ...h3.models.attention.vsa import with_vsa
 from ...h3.models.runtime import Attend, Runtime
-from ...h3.models.vsa import with_vsa
 from .watching import stop_if_cancelled
 
 # Transformer options: ours, and then the host's.

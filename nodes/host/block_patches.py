@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from ...h3.diffusion.latents import Latents
 from ...h3.diffusion.packing import Packed, Tag, timesteps
 from ...h3.diffusion.schedule import Sigmas
-from ...h3.models.chunking import shared_role
-from ...h3.models.dit import DiT
-from ...h3.models.dit_block import Chunk, Stream, gathered
+from ...h3.models.dit.block import Chunk, Stream, gathered
+from ...h3.models.dit.chunking import shared_role
+from ...h3.models.dit.network import DiT
 from ...h3.models.functional import Rotation
 from ...h3.models.runtime import Runtime
 from .stock_forms import Options, Segments, has_replaced_parts, showing_loras

@@ -1,10 +1,13 @@
 """Our streaming text encoder as a ComfyUI CLIP. ComfyUI has no weights to move, and only makes room for it."""
 
+import sys
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import comfy.model_management
 import comfy.sd
+import psutil
 import torch
 from comfy.supported_models_base import ClipTarget
 from torch import Tensor, nn
@@ -12,18 +15,17 @@ from torch import Tensor, nn
 from ...h3.base.devices import compute_dtype
 from ...h3.base.errors import H3Error
 from ...h3.diffusion.geometry import FPS
-from ...h3.models.dit import Text
-from ...h3.models.kept_weights import KeptWeights
+from ...h3.models.dit.network import Text
 from ...h3.models.prefetch import pinning
-from ...h3.pipeline.prompt_queue import fit_together
-from ...h3.request.labels import SHOWN_FRAME_STEP, Shown, ShownSound, ShownVideo
+from ...h3.models.text_encoder.kept_weights import KeptWeights
+from ...h3.pipeline.encode.prompts import fit_together
+from ...h3.request.conformed import SHOWN_FRAME_STEP, Shown, ShownSound, ShownVideo
 from ...h3.request.qwen_inputs import QwenInputs
 from ...h3.weights.parts import TextEncoderPart
 from .catalogue import embeddings
 from .data import TOKEN_TAGS, text_of
 from .identity import remember_weights
 from .media import to_picture
-from .text_ram import RamLimit
 from .watching import may_pin, progress_bar
 
 _TOKENS = "h3pack"
@@ -129,3 +131,40 @@ def _from_item(item: Mapping[str, Any]) -> Shown:
     indices = range(len(item["data"]))
     frames = [to_picture(item["data"], None, index, "A video").image for index in indices]
     return ShownVideo(frames, item.get("timestamps") or [index * SHOWN_FRAME_STEP / FPS for index in indices])
+
+
+_RAM_FRACTION = 0.8
+_SPARE = 4 << 30
+
+
+class RamLimit:
+    """A callable that returns how many bytes of RAM the text encoder may keep now.
+
+    The host maps its models' files, and the system counts those pages as free. So the free RAM alone would
+    let the text encoder push the DiT out to its file.
+    """
+
+    def __init__(self) -> None:
+        # A model that has left the device still waits in RAM, for as long as it exists.
+        self._sizes: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+
+    def __call__(self) -> float:
+        loaded = [patcher for patcher in comfy.model_management.loaded_models() if patcher is not None]
+        for patcher in loaded:
+            self._sizes[patcher.model] = patcher.model_size()
+        if _is_idle() and not _any_on_the_device(loaded):  # the user unloaded the models
+            return 0
+        return psutil.virtual_memory().total * _RAM_FRACTION - _SPARE - sum(self._sizes.values())
+
+
+def _any_on_the_device(loaded: list[Any]) -> bool:
+    """Says whether any loaded model runs on ComfyUI's main device. Unloading skips CPU models beside a GPU."""
+    kind = comfy.model_management.get_torch_device().type
+    return any(patcher.load_device.type == kind for patcher in loaded)
+
+
+def _is_idle() -> bool:
+    """Says whether ComfyUI's queue is empty. Within a run it also unloads all models briefly, to make room."""
+    servers = getattr(sys.modules.get("server"), "PromptServer", None)
+    queue = getattr(getattr(servers, "instance", None), "prompt_queue", None)
+    return queue is None or not queue.get_tasks_remaining()

@@ -14,11 +14,11 @@ from torch import Tensor
 from ...h3.base.errors import H3Error
 from ...h3.base.identity import digest
 from ...h3.base.progress import Note, Progress
-from ...h3.models.dit import Text
-from ...h3.pipeline.prompt_queue import PromptQueue
+from ...h3.models.dit.network import Text
+from ...h3.pipeline.encode.prompts import PromptQueue
 from ...h3.pipeline.store import Store
+from ...h3.request.conformed import Shown, ShownSound, ShownVideo
 from ...h3.request.embeddings import EmbeddingName, split_prompt
-from ...h3.request.labels import Shown, ShownSound, ShownVideo
 from ...h3.request.qwen_inputs import H3_TOKENS
 from ...h3.request.shot import Shot
 from ...h3.weights.embeddings import KEY

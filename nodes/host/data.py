@@ -8,12 +8,11 @@ import torch
 from comfy.nested_tensor import NestedTensor
 
 from ...h3.base.errors import H3Error
-from ...h3.diffusion.latents import Condition, Latents
-from ...h3.diffusion.masks import Masks
+from ...h3.diffusion.latents import Condition, Latents, Masks
 from ...h3.diffusion.packing import Tag
 from ...h3.media.film import Film, Segment
-from ...h3.models.dit import Text
-from ...h3.pipeline.passes import Take
+from ...h3.models.dit.network import Text
+from ...h3.pipeline.sample.passes import Take
 from ...h3.request.shot import Shot
 from .film_streams import plain, streams_of
 

@@ -11,13 +11,13 @@ import torch.nn.functional as F
 from comfy.quant_ops import QuantizedTensor
 from torch import Tensor, nn
 
-from ...h3.models.encodings import ENCODINGS, FP8, FP8_E5M2
-from ...h3.models.kernels import KERNELS, Kernel, product_trial
 from ...h3.models.kitchen import Obstacle
 from ...h3.models.linears import prepare_quantised
-from ...h3.models.quantised import Format, Quantised
+from ...h3.models.quant.encodings import ENCODINGS, FP8, FP8_E5M2
+from ...h3.models.quant.kernels import KERNELS, Kernel, product_trial
+from ...h3.models.quant.quantised import Quantised, WeightFormat
+from ...h3.models.quant.widening import multiplied_as
 from ...h3.models.runtime import Prepared, PreparedLinear, PreparedModule, PreparedNorm, is_intercepted
-from ...h3.models.widening import multiplied_as
 from ...h3.weights.formats import assemble, described_format
 from .own_formats import own_weight
 from .watching import stop_if_cancelled
@@ -78,13 +78,13 @@ def has_kernels(device: torch.device) -> bool:
     return device.type not in ("cpu", "mps")
 
 
-def format_of(layer: Any) -> Format | None:
+def format_of(layer: Any) -> WeightFormat | None:
     if (name := getattr(layer, "quant_format", None)) is None:
         return None
     if own := own_weight(layer.weight):
         return own.format
     if name not in ENCODINGS or not isinstance(layer.weight, QuantizedTensor):  # another loader's
-        return Format(name)
+        return WeightFormat(name)
     return described_format(name, vars(layer.weight._params))
 
 
@@ -120,7 +120,7 @@ def _is_dynamic(layer: nn.Module) -> bool:
     return hasattr(layer, "_v")
 
 
-def _kernel(format: Format | None) -> Kernel | None:
+def _kernel(format: WeightFormat | None) -> Kernel | None:
     return KERNELS.get(multiplied_as(format).name) if format else None
 
 
@@ -150,7 +150,7 @@ def _prepared(layer: Any, weight: Any, bias: Tensor | None) -> Prepared:
     return PreparedModule(lambda x: F.linear(x, weight, bias))
 
 
-def _as_ours(format: Format, weight: Any, input_scale: Tensor | None) -> Quantised:
+def _as_ours(format: WeightFormat, weight: Any, input_scale: Tensor | None) -> Quantised:
     """Wraps ComfyUI's quantised weight as our `Quantised`, on the same storage.
 
     Slicing ComfyUI's own tensor would dequantise it.

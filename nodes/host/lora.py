@@ -15,10 +15,19 @@ from ...h3.weights.lora.patched import forget_norms
 from ...h3.weights.lora.pruned import fitted
 from ...h3.weights.lora.stack import Base, Lora, LoraChoice, fit_lora
 from ...h3.weights.lora.turbo import Turbo, disagreement
-from .distillation import LORA_HEADS, host_takes_heads
 from .identity import LORA_INJECTION
 from .lora_patches import host_patches
-from .model_facts import LORA_NAMES, TURBO_STEPS, check_is_h3, loras_of, partition_of, shifts_of, turbo_steps
+from .model_facts import (
+    LORA_HEADS,
+    LORA_NAMES,
+    TURBO_STEPS,
+    check_is_h3,
+    host_takes_heads,
+    loras_of,
+    partition_of,
+    shifts_of,
+    turbo_steps,
+)
 from .network import Hosted
 from .protocol import SHIFT_OPTIONS
 

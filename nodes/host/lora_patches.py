@@ -11,8 +11,7 @@ from comfy.weight_adapter import WeightAdapterBase
 from torch import Tensor, nn
 
 from ...h3.weights.lora.adapter import Adapter, Update, comfy_tensors
-from ...h3.weights.lora.heads import HEAD_OUTPUTS
-from ...h3.weights.lora.patch import Patch
+from ...h3.weights.lora.patch import HEAD_OUTPUTS, Patch
 
 
 class _WeightPatch(WeightAdapterBase):

@@ -19,15 +19,13 @@ from torch import Tensor, nn
 from ...h3.base.errors import H3Error
 from ...h3.diffusion.geometry import PATCH, VIDEO_CHANNELS
 from ...h3.diffusion.packing import condition_rows
-from ...h3.models.sampling_memory import sampling_bytes
-from ...h3.weights.attention_hints import read_hints
-from ...h3.weights.parts import DiTPart
+from ...h3.models.working_memory import sampling_bytes
+from ...h3.weights.parts import DiTPart, read_hints
 from .data import ROWS_COUNTED, to_conditions
 from .identity import OWN_WRAPPER, remember_weights
-from .model_weights import read_weights
+from .model_weights import RowPieces, read_weights
 from .network import Hosted
 from .own_formats import PatchingAtUse, as_host_tensor, own_weight
-from .row_pieces import RowPieces
 from .tuning import HostTuning
 
 VALUES_PER_ROW = VIDEO_CHANNELS * PATCH**2

@@ -17,13 +17,12 @@ from torch import Tensor, nn
 from ...h3.base.errors import H3Error
 from ...h3.diffusion.cubes import Tiles
 from ...h3.diffusion.geometry import AUDIO_CHANNELS, PATCH, VIDEO_CHANNELS
-from ...h3.diffusion.latents import Latents
-from ...h3.diffusion.masks import Masks
+from ...h3.diffusion.latents import Latents, Masks
 from ...h3.diffusion.packing import audio_from_rows, pack, video_from_rows
 from ...h3.diffusion.schedule import Shifts
-from ...h3.models.attention_hints import Hints, usable_hints
-from ...h3.models.dit import DiT, DiTConfig
-from ...h3.models.dit_block import Block
+from ...h3.models.attention.hints import Hints, usable_hints
+from ...h3.models.dit.block import Block
+from ...h3.models.dit.network import DiT, DiTConfig
 from ...h3.models.prefetch import Prefetcher, matrix_layers, pinning, with_prefetcher
 from ...h3.models.runtime import Layers, Prepared, PreparedModule, Runtime
 from ...h3.weights.lora.adapter import Adapter

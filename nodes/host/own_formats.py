@@ -10,13 +10,13 @@ from comfy_kitchen.tensor.base import BaseLayoutParams
 from torch import Tensor
 
 from ...h3.base.errors import H3Error
-from ...h3.models.quantised import Format, Quantised
+from ...h3.models.quant.quantised import Quantised, WeightFormat
 
 _LAYOUT = "H3PackLayout"
 _OPTIONAL = "block_scale", "codebook", "pre_quant_scale", "input_scale"
 
 
-def host_lacks(format: Format) -> bool:
+def host_lacks(format: WeightFormat) -> bool:
     return format.name not in QUANT_ALGOS
 
 
@@ -44,7 +44,7 @@ class _Layout(QuantizedLayout):
         scale: Tensor
         orig_dtype: torch.dtype
         orig_shape: tuple[int, ...]
-        format: Format
+        format: WeightFormat
         block_scale: Tensor | None
         codebook: Tensor | None
         pre_quant_scale: Tensor | None

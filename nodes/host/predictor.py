@@ -14,8 +14,8 @@ from torch import Tensor
 
 from ...h3.diffusion.latents import Latents
 from ...h3.diffusion.schedule import Sigmas
-from ...h3.pipeline.denoiser import Job
-from ...h3.pipeline.fast_paths import FastPaths
+from ...h3.pipeline.sample.denoiser import Job
+from ...h3.pipeline.sample.fast_paths import FastPaths
 from .attention import ATTENTION_NAME, OVERRIDE, ChosenAttention, ChosenVsa, unhinted
 from .model_facts import takes_masks
 from .protocol import Carried, with_clean_sound

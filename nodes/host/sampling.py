@@ -19,17 +19,15 @@ from ...h3.base.errors import H3Error
 from ...h3.base.identity import Unidentifiable, digest
 from ...h3.base.memory import is_out_of_memory, release_memory
 from ...h3.base.progress import Note
-from ...h3.diffusion.latents import Latents
-from ...h3.diffusion.masks import Masks
+from ...h3.diffusion.latents import Latents, Masks
 from ...h3.diffusion.sampling import Step
 from ...h3.models import kitchen
-from ...h3.pipeline.denoiser import Engine, Job, Loop
-from ...h3.pipeline.fast_paths import FastPaths, speed_line
+from ...h3.pipeline.sample.denoiser import Engine, Job, Loop
+from ...h3.pipeline.sample.fast_paths import FastPaths, speed_line
 from .data import ROWS_COUNTED, SHOT, Conditioning, extras_of, with_conditions, with_extras
-from .distillation import check_heads, sparse_node
 from .identity import patcher_identity
 from .model import VALUES_PER_ROW
-from .model_facts import check_is_h3, chunking_of, residency_of, setup_of, takes_masks
+from .model_facts import check_heads, check_is_h3, chunking_of, residency_of, setup_of, sparse_node, takes_masks
 from .network import LOW_MEMORY, MERGE_LORAS
 from .predictor import Predictor, flat
 from .protocol import MASK_ARGUMENTS, SHIFT_OPTIONS, remove_host_noise

@@ -14,9 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...h3.models.chunking import chunks_by_role
-from ...h3.models.dit import TimeEmbedder
-from ...h3.models.dit_block import AdaLN, Attention, Block, Branch, Mlp, Normed, Rows, gathered
+from ...h3.models.dit.block import AdaLN, Attention, Block, Branch, Mlp, Normed, Rows, gathered
+from ...h3.models.dit.chunking import chunks_by_role
+from ...h3.models.dit.network import TimeEmbedder
 from ...h3.models.functional import Rotation
 from ...h3.models.runtime import Prepared, PreparedModule, Runtime, is_intercepted
 from .attention import attention_for

@@ -19,9 +19,9 @@ from ...h3.base.progress import Event
 from ...h3.distributed.child import Call, run_in_child
 from ...h3.models.prefetch import PINNING_VARIABLE
 from ...h3.pipeline.model_options import ModelOptions
-from ...h3.training.clip_dataset import LIST_SUFFIXES, MEDIA_SUFFIXES
-from ...h3.training.dataset import SUFFIXES
-from ...h3.training.rewards import HUB, RewardChoice
+from ...h3.training.data.clips import LIST_SUFFIXES, MEDIA_SUFFIXES
+from ...h3.training.data.prompts import SUFFIXES
+from ...h3.training.grpo.rewards import HUB, RewardChoice
 from .catalogue import HOST_FOLDER, embeddings
 from .watching import log, may_pin, releasing_memory, stop_if_cancelled
 

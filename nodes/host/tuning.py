@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from ...h3.models.runtime import Runtime, is_intercepted
-from ...h3.models.sampling_memory import tuning_room
-from ...h3.pipeline import tuning
+from ...h3.models.working_memory import tuning_room
+from ...h3.pipeline.sample import tuning
 from ...h3.pipeline.speed import EXACT
 from ...h3.weights.parts import DiTPart, network_bytes
 from .attention import ATTEND, ATTENTION_NAME, HINTS, OVERRIDE, unhinted

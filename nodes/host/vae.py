@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ...h3.base.devices import current_device
 from ...h3.base.errors import H3Error
-from ...h3.base.progress import Note
+from ...h3.base.progress import Note, no_notes
 from ...h3.diffusion.geometry import (
     AUDIO_CHANNELS,
     CELL,
@@ -30,13 +30,14 @@ from ...h3.diffusion.geometry import (
 )
 from ...h3.media.film import Film
 from ...h3.models.runtime import Attend, torch_attention
-from ...h3.models.video_decoder import FRAMES_PER_CELL
-from ...h3.models.video_precision import encode_in_range, encoding_dtype
-from ...h3.models.video_sol import clip_decode_bytes
+from ...h3.models.vae.video_decoder import FRAMES_PER_CELL
+from ...h3.models.vae.video_encoder import encode_in_range, encoding_dtype
+from ...h3.models.vae.video_sol import clip_decode_bytes
 from ...h3.models.working_memory import audio_bytes, video_decode_bytes, video_encode_bytes
-from ...h3.pipeline.decoder_attention import decoder_attention, was_approximate
-from ...h3.pipeline.decoding import ClipDecoder, DecodeWindow, decode_frames, film_sound
-from ...h3.pipeline.playback import Playback
+from ...h3.pipeline.deliver.decoding import ClipDecoder, DecodeFrames, DecodeSound, decode_frames, film_sound
+from ...h3.pipeline.deliver.playback import Playback
+from ...h3.pipeline.encode.media import EncodeFrames, EncodeSound
+from ...h3.pipeline.vaes import decoder_attention, was_approximate
 from ...h3.weights.parts import AudioVaePart, VideoVaePart
 from .film_streams import FilmStream
 from .watching import log, stop_if_cancelled
@@ -128,7 +129,7 @@ class HostedVideoVae(_HostedVae):
         with self._ready(video_encode_bytes(self._part.config.encoder, len(frames), dtype)) as network:
             return network.encode(frames, self.device, dtype).to(self.output_device)
 
-    def window_decoder(self, film: Film | None = None, note: Note = log) -> DecodeWindow:
+    def window_decoder(self, film: Film | None = None, note: Note = log) -> DecodeFrames:
         """Returns the function that decodes a window of video latents.
 
         Its attention can be int8 only for a `film` that says it was sampled approximately.
@@ -225,3 +226,38 @@ def _load_patcher(kind: Any, part: VideoVaePart | AudioVaePart, disable_dynamic:
 
 def _latents_in(frames: int) -> int:
     return 1 if frames == 1 else -(-frames // GROUP_FRAMES) * GROUP_LATENTS - 3
+
+
+def vae_kind(vae: Any) -> str | None:
+    """Returns "video" or "audio" for one of H3's VAEs, ours or stock, and None for any other VAE."""
+    kinds = {(VIDEO_CHANNELS, CELL): "video", (AUDIO_CHANNELS, SAMPLES_PER_LATENT): "audio"}
+    return kinds.get((vae.latent_channels, vae.spacial_compression_decode()))
+
+
+def check_vae(name: str, found: str | None, wanted: str) -> None:
+    if found is None:
+        raise H3Error(f"The input {name} has another model's VAE. Connect H3's {wanted} VAE.")
+    if found != wanted:
+        raise H3Error(
+            f"The input {name} has H3's {found} VAE. Connect the {wanted} VAE: the two may be swapped."
+        )
+
+
+def frame_encoder(vae: Any) -> EncodeFrames:
+    """Wraps a VAE as an encoder of 8-bit frames. Ours takes them as they are, in a quarter of the memory."""
+    return vae.encode if isinstance(vae, HostedVideoVae) else lambda levels: vae.encode(levels / 255)
+
+
+def sound_encoder(vae: Any) -> EncodeSound:
+    return lambda samples: vae.encode(samples.T[None])
+
+
+def frame_decoder(vae: Any, film: Film | None = None, note: Note = no_notes) -> DecodeFrames:
+    """Wraps a VAE as a decoder of windows. A stock one clamps before we blend, which alters clipped pixels."""
+    if isinstance(vae, HostedVideoVae):
+        return vae.window_decoder(film, note)
+    return lambda latent: vae.decode(latent)[0].float()
+
+
+def sound_decoder(vae: Any) -> DecodeSound:
+    return lambda latent: vae.decode(latent)[0].T

@@ -10,8 +10,8 @@ import av
 import pytest
 import torch
 
-from comfyui_h3.h3.models.text_encoder import TextEncoder
-from comfyui_h3.h3.pipeline.latent_file import load_film, save_film
+from comfyui_h3.h3.models.text_encoder.encoder import TextEncoder
+from comfyui_h3.h3.pipeline.deliver.latent_file import load_film, save_film
 from comfyui_h3.h3.weights.tensor_files import StoredTensor
 from comfyui_h3.harness.films import random_film
 from comfyui_h3.harness.pictures import picture

@@ -5,9 +5,9 @@ import pytest
 
 from comfyui_h3 import H3Error, H3Pipeline
 from comfyui_h3.h3.media.film import Film, Segment
-from comfyui_h3.h3.models.text_encoder import TextEncoder
-from comfyui_h3.h3.models.video_vae import VideoVae
-from comfyui_h3.h3.pipeline.latent_file import save_film
+from comfyui_h3.h3.models.text_encoder.encoder import TextEncoder
+from comfyui_h3.h3.models.vae.video import VideoVae
+from comfyui_h3.h3.pipeline.deliver.latent_file import save_film
 from comfyui_h3.harness.films import random_latents
 from comfyui_h3.harness.media_files import footage, write_video
 from support.command import h3, refusal

@@ -9,14 +9,13 @@ import safetensors.torch
 import torch
 
 from comfyui_h3.h3.base.errors import H3Error
-from comfyui_h3.h3.diffusion.latents import Condition, Latents
-from comfyui_h3.h3.diffusion.masks import Masks
+from comfyui_h3.h3.diffusion.latents import Condition, Latents, Masks
 from comfyui_h3.h3.diffusion.packing import Tag
 from comfyui_h3.h3.diffusion.sampler_settings import SamplerSettings
 from comfyui_h3.h3.diffusion.sampling import State, denoise, draw_noise, start
 from comfyui_h3.h3.diffusion.schedule import SPACINGS, Shifts
 from comfyui_h3.h3.diffusion.solvers import SOLVERS, euler
-from comfyui_h3.h3.models.dit import Text
+from comfyui_h3.h3.models.dit.network import Text
 from comfyui_h3.h3.models.runtime import Runtime
 from comfyui_h3.h3.weights.tensor_files import as_safetensors
 from comfyui_h3.harness.films import noise, random_latents

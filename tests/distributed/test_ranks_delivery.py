@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from comfyui_h3.h3.pipeline.latent_file import save_film
+from comfyui_h3.h3.pipeline.deliver.latent_file import save_film
 from comfyui_h3.harness.films import random_film
 from support.command import h3
 from support.ranks import on_ranks, request

@@ -7,9 +7,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from comfyui_h3.h3.training.iteration import runs_in_lockstep
+from comfyui_h3.h3.training.grpo.iteration import runs_in_lockstep
 from comfyui_h3.h3.training.learner import Learner
-from comfyui_h3.h3.training.settings import Settings
+from comfyui_h3.h3.training.settings import RewardSettings
 from support import model_files, ranks
 from support.command import h3, refusal
 from support.compare import assert_matches, distance
@@ -130,4 +130,4 @@ def test_a_failure_among_sharded_blocks_gives_one_message(tiny, tmp_path):
 
 def test_which_runs_can_be_shared(tiny, tmp_path):
     assert "5 devices cannot share an iteration's 4" in refusal(*arguments(tiny, tmp_path, "o", "--devices=5"))
-    assert [count for count in range(1, 33) if runs_in_lockstep(Settings(), count)] == [1, 2, 4, 8, 16]
+    assert [count for count in range(1, 33) if runs_in_lockstep(RewardSettings(), count)] == [1, 2, 4, 8, 16]

@@ -194,7 +194,7 @@ def test_our_loras_reach_layers_that_a_patch_calls_itself(comfyui, request_, mod
 
 def test_the_sampler_says_when_a_patchs_attention_displaces_its_own(request_, models, monkeypatch):
     from comfyui_h3.h3.models.runtime import torch_attention
-    from comfyui_h3.h3.pipeline import fast_paths
+    from comfyui_h3.h3.pipeline.sample import fast_paths
 
     monkeypatch.setattr(fast_paths, "int8_obstacle", lambda *_: None)
     monkeypatch.setattr(fast_paths, "int8_attention", torch_attention)

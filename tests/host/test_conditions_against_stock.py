@@ -10,7 +10,7 @@ from comfyui_h3.h3.base.errors import H3Error
 from comfyui_h3.h3.diffusion.latents import Latents
 from comfyui_h3.h3.diffusion.packing import video_from_rows, video_rows
 from comfyui_h3.h3.diffusion.schedule import Sigmas
-from comfyui_h3.h3.models.dit import Text
+from comfyui_h3.h3.models.dit.network import Text
 from comfyui_h3.h3.models.functional import frequency_ladder
 from comfyui_h3.h3.models.runtime import Runtime
 from comfyui_h3.h3.weights.folders import CheckpointFolder
@@ -49,9 +49,9 @@ def stock(comfyui, tiny):
 def by_our_nodes(parts, references=(), guides=(), prompt=PROMPT):
     shot = call("shot.Shot", width=WIDTH, height=HEIGHT, num_frames=FRAMES, allow_untrained_length=True)[0]
     for inputs in references:
-        shot = call("reference.AddReference", shot=shot, **inputs)[0]
+        shot = call("media.AddReference", shot=shot, **inputs)[0]
     for inputs in guides:
-        shot = call("guide.AddGuide", shot=shot, **inputs)[0]
+        shot = call("media.AddGuide", shot=shot, **inputs)[0]
     text = call("text_encode.TextEncode", clip=parts[0], shot=shot, prompt=prompt)[0]
     return call("conditioning.Conditioning", text=text, vae=parts[1], audio_vae=parts[2]).args
 

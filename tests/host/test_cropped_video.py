@@ -31,7 +31,7 @@ def first_frame(video):
     return np.asarray(next(to_video(video, "Video").frames(Fraction(0), print)).load().image)
 
 
-@pytest.mark.parametrize("node", ["reference.AddReference", "guide.AddGuide", "extend.Extend"])
+@pytest.mark.parametrize("node", ["media.AddReference", "guide.AddGuide", "extend.Extend"])
 def test_the_nodes_see_only_the_cropped_part(tmp_path, node):
     def seen(video):
         shot = call("shot.Shot", width=64, height=32, num_frames=39, allow_untrained_length=True)[0]

@@ -12,9 +12,9 @@ from einops import rearrange
 from comfyui_h3.h3.diffusion.latents import Latents
 from comfyui_h3.h3.diffusion.packing import Tag
 from comfyui_h3.h3.diffusion.schedule import Shifts, sigma_schedule
-from comfyui_h3.h3.models.dit import Text
+from comfyui_h3.h3.models.dit.network import Text
 from comfyui_h3.h3.models.runtime import Runtime
-from comfyui_h3.h3.pipeline.decoding import decode_frames
+from comfyui_h3.h3.pipeline.deliver.decoding import decode_frames
 from comfyui_h3.h3.weights import tiny_model
 from comfyui_h3.h3.weights.opening import open_audio_vae, open_dit, open_text_encoder, open_video_vae
 from comfyui_h3.harness.films import noise

@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import save_file
 
 from comfyui_h3.h3.base.errors import H3Error
-from comfyui_h3.h3.models import dit_block
-from comfyui_h3.h3.pipeline import fast_paths
+from comfyui_h3.h3.models.dit import block as dit_block
+from comfyui_h3.h3.pipeline.sample import fast_paths
 from comfyui_h3.h3.weights.lora.stack import LoraChoice
 from comfyui_h3.h3.weights.opening import open_dit
 from support import model_files as files
@@ -78,8 +78,8 @@ def test_ksampler_takes_each_steps_heads(small, models, tmp_path):
 def test_heads_from_the_hosts_lora_loader_work_or_are_refused(small, models, tmp_path):
     import comfy.sd
 
-    from comfyui_h3.nodes.host.distillation import host_takes_heads
     from comfyui_h3.nodes.host.lora import apply_lora
+    from comfyui_h3.nodes.host.model_facts import host_takes_heads
 
     def loaded(model, style):
         return comfy.sd.load_lora_for_models(model, None, head_tensors(dit(models), 4, style)[0], 1, 0)[0]

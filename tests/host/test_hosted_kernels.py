@@ -7,7 +7,7 @@ from functools import wraps
 import pytest
 import torch
 
-from comfyui_h3.h3.models.dit_block import Attention
+from comfyui_h3.h3.models.dit.block import Attention
 from comfyui_h3.h3.weights.opening import open_dit
 from support import loras
 from support import model_files as files

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from comfyui_h3.h3.base.errors import H3Error
-from comfyui_h3.h3.models.sampling_memory import sampling_bytes
+from comfyui_h3.h3.models.working_memory import sampling_bytes
 from comfyui_h3.h3.weights.opening import open_dit
 from support import model_files as files
 from support.compare import assert_matches

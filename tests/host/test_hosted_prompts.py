@@ -7,7 +7,7 @@ import psutil
 import pytest
 import torch
 
-from comfyui_h3.h3.models import kept_weights
+from comfyui_h3.h3.models.text_encoder import kept_weights
 from comfyui_h3.h3.weights.stored import Weights
 from comfyui_h3.harness.graphs import clip_graph, node
 from support.stages import call, our_clip_and_vaes, our_model

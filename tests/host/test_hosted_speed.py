@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from comfyui_h3.h3.models import kitchen, prefetch
-from comfyui_h3.h3.pipeline import fast_paths
+from comfyui_h3.h3.pipeline.sample import fast_paths
 from comfyui_h3.h3.weights.lora.stack import LoraChoice
 from comfyui_h3.h3.weights.opening import open_dit
 from comfyui_h3.harness.graphs import clip_graph, command_line_flags

@@ -5,10 +5,11 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from comfyui_h3.h3.models import attention_hints, prefetch
+from comfyui_h3.h3.models import prefetch
+from comfyui_h3.h3.models.attention import hints
 from comfyui_h3.h3.models.runtime import torch_attention
-from comfyui_h3.h3.models.sampling_memory import sampling_bytes
-from comfyui_h3.h3.pipeline import tuning
+from comfyui_h3.h3.models.working_memory import sampling_bytes
+from comfyui_h3.h3.pipeline.sample import tuning
 from comfyui_h3.h3.weights.opening import open_dit
 from support.compare import assert_matches, distance, told
 from support.hints import INT8, hinted
@@ -101,8 +102,8 @@ def test_ksampler_times_them_too_but_not_through_another_nodes_attention(racer, 
 
 def test_a_files_attention_is_followed_in_any_sampler_unless_dense_is_asked(request_, tmp_path, monkeypatch):
     calls = []
-    monkeypatch.setattr(attention_hints, "int8_obstacle", lambda *_: None)
-    monkeypatch.setattr(attention_hints, "int8_attention", lambda *p: calls.append(1) or -torch_attention(*p))
+    monkeypatch.setattr(hints, "int8_obstacle", lambda *_: None)
+    monkeypatch.setattr(hints, "int8_attention", lambda *p: calls.append(1) or -torch_attention(*p))
     model = ours(write_wide(tmp_path / "dit.safetensors", hinted({0: INT8}), heads=2))
     followed, notes = sampled(model, request_)
     assert told(notes, "names int8 attention in 1 of its 2 blocks") and len(calls) == 3

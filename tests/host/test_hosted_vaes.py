@@ -7,7 +7,7 @@ import torch
 
 from comfyui_h3.h3.base.errors import H3Error
 from comfyui_h3.h3.media.film import settings_of_clips
-from comfyui_h3.h3.pipeline.decoding import decode_frames
+from comfyui_h3.h3.pipeline.deliver.decoding import decode_frames
 from comfyui_h3.h3.weights.folders import CheckpointFolder
 from comfyui_h3.h3.weights.opening import open_video_vae
 from comfyui_h3.harness.films import random_film
@@ -36,8 +36,7 @@ def test_fp32_vae_keeps_the_decoder_out_of_float16(video_vae, monkeypatch, fp32_
 def test_novram_still_brings_every_weight_to_the_device(video_vae, tiny, monkeypatch, kind):
     import comfy.model_management as host
 
-    from comfyui_h3.nodes.host.vae import HostedAudioVae
-    from comfyui_h3.nodes.host.vae_use import sound_decoder, window_decoder
+    from comfyui_h3.nodes.host.vae import HostedAudioVae, frame_decoder, sound_decoder
 
     card, free = torch.device("meta"), 1 << 40
     monkeypatch.setattr(host, "vae_device", lambda: card)
@@ -47,7 +46,7 @@ def test_novram_still_brings_every_weight_to_the_device(video_vae, tiny, monkeyp
     )
     monkeypatch.setattr(host, "current_loaded_models", [])
     if kind == "video":
-        assert window_decoder(vae := video_vae())(torch.zeros(1, 24, 7, 2, 4)).shape == (22, 32, 64, 3)
+        assert frame_decoder(vae := video_vae())(torch.zeros(1, 24, 7, 2, 4)).shape == (22, 32, 64, 3)
     else:
         vae = HostedAudioVae(CheckpointFolder(tiny).audio_vae())
         vae.output_device = card
@@ -75,7 +74,7 @@ def test_select_vae_device_gives_a_copy_that_runs_on_the_other_card(video_vae, m
     import comfy.model_management as host
     from comfy_extras.nodes_multigpu import SelectVAEDeviceNode
 
-    from comfyui_h3.nodes.host.vae_use import window_decoder
+    from comfyui_h3.nodes.host.vae import frame_decoder
 
     card, free = torch.device("meta"), 1 << 40
     monkeypatch.setattr(host, "resolve_gpu_device_option", lambda option: card)
@@ -84,7 +83,7 @@ def test_select_vae_device_gives_a_copy_that_runs_on_the_other_card(video_vae, m
     )
     monkeypatch.setattr(host, "current_loaded_models", [])
     moved = SelectVAEDeviceNode.execute(vae := video_vae(), "gpu:1")[0]
-    assert window_decoder(moved)(noise(1, 24, 7, 2, 4)).device == card
+    assert frame_decoder(moved)(noise(1, 24, 7, 2, 4)).device == card
     assert {weight.device for weight in moved.first_stage_model.parameters()} == {card}
     assert vae.decode(noise(1, 24, 2, 2, 4)).isfinite().all()
 
@@ -141,15 +140,14 @@ def test_swapped_vaes_under_the_stock_nodes_are_named(video_vae, tiny):
 
 
 def test_sol_decodes_the_whole_clip_under_our_node_and_the_stock_one(comfyui, models, tmp_path):
-    from comfyui_h3.nodes.host.vae import HostedVideoVae
-    from comfyui_h3.nodes.host.vae_use import window_decoder
+    from comfyui_h3.nodes.host.vae import HostedVideoVae, frame_decoder
 
     part = open_video_vae(write_vae(models, tmp_path / "sol.safetensors", sol))
     vae, latent = HostedVideoVae(part), noise(1, 24, 12, 2, 4)
     expected = torch.cat(list(part.load(torch.device("cpu")).decode_groups(latent))).clamp(0, 1)
     by_windows = torch.stack(list(decode_frames(vae.first_stage_model.decode_window, latent)))
     with torch.inference_mode():
-        ours = torch.stack(list(decode_frames(window_decoder(vae), latent))), vae.decode(latent)[0]
+        ours = torch.stack(list(decode_frames(frame_decoder(vae), latent))), vae.decode(latent)[0]
         assert_matches(ours, (expected, expected), 1e-6, control=(by_windows, by_windows))
         assert vae.decode(latent[:, :, :1]).shape == (1, 1, 32, 64, 3)
 

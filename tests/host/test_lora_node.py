@@ -14,7 +14,7 @@ from comfyui_h3.h3.base.errors import H3Error
 from comfyui_h3.h3.diffusion.geometry import Canvas, ClipShape
 from comfyui_h3.h3.diffusion.sampling import denoise, draw_noise
 from comfyui_h3.h3.diffusion.schedule import Shifts, sigma_schedule
-from comfyui_h3.h3.models.dit import Text
+from comfyui_h3.h3.models.dit.network import Text
 from comfyui_h3.h3.models.functional import frequency_ladder
 from comfyui_h3.h3.models.runtime import Runtime, prepare_resident
 from comfyui_h3.h3.weights.lora.stack import LoraChoice

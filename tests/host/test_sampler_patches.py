@@ -4,13 +4,12 @@ import pytest
 import torch
 
 from comfyui_h3.h3.base.errors import H3Error
-from comfyui_h3.h3.diffusion.latents import Latents
-from comfyui_h3.h3.diffusion.masks import Masks
+from comfyui_h3.h3.diffusion.latents import Latents, Masks
 from comfyui_h3.h3.diffusion.sampler_settings import SamplerSettings
 from comfyui_h3.h3.diffusion.sampling import draw_noise
 from comfyui_h3.h3.pipeline.context import Context
-from comfyui_h3.h3.pipeline.denoiser import Job
-from comfyui_h3.h3.pipeline.local_engine import sample as sample_locally
+from comfyui_h3.h3.pipeline.sample.denoiser import Job
+from comfyui_h3.h3.pipeline.sample.local_engine import sample as sample_locally
 from comfyui_h3.h3.weights.folders import CheckpointFolder
 from comfyui_h3.harness.films import noise
 from support.compare import assert_matches, distance, told

@@ -11,7 +11,7 @@ import torch
 
 from comfyui_h3 import H3Pipeline
 from comfyui_h3.h3.media.film import Film, Segment
-from comfyui_h3.h3.pipeline.latent_file import save_film
+from comfyui_h3.h3.pipeline.deliver.latent_file import save_film
 from comfyui_h3.harness.films import random_latents
 from comfyui_h3.harness.graphs import clip_graph, node, saving_video
 from support.stand_in_vaes import pictures_in, sound_in

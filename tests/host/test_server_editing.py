@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from comfyui_h3 import H3Pipeline
-from comfyui_h3.h3.pipeline.latent_file import load_film
+from comfyui_h3.h3.pipeline.deliver.latent_file import load_film
 from comfyui_h3.harness.graphs import PROMPT, clip_graph, command_line_flags, node, saving_video
 from support.command import h3
 from support.compare import distance

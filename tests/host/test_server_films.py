@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from comfyui_h3 import H3Pipeline
-from comfyui_h3.h3.pipeline.latent_file import load_film
+from comfyui_h3.h3.pipeline.deliver.latent_file import load_film
 from comfyui_h3.harness.graphs import clip_graph, node
 from comfyui_h3.harness.media_files import hiss, write_sound
 from support.compare import assert_matches, distance

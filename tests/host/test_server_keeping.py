@@ -7,7 +7,7 @@ from datetime import date
 import pytest
 from safetensors.torch import save
 
-from comfyui_h3.h3.pipeline.latent_file import load_film
+from comfyui_h3.h3.pipeline.deliver.latent_file import load_film
 from comfyui_h3.harness.films import random_latents
 from comfyui_h3.harness.graphs import clip_graph, command_line_flags, node, saving_video
 from comfyui_h3.harness.server import start_server

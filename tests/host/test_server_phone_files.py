@@ -5,7 +5,7 @@ import shutil
 import pytest
 from PIL import Image
 
-from comfyui_h3.h3.pipeline.latent_file import load_film
+from comfyui_h3.h3.pipeline.deliver.latent_file import load_film
 from comfyui_h3.harness.graphs import clip_graph, node, saving_video
 from support import phone
 from support.command import h3

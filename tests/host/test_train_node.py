@@ -15,7 +15,7 @@ from comfyui_h3.h3.media.pictures import Picture
 from comfyui_h3.h3.request.shot import plan_shot
 from comfyui_h3.h3.training.learner import Learner
 from comfyui_h3.h3.training.policy import Policy
-from comfyui_h3.h3.training.settings import Settings
+from comfyui_h3.h3.training.settings import RewardSettings
 from comfyui_h3.h3.weights.folders import CheckpointFolder
 from comfyui_h3.h3.weights.opening import open_dit
 from comfyui_h3.harness.graphs import FROM_FOLDER, TINY
@@ -85,7 +85,7 @@ def trained(node, model_file):
 def policies(trained, comfyui, tiny):
     """The policy as training left it, from the checkpoint and not from the export, and a weaker one."""
     dit = networks.dit(tiny)
-    learner = Learner(dit, Settings(rank=4), CPU)
+    learner = Learner(dit, RewardSettings(rank=4), CPU)
     learner.restore(model_files.read(comfyui / "output" / "loras" / "风筝 1" / "checkpoint.h3train")[0])
     weaker = {name: update.times(0.8) for name, update in learner.adapter.items()}
     return [Policy(dit, adapter, SamplerSettings(2, seed=3), CPU) for adapter in (learner.adapter, weaker)]
@@ -166,4 +166,6 @@ def test_a_bad_input_is_refused_before_any_child_starts(node, comfyui, monkeypat
 
 
 def test_every_setting_is_an_input(node):
-    assert {setting.name for setting in fields(Settings)} <= {each.id for each in node.define_schema().inputs}
+    assert {setting.name for setting in fields(RewardSettings)} <= {
+        each.id for each in node.define_schema().inputs
+    }

@@ -13,8 +13,8 @@ from comfyui_h3.h3.base.progress import no_progress
 from comfyui_h3.h3.media.files import read_media
 from comfyui_h3.h3.media.in_memory import to_picture
 from comfyui_h3.h3.media.video import survey
-from comfyui_h3.h3.training.buckets import Limits, sort_into_buckets
-from comfyui_h3.h3.training.clip_dataset import read_clips
+from comfyui_h3.h3.training.data.buckets import Limits, sort_into_buckets
+from comfyui_h3.h3.training.data.clips import read_clips
 from comfyui_h3.harness.colour_files import (
     BT2020,
     HLG,

@@ -16,7 +16,7 @@ from comfyui_h3.h3.media.in_memory import to_media
 from comfyui_h3.h3.media.sound import read_sound
 from comfyui_h3.h3.media.video import video_seconds
 from comfyui_h3.h3.media.writer import write_frames
-from comfyui_h3.h3.request.edit import EditRequest
+from comfyui_h3.h3.request.edit import EditScope
 from comfyui_h3.h3.request.edit_plan import plan_edit
 from comfyui_h3.h3.request.edit_source import video_source
 from comfyui_h3.harness.media_files import tone, write_video
@@ -32,7 +32,7 @@ def plain(count):
 
 def written(video, **request):
     """The result as a video, with its bytes, and the notes."""
-    edit = plan_edit(EditRequest(video_source(video), **request), ClipShape(Canvas(64, 32), 56), None)
+    edit = plan_edit(EditScope(video_source(video), **request), ClipShape(Canvas(64, 32), 56), None)
     file, notes, sound = BytesIO(), [], np.full((2, samples_in(edit.frames)), HUM, np.float32)
     settings = {"crf": 10, "tags": {}, "progress": no_progress, "note": notes.append}
     write_footage(file, edit.footage, lambda first: repeat(WHITE), edit.frames, sound, **settings)

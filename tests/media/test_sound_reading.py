@@ -6,7 +6,7 @@ import pytest
 
 from comfyui_h3.h3.base.errors import H3Error
 from comfyui_h3.h3.media.files import read_media, read_track
-from comfyui_h3.h3.media.sound import Block, Track, read_sound, track_from_array
+from comfyui_h3.h3.media.sound import SoundBlock, Track, read_sound, track_from_array
 from comfyui_h3.harness.media_files import footage, hiss, tone, write_sound, write_video
 
 MINUTE = 60 * 32_000
@@ -88,9 +88,9 @@ def test_a_loud_downmix_is_turned_down_and_not_clipped():
 
 def test_a_gap_and_a_change_of_rate_leave_later_sound_on_time():
     def blocks(moment, note):
-        yield Block(Fraction(0), tone(1).T, 32_000, "stereo")
-        yield Block(Fraction(2), tone(1).T, 32_000, "stereo")
-        yield Block(Fraction(3), tone(1, 48_000).T, 48_000, "stereo")
+        yield SoundBlock(Fraction(0), tone(1).T, 32_000, "stereo")
+        yield SoundBlock(Fraction(2), tone(1).T, 32_000, "stereo")
+        yield SoundBlock(Fraction(3), tone(1, 48_000).T, 48_000, "stereo")
 
     seconds = np.split(read_sound(Track("It", blocks), MINUTE).samples, 4, axis=1)
     assert not seconds[1].any()
@@ -104,7 +104,7 @@ def test_a_long_track_is_read_only_as_far_as_needed():
     def blocks(moment, note):
         for second in range(int(moment), 3600):
             read.append(second)
-            yield Block(Fraction(second), tone(1).T, 32_000, "stereo")
+            yield SoundBlock(Fraction(second), tone(1).T, 32_000, "stereo")
 
     sound = read_sound(Track("It", blocks).trimmed(1800), 5 * 32_000)
     assert read == list(range(1799, 1806))

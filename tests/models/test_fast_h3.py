@@ -14,15 +14,16 @@ from comfyui_h3.h3.diffusion.geometry import ClipShape
 from comfyui_h3.h3.diffusion.latents import Condition, Latents
 from comfyui_h3.h3.diffusion.packing import Tag, pack
 from comfyui_h3.h3.diffusion.sampler_settings import SamplerSettings
-from comfyui_h3.h3.models import kitchen, vsa
-from comfyui_h3.h3.models.dit import Text
-from comfyui_h3.h3.models.dit_block import Chunk, Rows
+from comfyui_h3.h3.models import kitchen
+from comfyui_h3.h3.models.attention import vsa
+from comfyui_h3.h3.models.dit.block import Chunk, Rows
+from comfyui_h3.h3.models.dit.network import Text
 from comfyui_h3.h3.models.runtime import Runtime
-from comfyui_h3.h3.pipeline import fast_paths
 from comfyui_h3.h3.pipeline.context import Context
-from comfyui_h3.h3.pipeline.denoiser import Job
-from comfyui_h3.h3.pipeline.latent_file import load_film
-from comfyui_h3.h3.pipeline.local_engine import plan, sample
+from comfyui_h3.h3.pipeline.deliver.latent_file import load_film
+from comfyui_h3.h3.pipeline.sample import fast_paths
+from comfyui_h3.h3.pipeline.sample.denoiser import Job
+from comfyui_h3.h3.pipeline.sample.local_engine import plan, sample
 from comfyui_h3.h3.pipeline.speed import Speed
 from comfyui_h3.h3.training.networks import Networks
 from comfyui_h3.h3.weights.folders import CheckpointFolder

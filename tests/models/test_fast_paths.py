@@ -7,9 +7,11 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from comfyui_h3.h3.models import dit_block, linears, video_vae
-from comfyui_h3.h3.models.dit import Text
+from comfyui_h3.h3.models import linears
+from comfyui_h3.h3.models.dit import block
+from comfyui_h3.h3.models.dit.network import Text
 from comfyui_h3.h3.models.runtime import Runtime, prepare_resident
+from comfyui_h3.h3.models.vae import video
 from comfyui_h3.h3.weights import tiny_model
 from comfyui_h3.h3.weights.lora.adapter import Update
 from comfyui_h3.h3.weights.lora.applying import with_loras
@@ -87,7 +89,7 @@ def test_gradients_are_the_plain_ones_and_values_the_kernels(int8, monkeypatch):
         return velocity, torch.autograd.grad(velocity.video.square().sum(), states)[0]
 
     calls, comfy_kitchen = use_kernels(monkeypatch), pytest.importorskip("comfy_kitchen")
-    with patch.object(dit_block, "fuses_rotation", lambda *_: False):
+    with patch.object(block, "fuses_rotation", lambda *_: False):
         _, expected = with_gradient()
     rotate = comfy_kitchen.rms_rope_split_half_
     # As a card's kernel does, this one rounds in a way of its own.
@@ -157,11 +159,11 @@ def test_a_streamed_weight_is_fetched_and_decoded_once_per_forward(int8_part, in
 @torch.no_grad()
 def test_batched_tiles_give_the_same_picture(monkeypatch):
     config = tiny_model.VIDEO_VAE
-    vae = video_vae.VideoVae(replace(config, decoder=replace(config.decoder, depth=1)))
+    vae = video.VideoVae(replace(config, decoder=replace(config.decoder, depth=1)))
     vae.load_state_dict(tiny_model.random_weights(vae.state_dict(), 0, "vae"))
     latent, batches = noise("tiles", 1, 24, 7, 2, 70), []
     alone = vae.decode_window(latent)
-    monkeypatch.setattr(video_vae, "tiles_at_once", lambda device: video_vae.TILES_AT_ONCE)
+    monkeypatch.setattr(video, "tiles_at_once", lambda device: video.TILES_AT_ONCE)
     vae.decoder.register_forward_pre_hook(lambda _, given: batches.append(len(given[0])))
     together = vae.decode_window(latent)
     assert batches == [4, 2]

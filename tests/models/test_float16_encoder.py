@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from comfyui_h3.h3.diffusion.geometry import Canvas, ClipShape
-from comfyui_h3.h3.models import kitchen, video_precision
-from comfyui_h3.h3.models.video_precision import encoding_dtype
-from comfyui_h3.h3.models.video_vae import VideoVae
+from comfyui_h3.h3.models import kitchen
+from comfyui_h3.h3.models.vae import video_encoder
+from comfyui_h3.h3.models.vae.video import VideoVae
+from comfyui_h3.h3.models.vae.video_encoder import encoding_dtype
 from comfyui_h3.h3.models.working_memory import video_encode_bytes
 from comfyui_h3.h3.pipeline import vaes
 from comfyui_h3.h3.pipeline.context import Context
@@ -110,7 +111,7 @@ def test_a_card_whose_float16_convolution_fails_its_trial_encodes_in_float32(mon
             raise RuntimeError("no engine for this computation")
 
     with simulated_card():
-        monkeypatch.setattr(video_precision.F, "conv3d", convolve)
+        monkeypatch.setattr(video_encoder.F, "conv3d", convolve)
         assert encoding_dtype(CUDA, 22) == torch.float32
         assert told(kitchen.failed_trials(), "PyTorch", "float16 convolution")
 

@@ -7,11 +7,12 @@ from functools import wraps
 import pytest
 import torch
 
-from comfyui_h3.h3.models import kernels, kitchen
-from comfyui_h3.h3.models.dit import Text
+from comfyui_h3.h3.models import kitchen
+from comfyui_h3.h3.models.dit.network import Text
 from comfyui_h3.h3.models.linears import QuantisedLinear
 from comfyui_h3.h3.models.norms import BOOST, AdaptiveNorm, Modulated
-from comfyui_h3.h3.models.quantised import FP8, INT8, Format
+from comfyui_h3.h3.models.quant import kernels
+from comfyui_h3.h3.models.quant.quantised import FP8, INT8, WeightFormat
 from comfyui_h3.h3.models.runtime import PreparedNorm, Runtime, take_rows
 from comfyui_h3.h3.weights.lora.adapter import Update
 from comfyui_h3.h3.weights.lora.applying import add_loras, merge_in_place
@@ -30,7 +31,7 @@ from support.wide import write_wide, write_wide_lora
 pytestmark = pytest.mark.kitchen
 LATENTS, TEXT = loras.inputs(32)
 CHUNKS, GROUPS, DEPTH = 5, 4, 2  # of 35 rows
-ROTATED = Format(INT8, 256)
+ROTATED = WeightFormat(INT8, 256)
 
 
 @pytest.fixture(scope="module")
@@ -137,7 +138,7 @@ def test_a_faulty_kernel_is_done_without(dit, calls, kernel, fault, monkeypatch,
 
 
 def test_a_faulty_fp8_product_gives_way_to_the_dequantised_weight(calls, monkeypatch):
-    weight, x = kernels.trial_weight(Format(FP8), CPU), noise("x", 8, 512)
+    weight, x = kernels.trial_weight(WeightFormat(FP8), CPU), noise("x", 8, 512)
     plain = x @ weight.dequantise(torch.float32).T
     assert 0 < relative([QuantisedLinear(weight, None)(x)], [plain]) < 0.05
     monkeypatch.setitem(kernels.KERNELS, FP8, lambda x, *_: x[:, :384])

@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 
 from comfyui_h3 import H3Error, H3Pipeline
-from comfyui_h3.h3.models import video_sol
-from comfyui_h3.h3.models.text_encoder import TextEncoder
+from comfyui_h3.h3.models.text_encoder.encoder import TextEncoder
+from comfyui_h3.h3.models.vae import video_sol
 from comfyui_h3.h3.pipeline.context import Context
-from comfyui_h3.h3.pipeline.decoding import decode_frames
-from comfyui_h3.h3.pipeline.vaes import window_decoder
+from comfyui_h3.h3.pipeline.deliver.decoding import decode_frames
+from comfyui_h3.h3.pipeline.vaes import frame_decoder
 from comfyui_h3.h3.weights.folders import CheckpointFolder
 from comfyui_h3.h3.weights.opening import open_video_vae
 from comfyui_h3.harness.pictures import picture
@@ -31,7 +31,7 @@ def noise(*shape, seed=0):
 
 
 def frames(path, latent, first=0):
-    decode = window_decoder(Context(CPU, torch.float32), open_video_vae(path))
+    decode = frame_decoder(Context(CPU, torch.float32), open_video_vae(path))
     return torch.stack(list(decode_frames(decode, latent, first)))
 
 

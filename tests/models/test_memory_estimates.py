@@ -12,12 +12,12 @@ from comfyui_h3.h3.diffusion.latents import Condition
 from comfyui_h3.h3.diffusion.packing import condition_rows
 from comfyui_h3.h3.diffusion.schedule import Sigmas
 from comfyui_h3.h3.models import working_memory
-from comfyui_h3.h3.models.audio_vae import AudioVae
-from comfyui_h3.h3.models.dit import DiT, Text
+from comfyui_h3.h3.models.dit.network import DiT, Text
 from comfyui_h3.h3.models.runtime import PreparedModule, Runtime
-from comfyui_h3.h3.models.sampling_memory import sampling_bytes
-from comfyui_h3.h3.models.video_vae import VideoVae
-from comfyui_h3.h3.pipeline.decoding import decode_frames
+from comfyui_h3.h3.models.vae.audio import AudioVae
+from comfyui_h3.h3.models.vae.video import VideoVae
+from comfyui_h3.h3.models.working_memory import sampling_bytes
+from comfyui_h3.h3.pipeline.deliver.decoding import decode_frames
 from comfyui_h3.harness import production
 from comfyui_h3.harness.meter import measure
 

@@ -10,16 +10,19 @@ import pytest
 import torch
 
 from comfyui_h3.h3.base.devices import compute_dtype
-from comfyui_h3.h3.models import attention, kernels, kitchen, video_vae, widening
-from comfyui_h3.h3.models.attention import Protected, sparse_attention
-from comfyui_h3.h3.models.encodings import GROUPED, NVFP4, W3A8, W4A8, tiled
+from comfyui_h3.h3.models import kitchen
+from comfyui_h3.h3.models.attention import approximate
+from comfyui_h3.h3.models.attention.approximate import Protected, sparse_attention
 from comfyui_h3.h3.models.kitchen import noise
-from comfyui_h3.h3.models.quantised import FP8, INT8, Format, Quantised
+from comfyui_h3.h3.models.quant import kernels, widening
+from comfyui_h3.h3.models.quant.encodings import GROUPED, NVFP4, W3A8, W4A8, tiled
+from comfyui_h3.h3.models.quant.quantised import FP8, INT8, Quantised, WeightFormat
 from comfyui_h3.h3.models.runtime import torch_attention
-from comfyui_h3.h3.models.sampling_memory import sampling_bytes
-from comfyui_h3.h3.pipeline import tuning
+from comfyui_h3.h3.models.vae import video
+from comfyui_h3.h3.models.working_memory import sampling_bytes
 from comfyui_h3.h3.pipeline.context import Context
-from comfyui_h3.h3.pipeline.local_engine import plan, sample
+from comfyui_h3.h3.pipeline.sample import tuning
+from comfyui_h3.h3.pipeline.sample.local_engine import plan, sample
 from comfyui_h3.h3.pipeline.speed import Speed
 from comfyui_h3.h3.request.qwen_inputs import QwenInputs
 from comfyui_h3.h3.weights import tiny_model
@@ -35,7 +38,7 @@ from support.kitchen import needs_kitchen, needs_newest, use_kernels
 from support.spills import plant_spills
 
 pytestmark = pytest.mark.kitchen
-CPU, ROTATED = torch.device("cpu"), Format(INT8, 256)
+CPU, ROTATED = torch.device("cpu"), WeightFormat(INT8, 256)
 only_on_a_card = pytest.mark.parametrize(
     "bench", [pytest.param("cuda:0", marks=pytest.mark.cuda)], indirect=True
 )
@@ -68,7 +71,7 @@ def test_every_kernel_passes_its_trial(bench):
     request = Request.random(sizes.config, sizes.short, sizes.text_rows, device)
     Contenders(sizes.config, device, dtype, int8=True).ours(lora=AT_EACH_STEP)(request)
     if device == CPU or torch.cuda.get_device_capability() >= (8, 9):
-        assert kernels.product_obstacle(Format(FP8), device, dtype) is None
+        assert kernels.product_obstacle(WeightFormat(FP8), device, dtype) is None
     assert gpu_blocks.attentions(bench) == ["exact", *["int8"] * (device != CPU), "sparse"]
     assert len(kitchen._verdicts) >= 7 and not any(kitchen._verdicts.values()), kitchen._verdicts
 
@@ -78,7 +81,7 @@ def test_sparse_attention_is_dense_for_the_sound_and_where_nothing_is_skipped(be
     parts = (1.5 * noise(3, 1, 2, 1500, 128)).to(bench.device, torch.bfloat16)
     exact, protected = torch_attention(*parts.float()), Protected(100, 300)
     sparse = sparse_attention(protected, *parts)
-    monkeypatch.setattr(attention, "THRESHOLD", -1e4)
+    monkeypatch.setattr(approximate, "THRESHOLD", -1e4)
     # The reference differs by the result's rounding to bfloat16. A card's kernel multiplies in int8.
     tolerance = 2**-8 if bench.device == CPU else 0.04
     assert relative(sparse_attention(protected, *parts), exact) <= tolerance
@@ -140,11 +143,11 @@ def test_the_int8_decoder_gives_the_float32_picture(bench):
 @only_on_a_card
 def test_the_decoder_gives_it_in_int8_attention_too(bench):
     config = replace(bench.sizes.vae, decoder=replace(bench.sizes.vae.decoder, depth=2))
-    if obstacle := attention.int8_obstacle(bench.device, torch.float16, config.decoder.head_dim):
+    if obstacle := approximate.int8_obstacle(bench.device, torch.float16, config.decoder.head_dim):
         pytest.skip(obstacle)
     fused, plain = (int8_video_vae(config, bench.device, exact) for exact in (False, True))
     latent = noise(1, 24, 7, 16, 20).to(bench.device)
-    found = fused.decode_window(latent, attention.int8_attention)
+    found = fused.decode_window(latent, approximate.int8_attention)
     assert relative(found, plain.decode_window(latent)) < gpu_vae.DECODER_TOLERANCE
     assert not torch.equal(found, fused.decode_window(latent))
 
@@ -168,7 +171,7 @@ def test_an_overflow_in_the_float16_encoder_is_noticed(bench):
 def test_nvfp4_is_dequantised_as_on_the_cpu(bench):
     codes = (1000 * noise(400, 296)).int().to(torch.uint8)
     scales = tiled(noise(400, 37, seed=1).exp().to(torch.float8_e4m3fn).view(torch.uint8))
-    weight = Quantised(Format(NVFP4), codes, torch.tensor(0.01), scales)
+    weight = Quantised(WeightFormat(NVFP4), codes, torch.tensor(0.01), scales)
     found = weight.to(bench.device).dequantise(torch.float32)
     assert relative(found, weight.format.encoding.decode(weight.tensors)) < 1e-6
     assert kitchen.failed_trials() == []
@@ -177,7 +180,7 @@ def test_nvfp4_is_dequantised_as_on_the_cpu(bench):
 @needs_kitchen
 @pytest.mark.parametrize("name", GROUPED)
 def test_widening_gives_the_cpus_codes(bench, name):
-    weight = widening.trial_weight(Format(name, 256), (400, 768), torch.uint8, name in (W3A8, W4A8))
+    weight = widening.trial_weight(WeightFormat(name, 256), (400, 768), torch.uint8, name in (W3A8, W4A8))
     assert torch.equal(widening.widened(weight.to(bench.device)).weight.cpu(), weight.integers())
     assert kitchen.failed_trials() == []
 
@@ -203,7 +206,7 @@ def test_the_cards_peak_is_within_the_estimate(bench, int8):
 @only_on_a_card
 def test_the_cards_batched_tiles_give_the_cpus_picture(bench):
     config = tiny_model.VIDEO_VAE
-    vae = video_vae.VideoVae(replace(config, decoder=replace(config.decoder, depth=1)))
+    vae = video.VideoVae(replace(config, decoder=replace(config.decoder, depth=1)))
     vae.load_state_dict(tiny_model.random_weights(vae.state_dict(), 0, "vae"))
     latent = noise(1, 24, 7, 18, 30)
     expected = vae.decode_window(latent)

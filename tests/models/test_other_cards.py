@@ -11,11 +11,12 @@ import torch
 
 from comfyui_h3.h3.base.devices import compute_dtype
 from comfyui_h3.h3.diffusion.geometry import Canvas, ClipShape
-from comfyui_h3.h3.models import kernels, kitchen, norms, runtime
-from comfyui_h3.h3.models.attention import int8_obstacle, sparse_obstacle
-from comfyui_h3.h3.models.encodings import FP8, INT8, MXFP8, W4A8
-from comfyui_h3.h3.models.quantised import Format, Quantised
-from comfyui_h3.h3.models.widening import widened
+from comfyui_h3.h3.models import kitchen, norms, runtime
+from comfyui_h3.h3.models.attention.approximate import int8_obstacle, sparse_obstacle
+from comfyui_h3.h3.models.quant import kernels
+from comfyui_h3.h3.models.quant.encodings import FP8, INT8, MXFP8, W4A8
+from comfyui_h3.h3.models.quant.quantised import Quantised, WeightFormat
+from comfyui_h3.h3.models.quant.widening import widened
 from comfyui_h3.harness import production
 from comfyui_h3.harness.contenders import Contenders, Request
 from comfyui_h3.harness.simulated_cuda import CUDA, simulated_card
@@ -24,7 +25,7 @@ pytestmark = [
     pytest.mark.skipif(sys.platform != "linux" or not torch.version.cuda, reason="needs a CUDA build"),
     pytest.mark.skipif(bool(kitchen.lacking("vsa2_attn")), reason="needs comfy-kitchen 0.2.44"),
 ]
-ROTATED, BF16 = Format(INT8, 256), torch.bfloat16
+ROTATED, BF16 = WeightFormat(INT8, 256), torch.bfloat16
 RDNA2, RDNA3 = "gfx1030", "gfx1100"
 
 
@@ -87,9 +88,11 @@ def test_an_amd_card_multiplies_in_int8_and_fuses():
 def test_an_amd_card_is_spared_what_only_the_cuda_backend_has():
     with amd_card(RDNA3) as calls:
         assert "NVIDIA" in kernels.codes_obstacle(kernels.trial_weight(ROTATED, CUDA), CUDA, BF16)
-        assert all("NVIDIA" in kernels.product_obstacle(Format(name), CUDA, BF16) for name in (FP8, MXFP8))
+        assert all(
+            "NVIDIA" in kernels.product_obstacle(WeightFormat(name), CUDA, BF16) for name in (FP8, MXFP8)
+        )
         codes, scales = torch.zeros(64, 128, dtype=torch.int8), torch.ones(64, 16)
-        widened(Quantised(Format(W4A8, 256), codes, torch.ones(64, 1), scales).to(CUDA))
+        widened(Quantised(WeightFormat(W4A8, 256), codes, torch.ones(64, 1), scales).to(CUDA))
         assert calls["dequant_int4_grouped_to_int8"] == 2 and kitchen.failed_trials() == []  # and its trial
 
 

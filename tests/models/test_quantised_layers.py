@@ -9,11 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from comfyui_h3.h3.models import kitchen, quantised
-from comfyui_h3.h3.models.encodings import FP8, FP8_E5M2, INT8, MXFP8, NVFP4, W3A8, W4A4, W4A8, W5A8, W6A8
-from comfyui_h3.h3.models.int8 import PreparedInt8
+from comfyui_h3.h3.models import kitchen
 from comfyui_h3.h3.models.linears import Matrix, QuantisedLinear, StreamedLinear
-from comfyui_h3.h3.models.quantised import Format, Quantised
+from comfyui_h3.h3.models.quant import quantised
+from comfyui_h3.h3.models.quant.encodings import FP8, FP8_E5M2, INT8, MXFP8, NVFP4, W3A8, W4A4, W4A8, W5A8, W6A8
+from comfyui_h3.h3.models.quant.int8 import PreparedInt8
+from comfyui_h3.h3.models.quant.quantised import Quantised, WeightFormat
 from comfyui_h3.h3.models.runtime import prepare_resident, take_rows
 from comfyui_h3.h3.weights.formats import assemble, described_format, misfit
 from comfyui_h3.h3.weights.opening import open_dit, open_video_vae
@@ -29,23 +30,23 @@ pytestmark = pytest.mark.kitchen
 OUTPUTS = 288
 ROWS = [slice(16, 48), slice(130, 162)]
 FORMATS = {
-    "int8": (Format(INT8), "TensorWiseINT8Layout", {"per_channel": True}),
-    "int8-one-scale": (Format(INT8), "TensorWiseINT8Layout", {}),
-    "int8-convrot": (Format(INT8, 256), "TensorWiseINT8Layout", {"per_channel": True, "convrot": True}),
-    "fp8": (Format(FP8), "TensorCoreFP8Layout", {}),
-    "nvfp4": (Format(NVFP4), "TensorCoreNVFP4Layout", {}),
-    "e5m2": (Format(FP8_E5M2), "TensorCoreFP8Layout", {"dtype": torch.float8_e5m2}),
-    "mxfp8": (Format(MXFP8), "TensorCoreMXFP8Layout", {}),
-    "w4a4": (Format(W4A4, 256), "TensorCoreConvRotW4A4Layout", {}),
-    "w4a8": (Format(W4A8, 256), "AsymW4A8Int8Layout", {}),
+    "int8": (WeightFormat(INT8), "TensorWiseINT8Layout", {"per_channel": True}),
+    "int8-one-scale": (WeightFormat(INT8), "TensorWiseINT8Layout", {}),
+    "int8-convrot": (WeightFormat(INT8, 256), "TensorWiseINT8Layout", {"per_channel": True, "convrot": True}),
+    "fp8": (WeightFormat(FP8), "TensorCoreFP8Layout", {}),
+    "nvfp4": (WeightFormat(NVFP4), "TensorCoreNVFP4Layout", {}),
+    "e5m2": (WeightFormat(FP8_E5M2), "TensorCoreFP8Layout", {"dtype": torch.float8_e5m2}),
+    "mxfp8": (WeightFormat(MXFP8), "TensorCoreMXFP8Layout", {}),
+    "w4a4": (WeightFormat(W4A4, 256), "TensorCoreConvRotW4A4Layout", {}),
+    "w4a8": (WeightFormat(W4A8, 256), "AsymW4A8Int8Layout", {}),
     "w4a8-uniform": (
-        Format(W4A8, 256),
+        WeightFormat(W4A8, 256),
         "AsymW4A8Int8Layout",
         {"codebook": False, "scale_dtype": torch.float32},
     ),
-    "w6a8": (Format(W6A8, 256, group=32), "AsymW4A8Int8Layout", {"bits": 6, "group_size": 32}),
-    "w5a8": (Format(W5A8, 256), "AsymW4A8Int8Layout", {"bits": 5}),
-    "w3a8": (Format(W3A8, 256, group=64), "AsymW4A8Int8Layout", {"bits": 3, "group_size": 64}),
+    "w6a8": (WeightFormat(W6A8, 256, group=32), "AsymW4A8Int8Layout", {"bits": 6, "group_size": 32}),
+    "w5a8": (WeightFormat(W5A8, 256), "AsymW4A8Int8Layout", {"bits": 5}),
+    "w3a8": (WeightFormat(W3A8, 256, group=64), "AsymW4A8Int8Layout", {"bits": 3, "group_size": 64}),
 }
 each_format = pytest.mark.parametrize("name", FORMATS)
 
@@ -259,7 +260,7 @@ def test_checkpointing_lets_go_of_a_streamed_quantised_weight():
     def read():
         codes = torch.ones(8, 8, dtype=torch.int8)
         copies.append(weakref.ref(codes.untyped_storage()))
-        return Matrix(Quantised(Format(INT8), codes, torch.full((8, 1), 0.5)), None)
+        return Matrix(Quantised(WeightFormat(INT8), codes, torch.full((8, 1), 0.5)), None)
 
     copies, x = [], torch.ones(2, 8, requires_grad=True)
     y = checkpoint(StreamedLinear((8, 8), read), x, use_reentrant=False)

@@ -6,19 +6,21 @@ from dataclasses import replace
 import pytest
 import torch
 
-from comfyui_h3.h3.base import memory, nvml
+from comfyui_h3.h3.base import memory
+from comfyui_h3.h3.base import memory as nvml
 from comfyui_h3.h3.diffusion.geometry import Canvas, ClipShape
 from comfyui_h3.h3.diffusion.latents import Latents
 from comfyui_h3.h3.diffusion.packing import Tag
 from comfyui_h3.h3.diffusion.sampler_settings import SamplerSettings
-from comfyui_h3.h3.models import int8, kitchen, norms
-from comfyui_h3.h3.models.dit import Text
+from comfyui_h3.h3.models import kitchen, norms
+from comfyui_h3.h3.models.dit.network import Text
 from comfyui_h3.h3.models.functional import Rotation
+from comfyui_h3.h3.models.quant import int8
 from comfyui_h3.h3.models.runtime import SHORT_CHUNK, Runtime
-from comfyui_h3.h3.pipeline import spills, tuning
 from comfyui_h3.h3.pipeline.context import Context
-from comfyui_h3.h3.pipeline.denoiser import Job
-from comfyui_h3.h3.pipeline.local_engine import plan, sample
+from comfyui_h3.h3.pipeline.sample import spills, tuning
+from comfyui_h3.h3.pipeline.sample.denoiser import Job
+from comfyui_h3.h3.pipeline.sample.local_engine import plan, sample
 from comfyui_h3.h3.pipeline.speed import Speed
 from comfyui_h3.h3.request.qwen_inputs import QwenInputs
 from comfyui_h3.h3.weights.lora.stack import Base, LoraChoice, LoraStack, open_stack
@@ -184,7 +186,7 @@ def test_a_window_is_decoded(default_set, shape):
 def test_the_text_encoders_weights_arrive_behind_its_work(default_set, monkeypatch):
     _, encoder = open_qwen(default_set / QWEN)
     encoder._config.text_config.num_hidden_layers = 2
-    monkeypatch.setattr("comfyui_h3.h3.models.quantised._SLAB", 1 << 26)
+    monkeypatch.setattr("comfyui_h3.h3.models.quant.quantised._SLAB", 1 << 26)
     with simulated_card() as card:
         encoder.encode(QwenInputs(torch.arange(64), torch.ones(64), {}), CUDA, torch.bfloat16)
     assert card.tally.hidden_bytes > 0.5 * GB > 30 * card.tally.exposed_bytes

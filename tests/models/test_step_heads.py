@@ -8,17 +8,16 @@ from safetensors.torch import save_file
 
 from comfyui_h3.h3.base.errors import H3Error
 from comfyui_h3.h3.diffusion.geometry import Canvas, ClipShape
-from comfyui_h3.h3.diffusion.latents import Latents
-from comfyui_h3.h3.diffusion.masks import NO_MASKS, Masks
+from comfyui_h3.h3.diffusion.latents import NO_MASKS, Latents, Masks
 from comfyui_h3.h3.diffusion.packing import Tag
 from comfyui_h3.h3.diffusion.sampler_settings import SamplerSettings
 from comfyui_h3.h3.diffusion.schedule import Shifts
 from comfyui_h3.h3.diffusion.step_heads import Stride, head_notes
-from comfyui_h3.h3.models.dit import Text
+from comfyui_h3.h3.models.dit.network import Text
 from comfyui_h3.h3.models.runtime import Runtime
 from comfyui_h3.h3.pipeline.context import Context
-from comfyui_h3.h3.pipeline.denoiser import Job
-from comfyui_h3.h3.pipeline.local_engine import sample
+from comfyui_h3.h3.pipeline.sample.denoiser import Job
+from comfyui_h3.h3.pipeline.sample.local_engine import sample
 from comfyui_h3.h3.training.networks import Networks
 from comfyui_h3.h3.weights.folders import CheckpointFolder
 from comfyui_h3.h3.weights.kinds import Kind

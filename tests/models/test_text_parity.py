@@ -9,7 +9,7 @@ from diffusers.modular_pipelines.minimax_h3.encoders import MiniMaxH3FL2VATextEn
 from comfyui_h3.h3.media.pictures import Picture
 from comfyui_h3.h3.models import runtime
 from comfyui_h3.h3.pipeline.context import Context
-from comfyui_h3.h3.pipeline.encode_stage import encode_text
+from comfyui_h3.h3.pipeline.encode.prompts import encode_text
 from comfyui_h3.h3.request.shot import plan_shot
 from comfyui_h3.h3.weights.folders import CheckpointFolder
 from comfyui_h3.harness.pictures import picture

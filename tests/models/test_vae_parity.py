@@ -5,10 +5,10 @@ import pytest
 import torch
 from diffusers.modular_pipelines.minimax_h3.encoders import encode_vae_condition
 
-from comfyui_h3.h3.models import audio_vae
-from comfyui_h3.h3.models.tiling import tile_starts
-from comfyui_h3.h3.models.video_vae import VideoVae
-from comfyui_h3.h3.pipeline.decoding import decode_frames
+from comfyui_h3.h3.models.vae import audio
+from comfyui_h3.h3.models.vae.tiling import tile_starts
+from comfyui_h3.h3.models.vae.video import VideoVae
+from comfyui_h3.h3.pipeline.deliver.decoding import decode_frames
 from comfyui_h3.h3.weights.folders import CheckpointFolder
 from comfyui_h3.harness.films import noise, random_latents
 from comfyui_h3.harness.pictures import picture
@@ -123,8 +123,8 @@ def test_long_sound_decodes_in_equal_windows_to_the_wholes_result(tiny, monkeypa
     latent = torch.randn(1, 32, 2, length, generator=torch.Generator().manual_seed(0))
     whole, seen = vae.decode(latent), []
     vae.decoder.register_forward_pre_hook(lambda _, given: seen.append(given[0].shape[-1]))
-    monkeypatch.setattr(audio_vae, "_WINDOW", 20)
+    monkeypatch.setattr(audio, "_WINDOW", 20)
     windowed = vae.decode(latent)
     assert seen == sizes * 2  # left and right
-    monkeypatch.setattr(audio_vae, "_REACH", 2)
+    monkeypatch.setattr(audio, "_REACH", 2)
     assert_matches(windowed, whole, 1e-5, control=vae.decode(latent))

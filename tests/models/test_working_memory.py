@@ -8,12 +8,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from comfyui_h3.h3.diffusion.masks import Masks
-from comfyui_h3.h3.models.audio_vae import AudioVae
-from comfyui_h3.h3.models.dit import DiT
+from comfyui_h3.h3.diffusion.latents import Masks
+from comfyui_h3.h3.models.dit.network import DiT
 from comfyui_h3.h3.models.runtime import Runtime
-from comfyui_h3.h3.models.video_vae import VideoVae
-from comfyui_h3.h3.pipeline.decoding import decode_frames
+from comfyui_h3.h3.models.vae.audio import AudioVae
+from comfyui_h3.h3.models.vae.video import VideoVae
+from comfyui_h3.h3.pipeline.deliver.decoding import decode_frames
 from comfyui_h3.h3.request.qwen_inputs import QwenInputs
 from comfyui_h3.h3.weights.folders import CheckpointFolder
 from comfyui_h3.h3.weights.stored import Weights

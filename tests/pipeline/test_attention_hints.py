@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from comfyui_h3.h3.base.errors import H3Error
-from comfyui_h3.h3.models import attention_hints
+from comfyui_h3.h3.models.attention import hints as attention_hints
 from comfyui_h3.h3.models.runtime import torch_attention
 from support import ranks
 from support.command import h3

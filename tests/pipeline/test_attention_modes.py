@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from comfyui_h3.h3.diffusion.packing import Clock, Tag
-from comfyui_h3.h3.models import attention, dit
-from comfyui_h3.h3.pipeline import fast_paths
+from comfyui_h3.h3.models.attention import approximate
+from comfyui_h3.h3.models.dit import network
+from comfyui_h3.h3.pipeline.sample import fast_paths
 from comfyui_h3.harness.pictures import picture
 from support import ranks
 from support.command import h3, refusal
@@ -54,14 +55,14 @@ def render(command, tmp_path, tmp_path_factory, monkeypatch):
 def seen(monkeypatch):
     """The calls of the sparse kernel, its trial aside, each with the roles of its sequence's rows."""
     comfy_kitchen, calls, roles = pytest.importorskip("comfy_kitchen"), [], []
-    kernel, pack = comfy_kitchen.sol_attn, dit.pack
+    kernel, pack = comfy_kitchen.sol_attn, network.pack
 
     def spy(*parts, **options):
         calls.extend((partial(kernel, *parts[:2], **options), each) for each in roles[-1:])
         return kernel(*parts, **options)
 
     monkeypatch.setattr(comfy_kitchen, "sol_attn", spy)
-    monkeypatch.setattr(dit, "pack", lambda *given: roles.append((packed := pack(*given)).roles) or packed)
+    monkeypatch.setattr(network, "pack", lambda *given: roles.append((packed := pack(*given)).roles) or packed)
     return calls
 
 
@@ -123,7 +124,7 @@ def test_a_clip_long_enough_for_it_is_sparse_as_it_stands(command, seen, tmp_pat
 @needs_newest
 def test_with_every_block_kept_it_gives_the_exact_clip(render, monkeypatch):
     sparse, exact = render(), render("--attention=exact")
-    monkeypatch.setattr(attention, "THRESHOLD", -1e4)
+    monkeypatch.setattr(approximate, "THRESHOLD", -1e4)
     assert_matches(render(), exact, 1e-4, control=sparse)
 
 
@@ -183,7 +184,7 @@ def test_a_mode_that_cannot_run_gives_way_and_says_why(
     flags = [flag.format(tiny=tiny) for flag in (*flags, "--width=64")]
     exact = render(*flags, "--attention=exact")
     monkeypatch.setattr(fast_paths, "FEWEST_SPARSE_ROWS", fewest_rows)
-    monkeypatch.setattr(attention, "_MOST_REFERENCE_ROWS", 100)
+    monkeypatch.setattr(approximate, "_MOST_REFERENCE_ROWS", 100)
     result = h3(*command(*flags))
     assert told(result["notes"], "attention is off", reason) and told(result["notes"], "Exact attention takes")
     assert result["attention"] == "exact" and distance(saved_latents(tmp_path / "latents"), exact) == 0
@@ -191,10 +192,10 @@ def test_a_mode_that_cannot_run_gives_way_and_says_why(
 
 @pytest.mark.parametrize("kernel", [None, lambda query, key, value, **_: value], ids=["absent", "wrong"])
 def test_a_comfy_kitchen_without_a_sound_kernel_is_named(render, command, kernel, monkeypatch):
-    monkeypatch.setattr(attention.kitchen, "_verdicts", {})
-    if attention.kitchen.version() and kernel:
+    monkeypatch.setattr(approximate.kitchen, "_verdicts", {})
+    if approximate.kitchen.version() and kernel:
         monkeypatch.setattr("comfy_kitchen.sol_attn", kernel, raising=False)
-    elif attention.kitchen.version():
+    elif approximate.kitchen.version():
         monkeypatch.delattr("comfy_kitchen.sol_attn", raising=False)
     result = h3(*command("--width=64"))
     assert result["attention"] == "exact" and told(result["notes"], "Sparse attention is off: comfy-kitchen")

@@ -18,10 +18,10 @@ from safetensors.torch import save_file
 from comfyui_h3 import Cancelled, Clip, H3Error, H3Pipeline
 from comfyui_h3.h3.base.identity import digest
 from comfyui_h3.h3.cli import main
-from comfyui_h3.h3.models.text_encoder import TextEncoder
+from comfyui_h3.h3.models.text_encoder.encoder import TextEncoder
 from comfyui_h3.h3.pipeline import network_cache
 from comfyui_h3.h3.pipeline.batch.ledger import Ledger
-from comfyui_h3.h3.pipeline.local_engine import LocalEngine
+from comfyui_h3.h3.pipeline.sample.local_engine import LocalEngine
 from comfyui_h3.h3.weights.parts import AudioVaePart, DiTPart, VideoVaePart
 from comfyui_h3.harness.media_files import tone, write_sound
 from comfyui_h3.harness.pictures import picture

@@ -10,11 +10,11 @@ from comfyui_h3.h3.media.files import read_media
 from comfyui_h3.h3.media.film import Film, Segment
 from comfyui_h3.h3.media.pictures import Fit
 from comfyui_h3.h3.media.sound import track_from_array
-from comfyui_h3.h3.models.audio_vae import AudioVae
-from comfyui_h3.h3.models.dit import DiT
-from comfyui_h3.h3.models.video_vae import VideoVae
-from comfyui_h3.h3.pipeline.decoding import film_sound
-from comfyui_h3.h3.pipeline.latent_file import load_film, save_film
+from comfyui_h3.h3.models.dit.network import DiT
+from comfyui_h3.h3.models.vae.audio import AudioVae
+from comfyui_h3.h3.models.vae.video import VideoVae
+from comfyui_h3.h3.pipeline.deliver.decoding import film_sound
+from comfyui_h3.h3.pipeline.deliver.latent_file import load_film, save_film
 from comfyui_h3.h3.request import extension
 from comfyui_h3.h3.request.extension import previous_film, previous_video
 from comfyui_h3.h3.request.shot import plan_shot

@@ -8,10 +8,9 @@ import torch
 
 from comfyui_h3 import H3Pipeline
 from comfyui_h3.h3.media.film import Film, Segment
-from comfyui_h3.h3.pipeline.playback import Playback
-from comfyui_h3.h3.pipeline.vaes import window_decoder
-from comfyui_h3.h3.training.demo.words import HEIGHT, STEPS, WIDTH
-from comfyui_h3.h3.weights.demo import DEMO_MODEL
+from comfyui_h3.h3.pipeline.deliver.playback import Playback
+from comfyui_h3.h3.pipeline.vaes import frame_decoder
+from comfyui_h3.h3.weights.demo import DEMO_MODEL, HEIGHT, STEPS, WIDTH
 from comfyui_h3.harness.films import noise, random_latents
 from support.stand_in_vaes import draw
 
@@ -99,7 +98,7 @@ def test_on_the_demo_model_over_six_continuations():
     first, last = (np.stack(list(clip.frames(*part))).std((0, 1, 2)) for part in ((0, 39), (-39,)))
     assert last == pytest.approx(first, abs=1)  # in levels: this chain has no drift of its own
     film, components = clip._film, clip._components
-    decode, decoded = window_decoder(components.context, components.video_vae()), {}
+    decode, decoded = frame_decoder(components.context, components.video_vae()), {}
     numbers = {each.latents.video.untyped_storage().data_ptr(): n for n, each in enumerate(film.segments)}
 
     def last_clip(drift, match_color):

@@ -13,10 +13,9 @@ from comfyui_h3.h3.media.film import EDIT, SOURCE, settings_of_clips
 from comfyui_h3.h3.models import kitchen
 from comfyui_h3.h3.pipeline import vaes
 from comfyui_h3.h3.pipeline.context import Context
-from comfyui_h3.h3.pipeline.decoder_attention import was_approximate
-from comfyui_h3.h3.pipeline.decoding import decode_frames
-from comfyui_h3.h3.pipeline.latent_file import save_film
-from comfyui_h3.h3.pipeline.vaes import window_decoder
+from comfyui_h3.h3.pipeline.deliver.decoding import decode_frames
+from comfyui_h3.h3.pipeline.deliver.latent_file import save_film
+from comfyui_h3.h3.pipeline.vaes import frame_decoder, was_approximate
 from comfyui_h3.h3.weights.opening import open_video_vae
 from comfyui_h3.harness.films import random_film
 from comfyui_h3.harness.simulated_cuda import CUDA, simulated_card
@@ -87,7 +86,7 @@ def test_which_kernel_a_card_takes(shared, tmp_path, ending, blocks, is_approxim
     notes = []
     with simulated_card(capability=capability) as card:
         context = Context(CUDA, torch.bfloat16, note=notes.append)
-        decode = window_decoder(context, open_video_vae(path), is_approximate)
+        decode = frame_decoder(context, open_video_vae(path), is_approximate)
         for _ in range(2):  # the first has the trials
             tally = card.count()
             next(decode_frames(decode, torch.zeros(1, 24, 7, 8, 8)))

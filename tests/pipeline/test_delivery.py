@@ -14,12 +14,12 @@ from comfyui_h3.h3.base.errors import H3Error
 from comfyui_h3.h3.diffusion.geometry import samples_in
 from comfyui_h3.h3.media.container import stated_end
 from comfyui_h3.h3.media.film import Film, Segment
-from comfyui_h3.h3.media.settings_tags import settings_text
+from comfyui_h3.h3.media.formats import settings_text
 from comfyui_h3.h3.media.sound import track_from_array
 from comfyui_h3.h3.media.soundtrack import Soundtrack
-from comfyui_h3.h3.pipeline.decoding import film_frames, film_sound
-from comfyui_h3.h3.pipeline.outputs import check_outputs, is_still
-from comfyui_h3.h3.pipeline.playback import Playback
+from comfyui_h3.h3.pipeline.deliver.decoding import film_frames, film_sound
+from comfyui_h3.h3.pipeline.deliver.outputs import check_outputs, is_still
+from comfyui_h3.h3.pipeline.deliver.playback import Playback
 from comfyui_h3.h3.request.shot import plan_shot
 from comfyui_h3.harness.films import random_latents
 from comfyui_h3.harness.media_files import tone
@@ -209,7 +209,7 @@ def test_any_range_is_the_same_frames_and_one_too_large_is_refused(monkeypatch):
     for start, stop in (39, None), (5, 5), (30, 40), (0, -40):
         with pytest.raises(H3Error, match="0 to 38"):
             played.images(None, start, stop)
-    monkeypatch.setattr("comfyui_h3.h3.pipeline.playback.free_bytes", lambda device: 5 * 10**9)
+    monkeypatch.setattr("comfyui_h3.h3.pipeline.deliver.playback.free_bytes", lambda device: 5 * 10**9)
     large = Film((Segment(random_latents(1344, 768)),) * 33)
     with pytest.raises(H3Error, match=r"726 frames of 1344×768 take 9\.0 GB.* 5\.0 GB are free.* at most 403"):
         Playback(large).images(None)

@@ -15,7 +15,7 @@ from comfyui_h3.h3.media.files import read_media
 from comfyui_h3.h3.media.film import Film, Segment
 from comfyui_h3.h3.media.footage import Footage
 from comfyui_h3.h3.media.video import video_seconds
-from comfyui_h3.h3.pipeline.playback import Playback
+from comfyui_h3.h3.pipeline.deliver.playback import Playback
 from comfyui_h3.harness.films import random_latents
 from comfyui_h3.harness.media_files import counting, tone, write_video
 from support.stand_in_vaes import delivered, pictures_in, sound_in

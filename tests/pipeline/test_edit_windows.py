@@ -15,10 +15,10 @@ from comfyui_h3.h3.media.files import read_media
 from comfyui_h3.h3.media.film import Film, Segment
 from comfyui_h3.h3.media.in_memory import to_media
 from comfyui_h3.h3.media.pictures import Fit
-from comfyui_h3.h3.pipeline.encoding import encode_shot
-from comfyui_h3.h3.pipeline.latent_file import saving_notes
-from comfyui_h3.h3.pipeline.passes import passes_for
-from comfyui_h3.h3.request.edit import EditRequest
+from comfyui_h3.h3.pipeline.deliver.latent_file import saving_notes
+from comfyui_h3.h3.pipeline.encode.media import encode_shot
+from comfyui_h3.h3.pipeline.sample.passes import passes_for
+from comfyui_h3.h3.request.edit import EditScope
 from comfyui_h3.h3.request.edit_source import film_source, video_source
 from comfyui_h3.h3.request.extension import previous_video
 from comfyui_h3.h3.request.shot import Shot
@@ -61,7 +61,7 @@ def test_every_frame_that_was_asked_for_is_made_once(kind):
         start, end = sorted(draw.sample(range(source.frames), 2))
         if kind == "loop":
             start, end = source.frames - draw.randint(1, 15), draw.randint(1, 15)
-        request = EditRequest(source, start / 24, end / 24, outside=kind == "outside", loop=kind == "loop")
+        request = EditScope(source, start / 24, end / 24, outside=kind == "outside", loop=kind == "loop")
         shot = Shot(ClipShape(CANVAS, draw.choice([22, 39, 56, 124]))).editing(request)
         film = counted(shot)
         shown = [
@@ -95,14 +95,14 @@ def test_every_frame_that_was_asked_for_is_made_once(kind):
 @pytest.mark.parametrize(("most", "frames"), [(124, 107), (39, 39)])
 def test_a_short_video_is_padded_to_a_trained_length_but_never_to_a_second_window(most, frames):
     source = video_source(to_media(torch.zeros(30, 32, 32, 3), "It"))
-    shot = Shot(ClipShape(CANVAS, most)).editing(EditRequest(source))
+    shot = Shot(ClipShape(CANVAS, most)).editing(EditScope(source))
     assert (shot.shape.frames, shot.edit.windows) == (frames, (0,))
 
 
 @pytest.mark.parametrize("keep", [None, "picture"])
 def test_windows_with_nothing_to_make_are_neither_encoded_nor_counted(keep):
     source = video_source(to_media(torch.zeros(300, 32, 32, 3), "It"))
-    shot = Shot(ClipShape(CANVAS, 56)).editing(EditRequest(source, 0.5, 11.5, keep=keep, outside=True))
+    shot = Shot(ClipShape(CANVAS, 56)).editing(EditScope(source, 0.5, 11.5, keep=keep, outside=True))
     encoded = []
 
     def encode_frames(levels):
@@ -121,7 +121,7 @@ def test_windows_with_nothing_to_make_are_neither_encoded_nor_counted(keep):
 
 
 def test_a_guide_that_runs_past_a_window_is_cut_to_it():
-    shot = Shot(ClipShape(CANVAS, 56)).editing(EditRequest(film_source(Film((Segment(ones(90)),)))))
+    shot = Shot(ClipShape(CANVAS, 56)).editing(EditScope(film_source(Film((Segment(ones(90)),)))))
     video, audio = (torch.arange(stream.numel()).view_as(stream) for stream in ones(39))
     guides = [Condition(video, audio, frame) for frame in (10, 34, 53, 60)]
     passes = passes_for(shot, shot.edit.source.film, SamplerSettings(), None, guides, no_notes)
@@ -157,7 +157,7 @@ def test_other_sound_tracks_and_subtitles_are_said_to_be_left_out(tmp_path, has_
                 packet.stream = copy
                 out.mux(packet)
     video, shot = read_media(tmp_path / "film.mkv", "It"), Shot(ClipShape(Canvas(96, 64), 22))
-    for placed in shot.editing(EditRequest(video_source(video))), shot.extending(previous_video(video, 5)):
+    for placed in shot.editing(EditScope(video_source(video))), shot.extending(previous_video(video, 5)):
         assert told(placed.notes, "leaves out its 2 other sound tracks and 1 subtitle track.") == has_more
         assert told(placed.notes, "leaves out") == has_more
     assert not told(shot.extending(previous_video(video, 5, keep=False)).notes, "leaves out")

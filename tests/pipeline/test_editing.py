@@ -11,10 +11,10 @@ from comfyui_h3.h3.diffusion.geometry import samples_in
 from comfyui_h3.h3.media.files import read_media
 from comfyui_h3.h3.media.film import Film, Segment
 from comfyui_h3.h3.media.soundtrack import Soundtrack
-from comfyui_h3.h3.models.dit import DiT
-from comfyui_h3.h3.models.video_vae import VideoVae
+from comfyui_h3.h3.models.dit.network import DiT
+from comfyui_h3.h3.models.vae.video import VideoVae
 from comfyui_h3.h3.pipeline.components import Components
-from comfyui_h3.h3.pipeline.latent_file import load_film, save_film
+from comfyui_h3.h3.pipeline.deliver.latent_file import load_film, save_film
 from comfyui_h3.harness.films import random_latents
 from comfyui_h3.harness.media_files import footage, hiss, tone, write_video
 from comfyui_h3.harness.pictures import picture

@@ -7,11 +7,10 @@ import torch
 
 from comfyui_h3 import H3Pipeline
 from comfyui_h3.h3.diffusion.geometry import samples_in
-from comfyui_h3.h3.diffusion.masks import Masks
-from comfyui_h3.h3.pipeline import passes
-from comfyui_h3.h3.training.demo import world
-from comfyui_h3.h3.training.demo.words import COLOURS, FRAMES, HEIGHT, WIDTH
-from comfyui_h3.h3.weights.demo import DEMO_MODEL
+from comfyui_h3.h3.diffusion.latents import Masks
+from comfyui_h3.h3.pipeline.sample import passes
+from comfyui_h3.h3.training.data import demo_clips
+from comfyui_h3.h3.weights.demo import COLOURS, DEMO_MODEL, FRAMES, HEIGHT, WIDTH
 from comfyui_h3.harness.demo_judge import LARGEST_STEP, agreement, watch
 from comfyui_h3.harness.media_files import write_video
 
@@ -40,9 +39,9 @@ def edited(pipe, tmp_path):
 
 def filmed(path, start, direction, frames=FRAMES, has_sound=True):
     """A video of a red ball that the model did not make."""
-    way = world.straight_path(torch.tensor(start), direction, frames)
-    pictures = (world.draw(COLOURS["red"], "ball", way) * 255).round().byte().numpy()
-    return write_video(path, pictures, sound=world.play(way).numpy() if has_sound else None)
+    way = demo_clips.straight_path(torch.tensor(start), direction, frames)
+    pictures = (demo_clips.draw(COLOURS["red"], "ball", way) * 255).round().byte().numpy()
+    return write_video(path, pictures, sound=demo_clips.play(way).numpy() if has_sound else None)
 
 
 def pictures(path):

@@ -8,8 +8,8 @@ import torch
 from comfyui_h3 import H3Error, H3Pipeline
 from comfyui_h3.h3.diffusion.geometry import SAMPLE_RATE, Canvas, samples_in
 from comfyui_h3.h3.media.film import Film, Segment, settings_of_clips
-from comfyui_h3.h3.models.dit import DiT
-from comfyui_h3.h3.pipeline.latent_file import load_film, save_film
+from comfyui_h3.h3.models.dit.network import DiT
+from comfyui_h3.h3.pipeline.deliver.latent_file import load_film, save_film
 from comfyui_h3.h3.request.refinement import scaled_canvas
 from comfyui_h3.h3.weights.folders import CheckpointFolder
 from comfyui_h3.harness.films import random_latents

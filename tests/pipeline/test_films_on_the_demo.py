@@ -6,14 +6,12 @@ import torch
 
 from comfyui_h3 import H3Pipeline
 from comfyui_h3.h3.diffusion.geometry import Canvas, ClipShape
-from comfyui_h3.h3.diffusion.latents import Latents
-from comfyui_h3.h3.diffusion.masks import Masks
+from comfyui_h3.h3.diffusion.latents import Latents, Masks
 from comfyui_h3.h3.media.film import Film, Segment
-from comfyui_h3.h3.pipeline import passes
-from comfyui_h3.h3.pipeline.latent_file import save_film
-from comfyui_h3.h3.training.demo import world
-from comfyui_h3.h3.training.demo.words import COLOURS, FRAMES, HEIGHT, WIDTH
-from comfyui_h3.h3.weights.demo import DEMO_MODEL
+from comfyui_h3.h3.pipeline.deliver.latent_file import save_film
+from comfyui_h3.h3.pipeline.sample import passes
+from comfyui_h3.h3.training.data import demo_clips
+from comfyui_h3.h3.weights.demo import COLOURS, DEMO_MODEL, FRAMES, HEIGHT, WIDTH
 from comfyui_h3.h3.weights.folders import CheckpointFolder
 from comfyui_h3.harness.demo_judge import LARGEST_STEP, sight
 
@@ -24,15 +22,15 @@ STARTS = 0, 34, 119  # of clips of 56, 107 and 56 frames that overlap by 22
 
 def chain(path):
     """A red ball that the model did not make, in three clips. It rests, crosses the picture, and rests."""
-    moving = world.straight_path(torch.tensor([0.3, 0.1]), "right", FRAMES)
+    moving = demo_clips.straight_path(torch.tensor([0.3, 0.1]), "right", FRAMES)
     way = torch.cat([moving[:1].expand(34, -1), moving, moving[-1:].expand(34, -1)])
     folder, segments = CheckpointFolder(DEMO_MODEL), []
     video_vae, audio_vae = (part.load(torch.device("cpu")) for part in (folder.video_vae(), folder.audio_vae()))
     for start, frames in zip(STARTS, (56, FRAMES, 56), strict=True):
         part = way[start : start + frames]
         empty = Latents.empty(ClipShape(Canvas(WIDTH, HEIGHT), frames))
-        levels = (world.draw(COLOURS["red"], "ball", part) * 255).round().byte()
-        sound = torch.nn.functional.pad(world.play(part), (0, 800))[:, : empty.audio.shape[-1] * 800]
+        levels = (demo_clips.draw(COLOURS["red"], "ball", part) * 255).round().byte()
+        sound = torch.nn.functional.pad(demo_clips.play(part), (0, 800))[:, : empty.audio.shape[-1] * 800]
         latents = Latents(video_vae.encode(levels, torch.device("cpu")), audio_vae.encode(sound))
         segments.append(Segment(latents, 22 if start else 0))
     save_film(Film(tuple(segments)), path)

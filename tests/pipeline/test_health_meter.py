@@ -11,8 +11,8 @@ from PIL import Image
 from comfyui_h3.h3.diffusion.geometry import samples_in
 from comfyui_h3.h3.media.film import Film, Segment
 from comfyui_h3.h3.media.soundtrack import Soundtrack
-from comfyui_h3.h3.pipeline.health import meter as meter_module
-from comfyui_h3.h3.pipeline.health.meter import HealthMeter
+from comfyui_h3.h3.pipeline.deliver.health import meter as meter_module
+from comfyui_h3.h3.pipeline.deliver.health.meter import HealthMeter
 from comfyui_h3.harness.films import noise, random_film, random_latents
 from support.scenes import KINDS, levels, scene, tone, with_cell_offsets, with_tile_offsets
 

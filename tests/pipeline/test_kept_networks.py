@@ -14,13 +14,13 @@ from comfyui_h3.h3.diffusion.geometry import Canvas, ClipShape
 from comfyui_h3.h3.diffusion.latents import Latents
 from comfyui_h3.h3.diffusion.packing import Tag
 from comfyui_h3.h3.diffusion.sampler_settings import SamplerSettings
-from comfyui_h3.h3.models.dit import Text
-from comfyui_h3.h3.models.video_vae import VideoVae
+from comfyui_h3.h3.models.dit.network import Text
+from comfyui_h3.h3.models.vae.video import VideoVae
 from comfyui_h3.h3.pipeline.components import Components
-from comfyui_h3.h3.pipeline.denoiser import Job
-from comfyui_h3.h3.pipeline.dit_loading import load_dit
 from comfyui_h3.h3.pipeline.model_options import ModelOptions
-from comfyui_h3.h3.pipeline.vaes import window_decoder
+from comfyui_h3.h3.pipeline.sample.denoiser import Job
+from comfyui_h3.h3.pipeline.sample.dit_loading import load_dit
+from comfyui_h3.h3.pipeline.vaes import frame_decoder
 from comfyui_h3.h3.weights.lora.stack import LoraStack
 from comfyui_h3.h3.weights.parts import DiTPart, VideoVaePart
 from comfyui_h3.harness import production
@@ -65,7 +65,7 @@ def render(components, card, shape=production.CLIP):
         assert card.memory_bytes - card.live_bytes > job.rows * 42 * 1024  # a step's working memory
         residency = loaded.residency
         del loaded
-        assert window_decoder(context, components.video_vae())(job.given.video[:, :, :7]) == {"cuda"}
+        assert frame_decoder(context, components.video_vae())(job.given.video[:, :, :7]) == {"cuda"}
         assert card.memory_bytes - card.live_bytes > 2 * GB
     return residency
 

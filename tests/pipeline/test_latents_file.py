@@ -10,9 +10,9 @@ import torch
 from comfyui_h3.h3.base.errors import H3Error
 from comfyui_h3.h3.media.film import Film, Segment
 from comfyui_h3.h3.media.soundtrack import Soundtrack
-from comfyui_h3.h3.pipeline.decoding import film_frames, film_sound
-from comfyui_h3.h3.pipeline.latent_file import load_film, save_film
-from comfyui_h3.h3.pipeline.playback import Playback
+from comfyui_h3.h3.pipeline.deliver.decoding import film_frames, film_sound
+from comfyui_h3.h3.pipeline.deliver.latent_file import load_film, save_film
+from comfyui_h3.h3.pipeline.deliver.playback import Playback
 from comfyui_h3.harness.films import noise, random_film, random_latents
 from support import networks
 from support.command import h3, refusal

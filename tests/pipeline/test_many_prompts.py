@@ -11,16 +11,17 @@ import torch
 from safetensors.torch import save_file
 
 from comfyui_h3 import Cancelled, H3Error, H3Pipeline
-from comfyui_h3.h3.models import kept_weights
-from comfyui_h3.h3.models.kept_weights import KeptWeights
-from comfyui_h3.h3.models.quantised import Quantised
-from comfyui_h3.h3.models.text_encoder import TextEncoder
-from comfyui_h3.h3.pipeline import encode_stage, prompt_queue
+from comfyui_h3.h3.models.quant.quantised import Quantised
+from comfyui_h3.h3.models.text_encoder import kept_weights
+from comfyui_h3.h3.models.text_encoder.encoder import TextEncoder
+from comfyui_h3.h3.models.text_encoder.kept_weights import KeptWeights
 from comfyui_h3.h3.pipeline.context import Context
-from comfyui_h3.h3.pipeline.encode_stage import encoding_prompts
+from comfyui_h3.h3.pipeline.encode import prompts as encode_stage
+from comfyui_h3.h3.pipeline.encode import prompts as prompt_queue
+from comfyui_h3.h3.pipeline.encode.prompts import encoding_prompts
 from comfyui_h3.h3.pipeline.store import Store
-from comfyui_h3.h3.request.labels import ShownVideo
-from comfyui_h3.h3.training import run
+from comfyui_h3.h3.request.conformed import ShownVideo
+from comfyui_h3.h3.training.grpo import run
 from comfyui_h3.h3.weights import tensor_files
 from comfyui_h3.h3.weights.folders import CheckpointFolder
 from comfyui_h3.h3.weights.parts import DiTPart

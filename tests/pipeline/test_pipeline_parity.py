@@ -6,8 +6,8 @@ import pytest
 import torch
 from PIL import Image
 
-from comfyui_h3.h3.pipeline.decoding import film_frames, film_sound
-from comfyui_h3.h3.pipeline.latent_file import load_film
+from comfyui_h3.h3.pipeline.deliver.decoding import film_frames, film_sound
+from comfyui_h3.h3.pipeline.deliver.latent_file import load_film
 from comfyui_h3.harness.films import random_film
 from comfyui_h3.harness.pictures import picture
 from support import networks

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from comfyui_h3 import H3Error, H3Pipeline, Trim
-from comfyui_h3.h3.models.text_encoder import TextEncoder
+from comfyui_h3.h3.models.text_encoder.encoder import TextEncoder
 from comfyui_h3.harness.media_files import footage, tone, write_sound, write_video
 from comfyui_h3.harness.pictures import picture
 from support import model_files as files

@@ -15,8 +15,8 @@ from PIL import Image
 
 from comfyui_h3 import Cancelled, H3Error, H3Pipeline, Trim
 from comfyui_h3.h3.cli.parser import parse
-from comfyui_h3.h3.models.dit_block import Block
-from comfyui_h3.h3.models.video_vae import VideoVae
+from comfyui_h3.h3.models.dit.block import Block
+from comfyui_h3.h3.models.vae.video import VideoVae
 from comfyui_h3.h3.weights.parts import DiTPart
 from comfyui_h3.h3.weights.tiny import write_tiny
 from comfyui_h3.harness.graphs import PROMPT, command_line_flags

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from comfyui_h3.h3.base.identity import Unidentifiable, digest
-from comfyui_h3.h3.models.dit import DiT
-from comfyui_h3.h3.models.text_encoder import TextEncoder
+from comfyui_h3.h3.models.dit.network import DiT
+from comfyui_h3.h3.models.text_encoder.encoder import TextEncoder
 from comfyui_h3.h3.pipeline import store as store_module
 from comfyui_h3.h3.pipeline.store import Store
 from comfyui_h3.h3.weights.opening import open_dit

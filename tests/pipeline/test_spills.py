@@ -7,8 +7,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from comfyui_h3.h3.base import memory, nvml
-from comfyui_h3.h3.pipeline import spills
+from comfyui_h3.h3.base import memory
+from comfyui_h3.h3.base import memory as nvml
+from comfyui_h3.h3.pipeline.sample import spills
 from support import model_files as files
 from support import ranks
 from support.command import h3

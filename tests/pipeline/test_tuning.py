@@ -4,9 +4,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from comfyui_h3.h3.models import dit_block, runtime
-from comfyui_h3.h3.models.chunking import chunks_by_role, rechunked
-from comfyui_h3.h3.pipeline import local_engine, spills, tuning
+from comfyui_h3.h3.models import runtime
+from comfyui_h3.h3.models.dit import block as dit_block
+from comfyui_h3.h3.models.dit.chunking import chunks_by_role, rechunked
+from comfyui_h3.h3.pipeline.sample import local_engine, spills, tuning
 from comfyui_h3.h3.pipeline.store import Store
 from support import ranks
 from support.command import h3

@@ -15,12 +15,12 @@ import pytest
 
 from comfyui_h3.h3.base.identity import path_identity
 from comfyui_h3.h3.pipeline.context import Context
-from comfyui_h3.h3.pipeline.latent_file import load_film
-from comfyui_h3.h3.training.dataset import read_dataset
+from comfyui_h3.h3.pipeline.deliver.latent_file import load_film
+from comfyui_h3.h3.training.data.prompts import read_dataset
+from comfyui_h3.h3.training.grpo.rewards import DecodedClip
+from comfyui_h3.h3.training.grpo.run import RewardTraining
 from comfyui_h3.h3.training.plan import derive_seed
-from comfyui_h3.h3.training.rewards import DecodedClip
-from comfyui_h3.h3.training.run import Run
-from comfyui_h3.h3.training.settings import Settings
+from comfyui_h3.h3.training.settings import RewardSettings
 from comfyui_h3.harness.media_files import tone
 from support import loras, networks
 from support.command import h3
@@ -97,7 +97,9 @@ def test_a_training_checkpoint_and_the_lora_that_was_exported_from_it(tiny, tmp_
 
 def test_a_datasets_digest_does_not_change_with_the_classes_that_hold_it(tmp_path):
     path = write_rows(tmp_path / "a.jsonl", {"prompt": "A.", "gts": {"cats": [1, {"a": 2.5}]}, "tag": None})
-    run = Run(SimpleNamespace(identities=lambda *_: {}), read_dataset(path), {}, [], Settings())
+    run = RewardTraining(
+        SimpleNamespace(identities=lambda *_: {}), read_dataset(path), {}, [], RewardSettings()
+    )
     assert run.identity()["dataset"]["digest"][:16] == "75ec305165352537"
 
 

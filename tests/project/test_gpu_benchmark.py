@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from comfyui_h3.h3.models import dit_block
+from comfyui_h3.h3.models.dit import block as dit_block
 from comfyui_h3.h3.models.runtime import Runtime
 from comfyui_h3.harness import gpu_pack, gpu_report, production
 from comfyui_h3.harness.contenders import block_flops

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from comfyui_h3.h3.models import widening
+from comfyui_h3.h3.models.quant import widening
 from comfyui_h3.harness import gpu_vae
 from comfyui_h3.harness.gpu_timing import SMALL, Bench
 from comfyui_h3.harness.simulated_cuda import CUDA, simulated_card

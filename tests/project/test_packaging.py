@@ -8,7 +8,7 @@ import tomlkit
 
 from comfyui_h3.h3.base.errors import H3Error
 from comfyui_h3.h3.cli import main
-from comfyui_h3.h3.models.text_encoder import OLDEST_TRANSFORMERS
+from comfyui_h3.h3.models.text_encoder.encoder import OLDEST_TRANSFORMERS
 from comfyui_h3.h3.weights.folders import CheckpointFolder
 
 ROOT = Path(__file__).resolve().parents[2]

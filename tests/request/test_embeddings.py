@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 from comfyui_h3 import H3Error, H3Pipeline
 from comfyui_h3.h3.diffusion.packing import Tag
-from comfyui_h3.h3.models.text_encoder import TextEncoder
+from comfyui_h3.h3.models.text_encoder.encoder import TextEncoder
 from comfyui_h3.h3.request.embeddings import EmbeddingName, split_prompt
 from comfyui_h3.h3.request.prompt_structure import review_request
 from comfyui_h3.h3.request.shot import plan_shot

@@ -10,7 +10,7 @@ from comfyui_h3.h3.diffusion.geometry import Canvas
 from comfyui_h3.h3.media.pictures import Picture
 from comfyui_h3.h3.media.sound import track_from_array
 from comfyui_h3.h3.media.video import video_from_pictures
-from comfyui_h3.h3.pipeline.encoding import encode_conditions
+from comfyui_h3.h3.pipeline.encode.media import encode_conditions
 from comfyui_h3.h3.request.guides import Guide
 from comfyui_h3.h3.request.references import Reference
 from comfyui_h3.h3.request.shot import plan_shot

@@ -4,7 +4,7 @@ import pytest
 
 from comfyui_h3.h3.models.runtime import torch_attention
 from comfyui_h3.h3.pipeline import vaes
-from comfyui_h3.h3.pipeline.fast_paths import FastPaths
+from comfyui_h3.h3.pipeline.sample.fast_paths import FastPaths
 
 
 def counted_attention(path):

@@ -19,9 +19,9 @@ def _run(moment, arguments, log, setup):
     import torch
 
     from comfyui_h3.h3.cli import main
-    from comfyui_h3.h3.models.dit import DiT
-    from comfyui_h3.h3.models.dit_block import Block
-    from comfyui_h3.h3.models.video_decoder import VideoDecoder
+    from comfyui_h3.h3.models.dit.block import Block
+    from comfyui_h3.h3.models.dit.network import DiT
+    from comfyui_h3.h3.models.vae.video_decoder import VideoDecoder
 
     if setup:
         setup()

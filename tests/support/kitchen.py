@@ -7,9 +7,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from comfyui_h3.h3.models import kernels, kitchen
+from comfyui_h3.h3.models import kitchen
 from comfyui_h3.h3.models.functional import swiglu
-from comfyui_h3.h3.pipeline import fast_paths
+from comfyui_h3.h3.models.quant import kernels
+from comfyui_h3.h3.pipeline.sample import fast_paths
 
 needs_kitchen = pytest.mark.skipif(kitchen.version() is None, reason="needs comfy-kitchen")
 needs_newest = pytest.mark.skipif(bool(kitchen.lacking("sol_attn")), reason="needs a later comfy-kitchen")

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 from comfyui_h3.h3.diffusion.latents import Latents
 from comfyui_h3.h3.diffusion.schedule import Sigmas
-from comfyui_h3.h3.models.dit import DiT, Text
+from comfyui_h3.h3.models.dit.network import DiT, Text
 from comfyui_h3.h3.models.runtime import Runtime, prepare_resident
 from comfyui_h3.h3.weights.lora.applying import with_loras
 from comfyui_h3.h3.weights.lora.stack import Base, LoraChoice, open_stack

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from comfyui_h3.h3.models.encodings import INT8
+from comfyui_h3.h3.models.quant.encodings import INT8
 from comfyui_h3.h3.weights.kinds import Layout
 from comfyui_h3.h3.weights.tiny import write_tiny
 

@@ -104,7 +104,7 @@ def _run(info, arguments, setup, folder):
 
 def _at_block(number, act):
     """Counts the DiT's blocks, and not the text refiner's."""
-    from comfyui_h3.h3.models.dit_block import Block
+    from comfyui_h3.h3.models.dit.block import Block
 
     forward, calls = Block.forward, []
 
@@ -162,7 +162,7 @@ def short_of_memory(victim, blocks, rank):
 
 
 def counting_windows(folder, rank):
-    from comfyui_h3.h3.models.video_vae import VideoVae
+    from comfyui_h3.h3.models.vae.video import VideoVae
 
     decode = VideoVae.decode_window
 
@@ -193,7 +193,7 @@ def keeping_gradients(path, rank):
 
 def weighing_blocks(path, rank):
     """Saves the share of each block's first MLP matrix that this rank holds, and the gradients."""
-    from comfyui_h3.h3.training.iteration import Trainer
+    from comfyui_h3.h3.training.grpo.iteration import Trainer
 
     add_gradient = Trainer.add_gradient
 

@@ -2,8 +2,8 @@
 
 from types import SimpleNamespace
 
-from comfyui_h3.h3.diffusion.masks import NO_MASKS, Masks
-from comfyui_h3.h3.pipeline.denoiser import Denoiser, Job
+from comfyui_h3.h3.diffusion.latents import NO_MASKS, Masks
+from comfyui_h3.h3.pipeline.sample.denoiser import Denoiser, Job
 
 
 def run_sampler(

@@ -2,7 +2,7 @@
 
 import pytest
 
-from comfyui_h3.h3.pipeline import spills
+from comfyui_h3.h3.pipeline.sample import spills
 
 
 def plant_spills(monkeypatch, excesses):

@@ -6,10 +6,10 @@ from comfyui_h3.h3.diffusion.geometry import Canvas, ClipShape
 from comfyui_h3.h3.diffusion.latents import Latents
 from comfyui_h3.h3.diffusion.packing import Tag
 from comfyui_h3.h3.diffusion.sampler_settings import SamplerSettings
-from comfyui_h3.h3.models.dit import Text
+from comfyui_h3.h3.models.dit.network import Text
 from comfyui_h3.h3.pipeline.context import Context
-from comfyui_h3.h3.pipeline.denoiser import Job
-from comfyui_h3.h3.pipeline.local_engine import plan, sample
+from comfyui_h3.h3.pipeline.sample.denoiser import Job
+from comfyui_h3.h3.pipeline.sample.local_engine import plan, sample
 from comfyui_h3.h3.pipeline.speed import Speed
 from comfyui_h3.h3.weights.lora.stack import Base, LoraChoice, open_stack
 from comfyui_h3.h3.weights.opening import open_dit

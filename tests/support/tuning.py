@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from comfyui_h3.h3.models import runtime
-from comfyui_h3.h3.pipeline import tuning
+from comfyui_h3.h3.pipeline.sample import tuning
 
 from . import model_files as files
 from .kitchen import use_kernels

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from safetensors.torch import save_file
 
-from comfyui_h3.h3.models.dit_block import BlockConfig
+from comfyui_h3.h3.models.dit.block import BlockConfig
 from comfyui_h3.h3.models.functional import frequency_ladder
 from comfyui_h3.h3.weights import tiny_model
 from comfyui_h3.h3.weights.configs import ROPE_TENSOR

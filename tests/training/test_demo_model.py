@@ -7,25 +7,25 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from comfyui_h3.h3.diffusion.sampler_settings import SamplerSettings
-from comfyui_h3.h3.pipeline.decoding import decode_frames
+from comfyui_h3.h3.pipeline.deliver.decoding import decode_frames
 from comfyui_h3.h3.pipeline.store import Store
-from comfyui_h3.h3.training.demo import dit, latent_space, video_vae, world
-from comfyui_h3.h3.training.demo.build import build
-from comfyui_h3.h3.training.demo.curriculum import Lesson, Prompts
-from comfyui_h3.h3.training.demo.vocabulary import Vocabulary
-from comfyui_h3.h3.training.demo.words import COLOURS, HELD_OUT, Scene
+from comfyui_h3.h3.training.data import demo_clips
 from comfyui_h3.h3.training.networks import Networks
-from comfyui_h3.h3.weights.demo import DEMO_MODEL
+from comfyui_h3.h3.weights.demo import COLOURS, DEMO_MODEL, HELD_OUT, DemoScene
 from comfyui_h3.h3.weights.folders import CheckpointFolder
 from comfyui_h3.harness import demo_accuracy, training
 from comfyui_h3.harness import demo_checks as checks
 from comfyui_h3.harness.demo_judge import LARGEST_STEP, agreement, sight, watch
+from comfyui_h3.tools.demo_model import dit, latent_space, video_vae
+from comfyui_h3.tools.demo_model.build import build
+from comfyui_h3.tools.demo_model.curriculum import Lesson, Prompts
+from comfyui_h3.tools.demo_model.vocabulary import Vocabulary
 from support.command import h3
 from support.compare import distance
 from support.networks import CPU
 
 FOLDER = CheckpointFolder(DEMO_MODEL)
-PATH = world.straight_path(torch.tensor([0.3, 0.9]), "up", 22)
+PATH = demo_clips.straight_path(torch.tensor([0.3, 0.9]), "up", 22)
 
 
 @pytest.fixture(scope="module")
@@ -48,11 +48,13 @@ def test_it_is_under_10_mb():
 
 def test_the_judge_reads_the_world_and_is_not_fooled_by_stillness_or_a_jump():
     def seen(scene, path):
-        frames = (255 * world.draw(COLOURS[scene.colour], scene.shape, path)).round().byte()
-        return sight(frames.numpy(), world.play(path).numpy())
+        frames = (255 * demo_clips.draw(COLOURS[scene.colour], scene.shape, path)).round().byte()
+        return sight(frames.numpy(), demo_clips.play(path).numpy())
 
     scenes, generator = checks.spread_scenes(4), np.random.default_rng(0)
-    paths = [world.straight_path(world.start_of(s.direction, generator), s.direction, 22) for s in scenes]
+    paths = [
+        demo_clips.straight_path(demo_clips.start_of(s.direction, generator), s.direction, 22) for s in scenes
+    ]
     sightings = list(map(seen, scenes, paths))
     assert checks.Following.of(sightings, scenes) == (1, 1, 1, 1, 1) and min(agreement(sightings)) > 0.99
     assert max(checks.mismatched_sound(sightings)) < 0.5
@@ -64,14 +66,14 @@ def test_the_judge_reads_the_world_and_is_not_fooled_by_stillness_or_a_jump():
 def test_the_vaes_carry_the_world_and_give_the_latents_that_training_computes():
     video, audio = FOLDER.video_vae().load(CPU), FOLDER.audio_vae().load(CPU)
     frames, latent = (
-        world.draw(COLOURS["green"], "ball", PATH),
+        demo_clips.draw(COLOURS["green"], "ball", PATH),
         latent_space.video_latent(COLOURS["green"], "ball", PATH),
     )
     assert distance(video.encode(frames, CPU), latent) < 0.3 < 4 < latent.max()
     decoded = torch.stack(list(decode_frames(video.decode_window, latent)))
     assert (decoded - frames).abs().mean() < 0.005 < 0.02 < (decoded - frames.flip(2)).abs().mean()
 
-    sound, latent = world.play(PATH), latent_space.audio_latent(PATH)
+    sound, latent = demo_clips.play(PATH), latent_space.audio_latent(PATH)
     for shift in 0, 37:  # its phase does not matter
         assert (
             distance(audio.encode(sound.roll(shift, 1))[..., 1:-1], latent[..., 1:-1]) < 0.2 < 2 < latent.max()
@@ -88,9 +90,9 @@ def test_the_text_encoder_gives_the_states_that_training_looks_up(prompts):
 
 
 def test_training_has_every_kind_of_condition_and_no_held_out_scene(prompts, monkeypatch):
-    scenes, prompt = [], Scene.prompt
+    scenes, prompt = [], DemoScene.prompt
     monkeypatch.setattr(
-        Scene, "prompt", lambda scene, phrasing: scenes.append(scene) or prompt(scene, phrasing)
+        DemoScene, "prompt", lambda scene, phrasing: scenes.append(scene) or prompt(scene, phrasing)
     )
     generator = np.random.default_rng(0)
     examples = [Lesson(prompts, 39, generator).example(text_weight=6) for _ in range(200)]
@@ -128,7 +130,7 @@ def test_the_build_resumes_exactly_and_gives_the_shipped_files_but_for_training(
 def test_the_demo_shows_its_prompt_with_sound_that_follows_and_no_warning(tmp_path):
     result = h3("demo", "-o", tmp_path / "a.mp4")
     seen = watch(tmp_path / "a.mp4")
-    assert result["prompt"] == Scene(seen.colour(), seen.shape, seen.direction).prompt()
+    assert result["prompt"] == DemoScene(seen.colour(), seen.shape, seen.direction).prompt()
     assert agreement([seen])[1] >= 0.9 and seen.is_smooth
     assert result["health"]["warnings"] == [] and "green, blue" in " ".join(result["notes"])
 

@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 import comfyui_h3
-from comfyui_h3.h3.training import example_cache, finetuning
+from comfyui_h3.h3.training.finetune import example_cache, run
 from support import loras, model_files, networks
 from support.command import h3, refusal
 from support.compare import distance
@@ -86,7 +86,7 @@ def test_samples_that_fail_cost_no_training(tiny, clips, tmp_path, monkeypatch):
         raise failures.pop(0)
 
     failures = [torch.OutOfMemoryError(), KeyboardInterrupt()]
-    monkeypatch.setattr(finetuning, "sample_plainly", fail)
+    monkeypatch.setattr(run, "sample_plainly", fail)
     notes, settings = [], {"iterations": 2, "rank": 4, "save_every": 1, "sample_every": 1}
     with pytest.raises(KeyboardInterrupt):
         comfyui_h3.finetune(tiny, clips, tmp_path, callback=lambda event: notes.append(event.text), **settings)

@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from comfyui_h3.h3.diffusion.latents import Latents
-from comfyui_h3.h3.diffusion.masks import Masks
+from comfyui_h3.h3.diffusion.latents import Latents, Masks
 from comfyui_h3.h3.diffusion.schedule import Shifts
-from comfyui_h3.h3.training.flow_matching import Draw, Example, Guidance, flow_losses
+from comfyui_h3.h3.training.finetune.flow_matching import Draw, Example, Guidance, flow_losses
 from support.loras import noise
 
 CLEAN = Latents(noise("video", 1, 24, 2, 2, 4), noise("audio", 1, 32, 2, 8))

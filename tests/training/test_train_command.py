@@ -11,7 +11,7 @@ from PIL import Image
 
 from comfyui_h3 import train
 from comfyui_h3.h3.base.identity import digest
-from comfyui_h3.h3.training.iteration import Trainer
+from comfyui_h3.h3.training.grpo.iteration import Trainer
 from comfyui_h3.h3.training.networks import Networks
 from comfyui_h3.h3.training.run_folder import RewardFolder
 from comfyui_h3.h3.weights.parts import DiTPart
@@ -177,7 +177,7 @@ def test_one_run_at_a_time_has_a_folder(begun):
 
 
 def test_a_reward_that_tells_no_clips_apart_is_reported(begun, monkeypatch):
-    monkeypatch.setattr("comfyui_h3.h3.training.measures.sharpness", lambda clip: 1)
+    monkeypatch.setattr("comfyui_h3.h3.training.grpo.measures.sharpness", lambda clip: 1)
     assert any("taught nothing" in note for note in h3(*begun[1])["notes"])
 
 

@@ -15,16 +15,15 @@ from comfyui_h3.h3.diffusion.sampler_settings import SamplerSettings
 from comfyui_h3.h3.diffusion.solvers import Move, euler
 from comfyui_h3.h3.pipeline.store import Store
 from comfyui_h3.h3.training import policy as policy_module
-from comfyui_h3.h3.training.iteration import Trainer
+from comfyui_h3.h3.training.grpo.iteration import Trainer
+from comfyui_h3.h3.training.grpo.objective import Explorer, clipped_loss, cps, group_advantages, sde
+from comfyui_h3.h3.training.grpo.rollouts import roll_out
 from comfyui_h3.h3.training.learner import Learner
 from comfyui_h3.h3.training.networks import Networks
-from comfyui_h3.h3.training.noisy_steps import Explorer, cps, sde
-from comfyui_h3.h3.training.objective import clipped_loss, group_advantages
 from comfyui_h3.h3.training.plan import plan_iteration, planned_rows
 from comfyui_h3.h3.training.policy import Policy
-from comfyui_h3.h3.training.rollouts import roll_out
 from comfyui_h3.h3.training.run_folder import RewardFolder
-from comfyui_h3.h3.training.settings import Settings
+from comfyui_h3.h3.training.settings import RewardSettings
 from comfyui_h3.h3.weights.folders import CheckpointFolder
 from comfyui_h3.h3.weights.lora.stack import LoraChoice
 from comfyui_h3.h3.weights.opening import open_dit
@@ -39,7 +38,7 @@ from support.reference import peft_velocity
 from support.samplers import run_sampler
 
 SHAPE = ClipShape(Canvas(64, 32), 5)
-SETTINGS = Settings(groups=2, group_size=2, steps=4, window=2, rank=4, learning_rate=1e-2, kl_weight=1e-3)
+SETTINGS = RewardSettings(groups=2, group_size=2, steps=4, window=2, rank=4, learning_rate=1e-2, kl_weight=1e-3)
 SIGMAS = [1.0, 0.9, 0.6, 0.0]
 CONDITIONS = [
     Condition(noise("keyframe", 1, 24, 1, 2, 4), frame=0),
@@ -172,7 +171,7 @@ def test_advantages_sum_to_zero_in_each_group_and_share_one_scale():
     assert group_advantages([2.0] * 4, 2) == [0] * 4
     assert max(group_advantages([1.0] + [0.0] * 63, 64)) == 5
     with pytest.raises(H3Error, match=r"group size.* is 1: use 2"):
-        Settings(group_size=1)
+        RewardSettings(group_size=1)
 
 
 @pytest.mark.parametrize(
@@ -210,7 +209,7 @@ def test_any_split_of_the_rollouts_gives_the_same_clips_and_gradient(dit):
 
 
 def test_the_plan_visits_every_row_and_never_windows_the_last_step():
-    settings = Settings(groups=2, group_size=2, steps=5, window=2)
+    settings = RewardSettings(groups=2, group_size=2, steps=5, window=2)
     plans = [plan_iteration(settings, iteration, rows=5) for iteration in range(1, 31)]
     assert {plan[0].window for plan in plans} == {range(0, 2), range(1, 3), range(2, 4)}
     assert len({draw.seed for plan in plans for draw in plan}) == 120

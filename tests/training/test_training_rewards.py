@@ -14,10 +14,9 @@ from comfyui_h3.h3.base.errors import H3Error
 from comfyui_h3.h3.diffusion.geometry import Canvas, ClipShape, samples_in
 from comfyui_h3.h3.diffusion.latents import Latents
 from comfyui_h3.h3.pipeline.context import Context
-from comfyui_h3.h3.training import measures
-from comfyui_h3.h3.training.reward_opening import open_reward
-from comfyui_h3.h3.training.rewards import DecodedClip, RewardChoice, parse_rewards
-from comfyui_h3.h3.training.scoring import Scorer
+from comfyui_h3.h3.training.grpo import measures
+from comfyui_h3.h3.training.grpo.rewards import DecodedClip, RewardChoice, parse_rewards
+from comfyui_h3.h3.training.grpo.scoring import Scorer, open_reward
 from comfyui_h3.harness.media_files import footage, tone
 from support import model_files
 from support.compare import assert_matches

@@ -7,10 +7,10 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from comfyui_h3.h3.models import quantised
-from comfyui_h3.h3.models.encodings import GGUF
-from comfyui_h3.h3.models.gguf_blocks import BLOCK_TYPES
-from comfyui_h3.h3.models.quantised import Format
+from comfyui_h3.h3.models.quant import quantised
+from comfyui_h3.h3.models.quant.encodings import GGUF
+from comfyui_h3.h3.models.quant.gguf_blocks import BLOCK_TYPES
+from comfyui_h3.h3.models.quant.quantised import WeightFormat
 from comfyui_h3.h3.weights.detection import kind_of
 from comfyui_h3.h3.weights.formats import assemble
 from comfyui_h3.h3.weights.kinds import Kind
@@ -46,7 +46,7 @@ def test_dequantisation_is_the_packages(name, columns, monkeypatch):
         blocks[:, 3] &= 0b1011_1111
 
     def ours(blocks):
-        return assemble(Format(GGUF + name), {"weight": blocks.view(rows, -1)}).dequantise(torch.float32)
+        return assemble(WeightFormat(GGUF + name), {"weight": blocks.view(rows, -1)}).dequantise(torch.float32)
 
     theirs = torch.from_numpy(gguf.dequantize(blocks.numpy(), kind)).view(rows, columns)
     assert_matches(ours(blocks), theirs, 0, control=ours(blocks.roll(1, 0)))

@@ -18,12 +18,12 @@ from comfyui_h3.h3.diffusion.packing import Tag
 from comfyui_h3.h3.diffusion.sampler_settings import SamplerSettings
 from comfyui_h3.h3.diffusion.sampling import denoise, draw_noise
 from comfyui_h3.h3.diffusion.schedule import sigma_schedule
-from comfyui_h3.h3.models import adaln_tables
-from comfyui_h3.h3.models.dit import Text
+from comfyui_h3.h3.models.dit import adaln_tables
+from comfyui_h3.h3.models.dit.network import Text
 from comfyui_h3.h3.models.runtime import Runtime, prepare_resident
 from comfyui_h3.h3.pipeline.context import Context
-from comfyui_h3.h3.pipeline.denoiser import Job
-from comfyui_h3.h3.pipeline.local_engine import LocalEngine, sample
+from comfyui_h3.h3.pipeline.sample.denoiser import Job
+from comfyui_h3.h3.pipeline.sample.local_engine import LocalEngine, sample
 from comfyui_h3.h3.weights import residency, tiny_model
 from comfyui_h3.h3.weights.folders import CheckpointFolder
 from comfyui_h3.h3.weights.opening import open_dit

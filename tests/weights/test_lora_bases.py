@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from comfyui_h3.h3.base.errors import H3Error
 from comfyui_h3.h3.diffusion.schedule import Sigmas
 from comfyui_h3.h3.models.linears import QuantisedLinear
-from comfyui_h3.h3.models.quantised import INT8, Format, Quantised
+from comfyui_h3.h3.models.quant.quantised import INT8, Quantised, WeightFormat
 from comfyui_h3.h3.weights.lora.pruned import fitted
 from comfyui_h3.h3.weights.lora.stack import Base, LoraChoice, fit_lora
 from support import loras, networks
@@ -50,7 +50,9 @@ def test_on_rotated_int8_it_equals_merging_into_the_dequantised_weights(full, tm
     for name, (outputs, inputs) in Base.of(full).shapes.items():
         if ".attn." in name or ".mlp." in name:
             codes = (40 * noise(name, outputs, inputs)).clamp(-127, 127).to(torch.int8)
-            weight = Quantised(Format(INT8, rotation=64), codes, torch.full((outputs, 1), inputs**-0.5 / 40))
+            weight = Quantised(
+                WeightFormat(INT8, rotation=64), codes, torch.full((outputs, 1), inputs**-0.5 / 40)
+            )
             int8.set_submodule(name, QuantisedLinear(weight, None))
             plain.get_submodule(name).weight.copy_(weight.dequantise(torch.float32))
     lora = random_lora(full, only)

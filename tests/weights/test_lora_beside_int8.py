@@ -4,11 +4,11 @@ import pytest
 import torch
 from torch import nn
 
-from comfyui_h3.h3.models import kernels
 from comfyui_h3.h3.models.functional import swiglu
 from comfyui_h3.h3.models.fusing import Residual, linear
-from comfyui_h3.h3.models.int8 import PreparedInt8
-from comfyui_h3.h3.models.quantised import INT8, Format, rotated
+from comfyui_h3.h3.models.quant import kernels
+from comfyui_h3.h3.models.quant.int8 import PreparedInt8
+from comfyui_h3.h3.models.quant.quantised import INT8, WeightFormat, rotated
 from comfyui_h3.h3.weights.lora.adapter import Update
 from comfyui_h3.h3.weights.lora.branch import Branched, _in_digits
 from support.compare import assert_matches
@@ -17,7 +17,7 @@ from support.loras import noise
 from support.networks import CPU
 
 pytestmark = pytest.mark.kitchen
-ROTATED = Format(INT8, 256)
+ROTATED = WeightFormat(INT8, 256)
 WEIGHT = kernels.trial_weight(ROTATED, CPU)
 OUTPUTS, INPUTS = WEIGHT.shape
 

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from comfyui_h3.h3.base.errors import H3Error
 from comfyui_h3.h3.cli.loras import add_lora_flags
 from comfyui_h3.h3.cli.model import read_model_options
-from comfyui_h3.h3.models.dit import DiT
+from comfyui_h3.h3.models.dit.network import DiT
 from comfyui_h3.h3.models.runtime import prepare_resident
 from comfyui_h3.h3.pipeline.components import Components
 from comfyui_h3.h3.weights import tiny_model

@@ -13,10 +13,10 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 
 from comfyui_h3.h3.base.errors import H3Error
-from comfyui_h3.h3.models.dit import DiT
+from comfyui_h3.h3.models.dit.network import DiT
 from comfyui_h3.h3.models.functional import frequency_ladder
 from comfyui_h3.h3.models.linears import QuantisedLinear, prepare_quantised
-from comfyui_h3.h3.models.quantised import INT8, Format, Quantised
+from comfyui_h3.h3.models.quant.quantised import INT8, Quantised, WeightFormat
 from comfyui_h3.h3.models.runtime import PreparedModule, prepare_resident
 from comfyui_h3.h3.weights import keymaps
 from comfyui_h3.h3.weights.lora import patched, terms
@@ -139,7 +139,9 @@ def int8_and_plain(dit):
     for name, (outputs, inputs) in Base.of(dit).shapes.items():
         if ".attn." in name or ".mlp." in name:
             codes = (40 * noise(name, outputs, inputs)).clamp(-127, 127).to(torch.int8)
-            weight = Quantised(Format(INT8, rotation=64), codes, torch.full((outputs, 1), inputs**-0.5 / 40))
+            weight = Quantised(
+                WeightFormat(INT8, rotation=64), codes, torch.full((outputs, 1), inputs**-0.5 / 40)
+            )
             int8.set_submodule(name, QuantisedLinear(weight, None))
             plain.get_submodule(name).weight.copy_(weight.dequantise(torch.float32))
     return int8, plain

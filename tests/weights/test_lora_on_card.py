@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from comfyui_h3.h3.models.dit import DiT
+from comfyui_h3.h3.models.dit.network import DiT
 from comfyui_h3.h3.weights.lora.stack import Base, LoraChoice, open_stack
 from comfyui_h3.harness import traffic
 from comfyui_h3.harness.contenders import BESIDE, Contenders

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 from torch.utils.flop_counter import FlopCounterMode
 
-from comfyui_h3.h3.models.dit import DiT
+from comfyui_h3.h3.models.dit.network import DiT
 from comfyui_h3.h3.models.runtime import prepare_resident
 from comfyui_h3.h3.weights import keymaps, tiny_model
 from comfyui_h3.h3.weights.lora.adapter import Update

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from comfyui_h3.h3.weights import released
+from comfyui_h3.h3.weights import vae_configs
 from comfyui_h3.h3.weights.detection import kind_of
 from comfyui_h3.h3.weights.kinds import Kind
 from comfyui_h3.h3.weights.opening import open_audio_vae, open_dit, open_qwen, open_video_vae
@@ -122,7 +122,7 @@ def test_an_audio_vae(real, shared, name):
     part = open_audio_vae(path)
     assert (kind_of(path), part.weights.layout.value) == (Kind.AUDIO_VAE, name.split("_")[2])
     assert vars(part.config) | {"statistics": None} == vars(production.AUDIO_VAE) | {"statistics": None}
-    for found in part.config.statistics, released.AUDIO_STATISTICS:
+    for found in part.config.statistics, vae_configs.AUDIO_STATISTICS:
         assert torch.equal(torch.tensor(found), statistics(shared, "audio_vae"))
 
 

@@ -8,7 +8,7 @@ from ...base.errors import H3Error
 from ...base.files import user_path
 from ...base.progress import Reporter
 from ...distributed.launch import Result
-from ...pipeline.outputs import SUFFIXES
+from ...pipeline.deliver.outputs import SUFFIXES
 from ..loras import add_lora_flags
 from ..model import add_hybrid_flag, add_model_flags, read_model_options
 from ..output import add_delivery_flags, save_keywords

@@ -13,7 +13,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace, reporter: Reporter) -> Result:
-    from ...pipeline.health.video_file import check_file
+    from ...pipeline.deliver.health.video_file import check_file
 
     checked = check_file(options.video, reporter.note, reporter.watch("Checking"))
     width, height, report, settings, is_video = checked

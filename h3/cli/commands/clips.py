@@ -8,7 +8,7 @@ from ...base.errors import H3Error
 from ...base.files import user_path
 from ...base.progress import Note, Reporter
 from ...distributed.launch import Result
-from ...pipeline.outputs import check_latents_output
+from ...pipeline.deliver.outputs import check_latents_output
 from .inspect import print_lines
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ def run(options: Namespace, reporter: Reporter) -> Result:
         check_latents_output(target, [options.film, *others])
 
     from ...media.film_clips import describe, listing
-    from ...pipeline.latent_file import holds_latents, save_film
+    from ...pipeline.deliver.latent_file import holds_latents, save_film
     from ...weights.tensor_files import is_tensor_file
 
     if target is not None and target.is_file() and is_tensor_file(target) and not holds_latents(target):
@@ -55,7 +55,7 @@ def run(options: Namespace, reporter: Reporter) -> Result:
 
 def _changed(options: Namespace, others: list[Path], note: Note) -> "Film":
     from ...media import film_clips
-    from ...pipeline.latent_file import load_film
+    from ...pipeline.deliver.latent_file import load_film
 
     film = load_film(options.film)
     if options.keep_first is not None:

@@ -6,9 +6,8 @@ from pathlib import Path
 from ...base.files import user_path
 from ...base.progress import Reporter
 from ...distributed.launch import Result
-from ...pipeline.outputs import check_outputs
-from ...training.demo.words import FRAMES, HEIGHT, STEPS, WIDTH, WORDS, Scene, missing_words
-from ...weights.demo import DEMO_MODEL, DEMO_NOTE
+from ...pipeline.deliver.outputs import check_outputs
+from ...weights.demo import DEMO_MODEL, DEMO_NOTE, FRAMES, HEIGHT, STEPS, WIDTH, WORDS, DemoScene, missing_words
 
 _WORDS = "; ".join(f"a {kind} ({', '.join(words)})" for kind, words in WORDS.items())
 
@@ -17,7 +16,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "--prompt",
-        default=Scene("red", "ball", "right").prompt(),
+        default=DemoScene("red", "ball", "right").prompt(),
         metavar="TEXT",
         help=f"with {_WORDS}; default: %(default)s",
     )
@@ -28,7 +27,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def run(options: Namespace, reporter: Reporter) -> Result:
     if options.write_clips:
-        from ...training.demo.novelty import CLIPS, WORD, write_novel_clips
+        from ...training.data.demo_clips import CLIPS, WORD, write_novel_clips
 
         folder = write_novel_clips(options.write_clips)
         reporter.note(

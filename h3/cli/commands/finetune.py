@@ -4,8 +4,8 @@ from argparse import ArgumentParser, Namespace
 
 from ...base.progress import Reporter
 from ...distributed.launch import Result
-from ...training.buckets import Limits
-from ...training.clip_dataset import TASKS
+from ...training.data.buckets import Limits
+from ...training.data.clips import TASKS
 from ...training.launch import FinetuneRequest, finetune_lora
 from ...training.settings import FinetuneSettings
 from ..request import add_shape_flags

@@ -5,16 +5,16 @@ from argparse import ArgumentParser, Namespace
 from ...base.progress import Reporter
 from ...diffusion.geometry import DEFAULT_FRAMES
 from ...distributed.launch import Result
-from ...training.dataset import TASKS
+from ...training.data.prompts import TASKS
+from ...training.grpo.rewards import DEFAULT_REWARD, HUB, MEASURES, MODELS
 from ...training.launch import USUAL_SIZE, TrainingRequest, train_lora
-from ...training.rewards import DEFAULT_REWARD, HUB, MEASURES, MODELS
-from ...training.settings import Settings
+from ...training.settings import RewardSettings
 from ..request import add_shape_flags
 from ..training import add_run_flags, read_run
 
 
 def add_flags(parser: ArgumentParser) -> None:
-    add_run_flags(parser, Settings, ("F", "a .jsonl, or a .txt with a prompt on each line"))
+    add_run_flags(parser, RewardSettings, ("F", "a .jsonl, or a .txt with a prompt on each line"))
     add = parser.add_argument
     add(
         "--task",
@@ -35,5 +35,5 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def run(options: Namespace, reporter: Reporter) -> Result:
     names = "width", "height", "frames", "aspect_ratio", "megapixels", "allow_untrained_length"
-    request = TrainingRequest(**read_run(options, Settings, names), rewards=options.reward or [])
+    request = TrainingRequest(**read_run(options, RewardSettings, names), rewards=options.reward or [])
     return train_lora(reporter, request)

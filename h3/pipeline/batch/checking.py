@@ -15,9 +15,9 @@ from ...media.film import Film
 from ...request.shot_list import FILE_COLUMNS, ListedShot, by_text, refuse
 from ..clip import Clip
 from ..context import Context
-from ..outputs import Delivery
-from ..playback import Playback
-from ..protected import input_files
+from ..deliver.outputs import Delivery
+from ..deliver.playback import Playback
+from ..deliver.protected import input_files
 from ..render import Render
 from .identities import decoding_identity
 from .items import Item, items_of

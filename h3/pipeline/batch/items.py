@@ -9,9 +9,9 @@ from typing import Any, Literal, NamedTuple
 from ...base.errors import H3Error
 from ...base.identity import digest
 from ...diffusion.geometry import DEFAULT_FRAMES, STILL_FRAMES
-from ...media.numbered_frames import is_numbered
+from ...media.writer import is_numbered
 from ...request.shot_list import NO_PROMPT, ListedShot, clip_name
-from ..outputs import SUFFIXES, Delivery, is_still
+from ..deliver.outputs import SUFFIXES, Delivery, is_still
 
 Status = Literal["made", "rewritten", "unchanged", "failed"]
 DELIVERY_KEYWORDS = tuple(each.name for each in fields(Delivery))

@@ -18,7 +18,7 @@ from ...base.errors import H3Error
 from ...base.files import whole_file
 from ...base.identity import content_identity, path_identity
 from ...media.film import Film
-from ..latent_file import load_film, save_film
+from ..deliver.latent_file import load_film, save_film
 
 FORMAT = "h3pack.batch"
 VERSION = 1
@@ -26,7 +26,7 @@ FOLDER = ".h3batch"
 _KEY = re.compile(r"[0-9a-f]{32}")  # it names a file, and the record may come from anywhere
 
 
-class Take(NamedTuple):
+class KeptClip(NamedTuple):
     """The record of a batch's sampled clip. A continuation fits after any take whose `end` is its `after`."""
 
     key: str  # all that its row asked for
@@ -56,7 +56,7 @@ class Ledger:
         self.has_replaced = False
         self._path = folder / FOLDER / "record.json"
         self._files: list[_Written] = []
-        self._takes: dict[str, Take] = {}
+        self._takes: dict[str, KeptClip] = {}
         self._lists: dict[str, list[str]] = {}
         self._read()
 
@@ -127,17 +127,17 @@ class Ledger:
         names = (entry.name for entry in own if self._entry(self._folder / entry.name) == entry)
         return sorted(set(names) - set(map(self._name, wanted)))
 
-    def take(self, key: str) -> Take | None:
+    def take(self, key: str) -> KeptClip | None:
         take = self._takes.get(key)
         return take if take and take.content == _content(self._latents(key)) else None
 
-    def takes_ending(self, end: str) -> list[Take]:
+    def takes_ending(self, end: str) -> list[KeptClip]:
         return [take for key, take in self._takes.items() if take.end == end and self.take(key)]
 
-    def load(self, take: Take) -> Film:
+    def load(self, take: KeptClip) -> Film:
         return load_film(self._latents(take.key))
 
-    def keep(self, take: Take, film: Film) -> None:
+    def keep(self, take: KeptClip, film: Film) -> None:
         save_film(film, path := self._latents(take.key))
         self._takes[take.key] = take._replace(content=_content(path))
         self._lists[self._owner] = sorted({*self._lists.get(self._owner, ()), take.key})
@@ -190,7 +190,7 @@ class Ledger:
                     f"{self._path} is in format version {version}, from a later H3 Pack. Update the pack."
                 )
             self._files = [_written(entry) for entry in record["files"]]
-            takes = (Take(*(str(entry[name]) for name in Take._fields)) for entry in record["takes"])
+            takes = (KeptClip(*(str(entry[name]) for name in KeptClip._fields)) for entry in record["takes"])
             self._takes = {take.key: take for take in takes if _KEY.fullmatch(take.key)}
             self._lists = {owner: list(map(str, keys)) for owner, keys in record["lists"].items()}
         except (FileNotFoundError, NotADirectoryError):

@@ -16,17 +16,17 @@ from ...base.identity import digest
 from ...base.progress import Reporter
 from ...diffusion.latents import Condition
 from ...media.film import Film, Segment
-from ...models.dit import Text
+from ...models.dit.network import Text
 from ...request.redo import Redo
 from ..clip import Clip
 from ..context import Context
-from ..encode_stage import encode_text, encoding_prompts
-from ..encoding import encode_shot
+from ..encode.media import encode_shot
+from ..encode.prompts import encode_text, encoding_prompts
 from ..render import Render, denoise
 from ..store import Store
 from ..vaes import frame_encoder, sound_encoder
 from .items import Item
-from .ledger import Take
+from .ledger import KeptClip
 from .session import Session, film_with, stand_in
 
 _Encode = Callable[[Item, Context, Render], object]
@@ -38,8 +38,10 @@ class Sampler:
     def __init__(self, session: Session, items: Sequence[Item]) -> None:
         self._session, self._ledger, self._items = session, session.ledger, items
         self._store = Store(session.ledger.scratch, session.reporter.note, sys.maxsize)
-        self._new: dict[Item, Take] = {}
-        self._held: dict[Item, tuple[Take, int]] = {}  # the old take whose end stays, and for how many frames
+        self._new: dict[Item, KeptClip] = {}
+        self._held: dict[
+            Item, tuple[KeptClip, int]
+        ] = {}  # the old take whose end stays, and for how many frames
         end = ""
         for item, following in zip(items, [*items[1:], None], strict=False):
             end = self._plan(item, end if item.overlap else "", following).end
@@ -76,17 +78,17 @@ class Sampler:
 
         self._run(step)
 
-    def _plan(self, item: Item, after: str, following: Item | None) -> Take:
+    def _plan(self, item: Item, after: str, following: Item | None) -> KeptClip:
         kept = self._ledger.take(item.take_key)
         if kept is not None and kept.after == after:
             return kept
-        take = Take(item.take_key, after, secrets.token_hex(8))
+        take = KeptClip(item.take_key, after, secrets.token_hex(8))
         if following is not None and (old := self._old_end(item, following)):
             take, self._held[item] = take._replace(end=old.end), (old, following.overlap)
         self._new[item] = take
         return take
 
-    def _old_end(self, item: Item, following: Item) -> Take | None:
+    def _old_end(self, item: Item, following: Item) -> KeptClip | None:
         """Finds the old take that the next clip goes on from. Keeping its end spares remaking the next clip."""
         can_hold = "last_frame" not in item.keywords and item.overlap + following.overlap < item.frames
         if not (can_hold and following.overlap and (next_take := self._ledger.take(following.take_key))):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from .patch import Part, Patch, Run
+from .patch import Part, Patch, RowRun
 from .terms import LowRank
 
 
@@ -37,7 +37,7 @@ class Update:
 
     def as_patch(self) -> Patch:
         rows = slice(0, len(self.up))
-        return Patch((Part((Run(rows, rows),), LowRank(self.up, self.down), self.scale, bias=self.bias),))
+        return Patch((Part((RowRun(rows, rows),), LowRank(self.up, self.down), self.scale, bias=self.bias),))
 
 
 Change = Update | Patch

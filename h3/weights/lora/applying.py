@@ -8,10 +8,10 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from ...models.dit_block import MATRICES
-from ...models.int8 import PreparedInt8
+from ...models.dit.block import MATRICES
 from ...models.linears import Matrix, QuantisedLinear, StreamedLinear, prepare_matrix
 from ...models.prefetch import Prefetcher, matrix_layers, with_prefetcher
+from ...models.quant.int8 import PreparedInt8
 from ...models.runtime import Prepare, Prepared, Runtime
 from .adapter import Adapter, Change, Update
 from .branch import Branched

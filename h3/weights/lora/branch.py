@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...models.fusing import Before, Fusing, Pieces, Project, Residual
-from ...models.int8 import PreparedInt8
-from ...models.quantised import Format, Quantised, rotated
+from ...models.quant.int8 import PreparedInt8
+from ...models.quant.quantised import Quantised, WeightFormat, rotated
 from ...models.runtime import Prepared, take_rows
 from .adapter import Update
 from .pruned import table_weights
@@ -88,7 +88,7 @@ class Branched(Fusing):
         return table_weights(self._dit.get_buffer("adaln_t_table"), x)
 
 
-def _in_digits(matrix: Tensor, format: Format) -> Quantised:
+def _in_digits(matrix: Tensor, format: WeightFormat) -> Quantised:
     """Quantises a matrix to int8 digits: its rows, followed by what their rounding left, and so on."""
     rest = rotated(matrix.float(), format)
     step = (torch.linalg.vector_norm(rest, torch.inf, 1, True) / 127).clamp_(min=_LEAST_STEP)

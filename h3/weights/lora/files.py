@@ -1,6 +1,7 @@
 """A LoRA file: understood and checked from its header, and then read a layer at a time."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,15 +11,13 @@ from torch import Tensor
 
 from ...base.errors import H3Error
 from ...base.files import whole_file
-from ..partition import PartitionSigns
+from ..partition import Partition, PartitionSigns, tell_partition
 from ..tensor_files import TensorFiles, as_safetensors, open_file
 from .adapter import Adapter, Change, Update, comfy_tensors
 from .alphas import StatedAlpha, is_gate_first, stated_alpha
-from .heads import HEAD_OUTPUTS, as_offsets
-from .keys import Dialect, Key, is_no_update, is_text_encoder_key, parse_key, unsupported_method
+from .keys import TABLE, Dialect, Key, is_no_update, is_text_encoder_key, parse_key, unsupported_method
 from .modules import StoredModule
-from .patch import Patch, Run
-from .signs import lora_partition
+from .patch import HEAD_OUTPUTS, Patch, RowRun, as_offsets
 from .turbo import Turbo, known_turbo, published_alpha
 
 _FORMAT_VERSION = "1"
@@ -84,7 +83,7 @@ class LoraFile:
             return Update(torch.empty(0, inputs), torch.empty(module.outputs, 0), bias=bias)
         return Update(tensors["down"], tensors["up"], module.scale(tensors, self.alpha), bias)
 
-    def _runs(self, layer: str, module: StoredModule, head_dim: int) -> tuple[Run, ...]:
+    def _runs(self, layer: str, module: StoredModule, head_dim: int) -> tuple[RowRun, ...]:
         """Maps a LoRA module's runs of rows in the file to their places in the layer, in the layer's order."""
         size, sources = module.outputs, [0]
         if module.is_value_first:
@@ -92,7 +91,7 @@ class LoraFile:
         elif self.dialect is Dialect.DIFFSYNTH and layer.endswith(_QKV) and module.third is None:
             size, sources = head_dim, [at for third in range(3) for at in range(third, size // head_dim, 3)]
         return tuple(
-            Run(slice(source * size, (source + 1) * size), slice(target * size, (target + 1) * size))
+            RowRun(slice(source * size, (source + 1) * size), slice(target * size, (target + 1) * size))
             for target, source in enumerate(sources, start=module.third or 0)
         )
 
@@ -184,7 +183,7 @@ def _dialect(path: Path, keys: dict[str, Key]) -> Dialect:
     return Counter(key.dialect for key in matrices.values()).most_common(1)[0][0]
 
 
-def _in_our_order(rows: Tensor, runs: tuple[Run, ...]) -> Tensor:
+def _in_our_order(rows: Tensor, runs: tuple[RowRun, ...]) -> Tensor:
     return rows if len(runs) == 1 else torch.cat([rows[run.source] for run in runs])
 
 
@@ -201,3 +200,40 @@ def _fused(parts: dict[int | None, Update]) -> Update:
     if any(part.bias is not None for part in three):
         bias = torch.cat([torch.zeros(len(part.up)) if part.bias is None else part.bias for part in three])
     return Update(torch.cat([part.down for part in three]), torch.block_diag(*ups), scale, bias)
+
+
+# musubi-tuner's, ai-toolkit's, and those that converters write.
+_METADATA = "ss_h3_training_mode", "ss_base_model_version", "training_mode", "partition", "source"
+_REFERENCE_PART = "transformer_ref"
+_MOST_TABLE_BYTES = 2**20
+
+
+def lora_partition(files: TensorFiles) -> PartitionSigns:
+    return PartitionSigns(files.path.name, tuple(dict.fromkeys(_signs(files))))
+
+
+def mismatch(lora: PartitionSigns, model: PartitionSigns) -> list[str]:
+    """Returns a note if a LoRA is for the other partition. It runs there, and some are used so on purpose."""
+    if lora.known is None or model.known is None or lora.known is model.known:
+        return []
+    return [
+        f"{lora.model} was made for {lora.known} ({lora}), but the model is {model.known}. It is applied, and "
+        f"may work poorly: use its {model.known} version if there is one."
+    ]
+
+
+def _signs(files: TensorFiles) -> Iterator[tuple[str, Partition]]:
+    for name, tensor in files.tensors.items():
+        if name.endswith(TABLE) and tensor.size <= _MOST_TABLE_BYTES:
+            yield from tell_partition(table=tensor.read()).signs
+        elif name.startswith(f"{_REFERENCE_PART}."):
+            yield "prefix", Partition.REF2VA
+    for key in _METADATA:
+        yield from (("metadata", partition) for partition in _named_in(files.metadata.get(key, "")))
+    yield from (("name", partition) for partition in _named_in(files.path.name))
+
+
+def _named_in(text: str) -> list[Partition]:
+    """Lists the partitions that a text names. Turbo LoRAs drop the last letter, as in `fl2v`."""
+    text = text.lower().replace(_REFERENCE_PART, Partition.REF2VA.value)
+    return [partition for partition in Partition if partition.value.removesuffix("a") in text]

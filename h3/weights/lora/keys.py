@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from enum import Enum
 from typing import NamedTuple
 
-from ...models.dit_block import MATRICES
+from ...models.dit.block import MATRICES
 from ..keymaps import diffusers_dit
 
 
@@ -87,19 +87,19 @@ _TEXT_ENCODER = re.compile(r"(lora_|lycoris_)?(te[0-9]?|text_encoders?)[._]")
 _NO_UPDATE = re.compile(rf"(^|\.)({TABLE}|rope\.inv_freq|comfy_attention\.config)$")
 
 
-class Method(NamedTuple):
+class Technique(NamedTuple):
     name: str
     in_comfyui: bool
 
 
 _UNSUPPORTED = {
-    re.compile(r"\.oft_blocks$"): Method("OFT or BOFT", True),
-    re.compile(r"\.[ab][12]\.weight$"): Method("GLoRA", True),
-    re.compile(r"\.b?oft_[Rs](\.|$)"): Method("PEFT's OFT or BOFT", False),
-    re.compile(r"\.(ia3_l|on_input)(\.|$)"): Method("IA3", False),
-    re.compile(r"\.vera_lambda_"): Method("VeRA", False),
-    re.compile(r"\.lora_E(\.|$)"): Method("AdaLoRA", False),
-    re.compile(r"\.(lora_mid|lokr_t2|hada_t[12])(\.|$)"): Method("a convolution's Tucker factors", False),
+    re.compile(r"\.oft_blocks$"): Technique("OFT or BOFT", True),
+    re.compile(r"\.[ab][12]\.weight$"): Technique("GLoRA", True),
+    re.compile(r"\.b?oft_[Rs](\.|$)"): Technique("PEFT's OFT or BOFT", False),
+    re.compile(r"\.(ia3_l|on_input)(\.|$)"): Technique("IA3", False),
+    re.compile(r"\.vera_lambda_"): Technique("VeRA", False),
+    re.compile(r"\.lora_E(\.|$)"): Technique("AdaLoRA", False),
+    re.compile(r"\.(lora_mid|lokr_t2|hada_t[12])(\.|$)"): Technique("a convolution's Tucker factors", False),
 }
 
 
@@ -151,7 +151,7 @@ def is_no_update(name: str) -> bool:
     return bool(_NO_UPDATE.search(name))
 
 
-def unsupported_method(name: str) -> Method | None:
+def unsupported_method(name: str) -> Technique | None:
     return next((method for pattern, method in _UNSUPPORTED.items() if pattern.search(name)), None)
 
 

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from ...models import kitchen
-from ...models.kernels import trial_weight
 from ...models.kitchen import Obstacle, noise, trial
-from ...models.quantised import INT8, Format, Quantised, rotated
+from ...models.quant.kernels import trial_weight
+from ...models.quant.quantised import INT8, Quantised, WeightFormat, rotated
 from .adapter import Change, Update
 
 _SLAB_ROWS = 512  # half a group of heads
@@ -88,7 +88,7 @@ def merge_obstacle(device: torch.device) -> Obstacle:
 @trial("merging of LoRAs")
 def _trial(device: torch.device) -> tuple[Tensor, Tensor]:
     """Tries merging a LoRA of a third of an int8 step, which must arrive whole along each of its directions."""
-    weight = trial_weight(Format(INT8, 256), device)
+    weight = trial_weight(WeightFormat(INT8, 256), device)
     down = (noise(2, weight.shape[1], seed=2) / 4).to(device)
     up = noise(weight.shape[0], 2, seed=3).to(device) * weight.weight_scale
     change = Merger(weight, [Update(down, up)])().dequantise(torch.float32) - weight.dequantise(torch.float32)

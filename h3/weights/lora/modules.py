@@ -11,7 +11,7 @@ from torch import Tensor
 from ...base.errors import H3Error
 from ..tensor_files import StoredTensor
 from .alphas import StatedAlpha
-from .patch import Part, Run
+from .patch import Part, RowRun
 from .terms import Dense, Hadamard, Kronecker, LowRank, Term
 
 Shape = tuple[int, ...]
@@ -123,7 +123,7 @@ class StoredModule:
             return 1.0
         return stated.scale(self.name, self.rank)
 
-    def read_part(self, runs: tuple[Run, ...], stated: StatedAlpha | None) -> Part:
+    def read_part(self, runs: tuple[RowRun, ...], stated: StatedAlpha | None) -> Part:
         tensors = self.read()
         if (magnitude := tensors.get("magnitude")) is not None and magnitude.ndim == 1:
             magnitude = magnitude[:, None]

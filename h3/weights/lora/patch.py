@@ -8,12 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .terms import Move, Term, shifted, slabs
+from ...diffusion.geometry import AUDIO_CHANNELS, PATCH, VIDEO_CHANNELS
+from .keys import HEADS
+from .terms import Dense, Move, Term, shifted, slabs
 
 _LEAST_NORM = 1e-12
 
 
-class Run(NamedTuple):
+class RowRun(NamedTuple):
     """A run of rows, as its place in a LoRA file and its place in the layer."""
 
     source: slice
@@ -28,7 +30,7 @@ class Part:
     then scales each row or column of V to its `magnitude`. Other strengths lie on the line from W to that.
     """
 
-    runs: tuple[Run, ...]
+    runs: tuple[RowRun, ...]
     term: Term | None
     scale: float = 1.0
     replaces: bool = False
@@ -93,10 +95,10 @@ class Part:
                 bias[target] = kept * bias[target] + self.strength * self.bias[source].to(bias)
         return bias
 
-    def _slabs(self) -> Iterator[Run]:
+    def _slabs(self) -> Iterator[RowRun]:
         for source, target in self.runs:
             for slab in slabs(source.stop - source.start):
-                yield Run(shifted(slab, source.start), shifted(slab, target.start))
+                yield RowRun(shifted(slab, source.start), shifted(slab, target.start))
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,3 +128,25 @@ class Patch:
 def _with_rows(tensor: Tensor, count: int) -> Tensor:
     missing = count - len(tensor)
     return tensor if missing <= 0 else F.pad(tensor, (0, 0) * (tensor.ndim - 1) + (0, missing))
+
+
+HEAD_OUTPUTS = dict(zip(HEADS, (VIDEO_CHANNELS * PATCH**2, AUDIO_CHANNELS), strict=True))
+
+
+def as_offsets(part: Part, layer: str) -> Part:
+    """Rewrites a LoRA's per-step heads as offsets from the first, if the file holds each of them whole.
+
+    The keys are the same both ways, but a whole head lies nearer to the first than to 0.
+    """
+    count = part.count // HEAD_OUTPUTS[layer]
+    if count == 1 or not part.replaces or not isinstance(part.term, Dense):
+        return part
+    heads = part.term.matrix.float().unflatten(0, (count, -1))
+    are_whole = (heads[1:] - heads[0]).norm() < heads[1:].norm()
+
+    def offsets(rows: Tensor) -> Tensor:
+        first, rest = rows.float().unflatten(0, (count, -1)).tensor_split([1])
+        return torch.cat([first, torch.where(are_whole, rest - first, rest)]).flatten(0, 1)
+
+    bias = offsets(part.bias) if part.bias is not None and part.replaces_bias else part.bias
+    return replace(part, term=Dense(offsets(part.term.matrix)), bias=bias)

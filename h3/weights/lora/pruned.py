@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...base.errors import H3Error
-from ...models.dit import interpolate_rows, time_waves
+from ...models.dit.network import interpolate_rows, time_waves
 from ..detection import dit_prefix
 from ..keymaps import diffusers_dit, unchanged
 from ..opening import open_tensors

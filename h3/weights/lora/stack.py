@@ -13,12 +13,11 @@ from ...base.errors import H3Error
 from ...base.identity import digest, path_identity
 from ..partition import PartitionSigns
 from .adapter import Adapter
-from .files import LoraFile, open_lora
-from .heads import HEAD_OUTPUTS
+from .files import LoraFile, mismatch, open_lora
 from .keys import HEADS, SPARSE_GATE, Dialect
 from .modules import Form, StoredModule
+from .patch import HEAD_OUTPUTS
 from .pruned import TimeEmbedding, open_time_embedding, tabulated
-from .signs import mismatch
 from .turbo import Turbo, disagreement
 
 

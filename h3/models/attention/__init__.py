@@ -1,0 +1,1 @@
+"""The attentions that are cheaper than the exact one."""

@@ -1,0 +1,105 @@
+"""comfy-kitchen's two cheaper attentions: int8, and sparse (Sol-Attn, arXiv 2607.24027).
+
+Sparse attention reads in full only the blocks of keys that score highly, and one summary of each other block.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import kitchen
+from ..kitchen import Obstacle, noise, trial
+from ..runtime import torch_attention
+
+BLOCK_ROWS = 64
+SPARSE_HEAD_DIM = 128
+THRESHOLD = 1.3  # a block is read if it scores this many standard deviations above the mean: about a tenth do
+SPARSE_BYTES_PER_HEAD = 620  # the kernel's workspace, for each row
+
+_EXTRA_KEYS = 256  # the best single keys of the skipped blocks, which are read too
+_MOST_REFERENCE_ROWS = 16_384  # the CPU's reference builds several rows × rows matrices, of 1 GiB each
+_MOST_INT8_HEAD_DIM = 256
+_TRIAL_ROWS = 1100  # past the kernels' switch to their long-sequence tiles, and no whole number of blocks
+
+
+class Protected(NamedTuple):
+    """The rows where the clip's sound and picture begin, which tell sparse attention what not to skip.
+
+    Every row before the picture is read in full, by every query.
+    """
+
+    sound: int  # from here to the picture, queries also read every key
+    picture: int
+
+
+def int8_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    import comfy_kitchen
+
+    return comfy_kitchen.int8_attention(query, key, value).transpose(1, 2)
+
+
+def sparse_options(protected: Protected) -> dict[str, Any]:
+    """Returns the keywords for comfy-kitchen's sparse attention that keep the protected rows exact."""
+    stop = -(-protected.picture // BLOCK_ROWS)
+    sinks = {"sink_blocks": [0, stop], "sink_q": [protected.sound // BLOCK_ROWS, stop]}
+    return {"tau": THRESHOLD, "token_aug": _EXTRA_KEYS, **sinks}
+
+
+def sparse_attention(protected: Protected, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    return sparse_kernel(*(part.transpose(1, 2) for part in (query, key, value)), **sparse_options(protected))
+
+
+def sparse_kernel(*parts: Tensor, **options: Any) -> Tensor:
+    """Runs sparse attention. Query, key, value and result are [batch, rows, heads, head_dim]."""
+    import comfy_kitchen
+
+    attend, query = partial(comfy_kitchen.sol_attn, **options), parts[0]
+    if query.is_cpu:
+        heads = zip(*(part.split(1, dim=2) for part in parts), strict=True)
+        return torch.cat([attend(*head) for head in heads], dim=2)
+    if query.dtype == torch.float32 and not kitchen.takes("sol_attn", q=query, k=parts[1], v=parts[2]):
+        return attend(*(part.bfloat16() for part in parts)).float()
+    return attend(*parts)
+
+
+def int8_obstacle(device: torch.device, dtype: torch.dtype, head_dim: int) -> Obstacle:
+    if head_dim > _MOST_INT8_HEAD_DIM:
+        return f"it takes heads of up to {_MOST_INT8_HEAD_DIM} channels, and this model's have {head_dim}"
+    return kitchen.obstacle(device, "int8_attention", (7, 5)) or _int8_trial(device, dtype, head_dim)
+
+
+def sparse_obstacle(
+    device: torch.device,
+    dtype: torch.dtype,
+    head_dim: int,
+    rows: int,
+    own_trial: Callable[[torch.device, torch.dtype], Obstacle] | None = None,
+) -> Obstacle:
+    """Says why sparse attention cannot run here, or None. `own_trial` tests another use of its kernel."""
+    tried = own_trial or _sparse_trial
+    if head_dim != SPARSE_HEAD_DIM:
+        return f"it takes heads of {SPARSE_HEAD_DIM} channels, and this model's have {head_dim}"
+    if device.type != "cpu":
+        return kitchen.obstacle(device, "sol_attn") or tried(device, dtype)
+    if rows > _MOST_REFERENCE_ROWS:
+        return f"on a CPU it takes up to {_MOST_REFERENCE_ROWS:,} rows, and this clip has {rows:,}"
+    return kitchen.lacking("sol_attn") or tried(device, dtype)
+
+
+@trial("int8 attention")
+def _int8_trial(device: torch.device, dtype: torch.dtype, head_dim: int) -> tuple[Tensor, Tensor]:
+    parts = noise(1, _TRIAL_ROWS, 3, 2, head_dim).to(device, dtype).permute(2, 0, 3, 1, 4)
+    return int8_attention(*parts), torch_attention(*parts)
+
+
+@trial("sparse attention")
+def _sparse_trial(device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    packed, protected = noise(1, _TRIAL_ROWS, 3, 2, SPARSE_HEAD_DIM), Protected(0, 4 * BLOCK_ROWS)
+    # The picture's queries look at their own rows, which are never skipped. The sound's look at any one row.
+    packed[:, :, 0] = packed[:, :, 1]
+    packed[:, : protected.picture, 0] = packed[:, : 4 * protected.picture : 4, 1]
+    parts = packed.to(device, dtype).permute(2, 0, 3, 1, 4)
+    return sparse_attention(protected, *parts), torch_attention(*parts)

@@ -1,0 +1,223 @@
+"""The diffusion transformer: one forward gives the velocity of both streams."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...base.errors import H3Error
+from ...diffusion.geometry import AUDIO_CHANNELS, PATCH, VIDEO_CHANNELS
+from ...diffusion.latents import NO_MASKS, Condition, Latents, Masks
+from ...diffusion.packing import Packed, Tag, audio_from_rows, pack, timesteps, video_from_rows
+from ...diffusion.schedule import Sigmas
+from ...diffusion.step_heads import Stride
+from ..functional import Rotation, frequency_ladder
+from ..fusing import joined
+from ..runtime import Layers, Runtime
+from .block import AdaLN, Block, BlockConfig, Chunk
+from .chunking import chunks_by_role, shared_role
+
+_VIDEO_ROW = VIDEO_CHANNELS * PATCH**2
+_TIME_THETA = 10_000.0
+
+
+@dataclass(frozen=True)
+class DiTConfig:
+    block: BlockConfig
+    depth: int
+    refiner_depth: int
+    text_dim: int
+    time_input_dim: int
+    time_hidden_dim: int
+    time_dim: int
+    rope_frequencies: int = 16
+    rope_theta: float = 10_000.0
+    final_norm_eps: float = 1e-5
+    time_table_rows: int = 0  # pruned files have a table of time features in place of the time MLP
+    step_heads: int = 1  # stacked in each output layer: the first whole, and the rest as offsets from it
+
+    @property
+    def is_pruned(self) -> bool:
+        return self.time_table_rows > 0
+
+
+class Text(NamedTuple):
+    states: Tensor  # [tokens, width]
+    tags: Tensor  # [tokens], each a `Tag`
+
+
+def time_waves(t: Tensor, frequencies: int) -> Tensor:
+    angles = t[:, None] * frequency_ladder(frequencies, _TIME_THETA).to(t.device)
+    return torch.cat([angles.cos(), angles.sin()], dim=-1)
+
+
+class TimeEmbedder(nn.Module):
+    def __init__(self, config: DiTConfig, layers: Layers) -> None:
+        super().__init__()
+        self.frequencies = config.time_input_dim // 2
+        self.proj_in = layers.Linear(config.time_input_dim, config.time_hidden_dim, dtype=torch.float32)
+        self.proj_out = layers.Linear(config.time_hidden_dim, config.time_dim, dtype=torch.float32)
+
+    def forward(self, t: Tensor, runtime: Runtime) -> Tensor:
+        """Returns the time features that the AdaLN layers read, after the SiLU that they share."""
+        return F.silu(self.embed(t, runtime))
+
+    def embed(self, t: Tensor, runtime: Runtime) -> Tensor:
+        return runtime.call(self.proj_out, F.silu(runtime.call(self.proj_in, time_waves(t, self.frequencies))))
+
+
+def interpolate_rows(table: Tensor, t: Tensor) -> Tensor:
+    """Looks up each `t` in a table that samples a curve evenly from t = 0 to 1."""
+    position = t.clamp(0, 1) * (len(table) - 1)
+    below = position.long().clamp(max=len(table) - 2)
+    return torch.lerp(table[below], table[below + 1], (position - below)[:, None])
+
+
+def _adaln(config: DiTConfig, parts: int, tags: int, layers: Layers, dtype: torch.dtype) -> AdaLN:
+    precision = torch.float32 if config.is_pruned else dtype
+    return AdaLN(config.time_dim, config.block.width, parts, tags, layers, precision)
+
+
+class TextRefiner(nn.Module):
+    def __init__(self, config: DiTConfig, layers: Layers, dtype: torch.dtype) -> None:
+        super().__init__()
+        block = replace(config.block, has_sparse_gate=False)
+        self.blocks = nn.ModuleList(Block(block, layers, dtype) for _ in range(config.refiner_depth))
+        self.final_norm = layers.RMSNorm(config.block.width, eps=config.final_norm_eps, dtype=dtype)
+
+    def forward(self, x: Tensor, runtime: Runtime) -> Tensor:
+        chunks = [Chunk(rows, 0) for rows in runtime.chunks(0, len(x))]
+        stream = [x[chunk.rows] for chunk in chunks]
+        del x
+        for block in self.blocks:
+            stream = block(stream, chunks, runtime)
+        with runtime.prepare(self.final_norm, stream[0]) as norm:
+            return joined([norm(part) for part in stream])
+
+
+class FinalLayer(nn.Module):
+    def __init__(self, config: DiTConfig, layers: Layers, dtype: torch.dtype) -> None:
+        super().__init__()
+        width = config.block.width
+        self.norm = layers.RMSNorm(width, eps=config.final_norm_eps, dtype=dtype)
+        self.adaln_proj = _adaln(config, 2, 1, layers, dtype)
+        self.video_out = layers.Linear(width, config.step_heads * _VIDEO_ROW, dtype=torch.float32)
+        self.audio_out = layers.Linear(width, config.step_heads * AUDIO_CHANNELS, dtype=torch.float32)
+
+    def forward(self, x: Tensor, packed: Packed, time: Tensor, runtime: Runtime) -> list[Tensor]:
+        shift, scale = self.adaln_proj(time, x, runtime)
+        outputs = []
+        streams = (
+            (self.video_out, _VIDEO_ROW, packed.video[-1]),
+            (self.audio_out, AUDIO_CHANNELS, packed.audio[-1]),
+        )
+        for stream, (layer, channels, span) in enumerate(streams):
+            with runtime.prepare(self.norm, x) as norm, runtime.prepare(layer, time) as head:
+                parts = []
+                for rows in runtime.chunks(span.rows.start, span.rows.stop):
+                    clock = shared_role(packed.roles[rows] // len(Tag), x.device)
+                    heads = head(torch.addcmul(shift[clock], norm(x[rows]), 1 + scale[clock]).float())
+                    parts.append(_mean_of_heads(heads.split(channels, dim=1), runtime.stride, stream))
+                outputs.append(torch.cat(parts))
+        return outputs
+
+
+def _mean_of_heads(heads: Sequence[Tensor], stride: Stride | None, stream: int) -> Tensor:
+    """Blends the per-step heads' outputs into the step's velocity.
+
+    Only the outputs tell how many heads there are, since a LoRA can add them.
+    """
+    if len(heads) == 1:
+        return heads[0]
+    if stride is None:
+        raise H3Error(
+            f"The model has {len(heads)} per-step heads, which are chosen by the sampler's schedule, and "
+            "this run gives none. Use H3 Sampler or KSampler; to train, use a model without such heads."
+        )
+    weights = stride.head_weights(len(heads), stride.shifts[stream])
+    return heads[0] + sum(weight * heads[index] for index, weight in weights.items() if index)
+
+
+class DiT(nn.Module):
+    """H3's diffusion transformer. The blocks are in `dtype`; the input, output and time layers are float32."""
+
+    adaln_t_table: Tensor
+
+    def __init__(self, config: DiTConfig, layers: Layers = nn, dtype: torch.dtype = torch.float32) -> None:
+        super().__init__()
+        self.config, self.dtype = config, dtype
+        width = config.block.width
+        self.video_patch_proj = layers.Linear(_VIDEO_ROW, width, dtype=torch.float32)
+        self.audio_patch_proj = layers.Linear(AUDIO_CHANNELS, width, dtype=torch.float32)
+        self.condition_proj = layers.Linear(config.text_dim, width, dtype=dtype)
+        if config.is_pruned:
+            table = torch.empty(config.time_table_rows, config.time_dim, dtype=torch.float32)
+            self.register_buffer("adaln_t_table", table)
+        else:
+            self.time_embedder = TimeEmbedder(config, layers)
+        self.token_refiner = TextRefiner(config, layers, dtype)
+        self.blocks = nn.ModuleList(
+            Block(config.block, layers, dtype, _adaln(config, 6, len(Tag), layers, dtype))
+            for _ in range(config.depth)
+        )
+        self.final_layer = FinalLayer(config, layers, dtype)
+
+    def refine_text(self, states: Tensor, runtime: Runtime) -> Tensor:
+        """Turns the text encoder's states into rows of the packed sequence, once for all the steps."""
+        return self.token_refiner(runtime.call(self.condition_proj, states), runtime)
+
+    def time_features(self, timesteps: Sequence[float], device: torch.device, runtime: Runtime) -> Tensor:
+        """Returns the time features that the AdaLN layers read, a row for each timestep."""
+        t = torch.tensor(timesteps, dtype=torch.float32, device=device)
+        if self.config.is_pruned:
+            return interpolate_rows(self.adaln_t_table.to(t), t)
+        return self.time_embedder(t, runtime)
+
+    def forward(
+        self,
+        latents: Latents,
+        sigmas: Sigmas,
+        text: Text,
+        conditions: Sequence[Condition],
+        runtime: Runtime,
+        masks: Masks = NO_MASKS,
+    ) -> Latents:
+        """Predicts the video and audio velocity. `text` is refined, and sets the blocks' device and dtype."""
+        packed = pack(text.tags, conditions, latents, masks)
+        video, audio = self.velocity_rows(text.states, packed, sigmas, runtime)
+        return Latents(video_from_rows(video, latents.video.shape), audio_from_rows(audio))
+
+    def velocity_rows(self, text: Tensor, packed: Packed, sigmas: Sigmas, runtime: Runtime) -> list[Tensor]:
+        """Predicts the video and audio velocity as packed rows.
+
+        `packed` may be any run of the sequence, if `runtime.attend` sees the rest.
+        """
+        x = self._embed(text, packed, runtime)
+        time = self.time_features(timesteps(sigmas, packed.clocks), x.device, runtime)
+        frequencies = frequency_ladder(self.config.rope_frequencies, self.config.rope_theta)
+        rotation = Rotation.at(packed.positions, frequencies, like=x)
+        chunks = chunks_by_role(packed.roles, runtime.block_rows(len(x)), x.device)
+        # Copies, since views would keep all rows until the last had gone.
+        stream = [x[chunk.rows].clone() for chunk in chunks]
+        del x
+
+        for block in runtime.blocks(self.blocks):
+            stream = block(stream, chunks, runtime, time, rotation)
+
+        x = joined(stream)
+        del stream
+        return self.final_layer(x, packed, time, runtime)
+
+    def _embed(self, text: Tensor, packed: Packed, runtime: Runtime) -> Tensor:
+        x = text.new_empty(len(packed.roles), text.shape[1])
+        x[: len(text)] = text
+        for layer, spans in (self.video_patch_proj, packed.video), (self.audio_patch_proj, packed.audio):
+            with runtime.prepare(layer, x.new_empty(0, dtype=torch.float32)) as project:
+                for span in spans:
+                    values = span.values.to(x.device, torch.float32)
+                    for rows in runtime.chunks(0, len(values)):
+                        x[span.start + rows.start : span.start + rows.stop] = project(values[rows])
+        return x

@@ -1,0 +1,1 @@
+"""Quantised weights: their formats, and the kernels that multiply by them."""

@@ -1,0 +1,1 @@
+"""The last stage of a render: decoding latents, and writing the result."""

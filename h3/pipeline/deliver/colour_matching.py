@@ -1,0 +1,147 @@
+"""Takes out the drift in colour and contrast that creeps in along a chain of continuations.
+
+A continuation starts by repeating the end of the clip before, so the same frames exist twice, and whatever
+differs between the two is drift. A change in the scene itself, such as a light going on, is left alone.
+"""
+
+import math
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...base.progress import Note
+from ...diffusion.geometry import grid_floor, latent_at
+from ...media.film import Film, Segment
+from ...media.pixels import LUMA
+from ...models.vae.video import WINDOW_LATENTS
+from .decoding import DecodeFrames, decode_frames
+
+_PATCH = 8  # pixels to a side of what is averaged, so that grain and sharpness do not count as contrast
+_FLAT = (3 / 255) ** 2  # a variance below which a picture tells nothing of contrast or saturation
+_LEAST_CORRELATION = 0.5  # below it, the two do not show the same frames
+# As root mean squares, a correction must move the pixels by this much, and by this share of what it leaves
+# unexplained at the joins. A repeat is never exact, and a fit to that alone moves them by a part of it.
+_LEAST_CHANGE, _LEAST_SHARE = 1 / 255, 1 / 4
+_ROUNDS, _OUTLIER = 4, 2  # of the fit. A patch that misses by twice the usual counts half in the next
+
+
+class Grade(NamedTuple):
+    """A colour correction: gains of luma and of chroma, then an RGB offset."""
+
+    contrast: float = 1
+    saturation: float = 1
+    offset: tuple[float, ...] = (0, 0, 0)
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        luma, chroma = _split(pixels)
+        return self.contrast * luma + self.saturation * chroma + pixels.new_tensor(self.offset)
+
+    def after(self, first: "Grade") -> "Grade":
+        offset = self(torch.tensor(first.offset, dtype=torch.float64)).tolist()
+        return Grade(self.contrast * first.contrast, self.saturation * first.saturation, tuple(offset))
+
+
+def chain_grades(decode: DecodeFrames, film: Film, note: Note) -> list[Grade | None]:
+    """Returns each segment's colour correction towards its scene's first segment, or None if it gets none."""
+    grades: list[Grade | None] = [None] * len(film.segments)
+    if film.loops or (film.footage is not None and not film.footage.extends):
+        note("Colour matching is on, and changes nothing in a loop or in an edited video.")
+        return grades
+    lines = []
+    for scene in film.scenes:
+        so_far, unexplained = Grade(), 0.0
+        for index in scene[1:]:
+            shared = _shared_frames(decode, film.segments[index - 1], film.segments[index])
+            if shared is None or not _are_alike(*shared):
+                lines.append(
+                    f"Clip {index + 1} does not repeat the end of the one before, so it is not matched."
+                )
+                so_far, unexplained = Grade(), 0.0
+                continue
+            # Drifts too small to correct still add up.
+            (shown, repeated), step = shared, _fitted(*shared)
+            so_far = so_far.after(step)
+            change = so_far(repeated) - repeated
+            unexplained = math.hypot(unexplained, _size(step(repeated) - shown))
+            if grades[index - 1] or _size(change) > max(_LEAST_CHANGE, _LEAST_SHARE * unexplained):
+                grades[index] = so_far
+                lines.append(
+                    f"Clip {index + 1}: contrast {so_far.contrast - 1:+.0%}, saturation "
+                    f"{so_far.saturation - 1:+.0%}, brightness {255 * _split(change)[0].mean():+.1f} levels."
+                )
+    note(f"Colour matching is on, and corrects {len(grades) - grades.count(None)} of {len(grades)} clips.")
+    for line in lines:
+        note(line)
+    return grades
+
+
+def graded(frames: Iterable[Tensor], film: Film, grades: list[Grade | None], first: int) -> Iterator[Tensor]:
+    """Applies each segment's colour correction to the film's frames, which start at frame `first`."""
+    starts = film.starts
+    for number, frame in enumerate(frames, start=first):
+        grade = grades[bisect_right(starts, number) - 1]
+        yield frame if grade is None else grade(frame.float()).clamp_(0, 1)
+
+
+def _shared_frames(decode: DecodeFrames, before: Segment, segment: Segment) -> tuple[Tensor, Tensor] | None:
+    """Decodes the end of two clips' overlap from each clip, as patch colours to compare.
+
+    Each is decoded alone, so equal latents give equal colours.
+    """
+    if segment.overlap != grid_floor(segment.overlap):
+        return None
+    end = latent_at(segment.overlap)
+    count = min(end, WINDOW_LATENTS, before.latents.video.shape[2])
+    latents = before.latents.video[:, :, -count:], segment.latents.video[:, :, end - count : end]
+    shown, repeated = (
+        torch.cat([_colours(frame) for frame in decode_frames(decode, each)]) for each in latents
+    )
+    return shown, repeated
+
+
+def _colours(frame: Tensor) -> Tensor:
+    """Returns the mean colour of each patch of a frame, as [patches, 3]."""
+    return F.avg_pool2d(frame.float().permute(2, 0, 1), _PATCH).flatten(1).T.cpu().double()
+
+
+def _are_alike(shown: Tensor, repeated: Tensor) -> bool:
+    one, other = (colours - colours.mean(0) for colours in (shown, repeated))
+    spread = (one.square().mean() + _FLAT) * (other.square().mean() + _FLAT)
+    return bool((one * other).mean() + _FLAT >= _LEAST_CORRELATION * spread.sqrt())  # not if either has NaN
+
+
+def _fitted(wanted: Tensor, found: Tensor) -> Grade:
+    """Fits the colour correction that takes `found` to `wanted`, by their means and spreads.
+
+    A regression would take every small difference of shape for lost contrast.
+    """
+    weights = torch.ones_like(wanted[:, :1])
+    for _ in range(_ROUNDS):
+        weights /= weights.sum()
+        contrast, saturation = (
+            _gain(*pair, weights) for pair in zip(_split(wanted), _split(found), strict=True)
+        )
+        misses = wanted - Grade(contrast, saturation)(found)
+        offset = (weights * misses).sum(0)
+        squares = (misses - offset).square().mean(1, keepdim=True)
+        weights = 1 / (1 + squares / (_OUTLIER**2 * squares.mean() + _LEAST_CHANGE**2))
+    return Grade(contrast, saturation, tuple(offset.tolist()))
+
+
+def _gain(wanted: Tensor, found: Tensor, weights: Tensor) -> float:
+    goal, own = (float((weights * (x - (weights * x).sum(0)).square()).sum(0).mean()) for x in (wanted, found))
+    return math.sqrt(goal / own) if min(goal, own) > _FLAT else 1
+
+
+def _size(difference: Tensor) -> float:
+    return float(difference.square().mean().sqrt())
+
+
+def _split(pixels: Tensor) -> tuple[Tensor, Tensor]:
+    """Splits RGB pixels into luma and chroma, which is what is left of each colour."""
+    luma = (pixels * pixels.new_tensor(LUMA)).sum(-1, keepdim=True)
+    return luma, pixels - luma

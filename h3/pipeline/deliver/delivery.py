@@ -1,0 +1,158 @@
+"""Writes a film to a file of any format, and measures its health on the way."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import BinaryIO
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from ...base.errors import H3Error
+from ...base.files import whole_file
+from ...base.memory import releasing_memory
+from ...base.progress import Note, Progress, no_notes
+from ...diffusion.geometry import FPS, STILL_FRAMES, samples_in
+from ...media.footage_writer import write_footage
+from ...media.formats import DEFAULT_CRF, NUMBERED, FileFormat, settings_tags
+from ...media.pixels import Pixels
+from ...media.writer import write_frames, write_numbered, write_sound
+from ...weights.parts import AudioVaePart, VideoVaePart
+from ..context import Context
+from ..parallel_decoding import parallel_decoder
+from ..vaes import frame_decoder, sound_decoder, was_approximate
+from .decoding import DecodeFrames, film_sound
+from .health.meter import HealthMeter
+from .health.report import HealthReport
+from .outputs import Delivery, is_still
+from .playback import Playback
+
+
+def deliver(
+    target: Path | BinaryIO,
+    format: FileFormat,
+    played: Playback,
+    decode: DecodeFrames,
+    sound: Tensor | None,
+    *,
+    crf: int,
+    tags: Mapping[str, str],
+    progress: Progress,
+    note: Note,
+) -> HealthReport:
+    """Decodes a film's frames into a file with its sound, and returns the health report.
+
+    `sound` is the film's own, or None for a format that has none. A format with no picture decodes no frames.
+    """
+    film, footage = played.film, played.footage
+    if format.picture is None and footage is not None and not footage.has_sound:
+        raise H3Error(f"{footage.video.name} is silent, so there is no sound to write. Name a video file.")
+    for line in played.notes:
+        note(line)
+    if crf != DEFAULT_CRF and not (format.picture and format.picture.has_crf):
+        note(f"The crf does nothing in a {format.suffix}.")
+    # What the sound took grows with the clip, and the allocator would keep it under the pictures' peak.
+    with releasing_memory("The sound", torch.device("cpu"), no_notes):
+        meter = _meter(played, sound)
+    source = played.source(decode, note, format.bits, meter.add_frame)
+    with closing(played.shown(source, bits=format.bits)) as shown:
+        frames = _counted(shown, played.num_frames, progress)
+        if format is NUMBERED:
+            assert isinstance(target, Path)
+            write_numbered(target, frames, tags, note)
+            return meter.report()
+        assert sound is not None
+        with whole_file(target) if isinstance(target, Path) else nullcontext(target) as file:
+            if footage is not None:
+                write_footage(
+                    file,
+                    footage,
+                    source,
+                    film.frames,
+                    sound.numpy(),
+                    crf=crf,
+                    tags=tags,
+                    progress=progress,
+                    note=note,
+                    format=format,
+                )
+            elif format.picture is None:
+                write_sound(file, played.sound(sound).numpy(), tags, format)
+            else:
+                heard = played.sound(sound).numpy()
+                write_frames(
+                    file, film.canvas, frames, heard, crf, tags, played.loops, format, played.is_trimmed
+                )
+    return meter.report()
+
+
+def film_health(
+    played: Playback, decode: DecodeFrames, sound: Tensor, note: Note, stop_if_cancelled: Callable[[], None]
+) -> HealthReport:
+    """Decodes a film and returns its health report, as `deliver` does, but without writing a file."""
+    meter, footage = _meter(played, sound), played.footage
+    source = played.source(decode, note, watch=meter.add_frame)
+    for _ in played.shown(source) if footage is None else footage.layers(source, played.film.frames):
+        stop_if_cancelled()
+    return meter.report()
+
+
+def _counted(frames: Iterable[Pixels], total: int, progress: Progress) -> Iterator[Pixels]:
+    for done, frame in enumerate(frames, start=1):
+        progress(min(done, total), total)
+        yield frame
+
+
+def _meter(played: Playback, sound: Tensor | None) -> HealthMeter:
+    """Returns a health meter that has measured the sound. Over a user's video, only the model's part counts."""
+    film, footage = played.film, played.footage
+    heard = slice(samples_in(played.num_frames) if footage is None else None)
+    if footage is not None and footage.extends:
+        own = round((footage.seconds - footage.origin) * FPS)
+        new = tuple(segment for start, segment in zip(film.starts, film.segments, strict=True) if start >= own)
+        film, heard = replace(film, segments=new, soundtrack=None), slice(samples_in(own), None)
+    meter = HealthMeter(film)
+    if sound is not None and (footage is None or footage.sounds):
+        meter.add_sound(sound[:, heard].numpy())
+    return meter
+
+
+@torch.no_grad()
+def save_film_as(
+    context: Context,
+    played: Playback,
+    video_vae: VideoVaePart,
+    open_audio_vae: Callable[[], AudioVaePart],
+    path: Path,
+    delivery: Delivery,
+) -> HealthReport | None:
+    """Decodes a film into a file, and returns its health. Unless it is a still, other ranks `help_decode`."""
+    film, format = played.film, delivery.format_of(path)
+    decode = frame_decoder(context, video_vae, was_approximate(film))
+    if is_still(path):
+        if played.num_frames > STILL_FRAMES:
+            context.note(
+                f"The PNG is the first of {played.num_frames} frames. A name like f_%05d.png gives all."
+            )
+        (pixels,) = played.frames(decode, context.note, stop=1)
+        with whole_file(path) as file:
+            Image.fromarray(pixels).save(file, "PNG")
+        return None
+    sound = film_sound(sound_decoder(context, open_audio_vae()), film, context.note) if format.sound else None
+    if context.ranks.count > 1:
+        if format.picture:
+            played.match_colours(decode, context.note)  # first, since its windows are not shared out
+        decode = parallel_decoder(context.ranks, decode, film, played.num_frames if format.picture else 0)
+    return deliver(
+        path,
+        format,
+        played,
+        decode,
+        sound,
+        crf=delivery.crf,
+        tags=settings_tags(played.settings),
+        progress=context.watch("Decoding"),
+        note=context.note,
+    )

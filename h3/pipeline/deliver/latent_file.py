@@ -1,0 +1,108 @@
+"""Saves and loads the latents file: a `Film` as safetensors. `docs/formats.md` describes it."""
+
+import json
+import operator
+from pathlib import Path
+
+import torch
+
+from ...base.errors import H3Error
+from ...base.files import whole_file
+from ...diffusion.latents import Latents
+from ...media.film import EDIT, SKIPPED, Film, Segment
+from ...media.soundtrack import Soundtrack
+from ...weights.tensor_files import TensorFiles, as_safetensors, is_tensor_file, open_file, read_header
+from .outputs import SUFFIXES
+
+FORMAT = "h3pack.latents"
+VERSION = 2
+_WITHOUT_LOOPS = 1  # any other film is written as this, which earlier releases open too
+
+
+def _prefixes(segments: int) -> list[str]:
+    return [*(f"earlier.{index}." for index in range(segments - 1)), ""]
+
+
+def save_film(film: Film, path: Path) -> None:
+    tensors = {} if film.soundtrack is None else {"soundtrack": torch.from_numpy(film.soundtrack.samples)}
+    for prefix, segment in zip(_prefixes(len(film.segments)), film.segments, strict=True):
+        tensors |= {prefix + name: stream for name, stream in segment.latents._asdict().items()}
+    metadata = {
+        "format": FORMAT,
+        "format_version": str(VERSION if film.loops else _WITHOUT_LOOPS),
+        "overlaps": json.dumps([segment.overlap for segment in film.segments]),
+        "settings": json.dumps(film.settings),
+    }
+    if cuts := [index for index, segment in enumerate(film.segments) if segment.is_cut]:
+        metadata["cuts"] = json.dumps(cuts)
+    if film.loops:
+        metadata["loops"] = "true"
+    if film.soundtrack is not None:
+        metadata["soundtrack_start"] = str(film.soundtrack.start)
+        metadata["soundtrack_source"] = film.soundtrack.source
+    with whole_file(path) as file:
+        file.write(as_safetensors(tensors, metadata))
+
+
+def saving_notes(film: Film) -> list[str]:
+    """Returns notes on what a latents file leaves out of a film that lies over the user's video."""
+    if film.footage is None:
+        return []
+    part = f"{film.frames} frames from {max(0, float(film.footage.origin)):.2f} s on"
+    notes = [f"The latents file holds {part} as the model saw them, and not the video's own pixels or sound."]
+    if SKIPPED in film.settings.get(EDIT, {}):
+        notes.append("Its frames stand still between the parts of the edit, where nothing was encoded.")
+    return notes
+
+
+def load_film(path: Path) -> Film:
+    """Reads a latents file, or a plain file of `video` and `audio` as a script would write it."""
+    if path.suffix.lower() in SUFFIXES and not is_tensor_file(path):
+        raise H3Error(f"{path} is not a latents file, as --save-latents or H3 Save Latent writes one.")
+    files = open_file(path)
+    try:
+        return _read(files)
+    except H3Error as error:
+        raise H3Error(f"Cannot open {path}: {error}") from None
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise H3Error(f"Cannot open {path}: its metadata is damaged, or does not match its tensors.") from None
+
+
+def holds_latents(path: Path) -> bool:
+    """Tells a latents file from a LoRA or a model, by its header."""
+    try:
+        files = read_header(path)
+    except H3Error:
+        return False
+    return files.metadata.get("format") == FORMAT or {*Latents._fields} <= files.tensors.keys()
+
+
+def _read(files: TensorFiles) -> Film:
+    # The version comes first, since a later one may name its tensors differently.
+    version = int(files.metadata.get("format_version", VERSION))
+    if version > VERSION and files.metadata.get("format", FORMAT) == FORMAT:
+        raise H3Error(f"it is in format version {version}, from a later H3 Pack. Update the pack.")
+    if not {"video", "audio"} <= files.tensors.keys():
+        raise H3Error("it is not an H3 latents file, which has `video` and `audio` tensors.")
+
+    unread = dict(files.tensors)
+    overlaps = [operator.index(overlap) for overlap in json.loads(files.metadata.get("overlaps", "[0]"))]
+    cuts = set(json.loads(files.metadata.get("cuts", "[]")))
+    segments = tuple(
+        Segment(
+            Latents(*(unread.pop(prefix + name).read().float() for name in Latents._fields)),
+            overlap,
+            index in cuts,
+        )
+        for index, (prefix, overlap) in enumerate(zip(_prefixes(len(overlaps)), overlaps, strict=True))
+    )
+    if left_out := sorted(name for name in unread if name.startswith("earlier.")):
+        raise H3Error(f"its metadata is damaged: `overlaps` has no entry for the segment of {left_out[0]}.")
+    soundtrack = None
+    if "soundtrack" in unread:
+        start = int(files.metadata.get("soundtrack_start", 0))
+        soundtrack = Soundtrack(
+            unread["soundtrack"].read().float().numpy(), start, files.metadata.get("soundtrack_source", "")
+        )
+    settings = dict(json.loads(files.metadata.get("settings", "{}")))
+    return Film(segments, soundtrack, settings, loops=files.metadata.get("loops") == "true")

@@ -1,0 +1,74 @@
+"""Keeps an output from replacing a model's files, or the files that it was made from."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from ...base.errors import H3Error
+from ...base.files import user_path
+from ...media.film import Film
+from ...request.reading import Trim
+from ...weights.comfy_models import extra_paths_file
+from ...weights.folders import CheckpointFolder
+from ...weights.kinds import WEIGHT_SUFFIXES
+from ...weights.qwen import HOST_TOKENIZER, OWN_TOKENIZER
+from ...weights.tensor_files import is_tensor_file, read_header
+from .latent_file import FORMAT
+
+_MODEL_SUFFIXES = (*WEIGHT_SUFFIXES, ".json", ".txt", ".jinja")  # weights, configs and tokenizers
+
+
+def input_files(film: Film, given: object) -> Iterator[Path]:
+    """Yields a render's input files: the paths nested in a caller's arguments, and any video under the film."""
+    stored = film.footage and film.footage.video.stored
+    return _paths_in([given, stored.file.path if stored else None])
+
+
+def _paths_in(given: object) -> Iterator[Path]:
+    if isinstance(given, str | os.PathLike):
+        yield user_path(given).absolute()
+    elif isinstance(given, Trim):
+        yield from _paths_in(given.media)
+    elif isinstance(given, list | tuple):
+        for item in given:
+            yield from _paths_in(item)
+
+
+def check_no_model_file(output: Path, folder: CheckpointFolder) -> None:
+    """Refuses an output that would overwrite a model's file, or be read as a shard of a model.
+
+    Weights are told by their content, so that no link or other spelling of the path hides them.
+    """
+    if not output.exists():
+        if output.suffix.lower() == ".safetensors" and (output.parent / "config.json").exists():
+            raise H3Error(f"{output} would be read as a shard of the model beside it. Choose another folder.")
+    elif output.is_file() and not _is_latents(output) and (_holds_tensors(output) or _serves(output, folder)):
+        raise H3Error(f"Writing {output} would overwrite a model's file. Choose another name.")
+
+
+def _is_latents(path: Path) -> bool:
+    try:
+        return is_tensor_file(path) and read_header(path).metadata.get("format") == FORMAT
+    except H3Error:
+        return False
+
+
+def _holds_tensors(path: Path) -> bool:
+    try:
+        read_header(path)
+    except H3Error:
+        return path.suffix.lower() == ".gguf"
+    return True
+
+
+def _serves(path: Path, folder: CheckpointFolder) -> bool:
+    """Says whether a file is a config, a tokenizer's file or unreadable weights, where the pipeline reads."""
+    picked = folder.picked.values()
+    places = [folder.root, folder.root.absolute().parent / HOST_TOKENIZER, *folder.embedding_folders, *picked]
+    places += [part.parent / name for part in picked for name in ("config.json", "tokenizer", OWN_TOKENIZER)]
+    places += filter(None, [folder.tokenizer])
+    spellings = path.resolve(), path.absolute().parent.resolve() / path.name  # a hub's cache is all links
+    if extra_paths_file(folder.root).resolve() in spellings:
+        return True
+    is_inside = any(spelling.is_relative_to(place.resolve()) for spelling in spellings for place in places)
+    return is_inside and path.suffix.lower() in _MODEL_SUFFIXES

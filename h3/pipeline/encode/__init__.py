@@ -1,0 +1,1 @@
+"""The first stage of a render: encoding the prompt and the media."""

@@ -1,0 +1,1 @@
+"""The kinds of task, a file for each: where a shot goes, what it starts from, and its passes."""

@@ -1,0 +1,77 @@
+"""Treats a film's segments as one run of latents, from which an edit takes windows and puts them back."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ...diffusion.geometry import ClipShape, latent_at, sound_latent_at
+from ...diffusion.latents import Latents, Masks
+from ...media.film import Film
+
+_AXES = 2, 3  # of time, in the picture's latent and the sound's
+_INDICES = latent_at, sound_latent_at
+
+
+class Timeline:
+    """A film's segments as one run of latents, to take windows out of and put them back into.
+
+    Windows count from `origin`, a frame of the first segment's latents. In a film that loops, they wrap.
+    Lengths and overlaps are 17k+5, so all segments' groups of frames line up, unless a cut lies between them:
+    give it one scene. Their sound is up to 8 ms off.
+    """
+
+    def __init__(self, film: Film, origin: int = 0) -> None:
+        self.film, self._origin = film, origin
+        lead = film.segments[0].overlap
+        self._begins = [lead + at - each.overlap for at, each in zip(film.starts, film.segments, strict=True)]
+
+    def take(self, first: int, shape: ClipShape) -> Latents:
+        """Copies out the latents of the window at frame `first`. Where segments overlap, the shown one wins."""
+        window = Latents.empty(shape)
+        for stream, axis in enumerate(_AXES):
+            self._take(window[stream], stream, axis, first)
+        return window
+
+    def sound(self) -> Tensor:
+        """Returns all of the film's sound latents as one tensor, with no joins."""
+        last = self.film.latents.audio
+        whole = torch.zeros(*last.shape[:-1], sound_latent_at(self._begins[-1]) + last.shape[-1])
+        self._take(whole, 1, _AXES[1], 0)
+        return whole
+
+    def put(self, first: int, window: Latents, masks: Masks) -> None:
+        """Writes what a window's masks made into each segment that holds it. The given film is not changed."""
+        segments = list(self.film.segments)
+        for stream, (axis, mask) in enumerate(zip(_AXES, masks, strict=True)):
+            made = window[stream].to("cpu", torch.float32)
+            is_made = torch.ones(made.shape[axis], dtype=torch.bool)
+            if mask is not None:
+                is_made = mask.movedim(axis, 0).flatten(1).any(1)
+            for number, own, theirs in self._matches(stream, first, is_made):
+                latents = list(segments[number].latents.to("cpu"))
+                latents[stream] = latents[stream].index_copy(axis, own, made.index_select(axis, theirs))
+                segments[number] = replace(segments[number], latents=Latents(*latents))
+        self.film = replace(self.film, segments=tuple(segments))
+
+    def _take(self, window: Tensor, stream: int, axis: int, first: int) -> None:
+        matches = list(self._matches(stream, first, torch.ones(window.shape[axis], dtype=torch.bool)))
+        for number, own, theirs in reversed(matches):  # a segment's start is hidden under the one before
+            latent = self.film.segments[number].latents[stream].to("cpu", torch.float32)
+            if self.film.loops:  # and the film's start under its end
+                is_shown = own >= _INDICES[stream](self.film.segments[0].overlap) if number == 0 else own >= 0
+                own, theirs = own[is_shown], theirs[is_shown]
+            window.index_copy_(axis, theirs, latent.index_select(axis, own))
+
+    def _matches(self, stream: int, first: int, is_wanted: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
+        """Yields each segment that has wanted latents of a window, with their indices in each of the two."""
+        index = _INDICES[stream]
+        wanted = is_wanted.nonzero()[:, 0]
+        places = wanted + index(self._origin) + index(first)  # rounded apart, so all windows share a grid
+        for number, (begin, segment) in enumerate(zip(self._begins, self.film.segments, strict=True)):
+            laps = (-1, 0, 1) if self.film.loops else (0,)
+            own = torch.cat([places - index(begin) + lap * index(self.film.frames) for lap in laps])
+            is_held = (own >= 0) & (own < segment.latents[stream].shape[_AXES[stream]])
+            if is_held.any():
+                yield number, own[is_held], wanted.repeat(len(laps))[is_held]

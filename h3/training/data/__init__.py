@@ -1,0 +1,1 @@
+"""Reading and checking the datasets that LoRAs are trained on."""

@@ -1,0 +1,1 @@
+"""Fine-tuning: training a LoRA on example clips. Start at `run.py`."""

@@ -1,0 +1,208 @@
+"""A run of fine-tuning: a LoRA that learns from example clips."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from statistics import fmean
+
+import numpy as np
+import torch
+
+from ...base.errors import H3Error
+from ...base.memory import is_out_of_memory, release_memory
+from ...base.progress import Progress
+from ...base.splitting import split_evenly
+from ...diffusion.latents import Condition, Latents, Masks
+from ...diffusion.packing import condition_rows
+from ...diffusion.sampler_settings import SamplerSettings
+from ...diffusion.schedule import Sigmas
+from ...distributed.agreement import check_alike
+from ...models.dit.network import Text
+from ...pipeline.context import Context
+from ..checkpoint import FINETUNING_FORMAT, History, Identity, OfPath, file_identities
+from ..data.buckets import Bucketed, Limits
+from ..grpo.rollouts import sample_plainly
+from ..grpo.scoring import decode_clips
+from ..learner import Learner
+from ..loop import Method, Metrics, Work
+from ..networks import Networks
+from ..placement import Extent, load_dit
+from ..plan import derive_seed, shuffled_rows
+from ..policy import Policy
+from ..run_folder import FinetuneFolder
+from ..settings import FinetuneSettings
+from .example_cache import ExampleCache
+from .flow_matching import Draw, Example, Guidance, flow_losses
+
+_HELD_OUT_SHARE = 8  # at most one clip in so many
+_HELD_OUT_LEVELS = 4  # at which each is measured, always with the same noise
+_UNSHARDED = "fine-tuning's ranks make different numbers of forwards"
+
+Lesson = tuple[Bucketed, Draw]
+
+
+@dataclass(frozen=True)
+class Finetuning(Method[FinetuneFolder]):
+    FORMAT = FINETUNING_FORMAT
+
+    networks: Networks
+    clips: Sequence[Bucketed]
+    limits: Limits
+    task: str
+    sample_prompts: Sequence[str]
+    settings: FinetuneSettings
+
+    @cached_property
+    def held_out(self) -> list[Bucketed]:
+        count = min(self.settings.held_out, len(self.clips) // _HELD_OUT_SHARE)
+        order = np.random.default_rng(derive_seed(self.settings.seed, "held out")).permutation(len(self.clips))
+        return [self.clips[index] for index in sorted(order[:count].tolist())]
+
+    @cached_property
+    def trained(self) -> list[Bucketed]:
+        return [clip for clip in self.clips if not any(clip is other for other in self.held_out)]
+
+    @cached_property
+    def samples(self) -> list[Bucketed]:
+        """The clips to preview in training: the first clip, with each sample prompt or else its own caption."""
+        like = next((clip for clip in self.trained if not clip.is_still), self.trained[0])
+        rows = (
+            replace(like.footage.row, location=f"Sample prompt {number}", prompt=prompt)
+            for number, prompt in enumerate(self.sample_prompts or [like.footage.row.prompt], start=1)
+        )
+        samples = [replace(like, footage=replace(like.footage, row=row)) for row in rows]
+        return samples if self.settings.sample_every else []
+
+    def batch(self, iteration: int) -> list[Lesson]:
+        seed, size = self.settings.seed, self.settings.batch_size
+        rows = shuffled_rows(seed, range(iteration, iteration + 1), size, len(self.trained))
+        generator = np.random.default_rng(derive_seed(seed, "noise", iteration))
+        return [(self.trained[row], Draw.of(generator, index, size)) for index, row in enumerate(rows)]
+
+    def held_out_lessons(self) -> list[Lesson]:
+        return [
+            (clip, Draw((level + 0.5) / _HELD_OUT_LEVELS, derive_seed("held out", index, level)))
+            for level in range(_HELD_OUT_LEVELS)
+            for index, clip in enumerate(self.held_out)
+        ]
+
+    def identity(self) -> Identity:
+        rows = [clip.footage.row for clip in self.clips]
+
+        def describe(of_path: OfPath) -> dict[str, object]:
+            data = [
+                (row.prompt, [(kind, of_path(path), start) for kind, path, start in clip.footage.sources])
+                for row, clip in zip(rows, self.clips, strict=True)
+            ]
+            return self.networks.identities(of_path, rows) | {"dataset": data}
+
+        return (
+            self.settings.decisive() | self.limits._asdict() | {"task": self.task} | file_identities(describe)
+        )
+
+    def check_alike(self, context: Context) -> None:
+        if context.ranks.count > 1:
+            run = {
+                name: was["content"] if isinstance(was, dict) else was for name, was in self.identity().items()
+            }
+            values = run | {"settings": (self.settings, self.sample_prompts, context.dtype)}
+            check_alike(context.ranks, {name.replace("_", " "): value for name, value in values.items()}, {})
+
+    def begin(self, context: Context, folder: FinetuneFolder, learner: Learner, remaining: range) -> Work:
+        teacher = _Teacher(self, context, folder, learner, remaining)
+        return Work(teacher.iterate, teacher.preview)
+
+    def summary(self, unsaved: History) -> str:
+        held_out = f", held out {unsaved[-1]['held_out_loss']:.4g}" if self.held_out else ""
+        return f"loss {fmean(row['loss'] for row in unsaved):.4g}{held_out}"
+
+
+class _Teacher:
+    """The loaded model and examples of a fine-tuning run, which runs its iterations and makes its samples."""
+
+    def __init__(
+        self, run: Finetuning, context: Context, folder: FinetuneFolder, learner: Learner, remaining: range
+    ) -> None:
+        self._run, self._context, self._folder, self._learner = run, context, folder, learner
+        settings, self._shifts = run.settings, run.networks.dit.shifts
+        self._cache = cache = ExampleCache(context, run.networks, folder.encoded)
+        everything, is_guided = [*run.clips, *run.samples], settings.guidance > 1
+        cache.fill(everything, with_empty_prompt=is_guided)
+        self._guidance = Guidance(settings.guidance, cache.empty_prompt()) if is_guided else None
+
+        extent = max((_extent(cache[clip]) for clip in everything), key=lambda extent: extent.rows)
+        dit, offload = load_dit(context, run.networks, extent, _UNSHARDED)
+        sampler = SamplerSettings(settings.sample_steps, shifts=self._shifts)
+        # Told the timesteps to come, an unpruned DiT reads its AdaLN weights once for fifty of them.
+        planned = () if dit.config.is_pruned else (self._own(run.batch(number)) for number in remaining)
+        levels = [draw.sigmas(self._shifts) for lessons in planned for _, draw in lessons]
+        is_alone = context.ranks.count == 1
+        self._policy = Policy(dit, learner.adapter, sampler, context.device, is_alone, offload, levels)
+
+    def iterate(self, iteration: int, progress: Progress) -> Metrics:
+        settings, ranks = self._run.settings, self._context.ranks
+        own, losses = self._own(self._run.batch(iteration)), []
+        for clip, draw in own:
+            with torch.enable_grad():
+                parts = self._losses(clip, draw)
+                (parts[0] / settings.batch_size).backward()
+            losses.append(parts.tolist())
+            progress(len(losses), len(own))
+        metrics = dict(zip(("loss", "loss/picture", "loss/sound"), self._means(losses), strict=True))
+        ranks.add_up(self._learner.gradients())
+        metrics["gradient_norm"] = self._learner.step()
+
+        if settings.saves_after(iteration) and self._run.held_out:
+            losses = []
+            for clip, draw in self._own(self._run.held_out_lessons()):
+                with torch.no_grad():
+                    losses.append(self._losses(clip, draw).tolist())
+                progress(len(own), len(own))  # where a cancel strikes
+            metrics["held_out_loss"] = self._means(losses)[0]
+        return metrics
+
+    def preview(self, iteration: int) -> None:
+        settings = self._run.settings
+        if not (settings.is_due(iteration, settings.sample_every) and self._context.ranks.is_first):
+            return
+        try:
+            self._write_samples(iteration)
+        except H3Error as error:  # on Windows, a viewer that has the file open is enough
+            self._context.note(f"Warning: {error} Training goes on.")
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            self._context.note(f"Warning: iteration {iteration}'s samples ran out of memory. Training goes on.")
+        release_memory(self._context.device)
+
+    def _losses(self, clip: Bucketed, draw: Draw) -> torch.Tensor:
+        """Returns one clip's training losses: the weighted sum, the picture's and the sound's."""
+        video, audio = flow_losses(self._velocity, self._cache[clip], draw, self._shifts, self._guidance)
+        return torch.stack([video + self._run.settings.sound_weight * audio, video, audio])
+
+    def _velocity(
+        self, latents: Latents, sigmas: Sigmas, text: Text, conditions: Sequence[Condition], masks: Masks
+    ) -> Latents:
+        refined = self._policy.prompt(text, conditions, latents.clip_shape()).text
+        return self._policy.velocity(latents.to(self._policy.device), sigmas, refined, conditions)
+
+    def _write_samples(self, iteration: int) -> None:
+        finished = []
+        for sample in self._run.samples:
+            example = self._cache[sample]
+            prompt = self._policy.prompt(example.text, example.conditions, sample.shape)
+            finished.append((sample.footage.row, sample_plainly(self._policy, prompt, self._run.settings.seed)))
+        self._folder.write_samples(iteration, decode_clips(self._context, self._run.networks.vaes, finished))
+
+    def _own(self, lessons: list[Lesson]) -> list[Lesson]:
+        part = split_evenly(range(len(lessons)), self._context.ranks.count)[self._context.ranks.rank]
+        return lessons[part.start : part.stop]
+
+    def _means(self, own: list[list[float]]) -> list[float]:
+        rows = [row for part in self._context.ranks.gather(own) for row in part]
+        return [fmean(column) for column in zip(*rows, strict=True)]
+
+
+def _extent(example: Example) -> Extent:
+    shape = example.latents.clip_shape()
+    return Extent(len(example.text.tags) + condition_rows(example.conditions) + shape.rows, shape)

@@ -1,0 +1,1 @@
+"""Reward training with FlowGRPO. Start at `run.py`."""

@@ -1,0 +1,126 @@
+"""One iteration of FlowGRPO: sample groups, score them, and move towards the better clips of each."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean, pstdev
+from typing import Any, NamedTuple
+
+import torch
+
+from ...base.progress import Progress, no_progress
+from ...base.splitting import split_evenly
+from ...distributed.ranks import Ranks
+from ..learner import Learner
+from ..plan import RolloutPlan
+from ..policy import Policy, Prompt
+from ..settings import RewardSettings
+from .objective import clipped_loss, group_advantages, joint
+from .rollouts import Rollout, replay, roll_out
+
+
+class Score(NamedTuple):
+    total: float
+    parts: dict[str, float]  # each reward, before its weight
+
+
+class Replayed(NamedTuple):
+    loss: float
+    log_ratio: float
+    kl: float
+
+
+class Outcome(NamedTuple):
+    """The results of one GRPO iteration: this rank's rollouts, and all ranks' figures in the draws' order."""
+
+    rollouts: list[Rollout]
+    log_probs: list[list[float]]  # for each step of the window
+    scores: list[Score]
+    advantages: list[float]
+    metrics: dict[str, float]
+
+
+def runs_in_lockstep(settings: RewardSettings, ranks: int) -> bool:
+    """Says whether all ranks make equally many forwards and backwards in each part of an iteration."""
+    size, updates = settings.group_size, settings.updates
+    paces = {
+        (len({index // size for index in own}), *sorted(index % updates for index in own))
+        for own in split_evenly(range(settings.rollouts), ranks)
+    }
+    return len(paces) == 1
+
+
+@dataclass(frozen=True)
+class Trainer:
+    policy: Policy
+    learner: Learner
+    settings: RewardSettings
+    prompt_of: Callable[[int], Prompt]  # by the dataset's row
+    scorer: Callable[[Sequence[Rollout]], list[Score]]
+    ranks: Ranks = field(default_factory=Ranks)
+
+    def iterate(self, draws: Sequence[RolloutPlan], progress: Progress = no_progress) -> Outcome:
+        settings, own = self.settings, split_evenly(range(len(draws)), self.ranks.count)[self.ranks.rank]
+        rollouts, work = [], 2 * len(own)
+        for rollout in roll_out(self.policy, settings, draws[own.start : own.stop], self.prompt_of):
+            rollouts.append(rollout)
+            progress(len(rollouts), work)
+        scores = [Score(*score) for score in self._of_all(self.scorer(rollouts))]
+        advantages = group_advantages([score.total for score in scores], settings.group_size)
+
+        updates: list[list[Replayed]] = []
+        norms, done = [], len(own)
+        for update in range(settings.updates):
+            batch = range(update, settings.rollouts, settings.updates)  # some of every group
+            replayed = []
+            for index, rollout in zip(own, rollouts, strict=True):
+                if index in batch:
+                    replayed += self.add_gradient(rollout, advantages[index], 1 / len(batch))
+                    progress(done := done + 1, work)
+            updates.append([Replayed(*step) for step in self._of_all(replayed)])
+            self.ranks.add_up(self.learner.gradients())
+            norms.append(self.learner.step())
+        log_probs = self._of_all([[r.log_prob(step).item() for step in r.draw.window] for r in rollouts])
+        return Outcome(
+            rollouts, log_probs, scores, advantages, self._metrics(scores, advantages, updates, norms)
+        )
+
+    def add_gradient(self, rollout: Rollout, advantage: float, fraction: float) -> list[Replayed]:
+        """Adds one rollout's gradient, times its `fraction` of the batch, so that any split adds up."""
+        policy, settings, replayed = self.policy, self.settings, []
+        for step, jumps in rollout.trajectory.items():
+            with torch.no_grad():
+                plain = replay(policy, settings, rollout, step, with_lora=False) if settings.kl_weight else None
+            with torch.enable_grad():
+                now = replay(policy, settings, rollout, step)
+                pairs = zip(now, jumps, strict=True)
+                log_prob = joint(
+                    transition.log_prob(jump.after.to(policy.device)) for transition, jump in pairs
+                )
+                log_ratio = log_prob - rollout.log_prob(step).to(policy.device)
+                loss, kl = clipped_loss(log_ratio, advantage, settings.clip_range), torch.zeros(())
+                if plain is not None:
+                    kl = joint(ours.divergence(base) for ours, base in zip(now, plain, strict=True))
+                    loss = loss + settings.kl_weight * kl
+                # For each step, since one graph over the window would keep every step's activations.
+                (loss * fraction / len(rollout.trajectory)).backward()
+            replayed.append(Replayed(loss.item(), log_ratio.item(), kl.item()))
+        return replayed
+
+    def _of_all(self, own: Sequence[object]) -> list[Any]:
+        return [value for split in self.ranks.gather(own) for value in split]
+
+    def _metrics(
+        self, scores: list[Score], advantages: list[float], updates: list[list[Replayed]], norms: list[float]
+    ) -> dict[str, float]:
+        totals, steps = [score.total for score in scores], [step for update in updates for step in update]
+        return {
+            "reward": fmean(totals),
+            "reward_sd": pstdev(totals),
+            **{f"reward/{name}": fmean(score.parts[name] for score in scores) for name in scores[0].parts},
+            "advantage": fmean(map(abs, advantages)),
+            "loss": fmean(step.loss for step in steps),
+            **({"kl": fmean(step.kl for step in steps)} if self.settings.kl_weight else {}),
+            "clipped": fmean(abs(step.log_ratio) > self.settings.clip_range for step in steps),
+            "replay_error": max(abs(step.log_ratio) for step in updates[0]),
+            "gradient_norm": fmean(norms),
+        }

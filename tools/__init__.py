@@ -1,0 +1,1 @@
+"""Programs that build parts of the pack. They are not installed with it."""
