@@ -13,7 +13,7 @@ import torch
 
 from comfyui_h3.h3.models.text_encoder import encoder as text_encoder
 from comfyui_h3.h3.request.qwen_inputs import QwenInputs
-from comfyui_h3.h3.weights import opening, qwen, vae_configs
+from comfyui_h3.h3.weights import opening, qwen
 from comfyui_h3.harness.peers import OURS
 from comfyui_h3.harness.sparse_files import write_sparse
 
@@ -37,9 +37,7 @@ def _write_encoder(folder: Path) -> None:
     from transformers import Qwen3VLConfig, Qwen3VLForConditionalGeneration
 
     sizes = {"text_config": _TEXT, "vision_config": _VISION}
-    config = Qwen3VLConfig.from_dict(
-        vae_configs.QWEN | {key: vae_configs.QWEN[key] | sizes[key] for key in sizes}
-    )
+    config = Qwen3VLConfig.from_dict(qwen.QWEN | {key: qwen.QWEN[key] | sizes[key] for key in sizes})
     config.save_pretrained(folder)
     with torch.device("meta"):
         tensors = Qwen3VLForConditionalGeneration(config).state_dict()

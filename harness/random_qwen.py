@@ -13,7 +13,7 @@ from comfyui_h3.h3.models.quant.encodings import ENCODINGS, NVFP4, tiled
 from comfyui_h3.h3.models.quant.quantised import Quantised, WeightFormat
 from comfyui_h3.h3.models.text_encoder import encoder as text_encoder
 from comfyui_h3.h3.request.qwen_inputs import QwenInputs
-from comfyui_h3.h3.weights import vae_configs
+from comfyui_h3.h3.weights.qwen import QWEN
 
 # The released widths. The vision tower has two blocks of its 27.
 FULL_WIDTH = {
@@ -73,10 +73,10 @@ class RandomWeights:
 
 
 def random_encoder(widths: dict, depth: int, weights: RandomWeights) -> text_encoder.TextEncoder:
-    sizes = {key: vae_configs.QWEN[key] | _SHARED[key] | widths[key] for key in widths}
+    sizes = {key: QWEN[key] | _SHARED[key] | widths[key] for key in widths}
     sizes["text_config"]["num_hidden_layers"] = depth
     with patch.object(text_encoder, "DEPTH", depth):
-        encoder = text_encoder.TextEncoder(vae_configs.QWEN | sizes, weights)
+        encoder = text_encoder.TextEncoder(QWEN | sizes, weights)
         weights.shapes |= {name: tuple(tensor.shape) for name, tensor in encoder.expected_tensors().items()}
     return encoder
 
@@ -90,7 +90,7 @@ def prompts(count: int, tokens: int) -> list[QwenInputs]:
 def with_picture(shown: QwenInputs) -> QwenInputs:
     pixels = torch.randn(_PICTURE_SIDE**2, 3 * 2 * 16 * 16, generator=_seeded(0))
     names = "vision_start", *["image"] * (len(pixels) // 4), "vision_end"
-    block = torch.tensor([vae_configs.QWEN[f"{name}_token_id"] for name in names])
+    block = torch.tensor([QWEN[f"{name}_token_id"] for name in names])
     return QwenInputs(
         torch.cat([block, shown.ids]),
         torch.cat([torch.full_like(block, Tag.VIDEO), shown.tags]),

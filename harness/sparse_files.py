@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from comfyui_h3.h3.weights import vae_configs
+from comfyui_h3.h3.weights import configs
 from comfyui_h3.h3.weights.tensor_files import DTYPES
 
 Manifest = dict[str, tuple[str, list[int]]]
@@ -120,7 +120,7 @@ def _content(name: str, dtype: str, shape: list[int], marker: bytes | None) -> b
         return marker or _MARKERS[shape[0]]
     if name in ("latents_mean", "latents_std"):
         (statistics,) = (
-            s for s in (vae_configs.VIDEO_STATISTICS, vae_configs.AUDIO_STATISTICS) if [len(s.mean)] == shape
+            s for s in (configs.VIDEO_STATISTICS, configs.AUDIO_STATISTICS) if [len(s.mean)] == shape
         )
         values = getattr(statistics, name.removeprefix("latents_"))
         return torch.tensor(values).to(DTYPES[dtype]).numpy().tobytes()

@@ -8,9 +8,8 @@ from pathlib import Path
 import yaml
 
 from ..base.errors import H3Error
-from .detection import COMFY_FOLDERS, kind_in, kind_of, may_be
+from .detection import COMFY_FOLDERS, identify, kind_in, kind_of, may_be
 from .kinds import WEIGHT_SUFFIXES, Kind, files_below
-from .strangers import identify
 from .tensor_files import read_header, unreadable
 
 _EXTRA_PATHS = "extra_model_paths.yaml"
@@ -53,15 +52,19 @@ def is_named_like_h3(name: str) -> bool:
 
 
 def _problem(path: Path) -> str | None:
+    """Says why a file that the user may take for one of H3's networks is not one, if that is known."""
     try:
         files = read_header(path)
     except H3Error as error:
         return str(error)
-    stranger = identify(files) if is_named_like_h3(path.name) and kind_in(files) is None else None
-    return stranger and f"{path} is {stranger.what}. {stranger.way}"
+    if not is_named_like_h3(path.name) or kind_in(files):
+        return None
+    stranger = identify(files)
+    return f"{path} is {stranger.what}. {stranger.way}" if stranger else None
 
 
 def _extra_folders(config: Path) -> Iterator[tuple[str, Path, bool]]:
+    """Yields each folder in extra_model_paths.yaml, with its kind's name and whether it comes first."""
     if not config.exists():
         return
     try:

@@ -1,9 +1,12 @@
-"""The DiT's sizes, read from the shapes of its weights and checked against all of them."""
+"""The sizes of the DiT and the VAEs, read from the shapes of their weights and checked against all of them."""
 
+import math
 from collections.abc import Callable, Hashable
 from functools import lru_cache
+from itertools import product
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..base.errors import H3Error
@@ -11,20 +14,74 @@ from ..diffusion.geometry import PATCH, VIDEO_CHANNELS
 from ..models.dit.block import BlockConfig
 from ..models.dit.network import DiT, DiTConfig
 from ..models.empty import without_weights
+from ..models.functional import LatentStatistics
+from ..models.vae import audio_decoder, audio_encoder, video_encoder
+from ..models.vae.audio import AudioVae, AudioVaeConfig
+from ..models.vae.video import VideoVae, VideoVaeConfig
+from ..models.vae.video_decoder import FRAMES_PER_CELL, VideoDecoderConfig
+from ..models.vae.video_encoder import VideoEncoderConfig
 from .settings import positive
 from .stored import Weights
 
 # Settings that H3's geometry is built on. A checkpoint that changes one would load and come out wrong.
 DIT_CONSTANTS: dict[str, Any] = {"patch_size": [1, 2, 2]}
+VIDEO_VAE_CONSTANTS: dict[str, Any] = {
+    "spatial_downsample_factors": list(video_encoder.SPACE_STRIDES),
+    "temporal_downsample_factors": list(video_encoder.TIME_STRIDES),
+    "spatial_padding_mode": "reflect",
+    "clip_length": 17,
+    "token_drop": 3,
+}
+AUDIO_VAE_CONSTANTS: dict[str, Any] = {
+    "encoder_rates": list(audio_encoder.STRIDES),
+    "decoder_rates": list(audio_decoder.RATES),
+    "resblock_dilation_sizes": [list(audio_decoder.DILATIONS)] * len(audio_decoder.RESIDUAL_KERNELS),
+    "sampling_rate": 32_000,
+}
 ROPE_TENSOR = "rope.inv_freq"  # we compute it
 
+_STATISTICS = ("latents_mean", "latents_std")
+_VAE_EXTRAS = r"^(latents_mean|latents_std|decoder\.mask_token)$"
+_MOST_BLOCKS_PER_LEVEL = 8
 _VIDEO_HEADS, _VIDEO_ROW = "final_layer.video_out.weight", VIDEO_CHANNELS * PATCH**2
 _COUNTS = {"rope_frequencies", "norm_groups", "head_dim", "heads"}
+
+# The released VAEs' values, for files that leave them out.
+VIDEO_ENCODER = VideoEncoderConfig(widths=(128, 256, 256, 512, 512, 1024), blocks_per_level=2)
+VIDEO_DECODER_WIDTH, VIDEO_DECODER_DEPTH = 2048, 36
+# fmt: off
+VIDEO_STATISTICS = LatentStatistics(
+    (
+        0.85809034, -0.96065915, 1.066164, -0.50903255, -0.2727582, -1.3675414, -0.2553255, -0.26907554,
+        -0.5376841, -0.04640973, 0.66573703, 0.19690128, -0.5460608, -0.4035342, -0.23683025, 0.25928453,
+        -0.30133945, 0.21134199, -1.1206849, 0.35819334, -0.042251438, 0.260483, 0.22864093, 0.7056032,
+    ),
+    (
+        1.2223774, 1.2767264, 1.6831775, 1.7549455, 1.5636216, 2.1941435, 0.9653138, 1.0569886,
+        0.8419489, 0.7729953, 1.8955938, 0.94684184, 0.79968095, 0.449889, 0.71974, 0.6936293,
+        2.961095, 2.76942, 3.0496185, 2.1088054, 3.2762263, 3.1627357, 2.2816813, 2.6127844,
+    ),
+)
+AUDIO_STATISTICS = LatentStatistics(
+    (
+        -0.020211687, 0.38764665, -0.043982796, -0.28591514, 0.08179686, -0.3578264, 0.04062381, -0.015525345,
+        -0.22336248, 0.18210068, 0.2941779, -0.07901168, -0.056815073, -0.36990282, -0.31616315, 0.5905951,
+        -0.05213957, 0.01367316, -0.03691648, 0.09732661, -0.33946624, -0.30685678, -0.24504599, -0.034698524,
+        0.028680323, -0.2121778, -0.16782631, 0.3221288, -0.12230559, 0.43566048, -0.05025992, 0.39792582,
+    ),
+    (
+        1.6895524, 2.7626374, 1.7945344, 1.6801682, 1.6390227, 2.7788298, 1.765909, 1.6199758,
+        2.6336524, 1.8539357, 2.5056498, 1.8110192, 1.9579657, 1.6685498, 1.492247, 3.2986703,
+        1.9491805, 1.8720003, 1.833408, 1.648807, 1.6176958, 1.913145, 1.5695245, 1.694366,
+        1.8318421, 1.5540638, 1.9344931, 1.5991982, 1.718046, 1.6307219, 1.8661226, 1.5613768,
+    ),
+)
+# fmt: on
 
 
 def dit_config(weights: Weights) -> DiTConfig:
     _refuse_variants(weights)
-    check_constants(weights, DIT_CONSTANTS)
+    _check_constants(weights, DIT_CONSTANTS)
     (head_dim,) = weights.shape("blocks.0.attn.q_norm.weight", ndim=1)
     width, inner = weights.shape("blocks.0.attn.out_proj.weight", ndim=2)
     block = BlockConfig(
@@ -33,22 +90,22 @@ def dit_config(weights: Weights) -> DiTConfig:
         head_dim=head_dim,
         mlp_width=weights.shape("blocks.0.mlp.fc2.weight", ndim=2)[1],
         has_sparse_gate=any(".to_gate_compress." in name for name in weights.files.tensors),
-        **stated_fields(weights, norm_eps="norm_eps", qk_norm_eps="qk_norm_eps"),
+        **_stated_fields(weights, norm_eps="norm_eps", qk_norm_eps="qk_norm_eps"),
     )
     time_table_rows = time_hidden_dim = time_input_dim = 0
     if "adaln_t_table" in weights:
         time_table_rows = weights.shape("adaln_t_table", ndim=2)[0]
     else:
         time_hidden_dim, time_input_dim = weights.shape("time_embedder.proj_in.weight", ndim=2)
-    stated = stated_fields(
+    stated = _stated_fields(
         weights, rope_frequencies="rope_freq_dim", rope_theta="rope_theta", final_norm_eps="final_norm_eps"
     )
     if ROPE_TENSOR in weights:
         stated["rope_frequencies"] = weights.shape(ROPE_TENSOR, ndim=1)[0]
     config = DiTConfig(
         block=block,
-        depth=stated_depth(weights, "blocks.{}.norm1.weight", "num_layers"),
-        refiner_depth=stated_depth(weights, "token_refiner.blocks.{}.norm1.weight", "num_refiner_layers"),
+        depth=_stated_depth(weights, "blocks.{}.norm1.weight", "num_layers"),
+        refiner_depth=_stated_depth(weights, "token_refiner.blocks.{}.norm1.weight", "num_refiner_layers"),
         text_dim=weights.shape("condition_proj.weight", ndim=2)[1],
         time_input_dim=time_input_dim,
         time_hidden_dim=time_hidden_dim,
@@ -57,13 +114,132 @@ def dit_config(weights: Weights) -> DiTConfig:
         step_heads=max(1, weights.shape(_VIDEO_HEADS, ndim=2)[0] // _VIDEO_ROW),
         **stated,
     )
-    check_settings_fit(weights, 6 * config.rope_frequencies <= head_dim)
-    weights.verify(expected_tensors(DiT, config), f"^{ROPE_TENSOR}$")
+    _check_settings_fit(weights, 6 * config.rope_frequencies <= head_dim)
+    weights.verify(_expected_tensors(DiT, config), f"^{ROPE_TENSOR}$")
     return config
 
 
+def video_vae_config(weights: Weights, is_sol: bool = False) -> VideoVaeConfig:
+    _check_constants(weights, VIDEO_VAE_CONSTANTS)
+    has_encoder = weights.path.is_dir() or any(name.startswith("encoder.") for name in weights.files.tensors)
+    encoder = _video_encoder(weights) if has_encoder else VIDEO_ENCODER
+    width, mlp_width = weights.shape("decoder.transformer_blocks.0.ff.w2.weight", ndim=2)
+    decoder = VideoDecoderConfig(
+        width=width,
+        depth=_stated_depth(weights, "decoder.transformer_blocks.{}.scale1", "decoder_num_layers"),
+        mlp_width=mlp_width,
+        registers=weights.shape("decoder.register_tokens", ndim=3)[1],
+        is_sol=is_sol,
+        **_stated_fields(
+            weights,
+            head_dim="decoder_attention_head_dim",
+            rope_theta="decoder_rope_theta",
+            rope_fraction="decoder_rope_dim_ratio",
+            norm_eps="decoder_norm_eps",
+        ),
+    )
+    _check_settings_fit(weights, width % decoder.head_dim == 0)
+    _check_settings_fit(weights, math.gcd(*encoder.widths) % encoder.norm_groups == 0)
+    statistics = _statistics(weights, VIDEO_STATISTICS)
+    still_frame = None if is_sol else _still_frame(weights)
+    config = VideoVaeConfig(encoder, decoder, statistics, has_encoder, still_frame)
+    unused = _VAE_EXTRAS if has_encoder else rf"{_VAE_EXTRAS}|^quant_conv\."
+    weights.verify(_expected_tensors(VideoVae, config), unused)
+    return config
+
+
+def light_variant(config: VideoVaeConfig) -> str | None:
+    """Names the light or special variant that a video VAE is, or returns None for the full VAE."""
+    decoder = config.decoder
+    if decoder.is_sol:
+        return "Sol-H3-VAE"
+    is_shallow = decoder.width == VIDEO_DECODER_WIDTH and decoder.depth < VIDEO_DECODER_DEPTH
+    if is_shallow or config.encoder.pruned:
+        return "LightVAE"
+    if config.still_frame is not None:
+        return "tuned for stills"
+    return None if config.has_encoder else "a decoder alone"
+
+
+def audio_vae_config(weights: Weights) -> AudioVaeConfig:
+    _check_constants(weights, AUDIO_VAE_CONSTANTS)
+    config = AudioVaeConfig(
+        encoder_width=weights.shape("encoder.block.0.bias", ndim=1)[0],
+        feature_width=weights.shape("dec_in_proj.bias", ndim=1)[0],
+        decoder_width=weights.shape("decoder.conv_pre.bias", ndim=1)[0],
+        statistics=_statistics(weights, AUDIO_STATISTICS),
+        **_stated_fields(weights, heads="num_attention_heads"),
+    )
+    _check_settings_fit(weights, config.feature_width % config.heads == 0)
+    weights.verify(_expected_tensors(AudioVae, config), _VAE_EXTRAS)
+    return config
+
+
+def _video_encoder(weights: Weights) -> VideoEncoderConfig:
+    """Reads the video encoder's sizes from its weights.
+
+    LightVAE's lacks some residual blocks, all but their shortcuts. An official folder has all.
+    """
+
+    def has(level: int, block: int, *layers: str) -> bool:
+        return any(f"encoder.down.{level}.block.{block}.{layer}.weight" in weights for layer in layers)
+
+    levels = range(len(video_encoder.SPACE_STRIDES))
+    (width,) = weights.shape("encoder.conv_in.bias", ndim=1)
+    widths = []
+    for level in levels:
+        if layers := [layer for layer in ("conv2", "nin_shortcut") if has(level, 0, layer)]:
+            (width,) = weights.shape(f"encoder.down.{level}.block.0.{layers[0]}.bias", ndim=1)
+        widths.append(width)
+    places = product(levels, range(_MOST_BLOCKS_PER_LEVEL))
+    kept = [place for place in places if has(*place, "norm1", "conv1", "norm2", "conv2")]
+    blocks = 1 + max((block for _, block in kept), default=0)
+    pruned = tuple(place for place in product(levels, range(blocks)) if place not in kept)
+    return VideoEncoderConfig(
+        widths=tuple(widths),
+        blocks_per_level=blocks,
+        pruned=() if weights.path.is_dir() else pruned,
+        **_stated_fields(weights, norm_groups="norm_num_groups", norm_eps="norm_eps"),
+    )
+
+
+def _still_frame(weights: Weights) -> int | None:
+    metadata = weights.files.metadata
+    if metadata.get("h3_t1_direct") != "true":
+        return None
+    frame = metadata.get("h3_t1_output_slice", str(FRAMES_PER_CELL - 1))
+    if frame not in map(str, range(FRAMES_PER_CELL)):
+        raise H3Error(f"{weights.path} sets h3_t1_output_slice to {frame:.20}; it must be 0 to 3.")
+    return int(frame)
+
+
+def _statistics(weights: Weights, official: LatentStatistics) -> LatentStatistics:
+    """Reads a VAE's latent statistics: from its tensors, else a folder's config, else the released model's."""
+    mean: Any
+    std: Any
+    if all(name in weights for name in _STATISTICS):
+        tensors = [weights.read(name) for name in _STATISTICS]
+        rounded = [torch.tensor(exact).to(like.dtype) for exact, like in zip(official, tensors, strict=True)]
+        if all(map(torch.equal, tensors, rounded)):
+            return official  # which the float16 file has rounded
+        mean, std = (tensor.tolist() for tensor in tensors)
+    elif weights.path.is_dir():
+        mean, std = (weights.settings.get(name) for name in _STATISTICS)
+    else:
+        return official
+    channels = len(official.mean)
+    if not (_are_numbers(mean, channels) and _are_numbers(std, channels) and min(std) > 0):
+        raise H3Error(f"{weights.path} lacks its {channels} latents_mean and latents_std. Download it again.")
+    return LatentStatistics(tuple(mean), tuple(std))
+
+
+def _are_numbers(values: Any, count: int) -> bool:
+    is_list = isinstance(values, list) and len(values) == count
+    return is_list and all(isinstance(value, int | float) and math.isfinite(value) for value in values)
+
+
 @lru_cache(maxsize=8)
-def expected_tensors(network: Callable[[Any], nn.Module], config: Hashable) -> dict[str, Tensor]:
+def _expected_tensors(network: Callable[[Any], nn.Module], config: Hashable) -> dict[str, Tensor]:
     with without_weights():
         return network(config).state_dict()
 
@@ -82,12 +258,12 @@ def _refuse_variants(weights: Weights) -> None:
     )
 
 
-def check_settings_fit(weights: Weights, fit: bool) -> None:
+def _check_settings_fit(weights: Weights, fit: bool) -> None:
     if not fit:
         raise H3Error(f"The settings of {weights.path} do not fit its tensors. Restore its own config.json.")
 
 
-def stated_fields(weights: Weights, **fields: str) -> dict[str, Any]:
+def _stated_fields(weights: Weights, **fields: str) -> dict[str, Any]:
     """Returns the config fields that the checkpoint's settings state. Others keep the released values."""
     return {
         field: positive(weights.path, key, weights.settings[key], whole=field in _COUNTS)
@@ -96,16 +272,15 @@ def stated_fields(weights: Weights, **fields: str) -> dict[str, Any]:
     }
 
 
-def stated_depth(weights: Weights, pattern: str, setting: str) -> int:
+def _stated_depth(weights: Weights, pattern: str, setting: str) -> int:
     """Returns a network's number of blocks. A stated depth comes first, so missing last blocks are noticed."""
-    if setting in weights.settings:
-        return min(
-            positive(weights.path, setting, weights.settings[setting], whole=True), weights.depth(pattern) + 1
-        )
-    return weights.depth(pattern)
+    depth = weights.depth(pattern)
+    if setting not in weights.settings:
+        return depth
+    return min(positive(weights.path, setting, weights.settings[setting], whole=True), depth + 1)
 
 
-def check_constants(weights: Weights, constants: dict[str, Any]) -> None:
+def _check_constants(weights: Weights, constants: dict[str, Any]) -> None:
     for key, value in constants.items():
         if weights.settings.get(key, value) != value:
             raise H3Error(

@@ -1,13 +1,18 @@
-"""Detecting which kind of model a file or folder holds, from the names of its tensors."""
+"""Detecting which kind of model a file or folder holds, from the names of its tensors.
+
+That includes strangers: the files that users pick by mistake, for which it says what does load them.
+"""
 
 import re
 from collections.abc import Collection
 from pathlib import Path
+from typing import NamedTuple
 
 from ..base.errors import H3Error
+from ..diffusion.geometry import CELL
+from .embeddings import KEY
 from .kinds import Kind
 from .lora.keys import is_lora
-from .strangers import identify, lookalike
 from .tensor_files import MAX_HEADER_BYTES, TensorFiles, read_header, read_index
 
 _ORIGINAL = ("FL2VA", "Ref2VA")
@@ -45,7 +50,74 @@ _WORDS = {
 }
 _GGUF_NAMES_BYTES = 1 << 20
 _SHARD = re.compile(r"-(\d+)-of-\d+\.safetensors$")
-_FOLDER_FILE = re.compile(r"(diffusion_pytorch_)?model\.safetensors(\.index\.json)?")
+_OFFICIAL_FILE = re.compile(rf"{_SHARD.pattern}|^(diffusion_pytorch_)?model\.safetensors(\.index\.json)?$")
+
+
+class Stranger(NamedTuple):
+    what: str
+    way: str  # a whole sentence
+
+
+EMBEDDING = Stranger(
+    "a prompt embedding", "Put it in models/embeddings or --embeddings, and write embedding:NAME in the prompt."
+)
+_H3_IMAGE = Stranger(
+    "H3-Image, a model for pictures with no audio stream",
+    "Run it with ComfyUI's Load Diffusion Model, MiniMax H3 Image Conditioning and a stock sampler.",
+)
+_IMAGE_VAE = Stranger(
+    "a VAE for single pictures, such as p-h3-image's", "Load it with ComfyUI's Load VAE, for that model."
+)
+_NOT_FOR_H3 = "It is another model's file, for ComfyUI's own loaders. Pick H3's."
+_OWN_FILES = {
+    "h3pack.latents": Stranger("a clip's saved latents", "Open it with `h3 decode` or H3 Load Latent."),
+    "h3pack.training": Stranger("a training checkpoint", "Use the lora.safetensors beside it."),
+}
+# Each by the name of a tensor, after any prefix. The first that fits counts.
+_BY_TENSOR = {
+    r"control_proj_in\.weight": Stranger(
+        "a Fun ControlNet",
+        "In ComfyUI, put it in models/model_patches, for Load Model Patch and Apply MiniMax H3 Fun ControlNet.",
+    ),
+    r"in_blocks\.\d+\.(dwconv|out_norm)\.weight": Stranger(
+        "H3's latent upscaler",
+        "In ComfyUI, put it in models/latent_upscale_models, for Load Latent Upscale Model and MiniMax H3 "
+        "Latent Upscale With Model. H3 Refine needs no such file.",
+    ),
+    r"silu_t_emb_grid": Stranger(
+        "a time embedding for LoRAs on a pruned model", "Give it to --lora-time-embedding, or to H3 LoRA."
+    ),
+    r"encoder\.down\.5\.block\.0\.nin_shortcut\.weight": Stranger(
+        "the encoder alone of an H3 video VAE",
+        "Use a file with both halves, or load this one with ComfyUI's Load VAE, for H3 Conditioning.",
+    ),
+    r"(taesd_decoder\.1|decoder\.22)\.(weight|bias)": Stranger(
+        "a tiny VAE for previews", "In ComfyUI, put it in models/vae_approx."
+    ),
+    r"(token_embd|v\.patch_embd)\.weight": Stranger(
+        "a text encoder in GGUF, or its vision tower",
+        "Use a .safetensors text encoder, or the ComfyUI-GGUF pack's CLIP, which the H3 nodes take.",
+    ),
+    r"heatmap_head\.conv_layers\.0\.weight": Stranger(
+        "SDPose, a pose estimator", "In ComfyUI, put it in models/checkpoints, for Load Checkpoint."
+    ),
+    r"encoder\.pan_blocks\.1\.cv4\.conv\.weight": Stranger(
+        "RT-DETR, an object detector", "Load it with ComfyUI's Load Diffusion Model."
+    ),
+    r"head\.modulation": Stranger("a Wan diffusion model", _NOT_FOR_H3),
+    r"adaln_single\.linear\.weight": Stranger("an LTX or PixArt diffusion model", _NOT_FOR_H3),
+    r"double_blocks\.0\..*": Stranger("a Flux or Hunyuan diffusion model", _NOT_FOR_H3),
+    r"input_blocks\.0\.0\.weight": Stranger("a Stable Diffusion model", _NOT_FOR_H3),
+    r"encoder\.block\.0\.layer\.0\.SelfAttention\.q\.weight": Stranger("a T5 text encoder", _NOT_FOR_H3),
+    r"(text|vision)_model\.embeddings\.position_embedding\.weight": Stranger("a CLIP model", _NOT_FOR_H3),
+    r"layers\.49\.self_attn\.q_proj\.weight": Stranger(
+        "a language model without Qwen3-VL's vision tower", "H3 needs Qwen3-VL-32B with it."
+    ),
+    r"layers\.0\.self_attn\.q_proj\.weight": Stranger(
+        "a language model of fewer than 50 layers", "H3 needs Qwen3-VL-32B."
+    ),
+    r"decoder\.(conv_in|conv1)\.(conv\.)?weight": Stranger("a VAE of some other design", _NOT_FOR_H3),
+}
 
 
 def kind_of(path: Path) -> Kind | None:
@@ -54,13 +126,14 @@ def kind_of(path: Path) -> Kind | None:
     A truncated download still has its kind, so that it is offered and then refused with the cause.
     Of a set of shards only the first has one, so that a list of files offers the set once.
     """
-    if (shard := _SHARD.search(path.name)) and int(shard[1]) > 1:
+    shard = _SHARD.search(path.name)
+    if shard and int(shard[1]) > 1:
         return None
     try:
         path = part_path(path)
         if not path.is_dir():
             return kind_in(read_header(path))
-        if is_checkpoint(path) or is_comfy_models(path):
+        if _part_folders(path) or is_comfy_models(path):
             return Kind.FOLDER
         folder = weights_folder(path)
         if index := read_index(folder):
@@ -73,7 +146,7 @@ def kind_of(path: Path) -> Kind | None:
 
 def may_be(path: Path, kind: Kind) -> bool:
     """Says whether a file could be this kind of model. Far quicker than `kind_of`, since it parses nothing."""
-    if _SHARD.search(path.name) or _FOLDER_FILE.fullmatch(path.name):
+    if _OFFICIAL_FILE.search(path.name):
         return True
     try:
         with path.open("rb") as file:
@@ -87,7 +160,7 @@ def may_be(path: Path, kind: Kind) -> bool:
 
 def kind_in(files: TensorFiles) -> Kind | None:
     kind = kind_of_tensors(files.tensors)
-    return None if kind and lookalike(files) else kind
+    return None if kind and _lookalike(files) else kind
 
 
 def kind_of_tensors(names: Collection[str]) -> Kind | None:
@@ -115,8 +188,7 @@ def dit_prefix(names: Collection[str]) -> str:
 
 def part_path(path: Path) -> Path:
     """Returns the path to open: a file of an official layout stands for its folder of config and shards."""
-    is_official = _SHARD.search(path.name) or _FOLDER_FILE.fullmatch(path.name)
-    if is_official and path.exists() and (path.parent / "config.json").exists():
+    if _OFFICIAL_FILE.search(path.name) and path.exists() and (path.parent / "config.json").exists():
         path = path.parent
     return path.parent if path.name == "source" and (path.parent / "config.json").exists() else path
 
@@ -125,18 +197,16 @@ def weights_folder(part: Path) -> Path:
     return part / "source" if (part / "source").is_dir() else part
 
 
-def is_checkpoint(folder: Path) -> bool:
-    return any((folder / name).is_dir() for names in PART_FOLDERS.values() for name in names)
+def _part_folders(root: Path) -> list[Path]:
+    return [root / name for names in PART_FOLDERS.values() for name in names if (root / name).is_dir()]
 
 
 def is_comfy_models(folder: Path) -> bool:
     """Says whether a folder is ComfyUI's `models`. A checkpoint can have a `vae` too, but with a config."""
     if any((folder / name).is_dir() for name in (*COMFY_FOLDERS[Kind.DIT], *COMFY_FOLDERS[Kind.TEXT_ENCODER])):
         return True
-    parts = (folder / name for names in PART_FOLDERS.values() for name in names)
-    return (folder.name == "models" or (folder / "vae").is_dir()) and not any(
-        (part / "config.json").exists() for part in parts
-    )
+    has_configs = any((part / "config.json").exists() for part in _part_folders(folder))
+    return not has_configs and (folder.name == "models" or (folder / "vae").is_dir())
 
 
 def check_kind(files: TensorFiles, wanted: Kind) -> None:
@@ -149,3 +219,26 @@ def check_kind(files: TensorFiles, wanted: Kind) -> None:
     if found is not wanted:
         what = "a LoRA" if found is Kind.LORA else f"H3's {found}"
         raise H3Error(f"{files.path} is {what}, not its {wanted}. Pick the {wanted}.")
+
+
+def _lookalike(files: TensorFiles) -> Stranger | None:
+    """Recognises a relative of H3 whose file would pass for one of H3's networks, or returns None."""
+    names = files.tensors
+    if any(name.endswith("video_patch_proj.weight") for name in names) and not any("audio" in n for n in names):
+        return _H3_IMAGE
+    head = names.get("decoder.proj_out.weight")
+    is_image_vae = head is not None and head.shape[:1] == (3 * CELL**2,) and "decoder.register_tokens" in names
+    return _IMAGE_VAE if is_image_vae else None
+
+
+def identify(files: TensorFiles) -> Stranger | None:
+    """Recognises a file that is neither one of H3's networks nor a LoRA, or returns None if it is unknown."""
+    if known := _lookalike(files) or _OWN_FILES.get(files.metadata.get("format", "")):
+        return known
+    if KEY in files.tensors:
+        return EMBEDDING
+    names = "\n".join(files.tensors)
+    for name, stranger in _BY_TENSOR.items():
+        if re.search(rf"(?m)(^|\.){name}$", names):
+            return stranger
+    return None

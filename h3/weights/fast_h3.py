@@ -28,5 +28,7 @@ def tell_fast_h3(path: Path | None, step_heads: int, partition: PartitionSigns) 
     """Tells which FastH3 release a gated model is. Only OmniRef has per-step heads or serves references."""
     if step_heads > 1 or partition.known is Partition.REF2VA:
         return OMNIREF
-    name = "" if path is None else path.absolute().parent.name if path.is_dir() else path.name
+    if path is None:
+        return V2
+    name = path.absolute().parent.name if path.is_dir() else path.name
     return PREVIEW if re.search(r"(?<![0-9])4[-_]?step", name.lower()) else V2

@@ -1,11 +1,13 @@
 """Finding H3's networks in a folder: a checkpoint in either official layout, or ComfyUI's `models`."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..base.errors import H3Error
 from .comfy_models import find_files, listed_files, search_folders
+from .configs import light_variant
 from .detection import PART_FOLDERS, is_comfy_models, sol_prefix, weights_folder
 from .embeddings import FOLDER, Embeddings
 from .kinds import Kind, QkvOrder
@@ -13,7 +15,6 @@ from .opening import open_audio_vae, open_dit, open_text_encoder, open_video_vae
 from .partition import Partition, PartitionSigns, fast_h3_by_name, tell_partition
 from .parts import AudioVaePart, DiTPart, TextEncoderPart, VideoVaePart
 from .tensor_files import read_header
-from .vae_configs import light_variant
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,10 @@ class CheckpointFolder:
 
     def text_encoder(self) -> TextEncoderPart:
         path = self._one(Kind.TEXT_ENCODER, self.candidates(Kind.TEXT_ENCODER))
-        part = open_text_encoder(path, self.tokenizer or self._own_tokenizer(), self.root.absolute().parent)
+        tokenizer = self.tokenizer
+        if tokenizer is None and Kind.TEXT_ENCODER in self.picked and (self.root / "tokenizer").is_dir():
+            tokenizer = self.root / "tokenizer"  # a picked text encoder borrows the checkpoint's
+        part = open_text_encoder(path, tokenizer, self.root.absolute().parent)
         embeddings = self.embeddings().for_width(part.encoder.width)
         return replace(part, processor=part.processor.with_embeddings(embeddings))
 
@@ -84,18 +88,14 @@ class CheckpointFolder:
         """Resolves a model's name to a path: as it is given, else in ComfyUI's folders or in this folder."""
         if name.exists():
             return name
-        if is_comfy_models(self.root) and (listed := listed_files(self.root, kind).get(name.as_posix())):
-            return listed
+        listed = listed_files(self.root, kind) if is_comfy_models(self.root) else {}
+        if name.as_posix() in listed:
+            return listed[name.as_posix()]
         if (self.root / name).exists():
             return self.root / name
         raise H3Error(
             f"{flag or kind.flag} names {name}, which does not exist, here or in {self.root}. Check the name."
         )
-
-    def _own_tokenizer(self) -> Path | None:
-        """Returns the checkpoint's tokenizer folder, if a text encoder was picked that can borrow it."""
-        folder = self.root / "tokenizer"
-        return folder if Kind.TEXT_ENCODER in self.picked and folder.is_dir() else None
 
 
 def _rank(dit: Path, wanted: Partition) -> tuple[bool, ...]:
@@ -113,9 +113,9 @@ def _is_light(vae: Path) -> bool:
 
 def peek_partition(path: Path) -> PartitionSigns:
     """Tells a DiT's partition from its unchecked header, so that damage to an unneeded file stops nothing."""
-    try:
-        files = None if path.is_dir() else read_header(path)
-        stored = [t for name, t in files.tensors.items() if name.endswith("adaln_t_table")] if files else []
-        return tell_partition(path, stored[0].read() if stored else None, files.metadata if files else None)
-    except H3Error:
-        return tell_partition(path)
+    if not path.is_dir():
+        with suppress(H3Error):
+            files = read_header(path)
+            tables = (stored.read() for name, stored in files.tensors.items() if name.endswith("adaln_t_table"))
+            return tell_partition(path, next(tables, None), files.metadata)
+    return tell_partition(path)

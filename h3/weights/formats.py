@@ -38,8 +38,8 @@ _FOREIGN_SIGN = re.compile("|".join(_FOREIGN))
 
 def read_formats(files: TensorFiles) -> dict[str, WeightFormat]:
     """Reads the format of each quantised layer in a file, by the layer's stored name."""
-    for name in filter(_FOREIGN_SIGN.search, files.tensors):
-        library = next(library for sign, library in _FOREIGN.items() if re.search(sign, name))
+    if foreign := next(filter(_FOREIGN_SIGN.search, files.tensors), None):
+        library = next(library for sign, library in _FOREIGN.items() if re.search(sign, foreign))
         raise H3Error(f"{files.path} is quantised with {library}, which H3 Pack does not read. {OTHER_WAYS}")
     formats = {
         name.removesuffix(".weight"): WeightFormat(GGUF + stored.block_type)
@@ -78,7 +78,7 @@ def marker(format: WeightFormat) -> Tensor:
 
 
 def described_format(name: str, description: Mapping[str, Any]) -> WeightFormat:
-    """Builds a `Format` from a quantisation marker's entries, which comfy-kitchen's layouts name alike."""
+    """Builds a `WeightFormat` from a layer's marker, whose entries comfy-kitchen's layouts name alike."""
     encoding = ENCODINGS[name]
     is_rotated = encoding.rotation == "always" or description.get("convrot")
     group = int(description.get("group_size", encoding.group))
@@ -103,15 +103,26 @@ def misfit(format: WeightFormat, tensors: Mapping[str, Tensor]) -> str | None:
     if weight.ndim != 2 or weight.dtype not in format.encoding.dtypes:
         return f"has a {weight.dtype} weight of shape {list(weight.shape)}"
     rows, columns = format.matrix_shape(weight.shape)
-    if columns % _group(format) or columns % (format.rotation or 1):
+    group = format.group or format.encoding.group
+    if columns % group or columns % (format.rotation or 1):
         return f"has {columns} columns, which are not whole groups"
+    single: list[tuple[int, ...]] = [(), (1,), (1, 1)]
+    groups = rows, columns // group
+    shapes: dict[str, list[tuple[int, ...]]] = {
+        "matrix": single,
+        "row": [(rows,), (rows, 1), *(single if format.name == INT8 else [])],
+        "column": [(columns,)],
+        "group": [groups],
+        "tiled group": [tuple(math.ceil(n / tile) * tile for n, tile in zip(groups, SCALE_TILE, strict=True))],
+        "code": [(2 ** int(format.encoding.bits),)],
+    }
     for name, scale in scales_of(format).items():
         if (tensor := tensors.get(name)) is None:
             if scale.is_needed:
                 return f"lacks its {name}"
             continue
         has_type = tensor.dtype in scale.dtypes if scale.dtypes else tensor.is_floating_point()
-        if not has_type or tensor.shape not in _shapes(format, scale, rows, columns):
+        if not has_type or tensor.shape not in shapes[scale.one_for]:
             return f"has a {tensor.dtype} {name} of shape {list(tensor.shape)}"
     return None
 
@@ -139,31 +150,14 @@ def _bytes_if_float8(tensor: Tensor) -> Tensor:
     return tensor.view(torch.uint8) if tensor.is_floating_point() and tensor.itemsize == 1 else tensor
 
 
-def _group(format: WeightFormat) -> int:
-    return format.group or format.encoding.group
-
-
-def _shapes(format: WeightFormat, scale: Scale, rows: int, columns: int) -> list[tuple[int, ...]]:
-    single: list[tuple[int, ...]] = [(), (1,), (1, 1)]
-    groups = rows, columns // _group(format)
-    shapes: dict[str, list[tuple[int, ...]]] = {
-        "matrix": single,
-        "row": [(rows,), (rows, 1), *(single if format.name == INT8 else [])],
-        "column": [(columns,)],
-        "group": [groups],
-        "tiled group": [tuple(math.ceil(n / tile) * tile for n, tile in zip(groups, SCALE_TILE, strict=True))],
-        "code": [(2 ** int(format.encoding.bits),)],
-    }
-    return shapes[scale.one_for]
-
-
 def _parsed(files: TensorFiles, layer: str, description: dict[str, Any]) -> WeightFormat:
     description = description.get("params", {}) | description
     # The first int8 converters wrote only the rotation.
     name = description.get("format") or (INT8 if "convrot" in description else "a format without a name")
     if name in ENCODINGS:
         format = described_format(name, description)
-        if format.rotation in (0, *(_ROTATIONS if format.encoding.rotation != "never" else ())):
+        may_be_rotated = format.encoding.rotation != "never"
+        if not format.rotation or (may_be_rotated and format.rotation in _ROTATIONS):
             return format
         name = f"{name} rotated in groups of {format.rotation}"
     raise H3Error(f"{files.path} stores {layer} as {name}, which H3 Pack does not read. {OTHER_WAYS}")

@@ -33,7 +33,8 @@ def read_gguf_header(path: Path) -> tuple[dict[str, GgufTensor], dict[str, str]]
         raise H3Error(
             f"{path} is a GGUF file, which needs one more package: {sys.executable} -m pip install gguf"
         )
-    if len(start) >= 8 and (version := int.from_bytes(start[4:8], "little")) not in _VERSIONS:
+    version = int.from_bytes(start[4:8], "little")
+    if len(start) >= 8 and version not in _VERSIONS:
         raise H3Error(f"{path} is GGUF of version {version}, and H3 Pack reads 2 and 3. Use another file.")
     try:
         return _parsed(path)

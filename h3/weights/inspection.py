@@ -9,18 +9,16 @@ import torch
 
 from ..base.errors import H3Error
 from ..request.embeddings import PREFIX
-from .detection import is_comfy_models, kind_in, kind_of
+from .configs import light_variant
+from .detection import EMBEDDING, identify, is_comfy_models, kind_in, kind_of
 from .embeddings import embedding_in
 from .folders import CheckpointFolder
 from .kinds import PARTS, Kind, Layout, QkvOrder
 from .lora.files import open_lora
 from .opening import open_audio_vae, open_dit, open_qwen, open_tensors, open_video_vae
 from .parts import network_bytes
-from .qwen import find_processor
+from .qwen import TEXT_WIDTH, find_processor
 from .stored import Weights
-from .strangers import EMBEDDING, identify
-from .tensor_files import StoredTensor
-from .vae_configs import TEXT_WIDTH, light_variant
 
 Report = dict[str, Any]
 
@@ -29,28 +27,24 @@ _GPU = torch.device("cuda")  # sizes are for the precision that a GPU uses; none
 
 def describe(path: Path, qkv_order: QkvOrder | None = None, tokenizer: Path | None = None) -> Report:
     """Reports on a model file or folder. A bad file is refused as in loading; a folder lists its problems."""
-    if kind_of(path) is Kind.FOLDER:
-        return _folder(path, qkv_order, tokenizer)
-    return _part(path, qkv_order, tokenizer, None)
-
-
-def _folder(root: Path, qkv_order: QkvOrder | None, tokenizer: Path | None) -> Report:
+    if kind_of(path) is not Kind.FOLDER:
+        return _part(path, qkv_order, tokenizer, None)
     parts, problems = [], []
     for kind in PARTS:
-        paths = []
         try:
-            paths = CheckpointFolder(root).candidates(kind)
+            candidates = CheckpointFolder(path).candidates(kind)
         except H3Error as error:
             problems.append(str(error))
-        for path in paths:
+            continue
+        for candidate in candidates:
             try:
-                parts.append(_part(path, qkv_order, tokenizer, root.absolute().parent))
+                parts.append(_part(candidate, qkv_order, tokenizer, path.absolute().parent))
                 problems += parts[-1]["problems"]
             except H3Error as error:
                 problems.append(str(error))
-    layouts = {Layout.COMFY.value} if is_comfy_models(root) else {part["layout"] for part in parts}
+    layouts = {Layout.COMFY.value} if is_comfy_models(path) else {part["layout"] for part in parts}
     layout = " and ".join(sorted(layouts)) or None
-    return {"kind": "folder", "path": str(root), "layout": layout, "parts": parts, "problems": problems}
+    return {"kind": "folder", "path": str(path), "layout": layout, "parts": parts, "problems": problems}
 
 
 def _part(path: Path, qkv_order: QkvOrder | None, tokenizer: Path | None, comfyui: Path | None) -> Report:
@@ -61,15 +55,24 @@ def _part(path: Path, qkv_order: QkvOrder | None, tokenizer: Path | None, comfyu
         case Kind.TEXT_ENCODER:
             return _text_encoder(path, tokenizer, comfyui)
         case Kind.VIDEO_VAE:
-            return _video_vae(path)
+            video = open_video_vae(path)
+            report = _common(Kind.VIDEO_VAE, video.weights, network_bytes(video.build(_GPU), video.weights))
+            return report | {"variant": light_variant(video.config), "encoder": video.config.has_encoder}
         case Kind.AUDIO_VAE:
             audio = open_audio_vae(path)
             return _common(Kind.AUDIO_VAE, audio.weights, network_bytes(audio.build(), audio.weights))
         case Kind.LORA:
-            return describe_lora(path)
+            return open_lora(path).describe() | {"path": str(path), "problems": []}
     stranger, embedding = identify(files), embedding_in(files)
     if embedding and (stranger is EMBEDDING or (stranger is None and embedding.shape[-1] == TEXT_WIDTH)):
-        return _embedding(embedding)
+        return {
+            "kind": "embedding",
+            "path": str(embedding.path),
+            "tokens": math.prod(embedding.shape[:-1]),
+            "width": embedding.shape[-1],
+            "in_a_prompt": f"{PREFIX}{embedding.path.stem}",
+            "problems": [],
+        }
     if stranger:
         raise H3Error(f"{path} is {stranger.what}, which H3 Loader does not load. {stranger.way}")
     raise H3Error(
@@ -86,29 +89,10 @@ def _dit(path: Path, qkv_order: QkvOrder | None) -> Report:
         report["problems"].append(f"The signs of the partition of {signs.model} disagree: {signs}.")
     return report | {
         "pruned": part.config.is_pruned,
-        "partition": signs.known and signs.known.value,
+        "partition": signs.known.value if signs.known else None,
         "blocks": part.config.depth,
         "sparse_gate": part.config.block.has_sparse_gate,
         "step_heads": part.config.step_heads,
-    }
-
-
-def _video_vae(path: Path) -> Report:
-    part = open_video_vae(path)
-    return _common(Kind.VIDEO_VAE, part.weights, network_bytes(part.build(_GPU), part.weights)) | {
-        "variant": light_variant(part.config),
-        "encoder": part.config.has_encoder,
-    }
-
-
-def _embedding(stored: StoredTensor) -> Report:
-    return {
-        "kind": "embedding",
-        "path": str(stored.path),
-        "tokens": math.prod(stored.shape[:-1]),
-        "width": stored.shape[-1],
-        "in_a_prompt": f"{PREFIX}{stored.path.stem}",
-        "problems": [],
     }
 
 
@@ -137,7 +121,3 @@ def _common(kind: Kind, weights: Weights, memory_bytes: int) -> Report:
         "memory_bytes": memory_bytes,
         "problems": [],
     }
-
-
-def describe_lora(path: Path) -> dict[str, Any]:
-    return open_lora(path).describe() | {"path": str(path), "problems": []}

@@ -58,9 +58,8 @@ def unchanged(name: str) -> StoredAs:
 def diffusers_dit(name: str) -> StoredAs:
     stored = _renamed(name, _DIT_RENAMES)
     if ".qkv_proj." in stored:
-        return StoredAs(
-            _separate(stored, "qkv_proj"), lambda *parts: torch.cat(parts), lambda qkv: qkv.chunk(3)
-        )
+        names = _separate(stored, "qkv_proj")
+        return StoredAs(names, lambda *parts: torch.cat(parts), lambda qkv: qkv.chunk(3))
     return _value_first(stored)
 
 
@@ -100,11 +99,7 @@ def diffusers_video_vae(head_dim: int) -> KeyMap:
 
 def sol_video_vae(prefix: str) -> KeyMap:
     """Returns the key map for Sol-H3-VAE's tensors. As released, its decoder's names have no prefix."""
-
-    def locate(name: str) -> StoredAs:
-        return unchanged(_renamed(name, {r"^decoder\.": prefix, "transformer_blocks": "blocks"}))
-
-    return locate
+    return lambda name: unchanged(_renamed(name, {r"^decoder\.": prefix, "transformer_blocks": "blocks"}))
 
 
 def weight_normed_audio_vae(name: str) -> StoredAs:

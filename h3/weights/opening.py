@@ -10,11 +10,12 @@ from ..base.errors import H3Error, broken_install, check_transformers_imports
 from ..diffusion.schedule import Shifts
 from ..models.text_encoder.encoder import UNUSED_TENSORS, TextEncoder
 from ..models.vae.video_decoder import VideoDecoderConfig
-from . import configs, keymaps, vae_configs
+from . import configs, keymaps
 from .detection import check_kind, dit_prefix, part_path, sol_prefix, weights_folder
 from .fast_h3 import tell_fast_h3
 from .keymaps import StoredAs
 from .kinds import Kind, Layout, QkvOrder
+from .lora.keys import HEADS
 from .partition import tell_partition
 from .parts import AudioVaePart, DiTPart, TextEncoderPart, VideoVaePart
 from .qwen import find_processor, qwen_settings
@@ -29,18 +30,22 @@ def open_dit(path: Path, qkv_order: QkvOrder | None = None) -> DiTPart:
     if not any(name.startswith("blocks.") for name in weights.files.tensors):
         weights = _as_diffusers(weights, keymaps.diffusers_dit)
     elif qkv_order == "per-head" or (qkv_order is None and _is_sharded(weights.files)):
-        for tiled in (format for format in weights.formats.values() if format.encoding.is_tiled):
+        if tiled := next((each for each in weights.formats.values() if each.encoding.is_tiled), None):
             raise H3Error(
                 f"{weights.path} is {tiled}, whose QKV rows cannot be read per head. Use them stacked."
             )
         (head_dim,) = weights.shape("blocks.0.attn.q_norm.weight", ndim=1)
         weights = replace(weights, locate=keymaps.per_head_dit(head_dim), layout=Layout.ORIGINAL)
     config = configs.dit_config(weights)
-    weights = with_offset_heads(weights, config.step_heads)
+    weights = _with_offset_heads(weights, config.step_heads)
     table = weights.read("adaln_t_table") if config.is_pruned else None
     partition = tell_partition(weights.path, table, weights.files.metadata)
     fast_h3 = tell_fast_h3(weights.path, config.step_heads, partition) if config.block.has_sparse_gate else None
-    shifts = _shifts(weights.path, fast_h3.shifts if fast_h3 else Shifts())
+    shifts = fast_h3.shifts if fast_h3 else Shifts()
+    if weights.path.is_dir():
+        video = _stated_shift(weights.path.parent, "video", "scheduler", shifts.video)
+        audio = _stated_shift(weights.path.parent, "audio", "audio_scheduler", shifts.audio)
+        shifts = Shifts(video, audio)
     return DiTPart(weights, config, shifts, partition, fast_h3)
 
 
@@ -48,25 +53,23 @@ def open_video_vae(path: Path) -> VideoVaePart:
     weights = _open(path, Kind.VIDEO_VAE)
     if (prefix := sol_prefix(weights.files.tensors)) is not None:
         weights = replace(weights, locate=keymaps.sol_video_vae(prefix))
-        return VideoVaePart(weights, vae_configs.video_vae_config(weights, is_sol=True))
+        return VideoVaePart(weights, configs.video_vae_config(weights, is_sol=True))
     if any(".down_blocks." in name or ".attn.to_q." in name for name in weights.files.tensors):
         key = "decoder_attention_head_dim"
-        head_dim = positive(
-            weights.path, key, weights.settings.get(key, VideoDecoderConfig.head_dim), whole=True
-        )
+        stated = weights.settings.get(key, VideoDecoderConfig.head_dim)
+        head_dim = positive(weights.path, key, stated, whole=True)
         weights = _as_diffusers(weights, keymaps.diffusers_video_vae(head_dim))
     elif "latents_mean" not in weights:
         weights = replace(weights, layout=Layout.ORIGINAL)
-    return VideoVaePart(weights, vae_configs.video_vae_config(weights))
+    return VideoVaePart(weights, configs.video_vae_config(weights))
 
 
 def open_audio_vae(path: Path) -> AudioVaePart:
     weights = _open(path, Kind.AUDIO_VAE)
     if any(name.endswith(".weight_g") for name in weights.files.tensors):
-        weights = replace(
-            weights, locate=keymaps.weight_normed_audio_vae, layout=_official_layout(weights.path)
-        )
-    return AudioVaePart(weights, vae_configs.audio_vae_config(weights))
+        layout = _official_layout(weights.path)
+        weights = replace(weights, locate=keymaps.weight_normed_audio_vae, layout=layout)
+    return AudioVaePart(weights, configs.audio_vae_config(weights))
 
 
 def open_text_encoder(
@@ -137,36 +140,29 @@ def _official_layout(part: Path) -> Layout:
     return Layout.ORIGINAL if (part.parent / "video_vae").is_dir() else Layout.DIFFUSERS
 
 
-def _shifts(dit: Path, usual: Shifts) -> Shifts:
-    shifts = []
-    for (stream, shift), scheduler in zip(
-        usual._asdict().items(), ("scheduler", "audio_scheduler"), strict=True
-    ):
-        path, index = dit.parent / scheduler / "scheduler_config.json", dit.parent / "model_index.json"
-        if dit.is_dir() and path.exists():
-            shift = positive(path, "shift", read_json(path).get("shift", shift))
-        elif dit.is_dir() and index.exists():
-            scales = section(index, read_json(index), "_minimax_h3", "sigma_shift_scales")
-            shift = positive(index, f"the {stream} shift", scales.get(stream, shift))
-        shifts.append(shift)
-    return Shifts(*shifts)
+def _stated_shift(checkpoint: Path, stream: str, scheduler: str, usual: float) -> float:
+    """Reads a stream's shift from its scheduler's config, or else from the original layout's index."""
+    config, index = checkpoint / scheduler / "scheduler_config.json", checkpoint / "model_index.json"
+    if config.exists():
+        return positive(config, "shift", read_json(config).get("shift", usual))
+    if index.exists():
+        scales = section(index, read_json(index), "_minimax_h3", "sigma_shift_scales")
+        return positive(index, f"the {stream} shift", scales.get(stream, usual))
+    return usual
 
 
-_HEADS = "final_layer.video_out.", "final_layer.audio_out."
-
-
-def with_offset_heads(weights: Weights, count: int) -> Weights:
+def _with_offset_heads(weights: Weights, count: int) -> Weights:
     """Returns the weights with any per-step heads that are stored whole read as offsets from the first.
 
     Names and shapes are alike both ways, but a whole head lies nearer to the first than to 0.
     """
     if count == 1:
         return weights
-    name = f"{_HEADS[0]}weight"
+    name = f"{HEADS[0]}.weight"
     first, second = (weights.read_row(name, row).float() for row in (0, weights.shape(name)[0] // count))
     if (second - first).norm() >= second.norm():
         return weights
-    if any(weights.format(f"{head}weight") for head in _HEADS):
+    if any(weights.format(f"{head}.weight") for head in HEADS):
         raise H3Error(
             f"{weights.path} stores each per-step head whole and quantised, which H3 Pack does not read. "
             "Use a file made for ComfyUI."
@@ -178,6 +174,6 @@ def with_offset_heads(weights: Weights, count: int) -> Weights:
 
     def locate(name: str) -> StoredAs:
         source = weights.locate(name)
-        return StoredAs(source.names, offsets) if name.startswith(_HEADS) else source
+        return StoredAs(source.names, offsets) if name.startswith(HEADS) else source
 
     return replace(weights, locate=locate)

@@ -6,7 +6,8 @@ They have the same tensors, and the wrong one draws a grid over the picture.
 import hashlib
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
@@ -58,8 +59,21 @@ def tell_partition(
     path: Path | None = None, table: Tensor | None = None, metadata: Mapping[str, str] | None = None
 ) -> PartitionSigns:
     """Gathers the signs of a DiT's partition from any of its path, `adaln_t_table` and metadata."""
-    is_omniref = path is not None and fast_h3_by_name(path) is Partition.REF2VA
-    return PartitionSigns(str(path or "This model"), tuple(_signs(path, table, metadata or {})), not is_omniref)
+    signs = []
+    of_folder = _of_folder(path.absolute()) if path is not None and path.is_dir() else None
+    if of_folder:
+        signs.append(("folder", of_folder))
+    if table is not None and not table.is_meta:
+        digest = hashlib.sha256(table.detach().to("cpu", torch.float32).numpy().tobytes()).hexdigest()
+        if digest in TABLE_HASHES:
+            signs.append(("time table", TABLE_HASHES[digest]))
+    if metadata and metadata.get("source") == "transformer_ref":
+        signs.append(("metadata", Partition.REF2VA))
+    if path is None:
+        return PartitionSigns("This model", tuple(signs))
+    release = fast_h3_by_name(path)
+    signs += [("name", each) for each in Partition if each.value in path.name.lower() or each is release]
+    return PartitionSigns(str(path), tuple(signs), needs_references=release is not Partition.REF2VA)
 
 
 def fast_h3_by_name(path: Path) -> Partition | None:
@@ -87,30 +101,13 @@ def check_partition(signs: PartitionSigns, has_references: bool, allow_hybrid: b
     )
 
 
-def _signs(
-    path: Path | None, table: Tensor | None, metadata: Mapping[str, str]
-) -> Iterator[tuple[str, Partition]]:
-    if path is not None and path.is_dir() and (partition := _of_folder(path.absolute())):
-        yield "folder", partition
-    if table is not None and not table.is_meta:
-        digest = hashlib.sha256(table.detach().to("cpu", torch.float32).numpy().tobytes()).hexdigest()
-        if digest in TABLE_HASHES:
-            yield "time table", TABLE_HASHES[digest]
-    if metadata.get("source") == "transformer_ref":
-        yield "metadata", Partition.REF2VA
-    if path is not None:
-        release, name = fast_h3_by_name(path), path.name.lower()
-        yield from (("name", each) for each in Partition if each.value in name or each is release)
-
-
 def _of_folder(folder: Path) -> Partition | None:
-    try:
-        return Partition(
-            json.loads((folder.parent / "model_index.json").read_bytes())["_minimax_h3"]["partition"]
-        )
-    except (OSError, ValueError, KeyError, TypeError):
-        pass  # only the original layout has that entry, and a partial download may lack the file
-    parent, is_alone = folder.parent.name.lower(), not (folder.parent / "transformer_ref").exists()
+    # Only the original layout has this entry, and a partial download may lack the file.
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        index = json.loads((folder.parent / "model_index.json").read_bytes())
+        return Partition(index["_minimax_h3"]["partition"])
+    parent = folder.parent.name.lower()
+    is_alone = not (folder.parent / "transformer_ref").exists()
     if folder.name == "transformer" and is_alone and Partition.REF2VA.value in parent:
         # The original layout calls both DiTs `transformer`, and so do copies of one that were published alone.
         return Partition.REF2VA if parent == Partition.REF2VA.value else None

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..base.errors import H3Error
 from ..base.progress import Progress, no_progress
 from ..diffusion.schedule import Shifts
-from ..models.attention.hints import Hint, Hints, parse_hints
+from ..models.attention.hints import Hints, parse_hints
 from ..models.dit.network import DiT, DiTConfig
 from ..models.empty import without_weights
 from ..models.functional import frequency_ladder
@@ -24,10 +24,8 @@ from ..models.vae.video import VideoVae, VideoVaeConfig
 from ..request.qwen_inputs import QwenProcessor
 from .configs import ROPE_TENSOR
 from .fast_h3 import FastH3
-from .formats import MARKER, marker
 from .partition import PartitionSigns
-from .stored import Fetch, Weights
-from .tensor_files import StoredTensor
+from .stored import Weights
 
 Half = Literal["encoder", "decoder"]
 Network = TypeVar("Network", bound=nn.Module)
@@ -59,7 +57,7 @@ def _filled(
     return network.requires_grad_(False).eval()
 
 
-def _less(vae: Network, half: Half | None) -> Network:
+def _without(vae: Network, half: Half | None) -> Network:
     if half is not None:
         delattr(vae, half)
     return vae
@@ -106,17 +104,6 @@ class DiTPart:
         """The RoPE frequencies that ComfyUI's single file has beside the weights. We compute them."""
         return {ROPE_TENSOR: frequency_ladder(self.config.rope_frequencies, self.config.rope_theta)}
 
-    def state_dict(self, fetch: Fetch = StoredTensor.read) -> dict[str, Tensor]:
-        """Returns the DiT's tensors as in ComfyUI's single file. Those not rearranged are `fetch`'s own."""
-        tensors = self.rope_tensors
-        for name in self.build(torch.float32).state_dict():
-            if format := self.weights.format(name):
-                parts = self.weights.quantised_tensors(name, fetch) | {MARKER: marker(format)}
-                tensors |= {name.removesuffix("weight") + part: tensor for part, tensor in parts.items()}
-            else:
-                tensors[name] = self.weights.read(name, fetch)
-        return tensors
-
 
 @dataclass(frozen=True)
 class VideoVaePart:
@@ -130,24 +117,21 @@ class VideoVaePart:
 
     def build(self, device: torch.device) -> VideoVae:
         """Builds the video VAE with no weights, in the precision that suits `device`."""
-        if device.type == "cuda":
-            dtype = torch.float16
-        elif device.type == "cpu":
-            dtype = torch.float32
+        if device.type in ("cuda", "cpu"):
+            is_half = device.type == "cuda"
         else:
             is_half = self.weights.dtype("decoder.proj_out.weight") == torch.float16
-            dtype = torch.float16 if is_half else torch.float32
         with without_weights():
-            return VideoVae(self.config, dtype=dtype)
+            return VideoVae(self.config, dtype=torch.float16 if is_half else torch.float32)
 
     def load(
         self, device: torch.device, place_on: torch.device | None = None, without: Half | None = None
     ) -> VideoVae:
         """Loads the VAE to run on `device`. With `place_on` it waits there, until the caller moves it."""
-        return _filled(_less(self.build(device), without), self.weights, place_on or device)
+        return _filled(_without(self.build(device), without), self.weights, place_on or device)
 
     def size(self, device: torch.device, without: Half) -> int:
-        return network_bytes(_less(self.build(device), without), self.weights)
+        return network_bytes(_without(self.build(device), without), self.weights)
 
 
 @dataclass(frozen=True)
@@ -160,10 +144,10 @@ class AudioVaePart:
             return AudioVae(self.config)
 
     def load(self, device: torch.device, without: Half | None = None) -> AudioVae:
-        return _filled(_less(self.build(), without), self.weights, device)
+        return _filled(_without(self.build(), without), self.weights, device)
 
     def size(self, device: torch.device, without: Half) -> int:
-        return network_bytes(_less(self.build(), without), self.weights)
+        return network_bytes(_without(self.build(), without), self.weights)
 
 
 @dataclass(frozen=True)
@@ -185,17 +169,14 @@ def check_fit(dit: DiTPart, text_encoder: TextEncoderPart) -> None:
 
 def read_hints(part: DiTPart) -> Hints:
     """Reads each block's attention hints from a DiT's file. Returns () if the file has none."""
-    hints = tuple(_of_block(part, block) for block in range(part.config.depth))
-    return hints if any(hints) else ()
-
-
-def _of_block(part: DiTPart, block: int) -> tuple[Hint, ...]:
-    name = f"blocks.{block}.attn.comfy_attention.config"
-    if (stored := part.weights.files.tensors.get(name)) is None:
-        return ()
-    try:
-        return parse_hints(json.loads(stored.read().numpy().tobytes()))
-    except (ValueError, TypeError, AttributeError):
-        raise H3Error(
-            f"In {part.weights.path}, {name} does not name an attention. Download the file again."
-        ) from None
+    hints = []
+    for block in range(part.config.depth):
+        name = f"blocks.{block}.attn.comfy_attention.config"
+        stored = part.weights.files.tensors.get(name)
+        try:
+            hints.append(parse_hints(json.loads(stored.read().numpy().tobytes())) if stored else ())
+        except (ValueError, TypeError, AttributeError):
+            raise H3Error(
+                f"In {part.weights.path}, {name} does not name an attention. Download the file again."
+            ) from None
+    return tuple(hints) if any(hints) else ()

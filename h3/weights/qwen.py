@@ -5,7 +5,6 @@ from pathlib import Path
 from ..base.errors import H3Error
 from ..models.text_encoder.encoder import DEPTH
 from ..request.qwen_inputs import H3_TOKENS, IMAGE_SETTINGS, VIDEO_SETTINGS, QwenProcessor
-from . import vae_configs
 from .embeddings import Embeddings
 from .settings import Settings, section
 from .stored import Weights
@@ -14,14 +13,31 @@ from .tensor_files import read_json
 OWN_TOKENIZER = "h3_tokenizer"  # a folder of this name beside a single file serves it
 HOST_TOKENIZER = "comfy/text_encoders/qwen25_tokenizer"
 _PROCESSORS = {"preprocessor_config.json": IMAGE_SETTINGS, "video_preprocessor_config.json": VIDEO_SETTINGS}
-_LAYER, _VISION_BLOCK = "language_model.layers.{}", "visual.blocks.{}"
+
+# The released text encoder's values.
+FIRST_H3_TOKEN = 151_669  # the id of <d>
+TEXT_WIDTH = 5120
+QWEN: Settings = {
+    "vision_start_token_id": 151_652,
+    "vision_end_token_id": 151_653,
+    "image_token_id": 151_655,
+    "video_token_id": 151_656,
+    "tie_word_embeddings": False,
+    "text_config": {
+        "rms_norm_eps": 1e-6,
+        "max_position_embeddings": 262_144,
+        "rope_theta": 5_000_000,
+        "rope_scaling": {"rope_type": "default", "mrope_interleaved": True, "mrope_section": [24, 20, 20]},
+    },
+    "vision_config": {"deepstack_visual_indexes": [8, 16, 24], "num_heads": 16, "spatial_merge_size": 2},
+}
 
 
 def qwen_settings(weights: Weights) -> Settings:
     """Builds Qwen's config: stated settings first, then the shapes, then the released model's constants."""
-    settings = vae_configs.QWEN | weights.settings
+    settings = QWEN | weights.settings
     for key, sizes in ("text_config", _text_sizes(weights)), ("vision_config", _vision_sizes(weights)):
-        settings[key] = vae_configs.QWEN[key] | sizes | section(weights.path, weights.settings, key)
+        settings[key] = QWEN[key] | sizes | section(weights.path, weights.settings, key)
     return settings
 
 
@@ -37,9 +53,10 @@ def find_processor(weights: Weights, named: Path | None, comfyui: Path | None) -
     processor = QwenProcessor(folder, Embeddings(), *processors)
 
     (first,) = processor.text_ids(H3_TOKENS[0])
-    image, size = weights.settings["image_token_id"], weights.settings["text_config"]["vocab_size"]
-    is_released = image == vae_configs.QWEN["image_token_id"]
-    if not image < first <= size - len(H3_TOKENS) or (is_released and first != vae_configs.FIRST_H3_TOKEN):
+    image = weights.settings["image_token_id"]
+    size = weights.settings["text_config"]["vocab_size"]
+    is_released = image == QWEN["image_token_id"]
+    if not image < first <= size - len(H3_TOKENS) or (is_released and first != FIRST_H3_TOKEN):
         raise H3Error(
             f"The tokenizer in {folder} does not fit {weights.path}: it gives {H3_TOKENS[0]} the id {first}. "
             "Use the tokenizer/ folder of that text encoder's checkpoint."
@@ -64,7 +81,7 @@ def _has_vocabulary(folder: Path) -> bool:
 
 
 def _text_sizes(weights: Weights) -> Settings:
-    layer = _LAYER.format(0)
+    layer = "language_model.layers.0"
     vocabulary, width = weights.shape("language_model.embed_tokens.weight", ndim=2)
     (head_dim,) = weights.shape(f"{layer}.self_attn.q_norm.weight", ndim=1)
     return {
@@ -84,8 +101,8 @@ def _vision_sizes(weights: Weights) -> Settings:
         "hidden_size": width,
         "temporal_patch_size": frames,
         "patch_size": patch,
-        "depth": weights.depth(f"{_VISION_BLOCK}.norm1.weight"),
-        "intermediate_size": weights.shape(f"{_VISION_BLOCK.format(0)}.mlp.linear_fc1.bias", ndim=1)[0],
+        "depth": weights.depth("visual.blocks.{}.norm1.weight"),
+        "intermediate_size": weights.shape("visual.blocks.0.mlp.linear_fc1.bias", ndim=1)[0],
         "num_position_embeddings": weights.shape("visual.pos_embed.weight", ndim=2)[0],
         "out_hidden_size": weights.shape("visual.merger.linear_fc2.bias", ndim=1)[0],
     }

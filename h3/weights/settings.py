@@ -36,9 +36,8 @@ def folder_settings(folder: Path) -> Settings:
     if (folder / "source").is_dir():
         source = read_json(folder / "source/config.json")
         decoder = section(folder, source, "vit_decoder_kwargs")
-        settings |= source | {
-            ours: decoder[key] for key, ours in _ORIGINAL_DECODER_NAMES.items() if key in decoder
-        }
+        settings |= source
+        settings |= {ours: decoder[key] for key, ours in _ORIGINAL_DECODER_NAMES.items() if key in decoder}
     if (folder / "metadata.json").exists():
         settings |= section(folder, read_json(folder / "metadata.json"), "metadata", "kwargs")
     return _renamed(settings)
@@ -70,13 +69,10 @@ def section(path: Path, settings: Mapping[str, Any], *keys: str) -> Settings:
     return dict(settings)
 
 
-def positive(path: Path, key: str, value: object, whole: bool = False) -> Any:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, int | float)
-        or not 0 < value < 1e30
-        or (whole and value % 1)
-    ):
+def positive(path: Path, key: str, value: Any, whole: bool = False) -> Any:
+    """Returns a setting's value, and refuses one that is not a positive number."""
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    if not is_number or not 0 < value < 1e30 or (whole and value % 1):
         number = "whole number" if whole else "number"
         raise H3Error(f"{path} sets {key} to {value!r}; it must be a positive {number}. Restore its config.")
     return int(value) if whole else value

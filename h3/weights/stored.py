@@ -84,9 +84,11 @@ class Weights:
 
     def read_row(self, name: str, index: int) -> Tensor:
         rows = self.files.tensors[self.locate(name).names[0]].shape[:1]
-        return self.plain(
-            name, lambda part: part.row(index).read()[None] if part.shape[:1] == rows else part.read()
-        )[0]
+
+        def fetch(stored: StoredTensor) -> Tensor:
+            return stored.row(index).read()[None] if stored.shape[:1] == rows else stored.read()
+
+        return self.plain(name, fetch)[0]
 
     def matrix(self, layer: str) -> Matrix:
         """Reads a linear layer's weight and bias. The weight stays quantised if it is stored so."""
@@ -97,16 +99,19 @@ class Weights:
 
     def quantised_tensors(self, name: str, fetch: Fetch = StoredTensor.read) -> dict[str, Tensor]:
         """Reads a quantised weight and its scales, keyed by the last part of their names."""
-        layer, format, weight = name.removesuffix("weight"), self.format(name), self.read(name, fetch)
+        format = self.format(name)
         assert format is not None
+        weight = self.read(name, fetch)
         if self._plain_fp8(name):
             return {"weight": weight, "weight_scale": torch.ones((), dtype=torch.float32, device=weight.device)}
+        layer = name.removesuffix("weight")
         scales = {part: self.read(layer + part, fetch) for part in scales_of(format) if layer + part in self}
         return {"weight": weight} | scales
 
     def shape(self, name: str, ndim: int | None = None) -> tuple[int, ...]:
         """Returns the shape of a tensor's dequantised values. Give `ndim` where sizes are taken from it."""
-        parts, format = ", ".join(self.locate(name).names), self.format(name)
+        format = self.format(name)
+        parts = ", ".join(self.locate(name).names)
         try:
             shape = _joined_shape(self.locate(name).join, *(stored.read_shape for stored in self._stored(name)))
         except (RuntimeError, IndexError):

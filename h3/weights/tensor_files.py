@@ -6,10 +6,12 @@ the page file. Its errors also name neither the file nor the cause.
 
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
@@ -79,7 +81,8 @@ class StoredTensor:
 
     def read(self) -> Tensor:
         data = torch.empty(self.size, dtype=torch.uint8, device="cpu")
-        room, readers = data.numpy().data, min(_READERS, self.size // _PIECE_BYTES)
+        room = data.numpy().data
+        readers = min(_READERS, self.size // _PIECE_BYTES)
         if readers < 2:
             count = self._read_into(room, range(self.size))
         else:
@@ -97,12 +100,9 @@ class StoredTensor:
         return replace(self, offset=self.offset + index * size, shape=self.shape[1:])
 
     def _read_into(self, room: memoryview, piece: range) -> int:
-        try:
-            with self.path.open("rb") as file:
-                file.seek(self.offset + piece.start)
-                return file.readinto(room[piece.start : piece.stop])
-        except OSError as error:
-            raise unreadable(self.path, error) from None
+        with _opened(self.path) as file:
+            file.seek(self.offset + piece.start)
+            return file.readinto(room[piece.start : piece.stop])
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,13 +143,19 @@ def unreadable(path: Path, error: OSError) -> H3Error:
     return H3Error(f"Cannot read {path}: {error.strerror or error}.")
 
 
-def read_json(path: Path) -> dict[str, Any]:
+@contextmanager
+def _opened(path: Path) -> Iterator[BufferedReader]:
     try:
-        content = json.loads(path.read_bytes())
+        with path.open("rb") as file:
+            yield file
     except OSError as error:
         raise unreadable(path, error) from None
-    except (ValueError, RecursionError):
-        content = None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    content = None
+    with _opened(path) as file, suppress(ValueError, RecursionError):
+        content = json.load(file)
     if not isinstance(content, dict):
         raise H3Error(f"{path} is damaged: it should hold a JSON object. Download it again.")
     return content
@@ -157,36 +163,30 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def is_tensor_file(path: Path) -> bool:
     """Says whether a file starts as a safetensors file does. It may still be damaged."""
-    try:
-        with path.open("rb") as file:
-            return file.read(_LENGTH_BYTES + 1).endswith(b"\0{")
-    except OSError as error:
-        raise unreadable(path, error) from None
+    with _opened(path) as file:
+        return file.read(_LENGTH_BYTES + 1).endswith(b"\0{")
 
 
 def open_file(path: Path) -> TensorFiles:
     files = read_header(path)
     needed = max((tensor.offset + tensor.size for tensor in files.tensors.values()), default=0)
-    if needed > (size := path.stat().st_size):
+    size = path.stat().st_size
+    if needed > size:
         raise _truncated(path, size, needed)
     return files
 
 
 def read_header(path: Path) -> TensorFiles:
     """Lists a file's tensors and metadata. Unlike `open_file`, it accepts truncated data."""
-    try:
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            start = file.read(64)
-            if start.startswith(MAGIC):
-                entries, metadata = read_gguf_header(path)
-                tensors = {name: _stored_in_gguf(path, name, entry) for name, entry in entries.items()}
-                return TensorFiles(path, tensors, metadata | {"format": "gguf"})
-            length = _header_length(path, start, size)
-            file.seek(_LENGTH_BYTES)
-            header_bytes = file.read(length)
-    except OSError as error:
-        raise unreadable(path, error) from None
+    with _opened(path) as file:
+        start = file.read(64)
+        if start.startswith(MAGIC):
+            entries, metadata = read_gguf_header(path)
+            tensors = {name: _stored_in_gguf(path, name, entry) for name, entry in entries.items()}
+            return TensorFiles(path, tensors, metadata | {"format": "gguf"})
+        length = _header_length(path, start, path.stat().st_size)
+        file.seek(_LENGTH_BYTES)
+        header_bytes = file.read(length)
 
     try:
         header = json.loads(header_bytes)
@@ -201,30 +201,13 @@ def read_header(path: Path) -> TensorFiles:
 
 def open_folder(folder: Path) -> TensorFiles:
     """Lists the tensors in a network's folder, which holds shards with their index, or one file."""
-    if shard_of := read_index(folder):
-        return _merged(folder, sorted(set(shard_of.values())))
-    files = sorted(path.name for path in folder.glob("*.safetensors") if not path.name.startswith("."))
-    if not files:
+    names = set(read_index(folder).values())
+    if not names:
+        names = {path.name for path in folder.glob("*.safetensors") if not path.name.startswith(".")}
+    if not names:
         raise H3Error(f"{folder} holds no .safetensors file. Download that part of the checkpoint.")
-    return _merged(folder, files)
-
-
-def read_index(folder: Path) -> dict[str, str]:
-    """Reads which shard holds each tensor from a folder's index. Returns {} if there is no index."""
-    index = min((path for path in folder.glob("*.safetensors.index.json") if path.name[0] != "."), default=None)
-    shard_of = {} if index is None else read_json(index).get("weight_map")
-    if not isinstance(shard_of, dict) or not all(_is_plain_name(name) for name in shard_of.values()):
-        raise H3Error(f"{index} is damaged: it should list the shards beside it. Download it again.")
-    return shard_of
-
-
-def _is_plain_name(name: object) -> bool:
-    return isinstance(name, str) and Path(name).name == name
-
-
-def _merged(folder: Path, names: Iterable[str]) -> TensorFiles:
     merged = TensorFiles(folder, {}, {})
-    for name in names:
+    for name in sorted(names):
         if not (folder / name).exists():
             raise H3Error(f"The shard {name} is missing from {folder}. Download it.")
         shard = open_file(folder / name)
@@ -234,6 +217,18 @@ def _merged(folder: Path, names: Iterable[str]) -> TensorFiles:
         merged.tensors.update(shard.tensors)
         merged.metadata.update(shard.metadata)
     return merged
+
+
+def read_index(folder: Path) -> dict[str, str]:
+    """Reads which shard holds each tensor from a folder's index. Returns {} if there is no index."""
+    indexes = [path for path in folder.glob("*.safetensors.index.json") if not path.name.startswith(".")]
+    if not indexes:
+        return {}
+    index = min(indexes)
+    shard_of = read_json(index).get("weight_map")
+    if not isinstance(shard_of, dict) or not all(Path(str(name)).name == name for name in shard_of.values()):
+        raise H3Error(f"{index} is damaged: it should list the shards beside it. Download it again.")
+    return shard_of
 
 
 def _header_length(path: Path, start: bytes, size: int) -> int:

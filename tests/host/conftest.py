@@ -4,6 +4,7 @@ from safetensors.torch import save_file
 from comfyui_h3.h3.weights.folders import CheckpointFolder
 from comfyui_h3.harness.server import start_server
 from support.host import require_comfyui
+from support.model_files import single_file_tensors
 
 
 @pytest.fixture(scope="session")
@@ -17,4 +18,4 @@ def server(tmp_path_factory):
 def stock_dit(server, tiny):
     """The tiny DiT as `stock.safetensors`, for the server's own loader."""
     (folder := server.base / "models/diffusion_models").mkdir(exist_ok=True)
-    save_file(CheckpointFolder(tiny).dit().state_dict(), folder / "stock.safetensors")
+    save_file(single_file_tensors(CheckpointFolder(tiny).dit()), folder / "stock.safetensors")

@@ -24,7 +24,7 @@ from support import model_files as files
 from support.compare import CONTROL_MARGIN, assert_matches, distance
 from support.host import require_comfyui
 from support.kitchen import use_kernels
-from support.model_files import fp8, int8, nvfp4_awq, pruned, rewrite
+from support.model_files import fp8, int8, nvfp4_awq, pruned, rewrite, single_file_tensors
 from support.networks import CPU
 
 pytestmark = pytest.mark.usefixtures("comfyui")
@@ -137,9 +137,9 @@ def test_the_dit_on_kernels(models, tmp_path, monkeypatch, change):
 
 def test_the_official_layouts_as_a_state_dict(models, tiny, original):
     shards = original / "FL2VA/transformer"
-    misread = stock_velocity(stock_dit(open_dit(shards, "stacked").state_dict()))
+    misread = stock_velocity(stock_dit(single_file_tensors(open_dit(shards, "stacked"))))
     for folder in shards, tiny / "transformer":
-        stock = stock_velocity(stock_dit(open_dit(folder).state_dict()))
+        stock = stock_velocity(stock_dit(single_file_tensors(open_dit(folder))))
         assert_matches(stock, our_velocity(models / files.DIT), TOLERANCE, control=misread)
 
 

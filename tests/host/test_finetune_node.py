@@ -11,6 +11,7 @@ from comfyui_h3.h3.training.settings import FinetuneSettings
 from comfyui_h3.h3.weights.folders import CheckpointFolder
 from comfyui_h3.harness.graphs import FROM_FOLDER, TINY
 from support.compare import assert_matches
+from support.model_files import single_file_tensors
 from support.training import write_clips
 
 INPUTS = {
@@ -47,7 +48,9 @@ def test_it_previews_its_plot_and_samples_and_stock_comfyui_applies_its_lora(
     assert (sizes[0], sizes[-1]) == ((720, 400), (720, 400 + 2 * 32))
     assert [sample["filename"] for sample in result.ui["samples"]] == ["00002-1.mp4", "00002-2.mp4"]
 
-    save_file(weights := CheckpointFolder(tiny).dit().state_dict(), path := tmp_path / "dit.safetensors")
+    save_file(
+        weights := single_file_tensors(CheckpointFolder(tiny).dit()), path := tmp_path / "dit.safetensors"
+    )
     lora = load_file(comfyui / "output" / "loras" / result[0])
     with torch.inference_mode():
         (model,) = LoraLoaderModelOnly().load_lora_model_only(

@@ -22,6 +22,7 @@ from comfyui_h3.harness.graphs import FROM_FOLDER, TINY
 from comfyui_h3.harness.pictures import picture
 from support import loras, model_files, networks
 from support.compare import assert_matches
+from support.model_files import single_file_tensors
 from support.networks import CPU
 from support.samplers import run_sampler
 from support.training import ROWS, read_lines, write_media, write_rows
@@ -50,7 +51,8 @@ def node(comfyui):
 @pytest.fixture(scope="module")
 def model_file(tiny, tmp_path_factory):
     save_file(
-        CheckpointFolder(tiny).dit().state_dict(), path := tmp_path_factory.mktemp("dit") / "a.safetensors"
+        single_file_tensors(CheckpointFolder(tiny).dit()),
+        path := tmp_path_factory.mktemp("dit") / "a.safetensors",
     )
     return path
 

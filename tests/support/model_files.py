@@ -16,7 +16,9 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from comfyui_h3.h3.models.quant.encodings import INT8
+from comfyui_h3.h3.weights import formats
 from comfyui_h3.h3.weights.kinds import Layout
+from comfyui_h3.h3.weights.tensor_files import StoredTensor
 from comfyui_h3.h3.weights.tiny import write_tiny
 
 # Below a tiny `models` folder.
@@ -241,3 +243,15 @@ def _each_layer(tensors, quantise, columns=2 * _TABLE_SHAPE[1]):
             layer = name.removesuffix(".weight")
             result |= {f"{layer}.{part}": tensor for part, tensor in quantise(layer, weight.float()).items()}
     return result
+
+
+def single_file_tensors(part, fetch=StoredTensor.read):
+    """An opened DiT's tensors as in ComfyUI's single file. Those not rearranged are `fetch`'s own."""
+    tensors = part.rope_tensors
+    for name in part.build(torch.float32).state_dict():
+        if format := part.weights.format(name):
+            stored = part.weights.quantised_tensors(name, fetch) | {formats.MARKER: formats.marker(format)}
+            tensors |= {name.removesuffix("weight") + suffix: tensor for suffix, tensor in stored.items()}
+        else:
+            tensors[name] = part.weights.read(name, fetch)
+    return tensors

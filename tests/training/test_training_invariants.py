@@ -33,6 +33,7 @@ from comfyui_h3.harness import training_memory
 from support import loras, model_files, networks
 from support.compare import assert_matches, distance
 from support.loras import noise
+from support.model_files import single_file_tensors
 from support.networks import CPU
 from support.reference import peft_velocity
 from support.samplers import run_sampler
@@ -237,7 +238,7 @@ def test_recomputing_the_blocks_changes_no_gradient(dit, monkeypatch, offload):
 @pytest.mark.parametrize("is_streamed", [False, True])
 def test_a_pruned_int8_base_gives_the_gradient_of_its_dequantised_weights(tiny, tmp_path, is_streamed):
     model_files.save_file(
-        CheckpointFolder(tiny).dit().state_dict(), path := tmp_path / "dit.safetensors", {"a": ""}
+        single_file_tensors(CheckpointFolder(tiny).dit()), path := tmp_path / "dit.safetensors", {"a": ""}
     )
     part = open_dit(model_files.rewrite(path, path, model_files.pruned, model_files.int8))
     quantised = part.load(

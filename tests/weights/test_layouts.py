@@ -31,7 +31,7 @@ from comfyui_h3.harness.pictures import picture
 from support import model_files as files
 from support.command import h3, refusal
 from support.compare import assert_matches, distance
-from support.model_files import int8, pruned, rewrite
+from support.model_files import int8, pruned, rewrite, single_file_tensors
 from support.networks import CPU
 
 SHAPE = ClipShape(Canvas(64, 32), 5)
@@ -129,7 +129,7 @@ def test_a_prefix_and_quantisation_described_in_the_header(models, tmp_path):
     prefixed = {prefix + name: tensor for name, tensor in tensors.items() if name not in markers}
     header = {"_quantization_metadata": f'{{"layers": {{{layers}}}}}'}
     part = open_dit(rewrite(plain, tmp_path / "other.safetensors", lambda _: prefixed, metadata=header))
-    state = part.state_dict(lambda stored: prefixed[stored.name])
+    state = single_file_tensors(part, lambda stored: prefixed[stored.name])
     assert state.keys() == tensors.keys()
     assert all(torch.equal(state[name], tensor) for name, tensor in tensors.items())
     assert state["blocks.0.attn.qkv_proj.weight"] is tensors["blocks.0.attn.qkv_proj.weight"]

@@ -19,7 +19,7 @@ from comfyui_h3.h3.models.linears import QuantisedLinear, prepare_quantised
 from comfyui_h3.h3.models.quant.quantised import INT8, Quantised, WeightFormat
 from comfyui_h3.h3.models.runtime import PreparedModule, prepare_resident
 from comfyui_h3.h3.weights import keymaps
-from comfyui_h3.h3.weights.lora import patched, terms
+from comfyui_h3.h3.weights.lora import patch, patched
 from comfyui_h3.h3.weights.lora.applying import with_loras
 from comfyui_h3.h3.weights.lora.keys import Dialect, parse_key
 from comfyui_h3.h3.weights.lora.stack import Base, LoraChoice
@@ -40,7 +40,7 @@ def dit(tiny):
 
 @pytest.fixture(autouse=True)
 def _several_slabs(monkeypatch):
-    monkeypatch.setattr(terms, "_SLAB_ROWS", 100)
+    monkeypatch.setattr(patch, "_SLAB_ROWS", 100)
     monkeypatch.setattr(patched, "_SLAB_TOKENS", 5)
 
 
@@ -204,8 +204,8 @@ def test_bfloat16_is_as_close_as_with_merged_weights(dit, written, kind):
         return half
 
     choice, whole = written(kind_tensors(dit, kind)), deepcopy(dit)
-    for name, patch in loras.load(dit, choice)[0].items():
-        patch.merge_into(whole.get_parameter(f"{name}.weight").data)
+    for name, change in loras.load(dit, choice)[0].items():
+        change.merge_into(whole.get_parameter(f"{name}.weight").data)
     exact = velocity(dit, choice)
     rounding = distance(velocity(halved(whole)), exact)
     assert distance(velocity(halved(dit), choice), exact) < 2 * rounding

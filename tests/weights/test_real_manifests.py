@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from comfyui_h3.h3.weights import vae_configs
+from comfyui_h3.h3.weights import configs
 from comfyui_h3.h3.weights.detection import kind_of
 from comfyui_h3.h3.weights.kinds import Kind
 from comfyui_h3.h3.weights.opening import open_audio_vae, open_dit, open_qwen, open_video_vae
@@ -17,6 +17,7 @@ from comfyui_h3.h3.weights.tensor_files import DTYPES, StoredTensor
 from comfyui_h3.harness import production
 from comfyui_h3.harness.sparse_files import read_manifest, write_sparse
 from support.command import h3
+from support.model_files import single_file_tensors
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="NTFS would fill in the sparse files")
 
@@ -81,7 +82,8 @@ def test_a_dit(real, shared, name):
     assert part.config.is_pruned if "pruned" in name else part.config == production.DIT
     single = read_manifest(shared, name if "comfy" in name else "dit_comfy_bf16")
     found = {
-        key: (tensor.dtype, list(tensor.shape)) for key, tensor in part.state_dict(StoredTensor.meta).items()
+        key: (tensor.dtype, list(tensor.shape))
+        for key, tensor in single_file_tensors(part, StoredTensor.meta).items()
     }
     assert found == {key: (DTYPES[dtype], shape) for key, (dtype, shape) in single.items()}
 
@@ -122,7 +124,7 @@ def test_an_audio_vae(real, shared, name):
     part = open_audio_vae(path)
     assert (kind_of(path), part.weights.layout.value) == (Kind.AUDIO_VAE, name.split("_")[2])
     assert vars(part.config) | {"statistics": None} == vars(production.AUDIO_VAE) | {"statistics": None}
-    for found in part.config.statistics, vae_configs.AUDIO_STATISTICS:
+    for found in part.config.statistics, configs.AUDIO_STATISTICS:
         assert torch.equal(torch.tensor(found), statistics(shared, "audio_vae"))
 
 

@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from .patch import Part, Patch, RowRun
-from .terms import LowRank
+from .patch import LowRank, Part, Patch, RowRun
 
 
 @dataclass(frozen=True, eq=False)

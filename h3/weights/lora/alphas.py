@@ -7,7 +7,7 @@ from typing import Any
 
 from ...base.errors import H3Error
 from ..tensor_files import TensorFiles, read_json
-from .keys import is_text_encoder_key
+from .keys import TEXT_ENCODER_KEY
 
 _GATE_FIRST = "swiglu_gate_first"
 
@@ -21,17 +21,22 @@ class StatedAlpha:
     other_ranks: dict[str, float] = field(default_factory=dict)
 
     def scale(self, module: str, rank: int) -> float:
-        if not (size := rank or _for_module(self.other_ranks, module, self.rank)):
+        size = rank or _for_module(self.other_ranks, module, self.rank)
+        if not size:
             return 1.0
         return _for_module(self.exceptions, module, self.alpha) / (math.sqrt(size) if self.stabilised else size)
 
 
 def stated_alpha(files: TensorFiles) -> StatedAlpha | None:
     try:
-        stated = _from_peft_config(_peft_config(files))
-        if stated is None and "alpha" in files.metadata:
-            return StatedAlpha(_number(files.metadata["alpha"]))
-        return stated
+        config = _peft_config(files)
+        if "lora_alpha" in config:
+            alphas = _by_module(config.get("alpha_pattern"))
+            return StatedAlpha(_number(config["lora_alpha"]), alphas, bool(config.get("use_rslora")))
+        if "alpha" in config:  # LoKr's and LoHa's
+            alphas, ranks = _by_module(config.get("alpha_pattern")), _by_module(config.get("rank_pattern"))
+            return StatedAlpha(_number(config["alpha"]), alphas, rank=int(config["r"]), other_ranks=ranks)
+        return StatedAlpha(_number(files.metadata["alpha"])) if "alpha" in files.metadata else None
     except H3Error:
         raise
     except (ValueError, TypeError, KeyError, AttributeError) as error:
@@ -47,23 +52,14 @@ def is_gate_first(files: TensorFiles) -> bool:
 
 
 def _peft_config(files: TensorFiles) -> dict[str, Any]:
-    beside, config = files.path.with_name("adapter_config.json"), {}
+    config = {}
+    beside = files.path.with_name("adapter_config.json")
     if "lora_adapter_metadata" in files.metadata:
         config = json.loads(files.metadata["lora_adapter_metadata"])
     elif "alpha" not in files.metadata and files.path.stem == "adapter_model" and beside.exists():
         config = read_json(beside)
     # diffusers puts the component's name before each setting.
-    return {key.rpartition(".")[2]: value for key, value in config.items() if not is_text_encoder_key(key)}
-
-
-def _from_peft_config(settings: dict[str, Any]) -> StatedAlpha | None:
-    if "lora_alpha" in settings:
-        alphas = _by_module(settings.get("alpha_pattern"))
-        return StatedAlpha(_number(settings["lora_alpha"]), alphas, bool(settings.get("use_rslora")))
-    if "alpha" in settings:  # LoKr's and LoHa's
-        alphas, ranks = (_by_module(settings.get(key)) for key in ("alpha_pattern", "rank_pattern"))
-        return StatedAlpha(_number(settings["alpha"]), alphas, rank=int(settings["r"]), other_ranks=ranks)
-    return None
+    return {key.rpartition(".")[2]: value for key, value in config.items() if not TEXT_ENCODER_KEY.match(key)}
 
 
 def _by_module(patterns: dict[str, Any] | None) -> dict[str, float]:
@@ -81,6 +77,7 @@ def _for_module(numbers: dict[str, float], module: str, default: float) -> float
 
 
 def _number(value: Any) -> float:
-    if not math.isfinite(number := float(value)):
+    number = float(value)
+    if not math.isfinite(number):
         raise ValueError(f"{value} is not finite")
     return number

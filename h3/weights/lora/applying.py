@@ -49,9 +49,8 @@ def add_loras(
     def fetch(layer: nn.Module) -> Sequence[Change]:
         return ahead.take(layer) if layer in ahead else updates[layer]
 
-    return with_prefetcher(
-        replace(runtime, prepare=_prepare_with(runtime.prepare, dit, updates, fetch, merged)), ahead
-    )
+    prepare = _prepare_with(runtime.prepare, dit, updates, fetch, merged)
+    return with_prefetcher(replace(runtime, prepare=prepare), ahead)
 
 
 def branch_ranks(adapters: Sequence[Adapter], layer: str, merge: bool) -> list[int] | None:
@@ -65,7 +64,9 @@ def branch_ranks(adapters: Sequence[Adapter], layer: str, merge: bool) -> list[i
 
 def merge_in_place(dit: nn.Module, adapters: Sequence[Adapter], like: Tensor) -> list[Adapter]:
     """Merges LoRAs into the int8 weights that the DiT keeps on the device or in RAM, and returns the rest."""
-    updates, matrices, done = _by_layer(dit, adapters), set(matrix_layers(dit)), set()
+    updates = _by_layer(dit, adapters)
+    matrices = set(matrix_layers(dit))
+    done = set()
     for name in dict.fromkeys(name for adapter in adapters for name in adapter):
         layer = dit.get_submodule(name)
         if layer not in matrices or not can_merge(updates[layer]):

@@ -27,6 +27,8 @@ _LEAST_STEP = 1e-20  # in place of a zero that is divided by
 
 
 class Branched(Fusing):
+    """A prepared layer with plain LoRAs running beside it."""
+
     def __init__(self, base: Prepared, updates: Sequence[Update], dit: nn.Module) -> None:
         self._base, self._updates, self._dit = base, updates, dit
         self._last: tuple[Tensor, list[Tensor]] | None = None
@@ -54,7 +56,8 @@ class Branched(Fusing):
         base = self._base
         if not isinstance(base, PreparedInt8):
             return super().projection(pieces)
-        multiply, ranks = base.multiplier(pieces), [update.rank for update in self._updates]
+        multiply = base.multiplier(pieces)
+        ranks = [update.rank for update in self._updates]
         by_digit = multiply(self._int8_downs, None)
         digits = _DIGITS[by_digit.dtype]
         narrow = by_digit[:, : digits * sum(ranks)].unflatten(1, (digits, sum(ranks))).sum(1)
@@ -82,10 +85,11 @@ class Branched(Fusing):
 
     def _narrow(self, x: Tensor) -> list[Tensor]:
         x = x.flatten(0, -2)
-        return [F.linear(self._table_weights(x) if u.by_time else x, u.down) for u in self._updates]
-
-    def _table_weights(self, x: Tensor) -> Tensor:
-        return table_weights(self._dit.get_buffer("adaln_t_table"), x)
+        narrowed = []
+        for update in self._updates:
+            inputs = table_weights(self._dit.get_buffer("adaln_t_table"), x) if update.by_time else x
+            narrowed.append(F.linear(inputs, update.down))
+        return narrowed
 
 
 def _in_digits(matrix: Tensor, format: WeightFormat) -> Quantised:
@@ -99,5 +103,5 @@ def _in_digits(matrix: Tensor, format: WeightFormat) -> Quantised:
         digits.append(digit.to(torch.int8))
         steps.append(step / _RADIX**place)
     rows = len(digits) * len(matrix)
-    padding = 0, 0, 0, -rows % _ROW_MULTIPLE if rows else _ROW_MULTIPLE
+    padding = (0, 0, 0, -rows % _ROW_MULTIPLE if rows else _ROW_MULTIPLE)
     return Quantised(format, F.pad(torch.cat(digits), padding), F.pad(torch.cat(steps), padding))

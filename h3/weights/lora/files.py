@@ -1,7 +1,6 @@
 """A LoRA file: understood and checked from its header, and then read a layer at a time."""
 
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from ..partition import Partition, PartitionSigns, tell_partition
 from ..tensor_files import TensorFiles, as_safetensors, open_file
 from .adapter import Adapter, Change, Update, comfy_tensors
 from .alphas import StatedAlpha, is_gate_first, stated_alpha
-from .keys import TABLE, Dialect, Key, is_no_update, is_text_encoder_key, parse_key, unsupported_method
+from .keys import CONSTANT_KEY, TABLE, TEXT_ENCODER_KEY, Dialect, Key, parse_key, unsupported_method
 from .modules import StoredModule
 from .patch import HEAD_OUTPUTS, Patch, RowRun, as_offsets
 from .turbo import Turbo, known_turbo, published_alpha
@@ -23,6 +22,10 @@ from .turbo import Turbo, known_turbo, published_alpha
 _FORMAT_VERSION = "1"
 _QKV, _SWIGLU = "attn.qkv_proj", "mlp.fc1"
 _USE_STOCK = "In ComfyUI, apply it with the stock Load LoRA node"
+# The metadata that may name a partition: musubi-tuner's, ai-toolkit's, and those that converters write.
+_METADATA = "ss_h3_training_mode", "ss_base_model_version", "training_mode", "partition", "source"
+_REFERENCE_PART = "transformer_ref"
+_MOST_TABLE_BYTES = 2**20
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,18 +52,19 @@ class LoraFile:
         return max(1, self.layers[layer][0].outputs // HEAD_OUTPUTS[layer]) if layer in self.layers else 1
 
     def describe(self) -> dict[str, Any]:
-        turbo, adaln = self.turbo, [modules[0] for name, modules in self.layers.items() if "adaln" in name]
+        adaln = [modules[0] for name, modules in self.layers.items() if "adaln" in name]
+        unstated_alpha = "rank" if self.lacks_alpha else "per module"
         return {
             "kind": "lora",
             "kinds": sorted({kind for module in self.modules for kind in module.kinds}),
             "dialect": self.dialect.value,
             "modules": len(self.layers),
             "ranks": sorted({module.rank for module in self.modules} - {0}),
-            "alpha": self.alpha.alpha if self.alpha else "rank" if self.lacks_alpha else "per module",
+            "alpha": self.alpha.alpha if self.alpha else unstated_alpha,
             "adaln_widths": sorted({module.inputs for module in adaln if module.inputs}),
             "heads": max(map(self.heads, HEAD_OUTPUTS)),
-            "partition": self.partition.known and self.partition.known.value,
-            "turbo": turbo and {"steps": turbo.steps, "shifts": list(turbo.shifts)},
+            "partition": self.partition.known.value if self.partition.known else None,
+            "turbo": {"steps": self.turbo.steps, "shifts": list(self.turbo.shifts)} if self.turbo else None,
             "bytes": sum(tensor.size for module in self.modules for tensor in module.tensors.values()),
         }
 
@@ -72,7 +76,8 @@ class LoraFile:
             return Patch(tuple(as_offsets(part, layer) if layer in HEAD_OUTPUTS else part for part in parts))
         if modules[0].third is not None:
             return _fused({module.third: self._read_plain(module, inputs) for module in modules})
-        update, runs = self._read_plain(modules[0], inputs), self._runs(layer, modules[0], head_dim)
+        update = self._read_plain(modules[0], inputs)
+        runs = self._runs(layer, modules[0], head_dim)
         bias = None if update.bias is None else _in_our_order(update.bias, runs)
         return Update(update.down, _in_our_order(update.up, runs), update.scale, bias)
 
@@ -97,21 +102,23 @@ class LoraFile:
 
 
 def open_lora(path: Path) -> LoraFile:
-    return lora_in(open_file(path))
-
-
-def lora_in(files: TensorFiles) -> LoraFile:
-    path, names = files.path, sorted(files.tensors)
-    keys = {name: key for name in names if (key := parse_key(name))}
-    for_text = tuple(name for name in names if is_text_encoder_key(name))
-    constants = tuple(name for name in names if is_no_update(name))
+    """Opens a LoRA file and checks it from its header, without regard to any model."""
+    files = open_file(path)
+    names = sorted(files.tensors)
+    keys = {}
+    for name in names:
+        if key := parse_key(name):
+            keys[name] = key
+    for_text = tuple(filter(TEXT_ENCODER_KEY.match, names))
+    constants = tuple(filter(CONSTANT_KEY.search, names))
     _refuse_strangers(files, sorted(set(names) - {*keys, *for_text, *constants}), keys, for_text)
 
-    dialect, alpha = _dialect(path, keys), stated_alpha(files)
+    dialect = _dialect(path, keys)
+    alpha = stated_alpha(files)
     if alpha is None and dialect is Dialect.PEFT and (known := published_alpha(path)):
         alpha = StatedAlpha(known)
     layers = _layers(files, keys)
-    return LoraFile(path, dialect, layers, alpha, known_turbo(path), lora_partition(files), for_text, constants)
+    return LoraFile(path, dialect, layers, alpha, known_turbo(path), _partition(files), for_text, constants)
 
 
 def save_lora(adapter: Adapter, path: Path, is_precious: bool = True) -> None:
@@ -202,38 +209,17 @@ def _fused(parts: dict[int | None, Update]) -> Update:
     return Update(torch.cat([part.down for part in three]), torch.block_diag(*ups), scale, bias)
 
 
-# musubi-tuner's, ai-toolkit's, and those that converters write.
-_METADATA = "ss_h3_training_mode", "ss_base_model_version", "training_mode", "partition", "source"
-_REFERENCE_PART = "transformer_ref"
-_MOST_TABLE_BYTES = 2**20
-
-
-def lora_partition(files: TensorFiles) -> PartitionSigns:
-    return PartitionSigns(files.path.name, tuple(dict.fromkeys(_signs(files))))
-
-
-def mismatch(lora: PartitionSigns, model: PartitionSigns) -> list[str]:
-    """Returns a note if a LoRA is for the other partition. It runs there, and some are used so on purpose."""
-    if lora.known is None or model.known is None or lora.known is model.known:
-        return []
-    return [
-        f"{lora.model} was made for {lora.known} ({lora}), but the model is {model.known}. It is applied, and "
-        f"may work poorly: use its {model.known} version if there is one."
-    ]
-
-
-def _signs(files: TensorFiles) -> Iterator[tuple[str, Partition]]:
+def _partition(files: TensorFiles) -> PartitionSigns:
+    """Gathers the signs of which partition, FL2VA or Ref2VA, a LoRA was made for."""
+    signs: list[tuple[str, Partition]] = []
     for name, tensor in files.tensors.items():
         if name.endswith(TABLE) and tensor.size <= _MOST_TABLE_BYTES:
-            yield from tell_partition(table=tensor.read()).signs
+            signs += tell_partition(table=tensor.read()).signs
         elif name.startswith(f"{_REFERENCE_PART}."):
-            yield "prefix", Partition.REF2VA
-    for key in _METADATA:
-        yield from (("metadata", partition) for partition in _named_in(files.metadata.get(key, "")))
-    yield from (("name", partition) for partition in _named_in(files.path.name))
-
-
-def _named_in(text: str) -> list[Partition]:
-    """Lists the partitions that a text names. Turbo LoRAs drop the last letter, as in `fl2v`."""
-    text = text.lower().replace(_REFERENCE_PART, Partition.REF2VA.value)
-    return [partition for partition in Partition if partition.value.removesuffix("a") in text]
+            signs.append(("prefix", Partition.REF2VA))
+    texts = [("metadata", files.metadata.get(key, "")) for key in _METADATA]
+    for source, text in *texts, ("name", files.path.name):
+        words = text.lower().replace(_REFERENCE_PART, Partition.REF2VA.value)
+        # Turbo LoRAs drop the last letter, as in `fl2v`.
+        signs += [(source, each) for each in Partition if each.value.removesuffix("a") in words]
+    return PartitionSigns(files.path.name, tuple(dict.fromkeys(signs)))

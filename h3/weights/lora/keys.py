@@ -83,8 +83,9 @@ _OF_BIAS = {"diff": "bias", "set_weight": "set_bias"} | {
 }
 _WHOLE = re.compile(r"\.(weight|bias)$")
 
-_TEXT_ENCODER = re.compile(r"(lora_|lycoris_)?(te[0-9]?|text_encoders?)[._]")
-_NO_UPDATE = re.compile(rf"(^|\.)({TABLE}|rope\.inv_freq|comfy_attention\.config)$")
+TEXT_ENCODER_KEY = re.compile(r"(lora_|lycoris_)?(te[0-9]?|text_encoders?)[._]")
+# A tensor that changes nothing: a model's constant, or an attention hint.
+CONSTANT_KEY = re.compile(rf"(^|\.)({TABLE}|rope\.inv_freq|comfy_attention\.config)$")
 
 
 class Technique(NamedTuple):
@@ -102,8 +103,7 @@ _UNSUPPORTED = {
     re.compile(r"\.(lora_mid|lokr_t2|hada_t[12])(\.|$)"): Technique("a convolution's Tucker factors", False),
 }
 
-
-# Its prefix, or any name that PEFT gave the adapter. Other trainers strip that, or use diffusers' layers.
+# DiffSynth's prefix, or any name that PEFT gave the adapter. Others strip that, or use diffusers' layers.
 _DIFFSYNTH = re.compile(r"^pipe\.dit\.|\.lora_[AB]\.[^.]+\.weight$")
 
 
@@ -120,9 +120,11 @@ def is_lora(tensor_names: Iterable[str]) -> bool:
 
 def parse_key(name: str) -> Key | None:
     """Parses a LoRA tensor's name into its layer, role and dialect. Returns None unless it is for H3."""
-    if not (suffix := _ROLE.search(name) or _WHOLE.search(name)):
+    suffix = _ROLE.search(name) or _WHOLE.search(name)
+    if suffix is None:
         return None
-    module, role = name[: suffix.start()], suffix.lastgroup or f"set_{suffix[1]}"
+    module = name[: suffix.start()]
+    role = suffix.lastgroup or f"set_{suffix[1]}"
     if module.endswith(".bias") and role in _OF_BIAS:
         module, role = module.removesuffix(".bias"), _OF_BIAS[role]
     if (found := _find_layer(module)) is None:
@@ -140,15 +142,6 @@ def parse_key(name: str) -> Key | None:
     else:
         dialect = Dialect.COMFY if is_wrapped else Dialect.BARE
     return Key(module, layer, third, role, dialect, has_diffusers_name)
-
-
-def is_text_encoder_key(name: str) -> bool:
-    return bool(_TEXT_ENCODER.match(name))
-
-
-def is_no_update(name: str) -> bool:
-    """Says whether a LoRA's tensor changes nothing: it is a model's constant, or an attention hint."""
-    return bool(_NO_UPDATE.search(name))
 
 
 def unsupported_method(name: str) -> Technique | None:

@@ -30,18 +30,18 @@ class Merger:
     """
 
     def __init__(self, weight: Quantised, updates: Sequence[Update]) -> None:
-        self._weight, device = weight, weight.weight.device
-        (outputs, inputs), ranks = weight.shape, [_FINE_RANK, *(update.rank for update in updates)]
+        self._weight = weight
+        device = weight.weight.device
+        outputs, inputs = weight.shape
+        ranks = [_FINE_RANK, *(update.rank for update in updates)]
         rank = -(-sum(ranks) // 8) * 8  # for tensor cores
-        self._up, self._down = (
-            torch.zeros(size, dtype=torch.half, device=device) for size in ((outputs, rank), (rank, inputs))
-        )
-        (fine_up, *ups), (fine_down, *downs) = (
-            self._up[:, : sum(ranks)].split(ranks, 1),
-            self._down[: sum(ranks)].split(ranks),
-        )
+        self._up = torch.zeros(outputs, rank, dtype=torch.half, device=device)
+        self._down = torch.zeros(rank, inputs, dtype=torch.half, device=device)
+        fine_up, *ups = self._up[:, : sum(ranks)].split(ranks, 1)
+        fine_down, *downs = self._down[: sum(ranks)].split(ranks)
 
-        sizes, reach = [], torch.full((outputs, 1), _NEGLIGIBLE, device=device)
+        sizes = []
+        reach = torch.full((outputs, 1), _NEGLIGIBLE, device=device)
         for update, down in zip(updates, downs, strict=True):
             turned = rotated(update.down.float(), weight.format)
             peaks = torch.linalg.vector_norm(turned, torch.inf, 1).clamp(min=_NEGLIGIBLE)

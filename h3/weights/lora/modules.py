@@ -11,8 +11,7 @@ from torch import Tensor
 from ...base.errors import H3Error
 from ..tensor_files import StoredTensor
 from .alphas import StatedAlpha
-from .patch import Part, RowRun
-from .terms import Dense, Hadamard, Kronecker, LowRank, Term
+from .patch import Dense, Hadamard, Kronecker, LowRank, Part, RowRun, Term
 
 Shape = tuple[int, ...]
 
@@ -27,11 +26,13 @@ class Form(str, Enum):
     SET = "set_weight"
 
 
-_FIRST_WORDS = {
-    **dict.fromkeys(("down", "up"), Form.LORA),
-    "lokr": Form.LOKR,
-    "hada": Form.LOHA,
-    "diff": Form.DIFF,
+# How the roles of each form's tensors begin.
+_ROLES = {
+    Form.LORA: ("down", "up"),
+    Form.LOKR: ("lokr",),
+    Form.LOHA: ("hada",),
+    Form.DIFF: ("diff",),
+    Form.SET: ("set_weight",),
 }
 _NEEDS = {
     Form.LORA: "a down (A) and an up (B) matrix of one rank",
@@ -57,10 +58,11 @@ class StoredModule:
 
     @property
     def kinds(self) -> set[str]:
-        kinds = {"dora"} if "magnitude" in self.tensors else {self.form.value} if self.form else set()
-        if self.form in (Form.LOKR, Form.LOHA):
-            kinds.add(self.form.value)
-        return kinds or {Form.SET.value if "set_bias" in self.tensors else Form.DIFF.value}
+        if self.form is None:
+            return {Form.SET.value if "set_bias" in self.tensors else Form.DIFF.value}
+        if "magnitude" not in self.tensors:
+            return {self.form.value}
+        return {"dora", self.form.value} if self.form in (Form.LOKR, Form.LOHA) else {"dora"}
 
     @property
     def is_plain(self) -> bool:
@@ -114,7 +116,9 @@ class StoredModule:
                 raise H3Error(f"In {path}, {self.name} is stored as {tensor.dtype}. Use an unquantised LoRA.")
 
     def read(self) -> dict[str, Tensor]:
-        return {role: _read_float(stored) for role, stored in self.tensors.items()}
+        """Reads the module's tensors by role. float8 is widened, since it has few operations."""
+        tensors = {role: stored.read() for role, stored in self.tensors.items()}
+        return {role: tensor.bfloat16() if tensor.itemsize == 1 else tensor for role, tensor in tensors.items()}
 
     def scale(self, tensors: dict[str, Tensor], stated: StatedAlpha | None) -> float:
         if "alpha" in tensors:  # LyCORIS writes one for a LoKr of two whole factors too, and does not use it
@@ -125,7 +129,8 @@ class StoredModule:
 
     def read_part(self, runs: tuple[RowRun, ...], stated: StatedAlpha | None) -> Part:
         tensors = self.read()
-        if (magnitude := tensors.get("magnitude")) is not None and magnitude.ndim == 1:
+        magnitude = tensors.get("magnitude")
+        if magnitude is not None and magnitude.ndim == 1:
             magnitude = magnitude[:, None]
         return Part(
             runs,
@@ -138,11 +143,11 @@ class StoredModule:
         )
 
     def _term(self, tensors: dict[str, Tensor]) -> Term | None:
-        def factor(name: str) -> Dense | LowRank:
-            return Dense(tensors[name]) if name in tensors else pair(name)
-
         def pair(name: str) -> LowRank:
             return LowRank(tensors[f"{name}_a"], tensors[f"{name}_b"])
+
+        def factor(name: str) -> Dense | LowRank:
+            return Dense(tensors[name]) if name in tensors else pair(name)
 
         match self.form:
             case None:
@@ -157,11 +162,11 @@ class StoredModule:
         return Dense(tensors[self.form.value].reshape(self.outputs, -1))
 
     def _forms(self) -> set[Form]:
-        forms = {_FIRST_WORDS.get(role.partition("_")[0]) for role in self.tensors}
-        return {form for form in forms if form} | ({Form.SET} if Form.SET.value in self.tensors else set())
+        return {form for form, starts in _ROLES.items() for role in self.tensors if role.startswith(starts)}
 
     def _is_whole(self) -> bool:
-        shapes, weight = {role: tensor.shape for role, tensor in self.tensors.items()}, self._weight_shape()
+        shapes = {role: tensor.shape for role, tensor in self.tensors.items()}
+        weight = self._weight_shape()
         has_scalars = all(math.prod(shape) == 1 for role, shape in shapes.items() if role.endswith("alpha"))
         if any(role.startswith("bias_") for role in shapes) and not self._pair("bias_up", "bias_down"):
             return False
@@ -204,8 +209,3 @@ def _bias(tensors: dict[str, Tensor]) -> Tensor | None:
         scale = tensors["bias_alpha"].item() / len(tensors["bias_down"]) if "bias_alpha" in tensors else 1
         return scale * (tensors["bias_up"].float() @ tensors["bias_down"].float()).flatten()
     return next((tensors[role].flatten() for role in _BIASES if role in tensors), None)
-
-
-def _read_float(stored: StoredTensor) -> Tensor:
-    tensor = stored.read()
-    return tensor.bfloat16() if tensor.dtype.itemsize == 1 else tensor  # float8 has few operations

@@ -1,7 +1,11 @@
-"""Any change to a layer but a plain LoRA's: LoKr, LoHa, DoRA, a difference or a replacement."""
+"""Any change to a layer but a plain LoRA's: LoKr, LoHa, DoRA, a difference or a replacement.
 
-from collections.abc import Iterator
+Its matrix is a term, in the form that the file has. A term gives some rows, or their product with an input.
+"""
+
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -10,9 +14,144 @@ from torch import Tensor
 
 from ...diffusion.geometry import AUDIO_CHANNELS, PATCH, VIDEO_CHANNELS
 from .keys import HEADS
-from .terms import Dense, Move, Term, shifted, slabs
 
+Product = Callable[[Tensor], Tensor]
+Move = Callable[[Tensor], Tensor]
+
+HEAD_OUTPUTS = dict(zip(HEADS, (VIDEO_CHANNELS * PATCH**2, AUDIO_CHANNELS), strict=True))
+
+_SLAB_ROWS = 1024
+_MOST_PREFETCHED_BYTES = 32 * 2**20
+_MOST_EXPANDED_RANK = 1024
 _LEAST_NORM = 1e-12
+
+
+def slabs(count: int, size: int = 0) -> Iterator[slice]:
+    size = size or _SLAB_ROWS
+    return (slice(start, min(start + size, count)) for start in range(0, count, size))
+
+
+def shifted(rows: slice, by: int) -> slice:
+    return slice(rows.start + by, rows.stop + by)
+
+
+@dataclass(frozen=True, eq=False)
+class Dense:
+    matrix: Tensor
+
+    @property
+    def height(self) -> int:
+        return len(self.matrix)
+
+    def mapped(self, move: Move) -> "Dense":
+        """Applies `move` to the matrix. One as large as a weight stays, and only its rows in use are moved."""
+        return self if self.matrix.nbytes > _MOST_PREFETCHED_BYTES else Dense(move(self.matrix))
+
+    def rows(self, rows: slice, like: Tensor) -> Tensor:
+        return self.matrix[rows].to(like)
+
+    def product(self, rows: slice, like: Tensor) -> Product:
+        return partial(F.linear, weight=self.rows(rows, like))
+
+
+@dataclass(frozen=True, eq=False)
+class LowRank:
+    """A plain LoRA's matrix, held as the low-rank product `up` · `down`."""
+
+    up: Tensor
+    down: Tensor
+
+    @property
+    def height(self) -> int:
+        return len(self.up)
+
+    def mapped(self, move: Move) -> "LowRank":
+        return LowRank(move(self.up), move(self.down))
+
+    def rows(self, rows: slice, like: Tensor) -> Tensor:
+        return self.up[rows].to(like) @ self.down.to(like)
+
+    def product(self, rows: slice, like: Tensor) -> Product:
+        up, down = self.up[rows].to(like), self.down.to(like)
+        return lambda x: F.linear(F.linear(x, down), up)
+
+
+@dataclass(frozen=True, eq=False)
+class Hadamard:
+    """LoHa: two low-rank matrices, multiplied element by element."""
+
+    first: LowRank
+    second: LowRank
+
+    @property
+    def _is_wide(self) -> bool:
+        return len(self.first.down) * len(self.second.down) > _MOST_EXPANDED_RANK
+
+    def mapped(self, move: Move) -> "Hadamard":
+        """Applies `move` to LoHa's factors. Wide ones stay: their product is too slow to repay prefetching."""
+        return self if self._is_wide else Hadamard(self.first.mapped(move), self.second.mapped(move))
+
+    def rows(self, rows: slice, like: Tensor) -> Tensor:
+        return self.first.rows(rows, like).mul_(self.second.rows(rows, like))
+
+    def product(self, rows: slice, like: Tensor) -> Product:
+        """Returns a function that multiplies an input by these rows of the LoHa matrix.
+
+        LoHa is low-rank too, with its two ranks multiplied. That costs less than the whole until it is large.
+        """
+        first, second = self.first, self.second
+        if self._is_wide:
+            count = rows.stop - rows.start
+            whole = like.new_empty(count, first.down.shape[1])
+            for slab in slabs(count):
+                whole[slab] = self.rows(shifted(slab, rows.start), like)
+            return partial(F.linear, weight=whole)
+        up = (first.up[rows].to(like)[:, :, None] * second.up[rows].to(like)[:, None]).flatten(1)
+
+        def multiply(x: Tensor) -> Tensor:
+            # Made at each call, since Q, K and V would each keep a copy.
+            down = (first.down.to(like)[:, None] * second.down.to(like)).flatten(0, 1)
+            return F.linear(F.linear(x, down), up)
+
+        return multiply
+
+
+@dataclass(frozen=True, eq=False)
+class Kronecker:
+    """LoKr's Kronecker product: a grid of copies of `inner`, each times its entry of `outer`."""
+
+    outer: Tensor
+    inner: Dense | LowRank
+
+    def mapped(self, move: Move) -> "Kronecker":
+        return Kronecker(move(self.outer), self.inner.mapped(move))
+
+    def rows(self, rows: slice, like: Tensor) -> Tensor:
+        outer, bands = self.outer.to(like), self._bands(rows)
+        return torch.cat([torch.kron(outer[i].contiguous(), self.inner.rows(j, like)) for i, j in bands])
+
+    def product(self, rows: slice, like: Tensor) -> Product:
+        bands = [(self.outer[i].to(like), self.inner.product(j, like)) for i, j in self._bands(rows)]
+
+        def multiply(x: Tensor) -> Tensor:
+            grid = x.unflatten(-1, (self.outer.shape[1], -1))
+            results = [inner(outer @ grid).flatten(-2) for outer, inner in bands]
+            return results[0] if len(results) == 1 else torch.cat(results, dim=-1)
+
+        return multiply
+
+    def _bands(self, rows: slice) -> Iterator[tuple[slice, slice]]:
+        """Splits LoKr's rows into (`outer`, `inner`) slices: the end of a copy, whole copies, and a start."""
+        height, at = self.inner.height, rows.start
+        while at < rows.stop:
+            copy, offset = divmod(at, height)
+            count = min(height - offset, rows.stop - at)
+            copies = (rows.stop - at) // height if count == height else 1
+            yield slice(copy, copy + copies), slice(offset, offset + count)
+            at += copies * count
+
+
+Term = Dense | LowRank | Hadamard | Kronecker
 
 
 class RowRun(NamedTuple):
@@ -54,15 +193,15 @@ class Part:
 
     def mapped(self, move: Move) -> "Part":
         """Returns a copy with the term and bias moved. DoRA's magnitude stays, since it is read only once."""
-        return replace(
-            self, term=self.term and self.term.mapped(move), bias=None if self.bias is None else move(self.bias)
-        )
+        term = None if self.term is None else self.term.mapped(move)
+        return replace(self, term=term, bias=None if self.bias is None else move(self.bias))
 
     def factors(self, ratio: Tensor | None) -> tuple[Tensor | float, Tensor | float]:
         """Returns the multipliers of the old weight and of the term. `ratio` is DoRA's magnitude over norm."""
         if ratio is not None:
             return 1 + self.strength * (ratio - 1), self.strength * self.scale * ratio
-        return 1 - self.strength if self.replaces else 1.0, self.strength * self.scale
+        kept = 1 - self.strength if self.replaces else 1.0
+        return kept, self.strength * self.scale
 
     def ratio(self, weight: Tensor) -> Tensor | None:
         """Returns DoRA's magnitude over the norm of the changed weight, in float32, or None without DoRA."""
@@ -128,9 +267,6 @@ class Patch:
 def _with_rows(tensor: Tensor, count: int) -> Tensor:
     missing = count - len(tensor)
     return tensor if missing <= 0 else F.pad(tensor, (0, 0) * (tensor.ndim - 1) + (0, missing))
-
-
-HEAD_OUTPUTS = dict(zip(HEADS, (VIDEO_CHANNELS * PATCH**2, AUDIO_CHANNELS), strict=True))
 
 
 def as_offsets(part: Part, layer: str) -> Part:

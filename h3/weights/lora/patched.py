@@ -18,8 +18,7 @@ from torch import Tensor, nn
 from ...models.runtime import Prepared, PreparedNorm
 from .adapter import Change, Update
 from .branch import Branched
-from .patch import Part, Patch
-from .terms import Product, Term, shifted, slabs
+from .patch import Part, Patch, Product, Term, shifted, slabs
 
 _SLAB_TOKENS = 2048
 
@@ -48,7 +47,8 @@ def patched(
     like = like.new_empty(0)
     if hasattr(layer, "normalized_shape"):
         return _patched_norm(prepared, layer, fetched, like)
-    ratios, bias = _ratios(prepared, layer, stack, fetched, like), _bias_of(prepared, layer, like)
+    ratios = _ratios(prepared, layer, stack, fetched, like)
+    bias = _bias_of(prepared, layer, like)
     for is_plain, group in groupby(enumerate(fetched), lambda entry: isinstance(entry[1], Update)):
         updates = []
         for place, change in group:
@@ -58,8 +58,11 @@ def patched(
                     bias = bias + F.pad(change.bias.to(bias), (0, len(bias) - len(change.bias)))
                 continue
             for index, part in enumerate(change.parts):
-                ratio = ratios[place, index].to(like.device, non_blocking=True) if _is_dora(part) else None
-                prepared, bias = _Patched(prepared, part, ratio, bias, like), part.bias_after(bias)
+                ratio = ratios.get((place, index))
+                if ratio is not None:
+                    ratio = ratio.to(like.device, non_blocking=True)
+                prepared = _Patched(prepared, part, ratio, bias, like)
+                bias = part.bias_after(bias)
         if is_plain:
             prepared = Branched(prepared, updates, dit)
     return prepared
@@ -78,7 +81,8 @@ class _Patched:
         """Wraps the layer `base` in one part of a patch. `bias` is the bias that `base` adds, or zeros."""
         self._base, self._part, self._like, self._base_outputs = base, part, like, len(bias)
         self._kept, self._added = part.factors(ratio)
-        self._old_bias, self._new_bias = F.pad(bias, (0, max(0, part.reach - len(bias)))), part.bias_after(bias)
+        self._old_bias = F.pad(bias, (0, max(0, part.reach - len(bias))))
+        self._new_bias = part.bias_after(bias)
         self._rows: Sequence[slice] | None = None
         self._products: dict[int, Product] = {}  # for those rows, by where they start in the file
 
@@ -157,14 +161,11 @@ def _patched_norm(prepared: Prepared, layer: Any, patches: Sequence[Change], lik
     return replace(prepared, weight=weight.to(like.dtype))
 
 
-def _is_dora(part: Part) -> bool:
-    return part.magnitude is not None
-
-
 def _ratios(
     prepared: Prepared, layer: Any, stack: Sequence[Change], fetched: Sequence[Change], like: Tensor
 ) -> Ratios:
-    if not any(isinstance(change, Patch) and any(map(_is_dora, change.parts)) for change in stack):
+    parts = [part for change in stack if isinstance(change, Patch) for part in change.parts]
+    if all(part.magnitude is None for part in parts):
         return {}
     key = [weakref.ref(change) for change in stack]
     if layer not in _known or _known[layer][0] != key:
@@ -189,7 +190,8 @@ def _weight_of(prepared: Any, layer: Any, like: Tensor) -> Tensor:
     """Returns a plain copy of a layer's weight. A layer that can only be called is run on the identity."""
     if (weight := getattr(prepared, "weight", None)) is not None:
         return weight.to(like.dtype, copy=True) if isinstance(weight, Tensor) else weight.dequantise(like.dtype)
-    whole, bias = like.new_empty(layer.out_features, layer.in_features), _bias_of(prepared, layer, like)
+    whole = like.new_empty(layer.out_features, layer.in_features)
+    bias = _bias_of(prepared, layer, like)
     columns = torch.arange(layer.in_features, device=like.device)
     for slab in slabs(layer.in_features):
         whole[:, slab] = (prepared((columns[slab, None] == columns).to(like.dtype)) - bias).T

@@ -35,7 +35,8 @@ class TimeEmbedding:
 
     def features(self, rows: int) -> Tensor:
         """Returns the full-width time features, SiLU(e(t)), at `rows` evenly spaced t from 0 to 1."""
-        t, tensors = torch.linspace(0, 1, rows), [tensor.read().float() for tensor in self.tensors]
+        t = torch.linspace(0, 1, rows)
+        tensors = [tensor.read().float() for tensor in self.tensors]
         if len(tensors) == 1:
             return interpolate_rows(tensors[0], t)
         x = time_waves(t, tensors[0].shape[1] // 2)
@@ -45,7 +46,8 @@ class TimeEmbedding:
 def open_time_embedding(path: Path) -> TimeEmbedding:
     """Finds the time embedding in a grid file, or in an unpruned DiT in any layout."""
     stored = open_tensors(path).tensors
-    if (grid := stored.get(_GRID)) and len(grid.shape) == 2 and grid.shape[0] > 1:
+    grid = stored.get(_GRID)
+    if grid and len(grid.shape) == 2 and grid.shape[0] > 1:
         return TimeEmbedding(path, grid.shape[1], (grid,))
     for locate in unchanged, diffusers_dit:
         names = [dit_prefix(stored) + locate(name).names[0] for name in _EMBEDDER]

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
 
@@ -13,7 +13,7 @@ from ...base.errors import H3Error
 from ...base.identity import digest, path_identity
 from ..partition import PartitionSigns
 from .adapter import Adapter
-from .files import LoraFile, mismatch, open_lora
+from .files import LoraFile, open_lora
 from .keys import HEADS, SPARSE_GATE, Dialect
 from .modules import Form, StoredModule
 from .patch import HEAD_OUTPUTS
@@ -45,13 +45,14 @@ class Base(NamedTuple):
     @classmethod
     def of(cls, dit: nn.Module) -> "Base":
         """Reads the shapes of our DiT or ComfyUI's, on any device. No weight is touched."""
-        linears = ((name, layer) for name, layer in dit.named_modules() if hasattr(layer, "in_features"))
-        shapes = {name: (layer.out_features, layer.in_features) for name, layer in linears}
-        norm: Any = dit.get_submodule("blocks.0.attn.q_norm")
+        shapes, norms = {}, {}
+        for name, layer in dit.named_modules():
+            if hasattr(layer, "in_features"):
+                shapes[name] = layer.out_features, layer.in_features
+            if size := getattr(layer, "normalized_shape", ()):
+                norms[name] = size[0]
         table = getattr(dit, "adaln_t_table", None)
-        sizes = {name: getattr(layer, "normalized_shape", ()) for name, layer in dit.named_modules()}
-        norms = {name: size[0] for name, size in sizes.items() if size}
-        return cls(shapes, norm.normalized_shape[0], 0 if table is None else len(table), norms)
+        return cls(shapes, norms["blocks.0.attn.q_norm"], 0 if table is None else len(table), norms)
 
     @property
     def heads(self) -> int:
@@ -114,7 +115,8 @@ class Lora:
         if for_text := file.text_encoder_keys:
             yield f"{name}: skipped {len(for_text)} text-encoder tensors. Only the diffusion model is changed."
         if file.constants:
-            yield f"{name}: skipped {_listed(file.constants)}: the model keeps its own."
+            more = f" and {len(file.constants) - 1} more constants" if len(file.constants) > 1 else ""
+            yield f"{name}: skipped {file.constants[0]}{more}: the model keeps its own."
         if (heads := file.heads(HEADS[0])) > 1:
             yield f"{name} gives the model {heads} per-step heads."
         if self.embedding is not None:
@@ -129,7 +131,14 @@ class Lora:
             yield f"{name} is a turbo LoRA, made for {self.turbo} at strength 1."
 
     def partition_notes(self, model: PartitionSigns) -> list[str]:
-        return mismatch(self.file.partition, model) if self.applied else []
+        """Returns a note if the LoRA is for the other partition. It runs there, and some are meant to."""
+        own = self.file.partition
+        if not self.applied or None in (own.known, model.known) or own.known is model.known:
+            return []
+        return [
+            f"{own.model} was made for {own.known} ({own}), but the model is {model.known}. It is applied, and "
+            f"may work poorly: use its {model.known} version if there is one."
+        ]
 
 
 @dataclass(frozen=True)
@@ -158,7 +167,8 @@ class LoraStack:
 
 
 def open_stack(choices: Sequence[LoraChoice], base: Base) -> LoraStack:
-    loras, heads = tuple(fit_lora(choice, base) for choice in choices), base.heads
+    loras = tuple(fit_lora(choice, base) for choice in choices)
+    heads = base.heads
     for lora in loras:
         heads = lora.heads_after(heads)
     return LoraStack(loras)
@@ -183,7 +193,8 @@ def fit_lora(choice: LoraChoice, base: Base) -> Lora:
             misfits[layer] = width
     if misfits:
         raise _time_refusal(file, misfits, base, embedding)
-    if len(counts := {file.heads(layer) for layer in HEADS}) > 1:
+    counts = {file.heads(layer) for layer in HEADS}
+    if len(counts) > 1:
         raise H3Error(
             f"{file.path} has {max(counts)} per-step heads for one of picture and sound, and {min(counts)} for "
             "the other. Use a conversion that has them for both."
@@ -192,9 +203,8 @@ def fit_lora(choice: LoraChoice, base: Base) -> Lora:
         raise H3Error(
             f"{file.path} has only AdaLN modules, so skipping them leaves nothing to apply. Remove it."
         )
-    return Lora(
-        choice, file, base, tuple(direct), tuple(by_time), tuple(skipped), embedding if by_time else None
-    )
+    used = embedding if by_time else None
+    return Lora(choice, file, base, tuple(direct), tuple(by_time), tuple(skipped), used)
 
 
 def _is_adaln(layer: str) -> bool:
@@ -206,10 +216,6 @@ def _can_follow_time(file: LoraFile, layer: str, base: Base) -> bool:
     module = file.layers[layer][0]
     needs_weight = module.form is Form.SET or {"magnitude", "set_bias"} & module.tensors.keys()
     return bool(base.table_rows and _is_adaln(layer) and not needs_weight)
-
-
-def _listed(names: Sequence[str]) -> str:
-    return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more constants"
 
 
 def _other_time_width(file: LoraFile, layer: str, base: Base) -> int | None:

@@ -35,10 +35,8 @@ def known_turbo(path: Path) -> Turbo | None:
     name = path.stem.lower()
     if found := _LIGHTX2V.search(name):
         return Turbo(int(found["steps"]), _SHIFTS_768P if "_768p" in name else Shifts())
-    if found := _LARRYVRH.search(name):
+    if found := _LARRYVRH.search(name) or _PER_STEP_HEADS.search(name):
         return Turbo(int(found["steps"] or _LARRYVRH_STEPS), Shifts())
-    if found := _PER_STEP_HEADS.search(name):
-        return Turbo(int(found["steps"]), Shifts())
     return None
 
 
