@@ -25,6 +25,11 @@ OUT_OF_MEMORY = (
 )
 
 
+class CardMemory(NamedTuple):
+    used: int
+    free: int
+
+
 def free_bytes(device: torch.device) -> int:
     if device.type == "mps":
         return min(torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory(), _free_ram())
@@ -52,14 +57,14 @@ def release_memory(device: torch.device) -> None:
     gc.collect()
     if device.type != "cpu":
         torch.get_device_module(device).empty_cache()
-    if device.type == "cuda":  # the pinned RAM that weights passed through
-        getattr(torch._C, "_host_emptyCache", int)()
+    if device.type == "cuda" and hasattr(torch._C, "_host_emptyCache"):
+        torch._C._host_emptyCache()  # the pinned RAM that weights passed through
 
 
 def trim_heap() -> None:
     """Returns freed RAM to the operating system, since glibc keeps it for itself until it is asked."""
-    if sys.platform == "linux":
-        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+    if sys.platform == "linux" and hasattr(ctypes.CDLL(None), "malloc_trim"):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -92,14 +97,10 @@ def _used(device: torch.device) -> dict[str, int]:
     return used
 
 
-class CardMemory(NamedTuple):
-    used: int
-    free: int
-
-
 def card_memory(device: torch.device) -> CardMemory | None:
     """Returns a GPU's used and free bytes. None if NVML is missing, as with AMD, or does not know the GPU."""
-    if (library := _library()) is None:
+    library = _library()
+    if library is None:
         return None
     # By its identity, since CUDA_VISIBLE_DEVICES and CUDA's own order change a card's number.
     name = f"GPU-{torch.cuda.get_device_properties(device).uuid}".encode()

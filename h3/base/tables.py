@@ -5,7 +5,6 @@ import io
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -35,10 +34,10 @@ def find_header(text: str, known: Collection[str]) -> Header | None:
     """Finds a table's header and separator: the row with the most known names, so a title is passed over."""
     found = []
     for separator in _SEPARATORS:
-        with suppress(csv.Error):  # quotes make sense with the right separator only
-            for line, cells in islice(_rows(text, separator, strict=False), _HEADER_WITHIN):
-                if count := len(set(known).intersection(names := list(map(column_name, cells)))):
-                    found.append((-count, line, -len(names), separator, names))
+        for line, cells in islice(_rows(text, separator, strict=False), _HEADER_WITHIN):
+            names = [] if isinstance(cells, H3Error) else list(map(column_name, cells))
+            if count := len(set(known).intersection(names)):
+                found.append((-count, line, -len(names), separator, names))
     if not found:
         return None
     _, line, _, separator, names = min(found)
@@ -54,13 +53,11 @@ def table_rows(
         yield line, H3Error(f"the column {twice[0]!r} is given twice. Remove one.")
         return
     below = "\n" * (line - 1) + text.split("\n", line - 1)[-1]  # a title's quotes need not pair up
-    try:
-        for line, cells in _rows(below, separator):
-            if any(cells) and list(map(column_name, cells[: len(names) + 1])) != names:
-                yield line, _fault(cells, header) or _by_column(cells, names, repeatable)
-    except _Unpaired as error:
-        cause = f'its quotes do not pair up ({error.__cause__}). Within quoted text, write " as "".'
-        yield error.line, H3Error(cause)
+    for line, cells in _rows(below, separator, strict=True):
+        if isinstance(cells, H3Error):
+            yield line, cells
+        elif line > header.line and any(cells):
+            yield line, _by_column(cells, header, repeatable)
 
 
 def write_table(path: Path, rows: Iterable[Sequence[object]]) -> None:
@@ -78,12 +75,8 @@ def _guarded(cell: object) -> object:
     return f"'{cell}" if is_long or (isinstance(cell, str) and _FORMULA.match(cell)) else cell
 
 
-class _Unpaired(csv.Error):
-    def __init__(self, line: int) -> None:
-        self.line = line
-
-
-def _rows(text: str, separator: str, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
+def _rows(text: str, separator: str, strict: bool) -> Iterator[tuple[int, list[str] | H3Error]]:
+    """Yields each row's first line and its cells. After an error, the rest cannot be trusted."""
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict)
     line = 1
     try:
@@ -91,22 +84,21 @@ def _rows(text: str, separator: str, strict: bool = True) -> Iterator[tuple[int,
             yield line, [cell.strip() for cell in cells]
             line = reader.line_num + 1
     except csv.Error as error:
-        raise _Unpaired(line) from error
+        yield line, H3Error(f'its quotes do not pair up ({error}). Within quoted text, write " as "".')
 
 
-def _fault(cells: list[str], header: Header) -> H3Error | None:
-    names, remedy = header.names, f"quotes around text that holds {header.separator!r}"
-    if any(cells[len(names) :]):
-        return H3Error(f"it has {len(cells)} cells for {len(names)} columns. Put {remedy}.")
-    # pandas numbers the rows in a first column without a name.
-    if stray := [cell for name, cell in zip(names[1:], cells[1:], strict=False) if cell and not name]:
-        return H3Error(f"{stray[0][:40]!r} is in a column without a name. Name the column, or put {remedy}.")
-    return None
-
-
-def _by_column(cells: list[str], names: list[str], repeatable: Collection[str]) -> dict[str, Any]:
-    filled = [(name, cell) for name, cell in zip(names, cells, strict=False) if name and cell]
-    return {
-        name: [cell for other, cell in filled if other == name] if name in repeatable else cell
-        for name, cell in filled
-    }
+def _by_column(cells: list[str], header: Header, repeatable: Collection[str]) -> dict[str, Any] | H3Error:
+    remedy = f"quotes around text that holds {header.separator!r}"
+    if any(cells[len(header.names) :]):
+        return H3Error(f"it has {len(cells)} cells for {len(header.names)} columns. Put {remedy}.")
+    if list(map(column_name, cells)) == header.names:
+        return H3Error("it repeats the header. Remove it.")
+    fields: dict[str, Any] = {}
+    for index, (name, cell) in enumerate(zip(header.names, cells, strict=False)):
+        if cell and name in repeatable:
+            fields.setdefault(name, []).append(cell)
+        elif cell and name:
+            fields[name] = cell
+        elif cell and index > 0:  # pandas numbers the rows in a first column without a name
+            return H3Error(f"{cell[:40]!r} is in a column without a name. Name the column, or put {remedy}.")
+    return fields

@@ -7,7 +7,6 @@ from pathlib import Path
 from .errors import H3Error
 from .files import why_unreadable
 
-_NEWLINE = re.compile(r"\r\n|\r|\n")  # `splitlines` would also cut at characters that a prompt may hold
 _DOCUMENTS = {
     b"PK\x03\x04": "a workbook or a document, such as .xlsx or .docx",
     b"\xd0\xcf\x11\xe0": "a workbook or a document, such as .xls or .doc",
@@ -16,32 +15,34 @@ _DOCUMENTS = {
 _MARKUP = re.compile(r"\s*(?:(?P<RTF>\{\\rtf)|(?P<HTML><!doctype html|<html[ >]))", re.IGNORECASE)
 
 
-def read_lines(path: Path, title: str, most_bytes: int, limit: str) -> list[str]:
-    """Reads a user's text file as lines. Messages call the file by `title`, and `most_bytes` by `limit`."""
+def read_text(path: Path, title: str, most_bytes: int, limit: str) -> str:
+    """Reads a user's text file, with \\n for each line end. Messages call it `title`, and its limit `limit`."""
     try:
         with path.open("rb") as file:
             data = file.read(most_bytes + 1)
-        if kind := next((kind for start, kind in _DOCUMENTS.items() if data.startswith(start)), None):
-            raise H3Error(f"The {title} {path} is {kind}. Save it as plain text, or a sheet as CSV UTF-8.")
-        if len(data) > most_bytes:
-            raise H3Error(f"The {title} {path} has over {limit}. Shorten it.")
-        text = data.decode(encoding := json.detect_encoding(data))
-        # Without a mark the byte order is a guess, and 一 is N the other way round.
-        if "\0" in text or encoding.endswith(("-le", "-be")):
-            raise UnicodeError
     except OSError as error:
         raise H3Error(f"Cannot read the {title} {path}: {why_unreadable(path, error)}.") from None
+    for start, kind in _DOCUMENTS.items():
+        if data.startswith(start):
+            raise H3Error(f"The {title} {path} is {kind}. Save it as plain text, or a sheet as CSV UTF-8.")
+    if len(data) > most_bytes:
+        raise H3Error(f"The {title} {path} has over {limit}. Shorten it.")
+    try:
+        text = data.decode(json.detect_encoding(data))
+        # Without a mark the byte order of UTF-16 is a guess, and 一 is N the other way round.
+        if "\0" in text or json.detect_encoding(data).endswith(("-le", "-be")):
+            raise UnicodeError
     except UnicodeError as error:
         line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
         raise H3Error(
             f"The {title} {path}, line {line}: its encoding cannot be told. Save it as UTF-8."
         ) from None
-    return _NEWLINE.split(text)
+    return re.sub(r"\r\n?", "\n", text)
 
 
 def read_plain_text(path: Path, title: str, most_bytes: int) -> str:
-    """Reads a user's text file, with \\n for each line end. Refuses a word processor's markup."""
-    lines = read_lines(path, title, most_bytes, f"{most_bytes // 10**6} MB")
+    """Reads a user's list or caption, with \\n for each line end. Refuses a word processor's markup."""
+    lines = read_text(path, title, most_bytes, f"{most_bytes // 10**6} MB").split("\n")
     # Files that were joined have a byte order mark at each start, and cmd.exe's `copy` adds a Ctrl-Z.
     text = "\n".join(line.strip("\ufeff\x1a") for line in lines)
     if markup := markup_of(text):
@@ -51,4 +52,5 @@ def read_plain_text(path: Path, title: str, most_bytes: int) -> str:
 
 def markup_of(text: str) -> str | None:
     """Says whether a text is "RTF", which TextEdit and WordPad save by default, "HTML", or neither (None)."""
-    return match.lastgroup if (match := _MARKUP.match(text)) else None
+    match = _MARKUP.match(text)
+    return match.lastgroup if match else None

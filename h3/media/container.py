@@ -1,4 +1,4 @@
-"""Opens video and sound files safely, and decodes a stream from any moment."""
+"""Opens video and sound files safely, decodes a stream from any moment, and says what a bad file is."""
 
 import math
 import os
@@ -33,6 +33,51 @@ _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 # Tags in an old code page are common. Before 19, PyAV refuses the file unless it is told this.
 _ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if Version(av.__version__).major < 19 else {}
 
+_HEAD_BYTES = 1024
+_PICTURE = "which cannot be read. Export it as PNG or JPEG"
+_NO_MEDIA = "not a picture, video or sound"
+_DAMAGED = "damaged or cut short ({} that cannot be opened). Copy or export it again"
+# The first that matches counts. Each completes "The file is …".
+_KINDS = {
+    rb"....ftyp(hei[cxms]|mif1)": f"a HEIF photo, {_PICTURE}",
+    rb"....ftypavi[fs]": "an AVIF that is damaged, or that this Pillow cannot read. Export it as PNG or JPEG",
+    rb"....ftypcrx |FUJIFILMCCD|II(RO|U\0)|II\*\0....CR": f"a camera's raw photo, {_PICTURE}",
+    rb"\xff\x0a|\0\0\0\x0cJXL ": f"a JPEG XL picture, {_PICTURE}",
+    rb"v/1\x01": f"an OpenEXR picture, {_PICTURE}",
+    rb"#\?(RADIANCE|RGBE)": f"a Radiance HDR picture, {_PICTURE}",
+    rb"SDPX|XPDS": f"a DPX picture, {_PICTURE}",
+    rb"8BPS": "a Photoshop file that cannot be read, such as one of 16 bits. Export it as PNG or JPEG",
+    rb"gimp xcf": f"a GIMP file, {_PICTURE}",
+    rb"II[*+]\0|MM\0[*+]": (
+        "a TIFF that cannot be read: one of floats, a camera's raw photo, or one that is cut short. "
+        "Export it as PNG or JPEG"
+    ),
+    rb"%PDF": f"a PDF, {_PICTURE}",
+    rb"%!PS|\xc5\xd0\xd3\xc6": f"a PostScript drawing, {_PICTURE}",
+    rb"MThd": "a MIDI file, which holds notes and no sound. Export it as WAV",
+    rb"....(ftyp|mdat|wide)": (
+        "an MP4 or MOV that is cut short or damaged, as an unfinished download or recording is. "
+        "Copy or export it again"
+    ),
+    rb"\x89PNG": _DAMAGED.format("a PNG"),
+    rb"\xff\xd8\xff": _DAMAGED.format("a JPEG"),
+    rb"RIFF....WEBP": _DAMAGED.format("a WebP"),
+    rb"RIFF....WAVE": _DAMAGED.format("a WAV"),
+    rb"\x1aE\xdf\xa3": _DAMAGED.format("an MKV or WebM"),
+    rb"\0{256}": "damaged: it begins with zeros, as an unfinished download does. Download it again",
+    rb"\0\0\0?\x01[\x09\x40\x46\x67\xb3]": "a bare video stream, which has no clock. Save it as MP4",
+    rb"PK\x03\x04|Rar!|7z\xbc\xaf|\x1f\x8b": f"{_NO_MEDIA} but an archive. Unpack it first",
+    rb"L\0\0\0\x01\x14\x02\0|book\0\0\0\0mark": f"{_NO_MEDIA} but a shortcut. Name the file that it leads to",
+    rb"\0\x05\x16\x07": f"{_NO_MEDIA} but macOS's record of one. Name the file without the ._",
+    rb'....\0\0\0\0\{"|GGUF': f"{_NO_MEDIA} but a file of weights or latents. Name a PNG, MP4 or WAV",
+    rb"version https://git-lfs": f"{_NO_MEDIA} but Git LFS's pointer to one. Run `git lfs pull`",
+    rb"(?i)#EXTM3U|ffconcat|\[playlist\]": f"{_NO_MEDIA} but a playlist. Name the file that it plays",
+    rb"(?i)\s*<(!doctype html|html|head)": f"{_NO_MEDIA} but a web page. Download the file itself",
+    rb"(?=\s*<).*<svg": f"an SVG drawing, {_PICTURE}",
+    rb"[^\0-\x08\x0e-\x1f]+\Z": f"{_NO_MEDIA} but text. Name a file such as PNG, MP4 or WAV",
+}
+_UNKNOWN = f"{_NO_MEDIA} in a format that can be read. Use a file such as PNG, MP4 or WAV"
+
 
 class MediaFile:
     """A video or sound file, open only while it is read, so that a shot never locks it."""
@@ -60,7 +105,8 @@ class MediaFile:
                 return
             if self.path.exists() and not self.path.is_file() and not self.path.is_dir():
                 raise H3Error(f"{self.name}: {self} is a pipe or a device. Save it as a file first.")
-            with BufferedReader(raw := FileIO(self.path)) as file:
+            raw = FileIO(self.path)
+            with BufferedReader(raw) as file:
                 self._check_unchanged(os.fstat(file.fileno()))
                 # FFmpeg takes a hint from the suffix, but would take 100%d.png for a numbered series.
                 raw.name = "media" + self.path.suffix.replace("%", "")
@@ -82,11 +128,13 @@ class MediaFile:
         self, index: int, moment: Fraction | None, on_damage: Callable[[], None]
     ) -> Generator[tuple[Fraction | None, Any], None, None]:
         """Yields a stream's timed frames from `moment` or shortly before, or from its start if that is None."""
-        for target in [] if moment is None else [moment - lead for lead in _SEEK_LEADS]:
+        for lead in _SEEK_LEADS:
+            if moment is None:
+                break
             with self.open() as container:
                 stream = container.streams[index]
-                assert moment is not None and stream.time_base
-                position = int(target / stream.time_base)
+                assert stream.time_base
+                position = int((moment - lead) / stream.time_base)
                 if position <= (stream.start_time or 0):
                     break
                 try:
@@ -110,8 +158,12 @@ class MediaFile:
         """Returns the error for a file that cannot be opened as media, which says what the file is instead."""
         with self.read() as file:
             file.seek(0)
-            head = file.read(HEAD_BYTES)
-        return H3Error(f"{self.name}: {self} is {what_it_is(head)}.") if head else self.damaged("it is empty")
+            head = file.read(_HEAD_BYTES)
+        if not head:
+            return self.damaged("it is empty")
+        head = head.removeprefix(b"\xef\xbb\xbf")
+        kinds = (kind for start, kind in _KINDS.items() if re.match(start, head, re.DOTALL))
+        return H3Error(f"{self.name}: {self} is {next(kinds, _UNKNOWN)}.")
 
     def _demuxer(self, file: BinaryIO) -> InputContainer:
         if not file.seek(0, os.SEEK_END):
@@ -189,7 +241,8 @@ def _frames(
             has_begun = True
             stamp = frame.dts if is_avi_video else frame.pts
             yield from repeated(-math.inf if stamp is None else stamp)
-            yield None if stamp is None else stamp * stream.time_base, (last := frame)
+            last = frame
+            yield None if stamp is None else stamp * stream.time_base, frame
     yield from repeated(math.inf)
 
 
@@ -197,64 +250,11 @@ def _frames(
 def _decoder(stream: Any) -> Iterator[Any]:
     """Gives the stream's decoder, and waits for its threads afterwards."""
     decoder = stream.codec_context
-    if is_transparent(stream) and (name := _ALPHA_DECODERS.get(decoder.codec.canonical_name)):
-        decoder = av.CodecContext.create(name, "r")
+    if is_transparent(stream) and decoder.codec.canonical_name in _ALPHA_DECODERS:
+        decoder = av.CodecContext.create(_ALPHA_DECODERS[decoder.codec.canonical_name], "r")
     decoder.thread_type = "AUTO"
     try:
         yield decoder
     finally:
         # Freeing it waits for them with the GIL held, which they need once any library turns FFmpeg's log on.
         decoder.flush_buffers()
-
-
-HEAD_BYTES = 1024
-
-_PICTURE = "which cannot be read. Export it as PNG or JPEG"
-_NO_MEDIA = "not a picture, video or sound"
-_DAMAGED = "damaged or cut short ({} that cannot be opened). Copy or export it again"
-# The first that matches counts. Each completes "The file is …".
-_KINDS = {
-    rb"....ftyp(hei[cxms]|mif1)": f"a HEIF photo, {_PICTURE}",
-    rb"....ftypavi[fs]": "an AVIF that is damaged, or that this Pillow cannot read. Export it as PNG or JPEG",
-    rb"....ftypcrx |FUJIFILMCCD|II(RO|U\0)|II\*\0....CR": f"a camera's raw photo, {_PICTURE}",
-    rb"\xff\x0a|\0\0\0\x0cJXL ": f"a JPEG XL picture, {_PICTURE}",
-    rb"v/1\x01": f"an OpenEXR picture, {_PICTURE}",
-    rb"#\?(RADIANCE|RGBE)": f"a Radiance HDR picture, {_PICTURE}",
-    rb"SDPX|XPDS": f"a DPX picture, {_PICTURE}",
-    rb"8BPS": "a Photoshop file that cannot be read, such as one of 16 bits. Export it as PNG or JPEG",
-    rb"gimp xcf": f"a GIMP file, {_PICTURE}",
-    rb"II[*+]\0|MM\0[*+]": (
-        "a TIFF that cannot be read: one of floats, a camera's raw photo, or one that is cut short. "
-        "Export it as PNG or JPEG"
-    ),
-    rb"%PDF": f"a PDF, {_PICTURE}",
-    rb"%!PS|\xc5\xd0\xd3\xc6": f"a PostScript drawing, {_PICTURE}",
-    rb"MThd": "a MIDI file, which holds notes and no sound. Export it as WAV",
-    rb"....(ftyp|mdat|wide)": (
-        "an MP4 or MOV that is cut short or damaged, as an unfinished download or recording is. "
-        "Copy or export it again"
-    ),
-    rb"\x89PNG": _DAMAGED.format("a PNG"),
-    rb"\xff\xd8\xff": _DAMAGED.format("a JPEG"),
-    rb"RIFF....WEBP": _DAMAGED.format("a WebP"),
-    rb"RIFF....WAVE": _DAMAGED.format("a WAV"),
-    rb"\x1aE\xdf\xa3": _DAMAGED.format("an MKV or WebM"),
-    rb"\0{256}": "damaged: it begins with zeros, as an unfinished download does. Download it again",
-    rb"\0\0\0?\x01[\x09\x40\x46\x67\xb3]": "a bare video stream, which has no clock. Save it as MP4",
-    rb"PK\x03\x04|Rar!|7z\xbc\xaf|\x1f\x8b": f"{_NO_MEDIA} but an archive. Unpack it first",
-    rb"L\0\0\0\x01\x14\x02\0|book\0\0\0\0mark": f"{_NO_MEDIA} but a shortcut. Name the file that it leads to",
-    rb"\0\x05\x16\x07": f"{_NO_MEDIA} but macOS's record of one. Name the file without the ._",
-    rb'....\0\0\0\0\{"|GGUF': f"{_NO_MEDIA} but a file of weights or latents. Name a PNG, MP4 or WAV",
-    rb"version https://git-lfs": f"{_NO_MEDIA} but Git LFS's pointer to one. Run `git lfs pull`",
-    rb"(?i)#EXTM3U|ffconcat|\[playlist\]": f"{_NO_MEDIA} but a playlist. Name the file that it plays",
-    rb"(?i)\s*<(!doctype html|html|head)": f"{_NO_MEDIA} but a web page. Download the file itself",
-    rb"(?=\s*<).*<svg": f"an SVG drawing, {_PICTURE}",
-    rb"[^\0-\x08\x0e-\x1f]+\Z": f"{_NO_MEDIA} but text. Name a file such as PNG, MP4 or WAV",
-}
-_UNKNOWN = f"{_NO_MEDIA} in a format that can be read. Use a file such as PNG, MP4 or WAV"
-
-
-def what_it_is(head: bytes) -> str:
-    """Returns the words that say what an unreadable file is and what to do about it, from its first bytes."""
-    head = head.removeprefix(b"\xef\xbb\xbf")
-    return next((kind for start, kind in _KINDS.items() if re.match(start, head, re.DOTALL)), _UNKNOWN)

@@ -6,14 +6,13 @@ from fractions import Fraction
 from typing import Any, BinaryIO, cast
 
 import av
-import av.filter
 import numpy as np
 from av.container import OutputContainer
 from av.video.reformatter import ColorRange
 from numpy.typing import NDArray
 
 from .formats import FileFormat, as_comment
-from .pixels import BT709, RGB
+from .pixels import BT709, RGB, filter_graph
 
 _AAC_PACKET = 1024  # samples
 # AAC smears a sound that starts or stops at once, which clicks in a loop. So the encoder also hears this many
@@ -49,7 +48,8 @@ def add_picture(
     video = cast(av.VideoStream, container.add_stream(codec.encoder, rate=rate, options=options))
     tags = video.codec_context
     tags.width, tags.height = size
-    tags.pix_fmt = (codec.pixels_if_odd if any(side % 2 for side in size) else None) or codec.pixels
+    is_odd = any(side % 2 for side in size)
+    tags.pix_fmt = codec.pixels_if_odd if is_odd and codec.pixels_if_odd else codec.pixels
     tags.time_base = 1 / rate
     tags.color_primaries = tags.color_trc = BT709
     is_rgb = av.VideoFormat(codec.pixels).is_rgb
@@ -64,13 +64,9 @@ def picture_encoder(stream: av.VideoStream) -> "Callable[[av.VideoFrame | None],
     if tags.codec.canonical_name != "prores":
         return stream.encode
     # ProRes takes its tags from each frame, and PyAV 16 can set them there only through a filter.
-    graph = av.filter.Graph()
     form = f"video_size={tags.width}x{tags.height}:pix_fmt={tags.pix_fmt}:colorspace={tags.colorspace}"
-    graph.link_nodes(
-        graph.add("buffer", f"{form}:range={tags.color_range}:time_base={tags.time_base}"),
-        graph.add("setparams", f"color_primaries={tags.color_primaries}:color_trc={tags.color_trc}"),
-        graph.add("buffersink"),
-    ).configure()
+    tagging = "setparams", f"color_primaries={tags.color_primaries}:color_trc={tags.color_trc}"
+    graph = filter_graph(f"{form}:range={tags.color_range}:time_base={tags.time_base}", tagging)
 
     def encode(frame: av.VideoFrame | None) -> "list[av.Packet[Any]]":
         if frame is None:
@@ -125,7 +121,8 @@ class SoundEncoder:
         """Encodes the next [channels, samples] of the sound, and returns the packets that are ready."""
         if not samples.size:
             return []
-        samples, self._lead = np.pad(samples, ((0, 0), (self._lead, 0))), 0
+        samples = np.pad(samples, ((0, 0), (self._lead, 0)))
+        self._lead = 0
         piece = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples), "fltp", self._layout)
         piece.sample_rate, piece.pts, piece.time_base = self._rate, self._done, Fraction(1, self._rate)
         self._done += samples.shape[1]

@@ -17,10 +17,7 @@ def read_media(source: Source, name: str, crop: Crop | None = None) -> Media:
         picture = read_picture(source, name)
         return picture if crop is None else cropped(picture, crop, picture.image.size)
     file = MediaFile(source, name)
-    media = video_from_file(file, crop) or track_from_file(file, name)
-    if media is None:
-        raise _soundless(file)
-    return media
+    return video_from_file(file, crop) or _track(file)
 
 
 def read_track(path: Path, name: str) -> Track:
@@ -28,10 +25,7 @@ def read_track(path: Path, name: str) -> Track:
     file = MediaFile(path, name)
     if is_picture(path, name):
         raise H3Error(f"{name}: {file} is a picture, not a sound. Use a file such as WAV or MP3.")
-    track = track_from_file(file, name)
-    if track is None:
-        raise _soundless(file)
-    return track
+    return _track(file)
 
 
 def starting_at(media: Media, start: float, setting: str) -> Media:
@@ -40,7 +34,8 @@ def starting_at(media: Media, start: float, setting: str) -> Media:
         return media
     if isinstance(media, Picture):
         raise H3Error(f"{media.name} is a picture, so {setting} means nothing for it. Remove it.")
-    if (left := media.window.seconds) is not None and start >= left:
+    left = media.time_range.seconds
+    if left is not None and start >= left:
         raise H3Error(
             f"{media.name} is trimmed to {float(left):.2f} s, so a {setting} of {start:g} s is past its end. "
             "Choose an earlier start."
@@ -48,10 +43,12 @@ def starting_at(media: Media, start: float, setting: str) -> Media:
     return media.trimmed(start)
 
 
-def _soundless(file: MediaFile) -> H3Error:
+def _track(file: MediaFile) -> Track:
+    if track := track_from_file(file, file.name):
+        return track
     with file.open() as container:
         if container.streams.audio:
-            return H3Error(
+            raise H3Error(
                 f"{file.name}: {file} opens, but its sound is empty or cannot be decoded. Export it as WAV."
             )
-    return H3Error(f"{file.name}: {file} has no sound track. Use a file that has one, such as WAV or MP3.")
+    raise H3Error(f"{file.name}: {file} has no sound track. Use a file that has one, such as WAV or MP3.")

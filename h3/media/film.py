@@ -75,7 +75,8 @@ class Film:
         return replace(self, segments=tuple(segments), soundtrack=soundtrack, settings=kept)
 
     def prompt_of(self, index: int) -> str:
-        if not isinstance(prompt := self.clip_settings[index].get("prompt"), str):
+        prompt = self.clip_settings[index].get("prompt")
+        if not isinstance(prompt, str):
             raise H3Error(f"The film does not record the prompt of clip {index + 1}. Give a prompt.")
         return prompt
 
@@ -140,7 +141,7 @@ class Film:
 def settings_of_clips(records: Sequence[dict[str, Any]]) -> dict[str, Any]:
     """Combines the settings of each segment into the settings of the whole film."""
     *earlier, last = records
-    return last | ({_EARLIER: earlier} if earlier and any(records) else {})
+    return last | {_EARLIER: earlier} if earlier and any(records) else dict(last)
 
 
 def _of_each_clip(settings: object) -> list[dict[str, Any]]:

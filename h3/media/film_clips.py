@@ -18,20 +18,23 @@ _PROMPT_WIDTH = 60
 
 def listing(film: Film) -> list[dict[str, Any]]:
     """Lists a film's clips as JSON values. A prompt or seed that the film does not record is None."""
-    return [
-        {
-            "number": index + 1,
-            "start": start / FPS,
-            "seconds": segment.new_frames / FPS,
-            "frames": segment.new_frames,
-            "join": None if index == 0 else "continuation" if segment.continues else "cut",
-            "prompt": prompt if isinstance(prompt := settings.get("prompt"), str) else None,
-            "seed": settings.get("seed"),
-        }
-        for index, (start, segment, settings) in enumerate(
-            zip(film.starts, film.segments, film.clip_settings, strict=True)
+    clips = []
+    each_clip = zip(film.starts, film.segments, film.clip_settings, strict=True)
+    for index, (start, segment, settings) in enumerate(each_clip):
+        join = "continuation" if segment.continues else "cut"
+        prompt = settings.get("prompt")
+        clips.append(
+            {
+                "number": index + 1,
+                "start": start / FPS,
+                "seconds": segment.new_frames / FPS,
+                "frames": segment.new_frames,
+                "join": join if index else None,
+                "prompt": prompt if isinstance(prompt, str) else None,
+                "seed": settings.get("seed"),
+            }
         )
-    ]
+    return clips
 
 
 def describe(film: Film) -> list[str]:
@@ -39,8 +42,10 @@ def describe(film: Film) -> list[str]:
     lines = [f"{film.canvas}, {film.frames} frames ({film.frames / FPS:.2f} s)."]
     for clip in listing(film):
         facts = [f"{clip['start']:.2f} to {clip['start'] + clip['seconds']:.2f} s"]
-        facts += [f"a {clip['join']}"] if clip["join"] else []
-        facts += [] if clip["seed"] is None else [f"seed {clip['seed']}"]
+        if clip["join"]:
+            facts.append(f"a {clip['join']}")
+        if clip["seed"] is not None:
+            facts.append(f"seed {clip['seed']}")
         lines.append(f"Clip {clip['number']}: {', '.join(facts)}. {_opening(clip['prompt'] or '')}".rstrip())
     if film.soundtrack is not None:
         lines.append(f"A soundtrack plays from {film.soundtrack.start / FPS:.2f} s on.")
@@ -66,10 +71,10 @@ def only(film: Film, number: int, note: Note) -> Film:
     if len(film.segments) == 1:
         return film
     soundtrack = film.soundtrack_of(index)
+    if soundtrack is not None:
+        soundtrack = soundtrack.since(film.starts[index])
     _note_broken_loop(film, note)
-    return Film(
-        (film.segments[index],), soundtrack and soundtrack.since(film.starts[index]), film.clip_settings[index]
-    )
+    return Film((film.segments[index],), soundtrack, film.clip_settings[index])
 
 
 def without(film: Film, number: int, note: Note) -> Film:
@@ -95,9 +100,10 @@ def _spliced(film: Film, gone: range, other: Film | None, note: Note) -> Film:
     if not gone and other is None:
         return film
     own = [(film, index) for index in range(len(film.segments))]
-    added = [] if other is None else [(other, index) for index in range(len(other.segments))]
+    added = []
     if other is not None:
         _check_fits(film, other)
+        added = [(other, index) for index in range(len(other.segments))]
     clips = [*own[: gone.start], *added, *own[gone.stop :]]
     segments = [source.segments[index] for source, index in clips]
     for edge in sorted({gone.start, gone.start + len(added)} - {0, len(clips)}):
@@ -144,7 +150,8 @@ def _note_other_sound(result: Film, clips: list[tuple[Film, int]], note: Note) -
         now, before = result.soundtrack_of(index), source.soundtrack_of(own)
         frames = result.segments[index].new_frames - 1  # two places may round to lengths a sample apart
         if now is None:
-            unsung += [] if before is None else [index + 1]
+            if before is not None:
+                unsung.append(index + 1)
         elif before is None or not _is_alike(now, starts[index], before, source.starts[own], frames):
             moved.append(index + 1)
     if moved:

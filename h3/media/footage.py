@@ -75,7 +75,9 @@ class Footage:
         return self.video.track is not None or bool(self.sounds)
 
     def end(self, film_frames: int) -> Fraction:
-        return self.trimmed_to or (self.origin + Fraction(film_frames, FPS) if self.extends else self.seconds)
+        if self.trimmed_to:
+            return self.trimmed_to
+        return self.origin + Fraction(film_frames, FPS) if self.extends else self.seconds
 
     def count(self, film_frames: int) -> int:
         """Returns how many frames the finished video has, as an estimate if the frame rate varies."""
@@ -87,10 +89,10 @@ class Footage:
 
     def has_steady_ends(self) -> bool:
         """Says whether the video's first and last frames each last as long as its frame rate implies."""
-        usual, end = 1 / self.video.rate, self.video.window.start + self.seconds
+        usual, end = 1 / self.video.rate, self.video.time_range.start + self.seconds
         with closing(self.own_frames()) as own:  # a trim may have cut into the first
             first = [start for start, _ in islice(own, _END_FRAMES)]
-        near_end = max(self.video.window.start, end - _END_FRAMES * usual)
+        near_end = max(self.video.time_range.start, end - _END_FRAMES * usual)
         with closing(self.video.frames(near_end, no_notes)) as frames:
             last = [(frame.start, frame.end) for frame in takewhile(lambda frame: frame.start < end, frames)]
         spans = [*pairwise(first), *pairwise([start for start, _ in last[-_END_FRAMES:]]), *last[-1:]]
@@ -109,14 +111,14 @@ class Footage:
                     continue
                 if self.loops and at < 0:
                     at += slot_at(self.seconds)
-                at = min(at, film_frames - 1) if at == film_frames else at  # a last frame may round up
+                if at == film_frames:  # a last frame may round up
+                    at -= 1
                 weights = self._weights(at) if 0 <= at < film_frames else None
                 if weights is None:
                     yield Composite(start, own)
                 else:
-                    yield Composite(
-                        start, own, made.at(at), None if weights.min() == 1 else _feathered(weights)
-                    )
+                    alpha = None if weights.min() == 1 else _feathered(weights)
+                    yield Composite(start, own, made.at(at), alpha)
 
     def _frames(self, film_frames: int) -> Generator[tuple[Fraction, Frame | None], None, None]:
         """Yields each output frame's start time, with the user's video's frame if there is one at that time."""
@@ -131,11 +133,11 @@ class Footage:
 
     def own_frames(self) -> Generator[tuple[Fraction, Frame], None, None]:
         """Yields the video's own frames with their times: if trimmed, those mostly inside the picked part."""
-        zero = self.video.window.start
+        zero = self.video.time_range.start
         with closing(self.video.frames(zero, no_notes)) as frames:
             for frame in frames:
                 middle = (frame.start + frame.end) / 2 - zero
-                if middle > self.seconds and self.video.window.seconds is not None:
+                if middle > self.seconds and self.video.time_range.seconds is not None:
                     return
                 if middle > 0:
                     yield max(frame.start - zero, Fraction(0)), frame
@@ -188,7 +190,8 @@ class _Playhead:
         if not 0 <= number - self._number <= self._MOST_SKIPPED:
             self._frames, self._number = self._frames_from(number), number - 1
         while self._number < number:
-            pixels, self._number = next(self._frames), self._number + 1
+            pixels = next(self._frames)
+            self._number += 1
             if self._number == number:
                 self._pixels = resized(pixels, self._size)
         return self._pixels

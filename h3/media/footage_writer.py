@@ -55,7 +55,8 @@ def write_footage(
     copies = () if footage.trimmed_to else format.copies
     with open_container(file, format, tags) as container, ExitStack() as readers:
         streams = []
-        if footage.keeps_picture and (stored := _copyable(video, copies)):
+        stored = _copyable(video, copies) if footage.keeps_picture else None
+        if stored:
             streams.append(_copied(container, stored))
         elif format.picture is not None:
             if footage.keeps_picture:
@@ -63,15 +64,18 @@ def write_footage(
             layers = readers.enter_context(closing(footage.layers(frames_from, film_frames)))
             stream = _picture_stream(container, format, footage, crf, note)
             streams.append(_encoded_picture(stream, format.bits, layers, end, bool(footage.trimmed_to)))
-        if not footage.sounds and video.track and (stored := _copyable(video.track, copies)):
+        stored = _copyable(video.track, copies) if video.track and not footage.sounds else None
+        if stored:
             streams.append(_copied(container, stored))
         elif footage.has_sound:
             streams.append(_encoded_sound(container, format, footage, film_sound, end))
         # In the order of their times, or the muxer would hold one stream while it waits for the other.
         total, done = math.ceil(end), -1
         for packet in heapq.merge(*(readers.enter_context(closing(each)) for each in streams), key=_time):
-            if (second := min(max(0, int(_time(packet))), total - 1)) > done:
-                progress(done := second, total)
+            second = min(max(0, int(_time(packet))), total - 1)
+            if second > done:
+                done = second
+                progress(done, total)
             container.mux(packet)
         progress(total, total)
 
@@ -81,7 +85,7 @@ def _time(packet: "av.Packet[Any]") -> Fraction:
 
 
 def _copyable(media: Video | Track, codecs: tuple[str, ...]) -> Stored | None:
-    if media.stored is None or media.window != WHOLE:
+    if media.stored is None or media.time_range != WHOLE:
         return None
     with media.stored.file.open() as source:
         stream = source.streams[media.stored.stream]
@@ -102,10 +106,9 @@ def _copied(container: OutputContainer, stored: Stored) -> Packets:
             for packet in source.demux(source.streams[stored.stream]):
                 if packet.size and packet.pts is not None:
                     shift = round(stored.origin / packet.time_base)
-                    packet.pts, packet.dts = (
-                        packet.pts - shift,
-                        None if packet.dts is None else packet.dts - shift,
-                    )
+                    packet.pts -= shift
+                    if packet.dts is not None:
+                        packet.dts -= shift
                     packet.stream = stream
                     yield packet
 
@@ -138,7 +141,8 @@ def _picture_stream(
             if is_tagged and not video.is_recoloured:
                 tags.color_primaries, tags.color_trc = own.color_primaries, own.color_trc
             had = max(part.bits for part in own.format.components)
-        if had > (kept := 8 if first is None else format.bits):  # turning and cropping are done in 8 bits
+        kept = 8 if first is None else format.bits  # turning and cropping are done in 8 bits
+        if had > kept:
             note(f"{video.name}: it is written with {kept} bits to a colour, fewer than it had.")
     return stream
 
@@ -170,7 +174,8 @@ def _encoded_picture(
 
 def _picture(layers: Composite, stream: av.VideoStream, bits: int) -> av.VideoFrame:
     """Composites a frame for the encoder. Where they can, the video's own pixels never pass through RGB."""
-    tags, own = stream.codec_context, None if layers.own is None else layers.own.decoded
+    tags = stream.codec_context
+    own = None if layers.own is None else layers.own.decoded
     form = tags.width, tags.height, tags.colorspace, tags.color_range or ColorRange.MPEG
     if (
         own is None

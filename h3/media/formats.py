@@ -9,6 +9,9 @@ from ..base.errors import H3Error
 
 DEFAULT_CRF = 18
 MIN_CRF, MAX_CRF = 1, 51  # 0 needs a lossless profile that browsers do not play
+SETTINGS_KEY = "h3pack"
+_VERSION_KEY, _VERSION = "h3pack_format_version", "1"
+_COMMENT, _IN_COMMENT = "comment", f"{SETTINGS_KEY}="
 
 
 @dataclass(frozen=True)
@@ -87,11 +90,6 @@ def check_crf(crf: int) -> None:
         )
 
 
-SETTINGS_KEY = "h3pack"
-_VERSION_KEY, _VERSION = "h3pack_format_version", "1"
-_COMMENT, _IN_COMMENT = "comment", f"{SETTINGS_KEY}="
-
-
 def settings_tags(settings: Mapping[str, Any]) -> dict[str, str]:
     return {SETTINGS_KEY: json.dumps(settings), _VERSION_KEY: _VERSION} if settings else {}
 
@@ -105,6 +103,5 @@ def settings_text(tags: Mapping[Any, Any]) -> str | None:
     """Returns the settings' JSON from a file's tags, or None. Matroska writes tag names in capitals."""
     named = {str(key).lower(): text for key, text in tags.items() if isinstance(text, str)}
     comment = named.get(_COMMENT, "")
-    return named.get(
-        SETTINGS_KEY, comment.removeprefix(_IN_COMMENT) if comment.startswith(_IN_COMMENT) else None
-    )
+    in_comment = comment.removeprefix(_IN_COMMENT) if comment.startswith(_IN_COMMENT) else None
+    return named.get(SETTINGS_KEY, in_comment)

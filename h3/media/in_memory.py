@@ -70,7 +70,7 @@ def to_track(given: MediaInput, name: str) -> Track:
     samples = np.atleast_2d(_to_array(given[0], name, "the samples as an array or a tensor"))
     samples = samples[0] if samples.ndim == 3 and len(samples) == 1 else samples
     is_float = samples.dtype.kind == "f"
-    if np.abs(samples).max(initial=0) > _LOUDEST if is_float else samples.itemsize > 4:
+    if (is_float and np.abs(samples).max(initial=0) > _LOUDEST) or (not is_float and samples.itemsize > 4):
         raise H3Error(
             f"{name} has {samples.dtype} samples on an unknown scale. Give floats from -1 to 1, or int16."
         )

@@ -26,6 +26,11 @@ _NOTABLE_EXCESS = 1.25  # times white; resizing can leave less
 _FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM", "PSD", "QOI", "JPEG2000", "TGA")
 _ONE_PICTURE = ("MPO", "PSD")  # whose other frames are a phone's gain map or depth, and layers
 _READ_ERRORS = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, Image.DecompressionBombError)
+_PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_AVIF_HEADER_BYTES = 16_384
+_MOST_PROFILE_BYTES = 1 << 22
+_COMPRESSED_TEXT = b"zTXt", b"iTXt"
+_MAY_HOLD_ORIENTATION = b"XML:com.adobe.xmp\0", b"Raw profile type exif\0"
 
 
 class Fit(Enum):
@@ -140,9 +145,9 @@ def _open(media: MediaFile) -> Iterator[tuple[Image.Image | None, Signal | None]
     Image.init()
     with media.read() as file, warnings.catch_warnings():
         warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # we have a limit of our own
-        signal = stated_signal(file)
+        signal = _stated_signal(file)
         try:
-            with Image.open(without_text(file), formats=[f for f in _FORMATS if f in Image.OPEN]) as image:
+            with Image.open(_without_text(file), formats=[f for f in _FORMATS if f in Image.OPEN]) as image:
                 yield image, signal
         except UnidentifiedImageError:
             yield None, None
@@ -175,7 +180,8 @@ def _as_rgb(picture: Picture, signal: Signal | None) -> Picture:
             picture = picture.changed(image, f"its values reach {unit.max():.3g} times white, and were clipped")
     alpha = None
     if image.has_transparency_data:
-        is_grey, image = Image.getmodebase(image.mode) == "L" and image.mode != "PA", image.convert("RGBA")
+        is_grey = Image.getmodebase(image.mode) == "L" and image.mode != "PA"
+        image = image.convert("RGBA")
         alpha, image = image.getchannel("A"), image.convert("L" if is_grey else "RGB")
     image, how = _in_standard_colours(image, profile, signal)
     image.info.pop("icc_profile", None)
@@ -199,25 +205,18 @@ def _in_standard_colours(
     return image.convert("RGB"), how
 
 
-_SIGNATURE = b"\x89PNG\r\n\x1a\n"
-_AVIF_HEADER_BYTES = 16_384
-_MOST_PROFILE_BYTES = 1 << 22
-_COMPRESSED_TEXT = b"zTXt", b"iTXt"
-_MAY_HOLD_ORIENTATION = b"XML:com.adobe.xmp\0", b"Raw profile type exif\0"
-
-
-class _Chunk(NamedTuple):
+class _PngChunk(NamedTuple):
     kind: bytes
     start: int
     end: int
     head: bytes  # the start of its data
 
 
-def without_text(file: BinaryIO) -> BinaryIO:
+def _without_text(file: BinaryIO) -> BinaryIO:
     """Returns a PNG without its compressed workflow or comments, which Pillow refuses to unpack beyond 1 MB."""
     texts = [
         chunk
-        for chunk in _chunks(file)
+        for chunk in _png_chunks(file)
         if chunk.kind in _COMPRESSED_TEXT and not chunk.head.startswith(_MAY_HOLD_ORIENTATION)
     ]
     file.seek(0)
@@ -230,18 +229,19 @@ def without_text(file: BinaryIO) -> BinaryIO:
     return BytesIO(b"".join([*pieces, file.read()]))
 
 
-def stated_signal(file: BinaryIO) -> Signal | None:
+def _stated_signal(file: BinaryIO) -> Signal | None:
     """Reads the colour tags by which a PNG or an AVIF marks HDR. Returns None if there are none."""
     file.seek(0)
     head = file.read(_AVIF_HEADER_BYTES)
-    if head[4:11] == b"ftypavi" and len(tags := head.partition(b"colrnclx")[2]) >= 4:
+    tags = head.partition(b"colrnclx")[2]
+    if head[4:11] == b"ftypavi" and len(tags) >= 4:
         return Signal(*struct.unpack_from(">HH", tags))
-    tags = next((chunk.head for chunk in _chunks(file) if chunk.kind == b"cICP"), b"")
+    tags = next((chunk.head for chunk in _png_chunks(file) if chunk.kind == b"cICP"), b"")
     return Signal(tags[0], tags[1]) if len(tags) >= 2 else None
 
 
 def png_profile(file: BinaryIO) -> bytes | None:
-    for chunk in _chunks(file):
+    for chunk in _png_chunks(file):
         if chunk.kind == b"iCCP":
             file.seek(chunk.start + 8)
             packed = file.read(_MOST_PROFILE_BYTES).partition(b"\0\0")[2]  # after its name
@@ -250,14 +250,15 @@ def png_profile(file: BinaryIO) -> bytes | None:
     return None
 
 
-def _chunks(file: BinaryIO) -> Iterator[_Chunk]:
+def _png_chunks(file: BinaryIO) -> Iterator[_PngChunk]:
     """Yields the chunks of a PNG file, and nothing for a file of another kind."""
     file.seek(0)
-    if file.read(start := len(_SIGNATURE)) != _SIGNATURE:
+    start = len(_PNG_SIGNATURE)
+    if file.read(start) != _PNG_SIGNATURE:
         return
     while len(head := file.read(32)) >= 8:
         length, kind = struct.unpack_from(">I4s", head)
         if not kind.isalpha():
             return
-        yield _Chunk(kind, start, start + length + 12, head[8:])
-        file.seek(start := start + length + 12)
+        yield _PngChunk(kind, start, start + length + 12, head[8:])
+        start = file.seek(start + length + 12)

@@ -1,14 +1,15 @@
-"""Converts RGB pixels of 8 or 16 bits to and from video frames, and resizes and blends them."""
+"""Converts RGB pixels of 8 or 16 bits to and from video frames, and filters, resizes and blends them."""
 
 from typing import Any
 
 import av
+import av.filter
 import numpy as np
 from av.video.reformatter import ColorRange, Colorspace
 from numpy.typing import NDArray
 from PIL import Image
 
-from .colour import UNTAGGED
+from .colour import FULL, UNTAGGED
 
 Pixels = NDArray[Any]  # [height, width, 3] RGB, as uint8 or uint16
 
@@ -17,12 +18,11 @@ RGB, BT709 = 0, 1  # as tags. BT.709 has one code for primaries, transfer and ma
 MATRICES = {BT709: Colorspace.ITU709, **dict.fromkeys((UNTAGGED, 5, 6), Colorspace.ITU601)}
 LUMA = 0.2126, 0.7152, 0.0722  # BT.709's weights of red, green and blue
 
-_WHITE = 65_535
 _TO_YUV = np.array([LUMA, np.subtract((0, 0, 1), LUMA) / 1.8556, np.subtract((1, 0, 0), LUMA) / 1.5748])
-_TO_VIDEO_LEVELS = (_TO_YUV.T * (219, 224, 224) * 256 / _WHITE).astype(np.float32)
+_TO_VIDEO_LEVELS = (_TO_YUV.T * (219, 224, 224) * 256 / FULL).astype(np.float32)
 _BLACK = np.array((16, 128, 128), np.float32) * 256
 # Between RGB and YUV, FFmpeg takes 16-bit white for 255 × 256, which would write it as 943 and not 940.
-_FFMPEGS_WHITE = 255 * 256
+FFMPEGS_WHITE = 255 * 256
 
 
 def to_frame(pixels: Pixels, stream: av.VideoStream) -> av.VideoFrame:
@@ -49,20 +49,33 @@ def bits_of(frame: av.VideoFrame) -> int:
     return max(part.bits for part in frame.format.components)
 
 
-def deep_pixels(frame: av.VideoFrame) -> Pixels:
-    """Converts a video frame of more than 8 bits to 16-bit RGB pixels, keeping its full depth."""
-    pixels = frame.to_ndarray(
-        format="gbrp16le",  # PyAV 16 garbles rgb48
-        # PyAV 16 heeds the frame's colour tags only if they differ from those asked for.
+def to_pixels(frame: av.VideoFrame, format: str) -> Pixels:
+    """Converts a video frame to full-range RGB. For 16 bits take a planar `format`: PyAV 16 garbles rgb48."""
+    # PyAV 16 heeds the frame's colour tags only if they differ from those asked for.
+    return frame.to_ndarray(
+        format=format,
         dst_colorspace=Colorspace.FCC,
         src_color_range=frame.color_range,
         dst_color_range=ColorRange.JPEG,
     )
-    return pixels if frame.format.is_rgb else _deep(pixels * np.float32(_WHITE / _FFMPEGS_WHITE))
+
+
+def filter_graph(source: str, *filters: tuple[str, str]) -> av.filter.Graph:
+    """Chains FFmpeg's video filters, each a name and its options, for frames that `source` describes."""
+    graph = av.filter.Graph()
+    steps = [graph.add(*step) for step in (("buffer", source), *filters)]
+    graph.link_nodes(*steps, graph.add("buffersink")).configure()
+    return graph
+
+
+def deep_pixels(frame: av.VideoFrame) -> Pixels:
+    """Converts a video frame of more than 8 bits to 16-bit RGB pixels, keeping its full depth."""
+    pixels = to_pixels(frame, "gbrp16le")
+    return pixels if frame.format.is_rgb else _deep(pixels * np.float32(FULL / FFMPEGS_WHITE))
 
 
 def widened(pixels: NDArray[np.uint8]) -> Pixels:
-    return pixels.astype(np.uint16) * np.uint16(_WHITE // 255)
+    return pixels.astype(np.uint16) * np.uint16(FULL // 255)
 
 
 def resized(pixels: Pixels, size: tuple[int, int]) -> Pixels:
@@ -82,4 +95,4 @@ def blended(over: NDArray[Any], under: NDArray[Any], alpha: Image.Image) -> NDAr
 
 
 def _deep(values: NDArray[Any]) -> Pixels:
-    return np.rint(values.clip(0, _WHITE)).astype(np.uint16)
+    return np.rint(values.clip(0, FULL)).astype(np.uint16)

@@ -39,12 +39,12 @@ class Track:
 
     name: str
     blocks: Callable[[Fraction, Note], Generator[SoundBlock, None, None]]  # from this moment, or before it
-    window: TimeRange = WHOLE
+    time_range: TimeRange = WHOLE
     notes: tuple[str, ...] = ()
     stored: Stored | None = None
 
     def trimmed(self, start: float, seconds: float | None = None) -> "Track":
-        return replace(self, window=self.window.narrowed(self.name, start, seconds))
+        return replace(self, time_range=self.time_range.narrowed(self.name, start, seconds))
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,7 +107,7 @@ def track_from_file(file: MediaFile, name: str, origin: Fraction | None = None) 
 
 def read_sound(track: Track, most_samples: int) -> Sound:
     """Decodes up to `most_samples` of a track as 32 kHz stereo. Each stretch lands where its timestamp says."""
-    start, seconds = track.window.start, track.window.seconds
+    start, seconds = track.time_range.start, track.time_range.seconds
     picked = None if seconds is None else round(seconds * SAMPLE_RATE)
     wanted = most_samples if picked is None else min(most_samples, picked)
     stereo, reached = np.zeros((2, wanted), np.float32), 0
@@ -116,14 +116,13 @@ def read_sound(track: Track, most_samples: int) -> Sound:
         for time, piece in _resampled(blocks, changes.append):
             at = round((time - start) * SAMPLE_RATE)
             reached = max(reached, at + piece.shape[1])
-            first, last = max(at, 0), min(at + piece.shape[1], wanted)
-            if first < last:
-                stereo[:, first:last] = piece[:, first - at : last - at]  # mono fills both sides
+            _paste(piece, stereo, at)
             if reached > wanted + _CODEC_PADDING:
                 break
-    stereo = stereo if reached >= wanted else stereo[:, :reached].copy()
+    if reached < wanted:
+        stereo = stereo[:, :reached].copy()
     if start or (wanted != picked and reached > wanted + _CODEC_PADDING):
-        changes.append(track.window.describe_cut(stereo.shape[1] / SAMPLE_RATE))
+        changes.append(track.time_range.describe_cut(stereo.shape[1] / SAMPLE_RATE))
     peak = max(stereo.max(initial=0), -stereo.min(initial=0))
     if not np.isfinite(peak):
         raise H3Error(f"{track.name} holds NaN or infinite samples. Check what made it.")
@@ -135,7 +134,7 @@ def read_sound(track: Track, most_samples: int) -> Sound:
 
 def track_end(track: Track) -> Fraction:
     """Returns the time at which a whole sound track ends, even if trimmed. It is read from the picked part."""
-    with closing(track.blocks(track.window.start, no_notes)) as blocks:
+    with closing(track.blocks(track.time_range.start, no_notes)) as blocks:
         ends = (block.time + Fraction(len(block.samples), block.rate) for block in blocks)
         return max(ends, default=Fraction(0))
 
@@ -148,7 +147,7 @@ def stream_sound(
 
     def placed() -> Generator[tuple[int, NDArray[Any]], None, None]:
         if track is not None:
-            zero = track.window.start + start
+            zero = track.time_range.start + start
             with closing(track.blocks(zero - _LEAD, no_notes)) as blocks:
                 for time, piece in _resampled(blocks, no_notes, rate, layout):
                     yield round((time - zero) * rate), piece
@@ -159,13 +158,18 @@ def stream_sound(
             block = np.zeros((channels, min(_BLOCK_SAMPLES, total - done)), np.float32)
             while waiting is not None:
                 at, piece = waiting[0] - done, waiting[1]
-                first, last = max(at, 0), min(at + piece.shape[1], block.shape[1])
-                if first < last:
-                    block[:, first:last] = piece[:, first - at : last - at]
+                _paste(piece, block, at)
                 if at + piece.shape[1] > block.shape[1]:
                     break
                 waiting = next(pieces, None)
             yield block
+
+
+def _paste(piece: NDArray[Any], into: NDArray[np.float32], at: int) -> None:
+    """Copies as much of a piece of sound as fits into another, from sample `at` on. Mono fills both sides."""
+    first, last = max(at, 0), min(at + piece.shape[1], into.shape[1])
+    if first < last:
+        into[:, first:last] = piece[:, first - at : last - at]
 
 
 def _resampled(

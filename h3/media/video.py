@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import partial
 from itertools import islice, pairwise
 
 import av
@@ -37,14 +38,14 @@ class Video:
     rate: Fraction  # as stated, for notes; the frames' own times decide
     frames: Callable[[Fraction, Note], Generator[Frame, None, None]]  # from this moment, or before it
     track: Track | None = None
-    window: TimeRange = WHOLE
+    time_range: TimeRange = WHOLE
     notes: tuple[str, ...] = ()
     stored: Stored | None = None
     is_recoloured: bool = False  # its frames load as SDR in BT.709, so its file's colour tags do not fit them
 
     def trimmed(self, start: float, seconds: float | None = None) -> "Video":
-        window = self.window.narrowed(self.name, start, seconds)
-        return replace(self, window=window, track=self.track and self.track.trimmed(start, seconds))
+        time_range = self.time_range.narrowed(self.name, start, seconds)
+        return replace(self, time_range=time_range, track=self.track and self.track.trimmed(start, seconds))
 
     def muted(self) -> "Video":
         return replace(self, track=None)
@@ -57,11 +58,9 @@ def video_from_pictures(
     if rate <= 0:
         raise H3Error(f"{name} has a frame rate of {float(rate):g}. Give it one above 0.")
 
-    def frame(index: int) -> Frame:
-        return Frame(index / rate, (index + 1) / rate, lambda: load(index))
-
     def frames(moment: Fraction, note: Note) -> Generator[Frame, None, None]:
-        yield from map(frame, range(max(0, min(int(moment * rate), count - 1)), count))
+        for index in range(max(0, min(int(moment * rate), count - 1)), count):
+            yield Frame(index / rate, (index + 1) / rate, partial(load, index))
 
     return Video(name, rate, frames, track)
 
@@ -75,18 +74,22 @@ def video_seconds(video: Video) -> Fraction:
 
     Asked for a moment past its end, a file goes to its last keyframe, so it is not read whole.
     """
-    window, end = video.window, Fraction(0)
-    latest = Fraction(MAX_START_SECONDS) if window.seconds is None else window.start + window.seconds
-    for moment in latest, window.start:
+    time_range = video.time_range
+    end = Fraction(0)
+    latest = (
+        Fraction(MAX_START_SECONDS) if time_range.seconds is None else time_range.start + time_range.seconds
+    )
+    for moment in latest, time_range.start:
         with closing(video.frames(moment, no_notes)) as frames:
             for frame in frames:
-                if (end := frame.end) >= latest:
+                end = frame.end
+                if end >= latest:
                     break
         if end:
             break
-    if 0 < end <= window.start and window.seconds != 0:
-        raise H3Error(f"{window.describe_overrun(video.name, end)} Choose an earlier start.")
-    return max(Fraction(0), min(end, latest) - window.start)
+    if 0 < end <= time_range.start and time_range.seconds != 0:
+        raise H3Error(f"{time_range.describe_overrun(video.name, end)} Choose an earlier start.")
+    return max(Fraction(0), min(end, latest) - time_range.start)
 
 
 def resample(frames: Iterable[Frame], start: Fraction) -> Iterator[Frame]:
@@ -113,7 +116,8 @@ class Excerpt:
 
     def read(self, step: int = 1) -> Iterator[Image]:
         """Yields every `step`-th frame of the video's excerpt, each fitted to the canvas as it is decoded."""
-        start, last, count = self.video.window.start, None, 0
+        start = self.video.time_range.start
+        last, count = None, 0
         with closing(self.video.frames(start, no_notes)) as frames:
             for frame in islice(resample(frames, start), 0, self.frames, step):
                 if frame is not last:
@@ -129,7 +133,7 @@ def survey(video: Video, most_frames: int, tells_cut: bool = True) -> tuple[Pict
 
     This decodes the part that will be used, so that damage shows before any model loads.
     """
-    start, seconds = video.window.start, video.window.seconds
+    start, seconds = video.time_range.start, video.time_range.seconds
     picked = None if seconds is None else max(slot_at(seconds), seconds > 0)
     changes: list[str] = []
     times = []
@@ -153,6 +157,6 @@ def survey(video: Video, most_frames: int, tells_cut: bool = True) -> tuple[Pict
     elif gaps and video.rate != FPS:
         changes.append(f"resampled from {float(video.rate):.5g} to {FPS} fps")
     if tells_cut and (start or count > most_frames):
-        changes.append(video.window.describe_cut(min(count, most_frames) / FPS))
+        changes.append(video.time_range.describe_cut(min(count, most_frames) / FPS))
     notes = (*video.notes, *picture.notes, *(f"{video.name}: {how}." for how in changes))
     return Picture(video.name, picture.image, notes), min(count, most_frames)

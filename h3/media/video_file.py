@@ -10,10 +10,9 @@ from itertools import chain, groupby
 from typing import Any, NamedTuple
 
 import av
-import av.filter
 import numpy as np
 from av.sidedata.sidedata import Type
-from av.video.reformatter import ColorRange, Colorspace
+from av.video.reformatter import ColorRange
 from PIL import Image
 
 from ..base.errors import H3Error
@@ -22,13 +21,13 @@ from ..diffusion.geometry import FPS
 from .colour import FULL, UNTAGGED, Signal
 from .container import MediaFile, Stored, picture_stream, stated_end
 from .pictures import Picture, check_size, picture_from_image, png_profile
+from .pixels import BT709, FFMPEGS_WHITE, filter_graph, to_pixels
 from .sound import track_from_file
 from .video import Frame, Video
 
-_BT709 = 1
 _MOST_SD = 1279, 576  # width and height. Players take larger video that has no tag for BT.709
-_LIMITED_WHITE = 255 << 8  # where FFmpeg puts the white of limited-range video in 16 bits
 _NOTABLE_SHORTFALL = Fraction(1, 2)  # seconds
+_SIDE_DATA_KINDS = 48  # FFmpeg 8.1 has 32
 
 Crop = tuple[int, int, int, int]  # left, top, width and height, in stored pixels once they are upright
 
@@ -41,6 +40,13 @@ class _Showing(NamedTuple):
     pixel_shape: Fraction
     turns: list[Image.Transpose]
     crop: Crop | None
+
+
+class Timed(NamedTuple):
+    start: Fraction
+    end: Fraction
+    frame: av.VideoFrame
+    was_interlaced: bool = False
 
 
 def video_from_file(file: MediaFile, crop: Crop | None = None) -> Video | None:
@@ -57,7 +63,9 @@ def video_from_file(file: MediaFile, crop: Crop | None = None) -> Video | None:
         signal, stated_matrix = Signal(tags.color_primaries, tags.color_trc), tags.colorspace
         index, tick, has_sound = stream.index, stream.time_base or 0, bool(container.streams.audio)
         rate = _fraction(stream.guessed_rate or stream.average_rate or FPS)
-        pixel_shape, stated_seconds = _fraction(stream.sample_aspect_ratio or 1), _stated_seconds(stream)
+        pixel_shape = _fraction(stream.sample_aspect_ratio or 1)
+        ends_at = stated_end(stream)
+        stated_seconds = 0 if ends_at is None else float(ends_at - (stream.start_time or 0) * tick)
 
     def refuse() -> None:
         raise file.damaged("some of its frames cannot be decoded")
@@ -67,11 +75,11 @@ def video_from_file(file: MediaFile, crop: Crop | None = None) -> Video | None:
     if first is None:
         raise file.damaged("none of its frames can be decoded")
     origin = begins or Fraction(0)
-    turns, profile = turns_and_profile(file, index, first)
+    turns, profile = _turns_and_profile(file, index, first)
     profile = None if signal.change else profile
     is_hd = first.width > _MOST_SD[0] or first.height > _MOST_SD[1]
     guesses_hd = is_hd and stated_matrix == first.colorspace == UNTAGGED and _is_yuv(first)
-    matrix = _BT709 if guesses_hd else stated_matrix
+    matrix = BT709 if guesses_hd else stated_matrix
     load = partial(_picture, name, _Showing(signal, profile, pixel_shape, turns, crop))
     is_recoloured = bool(signal.change or profile)
     is_as_decoded = pixel_shape == 1 and not turns and crop is None and not is_recoloured
@@ -112,12 +120,6 @@ def _fraction(ratio: Any) -> Fraction:
     return Fraction(ratio.numerator, ratio.denominator)
 
 
-def _stated_seconds(stream: av.VideoStream) -> float:
-    """Returns the length in seconds that a file states for a video stream, or 0 if it states none."""
-    end = stated_end(stream)
-    return 0 if end is None else float(end - (stream.start_time or 0) * (stream.time_base or 0))
-
-
 def _is_yuv(frame: av.VideoFrame) -> bool:
     return not frame.format.is_rgb and len(frame.format.components) >= 3
 
@@ -125,25 +127,20 @@ def _is_yuv(frame: av.VideoFrame) -> bool:
 def _picture(name: str, showing: _Showing, frame: av.VideoFrame) -> Picture:
     signal, profile, pixel_shape, turns, crop = showing
     has_alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
-    # Planar, since PyAV 16 garbles rgb48.
-    forms = ("gbrp16le", "gbrap16le") if signal.change else ("rgb24", "rgba")
-    pixels: Any = frame.to_ndarray(
-        format=forms[has_alpha],
-        # PyAV 16 heeds the frame's colour tags only if they differ from those asked for.
-        dst_colorspace=Colorspace.FCC,
-        src_color_range=frame.color_range,
-        dst_color_range=ColorRange.JPEG,
-    )
     if signal.change:
         is_limited = _is_yuv(frame) and frame.color_range != ColorRange.JPEG
-        pixels = signal.to_standard(pixels, _LIMITED_WHITE if is_limited else FULL)
+        codes = to_pixels(frame, "gbrap16le" if has_alpha else "gbrp16le")
+        pixels = signal.to_standard(codes, FFMPEGS_WHITE if is_limited else FULL)
+    else:
+        pixels = to_pixels(frame, "rgba" if has_alpha else "rgb24")
     image = Image.fromarray(pixels)
     if profile:
         image.info["icc_profile"] = profile
     picture = picture_from_image(image, name)
     if signal.change:
         picture = picture.changed(picture.image, signal.change)
-    if (width := max(round(frame.width * pixel_shape), 1)) != frame.width:
+    width = max(round(frame.width * pixel_shape), 1)
+    if width != frame.width:
         check_size(name, width * frame.height)
         square = picture.image.resize((width, frame.height), Image.Resampling.LANCZOS)
         picture = picture.changed(square, "its pixels were made square")
@@ -159,19 +156,11 @@ def _picture(name: str, showing: _Showing, frame: av.VideoFrame) -> Picture:
 def cropped(picture: Picture, crop: Crop, stored_size: tuple[int, int]) -> Picture:
     """Crops a picture by a box measured on `stored_size`, which differs if the pixels were made square."""
     left, top, width, height = crop
-    scales = [side / stored for side, stored in zip(picture.image.size, stored_size, strict=True)] * 2
-    left, top, right, bottom = (
-        round(edge * scale) for edge, scale in zip((left, top, left + width, top + height), scales, strict=True)
-    )
+    across, down = picture.image.width / stored_size[0], picture.image.height / stored_size[1]
+    right, bottom = round((left + width) * across), round((top + height) * down)
+    left, top = round(left * across), round(top * down)
     image = picture.image.crop((left, top, max(right, left + 1), max(bottom, top + 1)))
     return picture.changed(image, f"cropped to {image.width}×{image.height}")
-
-
-class Timed(NamedTuple):
-    start: Fraction
-    end: Fraction
-    frame: av.VideoFrame
-    was_interlaced: bool = False
 
 
 def deinterlaced(frames: Iterable[Timed]) -> Iterator[Timed]:
@@ -193,9 +182,7 @@ def _filtered(form: str | None, frames: Iterable[Timed]) -> Iterator[Timed]:
     if form is None:
         yield from frames
         return
-    graph = av.filter.Graph()
-    steps = graph.add("buffer", form), graph.add("bwdif", "mode=send_frame"), graph.add("buffersink")
-    graph.link_nodes(*steps).configure()
+    graph = filter_graph(form, ("bwdif", "mode=send_frame"))
     waiting: deque[Timed] = deque()  # the filter needs the next frame to finish this one
     for timed in chain(frames, [None]):
         if timed is not None:
@@ -207,12 +194,10 @@ def _filtered(form: str | None, frames: Iterable[Timed]) -> Iterator[Timed]:
                 yield waiting.popleft()._replace(frame=frame, was_interlaced=True)
 
 
-_SIDE_DATA_KINDS = 48  # FFmpeg 8.1 has 32
-
-
-def turns_and_profile(
+def _turns_and_profile(
     file: MediaFile, index: int, frame: av.VideoFrame
 ) -> tuple[list[Image.Transpose], bytes | None]:
+    """Reads how a video is turned upright, and its ICC profile, given its first frame."""
     with file.open() as container:
         stream = container.streams[index]
         assert stream.codec_context is not None
@@ -233,15 +218,11 @@ def _side_data(frame: av.VideoFrame, *kinds: Type) -> dict[Type, bytes]:
     PNG's profile crashes the process.
     """
     others = set(range(_SIDE_DATA_KINDS)) - {kind.value for kind in kinds}
-    graph = av.filter.Graph()
-    graph.link_nodes(
-        graph.add("buffer", f"video_size={frame.width}x{frame.height}:pix_fmt={frame.format.name}:time_base=1"),
-        *(graph.add("sidedata", f"delete:type={other}") for other in others),
-        graph.add("buffersink"),
-    ).configure()
+    form = f"video_size={frame.width}x{frame.height}:pix_fmt={frame.format.name}:time_base=1"
+    graph = filter_graph(form, *(("sidedata", f"delete:type={other}") for other in others))
     graph.vpush(frame)
     found = graph.vpull().side_data
-    return {kind: bytes(data) for kind in kinds if (data := found.get(kind.name)) is not None}
+    return {kind: bytes(found[kind.name]) for kind in kinds if found.get(kind.name) is not None}
 
 
 def _turns(matrix: bytes | None) -> list[Image.Transpose]:

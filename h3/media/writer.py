@@ -28,6 +28,10 @@ from .sound import stream_sound, track_from_array
 
 # The VAE gives this many frames at a time, and starts on the next ones while these are encoded.
 _WAITING_FRAMES = GROUP_FRAMES
+# Narrower than ffmpeg's, so that `50%done.png` and `my%20dog.png` stay the names of stills.
+_NUMBER = re.compile(r"%(0[1-9])d|%d(?![^\W\d_])")
+_COLOUR_TAGS = bytes([BT709, BT709, RGB, 1])  # primaries, transfer, matrix, and the full range
+_QUICK = 3  # zlib's level. Its usual 6 takes several times as long over a film, for a little less
 
 
 def write_frames(
@@ -45,8 +49,10 @@ def write_frames(
 
     The frames are drawn on the caller's thread, and encoded on another meanwhile.
     """
-    if (rate := sound_rate(format, SAMPLE_RATE)) != SAMPLE_RATE:
-        track, length = track_from_array(sound, SAMPLE_RATE, "The sound"), sound.shape[1] * rate / SAMPLE_RATE
+    rate = sound_rate(format, SAMPLE_RATE)
+    if rate != SAMPLE_RATE:
+        track = track_from_array(sound, SAMPLE_RATE, "The sound")
+        length = sound.shape[1] * rate / SAMPLE_RATE
         sound = np.concatenate([*stream_sound(track, Fraction(0), round(length), rate, "stereo")], axis=1)
     total = sound.shape[1]
     with open_container(file, format, tags) as container:
@@ -97,12 +103,6 @@ def _overlapped(encode: Callable[[int, av.VideoFrame], None], pictures: Iterable
         worker.shutdown(cancel_futures=True)
 
 
-# Narrower than ffmpeg's, so that `50%done.png` and `my%20dog.png` stay the names of stills.
-_NUMBER = re.compile(r"%(0[1-9])d|%d(?![^\W\d_])")
-_COLOUR_TAGS = bytes([BT709, BT709, RGB, 1])  # primaries, transfer, matrix, and the full range
-_QUICK = 3  # zlib's level. Its usual 6 takes several times as long over a film, for a little less
-
-
 def is_numbered(path: Path) -> bool:
     return path.suffix.lower() == NUMBERED.suffix and bool(_NUMBER.search(path.name))
 
@@ -116,10 +116,9 @@ def existing_frames(pattern: Path) -> dict[int, Path]:
     """Finds the existing files that match a numbered pattern in any letter case, keyed by frame number."""
     before, _, after = _parts(pattern)
     name = re.compile(f"{re.escape(before)}([0-9]+){re.escape(after)}", re.IGNORECASE)
-    numbers = {int(found[1]) for path in pattern.parent.glob("*") if (found := name.fullmatch(path.name))}
-    return {
-        number: path for number in sorted(numbers) if number and (path := frame_path(pattern, number)).exists()
-    }
+    matches = (name.fullmatch(path.name) for path in pattern.parent.glob("*"))
+    numbers = sorted({int(match[1]) for match in matches if match} - {0})
+    return {number: frame_path(pattern, number) for number in numbers if frame_path(pattern, number).exists()}
 
 
 def write_numbered(pattern: Path, frames: Iterable[Pixels], tags: Mapping[str, str], note: Note) -> None:

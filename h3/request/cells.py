@@ -14,12 +14,13 @@ from .reading import Trim
 
 MAX_SEEDS = 100
 
-_YES = "true", "yes", "y", "1", "1.0", "x", "on", "是", "wahr", "vrai", "verdadero"
-_NO = "false", "no", "n", "0", "0.0", "off", "否", "falsch", "faux", "falso"
+# With the words that Excel saves for TRUE and FALSE in other languages, and the floats of pandas.
+_YES = "yes", "true", "1", "1.0", "是", "wahr", "vrai", "verdadero"
+_NO = "no", "false", "0", "0.0", "否", "falsch", "faux", "falso"
 _ROUNDED = re.compile(r"[0-9][.,]?[0-9]*e\+[0-9]+")
 _THOUSANDS = re.compile(r"[1-9][0-9]{0,2},[0-9]{3}")
-_SEED_RANGE = re.compile(r"([0-9]{1,20})(?:\.0+|(?:-|–|~|\.\.)([0-9]{1,20}))?")
-_BETWEEN_FILES = re.compile(r"[\n|;\uff1b]|(?:(?<=\.\w{3})|(?<=\.\w{4}))[,\uff0c\u3001]")
+_SEED_RANGE = re.compile(r"([0-9]{1,20})(?:\.0+|(?:-|\.\.)([0-9]{1,20}))?")
+_BETWEEN_FILES = re.compile(r"[\n;\uff1b]")
 _NO_NAME = re.compile(r'[/\\:*?"<>|%]|^\.|\.$|^(?:con|prn|aux|nul|com[0-9]|lpt[0-9])(?:\.|$)', re.IGNORECASE)
 _MOST_NAME_BYTES = 180
 _START = re.compile(r"(.+?)\s+--start[ =]\s*(\S+)")
@@ -58,13 +59,15 @@ def to_whole(name: str, cell: Any) -> int:
         raise H3Error(f"{name} is {cell!r:.80}; it must be one whole number, in digits alone.")
     if isinstance(cell, bool):
         raise H3Error(f"{name} is {cell}; it must be a whole number.")
-    return int(cell) if isinstance(cell, float) and cell.is_integer() and cell < 2**53 else whole(name, cell)
+    is_exact = isinstance(cell, float) and cell.is_integer() and cell < 2**53
+    return int(cell) if is_exact else whole(name, cell)
 
 
 def to_number(name: str, cell: Any) -> float:
     if not isinstance(cell, str):
         return number(name, cell)
-    if _THOUSANDS.fullmatch(text := _folded(cell)):
+    text = _folded(cell)
+    if _THOUSANDS.fullmatch(text):
         raise H3Error(
             f"{name} is {cell!r}, where the comma may mark decimals or thousands. Use a point, or none."
         )
@@ -74,7 +77,8 @@ def to_number(name: str, cell: Any) -> float:
 
 
 def to_switch(name: str, cell: Any) -> bool:
-    if (text := _folded(str(cell))) not in _YES + _NO:
+    text = _folded(str(cell))
+    if text not in _YES + _NO:
         raise H3Error(f"{name} is {cell!r:.80}; it must be yes or no.")
     return text in _YES
 
@@ -84,7 +88,8 @@ def to_seed(name: str, cell: Any) -> int:
         raise H3Error(
             f"{name} is {cell!r:.80}. Give one, in digits alone, or call the column seeds for several."
         )
-    check_seed(seed := to_whole(name, cell))
+    seed = to_whole(name, cell)
+    check_seed(seed)
     return seed
 
 
@@ -93,8 +98,9 @@ def to_seeds(name: str, cell: Any) -> list[int]:
     seeds: list[int] = []
     if isinstance(cell, str):
         _check_unrounded(name, cell)
-        for part in filter(None, re.split(r"[\s,;|\u3001\[\]]+", re.sub(r"\s*-\s*", "-", _folded(cell)))):
-            if not (ends := _SEED_RANGE.fullmatch(part)) or int(ends[1]) > int(ends[2] or ends[1]):
+        for part in re.findall(r"[^\s,;\u3001]+", re.sub(r"\s*-\s*", "-", _folded(cell))):
+            ends = _SEED_RANGE.fullmatch(part)
+            if ends is None or int(ends[1]) > int(ends[2] or ends[1]):
                 raise H3Error(
                     f"{name} is {cell!r:.80}. Write seeds as in 1, 5, 8-11. Where a spreadsheet makes a date "
                     "of a range, write 8..11."
@@ -136,11 +142,13 @@ def to_guides(cell: Any, folder: Path) -> list[tuple[Any, int]]:
 
 def _entries(cell: Any) -> list[Any]:
     """Splits a cell into an entry for each file. A table's repeated columns arrive as a list of such cells."""
-    return [
-        entry.strip() if isinstance(entry, str) else entry
-        for each in (cell if isinstance(cell, list) else [cell])
-        for entry in (filter(str.strip, _BETWEEN_FILES.split(each)) if isinstance(each, str) else [each])
-    ]
+    entries = []
+    for each in cell if isinstance(cell, list) else [cell]:
+        if isinstance(each, str):
+            entries += [entry.strip() for entry in _BETWEEN_FILES.split(each) if entry.strip()]
+        else:
+            entries.append(each)
+    return entries
 
 
 def _less_start(entry: Any) -> tuple[Any, float]:

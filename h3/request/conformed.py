@@ -147,13 +147,13 @@ def with_sound(item: Conformed, track: Track, most_samples: int, is_optional: bo
     sound = read_sound(track, most_samples)
     if len(sound) >= SAMPLES_PER_LATENT:
         return replace(item, sound=sound, notes=item.notes + sound.notes)
-    start = track.window.start
+    start = track.time_range.start
     least = f"H3 needs {1000 * SAMPLES_PER_LATENT // SAMPLE_RATE} ms at the very least"
     left, remedy = f"{1000 * len(sound) / SAMPLE_RATE:.0f} ms", "Choose an earlier start."
     if not start:
         problem, remedy = f"{track.name} lasts {left}, and {least}.", "Use a longer sound."
     elif (end := track_end(track)) <= start:
-        problem = track.window.describe_overrun(track.name, end)
+        problem = track.time_range.describe_overrun(track.name, end)
     else:
         problem = f"{track.name} lasts {float(end):.2f} s and gives {left} from {float(start):g} s on; {least}."
     if is_optional:

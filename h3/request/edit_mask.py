@@ -44,7 +44,8 @@ def read_mask(given: MediaInput, rate: Fraction) -> Picture | Video:
         given = _with_channels(given.astype(np.uint8) * 255 if given.dtype == bool else given)
     if (isinstance(given, list) or getattr(given, "ndim", 0) == 4) and len(given) != 1:
         given = given, rate
-    if not isinstance(mask := to_media(given, NAME), Picture | Video):
+    mask = to_media(given, NAME)
+    if not isinstance(mask, Picture | Video):
         raise H3Error(f"{NAME} is a sound. Give a picture, or a video with a frame for each of the source's.")
     return mask
 
@@ -63,7 +64,8 @@ def mask_rows(
     """
     if isinstance(mask, Picture):
         return _pooled([_pool(mask, canvas, size)], None)
-    length, start, stop = video_seconds(mask), *part
+    start, stop = part
+    length = video_seconds(mask)
     count, whole, within = (round(time * rate) for time in (length, seconds, stop - start))
     if count not in (whole, within):
         other = "" if within == whole else f", or the {within} of the range"
@@ -106,4 +108,6 @@ def _pool(picture: Picture, canvas: Canvas, size: tuple[int, int] | None) -> tup
         # A pixel that lies across two rows counts for both.
         last = levels.take(-(-edges[1:] // count) - 1, axis)
         levels = np.maximum(np.maximum.reduceat(levels, edges[:-1] // count, axis), last)
-    return np.where(levels >= _WHITE, 255, np.where(levels <= _BLACK, 0, levels)).astype(np.uint8), area
+    levels[levels >= _WHITE] = 255
+    levels[levels <= _BLACK] = 0
+    return levels, area

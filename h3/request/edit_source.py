@@ -46,7 +46,8 @@ class EditSource:
     @property
     def scenes(self) -> list[Scene]:
         """The source film's scenes, from cut to cut. A video has none."""
-        if (film := self.film) is None:
+        film = self.film
+        if film is None:
             return []
         ends = [*film.starts, film.frames]
         return [
@@ -59,9 +60,8 @@ class EditSource:
         assert self.video is not None
         while count:
             first = first % self.frames if loops else min(first, self.frames - 1)
-            part = Excerpt(
-                self.video.trimmed(first / FPS), min(count, self.frames - first), canvas, Fit.STRETCH
-            )
+            rest = self.video.trimmed(first / FPS)
+            part = Excerpt(rest, min(count, self.frames - first), canvas, Fit.STRETCH)
             for image in part.read():
                 yield image
             first, count = first + part.frames, count - part.frames
@@ -73,12 +73,12 @@ class EditSource:
         """Reads the source video's sound as [2, count] at 32 kHz. Past its end, it restarts or is silent."""
         assert self.video is not None
         samples = np.zeros((2, count), np.float32)
-        for lap in range(2 if loops else 1) if self.video.track else ():
-            assert self.video.track is not None
+        if self.video.track is None:
+            return samples
+        for lap in range(2 if loops else 1):
             begins = lap * self.seconds - start
-            at, stop = (
-                min(max(0, round(time * SAMPLE_RATE)), count) for time in (begins, begins + self.seconds)
-            )
+            at = min(max(0, round(begins * SAMPLE_RATE)), count)
+            stop = min(max(0, round((begins + self.seconds) * SAMPLE_RATE)), count)
             if at < stop:
                 heard = read_sound(self.video.track.trimmed(max(0.0, -float(begins))), stop - at).samples
                 samples[:, at : at + heard.shape[1]] = heard

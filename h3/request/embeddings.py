@@ -58,8 +58,8 @@ def embedding_names(prompt: str, embeddings: EmbeddingSource) -> list[str]:
 
 def embedding_notes(prompt: str) -> list[str]:
     """Returns a note if a prompt has what looks like an embedding but is read as words, here as in ComfyUI."""
-    return [
-        f"{text:.80} is read as plain words. To use that embedding, put a space before it, and no brackets or "
-        "weight around it."
-        for text in _JOINED.findall(prompt)[:1]
-    ]
+    found = _JOINED.search(prompt)
+    if found is None:
+        return []
+    remedy = "To use that embedding, put a space before it, and no brackets or weight around it."
+    return [f"{found[0]:.80} is read as plain words. {remedy}"]

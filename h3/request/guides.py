@@ -35,8 +35,9 @@ class Guide:
                 f"Use 0 to {shape.frames - 1}, or -1 for the last."
             )
         frame = self.frame % shape.frames
+        most_samples = math.floor(shape.audio_latent[-1] - frame * _LATENTS_PER_FRAME) * SAMPLES_PER_LATENT
         if isinstance(media, Track):
-            return _with_sound(Conformed(media.name, frame=frame), media, shape, frame)
+            return with_sound(Conformed(media.name, frame=frame), media, most_samples)
         first, frames = survey(media, shape.frames - frame) if isinstance(media, Video) else (media, 1)
         check_ratio(media.name, *first.image.size)
         if isinstance(media, Picture):
@@ -45,14 +46,7 @@ class Guide:
             item, own_track = conform_video(media, first, frames, shape.canvas, fit), media.track
         item = replace(item, frame=frame)
         if self.track is None:
-            return item if own_track is None else _with_sound(item, own_track, shape, frame, is_optional=True)
+            return item if own_track is None else with_sound(item, own_track, most_samples, is_optional=True)
         if own_track is not None:
             item = item.noting("the sound given replaces its own")
-        return _with_sound(item, self.track, shape, frame)
-
-
-def _with_sound(
-    item: Conformed, track: Track, shape: ClipShape, frame: int, is_optional: bool = False
-) -> Conformed:
-    latents_left = math.floor(shape.audio_latent[-1] - frame * _LATENTS_PER_FRAME)
-    return with_sound(item, track, latents_left * SAMPLES_PER_LATENT, is_optional)
+        return with_sound(item, self.track, most_samples)

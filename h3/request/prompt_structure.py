@@ -59,17 +59,15 @@ def assemble_prompt(fields: PromptFields, shot: Shot) -> tuple[str, list[str]]:
         parts = {DESCRIPTION: description}
         if any(about_references.values()):
             notes.append("Subjects, summary and retention are left out, because the shot has no references.")
-    parts |= {
-        SOUNDSCAPE: fields.soundscape.strip(),
-        MUSIC: fields.music.strip() or "N/A",
-    }
-    opening = alignment_line(shot, last_shot=max(map(int, _SHOT.findall(description))))
+    parts[SOUNDSCAPE] = fields.soundscape.strip()
+    parts[MUSIC] = fields.music.strip() or "N/A"
+    opening = _alignment_line(shot, last_shot=max(map(int, _SHOT.findall(description))))
     prompt = "\n\n".join(filter(None, [opening, *(f"{name}: {text}" for name, text in parts.items() if text)]))
     check_prompt(prompt)
     return prompt, notes
 
 
-def alignment_line(shot: Shot, last_shot: int) -> str:
+def _alignment_line(shot: Shot, last_shot: int) -> str:
     """Returns the model's own prompt sentence that places the shot's keyframes, or "" if there are none."""
     end = f"aligns with the {shot.shape.frames / FPS:.2f}-second mark of the target video."
     if shot.first_frame and shot.last_frame:

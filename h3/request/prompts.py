@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from ..base.errors import H3Error
-from ..base.text_files import read_lines
+from ..base.text_files import read_text
 
 MAX_PROMPT_CHARACTERS = 100_000
 # The sections of a structured prompt, each written `name: text`.
@@ -40,11 +40,11 @@ def check_whole_prompt(line: str) -> None:
 def sections_of(prompt: str) -> dict[str, str]:
     """Returns the sections of a structured prompt by name. If a section is repeated, the first counts."""
     _, *parts = _SECTION.split(prompt)
-    return {name: text.strip() for name, text in zip(parts[-2::-2], parts[::-2], strict=True)}
+    sections = list(zip(parts[::2], parts[1::2], strict=True))
+    return {name: text.strip() for name, text in reversed(sections)}
 
 
 def read_prompt(path: Path) -> str:
     """Reads a prompt from a text file as any editor saves it, less the blank space around it."""
     most_bytes = MAX_PROMPT_CHARACTERS * _MOST_BYTES_PER_CHARACTER
-    lines = read_lines(path, "prompt file", most_bytes, f"{MAX_PROMPT_CHARACTERS:,} characters")
-    return "\n".join(lines).strip()
+    return read_text(path, "prompt file", most_bytes, f"{MAX_PROMPT_CHARACTERS:,} characters").strip()

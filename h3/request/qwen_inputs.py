@@ -112,7 +112,8 @@ class QwenProcessor:
         embedded = {}
         for piece in split_prompt(prompt, self.embeddings):
             if isinstance(piece, EmbeddingName):
-                embedded[sum(len(ids) for ids, _ in pieces)] = tokens = self.embeddings.read(piece)
+                tokens = self.embeddings.read(piece)
+                embedded[sum(len(ids) for ids, _ in pieces)] = tokens
                 pieces.append((self._special("<|endoftext|>") * len(tokens), Tag.TEXT))
             else:
                 pieces.append((self.text_ids(piece), Tag.TEXT))

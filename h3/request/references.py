@@ -53,11 +53,10 @@ class Reference:
         if isinstance(media, Picture):
             check_ratio(media.name, *media.image.size)
             return conform_picture(media, picture_canvas(*media.image.size, self.size, clip), Fit.STRETCH)
-        item = (
-            with_sound(Conformed(media.name), media, most_samples)
-            if isinstance(media, Track)
-            else self._conform_video(media, clip, most_frames, most_samples)
-        )
+        if isinstance(media, Track):
+            item = with_sound(Conformed(media.name), media, most_samples)
+        else:
+            item = self._conform_video(media, clip, most_frames, most_samples)
         if 0 < item.seconds < min(MIN_TRAINED_SECONDS, most_frames // FPS):
             return item.noting(f"it lasts {item.seconds:.2f} s, and H3 expects {MIN_TRAINED_SECONDS} s or more")
         return item

@@ -11,11 +11,10 @@ from typing import Any
 from ..base.errors import H3Error
 from ..base.files import AnyPath, user_path
 from ..base.progress import Note
-from ..base.records import SUFFIXES, Record, read_records
+from ..base.records import SUFFIXES, Record, filled_lines, read_records
 from ..base.tables import column_name
 from . import cells
 from .prompts import check_whole_prompt
-from .reading import Trim
 
 Shots = AnyPath | Iterable[str | Mapping[str, Any]]
 
@@ -51,9 +50,8 @@ _OTHER_NAMES = {
     **{"首帧": "first_frame", "尾帧": "last_frame"},
 }
 _KEYWORDS = {"frames": "num_frames", "reference": "references", "guide": "guides"}
-_NUMBERED = re.compile(r"(reference|guide)(?:_?|\.)[0-9]+")  # pandas calls a second one reference.1
+_NUMBERED = re.compile(r"^(reference|guide)[_.]?[0-9]+$")  # pandas calls a second one reference.1
 _MEDIA_NAME = re.compile(r".+\.(?:png|jpe?g|webp|mp4|mov|mkv|webm|wav|mp3|flac|m4a)", re.IGNORECASE)
-_COMMENT = re.compile(r"#+(?:\s|$)|#[^0-9]")
 _TOTAL = re.compile(r"(?:grand |sub)?totals?:?|sum|合计|总计", re.IGNORECASE)
 _LIKENESS = 0.8
 # A row that gives a keyword on the left takes none of those on the right from the command.
@@ -90,9 +88,13 @@ def read_shot_list(shots: Shots, note: Note, columns: Collection[str] = COLUMNS)
     Only these `columns` are read, and no file that a row names is opened.
     """
     if isinstance(shots, str | os.PathLike):
-        records, folder = _read(path := user_path(shots), note), path.absolute().parent
+        path = user_path(shots)
+        records, folder = _read(path, note), path.absolute().parent
     elif isinstance(shots, Iterable) and not isinstance(shots, Mapping):
-        records, folder = [_given(*numbered) for numbered in enumerate(shots, start=1)], Path.cwd()
+        records, folder = [], Path.cwd()
+        for number, row in enumerate(shots, start=1):
+            content = dict(row) if isinstance(row, Mapping) else {"prompt": row}
+            records.append(Record(f"Row {number}", number, content))
     else:
         raise H3Error(f"The shots are {shots!r:.80}. Give a file, or a list of prompts or of dicts.")
     if not records:
@@ -106,8 +108,8 @@ def read_shot_list(shots: Shots, note: Note, columns: Collection[str] = COLUMNS)
 
 def typed_prompts(text: str, note: Note) -> list[str]:
     """Splits typed text into prompts, one on each line, as in a .txt list."""
-    lines = [Record("", number, line.strip()) for number, line in enumerate(text.split("\n"), start=1)]
-    return [str(record.content) for record in _uncommented(lines, note) if record.content]
+    lines = [Record("", number, line) for number, line in filled_lines(text)]
+    return [str(record.content) for record in _uncommented(lines, note)]
 
 
 def title_of(shots: Shots) -> str:
@@ -159,14 +161,10 @@ def _read(path: Path, note: Note) -> list[Record]:
 
 
 def _uncommented(records: list[Record], note: Note) -> list[Record]:
-    if comments := {r.line for r in records if isinstance(r.content, str) and _COMMENT.match(r.content)}:
+    comments = {each.line for each in records if isinstance(each.content, str) and each.content[0] == "#"}
+    if comments:
         note(f"Lines that start with # are skipped: {_spans(sorted(comments))}.")
     return [record for record in records if record.line not in comments]
-
-
-def _given(number: int, row: object) -> Record:
-    content = dict(row) if isinstance(row, Mapping) else {"prompt": row}
-    return Record(f"Row {number}", number, content)
 
 
 def _shot(record: Record, folder: Path, columns: Collection[str], unused: dict[str, None]) -> ListedShot:
@@ -179,11 +177,11 @@ def _shot(record: Record, folder: Path, columns: Collection[str], unused: dict[s
     except H3Error as error:
         return ListedShot(record.location, record.line, faults=(str(error),))
     for given, cell in fields.items():
-        name = column_name(str(given))
-        name = numbered[1] if (numbered := _NUMBERED.fullmatch(name)) else _OTHER_NAMES.get(name, name)
+        if cell is None or (isinstance(cell, str) and not cell.strip()):
+            continue
+        name = _NUMBERED.sub(r"\1", column_name(str(given)))
+        name = _OTHER_NAMES.get(name, name)
         try:
-            if cell is None or (isinstance(cell, str) and not cell.strip()):
-                continue
             if name in columns:
                 _add(keywords, name, cell, folder)
                 continue
@@ -192,8 +190,8 @@ def _shot(record: Record, folder: Path, columns: Collection[str], unused: dict[s
             unused[name] = None
         except H3Error as error:
             faults.append(str(error))
-    if "start" in keywords and not _place_start(keywords):
-        faults.append("start is for a row with one reference or guide. Write each as in: dance.mp4 --start 1.5")
+    if keywords.pop("start", 0):
+        faults.append("start belongs after its file, in the same cell, as in: dance.mp4 --start 1.5")
     if len(keywords) > 1 and _TOTAL.fullmatch(keywords.get("prompt", "")):
         faults.append("it looks like a spreadsheet's row of totals, and no shot. Remove it.")
     if keywords.keys() >= {"seed", "seeds"}:
@@ -219,25 +217,9 @@ def _check_is_a_remark(name: str, cell: Any) -> None:
         raise H3Error(
             f"there is no column called {name}. Write {alike[0]}, or name it otherwise if it is your own."
         )
-    if any(
-        isinstance(each, str) and _MEDIA_NAME.fullmatch(each)
-        for each in (cell if type(cell) is list else [cell])
-    ):
+    values = cell if isinstance(cell, list) else [cell]
+    if any(isinstance(value, str) and _MEDIA_NAME.fullmatch(value) for value in values):
         raise H3Error(
             f"the column {name} names media, but not what for. Call it first_frame, last_frame, reference, "
             "guide, soundtrack or output."
         )
-
-
-def _place_start(keywords: dict[str, Any]) -> bool:
-    start, references, guides = (
-        keywords.pop("start"),
-        keywords.get("references", []),
-        keywords.get("guides", []),
-    )
-    media = [*references, *(given for given, _ in guides)]
-    if len(media) != 1 or isinstance(media[0], Trim):
-        return not start
-    trimmed = Trim(media[0], start)
-    keywords |= {"references": [trimmed]} if references else {"guides": [(trimmed, guides[0][1])]}
-    return True

@@ -78,9 +78,11 @@ def misspelt_tags(prompt: str) -> Iterator[Spelling]:
     """Yields a prompt's first misspelt tag of each kind: speech, shot, speaker, language and section."""
     text = plain(prompt)
     for pattern in _SPEECH_TAG, _SHOT_MARK, _SPEAKER, _LANGUAGE, _SECTION_NAME:
-        spellings = (Spelling(prompt[m.start() : m.end()], _right(m)) for m in pattern.finditer(text))
-        if wrong := next((spelling for spelling in spellings if spelling.typed != spelling.right), None):
-            yield wrong
+        for match in pattern.finditer(text):
+            spelling = Spelling(prompt[match.start() : match.end()], _right(match))
+            if spelling.typed != spelling.right:
+                yield spelling
+                break
 
 
 def speech_tags(prompt: str) -> list[str]:

@@ -51,7 +51,7 @@ def test_every_flag_is_a_column_or_is_for_the_whole_list():
         ("first-frame", '""media\\a b.png""', "first_frame", "a b.png"),
         (
             "reference 2",
-            "a.png, b,c.jpeg; d.mp4 --start 1.5",
+            "a.png; b,c.jpeg; d.mp4 --start 1.5",
             "references",
             ["a.png", "b,c.jpeg", "d.mp4 from 1.5"],
         ),
@@ -78,10 +78,12 @@ def test_a_cell_as_it_is_typed(tmp_path, column, text, keyword, value):
         ("seconds", "1,250", "decimals or thousands"),
         ("steps", "8.5", "whole number"),
         ("cut", "maybe", "yes or no"),
+        ("cut", "x", "yes or no"),
+        ("seeds", "8~11", "Write seeds as in"),
         ("output", "../a.mp4", "short name"),
         ("output", "NUL.mp4", "short name"),
         ("guide", "a.png", "then a frame"),
-        ("start", "2", "one reference or guide"),
+        ("start", "2", "after its file"),
         ("lora", "a", "Give --lora for the whole list"),
         ("widht", "64", "Write width"),
         ("image", "a.png", "Call it first_frame"),
@@ -93,8 +95,8 @@ def test_a_cell_that_cannot_be_trusted_is_a_fault(tmp_path, column, text, words)
 
 
 def test_json_and_a_table_give_the_same_row(tmp_path):
-    table = "Prompt;num_frames;reference;reference;Notes;start\nA.;124;;m/a.mp4;mine;1,5"
-    given = {"prompt": "A.", "frames": 124, "references": ["m/a.mp4"], "start": 1.5, "notes": 1, "seed": None}
+    table = "Prompt;num_frames;reference;reference;Notes\nA.;124;;m/a.mp4 --start 1,5;mine"
+    given = {"prompt": "A.", "frames": 124, "references": ["m/a.mp4 --start 1.5"], "notes": 1, "seed": None}
     for text, name in (table, "a.csv"), (json.dumps(given), "a.jsonl"):
         (row,), notes = read(tmp_path, text, name)
         (reference,) = row.keywords.pop("references")
@@ -116,9 +118,9 @@ def test_a_row_of_totals_is_no_shot(tmp_path):
 
 def test_comments_in_a_text_file_are_skipped_with_a_note(tmp_path):
     rows, notes = read(tmp_path, "# Day one\n#draft\n#1 fan cheers.\nA boat.", "a.txt")
-    assert [row.keywords["prompt"] for row in rows] == ["#1 fan cheers.", "A boat."]
-    assert notes == ["Lines that start with # are skipped: 1 to 2."]
-    assert typed_prompts("# Day one\r\n\r\n#1 fan cheers.\r\n", notes.append) == ["#1 fan cheers."]
+    assert [row.keywords["prompt"] for row in rows] == ["A boat."]
+    assert notes == ["Lines that start with # are skipped: 1 to 3."]
+    assert typed_prompts("# Day one\r\n\r\nFan #1 cheers.\r\n", notes.append) == ["Fan #1 cheers."]
     assert notes[1:] == ["Lines that start with # are skipped: 1."]
 
 

@@ -77,7 +77,7 @@ def test_images_are_references_beside_other_references_or_when_asked(folder):
     size = {"width": 64, "height": 32, "frames": 5}
     pictures, full = read_dataset(write_rows(folder / "mixed.jsonl", ROWS["keyframes"], ROWS["references"]))
     assert len(pictures.shot(size).references) == 2
-    assert float(full.shot(size).references[1].media.window.start) == 0.1
+    assert float(full.shot(size).references[1].media.time_range.start) == 0.1
     path = write_rows(folder / "pictures.jsonl", ROWS["keyframes"])
     assert [item.frame for item in read_dataset(path)[0].shot(size).media] == [0, 4]
     assert read_dataset(path, "references")[0].task == "references"

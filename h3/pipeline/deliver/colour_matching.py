@@ -63,7 +63,8 @@ def chain_grades(decode: DecodeFrames, film: Film, note: Note) -> list[Grade | N
                 so_far, unexplained = Grade(), 0.0
                 continue
             # Drifts too small to correct still add up.
-            (shown, repeated), step = shared, _fitted(*shared)
+            shown, repeated = shared
+            step = _fitted(shown, repeated)
             so_far = so_far.after(step)
             change = so_far(repeated) - repeated
             unexplained = math.hypot(unexplained, _size(step(repeated) - shown))
@@ -96,16 +97,15 @@ def _shared_frames(decode: DecodeFrames, before: Segment, segment: Segment) -> t
         return None
     end = latent_at(segment.overlap)
     count = min(end, WINDOW_LATENTS, before.latents.video.shape[2])
-    latents = before.latents.video[:, :, -count:], segment.latents.video[:, :, end - count : end]
-    shown, repeated = (
-        torch.cat([_colours(frame) for frame in decode_frames(decode, each)]) for each in latents
-    )
+    shown = _colours(decode, before.latents.video[:, :, -count:])
+    repeated = _colours(decode, segment.latents.video[:, :, end - count : end])
     return shown, repeated
 
 
-def _colours(frame: Tensor) -> Tensor:
-    """Returns the mean colour of each patch of a frame, as [patches, 3]."""
-    return F.avg_pool2d(frame.float().permute(2, 0, 1), _PATCH).flatten(1).T.cpu().double()
+def _colours(decode: DecodeFrames, video: Tensor) -> Tensor:
+    """Decodes a video latent, and returns the mean colour of each patch of each frame, as [patches, 3]."""
+    patches = (F.avg_pool2d(frame.float().permute(2, 0, 1), _PATCH) for frame in decode_frames(decode, video))
+    return torch.cat([means.flatten(1).T.cpu().double() for means in patches])
 
 
 def _are_alike(shown: Tensor, repeated: Tensor) -> bool:

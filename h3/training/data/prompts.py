@@ -67,7 +67,7 @@ def row_from(location: str, values: dict[str, Any], folder: Path, within: Path |
 
 
 def source_from(kind: str, entry: Any, folder: Path, within: Path | None) -> RowMedia:
-    entry = object_fields(entry) or {"path": entry}
+    entry = object_fields(entry) if entry and isinstance(entry, dict) else {"path": entry}
     name, start = entry.get("path"), entry.get(START_KEY) or 0
     if not isinstance(name, str) or type(start) not in (int, float) or entry.keys() - {"path", START_KEY}:
         raise H3Error(

@@ -1,18 +1,21 @@
-"""The health meter: it watches a clip go by and says what looks wrong. It never holds the clip up."""
+"""The health meter: it watches a clip go by and says what looks wrong, by the measures of `docs/health.md`."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from statistics import median
+from typing import NamedTuple
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from PIL import Image
+from torch import Tensor
 
 from ....diffusion.geometry import CELL, FPS, STILL_FRAMES, samples_in
 from ....media.film import Film
-from .measures import Contrast, Steps, cell_cosine, seams, tile_edges
+from ....models.vae.tiling import tile_starts
 from .report import HealthReport, SegmentLevels
 
 MIN_CELL_COSINE = 0.3
@@ -27,6 +30,26 @@ _FADE_FRAMES = FPS // 2  # fewer black frames than this can be a fade or a cut
 _SILENT_DB, _FLOOR_DB = -60, -120
 _FULL_SCALE, _MAX_CLIPPED_FRACTION = 0.999, 0.001
 _LEVELS = np.arange(256, dtype=np.float64)
+_FLOOR = 0.01  # levels added to both sides of a ratio, so that a flat picture gives 1
+_VISIBLE = 0.25  # levels; on a nearly flat picture rounding alone gives large ratios
+_OUTLIERS = 1 / 4  # the fraction of the grid's lines that may be real edges, such as a letterbox's
+
+# For one axis of the picture: the mean absolute luma step from each line of pixels to the next.
+Steps = NDArray[np.float64]
+
+
+class Contrast(NamedTuple):
+    """The mean luma step across some lines of pixels, and the step on other lines to compare it with."""
+
+    on: float
+    beside: float
+
+    @property
+    def ratio(self) -> float:
+        return (self.on + _FLOOR) / (self.beside + _FLOOR)
+
+    def exceeds(self, limit: float) -> bool:
+        return self.ratio > limit and self.on - self.beside > _VISIBLE
 
 
 @dataclass
@@ -49,8 +72,7 @@ class HealthMeter:
 
     def __init__(self, film: Film | None = None) -> None:
         self._film = film
-        # Where each segment but the last ends, in frames.
-        self._cuts = list(accumulate(segment.new_frames for segment in film.segments[:-1])) if film else []
+        self._cuts = film.starts[1:] if film else []  # the frames at which one segment gives way to the next
         self._segments = [_Sums() for _ in range(len(self._cuts) + 1)]
         self._steps: list[Steps] = []
         self._frames = self._black_frames = self._sound_position = self._clipped = 0
@@ -115,12 +137,10 @@ class HealthMeter:
 
     def _seam_warnings(self, grid: Contrast | None, axes: list[Steps]) -> Iterator[str]:
         limit = MAX_SEAM_RATIO if self._frames > STILL_FRAMES else MAX_STILL_SEAM_RATIO
-        if (
-            grid
-            and grid.exceeds(limit)
-            and (rest := seams(axes, without_outliers=True))
-            and rest.exceeds(limit)
-        ):
+        if grid is None or not grid.exceeds(limit):
+            return
+        rest = seams(axes, without_outliers=True)
+        if rest and rest.exceeds(limit):
             yield (
                 f"The picture shows a {CELL} px grid (seam ratio {grid.ratio:.2f}, above {limit}). Likely "
                 "causes: the wrong DiT for the task (references need Ref2VA, all else FL2VA), too few steps, "
@@ -151,6 +171,41 @@ class HealthMeter:
                 f"The sound clips ({self._clipped / samples:.1%} of its samples are at full scale). "
                 f"Likely cause: {'the soundtrack itself is too loud' if is_own else cause}."
             )
+
+
+def seams(axes: Sequence[Steps], without_outliers: bool = False) -> Contrast | None:
+    """Measures a grid in the picture: the luma steps between latent cells against those within them."""
+    on = np.concatenate([steps[CELL - 1 :: CELL] for steps in axes])
+    beside = np.concatenate([np.delete(steps, np.s_[CELL - 1 :: CELL]) for steps in axes])
+    if not len(on):
+        return None
+    if without_outliers:
+        on, beside = (np.sort(s)[: max(1, math.floor(len(s) * (1 - _OUTLIERS)))] for s in (on, beside))
+    return Contrast(float(on.mean()), float(beside.mean()))
+
+
+def tile_edges(axes: Sequence[Steps], distances: Sequence[int] = (CELL, 2 * CELL)) -> list[Contrast]:
+    """Compares the luma step at each VAE tile's start with nearby lines: by default, those on a 16 px grid."""
+    if any((len(steps) + 1) % CELL for steps in axes):
+        return []  # not a size that the VAE makes
+    edges = []
+    for steps in axes:
+        for start in tile_starts((len(steps) + 1) // CELL)[1:]:
+            line = start * CELL - 1
+            around = [line + side * distance for distance in distances for side in (-1, 1)]
+            edges.append(Contrast(float(steps[line]), float(steps[[at for at in around if at >= 0]].mean())))
+    return edges
+
+
+@torch.no_grad()
+def cell_cosine(video: Tensor) -> float:
+    """Returns the mean cosine of a video latent's cells with their right and lower neighbours: 0 for noise."""
+    means = []
+    for frame in video[0].unbind(1):
+        unit = F.normalize(frame.float(), dim=0)
+        pairs = (unit[:, :, 1:] * unit[:, :, :-1], unit[:, 1:] * unit[:, :-1])
+        means.append(torch.cat([pair.sum(0).flatten() for pair in pairs]).mean())
+    return torch.stack(means).mean().item()
 
 
 def _latent_warnings(cosines: list[float]) -> Iterator[str]:

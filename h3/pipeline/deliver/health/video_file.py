@@ -40,9 +40,10 @@ class _Header(NamedTuple):
 
 
 def check_file(path: Path, note: Note, progress: Progress = no_progress) -> CheckedFile:
-    file, is_still = MediaFile(path, _NAME), is_picture(path, _NAME)
+    file = MediaFile(path, _NAME)
+    is_still = is_picture(path, _NAME)
     header = _picture_header(path) if is_still else _read_header(file)
-    from .meter import HealthMeter
+    from .meter import HealthMeter  # which imports torch, so a bad file is refused first
 
     def refuse(_: str) -> NoReturn:
         raise file.damaged("a part of its sound cannot be decoded")
@@ -63,7 +64,8 @@ def check_file(path: Path, note: Note, progress: Progress = no_progress) -> Chec
 
 def _picture_header(path: Path) -> _Header:
     size, tags = picture_tags(path, _NAME)
-    if (settings := settings_text(tags)) is None:
+    settings = settings_text(tags)
+    if settings is None:
         raise H3Error(f"{path} is a picture. Name a video, such as an MP4.")
     return _Header(None, *size, 1, None, settings)
 
