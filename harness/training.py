@@ -104,11 +104,11 @@ def gain(networks: Networks, problem: Problem, scorer: Scoring, store: Store, is
     settings, rows = problem.settings, len(problem.rows)
     trainer = build_trainer(networks, problem, shuffled(scorer, settings.seed) if is_control else scorer, store)
     # Without a window these are plain Euler samples, from seeds that training never draws.
-    draws = [RolloutPlan(0, seed, seed, seed % rows, seed, seed, range(0)) for seed in range(EVALUATION_CLIPS)]
+    plans = [RolloutPlan(0, seed, seed, seed % rows, seed, seed, range(0)) for seed in range(EVALUATION_CLIPS)]
 
     def evaluate() -> list[float]:
         return [
-            score.total for score in scorer(list(roll_out(trainer.policy, settings, draws, trainer.prompt_of)))
+            score.total for score in scorer(list(roll_out(trainer.policy, settings, plans, trainer.prompt_of)))
         ]
 
     before = evaluate()

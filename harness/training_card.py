@@ -12,14 +12,12 @@ import torch
 from comfyui_h3.h3.diffusion.geometry import ClipShape
 from comfyui_h3.h3.diffusion.latents import Latents
 from comfyui_h3.h3.diffusion.packing import Tag
-from comfyui_h3.h3.diffusion.sampler_settings import SamplerSettings
 from comfyui_h3.h3.models.dit.network import Text
 from comfyui_h3.h3.pipeline.context import Context
 from comfyui_h3.h3.training.finetune.flow_matching import Draw, Example, Guidance, flow_losses
 from comfyui_h3.h3.training.learner import Learner
 from comfyui_h3.h3.training.networks import Networks
-from comfyui_h3.h3.training.placement import Extent, load_dit
-from comfyui_h3.h3.training.policy import Policy
+from comfyui_h3.h3.training.placement import Extent, load_policy
 from comfyui_h3.h3.training.settings import FinetuneSettings
 from comfyui_h3.h3.weights.opening import open_audio_vae, open_dit, open_video_vae
 
@@ -56,11 +54,11 @@ def finetuning_step(
     with simulated_card(gigabytes) as card:
         context = Context(CUDA, torch.bfloat16, note=notes.append)
         learner = Learner(part.build(context.dtype), settings, CUDA)
-        dit, offload = load_dit(context, networks, Extent(shape.rows + len(text.tags), shape), None)
-        policy = Policy(dit, learner.adapter, SamplerSettings(), CUDA, offload=offload)
+        extent = Extent(shape.rows + len(text.tags), shape)
+        policy = load_policy(context, networks, learner.adapter, settings.sample_steps, extent, None)
         held, tally = card.live_bytes, card.count()
         with torch.enable_grad():
             example, guidance = Example(Latents.empty(shape), text), Guidance(settings.guidance, empty)
             flow_losses(velocity, example, Draw(0.5, 0), part.shifts, guidance)
         learner.step()
-    return Counted(held, held + max(tally.peak_bytes, replay_peak(shape, depth, offload, rank)), notes)
+    return Counted(held, held + max(tally.peak_bytes, replay_peak(shape, depth, policy.offload, rank)), notes)

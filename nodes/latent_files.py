@@ -1,3 +1,5 @@
+"""The nodes that keep a film's latents in a file: H3 Save Latent and H3 Load Latent."""
+
 from dataclasses import replace
 
 from comfy_api.latest import io

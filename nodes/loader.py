@@ -18,6 +18,8 @@ from .host.model import load_model
 from .host.vae import HostedAudioVae, HostedVideoVae
 from .schema import RARE, fingerprint, output, schema
 
+NODE_ID = "H3PackLoader"
+VAE_SLOTS = {2: "video", 3: "audio"}
 NONE = "none"
 AUTOMATIC = "automatic"
 PART_INPUTS = {
@@ -83,10 +85,6 @@ def picked_tokenizer(name: str) -> Path | None:
     return folders[name]
 
 
-NODE_ID = "H3PackLoader"
-VAE_SLOTS = {2: "video", 3: "audio"}
-
-
 class _LeftOutError(H3Error, AttributeError):
     """The error for using a part set to none. An AttributeError too, since ComfyUI probes with `hasattr`."""
 
@@ -147,6 +145,9 @@ class Loader(io.ComfyNode):
             load(parts[kind]) if kind in parts else _LeftOut(name)
             for (name, kind), load in zip(PART_INPUTS.items(), loaders, strict=True)
         ]
-        notes = dict.fromkeys(catalogue.TINY, "These weights are random: the picture and sound will be noise.")
-        note = (notes | {catalogue.DEMO: DEMO_NOTE}).get(names["diffusion_model"])
-        return output(*loaded, notes=[note] if note else [])
+        notes = []
+        if names["diffusion_model"] == catalogue.DEMO:
+            notes.append(DEMO_NOTE)
+        elif names["diffusion_model"] in catalogue.TINY:
+            notes.append("These weights are random: the picture and sound will be noise.")
+        return output(*loaded, notes=notes)

@@ -1,3 +1,5 @@
+"""H3 LoRA, the node that applies a LoRA to any H3 model."""
+
 from pathlib import Path
 from typing import Any
 
@@ -76,10 +78,8 @@ class Lora(io.ComfyNode):
         time_embedding: str = NO_EMBEDDING,
         skip_adaln: bool = False,
     ) -> io.NodeOutput:
-        choice = LoraChoice(
-            find_lora(lora_name, "lora_name"), strength, _find_embedding(time_embedding), skip_adaln
-        )
-        patched, notes = apply_lora(model, choice)
+        path, embedding = find_lora(lora_name, "lora_name"), _find_embedding(time_embedding)
+        patched, notes = apply_lora(model, LoraChoice(path, strength, embedding, skip_adaln))
         return output(patched, notes=notes)
 
 

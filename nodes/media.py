@@ -45,10 +45,11 @@ def video_sound_input() -> io.Input:
 
 def picked(given: Sequence[Media], start_time: float, video_sound: bool) -> tuple[list[Media], list[str]]:
     """Applies a node's start_time and video_sound to its media, and returns the media with any notes."""
-    parts = [
-        part if isinstance(part, Picture) else starting_at(part, start_time, "start_time") for part in given
-    ]
-    parts = [part.muted() if isinstance(part, Video) and not video_sound else part for part in parts]
+    parts = []
+    for part in given:
+        if not isinstance(part, Picture):
+            part = starting_at(part, start_time, "start_time")
+        parts.append(part.muted() if isinstance(part, Video) and not video_sound else part)
     is_idle = start_time and all(isinstance(part, Picture) for part in parts)
     return parts, [f"A start_time of {start_time:g} does nothing for a picture."] if is_idle else []
 
@@ -150,9 +151,8 @@ class AddGuide(io.ComfyNode):
     ) -> io.NodeOutput:
         name = f"Guide {len(shot.guides) + 1}"
         visual = _visual(image, mask, video, name)
-        given = [
-            part for part in (visual, host.first_track(audio, f"{name}, its sound" if visual else name)) if part
-        ]
+        sound = host.first_track(audio, f"{name}, its sound" if visual else name)
+        given = [part for part in (visual, sound) if part]
         if not given:
             raise H3Error("H3 Guide has nothing to anchor. Connect an image, a video or audio, or bypass it.")
         (media, *rest), notes = picked(given, start_time, video_sound)
@@ -167,6 +167,6 @@ def _visual(image: Tensor | None, mask: Tensor | None, video: Any, name: str) ->
         return None if video is None else host.to_video(video, name)
     if video is not None:
         raise H3Error(f"{name} has both an image and a video. Give each an H3 Guide of its own.")
-    return (
-        host.to_picture(image, mask, 0, name) if count == 1 else host.to_clip(image, mask, Fraction(FPS), name)
-    )
+    if count == 1:
+        return host.to_picture(image, mask, 0, name)
+    return host.to_clip(image, mask, Fraction(FPS), name)

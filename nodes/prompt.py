@@ -9,6 +9,8 @@ from ..h3.request.shot_list import NO_PROMPT, clip_name, read_shot_list, refuse,
 from .host.training import datasets, find_dataset
 from .schema import ShotSocket, fingerprint, output, schema, verdict
 
+TYPED = "the prompts below"
+_COLUMNS = "prompt", "seed", "seeds", "output"
 _REFERENCE_FIELDS = {
     "subjects": "With references: who and what they show, as in: <Subject 1> is the woman in <Picture 1>.",
     "summary": "With references: the clip in a sentence or two, and what each reference gives to it.",
@@ -51,10 +53,6 @@ class Prompt(io.ComfyNode):
     def execute(cls, shot: Shot, **fields: str) -> io.NodeOutput:
         prompt, notes = assemble_prompt(PromptFields(**fields), shot)
         return output(prompt, notes=notes)
-
-
-TYPED = "the prompts below"
-_COLUMNS = "prompt", "seed", "seeds", "output"
 
 
 class PromptList(io.ComfyNode):
@@ -102,7 +100,8 @@ class PromptList(io.ComfyNode):
         clips = []
         for number, row in enumerate(rows, start=1):
             given = row.over({"seeds": to_seeds("seeds", seeds)})
-            own, own_seeds = given.get("output", "").removesuffix(".mp4"), given.get("seeds") or [given["seed"]]
+            own = given.get("output", "").removesuffix(".mp4")
+            own_seeds = given.get("seeds") or [given["seed"]]
             for seed in own_seeds:
                 name = clip_name(title, number, own, seed if len(own_seeds) > 1 else None)
                 clips.append((given["prompt"], seed, f"batch/{name}"))

@@ -112,19 +112,19 @@ def _prepare_finetuning(request: FinetuneRequest, info: RankInfo, reporter: Repo
         raise H3Error(
             f"{data} is the dataset, where the run's samples would pass for clips. Name another output."
         )
-    footage = read_clips(data, task, request["caption"], note=reporter.note)
-    clips = sort_into_buckets(footage, limits, task, reporter.note, reporter.watch("Checking the data"))
+    originals = read_clips(data, task, request["caption"], note=reporter.note)
+    clips = sort_into_buckets(originals, limits, task, reporter.note, reporter.watch("Checking the data"))
 
     from .finetune.run import Finetuning
     from .run_folder import FinetuneFolder
 
-    context, networks = _open(request, [each.row for each in footage], info, reporter)
+    context, networks = _open(request, [each.row for each in originals], info, reporter)
     run = Finetuning(networks, clips, limits, task, request["sample_prompts"], settings)
     for sample in run.samples:
-        networks.embeddings([row := sample.footage.row])
+        networks.embeddings([row := sample.original.row])
         with blaming(row.location):
             review_request(row.prompt, sample.shot())
-    if held_out := [clip.footage.row.location for clip in run.held_out]:
+    if held_out := [clip.original.row.location for clip in run.held_out]:
         reporter.note(f"Held out, to measure and not to learn from: {'; '.join(held_out)}.")
     elif settings.held_out:
         reporter.note("The dataset is too small to spare a clip, so there is no held-out loss.")
@@ -179,8 +179,8 @@ def _described(row: Row) -> Result:
 
 
 def _described_clip(clip: Bucketed) -> Result:
-    described, canvas = _described(clip.footage.row), clip.shape.canvas
+    described, canvas = _described(clip.original.row), clip.shape.canvas
     if clip.own_keyframes:
         described |= {"task": "keyframes", "media": len(clip.own_keyframes)}
     size = {"width": canvas.width, "height": canvas.height, "frames": 1 if clip.is_still else clip.shape.frames}
-    return described | size | {"clip": str(clip.footage.clip.path), "has_sound": clip.sound() is not None}
+    return described | size | {"clip": str(clip.original.clip.path), "has_sound": clip.sound() is not None}

@@ -75,7 +75,8 @@ def train(context: Context, run: Method[Folder], folder: Folder, allow_changes: 
                     folder.checkpoint, run.FORMAT, learner, identity, allow_changes, context.note
                 )
                 publish()
-            if history := ranks.gather(history)[0]:
+            history = ranks.gather(history)[0]
+            if history:
                 ranks.copy_from_first(learner.state().values())
             saved = len(history)
             remaining = range(saved + 1, settings.iterations + 1)
@@ -85,7 +86,8 @@ def train(context: Context, run: Method[Folder], folder: Folder, allow_changes: 
             if history:
                 context.note(f"Resuming after iteration {saved} of {settings.iterations}.")
 
-            work, progress = run.begin(context, folder, learner, remaining), context.watch("Training")
+            work = run.begin(context, folder, learner, remaining)
+            progress = context.watch("Training")
             for iteration in remaining:
                 metrics = work.iterate(iteration, partial(_advance, progress, remaining, iteration))
                 history.append({"iteration": iteration, **metrics})

@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 from ..base.errors import H3Error
 from ..base.progress import no_notes, no_progress
 from ..pipeline.context import Context
-from ..pipeline.encode.prompts import encode_clip, encode_text, encoding_prompts
+from ..pipeline.encode.prompts import encode_clip, encode_text
 from ..pipeline.store import Store
 from ..weights.folders import CheckpointFolder
 from ..weights.parts import AudioVaePart, DiTPart, TextEncoderPart, VideoVaePart, check_fit
@@ -25,14 +24,16 @@ class Networks:
 
     @classmethod
     def open(cls, checkpoint: CheckpointFolder, has_references: bool) -> "Networks":
-        dit, vaes = checkpoint.dit(has_references), (checkpoint.video_vae(), checkpoint.audio_vae())
+        dit = checkpoint.dit(has_references)
+        vaes = checkpoint.video_vae(), checkpoint.audio_vae()
         if dit.fast_h3 is not None or dit.config.step_heads > 1:
             what = "a model with per-step heads" if dit.fast_h3 is None else dit.fast_h3.name
             raise H3Error(
                 f"{dit.weights.path} is {what}, whose few-step distillation training would undo. "
                 "Train on an FL2VA or Ref2VA model; its LoRA also loads on this one."
             )
-        check_fit(dit, text_encoder := checkpoint.text_encoder())
+        text_encoder = checkpoint.text_encoder()
+        check_fit(dit, text_encoder)
         return cls(dit, text_encoder, vaes)
 
     def identities(self, of_path: OfPath, rows: Sequence[Row]) -> dict[str, object]:
@@ -56,21 +57,6 @@ class Networks:
             with blaming(row.location):
                 paths += self.text_encoder.processor.embeddings.named_in(row.prompt)
         return list(dict.fromkeys(paths))
-
-    def read_ahead(self, context: Context, rows: Sequence[Row], size: Size, store: Store, room: int) -> int:
-        """Encodes the rows' prompts into the store, and returns how many of them fitted in `room` bytes."""
-        part = self.text_encoder
-        if context.ram_budget is not None:  # which the DiT is using
-            context = replace(context, ram_budget=0)
-        with encoding_prompts(replace(context, store=store), part) as queue:
-            for count, row in enumerate(rows):
-                with blaming(row.location):
-                    shown = part.processor.process(row.prompt, row.shot(size).shown())
-                room -= len(shown.ids) * part.encoder.width * context.dtype.itemsize
-                if room < 0:
-                    return count
-                queue.add(shown, lambda text: None, guard=partial(blaming, row.location))
-        return len(rows)
 
     def encode(self, context: Context, policy: Policy, row: Row, size: Size, store: Store) -> Prompt:
         # Prompts come round again and again, in the middle of training's own progress.

@@ -1,20 +1,24 @@
 """Placing the DiT's weights so as to leave room for training: on the device, in shards, in RAM or on disk."""
 
 import sys
+from collections.abc import Sequence
 from typing import NamedTuple, get_args
 
 import torch
 
 from ..base.memory import ram_budget
 from ..diffusion.geometry import ClipShape
+from ..diffusion.sampler_settings import SamplerSettings
+from ..diffusion.schedule import Sigmas
 from ..distributed.sharding import block_matrices, shard_blocks, why_unshardable
-from ..models.dit.network import DiT
 from ..models.linears import StreamedLinear
 from ..models.working_memory import audio_bytes, replay_bytes, video_decode_bytes, video_encode_bytes
 from ..pipeline.context import Context
+from ..weights.lora.adapter import Adapter
 from ..weights.parts import DiTPart, Half
 from ..weights.residency import streamed_blocks, streamed_layers, weight_budget
 from .networks import Networks
+from .policy import Policy
 
 
 class Extent(NamedTuple):
@@ -24,23 +28,28 @@ class Extent(NamedTuple):
     shape: ClipShape
 
 
-class Placed(NamedTuple):
-    dit: DiT
-    offload: bool  # whether the blocks' inputs must wait in RAM for backward
-
-
-def load_dit(context: Context, networks: Networks, extent: Extent, why_unsharded: str | None) -> Placed:
+def load_policy(
+    context: Context,
+    networks: Networks,
+    adapter: Adapter,
+    steps: int,
+    extent: Extent,
+    why_unsharded: str | None,
+    levels: Sequence[Sigmas] = (),
+) -> Policy:
     """Loads as much of the DiT as fits beside the work. The rest streams from RAM, and then from the file.
 
-    Several ranks shard what one could not hold, unless there is a reason why not.
+    Several ranks shard what one could not hold, unless there is a reason why not. `levels` are as for `Policy`.
     """
-    part, (budget, offloaded) = networks.dit, _free_for_weights(context, networks, extent)
+    part = networks.dit
+    budget, offloaded = _free_for_weights(context, networks, extent)
     budget = min(context.ranks.gather(budget if context.weight_budget is None else context.weight_budget))
     ram = ram_budget(context.device) - offloaded if context.ram_budget is None else context.ram_budget
     ram = max(ram, 0) // context.ranks.info.local_world_size
     streamed = streamed_layers(part, context.dtype, budget)
     in_ram = streamed - streamed_layers(part, context.dtype, max(budget, 0) + ram) if ram else set()
-    if sharded := _to_shard(context, part, budget, why_unsharded) if streamed_blocks(streamed) else range(0):
+    sharded = _to_shard(context, part, budget, why_unsharded) if streamed_blocks(streamed) else range(0)
+    if sharded:
         streamed, in_ram = streamed_layers(part, context.dtype, sys.maxsize), set()
         streamed.update(name for block in range(part.config.depth) for name in block_matrices(block))
         context.note(f"{len(sharded)} blocks of the model are sharded over {context.ranks.count} devices.")
@@ -62,22 +71,20 @@ def load_dit(context: Context, networks: Networks, extent: Extent, why_unsharded
         context.watch("Loading the rest into RAM")(done, len(in_ram))
     if sharded:
         shard_blocks(dit, part, sharded, context.ranks)
-    return Placed(dit, bool(offloaded))
-
-
-def block_input_bytes(part: DiTPart, rows: int, dtype: torch.dtype) -> int:
-    """Returns the bytes of block inputs that backward keeps, for all blocks but the one that it is in."""
-    return rows * (part.config.depth - 1) * part.config.block.width * dtype.itemsize
+    sampler = SamplerSettings(steps, shifts=part.shifts)
+    return Policy(dit, adapter, sampler, context.device, context.ranks.count == 1, bool(offloaded), levels)
 
 
 def _free_for_weights(context: Context, networks: Networks, extent: Extent) -> tuple[int, int]:
     """Returns the device's bytes left for weights, and the bytes of activations sent to RAM to leave them."""
-    part, vaes = networks.dit, _vae_bytes(context, networks, extent.shape)
+    part = networks.dit
     free = context.per_rank(weight_budget(part, extent.rows, context.device, context.dtype))
     replay = replay_bytes(part.config, extent.rows, context.dtype.itemsize)
     has_own_memory = context.device.type not in ("cpu", "mps")
-    offloaded = block_input_bytes(part, extent.rows, context.dtype) if has_own_memory and replay > free else 0
-    return free - max(replay - offloaded, vaes), offloaded
+    offloaded = 0
+    if has_own_memory and replay > free:  # the inputs of all blocks but the one that backward is in
+        offloaded = extent.rows * (part.config.depth - 1) * part.config.block.width * context.dtype.itemsize
+    return free - max(replay - offloaded, _vae_bytes(context, networks, extent.shape)), offloaded
 
 
 def _vae_bytes(context: Context, networks: Networks, shape: ClipShape) -> int:
@@ -85,7 +92,8 @@ def _vae_bytes(context: Context, networks: Networks, shape: ClipShape) -> int:
 
     That is the weights of both encoders or both decoders, and the most working memory that one needs.
     """
-    (video, audio), canvas = networks.vaes, shape.canvas
+    video, audio = networks.vaes
+    canvas = shape.canvas
     weights = max(sum(vae.size(context.device, half) for vae in (video, audio)) for half in get_args(Half))
     return weights + max(
         video_encode_bytes(video.config.encoder, shape.frames),
@@ -95,10 +103,12 @@ def _vae_bytes(context: Context, networks: Networks, shape: ClipShape) -> int:
 
 
 def _to_shard(context: Context, part: DiTPart, budget: int, why_not: str | None) -> range:
+    """Returns the blocks whose weights the ranks share out, and notes why if they cannot."""
     ranks = context.ranks
     if ranks.count == 1:
         return range(0)
-    if reason := next(filter(None, ranks.gather(why_unshardable(part, ranks, context.device))), why_not):
+    reasons = [*ranks.gather(why_unshardable(part, ranks, context.device)), why_not]
+    if reason := next(filter(None, reasons), None):
         context.note(f"The model's weights are not sharded over the devices, because {reason}.")
         return range(0)
     size = part.config.block.matrix_weights * context.dtype.itemsize

@@ -26,26 +26,17 @@ def derive_seed(*position: int | str) -> int:
 
 
 def plan_iteration(settings: RewardSettings, iteration: int, rows: int) -> list[RolloutPlan]:
+    """Plans the rollouts of one iteration, group by group, for a dataset of so many `rows`."""
     seed, length = settings.seed, settings.window_length
     first = derive_seed(seed, "window", iteration) % (settings.steps - length)  # never reaches the last step
-    return [
-        RolloutPlan(
-            iteration,
-            index,
-            group,
-            row,
-            derive_seed(seed, "start", iteration, group),
-            derive_seed(seed, "rollout", iteration, index),
-            range(first, first + length),
-        )
-        for group, row in enumerate(planned_rows(settings, range(iteration, iteration + 1), rows))
-        for index in range(group * settings.group_size, (group + 1) * settings.group_size)
-    ]
-
-
-def planned_rows(settings: RewardSettings, iterations: range, rows: int) -> list[int]:
-    """Returns the dataset row that each group of the given iterations trains on."""
-    return shuffled_rows(settings.seed, iterations, settings.groups, rows)
+    window = range(first, first + length)
+    plans = []
+    for group, row in enumerate(shuffled_rows(seed, range(iteration, iteration + 1), settings.groups, rows)):
+        start_seed = derive_seed(seed, "start", iteration, group)
+        for index in range(group * settings.group_size, (group + 1) * settings.group_size):
+            own_seed = derive_seed(seed, "rollout", iteration, index)
+            plans.append(RolloutPlan(iteration, index, group, row, start_seed, own_seed, window))
+    return plans
 
 
 def shuffled_rows(seed: int, iterations: range, each: int, rows: int) -> list[int]:

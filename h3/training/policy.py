@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -49,7 +50,7 @@ class Policy:
         """
         self.dit, self.adapter, self.sampler, self.device = dit, adapter, sampler, device
         self.is_alone = is_alone  # else other ranks may be waiting in the same forward
-        self.schedule, self._offload = sampler.schedule(), offload
+        self.schedule, self.offload = sampler.schedule(), offload
         weights = prefetch_streamed(matrix_layers(dit), device, len(MATRICES))
         runtime = with_prefetcher(Runtime(chunk_rows=SHORT_CHUNK, fuse=False), weights)
         self._runtime_at = step_runtimes(dit, runtime, [*levels, *self.schedule], device)
@@ -74,32 +75,26 @@ class Policy:
             runtime = replace(runtime, prepare=with_loras(runtime.prepare, self.dit, [self.adapter]))
         if torch.is_grad_enabled():
             blocks = runtime.blocks
-            runtime = replace(runtime, blocks=lambda each: _recomputed(blocks(each), self._offload))
+            runtime = replace(runtime, blocks=lambda each: _recomputed(blocks(each), self.offload))
         return self.dit(latents, sigmas, text, noised, runtime)
 
 
-class _Recomputed(nn.Module):
-    """A block under gradient checkpointing, which keeps only its input for backward.
+def _recomputed(blocks: Iterable[nn.Module], offload: bool) -> Iterable[Any]:
+    """Puts blocks under gradient checkpointing, which keeps only their inputs for backward.
 
-    Backward runs the block again, and so prepares its weights again.
+    Backward runs each block again, and so prepares its weights again.
     """
 
-    def __init__(self, block: nn.Module, offload: bool) -> None:
-        super().__init__()
-        self.block, self.offload = block, offload
-
-    def forward(self, stream: Stream, *others: Any) -> Stream:
-        def run(*chunks: Tensor) -> Stream:
-            return self.block(list(chunks), *others)
+    def run(block: nn.Module, stream: Stream, *others: Any) -> Stream:
+        def forward(*chunks: Tensor) -> Stream:
+            return block(list(chunks), *others)
 
         # The hooks see only the tensors that are themselves arguments of the checkpoint.
         device = stream[0].device
-        with saved_tensors_hooks(_to_ram, lambda kept: kept.to(device)) if self.offload else nullcontext():
-            return checkpoint(run, *stream, use_reentrant=False, preserve_rng_state=False)
+        with saved_tensors_hooks(_to_ram, lambda kept: kept.to(device)) if offload else nullcontext():
+            return checkpoint(forward, *stream, use_reentrant=False, preserve_rng_state=False)
 
-
-def _recomputed(blocks: Iterable[nn.Module], offload: bool) -> Iterable[nn.Module]:
-    return (_Recomputed(block, offload) for block in blocks)
+    return (partial(run, block) for block in blocks)
 
 
 def _to_ram(tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The output folder of a training run. Nothing else in training touches it."""
+"""The output folder of a training run, and the plots that are drawn for it."""
 
 import io
 import json
@@ -26,6 +26,11 @@ from .plan import RolloutPlan
 
 LOG_VERSION = 1
 _STRIP_FRAMES, _STRIP_SIZE = 5, (720, 200)
+_PLOT_SIZE = 720, 400
+_LEFT, _TOP, _RIGHT, _BOTTOM = 90, 44, 690, 344
+_TICKS = 4
+_LINE, _BAND, _SECOND, _GRID, _INK = "#1f5fbf", "#d3e1f5", "#d9620f", "#e4e4e4", "#222222"
+_LOSS_POINTS = 50  # a single clip's loss depends mostly on its timestep, so many are averaged for each
 
 
 class RunFolder:
@@ -67,9 +72,12 @@ class RunFolder:
         """Writes the LoRA, metrics and plot, which follow from the checkpoint. Returns any failures."""
         if keep_every and len(history) % keep_every == 0:
             save_lora(adapter, self.path / f"lora-{len(history):05}.safetensors")
-        lora = partial(save_lora, adapter, self.lora, is_precious=False)
-        plot, problems = partial(_write_picture, self.plot, self.draw_plot(history)), []
-        for write in lora, partial(_write_lines, self.metrics, history), plot:
+        problems = []
+        for write in (
+            partial(save_lora, adapter, self.lora, is_precious=False),
+            partial(_write_lines, self.metrics, history),
+            partial(_write_picture, self.plot, self.draw_plot(history)),
+        ):
             try:
                 write()
             except H3Error as error:  # on Windows, a viewer that has the file open is enough
@@ -84,43 +92,46 @@ class RewardFolder(RunFolder):
     PLOT = "reward.png"
 
     def draw_plot(self, history: History) -> Image.Image:
-        return reward_plot(*([entry[name] for entry in history] for name in ("reward", "reward_sd")))
+        """Plots each iteration's mean reward, in a band of one standard deviation."""
+        lows = [entry["reward"] - entry["reward_sd"] for entry in history]
+        highs = [entry["reward"] + entry["reward_sd"] for entry in history]
+        chart = _Chart(len(history), min(lows), max(highs))
+        outline = [*enumerate(highs, start=1), *reversed(list(enumerate(lows, start=1)))]
+        chart.draw.polygon([chart.point(*pair) for pair in outline], _BAND)
+        chart.line({at: entry["reward"] for at, entry in enumerate(history, start=1)}, _LINE)
+        chart.label(_LEFT, _TOP - 14, "Reward: mean and standard deviation of each iteration's clips", "ls")
+        return chart.image
 
-    def write_clip(self, draw: RolloutPlan, mp4: bytes) -> None:
-        _write_clip(self.path / _clip_name(draw), mp4)
+    def write_clip(self, plan: RolloutPlan, mp4: bytes) -> None:
+        _write_clip(self.path / _clip_name(plan), mp4)
 
     def write_rollouts(
-        self,
-        iteration: int,
-        draws: Sequence[RolloutPlan],
-        outcome: Outcome,
-        rows: Sequence[Row],
-        sigmas: Sequence[Any],
+        self, plans: Sequence[RolloutPlan], outcome: Outcome, rows: Sequence[Row], sigmas: Sequence[Any]
     ) -> None:
         """Logs an iteration's rollouts. The first five fields are verl's, so that its viewers read them."""
         records = []
-        columns = draws, outcome.scores, outcome.advantages, outcome.log_probs
-        for draw, score, advantage, log_probs in zip(*columns, strict=True):
-            row = rows[draw.row]
+        columns = plans, outcome.scores, outcome.advantages, outcome.log_probs
+        for plan, score, advantage, log_probs in zip(*columns, strict=True):
+            row = rows[plan.row]
             records.append(
                 {
                     "input": row.prompt,
-                    "output": _clip_name(draw),
+                    "output": _clip_name(plan),
                     "gts": row.fields.get("gts"),
                     "score": score.total,
-                    "step": iteration,
+                    "step": plan.iteration,
                     **{f"reward/{name}": value for name, value in score.parts.items()},
                     "task": row.task,
-                    "group": draw.group,
-                    "seed": draw.start_seed,
-                    "window_seed": draw.seed,
+                    "group": plan.group,
+                    "seed": plan.start_seed,
+                    "window_seed": plan.seed,
                     "advantage": advantage,
-                    "window": list(draw.window),
+                    "window": list(plan.window),
                     "log_probs": log_probs,
                     "sigmas": sigmas,
                 }
             )
-        _write_lines(self.path / "rollouts" / f"{iteration}.jsonl", records)
+        _write_lines(self.path / "rollouts" / f"{plans[0].iteration}.jsonl", records)
 
 
 class FinetuneFolder(RunFolder):
@@ -131,8 +142,19 @@ class FinetuneFolder(RunFolder):
         self.strip = path / "samples.png"
 
     def draw_plot(self, history: History) -> Image.Image:
+        """Plots the training loss, averaged over runs of iterations, and the held-out loss by its iteration."""
+        losses = [row["loss"] for row in history]
         held_out = {at: row["held_out_loss"] for at, row in enumerate(history, 1) if "held_out_loss" in row}
-        return loss_plot([row["loss"] for row in history], held_out)
+        span = min(len(losses), max(10, len(losses) // _LOSS_POINTS))
+        means = {end: fmean(losses[end - span : end]) for end in range(len(losses), span - 1, -span)[::-1]}
+        values = [*means.values(), *held_out.values()]
+        chart = _Chart(len(losses), min(values), max(values))
+        chart.line(means, _LINE)
+        chart.label(_LEFT, _TOP - 14, f"Training loss (mean of {span})", "ls", _LINE)
+        if held_out:
+            chart.line(held_out, _SECOND)
+            chart.label(_RIGHT, _TOP - 14, "Held-out loss", "rs", _SECOND)
+        return chart.image
 
     def samples(self, iteration: int) -> list[Path]:
         return sorted((self.path / "samples").glob(f"{iteration:05}-*.mp4"))
@@ -143,7 +165,8 @@ class FinetuneFolder(RunFolder):
         for number, clip in enumerate(clips, start=1):
             _write_clip(self.path / "samples" / f"{iteration:05}-{number}.mp4", as_mp4(clip))
             picked = np.linspace(0, len(clip.frames) - 1, _STRIP_FRAMES).round().astype(int)
-            (strip := Image.fromarray(np.hstack(list(clip.frames[picked])))).thumbnail(_STRIP_SIZE)
+            strip = Image.fromarray(np.hstack(list(clip.frames[picked])))
+            strip.thumbnail(_STRIP_SIZE)
             strips.append(np.asarray(strip))
         _write_picture(self.strip, Image.fromarray(np.vstack(strips)))
 
@@ -154,8 +177,8 @@ def as_mp4(clip: DecodedClip) -> bytes:
     return file.getvalue()
 
 
-def _clip_name(draw: RolloutPlan) -> str:
-    return f"rollouts/{draw.iteration}/{draw.index}.mp4"
+def _clip_name(plan: RolloutPlan) -> str:
+    return f"rollouts/{plan.iteration}/{plan.index}.mp4"
 
 
 def _write_clip(path: Path, mp4: bytes) -> None:
@@ -178,45 +201,13 @@ def _write_lines(path: Path, records: Iterable[dict[str, Any]]) -> None:
         file.write("".join(f"{line}\n" for line in lines).encode(errors="backslashreplace"))
 
 
-_SIZE = 720, 400
-_LEFT, _TOP, _RIGHT, _BOTTOM = 90, 44, 690, 344
-_TICKS = 4
-_LINE, _BAND, _SECOND, _GRID, _INK = "#1f5fbf", "#d3e1f5", "#d9620f", "#e4e4e4", "#222222"
-_LOSS_POINTS = 50  # a single clip's loss depends mostly on its timestep, so many are averaged for each
-
-
-def reward_plot(means: Sequence[float], spreads: Sequence[float]) -> Image.Image:
-    """Plots each iteration's mean reward, in a band of one standard deviation."""
-    lows, highs = ([mean + side * sd for mean, sd in zip(means, spreads, strict=True)] for side in (-1, 1))
-    chart = _Chart(len(means), min(lows), max(highs))
-    upper, lower = ([chart.point(*pair) for pair in enumerate(line, start=1)] for line in (highs, lows))
-    chart.draw.polygon(upper + lower[::-1], _BAND)
-    chart.line(dict(enumerate(means, start=1)), _LINE)
-    chart.label(_LEFT, _TOP - 14, "Reward: mean and standard deviation of each iteration's clips", "ls")
-    return chart.image
-
-
-def loss_plot(losses: Sequence[float], held_out: Mapping[int, float]) -> Image.Image:
-    """Plots the training loss, averaged over runs of iterations, and the held-out loss by its iteration."""
-    span = min(len(losses), max(10, len(losses) // _LOSS_POINTS))
-    means = {end: fmean(losses[end - span : end]) for end in range(len(losses), span - 1, -span)[::-1]}
-    values = [*means.values(), *held_out.values()]
-    chart = _Chart(len(losses), min(values), max(values))
-    chart.line(means, _LINE)
-    chart.label(_LEFT, _TOP - 14, f"Training loss (mean of {span})", "ls", _LINE)
-    if held_out:
-        chart.line(held_out, _SECOND)
-        chart.label(_RIGHT, _TOP - 14, "Held-out loss", "rs", _SECOND)
-    return chart.image
-
-
 class _Chart:
     """A line chart of values against the training iteration, which counts from 1."""
 
     def __init__(self, iterations: int, low: float, high: float) -> None:
         margin = 0.05 * (high - low) or 1
         self._iterations, self._low, self._high = iterations, low - margin, high + margin
-        self.image = Image.new("RGB", _SIZE, "white")
+        self.image = Image.new("RGB", _PLOT_SIZE, "white")
         self.draw = ImageDraw.Draw(self.image)
         for tick in range(_TICKS + 1):
             value = self._low + (self._high - self._low) * tick / _TICKS

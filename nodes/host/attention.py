@@ -84,9 +84,9 @@ class ChosenAttention:
         parts = given[:3]
         is_plain = options.get("skip_reshape") and all(options.get(name) is None for name in ("mask", "scale"))
         if not is_plain or len(given) > 4 or any(part.shape[2] != self._rows for part in parts):
-            return (
-                usual(*given, **options) if self._earlier is None else self._earlier(usual, *given, **options)
-            )
+            if self._earlier is not None:
+                return self._earlier(usual, *given, **options)
+            return usual(*given, **options)
         groups = zip(*(part.split(Runtime().group_heads, dim=1) for part in parts), strict=True)
         attended = torch.cat([self(*group) for group in groups], dim=2)
         return attended.transpose(1, 2) if options.get("skip_output_reshape") else attended.flatten(2)

@@ -102,4 +102,5 @@ def _remembered_offer(path: Path, kind: Kind, has_h3s_name: bool, size: int, mod
         return kind_of(path) in (kind, None)
     if not may_be(path, kind):
         return False
-    return (told := kind_of(path)) is kind or (told is None and path.suffix.lower() == ".gguf")
+    told = kind_of(path)
+    return told is kind or (told is None and path.suffix.lower() == ".gguf")

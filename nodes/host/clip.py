@@ -32,6 +32,8 @@ _TOKENS = "h3pack"
 _GROUP = "h3pack_group"  # several prompts, whose states come back end to end
 _COPIES = 4  # of a group's states in RAM: the host takes them joined and in float32, and they are parted again
 _DEVICE_SHARE = 0.5  # of its memory, that a group may ask the host for
+_RAM_FRACTION = 0.8  # that all models together may take
+_SPARE = 4 << 30  # bytes of that fraction that stay free
 
 
 class _Tokenizer:
@@ -56,7 +58,7 @@ class _Encoder(nn.Module):
     def __init__(self, part: TextEncoderPart) -> None:
         super().__init__()
         self.part = part
-        self.kept = KeptWeights(RamLimit())
+        self.kept = KeptWeights(_RamLimit())
         self.dtypes: set[torch.dtype] = set()
         self._device = torch.device("cpu")
 
@@ -133,11 +135,7 @@ def _from_item(item: Mapping[str, Any]) -> Shown:
     return ShownVideo(frames, item.get("timestamps") or [index * SHOWN_FRAME_STEP / FPS for index in indices])
 
 
-_RAM_FRACTION = 0.8
-_SPARE = 4 << 30
-
-
-class RamLimit:
+class _RamLimit:
     """A callable that returns how many bytes of RAM the text encoder may keep now.
 
     The host maps its models' files, and the system counts those pages as free. So the free RAM alone would
@@ -152,15 +150,11 @@ class RamLimit:
         loaded = [patcher for patcher in comfy.model_management.loaded_models() if patcher is not None]
         for patcher in loaded:
             self._sizes[patcher.model] = patcher.model_size()
-        if _is_idle() and not _any_on_the_device(loaded):  # the user unloaded the models
+        # Has the user unloaded the models? Beside a GPU, that leaves those that run on the CPU.
+        main = comfy.model_management.get_torch_device()
+        if _is_idle() and not any(patcher.load_device.type == main.type for patcher in loaded):
             return 0
         return psutil.virtual_memory().total * _RAM_FRACTION - _SPARE - sum(self._sizes.values())
-
-
-def _any_on_the_device(loaded: list[Any]) -> bool:
-    """Says whether any loaded model runs on ComfyUI's main device. Unloading skips CPU models beside a GPU."""
-    kind = comfy.model_management.get_torch_device().type
-    return any(patcher.load_device.type == kind for patcher in loaded)
 
 
 def _is_idle() -> bool:

@@ -48,6 +48,7 @@ def _chain(hidden: Any, is_followed: Callable[[str], bool]) -> list[dict[str, An
     chain: list[dict[str, Any]] = []
     prompt, sources = hidden.prompt or {}, [hidden.unique_id]
     while len(sources) == 1 and sources[0] in prompt and len(chain) < len(prompt):
-        chain.append(node := prompt[sources[0]])
+        node = prompt[sources[0]]
+        chain.append(node)
         sources = [link[0] for name, link in node["inputs"].items() if is_followed(name) and type(link) is list]
     return chain

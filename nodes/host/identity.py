@@ -15,7 +15,8 @@ from comfy.weight_adapter import WeightAdapterBase
 
 from ...h3.base.identity import Unidentifiable, digest, file_identity
 from ...h3.base.progress import Note, no_notes
-from .own_formats import PatchAtUse
+from .attention import OVERRIDE
+from .weights import PatchAtUse
 
 STARTED = time.time()  # the host imports its nodes before it runs any
 LORA_INJECTION = "h3pack.loras"
@@ -81,20 +82,14 @@ def _patches_identity(patcher: Any) -> str:
 
 
 def _options(patcher: Any) -> object:
-    options = {
-        **patcher.model_options,
-        "transformer_options": dict(patcher.model_options["transformer_options"]),
-    }
-    if override := options["transformer_options"].get("optimized_attention_override"):
-        options["transformer_options"]["optimized_attention_override"] = _override_name(override)
+    inner = dict(patcher.model_options["transformer_options"])
+    if override := inner.get(OVERRIDE):
+        inner[OVERRIDE] = _override_name(override)
+    options = {**patcher.model_options, "transformer_options": inner}
     objects = dict(patcher.object_patches)
     objects.pop("model_sampling", None)  # our loop reads only its shifts, and the job has those
-    precision = (
-        patcher.model_dtype(),
-        getattr(patcher.model, "manual_cast_dtype", None),
-        patcher.load_device.type,
-    )
-    return options, objects, precision
+    cast_dtype = getattr(patcher.model, "manual_cast_dtype", None)
+    return options, objects, (patcher.model_dtype(), cast_dtype, patcher.load_device.type)
 
 
 def _override_name(override: Any) -> str:

@@ -19,8 +19,8 @@ from ...h3.models.quant.quantised import Quantised, WeightFormat
 from ...h3.models.quant.widening import multiplied_as
 from ...h3.models.runtime import Prepared, PreparedLinear, PreparedModule, PreparedNorm, is_intercepted
 from ...h3.weights.formats import assemble, described_format
-from .own_formats import own_weight
 from .watching import stop_if_cancelled
+from .weights import own_weight
 
 
 @contextmanager
@@ -93,25 +93,27 @@ def kernel_obstacle(layer: Any, device: torch.device, dtype: torch.dtype) -> Obs
     format = format_of(layer)
     if format is None or format.name == FP8_E5M2 or getattr(layer, "_full_precision_mm", False):
         return "ComfyUI does not multiply in this format here"
-    if (own := own_weight(layer.weight)) and own.pre_quant_scale is not None:
+    own = own_weight(layer.weight)
+    if own and own.pre_quant_scale is not None:
         return "no kernel scales its input first"
     if not has_kernels(device):
         return "it needs an NVIDIA or AMD card"
     if _kernel(format):
         return product_trial(multiplied_as(format), device, dtype)
-    return "no kernel multiplies this format" if own_weight(layer.weight) else None
+    return "no kernel multiplies this format" if own else None
 
 
 def gives_rows(layer: Any, like: Tensor) -> bool:
     """Says whether a prepared layer can compute some of its outputs at less cost than all of them."""
-    return _can_prepare(layer) and bool(
-        kernel_obstacle(layer, like.device, like.dtype) or _kernel(format_of(layer))
-    )
+    if not _can_prepare(layer):
+        return False
+    return bool(kernel_obstacle(layer, like.device, like.dtype) or _kernel(format_of(layer)))
 
 
 def needs_preparing(layer: Any, like: Tensor) -> bool:
     """Says whether a layer's own forward would reach an int8 product that this device lacks."""
-    is_integer = (format := format_of(layer)) is not None and format.encoding.is_integer
+    format = format_of(layer)
+    is_integer = format is not None and format.encoding.is_integer
     return is_integer and not like.is_cpu and bool(kernel_obstacle(layer, like.device, like.dtype))
 
 

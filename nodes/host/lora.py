@@ -1,22 +1,29 @@
-"""Applying a LoRA to a MODEL: beside the weights of our network, or merged into those of any other."""
+"""Applying a LoRA to a MODEL: beside the weights of our network, or merged into those of any other.
+
+Merging uses patches of our own. ComfyUI's readers would give another result than our model does: they norm a
+DoRA's rows before the update and not after, and replace a weight whatever the strength.
+"""
 
 import weakref
 from pathlib import Path
 from typing import Any
 
+import comfy.lora
 import comfy.model_sampling
 import folder_paths
 from comfy.patcher_extension import PatcherInjection
+from comfy.weight_adapter import WeightAdapterBase
+from torch import Tensor, nn
 
 from ...h3.base.errors import H3Error
 from ...h3.diffusion.schedule import Shifts
-from ...h3.weights.lora.adapter import Adapter, Update
+from ...h3.weights.lora.adapter import Adapter, Update, comfy_tensors
+from ...h3.weights.lora.patch import HEAD_OUTPUTS, Patch
 from ...h3.weights.lora.patched import forget_norms
 from ...h3.weights.lora.pruned import fitted
 from ...h3.weights.lora.stack import Base, Lora, LoraChoice, fit_lora
 from ...h3.weights.lora.turbo import Turbo, disagreement
 from .identity import LORA_INJECTION
-from .lora_patches import host_patches
 from .model_facts import (
     LORA_HEADS,
     LORA_NAMES,
@@ -31,7 +38,7 @@ from .model_facts import (
 from .network import Hosted
 from .protocol import SHIFT_OPTIONS
 
-# Tells the patches that the host had merged into each of our networks, when its DoRAs took their norms.
+# For each of our networks, the patches that the host had merged in when its DoRAs took their norms.
 _merged: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
 
 
@@ -95,11 +102,12 @@ def _follow_running_model(patcher: Any) -> None:
     shared, injector = weakref.proxy(patcher.model), weakref.ref(patcher)
 
     def running_adapters() -> tuple[Adapter, ...]:
-        last = injector()
-        running = shared.current_patcher or (last if last is not None and last.is_injected else None)
+        running, last, dit = shared.current_patcher, injector(), shared.diffusion_model
+        if running is None and last is not None and last.is_injected:
+            running = last
         is_patched = running is not None and (running.patches or running.weight_wrapper_patches)
-        merged = running.patches_uuid if running is not None and is_patched else None
-        if _merged.setdefault(dit := shared.diffusion_model, merged) != merged:
+        merged = running.patches_uuid if is_patched else None
+        if _merged.setdefault(dit, merged) != merged:
             _merged[dit] = merged
             forget_norms(dit)
         return _adapters_of(running)
@@ -145,8 +153,50 @@ def _is_requantised(layer: Any) -> bool:
     return is_float8 or getattr(layer, "quant_format", None) is not None
 
 
-class _Sampling(comfy.model_sampling.ModelSamplingAV, comfy.model_sampling.CONST):
-    pass
+class _WeightPatch(WeightAdapterBase):
+    name = "h3pack"
+
+    def __init__(self, loaded_keys: set[str], weights: tuple[Patch, tuple[int, ...] | None]) -> None:
+        """Stores a patch, with the weight's new shape if it adds rows. ComfyUI copies it by these arguments."""
+        self.loaded_keys, self.weights = loaded_keys, weights
+
+    def calculate_shape(self, key: str) -> tuple[int, ...] | None:
+        return self.weights[1]
+
+    def calculate_weight(self, weight: Tensor, key: str, strength: float, *_: Any, **__: Any) -> Tensor:
+        return self.weights[0].times(strength).merge_into(weight)
+
+
+class _BiasPatch(_WeightPatch):
+    def calculate_weight(self, weight: Tensor, key: str, strength: float, *_: Any, **__: Any) -> Tensor:
+        patched = self.weights[0].times(strength).bias_after(weight.float())
+        # In place where it fits, as ComfyUI's own patches do.
+        return weight.copy_(patched) if weight.shape == patched.shape else patched.to(weight.dtype)
+
+
+def host_patches(adapter: Adapter, dit: nn.Module) -> dict[str, Any]:
+    """Converts a LoRA to ComfyUI's patches, by the key of each weight or bias.
+
+    ComfyUI's own LoRA loader would skip an output head that has grown per step.
+    """
+    plain, patches = {}, {}
+    for layer, change in adapter.items():
+        if isinstance(change, Update) and layer not in HEAD_OUTPUTS:
+            plain[layer] = change
+            continue
+        patch = change.as_patch() if isinstance(change, Update) else change
+        rows = patch.parts[0].reach
+        grows = rows > HEAD_OUTPUTS.get(layer, rows)
+        shape = (rows, dit.get_parameter(f"{layer}.weight").shape[1]) if grows else None
+        patches[f"diffusion_model.{layer}.weight"] = _WeightPatch(set(), (patch, shape))
+        if grows or any(part.bias is not None for part in patch.parts):
+            patches[f"diffusion_model.{layer}.bias"] = _BiasPatch(set(), (patch, shape and shape[:1]))
+    keys = {f"diffusion_model.{layer}": f"diffusion_model.{layer}.weight" for layer in plain}
+    return comfy.lora.load_lora(comfy_tensors(plain), keys) | patches
+
+
+class _ShiftedSchedule(comfy.model_sampling.ModelSamplingAV, comfy.model_sampling.CONST):
+    """A MODEL's `model_sampling` object, which holds a turbo LoRA's shifts."""
 
 
 def _set_turbo(model: Any, name: str, turbo: Turbo) -> list[str]:
@@ -162,7 +212,7 @@ def _set_turbo(model: Any, name: str, turbo: Turbo) -> list[str]:
             f"{name} replaces the model's shifts of {shifts.video:g} / {shifts.audio:g}. Set yours after it."
         ]
 
-    sampling = _Sampling(model.model.model_config)
+    sampling = _ShiftedSchedule(model.model.model_config)
     sampling.set_parameters(shift=turbo.shifts.video, audio_shift=turbo.shifts.audio)
     sampling.set_noise_scale(getattr(model.get_model_object("model_sampling"), "noise_scale", 1.0))
     model.add_object_patch("model_sampling", sampling)

@@ -23,10 +23,9 @@ from ...h3.models.working_memory import sampling_bytes
 from ...h3.weights.parts import DiTPart, read_hints
 from .data import ROWS_COUNTED, to_conditions
 from .identity import OWN_WRAPPER, remember_weights
-from .model_weights import RowPieces, read_weights
 from .network import Hosted
-from .own_formats import PatchingAtUse, as_host_tensor, own_weight
 from .tuning import HostTuning
+from .weights import PatchingAtUse, RowPieces, as_host_tensor, own_weight, read_weights
 
 VALUES_PER_ROW = VIDEO_CHANNELS * PATCH**2
 
@@ -38,7 +37,7 @@ _STOCK_BLOCK_RATIO = 3  # a patch may run blocks as the stock network does, in t
 class Model(comfy.model_base.MiniMaxH3):
     def __init__(self, config: Any, part: DiTPart) -> None:
         def network(dtype: torch.dtype, operations: Any, **_: object) -> Hosted:
-            return Hosted(part.config, _Layers(operations, dtype), dtype, part.shifts)
+            return Hosted(part.config, _HostOperations(operations, dtype), dtype, part.shifts)
 
         comfy.model_base.BaseModel.__init__(
             self, config, comfy.model_base.ModelType.FLOW_AV, unet_model=network
@@ -48,10 +47,10 @@ class Model(comfy.model_base.MiniMaxH3):
         self.diffusion_model.tuning = HostTuning(part)
 
     def extra_conds_shapes(self, **cond: Any) -> dict[str, list[int]]:
-        if cond.get(ROWS_COUNTED):
-            return {_EXTRA_ROWS: [0, cond["cross_attn"].shape[1]]}
-        conditions = to_conditions(cond.get("minimax_keyframes"), cond.get("minimax_refs"))
         text_rows = cond["cross_attn"].shape[1]
+        if cond.get(ROWS_COUNTED):
+            return {_EXTRA_ROWS: [0, text_rows]}
+        conditions = to_conditions(cond.get("minimax_keyframes"), cond.get("minimax_refs"))
         return {_EXTRA_ROWS: [text_rows + condition_rows(conditions), text_rows]}
 
     def memory_required(
@@ -89,7 +88,7 @@ class Model(comfy.model_base.MiniMaxH3):
         return super().state_dict_for_saving(unet_state_dict | self.part.rope_tensors, *args, **kwargs)
 
 
-class _Layers:
+class _HostOperations:
     """A factory of ComfyUI's layers that keeps our float32 ones, which its quantised set would narrow."""
 
     def __init__(self, operations: Any, dtype: torch.dtype) -> None:
@@ -114,13 +113,11 @@ def _preparing(executor: Any, patcher: Any, *given: Any, **named: Any) -> Any:
 
 
 def load_model(part: DiTPart, disable_dynamic: bool = False) -> Any:
-    identity, (tensors, own, mapped) = part.weights.identity, read_weights(part)
+    identity = part.weights.identity
+    tensors, own, mapped = read_weights(part)
     config = comfy.model_detection.model_config_from_unet(tensors | part.rope_tensors, "")
-    config.sampling_settings = {
-        **config.sampling_settings,
-        "shift": part.shifts.video,
-        "audio_shift": part.shifts.audio,
-    }
+    shifts = {"shift": part.shifts.video, "audio_shift": part.shifts.audio}
+    config.sampling_settings = config.sampling_settings | shifts
     if own or part.weights.files.is_gguf:  # the host's quantised layers take a tensor without copying it
         config.quant_config = {"mixed_ops": True}
     device = comfy.model_management.get_torch_device()
@@ -129,14 +126,16 @@ def load_model(part: DiTPart, disable_dynamic: bool = False) -> Any:
     tensors |= {name: as_host_tensor(weight, cast or stored) for name, weight in own.items()}
 
     # Dynamic VRAM pages from the host's own maps, and writes a patched weight back in its format.
-    is_static = disable_dynamic or not mapped
-    patcher_class = comfy.model_patcher.ModelPatcher if is_static else comfy.model_patcher.CoreModelPatcher
-    patcher = (PatchingAtUse if own else patcher_class)(
-        Model(config, part),
-        load_device=device,
-        offload_device=comfy.model_management.unet_offload_device(),
-        **_storage_options(mapped),
-    )
+    patcher_class = comfy.model_patcher.CoreModelPatcher
+    if own:
+        patcher_class = PatchingAtUse
+    elif disable_dynamic or not mapped:
+        patcher_class = comfy.model_patcher.ModelPatcher
+    options = {"load_device": device, "offload_device": comfy.model_management.unet_offload_device()}
+    # Later hosts decide for each model whether to page its weights from disk, by --fast-disk or its speed.
+    if "fast_disk" in inspect.signature(comfy.model_patcher.ModelPatcher).parameters:
+        options["fast_disk"] = import_module("comfy.storage").state_dict_fast_disk(mapped)
+    patcher = patcher_class(Model(config, part), **options)
     patcher.model.load_model_weights(tensors, "", assign=patcher.is_dynamic())
     for name, weight in own.items():
         layer = patcher.model.diffusion_model.get_submodule(name.removesuffix(".weight"))
@@ -145,16 +144,6 @@ def load_model(part: DiTPart, disable_dynamic: bool = False) -> Any:
     patcher.add_wrapper_with_key(WrappersMP.PREPARE_SAMPLING, OWN_WRAPPER, _preparing)
     remember_weights(patcher, identity)
     return patcher
-
-
-def _storage_options(mapped: Mapping[str, Tensor]) -> dict[str, bool]:
-    """Returns the patcher option that says whether to page a model's weights from disk.
-
-    Later versions of ComfyUI decide that for each model, by --fast-disk or the disk's speed.
-    """
-    if "fast_disk" not in inspect.signature(comfy.model_patcher.ModelPatcher).parameters:
-        return {}
-    return {"fast_disk": import_module("comfy.storage").state_dict_fast_disk(mapped)}
 
 
 def _dtypes(weights: Mapping[str, Tensor], is_quantised: bool, device: torch.device) -> tuple[torch.dtype, Any]:

@@ -29,6 +29,9 @@ from .protocol import MASK_ARGUMENTS
 # Attachments that H3 LoRA leaves on a model.
 TURBO_STEPS = "h3pack.steps"
 LORA_NAMES = "h3pack.lora_names"
+LORA_HEADS = "h3pack.heads"  # how many per-step heads it has then
+
+_HEAD = "diffusion_model.final_layer.video_out.weight"
 
 
 def check_is_h3(model: Any) -> None:
@@ -50,10 +53,10 @@ def has_controlnet(model: Any) -> bool:
     """Says whether a MODEL has the Fun ControlNet, which runs on Ref2VA with or without references."""
     patches = model.model_options["transformer_options"].get("patches_replace", {}).get("dit", {})
     for patch in patches.values():
-        while patch is not None and "FunControl" not in type(patch).__name__:
+        while patch is not None:
+            if "FunControl" in type(patch).__name__:
+                return True
             patch = getattr(patch, "previous", None)
-        if patch is not None:
-            return True
     return False
 
 
@@ -83,18 +86,18 @@ def partition_of(model: Any) -> PartitionSigns:
     return tell_partition(source_file(model), getattr(model.model.diffusion_model, "adaln_t_table", None))
 
 
-def fast_h3_of(model: Any) -> FastH3 | None:
+def _fast_h3_of(model: Any) -> FastH3 | None:
     if isinstance(model.model, Model):
         return model.model.part.fast_h3
     path = source_file(model)
-    return tell_fast_h3(path, step_heads(model), partition_of(model)) if has_gates(model, path) else None
+    return tell_fast_h3(path, step_heads(model), partition_of(model)) if _has_gates(model, path) else None
 
 
 def source_file(model: Any) -> Path | None:
     if isinstance(model.model, Model):
         return model.model.part.weights.path
-    loaded = next(iter((model.cached_patcher_init or (None, ()))[1]), None)
-    return Path(loaded) if isinstance(loaded, str) else None
+    arguments = model.cached_patcher_init[1] if model.cached_patcher_init else ()
+    return Path(arguments[0]) if arguments and isinstance(arguments[0], str) else None
 
 
 def setup_of(model: Any) -> Setup:
@@ -111,7 +114,7 @@ def setup_of(model: Any) -> Setup:
         obstacle,
         has_loras,
         is_ours=isinstance(model.model, Model),
-        fast_h3=fast_h3_of(model),
+        fast_h3=_fast_h3_of(model),
         sparse_node=sparse_node(model),
         hints=_hints_of(model),
     )
@@ -141,10 +144,6 @@ def residency_of(model: Any) -> str:
     return f"{'about ' if 0 < resident < depth else ''}{resident} of {depth} blocks resident"
 
 
-LORA_HEADS = "h3pack.heads"  # an attachment: how many per-step heads H3 LoRA has left
-_HEAD = "diffusion_model.final_layer.video_out.weight"
-
-
 def step_heads(model: Any) -> int:
     """Counts a MODEL's per-step output heads once it is patched, by H3 LoRA or by ComfyUI's loaders."""
     patches, backup = model.patches.get(_HEAD, []), model.backup.get(_HEAD)
@@ -170,7 +169,7 @@ def check_heads(model: Any) -> None:
         )
 
 
-def has_gates(model: Any, path: Path | None) -> bool:
+def _has_gates(model: Any, path: Path | None) -> bool:
     """Says whether a MODEL has FastH3's gates. An older ComfyUI drops them, and then only the file tells."""
     attention = model.model.diffusion_model.blocks[0].attn
     if hasattr(attention, "to_gate_compress") or path is None:
@@ -184,8 +183,10 @@ def sparse_node(model: Any) -> str | None:
     """Returns the method of a MODEL's Model Sparse Attention node, or None. Its callback holds its state."""
     for callback in reversed(model.get_callbacks(CallbacksMP.ON_CLEANUP, "block_sparse_attention")):
         for state in (cell.cell_contents for cell in getattr(callback, "__closure__", None) or ()):
+            if getattr(state, "vsa", False):
+                return VSA
             if hasattr(state, "vsa"):
-                return VSA if state.vsa else "sla" if getattr(state, "topk_ratio", 0) else "sol-attn"
+                return "sla" if getattr(state, "topk_ratio", 0) else "sol-attn"
     return None
 
 

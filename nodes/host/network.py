@@ -121,10 +121,8 @@ class Hosted(DiT, _StockClass):
                 "H3 has no use for this ControlNet. Remove it, or use Apply MiniMax H3 Fun ControlNet."
             )
         latents = Latents(pad_to_patch_size(x[0], self.patch_size), x[1])
-        text, sigmas = (
-            to_text(context, payload.get("text_token_tags")),
-            read_sigmas(timestep, options, self.shifts),
-        )
+        text = to_text(context, payload.get("text_token_tags"))
+        sigmas = read_sigmas(timestep, options, self.shifts)
         layout = options[LAYOUT] = layout_of(payload, len(text.tags), latents)
         packed = pack(text.tags, noised_conditions(payload), latents, Masks(*map(extra.get, MASK_ARGUMENTS)))
         # The host's positions, since its nodes can also place a keyframe on a part of the canvas.
@@ -133,7 +131,8 @@ class Hosted(DiT, _StockClass):
 
         where = context.device, context.dtype, self.config.block.head_dim, len(packed.roles)
         options[HINTS] = () if OVERRIDE in options else usable_hints(self.hints, *where)
-        runtime = self._runtime(run := _HostRun(self, options, context), context)
+        run = _HostRun(self, options, context)
+        runtime = self._runtime(run, context)
         runtime = replace(runtime, stride=read_stride(sigmas, options, self.shifts))
         if VSA in options:
             runtime = options[VSA].added_to(runtime, Tiles.of(packed, latents.video.shape).to(context.device))
@@ -144,10 +143,8 @@ class Hosted(DiT, _StockClass):
             runtime = self.tuning.tuned(self, runtime, len(packed.roles), context, options, merge)
         with pinning(may_pin()):
             video, audio = self.velocity_rows(text.states, packed, sigmas, runtime)
-        return [
-            -video_from_rows(video, latents.video.shape)[..., : shape[3], : shape[4]],
-            -audio_from_rows(audio),
-        ]
+        video = video_from_rows(video, latents.video.shape)[..., : shape[3], : shape[4]]
+        return [-video, -audio_from_rows(audio)]
 
     def _runtime(self, run: "_HostRun", like: Tensor) -> Runtime:
         options = run.options
@@ -167,11 +164,12 @@ class Hosted(DiT, _StockClass):
 
     def _refuse_foreign_forwards(self) -> None:
         """Refuses a patch that replaces a forward outside the blocks, where our calls differ from stock's."""
-        outside = ((name, module) for name, module in self.named_modules() if not name.startswith("blocks."))
-        methods = [
-            (f"{name}.forward", module.forward) for name, module in outside if name and any(module.children())
-        ]
-        for name, method in *methods, ("_forward", self._forward):
+        methods = {
+            f"{name}.forward": module.forward
+            for name, module in self.named_modules()
+            if name and not name.startswith("blocks.") and any(module.children())
+        }
+        for name, method in (methods | {"_forward": self._forward}).items():
             source = getattr(method, "__module__", None) or type(method).__module__
             if not source.startswith((_PACK, "torch.nn.")):
                 raise H3Error(

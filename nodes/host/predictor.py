@@ -18,9 +18,7 @@ from ...h3.pipeline.sample.denoiser import Job
 from ...h3.pipeline.sample.fast_paths import FastPaths
 from .attention import ATTENTION_NAME, OVERRIDE, ChosenAttention, ChosenVsa, unhinted
 from .model_facts import takes_masks
-from .protocol import Carried, with_clean_sound
-
-Wrapper = Callable[..., list[Tensor]]
+from .protocol import Carried, holding_sound
 
 
 def flat(latents: Latents) -> Tensor:
@@ -47,31 +45,25 @@ class Predictor:
             options = {**options, ATTENTION_NAME: self._paths.attention_at(sigmas)}
             if self._paths.ignores_hints:
                 options.setdefault(OVERRIDE, unhinted)
-            chosen: ChosenAttention | ChosenVsa | None = ChosenVsa() if self._paths.uses_vsa(sigmas) else None
-
-            def run(x: Any) -> Any:
-                slopes = network(
-                    x, timestep, context, {**options, **(chosen.options if chosen else {})}, **extra
-                )
-                if chosen:
-                    self.uses.append(chosen.is_used)
-                return slopes
-
-            if any(theirs.shape != ours.shape for theirs, ours in zip(x, here, strict=True)):
-                self.uses += [False] if self._paths.attend(sigmas) else []
-                return run(x)  # a context window
-            if all(self._is_rounding(theirs - ours, ours.abs()) for theirs, ours in zip(x, here, strict=True)):
+            is_window = any(theirs.shape != ours.shape for theirs, ours in zip(x, here, strict=True))
+            pairs = zip(x, here, strict=True)
+            if not is_window and all(self._is_rounding(theirs - ours, ours.abs()) for theirs, ours in pairs):
                 x = [stream.clone() for stream in here]  # a cache writes to them
+            chosen: ChosenAttention | ChosenVsa | None = ChosenVsa() if self._paths.uses_vsa(sigmas) else None
             if attend := self._paths.attend(sigmas):
-                chosen = ChosenAttention(attend, self._job.rows, options)
-            slopes = run(x)
-            calls.append([stream.copy_(slope) for stream, slope in zip(exact, slopes, strict=True)])
+                if is_window:  # a context window has other rows than the attention was made for
+                    self.uses.append(False)
+                else:
+                    chosen = ChosenAttention(attend, self._job.rows, options)
+            slopes = network(x, timestep, context, options | chosen.options if chosen else options, **extra)
+            if chosen:
+                self.uses.append(chosen.is_used)
+            if not is_window:
+                calls.append([stream.copy_(slope) for stream, slope in zip(exact, slopes, strict=True)])
             return list(slopes)
 
-        x, sigma = (
-            flat(here._replace(audio=here.audio * carried.factor)),
-            torch.tensor([sigmas.video], device=self._device),
-        )
+        x = flat(here._replace(audio=here.audio * carried.factor))
+        sigma = torch.tensor([sigmas.video], device=self._device)
         denoised = self._denoiser(x.clone(), sigma, **self._with_wrapper(outermost))
         parts = ((x - denoised) / sigmas.video).flatten().split([stream.numel() for stream in here])
         video, audio = (part.view(stream.shape) for part, stream in zip(parts, here, strict=True))
@@ -89,18 +81,13 @@ class Predictor:
         eps = torch.finfo(self._model.get_dtype_inference()).eps
         return not bool((difference.abs() > 2 * eps * size + 1e-3).any())
 
-    def _with_wrapper(self, outermost: Wrapper) -> dict[str, Any]:
+    def _with_wrapper(self, outermost: Callable[..., list[Tensor]]) -> dict[str, Any]:
         """Returns the step's arguments with our wrapper outermost, so other packs' see the true latents."""
         model_options = self._extra_args["model_options"]
         options = model_options["transformer_options"]
         wrappers = options.get("wrappers", {})
         ordered = {"h3pack": [outermost], **wrappers.get(WrappersMP.DIFFUSION_MODEL, {})}
         if self._job.masks.holds_only_sound and not takes_masks(self._model):
-            ordered["h3pack.held_sound"] = [_holding_sound]
+            ordered["h3pack.held_sound"] = [holding_sound]
         options = {**options, "wrappers": {**wrappers, WrappersMP.DIFFUSION_MODEL: ordered}}
         return {**self._extra_args, "model_options": {**model_options, "transformer_options": options}}
-
-
-def _holding_sound(network: Any, x: Any, timestep: Tensor, context: Tensor, options: Any, **extra: Any) -> Any:
-    timestep, options = with_clean_sound(timestep, options)
-    return network(x, timestep, context, options, **extra)

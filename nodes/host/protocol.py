@@ -39,9 +39,10 @@ def _read_shifts(options: Mapping[str, Any], default: Shifts) -> Shifts:
     return Shifts(*(options.get(name, shift) for name, shift in zip(SHIFT_OPTIONS, default, strict=True)))
 
 
-def with_clean_sound(timestep: Tensor, options: Mapping[str, Any]) -> tuple[Tensor, dict[str, Any]]:
-    """Holds the sound at σ = 0 by giving it a shift of 0, for a stock network from before masks."""
-    return timestep.clamp(max=_HIGHEST_TIMESTEP_WITH_CLEAN_SOUND), {**options, SHIFT_OPTIONS[1]: _CLEAN_SHIFT}
+def holding_sound(network: Any, x: Any, timestep: Tensor, context: Tensor, options: Any, **extra: Any) -> Any:
+    """Wraps a stock network from before masks, and holds its sound at σ = 0 by giving it a shift of 0."""
+    timestep = timestep.clamp(max=_HIGHEST_TIMESTEP_WITH_CLEAN_SOUND)
+    return network(x, timestep, context, {**options, SHIFT_OPTIONS[1]: _CLEAN_SHIFT}, **extra)
 
 
 class Carried(NamedTuple):
@@ -71,7 +72,8 @@ def noised_conditions(payload: Mapping[str, Any]) -> list[Condition]:
     """Returns the conditions that the stock network would read, with the trace of noise that it would add."""
     conditions = to_conditions(payload.get("keyframes"), payload.get("refs"))
     videos, audios = (iter(payload.get(name, ())) for name in ("cond_video_latents", "cond_audio_latents"))
-    seed, (picture, sound) = payload.get("seed") or 0, condition_strengths(payload)
+    seed = payload.get("seed") or 0
+    picture, sound = condition_strengths(payload)
     for index, condition in enumerate(conditions):
         video, audio = condition.video, condition.audio
         if video is not None:

@@ -47,13 +47,10 @@ def with_date(prefix: str) -> str:
 
 
 def check_prefix(prefix: str) -> None:
-    as_path = PureWindowsPath(name := with_date(prefix))  # the stricter reading, alike everywhere
-    if (
-        not as_path.name
-        or as_path.anchor
-        or ".." in as_path.parts
-        or any(c in '<>:"|?*' or c < " " for c in name)
-    ):
+    name = with_date(prefix)
+    as_path = PureWindowsPath(name)  # the stricter reading, alike everywhere
+    has_bad_character = any(c in '<>:"|?*' or c < " " for c in name)
+    if not as_path.name or as_path.anchor or ".." in as_path.parts or has_bad_character:
         raise H3Error(
             f"The filename_prefix {prefix!r} is not a name in the output folder. Use one like latents/H3."
         )
@@ -77,15 +74,14 @@ def output_name(path: Path) -> str:
 
 def latents_files() -> dict[str, Path]:
     roots = {"input": folder_paths.get_input_directory(), "output": folder_paths.get_output_directory()}
-    paths = (
-        (kind, root, Path(folder, name))
-        for kind, root in roots.items()
-        for folder, _, names in os.walk(root)
-        for name in names
-        if name.lower().endswith((LATENTS_SUFFIX, ".safetensors"))  # before any `Path`: outputs can be many
-    )
-    named = ((f"{kind}/{path.relative_to(root).as_posix()}", path) for kind, root, path in paths)
-    return dict(sorted(entry for entry in named if _is_listed(entry[1])))
+    found = {}
+    for kind, root in roots.items():
+        for folder, _, names in os.walk(root):
+            # Before any `Path` is made, since outputs can be many.
+            likely = (name for name in names if name.lower().endswith((LATENTS_SUFFIX, ".safetensors")))
+            for path in filter(_is_listed, (Path(folder, name) for name in likely)):
+                found[f"{kind}/{path.relative_to(root).as_posix()}"] = path
+    return dict(sorted(found.items()))
 
 
 def _is_listed(path: Path) -> bool:

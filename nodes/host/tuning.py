@@ -34,6 +34,7 @@ class HostTuning:
         self._capacity = 0  # of the card, for this model and its work. It is 0 if there will be no tuning
         self._free_bytes = 0
         self._has_run = False
+        self._works: dict[object, str | None] = {}  # the results of `block_work` in this sampling run
 
     @property
     def summary(self) -> str | None:
@@ -41,7 +42,8 @@ class HostTuning:
 
     def before_loading(self, patcher: Any) -> None:
         """Measures the GPU memory open to tuning as a sampler starts, less what other programs hold."""
-        self._capacity, self._has_run, device = 0, False, patcher.load_device
+        self._capacity, self._has_run, self._works = 0, False, {}
+        device = patcher.load_device
         is_overridden = OVERRIDE in patcher.model_options["transformer_options"]
         if tuning.can_tune(device) and not (patcher.patches or is_overridden):
             host = comfy.model_management
@@ -71,9 +73,12 @@ class HostTuning:
             return format_of(network.get_submodule(name))
 
         self._has_run = True
-        work = tuning.block_work(self._part.config, layer_format, network.adapters(), merge, options[HINTS])
+        adapters, hints = network.adapters(), options[HINTS]
+        key = tuple(map(id, adapters)), merge, hints  # the LoRAs themselves would be kept in memory
+        if key not in self._works:
+            self._works[key] = tuning.block_work(self._part.config, layer_format, adapters, merge, hints)
         room = min(self._free_bytes, self.wanted_bytes(rows, like.dtype))
-        return self._tuner.tuned(runtime, room, work, options.get(ATTENTION_NAME, EXACT))
+        return self._tuner.tuned(runtime, room, self._works[key], options.get(ATTENTION_NAME, EXACT))
 
     @cached_property
     def _weight_bytes(self) -> int:

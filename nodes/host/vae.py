@@ -1,9 +1,9 @@
-"""Our video and audio VAEs, wrapped as ComfyUI VAE objects."""
+"""Our two VAEs, wrapped as ComfyUI VAE objects, and any such object as the core's functions."""
 
 import copy
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
@@ -141,13 +141,21 @@ class HostedVideoVae(_HostedVae):
                 return torch_attention
             return decoder_attention(self._part, self.device, self.first_stage_model.decoder.dtype, note)
 
-        if self._part.config.decoder.is_sol:
-            return ClipDecoder(partial(self._decode_groups, attention))
-        return partial(self._decode_window, attention)
+        def decode_window(latent: Tensor) -> Tensor:
+            with self._ready(self.memory_used_decode(latent.shape)) as network:
+                return network.decode_window(latent.to(self.device), attention())
 
-    def _decode_window(self, attention: Callable[[], Attend], latent: Tensor) -> Tensor:
-        with self._ready(self.memory_used_decode(latent.shape)) as network:
-            return network.decode_window(latent.to(self.device), attention())
+        def decode_groups(latent: Tensor) -> Iterator[Tensor]:
+            working = self.memory_used_decode(latent.shape)
+            with self._ready(working) as network:
+                groups = network.decode_groups(latent.to(self.device), attention())
+            while True:
+                with self._ready(working):  # not across a yield, where the caller's code runs
+                    if (pixels := next(groups, None)) is None:
+                        return
+                yield pixels
+
+        return ClipDecoder(decode_groups) if self._part.config.decoder.is_sol else decode_window
 
     def decode(self, samples_in: Tensor, vae_options: object = None) -> Tensor:
         """Decodes [batch, 24, T, h, w] to [batch, frames, height, width, 3]. A 4D latent holds pictures."""
@@ -173,16 +181,6 @@ class HostedVideoVae(_HostedVae):
             return decode_frames(self.window_decoder(), latent)
         with self._ready(self.memory_used_decode(latent.shape)) as network:
             return iter([network.decode_still(latent.to(self.device)).clamp(0, 1)])
-
-    def _decode_groups(self, attention: Callable[[], Attend], latent: Tensor) -> Iterator[Tensor]:
-        working = self.memory_used_decode(latent.shape)
-        with self._ready(working) as network:
-            groups = network.decode_groups(latent.to(self.device), attention())
-        while True:
-            with self._ready(working):  # not across a yield, where the caller's code runs
-                if (pixels := next(groups, None)) is None:
-                    return
-            yield pixels
 
 
 class HostedAudioVae(_HostedVae):

@@ -228,7 +228,7 @@ def test_grouped_codes_run_on_the_int8_kernel_whatever_the_host(written, change,
 
 @pytest.mark.parametrize("layout", ["diffusers", "original"])
 def test_rearranged_weights_are_not_copied_at_load(tiny, original, models, layout):
-    from comfyui_h3.nodes.host.model_weights import read_weights
+    from comfyui_h3.nodes.host.weights import read_weights
 
     folder = tiny / "transformer" if layout == "diffusers" else original / "FL2VA/transformer"
     (tensors, _, mapped), expected = read_weights(open_dit(folder)), files.read(models / files.DIT)[0]

@@ -257,7 +257,7 @@ def test_per_step_heads_need_a_model_that_runs_them(node, build, full, folder):
 def test_the_patches_for_a_newer_stock_model_grow_its_heads(comfyui, full, tmp_path, style):
     import comfy.lora
 
-    from comfyui_h3.nodes.host.lora_patches import host_patches
+    from comfyui_h3.nodes.host.lora import host_patches
 
     tensors, expected = head_tensors(full, 4, style)
     save_file(tensors, path := tmp_path / "heads.safetensors")

@@ -6,7 +6,7 @@ import tempfile
 import torch
 import torch.distributed.fsdp
 
-import comfyui_h3.h3.training.run  # noqa: F401
+import comfyui_h3.h3.training.grpo.run  # noqa: F401
 
 from .command import h3
 

@@ -20,7 +20,7 @@ from comfyui_h3.h3.training.grpo.objective import Explorer, clipped_loss, cps, g
 from comfyui_h3.h3.training.grpo.rollouts import roll_out
 from comfyui_h3.h3.training.learner import Learner
 from comfyui_h3.h3.training.networks import Networks
-from comfyui_h3.h3.training.plan import plan_iteration, planned_rows
+from comfyui_h3.h3.training.plan import plan_iteration, shuffled_rows
 from comfyui_h3.h3.training.policy import Policy
 from comfyui_h3.h3.training.run_folder import RewardFolder
 from comfyui_h3.h3.training.settings import RewardSettings
@@ -63,8 +63,8 @@ def trainer_of(dit, is_trained=False, offload=False, **changes):
 
 
 def rollouts_of(trainer, picked=(0,), window=range(1, 3)):
-    draws = [replace(draw, window=window) for draw in plan_iteration(trainer.settings, 1, rows=3)]
-    return list(roll_out(trainer.policy, trainer.settings, [draws[i] for i in picked], trainer.prompt_of))
+    plans = [replace(plan, window=window) for plan in plan_iteration(trainer.settings, 1, rows=3)]
+    return list(roll_out(trainer.policy, trainer.settings, [plans[i] for i in picked], trainer.prompt_of))
 
 
 def gradient_of(trainer):
@@ -120,7 +120,7 @@ def test_a_rollout_without_a_window_is_the_clip_that_generation_makes(dit):
 
     with torch.no_grad():
         expected = run_sampler(
-            SamplerSettings(4, plain.draw.start_seed), Latents.empty(SHAPE), CONDITIONS, make_predict
+            SamplerSettings(4, plain.plan.start_seed), Latents.empty(SHAPE), CONDITIONS, make_predict
         )
     assert_matches(plain.latents, expected, 1e-5, control=noisy.latents)
 
@@ -199,8 +199,8 @@ def test_any_split_of_the_rollouts_gives_the_same_clips_and_gradient(dit):
     def share(picked):
         rollouts = rollouts_of(trainer, picked)
         for rollout in rollouts:
-            trainer.add_gradient(rollout, advantages[rollout.draw.index], 1 / 4)
-        return {rollout.draw.index: rollout.latents for rollout in rollouts}, gradient_of(trainer)
+            trainer.add_gradient(rollout, advantages[rollout.plan.index], 1 / 4)
+        return {rollout.plan.index: rollout.latents for rollout in rollouts}, gradient_of(trainer)
 
     (clips, whole), (odd_clips, odd), (even_clips, even) = map(share, ((0, 1, 2, 3), (3, 1), (2, 0)))
     for index, clip in (odd_clips | even_clips).items():
@@ -211,12 +211,12 @@ def test_any_split_of_the_rollouts_gives_the_same_clips_and_gradient(dit):
 
 def test_the_plan_visits_every_row_and_never_windows_the_last_step():
     settings = RewardSettings(groups=2, group_size=2, steps=5, window=2)
-    plans = [plan_iteration(settings, iteration, rows=5) for iteration in range(1, 31)]
-    assert {plan[0].window for plan in plans} == {range(0, 2), range(1, 3), range(2, 4)}
-    assert len({draw.seed for plan in plans for draw in plan}) == 120
-    assert len({draw.start_seed for plan in plans for draw in plan}) == 60
-    rows = planned_rows(settings, range(1, 31), 5)
-    assert rows == [draw.row for plan in plans for draw in plan[::2]]
+    iterations = [plan_iteration(settings, iteration, rows=5) for iteration in range(1, 31)]
+    assert {plans[0].window for plans in iterations} == {range(0, 2), range(1, 3), range(2, 4)}
+    assert len({plan.seed for plans in iterations for plan in plans}) == 120
+    assert len({plan.start_seed for plans in iterations for plan in plans}) == 60
+    rows = shuffled_rows(settings.seed, range(1, 31), settings.groups, 5)
+    assert rows == [plan.row for plans in iterations for plan in plans[::2]]
     passes = [tuple(rows[start : start + 5]) for start in range(0, 60, 5)]
     assert all(sorted(one) == [0, 1, 2, 3, 4] for one in passes) and len(set(passes)) > 1
 
@@ -260,7 +260,9 @@ def test_bfloat16_replays_exactly_and_keeps_the_lora_and_trajectory_in_float32(t
     trainer = trainer_of(networks.dit(tiny, torch.bfloat16), is_trained=True)
     outcome = trainer.iterate(plan_iteration(trainer.settings, 1, rows=1))
     assert outcome.metrics["replay_error"] == 0 < outcome.metrics["gradient_norm"]
-    kept = [tensor for jumps in outcome.rollouts[0].trajectory.values() for jump in jumps for tensor in jump]
+    kept = [
+        tensor for jumps in rollouts_of(trainer)[0].trajectory.values() for jump in jumps for tensor in jump
+    ]
     assert {tensor.dtype for tensor in (*kept, *trainer.learner.state().values())} == {torch.float32}
 
 

@@ -63,20 +63,26 @@ class Limits(NamedTuple):
 class Bucketed:
     """A training clip with the size and length chosen for it. It holds no media, and opens them when asked."""
 
-    footage: DatasetClip
+    original: DatasetClip
     shape: ClipShape
     is_still: bool
     own_keyframes: tuple[str, ...] = ()  # those that are taken from the clip itself
 
+    @property
+    def footage(self) -> DatasetClip:
+        """The original clip, under the name by which `Finetuning.identity` reads it."""
+        return self.original
+
     def visual(self) -> Picture | Excerpt:
-        media, canvas = _open(self.footage), self.shape.canvas
+        media, canvas = _open(self.original), self.shape.canvas
         if isinstance(media, Video) and not self.is_still:
             return Excerpt(media, self.shape.frames, canvas, Fit.CROP)
         return fit_to_canvas(survey(media, 1)[0] if isinstance(media, Video) else media, canvas, Fit.CROP)
 
     def sound(self) -> NDArray[np.float32] | None:
         """Reads the clip's sound, padded to a whole number of latents. None for a still or a silent clip."""
-        if self.is_still or (track := _track(self.footage)) is None:
+        track = None if self.is_still else _track(self.original)
+        if track is None:
             return None
         length = self.shape.audio_latent[-1] * SAMPLES_PER_LATENT
         samples = read_sound(track, length).samples
@@ -89,7 +95,7 @@ class Bucketed:
         if self.own_keyframes and isinstance(excerpt := self.visual(), Excerpt):
             ends = (Picture(excerpt.video.name, image) for image in excerpt.read(step=frames - 1))
             size |= dict(zip(self.own_keyframes, ends, strict=False))
-        return self.footage.row.shot(size | {"allow_untrained_length": True})
+        return self.original.row.shot(size | {"allow_untrained_length": True})
 
 
 def sort_into_buckets(
@@ -97,17 +103,15 @@ def sort_into_buckets(
 ) -> list[Bucketed]:
     """Gives each training clip its size and length. Opens all media, to refuse bad ones before weights load."""
     bucketed, notes, silent = [], [], 0
-    for footage in clips:
-        with blaming(footage.row.location):
-            item, changes = _bucketed(footage, limits, task)
+    for original in clips:
+        location = original.row.location
+        with blaming(location):
+            item, changes = _bucketed(original, limits, task)
             shot = item.shot()
-            changes += [*review_request(footage.row.prompt, shot), *shot.notes]
+            changes += [*review_request(original.row.prompt, shot), *shot.notes]
             silent += not item.is_still and item.sound() is None
         bucketed.append(item)
-        notes += [
-            line if line.startswith(footage.row.location) else f"{footage.row.location}: {line}"
-            for line in changes
-        ]
+        notes += [line if line.startswith(location) else f"{location}: {line}" for line in changes]
         progress(len(bucketed), len(clips))
 
     sizes = Counter(f"{item.shape.canvas} stills" if item.is_still else str(item.shape) for item in bucketed)
@@ -120,31 +124,33 @@ def sort_into_buckets(
     return bucketed
 
 
-def _bucketed(footage: DatasetClip, limits: Limits, task: str) -> tuple[Bucketed, list[str]]:
-    media = _open(footage)
+def _bucketed(original: DatasetClip, limits: Limits, task: str) -> tuple[Bucketed, list[str]]:
+    media = _open(original)
     first, count = survey(media, limits.frames) if isinstance(media, Video) else (media, 1)
-    canvas, is_still = limits.canvas_for(*first.image.size), count < STILL_FRAMES
+    canvas = limits.canvas_for(*first.image.size)
+    is_still = count < STILL_FRAMES
     frames = STILL_FRAMES if is_still else grid_floor(count)
     notes = list(fit_to_canvas(first, canvas, Fit.CROP).notes)
-    if is_still and (isinstance(media, Video) or footage.sound):
+    if is_still and (isinstance(media, Video) or original.sound):
         notes.append(f"{media.name}: with fewer than {STILL_FRAMES} frames, it is a still without sound.")
     elif not is_still and frames < count:
         notes.append(f"{media.name}: the first {frames} of {count} frames are used, to fit the 17k+5 grid.")
-    own = () if is_still or footage.row.media else _OWN_KEYFRAMES.get(task, ())
-    return Bucketed(footage, ClipShape(canvas, frames), is_still, own), notes
+    own = () if is_still or original.row.media else _OWN_KEYFRAMES.get(task, ())
+    return Bucketed(original, ClipShape(canvas, frames), is_still, own), notes
 
 
-def _open(footage: DatasetClip) -> Picture | Video:
-    _, path, start = footage.clip
+def _open(original: DatasetClip) -> Picture | Video:
+    _, path, start = original.clip
     media = starting_at(read_media(path, path.name), start, START_KEY)
     if isinstance(media, Track):
         raise H3Error(f"{path.name} is a sound without a picture. Give it as the audio of a clip.")
     return media
 
 
-def _track(footage: DatasetClip) -> Track | None:
+def _track(original: DatasetClip) -> Track | None:
     """Opens a training clip's sound track. A separate sound file also skips as much as the clip does."""
-    if footage.sound is not None:
-        _, path, start = footage.sound
-        return read_track(path, path.name).trimmed(start + footage.clip.start)
-    return media.track if isinstance(media := _open(footage), Video) else None
+    if original.sound is not None:
+        _, path, start = original.sound
+        return read_track(path, path.name).trimmed(start + original.clip.start)
+    media = _open(original)
+    return media.track if isinstance(media, Video) else None

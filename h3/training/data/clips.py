@@ -82,16 +82,19 @@ def _in_folder(folder: Path, caption: str, note: Note) -> Iterator[DatasetClip]:
 
     def beside(clip: Path, suffixes: tuple[str, ...]) -> Path | None:
         names = (_folded(stem) + suffix for stem in (clip, clip.with_suffix("")) for suffix in suffixes)
-        used.add(found := next((by_name[name] for name in names if name in by_name), None))
+        found = next((by_name[name] for name in names if name in by_name), None)
+        used.add(found)
         return found
 
     for path in sorted(files, key=lambda path: (files[path], path)):  # alike on every system
         if path.suffix.lower() in MEDIA_SUFFIXES:
             used.add(path)
             text, sound = beside(path, _CAPTION_SUFFIXES), beside(path, _SOUND_SUFFIXES)
-            with blaming(location := path.relative_to(folder.absolute()).as_posix()):
+            location = path.relative_to(folder.absolute()).as_posix()
+            with blaming(location):
                 own = "" if text is None else read_plain_text(text, "caption", _MAX_CAPTION_BYTES)
-                if not (prompt := own.strip() or caption.strip()):
+                prompt = own.strip() or caption.strip()
+                if not prompt:
                     raise H3Error(f"it has no caption. Write one in {path.stem}.txt, {_OR_FOR_ALL}")
                 check_prompt(prompt)
             yield DatasetClip(
@@ -130,22 +133,24 @@ def _listed(path: Path, caption: str, within: Path | None) -> Iterator[DatasetCl
         )
     for record in read_records(path, "dataset", CLIP_KEYS + PROMPT_KEYS):
         with blaming(record.location):
-            footage = _footage(record.location, record.fields(), caption, path.parent, within)
-        yield footage
+            clip = _clip_from(record.location, record.fields(), caption, path.parent, within)
+        yield clip
 
 
-def _footage(
+def _clip_from(
     location: str, given: dict[str, Any], caption: str, folder: Path, within: Path | None
 ) -> DatasetClip:
     values = {_OTHER_NAMES.get(name, name): value for name, value in given.items() if value not in ("", None)}
-    if not (key := next((key for key in CLIP_KEYS if key in values), None)):
+    key = next((key for key in CLIP_KEYS if key in values), None)
+    if key is None:
         raise H3Error(
             f'it names no clip; it has {", ".join(values) or "no fields"}. Put its path under "video".'
         )
     clip = source_from("clip", values.pop(key), folder, within)
     if START_KEY in values:
+        start = values.pop(START_KEY)
         try:
-            clip = clip._replace(start=float(str(start := values.pop(START_KEY)).replace(",", ".")))
+            clip = clip._replace(start=float(str(start).replace(",", ".")))
         except ValueError:
             raise H3Error(f"{START_KEY} is {start!r}. Give a number of seconds, such as 1.5.") from None
     sounds = [source_from("sound", values.pop(key), folder, within) for key in _SOUND_KEYS if key in values]

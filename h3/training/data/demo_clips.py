@@ -27,6 +27,9 @@ LOUDNESS = 0.4
 _EDGE = 3  # pixels over which the object fades into the background
 _WEAVE_STEP = 4 / 255
 _BOX_SIDE = 0.87  # of a ball's diameter, for the same area
+# The clips to fine-tune on show a thing that the demo model has never seen.
+WORD, COLOUR = "zib", (0.90, 0.20, 0.90)  # a magenta ball
+CLIPS, CLIP_FRAMES = 16, 39
 
 
 def start_of(direction: str, generator: np.random.Generator) -> Tensor:
@@ -91,10 +94,6 @@ def play(path: Tensor) -> Tensor:
     return (amplitudes(path, seconds) * waves).sum(0)
 
 
-WORD, COLOUR = "zib", (0.90, 0.20, 0.90)  # a magenta ball
-CLIPS, CLIP_FRAMES = 16, 39
-
-
 def caption(direction: str) -> str:
     return f"A {WORD} moves {direction}."
 
@@ -106,7 +105,8 @@ def write_novel_clips(folder: Path) -> Path:
     except OSError as error:
         raise H3Error(f"Cannot write to the folder {folder}: {error.strerror}.") from None
     for number in range(CLIPS):
-        direction, clip = list(DIRECTIONS)[number % len(DIRECTIONS)], folder / f"{WORD}-{number + 1:02}.mp4"
+        direction = list(DIRECTIONS)[number % len(DIRECTIONS)]
+        clip = folder / f"{WORD}-{number + 1:02}.mp4"
         if not clip.exists():
             path = straight_path(start_of(direction, np.random.default_rng(number)), direction, CLIP_FRAMES)
             frames = (255 * draw(COLOUR, "ball", path)).round().byte().numpy()

@@ -1,4 +1,4 @@
-"""Reads and checks a dataset of prompts: JSON, a table, or a text file with a prompt on each line."""
+"""Reading a dataset of prompts (JSON, a table or lines of text), and telling the user what it holds."""
 
 import json
 import os
@@ -20,8 +20,8 @@ from .rows import CLIP_KEYS, KEYFRAME_KEYS, MEDIA_KEYS, START_KEY, Row, RowMedia
 TASKS = ("auto", "keyframes", "references")
 SUFFIXES = records.SUFFIXES
 FINETUNING_ADVICE = "To learn from example clips, use h3 finetune (H3 Fine-tune on the canvas)."
-
 PROMPT_KEYS = ("prompt", "text", "caption")
+_MOST_NOTES = 20
 
 
 def read_dataset(path: Path, task: str = "auto", within: Path | None = None) -> list[Row]:
@@ -58,8 +58,10 @@ def row_from(location: str, values: dict[str, Any], folder: Path, within: Path |
         raise H3Error(f'its prompt is missing, empty or no text; the row has {found}. Write it under "prompt".')
     media = []
     for kind in *KEYFRAME_KEYS, *MEDIA_KEYS:
-        given = [values.pop(key, None) for key in (kind, kind.removesuffix("s"))]
-        entries = [entry for value in given if value for entry in (value if type(value) is list else [value])]
+        entries = []
+        for key in kind, kind.removesuffix("s"):
+            if value := values.pop(key, None):
+                entries += value if type(value) is list else [value]
         if kind in KEYFRAME_KEYS and len(entries) > 1:
             raise H3Error(f"{kind} has {len(entries)} pictures. Give one.")
         media += [source_from(kind, entry, folder, within) for entry in entries]
@@ -107,9 +109,6 @@ def _settled(row: Row, task: str) -> Row:
             keyframes = (RowMedia(kind, image.path) for kind, image in zip(KEYFRAME_KEYS, images, strict=False))
             return replace(row, media=tuple(keyframes))
     return row
-
-
-_MOST_NOTES = 20
 
 
 def review_dataset(rows: Sequence[Row], size: Size, note: Note, progress: Progress = no_progress) -> None:

@@ -86,7 +86,7 @@ class ExampleCache:
             if with_empty_prompt and self._store.read(self._empty_key()) is None:
                 queue.add(part.processor.process(_EMPTY_PROMPT), partial(keep, self._empty_key()))
             for item in items:
-                row, key = item.footage.row, self._text_key(item)
+                row, key = item.original.row, self._text_key(item)
                 if self._store.read(key) is None:
                     with blaming(row.location):
                         shown = part.processor.process(row.prompt, item.shot().shown())
@@ -100,7 +100,7 @@ class ExampleCache:
             progress(done, len(items))
 
     def _text(self, item: Bucketed) -> Text:
-        row, part = item.footage.row, self._networks.text_encoder
+        row, part = item.original.row, self._networks.text_encoder
 
         def encode() -> Tensors:
             with blaming(row.location):
@@ -109,7 +109,7 @@ class ExampleCache:
         return Text(**self._cached(encode, self._text_key(item)))
 
     def _text_key(self, item: Bucketed) -> str:
-        row = item.footage.row
+        row = item.original.row
         shown = _described(item) if row.media or item.own_keyframes else None
         embeddings = [path_identity(path) for path in self._networks.embeddings([row])]
         return self._key(row.prompt, shown, embeddings, self._networks.text_encoder.weights.identity)
@@ -119,7 +119,7 @@ class ExampleCache:
 
     def _media(self, item: Bucketed) -> Tensors:
         def encode() -> Tensors:
-            with blaming(item.footage.row.location):
+            with blaming(item.original.row.location):
                 return self._encode_media(item)
 
         vaes = [vae.weights.identity for vae in self._networks.vaes]
@@ -156,5 +156,5 @@ class ExampleCache:
 
 
 def _described(item: Bucketed) -> object:
-    files = [(kind, path_identity(path), start) for kind, path, start in item.footage.sources]
+    files = [(kind, path_identity(path), start) for kind, path, start in item.original.sources]
     return files, item.shape, item.own_keyframes

@@ -14,7 +14,6 @@ from ...base.progress import Progress
 from ...base.splitting import split_evenly
 from ...diffusion.latents import Condition, Latents, Masks
 from ...diffusion.packing import condition_rows
-from ...diffusion.sampler_settings import SamplerSettings
 from ...diffusion.schedule import Sigmas
 from ...distributed.agreement import check_alike
 from ...models.dit.network import Text
@@ -26,9 +25,8 @@ from ..grpo.scoring import decode_clips
 from ..learner import Learner
 from ..loop import Method, Metrics, Work
 from ..networks import Networks
-from ..placement import Extent, load_dit
+from ..placement import Extent, load_policy
 from ..plan import derive_seed, shuffled_rows
-from ..policy import Policy
 from ..run_folder import FinetuneFolder
 from ..settings import FinetuneSettings
 from .example_cache import ExampleCache
@@ -65,13 +63,14 @@ class Finetuning(Method[FinetuneFolder]):
     @cached_property
     def samples(self) -> list[Bucketed]:
         """The clips to preview in training: the first clip, with each sample prompt or else its own caption."""
+        if not self.settings.sample_every:
+            return []
         like = next((clip for clip in self.trained if not clip.is_still), self.trained[0])
-        rows = (
-            replace(like.footage.row, location=f"Sample prompt {number}", prompt=prompt)
-            for number, prompt in enumerate(self.sample_prompts or [like.footage.row.prompt], start=1)
-        )
-        samples = [replace(like, footage=replace(like.footage, row=row)) for row in rows]
-        return samples if self.settings.sample_every else []
+        samples = []
+        for number, prompt in enumerate(self.sample_prompts or [like.original.row.prompt], start=1):
+            row = replace(like.original.row, location=f"Sample prompt {number}", prompt=prompt)
+            samples.append(replace(like, original=replace(like.original, row=row)))
+        return samples
 
     def batch(self, iteration: int) -> list[Lesson]:
         seed, size = self.settings.seed, self.settings.batch_size
@@ -124,20 +123,22 @@ class _Teacher:
         self, run: Finetuning, context: Context, folder: FinetuneFolder, learner: Learner, remaining: range
     ) -> None:
         self._run, self._context, self._folder, self._learner = run, context, folder, learner
-        settings, self._shifts = run.settings, run.networks.dit.shifts
-        self._cache = cache = ExampleCache(context, run.networks, folder.encoded)
-        everything, is_guided = [*run.clips, *run.samples], settings.guidance > 1
-        cache.fill(everything, with_empty_prompt=is_guided)
-        self._guidance = Guidance(settings.guidance, cache.empty_prompt()) if is_guided else None
+        self._shifts = run.networks.dit.shifts
+        self._cache = ExampleCache(context, run.networks, folder.encoded)
+        settings, everything = run.settings, [*run.clips, *run.samples]
+        is_guided = settings.guidance > 1
+        self._cache.fill(everything, with_empty_prompt=is_guided)
+        self._guidance = Guidance(settings.guidance, self._cache.empty_prompt()) if is_guided else None
 
-        extent = max((_extent(cache[clip]) for clip in everything), key=lambda extent: extent.rows)
-        dit, offload = load_dit(context, run.networks, extent, _UNSHARDED)
-        sampler = SamplerSettings(settings.sample_steps, shifts=self._shifts)
+        extent = max((_extent(self._cache[clip]) for clip in everything), key=lambda extent: extent.rows)
+        levels = []
         # Told the timesteps to come, an unpruned DiT reads its AdaLN weights once for fifty of them.
-        planned = () if dit.config.is_pruned else (self._own(run.batch(number)) for number in remaining)
-        levels = [draw.sigmas(self._shifts) for lessons in planned for _, draw in lessons]
-        is_alone = context.ranks.count == 1
-        self._policy = Policy(dit, learner.adapter, sampler, context.device, is_alone, offload, levels)
+        if not run.networks.dit.config.is_pruned:
+            for iteration in remaining:
+                levels += [draw.sigmas(self._shifts) for _, draw in self._own(run.batch(iteration))]
+        self._policy = load_policy(
+            context, run.networks, learner.adapter, settings.sample_steps, extent, _UNSHARDED, levels
+        )
 
     def iterate(self, iteration: int, progress: Progress) -> Metrics:
         settings, ranks = self._run.settings, self._context.ranks
@@ -191,7 +192,9 @@ class _Teacher:
         for sample in self._run.samples:
             example = self._cache[sample]
             prompt = self._policy.prompt(example.text, example.conditions, sample.shape)
-            finished.append((sample.footage.row, sample_plainly(self._policy, prompt, self._run.settings.seed)))
+            finished.append(
+                (sample.original.row, sample_plainly(self._policy, prompt, self._run.settings.seed))
+            )
         self._folder.write_samples(iteration, decode_clips(self._context, self._run.networks.vaes, finished))
 
     def _own(self, lessons: list[Lesson]) -> list[Lesson]:

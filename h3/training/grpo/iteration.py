@@ -14,7 +14,7 @@ from ..learner import Learner
 from ..plan import RolloutPlan
 from ..policy import Policy, Prompt
 from ..settings import RewardSettings
-from .objective import clipped_loss, group_advantages, joint
+from .objective import Transition, clipped_loss, group_advantages, joint
 from .rollouts import Rollout, replay, roll_out
 
 
@@ -30,9 +30,8 @@ class Replayed(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """The results of one GRPO iteration: this rank's rollouts, and all ranks' figures in the draws' order."""
+    """The results of one GRPO iteration: all ranks' figures for each rollout, in the plans' order."""
 
-    rollouts: list[Rollout]
     log_probs: list[list[float]]  # for each step of the window
     scores: list[Score]
     advantages: list[float]
@@ -58,10 +57,11 @@ class Trainer:
     scorer: Callable[[Sequence[Rollout]], list[Score]]
     ranks: Ranks = field(default_factory=Ranks)
 
-    def iterate(self, draws: Sequence[RolloutPlan], progress: Progress = no_progress) -> Outcome:
-        settings, own = self.settings, split_evenly(range(len(draws)), self.ranks.count)[self.ranks.rank]
+    def iterate(self, plans: Sequence[RolloutPlan], progress: Progress = no_progress) -> Outcome:
+        settings = self.settings
+        own = split_evenly(range(len(plans)), self.ranks.count)[self.ranks.rank]
         rollouts, work = [], 2 * len(own)
-        for rollout in roll_out(self.policy, settings, draws[own.start : own.stop], self.prompt_of):
+        for rollout in roll_out(self.policy, settings, plans[own.start : own.stop], self.prompt_of):
             rollouts.append(rollout)
             progress(len(rollouts), work)
         scores = [Score(*score) for score in self._of_all(self.scorer(rollouts))]
@@ -75,14 +75,13 @@ class Trainer:
             for index, rollout in zip(own, rollouts, strict=True):
                 if index in batch:
                     replayed += self.add_gradient(rollout, advantages[index], 1 / len(batch))
-                    progress(done := done + 1, work)
+                    done += 1
+                    progress(done, work)
             updates.append([Replayed(*step) for step in self._of_all(replayed)])
             self.ranks.add_up(self.learner.gradients())
             norms.append(self.learner.step())
-        log_probs = self._of_all([[r.log_prob(step).item() for step in r.draw.window] for r in rollouts])
-        return Outcome(
-            rollouts, log_probs, scores, advantages, self._metrics(scores, advantages, updates, norms)
-        )
+        log_probs = self._of_all([[r.log_prob(step).item() for step in r.plan.window] for r in rollouts])
+        return Outcome(log_probs, scores, advantages, self._metrics(scores, advantages, updates, norms))
 
     def add_gradient(self, rollout: Rollout, advantage: float, fraction: float) -> list[Replayed]:
         """Adds one rollout's gradient, times its `fraction` of the batch, so that any split adds up."""
@@ -92,14 +91,12 @@ class Trainer:
                 plain = replay(policy, settings, rollout, step, with_lora=False) if settings.kl_weight else None
             with torch.enable_grad():
                 now = replay(policy, settings, rollout, step)
-                pairs = zip(now, jumps, strict=True)
-                log_prob = joint(
-                    transition.log_prob(jump.after.to(policy.device)) for transition, jump in pairs
-                )
+                reached = (jump.after.to(policy.device) for jump in jumps)
+                log_prob = joint(map(Transition.log_prob, now, reached))
                 log_ratio = log_prob - rollout.log_prob(step).to(policy.device)
                 loss, kl = clipped_loss(log_ratio, advantage, settings.clip_range), torch.zeros(())
                 if plain is not None:
-                    kl = joint(ours.divergence(base) for ours, base in zip(now, plain, strict=True))
+                    kl = joint(map(Transition.divergence, now, plain))
                     loss = loss + settings.kl_weight * kl
                 # For each step, since one graph over the window would keep every step's activations.
                 (loss * fraction / len(rollout.trajectory)).backward()
@@ -112,7 +109,8 @@ class Trainer:
     def _metrics(
         self, scores: list[Score], advantages: list[float], updates: list[list[Replayed]], norms: list[float]
     ) -> dict[str, float]:
-        totals, steps = [score.total for score in scores], [step for update in updates for step in update]
+        totals = [score.total for score in scores]
+        steps = [step for update in updates for step in update]
         return {
             "reward": fmean(totals),
             "reward_sd": pstdev(totals),

@@ -53,9 +53,10 @@ class _Match:
             )
         tokens = tokenizer([text], truncation=True, max_length=most, return_tensors="pt")
         inputs = {"input_ids": tokens.input_ids, "attention_mask": tokens.attention_mask, **media}
-        # CLAP's features come as float64.
-        inputs = {name: value.float() if value.is_floating_point() else value for name, value in inputs.items()}
-        return self._model(**{name: value.to(self._context.device) for name, value in inputs.items()})
+        for name, value in inputs.items():
+            dtype = torch.float32 if value.is_floating_point() else None  # CLAP's features come as float64
+            inputs[name] = value.to(self._context.device, dtype)
+        return self._model(**inputs)
 
     def _text(self, clip: DecodedClip) -> str:
         texts = clip.fields.get(self.field), *map(sections_of(clip.prompt).get, self.sections)
@@ -82,9 +83,8 @@ class SoundMatch(_Match):
         scores = []
         # In pieces that fit, since it would crop a longer sound at random.
         for piece in np.array_split(sound, -(-len(sound) // extractor.nb_max_samples)):
-            result = self._run(
-                clip, extractor(piece, sampling_rate=extractor.sampling_rate, return_tensors="pt")
-            )
+            features = extractor(piece, sampling_rate=extractor.sampling_rate, return_tensors="pt")
+            result = self._run(clip, features)
             scores.append((result.audio_embeds @ result.text_embeds.T).item())
         return fmean(scores)
 

@@ -12,6 +12,9 @@ from ...diffusion.latents import Latents
 from ...diffusion.solvers import History, Move, euler
 from ..plan import derive_seed
 
+_SPREAD_FLOOR = 1e-4
+_MAX_ADVANTAGE = 5
+
 
 class Transition(NamedTuple):
     """The Gaussian from which a noisy step draws one stream's next latent: `mean` + `spread` · N(0, I)."""
@@ -84,10 +87,6 @@ class Explorer:
         # A step that is retried replaces what it had recorded.
         self.trajectory.setdefault(move.step, [])[Latents._fields.index(move.stream) :] = [jump]
         return after, ()
-
-
-_SPREAD_FLOOR = 1e-4
-_MAX_ADVANTAGE = 5
 
 
 def group_advantages(scores: Sequence[float], group_size: int) -> list[float]:

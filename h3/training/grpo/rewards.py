@@ -44,10 +44,6 @@ class RewardChoice(NamedTuple):
         return f"{self.name}:{self.weight!r}" + (f"={self.source}" if self.source else "")
 
 
-def reward_names() -> list[str]:
-    return list(dict.fromkeys([*MEASURES, *MODELS, *sorted(entry_points(group=ENTRY_POINTS).names)]))
-
-
 def parse_rewards(texts: Sequence[str]) -> list[RewardChoice]:
     """Parses and checks rewards, each written NAME[:WEIGHT][=SOURCE]."""
     choices = [_parse(text) for text in texts]
@@ -66,7 +62,8 @@ def parse_rewards(texts: Sequence[str]) -> list[RewardChoice]:
 def _parse(text: str) -> RewardChoice:
     head, _, source = (part.strip() for part in text.partition("="))
     name, has_weight, number = (part.strip() for part in head.partition(":"))
-    if name not in (names := reward_names()):
+    names = dict.fromkeys([*MEASURES, *MODELS, *sorted(entry_points(group=ENTRY_POINTS).names)])
+    if name not in names:
         raise H3Error(f"There is no reward called {name!r}: use {', '.join(names)}.")
     try:
         weight = float(number) if has_weight else 1.0

@@ -21,7 +21,9 @@ from .objective import TRANSITIONS, Explorer, Jump, Transition, joint
 
 @dataclass(frozen=True, eq=False)
 class Rollout:
-    draw: RolloutPlan
+    """A clip that was sampled for training, with all that is needed to replay its noisy steps."""
+
+    plan: RolloutPlan
     prompt: Prompt
     noised: Sequence[Condition]  # as every forward saw them
     trajectory: dict[int, list[Jump]]
@@ -32,40 +34,36 @@ class Rollout:
 
 
 def roll_out(
-    policy: Policy, settings: RewardSettings, draws: Iterable[RolloutPlan], prompt_of: Callable[[int], Prompt]
+    policy: Policy, settings: RewardSettings, plans: Iterable[RolloutPlan], prompt_of: Callable[[int], Prompt]
 ) -> Iterator[Rollout]:
-    """Samples a training clip (a rollout) for each draw. The result does not depend on the draws before it."""
-    for (seed, row), members in groupby(draws, lambda draw: (draw.start_seed, draw.row)):
-        group = _Group(policy, settings, prompt_of(row), seed)
-        yield from map(group.roll_out, members)
+    """Samples a training clip (a rollout) for each plan. The result does not depend on the plans before it."""
+    lead_in: State
+
+    def keep_lead_in(step: Step) -> None:
+        nonlocal lead_in
+        if step.done == plan.window.start:
+            lead_in = step.state
+
+    # A group's rollouts share their starting noise, and so all the steps before the window.
+    for (seed, row), group in groupby(plans, lambda plan: (plan.start_seed, plan.row)):
+        prompt = prompt_of(row)
+        job, lead_in = _begin(policy, prompt, seed)
+        for plan in group:
+            explorer = Explorer(settings.noise, settings.noise_level, plan.window, plan.seed)
+            denoiser = Denoiser(_PolicyEngine(policy, plan.window, keep_lead_in))
+            latents = denoiser.run(job, lead_in, explorer).to("cpu")
+            yield Rollout(plan, prompt, job.start.conditions, explorer.trajectory, latents)
 
 
 def sample_plainly(policy: Policy, prompt: Prompt, seed: int) -> Latents:
     """Samples the clip that generation would make with the LoRA as it is now, without noisy steps."""
-    job = Job(replace(policy.sampler, seed=seed), prompt.text, prompt.conditions, Latents.empty(prompt.shape))
     denoiser = Denoiser(_PolicyEngine(policy, range(0), lambda step: None))
-    return denoiser.run(job, State(0, job.start.latents.to(policy.device))).to("cpu")
+    return denoiser.run(*_begin(policy, prompt, seed)).to("cpu")
 
 
-class _Group:
-    """A sampler of one group's rollouts, which share their starting noise and all steps before the window."""
-
-    def __init__(self, policy: Policy, settings: RewardSettings, prompt: Prompt, seed: int) -> None:
-        self._policy, self._settings, self._prompt = policy, settings, prompt
-        self._job = Job(
-            replace(policy.sampler, seed=seed), prompt.text, prompt.conditions, Latents.empty(prompt.shape)
-        )
-        self._lead_in = State(0, self._job.start.latents.to(policy.device))
-
-    def roll_out(self, draw: RolloutPlan) -> Rollout:
-        def keep_lead_in(step: Step) -> None:
-            if step.done == draw.window.start:
-                self._lead_in = step.state
-
-        explorer = Explorer(self._settings.noise, self._settings.noise_level, draw.window, draw.seed)
-        denoiser = Denoiser(_PolicyEngine(self._policy, draw.window, keep_lead_in))
-        latents = denoiser.run(self._job, self._lead_in, explorer)
-        return Rollout(draw, self._prompt, self._job.start.conditions, explorer.trajectory, latents.to("cpu"))
+def _begin(policy: Policy, prompt: Prompt, seed: int) -> tuple[Job, State]:
+    job = Job(replace(policy.sampler, seed=seed), prompt.text, prompt.conditions, Latents.empty(prompt.shape))
+    return job, State(0, job.start.latents.to(policy.device))
 
 
 @dataclass

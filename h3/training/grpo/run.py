@@ -1,24 +1,25 @@
 """A run of reward training: it loads the networks and the rewards, and runs and logs each iteration."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 from ...base.memory import release_memory
 from ...base.progress import Progress
 from ...base.splitting import split_evenly
-from ...diffusion.sampler_settings import SamplerSettings
 from ...distributed.agreement import check_alike
 from ...distributed.ranks import Ranks
 from ...pipeline.context import Context
+from ...pipeline.encode.prompts import encoding_prompts
 from ...pipeline.store import LIMIT_BYTES, Store
 from ..checkpoint import REWARD_FORMAT, History, Identity, OfPath, file_identities
 from ..data.rows import Row, Size, blaming
 from ..learner import Learner
 from ..loop import Method, Metrics, Work
 from ..networks import Networks
-from ..placement import Extent, load_dit
-from ..plan import RolloutPlan, plan_iteration, planned_rows
-from ..policy import Policy
+from ..placement import Extent, load_policy
+from ..plan import RolloutPlan, plan_iteration, shuffled_rows
+from ..policy import Prompt
 from ..run_folder import RewardFolder, as_mp4
 from ..settings import RewardSettings
 from .iteration import Trainer, runs_in_lockstep
@@ -66,19 +67,35 @@ class RewardTraining(Method[RewardFolder]):
         check_alike(context.ranks, values, files)
 
     def begin(self, context: Context, folder: RewardFolder, learner: Learner, remaining: range) -> Work:
+        networks, settings, ranks = self.networks, self.settings, context.ranks
         clips: list[bytes] = []
-        trainer, warned = self._trainer(context, folder, learner, remaining, clips.append), set()
+        # The reward models first: a bad one is then refused early, and the DiT takes only what they leave.
+        scorer = Scorer(
+            context, networks.vaes, self.rewards, self.rows, lambda clip: clips.append(as_mp4(clip))
+        )
+        needed = set(shuffled_rows(settings.seed, remaining, settings.groups, len(self.rows)))
+        extent = max((self._extent(self.rows[row]) for row in needed), key=lambda extent: extent.rows)
+        uneven = None if runs_in_lockstep(settings, ranks.count) else _UNEVEN
+        policy = load_policy(context, networks, learner.adapter, settings.steps, extent, uneven)
+        store = Store(folder.encoded, context.note)
+
+        def prompt_of(row: int) -> Prompt:
+            return networks.encode(context, policy, self.rows[row], self.size, store)
+
+        trainer = Trainer(policy, learner, settings, prompt_of, scorer, ranks)
+        warned: set[str] = set()
         read: set[int] = set()
 
         def iterate(iteration: int, progress: Progress) -> Metrics:
             nonlocal read
-            if not read.issuperset(self._own_rows(context.ranks, iteration)):
+            if not read.issuperset(self._own_rows(ranks, iteration)):
                 read = self._read_ahead(context, folder, range(iteration, remaining.stop))
-            draws = plan_iteration(self.settings, iteration, len(self.rows))
-            outcome = trainer.iterate(draws, progress)
-            _write_clips(context.ranks, folder, draws, clips)
-            if context.ranks.is_first:
-                folder.write_rollouts(iteration, draws, outcome, self.rows, trainer.policy.schedule)
+                release_memory(context.device)
+            plans = plan_iteration(settings, iteration, len(self.rows))
+            outcome = trainer.iterate(plans, progress)
+            _write_clips(ranks, folder, plans, clips)
+            if ranks.is_first:
+                folder.write_rollouts(plans, outcome, self.rows, policy.schedule)
             for warning in _warnings(outcome.metrics, self.settings):
                 if warning not in warned:
                     warned.add(warning)
@@ -90,48 +107,31 @@ class RewardTraining(Method[RewardFolder]):
     def summary(self, unsaved: History) -> str:
         return f"reward {unsaved[-1]['reward']:.4g} (sd {unsaved[-1]['reward_sd']:.2g})"
 
-    def _trainer(
-        self,
-        context: Context,
-        folder: RewardFolder,
-        learner: Learner,
-        remaining: range,
-        keep: Callable[[bytes], None],
-    ) -> Trainer:
-        networks, settings, ranks = self.networks, self.settings, context.ranks
-        # The reward models first: a bad one is then refused early, and the DiT takes only what they leave.
-        scorer = Scorer(context, networks.vaes, self.rewards, self.rows, lambda clip: keep(as_mp4(clip)))
-        needed = [self.rows[row] for row in set(planned_rows(settings, remaining, len(self.rows)))]
-        extent = max(map(self._extent, needed), key=lambda extent: extent.rows)
-        uneven = None if runs_in_lockstep(settings, ranks.count) else _UNEVEN
-        dit, offload = load_dit(context, networks, extent, uneven)
-        sampler = SamplerSettings(settings.steps, shifts=networks.dit.shifts)
-        policy = Policy(dit, learner.adapter, sampler, context.device, ranks.count == 1, offload)
-        store = Store(folder.encoded, context.note)
-        return Trainer(
-            policy,
-            learner,
-            settings,
-            lambda row: networks.encode(context, policy, self.rows[row], self.size, store),
-            scorer,
-            ranks,
-        )
-
     def _own_rows(self, ranks: Ranks, iteration: int) -> list[int]:
-        draws = plan_iteration(self.settings, iteration, len(self.rows))
-        return [draws[index].row for index in split_evenly(range(len(draws)), ranks.count)[ranks.rank]]
+        plans = plan_iteration(self.settings, iteration, len(self.rows))
+        return [plans[index].row for index in split_evenly(range(len(plans)), ranks.count)[ranks.rank]]
 
     def _read_ahead(self, context: Context, folder: RewardFolder, coming: range) -> set[int]:
-        """Encodes the next prompts that this rank needs, and returns their row numbers."""
+        """Encodes as many of this rank's next prompts as the store has room for, and returns their rows."""
         wanted: dict[int, Row] = {}
         for iteration in coming[:_ROWS_AHEAD]:
             if len(wanted) < _ROWS_AHEAD:
                 wanted |= {row: self.rows[row] for row in self._own_rows(context.ranks, iteration)}
-        store = Store(folder.encoded, context.note)
+        context = replace(context, store=Store(folder.encoded, context.note))
+        if context.ram_budget is not None:  # which the DiT is using
+            context = replace(context, ram_budget=0)
         room = LIMIT_BYTES // 2 // context.ranks.info.local_world_size  # or the store would drop them unused
-        count = self.networks.read_ahead(context, list(wanted.values()), self.size, store, room)
-        release_memory(context.device)
-        return set(list(wanted)[:count])
+        part, read = self.networks.text_encoder, set()
+        with encoding_prompts(context, part) as queue:
+            for number, row in wanted.items():
+                with blaming(row.location):
+                    shown = part.processor.process(row.prompt, row.shot(self.size).shown())
+                room -= len(shown.ids) * part.encoder.width * context.dtype.itemsize
+                if room < 0:
+                    break
+                queue.add(shown, lambda text: None, guard=partial(blaming, row.location))
+                read.add(number)
+        return read
 
     def _extent(self, row: Row) -> Extent:
         with blaming(row.location):
@@ -140,14 +140,14 @@ class RewardTraining(Method[RewardFolder]):
         return Extent(len(text.tags) + shot.shape.rows + sum(item.rows for item in shot.media), shot.shape)
 
 
-def _write_clips(ranks: Ranks, folder: RewardFolder, draws: Sequence[RolloutPlan], own: list[bytes]) -> None:
+def _write_clips(ranks: Ranks, folder: RewardFolder, plans: Sequence[RolloutPlan], own: list[bytes]) -> None:
     """Sends each rank's rollout videos, one at a time, to the first rank, which writes them. Empties `own`."""
-    for sender, split in enumerate(split_evenly(range(len(draws)), ranks.count)):
+    for sender, split in enumerate(split_evenly(range(len(plans)), ranks.count)):
         for index in split:
             clip = own.pop(0) if sender == ranks.rank else b""
             arrived = ranks.post([clip] + [b""] * (ranks.count - 1))[sender]
             if ranks.is_first:
-                folder.write_clip(draws[index], arrived)
+                folder.write_clip(plans[index], arrived)
 
 
 def _warnings(metrics: Metrics, settings: RewardSettings) -> list[str]:

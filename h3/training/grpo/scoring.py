@@ -1,4 +1,4 @@
-"""Scoring finished rollouts: their picture and sound are decoded, and given to each reward."""
+"""Opening the rewards that the user named, and scoring the decoded rollouts with them."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -22,6 +22,13 @@ from .iteration import Score
 from .rewards import ENTRY_POINTS, HUB, MEASURES, MODELS, DecodedClip, RewardChoice
 from .rollouts import Rollout
 
+_HUB_FILES = ["*.json", "*.txt", "*.safetensors"]  # no code, and no pickle
+
+# Higher is better.
+Reward = Callable[[DecodedClip], float]
+# What an entry point names. It gets the folder that the user gave, if any.
+MakeReward = Callable[[Path | None, Context], Reward]
+
 
 class Scorer:
     """Decodes and scores rollouts. Reward models stay loaded; the VAEs leave, to make room for replays."""
@@ -39,7 +46,7 @@ class Scorer:
 
     def __call__(self, rollouts: Sequence[Rollout]) -> list[Score]:
         scores = []
-        finished = ((self._rows[rollout.draw.row], rollout.latents) for rollout in rollouts)
+        finished = ((self._rows[rollout.plan.row], rollout.latents) for rollout in rollouts)
         for clip in decode_clips(self._context, self._vaes, finished):
             self._keep(clip)
             scores.append(self.score(clip))
@@ -70,14 +77,6 @@ def decode_clips(
         for index, frame in enumerate(film_frames(pictures, film, note=context.note)):
             frames[index] = to_levels(frame).numpy()
         yield DecodedClip(row.prompt, row.fields, frames, sound.numpy(), latents)
-
-
-_HUB_FILES = ["*.json", "*.txt", "*.safetensors"]  # no code, and no pickle
-
-# Higher is better.
-Reward = Callable[[DecodedClip], float]
-# What an entry point names. It gets the folder that the user gave, if any.
-MakeReward = Callable[[Path | None, Context], Reward]
 
 
 def open_reward(choice: RewardChoice, context: Context) -> Reward:
