@@ -185,7 +185,7 @@ class ClipShape:
 
     @property
     def audio_latent(self) -> tuple[int, int, int, int]:
-        return 1, AUDIO_CHANNELS, 2, round(self.frames * SAMPLE_RATE / (FPS * SAMPLES_PER_LATENT))
+        return 1, AUDIO_CHANNELS, 2, sound_latent_at(self.frames)
 
     @property
     def rows(self) -> int:

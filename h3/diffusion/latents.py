@@ -10,6 +10,8 @@ from torch import Tensor
 from ..base.errors import H3Error
 from .geometry import AUDIO_CHANNELS, CELL, PATCH, VIDEO_CHANNELS, Canvas, ClipShape, frames_in
 
+_SOFT_LEVELS = 32  # of a mask: each distinct value adds a timestep to every block's modulation
+
 
 class Latents(NamedTuple):
     """A clip's normalised video and audio latents. Noise and velocities have the same form."""
@@ -52,9 +54,6 @@ class Condition:
     frame: int | None = None  # the clip's frame that it is anchored to; a reference has none
 
 
-SOFT_LEVELS = 32  # each distinct value adds a timestep to every block's modulation
-
-
 class Masks(NamedTuple):
     """The denoising masks of the video and the audio: 1 generates, 0 keeps, and None generates it all."""
 
@@ -73,26 +72,30 @@ class Masks(NamedTuple):
         """Rounds the masks up to what the model can follow: one value for each row, out of a few levels."""
         video, audio = (None if mask is None else _checked(mask) for mask in self)
         if video is not None:
-            video = row_maxima(video).repeat_interleave(PATCH, -2).repeat_interleave(PATCH, -1)
-        stepped = (
-            None if mask is None else (mask * SOFT_LEVELS - 1e-3).ceil().abs() / SOFT_LEVELS
-            for mask in (video, audio)
-        )
-        return Masks(*(None if mask is None or bool((mask == 1).all()) else mask for mask in stepped))
+            video = _row_maxima(video).repeat_interleave(PATCH, -2).repeat_interleave(PATCH, -1)
+        return Masks(_stepped(video), _stepped(audio))
 
     def of_rows(self) -> "Masks":
         """Returns the masks as a value for each of the clip's rows, in their packed order, on the CPU."""
         video, audio = (None if mask is None else mask[:1, :1].to("cpu", torch.float32) for mask in self)
-        return Masks(
-            None if video is None else row_maxima(video).flatten(), None if audio is None else audio.flatten()
-        )
+        if video is not None:
+            video = _row_maxima(video).flatten()
+        return Masks(video, None if audio is None else audio.flatten())
 
 
 NO_MASKS = Masks()
 
 
-def row_maxima(video: Tensor) -> Tensor:
+def _row_maxima(video: Tensor) -> Tensor:
     return F.max_pool3d(video, (1, PATCH, PATCH), ceil_mode=True)
+
+
+def _stepped(mask: Tensor | None) -> Tensor | None:
+    """Rounds a mask up to its levels. One that then generates everything is no mask."""
+    if mask is None:
+        return None
+    mask = (mask * _SOFT_LEVELS - 1e-3).ceil().abs() / _SOFT_LEVELS
+    return None if (mask == 1).all() else mask
 
 
 def _checked(mask: Tensor) -> Tensor:

@@ -10,12 +10,12 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from .geometry import FPS, PATCH, SAMPLE_RATE, SAMPLES_PER_LATENT, frames_in
+from .geometry import FPS, PATCH, SOUND_LATENT_RATE, frames_in
 from .latents import NO_MASKS, Condition, Latents, Masks
 from .schedule import Sigmas
 
 CONDITION_TIMESTEP = 0.999  # visual conditions carry a trace of noise
-_TICKS_PER_FRAME = SAMPLE_RATE / SAMPLES_PER_LATENT / FPS  # the time axis counts audio latents
+_TICKS_PER_FRAME = SOUND_LATENT_RATE / FPS  # the time axis counts audio latents
 _SPACE_EXTENT = 32  # the length of a square canvas's side on the y and x axes
 
 
@@ -117,7 +117,10 @@ def pack(
         time += _duration(reference)
     sequence.add_audio(latents.audio, clip_start, Clock.AUDIO, beside=latents.video)
     sequence.add_video(latents.video, clip_start, Clock.VIDEO)
-    roles, clocks, (video, audio) = torch.cat(sequence.roles), Clocks.of(masks), masks.of_rows()
+
+    roles = torch.cat(sequence.roles)
+    clocks = Clocks.of(masks)
+    video, audio = masks.of_rows()
     if video is not None:
         added = len(Clock) + torch.searchsorted(video.new_tensor(clocks.video), video)
         roles[sequence.video[-1].rows] = added.where(video != 1, Clock.VIDEO) * len(Tag) + Tag.VIDEO

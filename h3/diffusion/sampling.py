@@ -72,7 +72,7 @@ def draw_noise(seed: int, shape: ClipShape, conditions: Sequence[Condition]) -> 
     check_seed(seed)
     generator = torch.Generator("cpu").manual_seed(seed)
 
-    def draw(size: Sequence[int]) -> torch.Tensor:
+    def draw(size: Sequence[int]) -> Tensor:
         return torch.randn(size, generator=generator, dtype=torch.float32, device="cpu")
 
     noised = []
@@ -90,13 +90,14 @@ def start(
     sampler: SamplerSettings, given: Latents, conditions: Sequence[Condition], masks: Masks = NO_MASKS
 ) -> Start:
     """Noises a run's inputs. `given` sets the shape, and the values under a mask or a `denoise` below 1."""
-    schedule, given = sampler.schedule(), given.to("cpu")
+    schedule = sampler.schedule()
+    given = given.to("cpu")
     noised, noise = draw_noise(sampler.seed, given.clip_shape(), conditions)
-    streams = zip(Latents._fields, given, noise, schedule[0], masks, strict=True)
     trace = None
     if masks.video is not None:
         trace = (masks.video == 0) * (1 - CONDITION_TIMESTEP) * (noise.video - given.video)
-    return Start(Latents(*(_noised(*stream) for stream in streams)), noised, schedule, trace)
+    latents = Latents(*map(_noised, Latents._fields, given, noise, schedule[0], masks))
+    return Start(latents, noised, schedule, trace)
 
 
 def masked(predict: Predict, masks: Masks, trace: Tensor | None) -> Predict:
@@ -107,10 +108,7 @@ def masked(predict: Predict, masks: Masks, trace: Tensor | None) -> Predict:
 
     def predict_masked(latents: Latents, sigmas: Sigmas) -> Latents:
         shown = latents if trace is None else latents._replace(video=latents.video + trace.to(latents.video))
-        streams = zip(predict(shown, sigmas), masks, strict=True)
-        return Latents(
-            *(v if m is None else (v * m.to(v.device)).where(m.to(v.device) > 0, 0) for v, m in streams)
-        )
+        return Latents(*map(_scaled, predict(shown, sigmas), masks))
 
     return predict_masked
 
@@ -140,6 +138,13 @@ def denoise(
         state = State(step + 1, Latents(*moved), histories)
         on_step(Step(state, estimate))
     return state.latents
+
+
+def _scaled(velocity: Tensor, mask: Tensor | None) -> Tensor:
+    if mask is None:
+        return velocity
+    mask = mask.to(velocity.device)
+    return (velocity * mask).where(mask > 0, 0)
 
 
 def _noised(stream: str, clean: Tensor, noise: Tensor, sigma: float, mask: Tensor | None) -> Tensor:

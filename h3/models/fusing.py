@@ -4,7 +4,7 @@ The networks say what they want computed. A layer that can do some of it inside 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from .runtime import Prepared
 
 Before = Callable[[Tensor], Tensor]
 # Runs of rows, one after another, each with what it passes through first.
-Pieces = Iterable[tuple[Tensor, Before | None]]
+Pieces = Sequence[tuple[Tensor, Before | None]]
 # Puts one input through these rows of a weight, or all of them.
 Project = Callable[[Sequence[slice] | None], Tensor]
 
@@ -54,15 +54,22 @@ def linear(
     """Computes `residual + gate · prepared(before(x))`, fused into the layer's kernel where it can be."""
     if fuse and isinstance(prepared, Fusing) and not torch.is_grad_enabled():
         return prepared.linear(x, before, residual, rows)
-    update = prepared(x if before is None else before(x), rows)
-    return update if residual is None else residual.plus(update)
+    return added(residual, prepared(applied(before, x), rows))
 
 
 def projection(prepared: Prepared, pieces: Pieces, fuse: bool = True) -> Project:
     """Returns a function that projects one input, readied only once, to any group of heads."""
     if fuse and isinstance(prepared, Fusing) and not torch.is_grad_enabled():
         return prepared.projection(pieces)
-    return partial(prepared, joined([x if before is None else before(x) for x, before in pieces]))
+    return partial(prepared, joined([applied(before, x) for x, before in pieces]))
+
+
+def applied(before: Before | None, x: Tensor) -> Tensor:
+    return x if before is None else before(x)
+
+
+def added(residual: Residual | None, update: Tensor) -> Tensor:
+    return update if residual is None else residual.plus(update)
 
 
 def joined(parts: Sequence[Tensor], dim: int = 0) -> Tensor:

@@ -71,9 +71,10 @@ def prepare_quantised(
     weight: Quantised, bias: Tensor | None, dtype: torch.dtype, kernel: Kernel | None
 ) -> Prepared:
     """Returns a layer that runs `kernel` on a quantised weight, or without a kernel dequantises it once."""
+    if kernel is int8_linear and weight.format.name == INT8:
+        return PreparedInt8(weight, bias)
     if kernel is int8_linear:
-        is_int8 = weight.format.name == INT8
-        return PreparedInt8(weight, bias) if is_int8 else PreparedWidened(widened(weight), bias)
+        return PreparedWidened(widened(weight), bias)
     plain = PreparedLinear(weight.dequantise(dtype), bias) if kernel is None else None
 
     def prepared(x: Tensor, rows: Sequence[slice] | None = None) -> Tensor:

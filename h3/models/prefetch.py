@@ -29,8 +29,6 @@ class Movable(Protocol):
 
 
 Load = TypeVar("Load", bound=Movable)
-
-
 PINNING_VARIABLE = "H3_PINNED_MEMORY"  # 0 turns it off
 
 _may_pin = ContextVar("may_pin", default=True)
@@ -57,10 +55,7 @@ class Prefetcher(Generic[Load]):
     """
 
     def __init__(
-        self,
-        reads: Mapping[nn.Module, Callable[[], Load]],
-        device: torch.device,
-        ahead: int = len(MATRICES),
+        self, reads: Mapping[nn.Module, Callable[[], Load]], device: torch.device, ahead: int = len(MATRICES)
     ) -> None:
         self._reads, self._device, self._ahead = dict(reads), device, ahead
         self._to_come: list[nn.Module] = []
@@ -133,7 +128,8 @@ class Prefetcher(Generic[Load]):
         with torch.cuda.stream(self._copies):
             for room, tensor in pairs:
                 room.copy_(tensor, non_blocking=True)
-        self._queued.append(copied := self._copies.record_event())
+        copied = self._copies.record_event()
+        self._queued.append(copied)
         if len(self._queued) > self._ahead:  # else we would run ahead of the GPU, pinning ever more
             self._queued.popleft().synchronize()
         return on_device, copied

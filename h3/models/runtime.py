@@ -60,9 +60,8 @@ class PreparedLinear:
     bias: Tensor | None
 
     def __call__(self, x: Tensor, rows: Sequence[slice] | None = None) -> Tensor:
-        return F.linear(
-            x, take_rows(self.weight, rows), None if self.bias is None else take_rows(self.bias, rows)
-        )
+        bias = None if self.bias is None else take_rows(self.bias, rows)
+        return F.linear(x, take_rows(self.weight, rows), bias)
 
 
 @dataclass(frozen=True)

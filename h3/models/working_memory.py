@@ -66,15 +66,13 @@ def replay_bytes(config: DiTConfig, rows: int, value_bytes: int) -> int:
     return (rows * (config.depth * block.width + work) + weights) * value_bytes
 
 
-_SAMPLING_MARGIN = 1.1  # for the small tensors that the sums below leave out
-
-
 def sampling_bytes(
     config: DiTConfig, rows: int, value_bytes: int, text_rows: int = 0, chunking: Chunking | None = None
 ) -> int:
     """Estimates a DiT forward's peak working memory: the most of the refiner, any attention and an MLP."""
-    runtime, block = Runtime(), config.block
-    inner, heads = block.attention_width, min(runtime.group_heads, block.heads)
+    block = config.block
+    inner = block.attention_width
+    heads = usual_heads = min(Runtime.group_heads, block.heads)
     if chunking is None:
         chunking = usual_chunking(rows)
     else:  # FastH3's attention keeps a second copy of a group. Its usual groups are halved for that
@@ -82,7 +80,7 @@ def sampling_bytes(
     group = heads * block.head_dim
 
     weight_rows = 3 * group * block.width
-    rotating = 3 * inner * -(-rows // len(runtime.chunks(0, rows)))
+    rotating = 3 * inner * -(-rows // len(Runtime().chunks(0, rows)))
     workspace = rows * heads * SPARSE_BYTES_PER_HEAD // value_bytes
     attention = rows * (2 * block.width + inner + 3 * group) + max(weight_rows, rotating, workspace)
 
@@ -92,15 +90,13 @@ def sampling_bytes(
     mlp = rows * block.width + chunk * (4 * block.mlp_width + block.width)
 
     # Under ComfyUI the refiner projects all heads at once. Its result then lies beside every forward.
-    refiner_group = min(runtime.group_heads, block.heads) * block.head_dim
-    refiner = text_rows * (config.text_dim + 3 * block.width + 4 * inner + 3 * refiner_group)
-    return round(_SAMPLING_MARGIN * value_bytes * max(refiner, max(attention, mlp) + text_rows * block.width))
+    refiner = text_rows * (config.text_dim + 3 * block.width + 4 * inner + 3 * usual_heads * block.head_dim)
+    return round(_MARGIN * value_bytes * max(refiner, max(attention, mlp) + text_rows * block.width))
 
 
 def usual_chunking(rows: int) -> Chunking:
     """Returns the default chunking, which every card has room for and whose bits any other must give."""
-    runtime = Runtime()
-    return Chunking(runtime.block_rows(rows), runtime.group_heads)
+    return Chunking(Runtime().block_rows(rows), Runtime.group_heads)
 
 
 def tuning_bytes(config: DiTConfig, rows: int, value_bytes: int, chunking: Chunking) -> int:

@@ -14,10 +14,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...h3.models.dit.block import AdaLN, Attention, Block, Branch, Mlp, Normed, Rows, gathered
+from ...h3.models.dit.block import AdaLN, Attention, Block, Mlp, Modulation, Rows, gathered
 from ...h3.models.dit.chunking import chunks_by_role
 from ...h3.models.dit.network import TimeEmbedder
 from ...h3.models.functional import Rotation
+from ...h3.models.fusing import added, applied, joined
 from ...h3.models.runtime import Prepared, PreparedModule, Runtime, is_intercepted
 from .attention import attention_for
 
@@ -204,18 +205,18 @@ def _rotation(rope_freqs: Tensor | None) -> Rotation | None:
     return None if rope_freqs is None else Rotation(rope_freqs[0, ..., 0, 0], rope_freqs[0, ..., 1, 0])
 
 
-def _alone(sublayer: Callable[[Rows, Any], Any], x: Tensor, options: Options | None) -> Tensor:
+def _alone(sublayer: Callable[[Rows, None], Rows], x: Tensor, options: Options | None) -> Tensor:
     """Runs our attention or MLP on a whole tensor, without the norm before it or the residual after it."""
-    rows = _rows(x, _runtime(options, len(x)))
-    with sublayer(rows, nullcontext([None] * len(rows.chunks))) as branch:
-        return gathered((branch(index, None) for index in range(len(rows.chunks))), len(x))
+    rows = sublayer(_rows(x, _runtime(options, len(x))), None)
+    return joined(rows.stream)
 
 
-@contextmanager
-def _whole(sublayer: Callable[[Tensor], Tensor], x: Rows, normed: Normed) -> Iterator[Branch]:
+def _whole(sublayer: Callable[[Tensor], Tensor], x: Rows, modulation: Modulation) -> Rows:
     """Adapts a patch's attention or MLP, which takes the whole normed sequence, to our chunked block."""
-    with normed as norms:
-        parts = (norm(part) for norm, part in zip(norms, x.stream, strict=True))
+    with x.norms(modulation) as norms:
+        parts = (applied(norm, part) for norm, part in zip(norms, x.stream, strict=True))
         inputs = [gathered(parts, x.chunks[-1].rows.stop)]
     result = sublayer(inputs.pop())  # so that it can free its input early
-    yield lambda index, residual: residual.plus(result[x.chunks[index].rows])
+    for index, chunk in enumerate(x.chunks):
+        x.stream[index] = added(x.residual(index, modulation), result[chunk.rows])
+    return x

@@ -1,7 +1,6 @@
 """FastH3: its attention against a plain calculation, what is set for the user, and its work on a card."""
 
 import sys
-from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -16,7 +15,7 @@ from comfyui_h3.h3.diffusion.packing import Tag, pack
 from comfyui_h3.h3.diffusion.sampler_settings import SamplerSettings
 from comfyui_h3.h3.models import kitchen
 from comfyui_h3.h3.models.attention import vsa
-from comfyui_h3.h3.models.dit.block import Chunk, Rows
+from comfyui_h3.h3.models.dit.block import Chunk, Modulation, Rows
 from comfyui_h3.h3.models.dit.network import Text
 from comfyui_h3.h3.models.runtime import Runtime
 from comfyui_h3.h3.pipeline.context import Context
@@ -58,15 +57,20 @@ def v2(tmp_path_factory):
     return write_wide(tmp_path_factory.mktemp("fast") / V2, with_gates, heads=2)
 
 
+class WithoutResidual(Rows):
+    def residual(self, index, modulation):
+        return None
+
+
 def attended(attn, x, **settings):
     latents = Latents(torch.zeros(1, 24, 7, 18, 28), torch.zeros(1, 32, 2, 37))
     reference = Condition(torch.zeros(1, 24, 2, 4, 6), torch.zeros(1, 32, 2, 3))
     tiles = Tiles.of(pack(torch.full((70,), Tag.TEXT), [reference], latents), latents.video.shape)
     runtime = vsa.with_vsa(Runtime(chunk_rows=300, **settings), tiles)
     chunks = [Chunk(rows, 0) for rows in runtime.chunks(0, len(x))]
-    rows = Rows([x[chunk.rows] for chunk in chunks], chunks, runtime)
-    with torch.no_grad(), attn(rows, nullcontext([torch.tanh] * len(chunks)), None) as branch:
-        return torch.cat([branch(index, None) for index in range(len(chunks))])
+    rows = WithoutResidual([x[chunk.rows] for chunk in chunks], chunks, runtime)
+    with torch.no_grad():
+        return torch.cat(attn(rows, Modulation(torch.nn.Tanh(), None, None, None), None).stream)
 
 
 @needs_newest

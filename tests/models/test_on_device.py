@@ -15,8 +15,8 @@ from comfyui_h3.h3.models.attention import approximate
 from comfyui_h3.h3.models.attention.approximate import Protected, sparse_attention
 from comfyui_h3.h3.models.kitchen import noise
 from comfyui_h3.h3.models.quant import kernels, widening
-from comfyui_h3.h3.models.quant.encodings import GROUPED, NVFP4, W3A8, W4A8, tiled
-from comfyui_h3.h3.models.quant.quantised import FP8, INT8, Quantised, WeightFormat
+from comfyui_h3.h3.models.quant.encodings import FP8, GROUPED, INT8, NVFP4, W3A8, W4A8, tiled
+from comfyui_h3.h3.models.quant.quantised import Quantised, WeightFormat
 from comfyui_h3.h3.models.runtime import torch_attention
 from comfyui_h3.h3.models.vae import video
 from comfyui_h3.h3.models.working_memory import sampling_bytes

@@ -52,17 +52,17 @@ def sparse_attention(protected: Protected, query: Tensor, key: Tensor, value: Te
     return sparse_kernel(*(part.transpose(1, 2) for part in (query, key, value)), **sparse_options(protected))
 
 
-def sparse_kernel(*parts: Tensor, **options: Any) -> Tensor:
+def sparse_kernel(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
     """Runs sparse attention. Query, key, value and result are [batch, rows, heads, head_dim]."""
     import comfy_kitchen
 
-    attend, query = partial(comfy_kitchen.sol_attn, **options), parts[0]
+    attend = partial(comfy_kitchen.sol_attn, **options)
     if query.is_cpu:
-        heads = zip(*(part.split(1, dim=2) for part in parts), strict=True)
-        return torch.cat([attend(*head) for head in heads], dim=2)
-    if query.dtype == torch.float32 and not kitchen.takes("sol_attn", q=query, k=parts[1], v=parts[2]):
-        return attend(*(part.bfloat16() for part in parts)).float()
-    return attend(*parts)
+        heads = map(attend, query.split(1, dim=2), key.split(1, dim=2), value.split(1, dim=2))
+        return torch.cat(list(heads), dim=2)
+    if query.dtype == torch.float32 and not kitchen.takes("sol_attn", q=query, k=key, v=value):
+        return attend(query.bfloat16(), key.bfloat16(), value.bfloat16()).float()
+    return attend(query, key, value)
 
 
 def int8_obstacle(device: torch.device, dtype: torch.dtype, head_dim: int) -> Obstacle:
@@ -97,7 +97,8 @@ def _int8_trial(device: torch.device, dtype: torch.dtype, head_dim: int) -> tupl
 
 @trial("sparse attention")
 def _sparse_trial(device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    packed, protected = noise(1, _TRIAL_ROWS, 3, 2, SPARSE_HEAD_DIM), Protected(0, 4 * BLOCK_ROWS)
+    packed = noise(1, _TRIAL_ROWS, 3, 2, SPARSE_HEAD_DIM)
+    protected = Protected(0, 4 * BLOCK_ROWS)
     # The picture's queries look at their own rows, which are never skipped. The sound's look at any one row.
     packed[:, :, 0] = packed[:, :, 1]
     packed[:, : protected.picture, 0] = packed[:, : 4 * protected.picture : 4, 1]

@@ -62,7 +62,8 @@ def _tile_means(part: Tensor, tiles: Tiles) -> Tensor:
 @trial("video sparse attention")
 def _trial(device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     starts, grid = (70, 200), (7, 10, 13)  # no run and no side fills its tiles
-    packed, prefix = noise(1, starts[-1] + math.prod(grid), 3, 2, SPARSE_HEAD_DIM), starts[-1]
+    prefix = starts[-1]
+    packed = noise(1, prefix + math.prod(grid), 3, 2, SPARSE_HEAD_DIM)
     # The picture's queries look at their own rows, which are never skipped. The others' look at any one row.
     packed[:, :, 0] = packed[:, :, 1]
     packed[:, :prefix, 0] = packed[:, : 5 * prefix : 5, 1]

@@ -5,9 +5,9 @@ Everything else passes through a chunk of rows at a time, with each weight prepa
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ..functional import Rotation, swiglu
 from ..fusing import Before, Project, Residual, joined, linear, projection
 from ..norms import AdaptiveNorm, Modulated, fuses_rotation, norm_and_rotate_
-from ..runtime import Attend, GatedAttention, Layers, Prepared, PreparedNorm, Runtime
+from ..runtime import GatedAttention, Layers, Prepared, PreparedNorm, Runtime
 
 MATRICES = "attn.qkv_proj", "attn.out_proj", "mlp.fc1", "mlp.fc2"  # nearly all of a block's work
 GATED_MATRICES = MATRICES[0], "attn.to_gate_compress", *MATRICES[1:]  # FastH3's, in their order of use
@@ -23,6 +23,7 @@ GATED_MATRICES = MATRICES[0], "attn.to_gate_compress", *MATRICES[1:]  # FastH3's
 # The residual stream, a tensor for each chunk. A fused product gives a chunk's new value in a tensor of its
 # own, which then takes the old one's place with no copy.
 Stream = list[Tensor]
+Attended = TypeVar("Attended")
 
 
 @dataclass(frozen=True)
@@ -54,16 +55,22 @@ class Chunk(NamedTuple):
     role: int | Tensor  # picks from a modulation table: one entry for all rows, or one for each
 
 
-# A sublayer's last product for the chunk of this index. It adds the `Residual` itself, for a kernel to fuse.
-Branch = Callable[[int, Any], Tensor]
+class Modulation(NamedTuple):
+    """What surrounds a sublayer f in its block: x + gate · f(norm(x) · (1 + scale) + shift).
+
+    The sublayer applies it, so that its first and last products can fuse it. The tables are [roles, width].
+    A sublayer that is given no modulation returns f(x) alone.
+    """
+
+    norm: nn.Module
+    shift: Tensor | None
+    scale: Tensor | None
+    gate: Tensor | None
 
 
 @dataclass(frozen=True)
 class Rows:
-    """The residual stream in chunks, with the two things that a block does to it: modulate, and add.
-
-    The tables of scales, shifts and gates are [roles, width].
-    """
+    """The residual stream in chunks, which a sublayer replaces one by one, and the runtime to do it with."""
 
     stream: Stream
     chunks: Sequence[Chunk]
@@ -72,26 +79,30 @@ class Rows:
     def prepare(self, layer: nn.Module) -> AbstractContextManager[Prepared]:
         return self.runtime.prepare(layer, self.stream[0].new_empty(0))  # a chunk itself would be kept alive
 
+    def linear(
+        self, layer: Prepared, x: Tensor, before: Before | None = None, residual: Residual | None = None
+    ) -> Tensor:
+        return linear(layer, x, before, residual, fuse=self.runtime.fuse)
+
     @contextmanager
-    def modulated(self, norm: nn.Module, scale: Tensor | None, shift: Tensor | None) -> Iterator[list[Before]]:
+    def norms(self, modulation: Modulation | None) -> Iterator[Sequence[Before | None]]:
         """Yields a function for each chunk, norm(x) · (1 + scale) + shift, for its next product to apply."""
-        with self.prepare(norm) as prepared:
-            if scale is None or shift is None:
-                yield [prepared] * len(self.chunks)
+        if modulation is None:
+            yield [None] * len(self.chunks)
+            return
+        with self.prepare(modulation.norm) as norm:
+            if modulation.scale is None or modulation.shift is None:
+                yield [norm] * len(self.chunks)
             else:
-                tables = AdaptiveNorm(prepared, 1 + scale, shift)
+                tables = AdaptiveNorm(norm, 1 + modulation.scale, modulation.shift)
                 yield [Modulated(tables, chunk.role) for chunk in self.chunks]
 
-    def add(self, gate: Tensor | None, sublayer: AbstractContextManager[Branch]) -> None:
-        """Adds a sublayer's output to the residual stream, a chunk at a time: x += gate · sublayer."""
-        with sublayer as branch:
-            for index, chunk in enumerate(self.chunks):
-                gates = None if gate is None else gate[chunk.role]
-                self.stream[index] = branch(index, Residual(self.stream[index], gates))
-
-
-Normed = AbstractContextManager[list[Before]]
-Attended = Callable[[int], Tensor]  # the attended values of all heads, for the chunk of this index
+    def residual(self, index: int, modulation: Modulation | None) -> Residual | None:
+        """Returns a chunk with its gate, for a sublayer's last product to add itself to."""
+        if modulation is None:
+            return None
+        gate = None if modulation.gate is None else modulation.gate[self.chunks[index].role]
+        return Residual(self.stream[index], gate)
 
 
 def gathered(parts: Iterable[Tensor], rows: int) -> Tensor:
@@ -100,31 +111,35 @@ def gathered(parts: Iterable[Tensor], rows: int) -> Tensor:
     for part in parts:
         if len(part) == rows:
             return part
-        whole = part.new_empty(rows, part.shape[1]) if whole is None else whole
+        if whole is None:
+            whole = part.new_empty(rows, part.shape[1])
         whole[start : start + len(part)] = part
         start += len(part)
     assert whole is not None
     return whole
 
 
-def _projection(qkv: Prepared, stream: Stream, norms: Sequence[Before], runtime: Runtime) -> Project:
+def _projection(qkv: Prepared, x: Rows, norms: Sequence[Before | None]) -> Project:
     """Returns a function that norms the residual stream and projects it through given rows of QKV.
 
     In low-memory mode the normed stream is never whole: each group of heads computes it again.
     """
-    pieces, length = list(zip(stream, norms, strict=True)), sum(map(len, stream))
-    if not runtime.low_memory:
-        return projection(qkv, pieces, runtime.fuse)
-    return lambda rows: gathered(
-        (linear(qkv, *piece, rows=rows, fuse=runtime.fuse) for piece in pieces), length
-    )
+    pieces = list(zip(x.stream, norms, strict=True))
+    if not x.runtime.low_memory:
+        return projection(qkv, pieces, x.runtime.fuse)
+
+    def project(rows: Sequence[slice] | None) -> Tensor:
+        parts = (linear(qkv, part, norm, rows=rows, fuse=x.runtime.fuse) for part, norm in pieces)
+        return gathered(parts, sum(map(len, x.stream)))
+
+    return project
 
 
 def _positioned(
     raw: Sequence[Tensor], norms: Sequence[Prepared], rotation: Rotation | None, chunks: Sequence[slice]
 ) -> list[Tensor]:
     """Norms and rotates the queries and keys. Without gradients, the results overwrite the raw ones."""
-    (q_norm, k_norm), like = norms, raw[0]
+    q_norm, k_norm = norms
     results = [torch.empty_like(part) if torch.is_grad_enabled() else part for part in raw]
 
     def plain() -> list[Tensor]:
@@ -138,7 +153,7 @@ def _positioned(
         rotation is not None
         and isinstance(q_norm, PreparedNorm)
         and isinstance(k_norm, PreparedNorm)
-        and fuses_rotation(like.device, like.dtype, like.shape[-1], rotation.cos.shape[-1])
+        and fuses_rotation(raw[0].device, raw[0].dtype, raw[0].shape[-1], rotation.cos.shape[-1])
     ):
         return plain()
     query, key = (result.detach()[None] for result in results)
@@ -148,6 +163,11 @@ def _positioned(
         query[:], key[:] = (source.detach() for source in raw)
     norm_and_rotate_(query, key, q_norm, k_norm, rotation)
     return results
+
+
+def _all_heads(groups: Sequence[Tensor], rows: slice) -> Tensor:
+    """Joins some rows of each group's [rows, heads, head_dim] into [rows, attention_width]."""
+    return joined([group[rows] for group in groups], dim=1).flatten(1)
 
 
 class Attention(nn.Module):
@@ -163,59 +183,60 @@ class Attention(nn.Module):
             layers.Linear(config.width, inner, bias=False, dtype=dtype) if config.has_sparse_gate else None
         )
 
-    @contextmanager
-    def forward(self, x: Rows, normed: Normed, rotation: Rotation | None) -> Iterator[Branch]:
-        """Yields a function that adds out_proj(attention(q, k, v)) to a chunk; q and k are normed, rotated."""
+    def forward(self, x: Rows, modulation: Modulation | None, rotation: Rotation | None) -> Rows:
+        """Computes out_proj(attention(q, k, v)) within `modulation`, in place. q and k are normed, rotated."""
+        if self.to_gate_compress is not None and x.runtime.gated is not None:
+            return self._attend_gated(x, modulation, rotation, x.runtime.gated, self.to_gate_compress)
+        with x.norms(modulation) as norms:
+            groups = [group[0] for group in self._attend_by_groups(x, norms, rotation, x.runtime.attend)]
+        with x.prepare(self.out_proj) as out_proj:
+            for index, chunk in enumerate(x.chunks):
+                attended = _all_heads(groups, chunk.rows)
+                x.stream[index] = x.linear(out_proj, attended, residual=x.residual(index, modulation))
+                del attended  # before the next chunk's is made
+        return x
 
-        def branch(index: int, residual: Residual) -> Tensor:
-            return linear(out_proj, attended(index), residual=residual, fuse=x.runtime.fuse)
-
-        attention: AbstractContextManager[Attended]
-        if self.to_gate_compress is None or x.runtime.gated is None:
-            attention = nullcontext(self._attend_by_groups(x, normed, rotation, x.runtime.attend))
-        else:
-            attention = self._attend_gated(x, normed, rotation, x.runtime.gated, self.to_gate_compress)
-        with attention as attended, x.prepare(self.out_proj) as out_proj:
-            yield branch
-
-    @contextmanager
     def _attend_gated(
-        self, x: Rows, normed: Normed, rotation: Rotation | None, gated: GatedAttention, layer: nn.Module
-    ) -> Iterator[Attended]:
-        """Yields FastH3's gated attention for each chunk: fine + to_gate_compress(normed) · coarse.
+        self,
+        x: Rows,
+        modulation: Modulation | None,
+        rotation: Rotation | None,
+        gated: GatedAttention,
+        layer: nn.Module,
+    ) -> Rows:
+        """Computes FastH3's attention, out_proj(fine + layer(x) · coarse). A tile's rows share one coarse."""
+        with x.norms(modulation) as norms:
+            groups = self._attend_by_groups(x, norms, rotation, gated.attend)
+            fine = [group[0] for group, _ in groups]
+            coarse = torch.cat([group for _, group in groups], dim=1).flatten(1)
+            with x.prepare(layer) as to_gate, x.prepare(self.out_proj) as out_proj:
+                for index, chunk in enumerate(x.chunks):
+                    gate = x.linear(to_gate, x.stream[index], norms[index])
+                    attended = _all_heads(fine, chunk.rows)
+                    attended.addcmul_(gate, coarse.index_select(0, gated.tile_of_row[chunk.rows]))
+                    del gate
+                    x.stream[index] = x.linear(out_proj, attended, residual=x.residual(index, modulation))
+                    del attended
+        return x
 
-        All the rows of a tile share one coarse result.
-        """
-        coarse_groups = []
-
-        def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            fine_group, coarse_group = gated.attend(query, key, value)
-            coarse_groups.append(coarse_group)
-            return fine_group
-
-        def attended(index: int) -> Tensor:
-            gate = linear(to_gate, x.stream[index], norms[index], fuse=x.runtime.fuse)
-            return fine(index).addcmul_(gate, coarse.index_select(0, gated.tile_of_row[x.chunks[index].rows]))
-
-        with normed as norms:
-            fine = self._attend_by_groups(x, nullcontext(norms), rotation, attend)
-            coarse = torch.cat(coarse_groups, dim=1).flatten(1)
-            with x.prepare(layer) as to_gate:
-                yield attended
-
-    def _attend_by_groups(self, x: Rows, normed: Normed, rotation: Rotation | None, attend: Attend) -> Attended:
+    def _attend_by_groups(
+        self,
+        x: Rows,
+        norms: Sequence[Before | None],
+        rotation: Rotation | None,
+        attend: Callable[..., Attended],
+    ) -> list[Attended]:
+        """Runs `attend` on one group of heads at a time, so that only its queries, keys and values exist."""
         with (
-            normed as norms,
             x.prepare(self.qkv_proj) as qkv,
             x.prepare(self.q_norm) as q_norm,
             x.prepare(self.k_norm) as k_norm,
         ):
-            project = _projection(qkv, x.stream, norms, x.runtime)
-            groups = [
-                attend(*self._project(project, heads, (q_norm, k_norm), rotation, x.runtime))[0]
+            project = _projection(qkv, x, norms)
+            return [
+                attend(*self._project(project, heads, (q_norm, k_norm), rotation, x.runtime))
                 for heads in x.runtime.head_groups(self.heads)
             ]
-        return lambda index: joined([group[x.chunks[index].rows] for group in groups], dim=1).flatten(1)
 
     def _project(
         self,
@@ -241,16 +262,14 @@ class Mlp(nn.Module):
         self.fc1 = layers.Linear(config.width, 2 * config.mlp_width, bias=False, dtype=dtype)
         self.fc2 = layers.Linear(config.mlp_width, config.width, bias=False, dtype=dtype)
 
-    @contextmanager
-    def forward(self, x: Rows, normed: Normed) -> Iterator[Branch]:
-        """Yields a function that adds the MLP's output, fc2(swiglu(fc1(normed))), to a chunk of the stream."""
-
-        def branch(index: int, residual: Residual) -> Tensor:
-            hidden = linear(fc1, x.stream[index], norms[index], fuse=x.runtime.fuse)
-            return linear(fc2, hidden, swiglu, residual, fuse=x.runtime.fuse)
-
-        with normed as norms, x.prepare(self.fc1) as fc1, x.prepare(self.fc2) as fc2:
-            yield branch
+    def forward(self, x: Rows, modulation: Modulation | None) -> Rows:
+        """Computes fc2(swiglu(fc1(x))) within `modulation`, in place."""
+        with x.norms(modulation) as norms, x.prepare(self.fc1) as fc1, x.prepare(self.fc2) as fc2:
+            for index, norm in enumerate(norms):
+                hidden = x.linear(fc1, x.stream[index], norm)
+                x.stream[index] = x.linear(fc2, hidden, swiglu, x.residual(index, modulation))
+                del hidden  # before the next chunk's is made
+        return x
 
 
 class AdaLN(nn.Module):
@@ -295,6 +314,7 @@ class Block(nn.Module):
         tables = [None] * 6 if self.adaln_proj is None else self.adaln_proj(time, stream[0], runtime)
         shift1, scale1, gate1, shift2, scale2, gate2 = tables
 
-        x.add(gate1, self.attn(x, x.modulated(self.norm1, scale1, shift1), rotation))
-        x.add(gate2, self.mlp(x, x.modulated(self.norm2, scale2, shift2)))
+        # Each is x + gate · sublayer(norm(x) · (1 + scale) + shift).
+        x = self.attn(x, Modulation(self.norm1, shift1, scale1, gate1), rotation)
+        x = self.mlp(x, Modulation(self.norm2, shift2, scale2, gate2))
         return x.stream

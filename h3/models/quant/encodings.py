@@ -96,14 +96,20 @@ def _grouped(planes: tuple[int, ...], tensors: Tensors) -> Tensor:
 
     `planes` gives the number of each. A code indexes the codebook, or else counts from the middle of its range.
     """
-    packed, bits = tensors["weight"].view(torch.uint8), sum(planes)
+    packed = tensors["weight"].view(torch.uint8)
+    bits = sum(planes)
     low_bytes = packed.shape[1] * planes[0] // bits
     codes = bit_fields(packed[:, :low_bytes], planes[0])
     if len(planes) > 1:
         codes |= bit_fields(packed[:, low_bytes:], planes[1]) << planes[0]
-    if "codebook" not in tensors:
-        return _on_int8_grid(codes.float().sub_(2 ** (bits - 1)), tensors)
-    return _on_int8_grid(tensors["codebook"].index_select(0, codes.flatten().int()).view(codes.shape), tensors)
+    if "codebook" in tensors:
+        levels = tensors["codebook"].index_select(0, codes.flatten().int()).view(codes.shape)
+    else:
+        levels = codes.float().sub_(2 ** (bits - 1))
+    scales = tensors["block_scale"]
+    if not scales.is_floating_point():
+        scales = _looked_up(scales, FP8)
+    return _by_group(levels, scales).round_().clamp_(-127, 127)
 
 
 def _grouped_encoding(planes: tuple[int, ...], scales: Mapping[str, Scale]) -> Encoding:
@@ -162,12 +168,6 @@ ROW_SCALES = {
 
 def _by_group(values: Tensor, scales: Tensor) -> Tensor:
     return values.view(*scales.shape, -1).mul_(scales[:, :, None]).view(values.shape)
-
-
-def _on_int8_grid(levels: Tensor, tensors: Tensors) -> Tensor:
-    scales = tensors["block_scale"]
-    scales = scales if scales.is_floating_point() else _looked_up(scales, FP8)
-    return _by_group(levels, scales).round_().clamp_(-127, 127)
 
 
 def _looked_up(codes: Tensor, name: str) -> Tensor:

@@ -1,15 +1,14 @@
 """A linear layer on the int8 kernel, which fuses the norm, activation and residual around it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from ..functional import swiglu
-from ..fusing import Before, Fusing, Pieces, Project, Residual, joined
+from ..fusing import Before, Fusing, Pieces, Project, Residual, added, applied, joined
 from ..norms import BOOST, Modulated
 from ..runtime import PreparedNorm, take_rows
 from .kernels import Codes, codes_linear, codes_obstacle, fuses, int8_linear, to_codes
@@ -28,24 +27,24 @@ class PreparedInt8(Fusing):
         self._last: tuple[Sequence[slice] | None, Quantised] | None = None
 
     def __call__(self, x: Tensor, rows: Sequence[slice] | None = None) -> Tensor:
-        return frozen_product(x, self._product(x.detach(), rows), self.weight, rows)
+        return frozen_product(x, int8_linear(x.detach(), *self.matrix(rows)), self.weight, rows)
 
     def linear(
         self, x: Tensor, before: Before | None, residual: Residual | None, rows: Sequence[slice] | None
     ) -> Tensor:
-        boost = 1
+        boost = _boost(before, x)
         fusions: dict[str, Any] = {}
         if before is swiglu and self.fuses("swiglu", x):
             fusions = {"input_act": "swiglu"}
         elif isinstance(before, PreparedNorm) and self.fuses("rms_norm", x):
             fusions = {"input_act": "rms_norm", "input_act_weight": before.weight, "input_act_eps": before.eps}
         else:
-            x, boost = _readied(x, before)
+            x = _readied(before, x, boost)
         if residual is not None and _has_one_gate(residual, x.dtype) and self.fuses("residual", x):
             fusions |= {"residual": residual.stream, "residual_scale": residual.gate}
             residual = None
-        update = self._product(x, rows, boost, **fusions)
-        return update if residual is None else residual.plus(update)
+        weight, bias = self.matrix(rows)
+        return added(residual, int8_linear(x, _unboosted(weight, boost), bias, **fusions))
 
     def projection(self, pieces: Pieces) -> Project:
         multiply = self.multiplier(pieces)
@@ -53,12 +52,18 @@ class PreparedInt8(Fusing):
 
     def multiplier(self, pieces: Pieces) -> Multiply:
         """Readies an input once, and returns a function that multiplies it by the layer's rows or a LoRA's."""
-        pieces = list(pieces)
         like, before = pieces[0]
+        boost, dtype = _boost(before, like), like.dtype
+        fusions = {}
         if len(pieces) == 1 and before is swiglu and self.fuses("swiglu", like):
-            return self._multiplier(iter([like]), 1, {"input_act": "swiglu"})
-        boost = BOOST if isinstance(before, Modulated) and before.can_boost(like) else 1
-        return self._multiplier((_readied(x, before)[0] for x, before in pieces), boost, {})
+            pieces, fusions = [(like, None)], {"input_act": "swiglu"}
+        inputs = (_readied(before, x, boost) for x, before in pieces)
+        if self.bias is not None or codes_obstacle(self.weight, like.device, dtype, **fusions):
+            whole = joined(list(inputs))
+            return lambda weight, bias: int8_linear(whole, _unboosted(weight, boost), bias, **fusions)
+        values, scales = zip(*(to_codes(x, **fusions) for x in inputs), strict=True)
+        codes = Codes(joined(values), joined(scales))
+        return lambda weight, bias: codes_linear(codes, _unboosted(weight, boost), dtype)
 
     def matrix(self, rows: Sequence[slice] | None) -> tuple[Quantised, Tensor | None]:
         """Returns these rows of the weight and the bias, cached since every chunk asks for the same."""
@@ -70,29 +75,18 @@ class PreparedInt8(Fusing):
     def fuses(self, part: str, like: Tensor) -> bool:
         return fuses(part, self.weight.format, like.device, like.dtype)
 
-    def _multiplier(self, inputs: Iterator[Tensor], boost: int, fusions: dict[str, str]) -> Multiply:
-        first = next(inputs)
-        inputs, dtype = chain([first], inputs), first.dtype
-        if self.bias is not None or codes_obstacle(self.weight, first.device, dtype, **fusions):
-            whole = joined(list(inputs))
-            return lambda weight, bias: int8_linear(whole, _unboosted(weight, boost), bias, **fusions)
-        codes = Codes(*map(joined, zip(*(to_codes(x, **fusions) for x in inputs), strict=True)))
-        return lambda weight, bias: codes_linear(codes, _unboosted(weight, boost), dtype)
-
-    def _product(self, x: Tensor, rows: Sequence[slice] | None, boost: int = 1, **fusions: Any) -> Tensor:
-        weight, bias = self.matrix(rows)
-        return int8_linear(x, _unboosted(weight, boost), bias, **fusions)
-
 
 class PreparedWidened(PreparedInt8):
     """A 3- to 6-bit layer, widened to int8 for one use. Keeping it so could double its memory or more."""
 
 
-def _readied(x: Tensor, before: Before | None) -> tuple[Tensor, int]:
-    """Applies the norm or activation before a product. Also returns how many times too large the result is."""
-    if isinstance(before, Modulated) and before.can_boost(x):
-        return before.boosted(x), BOOST
-    return x if before is None else before(x), 1
+def _boost(before: Before | None, like: Tensor) -> int:
+    """Returns how many times too large a product's input will be, which is 1 unless its norm is fused."""
+    return BOOST if isinstance(before, Modulated) and before.can_boost(like) else 1
+
+
+def _readied(before: Before | None, x: Tensor, boost: int) -> Tensor:
+    return applied(before, x) if boost == 1 else cast(Modulated, before).boosted(x)
 
 
 def _unboosted(weight: Quantised, boost: int) -> Quantised:

@@ -105,9 +105,10 @@ def codes_linear(codes: Codes, weight: Quantised, dtype: torch.dtype) -> Tensor:
 
     result = codes.values.new_empty(len(codes.values), weight.shape[0], dtype=dtype)
     if not _multiply_into(result, codes, weight):  # it may decline a shape that its trial did not have
-        for part, values, scales in zip(*(t.split(_SLAB_ROWS) for t in (result, *codes)), strict=True):
-            sums = comfy_kitchen.mm_int8(values, weight.weight.T)
-            part[:] = sums * (scales * weight.weight_scale.reshape(-1))
+        for start in range(0, len(result), _SLAB_ROWS):
+            rows = slice(start, start + _SLAB_ROWS)
+            sums = comfy_kitchen.mm_int8(codes.values[rows], weight.weight.T)
+            result[rows] = sums * (codes.scales[rows] * weight.weight_scale.reshape(-1))
     return result
 
 

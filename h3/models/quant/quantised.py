@@ -11,12 +11,14 @@ from torch import Tensor
 from .. import kitchen
 from ..kitchen import noise, trial
 from ..runtime import take_rows
-from .encodings import ENCODINGS, FP8, INT8, NVFP4, SCALE_TILE, Encoding, Tensors, tiled, untiled
+from .encodings import ENCODINGS, INT8, NVFP4, SCALE_TILE, Encoding, Tensors, tiled, untiled
 
-__all__ = ["FP8", "INT8", "Quantised", "WeightFormat"]
+__all__ = ["INT8", "Quantised", "WeightFormat"]
 
 _SLAB = 1 << 22  # weights decoded at once, which bounds the float32 temporaries
 _SLAB_ROWS = 256  # a slab is a multiple, so that it ends where a GGUF block and a tile of scales do
+_KERNEL_ROWS = 16  # the nvfp4 kernel takes multiples, and hands other matrices to a fallback
+_TRIAL_SHAPE = 144, 208  # neither side fills its tiles of scales
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,7 @@ class Quantised:
     def dequantise(self, dtype: torch.dtype) -> Tensor:
         """Decodes the weight to a plain matrix, with any rotation undone and AWQ's factors folded in."""
         if self.format.name == NVFP4 and has_kernel(self.weight, dtype):
-            return self._smoothed(in_one_pass(self.tensors, dtype))
+            return self._smoothed(_in_one_pass(self.tensors, dtype))
         return self._by_slabs(Quantised._values, dtype)
 
     def integers(self) -> Tensor:
@@ -152,17 +154,14 @@ def _hadamard(size: int, device: torch.device) -> Tensor:
     return matrix.to(device)
 
 
-_ROW_MULTIPLE = 16  # other matrices would be handed to a fallback
-_TRIAL_SHAPE = 144, 208  # neither side fills its tiles of scales
-
-
 def has_kernel(codes: Tensor, dtype: torch.dtype) -> bool:
-    if len(codes) % _ROW_MULTIPLE or kitchen.obstacle(codes.device, "dequantize_nvfp4"):
+    """Says whether comfy-kitchen can dequantise this nvfp4 weight in one pass."""
+    if len(codes) % _KERNEL_ROWS or kitchen.obstacle(codes.device, "dequantize_nvfp4"):
         return False
     return not _trial(codes.device, dtype)
 
 
-def in_one_pass(tensors: Tensors, dtype: torch.dtype) -> Tensor:
+def _in_one_pass(tensors: Tensors, dtype: torch.dtype) -> Tensor:
     """Dequantises an nvfp4 weight to `dtype` with one kernel, giving what the format's `decode` does."""
     import comfy_kitchen
 
@@ -173,7 +172,8 @@ def in_one_pass(tensors: Tensors, dtype: torch.dtype) -> Tensor:
 
 @trial("dequantising of nvfp4 weights")
 def _trial(device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    (rows, columns), encoding = _TRIAL_SHAPE, ENCODINGS[NVFP4]
+    rows, columns = _TRIAL_SHAPE
+    encoding = ENCODINGS[NVFP4]
     scales = noise(rows, columns // encoding.group, seed=1).exp().to(torch.float8_e4m3fn)
     tensors = {
         "weight": (1000 * noise(rows, columns // 2)).int().to(torch.uint8),
@@ -181,4 +181,4 @@ def _trial(device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         "weight_scale": torch.tensor(0.01, dtype=torch.float32, device="cpu"),
     }
     tensors = {name: tensor.to(device) for name, tensor in tensors.items()}
-    return in_one_pass(tensors, dtype), encoding.decode(tensors)
+    return _in_one_pass(tensors, dtype), encoding.decode(tensors)

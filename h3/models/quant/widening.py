@@ -67,7 +67,8 @@ def trial_weight(
     format: WeightFormat, shape: tuple[int, int], scale_dtype: torch.dtype, has_codebook: bool
 ) -> Quantised:
     """Makes a quantised weight of random codes and scales on the CPU, to try the widening kernel on."""
-    (rows, columns), encoding = shape, format.encoding
+    rows, columns = shape
+    encoding = format.encoding
     codes = (1000 * noise(rows, int(columns * encoding.bits) // 8)).int().to(torch.int8)
     scales = 1 + noise(rows, columns // (format.group or encoding.group), seed=1).abs()
     if not scale_dtype.is_floating_point:

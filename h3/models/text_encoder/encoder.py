@@ -79,7 +79,8 @@ class TextEncoder:
 
         They also need a whole layer or the vision tower, and all their states.
         """
-        lengths, text = [len(shown.ids) for shown in prompts], self._config.text_config
+        text = self._config.text_config
+        lengths = [len(shown.ids) for shown in prompts]
         alone = self.working_bytes(max(lengths), device, dtype)
         if len(prompts) == 1:
             return alone
@@ -130,7 +131,8 @@ class TextEncoder:
         # A prompt's pictures go through the vision tower together, and then its videos.
         looks = sum(name.startswith("pixel_values") for shown in prompts for name in shown.vision)
         blocks = list(network.vision.blocks) if looks else []
-        done, total = count(1), looks * len(blocks) + len(prompts) * len(network.layers)
+        done = count(1)
+        total = looks * len(blocks) + len(prompts) * len(network.layers)
         steps = [*blocks, *network.layers]
         for step in steps:
             step.register_forward_hook(lambda *_: progress(next(done), total))

@@ -9,6 +9,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import psutil
@@ -55,7 +56,11 @@ class KeptWeights:
         if source is not self._source:
             self.release()
             self._source = source
-        return _KeptSource(self, source)
+        return SimpleNamespace(
+            plain=lambda name: self.fetch(name, source.plain),
+            matrix=lambda layer: self.fetch(layer, source.matrix),
+            read_row=source.read_row,
+        )
 
     def fetch(self, name: str, read: Callable[[str], Weight]) -> Weight:
         weight = self._weights.get(name)
@@ -94,20 +99,6 @@ class KeptWeights:
         with self._lock:
             self._is_watched = bool(self._weights)
             return self._is_watched
-
-
-class _KeptSource:
-    def __init__(self, kept: KeptWeights, source: WeightSource) -> None:
-        self._kept, self._source = kept, source
-
-    def plain(self, name: str) -> Tensor:
-        return self._kept.fetch(name, self._source.plain)
-
-    def matrix(self, layer: str) -> Matrix:
-        return self._kept.fetch(layer, self._source.matrix)
-
-    def read_row(self, name: str, index: int) -> Tensor:
-        return self._source.read_row(name, index)
 
 
 def _keep_looking(method: "weakref.WeakMethod[Callable[[], bool]]") -> None:

@@ -8,7 +8,7 @@ import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
@@ -84,7 +84,8 @@ class QwenNetwork:
 
     def begin(self, shown: "QwenInputs") -> Passage:
         """Embeds a prompt, and puts its pictures and videos through the vision tower."""
-        text, ids = self._qwen.language_model, shown.ids[None]
+        text = self._qwen.language_model
+        ids = shown.ids[None]
         is_image, is_video = ids == self._config.image_token_id, ids == self._config.video_token_id
         given: dict[str, Any] = {}
         rotation: list[Tensor] = []
@@ -148,8 +149,7 @@ class _StreamedEmbedding(nn.Module):
 
     def __init__(self, source: WeightSource, dtype: torch.dtype) -> None:
         super().__init__()
-        self._source, self._dtype = source, dtype
-        self._rows: dict[int, Tensor] = {}
+        self._row = cache(lambda token: source.read_row(f"{_TOKENS}.weight", token).to(dtype))
         self.embedded: Mapping[int, Tensor] = {}
 
     def forward(self, ids: Tensor) -> Tensor:
@@ -158,11 +158,6 @@ class _StreamedEmbedding(nn.Module):
         for start, embedding in self.embedded.items():
             rows[:, start : start + len(embedding)] = embedding
         return rows
-
-    def _row(self, token: int) -> Tensor:
-        if token not in self._rows:
-            self._rows[token] = self._source.read_row(f"{_TOKENS}.weight", token).to(self._dtype)
-        return self._rows[token]
 
 
 class _Following(TorchFunctionMode):

@@ -1,5 +1,7 @@
 """The audio VAE's decoder: a BigVGAN vocoder."""
 
+from collections import OrderedDict
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -52,18 +54,12 @@ class _LogSnake(nn.Module):
         return snake(x, self.alpha.to(x).exp()[:, None], self.beta.to(x).exp()[:, None])
 
 
-class _Activation(nn.Module):
-    """The Snake activation, run at twice the sample rate so that its harmonics do not alias."""
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.upsample, self.act, self.downsample = _Double(), _LogSnake(width), _Halve()
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.downsample(self.act(self.upsample(x)))
+def _activation(width: int) -> nn.Module:
+    """Builds the Snake activation, run at twice the sample rate so that its harmonics do not alias."""
+    return nn.Sequential(OrderedDict(upsample=_Double(), act=_LogSnake(width), downsample=_Halve()))
 
 
-class _Residual(nn.Module):
+class _DilatedConvolutions(nn.Module):
     def __init__(self, width: int, kernel: int) -> None:
         super().__init__()
 
@@ -72,7 +68,7 @@ class _Residual(nn.Module):
 
         self.convs1 = nn.ModuleList(conv(dilation) for dilation in DILATIONS)
         self.convs2 = nn.ModuleList(conv(1) for _ in DILATIONS)
-        self.activations = nn.ModuleList(_Activation(width) for _ in range(2 * len(DILATIONS)))
+        self.activations = nn.ModuleList(_activation(width) for _ in range(2 * len(DILATIONS)))
 
     def forward(self, x: Tensor) -> Tensor:
         for index in range(len(DILATIONS)):
@@ -92,8 +88,8 @@ class AudioDecoder(nn.Module):
             lengthen = nn.ConvTranspose1d(width, width // 2, kernel, rate, padding=(kernel - rate) // 2)
             width //= 2
             self.ups.append(nn.Sequential(lengthen))
-            self.resblocks.extend(_Residual(width, size) for size in RESIDUAL_KERNELS)
-        self.activation_post = _Activation(width)
+            self.resblocks.extend(_DilatedConvolutions(width, size) for size in RESIDUAL_KERNELS)
+        self.activation_post = _activation(width)
         self.conv_post = nn.Conv1d(width, 1, 7, padding=3, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:

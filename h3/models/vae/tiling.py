@@ -81,12 +81,16 @@ def _tiles(
 
     With it come the cells from the tile's start to the next one's.
     """
-    sides, size = [side // cell for side in source.shape[-2:]], TILE_CELLS * cell
-    spans = list(product(*([range(*span) for span in pairwise([*tile_starts(n), n])] for n in sides)))
+    size = TILE_CELLS * cell
+    spans = list(product(*(_tile_spans(side // cell) for side in source.shape[-2:])))
     inputs = [source[..., y.start * cell :, x.start * cell :][..., :size, :size] for y, x in spans]
     results = _in_batches(network, inputs, at_once)
     for rows, columns in spans:
         yield rows, columns, next(results)
+
+
+def _tile_spans(cells: int) -> list[range]:
+    return [range(start, stop) for start, stop in pairwise([*tile_starts(cells), cells])]
 
 
 def _in_batches(network: Callable[[Tensor], Tensor], tiles: Sequence[Tensor], at_once: int) -> Iterator[Tensor]:

@@ -70,7 +70,7 @@ class VideoVae(nn.Module):
         """Encodes [frames, height, width, 3], 8-bit or in 0 to 1, to the posterior's mean and log-variance.
 
         The frames can stay on the CPU: one tile of one group is on `device` at a time. The encoder computes in
-        `dtype`, for which see `video_precision`, and the result is float32.
+        `dtype`, for which see `encoding_dtype`, and the result is float32.
         """
         self.config.check_encoder()
         is_half = dtype == torch.float16

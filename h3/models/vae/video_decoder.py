@@ -6,6 +6,7 @@ them in, which needs one dtype throughout.
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import cast
 
 import torch
@@ -41,16 +42,28 @@ def attend_rows(attend: Attend, query: Tensor, key: Tensor, value: Tensor) -> Te
     return attend(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)).flatten(2)
 
 
-class _Attention(nn.Module):
+class DecoderBlock(nn.Module):
     def __init__(self, config: VideoDecoderConfig, dtype: torch.dtype) -> None:
         super().__init__()
-        self.head_dim, self.eps = config.head_dim, config.norm_eps
-        self.head_shape = config.width // config.head_dim, config.head_dim
-        self.to_qkv = nn.Linear(config.width, 3 * config.width, dtype=dtype)
-        self.to_out = nn.Linear(config.width, config.width, dtype=dtype)
+        self.dtype, self.head_dim, self.eps = dtype, config.head_dim, config.norm_eps
+        width, mlp_width = config.width, config.mlp_width
+        layer = partial(nn.Linear, dtype=dtype)
+        self.norm1 = nn.RMSNorm(config.width, eps=config.norm_eps, dtype=torch.float32)
+        self.attn = nn.ModuleDict({"to_qkv": layer(width, 3 * width), "to_out": layer(width, width)})
+        self.scale1 = nn.Parameter(torch.empty(config.width, dtype=torch.float32))
+        self.norm2 = nn.RMSNorm(config.width, eps=config.norm_eps, dtype=torch.float32)
+        self.ff = nn.ModuleDict({"w1": layer(width, 2 * mlp_width), "w2": layer(mlp_width, width)})
+        self.scale2 = nn.Parameter(torch.empty(config.width, dtype=torch.float32))
 
-    def forward(self, packed: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor]:
-        """Splits `to_qkv`'s output, which it may overwrite, into Q, K and V; norms and rotates Q and K."""
+    def forward(self, x: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
+        attended = attend_rows(attend, *self.project(x, rotation))
+        x = self.add_attended(x, attended)
+        del attended
+        return self.feed_forward(x)
+
+    def project(self, x: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor]:
+        """Computes the queries, keys and values, of which the first two are normed and rotated."""
+        packed = self._linear(self.attn["to_qkv"], x, self._norm(self.norm1, x))
         query, key, value = packed.unflatten(-1, (-1, 3, self.head_dim)).unbind(-2)  # stored head by head
         angles = rotation.cos.shape[-1]
         if not packed.requires_grad and fuses_rotation(packed.device, packed.dtype, self.head_dim, angles):
@@ -63,53 +76,22 @@ class _Attention(nn.Module):
             )
         return query, key, value
 
-
-class _FeedForward(nn.Module):
-    def __init__(self, config: VideoDecoderConfig, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.w1 = nn.Linear(config.width, 2 * config.mlp_width, dtype=dtype)
-        self.w2 = nn.Linear(config.mlp_width, config.width, dtype=dtype)
-
-
-class DecoderBlock(nn.Module):
-    def __init__(self, config: VideoDecoderConfig, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.dtype = dtype
-        self.norm1 = nn.RMSNorm(config.width, eps=config.norm_eps, dtype=torch.float32)
-        self.attn = _Attention(config, dtype)
-        self.scale1 = nn.Parameter(torch.empty(config.width, dtype=torch.float32))
-        self.norm2 = nn.RMSNorm(config.width, eps=config.norm_eps, dtype=torch.float32)
-        self.ff = _FeedForward(config, dtype)
-        self.scale2 = nn.Parameter(torch.empty(config.width, dtype=torch.float32))
-
-    def forward(self, x: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
-        attended = attend_rows(attend, *self.project(x, rotation))
-        x = self.add_attended(x, attended)
-        del attended
-        return self.feed_forward(x)
-
-    def project(self, x: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor]:
-        return self.attn(self._linear(self.attn.to_qkv, x, self._norm(self.norm1, x)), rotation)
-
     def add_attended(self, x: Tensor, attended: Tensor) -> Tensor:
-        return self._linear(self.attn.to_out, attended, residual=Residual(x, self.scale1.to(x)))
+        return self._linear(self.attn["to_out"], attended, residual=Residual(x, self.scale1.to(x)))
 
     def feed_forward(self, x: Tensor) -> Tensor:
-        hidden = self._linear(self.ff.w1, x, self._norm(self.norm2, x))
-        return self._linear(self.ff.w2, hidden, swiglu, Residual(x, self.scale2.to(x)))
+        hidden = self._linear(self.ff["w1"], x, self._norm(self.norm2, x))
+        return self._linear(self.ff["w2"], hidden, swiglu, Residual(x, self.scale2.to(x)))
 
     def fuses_stream(self, like: Tensor) -> bool:
-        with prepare_resident(self.attn.to_out, like) as prepared:
-            return (
-                isinstance(prepared, PreparedInt8)
-                and prepared.fuses("rms_norm", like)
-                and prepared.fuses("residual", like)
-            )
+        with prepare_resident(self.attn["to_out"], like) as prepared:
+            parts = "rms_norm", "residual"
+            return isinstance(prepared, PreparedInt8) and all(prepared.fuses(part, like) for part in parts)
 
     def _norm(self, norm: nn.RMSNorm, x: Tensor) -> Before:
         if x.dtype != self.dtype:
             return lambda x: norm(x).to(self.dtype)
-        return PreparedNorm(norm.weight.to(x), cast(float, norm.eps))
+        return PreparedNorm(norm.weight.to(x), self.eps)
 
     def _linear(
         self, layer: nn.Module, x: Tensor, before: Before | None = None, residual: Residual | None = None

@@ -1,5 +1,6 @@
-"""The video VAE's encoder: a causal 3D CNN. Its weights are float32, and on a card it runs in float16."""
+"""The video VAE's encoder, a causal 3D CNN, with its fused padding and its way to run in float16 on a card."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -16,6 +17,8 @@ from ..kitchen import noise, trial
 
 SPACE_STRIDES = (2, 2, 2, 2, 1, 1)
 TIME_STRIDES = (1, 2, 2, 1, 1, 1)
+_FRAMES_IN_FRONT = 2
+_CHANNEL_MULTIPLE = 8  # the padding kernel hands other widths to a fallback
 
 
 @dataclass(frozen=True)
@@ -41,16 +44,7 @@ def _shortcut(width_in: int, width: int) -> nn.Module:
     return nn.Identity() if width_in == width else _conv(width_in, width, kernel=1)
 
 
-class _Pruned(nn.Module):
-    def __init__(self, width_in: int, width: int) -> None:
-        super().__init__()
-        self.nin_shortcut = _shortcut(width_in, width)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.nin_shortcut(x)
-
-
-class _Residual(nn.Module):
+class _ResnetBlock(nn.Module):
     def __init__(self, config: VideoEncoderConfig, width_in: int, width: int) -> None:
         super().__init__()
         self.norm1 = _norm(config, width_in)
@@ -74,37 +68,31 @@ class _Downsample(nn.Module):
         return self.conv(padded(x, top_left=0))
 
 
-class _Level(nn.Module):
-    def __init__(self, config: VideoEncoderConfig, level: int) -> None:
-        super().__init__()
-        width = config.widths[level]
-        inputs = [config.widths[max(0, level - 1)]] + [width] * (config.blocks_per_level - 1)
-        self.block = nn.Sequential()
-        for index, width_in in enumerate(inputs):
-            is_pruned = (level, index) in config.pruned
-            self.block.append(_Pruned(width_in, width) if is_pruned else _Residual(config, width_in, width))
-        strides = TIME_STRIDES[level], SPACE_STRIDES[level]
-        self.downsample = nn.Identity() if strides == (1, 1) else _Downsample(width, *strides)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.downsample(self.block(x))
+def _level(config: VideoEncoderConfig, level: int) -> nn.Module:
+    width = config.widths[level]
+    blocks = nn.Sequential()
+    for index in range(config.blocks_per_level):
+        width_in = width if index else config.widths[max(0, level - 1)]
+        if (level, index) in config.pruned:
+            blocks.append(nn.Sequential(OrderedDict(nin_shortcut=_shortcut(width_in, width))))
+        else:
+            blocks.append(_ResnetBlock(config, width_in, width))
+    strides = TIME_STRIDES[level], SPACE_STRIDES[level]
+    downsample = nn.Identity() if strides == (1, 1) else _Downsample(width, *strides)
+    return nn.Sequential(OrderedDict(block=blocks, downsample=downsample))
 
 
 class VideoEncoder(nn.Module):
     def __init__(self, config: VideoEncoderConfig) -> None:
         super().__init__()
         self.conv_in = _conv(3, config.widths[0])
-        self.down = nn.Sequential(*(_Level(config, level) for level in range(len(SPACE_STRIDES))))
+        self.down = nn.Sequential(*(_level(config, level) for level in range(len(SPACE_STRIDES))))
         self.norm_out = _norm(config, config.widths[-1])
         self.conv_out = _conv(config.widths[-1], 2 * VIDEO_CHANNELS)
 
     def forward(self, pixels: Tensor) -> Tensor:
         x = self.down(self.conv_in(padded(pixels)))
         return self.conv_out(padded(x, self.norm_out))
-
-
-_FRAMES_IN_FRONT = 2
-_CHANNEL_MULTIPLE = 8  # other widths would be handed to a fallback
 
 
 def padded(x: Tensor, norm: nn.GroupNorm | None = None, top_left: int = 1) -> Tensor:
@@ -162,7 +150,7 @@ class _Overflow(ArithmeticError):
 
 def encoding_dtype(device: torch.device, frames: int) -> torch.dtype:
     """Chooses the video encoder's dtype: float16 on a card, but float32 for a picture, which costs little."""
-    if device.type != "cuda" or frames == 1 or _trial(device):
+    if device.type != "cuda" or frames == 1 or _float16_trial(device):
         return torch.float32
     return torch.float16
 
@@ -197,7 +185,7 @@ def _as_float16(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 @trial("float16 convolution", is_pytorchs=True)
-def _trial(device: torch.device) -> tuple[Tensor, Tensor]:
+def _float16_trial(device: torch.device) -> tuple[Tensor, Tensor]:
     operands = noise(1, 64, 5, 18, 18), noise(64, 64, 3, 3, 3, seed=1) / 40, noise(64, seed=2)
     x, weight, bias = (_as_float16(operand, device) for operand in operands)
     plain = F.conv3d(x.float().contiguous(), weight.float().contiguous(), bias.float())

@@ -50,7 +50,8 @@ class _SolBlock(DecoderBlock):
     def _begin_group(self, cells: Tensor, summary: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
         """Returns the queries, keys and values of a group's cells and summary, and updates the summary."""
         rows = cells.flatten(0, 2)
-        qkv = rows.new_empty(3, len(summary) + len(rows), *self.attn.head_shape, dtype=self.dtype)
+        heads = rows.shape[1] // self.head_dim
+        qkv = rows.new_empty(3, len(summary) + len(rows), heads, self.head_dim, dtype=self.dtype)
         stream = torch.cat([summary, rows])
         for start in range(0, len(stream), _ROWS_AT_ONCE):
             part = slice(start, min(start + _ROWS_AT_ONCE, len(stream)))
