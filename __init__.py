@@ -4,12 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .h3.base.errors import Cancelled, H3Error
-    from .h3.base.progress import Event
+    from .h3.base.reporting import Cancelled, Event, H3Error
     from .h3.pipeline.batch.items import BatchClip
     from .h3.pipeline.clip import Clip
     from .h3.pipeline.pipeline import H3Pipeline
-    from .h3.request.reading import Trim
+    from .h3.request.request import Trim
     from .h3.training.api import TrainedLora, finetune, train
 
 __all__ = [
@@ -28,13 +27,13 @@ WEB_DIRECTORY = "js"
 
 _MODULES = {
     "BatchClip": "pipeline.batch.items",
-    "Cancelled": "base.errors",
+    "Cancelled": "base.reporting",
     "Clip": "pipeline.clip",
-    "Event": "base.progress",
-    "H3Error": "base.errors",
+    "Event": "base.reporting",
+    "H3Error": "base.reporting",
     "H3Pipeline": "pipeline.pipeline",
     "TrainedLora": "training.api",
-    "Trim": "request.reading",
+    "Trim": "request.request",
     "finetune": "training.api",
     "train": "training.api",
 }

@@ -27,8 +27,8 @@ from comfyui_h3.h3.models.vae.video import VideoVae
 from comfyui_h3.h3.models.vae.video_decoder import VideoDecoderConfig
 from comfyui_h3.h3.pipeline.context import Context
 from comfyui_h3.h3.pipeline.deliver.delivery import save_film_as
-from comfyui_h3.h3.pipeline.deliver.outputs import Delivery
 from comfyui_h3.h3.pipeline.deliver.playback import Playback
+from comfyui_h3.h3.request.request import Delivery
 from comfyui_h3.h3.weights import tiny_model
 from comfyui_h3.harness import production
 from comfyui_h3.harness.peers import COMFYUI, DIFFUSERS, OURS, has_comfyui, has_diffusers, load_comfyui

@@ -6,8 +6,7 @@ python -m benchmarks.demo_accuracy [--clips N]
 import argparse
 from pathlib import Path
 
-from comfyui_h3.h3.diffusion.sampler_settings import SamplerSettings
-from comfyui_h3.h3.diffusion.schedule import SPACINGS
+from comfyui_h3.h3.diffusion.schedule import SPACINGS, SamplerSettings
 from comfyui_h3.h3.diffusion.solvers import SOLVERS
 from comfyui_h3.h3.weights.demo import DEMO_MODEL, FRAMES
 from comfyui_h3.harness.demo_accuracy import Sampler, errors, sparse

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import torch
 
+from comfyui_h3.h3.diffusion.geometry import DEFAULT_OVERLAP
 from comfyui_h3.h3.media.film import Film, Segment
 from comfyui_h3.h3.pipeline.context import Context
 from comfyui_h3.h3.pipeline.deliver.delivery import save_film_as
-from comfyui_h3.h3.pipeline.deliver.outputs import Delivery
 from comfyui_h3.h3.pipeline.deliver.playback import Playback
-from comfyui_h3.h3.request.extension import DEFAULT_OVERLAP
+from comfyui_h3.h3.request.request import Delivery
 from comfyui_h3.h3.weights.folders import CheckpointFolder
 from comfyui_h3.h3.weights.tiny import write_tiny
 from comfyui_h3.harness import production

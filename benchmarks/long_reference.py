@@ -13,7 +13,7 @@ import av
 import numpy as np
 
 from comfyui_h3.h3.media.files import read_media
-from comfyui_h3.h3.request.references import Reference
+from comfyui_h3.h3.request.media import Reference
 from comfyui_h3.h3.request.shot import plan_shot
 
 from .resident_memory import in_fresh_process, rise_during

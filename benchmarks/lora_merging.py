@@ -11,7 +11,7 @@ from torch import Tensor
 from comfyui_h3.h3.models.kitchen import noise
 from comfyui_h3.h3.models.quant.quantised import INT8, Quantised, WeightFormat
 from comfyui_h3.h3.weights.lora.adapter import Update
-from comfyui_h3.h3.weights.lora.merging import Merger
+from comfyui_h3.h3.weights.lora.applying import Merger
 
 SHAPE, RANK = (4096, 5376), 64
 SIZES = 0.0001, 0.0003, 0.001, 0.003, 0.01, 0.1  # of the update, over the weight's

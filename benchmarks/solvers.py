@@ -14,9 +14,8 @@ from safetensors.torch import load_file, save
 
 from comfyui_h3.h3.base.files import whole_file
 from comfyui_h3.h3.diffusion.latents import Latents
-from comfyui_h3.h3.diffusion.sampler_settings import SamplerSettings
 from comfyui_h3.h3.diffusion.sampling import Predict, denoise
-from comfyui_h3.h3.diffusion.schedule import SPACINGS
+from comfyui_h3.h3.diffusion.schedule import SPACINGS, SamplerSettings
 from comfyui_h3.h3.diffusion.solvers import SOLVERS
 from comfyui_h3.harness.peers import has_comfyui, load_comfyui
 

@@ -13,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from comfyui_h3.h3.pipeline.store import Store
-from comfyui_h3.h3.training.grpo.measures import motion, sharpness
+from comfyui_h3.h3.training.grpo.built_in import motion, sharpness
 from comfyui_h3.h3.training.networks import Networks
 from comfyui_h3.h3.weights.demo import DEMO_MODEL
 from comfyui_h3.h3.weights.folders import CheckpointFolder

@@ -12,6 +12,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor, nn
 
+from comfyui_h3.h3.diffusion import schedule
 from comfyui_h3.h3.diffusion.geometry import ClipShape
 from comfyui_h3.h3.diffusion.latents import Latents
 from comfyui_h3.h3.diffusion.packing import Tag, audio_rows, clip_starts, pack, video_rows
@@ -23,7 +24,6 @@ from comfyui_h3.h3.models.linears import QuantisedLinear
 from comfyui_h3.h3.models.quant.quantised import INT8, Quantised, WeightFormat
 from comfyui_h3.h3.models.runtime import Runtime, torch_attention
 from comfyui_h3.h3.models.vae.video import VideoVae, VideoVaeConfig
-from comfyui_h3.h3.pipeline import speed
 from comfyui_h3.h3.weights.configs import ROPE_TENSOR
 from comfyui_h3.h3.weights.formats import MARKER, marker
 from comfyui_h3.h3.weights.lora.adapter import Update
@@ -78,7 +78,7 @@ class Contenders:
 
     def ours(
         self,
-        attention: str = speed.EXACT,
+        attention: str = schedule.EXACT,
         *,
         lora: str | None = None,
         low_memory: bool = False,
@@ -93,12 +93,15 @@ class Contenders:
         runtime = add_loras(runtime, dit, adapters, self.device, lora == AT_EACH_STEP)
 
         def forward(request: Request) -> Latents:
-            cheaper = {speed.INT8: int8_attention, speed.SPARSE: partial(sparse_attention, request.protected)}
+            cheaper = {
+                schedule.INT8: int8_attention,
+                schedule.SPARSE: partial(sparse_attention, request.protected),
+            }
             return _forward(dit, request, replace(runtime, attend=cheaper.get(attention, torch_attention)))
 
         return forward
 
-    def stock(self, attention: str = speed.EXACT, repeats: int = 1) -> Forward:
+    def stock(self, attention: str = schedule.EXACT, repeats: int = 1) -> Forward:
         """The baseline, for int8 weights and one request. It goes through its blocks `repeats` times."""
         dit, blocks = self._network(), []
 

@@ -12,9 +12,8 @@ from torch import Tensor
 from comfyui_h3.h3.diffusion.geometry import ClipShape
 from comfyui_h3.h3.diffusion.latents import Latents
 from comfyui_h3.h3.diffusion.packing import clip_starts
-from comfyui_h3.h3.diffusion.sampler_settings import SamplerSettings
 from comfyui_h3.h3.diffusion.sampling import denoise, draw_noise
-from comfyui_h3.h3.diffusion.schedule import Shifts, Sigmas, shifted
+from comfyui_h3.h3.diffusion.schedule import SamplerSettings, Shifts, Sigmas, shifted
 from comfyui_h3.h3.diffusion.solvers import SOLVERS
 from comfyui_h3.h3.models.attention.approximate import SPARSE_HEAD_DIM, Protected, sparse_attention
 from comfyui_h3.h3.models.dit.network import Text

@@ -6,14 +6,14 @@ from functools import partial
 
 import torch
 
+from comfyui_h3.h3.diffusion.schedule import EXACT, SPARSE
+from comfyui_h3.h3.diffusion.schedule import INT8 as INT8_ATTENTION
 from comfyui_h3.h3.models.attention.approximate import int8_obstacle, sparse_obstacle
 from comfyui_h3.h3.models.dit.chunking import Chunking, run_chunked
 from comfyui_h3.h3.models.quant import kernels
 from comfyui_h3.h3.models.quant.quantised import INT8, WeightFormat
 from comfyui_h3.h3.models.runtime import Runtime
 from comfyui_h3.h3.models.working_memory import usual_chunking
-from comfyui_h3.h3.pipeline.speed import EXACT, SPARSE
-from comfyui_h3.h3.pipeline.speed import INT8 as INT8_ATTENTION
 
 from .contenders import AT_EACH_STEP, AT_LOAD, BESIDE, Contenders, Request, block_flops
 from .gpu_timing import Bench, heading, row

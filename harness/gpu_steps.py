@@ -18,12 +18,11 @@ import torch
 from torch import Tensor
 
 from comfyui_h3.h3.diffusion.latents import Latents
-from comfyui_h3.h3.diffusion.sampler_settings import SamplerSettings
+from comfyui_h3.h3.diffusion.schedule import EXACT, MERGED, SPARSE, SamplerSettings
 from comfyui_h3.h3.models.dit.network import Text
 from comfyui_h3.h3.pipeline.context import Context
 from comfyui_h3.h3.pipeline.sample.denoiser import Job
 from comfyui_h3.h3.pipeline.sample.local_engine import plan, sample
-from comfyui_h3.h3.pipeline.speed import EXACT, MERGED, SPARSE, Speed
 from comfyui_h3.h3.weights import residency
 from comfyui_h3.h3.weights.lora.adapter import comfy_tensors
 from comfyui_h3.h3.weights.lora.stack import Base, LoraChoice, LoraStack, open_stack
@@ -62,10 +61,10 @@ def write_model(contenders: Contenders, depth: int, folder: Path) -> tuple[DiTPa
     return part, open_stack([LoraChoice(lora)], Base.of(part.build(contenders.dtype)))
 
 
-def job_for(request: Request) -> Job:
+def job_for(request: Request, **options: str) -> Job:
     """Of two steps, late enough to be sparse. The first times the chunkings, and the second is warm."""
     return Job(
-        SamplerSettings(2, denoise=0.5),
+        SamplerSettings(2, denoise=0.5, **options),
         Text(request.text.cpu(), request.tags),
         [],
         Latents.empty(request.latents.clip_shape()),
@@ -91,7 +90,7 @@ def capped(gibibytes: float | None) -> Iterator[None]:
         torch.cuda.set_per_process_memory_fraction(MEMORY_SHARE)
 
 
-def _our_step(bench: Bench, part: DiTPart, loras: LoraStack, job: Job, speed: Speed) -> tuple[float, str]:
+def _our_step(bench: Bench, part: DiTPart, loras: LoraStack, job: Job) -> tuple[float, str]:
     """Seconds, and what the pack said."""
     ends, said = [], []
 
@@ -99,7 +98,7 @@ def _our_step(bench: Bench, part: DiTPart, loras: LoraStack, job: Job, speed: Sp
         return lambda *_: ends.append(time.perf_counter()) if stage == "Sampling" else None
 
     context = Context(bench.device, bench.dtype, watch, said.append, log=said.append)
-    sample(context, part, job, loras, plan(context, part, job, loras, speed))
+    sample(context, part, job, loras, plan(context, part, job, loras))
     return ends[-1] - ends[-2], " ".join(line for line in said if not line.startswith("Sampling released"))
 
 
@@ -117,7 +116,7 @@ def step_table(bench: Bench) -> Iterator[str]:
 
     def ours(attention: str, cap: float | None, lora_mode: str = MERGED) -> tuple[float, str]:
         with capped(cap):
-            return _our_step(bench, *model, job_for(request), Speed(attention, lora_mode))
+            return _our_step(bench, *model, job_for(request, attention=attention, lora_mode=lora_mode))
 
     with tempfile.TemporaryDirectory() as folder:
         model, longest = write_model(contenders, sizes.depth, Path(folder)), 0.0

@@ -10,12 +10,11 @@ from torch import Tensor
 from comfyui_h3.h3.diffusion.geometry import CELL, GROUP_FRAMES, STILL_FRAMES
 from comfyui_h3.h3.models.attention.approximate import int8_attention, int8_obstacle
 from comfyui_h3.h3.models.kitchen import noise
-from comfyui_h3.h3.models.quant import widening
+from comfyui_h3.h3.models.quant import kernels
 from comfyui_h3.h3.models.quant.encodings import GROUPED, W3A8, W4A8
 from comfyui_h3.h3.models.quant.quantised import WeightFormat
 from comfyui_h3.h3.models.runtime import Attend, torch_attention
-from comfyui_h3.h3.models.vae.tiling import TILE_CELLS, tile_starts
-from comfyui_h3.h3.models.vae.video import WINDOW_LATENTS
+from comfyui_h3.h3.models.vae.video import TILE_CELLS, WINDOW_LATENTS, tile_starts
 from comfyui_h3.h3.models.vae.video_encoder import encoding_dtype, fuses_padding
 
 from .contenders import int8_video_vae
@@ -100,14 +99,14 @@ def widening_table(bench: Bench) -> Iterator[str]:
 
     def measure(name: str) -> tuple[object, ...]:
         size, has_codebook = (block.width, block.attention_width), name in (W3A8, W4A8)
-        weight = widening.trial_weight(WeightFormat(name, 256), size, torch.uint8, has_codebook).to(
+        weight = kernels.narrow_trial_weight(WeightFormat(name, 256), size, torch.uint8, has_codebook).to(
             bench.device
         )
         plain = 1e3 * bench.seconds(weight.integers)
-        if not widening.has_kernel(weight):
+        if not kernels.has_kernel(weight):
             return "no kernel", "", plain
-        error = _error(bench, f"widened {name}", widening.widened(weight).weight, weight.integers(), 0)
-        return error, 1e3 * bench.seconds(partial(widening.widened, weight)), plain
+        error = _error(bench, f"widened {name}", kernels.widened(weight).weight, weight.integers(), 0)
+        return error, 1e3 * bench.seconds(partial(kernels.widened, weight)), plain
 
     for name in GROUPED:
         yield _row(name, bench.attempt(partial(measure, name)))

@@ -11,12 +11,12 @@ from itertools import groupby
 import torch
 from torch import Tensor, nn
 
+from comfyui_h3.h3.diffusion.schedule import INT8, SPARSE
 from comfyui_h3.h3.models.attention.approximate import Protected, int8_attention, sparse_options
 from comfyui_h3.h3.models.dit.block import Block, Chunk, Stream
 from comfyui_h3.h3.models.functional import Rotation
 from comfyui_h3.h3.models.quant.kernels import int8_linear
 from comfyui_h3.h3.models.runtime import Runtime, torch_attention
-from comfyui_h3.h3.pipeline.speed import INT8, SPARSE
 
 _PRODUCER_ROWS = 4096
 

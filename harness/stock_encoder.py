@@ -10,8 +10,7 @@ from torch import Tensor, nn
 
 from comfyui_h3.h3.diffusion.geometry import GROUP_FRAMES
 from comfyui_h3.h3.models.functional import per_channel, repeat_last
-from comfyui_h3.h3.models.vae.tiling import encode_tiled
-from comfyui_h3.h3.models.vae.video import PIXEL_MEAN, PIXEL_STD, VideoVae
+from comfyui_h3.h3.models.vae.video import PIXEL_MEAN, PIXEL_STD, VideoVae, encode_tiled
 
 _DROPPED_LATENTS = 3
 

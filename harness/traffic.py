@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 
 from comfyui_h3.h3.diffusion.geometry import GROUP_FRAMES, ClipShape
+from comfyui_h3.h3.diffusion.schedule import ATTENTIONS, EXACT
 from comfyui_h3.h3.models.runtime import Runtime
 from comfyui_h3.h3.models.vae.video import WINDOW_LATENTS
-from comfyui_h3.h3.pipeline.speed import ATTENTIONS, EXACT
 
 from . import production
 from .contenders import AT_EACH_STEP, AT_LOAD, BESIDE, Contenders, Request, int8_video_vae

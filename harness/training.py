@@ -9,16 +9,15 @@ import numpy as np
 import torch
 
 from comfyui_h3.h3.diffusion.latents import Latents
-from comfyui_h3.h3.diffusion.sampler_settings import SamplerSettings
+from comfyui_h3.h3.diffusion.schedule import SamplerSettings
 from comfyui_h3.h3.models.dit.network import DiT
 from comfyui_h3.h3.pipeline.context import Context
 from comfyui_h3.h3.pipeline.deliver.decoding import decode_frames, to_levels
 from comfyui_h3.h3.pipeline.store import Store
-from comfyui_h3.h3.training.data.rows import Row
-from comfyui_h3.h3.training.grpo.iteration import Score, Trainer
+from comfyui_h3.h3.training.checkpoint import Learner
+from comfyui_h3.h3.training.data.prompts import Row
+from comfyui_h3.h3.training.grpo.iteration import Rollout, Score, Trainer, roll_out
 from comfyui_h3.h3.training.grpo.rewards import DecodedClip
-from comfyui_h3.h3.training.grpo.rollouts import Rollout, roll_out
-from comfyui_h3.h3.training.learner import Learner
 from comfyui_h3.h3.training.networks import Networks
 from comfyui_h3.h3.training.plan import RolloutPlan, plan_iteration
 from comfyui_h3.h3.training.policy import Policy

@@ -14,10 +14,9 @@ from comfyui_h3.h3.diffusion.latents import Latents
 from comfyui_h3.h3.diffusion.packing import Tag
 from comfyui_h3.h3.models.dit.network import Text
 from comfyui_h3.h3.pipeline.context import Context
+from comfyui_h3.h3.training.checkpoint import Learner
 from comfyui_h3.h3.training.finetune.flow_matching import Draw, Example, Guidance, flow_losses
-from comfyui_h3.h3.training.learner import Learner
-from comfyui_h3.h3.training.networks import Networks
-from comfyui_h3.h3.training.placement import Extent, load_policy
+from comfyui_h3.h3.training.networks import Extent, Networks, load_policy
 from comfyui_h3.h3.training.settings import FinetuneSettings
 from comfyui_h3.h3.weights.opening import open_audio_vae, open_dit, open_video_vae
 

@@ -8,13 +8,13 @@ from unittest.mock import patch
 import torch
 
 from comfyui_h3.h3.diffusion.geometry import Canvas, ClipShape
-from comfyui_h3.h3.diffusion.sampler_settings import SamplerSettings
+from comfyui_h3.h3.diffusion.schedule import SamplerSettings
 from comfyui_h3.h3.models.dit.block import Block
 from comfyui_h3.h3.models.dit.network import DiT
 from comfyui_h3.h3.models.linears import Matrix, StreamedLinear
 from comfyui_h3.h3.models.working_memory import replay_bytes
 from comfyui_h3.h3.training import policy as policy_module
-from comfyui_h3.h3.training.learner import Learner
+from comfyui_h3.h3.training.checkpoint import Learner
 from comfyui_h3.h3.training.policy import Policy
 from comfyui_h3.h3.training.settings import RewardSettings
 

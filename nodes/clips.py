@@ -1,11 +1,26 @@
+"""The nodes for a finished film: H3 Clips, H3 Redo, H3 Save Latent and H3 Load Latent."""
+
+from dataclasses import replace
+
 from comfy_api.latest import io
 
-from ..h3.base.errors import H3Error
+from ..h3.base.reporting import H3Error
 from ..h3.media import film_clips
-from ..h3.request.redo import Redo
+from ..h3.media.film_clips import describe
+from ..h3.pipeline.deliver.latent_file import load_film, save_film, saving_notes
+from ..h3.pipeline.placements.redo import Redo
 from ..h3.request.shot import Shot
 from .host.data import Latent, finished_film, to_latent
-from .schema import ShotSocket, output, schema
+from .host.storage import (
+    LATENTS_SUFFIX,
+    check_prefix,
+    find_latents,
+    latents_files,
+    new_output_file,
+    output_name,
+    wants_metadata,
+)
+from .schema import ShotSocket, fingerprint, next_missing, output, schema, verdict
 
 _MOST_CLIPS = 9999
 _TAKING = {"keep first": film_clips.first, "keep only": film_clips.only, "remove": film_clips.without}
@@ -78,5 +93,62 @@ class RedoClip(io.ComfyNode):
     @classmethod
     def execute(cls, shot: Shot, samples: Latent, clip_number: int, keep_length: bool) -> io.NodeOutput:
         film = finished_film(samples)
-        placed = shot.redoing(Redo(film, film_clips.index_of(film, clip_number)), keep_length)
+        placed = shot.placed(Redo(film, film_clips.index_of(film, clip_number), keep_length))
         return output(placed, notes=placed.report(since=shot))
+
+
+class SaveLatent(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return schema(
+            node_id="H3PackSaveLatent",
+            display_name="H3 Save Latent",
+            description="Saves picture and sound latents exactly, for H3 Load Latent or `h3 decode`.",
+            inputs=[
+                io.Latent.Input("samples", lazy=True, tooltip="The sampled latent."),
+                io.String.Input(
+                    "filename_prefix", default="latents/H3", tooltip="Its name in the output folder."
+                ),
+            ],
+            outputs=[io.Latent.Output("samples", tooltip="The same latent, passed on.")],
+            is_output_node=True,
+        )
+
+    @classmethod
+    def validate_inputs(cls, filename_prefix: str | None) -> bool | str:
+        return filename_prefix is None or verdict(lambda: check_prefix(filename_prefix))
+
+    @classmethod
+    def check_lazy_status(cls, samples: Latent | None, filename_prefix: str) -> list[str]:
+        check_prefix(filename_prefix)
+        return next_missing(samples=samples)
+
+    @classmethod
+    def execute(cls, samples: Latent, filename_prefix: str) -> io.NodeOutput:
+        film = finished_film(samples)
+        path = new_output_file(filename_prefix, film.canvas.width, film.canvas.height, LATENTS_SUFFIX)
+        save_film(film if wants_metadata() else replace(film, settings={}), path)
+        return output(samples, notes=[f"Saved as {output_name(path)}", *saving_notes(film)])
+
+
+class LoadLatent(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return schema(
+            node_id="H3PackLoadLatent",
+            display_name="H3 Load Latent",
+            description="Opens latents from H3 Save Latent or from `h3 generate --save-latents`.",
+            inputs=[
+                io.Combo.Input("file", list(latents_files()), tooltip="A file in the input or output folder.")
+            ],
+            outputs=[io.Latent.Output("samples", tooltip="The film, to decode, extend, redo or refine.")],
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, file: str) -> object:
+        return fingerprint(lambda: [find_latents(file)], file)
+
+    @classmethod
+    def execute(cls, file: str) -> io.NodeOutput:
+        film = load_film(find_latents(file))
+        return output(to_latent(film), notes=describe(film))

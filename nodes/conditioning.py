@@ -1,11 +1,26 @@
-from typing import Any
+"""The nodes that encode a shot, H3 Text Encode and H3 Conditioning, whose work H3 Refine does again."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
 
 from comfy_api.latest import io
 
-from ..h3.base.errors import H3Error
-from .encoding import encode_joined, encode_media
-from .host import data
-from .schema import next_missing, output, schema
+from ..h3.base.identity import file_stamp, path_identity
+from ..h3.base.reporting import H3Error, Note
+from ..h3.media.film import Film
+from ..h3.pipeline.encode.media import Vaes
+from ..h3.pipeline.placements.extension import place_shots
+from ..h3.pipeline.sample.passes import encode_shots
+from ..h3.request.prompt_structure import review_request
+from ..h3.request.shot import Shot
+from .host import catalogue, data
+from .host.clip import Asked, encode_prompts, token_notes
+from .host.lists import ListAhead
+from .host.storage import open_store
+from .host.vae import HostedVideoVae, check_vae, frame_decoder, frame_encoder, sound_encoder, vae_kind
+from .host.watching import progress_bar, releasing_memory
+from .schema import RARE, ShotSocket, fingerprint, next_missing, output, schema
 
 
 class Conditioning(io.ComfyNode):
@@ -34,16 +49,124 @@ class Conditioning(io.ComfyNode):
 
     @classmethod
     def execute(cls, text: data.Conditioning, vae: Any, audio_vae: Any) -> io.NodeOutput:
-        shot = data.shot_of(text)
-        if shot is None:
+        parts = data.parts_of(text)
+        if not parts:
             raise H3Error("This conditioning carries no shot. Take it from H3 Text Encode.")
-        if data.ENCODED in data.extras_of(text):
+        if parts[0][1].encoded is not None:
             raise H3Error(
                 "This conditioning has been through H3 Conditioning already. Connect it to the sampler."
             )
-        notes: list[str] = []
-        if links := data.links_of(text):
-            positive, film = encode_joined(links, vae, audio_vae, notes.append)
-        else:
-            positive, film = encode_media(text, shot, vae, audio_vae, notes.append)
-        return output(positive, data.to_latent(film, positive), notes=dict.fromkeys(notes))
+        check_vaes(vae, audio_vae)
+        shots, notes = [plan.shot for _, plan in parts], list[str]()
+        if len(parts) > 1:
+            shots = place_shots([(plan.shot, plan.overlap) for _, plan in parts])
+        positive, film = encode_media([part for part, _ in parts], shots, vae, audio_vae, notes.append)
+        return output(positive, data.to_latent(film, positive), notes=notes)
+
+
+def encode_texts(clip: Any, asked: Sequence[Asked], cache: bool) -> list[data.Conditioning]:
+    """Encodes prompts into conditionings that carry their shots along."""
+    with releasing_memory("Text encoding"):
+        texts = encode_prompts(clip, asked, open_store(asked[0].note) if cache else None)
+    return [
+        data.with_extras(text, {data.PLAN: data.ShotPlan(each.prompt, each.shot)})
+        for text, each in zip(texts, asked, strict=True)
+    ]
+
+
+def encode_media(
+    texts: Sequence[data.Conditioning], shots: Sequence[Shot], vae: Any, audio_vae: Any, note: Note
+) -> tuple[data.Conditioning, Film]:
+    """Encodes the media of placed shots, and returns their conditioning and a film with a place for each."""
+    vaes = Vaes(frame_encoder(vae), sound_encoder(audio_vae), frame_decoder(vae), lambda stage: progress_bar())
+    with releasing_memory("Media encoding"):
+        film, conditions = encode_shots(shots, vaes)
+    if any(shot.encodes_pictures for shot in shots) and not isinstance(vae, HostedVideoVae):
+        note("ComfyUI's VAE encodes pictures a little differently from the reference. H3 Loader's is exact.")
+    parts = []
+    for text, shot, own in zip(texts, shots, conditions, strict=True):
+        positive = data.with_conditions(text, [*own, *data.conditions_of(text)])
+        parts.append(data.with_plan(positive, shot=shot, encoded=len(own)))
+    return data.joined(parts), film
+
+
+def check_vaes(vae: Any, audio_vae: Any) -> None:
+    check_vae("vae", vae_kind(vae), "video")
+    check_vae("audio_vae", vae_kind(audio_vae), "audio")
+
+
+class _Inputs(NamedTuple):
+    clip: Any
+    shot: Shot
+    prompt: str
+    cache: bool
+
+
+def _encode_all(items: Sequence[_Inputs]) -> list[tuple[data.Conditioning, list[str]]]:
+    """Encodes each item to its conditioning and notes. Neighbours with one CLIP share a read of its weights."""
+    results: list[tuple[data.Conditioning, list[str]]] = []
+    for (clip, cache), alike in groupby(items, lambda item: (item.clip, item.cache)):
+        asked, notes = [], []
+        for _, shot, prompt, _ in alike:
+            size = f"{shot.shape}, {shot.shape.rows:,} rows."
+            notes.append([size, *review_request(prompt, shot), *token_notes(clip, prompt)])
+            asked.append(Asked(prompt, shot, notes[-1].append))
+        results += zip(encode_texts(clip, asked, cache), notes, strict=True)
+    return results
+
+
+_LIST = ListAhead(_encode_all)
+
+
+class TextEncode(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return schema(
+            node_id="H3PackTextEncode",
+            display_name="H3 Text Encode",
+            description="Checks the prompt, then encodes it with the keyframes and references.",
+            inputs=[
+                io.Clip.Input("clip", lazy=True, tooltip="H3's text encoder."),
+                ShotSocket.Input("shot", tooltip="The clip that the prompt describes."),
+                io.String.Input(
+                    "prompt", multiline=True, tooltip="What is seen and heard, best in long English."
+                ),
+                io.Boolean.Input(
+                    "cache",
+                    default=True,
+                    **RARE,
+                    tooltip="Keep the result on disk, so that the same prompt never runs the encoder again.",
+                ),
+            ],
+            outputs=[
+                io.Conditioning.Output("text", tooltip="The encoded prompt and its shot, for H3 Conditioning.")
+            ],
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, prompt: str | None = None, **_: object) -> object:
+        """Fingerprints the prompt's embedding files, so that the node runs again when one changes.
+
+        A linked prompt is None here, and could name any of them.
+        """
+        embeddings = catalogue.embeddings()
+        if prompt is None:
+            return [path_identity(path, file_stamp) for path in embeddings.files().values()]
+        return fingerprint(lambda: embeddings.named_in(prompt))
+
+    @classmethod
+    def check_lazy_status(cls, clip: Any, shot: Shot, prompt: str, cache: bool = True) -> list[str]:
+        if shot.open_lengths is not None and shot.soundtrack is None:
+            raise H3Error(
+                "length_from_soundtrack is set, but there is no soundtrack. Connect one, or unset it."
+            )
+        review_request(prompt, shot)
+        catalogue.embeddings().named_in(prompt)
+        if clip is not None:
+            _LIST.expect(_Inputs(clip, shot, prompt, cache))
+        return next_missing(clip=clip)
+
+    @classmethod
+    def execute(cls, clip: Any, shot: Shot, prompt: str, cache: bool = True) -> io.NodeOutput:
+        text, notes = _LIST.result(_Inputs(clip, shot, prompt, cache))
+        return output(text, notes=notes)

@@ -1,25 +1,31 @@
-"""The nodes that decode a latent, and the inputs that they share with H3 Export."""
+"""The nodes that decode a latent: H3 Decode, H3 Decode Image and H3 Export."""
 
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from io import BytesIO
+from pathlib import Path
 from typing import Any
 
 from comfy_api.latest import InputImpl, io
 
-from ..h3.base.errors import H3Error
+from ..h3.base.reporting import H3Error
 from ..h3.diffusion.geometry import MAX_FRAMES, SAMPLE_RATE
-from ..h3.media.formats import DEFAULT_CRF, H264, MAX_CRF, MIN_CRF, settings_tags
+from ..h3.media.formats import FORMATS, H264, NUMBERED, FileFormat, settings_tags
 from ..h3.media.time_range import MAX_START_SECONDS
+from ..h3.media.writer import frame_path
 from ..h3.pipeline.deliver.decoding import film_sound
 from ..h3.pipeline.deliver.delivery import deliver
-from ..h3.pipeline.deliver.outputs import Delivery
 from ..h3.pipeline.deliver.playback import Playback
+from ..h3.request.request import Delivery
 from . import loader
 from .host.data import Latent, to_film
 from .host.graph import source_of
-from .host.storage import wants_metadata
+from .host.storage import check_prefix, new_output_file, output_name, wants_metadata
+from .host.training import as_output
 from .host.vae import check_vae, frame_decoder, sound_decoder, vae_kind
 from .host.watching import progress_bar, releasing_memory
-from .schema import RARE, next_missing, output, schema
+from .schema import RARE, Notes, next_missing, option_inputs, output, schema, verdict
 
 _VAE_KINDS = {"vae": "video", "audio_vae": "audio"}
 
@@ -32,29 +38,15 @@ def sources() -> list[io.Input]:
     ]
 
 
-def crf_input(tooltip: str) -> io.Input:
-    return io.Int.Input("crf", default=DEFAULT_CRF, min=MIN_CRF, max=MAX_CRF, **RARE, tooltip=tooltip)
+def delivery_inputs(*names: str) -> list[io.Input]:
+    """Builds the widgets of these options for saving a clip."""
+    details: dict[str, dict[str, Any]] = {"trim_to": {"optional": True, "max": MAX_START_SECONDS, "step": 0.01}}
+    return [widget for name in names for widget in option_inputs(Delivery, [name], **details.get(name, RARE))]
 
 
-def trim_input() -> io.Input:
-    return io.Float.Input(
-        "trim_to",
-        default=0,
-        min=0,
-        max=MAX_START_SECONDS,
-        step=0.01,
-        optional=True,
-        tooltip="The seconds after which picture and sound both end. 0 keeps the whole film.",
-    )
-
-
-def match_input() -> io.Input:
-    return io.Boolean.Input(
-        "match_color",
-        default=False,
-        **RARE,
-        tooltip="Takes out the drift in colour and contrast along a chain of extensions. Never across a cut.",
-    )
+def delivery_of(inputs: dict[str, Any]) -> Delivery:
+    """Checks the options for saving that are among a node's inputs."""
+    return Delivery.among(inputs | {"trim_to": inputs.get("trim_to") or None})
 
 
 def next_to_decode_with(hidden: Any, samples: Latent | None, **vaes: Any) -> list[str]:
@@ -85,9 +77,13 @@ class Decode(io.ComfyNode):
             description="Decodes a latent straight into an MP4 with sound, a few frames at a time.",
             inputs=[
                 *sources(),
-                crf_input("H.264 quality: lower is better. Leave Save Video on auto, or it encodes again."),
-                trim_input(),
-                match_input(),
+                *option_inputs(
+                    Delivery,
+                    ["crf"],
+                    **RARE,
+                    tooltip="H.264 quality: lower is better. Leave Save Video on auto, or it encodes again.",
+                ),
+                *delivery_inputs("trim_to", "match_color"),
             ],
             outputs=[
                 io.Video.Output("video", tooltip="The MP4, with its sound, for Save Video."),
@@ -97,29 +93,14 @@ class Decode(io.ComfyNode):
         )
 
     @classmethod
-    def check_lazy_status(
-        cls,
-        samples: Latent | None,
-        vae: Any,
-        audio_vae: Any,
-        crf: int = DEFAULT_CRF,
-        trim_to: float = 0,
-        **_: Any,
-    ) -> list[str]:
-        Delivery(crf, trim_to=trim_to or None)
+    def check_lazy_status(cls, samples: Latent | None, vae: Any, audio_vae: Any, **saving: Any) -> list[str]:
+        delivery_of(saving)
         return next_to_decode_with(cls.hidden, samples, vae=vae, audio_vae=audio_vae)
 
     @classmethod
-    def execute(
-        cls,
-        samples: Latent,
-        vae: Any,
-        audio_vae: Any,
-        crf: int = DEFAULT_CRF,
-        trim_to: float = 0,
-        match_color: bool = False,
-    ) -> io.NodeOutput:
-        played = Playback(to_film(samples), trim_to or None, match_color)
+    def execute(cls, samples: Latent, vae: Any, audio_vae: Any, **saving: Any) -> io.NodeOutput:
+        delivery = delivery_of(saving)
+        played = Playback(to_film(samples), delivery.trim_to, delivery.match_color)
         notes: list[str] = []
         # In memory: temporary files pile up, and deleting one would break the host's cached VIDEO.
         file = BytesIO()
@@ -131,7 +112,7 @@ class Decode(io.ComfyNode):
                 played,
                 frame_decoder(vae, played.film, notes.append),
                 sound,
-                crf=crf,
+                crf=delivery.crf,
                 tags=settings_tags(played.settings) if wants_metadata() else {},
                 progress=progress_bar(),
                 note=notes.append,
@@ -165,7 +146,7 @@ class DecodeImage(io.ComfyNode):
                     optional=True,
                     tooltip="How many frames, from that one on. 0 takes all to the end.",
                 ),
-                match_input(),
+                *delivery_inputs("match_color"),
             ],
             outputs=[
                 io.Image.Output("image", tooltip="The frames, for Save Image or any other node."),
@@ -194,3 +175,99 @@ class DecodeImage(io.ComfyNode):
             decode = frame_decoder(vae, played.film, notes.append)
             images = played.images(decode, start, stop, notes.append, progress_bar())
         return output(images, float(played.rate), notes=notes)
+
+
+_CHOICES = {f"{format.suffix[1:]} ({format.label})": format for format in FORMATS}
+_PLAYED = "h264", "vp9"  # by any browser
+
+
+def _chosen(name: str) -> FileFormat:
+    if name not in _CHOICES:
+        raise H3Error(f"The format {name!r} is not one of H3 Export's. Use {', '.join(_CHOICES)}.")
+    return _CHOICES[name]
+
+
+@contextmanager
+def _target(path: Path, format: FileFormat) -> Iterator[Path]:
+    """Yields the path to export to. Numbered frames get a new folder, which is removed if it stays empty."""
+    if format is not NUMBERED:
+        yield path
+        return
+    (folder := path.with_suffix("")).mkdir()
+    try:
+        yield folder / f"frame_%05d{format.suffix}"
+    finally:
+        if not any(folder.iterdir()):
+            folder.rmdir()
+
+
+class Export(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return schema(
+            node_id="H3PackExport",
+            display_name="H3 Export",
+            description="Decodes a latent straight into a file for an editor: ProRes, lossless, PNGs or sound.",
+            inputs=[
+                *sources(),
+                io.String.Input(
+                    "filename_prefix", default="video/H3", tooltip="Its name in the output folder."
+                ),
+                io.Combo.Input(
+                    "format",
+                    list(_CHOICES),
+                    default="mov (ProRes 422 HQ)",
+                    tooltip="The kind of file. Numbered frames go into a folder of their own, without sound.",
+                ),
+                *delivery_inputs("trim_to", "crf", "match_color"),
+            ],
+            outputs=[],
+            hidden=[io.Hidden.prompt, io.Hidden.extra_pnginfo, io.Hidden.unique_id],
+            is_output_node=True,
+        )
+
+    @classmethod
+    def validate_inputs(cls, filename_prefix: str | None) -> bool | str:
+        return filename_prefix is None or verdict(lambda: check_prefix(filename_prefix))
+
+    @classmethod
+    def check_lazy_status(
+        cls, samples: Latent | None, vae: Any, audio_vae: Any, filename_prefix: str, format: str, **saving: Any
+    ) -> list[str]:
+        check_prefix(filename_prefix)
+        _chosen(format)
+        delivery_of(saving)
+        return next_to_decode_with(cls.hidden, samples, vae=vae, audio_vae=audio_vae)
+
+    @classmethod
+    def execute(
+        cls, samples: Latent, vae: Any, audio_vae: Any, filename_prefix: str, format: str, **saving: Any
+    ) -> io.NodeOutput:
+        kind, delivery = _chosen(format), delivery_of(saving)
+        played = Playback(to_film(samples), delivery.trim_to, delivery.match_color)
+        name = new_output_file(filename_prefix, *played.size, kind.suffix)
+        # As the host's own nodes do, so that dropping the file on the canvas opens its workflow.
+        graph = {**(cls.hidden.extra_pnginfo or {}), "prompt": cls.hidden.prompt}
+        tags = {name: json.dumps(value) for name, value in graph.items()} | settings_tags(played.settings)
+        notes = Notes()
+        with releasing_memory("Decoding"), _target(name, kind) as path:
+            health = deliver(
+                path,
+                kind,
+                played,
+                frame_decoder(vae, played.film, notes.append),
+                film_sound(sound_decoder(audio_vae), played.film, notes.append) if kind.sound else None,
+                crf=delivery.crf,
+                tags=tags if wants_metadata() else {},
+                progress=progress_bar(),
+                note=notes.append,
+            )
+        for line in *health.lines(), f"Saved as {output_name(path)}":
+            notes.append(line)
+        result = output(notes=notes)
+        result.ui["files"] = saved = [as_output(frame_path(path, 1) if kind is NUMBERED else path)]
+        if kind.picture is None:
+            result.ui["audio"] = saved
+        elif kind is NUMBERED or kind.name in _PLAYED:
+            result.ui |= {"images": saved, "animated": (kind is not NUMBERED,)}
+        return result

@@ -3,16 +3,17 @@ from typing import Any
 from comfy_api.latest import io
 from torch import Tensor
 
-from ..h3.base.errors import H3Error
+from ..h3.base.reporting import H3Error
 from ..h3.media.time_range import MAX_START_SECONDS
 from ..h3.media.video import Video
-from ..h3.request.edit import KEEP_CHOICES, EditScope
+from ..h3.pipeline.placements.edit import Editing
+from ..h3.request.edit import KEEP_CHOICES, NAME, EditScope, film_source, video_source
 from ..h3.request.edit_mask import read_mask
-from ..h3.request.edit_source import NAME, film_source, video_source
+from ..h3.request.request import EditRequest
 from ..h3.request.shot import Shot
 from .host.data import Latent, finished_film
 from .host.media import to_video
-from .schema import ShotSocket, output, schema
+from .schema import ShotSocket, option_inputs, output, schema
 
 _NEITHER = "neither"
 
@@ -44,18 +45,7 @@ class Edit(io.ComfyNode):
                 io.Mask.Input(
                     "mask", optional=True, tooltip="The region to edit: one mask, or one for each frame."
                 ),
-                io.Boolean.Input(
-                    "outside",
-                    default=False,
-                    optional=True,
-                    tooltip="Keep the range, and edit what lies around it.",
-                ),
-                io.Boolean.Input(
-                    "loop",
-                    default=False,
-                    optional=True,
-                    tooltip="Retake across the join of end and start, so that the result loops.",
-                ),
+                *option_inputs(EditRequest, ["outside", "loop"], optional=True),
             ],
             outputs=[ShotSocket.Output("shot", tooltip="The shot that makes this edit, for H3 Text Encode.")],
         )
@@ -83,9 +73,8 @@ class Edit(io.ComfyNode):
             raise H3Error(f"{NAME} has no moving picture. Connect a video.")
         region = None if mask is None else read_mask(mask.reshape(-1, *mask.shape[-2:], 1), source.rate)
         kept = None if keep == _NEITHER else keep
-        edited = shot.editing(
-            EditScope(source, start_time or None, end_time or None, region, kept, outside, loop)
-        )
+        scope = EditScope(source, start_time or None, end_time or None, region, kept, outside, loop)
+        edited = shot.placed(Editing(scope))
         return output(
             edited, notes=[f"{edited.shape}, {edited.shape.rows:,} rows.", *edited.report(since=shot)]
         )

@@ -4,19 +4,11 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..h3.base.errors import H3Error
-from ..h3.diffusion.geometry import FPS, GROUP_FRAMES, STILL_FRAMES
+from ..h3.base.reporting import H3Error
+from ..h3.diffusion.geometry import DEFAULT_OVERLAP, FPS, GROUP_FRAMES, MAX_OVERLAP, STILL_FRAMES, overlap_of
 from ..h3.media.video import Video
-from ..h3.request.extension import (
-    DEFAULT_OVERLAP,
-    MAX_OVERLAP,
-    check_overlap,
-    overlap_of,
-    previous_film,
-    previous_video,
-)
+from ..h3.pipeline.placements.extension import after_film, after_video, place_shots
 from ..h3.request.shot import Shot
-from ..h3.request.storyboard import place_shots
 from .host import data
 from .host.data import Latent, finished_film
 from .host.media import to_video
@@ -67,7 +59,7 @@ class Extend(io.ComfyNode):
 
     @classmethod
     def validate_inputs(cls, overlap: int | None) -> bool | str:
-        return overlap is None or verdict(lambda: check_overlap(overlap))
+        return overlap is None or verdict(lambda: overlap_of(overlap))
 
     @classmethod
     def execute(
@@ -82,13 +74,13 @@ class Extend(io.ComfyNode):
         if (samples is None) == (video is None):
             raise H3Error("H3 Extend goes on from one clip. Connect either samples or a video.")
         if samples is not None:
-            previous = previous_film(finished_film(samples), overlap, keep_previous, cut)
+            previous = after_film(finished_film(samples), overlap, keep_previous, cut)
         elif isinstance(media := to_video(video, "The video to extend"), Video):
-            previous = previous_video(media, overlap, keep_previous, cut)
+            previous = after_video(media, overlap, keep_previous, cut)
         else:
             raise H3Error("The video to extend has no moving picture. Use a picture as the shot's first frame.")
-        longer = shot.extending(previous)
-        added, total = longer.new_frames, round(longer.result_length[0] * FPS)
+        longer = shot.placed(previous)
+        added, total = longer.new_frames, round(longer.placement.result_length(longer)[0] * FPS)
         summary = f"{longer.shape}. It adds {added} frames, which makes {total} ({total / FPS:.2f} s)."
         return output(longer, notes=[summary, *longer.report(since=shot)])
 
@@ -119,27 +111,32 @@ class Join(io.ComfyNode):
 
     @classmethod
     def validate_inputs(cls, overlap: int | None) -> bool | str:
-        return overlap is None or verdict(lambda: check_overlap(overlap))
+        return overlap is None or verdict(lambda: overlap_of(overlap))
 
     @classmethod
     def execute(cls, join: str, overlap: int, **texts: data.Conditioning | None) -> io.NodeOutput:
-        links: list[data.Link] = []
+        parts, shots = [], []
         for name in _SOCKETS:
-            if (text := texts.get(name)) is not None:
-                if data.shot_of(text) is None or data.ENCODED in data.extras_of(text):
-                    raise H3Error(f"{name} is not from H3 Text Encode or H3 Join. Connect one of those.")
-                first, *rest = data.links_of(text) or [data.Link(text, 0)]
-                links += [first._replace(overlap=overlap_of(overlap, join == CUT)), *rest]
-        if not links:
+            text = texts.get(name)
+            if text is None:
+                continue
+            own = data.parts_of(text)
+            if not own or own[0][1].encoded is not None:
+                raise H3Error(f"{name} is not from H3 Text Encode or H3 Join. Connect one of those.")
+            for index, (part, plan) in enumerate(own):
+                shots.append((plan.shot, plan.overlap if index else overlap_of(overlap, join == CUT)))
+                parts.append(data.with_plan(part, overlap=shots[-1][1]))
+        if not parts:
             raise H3Error("H3 Join has no shots. Connect an H3 Text Encode for each.")
-        if len(links) == 1:
-            return output(links[0].text)
-        shots = place_shots([(link.shot, link.overlap) for link in links])
+        if len(parts) == 1:
+            return output(parts[0])
+        placed = place_shots(shots)
         notes = [
-            f"Shot {number}: {shot.first_new_frame / FPS:.2f} to {shot.film_frames / FPS:.2f} s."
-            for number, shot in enumerate(shots, start=1)
+            f"Shot {number}: {shot.placement.start / FPS:.2f} to {shot.film_frames / FPS:.2f} s."
+            for number, shot in enumerate(placed, start=1)
         ]
-        notes += [note for shot in shots[1:] if shot.previous for note in shot.previous.notes]
-        last = shots[-1]
-        notes += last.soundtrack.notes(last.first_new_frame, last.new_frames) if last.soundtrack else []
-        return output(data.with_extras(links[0].text, {data.LINKS: tuple(links)}), notes=notes)
+        notes += [note for shot in placed[1:] for note in shot.placement.notes]
+        last = placed[-1]
+        if last.soundtrack is not None:
+            notes += last.soundtrack.notes(last.placement.start, last.new_frames)
+        return output(data.joined(parts), notes=notes)

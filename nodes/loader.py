@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 from comfy_api.latest import io
 
-from ..h3.base.errors import H3Error
+from ..h3.base.reporting import H3Error
 from ..h3.weights.demo import DEMO_NOTE
 from ..h3.weights.folders import CheckpointFolder
 from ..h3.weights.kinds import QKV_ORDERS, Kind

@@ -8,15 +8,14 @@ from typing import Any
 from comfy_api.latest import io
 from torch import Tensor
 
-from ..h3.base.errors import H3Error
+from ..h3.base.reporting import H3Error
 from ..h3.diffusion.geometry import FPS, MAX_FRAMES
 from ..h3.media.files import Media, starting_at
 from ..h3.media.pictures import Picture
 from ..h3.media.sound import Track
 from ..h3.media.time_range import MAX_START_SECONDS
 from ..h3.media.video import Video
-from ..h3.request.guides import Guide
-from ..h3.request.references import Reference, ReferenceSize, check_total
+from ..h3.request.media import Guide, Reference, ReferenceSize, check_total
 from ..h3.request.shot import Shot
 from .host import media as host
 from .schema import RARE, ShotSocket, output, schema

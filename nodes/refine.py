@@ -3,27 +3,18 @@ from typing import Any
 from comfy_api.latest import io
 from torch import Tensor
 
-from ..h3.base.errors import H3Error
-from ..h3.base.progress import Note
+from ..h3.base.options import options_of
+from ..h3.base.reporting import H3Error, Note
 from ..h3.diffusion.geometry import CELL, VIDEO_CHANNELS, Canvas, frames_in, nearest_side
 from ..h3.media.film import Film
-from ..h3.pipeline.refining import enlarge_film, refining_take
-from ..h3.request.refinement import (
-    DEFAULT_SCALE,
-    MAX_SCALE,
-    Refined,
-    check_refinable,
-    check_scale,
-    matched_to_clips,
-    scaled_canvas,
-)
-from ..h3.request.shot import Shot
-from .encoding import check_vaes, encode_media, encode_texts
+from ..h3.pipeline.placements.edit import Edit
+from ..h3.pipeline.placements.refinement import Refinement, scaled_canvas
+from ..h3.request.request import RefineRequest
+from ..h3.request.shot import Prompted, Shot
+from .conditioning import check_vaes, encode_media, encode_texts
 from .host import data
-from .host.clip_use import Asked
-from .host.vae import frame_decoder, frame_encoder
-from .host.watching import progress_bar, releasing_memory
-from .schema import RARE, next_missing, output, schema
+from .host.clip import Asked
+from .schema import RARE, next_missing, option_inputs, output, schema
 
 
 class Refine(io.ComfyNode):
@@ -39,11 +30,9 @@ class Refine(io.ComfyNode):
                 io.Clip.Input("clip", tooltip="H3's text encoder, to see the keyframes at their new size."),
                 io.Vae.Input("vae", tooltip="H3's video VAE."),
                 io.Vae.Input("audio_vae", tooltip="H3's audio VAE."),
-                io.Float.Input(
-                    "scale",
-                    default=DEFAULT_SCALE,
-                    min=1,
-                    max=MAX_SCALE,
+                *option_inputs(
+                    RefineRequest,
+                    ["scale"],
                     step=0.05,
                     tooltip="How much longer each side becomes. An upscaled latent keeps its size.",
                 ),
@@ -77,51 +66,33 @@ class Refine(io.ComfyNode):
         upscaled: data.Latent | None = None,
         cache: bool = True,
     ) -> io.NodeOutput:
-        check_scale(scale)
+        options_of(RefineRequest)["scale"].checked(scale)
         check_vaes(vae, audio_vae)
         film, given, notes = data.finished_film(samples), _given_shots(positive), list[str]()
-        check_refinable(film)
-        picture = data.video_of(upscaled or samples)
         if len(film.segments) == 1 == len(given):
-            canvas = _canvas_of_clip(film, given[0].shot, picture, scale, notes.append)
-            clips = [
-                given[0]._replace(shot=given[0].shot.with_canvas(canvas, film.latents.clip_shape().frames))
-            ]
-            notes += clips[0].shot.report(since=given[0].shot)
+            (prompt, shot), picture = given[0], data.video_of(upscaled or samples)
+            refinement = Refinement(film, picture)
+            canvas = _canvas_of_clip(film, shot, picture, scale, notes.append)
+            clips = [Prompted(prompt, refinement.shot_like(shot, canvas, 0))]
+            notes += clips[0].shot.report(since=shot)
         elif upscaled is not None:
             raise H3Error("An upscaler sees only a film's last clip. Disconnect upscaled, and set a scale.")
         else:
-            canvas = scaled_canvas(film.canvas, scale, notes.append)
-            clips = matched_to_clips(film, given, canvas, notes.append)
+            clips = Refinement(film).match(given, scaled_canvas(film.canvas, scale, notes.append), notes.append)
         shape = max((each.shot.shape for each in clips), key=lambda shape: shape.frames)
         notes.insert(0, f"{shape}, {shape.rows:,} rows.")
         texts = encode_texts(clip, [Asked(prompt, shot, notes.append) for prompt, shot in clips], cache)
-        positives = [
-            encode_media(text, each.shot, vae, audio_vae, notes.append)[0]
-            for text, each in zip(texts, clips, strict=True)
-        ]
-        with releasing_memory("Enlarging"):
-            film = enlarge_film(film, canvas, frame_decoder(vae), frame_encoder(vae), progress_bar(), picture)
-        refined = positives[0] if len(clips) == 1 else _of_all(film, clips, positives)
-        return output(
-            refined, data.to_latent(film, refined) | {data.REFINING: True}, notes=dict.fromkeys(notes)
-        )
+        refined, film = encode_media(texts, [each.shot for each in clips], vae, audio_vae, notes.append)
+        return output(refined, data.to_latent(film, refined, is_refining=True), notes=dict.fromkeys(notes))
 
 
-def _given_shots(positive: data.Conditioning) -> list[Refined]:
-    several = [clip.positive for clip in data.clips_of(positive)]
-    several += [link.text for link in data.links_of(positive)]
-    given = []
-    for each in several or [positive]:
-        shot, extras = data.shot_of(each), data.extras_of(each)
-        if shot is None:
-            raise H3Error("This conditioning carries no shot to encode again. Take it from H3 Conditioning.")
-        if len(data.conditions_of(each)) != extras.get(data.ENCODED, 0):
-            raise H3Error(
-                "Another pack's node added a guide, whose original is not at hand. Use H3 Guide instead."
-            )
-        given.append(Refined(extras[data.PROMPT], shot))
-    return given
+def _given_shots(positive: data.Conditioning) -> list[Prompted]:
+    parts = data.parts_of(positive)
+    if not parts:
+        raise H3Error("This conditioning carries no shot to encode again. Take it from H3 Conditioning.")
+    if any(len(data.conditions_of(part)) != (plan.encoded or 0) for part, plan in parts):
+        raise H3Error("Another pack's node added a guide, whose original is not at hand. Use H3 Guide instead.")
+    return [Prompted(plan.prompt, plan.shot) for _, plan in parts]
 
 
 def _canvas_of_clip(film: Film, shot: Shot, video: Tensor, scale: float, note: Note) -> Canvas:
@@ -136,7 +107,7 @@ def _canvas_of_clip(film: Film, shot: Shot, video: Tensor, scale: float, note: N
     if not video.any():
         raise H3Error("The upscaled latent is empty. Take it from an upscaler, or disconnect it.")
     own, (height, width) = shot.shape.canvas, (side * CELL for side in video.shape[-2:])
-    frames = shot.shape.frames if shot.edit is None else film.latents.clip_shape().frames
+    frames = film.latents.clip_shape().frames if isinstance(shot.placement, Edit) else shot.shape.frames
     advice = "Connect the conditioning that the clip was made with."
     for found in frames_in(video.shape[2]), film.latents.clip_shape().frames:
         if found != frames:
@@ -147,14 +118,3 @@ def _canvas_of_clip(film: Film, shot: Shot, video: Tensor, scale: float, note: N
         return scaled_canvas(own, scale, note)
     note(f"The latent is enlarged already, from {own} to {width}×{height}, so scale is not used.")
     return Canvas(nearest_side(width), nearest_side(height))
-
-
-def _of_all(film: Film, clips: list[Refined], positives: list[data.Conditioning]) -> data.Conditioning:
-    return data.with_clips(
-        [
-            data.Clip(
-                refining_take(film, index, clip.prompt, data.text_of(each), data.conditions_of(each)), each
-            )
-            for index, (clip, each) in enumerate(zip(clips, positives, strict=True))
-        ]
-    )

@@ -3,19 +3,18 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..h3.base.errors import H3Error
-from ..h3.base.progress import Note
+from ..h3.base.options import options_of
+from ..h3.base.reporting import H3Error, Note
 from ..h3.diffusion.geometry import CELL, ClipShape
 from ..h3.diffusion.latents import Masks
-from ..h3.diffusion.sampler_settings import MIN_DENOISE, SamplerSettings, render_settings
-from ..h3.diffusion.schedule import DEFAULT_STEPS, MAX_SEED, MAX_STEPS, SPACINGS, Shifts
-from ..h3.diffusion.solvers import SOLVERS
+from ..h3.diffusion.schedule import DEFAULT_STEPS, MERGED, SamplerSettings, SamplingOptions, Shifts
 from ..h3.media.film import Film
-from ..h3.pipeline.sample.denoiser import Denoiser, Unfinished
+from ..h3.pipeline.placements.extension import Extension
+from ..h3.pipeline.placements.new import Task
+from ..h3.pipeline.sample.denoiser import Denoiser, Job, Sampled, Unfinished
 from ..h3.pipeline.sample.fast_paths import choose_fast_paths, distillation_notes, usual_steps
-from ..h3.pipeline.sample.passes import ClipPasses, Passes, Take, passes_for
-from ..h3.pipeline.speed import ATTENTION_CHOICES, LORA_MODES, MERGED, Speed
-from ..h3.request.refinement import check_strength
+from ..h3.pipeline.sample.passes import Plan, Take, run_passes
+from ..h3.request.request import check_refining
 from ..h3.weights.folders import peek_partition
 from ..h3.weights.partition import Partition, check_partition
 from .host import data, graph
@@ -33,14 +32,13 @@ from .host.model_facts import (
 from .host.sampling import HostEngine, approximations, check_masks, check_model, show_on_node
 from .host.storage import open_store
 from .host.watching import log, releasing_memory
-from .schema import RARE, Notes, next_missing, output, schema
-
-_NEVER_ENCODED = "The shot's media were never encoded. Put H3 Conditioning between Text Encode and here."
+from .schema import RARE, Notes, next_missing, option_inputs, output, schema
 
 
 class Sampler(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
+        later = list(options_of(SamplingOptions))  # each option that is declared after these gets an input
         return schema(
             node_id="H3PackSampler",
             display_name="H3 Sampler",
@@ -51,73 +49,19 @@ class Sampler(io.ComfyNode):
                     "positive", lazy=True, tooltip="From H3 Conditioning. H3 has no negative."
                 ),
                 io.Latent.Input("latent", lazy=True, tooltip="From H3 Conditioning."),
-                io.Int.Input(
-                    "seed",
-                    default=0,
-                    min=0,
-                    max=MAX_SEED,
-                    control_after_generate=True,
-                    tooltip="The same seed gives the same clip, here and on the command line.",
-                ),
-                io.Int.Input(
-                    "steps",
-                    default=0,
-                    min=0,
-                    max=MAX_STEPS,
-                    tooltip=f"Model forwards. 0 is a turbo LoRA's or FastH3's count, or else {DEFAULT_STEPS}.",
-                ),
-                io.Float.Input(
-                    "denoise",
-                    default=1,
-                    min=MIN_DENOISE,
-                    max=1,
-                    step=0.01,
-                    optional=True,
-                    tooltip="1 makes a new clip. Less keeps the latent's picture, as after H3 Refine.",
-                ),
-                io.Combo.Input(
-                    "solver",
-                    list(SOLVERS),
-                    **RARE,
-                    tooltip="euler is the reference's. adams aims at the same clip in fewer steps.",
-                ),
-                io.Combo.Input(
-                    "spacing",
-                    list(SPACINGS),
-                    **RARE,
-                    tooltip="Where the steps fall. Keep the first with a turbo LoRA; cosine suits adams.",
-                ),
+                *option_inputs(SamplingOptions, ["seed"], control_after_generate=True),
+                *option_inputs(SamplingOptions, ["steps"]),
+                *option_inputs(SamplerSettings, ["denoise"], optional=True),
+                *option_inputs(SamplingOptions, ["solver", "spacing"], **RARE),
                 io.Boolean.Input(
                     "resume",
                     default=True,
                     **RARE,
                     tooltip="Keep each step on disk, so that a cancelled or crashed render goes on.",
                 ),
-                io.Boolean.Input(
-                    "low_memory",
-                    default=False,
-                    **RARE,
-                    tooltip="Slower, in less GPU memory. Switches itself on when memory runs out.",
-                ),
-                io.Boolean.Input(
-                    "allow_hybrid",
-                    default=False,
-                    **RARE,
-                    tooltip="Allow FL2VA weights with references, or Ref2VA without. Only for hybrid models.",
-                ),
-                io.Combo.Input(
-                    "attention",
-                    list(ATTENTION_CHOICES),
-                    optional=True,
-                    tooltip="int8 is faster and sparse the fastest. Both are approximate, and for GPUs. "
-                    "FastH3 runs its own sparse attention, unless this is dense or int8.",
-                ),
-                io.Combo.Input(
-                    "lora_mode",
-                    list(LORA_MODES),
-                    **RARE,
-                    tooltip="Merging LoRAs into int8 weights is faster. auto does, unless attention is exact.",
-                ),
+                *option_inputs(SamplingOptions, ["low_memory", "allow_hybrid"], **RARE),
+                *option_inputs(SamplingOptions, ["attention"], optional=True),
+                *option_inputs(SamplingOptions, later[later.index("attention") + 1 :], **RARE),
             ],
             hidden=[io.Hidden.prompt, io.Hidden.unique_id],
             outputs=[
@@ -131,8 +75,7 @@ class Sampler(io.ComfyNode):
     def check_lazy_status(
         cls, model: Any, positive: data.Conditioning | None, latent: data.Latent | None, **settings: Any
     ) -> list[str]:
-        _sampler_settings(settings, DEFAULT_STEPS, Shifts())
-        Speed.among(settings)
+        SamplerSettings.of(settings, DEFAULT_STEPS, Shifts())
         # From the graph and the file's header, so that a wrong model costs no run of the text encoder.
         has_references = graph.has_references(cls.hidden) if positive is None else None
         if has_references is not None and (path := graph.model_file(cls.hidden)) is not None:
@@ -141,73 +84,70 @@ class Sampler(io.ComfyNode):
 
     @classmethod
     def execute(
-        cls,
-        model: Any,
-        positive: data.Conditioning,
-        latent: data.Latent,
-        resume: bool = True,
-        low_memory: bool = False,
-        allow_hybrid: bool = False,
-        **settings: Any,
+        cls, model: Any, positive: data.Conditioning, latent: data.Latent, resume: bool = True, **settings: Any
     ) -> io.NodeOutput:
         check_model(model)
         film, notes = data.to_film(latent), Notes()
         _check_pair(positive, latent, film, notes.append)
-        clips, partition = data.clips_of(positive), partition_of(model)
+        setup, heads, partition = setup_of(model), step_heads(model), partition_of(model)
+        sampler = SamplerSettings.of(
+            settings, turbo_steps(model) or usual_steps(setup.fast_h3, heads), shifts_of(model)
+        )
+        _check_denoise(sampler.denoise, data.film_plan_of(latent).is_refining, bool(film.latents.video.any()))
+        parts, takes = zip(*_takes(positive, latent, film, sampler, notes.append), strict=True)
         is_controlled = partition.known is Partition.REF2VA and has_controlnet(model)
-        for each in [clip.positive for clip in clips] or [positive]:
-            has_references = any(condition.frame is None for condition in data.conditions_of(each))
-            for line in check_partition(partition, has_references or is_controlled, allow_hybrid):
+        for take in takes:
+            has_references = any(condition.frame is None for condition in take.conditions)
+            for line in check_partition(partition, has_references or is_controlled, sampler.allow_hybrid):
                 notes.append(line)
-
-        setup, heads = setup_of(model), step_heads(model)
-        automatic_steps = turbo_steps(model) or usual_steps(setup.fast_h3, heads)
-        sampler = _sampler_settings(settings, automatic_steps, shifts_of(model))
-        _check_denoise(sampler.denoise, bool(latent.get(data.REFINING)), bool(film.latents.video.any()))
-        passes = _passes(positive, latent, film, sampler, notes.append)
-        approximate = approximations(model, notes.append)
+        source = source_file(model)
+        record = {"model": source and source.name, "loras": list(loras_of(model))} | approximations(
+            model, notes.append
+        )
+        if has_merged_patches(model):
+            record["lora_mode"] = MERGED
         store = open_store(notes.append) if resume else None
         unfinished = Unfinished(store, sampler.seed, partial(_say_now, cls.hidden, notes)) if store else None
-        for job in passes:
+
+        def run(number: int, job: Job) -> Sampled:
             check_masks(model, job.masks)
             for line in distillation_notes(setup.fast_h3, heads, job):
                 notes.append(line)
-            paths = choose_fast_paths(Speed.among(settings), job, setup, notes.append)
-            engine = HostEngine(model, clips[passes.done].positive if clips else positive, notes.append, paths)
-            note = partial(_about_clip, passes, notes) if clips else notes.append
+            engine = HostEngine(model, parts[number], notes.append, choose_fast_paths(job, setup, notes.append))
+            about = f"Shot {number + 1}: " if len(takes) > 1 else ""
             with releasing_memory("Sampling"):
-                passes.finish(Denoiser(engine, store, note, low_memory, unfinished=unfinished).run(job))
+                denoiser = Denoiser(
+                    engine, store, lambda line: notes.append(about + line), unfinished=unfinished
+                )
+                return Sampled(denoiser.run(job), engine.paths.settings | record)
+
+        film = run_passes(Plan(film, takes), sampler, run, log)
         if unfinished is not None:
             unfinished.end()
-        prompt = data.extras_of(positive).get(data.PROMPT)
-        speed = engine.paths.settings | ({"lora_mode": MERGED} if has_merged_patches(model) else {})
-        made_with = render_settings(prompt, sampler, source_file(model), loras_of(model), speed | approximate)
         notes[:] = dict.fromkeys(notes)  # each pass gives its own
-        return output(data.to_latent(passes.film(made_with)), notes=notes)
+        return output(data.to_latent(film), notes=notes)
 
 
-def _passes(
+def _takes(
     positive: data.Conditioning, latent: data.Latent, film: Film, sampler: SamplerSettings, note: Note
-) -> Passes:
-    if clips := data.clips_of(positive):
-        return ClipPasses(film, [clip.take for clip in clips], sampler, log)
-    shot, text, conditions = data.shot_of(positive), data.text_of(positive), data.conditions_of(positive)
-    if shot is None or data.plan_of(positive) is None:
-        masks = _masks(latent, film, bool(latent.get(data.REFINING)), note)
-        return ClipPasses(film, [Take(len(film.segments) - 1, None, text, conditions, masks)], sampler, log)
-    if shot.redo is not None:
-        shot.redo.review(data.extras_of(positive).get(data.PROMPT), sampler, shot.shape.frames, note)
-    return passes_for(shot, film, sampler, text, conditions, log)
+) -> list[tuple[data.Conditioning, Take]]:
+    """Returns each take to sample, after the conditioning that ComfyUI's model is shown for it."""
+    plan, carried = data.plan_of(positive), data.film_plan_of(latent)
+    if carried.tie is None:  # one clip, whose conditioning and latent may come from any pack
+        masks = _masks(latent, film, carried.is_refining, note)
+        prompt = None if plan is None else plan.prompt
+        return [(positive, Take(Task(), prompt, data.text_of(positive), data.conditions_of(positive), masks))]
+    takes = []
+    for part, own in data.parts_of(positive):
+        own.shot.placement.review(own.shot, own.prompt, sampler, note)
+        takes.append((part, Take(Task.of(own.shot), own.prompt, data.text_of(part), data.conditions_of(part))))
+    return takes
 
 
 def _say_now(hidden: Any, notes: Notes, line: str) -> None:
     """Shows a note on the node at once. Other notes appear when it ends, which is too late to act on."""
     notes.append(line)
     show_on_node(hidden.unique_id, line)
-
-
-def _about_clip(passes: Passes, notes: Notes, line: str) -> None:
-    notes.append(f"Shot {passes.done + 1}: {line}")
 
 
 def _masks(latent: data.Latent, film: Film, is_refining: bool, note: Note) -> Masks:
@@ -231,49 +171,40 @@ def _masks(latent: data.Latent, film: Film, is_refining: bool, note: Note) -> Ma
 
 def _check_denoise(denoise: float, is_refining: bool, has_picture: bool) -> None:
     if is_refining:
-        check_strength(denoise)
+        check_refining(denoise)
     if denoise < 1 and not has_picture:
         raise H3Error(f"A denoise of {denoise:g} keeps part of the latent, but this one is empty. Set it to 1.")
 
 
-def _sampler_settings(settings: dict[str, Any], automatic_steps: int, shifts: Shifts) -> SamplerSettings:
-    return SamplerSettings.from_json(
-        {**settings, "steps": settings["steps"] or automatic_steps, "shifts": shifts}
-    )
-
-
 def _check_pair(positive: data.Conditioning, latent: data.Latent, film: Film, note: Note) -> None:
-    plan, shot = data.plan_of(positive), data.shot_of(positive)
-    if plan is not data.planned_in(latent):
+    plan, tie = data.plan_of(positive), data.film_plan_of(latent).tie
+    if (plan and plan.tie) is not tie:
         raise H3Error(
             "An edit, a redone clip or a film of several shots needs its own conditioning and latent. Take "
             "both from one H3 Conditioning or H3 Refine."
         )
-    if plan is not None:
-        if data.ENCODED not in data.extras_of(positive):
-            raise H3Error(_NEVER_ENCODED)
+    if plan is not None and plan.encoded is None and (tie is not None or plan.shot.needs_encoding):
+        raise H3Error("The shot's media were never encoded. Put H3 Conditioning between Text Encode and here.")
+    if tie is not None:
         if latent.get("noise_mask") is not None:
             raise H3Error("This latent has masks of its own. Remove the noise mask, and give it to H3 Edit.")
         return
-    _check_conditioning(positive, film.latents.clip_shape())
-    if shot is not None and shot.previous is not None and film.frames != shot.film_frames:
+    shape = film.latents.clip_shape()
+    if plan is not None and plan.shot.needs_encoding and plan.shot.shape != shape:
+        raise H3Error(
+            f"The shot's media were encoded for {plan.shot.shape}, but the latent is {shape}. "
+            "Take both from the same H3 Conditioning."
+        )
+    _check_keyframes(positive, shape)
+    if plan is not None and isinstance(plan.shot.placement, Extension) and film.frames != plan.shot.film_frames:
         note(
-            f"Warning: H3 Extend makes {shot.film_frames} frames, but the latent is not from its H3 "
+            f"Warning: H3 Extend makes {plan.shot.film_frames} frames, but the latent is not from its H3 "
             f"Conditioning, so that latent's last clip is replaced and the result has {film.frames}. Connect "
             "the earlier film only to H3 Extend, and take the latent from H3 Conditioning."
         )
 
 
-def _check_conditioning(positive: data.Conditioning, shape: ClipShape) -> None:
-    shot = data.shot_of(positive)
-    if shot is not None and shot.needs_encoding:
-        if data.ENCODED not in data.extras_of(positive):
-            raise H3Error(_NEVER_ENCODED)
-        if shot.shape != shape:
-            raise H3Error(
-                f"The shot's media were encoded for {shot.shape}, but the latent is {shape}. "
-                "Take both from the same H3 Conditioning."
-            )
+def _check_keyframes(positive: data.Conditioning, shape: ClipShape) -> None:
     for anchored in data.conditions_of(positive):
         if anchored.frame is None:
             continue

@@ -7,8 +7,9 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..h3.base.errors import H3Error
 from ..h3.base.identity import path_identity
+from ..h3.base.options import Option, options_of
+from ..h3.base.reporting import H3Error
 from .host.watching import log
 
 CATEGORY = "H3 Pack"
@@ -19,6 +20,30 @@ ShotSocket = io.Custom("H3PACK_SHOT")
 def schema(**definition: Any) -> io.Schema:
     """Builds a node's schema, marked as having an output so that ComfyUI resends a cached node's notes."""
     return io.Schema(category=CATEGORY, has_intermediate_output=True, **definition)
+
+
+def option_inputs(group: type, names: Iterable[str], **details: Any) -> list[io.Input]:
+    """Builds widgets from a group's options, in the order of `names`, which saved workflows depend on."""
+    return [_widget(options_of(group)[name], details) for name in names]
+
+
+def _widget(declared: Option, details: dict[str, Any]) -> io.Input:
+    tooltip = f"{declared.help[0].upper()}{declared.help[1:]}."
+    if declared.choices:  # which may start the help, and are in lower case
+        tooltip = f"{declared.help}." if declared.help.startswith(tuple(declared.choices)) else tooltip
+    widget: dict[str, Any] = {"default": declared.default, "tooltip": tooltip}
+    if declared.choices:
+        return io.Combo.Input(declared.name, list(declared.choices), **widget | details)
+    if declared.kind is bool:
+        return io.Boolean.Input(declared.name, **widget | details)
+    if declared.range is not None:
+        widget["min"], widget["max"] = declared.range
+    if declared.default is None:  # a widget cannot be empty
+        widget |= {"default": 0, "min": 0, "tooltip": f"{tooltip} 0 is that default."}
+    if declared.kind is float:
+        return io.Float.Input(declared.name, **widget | {"step": widget.get("min") or 1e-4} | details)
+    # The canvas would otherwise change any input called seed after each run.
+    return io.Int.Input(declared.name, **widget | {"control_after_generate": False} | details)
 
 
 def verdict(check: Callable[[], object]) -> bool | str:

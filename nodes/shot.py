@@ -1,3 +1,5 @@
+from typing import Any
+
 from comfy_api.latest import io
 from torch import Tensor
 
@@ -14,10 +16,11 @@ from ..h3.diffusion.geometry import (
     check_grid,
 )
 from ..h3.media.pictures import Fit
+from ..h3.request.request import NewRequest
 from ..h3.request.shot import plan_shot
 from .host.media import Audio, first_picture, first_track
 from .media import mask_input
-from .schema import RARE, ShotSocket, output, schema, verdict
+from .schema import RARE, ShotSocket, option_inputs, output, schema, verdict
 
 _RATIOS = ["16:9", "9:16", "1:1", "4:3", "3:4", "3:2", "2:3", "21:9"]
 
@@ -25,15 +28,12 @@ _RATIOS = ["16:9", "9:16", "1:1", "4:3", "3:4", "3:2", "2:3", "21:9"]
 class Shot(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        side = {"default": 0, "min": 0, "max": MAX_SIDE, "step": CANVAS_STEP}
-        follows = "A multiple of 32. 0 follows the first keyframe, or else aspect_ratio."
         return schema(
             node_id="H3PackShot",
             display_name="H3 Shot",
             description="Describes the clip: its canvas, its length, and its first and last pictures.",
             inputs=[
-                io.Int.Input("width", **side, tooltip=follows),
-                io.Int.Input("height", **side, tooltip=follows),
+                *option_inputs(NewRequest, ["width", "height"], min=0, max=MAX_SIDE, step=CANVAS_STEP),
                 io.Int.Input(
                     "num_frames",
                     default=DEFAULT_FRAMES,
@@ -47,31 +47,13 @@ class Shot(io.ComfyNode):
                 io.Combo.Input(
                     "aspect_ratio", _RATIOS, tooltip="The canvas's shape, without a size or a keyframe."
                 ),
-                io.Float.Input(
-                    "megapixels",
-                    default=0,
-                    min=0,
-                    max=MAX_SIDE**2 / 1e6,
-                    step=0.05,
-                    tooltip="The canvas's area, when width and height are 0. 0 is H3's own 768p, about 1.",
-                ),
-                io.Boolean.Input(
-                    "allow_untrained_length",
-                    default=False,
-                    **RARE,
-                    tooltip="Allow lengths outside 107 to 362 frames, which H3 was not trained on.",
-                ),
+                *option_inputs(NewRequest, ["megapixels"], min=0, max=MAX_SIDE**2 / 1e6, step=0.05),
+                *option_inputs(NewRequest, ["allow_untrained_length"], **RARE),
                 io.Image.Input("first_frame", optional=True, tooltip="A picture for the clip to start on."),
                 io.Image.Input("last_frame", optional=True, tooltip="A picture for the clip to end on."),
                 mask_input("first_mask", "first_frame"),
                 mask_input("last_mask", "last_frame"),
-                io.Combo.Input(
-                    "fit",
-                    [fit.value for fit in Fit],
-                    **RARE,
-                    tooltip="For keyframes and guides of another shape than the canvas. auto is the model's "
-                    "own way: it stretches the first keyframe and crops the rest. pad adds black bars.",
-                ),
+                *option_inputs(NewRequest, ["fit"], **RARE),
                 io.Audio.Input(
                     "soundtrack",
                     optional=True,
@@ -103,32 +85,22 @@ class Shot(io.ComfyNode):
     @classmethod
     def execute(
         cls,
-        width: int,
-        height: int,
         num_frames: int,
-        aspect_ratio: str,
-        megapixels: float,
-        allow_untrained_length: bool = False,
         first_frame: Tensor | None = None,
         last_frame: Tensor | None = None,
         first_mask: Tensor | None = None,
         last_mask: Tensor | None = None,
         fit: str = Fit.AUTO.value,
         soundtrack: Audio | None = None,
-        length_from_soundtrack: bool = False,
+        **framing: Any,
     ) -> io.NodeOutput:
         shot = plan_shot(
-            width=width,
-            height=height,
+            **framing,
             frames=num_frames,
-            aspect_ratio=aspect_ratio,
-            megapixels=megapixels,
-            allow_untrained_length=allow_untrained_length,
             first_frame=first_picture(first_frame, first_mask, "The first frame"),
             last_frame=first_picture(last_frame, last_mask, "The last frame"),
             fit=Fit(fit),
             soundtrack=first_track(soundtrack, "The soundtrack"),
-            length_from_soundtrack=length_from_soundtrack,
         )
         # H3 Extend or H3 Edit may still change the size, so H3 Text Encode reports that.
         return output(shot, notes=shot.notes)

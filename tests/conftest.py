@@ -30,6 +30,7 @@ def pytest_collection_modifyitems(items):
 def _one_thread():
     """Tests run side by side, and the tiny networks gain nothing from threads."""
     torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"  # for the ranks that tests start
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
-from .errors import H3Error
+from .reporting import H3Error
 
 
 def choose_device(name: str | None = None) -> torch.device:

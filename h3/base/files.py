@@ -13,7 +13,7 @@ from typing import BinaryIO
 
 from filelock import FileLock
 
-from .errors import H3Error
+from .reporting import H3Error
 
 AnyPath = str | os.PathLike[str]
 _WINDOWS_LOOP = 1921  # ERROR_CANT_RESOLVE_FILENAME

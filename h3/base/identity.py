@@ -2,13 +2,17 @@
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import fields, is_dataclass
+from dataclasses import MISSING, fields, is_dataclass
 from functools import cache
 from pathlib import Path, PurePath
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from .options import Options, is_default
+
+_PACK = __name__.removesuffix("h3.base.identity")
 _HEAD_BYTES = 1 << 20
 _SAMPLES, _SAMPLE_BYTES = 32, 1 << 14
 
@@ -18,11 +22,16 @@ class Unidentifiable(Exception):
 
 
 def digest(*values: object) -> str:
-    """Returns a SHA-256 hash of plain values, tensors, and containers and dataclasses of them.
+    """Returns a SHA-256 hash of the data in plain values, tensors, and containers and dataclasses of them.
 
-    Training checkpoints store digests, and their runs are seeded by them, so the method can never change.
-    It hashes the name of each value's type, so a class that reaches a checkpoint keeps its name too.
+    No class's name counts, and no field that is at its default or decides nothing, so a class can be renamed
+    and can gain a field. Stored files hold digests, and training is seeded by them: never change the method.
     """
+    return digest_with_types(*map(_canonical, values))
+
+
+def digest_with_types(*values: object) -> str:
+    """Returns a SHA-256 hash in which each value's type counts too, to read what older files hold."""
     total = hashlib.sha256()
     for piece in _pieces(values):
         total.update(len(piece).to_bytes(8, "little"))
@@ -31,8 +40,9 @@ def digest(*values: object) -> str:
 
 
 def file_identity(path: Path) -> str:
+    """Hashes a file's place, times and content, so that no other file and no change to it goes unnoticed."""
     status = path.stat()
-    return digest(path.resolve(), status.st_mtime_ns, status.st_ctime_ns, content_identity(path))
+    return digest_with_types(path.resolve(), status.st_mtime_ns, status.st_ctime_ns, content_identity(path))
 
 
 def content_identity(path: Path) -> str:
@@ -77,14 +87,39 @@ def pack_identity() -> str:
     )
 
 
+def _canonical(value: Any) -> object:
+    """Reduces a value to lists, dicts, tensors and plain values."""
+    if is_dataclass(value) and not isinstance(value, type):
+        if not isinstance(value, Options) and not type(value).__module__.startswith(_PACK):
+            return value  # another pack's, whose class may be all that says what it does
+        data = {}
+        for field in fields(value):
+            own = getattr(value, field.name)
+            default = field.default if field.default_factory is MISSING else field.default_factory()
+            decides = "option" not in field.metadata or field.metadata["option"].decides
+            if decides and not is_default(own, default):
+                data[field.name] = _canonical(own)
+        return data
+    if isinstance(value, Mapping):
+        return {key: _canonical(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_canonical(item) for item in value]
+    if isinstance(value, slice):
+        return [value.start, value.stop, value.step]
+    if isinstance(value, PurePath):
+        return value.as_posix()
+    if isinstance(value, torch.dtype | torch.device):
+        return str(value)
+    return value.data if type(value) is torch.nn.Parameter else value
+
+
 def _pieces(value: object) -> Iterator[bytes | memoryview]:
     yield type(value).__name__.encode()
-    if value is None or isinstance(value, int | float | str | PurePath | torch.dtype | torch.device):
+    if value is None or isinstance(value, int | float | str | PurePath | torch.dtype):
         yield ascii(value).encode()
     elif isinstance(value, bytes):
         yield value
-    elif type(value) in (Tensor, torch.nn.Parameter):
-        assert isinstance(value, Tensor)
+    elif type(value) is Tensor:
         yield ascii((value.dtype, value.shape)).encode()
         yield value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
     elif isinstance(value, Mapping):
@@ -93,8 +128,6 @@ def _pieces(value: object) -> Iterator[bytes | memoryview]:
         yield str(len(value)).encode()
         for item in value:
             yield from _pieces(item)
-    elif isinstance(value, slice):
-        yield from _pieces((value.start, value.stop, value.step))
     elif is_dataclass(value) and not isinstance(value, type):
         yield from _pieces([getattr(value, field.name) for field in fields(value)])
     else:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 
-from .progress import Note
+from .reporting import Note
 
 _MIB = 1 << 20
 _RAM_FRACTION = 0.8  # of what is available; the rest is for other programs and the file cache

@@ -4,8 +4,8 @@ import json
 import re
 from pathlib import Path
 
-from .errors import H3Error
 from .files import why_unreadable
+from .reporting import H3Error
 
 _DOCUMENTS = {
     b"PK\x03\x04": "a workbook or a document, such as .xlsx or .docx",

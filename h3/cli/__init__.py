@@ -5,21 +5,21 @@ import sys
 from collections.abc import Sequence
 from contextlib import closing
 
-from ..base.errors import INTERRUPTED, USER_ERROR, H3Error
-from ..base.progress import Console, Reporter
+from ..base.reporting import FAILED, INTERRUPTED, USER_ERROR, Console, H3Error, RankLost, Reporter
 from ..distributed.launch import leave_refusal_to_first
-from .parser import parse
+from .parser import build_parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
-        options = parse(sys.argv[1:] if argv is None else argv)
+        options = build_parser().parse_args(argv)
         with closing(Console()) as console:
-            result = options.run(options, reporter := Reporter(console))
+            reporter = Reporter(console)
+            result = options.run(options, reporter)
     except H3Error as error:
         leave_refusal_to_first()
         print(f"h3: {error}", file=sys.stderr)
-        return USER_ERROR
+        return FAILED if isinstance(error, RankLost) else USER_ERROR
     except (RuntimeError, MemoryError) as error:
         from ..base.memory import OUT_OF_MEMORY, is_out_of_memory
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from ..base.errors import H3Error
+from ..base.reporting import H3Error
 
 FPS = 24
 SAMPLE_RATE = 32_000
@@ -28,6 +28,8 @@ DEFAULT_FRAMES = 124
 MIN_TRAINED_FRAMES = 107
 MAX_TRAINED_FRAMES = 362
 MAX_FRAMES = 1450
+DEFAULT_OVERLAP = STILL_FRAMES + GROUP_FRAMES  # the frames that a continuation repeats
+MAX_OVERLAP = MAX_TRAINED_FRAMES - GROUP_FRAMES
 
 
 def frames_in(latents: int) -> int:
@@ -100,6 +102,23 @@ def check_frames(frames: int, allow_untrained_length: bool = False) -> None:
             f"{STILL_FRAMES} for a still. To try it anyway, set allow_untrained_length "
             "(--allow-untrained-length on the command line)."
         )
+
+
+def overlap_of(frames: int, cut: bool = False) -> int:
+    """Checks and returns how many frames a join of two clips repeats: the overlap, or 0 for a cut."""
+    if cut:
+        return 0
+    if not STILL_FRAMES <= frames <= MAX_OVERLAP:
+        hint = "" if frames else " For a hard cut, set cut (--cut on the command line)."
+        raise H3Error(
+            f"An overlap of {frames} frames is out of range: use {STILL_FRAMES} to {MAX_OVERLAP}.{hint}"
+        )
+    if frames != grid_floor(frames):
+        raise H3Error(
+            f"An overlap of {frames} frames is not on H3's 17k+5 grid: "
+            f"use {grid_floor(frames)} or {grid_ceil(frames)}."
+        )
+    return frames
 
 
 def check_side(name: str, pixels: int) -> None:

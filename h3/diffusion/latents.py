@@ -1,5 +1,6 @@
 """The pair of latents that H3 denoises, the conditions that steer it, and the masks that keep parts of it."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -7,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..base.errors import H3Error
+from ..base.reporting import H3Error
 from .geometry import AUDIO_CHANNELS, CELL, PATCH, VIDEO_CHANNELS, Canvas, ClipShape, frames_in
 
 _SOFT_LEVELS = 32  # of a mask: each distinct value adds a timestep to every block's modulation
@@ -102,3 +103,19 @@ def _checked(mask: Tensor) -> Tensor:
     if not mask.isfinite().all():
         raise H3Error("The mask holds NaN or infinity. Make it again.")
     return mask.to("cpu", torch.float32).amax(1, keepdim=True).clamp(0, 1)
+
+
+def conditions_to_tensors(conditions: Sequence[Condition]) -> dict[str, Tensor]:
+    """Flattens conditions into named tensors, for a file or another process."""
+    tensors = {"frames": torch.tensor([-1 if each.frame is None else each.frame for each in conditions]).long()}
+    for index, condition in enumerate(conditions):
+        streams = {f"{index}.video": condition.video, f"{index}.audio": condition.audio}
+        tensors |= {name: latent for name, latent in streams.items() if latent is not None}
+    return tensors
+
+
+def conditions_from_tensors(tensors: Mapping[str, Tensor]) -> list[Condition]:
+    return [
+        Condition(tensors.get(f"{index}.video"), tensors.get(f"{index}.audio"), None if frame < 0 else frame)
+        for index, frame in enumerate(tensors["frames"].tolist())
+    ]

@@ -8,12 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..base.errors import H3Error
+from ..base.reporting import H3Error
 from .geometry import AUDIO_CHANNELS, ClipShape
 from .latents import NO_MASKS, Condition, Latents, Masks
 from .packing import CONDITION_TIMESTEP, audio_from_rows
-from .sampler_settings import SamplerSettings
-from .schedule import Sigmas, check_seed
+from .schedule import SamplerSettings, Sigmas, check_seed
 from .solvers import History, Move, Solver, euler
 
 # The velocity, clean minus noise, of both streams at their noise levels, in tensors that it does not reuse.

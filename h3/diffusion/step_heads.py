@@ -8,8 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from .latents import Masks
-from .sampler_settings import SamplerSettings
-from .schedule import Shifts, shifted
+from .schedule import SamplerSettings, Shifts, shifted
 from .solvers import DEFAULT_SOLVER
 
 _USUAL_STEPS = 8  # that every published set of heads was distilled for

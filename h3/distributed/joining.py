@@ -1,19 +1,24 @@
-"""Meeting the other ranks, and noticing when one of them has gone."""
+"""Meeting the other ranks, keeping them alike, and noticing when one of them has gone."""
 
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import cache
+from pathlib import Path
 from typing import NoReturn
 
 import psutil
 import torch
 import torch.distributed as dist
 
-from ..base.errors import H3Error
+from ..base.identity import content_identity, digest, pack_identity
+from ..base.reporting import H3Error
+from ..diffusion.sampling import State
+from ..weights.tensor_files import unreadable
 from .rank_info import RankInfo
-from .ranks import RankLost, Ranks
+from .ranks import Disconnected, Ranks
 
 _BEAT_SECONDS = 1
 # A process that ends closes its connections at once. This is for a machine that never comes, or falls silent.
@@ -23,14 +28,14 @@ _LONGEST_WAIT = timedelta(days=7)  # for a living rank, which may be reading 66 
 
 @contextmanager
 def joined(info: RankInfo, on_loss: Callable[[str], NoReturn], done: threading.Event) -> Iterator[Ranks]:
-    """Joins the process group. `on_loss` must end the process from any thread, as this one may be stuck.
+    """Joins torchrun's ranks. `on_loss` must end the process from any thread, as this one may be stuck.
 
     The block has to end on all ranks alike, as `Ranks.together` makes it. That sets `done`.
     """
-    check_distributed()
     try:
-        _meet(info)
-        ranks = Ranks(info, control := dist.new_group(timeout=_LONGEST_WAIT), control)
+        ranks = meet(info)
+    except H3Error:
+        raise
     except (RuntimeError, ValueError) as error:
         on_loss(str(error))
     pulse = threading.Thread(target=_beat, args=(done, on_loss), daemon=True)
@@ -43,7 +48,7 @@ def joined(info: RankInfo, on_loss: Callable[[str], NoReturn], done: threading.E
 
     try:
         yield ranks
-    except RankLost as error:
+    except Disconnected as error:
         on_loss(str(error))
     except H3Error:
         part()
@@ -51,14 +56,9 @@ def joined(info: RankInfo, on_loss: Callable[[str], NoReturn], done: threading.E
     part()
 
 
-def check_distributed() -> None:
-    if not (dist.is_available() and dist.is_gloo_available()):
-        raise H3Error("This build of PyTorch lacks torch.distributed, which several devices need. Use one.")
-
-
 def local_device(first: torch.device, info: RankInfo) -> torch.device:
     """Returns this rank's device: the ranks of a machine take its GPUs in order, from `first` on."""
-    if info.world_size == 1 or first.type == "cpu":
+    if info.world_size == info.local_world_size == 1 or first.type == "cpu":
         return first
     if first.type != "cuda":
         raise H3Error(f"Several ranks cannot run on {first.type}. Use one device, or --device cpu.")
@@ -75,8 +75,6 @@ def use_device(ranks: Ranks, device: torch.device) -> None:
     """Sets up tensor exchange: by NCCL if all ranks have it, else through the CPU, as on Windows."""
     if ranks.count == 1:
         return
-    if ranks.info.rendezvous is not None:  # torchrun sees to this itself
-        torch.set_num_threads(max(1, torch.get_num_threads() // ranks.count))
     if all(ranks.gather(device.type == "cuda" and dist.is_nccl_available())):
         torch.cuda.set_device(device)
         ranks.data, ranks.wire = dist.new_group(backend="nccl"), device
@@ -85,12 +83,18 @@ def use_device(ranks: Ranks, device: torch.device) -> None:
         dist.all_to_all_single(received, sent, group=ranks.data)
 
 
-def _meet(info: RankInfo) -> None:
+@cache
+def meet(info: RankInfo) -> Ranks:
+    """Forms the process group with the other ranks, at the first call."""
+    if not (dist.is_available() and dist.is_gloo_available()):
+        raise H3Error("This build of PyTorch lacks torch.distributed, which several devices need. Use one.")
     store = None
     if info.rendezvous is not None:
         store = dist.FileStore(str(info.rendezvous), info.world_size)  # type: ignore[attr-defined]
         _stay_on_loopback()
     dist.init_process_group("gloo", store=store, rank=info.rank, world_size=info.world_size, timeout=_SILENCE)
+    control = dist.new_group(timeout=_LONGEST_WAIT)
+    return Ranks(info, control, control)
 
 
 def _stay_on_loopback() -> None:
@@ -111,3 +115,33 @@ def _beat(done: threading.Event, on_loss: Callable[[str], NoReturn]) -> None:
             on_loss(str(error))
         if not working.item():
             return
+
+
+def check_alike(ranks: Ranks, values: Mapping[str, object], files: Mapping[str, Iterable[Path]]) -> None:
+    """Refuses ranks whose values or file contents differ. The keys are the names that the user knows."""
+    if ranks.count == 1:
+        return
+    contents = {name: [_content(path) for path in paths] for name, paths in files.items()}
+    own = {"H3 Pack": pack_identity(), **values, **contents}
+    first, *others = ranks.gather({name: digest(value) for name, value in own.items()})
+    for rank, theirs in enumerate(others, start=1):
+        if different := [name for name in first if theirs.get(name) != first[name]]:
+            raise H3Error(
+                f"Ranks 0 and {rank} differ in their {' and '.join(different)}. Give every machine the same "
+                "command, the same files and the same version of H3 Pack."
+            )
+
+
+def first_state(ranks: Ranks, state: State) -> State:
+    """Returns the first rank's sampling state on every rank, so that all go on from the same step."""
+    return state if ranks.count == 1 else State.from_tensors(ranks.from_first(state.to_tensors()))
+
+
+def _content(path: Path) -> str:
+    """Returns a digest of a file's size and evenly spread samples, or of those of a folder's safetensors."""
+    if path.is_dir():
+        return digest([_content(inner) for inner in sorted(path.glob("*.safetensors"))])
+    try:
+        return content_identity(path)
+    except OSError as error:
+        raise unreadable(path, error) from None

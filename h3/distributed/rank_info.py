@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from ..base.errors import H3Error
+from ..base.reporting import H3Error
 
 _VARIABLES = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"
 WORKER_VARIABLE = "H3_WORKER"
@@ -29,14 +29,19 @@ class RankInfo(NamedTuple):
 
     @classmethod
     def as_worker(cls) -> "RankInfo | None":
-        """Returns this process's rank if `Workers` started it, and else None."""
+        """Returns this process's rank if a `Crew` of several started it, and else None."""
         if WORKER_VARIABLE not in os.environ:
             return None
-        rank, ranks, rendezvous = json.loads(os.environ[WORKER_VARIABLE])
-        return cls(rank, ranks, rank, ranks, Path(rendezvous))
+        info = cls(*json.loads(os.environ[WORKER_VARIABLE]))
+        return info._replace(rendezvous=info.rendezvous and Path(info.rendezvous))
 
 
 ALONE = RankInfo()
+
+
+def check_devices(count: int) -> None:
+    if not 1 <= count <= MOST_DEVICES:
+        raise H3Error(f"--devices is {count}. Give a number of GPUs, from 1 to {MOST_DEVICES}.")
 
 
 def check_heads(heads: int, ranks: int) -> None:

@@ -16,15 +16,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..base.errors import H3Error, OutOfMemory
 from ..base.memory import is_out_of_memory
+from ..base.reporting import H3Error, OutOfMemory
 from ..weights.tensor_files import as_safetensors
 from .rank_info import ALONE, RankInfo
 
 _CPU = torch.device("cpu")
 
 
-class RankLost(Exception):
+class Disconnected(Exception):
     """The error that another rank's process has gone, so nothing can be agreed any more."""
 
 
@@ -140,7 +140,7 @@ def _connected() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        raise RankLost(str(error)) from error
+        raise Disconnected(str(error)) from error
 
 
 def _agreed_error(reports: Sequence[Any]) -> H3Error:

@@ -8,7 +8,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from ..base.errors import H3Error
+from ..base.reporting import H3Error
 from ..base.splitting import split_evenly
 from ..diffusion.latents import NO_MASKS, Condition, Latents, Masks
 from ..diffusion.packing import Packed, Span, audio_from_rows, pack, video_from_rows

@@ -15,8 +15,8 @@ import av
 from av.container import InputContainer
 from packaging.version import Version
 
-from ..base.errors import H3Error
 from ..base.files import why_unreadable
+from ..base.reporting import H3Error
 
 Source = Path | BinaryIO
 

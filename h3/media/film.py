@@ -5,11 +5,11 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from typing import Any
 
-from ..base.errors import H3Error
+from ..base.reporting import H3Error
 from ..diffusion.geometry import GROUP_FRAMES, Canvas
-from ..diffusion.latents import Latents, Masks
+from ..diffusion.latents import Latents
 from .footage import Footage
-from .soundtrack import Soundtrack
+from .sound import Soundtrack
 
 _EARLIER = "earlier"  # among the settings: those of each segment before the last
 EDIT, SOURCE = "edit", "source"  # also there: an edit's request, and in it the settings of what it changed
@@ -93,6 +93,13 @@ class Film:
                 "on the canvas, connect H3 Decode's video."
             )
 
+    def check_is_sampled(self, work: str) -> None:
+        """Refuses a film whose last clip is still an empty latent."""
+        if not self.latents.video.any():
+            raise H3Error(
+                f"The latent to {work} is empty. Take it from a sampler, or from a saved latents file."
+            )
+
     def settings_as_earlier(self) -> dict[str, Any]:
         """Returns this film's settings as the record of earlier clips, for a film that goes on from it."""
         last = dict(self.settings)
@@ -119,11 +126,6 @@ class Film:
     @property
     def latents(self) -> Latents:
         return self.segments[-1].latents
-
-    @property
-    def masks(self) -> Masks:
-        """The masks for sampling the film's last segment, which hold the sound if there is a soundtrack."""
-        return Masks() if self.soundtrack is None else Masks.holding_sound(self.latents)
 
     @property
     def canvas(self) -> Canvas:

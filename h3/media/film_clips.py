@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ..base.arguments import whole
-from ..base.errors import H3Error
-from ..base.progress import Note
+from ..base.options import whole
+from ..base.reporting import H3Error, Note
 from ..diffusion.geometry import FPS
 from .film import Film, settings_of_clips
-from .soundtrack import Soundtrack
+from .sound import Soundtrack
 
 _PROMPT_WIDTH = 60
 

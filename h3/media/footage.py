@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageFilter
 
-from ..base.progress import no_notes
+from ..base.reporting import no_notes
 from ..diffusion.geometry import FPS, SAMPLE_RATE, latent_at
 from .pixels import Pixels, bits_of, blended, deep_pixels, resized, widened
 from .sound import stream_sound, track_from_array

@@ -15,17 +15,17 @@ from av.video.frame import PictureType
 from av.video.reformatter import ColorRange
 from numpy.typing import NDArray
 
-from ..base.progress import Note, Progress, no_notes
+from ..base.reporting import Note, Progress, no_notes
 from ..diffusion.geometry import SAMPLE_RATE
 from .colour import UNTAGGED
 from .container import Stored, is_transparent
-from .encoders import SoundEncoder, add_picture, open_container, picture_encoder, sound_rate, tag_for_apple
 from .footage import Composite, Footage, FramesFrom
 from .formats import H264, FileFormat
 from .pixels import BT709, MATRICES, bits_of, blended, to_frame
 from .sound import Track
 from .time_range import WHOLE
 from .video import Video
+from .writer import SoundEncoder, add_picture, open_container, picture_encoder, sound_rate, tag_for_apple
 
 Packets = Generator["av.Packet[Any]", None, None]
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..base.errors import H3Error
+from ..base.reporting import H3Error
 
 DEFAULT_CRF = 18
 MIN_CRF, MAX_CRF = 1, 51  # 0 needs a lossless profile that browsers do not play

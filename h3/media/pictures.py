@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from ..base.errors import H3Error
+from ..base.reporting import H3Error
 from ..diffusion.geometry import Canvas
 from .colour import Signal, in_srgb
 from .container import MediaFile, Source

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from fractions import Fraction
 
-from ..base.errors import H3Error
+from ..base.reporting import H3Error
 
 MAX_START_SECONDS = 86_400
 

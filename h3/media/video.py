@@ -11,8 +11,7 @@ from itertools import islice, pairwise
 import av
 from PIL.Image import Image
 
-from ..base.errors import H3Error
-from ..base.progress import Note, no_notes
+from ..base.reporting import H3Error, Note, no_notes
 from ..diffusion.geometry import FPS, Canvas
 from .container import Stored
 from .pictures import Fit, Picture, fit_to_canvas

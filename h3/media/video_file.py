@@ -15,8 +15,7 @@ from av.sidedata.sidedata import Type
 from av.video.reformatter import ColorRange
 from PIL import Image
 
-from ..base.errors import H3Error
-from ..base.progress import Note
+from ..base.reporting import H3Error, Note
 from ..diffusion.geometry import FPS
 from .colour import FULL, UNTAGGED, Signal
 from .container import MediaFile, Stored, picture_stream, stated_end

@@ -2,29 +2,155 @@
 
 import re
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from fractions import Fraction
 from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryFile
 from types import MappingProxyType
-from typing import BinaryIO
+from typing import Any, BinaryIO, cast
 
 import av
 import numpy as np
+from av.container import OutputContainer
+from av.video.reformatter import ColorRange
 from numpy.typing import NDArray
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
-from ..base.errors import H3Error
 from ..base.files import whole_file
-from ..base.progress import Note
+from ..base.reporting import H3Error, Note
 from ..diffusion.geometry import FPS, GROUP_FRAMES, SAMPLE_RATE, Canvas
-from .encoders import SoundEncoder, add_picture, open_container, picture_encoder, sound_rate
-from .formats import DEFAULT_CRF, H264, NUMBERED, FileFormat
-from .pixels import BT709, RGB, Pixels, to_frame
+from .formats import DEFAULT_CRF, H264, NUMBERED, FileFormat, as_comment
+from .pixels import BT709, RGB, Pixels, filter_graph, to_frame
 from .sound import stream_sound, track_from_array
+
+_AAC_PACKET = 1024  # samples
+# AAC smears a sound that starts or stops at once, which clicks in a loop. So the encoder also hears this many
+# samples from across the join, before the start and after the end, and the file does not play them.
+_LOOP_MARGIN = 8 * _AAC_PACKET
+_USUAL_RATE = 48_000
+# Durations are in the file's own clock; this one counts both frames and samples without rounding.
+_QUICKTIME = {"movie_timescale": "96000", "movflags": "use_metadata_tags"}
+_OPTIONS = {"mp4": _QUICKTIME, "mov": _QUICKTIME, "wav": {"rf64": "auto"}}
+
+
+@contextmanager
+def open_container(file: BinaryIO, format: FileFormat, tags: Mapping[str, str]) -> Iterator[OutputContainer]:
+    container = av.open(file, "w", format=format.container, options=dict(_OPTIONS.get(format.container, {})))
+    try:
+        container.metadata.update(as_comment(tags) if format.container == "wav" else tags)
+        yield container
+    except BaseException:
+        # After a failed write, closing fails too, and its error would hide the cause.
+        with suppress(av.FFmpegError, OSError):
+            container.close()
+        raise
+    container.close()
+
+
+def add_picture(
+    container: OutputContainer, format: FileFormat, size: tuple[int, int], rate: Fraction, crf: int
+) -> av.VideoStream:
+    """Adds a video stream in the format's codec to an output file, tagged as BT.709."""
+    codec = format.picture
+    assert codec is not None
+    options = {"crf": str(crf), **codec.options} if codec.has_crf else dict(codec.options)
+    video = cast(av.VideoStream, container.add_stream(codec.encoder, rate=rate, options=options))
+    tags = video.codec_context
+    tags.width, tags.height = size
+    is_odd = any(side % 2 for side in size)
+    tags.pix_fmt = codec.pixels_if_odd if is_odd and codec.pixels_if_odd else codec.pixels
+    tags.time_base = 1 / rate
+    tags.color_primaries = tags.color_trc = BT709
+    is_rgb = av.VideoFormat(codec.pixels).is_rgb
+    tags.colorspace, tags.color_range = (RGB, ColorRange.JPEG) if is_rgb else (BT709, ColorRange.MPEG)
+    tag_for_apple(video)
+    return video
+
+
+def picture_encoder(stream: av.VideoStream) -> "Callable[[av.VideoFrame | None], list[av.Packet[Any]]]":
+    """Returns the function that encodes frames for a video stream. The stream's colour tags must be final."""
+    tags = stream.codec_context
+    if tags.codec.canonical_name != "prores":
+        return stream.encode
+    # ProRes takes its tags from each frame, and PyAV 16 can set them there only through a filter.
+    form = f"video_size={tags.width}x{tags.height}:pix_fmt={tags.pix_fmt}:colorspace={tags.colorspace}"
+    tagging = "setparams", f"color_primaries={tags.color_primaries}:color_trc={tags.color_trc}"
+    graph = filter_graph(f"{form}:range={tags.color_range}:time_base={tags.time_base}", tagging)
+
+    def encode(frame: av.VideoFrame | None) -> "list[av.Packet[Any]]":
+        if frame is None:
+            return stream.encode(None)
+        graph.vpush(frame)
+        return stream.encode(graph.vpull())
+
+    return encode
+
+
+def tag_for_apple(stream: Any) -> None:
+    if stream.codec_context.codec.canonical_name == "hevc":
+        stream.codec_context.codec_tag = "hvc1"  # its players open no other
+
+
+def sound_rate(format: FileFormat, wanted: int) -> int:
+    """Returns the sample rate to write: the wanted rate if the format's codec has it, else 48 kHz."""
+    assert format.sound is not None
+    return wanted if not format.sound.rates or wanted in format.sound.rates else _USUAL_RATE
+
+
+class SoundEncoder:
+    """Encodes `total` samples, given in order after any `margin`, to a stream that lasts exactly that long."""
+
+    def __init__(
+        self,
+        container: OutputContainer,
+        format: FileFormat,
+        rate: int,
+        layout: str,
+        total: int,
+        *,
+        loops: bool = False,
+        is_trimmed: bool = False,
+    ) -> None:
+        codec = format.sound
+        assert codec is not None
+        self._stream = cast(av.AudioStream, container.add_stream(codec.encoder, rate=rate, layout=layout))
+        encoder = self._stream.codec_context
+        encoder.format = codec.samples
+        if codec.bit_rate:
+            encoder.bit_rate = codec.bit_rate * max(2, encoder.layout.nb_channels) // 2
+        is_aac = codec.encoder == "aac"
+        self.margin = min(_LOOP_MARGIN, total) if loops and is_aac else 0
+        # Some decoders play the padding of AAC's last packet. With this silence before the start, which the
+        # file skips, that packet has none.
+        self._lead = -total % _AAC_PACKET if is_trimmed and is_aac and not loops else 0
+        self._rate, self._layout = rate, layout
+        self._total, self._done = total, -self.margin - self._lead
+
+    def encode(self, samples: NDArray[np.float32]) -> "list[av.Packet[Any]]":
+        """Encodes the next [channels, samples] of the sound, and returns the packets that are ready."""
+        if not samples.size:
+            return []
+        samples = np.pad(samples, ((0, 0), (self._lead, 0)))
+        self._lead = 0
+        piece = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples), "fltp", self._layout)
+        piece.sample_rate, piece.pts, piece.time_base = self._rate, self._done, Fraction(1, self._rate)
+        self._done += samples.shape[1]
+        return self._within(self._stream.encode(piece))
+
+    def finish(self) -> "list[av.Packet[Any]]":
+        return self._within(self._stream.encode(None))
+
+    def _within(self, packets: Iterable["av.Packet[Any]"]) -> "list[av.Packet[Any]]":
+        # FLAC ends with an empty packet, which carries the length for its header.
+        kept = [packet for packet in packets if (packet.pts or 0) < self._total or not packet.size]
+        for packet in kept:
+            packet.duration = min(packet.duration or 0, self._total - (packet.pts or 0))
+        return kept
+
 
 # The VAE gives this many frames at a time, and starts on the next ones while these are encoded.
 _WAITING_FRAMES = GROUP_FRAMES

@@ -1,16 +1,17 @@
-"""Linear layers whose weight is not a plain matrix on the device: it is quantised, in RAM or in its file."""
+"""Linear layers whose weight is not a plain matrix on the device: quantised, in RAM, in its file, or absent."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from .quant.encodings import INT8
 from .quant.int8 import PreparedInt8, PreparedWidened
-from .quant.kernels import Kernel, find_kernel, int8_linear
+from .quant.kernels import Kernel, find_kernel, int8_linear, widened
 from .quant.quantised import Quantised, frozen_product
-from .quant.widening import widened
 from .runtime import DeferredLinear, Prepared, PreparedLinear, take_rows
 
 
@@ -87,3 +88,20 @@ def prepare_quantised(
 
     vars(prepared).update(weight=weight, bias=bias)  # as the other prepared layers show them, for DoRA's norms
     return prepared
+
+
+@contextmanager
+def without_weights() -> Iterator[None]:
+    """Makes new layers on the meta device, and skips their initialisation, which is slow even there."""
+    with torch.device("meta"), _Uninitialised():
+        yield
+
+
+class _Uninitialised(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "__module__", None) == torch.nn.init.__name__ and "tensor" in kwargs:
+            return kwargs["tensor"]
+        return func(*args, **kwargs)

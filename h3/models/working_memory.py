@@ -8,11 +8,10 @@ from ..diffusion.geometry import CELL, GROUP_FRAMES, SAMPLES_PER_LATENT, STILL_F
 from .attention.approximate import SPARSE_BYTES_PER_HEAD
 from .dit.chunking import Chunking
 from .dit.network import DiTConfig
-from .empty import without_weights
+from .linears import without_weights
 from .runtime import SHORT_CHUNK, Runtime
 from .vae.audio import AudioVaeConfig
-from .vae.tiling import TILE_CELLS, tile_starts
-from .vae.video import TILES_AT_ONCE, WINDOW_LATENTS
+from .vae.video import TILE_CELLS, TILES_AT_ONCE, WINDOW_LATENTS, tile_starts
 from .vae.video_decoder import VideoDecoderConfig
 from .vae.video_encoder import VideoEncoder, VideoEncoderConfig
 

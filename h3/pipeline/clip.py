@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
 from itertools import count
@@ -10,23 +11,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..base.arguments import whole
-from ..base.errors import H3Error
 from ..base.files import AnyPath, user_path
-from ..base.progress import Reporter
+from ..base.options import takes, whole
+from ..base.reporting import H3Error, Reporter
 from ..diffusion.geometry import FPS, SAMPLE_RATE
 from ..diffusion.latents import Latents
 from ..media import film_clips
 from ..media.film import Film
-from ..media.formats import DEFAULT_CRF
+from ..request.request import SaveRequest
 from .components import Components
 from .deliver.decoding import film_sound
 from .deliver.delivery import film_health, save_film_as
-from .deliver.health.report import HealthReport
+from .deliver.health.meter import HealthReport
 from .deliver.latent_file import save_film, saving_notes
-from .deliver.outputs import Delivery, check_latents_output, check_outputs
+from .deliver.outputs import check_latents_output, check_outputs, is_still
 from .deliver.playback import Playback
 from .deliver.protected import input_files
+from .parallel import shared_decoder
 from .vaes import frame_decoder, sound_decoder, was_approximate
 
 
@@ -99,7 +100,7 @@ class Clip:
             bits: 8 for uint8, or 16 for uint16.
             match_color: see `save`.
         """
-        if (bits := whole("bits", bits)) not in (8, 16):
+        if whole("bits", bits) not in (8, 16):
             raise H3Error(f"bits is {bits}; it must be 8 or 16.")
         played = Playback(self._film, match_color=match_color)
         start, stop = played.span(whole("start", start), None if stop is None else whole("stop", stop))
@@ -110,45 +111,32 @@ class Clip:
     def _worked(self, frames: Iterator[NDArray[Any]]) -> Iterator[NDArray[Any]]:
         for number in count():
             # For each frame, and not across a yield, where the caller's code runs.
-            with self._components.working(self._reporter, goes_on=number > 0) as context:
-                context.stop_if_cancelled()
-                if (levels := next(frames, None)) is None:
-                    return
+            with self._components.working(self._reporter, goes_on=number > 0):
+                levels = next(frames, None)
+            if levels is None:
+                return
             yield levels
 
-    def save(
-        self,
-        path: AnyPath,
-        *,
-        crf: int = DEFAULT_CRF,
-        codec: str | None = None,
-        trim_to: float | None = None,
-        match_color: bool = False,
-    ) -> dict[str, Any]:
-        """Saves the clip to a file, and returns what `--json` says of it: settings, size, length and health.
-
-        Args:
-            path: an .mp4, .mov (ProRes), .mkv (FFV1), .webm, .wav or .flac; a name such as `f_%05d.png`
-                for numbered frames; or any other .png for the first frame.
-            crf: the quality of H.264, HEVC and VP9, from 1 (best) to 51.
-            codec: "hevc" for a 10-bit .mp4. The default follows the extension.
-            trim_to: the length in seconds at which picture and sound both end.
-            match_color: takes out the colour and contrast that each continuation added to the clip before.
-        """
-        delivery = Delivery(crf, codec, trim_to, match_color)
-        check_outputs(path := user_path(path), inputs=self._inputs, delivery=delivery)
-        components, played = self._components, Playback(self._film, delivery.trim_to, delivery.match_color)
+    @takes(SaveRequest)
+    def save(self, request: SaveRequest) -> dict[str, Any]:
+        """Saves the clip to a file, and returns what `--json` says of it: settings, size, length and health."""
+        path, components = user_path(request.path), self._components
+        check_outputs(path, inputs=self._inputs, delivery=request)
+        played, format = Playback(self._film, request.trim_to, request.match_color), request.format_of(path)
         components.check_output(path)
         with components.working(self._reporter) as context:
-            with context.releasing_memory("Decoding"):
+            is_video = format.picture is not None and not is_still(path)
+            with (
+                context.releasing_memory("Decoding"),
+                shared_decoder(components, context, played) if is_video else nullcontext() as decode,
+            ):
                 health = save_film_as(
-                    context, played, components.video_vae(), components.audio_vae, path, delivery
+                    context, played, components.video_vae(), components.audio_vae, path, request, decode
                 )
             for line in health.lines() if health else ():
                 context.log(line)
             context.log(f"Wrote {path}.")
-        format = delivery.format_of(path)
-        if health and format.picture and format.sound and not (trim_to or match_color):
+        if health and format.picture and format.sound and not (request.trim_to or request.match_color):
             self.health = health
         size = {"width": self.width, "height": self.height, "frames": played.num_frames}
         return copy.deepcopy(played.settings) | {
@@ -160,7 +148,8 @@ class Clip:
 
     def save_latents(self, path: AnyPath) -> None:
         """Saves the clip's latents for `H3Pipeline.load`, `h3 decode`, `h3 extend` and H3 Load Latent."""
-        check_latents_output(path := user_path(path), self._inputs)
+        path = user_path(path)
+        check_latents_output(path, self._inputs)
         self._components.check_output(path)
         save_film(self._film, path)
         for line in saving_notes(self._film):

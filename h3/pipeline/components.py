@@ -1,22 +1,24 @@
 """What a pipeline keeps between calls: its opened files, its loaded networks and its device."""
 
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 
-from ..base.arguments import listed, number
 from ..base.devices import current_device
-from ..base.errors import Cancelled, H3Error, OutOfMemory
 from ..base.files import user_path
 from ..base.identity import file_stamp, path_identity
 from ..base.memory import OUT_OF_MEMORY, is_out_of_memory
-from ..base.progress import Progress, Reporter
+from ..base.options import number
+from ..base.reporting import Callback, Event, H3Error, OutOfMemory, Reporter, stop_if_set
+from ..distributed.crew import Message
+from ..distributed.joining import use_device
 from ..distributed.rank_info import ALONE, RankInfo
+from ..distributed.ranks import Ranks
 from ..weights.folders import CheckpointFolder
 from ..weights.kinds import Kind
 from ..weights.lora.stack import Base, LoraChoice, LoraStack, open_stack
@@ -28,10 +30,27 @@ from .network_cache import NetworkCache
 from .store import Store
 
 Opened = TypeVar("Opened")
+_TICK_SECONDS = 0.1
+
+
+class Team(Protocol):
+    """Ranks that answer a pipeline's messages: a `Crew`, or those that torchrun started."""
+
+    count: int
+    joined: bool
+
+    @property
+    def is_running(self) -> bool: ...
+
+    def run(
+        self, messages: Sequence[Message], tell: Callback, stop_if_cancelled: Callable[[], None] = ...
+    ) -> list[Message]: ...
+
+    def stop(self) -> None: ...
 
 
 class Components:
-    """A pipeline's model files, networks and device. Each file is opened at first use, and again if changed."""
+    """A pipeline's model files, networks and devices. A file is opened at first use, and again if changed."""
 
     def __init__(
         self,
@@ -42,13 +61,31 @@ class Components:
         keep_text_encoder: bool = False,
     ) -> None:
         """Opens the model folder and picks the device. Keeping the text encoder pays only if prompts follow."""
-        self._folder, self._state_dir = options.open_folder(), state_dir
+        self.options, self.state_dir, self.keeps_models = options, state_dir, keep_models
+        self._folder = options.open_folder()
         self.lora_choices = _lora_choices(options, self._folder)
-        context = options.open_context(info)
-        networks = NetworkCache(context.device, keep_text_encoder, context.ram_budget)
-        self.context = replace(context, networks=networks if keep_models else None)
+        self.context = options.open_context(info)
+        if keep_models and options.devices == 1:  # else the ranks keep theirs, and need the room
+            networks = NetworkCache(
+                self.context.device, keep_text_encoder, self.context.ram_budget, info.local_world_size
+            )
+            self.context = replace(self.context, networks=networks)
+        self.team: Team | None = None
+        self.cancelled = threading.Event()
         self._opened: dict[Hashable, tuple[Any, list[str]]] = {}
-        self._lock, self.cancelled = threading.RLock(), threading.Event()
+        self._lock, self._calls = threading.RLock(), 0
+
+    @property
+    def rank_options(self) -> dict[str, Any]:
+        """The options with which a rank opens the same files, whatever the working directory is by then."""
+        loras = [(choice.path, choice.strength) for choice in self.lora_choices]
+        embedding = self.lora_choices[0].time_embedding if loras else None
+        return vars(ModelOptions.among(vars(self.options) | {"loras": loras, "lora_time_embedding": embedding}))
+
+    def join(self, ranks: Ranks) -> None:
+        """Makes this process one of several ranks that share each forward."""
+        use_device(ranks, self.context.device)
+        self.context = replace(self.context, ranks=ranks)
 
     def dit(self, has_references: bool) -> DiTPart:
         return self._open((Kind.DIT, has_references), lambda: self._folder.dit(has_references))
@@ -64,7 +101,8 @@ class Components:
 
     def loras(self, dit: DiTPart) -> LoraStack:
         """Opens the LoRAs, and checks their headers against the DiT. Their weights are read with the DiT's."""
-        if not (choices := self.lora_choices):
+        choices = self.lora_choices
+        if not choices:
             return LoraStack()
         return self._open(
             (Kind.LORA, dit.config),
@@ -76,39 +114,39 @@ class Components:
         check_no_model_file(path, self._folder)
 
     @contextmanager
-    def working(self, reporter: Reporter, low_memory: bool = False, goes_on: bool = False) -> Iterator[Context]:
-        """Gives the context for one piece of work, holding a lock so that other threads wait their turn.
+    def working(self, reporter: Reporter, goes_on: bool = False) -> Iterator[Context]:
+        """Gives the context for one piece of work, while other threads wait their turn.
 
-        An earlier cancel is forgotten, unless this `goes_on` with work that had begun.
+        An earlier `H3Pipeline.cancel` is forgotten, unless this `goes_on` with work that had begun.
         """
 
-        def watch(stage: str) -> Progress:
-            def advance(done: int, total: int) -> None:
-                reporter.watch(stage)(done, total)
-                self.stop_if_cancelled()
+        def stop_if_cancelled() -> None:
+            stop_if_set(self.cancelled, reporter.cancel)
 
-            return advance
+        def tell(event: Event) -> None:
+            reporter(event)
+            if event.kind == "progress":
+                stop_if_cancelled()
 
         device = self.context.device
         with (
-            self._lock,
+            self._turn(reporter.cancel, goes_on),
             current_device(device),
             torch.inference_mode(False),  # a caller's would spoil the kept networks for later calls
             torch.no_grad(),
             nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"),
             torch.autocast(device.type, enabled=False),  # a caller's would change the result
         ):
-            if not goes_on:
-                self.cancelled.clear()
+            stop_if_cancelled()
             try:
                 yield replace(
                     self.context,
-                    watch=watch,
+                    watch=Reporter(tell).watch,
                     note=reporter.note,
                     log=reporter.log,
-                    store=None if self._state_dir is None else Store(self._state_dir, reporter.note),
-                    low_memory=low_memory,
-                    stop_if_cancelled=self.stop_if_cancelled,
+                    store=None if self.state_dir is None else Store(self.state_dir, reporter.note),
+                    stop_if_cancelled=stop_if_cancelled,
+                    tell=tell,
                 )
             except (RuntimeError, MemoryError) as error:
                 if isinstance(error, H3Error) or not is_out_of_memory(error):
@@ -121,18 +159,23 @@ class Components:
         """Keeps networks loaded until the block ends, even without `keep_models`, for a run of like work."""
         with self._lock:
             before = self.context
-            self.context = replace(before, networks=before.networks or NetworkCache(before.device))
+            networks = before.networks or NetworkCache(
+                before.device, sharers=before.ranks.info.local_world_size
+            )
+            self.context = replace(before, networks=networks)
             try:
                 yield
             finally:
                 if before.networks is None:
-                    self.unload()
+                    networks.unload()
                 self.context = before
 
     def unload(self) -> None:
         with self._lock:
             if self.context.networks is not None:
                 self.context.networks.unload()
+            if self.team is not None:
+                self.team.stop()
 
     def unload_soon(self) -> None:
         """Unloads the networks without waiting, since a finaliser may run in a thread that the work awaits."""
@@ -144,9 +187,18 @@ class Components:
         finally:
             self._lock.release()
 
-    def stop_if_cancelled(self) -> None:
-        if self.cancelled.is_set():
-            raise Cancelled("Cancelled. The same call again goes on from any work that was kept.")
+    @contextmanager
+    def _turn(self, cancel: threading.Event | None, goes_on: bool) -> Iterator[None]:
+        while not self._lock.acquire(timeout=_TICK_SECONDS):
+            stop_if_set(cancel)
+        self._calls += 1
+        try:
+            if self._calls == 1 and not goes_on:
+                self.cancelled.clear()
+            yield
+        finally:
+            self._calls -= 1
+            self._lock.release()
 
     def _open(
         self,
@@ -165,19 +217,18 @@ class Components:
 
 
 def _lora_choices(options: ModelOptions, folder: CheckpointFolder) -> list[LoraChoice]:
-    entries, embedding = listed("loras", options.loras), None
-    if not entries and (options.lora_time_embedding or options.lora_skip_adaln):
+    embedding = None
+    if not options.loras and (options.lora_time_embedding or options.lora_skip_adaln):
         raise H3Error("--lora-time-embedding and --lora-skip-adaln do nothing without --lora. Name a LoRA.")
     if options.lora_time_embedding is not None:
         embedding = folder.resolved(
             Kind.LORA, user_path(options.lora_time_embedding), "--lora-time-embedding"
         ).absolute()
     choices = []
-    for entry in entries:
+    for entry in options.loras:
         name, strength = entry if isinstance(entry, tuple | list) and len(entry) == 2 else (entry, 1.0)
-        path, strength = (
-            folder.resolved(Kind.LORA, user_path(name)),
-            number(f"The strength of {name}", strength),
+        path = folder.resolved(Kind.LORA, user_path(name)).absolute()
+        choices.append(
+            LoraChoice(path, number(f"The strength of {name}", strength), embedding, options.lora_skip_adaln)
         )
-        choices.append(LoraChoice(path.absolute(), strength, embedding, options.lora_skip_adaln))
     return choices

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 
 from ..base.memory import releasing_memory
-from ..base.progress import Note, Progress, no_notes, no_progress
+from ..base.reporting import Callback, Note, Progress, no_notes, no_progress
 from ..distributed.ranks import Ranks
 from .network_cache import NetworkCache
 from .store import Store
@@ -24,11 +24,12 @@ class Context:
     weight_budget: int | None = None  # bytes of DiT weights on the device; None for all that fit
     log: Note = no_notes  # what happened, where `note` is about the result
     store: Store | None = None  # for resuming, and for encoded prompts
-    low_memory: bool = False
     ranks: Ranks = field(default_factory=Ranks)  # the processes that share the work
     ram_budget: int | None = None  # bytes of the other DiT weights in RAM; None for all that fit
     networks: NetworkCache | None = None  # without one, each stage lets its network go
     stop_if_cancelled: Callable[[], None] = lambda: None
+    tell: Callback = lambda event: None  # takes a whole event, such as a rank's
+    preview_colours: torch.Tensor | None = None  # with these, each sampling step's event has a preview
 
     def per_rank(self, free_bytes: int) -> int:
         """Returns this rank's share of the free memory: a GPU is its own, but RAM serves a machine's ranks."""

@@ -1,6 +1,7 @@
 """Keeps loaded networks for their next use: on the device while there is room, and else in RAM."""
 
 import math
+import sys
 from collections.abc import Callable, Hashable
 from itertools import chain
 from typing import Any, TypeVar
@@ -22,8 +23,10 @@ class NetworkCache:
     bounds those weights and what the networks have in RAM together.
     """
 
-    def __init__(self, device: torch.device, keeps_text: bool = False, weight_ram: int | None = None) -> None:
-        self._device = device
+    def __init__(
+        self, device: torch.device, keeps_text: bool = False, weight_ram: int | None = None, sharers: int = 1
+    ) -> None:
+        self._device, self._sharers = device, sharers  # the processes that have to share the machine's RAM
         self._kept: dict[Hashable, tuple[object, Any]] = {}
         self._has_room_for: object = None
         self._most_needed: dict[Hashable, int] = {}
@@ -63,11 +66,15 @@ class NetworkCache:
             if other == role or not (size := self.resident_bytes(other)):
                 continue
             self.leave_ram(size + self._ram_wanted(needed, role))
-            if size < ram_budget(self._device):
+            if size < ram_budget(self._device) // self._sharers:
                 self._kept[other][1].cpu()
             else:
                 del self._kept[other]
         release_memory(self._device)
+
+    def leave_device(self) -> None:
+        """Moves all the cached networks off the device, so that another process can use it."""
+        self.make_room(sys.maxsize)
 
     def leave_ram(self, needed: int) -> None:
         """Drops cached text encoder weights until a network can take `needed` more bytes of RAM."""

@@ -1,97 +1,106 @@
-"""A request that has been read and checked against its files, and the steps from there to a film."""
+"""The two steps from a request to a film: `prepare` checks everything, and `make` does the work."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from ..base.arguments import whole
-from ..diffusion.latents import Condition
-from ..diffusion.sampler_settings import SamplerSettings, render_settings
+from ..diffusion.schedule import SamplerSettings
+from ..distributed.rank_info import check_heads
 from ..media.film import Film
-from ..models.dit.network import Text
-from ..request.shot import Shot
+from ..request.request import TaskRequest
+from ..request.shot import Prompted, Shot
 from ..weights.lora.stack import LoraStack
 from ..weights.partition import check_partition
 from ..weights.parts import AudioVaePart, DiTPart, TextEncoderPart, VideoVaePart, check_fit
 from .components import Components
 from .context import Context
-from .encode.prompts import encode_clip, encode_text
-from .parallel_render import send_job
+from .encode.prompts import encode_texts
+from .parallel import crew_of, lending_device, sample_on
+from .placements.new import Task
+from .reading import read_shots
 from .sample.fast_paths import usual_sampling
-from .sample.local_engine import plan, sample
-from .sample.passes import Passes, passes_for
-from .speed import Speed
-
-
-class Sampling(NamedTuple):
-    """The sampling options as the caller gave them. The model settles the rest."""
-
-    steps: int | None
-    seed: int
-    solver: str
-    spacing: str
-    denoise: float
+from .sample.local_engine import sample_job
+from .sample.passes import Plan, Take, encode_shots, run_passes
+from .sample.preview import fit_colours
+from .vaes import frame_encoder, own_vaes
 
 
 @dataclass(frozen=True, eq=False)
 class Render:
-    prompt: str
-    shot: Shot
+    """A request that has been read and checked against its model's files, none of which is loaded yet."""
+
+    request: TaskRequest
+    shots: Sequence[Prompted]  # one, or one for each clip of a film to refine
     sampler: SamplerSettings
-    speed: Speed
     dit: DiTPart
     loras: LoraStack
     text_encoder: TextEncoderPart
     video_vae: VideoVaePart
     audio_vae: AudioVaePart
 
+    @property
+    def prompt(self) -> str:
+        return self.shots[-1].prompt
 
-def check_render(
-    components: Components,
-    context: Context,
-    prompt: str,
-    shot: Shot,
-    speed: Speed,
-    sampling: Sampling,
-    allow_hybrid: bool,
+    @property
+    def shot(self) -> Shot:
+        return self.shots[-1].shot
+
+
+def prepare(
+    components: Components, context: Context, request: TaskRequest, before: Shot | None = None
 ) -> Render:
-    """Opens and checks the model's parts that a shot needs, loading none, and returns the render to make."""
+    """Reads a request's media and checks the model's files from their headers, so a mistake costs no wait.
+
+    `before` is a shot to follow that is still to be sampled, as in a batch's film.
+    """
+    shots = read_shots(request, context.note, before)
+    prompt, shot = shots[-1]
     dit = components.dit(has_references=bool(shot.references))
-    doubts = check_partition(dit.partition, bool(shot.references), allow_hybrid)
-    loras, vaes = components.loras(dit), (components.video_vae(), components.audio_vae())
-    check_fit(dit, text_encoder := components.text_encoder())
-    if shot.encodes_pictures:
-        vaes[0].config.check_encoder()
+    doubts = check_partition(dit.partition, bool(shot.references), request.allow_hybrid)
+    loras, video_vae, audio_vae = components.loras(dit), components.video_vae(), components.audio_vae()
+    text_encoder = components.text_encoder()
+    check_fit(dit, text_encoder)
+    if any(each.shot.encodes_pictures for each in shots):
+        video_vae.config.check_encoder()
     for line in *doubts, *loras.notes(), *loras.partition_notes(dit.partition):
         context.note(line)
-    usual_steps, shifts = usual_sampling(dit, loras)
-    steps, seed, solver, spacing, strength = sampling
-    steps = usual_steps if steps is None else whole("steps", steps)
-    sampler = SamplerSettings(steps, whole("seed", seed), shifts, solver, spacing, strength)
-    if shot.redo is not None:
-        shot.redo.review(prompt, sampler, shot.shape.frames, context.note)
-    return Render(prompt, shot, sampler, speed, dit, loras, text_encoder, *vaes)
+    sampler = SamplerSettings.of(vars(request), *usual_sampling(dit, loras))
+    shot.placement.review(shot, prompt, sampler, context.note)
+    return Render(request, shots, sampler, dit, loras, text_encoder, video_vae, audio_vae)
 
 
-def make(context: Context, render: Render) -> Film:
-    """Encodes the prompt with Qwen and the media with the VAEs, and then denoises."""
+def make(components: Components, context: Context, render: Render) -> Film:
+    """Encodes a render's prompts with Qwen and its media with the VAEs, and then denoises it."""
+    team = components.team
+    if components.options.devices > 1:
+        team = crew_of(components, joined=True)
+    if team is not None:
+        check_heads(render.dit.config.block.heads, team.count)
     with context.releasing_memory("Encoding"):
-        text = encode_text(context, render.text_encoder, render.prompt, render.shot)
-        conditions, film = encode_clip(context, render.video_vae, render.audio_vae, render.shot)
-    return denoise(context, render, text, conditions, film)
+        plan = _encode(context, render)
+        if render.request.previews:
+            context = with_previews(context, render.video_vae)
+    if team is None:
+        return run_passes(
+            plan, render.sampler, lambda _, job: sample_job(context, render.dit, render.loras, job), context.log
+        )
+    with lending_device(team, components, context):
+        return run_passes(
+            plan, render.sampler, lambda _, job: sample_on(team, components, context, job), context.log
+        )
 
 
-def denoise(context: Context, render: Render, text: Text, conditions: list[Condition], film: Film) -> Film:
-    """Denoises a render's picture and sound together: in one pass, or in one for each window of an edit."""
-    passes = passes_for(render.shot, film, render.sampler, text, conditions, context.log)
-    return run_passes(context, render, passes)
+def with_previews(context: Context, video_vae: VideoVaePart) -> Context:
+    """Returns a context in which each sampling step's event has a preview, in this VAE's colours."""
+    if not video_vae.config.has_encoder:
+        context.note("There are no previews, because their colours come from the video VAE's encoder.")
+        return context
+    return replace(context, preview_colours=fit_colours(frame_encoder(context, video_vae)))
 
 
-def run_passes(context: Context, render: Render, passes: Passes) -> Film:
-    dit, loras = render.dit, render.loras
-    for job in passes:
-        send_job(context.ranks, job, passes.is_last)
-        fast_paths = plan(context, dit, job, loras, render.speed)
-        passes.finish(sample(context, dit, job, loras, fast_paths))
-    names = [[lora.choice.path.name, lora.choice.strength] for lora in loras.loras]
-    path = dit.weights.path
-    return passes.film(render_settings(render.prompt, render.sampler, path, names, fast_paths.settings))
+def _encode(context: Context, render: Render) -> Plan:
+    texts = encode_texts(context, render.text_encoder, render.shots)
+    shots = [each.shot for each in render.shots]
+    film, conditions = encode_shots(shots, own_vaes(context, render.video_vae, render.audio_vae))
+    encoded = zip(render.shots, texts, conditions, strict=True)
+    return Plan(film, [Take(Task.of(shot), prompt, text, own) for (prompt, shot), text, own in encoded])

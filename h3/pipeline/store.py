@@ -9,10 +9,9 @@ from pathlib import Path
 
 from torch import Tensor
 
-from ..base.errors import H3Error
 from ..base.files import AnyPath, user_path, whole_file
 from ..base.identity import digest, pack_identity
-from ..base.progress import Note
+from ..base.reporting import H3Error, Note
 from ..weights.tensor_files import as_safetensors, open_file
 
 FORMAT = "h3pack.kept"
@@ -24,8 +23,10 @@ _ENTRY = re.compile(r"[0-9a-f]{64}\.h3kept")
 
 
 class Store:
-    def __init__(self, folder: Path, note: Note, limit_bytes: int = LIMIT_BYTES) -> None:
-        self._folder, self._note, self._limit_bytes = folder, note, limit_bytes
+    """A cache of tensors on disk. What another `code` wrote is not used: by default, any other H3 Pack."""
+
+    def __init__(self, folder: Path, note: Note, limit_bytes: int = LIMIT_BYTES, code: str = "") -> None:
+        self._folder, self._note, self._limit_bytes, self._code = folder, note, limit_bytes, code
         self._has_warned = False
 
     def read(self, key: str) -> dict[str, Tensor] | None:
@@ -60,7 +61,7 @@ class Store:
             self._path(key).unlink()
 
     def _path(self, key: str) -> Path:
-        return self._folder / f"{digest(key, VERSION, pack_identity())}.h3kept"
+        return self._folder / f"{digest(key, VERSION, self._code or pack_identity())}.h3kept"
 
     def _make_room(self, size: int, replaced: Path) -> None:
         entries = []

@@ -8,19 +8,25 @@ import torch
 from torch import Tensor
 
 from ..base.memory import release_memory
-from ..base.progress import Note
+from ..base.reporting import Note
 from ..diffusion.geometry import CELL, SAMPLES_PER_LATENT
+from ..diffusion.schedule import HINTED, INT8, SPARSE, VSA
 from ..media.film import Film
 from ..models.attention.approximate import int8_attention, int8_obstacle
 from ..models.runtime import Attend, torch_attention
+from ..models.vae.video_decoder import clip_decode_bytes
 from ..models.vae.video_encoder import encode_in_range, encoding_dtype
-from ..models.vae.video_sol import clip_decode_bytes
 from ..models.working_memory import audio_bytes, video_decode_bytes, video_encode_bytes
 from ..weights.parts import AudioVaePart, Half, VideoVaePart
 from .context import Context
 from .deliver.decoding import ClipDecoder, DecodeFrames, DecodeSound
-from .encode.media import EncodeFrames, EncodeSound
-from .speed import HINTED, INT8, SPARSE, VSA
+from .encode.media import EncodeFrames, EncodeSound, Vaes
+
+
+def own_vaes(context: Context, video: VideoVaePart, audio: AudioVaePart) -> Vaes:
+    """Returns all the VAEs' functions that ready a shot for sampling."""
+    encoders = frame_encoder(context, video), sound_encoder(context, audio)
+    return Vaes(*encoders, frame_decoder(context, video), context.watch)
 
 
 def frame_encoder(context: Context, part: VideoVaePart) -> EncodeFrames:

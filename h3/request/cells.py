@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ..base.arguments import number, whole
-from ..base.errors import H3Error
 from ..base.files import user_path
+from ..base.options import number, whole
+from ..base.reporting import H3Error
 from ..diffusion.schedule import check_seed
-from .reading import Trim
+from .request import Trim
 
 MAX_SEEDS = 100
 

@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..base.errors import H3Error
-from ..base.progress import no_notes
+from ..base.reporting import H3Error, no_notes
 from ..diffusion.geometry import CANVAS_STEP, FPS, Canvas
-from ..media.in_memory import MediaInput, to_media
+from ..media.files import MediaInput, to_media
 from ..media.pictures import Picture
 from ..media.video import Video, resample, video_seconds
 

@@ -6,9 +6,11 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from ..base.errors import H3Error
+from ..base.options import check_choice
+from ..base.reporting import H3Error
 from ..diffusion.geometry import (
     CANVAS_STEP,
+    DEFAULT_OVERLAP,
     FPS,
     GROUP_FRAMES,
     MIN_TRAINED_FRAMES,
@@ -21,41 +23,49 @@ from ..diffusion.geometry import (
     grid_floor,
     latent_at,
 )
-from ..diffusion.sampler_settings import check_choice
 from ..media.pictures import Fit, Picture, fit_to_canvas
 from ..media.sound import Sound, track_from_array
 from ..media.video import survey
-from .edit import KEEP_CHOICES, PICTURE, SOUND, EditPlan, EditScope, Span, loop_frames, sound_latents
+from .edit import (
+    KEEP_CHOICES,
+    PICTURE,
+    SOUND,
+    EditPlan,
+    EditScope,
+    Scene,
+    Span,
+    left_out_notes,
+    loop_frames,
+    sound_latents,
+)
 from .edit_mask import RowMask, mask_rows
-from .edit_source import Scene, left_out_notes
-from .extension import DEFAULT_OVERLAP
 
 LOOP_SECONDS = 0.7  # to either side of the join, unless a range says otherwise: one group of frames
 _ROUNDING = 0.005  # our notes print two decimals, and a time copied from one must give the same frame back
 
 
-def plan_edit(request: EditScope, shape: ClipShape, soundtrack: Sound | None) -> EditPlan:
+def plan_edit(scope: EditScope, shape: ClipShape, soundtrack: Sound | None) -> EditPlan:
     """Plans an edit's masks, windows and notes. `shape` gives the canvas, and the most frames of a window."""
-    source = request.source
-    _check_choices(request, soundtrack is not None)
-    spans = _asked_spans(request)
+    source = scope.source
+    _check_choices(scope, soundtrack is not None)
+    spans = _asked_spans(scope)
     mask = None
-    if request.mask is not None:
-        size = None if request.keep == PICTURE else source.size
+    if scope.mask is not None:
+        size = None if scope.keep == PICTURE else source.size
         part = spans[0][0], spans[-1][1]
-        mask = mask_rows(request.mask, shape.canvas, size, source.rate, source.seconds, part)
+        mask = mask_rows(scope.mask, shape.canvas, size, source.rate, source.seconds, part)
         spans = _painted_spans(spans, mask)
 
-    scene = _scene(request, spans)
-    zero, total = _timeline(request, spans, shape.frames, scene)
-    groups = _merged([_in_groups(span, request, zero, total) for span in spans])
+    scene = _scene(scope, spans)
+    zero, total = _timeline(scope, spans, shape.frames, scene)
+    groups = _merged([_in_groups(span, scope, zero, total) for span in spans])
     shape = ClipShape(shape.canvas, min(shape.frames, total))
     starts = _window_starts(groups[0][0], groups[-1][1], total, shape.frames)
     first, frames = zero + starts[0], starts[-1] + shape.frames - starts[0]
     widened = [((zero + start) / FPS, (zero + stop) / FPS) for start, stop in groups]
 
     rows = np.zeros((latent_at(frames - 1) + 1, *(side // 2 for side in shape.video_latent[3:])), np.uint8)
-    if request.keep == PICTURE:
+    if scope.keep == PICTURE:
         widened = [_in_sound_latents(span, first) for span in spans]
     else:
         for start, stop in groups:
@@ -64,9 +74,9 @@ def plan_edit(request: EditScope, shape: ClipShape, soundtrack: Sound | None) ->
                 rows[latent] = 255 if mask is None else mask.rows[mask.at(covered)].max(0)
 
     shown = [(max(start, scene.start / FPS if scene else 0), stop) for start, stop in widened]
-    notes = [_range_note(request, spans, shown), *_mask_notes(request, mask, rows)]
-    is_whole = not request.loop and widened[0][0] <= 0 and widened[0][1] >= source.seconds - _ROUNDING
-    makes_sound = _makes_sound(request, soundtrack is not None, is_whole, notes)
+    notes = [_range_note(scope, spans, shown), *_mask_notes(scope, mask, rows)]
+    is_whole = not scope.loop and widened[0][0] <= 0 and widened[0][1] >= source.seconds - _ROUNDING
+    makes_sound = _makes_sound(scope, soundtrack is not None, is_whole, notes)
     if soundtrack is not None:
         notes += [*soundtrack.notes, _soundtrack_note(len(soundtrack) / SAMPLE_RATE, float(source.seconds))]
     if soundtrack is not None and source.video is not None:
@@ -74,48 +84,48 @@ def plan_edit(request: EditScope, shape: ClipShape, soundtrack: Sound | None) ->
         source = replace(source, video=replace(source.video, track=track))
     is_silent = source.video is not None and source.video.track is None
     windows, sounds = tuple(start - starts[0] for start in starts), tuple(widened) if makes_sound else ()
-    edit = EditPlan(request, source, shape, first, windows, rows, sounds, scene, is_silent and not makes_sound)
+    edit = EditPlan(scope, source, shape, first, windows, rows, sounds, scene, is_silent and not makes_sound)
     if not rows.any() and not edit.sound_mask.any():
         raise H3Error("The range lies in the source's last milliseconds, which have no sound latent. Widen it.")
     left_out = [] if source.video is None else left_out_notes(source.video)
     return replace(edit, notes=(*notes, *_window_notes(edit), *_video_notes(edit), *left_out))
 
 
-def _check_choices(request: EditScope, has_soundtrack: bool) -> None:
-    if request.keep is not None:
-        check_choice("stream to keep", request.keep, KEEP_CHOICES)
-    if request.loop and (request.mask is not None or request.outside):
+def _check_choices(scope: EditScope, has_soundtrack: bool) -> None:
+    if scope.keep is not None:
+        check_choice("stream to keep", scope.keep, KEEP_CHOICES)
+    if scope.loop and (scope.mask is not None or scope.outside):
         raise H3Error("A loop retakes whole frames across the join. Remove the mask, and unset outside.")
-    if request.keep == PICTURE and has_soundtrack:
+    if scope.keep == PICTURE and has_soundtrack:
         raise H3Error("With the picture kept and a soundtrack, nothing is left to make. Remove one of them.")
-    if request.keep == PICTURE and isinstance(request.mask, Picture):
+    if scope.keep == PICTURE and isinstance(scope.mask, Picture):
         raise H3Error(
             "The picture is kept, so a mask of one picture does nothing. Remove it, or give one for each "
             "frame, which picks the moments whose sound is made."
         )
 
 
-def _asked_spans(request: EditScope) -> list[Span]:
-    seconds = float(request.source.seconds)
-    usual = (seconds - LOOP_SECONDS, LOOP_SECONDS) if request.loop else (0.0, seconds)
-    start = usual[0] if request.start is None else request.start
-    end = usual[1] if request.end is None else request.end
-    if request.loop and request.source.frames < 3 * GROUP_FRAMES:
+def _asked_spans(scope: EditScope) -> list[Span]:
+    seconds = float(scope.source.seconds)
+    usual = (seconds - LOOP_SECONDS, LOOP_SECONDS) if scope.loop else (0.0, seconds)
+    start = usual[0] if scope.start is None else scope.start
+    end = usual[1] if scope.end is None else scope.end
+    if scope.loop and scope.source.frames < 3 * GROUP_FRAMES:
         raise H3Error(f"The source lasts {seconds:.2f} s, too short to loop. Use one of 2.4 s or more.")
     if not (0 <= start < seconds and 0 < end <= seconds + 1 / FPS):
         raise H3Error(
             f"The range from {start:g} to {end:g} s is not within the source, which lasts {seconds:.2f} s."
         )
-    if request.loop:
+    if scope.loop:
         if start <= end:
             raise H3Error(
                 f"A loop's range runs across the join, and {start:g} to {end:g} s does not. Start it near the "
                 "source's end, and end it near the source's start."
             )
-        return [(start, max(end + loop_frames(request.source) / FPS, seconds + 1 / FPS))]
+        return [(start, max(end + loop_frames(scope.source) / FPS, seconds + 1 / FPS))]
     if start >= end:
         raise H3Error(f"The range from {start:g} to {end:g} s is empty. Let it end after it starts.")
-    if not request.outside:
+    if not scope.outside:
         return [(start, min(end, seconds))]
     if not (spans := [(a, b) for a, b in ((0.0, start), (end, seconds)) if b - a > _ROUNDING]):
         raise H3Error("The range is the whole source, so nothing lies outside it. Give the range to keep.")
@@ -139,13 +149,13 @@ def _frames_of(span: Span) -> tuple[int, int]:
     return start, max(start + 1, math.ceil((span[1] - _ROUNDING) * FPS))
 
 
-def _scene(request: EditScope, spans: list[Span]) -> Scene | None:
+def _scene(scope: EditScope, spans: list[Span]) -> Scene | None:
     """Finds the film's scene that an edit lies in, or None for a video. Latents line up only between cuts."""
-    if not (scenes := request.source.scenes):
+    if not (scenes := scope.source.scenes):
         return None
-    start, stop = _frames_of(spans[0])[0], min(_frames_of(spans[-1])[1], request.source.frames)
+    start, stop = _frames_of(spans[0])[0], min(_frames_of(spans[-1])[1], scope.source.frames)
     scene = [each for each in scenes if each.start <= start][-1]
-    if len(scenes) > 1 and request.loop:
+    if len(scenes) > 1 and scope.loop:
         raise H3Error("A film with cuts cannot be looped from its latents. Decode it, and loop the video.")
     if stop > scene.stop:
         raise H3Error(
@@ -156,13 +166,13 @@ def _scene(request: EditScope, spans: list[Span]) -> Scene | None:
     return scene
 
 
-def _timeline(request: EditScope, spans: list[Span], window: int, scene: Scene | None) -> tuple[int, int]:
+def _timeline(scope: EditScope, spans: list[Span], window: int, scene: Scene | None) -> tuple[int, int]:
     """Returns the source frame where an edit's VAE groups start, and the 17k+5 frames that windows may use."""
-    source = request.source
+    source = scope.source
     start, stop = min(_frames_of(spans[0])[0], source.frames - 1), _frames_of(spans[-1])[1]
     # A film's groups are given. A video's are laid so that one starts with the edit.
     zero = scene.zero if scene else start % GROUP_FRAMES * (start >= GROUP_FRAMES)
-    if not request.loop:
+    if not scope.loop:
         total = grid_ceil((scene.stop if scene else source.frames) - zero)
         # A short video stands still after its end, so that the model gets a length that it was trained on.
         return zero, total if source.video is None else max(total, min(window, MIN_TRAINED_FRAMES))
@@ -174,10 +184,10 @@ def _timeline(request: EditScope, spans: list[Span], window: int, scene: Scene |
     return start - GROUP_FRAMES * min((spare + 1) // 2, start // GROUP_FRAMES), total
 
 
-def _in_groups(span: Span, request: EditScope, zero: int, total: int) -> tuple[int, int]:
+def _in_groups(span: Span, scope: EditScope, zero: int, total: int) -> tuple[int, int]:
     start, stop = _frames_of(span)
-    if not request.loop and stop >= request.source.frames:
-        start, stop = min(start, request.source.frames - 1), zero + total
+    if not scope.loop and stop >= scope.source.frames:
+        start, stop = min(start, scope.source.frames - 1), zero + total
     start, stop = start - zero, stop - zero
     return start - start % GROUP_FRAMES, min(stop + -stop % GROUP_FRAMES, total)
 
@@ -207,11 +217,11 @@ def _window_starts(start: int, stop: int, total: int, frames: int) -> list[int]:
     return starts
 
 
-def _makes_sound(request: EditScope, has_soundtrack: bool, is_whole: bool, notes: list[str]) -> bool:
-    source, is_asked = request.source, request.keep == PICTURE
+def _makes_sound(scope: EditScope, has_soundtrack: bool, is_whole: bool, notes: list[str]) -> bool:
+    source, is_asked = scope.source, scope.keep == PICTURE
     if has_soundtrack:
         return False
-    if request.keep == SOUND or (request.mask is not None and not is_asked):
+    if scope.keep == SOUND or (scope.mask is not None and not is_asked):
         return False
     if source.film is not None and source.film.soundtrack is not None:
         if is_asked and not is_whole:
@@ -231,23 +241,23 @@ def _soundtrack_note(heard: float, seconds: float) -> str:
     return line
 
 
-def _range_note(request: EditScope, asked: list[Span], widened: list[Span]) -> str:
-    seconds, lap = float(request.source.seconds), loop_frames(request.source) / FPS
+def _range_note(scope: EditScope, asked: list[Span], widened: list[Span]) -> str:
+    seconds, lap = float(scope.source.seconds), loop_frames(scope.source) / FPS
 
     def describe(spans: list[Span]) -> str:
-        ends = [(start, stop - lap if request.loop else min(stop, seconds)) for start, stop in spans]
+        ends = [(start, stop - lap if scope.loop else min(stop, seconds)) for start, stop in spans]
         shown = " and ".join(f"{start:.2f} to {stop:.2f} s" for start, stop in ends[:3])
         return shown + (f" and {len(ends) - 3} more parts" if len(ends) > 3 else "")
 
-    line = f"The edit covers {describe(widened)}{', across the join' if request.loop else ''}"
+    line = f"The edit covers {describe(widened)}{', across the join' if scope.loop else ''}"
     if describe(asked) == describe(widened):
         return f"{line}."
-    unit = "sound latents of 25 ms" if request.keep == PICTURE else f"groups of {GROUP_FRAMES} frames"
+    unit = "sound latents of 25 ms" if scope.keep == PICTURE else f"groups of {GROUP_FRAMES} frames"
     return f"{line}, widened from {describe(asked)} to whole {unit}."
 
 
-def _mask_notes(request: EditScope, mask: RowMask | None, rows: NDArray[np.uint8]) -> list[str]:
-    if mask is None or request.keep == PICTURE:
+def _mask_notes(scope: EditScope, mask: RowMask | None, rows: NDArray[np.uint8]) -> list[str]:
+    if mask is None or scope.keep == PICTURE:
         return []
     before, after = mask.areas[mask.areas > 0].mean(), (rows[rows.any((1, 2))] > 0).mean()
     return [
@@ -259,7 +269,7 @@ def _mask_notes(request: EditScope, mask: RowMask | None, rows: NDArray[np.uint8
 def _window_notes(edit: EditPlan) -> list[str]:
     count, frames = len(edit.sampled), edit.shape.frames
     notes = [f"It is sampled in {count} windows of {frames} frames."] if count > 1 else []
-    if edit.request.loop and (lost := edit.source.frames - loop_frames(edit.source)):
+    if edit.scope.loop and (lost := edit.source.frames - loop_frames(edit.source)):
         notes.append(f"The loop starts {lost} frames into the source, since its last frames repeat those.")
     return notes
 

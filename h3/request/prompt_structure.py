@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from ..base.errors import H3Error
+from ..base.reporting import H3Error
 from ..base.text_files import markup_of
 from ..diffusion.geometry import FPS
 from .embeddings import embedding_notes

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from ..base.errors import H3Error
+from ..base.reporting import H3Error
 from ..base.text_files import read_text
 
 MAX_PROMPT_CHARACTERS = 100_000

@@ -13,10 +13,10 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from ..base.errors import H3Error
+from ..base.reporting import H3Error
 from ..diffusion.packing import Tag
-from .conformed import PICTURE_PIXELS, VIDEO_PIXELS, Shown, ShownVideo, kind_of, number
 from .embeddings import EmbeddingName, EmbeddingSource, split_prompt
+from .media import PICTURE_PIXELS, VIDEO_PIXELS, Shown, ShownVideo, kind_of, number
 from .prompts import check_prompt
 
 # In the order of their ids, which follow Qwen's own.

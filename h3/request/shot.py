@@ -5,8 +5,12 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
 from itertools import islice
+from typing import ClassVar, NamedTuple
 
-from ..base.errors import H3Error
+import numpy as np
+from numpy.typing import NDArray
+
+from ..base.reporting import H3Error, Note
 from ..diffusion.geometry import (
     DEFAULT_FRAMES,
     FPS,
@@ -15,32 +19,87 @@ from ..diffusion.geometry import (
     MIN_TRAINED_FRAMES,
     SAMPLE_RATE,
     STILL_FRAMES,
-    Canvas,
     ClipShape,
     check_frames,
     check_ratio,
     choose_canvas,
     grid_ceil,
-    nearest_side,
     parse_ratio,
 )
+from ..diffusion.schedule import SamplerSettings
 from ..media.pictures import Fit, Picture
-from ..media.sound import Sound, Track
-from ..media.soundtrack import Soundtrack, lay
-from .conformed import Conformed, MediaKind, Shown, conform_picture, number, with_sound
-from .edit import EditPlan, EditScope
-from .edit_plan import plan_edit
-from .extension import Previous, within
-from .guides import Guide
-from .redo import Redo
-from .references import Reference, check_counts, check_least_counts, length_notes
+from ..media.sound import Sound, Soundtrack, Track, lay
+from .media import (
+    Conformed,
+    Guide,
+    MediaKind,
+    Reference,
+    Shown,
+    check_counts,
+    check_least_counts,
+    conform_picture,
+    length_notes,
+    number,
+    with_sound,
+)
 
 MAX_SOUNDTRACK_SECONDS = 1200
-_MOST_STRETCH = 1.05
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Placement:
+    """Where a shot goes, which decides its length, overlap, sound and notes. This base stands alone.
+
+    `pipeline/placements` has a subclass for each kind of task.
+    """
+
+    VERB: ClassVar[str] = ""  # what such a shot does to a clip, for messages
+    NEEDS_ENCODING: ClassVar[bool] = False  # it cannot be sampled from an empty latent, even with no media
+    overlap: int = 0  # the shot's first frames, which repeat the end of the clip before
+    start: int = 0  # the frame of the whole film at which its new frames begin
+    notes: tuple[str, ...] = ()
+
+    @property
+    def has_picture(self) -> bool:
+        """Whether the shot goes on from a picture or keeps one, which a sound reference can go with."""
+        return False
+
+    def encodes_pictures(self, shot: "Shot") -> bool:
+        """Says whether the shot's place needs the video encoder, as a video of the user's does."""
+        return False
+
+    def fit(self, shot: "Shot") -> "Shot":
+        """Returns the shot with this placement, and with the canvas and length that it must have there."""
+        return replace(shot, placement=self)
+
+    def soundtrack(self, shot: "Shot") -> Soundtrack | None:
+        return lay(None, shot.sound, 0)
+
+    def conform(self, guide: Guide, shot: "Shot") -> Conformed:
+        return guide.conform(shot.shape, shot.guide_fit)
+
+    def result_length(self, shot: "Shot") -> tuple[Fraction, Fraction]:
+        """Returns the seconds and the frame rate of the whole film or video, once the shot is made."""
+        return Fraction(shot.film_frames, FPS), Fraction(FPS)
+
+    def report(self, shot: "Shot") -> list[str]:
+        """Returns the lines that tell the user what placing the shot does."""
+        if shot.soundtrack is None:
+            return list(self.notes)
+        of_sound = shot.sound.notes if shot.sound else ()
+        return [*self.notes, *of_sound, *shot.soundtrack.notes(self.start, shot.new_frames)]
+
+    def review(self, shot: "Shot", prompt: str | None, sampler: SamplerSettings, note: Note) -> None:
+        """Refuses or notes what is wrong with sampling the shot with this prompt and these settings."""
+
+
+_ALONE = Placement()
 
 
 @dataclass(frozen=True, eq=False)
 class Shot:
+    """One clip to make, without its prompt: its canvas, length, media and place."""
+
     shape: ClipShape
     first_frame: Picture | None = None
     last_frame: Picture | None = None
@@ -48,90 +107,22 @@ class Shot:
     guides: tuple[Guide, ...] = ()
     fit: Fit = Fit.AUTO
     sound: Sound | None = None  # a soundtrack, as given to this shot
-    previous: Previous | None = None
+    placement: Placement = _ALONE
     # What the user left open, and a clip to extend may still settle.
     open_megapixels: float | None = None  # the canvas's area, where neither side was given
     open_lengths: tuple[int, int] | None = None  # the fewest and most frames, where the soundtrack decides
-    edit: EditPlan | None = None  # with one, `shape` is that of each of its windows
-    redo: Redo | None = None
 
-    def editing(self, request: EditScope) -> "Shot":
-        self._check_is_unplaced()
-        if self.first_frame is not None or self.last_frame is not None:
-            raise H3Error("An edit takes no first or last frame. Anchor the picture as a guide instead.")
-        source, canvas, notes = request.source, self.shape.canvas, []
-        width, height = source.size
-        if source.film is not None:
-            canvas = source.film.canvas
-            if canvas != self.shape.canvas and self.open_megapixels is None:
-                notes.append(f"The canvas is {canvas}, as in the source, not {self.shape.canvas}.")
-        elif self.open_megapixels is not None:
-            canvas = Canvas.for_ratio(width / height, self.open_megapixels)
-            if not self.open_megapixels and width * height < canvas.width * canvas.height:
-                canvas = Canvas(nearest_side(width), nearest_side(height))  # more pixels would be thrown away
-        edit = plan_edit(request, ClipShape(canvas, self.shape.frames), self.sound)
-        edit = replace(edit, notes=(*notes, *edit.notes))
-        return replace(self, shape=edit.shape, edit=edit, open_lengths=None)._settled()
-
-    def extending(self, previous: Previous) -> "Shot":
-        self._check_is_unplaced()
-        if self.first_frame is not None and previous.overlap:
-            raise H3Error(
-                "A clip that continues another starts on that one's end. Remove the first frame, or make it "
-                "a cut."
-            )
-        canvas = self.shape.canvas
-        if previous.film is not None:
-            canvas = previous.film.canvas
-        elif previous.first_picture is not None and self.open_megapixels is not None:
-            width, height = previous.first_picture.image.size
-            canvas = Canvas.for_ratio(width / height, self.open_megapixels)
-        if canvas != self.shape.canvas and self.open_megapixels is None:
-            note = f"The canvas is {canvas}, as in the clip before, not {self.shape.canvas}."
-            previous = replace(previous, notes=(*previous.notes, note))
-        shot = replace(
-            self, shape=ClipShape(canvas, self.shape.frames), previous=previous
-        )._as_long_as_its_sound()
-        if previous.overlap >= shot.shape.frames:
-            raise H3Error(
-                f"The overlap of {previous.overlap} frames leaves nothing new of {shot.shape.frames}. "
-                "Use a shorter overlap or a longer clip."
-            )
-        return shot._settled()
-
-    def following(self, before: "Shot", overlap: int) -> "Shot":
-        """Returns this shot placed after another shot that is still to be sampled."""
-        if self.shape.canvas != before.shape.canvas:
-            raise H3Error(
-                f"It is {self.shape.canvas}, but the shot before is {before.shape.canvas}. Give all the shots "
-                "of a film one width and height."
-            )
-        previous = Previous(overlap, True, before.film_frames, soundtrack=before.soundtrack)
-        return self.extending(within(previous, before.shape.frames))
-
-    def redoing(self, redo: Redo, keeps_length: bool) -> "Shot":
-        """Returns this shot placed where one of a film's clips is, to make that clip again."""
-        self._check_is_unplaced()
-        old = redo.segment.latents.clip_shape()
-        shape = ClipShape(old.canvas, old.frames if keeps_length else self.shape.frames)
-        redo.check(shape.frames, self.first_frame is not None, self.last_frame is not None, self.sound)
-        if old.canvas != self.shape.canvas and self.open_megapixels is None:
-            redo = replace(
-                redo, notes=(f"The canvas is {old.canvas}, as in the film, not {self.shape.canvas}.",)
-            )
-        return replace(self, shape=shape, redo=redo, open_lengths=None)._settled()
+    def placed(self, placement: Placement) -> "Shot":
+        """Returns this shot as an extension, an edit, a redone clip or a refinement."""
+        if self.placement.VERB:
+            raise H3Error(f"This shot {self.placement.VERB} a clip already. Give each clip a shot of its own.")
+        return placement.fit(self)._settled()
 
     def with_references(self, *references: Reference) -> "Shot":
         return replace(self, references=self.references + references)._settled()
 
     def with_guides(self, *guides: Guide) -> "Shot":
         return replace(self, guides=self.guides + guides)._settled()
-
-    def with_canvas(self, canvas: Canvas, frames: int | None = None) -> "Shot":
-        """Returns a shot with this one's pictures and references, conformed afresh for another canvas."""
-        guides = self.guides if self.edit is None else ()  # an edit's count in its source
-        shape = ClipShape(canvas, frames or self.shape.frames)
-        return Shot(shape, self.first_frame, self.last_frame, self.references, guides, self.fit)._settled()
 
     @cached_property
     def conformed_keyframes(self) -> list[Conformed]:
@@ -145,83 +136,40 @@ class Shot:
 
     @cached_property
     def conformed_guides(self) -> list[Conformed]:
-        if self.edit is not None:
-            return [self.edit.conform(guide, self.guide_fit) for guide in self.guides]
-        return [guide.conform(self.shape, self.guide_fit) for guide in self.guides]
+        return [self.placement.conform(guide, self) for guide in self.guides]
 
     @property
     def guide_fit(self) -> Fit:
         return Fit.CROP if self.fit is Fit.AUTO else self.fit
 
     @property
-    def previous_fit(self) -> Fit:
-        """How the video being extended is fitted to the canvas.
-
-        A kept video is stretched to a canvas of about its shape, so that new frames map back onto it.
-        """
-        picture = self.previous.first_picture if self.previous and self.previous.is_kept else None
-        if picture is None:
-            return self.guide_fit
-        stretch = (
-            picture.image.width * self.shape.canvas.height / (picture.image.height * self.shape.canvas.width)
-        )
-        is_alike = self.open_megapixels is not None or max(stretch, 1 / stretch) <= _MOST_STRETCH
-        return Fit.STRETCH if is_alike else self.guide_fit
-
-    @property
     def encodes_pictures(self) -> bool:
-        sources = self.previous, self.edit and self.edit.source
-        return any(item.visual for item in self.media) or any(source and source.video for source in sources)
-
-    @property
-    def overlap(self) -> int:
-        if self.redo is not None:
-            return self.redo.segment.overlap
-        return 0 if self.previous is None else self.previous.overlap
+        return any(item.visual for item in self.media) or self.placement.encodes_pictures(self)
 
     @property
     def new_frames(self) -> int:
-        return self.shape.frames - self.overlap
-
-    @property
-    def first_new_frame(self) -> int:
-        """The frame of the whole film at which this clip's new frames start, after the overlap."""
-        if self.redo is not None:
-            return self.redo.film.starts[self.redo.index]
-        return 0 if self.previous is None else self.previous.kept_frames
+        return self.shape.frames - self.placement.overlap
 
     @property
     def film_frames(self) -> int:
         """The number of frames in the film up to this clip's end."""
-        return self.first_new_frame + self.new_frames
-
-    @property
-    def result_length(self) -> tuple[Fraction, Fraction]:
-        """The seconds and the frame rate of the whole film or video, once this shot is made."""
-        if self.edit is not None:
-            return self.edit.source.seconds, self.edit.source.rate
-        if footage := self.previous and self.previous.footage(self.shape.canvas, self.previous_fit):
-            return footage.end(self.film_frames), footage.video.rate
-        frames = self.film_frames
-        if self.redo is not None:
-            frames = self.redo.film.frames - self.redo.segment.new_frames + self.new_frames
-        return Fraction(frames, FPS), Fraction(FPS)
+        return self.placement.start + self.new_frames
 
     @cached_property
     def soundtrack(self) -> Soundtrack | None:
         """The whole film's soundtrack, which may have begun in an earlier clip."""
-        if self.redo is not None:
-            return self.redo.film.soundtrack_of(self.redo.index)
-        previous = self.previous
-        if previous is None:
-            return lay(None, self.sound, 0)
-        laid = lay(previous.soundtrack, self.sound, previous.frames, is_cut=not previous.overlap)
-        return laid if laid is None or previous.is_kept else laid.since(previous.frames)
+        return self.placement.soundtrack(self)
+
+    @property
+    def held_sound(self) -> NDArray[np.float32] | None:
+        """The samples of the soundtrack that lie under this clip, its overlap included."""
+        if self.soundtrack is None:
+            return None
+        return self.soundtrack.during(self.placement.start - self.placement.overlap, self.shape.frames)
 
     @property
     def needs_encoding(self) -> bool:
-        parts = self.previous, self.edit, self.redo, self.sound
-        return bool(self.media) or any(part is not None for part in parts)
+        return bool(self.media) or self.sound is not None or self.placement.NEEDS_ENCODING
 
     @property
     def conformed_references(self) -> list[Conformed]:
@@ -266,38 +214,23 @@ class Shot:
             for frame, count in anchors.items()
             if count > 1
         ]
-        if self.previous is not None:
-            notes += [*self.previous.notes, *self.previous.fitting_notes(self.shape.canvas, self.previous_fit)]
-        if self.edit is not None:
-            notes += self.edit.notes
-        elif self.redo is not None:
-            notes += self.redo.report(self.shape.frames)
-        elif self.soundtrack is not None:
-            notes += self.sound.notes if self.sound else ()
-            notes += self.soundtrack.notes(self.first_new_frame, self.new_frames)
-        return notes + length_notes(self.conformed_references)
+        return notes + self.placement.report(self) + length_notes(self.conformed_references)
 
     def check_complete(self) -> None:
         """Refuses a shot whose references are all sounds, which is known only once the last is added."""
         is_sound_alone = {item.kinds[-1] for item in self.conformed_references} == {MediaKind.AUDIO}
-        is_held = self.redo is not None and any(self.redo.held)
-        goes_on = self.previous is not None and self.previous.overlap > 0
-        if is_sound_alone and not (goes_on or is_held or self.edit):  # each has a video to go with it
+        if is_sound_alone and not self.placement.has_picture:
             raise H3Error(
                 f"{self.references[0].media.name} is a sound, and H3 takes no sound as a reference without a "
                 "reference picture or video. Add one, or anchor the sound as a guide."
             )
 
-    def _check_is_unplaced(self) -> None:
-        for work, given in {"extends": self.previous, "edits": self.edit, "redoes": self.redo}.items():
-            if given is not None:
-                raise H3Error(f"This shot {work} a clip already. Give each clip a shot of its own.")
-
-    def _as_long_as_its_sound(self) -> "Shot":
+    def as_long_as_its_sound(self) -> "Shot":
+        """Returns the shot with the length of what is left of the soundtrack, if the user left that open."""
         if self.open_lengths is None or self.soundtrack is None:
             return self
         fewest, most = self.open_lengths
-        frames = grid_ceil(self.overlap + max(1, self.soundtrack.frames_left(self.first_new_frame)))
+        frames = grid_ceil(self.placement.overlap + max(1, self.soundtrack.frames_left(self.placement.start)))
         return replace(self, shape=ClipShape(self.shape.canvas, min(max(frames, fewest), most)))
 
     def _settled(self) -> "Shot":
@@ -305,6 +238,13 @@ class Shot:
         check_least_counts(self.references)
         check_counts([item.kinds[-1] for item in self.media if item.frame is None])
         return self
+
+
+class Prompted(NamedTuple):
+    """A shot with its prompt."""
+
+    prompt: str
+    shot: Shot
 
 
 def plan_shot(
@@ -338,7 +278,7 @@ def plan_shot(
         sound=None if soundtrack is None else _read_soundtrack(soundtrack),
         open_megapixels=None if width or height else megapixels,
         open_lengths=lengths if length_from_soundtrack else None,
-    )._as_long_as_its_sound()
+    ).as_long_as_its_sound()
 
 
 def _read_soundtrack(track: Track) -> Sound:

@@ -8,38 +8,44 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..base.errors import H3Error
-from ..base.files import AnyPath, user_path
-from ..base.progress import Note
-from ..base.records import SUFFIXES, Record, filled_lines, read_records
-from ..base.tables import column_name
+from ..base.files import user_path
+from ..base.options import options_of
+from ..base.records import SUFFIXES, Record, column_name, filled_lines, read_records
+from ..base.reporting import H3Error, Note
 from . import cells
 from .prompts import check_whole_prompt
-
-Shots = AnyPath | Iterable[str | Mapping[str, Any]]
+from .request import BatchRequest, Shots
 
 NO_PROMPT = "it has no prompt. Write one under prompt."
 
-_VALUES: dict[str, Callable[[str, Any], Any]] = {
+# A column for each option of a batch that may differ between its rows, by the name of its flag.
+_WHOLE_LIST = "shots", "save_latents", "match_color", "format", "new_part_only"
+_KEYWORDS = {"frames": "num_frames", "reference": "references", "guide": "guides"}
+_NAMES = {keyword: name for name, keyword in _KEYWORDS.items()}
+COLUMNS = {
+    _NAMES.get(name, name): declared
+    for name, declared in options_of(BatchRequest).items()
+    if name not in _WHOLE_LIST and (declared.flag is not None or name == "cut")
+}
+_REPEATABLE = {"reference": cells.to_references, "guide": cells.to_guides}
+_BY_KIND: dict[type | None, Callable[[str, Any], Any]] = {
+    int: cells.to_whole,
+    float: cells.to_number,
+    bool: cells.to_switch,
+    str: cells.to_choice,
+}
+_BY_NAME: dict[str, Callable[[str, Any], Any]] = {
     "prompt": cells.to_text,
     "output": cells.to_name,
-    **dict.fromkeys(("width", "height", "frames", "steps", "overlap", "crf"), cells.to_whole),
-    **dict.fromkeys(("megapixels", "seconds", "start", "trim_to"), cells.to_number),
-    **dict.fromkeys(("fit", "reference_size", "solver", "spacing"), cells.to_choice),
-    **dict.fromkeys(("attention", "lora_mode", "codec"), cells.to_choice),
-    **dict.fromkeys(("allow_untrained_length", "allow_hybrid", "low_memory", "cut"), cells.to_switch),
     "aspect_ratio": cells.to_ratio,
     "seed": cells.to_seed,
     "seeds": cells.to_seeds,
 }
-FILE_COLUMNS = "prompt_file", "first_frame", "last_frame", "soundtrack"
-_REPEATABLE = {"reference": cells.to_references, "guide": cells.to_guides}
-COLUMNS = *_VALUES, *FILE_COLUMNS, *_REPEATABLE
 # Flags that choose the weights or the machine, and so cannot differ between rows.
 FOR_ALL_ROWS = (
     *("model", "dit", "text_encoder", "video_vae", "audio_vae", "tokenizer", "embeddings", "qkv_order"),
     *("lora", "loras", "lora_time_embedding", "lora_skip_adaln", "device", "dtype", "weight_memory"),
-    *("weight_ram", "state_dir", "no_resume", "save_latents", "match_color", "format"),
+    *("weight_ram", "state_dir", "no_resume", "devices", "save_latents", "match_color", "format"),
 )
 
 _OTHER_NAMES = {
@@ -49,7 +55,6 @@ _OTHER_NAMES = {
     **{"种子": "seed", "宽度": "width", "高度": "height", "帧数": "frames", "步数": "steps"},
     **{"首帧": "first_frame", "尾帧": "last_frame"},
 }
-_KEYWORDS = {"frames": "num_frames", "reference": "references", "guide": "guides"}
 _NUMBERED = re.compile(r"^(reference|guide)[_.]?[0-9]+$")  # pandas calls a second one reference.1
 _MEDIA_NAME = re.compile(r".+\.(?:png|jpe?g|webp|mp4|mov|mkv|webm|wav|mp3|flac|m4a)", re.IGNORECASE)
 _TOTAL = re.compile(r"(?:grand |sub)?totals?:?|sum|合计|总计", re.IGNORECASE)
@@ -190,8 +195,6 @@ def _shot(record: Record, folder: Path, columns: Collection[str], unused: dict[s
             unused[name] = None
         except H3Error as error:
             faults.append(str(error))
-    if keywords.pop("start", 0):
-        faults.append("start belongs after its file, in the same cell, as in: dance.mp4 --start 1.5")
     if len(keywords) > 1 and _TOTAL.fullmatch(keywords.get("prompt", "")):
         faults.append("it looks like a spreadsheet's row of totals, and no shot. Remove it.")
     if keywords.keys() >= {"seed", "seeds"}:
@@ -205,14 +208,20 @@ def _add(keywords: dict[str, Any], name: str, cell: Any, folder: Path) -> None:
         keywords[keyword] = [*keywords.get(keyword, ()), *_REPEATABLE[name](cell, folder)]
     elif keyword in keywords:
         raise H3Error(f"{name} is given twice, under two names. Remove one.")
+    elif name in _BY_NAME:
+        keywords[keyword] = _BY_NAME[name](name, cell)
+    elif COLUMNS[name].kind is Path:
+        keywords[keyword] = cells.to_file(cell, folder)
     else:
-        keywords[keyword] = cells.to_file(cell, folder) if name in FILE_COLUMNS else _VALUES[name](name, cell)
+        keywords[keyword] = _BY_KIND[COLUMNS[name].kind](name, cell)
 
 
 def _check_is_a_remark(name: str, cell: Any) -> None:
     """Refuses an unknown column that looks meant for the clip. Any other is the user's own, and is ignored."""
     if name in FOR_ALL_ROWS:
         raise H3Error(f"{name} cannot differ between rows. Give --{name.replace('_', '-')} for the whole list.")
+    if name == "start":
+        raise H3Error("start belongs after its file, in the same cell, as in: dance.mp4 --start 1.5")
     if alike := difflib.get_close_matches(name, COLUMNS, 1, _LIKENESS):
         raise H3Error(
             f"there is no column called {name}. Write {alike[0]}, or name it otherwise if it is your own."

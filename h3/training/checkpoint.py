@@ -1,24 +1,87 @@
-"""Saving and restoring a training run's checkpoint.
+"""The state that training changes, which is the LoRA and its optimiser, and the checkpoint that holds it.
 
-It is one safetensors file with JSON in its metadata, so that it is whole or absent.
+A checkpoint is one safetensors file with JSON in its metadata, so that it is whole or absent.
 """
 
 import json
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..base.errors import H3Error
+import torch
+from torch import Tensor, nn
+
 from ..base.files import whole_file
-from ..base.identity import content_identity, digest, path_identity
-from ..base.progress import Note
+from ..base.identity import content_identity, digest, digest_with_types, path_identity
+from ..base.reporting import H3Error, Note
+from ..models.dit.block import MATRICES
+from ..weights.lora.adapter import Update
+from ..weights.lora.stack import Base
 from ..weights.tensor_files import as_safetensors, open_file
-from .learner import Learner
+from .plan import derive_seed
+from .settings import LoraSettings
+
+_ADAM_EPSILON = 1e-12  # real gradients are near 4e-9, which the usual 1e-8 would swamp
+_WEIGHT_DECAY = 1e-4
+_MAX_GRADIENT_NORM = 1.0
+
+
+class Learner:
+    """The LoRA in training, and its optimiser. It allocates all at once, so the rest can go to the model."""
+
+    def __init__(self, dit: nn.Module, settings: LoraSettings, device: torch.device) -> None:
+        """Creates a fresh LoRA, which changes nothing yet. Only the shapes of `dit` are read."""
+        self.adapter: dict[str, Update] = {}
+        self.weights: dict[str, Tensor] = {}
+        for layer, (outputs, inputs) in Base.of(dit).shapes.items():
+            if layer.startswith("blocks.") and layer.endswith(MATRICES):
+                generator = torch.Generator("cpu").manual_seed(derive_seed(settings.seed, layer))
+                down = (2 * torch.rand(settings.rank, inputs, generator=generator) - 1) / math.sqrt(inputs)
+                down, up = (t.to(device).requires_grad_() for t in (down, torch.zeros(outputs, settings.rank)))
+                self.adapter[layer] = Update(down, up, settings.LORA_SCALE)
+                self.weights |= {f"{layer}.down": down, f"{layer}.up": up}
+        self._optimiser = torch.optim.AdamW(
+            self.weights.values(), settings.learning_rate, eps=_ADAM_EPSILON, weight_decay=_WEIGHT_DECAY
+        )
+        for weight in self.weights.values():
+            weight.grad = torch.zeros_like(weight)
+            moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
+            self._optimiser.state[weight] = {"step": torch.tensor(0.0), **moments}
+
+    def gradients(self) -> list[Tensor]:
+        """Returns the LoRA's gradients: its own tensors, not copies."""
+        return [weight.grad for weight in self.weights.values() if weight.grad is not None]
+
+    def step(self) -> float:
+        """Takes an optimiser step with the gradients gathered so far, and returns their norm."""
+        norm = nn.utils.clip_grad_norm_(self.weights.values(), _MAX_GRADIENT_NORM).item()
+        if not math.isfinite(norm):
+            raise H3Error(
+                "The LoRA's gradient is NaN or infinite, so training stopped before applying it. "
+                "Lower the learning rate."
+            )
+        self._optimiser.step()
+        self._optimiser.zero_grad(set_to_none=False)
+        return norm
+
+    def state(self) -> dict[str, Tensor]:
+        """Returns the LoRA's weights and optimiser state, for a checkpoint: its own tensors, not copies."""
+        tensors = {}
+        for name, weight in self.weights.items():
+            tensors[name] = weight.detach()
+            tensors |= {f"{name}.{kind}": value for kind, value in self._optimiser.state[weight].items()}
+        return tensors
+
+    def restore(self, saved: Mapping[str, Tensor]) -> None:
+        for name, tensor in self.state().items():
+            tensor.copy_(saved[name])
+
 
 REWARD_FORMAT, FINETUNING_FORMAT = "h3pack.training", "h3pack.finetuning"
 _KINDS = {REWARD_FORMAT: "reward training (h3 train)", FINETUNING_FORMAT: "fine-tuning (h3 finetune)"}
-VERSION = "1"
+VERSION = "2"
 
 # What a run is, by the names that the user knows, as JSON values.
 Identity = dict[str, Any]
@@ -31,15 +94,25 @@ OfPath = Callable[[Path], str]
 def file_identities(describe: Callable[[OfPath], dict[str, object]]) -> Identity:
     """Hashes a training run's input files, so that a resumed run can tell whether they changed.
 
-    `content` hashes only their bytes. `digest`, which the first release stored, also hashes place and time.
+    `data` hashes their bytes. Version 1 had `content` for that, or only `digest`, with their place and time.
     """
     placed, contents = describe(path_identity), describe(partial(path_identity, of_file=content_identity))
-    return {name: {"digest": digest(placed[name]), "content": digest(contents[name])} for name in placed}
+    return {
+        name: {
+            "data": digest(data),
+            "content": digest_with_types(data),
+            "digest": digest_with_types(placed[name]),
+        }
+        for name, data in contents.items()
+    }
 
 
 def save_checkpoint(path: Path, format: str, learner: Learner, identity: Identity, history: History) -> None:
     tensors = learner.state()
-    run = json.dumps({"identity": identity, "history": history})
+    stored = {
+        name: {"data": value["data"]} if isinstance(value, dict) else value for name, value in identity.items()
+    }
+    run = json.dumps({"identity": stored, "history": history})
     metadata = {"format": format, "format_version": VERSION, "run": run, "checksum": digest(run, tensors)}
     with whole_file(path) as file:
         file.write(as_safetensors(tensors, metadata))
@@ -56,7 +129,7 @@ def restore_checkpoint(
     found = stored.metadata.get("format"), stored.metadata.get("format_version")
     if found[0] in _KINDS and found[0] != format:
         raise H3Error(f"{path.parent} holds a run of {_KINDS[found[0]]}. {afresh}")
-    if found != (format, VERSION):
+    if found not in ((format, "1"), (format, VERSION)):
         raise H3Error(
             f"{path} has format {found[0]}, version {found[1]}, and this H3 Pack reads {format}, version "
             f"{VERSION}. Update the pack. {afresh}"
@@ -85,6 +158,7 @@ def _change(name: str, was: Any, now: Any) -> str | None:
     title = name.replace("_", " ")
     if not isinstance(now, dict):
         return None if was == now else f"{title} was {was} and is now {now}"
-    if "content" in was:
-        return None if was["content"] == now["content"] else f"the {title} changed"
-    return None if was["digest"] == now["digest"] else f"the {title} changed or moved"
+    method = next(method for method in now if method in was)  # the best that the checkpoint has
+    if was[method] == now[method]:
+        return None
+    return f"the {title} changed or moved" if method == "digest" else f"the {title} changed"

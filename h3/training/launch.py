@@ -3,22 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING
 
-from ..base.errors import H3Error
-from ..base.files import AnyPath, user_path
-from ..base.progress import Reporter
-from ..distributed.child import Call
-from ..distributed.launch import Result, Work, run_on_ranks
+from ..base.files import user_path
+from ..base.reporting import H3Error, Reporter
+from ..distributed.crew import Message
+from ..distributed.launch import Prepare, Result, Work, run_on_ranks
 from ..distributed.rank_info import RankInfo
-from ..pipeline.model_options import ModelOptions
 from ..request.prompt_structure import review_request
 from ..request.shot import plan_shot
-from .data.buckets import Bucketed, Limits, sort_into_buckets
+from .data.buckets import Bucketed, sort_into_buckets
 from .data.clips import read_clips
-from .data.prompts import read_dataset, review_dataset
-from .data.rows import Row, Size, blaming
+from .data.prompts import Row, blaming, read_dataset, review_dataset
 from .grpo.rewards import DEFAULT_REWARD, parse_rewards
+from .request import FinetuneRequest, RewardRequest, RunRequest
 from .settings import FinetuneSettings, RewardSettings
 
 if TYPE_CHECKING:
@@ -28,70 +26,48 @@ if TYPE_CHECKING:
     from .loop import Folder, Method
     from .networks import Networks
 
-# As in the published training runs: at H3's own size, one step keeps over 20 GB for backward.
-USUAL_SIZE: Size = {"aspect_ratio": "16:9", "megapixels": 0.1}
+
+def run_training(reporter: Reporter, request: RewardRequest | FinetuneRequest) -> Result:
+    """Trains a LoRA on as many devices as the request asks for, and returns what `--json` says of the run."""
+    if isinstance(request, RewardRequest):
+        prepare: Prepare = partial(_prepare_rewards, request)
+    else:
+        prepare = partial(_prepare_finetuning, request)
+    return run_on_ranks(request.devices, serve_training, vars(request), reporter, prepare)
 
 
-class RunRequest(TypedDict):
-    """A request for a training run, as paths and JSON values only, since it travels to other processes."""
-
-    model: ModelOptions
-    data: AnyPath
-    out: AnyPath
-    task: str
-    size: Size
-    settings: dict[str, Any]  # the fields of `Settings` or `FinetuneSettings`
-    allow_hybrid: bool
-    allow_changes: bool
-    check: bool  # stop after the checks
-    devices: int
-
-
-class TrainingRequest(RunRequest):
-    rewards: list[str]
-
-
-class FinetuneRequest(RunRequest):
-    caption: str  # for the clips that have none
-    sample_prompts: list[str]
-
-
-def train_lora(reporter: Reporter, request: TrainingRequest) -> Result:
-    return run_on_ranks(
-        request["devices"], Call(train_lora, request), reporter, partial(_prepare_rewards, request)
+def serve_training(reporter: Reporter, message: Message) -> Result:
+    """Trains a LoRA in a child process, from the fields of a request."""
+    return run_training(
+        reporter, RewardRequest(**message) if "rewards" in message else FinetuneRequest(**message)
     )
 
 
-def finetune_lora(reporter: Reporter, request: FinetuneRequest) -> Result:
-    call = Call(finetune_lora, request)
-    return run_on_ranks(request["devices"], call, reporter, partial(_prepare_finetuning, request))
-
-
-def _prepare_rewards(request: TrainingRequest, info: RankInfo, reporter: Reporter) -> Work:
-    settings, size = RewardSettings(**request["settings"]), USUAL_SIZE | request["size"]
+def _prepare_rewards(request: RewardRequest, info: RankInfo, reporter: Reporter) -> Work:
+    settings, size = RewardSettings.among(vars(request)), request.size
     if info.world_size > settings.rollouts:
         raise H3Error(
             f"{info.world_size} devices cannot share an iteration's {settings.rollouts} clips. Use fewer "
             "devices, or more groups."
         )
-    rewards = parse_rewards(request["rewards"] or [DEFAULT_REWARD])
+    rewards = parse_rewards(request.rewards or [DEFAULT_REWARD])
     plan_shot(**size)  # so that no row is blamed for the size
-    rows = read_dataset(user_path(request["data"]), request["task"])
+    rows = read_dataset(user_path(request.data), request.task)
     review_dataset(rows, size, reporter.note, reporter.watch("Checking the data"))
-    if not request["rewards"]:
+    if not request.rewards:
         reporter.note(f"No --reward was given, so the reward is {DEFAULT_REWARD}.")
 
     from .grpo.run import RewardTraining
     from .run_folder import RewardFolder
 
     context, networks = _open(request, rows, info, reporter)
-    if request["check"]:
+    if request.check:
         return lambda ranks: {"rows": [_described(row) for row in rows]}
 
     def work(ranks: "Ranks") -> Result:
         run, folder = (
             RewardTraining(networks, rows, size, rewards, settings),
-            RewardFolder(user_path(request["out"])),
+            RewardFolder(user_path(request.out)),
         )
         result, history = _train(replace(context, ranks=ranks), run, folder, request)
         return result | {"rewards": [entry["reward"] for entry in history]}
@@ -100,35 +76,36 @@ def _prepare_rewards(request: TrainingRequest, info: RankInfo, reporter: Reporte
 
 
 def _prepare_finetuning(request: FinetuneRequest, info: RankInfo, reporter: Reporter) -> Work:
-    settings, limits, task = FinetuneSettings(**request["settings"]), Limits(**request["size"]), request["task"]
+    settings, limits, task = FinetuneSettings.among(vars(request)), request.limits, request.task
     if info.world_size > settings.batch_size:
         raise H3Error(
             f"{info.world_size} devices cannot share a batch of {settings.batch_size}. Set the batch size to "
             f"{info.world_size} or a multiple of it."
         )
     limits.check()
-    data, folder_path = user_path(request["data"]), user_path(request["out"])
+    data, folder_path = user_path(request.data), user_path(request.out)
     if data.resolve() == folder_path.resolve():
         raise H3Error(
             f"{data} is the dataset, where the run's samples would pass for clips. Name another output."
         )
-    originals = read_clips(data, task, request["caption"], note=reporter.note)
+    originals = read_clips(data, task, request.caption, note=reporter.note)
     clips = sort_into_buckets(originals, limits, task, reporter.note, reporter.watch("Checking the data"))
 
     from .finetune.run import Finetuning
     from .run_folder import FinetuneFolder
 
     context, networks = _open(request, [each.row for each in originals], info, reporter)
-    run = Finetuning(networks, clips, limits, task, request["sample_prompts"], settings)
+    run = Finetuning(networks, clips, limits, task, request.sample_prompts, settings)
     for sample in run.samples:
-        networks.embeddings([row := sample.original.row])
+        row = sample.original.row
+        networks.embeddings([row])
         with blaming(row.location):
             review_request(row.prompt, sample.shot())
     if held_out := [clip.original.row.location for clip in run.held_out]:
         reporter.note(f"Held out, to measure and not to learn from: {'; '.join(held_out)}.")
     elif settings.held_out:
         reporter.note("The dataset is too small to spare a clip, so there is no held-out loss.")
-    if request["check"]:
+    if request.check:
         return lambda ranks: {"rows": [_described_clip(clip) for clip in clips]}
 
     def work(ranks: "Ranks") -> Result:
@@ -150,11 +127,11 @@ def _open(
     from ..weights.partition import check_partition
     from .networks import Networks
 
-    model, has_references = ModelOptions(*request["model"]), rows[0].task == "references"
-    context = replace(model.open_context(info), watch=reporter.watch, note=reporter.note, log=reporter.log)
-    networks = Networks.open(model.open_folder(), has_references)
+    has_references = rows[0].task == "references"
+    context = replace(request.open_context(info), watch=reporter.watch, note=reporter.note, log=reporter.log)
+    networks = Networks.open(request.open_folder(), has_references)
     networks.embeddings(rows)
-    for line in check_partition(networks.dit.partition, has_references, request["allow_hybrid"]):
+    for line in check_partition(networks.dit.partition, has_references, request.allow_hybrid):
         reporter.note(line)
     return context, networks
 
@@ -168,7 +145,7 @@ def _train(
 
     use_device(context.ranks, context.device)
     with current_device(context.device):
-        history = train(context, run, folder, request["allow_changes"])
+        history = train(context, run, folder, request.allow_changes)
     context.log(f"Wrote {folder.lora}.")
     files = {"lora": str(folder.lora), "metrics": str(folder.metrics), "plot": str(folder.plot)}
     return files | {"iterations": len(history)}, history

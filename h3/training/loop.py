@@ -6,12 +6,10 @@ from contextlib import nullcontext
 from functools import partial
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
-from ..base.errors import H3Error
 from ..base.memory import is_out_of_memory
-from ..base.progress import Progress
+from ..base.reporting import H3Error, Progress
 from ..pipeline.context import Context
-from .checkpoint import History, Identity, restore_checkpoint, save_checkpoint
-from .learner import Learner
+from .checkpoint import History, Identity, Learner, restore_checkpoint, save_checkpoint
 from .networks import Networks
 from .run_folder import RunFolder
 from .settings import LoraSettings

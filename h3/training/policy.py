@@ -13,11 +13,9 @@ from torch.utils.checkpoint import checkpoint
 
 from ..diffusion.geometry import ClipShape
 from ..diffusion.latents import Condition, Latents
-from ..diffusion.sampler_settings import SamplerSettings
-from ..diffusion.schedule import Sigmas
-from ..models.dit.adaln_tables import step_runtimes
+from ..diffusion.schedule import SamplerSettings, Sigmas
 from ..models.dit.block import MATRICES, Stream
-from ..models.dit.network import DiT, Text
+from ..models.dit.network import DiT, Text, step_runtimes
 from ..models.prefetch import matrix_layers, prefetch_streamed, with_prefetcher
 from ..models.runtime import SHORT_CHUNK, Runtime
 from ..weights.lora.adapter import Adapter

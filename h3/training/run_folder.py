@@ -13,13 +13,13 @@ import numpy as np
 from filelock import FileLock, Timeout
 from PIL import Image, ImageDraw
 
-from ..base.errors import H3Error
 from ..base.files import whole_file
+from ..base.reporting import H3Error
 from ..media.writer import write_frames
 from ..weights.lora.adapter import Adapter
 from ..weights.lora.files import save_lora
 from .checkpoint import History
-from .data.rows import Row
+from .data.prompts import Row
 from .grpo.iteration import Outcome
 from .grpo.rewards import DecodedClip
 from .plan import RolloutPlan

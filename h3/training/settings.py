@@ -1,20 +1,21 @@
 """The settings of a training run. The commands' flags and the nodes' inputs are made from these fields."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from ..base.errors import H3Error
+from ..base.options import Options, option
+from ..base.reporting import H3Error
 from ..diffusion.schedule import DEFAULT_STEPS, MAX_SEED, MAX_STEPS
 
 _USUAL_WINDOW = 3
 
 
 def _number(default: float, low: float, high: float, meaning: str) -> Any:
-    return field(default=default, metadata={"range": (low, high), "meaning": meaning})
+    return option(default, meaning, range=(low, high))
 
 
-@dataclass(frozen=True)
-class LoraSettings:
+@dataclass(frozen=True, kw_only=True)
+class LoraSettings(Options):
     """The settings that every kind of training has. Each kind gives them its own defaults and meanings."""
 
     LORA_SCALE: ClassVar[float]  # alpha over rank
@@ -25,18 +26,6 @@ class LoraSettings:
     rank: int
     seed: int
     keep_every: int
-
-    def __post_init__(self) -> None:
-        for setting in fields(self):
-            value, title = getattr(self, setting.name), setting.name.replace("_", " ")
-            if choices := setting.metadata.get("choices"):
-                if value not in choices:
-                    raise H3Error(f"There is no {title} called {value!r}: use {' or '.join(choices)}.")
-                continue
-            low, high = setting.metadata["range"]
-            if type(value) not in (int, setting.type) or not low <= value <= high:
-                meaning = setting.metadata["meaning"].partition(";")[0]
-                raise H3Error(f"The {title} setting ({meaning}) is {value!r}: use {low} to {high}.")
 
     def decisive(self) -> dict[str, Any]:
         """Returns the settings that decide what an iteration does, which a resumed run must match."""
@@ -50,7 +39,7 @@ class LoraSettings:
         return True
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RewardSettings(LoraSettings):
     """The settings of reward training (FlowGRPO)."""
 
@@ -64,7 +53,7 @@ class RewardSettings(LoraSettings):
     learning_rate: float = _number(1e-4, 1e-8, 1, "AdamW's learning rate")
     rank: int = _number(32, 1, 512, "the LoRA's rank; its alpha is twice that")
     seed: int = _number(0, 0, MAX_SEED, "decides the order of the prompts and all noise")
-    noise: str = field(default="cps", metadata={"choices": ("cps", "sde"), "meaning": "the kind of noisy step"})
+    noise: str = option("cps", "the kind of noisy step", choices=("cps", "sde"))
     noise_level: float = _number(0.8, 0.01, 1, "how far the clips of a group stray from each other")
     window: int = _number(
         0, 0, MAX_STEPS, f"adjacent steps that are noisy and trained; 0: up to {_USUAL_WINDOW}"
@@ -99,7 +88,7 @@ class RewardSettings(LoraSettings):
         return self.window or min(_USUAL_WINDOW, self.steps - 1)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class FinetuneSettings(LoraSettings):
     LORA_SCALE = 1.0  # as in the other trainers, whose learning rates then carry over
     FREE = "iterations", "keep_every", "save_every", "sample_every", "sample_steps"

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..base.errors import H3Error
+from ..base.reporting import H3Error
 from ..diffusion.geometry import PATCH, VIDEO_CHANNELS
 from ..models.dit.block import BlockConfig
 from ..models.dit.network import DiT, DiTConfig
-from ..models.empty import without_weights
 from ..models.functional import LatentStatistics
-from ..models.vae import audio_decoder, audio_encoder, video_encoder
+from ..models.linears import without_weights
+from ..models.vae import audio, video_encoder
 from ..models.vae.audio import AudioVae, AudioVaeConfig
 from ..models.vae.video import VideoVae, VideoVaeConfig
 from ..models.vae.video_decoder import FRAMES_PER_CELL, VideoDecoderConfig
@@ -33,9 +33,9 @@ VIDEO_VAE_CONSTANTS: dict[str, Any] = {
     "token_drop": 3,
 }
 AUDIO_VAE_CONSTANTS: dict[str, Any] = {
-    "encoder_rates": list(audio_encoder.STRIDES),
-    "decoder_rates": list(audio_decoder.RATES),
-    "resblock_dilation_sizes": [list(audio_decoder.DILATIONS)] * len(audio_decoder.RESIDUAL_KERNELS),
+    "encoder_rates": list(audio.STRIDES),
+    "decoder_rates": list(audio.RATES),
+    "resblock_dilation_sizes": [list(audio.DILATIONS)] * len(audio.RESIDUAL_KERNELS),
     "sampling_rate": 32_000,
 }
 ROPE_TENSOR = "rope.inv_freq"  # we compute it

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from ..base.errors import H3Error
+from ..base.reporting import H3Error
 from ..diffusion.geometry import CELL
 from .embeddings import KEY
 from .kinds import Kind

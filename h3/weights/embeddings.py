@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from torch import Tensor
 
-from ..base.errors import H3Error
+from ..base.reporting import H3Error
 from ..request.embeddings import PREFIX, embedding_names
 from .kinds import files_below
 from .tensor_files import StoredTensor, TensorFiles, open_file

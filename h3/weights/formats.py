@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base.errors import H3Error
+from ..base.reporting import H3Error
 from ..models.quant.encodings import ENCODINGS, GGUF, INPUT_SCALES, INT8, SCALE_TILE, Scale
 from ..models.quant.quantised import Quantised, WeightFormat
 from .tensor_files import TensorFiles

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..base.errors import H3Error
+from ..base.reporting import H3Error
 
 MAGIC = b"GGUF"
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..base.errors import H3Error
+from ..base.reporting import H3Error
 from ..request.embeddings import PREFIX
 from .configs import light_variant
 from .detection import EMBEDDING, identify, is_comfy_models, kind_in, kind_of

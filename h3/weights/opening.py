@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..base.errors import H3Error, broken_install, check_transformers_imports
+from ..base.reporting import H3Error, broken_install, check_transformers_imports
 from ..diffusion.schedule import Shifts
 from ..models.text_encoder.encoder import UNUSED_TENSORS, TextEncoder
 from ..models.vae.video_decoder import VideoDecoderConfig

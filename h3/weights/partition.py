@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..base.errors import H3Error
+from ..base.reporting import H3Error
 
 
 class Partition(Enum):

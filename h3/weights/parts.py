@@ -9,14 +9,12 @@ from typing import Literal, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ..base.errors import H3Error
-from ..base.progress import Progress, no_progress
+from ..base.reporting import H3Error, Progress, no_progress
 from ..diffusion.schedule import Shifts
-from ..models.attention.hints import Hints, parse_hints
+from ..models.attention.approximate import Hints, parse_hints
 from ..models.dit.network import DiT, DiTConfig
-from ..models.empty import without_weights
 from ..models.functional import frequency_ladder
-from ..models.linears import QuantisedLinear, StreamedLinear
+from ..models.linears import QuantisedLinear, StreamedLinear, without_weights
 from ..models.quant.quantised import Quantised
 from ..models.text_encoder.encoder import TextEncoder
 from ..models.vae.audio import AudioVae, AudioVaeConfig

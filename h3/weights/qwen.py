@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ..base.errors import H3Error
+from ..base.reporting import H3Error
 from ..models.text_encoder.encoder import DEPTH
 from ..request.qwen_inputs import H3_TOKENS, IMAGE_SETTINGS, VIDEO_SETTINGS, QwenProcessor
 from .embeddings import Embeddings

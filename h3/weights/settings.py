@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..base.errors import H3Error
+from ..base.reporting import H3Error
 from .tensor_files import TensorFiles, read_json
 
 Settings = dict[str, Any]

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base.errors import H3Error
 from ..base.identity import digest, path_identity
+from ..base.reporting import H3Error
 from ..models.linears import Matrix
 from ..models.quant.encodings import FP8, FP8_E5M2
 from ..models.quant.quantised import WeightFormat

@@ -19,7 +19,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from ..base.errors import H3Error
+from ..base.reporting import H3Error
 from ..base.splitting import split_evenly
 from ..models.quant.gguf_blocks import BLOCK_TYPES
 from .gguf_header import MAGIC, GgufTensor, read_gguf_header

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..base.errors import H3Error, check_transformers_imports
 from ..base.files import move
+from ..base.reporting import H3Error, check_transformers_imports
 from ..diffusion.schedule import Shifts, check_seed
 from ..models.dit.network import DiT, DiTConfig
-from ..models.empty import without_weights
 from ..models.functional import LatentStatistics, frequency_ladder
+from ..models.linears import without_weights
 from ..models.text_encoder.encoder import UNUSED_TENSORS, check_transformers
-from ..models.vae import audio_decoder
+from ..models.vae import audio as audio_decoder
 from ..models.vae.audio import AudioVae, AudioVaeConfig
 from ..models.vae.video import VideoVae, VideoVaeConfig
 from ..request.qwen_inputs import IMAGE_SETTINGS, VIDEO_SETTINGS

@@ -8,7 +8,7 @@ import comfy.ldm.modules.attention
 import torch
 from torch import Tensor
 
-from ...h3.diffusion.cubes import Tiles
+from ...h3.diffusion.packing import Tiles
 from ...h3.models.attention.vsa import with_vsa
 from ...h3.models.runtime import Attend, Runtime
 from .watching import stop_if_cancelled

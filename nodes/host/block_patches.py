@@ -1,22 +1,231 @@
-"""Running other packs' block patches, with the layout and arguments that the stock H3 network gives them."""
+"""Running other packs' block patches, with the layout and arguments that the stock H3 network gives them.
 
-from collections.abc import Mapping, Sequence
+Such a call still runs our arithmetic, a chunk of rows at a time. Only what a patch replaces runs its own.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass, fields, replace
+from functools import cache, partial
 from itertools import groupby
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from comfy.ldm.minimax.model import PackedLayout
 from torch import Tensor, nn
 
 from ...h3.diffusion.latents import Latents
 from ...h3.diffusion.packing import Packed, Tag, timesteps
 from ...h3.diffusion.schedule import Sigmas
-from ...h3.models.dit.block import Chunk, Stream, gathered
-from ...h3.models.dit.chunking import shared_role
-from ...h3.models.dit.network import DiT
+from ...h3.models.dit.block import AdaLN, Attention, Block, Chunk, Mlp, Modulation, Rows, Stream, gathered
+from ...h3.models.dit.chunking import chunks_by_role, shared_role
+from ...h3.models.dit.network import DiT, TimeEmbedder
 from ...h3.models.functional import Rotation
-from ...h3.models.runtime import Runtime
-from .stock_forms import Options, Segments, has_replaced_parts, showing_loras
+from ...h3.models.fusing import added, applied, joined
+from ...h3.models.runtime import Prepared, PreparedModule, Runtime, is_intercepted
+from .attention import attention_for
+
+Options = Mapping[str, Any]
+# Start, stop, and the row of the modulation tables: one for them all, or a tensor with one for each.
+Segments = Sequence[tuple[int, int, int | Tensor]]
+
+# That of the forward under way. A patch's calls cannot hand it over, since it knows nothing of it.
+current_runtime: ContextVar[Runtime] = ContextVar("h3pack_runtime")
+
+
+@dataclass(frozen=True)
+class _BlockCall(Runtime):
+    """A `Runtime` that also holds the stock arguments with which a patched part of a block is to be called."""
+
+    t_emb: Any = None
+    rope_freqs: Any = None
+    options: Any = None
+    attention: Any = None
+
+
+class StockBlock(Block):
+    adaln_proj: "StockAdaLN"
+
+    def forward(  # type: ignore[override]
+        self,
+        x: Tensor,
+        t_emb: Tensor,
+        mod_segments: Segments,
+        rope_freqs: Tensor | None,
+        transformer_options: Options | None = None,
+        attention: Callable[..., Tensor] | None = None,
+    ) -> Tensor:
+        """Runs our block with the stock block's arguments, and changes `x` in place as that one does."""
+        base = _runtime(transformer_options, len(x))
+        settings = {field.name: getattr(base, field.name) for field in fields(Runtime)}
+        runtime = _BlockCall(
+            **settings,
+            t_emb=t_emb,
+            rope_freqs=rope_freqs,
+            options=transformer_options or {},
+            attention=attention,
+        )
+        rows = _rows(x, runtime, mod_segments)
+        time = self.adaln_proj.features(t_emb)
+        stream = Block.forward(self, rows.stream, rows.chunks, runtime, time, _rotation(rope_freqs))
+        for chunk, part in zip(rows.chunks, stream, strict=True):
+            x[chunk.rows] = part
+        return x
+
+
+class StockAttention(Attention):
+    def __call__(self, x: Any, *given: Any, **named: Any) -> Any:
+        """Runs the attention for either kind of caller: our block passes `Rows`, and a patch a tensor."""
+        if not isinstance(x, Rows):
+            return super().__call__(x, *given, **named)
+        call = x.runtime
+        if not isinstance(call, _BlockCall) or not (call.attention or is_intercepted(self)):
+            return Attention.forward(self, x, *given)
+        attention = partial(
+            call.attention or self, rope_freqs=call.rope_freqs, transformer_options=call.options
+        )
+        return _whole(attention, x, given[0])
+
+    def forward(  # type: ignore[override]
+        self, x: Tensor, rope_freqs: Tensor | None = None, transformer_options: Options | None = None
+    ) -> Tensor:
+        return _alone(partial(Attention.forward, self, rotation=_rotation(rope_freqs)), x, transformer_options)
+
+
+class StockMlp(Mlp):
+    def __call__(self, x: Any, *given: Any) -> Any:
+        if not isinstance(x, Rows):
+            return super().__call__(x, *given)
+        return _whole(self, x, *given) if is_intercepted(self) else Mlp.forward(self, x, *given)
+
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        return _alone(partial(Mlp.forward, self), x, None)
+
+
+class StockAdaLN(AdaLN):
+    apply_silu: bool  # a pruned model's table has it already
+
+    def features(self, t_emb: Tensor) -> Tensor:
+        return F.silu(t_emb) if self.apply_silu else t_emb
+
+    def __call__(self, time: Tensor, like: Tensor | None = None, runtime: Runtime | None = None) -> Any:
+        if like is None or runtime is None:
+            return super().__call__(time)
+        if isinstance(runtime, _BlockCall) and is_intercepted(self):
+            return [table.to(like.dtype) for table in self(runtime.t_emb)]
+        return AdaLN.forward(self, time, like, runtime)
+
+    def forward(self, t_emb: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
+        return AdaLN.forward(self, self.features(t_emb), t_emb, _runtime(None))
+
+
+class StockTimeEmbedder(TimeEmbedder):
+    def forward(self, t: Tensor, runtime: Runtime | None = None) -> Tensor:
+        """Embeds timesteps. Without a runtime it stops short of the SiLU, as the stock embedder does."""
+        return self.embed(t, _runtime(None)) if runtime is None else super().forward(t, runtime)
+
+
+_STOCK_FORMS = {Block: StockBlock, Attention: StockAttention, Mlp: StockMlp, AdaLN: StockAdaLN}
+
+
+def give_stock_forms(blocks: nn.Module, time_embedder: nn.Module | None) -> None:
+    """Makes our modules callable like the stock ones. Only classes change, so weights keep their names."""
+    for module in blocks.modules():
+        module.__class__ = _STOCK_FORMS.get(type(module), type(module))
+        if isinstance(module, StockAdaLN):
+            module.apply_silu = time_embedder is not None
+    if time_embedder is not None:
+        time_embedder.__class__ = StockTimeEmbedder
+
+
+def has_replaced_parts(block: nn.Module) -> bool:
+    return any(is_intercepted(part) for part in block.modules() if type(part) in _STOCK_FORMS.values())
+
+
+@contextmanager
+def showing_loras(block: nn.Module, names: Iterable[str], runtime: Runtime, like: Tensor) -> Iterator[None]:
+    """Makes a block's layers apply our LoRAs when a patch calls them directly.
+
+    Our LoRAs act when a layer is prepared, so such a call would otherwise miss them.
+    """
+    layers = {name: block.get_submodule(name) for name in names}
+
+    def prepare(layer: nn.Module, like: Tensor) -> Any:
+        return runtime.prepare(layer.real if isinstance(layer, _WithLoras) else layer, like)
+
+    token = current_runtime.set(replace(runtime, prepare=prepare))
+    try:
+        with ExitStack() as stack:
+
+            @cache  # a patch may call a layer for each of its chunks
+            def prepared(layer: nn.Module, dtype: torch.dtype = like.dtype) -> Prepared:
+                return stack.enter_context(runtime.prepare(layer, like.to(dtype)))
+
+            for name, layer in layers.items():
+                block.set_submodule(name, _WithLoras(layer, partial(prepared, layer)))
+            yield
+    finally:
+        current_runtime.reset(token)
+        for name, layer in layers.items():
+            block.set_submodule(name, layer)
+
+
+class _WithLoras(nn.Module):
+    """A stand-in for a layer, which runs it with our LoRAs when another pack's patch calls it.
+
+    A linear one shows no weight, which sends ComfyUI's fused calls to `forward`.
+    """
+
+    def __init__(self, real: nn.Module, prepared: Callable[..., Any]) -> None:
+        super().__init__()
+        self.real, self.eps, self._prepared = real, getattr(real, "eps", None), prepared
+
+    @property
+    def weight(self) -> Tensor | None:
+        return None if self.eps is None else self._prepared().weight
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._prepared(x.dtype)(x.flatten(0, -2)).unflatten(0, x.shape[:-1])
+
+
+def _runtime(options: Options | None, rows: int = 0) -> Runtime:
+    """Returns the runtime of the forward under way or, outside a forward, one that simply calls each layer."""
+    runtime = current_runtime.get(Runtime(prepare=lambda layer, like: nullcontext(PreparedModule(layer))))
+    if runtime.gated is not None and len(runtime.gated.tile_of_row) != rows:  # a patch dropped or added some
+        runtime = replace(runtime, gated=None)
+    return runtime if options is None else replace(runtime, attend=attention_for(options))
+
+
+def _rows(x: Tensor, runtime: Runtime, segments: Segments = ()) -> Rows:
+    roles = torch.zeros(len(x), dtype=torch.long, device="cpu")
+    for start, stop, row in segments:
+        roles[start:stop] = torch.as_tensor(row, device="cpu")
+    chunks = chunks_by_role(roles, runtime.block_rows(len(x)), x.device)
+    return Rows([x[chunk.rows] for chunk in chunks], chunks, runtime)
+
+
+def _rotation(rope_freqs: Tensor | None) -> Rotation | None:
+    return None if rope_freqs is None else Rotation(rope_freqs[0, ..., 0, 0], rope_freqs[0, ..., 1, 0])
+
+
+def _alone(sublayer: Callable[[Rows, None], Rows], x: Tensor, options: Options | None) -> Tensor:
+    """Runs our attention or MLP on a whole tensor, without the norm before it or the residual after it."""
+    rows = sublayer(_rows(x, _runtime(options, len(x))), None)
+    return joined(rows.stream)
+
+
+def _whole(sublayer: Callable[[Tensor], Tensor], x: Rows, modulation: Modulation) -> Rows:
+    """Adapts a patch's attention or MLP, which takes the whole normed sequence, to our chunked block."""
+    with x.norms(modulation) as norms:
+        parts = (applied(norm, part) for norm, part in zip(norms, x.stream, strict=True))
+        inputs = [gathered(parts, x.chunks[-1].rows.stop)]
+    result = sublayer(inputs.pop())  # so that it can free its input early
+    for index, chunk in enumerate(x.chunks):
+        x.stream[index] = added(x.residual(index, modulation), result[chunk.rows])
+    return x
+
 
 LAYOUT = "minimax_h3_layout"  # a transformer option
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import folder_paths
 
-from ...h3.base.errors import H3Error
-from ...h3.weights.comfy_models import is_named_like_h3
+from ...h3.base.reporting import H3Error
 from ...h3.weights.demo import DEMO_MODEL
 from ...h3.weights.detection import COMFY_FOLDERS, PART_FOLDERS, kind_of, may_be
 from ...h3.weights.embeddings import FOLDER, Embeddings
+from ...h3.weights.folders import is_named_like_h3
 from ...h3.weights.kinds import WEIGHT_SUFFIXES, Kind
 from ...h3.weights.tiny import ensure_tiny
 from .storage import own_folder

@@ -1,100 +1,171 @@
-"""Converting our films and conditions to the stock H3 nodes' LATENT and CONDITIONING formats, and back."""
+"""Converting our films and conditions to the stock H3 nodes' LATENT and CONDITIONING formats, and back.
 
-from collections.abc import Mapping, Sequence
+A LATENT holds one clip, the film's last, and a node such as VAE Decode hands a VAE only the bare tensor. So the
+tensor itself knows its film: our VAEs decode all of it, and whatever else computes with it gets a warning.
+"""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import comfy.utils
 import torch
 from comfy.nested_tensor import NestedTensor
+from comfy_execution.utils import get_executing_context
+from server import PromptServer
+from torch import Tensor
 
-from ...h3.base.errors import H3Error
+from ...h3.base.reporting import H3Error
 from ...h3.diffusion.latents import Condition, Latents, Masks
 from ...h3.diffusion.packing import Tag
 from ...h3.media.film import Film, Segment
 from ...h3.models.dit.network import Text
-from ...h3.pipeline.sample.passes import Take
+from ...h3.pipeline.placements.new import Task
 from ...h3.request.shot import Shot
-from .film_streams import plain, streams_of
+
+
+class FilmStream(Tensor):
+    film: Film
+    plain: Tensor
+    warned: set[object]
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **kwargs or {})
+        if isinstance(result, Tensor):  # and not only its shape or size
+            for given in args:
+                for stream in given if isinstance(given, list | tuple) else [given]:
+                    if isinstance(stream, cls):
+                        stream.warn()
+        return result
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Pickles the latent as an ordinary tensor, for when another pack saves it."""
+        return self.plain.__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: object) -> Tensor:
+        return _known(self.plain.clone(), self.film, self.warned)
+
+    def warn(self) -> None:
+        """Warns that the running node gets only the last part of the film, once for each run of a node."""
+        if (running := get_executing_context()) in self.warned:
+            return
+        self.warned.add(running)
+        film = self.film
+        part = f"the last of the film's {len(film.segments)} clips"
+        if film.footage is not None:
+            part = "the last sampled part of the edited or extended video"
+        line = (
+            f"Warning: this node gets only {part}. For all of it, use H3 Decode, H3 Decode Image, or VAE "
+            "Decode with H3 Loader's VAE."
+        )
+        logging.warning("H3 Pack: %s%s", line, f" (Node {running.node_id})" if running else "")
+        if running:
+            PromptServer.instance.send_progress_text(line, running.node_id)
+
+
+def streams_of(film: Film) -> tuple[Tensor, ...]:
+    """Returns the last clip's video and audio latents, which remember the film if there is more to it."""
+    if len(film.segments) == 1 and film.footage is None:
+        return tuple(film.latents)
+    warned: set[object] = set()
+    return tuple(_known(stream, film, warned) for stream in film.latents)
+
+
+def plain(stream: Tensor) -> Tensor:
+    """Unwraps a latent that remembers its film, so that our own nodes can use it without a warning."""
+    return stream.plain if isinstance(stream, FilmStream) else stream
+
+
+def _known(stream: Tensor, film: Film, warned: set[object]) -> Tensor:
+    known = stream.as_subclass(FilmStream)
+    known.film, known.plain, known.warned = film, stream, warned
+    return known
+
 
 Latent = dict[str, Any]
 Conditioning = list[list[Any]]
 
 TOKEN_TAGS = "minimax_token_tags"
-SHOT = "h3pack_shot"  # the shot that Text Encode showed to Qwen
-ENCODED = "h3pack_encoded"  # how many conditions Conditioning made of that shot's media
 ROWS_COUNTED = "h3pack_rows_counted"  # the shape given to the memory estimate includes text and conditions
-PROMPT = "h3pack_prompt"
-REFINING = "h3pack_refining"  # on a latent whose picture is to be sampled again, and whose sound is not
-LINKS = "h3pack_links"  # the shots that H3 Join was given. The conditioning itself is the first one's
-_TAKES = "h3pack_takes"  # likewise, the clips that the sampler is to make
-_FILM = "h3pack_film"
-_PLAN = "h3pack_plan"  # on a latent with more to be sampled than `samples`, which only H3 Sampler can do
+PLAN = "h3pack_plan"  # a CONDITIONING's `ShotPlan`, and a LATENT's `FilmPlan`
 
 
-class Link(NamedTuple):
-    """One shot of a joined film: its conditioning from H3 Text Encode, and its overlap with the shot before."""
+@dataclass(frozen=True, eq=False)
+class ShotPlan:
+    """What our nodes carry along in a CONDITIONING: the prompt and the shot that it was encoded from."""
 
-    text: Conditioning
-    overlap: int  # with the shot before
+    prompt: str
+    shot: Shot
+    encoded: int | None = None  # how many conditions H3 Conditioning made of the shot's media, once it has
+    overlap: int = 0  # in H3 Join, with the shot before
+    parts: tuple[Conditioning, ...] = ()  # of several shots, each one's. The whole is the first's
 
     @property
-    def shot(self) -> Shot:
-        return extras_of(self.text)[SHOT]
+    def tie(self) -> object:
+        """The object that ties an edit, a redo or several shots to the one latent that H3 Sampler can run."""
+        if self.parts:
+            return self.parts
+        return self.shot.placement if Task.of(self.shot).CHANGES_FILM else None
 
 
-class Clip(NamedTuple):
-    """A clip that is to be sampled, with the conditioning that ComfyUI's model is shown for it."""
+class FilmPlan(NamedTuple):
+    """What our nodes carry along in a LATENT: its whole film, of which `samples` is the last clip."""
 
-    take: Take
-    positive: Conditioning
-
-
-def to_latent(film: Film, positive: Conditioning | None = None) -> Latent:
-    """Wraps a film as a ComfyUI LATENT, tied to the conditioning that it is to be sampled with, if any."""
-    plan = None if positive is None else plan_of(positive)
-    return {"samples": NestedTensor(streams_of(film)), _FILM: film} | ({} if plan is None else {_PLAN: plan})
+    film: Film | None = None
+    tie: object = None  # that of the conditioning which it awaits, if more than `samples` is to be sampled
+    is_refining: bool = False  # its picture is to be sampled again, and its sound is not
 
 
-def plan_of(conditioning: Conditioning) -> object:
-    """Returns the object that ties a conditioning to its latent, for an edit, a redo or several clips."""
-    extras, shot = extras_of(conditioning), shot_of(conditioning)
-    return extras.get(_TAKES) or extras.get(LINKS) or (shot and (shot.edit or shot.redo))
+def plan_of(conditioning: Conditioning) -> ShotPlan | None:
+    return extras_of(conditioning).get(PLAN)
 
 
-def planned_in(latent: Latent) -> object:
-    return latent.get(_PLAN)
+def film_plan_of(latent: Latent) -> FilmPlan:
+    return latent.get(PLAN, FilmPlan())
 
 
-def links_of(conditioning: Conditioning) -> tuple[Link, ...]:
-    links: tuple[Link, ...] = extras_of(conditioning).get(LINKS, ())
-    if links:
-        _check_unchanged(conditioning, links[0].text, LINKS)
-    return links
+def with_plan(conditioning: Conditioning, **changes: Any) -> Conditioning:
+    """Returns a copy of one of our conditionings, with these fields of its plan changed."""
+    return with_extras(conditioning, {PLAN: replace(extras_of(conditioning)[PLAN], **changes)})
 
 
-def with_clips(clips: Sequence[Clip]) -> Conditioning:
-    return with_extras(clips[0].positive, {_TAKES: tuple(clips)})
+def joined(parts: Sequence[Conditioning]) -> Conditioning:
+    """Returns one conditioning that stands for those of several shots."""
+    return parts[0] if len(parts) == 1 else with_plan(parts[0], parts=tuple(parts))
 
 
-def clips_of(conditioning: Conditioning) -> tuple[Clip, ...]:
-    clips: tuple[Clip, ...] = extras_of(conditioning).get(_TAKES, ())
-    if clips:
-        _check_unchanged(conditioning, clips[0].positive, _TAKES)
-    return clips
-
-
-def _check_unchanged(whole: Conditioning, first: Conditioning, key: str) -> None:
-    now, before = ({"": each[0][0], **extras_of(each), key: None} for each in (whole, first))
+def parts_of(conditioning: Conditioning) -> list[tuple[Conditioning, ShotPlan]]:
+    """Returns the conditioning and the plan of each shot in a conditioning, or none if it is not ours."""
+    plan = plan_of(conditioning)
+    if plan is None or not plan.parts:
+        return [] if plan is None else [(conditioning, plan)]
+    now, before = ({"": each[0][0], **extras_of(each), PLAN: None} for each in (conditioning, plan.parts[0]))
     if now.keys() != before.keys() or any(now[name] is not before[name] for name in now):
         raise H3Error(
             "Another node has changed the conditioning of several clips, and would reach none of them. Put it "
             "after each shot's H3 Text Encode instead."
         )
+    return [(part, extras_of(part)[PLAN]) for part in plan.parts]
+
+
+def to_latent(film: Film, positive: Conditioning | None = None, is_refining: bool = False) -> Latent:
+    """Wraps a film as a ComfyUI LATENT, tied to the conditioning that it is to be sampled with, if any."""
+    plan = None if positive is None else plan_of(positive)
+    return {"samples": NestedTensor(streams_of(film)), PLAN: FilmPlan(film, plan and plan.tie, is_refining)}
 
 
 def finished_film(latent: Latent) -> Film:
     """Returns the film in a LATENT, and refuses an edit, a redo or a joined film that is not yet sampled."""
-    if _PLAN in latent:
+    if film_plan_of(latent).tie is not None:
         raise H3Error("This latent is still to be sampled. Take it from H3 Sampler, or from a latents file.")
     return to_film(latent)
 
@@ -106,13 +177,12 @@ def to_film(latent: Latent) -> Film:
         raise H3Error(
             "This latent is not H3's pair of video and sound. Take it from H3 Conditioning or from a sampler."
         )
-    latents = Latents(*map(plain, samples.unbind()))
-    film: Film | None = latent.get(_FILM)
+    latents, (film, tie, _) = Latents(*map(plain, samples.unbind())), film_plan_of(latent)
     if film is None:
         return Film((Segment(latents),))
     if all(now is before for now, before in zip(latents, film.latents, strict=True)):
         return film
-    if _PLAN in latent:
+    if tie is not None:
         raise H3Error(
             "Another node has changed the latent of an edit, or of a film's clips. Sample it with H3 Sampler, "
             "and first."
@@ -145,10 +215,6 @@ def extras_of(conditioning: Conditioning) -> dict[str, Any]:
 
 def with_extras(conditioning: Conditioning, extras: Mapping[str, Any]) -> Conditioning:
     return [[conditioning[0][0], {**extras_of(conditioning), **extras}]]
-
-
-def shot_of(conditioning: Conditioning) -> Shot | None:
-    return extras_of(conditioning).get(SHOT)
 
 
 def to_text(states: torch.Tensor, tags: torch.Tensor | None) -> Text:

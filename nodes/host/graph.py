@@ -7,7 +7,7 @@ from typing import Any
 
 import folder_paths
 
-from ...h3.base.errors import H3Error
+from ...h3.base.reporting import H3Error
 from ...h3.weights.kinds import Kind
 from . import catalogue
 

@@ -14,7 +14,7 @@ from comfy.cli_args import args
 from comfy.weight_adapter import WeightAdapterBase
 
 from ...h3.base.identity import Unidentifiable, digest, file_identity
-from ...h3.base.progress import Note, no_notes
+from ...h3.base.reporting import Note, no_notes
 from .attention import OVERRIDE
 from .weights import PatchAtUse
 

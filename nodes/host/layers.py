@@ -14,9 +14,8 @@ from torch import Tensor, nn
 from ...h3.models.kitchen import Obstacle
 from ...h3.models.linears import prepare_quantised
 from ...h3.models.quant.encodings import ENCODINGS, FP8, FP8_E5M2
-from ...h3.models.quant.kernels import KERNELS, Kernel, product_trial
+from ...h3.models.quant.kernels import KERNELS, Kernel, multiplied_as, product_trial
 from ...h3.models.quant.quantised import Quantised, WeightFormat
-from ...h3.models.quant.widening import multiplied_as
 from ...h3.models.runtime import Prepared, PreparedLinear, PreparedModule, PreparedNorm, is_intercepted
 from ...h3.weights.formats import assemble, described_format
 from .watching import stop_if_cancelled

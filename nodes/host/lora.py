@@ -15,7 +15,7 @@ from comfy.patcher_extension import PatcherInjection
 from comfy.weight_adapter import WeightAdapterBase
 from torch import Tensor, nn
 
-from ...h3.base.errors import H3Error
+from ...h3.base.reporting import H3Error
 from ...h3.diffusion.schedule import Shifts
 from ...h3.weights.lora.adapter import Adapter, Update, comfy_tensors
 from ...h3.weights.lora.patch import HEAD_OUTPUTS, Patch

@@ -10,7 +10,7 @@ import numpy as np
 from comfy_api.latest import InputImpl
 from torch import Tensor
 
-from ...h3.base.errors import H3Error
+from ...h3.base.reporting import H3Error
 from ...h3.media.files import Media, read_media
 from ...h3.media.pictures import Picture, check_size, picture_from_array
 from ...h3.media.sound import Track, track_from_array

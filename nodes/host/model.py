@@ -16,7 +16,7 @@ import torch
 from comfy.patcher_extension import WrappersMP
 from torch import Tensor, nn
 
-from ...h3.base.errors import H3Error
+from ...h3.base.reporting import H3Error
 from ...h3.diffusion.geometry import PATCH, VIDEO_CHANNELS
 from ...h3.diffusion.packing import condition_rows
 from ...h3.models.working_memory import sampling_bytes

@@ -11,11 +11,10 @@ import comfy.model_base
 from comfy.ldm.minimax.model import FinalLayer
 from comfy.patcher_extension import CallbacksMP
 
-from ...h3.base.errors import H3Error
-from ...h3.diffusion.schedule import Shifts
-from ...h3.models.attention.hints import Hints, parse_hints
+from ...h3.base.reporting import H3Error
+from ...h3.diffusion.schedule import VSA, Shifts
+from ...h3.models.attention.approximate import Hints, parse_hints
 from ...h3.pipeline.sample.fast_paths import Setup
-from ...h3.pipeline.speed import VSA
 from ...h3.weights.fast_h3 import FastH3, tell_fast_h3
 from ...h3.weights.partition import PartitionSigns, tell_partition
 from ...h3.weights.tensor_files import read_header

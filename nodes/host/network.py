@@ -14,13 +14,12 @@ from comfy.ldm.minimax.model import MiniMaxH3Model
 from comfy.patcher_extension import WrapperExecutor, WrappersMP, get_all_wrappers
 from torch import Tensor, nn
 
-from ...h3.base.errors import H3Error
-from ...h3.diffusion.cubes import Tiles
+from ...h3.base.reporting import H3Error
 from ...h3.diffusion.geometry import AUDIO_CHANNELS, PATCH, VIDEO_CHANNELS
 from ...h3.diffusion.latents import Latents, Masks
-from ...h3.diffusion.packing import audio_from_rows, pack, video_from_rows
+from ...h3.diffusion.packing import Tiles, audio_from_rows, pack, video_from_rows
 from ...h3.diffusion.schedule import Shifts
-from ...h3.models.attention.hints import Hints, usable_hints
+from ...h3.models.attention.approximate import Hints, usable_hints
 from ...h3.models.dit.block import Block
 from ...h3.models.dit.network import DiT, DiTConfig
 from ...h3.models.prefetch import Prefetcher, matrix_layers, pinning, with_prefetcher
@@ -28,11 +27,10 @@ from ...h3.models.runtime import Layers, Prepared, PreparedModule, Runtime
 from ...h3.weights.lora.adapter import Adapter
 from ...h3.weights.lora.applying import add_loras
 from .attention import BLOCK_INDEX, HINTS, OVERRIDE, VSA, attention_for
-from .block_patches import LAYOUT, PatchedBlocks, layout_of, patched_blocks
+from .block_patches import LAYOUT, PatchedBlocks, give_stock_forms, layout_of, patched_blocks
 from .data import to_text
 from .layers import RawWeights, gives_rows, is_offloaded, needs_preparing, prepare_hosted
 from .protocol import MASK_ARGUMENTS, Carried, condition_strengths, noised_conditions, read_sigmas, read_stride
-from .stock_forms import give_stock_forms
 from .tuning import HostTuning
 from .watching import may_pin
 

@@ -9,9 +9,8 @@ from pathlib import Path, PureWindowsPath
 import folder_paths
 from comfy.cli_args import args
 
-from ...h3.base.errors import H3Error
 from ...h3.base.identity import file_stamp, path_identity
-from ...h3.base.progress import Note
+from ...h3.base.reporting import H3Error, Note
 from ...h3.pipeline.deliver.latent_file import holds_latents
 from ...h3.pipeline.store import Store
 

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from io import BytesIO
 from itertools import accumulate
 from pathlib import Path
@@ -14,14 +14,15 @@ import comfy.utils
 import folder_paths
 from PIL import Image
 
-from ...h3.base.errors import H3Error
-from ...h3.base.progress import Event
-from ...h3.distributed.child import Call, run_in_child
+from ...h3.base.reporting import Event, H3Error
+from ...h3.distributed.crew import Crew
 from ...h3.models.prefetch import PINNING_VARIABLE
 from ...h3.pipeline.model_options import ModelOptions
 from ...h3.training.data.clips import LIST_SUFFIXES, MEDIA_SUFFIXES
 from ...h3.training.data.prompts import SUFFIXES
 from ...h3.training.grpo.rewards import HUB, RewardChoice
+from ...h3.training.launch import serve_training
+from ...h3.training.request import RunRequest
 from .catalogue import HOST_FOLDER, embeddings
 from .watching import log, may_pin, releasing_memory, stop_if_cancelled
 
@@ -90,7 +91,7 @@ def model_options(**picked: Any) -> ModelOptions:
     return ModelOptions(HOST_FOLDER / "comfy", device=str(comfy.model_management.get_torch_device()), **picked)
 
 
-def train_in_child(call: Call, pictures: Sequence[Path]) -> list[str]:
+def train_in_child(request: RunRequest, pictures: Sequence[Path]) -> list[str]:
     """Trains in a child process with the device to itself, previews its pictures, and returns its notes."""
     with releasing_memory("Unloading for training"):
         comfy.model_management.unload_all_models()
@@ -110,17 +111,17 @@ def train_in_child(call: Call, pictures: Sequence[Path]) -> list[str]:
                 preview, shown = ("PNG", _stacked(list(written)), None), written
         bar.update_absolute(done, total, preview)
 
-    variables = {} if may_pin() else {PINNING_VARIABLE: "0"}
-    with closing(run_in_child(call, variables)) as events:
-        for event in events:
-            stop_if_cancelled()
-            match event:
-                case Event("note", line):
-                    notes.append(line)
-                case Event("log", line):
-                    log(line)
-                case Event("progress", _, done, total):
-                    advance(done, total)
+    def hear(event: Event) -> None:
+        if event.kind == "progress":
+            advance(event.done, event.total)
+        elif event.kind == "note":
+            notes.append(event.text)
+        else:
+            log(event.text)
+
+    crew = Crew(serve_training, 1, variables={} if may_pin() else {PINNING_VARIABLE: "0"})
+    crew.run([vars(request)], hear, stop_if_cancelled)
+    crew.stop()
     advance(bar.total, bar.total)
     return notes
 

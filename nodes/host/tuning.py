@@ -8,10 +8,10 @@ import comfy.model_management
 import torch
 from torch import Tensor, nn
 
+from ...h3.diffusion.schedule import EXACT
 from ...h3.models.runtime import Runtime, is_intercepted
 from ...h3.models.working_memory import tuning_room
 from ...h3.pipeline.sample import tuning
-from ...h3.pipeline.speed import EXACT
 from ...h3.weights.parts import DiTPart, network_bytes
 from .attention import ATTEND, ATTENTION_NAME, HINTS, OVERRIDE, unhinted
 from .layers import format_of

@@ -16,8 +16,7 @@ from comfy.cli_args import args
 from torch import Tensor
 
 from ...h3.base.devices import current_device
-from ...h3.base.errors import H3Error
-from ...h3.base.progress import Note, no_notes
+from ...h3.base.reporting import H3Error, Note, no_notes
 from ...h3.diffusion.geometry import (
     AUDIO_CHANNELS,
     CELL,
@@ -30,16 +29,15 @@ from ...h3.diffusion.geometry import (
 )
 from ...h3.media.film import Film
 from ...h3.models.runtime import Attend, torch_attention
-from ...h3.models.vae.video_decoder import FRAMES_PER_CELL
+from ...h3.models.vae.video_decoder import FRAMES_PER_CELL, clip_decode_bytes
 from ...h3.models.vae.video_encoder import encode_in_range, encoding_dtype
-from ...h3.models.vae.video_sol import clip_decode_bytes
 from ...h3.models.working_memory import audio_bytes, video_decode_bytes, video_encode_bytes
 from ...h3.pipeline.deliver.decoding import ClipDecoder, DecodeFrames, DecodeSound, decode_frames, film_sound
 from ...h3.pipeline.deliver.playback import Playback
 from ...h3.pipeline.encode.media import EncodeFrames, EncodeSound
 from ...h3.pipeline.vaes import decoder_attention, was_approximate
 from ...h3.weights.parts import AudioVaePart, VideoVaePart
-from .film_streams import FilmStream
+from .data import FilmStream
 from .watching import log, stop_if_cancelled
 
 

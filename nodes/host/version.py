@@ -3,7 +3,7 @@
 import comfyui_version
 from packaging.version import Version
 
-from ...h3.base.errors import H3Error
+from ...h3.base.reporting import H3Error
 
 OLDEST = "0.33.0"
 

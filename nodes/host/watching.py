@@ -7,7 +7,7 @@ import comfy.model_management
 import comfy.utils
 
 from ...h3.base import memory
-from ...h3.base.progress import Progress
+from ...h3.base.reporting import Progress
 
 
 def log(line: str) -> None:

@@ -16,7 +16,7 @@ from comfy_kitchen.tensor.base import BaseLayoutParams
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ...h3.base.errors import H3Error
+from ...h3.base.reporting import H3Error
 from ...h3.models.quant.quantised import Quantised, WeightFormat
 from ...h3.weights.formats import MARKER, assemble, marker
 from ...h3.weights.parts import DiTPart

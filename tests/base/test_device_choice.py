@@ -1,22 +1,23 @@
 """What is done for a GPU or for Windows, with the system's answers stood in for."""
 
+import json
 import tempfile
 from contextlib import contextmanager
+from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from comfyui_h3.h3.base.errors import H3Error
-from comfyui_h3.h3.base.progress import Reporter
-from comfyui_h3.h3.cli.model import read_model_options
-from comfyui_h3.h3.cli.parser import parse
+from comfyui_h3.h3.base.reporting import H3Error, Reporter
+from comfyui_h3.h3.cli.parser import build_parser
+from comfyui_h3.h3.distributed import crew
 from comfyui_h3.h3.distributed.joining import use_device
 from comfyui_h3.h3.distributed.rank_info import ALONE, RankInfo
 from comfyui_h3.h3.distributed.ranks import Ranks
-from comfyui_h3.h3.distributed.workers import Workers
 from comfyui_h3.h3.pipeline.components import Components
+from comfyui_h3.h3.pipeline.model_options import ModelOptions
 
 
 @pytest.fixture
@@ -43,10 +44,10 @@ def made_current(monkeypatch):
 
 
 def components_on(device, info=ALONE):
-    options = parse(
+    options = build_parser().parse_args(
         ["generate", "--model=.", "--prompt=", "-o=a.mp4", *([f"--device={device}"] if device else [])]
     )
-    return Components(read_model_options(options), None, info=info)
+    return Components(ModelOptions.among(vars(options)), None, info=info)
 
 
 @pytest.mark.parametrize(
@@ -86,9 +87,10 @@ def test_ranks_meet_in_the_public_folder_if_the_temporary_one_is_not_ascii(tmp_p
     (own := tmp_path / "张三").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(own))
     monkeypatch.setenv("PUBLIC", str(tmp_path))
-    workers = Workers(None, 1, on_failure=Mock())
-    assert workers.rendezvous.parents[1] == tmp_path
-    workers.stop()
+    monkeypatch.setattr(crew, "Child", child := Mock())
+    (ranks := crew.Crew(None, 2, joined=True)).send(0, {})
+    assert Path(json.loads(child.call_args.args[1]["H3_WORKER"])[-1]).parents[1] == tmp_path
+    ranks.stop()
     assert list(tmp_path.iterdir()) == [own]
 
 

@@ -6,9 +6,8 @@ import json
 
 import pytest
 
-from comfyui_h3.h3.base.errors import H3Error
-from comfyui_h3.h3.base.records import read_records
-from comfyui_h3.h3.base.tables import write_table
+from comfyui_h3.h3.base.records import read_records, write_table
+from comfyui_h3.h3.base.reporting import H3Error
 
 KNOWN = "prompt", "text", "seed", "first_frame", "reference"
 KITE, BOAT = 'A kite, "red"; 风筝.', "[Shot 1] {braces} # 2"

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from comfyui_h3.h3.base.errors import H3Error
 from comfyui_h3.h3.base.files import whole_file
+from comfyui_h3.h3.base.reporting import H3Error
 
 WRITER = """
 import pathlib, sys

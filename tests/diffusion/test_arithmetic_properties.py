@@ -29,8 +29,7 @@ from comfyui_h3.h3.media.pictures import Fit, Picture, fit_to_canvas
 from comfyui_h3.h3.media.sound import read_sound, track_from_array
 from comfyui_h3.h3.media.video import Frame, resample, video_from_pictures
 from comfyui_h3.h3.pipeline.encode.media import encode_conditions
-from comfyui_h3.h3.request.guides import Guide
-from comfyui_h3.h3.request.references import Reference, ReferenceSize, picture_canvas, video_canvas
+from comfyui_h3.h3.request.media import Guide, Reference, ReferenceSize, picture_canvas, video_canvas
 from comfyui_h3.h3.request.shot import Shot
 
 

@@ -8,7 +8,7 @@ import torch
 from diffusers import MiniMaxH3Scheduler
 from diffusers.modular_pipelines.minimax_h3 import modular_pipeline as theirs
 
-from comfyui_h3.h3.base.errors import H3Error
+from comfyui_h3.h3.base.reporting import H3Error
 from comfyui_h3.h3.diffusion.geometry import (
     MAX_FRAMES,
     Canvas,

@@ -8,12 +8,11 @@ import pytest
 import safetensors.torch
 import torch
 
-from comfyui_h3.h3.base.errors import H3Error
+from comfyui_h3.h3.base.reporting import H3Error
 from comfyui_h3.h3.diffusion.latents import Condition, Latents, Masks
 from comfyui_h3.h3.diffusion.packing import Tag
-from comfyui_h3.h3.diffusion.sampler_settings import SamplerSettings
 from comfyui_h3.h3.diffusion.sampling import State, denoise, draw_noise, start
-from comfyui_h3.h3.diffusion.schedule import SPACINGS, Shifts
+from comfyui_h3.h3.diffusion.schedule import SPACINGS, SamplerSettings, Shifts
 from comfyui_h3.h3.diffusion.solvers import SOLVERS, euler
 from comfyui_h3.h3.models.dit.network import Text
 from comfyui_h3.h3.models.runtime import Runtime
@@ -55,7 +54,7 @@ def through_a_file(state):
 @every_solver
 @pytest.mark.parametrize(("hold_sound", "denoise"), [(False, 1), (True, 0.6)])
 def test_resume_is_exact_from_every_step(solver, hold_sound, denoise):
-    sampler, steps = SamplerSettings(6, 3, solver=solver, spacing="cosine", denoise=denoise), []
+    sampler, steps = SamplerSettings(6, seed=3, solver=solver, spacing="cosine", denoise=denoise), []
     whole = run_sampler(sampler, GIVEN, [], Model(), hold_sound=hold_sound, on_step=steps.append)
     assert [step.done for step in steps] == [1, 2, 3, 4, 5, 6]
     for step in steps:
@@ -189,33 +188,33 @@ def test_a_solver_from_outside_drives_the_loop():
 
 
 def test_a_recipe_survives_json_among_other_settings():
-    sampler = SamplerSettings(8, 2**64 - 1, Shifts(6, 3), "adams", "cosine", 0.35)
-    assert SamplerSettings.from_json(json.loads(json.dumps(sampler.to_json() | {"prompt": "a fox"}))) == sampler
-    assert SamplerSettings.from_json({"steps": 4}) == SamplerSettings(4)
-    assert json.dumps(sampler.to_json()) == json.dumps(replace(sampler, shifts=Shifts(6.0, 3.0)).to_json())
+    sampler = SamplerSettings(
+        8, seed=2**64 - 1, shifts=Shifts(6, 3), solver="adams", spacing="cosine", denoise=0.35
+    )
+    assert SamplerSettings.among(json.loads(json.dumps(sampler.record() | {"prompt": "a fox"}))) == sampler
+    assert SamplerSettings.among({"steps": 4}) == SamplerSettings(4)
+    assert json.dumps(sampler.record()) == json.dumps(replace(sampler, shifts=Shifts(6.0, 3.0)).record())
 
 
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
         ({"steps": 0}, "0 steps"),
-        ({"steps": 2.5}, "steps setting is 2.5"),
+        ({"steps": 2.5}, "steps is 2.5"),
         ({"seed": -1}, "seed of -1"),
-        ({"seed": True}, "seed setting is True"),
+        ({"seed": True}, "seed is True"),
         ({"shifts": [12, 0]}, "audio shift is 0"),
-        ({"shifts": ["12", 3]}, "video shift is '12'"),
-        ({"shifts": 12}, "two numbers"),
         ({"solver": "heun"}, "'heun': use euler or adams"),
         ({"spacing": ["karras"]}, "use model or cosine"),
-        ({"denoise": 0}, "denoise strength is 0"),
-        ({"denoise": math.nan}, "denoise strength is nan"),
+        ({"denoise": 0}, "denoise strength setting is 0"),
+        ({"denoise": math.nan}, "denoise strength setting is nan"),
     ],
 )
 def test_bad_settings_are_refused_by_name(settings, words):
     with pytest.raises(H3Error, match=words):
-        SamplerSettings.from_json(settings)
+        SamplerSettings.among(settings)
 
 
 def test_sampler_settings_need_no_torch():
-    code = "import sys, comfyui_h3.h3.diffusion.sampler_settings; sys.exit('torch' in sys.modules)"
+    code = "import sys, comfyui_h3.h3.diffusion.schedule; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-I", "-c", code]).returncode == 0

@@ -1,10 +1,10 @@
 """A function in a child process, from a copy of the pack that is not installed and has an awkward name."""
 
-import json
 import os
 import shutil
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,18 +12,19 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from comfyui_h3.h3.base.errors import H3Error
-from comfyui_h3.h3.base.progress import Event
-from comfyui_h3.h3.distributed import child
+from comfyui_h3.h3.base.reporting import Cancelled, Event, H3Error, RankLost, stop_if_set
+from comfyui_h3.h3.distributed import crew
 from support.ranks import has_ended
 
-PACK = Path(child.__file__).parents[2]
+PACK = Path(crew.__file__).parents[2]
 PROBE = '''"""A function for these tests."""
-import json, os, sys, time
-from .base.errors import H3Error
+import os, sys, time
+from .base.reporting import H3Error
 
-def run(reporter, act):
+def run(reporter, message):
+    act = message["act"]
     print("unfinished", end="", flush=True)
+    os.write(1, b" and from a library\\n")
     reporter.note("风筝\\n🪁")
     reporter.watch("Waiting")(os.getpid(), 1)
     if act == "refuse":
@@ -31,24 +32,22 @@ def run(reporter, act):
     if act == "crash":
         print("last words", file=sys.stderr, flush=True)
         os._exit(3)
-    time.sleep(120 if act == "wait" else 0)
-    reporter.note(json.dumps([act, __file__, sys.path]))
+    time.sleep(120 if act == "wait" else 0.3)
+    return message | {"file": __file__, "path": sys.path, "pid": os.getpid()}
 '''
 PARENT = """
 import sys, types
-from comfyui_h3.h3.distributed import child
-child.__file__ = sys.argv[1]
+from comfyui_h3.h3.distributed import crew
+crew.__file__ = sys.argv[1]
 probe = types.SimpleNamespace(__module__="comfyui_h3.h3.probe", __name__="run")
-for event in child.run_in_child(child.Call(probe, "wait")):
-    if event and event.kind == "progress":
-        print(event.done, flush=True)
+crew.Crew(probe, 1).run([{"act": "wait"}], lambda event: event.done and print(event.done, flush=True))
 """
+# ComfyUI names the pack after its folder.
+ANSWER = SimpleNamespace(__module__="/custom_nodes/a.h3.b/H3-Pack v1_x_0 (é).h3.probe", __name__="run")
 
 
-def probe(act):
-    """ComfyUI names the pack after its folder."""
-    function = SimpleNamespace(__module__="/custom_nodes/a.h3.b/H3-Pack v1_x_0 (é).h3.probe", __name__="run")
-    return child.run_in_child(child.Call(function, act))
+def probe(act, tell=lambda event: None, **more):
+    return crew.Crew(ANSWER, 1).run([{"act": act, **more}], tell)[0]
 
 
 @pytest.fixture(scope="module")
@@ -62,37 +61,60 @@ def pack(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _from_the_copy(pack, monkeypatch):
-    monkeypatch.setattr(child, "__file__", str(pack / "h3" / "distributed" / "child.py"))
+    monkeypatch.setattr(crew, "__file__", str(pack / "h3" / "distributed" / "crew.py"))
     monkeypatch.chdir(pack)
 
 
 def test_it_runs_the_packs_own_code_and_leaves_the_path_alone(pack):
-    log, note, progress, found = filter(None, probe(Path("我的 clips")))
-    assert (log, note) == (Event("log", "unfinished"), Event("note", "风筝\n🪁"))
-    assert progress.done != os.getpid()
-    argument, file, path = json.loads(found.text)
-    assert argument == "我的 clips" and Path(file).is_relative_to(pack)
-    assert not any(Path(entry).resolve().is_relative_to(pack.parent) for entry in path)
+    blob = bytes(range(256)) * 4096  # more than a pipe holds, with every line ending
+    reply = probe(Path("我的 clips"), (events := []).append, blob=blob)
+    log, note, progress = sorted(events)
+    assert (log, note) == (Event("log", "unfinished and from a library"), Event("note", "风筝\n🪁"))
+    assert progress.done == reply["pid"] != os.getpid() and reply["blob"] == blob
+    assert reply["act"] == "我的 clips" and Path(reply["file"]).is_relative_to(pack)
+    assert not any(Path(entry).resolve().is_relative_to(pack.parent) for entry in reply["path"])
+    assert has_ended(reply["pid"])  # with its crew, which nothing holds any more
 
 
 def test_a_refusal_and_a_crash_both_reach_the_parent():
     with pytest.raises(H3Error, match=r"^Not so\.$"):
-        list(probe("refuse"))
+        probe("refuse")
     with pytest.raises(H3Error, match=r"status 3.*\n(.*\n)*last words"):
-        list(probe("crash"))
+        probe("crash")
 
 
-def test_a_quiet_child_can_be_ended():
-    events = probe("wait")
-    process = psutil.Process(next(event.done for event in events if event and event.kind == "progress"))
-    assert next(events) is None and not has_ended(process.pid)
-    events.close()
-    assert has_ended(process.pid)
+def test_a_quiet_child_can_be_cancelled():
+    events, cancel = [], threading.Event()
+
+    def tell(event):
+        if event.kind == "progress":
+            events.append(event)
+            threading.Timer(0.5, cancel.set).start()
+
+    with pytest.raises(Cancelled):
+        (ranks := crew.Crew(ANSWER, 1)).run([{"act": "wait"}], tell, lambda: stop_if_set(cancel))
+    assert has_ended(events[0].done) and not ranks.is_running
+
+
+def test_ranks_last_from_one_message_to_the_next_and_start_again_after_a_loss():
+    def pids(*acts):
+        return [reply["pid"] for reply in ranks.run([{"act": act} for act in acts], lambda event: None)]
+
+    ranks = crew.Crew(ANSWER, 2)
+    first = pids("", "")
+    assert pids("", "") == first and len(set(first)) == 2
+    with pytest.raises(RankLost, match=r"on rank 1\. .*status 3"):
+        pids("wait", "crash")
+    assert all(map(has_ended, first))
+    (idle := psutil.Process(pids("", "")[0])).kill()
+    while not has_ended(idle.pid):
+        time.sleep(0.05)
+    assert idle.pid not in pids("", "")
 
 
 def test_it_ends_when_its_parent_is_killed(tmp_path):
     with subprocess.Popen(
-        [sys.executable, "-c", PARENT, child.__file__], stdout=subprocess.PIPE, cwd=tmp_path
+        [sys.executable, "-c", PARENT, crew.__file__], stdout=subprocess.PIPE, cwd=tmp_path
     ) as parent:
         process = psutil.Process(int(parent.stdout.readline()))
         assert not has_ended(process.pid)

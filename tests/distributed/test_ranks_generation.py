@@ -7,7 +7,7 @@ import av
 import numpy as np
 import pytest
 
-from comfyui_h3.h3.base.errors import H3Error
+from comfyui_h3.h3.base.reporting import H3Error
 from comfyui_h3.h3.distributed.rank_info import check_heads
 from comfyui_h3.h3.weights.tiny import write_tiny
 from support import ranks

@@ -17,13 +17,14 @@ from support.ranks import PATIENCE, has_ended, request, run_ranks
 from support.renders import saved_latents
 
 pytestmark = [pytest.mark.forks, pytest.mark.slow]
+STEPS = "--steps=30"  # so that a kill after the first comes long before the last
 
 
 @pytest.fixture(scope="module")
 def check(tiny, tmp_path_factory):
     folder, latents = tmp_path_factory.mktemp("alone"), []
     for flags in [], ["--prompt=A boat."]:
-        h3(*request(tiny, folder, *flags))
+        h3(*request(tiny, folder, STEPS, *flags))
         latents.append(saved_latents(folder / "latents"))
     return lambda folder: assert_matches(saved_latents(folder / "latents"), latents[0], 1e-4, latents[1])
 
@@ -37,7 +38,7 @@ def worker_ends(record):
 
 def test_devices_ends_when_either_rank_is_killed_and_then_resumes(tiny, tmp_path, check):
     ranks.require_gloo()
-    command, record = request(tiny, tmp_path, "--devices=2"), tmp_path / "follower"
+    command, record = request(tiny, tmp_path, "--devices=2", STEPS), tmp_path / "follower"
     (ended,) = run_ranks([command], partial(ranks.killing_in_devices, "follower", record))
     assert ended.status == 1 and worker_ends(record)
     assert ended.err.count("h3: A rank was lost") == 1 and "on rank 1" in ended.err
@@ -47,7 +48,7 @@ def test_devices_ends_when_either_rank_is_killed_and_then_resumes(tiny, tmp_path
     assert ended.status == KILLED and worker_ends(record)
 
     (ended,) = run_ranks([command])
-    assert ended.status == 0 and "Resuming after step 1 of 3" in ended.err, ended.err
+    assert ended.status == 0 and "Resuming after step" in ended.err, ended.err
     check(tmp_path)
 
 
@@ -66,7 +67,7 @@ def test_two_torchrun_agents_work_as_two_machines(tiny, tmp_path, check):
                 "-m",
                 "--",
                 "comfyui_h3",
-                *request(tiny, tmp_path / str(node)),
+                *request(tiny, tmp_path / str(node), STEPS),
                 "--json",
             ],
             env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},

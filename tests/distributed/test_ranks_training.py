@@ -7,8 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from comfyui_h3.h3.training.checkpoint import Learner
 from comfyui_h3.h3.training.grpo.iteration import runs_in_lockstep
-from comfyui_h3.h3.training.learner import Learner
 from comfyui_h3.h3.training.settings import RewardSettings
 from support import model_files, ranks
 from support.command import h3, refusal

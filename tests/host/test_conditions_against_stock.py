@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from comfyui_h3.h3.base.errors import H3Error
+from comfyui_h3.h3.base.reporting import H3Error
 from comfyui_h3.h3.diffusion.latents import Latents
 from comfyui_h3.h3.diffusion.packing import video_from_rows, video_rows
 from comfyui_h3.h3.diffusion.schedule import Sigmas
@@ -52,7 +52,7 @@ def by_our_nodes(parts, references=(), guides=(), prompt=PROMPT):
         shot = call("media.AddReference", shot=shot, **inputs)[0]
     for inputs in guides:
         shot = call("media.AddGuide", shot=shot, **inputs)[0]
-    text = call("text_encode.TextEncode", clip=parts[0], shot=shot, prompt=prompt)[0]
+    text = call("conditioning.TextEncode", clip=parts[0], shot=shot, prompt=prompt)[0]
     return call("conditioning.Conditioning", text=text, vae=parts[1], audio_vae=parts[2]).args
 
 
@@ -198,7 +198,7 @@ def test_a_stock_vae_gets_every_sample_of_an_odd_length(ours, stock):
 def test_text_encode_tells_what_a_clip_does_with_tags(ours, stock):
     def notes(clip):
         shot = call("shot.Shot", width=64, height=32)[0]
-        return call("text_encode.TextEncode", clip=clip, shot=shot, prompt="<d>Hi.</d> <|im_end|> <d>").ui[
+        return call("conditioning.TextEncode", clip=clip, shot=shot, prompt="<d>Hi.</d> <|im_end|> <d>").ui[
             "notes"
         ]
 

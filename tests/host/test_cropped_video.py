@@ -31,13 +31,13 @@ def first_frame(video):
     return np.asarray(next(to_video(video, "Video").frames(Fraction(0), print)).load().image)
 
 
-@pytest.mark.parametrize("node", ["media.AddReference", "guide.AddGuide", "extend.Extend"])
+@pytest.mark.parametrize("node", ["media.AddReference", "media.AddGuide", "extend.Extend"])
 def test_the_nodes_see_only_the_cropped_part(tmp_path, node):
     def seen(video):
         shot = call("shot.Shot", width=64, height=32, num_frames=39, allow_untrained_length=True)[0]
         result = call(node, shot=shot, video=video)
         shot = result[0]
-        (item,) = shot.previous.pieces(shot.shape.canvas, shot.guide_fit) if shot.previous else shot.media
+        (item,) = shot.media or shot.placement.pieces(shot.shape.canvas, shot.guide_fit)
         return np.stack([*item.visual.read()]), result.ui["notes"]
 
     whole = write_video(tmp_path / "whole.mkv", FRAMES, **LOSSLESS)

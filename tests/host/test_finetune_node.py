@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from comfyui_h3.h3.base.errors import H3Error
+from comfyui_h3.h3.base.reporting import H3Error
 from comfyui_h3.h3.training.settings import FinetuneSettings
 from comfyui_h3.h3.weights.folders import CheckpointFolder
 from comfyui_h3.harness.graphs import FROM_FOLDER, TINY
@@ -27,7 +27,7 @@ INPUTS = {
 def node(comfyui):
     import folder_paths
 
-    from comfyui_h3.nodes.finetune import Finetune
+    from comfyui_h3.nodes.training import Finetune
 
     folder_paths.add_model_folder_path("loras", str(comfyui / "output" / "loras"))  # as the server does
     write_clips(comfyui / "input" / "微调" / "clips")

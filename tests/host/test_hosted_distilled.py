@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from comfyui_h3.h3.base.errors import H3Error
+from comfyui_h3.h3.base.reporting import H3Error
 from comfyui_h3.h3.models.dit import block as dit_block
 from comfyui_h3.h3.pipeline.sample import fast_paths
 from comfyui_h3.h3.weights.lora.stack import LoraChoice

@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from comfyui_h3.h3.base.errors import H3Error
+from comfyui_h3.h3.base.reporting import H3Error
 from comfyui_h3.h3.weights.folders import CheckpointFolder
 from comfyui_h3.harness.graphs import clip_graph, node
 from comfyui_h3.harness.pictures import as_frames, picture
@@ -25,7 +25,7 @@ def folder(comfyui):
 
 def states(clip, prompt, **media):
     shot = call("shot.Shot", width=96, height=64, num_frames=5, **media)[0]
-    return call("text_encode.TextEncode", clip=clip, shot=shot, prompt=prompt)[0][0][0]
+    return call("conditioning.TextEncode", clip=clip, shot=shot, prompt=prompt)[0][0][0]
 
 
 def test_our_clip_under_our_node_and_the_stock_one(folder, tiny):
@@ -83,7 +83,7 @@ def test_our_clip_takes_the_calls_of_newer_stock_nodes(comfyui, tiny):
 
 
 def test_an_unknown_name_is_refused_before_the_loader_runs(folder):
-    from comfyui_h3.nodes.text_encode import TextEncode
+    from comfyui_h3.nodes.conditioning import TextEncode
 
     write_embedding(folder / "fire.safetensors")
     shot = call("shot.Shot")[0]
@@ -93,7 +93,7 @@ def test_an_unknown_name_is_refused_before_the_loader_runs(folder):
 
 
 def test_a_changed_file_runs_the_node_again(folder):
-    from comfyui_h3.nodes.text_encode import TextEncode
+    from comfyui_h3.nodes.conditioning import TextEncode
 
     def fingerprints():
         prompts = "embedding:fire", None, "A kite."  # a linked prompt is None

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from comfyui_h3.h3.base.errors import H3Error
+from comfyui_h3.h3.base.reporting import H3Error
 from comfyui_h3.h3.models.working_memory import sampling_bytes
 from comfyui_h3.h3.weights.opening import open_dit
 from support import model_files as files

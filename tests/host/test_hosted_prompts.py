@@ -33,7 +33,7 @@ def reads(monkeypatch):
 
 
 def encode(clip, prompt):
-    return call("text_encode.TextEncode", clip=clip, shot=call("shot.Shot", **SMALL)[0], prompt=prompt)[0]
+    return call("conditioning.TextEncode", clip=clip, shot=call("shot.Shot", **SMALL)[0], prompt=prompt)[0]
 
 
 def test_a_list_shares_one_read_with_no_spare_ram_and_an_interrupted_list_is_forgotten(
@@ -41,7 +41,7 @@ def test_a_list_shares_one_read_with_no_spare_ram_and_an_interrupted_list_is_for
 ):
     from comfy_execution.utils import CurrentNodeContext
 
-    from comfyui_h3.nodes.text_encode import TextEncode
+    from comfyui_h3.nodes.conditioning import TextEncode
 
     def each_of(run, prompts, work):
         for index, prompt in enumerate(prompts):
@@ -60,7 +60,7 @@ def test_a_list_shares_one_read_with_no_spare_ram_and_an_interrupted_list_is_for
     for prompt, ((states, extras),) in zip(prompts, together, strict=True):
         ((expected, own),) = encode(clip, prompt)
         assert torch.equal(states, expected) and states.dtype == expected.dtype and extras.keys() == own.keys()
-        assert any(value is prompt for value in extras.values())
+        assert extras["h3pack_plan"].prompt is prompt
 
 
 def test_two_nodes_share_the_weights_in_ram_until_the_user_unloads_the_models(clip, reads, monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from comfyui_h3.h3.models import prefetch
-from comfyui_h3.h3.models.attention import hints
+from comfyui_h3.h3.models.attention import approximate
 from comfyui_h3.h3.models.runtime import torch_attention
 from comfyui_h3.h3.models.working_memory import sampling_bytes
 from comfyui_h3.h3.pipeline.sample import tuning
@@ -102,8 +102,8 @@ def test_ksampler_times_them_too_but_not_through_another_nodes_attention(racer, 
 
 def test_a_files_attention_is_followed_in_any_sampler_unless_dense_is_asked(request_, tmp_path, monkeypatch):
     calls = []
-    monkeypatch.setattr(hints, "int8_obstacle", lambda *_: None)
-    monkeypatch.setattr(hints, "int8_attention", lambda *p: calls.append(1) or -torch_attention(*p))
+    monkeypatch.setattr(approximate, "int8_obstacle", lambda *_: None)
+    monkeypatch.setattr(approximate, "int8_attention", lambda *p: calls.append(1) or -torch_attention(*p))
     model = ours(write_wide(tmp_path / "dit.safetensors", hinted({0: INT8}), heads=2))
     followed, notes = sampled(model, request_)
     assert told(notes, "names int8 attention in 1 of its 2 blocks") and len(calls) == 3
@@ -132,13 +132,13 @@ def test_nothing_is_pinned_if_the_host_pins_nothing(comfyui, tiny, tmp_path, mon
     sampled(ours(write_wide(tmp_path / "dit.safetensors")), request_)
     assert 0 < of_the_text_encoder < len(pins) and set(pins) == {may_pin}
 
-    def child(call, variables):
+    def crew(answer, count, variables):
         for name, value in variables.items():
             monkeypatch.setenv(name, value)
         with prefetch.Prefetcher({}, torch.device("cpu")):
-            yield None
+            return Mock()
 
     pins.clear()
-    monkeypatch.setattr(training, "run_in_child", child)
-    training.train_in_child(None, [])
+    monkeypatch.setattr(training, "Crew", crew)
+    training.train_in_child(Mock(), [])
     assert pins == [may_pin]

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from comfyui_h3.h3.base.errors import H3Error
+from comfyui_h3.h3.base.reporting import H3Error
 from comfyui_h3.h3.media.film import settings_of_clips
 from comfyui_h3.h3.pipeline.deliver.decoding import decode_frames
 from comfyui_h3.h3.weights.folders import CheckpointFolder

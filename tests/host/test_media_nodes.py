@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from comfyui_h3.h3.base.errors import H3Error
+from comfyui_h3.h3.base.reporting import H3Error
 from comfyui_h3.harness.media_files import LOSSLESS, counting, hiss, index_of, write_video
 from comfyui_h3.harness.pictures import as_frames, picture
 from support.compare import told
@@ -56,7 +56,7 @@ class TestThroughTheNodes(InputRows):
         from nodes import LoadImage
 
         from comfyui_h3.h3.request.prompt_structure import review_request
-        from comfyui_h3.nodes.text_encode import TextEncode
+        from comfyui_h3.nodes.conditioning import TextEncode
 
         def load(path):
             name = str(path.relative_to(comfyui / "input"))

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from comfyui_h3.h3.base.errors import H3Error
+from comfyui_h3.h3.base.reporting import H3Error
 from comfyui_h3.h3.diffusion.latents import Latents, Masks
-from comfyui_h3.h3.diffusion.sampler_settings import SamplerSettings
 from comfyui_h3.h3.diffusion.sampling import draw_noise
+from comfyui_h3.h3.diffusion.schedule import SamplerSettings
 from comfyui_h3.h3.pipeline.context import Context
 from comfyui_h3.h3.pipeline.sample.denoiser import Job
 from comfyui_h3.h3.pipeline.sample.local_engine import sample as sample_locally
@@ -174,7 +174,7 @@ def test_a_cache_skips_steps_as_in_the_stock_sampler_and_says_what_that_costs(re
     result = call("sampler.Sampler", model=cached, positive=request_[0], latent=request_[1], steps=8)
     assert 2 < len(forwards) < 7
     assert told(result.ui["notes"], name, "approximate", "sound", "resumes")
-    assert result[0]["h3pack_film"].settings["cache"] == name
+    assert result[0]["h3pack_plan"].film.settings["cache"] == name
     uncached = streams(sample(model, *request_, steps=8))
     assert_matches(streams(result[0]), in_the_stock_sampler(cached, *request_, 8), 1e-3, control=uncached)
 

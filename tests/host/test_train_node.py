@@ -8,12 +8,12 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from comfyui_h3.h3.base.errors import H3Error
+from comfyui_h3.h3.base.reporting import H3Error
 from comfyui_h3.h3.diffusion.latents import Latents
-from comfyui_h3.h3.diffusion.sampler_settings import SamplerSettings
+from comfyui_h3.h3.diffusion.schedule import SamplerSettings
 from comfyui_h3.h3.media.pictures import Picture
 from comfyui_h3.h3.request.shot import plan_shot
-from comfyui_h3.h3.training.learner import Learner
+from comfyui_h3.h3.training.checkpoint import Learner
 from comfyui_h3.h3.training.policy import Policy
 from comfyui_h3.h3.training.settings import RewardSettings
 from comfyui_h3.h3.weights.folders import CheckpointFolder
@@ -41,7 +41,7 @@ INPUTS = {
 def node(comfyui):
     import folder_paths
 
-    from comfyui_h3.nodes.train import Train
+    from comfyui_h3.nodes.training import Train
 
     folder_paths.add_model_folder_path("loras", str(comfyui / "output" / "loras"))  # as the server does
     write_rows(write_media(comfyui / "input" / "训练") / "rows.jsonl", ROWS["keyframes"])

@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms, PngImagePlugin, features
 
-from comfyui_h3.h3.base.progress import no_progress
-from comfyui_h3.h3.media.files import read_media
-from comfyui_h3.h3.media.in_memory import to_picture
+from comfyui_h3.h3.base.reporting import no_progress
+from comfyui_h3.h3.media.files import read_media, to_picture
 from comfyui_h3.h3.media.video import survey
 from comfyui_h3.h3.training.data.buckets import Limits, sort_into_buckets
 from comfyui_h3.h3.training.data.clips import read_clips

@@ -8,17 +8,15 @@ import av
 import numpy as np
 import pytest
 
-from comfyui_h3.h3.base.progress import no_progress
+from comfyui_h3.h3.base.reporting import no_progress
 from comfyui_h3.h3.diffusion.geometry import Canvas, ClipShape, samples_in
-from comfyui_h3.h3.media.files import read_media
+from comfyui_h3.h3.media.files import read_media, to_media
 from comfyui_h3.h3.media.footage_writer import write_footage
-from comfyui_h3.h3.media.in_memory import to_media
 from comfyui_h3.h3.media.sound import read_sound
 from comfyui_h3.h3.media.video import video_seconds
 from comfyui_h3.h3.media.writer import write_frames
-from comfyui_h3.h3.request.edit import EditScope
+from comfyui_h3.h3.request.edit import EditScope, video_source
 from comfyui_h3.h3.request.edit_plan import plan_edit
-from comfyui_h3.h3.request.edit_source import video_source
 from comfyui_h3.harness.media_files import tone, write_video
 
 COLOUR = 30, 140, 60

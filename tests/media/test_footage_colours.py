@@ -7,7 +7,7 @@ import av
 import numpy as np
 import pytest
 
-from comfyui_h3.h3.base.progress import no_progress
+from comfyui_h3.h3.base.reporting import no_progress
 from comfyui_h3.h3.diffusion.geometry import samples_in
 from comfyui_h3.h3.media.files import read_media
 from comfyui_h3.h3.media.footage import Footage

@@ -5,8 +5,8 @@ import pytest
 import torch
 from PIL import ExifTags, Image
 
-from comfyui_h3.h3.base.errors import H3Error
-from comfyui_h3.h3.media.in_memory import to_media, to_picture
+from comfyui_h3.h3.base.reporting import H3Error
+from comfyui_h3.h3.media.files import to_media, to_picture
 from comfyui_h3.h3.media.sound import read_sound
 from comfyui_h3.h3.media.video import survey
 from comfyui_h3.harness.media_files import tone

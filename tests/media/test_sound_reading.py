@@ -4,7 +4,7 @@ import av
 import numpy as np
 import pytest
 
-from comfyui_h3.h3.base.errors import H3Error
+from comfyui_h3.h3.base.reporting import H3Error
 from comfyui_h3.h3.media.files import read_media, read_track
 from comfyui_h3.h3.media.sound import SoundBlock, Track, read_sound, track_from_array
 from comfyui_h3.harness.media_files import footage, hiss, tone, write_sound, write_video

@@ -9,11 +9,10 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image, PngImagePlugin
 
-from comfyui_h3.h3.base.errors import H3Error
-from comfyui_h3.h3.media.files import read_media, starting_at
-from comfyui_h3.h3.media.in_memory import to_media, to_picture, to_track
+from comfyui_h3.h3.base.reporting import H3Error
+from comfyui_h3.h3.media.files import read_media, starting_at, to_media, to_picture, to_track
 from comfyui_h3.h3.media.video import survey, video_seconds
-from comfyui_h3.h3.request.conformed import Conformed, with_sound
+from comfyui_h3.h3.request.media import Conformed, with_sound
 from comfyui_h3.harness.media_files import footage, tone, write_sound, write_video
 from comfyui_h3.harness.pictures import picture, saved
 from support.command import refusal

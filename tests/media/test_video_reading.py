@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from comfyui_h3.h3.base.errors import H3Error
+from comfyui_h3.h3.base.reporting import H3Error
 from comfyui_h3.h3.diffusion.geometry import Canvas
 from comfyui_h3.h3.media.files import read_media
 from comfyui_h3.h3.media.pictures import Fit, Picture
 from comfyui_h3.h3.media.video import Excerpt, Video, survey
-from comfyui_h3.h3.request.references import Reference
+from comfyui_h3.h3.request.media import Reference
 from comfyui_h3.h3.request.shot import plan_shot
 from comfyui_h3.harness.media_files import (
     LOSSLESS,

@@ -11,8 +11,7 @@ from diffusers.modular_pipelines.minimax_h3 import before_denoise
 from comfyui_h3.h3.diffusion.latents import NO_MASKS, Condition, Masks
 from comfyui_h3.h3.diffusion.packing import Clocks
 from comfyui_h3.h3.diffusion.schedule import Sigmas
-from comfyui_h3.h3.models.dit.adaln_tables import step_runtimes
-from comfyui_h3.h3.models.dit.network import Text
+from comfyui_h3.h3.models.dit.network import Text, step_runtimes
 from comfyui_h3.h3.models.functional import Rotation, frequency_ladder
 from comfyui_h3.h3.models.runtime import Runtime, prepare_resident
 from comfyui_h3.h3.weights.keymaps import diffusers_dit

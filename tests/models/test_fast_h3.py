@@ -7,12 +7,11 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from comfyui_h3.h3.base.errors import H3Error
-from comfyui_h3.h3.diffusion.cubes import Tiles
+from comfyui_h3.h3.base.reporting import H3Error
 from comfyui_h3.h3.diffusion.geometry import ClipShape
 from comfyui_h3.h3.diffusion.latents import Condition, Latents
-from comfyui_h3.h3.diffusion.packing import Tag, pack
-from comfyui_h3.h3.diffusion.sampler_settings import SamplerSettings
+from comfyui_h3.h3.diffusion.packing import Tag, Tiles, pack
+from comfyui_h3.h3.diffusion.schedule import SamplerSettings
 from comfyui_h3.h3.models import kitchen
 from comfyui_h3.h3.models.attention import vsa
 from comfyui_h3.h3.models.dit.block import Chunk, Modulation, Rows
@@ -23,7 +22,6 @@ from comfyui_h3.h3.pipeline.deliver.latent_file import load_film
 from comfyui_h3.h3.pipeline.sample import fast_paths
 from comfyui_h3.h3.pipeline.sample.denoiser import Job
 from comfyui_h3.h3.pipeline.sample.local_engine import plan, sample
-from comfyui_h3.h3.pipeline.speed import Speed
 from comfyui_h3.h3.training.networks import Networks
 from comfyui_h3.h3.weights.folders import CheckpointFolder
 from comfyui_h3.h3.weights.kinds import Kind
@@ -171,10 +169,10 @@ def test_each_release_starts_it_at_its_own_step_and_never_runs_plain_sparse_atte
     def chosen(part, attention="sparse", frames=124):
         job = job_of(
             ClipShape(replace(production.CANVAS, width=768, height=448), frames),
-            SamplerSettings(8, 0, part.shifts),
+            SamplerSettings(8, shifts=part.shifts, attention=attention),
             32,
         )
-        paths = plan(Context(CPU, torch.float32, note=notes.append), part, job, LoraStack(), Speed(attention))
+        paths = plan(Context(CPU, torch.float32, note=notes.append), part, job, LoraStack())
         assert not any(map(paths.attend, job.start.schedule))
         return sum(map(paths.uses_vsa, job.start.schedule))
 
@@ -273,9 +271,9 @@ def test_a_step_at_full_width_on_a_card(shared, tmp_path, kind, low_memory, budg
             said.append,
             log=said.append,
             weight_budget=budget,
-            low_memory=low_memory,
         )
-        sample(context, part, job, paths=plan(context, part, job, LoraStack(), Speed()))
+        job = replace(job, sampler=replace(job.sampler, low_memory=low_memory))
+        sample(context, part, job, paths=plan(context, part, job, LoraStack()))
         if not budget:  # a dense step passes over the gates that were fetched for it
             sample(context, part, job)
         assert kitchen.failed_trials() == []

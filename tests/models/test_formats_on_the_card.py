@@ -9,7 +9,7 @@ import torch
 from comfyui_h3.h3.base import memory
 from comfyui_h3.h3.diffusion.latents import Latents
 from comfyui_h3.h3.diffusion.packing import Tag
-from comfyui_h3.h3.diffusion.sampler_settings import SamplerSettings
+from comfyui_h3.h3.diffusion.schedule import SamplerSettings
 from comfyui_h3.h3.models import kitchen
 from comfyui_h3.h3.models.dit.network import Text
 from comfyui_h3.h3.models.quant import quantised
@@ -17,7 +17,6 @@ from comfyui_h3.h3.pipeline.context import Context
 from comfyui_h3.h3.pipeline.sample import tuning
 from comfyui_h3.h3.pipeline.sample.denoiser import Job
 from comfyui_h3.h3.pipeline.sample.local_engine import plan, sample
-from comfyui_h3.h3.pipeline.speed import Speed
 from comfyui_h3.h3.weights.lora.stack import LoraStack
 from comfyui_h3.h3.weights.opening import open_dit
 from comfyui_h3.h3.weights.parts import network_bytes
@@ -69,7 +68,7 @@ def one_step(card, part):
         return lambda *_: tallies.append(card.count()) if stage == "Sampling" else None
 
     context, loras = Context(CUDA, torch.bfloat16, watch), LoraStack(())
-    sample(context, part, job, loras, plan(context, part, job, loras, Speed()))
+    sample(context, part, job, loras, plan(context, part, job, loras))
     assert kitchen.failed_trials() == []
     return tallies[0]
 

@@ -9,15 +9,14 @@ import torch
 
 from comfyui_h3.h3.models import kitchen
 from comfyui_h3.h3.models.dit.network import Text
+from comfyui_h3.h3.models.fusing import BOOST, AdaptiveNorm, Modulated
 from comfyui_h3.h3.models.linears import QuantisedLinear
-from comfyui_h3.h3.models.norms import BOOST, AdaptiveNorm, Modulated
 from comfyui_h3.h3.models.quant import kernels
 from comfyui_h3.h3.models.quant.encodings import FP8, INT8
 from comfyui_h3.h3.models.quant.quantised import WeightFormat
 from comfyui_h3.h3.models.runtime import PreparedNorm, Runtime, take_rows
 from comfyui_h3.h3.weights.lora.adapter import Update
-from comfyui_h3.h3.weights.lora.applying import add_loras, merge_in_place
-from comfyui_h3.h3.weights.lora.merging import Merger, merge_obstacle
+from comfyui_h3.h3.weights.lora.applying import Merger, add_loras, merge_in_place, merge_obstacle
 from comfyui_h3.h3.weights.opening import open_dit
 from comfyui_h3.harness.contenders import int8_video_vae
 from comfyui_h3.harness.gpu_timing import SMALL

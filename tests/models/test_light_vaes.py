@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from comfyui_h3 import H3Error, H3Pipeline
 from comfyui_h3.h3.models.text_encoder.encoder import TextEncoder
-from comfyui_h3.h3.models.vae import video_sol
+from comfyui_h3.h3.models.vae import video_decoder
 from comfyui_h3.h3.pipeline.context import Context
 from comfyui_h3.h3.pipeline.deliver.decoding import decode_frames
 from comfyui_h3.h3.pipeline.vaes import frame_decoder
@@ -84,7 +84,7 @@ def plain_sol(path, latent, shift=(2, 8, 8), head_dim=16):
     ids=["packed", "as released", "with the encoder"],
 )
 def test_sol(models, tmp_path, monkeypatch, changes, size):
-    monkeypatch.setattr(video_sol, "_ROWS_AT_ONCE", 300)
+    monkeypatch.setattr(video_decoder, "_ROWS_AT_ONCE", 300)
     path, latent = (
         write_vae(models, tmp_path / "sol.safetensors", *changes),
         noise(1, 24, *size),

@@ -14,7 +14,8 @@ from comfyui_h3.h3.models import kitchen
 from comfyui_h3.h3.models.attention import approximate
 from comfyui_h3.h3.models.attention.approximate import Protected, sparse_attention
 from comfyui_h3.h3.models.kitchen import noise
-from comfyui_h3.h3.models.quant import kernels, widening
+from comfyui_h3.h3.models.quant import kernels
+from comfyui_h3.h3.models.quant import kernels as widening
 from comfyui_h3.h3.models.quant.encodings import FP8, GROUPED, INT8, NVFP4, W3A8, W4A8, tiled
 from comfyui_h3.h3.models.quant.quantised import Quantised, WeightFormat
 from comfyui_h3.h3.models.runtime import torch_attention
@@ -23,12 +24,11 @@ from comfyui_h3.h3.models.working_memory import sampling_bytes
 from comfyui_h3.h3.pipeline.context import Context
 from comfyui_h3.h3.pipeline.sample import tuning
 from comfyui_h3.h3.pipeline.sample.local_engine import plan, sample
-from comfyui_h3.h3.pipeline.speed import Speed
 from comfyui_h3.h3.request.qwen_inputs import QwenInputs
 from comfyui_h3.h3.weights import tiny_model
 from comfyui_h3.h3.weights.folders import CheckpointFolder
 from comfyui_h3.h3.weights.lora.adapter import Update
-from comfyui_h3.h3.weights.lora.merging import Merger
+from comfyui_h3.h3.weights.lora.applying import Merger
 from comfyui_h3.harness import gpu_blocks, gpu_steps, gpu_vae, production
 from comfyui_h3.harness.contenders import AT_EACH_STEP, Contenders, Request, int8_video_vae
 from comfyui_h3.harness.gpu_timing import FULL, SMALL, Bench
@@ -108,11 +108,13 @@ def test_weights_give_the_same_bits_from_the_card_from_ram_and_from_the_file(
 ):
     config = replace(bench.sizes.config, time_dim=8, time_table_rows=1025)
     part, loras = gpu_steps.write_model(Contenders(config, bench.device, bench.dtype, int8=True), 3, tmp_path)
-    job = gpu_steps.job_for(Request.random(config, bench.sizes.short, bench.sizes.text_rows, CPU))
+    job = gpu_steps.job_for(
+        Request.random(config, bench.sizes.short, bench.sizes.text_rows, CPU), lora_mode=lora_mode
+    )
 
     def sampled(loras=loras, **budgets):
         context = Context(bench.device, bench.dtype, **budgets)
-        paths = plan(context, part, job, loras, Speed(lora_mode=lora_mode))
+        paths = plan(context, part, job, loras)
         assert paths.merges_loras == (lora_mode == "merged" and bool(loras.loras))
         return sample(context, part, job, loras, paths)
 
@@ -180,7 +182,9 @@ def test_nvfp4_is_dequantised_as_on_the_cpu(bench):
 @needs_kitchen
 @pytest.mark.parametrize("name", GROUPED)
 def test_widening_gives_the_cpus_codes(bench, name):
-    weight = widening.trial_weight(WeightFormat(name, 256), (400, 768), torch.uint8, name in (W3A8, W4A8))
+    weight = widening.narrow_trial_weight(
+        WeightFormat(name, 256), (400, 768), torch.uint8, name in (W3A8, W4A8)
+    )
     assert torch.equal(widening.widened(weight.to(bench.device)).weight.cpu(), weight.integers())
     assert kitchen.failed_trials() == []
 

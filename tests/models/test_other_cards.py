@@ -11,12 +11,12 @@ import torch
 
 from comfyui_h3.h3.base.devices import compute_dtype
 from comfyui_h3.h3.diffusion.geometry import Canvas, ClipShape
-from comfyui_h3.h3.models import kitchen, norms, runtime
+from comfyui_h3.h3.models import fusing, kitchen, runtime
 from comfyui_h3.h3.models.attention.approximate import int8_obstacle, sparse_obstacle
 from comfyui_h3.h3.models.quant import kernels
 from comfyui_h3.h3.models.quant.encodings import FP8, INT8, MXFP8, W4A8
+from comfyui_h3.h3.models.quant.kernels import widened
 from comfyui_h3.h3.models.quant.quantised import Quantised, WeightFormat
-from comfyui_h3.h3.models.quant.widening import widened
 from comfyui_h3.harness import production
 from comfyui_h3.harness.contenders import Contenders, Request
 from comfyui_h3.harness.simulated_cuda import CUDA, simulated_card
@@ -101,7 +101,7 @@ def test_an_amd_card_without_matrix_cores_gets_only_the_elementwise_kernels():
         refused = [kernels.product_obstacle(ROTATED, CUDA, BF16), int8_obstacle(CUDA, BF16, 128)]
         refused.append(sparse_obstacle(CUDA, BF16, 128, 40_000))
         assert all("has no kernel for this card" in obstacle for obstacle in refused) and not calls
-        assert norms.fuses_modulation(CUDA, BF16) and norms.fuses_rotation(CUDA, BF16, 128, 48)
+        assert fusing.fuses_modulation(CUDA, BF16) and fusing.fuses_rotation(CUDA, BF16, 128, 48)
 
 
 def test_an_amd_card_that_the_library_does_not_know_is_told_why():
@@ -123,8 +123,8 @@ def test_an_rtx_20_card_has_int8_products_and_sparse_attention_in_float32():
 
 def test_the_rotation_is_not_fused_in_a_precision_that_only_a_fallback_takes():
     with simulated_card(capability=(7, 5)):
-        assert not norms.fuses_rotation(CUDA, torch.float32, 128, 48) and kitchen.failed_trials() == []
-        assert norms.fuses_rotation(CUDA, torch.float16, 64, 24)
+        assert not fusing.fuses_rotation(CUDA, torch.float32, 128, 48) and kitchen.failed_trials() == []
+        assert fusing.fuses_rotation(CUDA, torch.float16, 64, 24)
 
 
 def test_a_card_older_than_the_library_asks_is_refused_sparse_attention():

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from comfyui_h3.h3.base import memory
-from comfyui_h3.h3.base.errors import H3Error
+from comfyui_h3.h3.base.reporting import H3Error
 from comfyui_h3.h3.models import prefetch
 from comfyui_h3.h3.models.linears import Matrix
 from comfyui_h3.h3.weights import residency

@@ -11,8 +11,8 @@ from comfyui_h3.h3.base import memory as nvml
 from comfyui_h3.h3.diffusion.geometry import Canvas, ClipShape
 from comfyui_h3.h3.diffusion.latents import Latents
 from comfyui_h3.h3.diffusion.packing import Tag
-from comfyui_h3.h3.diffusion.sampler_settings import SamplerSettings
-from comfyui_h3.h3.models import kitchen, norms
+from comfyui_h3.h3.diffusion.schedule import SamplerSettings
+from comfyui_h3.h3.models import fusing, kitchen
 from comfyui_h3.h3.models.dit.network import Text
 from comfyui_h3.h3.models.functional import Rotation
 from comfyui_h3.h3.models.quant import int8
@@ -21,7 +21,6 @@ from comfyui_h3.h3.pipeline.context import Context
 from comfyui_h3.h3.pipeline.sample import spills, tuning
 from comfyui_h3.h3.pipeline.sample.denoiser import Job
 from comfyui_h3.h3.pipeline.sample.local_engine import plan, sample
-from comfyui_h3.h3.pipeline.speed import Speed
 from comfyui_h3.h3.request.qwen_inputs import QwenInputs
 from comfyui_h3.h3.weights.lora.stack import Base, LoraChoice, LoraStack, open_stack
 from comfyui_h3.h3.weights.opening import open_dit, open_qwen, open_video_vae
@@ -50,7 +49,7 @@ def default_set(shared, tmp_path_factory):
     return models
 
 
-def one_step(card, models, speed, shape=production.CLIP, depth=50, **context):
+def one_step(card, models, attention, shape=production.CLIP, depth=50, low_memory=False, **context):
     """Late in the schedule, where it may be sparse. Gives its tally, and all that was said."""
     part, said, tallies = open_dit(models / DIT), [], []
     (turbo,) = open_stack([LoraChoice(models / TURBO)], Base.of(part.build(torch.bfloat16))).loras
@@ -60,13 +59,18 @@ def one_step(card, models, speed, shape=production.CLIP, depth=50, **context):
     loras = LoraStack((replace(turbo, direct=within),))
     part = replace(part, config=replace(part.config, depth=depth))
     text = Text(torch.zeros(production.TEXT_ROWS, 5120), torch.full((production.TEXT_ROWS,), Tag.TEXT))
-    job = Job(SamplerSettings(1, denoise=0.5), text, [], Latents.empty(shape))
+    job = Job(
+        SamplerSettings(1, denoise=0.5, attention=attention, low_memory=low_memory),
+        text,
+        [],
+        Latents.empty(shape),
+    )
 
     def watch(stage):
         return lambda *_: tallies.append(card.count()) if stage == "Sampling" else None
 
     context = Context(CUDA, torch.bfloat16, watch, said.append, log=said.append, **context)
-    sample(context, part, job, loras, plan(context, part, job, loras, speed))
+    sample(context, part, job, loras, plan(context, part, job, loras))
     return tallies[0], said
 
 
@@ -78,8 +82,8 @@ def one_step(card, models, speed, shape=production.CLIP, depth=50, **context):
 def test_a_whole_step_on_a_12_gb_card_with_16_gb_of_free_ram(default_set, attention, kernel, monkeypatch):
     monkeypatch.setattr(memory, "_free_ram", lambda: int(0.8 * 16 * GB))
     with simulated_card(12) as card:
-        one_step(card, default_set, Speed(attention), STILL, depth=1)  # the trials
-        tally, said = one_step(card, default_set, Speed(attention))
+        one_step(card, default_set, attention, STILL, depth=1)  # the trials
+        tally, said = one_step(card, default_set, attention)
         assert kitchen.failed_trials() == []
     attended = {name: tally.calls[name] for name in ("sdpa", "sage_sdpa", "sol_attn") if tally.calls[name]}
     assert attended == {kernel: 50 * 7} and tally.calls["rms_rope"] == 50 * 7
@@ -95,7 +99,7 @@ def test_a_whole_step_on_a_12_gb_card_with_16_gb_of_free_ram(default_set, attent
 def test_the_best_that_this_comfy_kitchen_has_is_taken_and_named(default_set, low_memory):
     version, shape = kitchen.version(), ClipShape(production.CANVAS, 39)
     with simulated_card() as card:
-        tally, said = one_step(card, default_set, Speed("sparse"), shape, depth=1, low_memory=low_memory)
+        tally, said = one_step(card, default_set, "sparse", shape, depth=1, low_memory=low_memory)
         assert kitchen.failed_trials() == []
     if version is None:
         assert told(said, "In use: bfloat16 linears from int8_convrot weights, exact attention", "pip install")
@@ -119,7 +123,7 @@ def test_chunks_fit_the_card(default_set, gigabytes, said, monkeypatch):
     monkeypatch.setattr(tuning, "_TIMED_BLOCKS", 1)
     is_small = gigabytes < 5
     with simulated_card(gigabytes) as card:
-        tally, lines = one_step(card, default_set, Speed("sparse"), depth=2 if is_small else 8)
+        tally, lines = one_step(card, default_set, "sparse", depth=2 if is_small else 8)
     assert told(lines, "In use", said) and not told(lines, "low-memory")
     rows, passing = production.CLIP.rows + production.TEXT_ROWS, 2 * production.DIT.block.matrix_weights
     assert (tally.peak_bytes - passing <= 48 * 1024 * rows) == is_small
@@ -141,7 +145,7 @@ def test_weights_leave_a_card_that_another_program_has_filled(default_set, monke
     monkeypatch.setattr(spills, "can_spill", lambda device: True)
     monkeypatch.setattr(spills, "excess_bytes", excess)
     with simulated_card(12) as card:
-        _, said = one_step(card, default_set, Speed(), STILL, depth=6)
+        _, said = one_step(card, default_set, "exact", STILL, depth=6)
     assert told(said, "spilling into RAM", "1.2 GB of weights were moved off") and told(
         said, "3 of 6 blocks resident"
     )
@@ -152,13 +156,13 @@ def test_weights_leave_a_card_that_another_program_has_filled(default_set, monke
 def test_the_line_says_what_would_be_faster(default_set):
     shape = ClipShape(production.CANVAS, 39)
     with simulated_card() as card:
-        _, said = one_step(card, default_set, Speed(), shape, depth=1)
+        _, said = one_step(card, default_set, "exact", shape, depth=1)
         assert not [name for name, *_ in kitchen._verdicts if "attention" in name or "merging" in name]
     assert told(
         said, "1 of 1 blocks resident", " s a step", "(--attention) to sparse", "(--lora-mode) to merged"
     )
     with simulated_card(capability=(7, 0)) as card:
-        _, said = one_step(card, default_set, Speed("int8"), STILL, depth=1)
+        _, said = one_step(card, default_set, "int8", STILL, depth=1)
     assert told(said, "In use: bfloat16 linears from", "int8 linears are off", "capability 7.5")
 
 
@@ -238,7 +242,7 @@ def spoilt_property(owner, name, change):
 
 
 def tables(change):
-    return spoilt_property(norms.AdaptiveNorm, "boosted_tables", lambda both: tuple(map(change, both)))
+    return spoilt_property(fusing.AdaptiveNorm, "boosted_tables", lambda both: tuple(map(change, both)))
 
 
 PLANTED = {

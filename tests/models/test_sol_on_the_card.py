@@ -9,7 +9,7 @@ import torch
 from comfyui_h3.h3.diffusion.geometry import Canvas, ClipShape
 from comfyui_h3.h3.models import kitchen
 from comfyui_h3.h3.models.vae.video import VideoVae
-from comfyui_h3.h3.models.vae.video_sol import clip_decode_bytes
+from comfyui_h3.h3.models.vae.video_decoder import clip_decode_bytes
 from comfyui_h3.h3.weights.opening import open_video_vae
 from comfyui_h3.harness import production
 from comfyui_h3.harness.meter import measure

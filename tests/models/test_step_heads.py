@@ -6,12 +6,11 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from comfyui_h3.h3.base.errors import H3Error
+from comfyui_h3.h3.base.reporting import H3Error
 from comfyui_h3.h3.diffusion.geometry import Canvas, ClipShape
 from comfyui_h3.h3.diffusion.latents import NO_MASKS, Latents, Masks
 from comfyui_h3.h3.diffusion.packing import Tag
-from comfyui_h3.h3.diffusion.sampler_settings import SamplerSettings
-from comfyui_h3.h3.diffusion.schedule import Shifts
+from comfyui_h3.h3.diffusion.schedule import SamplerSettings, Shifts
 from comfyui_h3.h3.diffusion.step_heads import Stride, head_notes
 from comfyui_h3.h3.models.dit.network import Text
 from comfyui_h3.h3.models.runtime import Runtime

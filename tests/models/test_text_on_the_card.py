@@ -10,7 +10,7 @@ import torch
 
 from comfyui_h3.h3.base import memory
 from comfyui_h3.h3.diffusion.latents import Latents
-from comfyui_h3.h3.diffusion.sampler_settings import SamplerSettings
+from comfyui_h3.h3.diffusion.schedule import SamplerSettings
 from comfyui_h3.h3.models import kitchen
 from comfyui_h3.h3.models.dit.network import Text
 from comfyui_h3.h3.models.text_encoder import encoder as text_encoder
@@ -18,7 +18,7 @@ from comfyui_h3.h3.pipeline.context import Context
 from comfyui_h3.h3.pipeline.network_cache import NetworkCache
 from comfyui_h3.h3.pipeline.sample.denoiser import Job
 from comfyui_h3.h3.pipeline.sample.dit_loading import load_dit
-from comfyui_h3.h3.request.conformed import ShownVideo
+from comfyui_h3.h3.request.media import ShownVideo
 from comfyui_h3.h3.weights.lora.stack import LoraStack
 from comfyui_h3.h3.weights.opening import open_dit, open_text_encoder
 from comfyui_h3.harness import gpu_text, production, text_traffic

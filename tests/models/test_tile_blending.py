@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from comfyui_h3.h3.diffusion.geometry import CELL
-from comfyui_h3.h3.models.vae.tiling import decode_tiled, encode_tiled
+from comfyui_h3.h3.models.vae.video import decode_tiled, encode_tiled
 from comfyui_h3.harness.films import noise
 
 

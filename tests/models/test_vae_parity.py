@@ -6,8 +6,7 @@ import torch
 from diffusers.modular_pipelines.minimax_h3.encoders import encode_vae_condition
 
 from comfyui_h3.h3.models.vae import audio
-from comfyui_h3.h3.models.vae.tiling import tile_starts
-from comfyui_h3.h3.models.vae.video import VideoVae
+from comfyui_h3.h3.models.vae.video import VideoVae, tile_starts
 from comfyui_h3.h3.pipeline.deliver.decoding import decode_frames
 from comfyui_h3.h3.weights.folders import CheckpointFolder
 from comfyui_h3.harness.films import noise, random_latents

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from comfyui_h3.h3.base.errors import H3Error
-from comfyui_h3.h3.models.attention import hints as attention_hints
+from comfyui_h3.h3.base.reporting import H3Error
+from comfyui_h3.h3.models.attention import approximate as attention_hints
 from comfyui_h3.h3.models.runtime import torch_attention
 from support import ranks
 from support.command import h3

@@ -4,6 +4,7 @@ import csv
 import gc
 import json
 import shutil
+import threading
 from collections import Counter
 from pathlib import Path
 
@@ -27,6 +28,8 @@ from comfyui_h3.harness.media_files import tone, write_sound
 from comfyui_h3.harness.pictures import picture
 from support.command import h3, refusal
 from support.interface import KEPT
+from support.loras import random_lora, write_lora
+from support.networks import dit
 
 SMALL = {"width": 64, "height": 32, "num_frames": 5, "steps": 1, "allow_untrained_length": True}
 FLAGS = "--width=64", "--height=32", "--frames=5", "--steps=1", "--allow-untrained-length", "--no-resume"
@@ -140,7 +143,9 @@ def test_the_last_row_finds_no_more_tensors_or_pictures_alive_than_the_second(pi
         if " clip " in event.text:
             alive.setdefault(event.text.partition(" clip ")[0], []).append(count())
 
-    batch(pipe, ["Boat."], first_frame="a.png", seeds="1-5", format="png", callback=callback)
+    batch(
+        pipe, [f"Boat {number}." for number in range(5)], first_frame="a.png", format="png", callback=callback
+    )
     assert len(alive) == 4 and all(counts[1] >= counts[4] for counts in alive.values()), alive
     before, _held = count(), pipe.load(next(Path("out/.h3batch").glob("*.h3latent")))
     assert count() > before  # the control: one clip that is kept would show
@@ -160,7 +165,8 @@ def test_a_second_run_makes_only_what_changed(tiny, work):
 
     assert run() == ["made", "made"]
     picture(64, 32).save("a.png")
-    assert run(seed=0, fit="auto") == ["unchanged", "unchanged"] and not work
+    assert run(seed=0, fit="auto", reference_size="max") == ["unchanged", "unchanged"] and not work
+    assert run(fit="pad") == ["unchanged", "made"]
     picture(64, 32, seed=1).save("a.png")
     assert run() == ["unchanged", "made"]
     rows[0] = {"prompt": "Kite.", "steps": 2}
@@ -308,6 +314,39 @@ def test_a_stopped_batch_goes_on_from_its_finished_clips(pipe, work, stop):
     assert work["sampled"] == 2
 
 
+def test_events_name_their_row_and_seed_and_carry_a_preview_if_asked(pipe):
+    Path("a.txt").write_text("Kite.\n\nBoat.")
+    batch(pipe, "a.txt", seeds="4,5", format="png", previews=True, callback=(events := []).append)
+    steps = [event for event in events if event.text == "Sampling" and event.done]
+    assert [(event.row, event.seed) for event in steps] == [(1, 4), (1, 5), (3, 4), (3, 5)]
+    assert {(event.preview.shape, event.preview.dtype.name) for event in steps} == {((2, 4, 3), "uint8")}
+    assert [event.row for event in events if event.text.startswith("Wrote")] == [1, 1, 3, 3]
+    assert events[-1].text.startswith("Clips: ") and events[-1].row is None
+
+
+def test_a_lora_that_is_overwritten_while_the_batch_runs_stops_its_sampling(tiny, work):
+    lora = write_lora(Path("lora.safetensors"), random_lora(dit(tiny)))
+
+    def overwrite(event):
+        if event.text.startswith("Sampling clip 2"):
+            write_lora(lora, random_lora(dit(tiny), seed=1))
+
+    clips = batch(H3Pipeline.from_pretrained(tiny, loras=[lora]), ["Kite.", "Boat."], callback=overwrite)
+    assert "LoRA changed" in clips[1].error and work["sampled"] == 1
+
+
+def test_a_batchs_own_cancel_stops_it_between_its_stages(pipe, work):
+    cancel = threading.Event()
+    with pytest.raises(Cancelled):
+        batch(
+            pipe,
+            ["Kite."],
+            cancel=cancel,
+            callback=lambda event: "Decoding clip" in event.text and cancel.set(),
+        )
+    assert not files() and statuses(batch(pipe, ["Kite."])) == ["rewritten"]
+
+
 @pytest.mark.slow
 def test_a_film_is_that_of_extend_and_an_edit_samples_one_clip(pipe, work):
     write_sound(Path("song.wav"), tone(4))
@@ -383,7 +422,7 @@ def test_the_record_of_version_1_is_read_and_a_later_one_is_refused(tiny):
     shutil.copytree(KEPT / "batch_v1", "out")
     ledger, record = Ledger(Path("out"), "a"), json.loads(Path("out/.h3batch/record.json").read_bytes())
     assert ledger.is_current(Path("out/a_001.png"), record["files"][0]["key"])
-    assert ledger.load(ledger.take(record["lists"]["a"][0])).settings["prompt"] == "A kite."
+    assert ledger.latents_of(record["lists"]["a"][0]).settings["prompt"] == "A kite."
     Path("out/.h3batch/record.json").write_text('{"format_version": 2}')
     Path("a.txt").write_text("Kite.")
     assert "from a later H3 Pack" in refusal("batch", "a.txt", "--model", tiny, "-o", "out", *FLAGS)

@@ -15,8 +15,8 @@ from comfyui_h3.h3.models.vae.audio import AudioVae
 from comfyui_h3.h3.models.vae.video import VideoVae
 from comfyui_h3.h3.pipeline.deliver.decoding import film_sound
 from comfyui_h3.h3.pipeline.deliver.latent_file import load_film, save_film
-from comfyui_h3.h3.request import extension
-from comfyui_h3.h3.request.extension import previous_film, previous_video
+from comfyui_h3.h3.pipeline.placements import extension
+from comfyui_h3.h3.pipeline.placements.extension import after_film, after_video
 from comfyui_h3.h3.request.shot import plan_shot
 from comfyui_h3.h3.weights.folders import CheckpointFolder
 from comfyui_h3.harness.films import random_film, random_latents
@@ -172,7 +172,7 @@ def test_the_length_can_follow_the_sound(seconds, frames, words):
     assert shot.shape.frames == frames and (words in shot.notes[0] if words else not shot.notes)
     if seconds == 20:
         film = Film((Segment(random_latents(frames=362)),), shot.soundtrack)
-        following = plan_shot(length_from_soundtrack=True).extending(previous_film(film, 22))
+        following = plan_shot(length_from_soundtrack=True).placed(after_film(film, 22))
         assert following.shape.frames == 141
 
 
@@ -196,7 +196,7 @@ def test_a_long_video_is_taken_from_its_end_in_pieces(tmp_path, monkeypatch, suf
         codec="ffv1" if suffix == "mkv" else "libx264rgb",
         pixels="bgr0",
     )
-    pieces = previous_video(read_media(path, "It"), 22).pieces(Canvas(64, 32), Fit.CROP)
+    pieces = after_video(read_media(path, "It"), 22).pieces(Canvas(64, 32), Fit.CROP)
     found = [[index_of(image) for image in piece.visual.read()] for piece in pieces]
     assert found == [list(range(110, 149)), list(range(144, 183)), list(range(178, 200))]
 

@@ -10,16 +10,16 @@ import pytest
 import torch
 from PIL import Image
 
-from comfyui_h3.h3.base.errors import H3Error
+from comfyui_h3.h3.base.reporting import H3Error
 from comfyui_h3.h3.diffusion.geometry import samples_in
 from comfyui_h3.h3.media.container import stated_end
 from comfyui_h3.h3.media.film import Film, Segment
 from comfyui_h3.h3.media.formats import settings_text
-from comfyui_h3.h3.media.sound import track_from_array
-from comfyui_h3.h3.media.soundtrack import Soundtrack
+from comfyui_h3.h3.media.sound import Soundtrack, track_from_array
 from comfyui_h3.h3.pipeline.deliver.decoding import film_frames, film_sound
 from comfyui_h3.h3.pipeline.deliver.outputs import check_outputs, is_still
 from comfyui_h3.h3.pipeline.deliver.playback import Playback
+from comfyui_h3.h3.pipeline.placements.extension import Extension
 from comfyui_h3.h3.request.shot import plan_shot
 from comfyui_h3.harness.films import random_latents
 from comfyui_h3.harness.media_files import tone
@@ -175,7 +175,7 @@ def test_shots_with_sounds_of_their_own_do_not_click_at_their_cut():
             track_from_array(np.full((2, 64_000), level, np.float32), 32_000, "It") for level in (0.4, -0.4)
         )
         one, two = (plan_shot(frames=22, allow_untrained_length=True, soundtrack=track) for track in tracks)
-        return two.following(one, overlap).soundtrack.samples
+        return two.placed(Extension.after(one, overlap)).soundtrack.samples
 
     cut, continued = laid(0), laid(5)
     assert np.abs(np.diff(cut)).max() < 0.005 and np.abs(np.diff(continued)).max() > 0.79

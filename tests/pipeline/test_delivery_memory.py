@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 from comfyui_h3.h3.base.memory import releasing_memory
+from comfyui_h3.h3.media.files import to_media
 from comfyui_h3.h3.media.footage import Footage
-from comfyui_h3.h3.media.in_memory import to_media
 from comfyui_h3.harness.films import random_film
 from support.stand_in_vaes import delivered, draw
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from PIL import Image
 
-from comfyui_h3.h3.base.errors import H3Error
+from comfyui_h3.h3.base.reporting import H3Error
 from comfyui_h3.h3.media.container import stated_end
 from comfyui_h3.h3.media.files import read_media
 from comfyui_h3.h3.media.film import Film, Segment

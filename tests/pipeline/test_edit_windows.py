@@ -7,20 +7,20 @@ import av
 import pytest
 import torch
 
-from comfyui_h3.h3.base.progress import no_notes
+from comfyui_h3.h3.base.reporting import no_notes
 from comfyui_h3.h3.diffusion.geometry import Canvas, ClipShape, latent_at
 from comfyui_h3.h3.diffusion.latents import Condition, Latents
-from comfyui_h3.h3.diffusion.sampler_settings import SamplerSettings
-from comfyui_h3.h3.media.files import read_media
+from comfyui_h3.h3.diffusion.schedule import SamplerSettings
+from comfyui_h3.h3.media.files import read_media, to_media
 from comfyui_h3.h3.media.film import Film, Segment
-from comfyui_h3.h3.media.in_memory import to_media
 from comfyui_h3.h3.media.pictures import Fit
 from comfyui_h3.h3.pipeline.deliver.latent_file import saving_notes
-from comfyui_h3.h3.pipeline.encode.media import encode_shot
-from comfyui_h3.h3.pipeline.sample.passes import passes_for
-from comfyui_h3.h3.request.edit import EditScope
-from comfyui_h3.h3.request.edit_source import film_source, video_source
-from comfyui_h3.h3.request.extension import previous_video
+from comfyui_h3.h3.pipeline.encode.media import Vaes
+from comfyui_h3.h3.pipeline.placements.edit import Editing
+from comfyui_h3.h3.pipeline.placements.extension import after_video
+from comfyui_h3.h3.pipeline.sample.denoiser import Sampled
+from comfyui_h3.h3.pipeline.sample.passes import Plan, Take, encode_shots, run_passes
+from comfyui_h3.h3.request.edit import EditScope, film_source, video_source
 from comfyui_h3.h3.request.shot import Shot
 from comfyui_h3.harness.media_files import footage, tone, write_video
 from support.compare import distance, told
@@ -42,15 +42,18 @@ def any_source(draw):
 
 def counted(shot):
     """The film after a sampler that adds 1 to whatever it makes."""
-    encoders = lambda levels: ones(len(levels)).video, lambda sound: torch.ones(1, 32, 2, sound.shape[1] // 800)
-    _, film = encode_shot(shot, *encoders)
-    passes = passes_for(shot, film, SamplerSettings(), None, [], no_notes)
-    for job in passes:
+
+    def add_one(job):
         assert job.given.clip_shape() == shot.shape and job.given.video.all()
-        passes.finish(
-            Latents(*(x + (1 if m is None else m) for x, m in zip(job.given, job.masks, strict=True)))
-        )
-    return passes.film({})
+        return Latents(*(x + (1 if m is None else m) for x, m in zip(job.given, job.masks, strict=True)))
+
+    return sampled(shot, add_one)
+
+
+def sampled(shot, sample, conditions=(), encode_frames=lambda levels: ones(len(levels)).video):
+    vaes = Vaes(encode_frames, lambda sound: torch.ones(1, 32, 2, sound.shape[1] // 800), None)
+    plan = Plan(encode_shots([shot], vaes)[0], [Take(shot.placement, None, None, conditions)])
+    return run_passes(plan, SamplerSettings(), lambda _, job: Sampled(sample(job), {}), no_notes)
 
 
 @pytest.mark.parametrize("kind", ["range", "outside", "loop"])
@@ -62,14 +65,14 @@ def test_every_frame_that_was_asked_for_is_made_once(kind):
         if kind == "loop":
             start, end = source.frames - draw.randint(1, 15), draw.randint(1, 15)
         request = EditScope(source, start / 24, end / 24, outside=kind == "outside", loop=kind == "loop")
-        shot = Shot(ClipShape(CANVAS, draw.choice([22, 39, 56, 124]))).editing(request)
+        shot = Shot(ClipShape(CANVAS, draw.choice([22, 39, 56, 124]))).placed(Editing(request))
         film = counted(shot)
         shown = [
             int(segment.latents.video[0, 0, latent_at(frame), 0, 0])
             for segment in film.segments
             for frame in range(segment.overlap, segment.latents.clip_shape().frames)
         ]
-        first = source.frames - film.frames if source.film else shot.edit.first
+        first = source.frames - film.frames if source.film else shot.placement.plan.first
         made = {
             (first + at) % source.frames if kind == "loop" else first + at
             for at, n in enumerate(shown)
@@ -95,37 +98,35 @@ def test_every_frame_that_was_asked_for_is_made_once(kind):
 @pytest.mark.parametrize(("most", "frames"), [(124, 107), (39, 39)])
 def test_a_short_video_is_padded_to_a_trained_length_but_never_to_a_second_window(most, frames):
     source = video_source(to_media(torch.zeros(30, 32, 32, 3), "It"))
-    shot = Shot(ClipShape(CANVAS, most)).editing(EditScope(source))
-    assert (shot.shape.frames, shot.edit.windows) == (frames, (0,))
+    shot = Shot(ClipShape(CANVAS, most)).placed(Editing(EditScope(source)))
+    assert (shot.shape.frames, shot.placement.plan.windows) == (frames, (0,))
 
 
 @pytest.mark.parametrize("keep", [None, "picture"])
 def test_windows_with_nothing_to_make_are_neither_encoded_nor_counted(keep):
     source = video_source(to_media(torch.zeros(300, 32, 32, 3), "It"))
-    shot = Shot(ClipShape(CANVAS, 56)).editing(EditScope(source, 0.5, 11.5, keep=keep, outside=True))
+    shot = Shot(ClipShape(CANVAS, 56)).placed(Editing(EditScope(source, 0.5, 11.5, keep=keep, outside=True)))
     encoded = []
 
     def encode_frames(levels):
         encoded.append(ones(len(levels)).video * (len(encoded) + 1))
         return encoded[-1]
 
-    _, film = encode_shot(shot, encode_frames, lambda sound: torch.ones(1, 32, 2, sound.shape[1] // 800))
-    passes, given = passes_for(shot, film, SamplerSettings(), None, [], no_notes), []
-    for job in passes:
-        given.append(job.given.video)
-        passes.finish(job.given)
-    assert len(shot.edit.windows) == 9 and told(shot.notes, f"sampled in {len(given)} windows")
+    given = []
+    film = sampled(shot, lambda job: given.append(job.given.video) or job.given, encode_frames=encode_frames)
+    assert len(shot.placement.plan.windows) == 9 and told(shot.notes, f"sampled in {len(given)} windows")
     assert len(encoded) == len(given) <= 3
     assert distance(given[1], encoded[1]) == 0  # also where it overlaps a window that was skipped
-    assert told(saving_notes(passes.film({})), "stand still")
+    assert told(saving_notes(film), "stand still")
 
 
 def test_a_guide_that_runs_past_a_window_is_cut_to_it():
-    shot = Shot(ClipShape(CANVAS, 56)).editing(EditScope(film_source(Film((Segment(ones(90)),)))))
+    shot = Shot(ClipShape(CANVAS, 56)).placed(Editing(EditScope(film_source(Film((Segment(ones(90)),))))))
     video, audio = (torch.arange(stream.numel()).view_as(stream) for stream in ones(39))
     guides = [Condition(video, audio, frame) for frame in (10, 34, 53, 60)]
-    passes = passes_for(shot, shot.edit.source.film, SamplerSettings(), None, guides, no_notes)
-    seen = next(iter(passes)).conditions
+    jobs = []
+    sampled(shot, lambda job: jobs.append(job) or job.given, guides)
+    seen = jobs[0].conditions
     sizes = [(each.frame, each.video.shape[2], each.audio.shape[-1]) for each in seen]
     assert sizes == [(10, 12, 65), (34, 7, 36), (53, 1, 4)]
     assert distance([seen[1].video, seen[1].audio], [video[:, :, :7], audio[..., :36]]) == 0
@@ -140,8 +141,8 @@ def test_a_guide_that_runs_past_a_window_is_cut_to_it():
     ],
 )
 def test_an_extended_video_is_said_to_be_kept_only_if_it_is(size, fit, words):
-    previous = previous_video(to_media(torch.zeros(30, 64, 128, 3), "It"), 5)
-    notes = Shot(ClipShape(Canvas(*size), 22), fit=fit).extending(previous).notes
+    previous = after_video(to_media(torch.zeros(30, 64, 128, 3), "It"), 5)
+    notes = Shot(ClipShape(Canvas(*size), 22), fit=fit).placed(previous).notes
     assert told(notes, words) and told(notes, "all of it") == (size == (64, 32))
 
 
@@ -157,7 +158,7 @@ def test_other_sound_tracks_and_subtitles_are_said_to_be_left_out(tmp_path, has_
                 packet.stream = copy
                 out.mux(packet)
     video, shot = read_media(tmp_path / "film.mkv", "It"), Shot(ClipShape(Canvas(96, 64), 22))
-    for placed in shot.editing(EditScope(video_source(video))), shot.extending(previous_video(video, 5)):
+    for placed in shot.placed(Editing(EditScope(video_source(video)))), shot.placed(after_video(video, 5)):
         assert told(placed.notes, "leaves out its 2 other sound tracks and 1 subtitle track.") == has_more
         assert told(placed.notes, "leaves out") == has_more
-    assert not told(shot.extending(previous_video(video, 5, keep=False)).notes, "leaves out")
+    assert not told(shot.placed(after_video(video, 5, keep=False)).notes, "leaves out")

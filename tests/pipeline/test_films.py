@@ -10,7 +10,7 @@ from comfyui_h3.h3.diffusion.geometry import SAMPLE_RATE, Canvas, samples_in
 from comfyui_h3.h3.media.film import Film, Segment, settings_of_clips
 from comfyui_h3.h3.models.dit.network import DiT
 from comfyui_h3.h3.pipeline.deliver.latent_file import load_film, save_film
-from comfyui_h3.h3.request.refinement import scaled_canvas
+from comfyui_h3.h3.pipeline.placements.refinement import scaled_canvas
 from comfyui_h3.h3.weights.folders import CheckpointFolder
 from comfyui_h3.harness.films import random_latents
 from comfyui_h3.harness.media_files import footage, hiss, write_video
@@ -191,7 +191,7 @@ def test_refining_takes_a_films_media_again_and_says_what_is_missing(pipe, tmp_p
     assert told(result.notes, "Clip 1 is refined without", "<Picture 1>")
     for film, keywords, words in [
         (tmp_path / "f", {"denoise": 1}, "throw away"),
-        (tmp_path / "f", {"scale": 0.5}, "out of range"),
+        (tmp_path / "f", {"scale": 0.5}, "use 1 to 4"),
         (tmp_path / "f", {"guides": [(picture(96, 64), 39)]}, "0 to 38"),
         (saved(tmp_path, 0, prompts=False), {}, "Give a prompt"),
         (KEPT / "loop_v2.h3latent", {}, "loop the result"),

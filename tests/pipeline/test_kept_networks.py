@@ -9,11 +9,11 @@ import torch
 
 from comfyui_h3 import H3Pipeline
 from comfyui_h3.h3.base import memory
-from comfyui_h3.h3.base.progress import Reporter
+from comfyui_h3.h3.base.reporting import Reporter
 from comfyui_h3.h3.diffusion.geometry import Canvas, ClipShape
 from comfyui_h3.h3.diffusion.latents import Latents
 from comfyui_h3.h3.diffusion.packing import Tag
-from comfyui_h3.h3.diffusion.sampler_settings import SamplerSettings
+from comfyui_h3.h3.diffusion.schedule import SamplerSettings
 from comfyui_h3.h3.models.dit.network import Text
 from comfyui_h3.h3.models.vae.video import VideoVae
 from comfyui_h3.h3.pipeline.components import Components

@@ -7,9 +7,9 @@ import pytest
 import safetensors.torch
 import torch
 
-from comfyui_h3.h3.base.errors import H3Error
+from comfyui_h3.h3.base.reporting import H3Error
 from comfyui_h3.h3.media.film import Film, Segment
-from comfyui_h3.h3.media.soundtrack import Soundtrack
+from comfyui_h3.h3.media.sound import Soundtrack
 from comfyui_h3.h3.pipeline.deliver.decoding import film_frames, film_sound
 from comfyui_h3.h3.pipeline.deliver.latent_file import load_film, save_film
 from comfyui_h3.h3.pipeline.deliver.playback import Playback
@@ -51,7 +51,7 @@ def test_safetensors_itself_finds_the_documented_layout(path):
     assert json.loads(metadata.pop("settings")) == SETTINGS
     soundtrack = {"soundtrack_start": "0", "soundtrack_source": ""}
     assert (
-        metadata == {"format": "h3pack.latents", "format_version": "1", "overlaps": "[0, 5, 22]"} | soundtrack
+        metadata == {"format": "h3pack.latents", "format_version": "2", "overlaps": "[0, 5, 22]"} | soundtrack
     )
 
 

@@ -1,9 +1,12 @@
 """`H3Pipeline` and its `Clip`, as a Python user meets them."""
 
 import inspect
+import pydoc
+import re
 import shutil
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -13,8 +16,8 @@ import pytest
 import torch
 from PIL import Image
 
-from comfyui_h3 import Cancelled, H3Error, H3Pipeline, Trim
-from comfyui_h3.h3.cli.parser import parse
+from comfyui_h3 import Cancelled, Clip, H3Error, H3Pipeline, Trim
+from comfyui_h3.h3.cli.parser import build_parser
 from comfyui_h3.h3.models.dit.block import Block
 from comfyui_h3.h3.models.vae.video import VideoVae
 from comfyui_h3.h3.weights.parts import DiTPart
@@ -58,17 +61,15 @@ def test_it_gives_the_command_lines_latents_settings_and_file(tiny, tmp_path):
 
 
 def test_every_flag_of_extend_has_a_keyword_with_the_same_default():
-    flags = vars(parse(["extend", "a", "--model=m", "--prompt=", "-o=a.mp4"]))
+    flags = vars(build_parser().parse_args(["extend", "a", "--model=m", "--prompt=", "-o=a.mp4"]))
     keywords = {
         name: parameter.default
-        for method in (H3Pipeline.from_pretrained, H3Pipeline.generate)
+        for method in (H3Pipeline.from_pretrained, H3Pipeline.generate, Clip.save)
         for name, parameter in inspect.signature(method).parameters.items()
     }
-    elsewhere = {"frames", "media", "no_resume", "output", "crf", "save_latents"}  # see docs/python.md
-    elsewhere |= {"codec", "trim_to", "match_color"}
-    assert flags.keys() - keywords.keys() == elsewhere | {"devices", "json", "run", "arguments"}
+    assert flags.keys() - keywords.keys() == {"save_latents", "json", "run", "untrimmed"}
     differing = {name for name in flags.keys() & keywords.keys() if flags[name] != keywords[name]}
-    assert differing == {"previous", "model", "prompt", "loras"} and not flags["loras"]
+    assert differing == {"previous", "model", "prompt", "loras", "path"} and not flags["loras"]
 
 
 def test_the_clip_gives_what_its_files_hold(pipe, tmp_path):
@@ -162,6 +163,8 @@ def test_numpy_numbers_serve_as_numbers(pipe):
         ({"soundtrack": tone(1)}, "no sample rate"),
         ({"previous": picture(64, 32)}, "not a video or a latents file"),
         ({"callback": "print"}, "callback"),
+        ({"cancel": True}, "threading.Event"),
+        ({"allow_untrained_length": "no"}, "True or False"),
     ],
     ids=lambda value: "" if isinstance(value, str) else next(iter(value)),
 )
@@ -246,6 +249,50 @@ def test_a_cancel_from_another_thread_stops_within_a_block_and_the_same_call_res
     clip = still(resuming, steps=3)
     assert told(clip.notes, "Resuming after step 1 of 3")
     assert_matches(clip.latents, still(pipe, steps=3).latents, 0, control=still(pipe).latents)
+
+
+def test_a_calls_own_cancel_lasts_until_its_save_and_stops_no_other_call(pipe, tmp_path):
+    clip, other = still(pipe, cancel=(cancel := threading.Event())), still(pipe, cancel=threading.Event())
+    cancel.set()  # with nothing under way
+    other.save(tmp_path / "other.png")
+    for work in (
+        lambda: clip.save(tmp_path / "a.png"),
+        lambda: next(clip.frames()),
+        lambda: still(pipe, cancel=cancel),
+    ):
+        with pytest.raises(Cancelled):
+            work()
+    clip.save_latents(tmp_path / "a")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "other.png"]
+    cancel.clear()
+    clip.save(tmp_path / "a.png")
+    assert (tmp_path / "a.png").read_bytes() == (tmp_path / "other.png").read_bytes()
+
+
+def test_a_call_that_waits_for_its_turn_can_be_cancelled_while_the_other_goes_on(pipe):
+    cancel = threading.Event()
+
+    def cancel_another(event):
+        if event.text == "Sampling" and event.done == 1:
+            with ThreadPoolExecutor(1) as pool:
+                waiting = pool.submit(still, pipe, cancel=cancel)
+                cancel.set()
+                assert isinstance(waiting.exception(60), Cancelled)
+
+    assert distance(still(pipe, callback=cancel_another).latents, still(pipe).latents) == 0 and cancel.is_set()
+
+
+def test_help_shows_every_parameter_and_no_private_one():
+    text = pydoc.render_doc(H3Pipeline, renderer=pydoc.plaintext)
+    for method in "from_pretrained", "generate", "extend", "edit", "redo", "refine", "batch":
+        parameters = inspect.signature(getattr(H3Pipeline, method)).parameters.values()
+        for parameter in (each for each in parameters if each.name != "self"):
+            assert parameter.kind is not parameter.VAR_KEYWORD and not parameter.name.startswith("_")
+            assert f"    {parameter.name}: " in getattr(H3Pipeline, method).__doc__
+    assert "edit(self, source, prompt=None, *, seed=0," in " ".join(text.replace("|", "").split()).replace(
+        "( ", "("
+    )
+    assert not re.search(r"[(, ]_[a-z]\w*[=:]", text)
 
 
 def test_a_cancelled_save_leaves_no_file(pipe, tmp_path):

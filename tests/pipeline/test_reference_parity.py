@@ -5,7 +5,7 @@ import torch
 from diffusers.modular_pipelines.minimax_h3 import references as theirs
 
 from comfyui_h3.h3.diffusion import geometry
-from comfyui_h3.h3.request import references
+from comfyui_h3.h3.request import media
 from comfyui_h3.harness.media_files import LOSSLESS, footage, hiss, write_sound, write_video
 from comfyui_h3.harness.pictures import picture
 from support.command import h3
@@ -49,7 +49,7 @@ def files(tmp_path):
 @pytest.fixture
 def small(tiny, monkeypatch):
     """Shrinks the official sizes on both sides. test_arithmetic_properties.py compares the real ones."""
-    monkeypatch.setattr(references, "PICTURE_SHORT_EDGE", 96)
+    monkeypatch.setattr(media, "PICTURE_SHORT_EDGE", 96)
     monkeypatch.setattr(geometry, "OFFICIAL_SHORT_EDGE", 32)
     monkeypatch.setattr(geometry, "OFFICIAL_AREA", 32 * 96)
     sizes = {"reference_image_short_edge": 96, "canvas_short_edge": 32, "canvas_max_pixels": 32 * 96}

@@ -3,6 +3,7 @@
 import re
 import runpy
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import av
@@ -12,6 +13,8 @@ import torch
 from safetensors.torch import load_file
 
 from comfyui_h3 import H3Pipeline, finetune
+from comfyui_h3.h3.pipeline import pipeline
+from comfyui_h3.h3.request.request import ShotRequest
 from comfyui_h3.harness.media_files import footage, write_video
 from comfyui_h3.harness.pictures import picture
 from support.command import h3
@@ -46,12 +49,14 @@ def _as_a_user_has_it(models, tiny, monkeypatch):
     write_lora(Path("ComfyUI/models/loras/turbo.safetensors"), random_lora(dit(tiny)))
     picture(90, 120).save("singer.png")
     write_video(Path("dance.mp4"), footage(20))
-    generate, small = H3Pipeline.generate, {"width": 64, "height": 32, "num_frames": 39}
+    make_clip, small = pipeline.make_clip, {"width": 64, "height": 32, "num_frames": 39}
 
-    def shrunk(pipe, prompt, **keywords):
-        return generate(pipe, prompt, **{"steps": 1} | keywords | small, allow_untrained_length=True)
+    def shrunk(components, request):
+        if isinstance(request, ShotRequest):
+            request = replace(request, **small, steps=request.steps or 1, allow_untrained_length=True)
+        return make_clip(components, request)
 
-    monkeypatch.setattr(H3Pipeline, "generate", shrunk)
+    monkeypatch.setattr(pipeline, "make_clip", shrunk)
 
 
 def test_no_page_has_an_example_that_is_not_run():

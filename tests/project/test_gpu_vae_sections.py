@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from comfyui_h3.h3.models.quant import widening
+from comfyui_h3.h3.models.quant import kernels
 from comfyui_h3.harness import gpu_vae
 from comfyui_h3.harness.gpu_timing import SMALL, Bench
 from comfyui_h3.harness.simulated_cuda import CUDA, simulated_card
@@ -38,7 +38,7 @@ def test_a_kernel_that_is_off_by_one_code_fails_the_report(monkeypatch):
     use_kernels(monkeypatch)
     list(gpu_vae.widening_table(bench := bench_on("cpu")))
     assert bench.failures == []
-    sound = widening._in_one_pass
-    monkeypatch.setattr(widening, "_in_one_pass", lambda weight: sound(weight) | 1)
+    sound = kernels._in_one_pass
+    monkeypatch.setattr(kernels, "_in_one_pass", lambda weight: sound(weight) | 1)
     list(gpu_vae.widening_table(bench))
     assert any("widened w6a8_int8 is off by" in failure for failure in bench.failures)

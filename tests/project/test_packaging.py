@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import tomlkit
 
-from comfyui_h3.h3.base.errors import H3Error
+from comfyui_h3.h3.base.reporting import H3Error
 from comfyui_h3.h3.cli import main
 from comfyui_h3.h3.models.text_encoder.encoder import OLDEST_TRANSFORMERS
 from comfyui_h3.h3.weights.folders import CheckpointFolder

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from comfyui_h3.h3.media.pictures import Picture
+from comfyui_h3.h3.request.media import Reference
 from comfyui_h3.h3.request.prompt_structure import PromptFields, assemble_prompt, review_request
-from comfyui_h3.h3.request.references import Reference
 from comfyui_h3.h3.request.shot import plan_shot
 from comfyui_h3.h3.request.spelling import misspelt_tags
 from comfyui_h3.harness.pictures import picture

@@ -2,14 +2,13 @@ from fractions import Fraction
 
 import pytest
 
-from comfyui_h3.h3.base.errors import H3Error
+from comfyui_h3.h3.base.reporting import H3Error
 from comfyui_h3.h3.diffusion.packing import Tag
 from comfyui_h3.h3.media.pictures import Picture
 from comfyui_h3.h3.media.video import video_from_pictures
-from comfyui_h3.h3.request.conformed import ShownSound, ShownVideo
+from comfyui_h3.h3.request.media import Reference, ShownSound, ShownVideo
 from comfyui_h3.h3.request.prompt_structure import PromptFields, assemble_prompt, review_request
 from comfyui_h3.h3.request.qwen_inputs import IMAGE_SETTINGS, QwenProcessor
-from comfyui_h3.h3.request.references import Reference
 from comfyui_h3.h3.request.shot import plan_shot
 from comfyui_h3.h3.weights.embeddings import Embeddings
 from comfyui_h3.harness.pictures import picture

@@ -5,9 +5,10 @@ from unittest.mock import patch
 
 import pytest
 
-from comfyui_h3.h3.base.progress import Reporter
-from comfyui_h3.h3.cli.parser import run_command
-from comfyui_h3.h3.pipeline import pipeline
+from comfyui_h3.h3.base.reporting import Reporter
+from comfyui_h3.h3.cli.parser import build_parser
+from comfyui_h3.h3.pipeline import reading
+from comfyui_h3.h3.pipeline.components import Components
 from comfyui_h3.harness.media_files import counting, write_video
 from comfyui_h3.harness.pictures import claimed_png, picture, saved
 from support.command import refusal
@@ -20,11 +21,12 @@ COMMAND = "generate", "--model", ".", "-o", "out.mp4"  # an empty folder, since 
 def read(*flags):
     """The prompt, the shot and the notes of a command, which stops where it would open the model."""
     with (
-        patch.object(pipeline, "review_request", wraps=pipeline.review_request) as review,
-        patch.object(pipeline.Components, "dit", side_effect=InterruptedError),
+        patch.object(reading, "review_request", wraps=reading.review_request) as review,
+        patch.object(Components, "dit", side_effect=InterruptedError),
         suppress(InterruptedError),
     ):
-        run_command(reporter := Reporter(), [*COMMAND, *map(str, flags)])
+        options = build_parser().parse_args([*COMMAND, *map(str, flags)])
+        options.run(options, reporter := Reporter())
     return *review.call_args.args, reporter.notes
 
 

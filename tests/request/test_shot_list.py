@@ -5,7 +5,7 @@ import json
 import pytest
 
 from comfyui_h3 import H3Error, Trim
-from comfyui_h3.h3.base.tables import column_name
+from comfyui_h3.h3.base.records import column_name
 from comfyui_h3.h3.request.shot_list import COLUMNS, FOR_ALL_ROWS, read_shot_list, refuse, typed_prompts
 from support.interface import command_interface
 
@@ -30,10 +30,8 @@ def plain(value):
 
 def test_every_flag_is_a_column_or_is_for_the_whole_list():
     flags = {column_name(flag.partition(",")[0]) for flag in command_interface()["batch"]["flags"]}
-    assert flags - {"h", "help", "json", "o"} == {*COLUMNS, *FOR_ALL_ROWS} - {"loras", "cut"}
-    assert set(command_interface()["generate"]["flags"]) - set(command_interface()["batch"]["flags"]) == {
-        "--devices"
-    }
+    assert flags - {"h", "help", "json", "o", "start"} == {*COLUMNS, *FOR_ALL_ROWS} - {"loras", "cut"}
+    assert set(command_interface()["generate"]["flags"]) < set(command_interface()["batch"]["flags"])
 
 
 @pytest.mark.parametrize(

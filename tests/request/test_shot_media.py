@@ -7,12 +7,14 @@ import pytest
 import torch
 
 from comfyui_h3.h3.diffusion.geometry import Canvas
+from comfyui_h3.h3.diffusion.latents import Latents
+from comfyui_h3.h3.media.film import Film, Segment
 from comfyui_h3.h3.media.pictures import Picture
 from comfyui_h3.h3.media.sound import track_from_array
 from comfyui_h3.h3.media.video import video_from_pictures
 from comfyui_h3.h3.pipeline.encode.media import encode_conditions
-from comfyui_h3.h3.request.guides import Guide
-from comfyui_h3.h3.request.references import Reference
+from comfyui_h3.h3.pipeline.placements.refinement import Refinement
+from comfyui_h3.h3.request.media import Guide, Reference
 from comfyui_h3.h3.request.shot import plan_shot
 from comfyui_h3.harness.media_files import hiss
 from comfyui_h3.harness.pictures import picture
@@ -61,7 +63,8 @@ def test_a_new_canvas_starts_again_from_the_originals():
         shot = empty(first_frame=FACE, **size).with_references(Reference(FACE), Reference(video(5)))
         return shot.with_guides(Guide(video(5), 9))
 
-    grown, direct = planned().with_canvas(Canvas(192, 96)), planned(width=192, height=96)
+    draft = Film((Segment(Latents(*(stream + 1 for stream in Latents.empty(planned().shape)))),))
+    grown, direct = Refinement(draft).shot_like(planned(), Canvas(192, 96), 0), planned(width=192, height=96)
     for ours, theirs in zip(
         *(encode_conditions(shot, torch.clone, None) for shot in (grown, direct)), strict=True
     ):

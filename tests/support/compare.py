@@ -3,7 +3,7 @@
 import torch
 
 from comfyui_h3.h3.diffusion.geometry import CELL
-from comfyui_h3.h3.models.vae.tiling import TILE_CELLS, tile_starts
+from comfyui_h3.h3.models.vae.video import TILE_CELLS, tile_starts
 
 CONTROL_MARGIN = 50
 LEAST_TOLERANCE = 1e-6  # for the control of an exact comparison, which anything would pass with a margin of 0

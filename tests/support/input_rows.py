@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
-from comfyui_h3.h3.base.errors import H3Error
+from comfyui_h3.h3.base.reporting import H3Error
 from comfyui_h3.h3.media.pictures import Picture
 from comfyui_h3.harness.colour_files import BT2020, HLG, adobe_rgb, encoded, write_coded
 from comfyui_h3.harness.media_files import (

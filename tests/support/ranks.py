@@ -127,28 +127,34 @@ def killed_while_first_is_busy(rank):
 
 
 def killing_in_devices(victim, record, rank):
-    """The launcher of `--devices 2` records its follower and the time, and strikes.
+    """The command with `--devices 2` records a rank's process and the time, and strikes.
 
-    It kills the follower in the second step, and itself while the follower is starting.
+    It kills that rank after the first step, and itself while the ranks are starting.
     """
+    from comfyui_h3.h3.base.reporting import Console
 
     def strike():
-        (worker,) = psutil.Process().children()
+        (worker,) = (child for child in psutil.Process().children() if rank_of(child) == 1)
         record.write_text(f"{worker.pid} {time.time()}")
         (worker if victim == "follower" else psutil.Process()).kill()
 
     tempfile.tempdir = str(record.parent)
 
     def strike_early():
-        while not psutil.Process().children():
+        while len(psutil.Process().children()) < 2:
             time.sleep(0.05)
         time.sleep(1)
         strike()
 
     if victim == "follower":
-        _at_block(3, strike)
+        Console.__call__ = lambda console, event: event.text == "Sampling" and event.done == 1 and strike()
     else:
         threading.Thread(target=strike_early, daemon=True).start()
+
+
+def rank_of(process):
+    """The place of a crew's process among those of its machine, or None for any other process."""
+    return json.loads(process.environ().get("H3_WORKER", "[0, 0, null]"))[2]
 
 
 def short_of_memory(victim, blocks, rank):
@@ -178,7 +184,7 @@ def keeping_gradients(path, rank):
     """Saves the LoRA's gradient of each update, as the optimiser is about to get it."""
     import safetensors.torch
 
-    from comfyui_h3.h3.training.learner import Learner
+    from comfyui_h3.h3.training.checkpoint import Learner
 
     step, kept = Learner.step, {}
 

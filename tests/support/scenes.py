@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter
 
-from comfyui_h3.h3.models.vae.tiling import tile_starts
+from comfyui_h3.h3.models.vae.video import tile_starts
 
 KINDS = ("landscape", "foliage", "shapes", "night", "sky", "letterbox")
 

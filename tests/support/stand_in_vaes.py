@@ -7,13 +7,13 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from comfyui_h3.h3.base.progress import no_progress
+from comfyui_h3.h3.base.reporting import no_progress
 from comfyui_h3.h3.diffusion.geometry import CELL, SAMPLES_PER_LATENT, latent_at
 from comfyui_h3.h3.media.formats import DEFAULT_CRF, settings_tags
 from comfyui_h3.h3.pipeline.deliver.decoding import film_sound
 from comfyui_h3.h3.pipeline.deliver.delivery import deliver
-from comfyui_h3.h3.pipeline.deliver.outputs import Delivery
 from comfyui_h3.h3.pipeline.deliver.playback import Playback
+from comfyui_h3.h3.request.request import Delivery
 
 _LATENT_OF_FRAME = [latent_at(frame) for frame in range(22)]
 

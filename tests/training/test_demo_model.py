@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from comfyui_h3.h3.diffusion.sampler_settings import SamplerSettings
+from comfyui_h3.h3.diffusion.schedule import SamplerSettings
 from comfyui_h3.h3.pipeline.deliver.decoding import decode_frames
 from comfyui_h3.h3.pipeline.store import Store
 from comfyui_h3.h3.training.data import demo_clips

@@ -5,8 +5,7 @@ import unicodedata
 
 import pytest
 
-from comfyui_h3.h3.base.errors import H3Error
-from comfyui_h3.h3.base.progress import no_progress
+from comfyui_h3.h3.base.reporting import H3Error, no_progress
 from comfyui_h3.h3.training.data.buckets import Limits, sort_into_buckets
 from comfyui_h3.h3.training.data.clips import read_clips
 from comfyui_h3.harness.media_files import footage, tone, write_sound, write_video

@@ -1,8 +1,9 @@
 """`h3 train` from end to end, on the tiny checkpoint."""
 
-import re
+import json
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import av
 import pytest
@@ -11,6 +12,7 @@ from PIL import Image
 
 from comfyui_h3 import train
 from comfyui_h3.h3.base.identity import digest
+from comfyui_h3.h3.training import loop
 from comfyui_h3.h3.training.grpo.iteration import Trainer
 from comfyui_h3.h3.training.networks import Networks
 from comfyui_h3.h3.training.run_folder import RewardFolder
@@ -136,12 +138,19 @@ def test_the_checkpoint_of_another_run_is_refused_by_what_differs(begun, data, t
 
 
 def test_a_run_of_the_first_release_resumes_where_its_files_lie_and_can_move_from_then_on(
-    begun, tiny, tmp_path
+    begun, tiny, tmp_path, monkeypatch
 ):
     out, command = begun
+    monkeypatch.setattr(loop, "restore_checkpoint", restore := Mock(wraps=loop.restore_checkpoint))
+    h3(*command, "--iterations=1")
     tensors, metadata = model_files.read(checkpoint := out / "checkpoint.h3train")
-    run = re.sub(r', "content": "\w+"', "", metadata["run"])
-    model_files.save_file(tensors, checkpoint, metadata | {"run": run, "checksum": digest(run, tensors)})
+    identity = restore.call_args.args[3]
+    first = {
+        name: {"digest": was["digest"]} if isinstance(was, dict) else was for name, was in identity.items()
+    }
+    run = json.dumps(json.loads(metadata["run"]) | {"identity": first})
+    metadata |= {"format_version": "1", "run": run, "checksum": digest(run, tensors)}
+    model_files.save_file(tensors, checkpoint, metadata)
     moved = shutil.copytree(tiny, tmp_path / "moved")
     assert "the diffusion model changed or moved" in refusal(*command, "--model", moved)
     assert "Resuming after iteration 1 of 2." in h3(*command)["notes"]
@@ -161,7 +170,7 @@ def test_a_damaged_newer_or_missing_checkpoint_overwrites_nothing(begun):
     for content, words in (
         (whole[:-9], "is damaged"),
         (whole[:-9] + bytes([whole[-9] ^ 1]) + whole[-8:], "checksum is wrong"),
-        (whole.replace(b'"format_version":"1"', b'"format_version":"2"'), "version 2"),
+        (whole.replace(b'"format_version":"2"', b'"format_version":"3"'), "version 3"),
     ):
         checkpoint.write_bytes(content)
         assert words in refusal(*command)
@@ -177,7 +186,7 @@ def test_one_run_at_a_time_has_a_folder(begun):
 
 
 def test_a_reward_that_tells_no_clips_apart_is_reported(begun, monkeypatch):
-    monkeypatch.setattr("comfyui_h3.h3.training.grpo.measures.sharpness", lambda clip: 1)
+    monkeypatch.setattr("comfyui_h3.h3.training.grpo.built_in.sharpness", lambda clip: 1)
     assert any("taught nothing" in note for note in h3(*begun[1])["notes"])
 
 

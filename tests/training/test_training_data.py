@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from comfyui_h3.h3.base.errors import H3Error
+from comfyui_h3.h3.base.reporting import H3Error
 from comfyui_h3.h3.training.data.prompts import read_dataset
 from support.command import refusal
 from support.training import ROWS, train_arguments, write_media, write_rows

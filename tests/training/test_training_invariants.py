@@ -7,18 +7,17 @@ from functools import partial
 import pytest
 import torch
 
-from comfyui_h3.h3.base.errors import H3Error
+from comfyui_h3.h3.base.reporting import H3Error
 from comfyui_h3.h3.diffusion.geometry import Canvas, ClipShape
 from comfyui_h3.h3.diffusion.latents import Condition, Latents
 from comfyui_h3.h3.diffusion.packing import condition_rows
-from comfyui_h3.h3.diffusion.sampler_settings import SamplerSettings
+from comfyui_h3.h3.diffusion.schedule import SamplerSettings
 from comfyui_h3.h3.diffusion.solvers import Move, euler
 from comfyui_h3.h3.pipeline.store import Store
 from comfyui_h3.h3.training import policy as policy_module
-from comfyui_h3.h3.training.grpo.iteration import Trainer
+from comfyui_h3.h3.training.checkpoint import Learner
+from comfyui_h3.h3.training.grpo.iteration import Trainer, roll_out
 from comfyui_h3.h3.training.grpo.objective import Explorer, clipped_loss, cps, group_advantages, sde
-from comfyui_h3.h3.training.grpo.rollouts import roll_out
-from comfyui_h3.h3.training.learner import Learner
 from comfyui_h3.h3.training.networks import Networks
 from comfyui_h3.h3.training.plan import plan_iteration, shuffled_rows
 from comfyui_h3.h3.training.policy import Policy
@@ -120,7 +119,7 @@ def test_a_rollout_without_a_window_is_the_clip_that_generation_makes(dit):
 
     with torch.no_grad():
         expected = run_sampler(
-            SamplerSettings(4, plain.plan.start_seed), Latents.empty(SHAPE), CONDITIONS, make_predict
+            SamplerSettings(4, seed=plain.plan.start_seed), Latents.empty(SHAPE), CONDITIONS, make_predict
         )
     assert_matches(plain.latents, expected, 1e-5, control=noisy.latents)
 

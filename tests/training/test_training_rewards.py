@@ -10,11 +10,11 @@ import pytest
 import torch
 from PIL import Image, ImageFilter
 
-from comfyui_h3.h3.base.errors import H3Error
+from comfyui_h3.h3.base.reporting import H3Error
 from comfyui_h3.h3.diffusion.geometry import Canvas, ClipShape, samples_in
 from comfyui_h3.h3.diffusion.latents import Latents
 from comfyui_h3.h3.pipeline.context import Context
-from comfyui_h3.h3.training.grpo import measures
+from comfyui_h3.h3.training.grpo import built_in
 from comfyui_h3.h3.training.grpo.rewards import DecodedClip, RewardChoice, parse_rewards
 from comfyui_h3.h3.training.grpo.scoring import Scorer, open_reward
 from comfyui_h3.harness.media_files import footage, tone
@@ -32,23 +32,23 @@ SMALL = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "nu
 
 def test_sharpness_and_motion():
     blurred = np.stack([Image.fromarray(frame).filter(ImageFilter.GaussianBlur(2)) for frame in CLIP.frames])
-    assert measures.sharpness(CLIP) > 5 * measures.sharpness(replace(CLIP, frames=blurred))
-    assert measures.motion(replace(CLIP, frames=CLIP.frames[[0] * 5])) == 0
+    assert built_in.sharpness(CLIP) > 5 * built_in.sharpness(replace(CLIP, frames=blurred))
+    assert built_in.motion(replace(CLIP, frames=CLIP.frames[[0] * 5])) == 0
     fade = np.broadcast_to(np.arange(0, 255, 51, dtype=np.uint8)[:, None, None, None], CLIP.frames.shape)
-    assert measures.motion(replace(CLIP, frames=fade)) == pytest.approx(0.2)
+    assert built_in.motion(replace(CLIP, frames=fade)) == pytest.approx(0.2)
 
 
 @pytest.mark.parametrize(("level", "expected"), [(0.1, 0), (1, -1), (0.01, -1), (0, -5)])
 def test_loudness_is_best_at_minus_20_db(level, expected):
     sound = np.full_like(CLIP.sound, level)
-    assert measures.loudness(replace(CLIP, sound=sound)) == pytest.approx(expected, abs=1e-5)
+    assert built_in.loudness(replace(CLIP, sound=sound)) == pytest.approx(expected, abs=1e-5)
 
 
 def test_sync_wants_the_sound_to_start_with_the_change():
     def with_bang_at(frame):
         sound = CLIP.sound.copy()
         sound[:, : samples_in(frame)] = 0
-        return measures.sync(replace(CLIP, frames=CLIP.frames[[0, 0, 1, 1, 1]], sound=sound))
+        return built_in.sync(replace(CLIP, frames=CLIP.frames[[0, 0, 1, 1, 1]], sound=sound))
 
     assert with_bang_at(2) > 0.99 and with_bang_at(3) < 0 and with_bang_at(5) == 0
 
@@ -61,8 +61,8 @@ def test_health_falls_with_each_fault():
         {"sound": 20 * CLIP.sound},
         {"latents": SMOOTH._replace(video=noise("video", *SHAPE.video_latent))},
     ]
-    assert measures.health(CLIP) > -0.05
-    assert all(measures.health(replace(CLIP, **fault)) < -0.4 for fault in faults)
+    assert built_in.health(CLIP) > -0.05
+    assert all(built_in.health(replace(CLIP, **fault)) < -0.4 for fault in faults)
 
 
 @pytest.mark.parametrize(
@@ -96,7 +96,7 @@ def test_an_installed_package_adds_a_reward_and_rewards_are_weighted(tmp_path, m
     (tmp_path / "wishes.py").write_text("make = lambda folder, context: lambda clip: clip.fields['wish']")
     monkeypatch.syspath_prepend(tmp_path)
     scorer = Scorer(CONTEXT, None, parse_rewards(["wished:2", "motion:-1"]), [])
-    motion = measures.motion(CLIP)
+    motion = built_in.motion(CLIP)
     assert scorer.score(replace(CLIP, fields={"wish": 3})) == (6 - motion, {"wished": 3, "motion": motion})
     with pytest.raises(H3Error, match="wished gave nan"):
         scorer.score(replace(CLIP, fields={"wish": float("nan")}))

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from comfyui_h3.h3.base.errors import H3Error
+from comfyui_h3.h3.base.reporting import H3Error
 from comfyui_h3.h3.cli import main
 from comfyui_h3.h3.weights import partition
 from comfyui_h3.h3.weights.detection import kind_of

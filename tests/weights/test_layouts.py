@@ -15,10 +15,9 @@ from safetensors.torch import load_file
 from comfyui_h3.h3.diffusion.geometry import Canvas, ClipShape
 from comfyui_h3.h3.diffusion.latents import Latents
 from comfyui_h3.h3.diffusion.packing import Tag
-from comfyui_h3.h3.diffusion.sampler_settings import SamplerSettings
 from comfyui_h3.h3.diffusion.sampling import denoise, draw_noise
-from comfyui_h3.h3.diffusion.schedule import sigma_schedule
-from comfyui_h3.h3.models.dit import adaln_tables
+from comfyui_h3.h3.diffusion.schedule import SamplerSettings, sigma_schedule
+from comfyui_h3.h3.models.dit import network
 from comfyui_h3.h3.models.dit.network import Text
 from comfyui_h3.h3.models.runtime import Runtime, prepare_resident
 from comfyui_h3.h3.pipeline.context import Context
@@ -176,7 +175,7 @@ def test_the_times_weights_are_held_once_and_a_wrapper_folds_into_the_tables(
         return wrapped
 
     timed = "adaln_proj.linear", "time_embedder.proj_in", "time_embedder.proj_out"
-    monkeypatch.setattr(adaln_tables, "_MOST_LEVELS", most_levels)
+    monkeypatch.setattr(network, "_MOST_LEVELS", most_levels)
     part, counts, weights = CheckpointFolder(tiny).dit(), Counter(), []
     ours = sampled(part, halving)
     assert (list(counts.values()), weights) == ([holds] * 5, [[]])

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from comfyui_h3.h3.base.errors import H3Error
+from comfyui_h3.h3.base.reporting import H3Error
 from comfyui_h3.h3.diffusion.schedule import Sigmas
 from comfyui_h3.h3.models.linears import QuantisedLinear
 from comfyui_h3.h3.models.quant.quantised import INT8, Quantised, WeightFormat

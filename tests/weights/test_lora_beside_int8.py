@@ -10,7 +10,7 @@ from comfyui_h3.h3.models.quant import kernels
 from comfyui_h3.h3.models.quant.int8 import PreparedInt8
 from comfyui_h3.h3.models.quant.quantised import INT8, WeightFormat, rotated
 from comfyui_h3.h3.weights.lora.adapter import Update
-from comfyui_h3.h3.weights.lora.branch import Branched, _in_digits
+from comfyui_h3.h3.weights.lora.patched import Branched, _in_digits
 from support.compare import assert_matches
 from support.kitchen import use_kernels
 from support.loras import noise

@@ -10,12 +10,12 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from comfyui_h3.h3.base.errors import H3Error
-from comfyui_h3.h3.cli.loras import add_lora_flags
-from comfyui_h3.h3.cli.model import read_model_options
+from comfyui_h3.h3.base.reporting import H3Error
+from comfyui_h3.h3.cli.flags import add_flags
 from comfyui_h3.h3.models.dit.network import DiT
 from comfyui_h3.h3.models.runtime import prepare_resident
 from comfyui_h3.h3.pipeline.components import Components
+from comfyui_h3.h3.pipeline.model_options import ModelOptions
 from comfyui_h3.h3.weights import tiny_model
 from comfyui_h3.h3.weights.inspection import describe
 from comfyui_h3.h3.weights.lora import files
@@ -47,9 +47,9 @@ def dit():
 
 
 def opened(*flags):
-    add_lora_flags(parser := ArgumentParser())
+    add_flags(parser := ArgumentParser(), ModelOptions, without=["model"])
     options = parser.parse_args([str(flag) for flag in flags], Namespace(model="."))
-    stack = Components(read_model_options(options), None).loras(DiTPart(None, tiny_model.DIT))
+    stack = Components(ModelOptions.among(vars(options)), None).loras(DiTPart(None, tiny_model.DIT))
     return stack, list(stack.notes())
 
 
@@ -310,7 +310,7 @@ def test_the_last_turbo_that_is_on_decides(dit, tmp_path):
     ],
 )
 def test_a_strength_is_a_number_after_the_last_colon(text, name, strength):
-    add_lora_flags(parser := ArgumentParser())
+    add_flags(parser := ArgumentParser(), ModelOptions, without=["model"])
     options = parser.parse_args(["--lora", text])
     assert options.loras == [(Path(name), strength)]
 

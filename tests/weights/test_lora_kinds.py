@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
 
-from comfyui_h3.h3.base.errors import H3Error
+from comfyui_h3.h3.base.reporting import H3Error
 from comfyui_h3.h3.models.dit.network import DiT
 from comfyui_h3.h3.models.functional import frequency_ladder
 from comfyui_h3.h3.models.linears import QuantisedLinear, prepare_quantised

@@ -12,9 +12,7 @@ import torch
 from torch import Tensor
 
 from comfyui_h3.h3.diffusion.geometry import AUDIO_CHANNELS, SAMPLE_RATE, SAMPLES_PER_LATENT
-from comfyui_h3.h3.models.vae.audio import AudioVae, AudioVaeConfig
-from comfyui_h3.h3.models.vae.audio_decoder import FILTER_TAPS, RATES
-from comfyui_h3.h3.models.vae.audio_encoder import STRIDES
+from comfyui_h3.h3.models.vae.audio import FILTER_TAPS, RATES, STRIDES, AudioVae, AudioVaeConfig
 from comfyui_h3.h3.training.data.demo_clips import TONES
 
 from .latent_space import AUDIO_COPIES, AUDIO_STATISTICS

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from comfyui_h3.h3.base.progress import Note
+from comfyui_h3.h3.base.reporting import Note
 from comfyui_h3.h3.weights.tiny import diffusers_files, write_files
 
 from . import audio_vae, dit, video_vae

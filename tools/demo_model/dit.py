@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from comfyui_h3.h3.base.progress import Note
+from comfyui_h3.h3.base.reporting import Note
 from comfyui_h3.h3.diffusion.latents import Latents
 from comfyui_h3.h3.diffusion.schedule import Shifts
 from comfyui_h3.h3.models.dit.block import MATRICES, BlockConfig

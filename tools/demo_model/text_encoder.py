@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from comfyui_h3.h3.models.empty import without_weights
+from comfyui_h3.h3.models.linears import without_weights
 from comfyui_h3.h3.weights.tiny_model import QWEN
 
 from .vocabulary import TEXT_WIDTH, Vocabulary

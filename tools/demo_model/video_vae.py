@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from comfyui_h3.h3.base.progress import Note
+from comfyui_h3.h3.base.reporting import Note
 from comfyui_h3.h3.diffusion.geometry import CELL, VIDEO_CHANNELS
 from comfyui_h3.h3.models.functional import swiglu
 from comfyui_h3.h3.models.vae.video import PIXEL_MEAN, PIXEL_STD, VideoVae, VideoVaeConfig

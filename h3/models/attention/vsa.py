@@ -12,7 +12,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...diffusion.cubes import TILE_ROWS, Tiles
+from ...diffusion.packing import TILE_ROWS, Tiles
 from ..kitchen import Obstacle, noise, trial
 from ..runtime import GatedAttention, Runtime, torch_attention
 from .approximate import SPARSE_HEAD_DIM, sparse_kernel, sparse_obstacle

@@ -13,8 +13,18 @@ import torch
 from torch import Tensor, nn
 
 from ..functional import Rotation, swiglu
-from ..fusing import Before, Project, Residual, joined, linear, projection
-from ..norms import AdaptiveNorm, Modulated, fuses_rotation, norm_and_rotate_
+from ..fusing import (
+    AdaptiveNorm,
+    Before,
+    Modulated,
+    Project,
+    Residual,
+    fuses_rotation,
+    joined,
+    linear,
+    norm_and_rotate_,
+    projection,
+)
 from ..runtime import GatedAttention, Layers, Prepared, PreparedNorm, Runtime
 
 MATRICES = "attn.qkv_proj", "attn.out_proj", "mlp.fc1", "mlp.fc2"  # nearly all of a block's work

@@ -1,6 +1,7 @@
 """The diffusion transformer: one forward gives the velocity of both streams."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -8,15 +9,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...base.errors import H3Error
+from ...base.reporting import H3Error
 from ...diffusion.geometry import AUDIO_CHANNELS, PATCH, VIDEO_CHANNELS
 from ...diffusion.latents import NO_MASKS, Condition, Latents, Masks
-from ...diffusion.packing import Packed, Tag, audio_from_rows, pack, timesteps, video_from_rows
+from ...diffusion.packing import (
+    USUAL_CLOCKS,
+    Clock,
+    Clocks,
+    Packed,
+    Tag,
+    audio_from_rows,
+    pack,
+    timesteps,
+    video_from_rows,
+)
 from ...diffusion.schedule import Sigmas
 from ...diffusion.step_heads import Stride
 from ..functional import Rotation, frequency_ladder
 from ..fusing import joined
-from ..runtime import Layers, Runtime
+from ..runtime import Layers, Prepared, Runtime
 from .block import AdaLN, Block, BlockConfig, Chunk
 from .chunking import chunks_by_role, shared_role
 
@@ -221,3 +232,60 @@ class DiT(nn.Module):
                     for rows in runtime.chunks(0, len(values)):
                         x[span.start + rows.start : span.start + rows.stop] = project(values[rows])
         return x
+
+
+_MOST_LEVELS = 50  # in the tables at once, or fewer under a soft mask; more levels read the weights again
+
+Outputs = dict[nn.Module, Tensor]  # of the AdaLN and time embedder's layers, at one noise level
+
+
+def step_runtimes(
+    dit: DiT, runtime: Runtime, schedule: Sequence[Sigmas], device: torch.device, clocks: Clocks = USUAL_CLOCKS
+) -> Callable[[Sigmas], Runtime]:
+    """Returns a function from a step's σ to a runtime with AdaLN precomputed. A pruned DiT needs no tables."""
+    if dit.config.is_pruned:
+        return lambda sigmas: runtime
+    levels = list(schedule[:-1])
+    tables: dict[Sigmas, Outputs] = {}
+
+    def runtime_at(sigmas: Sigmas) -> Runtime:
+        if sigmas not in tables:
+            ahead = levels[levels.index(sigmas) :] if sigmas in levels else [sigmas]
+            count = max(1, _MOST_LEVELS * len(Clock) // len(timesteps(sigmas, clocks)))
+            tables.clear()
+            tables.update(_tabulate(dit, runtime, ahead[:count], device, clocks))
+        outputs = tables[sigmas]
+
+        def prepare(layer: nn.Module, like: Tensor) -> AbstractContextManager[Prepared]:
+            if layer in outputs:
+                return nullcontext(lambda x, rows=None: outputs[layer].to(x.device, non_blocking=True))
+            return runtime.prepare(layer, like)
+
+        return replace(runtime, prepare=prepare)
+
+    return runtime_at
+
+
+def _tabulate(
+    dit: DiT, runtime: Runtime, levels: Sequence[Sigmas], device: torch.device, clocks: Clocks
+) -> dict[Sigmas, Outputs]:
+    """Computes the layers' outputs at each level through `runtime.prepare`, so any LoRA is folded in."""
+    tables: dict[Sigmas, Outputs] = {sigmas: {} for sigmas in levels}
+
+    def record(layer: nn.Module, inputs: Sequence[Tensor]) -> list[Tensor]:
+        with runtime.prepare(layer, inputs[0]) as project:
+            # A level at a time, as a forward does it: one larger product would round differently.
+            outputs = [project(x) for x in inputs]
+        for table, output in zip(tables.values(), outputs, strict=True):
+            table[layer] = output.cpu()
+        return outputs
+
+    embedder = dit.time_embedder
+    steps = (torch.tensor(timesteps(sigmas, clocks), dtype=torch.float32, device=device) for sigmas in tables)
+    times = [time_waves(t, embedder.frequencies) for t in steps]
+    for layer in embedder.proj_in, embedder.proj_out:
+        times = [F.silu(output) for output in record(layer, times)]
+    for adaln in dit.modules():
+        if isinstance(adaln, AdaLN):
+            record(adaln.linear, [time.to(adaln.dtype) for time in times])
+    return tables

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from ..functional import swiglu
-from ..fusing import Before, Fusing, Pieces, Project, Residual, added, applied, joined
-from ..norms import BOOST, Modulated
+from ..fusing import BOOST, Before, Fusing, Modulated, Pieces, Project, Residual, added, applied, joined
 from ..runtime import PreparedNorm, take_rows
 from .kernels import Codes, codes_linear, codes_obstacle, fuses, int8_linear, to_codes
 from .quantised import Quantised, frozen_product

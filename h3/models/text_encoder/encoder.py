@@ -11,8 +11,7 @@ import torch
 from packaging.version import Version
 from torch import Tensor
 
-from ...base.errors import H3Error
-from ...base.progress import Progress, no_progress
+from ...base.reporting import H3Error, Progress, no_progress
 from ..prefetch import has_streams, prefetch_streamed
 from .kept_weights import KeptWeights
 from .qwen_network import QwenNetwork, WeightSource, empty_qwen, holding

@@ -15,8 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..empty import without_weights
-from ..linears import Matrix, StreamedLinear
+from ..linears import Matrix, StreamedLinear, without_weights
 from ..quant.quantised import Quantised
 from ..runtime import Prepared, torch_attention
 

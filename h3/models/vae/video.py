@@ -1,20 +1,113 @@
-"""The video VAE, which converts between pixels in 0 to 1 and normalised latents."""
+"""The video VAE, between pixels and latents. Its tiles are part of the model: no other size will do."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate, pairwise, product
 
 import torch
 from torch import Tensor, nn
 
-from ...base.errors import H3Error
-from ...diffusion.geometry import GROUP_FRAMES, GROUP_LATENTS, STILL_FRAMES, VIDEO_CHANNELS
+from ...base.reporting import H3Error
+from ...diffusion.geometry import CELL, GROUP_FRAMES, GROUP_LATENTS, STILL_FRAMES, VIDEO_CHANNELS
 from ..functional import LatentStatistics, per_channel, repeat_last
 from ..runtime import Attend, torch_attention
-from .tiling import decode_tiled, encode_tiled
-from .video_decoder import FRAMES_PER_CELL, VideoDecoder, VideoDecoderConfig
+from .video_decoder import FRAMES_PER_CELL, SolDecoder, VideoDecoder, VideoDecoderConfig
 from .video_encoder import VideoEncoder, VideoEncoderConfig, in_float16
-from .video_sol import SolDecoder
+
+TILE_CELLS = 256 // CELL
+_MIN_OVERLAP_CELLS = 64 // CELL
+
+
+def tile_starts(cells: int) -> list[int]:
+    """Returns where the VAE's tiles begin along one side of the picture, in latent cells."""
+    if cells <= TILE_CELLS:
+        return [0]
+    longest_stride = TILE_CELLS - _MIN_OVERLAP_CELLS
+    gaps = math.ceil((cells - TILE_CELLS) / longest_stride)
+    stride, longer = divmod(cells - TILE_CELLS, gaps)
+    return [0, *accumulate(stride + 1 if gap >= gaps - longer else stride for gap in range(gaps))]
+
+
+def fade_in(tensor: Tensor, previous: Tensor, dim: int) -> None:
+    """Cross-fades from `previous` to the start of `tensor` along the negative `dim`, in place."""
+    length = previous.shape[dim]
+    weight = torch.arange(length, dtype=tensor.dtype, device=tensor.device) / length
+    start = tensor.narrow(dim, 0, length)
+    start.copy_(torch.lerp(previous, start, weight.view(length, *[1] * (-dim - 1))))
+
+
+def encode_tiled(network: Callable[[Tensor], Tensor], pixels: Tensor) -> Tensor:
+    """Encodes pixels tile by tile. As in the reference, each fades in against its unfaded neighbours."""
+    result = beside = None
+    above: dict[int, Tensor] = {}
+    for rows, columns, tile in _tiles(network, pixels, CELL, 1):
+        kept_height, kept_width = len(rows), len(columns)
+        for_below, for_right = tile[..., kept_height:, :].clone(), tile[..., kept_width:].clone()
+        if rows.start:
+            fade_in(tile, above[columns.start], dim=-2)
+        if columns.start:
+            assert beside is not None
+            fade_in(tile, beside, dim=-1)
+        above[columns.start], beside = for_below, for_right
+
+        if result is None:
+            result = tile.new_empty(*tile.shape[:-2], *(side // CELL for side in pixels.shape[-2:]))
+        result[..., rows.start : rows.stop, columns.start : columns.stop] = tile[..., :kept_height, :kept_width]
+    assert result is not None
+    return result
+
+
+def decode_tiled(network: Callable[[Tensor], Tensor], latent: Tensor, at_once: int = 1) -> Tensor:
+    """Decodes a latent tile by tile. Each fades in against the picture so far, so overlaps leave no step."""
+    result = beside = None
+    composed = reach = 0  # how far down the rows of tiles before this one go, and this one
+    for rows, columns, tile in _tiles(network, latent, 1, at_once):
+        top, left, right = rows.start * CELL, columns.start * CELL, columns.stop * CELL
+        if result is None:
+            result = tile.new_empty(*tile.shape[:-2], *(side * CELL for side in latent.shape[-2:]))
+        if left:
+            assert beside is not None
+            fade_in(tile, beside, dim=-1)
+        else:
+            composed, reach = reach, top + tile.shape[-2]
+        beside, kept = tile[..., right - left :].clone(), tile[..., : right - left]
+        if top:
+            fade_in(kept, result[..., top:composed, left:right], dim=-2)
+        result[..., top:reach, left:right] = kept
+        del tile, kept  # they would keep their batch alive beside the next
+    assert result is not None
+    return result
+
+
+def _tiles(
+    network: Callable[[Tensor], Tensor], source: Tensor, cell: int, at_once: int
+) -> Iterator[tuple[range, range, Tensor]]:
+    """Yields the network's result for each tile of [batch, ..., height, width]. A latent cell is `cell` wide.
+
+    With it come the cells from the tile's start to the next one's.
+    """
+    size = TILE_CELLS * cell
+    spans = list(product(*(_tile_spans(side // cell) for side in source.shape[-2:])))
+    inputs = [source[..., y.start * cell :, x.start * cell :][..., :size, :size] for y, x in spans]
+    results = _in_batches(network, inputs, at_once)
+    for rows, columns in spans:
+        yield rows, columns, next(results)
+
+
+def _tile_spans(cells: int) -> list[range]:
+    return [range(start, stop) for start, stop in pairwise([*tile_starts(cells), cells])]
+
+
+def _in_batches(network: Callable[[Tensor], Tensor], tiles: Sequence[Tensor], at_once: int) -> Iterator[Tensor]:
+    for first in range(0, len(tiles), at_once):
+        batch = tiles[first : first + at_once]
+        if len(batch) == 1:
+            yield network(batch[0])
+        else:
+            yield from network(torch.cat(list(batch))).chunk(len(batch))
+
 
 WINDOW_LATENTS = GROUP_LATENTS + 2  # a group, and the start of the next to fade into it
 TILES_AT_ONCE = 4  # when an accelerator decodes: one tile's 1,797 rows are few for it

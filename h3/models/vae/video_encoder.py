@@ -10,7 +10,7 @@ from einops import rearrange
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from ...base.progress import Note
+from ...base.reporting import Note
 from ...diffusion.geometry import VIDEO_CHANNELS
 from .. import kitchen
 from ..kitchen import noise, trial

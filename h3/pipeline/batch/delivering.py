@@ -1,80 +1,144 @@
 """Runs a batch's last stage, which writes its clips or film, the contact sheets and the table of results."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from fractions import Fraction
 from functools import partial
 from itertools import groupby
 from pathlib import Path
 
-from ...base.errors import H3Error
+from PIL import Image, ImageDraw, ImageFont
+
+from ...base.files import whole_file
 from ...base.identity import digest
-from ...base.tables import write_table
+from ...base.records import write_table
+from ...base.reporting import H3Error, no_notes
+from ...media.files import read_media
+from ...media.film import Film, Segment, settings_of_clips
+from ...media.pictures import Picture
+from ...media.video import Video, video_seconds
 from ..clip import Clip
-from .contact_sheet import write_contact_sheet
 from .items import Item
-from .sampling import from_take
-from .session import Session
+from .rows import Batch, numbered
 
 _COLUMNS = "line", "file", "status", "seed", "prompt", "notes"
 
 
-def write_clips(session: Session, items: Sequence[Item]) -> None:
-    with session.components.keeping_networks():
-        for done, item in enumerate(items, start=1):
-            session.log(f"Decoding clip {done} of {len(items)} ({item.row.location}).")
-            with session.surviving(item):
-                _write(session, item, session.call(item, partial(from_take, session, item)))
+def write_clips(batch: Batch, items: Sequence[Item]) -> None:
+    numbers = numbered(items)
+    with batch.components.keeping_networks():
+        for item, render in batch.prepared(items):
+            batch.announce("Decoding", item, numbers)
+            with batch.surviving(item):
+                _write(
+                    batch,
+                    item,
+                    replace(batch.ledger.latents_of(item.latents_key), soundtrack=render.shot.soundtrack),
+                )
             if item.status != "made":
                 item.status = "rewritten"
 
 
-def write_film(session: Session, items: Sequence[Item]) -> None:
-    film = session.walk(items, lambda item, film: session.call(item, partial(from_take, session, item), film))
-    if film is not None and not any(item.error for item in items):
-        with session.surviving(items[-1]):
-            _write(session, items[-1], film)
-        for item in () if any(item.status == "made" for item in items) else items:
+def write_film(batch: Batch) -> None:
+    segments, records, soundtrack = [], [], None
+    for item, render in batch.prepared(batch.items):
+        with batch.surviving(item):
+            kept = batch.ledger.latents_of(item.latents_key)
+            segments.append(Segment(kept.latents, item.seams.head))
+            records.append(kept.settings)
+            soundtrack = render.shot.soundtrack
+    if any(item.error for item in batch.items):
+        return
+    with batch.surviving(batch.items[-1]):
+        _write(batch, batch.items[-1], Film(tuple(segments), soundtrack, settings_of_clips(records)))
+    if not any(item.status == "made" for item in batch.items):
+        for item in batch.items:
             item.status = "rewritten"
 
 
-def note_health(session: Session, items: Sequence[Item]) -> None:
+def note_health(batch: Batch) -> None:
     """Adds each file's health warnings to its notes, from the record, so that unchanged files keep theirs."""
-    for item in items[-1:] if session.target.is_film else items:
-        for warning in session.ledger.warnings(item.output, item.key_of(item.output)):
-            item.notes.append(line := f"Warning: {warning}")
+    for item in batch.items[-1:] if batch.target.is_film else batch.items:
+        for warning in batch.ledger.warnings(item.output, item.key_of(item.output)):
+            item.notes.append(f"Warning: {warning}")
             if item.status == "unchanged":  # or writing it has just said so
-                session.log(f"{item.output.name}: {line}")
+                batch.reporter_of(item).log(f"{item.output.name}: Warning: {warning}")
 
 
-def write_overviews(session: Session, items: Sequence[Item]) -> list[Path]:
+def write_overviews(batch: Batch) -> list[Path]:
     """Writes a batch's contact sheets and table of results, and returns their paths.
 
     No clip depends on them, so a failed write is only a warning.
     """
     paths, writes = [], []
-    for sheet, group in groupby(items, lambda item: item.sheet):
-        shown = [item for item in group if item.has_picture and not item.error]
+    for sheet, group in groupby(batch.items, lambda item: item.sheet):
+        shown = [item for item in group if not item.error and item.format.picture is not None]
         if sheet is not None and shown:
-            clips = {item.keywords["seed"]: item.output for item in shown}
+            clips = {item.request.seed: item.output for item in shown}
             writes.append((sheet, [item.file_key for item in shown], partial(write_contact_sheet, clips=clips)))
-    results = (item.result() for item in items)
+    results = (item.result() for item in batch.items)
     rows = [(r.line, r.output.name, r.status, r.seed, r.prompt, r.error or " ".join(r.notes)) for r in results]
-    table = session.target.path / f"{session.target.title}_results.csv"
+    table = batch.target.path / f"{batch.target.title}_results.csv"
     for path, content, write in (*writes, (table, rows, partial(write_table, rows=[_COLUMNS, *rows]))):
         paths.append(path)
         try:
-            if not session.ledger.is_current(path, key := digest(content)):
-                session.ledger.write(path, key, write)
+            if not batch.ledger.is_current(path, digest(content)):
+                batch.ledger.write(path, digest(content), write)
         except H3Error as error:
-            session.reporter.note(f"Warning: {error}")
+            batch.reporter.note(f"Warning: {error}")
     return paths
 
 
-def _write(session: Session, item: Item, clip: Clip) -> None:
+def _write(batch: Batch, item: Item, film: Film) -> None:
+    clip = Clip(film, batch.components, batch.reporter_of(item))
+
     def save(draft: Path) -> Sequence[str]:
-        health = clip.save(draft, **item.delivery)["health"]
+        health = clip.save(draft, **vars(item.delivery))["health"]
         return health["warnings"] if health else ()
 
     for path, write in (item.latents, clip.save_latents), (item.output, save):
-        if path is not None and not session.ledger.is_current(path, item.key_of(path)):
-            session.components.stop_if_cancelled()
-            session.ledger.write(path, item.key_of(path), write)
+        if path is not None and not batch.ledger.is_current(path, item.key_of(path)):
+            batch.ledger.write(path, item.key_of(path), write)
+
+
+_STRIP, _STILLS_ACROSS = 5, 4
+_LONGEST_SIDE, _LABEL, _GAP = 320, 24, 6  # pixels
+_GROUND, _INK = "#181818", "#f0f0f0"
+
+
+def write_contact_sheet(path: Path, clips: Mapping[int, Path]) -> None:
+    """Writes a PNG contact sheet of `clips`, which are videos or stills of one shape, keyed by seed."""
+    strips = {seed: _strip(clip) for seed, clip in clips.items()}
+    first = next(iter(strips.values()))
+    across = min(_STILLS_ACROSS, len(strips)) if len(first) == 1 else 1
+    step, height = first[0].width + _GAP, first[0].height + _LABEL + _GAP
+    size = across * len(first) * step + _GAP, -(-len(strips) // across) * height + _GAP
+    sheet, font = Image.new("RGB", size, _GROUND), ImageFont.load_default(16)
+    for index, (seed, strip) in enumerate(strips.items()):
+        left, top = _GAP + index % across * step, _GAP + index // across * height
+        ImageDraw.Draw(sheet).text((left, top), f"seed {seed}", _INK, font)
+        for place, frame in enumerate(strip):
+            sheet.paste(frame, (left + place * step, top + _LABEL))
+    with whole_file(path) as file:
+        sheet.save(file, "PNG")
+
+
+def _strip(path: Path) -> list[Image.Image]:
+    """Returns thumbnails from a clip's first frame to its last, read from its file to spare the VAE."""
+    media = read_media(path, path.name)
+    if isinstance(media, Picture):
+        return [_scaled(media)]
+    assert isinstance(media, Video)
+    last = video_seconds(media) - Fraction(1, 2) / media.rate
+    moments = [last * index / (_STRIP - 1) for index in range(_STRIP)]
+    strip: list[Image.Image] = []
+    with closing(media.frames(Fraction(0), no_notes)) as frames:
+        for frame in frames:
+            strip += [_scaled(frame.load()) for moment in moments[len(strip) :] if moment < frame.end]
+    return strip
+
+
+def _scaled(picture: Picture) -> Image.Image:
+    scale = _LONGEST_SIDE / max(picture.image.size)
+    return picture.image.resize((round(picture.image.width * scale), round(picture.image.height * scale)))

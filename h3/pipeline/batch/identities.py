@@ -2,22 +2,36 @@
 
 import hashlib
 import os
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from ...base.errors import H3Error
 from ...base.files import user_path, why_unreadable
-from ...base.identity import digest, file_stamp
-from ...request.reading import Trim
+from ...base.identity import digest, digest_with_types, file_stamp, path_identity
+from ...base.options import options_of
+from ...base.reporting import H3Error
+from ...diffusion.schedule import SamplingOptions
+from ...request.request import Delivery, Trim
+from ...weights.lora.stack import LoraStack
+from ...weights.parts import DiTPart
 from ..context import Context
 from ..render import Render
 
-MEDIA_KEYWORDS = "first_frame", "last_frame", "references", "guides"
 _CHUNK_BYTES = 1 << 20
+# All that the first release with batches could be asked for. Any other option means another clip or file.
+_FIRST_MEDIA = "first_frame", "last_frame", "references", "guides"
+_FIRST_SAMPLING = "steps", "seed", "shifts", "solver", "spacing", "denoise"
+_FIRST_DELIVERY = "crf", "codec", "trim_to", "match_color"
+_FIRST_OPTIONS = {*_FIRST_MEDIA, *_FIRST_SAMPLING, "attention", "lora_mode", "fit", "reference_size"}
+
+
+class Keys(NamedTuple):
+    """The digests by which a batch's record knows a clip's latents, and the file that is made of them."""
+
+    latents: str
+    file: str
 
 
 class Identities:
@@ -26,28 +40,58 @@ class Identities:
     def __init__(self) -> None:
         self._files: dict[tuple[Path, str], str] = {}
 
-    def request(self, context: Context, render: Render, keywords: Mapping[str, Any]) -> str:
-        """Returns a digest of a row's prompt and media, as they are to be encoded."""
-        shot, encoder = render.shot, render.text_encoder
-        media = [self._of(keywords.get(name, ())) for name in MEDIA_KEYWORDS]
-        sizes = [reference.size.value for reference in shot.references]
-        tokens = encoder.processor.process(render.prompt)  # with those of any embeddings
-        text = render.prompt, tokens.ids, dict(tokens.embedded), encoder.weights.identity, context.dtype
-        shape = shot.shape.canvas.width, shot.shape.canvas.height, shot.shape.frames
-        return digest(text, shape, media, sizes, shot.fit.value if shot.media else None)
+    def text(self, context: Context, render: Render) -> str:
+        """Returns a digest of a row's prompt and media, as they are to be encoded. Its seeds share it."""
+        declared, options = options_of(type(render.request)), {}
+        for name, value in _deciding(render).items():
+            if name not in options_of(SamplingOptions):
+                options[name] = self._of(value) if declared[name].kind in (Path, list) else value
+        return digest(_prompt(context, render), render.shot.shape, options)
 
-    def latents(self, context: Context, render: Render, keywords: Mapping[str, Any]) -> str:
-        """Returns a digest of what decides a clip's latents.
+    def keys(self, context: Context, render: Render, delivery: Delivery, format: str) -> Keys:
+        """Returns a clip's digests. In a film, they leave out the clip before, but not the clip's own sound."""
+        shot = render.shot
+        model = model_identity(render.dit, render.loras)
+        latents = digest(
+            self.text(context, render), model, render.sampler, shot.placement.overlap, *self._encoded(render)
+        )
+        return Keys(latents, digest(latents, _vaes(render), format, delivery, _song(render)))
 
-        In a film, it leaves out the clip before, but has the clip's own part of the soundtrack.
-        """
-        shot, sound = render.shot, None
-        if shot.soundtrack is not None:
-            sound = self._of(shot.soundtrack.during(shot.first_new_frame - shot.overlap, shot.shape.frames))
-        model = render.dit.weights.identity, [lora.identity for lora in render.loras.loras]
-        vaes = _vaes(render) if shot.media or sound else None
-        settings = render.sampler.to_json(), render.speed.attention, render.speed.lora_mode
-        return digest(self.request(context, render, keywords), model, vaes, settings, shot.overlap, sound)
+    def first_keys(self, context: Context, render: Render, delivery: Delivery, format: str) -> Keys:
+        """Returns the digests under which `1a8469b` recorded the same clip, or "" if it could not make it."""
+        if _deciding(render).keys() - _FIRST_OPTIONS:
+            return Keys("", "")
+        shot, sampler, (vaes, sound) = render.shot, render.sampler, self._encoded(render)
+        given = render.request.changed()
+        request = digest_with_types(
+            _prompt(context, render),
+            (shot.shape.canvas.width, shot.shape.canvas.height, shot.shape.frames),
+            [self._of(given.get(name, ())) for name in _FIRST_MEDIA],
+            [reference.size.value for reference in shot.references],
+            shot.fit.value if shot.media else None,
+        )
+        loras = [
+            digest_with_types(lora.choice, list(map(path_identity, lora.choice.files)))
+            for lora in render.loras.loras
+        ]
+        settings = (
+            {name: sampler.record()[name] for name in _FIRST_SAMPLING},
+            sampler.attention,
+            sampler.lora_mode,
+        )
+        model = render.dit.weights.identity, loras
+        latents = digest_with_types(request, model, vaes, settings, shot.placement.overlap, sound)
+        if delivery.changed().keys() - _FIRST_DELIVERY:
+            return Keys(latents, "")
+        saving = format, {name: getattr(delivery, name) for name in _FIRST_DELIVERY}
+        return Keys(latents, digest(latents, digest_with_types(_vaes(render), saving, _song(render))))
+
+    def _encoded(self, render: Render) -> tuple[tuple[str, str] | None, object]:
+        """Returns the digests of the VAEs, if a clip has media for them, and of its part of the soundtrack."""
+        samples = render.shot.held_sound
+        if samples is None:
+            return _vaes(render) if render.shot.media else None, None
+        return _vaes(render), self._of(samples)
 
     def _of(self, given: Any) -> object:
         if isinstance(given, Trim):
@@ -57,14 +101,17 @@ class Identities:
         if isinstance(given, str | os.PathLike):
             return self._of_file(user_path(given))
         if isinstance(given, Image.Image):
-            return digest(given.mode, given.size, given.tobytes(), given.getpalette(), ascii(given.info))
+            return digest_with_types(
+                given.mode, given.size, given.tobytes(), given.getpalette(), ascii(given.info)
+            )
         if isinstance(given, np.ndarray | np.generic):
-            return digest(str(given.dtype), given.shape, given.tobytes())
+            return digest_with_types(str(given.dtype), given.shape, given.tobytes())
         return digest(given if hasattr(given, "dtype") else ascii(given))
 
     def _of_file(self, path: Path) -> str:
         try:
-            if (known := (path, file_stamp(path))) not in self._files:
+            known = path, file_stamp(path)
+            if known not in self._files:
                 total = hashlib.sha256()
                 with path.open("rb") as file:
                     while chunk := file.read(_CHUNK_BYTES):
@@ -75,10 +122,29 @@ class Identities:
         return self._files[known]
 
 
-def decoding_identity(render: Render, delivery: object) -> str:
-    """Returns a digest of what decides an output file besides its latents: VAEs, delivery and soundtrack."""
-    return digest(_vaes(render), delivery, render.shot.soundtrack and render.shot.soundtrack.source)
+def model_identity(dit: DiTPart, loras: LoraStack) -> str:
+    return digest(dit.weights.identity, [lora.identity for lora in loras.loras])
+
+
+def _deciding(render: Render) -> dict[str, Any]:
+    declared = options_of(type(render.request))
+    deciding = {name: value for name, value in render.request.changed().items() if declared[name].decides}
+    if not render.shot.media:
+        deciding.pop("fit", None)
+    if not render.shot.references:
+        deciding.pop("reference_size", None)
+    return deciding
+
+
+def _prompt(context: Context, render: Render) -> tuple[object, ...]:
+    encoder = render.text_encoder
+    tokens = encoder.processor.process(render.prompt)  # with those of any embeddings
+    return render.prompt, tokens.ids, dict(tokens.embedded), encoder.weights.identity, context.dtype
 
 
 def _vaes(render: Render) -> tuple[str, str]:
     return render.video_vae.weights.identity, render.audio_vae.weights.identity
+
+
+def _song(render: Render) -> str | None:
+    return None if render.shot.soundtrack is None else render.shot.soundtrack.source

@@ -2,19 +2,24 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from ...base.errors import H3Error
 from ...base.identity import digest
-from ...diffusion.geometry import DEFAULT_FRAMES, STILL_FRAMES
+from ...base.options import options_of
+from ...base.reporting import H3Error
+from ...diffusion.geometry import DEFAULT_FRAMES, STILL_FRAMES, ClipShape
+from ...diffusion.schedule import SamplerSettings
+from ...media.formats import FileFormat
 from ...media.writer import is_numbered
+from ...request.request import SUFFIXES, Delivery, NewRequest
 from ...request.shot_list import NO_PROMPT, ListedShot, clip_name
-from ..deliver.outputs import SUFFIXES, Delivery, is_still
+from ..deliver.outputs import is_still
+from ..placements.seams import Seams
+from .identities import Keys
 
 Status = Literal["made", "rewritten", "unchanged", "failed"]
-DELIVERY_KEYWORDS = tuple(each.name for each in fields(Delivery))
 _LIKE_A_FILE = re.compile(r"\.(?:avi|gif|m4[av]|mp3|jpe?g|webp|wmv|mpe?g|ogg|ogv|flv|csv|txt|jsonl?|h3latent)")
 
 
@@ -66,29 +71,36 @@ class Item:
     """One clip of a batch, and all that the stages have learned of it. It holds no media and no latents."""
 
     row: ListedShot
-    keywords: dict[str, Any]  # of `generate`
-    delivery: dict[str, Any]  # of `Clip.save`
+    request: NewRequest
+    delivery: Delivery
     output: Path
     latents: Path | None = None  # where the user wants them
     sheet: Path | None = None  # the contact sheet that it is on
+    # The check of the list fills these in.
     prompt: str = ""
-    key: str = ""  # all that decides its latents
-    file_key: str = ""  # and its file
-    order: tuple[Any, ...] = ()  # clips that sort together run on the same loaded DiT
-    frames: int = 0
-    overlap: int = 0
-    repeat: int = 0  # in a film: how many earlier rows ask for the same
+    shape: ClipShape = field(init=False)
+    seams: Seams = field(init=False)
+    sampler: SamplerSettings = field(init=False)
     has_media: bool = False  # for the VAEs to encode
-    has_picture: bool = True
-    inputs: list[Path] = field(default_factory=list)
+    order: tuple[Any, ...] = ()  # clips that sort together run on the same loaded DiT
+    checked_as: Keys | None = None  # by which a later stage knows that its inputs are still the same
+    model_key: str = ""
+    text_key: str = ""
+    latents_key: str = ""  # in the record
+    file_key: str = ""
     status: Status = "unchanged"
     error: str | None = None
     notes: list[str] = field(default_factory=list)
     said: set[str] = field(default_factory=set)  # each stage reads the request again, and has the same notes
 
     @property
-    def take_key(self) -> str:
-        return digest(self.key, self.repeat)[:32]
+    def format(self) -> FileFormat:
+        return self.delivery.format_of(self.output)
+
+    @property
+    def files(self) -> list[Path]:
+        """The clip's output file, and its latents file if the user wants one."""
+        return [self.output] if self.latents is None else [self.output, self.latents]
 
     def key_of(self, path: Path) -> str:
         """Returns the digest under which the ledger records this clip's output file or its latents file."""
@@ -96,8 +108,9 @@ class Item:
 
     def result(self) -> BatchClip:
         status = "failed" if self.error else self.status
-        seed = self.keywords.get("seed", 0)
-        return BatchClip(self.row.line, self.output, status, seed, self.prompt, self.error, self.notes)
+        return BatchClip(
+            self.row.line, self.output, status, self.request.seed, self.prompt, self.error, self.notes
+        )
 
 
 def items_of(row: ListedShot, number: int, shared: Mapping[str, Any], target: Target) -> Iterator[Item]:
@@ -105,11 +118,11 @@ def items_of(row: ListedShot, number: int, shared: Mapping[str, Any], target: Ta
     keywords = row.over(shared)
     if not keywords.keys() & {"prompt", "prompt_file"}:
         raise H3Error(NO_PROMPT)
-    delivery = {name: keywords.pop(name) for name in DELIVERY_KEYWORDS if name in keywords}
+    delivery = Delivery.among(keywords)
     own, seeds = keywords.pop("output", ""), keywords.pop("seeds", None) or [keywords.get("seed", 0)]
     has_length = bool(keywords.keys() & {"num_frames", "seconds"})
     if target.is_film:
-        if misplaced := [name for name in DELIVERY_KEYWORDS if name in row.keywords]:
+        if misplaced := [name for name in options_of(Delivery) if name in row.keywords]:
             raise H3Error(f"{misplaced[0]} cannot differ between the clips of a film. Give its flag instead.")
         if len(seeds) > 1:
             raise H3Error("a film takes one seed for each clip. To compare seeds, make a folder of clips.")
@@ -119,7 +132,9 @@ def items_of(row: ListedShot, number: int, shared: Mapping[str, Any], target: Ta
         keywords = {name: value for name, value in keywords.items() if name != "overlap" or value}
         # Left open, the first clip would be as long as the whole soundtrack.
         length = {} if has_length else {"num_frames": DEFAULT_FRAMES}
-        yield Item(row, keywords | length | {"seed": seeds[0]}, delivery, target.path, target.latents)
+        yield Item(
+            row, NewRequest.among(keywords | length | {"seed": seeds[0]}), delivery, target.path, target.latents
+        )
         return
     if keywords.pop("overlap", 0) or not keywords.pop("cut", True):
         raise H3Error(
@@ -135,4 +150,4 @@ def items_of(row: ListedShot, number: int, shared: Mapping[str, Any], target: Ta
         output = target.path / f"{name}{suffix or target.suffix}"
         length = {"num_frames": STILL_FRAMES} if is_still(output) and not has_length else {}
         latents = target.latents and target.latents / f"{name}.h3latent"
-        yield Item(row, keywords | length | {"seed": seed}, delivery, output, latents, sheet)
+        yield Item(row, NewRequest.among(keywords | length | {"seed": seed}), delivery, output, latents, sheet)

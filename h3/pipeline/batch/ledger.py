@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
-from ...base.errors import H3Error
 from ...base.files import whole_file
 from ...base.identity import content_identity, path_identity
+from ...base.reporting import H3Error
 from ...media.film import Film
 from ..deliver.latent_file import load_film, save_film
 
@@ -27,7 +27,7 @@ _KEY = re.compile(r"[0-9a-f]{32}")  # it names a file, and the record may come f
 
 
 class KeptClip(NamedTuple):
-    """The record of a batch's sampled clip. A continuation fits after any take whose `end` is its `after`."""
+    """The record of a batch's sampled clip. A continuation fits after any whose `end` is its `after`."""
 
     key: str  # all that its row asked for
     after: str = ""
@@ -56,7 +56,7 @@ class Ledger:
         self.has_replaced = False
         self._path = folder / FOLDER / "record.json"
         self._files: list[_Written] = []
-        self._takes: dict[str, KeptClip] = {}
+        self._clips: dict[str, KeptClip] = {}
         self._lists: dict[str, list[str]] = {}
         self._read()
 
@@ -127,29 +127,37 @@ class Ledger:
         names = (entry.name for entry in own if self._entry(self._folder / entry.name) == entry)
         return sorted(set(names) - set(map(self._name, wanted)))
 
-    def take(self, key: str) -> KeptClip | None:
-        take = self._takes.get(key)
-        return take if take and take.content == _content(self._latents(key)) else None
+    def keys(self) -> tuple[Collection[str], Collection[str]]:
+        """Returns the keys of all the kept clips, and those of all the files, that are on record."""
+        return self._clips.keys(), {entry.key for entry in self._files}
 
-    def takes_ending(self, end: str) -> list[KeptClip]:
-        return [take for key, take in self._takes.items() if take.end == end and self.take(key)]
+    def kept(self, key: str) -> KeptClip | None:
+        """Returns the record of a sampled clip, if its latents are still there and unchanged."""
+        clip = self._clips.get(key)
+        return clip if clip and clip.content == _content(self._latents(key)) else None
 
-    def load(self, take: KeptClip) -> Film:
-        return load_film(self._latents(take.key))
+    def ending_in(self, end: str) -> list[KeptClip]:
+        return [clip for key, clip in self._clips.items() if clip.end == end and self.kept(key)]
 
-    def keep(self, take: KeptClip, film: Film) -> None:
-        save_film(film, path := self._latents(take.key))
-        self._takes[take.key] = take._replace(content=_content(path))
-        self._lists[self._owner] = sorted({*self._lists.get(self._owner, ()), take.key})
+    def latents_of(self, key: str) -> Film:
+        if self.kept(key) is None:
+            raise H3Error("its latents were removed while the batch ran.")
+        return load_film(self._latents(key))
+
+    def keep(self, clip: KeptClip, film: Film) -> None:
+        path = self._latents(clip.key)
+        save_film(film, path)
+        self._clips[clip.key] = clip._replace(content=_content(path))
+        self._lists[self._owner] = sorted({*self._lists.get(self._owner, ()), clip.key})
         self._save()
 
     def keep_only(self, keys: Collection[str]) -> None:
         """Deletes the list's kept latents other than those of `keys`, unless another list uses them."""
         self._lists[self._owner] = sorted(keys)
-        for key in self._takes.keys() - {key for keys in self._lists.values() for key in keys}:
+        for key in self._clips.keys() - {key for keys in self._lists.values() for key in keys}:
             with suppress(OSError):
                 self._latents(key).unlink(missing_ok=True)
-                del self._takes[key]
+                del self._clips[key]
         self._save()
 
     def _place(self, draft: Path, path: Path, key: str, warnings: tuple[str, ...]) -> None:
@@ -190,8 +198,8 @@ class Ledger:
                     f"{self._path} is in format version {version}, from a later H3 Pack. Update the pack."
                 )
             self._files = [_written(entry) for entry in record["files"]]
-            takes = (KeptClip(*(str(entry[name]) for name in KeptClip._fields)) for entry in record["takes"])
-            self._takes = {take.key: take for take in takes if _KEY.fullmatch(take.key)}
+            clips = (KeptClip(*(str(entry[name]) for name in KeptClip._fields)) for entry in record["takes"])
+            self._clips = {clip.key: clip for clip in clips if _KEY.fullmatch(clip.key)}
             self._lists = {owner: list(map(str, keys)) for owner, keys in record["lists"].items()}
         except (FileNotFoundError, NotADirectoryError):
             pass
@@ -208,7 +216,7 @@ class Ledger:
             "format": FORMAT,
             "format_version": VERSION,
             "files": [entry._asdict() for entry in self._files],
-            "takes": [take._asdict() for take in self._takes.values()],
+            "takes": [clip._asdict() for clip in self._clips.values()],
             "lists": self._lists,
         }
         with whole_file(self._path, is_precious=False) as file:

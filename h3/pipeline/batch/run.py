@@ -1,103 +1,90 @@
-"""Runs a batch from top to bottom: it checks the rows, then encodes, denoises and decodes them."""
+"""Runs a batch from top to bottom: it checks the rows, then encodes, samples and decodes them."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from ...base.arguments import listed, number, whole
-from ...base.errors import H3Error
-from ...base.files import AnyPath, user_path
-from ...base.progress import Reporter
+from ...base.files import user_path
+from ...base.reporting import H3Error
 from ...request.cells import to_seeds
-from ...request.shot_list import Shots, read_shot_list, title_of
-from ..clip import Clip
+from ...request.request import BatchRequest
+from ...request.shot_list import read_shot_list, title_of
 from ..components import Components
 from .checking import check_list
 from .delivering import note_health, write_clips, write_film, write_overviews
-from .items import BatchClip, Item, Target
+from .encoding import Encodings
+from .items import BatchClip, Target
 from .ledger import Ledger
-from .sampling import Sampler
-from .session import Session
+from .rows import Batch
+from .sampling import Sampling
 
 _MOST_NAMES = 10
+_NOT_FOR_ROWS = "shots", "output", "format", "save_latents"
 
 
-def run_batch(
-    generate: Callable[..., Clip],
-    components: Components,
-    reporter: Reporter,
-    shots: Shots,
-    output: AnyPath,
-    keywords: Mapping[str, Any],
-) -> list[BatchClip]:
-    """Makes a list of shots into a folder of clips or a film. `H3Pipeline.batch` describes the arguments."""
-    shared = _shared(keywords)
-    latents = user_path(shared.pop("save_latents")) if "save_latents" in shared else None
-    target = Target.of(user_path(output), title_of(shots), shared.pop("format", None), latents)
+def run_batch(components: Components, request: BatchRequest) -> list[BatchClip]:
+    """Makes a list of shots into a folder of clips or a film, and returns what became of each."""
+    reporter, shared = request.reporter(), _shared(request)
+    latents = None if request.save_latents is None else user_path(request.save_latents)
+    target = Target.of(user_path(request.output), title_of(request.shots), request.format, latents)
     ledger = Ledger(target.folder, target.path.name if target.is_film else target.title)
-    session = Session(generate, components, reporter, target, ledger)
+    batch = Batch(components, reporter, target, ledger)
     with components.working(reporter):  # other threads wait for all of it
         # 1. Check every row. Nothing is written before all have passed.
-        items = check_list(session, read_shot_list(shots, reporter.note), shared)
-
+        check_list(batch, read_shot_list(request.shots, reporter.note), shared)
         with ledger.writing(None if target.is_film else target.latents):
             # 2. Leave the files that are right already, under their new names if their rows have moved.
-            wanted = {path: item.key_of(path) for item in items for path in (item.output, item.latents) if path}
+            wanted = {path: item.key_of(path) for item in batch.items for path in item.files}
             if not target.is_film:
                 ledger.rename(wanted)
             stale = {path for path, key in wanted.items() if not ledger.is_current(path, key)}
-            missing = [item for item in items if stale & {item.output, item.latents}]
-
-            # 3. Encode, then denoise, those whose latents are not kept.
-            sampler = Sampler(session, missing)
-            sampler.encode_all()
-            sampler.denoise_all()
-
+            missing = [item for item in batch.items if stale.intersection(item.files)]
+            # 3. Encode, then sample, those whose latents are not kept.
+            sampling, encodings = Sampling(batch, missing), Encodings(batch)
+            if sampling.new:
+                encodings.read_prompts(list(sampling.new))
+                encodings.encode_media(list(sampling.new))
+                sampling.run(encodings, request.previews)
             # 4. Decode. A film needs all its clips.
             intact = [item for item in missing if not item.error]
             if not target.is_film:
-                write_clips(session, intact)
-            elif intact == missing:
-                write_film(session, missing)
-            note_health(session, items)
+                write_clips(batch, intact)
+            elif missing and intact == missing:
+                write_film(batch)
+            note_health(batch)
             if not target.is_film:
-                _note_others(session, ledger.others([*wanted, *write_overviews(session, items)]))
-            if not any(item.error for item in items):
-                ledger.keep_only({item.take_key for item in items})
-    _sum_up(session, items)
-    return [item.result() for item in items]
+                _note_others(batch, ledger.others([*wanted, *write_overviews(batch)]))
+            if not any(item.error for item in batch.items):
+                ledger.keep_only({item.latents_key for item in batch.items})
+    _sum_up(batch)
+    return [item.result() for item in batch.items]
 
 
-def _shared(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    shared = {name: value for name, value in keywords.items() if value is not None}
-    if "previous" in shared:
+def _shared(request: BatchRequest) -> dict[str, Any]:
+    """Returns the options that the caller gave for all the rows."""
+    if request.previous is not None or request.new_part_only:
         raise H3Error("A batch extends no earlier film. Make its film, and then join the two.")
-    # They reach digests and the table as they are, and may be NumPy's.
-    for name, plain in ("seed", whole), ("crf", whole), ("trim_to", number):
-        if name in shared:
-            shared[name] = plain(name, shared[name])
-    if "match_color" in shared:
-        shared["match_color"] = bool(shared["match_color"])
+    shared = {name: value for name, value in request.changed().items() if name not in _NOT_FOR_ROWS}
     if "seeds" in shared:
-        if shared.get("seed"):
+        if "seed" in shared:
             raise H3Error("seed and seeds both choose the seed. Give one.")
         shared["seeds"] = to_seeds("seeds", shared["seeds"])
-    return shared | {name: listed(name, shared.get(name, ())) for name in ("references", "guides")}
+    return shared
 
 
-def _note_others(session: Session, names: Sequence[str]) -> None:
+def _note_others(batch: Batch, names: Sequence[str]) -> None:
     if names:
         more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-        session.reporter.note(
+        batch.reporter.note(
             f"No row makes these now, and they are left: {', '.join(names[:_MOST_NAMES])}{more}."
         )
 
 
-def _sum_up(session: Session, items: Sequence[Item]) -> None:
-    counts = Counter(item.result().status for item in items)
-    session.log(f"Clips: {', '.join(f'{count} {status}' for status, count in counts.items())}.")
-    if session.ledger.has_replaced:
-        session.log(f"The files that were replaced are in {session.ledger.older}.")
-    if failed := counts["failed"]:
-        film = ", so the film was not written" if session.target.is_film else ""
-        session.reporter.note(f"Warning: {failed} of {len(items)} clips failed{film}.")
+def _sum_up(batch: Batch) -> None:
+    reporter, counts = batch.reporter, Counter(item.result().status for item in batch.items)
+    reporter.log(f"Clips: {', '.join(f'{count} {status}' for status, count in counts.items())}.")
+    if batch.ledger.has_replaced:
+        reporter.log(f"The files that were replaced are in {batch.ledger.older}.")
+    if counts["failed"]:
+        film = ", so the film was not written" if batch.target.is_film else ""
+        reporter.note(f"Warning: {counts['failed']} of {len(batch.items)} clips failed{film}.")

@@ -1,200 +1,150 @@
-"""Runs a batch's long stages: encodes all its prompts, then all its media, and then denoises all its clips.
-
-What lies between them waits on disk, so no network has to make way for another, and memory stays flat.
-"""
+"""Runs a batch's longest stage, which samples its clips: one after another, or dealt out to several devices."""
 
 import secrets
-import sys
-from collections.abc import Callable, Collection, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
-from torch import Tensor
-
-from ...base.errors import H3Error
-from ...base.identity import digest
-from ...base.progress import Reporter
-from ...diffusion.latents import Condition
+from ...base.reporting import Event, H3Error, Reporter
+from ...distributed.crew import ChildEnded, Crew
 from ...media.film import Film, Segment
-from ...models.dit.network import Text
-from ...request.redo import Redo
-from ..clip import Clip
 from ..context import Context
-from ..encode.media import encode_shot
-from ..encode.prompts import encode_text, encoding_prompts
-from ..render import Render, denoise
-from ..store import Store
-from ..vaes import frame_encoder, sound_encoder
+from ..parallel import crew_of, job_message, lending_device, read_sampled
+from ..render import with_previews
+from ..sample.denoiser import Job, Sampled
+from ..sample.local_engine import sample_job
+from ..sample.passes import recorded
+from .encoding import Encodings
+from .identities import model_identity
 from .items import Item
 from .ledger import KeptClip
-from .session import Session, film_with, stand_in
+from .rows import Batch, numbered
 
-_Encode = Callable[[Item, Context, Render], object]
+_MOST_LOSSES = 2  # of a clip, or of a rank with no clip made between: then it is the one at fault
 
 
-class Sampler:
-    """A batch's sampler, for the `items` whose latents are not kept. In a film they come in playing order."""
+class Sampling:
+    """The sampling of those of a batch's clips whose latents are not kept. A film's come in playing order."""
 
-    def __init__(self, session: Session, items: Sequence[Item]) -> None:
-        self._session, self._ledger, self._items = session, session.ledger, items
-        self._store = Store(session.ledger.scratch, session.reporter.note, sys.maxsize)
-        self._new: dict[Item, KeptClip] = {}
-        self._held: dict[
-            Item, tuple[KeptClip, int]
-        ] = {}  # the old take whose end stays, and for how many frames
+    def __init__(self, batch: Batch, items: Sequence[Item]) -> None:
+        self._batch, self._ledger, self._items = batch, batch.ledger, items
+        self.new: dict[Item, KeptClip] = {}
+        self._before: dict[Item, Item] = {}  # the clip that each continuation goes on from
+        # The old clip whose end each keeps, and for how many frames.
+        self._held: dict[Item, tuple[KeptClip, int]] = {}
         end = ""
-        for item, following in zip(items, [*items[1:], None], strict=False):
-            end = self._plan(item, end if item.overlap else "", following).end
-        if not session.target.is_film:
-            self._items = sorted(self._new, key=lambda item: item.order)
+        for index, item in enumerate(items):
+            if item.seams.head:
+                self._before[item] = items[index - 1]
+            following = items[index + 1] if index + 1 < len(items) else None
+            end = self._plan(item, end if item.seams.head else "", following).end
 
-    def encode_all(self) -> None:
-        def encode_media(item: Item, context: Context, render: Render) -> None:
-            with context.releasing_memory("Encoding"):
-                self._media(item, context, render)
+    def run(self, encodings: Encodings, previews: bool) -> None:
+        batch, components = self._batch, self._batch.components
+        waiting = [item for item in self.new if item.error is None]
+        if not batch.target.is_film:
+            waiting.sort(key=lambda item: item.order)
+        with components.working(Reporter(batch.tell, batch.reporter.cancel)) as context:
+            if previews:
+                with context.releasing_memory("Encoding"):
+                    context = with_previews(context, components.video_vae())
+            if components.options.devices > 1:
+                crew = crew_of(components, joined=False)
+                with lending_device(crew, components, context):
+                    self._deal(crew, context, encodings, waiting)
+                return
+            numbers = numbered(waiting)
+            with components.keeping_networks():
+                for item in waiting:
+                    batch.announce("Sampling", item, numbers)
+                    with batch.working_on(item) as own:
+                        job = self._job(item, encodings)
+                        dit = components.dit(job.has_references)
+                        own = replace(own, preview_colours=context.preview_colours)
+                        self._keep(item, sample_job(own, dit, components.loras(dit), job))
 
-        if self._new:
-            self._read_prompts()
-        self._prepare([item for item in self._new if item.has_media], encode_media, "Encoding the media of")
+    def _deal(self, crew: Crew, context: Context, encodings: Encodings, waiting: list[Item]) -> None:
+        """Gives each idle rank the next clip that waits for no other. A lost rank's clip is dealt again."""
+        batch, numbers, unfinished = self._batch, numbered(waiting), set(waiting)
+        idle, busy, losses = list(range(crew.count)), dict[int, Item](), Counter[Item | int]()
+        while busy or (waiting and idle):
+            item = next((item for item in waiting if self._before.get(item) not in unfinished), None)
+            if item is not None and idle:
+                waiting.remove(item)
+                batch.announce("Sampling", item, numbers)
+                with batch.surviving(item):
+                    crew.send(idle[0], job_message(batch.components, context, self._job(item, encodings)))
+                    busy[idle.pop(0)] = item
+                if item.error:
+                    unfinished.remove(item)
+                continue
+            rank, heard = crew.receive(context.stop_if_cancelled)
+            if rank not in busy:  # an idle rank that has ended is started again with its next clip
+                continue
+            reporter = batch.reporter_of(busy[rank])
+            if isinstance(heard, Event):
+                reporter(heard)
+                continue
+            item = busy.pop(rank)
+            if isinstance(heard, ChildEnded):
+                losses[item] += 1
+                losses[rank] += losses[item] == 1  # a clip that is lost again is more likely at fault itself
+                if losses[rank] < _MOST_LOSSES:
+                    idle.append(rank)
+                if losses[item] < _MOST_LOSSES:
+                    reporter.note(f"Rank {rank} was lost while it sampled this clip, which is dealt out again.")
+                    waiting.insert(0, item)
+                    continue
+            else:
+                losses[rank] = 0
+                idle.insert(0, rank)  # it has the model loaded, which matters if only one clip is ever ready
+            unfinished.remove(item)
+            with batch.surviving(item):
+                if isinstance(heard, H3Error):
+                    raise heard
+                self._keep(item, read_sampled(heard))
+        for item in waiting:
+            batch.fail(item, "every rank was lost twice in a row, so none was left to sample it.")
 
-    def denoise_all(self) -> None:
-        failed: set[Item] = set()  # the items that follow one that has no latents
-        following = dict(zip(self._items, self._items[1:], strict=False))
+    def _job(self, item: Item, encodings: Encodings) -> Job:
+        job, seams, before = encodings.job(item), item.seams, None
+        dit = self._batch.components.dit(job.has_references)
+        if model_identity(dit, self._batch.components.loras(dit)) != item.model_key:
+            raise H3Error("the model or a LoRA changed while the batch ran.")
+        if item in self._before:
+            if self._before[item].error:
+                raise H3Error("it goes on from the clip before, which failed.")
+            before = self._ledger.latents_of(self._before[item].latents_key).latents
+        if item in self._held:
+            old, frames = self._held[item]
+            seams, note = replace(seams, tail=frames), self._batch.reporter_of(item).note
+            note(f"Its last {frames} frames stay as they were, since the next clip goes on from them.")
+            given = seams.redone(self._ledger.latents_of(old.key).latents, job.given, before)
+            return replace(job, given=given, masks=seams.holding_ends(item.shape))
+        return job if before is None else seams.continuing(job, before)
 
-        def step(item: Item, previous: Clip | None) -> Clip:
-            try:
-                with self._session.surviving(item):
-                    if item not in self._new:
-                        return self._session.call(item, partial(from_take, self._session, item), previous)
-                    if item.overlap and item in failed:
-                        raise H3Error("it goes on from the clip before, which failed.")
-                    if item.error is None:
-                        self._announce("Sampling", item, self._new)
-                        return self._session.call(item, partial(self._sample, item), previous)
-                return self._session.call(item, stand_in, previous)
-            finally:
-                if item.error and item in following:
-                    failed.add(following[item])
-
-        self._run(step)
+    def _keep(self, item: Item, sampled: Sampled) -> None:
+        latents, settings = recorded(sampled, item.prompt, item.sampler)
+        self._ledger.keep(self.new[item], Film((Segment(latents),), settings=settings))
+        item.status = "made"
 
     def _plan(self, item: Item, after: str, following: Item | None) -> KeptClip:
-        kept = self._ledger.take(item.take_key)
+        kept = self._ledger.kept(item.latents_key)
         if kept is not None and kept.after == after:
             return kept
-        take = KeptClip(item.take_key, after, secrets.token_hex(8))
-        if following is not None and (old := self._old_end(item, following)):
-            take, self._held[item] = take._replace(end=old.end), (old, following.overlap)
-        self._new[item] = take
-        return take
+        clip = KeptClip(item.latents_key, after, secrets.token_hex(8))
+        old = None if following is None else self._old_end(item, following)
+        if following is not None and old is not None:
+            clip = clip._replace(end=old.end)
+            self._held[item] = old, following.seams.head
+        self.new[item] = clip
+        return clip
 
     def _old_end(self, item: Item, following: Item) -> KeptClip | None:
-        """Finds the old take that the next clip goes on from. Keeping its end spares remaking the next clip."""
-        can_hold = "last_frame" not in item.keywords and item.overlap + following.overlap < item.frames
-        if not (can_hold and following.overlap and (next_take := self._ledger.take(following.take_key))):
+        """Finds the old clip that the next goes on from. Keeping its end spares making the next again."""
+        head, tail, kept = item.seams.head, following.seams.head, self._ledger.kept(following.latents_key)
+        if item.request.last_frame is not None or not 0 < tail < item.shape.frames - head or kept is None:
             return None
-        others = {other.take_key for other in self._items if other is not item}
-        spare = (take for take in self._ledger.takes_ending(next_take.after) if take.key not in others)
-        return next((take for take in spare if self._ledger.load(take).frames > item.overlap), None)
-
-    def _run(self, step: Callable[[Item, Clip | None], Clip]) -> None:
-        if self._new:
-            with self._session.components.keeping_networks():
-                self._session.walk(self._items, step)
-
-    def _announce(self, work: str, item: Item, among: Collection[Item]) -> None:
-        number = [each for each in self._items if each in among].index(item) + 1
-        self._session.log(f"{work} clip {number} of {len(among)} ({item.row.location}).")
-
-    def _prepare(self, items: Collection[Item], encode: _Encode, work: str) -> None:
-        """Runs an encoding step for each item, leaving the result in the store for the same call to find."""
-
-        def make(item: Item, context: Context, render: Render) -> Film:
-            if item in wanted and item.error is None:
-                self._announce(work, item, wanted)
-                with self._session.surviving(item):
-                    check_unchanged(self._session, item, context, render)
-                    encode(item, context, render)
-            return stand_in(context, render)
-
-        if wanted := set(items):
-            self._run(lambda item, previous: self._session.call(item, partial(make, item), previous))
-
-    def _read_prompts(self) -> None:
-        """Encodes the new clips' prompts through a queue, so that many share one read of the text encoder."""
-        session, components = self._session, self._session.components
-        queued: set[str] = set()
-
-        def enqueue(item: Item, own: Context, render: Render) -> None:
-            key = session.identities.request(own, render, item.keywords)
-            if key not in queued and self._store.read(key) is None:
-                shown = render.text_encoder.processor.process(render.prompt, render.shot.shown())
-                queue.add(shown, partial(keep, key), own.note, partial(session.surviving, item))
-                queued.add(key)
-
-        def keep(key: str, text: Text) -> None:
-            self._store.write(key, text._asdict())
-
-        with (
-            components.working(Reporter(session.tell), goes_on=True) as context,
-            context.releasing_memory("Encoding"),
-            encoding_prompts(context, components.text_encoder()) as queue,
-        ):
-            self._prepare(self._new, enqueue, "Reading the prompt of")
-
-    def _text(self, item: Item, context: Context, render: Render) -> Text:
-        key = self._session.identities.request(context, render, item.keywords)
-        if (stored := self._store.read(key)) is None:
-            stored = encode_text(context, render.text_encoder, render.prompt, render.shot)._asdict()
-            self._store.write(key, stored)
-        return Text(**stored)
-
-    def _media(self, item: Item, context: Context, render: Render) -> tuple[list[Condition], Film]:
-        video_vae = digest(render.video_vae.weights.identity, context.device.type)  # a card encodes in float16
-        frames = self._stored(frame_encoder(context, render.video_vae), video_vae)
-        sound = self._stored(sound_encoder(context, render.audio_vae), render.audio_vae.weights.identity)
-        return encode_shot(render.shot, frames, sound)
-
-    def _stored(self, encode: Callable[[Tensor], Tensor], vae: str) -> Callable[[Tensor], Tensor]:
-        def encode_once(media: Tensor) -> Tensor:
-            if (stored := self._store.read(key := digest(vae, media))) is None:
-                self._store.write(key, stored := {"latent": encode(media)})
-            return stored["latent"]
-
-        return encode_once
-
-    def _sample(self, item: Item, context: Context, render: Render) -> Film:
-        check_unchanged(self._session, item, context, render)
-        shot, index = render.shot, -1
-        if item in self._held:
-            render, index = self._with_held_end(item, context, render)
-        film = denoise(context, render, self._text(item, context, render), *self._media(item, context, render))
-        latents, settings = film.segments[index].latents, film.clip_settings[index]
-        self._ledger.keep(self._new[item], Film((Segment(latents),), settings=settings))
-        item.status = "made"
-        return film_with(shot, latents, settings)
-
-    def _with_held_end(self, item: Item, context: Context, render: Render) -> tuple[Render, int]:
-        """Turns a render into a redo of the old take that keeps its end. Also returns the clip's index."""
-        (old, frames), shot = self._held[item], render.shot
-        *before, own = stand_in(context, render).segments
-        old_segment = replace(own, latents=self._ledger.load(old).latents)
-        film = Film((*before, old_segment, replace(own, overlap=frames)), shot.soundtrack)
-        context.note(f"Its last {frames} frames stay as they were, since the next clip goes on from them.")
-        shot = replace(shot, previous=None, redo=Redo(film, len(before)))
-        return replace(render, shot=shot), len(before)
-
-
-def from_take(session: Session, item: Item, context: Context, render: Render) -> Film:
-    """Returns the film with a clip's kept latents in place of sampling them. It serves as a `Make`."""
-    check_unchanged(session, item, context, render)
-    if (take := session.ledger.take(item.take_key)) is None:
-        raise H3Error("its latents were removed while the batch ran.")
-    kept = session.ledger.load(take)
-    return film_with(render.shot, kept.latents, kept.settings)
-
-
-def check_unchanged(session: Session, item: Item, context: Context, render: Render) -> None:
-    """Refuses a clip whose inputs changed while the batch ran, since it would be recorded under a wrong key."""
-    if session.identities.latents(context, render, item.keywords) != item.key:
-        raise H3Error("a file that it reads, or the film before it, changed while the batch ran.")
+        others = {other.latents_key for other in self._items if other is not item}
+        spare = (clip for clip in self._ledger.ending_in(kept.after) if clip.key not in others)
+        return next((clip for clip in spare if self._ledger.latents_of(clip.key).frames > head), None)

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...base.progress import Note
+from ...base.reporting import Note
 from ...diffusion.geometry import grid_floor, latent_at
 from ...media.film import Film, Segment
 from ...media.pixels import LUMA

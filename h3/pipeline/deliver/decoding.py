@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...base.memory import trim_heap
-from ...base.progress import Note, no_notes
+from ...base.reporting import Note, no_notes
 from ...diffusion.geometry import (
     GROUP_FRAMES,
     GROUP_LATENTS,
@@ -18,10 +18,9 @@ from ...diffusion.geometry import (
     samples_in,
 )
 from ...media.film import Film
-from ...media.soundtrack import CUT_FADE, CUT_RISE
+from ...media.sound import CUT_FADE, CUT_RISE
 from ...models.functional import repeat_last
-from ...models.vae.tiling import fade_in
-from ...models.vae.video import WINDOW_LATENTS
+from ...models.vae.video import WINDOW_LATENTS, fade_in
 from ..placements.timeline import Timeline
 
 # Seven video latents to [22, height, width, 3], nominally in 0 to 1.

@@ -10,23 +10,21 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ...base.errors import H3Error
 from ...base.files import whole_file
 from ...base.memory import releasing_memory
-from ...base.progress import Note, Progress, no_notes
+from ...base.reporting import H3Error, Note, Progress, no_notes
 from ...diffusion.geometry import FPS, STILL_FRAMES, samples_in
 from ...media.footage_writer import write_footage
 from ...media.formats import DEFAULT_CRF, NUMBERED, FileFormat, settings_tags
 from ...media.pixels import Pixels
 from ...media.writer import write_frames, write_numbered, write_sound
+from ...request.request import Delivery
 from ...weights.parts import AudioVaePart, VideoVaePart
 from ..context import Context
-from ..parallel_decoding import parallel_decoder
 from ..vaes import frame_decoder, sound_decoder, was_approximate
 from .decoding import DecodeFrames, film_sound
-from .health.meter import HealthMeter
-from .health.report import HealthReport
-from .outputs import Delivery, is_still
+from .health.meter import HealthMeter, HealthReport
+from .outputs import is_still
 from .playback import Playback
 
 
@@ -127,10 +125,11 @@ def save_film_as(
     open_audio_vae: Callable[[], AudioVaePart],
     path: Path,
     delivery: Delivery,
+    decode: DecodeFrames | None = None,
 ) -> HealthReport | None:
-    """Decodes a film into a file, and returns its health. Unless it is a still, other ranks `help_decode`."""
+    """Decodes a film into a file, and returns its health. `decode` takes the place of the video VAE."""
     film, format = played.film, delivery.format_of(path)
-    decode = frame_decoder(context, video_vae, was_approximate(film))
+    decode = decode or frame_decoder(context, video_vae, was_approximate(film))
     if is_still(path):
         if played.num_frames > STILL_FRAMES:
             context.note(
@@ -141,10 +140,6 @@ def save_film_as(
             Image.fromarray(pixels).save(file, "PNG")
         return None
     sound = film_sound(sound_decoder(context, open_audio_vae()), film, context.note) if format.sound else None
-    if context.ranks.count > 1:
-        if format.picture:
-            played.match_colours(decode, context.note)  # first, since its windows are not shared out
-        decode = parallel_decoder(context.ranks, decode, film, played.num_frames if format.picture else 0)
     return deliver(
         path,
         format,

@@ -6,17 +6,16 @@ from pathlib import Path
 
 import torch
 
-from ...base.errors import H3Error
 from ...base.files import whole_file
+from ...base.reporting import H3Error
 from ...diffusion.latents import Latents
 from ...media.film import EDIT, SKIPPED, Film, Segment
-from ...media.soundtrack import Soundtrack
+from ...media.sound import Soundtrack
+from ...request.request import SUFFIXES
 from ...weights.tensor_files import TensorFiles, as_safetensors, is_tensor_file, open_file, read_header
-from .outputs import SUFFIXES
 
 FORMAT = "h3pack.latents"
 VERSION = 2
-_WITHOUT_LOOPS = 1  # any other film is written as this, which earlier releases open too
 
 
 def _prefixes(segments: int) -> list[str]:
@@ -29,7 +28,7 @@ def save_film(film: Film, path: Path) -> None:
         tensors |= {prefix + name: stream for name, stream in segment.latents._asdict().items()}
     metadata = {
         "format": FORMAT,
-        "format_version": str(VERSION if film.loops else _WITHOUT_LOOPS),
+        "format_version": str(VERSION),
         "overlaps": json.dumps([segment.overlap for segment in film.segments]),
         "settings": json.dumps(film.settings),
     }

@@ -12,9 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...base.errors import H3Error
 from ...base.memory import free_bytes
-from ...base.progress import Note, Progress, no_notes, no_progress
+from ...base.reporting import H3Error, Note, Progress, no_notes, no_progress
 from ...diffusion.geometry import FPS, SAMPLE_RATE
 from ...media.film import Film
 from ...media.footage import FramesFrom

@@ -1,15 +1,12 @@
 """Keeps an output from replacing a model's files, or the files that it was made from."""
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from ...base.errors import H3Error
-from ...base.files import user_path
+from ...base.reporting import H3Error
 from ...media.film import Film
-from ...request.reading import Trim
-from ...weights.comfy_models import extra_paths_file
-from ...weights.folders import CheckpointFolder
+from ...request.request import paths_in
+from ...weights.folders import CheckpointFolder, extra_paths_file
 from ...weights.kinds import WEIGHT_SUFFIXES
 from ...weights.qwen import HOST_TOKENIZER, OWN_TOKENIZER
 from ...weights.tensor_files import is_tensor_file, read_header
@@ -21,17 +18,7 @@ _MODEL_SUFFIXES = (*WEIGHT_SUFFIXES, ".json", ".txt", ".jinja")  # weights, conf
 def input_files(film: Film, given: object) -> Iterator[Path]:
     """Yields a render's input files: the paths nested in a caller's arguments, and any video under the film."""
     stored = film.footage and film.footage.video.stored
-    return _paths_in([given, stored.file.path if stored else None])
-
-
-def _paths_in(given: object) -> Iterator[Path]:
-    if isinstance(given, str | os.PathLike):
-        yield user_path(given).absolute()
-    elif isinstance(given, Trim):
-        yield from _paths_in(given.media)
-    elif isinstance(given, list | tuple):
-        for item in given:
-            yield from _paths_in(item)
+    return paths_in([given, stored.file.path if stored else None])
 
 
 def check_no_model_file(output: Path, folder: CheckpointFolder) -> None:

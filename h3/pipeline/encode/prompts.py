@@ -4,43 +4,22 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 
 from ...base.identity import Unidentifiable, digest
 from ...base.memory import SPARE_BYTES, free_bytes, release_memory
-from ...base.progress import Note, Progress, no_notes, no_progress
-from ...diffusion.latents import Condition
-from ...media.film import Film
+from ...base.reporting import Note, Progress, no_notes, no_progress
 from ...models.dit.network import Text
 from ...models.text_encoder.encoder import TextEncoder
 from ...models.text_encoder.kept_weights import KeptWeights
 from ...request.qwen_inputs import QwenInputs
-from ...request.shot import Shot
-from ...weights.parts import AudioVaePart, TextEncoderPart, VideoVaePart
+from ...request.shot import Prompted, Shot
+from ...weights.parts import TextEncoderPart
 from ..context import Context
 from ..store import Store
-from ..vaes import frame_encoder, sound_encoder
-from .media import encode_shot
-
-
-def cached_text(
-    store: Store | None, encoder: str | None, shown: object, encode: Callable[[], Text], note: Note
-) -> Text:
-    """Returns an encoded prompt from the store, or else runs `encode` and stores the result.
-
-    The key is `encoder`, a digest of its weights and precision, with `shown`, its input.
-    """
-    if store is None:
-        return encode()
-    key = text_key(encoder, shown)
-    text = find_text(store, key, note)
-    if text is None:
-        text = encode()
-        save_text(store, key, text)
-    return text
 
 
 def text_key(encoder: str | None, shown: object) -> str | None:
@@ -198,19 +177,31 @@ def fit_together(
 @torch.no_grad()
 def encode_text(context: Context, part: TextEncoderPart, prompt: str, shot: Shot) -> Text:
     shown = part.processor.process(prompt, shot.shown())
-    encoder = None if context.store is None else _identity(context, part)
+    key = None if context.store is None else text_key(_identity(context, part), shown)
+    text = find_text(context.store, key, context.note)
+    if text is not None:
+        return text
+    kept = None
+    if context.networks is not None:
+        context.networks.make_room(part.encoder.working_bytes(len(shown.ids), context.device, context.dtype))
+        kept = context.networks.text_weights
+    progress = context.watch("Reading the prompt")
+    text = Text(part.encoder.encode(shown, context.device, context.dtype, progress, kept), shown.tags)
+    save_text(context.store, key, text)
+    return text
 
-    def encode() -> Text:
-        kept = None
-        if context.networks is not None:
-            context.networks.make_room(
-                part.encoder.working_bytes(len(shown.ids), context.device, context.dtype)
+
+def encode_texts(context: Context, part: TextEncoderPart, shots: Sequence[Prompted]) -> list[Text]:
+    """Encodes the prompts of a render's shots. One alone needs the least memory, and several share a read."""
+    if len(shots) == 1:
+        return [encode_text(context, part, *shots[0])]
+    texts: dict[int, Text] = {}
+    with encoding_prompts(context, part) as queue:
+        for index, (prompt, shot) in enumerate(shots):
+            queue.add(
+                part.processor.process(prompt, shot.shown()), partial(texts.__setitem__, index), context.note
             )
-            kept = context.networks.text_weights
-        progress = context.watch("Reading the prompt")
-        return Text(part.encoder.encode(shown, context.device, context.dtype, progress, kept), shown.tags)
-
-    return cached_text(context.store, encoder, shown, encode, context.note)
+    return [texts[index] for index in range(len(shots))]
 
 
 @contextmanager
@@ -218,7 +209,7 @@ def encoding_prompts(
     context: Context, part: TextEncoderPart, progress: Progress | None = None
 ) -> Iterator[PromptQueue[QwenInputs]]:
     """Gives a queue that encodes any number of prompts. All have been encoded when the block ends."""
-    encoder = _GroupEncoder(context, part)
+    encoder = _OwnEncoder(context, part)
     progress = progress or context.watch("Reading the prompt")
     queue = PromptQueue(encoder, _identity(context, part), context.store, progress)
     try:
@@ -232,7 +223,7 @@ def _identity(context: Context, part: TextEncoderPart) -> str:
     return digest(part.weights.identity, context.dtype, context.device.type)
 
 
-class _GroupEncoder:
+class _OwnEncoder:
     """An adapter through which a queue of prompts runs our own text encoder on a group at a time."""
 
     def __init__(self, context: Context, part: TextEncoderPart) -> None:
@@ -265,12 +256,3 @@ class _GroupEncoder:
         release_memory(context.device)
         movable = 0 if context.networks is None else context.networks.all_resident_bytes()
         return context.per_rank(free_bytes(context.device)) + movable - SPARE_BYTES
-
-
-@torch.no_grad()
-def encode_clip(
-    context: Context, video_vae: VideoVaePart, audio_vae: AudioVaePart, shot: Shot
-) -> tuple[list[Condition], Film]:
-    """Encodes a shot's media with our VAEs, and returns its conditions and the film to be sampled."""
-    encoders = frame_encoder(context, video_vae), sound_encoder(context, audio_vae)
-    return encode_shot(shot, *encoders, context.watch("Encoding the media"))

@@ -5,18 +5,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 
-from ...base.errors import OutOfMemory
 from ...base.identity import digest
 from ...base.memory import is_out_of_memory
-from ...base.progress import Note, no_notes
-from ...diffusion.cubes import Tiles
+from ...base.reporting import Note, OutOfMemory, no_notes
 from ...diffusion.latents import NO_MASKS, Condition, Latents, Masks
-from ...diffusion.packing import condition_rows, pack
-from ...diffusion.sampler_settings import SamplerSettings
+from ...diffusion.packing import Tiles, condition_rows, pack
 from ...diffusion.sampling import Predict, Start, State, Step, denoise, masked, start
+from ...diffusion.schedule import SamplerSettings
 from ...diffusion.solvers import SOLVERS, Solver
 from ...models.dit.network import Text
 from ..store import Store
@@ -79,6 +78,10 @@ class Job:
         """The number of rows in the job's packed sequence: text, conditions and the clip."""
         return len(self.text.tags) + condition_rows(self.conditions) + self.given.clip_shape().rows
 
+    @property
+    def has_references(self) -> bool:
+        return any(condition.frame is None for condition in self.conditions)
+
     @cached_property
     def start(self) -> Start:
         return start(self.sampler, self.given, self.conditions, self.masks)
@@ -86,6 +89,13 @@ class Job:
     @cached_property
     def tiles(self) -> Tiles:
         return Tiles.of(pack(self.text.tags, self.conditions, self.given), self.given.video.shape)
+
+
+class Sampled(NamedTuple):
+    """The result of one sampling run: its latents, and the record of what made them."""
+
+    latents: Latents
+    settings: dict[str, Any]
 
 
 class Engine(ABC):
@@ -116,14 +126,13 @@ class Denoiser:
     engine: Engine
     store: Store | None = None  # gets every step, and gives back the last one of the same job
     note: Note = no_notes
-    low_memory: bool = False
     # Where several processes run the job, this gives the step from which all go on.
     agree: Callable[[State], State] = lambda state: state
     unfinished: Unfinished | None = None
 
     def run(self, job: Job, state: State | None = None, solver: Solver | None = None) -> Latents:
         """Denoises a job into clean latents. Training brings a `state` to start from, and a noisy `solver`."""
-        engine, low_memory, steps = self.engine, self.low_memory, job.sampler.steps
+        engine, low_memory, steps = self.engine, job.sampler.low_memory, job.sampler.steps
         solver = solver or SOLVERS[job.sampler.solver]
         journal = _Journal(job, engine, self.store, state or State(0, job.start.latents), self.unfinished)
         journal.state = self.agree(journal.state)

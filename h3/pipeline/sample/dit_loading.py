@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ...base.memory import SPARE_BYTES, ram_budget
-from ...base.progress import no_progress
+from ...base.reporting import no_progress
 from ...models.linears import StreamedLinear
 from ...models.working_memory import sampling_bytes, tuning_room
 from ...weights.lora.applying import merge_in_place
@@ -30,7 +30,7 @@ class LoadedDiT(nn.Module):
         self._part, self._loras, self._merge = part, loras, merge
         self._sizes = layer_bytes(part.build(dtype), part.weights)
         ram = _ram_budget(context)
-        self.budget, self.room = budget, budget + ram // context.ranks.info.local_world_size
+        self.budget, self.room = budget, budget + ram
         self._streamed, self._on_disk = (streamed_layers(part, dtype, room) for room in (budget, self.room))
         if context.networks is not None and not self.blocks_on_disk:
             # The layers that run once for a clip are worth their RAM only if another clip may follow.
@@ -62,7 +62,7 @@ class LoadedDiT(nn.Module):
         leaving = streamed_layers(self._part, context.dtype, self.budget) - self._streamed
         if context.networks is not None:
             context.networks.leave_ram(self._bytes_of(leaving))
-        ram = _ram_budget(context) // context.ranks.info.local_world_size
+        ram = _ram_budget(context)
         if context.ram_budget is not None:
             ram -= self._bytes_of(self._streamed - self._on_disk)
         weights = self._part.weights
@@ -151,4 +151,6 @@ def is_tuned(context: Context, low_memory: bool) -> bool:
 
 
 def _ram_budget(context: Context) -> int:
-    return ram_budget(context.device) if context.ram_budget is None else context.ram_budget
+    """Returns the bytes of RAM that this rank may fill with weights, of those that its machine has."""
+    whole = ram_budget(context.device) if context.ram_budget is None else context.ram_budget
+    return whole // context.ranks.info.local_world_size

@@ -7,33 +7,46 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...base.progress import Note
+from ...base.reporting import Note
 from ...diffusion.packing import clip_starts
-from ...diffusion.sampler_settings import SamplerSettings
-from ...diffusion.schedule import DEFAULT_STEPS, Shifts, Sigmas, shifted
+from ...diffusion.schedule import (
+    DEFAULT_STEPS,
+    DENSE,
+    EXACT,
+    HINTED,
+    INT8,
+    MERGED,
+    SPARSE,
+    VSA,
+    SamplerSettings,
+    Shifts,
+    Sigmas,
+    shifted,
+)
 from ...diffusion.step_heads import head_notes, steps_for_heads
 from ...models import kitchen
 from ...models.attention.approximate import (
+    INT8_HINT,
+    Hint,
+    Hints,
     Protected,
     int8_attention,
     int8_obstacle,
     sparse_attention,
     sparse_obstacle,
+    usable_hints,
 )
-from ...models.attention.hints import INT8_HINT, Hint, Hints, usable_hints
 from ...models.attention.vsa import KEPT_FRACTION, vsa_obstacle
+from ...models.fusing import fuses_modulation
 from ...models.kitchen import Obstacle
-from ...models.norms import fuses_modulation
 from ...models.quant import quantised
-from ...models.quant.kernels import fuses
+from ...models.quant.kernels import fuses, multiplied_as
 from ...models.quant.quantised import WeightFormat
-from ...models.quant.widening import multiplied_as
 from ...models.runtime import Attend
 from ...weights.fast_h3 import FastH3
-from ...weights.lora.merging import merge_obstacle
+from ...weights.lora.applying import merge_obstacle
 from ...weights.lora.stack import LoraStack
 from ...weights.parts import DiTPart
-from ..speed import DENSE, EXACT, HINTED, INT8, MERGED, SPARSE, VSA, Speed
 from .denoiser import Job
 
 FEWEST_SPARSE_ROWS = 12_288  # below this, choosing the blocks costs more than it saves
@@ -99,14 +112,17 @@ class FastPaths:
 
 
 def choose_fast_paths(
-    speed: Speed, job: Job, setup: Setup, note: Note, agree: Callable[[Obstacle], Obstacle] = lambda own: own
+    job: Job, setup: Setup, note: Note, agree: Callable[[Obstacle], Obstacle] = lambda own: own
 ) -> FastPaths:
     """Chooses the best fast paths that can run of those asked for. `agree` gives any rank's obstacle."""
-    no_int8 = agree(int8_obstacle(setup.device, setup.dtype, setup.head_dim)) if speed.is_approximate else None
-    dense = INT8 if speed.is_approximate and not no_int8 else EXACT
+    speed = job.sampler
+    no_int8, dense = None, EXACT
+    if speed.is_approximate:
+        no_int8 = agree(int8_obstacle(setup.device, setup.dtype, setup.head_dim))
+        dense = EXACT if no_int8 else INT8
     levels: tuple[Sigmas, ...] = ()
     if setup.fast_h3 is not None:
-        levels = _choose_vsa(speed, job, setup, dense, note, agree)
+        levels = _choose_vsa(job, setup, dense, note, agree)
     elif speed.attention == SPARSE:
         if no_sparse := agree(_sparse_obstacle(job, setup)):
             note(
@@ -150,7 +166,7 @@ def _choose_hints(
 
 
 def _choose_vsa(
-    speed: Speed, job: Job, setup: Setup, dense: str, note: Note, agree: Callable[[Obstacle], Obstacle]
+    job: Job, setup: Setup, dense: str, note: Note, agree: Callable[[Obstacle], Obstacle]
 ) -> tuple[Sigmas, ...]:
     """Returns the noise levels of the steps in which FastH3 runs VSA, the attention it was trained for."""
     if setup.sparse_node == VSA:
@@ -159,7 +175,7 @@ def _choose_vsa(
         note(
             f"Model Sparse Attention is set to {setup.sparse_node}, which FastH3 was not trained for. Pick vsa."
         )
-    elif speed.attention in (DENSE, INT8):
+    elif job.sampler.attention in (DENSE, INT8):
         note(
             f"FastH3 was trained for its own sparse attention. Dense {dense} attention runs instead, as asked."
         )

@@ -9,18 +9,18 @@ from torch import nn
 
 from ...base.identity import digest
 from ...base.memory import release_memory
+from ...base.reporting import Event
 from ...diffusion.latents import Latents
 from ...diffusion.packing import Clocks
 from ...diffusion.sampling import Step
 from ...diffusion.schedule import Sigmas
 from ...diffusion.step_heads import Stride
-from ...distributed.agreement import first_state
+from ...distributed.joining import first_state
 from ...distributed.ulysses import parallel_forward
 from ...models import kitchen
-from ...models.attention.hints import with_hints
+from ...models.attention.approximate import with_hints
 from ...models.attention.vsa import with_vsa
-from ...models.dit.adaln_tables import step_runtimes
-from ...models.dit.network import Text
+from ...models.dit.network import Text, step_runtimes
 from ...models.prefetch import matrix_layers, prefetch_streamed, with_prefetcher
 from ...models.quant.kernels import product_obstacle
 from ...models.runtime import Runtime
@@ -29,15 +29,23 @@ from ...weights.lora.stack import LoraStack
 from ...weights.parts import DiTPart, read_hints
 from ...weights.residency import working_room
 from ..context import Context
-from ..speed import Speed
 from . import spills
-from .denoiser import Denoiser, Engine, Job, Loop
+from .denoiser import Denoiser, Engine, Job, Loop, Sampled
 from .dit_loading import LoadedDiT, is_tuned, load_dit
 from .fast_paths import FastPaths, Setup, choose_fast_paths, distillation_notes, speed_line, step_heads
+from .preview import preview
 from .tuning import Tuner, block_work
 
 
-def plan(context: Context, part: DiTPart, job: Job, loras: LoraStack, speed: Speed) -> FastPaths:
+def sample_job(context: Context, part: DiTPart, loras: LoraStack, job: Job) -> Sampled:
+    """Samples a job on the fastest paths that it asks for, and says which weights and paths ran."""
+    paths = plan(context, part, job, loras)
+    names = [[lora.choice.path.name, lora.choice.strength] for lora in loras.loras]
+    settings = {"model": part.weights.path.name, "loras": names} | paths.settings
+    return Sampled(sample(context, part, job, loras, paths), settings)
+
+
+def plan(context: Context, part: DiTPart, job: Job, loras: LoraStack) -> FastPaths:
     """Chooses the fast paths for a job, from those that all the ranks can run."""
 
     def agree(own: str | None) -> str | None:
@@ -45,7 +53,7 @@ def plan(context: Context, part: DiTPart, job: Job, loras: LoraStack, speed: Spe
 
     for line in distillation_notes(part.fast_h3, step_heads(part, loras), job):
         context.note(line)
-    return choose_fast_paths(speed, job, _setup(context, part, loras), context.note, agree)
+    return choose_fast_paths(job, _setup(context, part, loras), context.note, agree)
 
 
 def sample(
@@ -54,7 +62,7 @@ def sample(
     engine = LocalEngine(context, part, loras or LoraStack(), paths or FastPaths())
     with context.releasing_memory("Sampling"):
         agree = partial(first_state, context.ranks)
-        return Denoiser(engine, context.store, context.note, context.low_memory, agree).run(job)
+        return Denoiser(engine, context.store, context.note, agree).run(job)
 
 
 def _setup(context: Context, part: DiTPart, loras: LoraStack) -> Setup:
@@ -140,7 +148,8 @@ class LocalEngine(Engine):
         text = Text(dit.refine_text(job.text.states.to(device, self.context.dtype), runtime), job.text.tags)
         tuned = self._tuning(loaded)
         runtime_at = step_runtimes(dit, runtime, job.start.schedule, device, Clocks.of(job.masks))
-        progress, levels = self.context.watch("Sampling"), [sigmas.video for sigmas in job.start.schedule]
+        progress, colours = self.context.watch("Sampling"), self.context.preview_colours
+        levels = [sigmas.video for sigmas in job.start.schedule]
 
         def predict(latents: Latents, sigmas: Sigmas) -> Latents:
             step_runtime = replace(
@@ -155,7 +164,11 @@ class LocalEngine(Engine):
             return forward(latents, sigmas, text, job.start.conditions, step_runtime, job.masks).to("cpu")
 
         def show(step: Step) -> None:
-            progress(step.done, job.sampler.steps)
+            if colours is None:
+                progress(step.done, job.sampler.steps)
+            else:
+                frame = preview(colours, step.estimate.video)
+                self.context.tell(Event("progress", "Sampling", step.done, job.sampler.steps, preview=frame))
 
         progress(0, job.sampler.steps)
         return loop(predict, show)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from ...base.identity import digest
 from ...base.memory import is_out_of_memory
 from ...models import kitchen
-from ...models.attention.hints import Hint
+from ...models.attention.approximate import Hint
 from ...models.dit.block import Chunk, Stream
 from ...models.dit.chunking import Chunking, run_chunked
 from ...models.dit.network import DiTConfig

@@ -8,8 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...base.errors import H3Error
-from ...base.progress import Note, Progress
+from ...base.reporting import H3Error, Note, Progress
 from ...diffusion.geometry import (
     DEFAULT_FRAMES,
     MAX_RATIO,
@@ -29,8 +28,7 @@ from ...media.video import Excerpt, Video, survey
 from ...request.prompt_structure import review_request
 from ...request.shot import Shot
 from .clips import DatasetClip
-from .prompts import tell_some
-from .rows import KEYFRAME_KEYS, START_KEY, blaming
+from .prompts import KEYFRAME_KEYS, START_KEY, blaming, tell_some
 
 _OWN_KEYFRAMES = {"keyframes": KEYFRAME_KEYS[:1], "first-and-last": KEYFRAME_KEYS}
 _SILENCE = 1e-4  # −80 dB
@@ -67,11 +65,6 @@ class Bucketed:
     shape: ClipShape
     is_still: bool
     own_keyframes: tuple[str, ...] = ()  # those that are taken from the clip itself
-
-    @property
-    def footage(self) -> DatasetClip:
-        """The original clip, under the name by which `Finetuning.identity` reads it."""
-        return self.original
 
     def visual(self) -> Picture | Excerpt:
         media, canvas = _open(self.original), self.shape.canvas

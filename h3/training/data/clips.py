@@ -7,13 +7,22 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ...base.errors import H3Error
-from ...base.progress import Note, no_notes
 from ...base.records import read_records
+from ...base.reporting import H3Error, Note, no_notes
 from ...base.text_files import read_plain_text
 from ...request.prompts import check_prompt
-from .prompts import PROMPT_KEYS, row_from, settle_task, source_from, tell_some
-from .rows import CLIP_KEYS, START_KEY, Row, RowMedia, blaming
+from .prompts import (
+    CLIP_KEYS,
+    PROMPT_KEYS,
+    START_KEY,
+    Row,
+    RowMedia,
+    blaming,
+    row_from,
+    settle_task,
+    source_from,
+    tell_some,
+)
 
 # Each with what the rows' `images` are.
 TASKS = {"auto": "auto", "keyframes": "keyframes", "first-and-last": "keyframes", "references": "references"}

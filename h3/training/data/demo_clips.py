@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...base.errors import H3Error
 from ...base.files import whole_file
+from ...base.reporting import H3Error
 from ...diffusion.geometry import FPS, SAMPLE_RATE, samples_in
 from ...media.writer import write_frames
 from ...weights.demo import CANVAS, DIRECTIONS, HEIGHT, WIDTH

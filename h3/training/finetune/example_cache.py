@@ -9,11 +9,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ...base.identity import digest, path_identity
-from ...base.progress import Progress, no_notes, no_progress
+from ...base.identity import digest, digest_with_types, path_identity
+from ...base.reporting import Progress, no_notes, no_progress
 from ...base.splitting import split_evenly
 from ...diffusion.geometry import SAMPLES_PER_LATENT
-from ...diffusion.latents import Condition, Latents
+from ...diffusion.latents import Latents, conditions_from_tensors, conditions_to_tensors
 from ...models.dit.network import Text
 from ...pipeline.context import Context
 from ...pipeline.encode.media import encode_conditions, visual_levels
@@ -22,12 +22,21 @@ from ...pipeline.store import Store
 from ...pipeline.vaes import frame_encoder, sound_encoder
 from ...request.shot import plan_shot
 from ..data.buckets import Bucketed
-from ..data.rows import blaming
+from ..data.prompts import blaming
 from ..networks import Networks
 from .flow_matching import Example
 
 Tensors = dict[str, Tensor]
+Inputs = tuple[object, ...]  # all that decides an entry
+
 _EMPTY_PROMPT = " "
+# A run keeps its encodings through an update. Count this up when a change makes the old ones wrong.
+_ENCODING = "1"
+# `1a8469b` named them after its own source, which git writes with either line ending.
+_FIRST_CODES = (
+    "9bfe7235f857733854c71932dd23de5c3bbfa8fcf8a155f4d9fcd9680bab6840",
+    "9f0e202a245633cc843b524706941ca4983dde780e2c8153df763891e237a177",
+)
 
 
 class ExampleCache:
@@ -36,7 +45,8 @@ class ExampleCache:
     def __init__(self, context: Context, networks: Networks, folder: Path) -> None:
         self._watch, self._networks = context.watch, networks
         self._context = replace(context, watch=lambda stage: no_progress, note=no_notes, store=None)
-        self._store = Store(folder, context.note, limit_bytes=sys.maxsize)
+        self._store = Store(folder, context.note, sys.maxsize, _ENCODING)
+        self._first_stores = [Store(folder, context.note, sys.maxsize, code) for code in _FIRST_CODES]
         self._arithmetic = context.dtype, context.device.type
         self._encoders = self._open_encoders()
 
@@ -58,10 +68,7 @@ class ExampleCache:
 
     def __getitem__(self, item: Bucketed) -> Example:
         media = self._media(item)
-        conditions = [
-            Condition(media.get(f"{index}.video"), media.get(f"{index}.audio"), None if frame < 0 else frame)
-            for index, frame in enumerate(media["frames"].tolist())
-        ]
+        conditions = conditions_from_tensors(media)
         latents = Latents(media["video"], media["audio"])
         return Example(latents, self._text(item), conditions, has_sound=bool(media["has_sound"]))
 
@@ -79,15 +86,15 @@ class ExampleCache:
             owed = len(queue) - len(queue) * step // steps
             progress(max(0, seen - owed), len(items))
 
-        def keep(key: str, text: Text) -> None:
-            self._store.write(key, text._asdict())
+        def keep(key: Inputs, text: Text) -> None:
+            self._write(key, text._asdict())
 
         with encoding_prompts(self._context, part, report) as queue:
-            if with_empty_prompt and self._store.read(self._empty_key()) is None:
+            if with_empty_prompt and self._read(self._empty_key()) is None:
                 queue.add(part.processor.process(_EMPTY_PROMPT), partial(keep, self._empty_key()))
             for item in items:
                 row, key = item.original.row, self._text_key(item)
-                if self._store.read(key) is None:
+                if self._read(key) is None:
                     with blaming(row.location):
                         shown = part.processor.process(row.prompt, item.shot().shown())
                     queue.add(shown, partial(keep, key), guard=partial(blaming, row.location))
@@ -108,14 +115,14 @@ class ExampleCache:
 
         return Text(**self._cached(encode, self._text_key(item)))
 
-    def _text_key(self, item: Bucketed) -> str:
+    def _text_key(self, item: Bucketed) -> Inputs:
         row = item.original.row
         shown = _described(item) if row.media or item.own_keyframes else None
         embeddings = [path_identity(path) for path in self._networks.embeddings([row])]
-        return self._key(row.prompt, shown, embeddings, self._networks.text_encoder.weights.identity)
+        return row.prompt, shown, embeddings, self._networks.text_encoder.weights.identity
 
-    def _empty_key(self) -> str:
-        return self._key(_EMPTY_PROMPT, self._networks.text_encoder.weights.identity)
+    def _empty_key(self) -> Inputs:
+        return _EMPTY_PROMPT, self._networks.text_encoder.weights.identity
 
     def _media(self, item: Bucketed) -> Tensors:
         def encode() -> Tensors:
@@ -123,30 +130,34 @@ class ExampleCache:
                 return self._encode_media(item)
 
         vaes = [vae.weights.identity for vae in self._networks.vaes]
-        return self._cached(encode, self._key(_described(item), vaes))
+        return self._cached(encode, (_described(item), vaes))
 
     @torch.no_grad()
     def _encode_media(self, item: Bucketed) -> Tensors:
         (encode_frames, encode_sound), shape, sound = self._encoders, item.shape, item.sound()
         silence = torch.zeros(2, shape.audio_latent[-1] * SAMPLES_PER_LATENT)
         conditions = encode_conditions(item.shot(), encode_frames, encode_sound)
-        tensors = {
+        return {
             "video": encode_frames(visual_levels(item.visual()).expand(shape.frames, -1, -1, -1)),
             "audio": encode_sound(silence if sound is None else torch.from_numpy(sound)),
             "has_sound": torch.tensor(sound is not None),
-            "frames": torch.tensor([-1 if each.frame is None else each.frame for each in conditions]).long(),
+            **conditions_to_tensors(conditions),
         }
-        for index, condition in enumerate(conditions):
-            streams = {f"{index}.video": condition.video, f"{index}.audio": condition.audio}
-            tensors |= {name: latent for name, latent in streams.items() if latent is not None}
+
+    def _read(self, key: Inputs) -> Tensors | None:
+        tensors = self._store.read(digest(self._arithmetic, *key))
+        for store in self._first_stores:
+            tensors = tensors or store.read(digest_with_types(self._arithmetic, *key))
         return tensors
 
-    def _key(self, *inputs: object) -> str:
-        return digest(self._arithmetic, *inputs)
+    def _write(self, key: Inputs, tensors: Tensors) -> None:
+        self._store.write(digest(self._arithmetic, *key), tensors)
 
-    def _cached(self, encode: Callable[[], Tensors], key: str) -> Tensors:
-        if (tensors := self._store.read(key)) is None:
-            self._store.write(key, tensors := {name: each.contiguous() for name, each in encode().items()})
+    def _cached(self, encode: Callable[[], Tensors], key: Inputs) -> Tensors:
+        tensors = self._read(key)
+        if tensors is None:
+            tensors = {name: each.contiguous() for name, each in encode().items()}
+            self._write(key, tensors)
         return tensors
 
     def _open_encoders(self) -> tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]:

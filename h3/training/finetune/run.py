@@ -8,24 +8,21 @@ from statistics import fmean
 import numpy as np
 import torch
 
-from ...base.errors import H3Error
 from ...base.memory import is_out_of_memory, release_memory
-from ...base.progress import Progress
+from ...base.reporting import H3Error, Progress
 from ...base.splitting import split_evenly
 from ...diffusion.latents import Condition, Latents, Masks
 from ...diffusion.packing import condition_rows
 from ...diffusion.schedule import Sigmas
-from ...distributed.agreement import check_alike
+from ...distributed.joining import check_alike
 from ...models.dit.network import Text
 from ...pipeline.context import Context
-from ..checkpoint import FINETUNING_FORMAT, History, Identity, OfPath, file_identities
+from ..checkpoint import FINETUNING_FORMAT, History, Identity, Learner, OfPath, file_identities
 from ..data.buckets import Bucketed, Limits
-from ..grpo.rollouts import sample_plainly
+from ..grpo.iteration import sample_plainly
 from ..grpo.scoring import decode_clips
-from ..learner import Learner
 from ..loop import Method, Metrics, Work
-from ..networks import Networks
-from ..placement import Extent, load_policy
+from ..networks import Extent, Networks, load_policy
 from ..plan import derive_seed, shuffled_rows
 from ..run_folder import FinetuneFolder
 from ..settings import FinetuneSettings
@@ -86,11 +83,11 @@ class Finetuning(Method[FinetuneFolder]):
         ]
 
     def identity(self) -> Identity:
-        rows = [clip.footage.row for clip in self.clips]
+        rows = [clip.original.row for clip in self.clips]
 
         def describe(of_path: OfPath) -> dict[str, object]:
             data = [
-                (row.prompt, [(kind, of_path(path), start) for kind, path, start in clip.footage.sources])
+                (row.prompt, [(kind, of_path(path), start) for kind, path, start in clip.original.sources])
                 for row, clip in zip(rows, self.clips, strict=True)
             ]
             return self.networks.identities(of_path, rows) | {"dataset": data}
@@ -101,9 +98,7 @@ class Finetuning(Method[FinetuneFolder]):
 
     def check_alike(self, context: Context) -> None:
         if context.ranks.count > 1:
-            run = {
-                name: was["content"] if isinstance(was, dict) else was for name, was in self.identity().items()
-            }
+            run = {name: was["data"] if isinstance(was, dict) else was for name, was in self.identity().items()}
             values = run | {"settings": (self.settings, self.sample_prompts, context.dtype)}
             check_alike(context.ranks, {name.replace("_", " "): value for name, value in values.items()}, {})
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...base.errors import H3Error
+from ...base.reporting import H3Error
 
 if TYPE_CHECKING:  # the command line checks the rewards' names before it imports torch
     from ...diffusion.latents import Latents

@@ -5,19 +5,17 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from ...base.memory import release_memory
-from ...base.progress import Progress
+from ...base.reporting import Progress
 from ...base.splitting import split_evenly
-from ...distributed.agreement import check_alike
+from ...distributed.joining import check_alike
 from ...distributed.ranks import Ranks
 from ...pipeline.context import Context
 from ...pipeline.encode.prompts import encoding_prompts
 from ...pipeline.store import LIMIT_BYTES, Store
-from ..checkpoint import REWARD_FORMAT, History, Identity, OfPath, file_identities
-from ..data.rows import Row, Size, blaming
-from ..learner import Learner
+from ..checkpoint import REWARD_FORMAT, History, Identity, Learner, OfPath, file_identities
+from ..data.prompts import Row, Size, blaming
 from ..loop import Method, Metrics, Work
-from ..networks import Networks
-from ..placement import Extent, load_policy
+from ..networks import Extent, Networks, load_policy
 from ..plan import RolloutPlan, plan_iteration, shuffled_rows
 from ..policy import Prompt
 from ..run_folder import RewardFolder, as_mp4
@@ -43,7 +41,11 @@ class RewardTraining(Method[RewardFolder]):
     def identity(self) -> Identity:
         def describe(of_path: OfPath) -> dict[str, object]:
             data = [
-                (row.prompt, row.fields, [(kind, of_path(path), start) for kind, path, start in row.media])
+                (
+                    row.prompt,
+                    _as_stored(row.fields),
+                    [(kind, of_path(path), start) for kind, path, start in row.media],
+                )
                 for row in self.rows
             ]
             return self.networks.identities(of_path, self.rows) | {"dataset": data}
@@ -162,3 +164,13 @@ def _warnings(metrics: Metrics, settings: RewardSettings) -> list[str]:
             "Set the clip range above the log's replay_error."
         )
     return warnings
+
+
+class _Pairs(dict[str, object]):
+    """A JSON object inside a dataset's row, under the name by which checkpoints of version 1 hashed it."""
+
+
+def _as_stored(value: object, kind: type = dict) -> object:
+    if isinstance(value, dict):
+        return kind((name, _as_stored(item, _Pairs)) for name, item in value.items())
+    return [_as_stored(item, _Pairs) for item in value] if isinstance(value, list) else value

@@ -8,19 +8,18 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ...base.errors import H3Error
 from ...base.files import user_path
+from ...base.reporting import H3Error
 from ...diffusion.latents import Latents
 from ...media.film import Film, Segment
 from ...pipeline.context import Context
 from ...pipeline.deliver.decoding import film_frames, film_sound, to_levels
 from ...pipeline.vaes import frame_decoder, sound_decoder
 from ...weights.parts import AudioVaePart, VideoVaePart
-from ..data.rows import Row
-from . import measures, model_rewards
-from .iteration import Score
+from ..data.prompts import Row
+from . import built_in
+from .iteration import Rollout, Score
 from .rewards import ENTRY_POINTS, HUB, MEASURES, MODELS, DecodedClip, RewardChoice
-from .rollouts import Rollout
 
 _HUB_FILES = ["*.json", "*.txt", "*.safetensors"]  # no code, and no pickle
 
@@ -81,9 +80,9 @@ def decode_clips(
 
 def open_reward(choice: RewardChoice, context: Context) -> Reward:
     if choice.name in MEASURES:
-        return getattr(measures, choice.name)
+        return getattr(built_in, choice.name)
     if choice.name in MODELS:
-        match = model_rewards.SoundMatch if choice.name == "clap" else model_rewards.PictureMatch
+        match = built_in.SoundMatch if choice.name == "clap" else built_in.PictureMatch
         # A wrong name on the hub could be a model of a hundred gigabytes.
         match.check_family(_folder(choice, ["config.json"]))
         return match(_folder(choice, _HUB_FILES), context)

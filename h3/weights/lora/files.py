@@ -8,14 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...base.errors import H3Error
 from ...base.files import whole_file
+from ...base.reporting import H3Error
 from ..partition import Partition, PartitionSigns, tell_partition
 from ..tensor_files import TensorFiles, as_safetensors, open_file
 from .adapter import Adapter, Change, Update, comfy_tensors
-from .alphas import StatedAlpha, is_gate_first, stated_alpha
 from .keys import CONSTANT_KEY, TABLE, TEXT_ENCODER_KEY, Dialect, Key, parse_key, unsupported_method
-from .modules import StoredModule
+from .modules import StatedAlpha, StoredModule, is_gate_first, stated_alpha
 from .patch import HEAD_OUTPUTS, Patch, RowRun, as_offsets
 from .turbo import Turbo, known_turbo, published_alpha
 

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...base.errors import H3Error
+from ...base.reporting import H3Error
 from ...models.dit.network import interpolate_rows, time_waves
 from ..detection import dit_prefix
 from ..keymaps import diffusers_dit, unchanged

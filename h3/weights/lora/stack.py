@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from torch import nn
 
-from ...base.errors import H3Error
 from ...base.identity import digest, path_identity
+from ...base.reporting import H3Error
 from ..partition import PartitionSigns
 from .adapter import Adapter
 from .files import LoraFile, open_lora

@@ -10,13 +10,12 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from ....base.errors import H3Error
-from ....base.progress import Note, Progress, no_progress
+from ....base.reporting import H3Error, Note, Progress, no_progress
 from ....media.container import MediaFile, picture_stream, stated_end
 from ....media.formats import settings_text
 from ....media.pictures import check_size, is_picture, picture_tags, read_picture
 from ....media.sound import track_from_file
-from .report import HealthReport
+from .meter import HealthReport
 
 _NAME = "The video"
 _END_SLACK = 2  # frames by which a whole file may miss its stated end

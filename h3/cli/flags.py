@@ -1,0 +1,118 @@
+"""Makes a command's flags from a group of options. The group's `among` reads them back."""
+
+from argparse import Action, ArgumentParser, Namespace
+from collections.abc import Collection
+from dataclasses import MISSING
+from pathlib import Path
+from typing import Any
+
+from ..base.files import user_path
+from ..base.options import Option, options_of
+from ..request.request import Trim
+
+LORA_OPTIONS = "loras", "lora_time_embedding", "lora_skip_adaln"
+_METAVARS = {int: "N", float: "X", Path: "F"}
+
+
+def add_flags(
+    parser: ArgumentParser, group: type, without: Collection[str] = (), needs_prompt: bool = False
+) -> None:
+    """Adds a flag for each of a group's options, except those named."""
+    exclusive: dict[str, Any] = {"": parser}
+    for name, declared in options_of(group).items():
+        if name in without or declared.flag is None:
+            continue
+        if declared.excludes not in exclusive:
+            is_required = needs_prompt and declared.excludes == "prompt"
+            exclusive[declared.excludes] = parser.add_mutually_exclusive_group(required=is_required)
+        if name in _REPEATABLE:
+            _REPEATABLE[name](parser)
+        else:
+            add_flag(exclusive[declared.excludes], declared)
+
+
+def add_flag(parser: ArgumentParser, declared: Option) -> None:
+    """Adds the flag of one option. One that has no default and names no flag is given by its position."""
+    name, default, help = declared.name, declared.default, declared.help.replace("%", "%%")
+    flags = (declared.flag or f"--{name.replace('_', '-')}").split()
+    if declared.kind is bool and default:
+        parser.add_argument(f"--no-{flags[0][2:]}", dest=name, action="store_false", help=f"do not {help}")
+        return
+    if declared.kind is bool:
+        parser.add_argument(*flags, dest=name, action="store_true", help=help)
+        return
+    details: dict[str, Any] = {"type": user_path if declared.kind is Path else declared.kind, "help": help}
+    if declared.choices:
+        details["choices"] = list(declared.choices)
+    else:
+        details["metavar"] = declared.metavar or _METAVARS.get(declared.kind or str)
+    if declared.kind is list:
+        details |= {"type": str, "help": f"{help}; repeatable"}
+        parser.add_argument(*flags, dest=name, action="append", default=[], **details)
+    elif default is MISSING and not declared.flag:
+        parser.add_argument(name, **details)
+    elif default is MISSING:
+        parser.add_argument(*flags, dest=name, required=True, **details)
+    else:
+        if default not in (None, ""):
+            details["help"] += "; default %(default)s"
+        parser.add_argument(*flags, dest=name, default=default, **details)
+
+
+def _add_loras(parser: ArgumentParser) -> None:
+    help = "a path or its name in ComfyUI, at strength 1 unless given; repeat it to stack several"
+    parser.add_argument(
+        "--lora", type=_lora, action="append", dest="loras", default=[], metavar="F[:STRENGTH]", help=help
+    )
+
+
+def _lora(text: str) -> tuple[Path, float]:
+    """Parses a --lora value into its path and its strength.
+
+    Only a number after the last colon is a strength, which leaves a Windows drive alone.
+    """
+    name, _, strength = text.rpartition(":")
+    try:
+        name, number = (name, float(strength)) if name else (text, 1.0)
+    except ValueError:
+        name, number = text, 1.0
+    return user_path(name), number
+
+
+def _add_references(parser: ArgumentParser) -> None:
+    help = "a picture, video or sound for the prompt to name; repeatable"
+    parser.add_argument("--reference", action=_AddMedia, dest="references", default=(), metavar="F", help=help)
+
+
+def _add_guides(parser: ArgumentParser) -> None:
+    help = "anchor a picture, clip or sound at this frame (-1 is the last); repeatable"
+    parser.add_argument(
+        "--guide", action=_AddMedia, dest="guides", default=(), nargs=2, metavar=("F", "FRAME"), help=help
+    )
+    help = "seconds to skip in the reference or guide before it"
+    parser.add_argument("--start", action=_AddMedia, dest="untrimmed", type=float, metavar="S", help=help)
+
+
+class _AddMedia(Action):
+    """The argparse action for --reference, --guide and --start. `untrimmed` is the flag that a start is for."""
+
+    def __call__(self, parser: ArgumentParser, options: Namespace, value: Any, flag: str | None = None) -> None:
+        if flag == "--reference":
+            options.references += (user_path(value),)
+        elif flag == "--guide":
+            path = user_path(value[0])
+            try:
+                options.guides += ((path, int(value[1])),)
+            except ValueError:
+                parser.error(f"--guide takes a file and then a frame number, and {value[1]!r} is not one")
+        elif options.untrimmed == "--reference":
+            options.references = (*options.references[:-1], Trim(options.references[-1], value))
+        elif options.untrimmed == "--guide":
+            path, frame = options.guides[-1]
+            options.guides = (*options.guides[:-1], (Trim(path, value), frame))
+        else:
+            parser.error("each --start must follow the --reference or --guide that it is for")
+        options.untrimmed = flag
+
+
+_REPEATABLE = {"loras": _add_loras, "references": _add_references, "guides": _add_guides}

@@ -1,0 +1,294 @@
+"""An extension: a shot that follows a film, a video or another shot, by a continuation or a cut."""
+
+import math
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from functools import partial
+
+import numpy as np
+
+from ...base.reporting import H3Error, Note
+from ...diffusion.geometry import (
+    FPS,
+    MAX_FRAMES,
+    MAX_TRAINED_FRAMES,
+    STILL_FRAMES,
+    Canvas,
+    ClipShape,
+    check_ratio,
+    grid_floor,
+    overlap_of,
+    samples_in,
+)
+from ...diffusion.latents import Condition, Latents
+from ...media.film import Film, Segment
+from ...media.footage import Footage
+from ...media.pictures import Fit, Picture, fit_to_canvas
+from ...media.sound import Soundtrack, lay, read_sound
+from ...media.video import Excerpt, Frame, Video, slot_at, survey, video_seconds
+from ...request.edit import left_out_notes
+from ...request.media import Conformed
+from ...request.shot import Shot
+from ..encode.media import Vaes, clip_sound, unsampled, visual_levels
+from .new import Task
+from .seams import Seams
+
+PIECE_OVERLAP = STILL_FRAMES  # between the pieces of a long video, which keeps each on the grid
+_MOST_STRETCH = 1.05
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Extension(Task):
+    """The placement of a shot after another that is still to be sampled. Its subclasses follow what exists."""
+
+    VERB = "extends"
+    NEEDS_ENCODING = True
+    frames: int  # of what comes before
+    is_kept: bool = True  # whether the result includes that
+    canvas: Canvas | None = None  # which the shot must have
+    sound_before: Soundtrack | None = None
+
+    @classmethod
+    def after(cls, shot: Shot, overlap: int) -> "Extension":
+        """Returns the placement after a shot of the same render. An overlap of 0 is a cut."""
+        frames, canvas = shot.film_frames, shot.shape.canvas
+        extension = cls(
+            overlap=overlap, start=frames, frames=frames, canvas=canvas, sound_before=shot.soundtrack
+        )
+        return extension.within(shot.shape.frames)
+
+    @property
+    def has_picture(self) -> bool:
+        return self.overlap > 0
+
+    def within(self, last_clip: int) -> "Extension":
+        """Limits the overlap to the frames of the clip before, with a note if that shortens it."""
+        if self.overlap <= last_clip:
+            return self
+        note = f"The clip before has {last_clip} frames, so the overlap is that, not {self.overlap}."
+        return replace(self, overlap=last_clip, notes=(*self.notes, note))
+
+    def fit(self, shot: Shot) -> Shot:
+        if shot.first_frame is not None and self.overlap:
+            raise H3Error(
+                "A clip that continues another starts on that one's end. Remove the first frame, or make it "
+                "a cut."
+            )
+        canvas, notes = self._canvas(shot), self.notes
+        if canvas != shot.shape.canvas and shot.open_megapixels is None:
+            notes += (f"The canvas is {canvas}, as in the clip before, not {shot.shape.canvas}.",)
+        shot = replace(shot, shape=ClipShape(canvas, shot.shape.frames), placement=replace(self, notes=notes))
+        shot = shot.as_long_as_its_sound()
+        if self.overlap >= shot.shape.frames:
+            raise H3Error(
+                f"The overlap of {self.overlap} frames leaves nothing new of {shot.shape.frames}. "
+                "Use a shorter overlap or a longer clip."
+            )
+        return shot
+
+    def soundtrack(self, shot: Shot) -> Soundtrack | None:
+        laid = lay(self.sound_before, shot.sound, self.frames, is_cut=not self.overlap)
+        return laid if laid is None or self.is_kept else laid.since(self.frames)
+
+    def result_length(self, shot: Shot) -> tuple[Fraction, Fraction]:
+        footage = self.footage(shot)
+        if footage is None:
+            return super().result_length(shot)
+        return footage.end(shot.film_frames), footage.video.rate
+
+    def footage(self, shot: Shot) -> Footage | None:
+        """Returns the user's video that the result starts with, if there is one."""
+        return None
+
+    def film(self, shot: Shot, so_far: Film | None, vaes: Vaes) -> tuple[Film, list[Condition]]:
+        assert so_far is not None
+        return self._after(so_far, unsampled(shot, vaes.encode_sound), shot, so_far.footage), []
+
+    def _canvas(self, shot: Shot) -> Canvas:
+        return self.canvas or shot.shape.canvas
+
+    def _going_on(
+        self, film: Film, shot: Shot, vaes: Vaes, is_silent: bool = False
+    ) -> tuple[Film, list[Condition]]:
+        """Adds the shot to a film that is sampled already, and returns that film's ending as a guide."""
+        latents, seams, guides = unsampled(shot, vaes.encode_sound), Seams.of(shot), []
+        if self.overlap:
+            ending = seams.ending_of(film.latents)
+            guides.append(replace(ending, audio=None) if is_silent else ending)
+            latents = seams.leading_in(latents, guides[0])
+        return self._after(film, latents, shot, self.footage(shot)), guides
+
+    def _after(self, film: Film, latents: Latents, shot: Shot, footage: Footage | None) -> Film:
+        segment = Segment(latents, self.overlap)
+        if not self.is_kept:
+            return Film((segment,), shot.soundtrack)
+        return Film((*film.segments, segment), shot.soundtrack, film.settings_as_earlier(), footage)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FilmExtension(Extension):
+    """The placement of a shot after a finished film in latent form."""
+
+    before: Film
+
+    def footage(self, shot: Shot) -> Footage | None:
+        return self.before.footage if self.is_kept else None
+
+    def film(self, shot: Shot, so_far: Film | None, vaes: Vaes) -> tuple[Film, list[Condition]]:
+        return self._going_on(self.before, shot, vaes)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class VideoExtension(Extension):
+    """The placement of a shot after any video."""
+
+    video: Video  # the end of it, which is encoded
+    first_picture: Picture  # of that end, with the notes on the whole
+    original: Footage | None  # all of a video that is kept
+
+    def encodes_pictures(self, shot: Shot) -> bool:
+        return True
+
+    def footage(self, shot: Shot) -> Footage | None:
+        original, canvas, fit = self.original, shot.shape.canvas, self.video_fit(shot)
+        if original is None or fit is Fit.STRETCH:
+            return original
+
+        def fitted(frame: Frame) -> Picture:
+            return fit_to_canvas(frame.load(), canvas, fit)
+
+        def frames(moment: Fraction, note: Note) -> Generator[Frame, None, None]:
+            with closing(original.video.frames(moment, note)) as own:
+                yield from (Frame(frame.start, frame.end, partial(fitted, frame)) for frame in own)
+
+        return replace(
+            original, video=replace(original.video, frames=frames), size=(canvas.width, canvas.height)
+        )
+
+    def report(self, shot: Shot) -> list[str]:
+        fit, footage = self.video_fit(shot), self.footage(shot)
+        lines = list(fit_to_canvas(self.first_picture, shot.shape.canvas, fit).notes)
+        if footage is not None:
+            size, rate = "×".join(map(str, footage.size)), float(footage.video.rate)
+            kept = "all of it is kept"
+            if fit is not Fit.STRETCH:
+                changed = "padded" if fit is Fit.PAD else "cropped"
+                kept = f"its whole length is kept, but every frame is {changed} and scaled to the canvas"
+            lines.append(f"{footage.video.name}: {kept}, and the result is {size} at {rate:.5g} fps.")
+            lines += left_out_notes(footage.video)
+        return lines + super().report(shot)
+
+    def video_fit(self, shot: Shot) -> Fit:
+        """Returns how the video is fitted to the canvas.
+
+        A kept video is stretched to a canvas of about its shape, so that new frames map back onto it.
+        """
+        (width, height), canvas = self.first_picture.image.size, shot.shape.canvas
+        stretch = width * canvas.height / (height * canvas.width)
+        is_alike = shot.open_megapixels is not None or max(stretch, 1 / stretch) <= _MOST_STRETCH
+        return Fit.STRETCH if self.is_kept and is_alike else shot.guide_fit
+
+    def pieces(self, canvas: Canvas, fit: Fit) -> list[Conformed]:
+        """Splits the video to extend into clips of a trained length, so that only one is ever in memory."""
+        pieces = []
+        for first in range(0, max(1, self.frames - PIECE_OVERLAP), MAX_TRAINED_FRAMES - PIECE_OVERLAP):
+            frames = min(MAX_TRAINED_FRAMES, self.frames - first)
+            part = self.video.trimmed(first / FPS, frames / FPS)
+            sound = None if part.track is None else read_sound(part.track, samples_in(frames))
+            pieces.append(Conformed(part.name, Excerpt(part, frames, canvas, fit), sound))
+        return pieces
+
+    def film(self, shot: Shot, so_far: Film | None, vaes: Vaes) -> tuple[Film, list[Condition]]:
+        segments: list[Segment] = []
+        for piece in self.pieces(shot.shape.canvas, self.video_fit(shot)):
+            assert piece.visual is not None
+            levels = visual_levels(piece.visual)
+            samples = np.zeros((2, 0), np.float32) if piece.sound is None else piece.sound.samples
+            audio = clip_sound(samples, ClipShape(shot.shape.canvas, len(levels)), vaes.encode_sound)
+            segments.append(
+                Segment(Latents(vaes.encode_frames(levels), audio), PIECE_OVERLAP if segments else 0)
+            )
+            del levels
+        return self._going_on(Film(tuple(segments)), shot, vaes, is_silent=self.video.track is None)
+
+    def _canvas(self, shot: Shot) -> Canvas:
+        if shot.open_megapixels is None:
+            return shot.shape.canvas
+        width, height = self.first_picture.image.size
+        return Canvas.for_ratio(width / height, shot.open_megapixels)
+
+
+def after_film(film: Film, overlap: int, keep: bool = True, cut: bool = False) -> Extension:
+    """Returns the placement of a shot after a finished film, which the result includes if `keep`."""
+    overlap = overlap_of(overlap, cut)
+    if film.footage is not None and not film.footage.extends:
+        film.check_is_whole("extend")
+    film.check_is_sampled("extend")
+    return FilmExtension(
+        overlap=overlap,
+        start=film.frames if keep else 0,
+        frames=film.frames,
+        is_kept=keep,
+        canvas=film.canvas,
+        sound_before=film.soundtrack,
+        before=film,
+    ).within(film.latents.clip_shape().frames)
+
+
+def after_video(video: Video, overlap: int, keep: bool = True, cut: bool = False) -> Extension:
+    """Returns the placement of a shot after a video, which the result includes if `keep`."""
+    overlap = overlap_of(overlap, cut)
+    if cut and not keep:
+        raise H3Error(f"With a cut and only the new part, nothing of {video.name} is used. Make a new clip.")
+    seconds = video_seconds(video)
+    total = slot_at(seconds)
+    if total < STILL_FRAMES:
+        raise H3Error(f"{video.name} has {total} frames, too few to extend. Use it as a first frame instead.")
+    frames = grid_floor(min(total, MAX_FRAMES if keep else overlap))
+    used = video.trimmed((total - frames) / FPS, frames / FPS)
+    first, _ = survey(used, frames, tells_cut=not keep)
+    check_ratio(video.name, *first.image.size)
+    notes = () if used.track is None else read_sound(used.track, samples_in(frames)).notes
+    original = None
+    if keep:
+        notes = ()  # the result has the video's own sound
+        origin, heard = seconds - Fraction(frames, FPS), ((float(seconds), math.inf),)
+        original = Footage(video, seconds, first.image.size, origin, sounds=heard, extends=True)
+    last_piece = (frames - PIECE_OVERLAP - 1) % (MAX_TRAINED_FRAMES - PIECE_OVERLAP) + PIECE_OVERLAP + 1
+    return VideoExtension(
+        overlap=overlap,
+        start=frames if keep else 0,
+        notes=notes,
+        frames=frames,
+        is_kept=keep,
+        video=used,
+        first_picture=first,
+        original=original,
+    ).within(min(frames, last_piece))
+
+
+def place_shots(shots: Sequence[tuple[Shot, int]]) -> list[Shot]:
+    """Lays out shots whose prompts are encoded already as one film, given each one's overlap."""
+    placed = [shots[0][0]]
+    if Task.of(placed[0]).CHANGES_FILM:
+        raise H3Error("Shot 1 changes a finished film. Sample it first, and extend the result.")
+    for number, (shot, overlap) in enumerate(shots[1:], start=2):
+        try:
+            if shot.shape.canvas != placed[-1].shape.canvas:
+                raise H3Error(
+                    f"It is {shot.shape.canvas}, but the shot before is {placed[-1].shape.canvas}. Give all "
+                    "the shots of a film one width and height."
+                )
+            placed.append(shot.placed(Extension.after(placed[-1], overlap)))
+        except H3Error as error:
+            raise H3Error(f"Shot {number} cannot follow shot {number - 1}. {error}") from None
+        # Qwen has seen them already, cut to the length that the shot had alone.
+        alone, in_film = ([item.seconds for item in each.conformed_references] for each in (shot, placed[-1]))
+        if alone != in_film:
+            raise H3Error(
+                f"Shot {number} takes its length from the soundtrack, which cuts its references differently "
+                "at its place in the film. Give it a length of its own."
+            )
+    return placed

@@ -1,0 +1,45 @@
+"""A new clip, which is the simplest task and the base of the others."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
+
+from ...base.reporting import Note
+from ...diffusion.latents import Condition, Masks
+from ...media.film import Film, Segment
+from ...request.shot import Placement, Shot
+from ..encode.media import Vaes, unsampled
+from ..sample.denoiser import Job, Sampled
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Task(Placement):
+    """A placement with its work: the film that its shot starts from, and its passes. This one is a new clip."""
+
+    CHANGES_FILM: ClassVar[bool] = False  # it works inside a finished film, so no other sampler can run it
+
+    @staticmethod
+    def of(shot: Shot) -> "Task":
+        """Returns the task that makes a shot. One that was never placed is a new clip."""
+        return shot.placement if isinstance(shot.placement, Task) else Task()
+
+    def film(self, shot: Shot, so_far: Film | None, vaes: Vaes) -> tuple[Film, list[Condition]]:
+        """Returns the film with a place for the shot, and any conditions that come from there.
+
+        `so_far` is the film that the earlier shots of the same render gave.
+        """
+        return Film((Segment(unsampled(shot, vaes.encode_sound)),), shot.soundtrack), []
+
+    def segment(self, usual: int) -> int:
+        """Returns the index of the film's segment that the shot makes."""
+        return usual
+
+    def masks(self, film: Film, index: int) -> Masks:
+        """Returns the masks that keep what the shot must not change."""
+        if film.soundtrack_of(index) is None:
+            return Masks()
+        return Masks.holding_sound(film.segments[index].latents)
+
+    def passes(self, job: Job, film: Film, index: int, sample: Callable[[Job], Sampled], log: Note) -> Film:
+        """Samples the shot's job, in as many passes as it takes, and returns the film with the result."""
+        return film.with_clip(index, *sample(job))

@@ -1,0 +1,106 @@
+"""A redo: a shot that takes the place of one clip of a finished film."""
+
+from dataclasses import dataclass, replace
+from fractions import Fraction
+
+from ...base.reporting import H3Error, Note
+from ...diffusion.geometry import FPS, ClipShape
+from ...diffusion.latents import Condition, Masks
+from ...diffusion.schedule import SamplerSettings
+from ...media.film import Film, Segment
+from ...media.sound import Soundtrack, lay
+from ...request.shot import Shot
+from ..encode.media import Vaes, unsampled
+from .new import Task
+from .seams import Seams
+
+
+@dataclass(frozen=True, eq=False)
+class Redo(Task):
+    """The placement of a shot where one of a film's clips is, to make that clip again."""
+
+    VERB = "redoes"
+    NEEDS_ENCODING = CHANGES_FILM = True
+    old: Film
+    index: int
+    keeps_length: bool
+
+    @property
+    def has_picture(self) -> bool:
+        return bool(self._seams.head or self._seams.tail)
+
+    def fit(self, shot: Shot) -> Shot:
+        shape = self._segment.latents.clip_shape()
+        if not self.keeps_length:
+            shape = ClipShape(shape.canvas, shot.shape.frames)
+        self._check(shot, shape.frames)
+        placement = replace(self, overlap=self._segment.overlap, start=self.old.starts[self.index])
+        if shape.canvas != shot.shape.canvas and shot.open_megapixels is None:
+            note = f"The canvas is {shape.canvas}, as in the film, not {shot.shape.canvas}."
+            placement = replace(placement, notes=(note,))
+        return replace(shot, shape=shape, placement=placement, open_lengths=None)
+
+    def soundtrack(self, shot: Shot) -> Soundtrack | None:
+        return self.old.soundtrack_of(self.index)
+
+    def result_length(self, shot: Shot) -> tuple[Fraction, Fraction]:
+        return Fraction(self.old.frames - self._segment.new_frames + shot.new_frames, FPS), Fraction(FPS)
+
+    def report(self, shot: Shot) -> list[str]:
+        span = f"{self.start / FPS:.2f} to {shot.film_frames / FPS:.2f} s"
+        lines, seams = [*self.notes, f"Clip {self.index + 1} is made again, from {span}."], self._seams
+        if seams.head:
+            lines.append("It goes on from the clip before.")
+        if seams.tail:
+            lines.append(
+                f"Its last {seams.tail} frames stay as they are, since the next clip goes on from them."
+            )
+        longer = shot.new_frames - self._segment.new_frames
+        if longer and self.index < len(self.old.segments) - 1:
+            moved = f"The clips after it start {abs(longer) / FPS:.2f} s {'later' if longer > 0 else 'earlier'}"
+            lines.append(f"{moved}{', under another part of the soundtrack' if seams.has_soundtrack else ''}.")
+        return lines
+
+    def review(self, shot: Shot, prompt: str | None, sampler: SamplerSettings, note: Note) -> None:
+        if sampler.denoise < 1 and shot.shape != self._segment.latents.clip_shape():
+            raise H3Error(f"A denoise of {sampler.denoise:g} starts from the old clip. Keep the clip's length.")
+        old = self.old.clip_settings[self.index]
+        if (old.get("prompt"), old.get("seed")) == (prompt, sampler.seed):
+            note(f"This prompt and seed made clip {self.index + 1}, so it may come out the same.")
+
+    def film(self, shot: Shot, so_far: Film | None, vaes: Vaes) -> tuple[Film, list[Condition]]:
+        blank, before = unsampled(shot, vaes.encode_sound), self.old.segments[self.index - 1].latents
+        return self.old.with_clip(self.index, self._seams.redone(self._segment.latents, blank, before), {}), []
+
+    def segment(self, usual: int) -> int:
+        return self.index
+
+    def masks(self, film: Film, index: int) -> Masks:
+        return self._seams.holding_ends(film.segments[index].latents.clip_shape())
+
+    @property
+    def _segment(self) -> Segment:
+        return self.old.segments[self.index]
+
+    @property
+    def _seams(self) -> Seams:
+        return Seams.at(self.old, self.index)
+
+    def _check(self, shot: Shot, frames: int) -> None:
+        name, tail, hidden = f"Clip {self.index + 1}", self._seams.tail, self._segment.overlap
+        self.old.check_is_sampled("redo")
+        if hidden + tail >= frames:
+            raise H3Error(
+                f"{name} shares {hidden} frames with the clip before and {tail} with the next, which leaves "
+                f"nothing of its {frames} to make. Make it longer."
+            )
+        if shot.first_frame is not None and hidden:
+            raise H3Error(f"{name} starts on another clip's end. Remove the first frame.")
+        if shot.last_frame is not None and tail:
+            raise H3Error(f"{name} must end as it does, since the next goes on from it. Remove the last frame.")
+        own = self.old.soundtrack
+        if shot.sound is not None and (own is None or lay(own, shot.sound, self.old.frames) is not own):
+            raise H3Error(
+                "A clip is redone against the film's own soundtrack, if it has one, and this is another sound. "
+                "Remove the soundtrack."
+            )

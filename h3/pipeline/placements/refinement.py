@@ -1,0 +1,162 @@
+"""A refinement: the shots that sample a film's clips again on a larger canvas, with their sound held."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from itertools import count
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from ...base.reporting import H3Error, Note, Progress
+from ...diffusion.geometry import CANVAS_STEP, CELL, FPS, Canvas, ClipShape, frames_in, nearest_side
+from ...diffusion.latents import Condition, Masks
+from ...media.film import Film
+from ...request.prompt_structure import review_request
+from ...request.shot import Prompted, Shot
+from ..deliver.decoding import decode_frames, to_levels
+from ..encode.media import Vaes
+from .edit import Edit
+from .new import Task
+
+
+@dataclass(frozen=True, eq=False)
+class Refinement(Task):
+    """The placement of a shot over a clip of a draft, once the whole draft is enlarged to the shot's canvas."""
+
+    VERB = "refines"
+    draft: Film
+    upscaled: Tensor | None = None  # in place of the video latent of a draft of one clip
+
+    def __post_init__(self) -> None:
+        self.draft.check_is_whole("edit")
+        if self.draft.loops:
+            raise H3Error(
+                "A loop cannot be refined, since its ends would part. Refine first, and loop the result."
+            )
+        self.draft.check_is_sampled("refine")
+
+    def encodes_pictures(self, shot: Shot) -> bool:
+        return shot.shape.canvas != self.draft.canvas
+
+    def result_length(self, shot: Shot) -> tuple[Fraction, Fraction]:
+        return Fraction(self.draft.frames, FPS), Fraction(FPS)
+
+    def film(self, shot: Shot, so_far: Film | None, vaes: Vaes) -> tuple[Film, list[Condition]]:
+        if so_far is not None:  # the first clip's shot has enlarged them all
+            return so_far, []
+        draft, done, progress = self.draft, count(1), vaes.watch("Enlarging")
+        total = sum(segment.overlap for segment in draft.segments) + draft.frames
+        segments = []
+        for segment in draft.segments:
+            video = segment.latents.video
+            if self.upscaled is not None:
+                video = self.upscaled
+            video = enlarge(video, shot.shape.canvas, vaes, lambda *_: progress(next(done), total))
+            segments.append(replace(segment, latents=segment.latents._replace(video=video).to("cpu")))
+        return replace(draft, segments=tuple(segments)), []
+
+    def masks(self, film: Film, index: int) -> Masks:
+        return Masks.holding_sound(film.segments[index].latents)
+
+    def shot_like(self, shot: Shot, canvas: Canvas, index: int) -> Shot:
+        """Returns the shot that refines a clip: another's pictures and references, conformed afresh."""
+        shape = ClipShape(canvas, self.draft.segments[index].latents.clip_shape().frames)
+        guides = () if isinstance(shot.placement, Edit) else shot.guides  # an edit's count in its source
+        return Shot(shape, shot.first_frame, shot.last_frame, shot.references, guides, shot.fit).placed(self)
+
+    def plan(self, whole: Shot, canvas: Canvas, prompt: str | None, note: Note) -> list[Prompted]:
+        """Plans each clip's second pass, with its part of the whole film's media, and `prompt` or its own."""
+        film, clips = self.draft, []
+        for guide in whole.guides:
+            if not -film.frames <= guide.frame < film.frames:
+                raise H3Error(
+                    f"{guide.media.name} is set at frame {guide.frame}, but the film has {film.frames} frames. "
+                    f"Use 0 to {film.frames - 1}, or -1 for the last."
+                )
+        for index in range(len(film.segments)):
+            shot = self.shot_like(_part_of(whole, film, index), canvas, index)
+            if prompt is None:
+                clips.append(self._with_saved_prompt(index, shot, note))
+                doubts = []
+            else:
+                clips.append(Prompted(prompt, shot))
+                doubts = review_request(prompt, shot)
+            for line in shot.report() + doubts:
+                note(line)
+        return clips
+
+    def match(self, given: Sequence[Prompted], canvas: Canvas, note: Note) -> list[Prompted]:
+        """Pairs each clip to refine with the given prompt and shot that made it.
+
+        A clip that has no match takes its saved prompt, and the last shot's references.
+        """
+        film, clips, unused, last = self.draft, [], list(given), given[-1]
+        for index, (segment, settings) in enumerate(zip(film.segments, film.clip_settings, strict=True)):
+            frames, saved = segment.latents.clip_shape().frames, settings.get("prompt")
+            alike = [each for each in unused if each.shot.shape.frames == frames and each.prompt == saved]
+            if saved is None and len(given) == len(film.segments) and given[index].shot.shape.frames == frames:
+                alike = [given[index]]  # as after another sampler, which records no prompt
+            if alike:
+                unused = [each for each in unused if each is not alike[0]]
+                clips.append(Prompted(alike[0].prompt, self.shot_like(alike[0].shot, canvas, index)))
+                continue
+            shot = self.shot_like(Shot(last.shot.shape, references=last.shot.references), canvas, index)
+            absent = f"Clip {index + 1} is not in the conditioning, so its prompt is"
+            if saved is None:
+                note(f"{absent} the last one of the conditioning.")
+                clips.append(Prompted(last.prompt, shot))
+            else:
+                note(f"{absent} the one saved with the film.")
+                clips.append(self._with_saved_prompt(index, shot, note))
+        return clips
+
+    def _with_saved_prompt(self, index: int, shot: Shot, note: Note) -> Prompted:
+        """Pairs a clip to refine with its saved prompt. Missing media only give a note: it is drawn."""
+        prompt = self.draft.prompt_of(index)
+        try:
+            review_request(prompt, shot)
+        except H3Error as error:
+            note(f"Clip {index + 1} is refined without all the media that made it. {error}")
+        return Prompted(prompt, shot)
+
+
+def scaled_canvas(own: Canvas, scale: float, note: Note) -> Canvas:
+    """Returns the canvas that is nearest to `scale` times another, with a note if its shape differs."""
+    canvas = Canvas(nearest_side(own.width * scale), nearest_side(own.height * scale))
+    if canvas.width * own.height != canvas.height * own.width:
+        stretch = canvas.width * own.height / (canvas.height * own.width)
+        steps = math.gcd(own.width, own.height) // CANVAS_STEP
+        note(
+            f"Sides are multiples of {CANVAS_STEP}, so {own} becomes {canvas}, which changes the shape: the "
+            f"picture gets {abs(stretch - 1):.1%} {'wider' if stretch > 1 else 'narrower'}. A scale of "
+            f"{max(steps + 1, round(scale * steps)) / steps:.3g} keeps it."
+        )
+    return canvas
+
+
+def enlarge(video: Tensor, canvas: Canvas, vaes: Vaes, progress: Progress) -> Tensor:
+    """Resizes a video latent through pixels: a mean of two cells is not the latent of what lies between."""
+    if video.shape[-2:] == (canvas.height // CELL, canvas.width // CELL):
+        return video
+    levels = np.empty((frames_in(video.shape[2]), canvas.height, canvas.width, 3), np.uint8)
+    for index, frame in enumerate(decode_frames(vaes.decode_frames, video)):
+        image = Image.fromarray(to_levels(frame).numpy())
+        levels[index] = np.asarray(image.resize((canvas.width, canvas.height), Image.Resampling.LANCZOS))
+        progress(index + 1, len(levels))
+    return vaes.encode_frames(torch.from_numpy(levels))
+
+
+def _part_of(whole: Shot, film: Film, index: int) -> Shot:
+    """Returns the media of a whole film that belong to one clip, with its guides' frames counted in that."""
+    segment, guides = film.segments[index], []
+    for guide in whole.guides:
+        frame = guide.frame % film.frames - film.starts[index]
+        if 0 <= frame < segment.new_frames:
+            guides.append(replace(guide, frame=segment.overlap + frame))
+    first_frame = whole.first_frame if index == 0 else None
+    last_frame = whole.last_frame if index == len(film.segments) - 1 else None
+    return replace(whole, first_frame=first_frame, last_frame=last_frame, guides=tuple(guides))

@@ -1,0 +1,193 @@
+"""Reads a request into its prompts and placed shots, with its media and any film or video to work on."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from ..base.files import AnyPath, user_path
+from ..base.options import number, whole
+from ..base.reporting import H3Error, Note
+from ..diffusion.geometry import ClipShape, overlap_of
+from ..media.files import Media, MediaInput, starting_at, to_media, to_picture, to_track
+from ..media.film import Film
+from ..media.film_clips import index_of
+from ..media.pictures import Fit, Picture
+from ..media.video import Video
+from ..request.edit import NAME, EditScope, film_source, video_source
+from ..request.edit_mask import read_mask
+from ..request.media import Guide, Reference, ReferenceSize, check_total
+from ..request.prompt_structure import review_request
+from ..request.prompts import check_prompt, read_prompt
+from ..request.request import (
+    EditRequest,
+    ExtendRequest,
+    RedoRequest,
+    RefineRequest,
+    Request,
+    ShotRequest,
+    TaskRequest,
+    Trim,
+)
+from ..request.shot import Placement, Prompted, Shot, plan_shot
+from ..weights.tensor_files import is_tensor_file
+from .clip import Clip
+from .deliver.latent_file import load_film
+from .placements.edit import Editing
+from .placements.extension import Extension, after_film, after_video
+from .placements.redo import Redo
+from .placements.refinement import Refinement, scaled_canvas
+
+
+def read_shots(request: TaskRequest, note: Note, before: Shot | None = None) -> list[Prompted]:
+    """Reads the shots that a request asks for. `before` is a shot to follow that is still to be sampled."""
+    if isinstance(request, RefineRequest):
+        return _refinement(request, note)
+    prompt = request.prompt
+    placement: Placement | None = None
+    if isinstance(request, EditRequest | RedoRequest) and request.previous is not None:
+        raise H3Error("An edit or a redone clip extends nothing. Remove previous, and extend the result.")
+    if isinstance(request, EditRequest):
+        placement = _editing(request)
+    elif isinstance(request, RedoRequest):
+        film = _read_film(request.film, "redo")
+        placement = Redo(film, index_of(film, request.clip), keeps_length=not request.has_length)
+        if prompt is None and request.prompt_file is None:
+            prompt = film.prompt_of(placement.index)
+    elif before is not None:
+        placement = Extension.after(before, overlap_of(request.overlap, request.cut))
+    elif request.previous is not None or isinstance(request, ExtendRequest):
+        placement = _extension(request)
+    prompt = choose_prompt(prompt, request.prompt_file, note)
+    shot = read_shot(request, placement)
+    for line in shot.report() + review_request(prompt, shot):
+        note(line)
+    return [Prompted(prompt, shot)]
+
+
+def _extension(request: ShotRequest) -> Extension:
+    given, join = request.previous, (request.overlap, not request.new_part_only, request.cut)
+    if given is None:
+        raise H3Error("There is nothing to extend. Give a clip, a latents file or a video.")
+    source = _film_in(given) or to_media(given, "The video to extend")
+    if isinstance(source, Film):
+        return after_film(source, *join)
+    if isinstance(source, Video):
+        return after_video(source, *join)
+    raise H3Error(
+        f"{_name(given, source.name)} is not a video or a latents file. To start from a picture, "
+        "make it the first frame (--first-frame)."
+    )
+
+
+def _editing(request: EditRequest) -> Editing:
+    given = _film_in(request.source) or to_media(request.source, NAME)
+    if isinstance(given, Film):
+        source = film_source(given)
+    elif isinstance(given, Video):
+        source = video_source(given)
+    else:
+        raise H3Error(
+            f"{_name(request.source, NAME)} is not a video or a latents file, so it cannot be edited."
+        )
+    mask = None if request.mask is None else read_mask(request.mask, source.rate)
+    return Editing(
+        EditScope(source, request.start, request.end, mask, request.keep, request.outside, request.loop)
+    )
+
+
+def _refinement(request: RefineRequest, note: Note) -> list[Prompted]:
+    film = _read_film(request.film, "refine")
+    refinement, canvas = Refinement(film), scaled_canvas(film.canvas, request.scale, note)
+    media, prompt = read_film_media(request, film.latents.clip_shape()), None
+    if request.prompt is not None or request.prompt_file is not None:
+        prompt = choose_prompt(request.prompt, request.prompt_file, note)
+    return refinement.plan(media, canvas, prompt, note)
+
+
+def _read_film(given: MediaInput, work: str) -> Film:
+    """Reads the film in a `Clip` or a latents file, for work that a video will not do for."""
+    film = _film_in(given)
+    if film is None:
+        raise H3Error(
+            f"{_name(given, f'The film to {work}')} is not a latents file or a Clip. Give a file from "
+            "--save-latents. A video can be edited instead."
+        )
+    return film
+
+
+def _film_in(given: MediaInput) -> Film | None:
+    if isinstance(given, Clip):
+        return given._film
+    if isinstance(given, str | os.PathLike) and is_tensor_file(user_path(given)):
+        return load_film(user_path(given))
+    return None
+
+
+def _name(given: object, otherwise: str) -> object:
+    return given if isinstance(given, str | os.PathLike) else otherwise
+
+
+def choose_prompt(prompt: str | None, prompt_file: AnyPath | None, note: Note) -> str:
+    """Returns the prompt that was given as text or in a file, and refuses both or neither."""
+    if prompt is None and prompt_file is not None:
+        path = user_path(prompt_file)
+        prompt = read_prompt(path)
+        if not prompt:
+            note(f"The prompt file {path} is empty.")
+    elif not isinstance(prompt, str) or prompt_file is not None:
+        raise H3Error("Give either a prompt, as one string, or a prompt_file.")
+    check_prompt(prompt)
+    return prompt
+
+
+def read_shot(request: ShotRequest, placement: Placement | None = None) -> Shot:
+    """Reads a request's media into a shot, and puts that in its place."""
+    check_total(len(request.references))
+    shot = plan_shot(
+        width=request.width,
+        height=request.height,
+        frames=request.frames,
+        aspect_ratio=str(request.aspect_ratio),
+        megapixels=request.megapixels,
+        allow_untrained_length=request.allow_untrained_length,
+        first_frame=_keyframe(request.first_frame, "first"),
+        last_frame=_keyframe(request.last_frame, "last"),
+        fit=Fit(request.fit),
+        soundtrack=None if request.soundtrack is None else to_track(request.soundtrack, "The soundtrack"),
+        length_from_soundtrack=request.takes_length_from_sound,
+    )
+    if placement is not None:
+        shot = shot.placed(placement)
+    return shot.with_references(*_references(request)).with_guides(*_guides(request))
+
+
+def read_film_media(request: Request, shape: ClipShape) -> Shot:
+    """Reads the media of a whole film into one shot, without conforming any of them."""
+    check_total(len(request.references))
+    keyframes = _keyframe(request.first_frame, "first"), _keyframe(request.last_frame, "last")
+    return Shot(shape, *keyframes, _references(request), _guides(request), Fit(request.fit))
+
+
+def _keyframe(given: MediaInput, which: str) -> Picture | None:
+    return None if given is None else to_picture(given, f"The {which} frame")
+
+
+def _references(request: Request) -> tuple[Reference, ...]:
+    size, numbered = ReferenceSize(request.reference_size), enumerate(request.references, start=1)
+    return tuple(Reference(_read("Reference", index, given), size) for index, given in numbered)
+
+
+def _guides(request: Request) -> tuple[Guide, ...]:
+    return tuple(_guide(index, given) for index, given in enumerate(request.guides, start=1))
+
+
+def _guide(index: int, given: Any) -> Guide:
+    if not isinstance(given, tuple | list) or len(given) != 2:
+        raise H3Error(f"Guide {index} is not a pair. Write guides=[(media, frame), …].")
+    return Guide(_read("Guide", index, given[0]), whole(f"The frame of guide {index}", given[1]))
+
+
+def _read(role: str, index: int, given: MediaInput) -> Media:
+    source, start = (given.media, number("start", given.start)) if isinstance(given, Trim) else (given, 0)
+    name = Path(source).name if isinstance(source, str | os.PathLike) else index
+    return starting_at(to_media(source, f"{role} {name}"), start, "--start")

@@ -1,0 +1,314 @@
+"""The requests: every option of each kind of task, declared once. They hold no media that were read."""
+
+import math
+import os
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import Any
+
+from ..base.files import AnyPath, user_path
+from ..base.options import Options, argument, option, options_of
+from ..base.reporting import Callback, H3Error, Reporter
+from ..diffusion.geometry import (
+    DEFAULT_FRAMES,
+    DEFAULT_OVERLAP,
+    MAX_TRAINED_FRAMES,
+    MIN_TRAINED_FRAMES,
+    STILL_FRAMES,
+    frames_for_seconds,
+)
+from ..diffusion.schedule import DENOISE, SamplingOptions
+from ..media.files import MediaInput
+from ..media.formats import DEFAULT_CRF, FORMATS, MAX_CRF, MIN_CRF, FileFormat, check_crf
+from ..media.pictures import Fit
+from .edit import KEEP_CHOICES
+from .media import ReferenceSize
+
+SUFFIXES = tuple(dict.fromkeys(format.suffix for format in FORMATS))
+DEFAULT_REFINING = 0.15
+
+Shots = AnyPath | Iterable[str | Mapping[str, Any]]
+
+# These count in a batch's digests through the shot that they give, so that two ways to ask for it are one.
+_BY_SHOT: dict[str, Any] = {"decides": False}
+_PROMPT = {"metavar": "TEXT", "excludes": "prompt", **_BY_SHOT}
+
+
+@dataclass(frozen=True, eq=False)
+class Trim:
+    """A reference's or a guide's video or sound, with its first `start` seconds skipped."""
+
+    media: MediaInput
+    start: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Framing(Options):
+    """The options for a clip's canvas and length."""
+
+    width: int = option(0, "a multiple of 32; 0 follows the first keyframe, else the aspect ratio", **_BY_SHOT)
+    height: int = option(0, "a multiple of 32; 0 follows the first keyframe, else the aspect ratio", **_BY_SHOT)
+    aspect_ratio: str = option("16:9", "the shape, without a size or a keyframe", metavar="W:H", **_BY_SHOT)
+    megapixels: float = option(0, "the area, without a size; 0 is H3's own 768p, about 1", **_BY_SHOT)
+    num_frames: int | None = option(
+        None,
+        f"17k+5 frames at 24 fps: by default {DEFAULT_FRAMES}, or as many as a soundtrack or a clip to redo "
+        f"has; {STILL_FRAMES} makes a still",
+        flag="--frames",
+        excludes="length",
+        **_BY_SHOT,
+    )
+    seconds: float | None = option(
+        None, "the length, rounded up to 17k+5 frames", metavar="S", excludes="length", **_BY_SHOT
+    )
+    allow_untrained_length: bool = option(
+        False,
+        f"allow lengths outside {MIN_TRAINED_FRAMES} to {MAX_TRAINED_FRAMES} frames, which H3 never learned",
+        **_BY_SHOT,
+    )
+
+    @property
+    def has_length(self) -> bool:
+        return self.num_frames is not None or self.seconds is not None
+
+    @property
+    def frames(self) -> int:
+        """The clip's number of frames, as asked for in frames or in seconds, or else the usual."""
+        if self.seconds is None:
+            return DEFAULT_FRAMES if self.num_frames is None else self.num_frames
+        if self.num_frames is not None:
+            raise H3Error("num_frames and seconds both set the length. Give one.")
+        return frames_for_seconds(self.seconds)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request(SamplingOptions):
+    """What a user asks of one call: the options that all tasks share. Each adds `prompt` and its own."""
+
+    prompt_file: AnyPath | None = option(None, "a text file with the prompt", excludes="prompt", **_BY_SHOT)
+    first_frame: MediaInput = option(None, "a picture for the clip to start on")
+    last_frame: MediaInput = option(None, "a picture for the clip to end on")
+    fit: str = option(
+        Fit.AUTO.value,
+        "for keyframes and guides of another shape: auto stretches the first keyframe and crops the rest, as "
+        "the model does; pad adds black bars",
+        choices=[fit.value for fit in Fit],
+    )
+    references: Sequence[MediaInput] = option(
+        (), "pictures, videos and sounds for the prompt to name; `Trim` skips the start of one", kind=list
+    )
+    reference_size: str = option(
+        ReferenceSize.MATCH.value,
+        "match: at most the clip's area; max: more detail, slower; official: as MiniMax does",
+        choices=[size.value for size in ReferenceSize],
+    )
+    guides: Sequence[tuple[MediaInput, int]] = option(
+        (), "each `(media, frame)`, anchored at that frame; -1 is the last", kind=list
+    )
+    callback: Callback | None = option(
+        None,
+        "gets each `Event`, and stops the work by raising; by default they are printed to stderr",
+        flag=None,
+        decides=False,
+    )
+    cancel: threading.Event | None = option(
+        None,
+        "once this `threading.Event` is set, the call and any decoding of its clip raise `Cancelled`",
+        flag=None,
+        decides=False,
+    )
+    previews: bool = option(False, "give each sampling step's `Event` a `preview`", flag=None, decides=False)
+
+    def reporter(self) -> Reporter:
+        return Reporter.for_caller(self.callback, self.cancel)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShotRequest(Framing, Request):
+    """The options of the tasks that sample one shot, which has a size, a length and a sound of its own."""
+
+    soundtrack: MediaInput = option(
+        None,
+        "your own sound, which the picture is made against; it sets the length unless you give one",
+        **_BY_SHOT,
+    )
+    previous: MediaInput = option(None, "a clip to go on from, as `extend` does", flag=None, **_BY_SHOT)
+    overlap: int = option(DEFAULT_OVERLAP, "in an extension, the 17k+5 frames to go on from", **_BY_SHOT)
+    new_part_only: bool = option(False, "in an extension, leave what came before out of the result", **_BY_SHOT)
+    cut: bool = option(
+        False, "in an extension, start a new shot, with only the film's canvas and soundtrack", **_BY_SHOT
+    )
+
+    @property
+    def takes_length_from_sound(self) -> bool:
+        return not self.has_length
+
+
+@dataclass(frozen=True)
+class NewRequest(ShotRequest):
+    """A request for a new clip."""
+
+    prompt: str | None = option(None, "what is seen and heard", **_PROMPT)
+
+
+@dataclass(frozen=True)
+class ExtendRequest(ShotRequest):
+    """A request for a clip that follows a film or a video."""
+
+    previous: MediaInput = argument("saved latents or any video", metavar="LATENTS")
+    prompt: str | None = option(None, "what is seen and heard", **_PROMPT)
+
+
+@dataclass(frozen=True)
+class EditRequest(ShotRequest):
+    """A request to make a part of a film or a video again."""
+
+    source: MediaInput = argument("a video or saved latents", metavar="SOURCE")
+    prompt: str | None = option(None, "what is seen and heard", **_PROMPT)
+    _: KW_ONLY
+    start: float | None = option(
+        None, "the second at which the edit starts, by default 0", flag="--from", metavar="S"
+    )
+    end: float | None = option(
+        None, "the second at which it ends, by default the last", flag="--to", metavar="S"
+    )
+    outside: bool = option(False, "keep the range, and edit what lies around it")
+    mask: MediaInput = option(
+        None, "a picture or a video that is white where the edit is; the sound is then kept"
+    )
+    keep: str | None = option(
+        None, "the stream to leave as it is", choices=KEEP_CHOICES, title="stream to keep"
+    )
+    loop: bool = option(False, "retake across the join of end and start, so that the result loops")
+    denoise: float = option(1.0, "the strength: 1 makes the part anew, and 0.1 to 0.3 restyles it", **DENOISE)
+
+    @property
+    def takes_length_from_sound(self) -> bool:
+        return False  # an edit's length is that of its windows
+
+
+@dataclass(frozen=True)
+class RedoRequest(ShotRequest):
+    """A request to sample one clip of a film again."""
+
+    film: MediaInput = argument("saved latents", metavar="LATENTS")
+    clip: int = argument("the clip's number, counted from 1", flag="--clip")
+    prompt: str | None = option(None, "what is seen and heard, by default the clip's own prompt", **_PROMPT)
+    _: KW_ONLY
+    denoise: float = option(1.0, "the strength: 1 makes the clip anew, and less varies it", **DENOISE)
+
+
+def check_refining(denoise: float) -> None:
+    """Refuses a denoise strength that would leave nothing of the clip to refine."""
+    if denoise == 1:
+        raise H3Error(
+            f"A denoise of 1 would throw away the clip to refine. Set it lower, such as {DEFAULT_REFINING}."
+        )
+
+
+@dataclass(frozen=True)
+class RefineRequest(Request):
+    """A request to enlarge a film and sample each of its clips again."""
+
+    film: MediaInput = argument("saved latents", metavar="LATENTS")
+    prompt: str | None = option(None, "one prompt for all the clips, in place of each one's own", **_PROMPT)
+    _: KW_ONLY
+    scale: float = option(1.5, "how much longer each side becomes, 1 to 4", range=(1, 4))
+    denoise: float = option(DEFAULT_REFINING, "how much of the schedule is sampled again", **DENOISE)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_refining(self.denoise)
+
+
+TaskRequest = NewRequest | ExtendRequest | EditRequest | RedoRequest | RefineRequest
+
+
+def _check_trim(seconds: float) -> None:
+    if not 0 < seconds < math.inf:
+        raise H3Error(f"Cannot trim to {seconds} s. Give a length above 0, or none for the whole film.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Delivery(Options):
+    """The options for saving a clip."""
+
+    crf: int = option(
+        DEFAULT_CRF,
+        f"the quality of H.264, HEVC and VP9, from {MIN_CRF} (best) to {MAX_CRF}",
+        range=(MIN_CRF, MAX_CRF),
+        check=check_crf,
+    )
+    codec: str | None = option(None, "hevc for a 10-bit .mp4; by default the extension decides", metavar="NAME")
+    trim_to: float | None = option(
+        None,
+        "the seconds after which picture and sound both end; by default all is kept",
+        metavar="S",
+        check=_check_trim,
+    )
+    match_color: bool = option(False, "take out the drift in colour and contrast along a chain of extensions")
+
+    def format_of(self, output: Path) -> FileFormat:
+        """Returns the file format that an output's extension and the codec stand for."""
+        held = {format.name: format for format in FORMATS if format.suffix == output.suffix.lower()}
+        if not held:
+            raise H3Error(f"The output {output} must end in {', '.join(SUFFIXES[:-1])} or {SUFFIXES[-1]}.")
+        name = next(iter(held)) if self.codec is None else str(self.codec).lower()
+        if name not in held:
+            elsewhere = "".join(f", or name a {other.suffix}" for other in FORMATS if other.name == name)
+            raise H3Error(f"The codec {self.codec!r} is not for {output}. Use {' or '.join(held)}{elsewhere}.")
+        return held[name]
+
+
+@dataclass(frozen=True)
+class SaveRequest(Delivery):
+    """A request to write a clip to a file."""
+
+    path: AnyPath = argument(
+        "an .mp4, .mov (ProRes), .mkv (lossless) or .webm; a .wav or .flac for the sound alone; a name like "
+        "f_%05d.png for numbered frames, or another .png for a still",
+        flag="-o --output",
+        metavar="OUT",
+    )
+
+
+@dataclass(frozen=True)
+class BatchRequest(Delivery, ShotRequest):
+    """A request for a list of shots. Its options hold for the rows that do not give their own."""
+
+    shots: Shots = argument(
+        "a .txt, .csv or .jsonl, or a list of prompts or of dicts with a row's columns", flag=None
+    )
+    output: AnyPath = argument(
+        "a folder for the clips, or one film such as film.mp4", flag="-o --output", metavar="FOLDER|FILM"
+    )
+    _: KW_ONLY
+    prompt: str | None = option(None, "for the rows that have none", **_PROMPT)
+    overlap: int | None = option(None, "in a film, go on from so many frames; by default a cut")  # type: ignore[assignment]
+    cut: bool | None = option(None, "in a film, whether the clips follow cuts", flag=None)  # type: ignore[assignment]
+    seeds: Sequence[int] | str | None = option(
+        None, "such as 1,5,8-11: a clip of each row for each, and a contact sheet", kind=str, metavar="LIST"
+    )
+    format: str | None = option(
+        None, f"the extension of a folder's clips: {', '.join(SUFFIXES)}; by default .mp4", metavar="NAME"
+    )
+    save_latents: AnyPath | None = option(None, "a file for the film's latents, or a folder for the clips'")
+
+
+def given_media(options: Options) -> list[Any]:
+    """Returns the values of a group's options that may name files or hold media."""
+    declared = options_of(type(options))
+    return [getattr(options, name) for name in declared if declared[name].kind in (Path, list)]
+
+
+def paths_in(given: object) -> Iterator[Path]:
+    """Yields the paths that are nested in a caller's arguments, which no output may replace."""
+    if isinstance(given, str | os.PathLike):
+        yield user_path(given).absolute()
+    elif isinstance(given, Trim):
+        yield from paths_in(given.media)
+    elif isinstance(given, list | tuple):
+        for item in given:
+            yield from paths_in(item)
