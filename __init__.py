@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .h3.base.reporting import Cancelled, Event, H3Error
+    from .h3.base.reporting import Cancelled, Event, H3Error, RankLost
     from .h3.pipeline.batch.items import BatchClip
     from .h3.pipeline.clip import Clip
     from .h3.pipeline.pipeline import H3Pipeline
@@ -18,6 +18,7 @@ __all__ = [
     "Event",
     "H3Error",
     "H3Pipeline",
+    "RankLost",
     "TrainedLora",
     "Trim",
     "finetune",
@@ -32,6 +33,7 @@ _MODULES = {
     "Event": "base.reporting",
     "H3Error": "base.reporting",
     "H3Pipeline": "pipeline.pipeline",
+    "RankLost": "base.reporting",
     "TrainedLora": "training.api",
     "Trim": "request.request",
     "finetune": "training.api",
