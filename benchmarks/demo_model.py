@@ -12,11 +12,12 @@ from comfyui_h3.h3.weights.demo import DEMO_MODEL
 from comfyui_h3.harness import demo_checks as checks
 from comfyui_h3.harness.demo_checks import Following, Studio
 from comfyui_h3.harness.demo_judge import agreement
+from comfyui_h3.tools.demo_model.scenes import is_held_out
 
 
 def prompts(model: Path, scratch: Path, count: int) -> None:
     seen, warned = checks.from_prompts(Studio(model, scratch), scenes := checks.spread_scenes(count))
-    held_out = [pair for pair in zip(seen, scenes, strict=True) if pair[1].is_held_out]
+    held_out = [pair for pair in zip(seen, scenes, strict=True) if is_held_out(pair[1])]
     print(f"{count} clips: {Following.of(seen, scenes)}; {warned} with a health warning")
     print(f"Of those, {len(held_out)} held out: {Following.of(*zip(*held_out, strict=True))}")
     print(f"Against shuffled prompts: {Following.shuffled(seen, scenes)}")

@@ -11,7 +11,8 @@ import torch
 
 from comfyui_h3 import Clip, H3Pipeline, finetune
 from comfyui_h3.h3.training.data import demo_clips
-from comfyui_h3.h3.weights.demo import COLOURS, DIRECTIONS, FRAMES, HEIGHT, SCENES, STEPS, WIDTH, DemoScene
+from comfyui_h3.h3.weights.demo import COLOURS, DIRECTIONS, FRAMES, HEIGHT, STEPS, WIDTH, DemoScene
+from comfyui_h3.tools.demo_model.scenes import SCENES
 
 from .demo_judge import Sighting, agreement, watch
 

@@ -22,16 +22,8 @@ COLOURS = {
 }
 SHAPES = "ball", "box"
 DIRECTIONS = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}
-# Never trained on, so that getting them right shows that the model combines words.
-HELD_OUT = ("red", "up"), ("green", "left"), ("blue", "down")
-
-PHRASINGS = (
-    "A {colour} {shape} moves {direction}.",
-    "a {colour} {shape} moving {direction}",
-    "The {colour} {shape} goes {direction}, and a tone follows it.",
-    "A {colour} {shape} slides to the {direction} on a dark background.",
-    "{colour} {shape}, {direction}",
-)
+WORDS = {"colour": tuple(COLOURS), "shape": SHAPES, "direction": tuple(DIRECTIONS)}
+PHRASING = "A {colour} {shape} moves {direction}."
 
 
 class DemoScene(NamedTuple):
@@ -39,16 +31,8 @@ class DemoScene(NamedTuple):
     shape: str
     direction: str
 
-    def prompt(self, phrasing: str = PHRASINGS[0]) -> str:
+    def prompt(self, phrasing: str = PHRASING) -> str:
         return phrasing.format(**self._asdict())
-
-    @property
-    def is_held_out(self) -> bool:
-        return (self.colour, self.direction) in HELD_OUT
-
-
-SCENES = [DemoScene(colour, shape, way) for colour in COLOURS for shape in SHAPES for way in DIRECTIONS]
-WORDS = {"colour": tuple(COLOURS), "shape": SHAPES, "direction": tuple(DIRECTIONS)}
 
 
 def missing_words(prompt: str) -> list[str]:

@@ -11,7 +11,7 @@ from comfyui_h3.h3.pipeline.deliver.decoding import decode_frames
 from comfyui_h3.h3.pipeline.store import Store
 from comfyui_h3.h3.training.data import demo_clips
 from comfyui_h3.h3.training.networks import Networks
-from comfyui_h3.h3.weights.demo import COLOURS, DEMO_MODEL, HELD_OUT, DemoScene
+from comfyui_h3.h3.weights.demo import COLOURS, DEMO_MODEL, DemoScene
 from comfyui_h3.h3.weights.folders import CheckpointFolder
 from comfyui_h3.harness import demo_accuracy, training
 from comfyui_h3.harness import demo_checks as checks
@@ -19,6 +19,7 @@ from comfyui_h3.harness.demo_judge import LARGEST_STEP, agreement, sight, watch
 from comfyui_h3.tools.demo_model import dit, latent_space, video_vae
 from comfyui_h3.tools.demo_model.build import build
 from comfyui_h3.tools.demo_model.curriculum import Lesson, Prompts
+from comfyui_h3.tools.demo_model.scenes import HELD_OUT, is_held_out
 from comfyui_h3.tools.demo_model.vocabulary import Vocabulary
 from support.command import h3
 from support.compare import distance
@@ -97,7 +98,7 @@ def test_training_has_every_kind_of_condition_and_no_held_out_scene(prompts, mon
     generator = np.random.default_rng(0)
     examples = [Lesson(prompts, 39, generator).example(text_weight=6) for _ in range(200)]
     assert len({scene[::2] for scene in scenes}) == 16 - len(HELD_OUT)
-    assert not any(scene.is_held_out for scene in scenes)
+    assert not any(map(is_held_out, scenes))
     anchors = {
         (each.frame, each.video.shape[2]) for e in examples for each in e.conditions if each.video is not None
     }
@@ -147,7 +148,7 @@ def test_clips_follow_their_prompts_and_not_shuffled_ones(studio):
     """The first third of the benchmark's clips."""
     seen, warned = checks.from_prompts(studio, scenes := checks.spread_scenes(11))
     following, by_chance = checks.Following.of(seen, scenes), checks.Following.shuffled(seen, scenes)
-    assert any(scene.is_held_out for scene in scenes) and not warned
+    assert any(map(is_held_out, scenes)) and not warned
     assert min(following.both, following.shape) >= 0.9 and by_chance.both < 0.25
     assert min(agreement(seen)) >= 0.9 and max(checks.mismatched_sound(seen)) < 0.5
 

@@ -17,24 +17,15 @@ from comfyui_h3.h3.models.dit.network import Text
 from comfyui_h3.h3.request.qwen_inputs import QwenProcessor
 from comfyui_h3.h3.training.data import demo_clips
 from comfyui_h3.h3.training.finetune.flow_matching import Example
-from comfyui_h3.h3.weights.demo import (
-    CANVAS,
-    COLOURS,
-    DIRECTIONS,
-    HEIGHT,
-    PHRASINGS,
-    SCENES,
-    SHAPES,
-    WIDTH,
-    DemoScene,
-)
+from comfyui_h3.h3.weights.demo import CANVAS, COLOURS, DIRECTIONS, HEIGHT, SHAPES, WIDTH, DemoScene
 from comfyui_h3.h3.weights.embeddings import Embeddings
 
 from .latent_space import audio_latent, video_latent
+from .scenes import PHRASINGS, SCENES, is_held_out
 from .vocabulary import PICTURE_SETTINGS, Vocabulary
 
 Item = TypeVar("Item")
-_TRAINED = [scene for scene in SCENES if not scene.is_held_out]
+_TRAINED = [scene for scene in SCENES if not is_held_out(scene)]
 _MOST_STRAY_TOKENS = 24
 
 

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from comfyui_h3.h3.request.qwen_inputs import H3_TOKENS, IMAGE_SETTINGS
-from comfyui_h3.h3.weights.demo import PHRASINGS, SCENES, WORDS
+from comfyui_h3.h3.weights.demo import WORDS
 from comfyui_h3.h3.weights.tiny_model import QWEN_TOKENS
+
+from .scenes import PHRASINGS, SCENES
 
 TEXT_WIDTH = 32
 # Qwen's own settings would enlarge a keyframe to 70 tokens, a quarter of a short clip's rows.
