@@ -98,6 +98,14 @@ def whole_file(path: Path, is_precious: bool = True) -> Iterator[BinaryIO]:
             _place(draft, path, spare=path.parent / f"h3-{token}{path.suffix}")
 
 
+def make_folder(folder: Path) -> None:
+    """Creates a folder to write in, with its parents, unless it exists."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise H3Error(f"Cannot write to the folder {folder}: {error.strerror}.") from None
+
+
 def move(source: Path, target: Path) -> None:
     """Renames a file or folder that was just written, over any older file."""
     _patiently(lambda: source.replace(target))

@@ -15,6 +15,7 @@ AUDIO_CHANNELS = 32
 CELL = 16  # pixels to a side of one latent cell
 PATCH = 2  # cells to a side of one DiT row
 CANVAS_STEP = CELL * PATCH
+VIDEO_ROW = VIDEO_CHANNELS * PATCH**2  # the values in one row of the picture
 MAX_SIDE = 8192
 MAX_RATIO = 4
 OFFICIAL_SHORT_EDGE = 768

@@ -244,10 +244,8 @@ class Soundtrack:
 
     def during(self, first: int, frames: int) -> NDArray[np.float32]:
         """Returns the soundtrack's samples for these frames of the film, with silence where it has none."""
-        begin = samples_in(first) - samples_in(self.start)
         part = np.zeros((2, samples_in(first + frames) - samples_in(first)), np.float32)
-        heard = self.samples[:, max(0, begin) : max(0, begin + part.shape[1])]
-        part[:, max(0, -begin) :][:, : heard.shape[1]] = heard
+        _paste(self.samples, part, samples_in(self.start) - samples_in(first))
         return part
 
     def frames_left(self, first: int) -> int:

@@ -6,7 +6,6 @@ A checkpoint is one safetensors file with JSON in its metadata, so that it is wh
 import json
 import math
 from collections.abc import Callable, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..base.files import whole_file
-from ..base.identity import content_identity, digest, digest_with_types, path_identity
+from ..base.identity import content_identity, digest, digest_with_types, file_identity, path_identity
 from ..base.reporting import H3Error, Note
 from ..models.dit.block import MATRICES
 from ..weights.lora.adapter import Update
@@ -87,24 +86,27 @@ VERSION = "2"
 Identity = dict[str, Any]
 # The metrics of each finished iteration.
 History = list[dict[str, float]]
-# Gives a file's or a folder's digest.
-OfPath = Callable[[Path], str]
 
 
-def file_identities(describe: Callable[[OfPath], dict[str, object]]) -> Identity:
+def file_identities(inputs: dict[str, object]) -> Identity:
     """Hashes a training run's input files, so that a resumed run can tell whether they changed.
 
     `data` hashes their bytes. Version 1 had `content` for that, or only `digest`, with their place and time.
     """
-    placed, contents = describe(path_identity), describe(partial(path_identity, of_file=content_identity))
-    return {
-        name: {
-            "data": digest(data),
-            "content": digest_with_types(data),
-            "digest": digest_with_types(placed[name]),
-        }
-        for name, data in contents.items()
-    }
+    identities = {}
+    for name, value in inputs.items():
+        data = _hashed(value, content_identity)
+        placed = digest_with_types(_hashed(value, file_identity))
+        identities[name] = {"data": digest(data), "content": digest_with_types(data), "digest": placed}
+    return identities
+
+
+def _hashed(value: object, of_file: Callable[[Path], str]) -> object:
+    """Replaces each path in nested lists and tuples with the digest of its file or folder."""
+    if isinstance(value, list | tuple):
+        items = [_hashed(item, of_file) for item in value]
+        return tuple(items) if isinstance(value, tuple) else items
+    return path_identity(value, of_file) if isinstance(value, Path) else value
 
 
 def save_checkpoint(path: Path, format: str, learner: Learner, identity: Identity, history: History) -> None:

@@ -22,7 +22,6 @@ from .settings import FinetuneSettings, RewardSettings
 if TYPE_CHECKING:
     from ..distributed.ranks import Ranks
     from ..pipeline.context import Context
-    from .checkpoint import History
     from .loop import Folder, Method
     from .networks import Networks
 
@@ -63,16 +62,8 @@ def _prepare_rewards(request: RewardRequest, info: RankInfo, reporter: Reporter)
     context, networks = _open(request, rows, info, reporter)
     if request.check:
         return lambda ranks: {"rows": [_described(row) for row in rows]}
-
-    def work(ranks: "Ranks") -> Result:
-        run, folder = (
-            RewardTraining(networks, rows, size, rewards, settings),
-            RewardFolder(user_path(request.out)),
-        )
-        result, history = _train(replace(context, ranks=ranks), run, folder, request)
-        return result | {"rewards": [entry["reward"] for entry in history]}
-
-    return work
+    run = RewardTraining(networks, rows, size, rewards, settings)
+    return partial(_train, context, run, RewardFolder(user_path(request.out)), request)
 
 
 def _prepare_finetuning(request: FinetuneRequest, info: RankInfo, reporter: Reporter) -> Work:
@@ -107,17 +98,7 @@ def _prepare_finetuning(request: FinetuneRequest, info: RankInfo, reporter: Repo
         reporter.note("The dataset is too small to spare a clip, so there is no held-out loss.")
     if request.check:
         return lambda ranks: {"rows": [_described_clip(clip) for clip in clips]}
-
-    def work(ranks: "Ranks") -> Result:
-        folder = FinetuneFolder(folder_path)
-        result, history = _train(replace(context, ranks=ranks), run, folder, request)
-        return result | {
-            "losses": [entry["loss"] for entry in history],
-            "held_out_losses": [entry["held_out_loss"] for entry in history if "held_out_loss" in entry],
-            "samples": [str(path) for path in folder.samples(len(history))],
-        }
-
-    return work
+    return partial(_train, context, run, FinetuneFolder(folder_path), request)
 
 
 def _open(
@@ -137,18 +118,18 @@ def _open(
 
 
 def _train(
-    context: "Context", run: "Method[Folder]", folder: "Folder", request: RunRequest
-) -> tuple[Result, "History"]:
+    context: "Context", run: "Method[Folder]", folder: "Folder", request: RunRequest, ranks: "Ranks"
+) -> Result:
     from ..base.devices import current_device
     from ..distributed.joining import use_device
     from .loop import train
 
-    use_device(context.ranks, context.device)
+    use_device(ranks, context.device)
     with current_device(context.device):
-        history = train(context, run, folder, request.allow_changes)
+        history = train(replace(context, ranks=ranks), run, folder, request.allow_changes)
     context.log(f"Wrote {folder.lora}.")
     files = {"lora": str(folder.lora), "metrics": str(folder.metrics), "plot": str(folder.plot)}
-    return files | {"iterations": len(history)}, history
+    return files | {"iterations": len(history)} | run.results(folder, history)
 
 
 def _described(row: Row) -> Result:

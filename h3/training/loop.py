@@ -48,6 +48,10 @@ class Method(ABC, Generic[Folder]):
     def summary(self, unsaved: History) -> str:
         """Sums up the iterations since the last save in a few words, for the log."""
 
+    @abstractmethod
+    def results(self, folder: Folder, history: History) -> dict[str, object]:
+        """Returns what `--json` says of a finished run of this kind, beside its files."""
+
 
 def train(context: Context, run: Method[Folder], folder: Folder, allow_changes: bool = False) -> History:
     """Trains up to `run.settings.iterations`, going on from the folder's checkpoint if it has one.

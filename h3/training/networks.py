@@ -24,7 +24,6 @@ from ..weights.folders import CheckpointFolder
 from ..weights.lora.adapter import Adapter
 from ..weights.parts import AudioVaePart, DiTPart, Half, TextEncoderPart, VideoVaePart, check_fit
 from ..weights.residency import streamed_blocks, streamed_layers, weight_budget
-from .checkpoint import OfPath
 from .data.prompts import Row, Size, blaming
 from .policy import Policy, Prompt
 
@@ -49,14 +48,14 @@ class Networks:
         check_fit(dit, text_encoder)
         return cls(dit, text_encoder, vaes)
 
-    def identities(self, of_path: OfPath, rows: Sequence[Row]) -> dict[str, object]:
-        """Identifies the networks for a checkpoint, by files and QKV order only, so it outlasts an update."""
-        embeddings = [of_path(path) for path in self.embeddings(rows)]
+    def inputs(self, rows: Sequence[Row]) -> dict[str, object]:
+        """Describes the networks for a checkpoint, by files and QKV order only, so it outlasts an update."""
+        embeddings = self.embeddings(rows)
         return {
             **({"embeddings": embeddings} if embeddings else {}),
-            "diffusion_model": (of_path(self.dit.weights.path), self.dit.weights.layout.value),
-            "text_encoder": of_path(self.text_encoder.weights.path),
-            "VAEs": [of_path(vae.weights.path) for vae in self.vaes],
+            "diffusion_model": (self.dit.weights.path, self.dit.weights.layout.value),
+            "text_encoder": self.text_encoder.weights.path,
+            "VAEs": [vae.weights.path for vae in self.vaes],
         }
 
     @property

@@ -13,7 +13,7 @@ import numpy as np
 from filelock import FileLock, Timeout
 from PIL import Image, ImageDraw
 
-from ..base.files import whole_file
+from ..base.files import make_folder, whole_file
 from ..base.reporting import H3Error
 from ..media.writer import write_frames
 from ..weights.lora.adapter import Adapter
@@ -182,10 +182,7 @@ def _clip_name(plan: RolloutPlan) -> str:
 
 
 def _write_clip(path: Path, mp4: bytes) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise H3Error(f"Cannot write to the folder {path.parent}: {error.strerror}.") from None
+    make_folder(path.parent)
     with whole_file(path) as file:
         file.write(mp4)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..base.reporting import H3Error
-from ..diffusion.geometry import PATCH, VIDEO_CHANNELS
+from ..diffusion.geometry import VIDEO_ROW
 from ..models.dit.block import BlockConfig
 from ..models.dit.network import DiT, DiTConfig
 from ..models.functional import LatentStatistics
@@ -43,7 +43,6 @@ ROPE_TENSOR = "rope.inv_freq"  # we compute it
 _STATISTICS = ("latents_mean", "latents_std")
 _VAE_EXTRAS = r"^(latents_mean|latents_std|decoder\.mask_token)$"
 _MOST_BLOCKS_PER_LEVEL = 8
-_VIDEO_HEADS, _VIDEO_ROW = "final_layer.video_out.weight", VIDEO_CHANNELS * PATCH**2
 _COUNTS = {"rope_frequencies", "norm_groups", "head_dim", "heads"}
 
 # The released VAEs' values, for files that leave them out.
@@ -111,7 +110,7 @@ def dit_config(weights: Weights) -> DiTConfig:
         time_hidden_dim=time_hidden_dim,
         time_dim=weights.shape("blocks.0.adaln_proj.linear.weight", ndim=2)[1],
         time_table_rows=time_table_rows,
-        step_heads=max(1, weights.shape(_VIDEO_HEADS, ndim=2)[0] // _VIDEO_ROW),
+        step_heads=max(1, weights.shape("final_layer.video_out.weight", ndim=2)[0] // VIDEO_ROW),
         **stated,
     )
     _check_settings_fit(weights, 6 * config.rope_frequencies <= head_dim)

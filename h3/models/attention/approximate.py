@@ -96,14 +96,19 @@ def _int8_trial(device: torch.device, dtype: torch.dtype, head_dim: int) -> tupl
     return int8_attention(*parts), torch_attention(*parts)
 
 
+def sparse_trial_input(rows: int, prefix: int, stride: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Makes stacked queries, keys and values on which sparse attention must match exact attention."""
+    packed = noise(1, rows, 3, 2, SPARSE_HEAD_DIM)
+    # The picture's queries look at their own rows, which are never skipped. The prefix's look at any one row.
+    packed[:, :, 0] = packed[:, :, 1]
+    packed[:, :prefix, 0] = packed[:, : stride * prefix : stride, 1]
+    return packed.to(device, dtype).permute(2, 0, 3, 1, 4)
+
+
 @trial("sparse attention")
 def _sparse_trial(device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    packed = noise(1, _TRIAL_ROWS, 3, 2, SPARSE_HEAD_DIM)
     protected = Protected(0, 4 * BLOCK_ROWS)
-    # The picture's queries look at their own rows, which are never skipped. The sound's look at any one row.
-    packed[:, :, 0] = packed[:, :, 1]
-    packed[:, : protected.picture, 0] = packed[:, : 4 * protected.picture : 4, 1]
-    parts = packed.to(device, dtype).permute(2, 0, 3, 1, 4)
+    parts = sparse_trial_input(_TRIAL_ROWS, protected.picture, 4, device, dtype)
     return sparse_attention(protected, *parts), torch_attention(*parts)
 
 

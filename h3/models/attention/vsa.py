@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from ...diffusion.packing import TILE_ROWS, Tiles
-from ..kitchen import Obstacle, noise, trial
+from ..kitchen import Obstacle, trial
 from ..runtime import GatedAttention, Runtime, torch_attention
-from .approximate import SPARSE_HEAD_DIM, sparse_kernel, sparse_obstacle
+from .approximate import sparse_kernel, sparse_obstacle, sparse_trial_input
 
 KEPT_FRACTION = 0.1  # of the picture's cubes
 
@@ -62,10 +62,5 @@ def _tile_means(part: Tensor, tiles: Tiles) -> Tensor:
 @trial("video sparse attention")
 def _trial(device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     starts, grid = (70, 200), (7, 10, 13)  # no run and no side fills its tiles
-    prefix = starts[-1]
-    packed = noise(1, prefix + math.prod(grid), 3, 2, SPARSE_HEAD_DIM)
-    # The picture's queries look at their own rows, which are never skipped. The others' look at any one row.
-    packed[:, :, 0] = packed[:, :, 1]
-    packed[:, :prefix, 0] = packed[:, : 5 * prefix : 5, 1]
-    parts = packed.to(device, dtype).permute(2, 0, 3, 1, 4)
+    parts = sparse_trial_input(starts[-1] + math.prod(grid), starts[-1], 5, device, dtype)
     return video_sparse_attention(Tiles.cut(starts, grid).to(device), *parts)[0], torch_attention(*parts)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...base.reporting import H3Error
-from ...diffusion.geometry import AUDIO_CHANNELS, PATCH, VIDEO_CHANNELS
+from ...diffusion.geometry import AUDIO_CHANNELS, VIDEO_ROW
 from ...diffusion.latents import NO_MASKS, Condition, Latents, Masks
 from ...diffusion.packing import (
     USUAL_CLOCKS,
@@ -31,7 +31,6 @@ from ..runtime import Layers, Prepared, Runtime
 from .block import AdaLN, Block, BlockConfig, Chunk
 from .chunking import chunks_by_role, shared_role
 
-_VIDEO_ROW = VIDEO_CHANNELS * PATCH**2
 _TIME_THETA = 10_000.0
 
 
@@ -115,14 +114,14 @@ class FinalLayer(nn.Module):
         width = config.block.width
         self.norm = layers.RMSNorm(width, eps=config.final_norm_eps, dtype=dtype)
         self.adaln_proj = _adaln(config, 2, 1, layers, dtype)
-        self.video_out = layers.Linear(width, config.step_heads * _VIDEO_ROW, dtype=torch.float32)
+        self.video_out = layers.Linear(width, config.step_heads * VIDEO_ROW, dtype=torch.float32)
         self.audio_out = layers.Linear(width, config.step_heads * AUDIO_CHANNELS, dtype=torch.float32)
 
     def forward(self, x: Tensor, packed: Packed, time: Tensor, runtime: Runtime) -> list[Tensor]:
         shift, scale = self.adaln_proj(time, x, runtime)
         outputs = []
         streams = (
-            (self.video_out, _VIDEO_ROW, packed.video[-1]),
+            (self.video_out, VIDEO_ROW, packed.video[-1]),
             (self.audio_out, AUDIO_CHANNELS, packed.audio[-1]),
         )
         for stream, (layer, channels, span) in enumerate(streams):
@@ -161,7 +160,7 @@ class DiT(nn.Module):
         super().__init__()
         self.config, self.dtype = config, dtype
         width = config.block.width
-        self.video_patch_proj = layers.Linear(_VIDEO_ROW, width, dtype=torch.float32)
+        self.video_patch_proj = layers.Linear(VIDEO_ROW, width, dtype=torch.float32)
         self.audio_patch_proj = layers.Linear(AUDIO_CHANNELS, width, dtype=torch.float32)
         self.condition_proj = layers.Linear(config.text_dim, width, dtype=dtype)
         if config.is_pruned:

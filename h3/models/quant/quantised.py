@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -93,11 +94,9 @@ class Quantised:
         result = torch.empty(self.shape, dtype=dtype, device=self.weight.device)
         step = max(1, _SLAB // (self.shape[1] * _SLAB_ROWS)) * _SLAB_ROWS
         for start in range(0, len(result), step):
-            result[start : start + step] = decode(self._slab(slice(start, start + step)))
+            rows = slice(start, start + step)
+            result[rows] = decode(self._picked(itemgetter(rows)))
         return result
-
-    def _slab(self, rows: slice) -> "Quantised":
-        return self._picked(lambda tensor: tensor[rows])
 
     def _picked(self, pick: Callable[[Tensor], Tensor]) -> "Quantised":
         """Picks rows of the weight and its scales. Only the tensors with two axes have rows."""

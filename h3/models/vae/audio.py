@@ -13,7 +13,7 @@ from ...diffusion.geometry import AUDIO_CHANNELS, SAMPLES_PER_LATENT
 from ..functional import LatentStatistics, snake
 
 STRIDES = (2, 4, 4, 5, 5)
-_DILATIONS = (1, 3, 9)
+_ENCODER_DILATIONS = (1, 3, 9)
 
 
 class _Snake(nn.Module):
@@ -44,7 +44,7 @@ def audio_encoder(first_width: int, out_width: int) -> nn.Module:
 
     def stage(width: int, stride: int) -> nn.Module:
         shorten = nn.Conv1d(width, 2 * width, 2 * stride, stride=stride, padding=math.ceil(stride / 2))
-        return _Stack(*(unit(width, dilation) for dilation in _DILATIONS), _Snake(width), shorten)
+        return _Stack(*(unit(width, dilation) for dilation in _ENCODER_DILATIONS), _Snake(width), shorten)
 
     last_width = first_width << len(STRIDES)
     return _Stack(

@@ -61,8 +61,6 @@ def read_clips(
 
     `caption` serves the clips that have none.
     """
-    if task not in TASKS:
-        raise H3Error(f"There is no task called {task!r}: use {', '.join(TASKS)}.")
     if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name that is too long)
         raise H3Error(f"The dataset {path} does not exist. Name a folder of clips, a .jsonl or a .csv.")
     if path.is_dir() and (listed := _list_in(path)):

@@ -12,8 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...base.files import whole_file
-from ...base.reporting import H3Error
+from ...base.files import make_folder, whole_file
 from ...diffusion.geometry import FPS, SAMPLE_RATE, samples_in
 from ...media.writer import write_frames
 from ...weights.demo import CANVAS, DIRECTIONS, HEIGHT, WIDTH
@@ -100,10 +99,7 @@ def caption(direction: str) -> str:
 
 def write_novel_clips(folder: Path) -> Path:
     """Writes the demo's fine-tuning clips that the folder lacks, each with its caption beside it."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise H3Error(f"Cannot write to the folder {folder}: {error.strerror}.") from None
+    make_folder(folder)
     for number in range(CLIPS):
         direction = list(DIRECTIONS)[number % len(DIRECTIONS)]
         clip = folder / f"{WORD}-{number + 1:02}.mp4"

@@ -53,15 +53,15 @@ class ExampleCache:
     def fill(self, items: Sequence[Bucketed], with_empty_prompt: bool = False) -> None:
         """Encodes all captions and then all clips, so Qwen, the VAEs and the DiT never share the device."""
         ranks = self._context.ranks
-        own = split_evenly(range(len(items)), ranks.count)[ranks.rank]
+        # Ranks of one machine share the folder, so each finds the others' part done.
+        parts = [split_evenly(items, ranks.count)[ranks.rank], items] if ranks.count > 1 else [items]
         read_captions = partial(self._read_captions, with_empty_prompt=with_empty_prompt)
         for stage, encode in (
             ("Reading the captions", read_captions),
             ("Encoding the clips", self._encode_clips),
         ):
             with self._context.releasing_memory(stage):
-                # Ranks of one machine share the folder, so each finds the others' part done.
-                for part in [items[own.start : own.stop]] * (ranks.count > 1) + [items]:
+                for part in parts:
                     encode(part, self._watch(stage))
                     ranks.barrier()
                 self._encoders = self._open_encoders()
@@ -125,12 +125,9 @@ class ExampleCache:
         return _EMPTY_PROMPT, self._networks.text_encoder.weights.identity
 
     def _media(self, item: Bucketed) -> Tensors:
-        def encode() -> Tensors:
-            with blaming(item.original.row.location):
-                return self._encode_media(item)
-
-        vaes = [vae.weights.identity for vae in self._networks.vaes]
-        return self._cached(encode, (_described(item), vaes))
+        key = _described(item), [vae.weights.identity for vae in self._networks.vaes]
+        with blaming(item.original.row.location):
+            return self._cached(partial(self._encode_media, item), key)
 
     @torch.no_grad()
     def _encode_media(self, item: Bucketed) -> Tensors:

@@ -17,7 +17,7 @@ from ...diffusion.schedule import Sigmas
 from ...distributed.joining import check_alike
 from ...models.dit.network import Text
 from ...pipeline.context import Context
-from ..checkpoint import FINETUNING_FORMAT, History, Identity, Learner, OfPath, file_identities
+from ..checkpoint import FINETUNING_FORMAT, History, Identity, Learner, file_identities
 from ..data.buckets import Bucketed, Limits
 from ..grpo.iteration import sample_plainly
 from ..grpo.scoring import decode_clips
@@ -83,18 +83,9 @@ class Finetuning(Method[FinetuneFolder]):
         ]
 
     def identity(self) -> Identity:
-        rows = [clip.original.row for clip in self.clips]
-
-        def describe(of_path: OfPath) -> dict[str, object]:
-            data = [
-                (row.prompt, [(kind, of_path(path), start) for kind, path, start in clip.original.sources])
-                for row, clip in zip(rows, self.clips, strict=True)
-            ]
-            return self.networks.identities(of_path, rows) | {"dataset": data}
-
-        return (
-            self.settings.decisive() | self.limits._asdict() | {"task": self.task} | file_identities(describe)
-        )
+        inputs = self.networks.inputs([clip.original.row for clip in self.clips])
+        inputs["dataset"] = [(clip.original.row.prompt, clip.original.sources) for clip in self.clips]
+        return self.settings.decisive() | self.limits._asdict() | {"task": self.task} | file_identities(inputs)
 
     def check_alike(self, context: Context) -> None:
         if context.ranks.count > 1:
@@ -109,6 +100,13 @@ class Finetuning(Method[FinetuneFolder]):
     def summary(self, unsaved: History) -> str:
         held_out = f", held out {unsaved[-1]['held_out_loss']:.4g}" if self.held_out else ""
         return f"loss {fmean(row['loss'] for row in unsaved):.4g}{held_out}"
+
+    def results(self, folder: FinetuneFolder, history: History) -> dict[str, object]:
+        return {
+            "losses": [entry["loss"] for entry in history],
+            "held_out_losses": [entry["held_out_loss"] for entry in history if "held_out_loss" in entry],
+            "samples": [str(path) for path in folder.samples(len(history))],
+        }
 
 
 class _Teacher:
@@ -193,8 +191,7 @@ class _Teacher:
         self._folder.write_samples(iteration, decode_clips(self._context, self._run.networks.vaes, finished))
 
     def _own(self, lessons: list[Lesson]) -> list[Lesson]:
-        part = split_evenly(range(len(lessons)), self._context.ranks.count)[self._context.ranks.rank]
-        return lessons[part.start : part.stop]
+        return split_evenly(lessons, self._context.ranks.count)[self._context.ranks.rank]
 
     def _means(self, own: list[list[float]]) -> list[float]:
         rows = [row for part in self._context.ranks.gather(own) for row in part]

@@ -12,7 +12,7 @@ from ...distributed.ranks import Ranks
 from ...pipeline.context import Context
 from ...pipeline.encode.prompts import encoding_prompts
 from ...pipeline.store import LIMIT_BYTES, Store
-from ..checkpoint import REWARD_FORMAT, History, Identity, Learner, OfPath, file_identities
+from ..checkpoint import REWARD_FORMAT, History, Identity, Learner, file_identities
 from ..data.prompts import Row, Size, blaming
 from ..loop import Method, Metrics, Work
 from ..networks import Extent, Networks, load_policy
@@ -39,22 +39,12 @@ class RewardTraining(Method[RewardFolder]):
     settings: RewardSettings
 
     def identity(self) -> Identity:
-        def describe(of_path: OfPath) -> dict[str, object]:
-            data = [
-                (
-                    row.prompt,
-                    _as_stored(row.fields),
-                    [(kind, of_path(path), start) for kind, path, start in row.media],
-                )
-                for row in self.rows
-            ]
-            return self.networks.identities(of_path, self.rows) | {"dataset": data}
-
+        dataset = [(row.prompt, _as_stored(row.fields), list(row.media)) for row in self.rows]
         return {
             **self.settings.decisive(),
             **{name: value for name, value in self.size.items() if name != "allow_untrained_length"},
             "reward": " + ".join(map(str, self.rewards)),
-            **file_identities(describe),
+            **file_identities(self.networks.inputs(self.rows) | {"dataset": dataset}),
         }
 
     def check_alike(self, context: Context) -> None:
@@ -109,9 +99,12 @@ class RewardTraining(Method[RewardFolder]):
     def summary(self, unsaved: History) -> str:
         return f"reward {unsaved[-1]['reward']:.4g} (sd {unsaved[-1]['reward_sd']:.2g})"
 
+    def results(self, folder: RewardFolder, history: History) -> dict[str, object]:
+        return {"rewards": [entry["reward"] for entry in history]}
+
     def _own_rows(self, ranks: Ranks, iteration: int) -> list[int]:
         plans = plan_iteration(self.settings, iteration, len(self.rows))
-        return [plans[index].row for index in split_evenly(range(len(plans)), ranks.count)[ranks.rank]]
+        return [plan.row for plan in split_evenly(plans, ranks.count)[ranks.rank]]
 
     def _read_ahead(self, context: Context, folder: RewardFolder, coming: range) -> set[int]:
         """Encodes as many of this rank's next prompts as the store has room for, and returns their rows."""
@@ -144,12 +137,12 @@ class RewardTraining(Method[RewardFolder]):
 
 def _write_clips(ranks: Ranks, folder: RewardFolder, plans: Sequence[RolloutPlan], own: list[bytes]) -> None:
     """Sends each rank's rollout videos, one at a time, to the first rank, which writes them. Empties `own`."""
-    for sender, split in enumerate(split_evenly(range(len(plans)), ranks.count)):
-        for index in split:
+    for sender, split in enumerate(split_evenly(plans, ranks.count)):
+        for plan in split:
             clip = own.pop(0) if sender == ranks.rank else b""
             arrived = ranks.post([clip] + [b""] * (ranks.count - 1))[sender]
             if ranks.is_first:
-                folder.write_clip(plans[index], arrived)
+                folder.write_clip(plan, arrived)
 
 
 def _warnings(metrics: Metrics, settings: RewardSettings) -> list[str]:

@@ -12,13 +12,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...diffusion.geometry import AUDIO_CHANNELS, PATCH, VIDEO_CHANNELS
+from ...diffusion.geometry import AUDIO_CHANNELS, VIDEO_ROW
 from .keys import HEADS
 
 Product = Callable[[Tensor], Tensor]
 Move = Callable[[Tensor], Tensor]
 
-HEAD_OUTPUTS = dict(zip(HEADS, (VIDEO_CHANNELS * PATCH**2, AUDIO_CHANNELS), strict=True))
+HEAD_OUTPUTS = dict(zip(HEADS, (VIDEO_ROW, AUDIO_CHANNELS), strict=True))
 
 _SLAB_ROWS = 1024
 _MOST_PREFETCHED_BYTES = 32 * 2**20

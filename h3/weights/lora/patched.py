@@ -19,7 +19,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...models.fusing import Before, Fusing, Pieces, Project, Residual
+from ...models.fusing import Before, Fusing, Pieces, Project, Residual, added
 from ...models.quant.int8 import PreparedInt8
 from ...models.quant.quantised import Quantised, WeightFormat, rotated
 from ...models.runtime import Prepared, PreparedNorm, take_rows
@@ -132,13 +132,13 @@ class _Patched:
         product = self._products.get(source.start) or term.product(source, self._like)
         if len(x) <= _SLAB_TOKENS:  # a chunk, and the next will ask for the same rows
             self._products[source.start] = product
-        added = self._by_row(self._added, source)
+        factor = self._by_row(self._added, source)
         for tokens in slabs(len(x), _SLAB_TOKENS):
             update = product(x[tokens].clone().mul_(self._added) if self._part.scales_columns else x[tokens])
-            if isinstance(added, Tensor):
-                block[tokens].addcmul_(update, added.to(update))
+            if isinstance(factor, Tensor):
+                block[tokens].addcmul_(update, factor.to(update))
             else:
-                block[tokens].add_(update, alpha=added)
+                block[tokens].add_(update, alpha=factor)
 
     def _by_row(self, factor: Tensor | float, source: slice) -> Tensor | float:
         if not isinstance(factor, Tensor):
@@ -246,8 +246,7 @@ class Branched(Fusing):
         if not isinstance(self._base, PreparedInt8):
             return super().linear(x, before, residual, rows)
         # The residual is never fused: added after it, a small update would be lost in the stream's rounding.
-        update = self.projection([(x, before)])(rows)
-        return update if residual is None else residual.plus(update)
+        return added(residual, self.projection([(x, before)])(rows))
 
     def projection(self, pieces: Pieces) -> Project:
         base = self._base
