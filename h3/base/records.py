@@ -22,6 +22,19 @@ _HEADER_WITHIN = 20  # rows
 _EXACT_DIGITS = 15  # of a number in a spreadsheet
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r\n]")
 
+TABLE_SUFFIXES = ".csv", ".tsv"
+JSON_SUFFIXES = ".jsonl", ".ndjson", ".json"
+SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".txt")
+MAX_BYTES = 200_000_000
+
+_JSON_COMMENT = re.compile(r"^[ \t]*(?:#|//).*", re.MULTILINE)
+_JSON_START = re.compile(r'\s*(?:\{\s*["\']|\[\s*(?:["{]|\]\s*$))')  # and not `[Shot 1]` or `{braces}`
+_JSON_OBJECT = re.compile(r'\{\s*"[^"]*"\s*:.*\},?')
+_JSON_ITEM = re.compile(r"[^\s,]")
+_JSON_REMEDY = 'Write one object on each line, such as {"prompt": "A kite."}, with / in paths.'
+
+_Content = dict[str, Any] | str | H3Error  # a row's fields, a line of text, or why it cannot be read
+
 
 class Header(NamedTuple):
     separator: str
@@ -106,20 +119,6 @@ def _by_column(cells: list[str], header: Header, repeatable: Collection[str]) ->
         elif cell and index > 0:  # pandas numbers the rows in a first column without a name
             return H3Error(f"{cell[:40]!r} is in a column without a name. Name the column, or put {remedy}.")
     return fields
-
-
-TABLE_SUFFIXES = ".csv", ".tsv"
-JSON_SUFFIXES = ".jsonl", ".ndjson", ".json"
-SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".txt")
-MAX_BYTES = 200_000_000
-
-_JSON_COMMENT = re.compile(r"^[ \t]*(?:#|//).*", re.MULTILINE)
-_JSON_START = re.compile(r'\s*(?:\{\s*["\']|\[\s*(?:["{]|\]\s*$))')  # and not `[Shot 1]` or `{braces}`
-_JSON_OBJECT = re.compile(r'\{\s*"[^"]*"\s*:.*\},?')
-_JSON_ITEM = re.compile(r"[^\s,]")
-_JSON_REMEDY = 'Write one object on each line, such as {"prompt": "A kite."}, with / in paths.'
-
-_Content = dict[str, Any] | str | H3Error  # a row's fields, a line of text, or why it cannot be read
 
 
 @dataclass(frozen=True)

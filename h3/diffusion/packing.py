@@ -20,6 +20,10 @@ CONDITION_TIMESTEP = 0.999  # visual conditions carry a trace of noise
 _TICKS_PER_FRAME = SOUND_LATENT_RATE / FPS  # the time axis counts audio latents
 _SPACE_EXTENT = 32  # the length of a square canvas's side on the y and x axes
 
+CUBE_SIDE = 4
+TILE_ROWS = CUBE_SIDE**3
+_EMPTY = -1
+
 
 class Tag(IntEnum):
     VIDEO = 0
@@ -191,11 +195,6 @@ class _Builder:
         self.positions.append(positions)
         self.roles.append(torch.full((len(positions),), clock * len(Tag) + tag, device="cpu"))
         return start
-
-
-CUBE_SIDE = 4
-TILE_ROWS = CUBE_SIDE**3
-_EMPTY = -1
 
 
 class Tiles(NamedTuple):

@@ -15,6 +15,15 @@ MAX_SEED = 2**64 - 1
 DEFAULT_SPACING = "model"
 _COSINE_SHIFT = 2 / 3  # the model's shifts of 12 and 3 then act as 8 and 2
 
+MIN_SHIFT, MAX_SHIFT = 0.01, 100.0
+DENOISE = {"range": (0.01, 1), "title": "denoise strength"}  # of each task's `denoise` option
+
+EXACT, INT8, SPARSE = ATTENTIONS = "exact", "int8", "sparse"
+DENSE = "dense"  # exact attention even where `EXACT` is the model's own: FastH3's, or what its file names
+VSA = "vsa"  # that attention, in a clip's settings
+HINTED = "from_file"  # the attention that the model's file names for each block, in a clip's settings
+AUTO, MERGED = "auto", "merged"
+
 
 class Sigmas(NamedTuple):
     """The video's and the audio's noise level: 1 is pure noise, 0 is clean. The DiT's timestep is 1 − σ."""
@@ -58,16 +67,6 @@ def sigma_schedule(
     check_steps(steps)
     remaining = [denoise * SPACINGS[spacing](step / steps) for step in range(steps + 1)]
     return [Sigmas(*(shifted(level, shift) for shift in shifts)) for level in remaining]
-
-
-MIN_SHIFT, MAX_SHIFT = 0.01, 100.0
-DENOISE = {"range": (0.01, 1), "title": "denoise strength"}  # of each task's `denoise` option
-
-EXACT, INT8, SPARSE = ATTENTIONS = "exact", "int8", "sparse"
-DENSE = "dense"  # exact attention even where `EXACT` is the model's own: FastH3's, or what its file names
-VSA = "vsa"  # that attention, in a clip's settings
-HINTED = "from_file"  # the attention that the model's file names for each block, in a clip's settings
-AUTO, MERGED = "auto", "merged"
 
 
 @dataclass(frozen=True, kw_only=True)

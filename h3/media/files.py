@@ -22,6 +22,13 @@ from .video_file import Crop, cropped, video_from_file
 
 Media = Picture | Video | Track
 
+# A path, a PIL image, an array or tensor of pixels, a list of frames, `(frames, fps)` or `(samples, rate)`.
+MediaInput = Any
+
+_MOST_CHANNELS = 4
+_LOUDEST = 16  # times full scale: more than any mix overshoots by, and less than integers in a float array
+_OVERSHOOT = 0.25  # beyond 0 to 1, which resizing can leave. Further out, the values are on another scale
+
 
 def read_media(source: Source, name: str, crop: Crop | None = None) -> Media:
     if is_picture(source, name):
@@ -63,14 +70,6 @@ def _track(file: MediaFile) -> Track:
                 f"{file.name}: {file} opens, but its sound is empty or cannot be decoded. Export it as WAV."
             )
     raise H3Error(f"{file.name}: {file} has no sound track. Use a file that has one, such as WAV or MP3.")
-
-
-# A path, a PIL image, an array or tensor of pixels, a list of frames, `(frames, fps)` or `(samples, rate)`.
-MediaInput = Any
-
-_MOST_CHANNELS = 4
-_LOUDEST = 16  # times full scale: more than any mix overshoots by, and less than integers in a float array
-_OVERSHOOT = 0.25  # beyond 0 to 1, which resizing can leave. Further out, the values are on another scale
 
 
 def to_media(given: MediaInput, name: str) -> Media:

@@ -26,6 +26,9 @@ _JITTER = Fraction(1, 50)  # timestamps that stray further than this mark a real
 _CODEC_PADDING = SAMPLE_RATE // FPS  # samples that a lossy codec may add at the end; no loss to cut
 _BLOCK_SAMPLES = 16_384
 
+CUT_FADE = 160  # samples on each side of a cut: 5 ms, which is heard as neither a click nor a gap
+CUT_RISE = np.sin(np.linspace(0, np.pi / 2, CUT_FADE, dtype=np.float32)) ** 2
+
 
 class SoundBlock(NamedTuple):
     time: Fraction
@@ -230,10 +233,6 @@ def _as_floats(samples: NDArray[Any]) -> NDArray[np.float32]:
         return samples.astype(np.float32)
     half = 2 ** (8 * samples.itemsize - 1)
     return (samples / half - (1 if samples.dtype.kind == "u" else 0)).astype(np.float32)
-
-
-CUT_FADE = 160  # samples on each side of a cut: 5 ms, which is heard as neither a click nor a gap
-CUT_RISE = np.sin(np.linspace(0, np.pi / 2, CUT_FADE, dtype=np.float32)) ** 2
 
 
 @dataclass(frozen=True, eq=False)

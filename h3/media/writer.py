@@ -36,6 +36,13 @@ _USUAL_RATE = 48_000
 _QUICKTIME = {"movie_timescale": "96000", "movflags": "use_metadata_tags"}
 _OPTIONS = {"mp4": _QUICKTIME, "mov": _QUICKTIME, "wav": {"rf64": "auto"}}
 
+# The VAE gives this many frames at a time, and starts on the next ones while these are encoded.
+_WAITING_FRAMES = GROUP_FRAMES
+# Narrower than ffmpeg's, so that `50%done.png` and `my%20dog.png` stay the names of stills.
+_NUMBER = re.compile(r"%(0[1-9])d|%d(?![^\W\d_])")
+_COLOUR_TAGS = bytes([BT709, BT709, RGB, 1])  # primaries, transfer, matrix, and the full range
+_QUICK = 3  # zlib's level. Its usual 6 takes several times as long over a film, for a little less
+
 
 @contextmanager
 def open_container(file: BinaryIO, format: FileFormat, tags: Mapping[str, str]) -> Iterator[OutputContainer]:
@@ -150,14 +157,6 @@ class SoundEncoder:
         for packet in kept:
             packet.duration = min(packet.duration or 0, self._total - (packet.pts or 0))
         return kept
-
-
-# The VAE gives this many frames at a time, and starts on the next ones while these are encoded.
-_WAITING_FRAMES = GROUP_FRAMES
-# Narrower than ffmpeg's, so that `50%done.png` and `my%20dog.png` stay the names of stills.
-_NUMBER = re.compile(r"%(0[1-9])d|%d(?![^\W\d_])")
-_COLOUR_TAGS = bytes([BT709, BT709, RGB, 1])  # primaries, transfer, matrix, and the full range
-_QUICK = 3  # zlib's level. Its usual 6 takes several times as long over a film, for a little less
 
 
 def write_frames(

@@ -26,6 +26,15 @@ _ADAM_EPSILON = 1e-12  # real gradients are near 4e-9, which the usual 1e-8 woul
 _WEIGHT_DECAY = 1e-4
 _MAX_GRADIENT_NORM = 1.0
 
+REWARD_FORMAT, FINETUNING_FORMAT = "h3pack.training", "h3pack.finetuning"
+_KINDS = {REWARD_FORMAT: "reward training (h3 train)", FINETUNING_FORMAT: "fine-tuning (h3 finetune)"}
+VERSION = "2"
+
+# What a run is, by the names that the user knows, as JSON values.
+Identity = dict[str, Any]
+# The metrics of each finished iteration.
+History = list[dict[str, float]]
+
 
 class Learner:
     """The LoRA in training, and its optimiser. It allocates all at once, so the rest can go to the model."""
@@ -76,16 +85,6 @@ class Learner:
     def restore(self, saved: Mapping[str, Tensor]) -> None:
         for name, tensor in self.state().items():
             tensor.copy_(saved[name])
-
-
-REWARD_FORMAT, FINETUNING_FORMAT = "h3pack.training", "h3pack.finetuning"
-_KINDS = {REWARD_FORMAT: "reward training (h3 train)", FINETUNING_FORMAT: "fine-tuning (h3 finetune)"}
-VERSION = "2"
-
-# What a run is, by the names that the user knows, as JSON values.
-Identity = dict[str, Any]
-# The metrics of each finished iteration.
-History = list[dict[str, float]]
 
 
 def file_identities(inputs: dict[str, object]) -> Identity:

@@ -25,6 +25,8 @@ _MOST_REFERENCE_ROWS = 16_384  # the CPU's reference builds several rows × rows
 _MOST_INT8_HEAD_DIM = 256
 _TRIAL_ROWS = 1100  # past the kernels' switch to their long-sequence tiles, and no whole number of blocks
 
+INT8_HINT, SPARSE_HINT = "comfy_kitchen_int8", "comfy_kitchen_sol"
+
 
 class Protected(NamedTuple):
     """The rows where the clip's sound and picture begin, which tell sparse attention what not to skip.
@@ -110,9 +112,6 @@ def _sparse_trial(device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Ten
     protected = Protected(0, 4 * BLOCK_ROWS)
     parts = sparse_trial_input(_TRIAL_ROWS, protected.picture, 4, device, dtype)
     return sparse_attention(protected, *parts), torch_attention(*parts)
-
-
-INT8_HINT, SPARSE_HINT = "comfy_kitchen_int8", "comfy_kitchen_sol"
 
 
 class Hint(NamedTuple):

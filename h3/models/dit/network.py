@@ -33,6 +33,10 @@ from .chunking import chunks_by_role, shared_role
 
 _TIME_THETA = 10_000.0
 
+_MOST_LEVELS = 50  # in the tables at once, or fewer under a soft mask; more levels read the weights again
+
+Outputs = dict[nn.Module, Tensor]  # of the AdaLN and time embedder's layers, at one noise level
+
 
 @dataclass(frozen=True)
 class DiTConfig:
@@ -231,11 +235,6 @@ class DiT(nn.Module):
                     for rows in runtime.chunks(0, len(values)):
                         x[span.start + rows.start : span.start + rows.stop] = project(values[rows])
         return x
-
-
-_MOST_LEVELS = 50  # in the tables at once, or fewer under a soft mask; more levels read the weights again
-
-Outputs = dict[nn.Module, Tensor]  # of the AdaLN and time embedder's layers, at one noise level
 
 
 def step_runtimes(

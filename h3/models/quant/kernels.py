@@ -25,6 +25,14 @@ from .quantised import Quantised, WeightFormat, rotated
 _KERNEL, _SIX_BITS = "_dequant_int4_grouped_to_int8", "_w4a8_geometry"
 _TRIAL_SHAPE = 128, 512
 
+Kernel = Callable[[Tensor, Quantised, Tensor | None], Tensor]
+
+_FIRST_CAPABILITY = {INT8: (7, 5), W4A4: (7, 5), FP8: (8, 9), MXFP8: (10, 0)}
+_TRIAL_OUTPUTS = 384
+_SLAB_ROWS = 2048
+_ROTATING_GROUP, _MOST_COLUMNS = 256, 16_384  # what the rotating quantiser takes
+_DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+
 
 def multiplied_as(format: WeightFormat) -> WeightFormat:
     """Returns the format in which a weight reaches its kernel, which is int8 for most integer formats."""
@@ -89,15 +97,6 @@ def _trial(
 ) -> tuple[Tensor, Tensor]:
     weight = narrow_trial_weight(format, _TRIAL_SHAPE, scale_dtype, has_codebook).to(device)
     return _in_one_pass(weight), weight.integers()
-
-
-Kernel = Callable[[Tensor, Quantised, Tensor | None], Tensor]
-
-_FIRST_CAPABILITY = {INT8: (7, 5), W4A4: (7, 5), FP8: (8, 9), MXFP8: (10, 0)}
-_TRIAL_OUTPUTS = 384
-_SLAB_ROWS = 2048
-_ROTATING_GROUP, _MOST_COLUMNS = 256, 16_384  # what the rotating quantiser takes
-_DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
 
 def find_kernel(weight: Quantised, device: torch.device, dtype: torch.dtype) -> Kernel | None:

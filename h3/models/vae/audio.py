@@ -15,6 +15,17 @@ from ..functional import LatentStatistics, snake
 STRIDES = (2, 4, 4, 5, 5)
 _ENCODER_DILATIONS = (1, 3, 9)
 
+# The decoder's.
+RATES = (5, 5, 2, 2, 2, 2, 2)
+UPSAMPLE_KERNELS = (9, 9, 4, 4, 4, 4, 4)
+RESIDUAL_KERNELS = (3, 7, 11)
+DILATIONS = (1, 3, 5)
+FILTER_TAPS = 12
+_EDGE = FILTER_TAPS // 2 - 1
+
+_WINDOW = 160  # the most new latents in a window, so that memory does not grow with the clip
+_REACH = 36  # latents to either side that a sample depends on, rounded up
+
 
 class _Snake(nn.Module):
     def __init__(self, width: int) -> None:
@@ -103,14 +114,6 @@ class Bottleneck(nn.Module):
         return (narrow + self.mlp(self.norm2(narrow))).mT
 
 
-RATES = (5, 5, 2, 2, 2, 2, 2)
-UPSAMPLE_KERNELS = (9, 9, 4, 4, 4, 4, 4)
-RESIDUAL_KERNELS = (3, 7, 11)
-DILATIONS = (1, 3, 5)
-FILTER_TAPS = 12
-_EDGE = FILTER_TAPS // 2 - 1
-
-
 class _Filter(nn.Module):
     filter: Tensor
 
@@ -194,10 +197,6 @@ class AudioDecoder(nn.Module):
             first, *others = self.resblocks[stage * branches : (stage + 1) * branches]
             x = sum((branch(x) for branch in others), start=first(x)) / branches
         return self.conv_post(self.activation_post(x)).clamp(-1, 1)
-
-
-_WINDOW = 160  # the most new latents in a window, so that memory does not grow with the clip
-_REACH = 36  # latents to either side that a sample depends on, rounded up
 
 
 @dataclass(frozen=True)

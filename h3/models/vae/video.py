@@ -19,6 +19,21 @@ from .video_encoder import VideoEncoder, VideoEncoderConfig, in_float16
 TILE_CELLS = 256 // CELL
 _MIN_OVERLAP_CELLS = 64 // CELL
 
+WINDOW_LATENTS = GROUP_LATENTS + 2  # a group, and the start of the next to fade into it
+TILES_AT_ONCE = 4  # when an accelerator decodes: one tile's 1,797 rows are few for it
+
+PIXEL_MEAN = (0.485, 0.456, 0.406)
+PIXEL_STD = (0.229, 0.224, 0.225)
+_POSTERIOR_SEED = 42
+_LOG_VARIANCE_RANGE = (-30.0, 20.0)
+_LAST_LATENTS = 2  # of the last group, which in 17k+5 frames has only five
+# A group's first latent stands for one frame, the last of the four that it decodes to.
+_WINDOW_FRAMES = [
+    frame
+    for frame in range(WINDOW_LATENTS * FRAMES_PER_CELL)
+    if frame % (GROUP_LATENTS * FRAMES_PER_CELL) >= FRAMES_PER_CELL - 1
+]
+
 
 def tile_starts(cells: int) -> list[int]:
     """Returns where the VAE's tiles begin along one side of the picture, in latent cells."""
@@ -107,22 +122,6 @@ def _in_batches(network: Callable[[Tensor], Tensor], tiles: Sequence[Tensor], at
             yield network(batch[0])
         else:
             yield from network(torch.cat(list(batch))).chunk(len(batch))
-
-
-WINDOW_LATENTS = GROUP_LATENTS + 2  # a group, and the start of the next to fade into it
-TILES_AT_ONCE = 4  # when an accelerator decodes: one tile's 1,797 rows are few for it
-
-PIXEL_MEAN = (0.485, 0.456, 0.406)
-PIXEL_STD = (0.229, 0.224, 0.225)
-_POSTERIOR_SEED = 42
-_LOG_VARIANCE_RANGE = (-30.0, 20.0)
-_LAST_LATENTS = 2  # of the last group, which in 17k+5 frames has only five
-# A group's first latent stands for one frame, the last of the four that it decodes to.
-_WINDOW_FRAMES = [
-    frame
-    for frame in range(WINDOW_LATENTS * FRAMES_PER_CELL)
-    if frame % (GROUP_LATENTS * FRAMES_PER_CELL) >= FRAMES_PER_CELL - 1
-]
 
 
 @dataclass(frozen=True)

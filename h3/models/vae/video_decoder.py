@@ -27,6 +27,11 @@ from ..runtime import Attend, PreparedNorm, prepare_resident, torch_attention
 
 FRAMES_PER_CELL = max(LATENT_SPANS)
 
+# Sol-H3-VAE's.
+WINDOW = (GROUP_LATENTS, 16, 16)
+_SHIFT = (2, 8, 8)
+_ROWS_AT_ONCE = 8192
+
 
 @dataclass(frozen=True)
 class VideoDecoderConfig:
@@ -147,11 +152,6 @@ class VideoDecoder(nn.Module):
 
     def patches(self, x: Tensor) -> Tensor:
         return self.proj_out(self.norm_out(x.float()).to(self.dtype))
-
-
-WINDOW = (GROUP_LATENTS, 16, 16)
-_SHIFT = (2, 8, 8)
-_ROWS_AT_ONCE = 8192
 
 
 class _SolBlock(DecoderBlock):

@@ -28,6 +28,12 @@ START_KEY = "start_time_seconds"
 # `plan_shot`'s arguments for the canvas and the length.
 Size = dict[str, Any]
 
+TASKS = ("auto", "keyframes", "references")
+SUFFIXES = records.SUFFIXES
+FINETUNING_ADVICE = "To learn from example clips, use h3 finetune (H3 Fine-tune on the canvas)."
+PROMPT_KEYS = ("prompt", "text", "caption")
+_MOST_NOTES = 20
+
 
 class RowMedia(NamedTuple):
     kind: str  # the field that named it
@@ -68,13 +74,6 @@ def blaming(location: str) -> Iterator[None]:
 def _read(source: RowMedia) -> Media:
     media = (read_track if source.kind == "audios" else read_media)(source.path, source.path.name)
     return starting_at(media, source.start, START_KEY)
-
-
-TASKS = ("auto", "keyframes", "references")
-SUFFIXES = records.SUFFIXES
-FINETUNING_ADVICE = "To learn from example clips, use h3 finetune (H3 Fine-tune on the canvas)."
-PROMPT_KEYS = ("prompt", "text", "caption")
-_MOST_NOTES = 20
 
 
 def read_dataset(path: Path, task: str = "auto", within: Path | None = None) -> list[Row]:

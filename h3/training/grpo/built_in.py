@@ -24,6 +24,8 @@ from .rewards import DecodedClip
 _TARGET_DB, _DB_PER_POINT, _FLOOR_POWER = -20, 20, 1e-12
 _HEALTHY_COSINE = 0.6  # twice the level that warns; smoother than this is no better
 
+_SCORED_FRAMES = 8
+
 
 def sharpness(clip: DecodedClip) -> float:
     def laplacian(luma: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -73,9 +75,6 @@ def _lumas(clip: DecodedClip) -> Iterator[NDArray[np.float32]]:
 
 def _changes(clip: DecodedClip) -> NDArray[np.float32]:
     return np.array([np.abs(later - earlier).mean() for earlier, later in pairwise(_lumas(clip))])
-
-
-_SCORED_FRAMES = 8
 
 
 class _Match:

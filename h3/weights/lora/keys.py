@@ -11,24 +11,6 @@ from typing import NamedTuple
 from ...models.dit.block import MATRICES
 from ..keymaps import diffusers_dit
 
-
-class Dialect(str, Enum):
-    COMFY = "comfy"
-    BARE = "bare"
-    PEFT = "peft"
-    KOHYA = "kohya"
-    DIFFSYNTH = "diffsynth"
-
-
-class Key(NamedTuple):
-    module: str  # as the file names it
-    layer: str  # our layer that it changes
-    third: int | None  # which of Q, K and V, where the file keeps them apart
-    role: str
-    dialect: Dialect
-    has_diffusers_name: bool
-
-
 HEADS = "final_layer.video_out", "final_layer.audio_out"
 SPARSE_GATE = "attn.to_gate_compress"
 TABLE = "adaln_t_table"
@@ -86,6 +68,23 @@ _WHOLE = re.compile(r"\.(weight|bias)$")
 TEXT_ENCODER_KEY = re.compile(r"(lora_|lycoris_)?(te[0-9]?|text_encoders?)[._]")
 # A tensor that changes nothing: a model's constant, or an attention hint.
 CONSTANT_KEY = re.compile(rf"(^|\.)({TABLE}|rope\.inv_freq|comfy_attention\.config)$")
+
+
+class Dialect(str, Enum):
+    COMFY = "comfy"
+    BARE = "bare"
+    PEFT = "peft"
+    KOHYA = "kohya"
+    DIFFSYNTH = "diffsynth"
+
+
+class Key(NamedTuple):
+    module: str  # as the file names it
+    layer: str  # our layer that it changes
+    third: int | None  # which of Q, K and V, where the file keeps them apart
+    role: str
+    dialect: Dialect
+    has_diffusers_name: bool
 
 
 class Technique(NamedTuple):

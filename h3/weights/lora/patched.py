@@ -35,6 +35,12 @@ Ratios = dict[tuple[int, int], Tensor]  # DoRA's, by the place of the patch in t
 _known: weakref.WeakKeyDictionary[nn.Module, tuple[list[weakref.ref[Change]], Ratios]]
 _known = weakref.WeakKeyDictionary()
 
+# How many int8 digits hold a LoRA's matrix as finely as the dtype does.
+_DIGITS = {torch.bfloat16: 2, torch.float16: 2, torch.float32: 3}
+_RADIX = 254  # what rounding leaves is within half a step, which this spreads over ±127
+_ROW_MULTIPLE = 64  # which every int8 kernel takes
+_LEAST_STEP = 1e-20  # in place of a zero that is divided by
+
 
 def forget_norms(dit: nn.Module) -> None:
     """Drops DoRA's cached norms, so that it reads the weights again after someone else changed them."""
@@ -214,13 +220,6 @@ def _bias_of(prepared: Any, layer: Any, like: Tensor) -> Tensor:
     else:
         bias = prepared(like.new_zeros(1, layer.in_features))[0]
     return like.new_zeros(layer.out_features, dtype=torch.float32) if bias is None else bias.float()
-
-
-# How many int8 digits hold a LoRA's matrix as finely as the dtype does.
-_DIGITS = {torch.bfloat16: 2, torch.float16: 2, torch.float32: 3}
-_RADIX = 254  # what rounding leaves is within half a step, which this spreads over ±127
-_ROW_MULTIPLE = 64  # which every int8 kernel takes
-_LEAST_STEP = 1e-20  # in place of a zero that is divided by
 
 
 class Branched(Fusing):
