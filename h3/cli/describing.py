@@ -21,9 +21,9 @@ def check(options: Namespace, reporter: Reporter) -> Result:
     """Look for H3's typical faults in a video file, and show the settings that made it."""
     from ..pipeline.deliver.health.video_file import check_file
 
-    checked = check_file(options.video, reporter.note, reporter.watch("Checking"))
-    width, height, report, settings, is_video = checked
-    shape = f"{width}×{height}" if width else "sound"
+    header, report, settings = check_file(options.video, reporter.note, reporter.watch("Checking"))
+    is_video = header.stream is not None
+    shape = f"{header.width}×{header.height}" if header.width else "sound"
     if is_video:
         shape += f", {report.frames} frames"
     reporter.log(f"{options.video}: {shape}.")
@@ -38,8 +38,8 @@ def check(options: Namespace, reporter: Reporter) -> Result:
         reporter.log(f"Settings: {json.dumps(settings, ensure_ascii=False, indent=2)}")
     return {
         "video": str(options.video),
-        "width": width,
-        "height": height,
+        "width": header.width,
+        "height": header.height,
         **report.to_json(),
         "settings": settings,
     }

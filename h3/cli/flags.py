@@ -3,6 +3,7 @@
 from argparse import Action, ArgumentParser, Namespace
 from collections.abc import Collection
 from dataclasses import MISSING
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +26,8 @@ def add_flags(
         if declared.excludes not in exclusive:
             is_required = needs_prompt and declared.excludes == "prompt"
             exclusive[declared.excludes] = parser.add_mutually_exclusive_group(required=is_required)
-        if name in _REPEATABLE:
-            _REPEATABLE[name](parser)
+        if name in ("loras", "references", "guides"):
+            _add_repeatable(parser, name)
         else:
             add_flag(exclusive[declared.excludes], declared)
 
@@ -59,11 +60,20 @@ def add_flag(parser: ArgumentParser, declared: Option) -> None:
         parser.add_argument(*flags, dest=name, default=default, **details)
 
 
-def _add_loras(parser: ArgumentParser) -> None:
-    help = "a path or its name in ComfyUI, at strength 1 unless given; repeat it to stack several"
-    parser.add_argument(
-        "--lora", type=_lora, action="append", dest="loras", default=[], metavar="F[:STRENGTH]", help=help
-    )
+def _add_repeatable(parser: ArgumentParser, name: str) -> None:
+    """Adds the flag for the LoRAs, the references or the guides, each of which has a syntax of its own."""
+    add = partial(parser.add_argument, dest=name)
+    if name == "loras":
+        help = "a path or its name in ComfyUI, at strength 1 unless given; repeat it to stack several"
+        add("--lora", type=_lora, action="append", default=[], metavar="F[:STRENGTH]", help=help)
+    elif name == "references":
+        help = "a picture, video or sound for the prompt to name; repeatable"
+        add("--reference", action=_AddMedia, default=(), metavar="F", help=help)
+    else:
+        help = "anchor a picture, clip or sound at this frame (-1 is the last); repeatable"
+        add("--guide", action=_AddMedia, default=(), nargs=2, metavar=("F", "FRAME"), help=help)
+        help = "seconds to skip in the reference or guide before it"
+        add("--start", action=_AddMedia, dest="untrimmed", type=float, metavar="S", help=help)
 
 
 def _lora(text: str) -> tuple[Path, float]:
@@ -77,20 +87,6 @@ def _lora(text: str) -> tuple[Path, float]:
     except ValueError:
         name, number = text, 1.0
     return user_path(name), number
-
-
-def _add_references(parser: ArgumentParser) -> None:
-    help = "a picture, video or sound for the prompt to name; repeatable"
-    parser.add_argument("--reference", action=_AddMedia, dest="references", default=(), metavar="F", help=help)
-
-
-def _add_guides(parser: ArgumentParser) -> None:
-    help = "anchor a picture, clip or sound at this frame (-1 is the last); repeatable"
-    parser.add_argument(
-        "--guide", action=_AddMedia, dest="guides", default=(), nargs=2, metavar=("F", "FRAME"), help=help
-    )
-    help = "seconds to skip in the reference or guide before it"
-    parser.add_argument("--start", action=_AddMedia, dest="untrimmed", type=float, metavar="S", help=help)
 
 
 class _AddMedia(Action):
@@ -113,6 +109,3 @@ class _AddMedia(Action):
         else:
             parser.error("each --start must follow the --reference or --guide that it is for")
         options.untrimmed = flag
-
-
-_REPEATABLE = {"loras": _add_loras, "references": _add_references, "guides": _add_guides}

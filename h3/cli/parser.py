@@ -12,9 +12,9 @@ from ..distributed.launch import Result
 from ..request.request import EditRequest, ExtendRequest, NewRequest, RedoRequest, RefineRequest
 from ..training.launch import run_training
 from ..training.request import FinetuneRequest, RewardRequest
-from . import batch, describing, films, toys
+from . import describing, films, toys
 from .flags import LORA_OPTIONS, add_flags
-from .render import add_render_flags, render
+from .render import add_batch_flags, add_render_flags, batch, render
 
 _SAMPLING: dict[str, tuple[Any, str]] = {
     "generate": (NewRequest, "Make a clip with sound, or a still, from a prompt and any media."),
@@ -29,7 +29,7 @@ _TRAINING: dict[str, tuple[Any, str]] = {
 }
 # Each is named and described by its function, which imports torch only after its checks, so help comes at once.
 _OTHERS = {
-    batch.batch: batch.add_batch_flags,
+    batch: add_batch_flags,
     films.clips: films.add_clips_flags,
     films.decode: films.add_decode_flags,
     describing.check: describing.add_check_flags,

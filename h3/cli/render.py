@@ -1,5 +1,6 @@
-"""What the sampling commands share: their flags, and making and saving the clip that those ask for."""
+"""The commands that sample: the five that make and save one clip, and `h3 batch`."""
 
+import json
 from argparse import ArgumentParser, Namespace
 from contextlib import nullcontext
 from dataclasses import replace
@@ -15,6 +16,7 @@ from ..distributed.rank_info import RankInfo
 from ..pipeline.deliver.outputs import check_outputs, is_still
 from ..pipeline.model_options import PipelineOptions
 from ..request.request import (
+    BatchRequest,
     EditRequest,
     ExtendRequest,
     NewRequest,
@@ -29,7 +31,6 @@ from .flags import add_flags
 
 if TYPE_CHECKING:
     from ..distributed.ranks import Ranks
-    from ..pipeline.components import Components
 
 EXTENSION_OPTIONS = "overlap", "new_part_only", "cut"
 
@@ -50,26 +51,14 @@ def render(kind: type[TaskRequest], options: Namespace, reporter: Reporter) -> R
     return run_here(options.devices, reporter, partial(_prepare, kind, options))
 
 
-def open_components(model: PipelineOptions, info: RankInfo) -> "Components":
-    """Opens the model that a command's flags name. Of several ranks, only the first keeps its steps."""
-    from ..pipeline.components import Components
-    from ..pipeline.store import state_folder
-
-    state = state_folder(model.state_dir) if model.resume and not info.rank else None
-    return Components(model, state, info=info)
-
-
 def _prepare(kind: type[TaskRequest], options: Namespace, info: RankInfo, reporter: Reporter) -> Work:
     """Checks a render's flags, and returns the work for this process.
 
     Under torchrun, only the first rank reads the request's media and writes. The others need just the weights.
     """
     request = kind.among(vars(options) | {"callback": reporter})
-    model, saving, latents = (
-        PipelineOptions.among(vars(options)),
-        SaveRequest.among(vars(options)),
-        options.save_latents,
-    )
+    model = PipelineOptions.among(vars(options))
+    saving, latents = SaveRequest.among(vars(options)), options.save_latents
     if is_still(options.path) and kind not in (NewRequest, RefineRequest):
         raise H3Error(f"A film cannot go into the still {options.path}. Name a video, such as an .mp4.")
     if is_still(options.path) and isinstance(request, NewRequest) and not request.has_length:
@@ -78,10 +67,11 @@ def _prepare(kind: type[TaskRequest], options: Namespace, info: RankInfo, report
         if not isinstance(request, RefineRequest):
             check_frames(request.frames, request.allow_untrained_length)
         check_outputs(options.path, latents, paths_in([given_media(request), given_media(model)]), saving)
-    from ..pipeline.parallel import TorchrunTeam
+    from ..pipeline.components import Components
+    from ..pipeline.parallel import torchrun_team
     from ..pipeline.pipeline import make_clip
 
-    components = open_components(model, info)
+    components = Components(model, model.state_folder(), info=info)
     if not info.rank:
         for path in filter(None, (options.path, latents)):
             components.check_output(path)
@@ -100,7 +90,7 @@ def _prepare(kind: type[TaskRequest], options: Namespace, info: RankInfo, report
                 return make()
             finally:
                 components.unload()
-        team = TorchrunTeam(components, ranks, bool(request.references), SamplingOptions.among(vars(request)))
+        team = torchrun_team(components, ranks, bool(request.references), SamplingOptions.among(vars(request)))
         with components.keeping_networks():  # between messages, until the first rank says that they may go
             if not ranks.is_first:
                 team.follow(reporter)
@@ -111,3 +101,36 @@ def _prepare(kind: type[TaskRequest], options: Namespace, info: RankInfo, report
         return result
 
     return work
+
+
+def add_batch_flags(parser: ArgumentParser) -> None:
+    help = "a prompt on each line, or columns named as these flags"
+    parser.add_argument("list", type=user_path, metavar="LIST", help=help)
+    add_flags(parser, BatchRequest, without=["new_part_only"])
+    add_flags(parser, PipelineOptions)
+
+
+def batch(options: Namespace, reporter: Reporter) -> Result:
+    """Make each row of a list, as a folder of clips or as one film. A rerun makes what changed."""
+    request = BatchRequest.among(vars(options) | {"shots": options.list, "callback": reporter})
+    model = PipelineOptions.among(vars(options))
+    from ..pipeline.batch.run import run_batch
+    from ..pipeline.components import Components
+
+    components = Components(model, model.state_folder())
+    try:
+        clips = run_batch(components, request)
+    finally:
+        components.unload()
+    result = {
+        "output": str(options.output),
+        "clips": [clip._asdict() | {"output": str(clip.output)} for clip in clips],
+    }
+    failed = [clip for clip in clips if clip.error]
+    if not failed:
+        return result
+    if options.json:  # a script needs to know of the others too
+        print(json.dumps(result | {"notes": reporter.notes}))
+    causes = (f"{options.list.name}, line {clip.line}, seed {clip.seed}: {clip.error}" for clip in failed)
+    summary = f"{len(failed)} of {len(clips)} clips failed. The same command again makes only those."
+    raise H3Error("\n".join([summary, *causes]))

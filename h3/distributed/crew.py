@@ -43,6 +43,7 @@ import_module("comfyui_h3.h3.distributed.crew").serve(*sys.argv[2:])
 """
 _MARK = b"h3pack-message "
 _TICK_SECONDS = 0.2
+_CANCEL_SECONDS = 0.1
 _EXIT_SECONDS = 5
 _LAST_LINES = 12
 
@@ -199,9 +200,6 @@ def end_with(parent: psutil.Process) -> None:
     os._exit(1)
 
 
-_CANCEL_SECONDS = 0.1
-
-
 class Crew:
     """A child process for each device, which starts at its first message and answers them all with `answer`.
 
@@ -285,9 +283,8 @@ class Crew:
                 self._meetings.append(Path(tempfile.mkdtemp(prefix="h3-ranks-", dir=folder)))
             place = [rank, self.count, rank, self.count, str(self._meetings[0] / "meeting")]
         cores = os.environ.get("OMP_NUM_THREADS", "")
-        threads = str(
-            max(1, (int(cores) if cores.isdecimal() else psutil.cpu_count(logical=False) or 1) // self.count)
-        )
+        whole = int(cores) if cores.isdecimal() else psutil.cpu_count(logical=False) or 1
+        threads = str(max(1, whole // self.count))
         return {**self._variables, WORKER_VARIABLE: json.dumps(place), "OMP_NUM_THREADS": threads}
 
 

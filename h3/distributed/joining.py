@@ -15,7 +15,6 @@ import torch.distributed as dist
 
 from ..base.identity import content_identity, digest, pack_identity
 from ..base.reporting import H3Error
-from ..diffusion.sampling import State
 from ..weights.tensor_files import unreadable
 from .rank_info import RankInfo
 from .ranks import Disconnected, Ranks
@@ -130,11 +129,6 @@ def check_alike(ranks: Ranks, values: Mapping[str, object], files: Mapping[str, 
                 f"Ranks 0 and {rank} differ in their {' and '.join(different)}. Give every machine the same "
                 "command, the same files and the same version of H3 Pack."
             )
-
-
-def first_state(ranks: Ranks, state: State) -> State:
-    """Returns the first rank's sampling state on every rank, so that all go on from the same step."""
-    return state if ranks.count == 1 else State.from_tensors(ranks.from_first(state.to_tensors()))
 
 
 def _content(path: Path) -> str:

@@ -6,13 +6,14 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from io import BytesIO
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import psutil
 
-from ..base.reporting import FAILED, INTERRUPTED, USER_ERROR, H3Error, RankLost, Reporter
-from .crew import Answer, Crew, end_with
+from ..base.reporting import FAILED, INTERRUPTED, USER_ERROR, Callback, H3Error, RankLost, Reporter
+from .crew import Answer, Crew, Message, end_with, read_message, to_bytes
 from .rank_info import ALONE, RankInfo
 
 if TYPE_CHECKING:
@@ -25,6 +26,43 @@ Result = dict[str, Any]  # as JSON values
 Work = Callable[["Ranks"], Result]
 # Makes every check that needs no other rank, and gives the work that is left.
 Prepare = Callable[[RankInfo, Reporter], Work]
+
+
+class TorchrunTeam:
+    """The ranks that torchrun started, used as a `Crew` is. The first asks, and the others `follow`."""
+
+    joined = is_running = True
+
+    def __init__(self, ranks: "Ranks", answer: Answer) -> None:
+        self._ranks, self._answer, self.count = ranks, answer, ranks.count
+
+    def run(
+        self, messages: Sequence[Message], tell: Callback, stop_if_cancelled: Callable[[], None] = lambda: None
+    ) -> list[Message]:
+        """Sends each rank its message from the first, and returns their replies there."""
+        return [read_message(BytesIO(reply)) or {} for reply in self._turn(messages, Reporter(tell))]
+
+    def follow(self, reporter: Reporter) -> None:
+        """Answers the first rank's messages on another rank, until the first calls `dismiss`."""
+        while self._turn([{}] * self.count, reporter):
+            pass
+
+    def dismiss(self) -> None:
+        self._turn([{}] * self.count, Reporter())
+
+    def stop(self) -> None:
+        """Does nothing: torchrun owns these processes, and an error reaches them at their next barrier."""
+
+    def _turn(self, messages: Sequence[Message], reporter: Reporter) -> list[bytes]:
+        """Has each rank answer its message from the first, and returns the replies. An empty one gets none."""
+        message = read_message(BytesIO(self._ranks.post([to_bytes(each) for each in messages])[0]))
+        if not message:
+            return []
+        reply = to_bytes(self._answer(reporter, message))
+        return self._ranks.post([reply] + [b""] * (self.count - 1))
+
+
+Team = Crew | TorchrunTeam  # ranks that answer a pipeline's messages
 
 
 def run_on_ranks(count: int, answer: Answer, request: Any, reporter: Reporter, prepare: Prepare) -> Result:

@@ -75,12 +75,8 @@ class Ranks:
         with _connected():
             dist.all_reduce(failures, group=self.control)
         if failures.item():
-            report = (
-                None if error is None else [is_out_of_memory(error), isinstance(error, H3Error), str(error)]
-            )
-            reports = [
-                json.loads(message) for message in self._post([json.dumps(report).encode()] * self.count)
-            ]
+            own = None if error is None else [is_out_of_memory(error), isinstance(error, H3Error), str(error)]
+            reports = [json.loads(message) for message in self._post([json.dumps(own).encode()] * self.count)]
             self._is_leaving = True
             raise _agreed_error(reports)
 
@@ -116,7 +112,9 @@ class Ranks:
         self._in_place(tensors, lambda tensor: dist.broadcast(tensor, 0, group=self.data))
 
     def _in_place(self, tensors: Iterable[Tensor], collective: Any) -> None:
-        for tensor in tensors if self.count > 1 else ():
+        if self.count == 1:
+            return
+        for tensor in tensors:
             staged = tensor.to(self.wire)
             self.barrier()
             with _connected():

@@ -18,7 +18,7 @@ from ..diffusion.geometry import FPS, SAMPLE_RATE
 from ..diffusion.latents import Latents
 from ..media import film_clips
 from ..media.film import Film
-from ..request.request import SaveRequest
+from ..request.request import SaveRequest, paths_in
 from .components import Components
 from .deliver.decoding import film_sound
 from .deliver.delivery import film_health, save_film_as
@@ -26,7 +26,6 @@ from .deliver.health.meter import HealthReport
 from .deliver.latent_file import save_film, saving_notes
 from .deliver.outputs import check_latents_output, check_outputs, is_still
 from .deliver.playback import Playback
-from .deliver.protected import input_files
 from .parallel import shared_decoder
 from .vaes import frame_decoder, sound_decoder, was_approximate
 
@@ -43,7 +42,9 @@ class Clip:
 
     def __init__(self, film: Film, components: Components, reporter: Reporter, inputs: object = ()) -> None:
         self._film, self._components, self._reporter = film, components, reporter
-        self._inputs = list(dict.fromkeys(input_files(film, _traced(inputs))))  # which it may not replace
+        stored = film.footage and film.footage.video.stored
+        paths = paths_in([_traced(inputs), stored.file.path if stored else None])
+        self._inputs = list(dict.fromkeys(paths))  # the files that it was made from, and may not replace
         played = Playback(film)
         (self.width, self.height), self.fps = played.size, float(played.rate)
         self.num_frames, self.seconds = played.num_frames, float(played.seconds)

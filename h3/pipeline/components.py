@@ -1,11 +1,11 @@
 """What a pipeline keeps between calls: its opened files, its loaded networks and its device."""
 
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -14,9 +14,9 @@ from ..base.files import user_path
 from ..base.identity import file_stamp, path_identity
 from ..base.memory import OUT_OF_MEMORY, is_out_of_memory
 from ..base.options import number
-from ..base.reporting import Callback, Event, H3Error, OutOfMemory, Reporter, stop_if_set
-from ..distributed.crew import Message
+from ..base.reporting import Event, H3Error, OutOfMemory, Reporter, stop_if_set
 from ..distributed.joining import use_device
+from ..distributed.launch import Team
 from ..distributed.rank_info import ALONE, RankInfo
 from ..distributed.ranks import Ranks
 from ..weights.folders import CheckpointFolder
@@ -33,22 +33,6 @@ Opened = TypeVar("Opened")
 _TICK_SECONDS = 0.1
 
 
-class Team(Protocol):
-    """Ranks that answer a pipeline's messages: a `Crew`, or those that torchrun started."""
-
-    count: int
-    joined: bool
-
-    @property
-    def is_running(self) -> bool: ...
-
-    def run(
-        self, messages: Sequence[Message], tell: Callback, stop_if_cancelled: Callable[[], None] = ...
-    ) -> list[Message]: ...
-
-    def stop(self) -> None: ...
-
-
 class Components:
     """A pipeline's model files, networks and devices. A file is opened at first use, and again if changed."""
 
@@ -61,7 +45,8 @@ class Components:
         keep_text_encoder: bool = False,
     ) -> None:
         """Opens the model folder and picks the device. Keeping the text encoder pays only if prompts follow."""
-        self.options, self.state_dir, self.keeps_models = options, state_dir, keep_models
+        self.options, self.keeps_models = options, keep_models
+        self.state_dir = None if info.rank else state_dir  # of joined ranks, only the first keeps its steps
         self._folder = options.open_folder()
         self.lora_choices = _lora_choices(options, self._folder)
         self.context = options.open_context(info)

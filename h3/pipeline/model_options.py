@@ -1,6 +1,7 @@
 """The options for which weights to run, and where. They need no torch, and are JSON for a child process."""
 
 import os
+import sys
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from .context import Context
 
 DEVICE_VARIABLE = "H3_DEVICE"
+STATE_DIR_VARIABLE = "H3_STATE_DIR"
 DTYPES = "bfloat16", "float32"
 
 
@@ -140,6 +142,18 @@ class PipelineOptions(ModelOptions):
     resume: bool = option(
         True, "keep steps and prompts on disk, and use those that were kept", excludes="state"
     )
+
+    def state_folder(self) -> Path | None:
+        """Returns the store's folder, by default in the system's folder for caches, or None to keep nothing."""
+        if not self.resume:
+            return None
+        if named := self.state_dir or os.environ.get(STATE_DIR_VARIABLE):
+            return user_path(named)
+        variable, usual = {
+            "win32": ("LOCALAPPDATA", "AppData/Local"),
+            "darwin": ("XDG_CACHE_HOME", "Library/Caches"),
+        }.get(sys.platform, ("XDG_CACHE_HOME", ".cache"))
+        return Path(os.environ.get(variable) or Path.home() / usual) / "h3pack"
 
 
 def _embedding_folders(given: AnyPath | Sequence[AnyPath] | None) -> tuple[Path, ...]:

@@ -2,11 +2,10 @@
 
 import json
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import cache
-from io import BytesIO
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -16,18 +15,18 @@ import torch
 from torch import Tensor
 
 from ..base.memory import release_memory
-from ..base.reporting import Callback, Event, RankLost, Reporter
+from ..base.reporting import Event, RankLost, Reporter
 from ..diffusion.geometry import GROUP_FRAMES, STILL_FRAMES
 from ..diffusion.latents import Latents, Masks, conditions_from_tensors, conditions_to_tensors
 from ..diffusion.schedule import SamplerSettings
-from ..distributed.crew import BLOB, Crew, Message, read_message, to_bytes
+from ..distributed.crew import BLOB, Crew, Message
 from ..distributed.joining import check_alike, meet
-from ..distributed.launch import run_as_worker
+from ..distributed.launch import Team, TorchrunTeam, run_as_worker
 from ..distributed.rank_info import RankInfo
 from ..distributed.ranks import Ranks
 from ..models.dit.network import Text
 from ..weights.tensor_files import as_safetensors
-from .components import Components, Team
+from .components import Components
 from .context import Context
 from .deliver.decoding import DecodeFrames, film_frames
 from .deliver.playback import Playback
@@ -36,7 +35,7 @@ from .sample.denoiser import Job, Sampled
 from .sample.local_engine import sample_job
 from .vaes import frame_decoder, was_approximate
 
-_SAMPLE, _DECODE, _REST, _STOP = "sample", "decode", "rest", "stop"
+_SAMPLE, _DECODE, _REST = "sample", "decode", "rest"
 
 
 def crew_of(components: Components, joined: bool) -> Crew:
@@ -50,19 +49,31 @@ def crew_of(components: Components, joined: bool) -> Crew:
     return components.team
 
 
-def sample_on(team: Team, components: Components, context: Context, job: Job) -> Sampled:
-    """Samples one job on all of a team's ranks together."""
-    messages = [job_message(components, context, job)] * team.count
-    return read_sampled(team.run(messages, context.tell, context.stop_if_cancelled)[0])
+def torchrun_team(components: Components, ranks: Ranks, has_references: bool, options: object) -> TorchrunTeam:
+    """Joins the components to torchrun's ranks, if all have the same files and sampling `options`."""
+    dit, loras = components.dit(has_references), components.lora_choices
+    values = {
+        "sampling settings": options,
+        "precision": components.context.dtype,
+        "LoRA settings": [(choice.strength, choice.skip_adaln) for choice in loras],
+        "--qkv-order": dit.weights.layout.value,
+    }
+    files = {
+        "diffusion model": dit.weights.files.paths,
+        "video VAE": components.video_vae().weights.files.paths,
+        "LoRAs": [path for choice in loras for path in choice.files],
+    }
+    check_alike(ranks, values, files)
+    components.join(ranks)
+    return TorchrunTeam(ranks, partial(_answer, components))
 
 
 def job_message(components: Components, context: Context, job: Job) -> Message:
     """Returns the message that asks a rank to sample a job."""
     tensors = {**job.text._asdict(), **job.given._asdict(), "colours": context.preview_colours}
     tensors |= {f"mask.{name}": mask for name, mask in job.masks._asdict().items()}
-    return _message(
-        components, _SAMPLE, tensors | conditions_to_tensors(job.conditions), sampler=vars(job.sampler)
-    )
+    tensors |= conditions_to_tensors(job.conditions)
+    return _message(components, _SAMPLE, tensors, sampler=vars(job.sampler))
 
 
 def read_sampled(reply: Message) -> Sampled:
@@ -149,10 +160,8 @@ def serve(reporter: Reporter, message: Message) -> Message:
 
 @cache
 def _open(model: str, state_dir: str | None, info: RankInfo) -> Components:
-    state = None if state_dir is None or info.rank else Path(state_dir)  # of joined ranks, the first keeps it
-    components = Components(
-        ModelOptions(**json.loads(model) | {"devices": 1}), state, keep_models=True, info=info
-    )
+    options = ModelOptions(**json.loads(model) | {"devices": 1})
+    components = Components(options, Path(state_dir) if state_dir else None, keep_models=True, info=info)
     if info.world_size > 1:
         components.join(meet(info))
     return components
@@ -166,11 +175,8 @@ def _answer(components: Components, reporter: Reporter, message: Message) -> Mes
             dit = components.dit(job.has_references)
             context = replace(context, preview_colours=tensors.get("colours"))
             latents, settings = sample_job(context, dit, components.loras(dit), job)
-            return (
-                {"settings": settings, BLOB: as_safetensors(latents._asdict())}
-                if context.ranks.is_first
-                else {}
-            )
+            if context.ranks.is_first:
+                return {"settings": settings, BLOB: as_safetensors(latents._asdict())}
         if message["do"] == _DECODE and tensors:
             decode = frame_decoder(context, components.video_vae(), message["approximate"])
             return {BLOB: as_safetensors({"pixels": decode(tensors["latent"])})}
@@ -195,57 +201,3 @@ def _read_job(message: Message, tensors: Mapping[str, Tensor]) -> Job:
     text, given = Text(tensors["states"], tensors["tags"]), Latents(tensors["video"], tensors["audio"])
     masks = Masks(*(tensors.get(f"mask.{name}") for name in Masks._fields))
     return Job(SamplerSettings(**message["sampler"]), text, conditions_from_tensors(tensors), given, masks)
-
-
-class TorchrunTeam:
-    """The ranks that torchrun started, as a team. The first runs the pipeline, and the others `follow`."""
-
-    joined = is_running = True
-
-    def __init__(self, components: Components, ranks: Ranks, has_references: bool, options: object) -> None:
-        """Joins the components to the ranks, if all have the same files and sampling `options`."""
-        self._components, self._ranks, self.count = components, ranks, ranks.count
-        dit, loras = components.dit(has_references), components.lora_choices
-        values = {
-            "sampling settings": options,
-            "precision": components.context.dtype,
-            "LoRA settings": [(choice.strength, choice.skip_adaln) for choice in loras],
-            "--qkv-order": dit.weights.layout.value,
-        }
-        files = {
-            "diffusion model": dit.weights.files.paths,
-            "video VAE": components.video_vae().weights.files.paths,
-            "LoRAs": [path for choice in loras for path in choice.files],
-        }
-        check_alike(ranks, values, files)
-        components.join(ranks)
-
-    def run(
-        self, messages: Sequence[Message], tell: Callback, stop_if_cancelled: Callable[[], None] = lambda: None
-    ) -> list[Message]:
-        """Sends each rank its message from the first, and returns their replies there."""
-        return [_decoded(reply) for reply in self._turn(messages, Reporter(tell))]
-
-    def follow(self, reporter: Reporter) -> None:
-        """Answers the first rank's messages on another rank, until the first calls `dismiss`."""
-        while self._turn([{}] * self.count, reporter):
-            pass
-
-    def dismiss(self) -> None:
-        self._turn([{"do": _STOP}] * self.count, Reporter())
-
-    def stop(self) -> None:
-        """Does nothing: torchrun owns these processes, and an error reaches them at their next barrier."""
-
-    def _turn(self, messages: Sequence[Message], reporter: Reporter) -> list[bytes]:
-        message = _decoded(self._ranks.post([to_bytes(message) for message in messages])[0])
-        if message["do"] == _STOP:
-            return []
-        reply = to_bytes(_answer(self._components, reporter, message))
-        return self._ranks.post([reply] + [b""] * (self.count - 1))
-
-
-def _decoded(content: bytes) -> Message:
-    message = read_message(BytesIO(content))
-    assert message is not None
-    return message

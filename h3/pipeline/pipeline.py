@@ -24,7 +24,6 @@ from .deliver.latent_file import load_film
 from .deliver.playback import frames_kept
 from .model_options import PipelineOptions
 from .render import make, prepare
-from .store import state_folder
 
 
 class H3Pipeline:
@@ -43,7 +42,8 @@ class H3Pipeline:
     @takes(PipelineOptions)
     def from_pretrained(cls: type["H3Pipeline"], options: PipelineOptions) -> "H3Pipeline":
         """Points a pipeline at its weights, which are read when they are first needed. Downloads nothing."""
-        state = state_folder(options.state_dir).absolute() if options.resume else None
+        folder = options.state_folder()
+        state = None if folder is None else folder.absolute()
         return cls(Components(options.anchored(), state, options.keep_models, keep_text_encoder=True))
 
     @takes(NewRequest)

@@ -2,18 +2,17 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
 from ..base.files import AnyPath, user_path
 from ..base.options import number, whole
 from ..base.reporting import H3Error, Note
-from ..diffusion.geometry import ClipShape, overlap_of
+from ..diffusion.geometry import overlap_of
 from ..media.files import Media, MediaInput, starting_at, to_media, to_picture, to_track
 from ..media.film import Film
 from ..media.film_clips import index_of
 from ..media.pictures import Fit, Picture
 from ..media.video import Video
-from ..request.edit import NAME, EditScope, film_source, video_source
+from ..request.edit import NAME, film_source, video_source
 from ..request.edit_mask import read_mask
 from ..request.media import Guide, Reference, ReferenceSize, check_total
 from ..request.prompt_structure import review_request
@@ -32,7 +31,7 @@ from ..request.shot import Placement, Prompted, Shot, plan_shot
 from ..weights.tensor_files import is_tensor_file
 from .clip import Clip
 from .deliver.latent_file import load_film
-from .placements.edit import Editing
+from .placements.edit_plan import Editing
 from .placements.extension import Extension, after_film, after_video
 from .placements.redo import Redo
 from .placements.refinement import Refinement, scaled_canvas
@@ -57,8 +56,8 @@ def read_shots(request: TaskRequest, note: Note, before: Shot | None = None) -> 
         placement = Extension.after(before, overlap_of(request.overlap, request.cut))
     elif request.previous is not None or isinstance(request, ExtendRequest):
         placement = _extension(request)
-    prompt = choose_prompt(prompt, request.prompt_file, note)
-    shot = read_shot(request, placement)
+    prompt = _prompt(prompt, request.prompt_file, note)
+    shot = _shot(request, placement)
     for line in shot.report() + review_request(prompt, shot):
         note(line)
     return [Prompted(prompt, shot)]
@@ -90,17 +89,21 @@ def _editing(request: EditRequest) -> Editing:
             f"{_name(request.source, NAME)} is not a video or a latents file, so it cannot be edited."
         )
     mask = None if request.mask is None else read_mask(request.mask, source.rate)
-    return Editing(
-        EditScope(source, request.start, request.end, mask, request.keep, request.outside, request.loop)
-    )
+    return Editing(source, request.start, request.end, mask, request.keep, request.outside, request.loop)
 
 
 def _refinement(request: RefineRequest, note: Note) -> list[Prompted]:
     film = _read_film(request.film, "refine")
     refinement, canvas = Refinement(film), scaled_canvas(film.canvas, request.scale, note)
-    media, prompt = read_film_media(request, film.latents.clip_shape()), None
+    check_total(len(request.references))
+    keyframes = _keyframe(request.first_frame, "first"), _keyframe(request.last_frame, "last")
+    # The media of the whole film, which are conformed only once each clip has its part of them.
+    media = Shot(
+        film.latents.clip_shape(), *keyframes, _references(request), _guides(request), Fit(request.fit)
+    )
+    prompt = None
     if request.prompt is not None or request.prompt_file is not None:
-        prompt = choose_prompt(request.prompt, request.prompt_file, note)
+        prompt = _prompt(request.prompt, request.prompt_file, note)
     return refinement.plan(media, canvas, prompt, note)
 
 
@@ -127,7 +130,7 @@ def _name(given: object, otherwise: str) -> object:
     return given if isinstance(given, str | os.PathLike) else otherwise
 
 
-def choose_prompt(prompt: str | None, prompt_file: AnyPath | None, note: Note) -> str:
+def _prompt(prompt: str | None, prompt_file: AnyPath | None, note: Note) -> str:
     """Returns the prompt that was given as text or in a file, and refuses both or neither."""
     if prompt is None and prompt_file is not None:
         path = user_path(prompt_file)
@@ -140,7 +143,7 @@ def choose_prompt(prompt: str | None, prompt_file: AnyPath | None, note: Note) -
     return prompt
 
 
-def read_shot(request: ShotRequest, placement: Placement | None = None) -> Shot:
+def _shot(request: ShotRequest, placement: Placement | None) -> Shot:
     """Reads a request's media into a shot, and puts that in its place."""
     check_total(len(request.references))
     shot = plan_shot(
@@ -154,18 +157,12 @@ def read_shot(request: ShotRequest, placement: Placement | None = None) -> Shot:
         last_frame=_keyframe(request.last_frame, "last"),
         fit=Fit(request.fit),
         soundtrack=None if request.soundtrack is None else to_track(request.soundtrack, "The soundtrack"),
-        length_from_soundtrack=request.takes_length_from_sound,
+        # An edit's length is that of its windows.
+        length_from_soundtrack=not request.has_length and not isinstance(request, EditRequest),
     )
     if placement is not None:
         shot = shot.placed(placement)
     return shot.with_references(*_references(request)).with_guides(*_guides(request))
-
-
-def read_film_media(request: Request, shape: ClipShape) -> Shot:
-    """Reads the media of a whole film into one shot, without conforming any of them."""
-    check_total(len(request.references))
-    keyframes = _keyframe(request.first_frame, "first"), _keyframe(request.last_frame, "last")
-    return Shot(shape, *keyframes, _references(request), _guides(request), Fit(request.fit))
 
 
 def _keyframe(given: MediaInput, which: str) -> Picture | None:
@@ -178,13 +175,12 @@ def _references(request: Request) -> tuple[Reference, ...]:
 
 
 def _guides(request: Request) -> tuple[Guide, ...]:
-    return tuple(_guide(index, given) for index, given in enumerate(request.guides, start=1))
-
-
-def _guide(index: int, given: Any) -> Guide:
-    if not isinstance(given, tuple | list) or len(given) != 2:
-        raise H3Error(f"Guide {index} is not a pair. Write guides=[(media, frame), …].")
-    return Guide(_read("Guide", index, given[0]), whole(f"The frame of guide {index}", given[1]))
+    guides = []
+    for index, given in enumerate(request.guides, start=1):
+        if not isinstance(given, tuple | list) or len(given) != 2:
+            raise H3Error(f"Guide {index} is not a pair. Write guides=[(media, frame), …].")
+        guides.append(Guide(_read("Guide", index, given[0]), whole(f"The frame of guide {index}", given[1])))
+    return tuple(guides)
 
 
 def _read(role: str, index: int, given: MediaInput) -> Media:

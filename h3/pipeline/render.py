@@ -1,6 +1,7 @@
 """The two steps from a request to a film: `prepare` checks everything, and `make` does the work."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 from ..diffusion.schedule import SamplerSettings
@@ -14,9 +15,10 @@ from ..weights.parts import AudioVaePart, DiTPart, TextEncoderPart, VideoVaePart
 from .components import Components
 from .context import Context
 from .encode.prompts import encode_texts
-from .parallel import crew_of, lending_device, sample_on
+from .parallel import crew_of, job_message, lending_device, read_sampled
 from .placements.new import Task
 from .reading import read_shots
+from .sample.denoiser import Job, Sampled
 from .sample.fast_paths import usual_sampling
 from .sample.local_engine import sample_job
 from .sample.passes import Plan, Take, encode_shots, run_passes
@@ -80,14 +82,15 @@ def make(components: Components, context: Context, render: Render) -> Film:
         plan = _encode(context, render)
         if render.request.previews:
             context = with_previews(context, render.video_vae)
-    if team is None:
-        return run_passes(
-            plan, render.sampler, lambda _, job: sample_job(context, render.dit, render.loras, job), context.log
-        )
-    with lending_device(team, components, context):
-        return run_passes(
-            plan, render.sampler, lambda _, job: sample_on(team, components, context, job), context.log
-        )
+
+    def run(number: int, job: Job) -> Sampled:
+        if team is None:
+            return sample_job(context, render.dit, render.loras, job)
+        messages = [job_message(components, context, job)] * team.count
+        return read_sampled(team.run(messages, context.tell, context.stop_if_cancelled)[0])
+
+    with nullcontext() if team is None else lending_device(team, components, context):
+        return run_passes(plan, render.sampler, run, context.log)
 
 
 def with_previews(context: Context, video_vae: VideoVaePart) -> Context:

@@ -2,21 +2,19 @@
 
 import os
 import re
-import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from torch import Tensor
 
-from ..base.files import AnyPath, user_path, whole_file
+from ..base.files import whole_file
 from ..base.identity import digest, pack_identity
 from ..base.reporting import H3Error, Note
 from ..weights.tensor_files import as_safetensors, open_file
 
 FORMAT = "h3pack.kept"
 VERSION = 1
-STATE_DIR_VARIABLE = "H3_STATE_DIR"
 LIMIT_BYTES = 2_000_000_000
 # The folder may be one of the user's own, so only such names are ever deleted.
 _ENTRY = re.compile(r"[0-9a-f]{64}\.h3kept")
@@ -74,17 +72,6 @@ class Store:
             if size > self._limit_bytes:
                 with suppress(OSError):
                     path.unlink()
-
-
-def state_folder(named: AnyPath | None) -> Path:
-    """Returns the store's folder outside ComfyUI: by default, in the system's folder for caches."""
-    if named := named or os.environ.get(STATE_DIR_VARIABLE):
-        return user_path(named)
-    variable, usual = {
-        "win32": ("LOCALAPPDATA", "AppData/Local"),
-        "darwin": ("XDG_CACHE_HOME", "Library/Caches"),
-    }.get(sys.platform, ("XDG_CACHE_HOME", ".cache"))
-    return Path(os.environ.get(variable) or Path.home() / usual) / "h3pack"
 
 
 def _metadata(key: str, tensors: Mapping[str, Tensor]) -> dict[str, str]:

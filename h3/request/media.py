@@ -32,12 +32,20 @@ SHOWN_FRAME_STEP = FPS // 2  # Qwen sees two frames of each second
 # Its processors scale what they are shown into these ranges: a picture, and all of a video's frames together.
 PICTURE_PIXELS = 65_536, 16_777_216
 VIDEO_PIXELS = 4_096, 25_165_824
+PICTURE_SHORT_EDGE = 2048
+MAX_REFERENCES = 12
+MIN_TRAINED_SECONDS = 2
+_LATENTS_PER_FRAME = Fraction(SAMPLE_RATE, SAMPLES_PER_LATENT * FPS)
 
 
 class MediaKind(Enum):
     PICTURE = "Picture"
     VIDEO = "Video"
     AUDIO = "Audio"
+
+
+MAX_OF_KIND = {MediaKind.PICTURE: 9, MediaKind.VIDEO: 3, MediaKind.AUDIO: 3}
+_PLURALS = {MediaKind.PICTURE: "pictures", MediaKind.VIDEO: "videos", MediaKind.AUDIO: "sounds"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -166,13 +174,6 @@ def with_sound(item: Conformed, track: Track, most_samples: int, is_optional: bo
     raise H3Error(f"{problem} {remedy}")
 
 
-PICTURE_SHORT_EDGE = 2048
-MAX_REFERENCES = 12
-MAX_OF_KIND = {MediaKind.PICTURE: 9, MediaKind.VIDEO: 3, MediaKind.AUDIO: 3}
-MIN_TRAINED_SECONDS = 2
-_PLURALS = {MediaKind.PICTURE: "pictures", MediaKind.VIDEO: "videos", MediaKind.AUDIO: "sounds"}
-
-
 class ReferenceSize(Enum):
     MATCH = "match"  # no larger than the clip's own canvas, by area
     MAX = "max"  # as the reference model, but pictures are never enlarged
@@ -238,22 +239,14 @@ def check_total(count: int) -> None:
         raise H3Error(f"There are {count} references, and H3 takes {MAX_REFERENCES} at most. Leave some out.")
 
 
-def check_counts(kinds: Sequence[MediaKind]) -> None:
-    """Refuses too many references, given one kind for each. A video's own sound does not count."""
+def check_counts(kinds: Iterable[MediaKind]) -> None:
+    """Refuses too many references of a kind, given the kind of each. A video's own sound does not count."""
     for kind, count in Counter(kinds).items():
         if count > MAX_OF_KIND[kind]:
             raise H3Error(
                 f"There are {count} reference {_PLURALS[kind]}, and H3 takes {MAX_OF_KIND[kind]} at most. "
                 "Leave some out."
             )
-    check_total(len(kinds))
-
-
-def check_least_counts(references: Sequence[Reference]) -> None:
-    """Refuses too many references, as far as is known before decoding videos, which may prove pictures."""
-    certain = [reference.media for reference in references if not isinstance(reference.media, Video)]
-    check_counts([MediaKind.PICTURE if isinstance(media, Picture) else MediaKind.AUDIO for media in certain])
-    check_total(len(references))
 
 
 def length_notes(references: Sequence[Conformed]) -> list[str]:
@@ -272,9 +265,6 @@ def _area(canvas: Canvas) -> int:
     return canvas.width * canvas.height
 
 
-_LATENTS_PER_FRAME = Fraction(SAMPLE_RATE, SAMPLES_PER_LATENT * FPS)
-
-
 @dataclass(frozen=True, eq=False)
 class Guide:
     media: Media
@@ -287,14 +277,17 @@ class Guide:
             self._conformed[shape, fit] = self._conform(shape, fit)
         return self._conformed[shape, fit]
 
-    def _conform(self, shape: ClipShape, fit: Fit) -> Conformed:
-        media = self.media
-        if not -shape.frames <= self.frame < shape.frames:
+    def frame_in(self, whole: str, frames: int) -> int:
+        """Returns the guide's frame counted from the start of a clip or a film, and refuses one outside it."""
+        if not -frames <= self.frame < frames:
             raise H3Error(
-                f"{media.name} is set at frame {self.frame}, but the clip has {shape.frames} frames. "
-                f"Use 0 to {shape.frames - 1}, or -1 for the last."
+                f"{self.media.name} is set at frame {self.frame}, but the {whole} has {frames} frames. "
+                f"Use 0 to {frames - 1}, or -1 for the last."
             )
-        frame = self.frame % shape.frames
+        return self.frame % frames
+
+    def _conform(self, shape: ClipShape, fit: Fit) -> Conformed:
+        media, frame = self.media, self.frame_in("clip", shape.frames)
         most_samples = math.floor(shape.audio_latent[-1] - frame * _LATENTS_PER_FRAME) * SAMPLES_PER_LATENT
         if isinstance(media, Track):
             return with_sound(Conformed(media.name, frame=frame), media, most_samples)

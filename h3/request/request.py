@@ -141,10 +141,6 @@ class ShotRequest(Framing, Request):
         False, "in an extension, start a new shot, with only the film's canvas and soundtrack", **_BY_SHOT
     )
 
-    @property
-    def takes_length_from_sound(self) -> bool:
-        return not self.has_length
-
 
 @dataclass(frozen=True)
 class NewRequest(ShotRequest):
@@ -183,10 +179,6 @@ class EditRequest(ShotRequest):
     )
     loop: bool = option(False, "retake across the join of end and start, so that the result loops")
     denoise: float = option(1.0, "the strength: 1 makes the part anew, and 0.1 to 0.3 restyles it", **DENOISE)
-
-    @property
-    def takes_length_from_sound(self) -> bool:
-        return False  # an edit's length is that of its windows
 
 
 @dataclass(frozen=True)

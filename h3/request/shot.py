@@ -19,6 +19,7 @@ from ..diffusion.geometry import (
     MIN_TRAINED_FRAMES,
     SAMPLE_RATE,
     STILL_FRAMES,
+    Canvas,
     ClipShape,
     check_frames,
     check_ratio,
@@ -29,6 +30,7 @@ from ..diffusion.geometry import (
 from ..diffusion.schedule import SamplerSettings
 from ..media.pictures import Fit, Picture
 from ..media.sound import Sound, Soundtrack, Track, lay
+from ..media.video import Video
 from .media import (
     Conformed,
     Guide,
@@ -36,7 +38,7 @@ from .media import (
     Reference,
     Shown,
     check_counts,
-    check_least_counts,
+    check_total,
     conform_picture,
     length_notes,
     number,
@@ -225,6 +227,12 @@ class Shot:
                 "reference picture or video. Add one, or anchor the sound as a guide."
             )
 
+    def canvas_notes(self, canvas: Canvas, origin: str) -> tuple[str, ...]:
+        """Returns a note if the canvas that the shot must take from `origin` is not the size asked for."""
+        if canvas == self.shape.canvas or self.open_megapixels is not None:
+            return ()
+        return (f"The canvas is {canvas}, as in {origin}, not {self.shape.canvas}.",)
+
     def as_long_as_its_sound(self) -> "Shot":
         """Returns the shot with the length of what is left of the soundtrack, if the user left that open."""
         if self.open_lengths is None or self.soundtrack is None:
@@ -235,8 +243,11 @@ class Shot:
 
     def _settled(self) -> "Shot":
         """Conforms all the shot's media now, so that whatever is wrong is refused where it was added."""
-        check_least_counts(self.references)
-        check_counts([item.kinds[-1] for item in self.media if item.frame is None])
+        # First what is known without decoding the videos, which may prove to be pictures.
+        certain = [each.media for each in self.references if not isinstance(each.media, Video)]
+        check_counts(MediaKind.PICTURE if isinstance(each, Picture) else MediaKind.AUDIO for each in certain)
+        check_total(len(self.references))
+        check_counts(item.kinds[-1] for item in self.media if item.frame is None)
         return self
 
 

@@ -168,5 +168,5 @@ def test_running_out_of_memory_outside_sampling_gets_one_message(generate, monke
     def encode(*_):
         raise torch.OutOfMemoryError("CUDA out of memory.")
 
-    monkeypatch.setattr(TextEncoder, "encode", encode)
+    monkeypatch.setattr(TextEncoder, "encode_group", encode)
     assert "Ran out of memory" in refusal(*generate, *SMALL)

@@ -15,8 +15,8 @@ from comfyui_h3.h3.media.footage_writer import write_footage
 from comfyui_h3.h3.media.sound import read_sound
 from comfyui_h3.h3.media.video import video_seconds
 from comfyui_h3.h3.media.writer import write_frames
-from comfyui_h3.h3.request.edit import EditScope, video_source
-from comfyui_h3.h3.request.edit_plan import plan_edit
+from comfyui_h3.h3.pipeline.placements.edit_plan import Editing, plan_edit
+from comfyui_h3.h3.request.edit import video_source
 from comfyui_h3.harness.media_files import tone, write_video
 
 COLOUR = 30, 140, 60
@@ -28,9 +28,9 @@ def plain(count):
     return np.broadcast_to(np.array(COLOUR, np.uint8), (count, 36, 64, 3))
 
 
-def written(video, **request):
+def written(video, start=None, end=None, **request):
     """The result as a video, with its bytes, and the notes."""
-    edit = plan_edit(EditScope(video_source(video), **request), ClipShape(Canvas(64, 32), 56), None)
+    edit = plan_edit(Editing(video_source(video), start, end, **request), ClipShape(Canvas(64, 32), 56), None)
     file, notes, sound = BytesIO(), [], np.full((2, samples_in(edit.frames)), HUM, np.float32)
     settings = {"crf": 10, "tags": {}, "progress": no_progress, "note": notes.append}
     write_footage(file, edit.footage, lambda first: repeat(WHITE), edit.frames, sound, **settings)

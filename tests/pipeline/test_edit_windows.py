@@ -16,11 +16,11 @@ from comfyui_h3.h3.media.film import Film, Segment
 from comfyui_h3.h3.media.pictures import Fit
 from comfyui_h3.h3.pipeline.deliver.latent_file import saving_notes
 from comfyui_h3.h3.pipeline.encode.media import Vaes
-from comfyui_h3.h3.pipeline.placements.edit import Editing
+from comfyui_h3.h3.pipeline.placements.edit_plan import Editing
 from comfyui_h3.h3.pipeline.placements.extension import after_video
 from comfyui_h3.h3.pipeline.sample.denoiser import Sampled
 from comfyui_h3.h3.pipeline.sample.passes import Plan, Take, encode_shots, run_passes
-from comfyui_h3.h3.request.edit import EditScope, film_source, video_source
+from comfyui_h3.h3.request.edit import film_source, video_source
 from comfyui_h3.h3.request.shot import Shot
 from comfyui_h3.harness.media_files import footage, tone, write_video
 from support.compare import distance, told
@@ -64,15 +64,15 @@ def test_every_frame_that_was_asked_for_is_made_once(kind):
         start, end = sorted(draw.sample(range(source.frames), 2))
         if kind == "loop":
             start, end = source.frames - draw.randint(1, 15), draw.randint(1, 15)
-        request = EditScope(source, start / 24, end / 24, outside=kind == "outside", loop=kind == "loop")
-        shot = Shot(ClipShape(CANVAS, draw.choice([22, 39, 56, 124]))).placed(Editing(request))
+        request = Editing(source, start / 24, end / 24, outside=kind == "outside", loop=kind == "loop")
+        shot = Shot(ClipShape(CANVAS, draw.choice([22, 39, 56, 124]))).placed(request)
         film = counted(shot)
         shown = [
             int(segment.latents.video[0, 0, latent_at(frame), 0, 0])
             for segment in film.segments
             for frame in range(segment.overlap, segment.latents.clip_shape().frames)
         ]
-        first = source.frames - film.frames if source.film else shot.placement.plan.first
+        first = source.frames - film.frames if source.film else shot.placement.first
         made = {
             (first + at) % source.frames if kind == "loop" else first + at
             for at, n in enumerate(shown)
@@ -98,14 +98,14 @@ def test_every_frame_that_was_asked_for_is_made_once(kind):
 @pytest.mark.parametrize(("most", "frames"), [(124, 107), (39, 39)])
 def test_a_short_video_is_padded_to_a_trained_length_but_never_to_a_second_window(most, frames):
     source = video_source(to_media(torch.zeros(30, 32, 32, 3), "It"))
-    shot = Shot(ClipShape(CANVAS, most)).placed(Editing(EditScope(source)))
-    assert (shot.shape.frames, shot.placement.plan.windows) == (frames, (0,))
+    shot = Shot(ClipShape(CANVAS, most)).placed(Editing(source))
+    assert (shot.shape.frames, shot.placement.windows) == (frames, (0,))
 
 
 @pytest.mark.parametrize("keep", [None, "picture"])
 def test_windows_with_nothing_to_make_are_neither_encoded_nor_counted(keep):
     source = video_source(to_media(torch.zeros(300, 32, 32, 3), "It"))
-    shot = Shot(ClipShape(CANVAS, 56)).placed(Editing(EditScope(source, 0.5, 11.5, keep=keep, outside=True)))
+    shot = Shot(ClipShape(CANVAS, 56)).placed(Editing(source, 0.5, 11.5, keep=keep, outside=True))
     encoded = []
 
     def encode_frames(levels):
@@ -114,14 +114,14 @@ def test_windows_with_nothing_to_make_are_neither_encoded_nor_counted(keep):
 
     given = []
     film = sampled(shot, lambda job: given.append(job.given.video) or job.given, encode_frames=encode_frames)
-    assert len(shot.placement.plan.windows) == 9 and told(shot.notes, f"sampled in {len(given)} windows")
+    assert len(shot.placement.windows) == 9 and told(shot.notes, f"sampled in {len(given)} windows")
     assert len(encoded) == len(given) <= 3
     assert distance(given[1], encoded[1]) == 0  # also where it overlaps a window that was skipped
     assert told(saving_notes(film), "stand still")
 
 
 def test_a_guide_that_runs_past_a_window_is_cut_to_it():
-    shot = Shot(ClipShape(CANVAS, 56)).placed(Editing(EditScope(film_source(Film((Segment(ones(90)),))))))
+    shot = Shot(ClipShape(CANVAS, 56)).placed(Editing(film_source(Film((Segment(ones(90)),)))))
     video, audio = (torch.arange(stream.numel()).view_as(stream) for stream in ones(39))
     guides = [Condition(video, audio, frame) for frame in (10, 34, 53, 60)]
     jobs = []
@@ -158,7 +158,7 @@ def test_other_sound_tracks_and_subtitles_are_said_to_be_left_out(tmp_path, has_
                 packet.stream = copy
                 out.mux(packet)
     video, shot = read_media(tmp_path / "film.mkv", "It"), Shot(ClipShape(Canvas(96, 64), 22))
-    for placed in shot.placed(Editing(EditScope(video_source(video)))), shot.placed(after_video(video, 5)):
+    for placed in shot.placed(Editing(video_source(video))), shot.placed(after_video(video, 5)):
         assert told(placed.notes, "leaves out its 2 other sound tracks and 1 subtitle track.") == has_more
         assert told(placed.notes, "leaves out") == has_more
     assert not told(shot.placed(after_video(video, 5, keep=False)).notes, "leaves out")

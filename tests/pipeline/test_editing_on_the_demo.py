@@ -8,7 +8,7 @@ import torch
 from comfyui_h3 import H3Pipeline
 from comfyui_h3.h3.diffusion.geometry import samples_in
 from comfyui_h3.h3.diffusion.latents import Masks
-from comfyui_h3.h3.pipeline.sample import passes
+from comfyui_h3.h3.pipeline.placements import edit as edit_module
 from comfyui_h3.h3.training.data import demo_clips
 from comfyui_h3.h3.weights.demo import COLOURS, DEMO_MODEL, FRAMES, HEIGHT, WIDTH
 from comfyui_h3.harness.demo_judge import LARGEST_STEP, agreement, watch
@@ -29,7 +29,7 @@ def edited(pipe, tmp_path):
     def edit(source, prompt, held=True, **keywords):
         with pytest.MonkeyPatch.context() as patch:
             if not held:
-                patch.setattr(passes, "_masks", lambda edit, number: Masks())
+                patch.setattr(edit_module, "_window_masks", lambda edit, number: Masks())
             clip = pipe.edit(source, prompt, steps=8, seed=1, callback=lambda event: None, **keywords)
         clip.save(path := tmp_path / f"{len(list(tmp_path.iterdir()))}.mp4")
         return path

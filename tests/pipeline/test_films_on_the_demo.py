@@ -9,7 +9,7 @@ from comfyui_h3.h3.diffusion.geometry import Canvas, ClipShape
 from comfyui_h3.h3.diffusion.latents import Latents, Masks
 from comfyui_h3.h3.media.film import Film, Segment
 from comfyui_h3.h3.pipeline.deliver.latent_file import save_film
-from comfyui_h3.h3.pipeline.sample import passes
+from comfyui_h3.h3.pipeline.placements.seams import Seams
 from comfyui_h3.h3.training.data import demo_clips
 from comfyui_h3.h3.weights.demo import COLOURS, DEMO_MODEL, FRAMES, HEIGHT, WIDTH
 from comfyui_h3.h3.weights.folders import CheckpointFolder
@@ -47,7 +47,7 @@ def test_a_redone_clip_takes_its_new_prompt_and_joins_at_both_ends(tmp_path, mon
         return seen, [seen.steps[52:58].max(), seen.steps[116:144].max()]
 
     seen, steps = redone()
-    monkeypatch.setattr(passes, "_held_ends", lambda shot: Masks())
+    monkeypatch.setattr(Seams, "holding_ends", lambda seams, shape: Masks())
     _, control = redone()
     print(f"Largest step at each end: {steps}; without held ends: {control}")
     print([seen.part(*part).colour() for part in ((0, 54), (58, 117), (121,))])

@@ -189,7 +189,8 @@ def test_nothing_at_all_and_broken_sound_still_give_a_report():
 
 def test_watched_frames_pass_unchanged_and_are_not_kept():
     meter, originals, seen = HealthMeter(), levels(scene(width=64, height=32)), []
-    for frame, original in zip(meter.watch(frame.copy() for frame in originals), originals, strict=True):
+    for original in originals:
+        meter.add_frame(frame := original.copy())
         assert np.array_equal(frame, original)
         seen.append(weakref.ref(frame))
     del frame

@@ -10,13 +10,11 @@ from ...base.identity import digest
 from ...base.reporting import Event, H3Error
 from ...request.request import given_media, paths_in
 from ...request.shot_list import ListedShot, by_text, refuse
-from ..context import Context
 from ..deliver.playback import frames_kept
 from ..placements.seams import Seams
 from ..render import Render
 from .identities import Keys, model_identity
-from .items import Item, items_of
-from .rows import Batch
+from .items import Batch, Item, items_of
 
 
 def check_list(batch: Batch, rows: Sequence[ListedShot], shared: Mapping[str, Any]) -> None:
@@ -35,10 +33,10 @@ def check_list(batch: Batch, rows: Sequence[ListedShot], shared: Mapping[str, An
     for item, render in batch.prepared(items, is_quiet=True):
         batch.tell(Event("progress", "Checking the list", len(keys) + 1, len(items)))
         is_whole = item is items[-1] and not faults and not any(other.error for other in items)
-        with batch.working_on(item, is_quiet=True) as context:
-            _describe(batch, context, item, render, ends_file=is_whole or not batch.target.is_film)
-            first_keys[item] = batch.identities.first_keys(context, render, item.delivery, item.format.name)
-            keys[item] = item.checked_as = batch.keys(context, item, render)
+        with batch.working_on(item, is_quiet=True):
+            _describe(batch, item, render, ends_file=is_whole or not batch.target.is_film)
+            first_keys[item] = batch.identities.first_keys(render, item.delivery, item.format.name)
+            keys[item] = item.checked_as = batch.keys(item, render)
     _choose_keys(batch, keys, first_keys)
     faults += [(item.row, item.error) for item in items if item.error]
     refuse([*faults, *_output_faults(batch, items)])
@@ -46,7 +44,7 @@ def check_list(batch: Batch, rows: Sequence[ListedShot], shared: Mapping[str, An
         batch.reporter.note(line)
 
 
-def _describe(batch: Batch, context: Context, item: Item, render: Render, ends_file: bool) -> None:
+def _describe(batch: Batch, item: Item, render: Render, ends_file: bool) -> None:
     """Notes on a clip what the later stages need to know of its render."""
     shot = render.shot
     if ends_file:
@@ -55,13 +53,10 @@ def _describe(batch: Batch, context: Context, item: Item, render: Render, ends_f
     elif shot.soundtrack and shot.soundtrack.frames_left(shot.film_frames):  # the next clip goes on with it
         left = shot.soundtrack.notes(shot.placement.start, shot.new_frames)
         item.notes[:] = [note for note in item.notes if note not in left]
-    item.prompt, item.shape, item.seams, item.sampler = (
-        render.prompt,
-        shot.shape,
-        Seams.of(shot),
-        render.sampler,
-    )
-    item.has_media, item.text_key = bool(shot.media or shot.soundtrack), batch.identities.text(context, render)
+    item.prompt, item.sampler = render.prompt, render.sampler
+    item.shape, item.seams = shot.shape, Seams.of(shot)
+    item.has_media = bool(shot.media or shot.soundtrack)
+    item.text_key = batch.identities.text(render)
     item.model_key = model_identity(render.dit, render.loras)
     merges = render.sampler.wants_merging and bool(render.loras.loras)
     item.order = bool(shot.references), merges, render.sampler.low_memory, -shot.shape.rows

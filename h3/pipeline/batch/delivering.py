@@ -19,23 +19,21 @@ from ...media.film import Film, Segment, settings_of_clips
 from ...media.pictures import Picture
 from ...media.video import Video, video_seconds
 from ..clip import Clip
-from .items import Item
-from .rows import Batch, numbered
+from .items import Batch, Item
 
 _COLUMNS = "line", "file", "status", "seed", "prompt", "notes"
+_STRIP, _STILLS_ACROSS = 5, 4
+_LONGEST_SIDE, _LABEL, _GAP = 320, 24, 6  # pixels
+_GROUND, _INK = "#181818", "#f0f0f0"
 
 
 def write_clips(batch: Batch, items: Sequence[Item]) -> None:
-    numbers = numbered(items)
     with batch.components.keeping_networks():
         for item, render in batch.prepared(items):
-            batch.announce("Decoding", item, numbers)
+            batch.announce("Decoding", item, items)
             with batch.surviving(item):
-                _write(
-                    batch,
-                    item,
-                    replace(batch.ledger.latents_of(item.latents_key), soundtrack=render.shot.soundtrack),
-                )
+                kept = batch.ledger.latents_of(item.latents_key)
+                _write(batch, item, replace(kept, soundtrack=render.shot.soundtrack))
             if item.status != "made":
                 item.status = "rewritten"
 
@@ -100,11 +98,6 @@ def _write(batch: Batch, item: Item, film: Film) -> None:
     for path, write in (item.latents, clip.save_latents), (item.output, save):
         if path is not None and not batch.ledger.is_current(path, item.key_of(path)):
             batch.ledger.write(path, item.key_of(path), write)
-
-
-_STRIP, _STILLS_ACROSS = 5, 4
-_LONGEST_SIDE, _LABEL, _GAP = 320, 24, 6  # pixels
-_GROUND, _INK = "#181818", "#f0f0f0"
 
 
 def write_contact_sheet(path: Path, clips: Mapping[int, Path]) -> None:

@@ -18,8 +18,7 @@ from ..encode.prompts import encoding_prompts
 from ..sample.denoiser import Job
 from ..store import Store
 from ..vaes import own_vaes
-from .items import Item
-from .rows import Batch, numbered
+from .items import Batch, Item
 
 
 class Encodings:
@@ -31,7 +30,7 @@ class Encodings:
     def read_prompts(self, items: Sequence[Item]) -> None:
         """Encodes the clips' prompts through a queue, so that many share one read of the text encoder."""
         batch, first_with = self._batch, {item.text_key: item for item in reversed(items)}
-        numbers = numbered([item for item in items if first_with[item.text_key] is item])
+        firsts = [item for item in items if first_with[item.text_key] is item]
 
         def keep(key: str, text: Text) -> None:
             self._store.write(key, text._asdict())
@@ -41,8 +40,8 @@ class Encodings:
             context.releasing_memory("Encoding"),
             encoding_prompts(context, batch.components.text_encoder()) as queue,
         ):
-            for item, render in batch.prepared(numbers):
-                batch.announce("Reading the prompt of", item, numbers)
+            for item, render in batch.prepared(firsts):
+                batch.announce("Reading the prompt of", item, firsts)
                 with batch.working_on(item) as own:
                     shown = render.text_encoder.processor.process(render.prompt, render.shot.shown())
                     queue.add(shown, partial(keep, item.text_key), own.note, partial(batch.surviving, item))
@@ -51,10 +50,10 @@ class Encodings:
                 batch.fail(item, error)
 
     def encode_media(self, items: Sequence[Item]) -> None:
-        batch, numbers = self._batch, numbered([item for item in items if item.has_media])
+        batch, with_media = self._batch, [item for item in items if item.has_media]
         with batch.components.keeping_networks():
-            for item, render in batch.prepared(numbers):
-                batch.announce("Encoding the media of", item, numbers)
+            for item, render in batch.prepared(with_media):
+                batch.announce("Encoding the media of", item, with_media)
                 with batch.working_on(item) as context, context.releasing_memory("Encoding"):
                     vaes = own_vaes(context, render.video_vae, render.audio_vae)
                     frames = partial(self._once, vaes.encode_frames, render.video_vae.weights.identity)

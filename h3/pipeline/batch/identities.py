@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from PIL import Image
 
 from ...base.files import user_path, why_unreadable
@@ -16,7 +17,6 @@ from ...diffusion.schedule import SamplingOptions
 from ...request.request import Delivery, Trim
 from ...weights.lora.stack import LoraStack
 from ...weights.parts import DiTPart
-from ..context import Context
 from ..render import Render
 
 _CHUNK_BYTES = 1 << 20
@@ -37,34 +37,32 @@ class Keys(NamedTuple):
 class Identities:
     """A maker of digests for a batch's clips. Media count by content, so a file may move or be saved again."""
 
-    def __init__(self) -> None:
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
         self._files: dict[tuple[Path, str], str] = {}
 
-    def text(self, context: Context, render: Render) -> str:
+    def text(self, render: Render) -> str:
         """Returns a digest of a row's prompt and media, as they are to be encoded. Its seeds share it."""
         declared, options = options_of(type(render.request)), {}
         for name, value in _deciding(render).items():
             if name not in options_of(SamplingOptions):
                 options[name] = self._of(value) if declared[name].kind in (Path, list) else value
-        return digest(_prompt(context, render), render.shot.shape, options)
+        return digest(_prompt(render, self._dtype), render.shot.shape, options)
 
-    def keys(self, context: Context, render: Render, delivery: Delivery, format: str) -> Keys:
+    def keys(self, render: Render, delivery: Delivery, format: str) -> Keys:
         """Returns a clip's digests. In a film, they leave out the clip before, but not the clip's own sound."""
-        shot = render.shot
-        model = model_identity(render.dit, render.loras)
-        latents = digest(
-            self.text(context, render), model, render.sampler, shot.placement.overlap, *self._encoded(render)
-        )
+        model, overlap = model_identity(render.dit, render.loras), render.shot.placement.overlap
+        latents = digest(self.text(render), model, render.sampler, overlap, *self._encoded(render))
         return Keys(latents, digest(latents, _vaes(render), format, delivery, _song(render)))
 
-    def first_keys(self, context: Context, render: Render, delivery: Delivery, format: str) -> Keys:
+    def first_keys(self, render: Render, delivery: Delivery, format: str) -> Keys:
         """Returns the digests under which `1a8469b` recorded the same clip, or "" if it could not make it."""
         if _deciding(render).keys() - _FIRST_OPTIONS:
             return Keys("", "")
         shot, sampler, (vaes, sound) = render.shot, render.sampler, self._encoded(render)
         given = render.request.changed()
         request = digest_with_types(
-            _prompt(context, render),
+            _prompt(render, self._dtype),
             (shot.shape.canvas.width, shot.shape.canvas.height, shot.shape.frames),
             [self._of(given.get(name, ())) for name in _FIRST_MEDIA],
             [reference.size.value for reference in shot.references],
@@ -136,10 +134,10 @@ def _deciding(render: Render) -> dict[str, Any]:
     return deciding
 
 
-def _prompt(context: Context, render: Render) -> tuple[object, ...]:
+def _prompt(render: Render, dtype: torch.dtype) -> tuple[object, ...]:
     encoder = render.text_encoder
     tokens = encoder.processor.process(render.prompt)  # with those of any embeddings
-    return render.prompt, tokens.ids, dict(tokens.embedded), encoder.weights.identity, context.dtype
+    return render.prompt, tokens.ids, dict(tokens.embedded), encoder.weights.identity, dtype
 
 
 def _vaes(render: Render) -> tuple[str, str]:

@@ -1,23 +1,29 @@
-"""The clips that a batch's list asks for, each with its keywords and its file."""
+"""The state of a batch, which all its stages share: its destination, its clips and what has become of each."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from ...base.identity import digest
 from ...base.options import options_of
-from ...base.reporting import H3Error
+from ...base.reporting import Event, H3Error, Reporter
 from ...diffusion.geometry import DEFAULT_FRAMES, STILL_FRAMES, ClipShape
 from ...diffusion.schedule import SamplerSettings
 from ...media.formats import FileFormat
 from ...media.writer import is_numbered
 from ...request.request import SUFFIXES, Delivery, NewRequest
+from ...request.shot import Shot
 from ...request.shot_list import NO_PROMPT, ListedShot, clip_name
+from ..components import Components
+from ..context import Context
 from ..deliver.outputs import is_still
 from ..placements.seams import Seams
-from .identities import Keys
+from ..render import Render, prepare
+from .identities import Identities, Keys
+from .ledger import Ledger
 
 Status = Literal["made", "rewritten", "unchanged", "failed"]
 _LIKE_A_FILE = re.compile(r"\.(?:avi|gif|m4[av]|mp3|jpe?g|webp|wmv|mpe?g|ogg|ogv|flv|csv|txt|jsonl?|h3latent)")
@@ -111,6 +117,96 @@ class Item:
         return BatchClip(
             self.row.line, self.output, status, self.request.seed, self.prompt, self.error, self.notes
         )
+
+
+@dataclass
+class Batch:
+    """One run of a batch: its clips in the list's order, its model, its destination and its record."""
+
+    components: Components
+    reporter: Reporter
+    target: Target
+    ledger: Ledger
+    identities: Identities
+    items: Sequence[Item] = ()
+    _stopped_by: BaseException | None = None
+
+    def prepared(self, wanted: Sequence[Item], is_quiet: bool = False) -> Iterator[tuple[Item, Render]]:
+        """Prepares the wanted clips one at a time, since a whole list's media would not fit in memory.
+
+        In a film, each follows the last one before it that could be prepared.
+        """
+        before: Shot | None = None
+        is_chained = self.target.is_film and bool(wanted)
+        for item in self.items if is_chained else wanted:
+            render = None
+            with self.working_on(item, is_quiet) as context:
+                render = prepare(self.components, context, item.request, before)
+                if item.checked_as is not None and item.checked_as != self.keys(item, render):
+                    raise H3Error("a file that it reads, or the film before it, changed while the batch ran.")
+            if render is not None and is_chained:
+                before = render.shot
+            if render is not None and item in wanted and item.error is None:
+                yield item, render
+
+    def keys(self, item: Item, render: Render) -> Keys:
+        return self.identities.keys(render, item.delivery, item.format.name)
+
+    @contextmanager
+    def working_on(self, item: Item, is_quiet: bool = False) -> Iterator[Context]:
+        """Gives the context for work on one clip, whose events name its row and whose errors are its own."""
+        with self.surviving(item), self.components.working(self.reporter_of(item, is_quiet)) as context:
+            yield context
+
+    def reporter_of(self, item: Item, is_quiet: bool = False) -> Reporter:
+        """Returns a reporter that keeps a clip's notes, and tells each once with the clip's row and seed."""
+
+        def listen(event: Event) -> None:
+            if event.kind == "note":
+                if event.text in item.said:
+                    return
+                item.said.add(event.text)
+                item.notes.append(event.text)
+                event = event._replace(text=f"{item.row.location}: {event.text}")
+            if not is_quiet:
+                self.tell(event._replace(row=item.row.line, seed=item.request.seed))
+
+        return Reporter(listen, self.reporter.cancel)
+
+    @contextmanager
+    def surviving(self, item: Item) -> Iterator[None]:
+        """Records an error in the block as the clip's failure, so that the batch goes on.
+
+        A cancel, an interrupt and whatever the callback raises still stop the batch.
+        """
+        try:
+            yield
+        except (ValueError, RuntimeError, OSError, MemoryError) as error:
+            if error is self._stopped_by:
+                raise
+            self.fail(item, str(error) if isinstance(error, H3Error) else f"{type(error).__name__}: {error}")
+
+    def fail(self, item: Item, cause: str) -> None:
+        if item.error is None:
+            item.error = self._without_scratch(cause)
+            if item.checked_as is not None:  # before that, it is one of the list's faults
+                self.reporter_of(item).log(f"{item.row.location} failed, and the batch goes on. {cause}")
+
+    def announce(self, work: str, item: Item, among: Sequence[Item]) -> None:
+        """Logs that a stage begins its work on a clip, with the clip's number among those of that stage."""
+        self.reporter_of(item).log(
+            f"{work} clip {among.index(item) + 1} of {len(among)} ({item.row.location})."
+        )
+
+    def tell(self, event: Event) -> None:
+        try:
+            self.reporter(event._replace(text=self._without_scratch(event.text)))
+        except Exception as error:
+            self._stopped_by = error
+            raise
+
+    def _without_scratch(self, text: str) -> str:
+        return text.replace(str(self.ledger.scratch), str(self.target.folder))
 
 
 def items_of(row: ListedShot, number: int, shared: Mapping[str, Any], target: Target) -> Iterator[Item]:

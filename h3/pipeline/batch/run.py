@@ -13,9 +13,9 @@ from ..components import Components
 from .checking import check_list
 from .delivering import note_health, write_clips, write_film, write_overviews
 from .encoding import Encodings
-from .items import BatchClip, Target
+from .identities import Identities
+from .items import Batch, BatchClip, Target
 from .ledger import Ledger
-from .rows import Batch
 from .sampling import Sampling
 
 _MOST_NAMES = 10
@@ -28,7 +28,7 @@ def run_batch(components: Components, request: BatchRequest) -> list[BatchClip]:
     latents = None if request.save_latents is None else user_path(request.save_latents)
     target = Target.of(user_path(request.output), title_of(request.shots), request.format, latents)
     ledger = Ledger(target.folder, target.path.name if target.is_film else target.title)
-    batch = Batch(components, reporter, target, ledger)
+    batch = Batch(components, reporter, target, ledger, Identities(components.context.dtype))
     with components.working(reporter):  # other threads wait for all of it
         # 1. Check every row. Nothing is written before all have passed.
         check_list(batch, read_shot_list(request.shots, reporter.note), shared)
@@ -40,11 +40,12 @@ def run_batch(components: Components, request: BatchRequest) -> list[BatchClip]:
             stale = {path for path, key in wanted.items() if not ledger.is_current(path, key)}
             missing = [item for item in batch.items if stale.intersection(item.files)]
             # 3. Encode, then sample, those whose latents are not kept.
-            sampling, encodings = Sampling(batch, missing), Encodings(batch)
+            encodings = Encodings(batch)
+            sampling = Sampling(batch, missing, encodings)
             if sampling.new:
                 encodings.read_prompts(list(sampling.new))
                 encodings.encode_media(list(sampling.new))
-                sampling.run(encodings, request.previews)
+                sampling.run(request.previews)
             # 4. Decode. A film needs all its clips.
             intact = [item for item in missing if not item.error]
             if not target.is_film:

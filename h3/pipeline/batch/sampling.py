@@ -16,9 +16,8 @@ from ..sample.local_engine import sample_job
 from ..sample.passes import recorded
 from .encoding import Encodings
 from .identities import model_identity
-from .items import Item
+from .items import Batch, Item
 from .ledger import KeptClip
-from .rows import Batch, numbered
 
 _MOST_LOSSES = 2  # of a clip, or of a rank with no clip made between: then it is the one at fault
 
@@ -26,8 +25,8 @@ _MOST_LOSSES = 2  # of a clip, or of a rank with no clip made between: then it i
 class Sampling:
     """The sampling of those of a batch's clips whose latents are not kept. A film's come in playing order."""
 
-    def __init__(self, batch: Batch, items: Sequence[Item]) -> None:
-        self._batch, self._ledger, self._items = batch, batch.ledger, items
+    def __init__(self, batch: Batch, items: Sequence[Item], encodings: Encodings) -> None:
+        self._batch, self._ledger, self._items, self._encodings = batch, batch.ledger, items, encodings
         self.new: dict[Item, KeptClip] = {}
         self._before: dict[Item, Item] = {}  # the clip that each continuation goes on from
         # The old clip whose end each keeps, and for how many frames.
@@ -39,7 +38,7 @@ class Sampling:
             following = items[index + 1] if index + 1 < len(items) else None
             end = self._plan(item, end if item.seams.head else "", following).end
 
-    def run(self, encodings: Encodings, previews: bool) -> None:
+    def run(self, previews: bool) -> None:
         batch, components = self._batch, self._batch.components
         waiting = [item for item in self.new if item.error is None]
         if not batch.target.is_film:
@@ -51,29 +50,28 @@ class Sampling:
             if components.options.devices > 1:
                 crew = crew_of(components, joined=False)
                 with lending_device(crew, components, context):
-                    self._deal(crew, context, encodings, waiting)
+                    self._deal(crew, context, waiting)
                 return
-            numbers = numbered(waiting)
             with components.keeping_networks():
                 for item in waiting:
-                    batch.announce("Sampling", item, numbers)
+                    batch.announce("Sampling", item, waiting)
                     with batch.working_on(item) as own:
-                        job = self._job(item, encodings)
+                        job = self._job(item)
                         dit = components.dit(job.has_references)
                         own = replace(own, preview_colours=context.preview_colours)
                         self._keep(item, sample_job(own, dit, components.loras(dit), job))
 
-    def _deal(self, crew: Crew, context: Context, encodings: Encodings, waiting: list[Item]) -> None:
+    def _deal(self, crew: Crew, context: Context, items: Sequence[Item]) -> None:
         """Gives each idle rank the next clip that waits for no other. A lost rank's clip is dealt again."""
-        batch, numbers, unfinished = self._batch, numbered(waiting), set(waiting)
+        batch, waiting, unfinished = self._batch, list(items), set(items)
         idle, busy, losses = list(range(crew.count)), dict[int, Item](), Counter[Item | int]()
         while busy or (waiting and idle):
             item = next((item for item in waiting if self._before.get(item) not in unfinished), None)
             if item is not None and idle:
                 waiting.remove(item)
-                batch.announce("Sampling", item, numbers)
+                batch.announce("Sampling", item, items)
                 with batch.surviving(item):
-                    crew.send(idle[0], job_message(batch.components, context, self._job(item, encodings)))
+                    crew.send(idle[0], job_message(batch.components, context, self._job(item)))
                     busy[idle.pop(0)] = item
                 if item.error:
                     unfinished.remove(item)
@@ -106,8 +104,8 @@ class Sampling:
         for item in waiting:
             batch.fail(item, "every rank was lost twice in a row, so none was left to sample it.")
 
-    def _job(self, item: Item, encodings: Encodings) -> Job:
-        job, seams, before = encodings.job(item), item.seams, None
+    def _job(self, item: Item) -> Job:
+        job, seams, before = self._encodings.job(item), item.seams, None
         dit = self._batch.components.dit(job.has_references)
         if model_identity(dit, self._batch.components.loras(dit)) != item.model_key:
             raise H3Error("the model or a LoRA changed while the batch ran.")

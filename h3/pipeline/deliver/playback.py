@@ -105,11 +105,10 @@ class Playback:
                 levels = to_levels(frame).numpy()
                 if watch is not None:
                     watch(levels)
-                yield (
-                    levels
-                    if bits == 8
-                    else (frame.float() * _WHITE).round_().cpu().numpy().astype(np.uint16, "C")
-                )
+                if bits == 8:
+                    yield levels
+                else:
+                    yield (frame.float() * _WHITE).round_().cpu().numpy().astype(np.uint16, "C")
 
         return frames_from
 

@@ -1,24 +1,15 @@
-"""Keeps an output from replacing a model's files, or the files that it was made from."""
+"""Keeps an output from replacing a model's files."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
 from ...base.reporting import H3Error
-from ...media.film import Film
-from ...request.request import paths_in
 from ...weights.folders import CheckpointFolder, extra_paths_file
 from ...weights.kinds import WEIGHT_SUFFIXES
 from ...weights.qwen import HOST_TOKENIZER, OWN_TOKENIZER
-from ...weights.tensor_files import is_tensor_file, read_header
+from ...weights.tensor_files import read_header
 from .latent_file import FORMAT
 
 _MODEL_SUFFIXES = (*WEIGHT_SUFFIXES, ".json", ".txt", ".jinja")  # weights, configs and tokenizers
-
-
-def input_files(film: Film, given: object) -> Iterator[Path]:
-    """Yields a render's input files: the paths nested in a caller's arguments, and any video under the film."""
-    stored = film.footage and film.footage.video.stored
-    return paths_in([given, stored.file.path if stored else None])
 
 
 def check_no_model_file(output: Path, folder: CheckpointFolder) -> None:
@@ -29,23 +20,15 @@ def check_no_model_file(output: Path, folder: CheckpointFolder) -> None:
     if not output.exists():
         if output.suffix.lower() == ".safetensors" and (output.parent / "config.json").exists():
             raise H3Error(f"{output} would be read as a shard of the model beside it. Choose another folder.")
-    elif output.is_file() and not _is_latents(output) and (_holds_tensors(output) or _serves(output, folder)):
+    elif output.is_file() and _is_model_file(output, folder):
         raise H3Error(f"Writing {output} would overwrite a model's file. Choose another name.")
 
 
-def _is_latents(path: Path) -> bool:
+def _is_model_file(path: Path, folder: CheckpointFolder) -> bool:
     try:
-        return is_tensor_file(path) and read_header(path).metadata.get("format") == FORMAT
+        return read_header(path).metadata.get("format") != FORMAT  # any tensors but our latents
     except H3Error:
-        return False
-
-
-def _holds_tensors(path: Path) -> bool:
-    try:
-        read_header(path)
-    except H3Error:
-        return path.suffix.lower() == ".gguf"
-    return True
+        return path.suffix.lower() == ".gguf" or _serves(path, folder)
 
 
 def _serves(path: Path, folder: CheckpointFolder) -> bool:

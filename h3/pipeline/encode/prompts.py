@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 import torch
 
@@ -20,32 +20,6 @@ from ...request.shot import Prompted, Shot
 from ...weights.parts import TextEncoderPart
 from ..context import Context
 from ..store import Store
-
-
-def text_key(encoder: str | None, shown: object) -> str | None:
-    """Returns an encoded prompt's key in the store, or None if the encoder or its input has no identity."""
-    if encoder is None:
-        return None
-    try:
-        return digest("text", encoder, shown)
-    except Unidentifiable:
-        return None
-
-
-def find_text(store: Store | None, key: str | None, note: Note) -> Text | None:
-    if store is None or key is None:
-        return None
-    cached = store.read(key)
-    if cached is None:
-        return None
-    note("This prompt was encoded before, so the text encoder was not run.")
-    return Text(**cached)
-
-
-def save_text(store: Store | None, key: str | None, text: Text) -> None:
-    if store is not None and key is not None and text.states.isfinite().all():
-        store.write(key, text._asdict())
-
 
 MOST_PROMPTS = 256  # by then the read costs little beside the arithmetic, and a cancel loses the group
 _LEAST_RAM, _MOST_RAM = 256 << 20, 4 << 30  # for a group's pixels and results
@@ -64,16 +38,11 @@ class GroupEncoder(Protocol[Given]):
         """Encodes a group of prompts, in order. Unless `is_last`, the weights will soon be needed again."""
 
 
-class _Taker(NamedTuple):
-    take: Callable[[Text], object]
-    guard: Guard
-
-
 @dataclass
 class _Waiting(Generic[Tokens]):
     tokens: Tokens
     key: str | None
-    takers: list[_Taker]
+    takers: list[tuple[Callable[[Text], object], Guard]]  # each is given the result, within its guard
 
 
 class PromptQueue(Generic[Tokens]):
@@ -100,24 +69,32 @@ class PromptQueue(Generic[Tokens]):
     def add(
         self, tokens: Tokens, take: Callable[[Text], object], note: Note = no_notes, guard: Guard = nullcontext
     ) -> None:
-        key, taker = text_key(self._identity, tokens), _Taker(take, guard)
+        key = self._key(tokens)
         for prompt in self._waiting:
             if key is not None and prompt.key == key:
-                prompt.takers.append(taker)
+                prompt.takers.append((take, guard))
                 return
-        cached = find_text(self._store, key, note)
+        cached = None if self._store is None or key is None else self._store.read(key)
         if cached is not None:
+            note("This prompt was encoded before, so the text encoder was not run.")
             with guard():
-                take(cached)
+                take(Text(**cached))
             return
         group = [*(prompt.tokens for prompt in self._waiting), tokens]
         if self._waiting and (len(group) > MOST_PROMPTS or not self._encoder.fits(group)):
             self._flush(is_last=False)
-        self._waiting.append(_Waiting(tokens, key, [taker]))
+        self._waiting.append(_Waiting(tokens, key, [(take, guard)]))
 
     def finish(self) -> None:
         if self._waiting:
             self._flush(is_last=True)
+
+    def _key(self, tokens: Tokens) -> str | None:
+        """Returns an encoded prompt's key in the store, or None if the encoder or its input has no identity."""
+        try:
+            return None if self._identity is None else digest("text", self._identity, tokens)
+        except Unidentifiable:
+            return None
 
     def _flush(self, is_last: bool) -> None:
         try:
@@ -130,7 +107,8 @@ class PromptQueue(Generic[Tokens]):
         texts = self._attempt(group, is_last)
         if texts is not None:
             for prompt, text in zip(group, texts, strict=True):
-                save_text(self._store, prompt.key, text)
+                if self._store is not None and prompt.key is not None and text.states.isfinite().all():
+                    self._store.write(prompt.key, text._asdict())
                 for take, guard in prompt.takers:
                     with guard():
                         take(text)
@@ -174,33 +152,17 @@ def fit_together(
     return copies * waiting <= ram and encoder.group_bytes(group, device, dtype) <= room
 
 
-@torch.no_grad()
 def encode_text(context: Context, part: TextEncoderPart, prompt: str, shot: Shot) -> Text:
-    shown = part.processor.process(prompt, shot.shown())
-    key = None if context.store is None else text_key(_identity(context, part), shown)
-    text = find_text(context.store, key, context.note)
-    if text is not None:
-        return text
-    kept = None
-    if context.networks is not None:
-        context.networks.make_room(part.encoder.working_bytes(len(shown.ids), context.device, context.dtype))
-        kept = context.networks.text_weights
-    progress = context.watch("Reading the prompt")
-    text = Text(part.encoder.encode(shown, context.device, context.dtype, progress, kept), shown.tags)
-    save_text(context.store, key, text)
-    return text
+    return encode_texts(context, part, [Prompted(prompt, shot)])[0]
 
 
 def encode_texts(context: Context, part: TextEncoderPart, shots: Sequence[Prompted]) -> list[Text]:
     """Encodes the prompts of a render's shots. One alone needs the least memory, and several share a read."""
-    if len(shots) == 1:
-        return [encode_text(context, part, *shots[0])]
     texts: dict[int, Text] = {}
     with encoding_prompts(context, part) as queue:
         for index, (prompt, shot) in enumerate(shots):
-            queue.add(
-                part.processor.process(prompt, shot.shown()), partial(texts.__setitem__, index), context.note
-            )
+            shown = part.processor.process(prompt, shot.shown())
+            queue.add(shown, partial(texts.__setitem__, index), context.note)
     return [texts[index] for index in range(len(shots))]
 
 
@@ -211,16 +173,13 @@ def encoding_prompts(
     """Gives a queue that encodes any number of prompts. All have been encoded when the block ends."""
     encoder = _OwnEncoder(context, part)
     progress = progress or context.watch("Reading the prompt")
-    queue = PromptQueue(encoder, _identity(context, part), context.store, progress)
+    identity = digest(part.weights.identity, context.dtype, context.device.type)
+    queue = PromptQueue(encoder, identity, context.store, progress)
     try:
         yield queue
         queue.finish()
     finally:
         encoder.between_groups.release()
-
-
-def _identity(context: Context, part: TextEncoderPart) -> str:
-    return digest(part.weights.identity, context.dtype, context.device.type)
 
 
 class _OwnEncoder:

@@ -4,9 +4,13 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ...base.reporting import H3Error, Note
 from ...diffusion.geometry import (
@@ -15,81 +19,140 @@ from ...diffusion.geometry import (
     SAMPLES_PER_LATENT,
     SOUND_LATENT_RATE,
     STILL_FRAMES,
-    Canvas,
     ClipShape,
     grid_floor,
     latent_at,
-    nearest_side,
     sound_latent_at,
 )
 from ...diffusion.latents import Condition, Latents, Masks
 from ...media.film import EDIT, SKIPPED, SOURCE, Film, Segment
-from ...request.edit import EditPlan, EditScope, loop_frames
-from ...request.edit_plan import plan_edit
+from ...media.footage import Footage
+from ...request.edit import EditSource, Scene
 from ...request.media import Conformed, Guide
-from ...request.shot import Placement, Shot
+from ...request.shot import Shot
 from ..encode.media import Vaes, clip_sound
 from ..sample.denoiser import Job, Sampled
 from .new import Task
 from .timeline import Timeline
 
-
-@dataclass(frozen=True, eq=False)
-class Editing(Placement):
-    """An edit as it is asked for. Fitting it to a shot, which says how much to sample at once, plans it."""
-
-    scope: EditScope
-
-    def fit(self, shot: Shot) -> Shot:
-        if shot.first_frame is not None or shot.last_frame is not None:
-            raise H3Error("An edit takes no first or last frame. Anchor the picture as a guide instead.")
-        source, canvas, notes = self.scope.source, shot.shape.canvas, []
-        width, height = source.size
-        if source.film is not None:
-            canvas = source.film.canvas
-            if canvas != shot.shape.canvas and shot.open_megapixels is None:
-                notes.append(f"The canvas is {canvas}, as in the source, not {shot.shape.canvas}.")
-        elif shot.open_megapixels is not None:
-            canvas = Canvas.for_ratio(width / height, shot.open_megapixels)
-            if not shot.open_megapixels and width * height < canvas.width * canvas.height:
-                canvas = Canvas(nearest_side(width), nearest_side(height))  # more pixels would be thrown away
-        plan = plan_edit(self.scope, ClipShape(canvas, shot.shape.frames), shot.sound)
-        return replace(
-            shot, shape=plan.shape, placement=Edit(plan, notes=(*notes, *plan.notes)), open_lengths=None
-        )
+Span = tuple[float, float]  # seconds of the source. In a loop, they count on past its end
 
 
 @dataclass(frozen=True, eq=False)
 class Edit(Task):
-    """The placement of a shot over a part of a source. The shot's shape is that of each of its windows."""
+    """The placement of a shot over a stretch of a source. Its masks and its frames count from that stretch."""
 
     VERB = "edits"
     NEEDS_ENCODING = CHANGES_FILM = True
-    plan: EditPlan
+    source: EditSource  # with any soundtrack in place of a video's own sound
+    shape: ClipShape  # of each window, and so of the shot
+    first: int  # the source's frame, at 24 fps, at which the stretch starts
+    windows: tuple[int, ...]  # the frame at which each starts
+    rows: NDArray[np.uint8]  # [latents, height, width]: 255 makes a row, and 0 keeps it
+    sounds: tuple[Span, ...]  # in which the sound is made
+    scene: Scene | None  # of a film
+    loops: bool
+    frees_sound: bool  # a silent video stays silent, but the model is not made to hear silence
+    record: dict[str, Any]  # what was asked for, for the film's settings
 
     @property
     def has_picture(self) -> bool:
         return True
 
-    def encodes_pictures(self, shot: Shot) -> bool:
-        return self.plan.source.video is not None
+    @property
+    def frames(self) -> int:
+        return self.windows[-1] + self.shape.frames
+
+    @property
+    def sound_mask(self) -> NDArray[np.bool_]:
+        """A mask that says, for each sound latent of the edit's stretch, whether the edit makes it."""
+        made = np.zeros(sound_latent_at(self.windows[-1]) + self.shape.audio_latent[-1], bool)
+        for span in self.sounds:
+            start, stop = sound_latents(span, self.first)
+            made[max(0, start) : stop] = True
+        return made
+
+    @cached_property
+    def sampled(self) -> list[int]:
+        """The numbers of the edit's windows that have anything to make, and so are sampled."""
+        return [n for n in range(len(self.windows)) if any(part.any() for part in self.made_in(n))]
+
+    @cached_property
+    def encoded(self) -> list[int]:
+        """The numbers of the edit's windows whose source must be encoded.
+
+        They are those sampled, any that the result shows where it fades into the source, and the first, which
+        starts the film.
+        """
+        sounds, numbers = self.sound_mask, [0]
+        for number, (before, start) in enumerate(pairwise(self.windows), start=1):
+            first = before + self.shape.frames - STILL_FRAMES
+            stop = start + self.shape.frames + STILL_FRAMES
+            rows = self.rows[latent_at(first) : latent_at(stop)]
+            if rows.any() or sounds[sound_latent_at(first) : sound_latent_at(stop)].any():
+                numbers.append(number)
+        return numbers
+
+    def made_in(self, number: int) -> tuple[NDArray[np.uint8], NDArray[np.bool_]]:
+        """Returns masks of the rows and sound latents that a window makes, less those of the window before."""
+        start, latents, sounds = self.windows[number], self.shape.video_latent[2], self.shape.audio_latent[-1]
+        video = self.rows[latent_at(start) :][:latents].copy()
+        audio = self.sound_mask[sound_latent_at(start) :][:sounds]
+        shared_video, shared_audio = self.shared(number)
+        video[:shared_video], audio[:shared_audio] = 0, False
+        return video, audio
+
+    def shared(self, number: int) -> tuple[int, int]:
+        """Returns how many video and sound latents a window has in common with the window before."""
+        if not number:
+            return 0, 0
+        before, start = self.windows[number - 1 : number + 1]
+        return (
+            latent_at(before) + self.shape.video_latent[2] - latent_at(start),
+            sound_latent_at(before) + self.shape.audio_latent[-1] - sound_latent_at(start),
+        )
 
     def conform(self, guide: Guide, shot: Shot) -> Conformed:
-        return self.plan.conform(guide, shot.guide_fit)
+        """Conforms a guide whose frame counts in the source, cut to the last window that it starts in."""
+        total, name = self.source.frames, guide.media.name
+        frame = guide.frame % total - self.first
+        if self.loops:
+            frame %= self.source.lap_frames
+        if not (-total <= guide.frame < total and 0 <= frame < self.frames):
+            first, last = max(0, self.first), self.first + self.frames - 1
+            last = last % total if self.loops else min(last, total - 1)
+            raise H3Error(
+                f"{name} is set at frame {guide.frame}, but this edit samples the source's frames {first} to "
+                f"{last}, counted at {FPS} fps. Use one of those."
+            )
+        start = max(start for start in self.windows if start <= frame)
+        item = replace(guide, frame=frame - start).conform(self.shape, shot.guide_fit)
+        return replace(item, frame=guide.frame % total)
+
+    @property
+    def footage(self) -> Footage:
+        """The source's video, and the parts of it that the edit lies over."""
+        source, origin = self.source, Fraction(self.first, FPS)
+        assert source.video is not None
+        rows = self.rows if self.rows.any() else None
+        return Footage(source.video, source.seconds, source.size, origin, rows, self.sounds, self.loops)
+
+    def encodes_pictures(self, shot: Shot) -> bool:
+        return self.source.video is not None
 
     def result_length(self, shot: Shot) -> tuple[Fraction, Fraction]:
-        return self.plan.source.seconds, self.plan.source.rate
+        return self.source.seconds, self.source.rate
 
     def report(self, shot: Shot) -> list[str]:
         return list(self.notes)
 
     def film(self, shot: Shot, so_far: Film | None, vaes: Vaes) -> tuple[Film, list[Condition]]:
-        film = self.plan.source.film
+        film = self.source.film
         if film is None:
-            return _encode_stretch(self.plan, vaes), []
-        if self.plan.sounds:
+            return _encode_stretch(self, vaes), []
+        if self.sounds:
             film = replace(film, soundtrack=None)
-        if self.plan.scope.loop:
+        if self.loops:
             film = _looped(film)
         if shot.soundtrack is None:
             return film, []
@@ -103,66 +166,71 @@ class Edit(Task):
         return replace(film, segments=tuple(segments), soundtrack=shot.soundtrack), []
 
     def passes(self, job: Job, film: Film, index: int, sample: Callable[[Job], Sampled], log: Note) -> Film:
-        plan = self.plan
         part, origin = range(len(film.segments)), 0  # a film that was encoded from a video is just the stretch
-        if plan.scene is not None:
-            part, origin = plan.scene.segments, plan.first - plan.scene.zero
+        if self.scene is not None:
+            part, origin = self.scene.segments, self.first - self.scene.zero
         timeline = Timeline(Film(film.segments[part.start : part.stop], loops=film.loops), origin)
-        for done, number in enumerate(plan.sampled):
-            if len(plan.sampled) > 1:
-                log(f"Window {done + 1} of {len(plan.sampled)}.")
-            start, masks = plan.windows[number], _window_masks(plan, number)
-            seen = [_seen_from(condition, plan, plan.first + start) for condition in job.conditions]
-            given = timeline.take(start, plan.shape)
+        for done, number in enumerate(self.sampled):
+            if len(self.sampled) > 1:
+                log(f"Window {done + 1} of {len(self.sampled)}.")
+            start, masks = self.windows[number], _window_masks(self, number)
+            seen = [_seen_from(condition, self, self.first + start) for condition in job.conditions]
+            given = timeline.take(start, self.shape)
             made = sample(Job(job.sampler.of_pass(number), job.text, list(filter(None, seen)), given, masks))
             timeline.put(start, made.latents, masks)
-        record = plan.scope.to_json()
+        record = dict(self.record)
         if film.settings:
             record[SOURCE] = film.settings
-        if plan.scene is None and len(plan.encoded) < len(plan.windows):
-            record[SKIPPED] = len(plan.windows) - len(plan.encoded)
+        if self.scene is None and len(self.encoded) < len(self.windows):
+            record[SKIPPED] = len(self.windows) - len(self.encoded)
         segments = (*film.segments[: part.start], *timeline.film.segments, *film.segments[part.stop :])
         return replace(
             film, segments=segments, settings=made.settings | {"seed": job.sampler.seed, EDIT: record}
         )
 
 
-def _encode_stretch(plan: EditPlan, vaes: Vaes) -> Film:
+def sound_latents(span: Span, first: int) -> tuple[int, int]:
+    """Returns the start and stop of the sound latents that a time span touches, counted from frame `first`."""
+    start, stop = (round((time - first / FPS) * SOUND_LATENT_RATE, 6) for time in span)
+    return math.floor(start), math.ceil(stop)
+
+
+def _encode_stretch(edit: Edit, vaes: Vaes) -> Film:
     """Encodes the part of a video that an edit's windows cover, holding one window's frames at a time."""
-    shape, source, loops = plan.shape, plan.source, plan.scope.loop
+    shape, source, loops = edit.shape, edit.source, edit.loops
     levels = np.empty((shape.frames, shape.canvas.height, shape.canvas.width, 3), np.uint8)
     encoded: dict[int, Latents] = {}
     progress = vaes.watch("Encoding the media")
-    for number in plan.encoded:
-        start = plan.windows[number]
-        for index, image in enumerate(source.pictures(plan.first + start, shape.frames, shape.canvas, loops)):
+    for number in edit.encoded:
+        start = edit.windows[number]
+        for index, image in enumerate(source.pictures(edit.first + start, shape.frames, shape.canvas, loops)):
             levels[index] = np.asarray(image)
         # From a whole latent of the stretch, so that all the windows' sound lies on one grid.
-        moment = Fraction(plan.first, FPS) + Fraction(sound_latent_at(start), SOUND_LATENT_RATE)
+        moment = Fraction(edit.first, FPS) + Fraction(sound_latent_at(start), SOUND_LATENT_RATE)
         samples = source.samples(moment, shape.audio_latent[-1] * SAMPLES_PER_LATENT, loops)
         video = vaes.encode_frames(torch.from_numpy(levels))
         encoded[number] = Latents(video, vaes.encode_sound(torch.from_numpy(samples))).to("cpu")
-        progress(len(encoded), len(plan.encoded))
-    return Film(_with_stand_ins(plan, encoded), footage=plan.footage)
+        progress(len(encoded), len(edit.encoded))
+    return Film(_with_stand_ins(edit, encoded), footage=edit.footage)
 
 
-def _with_stand_ins(plan: EditPlan, encoded: dict[int, Latents]) -> tuple[Segment, ...]:
+def _with_stand_ins(edit: Edit, encoded: dict[int, Latents]) -> tuple[Segment, ...]:
     """Returns a segment for each of an edit's windows.
 
     A window that is never shown stands still, but for what it shares with others.
     """
     segments, latents, covered = [], encoded[0], 0
-    for number, start in enumerate(plan.windows):
+    for number, start in enumerate(edit.windows):
         video, audio = latents
         still = Latents(video[:, :, -1:].expand_as(video), audio[..., -1:].expand_as(audio))
         latents = encoded.get(number, still)
         segments.append(Segment(latents, covered - start))
-        covered = start + plan.shape.frames
+        covered = start + edit.shape.frames
     if len(encoded) == len(segments):
         return tuple(segments)
     timeline = Timeline(Film(tuple(segments)))
     for number in reversed(encoded):
-        timeline.put(plan.windows[number], encoded[number], Masks())
+        timeline.put(edit.windows[number], encoded[number], Masks())
     filled = timeline.film.segments
     return tuple(segment if number in encoded else filled[number] for number, segment in enumerate(segments))
 
@@ -181,24 +249,24 @@ def _looped(film: Film) -> Film:
     )
 
 
-def _window_masks(plan: EditPlan, number: int) -> Masks:
-    rows, sounds = plan.made_in(number)
-    sounds[plan.shared(number)[1] :] |= plan.frees_sound
+def _window_masks(edit: Edit, number: int) -> Masks:
+    rows, sounds = edit.made_in(number)
+    sounds[edit.shared(number)[1] :] |= edit.frees_sound
     cells = (torch.from_numpy(rows) / 255).repeat_interleave(PATCH, -2).repeat_interleave(PATCH, -1)
     return Masks(cells[None, None], torch.from_numpy(sounds).float().expand(1, 1, 2, -1)).widened()
 
 
-def _seen_from(condition: Condition, plan: EditPlan, first: int) -> Condition | None:
+def _seen_from(condition: Condition, edit: Edit, first: int) -> Condition | None:
     """Moves and cuts a guide to the edit's window from source frame `first`, or None if it starts outside."""
     if condition.frame is None:
         return condition
     frame, video, audio = condition.frame - first, condition.video, None
-    if plan.scope.loop:
-        frame %= loop_frames(plan.source)
-    if not 0 <= frame < plan.shape.frames:
+    if edit.loops:
+        frame %= edit.source.lap_frames
+    if not 0 <= frame < edit.shape.frames:
         return None
-    pictures = plan.shape.frames - frame
-    sounds = math.floor(plan.shape.audio_latent[-1] - frame * SOUND_LATENT_RATE / FPS)
+    pictures = edit.shape.frames - frame
+    sounds = math.floor(edit.shape.audio_latent[-1] - frame * SOUND_LATENT_RATE / FPS)
     if video is not None:
         video = video[:, :, : latent_at(grid_floor(pictures)) if pictures >= STILL_FRAMES else 1]
     if condition.audio is not None and sounds >= 1:

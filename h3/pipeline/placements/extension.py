@@ -76,9 +76,8 @@ class Extension(Task):
                 "A clip that continues another starts on that one's end. Remove the first frame, or make it "
                 "a cut."
             )
-        canvas, notes = self._canvas(shot), self.notes
-        if canvas != shot.shape.canvas and shot.open_megapixels is None:
-            notes += (f"The canvas is {canvas}, as in the clip before, not {shot.shape.canvas}.",)
+        canvas = self._canvas(shot)
+        notes = self.notes + shot.canvas_notes(canvas, "the clip before")
         shot = replace(shot, shape=ClipShape(canvas, shot.shape.frames), placement=replace(self, notes=notes))
         shot = shot.as_long_as_its_sound()
         if self.overlap >= shot.shape.frames:

@@ -34,10 +34,8 @@ class Redo(Task):
         if not self.keeps_length:
             shape = ClipShape(shape.canvas, shot.shape.frames)
         self._check(shot, shape.frames)
-        placement = replace(self, overlap=self._segment.overlap, start=self.old.starts[self.index])
-        if shape.canvas != shot.shape.canvas and shot.open_megapixels is None:
-            note = f"The canvas is {shape.canvas}, as in the film, not {shot.shape.canvas}."
-            placement = replace(placement, notes=(note,))
+        notes, start = shot.canvas_notes(shape.canvas, "the film"), self.old.starts[self.index]
+        placement = replace(self, overlap=self._segment.overlap, start=start, notes=notes)
         return replace(shot, shape=shape, placement=placement, open_lengths=None)
 
     def soundtrack(self, shot: Shot) -> Soundtrack | None:

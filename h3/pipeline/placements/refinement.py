@@ -71,12 +71,6 @@ class Refinement(Task):
     def plan(self, whole: Shot, canvas: Canvas, prompt: str | None, note: Note) -> list[Prompted]:
         """Plans each clip's second pass, with its part of the whole film's media, and `prompt` or its own."""
         film, clips = self.draft, []
-        for guide in whole.guides:
-            if not -film.frames <= guide.frame < film.frames:
-                raise H3Error(
-                    f"{guide.media.name} is set at frame {guide.frame}, but the film has {film.frames} frames. "
-                    f"Use 0 to {film.frames - 1}, or -1 for the last."
-                )
         for index in range(len(film.segments)):
             shot = self.shot_like(_part_of(whole, film, index), canvas, index)
             if prompt is None:
@@ -154,7 +148,7 @@ def _part_of(whole: Shot, film: Film, index: int) -> Shot:
     """Returns the media of a whole film that belong to one clip, with its guides' frames counted in that."""
     segment, guides = film.segments[index], []
     for guide in whole.guides:
-        frame = guide.frame % film.frames - film.starts[index]
+        frame = guide.frame_in("film", film.frames) - film.starts[index]
         if 0 <= frame < segment.new_frames:
             guides.append(replace(guide, frame=segment.overlap + frame))
     first_frame = whole.first_frame if index == 0 else None

@@ -134,8 +134,9 @@ def load_dit(
     if networks is None:
         return load()
     key, working = (part, loras, merge, low_memory), forward_bytes(*forward)
-    kept = min(whole, found.budget) if (found := networks.find(LoadedDiT, key)) is not None else None
-    del found
+    found = networks.find(LoadedDiT, key)
+    kept = None if found is None else min(whole, found.budget)
+    del found  # so that it can be dropped to make room
     networks.make_room(whole + working, LoadedDiT)
     available = budget(networks.resident_bytes(LoadedDiT))
     fitting, least = min(whole, available), min(whole, available - for_tuning(available))

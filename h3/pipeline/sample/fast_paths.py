@@ -18,7 +18,6 @@ from ...diffusion.schedule import (
     MERGED,
     SPARSE,
     VSA,
-    SamplerSettings,
     Shifts,
     Sigmas,
     shifted,
@@ -309,14 +308,11 @@ def step_heads(part: DiTPart, loras: LoraStack) -> int:
 def distillation_notes(fast_h3: FastH3 | None, heads: int, job: Job) -> Iterator[str]:
     """Yields notes on what a distilled model was made for, and where this job departs from that."""
     if fast_h3 is not None:
-        yield f"The model is {fast_h3}.{_departure(fast_h3, job.sampler)}"
+        line, shifts = f"The model is {fast_h3}.", job.sampler.shifts
+        if shifts != fast_h3.shifts:
+            line += (
+                f" This render has shifts {shifts.video:g} / {shifts.audio:g}, from a turbo LoRA, "
+                "a node that sets them, or a loader other than H3 Loader."
+            )
+        yield line
     yield from head_notes(heads, job.sampler, job.masks)
-
-
-def _departure(fast_h3: FastH3, sampler: SamplerSettings) -> str:
-    if sampler.shifts == fast_h3.shifts:
-        return ""
-    return (
-        f" This render has shifts {sampler.shifts.video:g} / {sampler.shifts.audio:g}, from a turbo LoRA, "
-        "a node that sets them, or a loader other than H3 Loader."
-    )

@@ -12,10 +12,9 @@ from ...base.memory import release_memory
 from ...base.reporting import Event
 from ...diffusion.latents import Latents
 from ...diffusion.packing import Clocks
-from ...diffusion.sampling import Step
+from ...diffusion.sampling import State, Step
 from ...diffusion.schedule import Sigmas
 from ...diffusion.step_heads import Stride
-from ...distributed.joining import first_state
 from ...distributed.ulysses import parallel_forward
 from ...models import kitchen
 from ...models.attention.approximate import with_hints
@@ -59,9 +58,12 @@ def plan(context: Context, part: DiTPart, job: Job, loras: LoraStack) -> FastPat
 def sample(
     context: Context, part: DiTPart, job: Job, loras: LoraStack | None = None, paths: FastPaths | None = None
 ) -> Latents:
-    engine = LocalEngine(context, part, loras or LoraStack(), paths or FastPaths())
+    engine, ranks = LocalEngine(context, part, loras or LoraStack(), paths or FastPaths()), context.ranks
+
+    def agree(state: State) -> State:  # all go on from the first rank's step
+        return state if ranks.count == 1 else State.from_tensors(ranks.from_first(state.to_tensors()))
+
     with context.releasing_memory("Sampling"):
-        agree = partial(first_state, context.ranks)
         return Denoiser(engine, context.store, context.note, agree).run(job)
 
 

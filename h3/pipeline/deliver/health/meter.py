@@ -1,7 +1,7 @@
 """Measures a clip for H3's typical faults, frame by frame, and reports what it found."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from statistics import median
 from typing import Any, NamedTuple
@@ -16,6 +16,25 @@ from torch import Tensor
 from ....diffusion.geometry import CELL, FPS, STILL_FRAMES, samples_in
 from ....media.film import Film
 from ....models.vae.video import tile_starts
+
+MIN_CELL_COSINE = 0.3
+MAX_SEAM_RATIO = 1.25
+MAX_STILL_SEAM_RATIO = 1.4  # single clean frames reach 1.31
+MAX_TILE_RATIO = 1.2
+# On fewer lines than these, a clean picture's own edges pass for a fault. `docs/health.md` has the rates.
+MIN_GRID_LINES, MIN_TILE_EDGES = 24, 2
+
+_BLACK_LUMA, _BLACK_FRACTION = 8, 0.999  # a frame is black when this much of it is no brighter than this
+_FADE_FRAMES = FPS // 2  # fewer black frames than this can be a fade or a cut
+_SILENT_DB, _FLOOR_DB = -60, -120
+_FULL_SCALE, _MAX_CLIPPED_FRACTION = 0.999, 0.001
+_LEVELS = np.arange(256, dtype=np.float64)
+_FLOOR = 0.01  # levels added to both sides of a ratio, so that a flat picture gives 1
+_VISIBLE = 0.25  # levels; on a nearly flat picture rounding alone gives large ratios
+_OUTLIERS = 1 / 4  # the fraction of the grid's lines that may be real edges, such as a letterbox's
+
+# For one axis of the picture: the mean absolute luma step from each line of pixels to the next.
+Steps = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
@@ -63,26 +82,6 @@ class HealthReport:
         return [*lines, *(f"Warning: {warning}" for warning in self.warnings)]
 
 
-MIN_CELL_COSINE = 0.3
-MAX_SEAM_RATIO = 1.25
-MAX_STILL_SEAM_RATIO = 1.4  # single clean frames reach 1.31
-MAX_TILE_RATIO = 1.2
-# On fewer lines than these, a clean picture's own edges pass for a fault. `docs/health.md` has the rates.
-MIN_GRID_LINES, MIN_TILE_EDGES = 24, 2
-
-_BLACK_LUMA, _BLACK_FRACTION = 8, 0.999  # a frame is black when this much of it is no brighter than this
-_FADE_FRAMES = FPS // 2  # fewer black frames than this can be a fade or a cut
-_SILENT_DB, _FLOOR_DB = -60, -120
-_FULL_SCALE, _MAX_CLIPPED_FRACTION = 0.999, 0.001
-_LEVELS = np.arange(256, dtype=np.float64)
-_FLOOR = 0.01  # levels added to both sides of a ratio, so that a flat picture gives 1
-_VISIBLE = 0.25  # levels; on a nearly flat picture rounding alone gives large ratios
-_OUTLIERS = 1 / 4  # the fraction of the grid's lines that may be real edges, such as a letterbox's
-
-# For one axis of the picture: the mean absolute luma step from each line of pixels to the next.
-Steps = NDArray[np.float64]
-
-
 class Contrast(NamedTuple):
     """The mean luma step across some lines of pixels, and the step on other lines to compare it with."""
 
@@ -121,12 +120,6 @@ class HealthMeter:
         self._segments = [_Sums() for _ in range(len(self._cuts) + 1)]
         self._steps: list[Steps] = []
         self._frames = self._black_frames = self._sound_position = self._clipped = 0
-
-    def watch(self, frames: Iterable[NDArray[np.uint8]]) -> Iterator[NDArray[np.uint8]]:
-        """Yields the frames unchanged, and measures the health of each on its way."""
-        for frame in frames:
-            self.add_frame(frame)
-            yield frame
 
     def add_frame(self, frame: NDArray[np.uint8]) -> None:
         """Measures the next frame: [height, width, 3] RGB, of the same size as the others."""

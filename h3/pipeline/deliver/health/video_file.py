@@ -5,31 +5,27 @@ from collections.abc import Iterator
 from contextlib import closing
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ....base.reporting import H3Error, Note, Progress, no_progress
+from ....base.reporting import H3Error, Note, Progress
 from ....media.container import MediaFile, picture_stream, stated_end
 from ....media.formats import settings_text
 from ....media.pictures import check_size, is_picture, picture_tags, read_picture
 from ....media.sound import track_from_file
-from .meter import HealthReport
+
+if TYPE_CHECKING:
+    from .meter import HealthReport
 
 _NAME = "The video"
 _END_SLACK = 2  # frames by which a whole file may miss its stated end
 
 
-class CheckedFile(NamedTuple):
-    width: int
-    height: int
-    report: HealthReport
-    settings: dict[str, Any] | None  # what made it, if the file says
-    is_video: bool
+class Header(NamedTuple):
+    """What a file says of itself, before any frame is decoded."""
 
-
-class _Header(NamedTuple):
     stream: int | None  # None for a picture or a sound
     width: int
     height: int
@@ -38,7 +34,10 @@ class _Header(NamedTuple):
     settings: str | None
 
 
-def check_file(path: Path, note: Note, progress: Progress = no_progress) -> CheckedFile:
+def check_file(
+    path: Path, note: Note, progress: Progress
+) -> tuple[Header, "HealthReport", dict[str, Any] | None]:
+    """Returns a file's header, its health, and the settings that made it if it has any."""
     file = MediaFile(path, _NAME)
     is_still = is_picture(path, _NAME)
     header = _picture_header(path) if is_still else _read_header(file)
@@ -57,33 +56,32 @@ def check_file(path: Path, note: Note, progress: Progress = no_progress) -> Chec
         with closing(track.blocks(Fraction(0), refuse)) as blocks:
             for block in blocks:
                 meter.add_sound(block.samples.T)
-    settings = _parse_settings(header.settings, note)
-    return CheckedFile(header.width, header.height, meter.report(), settings, header.stream is not None)
+    return header, meter.report(), _parse_settings(header.settings, note)
 
 
-def _picture_header(path: Path) -> _Header:
+def _picture_header(path: Path) -> Header:
     size, tags = picture_tags(path, _NAME)
     settings = settings_text(tags)
     if settings is None:
         raise H3Error(f"{path} is a picture. Name a video, such as an MP4.")
-    return _Header(None, *size, 1, None, settings)
+    return Header(None, *size, 1, None, settings)
 
 
-def _read_header(file: MediaFile) -> _Header:
+def _read_header(file: MediaFile) -> Header:
     with file.open() as container:
         stream, settings = picture_stream(container), settings_text(container.metadata)
         if stream is None and settings is not None:
-            return _Header(None, 0, 0, 0, None, settings)
+            return Header(None, 0, 0, 0, None, settings)
         if stream is None or stream.codec_context is None:
             raise H3Error(f"{file} has no video track that can be decoded. Name a video, such as an MP4.")
         width, height = stream.codec_context.width, stream.codec_context.height
         if not width or not height:
             raise file.damaged("its frames have no size")
         check_size(str(file), width * height)
-        return _Header(stream.index, width, height, stream.frames, stated_end(stream), settings)
+        return Header(stream.index, width, height, stream.frames, stated_end(stream), settings)
 
 
-def _frames(file: MediaFile, header: _Header) -> Iterator[NDArray[np.uint8]]:
+def _frames(file: MediaFile, header: Header) -> Iterator[NDArray[np.uint8]]:
     """Yields a video's frames as stored, ignoring any rotation tag, so that the VAE's tiles stay in place."""
 
     def refuse() -> NoReturn:

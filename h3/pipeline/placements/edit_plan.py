@@ -1,14 +1,15 @@
 """Plans an edit: widens its range and mask, lays out its windows, and says what was done."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..base.options import check_choice
-from ..base.reporting import H3Error
-from ..diffusion.geometry import (
+from ...base.options import check_choice
+from ...base.reporting import H3Error
+from ...diffusion.geometry import (
     CANVAS_STEP,
     DEFAULT_OVERLAP,
     FPS,
@@ -17,55 +18,79 @@ from ..diffusion.geometry import (
     SAMPLE_RATE,
     SOUND_LATENT_RATE,
     STILL_FRAMES,
+    Canvas,
     ClipShape,
     frames_in,
     grid_ceil,
     grid_floor,
     latent_at,
+    nearest_side,
 )
-from ..media.pictures import Fit, Picture, fit_to_canvas
-from ..media.sound import Sound, track_from_array
-from ..media.video import survey
-from .edit import (
-    KEEP_CHOICES,
-    PICTURE,
-    SOUND,
-    EditPlan,
-    EditScope,
-    Scene,
-    Span,
-    left_out_notes,
-    loop_frames,
-    sound_latents,
-)
-from .edit_mask import RowMask, mask_rows
+from ...media.pictures import Fit, Picture, fit_to_canvas
+from ...media.sound import Sound, track_from_array
+from ...media.video import Video, survey
+from ...request.edit import KEEP_CHOICES, PICTURE, SOUND, EditSource, Scene, left_out_notes
+from ...request.edit_mask import RowMask, mask_rows
+from ...request.shot import Placement, Shot
+from .edit import Edit, Span, sound_latents
 
 LOOP_SECONDS = 0.7  # to either side of the join, unless a range says otherwise: one group of frames
 _ROUNDING = 0.005  # our notes print two decimals, and a time copied from one must give the same frame back
 
 
-def plan_edit(scope: EditScope, shape: ClipShape, soundtrack: Sound | None) -> EditPlan:
+@dataclass(frozen=True, eq=False)
+class Editing(Placement):
+    """An edit as it is asked for. Fitting it to a shot, which says how much to sample at once, plans it."""
+
+    source: EditSource
+    start_time: float | None = None
+    end_time: float | None = None
+    mask: Picture | Video | None = None
+    keep: str | None = None
+    outside: bool = False
+    loop: bool = False
+
+    def fit(self, shot: Shot) -> Shot:
+        if shot.first_frame is not None or shot.last_frame is not None:
+            raise H3Error("An edit takes no first or last frame. Anchor the picture as a guide instead.")
+        (width, height), canvas = self.source.size, shot.shape.canvas
+        if self.source.film is not None:
+            canvas = self.source.film.canvas
+        elif shot.open_megapixels is not None:
+            canvas = Canvas.for_ratio(width / height, shot.open_megapixels)
+            if not shot.open_megapixels and width * height < canvas.width * canvas.height:
+                canvas = Canvas(nearest_side(width), nearest_side(height))  # more pixels would be thrown away
+        edit = plan_edit(self, ClipShape(canvas, shot.shape.frames), shot.sound)
+        edit = replace(edit, notes=shot.canvas_notes(canvas, "the source") + edit.notes)
+        return replace(shot, shape=edit.shape, placement=edit, open_lengths=None)
+
+    def to_json(self) -> dict[str, Any]:
+        choices = {"keep": self.keep, "outside": self.outside, "loop": self.loop, "mask": self.mask is not None}
+        return {"start": self.start_time, "end": self.end_time, **choices}
+
+
+def plan_edit(asked: Editing, shape: ClipShape, soundtrack: Sound | None) -> Edit:
     """Plans an edit's masks, windows and notes. `shape` gives the canvas, and the most frames of a window."""
-    source = scope.source
-    _check_choices(scope, soundtrack is not None)
-    spans = _asked_spans(scope)
+    source = asked.source
+    _check_choices(asked, soundtrack is not None)
+    spans = _asked_spans(asked)
     mask = None
-    if scope.mask is not None:
-        size = None if scope.keep == PICTURE else source.size
+    if asked.mask is not None:
+        size = None if asked.keep == PICTURE else source.size
         part = spans[0][0], spans[-1][1]
-        mask = mask_rows(scope.mask, shape.canvas, size, source.rate, source.seconds, part)
+        mask = mask_rows(asked.mask, shape.canvas, size, source.rate, source.seconds, part)
         spans = _painted_spans(spans, mask)
 
-    scene = _scene(scope, spans)
-    zero, total = _timeline(scope, spans, shape.frames, scene)
-    groups = _merged([_in_groups(span, scope, zero, total) for span in spans])
+    scene = _scene(asked, spans)
+    zero, total = _timeline(asked, spans, shape.frames, scene)
+    groups = _merged([_in_groups(span, asked, zero, total) for span in spans])
     shape = ClipShape(shape.canvas, min(shape.frames, total))
     starts = _window_starts(groups[0][0], groups[-1][1], total, shape.frames)
     first, frames = zero + starts[0], starts[-1] + shape.frames - starts[0]
     widened = [((zero + start) / FPS, (zero + stop) / FPS) for start, stop in groups]
 
     rows = np.zeros((latent_at(frames - 1) + 1, *(side // 2 for side in shape.video_latent[3:])), np.uint8)
-    if scope.keep == PICTURE:
+    if asked.keep == PICTURE:
         widened = [_in_sound_latents(span, first) for span in spans]
     else:
         for start, stop in groups:
@@ -74,9 +99,9 @@ def plan_edit(scope: EditScope, shape: ClipShape, soundtrack: Sound | None) -> E
                 rows[latent] = 255 if mask is None else mask.rows[mask.at(covered)].max(0)
 
     shown = [(max(start, scene.start / FPS if scene else 0), stop) for start, stop in widened]
-    notes = [_range_note(scope, spans, shown), *_mask_notes(scope, mask, rows)]
-    is_whole = not scope.loop and widened[0][0] <= 0 and widened[0][1] >= source.seconds - _ROUNDING
-    makes_sound = _makes_sound(scope, soundtrack is not None, is_whole, notes)
+    notes = [_range_note(asked, spans, shown), *_mask_notes(asked, mask, rows)]
+    is_whole = not asked.loop and widened[0][0] <= 0 and widened[0][1] >= source.seconds - _ROUNDING
+    makes_sound = _makes_sound(asked, soundtrack is not None, is_whole, notes)
     if soundtrack is not None:
         notes += [*soundtrack.notes, _soundtrack_note(len(soundtrack) / SAMPLE_RATE, float(source.seconds))]
     if soundtrack is not None and source.video is not None:
@@ -84,48 +109,49 @@ def plan_edit(scope: EditScope, shape: ClipShape, soundtrack: Sound | None) -> E
         source = replace(source, video=replace(source.video, track=track))
     is_silent = source.video is not None and source.video.track is None
     windows, sounds = tuple(start - starts[0] for start in starts), tuple(widened) if makes_sound else ()
-    edit = EditPlan(scope, source, shape, first, windows, rows, sounds, scene, is_silent and not makes_sound)
+    frees_sound = is_silent and not makes_sound
+    edit = Edit(source, shape, first, windows, rows, sounds, scene, asked.loop, frees_sound, asked.to_json())
     if not rows.any() and not edit.sound_mask.any():
         raise H3Error("The range lies in the source's last milliseconds, which have no sound latent. Widen it.")
     left_out = [] if source.video is None else left_out_notes(source.video)
     return replace(edit, notes=(*notes, *_window_notes(edit), *_video_notes(edit), *left_out))
 
 
-def _check_choices(scope: EditScope, has_soundtrack: bool) -> None:
-    if scope.keep is not None:
-        check_choice("stream to keep", scope.keep, KEEP_CHOICES)
-    if scope.loop and (scope.mask is not None or scope.outside):
+def _check_choices(asked: Editing, has_soundtrack: bool) -> None:
+    if asked.keep is not None:
+        check_choice("stream to keep", asked.keep, KEEP_CHOICES)
+    if asked.loop and (asked.mask is not None or asked.outside):
         raise H3Error("A loop retakes whole frames across the join. Remove the mask, and unset outside.")
-    if scope.keep == PICTURE and has_soundtrack:
+    if asked.keep == PICTURE and has_soundtrack:
         raise H3Error("With the picture kept and a soundtrack, nothing is left to make. Remove one of them.")
-    if scope.keep == PICTURE and isinstance(scope.mask, Picture):
+    if asked.keep == PICTURE and isinstance(asked.mask, Picture):
         raise H3Error(
             "The picture is kept, so a mask of one picture does nothing. Remove it, or give one for each "
             "frame, which picks the moments whose sound is made."
         )
 
 
-def _asked_spans(scope: EditScope) -> list[Span]:
-    seconds = float(scope.source.seconds)
-    usual = (seconds - LOOP_SECONDS, LOOP_SECONDS) if scope.loop else (0.0, seconds)
-    start = usual[0] if scope.start is None else scope.start
-    end = usual[1] if scope.end is None else scope.end
-    if scope.loop and scope.source.frames < 3 * GROUP_FRAMES:
+def _asked_spans(asked: Editing) -> list[Span]:
+    seconds = float(asked.source.seconds)
+    usual = (seconds - LOOP_SECONDS, LOOP_SECONDS) if asked.loop else (0.0, seconds)
+    start = usual[0] if asked.start_time is None else asked.start_time
+    end = usual[1] if asked.end_time is None else asked.end_time
+    if asked.loop and asked.source.frames < 3 * GROUP_FRAMES:
         raise H3Error(f"The source lasts {seconds:.2f} s, too short to loop. Use one of 2.4 s or more.")
     if not (0 <= start < seconds and 0 < end <= seconds + 1 / FPS):
         raise H3Error(
             f"The range from {start:g} to {end:g} s is not within the source, which lasts {seconds:.2f} s."
         )
-    if scope.loop:
+    if asked.loop:
         if start <= end:
             raise H3Error(
                 f"A loop's range runs across the join, and {start:g} to {end:g} s does not. Start it near the "
                 "source's end, and end it near the source's start."
             )
-        return [(start, max(end + loop_frames(scope.source) / FPS, seconds + 1 / FPS))]
+        return [(start, max(end + asked.source.lap_frames / FPS, seconds + 1 / FPS))]
     if start >= end:
         raise H3Error(f"The range from {start:g} to {end:g} s is empty. Let it end after it starts.")
-    if not scope.outside:
+    if not asked.outside:
         return [(start, min(end, seconds))]
     if not (spans := [(a, b) for a, b in ((0.0, start), (end, seconds)) if b - a > _ROUNDING]):
         raise H3Error("The range is the whole source, so nothing lies outside it. Give the range to keep.")
@@ -149,13 +175,13 @@ def _frames_of(span: Span) -> tuple[int, int]:
     return start, max(start + 1, math.ceil((span[1] - _ROUNDING) * FPS))
 
 
-def _scene(scope: EditScope, spans: list[Span]) -> Scene | None:
+def _scene(asked: Editing, spans: list[Span]) -> Scene | None:
     """Finds the film's scene that an edit lies in, or None for a video. Latents line up only between cuts."""
-    if not (scenes := scope.source.scenes):
+    if not (scenes := asked.source.scenes):
         return None
-    start, stop = _frames_of(spans[0])[0], min(_frames_of(spans[-1])[1], scope.source.frames)
+    start, stop = _frames_of(spans[0])[0], min(_frames_of(spans[-1])[1], asked.source.frames)
     scene = [each for each in scenes if each.start <= start][-1]
-    if len(scenes) > 1 and scope.loop:
+    if len(scenes) > 1 and asked.loop:
         raise H3Error("A film with cuts cannot be looped from its latents. Decode it, and loop the video.")
     if stop > scene.stop:
         raise H3Error(
@@ -166,28 +192,28 @@ def _scene(scope: EditScope, spans: list[Span]) -> Scene | None:
     return scene
 
 
-def _timeline(scope: EditScope, spans: list[Span], window: int, scene: Scene | None) -> tuple[int, int]:
+def _timeline(asked: Editing, spans: list[Span], window: int, scene: Scene | None) -> tuple[int, int]:
     """Returns the source frame where an edit's VAE groups start, and the 17k+5 frames that windows may use."""
-    source = scope.source
+    source = asked.source
     start, stop = min(_frames_of(spans[0])[0], source.frames - 1), _frames_of(spans[-1])[1]
     # A film's groups are given. A video's are laid so that one starts with the edit.
     zero = scene.zero if scene else start % GROUP_FRAMES * (start >= GROUP_FRAMES)
-    if not scope.loop:
+    if not asked.loop:
         total = grid_ceil((scene.stop if scene else source.frames) - zero)
         # A short video stands still after its end, so that the model gets a length that it was trained on.
         return zero, total if source.video is None else max(total, min(window, MIN_TRAINED_FRAMES))
     start -= (start - zero) % GROUP_FRAMES
-    total = grid_floor(loop_frames(source) + STILL_FRAMES)
+    total = grid_floor(source.lap_frames + STILL_FRAMES)
     spare = (total - STILL_FRAMES - (stop - start)) // GROUP_FRAMES
     if spare < 1 or start < GROUP_FRAMES:
         raise H3Error("The loop's range leaves too little of the source to hold on to. Shorten the range.")
     return start - GROUP_FRAMES * min((spare + 1) // 2, start // GROUP_FRAMES), total
 
 
-def _in_groups(span: Span, scope: EditScope, zero: int, total: int) -> tuple[int, int]:
+def _in_groups(span: Span, asked: Editing, zero: int, total: int) -> tuple[int, int]:
     start, stop = _frames_of(span)
-    if not scope.loop and stop >= scope.source.frames:
-        start, stop = min(start, scope.source.frames - 1), zero + total
+    if not asked.loop and stop >= asked.source.frames:
+        start, stop = min(start, asked.source.frames - 1), zero + total
     start, stop = start - zero, stop - zero
     return start - start % GROUP_FRAMES, min(stop + -stop % GROUP_FRAMES, total)
 
@@ -217,11 +243,11 @@ def _window_starts(start: int, stop: int, total: int, frames: int) -> list[int]:
     return starts
 
 
-def _makes_sound(scope: EditScope, has_soundtrack: bool, is_whole: bool, notes: list[str]) -> bool:
-    source, is_asked = scope.source, scope.keep == PICTURE
+def _makes_sound(asked: Editing, has_soundtrack: bool, is_whole: bool, notes: list[str]) -> bool:
+    source, is_asked = asked.source, asked.keep == PICTURE
     if has_soundtrack:
         return False
-    if scope.keep == SOUND or (scope.mask is not None and not is_asked):
+    if asked.keep == SOUND or (asked.mask is not None and not is_asked):
         return False
     if source.film is not None and source.film.soundtrack is not None:
         if is_asked and not is_whole:
@@ -241,23 +267,23 @@ def _soundtrack_note(heard: float, seconds: float) -> str:
     return line
 
 
-def _range_note(scope: EditScope, asked: list[Span], widened: list[Span]) -> str:
-    seconds, lap = float(scope.source.seconds), loop_frames(scope.source) / FPS
+def _range_note(asked: Editing, spans: list[Span], widened: list[Span]) -> str:
+    seconds, lap = float(asked.source.seconds), asked.source.lap_frames / FPS
 
-    def describe(spans: list[Span]) -> str:
-        ends = [(start, stop - lap if scope.loop else min(stop, seconds)) for start, stop in spans]
+    def describe(parts: list[Span]) -> str:
+        ends = [(start, stop - lap if asked.loop else min(stop, seconds)) for start, stop in parts]
         shown = " and ".join(f"{start:.2f} to {stop:.2f} s" for start, stop in ends[:3])
         return shown + (f" and {len(ends) - 3} more parts" if len(ends) > 3 else "")
 
-    line = f"The edit covers {describe(widened)}{', across the join' if scope.loop else ''}"
-    if describe(asked) == describe(widened):
+    line = f"The edit covers {describe(widened)}{', across the join' if asked.loop else ''}"
+    if describe(spans) == describe(widened):
         return f"{line}."
-    unit = "sound latents of 25 ms" if scope.keep == PICTURE else f"groups of {GROUP_FRAMES} frames"
-    return f"{line}, widened from {describe(asked)} to whole {unit}."
+    unit = "sound latents of 25 ms" if asked.keep == PICTURE else f"groups of {GROUP_FRAMES} frames"
+    return f"{line}, widened from {describe(spans)} to whole {unit}."
 
 
-def _mask_notes(scope: EditScope, mask: RowMask | None, rows: NDArray[np.uint8]) -> list[str]:
-    if mask is None or scope.keep == PICTURE:
+def _mask_notes(asked: Editing, mask: RowMask | None, rows: NDArray[np.uint8]) -> list[str]:
+    if mask is None or asked.keep == PICTURE:
         return []
     before, after = mask.areas[mask.areas > 0].mean(), (rows[rows.any((1, 2))] > 0).mean()
     return [
@@ -266,15 +292,15 @@ def _mask_notes(scope: EditScope, mask: RowMask | None, rows: NDArray[np.uint8])
     ]
 
 
-def _window_notes(edit: EditPlan) -> list[str]:
+def _window_notes(edit: Edit) -> list[str]:
     count, frames = len(edit.sampled), edit.shape.frames
     notes = [f"It is sampled in {count} windows of {frames} frames."] if count > 1 else []
-    if edit.scope.loop and (lost := edit.source.frames - loop_frames(edit.source)):
+    if edit.loops and (lost := edit.source.frames - edit.source.lap_frames):
         notes.append(f"The loop starts {lost} frames into the source, since its last frames repeat those.")
     return notes
 
 
-def _video_notes(edit: EditPlan) -> list[str]:
+def _video_notes(edit: Edit) -> list[str]:
     """Returns notes on how the source video is fitted for the model.
 
     It decodes the edit's stretch, so that damage shows before any model loads.
