@@ -6,20 +6,11 @@ from comfy_api.latest import io
 
 from ..h3.base.reporting import H3Error
 from ..h3.media import film_clips
-from ..h3.media.film_clips import describe
 from ..h3.pipeline.deliver.latent_file import load_film, save_film, saving_notes
 from ..h3.pipeline.placements.redo import Redo
 from ..h3.request.shot import Shot
+from .host import storage
 from .host.data import Latent, finished_film, to_latent
-from .host.storage import (
-    LATENTS_SUFFIX,
-    check_prefix,
-    find_latents,
-    latents_files,
-    new_output_file,
-    output_name,
-    wants_metadata,
-)
 from .schema import ShotSocket, fingerprint, next_missing, output, schema, verdict
 
 _MOST_CLIPS = 9999
@@ -58,7 +49,8 @@ class Clips(io.ComfyNode):
         film = finished_film(samples)
         notes: list[str] = []
         if action in _TAKING:
-            notes += [] if other is None else [f"{action} puts nothing in, so other is not used."]
+            if other is not None:
+                notes.append(f"{action} puts nothing in, so other is not used.")
             film = _TAKING[action](film, clip_number, notes.append)
         elif other is None:
             raise H3Error(f"{action} needs a clip to put in. Connect it to other.")
@@ -116,19 +108,21 @@ class SaveLatent(io.ComfyNode):
 
     @classmethod
     def validate_inputs(cls, filename_prefix: str | None) -> bool | str:
-        return filename_prefix is None or verdict(lambda: check_prefix(filename_prefix))
+        return filename_prefix is None or verdict(lambda: storage.check_prefix(filename_prefix))
 
     @classmethod
     def check_lazy_status(cls, samples: Latent | None, filename_prefix: str) -> list[str]:
-        check_prefix(filename_prefix)
+        storage.check_prefix(filename_prefix)
         return next_missing(samples=samples)
 
     @classmethod
     def execute(cls, samples: Latent, filename_prefix: str) -> io.NodeOutput:
         film = finished_film(samples)
-        path = new_output_file(filename_prefix, film.canvas.width, film.canvas.height, LATENTS_SUFFIX)
-        save_film(film if wants_metadata() else replace(film, settings={}), path)
-        return output(samples, notes=[f"Saved as {output_name(path)}", *saving_notes(film)])
+        path = storage.new_output_file(
+            filename_prefix, film.canvas.width, film.canvas.height, storage.LATENTS_SUFFIX
+        )
+        save_film(film if storage.wants_metadata() else replace(film, settings={}), path)
+        return output(samples, notes=[f"Saved as {storage.output_name(path)}", *saving_notes(film)])
 
 
 class LoadLatent(io.ComfyNode):
@@ -139,16 +133,18 @@ class LoadLatent(io.ComfyNode):
             display_name="H3 Load Latent",
             description="Opens latents from H3 Save Latent or from `h3 generate --save-latents`.",
             inputs=[
-                io.Combo.Input("file", list(latents_files()), tooltip="A file in the input or output folder.")
+                io.Combo.Input(
+                    "file", list(storage.latents_files()), tooltip="A file in the input or output folder."
+                )
             ],
             outputs=[io.Latent.Output("samples", tooltip="The film, to decode, extend, redo or refine.")],
         )
 
     @classmethod
     def fingerprint_inputs(cls, file: str) -> object:
-        return fingerprint(lambda: [find_latents(file)], file)
+        return fingerprint(lambda: [storage.find_latents(file)], file)
 
     @classmethod
     def execute(cls, file: str) -> io.NodeOutput:
-        film = load_film(find_latents(file))
-        return output(to_latent(film), notes=describe(film))
+        film = load_film(storage.find_latents(file))
+        return output(to_latent(film), notes=film_clips.describe(film))

@@ -21,16 +21,17 @@ from ..h3.request.request import Delivery
 from . import loader
 from .host.data import Latent, to_film
 from .host.graph import source_of
-from .host.storage import check_prefix, new_output_file, output_name, wants_metadata
-from .host.training import as_output
-from .host.vae import check_vae, frame_decoder, sound_decoder, vae_kind
+from .host.storage import as_output, check_prefix, new_output_file, output_name, wants_metadata
+from .host.vae import check_not_swapped, check_vaes, frame_decoder, sound_decoder
 from .host.watching import progress_bar, releasing_memory
 from .schema import RARE, Notes, next_missing, option_inputs, output, schema, verdict
 
-_VAE_KINDS = {"vae": "video", "audio_vae": "audio"}
+_MOST_FRAMES = 100 * MAX_FRAMES
+_CHOICES = {f"{format.suffix[1:]} ({format.label})": format for format in FORMATS}
+_PLAYED = "h264", "vp9"  # by any browser
 
 
-def sources() -> list[io.Input]:
+def _sources() -> list[io.Input]:
     return [
         io.Latent.Input("samples", lazy=True, tooltip="The sampled latent."),
         io.Vae.Input("vae", lazy=True, tooltip="H3's video VAE."),
@@ -38,18 +39,16 @@ def sources() -> list[io.Input]:
     ]
 
 
-def delivery_inputs(*names: str) -> list[io.Input]:
-    """Builds the widgets of these options for saving a clip."""
-    details: dict[str, dict[str, Any]] = {"trim_to": {"optional": True, "max": MAX_START_SECONDS, "step": 0.01}}
-    return [widget for name in names for widget in option_inputs(Delivery, [name], **details.get(name, RARE))]
+def _trim_inputs() -> list[io.Input]:
+    return option_inputs(Delivery, ["trim_to"], optional=True, max=MAX_START_SECONDS, step=0.01)
 
 
-def delivery_of(inputs: dict[str, Any]) -> Delivery:
+def _delivery_of(inputs: dict[str, Any]) -> Delivery:
     """Checks the options for saving that are among a node's inputs."""
     return Delivery.among(inputs | {"trim_to": inputs.get("trim_to") or None})
 
 
-def next_to_decode_with(hidden: Any, samples: Latent | None, **vaes: Any) -> list[str]:
+def _next_to_decode_with(hidden: Any, samples: Latent | None, **vaes: Any) -> list[str]:
     """Checks a decoding node's VAEs before sampling, and names the next lazy input to evaluate.
 
     H3 Loader's VAEs are known by their sockets, without loading.
@@ -57,15 +56,12 @@ def next_to_decode_with(hidden: Any, samples: Latent | None, **vaes: Any) -> lis
     for name, vae in vaes.items():
         source = source_of(hidden, name)
         if source is not None and source[0] == loader.NODE_ID:
-            check_vae(name, loader.VAE_SLOTS[source[1]], _VAE_KINDS[name])
+            check_not_swapped(name, loader.VAE_SLOTS[source[1]])
         elif vae is None:
             return [name]
         else:
-            check_vae(name, vae_kind(vae), _VAE_KINDS[name])
+            check_vaes(**{name: vae})
     return next_missing(samples=samples, **vaes)
-
-
-_MOST_FRAMES = 100 * MAX_FRAMES
 
 
 class Decode(io.ComfyNode):
@@ -76,14 +72,15 @@ class Decode(io.ComfyNode):
             display_name="H3 Decode",
             description="Decodes a latent straight into an MP4 with sound, a few frames at a time.",
             inputs=[
-                *sources(),
+                *_sources(),
                 *option_inputs(
                     Delivery,
                     ["crf"],
                     **RARE,
                     tooltip="H.264 quality: lower is better. Leave Save Video on auto, or it encodes again.",
                 ),
-                *delivery_inputs("trim_to", "match_color"),
+                *_trim_inputs(),
+                *option_inputs(Delivery, ["match_color"], **RARE),
             ],
             outputs=[
                 io.Video.Output("video", tooltip="The MP4, with its sound, for Save Video."),
@@ -94,12 +91,12 @@ class Decode(io.ComfyNode):
 
     @classmethod
     def check_lazy_status(cls, samples: Latent | None, vae: Any, audio_vae: Any, **saving: Any) -> list[str]:
-        delivery_of(saving)
-        return next_to_decode_with(cls.hidden, samples, vae=vae, audio_vae=audio_vae)
+        _delivery_of(saving)
+        return _next_to_decode_with(cls.hidden, samples, vae=vae, audio_vae=audio_vae)
 
     @classmethod
     def execute(cls, samples: Latent, vae: Any, audio_vae: Any, **saving: Any) -> io.NodeOutput:
-        delivery = delivery_of(saving)
+        delivery = _delivery_of(saving)
         played = Playback(to_film(samples), delivery.trim_to, delivery.match_color)
         notes: list[str] = []
         # In memory: temporary files pile up, and deleting one would break the host's cached VIDEO.
@@ -130,7 +127,7 @@ class DecodeImage(io.ComfyNode):
             display_name="H3 Decode Image",
             description="Decodes frames as images: the still of a 5-frame shot, or any range of a film.",
             inputs=[
-                *sources()[:2],
+                *_sources()[:2],
                 io.Int.Input(
                     "frame",
                     default=0,
@@ -146,7 +143,7 @@ class DecodeImage(io.ComfyNode):
                     optional=True,
                     tooltip="How many frames, from that one on. 0 takes all to the end.",
                 ),
-                *delivery_inputs("match_color"),
+                *option_inputs(Delivery, ["match_color"], **RARE),
             ],
             outputs=[
                 io.Image.Output("image", tooltip="The frames, for Save Image or any other node."),
@@ -161,7 +158,7 @@ class DecodeImage(io.ComfyNode):
     def check_lazy_status(cls, samples: Latent | None, vae: Any, count: int = 1, **_: Any) -> list[str]:
         if count < 0:
             raise H3Error(f"A count of {count} frames is out of range: use 1 or more, or 0 for all to the end.")
-        return next_to_decode_with(cls.hidden, samples, vae=vae)
+        return _next_to_decode_with(cls.hidden, samples, vae=vae)
 
     @classmethod
     def execute(
@@ -175,10 +172,6 @@ class DecodeImage(io.ComfyNode):
             decode = frame_decoder(vae, played.film, notes.append)
             images = played.images(decode, start, stop, notes.append, progress_bar())
         return output(images, float(played.rate), notes=notes)
-
-
-_CHOICES = {f"{format.suffix[1:]} ({format.label})": format for format in FORMATS}
-_PLAYED = "h264", "vp9"  # by any browser
 
 
 def _chosen(name: str) -> FileFormat:
@@ -209,7 +202,7 @@ class Export(io.ComfyNode):
             display_name="H3 Export",
             description="Decodes a latent straight into a file for an editor: ProRes, lossless, PNGs or sound.",
             inputs=[
-                *sources(),
+                *_sources(),
                 io.String.Input(
                     "filename_prefix", default="video/H3", tooltip="Its name in the output folder."
                 ),
@@ -219,7 +212,8 @@ class Export(io.ComfyNode):
                     default="mov (ProRes 422 HQ)",
                     tooltip="The kind of file. Numbered frames go into a folder of their own, without sound.",
                 ),
-                *delivery_inputs("trim_to", "crf", "match_color"),
+                *_trim_inputs(),
+                *option_inputs(Delivery, ["crf", "match_color"], **RARE),
             ],
             outputs=[],
             hidden=[io.Hidden.prompt, io.Hidden.extra_pnginfo, io.Hidden.unique_id],
@@ -236,14 +230,14 @@ class Export(io.ComfyNode):
     ) -> list[str]:
         check_prefix(filename_prefix)
         _chosen(format)
-        delivery_of(saving)
-        return next_to_decode_with(cls.hidden, samples, vae=vae, audio_vae=audio_vae)
+        _delivery_of(saving)
+        return _next_to_decode_with(cls.hidden, samples, vae=vae, audio_vae=audio_vae)
 
     @classmethod
     def execute(
         cls, samples: Latent, vae: Any, audio_vae: Any, filename_prefix: str, format: str, **saving: Any
     ) -> io.NodeOutput:
-        kind, delivery = _chosen(format), delivery_of(saving)
+        kind, delivery = _chosen(format), _delivery_of(saving)
         played = Playback(to_film(samples), delivery.trim_to, delivery.match_color)
         name = new_output_file(filename_prefix, *played.size, kind.suffix)
         # As the host's own nodes do, so that dropping the file on the canvas opens its workflow.

@@ -19,7 +19,7 @@ from .host.vae import HostedAudioVae, HostedVideoVae
 from .schema import RARE, fingerprint, output, schema
 
 NODE_ID = "H3PackLoader"
-VAE_SLOTS = {2: "video", 3: "audio"}
+VAE_SLOTS = {2: "vae", 3: "audio_vae"}
 NONE = "none"
 AUTOMATIC = "automatic"
 PART_INPUTS = {
@@ -121,8 +121,8 @@ class Loader(io.ComfyNode):
     @classmethod
     def fingerprint_inputs(cls, tokenizer: str = AUTOMATIC, **names: str) -> object:
         def files() -> list[Path]:
-            paths = {entry.extent for entry in picked_entries(names).values()} | {picked_tokenizer(tokenizer)}
-            return sorted(filter(None, paths))
+            paths = {entry.checkpoint or entry.path for entry in picked_entries(names).values()}
+            return sorted(filter(None, paths | {picked_tokenizer(tokenizer)}))
 
         return fingerprint(files, tokenizer, *(names[name] for name in PART_INPUTS))
 

@@ -55,6 +55,14 @@ class Prompt(io.ComfyNode):
         return output(prompt, notes=notes)
 
 
+def list_inputs(name: str, tooltip: str) -> list[io.Input]:
+    """Builds the inputs for a list of prompts, which is either a file or typed."""
+    return [
+        io.Combo.Input(name, [TYPED, *datasets()], tooltip=tooltip),
+        io.String.Input("prompts", multiline=True, tooltip="One on each line, unless a file is picked."),
+    ]
+
+
 class PromptList(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
@@ -63,12 +71,7 @@ class PromptList(io.ComfyNode):
             display_name="H3 Prompt List",
             description="Makes the nodes after it run once for each prompt and seed of a list.",
             inputs=[
-                io.Combo.Input(
-                    "file", [TYPED, *datasets()], tooltip="A .txt, .csv or .jsonl in the input folder."
-                ),
-                io.String.Input(
-                    "prompts", multiline=True, tooltip="One on each line, unless a file is picked."
-                ),
+                *list_inputs("file", "A .txt, .csv or .jsonl in the input folder."),
                 io.String.Input(
                     "seeds",
                     default="0",

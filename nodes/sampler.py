@@ -1,4 +1,3 @@
-from functools import partial
 from typing import Any
 
 from comfy_api.latest import io
@@ -7,7 +6,7 @@ from ..h3.base.options import options_of
 from ..h3.base.reporting import H3Error, Note
 from ..h3.diffusion.geometry import CELL, ClipShape
 from ..h3.diffusion.latents import Masks
-from ..h3.diffusion.schedule import DEFAULT_STEPS, MERGED, SamplerSettings, SamplingOptions, Shifts
+from ..h3.diffusion.schedule import DEFAULT_STEPS, SamplerSettings, SamplingOptions, Shifts
 from ..h3.media.film import Film
 from ..h3.pipeline.placements.extension import Extension
 from ..h3.pipeline.placements.new import Task
@@ -18,20 +17,10 @@ from ..h3.request.request import check_refining
 from ..h3.weights.folders import peek_partition
 from ..h3.weights.partition import Partition, check_partition
 from .host import data, graph
-from .host.model_facts import (
-    has_controlnet,
-    has_merged_patches,
-    loras_of,
-    partition_of,
-    setup_of,
-    shifts_of,
-    source_file,
-    step_heads,
-    turbo_steps,
-)
-from .host.sampling import HostEngine, approximations, check_masks, check_model, show_on_node
+from .host import model_facts as facts
+from .host.sampling import HostEngine
 from .host.storage import open_store
-from .host.watching import log, releasing_memory
+from .host.watching import log, releasing_memory, show_on_node
 from .schema import RARE, Notes, next_missing, option_inputs, output, schema
 
 
@@ -86,31 +75,31 @@ class Sampler(io.ComfyNode):
     def execute(
         cls, model: Any, positive: data.Conditioning, latent: data.Latent, resume: bool = True, **settings: Any
     ) -> io.NodeOutput:
-        check_model(model)
+        facts.check_model(model)
         film, notes = data.to_film(latent), Notes()
         _check_pair(positive, latent, film, notes.append)
-        setup, heads, partition = setup_of(model), step_heads(model), partition_of(model)
+        setup, heads, partition = facts.setup_of(model), facts.step_heads(model), facts.partition_of(model)
         sampler = SamplerSettings.of(
-            settings, turbo_steps(model) or usual_steps(setup.fast_h3, heads), shifts_of(model)
+            settings, facts.turbo_steps(model) or usual_steps(setup.fast_h3, heads), facts.shifts_of(model)
         )
         _check_denoise(sampler.denoise, data.film_plan_of(latent).is_refining, bool(film.latents.video.any()))
         parts, takes = zip(*_takes(positive, latent, film, sampler, notes.append), strict=True)
-        is_controlled = partition.known is Partition.REF2VA and has_controlnet(model)
+        is_controlled = partition.known is Partition.REF2VA and facts.has_controlnet(model)
         for take in takes:
             has_references = any(condition.frame is None for condition in take.conditions)
             for line in check_partition(partition, has_references or is_controlled, sampler.allow_hybrid):
                 notes.append(line)
-        source = source_file(model)
-        record = {"model": source and source.name, "loras": list(loras_of(model))} | approximations(
-            model, notes.append
-        )
-        if has_merged_patches(model):
-            record["lora_mode"] = MERGED
+        record = facts.record_of(model, notes.append)
+
+        def say_now(line: str) -> None:  # when the node ends, it would be too late to act on
+            notes.append(line)
+            show_on_node(line)
+
         store = open_store(notes.append) if resume else None
-        unfinished = Unfinished(store, sampler.seed, partial(_say_now, cls.hidden, notes)) if store else None
+        unfinished = Unfinished(store, sampler.seed, say_now) if store else None
 
         def run(number: int, job: Job) -> Sampled:
-            check_masks(model, job.masks)
+            facts.check_masks(model, job.masks)
             for line in distillation_notes(setup.fast_h3, heads, job):
                 notes.append(line)
             engine = HostEngine(model, parts[number], notes.append, choose_fast_paths(job, setup, notes.append))
@@ -142,12 +131,6 @@ def _takes(
         own.shot.placement.review(own.shot, own.prompt, sampler, note)
         takes.append((part, Take(Task.of(own.shot), own.prompt, data.text_of(part), data.conditions_of(part))))
     return takes
-
-
-def _say_now(hidden: Any, notes: Notes, line: str) -> None:
-    """Shows a note on the node at once. Other notes appear when it ends, which is too late to act on."""
-    notes.append(line)
-    show_on_node(hidden.unique_id, line)
 
 
 def _masks(latent: data.Latent, film: Film, is_refining: bool, note: Note) -> Masks:

@@ -10,6 +10,8 @@ from comfy_api.latest import io
 from ..h3.base.identity import path_identity
 from ..h3.base.options import Option, options_of
 from ..h3.base.reporting import H3Error
+from ..h3.diffusion.geometry import GROUP_FRAMES, STILL_FRAMES
+from ..h3.media.time_range import MAX_START_SECONDS
 from .host.watching import log
 
 CATEGORY = "H3 Pack"
@@ -44,6 +46,17 @@ def _widget(declared: Option, details: dict[str, Any]) -> io.Input:
         return io.Float.Input(declared.name, **widget | {"step": widget.get("min") or 1e-4} | details)
     # The canvas would otherwise change any input called seed after each run.
     return io.Int.Input(declared.name, **widget | {"control_after_generate": False} | details)
+
+
+def frames_input(name: str, default: int, most: int, tooltip: str, **details: Any) -> io.Input:
+    """Builds a widget for a number of frames, which steps along the grid of 17k+5."""
+    return io.Int.Input(
+        name, default=default, min=STILL_FRAMES, max=most, step=GROUP_FRAMES, tooltip=tooltip, **details
+    )
+
+
+def time_input(name: str, tooltip: str) -> io.Input:
+    return io.Float.Input(name, default=0, min=0, max=MAX_START_SECONDS, step=0.01, tooltip=tooltip)
 
 
 def verdict(check: Callable[[], object]) -> bool | str:
@@ -85,6 +98,7 @@ class Notes(list[str]):
 def output(*values: Any, notes: Iterable[str] = ()) -> io.NodeOutput:
     """Builds a node's result. Its notes go to the log, to the node and to the prompt's history."""
     lines = list(notes)
-    for line in () if isinstance(notes, Notes) else lines:
-        log(line)
+    if not isinstance(notes, Notes):
+        for line in lines:
+            log(line)
     return io.NodeOutput(*values, ui={"notes": lines})

@@ -7,7 +7,7 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..h3.base.reporting import H3Error
-from ..h3.diffusion.geometry import DEFAULT_FRAMES, GROUP_FRAMES, MAX_FRAMES, STILL_FRAMES
+from ..h3.diffusion.geometry import DEFAULT_FRAMES, MAX_FRAMES
 from ..h3.pipeline.model_options import ModelOptions
 from ..h3.request.shot import Shot
 from ..h3.training.data.clips import read_clips
@@ -17,19 +17,35 @@ from ..h3.training.grpo.rewards import DEFAULT_REWARD, HUB, MEASURES, MODELS, pa
 from ..h3.training.request import FinetuneRequest, RewardRequest, RunRequest
 from ..h3.training.run_folder import FinetuneFolder, RewardFolder, RunFolder
 from .host import training as host
-from .host.storage import own_folder
+from .host.storage import as_output, own_folder
 from .loader import AUTOMATIC, NONE, PART_INPUTS, part_inputs, picked_entries, picked_tokenizer, reading_inputs
-from .schema import RARE, ShotSocket, fingerprint, option_inputs, output, schema
+from .prompt import TYPED, list_inputs
+from .schema import RARE, ShotSocket, fingerprint, frames_input, option_inputs, output, schema
+
+_REWARD_USUAL = "iterations", "groups", "group_size", "steps", "learning_rate", "rank", "seed"
+_REWARD_RARE = "task", "noise", "noise_level", "window", "updates", "clip_range", "kl_weight", "keep_every"
+DEMO_CLIPS = "demo clips (a zib, for the demo model)"
+_FINETUNE_USUAL = "iterations", "learning_rate", "rank", "guidance", "seed"
+_FINETUNE_RARE = (
+    "batch_size",
+    "sound_weight",
+    "held_out",
+    "save_every",
+    "keep_every",
+    "sample_every",
+    "sample_steps",
+)
 
 
-def run_name_input(default: str) -> io.Input:
+def _run_name_input(default: str) -> io.Input:
     return io.String.Input(
         "run_name", default=default, tooltip="Its folder in output/loras. The same name resumes."
     )
 
 
-def machine_inputs() -> list[io.Input]:
-    return [
+def _training_schema(inputs: list[io.Input], **definition: Any) -> io.Schema:
+    """Builds a training node's schema, with the last inputs and the output that both nodes have."""
+    shared = [
         *reading_inputs(),
         io.Float.Input(
             "weight_memory",
@@ -44,21 +60,19 @@ def machine_inputs() -> list[io.Input]:
             ModelOptions, ["devices"], **RARE, tooltip="GPUs that share the clips, from ComfyUI's own on."
         ),
     ]
+    lora = io.Combo.Output("lora_name", tooltip="For H3 LoRA, or the stock LoRA loader.")
+    return schema(inputs=inputs + shared, outputs=[lora], is_output_node=True, **definition)
 
 
-def lora_output() -> io.Output:
-    return io.Combo.Output("lora_name", tooltip="For H3 LoRA, or the stock LoRA loader.")
-
-
-def trained(folder: RunFolder, notes: list[str]) -> io.NodeOutput:
+def _trained(folder: RunFolder, notes: list[str]) -> io.NodeOutput:
     name = str(Path(folder.path.name, folder.lora.name))  # with the system's own slash, as the host lists it
     result = output(name, notes=[*notes, f"The LoRA is {name}, in output/loras."])
     # Not under "images": the canvas would show the last preview a second time in their place.
-    result.ui["plot"] = [host.as_output(folder.plot)]
+    result.ui["plot"] = [as_output(folder.plot)]
     return result
 
 
-def run_options(inputs: dict[str, Any], data: Path, folder: RunFolder) -> dict[str, Any]:
+def _run_options(inputs: dict[str, Any], data: Path, folder: RunFolder) -> dict[str, Any]:
     """Returns a training node's inputs as the options of a request, with its model's files by their paths."""
     if missing := [name for name in PART_INPUTS if inputs[name] == NONE]:
         raise H3Error(f"The input {missing[0]} is none, but training needs all four parts. Pick a file.")
@@ -73,29 +87,17 @@ def run_options(inputs: dict[str, Any], data: Path, folder: RunFolder) -> dict[s
     return inputs | vars(model) | {"data": data, "out": folder.path}
 
 
-TYPED = "the prompts below"
-_REWARD_USUAL = "iterations", "groups", "group_size", "steps", "learning_rate", "rank", "seed"
-_REWARD_RARE = "task", "noise", "noise_level", "window", "updates", "clip_range", "kl_weight", "keep_every"
-
-
 class Train(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return schema(
+        return _training_schema(
             node_id="H3PackTrain",
             display_name="H3 Train",
             description="Trains a LoRA from rewards with FlowGRPO. After a cancel, run it again to go on.",
             inputs=[
                 ShotSocket.Input("shot", tooltip="The canvas and length of every clip. Keep them small."),
                 *part_inputs(),
-                io.Combo.Input(
-                    "dataset",
-                    [TYPED, *host.datasets()],
-                    tooltip="A .txt, .csv or .jsonl in the input folder. Media go in its columns.",
-                ),
-                io.String.Input(
-                    "prompts", multiline=True, tooltip="One on each line, unless a file is picked."
-                ),
+                *list_inputs("dataset", "A .txt, .csv or .jsonl in the input folder. Media go in its columns."),
                 io.String.Input(
                     "rewards",
                     default=DEFAULT_REWARD,
@@ -104,13 +106,10 @@ class Train(io.ComfyNode):
                     f"need no model; {', '.join(MODELS)} need a folder in models/{host.REWARD_MODELS}, or "
                     f"{HUB}OWNER/NAME to download one.",
                 ),
-                run_name_input("h3_run"),
+                _run_name_input("h3_run"),
                 *option_inputs(RewardRequest, _REWARD_USUAL),
                 *option_inputs(RewardRequest, _REWARD_RARE, **RARE),
-                *machine_inputs(),
             ],
-            outputs=[lora_output()],
-            is_output_node=True,
         )
 
     @classmethod
@@ -134,13 +133,13 @@ class Train(io.ComfyNode):
             else:
                 data = host.find_dataset(dataset, host.datasets())
             request = RewardRequest.among(
-                run_options(inputs, data, folder) | _size(shot) | {"rewards": located}
+                _run_options(inputs, data, folder) | _size(shot) | {"rewards": located}
             )
             read_dataset(data, request.task, within=host.input_folder())
             notes = host.train_in_child(request, [folder.plot])
         if dataset != TYPED and prompts.strip():
             notes.append(f"The typed prompts were not used, because the dataset is {dataset}.")
-        return trained(folder, notes)
+        return _trained(folder, notes)
 
 
 def _size(shot: Shot) -> Size:
@@ -165,23 +164,10 @@ def _write_prompts(prompts: str, folder: Path) -> Path:
     return path
 
 
-DEMO_CLIPS = "demo clips (a zib, for the demo model)"
-_FINETUNE_USUAL = "iterations", "learning_rate", "rank", "guidance", "seed"
-_FINETUNE_RARE = (
-    "batch_size",
-    "sound_weight",
-    "held_out",
-    "save_every",
-    "keep_every",
-    "sample_every",
-    "sample_steps",
-)
-
-
 class Finetune(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return schema(
+        return _training_schema(
             node_id="H3PackFinetune",
             display_name="H3 Fine-tune",
             description="Trains a LoRA on your own clips and stills. After a cancel, run it again to go on.",
@@ -198,22 +184,17 @@ class Finetune(io.ComfyNode):
                     multiline=True,
                     tooltip="One on each line, for the sample clips. Empty: the first clip's caption.",
                 ),
-                run_name_input("h3_finetune"),
+                _run_name_input("h3_finetune"),
                 *option_inputs(FinetuneRequest, ["megapixels"], min=0, max=8, step=0.01),
-                io.Int.Input(
+                frames_input(
                     "num_frames",
-                    default=DEFAULT_FRAMES,
-                    min=STILL_FRAMES,
-                    max=MAX_FRAMES,
-                    step=GROUP_FRAMES,
-                    tooltip="The most frames of a clip: 17k+5. A longer one is cut.",
+                    DEFAULT_FRAMES,
+                    MAX_FRAMES,
+                    "The most frames of a clip: 17k+5. A longer one is cut.",
                 ),
                 *option_inputs(FinetuneRequest, _FINETUNE_USUAL),
                 *option_inputs(FinetuneRequest, ["task", *_FINETUNE_RARE], **RARE),
-                *machine_inputs(),
             ],
-            outputs=[lora_output()],
-            is_output_node=True,
         )
 
     @classmethod
@@ -227,11 +208,11 @@ class Finetune(io.ComfyNode):
     def execute(cls, dataset: str, sample_prompts: str, run_name: str, **inputs: Any) -> io.NodeOutput:
         folder, data = FinetuneFolder(host.run_path(run_name)), _find(dataset)
         prompts = [line.strip() for line in sample_prompts.split("\n") if line.strip()]
-        request = FinetuneRequest.among(run_options(inputs, data, folder) | {"sample_prompts": prompts})
+        request = FinetuneRequest.among(_run_options(inputs, data, folder) | {"sample_prompts": prompts})
         request.limits.check()
         read_clips(data, request.task, request.caption, within=host.input_folder())
-        result = trained(folder, host.train_in_child(request, [folder.plot, folder.strip]))
-        result.ui["samples"] = [host.as_output(path) for path in folder.samples(inputs["iterations"])]
+        result = _trained(folder, host.train_in_child(request, [folder.plot, folder.strip]))
+        result.ui["samples"] = [as_output(path) for path in folder.samples(inputs["iterations"])]
         return result
 
 

@@ -31,6 +31,7 @@ Options = Mapping[str, Any]
 # Start, stop, and the row of the modulation tables: one for them all, or a tensor with one for each.
 Segments = Sequence[tuple[int, int, int | Tensor]]
 
+LAYOUT = "minimax_h3_layout"  # a transformer option
 # That of the forward under way. A patch's calls cannot hand it over, since it knows nothing of it.
 current_runtime: ContextVar[Runtime] = ContextVar("h3pack_runtime")
 
@@ -140,10 +141,6 @@ def give_stock_forms(blocks: nn.Module, time_embedder: nn.Module | None) -> None
         time_embedder.__class__ = StockTimeEmbedder
 
 
-def has_replaced_parts(block: nn.Module) -> bool:
-    return any(is_intercepted(part) for part in block.modules() if type(part) in _STOCK_FORMS.values())
-
-
 @contextmanager
 def showing_loras(block: nn.Module, names: Iterable[str], runtime: Runtime, like: Tensor) -> Iterator[None]:
     """Makes a block's layers apply our LoRAs when a patch calls them directly.
@@ -227,9 +224,6 @@ def _whole(sublayer: Callable[[Tensor], Tensor], x: Rows, modulation: Modulation
     return x
 
 
-LAYOUT = "minimax_h3_layout"  # a transformer option
-
-
 def layout_of(payload: Options, text_rows: int, latents: Latents) -> Any:
     """Returns ComfyUI's layout of the packed sequence. It makes one for a run, but not for a context window."""
     signature = text_rows, *latents.video.shape[2:], latents.audio.shape[-1]
@@ -241,12 +235,12 @@ def layout_of(payload: Options, text_rows: int, latents: Latents) -> Any:
 
 def patched_blocks(blocks: Sequence[nn.Module], options: Options) -> dict[int, Any]:
     """Finds the DiT blocks that run another pack's code, each with its block patch if it has one."""
-    patches = options.get("patches_replace", {}).get("dit", {})
-    return {
-        index: patches.get(("double_block", index))
-        for index, block in enumerate(blocks)
-        if ("double_block", index) in patches or has_replaced_parts(block)
-    }
+    patches, found = options.get("patches_replace", {}).get("dit", {}), {}
+    for index, block in enumerate(blocks):
+        parts = (part for part in block.modules() if type(part) in _STOCK_FORMS.values())
+        if ("double_block", index) in patches or any(map(is_intercepted, parts)):
+            found[index] = patches.get(("double_block", index))
+    return found
 
 
 class PatchedBlocks:

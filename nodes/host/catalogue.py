@@ -28,11 +28,6 @@ class Entry(NamedTuple):
     path: Path
     checkpoint: Path | None = None  # the folder that has its fellow parts
 
-    @property
-    def extent(self) -> Path:
-        """The file or checkpoint folder that covers all that loading these weights may read."""
-        return self.checkpoint or self.path
-
 
 def entries(kind: Kind) -> dict[str, Entry]:
     """Lists the weights of one kind by name: single files first, then the parts of checkpoint folders."""

@@ -25,19 +25,18 @@ from ...h3.models.dit.network import Text
 from ...h3.models.prefetch import pinning
 from ...h3.models.text_encoder.kept_weights import KeptWeights
 from ...h3.pipeline.encode.prompts import PromptQueue, fit_together
-from ...h3.pipeline.store import Store
 from ...h3.request.embeddings import EmbeddingName, split_prompt
 from ...h3.request.media import SHOWN_FRAME_STEP, Shown, ShownSound, ShownVideo
 from ...h3.request.qwen_inputs import H3_TOKENS, QwenInputs
 from ...h3.request.shot import Shot
 from ...h3.weights.embeddings import KEY
 from ...h3.weights.parts import TextEncoderPart
-from . import catalogue
 from .catalogue import embeddings
 from .data import TOKEN_TAGS, Conditioning, extras_of, text_of, to_conditioning
 from .identity import patcher_identity, remember_weights
 from .media import to_picture
-from .watching import may_pin, progress_bar, stop_if_cancelled
+from .storage import open_store
+from .watching import may_pin, progress_bar, releasing_memory, stop_if_cancelled
 
 _TOKENS = "h3pack"
 _GROUP = "h3pack_group"  # several prompts, whose states come back end to end
@@ -45,6 +44,8 @@ _COPIES = 4  # of a group's states in RAM: the host takes them joined and in flo
 _DEVICE_SHARE = 0.5  # of its memory, that a group may ask the host for
 _RAM_FRACTION = 0.8  # that all models together may take
 _SPARE = 4 << 30  # bytes of that fraction that stay free
+_TAG = re.compile(r"</?d>|<\|[a-z_]{1,24}\|>")
+_ANOTHER_MODEL = "The input clip has another model's text encoder. Connect H3's Qwen3-VL-32B."
 
 
 class _Tokenizer:
@@ -105,29 +106,6 @@ def load_clip(part: TextEncoderPart) -> Any:
     return clip
 
 
-def is_ours(clip: Any) -> bool:
-    return isinstance(clip.tokenizer, _Tokenizer)
-
-
-def group_fits(clip: Any, group: Sequence[Mapping[str, QwenInputs]]) -> bool:
-    """Says whether our CLIP has the memory to encode a group of tokenised prompts together."""
-    device, prompts = clip.patcher.load_device, [tokens[_TOKENS] for tokens in group]
-    if device.type == "cpu":
-        room = comfy.model_management.get_free_memory(device)
-    else:  # the host moves its other models off
-        room = comfy.model_management.get_total_memory(device)
-    encoder = clip.cond_stage_model.part.encoder
-    return fit_together(encoder, prompts, device, compute_dtype(device), int(room * _DEVICE_SHARE), _COPIES)
-
-
-def encode_group(clip: Any, group: Sequence[Mapping[str, QwenInputs]]) -> list[Text]:
-    """Encodes a group of tokenised prompts with one read of our CLIP's weights."""
-    prompts = [tokens[_TOKENS] for tokens in group]
-    joined = text_of(clip.encode_from_tokens_scheduled({_GROUP: prompts}))
-    states = joined.states.split([len(shown.ids) for shown in prompts])
-    return [Text(own.clone(), shown.tags) for own, shown in zip(states, prompts, strict=True)]
-
-
 def _prompts_in(tokens: Mapping[str, Any]) -> list[QwenInputs]:
     return [tokens[_TOKENS]] if _TOKENS in tokens else tokens.get(_GROUP, [])
 
@@ -175,10 +153,6 @@ def _is_idle() -> bool:
     return queue is None or not queue.get_tasks_remaining()
 
 
-_TAG = re.compile(r"</?d>|<\|[a-z_]{1,24}\|>")
-_ANOTHER_MODEL = "The input clip has another model's text encoder. Connect H3's Qwen3-VL-32B."
-
-
 class Asked(NamedTuple):
     """A prompt to encode, with its shot and the callback that takes the notes about it."""
 
@@ -187,23 +161,26 @@ class Asked(NamedTuple):
     note: Note
 
 
-def encode_prompts(clip: Any, asked: Sequence[Asked], store: Store | None) -> list[Conditioning]:
-    """Encodes prompts with a CLIP. With ours, as many as fit in memory share one read of the weights."""
+def encode_prompts(clip: Any, asked: Sequence[Asked], cache: bool) -> list[Conditioning]:
+    """Encodes prompts into conditionings that carry their shots along.
+
+    With our CLIP, as many as fit in memory share one read of the weights.
+    """
     if clip.apply_hooks_to_conds:
         raise H3Error(
             "The input clip carries hooks, which H3 Text Encode does not apply. Use a LoRA node instead."
         )
-    identity = None
-    if store is not None or len(asked) > 1:
-        identity = digest(patcher_identity(clip.patcher), clip.layer_idx)
-    queue = PromptQueue(_ClipEncoder(clip), identity, store)
     texts: dict[int, Text] = {}
-    for index, (prompt, shot, note) in enumerate(asked):
-        stop_if_cancelled()
-        tokens = _tokenize(clip, prompt, [_to_item(item) for item in shot.shown()])
-        queue.add(tokens, partial(texts.__setitem__, index), note)
-    queue.finish()
-    return [to_conditioning(texts[index]) for index in range(len(asked))]
+    with releasing_memory("Text encoding"):
+        identity = None
+        if cache or len(asked) > 1:
+            identity = digest(patcher_identity(clip.patcher), clip.layer_idx)
+        queue = PromptQueue(_ClipEncoder(clip), identity, open_store(asked[0].note) if cache else None)
+        for index, (prompt, shot, note) in enumerate(asked):
+            stop_if_cancelled()
+            queue.add(_tokenize(clip, prompt, shot), partial(texts.__setitem__, index), note)
+        queue.finish()
+    return [to_conditioning(texts[index], each.prompt, each.shot) for index, each in enumerate(asked)]
 
 
 @dataclass(frozen=True)
@@ -213,11 +190,22 @@ class _ClipEncoder:
     clip: Any
 
     def fits(self, group: Sequence[Any]) -> bool:
-        return is_ours(self.clip) and group_fits(self.clip, group)
+        if not isinstance(self.clip.tokenizer, _Tokenizer):
+            return False
+        device, prompts = self.clip.patcher.load_device, [tokens[_TOKENS] for tokens in group]
+        if device.type == "cpu":
+            room = comfy.model_management.get_free_memory(device)
+        else:  # the host moves its other models off
+            room = comfy.model_management.get_total_memory(device)
+        encoder = self.clip.cond_stage_model.part.encoder
+        return fit_together(encoder, prompts, device, compute_dtype(device), int(room * _DEVICE_SHARE), _COPIES)
 
     def encode(self, group: Sequence[Any], progress: Progress, is_last: bool) -> list[Text]:
         if len(group) > 1:
-            return encode_group(self.clip, group)
+            prompts = [tokens[_TOKENS] for tokens in group]
+            joined = text_of(self.clip.encode_from_tokens_scheduled({_GROUP: prompts}))
+            states = joined.states.split([len(shown.ids) for shown in prompts])
+            return [Text(own.clone(), shown.tags) for own, shown in zip(states, prompts, strict=True)]
         conditioning = self.clip.encode_from_tokens_scheduled(group[0])
         if TOKEN_TAGS not in extras_of(conditioning):
             raise H3Error(_ANOTHER_MODEL)
@@ -226,7 +214,7 @@ class _ClipEncoder:
 
 def token_notes(clip: Any, prompt: str) -> list[str]:
     """Returns warnings about the prompt's tags that a stock tokenizer reads differently from the reference."""
-    if is_ours(clip):
+    if isinstance(clip.tokenizer, _Tokenizer):
         return []
     tags = dict.fromkeys(_TAG.findall(prompt))
     whole = [tag for tag in tags if len(next(iter(clip.tokenize(tag).values()))[0]) == 1]
@@ -241,22 +229,22 @@ def token_notes(clip: Any, prompt: str) -> list[str]:
     return notes
 
 
-def _tokenize(clip: Any, prompt: str, items: list[dict[str, Any]]) -> Any:
+def _tokenize(clip: Any, prompt: str, shot: Shot) -> Any:
     """Tokenises a prompt with any CLIP, and reads its embedding files itself for a stock one.
 
     An older stock CLIP would read their names as words, and a newer one opens pickles.
     """
-    embeddings = catalogue.embeddings()
-    pieces = list(split_prompt(prompt, embeddings))
-    if is_ours(clip) or not any(isinstance(piece, EmbeddingName) for piece in pieces):
+    items = [_to_item(shown) for shown in shot.shown()]
+    pieces = list(split_prompt(prompt, embeddings()))
+    if isinstance(clip.tokenizer, _Tokenizer) or not any(isinstance(piece, EmbeddingName) for piece in pieces):
         return clip.tokenize(prompt, minimax_ref_items=items)
     if not hasattr(clip.tokenizer, KEY):
         raise H3Error(_ANOTHER_MODEL)
-    embeddings = embeddings.for_width(getattr(clip.tokenizer, KEY).embedding_size)
+    files = embeddings().for_width(getattr(clip.tokenizer, KEY).embedding_size)
     entries = clip.tokenize("", minimax_ref_items=items)[KEY][0] if items else []
     for piece in pieces:
         if isinstance(piece, EmbeddingName):
-            entries += [(token, 1.0) for token in embeddings.read(piece)]
+            entries += [(token, 1.0) for token in files.read(piece)]
         else:
             entries += clip.tokenize(piece)[KEY][0]
     return {KEY: [entries]}

@@ -13,7 +13,6 @@ import comfy.utils
 import torch
 from comfy.nested_tensor import NestedTensor
 from comfy_execution.utils import get_executing_context
-from server import PromptServer
 from torch import Tensor
 
 from ...h3.base.reporting import H3Error
@@ -23,9 +22,19 @@ from ...h3.media.film import Film, Segment
 from ...h3.models.dit.network import Text
 from ...h3.pipeline.placements.new import Task
 from ...h3.request.shot import Shot
+from .watching import show_on_node
+
+Latent = dict[str, Any]
+Conditioning = list[list[Any]]
+
+TOKEN_TAGS = "minimax_token_tags"
+ROWS_COUNTED = "h3pack_rows_counted"  # the shape given to the memory estimate includes text and conditions
+PLAN = "h3pack_plan"  # a CONDITIONING's `ShotPlan`, and a LATENT's `FilmPlan`
 
 
 class FilmStream(Tensor):
+    """A video or audio latent of a film's last clip, which knows the whole film."""
+
     film: Film
     plain: Tensor
     warned: set[object]
@@ -68,16 +77,7 @@ class FilmStream(Tensor):
             "Decode with H3 Loader's VAE."
         )
         logging.warning("H3 Pack: %s%s", line, f" (Node {running.node_id})" if running else "")
-        if running:
-            PromptServer.instance.send_progress_text(line, running.node_id)
-
-
-def streams_of(film: Film) -> tuple[Tensor, ...]:
-    """Returns the last clip's video and audio latents, which remember the film if there is more to it."""
-    if len(film.segments) == 1 and film.footage is None:
-        return tuple(film.latents)
-    warned: set[object] = set()
-    return tuple(_known(stream, film, warned) for stream in film.latents)
+        show_on_node(line)
 
 
 def plain(stream: Tensor) -> Tensor:
@@ -89,14 +89,6 @@ def _known(stream: Tensor, film: Film, warned: set[object]) -> Tensor:
     known = stream.as_subclass(FilmStream)
     known.film, known.plain, known.warned = film, stream, warned
     return known
-
-
-Latent = dict[str, Any]
-Conditioning = list[list[Any]]
-
-TOKEN_TAGS = "minimax_token_tags"
-ROWS_COUNTED = "h3pack_rows_counted"  # the shape given to the memory estimate includes text and conditions
-PLAN = "h3pack_plan"  # a CONDITIONING's `ShotPlan`, and a LATENT's `FilmPlan`
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,8 +138,10 @@ def joined(parts: Sequence[Conditioning]) -> Conditioning:
 def parts_of(conditioning: Conditioning) -> list[tuple[Conditioning, ShotPlan]]:
     """Returns the conditioning and the plan of each shot in a conditioning, or none if it is not ours."""
     plan = plan_of(conditioning)
-    if plan is None or not plan.parts:
-        return [] if plan is None else [(conditioning, plan)]
+    if plan is None:
+        return []
+    if not plan.parts:
+        return [(conditioning, plan)]
     now, before = ({"": each[0][0], **extras_of(each), PLAN: None} for each in (conditioning, plan.parts[0]))
     if now.keys() != before.keys() or any(now[name] is not before[name] for name in now):
         raise H3Error(
@@ -160,7 +154,11 @@ def parts_of(conditioning: Conditioning) -> list[tuple[Conditioning, ShotPlan]]:
 def to_latent(film: Film, positive: Conditioning | None = None, is_refining: bool = False) -> Latent:
     """Wraps a film as a ComfyUI LATENT, tied to the conditioning that it is to be sampled with, if any."""
     plan = None if positive is None else plan_of(positive)
-    return {"samples": NestedTensor(streams_of(film)), PLAN: FilmPlan(film, plan and plan.tie, is_refining)}
+    streams = tuple(film.latents)
+    if len(film.segments) > 1 or film.footage is not None:  # there is more to the film than its last clip
+        warned: set[object] = set()
+        streams = tuple(_known(stream, film, warned) for stream in streams)
+    return {"samples": NestedTensor(streams), PLAN: FilmPlan(film, plan and plan.tie, is_refining)}
 
 
 def finished_film(latent: Latent) -> Film:
@@ -221,31 +219,27 @@ def to_text(states: torch.Tensor, tags: torch.Tensor | None) -> Text:
     return Text(states[0], torch.full(states.shape[1:2], Tag.TEXT) if tags is None else tags.flatten())
 
 
-def to_conditioning(text: Text) -> Conditioning:
-    return [[text.states[None], {"pooled_output": None, TOKEN_TAGS: text.tags}]]
+def to_conditioning(text: Text, prompt: str, shot: Shot) -> Conditioning:
+    return [[text.states[None], {"pooled_output": None, TOKEN_TAGS: text.tags, PLAN: ShotPlan(prompt, shot)}]]
 
 
 def text_of(conditioning: Conditioning) -> Text:
     return to_text(conditioning[0][0], extras_of(conditioning).get(TOKEN_TAGS))
 
 
-def to_conditions(
-    keyframes: Sequence[Mapping[str, Any]] | None, refs: Sequence[Mapping[str, Any]] | None
-) -> list[Condition]:
-    return [
-        Condition(entry.get("latent"), entry.get("audio_latent"), entry.get("resolved_frame_index"))
-        for entry in (*(keyframes or ()), *(refs or ()))
-    ]
+def to_conditions(media: Mapping[str, Any], prefix: str = "minimax_") -> list[Condition]:
+    """Reads the keyframes and references in a conditioning's extras or, with no prefix, a model's payload."""
+    entries = [*(media.get(f"{prefix}keyframes") or ()), *(media.get(f"{prefix}refs") or ())]
+    return [Condition(e.get("latent"), e.get("audio_latent"), e.get("resolved_frame_index")) for e in entries]
 
 
 def conditions_of(conditioning: Conditioning) -> list[Condition]:
-    extras = extras_of(conditioning)
-    return to_conditions(extras.get("minimax_keyframes"), extras.get("minimax_refs"))
+    return to_conditions(extras_of(conditioning))
 
 
 def with_conditions(conditioning: Conditioning, conditions: Sequence[Condition]) -> Conditioning:
     """Returns a copy of a conditioning, with the given keyframes and references in place of its own."""
-    keyframes = [_keyframe(condition) for condition in conditions if condition.frame is not None]
+    keyframes = [{"resolved_frame_index": c.frame, **_streams(c)} for c in conditions if c.frame is not None]
     refs = [_reference(condition) for condition in conditions if condition.frame is None]
     media = {"minimax_keyframes": keyframes, "minimax_refs": refs}
     others = {key: value for key, value in extras_of(conditioning).items() if key not in media}
@@ -255,10 +249,6 @@ def with_conditions(conditioning: Conditioning, conditions: Sequence[Condition])
 def _streams(condition: Condition) -> dict[str, Any]:
     streams = {"latent": condition.video, "audio_latent": condition.audio}
     return {key: latent for key, latent in streams.items() if latent is not None}
-
-
-def _keyframe(condition: Condition) -> dict[str, Any]:
-    return {"resolved_frame_index": condition.frame, **_streams(condition)}
 
 
 def _reference(condition: Condition) -> dict[str, Any]:

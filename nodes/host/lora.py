@@ -23,18 +23,8 @@ from ...h3.weights.lora.patched import forget_norms
 from ...h3.weights.lora.pruned import fitted
 from ...h3.weights.lora.stack import Base, Lora, LoraChoice, fit_lora
 from ...h3.weights.lora.turbo import Turbo, disagreement
+from . import model_facts as facts
 from .identity import LORA_INJECTION
-from .model_facts import (
-    LORA_HEADS,
-    LORA_NAMES,
-    TURBO_STEPS,
-    check_is_h3,
-    host_takes_heads,
-    loras_of,
-    partition_of,
-    shifts_of,
-    turbo_steps,
-)
 from .network import Hosted
 from .protocol import SHIFT_OPTIONS
 
@@ -59,22 +49,22 @@ def find_lora(name: str, input_name: str) -> Path:
 
 def apply_lora(model: Any, choice: LoraChoice) -> tuple[Any, list[str]]:
     """Returns a clone of a MODEL with a LoRA applied, and the notes for the user."""
-    check_is_h3(model)
+    facts.check_is_h3(model)
     dit = model.model.diffusion_model
     lora = fit_lora(choice, Base.of(dit))
-    heads = lora.heads_after(model.get_attachment(LORA_HEADS) or lora.base.heads)
-    if heads > 1 and not isinstance(dit, Hosted) and not host_takes_heads():
+    heads = lora.heads_after(model.get_attachment(facts.LORA_HEADS) or lora.base.heads)
+    if heads > 1 and not isinstance(dit, Hosted) and not facts.host_takes_heads():
         raise H3Error(
             f"{choice.path.name} has {heads} per-step heads, which this ComfyUI's own H3 model cannot run. "
             "Load the model with H3 Loader, or update ComfyUI."
         )
-    patched, notes = model.clone(), [*lora.notes(), *lora.partition_notes(partition_of(model))]
-    patched.set_attachments(LORA_HEADS, heads)
+    patched, notes = model.clone(), [*lora.notes(), *lora.partition_notes(facts.partition_of(model))]
+    patched.set_attachments(facts.LORA_HEADS, heads)
     if lora.applied and isinstance(dit, Hosted):
         patched.set_injections(LORA_INJECTION, [_Injection((*_adapters_of(model), lora.load()))])
     elif lora.applied:
         notes += _merge(patched, lora)
-    patched.set_attachments(LORA_NAMES, (*loras_of(model), [choice.path.name, choice.strength]))
+    patched.set_attachments(facts.LORA_NAMES, (*facts.loras_of(model), [choice.path.name, choice.strength]))
     if lora.turbo is not None:
         notes += _set_turbo(patched, choice.path.name, lora.turbo)
     return patched, notes
@@ -204,7 +194,7 @@ def _set_turbo(model: Any, name: str, turbo: Turbo) -> list[str]:
 
     Stock samplers read the shifts from `model_sampling`, and the network reads them from its options.
     """
-    steps, shifts, notes = turbo_steps(model), shifts_of(model), []
+    steps, shifts, notes = facts.turbo_steps(model), facts.shifts_of(model), []
     if steps is not None:
         notes = disagreement(name, turbo, Turbo(steps, shifts))
     elif shifts not in (Shifts(), turbo.shifts):
@@ -217,5 +207,5 @@ def _set_turbo(model: Any, name: str, turbo: Turbo) -> list[str]:
     sampling.set_noise_scale(getattr(model.get_model_object("model_sampling"), "noise_scale", 1.0))
     model.add_object_patch("model_sampling", sampling)
     model.model_options["transformer_options"].update(zip(SHIFT_OPTIONS, turbo.shifts, strict=True))
-    model.set_attachments(TURBO_STEPS, turbo.steps)
+    model.set_attachments(facts.TURBO_STEPS, turbo.steps)
     return notes

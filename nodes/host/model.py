@@ -50,8 +50,7 @@ class Model(comfy.model_base.MiniMaxH3):
         text_rows = cond["cross_attn"].shape[1]
         if cond.get(ROWS_COUNTED):
             return {_EXTRA_ROWS: [0, text_rows]}
-        conditions = to_conditions(cond.get("minimax_keyframes"), cond.get("minimax_refs"))
-        return {_EXTRA_ROWS: [text_rows + condition_rows(conditions), text_rows]}
+        return {_EXTRA_ROWS: [text_rows + condition_rows(to_conditions(cond)), text_rows]}
 
     def memory_required(
         self, input_shape: Sequence[int], cond_shapes: Mapping[str, Any] | None = None

@@ -1,4 +1,4 @@
-"""Reading facts about any H3 MODEL, ours or another loader's, without running it."""
+"""Reading facts about any H3 MODEL, ours or another loader's, and checking it, without running it."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,8 +11,9 @@ import comfy.model_base
 from comfy.ldm.minimax.model import FinalLayer
 from comfy.patcher_extension import CallbacksMP
 
-from ...h3.base.reporting import H3Error
-from ...h3.diffusion.schedule import VSA, Shifts
+from ...h3.base.reporting import H3Error, Note
+from ...h3.diffusion.latents import Masks
+from ...h3.diffusion.schedule import MERGED, VSA, Shifts
 from ...h3.models.attention.approximate import Hints, parse_hints
 from ...h3.pipeline.sample.fast_paths import Setup
 from ...h3.weights.fast_h3 import FastH3, tell_fast_h3
@@ -31,6 +32,7 @@ LORA_NAMES = "h3pack.lora_names"
 LORA_HEADS = "h3pack.heads"  # how many per-step heads it has then
 
 _HEAD = "diffusion_model.final_layer.video_out.weight"
+_GUIDANCE_OPTIONS = ("sampler_cfg_function", "sampler_pre_cfg_function", "sampler_post_cfg_function")
 
 
 def check_is_h3(model: Any) -> None:
@@ -40,6 +42,33 @@ def check_is_h3(model: Any) -> None:
         raise H3Error(
             "The model is H3-Image, which makes pictures without sound. Sample it with ComfyUI's own nodes, "
             "or connect an H3 video model, which also makes stills."
+        )
+
+
+def check_model(model: Any) -> None:
+    """Refuses a MODEL that H3 Sampler cannot run."""
+    check_is_h3(model)
+    lacks_heads = not isinstance(model.model.diffusion_model, Hosted) or _replacements(model)
+    if lacks_heads and not host_takes_heads() and step_heads(model) > 1:
+        raise H3Error(
+            f"The model has {step_heads(model)} per-step heads, which this ComfyUI's own loaders cannot give "
+            "it. Use H3 Loader and H3 LoRA, or update ComfyUI."
+        )
+    if any(model.model_options.get(name) for name in _GUIDANCE_OPTIONS):
+        raise H3Error(
+            "The model carries a guidance (CFG) patch, which H3 Sampler cannot follow. Remove it, or sample "
+            "with ComfyUI's KSampler."
+        )
+    has_windows = model.model_options.get("context_handler")
+    if has_windows and not hasattr(model.model, "map_context_window_to_modalities"):
+        raise H3Error("This ComfyUI cannot cut H3's sound into context windows. Update it, or use H3 Extend.")
+
+
+def check_masks(model: Any, masks: Masks) -> None:
+    if any(mask is not None for mask in masks) and not (masks.holds_only_sound or takes_masks(model.model)):
+        raise H3Error(
+            "The latent has a noise mask, which this ComfyUI's own H3 model cannot follow. Load the model with "
+            "H3 Loader, or update ComfyUI."
         )
 
 
@@ -74,25 +103,20 @@ def loras_of(model: Any) -> tuple[Sequence[object], ...]:
     return model.get_attachment(LORA_NAMES) or ()
 
 
-def has_merged_patches(model: Any) -> bool:
-    """Says whether ComfyUI merges any LoRAs into a MODEL's weights."""
-    return bool(model.patches)
-
-
 def partition_of(model: Any) -> PartitionSigns:
     if isinstance(model.model, Model):
         return model.model.part.partition
-    return tell_partition(source_file(model), getattr(model.model.diffusion_model, "adaln_t_table", None))
+    return tell_partition(_source_file(model), getattr(model.model.diffusion_model, "adaln_t_table", None))
 
 
 def _fast_h3_of(model: Any) -> FastH3 | None:
     if isinstance(model.model, Model):
         return model.model.part.fast_h3
-    path = source_file(model)
+    path = _source_file(model)
     return tell_fast_h3(path, step_heads(model), partition_of(model)) if _has_gates(model, path) else None
 
 
-def source_file(model: Any) -> Path | None:
+def _source_file(model: Any) -> Path | None:
     if isinstance(model.model, Model):
         return model.model.part.weights.path
     arguments = model.cached_patcher_init[1] if model.cached_patcher_init else ()
@@ -114,9 +138,33 @@ def setup_of(model: Any) -> Setup:
         has_loras,
         is_ours=isinstance(model.model, Model),
         fast_h3=_fast_h3_of(model),
-        sparse_node=sparse_node(model),
+        sparse_node=_sparse_node(model),
         hints=_hints_of(model),
     )
+
+
+def record_of(model: Any, note: Note) -> dict[str, Any]:
+    """Returns a MODEL's file, LoRAs and approximate patches for a clip's settings, and notes those patches."""
+    source = _source_file(model)
+    found: dict[str, Any] = {"model": source and source.name, "loras": list(loras_of(model))}
+    if cache := model.model_options["transformer_options"].get("easycache"):
+        found["cache"] = cache.name
+        note(
+            f"{cache.name} skips steps by reusing earlier ones, which is approximate. The picture "
+            "decides which, so the sound can suffer first. A render that resumes starts with an empty cache, "
+            "so it can differ from an unbroken one."
+        )
+    if method := _sparse_node(model):
+        found["sparse_attention_node"] = method
+    if windows := model.model_options.get("context_handler"):
+        found["context_windows"] = f"{windows.context_length} latents, overlapping by {windows.context_overlap}"
+        if getattr(windows, "freenoise", False):
+            note("H3 Sampler draws its own noise, so the context windows' freenoise is not used.")
+    if any("spectrum" in str(key).lower() for keys in model.wrappers.values() for key in keys):
+        note("Spectrum forecasts steps only in ComfyUI's own samplers, so here every step runs in full.")
+    if model.patches:  # which ComfyUI merges into the weights
+        found["lora_mode"] = MERGED
+    return found
 
 
 def _hints_of(model: Any) -> Hints:
@@ -157,17 +205,6 @@ def host_takes_heads() -> bool:
     return "sample_sigmas" in signature(FinalLayer.forward).parameters
 
 
-def check_heads(model: Any) -> None:
-    dit = model.model.diffusion_model
-    if host_takes_heads() or step_heads(model) == 1:
-        return
-    if not isinstance(dit, Hosted) or _replacements(model):
-        raise H3Error(
-            f"The model has {step_heads(model)} per-step heads, which this ComfyUI's own loaders cannot give "
-            "it. Use H3 Loader and H3 LoRA, or update ComfyUI."
-        )
-
-
 def _has_gates(model: Any, path: Path | None) -> bool:
     """Says whether a MODEL has FastH3's gates. An older ComfyUI drops them, and then only the file tells."""
     attention = model.model.diffusion_model.blocks[0].attn
@@ -178,7 +215,7 @@ def _has_gates(model: Any, path: Path | None) -> bool:
     return False
 
 
-def sparse_node(model: Any) -> str | None:
+def _sparse_node(model: Any) -> str | None:
     """Returns the method of a MODEL's Model Sparse Attention node, or None. Its callback holds its state."""
     for callback in reversed(model.get_callbacks(CallbacksMP.ON_CLEANUP, "block_sparse_attention")):
         for state in (cell.cell_contents for cell in getattr(callback, "__closure__", None) or ()):

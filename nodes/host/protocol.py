@@ -70,7 +70,7 @@ def condition_strengths(payload: Mapping[str, Any]) -> tuple[float, float]:
 
 def noised_conditions(payload: Mapping[str, Any]) -> list[Condition]:
     """Returns the conditions that the stock network would read, with the trace of noise that it would add."""
-    conditions = to_conditions(payload.get("keyframes"), payload.get("refs"))
+    conditions = to_conditions(payload, prefix="")
     videos, audios = (iter(payload.get(name, ())) for name in ("cond_video_latents", "cond_audio_latents"))
     seed = payload.get("seed") or 0
     picture, sound = condition_strengths(payload)

@@ -18,13 +18,12 @@ import latent_preview
 import torch
 from comfy.nested_tensor import NestedTensor
 from comfy.patcher_extension import WrappersMP, add_wrapper_with_key
-from server import PromptServer
 from torch import Tensor
 
 from ...h3.base.identity import Unidentifiable, digest
 from ...h3.base.memory import is_out_of_memory, release_memory
-from ...h3.base.reporting import H3Error, Note
-from ...h3.diffusion.latents import Latents, Masks
+from ...h3.base.reporting import Note
+from ...h3.diffusion.latents import Latents
 from ...h3.diffusion.sampling import Step
 from ...h3.diffusion.schedule import Sigmas
 from ...h3.models import kitchen
@@ -34,7 +33,7 @@ from .attention import ATTENTION_NAME, OVERRIDE, ChosenAttention, ChosenVsa, unh
 from .data import PLAN, ROWS_COUNTED, Conditioning, extras_of, with_conditions, with_extras
 from .identity import patcher_identity
 from .model import VALUES_PER_ROW
-from .model_facts import check_heads, check_is_h3, chunking_of, residency_of, setup_of, sparse_node, takes_masks
+from .model_facts import chunking_of, residency_of, setup_of, takes_masks
 from .network import LOW_MEMORY, MERGE_LORAS
 from .protocol import MASK_ARGUMENTS, SHIFT_OPTIONS, Carried, holding_sound, remove_host_noise
 
@@ -109,55 +108,6 @@ class Predictor:
             ordered["h3pack.held_sound"] = [holding_sound]
         options = {**options, "wrappers": {**wrappers, WrappersMP.DIFFUSION_MODEL: ordered}}
         return {**self._extra_args, "model_options": {**model_options, "transformer_options": options}}
-
-
-_NEEDS_STOCK_SAMPLER = "which H3 Sampler cannot follow. Remove it, or sample with ComfyUI's KSampler."
-_GUIDANCE_OPTIONS = ("sampler_cfg_function", "sampler_pre_cfg_function", "sampler_post_cfg_function")
-
-
-def check_model(model: Any) -> None:
-    check_is_h3(model)
-    check_heads(model)
-    if any(model.model_options.get(name) for name in _GUIDANCE_OPTIONS):
-        raise H3Error(f"The model carries a guidance (CFG) patch, {_NEEDS_STOCK_SAMPLER}")
-    if model.model_options.get("context_handler") and not hasattr(
-        model.model, "map_context_window_to_modalities"
-    ):
-        raise H3Error("This ComfyUI cannot cut H3's sound into context windows. Update it, or use H3 Extend.")
-
-
-def check_masks(model: Any, masks: Masks) -> None:
-    if any(mask is not None for mask in masks) and not (masks.holds_only_sound or takes_masks(model.model)):
-        raise H3Error(
-            "The latent has a noise mask, which this ComfyUI's own H3 model cannot follow. Load the model with "
-            "H3 Loader, or update ComfyUI."
-        )
-
-
-def show_on_node(node_id: str, line: str) -> None:
-    """Shows a line of text on a node while the node is still running."""
-    PromptServer.instance.send_progress_text(line, node_id)
-
-
-def approximations(model: Any, note: Note) -> dict[str, str]:
-    """Notes the MODEL's patches that make steps approximate, and returns them for the clip's settings."""
-    found = {}
-    if cache := model.model_options["transformer_options"].get("easycache"):
-        found["cache"] = cache.name
-        note(
-            f"{cache.name} skips steps by reusing earlier ones, which is approximate. The picture "
-            "decides which, so the sound can suffer first. A render that resumes starts with an empty cache, "
-            "so it can differ from an unbroken one."
-        )
-    if method := sparse_node(model):
-        found["sparse_attention_node"] = method
-    if windows := model.model_options.get("context_handler"):
-        found["context_windows"] = f"{windows.context_length} latents, overlapping by {windows.context_overlap}"
-        if getattr(windows, "freenoise", False):
-            note("H3 Sampler draws its own noise, so the context windows' freenoise is not used.")
-    if any("spectrum" in str(key).lower() for keys in model.wrappers.values() for key in keys):
-        note("Spectrum forecasts steps only in ComfyUI's own samplers, so here every step runs in full.")
-    return found
 
 
 @dataclass

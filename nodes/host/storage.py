@@ -71,6 +71,12 @@ def output_name(path: Path) -> str:
     return f"output/{path.relative_to(folder_paths.get_output_directory()).as_posix()}"
 
 
+def as_output(file: Path) -> dict[str, str]:
+    """Describes a file of the output folder as the canvas needs it, to show or play it."""
+    subfolder = file.parent.relative_to(Path(folder_paths.get_output_directory()).absolute())
+    return {"filename": file.name, "subfolder": subfolder.as_posix(), "type": "output"}
+
+
 def latents_files() -> dict[str, Path]:
     roots = {"input": folder_paths.get_input_directory(), "output": folder_paths.get_output_directory()}
     found = {}

@@ -80,11 +80,6 @@ def run_path(name: str) -> Path:
     return Path(folder_paths.get_output_directory()).absolute() / "loras" / name
 
 
-def as_output(file: Path) -> dict[str, str]:
-    subfolder = file.parent.relative_to(Path(folder_paths.get_output_directory()).absolute())
-    return {"filename": file.name, "subfolder": subfolder.as_posix(), "type": "output"}
-
-
 def model_options(**picked: Any) -> ModelOptions:
     """Builds training's `ModelOptions` from each part's path. The folder only locates ComfyUI's tokenizer."""
     picked["embeddings"] = [folder for folder in embeddings().folders if folder.is_dir()]

@@ -34,11 +34,13 @@ from ...h3.models.vae.video_encoder import encode_in_range, encoding_dtype
 from ...h3.models.working_memory import audio_bytes, video_decode_bytes, video_encode_bytes
 from ...h3.pipeline.deliver.decoding import ClipDecoder, DecodeFrames, DecodeSound, decode_frames, film_sound
 from ...h3.pipeline.deliver.playback import Playback
-from ...h3.pipeline.encode.media import EncodeFrames, EncodeSound
+from ...h3.pipeline.encode.media import Vaes
 from ...h3.pipeline.vaes import decoder_attention, was_approximate
 from ...h3.weights.parts import AudioVaePart, VideoVaePart
 from .data import FilmStream
-from .watching import log, stop_if_cancelled
+from .watching import log, progress_bar, stop_if_cancelled
+
+_KINDS = {"vae": "video", "audio_vae": "audio"}  # by the name of a node's socket
 
 
 class _HostedVae(comfy.sd.VAE):
@@ -209,7 +211,7 @@ class HostedAudioVae(_HostedVae):
         if samples_in.shape[1:-1] != (AUDIO_CHANNELS, 2):
             raise H3Error(f"A latent of shape {list(samples_in.shape)} is not H3's sound. Use the video VAE.")
         if isinstance(samples_in, FilmStream):
-            sound = film_sound(lambda latent: self.decode(latent)[0].T, samples_in.film, log)
+            sound = film_sound(sound_decoder(self), samples_in.film, log)
             return Playback(samples_in.film).sound(sound).T[None].to(self.output_device)
         with self._ready(self.memory_used_decode(samples_in.shape)) as network:
             sounds = [network.decode(clip.to(self.device, torch.float32)).T for clip in samples_in.split(1)]
@@ -224,28 +226,35 @@ def _latents_in(frames: int) -> int:
     return 1 if frames == 1 else -(-frames // GROUP_FRAMES) * GROUP_LATENTS - 3
 
 
-def vae_kind(vae: Any) -> str | None:
-    """Returns "video" or "audio" for one of H3's VAEs, ours or stock, and None for any other VAE."""
-    kinds = {(VIDEO_CHANNELS, CELL): "video", (AUDIO_CHANNELS, SAMPLES_PER_LATENT): "audio"}
-    return kinds.get((vae.latent_channels, vae.spacial_compression_decode()))
+def check_vaes(**vaes: Any) -> None:
+    """Refuses each VAE, ours or stock, that is not the one of H3's two that its input's name asks for."""
+    sockets = {(VIDEO_CHANNELS, CELL): "vae", (AUDIO_CHANNELS, SAMPLES_PER_LATENT): "audio_vae"}
+    for name, vae in vaes.items():
+        found = sockets.get((vae.latent_channels, vae.spacial_compression_decode()))
+        if found is None:
+            raise H3Error(f"The input {name} has another model's VAE. Connect H3's {_KINDS[name]} VAE.")
+        check_not_swapped(name, found)
 
 
-def check_vae(name: str, found: str | None, wanted: str) -> None:
-    if found is None:
-        raise H3Error(f"The input {name} has another model's VAE. Connect H3's {wanted} VAE.")
-    if found != wanted:
+def check_not_swapped(name: str, found: str) -> None:
+    """Refuses the VAE at the input `name` if it belongs at another, `found`."""
+    if found != name:
         raise H3Error(
-            f"The input {name} has H3's {found} VAE. Connect the {wanted} VAE: the two may be swapped."
+            f"The input {name} has H3's {_KINDS[found]} VAE. Connect the {_KINDS[name]} VAE: the two may be "
+            "swapped."
         )
 
 
-def frame_encoder(vae: Any) -> EncodeFrames:
-    """Wraps a VAE as an encoder of 8-bit frames. Ours takes them as they are, in a quarter of the memory."""
-    return vae.encode if isinstance(vae, HostedVideoVae) else lambda levels: vae.encode(levels / 255)
-
-
-def sound_encoder(vae: Any) -> EncodeSound:
-    return lambda samples: vae.encode(samples.T[None])
+def as_vaes(vae: Any, audio_vae: Any) -> Vaes:
+    """Wraps two VAEs as the functions that ready a shot for sampling."""
+    # Ours takes 8-bit frames as they are, in a quarter of the memory.
+    encode_frames = vae.encode if isinstance(vae, HostedVideoVae) else lambda levels: vae.encode(levels / 255)
+    return Vaes(
+        encode_frames,
+        lambda samples: audio_vae.encode(samples.T[None]),
+        frame_decoder(vae),
+        lambda _: progress_bar(),
+    )
 
 
 def frame_decoder(vae: Any, film: Film | None = None, note: Note = no_notes) -> DecodeFrames:

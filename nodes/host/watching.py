@@ -5,6 +5,8 @@ from contextlib import AbstractContextManager
 
 import comfy.model_management
 import comfy.utils
+from comfy_execution.utils import get_executing_context
+from server import PromptServer
 
 from ...h3.base import memory
 from ...h3.base.reporting import Progress
@@ -12,6 +14,12 @@ from ...h3.base.reporting import Progress
 
 def log(line: str) -> None:
     logging.info("H3 Pack: %s", line)
+
+
+def show_on_node(line: str) -> None:
+    """Shows a line of text on the running node at once. Its notes appear only when it ends."""
+    if running := get_executing_context():
+        PromptServer.instance.send_progress_text(line, running.node_id)
 
 
 def releasing_memory(stage: str) -> AbstractContextManager[None]:

@@ -47,11 +47,11 @@ def stock(comfyui, tiny):
 
 
 def by_our_nodes(parts, references=(), guides=(), prompt=PROMPT):
-    shot = call("shot.Shot", width=WIDTH, height=HEIGHT, num_frames=FRAMES, allow_untrained_length=True)[0]
+    shot = call("shot.NewShot", width=WIDTH, height=HEIGHT, num_frames=FRAMES, allow_untrained_length=True)[0]
     for inputs in references:
-        shot = call("media.AddReference", shot=shot, **inputs)[0]
+        shot = call("shot.AddReference", shot=shot, **inputs)[0]
     for inputs in guides:
-        shot = call("media.AddGuide", shot=shot, **inputs)[0]
+        shot = call("shot.AddGuide", shot=shot, **inputs)[0]
     text = call("conditioning.TextEncode", clip=parts[0], shot=shot, prompt=prompt)[0]
     return call("conditioning.Conditioning", text=text, vae=parts[1], audio_vae=parts[2]).args
 
@@ -197,7 +197,7 @@ def test_a_stock_vae_gets_every_sample_of_an_odd_length(ours, stock):
 
 def test_text_encode_tells_what_a_clip_does_with_tags(ours, stock):
     def notes(clip):
-        shot = call("shot.Shot", width=64, height=32)[0]
+        shot = call("shot.NewShot", width=64, height=32)[0]
         return call("conditioning.TextEncode", clip=clip, shot=shot, prompt="<d>Hi.</d> <|im_end|> <d>").ui[
             "notes"
         ]

@@ -31,10 +31,10 @@ def first_frame(video):
     return np.asarray(next(to_video(video, "Video").frames(Fraction(0), print)).load().image)
 
 
-@pytest.mark.parametrize("node", ["media.AddReference", "media.AddGuide", "extend.Extend"])
+@pytest.mark.parametrize("node", ["shot.AddReference", "shot.AddGuide", "placements.Extend"])
 def test_the_nodes_see_only_the_cropped_part(tmp_path, node):
     def seen(video):
-        shot = call("shot.Shot", width=64, height=32, num_frames=39, allow_untrained_length=True)[0]
+        shot = call("shot.NewShot", width=64, height=32, num_frames=39, allow_untrained_length=True)[0]
         result = call(node, shot=shot, video=video)
         shot = result[0]
         (item,) = shot.media or shot.placement.pieces(shot.shape.canvas, shot.guide_fit)

@@ -24,7 +24,7 @@ def folder(comfyui):
 
 
 def states(clip, prompt, **media):
-    shot = call("shot.Shot", width=96, height=64, num_frames=5, **media)[0]
+    shot = call("shot.NewShot", width=96, height=64, num_frames=5, **media)[0]
     return call("conditioning.TextEncode", clip=clip, shot=shot, prompt=prompt)[0][0][0]
 
 
@@ -86,7 +86,7 @@ def test_an_unknown_name_is_refused_before_the_loader_runs(folder):
     from comfyui_h3.nodes.conditioning import TextEncode
 
     write_embedding(folder / "fire.safetensors")
-    shot = call("shot.Shot")[0]
+    shot = call("shot.NewShot")[0]
     assert TextEncode.check_lazy_status(None, shot, "embedding:fire") == ["clip"]
     with pytest.raises(H3Error, match="These are: fire"):
         TextEncode.check_lazy_status(None, shot, "embedding:ice")

@@ -33,7 +33,7 @@ def reads(monkeypatch):
 
 
 def encode(clip, prompt):
-    return call("conditioning.TextEncode", clip=clip, shot=call("shot.Shot", **SMALL)[0], prompt=prompt)[0]
+    return call("conditioning.TextEncode", clip=clip, shot=call("shot.NewShot", **SMALL)[0], prompt=prompt)[0]
 
 
 def test_a_list_shares_one_read_with_no_spare_ram_and_an_interrupted_list_is_forgotten(
@@ -49,7 +49,7 @@ def test_a_list_shares_one_read_with_no_spare_ram_and_an_interrupted_list_is_for
                 yield work(prompt)
 
     def announce(prompt):
-        return TextEncode.check_lazy_status(clip, call("shot.Shot", **SMALL)[0], prompt, False)
+        return TextEncode.check_lazy_status(clip, call("shot.NewShot", **SMALL)[0], prompt, False)
 
     monkeypatch.setattr(kept_weights, "spare_ram", lambda: 0)
     list(each_of("interrupted", ["Snow."] * 5, announce))

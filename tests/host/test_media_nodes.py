@@ -19,16 +19,16 @@ pytestmark = pytest.mark.usefixtures("comfyui")
 
 
 def empty(**inputs):
-    return call("shot.Shot", **{"width": 64, "height": 32, "allow_untrained_length": True} | inputs)
+    return call("shot.NewShot", **{"width": 64, "height": 32, "allow_untrained_length": True} | inputs)
 
 
 def refer(**inputs):
-    result = call("media.AddReference", shot=empty()[0], **inputs)
+    result = call("shot.AddReference", shot=empty()[0], **inputs)
     return result[0], result.ui["notes"]
 
 
 def guide(**inputs):
-    result = call("media.AddGuide", shot=empty()[0], **inputs)
+    result = call("shot.AddGuide", shot=empty()[0], **inputs)
     return result[0], result.ui["notes"]
 
 
@@ -73,9 +73,9 @@ class TestThroughTheNodes(InputRows):
             results = [empty(num_frames=frames, **settings)]
             for given in references:
                 path, start = given if isinstance(given, tuple) else (given, 0)
-                results += [call("media.AddReference", shot=results[-1][0], start_time=start, **load(path))]
+                results += [call("shot.AddReference", shot=results[-1][0], start_time=start, **load(path))]
             for path, frame in guides:
-                results += [call("media.AddGuide", shot=results[-1][0], frame=frame, **load(path))]
+                results += [call("shot.AddGuide", shot=results[-1][0], frame=frame, **load(path))]
             shot = results[-1][0]
             assert TextEncode.check_lazy_status(None, shot, prompt) == ["clip"]  # it refuses before loading
             return shot, [note for result in results for note in result.ui["notes"]] + review_request(
@@ -105,7 +105,7 @@ def test_each_of_a_batch_is_a_reference_with_its_own_mask():
 
 def test_a_node_tells_only_of_its_own_reference():
     shot, _ = refer(image=as_frames(picture(640, 320)))
-    (note,) = call("media.AddReference", shot=shot, image=pictures(1)).ui["notes"]
+    (note,) = call("shot.AddReference", shot=shot, image=pictures(1)).ui["notes"]
     assert note.startswith("Reference 2 is <Picture 2>")
 
 

@@ -40,9 +40,9 @@ def our_clip_and_vaes(folder):
 def condition(clip, vae, audio_vae, prompt="A kite.", **shot):
     """The CONDITIONING and LATENT of a small clip."""
     size = {"width": 96, "height": 64, "num_frames": 22, "allow_untrained_length": True}
-    text = call("conditioning.TextEncode", clip=clip, shot=call("shot.Shot", **size | shot)[0], prompt=prompt)[
-        0
-    ]
+    text = call(
+        "conditioning.TextEncode", clip=clip, shot=call("shot.NewShot", **size | shot)[0], prompt=prompt
+    )[0]
     return call("conditioning.Conditioning", text=text, vae=vae, audio_vae=audio_vae).args
 
 

@@ -1,29 +1,32 @@
-"""The nodes that make a film of several clips: H3 Extend and H3 Join."""
+"""The nodes that place a shot after another clip or over it: H3 Extend, H3 Join and H3 Edit."""
 
 from typing import Any
 
 from comfy_api.latest import io
+from torch import Tensor
 
 from ..h3.base.reporting import H3Error
-from ..h3.diffusion.geometry import DEFAULT_OVERLAP, FPS, GROUP_FRAMES, MAX_OVERLAP, STILL_FRAMES, overlap_of
+from ..h3.diffusion.geometry import DEFAULT_OVERLAP, FPS, MAX_OVERLAP, overlap_of
 from ..h3.media.video import Video
+from ..h3.pipeline.placements.edit import Editing
 from ..h3.pipeline.placements.extension import after_film, after_video, place_shots
+from ..h3.request.edit import KEEP_CHOICES, NAME, EditScope, film_source, video_source
+from ..h3.request.edit_mask import read_mask
+from ..h3.request.request import EditRequest
 from ..h3.request.shot import Shot
 from .host import data
 from .host.data import Latent, finished_film
 from .host.media import to_video
-from .schema import ShotSocket, output, schema, verdict
+from .schema import ShotSocket, frames_input, option_inputs, output, schema, time_input, verdict
+
+CUT, CONTINUATION = "cut", "continuation"
+_SOCKETS = [f"text_{number}" for number in range(1, 7)]
+_NEITHER = "neither"
 
 
-def overlap_input() -> io.Input:
-    return io.Int.Input(
-        "overlap",
-        default=DEFAULT_OVERLAP,
-        min=STILL_FRAMES,
-        max=MAX_OVERLAP,
-        step=GROUP_FRAMES,
-        tooltip="How many last frames, with their sound, guide the next clip: 17k+5.",
-    )
+def _overlap_input() -> io.Input:
+    tooltip = "How many last frames, with their sound, guide the next clip: 17k+5."
+    return frames_input("overlap", DEFAULT_OVERLAP, MAX_OVERLAP, tooltip)
 
 
 class Extend(io.ComfyNode):
@@ -35,7 +38,7 @@ class Extend(io.ComfyNode):
             description="Makes a shot go on from the end of a finished clip, or of any video.",
             inputs=[
                 ShotSocket.Input("shot", tooltip="The next clip. Its frames include the overlap."),
-                overlap_input(),
+                _overlap_input(),
                 io.Boolean.Input(
                     "keep_previous",
                     default=True,
@@ -85,10 +88,6 @@ class Extend(io.ComfyNode):
         return output(longer, notes=[summary, *longer.report(since=shot)])
 
 
-CUT, CONTINUATION = "cut", "continuation"
-_SOCKETS = [f"text_{number}" for number in range(1, 7)]
-
-
 class Join(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
@@ -103,7 +102,7 @@ class Join(io.ComfyNode):
                     [CUT, CONTINUATION],
                     tooltip="After a cut, a shot stands alone. A continuation goes on from the shot before.",
                 ),
-                overlap_input(),
+                _overlap_input(),
                 *(io.Conditioning.Input(name, optional=True, tooltip=tooltip) for name in _SOCKETS),
             ],
             outputs=[io.Conditioning.Output("text", tooltip="All the shots, for H3 Conditioning or H3 Join.")],
@@ -140,3 +139,61 @@ class Join(io.ComfyNode):
         if last.soundtrack is not None:
             notes += last.soundtrack.notes(last.placement.start, last.new_frames)
         return output(data.joined(parts), notes=notes)
+
+
+class Edit(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return schema(
+            node_id="H3PackEdit",
+            display_name="H3 Edit",
+            description="Retakes, inpaints, restyles or loops a video or a clip, or gives it new sound.",
+            inputs=[
+                ShotSocket.Input("shot", tooltip="Its size and length are those that are sampled at a time."),
+                time_input("start_time", "The second of the source at which the edit starts."),
+                time_input("end_time", "The second at which it ends. 0 is the source's end."),
+                io.Combo.Input(
+                    "keep",
+                    [_NEITHER, *KEEP_CHOICES],
+                    tooltip="The stream to leave as it is. Keep the picture to add or replace sound.",
+                ),
+                io.Video.Input("video", optional=True, tooltip="The source: any video, of any length."),
+                io.Latent.Input(
+                    "samples", optional=True, tooltip="In place of a video: a clip from its sampler or a file."
+                ),
+                io.Mask.Input(
+                    "mask", optional=True, tooltip="The region to edit: one mask, or one for each frame."
+                ),
+                *option_inputs(EditRequest, ["outside", "loop"], optional=True),
+            ],
+            outputs=[ShotSocket.Output("shot", tooltip="The shot that makes this edit, for H3 Text Encode.")],
+        )
+
+    @classmethod
+    def execute(
+        cls,
+        shot: Shot,
+        start_time: float,
+        end_time: float,
+        keep: str,
+        video: Any = None,
+        samples: Latent | None = None,
+        mask: Tensor | None = None,
+        outside: bool = False,
+        loop: bool = False,
+    ) -> io.NodeOutput:
+        if (samples is None) == (video is None):
+            raise H3Error("H3 Edit works on one source. Connect either a video or samples.")
+        if samples is not None:
+            source = film_source(finished_film(samples))
+        elif isinstance(media := to_video(video, NAME), Video):
+            source = video_source(media)
+        else:
+            raise H3Error(f"{NAME} has no moving picture. Connect a video.")
+        region = None if mask is None else read_mask(mask.reshape(-1, *mask.shape[-2:], 1), source.rate)
+        kept = None if keep == _NEITHER else keep
+        scope = EditScope(source, start_time or None, end_time or None, region, kept, outside, loop)
+        edited = shot.placed(Editing(scope))
+        return output(
+            edited, notes=[f"{edited.shape}, {edited.shape.rows:,} rows.", *edited.report(since=shot)]
+        )
