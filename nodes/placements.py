@@ -8,9 +8,9 @@ from torch import Tensor
 from ..h3.base.reporting import H3Error
 from ..h3.diffusion.geometry import DEFAULT_OVERLAP, FPS, MAX_OVERLAP, overlap_of
 from ..h3.media.video import Video
-from ..h3.pipeline.placements.edit import Editing
+from ..h3.pipeline.placements.edit_plan import Editing
 from ..h3.pipeline.placements.extension import after_film, after_video, place_shots
-from ..h3.request.edit import KEEP_CHOICES, NAME, EditScope, film_source, video_source
+from ..h3.request.edit import KEEP_CHOICES, NAME, film_source, video_source
 from ..h3.request.edit_mask import read_mask
 from ..h3.request.request import EditRequest
 from ..h3.request.shot import Shot
@@ -192,8 +192,8 @@ class Edit(io.ComfyNode):
             raise H3Error(f"{NAME} has no moving picture. Connect a video.")
         region = None if mask is None else read_mask(mask.reshape(-1, *mask.shape[-2:], 1), source.rate)
         kept = None if keep == _NEITHER else keep
-        scope = EditScope(source, start_time or None, end_time or None, region, kept, outside, loop)
-        edited = shot.placed(Editing(scope))
+        asked = Editing(source, start_time or None, end_time or None, region, kept, outside, loop)
+        edited = shot.placed(asked)
         return output(
             edited, notes=[f"{edited.shape}, {edited.shape.rows:,} rows.", *edited.report(since=shot)]
         )
