@@ -53,7 +53,7 @@ def torchrun_team(components: Components, ranks: Ranks, has_references: bool, op
     """Joins the components to torchrun's ranks, if all have the same files and sampling `options`."""
     dit, loras = components.dit(has_references), components.lora_choices
     values = {
-        "sampling settings": options,
+        **{f"--{name.replace('_', '-')}": value for name, value in vars(options).items()},
         "precision": components.context.dtype,
         "LoRA settings": [(choice.strength, choice.skip_adaln) for choice in loras],
         "--qkv-order": dit.weights.layout.value,

@@ -7,8 +7,6 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from fractions import Fraction
 
-from PIL.Image import Image
-
 from ..base.reporting import H3Error
 from ..diffusion.geometry import (
     CANVAS_STEP,
@@ -27,54 +25,15 @@ from ..media.files import Media
 from ..media.pictures import Fit, Picture, fit_to_canvas
 from ..media.sound import Sound, Track, read_sound, track_end
 from ..media.video import Excerpt, Video, survey
+from .labels import PICTURE_PIXELS, VIDEO_PIXELS, MediaKind, Shown, ShownSound, ShownVideo
 
 SHOWN_FRAME_STEP = FPS // 2  # Qwen sees two frames of each second
-# Its processors scale what they are shown into these ranges: a picture, and all of a video's frames together.
-PICTURE_PIXELS = 65_536, 16_777_216
-VIDEO_PIXELS = 4_096, 25_165_824
 PICTURE_SHORT_EDGE = 2048
 MAX_REFERENCES = 12
 MIN_TRAINED_SECONDS = 2
 _LATENTS_PER_FRAME = Fraction(SAMPLE_RATE, SAMPLES_PER_LATENT * FPS)
-
-
-class MediaKind(Enum):
-    PICTURE = "Picture"
-    VIDEO = "Video"
-    AUDIO = "Audio"
-
-
 MAX_OF_KIND = {MediaKind.PICTURE: 9, MediaKind.VIDEO: 3, MediaKind.AUDIO: 3}
 _PLURALS = {MediaKind.PICTURE: "pictures", MediaKind.VIDEO: "videos", MediaKind.AUDIO: "sounds"}
-
-
-@dataclass(frozen=True, eq=False)
-class ShownVideo:
-    frames: Sequence[Image]
-    seconds: Sequence[float]  # the time of each
-
-
-class ShownSound:
-    """A sound among the media shown to Qwen, which hears nothing and gets only the sound's label."""
-
-
-Shown = Image | ShownVideo | ShownSound
-
-
-def kind_of(shown: Shown) -> MediaKind:
-    if isinstance(shown, Image):
-        return MediaKind.PICTURE
-    return MediaKind.VIDEO if isinstance(shown, ShownVideo) else MediaKind.AUDIO
-
-
-def number(kinds: Iterable[MediaKind]) -> list[str]:
-    """Numbers media with prompt labels such as `<Picture 2>`. Each kind counts from 1."""
-    counts: Counter[MediaKind] = Counter()
-    labels = []
-    for kind in kinds:
-        counts[kind] += 1
-        labels.append(f"<{kind.value} {counts[kind]}>")
-    return labels
 
 
 @dataclass(frozen=True, eq=False)

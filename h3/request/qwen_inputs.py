@@ -16,7 +16,7 @@ from torch import Tensor
 from ..base.reporting import H3Error
 from ..diffusion.packing import Tag
 from .embeddings import EmbeddingName, EmbeddingSource, split_prompt
-from .media import PICTURE_PIXELS, VIDEO_PIXELS, Shown, ShownVideo, kind_of, number
+from .labels import PICTURE_PIXELS, VIDEO_PIXELS, Shown, ShownVideo, kind_of, number
 from .prompts import check_prompt
 
 # In the order of their ids, which follow Qwen's own.

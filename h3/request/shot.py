@@ -31,17 +31,15 @@ from ..diffusion.schedule import SamplerSettings
 from ..media.pictures import Fit, Picture
 from ..media.sound import Sound, Soundtrack, Track, lay
 from ..media.video import Video
+from .labels import MediaKind, Shown, number
 from .media import (
     Conformed,
     Guide,
-    MediaKind,
     Reference,
-    Shown,
     check_counts,
     check_total,
     conform_picture,
     length_notes,
-    number,
     with_sound,
 )
 

@@ -26,7 +26,8 @@ from ...h3.models.prefetch import pinning
 from ...h3.models.text_encoder.kept_weights import KeptWeights
 from ...h3.pipeline.encode.prompts import PromptQueue, fit_together
 from ...h3.request.embeddings import EmbeddingName, split_prompt
-from ...h3.request.media import SHOWN_FRAME_STEP, Shown, ShownSound, ShownVideo
+from ...h3.request.labels import Shown, ShownSound, ShownVideo
+from ...h3.request.media import SHOWN_FRAME_STEP
 from ...h3.request.qwen_inputs import H3_TOKENS, QwenInputs
 from ...h3.request.shot import Shot
 from ...h3.weights.embeddings import KEY

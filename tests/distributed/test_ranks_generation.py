@@ -139,7 +139,7 @@ def test_machines_must_have_the_same_weights_and_settings_but_may_keep_them_anyw
     command = request(tiny, tmp_path, "--steps=1")
     write_tiny(tmp_path / "other", seed=1)
     message = refusal_on_ranks([command, request(tmp_path / "other", tmp_path, "--steps=2")])
-    assert "differ in their sampling settings and diffusion model and video VAE" in message
+    assert "differ in their --steps and diffusion model and video VAE" in message
     copy = shutil.copytree(tiny, tmp_path / "copy", copy_function=shutil.copy)
     on_ranks([command, request(copy, tmp_path, "--steps=1")])
 

@@ -18,7 +18,7 @@ from comfyui_h3.h3.pipeline.context import Context
 from comfyui_h3.h3.pipeline.network_cache import NetworkCache
 from comfyui_h3.h3.pipeline.sample.denoiser import Job
 from comfyui_h3.h3.pipeline.sample.dit_loading import load_dit
-from comfyui_h3.h3.request.media import ShownVideo
+from comfyui_h3.h3.request.labels import ShownVideo
 from comfyui_h3.h3.weights.lora.stack import LoraStack
 from comfyui_h3.h3.weights.opening import open_dit, open_text_encoder
 from comfyui_h3.harness import gpu_text, production, text_traffic

@@ -22,6 +22,7 @@ from comfyui_h3.h3.cli import main
 from comfyui_h3.h3.models.text_encoder.encoder import TextEncoder
 from comfyui_h3.h3.pipeline import network_cache
 from comfyui_h3.h3.pipeline.batch.ledger import Ledger
+from comfyui_h3.h3.pipeline.encode import prompts
 from comfyui_h3.h3.pipeline.sample.local_engine import LocalEngine
 from comfyui_h3.h3.weights.parts import AudioVaePart, DiTPart, VideoVaePart
 from comfyui_h3.harness.media_files import tone, write_sound
@@ -46,12 +47,12 @@ def work(monkeypatch):
     """Counts the loads and the runs of each network. The tests share their few prompts' states, for speed."""
     counts = Counter()
 
-    def encode_group(encoder, prompts, *given, real=TextEncoder.encode_group):
-        counts["prompts"] += len(prompts)
-        new = {digest(shown): shown for shown in prompts if digest(shown) not in _STATES}
+    def encode_group(encoder, group, *given, real=TextEncoder.encode_group):
+        counts["prompts"] += len(group)
+        new = {digest(shown): shown for shown in group if digest(shown) not in _STATES}
         if new:
             _STATES.update(zip(new, real(encoder, list(new.values()), *given), strict=True))
-        return [_STATES[digest(shown)].clone() for shown in prompts]
+        return [_STATES[digest(shown)].clone() for shown in group]
 
     monkeypatch.setattr(TextEncoder, "encode_group", encode_group)
 
@@ -131,22 +132,25 @@ def test_each_network_loads_once_where_no_two_fit_and_the_clips_are_those_of_gen
 
 
 @pytest.mark.slow
-def test_the_last_row_finds_no_more_tensors_or_pictures_alive_than_the_second(pipe, work):
+def test_the_last_row_finds_no_more_tensors_or_pictures_alive_than_the_third(pipe, monkeypatch):
+    monkeypatch.setattr(prompts, "MOST_PROMPTS", 1)  # which wait together for the text encoder
     picture(64, 32).save("a.png")
     alive = {}
 
     def count():
         gc.collect()
-        return sum(issubclass(type(each), torch.Tensor | Image.Image) for each in gc.get_objects())
+        found = [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor | Image.Image)]
+        # transformers remembers its last ten colour means.
+        return sum(getattr(each, "shape", None) != (3,) for each in found)
 
     def callback(event):
         if " clip " in event.text:
             alive.setdefault(event.text.partition(" clip ")[0], []).append(count())
 
     batch(
-        pipe, [f"Boat {number}." for number in range(5)], first_frame="a.png", format="png", callback=callback
+        pipe, [f"Boat {number}." for number in range(6)], first_frame="a.png", format="png", callback=callback
     )
-    assert len(alive) == 4 and all(counts[1] >= counts[4] for counts in alive.values()), alive
+    assert len(alive) == 4 and all(counts[2] >= counts[5] for counts in alive.values()), alive
     before, _held = count(), pipe.load(next(Path("out/.h3batch").glob("*.h3latent")))
     assert count() > before  # the control: one clip that is kept would show
 

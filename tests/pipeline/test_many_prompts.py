@@ -20,7 +20,7 @@ from comfyui_h3.h3.pipeline.encode import prompts as encode_stage
 from comfyui_h3.h3.pipeline.encode import prompts as prompt_queue
 from comfyui_h3.h3.pipeline.encode.prompts import encoding_prompts
 from comfyui_h3.h3.pipeline.store import Store
-from comfyui_h3.h3.request.media import ShownVideo
+from comfyui_h3.h3.request.labels import ShownVideo
 from comfyui_h3.h3.training.grpo import run
 from comfyui_h3.h3.weights import tensor_files
 from comfyui_h3.h3.weights.folders import CheckpointFolder

@@ -97,9 +97,7 @@ def test_a_training_checkpoint_and_the_lora_that_was_exported_from_it(tiny, tmp_
 
 def test_a_datasets_digest_does_not_change_with_the_classes_that_hold_it(tmp_path):
     path = write_rows(tmp_path / "a.jsonl", {"prompt": "A.", "gts": {"cats": [1, {"a": 2.5}]}, "tag": None})
-    run = RewardTraining(
-        SimpleNamespace(inputs=lambda rows: {}), read_dataset(path), {}, [], RewardSettings()
-    )
+    run = RewardTraining(SimpleNamespace(inputs=lambda rows: {}), read_dataset(path), {}, [], RewardSettings())
     assert run.identity()["dataset"]["digest"][:16] == "75ec305165352537"
 
 

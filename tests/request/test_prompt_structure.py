@@ -6,7 +6,8 @@ from comfyui_h3.h3.base.reporting import H3Error
 from comfyui_h3.h3.diffusion.packing import Tag
 from comfyui_h3.h3.media.pictures import Picture
 from comfyui_h3.h3.media.video import video_from_pictures
-from comfyui_h3.h3.request.media import Reference, ShownSound, ShownVideo
+from comfyui_h3.h3.request.labels import ShownSound, ShownVideo
+from comfyui_h3.h3.request.media import Reference
 from comfyui_h3.h3.request.prompt_structure import PromptFields, assemble_prompt, review_request
 from comfyui_h3.h3.request.qwen_inputs import IMAGE_SETTINGS, QwenProcessor
 from comfyui_h3.h3.request.shot import plan_shot

@@ -1,5 +1,7 @@
 """Previews of a clip while it is sampled, for next to no work: a pixel for each latent cell."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -7,13 +9,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...diffusion.geometry import CELL, GROUP_LATENTS
-from ..encode.media import EncodeFrames
 
 _CELLS, _PATCHES = 16, 8  # to a side of the test card, which is then one of the VAE's tiles
 _RIDGE = 0.01  # keeps out the channels that the card barely moves, and a real picture does
 
 
-def fit_colours(encode: EncodeFrames) -> Tensor:
+def fit_colours(encode: Callable[[Tensor], Tensor]) -> Tensor:
     """Fits the [channels + 1, 3] matrix from a latent cell to its colour, by encoding a test card."""
     patches = torch.rand(1, 3, _PATCHES, _PATCHES, generator=torch.Generator("cpu").manual_seed(0))
     card = F.interpolate(patches, size=(_CELLS * CELL,) * 2)
