@@ -12,7 +12,7 @@ import torch
 from matplotlib.figure import Figure
 from safetensors.torch import load_file, save
 
-from comfyui_h3.h3.base.files import whole_file
+from comfyui_h3.h3.base.writing import OWN_STATE, whole_file
 from comfyui_h3.h3.diffusion.latents import Latents
 from comfyui_h3.h3.diffusion.sampling import Predict, denoise
 from comfyui_h3.h3.diffusion.schedule import SPACINGS, SamplerSettings
@@ -70,7 +70,7 @@ def problem(seed: int) -> tuple[Predict, Latents, Callable[[Latents], list[float
     noise = toy_model.noise(CLIPS, torch.Generator().manual_seed(1000 + seed))
     path = toy_model.CACHE / f"euler-{REFERENCE_STEPS}-{CLIPS}-{seed}.safetensors"
     if not path.exists():
-        with whole_file(path) as file:
+        with whole_file(path, OWN_STATE) as file:
             file.write(save(ours(predict, noise, SamplerSettings(REFERENCE_STEPS))._asdict()))
     reference = Latents(**load_file(path))
     print(

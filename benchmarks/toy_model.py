@@ -14,7 +14,7 @@ from einops import rearrange
 from safetensors.torch import load_file, save
 from torch import Tensor
 
-from comfyui_h3.h3.base.files import whole_file
+from comfyui_h3.h3.base.writing import OWN_STATE, whole_file
 from comfyui_h3.h3.diffusion.geometry import AUDIO_CHANNELS, PATCH, VIDEO_CHANNELS, Canvas, ClipShape
 from comfyui_h3.h3.diffusion.latents import Latents
 from comfyui_h3.h3.diffusion.packing import Tag, pack, timesteps
@@ -116,7 +116,7 @@ def trained(seed: int) -> MiniMaxH3Transformer3DModel:
     if not path.exists():
         _train(network)
         CACHE.mkdir(parents=True, exist_ok=True)
-        with whole_file(path) as file:
+        with whole_file(path, OWN_STATE) as file:
             file.write(save(network.state_dict()))
     network.load_state_dict(load_file(path))
     return network.eval().requires_grad_(False)

@@ -12,8 +12,8 @@ from comfy_api.latest import InputImpl, io
 from ..h3.base.reporting import H3Error
 from ..h3.diffusion.geometry import MAX_FRAMES, SAMPLE_RATE
 from ..h3.media.formats import FORMATS, H264, NUMBERED, FileFormat, settings_tags
+from ..h3.media.numbered import frame_path
 from ..h3.media.time_range import MAX_START_SECONDS
-from ..h3.media.writer import frame_path
 from ..h3.pipeline.deliver.decoding import film_sound
 from ..h3.pipeline.deliver.delivery import deliver
 from ..h3.pipeline.deliver.playback import Playback

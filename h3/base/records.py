@@ -12,9 +12,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .files import whole_file
 from .reporting import H3Error
 from .text_files import read_plain_text
+from .writing import whole_file
 
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"  # for a table of one column, whose commas are the text's own

@@ -72,9 +72,6 @@ def _prepare(kind: type[TaskRequest], options: Namespace, info: RankInfo, report
     from ..pipeline.pipeline import make_clip
 
     components = Components(model, model.state_folder(), info=info)
-    if not info.rank:
-        for path in filter(None, (options.path, latents)):
-            components.check_output(path)
 
     def make() -> Result:
         # An edit's windows and a film's clips take turns at one DiT.

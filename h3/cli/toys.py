@@ -5,11 +5,13 @@ from pathlib import Path
 
 from ..base.files import user_path
 from ..base.reporting import Reporter
+from ..base.writing import free_name
 from ..distributed.launch import Result
 from ..pipeline.deliver.outputs import check_outputs
 from ..weights.demo import DEMO_MODEL, DEMO_NOTE, FRAMES, HEIGHT, STEPS, WIDTH, WORDS, DemoScene, missing_words
 from ..weights.kinds import Layout
 
+_DEMO_CLIP = Path("h3-demo.mp4")
 _WORDS = "; ".join(f"a {kind} ({', '.join(words)})" for kind, words in WORDS.items())
 
 
@@ -22,7 +24,7 @@ def add_demo_flags(parser: ArgumentParser) -> None:
         help=f"with {_WORDS}; default: %(default)s",
     )
     add("--seed", type=int, default=0, metavar="N", help="decides the object's lane; default %(default)s")
-    add("-o", "--output", type=user_path, default=Path("h3-demo.mp4"), help="default: %(default)s")
+    add("-o", "--output", type=user_path, help=f"default: {_DEMO_CLIP}, numbered if that exists")
     add("--write-clips", type=user_path, metavar="DIR", help="instead, write clips to try h3 finetune on")
 
 
@@ -37,7 +39,8 @@ def demo(options: Namespace, reporter: Reporter) -> Result:
         )
         return {"clips": str(folder), "model": str(DEMO_MODEL)}
 
-    check_outputs(options.output)
+    output = options.output or free_name(_DEMO_CLIP)
+    check_outputs(output)
     from ..pipeline.pipeline import H3Pipeline
 
     reporter.note(f"{DEMO_NOTE} A prompt for it has {_WORDS}.")
@@ -54,7 +57,7 @@ def demo(options: Namespace, reporter: Reporter) -> Result:
         seed=options.seed,
         callback=reporter,
     )
-    return clip.save(options.output) | {"latents": None}
+    return clip.save(output) | {"latents": None}
 
 
 def add_tiny_flags(parser: ArgumentParser) -> None:

@@ -6,12 +6,16 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..base.reporting import H3Error
+from ..base.writing import Kind
 
 DEFAULT_CRF = 18
 MIN_CRF, MAX_CRF = 1, 51  # 0 needs a lossless profile that browsers do not play
 SETTINGS_KEY = "h3pack"
 _VERSION_KEY, _VERSION = "h3pack_format_version", "1"
 _COMMENT, _IN_COMMENT = "comment", f"{SETTINGS_KEY}="
+_VIDEO = Kind.starting_with("a video", rb"....(ftyp(?!M4A|hei|mif1|avif)|moov|mdat|wide|free)|\x1aE\xdf\xa3")
+_SOUND = Kind.starting_with("a WAV or FLAC sound", rb"(RIFF|RF64)....WAVE|fLaC")
+_PNG = Kind.starting_with("a PNG picture", rb"\x89PNG")
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,13 @@ class FileFormat:
     @property
     def bits(self) -> int:
         return 8 if self.picture is None else self.picture.bits
+
+    @property
+    def kind(self) -> Kind:
+        """The kind of file that one of this format may replace."""
+        if self.picture is None:
+            return _SOUND
+        return _PNG if self.sound is None else _VIDEO
 
 
 _AAC_RATES = 8000, 11_025, 12_000, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000, 64_000, 88_200, 96_000

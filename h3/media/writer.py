@@ -1,14 +1,10 @@
-"""Writes frames and sound a frame at a time: to a file of any format, or as numbered PNGs."""
+"""Writes frames and sound to a video or sound file of any format, a frame at a time."""
 
-import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from fractions import Fraction
-from itertools import pairwise
-from pathlib import Path
-from tempfile import TemporaryFile
 from types import MappingProxyType
 from typing import Any, BinaryIO, cast
 
@@ -17,13 +13,9 @@ import numpy as np
 from av.container import OutputContainer
 from av.video.reformatter import ColorRange
 from numpy.typing import NDArray
-from PIL import Image
-from PIL.PngImagePlugin import PngInfo
 
-from ..base.files import whole_file
-from ..base.reporting import H3Error, Note
 from ..diffusion.geometry import FPS, GROUP_FRAMES, SAMPLE_RATE, Canvas
-from .formats import DEFAULT_CRF, H264, NUMBERED, FileFormat, as_comment
+from .formats import DEFAULT_CRF, H264, FileFormat, as_comment
 from .pixels import BT709, RGB, Pixels, filter_graph, to_frame
 from .sound import stream_sound, track_from_array
 
@@ -38,10 +30,6 @@ _OPTIONS = {"mp4": _QUICKTIME, "mov": _QUICKTIME, "wav": {"rf64": "auto"}}
 
 # The VAE gives this many frames at a time, and starts on the next ones while these are encoded.
 _WAITING_FRAMES = GROUP_FRAMES
-# Narrower than ffmpeg's, so that `50%done.png` and `my%20dog.png` stay the names of stills.
-_NUMBER = re.compile(r"%(0[1-9])d|%d(?![^\W\d_])")
-_COLOUR_TAGS = bytes([BT709, BT709, RGB, 1])  # primaries, transfer, matrix, and the full range
-_QUICK = 3  # zlib's level. Its usual 6 takes several times as long over a film, for a little less
 
 
 @contextmanager
@@ -226,53 +214,3 @@ def _overlapped(encode: Callable[[int, av.VideoFrame], None], pictures: Iterable
             last.result()
     finally:
         worker.shutdown(cancel_futures=True)
-
-
-def is_numbered(path: Path) -> bool:
-    return path.suffix.lower() == NUMBERED.suffix and bool(_NUMBER.search(path.name))
-
-
-def frame_path(pattern: Path, number: int) -> Path:
-    before, digits, after = _parts(pattern)
-    return pattern.with_name(f"{before}{number:0{digits}}{after}")
-
-
-def existing_frames(pattern: Path) -> dict[int, Path]:
-    """Finds the existing files that match a numbered pattern in any letter case, keyed by frame number."""
-    before, _, after = _parts(pattern)
-    name = re.compile(f"{re.escape(before)}([0-9]+){re.escape(after)}", re.IGNORECASE)
-    matches = (name.fullmatch(path.name) for path in pattern.parent.glob("*"))
-    numbers = sorted({int(match[1]) for match in matches if match} - {0})
-    return {number: frame_path(pattern, number) for number in numbers if frame_path(pattern, number).exists()}
-
-
-def write_numbered(pattern: Path, frames: Iterable[Pixels], tags: Mapping[str, str], note: Note) -> None:
-    info = PngInfo()
-    info.add(b"cICP", _COLOUR_TAGS)
-    for key, text in tags.items():
-        info.add_text(key, text)
-    # No older frame is replaced until all are made. The system removes this file, even after a kill.
-    try:
-        with TemporaryFile(dir=pattern.parent) as draft:
-            ends = [0]
-            for pixels in frames:
-                Image.fromarray(pixels).save(draft, "PNG", pnginfo=info, compress_level=_QUICK)
-                ends.append(draft.tell())
-            draft.seek(0)
-            for number, (start, end) in enumerate(pairwise(ends), start=1):
-                with whole_file(frame_path(pattern, number)) as file:
-                    file.write(draft.read(end - start))
-    except OSError as error:
-        raise H3Error(f"Cannot write {pattern}: {error.strerror or error}.") from None
-    if older := [path for number, path in existing_frames(pattern).items() if number >= len(ends)]:
-        note(
-            f"Warning: {len(older)} older frames, from {older[0].name} on, follow the {len(ends) - 1} that "
-            "were written. Remove them, or an editor will take them for more of this film."
-        )
-
-
-def _parts(pattern: Path) -> tuple[str, int, str]:
-    before, digits, *after = _NUMBER.split(pattern.name)
-    if len(after) > 1:
-        raise H3Error(f"{pattern} has more than one place for a frame's number. Use a name like f_%05d.png.")
-    return before, int(digits or 1), after[0]

@@ -124,7 +124,6 @@ class Clip:
         path, components = user_path(request.path), self._components
         check_outputs(path, inputs=self._inputs, delivery=request)
         played, format = Playback(self._film, request.trim_to, request.match_color), request.format_of(path)
-        components.check_output(path)
         with components.working(self._reporter) as context:
             is_video = format.picture is not None and not is_still(path)
             with (
@@ -151,7 +150,6 @@ class Clip:
         """Saves the clip's latents for `H3Pipeline.load`, `h3 decode`, `h3 extend` and H3 Load Latent."""
         path = user_path(path)
         check_latents_output(path, self._inputs)
-        self._components.check_output(path)
         save_film(self._film, path)
         for line in saving_notes(self._film):
             self._reporter.note(line)

@@ -24,7 +24,6 @@ from ..weights.kinds import Kind
 from ..weights.lora.stack import Base, LoraChoice, LoraStack, open_stack
 from ..weights.parts import AudioVaePart, DiTPart, TextEncoderPart, VideoVaePart
 from .context import Context
-from .deliver.protected import check_no_model_file
 from .model_options import ModelOptions
 from .network_cache import NetworkCache
 from .store import Store
@@ -94,9 +93,6 @@ class Components:
             lambda: open_stack(choices, Base.of(dit.build(torch.float32))),
             lambda stack: [path for choice in choices for path in choice.files],
         )
-
-    def check_output(self, path: Path) -> None:
-        check_no_model_file(path, self._folder)
 
     @contextmanager
     def working(self, reporter: Reporter, goes_on: bool = False) -> Iterator[Context]:

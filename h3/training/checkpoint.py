@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..base.files import whole_file
 from ..base.identity import content_identity, digest, digest_with_types, file_identity, path_identity
 from ..base.reporting import H3Error, Note
+from ..base.writing import OWN_STATE, whole_file
 from ..models.dit.block import MATRICES
 from ..weights.lora.adapter import Update
 from ..weights.lora.stack import Base
@@ -115,7 +115,7 @@ def save_checkpoint(path: Path, format: str, learner: Learner, identity: Identit
     }
     run = json.dumps({"identity": stored, "history": history})
     metadata = {"format": format, "format_version": VERSION, "run": run, "checksum": digest(run, tensors)}
-    with whole_file(path) as file:
+    with whole_file(path, OWN_STATE) as file:
         file.write(as_safetensors(tensors, metadata))
 
 

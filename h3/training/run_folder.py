@@ -13,8 +13,8 @@ import numpy as np
 from filelock import FileLock, Timeout
 from PIL import Image, ImageDraw
 
-from ..base.files import make_folder, whole_file
 from ..base.reporting import H3Error
+from ..base.writing import OWN_STATE, make_folder, remove_abandoned_drafts, whole_file
 from ..media.writer import write_frames
 from ..weights.lora.adapter import Adapter
 from ..weights.lora.files import save_lora
@@ -64,6 +64,7 @@ class RunFolder:
                 raise H3Error(
                     f"Training would overwrite {older[0]}, which has no checkpoint. Name another folder."
                 )
+            remove_abandoned_drafts(self.path)
             yield
         finally:
             lock.release()
@@ -183,18 +184,18 @@ def _clip_name(plan: RolloutPlan) -> str:
 
 def _write_clip(path: Path, mp4: bytes) -> None:
     make_folder(path.parent)
-    with whole_file(path) as file:
+    with whole_file(path, OWN_STATE) as file:
         file.write(mp4)
 
 
 def _write_picture(path: Path, picture: Image.Image) -> None:
-    with whole_file(path, is_precious=False) as file:
+    with whole_file(path, OWN_STATE, is_precious=False) as file:
         picture.save(file, "PNG")
 
 
 def _write_lines(path: Path, records: Iterable[dict[str, Any]]) -> None:
     lines = (json.dumps(record | {"version": LOG_VERSION}, ensure_ascii=False) for record in records)
-    with whole_file(path, is_precious=False) as file:
+    with whole_file(path, OWN_STATE, is_precious=False) as file:
         file.write("".join(f"{line}\n" for line in lines).encode(errors="backslashreplace"))
 
 

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..base.files import move
 from ..base.reporting import H3Error, check_transformers_imports
+from ..base.writing import move
 from ..diffusion.schedule import Shifts, check_seed
 from ..models.dit.network import DiT, DiTConfig
 from ..models.functional import LatentStatistics, frequency_ladder

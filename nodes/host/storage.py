@@ -4,6 +4,7 @@ import os
 import re
 from datetime import datetime
 from functools import lru_cache
+from itertools import count
 from pathlib import Path, PureWindowsPath
 
 import folder_paths
@@ -15,6 +16,7 @@ from ...h3.pipeline.deliver.latent_file import holds_latents
 from ...h3.pipeline.store import Store
 
 LATENTS_SUFFIX = ".h3latent"
+_USUAL_NAME = "H3"
 _DATE = re.compile("%date:([^%]*)%")
 _DATE_PART = re.compile("yyyy|yy|MM?|dd?|hh?|mm?|ss?")
 
@@ -56,14 +58,20 @@ def check_prefix(prefix: str) -> None:
 
 
 def new_output_file(prefix: str, width: int, height: int, suffix: str) -> Path:
+    """Returns a free name in ComfyUI's output folder, numbered as the stock save nodes do it."""
     check_prefix(prefix)
+    named = with_date(prefix).replace("\\", "/")  # as on Windows, so that a workflow does the same everywhere
+    if named.rpartition("/")[2] in ("", "."):  # only a folder
+        named += f"/{_USUAL_NAME}"
     try:
         folder, name, counter, *_ = folder_paths.get_save_image_path(
-            with_date(prefix), folder_paths.get_output_directory(), width, height
+            named, folder_paths.get_output_directory(), width, height
         )
     except OSError as error:
         raise H3Error(f"Cannot write to {prefix!r} in ComfyUI's output folder: {error.strerror}.") from None
-    return Path(folder) / f"{name}_{counter:05}_{suffix}"
+    # ComfyUI's counter misses some names that the drive takes for the same.
+    paths = (Path(folder) / f"{name}_{number:05}_{suffix}" for number in count(counter))
+    return next(path for path in paths if not path.exists() and not path.with_suffix("").exists())
 
 
 def output_name(path: Path) -> str:

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from comfyui_h3.h3.base.files import whole_file
 from comfyui_h3.h3.base.reporting import H3Error
+from comfyui_h3.h3.base.writing import whole_file
 
 WRITER = """
 import pathlib, sys
-from comfyui_h3.h3.base.files import whole_file
+from comfyui_h3.h3.base.writing import whole_file
 with whole_file(pathlib.Path(sys.argv[1])) as file:
     print("writing", flush=True)
     sys.stdin.read()

@@ -10,8 +10,8 @@ import av
 import numpy as np
 import pytest
 
-from comfyui_h3.h3.base.files import check_writable, whole_file
 from comfyui_h3.h3.base.reporting import H3Error
+from comfyui_h3.h3.base.writing import check_writable, whole_file
 from comfyui_h3.h3.diffusion.geometry import Canvas, samples_in
 from comfyui_h3.h3.media import writer
 from comfyui_h3.h3.media.writer import write_frames

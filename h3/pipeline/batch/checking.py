@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ...base.files import check_writable
 from ...base.identity import digest
 from ...base.reporting import Event, H3Error
+from ...base.writing import check_writable
 from ...request.request import given_media, paths_in
 from ...request.shot_list import ListedShot, by_text, refuse
 from ..deliver.playback import frames_kept

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
 
-from ...base.files import whole_file
 from ...base.identity import digest
 from ...base.records import write_table
 from ...base.reporting import H3Error, no_notes
+from ...base.writing import whole_file
 from ...media.files import read_media
 from ...media.film import Film, Segment, settings_of_clips
 from ...media.pictures import Picture

@@ -13,7 +13,7 @@ from ...base.reporting import Event, H3Error, Reporter
 from ...diffusion.geometry import DEFAULT_FRAMES, STILL_FRAMES, ClipShape
 from ...diffusion.schedule import SamplerSettings
 from ...media.formats import FileFormat
-from ...media.writer import is_numbered
+from ...media.numbered import is_numbered
 from ...request.request import SUFFIXES, Delivery, NewRequest
 from ...request.shot import Shot
 from ...request.shot_list import NO_PROMPT, ListedShot, clip_name

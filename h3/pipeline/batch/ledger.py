@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
-from ...base.files import whole_file
 from ...base.identity import content_identity, path_identity
 from ...base.reporting import H3Error
+from ...base.writing import OWN_STATE, whole_file
 from ...media.film import Film
 from ..deliver.latent_file import load_film, save_film
 
@@ -219,7 +219,7 @@ class Ledger:
             "takes": [clip._asdict() for clip in self._clips.values()],
             "lists": self._lists,
         }
-        with whole_file(self._path, is_precious=False) as file:
+        with whole_file(self._path, OWN_STATE, is_precious=False) as file:
             file.write(json.dumps(record, indent=1).encode())
 
 

@@ -10,14 +10,15 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ...base.files import whole_file
 from ...base.memory import releasing_memory
 from ...base.reporting import H3Error, Note, Progress, no_notes
+from ...base.writing import whole_file
 from ...diffusion.geometry import FPS, STILL_FRAMES, samples_in
 from ...media.footage_writer import write_footage
 from ...media.formats import DEFAULT_CRF, NUMBERED, FileFormat, settings_tags
+from ...media.numbered import write_numbered
 from ...media.pixels import Pixels
-from ...media.writer import write_frames, write_numbered, write_sound
+from ...media.writer import write_frames, write_sound
 from ...request.request import Delivery
 from ...weights.parts import AudioVaePart, VideoVaePart
 from ..context import Context
@@ -62,7 +63,7 @@ def deliver(
             write_numbered(target, frames, tags, note)
             return meter.report()
         assert sound is not None
-        with whole_file(target) if isinstance(target, Path) else nullcontext(target) as file:
+        with whole_file(target, format.kind) if isinstance(target, Path) else nullcontext(target) as file:
             if footage is not None:
                 write_footage(
                     file,
@@ -136,7 +137,7 @@ def save_film_as(
                 f"The PNG is the first of {played.num_frames} frames. A name like f_%05d.png gives all."
             )
         (pixels,) = played.frames(decode, context.note, stop=1)
-        with whole_file(path) as file:
+        with whole_file(path, format.kind) as file:
             Image.fromarray(pixels).save(file, "PNG")
         return None
     sound = film_sound(sound_decoder(context, open_audio_vae()), film, context.note) if format.sound else None

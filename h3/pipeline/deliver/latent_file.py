@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 
-from ...base.files import whole_file
 from ...base.reporting import H3Error
+from ...base.writing import Kind, whole_file
 from ...diffusion.latents import Latents
 from ...media.film import EDIT, SKIPPED, Film, Segment
 from ...media.sound import Soundtrack
@@ -39,7 +39,7 @@ def save_film(film: Film, path: Path) -> None:
     if film.soundtrack is not None:
         metadata["soundtrack_start"] = str(film.soundtrack.start)
         metadata["soundtrack_source"] = film.soundtrack.source
-    with whole_file(path) as file:
+    with whole_file(path, LATENTS) as file:
         file.write(as_safetensors(tensors, metadata))
 
 
@@ -74,6 +74,9 @@ def holds_latents(path: Path) -> bool:
     except H3Error:
         return False
     return files.metadata.get("format") == FORMAT or {*Latents._fields} <= files.tensors.keys()
+
+
+LATENTS = Kind("a latents file", holds_latents)
 
 
 def _read(files: TensorFiles) -> Film:

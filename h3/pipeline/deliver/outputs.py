@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from ...base.files import check_writable
 from ...base.reporting import H3Error
+from ...base.writing import check_writable
 from ...media.formats import NUMBERED
-from ...media.writer import existing_frames, frame_path, is_numbered
-from ...request.request import SUFFIXES, Delivery
+from ...media.numbered import existing_frames, frame_path, has_number, is_numbered, older_frames
+from ...request.request import Delivery
 
 
 def is_still(output: Path) -> bool:
@@ -17,28 +17,34 @@ def is_still(output: Path) -> bool:
 def check_outputs(
     output: Path, latents: Path | None = None, inputs: Iterable[Path] = (), delivery: Delivery | None = None
 ) -> None:
-    (delivery or Delivery()).format_of(output)
-    taken = list(inputs)
-    written = [frame_path(output, 1)] if is_numbered(output) else [output]
-    check_writable(written[0])
-    for older in existing_frames(output).values() if is_numbered(output) else ():
-        written.append(older)
-        if not older.is_file():
-            check_writable(older)
+    """Refuses outputs that cannot be written, or that would replace an input or anything else of the user's."""
+    format, taken, written = (delivery or Delivery()).format_of(output), list(inputs), [output]
+    if is_numbered(output):
+        written = [frame_path(output, 1), *existing_frames(output).values()]
+    elif has_number(output):
+        raise H3Error(
+            f"{output} has a place for a frame's number, but only a .png can be numbered frames. "
+            f"End it in .png, or take the number out for one {output.suffix}."
+        )
     for path in written:
         _check_not_an_input(path, taken)
+    if is_numbered(output):
+        older_frames(output)
+    check_writable(written[0], format.kind)
     if latents is not None:
         check_latents_output(latents, [*taken, *written])
 
 
 def check_latents_output(path: Path, inputs: Iterable[Path] = ()) -> None:
-    check_writable(path)
     _check_not_an_input(path, inputs)
-    if path.suffix.lower() in SUFFIXES and path.exists():
-        from ...weights.tensor_files import is_tensor_file
+    if path.exists():
+        from .latent_file import LATENTS
 
-        if not is_tensor_file(path):
-            raise H3Error(f"Latents would replace {path} with what no player opens. Name a .h3latent.")
+        check_writable(path, LATENTS)
+    elif path.suffix.lower() == ".safetensors" and (path.parent / "config.json").exists():
+        raise H3Error(f"{path} would be read as a shard of the model beside it. Choose another folder.")
+    else:
+        check_writable(path)
 
 
 def _check_not_an_input(output: Path, inputs: Iterable[Path]) -> None:

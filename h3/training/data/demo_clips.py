@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...base.files import make_folder, whole_file
+from ...base.writing import make_folder, whole_file
 from ...diffusion.geometry import FPS, SAMPLE_RATE, samples_in
 from ...media.writer import write_frames
 from ...weights.demo import CANVAS, DIRECTIONS, HEIGHT, WIDTH
@@ -106,8 +106,9 @@ def write_novel_clips(folder: Path) -> Path:
         if not clip.exists():
             path = straight_path(start_of(direction, np.random.default_rng(number)), direction, CLIP_FRAMES)
             frames = (255 * draw(COLOUR, "ball", path)).round().byte().numpy()
-            with whole_file(clip.with_suffix(".txt")) as file:
-                file.write(f"{caption(direction)}\n".encode())
+            if not clip.with_suffix(".txt").exists():
+                with whole_file(clip.with_suffix(".txt")) as file:
+                    file.write(f"{caption(direction)}\n".encode())
             with whole_file(clip) as file:
                 write_frames(file, CANVAS, frames, play(path).numpy())
     return folder

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...base.files import whole_file
 from ...base.reporting import H3Error
+from ...base.writing import OWN_STATE, whole_file
 from ..partition import Partition, PartitionSigns, tell_partition
 from ..tensor_files import TensorFiles, as_safetensors, open_file
 from .adapter import Adapter, Change, Update, comfy_tensors
@@ -122,7 +122,7 @@ def open_lora(path: Path) -> LoraFile:
 
 def save_lora(adapter: Adapter, path: Path, is_precious: bool = True) -> None:
     metadata = {"format": "pt", "h3pack.lora_version": _FORMAT_VERSION}
-    with whole_file(path, is_precious) as file:
+    with whole_file(path, OWN_STATE, is_precious) as file:
         file.write(as_safetensors(comfy_tensors(adapter), metadata))
 
 
