@@ -28,7 +28,7 @@ _SIGNATURE_BYTES = 16
 class Kind(NamedTuple):
     """A kind of file that a write may replace, told by its content and not by its name."""
 
-    name: str  # as in "it is not a video"
+    name: str  # as in "a file that is not a video"
     fits: Callable[[Path], bool]
 
     @classmethod
@@ -151,9 +151,11 @@ def _check_replaceable(path: Path, kind: Kind) -> None:
     if kind is OWN_STATE or not path.exists():
         return
     if kind is NOTHING:
-        raise H3Error(f"{path} exists, and would be replaced. Move it, or choose another name.")
+        raise H3Error(f"Writing {path} would overwrite another file. Move that, or choose another name.")
     if path.is_file() and path.stat().st_size and not kind.fits(path):  # an empty file only reserves its name
-        raise H3Error(f"{path} would be replaced, and it is not {kind.name}. Move it, or choose another name.")
+        raise H3Error(
+            f"Writing {path} would overwrite a file that is not {kind.name}. Move that, or choose another name."
+        )
 
 
 @contextmanager

@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 from comfyui_h3.h3.base.reporting import H3Error
-from comfyui_h3.h3.base.writing import whole_file
+from comfyui_h3.h3.base.writing import Kind, whole_file
 
+WORDS = Kind.starting_with("a word", rb"[a-z]+")
 WRITER = """
 import pathlib, sys
 from comfyui_h3.h3.base.writing import whole_file
@@ -19,7 +20,7 @@ with whole_file(pathlib.Path(sys.argv[1])) as file:
 
 
 def write(path):
-    with whole_file(path) as file:
+    with whole_file(path, WORDS) as file:
         file.write(b"whole")
     return sorted(found.suffix for found in path.parent.iterdir())
 
@@ -70,7 +71,7 @@ def scanner(monkeypatch):
 def test_a_draft_that_a_scanner_holds_for_a_moment_gets_its_name(tmp_path, scanner, is_precious):
     (tmp_path / "a.mp4").write_bytes(b"older")
     scanner(3)
-    with whole_file(tmp_path / "a.mp4", is_precious) as file:
+    with whole_file(tmp_path / "a.mp4", WORDS, is_precious) as file:
         file.write(b"whole")
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"a.mp4": b"whole"}
 

@@ -134,9 +134,11 @@ def test_a_png_needs_no_frame_count_and_the_seed_decides_it(generate, tmp_path):
 
 
 def test_demo(tmp_path):
+    (tmp_path / "h3-demo.mp4").write_bytes(earlier := b"\0\0\0\x20ftypisom")  # which the user did not name
     result = h3("demo")
+    assert (tmp_path / "h3-demo.mp4").read_bytes() == earlier
     assert any("not H3" in note for note in result["notes"])
-    with av.open(tmp_path / "h3-demo.mp4") as container:
+    with av.open(tmp_path / "h3-demo.2.mp4") as container:
         assert container.streams.video[0].frames == result["frames"]
         assert next(container.decode(audio=0)).to_ndarray().any()
 

@@ -73,6 +73,19 @@ def test_export_and_decode_write_what_python_gives(server, clip):
     )
 
 
+def test_a_prefix_that_names_only_a_folder_gives_new_files_in_it(server, clip):
+    saved = set()
+    for prefix in "only/", "only\\", "only/.":
+        nodes = {"latents": node("H3PackSaveLatent", samples=["film", 0])}
+        nodes |= {"wav": export("wav (sound alone)"), "png": export("png (numbered frames)", trim_to=0.1)}
+        for each in nodes.values():
+            each["inputs"]["filename_prefix"] = prefix
+        run = server.run(graph(**nodes))
+        saved |= {run.notes(name).rpartition("Saved as output/only/")[2][:9] for name in nodes}
+    assert saved == {path.name[:9] for path in (server.base / "output/only").iterdir()}
+    assert saved == {f"H3_{number:05}_" for number in range(1, 10)}
+
+
 def test_a_range_and_vae_decode_give_the_films_frames(server, clip):
     nodes = {
         "range": node("H3PackDecodeImage", **SOURCES, frame=3, count=6),

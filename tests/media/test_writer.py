@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from comfyui_h3.h3.base.reporting import H3Error
-from comfyui_h3.h3.base.writing import check_writable, whole_file
+from comfyui_h3.h3.base.writing import OWN_STATE, check_writable, whole_file
 from comfyui_h3.h3.diffusion.geometry import Canvas, samples_in
 from comfyui_h3.h3.media import writer
 from comfyui_h3.h3.media.writer import write_frames
@@ -213,7 +213,7 @@ def test_a_result_whose_name_cannot_be_taken_is_kept(tmp_path):
 def test_checking_a_name_changes_nothing(tmp_path):
     older = tmp_path / "older.mp4"
     older.write_bytes(b"older")
-    check_writable(older)
+    check_writable(older, OWN_STATE)
     check_writable(tmp_path / "new.mp4")
     assert (list(tmp_path.iterdir()), older.read_bytes()) == ([older], b"older")
 

@@ -185,8 +185,9 @@ def test_a_second_run_makes_only_what_changed(tiny, work):
         weights.seek(-4, 2)
         weights.write(bytes(4))
     assert run() == ["made"] and Path("out/clip_002.png").read_bytes() == kite
-    assert Path("out/.h3batch/replaced/clip_001.png").read_bytes() == boat
+    assert boat in files("out/.h3batch/replaced", "clip_001*.png").values()
     assert len(files("out/.h3batch", "*.h3latent")) == 1
+    assert len(files("out/.h3batch/replaced", "*.h3latent")) == 5
 
 
 @pytest.mark.parametrize("output", ["out", "film.mp4"])
@@ -414,6 +415,9 @@ def test_a_film_with_a_failed_clip_is_not_written_and_keeps_the_others(pipe, wor
         (["-o", "film.mp4", "--trim-to", "9"], "Cannot trim to 9 s"),
         (["-o", "out", "--overlap", "5"], "only a film can"),
         (["-o", "a.txt"], "Name a folder"),
+        (["-o", "shot_%02d.mov"], "Name a folder"),
+        (["-o", "same.mp4", "--save-latents", "same.mp4"], "cannot both be"),
+        (["-o", "same.mp4", "--save-latents", "x/../SAME.mp4"], "cannot both be"),
     ],
 )
 def test_a_wrong_output_is_refused_before_any_work(tiny, work, capsys, flags, words):

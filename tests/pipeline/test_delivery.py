@@ -188,7 +188,6 @@ def test_a_failed_run_leaves_older_frames_as_they_were(tmp_path):
     with pytest.raises(IndexError):
         delivered(FILM, pattern, lambda latent: windows.pop())
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
-    assert "15 older frames, from 25.png on" in delivered(FILM, pattern, trim_to=1)
 
 
 def test_which_names_number_frames(tmp_path):

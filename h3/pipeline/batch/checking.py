@@ -7,7 +7,7 @@ from typing import Any
 
 from ...base.identity import digest
 from ...base.reporting import Event, H3Error
-from ...base.writing import check_writable
+from ...base.writing import OWN_STATE, check_writable
 from ...request.request import given_media, paths_in
 from ...request.shot_list import ListedShot, by_text, refuse
 from ..deliver.playback import frames_kept
@@ -83,9 +83,14 @@ def _as_recorded(keys: dict[Item, Keys], is_film: bool) -> dict[Item, Keys]:
     return recorded
 
 
-def _output_faults(batch: Batch, items: Sequence[Item]) -> Iterator[tuple[ListedShot, str]]:
+def inputs_of(items: Sequence[Item]) -> set[Path]:
+    """Returns the files that a batch's checked clips read, with links resolved."""
     checked = [item for item in items if item.checked_as is not None]
-    inputs = {path.resolve() for item in checked for path in paths_in(given_media(item.request))}
+    return {path.resolve() for item in checked for path in paths_in(given_media(item.request))}
+
+
+def _output_faults(batch: Batch, items: Sequence[Item]) -> Iterator[tuple[ListedShot, str]]:
+    inputs = inputs_of(items)
     taken: dict[str, Item] = {}
     for item in items[-1:] if batch.target.is_film else items:
         for path in filter(None, (*item.files, item.sheet)):
@@ -103,7 +108,7 @@ def _output_faults(batch: Batch, items: Sequence[Item]) -> Iterator[tuple[Listed
 
 def _check_output(batch: Batch, item: Item, path: Path, inputs: set[Path]) -> None:
     if batch.target.is_film:
-        check_writable(path)
+        check_writable(path, OWN_STATE)  # the ledger knows whose file is there
     batch.ledger.check_is_free(path)
     if item.file_key and path.resolve() in inputs and not batch.ledger.is_current(path, item.key_of(path)):
         raise H3Error(f"{path} would be replaced, and a row reads it. Copy it elsewhere for that row.")

@@ -25,7 +25,10 @@ class Encodings:
     """The encoded prompts and media of a batch's clips, in its scratch folder."""
 
     def __init__(self, batch: Batch) -> None:
-        self._batch, self._store = batch, Store(batch.ledger.scratch, batch.reporter.note, sys.maxsize)
+        self._batch, self._store = (
+            batch,
+            Store(batch.ledger.scratch / "encoded", batch.reporter.note, sys.maxsize),
+        )
 
     def read_prompts(self, items: Sequence[Item]) -> None:
         """Encodes the clips' prompts through a queue, so that many share one read of the text encoder."""

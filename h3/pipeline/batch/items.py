@@ -13,7 +13,7 @@ from ...base.reporting import Event, H3Error, Reporter
 from ...diffusion.geometry import DEFAULT_FRAMES, STILL_FRAMES, ClipShape
 from ...diffusion.schedule import SamplerSettings
 from ...media.formats import FileFormat
-from ...media.numbered import is_numbered
+from ...media.numbered import has_number
 from ...request.request import SUFFIXES, Delivery, NewRequest
 from ...request.shot import Shot
 from ...request.shot_list import NO_PROMPT, ListedShot, clip_name
@@ -57,13 +57,15 @@ class Target:
         own, asked = "" if path.is_dir() else path.suffix.lower(), f".{str(format).lower().lstrip('.')}"
         if format is not None and asked not in SUFFIXES:
             raise H3Error(f"There is no format called {format!r}: use {', '.join(s[1:] for s in SUFFIXES)}.")
-        if own == ".png" or is_numbered(path) or _LIKE_A_FILE.fullmatch(own):
+        if own == ".png" or (own in SUFFIXES and has_number(path)) or _LIKE_A_FILE.fullmatch(own):
             raise H3Error(
                 f"A batch cannot go into {path}. Name a folder for its clips, or one film such as film.mp4. "
                 "For stills, name a folder and give --format png."
             )
         if own in SUFFIXES and format is not None and asked != own:
             raise H3Error(f"The film {path} cannot be a {asked}. Its extension picks its format.")
+        if own in SUFFIXES and latents and str(latents.resolve()).casefold() == str(path.resolve()).casefold():
+            raise H3Error(f"The film and its latents cannot both be {path}. Name a .h3latent for the latents.")
         suffix = ".mp4" if format is None else asked
         return cls(path.absolute(), own in SUFFIXES, title, suffix, latents and latents.absolute())
 

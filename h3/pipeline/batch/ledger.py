@@ -1,74 +1,56 @@
-"""Records what batches have made in a folder, so that none makes it again or replaces another's files.
+"""Puts a batch's files in their places, so that it makes nothing twice and loses nothing.
 
-`docs/formats.md` describes the record.
+It never deletes or overwrites a clip. A file only ever moves by one rename, to a free name that is already on
+record. One of its own that is in the way moves to the folder `replaced`, and any other is left alone.
 """
 
-import json
+import errno
 import os
-import re
 import shutil
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
 from ...base.identity import content_identity, path_identity
 from ...base.reporting import H3Error
-from ...base.writing import OWN_STATE, whole_file
+from ...base.writing import (
+    NOTHING,
+    OWN_STATE,
+    free_name,
+    make_folder,
+    move,
+    remove_abandoned_drafts,
+    whole_file,
+)
 from ...media.film import Film
 from ..deliver.latent_file import load_film, save_film
+from .record import KeptClip, Record, Written
 
-FORMAT = "h3pack.batch"
-VERSION = 1
 FOLDER = ".h3batch"
-_KEY = re.compile(r"[0-9a-f]{32}")  # it names a file, and the record may come from anywhere
-
-
-class KeptClip(NamedTuple):
-    """The record of a batch's sampled clip. A continuation fits after any whose `end` is its `after`."""
-
-    key: str  # all that its row asked for
-    after: str = ""
-    end: str = ""
-    content: str = ""  # of its latents file
-
-
-class _Written(NamedTuple):
-    name: str
-    owner: str  # the list
-    key: str  # all that decides the file
-    content: str
-    warnings: tuple[str, ...]  # on its health, which a run that leaves the file does not measure
+_REPLACED = Path(FOLDER, "replaced")  # beside each file, and so on its drive
 
 
 class Ledger:
-    """The record of the files and latents that one list or film, the `owner`, has made in a folder.
+    """The files and latents that one list or film, the `owner`, has made in a folder.
 
-    Other batches may share the folder. Reading the record changes nothing.
+    Other batches may share the folder. Nothing changes outside `writing`.
     """
 
     def __init__(self, folder: Path, owner: str) -> None:
         self._folder, self._owner = folder, owner
+        self._record = Record(folder / FOLDER)
         self.scratch = folder / FOLDER / "scratch"
-        self.older = folder / FOLDER / "replaced"  # the last version of each file that was made again
-        self.has_replaced = False
-        self._path = folder / FOLDER / "record.json"
-        self._files: list[_Written] = []
-        self._clips: dict[str, KeptClip] = {}
-        self._lists: dict[str, list[str]] = {}
-        self._read()
+        self.replaced: set[Path] = set()  # where this run has put the files that were in the way
 
     @contextmanager
     def writing(self, other_folder: Path | None) -> Iterator[None]:
         """Locks the folder against other batches while this batch writes, and then removes its scratch."""
-        lock = FileLock(self._path.with_name("lock"), timeout=0)
-        try:
-            for folder in filter(None, (self._path.parent, other_folder)):
-                folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise H3Error(f"Cannot make the folder {error.filename}: {error.strerror}.") from None
+        for folder in filter(None, (self._folder / FOLDER, other_folder)):
+            make_folder(folder)
+        lock = FileLock(self._folder / FOLDER / "lock", timeout=0)
         with suppress(OSError, NotImplementedError):  # the drive has no locks
             try:
                 lock.acquire()
@@ -76,23 +58,27 @@ class Ledger:
                 raise H3Error(
                     f"Another batch is writing in {self._folder}. Wait, or use another folder."
                 ) from None
-        try:
-            self._read()
-            self._save()
-            self.scratch.mkdir(exist_ok=True)
+        with ExitStack() as leaving:
+            leaving.callback(lock.release)
+            remove_abandoned_drafts(self._folder / FOLDER)
+            self._record = Record(self._folder / FOLDER)
+            self._record.save()
+            leaving.callback(self._tidy)
+            make_folder(self.scratch)
             yield
-        finally:
-            shutil.rmtree(self.scratch, ignore_errors=True)
-            lock.release()
 
     def is_current(self, path: Path, key: str) -> bool:
-        return (entry := self._entry(path)) is not None and entry.key == key
+        entry = self._entry(path)
+        return entry is not None and entry.key == key
 
     def warnings(self, path: Path, key: str) -> tuple[str, ...]:
-        return entry.warnings if (entry := self._entry(path)) and entry.key == key else ()
+        entry = self._entry(path)
+        return entry.warnings if entry is not None and entry.key == key else ()
 
     def check_is_free(self, path: Path) -> None:
-        if not os.path.lexists(path) or ((entry := self._entry(path)) and entry.owner == self._owner):
+        """Refuses a name that is taken by anything but this list's own file, as it was written."""
+        entry = self._entry(path)
+        if not os.path.lexists(path) or (entry is not None and entry.owner == self._owner):
             return
         whose = (
             f"another batch ({entry.owner}) wrote it" if entry else "this batch did not write it as it is now"
@@ -100,44 +86,48 @@ class Ledger:
         raise H3Error(f"{path} would be replaced, and {whose}. Move it, or name another output.")
 
     def write(self, path: Path, key: str, write: Callable[[Path], Sequence[str] | None]) -> None:
-        """Writes an output file and records it. The `write` callback makes a draft, and may return warnings.
+        """Writes an output file and records it. The `write` callback makes a draft, and may return warnings."""
+        draft = self._draft(path.name)
+        warnings = tuple(write(draft) or ())
+        entry = Written("", self._owner, key, _content(draft), warnings)
+        try:
+            self._put(draft, entry, path)
+        except H3Error as error:  # on Windows, a player that shows the older file is enough
+            if _is_report(path):
+                raise
+            spare = free_name(self._folder / _REPLACED / path.name)
+            make_folder(spare.parent)
+            self._put(draft, entry, spare)
+            raise H3Error(f"{error} The result is in {spare}.") from None
 
-        The draft is on record before it has its name, so a kill leaves no unknown file.
+    def rename(self, wanted: Mapping[Path, str], inputs: Collection[Path]) -> None:
+        """Gives files that are still wanted their new names, as after a row was put in above them.
+
+        The `inputs`, which rows read, stay where they are.
         """
-        warnings = write(draft := self.scratch / path.name)
-        self._place(draft, path, key, tuple(warnings or ()))
-
-    def rename(self, wanted: Mapping[Path, str]) -> None:
-        """Renames output files that are still wanted under a new name, as after a row was put in above them."""
-        missing = {key: path for path, key in wanted.items() if not self.is_current(path, key)}
-        moving: dict[str, tuple[Path, tuple[str, ...]]] = {}
-        for entry in self._files:
-            path = self._folder / entry.name
-            is_spare = entry.owner == self._owner and wanted.get(path) != entry.key
-            if is_spare and entry.key in missing.keys() - moving and self._entry(path) == entry:
-                with suppress(OSError):  # it is decoded again instead
-                    moving[entry.key] = path.replace(self.scratch / entry.key), entry.warnings
-        for key, (draft, warnings) in moving.items():
-            with suppress(H3Error):
-                self._place(draft, missing[key], key, warnings)
+        try:
+            self._rename(wanted, inputs)
+        except KeyboardInterrupt:  # finishing takes a moment, and leaves no wanted file among the replaced
+            self._rename(wanted, inputs)
+            raise
 
     def others(self, wanted: Collection[Path]) -> list[str]:
         """Returns the names of this list's output files that no row wants any more."""
-        own = (entry for entry in self._files if entry.owner == self._owner)
-        names = (entry.name for entry in own if self._entry(self._folder / entry.name) == entry)
-        return sorted(set(names) - set(map(self._name, wanted)))
+        paths = {self._folder / name for name in self._record.files} - set(wanted)
+        entries = (self._entry(path) for path in paths if FOLDER not in Path(self._name(path)).parts)
+        return sorted(entry.name for entry in entries if entry is not None and entry.owner == self._owner)
 
     def keys(self) -> tuple[Collection[str], Collection[str]]:
         """Returns the keys of all the kept clips, and those of all the files, that are on record."""
-        return self._clips.keys(), {entry.key for entry in self._files}
+        return self._record.clips.keys(), {entry.key for entry in self._record.all_files()}
 
     def kept(self, key: str) -> KeptClip | None:
         """Returns the record of a sampled clip, if its latents are still there and unchanged."""
-        clip = self._clips.get(key)
+        clip = self._record.clips.get(key)
         return clip if clip and clip.content == _content(self._latents(key)) else None
 
     def ending_in(self, end: str) -> list[KeptClip]:
-        return [clip for key, clip in self._clips.items() if clip.end == end and self.kept(key)]
+        return [clip for key, clip in self._record.clips.items() if clip.end == end and self.kept(key)]
 
     def latents_of(self, key: str) -> Film:
         if self.kept(key) is None:
@@ -145,87 +135,106 @@ class Ledger:
         return load_film(self._latents(key))
 
     def keep(self, clip: KeptClip, film: Film) -> None:
+        """Keeps a sampled clip's latents."""
         path = self._latents(clip.key)
-        save_film(film, path)
-        self._clips[clip.key] = clip._replace(content=_content(path))
-        self._lists[self._owner] = sorted({*self._lists.get(self._owner, ()), clip.key})
-        self._save()
+        draft = self._draft(path.name)
+        save_film(film, draft)
+        self._record.add_clip(clip._replace(content=_content(draft)), self._owner)
+        self._retire(clip.key)
+        _move(draft, path)
 
     def keep_only(self, keys: Collection[str]) -> None:
-        """Deletes the list's kept latents other than those of `keys`, unless another list uses them."""
-        self._lists[self._owner] = sorted(keys)
-        for key in self._clips.keys() - {key for keys in self._lists.values() for key in keys}:
-            with suppress(OSError):
-                self._latents(key).unlink(missing_ok=True)
-                del self._clips[key]
-        self._save()
+        """Ends a run without failures. Latents that no list needs any more move to the folder `replaced`."""
+        record = self._record
+        record.lists[self._owner] = set(keys)
+        for key in record.clips.keys() - set().union(*record.lists.values()):
+            with suppress(H3Error):  # the next run tries again
+                self._retire(key)
+                del record.clips[key]
+        for entry in list(record.all_files()):  # of the names that files no longer have
+            if entry.owner == self._owner and self._entry(self._folder / entry.name) != entry:
+                del record.files[entry.name][entry.content]
 
-    def _place(self, draft: Path, path: Path, key: str, warnings: tuple[str, ...]) -> None:
+    def _tidy(self) -> None:
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        with suppress(H3Error):  # the journal has it all
+            self._record.save()
+
+    def _rename(self, wanted: Mapping[Path, str], inputs: Collection[Path]) -> None:
+        spare: defaultdict[str, list[Path]] = defaultdict(list)  # by key
+        for entry in self._record.all_files():
+            path = self._folder / entry.name
+            if wanted.get(path) != entry.key and path.resolve() not in inputs:
+                spare[entry.key].append(path)
+        for path, key in wanted.items():
+            for source in spare[key]:
+                found = self._entry(source)
+                if found is None or (found.owner, found.key) != (self._owner, key):
+                    continue
+                if source.parent not in (path.parent, path.parent / _REPLACED) or self.is_current(path, key):
+                    continue
+                with suppress(H3Error):  # it is decoded again instead
+                    if older := self._set_aside(path):
+                        spare[older.key].append(self._folder / older.name)
+                    self._put(source, found, path)
+                    self.replaced.discard(source)
+
+    def _put(self, source: Path, entry: Written, path: Path) -> None:
+        """Moves a file to a name, after it is on record there, so that a kill leaves no unknown file."""
         self.check_is_free(path)
-        new = _Written(self._name(path), self._owner, key, _content(draft), warnings)
-        others = [entry for entry in self._files if entry.name != new.name]
-        self._files = [*others, *filter(None, [self._entry(path)]), new]
-        self._save()
-        if path.exists() and path.suffix != ".csv":
-            with suppress(OSError):
-                self.older.mkdir(exist_ok=True)
-                path.replace(self.older / path.name)
-                self.has_replaced = True
-        try:
-            draft.replace(path)
-        except OSError:  # another drive, or a player has the file open: `whole_file` copes, or says so
-            with draft.open("rb") as source, whole_file(path, is_precious=False) as target:
-                shutil.copyfileobj(source, target)
+        self._record.add_file(entry._replace(name=self._name(path)))
+        if not _is_report(path):
+            self._set_aside(path)
+        _move(source, path)
 
-    def _entry(self, path: Path) -> _Written | None:
-        """Returns the ledger's entry that matches a file's name and present content, or None."""
-        name = self._name(path)
-        entries = [entry for entry in self._files if entry.name == name]
-        content = _content(path) if entries else None
-        return next((entry for entry in reversed(entries) if entry.content == content), None)
+    def _set_aside(self, path: Path) -> Written | None:
+        """Moves the list's own file of this name, if any, to `replaced`. Returns its entry there."""
+        self.check_is_free(path)
+        entry = self._entry(path)
+        if entry is None:
+            return None
+        aside = free_name(path.parent / _REPLACED / path.name)
+        make_folder(aside.parent)
+        self._put(path, entry, aside)
+        self.replaced.add(aside)
+        return entry._replace(name=self._name(aside))
+
+    def _retire(self, key: str) -> None:
+        path = self._latents(key)
+        if path.exists():
+            make_folder(self._folder / _REPLACED)
+            _move(path, free_name(self._folder / _REPLACED / path.name))
+
+    def _draft(self, name: str) -> Path:
+        draft = self.scratch / name
+        draft.unlink(missing_ok=True)  # a killed run's
+        return draft
+
+    def _entry(self, path: Path) -> Written | None:
+        """Returns the record's entry that matches a file's name and present content, or None."""
+        entries = self._record.files.get(self._name(path))
+        return entries.get(_content(path)) if entries else None
 
     def _name(self, path: Path) -> str:
         return (path.relative_to(self._folder) if path.is_relative_to(self._folder) else path).as_posix()
 
     def _latents(self, key: str) -> Path:
-        return self._path.with_name(f"{key}.h3latent")
-
-    def _read(self) -> None:
-        try:
-            record = json.loads(self._path.read_bytes())
-            if (version := record["format_version"]) > VERSION:
-                raise H3Error(
-                    f"{self._path} is in format version {version}, from a later H3 Pack. Update the pack."
-                )
-            self._files = [_written(entry) for entry in record["files"]]
-            clips = (KeptClip(*(str(entry[name]) for name in KeptClip._fields)) for entry in record["takes"])
-            self._clips = {clip.key: clip for clip in clips if _KEY.fullmatch(clip.key)}
-            self._lists = {owner: list(map(str, keys)) for owner, keys in record["lists"].items()}
-        except (FileNotFoundError, NotADirectoryError):
-            pass
-        except H3Error:
-            raise
-        except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
-            raise H3Error(
-                f"{self._path}, the record of what was made here, is damaged or cannot be read. Use another "
-                "folder, or delete it and move the clips away."
-            ) from None
-
-    def _save(self) -> None:
-        record = {
-            "format": FORMAT,
-            "format_version": VERSION,
-            "files": [entry._asdict() for entry in self._files],
-            "takes": [clip._asdict() for clip in self._clips.values()],
-            "lists": self._lists,
-        }
-        with whole_file(self._path, OWN_STATE, is_precious=False) as file:
-            file.write(json.dumps(record, indent=1).encode())
+        return self._folder / FOLDER / f"{key}.h3latent"
 
 
-def _written(entry: Mapping[str, Any]) -> _Written:
-    name, owner, key, content = (str(entry[field]) for field in _Written._fields[:-1])
-    return _Written(name, owner, key, content, tuple(map(str, entry.get("warnings", ()))))
+def _move(source: Path, target: Path) -> None:
+    try:
+        move(source, target, OWN_STATE if _is_report(target) else NOTHING)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise H3Error(f"Cannot move {source} to {target}: {error.strerror}.") from None
+        with source.open("rb") as draft, whole_file(target) as file:  # a folder for latents, on another drive
+            shutil.copyfileobj(draft, file)
+
+
+def _is_report(path: Path) -> bool:
+    """Says whether a file is the table of results, of which only the last run's is kept."""
+    return path.suffix == ".csv"
 
 
 def _content(path: Path) -> str:

@@ -10,7 +10,7 @@ from ...request.cells import to_seeds
 from ...request.request import BatchRequest
 from ...request.shot_list import read_shot_list, title_of
 from ..components import Components
-from .checking import check_list
+from .checking import check_list, inputs_of
 from .delivering import note_health, write_clips, write_film, write_overviews
 from .encoding import Encodings
 from .identities import Identities
@@ -36,7 +36,7 @@ def run_batch(components: Components, request: BatchRequest) -> list[BatchClip]:
             # 2. Leave the files that are right already, under their new names if their rows have moved.
             wanted = {path: item.key_of(path) for item in batch.items for path in item.files}
             if not target.is_film:
-                ledger.rename(wanted)
+                ledger.rename(wanted, inputs_of(batch.items))
             stale = {path for path, key in wanted.items() if not ledger.is_current(path, key)}
             missing = [item for item in batch.items if stale.intersection(item.files)]
             # 3. Encode, then sample, those whose latents are not kept.
@@ -84,8 +84,8 @@ def _note_others(batch: Batch, names: Sequence[str]) -> None:
 def _sum_up(batch: Batch) -> None:
     reporter, counts = batch.reporter, Counter(item.result().status for item in batch.items)
     reporter.log(f"Clips: {', '.join(f'{count} {status}' for status, count in counts.items())}.")
-    if batch.ledger.has_replaced:
-        reporter.log(f"The files that were replaced are in {batch.ledger.older}.")
+    for folder in sorted({path.parent for path in batch.ledger.replaced}):
+        reporter.log(f"The files that were replaced are in {folder}.")
     if counts["failed"]:
         film = ", so the film was not written" if batch.target.is_film else ""
         reporter.note(f"Warning: {counts['failed']} of {len(batch.items)} clips failed{film}.")

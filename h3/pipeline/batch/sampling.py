@@ -17,7 +17,7 @@ from ..sample.passes import recorded
 from .encoding import Encodings
 from .identities import model_identity
 from .items import Batch, Item
-from .ledger import KeptClip
+from .record import KeptClip
 
 _MOST_LOSSES = 2  # of a clip, or of a rank with no clip made between: then it is the one at fault
 
