@@ -87,6 +87,11 @@ def to_picture(given: MediaInput, name: str) -> Picture:
         return read_picture(user_path(given), name)
     if isinstance(given, Image.Image):
         return picture_from_image(given, name)
+    return picture_from_array(unit_pixels(given, name), name)
+
+
+def unit_pixels(given: MediaInput, name: str) -> NDArray[np.floating]:
+    """Converts an array or a tensor that holds one picture to [height, width, channels] in 0 to 1."""
     pixels = _to_array(given, name, "a path, a PIL image, an array or a tensor")
     if pixels.ndim == 4 and len(pixels) == 1:
         pixels = pixels[0]
@@ -99,13 +104,13 @@ def to_picture(given: MediaInput, name: str) -> Picture:
             f"{name} has shape {list(pixels.shape)}, which is no picture. A sound is (samples, rate)."
         )
     if pixels.dtype in (np.uint8, np.uint16):
-        return picture_from_array(pixels / np.float32(np.iinfo(pixels.dtype).max), name)
+        return pixels / np.float32(np.iinfo(pixels.dtype).max)
     if pixels.size and (pixels.min() < -_OVERSHOOT or pixels.max() > 1 + _OVERSHOOT):
         raise H3Error(
             f"{name} has {pixels.dtype} values from {pixels.min():g} to {pixels.max():g}. "
             "Give floats from 0 to 1, or uint8."
         )
-    return picture_from_array(pixels.astype(np.float32), name)
+    return pixels.astype(np.float32)
 
 
 def to_track(given: MediaInput, name: str) -> Track:

@@ -3,7 +3,7 @@
 import struct
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from enum import Enum
@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, ImageSequence, UnidentifiedImageError
 
 from ..base.reporting import H3Error
 from ..diffusion.geometry import Canvas
@@ -73,6 +73,16 @@ def read_picture(source: Source, name: str) -> Picture:
     return picture
 
 
+def stored_pictures(source: Source, name: str) -> Generator[tuple[Picture, str | None], None, None]:
+    """Yields each picture of a file, upright but with its values and alpha as stored, and the file's format."""
+    media = MediaFile(source, name)
+    with _open(media) as (file, _):
+        if file is None:
+            raise media.unreadable()
+        for page in ImageSequence.Iterator(file) if _holds_several(file) else [file]:
+            yield upright(page, name), file.format
+
+
 def picture_tags(source: Source, name: str) -> tuple[tuple[int, int], dict[Any, Any]]:
     """Reads the size and the text tags from a picture file's header."""
     with _open(MediaFile(source, name)) as (file, _):
@@ -82,6 +92,11 @@ def picture_tags(source: Source, name: str) -> tuple[tuple[int, int], dict[Any, 
 
 def picture_from_image(image: Image.Image, name: str, signal: Signal | None = None) -> Picture:
     """Converts a PIL image to an upright RGB picture. Its ICC profile tells its colours, or else `signal`."""
+    return _as_rgb(upright(image, name), signal)
+
+
+def upright(image: Image.Image, name: str) -> Picture:
+    """Loads a PIL image and turns it by its EXIF tag. It keeps its mode."""
     check_size(name, image.width * image.height)
     try:
         image.load()
@@ -90,18 +105,22 @@ def picture_from_image(image: Image.Image, name: str, signal: Signal | None = No
     picture = Picture(name, image)
     if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
         picture = picture.changed(ImageOps.exif_transpose(image), "turned upright by its EXIF tag")
-    return _as_rgb(picture, signal)
+    return picture
 
 
 def picture_from_array(pixels: NDArray[np.floating], name: str) -> Picture:
     """Builds a picture from [height, width, channels] values in 0 to 1: grey or RGB, with or without alpha."""
+    return picture_from_image(image_from_array(pixels, name), name)
+
+
+def image_from_array(pixels: NDArray[np.floating], name: str) -> Image.Image:
     if pixels.ndim != 3 or not 1 <= pixels.shape[2] <= 4 or not pixels.size:
         raise H3Error(f"{name} has shape {list(pixels.shape)}; a picture is height × width × 1 to 4 channels.")
     check_size(name, pixels.shape[0] * pixels.shape[1])
     if not np.isfinite(pixels).all():
         raise H3Error(f"{name} holds NaN or infinite pixels. Check the node that made it.")
     levels = _to_levels(pixels)
-    return picture_from_image(Image.fromarray(levels[..., 0] if levels.shape[2] == 1 else levels), name)
+    return Image.fromarray(levels[..., 0] if levels.shape[2] == 1 else levels)
 
 
 def fit_to_canvas(picture: Picture, canvas: Canvas, fit: Fit) -> Picture:

@@ -48,7 +48,7 @@ class Timed(NamedTuple):
     was_interlaced: bool = False
 
 
-def video_from_file(file: MediaFile, crop: Crop | None = None) -> Video | None:
+def video_from_file(file: MediaFile, crop: Crop | None = None, keeps_alpha: bool = False) -> Video | None:
     name = file.name
     with file.open() as container:
         stream = picture_stream(container)
@@ -79,7 +79,7 @@ def video_from_file(file: MediaFile, crop: Crop | None = None) -> Video | None:
     is_hd = first.width > _MOST_SD[0] or first.height > _MOST_SD[1]
     guesses_hd = is_hd and stated_matrix == first.colorspace == UNTAGGED and _is_yuv(first)
     matrix = BT709 if guesses_hd else stated_matrix
-    load = partial(_picture, name, _Showing(signal, profile, pixel_shape, turns, crop))
+    load = partial(_picture, name, _Showing(signal, profile, pixel_shape, turns, crop), keeps_alpha)
     is_recoloured = bool(signal.change or profile)
     is_as_decoded = pixel_shape == 1 and not turns and crop is None and not is_recoloured
 
@@ -123,7 +123,7 @@ def _is_yuv(frame: av.VideoFrame) -> bool:
     return not frame.format.is_rgb and len(frame.format.components) >= 3
 
 
-def _picture(name: str, showing: _Showing, frame: av.VideoFrame) -> Picture:
+def _picture(name: str, showing: _Showing, keeps_alpha: bool, frame: av.VideoFrame) -> Picture:
     signal, profile, pixel_shape, turns, crop = showing
     has_alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
     if signal.change:
@@ -135,7 +135,7 @@ def _picture(name: str, showing: _Showing, frame: av.VideoFrame) -> Picture:
     image = Image.fromarray(pixels)
     if profile:
         image.info["icc_profile"] = profile
-    picture = picture_from_image(image, name)
+    picture = Picture(name, image) if keeps_alpha else picture_from_image(image, name)
     if signal.change:
         picture = picture.changed(picture.image, signal.change)
     width = max(round(frame.width * pixel_shape), 1)
