@@ -190,7 +190,12 @@ class Edit(io.ComfyNode):
             source = video_source(media)
         else:
             raise H3Error(f"{NAME} has no moving picture. Connect a video.")
-        region = None if mask is None else read_mask(mask.reshape(-1, *mask.shape[-2:], 1), source.rate)
+        if mask is not None and not mask.any():
+            raise H3Error(
+                "The mask is empty. Paint the part to edit with the mask editor. Load Image's mask is only a "
+                "file's transparency, so open a white or coloured one with Load Image (as Mask), by a colour."
+            )
+        region = None if mask is None else read_mask(mask.reshape(-1, *mask.shape[-2:], 1))
         kept = None if keep == _NEITHER else keep
         asked = Editing(source, start_time or None, end_time or None, region, kept, outside, loop)
         edited = shot.placed(asked)

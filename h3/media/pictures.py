@@ -80,6 +80,8 @@ def stored_pictures(source: Source, name: str) -> Generator[tuple[Picture, str |
         if file is None:
             raise media.unreadable()
         for page in ImageSequence.Iterator(file) if _holds_several(file) else [file]:
+            check_size(name, page.width * page.height)
+            page.load()  # here, where a refusal names the file
             yield upright(page, name), file.format
 
 

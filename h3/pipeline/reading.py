@@ -88,7 +88,7 @@ def _editing(request: EditRequest) -> Editing:
         raise H3Error(
             f"{_name(request.source, NAME)} is not a video or a latents file, so it cannot be edited."
         )
-    mask = None if request.mask is None else read_mask(request.mask, source.rate)
+    mask = None if request.mask is None else read_mask(request.mask)
     return Editing(source, request.start, request.end, mask, request.keep, request.outside, request.loop)
 
 

@@ -1,6 +1,7 @@
 """The source of an edit: the film or the video that it starts from."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import TYPE_CHECKING, NamedTuple
@@ -16,6 +17,7 @@ from ..diffusion.geometry import (
     Canvas,
     check_ratio,
 )
+from ..media.footage import Footage
 from ..media.pictures import Fit
 from ..media.sound import read_sound
 from ..media.video import Excerpt, Video, slot_at, survey, video_seconds
@@ -67,6 +69,17 @@ class EditSource:
             Scene(part, ends[part.start] - film.segments[part.start].overlap, ends[part.start], ends[part.stop])
             for part in film.scenes
         ]
+
+    def frame_times(self, start: Fraction, length: Fraction) -> Generator[Fraction, None, None]:
+        """Yields the time of each of the source's own frames in a stretch, counted from its start."""
+        if self.video is None:
+            for frame in range(slot_at(start), slot_at(start + length)):
+                yield Fraction(frame, FPS) - start
+            return
+        footage = Footage(self.video.trimmed(float(start), float(length)), length, self.size, Fraction(0))
+        with closing(footage.own_frames()) as frames:
+            for time, _ in frames:
+                yield time
 
     def pictures(self, first: int, count: int, canvas: Canvas, loops: bool) -> Iterator[Image]:
         """Yields the source video's frames at 24 fps. Past its end, it restarts if it `loops`, or freezes."""

@@ -1,31 +1,42 @@
-"""Reads an edit's mask, one picture or one for each frame, as the rows that it touches. White is edited."""
+"""Reads an edit's mask, one picture or one for each frame, as the rows that it touches."""
 
-import math
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import islice
-from typing import Any
+from itertools import chain, islice
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..base.reporting import H3Error, no_notes
-from ..diffusion.geometry import CANVAS_STEP, FPS, Canvas
-from ..media.files import MediaInput, to_media
-from ..media.pictures import Picture
-from ..media.video import Video, resample, video_seconds
+from ..diffusion.geometry import CANVAS_STEP, Canvas
+from ..media.files import MediaInput
+from ..media.video import slot_at, video_seconds
+from .edit import EditSource
+from .mask_frames import NAME, MaskFrames, Plane, open_mask
+from .mask_styles import BLACK, WHITE, Style, style_of
 
-NAME = "The mask"
-_BLACK, _WHITE = 16, 239  # levels. Compression leaves a mask's black and white this far off
-_MOST_CHANNELS = 4
 _MOST_DISTORTION = 1.05
+_MOST_SPARE_FRAMES = 2000  # of the source that are decoded beyond the mask's, only to count them for a refusal
+
+
+@dataclass(frozen=True, eq=False)
+class Mask:
+    """An edit's mask as it was given, with the way in which it is to be read. It holds no pixels of a file."""
+
+    frames: MaskFrames
+    style: Style
+    count: int
+    notes: tuple[str, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class RowMask:
     rows: NDArray[np.uint8]  # [1, or frames at 24 fps, height, width]: each row's highest level
     areas: NDArray[np.float64]  # the share of each frame that was painted
+    reading: str  # how the mask was read, for a note
     first: int | None = None  # the source's frame that it starts at. One picture has none
 
     def at(self, frames: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -33,67 +44,97 @@ class RowMask:
         return (frames - (self.first or 0)).clip(0, len(self.rows) - 1)
 
 
-def read_mask(given: MediaInput, rate: Fraction) -> Picture | Video:
-    """Reads an edit's mask: any picture or video, booleans, [frames, height, width], or a number per frame."""
-    if isinstance(given, list) and given and all(isinstance(value, int | float) for value in given):
-        given = np.array(given, np.float32)
-    if hasattr(given, "detach"):  # a tensor, told without importing torch
-        given = (given.float() if given.is_floating_point() else given).detach().cpu().numpy()
-    if isinstance(given, np.ndarray):
-        given = _with_channels(given.astype(np.uint8) * 255 if given.dtype == bool else given)
-    if (isinstance(given, list) or getattr(given, "ndim", 0) == 4) and len(given) != 1:
-        given = given, rate
-    mask = to_media(given, NAME)
-    if not isinstance(mask, Picture | Video):
-        raise H3Error(f"{NAME} is a sound. Give a picture, or a video with a frame for each of the source's.")
-    return mask
+class _Timing(NamedTuple):
+    """The place of a mask's frames in the source, in seconds."""
+
+    start: Fraction
+    length: Fraction
+    times: list[Fraction]  # of each frame, from `start`
+    words: str
+
+
+def read_mask(given: MediaInput) -> Mask:
+    """Opens an edit's mask and looks through it, so that one that is damaged or unclear is refused at once."""
+    frames = open_mask(given)
+    with closing(frames.read()) as pictures:
+        first = next(pictures, None)
+        if first is None:
+            raise H3Error(f"{NAME} has no frames. Give one picture, or one for each frame of the source.")
+        return Mask(frames, *style_of(chain([first], pictures)), first.notes)
 
 
 def mask_rows(
-    mask: Picture | Video,
-    canvas: Canvas,
-    size: tuple[int, int] | None,
-    rate: Fraction,
-    seconds: Fraction,
-    part: tuple[float, float],
+    mask: Mask, canvas: Canvas, size: tuple[int, int] | None, source: EditSource, part: tuple[float, float]
 ) -> RowMask:
     """Pools a mask's pixels into the canvas's rows.
 
-    A moving mask lasts the source's `seconds`, or the `part` to edit. Its shape must be that of `size`.
+    A moving mask lasts as long as the source, or as the `part` to edit. Its shape must be that of `size`.
     """
-    if isinstance(mask, Picture):
-        return _pooled([_pool(mask, canvas, size)], None)
-    start, stop = part
-    length = video_seconds(mask)
-    count, whole, within = (round(time * rate) for time in (length, seconds, stop - start))
-    if count not in (whole, within):
-        other = "" if within == whole else f", or the {within} of the range"
-        raise H3Error(
-            f"{NAME} has {count} frames at the source's {float(rate):.5g} fps. Give one picture, or one for "
-            f"each of the source's {whole} frames{other}."
-        )
-    first = 0 if count == whole else round(start * FPS)
-    with closing(mask.frames(Fraction(0), no_notes)) as frames:
-        slots = islice(resample(frames, Fraction(0)), math.ceil(length * FPS))
-        return _pooled([_pool(frame.load(), canvas, size) for frame in slots], first)
-
-
-def _with_channels(values: NDArray[Any]) -> NDArray[Any]:
-    if values.ndim == 1:
-        return np.broadcast_to(values[:, None, None, None], (len(values), CANVAS_STEP, CANVAS_STEP, 1))
-    return values[..., None] if values.ndim == 3 and values.shape[2] > _MOST_CHANNELS else values
-
-
-def _pooled(frames: list[tuple[NDArray[np.uint8], float]], first: int | None) -> RowMask:
-    rows, areas = map(np.array, zip(*frames, strict=True))
+    timing = _timing(mask, source, part) if mask.count > 1 else None
+    with closing(mask.frames.read()) as frames:
+        pooled = [_pool(mask.style.levels(frame), canvas, size) for frame in frames]
+    if len(pooled) != mask.count:
+        raise H3Error(f"{NAME} has changed since it was loaded. Load it again.")
+    rows, areas = map(np.array, zip(*pooled, strict=True))
     if not rows.any():
-        raise H3Error(f"{NAME} is empty. Paint the part to edit: white in a file, or with the mask editor.")
-    return RowMask(rows, areas, first)
+        raise H3Error(
+            f"{NAME} is empty, or too dark to edit anything. Paint the part to edit: white in a file, or with "
+            "the mask editor. Objects' numbers, such as 0 and 1, need a PNG and not a JPEG or a video."
+        )
+    if timing is None:
+        return RowMask(rows, areas, mask.style.words)
+    rows, areas = _at_24_fps(rows, timing), _at_24_fps(areas, timing)
+    return RowMask(rows, areas, f"{mask.style.words}, {timing.words}", slot_at(timing.start))
 
 
-def _pool(picture: Picture, canvas: Canvas, size: tuple[int, int] | None) -> tuple[NDArray[np.uint8], float]:
-    levels = np.asarray(picture.image.convert("L"))
-    area = float((levels > _BLACK).mean())
+def _timing(mask: Mask, source: EditSource, part: tuple[float, float]) -> _Timing:
+    """Pairs a mask's frames with those of the source or of the range: one for one, or else by their times."""
+    start, stop = (Fraction(time).limit_denominator(1_000_000) for time in part)
+    stretches = {"the source": (Fraction(0), source.seconds)}
+    if start > 0 or part[1] < float(source.seconds):
+        stretches["the range"] = start, stop - start
+    video, gap = mask.frames.video, mask.frames.gap
+    own_length = mask.count / source.rate if video is None else video_seconds(video)
+    most, wanted = mask.count + _MOST_SPARE_FRAMES, []
+    for name, (begins, length) in stretches.items():
+        with closing(source.frame_times(begins, length)) as own:
+            times = list(islice(own, most))
+        if len(times) == mask.count and (gap is None or name == "the source"):
+            return _Timing(begins, length, times, f"with one frame for each of {name}'s {mask.count}")
+        if gap is None and round(own_length * source.rate) == round(length * source.rate):
+            words = f"with its {mask.count} frames laid over {name} by their times"
+            return _Timing(begins, length, list(_own_times(mask, source.rate)), words)
+        count = len(times) if len(times) < most else f"about {round(length * source.rate)}"
+        wanted.append(f"{name}'s {count} frames")
+    remedy = f"Give one picture, or one for each of {' or '.join(wanted)}"
+    if gap is None:
+        raise H3Error(f"{NAME} has {mask.count} frames. {remedy}.")
+    raise H3Error(
+        f"{NAME} has {mask.count} frames, whose numbers skip from {gap}. {remedy}, black where nothing is "
+        "to be edited."
+    )
+
+
+def _own_times(mask: Mask, rate: Fraction) -> Iterator[Fraction]:
+    if mask.frames.video is None:
+        return (index / rate for index in range(mask.count))
+    return (frame.start for frame in mask.frames.video.frames(Fraction(0), no_notes))
+
+
+def _at_24_fps(values: NDArray[Any], timing: _Timing) -> NDArray[Any]:
+    """Resamples a value for each of the mask's frames. Where frames share a slot, it takes their highest."""
+    first = slot_at(timing.start)
+    count = max(1, slot_at(timing.start + timing.length) - first)
+    slots = [min(max(0, slot_at(timing.start + time) - first), count - 1) for time in timing.times]
+    resampled = np.zeros((count, *values.shape[1:]), values.dtype)
+    for value, slot, following in zip(values, slots, [*slots[1:], count], strict=True):
+        shown = slice(slot, max(following, slot + 1))
+        resampled[shown] = np.maximum(resampled[shown], value)
+    return resampled
+
+
+def _pool(levels: Plane, canvas: Canvas, size: tuple[int, int] | None) -> tuple[NDArray[np.uint8], float]:
+    area = np.count_nonzero(levels > BLACK) / levels.size
     height, width = levels.shape
     stretch = 1 if size is None else width * size[1] / (height * size[0])
     if size and 0 < area < 1 and max(stretch, 1 / stretch) > _MOST_DISTORTION:
@@ -107,6 +148,6 @@ def _pool(picture: Picture, canvas: Canvas, size: tuple[int, int] | None) -> tup
         # A pixel that lies across two rows counts for both.
         last = levels.take(-(-edges[1:] // count) - 1, axis)
         levels = np.maximum(np.maximum.reduceat(levels, edges[:-1] // count, axis), last)
-    levels[levels >= _WHITE] = 255
-    levels[levels <= _BLACK] = 0
-    return levels, area
+    levels[levels >= WHITE] = 255
+    levels[levels <= BLACK] = 0
+    return levels, float(area)

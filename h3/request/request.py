@@ -23,6 +23,7 @@ from ..diffusion.schedule import DENOISE, SamplingOptions
 from ..media.files import MediaInput
 from ..media.formats import DEFAULT_CRF, FORMATS, MAX_CRF, MIN_CRF, FileFormat, check_crf
 from ..media.pictures import Fit
+from ..media.series import series_files
 from .edit import KEEP_CHOICES
 from .media import ReferenceSize
 
@@ -172,7 +173,9 @@ class EditRequest(ShotRequest):
     )
     outside: bool = option(False, "keep the range, and edit what lies around it")
     mask: MediaInput = option(
-        None, "a picture or a video that is white where the edit is; the sound is then kept"
+        None,
+        "white or coloured where the edit is: a picture, a video, a folder of frames or a name like "
+        "m_%04d.png; the sound is then kept",
     )
     keep: str | None = option(
         None, "the stream to leave as it is", choices=KEEP_CHOICES, title="stream to keep"
@@ -292,7 +295,10 @@ class BatchRequest(Delivery, ShotRequest):
 def given_media(options: Options) -> list[Any]:
     """Returns the values of a group's options that may name files or hold media."""
     declared = options_of(type(options))
-    return [getattr(options, name) for name in declared if declared[name].kind in (Path, list)]
+    media = [getattr(options, name) for name in declared if declared[name].kind in (Path, list)]
+    if isinstance(options, EditRequest) and isinstance(options.mask, str | os.PathLike):
+        media.append(series_files(user_path(options.mask)))
+    return media
 
 
 def paths_in(given: object) -> Iterator[Path]:

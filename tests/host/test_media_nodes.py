@@ -182,3 +182,20 @@ def test_the_prompt_node_follows_its_shot():
     assert "5.88-second mark" in prompt and prompt.endswith(
         "overall_soundscape: Wind.\n\nnon_diegetic_music: N/A"
     )
+
+
+def test_an_edit_says_how_to_load_a_mask_that_has_no_transparency():
+    from comfy_api.latest import InputImpl, Types
+
+    video = InputImpl.VideoFromComponents(Types.VideoComponents(pictures(22), Fraction(24)))
+    inputs = {
+        "shot": empty(num_frames=22)[0],
+        "start_time": 0,
+        "end_time": 0,
+        "keep": "neither",
+        "video": video,
+    }
+    with pytest.raises(H3Error, match=r"Load Image \(as Mask\)"):
+        call("placements.Edit", **inputs, mask=torch.zeros(1, 64, 64))
+    notes = call("placements.Edit", **inputs, mask=torch.full((22, 32, 64), 0.5)).ui["notes"]
+    assert "each of the source's 22" in str(notes) and "at most 50% of its strength" in str(notes)

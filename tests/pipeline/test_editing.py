@@ -343,7 +343,7 @@ def test_a_part_of_a_video_is_not_taken_for_the_whole(edit, pipe, phone):
 
 @pytest.mark.slow
 def test_the_command_line_gives_pythons_latents_and_spares_its_inputs(edit, tiny, phone, tmp_path):
-    picture(100, 60).save(mask := tmp_path / "mask.png")
+    picture(100, 60).convert("L").save(mask := tmp_path / "mask.png")
     command = (
         "edit",
         phone,

@@ -85,7 +85,7 @@ def test_earlier_results_in_the_model_folder_can_be_replaced(root, clip):
 def test_the_video_that_is_edited_or_extended(tiny, tmp_path, monkeypatch, work):
     monkeypatch.chdir(tmp_path)
     before = write_video(source := tmp_path / "v.mp4", footage(5, 32, 32)).read_bytes()
-    picture(32, 32).save("f_2.png")
+    picture(32, 32).convert("L").save("f_2.png")
     size = STILL | {"num_frames": 22, "allow_untrained_length": True}
     pipe = H3Pipeline.from_pretrained(tiny, resume=False)
     given = {"mask": "f_2.png"} if work == "edit" else {"guides": [(Trim("f_2.png", 0), -1)]}
@@ -119,3 +119,16 @@ def test_what_an_earlier_clip_was_made_from(tiny, tmp_path):
             later.save(song)
     assert song.read_bytes() == before
     later.save(tmp_path / "other.wav")
+
+
+def test_the_frames_of_a_mask(tiny, tmp_path):
+    source, masks = write_video(tmp_path / "v.mp4", footage(5, 32, 32)), tmp_path / "masks"
+    masks.mkdir()
+    for number in range(5):
+        picture(32, 32).convert("L").save(masks / f"{number}.png")
+    size = STILL | {"num_frames": 22, "allow_untrained_length": True}
+    clip = H3Pipeline.from_pretrained(tiny, resume=False).edit(source, "A kite.", **size, mask=masks)
+    with pytest.raises(H3Error, match="overwrite"):
+        clip.save(masks / "0.png")
+    command = "edit", source, "--model", tiny, "--prompt=A kite.", "--mask", masks / "%d.png"
+    assert "overwrite" in refusal(*command, "-o", masks / "%d.png")

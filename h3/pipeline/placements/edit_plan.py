@@ -26,11 +26,11 @@ from ...diffusion.geometry import (
     latent_at,
     nearest_side,
 )
-from ...media.pictures import Fit, Picture, fit_to_canvas
+from ...media.pictures import Fit, fit_to_canvas
 from ...media.sound import Sound, track_from_array
-from ...media.video import Video, survey
+from ...media.video import survey
 from ...request.edit import KEEP_CHOICES, PICTURE, SOUND, EditSource, Scene, left_out_notes
-from ...request.edit_mask import RowMask, mask_rows
+from ...request.edit_mask import Mask, RowMask, mask_rows
 from ...request.shot import Placement, Shot
 from .edit import Edit, Span, sound_latents
 
@@ -45,7 +45,7 @@ class Editing(Placement):
     source: EditSource
     start_time: float | None = None
     end_time: float | None = None
-    mask: Picture | Video | None = None
+    mask: Mask | None = None
     keep: str | None = None
     outside: bool = False
     loop: bool = False
@@ -78,7 +78,7 @@ def plan_edit(asked: Editing, shape: ClipShape, soundtrack: Sound | None) -> Edi
     if asked.mask is not None:
         size = None if asked.keep == PICTURE else source.size
         part = spans[0][0], spans[-1][1]
-        mask = mask_rows(asked.mask, shape.canvas, size, source.rate, source.seconds, part)
+        mask = mask_rows(asked.mask, shape.canvas, size, source, part)
         spans = _painted_spans(spans, mask)
 
     scene = _scene(asked, spans)
@@ -99,7 +99,7 @@ def plan_edit(asked: Editing, shape: ClipShape, soundtrack: Sound | None) -> Edi
                 rows[latent] = 255 if mask is None else mask.rows[mask.at(covered)].max(0)
 
     shown = [(max(start, scene.start / FPS if scene else 0), stop) for start, stop in widened]
-    notes = [_range_note(asked, spans, shown), *_mask_notes(asked, mask, rows)]
+    notes = [_range_note(asked, spans, shown), *_mask_notes(asked, mask, rows, spans)]
     is_whole = not asked.loop and widened[0][0] <= 0 and widened[0][1] >= source.seconds - _ROUNDING
     makes_sound = _makes_sound(asked, soundtrack is not None, is_whole, notes)
     if soundtrack is not None:
@@ -124,7 +124,7 @@ def _check_choices(asked: Editing, has_soundtrack: bool) -> None:
         raise H3Error("A loop retakes whole frames across the join. Remove the mask, and unset outside.")
     if asked.keep == PICTURE and has_soundtrack:
         raise H3Error("With the picture kept and a soundtrack, nothing is left to make. Remove one of them.")
-    if asked.keep == PICTURE and isinstance(asked.mask, Picture):
+    if asked.keep == PICTURE and asked.mask is not None and asked.mask.count == 1:
         raise H3Error(
             "The picture is kept, so a mask of one picture does nothing. Remove it, or give one for each "
             "frame, which picks the moments whose sound is made."
@@ -282,14 +282,27 @@ def _range_note(asked: Editing, spans: list[Span], widened: list[Span]) -> str:
     return f"{line}, widened from {describe(spans)} to whole {unit}."
 
 
-def _mask_notes(asked: Editing, mask: RowMask | None, rows: NDArray[np.uint8]) -> list[str]:
-    if mask is None or asked.keep == PICTURE:
+def _mask_notes(asked: Editing, mask: RowMask | None, rows: NDArray[np.uint8], spans: list[Span]) -> list[str]:
+    if mask is None or asked.mask is None:
         return []
-    before, after = mask.areas[mask.areas > 0].mean(), (rows[rows.any((1, 2))] > 0).mean()
-    return [
-        f"The mask covers {before:.0%} of the picture, and {after:.0%} in whole rows of "
-        f"{CANVAS_STEP}×{CANVAS_STEP} pixels. The sound is kept."
-    ]
+    line = f"The mask is read as {mask.reading}."
+    if asked.keep == PICTURE:
+        return [*asked.mask.notes, f"{line} It picks the frames whose sound is made."]
+    edited = np.concatenate([np.arange(*_frames_of(span)) for span in spans])
+    before, after = mask.areas[mask.at(edited)].mean(), (rows[rows.any((1, 2))] > 0).mean()
+    line += (
+        f" It covers {_percent(before)} of the picture, and {_percent(after)} in whole rows of "
+        f"{CANVAS_STEP}×{CANVAS_STEP} pixels."
+    )
+    if rows.max() < 255:
+        line += f" It is grey, so the edit has at most {rows.max() / 255:.0%} of its strength."
+    return [*asked.mask.notes, f"{line} The sound is kept."]
+
+
+def _percent(share: float) -> str:
+    if 0.99 < share < 1:
+        return "over 99%"
+    return "under 1%" if share < 0.01 else f"{share:.0%}"
 
 
 def _window_notes(edit: Edit) -> list[str]:
