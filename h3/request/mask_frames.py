@@ -72,7 +72,7 @@ def open_mask(given: MediaInput) -> MaskFrames:
         return MaskFrames(partial(_frames_of, given[0]), video)
     if isinstance(given, list) and given and all(isinstance(each, int | float | np.generic) for each in given):
         given = np.array(given, np.float32)
-    shape = getattr(given, "shape", ())
+    shape: tuple[int, ...] = getattr(given, "shape", ())
     if len(shape) == 1:
         values = np.array(given.tolist(), np.float32)
         given = np.broadcast_to(values[:, None, None], (len(values), CANVAS_STEP, CANVAS_STEP))
@@ -125,14 +125,16 @@ def _from_array(given: Any) -> MaskFrame:
     unit = unit_pixels(given, NAME)
     image = image_from_array(unit, NAME)
     # Load Image gives a file's whole numbers as 255ths.
-    is_rounded = given.dtype != np.uint8 and np.abs(unit * 255 - np.atleast_3d(image)).max() > 0.01
+    is_rounded = (
+        given.dtype != np.uint8 and np.abs(unit * 255 - np.asarray(image).reshape(unit.shape)).max() > 0.01
+    )
     return _from_picture(Picture(NAME, image), is_rounded=is_rounded)
 
 
 def _from_picture(picture: Picture, is_lossy: bool = False, is_rounded: bool = False) -> MaskFrame:
     image = picture.image
     if image.mode == "F":
-        image, is_rounded = image_from_array(np.nan_to_num(np.atleast_3d(image)), NAME), True
+        image, is_rounded = image_from_array(np.nan_to_num(np.asarray(image)[..., None]), NAME), True
     elif image.mode.startswith("I"):
         image = Image.fromarray(_in_8_bits(np.asarray(image)))
     elif image.mode == "P" and (image.getpalette() or [])[: len(_OBJECT_PALETTE)] == _OBJECT_PALETTE:

@@ -54,7 +54,7 @@ _ERASED_BLACK = Style(
 _PHOTO = _Unclear("looks like a photo with nothing erased, so it does not show what to edit")
 _NO_BLACK = _Unclear("has several colours and no black, so any of them may be the background")
 _BLACK_PAINT = _Unclear("is black on transparency, so either the black or the rest may be the part to edit")
-_PAINT_OR_HOLE = _Unclear("is flat colour with a transparent part, so either of them may be the part to edit")
+_PAINT_OR_HOLE = _Unclear("may be paint on transparency or a drawing with a part erased, which are opposites")
 _BLANK = _Unclear("has a wholly transparent frame, in which either nothing was painted or all was erased")
 
 _Vote = Style | _Unclear
@@ -90,7 +90,8 @@ def style_of(frames: Iterable[MaskFrame]) -> tuple[Style, int]:
     elif has_blank:
         vote = _BLANK
     elif has_colour:
-        vote = max((_PHOTO, _NO_BLACK, _COLOURS), key=lambda each: opaque[each])
+        choices: list[_Vote] = [_PHOTO, _NO_BLACK, _COLOURS]
+        vote = max(choices, key=lambda each: opaque[each])
     else:
         vote = _NUMBERS if peak <= _HIGHEST_NUMBER and opaque[_NUMBERS] > opaque[_GREY] else _GREY
     if isinstance(vote, _Unclear):
@@ -135,23 +136,28 @@ def _layer_vote(frame: MaskFrame) -> _Vote:
     if is_black.mean() > 0.5 and (is_black | is_white).mean() > 0.98 and not _is_coloured(shown):
         return _ERASED_BLACK if edge >= 0.5 else _BLACK_PAINT
     if not _is_flat(frame, is_solid):
-        return _ERASED
+        may_be_blurred_paint = frame.is_lossy and is_solid.mean() < 0.05
+        return _PAINT_OR_HOLE if may_be_blurred_paint else _ERASED
     has_several, surrounds = not _is_one_colour(shown), edge > 0.9
-    if (has_several and surrounds) or _hides_picture(frame, shown):  # a drawing, then
-        return _ERASED if edge > 0.5 else _PAINT_OR_HOLE
-    if surrounds or (has_several and edge > 0.5):
-        return _PAINT_OR_HOLE
+    hidden = _sample(frame, alpha <= BLACK)
+    if _hides_picture(shown, hidden):
+        is_sure = edge > 0.5 or not (frame.is_lossy or _is_one_colour(hidden))
+        return _ERASED if is_sure else _PAINT_OR_HOLE
+    if surrounds:
+        return _ERASED if has_several else _PAINT_OR_HOLE
     if (shown.max(0) <= _TINT).mean() > 0.05:
         return _BLACK_PAINT
+    fits_objects = frame.is_lossy or (_is_coloured(shown) and _has_few_colours(shown))
+    if has_several and (edge > 0.5 or not fits_objects):
+        return _PAINT_OR_HOLE
     return _COLOURED_PAINT if _is_coloured(shown) else _GREY_PAINT
 
 
-def _hides_picture(frame: MaskFrame, shown: NDArray[np.uint8]) -> bool:
+def _hides_picture(shown: NDArray[np.uint8], hidden: NDArray[np.uint8]) -> bool:
     """Says whether the picture goes on under the transparency, as ComfyUI's mask editor leaves it.
 
     Under a layer's transparency there is black, white, or the paint's one colour.
     """
-    hidden = _sample(frame, frame.alpha <= BLACK)
     if not hidden.size or _is_one_colour(np.concatenate([shown, hidden], axis=1)):
         return False
     return bool(((hidden.max(0) > BLACK) & (hidden.min(0) < WHITE)).mean() > 0.5)
@@ -159,7 +165,7 @@ def _hides_picture(frame: MaskFrame, shown: NDArray[np.uint8]) -> bool:
 
 def _is_flat(frame: MaskFrame, where: NDArray[np.bool_]) -> bool:
     """Says whether a part of a frame has a few colours or even areas, as paint has and a photo has not."""
-    if np.unique(_sample(frame, where), axis=1).shape[1] <= _FEW_COLOURS:
+    if _has_few_colours(_sample(frame, where)):
         return True
     step = max(1, where.shape[1] // 128)
     colours, where = frame.colours[:, ::step, ::step].astype(np.int16), where[::step, ::step]
@@ -178,6 +184,10 @@ def _sample(frame: MaskFrame, where: NDArray[np.bool_]) -> NDArray[np.uint8]:
 
 def _is_coloured(colours: NDArray[np.uint8]) -> bool:
     return len(colours) > 1 and bool(np.ptp(colours, axis=0).max() > _TINT)
+
+
+def _has_few_colours(colours: NDArray[np.uint8]) -> bool:
+    return bool(np.unique(colours, axis=1).shape[1] <= _FEW_COLOURS)
 
 
 def _is_one_colour(colours: NDArray[np.uint8]) -> bool:

@@ -311,7 +311,7 @@ def test_an_extended_video_keeps_all_of_the_original(pipe, phone, tmp_path):
     ("keywords", "words"),
     [
         ({"mask": np.zeros((64, 64))}, "mask is empty"),
-        ({"mask": np.ones((40, 60, 100))}, "has 40 frames .* source's 150 frames"),
+        ({"mask": np.ones((40, 60, 100))}, "has 40 frames.* source's 150 frames"),
         ({"mask": np.eye(64)}, "another shape"),
         ({"mask": [1] + [0] * 149, "start": 1}, "empty within the range"),
         ({"start": 4, "end": 6}, "not within the source, which lasts 5.00 s"),

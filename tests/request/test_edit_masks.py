@@ -1,6 +1,7 @@
 """Masks as segmenters and paint programs write them give the edit that a clean white one gives."""
 
 import tracemalloc
+from contextlib import suppress
 from fractions import Fraction
 
 import numpy as np
@@ -132,6 +133,7 @@ STILLS = {
     "an erased background": (erased(PHOTO, ~DISC, False), ~DISC, "transparent part is edited"),
     "an erased cartoon": (erased(CARTOON, BOX, False), BOX, "transparent part is edited"),
     "the mask editor's cartoon": (erased(CARTOON, X < 32), X < 32, "transparent part is edited"),
+    "a cartoon's figure": (erased(CARTOON, ~DISC), ~DISC, "transparent part is edited"),
     "erased black": (drawn(DISC, (*BLACK, 255), CLEAR), DISC, "transparent part is edited"),
     "white and erased": (drawn(BOTH, (*BLACK, 255), CLEAR, (*WHITE, 255)), BOTH, "white or transparent"),
 }
@@ -201,8 +203,12 @@ def test_a_soft_dark_brush_is_not_taken_for_objects_numbers():
 REFUSED = {
     "black paint": (drawn(DISC, CLEAR, (*BLACK, 255)), "black on transparency"),
     "black and red paint": (drawn(BOTH, CLEAR, (*RED, 255), (*BLACK, 255)), "black on transparency"),
-    "red with a hole": (drawn(~DISC, CLEAR, (*RED, 255)), "flat colour with a transparent part"),
-    "a cartoon's figure": (erased(CARTOON, ~DISC), "flat colour with a transparent part"),
+    "red with a hole": (drawn(~DISC, CLEAR, (*RED, 255)), "or a drawing"),
+    "a cartoon without its sky": (erased(CARTOON, (Y <= 90) & ~DISC), "or a drawing"),
+    "a smooth figure": (
+        erased(CARTOON.filter(ImageFilter.GaussianBlur(1.2)), np.hypot(Y - 48, X - 60) > 44, False),
+        "or a drawing",
+    ),
     "an empty layer": (drawn(X < 0, CLEAR), "wholly transparent"),
     "a photo": (PHOTO, "photo with nothing erased"),
     "red on white": (drawn(DISC, WHITE, RED), "no black"),
@@ -226,6 +232,17 @@ def test_a_mask_that_is_unclear_or_edits_nothing_is_refused(name):
 def test_numbers_that_a_jpeg_has_blurred_are_refused(tmp_path):
     with pytest.raises(H3Error, match="need a PNG"):
         plan(saved(Image.fromarray(DISC.astype(np.uint8)), tmp_path / "m.jpg"))
+
+
+def test_a_compressed_video_of_paint_is_never_read_inside_out(tmp_path):
+    def video(mask):
+        frames = [painted(mask, CLEAR, (*RED, 255))] * 3
+        return write_video(tmp_path / "m.webm", frames, codec="libvpx-vp9", pixels="yuva420p")
+
+    large, small = (np.hypot(Y - 63, X - 95) < radius for radius in (56, 8))
+    assert (pooled(video(large), still_source(3)) == rows_of(large)).all()
+    with suppress(H3Error):  # so little is left of its colour that it may be refused
+        assert (pooled(video(small), still_source(3)) == rows_of(small)).all()
 
 
 def test_a_turned_mask_is_upright_and_keeps_its_transparency(tmp_path):
