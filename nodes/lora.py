@@ -5,11 +5,13 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from ..h3.weights.kinds import QKV_ORDERS
 from ..h3.weights.lora.files import open_lora
 from ..h3.weights.lora.pruned import open_time_embedding
 from ..h3.weights.lora.stack import LoraChoice
 from .host.lora import apply_lora, find_lora, lora_names
-from .schema import fingerprint, output, schema, verdict
+from .loader import AUTOMATIC
+from .schema import RARE, fingerprint, output, schema, verdict
 
 NO_EMBEDDING = "none"
 
@@ -41,6 +43,14 @@ class Lora(io.ComfyNode):
                     default=False,
                     optional=True,
                     tooltip="Leave out AdaLN keys that the model cannot take. May weaken prompt following.",
+                ),
+                io.Combo.Input(
+                    "qkv_order",
+                    [AUTOMATIC, *QKV_ORDERS],
+                    default=AUTOMATIC,
+                    **RARE,
+                    tooltip="Set it when asked: stacked if the LoRA was trained on a ComfyUI file, per-head "
+                    "if on the original shards.",
                 ),
             ],
             outputs=[io.Model.Output("model", tooltip="The model with this LoRA applied.")],
@@ -77,9 +87,11 @@ class Lora(io.ComfyNode):
         strength: float,
         time_embedding: str = NO_EMBEDDING,
         skip_adaln: bool = False,
+        qkv_order: Any = AUTOMATIC,
     ) -> io.NodeOutput:
         path, embedding = find_lora(lora_name, "lora_name"), _find_embedding(time_embedding)
-        patched, notes = apply_lora(model, LoraChoice(path, strength, embedding, skip_adaln))
+        order = None if qkv_order == AUTOMATIC else qkv_order
+        patched, notes = apply_lora(model, LoraChoice(path, strength, embedding, skip_adaln, order))
         return output(patched, notes=notes)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from ..base.files import user_path
 from ..base.options import Option, options_of
 from ..request.request import Trim
+from ..weights.kinds import QKV_ORDERS
 
 LORA_OPTIONS = "loras", "lora_time_embedding", "lora_skip_adaln"
 _METAVARS = {int: "N", float: "X", Path: "F"}
@@ -64,8 +65,11 @@ def _add_repeatable(parser: ArgumentParser, name: str) -> None:
     """Adds the flag for the LoRAs, the references or the guides, each of which has a syntax of its own."""
     add = partial(parser.add_argument, dest=name)
     if name == "loras":
-        help = "a path or its name in ComfyUI, at strength 1 unless given; repeat it to stack several"
-        add("--lora", type=_lora, action="append", default=[], metavar="F[:STRENGTH]", help=help)
+        help = (
+            "a path or its name in ComfyUI, at strength 1 unless given; repeat it to stack several. ORDER is "
+            "stacked or per-head, for one whose order of Q, K and V cannot be told"
+        )
+        add("--lora", type=_lora, action="append", default=[], metavar="F[:STRENGTH][:ORDER]", help=help)
     elif name == "references":
         help = "a picture, video or sound for the prompt to name; repeatable"
         add("--reference", action=_AddMedia, default=(), metavar="F", help=help)
@@ -76,8 +80,16 @@ def _add_repeatable(parser: ArgumentParser, name: str) -> None:
         add("--start", action=_AddMedia, dest="untrimmed", type=float, metavar="S", help=help)
 
 
-def _lora(text: str) -> tuple[Path, float]:
-    """Parses a --lora value into its path and its strength.
+def _lora(text: str) -> tuple[Path, float] | tuple[Path, float, str]:
+    """Parses a --lora value into its path, its strength and any order of Q, K and V."""
+    rest, _, order = text.rpartition(":")
+    if rest and order in QKV_ORDERS:
+        return *_with_strength(rest), order
+    return _with_strength(text)
+
+
+def _with_strength(text: str) -> tuple[Path, float]:
+    """Splits a LoRA's path from its strength.
 
     Only a number after the last colon is a strength, which leaves a Windows drive alone.
     """

@@ -13,14 +13,14 @@ from ..base.devices import current_device
 from ..base.files import user_path
 from ..base.identity import file_stamp, path_identity
 from ..base.memory import OUT_OF_MEMORY, is_out_of_memory
-from ..base.options import number
+from ..base.options import check_choice, number
 from ..base.reporting import Event, H3Error, OutOfMemory, Reporter, stop_if_set
 from ..distributed.joining import use_device
 from ..distributed.launch import Team
 from ..distributed.rank_info import ALONE, RankInfo
 from ..distributed.ranks import Ranks
 from ..weights.folders import CheckpointFolder
-from ..weights.kinds import Kind
+from ..weights.kinds import QKV_ORDERS, Kind
 from ..weights.lora.stack import Base, LoraChoice, LoraStack, open_stack
 from ..weights.parts import AudioVaePart, DiTPart, TextEncoderPart, VideoVaePart
 from .context import Context
@@ -62,7 +62,7 @@ class Components:
     @property
     def rank_options(self) -> dict[str, Any]:
         """The options with which a rank opens the same files, whatever the working directory is by then."""
-        loras = [(choice.path, choice.strength) for choice in self.lora_choices]
+        loras = [(choice.path, choice.strength, choice.qkv_order) for choice in self.lora_choices]
         embedding = self.lora_choices[0].time_embedding if loras else None
         return vars(ModelOptions.among(vars(self.options) | {"loras": loras, "lora_time_embedding": embedding}))
 
@@ -84,7 +84,7 @@ class Components:
         return self._open(Kind.AUDIO_VAE, self._folder.audio_vae)
 
     def loras(self, dit: DiTPart) -> LoraStack:
-        """Opens the LoRAs, and checks their headers against the DiT. Their weights are read with the DiT's."""
+        """Opens the LoRAs, and checks them against the DiT. Their weights are read with the DiT's."""
         choices = self.lora_choices
         if not choices:
             return LoraStack()
@@ -207,9 +207,11 @@ def _lora_choices(options: ModelOptions, folder: CheckpointFolder) -> list[LoraC
         ).absolute()
     choices = []
     for entry in options.loras:
-        name, strength = entry if isinstance(entry, tuple | list) and len(entry) == 2 else (entry, 1.0)
+        given: Any = entry if isinstance(entry, tuple | list) and len(entry) in (2, 3) else (entry, 1.0)
+        name, strength, order = (*given, None)[:3]
+        if order is not None:
+            check_choice("QKV order", order, QKV_ORDERS)
         path = folder.resolved(Kind.LORA, user_path(name)).absolute()
-        choices.append(
-            LoraChoice(path, number(f"The strength of {name}", strength), embedding, options.lora_skip_adaln)
-        )
+        strength = number(f"The strength of {name}", strength)
+        choices.append(LoraChoice(path, strength, embedding, options.lora_skip_adaln, order))
     return choices

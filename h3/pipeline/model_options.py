@@ -46,8 +46,11 @@ class ModelOptions(Options):
         choices=QKV_ORDERS,
         title="QKV order",
     )
-    loras: Sequence[AnyPath | tuple[AnyPath, float]] = option(
-        (), "each a path or a name in ComfyUI's loras folder, alone or as `(name, strength)`", kind=list
+    loras: Sequence[AnyPath | tuple[AnyPath, float] | tuple[AnyPath, float, QkvOrder | None]] = option(
+        (),
+        "each a path or a name in ComfyUI's loras folder: alone, as `(name, strength)` or as "
+        "`(name, strength, qkv_order)`",
+        kind=list,
     )
     lora_time_embedding: AnyPath | None = option(
         None, "for a LoRA's AdaLN keys on a pruned model: h3_silu_temb_grid.safetensors, or an unpruned model"

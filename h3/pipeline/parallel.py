@@ -55,7 +55,7 @@ def torchrun_team(components: Components, ranks: Ranks, has_references: bool, op
     values = {
         **{f"--{name.replace('_', '-')}": value for name, value in vars(options).items()},
         "precision": components.context.dtype,
-        "LoRA settings": [(choice.strength, choice.skip_adaln) for choice in loras],
+        "LoRA settings": [(choice.strength, choice.skip_adaln, choice.qkv_order) for choice in loras],
         "--qkv-order": dit.weights.layout.value,
     }
     files = {

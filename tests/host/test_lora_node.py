@@ -27,6 +27,7 @@ from support.loras import random_lora, write_lora
 TOLERANCE = 1e-4
 SHAPE, SEED, STEPS = ClipShape(Canvas(64, 32), 5), 3, 2
 STYLE, OTHER, FC2, WIDE, GRID = (f"{name}.safetensors" for name in ("风格/é 1", "other", "fc2", "wide", "grid"))
+NOISE = "noise.safetensors"
 TURBO_4, TURBO_8 = (f"minimax_h3_fl2v_turbo_{name}.safetensors" for name in ("4step_v1.0_768p", "8step_v1.0"))
 
 
@@ -42,6 +43,7 @@ def folder(comfyui, full):
     write_lora(folder / STYLE, random_lora(full), "peft")
     write_lora(folder / OTHER, random_lora(full, "attn", 1), "diffsynth", full.config.block.head_dim)
     write_lora(folder / WIDE, random_lora(full, "adaln"), "bare")
+    loras.write_unpatterned(folder / NOISE, full)
     for name in FC2, TURBO_4, TURBO_8:
         write_lora(folder / name, random_lora(full, "fc2"))
     save_file({"silu_t_emb_grid": loras.time_grid(full)}, folder / GRID)
@@ -304,6 +306,16 @@ def test_wide_adaln_keys_on_a_pruned_model(node, build, full, folder, loader):
     model, notes = added(node, base, WIDE, 0.8, time_embedding=GRID)
     assert_matches(sampled(model), core(full, LoraChoice(folder / WIDE, 0.8)), TOLERANCE, control=sampled(base))
     assert any("fitted" in note for note in notes) == (loader == "stock")
+
+
+@pytest.mark.parametrize("loader", ["ours", "stock"])
+def test_the_node_asks_for_the_qkv_order_that_values_do_not_show(node, build, full, folder, loader):
+    path, base = folder / NOISE, build(loader)
+    with pytest.raises(H3Error, match="Set qkv_order in H3 LoRA"):
+        node.execute(base, path.name, 1.0)
+    ours = sampled(node.execute(base, path.name, 1.0, qkv_order="per-head")[0])
+    expected, other = (core(full, LoraChoice(path, qkv_order=order)) for order in ("per-head", "stacked"))
+    assert_matches(ours, expected, TOLERANCE, control=other)
 
 
 @pytest.mark.parametrize("loader", ["ours", "stock"])

@@ -137,6 +137,17 @@ def write_lora(path, lora, dialect="comfy", head_dim=None):
     return path
 
 
+def write_unpatterned(path, dit, metadata=None):
+    """A LoRA of QKV under DiffSynth's keys, whose values show neither order."""
+    tensors = {}
+    for name, (outputs, inputs) in Base.of(dit).shapes.items():
+        if name.endswith("qkv_proj"):
+            tensors[f"{name}.lora_A.default.weight"] = noise(f"{name}A", RANK, inputs) / inputs**0.5
+            tensors[f"{name}.lora_B.default.weight"] = noise(f"{name}B", outputs, RANK) / 4
+    save_file(tensors, path, metadata)
+    return path
+
+
 def inputs(text_dim):
     latents = Latents(noise("video", 1, 24, 2, 4, 6), noise("audio", 1, 32, 2, 8))
     return latents, Text(noise("text", 7, text_dim), torch.ones(7, dtype=torch.long))

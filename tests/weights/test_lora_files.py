@@ -67,13 +67,14 @@ def test_the_real_files_fit_the_real_model(shared, monkeypatch, manifest, dialec
     tensors = {
         name: StoredTensor(path, 0, DTYPES[dtype], tuple(shape)) for name, (dtype, shape) in listed.items()
     }
-    monkeypatch.setattr(files, "open_file", lambda _: TensorFiles(path, tensors, {}))
+    monkeypatch.setattr(files, "open_file", lambda _: TensorFiles(path, tensors, {"alpha": "8"}))
     monkeypatch.setattr(
         StoredTensor, "read", lambda stored: stored.meta() if stored.shape else torch.tensor(8.0)
     )
 
     dit = on_meta(production.DIT)
-    lora = fit_lora(LoraChoice(path), Base.of(dit))
+    choice = LoraChoice(path, qkv_order="stacked")  # there are no values to read
+    lora = fit_lora(choice, Base.of(dit))
     found = lora.file.describe()
     assert (found["dialect"], found["modules"], found["ranks"], lora.applied) == (
         dialect,
@@ -89,7 +90,7 @@ def test_the_real_files_fit_the_real_model(shared, monkeypatch, manifest, dialec
         assert qkv(x, [slice(0, 1024), slice(7168, 8192)]).shape == (5, 2048)
 
     pruned = Base.of(on_meta(replace(production.DIT, time_dim=8, time_table_rows=1025)))
-    assert len(fit_lora(LoraChoice(path, skip_adaln=True), pruned).skipped) == adaln
+    assert len(fit_lora(choice._replace(skip_adaln=True), pruned).skipped) == adaln
 
 
 def pair(stem, outputs=8, inputs=8, down="lora_A.weight", up="lora_B.weight"):
@@ -275,6 +276,53 @@ def test_where_alpha_comes_from(dit, tmp_path, name, dialect, metadata, scale):
     stack, notes = opened("--lora", path)
     assert stack.load()[0]["blocks.0.mlp.fc2"].scale == scale
     assert any("records no alpha" in note for note in notes) == name.endswith("resized")
+
+
+@pytest.mark.parametrize(
+    ("dialect", "metadata", "scale"),
+    [
+        *(("peft", {name: "1.0"}, 1 / RANK) for name in ("lora_alpha", "network_alpha", "ss_network_alpha")),
+        ("bare", {"linear_alpha": "1", "rank": "4"}, 1 / RANK),
+        ("kohya", {"ss_network_alpha": "1", "ss_network_module": "networks.lora"}, 1 / RANK),
+        ("peft", {"lora_alpha": "1", "use_rslora": "True"}, 1 / RANK**0.5),
+        ("peft", {"lora_alpha": "1", "alpha": "3"}, 3 / RANK),
+        ("peft", {"ss_network_alpha": "None", "network_alpha": "0", "rank": "dynamic"}, 1),
+        ("comfy", {"ss_network_alpha": "1", "ss_network_module": "networks.lora"}, 1),  # musubi's converter
+        ("comfy", {"lora_alpha": "1", "baked_scale": "0.25"}, 1),
+        ("comfy", {"lora_alpha": "1", "conversion": "alpha folded into lora_B"}, 1),
+        ("comfy", {"training_alpha": "1"}, 1),
+    ],
+)
+def test_alpha_under_a_trainers_own_name_counts_once(dit, tmp_path, dialect, metadata, scale):
+    tensors = lora_tensors(random_lora(dit, "fc2"), dialect)
+    tensors = {name: tensor for name, tensor in tensors.items() if not name.endswith("alpha")}
+    save_file(tensors, path := tmp_path / "a.safetensors", metadata)
+    stack, notes = opened("--lora", path)
+    assert stack.load()[0]["blocks.0.mlp.fc2"].scale == scale
+    assert scale == 1 or not told(notes, "records no alpha")
+
+
+def test_fusing_q_k_and_v_keeps_the_scale_that_the_metadata_states(dit, tmp_path):
+    metadata = {"lora_alpha": "1", "lora_rank": str(RANK)}
+    save_file(lora_tensors(random_lora(dit, "attn"), "bare"), path := tmp_path / "a.safetensors", metadata)
+    updates = opened("--lora", path)[0].load()[0].values()
+    assert {(update.rank, update.scale) for update in updates} == {(RANK, 1 / RANK), (3 * RANK, 1 / RANK)}
+
+
+def test_the_metadatas_alphas_must_agree_only_where_they_are_needed(dit, tmp_path):
+    lora, metadata = random_lora(dit, "fc2"), {"lora_alpha": "1", "network_alpha": "8"}
+    save_file(lora_tensors(lora, "kohya"), path := tmp_path / "a.safetensors", metadata)
+    assert opened("--lora", path)[0].load()[0]["blocks.0.mlp.fc2"].scale == 2 / RANK
+    save_file(lora_tensors(lora, "peft"), path, metadata)
+    with pytest.raises(H3Error, match="lora_alpha 1 and network_alpha 8"):
+        opened("--lora", path)
+
+
+def test_simpletuners_fused_projection_is_read_as_stacked(tmp_path):
+    up = torch.arange(768.0).view(384, 2).cos()
+    stem = "transformer.transformer_blocks.1.attn.to_qkv"
+    save_file(pair(stem, 384, 64) | {f"{stem}.lora_B.weight": up}, path := tmp_path / "a.safetensors")
+    assert opened("--lora", path)[0].load()[0]["blocks.1.attn.qkv_proj"].up.equal(up)
 
 
 def test_an_unreadable_alpha_is_refused(dit, tmp_path):

@@ -70,7 +70,8 @@ def test_each_dialect_gives_what_diffusers_and_merging_give(dit, tmp_path, diale
     lora = random_lora(dit)
     path = write_lora(tmp_path / "style.safetensors", lora, dialect, CONFIG.block.head_dim)
     assert open_lora(path).dialect == dialect
-    ours, control = velocity(dit, path), velocity(dit, LoraChoice(path, 0.9))
+    order = "per-head" if dialect == "diffsynth" else None  # two heads are too few to show it
+    ours, control = (velocity(dit, LoraChoice(path, strength, qkv_order=order)) for strength in (1, 0.9))
     assert_matches(ours, peft_velocity(diffusers_dit(dit), LoraChoice(path)), TOLERANCE, control)
     assert_matches(ours, velocity(merged(dit, weight_changes(lora))), TOLERANCE, control)
 

@@ -10,13 +10,23 @@ from torch import Tensor
 
 from ...base.reporting import H3Error
 from ...base.writing import OWN_STATE, whole_file
+from ..kinds import QkvOrder
 from ..partition import Partition, PartitionSigns, tell_partition
 from ..tensor_files import TensorFiles, as_safetensors, open_file
 from .adapter import Adapter, Change, Update, comfy_tensors
 from .keys import CONSTANT_KEY, TABLE, TEXT_ENCODER_KEY, Dialect, Key, parse_key, unsupported_method
-from .modules import StatedAlpha, StoredModule, is_gate_first, stated_alpha
+from .metadata import StatedAlpha, is_gate_first, is_per_head, stated_alpha, trainers_alpha
+from .modules import StoredModule
 from .patch import HEAD_OUTPUTS, Patch, RowRun, as_offsets
-from .turbo import Turbo, known_turbo, published_alpha
+from .turbo import (
+    Turbo,
+    has_lightx2v_tensors,
+    published_alpha,
+    release_alpha,
+    release_of,
+    resembles_turbo,
+    turbo_of,
+)
 
 _FORMAT_VERSION = "1"
 _QKV, _SWIGLU = "attn.qkv_proj", "mlp.fc1"
@@ -33,7 +43,11 @@ class LoraFile:
     dialect: Dialect
     layers: dict[str, list[StoredModule]]  # by our name: one, or any of Q, K and V
     alpha: StatedAlpha | None
+    is_rescaled: bool  # its scale is not the one that `1a8469b` gave it, which knew fewer sources of alpha
     turbo: Turbo | None
+    resembles_turbo: bool
+    needs_alpha: bool  # it may be a published file, for which the rank would be far too much
+    says_per_head: bool
     partition: PartitionSigns
     text_encoder_keys: tuple[str, ...]
     constants: tuple[str, ...]  # the keys that change nothing
@@ -44,7 +58,13 @@ class LoraFile:
 
     @property
     def lacks_alpha(self) -> bool:
-        return self.alpha is None and any(m.rank and "alpha" not in m.tensors for m in self.modules)
+        return self.alpha is None and bool(_without_alpha(self.layers))
+
+    @property
+    def fused_qkv(self) -> list[StoredModule]:
+        """The modules that hold Q, K and V together, in an order that their keys do not tell."""
+        firsts = [modules[0] for layer, modules in self.layers.items() if layer.endswith(_QKV)]
+        return [module for module in firsts if module.third is None]
 
     def heads(self, layer: str) -> int:
         """Returns how many per-step heads the LoRA holds for an output layer, or 1 if it has none."""
@@ -67,16 +87,16 @@ class LoraFile:
             "bytes": sum(tensor.size for module in self.modules for tensor in module.tensors.values()),
         }
 
-    def read(self, layer: str, inputs: int, head_dim: int) -> Change:
+    def read(self, layer: str, inputs: int, head_dim: int, order: QkvOrder | None) -> Change:
         """Reads the LoRA's change to a layer. `inputs` is its input width, which a bias alone cannot tell."""
         modules = self.layers[layer]
         if not all(module.is_plain for module in modules):
-            parts = [module.read_part(self._runs(layer, module, head_dim), self.alpha) for module in modules]
+            parts = [module.read_part(_runs(layer, module, head_dim, order), self.alpha) for module in modules]
             return Patch(tuple(as_offsets(part, layer) if layer in HEAD_OUTPUTS else part for part in parts))
         if modules[0].third is not None:
             return _fused({module.third: self._read_plain(module, inputs) for module in modules})
         update = self._read_plain(modules[0], inputs)
-        runs = self._runs(layer, modules[0], head_dim)
+        runs = _runs(layer, modules[0], head_dim, order)
         bias = None if update.bias is None else _in_our_order(update.bias, runs)
         return Update(update.down, _in_our_order(update.up, runs), update.scale, bias)
 
@@ -86,18 +106,6 @@ class LoraFile:
         if not module.rank:
             return Update(torch.empty(0, inputs), torch.empty(module.outputs, 0), bias=bias)
         return Update(tensors["down"], tensors["up"], module.scale(tensors, self.alpha), bias)
-
-    def _runs(self, layer: str, module: StoredModule, head_dim: int) -> tuple[RowRun, ...]:
-        """Maps a LoRA module's runs of rows in the file to their places in the layer, in the layer's order."""
-        size, sources = module.outputs, [0]
-        if module.is_value_first:
-            size, sources = size // 2, [1, 0]
-        elif self.dialect is Dialect.DIFFSYNTH and layer.endswith(_QKV) and module.third is None:
-            size, sources = head_dim, [at for third in range(3) for at in range(third, size // head_dim, 3)]
-        return tuple(
-            RowRun(slice(source * size, (source + 1) * size), slice(target * size, (target + 1) * size))
-            for target, source in enumerate(sources, start=module.third or 0)
-        )
 
 
 def open_lora(path: Path) -> LoraFile:
@@ -113,11 +121,27 @@ def open_lora(path: Path) -> LoraFile:
     _refuse_strangers(files, sorted(set(names) - {*keys, *for_text, *constants}), keys, for_text)
 
     dialect = _dialect(path, keys)
-    alpha = stated_alpha(files)
-    if alpha is None and dialect is Dialect.PEFT and (known := published_alpha(path)):
-        alpha = StatedAlpha(known)
+    stated, release = stated_alpha(files), release_of(files)
     layers = _layers(files, keys)
-    return LoraFile(path, dialect, layers, alpha, known_turbo(path), _partition(files), for_text, constants)
+    unscaled = _without_alpha(layers)
+    by_name = _as_alpha(published_alpha(path)) if dialect is Dialect.PEFT else None
+    alpha = stated
+    if alpha is None and unscaled:
+        alpha = trainers_alpha(files) or _as_alpha(release_alpha(files, release)) or by_name
+    return LoraFile(
+        path,
+        dialect,
+        layers,
+        alpha,
+        is_rescaled=any(module.scale({}, alpha) != module.scale({}, stated or by_name) for module in unscaled),
+        turbo=turbo_of(files, release),
+        resembles_turbo=resembles_turbo(files),
+        needs_alpha=alpha is None and has_lightx2v_tensors(files),
+        says_per_head=is_per_head(files),
+        partition=_partition(files, release),
+        text_encoder_keys=for_text,
+        constants=constants,
+    )
 
 
 def save_lora(adapter: Adapter, path: Path, is_precious: bool = True) -> None:
@@ -144,6 +168,16 @@ def _layers(files: TensorFiles, keys: dict[str, Key]) -> dict[str, list[StoredMo
         for module in modules.values():
             module.check(files.path)
     return {layer: list(modules.values()) for layer, modules in layers.items()}
+
+
+def _without_alpha(layers: dict[str, list[StoredModule]]) -> list[StoredModule]:
+    return [
+        each for modules in layers.values() for each in modules if each.rank and "alpha" not in each.tensors
+    ]
+
+
+def _as_alpha(alpha: float | None) -> StatedAlpha | None:
+    return None if alpha is None else StatedAlpha(alpha)
 
 
 def _refuse_strangers(
@@ -179,7 +213,7 @@ def _refuse_strangers(
 def _dialect(path: Path, keys: dict[str, Key]) -> Dialect:
     """Tells a LoRA's dialect from its keys, and refuses a mixture with DiffSynth's.
 
-    DiffSynth orders its rows differently under the same names, so such a mixture is ambiguous.
+    DiffSynth may order its rows differently under the same names, so such a mixture is ambiguous.
     """
     matrices = {name: key for name, key in keys.items() if key.role in ("down", "up")} or keys
     examples = {key.dialect: name for name, key in matrices.items()}
@@ -187,6 +221,19 @@ def _dialect(path: Path, keys: dict[str, Key]) -> Dialect:
         names = " and ".join(examples.values())
         raise H3Error(f"{path} mixes LoRA dialects: it has {names}. Use the files that it was merged from.")
     return Counter(key.dialect for key in matrices.values()).most_common(1)[0][0]
+
+
+def _runs(layer: str, module: StoredModule, head_dim: int, order: QkvOrder | None) -> tuple[RowRun, ...]:
+    """Maps a LoRA module's runs of rows in the file to their places in the layer, in the layer's order."""
+    size, sources = module.outputs, [0]
+    if module.is_value_first:
+        size, sources = size // 2, [1, 0]
+    elif order == "per-head" and layer.endswith(_QKV) and module.third is None:
+        size, sources = head_dim, [at for third in range(3) for at in range(third, size // head_dim, 3)]
+    return tuple(
+        RowRun(slice(source * size, (source + 1) * size), slice(target * size, (target + 1) * size))
+        for target, source in enumerate(sources, start=module.third or 0)
+    )
 
 
 def _in_our_order(rows: Tensor, runs: tuple[RowRun, ...]) -> Tensor:
@@ -208,7 +255,7 @@ def _fused(parts: dict[int | None, Update]) -> Update:
     return Update(torch.cat([part.down for part in three]), torch.block_diag(*ups), scale, bias)
 
 
-def _partition(files: TensorFiles) -> PartitionSigns:
+def _partition(files: TensorFiles, release: str | None) -> PartitionSigns:
     """Gathers the signs of which partition, FL2VA or Ref2VA, a LoRA was made for."""
     signs: list[tuple[str, Partition]] = []
     for name, tensor in files.tensors.items():
@@ -217,7 +264,7 @@ def _partition(files: TensorFiles) -> PartitionSigns:
         elif name.startswith(f"{_REFERENCE_PART}."):
             signs.append(("prefix", Partition.REF2VA))
     texts = [("metadata", files.metadata.get(key, "")) for key in _METADATA]
-    for source, text in *texts, ("name", files.path.name):
+    for source, text in *texts, ("header", release or ""), ("name", files.path.name):
         words = text.lower().replace(_REFERENCE_PART, Partition.REF2VA.value)
         # Turbo LoRAs drop the last letter, as in `fl2v`.
         signs += [(source, each) for each in Partition if each.value.removesuffix("a") in words]

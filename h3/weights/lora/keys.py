@@ -37,6 +37,8 @@ _DIFFUSERS = {
     for layer in _LAYERS
     for third, stored in enumerate(diffusers_dit(f"{layer}.weight").names)
 }
+# SimpleTuner can fuse Q, K and V under diffusers' names.
+_DIFFUSERS |= {f"{name}kv": (layer, None) for name, (layer, third) in _DIFFUSERS.items() if third == 0}
 # The words that trainers put before a layer's name. Any other may tell another network, such as a ControlNet.
 _WRAPPER = re.compile(r"(base|model|diffusion|transformer|ref|unet|dit|pipe|module|orig_mod|lora|lycoris)_")
 _BLOCK_NUMBER = re.compile(r"(?<=blocks[._])(0|[1-9][0-9]*)")

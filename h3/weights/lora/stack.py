@@ -1,4 +1,4 @@
-"""LoRAs checked against the network that they are for, from headers alone, and what to tell the user."""
+"""LoRAs checked against the network that they are for, before they load, and what to tell the user."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -11,6 +11,7 @@ from torch import nn
 
 from ...base.identity import digest, path_identity
 from ...base.reporting import H3Error
+from ..kinds import QkvOrder
 from ..partition import PartitionSigns
 from .adapter import Adapter
 from .files import LoraFile, open_lora
@@ -18,6 +19,7 @@ from .keys import HEADS, SPARSE_GATE, Dialect
 from .modules import Form, StoredModule
 from .patch import HEAD_OUTPUTS
 from .pruned import TimeEmbedding, open_time_embedding, tabulated
+from .qkv import MOST_LAYERS, order_shown
 from .turbo import Turbo, disagreement
 
 
@@ -28,10 +30,18 @@ class LoraChoice(NamedTuple):
     strength: float = 1.0
     time_embedding: Path | None = None  # for full-width AdaLN keys on a pruned base
     skip_adaln: bool = False  # leave out the AdaLN and time keys that the base cannot take
+    qkv_order: QkvOrder | None = None  # of its fused rows; by default told from the file
 
     @property
     def files(self) -> list[Path]:
         return [self.path] if self.time_embedding is None else [self.path, self.time_embedding]
+
+
+class RowOrder(NamedTuple):
+    """The order in which a LoRA's rows for Q, K and V are read, and the reason, for a note."""
+
+    order: QkvOrder
+    reason: str
 
 
 class Base(NamedTuple):
@@ -71,11 +81,27 @@ class Lora:
     by_time: tuple[str, ...]
     skipped: tuple[str, ...]
     embedding: TimeEmbedding | None
+    rows: RowOrder | None  # None if there is nothing to say: they are apart, or stacked as usual
 
     @cached_property
     def identity(self) -> str:
         """A digest of the LoRA's options, and of its files as they are at the first asking."""
-        return digest(self.choice, [path_identity(path) for path in self.choice.files])
+        return digest(self.deciding, [path_identity(path) for path in self.choice.files])
+
+    @property
+    def deciding(self) -> tuple[object, ...]:
+        """The options for a digest, followed by whatever is read otherwise than `1a8469b` read it.
+
+        Batches keep their digests, so a LoRA that is read as it was then must get the same one.
+        """
+        choice = self.choice
+        values: list[object] = [choice.path, choice.strength, choice.time_embedding, choice.skip_adaln]
+        first_order = "per-head" if self.file.dialect is Dialect.DIFFSYNTH else "stacked"
+        if self.rows is not None and self.rows.order != first_order:
+            values.append(self.rows.order)
+        if self.applied and self.file.is_rescaled:
+            values.append(self.file.alpha)
+        return tuple(values)
 
     @property
     def applied(self) -> int:
@@ -98,8 +124,9 @@ class Lora:
     def load(self) -> Adapter:
         if not self.applied:
             return {}
+        order = None if self.rows is None else self.rows.order
         updates = {
-            layer: self.file.read(layer, self.base.shapes.get(layer, (0, 1))[1], self.base.head_dim)
+            layer: self.file.read(layer, self.base.shapes.get(layer, (0, 1))[1], self.base.head_dim, order)
             for layer in self.direct + self.by_time
         }
         if self.embedding is not None:
@@ -125,10 +152,17 @@ class Lora:
             yield f"{name}: skipped {len(self.skipped)} AdaLN modules, which may weaken prompt following."
         if self.base.table_rows and any(_is_adaln(layer) for layer in self.direct):
             yield f"{name}: its AdaLN modules suit only the pruned model, FL2VA or Ref2VA, that it was made on."
+        if self.rows is not None:
+            yield f"{name}: its Q, K and V are read as {self.rows.order}, {self.rows.reason}."
         if file.dialect is Dialect.PEFT and file.lacks_alpha:
             yield f"{name} records no alpha, so its rank is used. If it is too strong, lower the strength."
         if self.turbo is not None:
             yield f"{name} is a turbo LoRA, made for {self.turbo} at strength 1."
+        elif file.turbo is None and file.resembles_turbo:
+            yield (
+                f"{name} looks like a published turbo LoRA, but its header does not tell which, so it sets no "
+                "steps or shifts. If it is one, give it back its published name."
+            )
 
     def partition_notes(self, model: PartitionSigns) -> list[str]:
         """Returns a note if the LoRA is for the other partition. It runs there, and some are meant to."""
@@ -178,6 +212,12 @@ def fit_lora(choice: LoraChoice, base: Base) -> Lora:
     if not math.isfinite(choice.strength):
         raise H3Error(f"The strength of {choice.path} is {choice.strength}. Use a number; 1 is usual.")
     file = open_lora(choice.path)
+    if file.needs_alpha and choice.strength:
+        raise H3Error(
+            f"{file.path} has the tensors of lightx2v's turbo LoRAs but records no alpha, so it could be 16 "
+            "times too strong. Download it again, or give it back its published name. If it is another LoRA, "
+            'name it adapter_model.safetensors, beside an adapter_config.json such as {"lora_alpha": 128}.'
+        )
     embedding = open_time_embedding(choice.time_embedding) if choice.time_embedding else None
     direct, by_time, skipped = [], [], []
     misfits = {}
@@ -204,7 +244,35 @@ def fit_lora(choice: LoraChoice, base: Base) -> Lora:
             f"{file.path} has only AdaLN modules, so skipping them leaves nothing to apply. Remove it."
         )
     used = embedding if by_time else None
-    return Lora(choice, file, base, tuple(direct), tuple(by_time), tuple(skipped), used)
+    return Lora(
+        choice, file, base, tuple(direct), tuple(by_time), tuple(skipped), used, _row_order(choice, file, base)
+    )
+
+
+def _row_order(choice: LoraChoice, file: LoraFile, base: Base) -> RowOrder | None:
+    """Settles the order of a LoRA's fused rows: by the user's word, its values, its metadata or its dialect."""
+    if not file.fused_qkv or not choice.strength:
+        return None
+    if choice.qkv_order is not None:
+        return RowOrder(choice.qkv_order, "as you set")
+    is_open = file.dialect is Dialect.DIFFSYNTH  # it trains on either order, where others stack
+    if file.turbo is not None and not is_open and not file.says_per_head:
+        return None
+    ups = [module.tensors["up"] for module in file.fused_qkv if "up" in module.tensors]
+    step = max(1, math.ceil(len(ups) / MOST_LAYERS))
+    shown = order_shown([up.read() for up in ups[::step]], base.head_dim)
+    if shown == "per-head" or (shown == "stacked" and (is_open or file.says_per_head)):
+        return RowOrder(shown, "as its values show")
+    if file.says_per_head:
+        return RowOrder("per-head", "as its metadata says")
+    if is_open:
+        raise H3Error(
+            f"{file.path} has DiffSynth's keys, whose Q, K and V lie in the order of the model that it was "
+            "trained on, and its values do not show which. Choose stacked for a pruned model or any of "
+            "ComfyUI's files, and per-head for the original shards or the unpruned NF4 file. Set qkv_order in "
+            'H3 LoRA, or write --lora FILE:stacked, or in Python (file, strength, "stacked").'
+        )
+    return None
 
 
 def _is_adaln(layer: str) -> bool:
