@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -108,6 +109,13 @@ def _there(begun, monkeypatch):
 
 def statuses(result):
     return [clip["status"] for clip in result["clips"]]
+
+
+def test_a_batch_is_sampled_again_only_if_its_lora_is_read_otherwise(commands, tmp_path):
+    kept = [flag for flag in commands["batch"] if not flag.startswith("--lora")][:-1]
+    folder = shutil.copytree("clips", tmp_path / "clips")
+    assert statuses(h3(*kept, folder, "--lora=lora.safetensors:0.5:stacked")) == ["unchanged"] * 3
+    assert statuses(h3(*kept, folder, "--lora=lora.safetensors:0.5:per-head")) == ["made"] * 3
 
 
 def test_a_batch_is_not_sampled_again_unless_a_row_changes(commands, monkeypatch):

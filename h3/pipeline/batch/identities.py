@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections import namedtuple
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +26,8 @@ _FIRST_MEDIA = "first_frame", "last_frame", "references", "guides"
 _FIRST_SAMPLING = "steps", "seed", "shifts", "solver", "spacing", "denoise"
 _FIRST_DELIVERY = "crf", "codec", "trim_to", "match_color"
 _FIRST_OPTIONS = {*_FIRST_MEDIA, *_FIRST_SAMPLING, "attention", "lora_mode", "fit", "reference_size"}
+# Its digests hold the class's name too.
+_FirstChoice = namedtuple("LoraChoice", "path strength time_embedding skip_adaln")  # type: ignore[name-match]
 
 
 class Keys(NamedTuple):
@@ -68,8 +71,10 @@ class Identities:
             [reference.size.value for reference in shot.references],
             shot.fit.value if shot.media else None,
         )
+        if any(len(lora.deciding) > len(_FirstChoice._fields) for lora in render.loras.loras):
+            return Keys("", "")
         loras = [
-            digest_with_types(lora.choice, list(map(path_identity, lora.choice.files)))
+            digest_with_types(_FirstChoice(*lora.deciding), list(map(path_identity, lora.choice.files)))
             for lora in render.loras.loras
         ]
         settings = (
