@@ -208,7 +208,8 @@ def _lora_choices(options: ModelOptions, folder: CheckpointFolder) -> list[LoraC
     choices = []
     for entry in options.loras:
         given: Any = entry if isinstance(entry, tuple | list) and len(entry) in (2, 3) else (entry, 1.0)
-        name, strength, order = (*given, None)[:3]
+        name, strength = given[:2]
+        order = given[2] if len(given) == 3 else None
         if order is not None:
             check_choice("QKV order", order, QKV_ORDERS)
         path = folder.resolved(Kind.LORA, user_path(name)).absolute()
