@@ -18,7 +18,8 @@ from ...h3.base.reporting import Event, H3Error
 from ...h3.distributed.crew import Crew
 from ...h3.models.prefetch import PINNING_VARIABLE
 from ...h3.pipeline.model_options import ModelOptions
-from ...h3.training.data.clips import LIST_SUFFIXES, MEDIA_SUFFIXES
+from ...h3.training.data.clips import JSON_LIST, LIST_SUFFIXES
+from ...h3.training.data.folders import MEDIA_SUFFIXES
 from ...h3.training.data.prompts import SUFFIXES
 from ...h3.training.grpo.rewards import HUB, RewardChoice
 from ...h3.training.launch import serve_training
@@ -49,7 +50,7 @@ def clip_datasets() -> dict[str, Path]:
     """Lists the input folder's clip datasets: subfolders with clips or stills at any depth, and list files."""
     root, found = input_folder(), set()
     for path in root.rglob("*"):
-        if path.suffix.lower() in LIST_SUFFIXES:
+        if path.suffix.lower() in LIST_SUFFIXES or path.name.lower() == JSON_LIST:
             found.add(path)
         elif path.suffix.lower() in MEDIA_SUFFIXES:
             found.update(folder for folder in path.parents if root in folder.parents)

@@ -52,11 +52,20 @@ def test_a_folder_pairs_each_clip_with_its_caption_and_says_what_it_leaves_out(t
     notes = []
     clips = read(touch(tmp_path, files), caption="A zib.", note=notes.append)
     assert clips == [("A.MP4", KITE), ("b.v2.png", BOAT), ("é.mov", "Rain."), ("z.jpg", "A zib.")]
-    assert [note.split()[0] for note in notes] == ["lost.txt"]
+    assert [note.split()[-1] for note in notes] == ["lost.txt.", "run/."]
     assert [bool(clip.sound) for clip in read_clips(tmp_path, caption="A.")] == [False, False, True, False]
     with pytest.raises(H3Error, match=r"z\.jpg: it has no caption. Write one in z\.txt"):
         read(tmp_path)
     assert read(touch(tmp_path, {"Metadata.csv": "image,text\nz.jpg,Listed."})) == [("z.jpg", "Listed.")]
+
+
+@pytest.mark.parametrize(("stored", "listed"), [("NFC", "NFD"), ("NFD", "NFC")])
+def test_a_list_finds_a_name_whose_accents_macos_wrote(tmp_path, stored, listed):
+    table = unicodedata.normalize(listed, "video,prompt\né.mp4,A.")
+    (clip,) = read_clips(
+        touch(tmp_path, {unicodedata.normalize(stored, "é.mp4"): "It.", "metadata.csv": table})
+    )
+    assert clip.clip.path.read_text() == "It."
 
 
 def test_other_trainers_columns_give_sound_keyframes_and_a_start(tmp_path):

@@ -28,7 +28,8 @@ from ...media.video import Excerpt, Video, survey
 from ...request.prompt_structure import review_request
 from ...request.shot import Shot
 from .clips import DatasetClip
-from .prompts import KEYFRAME_KEYS, START_KEY, blaming, tell_some
+from .prompts import blaming, tell_some
+from .row_media import KEYFRAME_KEYS, START_KEY
 
 _OWN_KEYFRAMES = {"keyframes": KEYFRAME_KEYS[:1], "first-and-last": KEYFRAME_KEYS}
 _SILENCE = 1e-4  # −80 dB
@@ -142,7 +143,8 @@ def _open(original: DatasetClip) -> Picture | Video:
 
 def _track(original: DatasetClip) -> Track | None:
     """Opens a training clip's sound track. A separate sound file also skips as much as the clip does."""
-    if original.sound is not None:
+    # DiffSynth's lists give each clip as its own sound, even a silent one.
+    if original.sound is not None and (original.sound.path, original.sound.start) != (original.clip.path, 0):
         _, path, start = original.sound
         return read_track(path, path.name).trimmed(start + original.clip.start)
     media = _open(original)

@@ -1,42 +1,32 @@
 """Reading a dataset of clips and stills: a folder with captions, or a list as other trainers take."""
 
 import os
-import unicodedata
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ...base.records import read_records
+from ...base.records import MAX_BYTES, read_records
 from ...base.reporting import H3Error, Note, no_notes
 from ...base.text_files import read_plain_text
+from ...request.cells import to_number
 from ...request.prompts import check_prompt
-from .prompts import (
-    CLIP_KEYS,
-    PROMPT_KEYS,
-    START_KEY,
-    Row,
-    RowMedia,
-    blaming,
-    row_from,
-    settle_task,
-    source_from,
-    tell_some,
-)
+from .folders import SETTINGS_SUFFIXES, SOUND_SUFFIXES, DatasetFolder, Neighbours
+from .prompts import CLIP_KEYS, PROMPT_KEYS, Row, blaming, row_from, settle_task, some_of
+from .row_media import REFERENCES_KEY, START_KEY, RowMedia, references_from, source_from
 
 # Each with what the rows' `images` are.
 TASKS = {"auto": "auto", "keyframes": "keyframes", "first-and-last": "keyframes", "references": "references"}
 LIST_SUFFIXES = ".jsonl", ".ndjson", ".csv", ".tsv"
-MEDIA_SUFFIXES = (
-    *(".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".wmv", ".flv", ".mpg", ".mpeg", ".ts", ".mts", ".gif"),
-    *(".png", ".jpg", ".jpeg", ".jfif", ".webp", ".bmp", ".tif", ".tiff", ".avif", ".heic"),
-)
+JSON_LIST = "metadata.json"  # DiffSynth's name for a list with references
 
-_CAPTION_SUFFIXES = ".txt", ".caption", ".txt.txt"  # Notepad adds a .txt to the one that was typed
-_SOUND_SUFFIXES = ".wav", ".flac", ".mp3", ".m4a", ".ogg", ".opus", ".aac"
 _SOUND_KEYS = "audio", "audio_path", "input_audio", "sound"
 _OTHER_NAMES = {"input_image": "first_frame", "end_image": "last_frame"}
-_SYSTEM_FILES = "thumbs.db", "desktop.ini"
+_CONTROL_KEY = re.compile(r"control_path(?:_[0-9]+)?")  # musubi-tuner's
+_JSON_KEY = re.compile(r'"\s*(\w+)\s*"\s*:')
+_TRIGGER = "[trigger]"  # which ai-toolkit replaces with a word from its settings
 _OR_FOR_ALL = "or give one for all such clips (caption, --caption)."
 _MAX_CAPTION_BYTES = 1_000_000
 
@@ -63,103 +53,135 @@ def read_clips(
     """
     if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name that is too long)
         raise H3Error(f"The dataset {path} does not exist. Name a folder of clips, a .jsonl or a .csv.")
-    if path.is_dir() and (listed := _list_in(path)):
-        note(f"The clips are those that {listed.name} lists.")
-        path = listed
-    clips = list(_in_folder(path, caption, note) if path.is_dir() else _listed(path, caption, within))
+    if path.is_dir():
+        path = _list_in(path, note) or path
+    clips = list(_in_folder(path, caption, note)) if path.is_dir() else _listed(path, caption, within, note)
     if not clips:
         raise H3Error(f"The dataset {path} has no clips or stills. Add some, each with a caption.")
-    if unused := sorted({name for clip in clips for name in clip.row.fields}):
-        note(f"These fields are not used: {', '.join(unused[:20])}.")
+    unused = sorted({name for clip in clips for name in clip.row.fields})
+    if unused:
+        note(f"These fields are not used: {some_of(unused)}.")
+    unfilled = [clip.row.location for clip in clips if _TRIGGER in clip.row.prompt]
+    if unfilled:
+        note(
+            f"Warning: {_TRIGGER} is learned as it is written. Put your word in its place: {some_of(unfilled)}."
+        )
     rows = settle_task([clip.row for clip in clips], TASKS[task])
     return [replace(clip, row=row) for clip, row in zip(clips, rows, strict=True)]
 
 
-def _list_in(folder: Path) -> Path | None:
-    names = [f"metadata{suffix}{extra}" for suffix in LIST_SUFFIXES for extra in ("", ".txt")]
-    lists = sorted(path for path in folder.glob("*") if path.name.lower() in names)
+def _list_in(folder: Path, note: Note) -> Path | None:
+    """Finds the list that stands for a folder. A metadata.json counts only where there is no other."""
+    files = [(path.name.lower().removesuffix(".txt"), path) for path in sorted(folder.glob("*"))]
+    names = [f"metadata{suffix}" for suffix in LIST_SUFFIXES]
+    lists = [path for name, path in files if name in names]
+    arrays = [path for name, path in files if name == JSON_LIST]
+    if lists and arrays:
+        note(f"Warning: {arrays[0].name} is not read, because of {lists[0].name}. To use it, name it instead.")
+    lists = lists or [path for path in arrays if _lists_clips(path)]
     if len(lists) > 1:
         raise H3Error(f"{folder} has both {lists[0].name} and {lists[1].name}. Name the one to use.")
-    return lists[0] if lists else None
+    if not lists:
+        return None
+    note(f"The clips are those that {lists[0].name} lists.")
+    return lists[0]
 
 
-def _in_folder(folder: Path, caption: str, note: Note) -> Iterator[DatasetClip]:
-    files = {path: _folded(path) for path in _files(folder.absolute())}
-    by_name, used = {name: path for path, name in files.items()}, set()
-
-    def beside(clip: Path, suffixes: tuple[str, ...]) -> Path | None:
-        names = (_folded(stem) + suffix for stem in (clip, clip.with_suffix("")) for suffix in suffixes)
-        found = next((by_name[name] for name in names if name in by_name), None)
-        used.add(found)
-        return found
-
-    for path in sorted(files, key=lambda path: (files[path], path)):  # alike on every system
-        if path.suffix.lower() in MEDIA_SUFFIXES:
-            used.add(path)
-            text, sound = beside(path, _CAPTION_SUFFIXES), beside(path, _SOUND_SUFFIXES)
-            location = path.relative_to(folder.absolute()).as_posix()
-            with blaming(location):
-                own = "" if text is None else read_plain_text(text, "caption", _MAX_CAPTION_BYTES)
-                prompt = own.strip() or caption.strip()
-                if not prompt:
-                    raise H3Error(f"it has no caption. Write one in {path.stem}.txt, {_OR_FOR_ALL}")
-                check_prompt(prompt)
-            yield DatasetClip(
-                Row(location, prompt), RowMedia("clip", path), RowMedia("sound", sound) if sound else None
-            )
-    unused = sorted(path.relative_to(folder.absolute()).as_posix() for path in files.keys() - used)
-    tell_some([f"{name} is no clip or still, and belongs to none, so it is left out." for name in unused], note)
+def _lists_clips(path: Path) -> bool:
+    """Says whether a metadata.json is a dataset's list, even a broken one. Downloaders use that name too."""
+    text = read_plain_text(path, "dataset", MAX_BYTES).lower().lstrip()
+    if text.startswith("{"):  # a list has a row on each line, so only that line's own keys count
+        text = text[1:].partition("\n")[0].partition("{")[0]
+    keys = set(_JSON_KEY.findall(text))
+    return not keys.isdisjoint(CLIP_KEYS) and not keys.isdisjoint((*PROMPT_KEYS, REFERENCES_KEY))
 
 
-def _files(folder: Path) -> Iterator[Path]:
-    """Yields a dataset folder's files, except hidden ones and training runs' folders, which hold samples."""
+def _in_folder(path: Path, caption: str, note: Note) -> Iterator[DatasetClip]:
+    folder = DatasetFolder(path)
+    folder.tell_left_out(note)
+    for clip, text, sound in folder.clips:
+        location = folder.name_of(clip)
+        with blaming(location):
+            own = "" if text is None else read_plain_text(text, "caption", _MAX_CAPTION_BYTES)
+            prompt = own.strip() or caption.strip()
+            if not prompt:
+                unread = (
+                    f" {folder.name_of(folder.lists[0])} is not read as part of a folder."
+                    if folder.lists
+                    else ""
+                )
+                raise H3Error(f"it has no caption. Write one in {clip.stem}.txt, {_OR_FOR_ALL}{unread}")
+            check_prompt(prompt)
+        yield DatasetClip(
+            Row(location, prompt), RowMedia("clip", clip), RowMedia("sound", sound) if sound else None
+        )
 
-    def refuse(error: OSError) -> None:
-        raise H3Error(f"Cannot read the folder {error.filename}: {error.strerror}.")
 
-    for parent, folders, names in os.walk(folder, onerror=refuse):
-        folders[:] = [
-            name
-            for name in folders
-            if not name.startswith((".", "__MACOSX")) and not Path(parent, name, "checkpoint.h3train").exists()
-        ]
-        yield from (Path(parent, n) for n in names if not n.startswith(".") and n.lower() not in _SYSTEM_FILES)
-
-
-def _folded(path: Path) -> str:
-    """Folds a path's case and Unicode form, so that names compare as on Windows and macOS."""
-    return unicodedata.normalize("NFC", path.as_posix()).casefold()
-
-
-def _listed(path: Path, caption: str, within: Path | None) -> Iterator[DatasetClip]:
+def _listed(path: Path, caption: str, within: Path | None, note: Note) -> list[DatasetClip]:
     suffix = Path(path.name.lower().removesuffix(".txt")).suffix
+    if suffix in SETTINGS_SUFFIXES:
+        raise H3Error(
+            f"{path} holds another trainer's settings. Name the folder or the list that it points to."
+        )
     if suffix not in (*LIST_SUFFIXES, ".json"):
         raise H3Error(
             f"The dataset {path} must be a folder of clips, or a .jsonl or .csv that lists them. "
             "To train from prompts and a reward, use h3 train."
         )
+    neighbours_in = cache(lambda folder: Neighbours(folder.glob("*")))
+    clips, unused = [], set()
     for record in read_records(path, "dataset", CLIP_KEYS + PROMPT_KEYS):
         with blaming(record.location):
-            clip = _clip_from(record.location, record.fields(), caption, path.parent, within)
-        yield clip
+            values = _filled(record.fields())
+            takes_sound_beside = "video_path" in values  # as in musubi-tuner, but not in DiffSynth
+            clip = _clip_from(record.location, values, caption, path.parent, within)
+            sounds = _sounds_beside(clip, neighbours_in)
+            if sounds and takes_sound_beside:
+                if len(sounds) > 1:
+                    raise H3Error(f"{sounds[0].name} or {sounds[1].name} could be its sound. Set audio_path.")
+                clip = replace(clip, sound=RowMedia("sound", sounds[0]))
+            unused.update(sounds)
+        clips.append(clip)
+    unused -= {source.path for clip in clips for source in clip.sources}
+    if unused:
+        names = some_of(sorted(sound.name for sound in unused))
+        note(f'These sounds lie beside their clips, but count only if a row has them under "audio": {names}.')
+    return clips
+
+
+def _sounds_beside(clip: DatasetClip, neighbours_in: Callable[[Path], Neighbours]) -> list[Path]:
+    """Returns the sound files that are named after a listed clip, unless its row gives a sound."""
+    if clip.sound is not None:
+        return []
+    return neighbours_in(clip.clip.path.parent).of(clip.clip.path, SOUND_SUFFIXES)
+
+
+def _filled(given: dict[str, Any]) -> dict[str, Any]:
+    """Returns the fields of a row that are not empty, by our names for them."""
+    values = {name: value for name, value in given.items() if value not in ("", None, [])}
+    for theirs, ours in _OTHER_NAMES.items():
+        if theirs in values and ours in values:
+            raise H3Error(f"{ours} is given twice, also as {theirs}. Remove one.")
+    return {_OTHER_NAMES.get(name, name): value for name, value in values.items()}
 
 
 def _clip_from(
-    location: str, given: dict[str, Any], caption: str, folder: Path, within: Path | None
+    location: str, values: dict[str, Any], caption: str, folder: Path, within: Path | None
 ) -> DatasetClip:
-    values = {_OTHER_NAMES.get(name, name): value for name, value in given.items() if value not in ("", None)}
     key = next((key for key in CLIP_KEYS if key in values), None)
     if key is None:
         raise H3Error(
             f'it names no clip; it has {", ".join(values) or "no fields"}. Put its path under "video".'
         )
+    control = next(filter(_CONTROL_KEY.fullmatch, values), None)
+    if control:
+        raise H3Error(
+            f"{control} does not say what the picture is for. Give it as first_frame or last_frame, or under "
+            f"{REFERENCES_KEY}."
+        )
     clip = source_from("clip", values.pop(key), folder, within)
     if START_KEY in values:
-        start = values.pop(START_KEY)
-        try:
-            clip = clip._replace(start=float(str(start).replace(",", ".")))
-        except ValueError:
-            raise H3Error(f"{START_KEY} is {start!r}. Give a number of seconds, such as 1.5.") from None
+        clip = clip._replace(start=to_number(START_KEY, str(values.pop(START_KEY))))
     sounds = [source_from("sound", values.pop(key), folder, within) for key in _SOUND_KEYS if key in values]
     if len(sounds) > 1:
         raise H3Error("it gives the clip's sound twice. Remove one.")
@@ -168,5 +190,7 @@ def _clip_from(
             raise H3Error(f'it has no caption. Write one under "prompt", {_OR_FOR_ALL}')
         values["prompt"] = caption
     row = row_from(location, values, folder, within)
+    if REFERENCES_KEY in row.fields:  # no reward reads it here, so it must be empty or is refused
+        references_from(row.fields.pop(REFERENCES_KEY), folder, within)
     check_prompt(row.prompt)
     return DatasetClip(row, clip, sounds[0] if sounds else None)

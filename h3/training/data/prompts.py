@@ -1,29 +1,34 @@
 """Reading a dataset of prompts (JSON, a table or lines of text), and telling the user what it holds."""
 
-import json
-import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from pathlib import Path, PureWindowsPath
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
 from ...base import records
-from ...base.records import object_fields, read_records
+from ...base.records import read_records
 from ...base.reporting import H3Error, Note, Progress, no_progress
-from ...media.files import Media, read_media, read_track, starting_at
 from ...media.pictures import read_picture
 from ...request.media import Reference, check_total
 from ...request.prompt_structure import review_request
 from ...request.prompts import check_prompt, check_whole_prompt
 from ...request.shot import Shot, plan_shot
+from .row_media import (
+    KEYFRAME_KEYS,
+    MEDIA_KEYS,
+    REFERENCE_KINDS,
+    REFERENCES_KEY,
+    RowMedia,
+    has_typed_references,
+    open_references,
+    references_from,
+    source_from,
+)
 
-KEYFRAME_KEYS = ("first_frame", "last_frame")
-MEDIA_KEYS = ("images", "videos", "audios")
 # What other trainers call the clip or still to learn from. The first that a row has counts.
 CLIP_KEYS = ("video", "video_path", "file_name", "file", "path", "media_path", "image_path", "image")
-START_KEY = "start_time_seconds"
 
 # `plan_shot`'s arguments for the canvas and the length.
 Size = dict[str, Any]
@@ -35,22 +40,17 @@ PROMPT_KEYS = ("prompt", "text", "caption")
 _MOST_NOTES = 20
 
 
-class RowMedia(NamedTuple):
-    kind: str  # the field that named it
-    path: Path
-    start: float = 0.0
-
-
 @dataclass(frozen=True)
 class Row:
     location: str  # its file and line, for messages
     prompt: str
     media: tuple[RowMedia, ...] = ()  # once its task is settled, keyframes are under their own kinds
     fields: dict[str, Any] = field(default_factory=dict)  # the others, which only rewards read
+    names_references: bool = False  # so its pictures cannot be keyframes
 
     @property
     def task(self) -> str:
-        if any(source.kind in MEDIA_KEYS for source in self.media):
+        if any(source.kind in REFERENCE_KINDS for source in self.media):
             return "references"
         return "keyframes" if self.media else "text"
 
@@ -59,7 +59,7 @@ class Row:
         keyframes: dict[str, Any] = {
             kind: read_picture(path, path.name) for kind, path, _ in self.media if kind in KEYFRAME_KEYS
         }
-        references = (Reference(_read(source)) for source in self.media if source.kind in MEDIA_KEYS)
+        references = map(Reference, open_references(self.media))
         return plan_shot(**size, **keyframes).with_references(*references)
 
 
@@ -69,11 +69,6 @@ def blaming(location: str) -> Iterator[None]:
         yield
     except H3Error as error:
         raise H3Error(f"{location}: {error}") from None
-
-
-def _read(source: RowMedia) -> Media:
-    media = (read_track if source.kind == "audios" else read_media)(source.path, source.path.name)
-    return starting_at(media, source.start, START_KEY)
 
 
 def read_dataset(path: Path, task: str = "auto", within: Path | None = None) -> list[Row]:
@@ -117,29 +112,22 @@ def row_from(location: str, values: dict[str, Any], folder: Path, within: Path |
         if kind in KEYFRAME_KEYS and len(entries) > 1:
             raise H3Error(f"{kind} has {len(entries)} pictures. Give one.")
         media += [source_from(kind, entry, folder, within) for entry in entries]
-    return Row(location, prompt.strip(), tuple(media), values)
-
-
-def source_from(kind: str, entry: Any, folder: Path, within: Path | None) -> RowMedia:
-    entry = object_fields(entry) if entry and isinstance(entry, dict) else {"path": entry}
-    name, start = entry.get("path"), entry.get(START_KEY) or 0
-    if not isinstance(name, str) or type(start) not in (int, float) or entry.keys() - {"path", START_KEY}:
+    if not has_typed_references(values.get(REFERENCES_KEY)):
+        return Row(location, prompt.strip(), tuple(media), values)
+    others = [source.path.name for source in media if source.kind in MEDIA_KEYS]
+    if others:
         raise H3Error(
-            f'{kind} holds {json.dumps(entry)[:80]}. Give a path, or {{"path": "a.mp4", "{START_KEY}": 1.5}}.'
+            f"it has {REFERENCES_KEY}, and {others[0]} as another, so their order is unknown. List them all "
+            f"under {REFERENCES_KEY}."
         )
-    if start and kind in (*KEYFRAME_KEYS, "images"):
-        raise H3Error(f"{name} is a picture, so {START_KEY} means nothing for it. Remove it.")
-    path = Path(os.path.normpath(folder.absolute() / name.strip().replace("\\", "/")))
-    if within is not None and (PureWindowsPath(name).anchor or not path.is_relative_to(within)):
-        raise H3Error(f"{name!r} is not a relative path within {within}. Put the file beside the dataset.")
-    if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
-        raise H3Error(f"{kind} names {name!r}, but {path} is not a file. Paths start at the dataset's folder.")
-    return RowMedia(kind, path, float(start))
+    media += references_from(values.pop(REFERENCES_KEY), folder, within)
+    return Row(location, prompt.strip(), tuple(media), values, names_references=True)
 
 
 def _needs_references(row: Row) -> bool:
     kinds = [source.kind for source in row.media]
-    return "videos" in kinds or "audios" in kinds or kinds.count("images") > len(KEYFRAME_KEYS)
+    has_others = "videos" in kinds or "audios" in kinds
+    return row.names_references or has_others or kinds.count("images") > len(KEYFRAME_KEYS)
 
 
 def _settled(row: Row, task: str) -> Row:
@@ -152,7 +140,11 @@ def _settled(row: Row, task: str) -> Row:
         if task == "references":
             if row.task != task:
                 raise H3Error("it has no references, in a dataset of references. Add one, or train it apart.")
-            check_total(sum(source.kind in MEDIA_KEYS for source in row.media))
+            check_total(sum(source.kind in REFERENCE_KINDS for source in row.media))
+        elif row.names_references:
+            raise H3Error(
+                f"it has {REFERENCES_KEY}, which are no keyframes. Remove them, or set the task to auto."
+            )
         elif _needs_references(row):
             raise H3Error("keyframes are one or two pictures. Remove the rest, or set the task to references.")
         elif images and len(images) < len(row.media):
@@ -175,7 +167,7 @@ def review_dataset(rows: Sequence[Row], size: Size, note: Note, progress: Progre
     if tasks["keyframes"]:
         note("Its pictures are first and last frames. If they are references, set the task to references.")
     if others := sorted({name for row in rows for name in row.fields}):
-        note(f"These fields reach only the rewards, not the model: {', '.join(others[:_MOST_NOTES])}.")
+        note(f"These fields reach only the rewards, not the model: {some_of(others)}.")
     if example := next(filter(_looks_like_an_example, rows), None):
         note(
             f"Warning: {example.location} looks like a clip with its caption, but reward training learns only "
@@ -189,6 +181,12 @@ def tell_some(notes: Sequence[str], note: Note) -> None:
         note(line)
     if len(notes) > _MOST_NOTES:
         note(f"There are {len(notes) - _MOST_NOTES} more such notes, on later rows.")
+
+
+def some_of(names: Sequence[str], most: int = _MOST_NOTES) -> str:
+    """Joins names for a note, and counts those past the first few."""
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
 
 
 def _looks_like_an_example(row: Row) -> bool:
