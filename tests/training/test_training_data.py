@@ -45,6 +45,13 @@ def test_arrays_and_tables_are_datasets_too(tmp_path, name, text):
     assert [(row.prompt, row.fields) for row in rows] == [("A, b.", {"id": "1"}), ("C.", {})]
 
 
+def test_a_line_that_starts_with_a_hash_is_a_comment_as_in_a_batch(tmp_path):
+    (tmp_path / "a.txt").write_text("# Kites\nA kite, #1.\n  #A boat.\n")
+    notes = []
+    assert [row.prompt for row in read_dataset(tmp_path / "a.txt", note=notes.append)] == ["A kite, #1."]
+    assert notes == ["Lines that start with # are skipped: 1, 3."]
+
+
 def test_unmarked_utf_16_is_never_read_the_wrong_way_round(tmp_path):
     (tmp_path / "a.txt").write_bytes("一只猫\n".encode("utf-16-le"))
     with pytest.raises(H3Error, match=r"line 1: .* Save it as UTF-8"):
