@@ -26,8 +26,7 @@ def check_outputs(
             f"{output} has a place for a frame's number, but only a .png can be numbered frames. "
             f"End it in .png, or take the number out for one {output.suffix}."
         )
-    for path in written:
-        _check_not_an_input(path, taken)
+    _check_no_inputs(written, taken)
     if is_numbered(output):
         older_frames(output)
     check_writable(written[0], format.kind)
@@ -36,7 +35,7 @@ def check_outputs(
 
 
 def check_latents_output(path: Path, inputs: Iterable[Path] = ()) -> None:
-    _check_not_an_input(path, inputs)
+    _check_no_inputs([path], inputs)
     if path.exists():
         from .latent_file import LATENTS
 
@@ -47,10 +46,18 @@ def check_latents_output(path: Path, inputs: Iterable[Path] = ()) -> None:
         check_writable(path)
 
 
-def _check_not_an_input(output: Path, inputs: Iterable[Path]) -> None:
-    for path in inputs:
-        # `samefile` also sees through another letter case, where the drive ignores that.
-        if output.samefile(path) if output.exists() and path.exists() else output.resolve() == path.resolve():
+def _check_no_inputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
+    taken = set(map(_place_of, inputs))
+    for output in outputs:
+        if _place_of(output) in taken:
             raise H3Error(
                 f"Writing {output} would overwrite another file of this request. Choose another name."
             )
+
+
+def _place_of(path: Path) -> object:
+    """Returns what is alike for all the names of one file, even in another letter case."""
+    if not path.exists():
+        return path.resolve()
+    status = path.stat()
+    return status.st_dev, status.st_ino
