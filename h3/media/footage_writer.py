@@ -92,6 +92,9 @@ def _copyable(media: Video | Track, codecs: tuple[str, ...]) -> Stored | None:
         assert stream.codec_context is not None
         fits = stream.codec_context.codec.canonical_name in codecs and not is_transparent(stream)
         fits = fits and source.format.name.startswith(_COPIED_FORMATS)
+        # Matroska lets a capture device stamp two packets alike, and an MP4 does not.
+        times = (packet.dts for packet in source.demux(stream) if packet.size and packet.dts is not None)
+        fits = fits and all(earlier < later for earlier, later in pairwise(times))
     return media.stored if fits else None
 
 

@@ -7,7 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import chain, groupby
-from typing import Any, NamedTuple
+from typing import Any
 
 import av
 import numpy as np
@@ -16,25 +16,18 @@ from numpy.typing import NDArray
 from ..base.reporting import H3Error, Note, no_notes
 from ..diffusion.geometry import FPS, SAMPLE_RATE, samples_in
 from .container import MediaFile, Stored
+from .sound_timing import SoundBlock, steadied
 from .time_range import WHOLE, TimeRange
 
 MIN_RATE, MAX_RATE = 1_000, 768_000
 # What a count of channels means where nothing names them.
 _LAYOUTS = {1: "mono", 2: "stereo", 3: "3.0", 4: "quad", 5: "5.0", 6: "5.1", 7: "6.1", 8: "7.1"}
 _LEAD = Fraction(1, 2)  # seconds read before the start, for the decoder and the resampler to settle
-_JITTER = Fraction(1, 50)  # timestamps that stray further than this mark a real gap
 _CODEC_PADDING = SAMPLE_RATE // FPS  # samples that a lossy codec may add at the end; no loss to cut
 _BLOCK_SAMPLES = 16_384
 
 CUT_FADE = 160  # samples on each side of a cut: 5 ms, which is heard as neither a click nor a gap
 CUT_RISE = np.sin(np.linspace(0, np.pi / 2, CUT_FADE, dtype=np.float32)) ** 2
-
-
-class SoundBlock(NamedTuple):
-    time: Fraction
-    samples: NDArray[np.float32]  # [samples, channels]
-    rate: int
-    layout: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,28 +78,35 @@ def track_from_file(file: MediaFile, name: str, origin: Fraction | None = None) 
             return None
         index = streams[0].index
     with closing(file.decode(index, None, lambda: None)) as frames:
-        first = next(frames, None)
-    if first is None:
-        return None
-    begins = first[0] or Fraction(0)
-    zero = begins if origin is None else origin
+        if next(frames, None) is None:
+            return None
+    if origin is None:
+        with closing(_decoded(file, index, name, None, no_notes)) as decoded:
+            origin = next(steadied(decoded)).time
 
     def blocks(moment: Fraction, note: Note) -> Generator[SoundBlock, None, None]:
-        follows = begins
-        with closing(file.decode(index, zero + moment, lambda: note("damaged parts were left out"))) as frames:
-            for _, run in groupby(frames, lambda timed: _form(timed[1])):
-                to_floats = av.AudioResampler(format="flt")
-                for time, frame in run:
-                    channels, rate = frame.layout.nb_channels, frame.sample_rate
-                    layout = _layout(name, channels, rate, frame.layout.name)
-                    follows = follows if time is None else time
-                    for floats in to_floats.resample(frame):
-                        samples = np.asarray(floats.to_ndarray(), np.float32).reshape(-1, channels)
-                        yield SoundBlock(follows - zero, samples, rate, layout)
-                        follows += Fraction(floats.samples, rate)
+        with closing(_decoded(file, index, name, origin + moment, note)) as decoded:
+            yield from (block._replace(time=block.time - origin) for block in steadied(decoded))
 
     notes = (f"{name}: of the file's {count} sound tracks, the main one is used.",) if count > 1 else ()
-    return Track(name, blocks, notes=notes, stored=Stored(file, index, zero))
+    return Track(name, blocks, notes=notes, stored=Stored(file, index, origin))
+
+
+def _decoded(
+    file: MediaFile, index: int, name: str, moment: Fraction | None, note: Note
+) -> Generator[SoundBlock, None, None]:
+    follows = Fraction(0)
+    with closing(file.decode(index, moment, lambda: note("damaged parts were left out"))) as frames:
+        for _, run in groupby(frames, lambda timed: _form(timed[1])):
+            to_floats = av.AudioResampler(format="flt")
+            for time, frame in run:
+                channels, rate = frame.layout.nb_channels, frame.sample_rate
+                layout = _layout(name, channels, rate, frame.layout.name)
+                follows = follows if time is None else time
+                for floats in to_floats.resample(frame):
+                    samples = np.asarray(floats.to_ndarray(), np.float32).reshape(-1, channels)
+                    yield SoundBlock(follows, samples, rate, layout)
+                    follows += Fraction(floats.samples, rate)
 
 
 def read_sound(track: Track, most_samples: int) -> Sound:
@@ -139,8 +139,7 @@ def read_sound(track: Track, most_samples: int) -> Sound:
 def track_end(track: Track) -> Fraction:
     """Returns the time at which a whole sound track ends, even if trimmed. It is read from the picked part."""
     with closing(track.blocks(track.time_range.start, no_notes)) as blocks:
-        ends = (block.time + Fraction(len(block.samples), block.rate) for block in blocks)
-        return max(ends, default=Fraction(0))
+        return max((block.end for block in blocks), default=Fraction(0))
 
 
 def stream_sound(
@@ -180,7 +179,7 @@ def _resampled(
     blocks: Iterable[SoundBlock], note: Note, to_rate: int = SAMPLE_RATE, to_layout: str = "stereo"
 ) -> Iterator[tuple[Fraction, NDArray[Any]]]:
     """Resamples sound into pieces of [channels, samples] with their times. Mono bound for stereo stays mono."""
-    for (time, rate, layout), run in groupby(blocks, _Stretches()):
+    for (time, rate, layout), run in groupby(blocks, _Stretches(note)):
         if rate != SAMPLE_RATE:
             note(f"resampled from {rate / 1000:g} to {SAMPLE_RATE // 1000} kHz")
         if layout != "stereo":
@@ -197,14 +196,19 @@ def _resampled(
 class _Stretches:
     """A `groupby` key that groups blocks of sound while they follow on with the same rate and layout."""
 
-    def __init__(self) -> None:
+    def __init__(self, note: Note) -> None:
+        self._note = note
         self._key = Fraction(0), 0, ""
-        self._end = Fraction(0)
+        self._end: Fraction | None = None
 
     def __call__(self, block: SoundBlock) -> tuple[Fraction, int, str]:
-        if (block.rate, block.layout) != self._key[1:] or abs(block.time - self._end) > _JITTER:
-            self._key, self._end = (block.time, block.rate, block.layout), block.time
-        self._end += Fraction(len(block.samples), block.rate)
+        if self._end is not None and block.time > self._end:
+            self._note("silence was put in where its timestamps leave a gap")
+        elif self._end is not None and block.time < self._end:
+            self._note("sound was left out where its timestamps overlap")
+        if (block.time, block.rate, block.layout) != (self._end, *self._key[1:]):
+            self._key = block.time, block.rate, block.layout
+        self._end = block.end
         return self._key
 
 

@@ -18,6 +18,7 @@ from comfyui_h3.h3.media.writer import write_frames
 from comfyui_h3.h3.pipeline.placements.edit_plan import Editing, plan_edit
 from comfyui_h3.h3.request.edit import video_source
 from comfyui_h3.harness.media_files import tone, write_video
+from support.captures import BLOCK, WOBBLES, write_capture
 
 COLOUR = 30, 140, 60
 WHITE = np.full((32, 64, 3), 255, np.uint8)
@@ -96,6 +97,15 @@ def test_sound_keeps_its_channels(tmp_path, channels):
     with av.open(BytesIO(written(source, keep="picture", end=0.5)[1])) as file:
         heard = np.concatenate([piece.to_ndarray() for piece in file.decode(audio=0)], axis=1)
     assert len(heard) == channels and np.abs(heard[:, 40_000:90_000] - sound[:, 40_000:90_000]).max() < 0.03
+
+
+@pytest.mark.parametrize(("codec", "wobble"), [("aac", "random"), ("aac", "wave"), ("pcm_f32le", "random")])
+@pytest.mark.parametrize("edit", [{"keep": "sound"}, {"end": 0.5}], ids=["kept", "edited"])
+def test_sound_whose_timestamps_wobble_is_written_unbroken(tmp_path, codec, wobble, edit):
+    sound, lags = tone(3, 48_000, (100, 100))[:, : 140 * BLOCK], WOBBLES[wobble](140)
+    source = read_media(write_capture(tmp_path / "v.mkv", sound, lags, 48_000, codec, frames=72), "It")
+    heard = read_sound(written(source, **edit)[0].track, 90_000).samples[:, 32_000:]
+    assert heard.std() > 0.17 and np.abs(np.diff(heard)).max() < 0.01  # the tone's own steps are 0.005
 
 
 def test_a_trimmed_video_gives_only_its_part(tmp_path):
