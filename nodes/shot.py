@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from fractions import Fraction
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 from comfy_api.latest import io
@@ -27,6 +28,7 @@ from ..h3.request.media import Guide, Reference, ReferenceSize, check_total
 from ..h3.request.request import NewRequest
 from ..h3.request.shot import Shot, plan_shot
 from .host import media as host
+from .host.graph import image_file
 from .schema import RARE, ShotSocket, frames_input, option_inputs, output, schema, time_input, verdict
 
 _RATIOS = ["16:9", "9:16", "1:1", "4:3", "3:4", "3:2", "2:3", "21:9"]
@@ -82,6 +84,7 @@ class NewShot(io.ComfyNode):
                     "shot", tooltip="For H3 Text Encode, or first for references, guides or H3 Extend."
                 )
             ],
+            hidden=[io.Hidden.prompt, io.Hidden.unique_id],
         )
 
     @classmethod
@@ -105,11 +108,12 @@ class NewShot(io.ComfyNode):
         soundtrack: host.Audio | None = None,
         **framing: Any,
     ) -> io.NodeOutput:
+        first_file, last_file = image_file(cls.hidden, "first_frame"), image_file(cls.hidden, "last_frame")
         shot = plan_shot(
             **framing,
             frames=num_frames,
-            first_frame=host.first_picture(first_frame, first_mask, "The first frame"),
-            last_frame=host.first_picture(last_frame, last_mask, "The last frame"),
+            first_frame=host.first_picture(first_frame, first_mask, "The first frame", first_file),
+            last_frame=host.first_picture(last_frame, last_mask, "The last frame", last_file),
             fit=Fit(fit),
             soundtrack=host.first_track(soundtrack, "The soundtrack"),
         )
@@ -163,6 +167,7 @@ class AddReference(io.ComfyNode):
                 _video_sound_input(),
             ],
             outputs=[ShotSocket.Output("shot", tooltip="The shot with these references added.")],
+            hidden=[io.Hidden.prompt, io.Hidden.unique_id],
         )
 
     @classmethod
@@ -183,7 +188,8 @@ class AddReference(io.ComfyNode):
         check_total(len(shot.references) + pictures + (0 if video is None else 1) + tracks)
         given: list[Media] = []
         if image is not None:
-            given += [host.to_picture(image, mask, index, next(names)) for index in range(pictures)]
+            colours = host.file_colours(image, image_file(cls.hidden, "image"))
+            given += [host.to_picture(image, mask, index, next(names), colours) for index in range(pictures)]
         if video is not None:
             given.append(host.to_video(video, next(names)))
         if audio is not None:
@@ -219,6 +225,7 @@ class AddGuide(io.ComfyNode):
                 _video_sound_input(),
             ],
             outputs=[ShotSocket.Output("shot", tooltip="The shot with this guide added.")],
+            hidden=[io.Hidden.prompt, io.Hidden.unique_id],
         )
 
     @classmethod
@@ -234,7 +241,7 @@ class AddGuide(io.ComfyNode):
         video_sound: bool = True,
     ) -> io.NodeOutput:
         name = f"Guide {len(shot.guides) + 1}"
-        visual = _visual(image, mask, video, name)
+        visual = _visual(image, mask, video, name, image_file(cls.hidden, "image"))
         sound = host.first_track(audio, f"{name}, its sound" if visual else name)
         given = [part for part in (visual, sound) if part]
         if not given:
@@ -245,12 +252,15 @@ class AddGuide(io.ComfyNode):
         return output(grown, notes=[*grown.report(since=shot), *notes])
 
 
-def _visual(image: Tensor | None, mask: Tensor | None, video: Any, name: str) -> Media | None:
+def _visual(
+    image: Tensor | None, mask: Tensor | None, video: Any, name: str, file: Path | None
+) -> Media | None:
     count = host.count_pictures(image, mask, name)
     if image is None:
         return None if video is None else host.to_video(video, name)
     if video is not None:
         raise H3Error(f"{name} has both an image and a video. Give each an H3 Guide of its own.")
+    colours = host.file_colours(image, file)
     if count == 1:
-        return host.to_picture(image, mask, 0, name)
-    return host.to_clip(image, mask, Fraction(FPS), name)
+        return host.to_picture(image, mask, 0, name, colours)
+    return host.to_clip(image, mask, Fraction(FPS), name, colours=colours)

@@ -85,6 +85,26 @@ def stored_pictures(source: Source, name: str) -> Generator[tuple[Picture, str |
             yield upright(page, name), file.format
 
 
+def profiled_frames(
+    source: Source, name: str
+) -> Generator[tuple[Image.Image, Image.Image, str | None], None, None]:
+    """Yields each upright RGB frame of a file as stored and in standard colours, with any note on the change.
+
+    Transparency is ignored. A file with no profile or colour tags yields nothing, and is not decoded.
+    """
+    with _open(MediaFile(source, name)) as (file, signal):
+        if file is None:
+            return
+        profile = file.info.get("icc_profile")
+        if not profile and not (signal and signal.change):
+            return
+        check_size(name, file.width * file.height)
+        for frame in ImageSequence.Iterator(file) if _holds_several(file) else [file]:
+            turned = Picture(name, ImageOps.exif_transpose(frame))
+            stored, _ = _without_alpha(_in_8_bits(turned).image)
+            yield stored.convert("RGB"), *_in_standard_colours(stored, profile, signal)
+
+
 def picture_tags(source: Source, name: str) -> tuple[tuple[int, int], dict[Any, Any]]:
     """Reads the size and the text tags from a picture file's header."""
     with _open(MediaFile(source, name)) as (file, _):
@@ -192,18 +212,30 @@ def _too_large(name: str) -> H3Error:
     return H3Error(f"{name} has more than {MAX_PIXELS // 1_000_000} megapixels. Scale it down first.")
 
 
+def _in_8_bits(picture: Picture) -> Picture:
+    if not picture.image.mode.startswith(("I", "F")):
+        return picture
+    # Pillow's own conversion clips these instead of scaling them.
+    unit = np.asarray(picture.image, np.float32) / (1 if picture.image.mode == "F" else 65535)
+    image = Image.fromarray(_to_levels(np.nan_to_num(unit)))
+    if unit.max() > _NOTABLE_EXCESS:
+        return picture.changed(image, f"its values reach {unit.max():.3g} times white, and were clipped")
+    return Picture(picture.name, image, picture.notes)
+
+
+def _without_alpha(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
+    """Splits an image into its colours and its alpha, which is None if it has none."""
+    if not image.has_transparency_data:
+        return image, None
+    is_grey = Image.getmodebase(image.mode) == "L" and image.mode != "PA"
+    image = image.convert("RGBA")
+    return image.convert("L" if is_grey else "RGB"), image.getchannel("A")
+
+
 def _as_rgb(picture: Picture, signal: Signal | None) -> Picture:
-    image, profile = picture.image, picture.image.info.get("icc_profile")
-    if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these instead of scaling them
-        unit = np.asarray(image, np.float32) / (1 if image.mode == "F" else 65535)
-        image = Image.fromarray(_to_levels(np.nan_to_num(unit)))
-        if unit.max() > _NOTABLE_EXCESS:
-            picture = picture.changed(image, f"its values reach {unit.max():.3g} times white, and were clipped")
-    alpha = None
-    if image.has_transparency_data:
-        is_grey = Image.getmodebase(image.mode) == "L" and image.mode != "PA"
-        image = image.convert("RGBA")
-        alpha, image = image.getchannel("A"), image.convert("L" if is_grey else "RGB")
+    profile = picture.image.info.get("icc_profile")
+    picture = _in_8_bits(picture)
+    image, alpha = _without_alpha(picture.image)
     image, how = _in_standard_colours(image, profile, signal)
     image.info.pop("icc_profile", None)
     picture = Picture(picture.name, image, picture.notes) if how is None else picture.changed(image, how)

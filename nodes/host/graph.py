@@ -11,6 +11,8 @@ from ...h3.base.reporting import H3Error
 from ...h3.weights.kinds import Kind
 from . import catalogue
 
+_IMAGE_LOADERS = "LoadImage", "LoadImageOutput"
+
 
 def source_of(hidden: Any, name: str) -> tuple[str, int] | None:
     """Returns the class and output slot of the node that feeds one of this node's inputs."""
@@ -18,6 +20,19 @@ def source_of(hidden: Any, name: str) -> tuple[str, int] | None:
     if not isinstance(link, list) or link[0] not in hidden.prompt:
         return None
     return hidden.prompt[link[0]]["class_type"], link[1]
+
+
+def image_file(hidden: Any, name: str) -> Path | None:
+    """Returns the file behind an input that comes straight from Load Image, if it is in ComfyUI's folders."""
+    source = None if hidden is None else source_of(hidden, name)
+    if source is None or source[0] not in _IMAGE_LOADERS:
+        return None
+    loader, _ = hidden.prompt[hidden.unique_id]["inputs"][name]
+    chosen = hidden.prompt[loader]["inputs"].get("image")
+    if isinstance(chosen, str):
+        with suppress(ValueError):  # by which ComfyUI refuses a path outside its folders
+            return Path(folder_paths.get_annotated_filepath(chosen))
+    return None
 
 
 def model_file(hidden: Any) -> Path | None:

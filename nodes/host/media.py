@@ -1,24 +1,75 @@
 """Converting ComfyUI's IMAGE, MASK, VIDEO and AUDIO to the core's pictures, videos and sound tracks."""
 
 from collections.abc import Mapping
+from contextlib import closing, suppress
 from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from comfy_api.latest import InputImpl
+from numpy.typing import NDArray
+from PIL import Image, ImageChops
 from torch import Tensor
 
 from ...h3.base.reporting import H3Error
 from ...h3.media.files import Media, read_media
-from ...h3.media.pictures import Picture, check_size, picture_from_array
+from ...h3.media.pictures import Picture, check_size, picture_from_array, profiled_frames
 from ...h3.media.sound import Track, track_from_array
 from ...h3.media.video import video_from_pictures
 
 Audio = Mapping[str, Any]
 
 _FILE_FIELD = "_VideoFromFile__"  # the host has no public way to ask for a file's crop
+_DECODER_LEVELS = 4  # by which FFmpeg's reading of a file may differ from Pillow's, on average
+_THUMBNAIL = 16, 16  # at which their different filters for chroma no longer show
+
+
+class FileColours(NamedTuple):
+    """An IMAGE's pictures, read again from their file and converted by its colour profile."""
+
+    frames: list[Image.Image]
+    how: str
+
+
+def file_colours(image: Tensor, file: Path | None) -> FileColours | None:
+    """Reads the file behind an IMAGE with the profile that Load Image drops. None if that changes nothing.
+
+    The IMAGE must hold the file's pixels, as stored or as converted. It is replaced and never converted itself,
+    so a host that does apply profiles gives the same result.
+    """
+    if file is None:
+        return None
+    frames: list[Image.Image] = []
+    how = None
+    # The host reads some formats that we refuse.
+    with suppress(H3Error), closing(profiled_frames(file, "The picture")) as versions:
+        for index, (stored, converted, change) in zip(range(len(image)), versions, strict=False):
+            loaded = to_picture(image[..., :3], None, index, "The picture").image
+            frame = _lying_as(loaded, stored, converted)
+            if frame is None:
+                return None
+            frames.append(frame)
+            how = how or change
+    return FileColours(frames, how) if how and len(frames) == len(image) else None
+
+
+def _lying_as(loaded: Image.Image, stored: Image.Image, converted: Image.Image) -> Image.Image | None:
+    """Returns `converted`, turned as `loaded` is, or None if that is neither of the two pictures.
+
+    Load Image misses some orientation tags, and its mask has to fit the result.
+    """
+    wanted, *versions = (each.resize(_THUMBNAIL, Image.Resampling.BOX) for each in (loaded, stored, converted))
+    for turn in None, *Image.Transpose:
+        gaps = (np.asarray(ImageChops.difference(_turned(each, turn), wanted)).mean() for each in versions)
+        if min(gaps) <= _DECODER_LEVELS and _turned(converted, turn).size == loaded.size:
+            return _turned(converted, turn)
+    return None
+
+
+def _turned(image: Image.Image, turn: Image.Transpose | None) -> Image.Image:
+    return image if turn is None else image.transpose(turn)
 
 
 def count_pictures(image: Tensor | None, mask: Tensor | None, name: str) -> int:
@@ -33,11 +84,23 @@ def count_pictures(image: Tensor | None, mask: Tensor | None, name: str) -> int:
     return len(image)
 
 
-def to_picture(image: Tensor, mask: Tensor | None, index: int, name: str) -> Picture:
+def to_picture(
+    image: Tensor, mask: Tensor | None, index: int, name: str, colours: FileColours | None = None
+) -> Picture:
     """Converts one image of an IMAGE batch, with its mask, to a `Picture`. In a MASK, 1 is transparent."""
     pixels = image[index].detach().float().cpu().numpy()
+    if colours is None:
+        return picture_from_array(_with_alpha(pixels, image, mask, index, name), name)
+    pixels = np.concatenate([np.asarray(colours.frames[index], np.float32) / 255, pixels[..., 3:]], axis=2)
+    picture = picture_from_array(_with_alpha(pixels, image, mask, index, name), name)
+    return picture.changed(picture.image, colours.how)
+
+
+def _with_alpha(
+    pixels: NDArray[Any], image: Tensor, mask: Tensor | None, index: int, name: str
+) -> NDArray[Any]:
     if mask is None or not mask.any():  # for an opaque picture, Load Image gives 64×64 zeros
-        return picture_from_array(pixels, name)
+        return pixels
     masks = mask.reshape(-1, *mask.shape[-2:])
     if masks.shape[1:] != image.shape[1:3] or len(masks) not in (1, len(image)):
         raise H3Error(
@@ -46,20 +109,29 @@ def to_picture(image: Tensor, mask: Tensor | None, index: int, name: str) -> Pic
     alpha = 1 - masks[index % len(masks), :, :, None].detach().float().cpu().numpy()
     if pixels.shape[2] in (2, 4):
         pixels, alpha = pixels[..., :-1], np.minimum(alpha, pixels[..., -1:])
-    return picture_from_array(np.concatenate([pixels, alpha], axis=2), name)
+    return np.concatenate([pixels, alpha], axis=2)
 
 
-def first_picture(image: Tensor | None, mask: Tensor | None, name: str) -> Picture | None:
+def first_picture(image: Tensor | None, mask: Tensor | None, name: str, file: Path | None) -> Picture | None:
     count = count_pictures(image, mask, name)
     if image is None:
         return None
-    picture = to_picture(image, mask, 0, name)
+    picture = to_picture(image, mask, 0, name, file_colours(image[:1], file))
     return picture.changed(picture.image, _first_of(count)) if count > 1 else picture
 
 
-def to_clip(image: Tensor, mask: Tensor | None, rate: Fraction, name: str, track: Track | None = None) -> Media:
+def to_clip(
+    image: Tensor,
+    mask: Tensor | None,
+    rate: Fraction,
+    name: str,
+    track: Track | None = None,
+    colours: FileColours | None = None,
+) -> Media:
     count = count_pictures(image, mask, name)
-    return video_from_pictures(lambda index: to_picture(image, mask, index, name), count, rate, name, track)
+    return video_from_pictures(
+        lambda index: to_picture(image, mask, index, name, colours), count, rate, name, track
+    )
 
 
 def to_video(video: Any, name: str) -> Media:

@@ -13,7 +13,7 @@ from comfyui_h3.harness.media_files import LOSSLESS, counting, hiss, index_of, w
 from comfyui_h3.harness.pictures import as_frames, picture
 from support.compare import told
 from support.input_rows import InputRows
-from support.stages import call
+from support.stages import call, from_load_image
 
 pytestmark = pytest.mark.usefixtures("comfyui")
 
@@ -42,7 +42,6 @@ def pictures(count):
 
 class TestThroughTheNodes(InputRows):
     loader_grey_error = 1  # Load Image itself gives 254.008 for an 8-bit grey of 255
-    loader_drops_profiles = True  # as docs/media.md says
 
     @pytest.fixture
     def folder(self, comfyui):
@@ -67,15 +66,19 @@ class TestThroughTheNodes(InputRows):
             return {"video": LoadVideo.execute(name)[0]}
 
         def run(prompt="A fox.", references=(), guides=(), frames=124, **settings):
+            files = {}
             for end in "first", "last":
                 if path := settings.get(f"{end}_frame"):
+                    files[f"{end}_frame"] = path
                     settings[f"{end}_frame"], settings[f"{end}_mask"] = load(path).values()
-            results = [empty(num_frames=frames, **settings)]
+            results = [empty(hidden=from_load_image(**files), num_frames=frames, **settings)]
             for given in references:
                 path, start = given if isinstance(given, tuple) else (given, 0)
-                results += [call("shot.AddReference", shot=results[-1][0], start_time=start, **load(path))]
+                inputs = {"shot": results[-1][0], "start_time": start, **load(path)}
+                results += [call("shot.AddReference", from_load_image(image=path), **inputs)]
             for path, frame in guides:
-                results += [call("shot.AddGuide", shot=results[-1][0], frame=frame, **load(path))]
+                inputs = {"shot": results[-1][0], "frame": frame, **load(path)}
+                results += [call("shot.AddGuide", from_load_image(image=path), **inputs)]
             shot = results[-1][0]
             assert TextEncode.check_lazy_status(None, shot, prompt) == ["clip"]  # it refuses before loading
             return shot, [note for result in results for note in result.ui["notes"]] + review_request(

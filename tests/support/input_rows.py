@@ -32,7 +32,6 @@ from .compare import told
 
 class InputRows:
     loader_grey_error = 0  # levels by which a grey file may be off before it reaches us
-    loader_drops_profiles = False
 
     @pytest.fixture
     def face(self, folder):
@@ -61,11 +60,11 @@ class InputRows:
         assert (seen[:, :20] == 255).all() and distance(seen[:, 20:], pixels[:, 20:, :3]) <= error
         assert told(notes, "transparent", "white")
 
-    def test_a_colour_profile_is_applied_where_it_reaches_us(self, see, folder):
+    def test_a_colour_profile_is_applied(self, see, folder):
         stored, shown = (106, 179, 72), (40, 180, 60)
         seen, notes = see(saved(Image.new("RGB", (64, 32), stored), folder / "a.png", icc_profile=adobe_rgb()))
-        assert np.abs(seen - np.array(stored if self.loader_drops_profiles else shown)).max() <= 3
-        assert told(notes, "Adobe RGB") != self.loader_drops_profiles
+        assert np.abs(seen - np.array(shown)).max() <= 3
+        assert told(notes, "Adobe RGB")
 
     @pytest.mark.parametrize("form", ["grey", "16-bit", "rotated"])
     def test_other_forms_equal_the_plain_picture(self, see, folder, form):

@@ -1,13 +1,15 @@
 """Calling our nodes in the test's own process. These need the `comfyui` fixture."""
 
 import importlib
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 
 from comfyui_h3.h3.weights.folders import CheckpointFolder
 
 
-def call(name, **inputs):
+def call(name, hidden=None, **inputs):
     """Run a node, named as `module.Class`, with its widgets' defaults for the inputs left out."""
     module, kind = name.split(".")
     node = getattr(importlib.import_module(f"comfyui_h3.nodes.{module}"), kind)
@@ -19,8 +21,15 @@ def call(name, **inputs):
             default = False
         if default is not None:
             inputs.setdefault(declared.id, default)
-    with torch.inference_mode():
+    with torch.inference_mode(), patch.object(node, "hidden", hidden or node.hidden):
         return node.execute(**inputs)
+
+
+def from_load_image(**files):
+    """The hidden inputs of a node whose inputs of these names come straight from Load Image."""
+    prompt = {name: {"class_type": "LoadImage", "inputs": {"image": str(file)}} for name, file in files.items()}
+    prompt["node"] = {"inputs": {name: [name, 0] for name in files}}
+    return SimpleNamespace(prompt=prompt, unique_id="node")
 
 
 def our_model(folder):
