@@ -14,7 +14,6 @@ from ..h3.diffusion.geometry import MAX_FRAMES, SAMPLE_RATE
 from ..h3.media.formats import FORMATS, H264, NUMBERED, FileFormat, settings_tags
 from ..h3.media.numbered import frame_path
 from ..h3.media.time_range import MAX_START_SECONDS
-from ..h3.pipeline.deliver.decoding import film_sound
 from ..h3.pipeline.deliver.delivery import deliver
 from ..h3.pipeline.deliver.playback import Playback
 from ..h3.request.request import Delivery
@@ -102,7 +101,7 @@ class Decode(io.ComfyNode):
         # In memory: temporary files pile up, and deleting one would break the host's cached VIDEO.
         file = BytesIO()
         with releasing_memory("Decoding"):
-            sound = film_sound(sound_decoder(audio_vae), played.film, notes.append)
+            sound = played.own_sound(sound_decoder(audio_vae), notes.append)
             health = deliver(
                 file,
                 H264,
@@ -250,7 +249,7 @@ class Export(io.ComfyNode):
                 kind,
                 played,
                 frame_decoder(vae, played.film, notes.append),
-                film_sound(sound_decoder(audio_vae), played.film, notes.append) if kind.sound else None,
+                played.own_sound(sound_decoder(audio_vae), notes.append) if kind.sound else None,
                 crf=delivery.crf,
                 tags=tags if wants_metadata() else {},
                 progress=progress_bar(),

@@ -125,5 +125,5 @@ def test_long_sound_decodes_in_equal_windows_to_the_wholes_result(tiny, monkeypa
     monkeypatch.setattr(audio, "_WINDOW", 20)
     windowed = vae.decode(latent)
     assert seen == sizes * 2  # left and right
-    monkeypatch.setattr(audio, "_REACH", 2)
+    monkeypatch.setattr(audio, "REACH", 2)
     assert_matches(windowed, whole, 1e-5, control=vae.decode(latent))

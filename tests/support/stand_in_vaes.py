@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from comfyui_h3.h3.base.reporting import no_progress
 from comfyui_h3.h3.diffusion.geometry import CELL, SAMPLES_PER_LATENT, latent_at
 from comfyui_h3.h3.media.formats import DEFAULT_CRF, settings_tags
-from comfyui_h3.h3.pipeline.deliver.decoding import film_sound
 from comfyui_h3.h3.pipeline.deliver.delivery import deliver
 from comfyui_h3.h3.pipeline.deliver.playback import Playback
 from comfyui_h3.h3.request.request import Delivery
@@ -33,7 +32,7 @@ def play(latent):
 def delivered(film, path, decode=draw, codec=None, crf=DEFAULT_CRF, **playing):
     """Writes the film as `Clip.save` does, and gives the notes."""
     played, format, notes = Playback(film, **playing), Delivery(codec=codec).format_of(Path(path)), []
-    sound = film_sound(play, film, notes.append) if format.sound else None
+    sound = played.own_sound(play, notes.append) if format.sound else None
     keywords = {"crf": crf, "tags": settings_tags(played.settings), "progress": no_progress}
     deliver(path, format, played, decode, sound, **keywords, note=notes.append)
     return "\n".join(notes)

@@ -24,7 +24,7 @@ FILTER_TAPS = 12
 _EDGE = FILTER_TAPS // 2 - 1
 
 _WINDOW = 160  # the most new latents in a window, so that memory does not grow with the clip
-_REACH = 36  # latents to either side that a sample depends on, rounded up
+REACH = 36  # latents to either side that a sample depends on, rounded up
 
 
 class _Snake(nn.Module):
@@ -236,14 +236,14 @@ class AudioVae(nn.Module):
         """Decodes one stereo channel in windows, which overlap enough to give the same sound as one pass."""
         length = latent.shape[-1]
         # All of one size, since a backend keeps a plan in memory for each size of each convolution.
-        inner = max(1, length - 2 * _REACH)
+        inner = max(1, length - 2 * REACH)
         step = math.ceil(inner / math.ceil(inner / _WINDOW))
-        size = min(length, step + 2 * _REACH)
+        size = min(length, step + 2 * REACH)
         sound = latent.new_empty(length * SAMPLES_PER_LATENT)
         for start in range(0, inner, step):
             first = min(start, length - size)
             decoded = self.decoder(self.dec_in_proj(latent[..., first : first + size]))[0, 0]
             # Its end lacks context too, unless it is the clip's: the next window writes over that.
-            kept = (start + _REACH if start else 0) * SAMPLES_PER_LATENT
+            kept = (start + REACH if start else 0) * SAMPLES_PER_LATENT
             sound[kept : (first + size) * SAMPLES_PER_LATENT] = decoded[kept - first * SAMPLES_PER_LATENT :]
         return sound

@@ -5,7 +5,7 @@ differs between the two is drift. A change in the scene itself, such as a light 
 """
 
 import math
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -45,16 +45,19 @@ class Grade(NamedTuple):
         return Grade(self.contrast * first.contrast, self.saturation * first.saturation, tuple(offset))
 
 
-def chain_grades(decode: DecodeFrames, film: Film, note: Note) -> list[Grade | None]:
-    """Returns each segment's colour correction towards its scene's first segment, or None if it gets none."""
+def chain_grades(decode: DecodeFrames, film: Film, note: Note, frames: int) -> list[Grade | None]:
+    """Returns each segment's colour correction towards its scene's first segment, or None if it gets none.
+
+    Only those that start within the film's first `frames` are measured.
+    """
     grades: list[Grade | None] = [None] * len(film.segments)
     if film.loops or (film.footage is not None and not film.footage.extends):
         note("Colour matching is on, and changes nothing in a loop or in an edited video.")
         return grades
-    lines = []
+    lines, shown_clips = [], bisect_left(film.starts, frames)
     for scene in film.scenes:
         so_far, unexplained = Grade(), 0.0
-        for index in scene[1:]:
+        for index in range(scene.start + 1, min(scene.stop, shown_clips)):
             shared = _shared_frames(decode, film.segments[index - 1], film.segments[index])
             if shared is None or not _are_alike(*shared):
                 lines.append(
@@ -74,7 +77,7 @@ def chain_grades(decode: DecodeFrames, film: Film, note: Note) -> list[Grade | N
                     f"Clip {index + 1}: contrast {so_far.contrast - 1:+.0%}, saturation "
                     f"{so_far.saturation - 1:+.0%}, brightness {255 * _split(change)[0].mean():+.1f} levels."
                 )
-    note(f"Colour matching is on, and corrects {len(grades) - grades.count(None)} of {len(grades)} clips.")
+    note(f"Colour matching is on, and corrects {len(grades) - grades.count(None)} of {shown_clips} clips.")
     for line in lines:
         note(line)
     return grades

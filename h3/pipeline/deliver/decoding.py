@@ -20,6 +20,7 @@ from ...diffusion.geometry import (
 from ...media.film import Film
 from ...media.sound import CUT_FADE, CUT_RISE
 from ...models.functional import repeat_last
+from ...models.vae.audio import REACH
 from ...models.vae.video import WINDOW_LATENTS, fade_in
 from ..placements.timeline import Timeline
 
@@ -78,28 +79,34 @@ def film_frames(decode: DecodeFrames, film: Film, first: int = 0, note: Note = n
                     has_warned = True
                     note(
                         f"Warning: from frame {number} on, some pixels decoded to NaN and are black. The "
-                        "latent or the video VAE is damaged, or the VAE overflowed in float16."
+                        "latent or the video VAE is damaged, or a VAE from ComfyUI's own loader overflowed."
                     )
                 yield frame.nan_to_num(0) if has_warned else frame
 
 
-def film_sound(decode: DecodeSound, film: Film, note: Note) -> Tensor:
-    """Decodes a film's sound as [2, samples] on the CPU, exactly as long as the picture."""
+def film_sound(decode: DecodeSound, film: Film, note: Note, frames: int | None = None) -> Tensor:
+    """Decodes the sound of a film's first `frames`, or of all, as [2, samples] on the CPU."""
+    frames = film.frames if frames is None else frames
+    length = samples_in(frames)
     if film.footage is None or film.footage.extends:
-        sound = _joined_sound(decode, film)
-    elif film.footage.sounds:  # an edit's windows share one grid, so they decode as one, with no joins
-        sound = _cut(decode(Timeline(film).sound()), 0, samples_in(film.frames))
+        sound = _joined_sound(decode, film, frames)[:, :length]
+    elif film.footage.sounds and frames:  # an edit's windows share one grid, so they decode with no joins
+        latents = -(-length // SAMPLES_PER_LATENT) + REACH
+        sound = _cut(decode(Timeline(film).sound()[..., :latents]), 0, length)
     else:
-        sound = torch.zeros(2, samples_in(film.frames))  # none of it is heard
+        sound = torch.zeros(2, length)  # none of it is heard
     if broken := int((~sound.isfinite()).sum()):
         note(f"Warning: {broken:,} sound samples decoded to NaN or infinity and were silenced.")
     return sound.nan_to_num_(0, 0, 0)
 
 
-def _joined_sound(decode: DecodeSound, film: Film) -> Tensor:
-    sound = torch.empty(2, samples_in(film.frames))
+def _joined_sound(decode: DecodeSound, film: Film, frames: int) -> Tensor:
+    """Decodes and joins the sound of each segment that starts within the film's first `frames`."""
+    starts = [start for start in film.starts if start < frames]
+    end = sum(segment.new_frames for segment in film.segments[: len(starts)])
+    sound = torch.empty(2, samples_in(end))
     cuts, rise = {film.starts[scene.start] for scene in film.scenes[1:]}, torch.from_numpy(CUT_RISE)
-    for start, segment in zip(film.starts, film.segments, strict=True):
+    for start, segment in zip(starts, film.segments, strict=False):
         # Cut at the film's own positions: rounding each segment's length would drift.
         stop = start + segment.new_frames
         part = sound[:, samples_in(start) : samples_in(stop)]
@@ -112,9 +119,9 @@ def _joined_sound(decode: DecodeSound, film: Film) -> Tensor:
             part[:, :CUT_FADE] *= rise
         if stop in cuts:  # its latents may end a little before its last frame does
             part[:, : whole.shape[1] - hidden][:, -CUT_FADE:] *= rise.flip(0)
-    if film.soundtrack is not None and film.soundtrack.start in cuts:
+    if film.soundtrack is not None and film.soundtrack.start in cuts.intersection(starts):
         sound[:, samples_in(film.soundtrack.start) :][:, :CUT_FADE] *= rise
-    if film.loops and film.soundtrack is None:
+    if film.loops and film.soundtrack is None and end == film.frames:
         # A lap is no whole number of latents, so its end fades into the hidden sound that leads to its start.
         first = film.segments[0]
         lead = _cut(decode(first.latents.audio), samples_in(first.overlap) - _LOOP_FADE, _LOOP_FADE)

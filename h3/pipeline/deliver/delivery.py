@@ -1,5 +1,6 @@
 """Writes a film to a file of any format, and measures its health on the way."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, nullcontext
 from dataclasses import replace
@@ -23,7 +24,7 @@ from ...request.request import Delivery
 from ...weights.parts import AudioVaePart, VideoVaePart
 from ..context import Context
 from ..vaes import frame_decoder, sound_decoder, was_approximate
-from .decoding import DecodeFrames, film_sound
+from .decoding import DecodeFrames
 from .health.meter import HealthMeter, HealthReport
 from .outputs import is_still
 from .playback import Playback
@@ -43,7 +44,7 @@ def deliver(
 ) -> HealthReport:
     """Decodes a film's frames into a file with its sound, and returns the health report.
 
-    `sound` is the film's own, or None for a format that has none. A format with no picture decodes no frames.
+    `sound` is from `own_sound`, or None for a format that has none. One with no picture decodes no frames.
     """
     film, footage = played.film, played.footage
     if format.picture is None and footage is not None and not footage.has_sound:
@@ -107,14 +108,13 @@ def _counted(frames: Iterable[Pixels], total: int, progress: Progress) -> Iterat
 def _meter(played: Playback, sound: Tensor | None) -> HealthMeter:
     """Returns a health meter that has measured the sound. Over a user's video, only the model's part counts."""
     film, footage = played.film, played.footage
-    heard = slice(samples_in(played.num_frames) if footage is None else None)
-    if footage is not None and footage.extends:
-        own = round((footage.seconds - footage.origin) * FPS)
-        new = tuple(segment for start, segment in zip(film.starts, film.segments, strict=True) if start >= own)
-        film, heard = replace(film, segments=new, soundtrack=None), slice(samples_in(own), None)
-    meter = HealthMeter(film)
+    own = round((footage.seconds - footage.origin) * FPS) if footage is not None and footage.extends else 0
+    first = bisect_left(film.starts, own)
+    stop = max(first + 1, bisect_left(film.starts, played.reach))
+    soundtrack = None if first else film.soundtrack_of(stop - 1)
+    meter = HealthMeter(replace(film, segments=film.segments[first:stop], soundtrack=soundtrack, loops=False))
     if sound is not None and (footage is None or footage.sounds):
-        meter.add_sound(sound[:, heard].numpy())
+        meter.add_sound(sound[:, samples_in(own) :].numpy())
     return meter
 
 
@@ -140,7 +140,7 @@ def save_film_as(
         with whole_file(path, format.kind) as file:
             Image.fromarray(pixels).save(file, "PNG")
         return None
-    sound = film_sound(sound_decoder(context, open_audio_vae()), film, context.note) if format.sound else None
+    sound = played.own_sound(sound_decoder(context, open_audio_vae()), context.note) if format.sound else None
     return deliver(
         path,
         format,

@@ -1,5 +1,6 @@
 """Plays a film as its viewer gets it: over any footage, trimmed, and with its colours matched."""
 
+import math
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import replace
@@ -19,10 +20,11 @@ from ...media.film import Film
 from ...media.footage import FramesFrom
 from ...media.pixels import Pixels
 from .colour_matching import Grade, chain_grades, graded
-from .decoding import DecodeFrames, film_frames, to_levels
+from .decoding import DecodeFrames, DecodeSound, film_frames, film_sound, to_levels
 
 _TYPED_SLACK = 0.005  # seconds. Our messages print two decimals, and a length copied from one is exact
 _WHITE = 65_535
+_SPARE_FRAMES = 1  # past a trim of footage, for rounding between the two rates and for the resampler
 
 
 def frames_kept(trim_to: float, seconds: Fraction, rate: Fraction) -> int:
@@ -51,6 +53,7 @@ class Playback:
         if (footage := film.footage) is not None:
             self.size, self.rate = footage.size, footage.video.rate
             self.num_frames, self.seconds = footage.count(film.frames), footage.end(film.frames)
+        self.reach = film.frames  # how many of the film's own frames the result draws on
         self.is_trimmed = trim_to is not None
         if trim_to is not None:
             self._trim(float(trim_to))
@@ -63,12 +66,21 @@ class Playback:
             self.notes.append(f"Trimmed from {float(self.seconds):.3f} to {float(frames / self.rate):.3f} s.")
             self.num_frames, self.seconds, self.loops = frames, frames / self.rate, False
             self.footage = self.footage and replace(self.footage, trimmed_to=self.seconds)
+            self.reach = self._trimmed_reach()
         if abs(self.seconds - seconds) > _TYPED_SLACK:
             self.notes.append(
                 f"{seconds:g} s is no whole number of frames at {float(self.rate):.5g} fps, so the film ends "
                 f"at {float(self.seconds):.3f} s."
             )
         self.settings["trim_to"] = float(self.seconds)
+
+    def _trimmed_reach(self) -> int:
+        if self.footage is None:
+            return self.num_frames
+        if self.footage.loops:  # the film's end lies over the video's start
+            return self.film.frames
+        reach = math.ceil((self.seconds - self.footage.origin) * FPS) + _SPARE_FRAMES
+        return min(max(reach, 0), self.film.frames)
 
     @cached_property
     def _exact_frames(self) -> int:
@@ -92,7 +104,7 @@ class Playback:
     def match_colours(self, decode: DecodeFrames, note: Note) -> list[Grade | None]:
         """Returns each segment's colour correction, measuring the joins once if matching was asked for."""
         if self._grades is None:
-            self._grades = chain_grades(decode, self.film, note)
+            self._grades = chain_grades(decode, self.film, note, self.reach)
         return self._grades
 
     def source(
@@ -155,12 +167,16 @@ class Playback:
             progress(done, count)
         return images
 
-    def sound(self, film_sound: Tensor) -> Tensor:
+    def own_sound(self, decode: DecodeSound, note: Note) -> Tensor:
+        """Decodes as much of the film's own sound as the result draws on."""
+        return film_sound(decode, self.film, note, self.reach)
+
+    def sound(self, own: Tensor) -> Tensor:
         """Returns the final sound as [2, samples] at 32 kHz: the film's, trimmed and mixed with footage."""
         samples = round(self.seconds * SAMPLE_RATE)
         if self.footage is None:
-            return film_sound[:, :samples]
-        return torch.from_numpy(np.concatenate([*self.footage.mix(film_sound.numpy(), range(samples))], axis=1))
+            return own[:, :samples]
+        return torch.from_numpy(np.concatenate([*self.footage.mix(own.numpy(), range(samples))], axis=1))
 
     def _decoded(self, decode: DecodeFrames, note: Note, first: int) -> Iterator[Tensor]:
         grades = self.match_colours(decode, note)
