@@ -12,7 +12,7 @@ from .linears import without_weights
 from .runtime import SHORT_CHUNK, Runtime
 from .vae.audio import AudioVaeConfig
 from .vae.video import TILE_CELLS, TILES_AT_ONCE, WINDOW_LATENTS, tile_starts
-from .vae.video_decoder import VideoDecoderConfig
+from .vae.video_decoder import VideoDecoderConfig, clip_decode_bytes
 from .vae.video_encoder import VideoEncoder, VideoEncoderConfig
 
 _FLOAT = 4
@@ -28,6 +28,16 @@ def video_decode_bytes(config: VideoDecoderConfig, height: int, width: int, valu
     window = GROUP_FRAMES + STILL_FRAMES
     pixels = (window + STILL_FRAMES + 1) * height * width + 2 * window * tile
     return round(_MARGIN * (network + 3 * _FLOAT * pixels))
+
+
+def latent_decode_bytes(
+    config: VideoDecoderConfig, latent: torch.Size, dtype: torch.dtype, weight_dtype: torch.dtype
+) -> int:
+    """Estimates the peak memory of decoding a latent in `dtype`, with the largest weight if that is cast."""
+    cast = 0 if dtype == weight_dtype else 2 * config.mlp_width * config.width * dtype.itemsize
+    if config.is_sol:
+        return cast + clip_decode_bytes(config, latent, dtype.itemsize)
+    return cast + video_decode_bytes(config, latent[3] * CELL, latent[4] * CELL, dtype.itemsize)
 
 
 def video_encode_bytes(config: VideoEncoderConfig, frames: int, dtype: torch.dtype = torch.float32) -> int:

@@ -1,6 +1,7 @@
 """Wraps our own VAEs as the functions that encoding and decoding take. Each half loads at its first use."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -9,17 +10,17 @@ from torch import Tensor
 
 from ..base.memory import release_memory
 from ..base.reporting import Note
-from ..diffusion.geometry import CELL, SAMPLES_PER_LATENT
+from ..diffusion.geometry import SAMPLES_PER_LATENT
 from ..diffusion.schedule import HINTED, INT8, SPARSE, VSA
 from ..media.film import Film
 from ..models.attention.approximate import int8_attention, int8_obstacle
 from ..models.runtime import Attend, torch_attention
-from ..models.vae.video_decoder import clip_decode_bytes
 from ..models.vae.video_encoder import encode_in_range, encoding_dtype
-from ..models.working_memory import audio_bytes, video_decode_bytes, video_encode_bytes
+from ..models.working_memory import audio_bytes, video_encode_bytes
 from ..weights.parts import AudioVaePart, Half, VideoVaePart
 from .context import Context
-from .deliver.decoding import ClipDecoder, DecodeFrames, DecodeSound
+from .deliver.decoder import Decoder
+from .deliver.decoding import DecodeFrames, DecodeSound
 from .encode.media import EncodeFrames, EncodeSound, Vaes
 
 
@@ -54,28 +55,17 @@ def sound_encoder(context: Context, part: AudioVaePart) -> EncodeSound:
 
 def frame_decoder(context: Context, part: VideoVaePart, is_approximate: bool = False) -> DecodeFrames:
     """Gives the video decoder. `is_approximate` is `was_approximate` of the film that it is for."""
-    vae = _loader(context, part, without="encoder")
+    vae, device = _loader(context, part, without="encoder"), context.device
+    dtype = part.decoder_dtype(device)
 
     @cache
-    def attention(dtype: torch.dtype) -> Attend:
-        if is_approximate:
-            return decoder_attention(part, context.device, dtype, context.note)
-        return torch_attention
+    def attention() -> Attend:
+        return decoder_attention(part, device, dtype, context.note) if is_approximate else torch_attention
 
-    def decode(latent: Tensor) -> Tensor:
-        height, width = (side * CELL for side in latent.shape[-2:])
-        working = video_decode_bytes(part.config.decoder, height, width, context.dtype.itemsize)
-        network = vae(working)
-        return network.decode_window(latent.to(context.device), attention(network.decoder.dtype))
+    def ready(working: int) -> AbstractContextManager[Any]:
+        return nullcontext(vae(working))
 
-    def decode_groups(latent: Tensor) -> Iterator[Tensor]:
-        working = clip_decode_bytes(part.config.decoder, latent.shape, context.dtype.itemsize)
-        attend = attention(vae(working).decoder.dtype)
-        for pixels in vae(working).decode_groups(latent.to(context.device), attend):
-            yield pixels
-            vae(working)  # other work may have moved it off the device meanwhile
-
-    return ClipDecoder(decode_groups) if part.config.decoder.is_sol else decode
+    return Decoder(part.config.decoder, device, dtype, ready, attention, context.note).frames()
 
 
 def sound_decoder(context: Context, part: AudioVaePart) -> DecodeSound:

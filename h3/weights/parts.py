@@ -113,14 +113,17 @@ class VideoVaePart:
         format = self.weights.format("decoder.transformer_blocks.0.attn.to_qkv.weight")
         return format is not None and format.encoding.is_integer
 
-    def build(self, device: torch.device) -> VideoVae:
-        """Builds the video VAE with no weights, in the precision that suits `device`."""
+    def decoder_dtype(self, device: torch.device) -> torch.dtype:
         if device.type in ("cuda", "cpu"):
             is_half = device.type == "cuda"
         else:
             is_half = self.weights.dtype("decoder.proj_out.weight") == torch.float16
+        return torch.float16 if is_half else torch.float32
+
+    def build(self, device: torch.device) -> VideoVae:
+        """Builds the video VAE with no weights, in the precision that suits `device`."""
         with without_weights():
-            return VideoVae(self.config, dtype=torch.float16 if is_half else torch.float32)
+            return VideoVae(self.config, self.decoder_dtype(device))
 
     def load(
         self, device: torch.device, place_on: torch.device | None = None, without: Half | None = None

@@ -29,10 +29,11 @@ from ...h3.diffusion.geometry import (
 )
 from ...h3.media.film import Film
 from ...h3.models.runtime import Attend, torch_attention
-from ...h3.models.vae.video_decoder import FRAMES_PER_CELL, clip_decode_bytes
+from ...h3.models.vae.video_decoder import FRAMES_PER_CELL
 from ...h3.models.vae.video_encoder import encode_in_range, encoding_dtype
-from ...h3.models.working_memory import audio_bytes, video_decode_bytes, video_encode_bytes
-from ...h3.pipeline.deliver.decoding import ClipDecoder, DecodeFrames, DecodeSound, decode_frames, film_sound
+from ...h3.models.working_memory import audio_bytes, latent_decode_bytes, video_encode_bytes
+from ...h3.pipeline.deliver.decoder import Decoder
+from ...h3.pipeline.deliver.decoding import DecodeFrames, DecodeSound, decode_frames, film_sound
 from ...h3.pipeline.deliver.playback import Playback
 from ...h3.pipeline.encode.media import Vaes
 from ...h3.pipeline.vaes import decoder_attention, was_approximate
@@ -105,15 +106,11 @@ class HostedVideoVae(_HostedVae):
         self.upscale_ratio = (frames_in, CELL, CELL)
         self.downscale_ratio = (_latents_in, CELL, CELL)
         self.upscale_index_formula = self.downscale_index_formula = (FRAMES_PER_CELL, CELL, CELL)
-        config, value_bytes = part.config, network.decoder.dtype.itemsize
+        config, own = part.config, network.decoder.dtype
         self.memory_used_encode = lambda shape, dtype=None: video_encode_bytes(
             config.encoder, shape[2], self._encoding_dtype(shape[2])
         )
-        self.memory_used_decode = lambda shape, dtype=None: (
-            clip_decode_bytes(config.decoder, shape, value_bytes)
-            if config.decoder.is_sol
-            else video_decode_bytes(config.decoder, shape[3] * CELL, shape[4] * CELL, value_bytes)
-        )
+        self.memory_used_decode = lambda shape, dtype=None: latent_decode_bytes(config.decoder, shape, own, own)
 
     def encode(self, pixel_samples: Tensor) -> Tensor:
         """Encodes [frames, height, width, channels] to [1, 24, T, h, w]. A batch of clips gives a batch."""
@@ -134,28 +131,18 @@ class HostedVideoVae(_HostedVae):
 
         Its attention can be int8 only for a `film` that says it was sampled approximately.
         """
+        return self._decoder(film, note).frames()
+
+    def _decoder(self, film: Film | None, note: Note) -> Decoder:
+        dtype = self.first_stage_model.decoder.dtype
 
         @cache
         def attention() -> Attend:
             if film is None or not was_approximate(film):
                 return torch_attention
-            return decoder_attention(self._part, self.device, self.first_stage_model.decoder.dtype, note)
+            return decoder_attention(self._part, self.device, dtype, note)
 
-        def decode_window(latent: Tensor) -> Tensor:
-            with self._ready(self.memory_used_decode(latent.shape)) as network:
-                return network.decode_window(latent.to(self.device), attention())
-
-        def decode_groups(latent: Tensor) -> Iterator[Tensor]:
-            working = self.memory_used_decode(latent.shape)
-            with self._ready(working) as network:
-                groups = network.decode_groups(latent.to(self.device), attention())
-            while True:
-                with self._ready(working):  # not across a yield, where the caller's code runs
-                    if (pixels := next(groups, None)) is None:
-                        return
-                yield pixels
-
-        return ClipDecoder(decode_groups) if self._part.config.decoder.is_sol else decode_window
+        return Decoder(self._part.config.decoder, self.device, dtype, self._ready, attention, note)
 
     def decode(self, samples_in: Tensor, vae_options: object = None) -> Tensor:
         """Decodes [batch, 24, T, h, w] to [batch, frames, height, width, 3]. A 4D latent holds pictures."""
@@ -179,8 +166,7 @@ class HostedVideoVae(_HostedVae):
     def _frames(self, latent: Tensor) -> Iterator[Tensor]:
         if latent.shape[2] > 1:
             return decode_frames(self.window_decoder(), latent)
-        with self._ready(self.memory_used_decode(latent.shape)) as network:
-            return iter([network.decode_still(latent.to(self.device)).clamp(0, 1)])
+        return iter([self._decoder(None, log).still(latent).clamp(0, 1)])
 
 
 class HostedAudioVae(_HostedVae):
@@ -252,7 +238,7 @@ def as_vaes(vae: Any, audio_vae: Any) -> Vaes:
     return Vaes(
         encode_frames,
         lambda samples: audio_vae.encode(samples.T[None]),
-        frame_decoder(vae),
+        frame_decoder(vae, note=log),
         lambda _: progress_bar(),
     )
 

@@ -12,12 +12,15 @@ from comfyui_h3.h3.distributed.rank_info import check_heads
 from comfyui_h3.h3.weights.tiny import write_tiny
 from support import ranks
 from support.command import h3, refusal
-from support.compare import assert_matches
+from support.compare import assert_matches, distance, told
 from support.forking import KILLED
+from support.light_vaes import write_vae
 from support.loras import random_lora, write_lora
 from support.networks import dit
+from support.overflow import in_float16_on_rank, overflowing
 from support.ranks import on_ranks, refusal_on_ranks, request, run_ranks
 from support.renders import saved_latents
+from support.stand_in_vaes import pictures_in
 from support.training import write_media
 
 pytestmark = pytest.mark.forks
@@ -96,6 +99,15 @@ def test_an_extension_with_a_lora_and_a_soundtrack_is_decoded_by_all_to_the_same
     frames = frames_of(tmp_path / "ranks" / "a.mp4")
     assert len(frames) == 90 and np.array_equal(frames, frames_of(tmp_path / "again.mp4"))
     assert not np.array_equal(frames, frames_of(tmp_path / "control" / "a.mp4"))
+
+
+def test_each_rank_decodes_again_what_overflows(tiny, models, tmp_path):
+    vae = f"--video-vae={write_vae(models, tmp_path / 'vae.safetensors', overflowing)}"
+    command = request(tiny, tmp_path, vae, "--frames=39", "--allow-untrained-length", output="a.mkv")
+    notes = on_ranks([command] * 2, in_float16_on_rank)["notes"]
+    h3("decode", tmp_path / "latents", f"--model={tiny}", vae, f"--output={tmp_path / 'exact.mkv'}")
+    assert distance(pictures_in(tmp_path / "a.mkv"), pictures_in(tmp_path / "exact.mkv")) <= 1
+    assert told(notes, "overflowed in float16") and not told(notes, "NaN")
 
 
 def test_after_a_kill_all_resume_from_what_only_the_first_rank_kept(tiny, tmp_path, usual):

@@ -1,6 +1,7 @@
 """Our VAEs under ComfyUI's own nodes and start-up flags. A card is only named, or is the meta device."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,10 +12,13 @@ from comfyui_h3.h3.pipeline.deliver.decoding import decode_frames
 from comfyui_h3.h3.weights.folders import CheckpointFolder
 from comfyui_h3.h3.weights.opening import open_video_vae
 from comfyui_h3.harness.films import random_film
-from support.compare import assert_matches
+from support.compare import assert_matches, told
 from support.decoder_attention import counted_attention
 from support.light_vaes import sol, write_vae
 from support.model_files import VIDEO_VAE, rewrite
+from support.overflow import in_float16, overflowing
+from support.stages import call
+from support.stand_in_vaes import play
 from support.stock_objects import stock_video_vae
 
 
@@ -184,3 +188,39 @@ def test_video_is_encoded_as_on_the_command_line_unless_fp32_vae_is_given(video_
     room = vae.memory_used_encode(shape)
     monkeypatch.setattr("comfy.cli_args.args.fp32_vae", True)
     assert torch.equal(vae.encode(frames), exact) and vae.memory_used_encode(shape) > 1.9 * room
+
+
+@pytest.mark.parametrize("kind", [dict, sol])
+def test_an_overflow_is_decoded_again_under_our_node_and_the_stock_one(
+    comfyui, models, tmp_path, kind, monkeypatch
+):
+    from comfyui_h3.nodes.host.data import to_latent
+    from comfyui_h3.nodes.host.vae import HostedVideoVae
+
+    def decoded(film):
+        vae, video = HostedVideoVae(part), film.latents.video
+        result = call("decode.DecodeImage", samples=to_latent(film), vae=vae, count=0)
+        with torch.inference_mode():
+            return (result[0], vae.decode(video), vae.decode(video[:, :, :1])), result.ui["notes"]
+
+    part = open_video_vae(write_vae(models, tmp_path / "vae.safetensors", kind, overflowing))
+    (expected, _), (control, _) = decoded(random_film()), decoded(random_film(seed=1))
+    in_float16(monkeypatch.setattr)
+    found, notes = decoded(random_film())
+    assert_matches(found, expected, 1 / 255, control)
+    assert told(notes, "overflowed in float16")
+
+
+@pytest.mark.parametrize("node", ["decode.Decode", "decode.Export"])
+def test_a_trim_decodes_only_the_sound_that_it_keeps(video_vae, tiny, node, monkeypatch):
+    from comfyui_h3.nodes.host.data import to_latent
+    from comfyui_h3.nodes.host.vae import HostedAudioVae
+
+    film, audio_vae, decoded = random_film(), HostedAudioVae(CheckpointFolder(tiny).audio_vae()), []
+    monkeypatch.setattr(audio_vae.first_stage_model, "decode", lambda latent: decoded.append(1) or play(latent))
+    latent, hidden = (
+        to_latent(replace(film, segments=film.segments * 60)),
+        SimpleNamespace(prompt={}, extra_pnginfo={}),
+    )
+    call(node, hidden, samples=latent, vae=video_vae(), audio_vae=audio_vae, trim_to=0.5)
+    assert len(decoded) == 1

@@ -187,6 +187,17 @@ def test_a_window_is_decoded(default_set, shape):
     assert (card.tally.calls["cutlass_int8_dequant_residual"] > 72) == (not kitchen.lacking("sol_attn"))
 
 
+@pytest.mark.kitchen
+def test_a_window_is_decoded_again_in_float32(default_set):
+    with simulated_card(12) as card:
+        vae = open_video_vae(default_set / VIDEO_VAE).load(CUDA, without="encoder")
+        del vae.decoder.transformer_blocks[2:]
+        frames = vae.decode_window(torch.zeros(1, 24, 7, 16, 16).to(CUDA), dtype=torch.float32)
+        assert kitchen.failed_trials() == []
+    assert frames.shape == (22, 256, 256, 3)
+    assert bool(card.tally.calls["cutlass_int8_dequant_residual"]) == (not kitchen.lacking("sol_attn"))
+
+
 def test_the_text_encoders_weights_arrive_behind_its_work(default_set, monkeypatch):
     _, encoder = open_qwen(default_set / QWEN)
     encoder._config.text_config.num_hidden_layers = 2

@@ -49,9 +49,12 @@ def loads(monkeypatch):
             return load(*given, **named)
 
         monkeypatch.setattr(kind, "load", counted)
-    monkeypatch.setattr(
-        VideoVae, "decode_window", lambda vae, *_: {weight.device.type for weight in vae.parameters()}
-    )
+
+    def decode_window(vae, *_):
+        assert {weight.device.type for weight in vae.parameters()} == {"cuda"}
+        return torch.zeros(22, 1, 1, 3)
+
+    monkeypatch.setattr(VideoVae, "decode_window", decode_window)
     return counts
 
 
@@ -65,7 +68,7 @@ def render(components, card, shape=production.CLIP):
         assert card.memory_bytes - card.live_bytes > job.rows * 42 * 1024  # a step's working memory
         residency = loaded.residency
         del loaded
-        assert frame_decoder(context, components.video_vae())(job.given.video[:, :, :7]) == {"cuda"}
+        assert len(frame_decoder(context, components.video_vae())(job.given.video[:, :, :7])) == 22
         assert card.memory_bytes - card.live_bytes > 2 * GB
     return residency
 

@@ -145,7 +145,7 @@ def tiles_at_once(device: torch.device) -> int:
 
 
 class VideoVae(nn.Module):
-    """The video VAE. `dtype` is that of the decoder's matrix products."""
+    """The video VAE. `dtype` is that of the decoder's matrix products, unless a call asks for a wider one."""
 
     def __init__(self, config: VideoVaeConfig, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
@@ -193,33 +193,39 @@ class VideoVae(nn.Module):
         sample = mean + (log_variance / 2).exp() * noise
         return self.config.statistics.normalise(sample.half().float())
 
-    def decode_window(self, latent: Tensor, attend: Attend = torch_attention) -> Tensor:
+    def decode_window(
+        self, latent: Tensor, attend: Attend = torch_attention, dtype: torch.dtype | None = None
+    ) -> Tensor:
         """Decodes seven latents to [22, height, width, 3], not yet clamped: windows blend before that."""
         if self.config.decoder.is_sol:
-            return torch.cat(list(self.decode_groups(latent, attend)))
-        return self._decode_tiled(latent, _WINDOW_FRAMES, attend)
+            return torch.cat(list(self.decode_groups(latent, attend, dtype)))
+        return self._decode_tiled(latent, _WINDOW_FRAMES, attend, dtype)
 
-    def decode_still(self, latent: Tensor) -> Tensor:
+    def decode_still(self, latent: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """Decodes one latent to a [height, width, 3] picture.
 
         Alone it decodes badly, so it goes as a group of copies, unless the decoder was tuned for stills.
         """
         if self.config.still_frame is not None:
-            return self._decode_tiled(latent, [self.config.still_frame])[0]
+            return self._decode_tiled(latent, [self.config.still_frame], torch_attention, dtype)[0]
         group = repeat_last(latent, GROUP_LATENTS)
         if self.config.decoder.is_sol:
-            return next(self.decode_groups(group))[0]
-        return self._decode_tiled(group, _WINDOW_FRAMES[:1])[0]
+            return next(self.decode_groups(group, torch_attention, dtype))[0]
+        return self._decode_tiled(group, _WINDOW_FRAMES[:1], torch_attention, dtype)[0]
 
-    def decode_groups(self, latent: Tensor, attend: Attend = torch_attention) -> Iterator[Tensor]:
+    def decode_groups(
+        self, latent: Tensor, attend: Attend = torch_attention, dtype: torch.dtype | None = None
+    ) -> Iterator[Tensor]:
         """Decodes a whole clip with Sol-H3-VAE, to unclamped [17 or fewer, height, width, 3] at a time."""
         assert isinstance(self.decoder, SolDecoder)
         restored = self.post_quant_conv(self.config.statistics.restore(latent.float()))
-        return (_as_frames(pixels.float()) for pixels in self.decoder.decode_groups(restored, attend))
+        return (_as_frames(pixels.float()) for pixels in self.decoder.decode_groups(restored, attend, dtype))
 
-    def _decode_tiled(self, latent: Tensor, frames: list[int], attend: Attend = torch_attention) -> Tensor:
+    def _decode_tiled(
+        self, latent: Tensor, frames: list[int], attend: Attend, dtype: torch.dtype | None
+    ) -> Tensor:
         def decode_tile(tile: Tensor) -> Tensor:
-            return self.decoder(self.post_quant_conv(tile), attend)[:, :, frames].float()
+            return self.decoder(self.post_quant_conv(tile), attend, dtype)[:, :, frames].float()
 
         restored = self.config.statistics.restore(latent.float())
         return _as_frames(decode_tiled(decode_tile, restored, tiles_at_once(latent.device)))

@@ -1,7 +1,8 @@
 """The video VAE's decoder, a ViT: as released, and as Sol-H3-VAE, which decodes a whole clip at once.
 
 `dtype` is that of the matrix products. The stream and the norms are float32, except where int8 products take
-them in, which needs one dtype throughout.
+them in, which needs one dtype throughout. A call can ask for a wider one, to which each weight is cast as it is
+used, so that the network is never in memory twice.
 
 In Sol-H3-VAE, a cell attends to its box of 5×16×16 cells, which odd blocks shift, and to the summary rows of
 each group of 5 latents that the box touches. A group's summary rows attend to all of that group.
@@ -22,8 +23,9 @@ from torch import Tensor, nn
 from ...diffusion.geometry import CELL, GROUP_LATENTS, LATENT_SPANS, VIDEO_CHANNELS
 from ..functional import Rotation, frequency_ladder, swiglu
 from ..fusing import Before, Residual, fuses_rotation, linear, norm_and_rotate_
+from ..linears import Matrix, prepare_matrix
 from ..quant.int8 import PreparedInt8
-from ..runtime import Attend, PreparedNorm, prepare_resident, torch_attention
+from ..runtime import Attend, PreparedLinear, PreparedNorm, prepare_resident, torch_attention
 
 FRAMES_PER_CELL = max(LATENT_SPANS)
 
@@ -51,10 +53,24 @@ def attend_rows(attend: Attend, query: Tensor, key: Tensor, value: Tensor) -> Te
     return attend(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)).flatten(2)
 
 
+def _linear(
+    layer: nn.Module,
+    x: Tensor,
+    dtype: torch.dtype,
+    before: Before | None = None,
+    residual: Residual | None = None,
+) -> Tensor:
+    like = x.new_empty(0, dtype=dtype)
+    with prepare_resident(layer, like) as prepared:
+        if isinstance(prepared, PreparedLinear):
+            prepared = prepare_matrix(Matrix(prepared.weight, prepared.bias), like)
+        return linear(prepared, x, before, residual)
+
+
 class DecoderBlock(nn.Module):
     def __init__(self, config: VideoDecoderConfig, dtype: torch.dtype) -> None:
         super().__init__()
-        self.dtype, self.head_dim, self.eps = dtype, config.head_dim, config.norm_eps
+        self.head_dim, self.eps = config.head_dim, config.norm_eps
         width, mlp_width = config.width, config.mlp_width
         layer = partial(nn.Linear, dtype=dtype)
         self.norm1 = nn.RMSNorm(config.width, eps=config.norm_eps, dtype=torch.float32)
@@ -68,11 +84,12 @@ class DecoderBlock(nn.Module):
         attended = attend_rows(attend, *self.project(x, rotation))
         x = self.add_attended(x, attended)
         del attended
-        return self.feed_forward(x)
+        return self.feed_forward(x, rotation.cos.dtype)
 
     def project(self, x: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor]:
         """Computes the queries, keys and values, of which the first two are normed and rotated."""
-        packed = self._linear(self.attn["to_qkv"], x, self._norm(self.norm1, x))
+        dtype = rotation.cos.dtype
+        packed = _linear(self.attn["to_qkv"], x, dtype, self._norm(self.norm1, x, dtype))
         query, key, value = packed.unflatten(-1, (-1, 3, self.head_dim)).unbind(-2)  # stored head by head
         angles = rotation.cos.shape[-1]
         if not packed.requires_grad and fuses_rotation(packed.device, packed.dtype, self.head_dim, angles):
@@ -86,27 +103,21 @@ class DecoderBlock(nn.Module):
         return query, key, value
 
     def add_attended(self, x: Tensor, attended: Tensor) -> Tensor:
-        return self._linear(self.attn["to_out"], attended, residual=Residual(x, self.scale1.to(x)))
+        return _linear(self.attn["to_out"], attended, attended.dtype, residual=Residual(x, self.scale1.to(x)))
 
-    def feed_forward(self, x: Tensor) -> Tensor:
-        hidden = self._linear(self.ff["w1"], x, self._norm(self.norm2, x))
-        return self._linear(self.ff["w2"], hidden, swiglu, Residual(x, self.scale2.to(x)))
+    def feed_forward(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        hidden = _linear(self.ff["w1"], x, dtype, self._norm(self.norm2, x, dtype))
+        return _linear(self.ff["w2"], hidden, dtype, swiglu, Residual(x, self.scale2.to(x)))
 
     def fuses_stream(self, like: Tensor) -> bool:
         with prepare_resident(self.attn["to_out"], like) as prepared:
             parts = "rms_norm", "residual"
             return isinstance(prepared, PreparedInt8) and all(prepared.fuses(part, like) for part in parts)
 
-    def _norm(self, norm: nn.RMSNorm, x: Tensor) -> Before:
-        if x.dtype != self.dtype:
-            return lambda x: norm(x).to(self.dtype)
+    def _norm(self, norm: nn.RMSNorm, x: Tensor, dtype: torch.dtype) -> Before:
+        if x.dtype != dtype:
+            return lambda x: norm(x).to(dtype)
         return PreparedNorm(norm.weight.to(x), self.eps)
-
-    def _linear(
-        self, layer: nn.Module, x: Tensor, before: Before | None = None, residual: Residual | None = None
-    ) -> Tensor:
-        with prepare_resident(layer, x.new_empty(0, dtype=self.dtype)) as prepared:
-            return linear(prepared, x, before, residual)
 
 
 class VideoDecoder(nn.Module):
@@ -121,19 +132,22 @@ class VideoDecoder(nn.Module):
         self.norm_out = nn.LayerNorm(config.width, eps=config.norm_eps, dtype=torch.float32)
         self.proj_out = nn.Linear(config.width, 3 * FRAMES_PER_CELL * CELL**2, dtype=dtype)
 
-    def forward(self, latent: Tensor, attend: Attend = torch_attention) -> Tensor:
+    def forward(
+        self, latent: Tensor, attend: Attend = torch_attention, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        dtype = dtype or self.dtype
         batch, _, *grid = latent.shape
-        cells = self.x_embedder(rearrange(latent, "b c t h w -> b (t h w) c").to(self.dtype))
+        cells = _linear(self.x_embedder, rearrange(latent, "b c t h w -> b (t h w) c").to(dtype), dtype)
         extra = self.extra_rows(cells)
         x = self.as_stream(torch.cat([cells, extra.expand(batch, -1, -1)], dim=1))
 
         axes = [2 * (torch.arange(size, device="cpu") + 0.5) / size - 1 for size in grid]
-        rotation = self.rotation(F.pad(torch.cartesian_prod(*axes), (0, 0, 0, extra.shape[1])), x.device)
+        rotation = self.rotation(F.pad(torch.cartesian_prod(*axes), (0, 0, 0, extra.shape[1])), x.device, dtype)
         for block in self.transformer_blocks:
             x = block(x, rotation, attend)
 
         pattern = "b (t h w) (c f y x) -> b c (t f) (h y) (w x)"
-        patches = self.patches(x[:, : cells.shape[1]])
+        patches = self.patches(x[:, : cells.shape[1]], dtype)
         return rearrange(patches, pattern, t=grid[0], h=grid[1], c=3, y=CELL, x=CELL)
 
     def extra_rows(self, like: Tensor) -> Tensor:
@@ -143,15 +157,15 @@ class VideoDecoder(nn.Module):
     def as_stream(self, x: Tensor) -> Tensor:
         return x if cast(DecoderBlock, self.transformer_blocks[0]).fuses_stream(x) else x.float()
 
-    def rotation(self, positions: Tensor, device: torch.device) -> Rotation:
+    def rotation(self, positions: Tensor, device: torch.device, dtype: torch.dtype) -> Rotation:
         """Builds the decoder's RoPE for [rows, 3] positions in -1 to 1."""
         pairs_per_axis = int(self.config.head_dim * self.config.rope_fraction) // (2 * positions.shape[1])
         frequencies = frequency_ladder(pairs_per_axis, self.config.rope_theta)
-        like = torch.empty(0, device=device, dtype=self.dtype)
+        like = torch.empty(0, device=device, dtype=dtype)
         return Rotation.at(2 * math.pi * positions, frequencies, like)
 
-    def patches(self, x: Tensor) -> Tensor:
-        return self.proj_out(self.norm_out(x.float()).to(self.dtype))
+    def patches(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        return _linear(self.proj_out, self.norm_out(x.float()).to(dtype), dtype)
 
 
 class _SolBlock(DecoderBlock):
@@ -182,7 +196,7 @@ class _SolBlock(DecoderBlock):
         """Returns the queries, keys and values of a group's cells and summary, and updates the summary."""
         rows = cells.flatten(0, 2)
         heads = rows.shape[1] // self.head_dim
-        qkv = rows.new_empty(3, len(summary) + len(rows), heads, self.head_dim, dtype=self.dtype)
+        qkv = rows.new_empty(3, len(summary) + len(rows), heads, self.head_dim, dtype=rotation.cos.dtype)
         stream = torch.cat([summary, rows])
         for start in range(0, len(stream), _ROWS_AT_ONCE):
             part = slice(start, min(start + _ROWS_AT_ONCE, len(stream)))
@@ -194,33 +208,40 @@ class _SolBlock(DecoderBlock):
 
     def _finish(self, x: Tensor, attended: Tensor) -> Tensor:
         rows, attended = (tensor.reshape(1, -1, x.shape[-1]) for tensor in (x, attended))
-        return self.feed_forward(self.add_attended(rows, attended)).view(x.shape)
+        return self.feed_forward(self.add_attended(rows, attended), attended.dtype).view(x.shape)
 
 
 class SolDecoder(VideoDecoder):
     block_type = _SolBlock
 
-    def decode_groups(self, latent: Tensor, attend: Attend = torch_attention) -> Iterator[Tensor]:
+    def decode_groups(
+        self, latent: Tensor, attend: Attend = torch_attention, dtype: torch.dtype | None = None
+    ) -> Iterator[Tensor]:
         """Decodes a [1, 24, T, h, w] latent, and yields each group as [1, 3, 17 or fewer, height, width]."""
-        cells = self.as_stream(self.x_embedder(latent[0].movedim(0, -1).to(self.dtype)))
+        dtype = dtype or self.dtype
+        cells = self.as_stream(_linear(self.x_embedder, latent[0].movedim(0, -1).to(dtype), dtype))
         summary = self.extra_rows(cells)
         summaries = summary.repeat(math.ceil(len(cells) / GROUP_LATENTS), 1, 1)
         shifts = (0, 0, 0), _SHIFT
-        rotations = [self._window_rotation(cells, summary.shape[1], shift) for shift in shifts]
+        rotations = [self._window_rotation(cells, summary.shape[1], shift, dtype) for shift in shifts]
         for index, block in enumerate(self.transformer_blocks):
             block(cells, summaries, rotations[index % 2], shifts[index % 2], attend)
         for group in cells.split(GROUP_LATENTS):
             pattern = "t h w (c f y x) -> 1 c (t f) (h y) (w x)"
-            yield rearrange(self.patches(group), pattern, c=3, y=CELL, x=CELL)[:, :, FRAMES_PER_CELL - 1 :]
+            yield rearrange(self.patches(group, dtype), pattern, c=3, y=CELL, x=CELL)[
+                :, :, FRAMES_PER_CELL - 1 :
+            ]
 
-    def _window_rotation(self, cells: Tensor, summary_rows: int, shift: tuple[int, ...]) -> Rotation:
+    def _window_rotation(
+        self, cells: Tensor, summary_rows: int, shift: tuple[int, ...], dtype: torch.dtype
+    ) -> Rotation:
         """Builds the RoPE for a group's summary and cells. A cell's position is its place in its window."""
         sizes = GROUP_LATENTS, *cells.shape[1:3]
         axes = [
             2 * ((torch.arange(size, device="cpu") + offset) % window + 0.5) / window - 1
             for size, offset, window in zip(sizes, shift, WINDOW, strict=True)
         ]
-        return self.rotation(F.pad(torch.cartesian_prod(*axes), (0, 0, summary_rows, 0)), cells.device)
+        return self.rotation(F.pad(torch.cartesian_prod(*axes), (0, 0, summary_rows, 0)), cells.device, dtype)
 
 
 def clip_decode_bytes(config: VideoDecoderConfig, latent: torch.Size, value_bytes: int) -> int:

@@ -189,7 +189,7 @@ class HealthMeter:
         if self._black_frames >= _FADE_FRAMES or 2 * self._black_frames > self._frames:
             yield (
                 f"{self._black_frames} of {self._frames} frames are black. Unless the prompt asks for that, "
-                "likely causes: overflow in float16, an approximate attention kernel, or a damaged video VAE."
+                "likely causes: an approximate attention kernel, or a damaged video VAE."
             )
 
     def _sound_warnings(self, samples: int) -> Iterator[str]:
