@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...base.reporting import H3Error
-from ...base.writing import OWN_STATE, whole_file
+from ...base.writing import NOTHING, Kind, whole_file
 from ..kinds import QkvOrder
 from ..partition import Partition, PartitionSigns, tell_partition
 from ..tensor_files import TensorFiles, as_safetensors, open_file
@@ -144,9 +144,9 @@ def open_lora(path: Path) -> LoraFile:
     )
 
 
-def save_lora(adapter: Adapter, path: Path, is_precious: bool = True) -> None:
+def save_lora(adapter: Adapter, path: Path, replaces: Kind = NOTHING, is_precious: bool = True) -> None:
     metadata = {"format": "pt", "h3pack.lora_version": _FORMAT_VERSION}
-    with whole_file(path, OWN_STATE, is_precious) as file:
+    with whole_file(path, replaces, is_precious) as file:
         file.write(as_safetensors(comfy_tensors(adapter), metadata))
 
 
