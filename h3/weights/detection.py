@@ -72,6 +72,7 @@ _NOT_FOR_H3 = "It is another model's file, for ComfyUI's own loaders. Pick H3's.
 _OWN_FILES = {
     "h3pack.latents": Stranger("a clip's saved latents", "Open it with `h3 decode` or H3 Load Latent."),
     "h3pack.training": Stranger("a training checkpoint", "Use the lora.safetensors beside it."),
+    "h3pack.finetuning": Stranger("a training checkpoint", "Use the lora.safetensors beside it."),
 }
 # Each by the name of a tensor, after any prefix. The first that fits counts.
 _BY_TENSOR = {
