@@ -7,6 +7,7 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..h3.base.reporting import H3Error
+from ..h3.base.writing import whole_file
 from ..h3.diffusion.geometry import DEFAULT_FRAMES, MAX_FRAMES
 from ..h3.pipeline.model_options import ModelOptions
 from ..h3.request.shot import Shot
@@ -18,9 +19,10 @@ from ..h3.training.request import FinetuneRequest, RewardRequest, RunRequest
 from ..h3.training.run_folder import FinetuneFolder, RewardFolder, RunFolder
 from .host import training as host
 from .host.storage import as_output, own_folder
+from .host.watching import show_on_node
 from .loader import AUTOMATIC, NONE, PART_INPUTS, part_inputs, picked_entries, picked_tokenizer, reading_inputs
 from .prompt import TYPED, list_inputs
-from .schema import RARE, ShotSocket, fingerprint, frames_input, option_inputs, output, schema
+from .schema import RARE, Notes, ShotSocket, fingerprint, frames_input, option_inputs, output, schema
 
 _REWARD_USUAL = "iterations", "groups", "group_size", "steps", "learning_rate", "rank", "seed"
 _REWARD_RARE = "task", "noise", "noise_level", "window", "updates", "clip_range", "kl_weight", "keep_every"
@@ -64,9 +66,18 @@ def _training_schema(inputs: list[io.Input], **definition: Any) -> io.Schema:
     return schema(inputs=inputs + shared, outputs=[lora], is_output_node=True, **definition)
 
 
-def _trained(folder: RunFolder, notes: list[str]) -> io.NodeOutput:
+class _LiveNotes(Notes):
+    """A training node's notes, shown on it as they come: hours later, or after a cancel, would be too late."""
+
+    def append(self, line: str) -> None:
+        super().append(line)
+        show_on_node("\n".join(self))  # all of them, since each text replaces the last
+
+
+def _trained(folder: RunFolder, notes: Notes) -> io.NodeOutput:
     name = str(Path(folder.path.name, folder.lora.name))  # with the system's own slash, as the host lists it
-    result = output(name, notes=[*notes, f"The LoRA is {name}, in output/loras."])
+    notes.append(f"The LoRA is {name}, in output/loras.")
+    result = output(name, notes=notes)
     # Not under "images": the canvas would show the last preview a second time in their place.
     result.ui["plot"] = [as_output(folder.plot)]
     return result
@@ -136,9 +147,10 @@ class Train(io.ComfyNode):
                 _run_options(inputs, data, folder) | _size(shot) | {"rewards": located}
             )
             read_dataset(data, request.task, within=host.input_folder())
-            notes = host.train_in_child(request, [folder.plot])
-        if dataset != TYPED and prompts.strip():
-            notes.append(f"The typed prompts were not used, because the dataset is {dataset}.")
+            notes = _LiveNotes()
+            if dataset != TYPED and prompts.strip():
+                notes.append(f"The typed prompts are not used, because the dataset is {dataset}.")
+            host.train_in_child(request, [folder.plot], notes.append)
         return _trained(folder, notes)
 
 
@@ -160,7 +172,8 @@ def _write_prompts(prompts: str, folder: Path) -> Path:
     if not prompts.strip():
         raise H3Error("H3 Train has no prompts. Type one on each line, or pick a dataset.")
     path = folder / "prompts.txt"
-    path.write_bytes(prompts.encode(errors="surrogatepass"))
+    with whole_file(path) as file:
+        file.write(prompts.encode(errors="surrogatepass"))
     return path
 
 
@@ -211,7 +224,9 @@ class Finetune(io.ComfyNode):
         request = FinetuneRequest.among(_run_options(inputs, data, folder) | {"sample_prompts": prompts})
         request.limits.check()
         read_clips(data, request.task, request.caption, within=host.input_folder())
-        result = _trained(folder, host.train_in_child(request, [folder.plot, folder.strip]))
+        notes = _LiveNotes()
+        host.train_in_child(request, [folder.plot, folder.strip], notes.append)
+        result = _trained(folder, notes)
         result.ui["samples"] = [as_output(path) for path in folder.samples(inputs["iterations"])]
         return result
 

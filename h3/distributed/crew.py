@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import shutil
 import signal
 import subprocess
@@ -23,6 +24,7 @@ import numpy as np
 import psutil
 
 from ..base.reporting import FAILED, Callback, Event, H3Error, OutOfMemory, RankLost, Reporter
+from ..base.stopping import SAVE_SECONDS, exit_now, uninterrupted
 from .rank_info import WORKER_VARIABLE
 
 # JSON values, and any bytes under `BLOB`. Nothing travels as a pickle.
@@ -42,6 +44,8 @@ spec.loader.exec_module(pack)
 import_module("comfyui_h3.h3.distributed.crew").serve(*sys.argv[2:])
 """
 _MARK = b"h3pack-message "
+# Names a path that appears when the child is to save and end. On Windows, no signal could tell it.
+_STOP_VARIABLE = "H3_STOP_SIGN"
 _TICK_SECONDS = 0.2
 _CANCEL_SECONDS = 0.1
 _EXIT_SECONDS = 5
@@ -96,6 +100,7 @@ class Child:
             env={**os.environ, **variables},
         )
         self._hear, self._writing = hear, threading.Lock()
+        self.is_heard_out = threading.Event()  # it has ended, and `hear` has had all that it said
         self._last_lines: deque[str] = deque(maxlen=_LAST_LINES)
         self._printed = threading.Thread(target=self._read_lines, daemon=True)
         self._printed.start()
@@ -154,6 +159,7 @@ class Child:
             "probably short of memory. Its last lines were:"
         )
         self._hear(self, ChildEnded("\n".join([ending, *tuple(self._last_lines)])))
+        self.is_heard_out.set()
 
 
 def _heard(message: Message) -> Event | Message | H3Error:
@@ -183,38 +189,51 @@ def serve(parent: str, module: str, function: str) -> None:
             send(answer(Reporter(lambda event: send({"event": event})), message))
         except H3Error as error:
             send({"error": str(error), "is_memory": isinstance(error, OutOfMemory)})
-        except Exception:  # which may have spoilt the GPU's state. An orderly exit could wait for other ranks
+        except (Exception, SystemExit):  # the GPU may be spoilt, and an orderly exit could wait for other ranks
             traceback.print_exc()
             sys.stderr.flush()
             os._exit(FAILED)
 
 
 def end_with(parent: psutil.Process) -> None:
-    """Exits this process once its parent has gone.
+    """Exits this process once its parent has gone or has asked it to, after saving any work.
 
     It polls: on Windows, a thread that waits on a pipe can block the loading of libraries.
     """
+    stop_sign = os.environ.get(_STOP_VARIABLE)
     with suppress(psutil.NoSuchProcess):
         while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
+            if stop_sign and Path(stop_sign).exists():
+                break
             time.sleep(_TICK_SECONDS)
-    os._exit(1)
+    exit_now(FAILED)
 
 
 class Crew:
     """A child process for each device, which starts at its first message and answers them all with `answer`.
 
     `joined` ranks form a process group, and work on one thing together. Otherwise each works alone.
+    If the first rank `saves` its work when it is stopped, it is given the time to.
     """
 
     def __init__(
-        self, answer: Answer, count: int, joined: bool = False, variables: Mapping[str, str] | None = None
+        self,
+        answer: Answer,
+        count: int,
+        joined: bool = False,
+        variables: Mapping[str, str] | None = None,
+        saves: bool = False,
     ) -> None:
         self.count, self.joined = count, joined
-        self._answer, self._variables = answer, variables or {}
+        self._answer, self._variables = answer, dict(variables or {})
+        self._stop_sign: Path | None = None
+        if saves:
+            self._stop_sign = Path(tempfile.gettempdir(), f"h3-stop-{secrets.token_hex(8)}")
+            self._variables[_STOP_VARIABLE] = str(self._stop_sign)
         self._children: dict[int, Child] = {}
         self._meetings: list[Path] = []  # the folder in which joined ranks find each other, while they run
         self._heard: SimpleQueue[tuple[int, Child, Event | Message | H3Error]] = SimpleQueue()
-        weakref.finalize(self, _stop, self._children, self._meetings)
+        weakref.finalize(self, _stop, self._children, self._meetings, self._stop_sign)
 
     @property
     def is_running(self) -> bool:
@@ -244,7 +263,7 @@ class Crew:
                 elif rank == 0:
                     tell(heard)
         except BaseException:
-            self.stop()
+            _stop(self._children, self._meetings, self._stop_sign, lambda: self._pass_on_lines(tell))
             raise
         return [replies[rank] for rank in range(len(messages))]
 
@@ -270,7 +289,15 @@ class Crew:
 
     def stop(self) -> None:
         """Ends the ranks' processes, and waits until all have gone. The next message starts them again."""
-        _stop(self._children, self._meetings)
+        _stop(self._children, self._meetings, self._stop_sign)
+
+    def _pass_on_lines(self, tell: Callback) -> None:
+        """Tells what the first rank says while it saves. A `tell` that raises may be the cause of the stop."""
+        while not self._heard.empty():
+            rank, _, heard = self._heard.get()
+            if rank == 0 and isinstance(heard, Event) and heard.kind != "progress":
+                with suppress(BaseException):
+                    tell(heard)
 
     def _variables_of(self, rank: int) -> dict[str, str]:
         if self.count == 1:
@@ -288,8 +315,28 @@ class Crew:
         return {**self._variables, WORKER_VARIABLE: json.dumps(place), "OMP_NUM_THREADS": threads}
 
 
-def _stop(children: dict[int, Child], meetings: list[Path]) -> None:
-    while children:
-        children.popitem()[1].stop()
-    while meetings:
-        shutil.rmtree(meetings.pop(), ignore_errors=True)
+def _stop(
+    children: dict[int, Child],
+    meetings: list[Path],
+    stop_sign: Path | None,
+    meanwhile: Callable[[], None] = lambda: None,
+) -> None:
+    try:
+        if stop_sign is not None and 0 in children:
+            _let_save(children[0], stop_sign, meanwhile)
+    finally:
+        while children:
+            children.popitem()[1].stop()
+        while meetings:
+            shutil.rmtree(meetings.pop(), ignore_errors=True)
+
+
+def _let_save(child: Child, stop_sign: Path, meanwhile: Callable[[], None]) -> None:
+    """Asks a child to save its work and end, and waits for that."""
+    deadline = time.monotonic() + SAVE_SECONDS
+    with uninterrupted(), suppress(OSError):
+        stop_sign.mkdir(exist_ok=True)
+        while not child.is_heard_out.wait(_CANCEL_SECONDS) and time.monotonic() < deadline:
+            meanwhile()
+        meanwhile()
+        stop_sign.rmdir()

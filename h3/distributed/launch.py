@@ -1,6 +1,5 @@
 """Running one piece of work on several ranks: those of a crew on this machine, or those of torchrun."""
 
-import os
 import signal
 import sys
 import threading
@@ -12,7 +11,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import psutil
 
-from ..base.reporting import FAILED, INTERRUPTED, USER_ERROR, Callback, H3Error, RankLost, Reporter
+from ..base.reporting import FAILED, INTERRUPTED, USER_ERROR, Callback, Cancelled, H3Error, RankLost, Reporter
+from ..base.stopping import exit_now
 from .crew import Answer, Crew, Message, end_with, read_message, to_bytes
 from .rank_info import ALONE, RankInfo
 
@@ -63,20 +63,6 @@ class TorchrunTeam:
 
 
 Team = Crew | TorchrunTeam  # ranks that answer a pipeline's messages
-
-
-def run_on_ranks(count: int, answer: Answer, request: Any, reporter: Reporter, prepare: Prepare) -> Result:
-    """Does the work on `count` devices. Each rank is to `answer` the request, which must lead it here again."""
-    worker = RankInfo.as_worker()
-    if worker is not None:
-        return run_as_worker(worker, reporter, prepare)
-    if count == 1 or RankInfo.under_torchrun():
-        return run_here(count, reporter, prepare)
-    crew = Crew(answer, count, joined=True)
-    try:
-        return crew.run([request] * count, reporter)[0]
-    finally:
-        crew.stop()
 
 
 def run_here(count: int, reporter: Reporter, prepare: Prepare) -> Result:
@@ -143,7 +129,7 @@ def _run_under_torchrun(info: RankInfo, reporter: Reporter, prepare: Prepare) ->
                 if speaks:
                     print(f"\n{message}", file=sys.stderr, flush=True)
             finally:
-                os._exit(status)
+                exit_now(status)
 
     def on_loss(cause: str) -> NoReturn:
         leave(FAILED, f"h3: {RankLost(cause)}")
@@ -160,7 +146,7 @@ def _run_under_torchrun(info: RankInfo, reporter: Reporter, prepare: Prepare) ->
             return _run_together(ranks, reporter, prepare)
     except H3Error:
         raise
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, Cancelled):
         leave(INTERRUPTED, "h3: interrupted.")
     except Exception:
         time.sleep(_BLAME_SECONDS)

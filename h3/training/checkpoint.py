@@ -6,6 +6,7 @@ A checkpoint is one safetensors file with JSON in its metadata, so that it is wh
 import json
 import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,8 @@ from ..base.writing import OWN_STATE, whole_file
 from ..models.dit.block import MATRICES
 from ..weights.lora.adapter import Update
 from ..weights.lora.stack import Base
-from ..weights.tensor_files import as_safetensors, open_file
+from ..weights.tensor_files import TensorFiles, as_safetensors, open_file
+from .inputs import whole_identity
 from .plan import derive_seed
 from .settings import LoraSettings
 
@@ -29,6 +31,8 @@ _MAX_GRADIENT_NORM = 1.0
 REWARD_FORMAT, FINETUNING_FORMAT = "h3pack.training", "h3pack.finetuning"
 _KINDS = {REWARD_FORMAT: "reward training (h3 train)", FINETUNING_FORMAT: "fine-tuning (h3 finetune)"}
 VERSION = "2"
+_STORED_DIGESTS = "whole", "data"
+_AFRESH = "To start afresh, name another output folder (run_name on the canvas)."
 
 # What a run is, by the names that the user knows, as JSON values.
 Identity = dict[str, Any]
@@ -90,13 +94,16 @@ class Learner:
 def file_identities(inputs: dict[str, object]) -> Identity:
     """Hashes a training run's input files, so that a resumed run can tell whether they changed.
 
-    `data` hashes their bytes. Version 1 had `content` for that, or only `digest`, with their place and time.
+    `data` hashes samples of their bytes, and the dataset's `whole` all of them. Version 1 had `content` for
+    `data`, or only `digest`, with their place and time.
     """
     identities = {}
     for name, value in inputs.items():
         data = _hashed(value, content_identity)
         placed = digest_with_types(_hashed(value, file_identity))
         identities[name] = {"data": digest(data), "content": digest_with_types(data), "digest": placed}
+        if name == "dataset":
+            identities[name] = {"whole": digest(_hashed(value, whole_identity)), **identities[name]}
     return identities
 
 
@@ -110,49 +117,79 @@ def _hashed(value: object, of_file: Callable[[Path], str]) -> object:
 
 def save_checkpoint(path: Path, format: str, learner: Learner, identity: Identity, history: History) -> None:
     tensors = learner.state()
-    stored = {
-        name: {"data": value["data"]} if isinstance(value, dict) else value for name, value in identity.items()
-    }
+    stored = dict(identity)
+    for name, value in identity.items():
+        if isinstance(value, dict):
+            stored[name] = {method: value[method] for method in _STORED_DIGESTS if method in value}
     run = json.dumps({"identity": stored, "history": history})
     metadata = {"format": format, "format_version": VERSION, "run": run, "checksum": digest(run, tensors)}
     with whole_file(path, OWN_STATE) as file:
         file.write(as_safetensors(tensors, metadata))
 
 
+def check_checkpoint(path: Path, format: str, identity: Identity, allow_changes: bool) -> None:
+    """Refuses the checkpoint of another run from its header alone."""
+    stored, changes, has_other_rank = _open(path, format), "", False
+    with suppress(ValueError, LookupError, TypeError, StopIteration):  # damage, which the checksum will show
+        changes = _changes(stored, identity)
+        has_other_rank = bool(_changes(stored, {"rank": identity["rank"]}))
+    if has_other_rank:
+        raise _another_shape(path, changes)
+    if changes and not allow_changes:
+        raise _another_run(path, changes)
+
+
 def restore_checkpoint(
     path: Path, format: str, learner: Learner, identity: Identity, allow_changes: bool, note: Note
 ) -> History:
-    afresh = "To start afresh, name another output folder (run_name on the canvas)."
-    try:
-        stored = open_file(path)
-    except H3Error:
-        raise H3Error(f"The checkpoint {path} is damaged or cannot be read. Restore a copy. {afresh}") from None
-    found = stored.metadata.get("format"), stored.metadata.get("format_version")
-    if found[0] in _KINDS and found[0] != format:
-        raise H3Error(f"{path.parent} holds a run of {_KINDS[found[0]]}. {afresh}")
-    if found not in ((format, "1"), (format, VERSION)):
-        raise H3Error(
-            f"{path} has format {found[0]}, version {found[1]}, and this H3 Pack reads {format}, version "
-            f"{VERSION}. Update the pack. {afresh}"
-        )
+    stored = _open(path, format)
     tensors = stored.read_all()
     if stored.metadata.get("checksum") != digest(stored.metadata.get("run"), tensors):
-        raise H3Error(f"The checkpoint {path} is damaged: its checksum is wrong. Restore a copy. {afresh}")
+        raise H3Error(f"The checkpoint {path} is damaged: its checksum is wrong. Restore a copy. {_AFRESH}")
 
-    run = json.loads(stored.metadata["run"])
-    was = identity | run["identity"]  # a setting that came later is no change
-    changes = ", ".join(filter(None, (_change(name, was[name], now) for name, now in identity.items())))
+    changes = _changes(stored, identity)
     if {n: t.shape for n, t in tensors.items()} != {n: t.shape for n, t in learner.state().items()}:
-        raise H3Error(f"{path.parent} holds a LoRA of another shape: {changes}. {afresh}")
+        raise _another_shape(path, changes)
     if changes and not allow_changes:
-        raise H3Error(
-            f"{path.parent} holds another run: {changes}. {afresh} To go on from it all the same, set "
-            "allow_changes (--allow-changes on the command line)."
-        )
+        raise _another_run(path, changes)
     if changes:
         note(f"Going on although {changes}.")
     learner.restore(tensors)
-    return run["history"]
+    return json.loads(stored.metadata["run"])["history"]
+
+
+def _open(path: Path, format: str) -> TensorFiles:
+    try:
+        stored = open_file(path)
+    except H3Error:
+        raise H3Error(
+            f"The checkpoint {path} is damaged or cannot be read. Restore a copy. {_AFRESH}"
+        ) from None
+    found = stored.metadata.get("format"), stored.metadata.get("format_version")
+    if found[0] in _KINDS and found[0] != format:
+        raise H3Error(f"{path.parent} holds a run of {_KINDS[found[0]]}. {_AFRESH}")
+    if found not in ((format, "1"), (format, VERSION)):
+        raise H3Error(
+            f"{path} has format {found[0]}, version {found[1]}, and this H3 Pack reads {format}, version "
+            f"{VERSION}. Update the pack. {_AFRESH}"
+        )
+    return stored
+
+
+def _another_shape(path: Path, changes: str) -> H3Error:
+    return H3Error(f"{path.parent} holds a LoRA of another shape: {changes}. {_AFRESH}")
+
+
+def _another_run(path: Path, changes: str) -> H3Error:
+    return H3Error(
+        f"{path.parent} holds another run: {changes}. {_AFRESH} To go on from it all the same, set "
+        "allow_changes (--allow-changes on the command line)."
+    )
+
+
+def _changes(stored: TensorFiles, identity: Identity) -> str:
+    was = identity | json.loads(stored.metadata["run"])["identity"]  # a setting that came later is no change
+    return ", ".join(filter(None, (_change(name, was[name], now) for name, now in identity.items())))
 
 
 def _change(name: str, was: Any, now: Any) -> str | None:

@@ -1,38 +1,91 @@
 """Starting a training run, for the commands, the nodes and Python alike. It checks before importing torch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..base.files import user_path
-from ..base.reporting import H3Error, Reporter
-from ..distributed.crew import Message
-from ..distributed.launch import Prepare, Result, Work, run_on_ranks
+from ..base.reporting import Event, H3Error, Reporter, stop_if_set
+from ..base.stopping import exiting_on_signals
+from ..distributed.crew import Crew, Message
+from ..distributed.launch import Result, Work, run_as_worker, run_here
 from ..distributed.rank_info import RankInfo
 from ..request.prompt_structure import review_request
 from ..request.shot import plan_shot
 from .data.buckets import Bucketed, sort_into_buckets
-from .data.clips import read_clips
+from .data.clips import DatasetClip, read_clips
 from .data.prompts import Row, blaming, read_dataset, review_dataset
-from .grpo.rewards import DEFAULT_REWARD, parse_rewards
+from .grpo.rewards import DEFAULT_REWARD, HUB, parse_rewards
 from .request import FinetuneRequest, RewardRequest, RunRequest
 from .settings import FinetuneSettings, RewardSettings
 
 if TYPE_CHECKING:
     from ..distributed.ranks import Ranks
     from ..pipeline.context import Context
-    from .loop import Folder, Method
+    from .inputs import Entry
+    from .loop import Method
     from .networks import Networks
+    from .run_folder import RunFolder
+
+Request = RewardRequest | FinetuneRequest
 
 
-def run_training(reporter: Reporter, request: RewardRequest | FinetuneRequest) -> Result:
+class _Checked(NamedTuple):
+    """A run whose settings, data and model files have passed their checks. Nothing is loaded yet."""
+
+    context: "Context"
+    run: "Method[Any]"
+    folder: "RunFolder"
+    rows: Sequence[Row]
+    entries: Sequence["Entry"]
+    read_again: Callable[[], Sequence["Entry"]]
+    described: Callable[[], list[Result]]  # for `--check`
+
+
+def run_training(reporter: Reporter, request: Request) -> Result:
     """Trains a LoRA on as many devices as the request asks for, and returns what `--json` says of the run."""
-    if isinstance(request, RewardRequest):
-        prepare: Prepare = partial(_prepare_rewards, request)
-    else:
-        prepare = partial(_prepare_finetuning, request)
-    return run_on_ranks(request.devices, serve_training, vars(request), reporter, prepare)
+    stop_if_cancelled = partial(stop_if_set, reporter.cancel)
+
+    def tell(event: Event) -> None:
+        reporter(event)
+        if event.kind == "progress":
+            stop_if_cancelled()
+
+    stop_if_cancelled()
+    cancellable, prepare = Reporter(tell, reporter.cancel), partial(_prepare, request)
+    worker = RankInfo.as_worker()
+    with exiting_on_signals():
+        if worker is not None:
+            return run_as_worker(worker, cancellable, prepare)
+        if request.devices == 1 or RankInfo.under_torchrun():
+            return run_here(request.devices, cancellable, prepare)
+        return train_in_children(cancellable, request, stop_if_cancelled)
+
+
+def train_in_children(
+    reporter: Reporter,
+    request: Request,
+    stop_if_cancelled: Callable[[], None],
+    variables: Mapping[str, str] | None = None,
+) -> Result:
+    """Trains in a child process for each device. Several start only once the request has been checked here."""
+    count = request.devices
+    if count > 1:
+        checked = _check(request, RankInfo(0, count, 0, count), reporter)
+        if request.check:
+            return {"rows": checked.described()}
+    told = set(reporter.notes)
+
+    def tell(event: Event) -> None:
+        if event.kind != "note" or event.text not in told:  # the ranks make the same checks
+            reporter(event)
+
+    crew = Crew(serve_training, count, joined=True, variables=variables, saves=True)
+    try:
+        return crew.run([vars(request)] * count, tell, stop_if_cancelled)[0]
+    finally:
+        crew.stop()
 
 
 def serve_training(reporter: Reporter, message: Message) -> Result:
@@ -42,7 +95,30 @@ def serve_training(reporter: Reporter, message: Message) -> Result:
     )
 
 
-def _prepare_rewards(request: RewardRequest, info: RankInfo, reporter: Reporter) -> Work:
+def _prepare(request: Request, info: RankInfo, reporter: Reporter) -> Work:
+    checked = _check(request, info, reporter)
+    if request.check:
+        return lambda ranks: {"rows": checked.described()}
+    return partial(_train, checked, request.allow_changes)
+
+
+def _check(request: Request, info: RankInfo, reporter: Reporter) -> _Checked:
+    if isinstance(request, RewardRequest):
+        checked = _check_rewards(request, info, reporter)
+    else:
+        checked = _check_finetuning(request, info, reporter)
+
+    from .checkpoint import check_checkpoint
+
+    run, folder = checked.run, checked.folder
+    if info.rank == 0:  # the others may be on machines that have no such folder
+        folder.check()
+        if folder.checkpoint.exists():
+            check_checkpoint(folder.checkpoint, run.FORMAT, run.identity(), request.allow_changes)
+    return checked
+
+
+def _check_rewards(request: RewardRequest, info: RankInfo, reporter: Reporter) -> _Checked:
     settings, size = RewardSettings.among(vars(request)), request.size
     if info.world_size > settings.rollouts:
         raise H3Error(
@@ -51,22 +127,32 @@ def _prepare_rewards(request: RewardRequest, info: RankInfo, reporter: Reporter)
         )
     rewards = parse_rewards(request.rewards or [DEFAULT_REWARD])
     plan_shot(**size)  # so that no row is blamed for the size
-    rows = read_dataset(user_path(request.data), request.task)
+    read = partial(read_dataset, user_path(request.data), request.task)
+    rows = read()
     review_dataset(rows, size, reporter.note, reporter.watch("Checking the data"))
     if not request.rewards:
         reporter.note(f"No --reward was given, so the reward is {DEFAULT_REWARD}.")
 
     from .grpo.run import RewardTraining
+    from .grpo.scoring import local_folder
     from .run_folder import RewardFolder
 
+    for choice in rewards:
+        if choice.source and not choice.source.startswith(HUB):
+            local_folder(choice)
     context, networks = _open(request, rows, info, reporter)
-    if request.check:
-        return lambda ranks: {"rows": [_described(row) for row in rows]}
-    run = RewardTraining(networks, rows, size, rewards, settings)
-    return partial(_train, context, run, RewardFolder(user_path(request.out)), request)
+    return _Checked(
+        context,
+        RewardTraining(networks, rows, size, rewards, settings),
+        RewardFolder(user_path(request.out), reporter.note),
+        rows,
+        _row_entries(rows),
+        lambda: _row_entries(read()),
+        lambda: [_described(row) for row in rows],
+    )
 
 
-def _prepare_finetuning(request: FinetuneRequest, info: RankInfo, reporter: Reporter) -> Work:
+def _check_finetuning(request: FinetuneRequest, info: RankInfo, reporter: Reporter) -> _Checked:
     settings, limits, task = FinetuneSettings.among(vars(request)), request.limits, request.task
     if info.world_size > settings.batch_size:
         raise H3Error(
@@ -79,13 +165,15 @@ def _prepare_finetuning(request: FinetuneRequest, info: RankInfo, reporter: Repo
         raise H3Error(
             f"{data} is the dataset, where the run's samples would pass for clips. Name another output."
         )
-    originals = read_clips(data, task, request.caption, note=reporter.note)
+    read = partial(read_clips, data, task, request.caption)
+    originals = read(note=reporter.note)
     clips = sort_into_buckets(originals, limits, task, reporter.note, reporter.watch("Checking the data"))
 
     from .finetune.run import Finetuning
     from .run_folder import FinetuneFolder
 
-    context, networks = _open(request, [each.row for each in originals], info, reporter)
+    rows = [each.row for each in originals]
+    context, networks = _open(request, rows, info, reporter)
     run = Finetuning(networks, clips, limits, task, request.sample_prompts, settings)
     for sample in run.samples:
         row = sample.original.row
@@ -96,9 +184,15 @@ def _prepare_finetuning(request: FinetuneRequest, info: RankInfo, reporter: Repo
         reporter.note(f"Held out, to measure and not to learn from: {'; '.join(held_out)}.")
     elif settings.held_out:
         reporter.note("The dataset is too small to spare a clip, so there is no held-out loss.")
-    if request.check:
-        return lambda ranks: {"rows": [_described_clip(clip) for clip in clips]}
-    return partial(_train, context, run, FinetuneFolder(folder_path), request)
+    return _Checked(
+        context,
+        run,
+        FinetuneFolder(folder_path, reporter.note),
+        rows,
+        _clip_entries(originals),
+        lambda: _clip_entries(read()),
+        lambda: [_described_clip(clip) for clip in clips],
+    )
 
 
 def _open(
@@ -109,7 +203,13 @@ def _open(
     from .networks import Networks
 
     has_references = rows[0].task == "references"
-    context = replace(request.open_context(info), watch=reporter.watch, note=reporter.note, log=reporter.log)
+    context = replace(
+        request.open_context(info),
+        watch=reporter.watch,
+        note=reporter.note,
+        log=reporter.log,
+        stop_if_cancelled=partial(stop_if_set, reporter.cancel),
+    )
     networks = Networks.open(request.open_folder(), has_references)
     networks.embeddings(rows)
     for line in check_partition(networks.dit.partition, has_references, request.allow_hybrid):
@@ -117,19 +217,39 @@ def _open(
     return context, networks
 
 
-def _train(
-    context: "Context", run: "Method[Folder]", folder: "Folder", request: RunRequest, ranks: "Ranks"
-) -> Result:
+def _train(checked: _Checked, allow_changes: bool, ranks: "Ranks") -> Result:
     from ..base.devices import current_device
     from ..distributed.joining import use_device
+    from .inputs import InputWatch
     from .loop import train
 
+    context, run, folder = checked.context, checked.run, checked.folder
+    models = [*run.networks.files, *run.networks.embeddings(checked.rows)]
+    inputs = InputWatch(models, checked.entries, checked.read_again)
     use_device(ranks, context.device)
     with current_device(context.device):
-        history = train(replace(context, ranks=ranks), run, folder, request.allow_changes)
+        history = train(replace(context, ranks=ranks), run, folder, inputs, allow_changes)
     context.log(f"Wrote {folder.lora}.")
     files = {"lora": str(folder.lora), "metrics": str(folder.metrics), "plot": str(folder.plot)}
     return files | {"iterations": len(history)} | run.results(folder, history)
+
+
+def _row_entries(rows: Sequence[Row]) -> list["Entry"]:
+    from .inputs import Entry
+
+    return [
+        Entry(row.location, (row.prompt, row.fields, row.media), [source.path for source in row.media])
+        for row in rows
+    ]
+
+
+def _clip_entries(clips: Sequence[DatasetClip]) -> list["Entry"]:
+    from .inputs import Entry
+
+    return [
+        Entry(clip.row.location, (clip.row.prompt, clip.sources), [source.path for source in clip.sources])
+        for clip in clips
+    ]
 
 
 def _described(row: Row) -> Result:

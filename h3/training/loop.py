@@ -3,25 +3,30 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
+from pathlib import Path
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 from ..base.memory import is_out_of_memory
 from ..base.reporting import H3Error, Progress
+from ..base.stopping import saving_if_stopped
 from ..pipeline.context import Context
-from .checkpoint import History, Identity, Learner, restore_checkpoint, save_checkpoint
+from .checkpoint import History, Identity, Learner
+from .inputs import InputWatch
 from .networks import Networks
 from .run_folder import RunFolder
+from .run_state import Metrics, RunState
 from .settings import LoraSettings
 
-Metrics = dict[str, float]
 Folder = TypeVar("Folder", bound=RunFolder)
 
 
 class Work(NamedTuple):
-    """The two functions that the training loop calls for each iteration: the update, and then a preview."""
+    """The functions that the training loop calls for each iteration, in their order."""
 
-    iterate: Callable[[int, Progress], Metrics]  # moves the LoRA
+    # A stop may come anywhere in this. So it may move the LoRA only if every iteration is saved.
+    iterate: Callable[[int, Progress], Metrics]
+    update: Callable[[], Metrics] = dict  # moves the LoRA, quickly and with no other rank: a stop waits for it
+    measure: Callable[[], Metrics] = dict  # before a save
     preview: Callable[[int], None] = lambda iteration: None  # after any save, so that it cannot cost one
 
 
@@ -41,6 +46,14 @@ class Method(ABC, Generic[Folder]):
         """Refuses to train if the ranks were given different settings, data or models."""
 
     @abstractmethod
+    def media(self, iteration: int) -> list[Path]:
+        """Returns the dataset's files that an iteration learns from."""
+
+    def is_unfinished(self, folder: Folder, history: History) -> bool:
+        """Says whether a stop came before the last iteration was measured and previewed."""
+        return False
+
+    @abstractmethod
     def begin(self, context: Context, folder: Folder, learner: Learner, remaining: range) -> Work:
         """Loads what the remaining iterations need, and returns the functions that run each of them."""
 
@@ -53,7 +66,9 @@ class Method(ABC, Generic[Folder]):
         """Returns what `--json` says of a finished run of this kind, beside its files."""
 
 
-def train(context: Context, run: Method[Folder], folder: Folder, allow_changes: bool = False) -> History:
+def train(
+    context: Context, run: Method[Folder], folder: Folder, inputs: InputWatch, allow_changes: bool = False
+) -> History:
     """Trains up to `run.settings.iterations`, going on from the folder's checkpoint if it has one.
 
     Of several ranks, the first alone reads that checkpoint and writes the results.
@@ -61,50 +76,34 @@ def train(context: Context, run: Method[Folder], folder: Folder, allow_changes: 
     settings, identity, ranks = run.settings, run.identity(), context.ranks
     run.check_alike(context)
     history: History = []
-    saved = 0
-
-    def publish() -> None:
-        for problem in folder.publish(learner.adapter, history, settings.keep_every):
-            if len(history) >= settings.iterations:
-                raise H3Error(f"{problem} The checkpoint is safe: run the same command again to write it.")
-            context.note(f"Warning: {problem} Training goes on.")
-
     with folder.claimed() if ranks.is_first else nullcontext():
         try:
             learner = Learner(run.networks.dit.build(context.dtype), settings, context.device)
-            if ranks.is_first and folder.checkpoint.exists():
-                history = restore_checkpoint(
-                    folder.checkpoint, run.FORMAT, learner, identity, allow_changes, context.note
-                )
-                publish()
-            history = ranks.gather(history)[0]
-            if history:
-                ranks.copy_from_first(learner.state().values())
-            saved = len(history)
-            remaining = range(saved + 1, settings.iterations + 1)
-            if not remaining:
-                context.note(f"This run has done {saved} iterations already. Ask for more to go on.")
+            state = RunState(context, folder, run.FORMAT, identity, settings, learner)
+            state.restore(allow_changes)
+            history, done = state.history, len(state.history)
+            is_unfinished = ranks.gather(
+                0 < done <= settings.iterations and run.is_unfinished(folder, history)
+            )[0]
+            remaining = range(done + 1, settings.iterations + 1)
+            if not remaining and not is_unfinished:
+                context.note(f"This run has done {done} iterations already. Ask for more to go on.")
                 return history
             if history:
-                context.note(f"Resuming after iteration {saved} of {settings.iterations}.")
+                context.note(f"Resuming after iteration {done} of {settings.iterations}.")
 
             work = run.begin(context, folder, learner, remaining)
-            progress = context.watch("Training")
-            for iteration in remaining:
-                metrics = work.iterate(iteration, partial(_advance, progress, remaining, iteration))
-                history.append({"iteration": iteration, **metrics})
-                if settings.saves_after(iteration):
-                    summary = run.summary(history[saved:])
-                    if ranks.is_first:
-                        save_checkpoint(folder.checkpoint, run.FORMAT, learner, identity, history)
-                        publish()
-                    saved = iteration
-                    context.log(f"Iteration {iteration} of {settings.iterations}: {summary}.")
-                work.preview(iteration)
+            with saving_if_stopped(state.save_at_stop):
+                if is_unfinished:
+                    _save(work, state, inputs)
+                    work.preview(done)
+                _iterate(context, run, work, state, inputs, remaining)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            kept = "those before it are" if saved == len(history) else f"the first {saved} are"
+            kept = "those before it are"
+            if history and state.saved < len(history):
+                kept = f"the first {state.saved} are"
             raise H3Error(
                 f"Iteration {len(history) + 1} ran out of memory; {kept} saved. Keep fewer weights on the "
                 "device (weight_memory, --weight-memory), or use a smaller canvas, fewer frames or a lower "
@@ -113,5 +112,35 @@ def train(context: Context, run: Method[Folder], folder: Folder, allow_changes: 
     return history
 
 
-def _advance(progress: Progress, iterations: range, iteration: int, done: int, total: int) -> None:
-    progress(iterations.index(iteration) * total + done, len(iterations) * total)
+def _iterate(
+    context: Context, run: Method[Folder], work: Work, state: RunState, inputs: InputWatch, remaining: range
+) -> None:
+    settings, progress = run.settings, context.watch("Training")
+    finished, parts = 0, 1
+
+    def advance(done: int, total: int) -> None:
+        nonlocal parts
+        parts = total
+        if done < total:  # a cancel strikes here, and must not cost an iteration that shows as done
+            progress(finished * total + done, len(remaining) * total)
+
+    for iteration in remaining:
+        media = run.media(iteration)
+        inputs.check(media)
+        metrics = work.iterate(iteration, advance)
+        inputs.check(media)
+        context.ranks.barrier()  # each machine has checked its own files
+        state.add_iteration(metrics, work.update)
+        if settings.saves_after(iteration):
+            unsaved = state.history[state.saved :]
+            _save(work, state, inputs)
+            context.log(f"Iteration {iteration} of {settings.iterations}: {run.summary(unsaved)}.")
+        finished += 1
+        progress(finished * parts, len(remaining) * parts)
+        work.preview(iteration)
+
+
+def _save(work: Work, state: RunState, inputs: InputWatch) -> None:
+    measured = work.measure()
+    inputs.check_all()
+    state.save(measured)

@@ -132,7 +132,8 @@ def load_policy(
     if sharded:
         shard_blocks(dit, part, sharded, context.ranks)
     sampler = SamplerSettings(steps, shifts=part.shifts)
-    return Policy(dit, adapter, sampler, context.device, context.ranks.count == 1, bool(offloaded), levels)
+    is_alone, stop = context.ranks.count == 1, context.stop_if_cancelled
+    return Policy(dit, adapter, sampler, context.device, is_alone, bool(offloaded), levels, stop)
 
 
 def _free_for_weights(context: Context, networks: Networks, extent: Extent) -> tuple[int, int]:

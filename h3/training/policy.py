@@ -1,6 +1,6 @@
 """The DiT with the LoRA that is being trained. The one copy both samples and learns."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -41,6 +41,7 @@ class Policy:
         is_alone: bool = True,
         offload: bool = False,
         levels: Sequence[Sigmas] = (),
+        stop_if_cancelled: Callable[[], None] = lambda: None,
     ) -> None:
         """Readies the DiT and its LoRA for sampling and training.
 
@@ -50,7 +51,8 @@ class Policy:
         self.is_alone = is_alone  # else other ranks may be waiting in the same forward
         self.schedule, self.offload = sampler.schedule(), offload
         weights = prefetch_streamed(matrix_layers(dit), device, len(MATRICES))
-        runtime = with_prefetcher(Runtime(chunk_rows=SHORT_CHUNK, fuse=False), weights)
+        blocks = partial(_cancellable, stop_if_cancelled)
+        runtime = with_prefetcher(Runtime(chunk_rows=SHORT_CHUNK, fuse=False, blocks=blocks), weights)
         self._runtime_at = step_runtimes(dit, runtime, [*levels, *self.schedule], device)
 
     @torch.no_grad()
@@ -75,6 +77,12 @@ class Policy:
             blocks = runtime.blocks
             runtime = replace(runtime, blocks=lambda each: _recomputed(blocks(each), self.offload))
         return self.dit(latents, sigmas, text, noised, runtime)
+
+
+def _cancellable(stop_if_cancelled: Callable[[], None], blocks: Iterable[nn.Module]) -> Iterator[nn.Module]:
+    for block in blocks:
+        stop_if_cancelled()  # a sample can take minutes
+        yield block
 
 
 def _recomputed(blocks: Iterable[nn.Module], offload: bool) -> Iterable[Any]:

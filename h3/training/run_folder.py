@@ -1,36 +1,36 @@
-"""The output folder of a training run, and the plots that are drawn for it."""
+"""The output folder of a training run, in which only a file that follows from the run's own is replaced."""
 
 import io
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import numpy as np
 from filelock import FileLock, Timeout
-from PIL import Image, ImageDraw
+from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 
-from ..base.reporting import H3Error
-from ..base.writing import OWN_STATE, make_folder, remove_abandoned_drafts, whole_file
+from ..base.identity import digest
+from ..base.reporting import H3Error, Note, no_notes
+from ..base.writing import OWN_STATE, free_name, make_folder, move, remove_abandoned_drafts, whole_file
 from ..media.writer import write_frames
-from ..weights.lora.adapter import Adapter
+from ..weights.lora.adapter import Adapter, comfy_tensors
 from ..weights.lora.files import save_lora
+from ..weights.tensor_files import open_file
 from .checkpoint import History
 from .data.prompts import Row
 from .grpo.iteration import Outcome
 from .grpo.rewards import DecodedClip
 from .plan import RolloutPlan
+from .plots import plot_losses, plot_rewards
 
 LOG_VERSION = 1
 _STRIP_FRAMES, _STRIP_SIZE = 5, (720, 200)
-_PLOT_SIZE = 720, 400
-_LEFT, _TOP, _RIGHT, _BOTTOM = 90, 44, 690, 344
-_TICKS = 4
-_LINE, _BAND, _SECOND, _GRID, _INK = "#1f5fbf", "#d3e1f5", "#d9620f", "#e4e4e4", "#222222"
-_LOSS_POINTS = 50  # a single clip's loss depends mostly on its timestep, so many are averaged for each
+_PIXELS_KEY = "h3pack.pixels"  # a picture's digest of itself, which tells ours from a user's or an edited one
 
 
 class RunFolder:
@@ -38,14 +38,23 @@ class RunFolder:
 
     PLOT: str
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, note: Note = no_notes) -> None:
+        self.path, self._note = path, note
         self.lora = path / "lora.safetensors"
         self.plot = path / self.PLOT
         self.metrics = path / "metrics.jsonl"
         # Not .safetensors, which ComfyUI would list as a LoRA.
         self.checkpoint = path / "checkpoint.h3train"
         self.encoded = path / "encoded"
+        self._lora_stamp: tuple[int, int] | None = None  # as this run left it
+
+    def check(self) -> None:
+        """Refuses a folder that holds a run's results without the checkpoint to go on from."""
+        if self.checkpoint.exists():
+            return
+        for path in self._results():
+            if path.exists():
+                raise H3Error(f"Training would overwrite {path}, which has no checkpoint. Name another folder.")
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -59,25 +68,26 @@ class RunFolder:
         except OSError as error:
             raise H3Error(f"Cannot write to the folder {self.path}: {error.strerror}.") from None
         try:
-            older = [path for path in (self.lora, self.plot, self.metrics) if path.exists()]
-            if older and not self.checkpoint.exists():
-                raise H3Error(
-                    f"Training would overwrite {older[0]}, which has no checkpoint. Name another folder."
-                )
+            self.check()
             remove_abandoned_drafts(self.path)
             yield
         finally:
             lock.release()
 
+    def make_room(self, iteration: int) -> None:
+        """Sets aside what would pass for an iteration's own files, before its checkpoint is written."""
+
     def publish(self, adapter: Adapter, history: History, keep_every: int) -> list[str]:
         """Writes the LoRA, metrics and plot, which follow from the checkpoint. Returns any failures."""
-        if keep_every and len(history) % keep_every == 0:
-            save_lora(adapter, self.path / f"lora-{len(history):05}.safetensors")
+        kept = self.path / f"lora-{len(history):05}.safetensors"
+        if keep_every and len(history) % keep_every == 0 and not _holds_lora(adapter, kept):
+            self._set_aside(kept)
+            save_lora(adapter, kept)
         problems = []
         for write in (
-            partial(save_lora, adapter, self.lora, is_precious=False),
-            partial(_write_lines, self.metrics, history),
-            partial(_write_picture, self.plot, self.draw_plot(history)),
+            partial(self._write_lora, adapter),
+            partial(self._write_metrics, history),
+            partial(self._write_picture, self.plot, self.draw_plot(history)),
         ):
             try:
                 write()
@@ -88,23 +98,71 @@ class RunFolder:
     def draw_plot(self, history: History) -> Image.Image:
         raise NotImplementedError
 
+    def _results(self) -> list[Path]:
+        """Lists the files that a run writes only once it has a checkpoint."""
+        return [self.lora, self.plot, self.metrics, *_named(self.path, r"lora-\d{5,}\.safetensors")]
+
+    def _set_aside(self, path: Path) -> None:
+        """Renames whatever has a name that the run needs, and says so."""
+        spare = free_name(path)
+        if spare == path:
+            return
+        try:
+            move(path, spare)
+        except OSError as error:
+            raise H3Error(f"Cannot move {path} out of the way: {error.strerror}.") from None
+        self._note(f"{path} was in the way, and is now {spare.name}.")
+
+    def _write_lora(self, adapter: Adapter) -> None:
+        # After an older checkpoint was restored, this may be the only copy of a later LoRA.
+        if _stamp(self.lora) != self._lora_stamp and not _holds_lora(adapter, self.lora):
+            self._set_aside(self.lora)
+        self._lora_stamp = _stamp(self.lora)  # in case the write fails
+        save_lora(adapter, self.lora, OWN_STATE, is_precious=False)
+        self._lora_stamp = _stamp(self.lora)
+
+    def _write_metrics(self, history: History) -> None:
+        content = _as_lines(history)
+        self._replace(self.metrics, content, partial(_is_start_of, content))
+
+    def _write_picture(self, path: Path, picture: Image.Image) -> None:
+        file, text = io.BytesIO(), PngInfo()
+        pixels = digest(picture.tobytes())
+        text.add_text(_PIXELS_KEY, pixels)
+        picture.save(file, "PNG", pnginfo=text)
+        self._replace(path, file.getvalue(), partial(_is_own_picture, pixels))
+
+    def _replace(self, path: Path, content: bytes, is_own: Callable[[Path], bool]) -> None:
+        """Writes a report over the run's earlier one. Any other file of its name is set aside."""
+        if not is_own(path):
+            self._set_aside(path)
+        with whole_file(path, OWN_STATE, is_precious=False) as file:
+            file.write(content)
+
+    def _keep(self, path: Path, content: bytes) -> None:
+        """Writes a file that is never replaced. Any other content under its name is set aside."""
+        with suppress(OSError):
+            if path.read_bytes() == content:
+                return
+        make_folder(path.parent)
+        self._set_aside(path)
+        with whole_file(path) as file:
+            file.write(content)
+
 
 class RewardFolder(RunFolder):
     PLOT = "reward.png"
 
     def draw_plot(self, history: History) -> Image.Image:
-        """Plots each iteration's mean reward, in a band of one standard deviation."""
-        lows = [entry["reward"] - entry["reward_sd"] for entry in history]
-        highs = [entry["reward"] + entry["reward_sd"] for entry in history]
-        chart = _Chart(len(history), min(lows), max(highs))
-        outline = [*enumerate(highs, start=1), *reversed(list(enumerate(lows, start=1)))]
-        chart.draw.polygon([chart.point(*pair) for pair in outline], _BAND)
-        chart.line({at: entry["reward"] for at, entry in enumerate(history, start=1)}, _LINE)
-        chart.label(_LEFT, _TOP - 14, "Reward: mean and standard deviation of each iteration's clips", "ls")
-        return chart.image
+        return plot_rewards(history)
+
+    def begin_rollouts(self, iteration: int) -> None:
+        """Sets aside the rollouts of an earlier try at an iteration, so that the two are never mixed."""
+        for name in f"{iteration}", f"{iteration}.jsonl":
+            self._set_aside(self.path / "rollouts" / name)
 
     def write_clip(self, plan: RolloutPlan, mp4: bytes) -> None:
-        _write_clip(self.path / _clip_name(plan), mp4)
+        self._keep(self.path / _clip_name(plan), mp4)
 
     def write_rollouts(
         self, plans: Sequence[RolloutPlan], outcome: Outcome, rows: Sequence[Row], sigmas: Sequence[Any]
@@ -132,44 +190,54 @@ class RewardFolder(RunFolder):
                     "sigmas": sigmas,
                 }
             )
-        _write_lines(self.path / "rollouts" / f"{plans[0].iteration}.jsonl", records)
+        self._keep(self.path / "rollouts" / f"{plans[0].iteration}.jsonl", _as_lines(records))
+
+    def _results(self) -> list[Path]:
+        # The first iteration's rollouts come before the first checkpoint.
+        return [*super()._results(), *_named(self.path / "rollouts", r"([2-9]|\d\d+)(\.jsonl)?")]
 
 
 class FinetuneFolder(RunFolder):
     PLOT = "loss.png"
 
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
+    def __init__(self, path: Path, note: Note = no_notes) -> None:
+        super().__init__(path, note)
         self.strip = path / "samples.png"
 
     def draw_plot(self, history: History) -> Image.Image:
-        """Plots the training loss, averaged over runs of iterations, and the held-out loss by its iteration."""
-        losses = [row["loss"] for row in history]
-        held_out = {at: row["held_out_loss"] for at, row in enumerate(history, 1) if "held_out_loss" in row}
-        span = min(len(losses), max(10, len(losses) // _LOSS_POINTS))
-        means = {end: fmean(losses[end - span : end]) for end in range(len(losses), span - 1, -span)[::-1]}
-        values = [*means.values(), *held_out.values()]
-        chart = _Chart(len(losses), min(values), max(values))
-        chart.line(means, _LINE)
-        chart.label(_LEFT, _TOP - 14, f"Training loss (mean of {span})", "ls", _LINE)
-        if held_out:
-            chart.line(held_out, _SECOND)
-            chart.label(_RIGHT, _TOP - 14, "Held-out loss", "rs", _SECOND)
-        return chart.image
+        return plot_losses(history)
+
+    def make_room(self, iteration: int) -> None:
+        for path in self.samples(iteration):
+            self._set_aside(path)
+
+    def sample(self, iteration: int, number: int) -> Path:
+        return self.path / "samples" / f"{iteration:05}-{number}.mp4"
 
     def samples(self, iteration: int) -> list[Path]:
-        return sorted((self.path / "samples").glob(f"{iteration:05}-*.mp4"))
+        return _named(self.path / "samples", rf"{iteration:05}-\d+\.mp4")
 
     def write_samples(self, iteration: int, clips: Iterable[DecodedClip]) -> None:
-        """Writes an iteration's sample clips, and a picture with a few frames of each."""
-        strips = []
-        for number, clip in enumerate(clips, start=1):
-            _write_clip(self.path / "samples" / f"{iteration:05}-{number}.mp4", as_mp4(clip))
+        """Writes a picture with a few frames of each of an iteration's sample clips, and then the clips.
+
+        In that order, so that a resumed run can tell from the clips alone whether all was written.
+        """
+        strips, videos = [], []
+        for clip in clips:
+            videos.append(as_mp4(clip))
             picked = np.linspace(0, len(clip.frames) - 1, _STRIP_FRAMES).round().astype(int)
             strip = Image.fromarray(np.hstack(list(clip.frames[picked])))
             strip.thumbnail(_STRIP_SIZE)
             strips.append(np.asarray(strip))
-        _write_picture(self.strip, Image.fromarray(np.vstack(strips)))
+        try:
+            self._write_picture(self.strip, Image.fromarray(np.vstack(strips)))
+        except H3Error as error:  # on Windows, a viewer that has the file open is enough
+            self._note(f"Warning: {error} Training goes on.")
+        for number, video in enumerate(videos, start=1):
+            self._keep(self.sample(iteration, number), video)
+
+    def _results(self) -> list[Path]:
+        return [*super()._results(), self.strip, *_named(self.path / "samples", r"\d{5,}-\d+\.mp4")]
 
 
 def as_mp4(clip: DecodedClip) -> bytes:
@@ -182,50 +250,44 @@ def _clip_name(plan: RolloutPlan) -> str:
     return f"rollouts/{plan.iteration}/{plan.index}.mp4"
 
 
-def _write_clip(path: Path, mp4: bytes) -> None:
-    make_folder(path.parent)
-    with whole_file(path, OWN_STATE) as file:
-        file.write(mp4)
+def _named(folder: Path, pattern: str) -> list[Path]:
+    return sorted(path for path in folder.glob("*") if re.fullmatch(pattern, path.name))
 
 
-def _write_picture(path: Path, picture: Image.Image) -> None:
-    with whole_file(path, OWN_STATE, is_precious=False) as file:
-        picture.save(file, "PNG")
-
-
-def _write_lines(path: Path, records: Iterable[dict[str, Any]]) -> None:
+def _as_lines(records: Iterable[dict[str, Any]]) -> bytes:
     lines = (json.dumps(record | {"version": LOG_VERSION}, ensure_ascii=False) for record in records)
-    with whole_file(path, OWN_STATE, is_precious=False) as file:
-        file.write("".join(f"{line}\n" for line in lines).encode(errors="backslashreplace"))
+    return "".join(f"{line}\n" for line in lines).encode(errors="backslashreplace")
 
 
-class _Chart:
-    """A line chart of values against the training iteration, which counts from 1."""
+def _stamp(path: Path) -> tuple[int, int] | None:
+    with suppress(OSError):
+        status = path.stat()
+        return status.st_size, status.st_mtime_ns
+    return None
 
-    def __init__(self, iterations: int, low: float, high: float) -> None:
-        margin = 0.05 * (high - low) or 1
-        self._iterations, self._low, self._high = iterations, low - margin, high + margin
-        self.image = Image.new("RGB", _PLOT_SIZE, "white")
-        self.draw = ImageDraw.Draw(self.image)
-        for tick in range(_TICKS + 1):
-            value = self._low + (self._high - self._low) * tick / _TICKS
-            iteration = 1 + round((iterations - 1) * tick / _TICKS)
-            x, y = self.point(iteration, value)
-            self.draw.line([(_LEFT, y), (_RIGHT, y)], _GRID)
-            self.label(_LEFT - 10, y, f"{value:.4g}", "rm")
-            self.label(x, _BOTTOM + 8, str(iteration), "mt")
-        self.label((_LEFT + _RIGHT) / 2, _BOTTOM + 30, "iteration", "mt")
 
-    def point(self, iteration: int, value: float) -> tuple[float, float]:
-        across = (iteration - 1) / (self._iterations - 1) if self._iterations > 1 else 0.5
-        up = (value - self._low) / (self._high - self._low)
-        return _LEFT + across * (_RIGHT - _LEFT), _BOTTOM + up * (_TOP - _BOTTOM)
+def _holds_lora(adapter: Adapter, path: Path) -> bool:
+    """Says whether a file has this LoRA and nothing of a user's. Its bytes vary with its header's order."""
+    with suppress(H3Error):
+        stored = open_file(path)
+        is_untagged = all(key.startswith(("format", "h3pack")) for key in stored.metadata)
+        return is_untagged and digest(stored.read_all()) == digest(comfy_tensors(adapter))
+    return False
 
-    def line(self, values: Mapping[int, float], colour: str) -> None:
-        points = [self.point(*pair) for pair in values.items()]
-        self.draw.line(points, colour, width=2, joint="curve")
-        x, y = points[-1]
-        self.draw.ellipse((x - 4, y - 4, x + 4, y + 4), colour)
 
-    def label(self, x: float, y: float, text: str, anchor: str, colour: str = _INK) -> None:
-        self.draw.text((x, y), text, colour, anchor=anchor, font_size=15)
+def _is_start_of(metrics: bytes, path: Path) -> bool:
+    """Says whether a file holds nothing but the first of these metrics. Its last row may have gained some."""
+    with suppress(OSError, ValueError, AttributeError):
+        old, new = path.read_bytes().splitlines(), metrics.splitlines()
+        return len(old) <= len(new) and all(
+            was == now or json.loads(was).items() <= json.loads(now).items()
+            for was, now in zip(old, new, strict=False)
+        )
+    return False
+
+
+def _is_own_picture(new_pixels: str, path: Path) -> bool:
+    """Says whether a picture is as a run wrote it, or has the very pixels that are to replace it."""
+    with suppress(OSError, ValueError, SyntaxError, Image.DecompressionBombError), Image.open(path) as picture:
+        return digest(picture.tobytes()) in (picture.info.get(_PIXELS_KEY), new_pixels)
+    return False

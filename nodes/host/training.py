@@ -14,16 +14,14 @@ import comfy.utils
 import folder_paths
 from PIL import Image
 
-from ...h3.base.reporting import Event, H3Error
-from ...h3.distributed.crew import Crew
+from ...h3.base.reporting import Event, H3Error, Note, Reporter
 from ...h3.models.prefetch import PINNING_VARIABLE
 from ...h3.pipeline.model_options import ModelOptions
 from ...h3.training.data.clips import JSON_LIST, LIST_SUFFIXES
 from ...h3.training.data.folders import MEDIA_SUFFIXES
 from ...h3.training.data.prompts import SUFFIXES
 from ...h3.training.grpo.rewards import HUB, RewardChoice
-from ...h3.training.launch import serve_training
-from ...h3.training.request import RunRequest
+from ...h3.training.launch import Request, train_in_children
 from .catalogue import HOST_FOLDER, embeddings
 from .watching import log, may_pin, releasing_memory, stop_if_cancelled
 
@@ -87,11 +85,11 @@ def model_options(**picked: Any) -> ModelOptions:
     return ModelOptions(HOST_FOLDER / "comfy", device=str(comfy.model_management.get_torch_device()), **picked)
 
 
-def train_in_child(request: RunRequest, pictures: Sequence[Path]) -> list[str]:
-    """Trains in a child process with the device to itself, previews its pictures, and returns its notes."""
+def train_in_child(request: Request, pictures: Sequence[Path], note: Note) -> None:
+    """Trains in a child process with the device to itself, and previews its pictures. A cancel lets it save."""
     with releasing_memory("Unloading for training"):
         comfy.model_management.unload_all_models()
-    bar, notes = comfy.utils.ProgressBar(1), []
+    bar = comfy.utils.ProgressBar(1)
     shown: dict[Path, int] = {}
 
     def advance(done: int, total: int) -> None:
@@ -111,15 +109,12 @@ def train_in_child(request: RunRequest, pictures: Sequence[Path]) -> list[str]:
         if event.kind == "progress":
             advance(event.done, event.total)
         elif event.kind == "note":
-            notes.append(event.text)
+            note(event.text)
         else:
             log(event.text)
 
-    crew = Crew(serve_training, 1, variables={} if may_pin() else {PINNING_VARIABLE: "0"})
-    crew.run([vars(request)], hear, stop_if_cancelled)
-    crew.stop()
+    train_in_children(Reporter(hear), request, stop_if_cancelled, {} if may_pin() else {PINNING_VARIABLE: "0"})
     advance(bar.total, bar.total)
-    return notes
 
 
 def _stacked(paths: Sequence[Path]) -> Image.Image:

@@ -1,12 +1,15 @@
 """Several ranks learn what one would."""
 
 import json
+import signal
+import threading
 from functools import partial
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from comfyui_h3 import Cancelled, finetune
 from comfyui_h3.h3.training.checkpoint import Learner
 from comfyui_h3.h3.training.grpo.iteration import runs_in_lockstep
 from comfyui_h3.h3.training.settings import RewardSettings
@@ -120,6 +123,41 @@ def test_two_ranks_fine_tune_as_one_does(tiny, tmp_path, monkeypatch):
     assert_same_gradient(joined(tmp_path / "g1"), expected)
     (ours,), (theirs,) = (read_lines(tmp_path / name / "metrics.jsonl") for name in "21")
     assert ours == pytest.approx(theirs, rel=1e-4) and "held_out_loss" in ours and len(result["samples"]) == 1
+
+
+@pytest.mark.parametrize(
+    "stop",
+    [
+        partial(ranks.signalled, signal.SIGTERM),
+        partial(ranks.signalled, signal.SIGINT),
+        partial(ranks.killed, 1),
+    ],
+    ids=["terminated", "interrupted", "a rank lost"],
+)
+@pytest.mark.slow
+def test_a_fine_tune_under_torchrun_saves_when_it_is_stopped(tiny, tmp_path, stop):
+    flags = "--batch-size=2", "--iterations=9", "--guidance=1", "--held-out=0"
+    command = finetune_arguments(tiny, write_clips(tmp_path / "clips"), tmp_path / "run", *flags)
+    first, _ = run_ranks([command] * 2, partial(stop, 13))  # an iteration runs two blocks twice
+    assert "Stopped after iteration 3 of 9, which is saved." in first.err
+    assert len(read_lines(tmp_path / "run/metrics.jsonl")) == 3
+
+
+@pytest.mark.slow
+def test_a_cancelled_fine_tune_on_two_devices_saves_and_says_each_note_once(tiny, tmp_path):
+    def hear(event):
+        events.append(event.text)
+        if event.text == "Training" and event.done == 3:
+            cancel.set()
+
+    ranks.require_gloo()
+    clips, events, cancel = write_clips(tmp_path / "clips"), [], threading.Event()
+    settings = {"rank": 4, "batch_size": 2, "devices": 2, "save_every": 1000, "sample_every": 0}
+    with pytest.raises(Cancelled):
+        finetune(tiny, clips, tmp_path / "run", callback=hear, cancel=cancel, **settings)
+    done = len(read_lines(tmp_path / "run/metrics.jsonl"))
+    assert done >= 3 and events[-1].startswith(f"Stopped after iteration {done} of 1000, which is saved.")
+    assert sum(text.startswith("The dataset has") for text in events) == 1
 
 
 def test_a_failure_among_sharded_blocks_gives_one_message(tiny, tmp_path):

@@ -12,7 +12,7 @@ from comfyui_h3.h3.weights.folders import CheckpointFolder
 from comfyui_h3.harness.graphs import FROM_FOLDER, TINY
 from support.compare import assert_matches
 from support.model_files import single_file_tensors
-from support.training import write_clips
+from support.training import read_lines, write_clips
 
 INPUTS = {
     "diffusion_model": TINY,
@@ -63,6 +63,28 @@ def test_it_previews_its_plot_and_samples_and_stock_comfyui_applies_its_lora(
             assert_matches(
                 model.patch_weight_to_device(key, return_weight=True), base + up @ down, 1e-6, control=base
             )
+
+
+@pytest.mark.slow
+def test_its_warnings_come_before_training_and_a_cancel_saves_and_says_so(node, comfyui, monkeypatch):
+    import comfy.model_management as host
+
+    def hook(done, total, preview, node_id=None):
+        if total == 1000:
+            shown_in_training.append(shown[-1])
+            if done == 14:
+                host.interrupt_current_processing()
+
+    clips, shown, shown_in_training = write_clips(comfyui / "input" / "misnamed"), [], []
+    (clips / "1.txt").rename(clips / "one.txt")
+    monkeypatch.setattr("comfyui_h3.nodes.training.show_on_node", shown.append)
+    monkeypatch.setattr("comfy.utils.PROGRESS_BAR_HOOK", hook)
+    changes = {"dataset": "misnamed", "caption": "A.", "run_name": "cancelled", "iterations": 1000}
+    with pytest.raises(host.InterruptProcessingException):
+        node.execute(**INPUTS | changes | {"save_every": 1000})
+    assert "one.txt" in shown_in_training[0]
+    done = len(read_lines(comfyui / "output" / "loras" / "cancelled" / "metrics.jsonl"))
+    assert done >= 14 and f"Stopped after iteration {done} of 1000, which is saved." in shown[-1]
 
 
 @pytest.mark.parametrize(

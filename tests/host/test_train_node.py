@@ -58,7 +58,7 @@ def model_file(tiny, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def trained(node, model_file):
+def trained(node, model_file, comfyui):
     """A run that is cancelled as soon as it shows its plot, and what the host saw of it."""
     import comfy.model_management as host
     import comfy.sd
@@ -79,7 +79,8 @@ def trained(node, model_file):
         with pytest.raises(host.InterruptProcessingException):
             node.execute(**INPUTS | {"iterations": 1000})
         patch.undo()
-        seen["result"] = node.execute(**INPUTS)
+        seen["done"] = len(read_lines(comfyui / "output" / "loras" / INPUTS["run_name"] / "metrics.jsonl"))
+        seen["result"] = node.execute(**INPUTS | {"iterations": seen["done"] + 1})
     return seen
 
 
@@ -107,10 +108,10 @@ def test_running_it_again_goes_on(trained, comfyui):
     (plot,) = ui["plot"]
     folder = comfyui / plot["type"] / plot["subfolder"]
     assert (folder / plot["filename"]).exists()
-    assert "Resuming after iteration 1 of 2." in ui["notes"]
+    done = trained["done"]
+    assert f"Resuming after iteration {done} of {done + 1}." in ui["notes"]
     assert [(row["iteration"], "reward/motion" in row) for row in read_lines(folder / "metrics.jsonl")] == [
-        (1, True),
-        (2, True),
+        (number + 1, True) for number in range(done + 1)
     ]
 
 

@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import signal
 import sys
 import tempfile
 import threading
@@ -120,6 +121,11 @@ def _at_block(number, act):
 def killed(victim, block, rank):
     if rank == victim:
         _at_block(block, lambda: psutil.Process().kill())
+
+
+def signalled(number, block, rank):
+    """Every rank gets the signal, as from torchrun."""
+    _at_block(block, lambda: signal.raise_signal(number))
 
 
 def killed_while_first_is_busy(rank):

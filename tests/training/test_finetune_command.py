@@ -76,7 +76,7 @@ def test_python_resumes_a_stopped_run_exactly_from_files_that_have_moved(tiny, c
     moved = (shutil.copytree(path, tmp_path / name) for name, path in {"model": tiny, "clips": clips}.items())
     with torch.no_grad():
         result = comfyui_h3.finetune(*moved, tmp_path / "run", callback=lambda event: None, **settings)
-    assert "Resuming after iteration 2 of 4." in result.notes
+    assert "Resuming after iteration 3 of 4." in result.notes
     expected, earlier = (tensors(finished[0] / f"lora{name}.safetensors") for name in ("", "-00003"))
     assert distance(tensors(result.lora), expected) == 0 < distance(earlier, expected)
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from statistics import fmean
 
 import numpy as np
@@ -21,10 +22,11 @@ from ..checkpoint import FINETUNING_FORMAT, History, Identity, Learner, file_ide
 from ..data.buckets import Bucketed, Limits
 from ..grpo.iteration import sample_plainly
 from ..grpo.scoring import decode_clips
-from ..loop import Method, Metrics, Work
+from ..loop import Method, Work
 from ..networks import Extent, Networks, load_policy
 from ..plan import derive_seed, shuffled_rows
 from ..run_folder import FinetuneFolder
+from ..run_state import Metrics
 from ..settings import FinetuneSettings
 from .example_cache import ExampleCache
 from .flow_matching import Draw, Example, Guidance, flow_losses
@@ -93,9 +95,23 @@ class Finetuning(Method[FinetuneFolder]):
             values = run | {"settings": (self.settings, self.sample_prompts, context.dtype)}
             check_alike(context.ranks, {name.replace("_", " "): value for name, value in values.items()}, {})
 
+    def media(self, iteration: int) -> list[Path]:
+        return [source.path for clip, _ in self.batch(iteration) for source in clip.original.sources]
+
+    def is_unfinished(self, folder: FinetuneFolder, history: History) -> bool:
+        done = len(history)
+        if self.held_out and self.settings.saves_after(done) and "held_out_loss" not in history[-1]:
+            return True
+        return self.lacks_samples(folder, done)
+
+    def lacks_samples(self, folder: FinetuneFolder, iteration: int) -> bool:
+        """Says whether samples are due after an iteration, and not all written yet."""
+        paths = (folder.sample(iteration, number) for number in range(1, len(self.samples) + 1))
+        return self.settings.is_due(iteration, self.settings.sample_every) and not all(map(Path.exists, paths))
+
     def begin(self, context: Context, folder: FinetuneFolder, learner: Learner, remaining: range) -> Work:
         teacher = _Teacher(self, context, folder, learner, remaining)
-        return Work(teacher.iterate, teacher.preview)
+        return Work(teacher.iterate, teacher.update, teacher.measure, teacher.preview)
 
     def summary(self, unsaved: History) -> str:
         held_out = f", held out {unsaved[-1]['held_out_loss']:.4g}" if self.held_out else ""
@@ -144,20 +160,20 @@ class _Teacher:
             progress(len(losses), len(own))
         metrics = dict(zip(("loss", "loss/picture", "loss/sound"), self._means(losses), strict=True))
         ranks.add_up(self._learner.gradients())
-        metrics["gradient_norm"] = self._learner.step()
-
-        if settings.saves_after(iteration) and self._run.held_out:
-            losses = []
-            for clip, draw in self._own(self._run.held_out_lessons()):
-                with torch.no_grad():
-                    losses.append(self._losses(clip, draw).tolist())
-                progress(len(own), len(own))  # where a cancel strikes
-            metrics["held_out_loss"] = self._means(losses)[0]
         return metrics
 
+    def update(self) -> Metrics:
+        return {"gradient_norm": self._learner.step()}
+
+    @torch.no_grad()
+    def measure(self) -> Metrics:
+        if not self._run.held_out:
+            return {}
+        losses = [self._losses(clip, draw).tolist() for clip, draw in self._own(self._run.held_out_lessons())]
+        return {"held_out_loss": self._means(losses)[0]}
+
     def preview(self, iteration: int) -> None:
-        settings = self._run.settings
-        if not (settings.is_due(iteration, settings.sample_every) and self._context.ranks.is_first):
+        if not (self._context.ranks.is_first and self._run.lacks_samples(self._folder, iteration)):
             return
         try:
             self._write_samples(iteration)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 from ...base.memory import release_memory
 from ...base.reporting import Progress
@@ -14,11 +15,12 @@ from ...pipeline.encode.prompts import encoding_prompts
 from ...pipeline.store import LIMIT_BYTES, Store
 from ..checkpoint import REWARD_FORMAT, History, Identity, Learner, file_identities
 from ..data.prompts import Row, Size, blaming
-from ..loop import Method, Metrics, Work
+from ..loop import Method, Work
 from ..networks import Extent, Networks, load_policy
 from ..plan import RolloutPlan, plan_iteration, shuffled_rows
 from ..policy import Prompt
 from ..run_folder import RewardFolder, as_mp4
+from ..run_state import Metrics
 from ..settings import RewardSettings
 from .iteration import Trainer, runs_in_lockstep
 from .rewards import RewardChoice
@@ -57,6 +59,10 @@ class RewardTraining(Method[RewardFolder]):
             "media": [path for row in self.rows for _, path, _ in row.media],
         }
         check_alike(context.ranks, values, files)
+
+    def media(self, iteration: int) -> list[Path]:
+        rows = {plan.row for plan in plan_iteration(self.settings, iteration, len(self.rows))}
+        return [source.path for row in rows for source in self.rows[row].media]
 
     def begin(self, context: Context, folder: RewardFolder, learner: Learner, remaining: range) -> Work:
         networks, settings, ranks = self.networks, self.settings, context.ranks
@@ -137,6 +143,8 @@ class RewardTraining(Method[RewardFolder]):
 
 def _write_clips(ranks: Ranks, folder: RewardFolder, plans: Sequence[RolloutPlan], own: list[bytes]) -> None:
     """Sends each rank's rollout videos, one at a time, to the first rank, which writes them. Empties `own`."""
+    if ranks.is_first:
+        folder.begin_rollouts(plans[0].iteration)
     for sender, split in enumerate(split_evenly(plans, ranks.count)):
         for plan in split:
             clip = own.pop(0) if sender == ranks.rank else b""

@@ -104,7 +104,13 @@ def _folder(choice: RewardChoice, hub_files: list[str]) -> Path:
             raise H3Error(
                 f"Cannot download {choice.source} ({cause}). Check the name, or give a folder."
             ) from None
-    if not (folder := user_path(choice.source)).is_dir():
+    return local_folder(choice)
+
+
+def local_folder(choice: RewardChoice) -> Path:
+    """Returns the folder of a reward's model that is not on the hub, and refuses a missing one."""
+    folder = user_path(choice.source)
+    if not folder.is_dir():
         raise H3Error(
             f"The reward {choice.name} names {folder}, which is not a folder. To download a model, "
             f"write {choice.name}={HUB}OWNER/NAME."

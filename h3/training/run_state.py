@@ -1,0 +1,106 @@
+"""How far a run has come, and saving that: as it goes, and when it is stopped."""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+from ..base.reporting import H3Error
+from ..base.stopping import uninterrupted
+from ..pipeline.context import Context
+from .checkpoint import History, Identity, Learner, restore_checkpoint, save_checkpoint
+from .run_folder import RunFolder
+from .settings import LoraSettings
+
+Metrics = dict[str, float]
+
+
+class RunState:
+    """A run's learner and history, which change together so that any thread can save them at any time.
+
+    Every rank holds all of both. So the first, which alone writes, needs no other rank to save.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        folder: RunFolder,
+        format: str,
+        identity: Identity,
+        settings: LoraSettings,
+        learner: Learner,
+    ) -> None:
+        self._context, self._folder, self._format, self._identity = context, folder, format, identity
+        self._settings, self._learner = settings, learner
+        self.history: History = []
+        self.saved = 0  # iterations
+        self._is_whole = True  # the learner is as the history's last iteration left it
+        self._is_stopped = False
+        self._lock = threading.RLock()
+
+    def restore(self, allow_changes: bool) -> None:
+        """Goes on from the folder's checkpoint, if it has one, and writes the files that follow from it."""
+        ranks, checkpoint = self._context.ranks, self._folder.checkpoint
+        if ranks.is_first and checkpoint.exists():
+            self.history = restore_checkpoint(
+                checkpoint, self._format, self._learner, self._identity, allow_changes, self._context.note
+            )
+            self._publish()
+        self.history = ranks.gather(self.history)[0]
+        if self.history:
+            ranks.copy_from_first(self._learner.state().values())
+        self.saved = len(self.history)
+
+    def add_iteration(self, metrics: Metrics, update: Callable[[], Metrics]) -> None:
+        """Makes an iteration's last change to the learner, and records the iteration with its metrics."""
+        with uninterrupted(), self._lock:
+            self._is_whole = False
+            self.history.append({"iteration": len(self.history) + 1, **metrics, **update()})
+            self._is_whole = True
+
+    def save(self, measured: Metrics) -> None:
+        """Adds what was measured after the last iteration, and writes the checkpoint and what follows."""
+        with uninterrupted(), self._lock:
+            for name, value in measured.items():
+                self.history[-1].setdefault(name, value)  # a GPU would measure it a little differently again
+            if not self._context.ranks.is_first:
+                self.saved = len(self.history)
+                return
+            if self.saved < len(self.history):
+                self._folder.make_room(len(self.history))
+            save_checkpoint(self._folder.checkpoint, self._format, self._learner, self._identity, self.history)
+            self.saved = len(self.history)
+            self._publish()
+
+    def save_at_stop(self) -> None:
+        """Saves the finished iterations of a run that is being stopped, and says so. It hides no error."""
+        with uninterrupted(), self._lock:
+            if self._is_stopped or not self.history:
+                return
+            self._is_stopped = True
+            done, cause = len(self.history), ""
+            if self.saved < done and self._is_whole:
+                _tell(self._context.log, f"Stopping. Saving iteration {done}…")
+                try:
+                    self.save({})
+                except Exception as error:
+                    cause = f" {error}"
+            stopped = f"Stopped after iteration {done} of {self._settings.iterations}"
+            if self.saved == done:
+                _tell(self._context.note, f"{stopped}, which is saved. Run it again to go on.{cause}")
+            else:
+                _tell(
+                    self._context.note,
+                    f"Warning: {stopped}, but those after {self.saved} are not saved.{cause}",
+                )
+
+    def _publish(self) -> None:
+        for problem in self._folder.publish(self._learner.adapter, self.history, self._settings.keep_every):
+            if len(self.history) >= self._settings.iterations or self._is_stopped:
+                raise H3Error(f"{problem} The checkpoint is safe: run the same command again to write it.")
+            self._context.note(f"Warning: {problem} Training goes on.")
+
+
+def _tell(tell: Callable[[str], None], line: str) -> None:
+    """Tells the user a line if it can. A callback that raises, or a closed terminal, may be what stopped."""
+    with suppress(BaseException):
+        tell(line)
