@@ -72,7 +72,7 @@ def test_its_warnings_come_before_training_and_a_cancel_saves_and_says_so(node, 
     def hook(done, total, preview, node_id=None):
         if total == 1000:
             shown_in_training.append(shown[-1])
-            if done == 14:
+            if done >= 14:  # ComfyUI drops updates that come quickly
                 host.interrupt_current_processing()
 
     clips, shown, shown_in_training = write_clips(comfyui / "input" / "misnamed"), [], []

@@ -12,7 +12,7 @@ from PIL import Image
 
 from comfyui_h3 import train
 from comfyui_h3.h3.base.identity import digest
-from comfyui_h3.h3.training import loop
+from comfyui_h3.h3.training import run_state
 from comfyui_h3.h3.training.grpo.iteration import Trainer
 from comfyui_h3.h3.training.networks import Networks
 from comfyui_h3.h3.training.run_folder import RewardFolder
@@ -141,7 +141,7 @@ def test_a_run_of_the_first_release_resumes_where_its_files_lie_and_can_move_fro
     begun, tiny, tmp_path, monkeypatch
 ):
     out, command = begun
-    monkeypatch.setattr(loop, "restore_checkpoint", restore := Mock(wraps=loop.restore_checkpoint))
+    monkeypatch.setattr(run_state, "restore_checkpoint", restore := Mock(wraps=run_state.restore_checkpoint))
     h3(*command, "--iterations=1")
     tensors, metadata = model_files.read(checkpoint := out / "checkpoint.h3train")
     identity = restore.call_args.args[3]
