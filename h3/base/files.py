@@ -19,8 +19,8 @@ def user_path(text: AnyPath) -> Path:
         raise H3Error(f"{text!r:.80} is not a path. Give a string or a Path.")
     if re.match(r"https?://", str(text)):
         raise H3Error(f"{text} is a web address. Download it, and give its path.")
-    path = _with_home(os.fspath(text))
     try:
+        path = _with_home(os.fspath(text))
         path.stat()
     except ValueError:
         raise H3Error(f"{str(text)!r:.200} is not a path: it holds a character that no path can.") from None

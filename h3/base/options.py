@@ -28,7 +28,10 @@ def whole(name: str, value: Any) -> int:
 def number(name: str, value: object) -> float:
     if not isinstance(value, Real):
         raise H3Error(f"{name} is {value!r}; it must be a number.")
-    return float(value)
+    try:
+        return float(value)
+    except OverflowError:
+        raise H3Error(f"{name} has hundreds of digits; it must be a far smaller number.") from None
 
 
 def switch(name: str, value: object) -> bool:
