@@ -5,7 +5,15 @@ from comfy_api.latest import io
 from ..h3.request.cells import to_seeds
 from ..h3.request.prompt_structure import PromptFields, assemble_prompt
 from ..h3.request.shot import Shot
-from ..h3.request.shot_list import NO_PROMPT, clip_name, read_shot_list, refuse, title_of, typed_prompts
+from ..h3.request.shot_list import (
+    UNTITLED,
+    check_clip_count,
+    check_prompts,
+    clip_name,
+    read_shot_list,
+    title_of,
+    typed_shot_list,
+)
 from .host.training import datasets, find_dataset
 from .schema import ShotSocket, fingerprint, output, schema, verdict
 
@@ -96,13 +104,17 @@ class PromptList(io.ComfyNode):
     @classmethod
     def execute(cls, file: str, prompts: str, seeds: str) -> io.NodeOutput:
         notes: list[str] = []
-        source = typed_prompts(prompts, notes.append) if file == TYPED else find_dataset(file, datasets())
-        rows, title = read_shot_list(source, notes.append, _COLUMNS), title_of(source)
-        faults = [(row, fault) for row in rows for fault in row.faults]
-        refuse(faults + [(row, NO_PROMPT) for row in rows if not (row.faults or "prompt" in row.keywords)])
+        if file == TYPED:
+            rows, title = typed_shot_list(prompts, notes.append, _COLUMNS), UNTITLED
+        else:
+            path = find_dataset(file, datasets())
+            rows, title = read_shot_list(path, notes.append, _COLUMNS), title_of(path)
+        shared = {"seeds": to_seeds("seeds", seeds)}
+        check_prompts(rows)
+        check_clip_count(rows, shared)
         clips = []
         for number, row in enumerate(rows, start=1):
-            given = row.over({"seeds": to_seeds("seeds", seeds)})
+            given = row.over(shared)
             own = given.get("output", "").removesuffix(".mp4")
             own_seeds = given.get("seeds") or [given["seed"]]
             for seed in own_seeds:

@@ -2,7 +2,8 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +22,12 @@ _ROUNDED = re.compile(r"[0-9][.,]?[0-9]*e\+[0-9]+")
 _THOUSANDS = re.compile(r"[1-9][0-9]{0,2},[0-9]{3}")
 _SEED_RANGE = re.compile(r"([0-9]{1,20})(?:\.0+|(?:-|\.\.)([0-9]{1,20}))?")
 _BETWEEN_FILES = re.compile(r"[\n;\uff1b]")
-_NO_NAME = re.compile(r'[/\\:*?"<>|%]|^\.|\.$|^(?:con|prn|aux|nul|com[0-9]|lpt[0-9])(?:\.|$)', re.IGNORECASE)
+_NOT_IN_NAMES = re.compile(r'[/\\:*?"<>|%]')  # a % would make a pattern for numbered frames
+# Control characters, line breaks, the marks that turn text around, and halves of a UTF-16 pair.
+_UNSEEN = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_DEVICE = re.compile(r"(con|conin\$|conout\$|prn|aux|nul|(?:com|lpt)[0-9¹²³]) *(?:\.|$)", re.IGNORECASE)
 _MOST_NAME_BYTES = 180
-_START = re.compile(r"(.+?)\s+--start[ =]\s*(\S+)")
+_START = re.compile(r"(.*\S)\s+--start[ =]\s*(\S+)")
 
 
 def to_text(name: str, cell: Any) -> str:
@@ -35,11 +39,19 @@ def to_text(name: str, cell: Any) -> str:
 def to_name(name: str, cell: Any) -> str:
     """Reads a cell as an output file's name, and refuses a name that some system would not take as it is."""
     text = str(cell) if type(cell) is int else to_text(name, cell)
-    if _NO_NAME.search(text) or not text.isprintable() or len(text.encode()) > _MOST_NAME_BYTES:
-        raise H3Error(
-            f'{name} is {cell!r:.80}. Give a short name for the file, with none of / \\ : * ? " < > | %.'
-        )
-    return text
+    if _NOT_IN_NAMES.search(text):
+        fault = 'Give a short name for the file, with none of / \\ : * ? " < > | %.'
+    elif unseen := _UNSEEN.search(text):
+        fault = f"It holds the control character U+{ord(unseen[0]):04X}. Retype it."
+    elif device := _DEVICE.match(text):
+        fault = f"Windows keeps the name {device[1]} for a device. Choose another."
+    elif text.startswith(".") or text.endswith("."):
+        fault = "Remove the dot at its start or end."
+    elif len(text.encode()) > _MOST_NAME_BYTES:
+        fault = f"Shorten it to {_MOST_NAME_BYTES} bytes, which is {_MOST_NAME_BYTES // 3} Chinese characters."
+    else:
+        return text
+    raise H3Error(f"{name} is {cell!r:.80}. {fault}")
 
 
 def to_choice(name: str, cell: Any) -> str:
@@ -71,7 +83,7 @@ def to_number(name: str, cell: Any) -> float:
         raise H3Error(
             f"{name} is {cell!r}, where the comma may mark decimals or thousands. Use a point, or none."
         )
-    if not re.fullmatch(r"[+-]?(?:[0-9]+[.,]?[0-9]*|[.,][0-9]+)(?:e[+-]?[0-9]{1,2})?", text):
+    if not re.fullmatch(r"[+-]?(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)(?:e[+-]?[0-9]{1,2})?", text):
         raise H3Error(f"{name} is {cell!r:.80}; it must be a number alone, such as 5.5.")
     return float(text.replace(",", "."))
 
@@ -84,7 +96,7 @@ def to_switch(name: str, cell: Any) -> bool:
 
 
 def to_seed(name: str, cell: Any) -> int:
-    if isinstance(cell, list) or (isinstance(cell, str) and re.search(r"[0-9]\s*[ ,;-]\s*[0-9]", cell)):
+    if isinstance(cell, list) or (isinstance(cell, str) and re.search(r"[0-9] ?[ ,;-] ?[0-9]", _folded(cell))):
         raise H3Error(
             f"{name} is {cell!r:.80}. Give one, in digits alone, or call the column seeds for several."
         )
@@ -95,19 +107,12 @@ def to_seed(name: str, cell: Any) -> int:
 
 def to_seeds(name: str, cell: Any) -> list[int]:
     """Reads a cell as a list of seeds, given as numbers or as text such as `1, 5, 8-11`."""
-    seeds: list[int] = []
+    given: Iterable[Any] = [cell]
     if isinstance(cell, str):
-        _check_unrounded(name, cell)
-        for part in re.findall(r"[^\s,;\u3001]+", re.sub(r"\s*-\s*", "-", _folded(cell))):
-            ends = _SEED_RANGE.fullmatch(part)
-            if ends is None or int(ends[1]) > int(ends[2] or ends[1]):
-                raise H3Error(
-                    f"{name} is {cell!r:.80}. Write seeds as in 1, 5, 8-11. Where a spreadsheet makes a date "
-                    "of a range, write 8..11."
-                )
-            seeds += range(int(ends[1]), int(ends[2] or ends[1]) + 1)[: MAX_SEEDS + 1]
-    else:
-        seeds = [to_whole(name, seed) for seed in (cell if isinstance(cell, Iterable) else [cell])]
+        given = _typed_seeds(name, cell)
+    elif isinstance(cell, Iterable) and getattr(cell, "ndim", None) != 0:  # such an array is one number
+        given = cell
+    seeds = [to_whole(name, seed) for seed in islice(given, MAX_SEEDS + 1)]
     if not 1 <= len(seeds) <= MAX_SEEDS:
         raise H3Error(f"{name} is {cell!r:.80}. Give 1 to {MAX_SEEDS} seeds.")
     for seed in seeds:
@@ -140,6 +145,18 @@ def to_guides(cell: Any, folder: Path) -> list[tuple[Any, int]]:
     return guides
 
 
+def _typed_seeds(name: str, cell: str) -> Iterator[int]:
+    _check_unrounded(name, cell)
+    for part in re.findall(r"[^ ,;\u3001]+", re.sub(" ?- ?", "-", _folded(cell))):
+        ends = _SEED_RANGE.fullmatch(part)
+        if ends is None or int(ends[1]) > int(ends[2] or ends[1]):
+            raise H3Error(
+                f"{name} is {cell!r:.80}. Write seeds as in 1, 5, 8-11. Where a spreadsheet makes a date "
+                "of a range, write 8..11."
+            )
+        yield from range(int(ends[1]), int(ends[2] or ends[1]) + 1)
+
+
 def _entries(cell: Any) -> list[Any]:
     """Splits a cell into an entry for each file. A table's repeated columns arrive as a list of such cells."""
     entries = []
@@ -168,4 +185,4 @@ def _check_unrounded(name: str, cell: str) -> None:
 
 
 def _folded(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).strip().lower()
+    return " ".join(unicodedata.normalize("NFKC", text).lower().split())

@@ -1,6 +1,7 @@
 """Prompts: their limits, their sections, and reading them from files."""
 
 import re
+import unicodedata
 from pathlib import Path
 
 from ..base.reporting import H3Error
@@ -13,7 +14,19 @@ DESCRIPTION, REFERENCE_DESCRIPTION = "integrated_multimodal_description", "detai
 SOUNDSCAPE, MUSIC = "overall_soundscape", "non_diegetic_music"
 
 _SECTION = re.compile(f"({DESCRIPTION}|{REFERENCE_DESCRIPTION}|{SOUNDSCAPE}|{MUSIC}):")
-_LATER_SECTION = re.compile(f"({SOUNDSCAPE}|{MUSIC}):")
+_EARLIER_PART = re.compile(rf"(?:{SUBJECTS}|{RETENTION}) ?:|summary ?: ?\[")
+_LATER_SECTION = re.compile(rf"({SOUNDSCAPE}|{MUSIC}) ?:".replace("_", "[ _]"))
+_HAS_DESCRIPTION = re.compile(rf"(?:{DESCRIPTION}|{REFERENCE_DESCRIPTION}) ?: ?\S")
+_LONE_PART = re.compile(
+    rf"(?:{DESCRIPTION}|{REFERENCE_DESCRIPTION}) ?:|\[shot (?!1\])[0-9]+\] ?at [0-9]+:[0-9].*"
+    r"|how the reference pictures align .* mark of the target video\.|for the target video, .* referenced\."
+)
+# Prompt files of other programs: Inspire Pack's blocks, and the lines of AUTOMATIC1111, kohya and Midjourney.
+_LABEL = re.compile(
+    r"(?:positive|negative)(?:[ _]prompt)? ?:|[正负反][向面]提示词:|(?:seed|steps): ?[0-9]+(?:,|$)"
+)
+_DIVIDER = re.compile(r"[-=_*~\u2013\u2014 ]+")
+_FLAG = re.compile(r"(?<!\S)--(?:prompt|negative_prompt|seed|steps|width|height|ar|[whfdsn])(?= \S)")
 _MOST_BYTES_PER_CHARACTER = 8  # a CRLF in UTF-32
 
 
@@ -29,11 +42,25 @@ def check_prompt(prompt: str) -> None:
 
 
 def check_whole_prompt(line: str) -> None:
-    """Refuses a line of a list that is only a later section of a structured prompt."""
-    if section := _LATER_SECTION.match(line):
+    """Refuses a line of a list that is not one prompt: a part of a longer one, or another program's syntax."""
+    text = " ".join(unicodedata.normalize("NFKC", line).lower().split())
+    own = "but each line is a prompt of its own"
+    remedy = "Put each prompt on one line, or use JSONL."
+    if section := _LATER_SECTION.match(text):
+        raise H3Error(f"{section[1]} belongs to the prompt above it, {own}. {remedy}")
+    if (_EARLIER_PART.match(text) or _LONE_PART.fullmatch(text)) and not _HAS_DESCRIPTION.search(text):
+        raise H3Error(f"it is only a part of a structured prompt, {own}. {remedy}")
+    if _LABEL.match(text):
         raise H3Error(
-            f"{section[1]} belongs to the prompt above it, but each line is a prompt of its own. "
-            "Put each prompt on one line, or use JSONL."
+            f"it starts with a label such as positive: or negative:, {own}, and H3 takes no negative prompt. "
+            "Keep only the positive text, on one line."
+        )
+    if _DIVIDER.fullmatch(text):
+        raise H3Error(f"it is a dividing line, {own}. Remove it, and put each prompt on one line.")
+    if flag := _FLAG.search(text):
+        raise H3Error(
+            f"{flag[0]} is another program's setting, which H3 would read as words. Remove it, or give "
+            "settings in the columns of a .csv."
         )
 
 

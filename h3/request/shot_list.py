@@ -5,18 +5,31 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from ..base.files import user_path
 from ..base.options import options_of
-from ..base.records import SUFFIXES, Record, column_name, filled_lines, read_records
+from ..base.records import (
+    MAX_ROWS,
+    SUFFIXES,
+    Record,
+    read_records,
+    spans,
+    typed_records,
+    uncommented,
+    within_limit,
+)
 from ..base.reporting import H3Error, Note
+from ..base.tables import column_name
 from . import cells
 from .prompts import check_whole_prompt
 from .request import BatchRequest, Shots
 
 NO_PROMPT = "it has no prompt. Write one under prompt."
+UNTITLED = "clip"
+MAX_CLIPS = MAX_ROWS  # of all the rows, with all their seeds
 
 # A column for each option of a batch that may differ between its rows, by the name of its flag.
 _WHOLE_LIST = "shots", "save_latents", "match_color", "format", "new_part_only"
@@ -55,10 +68,14 @@ _OTHER_NAMES = {
     **{"种子": "seed", "宽度": "width", "高度": "height", "帧数": "frames", "步数": "steps"},
     **{"首帧": "first_frame", "尾帧": "last_frame"},
 }
+_KNOWN = (*COLUMNS, *_OTHER_NAMES)
+_MAY_REPEAT = (*_REPEATABLE, "references", "guides")
 _NUMBERED = re.compile(r"^(reference|guide)[_.]?[0-9]+$")  # pandas calls a second one reference.1
 _MEDIA_NAME = re.compile(r".+\.(?:png|jpe?g|webp|mp4|mov|mkv|webm|wav|mp3|flac|m4a)", re.IGNORECASE)
 _TOTAL = re.compile(r"(?:grand |sub)?totals?:?|sum|合计|总计", re.IGNORECASE)
 _LIKENESS = 0.8
+_MOST_LINES = 100  # of one report
+_LONGEST_NAME = 80  # of a column, beyond which it is the user's own anyway
 # A row that gives a keyword on the left takes none of those on the right from the command.
 _DISPLACES = (
     (("prompt", "prompt_file"), ("prompt", "prompt_file")),
@@ -97,30 +114,39 @@ def read_shot_list(shots: Shots, note: Note, columns: Collection[str] = COLUMNS)
         records, folder = _read(path, note), path.absolute().parent
     elif isinstance(shots, Iterable) and not isinstance(shots, Mapping):
         records, folder = [], Path.cwd()
-        for number, row in enumerate(shots, start=1):
+        for number, row in enumerate(within_limit(shots, "The list"), start=1):
             content = dict(row) if isinstance(row, Mapping) else {"prompt": row}
             records.append(Record(f"Row {number}", number, content))
     else:
         raise H3Error(f"The shots are {shots!r:.80}. Give a file, or a list of prompts or of dicts.")
-    if not records:
-        raise H3Error("The list has no shots. Write a prompt on each line.")
-    unused: dict[str, None] = {}
-    listed = [_shot(record, folder, columns, unused) for record in records]
-    if unused:
-        note(f"These columns are not used: {', '.join(list(unused)[:20])}.")
-    return listed
+    return _shots(records, folder, columns, note)
 
 
-def typed_prompts(text: str, note: Note) -> list[str]:
-    """Splits typed text into prompts, one on each line, as in a .txt list."""
-    lines = [Record("", number, line) for number, line in filled_lines(text)]
-    return [str(record.content) for record in _uncommented(lines, note)]
+def typed_shot_list(text: str, note: Note, columns: Collection[str]) -> list[ListedShot]:
+    """Reads typed text as `read_shot_list` reads a .txt. The `columns` must be some that name no file."""
+    return _shots(uncommented(typed_records(text, _KNOWN, _MAY_REPEAT, note), note), Path(), columns, note)
+
+
+def check_prompts(rows: Collection[ListedShot]) -> None:
+    """Refuses a list's faults and its rows without a prompt, where nothing else could give them one."""
+    faults = [(row, fault) for row in rows for fault in row.faults]
+    refuse(faults + [(row, NO_PROMPT) for row in rows if not (row.faults or "prompt" in row.keywords)])
+
+
+def check_clip_count(rows: Collection[ListedShot], shared: Mapping[str, Any]) -> None:
+    """Refuses a list whose rows, times their seeds, are too many clips."""
+    count = sum(len(row.over(shared).get("seeds") or [0]) for row in rows)
+    if count > MAX_CLIPS:
+        raise H3Error(
+            f"The list's {len(rows):,} rows with their seeds are {count:,} clips, and the limit is "
+            f"{MAX_CLIPS:,}. Give fewer seeds, or split the list."
+        )
 
 
 def title_of(shots: Shots) -> str:
     """Returns the title that a list's clips are named after: the list file's name, or else "clip"."""
     if not isinstance(shots, str | os.PathLike):
-        return "clip"
+        return UNTITLED
     name = Path(shots).name
     while Path(name).suffix.lower() in SUFFIXES:  # Notepad saves a.csv as a.csv.txt
         name = Path(name).stem
@@ -136,6 +162,8 @@ def refuse(faults: Iterable[tuple[ListedShot, str]]) -> None:
     """Raises one error for all of a list's faults, if any, naming together the rows that share a fault."""
     if lines := by_text(faults):
         count = "1 fault" if len(lines) == 1 else f"{len(lines)} faults"
+        if len(lines) > _MOST_LINES:
+            lines[_MOST_LINES:] = [f"The other {len(lines) - _MOST_LINES:,} are on later rows."]
         raise H3Error("\n".join([f"The list has {count}, so nothing was made.", *lines]))
 
 
@@ -147,29 +175,25 @@ def by_text(lines: Iterable[tuple[ListedShot, str]]) -> list[str]:
     told = []
     for text, locations in rows.items():
         first, *others = locations
-        more = f" (also {_spans(others)})" if others else ""
+        more = f" (also {spans(others)})" if others else ""
         told.append(f"{locations[first]}{more}: {text}")
     return told
-
-
-def _spans(numbers: list[int]) -> str:
-    starts = [number for number in numbers if number - 1 not in numbers]
-    ends = [number for number in numbers if number + 1 not in numbers]
-    return ", ".join(f"{a}" if a == b else f"{a} to {b}" for a, b in zip(starts, ends, strict=True))
 
 
 def _read(path: Path, note: Note) -> list[Record]:
     if path.suffix.lower() not in SUFFIXES:
         raise H3Error(f"The list {path} must be a .txt, a .csv or a .jsonl. Save a sheet as CSV UTF-8.")
-    records = read_records(path, "list", (*COLUMNS, *_OTHER_NAMES), (*_REPEATABLE, "references", "guides"))
-    return _uncommented(records, note)
+    return uncommented(read_records(path, "list", _KNOWN, _MAY_REPEAT, note), note)
 
 
-def _uncommented(records: list[Record], note: Note) -> list[Record]:
-    comments = {each.line for each in records if isinstance(each.content, str) and each.content[0] == "#"}
-    if comments:
-        note(f"Lines that start with # are skipped: {_spans(sorted(comments))}.")
-    return [record for record in records if record.line not in comments]
+def _shots(records: list[Record], folder: Path, columns: Collection[str], note: Note) -> list[ListedShot]:
+    if not records:
+        raise H3Error("The list has no shots. Write a prompt on each line.")
+    unused: dict[str, None] = {}
+    listed = [_shot(record, folder, columns, unused) for record in records]
+    if unused:
+        note(f"These columns are not used: {', '.join(list(unused)[:20])}.")
+    return listed
 
 
 def _shot(record: Record, folder: Path, columns: Collection[str], unused: dict[str, None]) -> ListedShot:
@@ -184,7 +208,7 @@ def _shot(record: Record, folder: Path, columns: Collection[str], unused: dict[s
     for given, cell in fields.items():
         if cell is None or (isinstance(cell, str) and not cell.strip()):
             continue
-        name = _NUMBERED.sub(r"\1", column_name(str(given)))
+        name = _NUMBERED.sub(r"\1", column_name(str(given)[:_LONGEST_NAME]))
         name = _OTHER_NAMES.get(name, name)
         try:
             if name in columns:
@@ -205,7 +229,7 @@ def _shot(record: Record, folder: Path, columns: Collection[str], unused: dict[s
 def _add(keywords: dict[str, Any], name: str, cell: Any, folder: Path) -> None:
     keyword = _KEYWORDS.get(name, name)
     if name in _REPEATABLE:
-        keywords[keyword] = [*keywords.get(keyword, ()), *_REPEATABLE[name](cell, folder)]
+        keywords.setdefault(keyword, []).extend(_REPEATABLE[name](cell, folder))
     elif keyword in keywords:
         raise H3Error(f"{name} is given twice, under two names. Remove one.")
     elif name in _BY_NAME:
@@ -222,7 +246,7 @@ def _check_is_a_remark(name: str, cell: Any) -> None:
         raise H3Error(f"{name} cannot differ between rows. Give --{name.replace('_', '-')} for the whole list.")
     if name == "start":
         raise H3Error("start belongs after its file, in the same cell, as in: dance.mp4 --start 1.5")
-    if alike := difflib.get_close_matches(name, COLUMNS, 1, _LIKENESS):
+    if alike := _columns_like(name):
         raise H3Error(
             f"there is no column called {name}. Write {alike[0]}, or name it otherwise if it is your own."
         )
@@ -232,3 +256,8 @@ def _check_is_a_remark(name: str, cell: Any) -> None:
             f"the column {name} names media, but not what for. Call it first_frame, last_frame, reference, "
             "guide, soundtrack or output."
         )
+
+
+@lru_cache(maxsize=1024)  # every row asks again
+def _columns_like(name: str) -> list[str]:
+    return difflib.get_close_matches(name, COLUMNS, 1, _LIKENESS)

@@ -6,7 +6,9 @@ import json
 
 import pytest
 
-from comfyui_h3.h3.base.records import read_records, write_table
+from comfyui_h3.h3.base import records as reader
+from comfyui_h3.h3.base import tables
+from comfyui_h3.h3.base.records import read_records, spans, write_table
 from comfyui_h3.h3.base.reporting import H3Error
 
 KNOWN = "prompt", "text", "seed", "first_frame", "reference"
@@ -39,7 +41,10 @@ def faults(records):
         ("a.txt", f"My shots\nprompt;seed\n{QUOTED};\n{BOAT};", [3, 4]),
         ("a.txt", f"Prompt, Seed\n{QUOTED}\n{BOAT}", [2, 3]),
         ("a.txt", f"Prompt\n{QUOTED}\n{BOAT}", [2, 3]),
-        ("a.txt", f"prompt,mood\n{QUOTED}\n{BOAT}", [2, 3]),
+        ("a.txt", f"prompt,mood\n{QUOTED},\n{BOAT},", [2, 3]),
+        ("a.csv", f"Prompt\n,prompt\n0,{QUOTED}\n1,{BOAT}", [3, 4]),
+        ("a.txt", f"\tprompt\n0\t{QUOTED}\n1\t{BOAT}", [2, 3]),
+        ("a.csv", "\n" * 25 + f"prompt\n{KITE}\n{BOAT}", [27, 28]),
         ("a.csv", f"prompt\n{KITE}\n{BOAT}", [2, 3]),
         ("a.csv.txt", f'"Best" shots\n;PROMPT\n0;{QUOTED}\n\n1;{BOAT}\n\x1a', [3, 5]),
         ("a.csv", f"sep=|\n\uff30rompt|seed\n{KITE}\n{BOAT}", [3, 4]),
@@ -64,6 +69,97 @@ def test_a_prompt_that_names_a_column_is_no_header(tmp_path, place, space):
     prompts = ["A kite, red, high", "A boat, blue, slow", "A gull, white, loud", "A pier, old, wet"]
     prompts.insert(place, "Old terminal, prompt, blinking cursor".replace(" ", space))
     assert [record.content for record in read(tmp_path, "a.txt", "\n".join(prompts))] == prompts
+
+
+@pytest.mark.parametrize("place", range(3))
+@pytest.mark.parametrize(
+    "line",
+    ["text", "\ttext", "text,seed", "Text, seed", "A sign\ttext\train", "prompt,blinking cursor", "seed,soil"],
+)
+def test_no_line_of_a_prompt_file_is_taken_for_a_header(tmp_path, line, place):
+    lines = ["A kite.", "A boat, blue, slow", "A gull."]
+    lines.insert(place, line)
+    try:
+        assert [each.content for each in read(tmp_path, "a.txt", "\n".join(lines))] == list(
+            map(str.strip, lines)
+        )
+    except H3Error as error:
+        assert f"line {place + 1}, could be a table's header or a prompt" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("text", "prompts"),
+    [
+        ("prompt\nA kite.\nA sign, text, seed, rain\nA, b", ["A kite.", "A sign, text, seed, rain", "A, b"]),
+        ("id,prompt,mode,kind\n1,A kite.,reference,text\n2,A boat.,,", ["A kite.", "A boat."]),
+    ],
+)
+def test_a_row_with_more_known_words_than_the_header_is_still_a_row(tmp_path, text, prompts):
+    assert [record.fields()["prompt"] for record in read(tmp_path, "a.csv", text)] == prompts
+
+
+def test_a_title_is_passed_over_with_a_note(tmp_path):
+    (tmp_path / "a.txt").write_text("My shots\nprompt,seed\nA kite.,1")
+    assert len(read_records(tmp_path / "a.txt", "list", KNOWN, note=(notes := []).append)) == 1
+    assert notes == ["Line 2 of a.txt is its header, so what stands above it is not read."]
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "row", "end"),
+    [
+        ("a.txt", "", "A.\n\n", ""),
+        ("a.csv", "prompt,seed\n", "A.,1\n,\n", ""),
+        ("a.jsonl", "", '{"prompt": "A."}\n', ""),
+        ("a.json", "[", '{"prompt": "A."}', "]"),
+    ],
+)
+def test_reading_stops_at_the_limit_on_rows(tmp_path, monkeypatch, name, start, row, end):
+    def read_rows(count):
+        return read(tmp_path, name, start + ("," if end else "").join([row] * count) + end)
+
+    def count(owner, function):
+        real = getattr(owner, function)
+        monkeypatch.setattr(owner, function, lambda *given, **named: parsed.append(1) or real(*given, **named))
+
+    monkeypatch.setattr(reader, "MAX_ROWS", 50)
+    assert len(read_rows(50)) == 50
+    parsed = []
+    count(json, "loads")
+    count(tables, "_by_column")
+    with pytest.raises(H3Error, match=rf"{name} has over 50 rows\. Split it"):
+        read_rows(500)
+    assert len(parsed) <= 51
+
+
+def test_a_million_rows_are_refused(tmp_path):
+    with pytest.raises(H3Error, match="over 100,000 rows"):
+        read(tmp_path, "a.txt", b"A.\n" * 10**6)
+
+
+def test_naming_lines_takes_a_few_comparisons_for_each():
+    class Line(int):
+        __hash__ = int.__hash__
+
+        def __eq__(self, other):
+            compared.append(1)
+            return int(self) == other
+
+    compared = []
+    assert spans(list(map(Line, range(1, 1001)))) == "1 to 1000"
+    assert len(compared) < 5000
+    assert spans(range(0, 2000, 2)).endswith("36, 38 and 980 more")
+
+
+@pytest.mark.parametrize(
+    ("cell", "remedy"),
+    [("a" * 144_000, "Shorten it"), ('"A kite\n' + "A boat,1\n" * 16_000, "Close its quote")],
+    ids=["long", "open"],
+)
+def test_a_huge_cell_is_refused_by_its_cause_and_the_csv_module_keeps_its_limit(tmp_path, cell, remedy):
+    limit = csv.field_size_limit()
+    said = faults(read(tmp_path, "a.csv", f"prompt,seed\nA.,1\n{cell},2"))
+    assert said[3].startswith(f"it has a cell of over {limit:,} characters. {remedy}")
+    assert csv.field_size_limit() == limit
 
 
 def test_the_items_of_an_array_on_one_line_are_told_apart(tmp_path):
@@ -111,10 +207,15 @@ def test_each_bad_row_has_its_own_fault(tmp_path, name, text, found):
         ("a.csv", "<!DOCTYPE html>\n<html>", "is HTML"),
         ("a.csv", b"PK\x03\x04\x14\x00", "xlsx"),
         ("a.csv", "A kite.,1", "no header"),
+        ("a.csv", "prompt\nA kite.\0", "line 2: .* a NUL"),
         ("a.txt", "```\nA kite.\n```\n", "code block"),
         ("a.csv", "My shots\n```\nprompt\nA kite.\n```", "code block"),
         ("a.txt", "id,prompt\n1,A kite.", "line 1, could be a table's header or a prompt"),
         ("a.txt", "A kite.\nterminal,prompt,cursor\nA boat.", "line 2, could be"),
+        ("a.txt", "id, prompt, notes\na, A kite., mine", "line 1, could be"),
+        ("a.txt", "Shot number, text, my notes\n1, A kite., mine", "line 1, could be"),
+        ("a.txt", "My shots\nPrompt\nA kite.", "line 2, could be"),
+        ("a.csv", "A kite.\nOld terminal, prompt, blinking cursor\nA boat, blue", "its header or a row"),
         ("a.txt", "A kite.\nText, seed\nA boat.", "line 2, could be"),
     ],
 )

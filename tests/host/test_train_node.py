@@ -153,6 +153,11 @@ def test_comfyui_applies_the_lora(trained, policies, model_file, loader):
         ({"dataset": "../output/a.txt"}, "not in ComfyUI's input folder"),
         ({"dataset": "outside.jsonl"}, "line 1: .* not a relative path within"),
         ({"dataset": "the prompts below"}, "has no prompts"),
+        (
+            {"dataset": "the prompts below", "prompts": "A.\noverall_soundscape: B."},
+            "prompts.txt, line 2: overall",
+        ),
+        ({"dataset": "the prompts below", "prompts": "positive: A.\n---"}, "line 1: it starts with a label"),
         ({"rewards": "os:system"}, "no reward called 'os'"),
         ({"rewards": "clip=../../input"}, "not a folder in"),
         ({"audio_vae": "none"}, "needs all four parts"),
