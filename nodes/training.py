@@ -6,11 +6,12 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..h3.base.reporting import H3Error
+from ..h3.base.reporting import H3Error, Note
 from ..h3.base.writing import whole_file
 from ..h3.diffusion.geometry import DEFAULT_FRAMES, MAX_FRAMES
 from ..h3.pipeline.model_options import ModelOptions
 from ..h3.request.shot import Shot
+from ..h3.request.shot_list import check_prompts, typed_shot_list
 from ..h3.training.data.clips import read_clips
 from ..h3.training.data.demo_clips import write_novel_clips
 from ..h3.training.data.prompts import Size, read_dataset
@@ -220,15 +221,21 @@ class Finetune(io.ComfyNode):
     @classmethod
     def execute(cls, dataset: str, sample_prompts: str, run_name: str, **inputs: Any) -> io.NodeOutput:
         folder, data = FinetuneFolder(host.run_path(run_name)), _find(dataset)
-        prompts = [line.strip() for line in sample_prompts.split("\n") if line.strip()]
+        notes = _LiveNotes()
+        prompts = _sample_prompts(sample_prompts, notes.append)
         request = FinetuneRequest.among(_run_options(inputs, data, folder) | {"sample_prompts": prompts})
         request.limits.check()
         read_clips(data, request.task, request.caption, within=host.input_folder())
-        notes = _LiveNotes()
         host.train_in_child(request, [folder.plot, folder.strip], notes.append)
         result = _trained(folder, notes)
         result.ui["samples"] = [as_output(path) for path in folder.samples(inputs["iterations"])]
         return result
+
+
+def _sample_prompts(typed: str, note: Note) -> list[str]:
+    rows = typed_shot_list(typed, note, ["prompt"]) if typed.strip() else []
+    check_prompts(rows)
+    return [row.keywords["prompt"] for row in rows]
 
 
 def _find(dataset: str) -> Path:

@@ -94,6 +94,7 @@ def test_its_warnings_come_before_training_and_a_cancel_saves_and_says_so(node, 
         ({"dataset": "outside.csv"}, "line 2: .* not a relative path within"),
         ({"run_name": "../elsewhere"}, "not a folder's name"),
         ({"num_frames": 40}, "17k\\+5"),
+        ({"sample_prompts": "A kite.\noverall_soundscape: Wind."}, "line 2: overall_soundscape belongs"),
     ],
 )
 def test_a_bad_input_is_refused_before_any_child_starts(node, comfyui, monkeypatch, change, words):
