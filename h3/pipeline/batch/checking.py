@@ -9,7 +9,7 @@ from ...base.identity import digest
 from ...base.reporting import Event, H3Error
 from ...base.writing import OWN_STATE, check_writable
 from ...request.request import given_media, paths_in
-from ...request.shot_list import ListedShot, by_text, refuse
+from ...request.shot_list import ListedShot, by_text, check_clip_count, refuse
 from ..deliver.playback import frames_kept
 from ..placements.seams import Seams
 from ..render import Render
@@ -19,6 +19,7 @@ from .items import Batch, Item, items_of
 
 def check_list(batch: Batch, rows: Sequence[ListedShot], shared: Mapping[str, Any]) -> None:
     """Checks every row of a batch and gives the batch its clips, or else raises all the faults at once."""
+    check_clip_count(rows, shared)
     items: list[Item] = []
     faults = [(row, fault) for row in rows for fault in row.faults]
     for number, row in enumerate(rows, start=1):
