@@ -128,7 +128,7 @@ def _check_rewards(request: RewardRequest, info: RankInfo, reporter: Reporter) -
     rewards = parse_rewards(request.rewards or [DEFAULT_REWARD])
     plan_shot(**size)  # so that no row is blamed for the size
     read = partial(read_dataset, user_path(request.data), request.task)
-    rows = read()
+    rows = read(note=reporter.note)
     review_dataset(rows, size, reporter.note, reporter.watch("Checking the data"))
     if not request.rewards:
         reporter.note(f"No --reward was given, so the reward is {DEFAULT_REWARD}.")

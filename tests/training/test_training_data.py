@@ -30,6 +30,13 @@ def test_every_way_of_saving_gives_the_same_prompts(tmp_path, name, newline, enc
     ]
 
 
+def test_a_comment_is_no_prompt(tmp_path):
+    (tmp_path / "a.txt").write_text("# Kites\nA kite.")
+    (row,) = read_dataset(tmp_path / "a.txt", note=(notes := []).append)
+    assert row.prompt == "A kite."
+    assert notes == ["Lines that start with # are skipped: 1."]
+
+
 @pytest.mark.parametrize(
     ("name", "text"),
     [

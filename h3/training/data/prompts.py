@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ...base import records
-from ...base.records import read_records
-from ...base.reporting import H3Error, Note, Progress, no_progress
+from ...base.records import read_records, uncommented
+from ...base.reporting import H3Error, Note, Progress, no_notes, no_progress
 from ...media.pictures import read_picture
 from ...request.media import Reference, check_total
 from ...request.prompt_structure import review_request
@@ -71,7 +71,9 @@ def blaming(location: str) -> Iterator[None]:
         raise H3Error(f"{location}: {error}") from None
 
 
-def read_dataset(path: Path, task: str = "auto", within: Path | None = None) -> list[Row]:
+def read_dataset(
+    path: Path, task: str = "auto", within: Path | None = None, note: Note = no_notes
+) -> list[Row]:
     """Reads and checks a dataset of prompts, but opens no media. Refuses media outside `within`, if given."""
     if path.is_dir() or path.suffix.lower() not in SUFFIXES:
         advice = f" {FINETUNING_ADVICE}" if path.is_dir() else ""
@@ -79,7 +81,8 @@ def read_dataset(path: Path, task: str = "auto", within: Path | None = None) -> 
             f"The dataset {path} must be a .jsonl, a .csv, or a .txt with a prompt on each line.{advice}"
         )
     rows = []
-    for record in read_records(path, "dataset", PROMPT_KEYS + KEYFRAME_KEYS + MEDIA_KEYS + CLIP_KEYS):
+    known = PROMPT_KEYS + KEYFRAME_KEYS + MEDIA_KEYS + CLIP_KEYS
+    for record in uncommented(read_records(path, "dataset", known, note=note), note):
         with blaming(record.location):
             if isinstance(record.content, str):
                 check_whole_prompt(record.content)
