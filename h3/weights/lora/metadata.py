@@ -85,7 +85,7 @@ def _reading_alpha(files: TensorFiles) -> Iterator[None]:
         yield
     except H3Error:
         raise
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
+    except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError) as error:
         raise H3Error(
             f"{files.path} states its alpha in a way that cannot be read ({error}). Export it again."
         ) from None

@@ -197,7 +197,9 @@ class StoredModule:
         return (shape[0] * shape[1], shape[2]) if len(shape) == 3 else shape  # a stack of heads
 
     def _factor(self, role: str) -> Shape:
-        return self.tensors[role].shape if role in self.tensors else self._pair(f"{role}_a", f"{role}_b")
+        if role not in self.tensors:
+            return self._pair(f"{role}_a", f"{role}_b")
+        return () if f"{role}_b" in self.tensors else self.tensors[role].shape
 
     def _pair(self, left: str, right: str) -> Shape:
         up, down = (self.tensors[role].shape if role in self.tensors else () for role in (left, right))
