@@ -114,7 +114,7 @@ def dit_config(weights: Weights) -> DiTConfig:
         **stated,
     )
     _check_settings_fit(weights, 6 * config.rope_frequencies <= head_dim)
-    weights.verify(_expected_tensors(DiT, config), f"^{ROPE_TENSOR}$")
+    _verify(weights, DiT, config, f"^{ROPE_TENSOR}$")
     return config
 
 
@@ -137,13 +137,13 @@ def video_vae_config(weights: Weights, is_sol: bool = False) -> VideoVaeConfig:
             norm_eps="decoder_norm_eps",
         ),
     )
-    _check_settings_fit(weights, width % decoder.head_dim == 0)
+    _check_settings_fit(weights, width % decoder.head_dim == 0 and decoder.rope_fraction <= 1)
     _check_settings_fit(weights, math.gcd(*encoder.widths) % encoder.norm_groups == 0)
     statistics = _statistics(weights, VIDEO_STATISTICS)
     still_frame = None if is_sol else _still_frame(weights)
     config = VideoVaeConfig(encoder, decoder, statistics, has_encoder, still_frame)
     unused = _VAE_EXTRAS if has_encoder else rf"{_VAE_EXTRAS}|^quant_conv\."
-    weights.verify(_expected_tensors(VideoVae, config), unused)
+    _verify(weights, VideoVae, config, unused)
     return config
 
 
@@ -170,7 +170,7 @@ def audio_vae_config(weights: Weights) -> AudioVaeConfig:
         **_stated_fields(weights, heads="num_attention_heads"),
     )
     _check_settings_fit(weights, config.feature_width % config.heads == 0)
-    weights.verify(_expected_tensors(AudioVae, config), _VAE_EXTRAS)
+    _verify(weights, AudioVae, config, _VAE_EXTRAS)
     return config
 
 
@@ -216,7 +216,11 @@ def _statistics(weights: Weights, official: LatentStatistics) -> LatentStatistic
     """Reads a VAE's latent statistics: from its tensors, else a folder's config, else the released model's."""
     mean: Any
     std: Any
+    channels = len(official.mean)
+    lacking = H3Error(f"{weights.path} lacks its {channels} latents_mean and latents_std. Download it again.")
     if all(name in weights for name in _STATISTICS):
+        if any(weights.shape(name) != (channels,) for name in _STATISTICS):
+            raise lacking
         tensors = [weights.read(name) for name in _STATISTICS]
         rounded = [torch.tensor(exact).to(like.dtype) for exact, like in zip(official, tensors, strict=True)]
         if all(map(torch.equal, tensors, rounded)):
@@ -226,15 +230,25 @@ def _statistics(weights: Weights, official: LatentStatistics) -> LatentStatistic
         mean, std = (weights.settings.get(name) for name in _STATISTICS)
     else:
         return official
-    channels = len(official.mean)
     if not (_are_numbers(mean, channels) and _are_numbers(std, channels) and min(std) > 0):
-        raise H3Error(f"{weights.path} lacks its {channels} latents_mean and latents_std. Download it again.")
+        raise lacking
     return LatentStatistics(tuple(mean), tuple(std))
 
 
 def _are_numbers(values: Any, count: int) -> bool:
     is_list = isinstance(values, list) and len(values) == count
-    return is_list and all(isinstance(value, int | float) and math.isfinite(value) for value in values)
+    return is_list and all(isinstance(value, int | float) and abs(value) < 1e30 for value in values)
+
+
+def _verify(weights: Weights, network: Callable[[Any], nn.Module], config: Hashable, unused: str) -> None:
+    """Checks all of a file's tensors against the network that a few of their shapes describe."""
+    try:
+        expected = _expected_tensors(network, config)
+    except (RuntimeError, ValueError):  # PyTorch's, for a layer with no channels or too many
+        raise H3Error(
+            f"The shapes in {weights.path} make no network. The file is damaged, or is another model."
+        ) from None
+    weights.verify(expected, unused)
 
 
 @lru_cache(maxsize=8)

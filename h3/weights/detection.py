@@ -11,9 +11,10 @@ from typing import NamedTuple
 from ..base.reporting import H3Error
 from ..diffusion.geometry import CELL
 from .embeddings import KEY
+from .header_limits import MAX_HEADER_BYTES
 from .kinds import Kind
 from .lora.keys import is_lora
-from .tensor_files import MAX_HEADER_BYTES, TensorFiles, read_header, read_index
+from .tensor_files import TensorFiles, read_header, read_index
 
 _ORIGINAL = ("FL2VA", "Ref2VA")
 # Where the official layouts keep each part, below a checkpoint's root.

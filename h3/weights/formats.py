@@ -12,7 +12,8 @@ from torch import Tensor
 from ..base.reporting import H3Error
 from ..models.quant.encodings import ENCODINGS, GGUF, INPUT_SCALES, INT8, SCALE_TILE, Scale
 from ..models.quant.quantised import Quantised, WeightFormat
-from .tensor_files import TensorFiles
+from .header_limits import parse_json
+from .tensor_files import StoredTensor, TensorFiles
 
 MARKER = "comfy_quant"
 # What to do with a file that we cannot read.
@@ -25,6 +26,7 @@ OTHER_WAYS = (
 _HEADER_KEY = "_quantization_metadata"
 _ROTATIONS = [4**power for power in range(1, 7)]
 _DEFAULT_ROTATION = 256
+_MOST_DESCRIPTION_BYTES = 1 << 20
 # Other libraries' quantisations, by a tensor's name.
 _FOREIGN = {
     r"\.quant_state\.bitsandbytes__|\.SCB$": "bitsandbytes",
@@ -48,20 +50,27 @@ def read_formats(files: TensorFiles) -> dict[str, WeightFormat]:
     }
     try:
         described = {
-            name.removesuffix(f".{MARKER}"): json.loads(stored.read().numpy().tobytes())
+            name.removesuffix(f".{MARKER}"): read_description(stored)
             for name, stored in files.tensors.items()
             if name.endswith(f".{MARKER}")
         }
         if _HEADER_KEY in files.metadata:
-            layers = json.loads(files.metadata[_HEADER_KEY])["layers"]
+            layers = parse_json(files.metadata[_HEADER_KEY])["layers"]
             described |= {layer.removeprefix(files.prefix): value for layer, value in layers.items()}
         return formats | {layer: _parsed(files, layer, description) for layer, description in described.items()}
     except H3Error:
         raise
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError):
         raise H3Error(
             f"{files.path} has a damaged description of its quantisation. Download it again."
         ) from None
+
+
+def read_description(stored: StoredTensor) -> Any:
+    """Reads the JSON that ComfyUI stores as a small tensor of bytes. Raises `ValueError` for anything else."""
+    if stored.size > _MOST_DESCRIPTION_BYTES:
+        raise ValueError(stored.name)
+    return parse_json(stored.read().numpy().tobytes())
 
 
 def marker(format: WeightFormat) -> Tensor:

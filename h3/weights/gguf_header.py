@@ -1,17 +1,35 @@
-"""The header of a GGUF file, read by the `gguf` package. The file is mapped only while that lasts."""
+"""Reading the header of a GGUF file: its metadata, and then its list of tensors.
 
+The `gguf` package's reader believes any count, takes seconds over a vocabulary, and fails on a truncated file.
+"""
+
+import math
+import struct
 import sys
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from ..base.reporting import H3Error
+from .header_limits import (
+    MAX_ARRAY_VALUES,
+    MAX_DIMENSIONS,
+    MAX_ENTRIES,
+    MAX_HEADER_BYTES,
+    MAX_NESTING,
+    check_limit,
+    damaged,
+)
 
 MAGIC = b"GGUF"
 
 _VERSIONS = 2, 3
 _TRUE_SHAPE = "comfy.gguf.orig_shape."  # before the name of a tensor that was reshaped to whole blocks
 _PEEK_BYTES = 1 << 16
+_USUAL_ALIGNMENT = 32
+# The types of a metadata value, by their numbers. Those of a fixed size come with their code in `struct`.
+_SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING, _ARRAY = 8, 9
 
 
 class GgufTensor(NamedTuple):
@@ -20,44 +38,114 @@ class GgufTensor(NamedTuple):
     offset: int
 
 
-def read_gguf_header(path: Path) -> tuple[dict[str, GgufTensor], dict[str, str]]:
+class _Reader:
+    """A reader of a header's fields, which checks each length and count before it acts on it."""
+
+    def __init__(self, path: Path, file: BinaryIO) -> None:
+        self._path, self._file = path, file
+        self._size = path.stat().st_size
+        self._array_values = 0
+        self.position = file.seek(0)
+
+    def take(self, length: int) -> bytes:
+        self.position += length
+        check_limit(self._path, self.position, MAX_HEADER_BYTES, "bytes")
+        if self.position <= self._size:
+            data = self._file.read(length)
+            if len(data) == length:
+                return data
+        raise damaged(self._path, "the file ends inside it")
+
+    def integer(self, length: int) -> int:
+        return int.from_bytes(self.take(length), "little")
+
+    def count(self, length: int, limit: int, what: str) -> int:
+        count = self.integer(length)
+        check_limit(self._path, count, limit, what)
+        return count
+
+    def scalars(self, code: str, count: int) -> tuple[Any, ...]:
+        return struct.unpack(f"<{count}{code}", self.take(count * struct.calcsize(f"<{code}")))
+
+    def string(self) -> str:
+        return self.take(self.integer(8)).decode(errors="replace")
+
+    def value(self, kind: int, depth: int = 1) -> Any:
+        """Reads a metadata value of this type. An array comes as a tuple."""
+        if kind in _SCALARS:
+            return self.scalars(_SCALARS[kind], 1)[0]
+        if kind == _STRING:
+            return self.string()
+        if kind != _ARRAY:
+            raise damaged(self._path, f"GGUF has no metadata of type {kind}")
+        check_limit(self._path, depth, MAX_NESTING, "arrays inside each other")
+        kind, count = self.integer(4), self.integer(8)
+        self._array_values += count
+        check_limit(self._path, self._array_values, MAX_ARRAY_VALUES, "values in its metadata")
+        if kind in _SCALARS:
+            return self.scalars(_SCALARS[kind], count)
+        return tuple(self.value(kind, depth + 1) for _ in range(count))
+
+
+def read_gguf_header(path: Path, file: BinaryIO) -> tuple[dict[str, GgufTensor], dict[str, str]]:
     """Reads a GGUF file's list of tensors, and the metadata that is text. The data may be truncated."""
-    with path.open("rb") as file:
-        start = file.read(_PEEK_BYTES)
-    if b"tokenizer.ggml." in start:  # told first, since the package takes seconds over a vocabulary
+    file.seek(0)
+    if b"tokenizer.ggml." in file.read(_PEEK_BYTES):  # told first, since no other remedy would help
         raise H3Error(
             f"{path} is a language model in GGUF, and H3 Pack reads only diffusion models in that format. Use "
             "a .safetensors text encoder, or in ComfyUI the ComfyUI-GGUF pack's CLIP, which the H3 nodes take."
         )
+    reader = _Reader(path, file)
+    reader.take(len(MAGIC))
+    version = reader.integer(4)
+    if version not in _VERSIONS:
+        raise H3Error(f"{path} is GGUF of version {version}, and H3 Pack reads 2 and 3. Use another file.")
+    tensor_count = reader.count(8, MAX_ENTRIES, "tensors")
+    metadata = _read_metadata(path, reader)
+    listed = {}
+    for _ in range(tensor_count):
+        name = reader.string()
+        if name in listed:
+            raise damaged(path, f"it lists {name:.200} twice")
+        sides = reader.scalars("Q", reader.count(4, MAX_DIMENSIONS, "dimensions in a tensor"))
+        listed[name] = _true_shape(path, name, sides[::-1], metadata), reader.integer(4), reader.integer(8)
+
+    alignment = metadata.get("general.alignment", _USUAL_ALIGNMENT)
+    if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
+        raise damaged(path, "its alignment is not a power of two")
+    data_start = reader.position + -reader.position % alignment
+    types = _tensor_types(path)
+    tensors = {
+        name: GgufTensor(types.get(kind, f"GGUF's type {kind}"), shape, data_start + offset)
+        for name, (shape, kind, offset) in listed.items()
+    }
+    return tensors, {key: value for key, value in metadata.items() if isinstance(value, str)}
+
+
+def _read_metadata(path: Path, reader: _Reader) -> dict[str, Any]:
+    metadata = {}
+    for _ in range(reader.count(8, MAX_ENTRIES, "keys of metadata")):
+        key = reader.string()
+        if key in metadata:
+            raise damaged(path, f"it sets {key:.200} twice")
+        metadata[key] = reader.value(reader.integer(4))
+    return metadata
+
+
+def _true_shape(path: Path, name: str, stored: tuple[int, ...], metadata: dict[str, Any]) -> tuple[int, ...]:
+    """Returns a tensor's shape from before a converter reshaped it, which the metadata then has."""
+    shape = metadata.get(_TRUE_SHAPE + name, stored)
+    is_shape = isinstance(shape, tuple) and all(type(side) is int and side >= 0 for side in shape)
+    if not is_shape or len(shape) > MAX_DIMENSIONS or math.prod(shape) != math.prod(stored):
+        raise damaged(path, f"the original shape of {name:.200} does not fit its data")
+    return shape
+
+
+def _tensor_types(path: Path) -> dict[int, str]:
     if find_spec("gguf") is None:
         raise H3Error(
             f"{path} is a GGUF file, which needs one more package: {sys.executable} -m pip install gguf"
         )
-    version = int.from_bytes(start[4:8], "little")
-    if len(start) >= 8 and version not in _VERSIONS:
-        raise H3Error(f"{path} is GGUF of version {version}, and H3 Pack reads 2 and 3. Use another file.")
-    try:
-        return _parsed(path)
-    except (ValueError, IndexError, KeyError, TypeError, OverflowError):
-        pass  # raised outside, where no traceback keeps the file mapped
-    raise H3Error(f"{path} has a damaged header. Download it again.")
-
-
-def _parsed(path: Path) -> tuple[dict[str, GgufTensor], dict[str, str]]:
     import gguf
 
-    class Reader(gguf.GGUFReader):
-        def _build_tensors(self, start_offs: int, fields: list[Any]) -> None:
-            """Only lists the tensors: the package's own method fails on a truncated file or a newer type."""
-            self.listed = fields
-
-    reader, entries = Reader(path), {}
-    types = {kind.value: kind.name for kind in gguf.GGMLQuantizationType}
-    for field in reader.listed:
-        *_, sides, (kind,), (offset,) = field.parts
-        true_shape = reader.get_field(_TRUE_SHAPE + field.name)
-        shape = [true_shape.parts[at][0] for at in true_shape.data] if true_shape else sides.tolist()[::-1]
-        name = types.get(int(kind), f"GGUF's type {kind}")
-        entries[field.name] = GgufTensor(name, tuple(map(int, shape)), int(reader.data_offset) + int(offset))
-    texts = (field for field in reader.fields.values() if field.types == [gguf.GGUFValueType.STRING])
-    return entries, {field.name: field.parts[-1].tobytes().decode(errors="replace") for field in texts}
+    return {kind.value: kind.name for kind in gguf.GGMLQuantizationType}

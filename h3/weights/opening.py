@@ -18,7 +18,7 @@ from .kinds import Kind, Layout, QkvOrder
 from .lora.keys import HEADS
 from .partition import tell_partition
 from .parts import AudioVaePart, DiTPart, TextEncoderPart, VideoVaePart
-from .qwen import find_processor, qwen_settings
+from .qwen import find_processor, network_settings, qwen_settings
 from .settings import folder_settings, header_settings, positive, section
 from .stored import Weights
 from .tensor_files import TensorFiles, open_file, open_folder, read_index, read_json
@@ -95,7 +95,7 @@ def open_qwen(path: Path) -> tuple[Weights, TextEncoder]:
         )
     check_transformers_imports()
     try:
-        encoder = TextEncoder(weights.settings, weights)
+        encoder = TextEncoder(network_settings(weights), weights)
         expected = encoder.expected_tensors()
     except H3Error:
         raise

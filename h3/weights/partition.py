@@ -4,7 +4,6 @@ They have the same tensors, and the wrong one draws a grid over the picture.
 """
 
 import hashlib
-import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -16,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ..base.reporting import H3Error
+from .header_limits import parse_json
 
 
 class Partition(Enum):
@@ -104,7 +104,7 @@ def check_partition(signs: PartitionSigns, has_references: bool, allow_hybrid: b
 def _of_folder(folder: Path) -> Partition | None:
     # Only the original layout has this entry, and a partial download may lack the file.
     with suppress(OSError, ValueError, KeyError, TypeError):
-        index = json.loads((folder.parent / "model_index.json").read_bytes())
+        index = parse_json((folder.parent / "model_index.json").read_bytes())
         return Partition(index["_minimax_h3"]["partition"])
     parent = folder.parent.name.lower()
     is_alone = not (folder.parent / "transformer_ref").exists()

@@ -1,6 +1,5 @@
 """A checkpoint's four networks, or parts: checked from their headers, with no weight read until `load`."""
 
-import json
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import partial
@@ -22,6 +21,7 @@ from ..models.vae.video import VideoVae, VideoVaeConfig
 from ..request.qwen_inputs import QwenProcessor
 from .configs import ROPE_TENSOR
 from .fast_h3 import FastH3
+from .formats import read_description
 from .partition import PartitionSigns
 from .stored import Weights
 
@@ -175,8 +175,8 @@ def read_hints(part: DiTPart) -> Hints:
         name = f"blocks.{block}.attn.comfy_attention.config"
         stored = part.weights.files.tensors.get(name)
         try:
-            hints.append(parse_hints(json.loads(stored.read().numpy().tobytes())) if stored else ())
-        except (ValueError, TypeError, AttributeError):
+            hints.append(parse_hints(read_description(stored)) if stored else ())
+        except (ValueError, TypeError, AttributeError, OverflowError):
             raise H3Error(
                 f"In {part.weights.path}, {name} does not name an attention. Download the file again."
             ) from None

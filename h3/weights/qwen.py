@@ -6,7 +6,7 @@ from ..base.reporting import H3Error
 from ..models.text_encoder.encoder import DEPTH
 from ..request.qwen_inputs import H3_TOKENS, IMAGE_SETTINGS, VIDEO_SETTINGS, QwenProcessor
 from .embeddings import Embeddings
-from .settings import Settings, section
+from .settings import Settings, positive, section
 from .stored import Weights
 from .tensor_files import read_json
 
@@ -31,6 +31,8 @@ QWEN: Settings = {
     },
     "vision_config": {"deepstack_visual_indexes": [8, 16, 24], "num_heads": 16, "spatial_merge_size": 2},
 }
+# What a checkpoint may state besides those and its sizes.
+_ALSO_STATED = "attention_bias", "hidden_act", "in_channels", "rope_parameters"
 
 
 def qwen_settings(weights: Weights) -> Settings:
@@ -38,6 +40,29 @@ def qwen_settings(weights: Weights) -> Settings:
     settings = QWEN | weights.settings
     for key, sizes in ("text_config", _text_sizes(weights)), ("vision_config", _vision_sizes(weights)):
         settings[key] = QWEN[key] | sizes | section(weights.path, weights.settings, key)
+    return settings
+
+
+def network_settings(weights: Weights) -> Settings:
+    """Picks, from an opened text encoder's settings, those that transformers may build the network from.
+
+    It acts on whatever it is given: it builds as many layers or labels as a config says, and a config can
+    name attention code for it to fetch.
+    """
+    settings = {key: weights.settings[key] for key in QWEN}
+    counted = {"text_config": _text_sizes(weights), "vision_config": _vision_sizes(weights)}
+    for part, sizes in counted.items():
+        known = {*QWEN[part], *sizes, *_ALSO_STATED}
+        settings[part] = {key: value for key, value in settings[part].items() if key in known}
+    text, vision = settings["text_config"], settings["vision_config"]
+    layers = positive(weights.path, "num_hidden_layers", text["num_hidden_layers"], whole=True)
+    text["num_hidden_layers"] = min(layers, DEPTH)
+    # One more than the file has, so that missing last blocks are noticed.
+    depth = positive(weights.path, "depth", vision["depth"], whole=True)
+    vision["depth"] = min(depth, counted["vision_config"]["depth"] + 1)
+    taps = vision["deepstack_visual_indexes"]
+    if not isinstance(taps, list) or len(taps) > vision["depth"]:
+        raise H3Error(f"The deepstack_visual_indexes of {weights.path} do not fit it. Restore its config.")
     return settings
 
 

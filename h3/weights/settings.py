@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..base.reporting import H3Error
+from .header_limits import parse_json
 from .tensor_files import TensorFiles, read_json
 
 Settings = dict[str, Any]
@@ -84,7 +85,7 @@ def _renamed(settings: Settings) -> Settings:
 
 def _entry(files: TensorFiles, key: str) -> Settings | None:
     try:
-        entry = json.loads(files.metadata.get(key, "{}"))
-    except (ValueError, RecursionError):
+        entry = parse_json(files.metadata.get(key, "{}"))
+    except ValueError:
         return None
     return entry if isinstance(entry, dict) else None

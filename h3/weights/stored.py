@@ -17,6 +17,7 @@ from ..models.linears import Matrix
 from ..models.quant.encodings import FP8, FP8_E5M2
 from ..models.quant.quantised import WeightFormat
 from .formats import MARKER, OTHER_WAYS, assemble, misfit, read_formats, scales_of
+from .header_limits import MAX_BLOCKS, check_limit
 from .keymaps import KeyMap
 from .kinds import Layout
 from .tensor_files import StoredTensor, TensorFiles
@@ -83,7 +84,11 @@ class Weights:
         return self.read(name, fetch)
 
     def read_row(self, name: str, index: int) -> Tensor:
-        rows = self.files.tensors[self.locate(name).names[0]].shape[:1]
+        """Reads one row of a matrix, and only that row where the file keeps its rows apart."""
+        matrix, format = self._stored(name)[0], self.format(name)
+        if matrix.has_blocks_across_rows or (format is not None and format.encoding.is_tiled):
+            return self.plain(name)[index]
+        rows = matrix.shape[:1]
 
         def fetch(stored: StoredTensor) -> Tensor:
             return stored.row(index).read()[None] if stored.shape[:1] == rows else stored.read()
@@ -133,7 +138,9 @@ class Weights:
 
     def depth(self, pattern: str) -> int:
         """Counts the numbered tensors, from 0 on, whose names fit a pattern with `{}` for the number."""
-        return next(index for index in count() if pattern.format(index) not in self)
+        depth = next(index for index in count() if pattern.format(index) not in self)
+        check_limit(self.path, depth, MAX_BLOCKS, "blocks in a network")
+        return depth
 
     def verify(self, expected: Mapping[str, Tensor], unused: str = "$^") -> None:
         """Refuses a missing or misshapen tensor, and any left over that does not match `unused`."""

@@ -6,12 +6,14 @@ the page file. Its errors also name neither the file nor the cause.
 
 import json
 import math
+import os
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from io import BufferedReader
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +25,17 @@ from ..base.reporting import H3Error
 from ..base.splitting import split_evenly
 from ..models.quant.gguf_blocks import BLOCK_TYPES
 from .gguf_header import MAGIC, GgufTensor, read_gguf_header
+from .header_limits import (
+    MAX_DIMENSIONS,
+    MAX_ENTRIES,
+    MAX_HEADER_BYTES,
+    MAX_NAME_LENGTH,
+    MAX_TENSOR_VALUES,
+    check_limit,
+    damaged,
+    parse_json,
+)
 
-MAX_HEADER_BYTES = 100_000_000
 _LENGTH_BYTES = 8
 _READERS, _PIECE_BYTES = 4, 16 << 20  # one thread fills fresh memory more slowly than an SSD can
 DTYPES = {
@@ -71,6 +82,11 @@ class StoredTensor:
     def is_packed(self) -> bool:
         """Whether `read` gives the tensor as raw GGUF blocks, in bytes for each row, and does not decode it."""
         return bool(self.block_type) and self.dtype == torch.uint8
+
+    @property
+    def has_blocks_across_rows(self) -> bool:
+        """Whether the tensor's GGUF blocks run on from one row into the next, so no row can be read alone."""
+        return bool(self.block_type) and self.shape[-1] % BLOCK_TYPES[self.block_type].weights != 0
 
     @property
     def read_shape(self) -> tuple[int, ...]:
@@ -154,8 +170,8 @@ def _opened(path: Path) -> Iterator[BufferedReader]:
 
 def read_json(path: Path) -> dict[str, Any]:
     content = None
-    with _opened(path) as file, suppress(ValueError, RecursionError):
-        content = json.load(file)
+    with _opened(path) as file, suppress(ValueError):
+        content = parse_json(file.read())
     if not isinstance(content, dict):
         raise H3Error(f"{path} is damaged: it should hold a JSON object. Download it again.")
     return content
@@ -181,22 +197,15 @@ def read_header(path: Path) -> TensorFiles:
     with _opened(path) as file:
         start = file.read(64)
         if start.startswith(MAGIC):
-            entries, metadata = read_gguf_header(path)
+            entries, metadata = read_gguf_header(path, file)
             tensors = {name: _stored_in_gguf(path, name, entry) for name, entry in entries.items()}
-            return TensorFiles(path, tensors, metadata | {"format": "gguf"})
-        length = _header_length(path, start, path.stat().st_size)
-        file.seek(_LENGTH_BYTES)
-        header_bytes = file.read(length)
-
-    try:
-        header = json.loads(header_bytes)
-        metadata = {key: str(value) for key, value in (header.pop("__metadata__", None) or {}).items()}
-        tensors = {name: _stored(path, _LENGTH_BYTES + length, name, entry) for name, entry in header.items()}
-    except H3Error:
-        raise
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        raise H3Error(f"{path} has a damaged header. Download it again.") from None
-    return TensorFiles(path, tensors, metadata)
+            files = TensorFiles(path, tensors, metadata | {"format": "gguf"})
+        else:
+            length = _header_length(path, start, path.stat().st_size)
+            file.seek(_LENGTH_BYTES)
+            files = _parse_safetensors(path, file.read(length))
+    _check_apart(files)
+    return files
 
 
 def open_folder(folder: Path) -> TensorFiles:
@@ -208,7 +217,7 @@ def open_folder(folder: Path) -> TensorFiles:
         raise H3Error(f"{folder} holds no .safetensors file. Download that part of the checkpoint.")
     merged = TensorFiles(folder, {}, {})
     for name in sorted(names):
-        if not (folder / name).exists():
+        if not os.path.exists(folder / name):  # noqa: PTH110 (Path's raises for a name that is too long)
             raise H3Error(f"The shard {name} is missing from {folder}. Download it.")
         shard = open_file(folder / name)
         if repeated := merged.tensors.keys() & shard.tensors.keys():
@@ -246,11 +255,43 @@ def _header_length(path: Path, start: bytes, size: int) -> int:
     return length
 
 
+def _parse_safetensors(path: Path, header_bytes: bytes) -> TensorFiles:
+    data_start = _LENGTH_BYTES + len(header_bytes)
+    try:
+        header = json.loads(header_bytes)
+        metadata = {key: str(value) for key, value in (header.pop("__metadata__", None) or {}).items()}
+        check_limit(path, len(metadata), MAX_ENTRIES, "keys of metadata")
+        check_limit(path, len(header), MAX_ENTRIES, "tensors")
+        tensors = {name: _stored(path, data_start, name, entry) for name, entry in header.items()}
+    except H3Error:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise damaged(path) from None
+    return TensorFiles(path, tensors, metadata)
+
+
+def _check_entry(path: Path, name: str, shape: tuple[int, ...]) -> None:
+    """Refuses a tensor whose name or shape is beyond the limits."""
+    check_limit(path, len(name), MAX_NAME_LENGTH, "characters in a tensor's name")
+    check_limit(path, len(shape), MAX_DIMENSIONS, "dimensions in a tensor")
+    # An empty tensor takes no room in the file, but its other sides can still overflow PyTorch's strides.
+    check_limit(path, math.prod(side for side in shape if side), MAX_TENSOR_VALUES, "values in a tensor")
+
+
+def _check_apart(files: TensorFiles) -> None:
+    """Refuses tensors that share bytes, as neither format allows: one would be read as the other's values."""
+    filled = [tensor for tensor in files.tensors.values() if tensor.size]
+    for first, second in pairwise(sorted(filled, key=lambda tensor: tensor.offset)):
+        if first.offset + first.size > second.offset:
+            raise damaged(files.path, f"{first.name} and {second.name} overlap")
+
+
 def _truncated(path: Path, size: int, needed: int) -> H3Error:
     return H3Error(f"{path} is truncated: it has {size:,} bytes and needs {needed:,}. Download it again.")
 
 
 def _stored_in_gguf(path: Path, name: str, entry: GgufTensor) -> StoredTensor:
+    _check_entry(path, name, entry.shape)
     if entry.type in DTYPES:
         return StoredTensor(path, entry.offset, DTYPES[entry.type], entry.shape, name)
     if (block := BLOCK_TYPES.get(entry.type)) is None:
@@ -259,7 +300,7 @@ def _stored_in_gguf(path: Path, name: str, entry: GgufTensor) -> StoredTensor:
             "in ComfyUI the ComfyUI-GGUF pack's loader, whose MODEL the H3 nodes take."
         )
     if math.prod(entry.shape) % block.weights or min(entry.shape, default=0) <= 0:
-        raise H3Error(f"{path} has a damaged header: {name} is not whole blocks. Download it again.")
+        raise damaged(path, f"{name} is not whole blocks")
     is_matrix = name.endswith(".weight") and len(entry.shape) == 2
     stays_packed = is_matrix and entry.shape[1] * block.size % block.weights == 0
     dtype = torch.uint8 if stays_packed else torch.float32
@@ -267,10 +308,13 @@ def _stored_in_gguf(path: Path, name: str, entry: GgufTensor) -> StoredTensor:
 
 
 def _stored(path: Path, data_start: int, name: str, entry: dict[str, Any]) -> StoredTensor:
-    if entry["dtype"] not in DTYPES:
-        raise H3Error(f"{path} stores {name} as {entry['dtype']}, a number format that H3 Pack does not read.")
-    begin, end = entry["data_offsets"]
-    tensor = StoredTensor(path, data_start + begin, DTYPES[entry["dtype"]], tuple(entry["shape"]), name)
-    if not all(isinstance(n, int) and n >= 0 for n in (begin, *tensor.shape)) or end - begin != tensor.size:
-        raise ValueError(name)
+    dtype, shape, (begin, end) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
+    if not all(type(number) is int and 0 <= number < 2**64 for number in (begin, end, *shape)):
+        raise damaged(path)
+    _check_entry(path, name, shape)
+    if dtype not in DTYPES:
+        raise H3Error(f"{path} stores {name} as {dtype:.40}, a number format that H3 Pack does not read.")
+    tensor = StoredTensor(path, data_start + begin, DTYPES[dtype], shape, name)
+    if end - begin != tensor.size:
+        raise damaged(path, f"the shape of {name} does not fit its data")
     return tensor
