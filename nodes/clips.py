@@ -8,10 +8,11 @@ from ..h3.base.reporting import H3Error
 from ..h3.media import film_clips
 from ..h3.pipeline.deliver.latent_file import load_film, save_film, saving_notes
 from ..h3.pipeline.placements.redo import Redo
+from ..h3.request.request import RedoRequest
 from ..h3.request.shot import Shot
 from .host import storage
 from .host.data import Latent, finished_film, to_latent
-from .schema import ShotSocket, fingerprint, next_missing, output, schema, verdict
+from .schema import ShotSocket, fingerprint, next_missing, option_inputs, output, schema, verdict
 
 _MOST_CLIPS = 9999
 _TAKING = {"keep first": film_clips.first, "keep only": film_clips.only, "remove": film_clips.without}
@@ -78,14 +79,17 @@ class RedoClip(io.ComfyNode):
                     default=True,
                     tooltip="The new clip is as long as the old. Off: as the shot, and later clips move.",
                 ),
+                *option_inputs(RedoRequest, ["drop_media"], optional=True),
             ],
             outputs=[ShotSocket.Output("shot", tooltip="The shot in that clip's place, for H3 Text Encode.")],
         )
 
     @classmethod
-    def execute(cls, shot: Shot, samples: Latent, clip_number: int, keep_length: bool) -> io.NodeOutput:
+    def execute(
+        cls, shot: Shot, samples: Latent, clip_number: int, keep_length: bool, drop_media: bool = False
+    ) -> io.NodeOutput:
         film = finished_film(samples)
-        placed = shot.placed(Redo(film, film_clips.index_of(film, clip_number), keep_length))
+        placed = shot.placed(Redo(film, film_clips.index_of(film, clip_number), keep_length, drop_media))
         return output(placed, notes=placed.report(since=shot))
 
 

@@ -183,6 +183,7 @@ class Refine(io.ComfyNode):
                     "upscaled", optional=True, tooltip="The clip's picture from another pack's latent upscaler."
                 ),
                 io.Boolean.Input("cache", default=True, **RARE, tooltip="Keep the encoded prompt on disk."),
+                *option_inputs(RefineRequest, ["drop_media"], **RARE),
             ],
             outputs=[
                 io.Conditioning.Output(
@@ -208,20 +209,23 @@ class Refine(io.ComfyNode):
         scale: float,
         upscaled: data.Latent | None = None,
         cache: bool = True,
+        drop_media: bool = False,
     ) -> io.NodeOutput:
         options_of(RefineRequest)["scale"].checked(scale)
         check_vaes(vae=vae, audio_vae=audio_vae)
         film, given, notes = data.finished_film(samples), _given_shots(positive), list[str]()
         if len(film.segments) == 1 == len(given):
             (prompt, shot), picture = given[0], data.video_of(upscaled or samples)
-            refinement = Refinement(film, picture)
+            refinement = Refinement(film, picture, drop_media)
             canvas = _canvas_of_clip(film, shot, picture, scale, notes.append)
             clips = [Prompted(prompt, refinement.shot_like(shot, canvas, 0))]
+            refinement.check_media(0, clips[0].shot, notes.append)
             notes += clips[0].shot.report(since=shot)
         elif upscaled is not None:
             raise H3Error("An upscaler sees only a film's last clip. Disconnect upscaled, and set a scale.")
         else:
-            clips = Refinement(film).match(given, scaled_canvas(film.canvas, scale, notes.append), notes.append)
+            canvas = scaled_canvas(film.canvas, scale, notes.append)
+            clips = Refinement(film, drops_media=drop_media).match(given, canvas, notes.append)
         shape = max((each.shot.shape for each in clips), key=lambda shape: shape.frames)
         notes.insert(0, f"{shape}, {shape.rows:,} rows.")
         texts = encode_prompts(clip, [Asked(prompt, shot, notes.append) for prompt, shot in clips], cache)

@@ -9,6 +9,7 @@ from ..h3.diffusion.latents import Masks
 from ..h3.diffusion.schedule import DEFAULT_STEPS, SamplerSettings, SamplingOptions, Shifts
 from ..h3.media.film import Film
 from ..h3.pipeline.placements.extension import Extension
+from ..h3.pipeline.placements.media_record import REFERENCE, MediaRecord, record_media
 from ..h3.pipeline.placements.new import Task
 from ..h3.pipeline.sample.denoiser import Denoiser, Job, Sampled, Unfinished
 from ..h3.pipeline.sample.fast_paths import choose_fast_paths, distillation_notes, usual_steps
@@ -125,12 +126,23 @@ def _takes(
     if carried.tie is None:  # one clip, whose conditioning and latent may come from any pack
         masks = _masks(latent, film, carried.is_refining, note)
         prompt = None if plan is None else plan.prompt
-        return [(positive, Take(Task(), prompt, data.text_of(positive), data.conditions_of(positive), masks))]
+        text, conditions = data.text_of(positive), data.conditions_of(positive)
+        return [(positive, Take(Task(), prompt, text, conditions, masks, _media(positive)))]
     takes = []
     for part, own in data.parts_of(positive):
         own.shot.placement.review(own.shot, own.prompt, sampler, note)
-        takes.append((part, Take(Task.of(own.shot), own.prompt, data.text_of(part), data.conditions_of(part))))
+        text, conditions = data.text_of(part), data.conditions_of(part)
+        takes.append((part, Take(Task.of(own.shot), own.prompt, text, conditions, media=_media(part))))
     return takes
+
+
+def _media(conditioning: data.Conditioning) -> MediaRecord:
+    """Lists the media of a conditioning's shot, and any references that another pack's node added."""
+    plan = data.plan_of(conditioning)
+    record = [] if plan is None else record_media(plan.shot)
+    own = sum(entry["role"] == REFERENCE for entry in record)
+    references = sum(condition.frame is None for condition in data.conditions_of(conditioning))
+    return record + [{"role": REFERENCE} for _ in range(references - own)]
 
 
 def _masks(latent: data.Latent, film: Film, is_refining: bool, note: Note) -> Masks:

@@ -16,6 +16,7 @@ from ..distributed.rank_info import RankInfo
 from ..pipeline.deliver.outputs import check_outputs, is_still
 from ..pipeline.model_options import PipelineOptions
 from ..request.request import (
+    EXTENSION_OPTIONS,
     BatchRequest,
     EditRequest,
     ExtendRequest,
@@ -31,8 +32,6 @@ from .flags import add_flags
 
 if TYPE_CHECKING:
     from ..distributed.ranks import Ranks
-
-EXTENSION_OPTIONS = "overlap", "new_part_only", "cut"
 
 
 def add_render_flags(parser: ArgumentParser, kind: type[TaskRequest]) -> None:

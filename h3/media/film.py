@@ -1,6 +1,6 @@
 """The film: a finished render in latent form, with all that decoding needs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from typing import Any
@@ -14,6 +14,13 @@ from .sound import Soundtrack
 _EARLIER = "earlier"  # among the settings: those of each segment before the last
 EDIT, SOURCE = "edit", "source"  # also there: an edit's request, and in it the settings of what it changed
 SKIPPED = "skipped_windows"  # in an edit's request: how many of its segments only stand in for the video
+REFINE, REDO = (
+    "refine",
+    "redo",
+)  # each has the old clip's settings as its source, as an edit does
+CHANGED = "changed"  # the same, for a clip that another pack's node changed
+MEDIA = "media"  # the keyframes, guides and references that a clip was made with
+_EDITS = "edits"  # the settings of each edit of a film that the clip was in
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,10 +65,15 @@ class Film:
             if self.soundtrack.start not in self.starts:
                 raise H3Error(f"The soundtrack starts at frame {self.soundtrack.start}, where no segment does.")
 
-    def with_latents(self, latents: Latents, settings: dict[str, Any]) -> "Film":
-        """Returns the film with new latents and settings for its last segment. Earlier segments keep theirs."""
-        segments = (*self.segments[:-1], replace(self.segments[-1], latents=latents))
-        return replace(self, segments=segments, settings=settings | self._earlier)
+    def with_latents(self, latents: Latents) -> "Film":
+        """Returns the film with its last segment's latents as someone else has changed them."""
+        last = len(self.segments) - 1
+        return self.with_clip(last, latents, self.as_source(last, CHANGED))
+
+    def as_source(self, index: int, work: str) -> dict[str, Any]:
+        """Returns the entry that keeps a clip's settings among those of the `work` that begins from it."""
+        settings = self.clip_settings[index]
+        return {work: {SOURCE: settings}} if settings else {}
 
     def with_clip(self, index: int, latents: Latents, settings: dict[str, Any]) -> "Film":
         """Returns the film with new latents and settings for one segment. A soundtrack plays on unbroken."""
@@ -146,13 +158,28 @@ def settings_of_clips(records: Sequence[dict[str, Any]]) -> dict[str, Any]:
     return last | {_EARLIER: earlier} if earlier and any(records) else dict(last)
 
 
+def history(settings: object) -> Iterator[dict[str, Any]]:
+    """Yields a clip's settings, and then those of each earlier pass that it came from."""
+    while isinstance(settings, dict):
+        yield settings
+        works = [settings.get(work) for work in (REFINE, REDO, EDIT, CHANGED)]
+        settings = next((work.get(SOURCE) for work in works if isinstance(work, dict)), None)
+
+
 def _of_each_clip(settings: object) -> list[dict[str, Any]]:
     """Splits a film's settings into those of each clip.
 
-    A file's settings may hold anything. An edit of several clips has their settings as its source.
+    A file's settings may hold anything. An edit of several clips has their settings as its source,
+    and each of them gets the edit's own, which would otherwise be lost when the film is put together again.
     """
     own = dict(settings) if isinstance(settings, dict) else {}
     earlier, edit = own.pop(_EARLIER, None), own.get(EDIT)
     before = [record for each in earlier for record in _of_each_clip(each)] if isinstance(earlier, list) else []
     edited = _of_each_clip(edit.get(SOURCE)) if isinstance(edit, dict) else []
-    return before + (edited if len(edited) > 1 else [own])
+    if len(edited) <= 1:
+        return [*before, own]
+    own[EDIT] = {key: value for key, value in own[EDIT].items() if key != SOURCE}
+    for record in edited:
+        edits = record.get(_EDITS)
+        record[_EDITS] = [*edits, own] if isinstance(edits, list) else [own]
+    return before + edited

@@ -24,6 +24,7 @@ from .deliver.latent_file import load_film
 from .deliver.playback import frames_kept
 from .model_options import PipelineOptions
 from .render import make, prepare
+from .unused_options import check_fitting, check_joining
 
 
 class H3Pipeline:
@@ -68,7 +69,7 @@ class H3Pipeline:
     def redo(self, request: RedoRequest) -> Clip:
         """Samples one clip of a film again, and gives the whole film.
 
-        Its references must be given again. Where it joins a neighbour by a continuation, that end is held.
+        Its media must be given again. Where it joins a neighbour by a continuation, that end is held.
         """
         return make_clip(self._components, request)
 
@@ -107,9 +108,11 @@ class H3Pipeline:
 
 def make_clip(components: Components, request: TaskRequest, trim_to: float | None = None) -> Clip:
     """Prepares and makes a request. A `trim_to` that the clip will be too short for is refused first."""
+    check_joining(request)
     reporter = request.reporter()
     with components.working(reporter) as context:
         render = prepare(components, context, request)
+        check_fitting(request, render.shot, context.note)
         if trim_to is not None:
             frames_kept(trim_to, *render.shot.placement.result_length(render.shot))
         film = make(components, context, render)

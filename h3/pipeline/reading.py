@@ -49,7 +49,7 @@ def read_shots(request: TaskRequest, note: Note, before: Shot | None = None) -> 
         placement = _editing(request)
     elif isinstance(request, RedoRequest):
         film = _read_film(request.film, "redo")
-        placement = Redo(film, index_of(film, request.clip), keeps_length=not request.has_length)
+        placement = Redo(film, index_of(film, request.clip), not request.has_length, request.drop_media)
         if prompt is None and request.prompt_file is None:
             prompt = film.prompt_of(placement.index)
     elif before is not None:
@@ -94,7 +94,8 @@ def _editing(request: EditRequest) -> Editing:
 
 def _refinement(request: RefineRequest, note: Note) -> list[Prompted]:
     film = _read_film(request.film, "refine")
-    refinement, canvas = Refinement(film), scaled_canvas(film.canvas, request.scale, note)
+    refinement = Refinement(film, drops_media=request.drop_media)
+    canvas = scaled_canvas(film.canvas, request.scale, note)
     check_total(len(request.references))
     keyframes = _keyframe(request.first_frame, "first"), _keyframe(request.last_frame, "last")
     # The media of the whole film, which are conformed only once each clip has its part of them.

@@ -16,6 +16,7 @@ from .components import Components
 from .context import Context
 from .encode.prompts import encode_texts
 from .parallel import crew_of, job_message, lending_device, read_sampled
+from .placements.media_record import record_media
 from .placements.new import Task
 from .reading import read_shots
 from .sample.denoiser import Job, Sampled
@@ -105,5 +106,7 @@ def _encode(context: Context, render: Render) -> Plan:
     texts = encode_texts(context, render.text_encoder, render.shots)
     shots = [each.shot for each in render.shots]
     film, conditions = encode_shots(shots, own_vaes(context, render.video_vae, render.audio_vae))
-    encoded = zip(render.shots, texts, conditions, strict=True)
-    return Plan(film, [Take(Task.of(shot), prompt, text, own) for (prompt, shot), text, own in encoded])
+    takes = []
+    for (prompt, shot), text, own in zip(render.shots, texts, conditions, strict=True):
+        takes.append(Take(Task.of(shot), prompt, text, own, media=record_media(shot)))
+    return Plan(film, takes)

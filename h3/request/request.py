@@ -29,6 +29,7 @@ from .media import ReferenceSize
 
 SUFFIXES = tuple(dict.fromkeys(format.suffix for format in FORMATS))
 DEFAULT_REFINING = 0.15
+EXTENSION_OPTIONS = "overlap", "new_part_only", "cut"
 
 Shots = AnyPath | Iterable[str | Mapping[str, Any]]
 
@@ -193,6 +194,9 @@ class RedoRequest(ShotRequest):
     prompt: str | None = option(None, "what is seen and heard, by default the clip's own prompt", **_PROMPT)
     _: KW_ONLY
     denoise: float = option(1.0, "the strength: 1 makes the clip anew, and less varies it", **DENOISE)
+    drop_media: bool = option(
+        False, "go on without the references, keyframes or guides that the clip was made with", **_BY_SHOT
+    )
 
 
 def check_refining(denoise: float) -> None:
@@ -212,6 +216,7 @@ class RefineRequest(Request):
     _: KW_ONLY
     scale: float = option(1.5, "how much longer each side becomes, 1 to 4", range=(1, 4))
     denoise: float = option(DEFAULT_REFINING, "how much of the schedule is sampled again", **DENOISE)
+    drop_media: bool = option(False, "go on without the references that a clip was made with", **_BY_SHOT)
 
     def __post_init__(self) -> None:
         super().__post_init__()

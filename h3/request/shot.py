@@ -89,6 +89,9 @@ class Placement:
         of_sound = shot.sound.notes if shot.sound else ()
         return [*self.notes, *of_sound, *shot.soundtrack.notes(self.start, shot.new_frames)]
 
+    def check_complete(self, shot: "Shot") -> None:
+        """Refuses a shot that lacks media which it needs in this place, once the last of them is added."""
+
     def review(self, shot: "Shot", prompt: str | None, sampler: SamplerSettings, note: Note) -> None:
         """Refuses or notes what is wrong with sampling the shot with this prompt and these settings."""
 
@@ -217,7 +220,8 @@ class Shot:
         return notes + self.placement.report(self) + length_notes(self.conformed_references)
 
     def check_complete(self) -> None:
-        """Refuses a shot whose references are all sounds, which is known only once the last is added."""
+        """Refuses a shot that lacks media, or has only sounds as references, once the last is added."""
+        self.placement.check_complete(self)
         is_sound_alone = {item.kinds[-1] for item in self.conformed_references} == {MediaKind.AUDIO}
         if is_sound_alone and not self.placement.has_picture:
             raise H3Error(

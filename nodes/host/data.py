@@ -185,7 +185,7 @@ def to_film(latent: Latent) -> Film:
             "Another node has changed the latent of an edit, or of a film's clips. Sample it with H3 Sampler, "
             "and first."
         )
-    return film.with_latents(latents, {})
+    return film.with_latents(latents)
 
 
 def masks_of(latent: Latent, latents: Latents) -> Masks:

@@ -166,3 +166,50 @@ def test_a_film_that_would_lose_shots_is_refused(server, song):
     assert "from one H3 Conditioning" in error(LOAD, sampler={"latent": ["load", 0]})
     zeroed = {"zero": node("ConditioningZeroOut", conditioning=["cut", 0])}
     assert "would reach none of them" in error(zeroed, conditioning={"text": ["zero", 0]})
+
+
+@pytest.mark.parametrize("is_changed", [False, True], ids=["as sampled", "enlarged by another node"])
+def test_refining_one_clip_keeps_its_first_pass(server, is_changed):
+    graph = clip_graph(shot=SHOT | {"num_frames": 5}, sampler={"steps": 1}, probe=None)
+    graph["split"] = node("LTXVSeparateAVLatent", av_latent=["sampler", 0])
+    graph["upscale"] = node("LatentUpscaleBy", samples=["split", 0], upscale_method="nearest-exact", scale_by=2)
+    graph["whole"] = node("LTXVConcatAVLatent", video_latent=["upscale", 0], audio_latent=["split", 1])
+    inputs = {"samples": ["whole" if is_changed else "sampler", 0], "positive": ["conditioning", 0]}
+    graph["refine"] = node("H3PackRefine", clip=["loader", 1], scale=2, **inputs, **VAES)
+    pair = {"positive": ["refine", 0], "latent": ["refine", 1], "denoise": 0.15, "seed": 8}
+    graph["second"] = node("H3PackSampler", **graph["sampler"]["inputs"] | pair)
+    settings = film_of(server, server.run(saving(graph, "second"))).settings
+    first = settings["refine"]["source"]
+    if is_changed:
+        first = first["changed"]["source"]
+    assert (settings["seed"], first["seed"], first["denoise"]) == (8, 7, 1)
+
+
+def test_a_clip_without_its_references_is_refused_before_the_text_encoder(server):
+    graph = clip_graph(
+        shot=SHOT | {"num_frames": 5},
+        image=node("LoadImage", image="subject.png"),
+        reference=node("H3PackReference", shot=["shot", 0], image=["image", 0], size="match", start_time=0),
+        text={"shot": ["reference", 0]},
+        sampler={"steps": 1, "allow_hybrid": True},
+        probe=None,
+    )
+    name = server.run(saving(graph)).notes("keep").splitlines()[0].removeprefix("Saved as ")
+
+    def again(work, **inputs):
+        graph = clip_graph(shot=SHOT | {"num_frames": 5}, sampler={"steps": 1}, probe=None)
+        graph["load"], inputs["samples"] = node("H3PackLoadLatent", file=name), ["load", 0]
+        if work == "redo":
+            graph[work] = node("H3PackRedo", shot=["shot", 0], clip_number=1, keep_length=True, **inputs)
+            graph["text"]["inputs"]["shot"] = [work, 0]
+        else:
+            inputs |= {"positive": ["conditioning", 0], "clip": ["loader", 1], "scale": 1, **VAES}
+            graph[work] = node("H3PackRefine", **inputs)
+            graph["sampler"]["inputs"] |= {"positive": [work, 0], "latent": [work, 1], "denoise": 0.15}
+        return saving(graph)
+
+    refused = server.attempt(again("redo"))
+    assert "made with Reference 1 as <Picture 1>" in refused.error and "text" not in refused.executed
+    assert "To refine the clip without them" in server.attempt(again("refine")).error
+    for work in "redo", "refine":
+        assert film_of(server, server.run(again(work, drop_media=True))).settings["media"] == []

@@ -25,6 +25,7 @@ from ...diffusion.geometry import (
     sound_latent_at,
 )
 from ...diffusion.latents import Condition, Latents, Masks
+from ...diffusion.schedule import SamplerSettings
 from ...media.film import EDIT, SKIPPED, SOURCE, Film, Segment
 from ...media.footage import Footage
 from ...request.edit import EditSource, Scene
@@ -32,6 +33,7 @@ from ...request.media import Conformed, Guide
 from ...request.shot import Shot
 from ..encode.media import Vaes, clip_sound
 from ..sample.denoiser import Job, Sampled
+from .media_record import REFERENCE, missing_media
 from .new import Task
 from .timeline import Timeline
 
@@ -145,6 +147,15 @@ class Edit(Task):
 
     def report(self, shot: Shot) -> list[str]:
         return list(self.notes)
+
+    def review(self, shot: Shot, prompt: str | None, sampler: SamplerSettings, note: Note) -> None:
+        if self.source.film is None or self.scene is None:
+            return
+        records = self.source.film.clip_settings
+        for index in self.scene.segments:
+            names = missing_media(records[index], shot).get(REFERENCE)
+            if names:
+                note(f"Clip {index + 1} was made with {', '.join(names)}, and this edit has no references.")
 
     def film(self, shot: Shot, so_far: Film | None, vaes: Vaes) -> tuple[Film, list[Condition]]:
         film = self.source.film

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from ...base.reporting import Note
 from ...diffusion.latents import Condition, Masks
-from ...media.film import Film, Segment
+from ...media.film import REFINE, Film, Segment
 from ...request.shot import Placement, Shot
 from ..encode.media import Vaes, unsampled
 from ..sample.denoiser import Job, Sampled
@@ -42,4 +42,11 @@ class Task(Placement):
 
     def passes(self, job: Job, film: Film, index: int, sample: Callable[[Job], Sampled], log: Note) -> Film:
         """Samples the shot's job, in as many passes as it takes, and returns the film with the result."""
-        return film.with_clip(index, *sample(job))
+        latents, settings = sample(job)
+        return film.with_clip(index, latents, settings | self.kept_settings(job, film, index))
+
+    def kept_settings(self, job: Job, film: Film, index: int) -> dict[str, Any]:
+        """Returns the record of the old clip, if something of its picture stays in the new one."""
+        if job.sampler.denoise == 1 and job.masks.video is None:
+            return {}
+        return film.as_source(index, REFINE)

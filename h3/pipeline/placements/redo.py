@@ -2,15 +2,18 @@
 
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from typing import Any
 
 from ...base.reporting import H3Error, Note
 from ...diffusion.geometry import FPS, ClipShape
 from ...diffusion.latents import Condition, Masks
 from ...diffusion.schedule import SamplerSettings
-from ...media.film import Film, Segment
+from ...media.film import REDO, Film, Segment
 from ...media.sound import Soundtrack, lay
 from ...request.shot import Shot
 from ..encode.media import Vaes, unsampled
+from ..sample.denoiser import Job
+from .media_record import FIRST_FRAME, LAST_FRAME, fewer_notes, missing_media, not_given
 from .new import Task
 from .seams import Seams
 
@@ -24,6 +27,7 @@ class Redo(Task):
     old: Film
     index: int
     keeps_length: bool
+    drops_media: bool = False  # the shot need not have the media that made the old clip
 
     @property
     def has_picture(self) -> bool:
@@ -59,12 +63,21 @@ class Redo(Task):
             lines.append(f"{moved}{', under another part of the soundtrack' if seams.has_soundtrack else ''}.")
         return lines
 
+    def check_complete(self, shot: Shot) -> None:
+        # A keyframe cannot be given again at an end that is held.
+        held = {FIRST_FRAME: self._segment.overlap, LAST_FRAME: self._seams.tail}
+        missing = missing_media(self.old.clip_settings[self.index], shot, [end for end in held if held[end]])
+        if missing and not self.drops_media:
+            raise not_given(self.index, missing, "redo")
+
     def review(self, shot: Shot, prompt: str | None, sampler: SamplerSettings, note: Note) -> None:
         if sampler.denoise < 1 and shot.shape != self._segment.latents.clip_shape():
             raise H3Error(f"A denoise of {sampler.denoise:g} starts from the old clip. Keep the clip's length.")
         old = self.old.clip_settings[self.index]
         if (old.get("prompt"), old.get("seed")) == (prompt, sampler.seed):
             note(f"This prompt and seed made clip {self.index + 1}, so it may come out the same.")
+        for line in fewer_notes(self.index, old, shot):
+            note(line)
 
     def film(self, shot: Shot, so_far: Film | None, vaes: Vaes) -> tuple[Film, list[Condition]]:
         blank, before = unsampled(shot, vaes.encode_sound), self.old.segments[self.index - 1].latents
@@ -75,6 +88,9 @@ class Redo(Task):
 
     def masks(self, film: Film, index: int) -> Masks:
         return self._seams.holding_ends(film.segments[index].latents.clip_shape())
+
+    def kept_settings(self, job: Job, film: Film, index: int) -> dict[str, Any]:
+        return self.old.as_source(index, REDO) if job.sampler.denoise < 1 else {}
 
     @property
     def _segment(self) -> Segment:

@@ -20,6 +20,7 @@ from ...request.shot import Prompted, Shot
 from ..deliver.decoding import decode_frames, to_levels
 from ..encode.media import Vaes
 from .edit import Edit
+from .media_record import REFERENCE, fewer_notes, listed, missing_media, not_given
 from .new import Task
 
 
@@ -30,6 +31,7 @@ class Refinement(Task):
     VERB = "refines"
     draft: Film
     upscaled: Tensor | None = None  # in place of the video latent of a draft of one clip
+    drops_media: bool = False  # a clip need not have the references that made it
 
     def __post_init__(self) -> None:
         self.draft.check_is_whole("edit")
@@ -68,11 +70,23 @@ class Refinement(Task):
         guides = () if isinstance(shot.placement, Edit) else shot.guides  # an edit's count in its source
         return Shot(shape, shot.first_frame, shot.last_frame, shot.references, guides, shot.fit).placed(self)
 
+    def check_media(self, index: int, shot: Shot, note: Note) -> None:
+        """Refuses a clip without its references, which take another model. Its keyframes are drawn already."""
+        settings = self.draft.clip_settings[index]
+        missing = missing_media(settings, shot)
+        if REFERENCE in missing and not self.drops_media:
+            raise not_given(index, {REFERENCE: missing[REFERENCE]}, "refine")
+        if missing:
+            note(f"Clip {index + 1} is refined without what it was made with: {listed(missing)}.")
+        for line in fewer_notes(index, settings, shot):
+            note(line)
+
     def plan(self, whole: Shot, canvas: Canvas, prompt: str | None, note: Note) -> list[Prompted]:
         """Plans each clip's second pass, with its part of the whole film's media, and `prompt` or its own."""
         film, clips = self.draft, []
         for index in range(len(film.segments)):
             shot = self.shot_like(_part_of(whole, film, index), canvas, index)
+            self.check_media(index, shot, note)
             if prompt is None:
                 clips.append(self._with_saved_prompt(index, shot, note))
                 doubts = []
@@ -106,15 +120,18 @@ class Refinement(Task):
             else:
                 note(f"{absent} the one saved with the film.")
                 clips.append(self._with_saved_prompt(index, shot, note))
+        for index, clip in enumerate(clips):
+            self.check_media(index, clip.shot, note)
         return clips
 
     def _with_saved_prompt(self, index: int, shot: Shot, note: Note) -> Prompted:
-        """Pairs a clip to refine with its saved prompt. Missing media only give a note: it is drawn."""
+        """Pairs a clip to refine with its saved prompt. A label without its media only gives a note."""
         prompt = self.draft.prompt_of(index)
         try:
             review_request(prompt, shot)
         except H3Error as error:
-            note(f"Clip {index + 1} is refined without all the media that made it. {error}")
+            if not missing_media(self.draft.clip_settings[index], shot):  # which has a note of its own
+                note(f"Clip {index + 1} is refined without all the media that made it. {error}")
         return Prompted(prompt, shot)
 
 

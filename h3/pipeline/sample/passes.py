@@ -7,10 +7,11 @@ from typing import NamedTuple
 from ...base.reporting import Note
 from ...diffusion.latents import Condition, Masks
 from ...diffusion.schedule import SamplerSettings
-from ...media.film import Film
+from ...media.film import MEDIA, Film
 from ...models.dit.network import Text
 from ...request.shot import Shot
 from ..encode.media import Vaes, encode_conditions
+from ..placements.media_record import MediaRecord
 from ..placements.new import Task
 from ..placements.seams import Seams
 from .denoiser import Job, Sampled
@@ -24,6 +25,7 @@ class Take(NamedTuple):
     text: Text
     conditions: Sequence[Condition]
     masks: Masks | None = None  # in place of the task's
+    media: MediaRecord | None = None  # for the clip's settings, if it is known
 
 
 class Plan(NamedTuple):
@@ -56,7 +58,8 @@ def run_passes(plan: Plan, sampler: SamplerSettings, run: RunJob, log: Note) -> 
     """
 
     def sample(number: int, job: Job) -> Sampled:
-        return recorded(run(number, job), plan.takes[number].prompt, job.sampler)
+        take = plan.takes[number]
+        return recorded(run(number, job), take.prompt, job.sampler, take.media)
 
     film = plan.film
     first = len(film.segments) - len(plan.takes)
@@ -72,7 +75,11 @@ def run_passes(plan: Plan, sampler: SamplerSettings, run: RunJob, log: Note) -> 
     return film
 
 
-def recorded(sampled: Sampled, prompt: str | None, sampler: SamplerSettings) -> Sampled:
+def recorded(
+    sampled: Sampled, prompt: str | None, sampler: SamplerSettings, media: MediaRecord | None
+) -> Sampled:
     """Completes an engine's record of a clip. What the engine says that it ran wins over what was asked for."""
     asked = sampler.record() if prompt is None else {"prompt": prompt} | sampler.record()
+    if media is not None:
+        asked[MEDIA] = media
     return sampled._replace(settings=asked | sampled.settings)
