@@ -11,6 +11,7 @@ from ...base.writing import OWN_STATE, check_writable
 from ...request.request import given_media, paths_in
 from ...request.shot_list import ListedShot, by_text, check_clip_count, refuse
 from ..deliver.playback import frames_kept
+from ..placements.media_record import record_media
 from ..placements.seams import Seams
 from ..render import Render
 from .identities import Keys, model_identity
@@ -56,6 +57,7 @@ def _describe(batch: Batch, item: Item, render: Render, ends_file: bool) -> None
         item.notes[:] = [note for note in item.notes if note not in left]
     item.prompt, item.sampler = render.prompt, render.sampler
     item.shape, item.seams = shot.shape, Seams.of(shot)
+    item.media = record_media(shot)
     item.has_media = bool(shot.media or shot.soundtrack)
     item.text_key = batch.identities.text(render)
     item.model_key = model_identity(render.dit, render.loras)

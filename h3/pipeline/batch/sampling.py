@@ -122,7 +122,7 @@ class Sampling:
         return job if before is None else seams.continuing(job, before)
 
     def _keep(self, item: Item, sampled: Sampled) -> None:
-        latents, settings = recorded(sampled, item.prompt, item.sampler)
+        latents, settings = recorded(sampled, item.prompt, item.sampler, item.media)
         self._ledger.keep(self.new[item], Film((Segment(latents),), settings=settings))
         item.status = "made"
 
