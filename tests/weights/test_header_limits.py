@@ -1,5 +1,6 @@
 """A header that claims the impossible is refused at once, and what fuzzing found stays mended."""
 
+import cProfile
 import json
 import math
 import os
@@ -10,7 +11,7 @@ import pytest
 import torch
 
 from comfyui_h3.h3.weights import gguf_header, tensor_files
-from comfyui_h3.h3.weights.opening import open_qwen
+from comfyui_h3.h3.weights.opening import open_dit, open_qwen
 from comfyui_h3.h3.weights.tensor_files import open_file, read_header
 from comfyui_h3.harness.fuzz_headers import (
     FORMATS,
@@ -211,10 +212,10 @@ FINDINGS = {
         lambda qwen: stating(qwen, "vision_config", deepstack_visual_indexes=[0] * 9999),
         "deepstack_visual_indexes",
     ),
-    "a narrow decoder": (
+    "a layer too large to build": (
         files.AUDIO_VAE,
-        lambda vae: vae.holding({"decoder.conv_pre.bias": Entry("F32", (1,))}),
-        "is another model",
+        lambda vae: vae.holding({"encoder.block.0.bias": Entry("I8", (2**25,))}),
+        "make no network",
     ),
     "more than a head is rotated": (
         files.VIDEO_VAE,
@@ -256,20 +257,35 @@ def test_transformers_gets_only_the_settings_that_shape_the_network(models, writ
     assert config._attn_implementation is None and config.text_config.rms_norm_eps == 0.5
 
 
-@pytest.mark.parametrize("format", FORMATS)
-def test_per_step_heads_whose_rows_cannot_be_read_alone(models, write, format):
-    head, dit = "final_layer.video_out", with_step_heads(header_of(models / files.DIT))
-    tensors = {f"{head}.weight": Entry("Q4_K", (192, 64))}
-    if format == "safetensors":
-        tensors = {
-            f"{head}.weight": Entry("F8_E4M3", (192, 64)),
-            f"{head}.weight_scale": Entry("U8", (256, 4)),
-            f"{head}.comfy_quant": json_entry({"format": "mxfp8"}),
-        }
-    assert h3("inspect", write(dit.holding(tensors), format))["step_heads"] == 2
+def test_per_step_heads_in_blocks_that_run_across_rows(models, write):
+    heads = {"final_layer.video_out.weight": Entry("Q4_K", (192, 64))}
+    dit = with_step_heads(header_of(models / files.DIT)).holding(heads)
+    assert h3("inspect", write(dit, "gguf"))["step_heads"] == 2
+
+
+def test_a_row_whose_scales_are_tiled_gets_its_own(models, tmp_path):
+    def uneven(tensors):
+        return tensors | {name: tensors[name] * torch.logspace(-2, 2, 64)[:, None]}
+
+    name = "blocks.0.mlp.fc2.weight"
+    path = files.rewrite(models / files.DIT, tmp_path / "dit.safetensors", uneven, files.mxfp8)
+    weights = open_dit(path).weights
+    assert torch.equal(weights.read_row(name, 40), weights.plain(name)[40])
 
 
 def test_an_index_with_a_name_too_long_for_the_file_system(tmp_path):
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": "x" * 300}}))
     (tmp_path / "model.safetensors").write_bytes(as_safetensors(Header({})))
     assert "is missing" in refusal("inspect", tmp_path)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_ten_times_the_tensors_take_ten_times_the_calls(write, format):
+    def calls(count):
+        path = write(Header({f"blocks.{n}.weight": BYTE for n in range(count)}), format)
+        open_file(path)  # which imports
+        with cProfile.Profile() as profile:
+            open_file(path)
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert 5 < calls(2000) / calls(200) <= 10.5
