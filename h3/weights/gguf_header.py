@@ -16,6 +16,7 @@ from .header_limits import (
     MAX_DIMENSIONS,
     MAX_ENTRIES,
     MAX_HEADER_BYTES,
+    MAX_INNER_ARRAYS,
     MAX_NESTING,
     check_limit,
     damaged,
@@ -44,7 +45,7 @@ class _Reader:
     def __init__(self, path: Path, file: BinaryIO) -> None:
         self._path, self._file = path, file
         self._size = path.stat().st_size
-        self._array_values = 0
+        self._array_values = self._inner_arrays = 0
         self.position = file.seek(0)
 
     def take(self, length: int) -> bytes:
@@ -71,7 +72,7 @@ class _Reader:
         return self.take(self.integer(8)).decode(errors="replace")
 
     def value(self, kind: int, depth: int = 1) -> Any:
-        """Reads a metadata value of this type. An array comes as a tuple."""
+        """Reads a metadata value of this type. An array of numbers comes as a tuple, and any other as None."""
         if kind in _SCALARS:
             return self.scalars(_SCALARS[kind], 1)[0]
         if kind == _STRING:
@@ -84,7 +85,23 @@ class _Reader:
         check_limit(self._path, self._array_values, MAX_ARRAY_VALUES, "values in its metadata")
         if kind in _SCALARS:
             return self.scalars(_SCALARS[kind], count)
-        return tuple(self.value(kind, depth + 1) for _ in range(count))
+        if kind == _STRING:
+            self._skip_strings(count)
+            return None
+        self._inner_arrays += count
+        check_limit(self._path, self._inner_arrays, MAX_INNER_ARRAYS, "arrays inside others")
+        for _ in range(count):
+            self.value(kind, depth + 1)
+        return None
+
+    def _skip_strings(self, count: int) -> None:
+        """Steps over an array of strings without reading them, since it can be a whole vocabulary."""
+        for _ in range(count):
+            self.position += 8 + int.from_bytes(self._file.read(8), "little")
+            if self.position > self._size:
+                break
+            self._file.seek(self.position)
+        self.take(0)  # which refuses a position past the end
 
 
 def read_gguf_header(path: Path, file: BinaryIO) -> tuple[dict[str, GgufTensor], dict[str, str]]:

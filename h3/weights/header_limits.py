@@ -14,7 +14,8 @@ MAX_ENTRIES = 100_000  # tensors, or keys of metadata. H3's files have up to 2,0
 MAX_NAME_LENGTH = 1_000
 MAX_DIMENSIONS = 8
 MAX_TENSOR_VALUES = 10**12
-MAX_ARRAY_VALUES = 4_000_000  # in all of a GGUF file's metadata. Qwen's vocabulary takes about 460,000
+MAX_ARRAY_VALUES = 1_000_000  # in all of a GGUF file's metadata. Qwen's vocabulary takes about 460,000
+MAX_INNER_ARRAYS = 10_000  # arrays inside those arrays
 MAX_NESTING = 32
 MAX_BLOCKS = 1_000  # of a network
 

@@ -68,11 +68,14 @@ def table(**entries):
 
 
 GGUF_FILES = {
-    "2^40 values": (with_array(array(0, 2**40)).ljust(65, b"\0"), "over 4,000,000 values"),
-    "2^40 strings": (with_array(array(8, 2**40)), "over 4,000,000 values"),
-    "arrays that add up": (with_array(array(9, 4_000_000) + array(8, 1)), "over 4,000,000 values"),
+    "2^40 values": (with_array(array(0, 2**40)).ljust(65, b"\0"), "over 1,000,000 values"),
+    "2^40 strings": (with_array(array(8, 2**40)), "over 1,000,000 values"),
+    "arrays that add up": (with_array(array(9, 2) + array(8, 999_999)), "over 1,000,000 values"),
+    "many arrays": (with_array(array(9, 500_000)), "over 10,000 arrays"),
+    "a word past the end": (with_array(array(8, 2) + struct.pack("<Q", 99)), "ends inside it"),
+    "an endless word": (with_array(array(8, 2) + b"\xff" * 8), "over 100,000,000 bytes"),
     "5,000 deep": (with_array(array(9, 1) * 5000 + array(0, 0)), "over 32 arrays"),
-    "more than the file": (with_array(array(12, 3_000_000)), "ends inside it"),
+    "more than the file": (with_array(array(12, 900_000)), "ends inside it"),
     "a long string": (gguf_start(0, 1) + struct.pack("<Q", 2**40), "over 100,000,000 bytes"),
     "a string past the end": (gguf_start(0, 1) + struct.pack("<Q", 9 * 10**7), "ends inside it"),
     "tensors": (gguf_start(2**40, 0), "over 100,000 tensors"),
@@ -141,7 +144,7 @@ def test_the_limit_on_a_safetensors_files_entries(write, monkeypatch):
     assert "over 2 keys" in refusal("inspect", write(Header({}, dict.fromkeys("abc", ""))))
 
 
-def test_qwens_vocabulary_is_within_the_limits_and_each_byte_is_read_once(write, monkeypatch):
+def test_qwens_vocabulary_is_within_the_limits_and_its_words_are_not_read(write, monkeypatch):
     """The vocabulary comes late here, after a long licence, so only the tensors tell what the file is."""
     words = array(8, 152_000) + gguf_string("kite") * 152_000
     metadata = [
@@ -154,7 +157,7 @@ def test_qwens_vocabulary_is_within_the_limits_and_each_byte_is_read_once(write,
     taken, take = [], gguf_header._Reader.take
     monkeypatch.setattr(gguf_header._Reader, "take", lambda self, n: taken.append(n) or take(self, n))
     assert list(open_file(write(header + bytes(64), "gguf")).tensors) == ["token_embd.weight"]
-    assert sum(taken) == len(header)
+    assert len(taken) < 50
 
 
 def test_every_type_of_metadata_and_another_alignment_as_the_package_writes_them(tmp_path):
