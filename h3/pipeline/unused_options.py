@@ -28,13 +28,13 @@ def check_joining(request: TaskRequest) -> None:
 
 
 def check_fitting(request: TaskRequest, shot: Shot, note: Note) -> None:
-    """Refuses an option for media that were not given, and notes one for a canvas that is decided otherwise."""
+    """Notes an option for media that were not given, or for a canvas that is decided otherwise."""
     given = request.changed()
     if "reference_size" in given and not request.references:
-        raise H3Error("reference_size is set, but there are no references. Add one, or remove it.")
+        note("reference_size is not used: there are no references.")
     is_fitted = bool(given.keys() & {"first_frame", "last_frame", "guides"})
     if "fit" in given and not is_fitted and not isinstance(shot.placement, VideoExtension):
-        raise H3Error("fit is set, but there is no keyframe, guide or video to extend. Add one, or remove it.")
+        note("fit is not used: there is no keyframe, guide or video to extend.")
     if not isinstance(request, ShotRequest):
         return
     place, canvas = shot.placement, shot.shape.canvas

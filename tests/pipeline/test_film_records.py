@@ -155,8 +155,6 @@ def test_other_options_that_could_do_nothing_are_refused(pipe, saved):
     for option, words in [
         ({"allow_untrained_length": "no"}, "must be True or False"),
         ({"previous": saved({}), "cut": True, "overlap": 5}, "A cut has no overlap"),
-        ({"fit": "pad"}, "no keyframe, guide or video"),
-        ({"reference_size": "max"}, "no references"),
     ]:
         with pytest.raises(H3Error, match=words):
             pipe.generate("Rain.", **SMALL | option)
@@ -169,6 +167,7 @@ def test_a_shape_or_an_area_that_is_overruled_is_noted(pipe, saved):
         (pipe.generate("Rain.", **unsized), []),
         (pipe.generate("Rain.", first_frame=PICTURE, **unsized), ["aspect_ratio"]),
         (pipe.generate("Rain.", **SMALL | shape), list(shape)),
+        (pipe.generate("Rain.", fit="pad", reference_size="max", **SMALL), ["fit", "reference_size"]),
         (pipe.extend(saved({}), "Rain.", cut=True, **unsized), list(shape)),
     ]:
         assert [name for name in shape if told(clip.notes, f"{name} is not used")] == expected
