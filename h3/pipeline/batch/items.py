@@ -133,6 +133,7 @@ class Batch:
     ledger: Ledger
     identities: Identities
     items: Sequence[Item] = ()
+    _numbers: dict[str, dict[Item, int]] = field(default_factory=dict)  # of the clips begun, for each stage
     _stopped_by: BaseException | None = None
 
     def prepared(self, wanted: Sequence[Item], is_quiet: bool = False) -> Iterator[tuple[Item, Render]]:
@@ -141,7 +142,7 @@ class Batch:
         In a film, each follows the last one before it that could be prepared.
         """
         before: Shot | None = None
-        is_chained = self.target.is_film and bool(wanted)
+        is_chained, to_yield = self.target.is_film and bool(wanted), set(wanted)
         for item in self.items if is_chained else wanted:
             render = None
             with self.working_on(item, is_quiet) as context:
@@ -150,7 +151,7 @@ class Batch:
                     raise H3Error("a file that it reads, or the film before it, changed while the batch ran.")
             if render is not None and is_chained:
                 before = render.shot
-            if render is not None and item in wanted and item.error is None:
+            if render is not None and item in to_yield and item.error is None:
                 yield item, render
 
     def keys(self, item: Item, render: Render) -> Keys:
@@ -198,9 +199,9 @@ class Batch:
 
     def announce(self, work: str, item: Item, among: Sequence[Item]) -> None:
         """Logs that a stage begins its work on a clip, with the clip's number among those of that stage."""
-        self.reporter_of(item).log(
-            f"{work} clip {among.index(item) + 1} of {len(among)} ({item.row.location})."
-        )
+        numbers = self._numbers.setdefault(work, {})
+        number = numbers.setdefault(item, len(numbers) + 1)
+        self.reporter_of(item).log(f"{work} clip {number} of {len(among)} ({item.row.location}).")
 
     def tell(self, event: Event) -> None:
         try:

@@ -130,7 +130,7 @@ def _listed(path: Path, caption: str, within: Path | None, note: Note) -> list[D
         )
     neighbours_in = cache(lambda folder: Neighbours(folder.glob("*")))
     clips, unused = [], set()
-    for record in read_records(path, "dataset", CLIP_KEYS + PROMPT_KEYS):
+    for record in read_records(path, "dataset", CLIP_KEYS + PROMPT_KEYS, note=note):
         with blaming(record.location):
             values = _filled(record.fields())
             takes_sound_beside = "video_path" in values  # as in musubi-tuner, but not in DiffSynth
