@@ -16,9 +16,8 @@ TARGET_RATIO = 12
 
 
 def fill_store(folder: Path, writes: int) -> None:
-    store = Store(folder, print)
     for number in range(writes):
-        store.write(str(number), {"x": torch.ones(100)})
+        Store(folder, print).write(str(number), {"x": torch.ones(100)})
 
 
 def fill_record(folder: Path, writes: int) -> None:

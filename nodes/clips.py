@@ -122,10 +122,9 @@ class SaveLatent(io.ComfyNode):
     @classmethod
     def execute(cls, samples: Latent, filename_prefix: str) -> io.NodeOutput:
         film = finished_film(samples)
-        path = storage.new_output_file(
-            filename_prefix, film.canvas.width, film.canvas.height, storage.LATENTS_SUFFIX
-        )
-        save_film(film if storage.wants_metadata() else replace(film, settings={}), path)
+        size = film.canvas.width, film.canvas.height
+        with storage.new_output_file(filename_prefix, *size, storage.LATENTS_SUFFIX) as path:
+            save_film(film if storage.wants_metadata() else replace(film, settings={}), path)
         return output(samples, notes=[f"Saved as {storage.output_name(path)}", *saving_notes(film)])
 
 

@@ -238,12 +238,15 @@ class Export(io.ComfyNode):
     ) -> io.NodeOutput:
         kind, delivery = _chosen(format), _delivery_of(saving)
         played = Playback(to_film(samples), delivery.trim_to, delivery.match_color)
-        name = new_output_file(filename_prefix, *played.size, kind.suffix)
         # As the host's own nodes do, so that dropping the file on the canvas opens its workflow.
         graph = {**(cls.hidden.extra_pnginfo or {}), "prompt": cls.hidden.prompt}
         tags = {name: json.dumps(value) for name, value in graph.items()} | settings_tags(played.settings)
         notes = Notes()
-        with releasing_memory("Decoding"), _target(name, kind) as path:
+        with (
+            new_output_file(filename_prefix, *played.size, kind.suffix) as name,
+            releasing_memory("Decoding"),
+            _target(name, kind) as path,
+        ):
             health = deliver(
                 path,
                 kind,

@@ -20,6 +20,7 @@ from filelock import FileLock
 
 from .reporting import H3Error
 
+RESULT_IS_IN = "The result is in"  # how an error names a finished file that did not get its name
 _SCANNER_WAITS = (0.05, 0.1, 0.2, 0.4, 0.8, 1.5, 2.0)  # seconds between tries
 _NO_LOCK = OSError, NotImplementedError  # another process has it, or the drive has no locks
 _SIGNATURE_BYTES = 16
@@ -84,7 +85,7 @@ def whole_set(folder: Path, older: Callable[[], Sequence[Path]], aside: Path) ->
             drafts.mkdir()
             yield drafts
             for draft in drafts.iterdir():
-                with draft.open("r+b") as file:
+                with suppress(PermissionError), draft.open("r+b") as file:  # a scanner may have it just now
                     os.fsync(file.fileno())
         except BaseException:
             _remove(drafts)
@@ -170,7 +171,7 @@ def _keeping(draft: Path, suffix: str, target: str) -> Iterator[None]:
             move(draft, spare)
             kept = spare
         cause = f"Cannot replace {target}: {error.strerror}." if isinstance(error, OSError) else error
-        raise H3Error(f"{cause} The result is in {kept}.") from None
+        raise H3Error(f"{cause} {RESULT_IS_IN} {kept}.") from None
     except KeyboardInterrupt:
         with suppress(OSError):
             draft.replace(spare)

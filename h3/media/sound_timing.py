@@ -41,8 +41,9 @@ def steadied(blocks: Iterable[SoundBlock]) -> Iterator[SoundBlock]:
     time = None
     for block, lag in lagged:
         if time is None or abs(block.time - time) > _TOLERANCE:
-            _, coming = tee(lagged)  # a copy, so that the loop still gets them
-            time = _start(block, time, before, [lag, *_lags_until(coming, block.time + _LOOK_AHEAD)])
+            # From a copy, so that the loop still gets them. A copy that stayed would hold all later blocks.
+            ahead = [lag, *_lags_until(tee(lagged)[1], block.time + _LOOK_AHEAD)]
+            time = _start(block, time, before, ahead)
         placed = block._replace(time=time)
         yield placed
         time = placed.end

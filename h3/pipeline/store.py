@@ -2,9 +2,11 @@
 
 import os
 import re
+import threading
 from collections import OrderedDict
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 
 from torch import Tensor
@@ -27,9 +29,7 @@ class Store:
     def __init__(self, folder: Path, note: Note, limit_bytes: int = LIMIT_BYTES, code: str = "") -> None:
         self._folder, self._note, self._limit_bytes, self._code = folder, note, limit_bytes, code
         self._has_warned = False
-        self._sizes: OrderedDict[Path, int] = OrderedDict()  # of the entries, with the longest unused first
-        self._total = 0
-        self._listed_at: int | None = None  # the folder's time when `_sizes` was last right
+        self._listing = _listing_of(folder)
 
     def read(self, key: str) -> dict[str, Tensor] | None:
         path = self._path(key)
@@ -41,8 +41,7 @@ class Store:
             if stored.metadata == _metadata(key, tensors):
                 with suppress(OSError):
                     os.utime(path)
-                if path in self._sizes:
-                    self._sizes.move_to_end(path)
+                self._listing.use(path)
                 return tensors
         self._note(f"The kept work in {path} is damaged, so it is being done again.")
         return None
@@ -51,13 +50,10 @@ class Store:
         content, path = as_safetensors(tensors, _metadata(key, tensors)), self._path(key)
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            if self._listed_at != self._folder.stat().st_mtime_ns:  # another render has been here
-                self._list()
-            self._listed_at = None
-            self._make_room(path, len(content))
-            with whole_file(path, OWN_STATE, is_precious=False) as file:
-                file.write(content)
-            self._listed_at = self._folder.stat().st_mtime_ns
+            with self._listing.changing():
+                self._listing.make_room(path, len(content), self._limit_bytes)
+                with whole_file(path, OWN_STATE, is_precious=False) as file:
+                    file.write(content)
         except (OSError, H3Error) as error:
             if not self._has_warned:
                 cause = getattr(error, "strerror", None) or str(error).rpartition(": ")[2].rstrip(".")
@@ -65,11 +61,46 @@ class Store:
             self._has_warned = True
 
     def remove(self, key: str) -> None:
-        with suppress(OSError):
-            self._path(key).unlink()
+        with suppress(OSError), self._listing.changing():
+            self._listing.delete(self._path(key))
 
     def _path(self, key: str) -> Path:
         return self._folder / f"{digest(key, VERSION, self._code or pack_identity())}.h3kept"
+
+
+class _Listing:
+    """The sizes of a store's entries, which spare each write a look at all the others."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._lock = folder, threading.Lock()
+        self._sizes: OrderedDict[Path, int] = OrderedDict()  # with the longest unused first
+        self._total = 0
+        self._listed_at: int | None = None  # the folder's time when the sizes were last right
+
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        """Brings the sizes up to date, if another process has written, for a change that keeps them so."""
+        with self._lock:
+            if self._listed_at != self._folder.stat().st_mtime_ns:
+                self._list()
+            self._listed_at = None
+            yield
+            self._listed_at = self._folder.stat().st_mtime_ns
+
+    def use(self, path: Path) -> None:
+        with self._lock, suppress(KeyError):
+            self._sizes.move_to_end(path)
+
+    def make_room(self, path: Path, size: int, limit_bytes: int) -> None:
+        self._total += size - self._sizes.pop(path, 0)
+        while self._sizes and self._total > limit_bytes:
+            self.delete(next(iter(self._sizes)))
+        self._sizes[path] = size
+
+    def delete(self, path: Path) -> None:
+        self._total -= self._sizes.pop(path, 0)
+        with suppress(OSError):
+            path.unlink()
 
     def _list(self) -> None:
         remove_abandoned_drafts(self._folder)
@@ -82,14 +113,8 @@ class Store:
         self._sizes = OrderedDict((path, status.st_size) for status, path in entries)
         self._total = sum(self._sizes.values())
 
-    def _make_room(self, path: Path, size: int) -> None:
-        self._total += size - self._sizes.pop(path, 0)
-        while self._sizes and self._total > self._limit_bytes:
-            unused, freed = self._sizes.popitem(last=False)
-            self._total -= freed
-            with suppress(OSError):
-                unused.unlink()
-        self._sizes[path] = size
+
+_listing_of = lru_cache(maxsize=8)(_Listing)  # each piece of work has a `Store` of its own
 
 
 def _metadata(key: str, tensors: Mapping[str, Tensor]) -> dict[str, str]:

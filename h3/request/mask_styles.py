@@ -131,7 +131,8 @@ def _layer_vote(frame: MaskFrame) -> _Vote:
     is_black, is_white = shown.max(0) <= BLACK, shown.min(0) >= 255 - _TINT
     # Paint seldom reaches far along the picture's edge, and neither does a hole.
     edge = (np.concatenate([alpha[0], alpha[-1], alpha[:, 0], alpha[:, -1]]) > BLACK).mean()
-    if is_white.all():
+    hidden = _sample(frame, alpha <= BLACK)
+    if is_white.all() and not _hides_picture(shown, hidden):
         return _GREY_PAINT
     if is_black.mean() > 0.5 and (is_black | is_white).mean() > 0.98 and not _is_coloured(shown):
         return _ERASED_BLACK if edge >= 0.5 else _BLACK_PAINT
@@ -139,7 +140,6 @@ def _layer_vote(frame: MaskFrame) -> _Vote:
         may_be_blurred_paint = frame.is_lossy and is_solid.mean() < 0.05
         return _PAINT_OR_HOLE if may_be_blurred_paint else _ERASED
     has_several, surrounds = not _is_one_colour(shown), edge > 0.9
-    hidden = _sample(frame, alpha <= BLACK)
     if _hides_picture(shown, hidden):
         is_sure = edge > 0.5 or not (frame.is_lossy or _is_one_colour(hidden))
         return _ERASED if is_sure else _PAINT_OR_HOLE

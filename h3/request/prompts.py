@@ -17,8 +17,9 @@ _SECTION = re.compile(f"({DESCRIPTION}|{REFERENCE_DESCRIPTION}|{SOUNDSCAPE}|{MUS
 _EARLIER_PART = re.compile(rf"(?:{SUBJECTS}|{RETENTION}) ?:|summary ?: ?\[")
 _LATER_SECTION = re.compile(rf"({SOUNDSCAPE}|{MUSIC}) ?:".replace("_", "[ _]"))
 _HAS_DESCRIPTION = re.compile(rf"(?:{DESCRIPTION}|{REFERENCE_DESCRIPTION}) ?: ?\S")
+_LATER_SHOT = re.compile(r"\[shot (?!1\])[0-9]+\]")
 _LONE_PART = re.compile(
-    rf"(?:{DESCRIPTION}|{REFERENCE_DESCRIPTION}) ?:|\[shot (?!1\])[0-9]+\] ?at [0-9]+:[0-9].*"
+    rf"(?:{DESCRIPTION}|{REFERENCE_DESCRIPTION}) ?:|\[shot (?!1\])[0-9]+\] ?at [0-9]+:[0-9].*|prompt ?[0-9]*:"
     r"|how the reference pictures align .* mark of the target video\.|for the target video, .* referenced\."
 )
 # Prompt files of other programs: Inspire Pack's blocks, and the lines of AUTOMATIC1111, kohya and Midjourney.
@@ -41,14 +42,19 @@ def check_prompt(prompt: str) -> None:
         raise H3Error(f"Character {error.start + 1} of the prompt is not valid Unicode. Retype it.") from None
 
 
-def check_whole_prompt(line: str) -> None:
-    """Refuses a line of a list that is not one prompt: a part of a longer one, or another program's syntax."""
+def check_whole_prompt(line: str, above: object = None) -> None:
+    """Refuses a line of a list that is not one prompt: a part of a longer one, or another program's syntax.
+
+    `above` is the content of the list's row before it.
+    """
     text = " ".join(unicodedata.normalize("NFKC", line).lower().split())
     own = "but each line is a prompt of its own"
     remedy = "Put each prompt on one line, or use JSONL."
     if section := _LATER_SECTION.match(text):
         raise H3Error(f"{section[1]} belongs to the prompt above it, {own}. {remedy}")
-    if (_EARLIER_PART.match(text) or _LONE_PART.fullmatch(text)) and not _HAS_DESCRIPTION.search(text):
+    goes_on = _LATER_SHOT.match(text) and isinstance(above, str) and _HAS_DESCRIPTION.search(above.lower())
+    is_part = _EARLIER_PART.match(text) or _LONE_PART.fullmatch(text) or goes_on
+    if is_part and not _HAS_DESCRIPTION.search(text):
         raise H3Error(f"it is only a part of a structured prompt, {own}. {remedy}")
     if _LABEL.match(text):
         raise H3Error(

@@ -190,19 +190,24 @@ def _shots(records: list[Record], folder: Path, columns: Collection[str], note: 
     if not records:
         raise H3Error("The list has no shots. Write a prompt on each line.")
     unused: dict[str, None] = {}
-    listed = [_shot(record, folder, columns, unused) for record in records]
+    listed, above = [], None
+    for record in records:
+        listed.append(_shot(record, above, folder, columns, unused))
+        above = record.content
     if unused:
         note(f"These columns are not used: {', '.join(list(unused)[:20])}.")
     return listed
 
 
-def _shot(record: Record, folder: Path, columns: Collection[str], unused: dict[str, None]) -> ListedShot:
+def _shot(
+    record: Record, above: object, folder: Path, columns: Collection[str], unused: dict[str, None]
+) -> ListedShot:
     keywords: dict[str, Any] = {}
     faults = []
     try:
         fields = record.fields()
         if isinstance(record.content, str):
-            check_whole_prompt(record.content)
+            check_whole_prompt(record.content, above)
     except H3Error as error:
         return ListedShot(record.location, record.line, faults=(str(error),))
     for given, cell in fields.items():

@@ -115,7 +115,9 @@ def _hashed(value: object, of_file: Callable[[Path], str]) -> object:
     return path_identity(value, of_file) if isinstance(value, Path) else value
 
 
-def save_checkpoint(path: Path, format: str, learner: Learner, identity: Identity, history: History) -> None:
+def save_checkpoint(
+    path: Path, format: str, learner: Learner, identity: Identity, history: History, is_finished: bool
+) -> None:
     tensors = learner.state()
     stored = dict(identity)
     for name, value in identity.items():
@@ -124,7 +126,12 @@ def save_checkpoint(path: Path, format: str, learner: Learner, identity: Identit
     run = json.dumps({"identity": stored, "history": history})
     metadata = {"format": format, "format_version": VERSION, "run": run, "checksum": digest(run, tensors)}
     with whole_file(path, OWN_STATE) as file:
-        file.write(as_safetensors(tensors, metadata))
+        file.write(as_safetensors(tensors, metadata | {"finished": json.dumps(is_finished)}))
+
+
+def was_finished(path: Path) -> bool:
+    """Says whether a checkpoint's run had reached its last iteration. One that does not tell may have."""
+    return open_file(path).metadata.get("finished") != "false"
 
 
 def check_checkpoint(path: Path, format: str, identity: Identity, allow_changes: bool) -> None:

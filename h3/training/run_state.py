@@ -7,7 +7,7 @@ from contextlib import suppress
 from ..base.reporting import H3Error
 from ..base.stopping import uninterrupted
 from ..pipeline.context import Context
-from .checkpoint import History, Identity, Learner, restore_checkpoint, save_checkpoint
+from .checkpoint import History, Identity, Learner, restore_checkpoint, save_checkpoint, was_finished
 from .run_folder import RunFolder
 from .settings import LoraSettings
 
@@ -44,7 +44,8 @@ class RunState:
             self.history = restore_checkpoint(
                 checkpoint, self._format, self._learner, self._identity, allow_changes, self._context.note
             )
-            self._publish()
+            # Training further would replace a finished LoRA, which may have been the better one.
+            self._publish(keeps_copy=was_finished(checkpoint) and len(self.history) < self._settings.iterations)
         self.history = ranks.gather(self.history)[0]
         if self.history:
             ranks.copy_from_first(self._learner.state().values())
@@ -54,7 +55,11 @@ class RunState:
         """Makes an iteration's last change to the learner, and records the iteration with its metrics."""
         with uninterrupted(), self._lock:
             self._is_whole = False
-            self.history.append({"iteration": len(self.history) + 1, **metrics, **update()})
+            try:
+                self.history.append({"iteration": len(self.history) + 1, **metrics, **update()})
+            except H3Error:  # the update was refused, as for a NaN, before it changed anything
+                self._is_whole = True
+                raise
             self._is_whole = True
 
     def save(self, measured: Metrics) -> None:
@@ -67,7 +72,10 @@ class RunState:
                 return
             if self.saved < len(self.history):
                 self._folder.make_room(len(self.history))
-            save_checkpoint(self._folder.checkpoint, self._format, self._learner, self._identity, self.history)
+            is_finished = len(self.history) >= self._settings.iterations
+            save_checkpoint(
+                self._folder.checkpoint, self._format, self._learner, self._identity, self.history, is_finished
+            )
             self.saved = len(self.history)
             self._publish()
 
@@ -93,8 +101,11 @@ class RunState:
                     f"Warning: {stopped}, but those after {self.saved} are not saved.{cause}",
                 )
 
-    def _publish(self) -> None:
-        for problem in self._folder.publish(self._learner.adapter, self.history, self._settings.keep_every):
+    def _publish(self, keeps_copy: bool = False) -> None:
+        every = self._settings.keep_every
+        if keeps_copy and every:
+            every = 1
+        for problem in self._folder.publish(self._learner.adapter, self.history, every):
             if len(self.history) >= self._settings.iterations or self._is_stopped:
                 raise H3Error(f"{problem} The checkpoint is safe: run the same command again to write it.")
             self._context.note(f"Warning: {problem} Training goes on.")

@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from functools import lru_cache
 from itertools import count
@@ -57,8 +59,9 @@ def check_prefix(prefix: str) -> None:
         )
 
 
-def new_output_file(prefix: str, width: int, height: int, suffix: str) -> Path:
-    """Returns a free name in ComfyUI's output folder, numbered as the stock save nodes do it."""
+@contextmanager
+def new_output_file(prefix: str, width: int, height: int, suffix: str) -> Iterator[Path]:
+    """Reserves a name in ComfyUI's output folder with an empty file, numbered as stock save nodes do it."""
     check_prefix(prefix)
     named = with_date(prefix).replace("\\", "/")  # as on Windows, so that a workflow does the same everywhere
     if named.rpartition("/")[2] in ("", "."):  # only a folder
@@ -67,11 +70,21 @@ def new_output_file(prefix: str, width: int, height: int, suffix: str) -> Path:
         folder, name, counter, *_ = folder_paths.get_save_image_path(
             named, folder_paths.get_output_directory(), width, height
         )
+        # ComfyUI's counter misses names that the drive takes for the same, and another server's next file.
+        for number in count(counter):
+            path = Path(folder) / f"{name}_{number:05}_{suffix}"
+            if not path.with_suffix("").exists():  # the folder for numbered frames
+                with suppress(FileExistsError):
+                    path.touch(exist_ok=False)
+                    break
     except OSError as error:
         raise H3Error(f"Cannot write to {prefix!r} in ComfyUI's output folder: {error.strerror}.") from None
-    # ComfyUI's counter misses some names that the drive takes for the same.
-    paths = (Path(folder) / f"{name}_{number:05}_{suffix}" for number in count(counter))
-    return next(path for path in paths if not path.exists() and not path.with_suffix("").exists())
+    try:
+        yield path
+    finally:
+        with suppress(OSError):
+            if not path.stat().st_size:
+                path.unlink()
 
 
 def output_name(path: Path) -> str:

@@ -1,6 +1,8 @@
 """Sound as capture devices stamp it: wobble leaves it unbroken, while gaps and drift keep it on time."""
 
+import weakref
 from fractions import Fraction
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -22,6 +24,13 @@ def retimed(lags):
     stamps = (index * length + Fraction(round(lag * 48_000), 48_000) for index, lag in enumerate(lags))
     blocks = steadied(SoundBlock(stamp, samples, 48_000, "mono") for stamp in stamps)
     return np.array([float(block.time - index * length) for index, block in enumerate(blocks)])
+
+
+def test_blocks_that_have_played_are_not_held():
+    given = (SoundBlock(Fraction(n, 50), np.zeros((960, 1), np.float32), 48_000, "mono") for n in range(5000))
+    placed = steadied(given)
+    played = [weakref.ref(block.samples) for block in islice(placed, 4000)]
+    assert sum(samples() is not None for samples in played) < 100
 
 
 @pytest.mark.parametrize("wobble", WOBBLES)

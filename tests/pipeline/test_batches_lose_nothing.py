@@ -71,7 +71,7 @@ def faulty_disk(fault=None, after=0):
             return real(source, target)
         change(needs_room=False)
         real(source, target)
-        if target.suffix in (".png", ".h3latent") and "scratch" not in target.parts:
+        if target.suffix in (".png", ".h3latent"):
             finished.add(target.read_bytes())
         return target
 
@@ -175,6 +175,20 @@ def test_a_clip_whose_name_a_player_holds_is_kept_and_gets_it_in_the_next_run(pi
     assert Path(clip.error.partition("The result is in ")[2][:-1]).read_bytes() == stills[1]
     assert contents("*.png") == [stills[0]]
     assert run(pipe, [1])[0].status == "unchanged" and contents("*.png") == [stills[1]]
+
+
+@pytest.mark.parametrize(("held", "status"), [(".h3latent", "rewritten"), (".part", "made")])
+def test_latents_that_a_scanner_holds_stay_where_the_error_says(pipe, monkeypatch, held, status):
+    def holding(source, target, real=Path.replace):
+        if source.suffix == held and source.parent.name == "scratch":
+            raise OSError(errno.EBUSY, "Device or resource busy")
+        return real(source, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", holding)
+        (clip,) = run(pipe, [3])
+    latents = Path(clip.error.partition("The result is in ")[2][:-1]).read_bytes()
+    assert run(pipe, [3])[0].status == status and latents in contents()
 
 
 def test_older_latents_on_another_drive_are_kept_there(pipe, monkeypatch):

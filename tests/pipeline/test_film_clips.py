@@ -162,7 +162,7 @@ def test_mistakes_are_refused_and_write_nothing(tiny, tmp_path):
     assert not (tmp_path / "out").exists()
     before = Path(video := shutil.copy(KEPT / "clip_v1.mp4", tmp_path)).read_bytes()
     assert "not a latents file" in refusal("clips", video)
-    assert "Name a .h3latent" in refusal("clips", film, "--remove=1", "--save-latents", video)
+    assert "not a latents file" in refusal("clips", film, "--remove=1", "--save-latents", video)
     assert Path(video).read_bytes() == before
     for _ in range(2):  # any name will do where no video is lost
         h3("clips", film, "--remove=1", "--save-latents", tmp_path / "latents.mp4")

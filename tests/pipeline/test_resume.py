@@ -191,20 +191,26 @@ def test_the_store_drops_the_longest_unused_and_only_its_own(tmp_path):
     assert (tmp_path / "mine.h3kept").exists()
 
 
-def test_the_store_lists_its_folder_again_only_when_another_has_written_there(tmp_path, monkeypatch):
+def test_the_store_lists_its_folder_again_only_when_another_process_has_written_there(tmp_path, monkeypatch):
     def listing(folder, *given, real=Path.glob):
         listed.append(folder)
         return real(folder, *given)
 
-    store, listed = Store(tmp_path, print, limit_bytes=14_000), []
+    def write(key):
+        store = Store(tmp_path, print, limit_bytes=14_000)  # as each render has its own
+        store.write("step", {"x": torch.ones(1)})
+        store.write(key, {"x": torch.ones(1000)})
+        store.remove("step")
+
+    listed = []
     monkeypatch.setattr(Path, "glob", listing)
     for number in range(20):
-        store.write(str(number), {"x": torch.ones(1000)})
+        write(str(number))
     assert len(listed) == 1 and len(list(tmp_path.iterdir())) == 3
-    Store(tmp_path, print).write("another", {"x": torch.ones(1000)})
+    (tmp_path / f"{'0' * 64}.h3kept").write_bytes(bytes(4000))
     os.utime(tmp_path, (1, 1))  # the drive's clock may not have ticked since
-    store.write("last", {"x": torch.ones(1000)})
-    assert len(listed) == 3 and len(list(tmp_path.iterdir())) == 3
+    write("last")
+    assert len(listed) == 2 and len(list(tmp_path.iterdir())) == 3
 
 
 def test_a_digest_tells_values_apart():

@@ -117,6 +117,17 @@ def test_an_older_and_longer_set_of_frames_is_kept_whole_in_a_folder(tmp_path, f
         assert frames_in(tmp_path / aside) == older and len(frames_in(tmp_path)) == 6
 
 
+def test_a_scanner_that_holds_a_new_frame_costs_nothing(tmp_path, monkeypatch):
+    def held(path, mode="r", *given, real=Path.open, **named):
+        if mode == "r+b":
+            raise PermissionError(errno.EACCES, "The file is being used by another process")
+        return real(path, mode, *given, **named)
+
+    monkeypatch.setattr(Path, "open", held)
+    delivered(NEW, tmp_path / "f_%03d.png")
+    assert len(frames_in(tmp_path)) == 22
+
+
 @pytest.mark.parametrize("fault", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")])
 @pytest.mark.parametrize(("call", "after"), [("save", 7), ("replace", 7), ("replace", 29), ("replace", 43)])
 def test_a_fault_while_frames_are_replaced_leaves_one_whole_set(tmp_path, monkeypatch, fault, call, after):

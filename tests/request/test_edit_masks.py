@@ -128,6 +128,11 @@ STILLS = {
     "two paints": (drawn(BOTH, CLEAR, (*RED, 255), (*BLUE, 255)), BOTH, "paint on transparency"),
     "a transparent index": (transparent_index(DISC), DISC, "paint on transparency"),
     "the mask editor's photo": (erased(PHOTO, DISC), DISC, "transparent part is edited"),
+    "the mask editor's product on white": (
+        erased(drawn(DISC, WHITE, (40, 90, 160)), DISC),
+        DISC,
+        "transparent",
+    ),
     "an erased photo": (erased(PHOTO, DISC, False), DISC, "transparent part is edited"),
     "an erased grey photo": (erased(PHOTO.convert("L"), DISC, False), DISC, "transparent part is edited"),
     "an erased background": (erased(PHOTO, ~DISC, False), ~DISC, "transparent part is edited"),

@@ -184,6 +184,8 @@ def test_rows_with_one_fault_are_named_together(tmp_path):
             {},
         ),
         ("subject_definitions: <Subject 1> is a dog. detailed_description: It runs.", {}),
+        ("detailed_description: [Shot 1] A baker lifts a tray.\n[Shot 2] The loaves cool.", {2: "only a part"}),
+        ("Prompt 1:\nA cat.\nPrompt 2:\nA dog.", {1: "only a part", 3: "only a part"}),
     ],
 )
 def test_a_line_that_is_not_one_prompt_is_a_fault_in_a_file_and_when_typed(tmp_path, text, found, is_typed):

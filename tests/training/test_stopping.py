@@ -66,6 +66,7 @@ def contents(folder):
             found[path.relative_to(folder).as_posix()] = digest(model_files.read(path))
         elif path.is_file() and path.suffix != ".h3kept" and not path.name.startswith("."):
             found[path.relative_to(folder).as_posix()] = digest(path.read_bytes())
+    found.pop("lora-00001.safetensors", None)  # kept of the finished run that most tests go on from
     return found
 
 
@@ -127,6 +128,30 @@ def test_a_stop_saves_says_so_and_goes_on_as_an_unbroken_run(go_on, out, unbroke
         go_on(callback=at_iteration(2, stop, heard), cancel=cancel)  # the second of this call
     assert heard[-1] == "Stopped after iteration 3 of 4, which is saved. Run it again to go on."
     assert len(read_lines(out / "metrics.jsonl")) == 3 and signal.getsignal(signal.SIGTERM) is handler
+    assert "Resuming after iteration 3 of 4." in go_on().notes
+    assert contents(out) == contents(unbroken)
+
+
+def test_training_further_keeps_a_finished_lora_and_no_copy_of_a_stopped_one(go_on, out, begun):
+    cancel = threading.Event()
+    with pytest.raises(Cancelled):
+        go_on(callback=at_iteration(1, cancel.set), cancel=cancel)
+    go_on()
+    assert sorted(path.stem for path in out.glob("lora-*")) == ["lora-00001", "lora-00004"]
+    kept, finished = out / "lora-00001.safetensors", begun / "lora.safetensors"
+    assert digest(model_files.read(kept)) == digest(model_files.read(finished))
+
+
+def test_a_nan_gradient_costs_no_finished_iteration(go_on, out, unbroken, monkeypatch):
+    def step(learner, real=Learner.step):
+        if next(iterations) == 4:
+            learner.gradients()[0].fill_(float("nan"))
+        return real(learner)
+
+    iterations = iter([2, 3, 4])
+    with monkeypatch.context() as patch, pytest.raises(H3Error, match="NaN"):
+        patch.setattr(Learner, "step", step)
+        go_on()
     assert "Resuming after iteration 3 of 4." in go_on().notes
     assert contents(out) == contents(unbroken)
 

@@ -27,7 +27,7 @@ class Encodings:
     def __init__(self, batch: Batch) -> None:
         self._batch, self._store = (
             batch,
-            Store(batch.ledger.scratch / "encoded", batch.reporter.note, sys.maxsize),
+            Store(batch.ledger.encoded, batch.reporter.note, sys.maxsize),
         )
 
     def read_prompts(self, items: Sequence[Item]) -> None:

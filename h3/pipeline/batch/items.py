@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 from ...base.identity import digest
 from ...base.options import options_of
 from ...base.reporting import Event, H3Error, Reporter
+from ...base.writing import RESULT_IS_IN
 from ...diffusion.geometry import DEFAULT_FRAMES, STILL_FRAMES, ClipShape
 from ...diffusion.schedule import SamplerSettings
 from ...media.formats import FileFormat
@@ -211,6 +212,9 @@ class Batch:
             raise
 
     def _without_scratch(self, text: str) -> str:
+        """Names a draft in a message as the file that it was to become, unless the message says where it is."""
+        if RESULT_IS_IN in text:
+            return text
         return text.replace(str(self.ledger.scratch), str(self.target.folder))
 
 

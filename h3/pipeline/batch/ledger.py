@@ -19,6 +19,7 @@ from ...base.reporting import H3Error
 from ...base.writing import (
     NOTHING,
     OWN_STATE,
+    RESULT_IS_IN,
     free_name,
     make_folder,
     move,
@@ -42,12 +43,13 @@ class Ledger:
     def __init__(self, folder: Path, owner: str) -> None:
         self._folder, self._owner = folder, owner
         self._record = Record(folder / FOLDER)
-        self.scratch = folder / FOLDER / "scratch"
+        self.scratch = folder / FOLDER / "scratch"  # for drafts. One that cannot be moved on stays there
+        self.encoded = self.scratch / "encoded"
         self.replaced: set[Path] = set()  # where this run has put the files that were in the way
 
     @contextmanager
     def writing(self, other_folder: Path | None) -> Iterator[None]:
-        """Locks the folder against other batches while this batch writes, and then removes its scratch."""
+        """Locks the folder against other batches while this batch writes, and then tidies up."""
         for folder in filter(None, (self._folder / FOLDER, other_folder)):
             make_folder(folder)
         lock = FileLock(self._folder / FOLDER / "lock", timeout=0)
@@ -65,6 +67,7 @@ class Ledger:
             self._record.save()
             leaving.callback(self._tidy)
             make_folder(self.scratch)
+            self._take_up_drafts()
             yield
 
     def is_current(self, path: Path, key: str) -> bool:
@@ -87,18 +90,20 @@ class Ledger:
 
     def write(self, path: Path, key: str, write: Callable[[Path], Sequence[str] | None]) -> None:
         """Writes an output file and records it. The `write` callback makes a draft, and may return warnings."""
+        self.check_is_free(path)
         draft = self._draft(path.name)
         warnings = tuple(write(draft) or ())
         entry = Written("", self._owner, key, _content(draft), warnings)
         try:
             self._put(draft, entry, path)
         except H3Error as error:  # on Windows, a player that shows the older file is enough
-            if _is_report(path):
-                raise
-            spare = free_name(self._folder / _REPLACED / path.name)
-            make_folder(spare.parent)
-            self._put(draft, entry, spare)
-            raise H3Error(f"{error} The result is in {spare}.") from None
+            kept = free_name(self._folder / _REPLACED / path.name)  # where the next run finds it
+            try:
+                make_folder(kept.parent)
+                self._put(draft, entry, kept)
+            except H3Error:
+                kept = draft
+            raise H3Error(f"{error} {RESULT_IS_IN} {kept}.") from None
 
     def rename(self, wanted: Mapping[Path, str], inputs: Collection[Path]) -> None:
         """Gives files that are still wanted their new names, as after a row was put in above them.
@@ -139,9 +144,12 @@ class Ledger:
         path = self._latents(clip.key)
         draft = self._draft(path.name)
         save_film(film, draft)
-        self._record.add_clip(clip._replace(content=_content(draft)), self._owner)
-        self._retire(clip.key)
-        _move(draft, path)
+        try:
+            self._record.add_clip(clip._replace(content=_content(draft)), self._owner)
+            self._retire(path)
+            _move(draft, path)
+        except H3Error as error:
+            raise H3Error(f"{error} {RESULT_IS_IN} {draft}.") from None
 
     def keep_only(self, keys: Collection[str]) -> None:
         """Ends a run without failures. Latents that no list needs any more move to the folder `replaced`."""
@@ -149,14 +157,24 @@ class Ledger:
         record.lists[self._owner] = set(keys)
         for key in record.clips.keys() - set().union(*record.lists.values()):
             with suppress(H3Error):  # the next run tries again
-                self._retire(key)
+                self._retire(self._latents(key))
                 del record.clips[key]
         for entry in list(record.all_files()):  # of the names that files no longer have
             if entry.owner == self._owner and self._entry(self._folder / entry.name) != entry:
                 del record.files[entry.name][entry.content]
 
+    def _take_up_drafts(self) -> None:
+        """Keeps the latents that an earlier run had sampled and recorded, but could not give their name."""
+        for draft in list(self.scratch.glob("*.h3latent")):
+            clip = self._record.clips.get(draft.stem)
+            if clip is not None and clip.content == _content(draft):
+                self._retire(self._latents(clip.key))
+                _move(draft, self._latents(clip.key))
+
     def _tidy(self) -> None:
-        shutil.rmtree(self.scratch, ignore_errors=True)
+        shutil.rmtree(self.encoded, ignore_errors=True)
+        with suppress(OSError):
+            self.scratch.rmdir()
         with suppress(H3Error):  # the journal has it all
             self._record.save()
 
@@ -199,16 +217,15 @@ class Ledger:
         self.replaced.add(aside)
         return entry._replace(name=self._name(aside))
 
-    def _retire(self, key: str) -> None:
-        path = self._latents(key)
+    def _retire(self, path: Path) -> None:
+        """Moves a file of the hidden folder, if it exists, to `replaced`."""
         if path.exists():
             make_folder(self._folder / _REPLACED)
             _move(path, free_name(self._folder / _REPLACED / path.name))
 
     def _draft(self, name: str) -> Path:
-        draft = self.scratch / name
-        draft.unlink(missing_ok=True)  # a killed run's
-        return draft
+        self._retire(self.scratch / name)  # an earlier run's
+        return self.scratch / name
 
     def _entry(self, path: Path) -> Written | None:
         """Returns the record's entry that matches a file's name and present content, or None."""
@@ -227,9 +244,11 @@ def _move(source: Path, target: Path) -> None:
         move(source, target, OWN_STATE if _is_report(target) else NOTHING)
     except OSError as error:
         if error.errno != errno.EXDEV:
-            raise H3Error(f"Cannot move {source} to {target}: {error.strerror}.") from None
+            raise H3Error(f"Cannot move {source.name} to {target}: {error.strerror}.") from None
         with source.open("rb") as draft, whole_file(target) as file:  # a folder for latents, on another drive
             shutil.copyfileobj(draft, file)
+        with suppress(OSError):
+            source.unlink()
 
 
 def _is_report(path: Path) -> bool:

@@ -85,7 +85,7 @@ def read_dataset(
     for record in uncommented(read_records(path, "dataset", known, note=note), note):
         with blaming(record.location):
             if isinstance(record.content, str):
-                check_whole_prompt(record.content)
+                check_whole_prompt(record.content, rows[-1].prompt if rows else None)
             rows.append(row_from(record.location, record.fields(), path.parent, within))
             check_prompt(rows[-1].prompt)
     if not rows:
