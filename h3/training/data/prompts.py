@@ -80,7 +80,7 @@ def read_dataset(
         raise H3Error(
             f"The dataset {path} must be a .jsonl, a .csv, or a .txt with a prompt on each line.{advice}"
         )
-    rows = []
+    rows: list[Row] = []
     known = PROMPT_KEYS + KEYFRAME_KEYS + MEDIA_KEYS + CLIP_KEYS
     for record in uncommented(read_records(path, "dataset", known, note=note), note):
         with blaming(record.location):
