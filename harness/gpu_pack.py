@@ -12,7 +12,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 CHECKOUT = Path(__file__).absolute().parents[1]
-KITCHEN = "0.2.39"
+KITCHEN = "0.2.44"
 _PARTS = "h3/**/*.py", "benchmarks/gpu.py", "harness/*.py", "tests/**/*.py", "__init__.py", "pyproject.toml"
 _FOR_AMD = "comfy_kitchen/backends/hip/_C*"  # three quarters of the wheel
 _MAIN = """import os, subprocess, sys, tempfile, zipfile

@@ -23,7 +23,7 @@ from comfyui_h3.h3.models.dit.network import Text
 from comfyui_h3.h3.pipeline.context import Context
 from comfyui_h3.h3.pipeline.sample.denoiser import Job
 from comfyui_h3.h3.pipeline.sample.local_engine import plan, sample
-from comfyui_h3.h3.weights import residency
+from comfyui_h3.h3.weights import residency, tensor_files
 from comfyui_h3.h3.weights.lora.adapter import comfy_tensors
 from comfyui_h3.h3.weights.lora.stack import Base, LoraChoice, LoraStack, open_stack
 from comfyui_h3.h3.weights.opening import open_dit
@@ -55,6 +55,7 @@ def write_repeated(tensors: Mapping[str, Tensor], depth: int, path: Path) -> Pat
     return path
 
 
+@patch.object(tensor_files, "_check_apart", lambda files: None)  # here all the blocks share one block's bytes
 def write_model(contenders: Contenders, depth: int, folder: Path) -> tuple[DiTPart, LoraStack]:
     part = open_dit(write_repeated(contenders.stored(), depth, folder / "dit.safetensors"))
     lora = write_repeated(comfy_tensors(contenders.lora()), depth, folder / "lora.safetensors")

@@ -110,7 +110,7 @@ class SamplingOptions(Options):
     )
     lora_mode: str = option(
         AUTO,
-        "LoRAs merged into int8 weights are faster; auto merges them unless the attention is exact",
+        "LoRAs merged into int8 weights are faster; auto merges them when the attention is int8 or sparse",
         choices=(AUTO, EXACT, MERGED),
         title="LoRA mode",
     )

@@ -142,9 +142,7 @@ class PipelineOptions(ModelOptions):
         metavar="DIR",
         excludes="state",
     )
-    resume: bool = option(
-        True, "keep steps and prompts on disk, and use those that were kept", excludes="state"
-    )
+    resume: bool = option(True, "keep steps and prompts on disk to go on from", excludes="state")
 
     def state_folder(self) -> Path | None:
         """Returns the store's folder, by default in the system's folder for caches, or None to keep nothing."""

@@ -1,6 +1,6 @@
 """In real ComfyUI: chunkings are timed in any sampler, a file's hints are followed, and pinning can be off."""
 
-from unittest.mock import Mock
+from unittest.mock import MagicMock, Mock
 
 import pytest
 import torch
@@ -132,13 +132,13 @@ def test_nothing_is_pinned_if_the_host_pins_nothing(comfyui, tiny, tmp_path, mon
     sampled(ours(write_wide(tmp_path / "dit.safetensors")), request_)
     assert 0 < of_the_text_encoder < len(pins) and set(pins) == {may_pin}
 
-    def crew(answer, count, variables):
+    def crew(answer, count, variables, **_):
         for name, value in variables.items():
             monkeypatch.setenv(name, value)
         with prefetch.Prefetcher({}, torch.device("cpu")):
-            return Mock()
+            return MagicMock()
 
     pins.clear()
-    monkeypatch.setattr(training, "Crew", crew)
-    training.train_in_child(Mock(), [])
+    monkeypatch.setattr("comfyui_h3.h3.training.launch.Crew", crew)
+    training.train_in_child(Mock(devices=1), [], print)
     assert pins == [may_pin]

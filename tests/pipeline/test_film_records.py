@@ -170,4 +170,6 @@ def test_a_shape_or_an_area_that_is_overruled_is_noted(pipe, saved):
         (pipe.generate("Rain.", fit="pad", reference_size="max", **SMALL), ["fit", "reference_size"]),
         (pipe.extend(saved({}), "Rain.", cut=True, **unsized), list(shape)),
     ]:
-        assert [name for name in shape if told(clip.notes, f"{name} is not used")] == expected
+        assert [
+            name for name in (*shape, "fit", "reference_size") if told(clip.notes, f"{name} is not used")
+        ] == expected

@@ -194,7 +194,7 @@ def test_a_metadata_json_that_is_no_list_is_noted(tmp_path, content):
 
 def test_a_broken_metadata_json_is_refused_unless_a_table_stands_for_the_folder(tmp_path):
     touch(touch(tmp_path, "a.mp4", "b.png"), "metadata.json", text=json.dumps([ROW])[:-1])
-    with pytest.raises(H3Error, match=r"metadata\.json, line 1: this is not JSON"):
+    with pytest.raises(H3Error, match=r"metadata\.json, line 1, item 2: this is not JSON"):
         read(tmp_path, caption="A.")
     files, said = read(touch(tmp_path, "metadata.csv", text="image,prompt\nb.png,B."))
     assert files == [["b.png"]] and "metadata.json is not read" in said
