@@ -16,6 +16,7 @@ from comfyui_h3.h3.training.run_folder import FinetuneFolder
 from comfyui_h3.harness.media_files import footage, tone, write_sound, write_video
 from comfyui_h3.harness.pictures import picture
 from support.command import h3
+from support.links import make_link
 from support.training import finetune_arguments, write_rows
 
 FACE = {"type": "image", "path": "face.png"}
@@ -250,10 +251,7 @@ def test_many_caches_hide_no_misnamed_caption(tmp_path):
 
 def test_a_linked_folder_is_noted(tmp_path):
     touch(tmp_path, "data/rex.png", "elsewhere/a.png")
-    try:
-        (tmp_path / "data" / "more").symlink_to(tmp_path / "elsewhere", target_is_directory=True)
-    except OSError:
-        pytest.skip("this account may not make links")
+    make_link(tmp_path / "data" / "more", tmp_path / "elsewhere")
     files, said = read(tmp_path / "data", caption="Rex.")
     assert files == [["rex.png"]] and said.endswith("more/.")
 
