@@ -50,7 +50,9 @@ def _zeroed(network: nn.Module) -> nn.Module:
 
 def _loaded_part(network: nn.Module) -> SimpleNamespace:
     _zeroed(network)
-    return SimpleNamespace(config=network.config, load=lambda device, without: network)
+    return SimpleNamespace(
+        config=network.config, load=lambda device, without: network, decoder_dtype=lambda device: torch.float32
+    )
 
 
 def ours() -> Decode:
