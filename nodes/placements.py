@@ -83,8 +83,9 @@ class Extend(io.ComfyNode):
         else:
             raise H3Error("The video to extend has no moving picture. Use a picture as the shot's first frame.")
         longer = shot.placed(previous)
-        added, total = longer.new_frames, round(longer.placement.result_length(longer)[0] * FPS)
-        summary = f"{longer.shape}. It adds {added} frames, which makes {total} ({total / FPS:.2f} s)."
+        seconds, rate = longer.placement.result_length(longer)
+        added, total = int(longer.new_frames * rate / previous.pace), round(seconds * rate)
+        summary = f"{longer.shape}. It adds {added} frames, which makes {total} ({float(seconds):.2f} s)."
         return output(longer, notes=[summary, *longer.report(since=shot)])
 
 

@@ -1,9 +1,10 @@
 """Lays a film over the user's own video. What the film does not replace comes from the video, not a latent."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import islice, pairwise, takewhile
 from typing import NamedTuple
@@ -14,9 +15,11 @@ from PIL import Image, ImageFilter
 
 from ..base.reporting import no_notes
 from ..diffusion.geometry import FPS, SAMPLE_RATE, latent_at
+from .pacing import OWN_PACE, between, stretched
 from .pixels import Pixels, bits_of, blended, deep_pixels, resized, widened
 from .sound import stream_sound, track_from_array
-from .video import Frame, Video, slot_at
+from .time_range import TimeRange
+from .video import Frame, Video
 
 # Edges fade outside the edit, where the film repeats the video, so all that was asked for is wholly new.
 FADE_FRAMES = 2
@@ -65,6 +68,7 @@ class Footage:
     loops: bool = False  # past the video's end, the film lies over its start
     extends: bool = False  # past the video's end, the film goes on alone
     trimmed_to: Fraction | None = None  # where the result ends early
+    pace: Fraction = OWN_PACE  # the film's frames in a second of the video
 
     @property
     def keeps_picture(self) -> bool:
@@ -77,7 +81,17 @@ class Footage:
     def end(self, film_frames: int) -> Fraction:
         if self.trimmed_to:
             return self.trimmed_to
-        return self.origin + Fraction(film_frames, FPS) if self.extends else self.seconds
+        if not self.extends:
+            return self.seconds
+        # After the film's last frame, there is none to interpolate towards.
+        return self.origin + (film_frames - 1) / self.pace + min(1 / self.pace, 1 / self.video.rate)
+
+    def following(self, film_frames: int) -> "Footage":
+        """Returns the footage for a film that comes after this result, in its format and with none of it."""
+        start = self.video.time_range.start + self.origin + film_frames / self.pace
+        nothing, track = TimeRange(start, Fraction(0)), self.video.track
+        video = replace(self.video, time_range=nothing, track=track and replace(track, time_range=nothing))
+        return replace(self, video=video, seconds=Fraction(0), origin=Fraction(0), sounds=((0, math.inf),))
 
     def count(self, film_frames: int) -> int:
         """Returns how many frames the finished video has, as an estimate if the frame rate varies."""
@@ -90,6 +104,8 @@ class Footage:
     def has_steady_ends(self) -> bool:
         """Says whether the video's first and last frames each last as long as its frame rate implies."""
         usual, end = 1 / self.video.rate, self.video.time_range.start + self.seconds
+        if not self.seconds:
+            return True
         with closing(self.own_frames()) as own:  # a trim may have cut into the first
             first = [start for start, _ in islice(own, _END_FRAMES)]
         near_end = max(self.video.time_range.start, end - _END_FRAMES * usual)
@@ -102,18 +118,16 @@ class Footage:
         self, frames_from: FramesFrom, film_frames: int, first: int = 0
     ) -> Generator[Composite, None, None]:
         """Yields the layers of each output frame from `first` on, decoding only the film's frames that show."""
-        made = _Playhead(frames_from, self.size)
+        made = _Playhead(frames_from, film_frames, self.size)
         with closing(self._frames(film_frames)) as frames:
             for start, own in islice(frames, first, None):
-                at = slot_at(start - self.origin)
                 if own is None:
-                    yield Composite(start, None, made.at(min(at, film_frames - 1)))
+                    yield Composite(start, None, made.at((start - self.origin) * self.pace))
                     continue
+                at = self.video.position(start, self.pace) - self.origin * self.pace
                 if self.loops and at < 0:
-                    at += slot_at(self.seconds)
-                if at == film_frames:  # a last frame may round up
-                    at -= 1
-                weights = self._weights(at) if 0 <= at < film_frames else None
+                    at += round(self.seconds * self.video.rate) * self.pace / self.video.rate
+                weights = self._weights(at) if 0 <= at <= film_frames else None
                 if weights is None:
                     yield Composite(start, own)
                 else:
@@ -133,20 +147,13 @@ class Footage:
 
     def own_frames(self) -> Generator[tuple[Fraction, Frame], None, None]:
         """Yields the video's own frames with their times: if trimmed, those mostly inside the picked part."""
-        zero = self.video.time_range.start
-        with closing(self.video.frames(zero, no_notes)) as frames:
-            for frame in frames:
-                middle = (frame.start + frame.end) / 2 - zero
-                if middle > self.seconds and self.video.time_range.seconds is not None:
-                    return
-                if middle > 0:
-                    yield max(frame.start - zero, Fraction(0)), frame
+        return self.video.picked_frames()
 
     def mix(
         self, film_sound: NDArray[np.float32], part: range, rate: int = SAMPLE_RATE, layout: str = "stereo"
     ) -> Generator[NDArray[np.float32], None, None]:
         """Lays generated sound over the user's own track, and yields `part` of it as [channels, samples]."""
-        made = track_from_array(film_sound, SAMPLE_RATE, "The new sound")
+        made = track_from_array(stretched(film_sound, FPS / self.pace), SAMPLE_RATE, "The new sound")
         laps = [Fraction(0), self.seconds] if self.loops else [Fraction(0)]
         start, done = Fraction(part.start, rate), part.start
         streams = [stream_sound(made, start + lap - self.origin, len(part), rate, layout) for lap in laps]
@@ -158,14 +165,16 @@ class Footage:
                 done += piece.shape[1]
                 yield piece
 
-    def _weights(self, frame: int) -> NDArray[np.float32] | None:
+    def _weights(self, frame: Fraction) -> NDArray[np.float32] | None:
         """Returns the film's opacity over the video for each row of a frame, or None if it does not show."""
         if self.rows is None:
             return None
         weights = np.zeros(self.rows.shape[1:], np.float32)
-        for other in range(max(0, frame - FADE_FRAMES), frame + FADE_FRAMES + 1):
+        for other in range(max(0, math.floor(frame) - FADE_FRAMES), math.ceil(frame) + FADE_FRAMES + 1):
             if latent_at(other) < len(self.rows):
-                weight = np.float32(1 - abs(other - frame) / (FADE_FRAMES + 1))
+                # Each of the film's frames stands for the time up to the next.
+                distance = max(0, other - frame, math.floor(frame) - other)
+                weight = np.float32(1 - distance / (FADE_FRAMES + 1))
                 weights = np.maximum(weights, weight * (self.rows[latent_at(other)] > 0))
         return weights if weights.any() else None
 
@@ -177,24 +186,33 @@ class Footage:
 
 
 class _Playhead:
-    """A reader of a film's frames by number. It reads on if it can, as a restart decodes a window again."""
+    """A reader of a film's frames by position. It reads on if it can, as a restart decodes a window again."""
 
     _MOST_SKIPPED = FPS
 
-    def __init__(self, frames_from: FramesFrom, size: tuple[int, int]) -> None:
-        self._frames_from, self._size = frames_from, size
+    def __init__(self, frames_from: FramesFrom, count: int, size: tuple[int, int]) -> None:
+        self._frames_from, self._count, self._size = frames_from, count, size
         self._frames: Iterator[Pixels] = iter(())
-        self._number, self._pixels = -math.inf, np.empty(0)
+        self._number = -math.inf
+        self._latest: deque[Pixels] = deque(maxlen=2)
 
-    def at(self, number: int) -> Pixels:
-        if not 0 <= number - self._number <= self._MOST_SKIPPED:
+    def at(self, position: Fraction) -> Pixels:
+        """Returns the film's picture at the video's size. Between two frames, it is interpolated."""
+        position = min(position, Fraction(self._count - 1))
+        number = math.floor(position)
+        pixels = self._frame(number)
+        if position != number:
+            pixels = between(pixels, self._frame(number + 1), position - number)
+        return resized(pixels, self._size)
+
+    def _frame(self, number: int) -> Pixels:
+        if not -len(self._latest) < number - self._number <= self._MOST_SKIPPED:
             self._frames, self._number = self._frames_from(number), number - 1
+            self._latest.clear()
         while self._number < number:
-            pixels = next(self._frames)
+            self._latest.append(next(self._frames))
             self._number += 1
-            if self._number == number:
-                self._pixels = resized(pixels, self._size)
-        return self._pixels
+        return self._latest[int(number - self._number) - 1]
 
 
 def _feathered(weights: NDArray[np.float32]) -> Image.Image:

@@ -122,8 +122,8 @@ def _picture_stream(
     container: OutputContainer, format: FileFormat, footage: Footage, crf: int, note: Note
 ) -> av.VideoStream:
     video = footage.video
-    with closing(footage.own_frames()) as frames:
-        first = next(frames)[1].decoded
+    with closing(video.frames(Fraction(0), no_notes)) as frames:
+        first = next(frames).decoded
     rate = video.rate.limit_denominator(1001)
     stream = add_picture(container, format, footage.size, rate, crf)
     tags = stream.codec_context

@@ -19,6 +19,7 @@ from .sound import Track
 from .time_range import MAX_START_SECONDS, WHOLE, TimeRange
 
 _CLOCK_ROUNDING = Fraction(1, 500)  # some files count time in whole milliseconds
+_JITTER = Fraction(1, 5)  # of a frame, by which a steady video's times may be off
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +50,30 @@ class Video:
     def muted(self) -> "Video":
         return replace(self, track=None)
 
+    def picked_frames(
+        self, since: Fraction = Fraction(0), note: Note = no_notes
+    ) -> Generator[tuple[Fraction, Frame], None, None]:
+        """Yields the frames mostly in the picked part, with their times in it, from `since` or before."""
+        zero, seconds = self.time_range.start, self.time_range.seconds
+        if seconds is not None:
+            since = min(since, max(seconds - 1 / self.rate, Fraction(0)))
+        with closing(self.frames(zero + since, note)) as frames:
+            for frame in frames:
+                middle = (frame.start + frame.end) / 2 - zero
+                if seconds is not None and middle > seconds:
+                    return
+                if middle > 0:
+                    yield max(frame.start - zero, Fraction(0)), frame
+
+    def position(self, time: Fraction, pace: Fraction) -> Fraction:
+        """Converts a frame's time in the picked part to frames at `pace` a second, without any jitter."""
+        zero = self.time_range.start * self.rate
+        count = zero + time * self.rate
+        if abs(count - round(count)) <= _JITTER:
+            count = Fraction(round(count))
+        first = math.floor(zero + Fraction(1, 2))
+        return max(count - first, Fraction(0)) * pace / self.rate if time else Fraction(0)
+
 
 def video_from_pictures(
     load: Callable[[int], Picture], count: int, rate: Fraction, name: str, track: Track | None = None
@@ -64,8 +89,8 @@ def video_from_pictures(
     return Video(name, rate, frames, track)
 
 
-def slot_at(seconds: Fraction) -> int:
-    return math.floor(seconds * FPS + Fraction(1, 2))
+def slot_at(seconds: Fraction, pace: Fraction | int = FPS) -> int:
+    return math.floor(seconds * pace + Fraction(1, 2))
 
 
 def video_seconds(video: Video) -> Fraction:
@@ -127,7 +152,9 @@ class Excerpt:
             raise H3Error(f"{self.video.name} has changed since it was loaded. Load it again.")
 
 
-def survey(video: Video, most_frames: int, tells_cut: bool = True) -> tuple[Picture, int]:
+def survey(
+    video: Video, most_frames: int, tells_cut: bool = True, tells_rate: bool = True
+) -> tuple[Picture, int]:
     """Returns a video's first picture, with notes on the whole, and its 24 fps frame count up to `most_frames`.
 
     This decodes the part that will be used, so that damage shows before any model loads.
@@ -150,7 +177,7 @@ def survey(video: Video, most_frames: int, tells_cut: bool = True) -> tuple[Pict
             raise H3Error(f"{video.name} has no frames{f' from {float(start):g} s on' if start else ''}.")
         picture = first.load()
         count = 1 + sum(1 for _ in islice(slots, most_frames))
-    gaps = [later - earlier for earlier, later in pairwise(times)]
+    gaps = [later - earlier for earlier, later in pairwise(times) if tells_rate]
     if gaps and max(gaps) - min(gaps) > _CLOCK_ROUNDING:
         changes.append(f"resampled from a variable frame rate to {FPS} fps")
     elif gaps and video.rate != FPS:

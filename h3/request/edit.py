@@ -1,5 +1,6 @@
 """The source of an edit: the film or the video that it starts from."""
 
+import math
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from ..diffusion.geometry import (
     Canvas,
     check_ratio,
 )
-from ..media.footage import Footage
+from ..media.pacing import OWN_PACE, pace_of, paced_video, stretched
 from ..media.pictures import Fit
 from ..media.sound import read_sound
 from ..media.video import Excerpt, Video, slot_at, survey, video_seconds
@@ -47,16 +48,24 @@ class EditSource:
     rate: Fraction = Fraction(FPS)
     film: "Film | None" = None
     video: Video | None = None
+    pace: Fraction = OWN_PACE  # the model's frames in a second of it
 
     @property
     def frames(self) -> int:
-        """The source's length in frames at 24 fps."""
-        return max(1, slot_at(self.seconds))
+        """The source's length in the model's frames, of which one is at or after its own last frame."""
+        last = (round(self.seconds * self.rate) - 1) * self.pace / self.rate
+        return max(1, slot_at(self.seconds, self.pace), math.ceil(last) + 1)
 
     @property
     def lap_frames(self) -> int:
         """The frames in one lap of a loop. Latents repeat only in whole groups, so a film loses five."""
-        return self.frames if self.film is None else self.frames // GROUP_FRAMES * GROUP_FRAMES
+        if self.film is None:
+            return max(1, slot_at(self.seconds, self.pace))
+        return self.frames // GROUP_FRAMES * GROUP_FRAMES
+
+    @property
+    def lap_seconds(self) -> float:
+        return float(self.seconds) if self.film is None else self.lap_frames / FPS
 
     @property
     def scenes(self) -> list[Scene]:
@@ -76,26 +85,23 @@ class EditSource:
             for frame in range(slot_at(start), slot_at(start + length)):
                 yield Fraction(frame, FPS) - start
             return
-        footage = Footage(self.video.trimmed(float(start), float(length)), length, self.size, Fraction(0))
-        with closing(footage.own_frames()) as frames:
+        with closing(self.video.trimmed(float(start), float(length)).picked_frames()) as frames:
             for time, _ in frames:
                 yield time
 
     def pictures(self, first: int, count: int, canvas: Canvas, loops: bool) -> Iterator[Image]:
-        """Yields the source video's frames at 24 fps. Past its end, it restarts if it `loops`, or freezes."""
+        """Yields the source video's frames at its pace. Past its end, it restarts if it `loops`, or freezes."""
         assert self.video is not None
-        while count:
-            first = first % self.frames if loops else min(first, self.frames - 1)
-            rest = self.video.trimmed(first / FPS)
-            part = Excerpt(rest, min(count, self.frames - first), canvas, Fit.STRETCH)
-            for image in part.read():
-                yield image
-            first, count = first + part.frames, count - part.frames
-            if not loops:
-                yield from [image] * count
-                return
+        laps = (Fraction(0), self.seconds) if loops else (Fraction(0),)
+        seen = paced_video(self.video, self.pace, laps)
+        return Excerpt(seen.trimmed(first / FPS), count, canvas, Fit.STRETCH).read()
 
     def samples(self, start: Fraction, count: int, loops: bool) -> NDArray[np.float32]:
+        """Reads the source video's sound as the model hears it, from `start` in the model's own seconds."""
+        factor = self.pace / FPS
+        return stretched(self._samples(start / factor, math.ceil(count / factor), loops), factor)[:, :count]
+
+    def _samples(self, start: Fraction, count: int, loops: bool) -> NDArray[np.float32]:
         """Reads the source video's sound as [2, count] at 32 kHz. Past its end, it restarts or is silent."""
         assert self.video is not None
         samples = np.zeros((2, count), np.float32)
@@ -131,4 +137,4 @@ def film_source(film: "Film") -> EditSource:
 def video_source(video: Video) -> EditSource:
     first, _ = survey(video, 1)
     check_ratio(video.name, *first.image.size)
-    return EditSource(video_seconds(video), first.image.size, video.rate, video=video)
+    return EditSource(video_seconds(video), first.image.size, video.rate, video=video, pace=pace_of(video.rate))

@@ -19,6 +19,7 @@ from .mask_frames import NAME, MaskFrames, Plane, open_mask
 from .mask_styles import BLACK, WHITE, Style, style_of
 
 _MOST_DISTORTION = 1.05
+_CLOCK_SLACK = Fraction(1, 1000)  # some files count time in whole milliseconds
 _MOST_SPARE_FRAMES = 2000  # of the source that are decoded beyond the mask's, only to count them for a refusal
 
 
@@ -34,7 +35,7 @@ class Mask:
 
 @dataclass(frozen=True, eq=False)
 class RowMask:
-    rows: NDArray[np.uint8]  # [1, or frames at 24 fps, height, width]: each row's highest level
+    rows: NDArray[np.uint8]  # [1, or the model's frames, height, width]: each row's highest level
     areas: NDArray[np.float64]  # the share of each frame that was painted
     reading: str  # how the mask was read, for a note
     first: int | None = None  # the source's frame that it starts at. One picture has none
@@ -83,8 +84,8 @@ def mask_rows(
         )
     if timing is None:
         return RowMask(rows, areas, mask.style.words)
-    rows, areas = _at_24_fps(rows, timing), _at_24_fps(areas, timing)
-    return RowMask(rows, areas, f"{mask.style.words}, {timing.words}", slot_at(timing.start))
+    rows, areas = _paced(rows, timing, source.pace), _paced(areas, timing, source.pace)
+    return RowMask(rows, areas, f"{mask.style.words}, {timing.words}", slot_at(timing.start, source.pace))
 
 
 def _timing(mask: Mask, source: EditSource, part: tuple[float, float]) -> _Timing:
@@ -121,11 +122,13 @@ def _own_times(mask: Mask, rate: Fraction) -> Iterator[Fraction]:
     return (frame.start for frame in mask.frames.video.frames(Fraction(0), no_notes))
 
 
-def _at_24_fps(values: NDArray[Any], timing: _Timing) -> NDArray[Any]:
+def _paced(values: NDArray[Any], timing: _Timing, pace: Fraction) -> NDArray[Any]:
     """Resamples a value for each of the mask's frames. Where frames share a slot, it takes their highest."""
-    first = slot_at(timing.start)
-    count = max(1, slot_at(timing.start + timing.length) - first)
-    slots = [min(max(0, slot_at(timing.start + time) - first), count - 1) for time in timing.times]
+    first = slot_at(timing.start, pace)
+    count = max(1, slot_at(timing.start + timing.length, pace) - first)
+    # A frame halfway between two of the model's shows the mask of the earlier.
+    nearest = (slot_at(timing.start + time - _CLOCK_SLACK, pace) for time in timing.times)
+    slots = [min(max(0, slot - first), count - 1) for slot in nearest]
     resampled = np.zeros((count, *values.shape[1:]), values.dtype)
     for value, slot, following in zip(values, slots, [*slots[1:], count], strict=True):
         shown = slice(slot, max(following, slot + 1))

@@ -22,6 +22,7 @@ from ..diffusion.geometry import (
     nearest_side,
 )
 from ..media.files import Media
+from ..media.pacing import paced_clip, paced_track
 from ..media.pictures import Fit, Picture, fit_to_canvas
 from ..media.sound import Sound, Track, read_sound, track_end
 from ..media.video import Excerpt, Video, survey
@@ -235,6 +236,17 @@ class Guide:
         if (shape, fit) not in self._conformed:
             self._conformed[shape, fit] = self._conform(shape, fit)
         return self._conformed[shape, fit]
+
+    def paced(self, pace: Fraction) -> "Guide":
+        """Returns the guide for a clip that is played at `pace` frames a second, where it keeps its speed."""
+        media = self.media
+        if pace == FPS:
+            return self
+        if isinstance(media, Video):
+            media = paced_clip(media, pace)
+        elif isinstance(media, Track):
+            media = paced_track(media, pace)
+        return Guide(media, self.frame, self.track and paced_track(self.track, pace))
 
     def frame_in(self, whole: str, frames: int) -> int:
         """Returns the guide's frame counted from the start of a clip or a film, and refuses one outside it."""

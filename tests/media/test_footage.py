@@ -70,13 +70,13 @@ def test_each_kind_keeps_its_colours_times_and_sound(tmp_path, name, rate, setti
     source = read_media(path, "It")
     (times, own), own_sound = colours(source), read_sound(source.track, 90_000).samples
 
-    result, _, _ = written(source, start=1, end=1.7)
+    result, _, _ = written(source, start=1, end=1.55)
     shown_at, shown = colours(result)
     assert shown_at == pytest.approx(times, abs=1e-3)
-    assert shown[(times >= 1) & (times < 1.68)].min() > 250
+    assert shown[(times >= 1) & (times < 1.55)].min() > 250
     assert np.abs(shown - own)[(times < 0.89) | (times > 1.8)].max() <= 3
     heard = read_sound(result.track, 90_000).samples
-    assert np.abs(heard[:, 34_000:53_000].mean() - HUM) < 0.02
+    assert np.abs(heard[:, 34_000:49_000].mean() - HUM) < 0.02
     assert np.abs(heard - own_sound)[:, 60_000:].max() < 0.03
 
     result, _, notes = written(source, keep="picture")

@@ -176,12 +176,12 @@ def test_the_length_can_follow_the_sound(seconds, frames, words):
         assert following.shape.frames == 141
 
 
-@pytest.mark.parametrize(("keep", "frames"), [([], 50 + 21), (["--new-part-only"], 17)])
+@pytest.mark.parametrize(("keep", "frames"), [([], 50 + 17), (["--new-part-only"], 17)])
 def test_any_video_can_be_extended(make, tmp_path, seen, keep, frames):
     video = write_video(tmp_path / "v.mp4", footage(50, 48, 96), 30, sound=tone(2, 44_100), sound_rate=44_100)
     film, notes = make("longer", video, *keep, width=0, height=0, megapixels=0.002)
     assert (played(tmp_path / "longer.mp4")[0], film.canvas) == (frames, Canvas(32, 64))
-    assert "30 to 24 fps" in notes and ("all of it is kept" in notes) == (not keep)
+    assert "at 30 fps, the model takes every frame" in notes and ("all of it is kept" in notes) == (not keep)
     (guide,) = seen[0][2]
     assert guide.video.shape[2] == 7 and guide.audio.shape[-1] == 37
 

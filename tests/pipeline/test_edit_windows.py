@@ -64,7 +64,8 @@ def test_every_frame_that_was_asked_for_is_made_once(kind):
         start, end = sorted(draw.sample(range(source.frames), 2))
         if kind == "loop":
             start, end = source.frames - draw.randint(1, 15), draw.randint(1, 15)
-        request = Editing(source, start / 24, end / 24, outside=kind == "outside", loop=kind == "loop")
+        pace = float(source.pace)
+        request = Editing(source, start / pace, end / pace, outside=kind == "outside", loop=kind == "loop")
         shot = Shot(ClipShape(CANVAS, draw.choice([22, 39, 56, 124]))).placed(request)
         film = counted(shot)
         shown = [

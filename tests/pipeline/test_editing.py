@@ -120,26 +120,26 @@ def test_a_retake_changes_its_range_and_the_rest_is_the_videos_own(edit, phone, 
     clip = edit(phone, start=2, end=2.5)
     assert encoded == [(56, 64, 96, 3)]
     assert (
-        "The edit covers 2.00 to 2.71 s, widened from 2.00 to 2.50 s to whole groups of 17 frames."
+        "The edit covers 2.00 to 2.57 s, widened from 2.00 to 2.50 s to whole groups of 17 frames."
         in clip.notes
     )
     assert (clip.width, clip.height, clip.fps, clip.num_frames, clip.seconds) == (100, 60, 30, 150, 5)
     before, frames = pictures(phone), np.stack([*clip.frames()])
-    assert changed(before, frames, 0).tolist() == list(range(57, 84))  # frames 60 to 80, and the fades
+    assert changed(before, frames, 0).tolist() == list(range(58, 79))  # frames 60 to 76, and the fades
     steps = np.abs(frames - before).mean((1, 2, 3))
-    assert steps[57] < steps[59] < 0.8 * steps[60:80].min()
+    assert steps[58] < steps[59] < 0.8 * steps[60:77].min()
 
     clip.save(output := tmp_path / "out.mp4")
-    assert changed(before, pictures(output), 3).tolist() == list(range(57, 84))
+    assert changed(before, pictures(output), 3).tolist() == list(range(58, 79))
     assert [time for _, time in sorted(packets(output, "video"), key=lambda p: p[1])] == [
         Fraction(n, 30) for n in range(150)
     ]
     (own, _), (heard, rate) = samples(phone), samples(output)
     assert rate == 44_100 and abs(heard.shape[1] - 5 * rate) <= 1
     errors = np.abs(heard[:, : 5 * rate - 100] - own[:, : 5 * rate - 100]).max(0)
-    assert max(errors[AAC_SETTLED : int(1.94 * rate)].max(), errors[int(2.77 * rate) : -2000].max()) < 0.02
-    assert errors[2 * rate : int(2.7 * rate)].mean() > 0.1
-    assert "holds 56 frames from 1.29 s on" in (clip.save_latents(tmp_path / "part"), clip.notes[-1])[1]
+    assert max(errors[AAC_SETTLED : int(1.94 * rate)].max(), errors[int(2.63 * rate) : -2000].max()) < 0.02
+    assert errors[2 * rate : int(2.56 * rate)].mean() > 0.1
+    assert "holds 56 frames from 1.43 s on" in (clip.save_latents(tmp_path / "part"), clip.notes[-2])[1]
 
 
 def test_an_inpainted_region_changes_with_soft_edges_and_the_sound_is_copied(edit, tmp_path):
@@ -166,7 +166,7 @@ def test_a_mask_for_each_frame_picks_its_own_moments_and_rows(edit, phone, forwa
     edit(phone, mask=mask)
     ((_, _, masks),) = forwards
     rows = masks.video[0, 0, :, ::2, ::2].nonzero().tolist()
-    assert rows == [[5, 0, 0], [6, 0, 0], [7, 1, 2], [8, 1, 2]] and not masks.audio.any()
+    assert rows == [[5, 0, 0], [6, 0, 0], [8, 1, 2], [9, 1, 2]] and not masks.audio.any()
 
 
 @pytest.mark.parametrize("name", ["turned.mp4", "v.mkv"])
@@ -300,9 +300,9 @@ def test_an_extended_video_keeps_all_of_the_original(pipe, phone, tmp_path):
     film = pipe.extend(pipe.extend(phone, "Rain.", **small), "Snow.", **small)
     film.save(output := tmp_path / "out.mp4")
     frames, (sound, rate) = pictures(output), samples(output)
-    assert frames.shape == (150 + round(34 * 30 / 24), 60, 100, 3) and len(frames) == film.num_frames
+    assert frames.shape == (150 + 34, 60, 100, 3) and len(frames) == film.num_frames
     assert not len(changed(pictures(phone), frames[:150], 3))
-    assert sound.shape[1] / rate == pytest.approx(5 + 34 / 24, abs=1e-3)
+    assert sound.shape[1] / rate == pytest.approx(5 + 34 / 30, abs=1e-3)
     assert np.abs(sound[:, AAC_SETTLED:215_000] - samples(phone)[0][:, AAC_SETTLED:215_000]).max() < 0.02
     assert [segment.frames for segment in film.health.segments] == [17, 17]
 
@@ -323,7 +323,7 @@ def test_an_extended_video_keeps_all_of_the_original(pipe, phone, tmp_path):
         ({"keep": "picture", "soundtrack": (hiss(8000), 32_000)}, "nothing is left"),
         ({"loop": True, "start": 1, "end": 2}, "across the join"),
         ({"loop": True, "start": 2.2, "end": 2.1}, "too little"),
-        ({"end": 1, "guides": [(picture(100, 60), 100)]}, "frames 0 to 55"),
+        ({"end": 1, "guides": [(picture(100, 60), 100)]}, "frames 0 to 44"),
         ({"first_frame": picture(100, 60)}, "as a guide"),
         ({"num_frames": 5}, "5 frames at a time"),
     ],

@@ -14,7 +14,7 @@ from torch import Tensor
 from ...base.memory import releasing_memory
 from ...base.reporting import H3Error, Note, Progress, no_notes
 from ...base.writing import whole_file
-from ...diffusion.geometry import FPS, STILL_FRAMES, samples_in
+from ...diffusion.geometry import STILL_FRAMES, samples_in
 from ...media.footage_writer import write_footage
 from ...media.formats import DEFAULT_CRF, NUMBERED, FileFormat, settings_tags
 from ...media.numbered import write_numbered
@@ -108,7 +108,11 @@ def _counted(frames: Iterable[Pixels], total: int, progress: Progress) -> Iterat
 def _meter(played: Playback, sound: Tensor | None) -> HealthMeter:
     """Returns a health meter that has measured the sound. Over a user's video, only the model's part counts."""
     film, footage = played.film, played.footage
-    own = round((footage.seconds - footage.origin) * FPS) if footage is not None and footage.extends else 0
+    own = (
+        round((footage.seconds - footage.origin) * footage.pace)
+        if footage is not None and footage.extends
+        else 0
+    )
     first = bisect_left(film.starts, own)
     stop = max(first + 1, bisect_left(film.starts, played.reach))
     soundtrack = None if first else film.soundtrack_of(stop - 1)

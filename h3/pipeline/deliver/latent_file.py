@@ -8,6 +8,7 @@ import torch
 
 from ...base.reporting import H3Error
 from ...base.writing import Kind, whole_file
+from ...diffusion.geometry import FPS
 from ...diffusion.latents import Latents
 from ...media.film import EDIT, SKIPPED, Film, Segment
 from ...media.sound import Soundtrack
@@ -49,6 +50,8 @@ def saving_notes(film: Film) -> list[str]:
         return []
     part = f"{film.frames} frames from {max(0, float(film.footage.origin)):.2f} s on"
     notes = [f"The latents file holds {part} as the model saw them, and not the video's own pixels or sound."]
+    if film.footage.pace != FPS:
+        notes.append(f"It plays at {float(FPS / film.footage.pace):.1%} of the video's speed.")
     if SKIPPED in film.settings.get(EDIT, {}):
         notes.append("Its frames stand still between the parts of the edit, where nothing was encoded.")
     return notes

@@ -79,7 +79,7 @@ class Playback:
             return self.num_frames
         if self.footage.loops:  # the film's end lies over the video's start
             return self.film.frames
-        reach = math.ceil((self.seconds - self.footage.origin) * FPS) + _SPARE_FRAMES
+        reach = math.ceil((self.seconds - self.footage.origin) * self.footage.pace) + _SPARE_FRAMES
         return min(max(reach, 0), self.film.frames)
 
     @cached_property

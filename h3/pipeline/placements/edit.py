@@ -28,6 +28,7 @@ from ...diffusion.latents import Condition, Latents, Masks
 from ...diffusion.schedule import SamplerSettings
 from ...media.film import EDIT, SKIPPED, SOURCE, Film, Segment
 from ...media.footage import Footage
+from ...media.video import slot_at
 from ...request.edit import EditSource, Scene
 from ...request.media import Conformed, Guide
 from ...request.shot import Shot
@@ -48,7 +49,7 @@ class Edit(Task):
     NEEDS_ENCODING = CHANGES_FILM = True
     source: EditSource  # with any soundtrack in place of a video's own sound
     shape: ClipShape  # of each window, and so of the shot
-    first: int  # the source's frame, at 24 fps, at which the stretch starts
+    first: int  # the source's frame, at its pace, at which the stretch starts
     windows: tuple[int, ...]  # the frame at which each starts
     rows: NDArray[np.uint8]  # [latents, height, width]: 255 makes a row, and 0 keeps it
     sounds: tuple[Span, ...]  # in which the sound is made
@@ -70,7 +71,7 @@ class Edit(Task):
         """A mask that says, for each sound latent of the edit's stretch, whether the edit makes it."""
         made = np.zeros(sound_latent_at(self.windows[-1]) + self.shape.audio_latent[-1], bool)
         for span in self.sounds:
-            start, stop = sound_latents(span, self.first)
+            start, stop = sound_latents(span, self.first, self.source.pace)
             made[max(0, start) : stop] = True
         return made
 
@@ -116,28 +117,37 @@ class Edit(Task):
 
     def conform(self, guide: Guide, shot: Shot) -> Conformed:
         """Conforms a guide whose frame counts in the source, cut to the last window that it starts in."""
-        total, name = self.source.frames, guide.media.name
-        frame = guide.frame % total - self.first
+        source, name = self.source, guide.media.name
+        total, step = max(1, slot_at(source.seconds)), source.pace / FPS
+        placed = min(round(guide.frame % total * step), source.frames - 1)
+        if guide.frame % total == total - 1:
+            placed = source.frames - 1
+        frame = placed - self.first
         if self.loops:
-            frame %= self.source.lap_frames
+            frame %= source.lap_frames
         if not (-total <= guide.frame < total and 0 <= frame < self.frames):
-            first, last = max(0, self.first), self.first + self.frames - 1
+            first, last = (
+                math.ceil(max(0, self.first) / step),
+                math.floor((self.first + self.frames - 1) / step),
+            )
             last = last % total if self.loops else min(last, total - 1)
             raise H3Error(
                 f"{name} is set at frame {guide.frame}, but this edit samples the source's frames {first} to "
                 f"{last}, counted at {FPS} fps. Use one of those."
             )
         start = max(start for start in self.windows if start <= frame)
-        item = replace(guide, frame=frame - start).conform(self.shape, shot.guide_fit)
-        return replace(item, frame=guide.frame % total)
+        item = replace(guide.paced(source.pace), frame=frame - start).conform(self.shape, shot.guide_fit)
+        return replace(item, frame=placed)
 
     @property
     def footage(self) -> Footage:
         """The source's video, and the parts of it that the edit lies over."""
-        source, origin = self.source, Fraction(self.first, FPS)
+        source, origin = self.source, self.first / self.source.pace
         assert source.video is not None
         rows = self.rows if self.rows.any() else None
-        return Footage(source.video, source.seconds, source.size, origin, rows, self.sounds, self.loops)
+        return Footage(
+            source.video, source.seconds, source.size, origin, rows, self.sounds, self.loops, pace=source.pace
+        )
 
     def encodes_pictures(self, shot: Shot) -> bool:
         return self.source.video is not None
@@ -200,9 +210,9 @@ class Edit(Task):
         )
 
 
-def sound_latents(span: Span, first: int) -> tuple[int, int]:
+def sound_latents(span: Span, first: int, pace: Fraction) -> tuple[int, int]:
     """Returns the start and stop of the sound latents that a time span touches, counted from frame `first`."""
-    start, stop = (round((time - first / FPS) * SOUND_LATENT_RATE, 6) for time in span)
+    start, stop = (round((time * pace - first) * SOUND_LATENT_RATE / FPS, 6) for time in span)
     return math.floor(start), math.ceil(stop)
 
 

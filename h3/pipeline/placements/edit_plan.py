@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -26,9 +27,10 @@ from ...diffusion.geometry import (
     latent_at,
     nearest_side,
 )
+from ...media.pacing import OWN_PACE, describe_pace
 from ...media.pictures import Fit, fit_to_canvas
 from ...media.sound import Sound, track_from_array
-from ...media.video import survey
+from ...media.video import slot_at, survey
 from ...request.edit import KEEP_CHOICES, PICTURE, SOUND, EditSource, Scene, left_out_notes
 from ...request.edit_mask import Mask, RowMask, mask_rows
 from ...request.shot import Placement, Shot
@@ -71,7 +73,9 @@ class Editing(Placement):
 
 def plan_edit(asked: Editing, shape: ClipShape, soundtrack: Sound | None) -> Edit:
     """Plans an edit's masks, windows and notes. `shape` gives the canvas, and the most frames of a window."""
-    source = asked.source
+    if asked.keep == PICTURE:  # no frame of the model's is shown, so its sound need not be stretched
+        asked = replace(asked, source=replace(asked.source, pace=OWN_PACE))
+    source, pace = asked.source, float(asked.source.pace)
     _check_choices(asked, soundtrack is not None)
     spans = _asked_spans(asked)
     mask = None
@@ -79,7 +83,7 @@ def plan_edit(asked: Editing, shape: ClipShape, soundtrack: Sound | None) -> Edi
         size = None if asked.keep == PICTURE else source.size
         part = spans[0][0], spans[-1][1]
         mask = mask_rows(asked.mask, shape.canvas, size, source, part)
-        spans = _painted_spans(spans, mask)
+        spans = _painted_spans(spans, mask, pace)
 
     scene = _scene(asked, spans)
     zero, total = _timeline(asked, spans, shape.frames, scene)
@@ -87,7 +91,7 @@ def plan_edit(asked: Editing, shape: ClipShape, soundtrack: Sound | None) -> Edi
     shape = ClipShape(shape.canvas, min(shape.frames, total))
     starts = _window_starts(groups[0][0], groups[-1][1], total, shape.frames)
     first, frames = zero + starts[0], starts[-1] + shape.frames - starts[0]
-    widened = [((zero + start) / FPS, (zero + stop) / FPS) for start, stop in groups]
+    widened = [((zero + start) / pace, (zero + stop) / pace) for start, stop in groups]
 
     rows = np.zeros((latent_at(frames - 1) + 1, *(side // 2 for side in shape.video_latent[3:])), np.uint8)
     if asked.keep == PICTURE:
@@ -137,7 +141,8 @@ def _asked_spans(asked: Editing) -> list[Span]:
     start = usual[0] if asked.start_time is None else asked.start_time
     end = usual[1] if asked.end_time is None else asked.end_time
     if asked.loop and asked.source.frames < 3 * GROUP_FRAMES:
-        raise H3Error(f"The source lasts {seconds:.2f} s, too short to loop. Use one of 2.4 s or more.")
+        least = 2.4 * max(1.0, float(FPS / asked.source.pace))
+        raise H3Error(f"The source lasts {seconds:.2f} s, too short to loop. Use one of {least:.1f} s or more.")
     if not (0 <= start < seconds and 0 < end <= seconds + 1 / FPS):
         raise H3Error(
             f"The range from {start:g} to {end:g} s is not within the source, which lasts {seconds:.2f} s."
@@ -148,7 +153,7 @@ def _asked_spans(asked: Editing) -> list[Span]:
                 f"A loop's range runs across the join, and {start:g} to {end:g} s does not. Start it near the "
                 "source's end, and end it near the source's start."
             )
-        return [(start, max(end + asked.source.lap_frames / FPS, seconds + 1 / FPS))]
+        return [(start, max(end + asked.source.lap_seconds, seconds + 1 / FPS))]
     if start >= end:
         raise H3Error(f"The range from {start:g} to {end:g} s is empty. Let it end after it starts.")
     if not asked.outside:
@@ -158,21 +163,21 @@ def _asked_spans(asked: Editing) -> list[Span]:
     return spans
 
 
-def _painted_spans(spans: list[Span], mask: RowMask) -> list[Span]:
+def _painted_spans(spans: list[Span], mask: RowMask, pace: float) -> list[Span]:
     """Narrows an edit's time spans to the parts in which a moving mask has anything painted."""
     if mask.first is None:
         return spans
     is_painted = np.concatenate([[False], mask.rows.any((1, 2)), [False]])
-    runs = ((np.flatnonzero(np.diff(is_painted)) + mask.first) / FPS).reshape(-1, 2).tolist()
+    runs = ((np.flatnonzero(np.diff(is_painted)) + mask.first) / pace).reshape(-1, 2).tolist()
     parts = [(max(a, start), min(b, stop)) for a, b in spans for start, stop in runs]
     if not (parts := [(start, stop) for start, stop in parts if stop - start > _ROUNDING]):
         raise H3Error("The mask is empty within the range. Paint it there, or choose another range.")
     return parts
 
 
-def _frames_of(span: Span) -> tuple[int, int]:
-    start = math.floor((span[0] + _ROUNDING) * FPS)
-    return start, max(start + 1, math.ceil((span[1] - _ROUNDING) * FPS))
+def _frames_of(span: Span, pace: Fraction = OWN_PACE) -> tuple[int, int]:
+    start = math.floor((span[0] + _ROUNDING) * pace)
+    return start, max(start + 1, math.ceil((span[1] - _ROUNDING) * pace))
 
 
 def _scene(asked: Editing, spans: list[Span]) -> Scene | None:
@@ -195,7 +200,8 @@ def _scene(asked: Editing, spans: list[Span]) -> Scene | None:
 def _timeline(asked: Editing, spans: list[Span], window: int, scene: Scene | None) -> tuple[int, int]:
     """Returns the source frame where an edit's VAE groups start, and the 17k+5 frames that windows may use."""
     source = asked.source
-    start, stop = min(_frames_of(spans[0])[0], source.frames - 1), _frames_of(spans[-1])[1]
+    start, stop = _frames_of((spans[0][0], spans[-1][1]), source.pace)
+    start = min(start, source.frames - 1)
     # A film's groups are given. A video's are laid so that one starts with the edit.
     zero = scene.zero if scene else start % GROUP_FRAMES * (start >= GROUP_FRAMES)
     if not asked.loop:
@@ -211,15 +217,15 @@ def _timeline(asked: Editing, spans: list[Span], window: int, scene: Scene | Non
 
 
 def _in_groups(span: Span, asked: Editing, zero: int, total: int) -> tuple[int, int]:
-    start, stop = _frames_of(span)
-    if not asked.loop and stop >= asked.source.frames:
+    start, stop = _frames_of(span, asked.source.pace)
+    if not asked.loop and stop >= slot_at(asked.source.seconds, asked.source.pace):
         start, stop = min(start, asked.source.frames - 1), zero + total
     start, stop = start - zero, stop - zero
     return start - start % GROUP_FRAMES, min(stop + -stop % GROUP_FRAMES, total)
 
 
 def _in_sound_latents(span: Span, first: int) -> Span:
-    start, stop = (first / FPS + latent / SOUND_LATENT_RATE for latent in sound_latents(span, first))
+    start, stop = (first / FPS + latent / SOUND_LATENT_RATE for latent in sound_latents(span, first, OWN_PACE))
     return start, stop
 
 
@@ -268,7 +274,7 @@ def _soundtrack_note(heard: float, seconds: float) -> str:
 
 
 def _range_note(asked: Editing, spans: list[Span], widened: list[Span]) -> str:
-    seconds, lap = float(asked.source.seconds), asked.source.lap_frames / FPS
+    seconds, lap = float(asked.source.seconds), asked.source.lap_seconds
 
     def describe(parts: list[Span]) -> str:
         ends = [(start, stop - lap if asked.loop else min(stop, seconds)) for start, stop in parts]
@@ -288,7 +294,7 @@ def _mask_notes(asked: Editing, mask: RowMask | None, rows: NDArray[np.uint8], s
     line = f"The mask is read as {mask.reading}."
     if asked.keep == PICTURE:
         return [*asked.mask.notes, f"{line} It picks the frames whose sound is made."]
-    edited = np.concatenate([np.arange(*_frames_of(span)) for span in spans])
+    edited = np.concatenate([np.arange(*_frames_of(span, asked.source.pace)) for span in spans])
     before, after = mask.areas[mask.at(edited)].mean(), (rows[rows.any((1, 2))] > 0).mean()
     line += (
         f" It covers {_percent(before)} of the picture, and {_percent(after)} in whole rows of "
@@ -308,7 +314,8 @@ def _percent(share: float) -> str:
 def _window_notes(edit: Edit) -> list[str]:
     count, frames = len(edit.sampled), edit.shape.frames
     notes = [f"It is sampled in {count} windows of {frames} frames."] if count > 1 else []
-    if edit.loops and (lost := edit.source.frames - edit.source.lap_frames):
+    lost = edit.source.frames - edit.source.lap_frames
+    if edit.loops and edit.source.film is not None and lost:
         notes.append(f"The loop starts {lost} frames into the source, since its last frames repeat those.")
     return notes
 
@@ -321,8 +328,12 @@ def _video_notes(edit: Edit) -> list[str]:
     video = edit.source.video
     if video is None:
         return []
-    picture, _ = survey(video.trimmed(edit.first / FPS), edit.frames, tells_cut=False)
+    pace = edit.source.pace
+    stretch, frames = video.trimmed(float(edit.first / pace)), math.ceil(edit.frames * FPS / pace)
+    picture, _ = survey(stretch, frames, tells_cut=False, tells_rate=False)
     notes = fit_to_canvas(picture, edit.shape.canvas, Fit.STRETCH).notes
+    if video.rate != FPS:
+        notes += (describe_pace(video, pace, makes_sound=bool(edit.sounds)),)
     if edit.source.size == (edit.shape.canvas.width, edit.shape.canvas.height) and video.rate == FPS:
         return list(notes)
     width, height = edit.source.size

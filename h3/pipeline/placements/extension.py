@@ -20,16 +20,16 @@ from ...diffusion.geometry import (
     check_ratio,
     grid_floor,
     overlap_of,
-    samples_in,
 )
 from ...diffusion.latents import Condition, Latents
 from ...media.film import Film, Segment
 from ...media.footage import Footage
+from ...media.pacing import OWN_PACE, describe_pace, pace_of, paced_sound, paced_video
 from ...media.pictures import Fit, Picture, fit_to_canvas
-from ...media.sound import Soundtrack, lay, read_sound
+from ...media.sound import Soundtrack, lay
 from ...media.video import Excerpt, Frame, Video, slot_at, survey, video_seconds
 from ...request.edit import left_out_notes
-from ...request.media import Conformed
+from ...request.media import Conformed, Guide
 from ...request.shot import Shot
 from ..encode.media import Vaes, clip_sound, unsampled, visual_levels
 from .new import Task
@@ -49,6 +49,7 @@ class Extension(Task):
     is_kept: bool = True  # whether the result includes that
     canvas: Canvas | None = None  # which the shot must have
     sound_before: Soundtrack | None = None
+    pace: Fraction = OWN_PACE  # the shot's frames in a second of the result
 
     @classmethod
     def after(cls, shot: Shot, overlap: int) -> "Extension":
@@ -91,6 +92,9 @@ class Extension(Task):
         laid = lay(self.sound_before, shot.sound, self.frames, is_cut=not self.overlap)
         return laid if laid is None or self.is_kept else laid.since(self.frames)
 
+    def conform(self, guide: Guide, shot: Shot) -> Conformed:
+        return super().conform(guide.paced(self.pace), shot)
+
     def result_length(self, shot: Shot) -> tuple[Fraction, Fraction]:
         footage = self.footage(shot)
         if footage is None:
@@ -98,7 +102,7 @@ class Extension(Task):
         return footage.end(shot.film_frames), footage.video.rate
 
     def footage(self, shot: Shot) -> Footage | None:
-        """Returns the user's video that the result starts with, if there is one."""
+        """Returns the user's video that the result starts with or takes its format from, if there is one."""
         return None
 
     def film(self, shot: Shot, so_far: Film | None, vaes: Vaes) -> tuple[Film, list[Condition]]:
@@ -122,7 +126,7 @@ class Extension(Task):
     def _after(self, film: Film, latents: Latents, shot: Shot, footage: Footage | None) -> Film:
         segment = Segment(latents, self.overlap)
         if not self.is_kept:
-            return Film((segment,), shot.soundtrack)
+            return Film((segment,), shot.soundtrack, footage=footage)
         return Film((*film.segments, segment), shot.soundtrack, film.settings_as_earlier(), footage)
 
 
@@ -133,7 +137,8 @@ class FilmExtension(Extension):
     before: Film
 
     def footage(self, shot: Shot) -> Footage | None:
-        return self.before.footage if self.is_kept else None
+        footage = self.before.footage
+        return footage if self.is_kept or footage is None else footage.following(self.frames)
 
     def film(self, shot: Shot, so_far: Film | None, vaes: Vaes) -> tuple[Film, list[Condition]]:
         return self._going_on(self.before, shot, vaes)
@@ -144,15 +149,17 @@ class VideoExtension(Extension):
     """The placement of a shot after any video."""
 
     video: Video  # the end of it, which is encoded
+    skipped: int  # the model's frames that are left out at its start, where it begins inside a slow frame
     first_picture: Picture  # of that end, with the notes on the whole
-    original: Footage | None  # all of a video that is kept
+    original: Footage  # all of it
 
     def encodes_pictures(self, shot: Shot) -> bool:
         return True
 
-    def footage(self, shot: Shot) -> Footage | None:
-        original, canvas, fit = self.original, shot.shape.canvas, self.video_fit(shot)
-        if original is None or fit is Fit.STRETCH:
+    def footage(self, shot: Shot) -> Footage:
+        canvas, fit = shot.shape.canvas, self.video_fit(shot)
+        original = self.original if self.is_kept else self.original.following(self.frames)
+        if fit is Fit.STRETCH:
             return original
 
         def fitted(frame: Frame) -> Picture:
@@ -169,33 +176,37 @@ class VideoExtension(Extension):
     def report(self, shot: Shot) -> list[str]:
         fit, footage = self.video_fit(shot), self.footage(shot)
         lines = list(fit_to_canvas(self.first_picture, shot.shape.canvas, fit).notes)
-        if footage is not None:
-            size, rate = "×".join(map(str, footage.size)), float(footage.video.rate)
-            kept = "all of it is kept"
-            if fit is not Fit.STRETCH:
-                changed = "padded" if fit is Fit.PAD else "cropped"
-                kept = f"its whole length is kept, but every frame is {changed} and scaled to the canvas"
-            lines.append(f"{footage.video.name}: {kept}, and the result is {size} at {rate:.5g} fps.")
+        if footage.video.rate != FPS:
+            lines.append(describe_pace(footage.video, self.pace, makes_sound=shot.sound is None))
+        size, rate = "×".join(map(str, footage.size)), float(footage.video.rate)
+        kept = "all of it is kept" if self.is_kept else "only the new part is written"
+        if self.is_kept and fit is not Fit.STRETCH:
+            changed = "padded" if fit is Fit.PAD else "cropped"
+            kept = f"its whole length is kept, but every frame is {changed} and scaled to the canvas"
+        lines.append(f"{footage.video.name}: {kept}, and the result is {size} at {rate:.5g} fps.")
+        if self.is_kept:
             lines += left_out_notes(footage.video)
         return lines + super().report(shot)
 
     def video_fit(self, shot: Shot) -> Fit:
         """Returns how the video is fitted to the canvas.
 
-        A kept video is stretched to a canvas of about its shape, so that new frames map back onto it.
+        It is stretched to a canvas of about its shape, so that new frames map back onto it.
         """
         (width, height), canvas = self.first_picture.image.size, shot.shape.canvas
         stretch = width * canvas.height / (height * canvas.width)
         is_alike = shot.open_megapixels is not None or max(stretch, 1 / stretch) <= _MOST_STRETCH
-        return Fit.STRETCH if self.is_kept and is_alike else shot.guide_fit
+        return Fit.STRETCH if is_alike else shot.guide_fit
 
     def pieces(self, canvas: Canvas, fit: Fit) -> list[Conformed]:
         """Splits the video to extend into clips of a trained length, so that only one is ever in memory."""
-        pieces = []
+        pieces, seen, track = [], paced_video(self.video, self.pace), self.video.track
         for first in range(0, max(1, self.frames - PIECE_OVERLAP), MAX_TRAINED_FRAMES - PIECE_OVERLAP):
             frames = min(MAX_TRAINED_FRAMES, self.frames - first)
-            part = self.video.trimmed(first / FPS, frames / FPS)
-            sound = None if part.track is None else read_sound(part.track, samples_in(frames))
+            part = seen.trimmed((self.skipped + first) / FPS)
+            sound = track and paced_sound(
+                track.trimmed(float((self.skipped + first) / self.pace)), frames, self.pace
+            )
             pieces.append(Conformed(part.name, Excerpt(part, frames, canvas, fit), sound))
         return pieces
 
@@ -232,6 +243,7 @@ def after_film(film: Film, overlap: int, keep: bool = True, cut: bool = False) -
         is_kept=keep,
         canvas=film.canvas,
         sound_before=film.soundtrack,
+        pace=OWN_PACE if film.footage is None else film.footage.pace,
         before=film,
     ).within(film.latents.clip_shape().frames)
 
@@ -242,27 +254,27 @@ def after_video(video: Video, overlap: int, keep: bool = True, cut: bool = False
     if cut and not keep:
         raise H3Error(f"With a cut and only the new part, nothing of {video.name} is used. Make a new clip.")
     seconds = video_seconds(video)
-    total = slot_at(seconds)
+    pace = pace_of(video.rate)
+    total = math.floor(slot_at(seconds, video.rate) * pace / video.rate)
     if total < STILL_FRAMES:
         raise H3Error(f"{video.name} has {total} frames, too few to extend. Use it as a first frame instead.")
     frames = grid_floor(min(total, MAX_FRAMES if keep else overlap))
-    used = video.trimmed((total - frames) / FPS, frames / FPS)
-    first, _ = survey(used, frames, tells_cut=not keep)
+    origin = seconds - frames / pace
+    own = math.ceil(frames * video.rate / pace)
+    used = video.trimmed(max(0.0, float(seconds - own / video.rate)))
+    first, _ = survey(used, math.ceil(frames * FPS / pace), tells_cut=False, tells_rate=False)
     check_ratio(video.name, *first.image.size)
-    notes = () if used.track is None else read_sound(used.track, samples_in(frames)).notes
-    original = None
-    if keep:
-        notes = ()  # the result has the video's own sound
-        origin, heard = seconds - Fraction(frames, FPS), ((float(seconds), math.inf),)
-        original = Footage(video, seconds, first.image.size, origin, sounds=heard, extends=True)
+    heard = ((float(seconds), math.inf),)
+    original = Footage(video, seconds, first.image.size, origin, sounds=heard, extends=True, pace=pace)
     last_piece = (frames - PIECE_OVERLAP - 1) % (MAX_TRAINED_FRAMES - PIECE_OVERLAP) + PIECE_OVERLAP + 1
     return VideoExtension(
         overlap=overlap,
         start=frames if keep else 0,
-        notes=notes,
+        pace=pace,
         frames=frames,
         is_kept=keep,
         video=used,
+        skipped=int(own * pace / video.rate) - frames,
         first_picture=first,
         original=original,
     ).within(min(frames, last_piece))
