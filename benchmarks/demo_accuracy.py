@@ -7,7 +7,7 @@ import argparse
 from pathlib import Path
 
 from comfyui_h3.h3.diffusion.schedule import SPACINGS, SamplerSettings
-from comfyui_h3.h3.diffusion.solvers import SOLVERS
+from comfyui_h3.h3.diffusion.solvers import ODE_SOLVERS
 from comfyui_h3.h3.weights.demo import DEMO_MODEL, FRAMES
 from comfyui_h3.harness.demo_accuracy import Sampler, errors, sparse
 from comfyui_h3.harness.demo_checks import SHORT
@@ -30,7 +30,7 @@ def main() -> None:
     print(
         f"Video / audio error against {REFERENCE_STEPS} Euler steps at {SHORT} frames, by {FORWARDS} forwards"
     )
-    for solver in SOLVERS:
+    for solver in ODE_SOLVERS:
         for spacing in SPACINGS:
             runs = (
                 sampler.sample(SamplerSettings(steps, solver=solver, spacing=spacing)) for steps in FORWARDS

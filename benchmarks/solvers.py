@@ -16,7 +16,7 @@ from comfyui_h3.h3.base.writing import OWN_STATE, whole_file
 from comfyui_h3.h3.diffusion.latents import Latents
 from comfyui_h3.h3.diffusion.sampling import Predict, denoise
 from comfyui_h3.h3.diffusion.schedule import SPACINGS, SamplerSettings
-from comfyui_h3.h3.diffusion.solvers import SOLVERS
+from comfyui_h3.h3.diffusion.solvers import ODE_SOLVERS
 from comfyui_h3.harness.peers import has_comfyui, load_comfyui
 
 from . import toy_model
@@ -34,7 +34,7 @@ Errors = dict[tuple[str, str], torch.Tensor]
 
 
 def ours(predict: Predict, noise: Latents, sampler: SamplerSettings) -> Latents:
-    return denoise(predict, noise, sampler.schedule(), solver=SOLVERS[sampler.solver])
+    return denoise(predict, noise, sampler.schedule(), solver=ODE_SOLVERS[sampler.solver])
 
 
 def stock(predict: Predict, noise: Latents, sampler: SamplerSettings) -> Latents:
@@ -85,7 +85,7 @@ def problem(seed: int) -> tuple[Predict, Latents, Callable[[Latents], list[float
 
 
 def measure() -> Errors:
-    solvers = list(SOLVERS)
+    solvers = list(ODE_SOLVERS)
     if has_comfyui():
         load_comfyui()
         solvers.append(STOCK)

@@ -26,7 +26,9 @@ class Lora(io.ComfyNode):
             inputs=[
                 io.Model.Input("model", tooltip="Any H3 model, quantised and pruned included."),
                 io.Combo.Input(
-                    "lora_name", lora_names(), tooltip="A known turbo LoRA also sets the steps and the shifts."
+                    "lora_name",
+                    lora_names(),
+                    tooltip="A known few-step LoRA also sets the steps, sigmas, shifts and solver.",
                 ),
                 io.Float.Input(
                     "strength", default=1.0, min=-100.0, max=100.0, step=0.01, tooltip="0 turns the LoRA off."

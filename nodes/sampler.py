@@ -6,13 +6,13 @@ from ..h3.base.options import options_of
 from ..h3.base.reporting import H3Error, Note
 from ..h3.diffusion.geometry import CELL, ClipShape
 from ..h3.diffusion.latents import Masks
-from ..h3.diffusion.schedule import DEFAULT_STEPS, SamplerSettings, SamplingOptions, Shifts
+from ..h3.diffusion.schedule import Recipe, SamplerSettings, SamplingOptions
 from ..h3.media.film import Film
 from ..h3.pipeline.placements.extension import Extension
 from ..h3.pipeline.placements.media_record import REFERENCE, MediaRecord, record_media
 from ..h3.pipeline.placements.new import Task
 from ..h3.pipeline.sample.denoiser import Denoiser, Job, Sampled, Unfinished
-from ..h3.pipeline.sample.fast_paths import choose_fast_paths, distillation_notes, usual_steps
+from ..h3.pipeline.sample.fast_paths import choose_fast_paths, distillation_notes
 from ..h3.pipeline.sample.passes import Plan, Take, run_passes
 from ..h3.request.request import check_refining
 from ..h3.weights.folders import peek_partition
@@ -65,7 +65,7 @@ class Sampler(io.ComfyNode):
     def check_lazy_status(
         cls, model: Any, positive: data.Conditioning | None, latent: data.Latent | None, **settings: Any
     ) -> list[str]:
-        SamplerSettings.of(settings, DEFAULT_STEPS, Shifts())
+        SamplerSettings.of(_asked(settings), Recipe())
         # From the graph and the file's header, so that a wrong model costs no run of the text encoder.
         has_references = graph.has_references(cls.hidden) if positive is None else None
         if has_references is not None and (path := graph.model_file(cls.hidden)) is not None:
@@ -80,10 +80,12 @@ class Sampler(io.ComfyNode):
         film, notes = data.to_film(latent), Notes()
         _check_pair(positive, latent, film, notes.append)
         setup, heads, partition = facts.setup_of(model), facts.step_heads(model), facts.partition_of(model)
-        sampler = SamplerSettings.of(
-            settings, facts.turbo_steps(model) or usual_steps(setup.fast_h3, heads), facts.shifts_of(model)
-        )
-        _check_denoise(sampler.denoise, data.film_plan_of(latent).is_refining, bool(film.latents.video.any()))
+        recipe = facts.recipe_of(model)
+        sampler = SamplerSettings.of(_asked(settings), recipe, notes.append)
+        if data.film_plan_of(latent).is_refining:
+            check_refining(sampler.denoise)
+        if not film.latents.video.any():
+            sampler.check_from_noise(recipe)
         parts, takes = zip(*_takes(positive, latent, film, sampler, notes.append), strict=True)
         is_controlled = partition.known is Partition.REF2VA and facts.has_controlnet(model)
         for take in takes:
@@ -116,6 +118,11 @@ class Sampler(io.ComfyNode):
             unfinished.end()
         notes[:] = dict.fromkeys(notes)  # each pass gives its own
         return output(data.to_latent(film), notes=notes)
+
+
+def _asked(settings: dict[str, Any]) -> dict[str, Any]:
+    """Returns the widgets' values as options. A number's widget cannot be empty, so 0 steps means open."""
+    return settings | {"steps": settings.get("steps") or None}
 
 
 def _takes(
@@ -162,13 +169,6 @@ def _masks(latent: data.Latent, film: Film, is_refining: bool, note: Note) -> Ma
             note("The sound is kept whole, as a soundtrack or for H3 Refine, so its noise mask is not used.")
         return masks._replace(audio=Masks.holding_sound(film.latents).audio)
     return masks
-
-
-def _check_denoise(denoise: float, is_refining: bool, has_picture: bool) -> None:
-    if is_refining:
-        check_refining(denoise)
-    if denoise < 1 and not has_picture:
-        raise H3Error(f"A denoise of {denoise:g} keeps part of the latent, but this one is empty. Set it to 1.")
 
 
 def _check_pair(positive: data.Conditioning, latent: data.Latent, film: Film, note: Note) -> None:

@@ -4,6 +4,8 @@ The flags, the Python keywords, the node inputs, a batch's columns and the diges
 """
 
 import operator
+import re
+import unicodedata
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import MISSING, dataclass, field, fields, replace
@@ -34,6 +36,16 @@ def number(name: str, value: object) -> float:
         raise H3Error(f"{name} has hundreds of digits; it must be a far smaller number.") from None
 
 
+def numbers(name: str, value: Any) -> tuple[float, ...]:
+    """Returns an argument as floats, given as any sequence or as text such as `1, 0.5, 0` or `12 / 3`."""
+    try:
+        if isinstance(value, str):
+            return tuple(map(float, re.findall(r"[^\s,;/()\[\]\u3001]+", unicodedata.normalize("NFKC", value))))
+        return tuple(map(float, value))
+    except (TypeError, ValueError, OverflowError):
+        raise H3Error(f"{name} is {value!r:.80}; it must be numbers, with commas between them.") from None
+
+
 def switch(name: str, value: object) -> bool:
     """Returns an argument as a bool. Refuses text, since "no" would count as true."""
     if isinstance(value, str):
@@ -59,7 +71,13 @@ Own = TypeVar("Own", bound="Options")
 Owner = TypeVar("Owner")
 Result = TypeVar("Result")
 
-_CHECKS: dict[type, Callable[[str, Any], Any]] = {int: whole, float: number, bool: switch, list: listed}
+_CHECKS: dict[type, Callable[[str, Any], Any]] = {
+    int: whole,
+    float: number,
+    bool: switch,
+    list: listed,
+    tuple: numbers,
+}
 _DECLARED: dict[type, dict[str, "Option"]] = {}
 
 
@@ -76,7 +94,8 @@ class Option:
     check: Callable[[Any], object] | None = None  # refuses a value in words of its own, in place of `range`
     excludes: str = ""  # options with the same word here cannot be given together
     decides: bool = True  # whether the value reaches the digests and the record of a clip
-    kind: type | None = None  # bool, int, float, str, list, or Path for a file or media; by default its type's
+    # bool, int, float, str, list, tuple for several numbers, or Path for a file or media; by default its type's
+    kind: type | None = None
     # These three come from the field.
     name: str = ""
     default: Any = field(default_factory=lambda: MISSING)
@@ -84,7 +103,10 @@ class Option:
 
     def checked(self, value: Any) -> Any:
         """Returns a caller's value as the option's plain type, or refuses it."""
-        if value is None and self.allows_none:
+        is_blank = (
+            self.kind is tuple and isinstance(value, str) and not value.strip()
+        )  # as a node's text box is
+        if (value is None or is_blank) and self.allows_none:
             return None
         title = self.title or self.name.replace("_", " ")
         if self.choices:

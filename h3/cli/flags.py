@@ -48,6 +48,11 @@ def add_flag(parser: ArgumentParser, declared: Option) -> None:
         details["choices"] = list(declared.choices)
     else:
         details["metavar"] = declared.metavar or _METAVARS.get(declared.kind or str)
+    if declared.kind is tuple:
+        details["type"] = str  # which the option's own check splits
+        if " " in details["metavar"]:
+            words = tuple(details["metavar"].split())
+            details |= {"type": float, "nargs": len(words), "metavar": words}
     if declared.kind is list:
         details |= {"type": str, "help": f"{help}; repeatable"}
         parser.add_argument(*flags, dest=name, action="append", default=[], **details)

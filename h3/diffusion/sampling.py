@@ -1,8 +1,8 @@
 """The sampling loop, which denoises video and audio together, and the order in which noise is drawn."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import count, takewhile
+from itertools import count, islice, repeat, takewhile
 from typing import NamedTuple
 
 import torch
@@ -11,12 +11,13 @@ from torch import Tensor
 from ..base.reporting import H3Error
 from .geometry import AUDIO_CHANNELS, ClipShape
 from .latents import NO_MASKS, Condition, Latents, Masks
-from .packing import CONDITION_TIMESTEP, audio_from_rows
+from .packing import CONDITION_TIMESTEP, audio_from_rows, video_from_rows, video_rows
 from .schedule import SamplerSettings, Sigmas, check_seed
 from .solvers import History, Move, Solver, euler
 
 # The velocity, clean minus noise, of both streams at their noise levels, in tensors that it does not reuse.
 Predict = Callable[[Latents, Sigmas], Latents]
+_Draw = Callable[[Sequence[int]], Tensor]  # the next noise of a seed, in this shape
 
 
 class Start(NamedTuple):
@@ -68,21 +69,18 @@ class Step(NamedTuple):
 
 def draw_noise(seed: int, shape: ClipShape, conditions: Sequence[Condition]) -> tuple[list[Condition], Latents]:
     """Draws the conditions' trace of noise and the clip's starting noise, in the reference's order."""
-    check_seed(seed)
-    generator = torch.Generator("cpu").manual_seed(seed)
+    return _draw_start(_drawing(seed), shape, conditions)
 
-    def draw(size: Sequence[int]) -> Tensor:
-        return torch.randn(size, generator=generator, dtype=torch.float32, device="cpu")
 
-    noised = []
-    for condition in sorted(conditions, key=lambda condition: condition.frame is None):  # as packed
-        if condition.video is not None:
-            clean = condition.video.to("cpu", torch.float32)
-            condition = replace(condition, video=torch.lerp(draw(clean.shape), clean, CONDITION_TIMESTEP))
-        noised.append(condition)
-    video = draw(shape.video_latent)
-    audio = audio_from_rows(draw((2 * shape.audio_latent[-1], AUDIO_CHANNELS)))
-    return noised, Latents(video, audio)
+def step_noises(seed: int, shape: ClipShape, conditions: Sequence[Condition]) -> Iterator[Latents]:
+    """Yields each step's fresh noise, which follows the starting noise in the seed's stream as packed rows.
+
+    A run that resumes draws it all again, so no generator's state is saved.
+    """
+    draw = _drawing(seed)
+    rows = video_rows(_draw_start(draw, shape, conditions)[1].video).shape
+    while True:
+        yield Latents(video_from_rows(draw(rows), shape.video_latent), _draw_audio(draw, shape))
 
 
 def start(
@@ -118,25 +116,51 @@ def denoise(
     schedule: Sequence[Sigmas],
     on_step: Callable[[Step], None] = lambda step: None,
     solver: Solver = euler,
+    noises: Iterable[Latents] | None = None,
+    masks: Masks = NO_MASKS,
 ) -> Latents:
     """Runs the sampling loop in float32, each stream on its own schedule, from the start or a saved state.
 
-    Conditions and masks live inside `predict`.
+    Conditions and masks live inside `predict`. A solver that adds noise needs the `noises` of all the steps,
+    from the first on, and the `masks` too.
     """
     state = latents if isinstance(latents, State) else State(0, latents)
     levels = list(zip(*schedule, strict=True))
-    for step in range(state.done, len(schedule) - 1):
+    fresh = repeat((None, None)) if noises is None else islice(noises, state.done, None)
+    for step, noise in zip(range(state.done, len(schedule) - 1), fresh, strict=False):
         # Kernels round by memory layout, and a state read from disk has this one.
         shown = Latents(*(stream.contiguous() for stream in state.latents))
         velocity = Latents(*(stream.float() for stream in predict(shown, schedule[step])))
-        streams = zip(Latents._fields, levels, shown, velocity, state.histories, strict=True)
-        moves = [Move(name, sigmas, step, x, v, history) for name, sigmas, x, v, history in streams]
+        streams = zip(Latents._fields, levels, shown, velocity, state.histories, noise, masks, strict=True)
+        moves = [Move(name, sigmas, step, *rest) for name, sigmas, *rest in streams]
         _check_finite(moves)
         moved, histories = zip(*map(solver, moves), strict=True)
-        estimate = Latents(*(m.latent + m.sigma * m.velocity for m in moves))
+        estimate = Latents(*(move.estimate for move in moves))
         state = State(step + 1, Latents(*moved), histories)
         on_step(Step(state, estimate))
     return state.latents
+
+
+def _drawing(seed: int) -> _Draw:
+    check_seed(seed)
+    generator = torch.Generator("cpu").manual_seed(seed)
+    return lambda size: torch.randn(size, generator=generator, dtype=torch.float32, device="cpu")
+
+
+def _draw_start(
+    draw: _Draw, shape: ClipShape, conditions: Sequence[Condition]
+) -> tuple[list[Condition], Latents]:
+    noised = []
+    for condition in sorted(conditions, key=lambda condition: condition.frame is None):  # as packed
+        if condition.video is not None:
+            clean = condition.video.to("cpu", torch.float32)
+            condition = replace(condition, video=torch.lerp(draw(clean.shape), clean, CONDITION_TIMESTEP))
+        noised.append(condition)
+    return noised, Latents(draw(shape.video_latent), _draw_audio(draw, shape))
+
+
+def _draw_audio(draw: _Draw, shape: ClipShape) -> Tensor:
+    return audio_from_rows(draw((2 * shape.audio_latent[-1], AUDIO_CHANNELS)))
 
 
 def _scaled(velocity: Tensor, mask: Tensor | None) -> Tensor:

@@ -1,13 +1,14 @@
-"""How a clip is sampled: the user's options, a run's settings, and the noise levels of its steps."""
+"""How a clip is sampled: the user's options, a model's recipe, and the settings that they make together."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, NamedTuple
 
-from ..base.options import Options, option, options_of
-from ..base.reporting import H3Error
-from .solvers import DEFAULT_SOLVER, SOLVERS
+from ..base.options import Options, numbers, option, options_of
+from ..base.reporting import H3Error, Note, no_notes
+from .grids import LEAST_DENOISE, Grid, check_grid, closed, describe_grid, from_level
+from .solvers import EULER, SOLVERS
 
 DEFAULT_STEPS = 20
 MAX_STEPS = 1000
@@ -16,7 +17,7 @@ DEFAULT_SPACING = "model"
 _COSINE_SHIFT = 2 / 3  # the model's shifts of 12 and 3 then act as 8 and 2
 
 MIN_SHIFT, MAX_SHIFT = 0.01, 100.0
-DENOISE = {"range": (0.01, 1), "title": "denoise strength"}  # of each task's `denoise` option
+DENOISE = {"range": (LEAST_DENOISE, 1), "title": "denoise strength"}  # of each task's `denoise` option
 
 EXACT, INT8, SPARSE = ATTENTIONS = "exact", "int8", "sparse"
 DENSE = "dense"  # exact attention even where `EXACT` is the model's own: FastH3's, or what its file names
@@ -36,6 +37,44 @@ class Shifts(NamedTuple):
     video: float = 12.0
     audio: float = 3.0
 
+    def __str__(self) -> str:
+        return f"{self.video:g} / {self.audio:g}"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The sampling that a model with its LoRAs was made for. The default is H3's own."""
+
+    name: str = field(default="H3", compare=False)  # as it reads within a sentence
+    steps: int = DEFAULT_STEPS
+    grid: Grid | None = None  # None for even steps
+    shifts: Shifts = field(default_factory=Shifts)
+    solver: str = EULER
+    other_grids: tuple[Grid, ...] = ()  # that its author gives for other numbers of steps
+
+    def __str__(self) -> str:
+        kind = "steps" if self.solver == EULER else f"{self.solver} steps"
+        levels = "" if self.grid is None else f" at sigmas {describe_grid(self.grid)}"
+        return f"{self.steps} {kind}{levels} with shifts {self.shifts}"
+
+    @property
+    def is_few_step(self) -> bool:
+        return self.steps < DEFAULT_STEPS
+
+    @property
+    def is_finishing(self) -> bool:
+        """Whether the recipe only finishes a clip that exists, as the open 2K stage does."""
+        return self.grid is not None and self.grid[0] < 1
+
+    def check_over(self, earlier: "Recipe") -> None:
+        """Refuses a finishing LoRA together with any other few-step weights, since it includes such a LoRA."""
+        if self.is_few_step and earlier.is_few_step and (self.is_finishing or earlier.is_finishing):
+            finishing, other = (self, earlier) if self.is_finishing else (earlier, self)
+            raise H3Error(
+                f"The LoRA of {finishing.name} includes a turbo LoRA, so it cannot be stacked with "
+                f"{other.name}. Use it alone on the base model, to refine a draft that was made before."
+            )
+
 
 def check_steps(steps: int) -> None:
     if not 1 <= steps <= MAX_STEPS:
@@ -45,6 +84,21 @@ def check_steps(steps: int) -> None:
 def check_seed(seed: int) -> None:
     if not 0 <= seed <= MAX_SEED:
         raise H3Error(f"A seed of {seed} is out of range: use 0 to {MAX_SEED}.")
+
+
+def check_sigmas(levels: Sequence[float]) -> None:
+    check_grid(levels)
+    check_steps(len(closed(levels)) - 1)
+
+
+def check_shifts(shifts: Sequence[float]) -> None:
+    if len(shifts) != len(Shifts._fields):
+        raise H3Error(
+            f"shifts takes two numbers, the video's and the audio's, such as 12 3. It has {len(shifts)}."
+        )
+    for stream, shift in zip(Shifts._fields, shifts, strict=True):
+        if not MIN_SHIFT <= shift <= MAX_SHIFT:
+            raise H3Error(f"The {stream} shift is {shift:g}: use {MIN_SHIFT:g} to {MAX_SHIFT:g}.")
 
 
 def shifted(level: float, shift: float) -> float:
@@ -65,8 +119,11 @@ def sigma_schedule(
 ) -> list[Sigmas]:
     """Returns the `steps` + 1 noise levels of a sampling run, over the last `denoise` of the way."""
     check_steps(steps)
-    remaining = [denoise * SPACINGS[spacing](step / steps) for step in range(steps + 1)]
-    return [Sigmas(*(shifted(level, shift) for shift in shifts)) for level in remaining]
+    return _shifted_grid([denoise * SPACINGS[spacing](step / steps) for step in range(steps + 1)], shifts)
+
+
+def _shifted_grid(grid: Sequence[float], shifts: Shifts) -> list[Sigmas]:
+    return [Sigmas(*(shifted(level, shift) for shift in shifts)) for level in grid]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,9 +146,10 @@ class SamplingOptions(Options):
         check=check_steps,
     )
     solver: str = option(
-        DEFAULT_SOLVER,
-        "euler is the reference's, and adams aims at the same clip in fewer steps",
-        choices=SOLVERS,
+        AUTO,
+        "auto is a few-step LoRA's own, or else euler, the reference's; adams aims at the same clip in fewer "
+        "steps; renoise adds fresh noise at each step, as ComfyUI's lcm does",
+        choices=(AUTO, *SOLVERS),
     )
     spacing: str = option(
         DEFAULT_SPACING,
@@ -114,6 +172,27 @@ class SamplingOptions(Options):
         choices=(AUTO, EXACT, MERGED),
         title="LoRA mode",
     )
+    sigmas: Sequence[float] | str | None = option(
+        None,
+        "each step's noise level before the shifts, such as 1,0.75,0.5,0.25,0, in place of steps and spacing; "
+        "by default a few-step LoRA's own",
+        kind=tuple,
+        metavar="Q,Q,...",
+        check=check_sigmas,
+    )
+    shifts: Sequence[float] | str | None = option(
+        None,
+        "how far the video's and the audio's steps lean towards noise, such as 12 3; by default the model's or "
+        "a few-step LoRA's own",
+        kind=tuple,
+        metavar="VIDEO AUDIO",
+        check=check_shifts,
+    )
+
+    @property
+    def given_grid(self) -> Grid | None:
+        """The levels of `sigmas`, down to the last 0, which a user may leave out."""
+        return None if self.sigmas is None else closed(numbers("sigmas", self.sigmas))
 
     @property
     def is_approximate(self) -> bool:
@@ -131,24 +210,86 @@ class SamplerSettings(SamplingOptions):
 
     steps: int = option(DEFAULT_STEPS, "model forwards, whatever `denoise` is", check=check_steps)
     _: KW_ONLY
-    shifts: Shifts = field(default_factory=Shifts)
+    solver: str = option(EULER, "how each step moves", choices=SOLVERS)
+    sigmas: Grid | None = option(
+        None, "the whole grid, if `spacing` does not give it", kind=tuple, check=check_sigmas
+    )
+    shifts: Shifts = option(Shifts(), "the video's and the audio's", kind=tuple, check=check_shifts)
     denoise: float = option(
         1.0, "1 makes a new clip; less keeps the latent's picture, as after H3 Refine", **DENOISE
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "shifts", Shifts(*map(float, self.shifts)))
-        for stream, shift in self.shifts._asdict().items():
-            if not MIN_SHIFT <= shift <= MAX_SHIFT:
-                raise H3Error(f"The {stream} shift is {shift:g}: use {MIN_SHIFT:g} to {MAX_SHIFT:g}.")
+        object.__setattr__(self, "shifts", Shifts(*self.shifts))
+        if self.sigmas is None:
+            return
+        if self.steps != len(self.sigmas) - 1:
+            raise H3Error(
+                f"steps is {self.steps}, but the sigmas {describe_grid(self.sigmas)} make "
+                f"{len(self.sigmas) - 1}. Give only one of the two."
+            )
+        if self.denoise != self.sigmas[0]:
+            raise H3Error(
+                f"denoise is {self.denoise:g}, but sigmas start at {self.sigmas[0]:g}, which is the strength. "
+                "Give only one of the two."
+            )
+        if self.spacing != DEFAULT_SPACING:
+            raise H3Error("sigmas and spacing both say where the steps fall. Give only one of the two.")
 
     @classmethod
-    def of(cls, options: Mapping[str, Any], usual_steps: int, shifts: Shifts) -> "SamplerSettings":
-        """Builds the settings from a user's options, and from the steps and shifts that suit the model."""
-        return cls.among({**options, "steps": options.get("steps") or usual_steps, "shifts": shifts})
+    def of(
+        cls, options: Mapping[str, Any], recipe: Recipe, note: Note = no_notes, usual_denoise: float = 1.0
+    ) -> "SamplerSettings":
+        """Builds the settings from a user's options, and takes what they leave open from the model's recipe.
+
+        A `denoise` of 1 or None is open: a grid that starts lower sets it, or else the task's `usual_denoise`.
+        """
+        asked = SamplingOptions.among(options)
+        denoise = options_of(cls)["denoise"].checked(
+            1 if options.get("denoise") is None else options["denoise"]
+        )
+        grids = _whole_grids(asked, recipe)
+        if denoise == 1 and not (grids and grids[0][0] < 1):
+            denoise = usual_denoise
+        if denoise < 1 and (asked.sigmas is None or grids[0][0] == 1):
+            grids = [from_level(grid, denoise) for grid in grids]
+
+        grid = grids[0] if grids else None
+        if grid is not None and asked.sigmas is None:
+            fitting = [each for each in grids if asked.steps in (None, len(each) - 1)]
+            grid = fitting[0] if fitting and asked.spacing == DEFAULT_SPACING else None
+        if grids and denoise == 1:
+            denoise = (grid or grids[0])[0]
+        filled = {
+            "steps": asked.steps or (recipe.steps if grid is None else len(grid) - 1),
+            "sigmas": grid,
+            "denoise": denoise,
+            "shifts": asked.shifts or recipe.shifts,
+            "solver": recipe.solver if asked.solver == AUTO else asked.solver,
+        }
+        settings = cls.among({**options, **filled})
+        for line in _departures(settings, recipe, asked):
+            note(line)
+        return settings
+
+    def check_from_noise(self, recipe: Recipe) -> None:
+        """Refuses settings that start from a clip, where there is none."""
+        if self.denoise == 1:
+            return
+        if recipe.is_finishing:
+            raise H3Error(
+                f"The LoRA of {recipe.name} only finishes a clip, and this one is empty. Make a draft without "
+                "it, and give that to H3 Refine (h3 refine)."
+            )
+        cause = "A denoise" if self.sigmas is None else "A denoise, or a first level in sigmas,"
+        raise H3Error(
+            f"{cause} of {self.denoise:g} keeps part of the latent, but this one is empty. Set it to 1."
+        )
 
     def schedule(self) -> list[Sigmas]:
+        if self.sigmas is not None:
+            return _shifted_grid(self.sigmas, self.shifts)
         return sigma_schedule(self.steps, self.shifts, self.spacing, self.denoise)
 
     def of_pass(self, number: int) -> "SamplerSettings":
@@ -158,4 +299,28 @@ class SamplerSettings(SamplingOptions):
     def record(self) -> dict[str, Any]:
         """Returns the sampling settings that decide a clip as JSON values, the way its files hold them."""
         deciding = [name for name, declared in options_of(type(self)).items() if declared.decides]
-        return {name: getattr(self, name) for name in deciding} | {"shifts": list(self.shifts)}
+        values = {name: getattr(self, name) for name in deciding if getattr(self, name) is not None}
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
+
+
+def _whole_grids(asked: SamplingOptions, recipe: Recipe) -> list[Grid]:
+    """Returns the grids that a run may take, the usual one first: the user's own, or else the recipe's."""
+    if asked.given_grid is not None:
+        return [asked.given_grid]
+    return [] if recipe.grid is None else [recipe.grid, *recipe.other_grids]
+
+
+def _departures(settings: SamplerSettings, recipe: Recipe, asked: SamplingOptions) -> Iterator[str]:
+    """Yields a note for each way in which a run leaves the recipe's solver, or the grid that it was given."""
+    if recipe.solver not in (EULER, settings.solver):
+        yield (
+            f"The solver is {settings.solver}, as asked, but {recipe.name} was made for {recipe.solver}. Set "
+            f"solver to {AUTO}."
+        )
+    if settings.sigmas is None and recipe.grid is not None:
+        yield (
+            f"These {settings.steps} steps have the {settings.spacing} spacing, and not the sigmas that "
+            f"{recipe.name} was made for. Leave steps and spacing at their defaults to get those."
+        )
+    if settings.sigmas is not None and settings.sigmas not in _whole_grids(asked, recipe):
+        yield f"With a denoise of {settings.denoise:g}, the sigmas are {describe_grid(settings.sigmas)}."

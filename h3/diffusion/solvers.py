@@ -22,10 +22,17 @@ class Move(NamedTuple):
     latent: "Tensor"
     velocity: "Tensor"
     history: History
+    noise: "Tensor | None" = None  # fresh at each step, for a solver that takes any
+    mask: "Tensor | None" = None  # each row's share of the stream's noise level, where not all have the whole
 
     @property
     def sigma(self) -> float:
         return self.sigmas[self.step]
+
+    @property
+    def estimate(self) -> "Tensor":
+        """The clean stream, as this step's forward saw it."""
+        return self.latent + self.sigma * self.velocity
 
 
 # Gives the stream's next latent and its next history.
@@ -53,6 +60,13 @@ def adams(move: Move) -> tuple["Tensor", History]:
     return latent + _travel(history, levels[:_ORDER], sigmas[step], sigmas[step + 1]), history
 
 
+def renoise(move: Move) -> tuple["Tensor", History]:
+    """Jumps to the clean estimate, and adds fresh noise up to the next level, as ComfyUI's `lcm` does."""
+    assert move.noise is not None
+    level = move.sigmas[move.step + 1]
+    return move.estimate.lerp(move.noise, level if move.mask is None else level * move.mask), ()
+
+
 def _travel(velocities: History, levels: Sequence[float], start: float, end: float) -> "Tensor":
     """Integrates the polynomial through these velocities, from one noise level down to another."""
 
@@ -67,5 +81,6 @@ def _travel(velocities: History, levels: Sequence[float], start: float, end: flo
     return sum(terms, start=next(terms))
 
 
-DEFAULT_SOLVER = "euler"
-SOLVERS: dict[str, Solver] = {DEFAULT_SOLVER: euler, "adams": adams}
+EULER, RENOISE = "euler", "renoise"
+ODE_SOLVERS: dict[str, Solver] = {EULER: euler, "adams": adams}  # which add no noise, and aim at one clip
+SOLVERS = ODE_SOLVERS | {RENOISE: renoise}

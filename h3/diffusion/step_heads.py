@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from .latents import Masks
 from .schedule import SamplerSettings, Shifts, shifted
-from .solvers import DEFAULT_SOLVER
+from .solvers import EULER, RENOISE
 
 _USUAL_STEPS = 8  # that every published set of heads was distilled for
 _DIGITS = 3  # of a place among the heads: a σ in float32 must choose as one in float64 does
@@ -48,10 +48,11 @@ def head_notes(count: int, sampler: SamplerSettings, masks: Masks) -> Iterator[s
     """Yields a note for each setting that asks of a model's per-step heads what they were not trained for."""
     if count == 1:
         return
-    if sampler.solver != DEFAULT_SOLVER:
+    if sampler.solver != EULER:
+        misuse = "follows far past the step's end" if sampler.solver == RENOISE else "corrects a second time"
         yield (
             f"The model's per-step heads already give each step's mean velocity, which {sampler.solver} "
-            f"corrects a second time. Set solver to {DEFAULT_SOLVER}."
+            f"{misuse}. Set solver to {EULER}."
         )
     if not all(_place(sigmas.video, sampler.shifts, count).is_integer() for sigmas in sampler.schedule()):
         usual = steps_for_heads(count)

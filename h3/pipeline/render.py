@@ -20,7 +20,7 @@ from .placements.media_record import record_media
 from .placements.new import Task
 from .reading import read_shots
 from .sample.denoiser import Job, Sampled
-from .sample.fast_paths import usual_sampling
+from .sample.fast_paths import recipe_of
 from .sample.local_engine import sample_job
 from .sample.passes import Plan, Take, encode_shots, run_passes
 from .sample.preview import fit_colours
@@ -67,7 +67,10 @@ def prepare(
         video_vae.config.check_encoder()
     for line in *doubts, *loras.notes(), *loras.partition_notes(dit.partition):
         context.note(line)
-    sampler = SamplerSettings.of(vars(request), *usual_sampling(dit, loras))
+    recipe = recipe_of(dit, loras)
+    sampler = SamplerSettings.of(request.changed(), recipe, context.note, getattr(request, "denoise", 1))
+    if not hasattr(request, "denoise"):
+        sampler.check_from_noise(recipe)
     shot.placement.review(shot, prompt, sampler, context.note)
     return Render(request, shots, sampler, dit, loras, text_encoder, video_vae, audio_vae)
 

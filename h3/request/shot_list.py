@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..base.files import user_path
-from ..base.options import options_of
+from ..base.options import numbers, options_of
 from ..base.records import (
     MAX_ROWS,
     SUFFIXES,
@@ -46,6 +46,7 @@ _BY_KIND: dict[type | None, Callable[[str, Any], Any]] = {
     float: cells.to_number,
     bool: cells.to_switch,
     str: cells.to_choice,
+    tuple: numbers,
 }
 _BY_NAME: dict[str, Callable[[str, Any], Any]] = {
     "prompt": cells.to_text,
@@ -83,6 +84,8 @@ _DISPLACES = (
     (("seed", "seeds"), ("seed", "seeds")),
     (("aspect_ratio", "megapixels"), ("width", "height")),
     (("overlap",), ("cut",)),
+    (("steps", "spacing"), ("sigmas",)),
+    (("sigmas",), ("steps", "spacing")),
 )
 
 

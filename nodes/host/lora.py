@@ -9,24 +9,25 @@ from pathlib import Path
 from typing import Any
 
 import comfy.lora
-import comfy.model_sampling
 import folder_paths
 from comfy.patcher_extension import PatcherInjection
 from comfy.weight_adapter import WeightAdapterBase
 from torch import Tensor, nn
 
 from ...h3.base.reporting import H3Error
-from ...h3.diffusion.schedule import Shifts
+from ...h3.diffusion.grids import describe_grid
+from ...h3.diffusion.schedule import Recipe, Shifts, shifted
+from ...h3.diffusion.solvers import EULER, RENOISE
 from ...h3.weights.lora.adapter import Adapter, Update, comfy_tensors
 from ...h3.weights.lora.patch import HEAD_OUTPUTS, Patch
 from ...h3.weights.lora.patched import forget_norms
 from ...h3.weights.lora.pruned import fitted
 from ...h3.weights.lora.stack import Base, Lora, LoraChoice, fit_lora
-from ...h3.weights.lora.turbo import Turbo, disagreement
+from ...h3.weights.lora.turbo import disagreement
 from . import model_facts as facts
 from .identity import LORA_INJECTION
 from .network import Hosted
-from .protocol import SHIFT_OPTIONS
+from .protocol import set_shifts
 
 # For each of our networks, the patches that the host had merged in when its DoRAs took their norms.
 _merged: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
@@ -58,6 +59,9 @@ def apply_lora(model: Any, choice: LoraChoice) -> tuple[Any, list[str]]:
             f"{choice.path.name} has {heads} per-step heads, which this ComfyUI's own H3 model cannot run. "
             "Load the model with H3 Loader, or update ComfyUI."
         )
+    earlier = facts.recipe_of(model)
+    if lora.turbo is not None:
+        lora.turbo.check_over(earlier)
     patched, notes = model.clone(), [*lora.notes(), *lora.partition_notes(facts.partition_of(model))]
     patched.set_attachments(facts.LORA_HEADS, heads)
     if lora.applied and isinstance(dit, Hosted):
@@ -66,7 +70,7 @@ def apply_lora(model: Any, choice: LoraChoice) -> tuple[Any, list[str]]:
         notes += _merge(patched, lora)
     patched.set_attachments(facts.LORA_NAMES, (*facts.loras_of(model), [choice.path.name, choice.strength]))
     if lora.turbo is not None:
-        notes += _set_turbo(patched, choice.path.name, lora.turbo)
+        notes += _set_recipe(patched, choice.path.name, lora.turbo, earlier)
     return patched, notes
 
 
@@ -185,27 +189,29 @@ def host_patches(adapter: Adapter, dit: nn.Module) -> dict[str, Any]:
     return comfy.lora.load_lora(comfy_tensors(plain), keys) | patches
 
 
-class _ShiftedSchedule(comfy.model_sampling.ModelSamplingAV, comfy.model_sampling.CONST):
-    """A MODEL's `model_sampling` object, which holds a turbo LoRA's shifts."""
+def _set_recipe(model: Any, name: str, recipe: Recipe, earlier: Recipe) -> list[str]:
+    """Sets a few-step LoRA's recipe on a MODEL, and returns notes on what it replaces and what it needs."""
+    notes = []
+    if model.get_attachment(facts.RECIPE) is not None:
+        notes = disagreement(name, recipe, earlier)
+    elif earlier.shifts not in (Shifts(), recipe.shifts):
+        notes = [f"{name} replaces the model's shifts of {earlier.shifts}. Set yours after it."]
+    set_shifts(model, recipe.shifts)
+    model.set_attachments(facts.RECIPE, recipe)
+    return notes + _for_stock_samplers(recipe)
 
 
-def _set_turbo(model: Any, name: str, turbo: Turbo) -> list[str]:
-    """Sets a turbo LoRA's steps and shifts on a MODEL, and returns notes on any that it replaces.
-
-    Stock samplers read the shifts from `model_sampling`, and the network reads them from its options.
-    """
-    steps, shifts, notes = facts.turbo_steps(model), facts.shifts_of(model), []
-    if steps is not None:
-        notes = disagreement(name, turbo, Turbo(steps, shifts))
-    elif shifts not in (Shifts(), turbo.shifts):
-        notes = [
-            f"{name} replaces the model's shifts of {shifts.video:g} / {shifts.audio:g}. Set yours after it."
-        ]
-
-    sampling = _ShiftedSchedule(model.model.model_config)
-    sampling.set_parameters(shift=turbo.shifts.video, audio_shift=turbo.shifts.audio)
-    sampling.set_noise_scale(getattr(model.get_model_object("model_sampling"), "noise_scale", 1.0))
-    model.add_object_patch("model_sampling", sampling)
-    model.model_options["transformer_options"].update(zip(SHIFT_OPTIONS, turbo.shifts, strict=True))
-    model.set_attachments(facts.TURBO_STEPS, turbo.steps)
-    return notes
+def _for_stock_samplers(recipe: Recipe) -> list[str]:
+    """Returns a note if ComfyUI's own samplers need more than a recipe's steps and shifts."""
+    if recipe.grid is None and recipe.solver == EULER:
+        return []
+    sampler = "lcm" if recipe.solver == RENOISE else EULER
+    schedule = f"{recipe.steps} steps of the simple scheduler"
+    if recipe.grid is not None:
+        schedule = (
+            f"ManualSigmas {describe_grid([shifted(level, recipe.shifts.video) for level in recipe.grid])}"
+        )
+    return [
+        f"H3 Sampler follows {recipe.name} by itself. ComfyUI's own samplers get only its shifts: give them "
+        f"{sampler}, cfg 1 and {schedule}."
+    ]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from inspect import signature
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,9 @@ from comfy.patcher_extension import CallbacksMP
 
 from ...h3.base.reporting import H3Error, Note
 from ...h3.diffusion.latents import Masks
-from ...h3.diffusion.schedule import MERGED, VSA, Shifts
+from ...h3.diffusion.schedule import MERGED, VSA, Recipe, Shifts
 from ...h3.models.attention.approximate import Hints, parse_hints
-from ...h3.pipeline.sample.fast_paths import Setup
+from ...h3.pipeline.sample.fast_paths import Setup, model_recipe
 from ...h3.weights.fast_h3 import FastH3, tell_fast_h3
 from ...h3.weights.partition import PartitionSigns, tell_partition
 from ...h3.weights.tensor_files import read_header
@@ -27,7 +28,7 @@ from .network import Hosted
 from .protocol import MASK_ARGUMENTS
 
 # Attachments that H3 LoRA leaves on a model.
-TURBO_STEPS = "h3pack.steps"
+RECIPE = "h3pack.recipe"  # of its last few-step LoRA
 LORA_NAMES = "h3pack.lora_names"
 LORA_HEADS = "h3pack.heads"  # how many per-step heads it has then
 
@@ -93,9 +94,12 @@ def shifts_of(model: Any) -> Shifts:
     return Shifts(sampling.shift, getattr(sampling, "audio_shift", None) or Shifts().audio)
 
 
-def turbo_steps(model: Any) -> int | None:
-    """Returns the number of steps that a turbo LoRA on the MODEL was made for, or None."""
-    return model.get_attachment(TURBO_STEPS)
+def recipe_of(model: Any) -> Recipe:
+    """Returns the sampling that a MODEL with its LoRAs was made for, with the shifts that it has now."""
+    recipe, shifts = model.get_attachment(RECIPE), shifts_of(model)
+    if recipe is None:
+        return model_recipe(_fast_h3_of(model), step_heads(model), shifts)
+    return replace(recipe, shifts=shifts)
 
 
 def loras_of(model: Any) -> tuple[Sequence[object], ...]:

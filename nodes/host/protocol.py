@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import comfy.model_sampling
 import torch
 from torch import Tensor
 
@@ -37,6 +38,19 @@ def read_stride(sigmas: Sigmas, options: Mapping[str, Any], default: Shifts) -> 
 
 def _read_shifts(options: Mapping[str, Any], default: Shifts) -> Shifts:
     return Shifts(*(options.get(name, shift) for name, shift in zip(SHIFT_OPTIONS, default, strict=True)))
+
+
+class _ShiftedSchedule(comfy.model_sampling.ModelSamplingAV, comfy.model_sampling.CONST):
+    """A MODEL's `model_sampling` object, which holds shifts of our choosing."""
+
+
+def set_shifts(model: Any, shifts: Shifts) -> None:
+    """Sets a MODEL's shifts: samplers read them from `model_sampling`, and the network from its options."""
+    sampling = _ShiftedSchedule(model.model.model_config)
+    sampling.set_parameters(shift=shifts.video, audio_shift=shifts.audio)
+    sampling.set_noise_scale(getattr(model.get_model_object("model_sampling"), "noise_scale", 1.0))
+    model.add_object_patch("model_sampling", sampling)
+    model.model_options["transformer_options"].update(zip(SHIFT_OPTIONS, shifts, strict=True))
 
 
 def holding_sound(network: Any, x: Any, timestep: Tensor, context: Tensor, options: Any, **extra: Any) -> Any:

@@ -33,9 +33,9 @@ from .attention import ATTENTION_NAME, OVERRIDE, ChosenAttention, ChosenVsa, unh
 from .data import PLAN, ROWS_COUNTED, Conditioning, extras_of, with_conditions, with_extras
 from .identity import patcher_identity
 from .model import VALUES_PER_ROW
-from .model_facts import chunking_of, residency_of, setup_of, takes_masks
+from .model_facts import chunking_of, residency_of, setup_of, shifts_of, takes_masks
 from .network import LOW_MEMORY, MERGE_LORAS
-from .protocol import MASK_ARGUMENTS, SHIFT_OPTIONS, Carried, holding_sound, remove_host_noise
+from .protocol import MASK_ARGUMENTS, SHIFT_OPTIONS, Carried, holding_sound, remove_host_noise, set_shifts
 
 
 def flat(latents: Latents) -> Tensor:
@@ -143,7 +143,11 @@ class HostEngine(Engine):
 
         sampler, empty = job.sampler, NestedTensor(tuple(Latents.empty(job.given.clip_shape())))
         handed_over = [remove_host_noise(condition, sampler.seed) for condition in job.start.conditions]
-        guider = comfy.samplers.CFGGuider(self.model)
+        model = self.model
+        if sampler.shifts != shifts_of(model):  # by which the host scales the sound
+            model = model.clone()
+            set_shifts(model, sampler.shifts)
+        guider = comfy.samplers.CFGGuider(model)
         guider.model_options = _options_for(self.model, job.rows, low_memory)
         shifts = dict(zip(SHIFT_OPTIONS, sampler.shifts, strict=True))
         guider.model_options["transformer_options"] |= {MERGE_LORAS: self.paths.merges_loras, **shifts}

@@ -14,7 +14,7 @@ from comfyui_h3 import H3Error
 from comfyui_h3.h3.base.identity import digest
 from comfyui_h3.h3.base.options import option, options_of, takes
 from comfyui_h3.h3.cli.flags import add_flags
-from comfyui_h3.h3.diffusion.schedule import SamplerSettings, SamplingOptions, Shifts
+from comfyui_h3.h3.diffusion.schedule import Recipe, SamplerSettings, SamplingOptions
 from comfyui_h3.h3.request.request import BatchRequest, NewRequest
 from comfyui_h3.h3.request.shot_list import COLUMNS
 
@@ -40,7 +40,7 @@ def test_a_new_field_is_a_flag_a_keyword_and_a_recorded_setting():
     add_flags(parser := ArgumentParser(), Asked)
     by_flag = Asked.among(vars(parser.parse_args(["--grain=0.5", "--chatty"])))
     assert by_flag == Owner().run(grain=np.float32(0.5), chatty=True)
-    record = Later.of(vars(by_flag), 8, Shifts()).record()
+    record = Later.of(vars(by_flag), Recipe()).record()
     assert record["grain"] == 0.5 and "chatty" not in record and "grain: how grainy." in Owner.run.__doc__
     assert inspect.signature(Owner.run).parameters["grain"].default == 0
     with pytest.raises(H3Error, match="grain setting is 2"):

@@ -13,7 +13,7 @@ from comfyui_h3.h3.diffusion.latents import Condition, Latents, Masks
 from comfyui_h3.h3.diffusion.packing import Tag
 from comfyui_h3.h3.diffusion.sampling import State, denoise, draw_noise, start
 from comfyui_h3.h3.diffusion.schedule import SPACINGS, SamplerSettings, Shifts
-from comfyui_h3.h3.diffusion.solvers import SOLVERS, euler
+from comfyui_h3.h3.diffusion.solvers import ODE_SOLVERS, SOLVERS, euler
 from comfyui_h3.h3.models.dit.network import Text
 from comfyui_h3.h3.models.runtime import Runtime
 from comfyui_h3.h3.weights.tensor_files import as_safetensors
@@ -80,7 +80,7 @@ def test_resume_is_exact_with_the_real_network(tiny, solver):
     with torch.no_grad():
         whole = run_sampler(sampler, GIVEN, keyframe, make_predict, on_step=steps.append)
         assert all(same(resumed(step.state), whole) for step in steps)
-        assert same(resumed(State(3, steps[2].latents)), whole) == (solver == "euler")
+        assert same(resumed(State(3, steps[2].latents)), whole) == (solver != "adams")
 
 
 @pytest.mark.parametrize("lost", ["done", "audio", "history.video.0"])
@@ -105,7 +105,7 @@ def test_held_sound_is_shown_clean_and_comes_back_untouched(solver, denoise):
     assert (other.video - result.video).abs().max() > 0.1
 
 
-@every_solver
+@pytest.mark.parametrize("solver", ODE_SOLVERS)
 def test_a_row_follows_its_own_fraction_of_the_schedule(solver):
     """A model that knows the clean clip, and the level that each row is said to have, must arrive there."""
     levels = torch.tensor([0, 0.25, 1]).view(1, 1, 1, 1, 3).repeat_interleave(2, -1)

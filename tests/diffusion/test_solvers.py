@@ -7,7 +7,7 @@ import torch
 from comfyui_h3.h3.diffusion.latents import Latents
 from comfyui_h3.h3.diffusion.sampling import denoise
 from comfyui_h3.h3.diffusion.schedule import SPACINGS, Shifts, sigma_schedule
-from comfyui_h3.h3.diffusion.solvers import SOLVERS, adams
+from comfyui_h3.h3.diffusion.solvers import ODE_SOLVERS, adams
 from comfyui_h3.harness.films import random_latents
 
 START = Latents(torch.ones(1), torch.ones(1))
@@ -26,7 +26,7 @@ def coupled_errors(solver, steps):
         return Latents(*(-3 * math.cos(3 * sigma) * x + other / 2 for x, sigma, other in streams))
 
     seen = []
-    denoise(predict, START, schedule, seen.append, SOLVERS[solver])
+    denoise(predict, START, schedule, seen.append, ODE_SOLVERS[solver])
     step = seen[steps * 3 // 4 - 1]
     return [abs(x.item() - exact(sigma)) for x, sigma in zip(step.latents, schedule[step.done], strict=True)]
 
@@ -84,7 +84,7 @@ def test_schedules_fall_strictly_from_noise_to_clean(spacing, steps, shifts):
 
 @pytest.mark.parametrize("steps", [1, 2, 3, 4, 9])
 @pytest.mark.parametrize("spacing", SPACINGS)
-@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize("solver", ODE_SOLVERS)
 def test_a_straight_path_is_followed_exactly_with_one_forward_a_step(solver, spacing, steps):
     noise, clean, calls = random_latents(), random_latents(seed=1), []
 
@@ -93,5 +93,5 @@ def test_a_straight_path_is_followed_exactly_with_one_forward_a_step(solver, spa
         return Latents(*map(torch.sub, clean, noise))
 
     schedule = sigma_schedule(steps, Shifts(), spacing)
-    torch.testing.assert_close(denoise(predict, noise, schedule, solver=SOLVERS[solver]), clean)
+    torch.testing.assert_close(denoise(predict, noise, schedule, solver=ODE_SOLVERS[solver]), clean)
     assert calls == schedule[:-1]

@@ -327,7 +327,7 @@ def test_a_turbo_lora_sets_the_steps_and_the_shifts(node, build, full, folder, l
     turbo, _ = added(node, base, TURBO_4)
     expected = core(full, folder / TURBO_4, steps=4, shifts=(6, 3))
     assert_matches(sampled(turbo, 0), expected, TOLERANCE, control=core(full, folder / TURBO_4, steps=4))
-    assert base.get_attachment("h3pack.steps") is None
+    assert base.get_attachment("h3pack.recipe") is None
 
     def stock_sampled(model):
         positive, latent = graph_inputs()
@@ -342,7 +342,7 @@ def test_a_turbo_lora_sets_the_steps_and_the_shifts(node, build, full, folder, l
     assert_matches(stock_sampled(turbo), stock_sampled(by_hand), 1e-6, control=stock_sampled(unnamed))
 
     both, notes = added(node, turbo, TURBO_8)
-    assert both.get_attachment("h3pack.steps") == 8 and "earlier 4 steps with shifts 6 / 3" in notes[-1]
+    assert both.get_attachment("h3pack.recipe").steps == 8 and "earlier 4 steps with shifts 6 / 3" in notes[-1]
     assert "replaces the model's shifts of 6 / 3" in added(node, by_hand, TURBO_8)[1][-1]
 
 

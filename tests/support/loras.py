@@ -148,6 +148,10 @@ def write_unpatterned(path, dit, metadata=None):
     return path
 
 
+def steps_and_shifts(recipe):
+    return recipe and (recipe.steps, recipe.shifts)
+
+
 def inputs(text_dim):
     latents = Latents(noise("video", 1, 24, 2, 4, 6), noise("audio", 1, 32, 2, 8))
     return latents, Text(noise("text", 7, text_dim), torch.ones(7, dtype=torch.long))

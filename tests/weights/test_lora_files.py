@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 
 from comfyui_h3.h3.base.reporting import H3Error
 from comfyui_h3.h3.cli.flags import add_flags
+from comfyui_h3.h3.diffusion.schedule import Recipe
 from comfyui_h3.h3.models.dit.network import DiT
 from comfyui_h3.h3.models.runtime import prepare_resident
 from comfyui_h3.h3.pipeline.components import Components
@@ -29,7 +30,7 @@ from comfyui_h3.h3.weights.tensor_files import DTYPES, StoredTensor, TensorFiles
 from comfyui_h3.harness import production
 from support.compare import told
 from support.lora_kinds import kind_tensors
-from support.loras import RANK, lora_tensors, random_dit, random_lora, write_lora
+from support.loras import RANK, lora_tensors, random_dit, random_lora, steps_and_shifts, write_lora
 
 FC1 = "diffusion_model.blocks.0.mlp.fc1"
 QKV, NORM = "diffusion_model.blocks.0.attn.qkv_proj", "diffusion_model.blocks.0.norm1"
@@ -256,7 +257,7 @@ def test_a_lora_for_the_other_partition_is_applied_with_a_note(dit, tmp_path, na
     ],
 )
 def test_turbo_files_are_known_by_name(name, turbo):
-    assert known_turbo(Path(f"{name}.safetensors")) == turbo
+    assert steps_and_shifts(known_turbo(Path(f"{name}.safetensors"))) == turbo
 
 
 @pytest.mark.parametrize(
@@ -339,12 +340,12 @@ def test_the_last_turbo_that_is_on_decides(dit, tmp_path):
         write_lora(tmp_path / f"{name}.safetensors", random_lora(dit, "fc2")) for name in names
     )
     stack, notes = opened("--lora", eight, "--lora", four, "--lora", f"{style}:-0.5")
-    assert stack.turbo == (4, (6, 3))
+    assert steps_and_shifts(stack.recipe(Recipe())) == (4, (6, 3))
     assert "風格 é.safetensors: applied 3 of 3 modules at strength -0.5." in notes
     assert sum("disagree" in note and "8 steps with shifts 12 / 3" in note for note in notes) == 1
 
     stack, notes = opened("--lora", eight, "--lora", f"{four}:0")
-    assert stack.turbo == (8, (12, 3)) and stack.load()[1] == {}
+    assert steps_and_shifts(stack.recipe(Recipe())) == (8, (12, 3)) and stack.load()[1] == {}
     assert not any("disagree" in note for note in notes)
 
 

@@ -13,6 +13,7 @@ from comfyui_h3.h3.weights.lora.stack import Base, LoraChoice, fit_lora
 from comfyui_h3.h3.weights.tensor_files import DTYPES, read_header
 from comfyui_h3.harness import production
 from support.compare import told
+from support.loras import steps_and_shifts
 
 PEFT, COMFY, LARRYVRH = "lora_lightx2v_peft", "lora_lightx2v_comfy", "lora_larryvrh"
 LIGHTX2V = {"format": "pt", "floating_dtype": "bfloat16"}
@@ -68,7 +69,7 @@ def scale(lora):
 @pytest.mark.parametrize("name", ["fast", "fl2v_turbo_4step_v0.1 - Copy", "fl2v_turbo_4step_v1.0_768p"])
 def test_the_release_without_an_alpha_is_known_under_any_name(opened, name):
     lora = opened(PEFT, FIRST, name)
-    assert (lora.turbo, scale(lora), lora.file.is_rescaled) == ((4, (12, 3)), 1 / 16, True)
+    assert (steps_and_shifts(lora.turbo), scale(lora), lora.file.is_rescaled) == ((4, (12, 3)), 1 / 16, True)
     assert not opened(PEFT, FIRST, "minimax_h3_fl2v_turbo_4step_v0.1").file.is_rescaled
 
 
@@ -83,11 +84,14 @@ def test_the_release_without_an_alpha_is_known_under_any_name(opened, name):
 )
 def test_a_header_that_tells_sets_the_sampling(opened, manifest, metadata, turbo, partition):
     lora = opened(manifest, metadata)
-    assert (lora.turbo, lora.file.describe()["partition"]) == (turbo, partition)
+    assert (steps_and_shifts(lora.turbo), lora.file.describe()["partition"]) == (turbo, partition)
 
 
 def test_a_published_name_comes_before_a_header_that_releases_share(opened):
-    assert opened(PEFT, LATER | {"alpha": "128"}, "fl2v_turbo_8step_v2.0").turbo == (8, (12, 3))
+    assert steps_and_shifts(opened(PEFT, LATER | {"alpha": "128"}, "fl2v_turbo_8step_v2.0").turbo) == (
+        8,
+        (12, 3),
+    )
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,7 @@ class Identities:
 
     def first_keys(self, render: Render, delivery: Delivery, format: str) -> Keys:
         """Returns the digests under which `1a8469b` recorded the same clip, or "" if it could not make it."""
-        if _deciding(render).keys() - _FIRST_OPTIONS:
+        if _deciding(render).keys() - _FIRST_OPTIONS or render.sampler.sigmas is not None:
             return Keys("", "")
         shot, sampler, (vaes, sound) = render.shot, render.sampler, self._encoded(render)
         given = render.request.changed()

@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -14,9 +14,9 @@ from ...base.memory import is_out_of_memory
 from ...base.reporting import Note, OutOfMemory, no_notes
 from ...diffusion.latents import NO_MASKS, Condition, Latents, Masks
 from ...diffusion.packing import Tiles, condition_rows, pack
-from ...diffusion.sampling import Predict, Start, State, Step, denoise, masked, start
+from ...diffusion.sampling import Predict, Start, State, Step, denoise, masked, start, step_noises
 from ...diffusion.schedule import SamplerSettings
-from ...diffusion.solvers import SOLVERS, Solver
+from ...diffusion.solvers import RENOISE, SOLVERS, Solver
 from ...models.dit.network import Text
 from ..store import Store
 
@@ -86,6 +86,12 @@ class Job:
     def start(self) -> Start:
         return start(self.sampler, self.given, self.conditions, self.masks)
 
+    def noises(self) -> Iterator[Latents] | None:
+        """Returns the fresh noise of each step from the first on, or None if the solver takes none."""
+        if self.sampler.solver != RENOISE:
+            return None
+        return step_noises(self.sampler.seed, self.given.clip_shape(), self.conditions)
+
     @cached_property
     def tiles(self) -> Tiles:
         return Tiles.of(pack(self.text.tags, self.conditions, self.given), self.given.video.shape)
@@ -148,7 +154,9 @@ class Denoiser:
 
             begun, left = time.perf_counter(), steps - journal.done
             predict = masked(predict, job.masks, job.start.trace)
-            result = denoise(predict, journal.state, job.start.schedule, on_step, solver)
+            result = denoise(
+                predict, journal.state, job.start.schedule, on_step, solver, job.noises(), job.masks
+            )
             engine.report(job, (time.perf_counter() - begun) / max(1, left))
             return result
 

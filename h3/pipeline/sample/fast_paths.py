@@ -10,7 +10,6 @@ import torch
 from ...base.reporting import Note
 from ...diffusion.packing import clip_starts
 from ...diffusion.schedule import (
-    DEFAULT_STEPS,
     DENSE,
     EXACT,
     HINTED,
@@ -18,6 +17,7 @@ from ...diffusion.schedule import (
     MERGED,
     SPARSE,
     VSA,
+    Recipe,
     Shifts,
     Sigmas,
     shifted,
@@ -290,15 +290,21 @@ def _hints(paths: FastPaths, job: Job, setup: Setup) -> Iterator[str]:
         yield "Set lora_mode (--lora-mode) to merged, and the LoRAs cost almost nothing."
 
 
-def usual_sampling(part: DiTPart, loras: LoraStack) -> tuple[int, Shifts]:
-    """Returns the default steps and shifts: a turbo LoRA's, or else the model's own."""
-    return loras.turbo or (usual_steps(part.fast_h3, step_heads(part, loras)), part.shifts)
+def recipe_of(part: DiTPart, loras: LoraStack) -> Recipe:
+    """Returns the sampling that a model with its LoRAs was made for: a few-step LoRA's, or else its own."""
+    own = model_recipe(part.fast_h3, part.config.step_heads, part.shifts)
+    if any(lora.turbo for lora in loras.loras):
+        return loras.recipe(own)
+    return model_recipe(part.fast_h3, step_heads(part, loras), part.shifts)
 
 
-def usual_steps(fast_h3: FastH3 | None, heads: int) -> int:
+def model_recipe(fast_h3: FastH3 | None, heads: int, shifts: Shifts) -> Recipe:
+    """Returns the sampling that a model was made for, given its number of per-step heads."""
     if heads > 1:
-        return steps_for_heads(heads)
-    return DEFAULT_STEPS if fast_h3 is None else fast_h3.steps
+        return Recipe("per-step heads", steps_for_heads(heads), shifts=shifts)
+    if fast_h3 is not None:
+        return Recipe(fast_h3.name, fast_h3.steps, shifts=shifts)
+    return Recipe(shifts=shifts)
 
 
 def step_heads(part: DiTPart, loras: LoraStack) -> int:
@@ -311,7 +317,7 @@ def distillation_notes(fast_h3: FastH3 | None, heads: int, job: Job) -> Iterator
         line, shifts = f"The model is {fast_h3}.", job.sampler.shifts
         if shifts != fast_h3.shifts:
             line += (
-                f" This render has shifts {shifts.video:g} / {shifts.audio:g}, from a turbo LoRA, "
+                f" This render has shifts {shifts}, from your own setting, a turbo LoRA, "
                 "a node that sets them, or a loader other than H3 Loader."
             )
         yield line

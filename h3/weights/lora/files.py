@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...base.reporting import H3Error
 from ...base.writing import NOTHING, Kind, whole_file
+from ...diffusion.schedule import Recipe
 from ..kinds import QkvOrder
 from ..partition import Partition, PartitionSigns, tell_partition
 from ..tensor_files import TensorFiles, as_safetensors, open_file
@@ -19,7 +20,6 @@ from .metadata import StatedAlpha, is_gate_first, is_per_head, stated_alpha, tra
 from .modules import StoredModule
 from .patch import HEAD_OUTPUTS, Patch, RowRun, as_offsets
 from .turbo import (
-    Turbo,
     has_lightx2v_tensors,
     published_alpha,
     release_alpha,
@@ -44,7 +44,7 @@ class LoraFile:
     layers: dict[str, list[StoredModule]]  # by our name: one, or any of Q, K and V
     alpha: StatedAlpha | None
     is_rescaled: bool  # its scale is not the one that `1a8469b` gave it, which knew fewer sources of alpha
-    turbo: Turbo | None
+    turbo: Recipe | None
     resembles_turbo: bool
     needs_alpha: bool  # it may be a published file, for which the rank would be far too much
     says_per_head: bool

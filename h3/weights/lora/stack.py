@@ -11,6 +11,7 @@ from torch import nn
 
 from ...base.identity import digest, path_identity
 from ...base.reporting import H3Error
+from ...diffusion.schedule import Recipe
 from ..kinds import QkvOrder
 from ..partition import PartitionSigns
 from .adapter import Adapter
@@ -20,7 +21,7 @@ from .modules import Form, StoredModule
 from .patch import HEAD_OUTPUTS
 from .pruned import TimeEmbedding, open_time_embedding, tabulated
 from .qkv import MOST_LAYERS, order_shown
-from .turbo import Turbo, disagreement
+from .turbo import disagreement
 
 
 class LoraChoice(NamedTuple):
@@ -108,7 +109,7 @@ class Lora:
         return len(self.direct) + len(self.by_time) if self.choice.strength else 0
 
     @property
-    def turbo(self) -> Turbo | None:
+    def turbo(self) -> Recipe | None:
         return self.file.turbo if self.choice.strength > 0 else None
 
     def heads_after(self, earlier: int) -> int:
@@ -157,7 +158,7 @@ class Lora:
         if file.dialect is Dialect.PEFT and file.lacks_alpha:
             yield f"{name} records no alpha, so its rank is used. If it is too strong, lower the strength."
         if self.turbo is not None:
-            yield f"{name} is a turbo LoRA, made for {self.turbo} at strength 1."
+            yield f"{name} is {self.turbo.name}, made for {self.turbo} at strength 1."
         elif file.turbo is None and file.resembles_turbo:
             yield (
                 f"{name} looks like a published turbo LoRA, but its header does not tell which, so it sets no "
@@ -179,10 +180,14 @@ class Lora:
 class LoraStack:
     loras: tuple[Lora, ...] = ()
 
-    @property
-    def turbo(self) -> Turbo | None:
-        """The sampler settings of the last turbo LoRA."""
-        return next((lora.turbo for lora in reversed(self.loras) if lora.turbo), None)
+    def recipe(self, of_model: Recipe) -> Recipe:
+        """Returns the recipe of the last few-step LoRA, or else the model's own."""
+        recipe = of_model
+        for lora in self.loras:
+            if lora.turbo is not None:
+                lora.turbo.check_over(recipe)
+                recipe = lora.turbo
+        return recipe
 
     def load(self) -> list[Adapter]:
         return [lora.load() for lora in self.loras]

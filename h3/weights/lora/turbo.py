@@ -7,11 +7,11 @@ import hashlib
 import math
 import re
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
-from ...diffusion.schedule import Shifts
+from ...diffusion.schedule import Recipe, Shifts
+from ...diffusion.solvers import RENOISE
 from ..tensor_files import StoredTensor, TensorFiles
 
 _LIGHTX2V = re.compile(r"(fl2|ref2)va?_(lightx2v_)?turbo_(?P<steps>[1-9][0-9]?)step_v[0-9]")
@@ -19,6 +19,11 @@ _LARRYVRH = re.compile(r"minimax_h3_turbo_((?P<steps>[1-9][0-9]?)step|v[0-9]+_st
 _PER_STEP_HEADS = re.compile(r"(fl2|ref2)va[-_]acc[-_](?P<steps>[1-9][0-9]?)step")  # alibaba-pai's
 _LARRYVRH_STEPS = 6  # its author gives 4 to 8
 _SHIFTS_768P = Shifts(video=6.0)
+_TURBO = "a turbo LoRA"
+PIKA = Recipe("Pika H3 Flex", 6, (1.0, 0.75, 0.5, 0.25, 0.1, 0.04, 0.0), solver=RENOISE)
+OPEN_2K = Recipe(
+    "the open 2K stage", 3, (97 / 155, 0.5, 0.25, 0.0), _SHIFTS_768P, other_grids=((0.28, 0.14, 0.0),)
+)
 _ALPHAS = {
     "fl2v_turbo_4step_v0.1": 8.0,
     "fl2v_turbo_8step_v1.0": 8.0,
@@ -46,14 +51,6 @@ _COMFY_HEADERS = {
 }
 
 
-class Turbo(NamedTuple):
-    steps: int
-    shifts: Shifts
-
-    def __str__(self) -> str:
-        return f"{self.steps} steps with shifts {self.shifts.video:g} / {self.shifts.audio:g}"
-
-
 def release_of(files: TensorFiles) -> str | None:
     """Returns the name of the release of lightx2v's that a file's header shows it to be, or None."""
     if _FIRST_RUN in files.metadata.get("source", ""):
@@ -68,12 +65,12 @@ def release_of(files: TensorFiles) -> str | None:
     return None
 
 
-def turbo_of(files: TensorFiles, release: str | None) -> Turbo | None:
+def turbo_of(files: TensorFiles, release: str | None) -> Recipe | None:
     """Returns the sampling that a LoRA was distilled for, or None if neither its header nor its name tells."""
     turbo = known_turbo(Path(f"{release}.safetensors") if release else files.path)
     is_larryvrh = _size(files) == _LARRYVRH_SIZE and files.metadata.get("application") == _LARRYVRH_FORMULA
     if turbo is None and is_larryvrh:
-        return Turbo(_LARRYVRH_STEPS, Shifts())
+        return Recipe(_TURBO, _LARRYVRH_STEPS)
     return turbo
 
 
@@ -86,13 +83,17 @@ def has_lightx2v_tensors(files: TensorFiles) -> bool:
     return _size(files) == _PEFT_SIZE and _PEFT_KEY in files.tensors
 
 
-def known_turbo(path: Path) -> Turbo | None:
+def known_turbo(path: Path) -> Recipe | None:
     """Returns the sampling that a file's name stands for."""
     name = path.stem.lower()
     if found := _LIGHTX2V.search(name):
-        return Turbo(int(found["steps"]), _SHIFTS_768P if "_768p" in name else Shifts())
+        return Recipe(_TURBO, int(found["steps"]), shifts=_SHIFTS_768P if "_768p" in name else Shifts())
     if found := _LARRYVRH.search(name) or _PER_STEP_HEADS.search(name):
-        return Turbo(int(found["steps"] or _LARRYVRH_STEPS), Shifts())
+        return Recipe(_TURBO, int(found["steps"] or _LARRYVRH_STEPS))
+    if "pika_h3_flex" in name:
+        return PIKA
+    if "open_h3_regenerate_2k_lora" in name:
+        return OPEN_2K
     return None
 
 
@@ -108,7 +109,7 @@ def published_alpha(path: Path) -> float | None:
     return _ALPHAS.get(found["release"]) if found else None
 
 
-def disagreement(name: str, turbo: Turbo, earlier: Turbo | None) -> list[str]:
+def disagreement(name: str, turbo: Recipe, earlier: Recipe | None) -> list[str]:
     """Returns a note if a turbo LoRA overrules an earlier one's settings, since the last of a stack decides."""
     if earlier is None or earlier == turbo:
         return []
