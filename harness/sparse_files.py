@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from comfyui_h3.h3.models.vae.video import VIDEO_STATISTICS
 from comfyui_h3.h3.weights import configs
 from comfyui_h3.h3.weights.tensor_files import DTYPES
 
@@ -119,9 +120,7 @@ def _content(name: str, dtype: str, shape: list[int], marker: bytes | None) -> b
     if name.endswith(".comfy_quant"):
         return marker or _MARKERS[shape[0]]
     if name in ("latents_mean", "latents_std"):
-        (statistics,) = (
-            s for s in (configs.VIDEO_STATISTICS, configs.AUDIO_STATISTICS) if [len(s.mean)] == shape
-        )
+        (statistics,) = (s for s in (VIDEO_STATISTICS, configs.AUDIO_STATISTICS) if [len(s.mean)] == shape)
         values = getattr(statistics, name.removeprefix("latents_"))
         return torch.tensor(values).to(DTYPES[dtype]).numpy().tobytes()
     return None

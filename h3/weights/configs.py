@@ -1,6 +1,7 @@
-"""The sizes of the DiT and the VAEs, read from the shapes of their weights and checked against all of them."""
+"""The sizes of the networks, read from the shapes of their weights and checked against all of them."""
 
 import math
+import re
 from collections.abc import Callable, Hashable
 from functools import lru_cache
 from itertools import product
@@ -15,11 +16,13 @@ from ..models.dit.block import BlockConfig
 from ..models.dit.network import DiT, DiTConfig
 from ..models.functional import LatentStatistics
 from ..models.linears import without_weights
+from ..models.upscaler import Upscaler, UpscalerConfig
 from ..models.vae import audio, video_encoder
 from ..models.vae.audio import AudioVae, AudioVaeConfig
-from ..models.vae.video import VideoVae, VideoVaeConfig
+from ..models.vae.video import VIDEO_STATISTICS, VideoVae, VideoVaeConfig
 from ..models.vae.video_decoder import FRAMES_PER_CELL, VideoDecoderConfig
 from ..models.vae.video_encoder import VideoEncoderConfig
+from .header_limits import MAX_BLOCKS, check_limit
 from .settings import positive
 from .stored import Weights
 
@@ -49,18 +52,6 @@ _COUNTS = {"rope_frequencies", "norm_groups", "head_dim", "heads"}
 VIDEO_ENCODER = VideoEncoderConfig(widths=(128, 256, 256, 512, 512, 1024), blocks_per_level=2)
 VIDEO_DECODER_WIDTH, VIDEO_DECODER_DEPTH = 2048, 36
 # fmt: off
-VIDEO_STATISTICS = LatentStatistics(
-    (
-        0.85809034, -0.96065915, 1.066164, -0.50903255, -0.2727582, -1.3675414, -0.2553255, -0.26907554,
-        -0.5376841, -0.04640973, 0.66573703, 0.19690128, -0.5460608, -0.4035342, -0.23683025, 0.25928453,
-        -0.30133945, 0.21134199, -1.1206849, 0.35819334, -0.042251438, 0.260483, 0.22864093, 0.7056032,
-    ),
-    (
-        1.2223774, 1.2767264, 1.6831775, 1.7549455, 1.5636216, 2.1941435, 0.9653138, 1.0569886,
-        0.8419489, 0.7729953, 1.8955938, 0.94684184, 0.79968095, 0.449889, 0.71974, 0.6936293,
-        2.961095, 2.76942, 3.0496185, 2.1088054, 3.2762263, 3.1627357, 2.2816813, 2.6127844,
-    ),
-)
 AUDIO_STATISTICS = LatentStatistics(
     (
         -0.020211687, 0.38764665, -0.043982796, -0.28591514, 0.08179686, -0.3578264, 0.04062381, -0.015525345,
@@ -171,6 +162,26 @@ def audio_vae_config(weights: Weights) -> AudioVaeConfig:
     )
     _check_settings_fit(weights, config.feature_width % config.heads == 0)
     _verify(weights, AudioVae, config, _VAE_EXTRAS)
+    return config
+
+
+def upscaler_config(weights: Weights) -> UpscalerConfig:
+    def residual_blocks(stage: str) -> int:
+        pattern = re.compile(rf"{stage}\.\d+\.out_norm\.weight")
+        count = sum(bool(pattern.fullmatch(name)) for name in weights.files.tensors)
+        check_limit(weights.path, count, MAX_BLOCKS, "blocks in a network")
+        return count
+
+    temporal = next((name for name in weights.files.tensors if name.endswith(".dwconv.weight")), None)
+    config = UpscalerConfig(
+        width=weights.shape("conv_in.weight", ndim=5)[0],
+        in_blocks=residual_blocks("in_blocks"),
+        out_blocks=residual_blocks("out_blocks"),
+        # An even kernel would change the clip's length, so it is left to fail the check of shapes.
+        temporal_kernel=weights.shape(temporal, ndim=5)[2] | 1 if temporal else 0,
+        embedding_width=weights.shape("embed.0.weight", ndim=2)[0],
+    )
+    _verify(weights, Upscaler, config, "$^")
     return config
 
 

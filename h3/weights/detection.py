@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..base.reporting import H3Error
-from ..diffusion.geometry import CELL
+from ..diffusion.geometry import CELL, VIDEO_CHANNELS
 from .embeddings import KEY
 from .header_limits import MAX_HEADER_BYTES
 from .kinds import Kind
@@ -31,15 +31,24 @@ COMFY_FOLDERS = {
     Kind.VIDEO_VAE: ("vae",),
     Kind.AUDIO_VAE: ("vae",),
     Kind.LORA: ("loras",),
+    Kind.UPSCALER: ("latent_upscale_models",),
 }
 
 DIT_PREFIXES = ("model.diffusion_model.", "diffusion_model.")
+UPSCALER_PREFIX = "upscaler."
+_UPSCALER_SIGNATURE = (
+    "in_blocks.0.out_norm.weight",
+    "out_blocks.0.out_norm.weight",
+    "in_blocks.1.dwconv.weight",
+)
 # Any two of a row tell its kind, so that a file which lacks a tensor is refused for that and not as a stranger.
 _SIGNATURES = {
     ("video_patch_proj.weight", "audio_patch_proj.weight", "condition_proj.weight"): Kind.DIT,
     ("context_embedder.weight", "audio_proj_in.weight", "token_refiner.final_norm.weight"): Kind.DIT,
     ("decoder.register_tokens", *(f"decoder.transformer_blocks.0.scale{n}" for n in (1, 2))): Kind.VIDEO_VAE,
     ("pre_block.attn.q_bias", "pre_block.attn.zero_k_bias", "pre_block.attn.v_bias"): Kind.AUDIO_VAE,
+    _UPSCALER_SIGNATURE: Kind.UPSCALER,
+    tuple(UPSCALER_PREFIX + name for name in _UPSCALER_SIGNATURE): Kind.UPSCALER,
 }
 _QWEN_SIGNATURE = (r"model\.(language_model\.)?layers\.49\.", r"(model\.)?visual\.deepstack_merger_list\.")
 # A header without any of these words cannot have that kind's signature.
@@ -48,6 +57,7 @@ _WORDS = {
     Kind.TEXT_ENCODER: (b"deepstack_merger_list",),
     Kind.VIDEO_VAE: (b"blocks.0.scale",),
     Kind.AUDIO_VAE: (b"pre_block.attn.",),
+    Kind.UPSCALER: (b"_blocks.0.out_norm.weight",),
 }
 _GGUF_NAMES_BYTES = 1 << 20
 _SHARD = re.compile(r"-(\d+)-of-\d+\.safetensors$")
@@ -81,11 +91,10 @@ _BY_TENSOR = {
         "a Fun ControlNet",
         "In ComfyUI, put it in models/model_patches, for Load Model Patch and Apply MiniMax H3 Fun ControlNet.",
     ),
-    r"in_blocks\.\d+\.(dwconv|out_norm)\.weight": Stranger(
-        "H3's latent upscaler",
-        "In ComfyUI, put it in models/latent_upscale_models, for Load Latent Upscale Model and MiniMax H3 "
-        "Latent Upscale With Model. H3 Refine needs no such file.",
+    r"resizer\.in_blocks\.0\.out_norm\.weight": Stranger(
+        "a 2D latent upscaler", "Use the 3D one, from huggingface.co/LBH-123-AI/Minimax_h3_latent_Upscaler."
     ),
+    r"post_upsample_res_blocks\.0\.conv2\.bias": Stranger("an LTX latent upscaler", _NOT_FOR_H3),
     r"silu_t_emb_grid": Stranger(
         "a time embedding for LoRAs on a pruned model", "Give it to --lora-time-embedding, or to H3 LoRA."
     ),
@@ -119,6 +128,9 @@ _BY_TENSOR = {
         "a language model of fewer than 50 layers", "H3 needs Qwen3-VL-32B."
     ),
     r"decoder\.(conv_in|conv1)\.(conv\.)?weight": Stranger("a VAE of some other design", _NOT_FOR_H3),
+    r"(blocks\.0\.block\.0|up\.0\.block\.0\.conv1)\.conv\.weight": Stranger(
+        "a Hunyuan latent upscaler", _NOT_FOR_H3
+    ),
 }
 
 
@@ -228,6 +240,9 @@ def _lookalike(files: TensorFiles) -> Stranger | None:
     names = files.tensors
     if any(name.endswith("video_patch_proj.weight") for name in names) and not any("audio" in n for n in names):
         return _H3_IMAGE
+    stem = names.get("conv_in.weight") or names.get(f"{UPSCALER_PREFIX}conv_in.weight")
+    if stem and stem.shape[1:2] != (VIDEO_CHANNELS,) and kind_of_tensors(names) is Kind.UPSCALER:
+        return Stranger("an upscaler of other latents than H3's", _NOT_FOR_H3)
     head = names.get("decoder.proj_out.weight")
     is_image_vae = head is not None and head.shape[:1] == (3 * CELL**2,) and "decoder.register_tokens" in names
     return _IMAGE_VAE if is_image_vae else None

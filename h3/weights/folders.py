@@ -28,6 +28,7 @@ from .opening import open_audio_vae, open_dit, open_text_encoder, open_video_vae
 from .partition import Partition, PartitionSigns, fast_h3_by_name, tell_partition
 from .parts import AudioVaePart, DiTPart, TextEncoderPart, VideoVaePart
 from .tensor_files import read_header, unreadable
+from .upscaler import PICKLE_SUFFIXES, UpscalerPart, open_upscaler, upscalers_in
 
 _EXTRA_PATHS = "extra_model_paths.yaml"
 _MOST_SUSPECTS, _MOST_PROBLEMS = 50, 3
@@ -136,6 +137,25 @@ class CheckpointFolder:
         part = open_text_encoder(path, tokenizer, self.root.absolute().parent)
         embeddings = self.embeddings().for_width(part.encoder.width)
         return replace(part, processor=part.processor.with_embeddings(embeddings))
+
+    def upscaler(self, name: Path | None = None) -> UpscalerPart | None:
+        """Opens the latent upscaler of this path or name. With no name, it is the one at hand, if any."""
+        if name is not None:
+            listed = files_below(self.upscaler_folders(), WEIGHT_SUFFIXES + PICKLE_SUFFIXES)
+            if not name.exists() and name.as_posix() in listed:
+                return open_upscaler(listed[name.as_posix()])
+            return open_upscaler(self.resolved(Kind.UPSCALER, name))
+        found = upscalers_in(self.upscaler_folders())
+        if len(found) > 1:
+            raise H3Error(
+                f"{self.root} has more than one {Kind.UPSCALER}: {', '.join(found)}. "
+                f"Pick one with {Kind.UPSCALER.flag}."
+            )
+        return open_upscaler(*found.values()) if found else None
+
+    def upscaler_folders(self) -> list[Path]:
+        names = COMFY_FOLDERS[Kind.UPSCALER]
+        return search_folders(self.root, names) if is_comfy_models(self.root) else [self.root / names[0]]
 
     def embeddings(self) -> Embeddings:
         if self.embedding_folders:

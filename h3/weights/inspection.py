@@ -19,6 +19,7 @@ from .opening import open_audio_vae, open_dit, open_qwen, open_tensors, open_vid
 from .parts import network_bytes
 from .qwen import TEXT_WIDTH, find_processor
 from .stored import Weights
+from .upscaler import open_upscaler, upscalers_in
 
 Report = dict[str, Any]
 
@@ -43,6 +44,11 @@ def describe(path: Path, qkv_order: QkvOrder | None = None, tokenizer: Path | No
             except H3Error as error:
                 problems.append(str(error))
     layouts = {Layout.COMFY.value} if is_comfy_models(path) else {part["layout"] for part in parts}
+    try:
+        for upscaler in upscalers_in(CheckpointFolder(path).upscaler_folders()).values():
+            parts.append(_part(upscaler, None, None, None))
+    except H3Error as error:
+        problems.append(str(error))
     layout = " and ".join(sorted(layouts)) or None
     return {"kind": "folder", "path": str(path), "layout": layout, "parts": parts, "problems": problems}
 
@@ -61,6 +67,10 @@ def _part(path: Path, qkv_order: QkvOrder | None, tokenizer: Path | None, comfyu
         case Kind.AUDIO_VAE:
             audio = open_audio_vae(path)
             return _common(Kind.AUDIO_VAE, audio.weights, network_bytes(audio.build(), audio.weights))
+        case Kind.UPSCALER:
+            upscaler = open_upscaler(path)
+            report = _common(Kind.UPSCALER, upscaler.weights, upscaler.size(torch.bfloat16))
+            return report | {"blocks": upscaler.config.in_blocks + upscaler.config.out_blocks}
         case Kind.LORA:
             return open_lora(path).describe() | {"path": str(path), "problems": []}
     stranger, embedding = identify(files), embedding_in(files)
@@ -77,7 +87,7 @@ def _part(path: Path, qkv_order: QkvOrder | None, tokenizer: Path | None, comfyu
         raise H3Error(f"{path} is {stranger.what}, which H3 Loader does not load. {stranger.way}")
     raise H3Error(
         f"{path} is none of H3's files: its tensors are not those of its diffusion model, its text encoder "
-        "(Qwen3-VL-32B), its VAEs or a LoRA."
+        "(Qwen3-VL-32B), its VAEs, its latent upscaler or a LoRA."
     )
 
 

@@ -19,10 +19,16 @@ class Kind(Enum):
     VIDEO_VAE = "video_vae"
     AUDIO_VAE = "audio_vae"
     LORA = "lora"
+    UPSCALER = "upscaler"
     FOLDER = "folder"  # a whole checkpoint, or ComfyUI's `models`
 
     def __str__(self) -> str:
-        titles = {"dit": "diffusion model", "lora": "LoRA", "folder": "checkpoint folder"}
+        titles = {
+            "dit": "diffusion model",
+            "lora": "LoRA",
+            "upscaler": "latent upscaler",
+            "folder": "checkpoint folder",
+        }
         return titles.get(self.value, self.value.replace("_vae", " VAE").replace("_", " "))
 
     @property

@@ -62,10 +62,6 @@ STRANGERS = {
         ["SDPose", "Load Checkpoint"],
     ),
     "rt_detr_v4-x-hgnet_fp16": (["encoder.pan_blocks.1.cv4.conv.weight"], ["RT-DETR", "Load Diffusion Model"]),
-    "h3_latent_upscaler": (
-        ["conv_in.weight", "embed.0.weight", "in_blocks.0.out_norm.weight", "in_blocks.1.dwconv.weight"],
-        ["latent upscaler", "Load Latent Upscale Model"],
-    ),
     "h3_image": (
         ["video_patch_proj.weight", "condition_proj.weight", "blocks.0.attn.qkv_proj.weight"],
         ["H3-Image", "Load Diffusion Model"],
