@@ -1,4 +1,7 @@
-"""Converts colours to 8 bits in sRGB's primaries, as a viewer shows them: ICC profiles, wide gamuts and HDR."""
+"""Converts colours to 8 bits in sRGB's primaries, as a viewer shows them: ICC profiles, wide gamuts and HDR.
+
+What the model makes over such a video is converted back.
+"""
 
 from collections.abc import Callable
 from functools import cache
@@ -24,6 +27,8 @@ _BT2020_LUMA = np.array((0.2627, 0.6780, 0.0593), np.float32)
 _WHITE_NITS = 203  # BT.2408's reference white. Light is counted in multiples of it
 _PEAK = 1000 / _WHITE_NITS  # the same for every frame, so that nothing flickers
 _KNEE = 0.5  # below this, light is left as it is
+_SQUEEZE = 1 / (1 - _KNEE) - 1 / (_PEAK - _KNEE)
+_DARKEST = 1e-12
 _GAMMA = 2.4  # BT.1886
 FULL = 65535
 _STRIP_PIXELS = 32_768  # at once, so that the floats stay in the processor's cache
@@ -65,13 +70,41 @@ class Signal(NamedTuple):
                 levels[strip, :, channel] = shown.reshape(-1, pixels.shape[1])
         return levels
 
+    def from_standard(self, pixels: NDArray[np.uint16]) -> NDArray[np.uint16]:
+        """Converts [height, width, RGB] from SDR in BT.709 to this signal, which undoes `to_standard`."""
+        codes = np.empty(pixels.shape, np.uint16)
+        rows = max(1, _STRIP_PIXELS // pixels.shape[1])
+        for top in range(0, len(pixels), rows):
+            strip = pixels[top : top + rows]
+            light = _light_table(_SRGB if self.transfer == _SRGB else UNTAGGED).take(strip.reshape(-1, 3).T)
+            codes[top : top + rows] = (self._codes(light).clip(0, 1) * FULL + 0.5).T.reshape(strip.shape)
+        return codes
+
+    @property
+    def _to_bt709(self) -> NDArray[np.float32] | None:
+        is_untagged_hdr = self.is_hdr and self.primaries == UNTAGGED
+        matrix = _TO_BT709.get(_BT2020 if is_untagged_hdr else self.primaries)
+        return None if matrix is None else np.array(matrix, np.float32)
+
+    def _codes(self, light: Values) -> Values:
+        if self.is_hdr:
+            brightest = np.maximum(light.max(axis=0), _KNEE)
+            light = light * (_unrolled(brightest) / brightest)
+        if self._to_bt709 is not None:
+            light = np.maximum(np.linalg.inv(self._to_bt709) @ light, 0)
+        if self.transfer == _HLG:
+            light /= _PEAK
+            return _hlg_code(light * np.maximum(_BT2020_LUMA @ light, _DARKEST) ** (-0.2 / 1.2))
+        if self.transfer == _PQ:
+            return _pq_code(light)
+        return _srgb_code(light) if self.transfer == _SRGB else light ** (1 / _GAMMA)
+
     def _light(self, codes: NDArray[np.uint16], white: int) -> Values:
         light = _light_table(self.transfer, white).take(codes)
         if self.transfer == _HLG:  # from the scene's light to a display's, as in BT.2100
             light *= _PEAK * (_BT2020_LUMA @ light) ** 0.2
-        is_untagged_hdr = self.is_hdr and self.primaries == UNTAGGED
-        if matrix := _TO_BT709.get(_BT2020 if is_untagged_hdr else self.primaries):
-            light = np.array(matrix, np.float32) @ light
+        if self._to_bt709 is not None:
+            light = self._to_bt709 @ light
         if self.is_hdr:  # one gain for all three channels, which keeps the hue
             brightest = np.maximum(light.max(axis=0), _KNEE)
             light *= _rolled_off(brightest) / brightest
@@ -97,7 +130,25 @@ def in_srgb(image: Image.Image, profile: bytes) -> tuple[Image.Image, str | None
 def _rolled_off(light: Values) -> Values:
     """Compresses HDR highlights by a Möbius curve that leaves the knee at slope 1 and brings the peak to 1."""
     above = np.minimum(light, _PEAK) - _KNEE
-    return _KNEE + above / (1 + above * (1 / (1 - _KNEE) - 1 / (_PEAK - _KNEE)))
+    return _KNEE + above / (1 + above * _SQUEEZE)
+
+
+def _unrolled(light: Values) -> Values:
+    return _KNEE + (light - _KNEE) / (1 - (light - _KNEE) * _SQUEEZE)
+
+
+def _pq_code(light: Values) -> Values:
+    power = (light * (_WHITE_NITS / 10_000)) ** (1305 / 8192)
+    return ((107 / 128 + 2413 / 128 * power) / (1 + 299 / 16 * power)) ** (2523 / 32)
+
+
+def _hlg_code(light: Values) -> Values:
+    bright = 0.17883277 * np.log(np.maximum(12 * light - 0.28466892, _DARKEST)) + 0.55991073
+    return np.where(light <= 1 / 12, np.sqrt(3 * light), bright)
+
+
+def _srgb_code(light: Values) -> Values:
+    return np.where(light <= 0.0031308, light * 12.92, 1.055 * light ** (1 / 2.4) - 0.055)
 
 
 def _pq_light(code: Values) -> Values:

@@ -15,6 +15,7 @@ from PIL import Image, ImageFilter
 
 from ..base.reporting import no_notes
 from ..diffusion.geometry import FPS, SAMPLE_RATE, latent_at
+from .colour import Signal
 from .pacing import OWN_PACE, between, stretched
 from .pixels import Pixels, bits_of, blended, deep_pixels, resized, widened
 from .sound import stream_sound, track_from_array
@@ -40,19 +41,32 @@ class Composite(NamedTuple):
     made: Pixels | None = None  # at the video's size
     alpha: Image.Image | None = None  # of `made`, at any size. None covers all
 
-    def pixels(self, bits: int = 8) -> Pixels:
-        """Composites the layers into RGB pixels. Above 8 `bits` they are uint16, as `made` must then be."""
-        if self.made is not None and self.alpha is None:
-            return self.made
+    def pixels(self, bits: int = 8, signal: Signal | None = None) -> Pixels:
+        """Composites the layers into RGB pixels. Above 8 `bits` they are uint16, as `made` must then be.
+
+        They are SDR in BT.709, or else uint16 in the video's own `signal`.
+        """
+        made = self.made
+        if made is not None and signal is not None:
+            made = signal.from_standard(widened(made))
+        if made is not None and self.alpha is None:
+            return made
         assert self.own is not None
-        if bits > 8 and self.own.decoded is not None and bits_of(self.own.decoded) > 8:
-            own = deep_pixels(self.own.decoded)
-        else:
-            own = np.array(self.own.load().image)
-            own = widened(own) if bits > 8 else own
-        if self.made is None or self.alpha is None:
+        own = _own_pixels(self.own, bits, signal)
+        if made is None or self.alpha is None:
             return own
-        return blended(self.made, resized(own, (self.made.shape[1], self.made.shape[0])), self.alpha)
+        return blended(made, resized(own, (made.shape[1], made.shape[0])), self.alpha)
+
+
+def _own_pixels(frame: Frame, bits: int, signal: Signal | None) -> Pixels:
+    if signal is not None:
+        if frame.decoded is None:
+            return signal.from_standard(widened(np.array(frame.load().image)))
+        return deep_pixels(frame.decoded)
+    if bits > 8 and not frame.is_recoloured and frame.decoded is not None and bits_of(frame.decoded) > 8:
+        return deep_pixels(frame.decoded)
+    levels = np.array(frame.load().image)
+    return widened(levels) if bits > 8 else levels
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,32 +17,37 @@ RGB, BT709 = 0, 1  # as tags. BT.709 has one code for primaries, transfer and ma
 # By a frame's tag. Untagged SD video is read as BT.601, so what is laid over it must be written so.
 MATRICES = {BT709: Colorspace.ITU709, **dict.fromkeys((UNTAGGED, 5, 6), Colorspace.ITU601)}
 LUMA = 0.2126, 0.7152, 0.0722  # BT.709's weights of red, green and blue
+# The same for each matrix that can be written, by its tag. BT.2020's is 9.
+LUMAS = {BT709: LUMA, 9: (0.2627, 0.678, 0.0593), **dict.fromkeys((UNTAGGED, 5, 6), (0.299, 0.587, 0.114))}
 
-_TO_YUV = np.array([LUMA, np.subtract((0, 0, 1), LUMA) / 1.8556, np.subtract((1, 0, 0), LUMA) / 1.5748])
-_TO_VIDEO_LEVELS = (_TO_YUV.T * (219, 224, 224) * 256 / FULL).astype(np.float32)
-_BLACK = np.array((16, 128, 128), np.float32) * 256
 # Between RGB and YUV, FFmpeg takes 16-bit white for 255 × 256, which would write it as 943 and not 940.
 FFMPEGS_WHITE = 255 * 256
 
 
 def to_frame(pixels: Pixels, stream: av.VideoStream) -> av.VideoFrame:
-    """Copies RGB pixels into a frame of the stream's size, format and colours.
-
-    Pixels of 16 bits need a stream in RGB or BT.709.
-    """
+    """Copies RGB pixels into a frame of the stream's size, format and colours."""
     tags = stream.codec_context
     form = tags.width, tags.height, tags.pix_fmt
-    if pixels.dtype == np.uint8:
+    if pixels.dtype == np.uint8 and tags.colorspace == RGB:
+        return av.VideoFrame.from_ndarray(pixels, format="rgb24").reformat(*form)
+    if pixels.dtype == np.uint8 and tags.colorspace in MATRICES:
         return av.VideoFrame.from_ndarray(pixels, format="rgb24").reformat(
             *form, dst_colorspace=MATRICES[tags.colorspace], dst_color_range=tags.color_range or ColorRange.MPEG
         )
     if tags.colorspace == RGB:
         frame = av.VideoFrame.from_ndarray(pixels, format="gbrp16le")
     else:
-        levels = np.rint(pixels.astype(np.float32) @ _TO_VIDEO_LEVELS + _BLACK).astype(np.uint16)
+        levels = _yuv_levels(widened(pixels), LUMAS[tags.colorspace], tags.color_range == ColorRange.JPEG)
         frame = av.VideoFrame.from_ndarray(levels, format="yuv444p16le")
     frame.colorspace, frame.color_range = tags.colorspace, tags.color_range
     return frame.reformat(*form)
+
+
+def _yuv_levels(pixels: Pixels, luma: tuple[float, float, float], is_full_range: bool) -> Pixels:
+    blue, red = (np.subtract(np.eye(3)[colour], luma) / (2 - 2 * luma[colour]) for colour in (2, 0))
+    spans, black = ((FULL,) * 3, 0) if is_full_range else (np.array((219, 224, 224)) * 256, 16)
+    matrix = (np.array([luma, blue, red]).T * spans / FULL).astype(np.float32)
+    return _deep(pixels.astype(np.float32) @ matrix + np.array((black, 128, 128), np.float32) * 256)
 
 
 def bits_of(frame: av.VideoFrame) -> int:
@@ -69,13 +74,15 @@ def filter_graph(source: str, *filters: tuple[str, str]) -> av.filter.Graph:
 
 
 def deep_pixels(frame: av.VideoFrame) -> Pixels:
-    """Converts a video frame of more than 8 bits to 16-bit RGB pixels, keeping its full depth."""
+    """Converts a video frame to 16-bit RGB pixels, keeping its full depth."""
     pixels = to_pixels(frame, "gbrp16le")
-    return pixels if frame.format.is_rgb else _deep(pixels * np.float32(FULL / FFMPEGS_WHITE))
+    is_full_range = frame.format.is_rgb or frame.color_range == ColorRange.JPEG
+    return pixels if is_full_range else _deep(pixels * np.float32(FULL / FFMPEGS_WHITE))
 
 
-def widened(pixels: NDArray[np.uint8]) -> Pixels:
-    return pixels.astype(np.uint16) * np.uint16(FULL // 255)
+def widened(pixels: Pixels) -> Pixels:
+    """Returns pixels of 8 or 16 bits in 16."""
+    return pixels if pixels.dtype == np.uint16 else pixels.astype(np.uint16) * np.uint16(FULL // 255)
 
 
 def resized(pixels: Pixels, size: tuple[int, int]) -> Pixels:

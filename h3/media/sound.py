@@ -68,7 +68,9 @@ def track_from_array(samples: NDArray[Any], rate: int, name: str) -> Track:
     return Track(name, blocks)
 
 
-def track_from_file(file: MediaFile, name: str, origin: Fraction | None = None) -> Track | None:
+def track_from_file(
+    file: MediaFile, name: str, origin: Fraction | None = None, index: int | None = None
+) -> Track | None:
     """Opens a file's sound, or returns None if none decodes. Time counts from `origin` or the first sample."""
     with file.open() as container:
         count = len(container.streams.audio)
@@ -76,7 +78,7 @@ def track_from_file(file: MediaFile, name: str, origin: Fraction | None = None) 
         streams.sort(key=lambda stream: not stream.disposition & av.stream.Disposition.default)
         if not streams:
             return None
-        index = streams[0].index
+        index = streams[0].index if index is None else index
     with closing(file.decode(index, None, lambda: None)) as frames:
         if next(frames, None) is None:
             return None

@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice, pairwise
 
 import av
@@ -14,6 +14,7 @@ from PIL.Image import Image
 from ..base.reporting import H3Error, Note, no_notes
 from ..diffusion.geometry import FPS, Canvas
 from .container import Stored
+from .inventory import Inventory
 from .pictures import Fit, Picture, fit_to_canvas
 from .sound import Track
 from .time_range import MAX_START_SECONDS, WHOLE, TimeRange
@@ -27,7 +28,14 @@ class Frame:
     start: Fraction
     end: Fraction  # matters only for the last: any other lasts until the next starts
     load: Callable[[], Picture]
-    decoded: av.VideoFrame | None = None  # what `load` converts, unless it also changes its shape or colours
+    shaped: Callable[[], av.VideoFrame] | None = None  # gives `decoded`
+    is_recoloured: bool = False  # `load` converts it from HDR or a wide gamut
+    is_as_stored: bool = False  # it is neither deinterlaced nor reshaped, so its packet can stand for it
+
+    @cached_property
+    def decoded(self) -> av.VideoFrame | None:
+        """The frame in the shape that `load` gives it, but in its file's own colours and depth."""
+        return None if self.shaped is None else self.shaped()
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +50,7 @@ class Video:
     notes: tuple[str, ...] = ()
     stored: Stored | None = None
     is_recoloured: bool = False  # its frames load as SDR in BT.709, so its file's colour tags do not fit them
+    inventory: Inventory | None = None  # of its file
 
     def trimmed(self, start: float, seconds: float | None = None) -> "Video":
         time_range = self.time_range.narrowed(self.name, start, seconds)

@@ -19,6 +19,7 @@ from ..base.reporting import H3Error, Note
 from ..diffusion.geometry import FPS
 from .colour import FULL, UNTAGGED, Signal
 from .container import MediaFile, Stored, picture_stream, stated_end
+from .inventory import take_inventory
 from .pictures import Picture, check_size, picture_from_image, png_profile
 from .pixels import BT709, FFMPEGS_WHITE, filter_graph, to_pixels
 from .sound import track_from_file
@@ -27,6 +28,11 @@ from .video import Frame, Video
 _MOST_SD = 1279, 576  # width and height. Players take larger video that has no tag for BT.709
 _NOTABLE_SHORTFALL = Fraction(1, 2)  # seconds
 _SIDE_DATA_KINDS = 48  # FFmpeg 8.1 has 32
+_TURNING = {
+    Image.Transpose.TRANSPOSE: ("transpose", "cclock_flip"),
+    Image.Transpose.FLIP_LEFT_RIGHT: ("hflip", ""),
+    Image.Transpose.FLIP_TOP_BOTTOM: ("vflip", ""),
+}
 
 Crop = tuple[int, int, int, int]  # left, top, width and height, in stored pixels once they are upright
 
@@ -79,9 +85,10 @@ def video_from_file(file: MediaFile, crop: Crop | None = None, keeps_alpha: bool
     is_hd = first.width > _MOST_SD[0] or first.height > _MOST_SD[1]
     guesses_hd = is_hd and stated_matrix == first.colorspace == UNTAGGED and _is_yuv(first)
     matrix = BT709 if guesses_hd else stated_matrix
-    load = partial(_picture, name, _Showing(signal, profile, pixel_shape, turns, crop), keeps_alpha)
+    showing = _Showing(signal, profile, pixel_shape, turns, crop)
+    load = partial(_picture, name, showing, keeps_alpha)
     is_recoloured = bool(signal.change or profile)
-    is_as_decoded = pixel_shape == 1 and not turns and crop is None and not is_recoloured
+    is_as_stored = pixel_shape == 1 and not turns and crop is None and not profile
 
     def timed(decoded: Iterable[tuple[Fraction | None, av.VideoFrame]]) -> Iterator[Timed]:
         end = Fraction(0)
@@ -99,7 +106,9 @@ def video_from_file(file: MediaFile, crop: Crop | None = None, keeps_alpha: bool
                 if was_interlaced and not has_told:
                     note("deinterlaced")
                     has_told = True
-                yield Frame(start, end, partial(load, frame), frame if is_as_decoded else None)
+                shaped = None if profile else partial(_shaped, showing, frame)
+                is_copy = is_as_stored and not was_interlaced
+                yield Frame(start, end, partial(load, frame), shaped, is_recoloured, is_copy)
         if end < stated_seconds - _NOTABLE_SHORTFALL:
             note(f"the file is cut short: it ends at {float(end):.2f} s, not at {stated_seconds:.2f} s")
 
@@ -111,7 +120,18 @@ def video_from_file(file: MediaFile, crop: Crop | None = None, keeps_alpha: bool
     if guesses_hd:
         notes.append(f"{name}: it has no colour tag, and is read as BT.709, as players read HD.")
     stored = Stored(file, index, origin) if crop is None else None
-    return Video(name, rate, frames, track, notes=tuple(notes), stored=stored, is_recoloured=is_recoloured)
+    heard = track.stored.stream if track and track.stored else None
+    inventory = take_inventory(file, index, origin, first.format.name, heard)
+    return Video(
+        name,
+        rate,
+        frames,
+        track,
+        notes=tuple(notes),
+        stored=stored,
+        is_recoloured=is_recoloured,
+        inventory=inventory,
+    )
 
 
 def _fraction(ratio: Any) -> Fraction:
@@ -152,14 +172,35 @@ def _picture(name: str, showing: _Showing, keeps_alpha: bool, frame: av.VideoFra
     return picture if crop is None else cropped(picture, crop, stored)
 
 
+def _shaped(showing: _Showing, frame: av.VideoFrame) -> av.VideoFrame:
+    """Squares a frame's pixels, turns it and crops it as `_picture` does, in its own colours and depth."""
+    stored, size = (frame.width, frame.height), (max(round(frame.width * showing.pixel_shape), 1), frame.height)
+    filters = [] if size == stored else [("scale", f"{size[0]}:{size[1]}:flags=lanczos")]
+    filters += [_TURNING[turn] for turn in showing.turns]
+    if Image.Transpose.TRANSPOSE in showing.turns:
+        stored, size = stored[::-1], size[::-1]
+    if showing.crop is not None:
+        left, top, right, bottom = _box(showing.crop, size, stored)
+        filters.append(("crop", f"{right - left}:{bottom - top}:{left}:{top}:exact=1"))
+    if not filters:
+        return frame
+    graph = filter_graph(_form(frame), *filters, ("copy", ""))  # a flip alone leaves its rows in reverse
+    graph.vpush(frame)
+    return graph.vpull()
+
+
 def cropped(picture: Picture, crop: Crop, stored_size: tuple[int, int]) -> Picture:
     """Crops a picture by a box measured on `stored_size`, which differs if the pixels were made square."""
+    image = picture.image.crop(_box(crop, picture.image.size, stored_size))
+    return picture.changed(image, f"cropped to {image.width}×{image.height}")
+
+
+def _box(crop: Crop, size: tuple[int, int], stored_size: tuple[int, int]) -> tuple[int, int, int, int]:
     left, top, width, height = crop
-    across, down = picture.image.width / stored_size[0], picture.image.height / stored_size[1]
+    across, down = size[0] / stored_size[0], size[1] / stored_size[1]
     right, bottom = round((left + width) * across), round((top + height) * down)
     left, top = round(left * across), round(top * down)
-    image = picture.image.crop((left, top, max(right, left + 1), max(bottom, top + 1)))
-    return picture.changed(image, f"cropped to {image.width}×{image.height}")
+    return left, top, max(right, left + 1), max(bottom, top + 1)
 
 
 def deinterlaced(frames: Iterable[Timed]) -> Iterator[Timed]:
@@ -169,8 +210,10 @@ def deinterlaced(frames: Iterable[Timed]) -> Iterator[Timed]:
 
 
 def _interlaced_form(frame: av.VideoFrame) -> str | None:
-    if not frame.interlaced_frame:
-        return None
+    return _form(frame) if frame.interlaced_frame else None
+
+
+def _form(frame: av.VideoFrame) -> str:
     return (
         f"video_size={frame.width}x{frame.height}:pix_fmt={frame.format.name}:time_base=1/1:"
         f"colorspace={frame.colorspace}:range={frame.color_range}"

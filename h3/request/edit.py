@@ -117,15 +117,11 @@ class EditSource:
         return samples
 
 
-def left_out_notes(video: Video) -> list[str]:
-    """Returns a note on the extra sound and subtitle tracks that an edit or extension of a video leaves out."""
-    if video.stored is None:
+def other_track_notes(video: Video) -> list[str]:
+    """Returns a note for a video whose main sound is to change, if it has other sound tracks, which do not."""
+    if video.inventory is None or not video.inventory.other_sounds:
         return []
-    with video.stored.file.open() as container:
-        sounds, subtitles = len(container.streams.audio) - 1, len(container.streams.subtitles)
-    counts = {"other sound track": sounds, "subtitle track": subtitles}
-    lost = [f"{count} {kind}{'s' if count > 1 else ''}" for kind, count in counts.items() if count > 0]
-    return [f"{video.name}: the result leaves out its {' and '.join(lost)}."] if lost else []
+    return [f"{video.name}: only its main sound track gets the new sound. The others stay as they are."]
 
 
 def film_source(film: "Film") -> EditSource:

@@ -28,6 +28,7 @@ from ..diffusion.geometry import (
     parse_ratio,
 )
 from ..diffusion.schedule import SamplerSettings
+from ..media.footage import Footage
 from ..media.pictures import Fit, Picture
 from ..media.sound import Sound, Soundtrack, Track, lay
 from ..media.video import Video
@@ -81,6 +82,10 @@ class Placement:
     def result_length(self, shot: "Shot") -> tuple[Fraction, Fraction]:
         """Returns the seconds and the frame rate of the whole film or video, once the shot is made."""
         return Fraction(shot.film_frames, FPS), Fraction(FPS)
+
+    def result_footage(self, shot: "Shot") -> Footage | None:
+        """Returns the user's video that the result lies over, if there is one."""
+        return None
 
     def report(self, shot: "Shot") -> list[str]:
         """Returns the lines that tell the user what placing the shot does."""

@@ -38,7 +38,7 @@ def retaken(pipe, folder, rate):
 
 
 def motion(clip, path):
-    """How many of the edit's frames repeat the one before, the object's mean step, and its relative deviation."""
+    """How many of the edit's frames are repeats, the object's mean step, and its relative deviation."""
     clip.save(path)
     frames = ffprobe.frames(path)[round(START * clip.fps) : round(END * clip.fps)]
     steps = np.diff(sight(frames, np.zeros((2, 32_000 * len(frames)))).centres[:, 0])

@@ -155,6 +155,9 @@ class Edit(Task):
     def result_length(self, shot: Shot) -> tuple[Fraction, Fraction]:
         return self.source.seconds, self.source.rate
 
+    def result_footage(self, shot: Shot) -> Footage | None:
+        return None if self.source.video is None else self.footage
+
     def report(self, shot: Shot) -> list[str]:
         return list(self.notes)
 

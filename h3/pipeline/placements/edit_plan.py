@@ -31,7 +31,7 @@ from ...media.pacing import OWN_PACE, describe_pace
 from ...media.pictures import Fit, fit_to_canvas
 from ...media.sound import Sound, track_from_array
 from ...media.video import slot_at, survey
-from ...request.edit import KEEP_CHOICES, PICTURE, SOUND, EditSource, Scene, left_out_notes
+from ...request.edit import KEEP_CHOICES, PICTURE, SOUND, EditSource, Scene, other_track_notes
 from ...request.edit_mask import Mask, RowMask, mask_rows
 from ...request.shot import Placement, Shot
 from .edit import Edit, Span, sound_latents
@@ -117,8 +117,9 @@ def plan_edit(asked: Editing, shape: ClipShape, soundtrack: Sound | None) -> Edi
     edit = Edit(source, shape, first, windows, rows, sounds, scene, asked.loop, frees_sound, asked.to_json())
     if not rows.any() and not edit.sound_mask.any():
         raise H3Error("The range lies in the source's last milliseconds, which have no sound latent. Widen it.")
-    left_out = [] if source.video is None else left_out_notes(source.video)
-    return replace(edit, notes=(*notes, *_window_notes(edit), *_video_notes(edit), *left_out))
+    if source.video is not None and (makes_sound or soundtrack is not None):
+        notes += other_track_notes(source.video)
+    return replace(edit, notes=(*notes, *_window_notes(edit), *_video_notes(edit)))
 
 
 def _check_choices(asked: Editing, has_soundtrack: bool) -> None:
@@ -334,7 +335,8 @@ def _video_notes(edit: Edit) -> list[str]:
     notes = fit_to_canvas(picture, edit.shape.canvas, Fit.STRETCH).notes
     if video.rate != FPS:
         notes += (describe_pace(video, pace, makes_sound=bool(edit.sounds)),)
-    if edit.source.size == (edit.shape.canvas.width, edit.shape.canvas.height) and video.rate == FPS:
+    is_as_it_is = video.rate == FPS and not video.is_recoloured
+    if edit.source.size == (edit.shape.canvas.width, edit.shape.canvas.height) and is_as_it_is:
         return list(notes)
     width, height = edit.source.size
     return [*notes, f"That is for the model. The result is {width}×{height} at {float(video.rate):.5g} fps."]

@@ -28,7 +28,7 @@ from ...media.pacing import OWN_PACE, describe_pace, pace_of, paced_sound, paced
 from ...media.pictures import Fit, Picture, fit_to_canvas
 from ...media.sound import Soundtrack, lay
 from ...media.video import Excerpt, Frame, Video, slot_at, survey, video_seconds
-from ...request.edit import left_out_notes
+from ...request.edit import other_track_notes
 from ...request.media import Conformed, Guide
 from ...request.shot import Shot
 from ..encode.media import Vaes, clip_sound, unsampled, visual_levels
@@ -100,6 +100,9 @@ class Extension(Task):
         if footage is None:
             return super().result_length(shot)
         return footage.end(shot.film_frames), footage.video.rate
+
+    def result_footage(self, shot: Shot) -> Footage | None:
+        return self.footage(shot)
 
     def footage(self, shot: Shot) -> Footage | None:
         """Returns the user's video that the result starts with or takes its format from, if there is one."""
@@ -185,7 +188,7 @@ class VideoExtension(Extension):
             kept = f"its whole length is kept, but every frame is {changed} and scaled to the canvas"
         lines.append(f"{footage.video.name}: {kept}, and the result is {size} at {rate:.5g} fps.")
         if self.is_kept:
-            lines += left_out_notes(footage.video)
+            lines += other_track_notes(footage.video)
         return lines + super().report(shot)
 
     def video_fit(self, shot: Shot) -> Fit:
