@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from ..base.reporting import H3Error
-from ..diffusion.geometry import GROUP_FRAMES, Canvas
+from ..diffusion.geometry import GROUP_FRAMES, Canvas, grid_ceil
 from ..diffusion.latents import Latents
 from .footage import Footage
 from .sound import Soundtrack
@@ -25,9 +25,12 @@ _EDITS = "edits"  # the settings of each edit of a film that the clip was in
 
 @dataclass(frozen=True, eq=False)
 class Segment:
+    """One clip of a film: its latents, and which of their frames the film shows."""
+
     latents: Latents
     overlap: int = 0  # its first frames that repeat the end of the segment before, and are not shown
     is_cut: bool = False  # those frames repeat a clip that is no longer before it
+    spare: int = 0  # its last frames, which are past its exact length and are not shown
 
     @property
     def continues(self) -> bool:
@@ -36,7 +39,12 @@ class Segment:
 
     @property
     def new_frames(self) -> int:
-        return self.latents.clip_shape().frames - self.overlap
+        return self.latents.clip_shape().frames - self.overlap - self.spare
+
+    @property
+    def reach(self) -> int:
+        """The first length on the grid that covers the shown frames. A continuation repeats the end of that."""
+        return grid_ceil(self.overlap + self.new_frames)
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +64,8 @@ class Film:
                 raise H3Error(
                     f"Segment {number} has {shape.frames} frames and cannot overlap by {segment.overlap}."
                 )
+            if segment.spare < 0 or segment.new_frames < 1:
+                raise H3Error(f"Segment {number} has {shape.frames} frames and cannot spare {segment.spare}.")
         if self.loops and (self.frames % GROUP_FRAMES or not self.segments[0].overlap):
             raise H3Error(f"The film has {self.frames} frames, and a loop has a multiple of {GROUP_FRAMES}.")
         if self.soundtrack is not None:

@@ -68,13 +68,13 @@ def decode_frames(decode: DecodeFrames, latent: Tensor, first: int = 0) -> Itera
 
 
 def film_frames(decode: DecodeFrames, film: Film, first: int = 0, note: Note = no_notes) -> Iterator[Tensor]:
-    """Decodes a film's frames from `first` on, with each segment's overlap left out."""
+    """Decodes a film's frames from `first` on, without each segment's overlap and spare frames."""
     has_warned = False
     for start, segment in zip(film.starts, film.segments, strict=True):
         skipped = max(0, first - start)
         if skipped < segment.new_frames:
             frames = decode_frames(decode, segment.latents.video, segment.overlap + skipped)
-            for number, frame in enumerate(frames, start=start + skipped):
+            for number, frame in enumerate(islice(frames, segment.new_frames - skipped), start=start + skipped):
                 if not has_warned and frame.isnan().any():
                     has_warned = True
                     note(
