@@ -10,7 +10,7 @@ from typing import Any
 from comfy_api.latest import InputImpl, io
 
 from ..h3.base.reporting import H3Error
-from ..h3.diffusion.geometry import MAX_FRAMES, SAMPLE_RATE
+from ..h3.diffusion.geometry import MAX_FRAMES
 from ..h3.media.formats import FORMATS, H264, NUMBERED, FileFormat, settings_tags
 from ..h3.media.numbered import frame_path
 from ..h3.media.time_range import MAX_START_SECONDS
@@ -114,7 +114,7 @@ class Decode(io.ComfyNode):
                 note=notes.append,
             )
         file.seek(0)
-        audio = {"waveform": played.sound(sound)[None], "sample_rate": SAMPLE_RATE}
+        audio = {"waveform": played.sound(sound)[None], "sample_rate": played.sample_rate}
         return output(InputImpl.VideoFromFile(file), audio, notes=notes + health.lines())
 
 

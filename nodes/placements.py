@@ -1,5 +1,6 @@
 """The nodes that place a shot after another clip or over it: H3 Extend, H3 Join and H3 Edit."""
 
+import re
 from typing import Any
 
 from comfy_api.latest import io
@@ -7,9 +8,12 @@ from torch import Tensor
 
 from ..h3.base.reporting import H3Error
 from ..h3.diffusion.geometry import DEFAULT_OVERLAP, FPS, MAX_OVERLAP, overlap_of
+from ..h3.media.soundtrack import resampling_notes
 from ..h3.media.video import Video
 from ..h3.pipeline.placements.edit_plan import Editing
-from ..h3.pipeline.placements.extension import after_film, after_video, place_shots
+from ..h3.pipeline.placements.extension import after_film, after_video, check_same_references, place_shots
+from ..h3.pipeline.placements.new import Task
+from ..h3.request.cells import to_number
 from ..h3.request.edit import KEEP_CHOICES, NAME, film_source, video_source
 from ..h3.request.edit_mask import read_mask
 from ..h3.request.request import EditRequest
@@ -104,6 +108,13 @@ class Join(io.ComfyNode):
                 ),
                 _overlap_input(),
                 *(io.Conditioning.Input(name, optional=True, tooltip=tooltip) for name in _SOCKETS),
+                io.String.Input(
+                    "exact_seconds",
+                    default="",
+                    optional=True,
+                    tooltip="How long each shot lasts in the film: one number for all, or one each, as in "
+                    "6, 4.5, 6. Empty or 0 leaves a shot as it is.",
+                ),
             ],
             outputs=[io.Conditioning.Output("text", tooltip="All the shots, for H3 Conditioning or H3 Join.")],
         )
@@ -113,8 +124,10 @@ class Join(io.ComfyNode):
         return overlap is None or verdict(lambda: overlap_of(overlap))
 
     @classmethod
-    def execute(cls, join: str, overlap: int, **texts: data.Conditioning | None) -> io.NodeOutput:
-        parts, shots = [], []
+    def execute(
+        cls, join: str, overlap: int, exact_seconds: str = "", **texts: data.Conditioning | None
+    ) -> io.NodeOutput:
+        parts = []
         for name in _SOCKETS:
             text = texts.get(name)
             if text is None:
@@ -123,22 +136,51 @@ class Join(io.ComfyNode):
             if not own or own[0][1].encoded is not None:
                 raise H3Error(f"{name} is not from H3 Text Encode or H3 Join. Connect one of those.")
             for index, (part, plan) in enumerate(own):
-                shots.append((plan.shot, plan.overlap if index else overlap_of(overlap, join == CUT)))
-                parts.append(data.with_plan(part, overlap=shots[-1][1]))
+                shared = plan.overlap if index else overlap_of(overlap, join == CUT)
+                parts.append(data.with_plan(part, overlap=shared))
         if not parts:
             raise H3Error("H3 Join has no shots. Connect an H3 Text Encode for each.")
+        for index, seconds in enumerate(_lengths(exact_seconds, len(parts))):
+            if seconds:
+                parts[index] = _lasting(parts[index], seconds, index + 1)
         if len(parts) == 1:
             return output(parts[0])
-        placed = place_shots(shots)
+        plans = [plan for _, plan in data.parts_of(data.joined(parts))]
+        placed = place_shots([(plan.shot, plan.overlap) for plan in plans])
         notes = [
             f"Shot {number}: {shot.placement.start / FPS:.2f} to {shot.film_frames / FPS:.2f} s."
             for number, shot in enumerate(placed, start=1)
         ]
         notes += [note for shot in placed[1:] for note in shot.placement.notes]
         last = placed[-1]
+        notes += dict.fromkeys(resampling_notes(last.soundtrack, *(plan.shot.soundtrack for plan in plans)))
         if last.soundtrack is not None:
             notes += last.soundtrack.notes(last.placement.start, last.new_frames)
         return output(data.joined(parts), notes=notes)
+
+
+def _lengths(text: str, shots: int) -> list[float]:
+    """Reads H3 Join's exact_seconds as a length for each shot, or none."""
+    lengths = [to_number("exact_seconds", each) for each in re.findall(r"[^\s,;\uff0c\uff1b\u3001]+", text)]
+    if len(lengths) not in (0, 1, shots):
+        raise H3Error(
+            f"exact_seconds has {len(lengths)} lengths for {shots} shots. Give one for all, or one for each, "
+            "with a point for decimals."
+        )
+    return lengths * shots if len(lengths) == 1 else lengths
+
+
+def _lasting(part: data.Conditioning, seconds: float, number: int) -> data.Conditioning:
+    """Gives an exact length to a shot whose prompt is encoded already."""
+    ((_, plan),) = data.parts_of(part)
+    if Task.of(plan.shot).CHANGES_FILM:
+        raise H3Error(f"Shot {number} changes a finished film. Give H3 Join no exact_seconds for it.")
+    try:
+        shot = plan.shot.lasting(seconds)
+    except H3Error as error:
+        raise H3Error(f"Shot {number}: {error}") from None
+    check_same_references(number, plan.shot, shot)
+    return data.with_plan(part, shot=shot)
 
 
 class Edit(io.ComfyNode):

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from typing import Any
 
 from comfy_api.latest import io
@@ -100,6 +101,8 @@ class Sampler(io.ComfyNode):
         unfinished = Unfinished(store, sampler.seed, say_now) if store else None
 
         def run(number: int, job: Job) -> Sampled:
+            if film.soundtrack is not None and not facts.takes_masks(model.model):
+                job = _holding_all_sound(job, notes.append)
             facts.check_masks(model, job.masks)
             for line in distillation_notes(setup.fast_h3, heads, job):
                 notes.append(line)
@@ -159,9 +162,21 @@ def _masks(latent: data.Latent, film: Film, is_refining: bool, note: Note) -> Ma
         )
     if is_refining or film.soundtrack is not None:
         if given.audio is not None and given.audio.any():
-            note("The sound is kept whole, as a soundtrack or for H3 Refine, so its noise mask is not used.")
-        return masks._replace(audio=Masks.holding_sound(film.latents).audio)
+            note("The sound is held, as a soundtrack or for H3 Refine, so its noise mask is not used.")
+        held = Masks.holding_sound(film.latents) if is_refining else Task().masks(film, len(film.segments) - 1)
+        return masks._replace(audio=held.audio)
     return masks
+
+
+def _holding_all_sound(job: Job, note: Note) -> Job:
+    """Holds the silence after a soundtrack too, for a model that cannot hold a part of the sound."""
+    if job.masks.video is not None or job.masks.audio is None or job.masks.holds_only_sound:
+        return job
+    note(
+        "This ComfyUI's own H3 model cannot make sound after a soundtrack, so the rest of the clip is silent. "
+        "Load the model with H3 Loader, or update ComfyUI."
+    )
+    return replace(job, masks=Masks.holding_sound(job.given))
 
 
 def _check_denoise(denoise: float, is_refining: bool, has_picture: bool) -> None:

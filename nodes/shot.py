@@ -23,6 +23,7 @@ from ..h3.diffusion.geometry import (
 from ..h3.media.files import Media, starting_at
 from ..h3.media.pictures import Fit, Picture
 from ..h3.media.sound import Track
+from ..h3.media.time_range import MAX_START_SECONDS
 from ..h3.media.video import Video
 from ..h3.request.media import Guide, Reference, ReferenceSize, check_total
 from ..h3.request.request import NewRequest
@@ -78,6 +79,11 @@ class NewShot(io.ComfyNode):
                     optional=True,
                     tooltip="Ignore num_frames, and last as long as what is left of the soundtrack.",
                 ),
+                *option_inputs(
+                    NewRequest, ["soundtrack_start"], optional=True, min=0, max=MAX_START_SECONDS, step=0.001
+                ),
+                *option_inputs(NewRequest, ["pad_soundtrack"], **RARE),
+                *option_inputs(NewRequest, ["exact_seconds"], optional=True, max=MAX_FRAMES // FPS, step=0.001),
             ],
             outputs=[
                 ShotSocket.Output(
@@ -106,6 +112,7 @@ class NewShot(io.ComfyNode):
         last_mask: Tensor | None = None,
         fit: str = Fit.AUTO.value,
         soundtrack: host.Audio | None = None,
+        exact_seconds: float = 0,
         **framing: Any,
     ) -> io.NodeOutput:
         first_file, last_file = image_file(cls.hidden, "first_frame"), image_file(cls.hidden, "last_frame")
@@ -116,6 +123,7 @@ class NewShot(io.ComfyNode):
             last_frame=host.first_picture(last_frame, last_mask, "The last frame", last_file),
             fit=Fit(fit),
             soundtrack=host.first_track(soundtrack, "The soundtrack"),
+            exact_seconds=exact_seconds or None,
         )
         # H3 Extend or H3 Edit may still change the size, so H3 Text Encode reports that.
         return output(shot, notes=shot.notes)

@@ -119,5 +119,8 @@ class _AddMedia(Action):
             path, frame = options.guides[-1]
             options.guides = (*options.guides[:-1], (Trim(path, value), frame))
         else:
-            parser.error("each --start must follow the --reference or --guide that it is for")
+            parser.error(
+                "each --start must follow the --reference or --guide that it is for; a soundtrack has "
+                "--soundtrack-start"
+            )
         options.untrimmed = flag

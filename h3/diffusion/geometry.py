@@ -58,8 +58,8 @@ def grid_ceil(frames: int) -> int:
     return frames + (STILL_FRAMES - frames) % GROUP_FRAMES
 
 
-def samples_in(frames: int) -> int:
-    return round(frames * SAMPLE_RATE / FPS)
+def samples_in(frames: int, rate: int = SAMPLE_RATE) -> int:
+    return round(frames * rate / FPS)
 
 
 def describe_frames(frames: int) -> str:

@@ -6,10 +6,10 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from ..base.reporting import H3Error
-from ..diffusion.geometry import GROUP_FRAMES, Canvas, grid_ceil
+from ..diffusion.geometry import GROUP_FRAMES, SAMPLE_RATE, Canvas, grid_ceil
 from ..diffusion.latents import Latents
 from .footage import Footage
-from .sound import Soundtrack
+from .soundtrack import Soundtrack
 
 _EARLIER = "earlier"  # among the settings: those of each segment before the last
 EDIT, SOURCE = "edit", "source"  # also there: an edit's request, and in it the settings of what it changed
@@ -46,6 +46,11 @@ class Segment:
         """The first length on the grid that covers the shown frames. A continuation repeats the end of that."""
         return grid_ceil(self.overlap + self.new_frames)
 
+    @property
+    def unshared(self) -> int:
+        """How many frames lie past `reach`, in whole groups, which no continuation repeats."""
+        return self.spare - self.spare % GROUP_FRAMES
+
 
 @dataclass(frozen=True, eq=False)
 class Film:
@@ -54,6 +59,7 @@ class Film:
     settings: dict[str, Any] = field(default_factory=dict)  # what made it, as JSON values
     footage: Footage | None = None  # the video that it edits or extends. A latents file leaves this out
     loops: bool = False  # its last frames repeat its first segment's hidden ones, so it plays round
+    late: float = 0  # the part of a frame by which exact lengths were rounded up, for the next to make good
 
     def __post_init__(self) -> None:
         for number, segment in enumerate(self.segments, start=1):
@@ -69,9 +75,9 @@ class Film:
         if self.loops and (self.frames % GROUP_FRAMES or not self.segments[0].overlap):
             raise H3Error(f"The film has {self.frames} frames, and a loop has a multiple of {GROUP_FRAMES}.")
         if self.soundtrack is not None:
-            shape_found = list(self.soundtrack.samples.shape)
-            if len(shape_found) != 2 or shape_found[0] != 2:
-                raise H3Error(f"The soundtrack has shape {shape_found}; it must be [2, samples].")
+            for samples in self.soundtrack.samples, self.soundtrack.recording.samples:
+                if samples.ndim != 2 or len(samples) != 2:
+                    raise H3Error(f"The soundtrack has shape {list(samples.shape)}; it must be [2, samples].")
             if self.soundtrack.start not in self.starts:
                 raise H3Error(f"The soundtrack starts at frame {self.soundtrack.start}, where no segment does.")
 
@@ -87,8 +93,12 @@ class Film:
 
     def with_clip(self, index: int, latents: Latents, settings: dict[str, Any]) -> "Film":
         """Returns the film with new latents and settings for one segment. A soundtrack plays on unbroken."""
+        return self.with_segment(index, replace(self.segments[index], latents=latents), settings)
+
+    def with_segment(self, index: int, segment: Segment, settings: dict[str, Any]) -> "Film":
+        """Returns the film with another segment, which may have another length, in the place of one."""
         segments, records, soundtrack = list(self.segments), self.clip_settings, self.soundtrack
-        segments[index], records[index] = replace(segments[index], latents=latents), settings
+        segments[index], records[index] = segment, settings
         if soundtrack is not None and soundtrack.start > self.starts[index]:
             longer = segments[index].new_frames - self.segments[index].new_frames
             soundtrack = replace(soundtrack, start=soundtrack.start + longer)
@@ -156,6 +166,11 @@ class Film:
     @property
     def frames(self) -> int:
         return sum(segment.new_frames for segment in self.segments)
+
+    @property
+    def sample_rate(self) -> int:
+        """The rate of the film's sound, which is its soundtrack's own if it has one."""
+        return SAMPLE_RATE if self.soundtrack is None else self.soundtrack.rate
 
     @property
     def _earlier(self) -> dict[str, Any]:

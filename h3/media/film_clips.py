@@ -10,7 +10,7 @@ from ..base.options import whole
 from ..base.reporting import H3Error, Note
 from ..diffusion.geometry import FPS
 from .film import Film, settings_of_clips
-from .sound import Soundtrack
+from .soundtrack import Soundtrack, fade_rise, resampling_notes
 
 _PROMPT_WIDTH = 60
 
@@ -111,7 +111,7 @@ def _spliced(film: Film, gone: range, other: Film | None, note: Note) -> Film:
             note(f"Clip {edge + 1} went on from a clip that is not before it now, so it follows a cut.")
     settings = settings_of_clips([source.clip_settings[index] for source, index in clips])
     result = Film(tuple(segments), settings=settings)
-    result = replace(result, soundtrack=_soundtrack(film, gone, other, result))
+    result = replace(result, soundtrack=_soundtrack(film, gone, other, result, note))
     _note_broken_loop(film, note)
     _note_other_sound(result, clips, note)
     return result
@@ -128,25 +128,41 @@ def _check_fits(film: Film, other: Film) -> None:
         raise H3Error("The clip to put in is empty. Take it from a sampler, or from a saved latents file.")
 
 
-def _soundtrack(film: Film, gone: range, other: Film | None, result: Film) -> Soundtrack | None:
+def _soundtrack(film: Film, gone: range, other: Film | None, result: Film, note: Note) -> Soundtrack | None:
     """Returns the soundtrack of a film whose clips were rearranged.
 
-    The film's own plays on unbroken. Without one, that of clips added at the end is taken over.
+    The film's own plays on unbroken. Where none is playing, that of clips added at the end is taken over.
     """
     starts, soundtrack = result.starts, None
     if film.soundtrack is not None:
         index = film.starts.index(film.soundtrack.start)
         index = index + len(starts) - len(film.segments) if index >= gone.stop else min(index, gone.start)
         soundtrack = replace(film.soundtrack, start=starts[index]) if index < len(starts) else None
-    if soundtrack is None and other is not None and other.soundtrack and gone.stop == len(film.segments):
-        return replace(other.soundtrack, start=starts[gone.start] + other.soundtrack.start)
+    if other is None or other.soundtrack is None or gone.stop < len(film.segments):
+        return soundtrack
+    theirs = replace(other.soundtrack, start=starts[gone.start] + other.soundtrack.start)
+    if soundtrack is None:
+        return theirs
+    if soundtrack.is_heard(theirs.start, result.frames - theirs.start):
+        return soundtrack
+    both = soundtrack.followed_by(theirs, is_cut=True)
+    for line in resampling_notes(both, soundtrack, theirs):
+        note(line)
+    return both
+
+
+def _heard_in(film: Film, index: int) -> Soundtrack | None:
+    """Returns the film's soundtrack if any of it plays under this segment."""
+    soundtrack = film.soundtrack_of(index)
+    if soundtrack is None or not soundtrack.is_heard(film.starts[index], film.segments[index].new_frames):
+        return None
     return soundtrack
 
 
 def _note_other_sound(result: Film, clips: list[tuple[Film, int]], note: Note) -> None:
     moved, unsung, starts = [], [], result.starts
     for index, (source, own) in enumerate(clips):
-        now, before = result.soundtrack_of(index), source.soundtrack_of(own)
+        now, before = _heard_in(result, index), _heard_in(source, own)
         frames = result.segments[index].new_frames - 1  # two places may round to lengths a sample apart
         if now is None:
             if before is not None:
@@ -163,7 +179,8 @@ def _note_other_sound(result: Film, clips: list[tuple[Film, int]], note: Note) -
 
 
 def _is_alike(one: Soundtrack, at: int, other: Soundtrack, other_at: int, frames: int) -> bool:
-    parts = one.during(at, frames), other.during(other_at, frames)
+    edge = len(fade_rise())  # which may have been faded at a cut
+    parts = one.during(at, frames)[:, edge:], other.during(other_at, frames)[:, edge:]
     length = min(part.shape[1] for part in parts) - 1
     return any(
         np.array_equal(parts[0][:, shift:][:, :length], parts[1][:, other_shift:][:, :length])

@@ -65,6 +65,7 @@ class Footage:
     loops: bool = False  # past the video's end, the film lies over its start
     extends: bool = False  # past the video's end, the film goes on alone
     trimmed_to: Fraction | None = None  # where the result ends early
+    film_sample_rate: int = SAMPLE_RATE  # of the sound that `mix` is given
 
     @property
     def keeps_picture(self) -> bool:
@@ -146,7 +147,7 @@ class Footage:
         self, film_sound: NDArray[np.float32], part: range, rate: int = SAMPLE_RATE, layout: str = "stereo"
     ) -> Generator[NDArray[np.float32], None, None]:
         """Lays generated sound over the user's own track, and yields `part` of it as [channels, samples]."""
-        made = track_from_array(film_sound, SAMPLE_RATE, "The new sound")
+        made = track_from_array(film_sound, self.film_sample_rate, "The new sound")
         laps = [Fraction(0), self.seconds] if self.loops else [Fraction(0)]
         start, done = Fraction(part.start, rate), part.start
         streams = [stream_sound(made, start + lap - self.origin, len(part), rate, layout) for lap in laps]

@@ -16,7 +16,6 @@ from av.video.reformatter import ColorRange
 from numpy.typing import NDArray
 
 from ..base.reporting import Note, Progress, no_notes
-from ..diffusion.geometry import SAMPLE_RATE
 from .colour import UNTAGGED
 from .container import Stored, is_transparent
 from .footage import Composite, Footage, FramesFrom
@@ -202,13 +201,13 @@ def _planes(frame: av.VideoFrame) -> list[NDArray[Any]]:
     return [np.frombuffer(plane, kind).reshape(plane.height, -1)[:, : plane.width] for plane in planes]
 
 
-def _sound_form(track: Track | None) -> tuple[int, str]:
+def _sound_form(track: Track | None, otherwise: int) -> tuple[int, str]:
     """Returns the sample rate and channel layout to write: the track's own, or stereo for a rare layout."""
     if track is not None:
         with closing(track.blocks(Fraction(0), no_notes)) as blocks:
             for block in blocks:
                 return block.rate, _LAYOUTS.get(block.samples.shape[1], "stereo")
-    return SAMPLE_RATE, "stereo"
+    return otherwise, "stereo"
 
 
 def _encoded_sound(
@@ -218,7 +217,7 @@ def _encoded_sound(
     film_sound: NDArray[np.float32],
     end: Fraction,
 ) -> Packets:
-    own_rate, layout = _sound_form(footage.video.track)
+    own_rate, layout = _sound_form(footage.video.track, footage.film_sample_rate)
     rate = sound_rate(format, own_rate)
     total = round(end * rate)
     is_trimmed = footage.trimmed_to is not None

@@ -1,20 +1,18 @@
-"""Reads the user's sound at H3's rate, and lays it along a film as its soundtrack."""
+"""Reads the user's sound, and resamples it."""
 
-import hashlib
-import math
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import chain, groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import av
 import numpy as np
 from numpy.typing import NDArray
 
 from ..base.reporting import H3Error, Note, no_notes
-from ..diffusion.geometry import FPS, SAMPLE_RATE, samples_in
+from ..diffusion.geometry import FPS, SAMPLE_RATE
 from .container import MediaFile, Stored
 from .sound_timing import SoundBlock, steadied
 from .time_range import WHOLE, TimeRange
@@ -23,11 +21,7 @@ MIN_RATE, MAX_RATE = 1_000, 768_000
 # What a count of channels means where nothing names them.
 _LAYOUTS = {1: "mono", 2: "stereo", 3: "3.0", 4: "quad", 5: "5.0", 6: "5.1", 7: "6.1", 8: "7.1"}
 _LEAD = Fraction(1, 2)  # seconds read before the start, for the decoder and the resampler to settle
-_CODEC_PADDING = SAMPLE_RATE // FPS  # samples that a lossy codec may add at the end; no loss to cut
 _BLOCK_SAMPLES = 16_384
-
-CUT_FADE = 160  # samples on each side of a cut: 5 ms, which is heard as neither a click nor a gap
-CUT_RISE = np.sin(np.linspace(0, np.pi / 2, CUT_FADE, dtype=np.float32)) ** 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,10 +38,18 @@ class Track:
         return replace(self, time_range=self.time_range.narrowed(self.name, start, seconds))
 
 
+class Recording(NamedTuple):
+    """The user's own samples, at their own rate."""
+
+    samples: NDArray[np.float32]  # [2, samples]
+    rate: int
+
+
 @dataclass(frozen=True, eq=False)
 class Sound:
     samples: NDArray[np.float32]  # [2, samples] at 32 kHz
     notes: tuple[str, ...] = ()
+    own: Recording | None = None  # of a soundtrack that has another rate
 
     def __len__(self) -> int:
         return self.samples.shape[1]
@@ -109,24 +111,25 @@ def _decoded(
                     follows += Fraction(floats.samples, rate)
 
 
-def read_sound(track: Track, most_samples: int) -> Sound:
-    """Decodes up to `most_samples` of a track as 32 kHz stereo. Each stretch lands where its timestamp says."""
+def read_sound(track: Track, most_samples: int, rate: int = SAMPLE_RATE) -> Sound:
+    """Decodes up to `most_samples` of a track as stereo. Each stretch lands where its timestamp says."""
+    padding = rate // FPS  # samples that a lossy codec may add at the end; no loss to cut
     start, seconds = track.time_range.start, track.time_range.seconds
-    picked = None if seconds is None else round(seconds * SAMPLE_RATE)
+    picked = None if seconds is None else round(seconds * rate)
     wanted = most_samples if picked is None else min(most_samples, picked)
     stereo, reached = np.zeros((2, wanted), np.float32), 0
     changes: list[str] = []
     with closing(track.blocks(start - _LEAD, changes.append)) as blocks:
-        for time, piece in _resampled(blocks, changes.append):
-            at = round((time - start) * SAMPLE_RATE)
+        for time, piece in _resampled(blocks, changes.append, rate):
+            at = round((time - start) * rate)
             reached = max(reached, at + piece.shape[1])
-            _paste(piece, stereo, at)
-            if reached > wanted + _CODEC_PADDING:
+            paste(piece, stereo, at)
+            if reached > wanted + padding:
                 break
     if reached < wanted:
         stereo = stereo[:, :reached].copy()
-    if start or (wanted != picked and reached > wanted + _CODEC_PADDING):
-        changes.append(track.time_range.describe_cut(stereo.shape[1] / SAMPLE_RATE))
+    if start or (wanted != picked and reached > wanted + padding):
+        changes.append(track.time_range.describe_cut(stereo.shape[1] / rate))
     peak = max(stereo.max(initial=0), -stereo.min(initial=0))
     if not np.isfinite(peak):
         raise H3Error(f"{track.name} holds NaN or infinite samples. Check what made it.")
@@ -134,6 +137,33 @@ def read_sound(track: Track, most_samples: int) -> Sound:
         stereo /= peak
         changes.append(f"turned down by {20 * np.log10(peak):.1f} dB, so that the mix does not clip")
     return Sound(stereo, (*track.notes, *(f"{track.name}: {how}." for how in dict.fromkeys(changes))))
+
+
+def with_own_samples(sound: Sound, track: Track) -> Sound:
+    """Adds to a sound that was read for the model the same part of its track at the track's own rate."""
+    rate = track_rate(track)
+    if rate == SAMPLE_RATE:
+        return sound
+    own = read_sound(track, (len(sound) + 2) * rate // SAMPLE_RATE + 1, rate)  # resampling rounds the length
+    return Sound(sound.samples, own.notes, Recording(own.samples, rate))
+
+
+def track_rate(track: Track) -> int:
+    """Returns the sample rate at which the picked part of a track starts."""
+    with closing(track.blocks(track.time_range.start, no_notes)) as blocks:
+        return next((block.rate for block in blocks), SAMPLE_RATE)
+
+
+def resampled(
+    samples: NDArray[np.float32], rate: int, to_rate: int, total: int | None = None
+) -> NDArray[np.float32]:
+    """Resamples [2, samples] of sound, to the same duration or to `total` samples."""
+    if total is None:
+        total = round(samples.shape[1] * to_rate / rate)
+    if (rate, samples.shape[1]) == (to_rate, total):
+        return samples
+    pieces = stream_sound(track_from_array(samples, rate, "The sound"), Fraction(0), total, to_rate, "stereo")
+    return np.concatenate([samples[:, :0], *pieces], axis=1)
 
 
 def track_end(track: Track) -> Fraction:
@@ -161,14 +191,14 @@ def stream_sound(
             block = np.zeros((channels, min(_BLOCK_SAMPLES, total - done)), np.float32)
             while waiting is not None:
                 at, piece = waiting[0] - done, waiting[1]
-                _paste(piece, block, at)
+                paste(piece, block, at)
                 if at + piece.shape[1] > block.shape[1]:
                     break
                 waiting = next(pieces, None)
             yield block
 
 
-def _paste(piece: NDArray[Any], into: NDArray[np.float32], at: int) -> None:
+def paste(piece: NDArray[Any], into: NDArray[np.float32], at: int) -> None:
     """Copies as much of a piece of sound as fits into another, from sample `at` on. Mono fills both sides."""
     first, last = max(at, 0), min(at + piece.shape[1], into.shape[1])
     if first < last:
@@ -180,8 +210,8 @@ def _resampled(
 ) -> Iterator[tuple[Fraction, NDArray[Any]]]:
     """Resamples sound into pieces of [channels, samples] with their times. Mono bound for stereo stays mono."""
     for (time, rate, layout), run in groupby(blocks, _Stretches(note)):
-        if rate != SAMPLE_RATE:
-            note(f"resampled from {rate / 1000:g} to {SAMPLE_RATE // 1000} kHz")
+        if rate != to_rate:
+            note(f"resampled from {rate / 1000:g} to {to_rate / 1000:g} kHz")
         if layout != "stereo":
             note("mono was copied to both sides" if layout == "mono" else f"mixed down from {layout} to stereo")
         # FFmpeg would make mono 3 dB quieter on its way to stereo.
@@ -237,53 +267,3 @@ def _as_floats(samples: NDArray[Any]) -> NDArray[np.float32]:
         return samples.astype(np.float32)
     half = 2 ** (8 * samples.itemsize - 1)
     return (samples / half - (1 if samples.dtype.kind == "u" else 0)).astype(np.float32)
-
-
-@dataclass(frozen=True, eq=False)
-class Soundtrack:
-    samples: NDArray[np.float32]  # [2, samples] at 32 kHz; all of it, so that later clips can go on with it
-    start: int = 0  # the film's frame that it starts at. Before that, the sound is the model's
-    source: str = ""  # the digest of the sound last laid in it
-
-    def during(self, first: int, frames: int) -> NDArray[np.float32]:
-        """Returns the soundtrack's samples for these frames of the film, with silence where it has none."""
-        part = np.zeros((2, samples_in(first + frames) - samples_in(first)), np.float32)
-        _paste(self.samples, part, samples_in(self.start) - samples_in(first))
-        return part
-
-    def frames_left(self, first: int) -> int:
-        """Counts the film's frames from `first` on that the soundtrack still reaches."""
-        left = self.samples.shape[1] + samples_in(self.start) - samples_in(first)
-        return max(0, math.ceil((left - 1) * FPS / SAMPLE_RATE))  # less a sample, which is only rounding
-
-    def notes(self, first: int, frames: int) -> list[str]:
-        """Returns a note if the soundtrack ends before a clip's new frames do, or lasts beyond them."""
-        left = self.frames_left(first)
-        if left < frames:
-            return [
-                f"The soundtrack fills {left / FPS:.2f} of the clip's {frames / FPS:.2f} s. The rest is silent."
-            ]
-        if left > frames:
-            return [f"{(left - frames) / FPS:.2f} s of the soundtrack are left, for any clips that follow."]
-        return []
-
-    def since(self, first: int) -> "Soundtrack":
-        """Returns the soundtrack for a film that leaves out the frames before `first`."""
-        return Soundtrack(self.samples[:, samples_in(first) - samples_in(self.start) :], 0, self.source)
-
-
-def lay(before: Soundtrack | None, sound: Sound | None, first: int, is_cut: bool = False) -> Soundtrack | None:
-    """Returns a film's soundtrack with `sound` starting at frame `first`. A sound already playing goes on."""
-    if sound is None:
-        return before
-    source = hashlib.sha256(np.ascontiguousarray(sound.samples).data).hexdigest()
-    if before is None:
-        return Soundtrack(sound.samples, first, source)
-    if before.source == source:
-        return before
-    so_far = before.during(before.start, first - before.start)
-    samples, join = np.concatenate([so_far, sound.samples], axis=1), so_far.shape[1]
-    if is_cut:
-        for side in samples[:, join:], samples[:, :join][:, ::-1]:
-            side[:, :CUT_FADE] *= CUT_RISE[: side.shape[1]]
-    return Soundtrack(samples, before.start, source)

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from ..diffusion.geometry import FPS, GROUP_FRAMES, SAMPLE_RATE, Canvas
 from .formats import DEFAULT_CRF, H264, FileFormat, as_comment
 from .pixels import BT709, RGB, Pixels, filter_graph, to_frame
-from .sound import stream_sound, track_from_array
+from .sound import resampled
 
 _AAC_PACKET = 1024  # samples
 # AAC smears a sound that starts or stops at once, which clicks in a loop. So the encoder also hears this many
@@ -157,16 +157,14 @@ def write_frames(
     loops: bool = False,
     format: FileFormat = H264,
     is_trimmed: bool = False,
+    sample_rate: int = SAMPLE_RATE,
 ) -> None:
-    """Writes a video file: frames of the format's depth at 24 fps, and as much [2, samples] sound at 32 kHz.
+    """Writes a video file: frames of the format's depth at 24 fps, and as much [2, samples] sound.
 
     The frames are drawn on the caller's thread, and encoded on another meanwhile.
     """
-    rate = sound_rate(format, SAMPLE_RATE)
-    if rate != SAMPLE_RATE:
-        track = track_from_array(sound, SAMPLE_RATE, "The sound")
-        length = sound.shape[1] * rate / SAMPLE_RATE
-        sound = np.concatenate([*stream_sound(track, Fraction(0), round(length), rate, "stereo")], axis=1)
+    rate = sound_rate(format, sample_rate)
+    sound = resampled(sound, sample_rate, rate)
     total = sound.shape[1]
     with open_container(file, format, tags) as container:
         video = add_picture(container, format, (canvas.width, canvas.height), Fraction(FPS), crf)
@@ -185,13 +183,13 @@ def write_frames(
 
 
 def write_sound(
-    file: BinaryIO, sound: NDArray[np.float32], tags: Mapping[str, str], format: FileFormat
+    file: BinaryIO, sound: NDArray[np.float32], tags: Mapping[str, str], format: FileFormat, rate: int
 ) -> None:
-    """Writes [2, samples] of sound at 32 kHz to a file with no picture."""
+    """Writes [2, samples] of sound to a file with no picture."""
     with open_container(file, format, tags) as container:
-        audio = SoundEncoder(container, format, SAMPLE_RATE, "stereo", sound.shape[1])
-        for first in range(0, sound.shape[1], SAMPLE_RATE):
-            container.mux(audio.encode(sound[:, first : first + SAMPLE_RATE]))
+        audio = SoundEncoder(container, format, rate, "stereo", sound.shape[1])
+        for first in range(0, sound.shape[1], rate):
+            container.mux(audio.encode(sound[:, first : first + rate]))
         container.mux(audio.finish())
 
 

@@ -48,6 +48,7 @@ class Clip:
         played = Playback(film)
         (self.width, self.height), self.fps = played.size, float(played.rate)
         self.num_frames, self.seconds = played.num_frames, float(played.seconds)
+        self.sample_rate = played.sample_rate
 
     def __repr__(self) -> str:
         return f"<Clip of {self.width}x{self.height}, {self.num_frames} frames>"

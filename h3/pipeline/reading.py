@@ -11,6 +11,7 @@ from ..media.files import Media, MediaInput, starting_at, to_media, to_picture, 
 from ..media.film import Film
 from ..media.film_clips import index_of
 from ..media.pictures import Fit, Picture
+from ..media.sound import Track
 from ..media.video import Video
 from ..request.edit import NAME, film_source, video_source
 from ..request.edit_mask import read_mask
@@ -49,7 +50,8 @@ def read_shots(request: TaskRequest, note: Note, before: Shot | None = None) -> 
         placement = _editing(request)
     elif isinstance(request, RedoRequest):
         film = _read_film(request.film, "redo")
-        placement = Redo(film, index_of(film, request.clip), not request.has_length, request.drop_media)
+        keeps_length = not request.has_length and request.exact_seconds is None
+        placement = Redo(film, index_of(film, request.clip), keeps_length, request.drop_media)
         if prompt is None and request.prompt_file is None:
             prompt = film.prompt_of(placement.index)
     elif before is not None:
@@ -147,23 +149,33 @@ def _prompt(prompt: str | None, prompt_file: AnyPath | None, note: Note) -> str:
 def _shot(request: ShotRequest, placement: Placement | None) -> Shot:
     """Reads a request's media into a shot, and puts that in its place."""
     check_total(len(request.references))
+    is_open = not request.has_length and request.exact_seconds is None
     shot = plan_shot(
         width=request.width,
         height=request.height,
-        frames=request.frames,
+        frames=request.frames if request.has_length else None,
         aspect_ratio=str(request.aspect_ratio),
         megapixels=request.megapixels,
         allow_untrained_length=request.allow_untrained_length,
         first_frame=_keyframe(request.first_frame, "first"),
         last_frame=_keyframe(request.last_frame, "last"),
         fit=Fit(request.fit),
-        soundtrack=None if request.soundtrack is None else to_track(request.soundtrack, "The soundtrack"),
+        soundtrack=_soundtrack(request.soundtrack),
         # An edit's length is that of its windows.
-        length_from_soundtrack=not request.has_length and not isinstance(request, EditRequest),
+        length_from_soundtrack=is_open and not isinstance(request, EditRequest),
+        soundtrack_start=request.soundtrack_start,
+        pad_soundtrack=request.pad_soundtrack,
+        exact_seconds=request.exact_seconds,
     )
     if placement is not None:
         shot = shot.placed(placement)
     return shot.with_references(*_references(request)).with_guides(*_guides(request))
+
+
+def _soundtrack(given: MediaInput) -> Track | None:
+    if isinstance(given, Trim):
+        return to_track(given.media, "The soundtrack").trimmed(number("start", given.start))
+    return None if given is None else to_track(given, "The soundtrack")
 
 
 def _keyframe(given: MediaInput, which: str) -> Picture | None:

@@ -36,6 +36,7 @@ class Scene(NamedTuple):
     zero: int  # the film's frame at which its latents begin, with those that are hidden
     start: int
     stop: int
+    spare: int  # the frames of its latents past `stop`
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,10 +66,11 @@ class EditSource:
         if film is None:
             return []
         ends = [*film.starts, film.frames]
-        return [
-            Scene(part, ends[part.start] - film.segments[part.start].overlap, ends[part.start], ends[part.stop])
-            for part in film.scenes
-        ]
+        scenes = []
+        for part in film.scenes:
+            start, first, last = ends[part.start], film.segments[part[0]], film.segments[part[-1]]
+            scenes.append(Scene(part, start - first.overlap, start, ends[part.stop], last.spare))
+        return scenes
 
     def frame_times(self, start: Fraction, length: Fraction) -> Generator[Fraction, None, None]:
         """Yields the time of each of the source's own frames in a stretch, counted from its start."""

@@ -69,7 +69,7 @@ def assemble_prompt(fields: PromptFields, shot: Shot) -> tuple[str, list[str]]:
 
 def _alignment_line(shot: Shot, last_shot: int) -> str:
     """Returns the model's own prompt sentence that places the shot's keyframes, or "" if there are none."""
-    end = f"aligns with the {shot.shape.frames / FPS:.2f}-second mark of the target video."
+    end = f"aligns with the {shot.end / FPS:.2f}-second mark of the target video."
     if shot.first_frame and shot.last_frame:
         return (
             f"{_ALIGNMENT}Picture 1 (from Shot 1) aligns with the 0.00-second mark of the target video; "
@@ -159,7 +159,7 @@ def _tag_notes(prompt: str) -> list[str]:
 
 
 def _timing_notes(prompt: str, shot: Shot) -> list[str]:
-    notes, seconds = [], shot.shape.frames / FPS
+    notes, seconds = [], shot.end / FPS
     cuts = [60 * float(minutes) + float(rest) for minutes, rest in _CUT.findall(plain(prompt))]
     if late := [cut for cut in cuts if cut >= seconds]:
         notes.append(f"The prompt has a cut at {late[0]:g} s, but the clip ends at {seconds:.2f} s.")

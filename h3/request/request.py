@@ -40,7 +40,7 @@ _PROMPT = {"metavar": "TEXT", "excludes": "prompt", **_BY_SHOT}
 
 @dataclass(frozen=True, eq=False)
 class Trim:
-    """A reference's or a guide's video or sound, with its first `start` seconds skipped."""
+    """A soundtrack, or a reference's or a guide's video or sound, with its first `start` seconds skipped."""
 
     media: MediaInput
     start: float
@@ -141,6 +141,18 @@ class ShotRequest(Framing, Request):
     new_part_only: bool = option(False, "in an extension, leave what came before out of the result", **_BY_SHOT)
     cut: bool = option(
         False, "in an extension, start a new shot, with only the film's canvas and soundtrack", **_BY_SHOT
+    )
+    soundtrack_start: float = option(
+        0, "the seconds to skip at the soundtrack's start", metavar="S", **_BY_SHOT
+    )
+    pad_soundtrack: bool = option(
+        False, "follow a short soundtrack with silence; by default the model makes the rest", **_BY_SHOT
+    )
+    exact_seconds: float | None = option(
+        None,
+        "how long the shot lasts in the result, without any overlap; by default all its frames are shown",
+        metavar="S",
+        **_BY_SHOT,
     )
 
 

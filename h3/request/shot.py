@@ -1,5 +1,6 @@
 """The shot: what the user asked for, with the original media."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -29,7 +30,8 @@ from ..diffusion.geometry import (
 )
 from ..diffusion.schedule import SamplerSettings
 from ..media.pictures import Fit, Picture
-from ..media.sound import Sound, Soundtrack, Track, lay
+from ..media.sound import Sound, Track, with_own_samples
+from ..media.soundtrack import Soundtrack, lay
 from ..media.video import Video
 from .labels import MediaKind, Shown, number
 from .media import (
@@ -58,6 +60,8 @@ class Placement:
     overlap: int = 0  # the shot's first frames, which repeat the end of the clip before
     start: int = 0  # the frame of the whole film at which its new frames begin
     notes: tuple[str, ...] = ()
+    unshared: int = 0  # the last frames of the clip before, which lie past those that the shot repeats
+    late: float = 0  # the part of a frame by which `start` is later than the exact lengths before it add up to
 
     @property
     def has_picture(self) -> bool:
@@ -73,9 +77,11 @@ class Placement:
         return replace(shot, placement=self)
 
     def soundtrack(self, shot: "Shot") -> Soundtrack | None:
-        return lay(None, shot.sound, 0)
+        return lay(None, shot.sound, 0, pads=shot.pads_sound)
 
     def conform(self, guide: Guide, shot: "Shot") -> Conformed:
+        if shot.spare:  # -1 is the last frame that is shown
+            guide = replace(guide, frame=guide.frame_in("clip", shot.end))
         return guide.conform(shot.shape, shot.guide_fit)
 
     def result_length(self, shot: "Shot") -> tuple[Fraction, Fraction]:
@@ -84,10 +90,16 @@ class Placement:
 
     def report(self, shot: "Shot") -> list[str]:
         """Returns the lines that tell the user what placing the shot does."""
+        lines = list(self.notes)
+        if shot.exact_seconds is not None:
+            lines.append(
+                f"The shot lasts {shot.new_frames / FPS:.3f} s: {shot.new_frames} of the {shot.shape.frames} "
+                "frames that are made."
+            )
         if shot.soundtrack is None:
-            return list(self.notes)
+            return [*lines, "pad_soundtrack does nothing without a soundtrack."] if shot.pads_sound else lines
         of_sound = shot.sound.notes if shot.sound else ()
-        return [*self.notes, *of_sound, *shot.soundtrack.notes(self.start, shot.new_frames)]
+        return [*lines, *of_sound, *shot.soundtrack.notes(self.start, shot.new_frames)]
 
     def check_complete(self, shot: "Shot") -> None:
         """Refuses a shot that lacks media which it needs in this place, once the last of them is added."""
@@ -114,6 +126,10 @@ class Shot:
     # What the user left open, and a clip to extend may still settle.
     open_megapixels: float | None = None  # the canvas's area, where neither side was given
     open_lengths: tuple[int, int] | None = None  # the fewest and most frames, where the soundtrack decides
+    pads_sound: bool = False  # silence follows the soundtrack, and not the model's sound
+    exact_seconds: float | None = None  # that it is to last in its film
+    exact_limits: tuple[int, int] = (STILL_FRAMES, MAX_FRAMES)  # the fewest and most frames to make for that
+    spare: int = 0  # its last frames, which are past that length and are not shown
 
     def placed(self, placement: Placement) -> "Shot":
         """Returns this shot as an extension, an edit, a redone clip or a refinement."""
@@ -130,7 +146,7 @@ class Shot:
     @cached_property
     def conformed_keyframes(self) -> list[Conformed]:
         keyframes: list[Conformed] = []
-        for frame, picture in (0, self.first_frame), (self.shape.frames - 1, self.last_frame):
+        for frame, picture in (0, self.first_frame), (self.end - 1, self.last_frame):
             if picture is not None:
                 own = Fit.CROP if keyframes else Fit.STRETCH  # what the model does with its second and first
                 item = conform_picture(picture, self.shape.canvas, own if self.fit is Fit.AUTO else self.fit)
@@ -150,8 +166,20 @@ class Shot:
         return any(item.visual for item in self.media) or self.placement.encodes_pictures(self)
 
     @property
+    def end(self) -> int:
+        """The clip's own frame after the last that is shown."""
+        return self.shape.frames - self.spare
+
+    @property
     def new_frames(self) -> int:
-        return self.shape.frames - self.placement.overlap
+        return self.end - self.placement.overlap
+
+    @property
+    def late(self) -> float:
+        """The part of a frame by which the shot ends later than the film's exact lengths add up to."""
+        if self.exact_seconds is None:
+            return self.placement.late
+        return min(round(self.placement.late + self.new_frames - self.exact_seconds * FPS, 6), 1.0)
 
     @property
     def film_frames(self) -> int:
@@ -235,8 +263,26 @@ class Shot:
             return ()
         return (f"The canvas is {canvas}, as in {origin}, not {self.shape.canvas}.",)
 
-    def as_long_as_its_sound(self) -> "Shot":
-        """Returns the shot with the length of what is left of the soundtrack, if the user left that open."""
+    def lasting(self, seconds: float) -> "Shot":
+        """Returns the shot with an exact length in its film, and with as many frames as it takes for that."""
+        check_exact_seconds(seconds)
+        return replace(self, exact_seconds=seconds, open_lengths=None).with_length()
+
+    def with_length(self) -> "Shot":
+        """Returns the shot with the frames that its exact length or its soundtrack asks for in its place."""
+        if self.exact_seconds is not None:
+            # The cut falls on the frame nearest to the sum of the lengths, so that roundings do not add up.
+            overlap, (fewest, most) = self.placement.overlap, self.exact_limits
+            end = overlap + max(1, math.floor(self.exact_seconds * FPS - self.placement.late + 0.5))
+            if end > most:
+                after = f" after an overlap of {overlap} frames" if overlap else ""
+                remedy = "" if most == MAX_FRAMES else ", or set allow_untrained_length"
+                raise H3Error(
+                    f"A shot of exactly {self.exact_seconds:g} s is too long: a clip has up to {most} frames, "
+                    f"which gives {(most - overlap) / FPS:.2f} s{after}. Split it into two shots{remedy}."
+                )
+            frames = max(grid_ceil(end), fewest)
+            return replace(self, shape=ClipShape(self.shape.canvas, frames), spare=frames - end)
         if self.open_lengths is None or self.soundtrack is None:
             return self
         fewest, most = self.open_lengths
@@ -264,7 +310,7 @@ def plan_shot(
     *,
     width: int = 0,
     height: int = 0,
-    frames: int = DEFAULT_FRAMES,
+    frames: int | None = None,
     aspect_ratio: str = "16:9",
     megapixels: float = 0,
     allow_untrained_length: bool = False,
@@ -273,28 +319,48 @@ def plan_shot(
     fit: Fit = Fit.AUTO,
     soundtrack: Track | None = None,
     length_from_soundtrack: bool = False,
+    soundtrack_start: float = 0,
+    pad_soundtrack: bool = False,
+    exact_seconds: float | None = None,
 ) -> Shot:
     """Checks a request and builds its shot. A side of 0 follows the first keyframe, else `aspect_ratio`."""
-    check_frames(frames, allow_untrained_length)
+    check_frames(DEFAULT_FRAMES if frames is None else frames, allow_untrained_length)
+    if soundtrack_start and soundtrack is None:
+        raise H3Error("soundtrack_start is set, but this shot is given no soundtrack. Give one, or unset it.")
+    if length_from_soundtrack and exact_seconds is not None:
+        raise H3Error("length_from_soundtrack and exact_seconds both set the length. Unset one.")
     ratio = parse_ratio(aspect_ratio)
     for picture in (last_frame, first_frame):
         if picture is not None:
             check_ratio(picture.name, *picture.image.size)
             ratio = picture.image.width / picture.image.height
-    shape = ClipShape(choose_canvas(width, height, ratio, megapixels), frames)
+    shape = ClipShape(choose_canvas(width, height, ratio, megapixels), frames or DEFAULT_FRAMES)
     lengths = (STILL_FRAMES, MAX_FRAMES) if allow_untrained_length else (MIN_TRAINED_FRAMES, MAX_TRAINED_FRAMES)
-    return Shot(
+    shot = Shot(
         shape,
         first_frame,
         last_frame,
         fit=fit,
-        sound=None if soundtrack is None else _read_soundtrack(soundtrack),
+        sound=None if soundtrack is None else _read_soundtrack(soundtrack, soundtrack_start),
         open_megapixels=None if width or height else megapixels,
         open_lengths=lengths if length_from_soundtrack else None,
-    ).as_long_as_its_sound()
+        pads_sound=pad_soundtrack,
+        exact_limits=(max(frames or 0, lengths[0]), lengths[1]),
+    )
+    return shot.with_length() if exact_seconds is None else shot.lasting(exact_seconds)
 
 
-def _read_soundtrack(track: Track) -> Sound:
+def check_exact_seconds(seconds: float) -> None:
+    if not 0.5 <= seconds * FPS <= MAX_FRAMES:
+        raise H3Error(
+            f"An exact length of {seconds:g} s is out of range: use {1 / FPS:.2f} (one frame) to "
+            f"{MAX_FRAMES // FPS} s."
+        )
+
+
+def _read_soundtrack(track: Track, start: float) -> Sound:
+    if start:
+        track = track.trimmed(start)
     sound = with_sound(Conformed(track.name), track, MAX_SOUNDTRACK_SECONDS * SAMPLE_RATE).sound
     assert sound is not None
-    return sound
+    return with_own_samples(sound, track)

@@ -28,12 +28,13 @@ from ...h3.diffusion.geometry import (
     frames_in,
 )
 from ...h3.media.film import Film
+from ...h3.media.sound import resampled
 from ...h3.models.runtime import Attend, torch_attention
 from ...h3.models.vae.video_decoder import FRAMES_PER_CELL
 from ...h3.models.vae.video_encoder import encode_in_range, encoding_dtype
 from ...h3.models.working_memory import audio_bytes, latent_decode_bytes, video_encode_bytes
 from ...h3.pipeline.deliver.decoder import Decoder
-from ...h3.pipeline.deliver.decoding import DecodeFrames, DecodeSound, decode_frames, film_sound
+from ...h3.pipeline.deliver.decoding import DecodeFrames, DecodeSound, decode_frames
 from ...h3.pipeline.deliver.playback import Playback
 from ...h3.pipeline.encode.media import Vaes
 from ...h3.pipeline.vaes import decoder_attention, was_approximate
@@ -197,8 +198,13 @@ class HostedAudioVae(_HostedVae):
         if samples_in.shape[1:-1] != (AUDIO_CHANNELS, 2):
             raise H3Error(f"A latent of shape {list(samples_in.shape)} is not H3's sound. Use the video VAE.")
         if isinstance(samples_in, FilmStream):
-            sound = film_sound(sound_decoder(self), samples_in.film, log)
-            return Playback(samples_in.film).sound(sound).T[None].to(self.output_device)
+            played = Playback(samples_in.film)
+            sound = played.sound(played.own_sound(sound_decoder(self), log)).numpy()
+            # ComfyUI's node labels whatever it gets with the VAE's rate.
+            if played.sample_rate != SAMPLE_RATE:
+                log("VAE Decode Audio gives 32 kHz. For your sound at its own rate, use H3 Decode's audio.")
+            sound = resampled(sound, played.sample_rate, SAMPLE_RATE)
+            return torch.from_numpy(sound).T[None].to(self.output_device)
         with self._ready(self.memory_used_decode(samples_in.shape)) as network:
             sounds = [network.decode(clip.to(self.device, torch.float32)).T for clip in samples_in.split(1)]
         return torch.stack(sounds).to(self.output_device)

@@ -64,6 +64,7 @@ def test_every_sampling_option_is_a_column_and_only_those_that_cannot_change_a_c
         # These count through the prompt and the shot that they give.
         *("prompt", "prompt_file", "width", "height", "aspect_ratio", "megapixels", "num_frames", "seconds"),
         *("soundtrack", "previous", "overlap", "new_part_only", "cut"),
+        *("soundtrack_start", "pad_soundtrack", "exact_seconds"),
     }
 
 

@@ -15,7 +15,8 @@ from comfyui_h3.h3.diffusion.geometry import samples_in
 from comfyui_h3.h3.media.container import stated_end
 from comfyui_h3.h3.media.film import Film, Segment
 from comfyui_h3.h3.media.formats import settings_text
-from comfyui_h3.h3.media.sound import Soundtrack, track_from_array
+from comfyui_h3.h3.media.sound import track_from_array
+from comfyui_h3.h3.media.soundtrack import Soundtrack
 from comfyui_h3.h3.pipeline.deliver.decoding import film_frames, film_sound
 from comfyui_h3.h3.pipeline.deliver.outputs import check_outputs, is_still
 from comfyui_h3.h3.pipeline.deliver.playback import Playback

@@ -10,7 +10,7 @@ from comfyui_h3 import H3Error, H3Pipeline
 from comfyui_h3.h3.diffusion.geometry import samples_in
 from comfyui_h3.h3.media.files import read_media
 from comfyui_h3.h3.media.film import Film, Segment
-from comfyui_h3.h3.media.sound import Soundtrack
+from comfyui_h3.h3.media.soundtrack import Soundtrack
 from comfyui_h3.h3.models.dit.network import DiT
 from comfyui_h3.h3.models.vae.video import VideoVae
 from comfyui_h3.h3.pipeline.components import Components

@@ -10,7 +10,7 @@ from comfyui_h3.h3.base.reporting import H3Error
 from comfyui_h3.h3.diffusion.geometry import samples_in
 from comfyui_h3.h3.media import film_clips
 from comfyui_h3.h3.media.film import Film, Segment, settings_of_clips
-from comfyui_h3.h3.media.sound import Soundtrack
+from comfyui_h3.h3.media.soundtrack import Soundtrack
 from comfyui_h3.h3.pipeline.deliver.latent_file import load_film, save_film
 from comfyui_h3.harness.films import random_film, random_latents
 from comfyui_h3.harness.media_files import hiss

@@ -10,7 +10,7 @@ from PIL import Image
 
 from comfyui_h3.h3.diffusion.geometry import samples_in
 from comfyui_h3.h3.media.film import Film, Segment
-from comfyui_h3.h3.media.sound import Soundtrack
+from comfyui_h3.h3.media.soundtrack import Soundtrack
 from comfyui_h3.h3.pipeline.deliver.health import meter as meter_module
 from comfyui_h3.h3.pipeline.deliver.health.meter import HealthMeter
 from comfyui_h3.harness.films import noise, random_film, random_latents

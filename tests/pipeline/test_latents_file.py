@@ -9,7 +9,7 @@ import torch
 
 from comfyui_h3.h3.base.reporting import H3Error
 from comfyui_h3.h3.media.film import Film, Segment
-from comfyui_h3.h3.media.sound import Soundtrack
+from comfyui_h3.h3.media.soundtrack import Soundtrack
 from comfyui_h3.h3.pipeline.deliver.decoding import film_frames, film_sound
 from comfyui_h3.h3.pipeline.deliver.latent_file import load_film, save_film
 from comfyui_h3.h3.pipeline.deliver.playback import Playback

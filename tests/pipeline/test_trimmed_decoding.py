@@ -11,7 +11,7 @@ from comfyui_h3 import H3Pipeline
 from comfyui_h3.h3.media.files import to_media
 from comfyui_h3.h3.media.film import Film, Segment
 from comfyui_h3.h3.media.footage import Footage
-from comfyui_h3.h3.media.sound import Soundtrack
+from comfyui_h3.h3.media.soundtrack import Soundtrack
 from comfyui_h3.h3.models.vae.audio import AudioVae
 from comfyui_h3.h3.pipeline.deliver.decoding import film_sound
 from comfyui_h3.h3.pipeline.deliver.latent_file import save_film

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import replace
 from fractions import Fraction
 from functools import partial
 from itertools import groupby
@@ -15,10 +14,11 @@ from ...base.records import write_table
 from ...base.reporting import H3Error, no_notes
 from ...base.writing import whole_file
 from ...media.files import read_media
-from ...media.film import Film, Segment, settings_of_clips
+from ...media.film import Film, settings_of_clips
 from ...media.pictures import Picture
 from ...media.video import Video, video_seconds
 from ..clip import Clip
+from ..placements.new import segment_of
 from .items import Batch, Item
 
 _COLUMNS = "line", "file", "status", "seed", "prompt", "notes"
@@ -33,23 +33,28 @@ def write_clips(batch: Batch, items: Sequence[Item]) -> None:
             batch.announce("Decoding", item, items)
             with batch.surviving(item):
                 kept = batch.ledger.latents_of(item.latents_key)
-                _write(batch, item, replace(kept, soundtrack=render.shot.soundtrack))
+                shot = render.shot
+                _write(
+                    batch,
+                    item,
+                    Film((segment_of(shot, kept.latents),), shot.soundtrack, kept.settings, late=shot.late),
+                )
             if item.status != "made":
                 item.status = "rewritten"
 
 
 def write_film(batch: Batch) -> None:
-    segments, records, soundtrack = [], [], None
+    segments, records, soundtrack, late = [], [], None, 0.0
     for item, render in batch.prepared(batch.items):
         with batch.surviving(item):
             kept = batch.ledger.latents_of(item.latents_key)
-            segments.append(Segment(kept.latents, item.seams.head))
+            segments.append(segment_of(render.shot, kept.latents))
             records.append(kept.settings)
-            soundtrack = render.shot.soundtrack
+            soundtrack, late = render.shot.soundtrack, render.shot.late
     if any(item.error for item in batch.items):
         return
     with batch.surviving(batch.items[-1]):
-        _write(batch, batch.items[-1], Film(tuple(segments), soundtrack, settings_of_clips(records)))
+        _write(batch, batch.items[-1], Film(tuple(segments), soundtrack, settings_of_clips(records), late=late))
     if not any(item.status == "made" for item in batch.items):
         for item in batch.items:
             item.status = "rewritten"

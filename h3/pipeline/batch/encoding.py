@@ -74,7 +74,7 @@ class Encodings:
             conditions = conditions_from_tensors(self._read(f"media {item.text_key}"))
         if item.seams.has_soundtrack:
             given = given._replace(**self._read(item.latents_key))
-            masks = Masks.holding_sound(given)
+            masks = item.seams.holding_soundtrack(item.shape)
         return Job(item.sampler, Text(**self._read(item.text_key)), conditions, given, masks)
 
     def _once(self, encode: Callable[[Tensor], Tensor], vae: str, media: Tensor) -> Tensor:

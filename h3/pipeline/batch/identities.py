@@ -14,8 +14,10 @@ from ...base.files import user_path, why_unreadable
 from ...base.identity import digest, digest_with_types, file_stamp, path_identity
 from ...base.options import options_of
 from ...base.reporting import H3Error
+from ...diffusion.geometry import SAMPLE_RATE
 from ...diffusion.schedule import SamplingOptions
 from ...request.request import Delivery, Trim
+from ...request.shot import Shot
 from ...weights.lora.stack import LoraStack
 from ...weights.parts import DiTPart
 from ..render import Render
@@ -50,17 +52,21 @@ class Identities:
         for name, value in _deciding(render).items():
             if name not in options_of(SamplingOptions):
                 options[name] = self._of(value) if declared[name].kind in (Path, list) else value
-        return digest(_prompt(render, self._dtype), render.shot.shape, options)
+        return digest(_prompt(render, self._dtype), render.shot.shape, options | _anchors(render.shot))
 
     def keys(self, render: Render, delivery: Delivery, format: str) -> Keys:
         """Returns a clip's digests. In a film, they leave out the clip before, but not the clip's own sound."""
         model, overlap = model_identity(render.dit, render.loras), render.shot.placement.overlap
-        latents = digest(self.text(render), model, render.sampler, overlap, *self._encoded(render))
-        return Keys(latents, digest(latents, _vaes(render), format, delivery, _song(render)))
+        latents = digest(
+            self.text(render), model, render.sampler, overlap, *self._encoded(render), *_sampled_as(render.shot)
+        )
+        return Keys(
+            latents, digest(latents, _vaes(render), format, delivery, _song(render), *_shown_as(render.shot))
+        )
 
     def first_keys(self, render: Render, delivery: Delivery, format: str) -> Keys:
         """Returns the digests under which `1a8469b` recorded the same clip, or "" if it could not make it."""
-        if _deciding(render).keys() - _FIRST_OPTIONS:
+        if _deciding(render).keys() - _FIRST_OPTIONS or _anchors(render.shot) or _sampled_as(render.shot):
             return Keys("", "")
         shot, sampler, (vaes, sound) = render.shot, render.sampler, self._encoded(render)
         given = render.request.changed()
@@ -84,7 +90,7 @@ class Identities:
         )
         model = render.dit.weights.identity, loras
         latents = digest_with_types(request, model, vaes, settings, shot.placement.overlap, sound)
-        if delivery.changed().keys() - _FIRST_DELIVERY:
+        if delivery.changed().keys() - _FIRST_DELIVERY or _shown_as(shot):
             return Keys(latents, "")
         saving = format, {name: getattr(delivery, name) for name in _FIRST_DELIVERY}
         return Keys(latents, digest(latents, digest_with_types(_vaes(render), saving, _song(render))))
@@ -147,6 +153,37 @@ def _prompt(render: Render, dtype: torch.dtype) -> tuple[object, ...]:
 
 def _vaes(render: Render) -> tuple[str, str]:
     return render.video_vae.weights.identity, render.audio_vae.weights.identity
+
+
+def _anchors(shot: Shot) -> dict[str, Any]:
+    """Returns the frames of a shot's keyframes and guides, if an exact length may have moved them."""
+    frames = [item.frame for item in shot.media if item.frame]
+    return {"anchors": frames} if shot.spare and frames else {}
+
+
+def _sampled_as(shot: Shot) -> list[object]:
+    """Lists what else decides a clip's latents. It is empty for whatever earlier releases could make."""
+    facts: list[object] = []
+    soundtrack, placement = shot.soundtrack, shot.placement
+    if placement.unshared:
+        facts.append(("unshared", placement.unshared))
+    if (
+        soundtrack is not None
+        and soundtrack.is_padded
+        and soundtrack.frames_left(shot.film_frames) <= shot.spare
+    ):
+        facts.append("padded")
+    return facts
+
+
+def _shown_as(shot: Shot) -> list[object]:
+    """Lists what else decides the file that is made of a clip's latents, and is empty likewise."""
+    facts: list[object] = []
+    if shot.spare:
+        facts.append(("spare", shot.spare))
+    if shot.soundtrack is not None and shot.soundtrack.rate != SAMPLE_RATE:
+        facts.append(("sample rate", shot.soundtrack.rate))
+    return facts
 
 
 def _song(render: Render) -> str | None:

@@ -227,7 +227,11 @@ def items_of(row: ListedShot, number: int, shared: Mapping[str, Any], target: Ta
     own, seeds = keywords.pop("output", ""), keywords.pop("seeds", None) or [keywords.get("seed", 0)]
     has_length = bool(keywords.keys() & {"num_frames", "seconds"})
     if target.is_film:
-        if misplaced := [name for name in options_of(Delivery) if name in row.keywords]:
+        if "trim_to" in row.keywords:  # the row's is its own length, and the flag is the film's
+            if "exact_seconds" in row.keywords:
+                raise H3Error("trim_to and exact_seconds both set its length in the film. Give one.")
+            keywords["exact_seconds"], delivery = row.keywords["trim_to"], Delivery.among(shared)
+        if misplaced := [name for name in options_of(Delivery) if name in row.keywords and name != "trim_to"]:
             raise H3Error(f"{misplaced[0]} cannot differ between the clips of a film. Give its flag instead.")
         if len(seeds) > 1:
             raise H3Error("a film takes one seed for each clip. To compare seeds, make a folder of clips.")
@@ -236,7 +240,7 @@ def items_of(row: ListedShot, number: int, shared: Mapping[str, Any], target: Ta
         keywords.setdefault("cut", not keywords.get("overlap"))
         keywords = {name: value for name, value in keywords.items() if name != "overlap" or value}
         # Left open, the first clip would be as long as the whole soundtrack.
-        length = {} if has_length else {"num_frames": DEFAULT_FRAMES}
+        length = {} if has_length or "exact_seconds" in keywords else {"num_frames": DEFAULT_FRAMES}
         yield Item(
             row, NewRequest.among(keywords | length | {"seed": seeds[0]}), delivery, target.path, target.latents
         )

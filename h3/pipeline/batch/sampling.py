@@ -134,13 +134,14 @@ class Sampling:
         old = None if following is None else self._old_end(item, following)
         if following is not None and old is not None:
             clip = clip._replace(end=old.end)
-            self._held[item] = old, following.seams.head
+            self._held[item] = old, following.seams.head + following.seams.unshared
         self.new[item] = clip
         return clip
 
     def _old_end(self, item: Item, following: Item) -> KeptClip | None:
         """Finds the old clip that the next goes on from. Keeping its end spares making the next again."""
-        head, tail, kept = item.seams.head, following.seams.head, self._ledger.kept(following.latents_key)
+        head, kept = item.seams.head, self._ledger.kept(following.latents_key)
+        tail = following.seams.head + following.seams.unshared
         if item.request.last_frame is not None or not 0 < tail < item.shape.frames - head or kept is None:
             return None
         others = {other.latents_key for other in self._items if other is not item}

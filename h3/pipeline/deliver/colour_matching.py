@@ -96,11 +96,12 @@ def _shared_frames(decode: DecodeFrames, before: Segment, segment: Segment) -> t
 
     Each is decoded alone, so equal latents give equal colours.
     """
-    if segment.overlap != grid_floor(segment.overlap):
+    shared = segment.overlap + before.spare - before.unshared
+    if shared != grid_floor(shared):
         return None
-    end = latent_at(segment.overlap)
-    count = min(end, WINDOW_LATENTS, before.latents.video.shape[2])
-    shown = _colours(decode, before.latents.video[:, :, -count:])
+    end, reach = latent_at(shared), latent_at(before.reach)
+    count = min(end, WINDOW_LATENTS, reach)
+    shown = _colours(decode, before.latents.video[:, :, reach - count : reach])
     repeated = _colours(decode, segment.latents.video[:, :, end - count : end])
     return shown, repeated
 

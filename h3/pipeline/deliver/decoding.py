@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from itertools import islice
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -10,15 +11,18 @@ from torch import Tensor
 from ...base.memory import trim_heap
 from ...base.reporting import Note, no_notes
 from ...diffusion.geometry import (
+    FPS,
     GROUP_FRAMES,
     GROUP_LATENTS,
+    SAMPLE_RATE,
     SAMPLES_PER_LATENT,
     STILL_FRAMES,
     frames_in,
     samples_in,
 )
-from ...media.film import Film
-from ...media.sound import CUT_FADE, CUT_RISE
+from ...media.film import Film, Segment
+from ...media.sound import resampled
+from ...media.soundtrack import Soundtrack, ease_into, fade_rise
 from ...models.functional import repeat_last
 from ...models.vae.audio import REACH
 from ...models.vae.video import WINDOW_LATENTS, fade_in
@@ -29,7 +33,8 @@ DecodeFrames = Callable[[Tensor], Tensor]
 # [1, 32, 2, A] to [2, samples].
 DecodeSound = Callable[[Tensor], Tensor]
 
-_LOOP_FADE = 2 * SAMPLES_PER_LATENT
+_JOIN_FADE = 2 * SAMPLES_PER_LATENT
+_JOIN_FRAMES = 2  # before a join, which that fade reaches into
 _LARGE_FRAME_BYTES = 2**22  # such frames leave holes in the heap, which would add up along a clip
 
 
@@ -85,11 +90,11 @@ def film_frames(decode: DecodeFrames, film: Film, first: int = 0, note: Note = n
 
 
 def film_sound(decode: DecodeSound, film: Film, note: Note, frames: int | None = None) -> Tensor:
-    """Decodes the sound of a film's first `frames`, or of all, as [2, samples] on the CPU."""
+    """Decodes the sound of a film's first `frames`, or of all, as [2, samples] at its rate on the CPU."""
     frames = film.frames if frames is None else frames
     length = samples_in(frames)
     if film.footage is None or film.footage.extends:
-        sound = _joined_sound(decode, film, frames)[:, :length]
+        sound = _joined_sound(decode, film, frames)
     elif film.footage.sounds and frames:  # an edit's windows share one grid, so they decode with no joins
         latents = -(-length // SAMPLES_PER_LATENT) + REACH
         sound = _cut(decode(Timeline(film).sound()[..., :latents]), 0, length)
@@ -97,36 +102,73 @@ def film_sound(decode: DecodeSound, film: Film, note: Note, frames: int | None =
         sound = torch.zeros(2, length)  # none of it is heard
     if broken := int((~sound.isfinite()).sum()):
         note(f"Warning: {broken:,} sound samples decoded to NaN or infinity and were silenced.")
-    return sound.nan_to_num_(0, 0, 0)
+    sound.nan_to_num_(0, 0, 0)
+    if film.soundtrack is not None:
+        sound = _with_soundtrack(sound, film.soundtrack, film)
+    return sound[:, : samples_in(frames, film.sample_rate)]
 
 
 def _joined_sound(decode: DecodeSound, film: Film, frames: int) -> Tensor:
-    """Decodes and joins the sound of each segment that starts within the film's first `frames`."""
-    starts = [start for start in film.starts if start < frames]
+    """Decodes and joins the model's sound, in each segment that reaches into the film's first `frames`."""
+    starts = [start for start in film.starts if start < frames + _JOIN_FRAMES]
     end = sum(segment.new_frames for segment in film.segments[: len(starts)])
-    sound = torch.empty(2, samples_in(end))
-    cuts, rise = {film.starts[scene.start] for scene in film.scenes[1:]}, torch.from_numpy(CUT_RISE)
-    for start, segment in zip(starts, film.segments, strict=False):
-        # Cut at the film's own positions: rounding each segment's length would drift.
-        stop = start + segment.new_frames
-        part = sound[:, samples_in(start) : samples_in(stop)]
-        if film.soundtrack is not None and start >= film.soundtrack.start:
-            part[:] = torch.from_numpy(film.soundtrack.during(start, segment.new_frames))
+    sound, rise = torch.zeros(2, samples_in(end)), torch.from_numpy(fade_rise())
+    is_made = [_has_models_sound(film, *each) for each in zip(film.starts, film.segments, strict=True)]
+    lead_of_loop = None
+    for index, (start, segment) in enumerate(zip(starts, film.segments, strict=False)):
+        if not is_made[index]:
             continue
+        # Cut at the film's own positions: rounding each segment's length would drift.
+        part = sound[:, samples_in(start) : samples_in(start + segment.new_frames)]
         whole, hidden = decode(segment.latents.audio), samples_in(segment.overlap)
         part[:] = _cut(whole, hidden, part.shape[1])
-        if start in cuts:
-            part[:, :CUT_FADE] *= rise
-        if stop in cuts:  # its latents may end a little before its last frame does
-            part[:, : whole.shape[1] - hidden][:, -CUT_FADE:] *= rise.flip(0)
-    if film.soundtrack is not None and film.soundtrack.start in cuts.intersection(starts):
-        sound[:, samples_in(film.soundtrack.start) :][:, :CUT_FADE] *= rise
-    if film.loops and film.soundtrack is None and end == film.frames:
-        # A lap is no whole number of latents, so its end fades into the hidden sound that leads to its start.
-        first = film.segments[0]
-        lead = _cut(decode(first.latents.audio), samples_in(first.overlap) - _LOOP_FADE, _LOOP_FADE)
-        sound[:, -_LOOP_FADE:].lerp_(lead, torch.linspace(0, 2, _LOOP_FADE).clamp(max=1))
+        lead = _cut(whole, max(0, hidden - _JOIN_FADE), min(hidden, _JOIN_FADE))
+        if not index:
+            lead_of_loop = lead
+        elif segment.continues:
+            _fade_to(sound[:, : samples_in(start)], lead)
+        else:
+            part[:, : len(rise)] *= rise
+        following = index + 1
+        if following < len(is_made) and not (film.segments[following].continues and is_made[following]):
+            # Its latents may end a little before its last frame does.
+            ending = part[:, : whole.shape[1] - hidden][:, -len(rise) :]
+            ending *= rise.flip(0)[: ending.shape[1]]
+    if film.loops and lead_of_loop is not None and end == film.frames:
+        _fade_to(sound, lead_of_loop)
     return sound
+
+
+def _has_models_sound(film: Film, start: int, segment: Segment) -> bool:
+    soundtrack = film.soundtrack
+    if soundtrack is None or start < soundtrack.start:
+        return True
+    return bool(soundtrack.gaps_during(start, segment.new_frames))
+
+
+def _fade_to(sound: Tensor, lead: Tensor) -> None:
+    """Fades the end of a sound into the next segment's hidden repeat of it, which is never exact.
+
+    The fade ends halfway, because a segment's latents may end a little before its last frame does.
+    """
+    count = min(sound.shape[1], lead.shape[1])
+    sound[:, -count:].lerp_(lead[:, -count:], torch.linspace(0, 2, count).clamp(max=1))
+
+
+def _with_soundtrack(made: Tensor, soundtrack: Soundtrack, film: Film) -> Tensor:
+    """Brings the model's sound to the soundtrack's rate, and lays the user's own samples over it."""
+    frames, rate = round(made.shape[1] * FPS / SAMPLE_RATE), soundtrack.rate
+    if made.any():
+        sound = resampled(made.numpy(), SAMPLE_RATE, rate, samples_in(frames, rate))
+    else:
+        sound = np.zeros((2, samples_in(frames, rate)), np.float32)
+    soundtrack.lay_over(sound)
+    if film.loops and frames == film.frames:
+        count = samples_in(1, rate)
+        across = np.concatenate([sound[:, -count:], sound[:, :count]], axis=1)
+        ease_into(across, count, rate)
+        sound[:, -count:] = across[:, :count]
+    return torch.from_numpy(sound)
 
 
 def to_levels(frame: Tensor) -> Tensor:

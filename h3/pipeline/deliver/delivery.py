@@ -19,7 +19,7 @@ from ...media.footage_writer import write_footage
 from ...media.formats import DEFAULT_CRF, NUMBERED, FileFormat, settings_tags
 from ...media.numbered import write_numbered
 from ...media.pixels import Pixels
-from ...media.writer import write_frames, write_sound
+from ...media.writer import sound_rate, write_frames, write_sound
 from ...request.request import Delivery
 from ...weights.parts import AudioVaePart, VideoVaePart
 from ..context import Context
@@ -53,6 +53,8 @@ def deliver(
         note(line)
     if crf != DEFAULT_CRF and not (format.picture and format.picture.has_crf):
         note(f"The crf does nothing in a {format.suffix}.")
+    if format.sound is not None and film.soundtrack is not None:
+        _note_resampling(played, format, note)
     # What the sound took grows with the clip, and the allocator would keep it under the pictures' peak.
     with releasing_memory("The sound", torch.device("cpu"), no_notes):
         meter = _meter(played, sound)
@@ -79,11 +81,20 @@ def deliver(
                     format=format,
                 )
             elif format.picture is None:
-                write_sound(file, played.sound(sound).numpy(), tags, format)
+                write_sound(file, played.sound(sound).numpy(), tags, format, played.sample_rate)
             else:
                 heard = played.sound(sound).numpy()
                 write_frames(
-                    file, film.canvas, frames, heard, crf, tags, played.loops, format, played.is_trimmed
+                    file,
+                    film.canvas,
+                    frames,
+                    heard,
+                    crf,
+                    tags,
+                    played.loops,
+                    format,
+                    played.is_trimmed,
+                    played.sample_rate,
                 )
     return meter.report()
 
@@ -97,6 +108,13 @@ def film_health(
     for _ in played.shown(source) if footage is None else footage.layers(source, played.film.frames):
         stop_if_cancelled()
     return meter.report()
+
+
+def _note_resampling(played: Playback, format: FileFormat, note: Note) -> None:
+    own, written = played.film.sample_rate, sound_rate(format, played.sample_rate)
+    if written != own:
+        why = "the rate of the video's sound" if written == played.sample_rate else f"for a {format.suffix}"
+        note(f"The soundtrack is resampled from {own / 1000:g} to {written / 1000:g} kHz, {why}.")
 
 
 def _counted(frames: Iterable[Pixels], total: int, progress: Progress) -> Iterator[Pixels]:
@@ -114,7 +132,7 @@ def _meter(played: Playback, sound: Tensor | None) -> HealthMeter:
     soundtrack = None if first else film.soundtrack_of(stop - 1)
     meter = HealthMeter(replace(film, segments=film.segments[first:stop], soundtrack=soundtrack, loops=False))
     if sound is not None and (footage is None or footage.sounds):
-        meter.add_sound(sound[:, samples_in(own) :].numpy())
+        meter.add_sound(sound[:, samples_in(own, film.sample_rate) :].numpy(), film.sample_rate)
     return meter
 
 

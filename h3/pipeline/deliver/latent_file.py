@@ -10,12 +10,14 @@ from ...base.reporting import H3Error
 from ...base.writing import Kind, whole_file
 from ...diffusion.latents import Latents
 from ...media.film import EDIT, SKIPPED, Film, Segment
-from ...media.sound import Soundtrack
+from ...media.sound import MAX_RATE, MIN_RATE, Recording
+from ...media.soundtrack import Soundtrack
 from ...request.request import SUFFIXES
 from ...weights.tensor_files import TensorFiles, as_safetensors, is_tensor_file, open_file, read_header
 
 FORMAT = "h3pack.latents"
-VERSION = 2
+VERSION = 3
+_PLAIN_VERSION = 2  # for a film that earlier releases play as it is meant
 
 
 def _prefixes(segments: int) -> list[str]:
@@ -23,12 +25,14 @@ def _prefixes(segments: int) -> list[str]:
 
 
 def save_film(film: Film, path: Path) -> None:
-    tensors = {} if film.soundtrack is None else {"soundtrack": torch.from_numpy(film.soundtrack.samples)}
+    tensors, soundtrack = dict[str, torch.Tensor](), film.soundtrack
+    spares = [segment.spare for segment in film.segments]
+    is_plain = not any(spares) and not (soundtrack and soundtrack.gaps_during(0, film.frames))
     for prefix, segment in zip(_prefixes(len(film.segments)), film.segments, strict=True):
         tensors |= {prefix + name: stream for name, stream in segment.latents._asdict().items()}
     metadata = {
         "format": FORMAT,
-        "format_version": str(VERSION),
+        "format_version": str(_PLAIN_VERSION if is_plain else VERSION),
         "overlaps": json.dumps([segment.overlap for segment in film.segments]),
         "settings": json.dumps(film.settings),
     }
@@ -36,9 +40,20 @@ def save_film(film: Film, path: Path) -> None:
         metadata["cuts"] = json.dumps(cuts)
     if film.loops:
         metadata["loops"] = "true"
-    if film.soundtrack is not None:
-        metadata["soundtrack_start"] = str(film.soundtrack.start)
-        metadata["soundtrack_source"] = film.soundtrack.source
+    if any(spares):
+        metadata["spares"] = json.dumps(spares)
+    if film.late:
+        metadata["late"] = str(film.late)
+    if soundtrack is not None:
+        tensors["soundtrack"] = torch.from_numpy(soundtrack.samples)
+        metadata |= {"soundtrack_start": str(soundtrack.start), "soundtrack_source": soundtrack.source}
+        if soundtrack.own is not None:
+            tensors["recording"] = torch.from_numpy(soundtrack.own.samples)
+            metadata["recording_rate"] = str(soundtrack.rate)
+        if soundtrack.gaps:
+            metadata["soundtrack_gaps"] = json.dumps(soundtrack.gaps)
+        if not soundtrack.is_padded:
+            metadata["soundtrack_padded"] = "false"
     with whole_file(path, LATENTS) as file:
         file.write(as_safetensors(tensors, metadata))
 
@@ -90,21 +105,41 @@ def _read(files: TensorFiles) -> Film:
     unread = dict(files.tensors)
     overlaps = [operator.index(overlap) for overlap in json.loads(files.metadata.get("overlaps", "[0]"))]
     cuts = set(json.loads(files.metadata.get("cuts", "[]")))
+    spares = json.loads(files.metadata.get("spares", "null")) or [0] * len(overlaps)
+    clips = zip(_prefixes(len(overlaps)), overlaps, spares, strict=True)
     segments = tuple(
         Segment(
             Latents(*(unread.pop(prefix + name).read().float() for name in Latents._fields)),
             overlap,
             index in cuts,
+            operator.index(spare),
         )
-        for index, (prefix, overlap) in enumerate(zip(_prefixes(len(overlaps)), overlaps, strict=True))
+        for index, (prefix, overlap, spare) in enumerate(clips)
     )
     if left_out := sorted(name for name in unread if name.startswith("earlier.")):
         raise H3Error(f"its metadata is damaged: `overlaps` has no entry for the segment of {left_out[0]}.")
-    soundtrack = None
-    if "soundtrack" in unread:
-        start = int(files.metadata.get("soundtrack_start", 0))
-        soundtrack = Soundtrack(
-            unread["soundtrack"].read().float().numpy(), start, files.metadata.get("soundtrack_source", "")
-        )
+    late = float(files.metadata.get("late", 0))
+    if not abs(late) <= 1:
+        raise H3Error(f"its metadata is damaged: `late` is {late}, and not a part of a frame.")
     settings = dict(json.loads(files.metadata.get("settings", "{}")))
-    return Film(segments, soundtrack, settings, loops=files.metadata.get("loops") == "true")
+    return Film(
+        segments, _read_soundtrack(files), settings, loops=files.metadata.get("loops") == "true", late=late
+    )
+
+
+def _read_soundtrack(files: TensorFiles) -> Soundtrack | None:
+    metadata, own = files.metadata, None
+    if "soundtrack" not in files.tensors:
+        return None
+    if "recording" in files.tensors:
+        own = Recording(files.tensors["recording"].read().float().numpy(), int(metadata["recording_rate"]))
+        if not MIN_RATE <= own.rate <= MAX_RATE:
+            raise H3Error(f"its metadata is damaged: `recording_rate` is {own.rate} Hz.")
+    listed = json.loads(metadata.get("soundtrack_gaps", "[]"))
+    gaps = tuple((operator.index(start), operator.index(stop)) for start, stop in listed)
+    samples = files.tensors["soundtrack"].read().float().numpy()
+    edges = [0, *(edge for gap in gaps for edge in gap)]
+    if gaps and (edges != sorted(edges) or edges[-1] > (own.samples if own else samples).size // 2):
+        raise H3Error("its metadata is damaged: `soundtrack_gaps` are not in order within the soundtrack.")
+    start, source = int(metadata.get("soundtrack_start", 0)), metadata.get("soundtrack_source", "")
+    return Soundtrack(samples, start, source, own, gaps, metadata.get("soundtrack_padded") != "false")

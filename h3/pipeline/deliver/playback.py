@@ -15,10 +15,11 @@ from torch import Tensor
 
 from ...base.memory import free_bytes
 from ...base.reporting import H3Error, Note, Progress, no_notes, no_progress
-from ...diffusion.geometry import FPS, SAMPLE_RATE
+from ...diffusion.geometry import FPS
 from ...media.film import Film
 from ...media.footage import FramesFrom
 from ...media.pixels import Pixels
+from ...media.sound import track_rate
 from .colour_matching import Grade, chain_grades, graded
 from .decoding import DecodeFrames, DecodeSound, film_frames, film_sound, to_levels
 
@@ -50,7 +51,11 @@ class Playback:
         self._grades: list[Grade | None] | None = None if match_color else [None] * len(film.segments)
         self.size, self.rate = (film.canvas.width, film.canvas.height), Fraction(FPS)
         self.num_frames, self.seconds = film.frames, Fraction(film.frames, FPS)
+        self.sample_rate = film.sample_rate
         if (footage := film.footage) is not None:
+            self.footage = replace(footage, film_sample_rate=film.sample_rate)
+            if footage.video.track is not None:
+                self.sample_rate = track_rate(footage.video.track)
             self.size, self.rate = footage.size, footage.video.rate
             self.num_frames, self.seconds = footage.count(film.frames), footage.end(film.frames)
         self.reach = film.frames  # how many of the film's own frames the result draws on
@@ -172,11 +177,12 @@ class Playback:
         return film_sound(decode, self.film, note, self.reach)
 
     def sound(self, own: Tensor) -> Tensor:
-        """Returns the final sound as [2, samples] at 32 kHz: the film's, trimmed and mixed with footage."""
-        samples = round(self.seconds * SAMPLE_RATE)
+        """Returns the final sound as [2, samples] at `sample_rate`: trimmed, and mixed with any footage."""
+        samples = round(self.seconds * self.sample_rate)
         if self.footage is None:
             return own[:, :samples]
-        return torch.from_numpy(np.concatenate([*self.footage.mix(own.numpy(), range(samples))], axis=1))
+        pieces = self.footage.mix(own.numpy(), range(samples), self.sample_rate)
+        return torch.from_numpy(np.concatenate([*pieces], axis=1))
 
     def _decoded(self, decode: DecodeFrames, note: Note, first: int) -> Iterator[Tensor]:
         grades = self.match_colours(decode, note)

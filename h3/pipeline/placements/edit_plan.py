@@ -53,6 +53,10 @@ class Editing(Placement):
     def fit(self, shot: Shot) -> Shot:
         if shot.first_frame is not None or shot.last_frame is not None:
             raise H3Error("An edit takes no first or last frame. Anchor the picture as a guide instead.")
+        if shot.exact_seconds is not None:
+            raise H3Error(
+                "An edit is as long as its source. Unset exact_seconds, or cut the result with trim_to."
+            )
         (width, height), canvas = self.source.size, shot.shape.canvas
         if self.source.film is not None:
             canvas = self.source.film.canvas
@@ -62,7 +66,7 @@ class Editing(Placement):
                 canvas = Canvas(nearest_side(width), nearest_side(height))  # more pixels would be thrown away
         edit = plan_edit(self, ClipShape(canvas, shot.shape.frames), shot.sound)
         edit = replace(edit, notes=shot.canvas_notes(canvas, "the source") + edit.notes)
-        return replace(shot, shape=edit.shape, placement=edit, open_lengths=None)
+        return replace(shot, shape=edit.shape, placement=edit, open_lengths=None, pads_sound=True)
 
     def to_json(self) -> dict[str, Any]:
         choices = {"keep": self.keep, "outside": self.outside, "loop": self.loop, "mask": self.mask is not None}
@@ -98,14 +102,15 @@ def plan_edit(asked: Editing, shape: ClipShape, soundtrack: Sound | None) -> Edi
                 covered = first + np.arange(frames_in(latent), frames_in(latent + 1))
                 rows[latent] = 255 if mask is None else mask.rows[mask.at(covered)].max(0)
 
-    shown = [(max(start, scene.start / FPS if scene else 0), stop) for start, stop in widened]
+    begins, ends = (scene.start / FPS, scene.stop / FPS) if scene and not asked.loop else (0, math.inf)
+    shown = [(max(start, begins), min(stop, ends)) for start, stop in widened]
     notes = [_range_note(asked, spans, shown), *_mask_notes(asked, mask, rows, spans)]
     is_whole = not asked.loop and widened[0][0] <= 0 and widened[0][1] >= source.seconds - _ROUNDING
     makes_sound = _makes_sound(asked, soundtrack is not None, is_whole, notes)
     if soundtrack is not None:
         notes += [*soundtrack.notes, _soundtrack_note(len(soundtrack) / SAMPLE_RATE, float(source.seconds))]
     if soundtrack is not None and source.video is not None:
-        track = track_from_array(soundtrack.samples, SAMPLE_RATE, "The soundtrack")
+        track = track_from_array(*soundtrack.own or (soundtrack.samples, SAMPLE_RATE), "The soundtrack")
         source = replace(source, video=replace(source.video, track=track))
     is_silent = source.video is not None and source.video.track is None
     windows, sounds = tuple(start - starts[0] for start in starts), tuple(widened) if makes_sound else ()
@@ -183,6 +188,10 @@ def _scene(asked: Editing, spans: list[Span]) -> Scene | None:
     scene = [each for each in scenes if each.start <= start][-1]
     if len(scenes) > 1 and asked.loop:
         raise H3Error("A film with cuts cannot be looped from its latents. Decode it, and loop the video.")
+    if asked.loop and (scene.spare or (scene.stop - scene.start) % GROUP_FRAMES not in (0, STILL_FRAMES)):
+        raise H3Error(
+            "A film of an exact length cannot be looped from its latents. Decode it, and loop the video."
+        )
     if stop > scene.stop:
         raise H3Error(
             f"The edit runs across the film's cut at {scene.stop / FPS:.2f} s. Give a range that stays within "
@@ -199,7 +208,7 @@ def _timeline(asked: Editing, spans: list[Span], window: int, scene: Scene | Non
     # A film's groups are given. A video's are laid so that one starts with the edit.
     zero = scene.zero if scene else start % GROUP_FRAMES * (start >= GROUP_FRAMES)
     if not asked.loop:
-        total = grid_ceil((scene.stop if scene else source.frames) - zero)
+        total = grid_ceil((scene.stop + scene.spare if scene else source.frames) - zero)
         # A short video stands still after its end, so that the model gets a length that it was trained on.
         return zero, total if source.video is None else max(total, min(window, MIN_TRAINED_FRAMES))
     start -= (start - zero) % GROUP_FRAMES

@@ -12,12 +12,15 @@ import numpy as np
 from ...base.reporting import H3Error, Note
 from ...diffusion.geometry import (
     FPS,
+    GROUP_FRAMES,
     MAX_FRAMES,
     MAX_TRAINED_FRAMES,
+    SAMPLE_RATE,
     STILL_FRAMES,
     Canvas,
     ClipShape,
     check_ratio,
+    grid_ceil,
     grid_floor,
     overlap_of,
     samples_in,
@@ -26,17 +29,19 @@ from ...diffusion.latents import Condition, Latents
 from ...media.film import Film, Segment
 from ...media.footage import Footage
 from ...media.pictures import Fit, Picture, fit_to_canvas
-from ...media.sound import Soundtrack, lay, read_sound
+from ...media.sound import Sound, read_sound
+from ...media.soundtrack import Soundtrack, lay, resampling_notes
 from ...media.video import Excerpt, Frame, Video, slot_at, survey, video_seconds
 from ...request.edit import left_out_notes
 from ...request.media import Conformed
 from ...request.shot import Shot
 from ..encode.media import Vaes, clip_sound, unsampled, visual_levels
-from .new import Task
+from .new import Task, segment_of
 from .seams import Seams
 
 PIECE_OVERLAP = STILL_FRAMES  # between the pieces of a long video, which keeps each on the grid
 _MOST_STRETCH = 1.05
+_MOST_SHORTFALL = 0.1  # seconds: a few packets of a codec
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -55,20 +60,36 @@ class Extension(Task):
         """Returns the placement after a shot of the same render. An overlap of 0 is a cut."""
         frames, canvas = shot.film_frames, shot.shape.canvas
         extension = cls(
-            overlap=overlap, start=frames, frames=frames, canvas=canvas, sound_before=shot.soundtrack
+            overlap=overlap,
+            start=frames,
+            frames=frames,
+            canvas=canvas,
+            sound_before=shot.soundtrack,
+            late=shot.late,
         )
-        return extension.within(shot.shape.frames)
+        return extension.within(shot.shape.frames, shot.spare)
 
     @property
     def has_picture(self) -> bool:
         return self.overlap > 0
 
-    def within(self, last_clip: int) -> "Extension":
-        """Limits the overlap to the frames of the clip before, with a note if that shortens it."""
-        if self.overlap <= last_clip:
+    def within(self, last_clip: int, spare: int = 0) -> "Extension":
+        """Fits the overlap to the clip before, given its frames and how many of them are spare.
+
+        Latents part only on the grid. So after a clip of an exact length, the shot also repeats the spare
+        frames up to there, and shows them as its own first.
+        """
+        if not self.overlap:
             return self
-        note = f"The clip before has {last_clip} frames, so the overlap is that, not {self.overlap}."
-        return replace(self, overlap=last_clip, notes=(*self.notes, note))
+        reach, shown = grid_ceil(last_clip - spare), spare % GROUP_FRAMES
+        shared, notes = self.overlap, list(self.notes)
+        if shared > reach:
+            shared = reach
+            notes.append(f"The clip before has {reach} frames, so the overlap is that, not {self.overlap}.")
+        elif shared <= shown:
+            shared += GROUP_FRAMES
+            notes.append(f"To reach the end of the clip before, the overlap is {shared}, not {self.overlap}.")
+        return replace(self, overlap=shared - shown, unshared=last_clip - reach, notes=tuple(notes))
 
     def fit(self, shot: Shot) -> Shot:
         if shot.first_frame is not None and self.overlap:
@@ -79,8 +100,8 @@ class Extension(Task):
         canvas = self._canvas(shot)
         notes = self.notes + shot.canvas_notes(canvas, "the clip before")
         shot = replace(shot, shape=ClipShape(canvas, shot.shape.frames), placement=replace(self, notes=notes))
-        shot = shot.as_long_as_its_sound()
-        if self.overlap >= shot.shape.frames:
+        shot = shot.with_length()
+        if self.overlap >= shot.end:
             raise H3Error(
                 f"The overlap of {self.overlap} frames leaves nothing new of {shot.shape.frames}. "
                 "Use a shorter overlap or a longer clip."
@@ -88,8 +109,12 @@ class Extension(Task):
         return shot
 
     def soundtrack(self, shot: Shot) -> Soundtrack | None:
-        laid = lay(self.sound_before, shot.sound, self.frames, is_cut=not self.overlap)
+        laid = lay(self.sound_before, shot.sound, self.frames, is_cut=not self.overlap, pads=shot.pads_sound)
         return laid if laid is None or self.is_kept else laid.since(self.frames)
+
+    def report(self, shot: Shot) -> list[str]:
+        own = lay(None, shot.sound, 0)
+        return super().report(shot) + resampling_notes(shot.soundtrack, self.sound_before, own)
 
     def result_length(self, shot: Shot) -> tuple[Fraction, Fraction]:
         footage = self.footage(shot)
@@ -120,10 +145,12 @@ class Extension(Task):
         return self._after(film, latents, shot, self.footage(shot)), guides
 
     def _after(self, film: Film, latents: Latents, shot: Shot, footage: Footage | None) -> Film:
-        segment = Segment(latents, self.overlap)
+        segment = segment_of(shot, latents)
         if not self.is_kept:
-            return Film((segment,), shot.soundtrack)
-        return Film((*film.segments, segment), shot.soundtrack, film.settings_as_earlier(), footage)
+            return Film((segment,), shot.soundtrack, late=shot.late)
+        return Film(
+            (*film.segments, segment), shot.soundtrack, film.settings_as_earlier(), footage, late=shot.late
+        )
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -233,7 +260,8 @@ def after_film(film: Film, overlap: int, keep: bool = True, cut: bool = False) -
         canvas=film.canvas,
         sound_before=film.soundtrack,
         before=film,
-    ).within(film.latents.clip_shape().frames)
+        late=film.late,
+    ).within(film.latents.clip_shape().frames, film.segments[-1].spare)
 
 
 def after_video(video: Video, overlap: int, keep: bool = True, cut: bool = False) -> Extension:
@@ -249,11 +277,15 @@ def after_video(video: Video, overlap: int, keep: bool = True, cut: bool = False
     used = video.trimmed((total - frames) / FPS, frames / FPS)
     first, _ = survey(used, frames, tells_cut=not keep)
     check_ratio(video.name, *first.image.size)
-    notes = () if used.track is None else read_sound(used.track, samples_in(frames)).notes
+    sound = None if used.track is None else read_sound(used.track, samples_in(frames))
+    notes = () if sound is None else sound.notes
     original = None
     if keep:
         notes = ()  # the result has the video's own sound
-        origin, heard = seconds - Fraction(frames, FPS), ((float(seconds), math.inf),)
+        origin, heard = (
+            seconds - Fraction(frames, FPS),
+            ((float(seconds) - _shortfall(sound, frames), math.inf),),
+        )
         original = Footage(video, seconds, first.image.size, origin, sounds=heard, extends=True)
     last_piece = (frames - PIECE_OVERLAP - 1) % (MAX_TRAINED_FRAMES - PIECE_OVERLAP) + PIECE_OVERLAP + 1
     return VideoExtension(
@@ -266,6 +298,12 @@ def after_video(video: Video, overlap: int, keep: bool = True, cut: bool = False
         first_picture=first,
         original=original,
     ).within(min(frames, last_piece))
+
+
+def _shortfall(sound: Sound | None, frames: int) -> float:
+    """Returns the seconds by which a video's sound stops just before its picture, so that it fades in time."""
+    missing = 0 if sound is None else (samples_in(frames) - len(sound)) / SAMPLE_RATE
+    return missing if missing <= _MOST_SHORTFALL else 0
 
 
 def place_shots(shots: Sequence[tuple[Shot, int]]) -> list[Shot]:
@@ -283,11 +321,21 @@ def place_shots(shots: Sequence[tuple[Shot, int]]) -> list[Shot]:
             placed.append(shot.placed(Extension.after(placed[-1], overlap)))
         except H3Error as error:
             raise H3Error(f"Shot {number} cannot follow shot {number - 1}. {error}") from None
-        # Qwen has seen them already, cut to the length that the shot had alone.
-        alone, in_film = ([item.seconds for item in each.conformed_references] for each in (shot, placed[-1]))
-        if alone != in_film:
-            raise H3Error(
-                f"Shot {number} takes its length from the soundtrack, which cuts its references differently "
-                "at its place in the film. Give it a length of its own."
-            )
+        check_same_references(number, shot, placed[-1])
     return placed
+
+
+def check_same_references(number: int, alone: Shot, in_film: Shot) -> None:
+    """Refuses a length that cuts a shot's references otherwise than Qwen has seen them."""
+    seen, now = ([item.seconds for item in each.conformed_references] for each in (alone, in_film))
+    if seen == now:
+        return
+    if in_film.exact_seconds is not None:
+        raise H3Error(
+            f"Shot {number} needs {in_film.shape.frames} frames in the film, which cuts its references "
+            "differently. Give its H3 Shot that num_frames."
+        )
+    raise H3Error(
+        f"Shot {number} takes its length from the soundtrack, which cuts its references differently "
+        "at its place in the film. Give it a length of its own."
+    )

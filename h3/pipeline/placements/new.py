@@ -5,11 +5,17 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from ...base.reporting import Note
-from ...diffusion.latents import Condition, Masks
+from ...diffusion.latents import Condition, Latents, Masks
 from ...media.film import REFINE, Film, Segment
 from ...request.shot import Placement, Shot
 from ..encode.media import Vaes, unsampled
 from ..sample.denoiser import Job, Sampled
+from .seams import Seams
+
+
+def segment_of(shot: Shot, latents: Latents) -> Segment:
+    """Returns a shot's latents as the segment that it is in its film."""
+    return Segment(latents, shot.placement.overlap, spare=shot.spare)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -28,7 +34,8 @@ class Task(Placement):
 
         `so_far` is the film that the earlier shots of the same render gave.
         """
-        return Film((Segment(unsampled(shot, vaes.encode_sound)),), shot.soundtrack), []
+        segment = segment_of(shot, unsampled(shot, vaes.encode_sound))
+        return Film((segment,), shot.soundtrack, late=shot.late), []
 
     def segment(self, usual: int) -> int:
         """Returns the index of the film's segment that the shot makes."""
@@ -36,9 +43,7 @@ class Task(Placement):
 
     def masks(self, film: Film, index: int) -> Masks:
         """Returns the masks that keep what the shot must not change."""
-        if film.soundtrack_of(index) is None:
-            return Masks()
-        return Masks.holding_sound(film.segments[index].latents)
+        return Seams.at(film, index).holding_soundtrack(film.segments[index].latents.clip_shape())
 
     def passes(self, job: Job, film: Film, index: int, sample: Callable[[Job], Sampled], log: Note) -> Film:
         """Samples the shot's job, in as many passes as it takes, and returns the film with the result."""

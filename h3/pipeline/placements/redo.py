@@ -5,11 +5,11 @@ from fractions import Fraction
 from typing import Any
 
 from ...base.reporting import H3Error, Note
-from ...diffusion.geometry import FPS, ClipShape
+from ...diffusion.geometry import FPS, GROUP_FRAMES, MAX_FRAMES, ClipShape, check_frames, grid_floor
 from ...diffusion.latents import Condition, Masks
 from ...diffusion.schedule import SamplerSettings
 from ...media.film import REDO, Film, Segment
-from ...media.sound import Soundtrack, lay
+from ...media.soundtrack import Soundtrack, source_of
 from ...request.shot import Shot
 from ..encode.media import Vaes, unsampled
 from ..sample.denoiser import Job
@@ -34,13 +34,12 @@ class Redo(Task):
         return bool(self._seams.head or self._seams.tail)
 
     def fit(self, shot: Shot) -> Shot:
-        shape = self._segment.latents.clip_shape()
-        if not self.keeps_length:
-            shape = ClipShape(shape.canvas, shot.shape.frames)
-        self._check(shot, shape.frames)
+        frames, spare = self._length(shot)
+        shape = ClipShape(self.old.canvas, frames)
+        self._check(shot, frames)
         notes, start = shot.canvas_notes(shape.canvas, "the film"), self.old.starts[self.index]
         placement = replace(self, overlap=self._segment.overlap, start=start, notes=notes)
-        return replace(shot, shape=shape, placement=placement, open_lengths=None)
+        return replace(shot, shape=shape, placement=placement, open_lengths=None, spare=spare)
 
     def soundtrack(self, shot: Shot) -> Soundtrack | None:
         return self.old.soundtrack_of(self.index)
@@ -51,6 +50,8 @@ class Redo(Task):
     def report(self, shot: Shot) -> list[str]:
         span = f"{self.start / FPS:.2f} to {shot.film_frames / FPS:.2f} s"
         lines, seams = [*self.notes, f"Clip {self.index + 1} is made again, from {span}."], self._seams
+        if shot.pads_sound and not (shot.soundtrack and shot.soundtrack.is_padded):
+            lines.append("pad_soundtrack is not used: a clip is redone against the film's sound as it is.")
         if seams.head:
             lines.append("It goes on from the clip before.")
         if seams.tail:
@@ -81,13 +82,15 @@ class Redo(Task):
 
     def film(self, shot: Shot, so_far: Film | None, vaes: Vaes) -> tuple[Film, list[Condition]]:
         blank, before = unsampled(shot, vaes.encode_sound), self.old.segments[self.index - 1].latents
-        return self.old.with_clip(self.index, self._seams.redone(self._segment.latents, blank, before), {}), []
+        film = self.old.with_segment(self.index, replace(self._segment, latents=blank, spare=shot.spare), {})
+        latents = Seams.at(film, self.index).redone(self._segment.latents, blank, before)
+        return film.with_clip(self.index, latents, {}), []
 
     def segment(self, usual: int) -> int:
         return self.index
 
     def masks(self, film: Film, index: int) -> Masks:
-        return self._seams.holding_ends(film.segments[index].latents.clip_shape())
+        return Seams.at(film, index).holding_ends(film.segments[index].latents.clip_shape())
 
     def kept_settings(self, job: Job, film: Film, index: int) -> dict[str, Any]:
         return self.old.as_source(index, REDO) if job.sampler.denoise < 1 else {}
@@ -100,10 +103,32 @@ class Redo(Task):
     def _seams(self) -> Seams:
         return Seams.at(self.old, self.index)
 
+    def _length(self, shot: Shot) -> tuple[int, int]:
+        """Returns the new clip's frames, and how many of them are spare."""
+        old = self._segment
+        if self.keeps_length:
+            return old.latents.clip_shape().frames, old.spare
+        shot = replace(shot, placement=replace(self, overlap=old.overlap), open_lengths=None).with_length()
+        if not self._seams.tail:
+            return shot.shape.frames, shot.spare
+        if shot.exact_seconds is None:
+            return shot.shape.frames, old.spare
+        # The next clip goes on from a place in a group of frames, so the clip changes by whole groups.
+        frames = shot.end + old.spare
+        if frames != grid_floor(frames):
+            shorter = grid_floor(frames) - old.spare - old.overlap
+            lengths = [f"{count / FPS:.3f}" for count in (shorter, shorter + GROUP_FRAMES) if count > 0]
+            raise H3Error(
+                f"The next clip goes on from clip {self.index + 1}, so its length can only change by "
+                f"{GROUP_FRAMES} frames at a time. Use {' or '.join(lengths)} s, or make both again."
+            )
+        check_frames(frames, allow_untrained_length=shot.exact_limits[1] == MAX_FRAMES)
+        return frames, old.spare
+
     def _check(self, shot: Shot, frames: int) -> None:
         name, tail, hidden = f"Clip {self.index + 1}", self._seams.tail, self._segment.overlap
         self.old.check_is_sampled("redo")
-        if hidden + tail >= frames:
+        if max(hidden, self._seams.head) + tail >= frames:
             raise H3Error(
                 f"{name} shares {hidden} frames with the clip before and {tail} with the next, which leaves "
                 f"nothing of its {frames} to make. Make it longer."
@@ -113,7 +138,7 @@ class Redo(Task):
         if shot.last_frame is not None and tail:
             raise H3Error(f"{name} must end as it does, since the next goes on from it. Remove the last frame.")
         own = self.old.soundtrack
-        if shot.sound is not None and (own is None or lay(own, shot.sound, self.old.frames) is not own):
+        if shot.sound is not None and (own is None or own.source != source_of(shot.sound)):
             raise H3Error(
                 "A clip is redone against the film's own soundtrack, if it has one, and this is another sound. "
                 "Remove the soundtrack."

@@ -51,7 +51,7 @@ class Refinement(Task):
         if so_far is not None:  # the first clip's shot has enlarged them all
             return so_far, []
         draft, done, progress = self.draft, count(1), vaes.watch("Enlarging")
-        total = sum(segment.overlap for segment in draft.segments) + draft.frames
+        total = sum(segment.overlap + segment.spare for segment in draft.segments) + draft.frames
         segments = []
         for segment in draft.segments:
             video = segment.latents.video
@@ -68,7 +68,8 @@ class Refinement(Task):
         """Returns the shot that refines a clip: another's pictures and references, conformed afresh."""
         shape = ClipShape(canvas, self.draft.segments[index].latents.clip_shape().frames)
         guides = () if isinstance(shot.placement, Edit) else shot.guides  # an edit's count in its source
-        return Shot(shape, shot.first_frame, shot.last_frame, shot.references, guides, shot.fit).placed(self)
+        media = shot.first_frame, shot.last_frame, shot.references, guides, shot.fit
+        return Shot(shape, *media, spare=self.draft.segments[index].spare).placed(self)
 
     def check_media(self, index: int, shot: Shot, note: Note) -> None:
         """Refuses a clip without its references, which take another model. Its keyframes are drawn already."""

@@ -1,19 +1,21 @@
 """How a clip meets its neighbours in a film: what it goes on from, and what it has to keep."""
 
+import math
 from dataclasses import dataclass, replace
 
 import torch
 
 from ...diffusion.geometry import (
     FPS,
-    SAMPLE_RATE,
-    SAMPLES_PER_LATENT,
+    SOUND_LATENT_RATE,
     ClipShape,
+    grid_ceil,
     latent_at,
     sound_latent_at,
 )
 from ...diffusion.latents import Condition, Latents, Masks
 from ...media.film import Film
+from ...media.soundtrack import Soundtrack
 from ...request.shot import Shot
 from ..sample.denoiser import Job
 
@@ -23,17 +25,19 @@ class Seams:
     """What a clip shares with the film around it: frames at either end, and a soundtrack."""
 
     head: int = 0  # the frames that it shares with the clip before
-    tail: int = 0  # and with the next
+    tail: int = 0  # and with the next, with any that lie past those
     has_soundtrack: bool = False
     starts_soundtrack: bool = False
+    shown: int = 0  # the last frames of `head`, which it shows because the clip before has an exact length
+    unshared: int = 0  # the last frames of the clip before, which lie past `head`
+    made_sound: tuple[tuple[int, int], ...] = ()  # the ranges of its sound latents that no soundtrack holds
 
     @classmethod
     def of(cls, shot: Shot) -> "Seams":
         """Returns the seams of a shot that is the last of its film so far."""
-        soundtrack, placement = shot.soundtrack, shot.placement
-        if soundtrack is None:
-            return cls(placement.overlap)
-        return cls(placement.overlap, 0, True, soundtrack.start == placement.start)
+        placement = shot.placement
+        seams = cls._after(placement.overlap, placement.unshared)
+        return seams._under(shot.soundtrack, placement.start, placement.overlap, shot.shape.frames)
 
     @classmethod
     def at(cls, film: Film, index: int) -> "Seams":
@@ -44,18 +48,41 @@ class Seams:
             is_joined = segment.continues if number else film.loops
             return segment.overlap if is_joined else 0
 
-        soundtrack = film.soundtrack_of(index)
-        starts = soundtrack is not None and soundtrack.start == film.starts[index]
-        return cls(shared(index), shared((index + 1) % len(film.segments)), soundtrack is not None, starts)
+        segment, seams = film.segments[index], cls._after(shared(index), film.segments[index - 1].unshared)
+        repeated = shared((index + 1) % len(film.segments))
+        if repeated:
+            seams = replace(seams, tail=repeated + segment.spare)
+        frames = segment.latents.clip_shape().frames
+        return seams._under(film.soundtrack_of(index), film.starts[index], segment.overlap, frames)
+
+    @classmethod
+    def _after(cls, overlap: int, unshared: int) -> "Seams":
+        if not overlap:
+            return cls()
+        return cls(grid_ceil(overlap), shown=grid_ceil(overlap) - overlap, unshared=unshared)
+
+    def _under(self, soundtrack: Soundtrack | None, start: int, overlap: int, frames: int) -> "Seams":
+        """Adds the soundtrack of a clip whose new frames begin at the film's frame `start`."""
+        if soundtrack is None:
+            return self
+        made = []
+        for gap in soundtrack.gaps_during(start - overlap, frames):
+            # A latent with any of the soundtrack in it is held. A clip's last may reach past its end.
+            first, stop = (round(time * SOUND_LATENT_RATE, 6) for time in gap)
+            is_to_end = gap[1] * FPS > frames - 0.5
+            made.append((math.ceil(first), sound_latent_at(frames) if is_to_end else math.floor(stop)))
+        ranges = tuple((first, stop) for first, stop in made if first < stop)
+        return replace(
+            self, has_soundtrack=True, starts_soundtrack=soundtrack.start == start, made_sound=ranges
+        )
 
     def ending_of(self, before: Latents) -> Condition:
         """Returns the frames and sound that the clip before shares, as a guide that is cut from its latents."""
         shape = before.clip_shape()
         # Both lengths are 17k+5, so the cut falls between two groups of latents. The sound's is up to 8 ms off.
-        video = before.video[:, :, -ClipShape(shape.canvas, self.head).video_latent[2] :]
-        audio = before.audio[
-            ..., round((shape.frames - self.head) * SAMPLE_RATE / (FPS * SAMPLES_PER_LATENT)) :
-        ]
+        first = max(0, shape.frames - self.unshared - self.head)
+        video = before.video[:, :, latent_at(first) : latent_at(first + self.head)]
+        audio = before.audio[..., sound_latent_at(first) : sound_latent_at(first + self._heard)]
         return Condition(video.float().cpu(), audio.float().cpu(), frame=0)
 
     def leading_in(self, latents: Latents, ending: Condition) -> Latents:
@@ -79,20 +106,35 @@ class Seams:
             first = latent_at(blank.clip_shape().frames - self.tail)
             video[:, :, first:] = old.video[:, :, -latent_at(self.tail) :]
             audio[..., -sound_latent_at(self.tail) :] = old.audio[..., -sound_latent_at(self.tail) :]
-        latents = Latents(video, blank.audio if self.has_soundtrack else audio)
-        if not self.head or before is None:
-            return latents
-        ending = self.ending_of(before)
-        assert ending.video is not None and ending.audio is not None
-        video[:, :, : latent_at(self.head)] = ending.video
-        audio[..., : ending.audio.shape[-1]] = ending.audio
-        return self.leading_in(latents, ending)
+        ending = Condition()
+        if self.head and before is not None:
+            ending = self.ending_of(before)
+            assert ending.video is not None and ending.audio is not None
+            video[:, :, : latent_at(self.head)] = ending.video
+            audio[..., : ending.audio.shape[-1]] = ending.audio
+        audio = torch.where(self._sound_mask(blank.clip_shape()) > 0, audio, blank.audio.to(audio))
+        return self.leading_in(Latents(video, audio), ending)
+
+    def holding_soundtrack(self, shape: ClipShape) -> Masks:
+        """Returns the masks by which a clip keeps its part of any soundtrack, and makes all the rest."""
+        return Masks(None, self._sound_mask(shape)).widened()
 
     def holding_ends(self, shape: ClipShape) -> Masks:
         """Returns the masks by which a redone clip keeps its shared ends, and any soundtrack."""
-        video, audio = (torch.zeros(1, 1, *size[2:]) for size in (shape.video_latent, shape.audio_latent))
+        video, audio = torch.zeros(1, 1, *shape.video_latent[2:]), self._sound_mask(shape)
         stop = latent_at(shape.frames - self.tail) if self.tail else None
         video[:, :, latent_at(self.head) : stop] = 1
-        if not self.has_soundtrack:
-            audio[..., sound_latent_at(self.head) : audio.shape[-1] - sound_latent_at(self.tail)] = 1
+        audio[..., : sound_latent_at(self._heard)] = 0
+        audio[..., audio.shape[-1] - sound_latent_at(self.tail) :] = 0
         return Masks(video, audio).widened()
+
+    @property
+    def _heard(self) -> int:
+        """The frames of `head` whose sound is taken over. Another soundtrack may start with those shown."""
+        return self.head - self.shown if self.has_soundtrack else self.head
+
+    def _sound_mask(self, shape: ClipShape) -> torch.Tensor:
+        mask = torch.full((1, 1, *shape.audio_latent[2:]), float(not self.has_soundtrack))
+        for first, stop in self.made_sound:
+            mask[..., first:stop] = 1
+        return mask

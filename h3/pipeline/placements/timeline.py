@@ -18,7 +18,7 @@ class Timeline:
     """A film's segments as one run of latents, to take windows out of and put them back into.
 
     Windows count from `origin`, a frame of the first segment's latents. In a film that loops, they wrap.
-    Lengths and overlaps are 17k+5, so all segments' groups of frames line up, unless a cut lies between them:
+    A continuation starts where a group of the clip before does, so all groups line up, unless there is a cut:
     give it one scene. Their sound is up to 8 ms off.
     """
 
@@ -58,7 +58,11 @@ class Timeline:
     def _take(self, window: Tensor, stream: int, axis: int, first: int) -> None:
         matches = list(self._matches(stream, first, torch.ones(window.shape[axis], dtype=torch.bool)))
         for number, own, theirs in reversed(matches):  # a segment's start is hidden under the one before
-            latent = self.film.segments[number].latents[stream].to("cpu", torch.float32)
+            segment = self.film.segments[number]
+            latent = segment.latents[stream].to("cpu", torch.float32)
+            if segment.unshared and number < len(self.film.segments) - 1:  # the next goes another way there
+                is_shared = own < _INDICES[stream](segment.reach)
+                own, theirs = own[is_shared], theirs[is_shared]
             if self.film.loops:  # and the film's start under its end
                 is_shown = own >= _INDICES[stream](self.film.segments[0].overlap) if number == 0 else own >= 0
                 own, theirs = own[is_shown], theirs[is_shown]

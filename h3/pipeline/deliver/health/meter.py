@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from ....diffusion.geometry import CELL, FPS, STILL_FRAMES, samples_in
+from ....diffusion.geometry import CELL, FPS, SAMPLE_RATE, STILL_FRAMES, samples_in
 from ....media.film import Film
 from ....models.vae.video import tile_starts
 
@@ -138,9 +138,9 @@ class HealthMeter:
         steps = [_line_steps(luma), _line_steps(luma.T)]
         self._steps = [old + new for old, new in zip(self._steps, steps, strict=True)] if self._steps else steps
 
-    def add_sound(self, sound: NDArray[np.float32]) -> None:
-        """Measures the sound or its next piece, as [channels, samples]. A film's is at 32 kHz."""
-        cuts = [max(0, samples_in(cut) - self._sound_position) for cut in self._cuts]
+    def add_sound(self, sound: NDArray[np.float32], rate: int = SAMPLE_RATE) -> None:
+        """Measures the sound or its next piece, as [channels, samples]. `rate` places a film's joins."""
+        cuts = [max(0, samples_in(cut, rate) - self._sound_position) for cut in self._cuts]
         for sums, part in zip(self._segments, np.split(sound, cuts, axis=1), strict=True):
             heard = np.abs(np.nan_to_num(part)).clip(max=1)
             sums.samples += heard.size
