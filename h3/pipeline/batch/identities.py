@@ -66,7 +66,9 @@ class Identities:
 
     def first_keys(self, render: Render, delivery: Delivery, format: str) -> Keys:
         """Returns the digests under which `1a8469b` recorded the same clip, or "" if it could not make it."""
-        if _deciding(render).keys() - _FIRST_OPTIONS or _anchors(render.shot) or _sampled_as(render.shot):
+        if _deciding(render).keys() - _FIRST_OPTIONS or render.sampler.sigmas is not None:
+            return Keys("", "")
+        if _anchors(render.shot) or _sampled_as(render.shot):
             return Keys("", "")
         shot, sampler, (vaes, sound) = render.shot, render.sampler, self._encoded(render)
         given = render.request.changed()
