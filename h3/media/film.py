@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -9,6 +10,7 @@ from ..base.reporting import H3Error
 from ..diffusion.geometry import GROUP_FRAMES, SAMPLE_RATE, Canvas, grid_ceil
 from ..diffusion.latents import Latents
 from .footage import Footage
+from .pacing import OWN_PACE
 from .soundtrack import Soundtrack
 
 _EARLIER = "earlier"  # among the settings: those of each segment before the last
@@ -171,6 +173,11 @@ class Film:
     def sample_rate(self) -> int:
         """The rate of the film's sound, which is its soundtrack's own if it has one."""
         return SAMPLE_RATE if self.soundtrack is None else self.soundtrack.rate
+
+    @property
+    def pace(self) -> Fraction:
+        """The film's frames in a second of the result, which over a video follows that one's frame rate."""
+        return OWN_PACE if self.footage is None else self.footage.pace
 
     @property
     def _earlier(self) -> dict[str, Any]:

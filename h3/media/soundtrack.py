@@ -4,11 +4,13 @@ import hashlib
 import math
 import sys
 from dataclasses import dataclass, replace
+from fractions import Fraction
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..diffusion.geometry import FPS, SAMPLE_RATE, samples_in
+from .pacing import OWN_PACE, stretched
 from .sound import Recording, Sound, paste, resampled
 
 _FADE_SECONDS = 0.005  # on a side of a join, which is heard as neither a click nor a gap
@@ -48,6 +50,7 @@ class Soundtrack:
     own: Recording | None = None  # as the viewer hears it, unless that is `samples`
     gaps: tuple[tuple[int, int], ...] = ()  # the recording's samples between two sounds, which the model fills
     is_padded: bool = True  # silence follows its end. Otherwise the model's sound does
+    pace: Fraction = OWN_PACE  # the film's frames in a second of `own`. `samples` are stretched to 24
 
     @property
     def recording(self) -> Recording:
@@ -59,23 +62,23 @@ class Soundtrack:
 
     def during(self, first: int, frames: int) -> NDArray[np.float32]:
         """Returns what the model hears during these frames of the film, with silence where there is none."""
-        return self._part(Recording(self.samples, SAMPLE_RATE), first, frames)
+        return self._part(self.samples, SAMPLE_RATE / OWN_PACE, first, frames)
 
     def played(self, first: int, frames: int) -> NDArray[np.float32]:
         """Returns the user's own samples for these frames of the film, with silence where there are none."""
-        return self._part(self.recording, first, frames)
+        return self._part(self.recording.samples, self.rate / self.pace, first, frames)
 
     def gaps_during(self, first: int, frames: int) -> list[tuple[float, float]]:
-        """Lists the stretches of these frames that are left to the model, in seconds from frame `first`."""
+        """Lists the stretches of these frames that are left to the model, in frames from `first`."""
         zero, stop = self._sample_at(first), self._sample_at(first + frames)
-        parts = [(max(start, zero), min(end, stop)) for start, end in self._all_gaps]
-        # A single sample is only rounding.
-        return [((a - zero) / self.rate, (b - zero) / self.rate) for a, b in parts if b - a > 1]
+        parts = [(max(start, zero) - zero, min(end, stop) - zero) for start, end in self._all_gaps]
+        each = (stop - zero) / frames
+        return [(start / each, end / each) for start, end in parts if end - start > 1]  # one is only rounding
 
     def is_heard(self, first: int, frames: int) -> bool:
         """Says whether any of these frames has the soundtrack, and not the model's sound."""
-        left_to_model = sum(stop - start for start, stop in self.gaps_during(first, frames))
-        return left_to_model * self.rate < self._sample_at(first + frames) - self._sample_at(first) - 1
+        start, stop = self._sample_at(first), self._sample_at(first + frames)
+        return not any(begins <= start + 1 and stop <= ends for begins, ends in self._all_gaps)
 
     def frames_left(self, first: int) -> int:
         """Counts the film's frames from `first` on that the soundtrack still reaches."""
@@ -84,12 +87,12 @@ class Soundtrack:
 
     def notes(self, first: int, frames: int) -> list[str]:
         """Returns a note if the soundtrack ends before a clip's new frames do, or lasts beyond them."""
-        left = self.frames_left(first)
+        left, pace = self.frames_left(first), float(self.pace)
         if left < frames:
             rest = "The rest is silent" if self.is_padded else "The model makes the rest of the sound"
-            return [f"The soundtrack fills {left / FPS:.2f} of the clip's {frames / FPS:.2f} s. {rest}."]
+            return [f"The soundtrack fills {left / pace:.2f} of the clip's {frames / pace:.2f} s. {rest}."]
         if left > frames:
-            return [f"{(left - frames) / FPS:.2f} s of the soundtrack are left, for any clips that follow."]
+            return [f"{(left - frames) / pace:.2f} s of the soundtrack are left, for any clips that follow."]
         return []
 
     def since(self, first: int) -> "Soundtrack":
@@ -121,11 +124,21 @@ class Soundtrack:
         join = before.recording.samples.shape[1]
         ease_into(own, join, rate)
         gaps = (*before.gaps, *((start + join, end + join) for start, end in other.gaps))
-        return Soundtrack(samples, self.start, other.source, Recording(own, rate), gaps, other.is_padded)
+        return replace(other, samples=samples, start=self.start, own=Recording(own, rate), gaps=gaps)
+
+    def at_own_pace(self) -> "Soundtrack":
+        """Returns the soundtrack for the film played at 24 fps, with no video to set its pace."""
+        if self.pace == OWN_PACE:
+            return self
+        scale = SAMPLE_RATE * self.pace / (self.rate * FPS)
+        gaps = tuple(
+            (int(start * scale), min(int(end * scale), self.samples.shape[1])) for start, end in self.gaps
+        )
+        return Soundtrack(self.samples, self.start, self.source, None, gaps, self.is_padded)
 
     def lay_over(self, sound: NDArray[np.float32]) -> None:
         """Writes the user's own samples into the model's sound, which starts with the film and is at `rate`."""
-        zero, total = samples_in(self.start, self.rate), sound.shape[1]
+        zero, total = -self._sample_at(0), sound.shape[1]
         inner = [min(zero + edge, total) for gap in ((0,), *self._all_gaps) for edge in gap]
         edges = [0, *inner, total, total]
         for index in range(1, len(edges) - 2, 2):
@@ -140,12 +153,14 @@ class Soundtrack:
         return self.gaps if self.is_padded else (*self.gaps, (self.recording.samples.shape[1], sys.maxsize))
 
     def _sample_at(self, frame: int) -> int:
-        return samples_in(frame, self.rate) - samples_in(self.start, self.rate)
+        return round(frame * self.rate / self.pace) - round(self.start * self.rate / self.pace)
 
-    def _part(self, recording: Recording, first: int, frames: int) -> NDArray[np.float32]:
-        samples, rate = recording
-        part = np.zeros((2, samples_in(first + frames, rate) - samples_in(first, rate)), np.float32)
-        paste(samples, part, samples_in(self.start, rate) - samples_in(first, rate))
+    def _part(
+        self, samples: NDArray[np.float32], each: Fraction, first: int, frames: int
+    ) -> NDArray[np.float32]:
+        """Cuts samples, of which a frame has `each`, at the film's own positions."""
+        part = np.zeros((2, round((first + frames) * each) - round(first * each)), np.float32)
+        paste(samples, part, round(self.start * each) - round(first * each))
         return part
 
     def _until(self, frame: int) -> "Soundtrack":
@@ -171,12 +186,19 @@ def source_of(sound: Sound) -> str:
 
 
 def lay(
-    before: Soundtrack | None, sound: Sound | None, first: int, is_cut: bool = False, pads: bool = False
+    before: Soundtrack | None,
+    sound: Sound | None,
+    first: int,
+    is_cut: bool = False,
+    pads: bool = False,
+    pace: Fraction = OWN_PACE,
 ) -> Soundtrack | None:
     """Returns a film's soundtrack with `sound` starting at frame `first`. A sound already playing goes on."""
     if sound is None:
         return before.with_padding(True, first) if before is not None and pads else before
     new = Soundtrack(sound.samples, first, source_of(sound), sound.own, is_padded=pads)
+    if pace != OWN_PACE:
+        new = replace(new, samples=stretched(new.samples, pace / FPS), own=new.recording, pace=pace)
     if before is None:
         return new
     if before.source != new.source:

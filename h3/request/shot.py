@@ -60,6 +60,7 @@ class Placement:
     overlap: int = 0  # the shot's first frames, which repeat the end of the clip before
     start: int = 0  # the frame of the whole film at which its new frames begin
     notes: tuple[str, ...] = ()
+    pace: Fraction = Fraction(FPS)  # the shot's frames in a second of the result
     unshared: int = 0  # the last frames of the clip before, which lie past those that the shot repeats
     late: float = 0  # the part of a frame by which `start` is later than the exact lengths before it add up to
 
@@ -92,10 +93,8 @@ class Placement:
         """Returns the lines that tell the user what placing the shot does."""
         lines = list(self.notes)
         if shot.exact_seconds is not None:
-            lines.append(
-                f"The shot lasts {shot.new_frames / FPS:.3f} s: {shot.new_frames} of the {shot.shape.frames} "
-                "frames that are made."
-            )
+            shown = f"{shot.new_frames} of the {shot.shape.frames} frames that are made"
+            lines.append(f"The shot lasts {float(shot.new_frames / self.pace):.3f} s: {shown}.")
         if shot.soundtrack is None:
             return [*lines, "pad_soundtrack does nothing without a soundtrack."] if shot.pads_sound else lines
         of_sound = shot.sound.notes if shot.sound else ()
@@ -179,7 +178,8 @@ class Shot:
         """The part of a frame by which the shot ends later than the film's exact lengths add up to."""
         if self.exact_seconds is None:
             return self.placement.late
-        return min(round(self.placement.late + self.new_frames - self.exact_seconds * FPS, 6), 1.0)
+        asked = self.exact_seconds * self.placement.pace
+        return min(round(self.placement.late + self.new_frames - asked, 6), 1.0)
 
     @property
     def film_frames(self) -> int:
@@ -272,14 +272,18 @@ class Shot:
         """Returns the shot with the frames that its exact length or its soundtrack asks for in its place."""
         if self.exact_seconds is not None:
             # The cut falls on the frame nearest to the sum of the lengths, so that roundings do not add up.
-            overlap, (fewest, most) = self.placement.overlap, self.exact_limits
-            end = overlap + max(1, math.floor(self.exact_seconds * FPS - self.placement.late + 0.5))
+            overlap, pace, (fewest, most) = (
+                self.placement.overlap,
+                float(self.placement.pace),
+                self.exact_limits,
+            )
+            end = overlap + max(1, math.floor(self.exact_seconds * pace - self.placement.late + 0.5))
             if end > most:
                 after = f" after an overlap of {overlap} frames" if overlap else ""
                 remedy = "" if most == MAX_FRAMES else ", or set allow_untrained_length"
                 raise H3Error(
                     f"A shot of exactly {self.exact_seconds:g} s is too long: a clip has up to {most} frames, "
-                    f"which gives {(most - overlap) / FPS:.2f} s{after}. Split it into two shots{remedy}."
+                    f"which gives {(most - overlap) / pace:.2f} s{after}. Split it into two shots{remedy}."
                 )
             frames = max(grid_ceil(end), fewest)
             return replace(self, shape=ClipShape(self.shape.canvas, frames), spare=frames - end)

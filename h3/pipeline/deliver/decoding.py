@@ -21,6 +21,7 @@ from ...diffusion.geometry import (
     samples_in,
 )
 from ...media.film import Film, Segment
+from ...media.pacing import stretched
 from ...media.sound import resampled
 from ...media.soundtrack import Soundtrack, ease_into, fade_rise
 from ...models.functional import repeat_last
@@ -90,7 +91,7 @@ def film_frames(decode: DecodeFrames, film: Film, first: int = 0, note: Note = n
 
 
 def film_sound(decode: DecodeSound, film: Film, note: Note, frames: int | None = None) -> Tensor:
-    """Decodes the sound of a film's first `frames`, or of all, as [2, samples] at its rate on the CPU."""
+    """Decodes the sound of a film's first `frames`, or of all, as [2, samples] at its rate and pace."""
     frames = film.frames if frames is None else frames
     length = samples_in(frames)
     if film.footage is None or film.footage.extends:
@@ -102,10 +103,10 @@ def film_sound(decode: DecodeSound, film: Film, note: Note, frames: int | None =
         sound = torch.zeros(2, length)  # none of it is heard
     if broken := int((~sound.isfinite()).sum()):
         note(f"Warning: {broken:,} sound samples decoded to NaN or infinity and were silenced.")
-    sound.nan_to_num_(0, 0, 0)
+    sound = torch.from_numpy(stretched(sound.nan_to_num_(0, 0, 0).numpy(), FPS / film.pace))
     if film.soundtrack is not None:
         sound = _with_soundtrack(sound, film.soundtrack, film)
-    return sound[:, : samples_in(frames, film.sample_rate)]
+    return sound[:, : round(frames * film.sample_rate / film.pace)]
 
 
 def _joined_sound(decode: DecodeSound, film: Film, frames: int) -> Tensor:
@@ -157,11 +158,12 @@ def _fade_to(sound: Tensor, lead: Tensor) -> None:
 
 def _with_soundtrack(made: Tensor, soundtrack: Soundtrack, film: Film) -> Tensor:
     """Brings the model's sound to the soundtrack's rate, and lays the user's own samples over it."""
-    frames, rate = round(made.shape[1] * FPS / SAMPLE_RATE), soundtrack.rate
+    frames, rate = round(made.shape[1] * film.pace / SAMPLE_RATE), soundtrack.rate
+    total = round(frames * rate / film.pace)
     if made.any():
-        sound = resampled(made.numpy(), SAMPLE_RATE, rate, samples_in(frames, rate))
+        sound = resampled(made.numpy(), SAMPLE_RATE, rate, total)
     else:
-        sound = np.zeros((2, samples_in(frames, rate)), np.float32)
+        sound = np.zeros((2, total), np.float32)
     soundtrack.lay_over(sound)
     if film.loops and frames == film.frames:
         count = samples_in(1, rate)

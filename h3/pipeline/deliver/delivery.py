@@ -126,13 +126,18 @@ def _counted(frames: Iterable[Pixels], total: int, progress: Progress) -> Iterat
 def _meter(played: Playback, sound: Tensor | None) -> HealthMeter:
     """Returns a health meter that has measured the sound. Over a user's video, only the model's part counts."""
     film, footage = played.film, played.footage
-    own = round((footage.seconds - footage.origin) * FPS) if footage is not None and footage.extends else 0
+    own = (
+        round((footage.seconds - footage.origin) * footage.pace)
+        if footage is not None and footage.extends
+        else 0
+    )
     first = bisect_left(film.starts, own)
     stop = max(first + 1, bisect_left(film.starts, played.reach))
     soundtrack = None if first else film.soundtrack_of(stop - 1)
     meter = HealthMeter(replace(film, segments=film.segments[first:stop], soundtrack=soundtrack, loops=False))
     if sound is not None and (footage is None or footage.sounds):
-        meter.add_sound(sound[:, samples_in(own, film.sample_rate) :].numpy(), film.sample_rate)
+        rate = round(film.sample_rate * FPS / film.pace)  # the samples in 24 of the film's frames
+        meter.add_sound(sound[:, samples_in(own, rate) :].numpy(), rate)
     return meter
 
 

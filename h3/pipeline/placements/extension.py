@@ -23,17 +23,17 @@ from ...diffusion.geometry import (
     grid_ceil,
     grid_floor,
     overlap_of,
-    samples_in,
 )
 from ...diffusion.latents import Condition, Latents
 from ...media.film import Film, Segment
 from ...media.footage import Footage
+from ...media.pacing import OWN_PACE, describe_pace, pace_of, paced_sound, paced_video
 from ...media.pictures import Fit, Picture, fit_to_canvas
-from ...media.sound import Sound, read_sound
+from ...media.sound import read_sound
 from ...media.soundtrack import Soundtrack, lay, resampling_notes
 from ...media.video import Excerpt, Frame, Video, slot_at, survey, video_seconds
 from ...request.edit import left_out_notes
-from ...request.media import Conformed
+from ...request.media import Conformed, Guide
 from ...request.shot import Shot
 from ..encode.media import Vaes, clip_sound, unsampled, visual_levels
 from .new import Task, segment_of
@@ -66,6 +66,7 @@ class Extension(Task):
             canvas=canvas,
             sound_before=shot.soundtrack,
             late=shot.late,
+            pace=shot.placement.pace,
         )
         return extension.within(shot.shape.frames, shot.spare)
 
@@ -109,8 +110,11 @@ class Extension(Task):
         return shot
 
     def soundtrack(self, shot: Shot) -> Soundtrack | None:
-        laid = lay(self.sound_before, shot.sound, self.frames, is_cut=not self.overlap, pads=shot.pads_sound)
+        laid = lay(self.sound_before, shot.sound, self.frames, not self.overlap, shot.pads_sound, self.pace)
         return laid if laid is None or self.is_kept else laid.since(self.frames)
+
+    def conform(self, guide: Guide, shot: Shot) -> Conformed:
+        return super().conform(guide.paced(self.pace), shot)
 
     def report(self, shot: Shot) -> list[str]:
         own = lay(None, shot.sound, 0)
@@ -123,7 +127,7 @@ class Extension(Task):
         return footage.end(shot.film_frames), footage.video.rate
 
     def footage(self, shot: Shot) -> Footage | None:
-        """Returns the user's video that the result starts with, if there is one."""
+        """Returns the user's video that the result starts with or takes its format from, if there is one."""
         return None
 
     def film(self, shot: Shot, so_far: Film | None, vaes: Vaes) -> tuple[Film, list[Condition]]:
@@ -147,7 +151,7 @@ class Extension(Task):
     def _after(self, film: Film, latents: Latents, shot: Shot, footage: Footage | None) -> Film:
         segment = segment_of(shot, latents)
         if not self.is_kept:
-            return Film((segment,), shot.soundtrack, late=shot.late)
+            return Film((segment,), shot.soundtrack, footage=footage, late=shot.late)
         return Film(
             (*film.segments, segment), shot.soundtrack, film.settings_as_earlier(), footage, late=shot.late
         )
@@ -160,7 +164,8 @@ class FilmExtension(Extension):
     before: Film
 
     def footage(self, shot: Shot) -> Footage | None:
-        return self.before.footage if self.is_kept else None
+        footage = self.before.footage
+        return footage if self.is_kept or footage is None else footage.following(self.frames)
 
     def film(self, shot: Shot, so_far: Film | None, vaes: Vaes) -> tuple[Film, list[Condition]]:
         return self._going_on(self.before, shot, vaes)
@@ -171,15 +176,17 @@ class VideoExtension(Extension):
     """The placement of a shot after any video."""
 
     video: Video  # the end of it, which is encoded
+    skipped: int  # the model's frames that are left out at its start, where it begins inside a slow frame
     first_picture: Picture  # of that end, with the notes on the whole
-    original: Footage | None  # all of a video that is kept
+    original: Footage  # all of it
 
     def encodes_pictures(self, shot: Shot) -> bool:
         return True
 
-    def footage(self, shot: Shot) -> Footage | None:
-        original, canvas, fit = self.original, shot.shape.canvas, self.video_fit(shot)
-        if original is None or fit is Fit.STRETCH:
+    def footage(self, shot: Shot) -> Footage:
+        canvas, fit = shot.shape.canvas, self.video_fit(shot)
+        original = self.original if self.is_kept else self.original.following(self.frames)
+        if fit is Fit.STRETCH:
             return original
 
         def fitted(frame: Frame) -> Picture:
@@ -196,33 +203,37 @@ class VideoExtension(Extension):
     def report(self, shot: Shot) -> list[str]:
         fit, footage = self.video_fit(shot), self.footage(shot)
         lines = list(fit_to_canvas(self.first_picture, shot.shape.canvas, fit).notes)
-        if footage is not None:
-            size, rate = "×".join(map(str, footage.size)), float(footage.video.rate)
-            kept = "all of it is kept"
-            if fit is not Fit.STRETCH:
-                changed = "padded" if fit is Fit.PAD else "cropped"
-                kept = f"its whole length is kept, but every frame is {changed} and scaled to the canvas"
-            lines.append(f"{footage.video.name}: {kept}, and the result is {size} at {rate:.5g} fps.")
+        if footage.video.rate != FPS:
+            lines.append(describe_pace(footage.video, self.pace, makes_sound=shot.sound is None))
+        size, rate = "×".join(map(str, footage.size)), float(footage.video.rate)
+        kept = "all of it is kept" if self.is_kept else "only the new part is written"
+        if self.is_kept and fit is not Fit.STRETCH:
+            changed = "padded" if fit is Fit.PAD else "cropped"
+            kept = f"its whole length is kept, but every frame is {changed} and scaled to the canvas"
+        lines.append(f"{footage.video.name}: {kept}, and the result is {size} at {rate:.5g} fps.")
+        if self.is_kept:
             lines += left_out_notes(footage.video)
         return lines + super().report(shot)
 
     def video_fit(self, shot: Shot) -> Fit:
         """Returns how the video is fitted to the canvas.
 
-        A kept video is stretched to a canvas of about its shape, so that new frames map back onto it.
+        It is stretched to a canvas of about its shape, so that new frames map back onto it.
         """
         (width, height), canvas = self.first_picture.image.size, shot.shape.canvas
         stretch = width * canvas.height / (height * canvas.width)
         is_alike = shot.open_megapixels is not None or max(stretch, 1 / stretch) <= _MOST_STRETCH
-        return Fit.STRETCH if self.is_kept and is_alike else shot.guide_fit
+        return Fit.STRETCH if is_alike else shot.guide_fit
 
     def pieces(self, canvas: Canvas, fit: Fit) -> list[Conformed]:
         """Splits the video to extend into clips of a trained length, so that only one is ever in memory."""
-        pieces = []
+        pieces, seen, track = [], paced_video(self.video, self.pace), self.video.track
         for first in range(0, max(1, self.frames - PIECE_OVERLAP), MAX_TRAINED_FRAMES - PIECE_OVERLAP):
             frames = min(MAX_TRAINED_FRAMES, self.frames - first)
-            part = self.video.trimmed(first / FPS, frames / FPS)
-            sound = None if part.track is None else read_sound(part.track, samples_in(frames))
+            part = seen.trimmed((self.skipped + first) / FPS)
+            sound = track and paced_sound(
+                track.trimmed(float((self.skipped + first) / self.pace)), frames, self.pace
+            )
             pieces.append(Conformed(part.name, Excerpt(part, frames, canvas, fit), sound))
         return pieces
 
@@ -259,6 +270,7 @@ def after_film(film: Film, overlap: int, keep: bool = True, cut: bool = False) -
         is_kept=keep,
         canvas=film.canvas,
         sound_before=film.soundtrack,
+        pace=OWN_PACE if film.footage is None else film.footage.pace,
         before=film,
         late=film.late,
     ).within(film.latents.clip_shape().frames, film.segments[-1].spare)
@@ -270,39 +282,39 @@ def after_video(video: Video, overlap: int, keep: bool = True, cut: bool = False
     if cut and not keep:
         raise H3Error(f"With a cut and only the new part, nothing of {video.name} is used. Make a new clip.")
     seconds = video_seconds(video)
-    total = slot_at(seconds)
+    pace = pace_of(video.rate)
+    total = math.floor(slot_at(seconds, video.rate) * pace / video.rate)
     if total < STILL_FRAMES:
         raise H3Error(f"{video.name} has {total} frames, too few to extend. Use it as a first frame instead.")
     frames = grid_floor(min(total, MAX_FRAMES if keep else overlap))
-    used = video.trimmed((total - frames) / FPS, frames / FPS)
-    first, _ = survey(used, frames, tells_cut=not keep)
+    origin = seconds - frames / pace
+    own = math.ceil(frames * video.rate / pace)
+    used = video.trimmed(max(0.0, float(seconds - own / video.rate)))
+    first, _ = survey(used, math.ceil(frames * FPS / pace), tells_cut=False, tells_rate=False)
     check_ratio(video.name, *first.image.size)
-    sound = None if used.track is None else read_sound(used.track, samples_in(frames))
-    notes = () if sound is None else sound.notes
-    original = None
-    if keep:
-        notes = ()  # the result has the video's own sound
-        origin, heard = (
-            seconds - Fraction(frames, FPS),
-            ((float(seconds) - _shortfall(sound, frames), math.inf),),
-        )
-        original = Footage(video, seconds, first.image.size, origin, sounds=heard, extends=True)
+    heard = ((float(seconds) - _shortfall(video, seconds), math.inf),)
+    original = Footage(video, seconds, first.image.size, origin, sounds=heard, extends=True, pace=pace)
     last_piece = (frames - PIECE_OVERLAP - 1) % (MAX_TRAINED_FRAMES - PIECE_OVERLAP) + PIECE_OVERLAP + 1
     return VideoExtension(
         overlap=overlap,
         start=frames if keep else 0,
-        notes=notes,
+        pace=pace,
         frames=frames,
         is_kept=keep,
         video=used,
+        skipped=int(own * pace / video.rate) - frames,
         first_picture=first,
         original=original,
     ).within(min(frames, last_piece))
 
 
-def _shortfall(sound: Sound | None, frames: int) -> float:
+def _shortfall(video: Video, seconds: Fraction) -> float:
     """Returns the seconds by which a video's sound stops just before its picture, so that it fades in time."""
-    missing = 0 if sound is None else (samples_in(frames) - len(sound)) / SAMPLE_RATE
+    if video.track is None:
+        return 0
+    span = min(float(seconds), 2 * _MOST_SHORTFALL)
+    wanted = round(span * SAMPLE_RATE)
+    missing = (wanted - len(read_sound(video.track.trimmed(float(seconds) - span), wanted))) / SAMPLE_RATE
     return missing if missing <= _MOST_SHORTFALL else 0
 
 

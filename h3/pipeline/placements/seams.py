@@ -68,8 +68,8 @@ class Seams:
         made = []
         for gap in soundtrack.gaps_during(start - overlap, frames):
             # A latent with any of the soundtrack in it is held. A clip's last may reach past its end.
-            first, stop = (round(time * SOUND_LATENT_RATE, 6) for time in gap)
-            is_to_end = gap[1] * FPS > frames - 0.5
+            first, stop = (round(frame * SOUND_LATENT_RATE / FPS, 2) for frame in gap)
+            is_to_end = gap[1] > frames - 0.5
             made.append((math.ceil(first), sound_latent_at(frames) if is_to_end else math.floor(stop)))
         ranges = tuple((first, stop) for first, stop in made if first < stop)
         return replace(
