@@ -2,14 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from itertools import accumulate, pairwise
 from typing import Any
 
 from ..base.reporting import H3Error
-from ..diffusion.geometry import GROUP_FRAMES, Canvas
+from ..diffusion.geometry import GROUP_FRAMES, SAMPLE_RATE, Canvas, grid_ceil
 from ..diffusion.latents import Latents
 from .footage import Footage
-from .sound import Soundtrack
+from .pacing import OWN_PACE
+from .soundtrack import Soundtrack
 
 _EARLIER = "earlier"  # among the settings: those of each segment before the last
 EDIT, SOURCE = "edit", "source"  # also there: an edit's request, and in it the settings of what it changed
@@ -25,9 +27,12 @@ _EDITS = "edits"  # the settings of each edit of a film that the clip was in
 
 @dataclass(frozen=True, eq=False)
 class Segment:
+    """One clip of a film: its latents, and which of their frames the film shows."""
+
     latents: Latents
     overlap: int = 0  # its first frames that repeat the end of the segment before, and are not shown
     is_cut: bool = False  # those frames repeat a clip that is no longer before it
+    spare: int = 0  # its last frames, which are past its exact length and are not shown
 
     @property
     def continues(self) -> bool:
@@ -36,7 +41,17 @@ class Segment:
 
     @property
     def new_frames(self) -> int:
-        return self.latents.clip_shape().frames - self.overlap
+        return self.latents.clip_shape().frames - self.overlap - self.spare
+
+    @property
+    def reach(self) -> int:
+        """The first length on the grid that covers the shown frames. A continuation repeats the end of that."""
+        return grid_ceil(self.overlap + self.new_frames)
+
+    @property
+    def unshared(self) -> int:
+        """How many frames lie past `reach`, in whole groups, which no continuation repeats."""
+        return self.spare - self.spare % GROUP_FRAMES
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +61,7 @@ class Film:
     settings: dict[str, Any] = field(default_factory=dict)  # what made it, as JSON values
     footage: Footage | None = None  # the video that it edits or extends. A latents file leaves this out
     loops: bool = False  # its last frames repeat its first segment's hidden ones, so it plays round
+    late: float = 0  # the part of a frame by which exact lengths were rounded up, for the next to make good
 
     def __post_init__(self) -> None:
         for number, segment in enumerate(self.segments, start=1):
@@ -56,12 +72,14 @@ class Film:
                 raise H3Error(
                     f"Segment {number} has {shape.frames} frames and cannot overlap by {segment.overlap}."
                 )
+            if segment.spare < 0 or segment.new_frames < 1:
+                raise H3Error(f"Segment {number} has {shape.frames} frames and cannot spare {segment.spare}.")
         if self.loops and (self.frames % GROUP_FRAMES or not self.segments[0].overlap):
             raise H3Error(f"The film has {self.frames} frames, and a loop has a multiple of {GROUP_FRAMES}.")
         if self.soundtrack is not None:
-            shape_found = list(self.soundtrack.samples.shape)
-            if len(shape_found) != 2 or shape_found[0] != 2:
-                raise H3Error(f"The soundtrack has shape {shape_found}; it must be [2, samples].")
+            for samples in self.soundtrack.samples, self.soundtrack.recording.samples:
+                if samples.ndim != 2 or len(samples) != 2:
+                    raise H3Error(f"The soundtrack has shape {list(samples.shape)}; it must be [2, samples].")
             if self.soundtrack.start not in self.starts:
                 raise H3Error(f"The soundtrack starts at frame {self.soundtrack.start}, where no segment does.")
 
@@ -77,8 +95,12 @@ class Film:
 
     def with_clip(self, index: int, latents: Latents, settings: dict[str, Any]) -> "Film":
         """Returns the film with new latents and settings for one segment. A soundtrack plays on unbroken."""
+        return self.with_segment(index, replace(self.segments[index], latents=latents), settings)
+
+    def with_segment(self, index: int, segment: Segment, settings: dict[str, Any]) -> "Film":
+        """Returns the film with another segment, which may have another length, in the place of one."""
         segments, records, soundtrack = list(self.segments), self.clip_settings, self.soundtrack
-        segments[index], records[index] = replace(segments[index], latents=latents), settings
+        segments[index], records[index] = segment, settings
         if soundtrack is not None and soundtrack.start > self.starts[index]:
             longer = segments[index].new_frames - self.segments[index].new_frames
             soundtrack = replace(soundtrack, start=soundtrack.start + longer)
@@ -146,6 +168,16 @@ class Film:
     @property
     def frames(self) -> int:
         return sum(segment.new_frames for segment in self.segments)
+
+    @property
+    def sample_rate(self) -> int:
+        """The rate of the film's sound, which is its soundtrack's own if it has one."""
+        return SAMPLE_RATE if self.soundtrack is None else self.soundtrack.rate
+
+    @property
+    def pace(self) -> Fraction:
+        """The film's frames in a second of the result, which over a video follows that one's frame rate."""
+        return OWN_PACE if self.footage is None else self.footage.pace
 
     @property
     def _earlier(self) -> dict[str, Any]:

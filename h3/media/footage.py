@@ -16,7 +16,7 @@ from PIL import Image, ImageFilter
 from ..base.reporting import no_notes
 from ..diffusion.geometry import FPS, SAMPLE_RATE, latent_at
 from .colour import Signal
-from .pacing import OWN_PACE, between, stretched
+from .pacing import OWN_PACE, between
 from .pixels import Pixels, bits_of, blended, deep_pixels, resized, widened
 from .sound import stream_sound, track_from_array
 from .time_range import TimeRange
@@ -83,6 +83,7 @@ class Footage:
     extends: bool = False  # past the video's end, the film goes on alone
     trimmed_to: Fraction | None = None  # where the result ends early
     pace: Fraction = OWN_PACE  # the film's frames in a second of the video
+    film_sample_rate: int = SAMPLE_RATE  # of the sound that `mix` is given, which is at the video's speed
 
     @property
     def keeps_picture(self) -> bool:
@@ -167,7 +168,7 @@ class Footage:
         self, film_sound: NDArray[np.float32], part: range, rate: int = SAMPLE_RATE, layout: str = "stereo"
     ) -> Generator[NDArray[np.float32], None, None]:
         """Lays generated sound over the user's own track, and yields `part` of it as [channels, samples]."""
-        made = track_from_array(stretched(film_sound, FPS / self.pace), SAMPLE_RATE, "The new sound")
+        made = track_from_array(film_sound, self.film_sample_rate, "The new sound")
         laps = [Fraction(0), self.seconds] if self.loops else [Fraction(0)]
         start, done = Fraction(part.start, rate), part.start
         streams = [stream_sound(made, start + lap - self.origin, len(part), rate, layout) for lap in laps]

@@ -14,7 +14,6 @@ from av.container import OutputContainer
 from numpy.typing import NDArray
 
 from ..base.reporting import Note, Progress, no_notes
-from ..diffusion.geometry import SAMPLE_RATE
 from .container import Stored
 from .footage import Footage, FramesFrom
 from .footage_formats import holds_sound, subtitle_codec
@@ -124,13 +123,13 @@ def _subtitles(
             label(container, track)
 
 
-def _sound_form(track: Track | None) -> tuple[int, str]:
+def _sound_form(track: Track | None, otherwise: int) -> tuple[int, str]:
     """Returns the sample rate and channel layout to write: the track's own, or stereo for a rare layout."""
     if track is not None:
         with closing(track.blocks(Fraction(0), no_notes)) as blocks:
             for block in blocks:
                 return block.rate, _LAYOUTS.get(block.samples.shape[1], "stereo")
-    return SAMPLE_RATE, "stereo"
+    return otherwise, "stereo"
 
 
 def _encoded_sound(
@@ -140,7 +139,7 @@ def _encoded_sound(
     film_sound: NDArray[np.float32],
     end: Fraction,
 ) -> Packets:
-    own_rate, layout = _sound_form(footage.video.track)
+    own_rate, layout = _sound_form(footage.video.track, footage.film_sample_rate)
     rate = sound_rate(format, own_rate)
     total = round(end * rate)
     is_trimmed = footage.trimmed_to is not None
