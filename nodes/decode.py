@@ -11,6 +11,7 @@ from comfy_api.latest import InputImpl, io
 
 from ..h3.base.reporting import H3Error
 from ..h3.diffusion.geometry import MAX_FRAMES
+from ..h3.media.footage_formats import better_format, describe_losses, format_for
 from ..h3.media.formats import FORMATS, H264, NUMBERED, FileFormat, settings_tags
 from ..h3.media.numbered import frame_path
 from ..h3.media.time_range import MAX_START_SECONDS
@@ -79,7 +80,7 @@ class Decode(io.ComfyNode):
                     tooltip="H.264 quality: lower is better. Leave Save Video on auto, or it encodes again.",
                 ),
                 *_trim_inputs(),
-                *option_inputs(Delivery, ["match_color"], **RARE),
+                *option_inputs(Delivery, ["match_color", "drop_unsupported"], **RARE),
             ],
             outputs=[
                 io.Video.Output("video", tooltip="The MP4, with its sound, for Save Video."),
@@ -104,7 +105,7 @@ class Decode(io.ComfyNode):
             sound = played.own_sound(sound_decoder(audio_vae), notes.append)
             health = deliver(
                 file,
-                H264,
+                format_for(played.footage, H264, is_named=False, may_drop=delivery.drop_unsupported),
                 played,
                 frame_decoder(vae, played.film, notes.append),
                 sound,
@@ -212,7 +213,7 @@ class Export(io.ComfyNode):
                     tooltip="The kind of file. Numbered frames go into a folder of their own, without sound.",
                 ),
                 *_trim_inputs(),
-                *option_inputs(Delivery, ["crf", "match_color"], **RARE),
+                *option_inputs(Delivery, ["crf", "match_color", "drop_unsupported"], **RARE),
             ],
             outputs=[],
             hidden=[io.Hidden.prompt, io.Hidden.extra_pnginfo, io.Hidden.unique_id],
@@ -242,6 +243,11 @@ class Export(io.ComfyNode):
         graph = {**(cls.hidden.extra_pnginfo or {}), "prompt": cls.hidden.prompt}
         tags = {name: json.dumps(value) for name, value in graph.items()} | settings_tags(played.settings)
         notes = Notes()
+        kind = format_for(played.footage, kind, is_named=False, may_drop=delivery.drop_unsupported)
+        better = None if delivery.drop_unsupported else better_format(played.footage, kind)
+        if played.footage is not None and better is not None:  # the sampling is done, so it is not refused
+            notes.append(f"Warning: {describe_losses(played.footage, kind)} It is saved as a {better.suffix}.")
+            kind = better
         with (
             new_output_file(filename_prefix, *played.size, kind.suffix) as name,
             releasing_memory("Decoding"),

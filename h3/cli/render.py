@@ -75,7 +75,7 @@ def _prepare(kind: type[TaskRequest], options: Namespace, info: RankInfo, report
     def make() -> Result:
         # An edit's windows and a film's clips take turns at one DiT.
         with components.keeping_networks() if kind in (EditRequest, RefineRequest) else nullcontext():
-            clip = make_clip(components, request, saving.trim_to)
+            clip = make_clip(components, request, saving)
         if latents is not None:
             clip.save_latents(latents)
         return clip.save(**vars(saving)) | {"latents": latents and str(latents)}
@@ -102,7 +102,7 @@ def _prepare(kind: type[TaskRequest], options: Namespace, info: RankInfo, report
 def add_batch_flags(parser: ArgumentParser) -> None:
     help = "a prompt on each line, or columns named as these flags"
     parser.add_argument("list", type=user_path, metavar="LIST", help=help)
-    add_flags(parser, BatchRequest, without=["new_part_only"])
+    add_flags(parser, BatchRequest, without=["new_part_only", "drop_unsupported"])
     add_flags(parser, PipelineOptions)
 
 

@@ -88,12 +88,12 @@ def check_holds(footage: Footage | None, format: FileFormat) -> None:
         )
 
 
-def format_notes(footage: Footage, format: FileFormat) -> list[str]:
+def format_notes(footage: Footage | None, format: FileFormat) -> list[str]:
     """Returns a line on each way in which a file of this format differs from the footage's own."""
-    own, name = footage.video.inventory, footage.video.name
-    if own is None:
+    own = footage and footage.video.inventory
+    if footage is None or own is None:
         return []
-    notes = []
+    notes, name = [], footage.video.name
     if losses(footage, format):
         better = better_format(footage, format)
         remedy = "" if better is None else f" A {better.suffix} ({better.label}) can."

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,14 @@ from numpy.typing import NDArray
 from ..base.files import AnyPath, user_path
 from ..base.options import takes, whole
 from ..base.reporting import H3Error, Reporter
+from ..base.writing import RESULT_IS_IN, free_name
 from ..diffusion.geometry import FPS, SAMPLE_RATE
 from ..diffusion.latents import Latents
 from ..media import film_clips
 from ..media.film import Film
+from ..media.footage import Footage
+from ..media.footage_formats import better_format, describe_losses
+from ..media.numbered import is_numbered
 from ..request.request import SaveRequest, paths_in
 from .components import Components
 from .deliver.decoding import film_sound
@@ -125,6 +130,8 @@ class Clip:
         path, components = user_path(request.path), self._components
         check_outputs(path, inputs=self._inputs, delivery=request)
         played, format = Playback(self._film, request.trim_to, request.match_color), request.format_of(path)
+        if played.footage is not None and not request.drop_unsupported and not is_still(path):
+            self._check_holds(played.footage, path, request)
         with components.working(self._reporter) as context:
             is_video = format.picture is not None and not is_still(path)
             with (
@@ -146,6 +153,22 @@ class Clip:
             "seconds": float(played.seconds),
             "health": health and health.to_json(),
         }
+
+    def _check_holds(self, footage: Footage, path: Path, request: SaveRequest) -> None:
+        """Refuses a format that would lose something of the user's video, after saving in one that does not.
+
+        A script that ends on the error would otherwise lose the render.
+        """
+        format = request.format_over(path, footage)
+        better = better_format(footage, format)
+        if better is None:
+            return
+        spare = free_name(path.with_name(("frames" if is_numbered(path) else path.stem) + better.suffix))
+        self.save(**vars(request) | {"path": spare, "codec": None})
+        raise H3Error(
+            f"{describe_losses(footage, format)} {RESULT_IS_IN} {spare}, as {better.label}. To write {path.name} "
+            "all the same, set drop_unsupported."
+        )
 
     def save_latents(self, path: AnyPath) -> None:
         """Saves the clip's latents for `H3Pipeline.load`, `h3 decode`, `h3 extend` and H3 Load Latent."""

@@ -2,10 +2,12 @@
 
 import threading
 import weakref
+from dataclasses import replace
 
 from ..base.files import AnyPath, user_path
 from ..base.options import takes
 from ..base.reporting import Callback, Reporter
+from ..media.footage_formats import check_holds
 from ..request.request import (
     BatchRequest,
     EditRequest,
@@ -13,9 +15,11 @@ from ..request.request import (
     NewRequest,
     RedoRequest,
     RefineRequest,
+    SaveRequest,
     TaskRequest,
     given_media,
 )
+from ..request.shot import Shot
 from .batch.items import BatchClip
 from .batch.run import run_batch
 from .clip import Clip
@@ -106,14 +110,25 @@ class H3Pipeline:
         self._components.unload()
 
 
-def make_clip(components: Components, request: TaskRequest, trim_to: float | None = None) -> Clip:
-    """Prepares and makes a request. A `trim_to` that the clip will be too short for is refused first."""
+def make_clip(components: Components, request: TaskRequest, saving: SaveRequest | None = None) -> Clip:
+    """Prepares and makes a request. If it could not be saved in the way given, it is refused first."""
     check_joining(request)
     reporter = request.reporter()
     with components.working(reporter) as context:
         render = prepare(components, context, request)
         check_fitting(request, render.shot, context.note)
-        if trim_to is not None:
-            frames_kept(trim_to, *render.shot.placement.result_length(render.shot))
+        if saving is not None:
+            _check_saving(render.shot, saving)
         film = make(components, context, render)
     return Clip(film, components, reporter, given_media(request))
+
+
+def _check_saving(shot: Shot, saving: SaveRequest) -> None:
+    seconds, rate = shot.placement.result_length(shot)
+    footage = shot.placement.result_footage(shot)
+    if saving.trim_to is not None:
+        kept = frames_kept(saving.trim_to, seconds, rate)
+        if footage is not None and kept < round(seconds * rate):
+            footage = replace(footage, trimmed_to=kept / rate)
+    if not saving.drop_unsupported:
+        check_holds(footage, saving.format_over(user_path(saving.path), footage))

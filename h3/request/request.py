@@ -21,6 +21,8 @@ from ..diffusion.geometry import (
 )
 from ..diffusion.schedule import DENOISE, SamplingOptions
 from ..media.files import MediaInput
+from ..media.footage import Footage
+from ..media.footage_formats import format_for
 from ..media.formats import DEFAULT_CRF, FORMATS, MAX_CRF, MIN_CRF, FileFormat, check_crf
 from ..media.pictures import Fit
 from ..media.series import series_files
@@ -261,6 +263,9 @@ class Delivery(Options):
         check=_check_trim,
     )
     match_color: bool = option(False, "take out the drift in colour and contrast along a chain of extensions")
+    drop_unsupported: bool = option(
+        False, "go without what the format cannot hold of an edited video, such as its HDR or its bit depth"
+    )
 
     def format_of(self, output: Path) -> FileFormat:
         """Returns the file format that an output's extension and the codec stand for."""
@@ -272,6 +277,10 @@ class Delivery(Options):
             elsewhere = "".join(f", or name a {other.suffix}" for other in FORMATS if other.name == name)
             raise H3Error(f"The codec {self.codec!r} is not for {output}. Use {' or '.join(held)}{elsewhere}.")
         return held[name]
+
+    def format_over(self, output: Path, footage: Footage | None) -> FileFormat:
+        """Returns the format for an output, with the codec that suits any video which the result lies over."""
+        return format_for(footage, self.format_of(output), self.codec is not None, self.drop_unsupported)
 
 
 @dataclass(frozen=True)

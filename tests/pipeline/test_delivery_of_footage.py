@@ -81,8 +81,8 @@ def test_an_extension_trimmed_in_each_format(tmp_path, name, codec, pixels, rate
 
 
 def test_lossless_formats_equal_the_frames_and_keep_the_decoders_depth(tmp_path):
-    film = inpainted(source := filmed(tmp_path / "v.mkv", 81, 37, codec="ffv1", pixels="bgr0"))
-    assert "fewer" not in delivered(film, tmp_path / "a.mkv", greys)
+    film = inpainted(source := filmed(tmp_path / "v.mkv", 81, 37, codec="png", pixels="rgb24"))
+    assert "cannot hold" not in delivered(film, tmp_path / "a.mkv", greys)
     deep = pictures_in(tmp_path / "a.mkv", "gbrp16le")
     assert np.array_equal(deep, list(Playback(film).frames(greys, print, bits=16)))
     assert np.array_equal(deep[:12], pictures_in(source)[:12].astype(np.uint16) * 257)
@@ -100,8 +100,8 @@ def test_lossless_formats_equal_the_frames_and_keep_the_decoders_depth(tmp_path)
 def test_a_ten_bit_video_keeps_its_levels(tmp_path, name):
     ramp = torch.linspace(0, 1, 1024)[:, None].expand(22, 32, 1024, 3)
     delivered(Film((Segment(random_latents(1024, 32)),)), source := tmp_path / "v.mov", lambda _: ramp.clone())
-    assert "fewer" in delivered(inpainted(source), tmp_path / "a.mp4", greys)
-    assert "fewer" not in delivered(inpainted(source), tmp_path / name, greys)
+    assert "cannot hold its 10-bit" in delivered(inpainted(source), tmp_path / "a.mp4", greys, "h264")
+    assert "cannot hold" not in delivered(inpainted(source), tmp_path / name, greys)
     if name == "a.mkv":
         kept, own = pictures_in(tmp_path / name, "gbrp16le")[:, 0, :, 1] / 65_535, ramp[0, 0, :, 0].numpy()
     else:

@@ -1,9 +1,7 @@
 """For any range, window and film: each wanted latent is made exactly once, and nothing else changes."""
 
 import random
-from contextlib import ExitStack
 
-import av
 import pytest
 import torch
 
@@ -11,7 +9,7 @@ from comfyui_h3.h3.base.reporting import no_notes
 from comfyui_h3.h3.diffusion.geometry import Canvas, ClipShape, latent_at
 from comfyui_h3.h3.diffusion.latents import Condition, Latents
 from comfyui_h3.h3.diffusion.schedule import SamplerSettings
-from comfyui_h3.h3.media.files import read_media, to_media
+from comfyui_h3.h3.media.files import to_media
 from comfyui_h3.h3.media.film import Film, Segment
 from comfyui_h3.h3.media.pictures import Fit
 from comfyui_h3.h3.pipeline.deliver.latent_file import saving_notes
@@ -22,7 +20,6 @@ from comfyui_h3.h3.pipeline.sample.denoiser import Sampled
 from comfyui_h3.h3.pipeline.sample.passes import Plan, Take, encode_shots, run_passes
 from comfyui_h3.h3.request.edit import film_source, video_source
 from comfyui_h3.h3.request.shot import Shot
-from comfyui_h3.harness.media_files import footage, tone, write_video
 from support.compare import distance, told
 
 CANVAS = Canvas(32, 32)
@@ -145,21 +142,3 @@ def test_an_extended_video_is_said_to_be_kept_only_if_it_is(size, fit, words):
     previous = after_video(to_media(torch.zeros(30, 64, 128, 3), "It"), 5)
     notes = Shot(ClipShape(Canvas(*size), 22), fit=fit).placed(previous).notes
     assert told(notes, words) and told(notes, "all of it") == (size == (64, 32))
-
-
-@pytest.mark.parametrize("has_more", [True, False])
-def test_other_sound_tracks_and_subtitles_are_said_to_be_left_out(tmp_path, has_more):
-    plain = write_video(tmp_path / "plain.mkv", footage(30), sound=tone(1))
-    (tmp_path / "words.srt").write_text("1\n00:00:00,000 --> 00:00:01,000\nHello\n")
-    parts = [(plain, 0), (plain, 1), *[(plain, 1), (plain, 1), (tmp_path / "words.srt", 0)] * has_more]
-    with ExitStack() as files, av.open(tmp_path / "film.mkv", "w") as out:
-        streams = [files.enter_context(av.open(path)).streams[index] for path, index in parts]
-        for stream, copy in zip(streams, list(map(out.add_stream_from_template, streams)), strict=True):
-            for packet in filter(lambda packet: packet.size, stream.container.demux(stream)):
-                packet.stream = copy
-                out.mux(packet)
-    video, shot = read_media(tmp_path / "film.mkv", "It"), Shot(ClipShape(Canvas(96, 64), 22))
-    for placed in shot.placed(Editing(video_source(video))), shot.placed(after_video(video, 5)):
-        assert told(placed.notes, "leaves out its 2 other sound tracks and 1 subtitle track.") == has_more
-        assert told(placed.notes, "leaves out") == has_more
-    assert not told(shot.placed(after_video(video, 5, keep=False)).notes, "leaves out")

@@ -29,9 +29,10 @@ def play(latent):
     return 0.4 * torch.sin(2 * torch.pi * torch.tensor([[110], [170]]) * time + 9 * latent[0, 0, :, :1])
 
 
-def delivered(film, path, decode=draw, codec=None, crf=DEFAULT_CRF, **playing):
+def delivered(film, path, decode=draw, codec=None, crf=DEFAULT_CRF, drop_unsupported=False, **playing):
     """Writes the film as `Clip.save` does, and gives the notes."""
-    played, format, notes = Playback(film, **playing), Delivery(codec=codec).format_of(Path(path)), []
+    played, notes = Playback(film, **playing), []
+    format = Delivery(codec=codec, drop_unsupported=drop_unsupported).format_over(Path(path), played.footage)
     sound = played.own_sound(play, notes.append) if format.sound else None
     keywords = {"crf": crf, "tags": settings_tags(played.settings), "progress": no_progress}
     deliver(path, format, played, decode, sound, **keywords, note=notes.append)

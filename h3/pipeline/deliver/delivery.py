@@ -15,6 +15,7 @@ from ...base.memory import releasing_memory
 from ...base.reporting import H3Error, Note, Progress, no_notes
 from ...base.writing import whole_file
 from ...diffusion.geometry import FPS, STILL_FRAMES, samples_in
+from ...media.footage_formats import format_notes
 from ...media.footage_writer import write_footage
 from ...media.formats import DEFAULT_CRF, NUMBERED, FileFormat, settings_tags
 from ...media.numbered import write_numbered
@@ -49,7 +50,7 @@ def deliver(
     film, footage = played.film, played.footage
     if format.picture is None and footage is not None and not footage.has_sound:
         raise H3Error(f"{footage.video.name} is silent, so there is no sound to write. Name a video file.")
-    for line in played.notes:
+    for line in *played.notes, *format_notes(footage, format):
         note(line)
     if crf != DEFAULT_CRF and not (format.picture and format.picture.has_crf):
         note(f"The crf does nothing in a {format.suffix}.")
@@ -152,7 +153,7 @@ def save_film_as(
     decode: DecodeFrames | None = None,
 ) -> HealthReport | None:
     """Decodes a film into a file, and returns its health. `decode` takes the place of the video VAE."""
-    film, format = played.film, delivery.format_of(path)
+    film, format = played.film, delivery.format_over(path, played.footage)
     decode = decode or frame_decoder(context, video_vae, was_approximate(film))
     if is_still(path):
         if played.num_frames > STILL_FRAMES:
