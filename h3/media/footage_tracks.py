@@ -36,6 +36,12 @@ SUBTITLES_HELD = {
     "webm": ("webvtt",),
 }
 TEXT_SUBTITLES = "mov_text", "subrip", "ass", "webvtt", "text"
+# Some languages have two codes, and FFmpeg writes only one of them into a MOV.
+_TWO_CODES = (
+    "deu:ger fre:fra nld:dut swe:sve ell:gre isl:ice zho:chi fas:per sqi:alb rum:ron cze:ces slo:slk mkd:mac "
+    "hye:arm kat:geo bod:tib mya:bur msa:may cym:wel eus:baq gle:iri"
+)
+_MOV_LANGUAGES = dict(pair.split(":") for pair in _TWO_CODES.split())
 _CUE_TICK = Fraction(1, 1000)
 _ASS_FIELDS = 8  # before the text of a decoded subtitle
 _ASS_STYLE = re.compile(r"(?<!\\)\{[^}]*\}")
@@ -109,6 +115,8 @@ def label(container: OutputContainer, own: Stream | None) -> None:
     if own is not None:
         stream: Any = container.streams[len(container.streams) - 1]
         stream.metadata.update(own.tags)
+        if container.format.name == "mov" and own.tags.get("language") in _MOV_LANGUAGES:
+            stream.metadata["language"] = _MOV_LANGUAGES[own.tags["language"]]
         stream.disposition = own.disposition
 
 

@@ -166,8 +166,8 @@ class Clip:
         spare = free_name(path.with_name(("frames" if is_numbered(path) else path.stem) + better.suffix))
         self.save(**vars(request) | {"path": spare, "codec": None})
         raise H3Error(
-            f"{describe_losses(footage, format)} {RESULT_IS_IN} {spare}, as {better.label}. To write {path.name} "
-            "all the same, set drop_unsupported."
+            f"{describe_losses(footage, format)} {RESULT_IS_IN} {spare}, as {better.label}. "
+            f"To write {path.name} all the same, set drop_unsupported."
         )
 
     def save_latents(self, path: AnyPath) -> None:

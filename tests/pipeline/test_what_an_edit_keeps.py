@@ -1,4 +1,4 @@
-"""An edit changes only what was asked, as ffprobe reads the written file. The film repeats what the model saw."""
+"""An edit changes only what was asked, as ffprobe reads its file. The film repeats what the model saw."""
 
 from dataclasses import replace
 from fractions import Fraction
@@ -52,7 +52,7 @@ def camera(path, *options, size="64x32", seconds=1):
 
 @pytest.fixture(scope="module")
 def master(tmp_path_factory):
-    """A MOV with a timecode, a reel, a chapter, subtitles, and two sound tracks of which the second is the main."""
+    """A MOV with a timecode, a reel, a chapter, subtitles, and two sound tracks. The second is the main."""
     folder = tmp_path_factory.mktemp("master")
     (folder / "words.srt").write_text(CUES, "utf-8")
     (folder / "chapters.txt").write_text(CHAPTERS)
@@ -61,7 +61,7 @@ def master(tmp_path_factory):
     options = (
         "-map 0 -map 1 -map 2 -map 3 -map_chapters 4 -pix_fmt yuv420p -c:a pcm_s16le -c:s mov_text "
         "-timecode 01:02:03:04 -metadata:s:v reel_name=A007 -metadata:s:a:0 language=fra "
-        "-metadata:s:a:1 language=eng -metadata:s:s:0 language=deu -disposition:a:0 0 -disposition:a:1 default"
+        "-metadata:s:a:1 language=eng -metadata:s:s:0 language=ger -disposition:a:0 0 -disposition:a:1 default"
     )
     return camera(folder / "master.mov", *inputs, *options.split(), seconds=1.6)
 
@@ -83,7 +83,7 @@ def test_timecode_reel_languages_other_tracks_and_subtitles_stay(master, tmp_pat
     assert (tags["timecode"], tags["reel_name"]) == ("01:02:03:04", "A007")
     assert ("tmcd" in [stream["codec_tag_string"] for stream in found["streams"]]) == (suffix in ("mov", "mp4"))
     tracks = [stream for stream in found["streams"] if stream["codec_type"] in ("audio", "subtitle")]
-    assert [stream["tags"]["language"] for stream in tracks] == ["fra", "eng", "deu"]
+    assert [stream["tags"]["language"] for stream in tracks] == ["fra", "eng", "ger"]
     assert [stream["disposition"]["default"] for stream in tracks[:2]] == [0, 1]
     assert [chapter["tags"]["title"] for chapter in found["chapters"]] == ["Opening"]
     if suffix != "webm":  # whose Opus starts 7 ms early, which ffmpeg adds to the times
@@ -93,10 +93,13 @@ def test_timecode_reel_languages_other_tracks_and_subtitles_stay(master, tmp_pat
     assert error <= (0 if suffix in ("mov", "mkv") else 0.02) and np.abs(main).max() < 0.001
 
 
-def test_subtitles_of_a_matroska_file_go_into_an_mp4(master, tmp_path):
-    ffprobe.ffmpeg("-i", master, "-c:v", "copy", "-an", "-c:s", "ass", source := tmp_path / "in.mkv")
-    assert "subtitles are converted" in edited(source, tmp_path / "out.mp4")
-    assert cues_of(tmp_path / "out.mp4") == CUES.strip()
+def test_subtitles_of_a_matroska_file_go_into_a_mov_with_their_language(master, tmp_path):
+    source, path = tmp_path / "in.mkv", tmp_path / "out.mov"
+    ffprobe.ffmpeg(
+        "-i", master, "-c:v", "copy", "-an", "-c:s", "ass", "-metadata:s:s:0", "language=zho", source
+    )
+    assert "subtitles are converted" in edited(source, path)
+    assert cues_of(path) == CUES.strip() and ffprobe.streams(path, "subtitle")[0]["tags"]["language"] == "chi"
 
 
 def test_a_trimmed_source_has_the_timecode_subtitles_and_tracks_of_its_part(master, tmp_path):
@@ -166,7 +169,8 @@ def test_hdr_stays_and_the_patch_matches_it(tmp_path, transfer, suffix, turn):
     source = bright(tmp_path / "in.mp4", transfer)
     if turn:
         tag_rotation(source, turn)
-    assert "converted back to its HDR" in edited(source, path := tmp_path / f"out.{suffix}")
+    path = tmp_path / f"out.{suffix}"
+    assert "converted back to its HDR" in edited(source, path)
     form = ffprobe.streams(path, "video")[0]
     assert form["color_transfer"] == {HLG: "arib-std-b67", PQ: "smpte2084"}[transfer]
     assert form["color_primaries"] == "bt2020" and form["pix_fmt"].endswith(("10le", "16le"))
@@ -187,7 +191,8 @@ def test_any_standard_colour_comes_back_from_another_signal(signal):
 def test_a_portrait_ten_bit_video_keeps_its_levels_in_an_mp4(tmp_path):
     ramp = np.linspace(0.4, 0.45, 64)[:, None] * np.ones((32, 1, 3))
     tag_rotation(source := write_coded(tmp_path / "in.mp4", ramp, 1, (1, 1, 1), 10, 24), 90)
-    assert "HEVC 10-bit, which keeps its 10-bit colour" in edited(source, path := tmp_path / "out.mp4")
+    path = tmp_path / "out.mp4"
+    assert "HEVC 10-bit, which keeps its 10-bit colour" in edited(source, path)
     last = ffprobe.frames(path, "yuv444p10le")[-1, :, 16, 0].astype(int)
     assert np.abs(last - (64 + 876 * ramp[0, ::-1, 0])).max() < 2 and len(np.unique(last)) > 30
 
