@@ -6,7 +6,7 @@ import av
 
 from ..base.reporting import H3Error
 from .footage import Footage
-from .footage_tracks import SOUNDS_HELD, SUBTITLES_HELD, TEXT_SUBTITLES, copyable
+from .footage_tracks import CONVERTS_SUBTITLES, SOUNDS_HELD, SUBTITLES_HELD, TEXT_SUBTITLES, copyable
 from .formats import FORMATS, H264, FileFormat, PictureCodec
 from .inventory import Inventory, Stream
 from .time_range import WHOLE
@@ -122,7 +122,7 @@ def subtitle_codec(track: Stream, format: FileFormat) -> str | None:
     held = SUBTITLES_HELD[format.container]
     if track.codec in held:
         return track.codec
-    return held[0] if track.codec in TEXT_SUBTITLES else None
+    return held[0] if CONVERTS_SUBTITLES and track.codec in TEXT_SUBTITLES else None
 
 
 def keeps_colours(own: Inventory, format: FileFormat) -> bool:

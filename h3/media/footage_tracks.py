@@ -9,6 +9,7 @@ from typing import Any
 
 import av
 from av.container import OutputContainer
+from av.subtitles.codeccontext import SubtitleCodecContext
 
 from .container import Stored, is_transparent
 from .inventory import TIMECODE, Inventory, Stream, later_timecode
@@ -36,6 +37,7 @@ SUBTITLES_HELD = {
     "webm": ("webvtt",),
 }
 TEXT_SUBTITLES = "mov_text", "subrip", "ass", "webvtt", "text"
+CONVERTS_SUBTITLES = hasattr(SubtitleCodecContext, "subtitle_header")  # which PyAV 16.0 lacks
 # Some languages have two codes, and FFmpeg writes only one of them into a MOV.
 _TWO_CODES = (
     "deu:ger fre:fra nld:dut swe:sve ell:gre isl:ice zho:chi fas:per sqi:alb rum:ron cze:ces slo:slk mkd:mac "
@@ -43,6 +45,7 @@ _TWO_CODES = (
 )
 _MOV_LANGUAGES = dict(pair.split(":") for pair in _TWO_CODES.split())
 _CUE_TICK = Fraction(1, 1000)
+_ASS_HEADER = b"[Script Info]\nScriptType: v4.00+\n"  # without one, no encoder of subtitles opens
 _ASS_FIELDS = 8  # before the text of a decoded subtitle
 _ASS_STYLE = re.compile(r"(?<!\\)\{[^}]*\}")
 
@@ -88,9 +91,12 @@ def subtitles(container: OutputContainer, stored: Stored, codec: str, end: Fract
     with stored.file.open() as source:
         template: Any = source.streams[stored.stream]
         is_copied = template.codec_context.codec.canonical_name == codec
-        stream: Any = (
-            container.add_stream_from_template(template, True) if is_copied else container.add_stream(codec)
-        )
+        stream: Any
+        if is_copied:
+            stream = container.add_stream_from_template(template, opaque=True)
+        else:
+            stream = container.add_stream(codec)
+            stream.codec_context.subtitle_header = _ASS_HEADER
 
     def packets() -> Packets:
         last = -1

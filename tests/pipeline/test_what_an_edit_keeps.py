@@ -12,6 +12,7 @@ from comfyui_h3.h3.diffusion.geometry import Canvas, ClipShape, samples_in
 from comfyui_h3.h3.media.colour import Signal
 from comfyui_h3.h3.media.files import read_media
 from comfyui_h3.h3.media.footage_formats import format_notes
+from comfyui_h3.h3.media.footage_tracks import CONVERTS_SUBTITLES
 from comfyui_h3.h3.media.footage_writer import write_footage
 from comfyui_h3.h3.media.inventory import later_timecode
 from comfyui_h3.h3.media.pixels import widened
@@ -76,7 +77,12 @@ def cues_of(path):
     return ffprobe.ffmpeg("-i", path, "-c:s", "text", "-f", "srt", "-").decode().replace("\r", "").strip()
 
 
-@pytest.mark.parametrize("suffix", ["mov", "mp4", "mkv", "webm"])
+converts = pytest.mark.skipif(not CONVERTS_SUBTITLES, reason="this PyAV cannot encode subtitles")
+
+
+@pytest.mark.parametrize(
+    "suffix", ["mov", "mp4", *(pytest.param(each, marks=converts) for each in ("mkv", "webm"))]
+)
 def test_timecode_reel_languages_other_tracks_and_subtitles_stay(master, tmp_path, suffix):
     edited(master, path := tmp_path / f"out.{suffix}")
     found, tags = ffprobe.ffprobe(path), tags_of(path)
@@ -93,6 +99,7 @@ def test_timecode_reel_languages_other_tracks_and_subtitles_stay(master, tmp_pat
     assert error <= (0 if suffix in ("mov", "mkv") else 0.02) and np.abs(main).max() < 0.001
 
 
+@converts
 def test_subtitles_of_a_matroska_file_go_into_a_mov_with_their_language(master, tmp_path):
     source, path = tmp_path / "in.mkv", tmp_path / "out.mov"
     ffprobe.ffmpeg(
@@ -127,7 +134,7 @@ def test_timecodes_count_on_across_dropped_numbers_and_midnight(start, frames, r
     ("name", "options"),
     [
         ("hq.mov", "-c:v prores_ks -profile:v hq -pix_fmt yuv422p10le"),
-        ("lt.mov", "-c:v prores_aw -profile:v lt -pix_fmt yuv422p10le"),
+        ("lt.mov", "-c:v prores_aw -profile:v 1 -pix_fmt yuv422p10le"),
         ("alpha.mov", "-c:v prores_ks -profile:v 4444 -pix_fmt yuva444p10le"),
         ("dnxhr.mov", "-c:v dnxhd -profile:v dnxhr_lb -pix_fmt yuv422p"),
     ],
@@ -183,7 +190,8 @@ def test_hdr_stays_and_the_patch_matches_it(tmp_path, transfer, suffix, turn):
 
 @pytest.mark.parametrize("signal", [(BT2020, HLG), (BT2020, PQ), (P3, 13), (BT2020, 1)])
 def test_any_standard_colour_comes_back_from_another_signal(signal):
-    levels = np.random.default_rng(0).integers(24, 256, (16, 16, 3), np.uint8)
+    top = 228 if HLG in signal else 255  # above its reference white, HLG has no strong colours
+    levels = np.random.default_rng(0).integers(24, top + 1, (16, 16, 3), np.uint8)
     back = Signal(*signal).to_standard(Signal(*signal).from_standard(widened(levels)))
     assert np.abs(back.astype(int) - levels).max() <= 1
 
