@@ -33,11 +33,12 @@ class Segment:
     overlap: int = 0  # its first frames that repeat the end of the segment before, and are not shown
     is_cut: bool = False  # those frames repeat a clip that is no longer before it
     spare: int = 0  # its last frames, which are past its exact length and are not shown
+    is_led: bool = False  # the segment before is a bridge, whose last frames repeat this one's first
 
     @property
     def continues(self) -> bool:
         """Whether this segment goes on from the segment before. Otherwise a cut lies between the two."""
-        return self.overlap > 0 and not self.is_cut
+        return (self.overlap > 0 or self.is_led) and not self.is_cut
 
     @property
     def new_frames(self) -> int:
@@ -118,6 +119,10 @@ class Film:
         """Returns the film's soundtrack if it has begun by the segment at `index`, else None."""
         has_begun = self.soundtrack is not None and self.soundtrack.start <= self.starts[index]
         return self.soundtrack if has_begun else None
+
+    def is_bridge(self, index: int) -> bool:
+        """Says whether the segment at `index` was made to lead into the one that follows it."""
+        return any(segment.is_led and segment.continues for segment in self.segments[index + 1 : index + 2])
 
     def check_is_whole(self, work: str) -> None:
         """Refuses a film that is only the sampled part of an edited or extended video."""

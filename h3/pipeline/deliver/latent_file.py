@@ -39,6 +39,8 @@ def save_film(film: Film, path: Path) -> None:
     }
     if cuts := [index for index, segment in enumerate(film.segments) if segment.is_cut]:
         metadata["cuts"] = json.dumps(cuts)
+    if led := [index for index, segment in enumerate(film.segments) if segment.is_led]:
+        metadata["led"] = json.dumps(led)
     if film.loops:
         metadata["loops"] = "true"
     if any(spares):
@@ -108,6 +110,7 @@ def _read(files: TensorFiles) -> Film:
     unread = dict(files.tensors)
     overlaps = [operator.index(overlap) for overlap in json.loads(files.metadata.get("overlaps", "[0]"))]
     cuts = set(json.loads(files.metadata.get("cuts", "[]")))
+    led = set(json.loads(files.metadata.get("led", "[]")))
     spares = json.loads(files.metadata.get("spares", "null")) or [0] * len(overlaps)
     clips = zip(_prefixes(len(overlaps)), overlaps, spares, strict=True)
     segments = tuple(
@@ -116,6 +119,7 @@ def _read(files: TensorFiles) -> Film:
             overlap,
             index in cuts,
             operator.index(spare),
+            index in led,
         )
         for index, (prefix, overlap, spare) in enumerate(clips)
     )

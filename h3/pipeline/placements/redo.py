@@ -66,7 +66,7 @@ class Redo(Task):
 
     def check_complete(self, shot: Shot) -> None:
         # A keyframe cannot be given again at an end that is held.
-        held = {FIRST_FRAME: self._segment.overlap, LAST_FRAME: self._seams.tail}
+        held = {FIRST_FRAME: self._segment.overlap or self._seams.head, LAST_FRAME: self._seams.tail}
         missing = missing_media(self.old.clip_settings[self.index], shot, [end for end in held if held[end]])
         if missing and not self.drops_media:
             raise not_given(self.index, missing, "redo")
@@ -133,7 +133,7 @@ class Redo(Task):
                 f"{name} shares {hidden} frames with the clip before and {tail} with the next, which leaves "
                 f"nothing of its {frames} to make. Make it longer."
             )
-        if shot.first_frame is not None and hidden:
+        if shot.first_frame is not None and (hidden or self._seams.head):
             raise H3Error(f"{name} starts on another clip's end. Remove the first frame.")
         if shot.last_frame is not None and tail:
             raise H3Error(f"{name} must end as it does, since the next goes on from it. Remove the last frame.")

@@ -8,6 +8,7 @@ import torch
 from ...diffusion.geometry import (
     FPS,
     SOUND_LATENT_RATE,
+    STILL_FRAMES,
     ClipShape,
     grid_ceil,
     latent_at,
@@ -50,7 +51,9 @@ class Seams:
 
         segment, seams = film.segments[index], cls._after(shared(index), film.segments[index - 1].unshared)
         repeated = shared((index + 1) % len(film.segments))
-        if repeated:
+        if index and film.is_bridge(index - 1) and not segment.overlap:
+            seams = cls(STILL_FRAMES, unshared=film.segments[index - 1].unshared)
+        if repeated or film.is_bridge(index):
             seams = replace(seams, tail=repeated + segment.spare)
         frames = segment.latents.clip_shape().frames
         return seams._under(film.soundtrack_of(index), film.starts[index], segment.overlap, frames)
