@@ -1,0 +1,142 @@
+"""Plays a film between the user's own videos, whose frames and samples stay as they are."""
+
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from functools import partial
+from itertools import chain, pairwise, takewhile
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+
+from ..base.reporting import Note
+from ..diffusion.geometry import SAMPLE_RATE
+from .footage import Footage
+from .pacing import between
+from .pictures import Fit, Picture
+from .sound import Track, stream_sound, track_from_array
+from .soundtrack import ease_into
+from .time_range import WHOLE
+from .video import Frame, Video
+
+_HEARD = Fraction(1, 50)  # seconds of each video's sound beside the film, which is more than easing looks at
+_NEAR = Fraction(1, 10)  # of a frame: a moment this close to one shows that frame itself
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class BridgedFootage(Footage):
+    """Footage in which the film goes on alone from the video's end, until a second video takes over.
+
+    Where the film comes first, nothing of `video` is picked, and it only gives the result its format.
+    """
+
+    gap: tuple[Fraction, Fraction]  # in which the film's sound is heard. The second video starts at its end
+    after: Footage | None  # the second video, at this one's size and rate
+
+    def end(self, film_frames: int) -> Fraction:
+        return self.trimmed_to or self.gap[1] + (self.after.seconds if self.after else 0)
+
+    def has_steady_ends(self) -> bool:
+        return super().has_steady_ends() and (self.after is None or self.after.has_steady_ends())
+
+    def mix(
+        self, film_sound: NDArray[np.float32], part: range, rate: int = SAMPLE_RATE, layout: str = "stereo"
+    ) -> Generator[NDArray[np.float32], None, None]:
+        start, stop = (round(time * rate) for time in self.gap)
+        made = track_from_array(self._eased(film_sound, rate, layout), rate, "The new sound")
+        stretches = (self._first_track, 0, start), (made, start, stop), (self._second_track, stop, part.stop)
+        for track, first, last in stretches:
+            begins = max(first, part.start)
+            count = min(last, part.stop) - begins
+            if count > 0:
+                yield from stream_sound(track, Fraction(begins - first, rate), count, rate, layout)
+
+    @property
+    def _first_track(self) -> Track | None:
+        """The first video's sound. A silent one has a track of which nothing is picked, for its format."""
+        track = self.video.track
+        return track if track is not None and track.time_range.seconds != 0 else None
+
+    @property
+    def _second_track(self) -> Track | None:
+        return self.after.video.track if self.after else None
+
+    def _eased(self, film_sound: NDArray[np.float32], rate: int, layout: str) -> NDArray[np.float32]:
+        """Returns the film's sound in the gap, with its ends bent to meet the videos' own samples."""
+
+        def read(track: Track | None, first: Fraction, count: int) -> NDArray[np.float32]:
+            return np.concatenate([*stream_sound(track, first, count, rate, layout)], axis=1)
+
+        start, stop = (round(time * rate) for time in self.gap)
+        before, after = min(start, round(_HEARD * rate)), round(_HEARD * rate)
+        made = track_from_array(film_sound, self.film_sample_rate, "The new sound") if self.sounds else None
+        sound = read(made, Fraction(start - before, rate) - self.origin, before + stop - start + after)
+        if before:
+            sound[:, :before] = read(self._first_track, Fraction(start - before, rate), before)
+            ease_into(sound[:, :-after][:, ::-1], stop - start, rate)
+        if self.after is not None:
+            sound[:, -after:] = read(self._second_track, Fraction(0), after)
+            ease_into(sound[:, before:], stop - start, rate)
+        return sound[:, before:-after]
+
+    def _frames(self, film_frames: int) -> Generator[tuple[Fraction, Frame | None], None, None]:
+        resumes, half = self.gap[1], 1 / (2 * self.video.rate)
+        with closing(super()._frames(film_frames)) as frames:
+            yield from takewhile(lambda frame: frame[0] < resumes - half, frames)
+        if self.after is None:
+            return
+        with closing(self.after.own_frames()) as own:
+            for time, frame in own:
+                if self.trimmed_to and resumes + time >= self.trimmed_to - half:
+                    return
+                yield resumes + time, replace(frame, is_as_stored=False)  # only the first file's are copied
+
+
+def at_size(video: Video, size: tuple[int, int], fit: Fit) -> Video:
+    """Returns a video whose frames are scaled to a size, and cropped, padded or stretched to its shape."""
+
+    def fitted(frame: Frame) -> Picture:
+        picture, lanczos = frame.load(), Image.Resampling.LANCZOS
+        if fit is Fit.STRETCH:
+            return replace(picture, image=picture.image.resize(size, lanczos))
+        scaled = ImageOps.pad if fit is Fit.PAD else ImageOps.fit
+        return replace(picture, image=scaled(picture.image, size, lanczos))
+
+    def frames(moment: Fraction, note: Note) -> Generator[Frame, None, None]:
+        with closing(video.frames(moment, note)) as own:
+            yield from (Frame(frame.start, frame.end, partial(fitted, frame)) for frame in own)
+
+    return replace(video, frames=frames)
+
+
+def at_rate(video: Video, seconds: Fraction, rate: Fraction) -> Video:
+    """Returns a video that lasts `seconds` at another frame rate. Frames between its own are interpolated."""
+    total = max(1, round(seconds * rate))
+
+    def interpolated(before: Frame, after: Frame, share: Fraction) -> Picture:
+        picture = before.load()
+        levels = between(np.asarray(picture.image), np.asarray(after.load().image), share)
+        return replace(picture, image=Image.fromarray(levels))
+
+    def shown(index: int, before: tuple[Fraction, Frame], after: tuple[Fraction, Frame] | None) -> Frame:
+        start, end = index / rate, (index + 1) / rate
+        share = Fraction(0) if after is None else (start - before[0]) / (after[0] - before[0])
+        if after is None or share <= _NEAR:
+            return replace(before[1], start=start, end=end)
+        if share >= 1 - _NEAR:
+            return replace(after[1], start=start, end=end)
+        return Frame(start, end, partial(interpolated, before[1], after[1], share))
+
+    def frames(moment: Fraction, note: Note) -> Generator[Frame, None, None]:
+        index = min(max(0, int(moment * rate)), total - 1)
+        with closing(video.picked_frames(index / rate, note)) as own:
+            ended: Iterator[tuple[Fraction, Frame] | None] = chain(own, [None])
+            for before, after in pairwise(ended):
+                assert before is not None
+                while index < total and (after is None or index / rate < after[0]):
+                    yield shown(index, before, after)
+                    index += 1
+
+    return replace(video, rate=rate, frames=frames, time_range=WHOLE, stored=None)
