@@ -8,13 +8,16 @@ from torch import Tensor
 
 from ..h3.base.reporting import H3Error
 from ..h3.diffusion.geometry import DEFAULT_OVERLAP, FPS, MAX_OVERLAP, overlap_of
+from ..h3.media.film import Film
 from ..h3.media.soundtrack import resampling_notes
 from ..h3.media.video import Video
+from ..h3.pipeline.placements.bridge_plan import FIRST, SECOND, Bridging, bridge_source
 from ..h3.pipeline.placements.edit_plan import Editing
 from ..h3.pipeline.placements.extension import after_film, after_video, check_same_references, place_shots
 from ..h3.pipeline.placements.new import Task
+from ..h3.pipeline.placements.widening import Widening
 from ..h3.request.cells import to_number
-from ..h3.request.edit import KEEP_CHOICES, NAME, film_source, video_source
+from ..h3.request.edit import KEEP_CHOICES, NAME, EditSource, film_source, video_source
 from ..h3.request.edit_mask import read_mask
 from ..h3.request.request import EditRequest
 from ..h3.request.shot import Shot
@@ -33,13 +36,22 @@ def _overlap_input() -> io.Input:
     return frames_input("overlap", DEFAULT_OVERLAP, MAX_OVERLAP, tooltip)
 
 
+def _end_of_bridge(samples: Latent | None, video: Any, name: str) -> EditSource:
+    if samples is not None and video is not None:
+        raise H3Error("A bridge leads into one clip. Connect either next_samples or next_video.")
+    source = to_video(video, name) if samples is None else finished_film(samples)
+    if not isinstance(source, Film | Video):
+        raise H3Error(f"{name} has no moving picture. Use a picture as a shot's first or last frame.")
+    return bridge_source(source)
+
+
 class Extend(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
         return schema(
             node_id="H3PackExtend",
             display_name="H3 Extend",
-            description="Makes a shot go on from the end of a finished clip, or of any video.",
+            description="Makes a shot go on from a finished clip or any video, or bridge it to another.",
             inputs=[
                 ShotSocket.Input("shot", tooltip="The next clip. Its frames include the overlap."),
                 _overlap_input(),
@@ -58,6 +70,10 @@ class Extend(io.ComfyNode):
                     optional=True,
                     tooltip="A hard cut: the new clip shares only the film's canvas and soundtrack.",
                 ),
+                io.Latent.Input(
+                    "next_samples", optional=True, tooltip="A clip to lead into. The shot is then a bridge."
+                ),
+                io.Video.Input("next_video", optional=True, tooltip="In place of next_samples: any video."),
             ],
             outputs=[
                 ShotSocket.Output("shot", tooltip="The shot that goes on from that clip, for H3 Text Encode.")
@@ -77,9 +93,17 @@ class Extend(io.ComfyNode):
         samples: Latent | None = None,
         video: Any = None,
         cut: bool = False,
+        next_samples: Latent | None = None,
+        next_video: Any = None,
     ) -> io.NodeOutput:
         if (samples is None) == (video is None):
             raise H3Error("H3 Extend goes on from one clip. Connect either samples or a video.")
+        if next_samples is not None or next_video is not None:
+            if cut or not keep_previous:
+                raise H3Error("A bridge joins its two clips into one. Switch cut off, and keep_previous on.")
+            ends = _end_of_bridge(samples, video, FIRST), _end_of_bridge(next_samples, next_video, SECOND)
+            bridge = shot.placed(Bridging(*ends, overlap))
+            return output(bridge, notes=[f"{bridge.shape}.", *bridge.report(since=shot)])
         if samples is not None:
             previous = after_film(finished_film(samples), overlap, keep_previous, cut)
         elif isinstance(media := to_video(video, "The video to extend"), Video):
@@ -190,7 +214,7 @@ class Edit(io.ComfyNode):
         return schema(
             node_id="H3PackEdit",
             display_name="H3 Edit",
-            description="Retakes, inpaints, restyles or loops a video or a clip, or gives it new sound.",
+            description="Retakes, inpaints, restyles, loops or widens a video or clip, or gives it new sound.",
             inputs=[
                 ShotSocket.Input("shot", tooltip="Its size and length are those that are sampled at a time."),
                 time_input("start_time", "The second of the source at which the edit starts."),
@@ -208,6 +232,12 @@ class Edit(io.ComfyNode):
                     "mask", optional=True, tooltip="The region to edit: one mask, or one for each frame."
                 ),
                 *option_inputs(EditRequest, ["outside", "loop"], optional=True),
+                io.String.Input(
+                    "widen",
+                    default="",
+                    optional=True,
+                    tooltip="A wider or taller shape, such as 16:9, to make around all of the video's pixels.",
+                ),
             ],
             outputs=[ShotSocket.Output("shot", tooltip="The shot that makes this edit, for H3 Text Encode.")],
         )
@@ -224,6 +254,7 @@ class Edit(io.ComfyNode):
         mask: Tensor | None = None,
         outside: bool = False,
         loop: bool = False,
+        widen: str = "",
     ) -> io.NodeOutput:
         if (samples is None) == (video is None):
             raise H3Error("H3 Edit works on one source. Connect either a video or samples.")
@@ -241,7 +272,7 @@ class Edit(io.ComfyNode):
         region = None if mask is None else read_mask(mask.reshape(-1, *mask.shape[-2:], 1))
         kept = None if keep == _NEITHER else keep
         asked = Editing(source, start_time or None, end_time or None, region, kept, outside, loop)
-        edited = shot.placed(asked)
+        edited = shot.placed(Widening(asked, widen.strip()) if widen.strip() else asked)
         return output(
             edited, notes=[f"{edited.shape}, {edited.shape.rows:,} rows.", *edited.report(since=shot)]
         )

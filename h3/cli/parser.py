@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from ..base.reporting import H3Error, Reporter
 from ..base.version import VERSION
 from ..distributed.launch import Result
-from ..request.request import EditRequest, ExtendRequest, NewRequest, RedoRequest, RefineRequest
+from ..request.request import BridgeRequest, EditRequest, ExtendRequest, NewRequest, RedoRequest, RefineRequest
 from ..training.launch import run_training
 from ..training.request import FinetuneRequest, RewardRequest
 from . import describing, films, toys
@@ -19,7 +19,11 @@ from .render import add_batch_flags, add_render_flags, batch, render
 _SAMPLING: dict[str, tuple[Any, str]] = {
     "generate": (NewRequest, "Make a clip with sound, or a still, from a prompt and any media."),
     "extend": (ExtendRequest, "Add a clip to saved latents or any video, and write the whole film."),
-    "edit": (EditRequest, "Retake, inpaint, restyle or loop a video or saved latents, or give it new sound."),
+    "edit": (EditRequest, "Retake, inpaint, restyle, loop or widen a video or latents, or give it new sound."),
+    "bridge": (
+        BridgeRequest,
+        "Make a clip that leads from one video or film into another, and write all three.",
+    ),
     "redo": (RedoRequest, "Sample one clip of a saved film again, and write the whole film."),
     "refine": (RefineRequest, "Enlarge a saved clip or film, and sample it again for detail. Its sound stays."),
 }

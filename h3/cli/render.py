@@ -1,4 +1,4 @@
-"""The commands that sample: the five that make and save one clip, and `h3 batch`."""
+"""The commands that sample: the six that make and save one clip, and `h3 batch`."""
 
 import json
 from argparse import ArgumentParser, Namespace
@@ -17,7 +17,9 @@ from ..pipeline.deliver.outputs import check_outputs, is_still
 from ..pipeline.model_options import PipelineOptions
 from ..request.request import (
     EXTENSION_OPTIONS,
+    SOUNDTRACK_OPTIONS,
     BatchRequest,
+    BridgeRequest,
     EditRequest,
     ExtendRequest,
     NewRequest,
@@ -36,7 +38,9 @@ if TYPE_CHECKING:
 
 def add_render_flags(parser: ArgumentParser, kind: type[TaskRequest]) -> None:
     """Adds the flags of a command that samples: its request's, the model's and the output's."""
-    without = () if kind is ExtendRequest else EXTENSION_OPTIONS
+    without: tuple[str, ...] = () if kind is ExtendRequest else EXTENSION_OPTIONS
+    if kind is BridgeRequest:
+        without = "new_part_only", "cut", "first_frame", "last_frame", *SOUNDTRACK_OPTIONS
     add_flags(parser, kind, without, needs_prompt=kind not in (RedoRequest, RefineRequest))
     add_flags(parser, PipelineOptions)
     add_flags(parser, SaveRequest)
@@ -63,7 +67,7 @@ def _prepare(kind: type[TaskRequest], options: Namespace, info: RankInfo, report
     if is_still(options.path) and isinstance(request, NewRequest) and not request.has_length:
         request = replace(request, num_frames=STILL_FRAMES)
     if not info.rank:  # the commonest mistakes, which need not wait for torch
-        if not isinstance(request, RefineRequest):
+        if not isinstance(request, RefineRequest | BridgeRequest):
             check_frames(request.frames, request.allow_untrained_length)
         check_outputs(options.path, latents, paths_in([given_media(request), given_media(model)]), saving)
     from ..pipeline.components import Components

@@ -17,7 +17,7 @@ from ..base.reporting import no_notes
 from ..diffusion.geometry import FPS, SAMPLE_RATE, latent_at
 from .colour import Signal
 from .pacing import OWN_PACE, between
-from .pixels import Pixels, bits_of, blended, deep_pixels, resized, widened
+from .pixels import Pixels, bits_of, blended, deep_pixels, pasted, resized, widened
 from .sound import stream_sound, track_from_array
 from .time_range import TimeRange
 from .video import Frame, Video
@@ -40,6 +40,7 @@ class Composite(NamedTuple):
     own: Frame | None
     made: Pixels | None = None  # at the video's size
     alpha: Image.Image | None = None  # of `made`, at any size. None covers all
+    corner: tuple[int, int] | None = None  # the left and top at which a smaller `own` lies over `made`
 
     def pixels(self, bits: int = 8, signal: Signal | None = None) -> Pixels:
         """Composites the layers into RGB pixels. Above 8 `bits` they are uint16, as `made` must then be.
@@ -49,6 +50,8 @@ class Composite(NamedTuple):
         made = self.made
         if made is not None and signal is not None:
             made = signal.from_standard(widened(made))
+        if made is not None and self.own is not None and self.corner is not None:
+            return pasted(_own_pixels(self.own, bits, signal), made.copy(), self.corner)
         if made is not None and self.alpha is None:
             return made
         assert self.own is not None

@@ -20,7 +20,7 @@ from .footage import Composite, Footage
 from .footage_formats import keeps_colours
 from .footage_tracks import Packets, stored_packets
 from .formats import H264, FileFormat
-from .pixels import BT709, LUMAS, RGB, bits_of, blended, to_frame, widened
+from .pixels import BT709, LUMAS, RGB, bits_of, blended, pasted, to_frame, widened
 from .video import Frame, Video
 from .writer import add_picture, picture_encoder
 
@@ -159,7 +159,7 @@ def _picture(layers: Composite, stream: av.VideoStream, bits: int, signal: Signa
     own = None
     if layers.own is not None and layers.own.is_recoloured == (signal is not None):
         own = layers.own.decoded
-    if own is None or not _needs_no_conversion(own, stream):
+    if own is None or not _needs_no_conversion(own, stream, layers.corner or (0, 0)):
         return to_frame(layers.pixels(bits, signal), stream)
     own = own.reformat(format=stream.codec_context.pix_fmt)
     if layers.made is None:
@@ -168,13 +168,16 @@ def _picture(layers: Composite, stream: av.VideoStream, bits: int, signal: Signa
     if layers.alpha is not None:
         for over, under in zip(_planes(picture), _planes(own), strict=True):
             over[:] = blended(over, under, layers.alpha)
+    if layers.corner is not None:
+        for large, small in zip(_planes(picture), _planes(own), strict=True):
+            pasted(small, large, ((large.shape[1] - small.shape[1]) // 2, (len(large) - len(small)) // 2))
     return picture
 
 
-def _needs_no_conversion(frame: av.VideoFrame, stream: av.VideoStream) -> bool:
-    """Says whether a frame has the stream's size and colours, in planes that can be blended."""
+def _needs_no_conversion(frame: av.VideoFrame, stream: av.VideoStream, margins: tuple[int, int]) -> bool:
+    """Says whether a frame has the stream's colours, in planes that can be blended, and fills its size."""
     tags, name = stream.codec_context, frame.format.name
-    if (frame.width, frame.height) != (tags.width, tags.height):
+    if (frame.width + 2 * margins[0], frame.height + 2 * margins[1]) != (tags.width, tags.height):
         return False
     if name.startswith("gbrp"):
         return name == tags.pix_fmt

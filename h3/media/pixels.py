@@ -101,5 +101,11 @@ def blended(over: NDArray[Any], under: NDArray[Any], alpha: Image.Image) -> NDAr
     return np.rint(weights * over + (1 - weights) * under).astype(over.dtype)
 
 
+def pasted(over: NDArray[Any], under: NDArray[Any], corner: tuple[int, int]) -> NDArray[Any]:
+    """Writes RGB pixels, or a single plane, into larger ones at this left and top, and returns those."""
+    under[corner[1] :, corner[0] :][: over.shape[0], : over.shape[1]] = over
+    return under
+
+
 def _deep(values: NDArray[Any]) -> Pixels:
     return np.rint(values.clip(0, FULL)).astype(np.uint16)

@@ -112,6 +112,10 @@ class Soundtrack:
             return self
         return replace(self if self.frames_left(first) else self._until(first), is_padded=is_padded)
 
+    def ending_at(self, frame: int) -> "Soundtrack":
+        """Returns the soundtrack up to this frame of the film, with the model's sound after it."""
+        return replace(self._until(frame), is_padded=False)
+
     def followed_by(self, other: "Soundtrack", is_cut: bool) -> "Soundtrack":
         """Returns this soundtrack up to where another starts, and then that, at the higher of their rates."""
         rate = max(self.rate, other.rate)

@@ -10,6 +10,7 @@ from ..base.reporting import Callback, Reporter
 from ..media.footage_formats import check_holds
 from ..request.request import (
     BatchRequest,
+    BridgeRequest,
     EditRequest,
     ExtendRequest,
     NewRequest,
@@ -67,6 +68,11 @@ class H3Pipeline:
 
         The size and the length are those that are sampled at a time. A guide's frame counts in the source.
         """
+        return make_clip(self._components, request)
+
+    @takes(BridgeRequest)
+    def bridge(self, request: BridgeRequest) -> Clip:
+        """Makes a clip that leads from one film or video into another, and gives all three as one."""
         return make_clip(self._components, request)
 
     @takes(RedoRequest)

@@ -1,6 +1,7 @@
 """Reads a request into its prompts and placed shots, with its media and any film or video to work on."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from ..base.files import AnyPath, user_path
@@ -19,6 +20,7 @@ from ..request.media import Guide, Reference, ReferenceSize, check_total
 from ..request.prompt_structure import review_request
 from ..request.prompts import check_prompt, read_prompt
 from ..request.request import (
+    BridgeRequest,
     EditRequest,
     ExtendRequest,
     RedoRequest,
@@ -32,10 +34,12 @@ from ..request.shot import Placement, Prompted, Shot, plan_shot
 from ..weights.tensor_files import is_tensor_file
 from .clip import Clip
 from .deliver.latent_file import load_film
+from .placements.bridge_plan import FIRST, SECOND, Bridging, bridge_source
 from .placements.edit_plan import Editing
 from .placements.extension import Extension, after_film, after_video
 from .placements.redo import Redo
 from .placements.refinement import Refinement, scaled_canvas
+from .placements.widening import Widening
 
 
 def read_shots(request: TaskRequest, note: Note, before: Shot | None = None) -> list[Prompted]:
@@ -48,6 +52,12 @@ def read_shots(request: TaskRequest, note: Note, before: Shot | None = None) -> 
         raise H3Error("An edit or a redone clip extends nothing. Remove previous, and extend the result.")
     if isinstance(request, EditRequest):
         placement = _editing(request)
+        if request.widen is not None:
+            placement = Widening(placement, str(request.widen))
+    elif isinstance(request, BridgeRequest):
+        placement = _bridging(request)
+        if request.seconds is not None:
+            request = replace(request, seconds=None, exact_seconds=request.seconds)
     elif isinstance(request, RedoRequest):
         film = _read_film(request.film, "redo")
         keeps_length = not request.has_length and request.exact_seconds is None
@@ -78,6 +88,19 @@ def _extension(request: ShotRequest) -> Extension:
         f"{_name(given, source.name)} is not a video or a latents file. To start from a picture, "
         "make it the first frame (--first-frame)."
     )
+
+
+def _bridging(request: BridgeRequest) -> Bridging:
+    sources = []
+    for given, name in (request.previous, FIRST), (request.next, SECOND):
+        source = None if given is None else _film_in(given) or to_media(given, name)
+        if not isinstance(source, Film | Video):
+            raise H3Error(
+                f"{_name(given, name)} is not a video or a latents file, so it cannot be bridged. To go from "
+                "or to a picture, make it a clip's first or last frame."
+            )
+        sources.append(bridge_source(source))
+    return Bridging(sources[0], sources[1], request.overlap, rounds_up=request.seconds is not None)
 
 
 def _editing(request: EditRequest) -> Editing:

@@ -7,6 +7,7 @@ from ..base.reporting import H3Error, Note
 from ..diffusion.geometry import choose_canvas, parse_ratio
 from ..request.request import EXTENSION_OPTIONS, ShotRequest, TaskRequest
 from ..request.shot import Shot
+from .placements.bridge import Bridge
 from .placements.edit import Edit
 from .placements.extension import FilmExtension, VideoExtension
 from .placements.redo import Redo
@@ -33,12 +34,15 @@ def check_fitting(request: TaskRequest, shot: Shot, note: Note) -> None:
     if "reference_size" in given and not request.references:
         note("reference_size is not used: there are no references.")
     is_fitted = bool(given.keys() & {"first_frame", "last_frame", "guides"})
+    if isinstance(shot.placement, Bridge):
+        is_fitted |= shot.placement.fits_after
     if "fit" in given and not is_fitted and not isinstance(shot.placement, VideoExtension):
         note("fit is not used: there is no keyframe, guide or video to extend.")
     if not isinstance(request, ShotRequest):
         return
     place, canvas = shot.placement, shot.shape.canvas
     is_in_film = isinstance(place, Redo | FilmExtension) or (isinstance(place, Edit) and place.source.film)
+    is_in_film = is_in_film or (isinstance(place, Bridge) and len(place.videos) < 2)
     if "megapixels" in given and (request.width or request.height or is_in_film):
         note(f"megapixels is not used: the size that was given, or the film's, makes the canvas {canvas}.")
     if "aspect_ratio" in given:

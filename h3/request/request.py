@@ -32,6 +32,7 @@ from .media import ReferenceSize
 SUFFIXES = tuple(dict.fromkeys(format.suffix for format in FORMATS))
 DEFAULT_REFINING = 0.15
 EXTENSION_OPTIONS = "overlap", "new_part_only", "cut"
+SOUNDTRACK_OPTIONS = "soundtrack", "soundtrack_start", "pad_soundtrack"
 
 Shots = AnyPath | Iterable[str | Mapping[str, Any]]
 
@@ -197,6 +198,41 @@ class EditRequest(ShotRequest):
     )
     loop: bool = option(False, "retake across the join of end and start, so that the result loops")
     denoise: float = option(1.0, "the strength: 1 makes the part anew, and 0.1 to 0.3 restyles it", **DENOISE)
+    widen: str | None = option(
+        None, "a wider or taller shape, such as 16:9, to make around all of the video's pixels", metavar="W:H"
+    )
+
+
+@dataclass(frozen=True)
+class BridgeRequest(ShotRequest):
+    """A request for a clip that leads from one film or video into another."""
+
+    previous: MediaInput = argument("the first clip: a video or saved latents", metavar="A")
+    next: MediaInput = argument("the second clip: a video or saved latents", metavar="B")
+    prompt: str | None = option(None, "what is seen and heard between the two", **_PROMPT)
+    _: KW_ONLY
+    num_frames: int | None = option(
+        None,
+        f"the 17k+5 frames that the model sees, with both overlaps: by default {DEFAULT_FRAMES}",
+        flag="--frames",
+        excludes="length",
+        **_BY_SHOT,
+    )
+    seconds: float | None = option(
+        None,
+        "the length of the new part, which after latents is rounded up to what they allow",
+        metavar="S",
+        excludes="length",
+        **_BY_SHOT,
+    )
+    overlap: int = option(DEFAULT_OVERLAP, "the 17k+5 frames of each clip that the model sees", **_BY_SHOT)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.cut or self.new_part_only:
+            raise H3Error("A bridge joins its two clips into one. Remove cut and new_part_only.")
+        if self.seconds is not None and (self.exact_seconds is not None or self.num_frames is not None):
+            raise H3Error("seconds sets the bridge's length. Remove it, or exact_seconds and num_frames.")
 
 
 @dataclass(frozen=True)
@@ -237,7 +273,7 @@ class RefineRequest(Request):
         check_refining(self.denoise)
 
 
-TaskRequest = NewRequest | ExtendRequest | EditRequest | RedoRequest | RefineRequest
+TaskRequest = NewRequest | ExtendRequest | EditRequest | BridgeRequest | RedoRequest | RefineRequest
 
 
 def _check_trim(seconds: float) -> None:

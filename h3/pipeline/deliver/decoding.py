@@ -126,6 +126,10 @@ def _joined_sound(decode: DecodeSound, film: Film, frames: int) -> Tensor:
         lead = _cut(whole, max(0, hidden - _JOIN_FADE), min(hidden, _JOIN_FADE))
         if not index:
             lead_of_loop = lead
+        elif film.is_bridge(index) and segment.continues:
+            _leave(sound[:, : samples_in(start + segment.new_frames)], samples_in(start), lead)
+        elif film.is_bridge(index - 1):
+            ease_into(sound.numpy(), samples_in(start), SAMPLE_RATE)
         elif segment.continues:
             _fade_to(sound[:, : samples_in(start)], lead)
         else:
@@ -154,6 +158,18 @@ def _fade_to(sound: Tensor, lead: Tensor) -> None:
     """
     count = min(sound.shape[1], lead.shape[1])
     sound[:, -count:].lerp_(lead[:, -count:], torch.linspace(0, 2, count).clamp(max=1))
+
+
+def _leave(sound: Tensor, join: int, lead: Tensor) -> None:
+    """Bends the start of a bridge's sound to meet the clip before, whose own samples stay as they are.
+
+    That clip's latents may end a little before its last frame does. The bridge's hidden `lead` fills the rest.
+    """
+    ending = sound[:, :join][:, -lead.shape[1] :]
+    missing = int((ending.flip(1).abs().sum(0).cumsum(0) == 0).sum())
+    if missing:
+        ending[:, -missing:] = lead[:, -missing:]
+    ease_into(sound.numpy()[:, ::-1], sound.shape[1] - join + missing, SAMPLE_RATE)
 
 
 def _with_soundtrack(made: Tensor, soundtrack: Soundtrack, film: Film) -> Tensor:

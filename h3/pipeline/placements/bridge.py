@@ -45,6 +45,7 @@ class Bridge(Task):
     before: EditSource
     after: EditSource  # a video has the size and rate of one before it
     tail: int  # the shot's last frames, which are the first of the video or of the latents after it
+    fits_after: bool  # the second video has another shape than the first, so the shot's `fit` is used on it
 
     @property
     def has_picture(self) -> bool:
@@ -119,7 +120,9 @@ class Bridge(Task):
 
     def review(self, shot: Shot, prompt: str | None, sampler: SamplerSettings, note: Note) -> None:
         if sampler.denoise < 1:
-            raise H3Error(f"A denoise of {sampler.denoise:g} keeps part of a clip, and a bridge is new. Set it to 1.")
+            raise H3Error(
+                f"A denoise of {sampler.denoise:g} keeps part of a clip, and a bridge is new. Set it to 1."
+            )
 
     def film(self, shot: Shot, so_far: Film | None, vaes: Vaes) -> tuple[Film, list[Condition]]:
         canvas, first, second = shot.shape.canvas, self.before.film, self.after.film
@@ -159,14 +162,16 @@ class Bridge(Task):
         assert source.video is not None
         count = min(round(source.seconds * source.rate), math.ceil(self.overlap * source.rate / self.pace))
         seconds = count / source.rate
-        ending = replace(source, seconds=seconds, video=source.video.trimmed(max(0.0, float(source.seconds - seconds))))
+        ending = replace(
+            source, seconds=seconds, video=source.video.trimmed(max(0.0, float(source.seconds - seconds)))
+        )
         shape = ClipShape(canvas, grid_ceil(self.overlap))
         latents = _encoded(ending, int(seconds * self.pace) - self.overlap, shape, vaes)
         return Film((Segment(latents, spare=shape.frames - self.overlap),))
 
 
 def _encoded(source: EditSource, first: int, shape: ClipShape, vaes: Vaes) -> Latents:
-    """Encodes a video from the model's frame `first` on. Before its start and after its end, it stands still."""
+    """Encodes a video from the model's frame `first` on. Outside its own length, it stands still."""
     missing = max(0, -first)
     pictures = source.pictures(first + missing, shape.frames - missing, shape.canvas, loops=False)
     levels = np.pad(np.stack([np.asarray(image) for image in pictures]), ((missing, 0), *[(0, 0)] * 3), "edge")

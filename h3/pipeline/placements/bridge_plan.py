@@ -70,6 +70,7 @@ class Bridging(Placement):
             before=replace(before, pace=pace),
             after=replace(after, pace=pace),
             tail=tail,
+            fits_after=not _is_alike(before.size, self.after.size),
         )
         notes[:0] = shot.canvas_notes(canvas, "the film") if before.film or after.film else ()
         shape = ClipShape(canvas, head + new + spare)
@@ -94,9 +95,9 @@ class Bridging(Placement):
         if shot.exact_seconds is None:
             if shot.shape.frames <= grid_ceil(head) + tail:
                 raise H3Error(
-                    f"The bridge shares {grid_ceil(head)} frames with the first clip and {tail} with the second, "
-                    f"which leaves nothing of its {shot.shape.frames} to make. Use a shorter overlap, or more "
-                    "frames."
+                    f"The bridge shares {grid_ceil(head)} frames with the first clip and {tail} with the "
+                    f"second, which leaves nothing of its {shot.shape.frames} to make. Use a shorter overlap, "
+                    "or more frames."
                 )
             return head, shot.shape.frames - held(), tail
 
@@ -177,16 +178,25 @@ def _conformed(after: EditSource, before: EditSource, fit: Fit) -> tuple[EditSou
     if after.size != before.size:
         fit = Fit.STRETCH if _is_alike(after.size, before.size) else fit
         how = {Fit.PAD: " and padded", Fit.CROP: " and cropped"}.get(fit, "")
-        notes.append(f"{name}: scaled{how} from {_named(after.size)} to the first clip's {_named(before.size)}.")
+        notes.append(
+            f"{name}: scaled{how} from {_named(after.size)} to the first clip's {_named(before.size)}."
+        )
         video = at_size(video, before.size, fit)
     seconds = after.seconds
     if after.rate != before.rate:
         rates = f"{float(after.rate):.5g} to the first clip's {float(before.rate):.5g} fps"
         notes.append(f"{name}: converted from {rates}, with any frames between its own interpolated.")
-        video, seconds = at_rate(video, seconds, before.rate), max(1, round(seconds * before.rate)) / before.rate
+        video, seconds = (
+            at_rate(video, seconds, before.rate),
+            max(1, round(seconds * before.rate)) / before.rate,
+        )
     bits = [each.inventory.bits if each.inventory else 8 for each in (before.video, video)]
-    if bits[1] > (8 if notes else bits[0]):
-        notes.append(f"{name}: its {bits[1]} bits to a colour are {'now 8' if notes else 'kept only by a .mov or .mkv'}.")
+    if notes and bits[1] > 8:
+        notes.append(f"{name}: that is done in 8 bits to a colour, and it has {bits[1]}.")
+    elif bits[1] > bits[0]:
+        notes.append(
+            f"{name}: it has {bits[1]} bits to a colour, but the codec is chosen for the first's {bits[0]}."
+        )
     return replace(before, seconds=seconds, video=video), notes
 
 

@@ -28,6 +28,7 @@ from ...diffusion.latents import Condition, Latents, Masks
 from ...diffusion.schedule import SamplerSettings
 from ...media.film import EDIT, SKIPPED, SOURCE, Film, Segment
 from ...media.footage import Footage
+from ...media.pictures import Fit
 from ...media.video import slot_at
 from ...request.edit import EditSource, Scene
 from ...request.media import Conformed, Guide
@@ -160,6 +161,13 @@ class Edit(Task):
 
     def report(self, shot: Shot) -> list[str]:
         return list(self.notes)
+
+    def check_complete(self, shot: Shot) -> None:
+        if shot.fit is Fit.PAD and not shot.guides:
+            raise H3Error(
+                "fit is for guides, and does not pad an edit's source. To make the picture wider or taller, "
+                "remove it and set widen, such as --widen 16:9."
+            )
 
     def review(self, shot: Shot, prompt: str | None, sampler: SamplerSettings, note: Note) -> None:
         if self.source.film is None or self.scene is None:

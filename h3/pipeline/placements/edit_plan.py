@@ -59,13 +59,8 @@ class Editing(Placement):
             raise H3Error(
                 "An edit is as long as its source. Unset exact_seconds, or cut the result with trim_to."
             )
-        (width, height), canvas = self.source.size, shot.shape.canvas
-        if self.source.film is not None:
-            canvas = self.source.film.canvas
-        elif shot.open_megapixels is not None:
-            canvas = Canvas.for_ratio(width / height, shot.open_megapixels)
-            if not shot.open_megapixels and width * height < canvas.width * canvas.height:
-                canvas = Canvas(nearest_side(width), nearest_side(height))  # more pixels would be thrown away
+        film = self.source.film
+        canvas = canvas_for(self.source.size, shot) if film is None else film.canvas
         edit = plan_edit(self, ClipShape(canvas, shot.shape.frames), shot.sound)
         edit = replace(edit, notes=shot.canvas_notes(canvas, "the source") + edit.notes)
         return replace(shot, shape=edit.shape, placement=edit, open_lengths=None, pads_sound=True)
@@ -73,6 +68,17 @@ class Editing(Placement):
     def to_json(self) -> dict[str, Any]:
         choices = {"keep": self.keep, "outside": self.outside, "loop": self.loop, "mask": self.mask is not None}
         return {"start": self.start_time, "end": self.end_time, **choices}
+
+
+def canvas_for(size: tuple[int, int], shot: Shot) -> Canvas:
+    """Returns the canvas for work on a video of this size: the shot's own, unless the user left that open."""
+    if shot.open_megapixels is None:
+        return shot.shape.canvas
+    width, height = size
+    canvas = Canvas.for_ratio(width / height, shot.open_megapixels)
+    if not shot.open_megapixels and width * height < canvas.width * canvas.height:
+        return Canvas(nearest_side(width), nearest_side(height))  # more pixels would be thrown away
+    return canvas
 
 
 def plan_edit(asked: Editing, shape: ClipShape, soundtrack: Sound | None) -> Edit:

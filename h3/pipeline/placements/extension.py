@@ -25,6 +25,7 @@ from ...diffusion.geometry import (
     overlap_of,
 )
 from ...diffusion.latents import Condition, Latents
+from ...media.bridged import BridgedFootage
 from ...media.film import Film, Segment
 from ...media.footage import Footage
 from ...media.pacing import OWN_PACE, describe_pace, pace_of, paced_sound, paced_video
@@ -263,7 +264,7 @@ class VideoExtension(Extension):
 def after_film(film: Film, overlap: int, keep: bool = True, cut: bool = False) -> Extension:
     """Returns the placement of a shot after a finished film, which the result includes if `keep`."""
     overlap = overlap_of(overlap, cut)
-    if film.footage is not None and not film.footage.extends:
+    if isinstance(film.footage, BridgedFootage) or (film.footage is not None and not film.footage.extends):
         film.check_is_whole("extend")
     film.check_is_sampled("extend")
     return FilmExtension(
@@ -295,7 +296,7 @@ def after_video(video: Video, overlap: int, keep: bool = True, cut: bool = False
     used = video.trimmed(max(0.0, float(seconds - own / video.rate)))
     first, _ = survey(used, math.ceil(frames * FPS / pace), tells_cut=False, tells_rate=False)
     check_ratio(video.name, *first.image.size)
-    heard = ((float(seconds) - _shortfall(video, seconds), math.inf),)
+    heard = ((float(seconds) - sound_shortfall(video, seconds), math.inf),)
     original = Footage(video, seconds, first.image.size, origin, sounds=heard, extends=True, pace=pace)
     last_piece = (frames - PIECE_OVERLAP - 1) % (MAX_TRAINED_FRAMES - PIECE_OVERLAP) + PIECE_OVERLAP + 1
     return VideoExtension(
@@ -311,7 +312,7 @@ def after_video(video: Video, overlap: int, keep: bool = True, cut: bool = False
     ).within(min(frames, last_piece))
 
 
-def _shortfall(video: Video, seconds: Fraction) -> float:
+def sound_shortfall(video: Video, seconds: Fraction) -> float:
     """Returns the seconds by which a video's sound stops just before its picture, so that it fades in time."""
     if video.track is None:
         return 0

@@ -30,7 +30,7 @@ class Widened(Edit):
         source = self.source
         assert source.video is not None
         video = replace(self.original, track=source.video.track)  # which may be a soundtrack
-        origin, size = self.first / source.pace, self.margins.size
+        origin, size = self.first / source.pace, source.size
         return WidenedFootage(
             video, source.seconds, size, origin, self.rows, pace=source.pace, margins=self.margins
         )
@@ -53,10 +53,9 @@ class Widening(Placement):
     def fit(self, shot: Shot) -> Shot:
         source, video = self.asked.source, self._checked_video()
         margins = self._margins(video, shot)
-        size = margins.canvas.width, margins.canvas.height
-        seen = replace(source, size=size, video=margins.on_canvas(video))
+        seen = replace(source, size=margins.size, video=margins.on_canvas(video))
         sized = replace(shot, shape=replace(shot.shape, canvas=margins.canvas), open_megapixels=None)
-        shot = Editing(seen, keep=SOUND, tells_size=False).fit(sized)
+        shot = Editing(seen, keep=SOUND).fit(sized)
         whole = shot.placement
         assert isinstance(whole, Edit)
         rows = whole.rows.copy()
@@ -85,8 +84,8 @@ class Widening(Placement):
         given = [name for name in others if others[name]]
         if given:
             raise H3Error(
-                f"widen adds to all of a video's picture, and changes nothing else. Remove {' and '.join(given)}, "
-                "and make that edit before or after."
+                "widen adds to all of a video's picture, and changes nothing else. Remove "
+                f"{' and '.join(given)}, and make that edit before or after."
             )
         return asked.source.video
 
@@ -96,7 +95,9 @@ class Widening(Placement):
         added = width / ratio - height if is_upright else height * ratio - width
         length = 2 * round(added / 4)  # even, since two pixels share their colour in most video
         if not length:
-            raise H3Error(f"{video.name} is {width}×{height}, which is {self.shape} already. Give another shape.")
+            raise H3Error(
+                f"{video.name} is {width}×{height}, which is {self.shape} already. Give another shape."
+            )
         margins = Margins((width, height), length, is_upright, shot.shape.canvas)
         size = margins.size
         check_size(f"{video.name}, widened to {self.shape},", size[0] * size[1])
@@ -114,7 +115,9 @@ class Widening(Placement):
 
 
 def _note(video: Video, margins: Margins) -> str:
-    own, size, seen = ("×".join(map(str, each)) for each in (margins.own_size, margins.size, margins.inner_size))
+    own, size, seen = (
+        "×".join(map(str, each)) for each in (margins.own_size, margins.size, margins.inner_size)
+    )
     where = "above and below" if margins.is_upright else "on each side"
     return (
         f"{video.name}: {own} becomes {size}, with {margins.length} new pixels {where} and all of its own. The "
