@@ -1,3 +1,5 @@
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from comfy_api.latest import io
@@ -6,21 +8,28 @@ from ..h3.base.options import options_of
 from ..h3.base.reporting import H3Error, Note
 from ..h3.diffusion.geometry import CELL, ClipShape
 from ..h3.diffusion.latents import Masks
-from ..h3.diffusion.schedule import Recipe, SamplerSettings, SamplingOptions
+from ..h3.diffusion.schedule import AUTO, Recipe, SamplerSettings, SamplingOptions
 from ..h3.media.film import Film
+from ..h3.pipeline.encode.media import Vaes, with_small_pictures
 from ..h3.pipeline.placements.extension import Extension
+from ..h3.pipeline.placements.finish import Finish
 from ..h3.pipeline.placements.media_record import REFERENCE, MediaRecord, record_media
 from ..h3.pipeline.placements.new import Task
+from ..h3.pipeline.placements.refinement import Refinement
 from ..h3.pipeline.sample.denoiser import Denoiser, Job, Sampled, Unfinished
 from ..h3.pipeline.sample.fast_paths import choose_fast_paths, distillation_notes
+from ..h3.pipeline.sample.low_res import sample_low_first
 from ..h3.pipeline.sample.passes import Plan, Take, run_passes
-from ..h3.request.request import check_refining
+from ..h3.pipeline.sample.settling import settle, wants_upscaler
+from ..h3.request.shot import Shot
 from ..h3.weights.folders import peek_partition
 from ..h3.weights.partition import Partition, check_partition
 from .host import data, graph
 from .host import model_facts as facts
 from .host.sampling import HostEngine
 from .host.storage import open_store
+from .host.upscaling import find_upscaler
+from .host.vae import as_vaes
 from .host.watching import log, releasing_memory, show_on_node
 from .schema import RARE, Notes, next_missing, option_inputs, output, schema
 
@@ -65,7 +74,7 @@ class Sampler(io.ComfyNode):
     def check_lazy_status(
         cls, model: Any, positive: data.Conditioning | None, latent: data.Latent | None, **settings: Any
     ) -> list[str]:
-        SamplerSettings.of(_asked(settings), Recipe())
+        SamplerSettings.of(_asked(settings) | {"low_res_steps": None}, Recipe())
         # From the graph and the file's header, so that a wrong model costs no run of the text encoder.
         has_references = graph.has_references(cls.hidden) if positive is None else None
         if has_references is not None and (path := graph.model_file(cls.hidden)) is not None:
@@ -81,12 +90,18 @@ class Sampler(io.ComfyNode):
         _check_pair(positive, latent, film, notes.append)
         setup, heads, partition = facts.setup_of(model), facts.step_heads(model), facts.partition_of(model)
         recipe = facts.recipe_of(model)
-        sampler = SamplerSettings.of(_asked(settings), recipe, notes.append)
-        if data.film_plan_of(latent).is_refining:
-            check_refining(sampler.denoise)
+        options, shot, vae = _asked(settings), _last_shot(positive, latent, film), _vae_of(positive)
+        upscaler = find_upscaler(options.get("upscaler", AUTO), vae) if wants_upscaler(options, shot) else None
+        sampler = settle(options, recipe, shot, upscaler is not None, setup.has_loras, notes.append)
         if not film.latents.video.any():
             sampler.check_from_noise(recipe)
         parts, takes = zip(*_takes(positive, latent, film, sampler, notes.append), strict=True)
+        vaes = as_vaes(vae, None)
+        if sampler.low_res_steps:
+            with releasing_memory("Media encoding"):
+                takes = tuple(
+                    _with_small(*pair, vaes, upscaler is not None) for pair in zip(parts, takes, strict=True)
+                )
         is_controlled = partition.known is Partition.REF2VA and facts.has_controlnet(model)
         for take in takes:
             has_references = any(condition.frame is None for condition in take.conditions)
@@ -102,6 +117,9 @@ class Sampler(io.ComfyNode):
         unfinished = Unfinished(store, sampler.seed, say_now) if store else None
 
         def run(number: int, job: Job) -> Sampled:
+            return sample_low_first(job, partial(sample, number), vaes, upscaler, notes.append)
+
+        def sample(number: int, job: Job) -> Sampled:
             facts.check_masks(model, job.masks)
             for line in distillation_notes(setup.fast_h3, heads, job):
                 notes.append(line)
@@ -122,7 +140,45 @@ class Sampler(io.ComfyNode):
 
 def _asked(settings: dict[str, Any]) -> dict[str, Any]:
     """Returns the widgets' values as options. A number's widget cannot be empty, so 0 steps means open."""
-    return settings | {"steps": settings.get("steps") or None}
+    return settings | {name: settings.get(name) or None for name in ("steps", "low_res_steps")}
+
+
+def _last_shot(positive: data.Conditioning, latent: data.Latent, film: Film) -> Shot:
+    """Returns the shot that the sampling is settled for. Another pack's conditioning has only the latent's."""
+    parts, carried = data.parts_of(positive), data.film_plan_of(latent)
+    if carried.tie is not None:
+        presets = {plan.shot.preset for _, plan in parts} - {None}
+        if len(presets) > 1:
+            raise H3Error("The shots of a film are sampled alike. Give them one preset.")
+        return replace(parts[-1][1].shot, preset=next(iter(presets), None))
+    shot = parts[0][1].shot if parts else Shot(film.latents.clip_shape())
+    if carried.is_refining and not shot.placement.REFINES:
+        shot = replace(shot, placement=Refinement(film, Finish()))
+    return replace(shot, shape=film.latents.clip_shape())
+
+
+def _vae_of(positive: data.Conditioning) -> Any:
+    plan = data.plan_of(positive)
+    return plan and plan.encoder.vae
+
+
+def _with_small(part: data.Conditioning, take: Take, vaes: Vaes, has_upscaler: bool) -> Take:
+    """Returns a take whose pictures are encoded for the steps at low resolution too."""
+    plan = data.plan_of(part)
+    if plan is None or plan.encoder.vae is None:
+        if not has_upscaler or any(
+            each.frame is not None and each.video is not None for each in take.conditions
+        ):
+            raise H3Error(
+                "low_res_steps needs the VAE for keyframes, and wherever there is no latent upscaler. Take "
+                "the conditioning from H3 Conditioning."
+            )
+        return take
+    own = with_small_pictures(plan.shot, plan.encoder.conditions, vaes.encode_frames)
+    small = {id(each.video): each.small for each in own}
+    return take._replace(
+        conditions=[replace(each, small=small.get(id(each.video))) for each in take.conditions]
+    )
 
 
 def _takes(
@@ -134,7 +190,8 @@ def _takes(
         masks = _masks(latent, film, carried.is_refining, note)
         prompt = None if plan is None else plan.prompt
         text, conditions = data.text_of(positive), data.conditions_of(positive)
-        return [(positive, Take(Task(), prompt, text, conditions, masks, _media(positive)))]
+        task = Task.of(plan.shot) if plan is not None and carried.is_refining else Task()
+        return [(positive, Take(task, prompt, text, conditions, masks, _media(positive)))]
     takes = []
     for part, own in data.parts_of(positive):
         own.shot.placement.review(own.shot, own.prompt, sampler, note)

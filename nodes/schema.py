@@ -12,6 +12,7 @@ from ..h3.base.options import Option, options_of
 from ..h3.base.reporting import H3Error
 from ..h3.diffusion.geometry import GROUP_FRAMES, STILL_FRAMES
 from ..h3.media.time_range import MAX_START_SECONDS
+from .host.upscaling import upscaler_choices
 from .host.watching import log
 
 CATEGORY = "H3 Pack"
@@ -36,6 +37,8 @@ def _widget(declared: Option, details: dict[str, Any]) -> io.Input:
     widget: dict[str, Any] = {"default": declared.default, "tooltip": tooltip}
     if declared.choices:
         return io.Combo.Input(declared.name, list(declared.choices), **widget | details)
+    if declared.name == "upscaler":
+        return io.Combo.Input(declared.name, upscaler_choices(), **widget | details)
     if declared.kind is bool:
         return io.Boolean.Input(declared.name, **widget | details)
     if declared.kind is tuple:

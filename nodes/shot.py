@@ -20,6 +20,7 @@ from ..h3.diffusion.geometry import (
     MIN_TRAINED_FRAMES,
     check_grid,
 )
+from ..h3.diffusion.schedule import PRESETS
 from ..h3.media.files import Media, starting_at
 from ..h3.media.pictures import Fit, Picture
 from ..h3.media.sound import Track
@@ -32,6 +33,7 @@ from .host.graph import image_file
 from .schema import RARE, ShotSocket, frames_input, option_inputs, output, schema, time_input, verdict
 
 _RATIOS = ["16:9", "9:16", "1:1", "4:3", "3:4", "3:2", "2:3", "21:9"]
+_NO_PRESET = "none"
 
 
 def _mask_input(name: str, picture: str) -> io.Input:
@@ -78,6 +80,14 @@ class NewShot(io.ComfyNode):
                     optional=True,
                     tooltip="Ignore num_frames, and last as long as what is left of the soundtrack.",
                 ),
+                io.Combo.Input(
+                    "preset",
+                    [_NO_PRESET, *PRESETS],
+                    optional=True,
+                    tooltip="draft: a quick look at half the sides, for H3 Refine to finish. fast: the clip in "
+                    "about a third of the work. Both are approximate, and choose only what is left open here "
+                    "and in H3 Sampler.",
+                ),
             ],
             outputs=[
                 ShotSocket.Output(
@@ -106,6 +116,7 @@ class NewShot(io.ComfyNode):
         last_mask: Tensor | None = None,
         fit: str = Fit.AUTO.value,
         soundtrack: host.Audio | None = None,
+        preset: str = _NO_PRESET,
         **framing: Any,
     ) -> io.NodeOutput:
         first_file, last_file = image_file(cls.hidden, "first_frame"), image_file(cls.hidden, "last_frame")
@@ -115,6 +126,7 @@ class NewShot(io.ComfyNode):
             first_frame=host.first_picture(first_frame, first_mask, "The first frame", first_file),
             last_frame=host.first_picture(last_frame, last_mask, "The last frame", last_file),
             fit=Fit(fit),
+            preset=None if preset == _NO_PRESET else preset,
             soundtrack=host.first_track(soundtrack, "The soundtrack"),
         )
         # H3 Extend or H3 Edit may still change the size, so H3 Text Encode reports that.

@@ -21,7 +21,7 @@ _SAMPLING: dict[str, tuple[Any, str]] = {
     "extend": (ExtendRequest, "Add a clip to saved latents or any video, and write the whole film."),
     "edit": (EditRequest, "Retake, inpaint, restyle or loop a video or saved latents, or give it new sound."),
     "redo": (RedoRequest, "Sample one clip of a saved film again, and write the whole film."),
-    "refine": (RefineRequest, "Enlarge a saved clip or film, and sample it again for detail. Its sound stays."),
+    "refine": (RefineRequest, "Finish a draft, a film or any video at a larger size. Its sound stays."),
 }
 _TRAINING: dict[str, tuple[Any, str]] = {
     "finetune": (FinetuneRequest, "Train a LoRA on your own clips and stills. Run it again to go on."),

@@ -165,6 +165,10 @@ class Canvas:
     def __str__(self) -> str:
         return f"{self.width}×{self.height}"
 
+    def halved(self) -> "Canvas":
+        """Returns the canvas of half the sides, rounded up to whole rows."""
+        return Canvas(*(math.ceil(side / 2 / CANVAS_STEP) * CANVAS_STEP for side in (self.width, self.height)))
+
     @classmethod
     def for_ratio(cls, ratio: float, megapixels: float = 0) -> "Canvas":
         """Returns the canvas of this aspect ratio and area; with no area, H3's own size for the ratio."""

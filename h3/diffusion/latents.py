@@ -53,6 +53,7 @@ class Condition:
     video: Tensor | None = None  # [1, 24, T, h, w]
     audio: Tensor | None = None  # [1, 32, 2, A]
     frame: int | None = None  # the clip's frame that it is anchored to; a reference has none
+    small: Tensor | None = None  # the same picture, for the steps at low resolution
 
 
 class Masks(NamedTuple):
@@ -110,12 +111,14 @@ def conditions_to_tensors(conditions: Sequence[Condition]) -> dict[str, Tensor]:
     tensors = {"frames": torch.tensor([-1 if each.frame is None else each.frame for each in conditions]).long()}
     for index, condition in enumerate(conditions):
         streams = {f"{index}.video": condition.video, f"{index}.audio": condition.audio}
+        streams[f"{index}.small"] = condition.small
         tensors |= {name: latent for name, latent in streams.items() if latent is not None}
     return tensors
 
 
 def conditions_from_tensors(tensors: Mapping[str, Tensor]) -> list[Condition]:
-    return [
-        Condition(tensors.get(f"{index}.video"), tensors.get(f"{index}.audio"), None if frame < 0 else frame)
-        for index, frame in enumerate(tensors["frames"].tolist())
-    ]
+    conditions = []
+    for index, frame in enumerate(tensors["frames"].tolist()):
+        video, audio, small = (tensors.get(f"{index}.{name}") for name in ("video", "audio", "small"))
+        conditions.append(Condition(video, audio, None if frame < 0 else frame, small))
+    return conditions

@@ -84,16 +84,25 @@ def step_noises(seed: int, shape: ClipShape, conditions: Sequence[Condition]) ->
 
 
 def start(
-    sampler: SamplerSettings, given: Latents, conditions: Sequence[Condition], masks: Masks = NO_MASKS
+    sampler: SamplerSettings,
+    given: Latents,
+    conditions: Sequence[Condition],
+    masks: Masks = NO_MASKS,
+    first: int = 0,
 ) -> Start:
-    """Noises a run's inputs. `given` sets the shape, and the values under a mask or a `denoise` below 1."""
+    """Noises a run's inputs. `given` sets the shape, and the values under a mask or a `denoise` below 1.
+
+    A run from a later step, `first`, is given a clean picture, and sound that is at that step's level already.
+    """
     schedule = sampler.schedule()
     given = given.to("cpu")
     noised, noise = draw_noise(sampler.seed, given.clip_shape(), conditions)
     trace = None
     if masks.video is not None:
         trace = (masks.video == 0) * (1 - CONDITION_TIMESTEP) * (noise.video - given.video)
-    latents = Latents(*map(_noised, Latents._fields, given, noise, schedule[0], masks))
+    latents = Latents(*map(_noised, Latents._fields, given, noise, schedule[first], masks))
+    if first:
+        latents = latents._replace(audio=given.audio)
     return Start(latents, noised, schedule, trace)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, NamedTuple
 
+from ..base.files import AnyPath
 from ..base.options import Options, numbers, option, options_of
 from ..base.reporting import H3Error, Note, no_notes
 from .grids import LEAST_DENOISE, Grid, check_grid, closed, describe_grid, from_level
@@ -24,6 +25,8 @@ DENSE = "dense"  # exact attention even where `EXACT` is the model's own: FastH3
 VSA = "vsa"  # that attention, in a clip's settings
 HINTED = "from_file"  # the attention that the model's file names for each block, in a clip's settings
 AUTO, MERGED = "auto", "merged"
+DRAFT, FAST = PRESETS = "draft", "fast"
+NO_UPSCALER = "none"
 
 
 class Sigmas(NamedTuple):
@@ -161,10 +164,10 @@ class SamplingOptions(Options):
     )
     allow_hybrid: bool = option(False, "use FL2VA weights with references, or Ref2VA without", decides=False)
     attention: str = option(
-        EXACT,
-        "int8 is faster and sparse the fastest, and both are approximate and for GPUs; FastH3 runs its own "
-        "sparse attention unless this is dense or int8",
-        choices=(*ATTENTIONS, DENSE),
+        AUTO,
+        "auto is a preset's, or else exact; int8 is faster and sparse the fastest, and both are approximate "
+        "and for GPUs; FastH3 runs its own sparse attention unless this is dense or int8",
+        choices=(AUTO, *ATTENTIONS, DENSE),
     )
     lora_mode: str = option(
         AUTO,
@@ -187,6 +190,21 @@ class SamplingOptions(Options):
         kind=tuple,
         metavar="VIDEO AUDIO",
         check=check_shifts,
+    )
+    low_res_steps: int | None = option(
+        None,
+        "how many of the first steps run at half the sides, such as 6 of 8, which is approximate and much "
+        "faster; by default a preset's, or else none",
+        range=(0, MAX_STEPS),
+        title="low_res_steps",
+    )
+    upscaler: AnyPath = option(
+        AUTO,
+        "the latent upscaler that enlarges a clip: auto is the one in latent_upscale_models, and none goes "
+        "through pixels",
+        kind=str,
+        metavar="F",
+        decides=False,  # its name is recorded where it is used
     )
 
     @property
@@ -214,6 +232,8 @@ class SamplerSettings(SamplingOptions):
     sigmas: Grid | None = option(
         None, "the whole grid, if `spacing` does not give it", kind=tuple, check=check_sigmas
     )
+    attention: str = option(EXACT, "how the rows read each other", choices=(*ATTENTIONS, DENSE))
+    preset: str | None = option(None, "the preset that chose some of these", choices=PRESETS)
     shifts: Shifts = option(Shifts(), "the video's and the audio's", kind=tuple, check=check_shifts)
     denoise: float = option(
         1.0, "1 makes a new clip; less keeps the latent's picture, as after H3 Refine", **DENOISE
@@ -222,6 +242,12 @@ class SamplerSettings(SamplingOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "shifts", Shifts(*self.shifts))
+        object.__setattr__(self, "low_res_steps", self.low_res_steps or None)
+        if self.low_res_steps is not None and self.low_res_steps >= self.steps:
+            raise H3Error(
+                f"low_res_steps is {self.low_res_steps}, which leaves none of the {self.steps} steps for the "
+                f"full size. Use {self.steps * 3 // 4}, or fewer."
+            )
         if self.sigmas is None:
             return
         if self.steps != len(self.sigmas) - 1:
@@ -264,6 +290,7 @@ class SamplerSettings(SamplingOptions):
         filled = {
             "steps": asked.steps or (recipe.steps if grid is None else len(grid) - 1),
             "sigmas": grid,
+            "attention": EXACT if asked.attention == AUTO else asked.attention,
             "denoise": denoise,
             "shifts": asked.shifts or recipe.shifts,
             "solver": recipe.solver if asked.solver == AUTO else asked.solver,

@@ -67,6 +67,17 @@ def renoise(move: Move) -> tuple["Tensor", History]:
     return move.estimate.lerp(move.noise, level if move.mask is None else level * move.mask), ()
 
 
+def ending_in_estimate(solver: Solver) -> Solver:
+    """Wraps a solver for a run that stops early, so that its last step gives the picture's clean estimate."""
+
+    def move_or_estimate(move: Move) -> tuple["Tensor", History]:
+        if move.stream == "video" and move.step == len(move.sigmas) - 2:
+            return move.estimate, ()
+        return solver(move)
+
+    return move_or_estimate
+
+
 def _travel(velocities: History, levels: Sequence[float], start: float, end: float) -> "Tensor":
     """Integrates the polynomial through these velocities, from one noise level down to another."""
 

@@ -10,11 +10,12 @@ from typing import Any, TypeVar
 import torch
 
 from ..base.devices import current_device
-from ..base.files import user_path
+from ..base.files import AnyPath, user_path
 from ..base.identity import file_stamp, path_identity
 from ..base.memory import OUT_OF_MEMORY, is_out_of_memory
 from ..base.options import check_choice, number
 from ..base.reporting import Event, H3Error, OutOfMemory, Reporter, stop_if_set
+from ..diffusion.schedule import AUTO, NO_UPSCALER
 from ..distributed.joining import use_device
 from ..distributed.launch import Team
 from ..distributed.rank_info import ALONE, RankInfo
@@ -23,6 +24,7 @@ from ..weights.folders import CheckpointFolder
 from ..weights.kinds import QKV_ORDERS, Kind
 from ..weights.lora.stack import Base, LoraChoice, LoraStack, open_stack
 from ..weights.parts import AudioVaePart, DiTPart, TextEncoderPart, VideoVaePart
+from ..weights.upscaler import UpscalerPart, upscalers_in
 from .context import Context
 from .model_options import ModelOptions
 from .network_cache import NetworkCache
@@ -82,6 +84,14 @@ class Components:
 
     def audio_vae(self) -> AudioVaePart:
         return self._open(Kind.AUDIO_VAE, self._folder.audio_vae)
+
+    def upscaler(self, name: AnyPath) -> UpscalerPart | None:
+        """Opens the latent upscaler that an option names. Of several at hand, `auto` takes the first."""
+        if name == AUTO:
+            name = next(iter(upscalers_in(self._folder.upscaler_folders()).values()), NO_UPSCALER)
+        if name == NO_UPSCALER:
+            return None
+        return self._folder.upscaler(user_path(name))
 
     def loras(self, dit: DiTPart) -> LoraStack:
         """Opens the LoRAs, and checks them against the DiT. Their weights are read with the DiT's."""

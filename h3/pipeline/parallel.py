@@ -32,7 +32,7 @@ from .deliver.decoding import DecodeFrames, film_frames
 from .deliver.playback import Playback
 from .model_options import ModelOptions
 from .sample.denoiser import Job, Sampled
-from .sample.local_engine import sample_job
+from .sampling import sample_here
 from .vaes import frame_decoder, was_approximate
 
 _SAMPLE, _DECODE, _REST = "sample", "decode", "rest"
@@ -172,9 +172,8 @@ def _answer(components: Components, reporter: Reporter, message: Message) -> Mes
     with components.working(reporter) as context:
         if message["do"] == _SAMPLE:
             job = _read_job(message, tensors)
-            dit = components.dit(job.has_references)
             context = replace(context, preview_colours=tensors.get("colours"))
-            latents, settings = sample_job(context, dit, components.loras(dit), job)
+            latents, settings = sample_here(components, context, job)
             if context.ranks.is_first:
                 return {"settings": settings, BLOB: as_safetensors(latents._asdict())}
         if message["do"] == _DECODE and tensors:

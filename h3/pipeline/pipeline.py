@@ -75,10 +75,10 @@ class H3Pipeline:
 
     @takes(RefineRequest)
     def refine(self, request: RefineRequest) -> Clip:
-        """Enlarges a film, and samples each clip again for detail. The sound stays.
+        """Enlarges a film or a video, and samples its last steps again for detail. The sound stays.
 
         A film does not keep its media, so give them again. References serve every clip, and a guide's frame
-        counts in the whole film.
+        counts in the whole film. The file of a batch brings its own.
         """
         return make_clip(self._components, request)
 

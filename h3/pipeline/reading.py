@@ -6,7 +6,7 @@ from pathlib import Path
 from ..base.files import AnyPath, user_path
 from ..base.options import number, whole
 from ..base.reporting import H3Error, Note
-from ..diffusion.geometry import overlap_of
+from ..diffusion.geometry import DEFAULT_FRAMES, Canvas, ClipShape, overlap_of
 from ..media.files import Media, MediaInput, starting_at, to_media, to_picture, to_track
 from ..media.film import Film
 from ..media.film_clips import index_of
@@ -20,27 +20,27 @@ from ..request.prompts import check_prompt, read_prompt
 from ..request.request import (
     EditRequest,
     ExtendRequest,
+    OneShotRequest,
     RedoRequest,
     RefineRequest,
     Request,
     ShotRequest,
-    TaskRequest,
     Trim,
 )
 from ..request.shot import Placement, Prompted, Shot, plan_shot
 from ..weights.tensor_files import is_tensor_file
 from .clip import Clip
 from .deliver.latent_file import load_film
+from .drafts import FinishFor, plan_film, plan_video
 from .placements.edit_plan import Editing
 from .placements.extension import Extension, after_film, after_video
 from .placements.redo import Redo
-from .placements.refinement import Refinement, scaled_canvas
+
+_ANY_SHAPE = ClipShape(Canvas.for_ratio(1), DEFAULT_FRAMES)
 
 
-def read_shots(request: TaskRequest, note: Note, before: Shot | None = None) -> list[Prompted]:
-    """Reads the shots that a request asks for. `before` is a shot to follow that is still to be sampled."""
-    if isinstance(request, RefineRequest):
-        return _refinement(request, note)
+def read_shot(request: OneShotRequest, note: Note, before: Shot | None = None) -> Prompted:
+    """Reads the shot that a request asks for. `before` is a shot to follow that is still to be sampled."""
     prompt = request.prompt
     placement: Placement | None = None
     if isinstance(request, EditRequest | RedoRequest) and request.previous is not None:
@@ -60,7 +60,7 @@ def read_shots(request: TaskRequest, note: Note, before: Shot | None = None) -> 
     shot = _shot(request, placement)
     for line in shot.report() + review_request(prompt, shot):
         note(line)
-    return [Prompted(prompt, shot)]
+    return Prompted(prompt, shot)
 
 
 def _extension(request: ShotRequest) -> Extension:
@@ -92,20 +92,24 @@ def _editing(request: EditRequest) -> Editing:
     return Editing(source, request.start, request.end, mask, request.keep, request.outside, request.loop)
 
 
-def _refinement(request: RefineRequest, note: Note) -> list[Prompted]:
-    film = _read_film(request.film, "refine")
-    refinement = Refinement(film, drops_media=request.drop_media)
-    canvas = scaled_canvas(film.canvas, request.scale, note)
+def read_refinement(request: RefineRequest, finish_for: FinishFor, note: Note) -> list[Prompted]:
+    """Reads the shots that refine a film or a video."""
+    draft = _film_in(request.film) or to_media(request.film, "The video to refine")
+    if not isinstance(draft, Film | Video):
+        raise H3Error(
+            f"{_name(request.film, draft.name)} is not a video or a latents file, so it cannot be refined."
+        )
     check_total(len(request.references))
     keyframes = _keyframe(request.first_frame, "first"), _keyframe(request.last_frame, "last")
-    # The media of the whole film, which are conformed only once each clip has its part of them.
-    media = Shot(
-        film.latents.clip_shape(), *keyframes, _references(request), _guides(request), Fit(request.fit)
-    )
+    # The media of the whole, which are conformed only once each clip has its part of them.
+    media = Shot(_ANY_SHAPE, *keyframes, _references(request), _guides(request), Fit(request.fit))
     prompt = None
     if request.prompt is not None or request.prompt_file is not None:
         prompt = _prompt(request.prompt, request.prompt_file, note)
-    return refinement.plan(media, canvas, prompt, note)
+    finish = finish_for(bool(media.references))
+    if isinstance(draft, Video):
+        return [plan_video(draft, media, prompt, finish, note)]
+    return plan_film(draft, media, prompt, finish, note)
 
 
 def _read_film(given: MediaInput, work: str) -> Film:
@@ -160,6 +164,7 @@ def _shot(request: ShotRequest, placement: Placement | None) -> Shot:
         soundtrack=None if request.soundtrack is None else to_track(request.soundtrack, "The soundtrack"),
         # An edit's length is that of its windows.
         length_from_soundtrack=not request.has_length and not isinstance(request, EditRequest),
+        preset=request.preset,
     )
     if placement is not None:
         shot = shot.placed(placement)

@@ -1,29 +1,35 @@
 """The two steps from a request to a film: `prepare` checks everything, and `make` does the work."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 
-from ..diffusion.schedule import SamplerSettings
+from ..base.files import user_path
+from ..diffusion.schedule import AUTO, DRAFT, NO_UPSCALER, SamplerSettings
 from ..distributed.rank_info import check_heads
 from ..media.film import Film
-from ..request.request import TaskRequest
+from ..request.request import OneShotRequest, RefineRequest, TaskRequest
 from ..request.shot import Prompted, Shot
+from ..weights import demo
 from ..weights.lora.stack import LoraStack
 from ..weights.partition import check_partition
 from ..weights.parts import AudioVaePart, DiTPart, TextEncoderPart, VideoVaePart, check_fit
+from ..weights.upscaler import UpscalerPart
 from .components import Components
 from .context import Context
 from .encode.prompts import encode_texts
 from .parallel import crew_of, job_message, lending_device, read_sampled
+from .placements.finish import Finish
 from .placements.media_record import record_media
 from .placements.new import Task
-from .reading import read_shots
+from .reading import read_refinement, read_shot
 from .sample.denoiser import Job, Sampled
 from .sample.fast_paths import recipe_of
-from .sample.local_engine import sample_job
 from .sample.passes import Plan, Take, encode_shots, run_passes
 from .sample.preview import fit_colours
+from .sample.settling import settle, wants_upscaler
+from .sampling import sample_here
 from .vaes import frame_encoder, own_vaes
 
 
@@ -39,6 +45,7 @@ class Render:
     text_encoder: TextEncoderPart
     video_vae: VideoVaePart
     audio_vae: AudioVaePart
+    upscaler: UpscalerPart | None  # for the steps at low resolution
 
     @property
     def prompt(self) -> str:
@@ -56,23 +63,51 @@ def prepare(
 
     `before` is a shot to follow that is still to be sampled, as in a batch's film.
     """
-    shots = read_shots(request, context.note, before)
+    if isinstance(request, RefineRequest):
+        planned = read_refinement(request, partial(_finish, components, request), context.note)
+        shots = [Prompted(prompt, replace(shot, preset=request.preset)) for prompt, shot in planned]
+    else:
+        shots = [read_shot(_sized_for_demo(components, request), context.note, before)]
     prompt, shot = shots[-1]
-    dit = components.dit(has_references=bool(shot.references))
-    doubts = check_partition(dit.partition, bool(shot.references), request.allow_hybrid)
-    loras, video_vae, audio_vae = components.loras(dit), components.video_vae(), components.audio_vae()
+    video_vae, audio_vae = components.video_vae(), components.audio_vae()
     text_encoder = components.text_encoder()
-    check_fit(dit, text_encoder)
-    if any(each.shot.encodes_pictures for each in shots):
+    for has_references in dict.fromkeys(bool(each.shot.references) for each in shots):
+        dit = components.dit(has_references)
+        doubts = check_partition(dit.partition, has_references, request.allow_hybrid)
+        loras = components.loras(dit)
+        check_fit(dit, text_encoder)
+        for line in *doubts, *loras.notes(), *loras.partition_notes(dit.partition):
+            context.note(line)
+    options, recipe, upscaler = request.changed(), recipe_of(dit, loras), None
+    if wants_upscaler(options, shot) or request.upscaler != AUTO:
+        upscaler = components.upscaler(request.upscaler)
+    sampler = settle(options, recipe, shot, upscaler is not None, bool(loras.loras), context.note)
+    # By its path, so that a rank opens the same file.
+    sampler = replace(sampler, upscaler=str(upscaler.weights.path.absolute()) if upscaler else NO_UPSCALER)
+    lifts_through_pixels = sampler.low_res_steps and upscaler is None
+    if lifts_through_pixels or any(each.shot.encodes_pictures for each in shots):
         video_vae.config.check_encoder()
-    for line in *doubts, *loras.notes(), *loras.partition_notes(dit.partition):
-        context.note(line)
-    recipe = recipe_of(dit, loras)
-    sampler = SamplerSettings.of(request.changed(), recipe, context.note, getattr(request, "denoise", 1))
     if not hasattr(request, "denoise"):
         sampler.check_from_noise(recipe)
     shot.placement.review(shot, prompt, sampler, context.note)
-    return Render(request, shots, sampler, dit, loras, text_encoder, video_vae, audio_vae)
+    return Render(request, shots, sampler, dit, loras, text_encoder, video_vae, audio_vae, upscaler)
+
+
+def _finish(components: Components, request: RefineRequest, has_references: bool) -> Finish:
+    dit = components.dit(has_references)
+    is_2k = recipe_of(dit, components.loras(dit)).is_finishing
+    upscaler = components.upscaler(request.upscaler)
+    return Finish(request.width, request.height, request.scale, upscaler, is_2k, request.drop_media)
+
+
+def _sized_for_demo(components: Components, request: OneShotRequest) -> OneShotRequest:
+    """Gives a preset the demo model's own canvases, since it knows no others."""
+    if request.preset is None or request.width or request.height or request.megapixels:
+        return request
+    if not user_path(components.options.model).samefile(demo.DEMO_MODEL):
+        return request
+    factor = 1 if request.preset == DRAFT else 2
+    return replace(request, width=factor * demo.WIDTH, height=factor * demo.HEIGHT)
 
 
 def make(components: Components, context: Context, render: Render) -> Film:
@@ -89,11 +124,16 @@ def make(components: Components, context: Context, render: Render) -> Film:
 
     def run(number: int, job: Job) -> Sampled:
         if team is None:
-            return sample_job(context, render.dit, render.loras, job)
+            return sample_here(components, context, job)
         messages = [job_message(components, context, job)] * team.count
         return read_sampled(team.run(messages, context.tell, context.stop_if_cancelled)[0])
 
-    with nullcontext() if team is None else lending_device(team, components, context):
+    with ExitStack() as stack:
+        if team is not None:
+            stack.enter_context(lending_device(team, components, context))
+        elif render.sampler.low_res_steps:  # both sizes take turns at one DiT
+            stack.enter_context(components.keeping_networks())
+            context = replace(context, networks=components.context.networks)
         return run_passes(plan, render.sampler, run, context.log)
 
 
@@ -108,7 +148,8 @@ def with_previews(context: Context, video_vae: VideoVaePart) -> Context:
 def _encode(context: Context, render: Render) -> Plan:
     texts = encode_texts(context, render.text_encoder, render.shots)
     shots = [each.shot for each in render.shots]
-    film, conditions = encode_shots(shots, own_vaes(context, render.video_vae, render.audio_vae))
+    vaes = own_vaes(context, render.video_vae, render.audio_vae)
+    film, conditions = encode_shots(shots, vaes, also_small=bool(render.sampler.low_res_steps))
     takes = []
     for (prompt, shot), text, own in zip(render.shots, texts, conditions, strict=True):
         takes.append(Take(Task.of(shot), prompt, text, own, media=record_media(shot)))

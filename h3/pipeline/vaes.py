@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ..base.memory import release_memory
-from ..base.reporting import Note
-from ..diffusion.geometry import SAMPLES_PER_LATENT
+from ..base.reporting import Note, Progress
+from ..diffusion.geometry import SAMPLES_PER_LATENT, Canvas
 from ..diffusion.schedule import HINTED, INT8, SPARSE, VSA
 from ..media.film import Film
 from ..models.attention.approximate import int8_attention, int8_obstacle
@@ -18,16 +18,24 @@ from ..models.runtime import Attend, torch_attention
 from ..models.vae.video_encoder import encode_in_range, encoding_dtype
 from ..models.working_memory import audio_bytes, video_encode_bytes
 from ..weights.parts import AudioVaePart, Half, VideoVaePart
+from ..weights.upscaler import UpscalerPart
 from .context import Context
 from .deliver.decoder import Decoder
 from .deliver.decoding import DecodeFrames, DecodeSound
 from .encode.media import EncodeFrames, EncodeSound, Vaes
+from .encode.upscaling import upscale, upscaling_bytes
 
 
 def own_vaes(context: Context, video: VideoVaePart, audio: AudioVaePart) -> Vaes:
     """Returns all the VAEs' functions that ready a shot for sampling."""
     encoders = frame_encoder(context, video), sound_encoder(context, audio)
-    return Vaes(*encoders, frame_decoder(context, video), context.watch)
+    return Vaes(*encoders, frame_decoder(context, video), context.watch, partial(_upscale, context))
+
+
+def _upscale(context: Context, part: UpscalerPart, video: Tensor, canvas: Canvas, progress: Progress) -> Tensor:
+    if context.networks is not None:
+        context.networks.make_room(upscaling_bytes(part, video.shape[2], canvas, context.dtype))
+    return upscale(part, video, canvas, context.device, context.dtype, progress)
 
 
 def frame_encoder(context: Context, part: VideoVaePart) -> EncodeFrames:

@@ -19,16 +19,16 @@ from ..diffusion.geometry import (
     STILL_FRAMES,
     frames_for_seconds,
 )
-from ..diffusion.schedule import DENOISE, SamplingOptions
+from ..diffusion.schedule import DENOISE, DRAFT, PRESETS, SamplingOptions
 from ..media.files import MediaInput
 from ..media.formats import DEFAULT_CRF, FORMATS, MAX_CRF, MIN_CRF, FileFormat, check_crf
 from ..media.pictures import Fit
 from ..media.series import series_files
 from .edit import KEEP_CHOICES
 from .media import ReferenceSize
+from .presets import DEFAULT_REFINING
 
 SUFFIXES = tuple(dict.fromkeys(format.suffix for format in FORMATS))
-DEFAULT_REFINING = 0.15
 EXTENSION_OPTIONS = "overlap", "new_part_only", "cut"
 
 Shots = AnyPath | Iterable[str | Mapping[str, Any]]
@@ -89,6 +89,12 @@ class Framing(Options):
 class Request(SamplingOptions):
     """What a user asks of one call: the options that all tasks share. Each adds `prompt` and its own."""
 
+    preset: str | None = option(
+        None,
+        "draft is a quick look at half the sides, to finish with refine; fast makes the clip in about a third "
+        "of the work; both are approximate, and choose only what you leave open",
+        choices=PRESETS,
+    )
     prompt_file: AnyPath | None = option(None, "a text file with the prompt", excludes="prompt", **_BY_SHOT)
     first_frame: MediaInput = option(None, "a picture for the clip to start on")
     last_frame: MediaInput = option(None, "a picture for the clip to end on")
@@ -199,31 +205,35 @@ class RedoRequest(ShotRequest):
     )
 
 
-def check_refining(denoise: float) -> None:
-    """Refuses a denoise strength that would leave nothing of the clip to refine."""
-    if denoise == 1:
-        raise H3Error(
-            f"A denoise of 1 would throw away the clip to refine. Set it lower, such as {DEFAULT_REFINING}."
-        )
-
-
 @dataclass(frozen=True)
 class RefineRequest(Request):
-    """A request to enlarge a film and sample each of its clips again."""
+    """A request to enlarge a film or a video, and to sample the last steps again."""
 
-    film: MediaInput = argument("saved latents", metavar="LATENTS")
+    film: MediaInput = argument("saved latents, a batch's clip or any video", metavar="SOURCE")
     prompt: str | None = option(None, "one prompt for all the clips, in place of each one's own", **_PROMPT)
     _: KW_ONLY
-    scale: float = option(1.5, "how much longer each side becomes, 1 to 4", range=(1, 4))
-    denoise: float = option(DEFAULT_REFINING, "how much of the schedule is sampled again", **DENOISE)
+    scale: float | None = option(
+        None, "how much longer each side becomes, 1 to 4: by default 1.5, or 2 for a draft", range=(1, 4)
+    )
+    denoise: float | None = option(
+        None, f"how much of the schedule is sampled again, by default {DEFAULT_REFINING}", **DENOISE
+    )
     drop_media: bool = option(False, "go on without the references that a clip was made with", **_BY_SHOT)
+    width: int = option(0, "in place of scale, a multiple of 32; 0 follows the height", **_BY_SHOT)
+    height: int = option(0, "in place of scale, a multiple of 32; 0 follows the width", **_BY_SHOT)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_refining(self.denoise)
+        if self.preset == DRAFT:
+            raise H3Error("Refining finishes a draft, and makes none. Remove the preset, or use fast.")
+        if self.denoise == 1:
+            raise H3Error(
+                f"A denoise of 1 would throw away the clip to refine. Set it lower, such as {DEFAULT_REFINING}."
+            )
 
 
-TaskRequest = NewRequest | ExtendRequest | EditRequest | RedoRequest | RefineRequest
+OneShotRequest = NewRequest | ExtendRequest | EditRequest | RedoRequest
+TaskRequest = OneShotRequest | RefineRequest
 
 
 def _check_trim(seconds: float) -> None:

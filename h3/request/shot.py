@@ -27,7 +27,7 @@ from ..diffusion.geometry import (
     grid_ceil,
     parse_ratio,
 )
-from ..diffusion.schedule import SamplerSettings
+from ..diffusion.schedule import DRAFT, Recipe, SamplerSettings
 from ..media.pictures import Fit, Picture
 from ..media.sound import Sound, Soundtrack, Track, lay
 from ..media.video import Video
@@ -55,6 +55,7 @@ class Placement:
 
     VERB: ClassVar[str] = ""  # what such a shot does to a clip, for messages
     NEEDS_ENCODING: ClassVar[bool] = False  # it cannot be sampled from an empty latent, even with no media
+    REFINES: ClassVar[bool] = False  # it starts from a whole picture, so by default only the last steps run
     overlap: int = 0  # the shot's first frames, which repeat the end of the clip before
     start: int = 0  # the frame of the whole film at which its new frames begin
     notes: tuple[str, ...] = ()
@@ -63,6 +64,11 @@ class Placement:
     def has_picture(self) -> bool:
         """Whether the shot goes on from a picture or keeps one, which a sound reference can go with."""
         return False
+
+    @property
+    def makes_whole_picture(self) -> bool:
+        """Whether every frame of the shot is sampled from noise, with none kept."""
+        return not self.REFINES
 
     def encodes_pictures(self, shot: "Shot") -> bool:
         """Says whether the shot's place needs the video encoder, as a video of the user's does."""
@@ -92,6 +98,9 @@ class Placement:
     def check_complete(self, shot: "Shot") -> None:
         """Refuses a shot that lacks media which it needs in this place, once the last of them is added."""
 
+    def check_recipe(self, recipe: Recipe) -> None:
+        """Refuses a model whose recipe does not suit this place."""
+
     def review(self, shot: "Shot", prompt: str | None, sampler: SamplerSettings, note: Note) -> None:
         """Refuses or notes what is wrong with sampling the shot with this prompt and these settings."""
 
@@ -114,6 +123,7 @@ class Shot:
     # What the user left open, and a clip to extend may still settle.
     open_megapixels: float | None = None  # the canvas's area, where neither side was given
     open_lengths: tuple[int, int] | None = None  # the fewest and most frames, where the soundtrack decides
+    preset: str | None = None  # which has settled the canvas, and is still to settle the sampling
 
     def placed(self, placement: Placement) -> "Shot":
         """Returns this shot as an extension, an edit, a redone clip or a refinement."""
@@ -273,6 +283,7 @@ def plan_shot(
     fit: Fit = Fit.AUTO,
     soundtrack: Track | None = None,
     length_from_soundtrack: bool = False,
+    preset: str | None = None,
 ) -> Shot:
     """Checks a request and builds its shot. A side of 0 follows the first keyframe, else `aspect_ratio`."""
     check_frames(frames, allow_untrained_length)
@@ -281,7 +292,11 @@ def plan_shot(
         if picture is not None:
             check_ratio(picture.name, *picture.image.size)
             ratio = picture.image.width / picture.image.height
-    shape = ClipShape(choose_canvas(width, height, ratio, megapixels), frames)
+    canvas = choose_canvas(width, height, ratio, megapixels)
+    if preset == DRAFT and not (width or height or megapixels):
+        canvas = canvas.halved()
+        megapixels = canvas.width * canvas.height / 1e6
+    shape = ClipShape(canvas, frames)
     lengths = (STILL_FRAMES, MAX_FRAMES) if allow_untrained_length else (MIN_TRAINED_FRAMES, MAX_TRAINED_FRAMES)
     return Shot(
         shape,
@@ -291,6 +306,7 @@ def plan_shot(
         sound=None if soundtrack is None else _read_soundtrack(soundtrack),
         open_megapixels=None if width or height else megapixels,
         open_lengths=lengths if length_from_soundtrack else None,
+        preset=preset,
     ).as_long_as_its_sound()
 
 

@@ -17,6 +17,10 @@ from .stored import Weights
 from .tensor_files import open_file
 
 PICKLE_SUFFIXES = (".pth", ".pt", ".ckpt")
+WHERE_TO_GET = (
+    "Put its 3D .safetensors file, from huggingface.co/LBH-123-AI/Minimax_h3_latent_Upscaler, into "
+    "latent_upscale_models."
+)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ tensor itself knows its film: our VAEs decode all of it, and whatever else compu
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import comfy.utils
@@ -91,6 +91,22 @@ def _known(stream: Tensor, film: Film, warned: set[object]) -> Tensor:
     return known
 
 
+class Encoder:
+    """The video VAE that encoded a shot's media, with the result, so that H3 Sampler can encode them smaller.
+
+    Another pack that copies or saves the conditioning must not copy or save a VAE with it.
+    """
+
+    def __init__(self, vae: Any = None, conditions: Sequence[Condition] = ()) -> None:
+        self.vae, self.conditions = vae, conditions
+
+    def __deepcopy__(self, memo: object) -> "Encoder":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Encoder, ()
+
+
 @dataclass(frozen=True, eq=False)
 class ShotPlan:
     """What our nodes carry along in a CONDITIONING: the prompt and the shot that it was encoded from."""
@@ -100,6 +116,7 @@ class ShotPlan:
     encoded: int | None = None  # how many conditions H3 Conditioning made of the shot's media, once it has
     overlap: int = 0  # in H3 Join, with the shot before
     parts: tuple[Conditioning, ...] = ()  # of several shots, each one's. The whole is the first's
+    encoder: Encoder = field(default_factory=Encoder)
 
     @property
     def tie(self) -> object:

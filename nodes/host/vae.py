@@ -37,8 +37,10 @@ from ...h3.pipeline.deliver.decoding import DecodeFrames, DecodeSound, decode_fr
 from ...h3.pipeline.deliver.playback import Playback
 from ...h3.pipeline.encode.media import Vaes
 from ...h3.pipeline.vaes import decoder_attention, was_approximate
+from ...h3.weights.demo import DEMO_MODEL
 from ...h3.weights.parts import AudioVaePart, VideoVaePart
 from .data import FilmStream
+from .upscaling import run_upscaler
 from .watching import log, progress_bar, stop_if_cancelled
 
 _KINDS = {"vae": "video", "audio_vae": "audio"}  # by the name of a node's socket
@@ -98,7 +100,7 @@ class HostedVideoVae(_HostedVae):
         precise_as = torch.device("cpu") if args.fp32_vae else comfy.model_management.vae_device()
         network = part.load(precise_as, place_on=comfy.model_management.vae_offload_device())
         super().__init__(network, part)
-        self._part = part
+        self._part, self.is_demo = part, DEMO_MODEL in part.weights.path.parents
         if part.config.decoder.is_sol:  # one call of it is the whole clip
             for block in network.decoder.transformer_blocks:
                 block.register_forward_pre_hook(stop_if_cancelled)
@@ -240,6 +242,7 @@ def as_vaes(vae: Any, audio_vae: Any) -> Vaes:
         lambda samples: audio_vae.encode(samples.T[None]),
         frame_decoder(vae, note=log),
         lambda _: progress_bar(),
+        run_upscaler,
     )
 
 

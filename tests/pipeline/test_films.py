@@ -10,7 +10,7 @@ from comfyui_h3.h3.diffusion.geometry import SAMPLE_RATE, Canvas, samples_in
 from comfyui_h3.h3.media.film import Film, Segment, settings_of_clips
 from comfyui_h3.h3.models.dit.network import DiT
 from comfyui_h3.h3.pipeline.deliver.latent_file import load_film, save_film
-from comfyui_h3.h3.pipeline.placements.refinement import scaled_canvas
+from comfyui_h3.h3.pipeline.placements.finish import Finish
 from comfyui_h3.h3.weights.folders import CheckpointFolder
 from comfyui_h3.harness.films import random_latents
 from comfyui_h3.harness.media_files import footage, hiss, write_video
@@ -202,8 +202,9 @@ def test_refining_takes_a_films_media_again_and_says_what_is_missing(pipe, tmp_p
 
 def test_a_scale_that_changes_the_shape_is_noted():
     notes = []
-    assert scaled_canvas(Canvas(1344, 768), 1.5, notes.append) == Canvas(2016, 1152) and not notes
-    assert scaled_canvas(Canvas(96, 64), 1.5, notes.append) == Canvas(128, 96)
+    assert Finish().canvas(Canvas(1344, 768), {}, notes.append) == Canvas(2016, 1152)
+    assert not told(notes, "shape")
+    assert Finish().canvas(Canvas(96, 64), {}, notes.append) == Canvas(128, 96)
     assert told(notes, "96×64 becomes 128×96", "11.1% narrower", "A scale of 2 keeps it")
 
 

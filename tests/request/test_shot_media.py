@@ -13,6 +13,7 @@ from comfyui_h3.h3.media.pictures import Picture
 from comfyui_h3.h3.media.sound import track_from_array
 from comfyui_h3.h3.media.video import video_from_pictures
 from comfyui_h3.h3.pipeline.encode.media import encode_conditions
+from comfyui_h3.h3.pipeline.placements.finish import Finish
 from comfyui_h3.h3.pipeline.placements.refinement import Refinement
 from comfyui_h3.h3.request.media import Guide, Reference
 from comfyui_h3.h3.request.shot import plan_shot
@@ -64,7 +65,10 @@ def test_a_new_canvas_starts_again_from_the_originals():
         return shot.with_guides(Guide(video(5), 9))
 
     draft = Film((Segment(Latents(*(stream + 1 for stream in Latents.empty(planned().shape)))),))
-    grown, direct = Refinement(draft).shot_like(planned(), Canvas(192, 96), 0), planned(width=192, height=96)
+    grown, direct = (
+        Refinement(draft, Finish()).shot_like(planned(), Canvas(192, 96), 0),
+        planned(width=192, height=96),
+    )
     for ours, theirs in zip(
         *(encode_conditions(shot, torch.clone, None) for shot in (grown, direct)), strict=True
     ):

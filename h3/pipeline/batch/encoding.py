@@ -13,7 +13,7 @@ from ...base.identity import digest
 from ...base.reporting import H3Error, Reporter
 from ...diffusion.latents import Latents, Masks, conditions_from_tensors, conditions_to_tensors
 from ...models.dit.network import Text
-from ..encode.media import encode_conditions, unsampled
+from ..encode.media import encode_conditions, unsampled, with_small_pictures
 from ..encode.prompts import encoding_prompts
 from ..sample.denoiser import Job
 from ..store import Store
@@ -61,9 +61,11 @@ class Encodings:
                     vaes = own_vaes(context, render.video_vae, render.audio_vae)
                     frames = partial(self._once, vaes.encode_frames, render.video_vae.weights.identity)
                     sound = partial(self._once, vaes.encode_sound, render.audio_vae.weights.identity)
-                    if self._store.read(f"media {item.text_key}") is None:
+                    if self._store.read(_media_key(item)) is None:
                         conditions = encode_conditions(render.shot, frames, sound)
-                        self._store.write(f"media {item.text_key}", conditions_to_tensors(conditions))
+                        if item.sampler.low_res_steps:
+                            conditions = with_small_pictures(render.shot, conditions, frames)
+                        self._store.write(_media_key(item), conditions_to_tensors(conditions))
                     if item.seams.has_soundtrack:
                         self._store.write(item.latents_key, {"audio": unsampled(render.shot, sound).audio})
 
@@ -71,7 +73,7 @@ class Encodings:
         """Returns the job that would make a clip if it stood alone."""
         conditions, given, masks = [], Latents.empty(item.shape), Masks()
         if item.has_media:
-            conditions = conditions_from_tensors(self._read(f"media {item.text_key}"))
+            conditions = conditions_from_tensors(self._read(_media_key(item)))
         if item.seams.has_soundtrack:
             given = given._replace(**self._read(item.latents_key))
             masks = Masks.holding_sound(given)
@@ -91,3 +93,7 @@ class Encodings:
         if stored is None:
             raise H3Error("its encoded prompt or media could not be kept. Make room on the output's drive.")
         return stored
+
+
+def _media_key(item: Item) -> str:
+    return f"media {item.text_key} {'in both sizes' if item.sampler.low_res_steps else ''}"

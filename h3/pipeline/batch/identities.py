@@ -56,6 +56,8 @@ class Identities:
         """Returns a clip's digests. In a film, they leave out the clip before, but not the clip's own sound."""
         model, overlap = model_identity(render.dit, render.loras), render.shot.placement.overlap
         latents = digest(self.text(render), model, render.sampler, overlap, *self._encoded(render))
+        if render.sampler.low_res_steps:
+            latents = digest(latents, render.upscaler and render.upscaler.weights.identity, _vaes(render))
         return Keys(latents, digest(latents, _vaes(render), format, delivery, _song(render)))
 
     def first_keys(self, render: Render, delivery: Delivery, format: str) -> Keys:

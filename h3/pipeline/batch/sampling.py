@@ -12,8 +12,8 @@ from ..context import Context
 from ..parallel import crew_of, job_message, lending_device, read_sampled
 from ..render import with_previews
 from ..sample.denoiser import Job, Sampled
-from ..sample.local_engine import sample_job
 from ..sample.passes import recorded
+from ..sampling import sample_here
 from .encoding import Encodings
 from .identities import model_identity
 from .items import Batch, Item
@@ -56,10 +56,8 @@ class Sampling:
                 for item in waiting:
                     batch.announce("Sampling", item, waiting)
                     with batch.working_on(item) as own:
-                        job = self._job(item)
-                        dit = components.dit(job.has_references)
                         own = replace(own, preview_colours=context.preview_colours)
-                        self._keep(item, sample_job(own, dit, components.loras(dit), job))
+                        self._keep(item, sample_here(components, own, self._job(item)))
 
     def _deal(self, crew: Crew, context: Context, items: Sequence[Item]) -> None:
         """Gives each idle rank the next clip that waits for no other. A lost rank's clip is dealt again."""

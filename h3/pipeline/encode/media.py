@@ -1,6 +1,6 @@
 """Encodes a shot's media with any H3 VAEs: pictures, videos and sounds as conditions, and its soundtrack."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,20 +8,24 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
+from PIL import Image
 from torch import Tensor
 
 from ...base.reporting import Progress, no_progress
-from ...diffusion.geometry import SAMPLES_PER_LATENT, ClipShape, grid_floor
+from ...diffusion.geometry import SAMPLES_PER_LATENT, Canvas, ClipShape, grid_floor
 from ...diffusion.latents import Condition, Latents
 from ...media.pictures import Picture
 from ...media.video import Excerpt
 from ...request.shot import Shot
+from ...weights.upscaler import UpscalerPart
 from ..deliver.decoding import DecodeFrames
 
 # [frames, height, width, 3] as 8-bit levels, to a normalised latent.
 EncodeFrames = Callable[[Tensor], Tensor]
 # [2, samples] at 32 kHz, a whole number of latents long, to a normalised latent.
 EncodeSound = Callable[[Tensor], Tensor]
+# Runs a latent upscaler, from a video latent to that of a larger canvas.
+Upscale = Callable[[UpscalerPart, Tensor, Canvas, Progress], Tensor]
 
 
 class Vaes(NamedTuple):
@@ -31,6 +35,7 @@ class Vaes(NamedTuple):
     encode_sound: EncodeSound
     decode_frames: DecodeFrames
     watch: Callable[[str], Progress] = lambda stage: no_progress
+    upscale: Upscale | None = None
 
 
 def encode_conditions(
@@ -48,6 +53,31 @@ def encode_conditions(
         conditions.append(Condition(video, audio, item.frame))
         progress(len(conditions), len(shot.media))
     return conditions
+
+
+def with_small_pictures(shot: Shot, conditions: Sequence[Condition], encode: EncodeFrames) -> list[Condition]:
+    """Returns the conditions of a shot's media with their pictures encoded again, for half the canvas's sides.
+
+    A reference becomes smaller only if its size follows the canvas.
+    """
+    small = ClipShape(shot.shape.canvas.halved(), shot.shape.frames)
+    anchored = len(shot.media) - len(shot.references)
+    pictures = []
+    for index, (item, condition) in enumerate(zip(shot.media, conditions, strict=True)):
+        if item.visual is not None and index < anchored:  # from the fitted picture, so both are cropped alike
+            frames = [scaled_levels(frame, small.canvas) for frame in visual_levels(item.visual).numpy()]
+            condition = replace(condition, small=encode(torch.from_numpy(np.stack(frames))))
+        elif item.visual is not None:
+            smaller = shot.references[index - anchored].conform(small)
+            if smaller.visual is not None and smaller.rows < item.rows:
+                condition = replace(condition, small=encode(visual_levels(smaller.visual)))
+        pictures.append(condition)
+    return pictures
+
+
+def scaled_levels(levels: NDArray[np.uint8], canvas: Canvas) -> NDArray[np.uint8]:
+    """Scales one frame of [height, width, 3] to a canvas."""
+    return np.asarray(Image.fromarray(levels).resize((canvas.width, canvas.height), Image.Resampling.LANCZOS))
 
 
 def visual_levels(visual: Picture | Excerpt) -> Tensor:

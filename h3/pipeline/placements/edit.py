@@ -62,6 +62,10 @@ class Edit(Task):
         return True
 
     @property
+    def makes_whole_picture(self) -> bool:
+        return False
+
+    @property
     def frames(self) -> int:
         return self.windows[-1] + self.shape.frames
 

@@ -33,6 +33,10 @@ class Redo(Task):
     def has_picture(self) -> bool:
         return bool(self._seams.head or self._seams.tail)
 
+    @property
+    def makes_whole_picture(self) -> bool:
+        return not (self._segment.overlap or self._seams.tail)
+
     def fit(self, shot: Shot) -> Shot:
         shape = self._segment.latents.clip_shape()
         if not self.keeps_length:

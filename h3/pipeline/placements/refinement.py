@@ -1,25 +1,24 @@
 """A refinement: the shots that sample a film's clips again on a larger canvas, with their sound held."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from itertools import count
+from typing import Any
 
-import numpy as np
-import torch
-from PIL import Image
 from torch import Tensor
 
-from ...base.reporting import H3Error, Note, Progress
-from ...diffusion.geometry import CANVAS_STEP, CELL, FPS, Canvas, ClipShape, frames_in, nearest_side
+from ...base.reporting import H3Error, Note
+from ...diffusion.geometry import FPS, Canvas, ClipShape
 from ...diffusion.latents import Condition, Masks
+from ...diffusion.schedule import Recipe
 from ...media.film import Film
 from ...request.prompt_structure import review_request
 from ...request.shot import Prompted, Shot
-from ..deliver.decoding import decode_frames, to_levels
 from ..encode.media import Vaes
+from ..encode.resizing import UPSCALER, enlarge, enlarged_film, upscaler_name
+from ..sample.denoiser import Job
 from .edit import Edit
+from .finish import Finish
 from .media_record import REFERENCE, fewer_notes, listed, missing_media, not_given
 from .new import Task
 
@@ -29,9 +28,10 @@ class Refinement(Task):
     """The placement of a shot over a clip of a draft, once the whole draft is enlarged to the shot's canvas."""
 
     VERB = "refines"
+    REFINES = True
     draft: Film
+    finish: Finish
     upscaled: Tensor | None = None  # in place of the video latent of a draft of one clip
-    drops_media: bool = False  # a clip need not have the references that made it
 
     def __post_init__(self) -> None:
         self.draft.check_is_whole("edit")
@@ -42,7 +42,10 @@ class Refinement(Task):
         self.draft.check_is_sampled("refine")
 
     def encodes_pictures(self, shot: Shot) -> bool:
-        return shot.shape.canvas != self.draft.canvas
+        return self.finish.upscaler is None and shot.shape.canvas != self.draft.canvas
+
+    def check_recipe(self, recipe: Recipe) -> None:
+        self.finish.check_recipe(recipe)
 
     def result_length(self, shot: Shot) -> tuple[Fraction, Fraction]:
         return Fraction(self.draft.frames, FPS), Fraction(FPS)
@@ -50,16 +53,18 @@ class Refinement(Task):
     def film(self, shot: Shot, so_far: Film | None, vaes: Vaes) -> tuple[Film, list[Condition]]:
         if so_far is not None:  # the first clip's shot has enlarged them all
             return so_far, []
-        draft, done, progress = self.draft, count(1), vaes.watch("Enlarging")
-        total = sum(segment.overlap for segment in draft.segments) + draft.frames
-        segments = []
-        for segment in draft.segments:
-            video = segment.latents.video
-            if self.upscaled is not None:
-                video = self.upscaled
-            video = enlarge(video, shot.shape.canvas, vaes, lambda *_: progress(next(done), total))
-            segments.append(replace(segment, latents=segment.latents._replace(video=video).to("cpu")))
-        return replace(draft, segments=tuple(segments)), []
+        draft, canvas = self.draft, shot.shape.canvas
+        if self.upscaled is None:
+            return enlarged_film(draft, canvas, vaes, self.finish.upscaler), []
+        video = enlarge(self.upscaled, canvas, vaes, None, vaes.watch("Enlarging"))
+        segment = replace(draft.segments[0], latents=draft.latents._replace(video=video).to("cpu"))
+        return replace(draft, segments=(segment,)), []
+
+    def kept_settings(self, job: Job, film: Film, index: int) -> dict[str, Any]:
+        kept = super().kept_settings(job, film, index)
+        if self.upscaled is not None or film.canvas == self.draft.canvas:
+            return kept
+        return kept | {UPSCALER: upscaler_name(self.finish.upscaler)}
 
     def masks(self, film: Film, index: int) -> Masks:
         return Masks.holding_sound(film.segments[index].latents)
@@ -74,7 +79,7 @@ class Refinement(Task):
         """Refuses a clip without its references, which take another model. Its keyframes are drawn already."""
         settings = self.draft.clip_settings[index]
         missing = missing_media(settings, shot)
-        if REFERENCE in missing and not self.drops_media:
+        if REFERENCE in missing and not self.finish.drops_media:
             raise not_given(index, {REFERENCE: missing[REFERENCE]}, "refine")
         if missing:
             note(f"Clip {index + 1} is refined without what it was made with: {listed(missing)}.")
@@ -133,32 +138,6 @@ class Refinement(Task):
             if not missing_media(self.draft.clip_settings[index], shot):  # which has a note of its own
                 note(f"Clip {index + 1} is refined without all the media that made it. {error}")
         return Prompted(prompt, shot)
-
-
-def scaled_canvas(own: Canvas, scale: float, note: Note) -> Canvas:
-    """Returns the canvas that is nearest to `scale` times another, with a note if its shape differs."""
-    canvas = Canvas(nearest_side(own.width * scale), nearest_side(own.height * scale))
-    if canvas.width * own.height != canvas.height * own.width:
-        stretch = canvas.width * own.height / (canvas.height * own.width)
-        steps = math.gcd(own.width, own.height) // CANVAS_STEP
-        note(
-            f"Sides are multiples of {CANVAS_STEP}, so {own} becomes {canvas}, which changes the shape: the "
-            f"picture gets {abs(stretch - 1):.1%} {'wider' if stretch > 1 else 'narrower'}. A scale of "
-            f"{max(steps + 1, round(scale * steps)) / steps:.3g} keeps it."
-        )
-    return canvas
-
-
-def enlarge(video: Tensor, canvas: Canvas, vaes: Vaes, progress: Progress) -> Tensor:
-    """Resizes a video latent through pixels: a mean of two cells is not the latent of what lies between."""
-    if video.shape[-2:] == (canvas.height // CELL, canvas.width // CELL):
-        return video
-    levels = np.empty((frames_in(video.shape[2]), canvas.height, canvas.width, 3), np.uint8)
-    for index, frame in enumerate(decode_frames(vaes.decode_frames, video)):
-        image = Image.fromarray(to_levels(frame).numpy())
-        levels[index] = np.asarray(image.resize((canvas.width, canvas.height), Image.Resampling.LANCZOS))
-        progress(index + 1, len(levels))
-    return vaes.encode_frames(torch.from_numpy(levels))
 
 
 def _part_of(whole: Shot, film: Film, index: int) -> Shot:

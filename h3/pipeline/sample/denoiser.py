@@ -16,7 +16,7 @@ from ...diffusion.latents import NO_MASKS, Condition, Latents, Masks
 from ...diffusion.packing import Tiles, condition_rows, pack
 from ...diffusion.sampling import Predict, Start, State, Step, denoise, masked, start, step_noises
 from ...diffusion.schedule import SamplerSettings
-from ...diffusion.solvers import RENOISE, SOLVERS, Solver
+from ...diffusion.solvers import RENOISE, SOLVERS, Solver, ending_in_estimate
 from ...models.dit.network import Text
 from ..store import Store
 
@@ -72,6 +72,15 @@ class Job:
     conditions: Sequence[Condition]
     given: Latents  # sets the shape; its values count under a mask and for a `denoise` below 1
     masks: Masks = NO_MASKS  # widened
+    # A part of the schedule: the step to start from, or the one to stop before. `low_res.py` uses them.
+    first: int = 0
+    stop: int | None = None
+    later_rows: int = 0  # of the job that goes on from this one, for which the loaded model should leave room
+
+    @property
+    def last(self) -> int:
+        """The number of the schedule's steps that are done when the job is."""
+        return self.stop or self.sampler.steps
 
     @property
     def rows(self) -> int:
@@ -84,7 +93,7 @@ class Job:
 
     @cached_property
     def start(self) -> Start:
-        return start(self.sampler, self.given, self.conditions, self.masks)
+        return start(self.sampler, self.given, self.conditions, self.masks, self.first)
 
     def noises(self) -> Iterator[Latents] | None:
         """Returns the fresh noise of each step from the first on, or None if the solver takes none."""
@@ -138,14 +147,19 @@ class Denoiser:
 
     def run(self, job: Job, state: State | None = None, solver: Solver | None = None) -> Latents:
         """Denoises a job into clean latents. Training brings a `state` to start from, and a noisy `solver`."""
-        engine, low_memory, steps = self.engine, job.sampler.low_memory, job.sampler.steps
+        engine, low_memory, steps = self.engine, job.sampler.low_memory, job.last
         solver = solver or SOLVERS[job.sampler.solver]
-        journal = _Journal(job, engine, self.store, state or State(0, job.start.latents), self.unfinished)
+        if job.stop is not None:
+            solver = ending_in_estimate(solver)
+        first = state or State(job.first, job.start.latents)
+        journal = _Journal(job, engine, self.store, first, self.unfinished)
         journal.state = self.agree(journal.state)
-        if journal.done == steps:
+        if journal.done == job.sampler.steps:
             self.note("This clip was sampled before, so its saved result is used.")
-        elif journal.done and state is None:
-            self.note(f"Resuming after step {journal.done} of {steps}.")
+        elif journal.done == steps:
+            self.note(f"The first {steps} steps were sampled before, so their saved result is used.")
+        elif journal.done > job.first and state is None:
+            self.note(f"Resuming after step {journal.done} of {job.sampler.steps}.")
 
         def loop(predict: Predict, show: Callable[[Step], None]) -> Latents:
             def on_step(step: Step) -> None:
@@ -155,7 +169,13 @@ class Denoiser:
             begun, left = time.perf_counter(), steps - journal.done
             predict = masked(predict, job.masks, job.start.trace)
             result = denoise(
-                predict, journal.state, job.start.schedule, on_step, solver, job.noises(), job.masks
+                predict,
+                journal.state,
+                job.start.schedule[: steps + 1],
+                on_step,
+                solver,
+                job.noises(),
+                job.masks,
             )
             engine.report(job, (time.perf_counter() - begun) / max(1, left))
             return result

@@ -107,7 +107,7 @@ def load_dit(
 ) -> LoadedDiT:
     """Loads the DiT for a job, or reuses the last job's if that suits this job's size too."""
     networks, sizes = context.networks, layer_bytes(part.build(context.dtype), part.weights)
-    whole, rows = sum(sizes.values()), -(-job.rows // context.ranks.count)
+    whole, rows = sum(sizes.values()), -(-max(job.rows, job.later_rows) // context.ranks.count)
     forward = part, rows, context.device, context.dtype, len(job.text.tags)
     in_every_step = whole - sum(sizes[name] for name in streamed_layers(part, context.dtype, whole))
 

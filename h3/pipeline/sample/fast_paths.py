@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...base.reporting import Note
+from ...base.reporting import Note, no_notes
 from ...diffusion.packing import clip_starts
 from ...diffusion.schedule import (
     DENSE,
@@ -115,6 +115,8 @@ def choose_fast_paths(
 ) -> FastPaths:
     """Chooses the best fast paths that can run of those asked for. `agree` gives any rank's obstacle."""
     speed = job.sampler
+    if job.stop is not None:  # the steps at full size follow, and say it all
+        note = no_notes
     no_int8, dense = None, EXACT
     if speed.is_approximate:
         no_int8 = agree(int8_obstacle(setup.device, setup.dtype, setup.head_dim))
@@ -195,14 +197,17 @@ def speed_line(
 ) -> str:
     """Returns the line that tells the user which fast paths are in use, and what would be faster."""
     attention = "the file's own attention" if paths.hints else f"{paths.dense} attention"
+    steps = job.last - job.first
     if paths.sparse_levels:
         name = "VSA" if paths.is_fast_h3 else "sparse attention"
-        attention = f"{name} in {len(paths.sparse_levels)} of {job.sampler.steps} steps"
-        attention += f" ({paths.dense} before)" if len(paths.sparse_levels) < job.sampler.steps else ""
+        attention = f"{name} in {len(paths.sparse_levels)} of {steps} steps"
+        attention += f" ({paths.dense} before)" if len(paths.sparse_levels) < steps else ""
     elif setup.sparse_node is not None:
         attention += " where Model Sparse Attention leaves it"
     loras = [f"LoRAs {paths.settings['lora_mode']}"] if setup.has_loras else []
     parts = [_linears(setup), attention, *loras, residency, chunking, f"{seconds:.2f} s a step"]
+    if job.stop is not None:
+        return f"In use at {job.given.clip_shape().canvas}: {', '.join(filter(None, parts))}."
     return " ".join([f"In use: {', '.join(filter(None, parts))}.", *_hints(paths, job, setup)])
 
 
@@ -216,7 +221,7 @@ def _sparse_levels(job: Job, setup: Setup) -> tuple[Sigmas, ...]:
     They go by level, so that a pass which starts from a finished clip is sparse throughout.
     """
     highest = shifted(1 - _dense_fraction(setup), job.sampler.shifts.video) + 1e-6  # a step there is sparse
-    return tuple(sigmas for sigmas in job.start.schedule[:-1] if sigmas.video <= highest)
+    return tuple(sigmas for sigmas in job.start.schedule[job.first : job.last] if sigmas.video <= highest)
 
 
 def _sparse_obstacle(job: Job, setup: Setup) -> Obstacle:
@@ -277,7 +282,7 @@ def _hints(paths: FastPaths, job: Job, setup: Setup) -> Iterator[str]:
     elif setup.is_ours and (obstacle := _fusing_obstacle(setup)):
         yield f"Some fusing is off: {obstacle}."
     is_long = job.rows >= FEWEST_SPARSE_ROWS
-    has_exact_steps = paths.dense == EXACT and len(paths.sparse_levels) < job.sampler.steps
+    has_exact_steps = paths.dense == EXACT and len(paths.sparse_levels) < job.last - job.first
     int8_would_help = has_exact_steps and not int8_obstacle(setup.device, setup.dtype, setup.head_dim)
     no_sparse = None if paths.sparse_levels else _sparse_obstacle(job, setup)
     if not no_sparse and (int8_would_help or not paths.sparse_levels):

@@ -172,7 +172,7 @@ class LocalEngine(Engine):
                 frame = preview(colours, step.estimate.video)
                 self.context.tell(Event("progress", "Sampling", step.done, job.sampler.steps, preview=frame))
 
-        progress(0, job.sampler.steps)
+        progress(job.first, job.sampler.steps)
         return loop(predict, show)
 
     def _tuning(self, loaded: LoadedDiT) -> Callable[[Runtime, str], Runtime]:

@@ -10,7 +10,7 @@ from ...diffusion.schedule import SamplerSettings
 from ...media.film import MEDIA, Film
 from ...models.dit.network import Text
 from ...request.shot import Shot
-from ..encode.media import Vaes, encode_conditions
+from ..encode.media import Vaes, encode_conditions, with_small_pictures
 from ..placements.media_record import MediaRecord
 from ..placements.new import Task
 from ..placements.seams import Seams
@@ -39,10 +39,16 @@ class Plan(NamedTuple):
 RunJob = Callable[[int, Job], Sampled]
 
 
-def encode_shots(shots: Sequence[Shot], vaes: Vaes) -> tuple[Film, list[list[Condition]]]:
+def encode_shots(
+    shots: Sequence[Shot], vaes: Vaes, also_small: bool = False
+) -> tuple[Film, list[list[Condition]]]:
     """Encodes the media of a render's shots, and returns the film to be sampled and each shot's conditions."""
     encoders, progress = (vaes.encode_frames, vaes.encode_sound), vaes.watch("Encoding the media")
     conditions = [encode_conditions(shot, *encoders, progress) for shot in shots]
+    if also_small:
+        conditions = [
+            with_small_pictures(*pair, vaes.encode_frames) for pair in zip(shots, conditions, strict=True)
+        ]
     film = None
     for shot, own in zip(shots, conditions, strict=True):
         film, leading = Task.of(shot).film(shot, film, vaes)

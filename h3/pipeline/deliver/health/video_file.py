@@ -56,7 +56,7 @@ def check_file(
         with closing(track.blocks(Fraction(0), refuse)) as blocks:
             for block in blocks:
                 meter.add_sound(block.samples.T)
-    return header, meter.report(), _parse_settings(header.settings, note)
+    return header, meter.report(), parse_settings(header.settings, note)
 
 
 def _picture_header(path: Path) -> Header:
@@ -102,7 +102,8 @@ def _frames(file: MediaFile, header: Header) -> Iterator[NDArray[np.uint8]]:
         raise file.damaged(f"it ends at {float(end):.2f} of {float(header.end):.2f} s")
 
 
-def _parse_settings(text: str | None, note: Note) -> dict[str, Any] | None:
+def parse_settings(text: str | None, note: Note) -> dict[str, Any] | None:
+    """Reads the settings from a file's tag, or None if it has none that can be read."""
     if text is None:
         return None
     try:
@@ -110,6 +111,6 @@ def _parse_settings(text: str | None, note: Note) -> dict[str, Any] | None:
     except (ValueError, RecursionError):
         settings = None
     if not isinstance(settings, dict):
-        note("The settings stored in the file are damaged, and are not shown.")
+        note("The settings stored in the file are damaged, and are left out.")
         return None
     return settings

@@ -1,0 +1,70 @@
+"""Low resolution first: a clip's first steps run at half the sides, and only the last at its own size.
+
+The last small step's estimate of the clean picture is enlarged, and noised afresh to the next level. The sound
+simply goes on. This is SelfLift (arXiv 2609.02036).
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from ...base.reporting import Note
+from ...diffusion.geometry import Canvas, ClipShape
+from ...diffusion.latents import Condition
+from ...diffusion.schedule import SamplerSettings
+from ...request.shot import Shot
+from ...weights.upscaler import UpscalerPart
+from ..encode.media import Vaes
+from ..encode.resizing import UPSCALER, enlarge, through_pixels, upscaler_name
+from .denoiser import Job, Sampled
+
+_OTHER_NOISE = 1 << 63  # flips a bit of the seed that no later clip of a film reaches
+
+
+def low_res_obstacle(shot: Shot, sampler: SamplerSettings) -> str | None:
+    """Returns the reason why a shot cannot take its first steps at low resolution, or None."""
+    if not shot.placement.makes_whole_picture or sampler.denoise < 1:
+        return "it is for a picture that is made anew, and this one keeps some of another"
+    if shot.shape.canvas.halved() == shot.shape.canvas:
+        return f"no canvas is smaller than {shot.shape.canvas}"
+    return None
+
+
+def sample_low_first(
+    job: Job, sample: Callable[[Job], Sampled], vaes: Vaes, upscaler: UpscalerPart | None, note: Note
+) -> Sampled:
+    """Samples a job in two parts if its settings have `low_res_steps`, and else as it is.
+
+    Each part is a job of its own to `sample`, so each resumes and has its own fast paths.
+    """
+    sampler, shape = job.sampler, job.given.clip_shape()
+    if not sampler.low_res_steps:
+        return sample(job)
+    if job.masks.video is not None:
+        note("Every step runs at full size, since part of the picture is kept.")
+        made = sample(job)
+        return made._replace(settings=made.settings | {"low_res_steps": 0})
+    small = ClipShape(shape.canvas.halved(), shape.frames)
+    start = replace(
+        job,
+        conditions=[_small(condition, small.canvas, vaes) for condition in job.conditions],
+        given=job.given._replace(video=torch.zeros(small.video_latent)),
+        stop=sampler.low_res_steps,
+        later_rows=job.rows,
+    )
+    estimate = sample(start).latents
+    video = enlarge(estimate.video, shape.canvas, vaes, upscaler, vaes.watch("Enlarging"))
+    # The small steps have the user's seed, so they are those of a draft with that seed.
+    fresh = replace(sampler, seed=sampler.seed ^ _OTHER_NOISE)
+    made = sample(replace(job, sampler=fresh, given=estimate._replace(video=video), first=start.last))
+    return made._replace(settings=made.settings | {UPSCALER: upscaler_name(upscaler)})
+
+
+def _small(condition: Condition, canvas: Canvas, vaes: Vaes) -> Condition:
+    """Returns a condition for the small canvas. One that is anchored must have that very size."""
+    if condition.small is not None:
+        return replace(condition, video=condition.small, small=None)
+    if condition.video is None or condition.frame is None:
+        return condition
+    return replace(condition, video=through_pixels(condition.video, canvas, vaes))

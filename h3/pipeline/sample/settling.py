@@ -1,0 +1,54 @@
+"""Settles how a shot is sampled, from the user's options, the model's recipe and any preset."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ...base.reporting import H3Error, Note
+from ...diffusion.schedule import (
+    AUTO,
+    FAST,
+    INT8,
+    NO_UPSCALER,
+    SPARSE,
+    Recipe,
+    SamplerSettings,
+    SamplingOptions,
+)
+from ...request.presets import DEFAULT_REFINING, describe_preset, finishing, with_preset
+from ...request.shot import Shot
+from ...weights.upscaler import WHERE_TO_GET
+from .fast_paths import FEWEST_SPARSE_ROWS
+from .low_res import low_res_obstacle
+
+
+def wants_upscaler(options: Mapping[str, Any], shot: Shot) -> bool:
+    """Says whether sampling a shot may enlarge a latent, so that the upscaler is worth looking for."""
+    return bool(options.get("low_res_steps")) or (shot.preset == FAST and options.get("low_res_steps") is None)
+
+
+def settle(
+    options: Mapping[str, Any], recipe: Recipe, shot: Shot, has_upscaler: bool, has_loras: bool, note: Note
+) -> SamplerSettings:
+    """Returns the settings for a render's last shot, and refuses those that it cannot be sampled with."""
+    asked, refines = SamplingOptions.among(options), shot.placement.REFINES
+    shot.placement.check_recipe(recipe)
+    sampler = SamplerSettings.of(options, recipe, note, DEFAULT_REFINING if refines else 1)
+    if refines:
+        sampler = finishing(sampler, asked, recipe)
+    obstacle = low_res_obstacle(shot, sampler)
+    if sampler.low_res_steps and obstacle:
+        raise H3Error(f"low_res_steps cannot be used here: {obstacle}. Remove it.")
+    if shot.preset is not None:
+        fastest = SPARSE if shot.shape.rows >= FEWEST_SPARSE_ROWS else INT8
+        sampler = with_preset(shot.preset, sampler, asked, recipe, fastest, has_upscaler and not obstacle)
+        note(describe_preset(sampler, shot.shape.canvas, has_loras))
+        if not recipe.is_few_step:
+            note("A few-step LoRA would be faster still.")
+    is_missed = not has_upscaler and asked.upscaler == AUTO and not obstacle
+    if is_missed and sampler.low_res_steps:
+        note(f"The clip is enlarged through pixels, which is slower than the latent upscaler. {WHERE_TO_GET}")
+    elif is_missed and wants_upscaler(options, shot):
+        note(f"With the latent upscaler, most steps would run at a quarter of the area. {WHERE_TO_GET}")
+    if asked.upscaler not in (AUTO, NO_UPSCALER) and not sampler.low_res_steps and not refines:
+        note("upscaler is not used: no step runs at low resolution. Set low_res_steps.")
+    return sampler
