@@ -19,6 +19,7 @@ from ..h3.weights.folders import peek_partition
 from ..h3.weights.partition import Partition, check_partition
 from .host import data, graph
 from .host import model_facts as facts
+from .host.lora import recipe_with
 from .host.sampling import HostEngine
 from .host.storage import open_store
 from .host.watching import log, releasing_memory, show_on_node
@@ -80,7 +81,7 @@ class Sampler(io.ComfyNode):
         film, notes = data.to_film(latent), Notes()
         _check_pair(positive, latent, film, notes.append)
         setup, heads, partition = facts.setup_of(model), facts.step_heads(model), facts.partition_of(model)
-        recipe = facts.recipe_of(model)
+        recipe = recipe_with(model, graph.stock_loras(cls.hidden), notes.append)
         sampler = SamplerSettings.of(_asked(settings), recipe, notes.append)
         if data.film_plan_of(latent).is_refining:
             check_refining(sampler.denoise)

@@ -89,6 +89,8 @@ def start(
     """Noises a run's inputs. `given` sets the shape, and the values under a mask or a `denoise` below 1."""
     schedule = sampler.schedule()
     given = given.to("cpu")
+    if sampler.rounds_keyframes:
+        conditions = list(map(_rounded, conditions))
     noised, noise = draw_noise(sampler.seed, given.clip_shape(), conditions)
     trace = None
     if masks.video is not None:
@@ -161,6 +163,12 @@ def _draw_start(
 
 def _draw_audio(draw: _Draw, shape: ClipShape) -> Tensor:
     return audio_from_rows(draw((2 * shape.audio_latent[-1], AUDIO_CHANNELS)))
+
+
+def _rounded(condition: Condition) -> Condition:
+    if condition.frame is None or condition.video is None:
+        return condition
+    return replace(condition, video=condition.video.bfloat16())
 
 
 def _scaled(velocity: Tensor, mask: Tensor | None) -> Tensor:

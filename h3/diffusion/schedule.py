@@ -51,6 +51,7 @@ class Recipe:
     shifts: Shifts = field(default_factory=Shifts)
     solver: str = EULER
     other_grids: tuple[Grid, ...] = ()  # that its author gives for other numbers of steps
+    rounds_keyframes: bool = False  # to bfloat16, as Pika's own code does with their latents
 
     def __str__(self) -> str:
         kind = "steps" if self.solver == EULER else f"{self.solver} steps"
@@ -65,6 +66,15 @@ class Recipe:
     def is_finishing(self) -> bool:
         """Whether the recipe only finishes a clip that exists, as the open 2K stage does."""
         return self.grid is not None and self.grid[0] < 1
+
+    def describe(self) -> dict[str, Any]:
+        """Returns the recipe as JSON values, without a grid or a solver that is the usual one."""
+        values: dict[str, Any] = {"steps": self.steps, "shifts": list(self.shifts)}
+        if self.grid is not None:
+            values["sigmas"] = list(self.grid)
+        if self.solver != EULER:
+            values["solver"] = self.solver
+        return values
 
     def check_over(self, earlier: "Recipe") -> None:
         """Refuses a finishing LoRA together with any other few-step weights, since it includes such a LoRA."""
@@ -218,6 +228,7 @@ class SamplerSettings(SamplingOptions):
     denoise: float = option(
         1.0, "1 makes a new clip; less keeps the latent's picture, as after H3 Refine", **DENOISE
     )
+    rounds_keyframes: bool = False  # the recipe's alone, so it is no option
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -267,6 +278,7 @@ class SamplerSettings(SamplingOptions):
             "denoise": denoise,
             "shifts": asked.shifts or recipe.shifts,
             "solver": recipe.solver if asked.solver == AUTO else asked.solver,
+            "rounds_keyframes": recipe.rounds_keyframes,
         }
         settings = cls.among({**options, **filled})
         for line in _departures(settings, recipe, asked):

@@ -147,10 +147,13 @@ class Prefetcher(Generic[Load]):
         del self._to_come[:count]
 
 
-def matrix_layers(dit: nn.Module) -> list[nn.Module]:
-    """Lists the large linear layers of all the DiT's blocks, in their order of use."""
-    blocks = map(attrgetter(*GATED_MATRICES), dit.get_submodule("blocks").children())
-    return [layer for layers in blocks for layer in layers if layer is not None]
+def matrix_layers(dit: nn.Module, gates: Mapping[nn.Module, nn.Module] | None = None) -> list[nn.Module]:
+    """Lists the large linear layers of the DiT's blocks in their order of use, with a runtime's `gates`."""
+    layers = []
+    for block in dit.get_submodule("blocks").children():
+        qkv, gate, *others = attrgetter(*GATED_MATRICES)(block)
+        layers += [qkv, gates[block.get_submodule("attn")] if gates else gate, *others]
+    return [layer for layer in layers if layer is not None]
 
 
 def with_prefetcher(runtime: Runtime, prefetcher: Prefetcher[Any]) -> Runtime:

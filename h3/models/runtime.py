@@ -1,8 +1,8 @@
 """The `Runtime`: the hooks through which a caller decides the DiT's weights, attention and memory use."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -151,6 +151,8 @@ class Runtime:
     prepare: Prepare = prepare_resident
     attend: Attend = torch_attention
     gated: GatedAttention | None = None  # takes the place of `attend` in FastH3's blocks
+    # FastH3's gate for each attention that has none of its own, as a LoRA brings them.
+    gates: Mapping[nn.Module, nn.Module] = field(default_factory=dict)
     blocks: Callable[[Iterable[nn.Module]], Iterable[nn.Module]] = iter  # where a host prefetches
     chunk_rows: int | None = None  # rows that pass through a row-wise layer at once; None goes by the clip
     group_heads: int = 8  # heads whose queries, keys and values exist at once

@@ -22,6 +22,7 @@ class FastH3(NamedTuple):
 V2 = FastH3("FastH3 v2", 8, Shifts(10.0, 3.0), 0.2)
 OMNIREF = FastH3("FastH3 OmniRef", 8, Shifts(), 0.0)
 PREVIEW = FastH3("FastH3 Preview", 4, Shifts(), 0.0)
+FROM_LORA = PREVIEW._replace(name="FastH3 from a LoRA")  # a base model with the gates that a LoRA brings
 
 
 def tell_fast_h3(path: Path | None, step_heads: int, partition: PartitionSigns) -> FastH3:

@@ -147,7 +147,8 @@ def showing_loras(block: nn.Module, names: Iterable[str], runtime: Runtime, like
 
     Our LoRAs act when a layer is prepared, so such a call would otherwise miss them.
     """
-    layers = {name: block.get_submodule(name) for name in names}
+    own = dict(block.named_modules())
+    layers = {name: own[name] for name in names if name in own}  # a LoRA's new gate is in the runtime
 
     def prepare(layer: nn.Module, like: Tensor) -> Any:
         return runtime.prepare(layer.real if isinstance(layer, _WithLoras) else layer, like)

@@ -12,6 +12,7 @@ from ...h3.weights.kinds import Kind
 from . import catalogue
 
 _IMAGE_LOADERS = "LoadImage", "LoadImageOutput"
+_LORA_LOADERS = "LoraLoader", "LoraLoaderModelOnly", "LoraLoaderBypass", "LoraLoaderBypassModelOnly"
 
 
 def source_of(hidden: Any, name: str) -> tuple[str, int] | None:
@@ -37,7 +38,7 @@ def image_file(hidden: Any, name: str) -> Path | None:
 
 def model_file(hidden: Any) -> Path | None:
     """Returns the path of the diffusion model behind this node's `model`, where the links alone tell."""
-    chain = _chain(hidden, lambda name: name == "model" or ("model" in name and name != "model_patch"))
+    chain = _chain(hidden, _is_model)
     if not chain or any("ControlNet" in node["class_type"] for node in chain):  # that suits either partition
         return None
     loader = chain[-1]
@@ -50,12 +51,27 @@ def model_file(hidden: Any) -> Path | None:
     return None
 
 
+def stock_loras(hidden: Any) -> list[str]:
+    """Returns the LoRAs that ComfyUI's own loaders add to this node's `model`, where the links tell."""
+    names = []
+    for node in reversed([] if hidden is None else _chain(hidden, _is_model)):
+        name, strength = node["inputs"].get("lora_name"), node["inputs"].get("strength_model")
+        is_on = isinstance(strength, int | float) and strength > 0
+        if node["class_type"] in _LORA_LOADERS and isinstance(name, str) and is_on:
+            names.append(name)
+    return names
+
+
 def has_references(hidden: Any) -> bool | None:
     """Says whether the shot behind `positive` has references. None if another pack's node comes between."""
     kinds = [node["class_type"] for node in _chain(hidden, {"positive", "text", "shot"}.__contains__)]
     if kinds[-1:] != ["H3PackShot"] or not all(kind.startswith("H3Pack") for kind in kinds):
         return None
     return "H3PackReference" in kinds
+
+
+def _is_model(name: str) -> bool:
+    return "model" in name and name not in ("model_patch", "strength_model")
 
 
 def _chain(hidden: Any, is_followed: Callable[[str], bool]) -> list[dict[str, Any]]:

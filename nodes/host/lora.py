@@ -5,6 +5,9 @@ DoRA's rows before the update and not after, and replace a weight whatever the s
 """
 
 import weakref
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +17,7 @@ from comfy.patcher_extension import PatcherInjection
 from comfy.weight_adapter import WeightAdapterBase
 from torch import Tensor, nn
 
-from ...h3.base.reporting import H3Error
+from ...h3.base.reporting import H3Error, Note
 from ...h3.diffusion.grids import describe_grid
 from ...h3.diffusion.schedule import Recipe, Shifts, shifted
 from ...h3.diffusion.solvers import EULER, RENOISE
@@ -23,7 +26,8 @@ from ...h3.weights.lora.patch import HEAD_OUTPUTS, Patch
 from ...h3.weights.lora.patched import forget_norms
 from ...h3.weights.lora.pruned import fitted
 from ...h3.weights.lora.stack import Base, Lora, LoraChoice, fit_lora
-from ...h3.weights.lora.turbo import disagreement
+from ...h3.weights.lora.turbo import disagreement, release_of, turbo_of
+from ...h3.weights.tensor_files import open_file
 from . import model_facts as facts
 from .identity import LORA_INJECTION
 from .network import Hosted
@@ -59,11 +63,18 @@ def apply_lora(model: Any, choice: LoraChoice) -> tuple[Any, list[str]]:
             f"{choice.path.name} has {heads} per-step heads, which this ComfyUI's own H3 model cannot run. "
             "Load the model with H3 Loader, or update ComfyUI."
         )
+    if lora.new_gates and not isinstance(dit, Hosted):
+        raise H3Error(
+            f"{choice.path.name} brings FastH3's gates, for which this loader's model has no place. Load the "
+            "model with H3 Loader, or use the dense FastH3 LoRA."
+        )
     earlier = facts.recipe_of(model)
     if lora.turbo is not None:
         lora.turbo.check_over(earlier)
     patched, notes = model.clone(), [*lora.notes(), *lora.partition_notes(facts.partition_of(model))]
     patched.set_attachments(facts.LORA_HEADS, heads)
+    if lora.new_gates:
+        patched.set_attachments(facts.LORA_GATES, True)
     if lora.applied and isinstance(dit, Hosted):
         patched.set_injections(LORA_INJECTION, [_Injection((*_adapters_of(model), lora.load()))])
     elif lora.applied:
@@ -72,6 +83,28 @@ def apply_lora(model: Any, choice: LoraChoice) -> tuple[Any, list[str]]:
     if lora.turbo is not None:
         notes += _set_recipe(patched, choice.path.name, lora.turbo, earlier)
     return patched, notes
+
+
+def recipe_with(model: Any, stock_loras: Iterable[str], note: Note) -> Recipe:
+    """Returns a MODEL's recipe, counting these LoRAs from ComfyUI's own loaders, which set nothing."""
+    recipe = facts.recipe_of(model)
+    for name in stock_loras:
+        found = _recipe_of_file(name)
+        if found is None:
+            continue
+        found.check_over(recipe)
+        if model.get_attachment(facts.RECIPE) is None:
+            note(f"{Path(name).name}, from Load LoRA, is {found.name}, made for {found} at strength 1.")
+            has_own_shifts = "model_sampling" in model.object_patches
+            recipe = replace(found, shifts=facts.shifts_of(model)) if has_own_shifts else found
+    return recipe
+
+
+def _recipe_of_file(name: str) -> Recipe | None:
+    with suppress(H3Error):  # ComfyUI reads files that we do not
+        files = open_file(find_lora(name, "lora_name"))
+        return turbo_of(files, release_of(files))
+    return None
 
 
 class _Injection(PatcherInjection):

@@ -17,7 +17,7 @@ from ...h3.diffusion.latents import Masks
 from ...h3.diffusion.schedule import MERGED, VSA, Recipe, Shifts
 from ...h3.models.attention.approximate import Hints, parse_hints
 from ...h3.pipeline.sample.fast_paths import Setup, model_recipe
-from ...h3.weights.fast_h3 import FastH3, tell_fast_h3
+from ...h3.weights.fast_h3 import FROM_LORA, FastH3, tell_fast_h3
 from ...h3.weights.partition import PartitionSigns, tell_partition
 from ...h3.weights.tensor_files import read_header
 from .attention import OVERRIDE
@@ -31,6 +31,7 @@ from .protocol import MASK_ARGUMENTS
 RECIPE = "h3pack.recipe"  # of its last few-step LoRA
 LORA_NAMES = "h3pack.lora_names"
 LORA_HEADS = "h3pack.heads"  # how many per-step heads it has then
+LORA_GATES = "h3pack.gates"  # whether one brought FastH3's
 
 _HEAD = "diffusion_model.final_layer.video_out.weight"
 _GUIDANCE_OPTIONS = ("sampler_cfg_function", "sampler_pre_cfg_function", "sampler_post_cfg_function")
@@ -141,7 +142,7 @@ def setup_of(model: Any) -> Setup:
         obstacle,
         has_loras,
         is_ours=isinstance(model.model, Model),
-        fast_h3=_fast_h3_of(model),
+        fast_h3=FROM_LORA if model.get_attachment(LORA_GATES) else _fast_h3_of(model),
         sparse_node=_sparse_node(model),
         hints=_hints_of(model),
     )

@@ -13,7 +13,16 @@ from comfyui_h3.h3.weights.lora.stack import LoraChoice
 from comfyui_h3.h3.weights.opening import open_dit
 from support import model_files as files
 from support.compare import assert_matches, distance, told
-from support.distilled import GATE, HEADS, offset_heads, plain_tiles, plain_vsa, whole_heads, with_gates
+from support.distilled import (
+    GATE,
+    HEADS,
+    fast_h3_lora,
+    offset_heads,
+    plain_tiles,
+    plain_vsa,
+    whole_heads,
+    with_gates,
+)
 from support.kitchen import needs_newest
 from support.lora_kinds import head_tensors
 from support.networks import dit
@@ -175,3 +184,24 @@ def test_a_stock_fasth3_never_gets_plain_sparse_attention(large, v2):
     assert told(notes, "own sparse attention is off", "H3 Loader", "set to vsa", "Dense exact")
     assert told(notes, "shifts 10 / 3", "This render has shifts 12 / 3")
     assert distance(latents, sampled(model, large, steps=2, attention="dense")[0]) == 0
+
+
+@needs_newest
+def test_fasth3s_sparse_lora_gives_our_base_model_its_gates(large, models, tmp_path):
+    from comfyui_h3.nodes.host.lora import apply_lora
+
+    base = write_wide(tmp_path / "base.safetensors", heads=2)
+    tensors, metadata, weights = fast_h3_lora(open_dit(base).load(torch.device("cpu"), torch.float32), True)
+    save_file(tensors, path := tmp_path / "adapter_model.safetensors", metadata)
+    whole = files.rewrite(base, tmp_path / "fasth3_4step.safetensors", lambda stored: stored | weights)
+    model = apply_lora(ours(base), LoraChoice(path))[0]
+    (latents, notes), expected = sampled(model, large, steps=1), sampled(ours(whole), large, steps=1)[0]
+    assert_matches(latents, expected, TOLERANCE, control=sampled(model, large, steps=1, attention="dense")[0])
+    assert told(notes, "VSA in 1 of 1 steps")
+
+    model.set_model_patch_replace(lambda args, extra: extra["original_block"](args), "dit", "double_block", 0)
+    assert distance(sampled(model, large, steps=1)[0], expected) <= TOLERANCE
+    tensors, metadata, _ = fast_h3_lora(dit(models), True)
+    save_file(tensors, path := tmp_path / "small.safetensors", metadata)
+    with pytest.raises(H3Error, match=r"brings FastH3's gates.*H3 Loader"):
+        apply_lora(stock_model(models), LoraChoice(path))

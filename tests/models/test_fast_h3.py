@@ -37,7 +37,7 @@ from support import model_files as files
 from support import ranks
 from support.command import h3
 from support.compare import assert_matches, distance, told
-from support.distilled import GATE, offset_heads, plain_tiles, plain_vsa, with_gates
+from support.distilled import GATE, fast_h3_lora, offset_heads, plain_tiles, plain_vsa, with_gates
 from support.kitchen import needs_newest, sparse_from_the_first_row, use_kernels
 from support.networks import CPU
 from support.renders import saved_latents
@@ -217,6 +217,46 @@ def test_two_ranks_give_one_ranks_clip(render, command, tmp_path):
     alone, dense = render(*flags)[0], render(*flags, "--attention=dense")[0]
     assert ranks.on_ranks([command(*flags)] * 2, sparse_from_the_first_row)["attention"] == "vsa"
     assert_matches(saved_latents(tmp_path / "latents"), alone, TOLERANCE, control=dense)
+
+
+@pytest.fixture
+def as_lora(tmp_path):
+    """Flags for a base model with FastH3's LoRA, and for the checkpoint that the two stand for."""
+
+    def flags(sparse, *changes):
+        base = write_wide(tmp_path / "base.safetensors", heads=2)
+        tensors, metadata, weights = fast_h3_lora(open_dit(base).load(CPU, torch.float32), sparse)
+        save_file(tensors, lora := tmp_path / "adapter_model.safetensors", metadata)
+        whole = files.rewrite(base, tmp_path / "fasth3_4step.safetensors", lambda stored: stored | weights)
+        base = write_wide(tmp_path / "changed.safetensors", *changes, heads=2)
+        return (f"--dit={base}", f"--lora={lora}"), (f"--dit={whole}", "--steps=4")
+
+    return flags
+
+
+@needs_newest
+@pytest.mark.parametrize("sparse", [False, True], ids=["dense", "sparse"])
+def test_its_lora_on_the_base_model_gives_the_checkpoints_clip(render, as_lora, sparse):
+    with_lora, whole = as_lora(sparse)
+    latents, notes, settings = render(*with_lora)
+    control = render(*with_lora, "--attention=dense") if sparse else render(with_lora[0], "--steps=4")
+    assert_matches(latents, render(*whole)[0], TOLERANCE, control[0])
+    assert (settings["steps"], settings["attention"]) == (4, "vsa" if sparse else "exact")
+    assert told(notes, "is FastH3 Preview, made for 4 steps") and not told(notes, "no alpha")
+
+
+@needs_newest
+@pytest.mark.slow
+@pytest.mark.forks
+def test_a_loras_gates_run_on_two_ranks_and_beside_merged_int8(render, command, as_lora, tmp_path, monkeypatch):
+    flags = *as_lora(True)[0], "--steps=1"
+    alone, dense = render(*flags)[0], render(*flags, "--attention=dense")[0]
+    ranks.on_ranks([command(*flags)] * 2, sparse_from_the_first_row)
+    assert_matches(saved_latents(tmp_path / "latents"), alone, TOLERANCE, control=dense)
+    flags = *as_lora(True, files.int8)[0], "--steps=1"
+    use_kernels(monkeypatch)
+    (video, _), _, settings = render(*flags, "--lora-mode=merged")
+    assert settings["lora_mode"] == "merged" and (video - alone[0]).norm() < 0.3 * (dense[0] - alone[0]).norm()
 
 
 def job_of(shape, sampler, text_width=5120):

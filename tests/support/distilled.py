@@ -6,6 +6,8 @@ import torch
 
 from comfyui_h3.harness.films import noise
 
+from .loras import lora_tensors, random_lora
+
 HEADS = "final_layer.video_out", "final_layer.audio_out"
 GATE = "attn.to_gate_compress"
 
@@ -49,6 +51,33 @@ def with_gates(tensors):
         for seed, block in enumerate(layers)
     }
     return tensors | gates
+
+
+def fast_h3_lora(dit, sparse):
+    """The tensors and metadata of a LoRA in FastVideo's form, and the weights that it makes of the DiT's."""
+    low_rank = {name: pairs for name, pairs in random_lora(dit, "blocks").items() if GATE not in name}
+    tensors = {name.replace(".default", ""): part for name, part in lora_tensors(low_rank, "peft").items()}
+    weights = {name: tensor.clone() for name, tensor in dit.state_dict().items()}
+    for name, pairs in low_rank.items():
+        weights[f"{name}.weight"] += torch.cat([up @ down for down, up in pairs])
+    whole = {
+        "proj_in.diff": "video_patch_proj.weight",
+        "audio_proj_out.diff_b": "final_layer.audio_out.bias",
+        "time_embedder.linear_1.diff": "time_embedder.proj_in.weight",
+        "norm_out.linear.diff": "final_layer.adaln_proj.linear.weight",
+        "norm_out.norm.diff": "final_layer.norm.weight",
+        "transformer_blocks.0.norm1.diff": "blocks.0.norm1.weight",
+        "transformer_blocks.1.adaln_proj.linear.diff_b": "blocks.1.adaln_proj.linear.bias",
+    }
+    for seed, (key, name) in enumerate(whole.items()):
+        tensors[key] = 0.05 * noise(*weights[name].shape, seed=seed)
+        weights[name] += tensors[key]
+    if sparse:
+        weights = with_gates(weights)
+        for name in filter(lambda name: GATE in name, weights):
+            tensors[f"transformer_{name.removesuffix('weight')}set_weight"] = weights[name]
+    release = f"FastVideo/FastVideo-FastH3-{'' if sparse else 'Dense-'}4-step-v1"
+    return tensors, {"format": "fastvideo-lora-v2", "finetuned_model": release, "rank": "4"}, weights
 
 
 def plain_tiles(lengths, grid, side=4):

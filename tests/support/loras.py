@@ -137,6 +137,13 @@ def write_lora(path, lora, dialect="comfy", head_dim=None):
     return path
 
 
+def write_unscaled(path, lora, metadata=None):
+    """A LoRA as Pika publishes it: PEFT's own dump in float32, with no alpha."""
+    path.parent.mkdir(exist_ok=True)
+    save_file(lora_tensors(lora, "peft"), path, metadata)
+    return path
+
+
 def write_unpatterned(path, dit, metadata=None):
     """A LoRA of QKV under DiffSynth's keys, whose values show neither order."""
     tensors = {}

@@ -46,8 +46,8 @@ def base():
 def opened(shared, base, tmp_path, monkeypatch):
     monkeypatch.setattr(files, "open_file", read_header)
 
-    def opened(manifest, metadata, name="fast", prefix=""):
-        listed = json.loads((shared / "checkpoints" / "manifests" / f"{manifest}.json").read_bytes())
+    def opened(manifest, metadata, name="fast", prefix="", change=lambda listed: listed):
+        listed = change(json.loads((shared / "checkpoints" / "manifests" / f"{manifest}.json").read_bytes()))
         header, size = {"__metadata__": metadata}, 0
         for key in sorted(listed, key=lambda key: (listed[key][0] != "F32", key)):
             dtype, shape = listed[key]
@@ -120,3 +120,48 @@ def test_a_file_that_could_be_16_times_too_strong_is_refused_until_its_alpha_is_
 def test_an_ordinary_lora_of_the_same_rank_is_no_turbo(opened, manifest, metadata, prefix):
     lora = opened(manifest, metadata, prefix=prefix)
     assert lora.turbo is None and scale(lora) == 1 and not told(list(lora.notes()), "turbo")
+
+
+def as_float32(listed, rank=128):
+    return {
+        key: ["F32", [rank if size == 128 else size for size in shape]] for key, (_, shape) in listed.items()
+    }
+
+
+def as_taomate(listed):
+    pairs = {key: entry for key, entry in listed.items() if "adaln" not in key}
+    return {key.removesuffix(".weight").lower(): entry for key, entry in pairs.items()}
+
+
+@pytest.mark.parametrize(
+    ("manifest", "change", "name", "expected"),
+    [
+        (PEFT, as_float32, "adapter (1)", "Pika H3 Flex"),
+        (PEFT, dict, "pika_h3_flex_mine", "Pika H3 Flex"),
+        (PEFT, lambda listed: as_float32(listed, 576), "big", "the open 2K stage"),
+        (LARRYVRH, as_taomate, "adapter_model", "TaoMate"),
+    ],
+)
+def test_later_releases_need_no_alpha_and_no_name(opened, tmp_path, manifest, change, name, expected):
+    (tmp_path / "adapter_config.json").write_text('{"rank": 64, "alpha": 64}')  # as TaoMate's
+    lora = opened(manifest, {}, name, change=change)
+    assert (lora.turbo.name, scale(lora)) == (expected, 1) and not told(list(lora.notes()), "no alpha")
+
+
+@pytest.mark.parametrize(("change", "name"), [(as_float32, "mine"), (dict, "adapter")])
+def test_what_only_resembles_pikas_file_is_not_taken_for_it(opened, change, name):
+    with pytest.raises(H3Error, match="If it is Pika's, put pika_h3_flex in its name"):
+        opened(PEFT, {}, name, change=change)
+
+
+@pytest.mark.parametrize(
+    ("name", "metadata", "expected", "is_noted"),
+    [
+        ("fl2v_turbo_4step_alpha16_v0.1", {}, 8, False),
+        ("fl2v_turbo_4step_alpha16_v0.1", {"alpha": "16"}, 16, True),
+        ("fl2v_turbo_4step_alpha128_v1.1_768p_bf16", {}, 128, False),
+    ],
+)
+def test_wan2gps_names_give_the_releases_alpha(opened, name, metadata, expected, is_noted):
+    lora = opened(PEFT, metadata, f"minimax_h3_lightx2v_{name}")
+    assert scale(lora) == expected / 128 and told(list(lora.notes()), "strength 0.5") == is_noted

@@ -195,8 +195,9 @@ class Attention(nn.Module):
 
     def forward(self, x: Rows, modulation: Modulation | None, rotation: Rotation | None) -> Rows:
         """Computes out_proj(attention(q, k, v)) within `modulation`, in place. q and k are normed, rotated."""
-        if self.to_gate_compress is not None and x.runtime.gated is not None:
-            return self._attend_gated(x, modulation, rotation, x.runtime.gated, self.to_gate_compress)
+        gate = x.runtime.gates.get(self, self.to_gate_compress)
+        if gate is not None and x.runtime.gated is not None:
+            return self._attend_gated(x, modulation, rotation, x.runtime.gated, gate)
         with x.norms(modulation) as norms:
             groups = [group[0] for group in self._attend_by_groups(x, norms, rotation, x.runtime.attend)]
         with x.prepare(self.out_proj) as out_proj:

@@ -42,7 +42,7 @@ from ...models.quant import quantised
 from ...models.quant.kernels import fuses, multiplied_as
 from ...models.quant.quantised import WeightFormat
 from ...models.runtime import Attend
-from ...weights.fast_h3 import FastH3
+from ...weights.fast_h3 import FROM_LORA, FastH3
 from ...weights.lora.applying import merge_obstacle
 from ...weights.lora.stack import LoraStack
 from ...weights.parts import DiTPart
@@ -313,7 +313,7 @@ def step_heads(part: DiTPart, loras: LoraStack) -> int:
 
 def distillation_notes(fast_h3: FastH3 | None, heads: int, job: Job) -> Iterator[str]:
     """Yields notes on what a distilled model was made for, and where this job departs from that."""
-    if fast_h3 is not None:
+    if fast_h3 is not None and fast_h3 is not FROM_LORA:  # which has the LoRA's notes
         line, shifts = f"The model is {fast_h3}.", job.sampler.shifts
         if shifts != fast_h3.shifts:
             line += (

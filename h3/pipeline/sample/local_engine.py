@@ -23,6 +23,7 @@ from ...models.dit.network import Text, step_runtimes
 from ...models.prefetch import matrix_layers, prefetch_streamed, with_prefetcher
 from ...models.quant.kernels import product_obstacle
 from ...models.runtime import Runtime
+from ...weights.fast_h3 import FROM_LORA
 from ...weights.lora.applying import add_loras
 from ...weights.lora.stack import LoraStack
 from ...weights.parts import DiTPart, read_hints
@@ -72,7 +73,8 @@ def _setup(context: Context, part: DiTPart, loras: LoraStack) -> Setup:
     obstacle = None if format is None else product_obstacle(format, device, dtype)
     has_loras = any(lora.applied for lora in loras.loras)
     head_dim, hints = part.config.block.head_dim, read_hints(part)
-    return Setup(device, dtype, head_dim, format, obstacle, has_loras, fast_h3=part.fast_h3, hints=hints)
+    fast_h3 = FROM_LORA if loras.brings_gates else part.fast_h3
+    return Setup(device, dtype, head_dim, format, obstacle, has_loras, fast_h3=fast_h3, hints=hints)
 
 
 @dataclass

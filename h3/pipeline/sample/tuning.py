@@ -24,6 +24,7 @@ from ...models.runtime import Runtime
 from ...models.working_memory import tuning_bytes
 from ...weights.lora.adapter import Adapter
 from ...weights.lora.applying import branch_ranks
+from ...weights.lora.keys import SPARSE_GATE
 from ..store import Store
 
 _TIMED_BLOCKS = 3  # for each chunking. The quickest counts, since a block may have waited for its weights
@@ -60,6 +61,9 @@ def block_work(
     hints: Sequence[Hint | None],
 ) -> str | None:
     """Returns a digest of what decides a block's kernels (formats, LoRAs, hint), or None if blocks differ."""
+    has_gates = any(f"blocks.0.{SPARSE_GATE}" in adapter for adapter in adapters)
+    if has_gates and not config.block.has_sparse_gate:  # a LoRA's, whose memory the config does not count
+        return None
     digests = set()
     for block in range(config.depth):
         layers = [f"blocks.{block}.{matrix}" for matrix in config.block.matrices]

@@ -23,6 +23,7 @@ from ...models.quant.kernels import trial_weight
 from ...models.quant.quantised import INT8, Quantised, WeightFormat, rotated
 from ...models.runtime import Prepare, Prepared, Runtime
 from .adapter import Adapter, Change, Update
+from .gates import attention_of, new_gates, with_zeros
 from .patched import Branched, patched
 
 _SLAB_ROWS = 512  # half a group of heads
@@ -117,7 +118,7 @@ def _plain(changes: Sequence[Change], like: Tensor) -> list[Update]:
 
 def with_loras(prepare: Prepare, dit: nn.Module, adapters: Sequence[Adapter]) -> Prepare:
     """Wraps `prepare` so that the DiT's layers run with these LoRAs, which get gradients if they need them."""
-    updates = _by_layer(dit, adapters)
+    updates = _by_layer(dit, adapters, new_gates(dit, adapters))
     return _prepare_with(prepare, dit, updates, updates.__getitem__, merged=())
 
 
@@ -125,9 +126,13 @@ def add_loras(
     runtime: Runtime, dit: nn.Module, adapters: Sequence[Adapter], device: torch.device, merge: bool
 ) -> Runtime:
     """Returns a runtime that samples with these LoRAs. They stay in RAM, and each block's are prefetched."""
-    if not (updates := _by_layer(dit, adapters)):
+    added = new_gates(dit, adapters)
+    if not (updates := _by_layer(dit, adapters, added)):
         return runtime
-    layers = [layer for layer in matrix_layers(dit) if layer in updates]
+    if added:
+        gates = {attention_of(dit, name): layer for name, layer in added.items()}
+        runtime = replace(runtime, prepare=with_zeros(runtime.prepare), gates=gates)
+    layers = [layer for layer in matrix_layers(dit, runtime.gates) if layer in updates]
     ahead = Prefetcher({layer: partial(_Updates, updates[layer]) for layer in layers}, device)
     merged = [layer for layer in layers if merge and can_merge(updates[layer])]
 
@@ -149,11 +154,12 @@ def branch_ranks(adapters: Sequence[Adapter], layer: str, merge: bool) -> list[i
 
 def merge_in_place(dit: nn.Module, adapters: Sequence[Adapter], like: Tensor) -> list[Adapter]:
     """Merges LoRAs into the int8 weights that the DiT keeps on the device or in RAM, and returns the rest."""
-    updates = _by_layer(dit, adapters)
+    added = new_gates(dit, adapters)
+    updates = _by_layer(dit, adapters, added)
     matrices = set(matrix_layers(dit))
     done = set()
     for name in dict.fromkeys(name for adapter in adapters for name in adapter):
-        layer = dit.get_submodule(name)
+        layer = added.get(name) or dit.get_submodule(name)
         if layer not in matrices or not can_merge(updates[layer]):
             continue
         if isinstance(layer, StreamedLinear) and layer.kept is not None:
@@ -174,11 +180,13 @@ def merge_in_place(dit: nn.Module, adapters: Sequence[Adapter], like: Tensor) ->
     return [{name: update for name, update in adapter.items() if name not in done} for adapter in adapters]
 
 
-def _by_layer(dit: nn.Module, adapters: Sequence[Adapter]) -> dict[nn.Module, _Updates]:
+def _by_layer(
+    dit: nn.Module, adapters: Sequence[Adapter], added: Mapping[str, nn.Module]
+) -> dict[nn.Module, _Updates]:
     updates: dict[nn.Module, _Updates] = {}
     for adapter in adapters:
         for name, update in adapter.items():
-            updates.setdefault(dit.get_submodule(name), _Updates()).append(update)
+            updates.setdefault(added.get(name) or dit.get_submodule(name), _Updates()).append(update)
     return updates
 
 

@@ -19,13 +19,16 @@ from .keys import CONSTANT_KEY, TABLE, TEXT_ENCODER_KEY, Dialect, Key, parse_key
 from .metadata import StatedAlpha, is_gate_first, is_per_head, stated_alpha, trainers_alpha
 from .modules import StoredModule
 from .patch import HEAD_OUTPUTS, Patch, RowRun, as_offsets
+from .recipes import TURBO
 from .turbo import (
     has_lightx2v_tensors,
     published_alpha,
     release_alpha,
     release_of,
     resembles_turbo,
+    telling_name,
     turbo_of,
+    wan2gp_alpha,
 )
 
 _FORMAT_VERSION = "1"
@@ -46,7 +49,7 @@ class LoraFile:
     is_rescaled: bool  # its scale is not the one that `1a8469b` gave it, which knew fewer sources of alpha
     turbo: Recipe | None
     resembles_turbo: bool
-    needs_alpha: bool  # it may be a published file, for which the rank would be far too much
+    has_lightx2v_tensors: bool  # for whose files the rank would be far too much of an alpha
     says_per_head: bool
     partition: PartitionSigns
     text_encoder_keys: tuple[str, ...]
@@ -59,6 +62,16 @@ class LoraFile:
     @property
     def lacks_alpha(self) -> bool:
         return self.alpha is None and bool(_without_alpha(self.layers))
+
+    @property
+    def is_plain_turbo(self) -> bool:
+        """Whether it is one of the first turbo LoRAs. All later recipes have a scale of 1."""
+        return self.turbo is not None and self.turbo.name == TURBO.name
+
+    @property
+    def may_be_too_strong(self) -> bool:
+        """Whether the file records no alpha, and no recipe says that its rank is right."""
+        return self.lacks_alpha and (self.turbo is None or self.is_plain_turbo)
 
     @property
     def fused_qkv(self) -> list[StoredModule]:
@@ -83,7 +96,7 @@ class LoraFile:
             "adaln_widths": sorted({module.inputs for module in adaln if module.inputs}),
             "heads": max(map(self.heads, HEAD_OUTPUTS)),
             "partition": self.partition.known.value if self.partition.known else None,
-            "turbo": {"steps": self.turbo.steps, "shifts": list(self.turbo.shifts)} if self.turbo else None,
+            "turbo": self.turbo.describe() if self.turbo else None,
             "bytes": sum(tensor.size for module in self.modules for tensor in module.tensors.values()),
         }
 
@@ -128,6 +141,8 @@ def open_lora(path: Path) -> LoraFile:
     alpha = stated
     if alpha is None and unscaled:
         alpha = trainers_alpha(files) or _as_alpha(release_alpha(files, release)) or by_name
+        if alpha is None and dialect is Dialect.PEFT:
+            alpha = _as_alpha(wan2gp_alpha(path))
     return LoraFile(
         path,
         dialect,
@@ -136,7 +151,7 @@ def open_lora(path: Path) -> LoraFile:
         is_rescaled=any(module.scale({}, alpha) != module.scale({}, stated or by_name) for module in unscaled),
         turbo=turbo_of(files, release),
         resembles_turbo=resembles_turbo(files),
-        needs_alpha=alpha is None and has_lightx2v_tensors(files),
+        has_lightx2v_tensors=has_lightx2v_tensors(files),
         says_per_head=is_per_head(files),
         partition=_partition(files, release),
         text_encoder_keys=for_text,
@@ -184,6 +199,11 @@ def _refuse_strangers(
     files: TensorFiles, strangers: list[str], keys: dict[str, Key], for_text: tuple[str, ...]
 ) -> None:
     path, total = files.path, len(files.tensors)
+    if any("endpoint_time_embedder" in name for name in strangers):
+        raise H3Error(
+            f"{path} is HyperFlow with its second time embedder, which H3 Pack does not run. Use a conversion "
+            "without it, such as minimax_h3_hyperflow_8step_v1.0_comfyui_pruned_bf16.safetensors."
+        )
     for name in strangers:
         if method := unsupported_method(name):
             merge = "Merge it into the model with the trainer that made it, or use a LoRA, LoKr, LoHa or DoRA"
@@ -264,7 +284,7 @@ def _partition(files: TensorFiles, release: str | None) -> PartitionSigns:
         elif name.startswith(f"{_REFERENCE_PART}."):
             signs.append(("prefix", Partition.REF2VA))
     texts = [("metadata", files.metadata.get(key, "")) for key in _METADATA]
-    for source, text in *texts, ("header", release or ""), ("name", files.path.name):
+    for source, text in *texts, ("header", release or ""), ("name", telling_name(files.path)):
         words = text.lower().replace(_REFERENCE_PART, Partition.REF2VA.value)
         # Turbo LoRAs drop the last letter, as in `fl2v`.
         signs += [(source, each) for each in Partition if each.value.removesuffix("a") in words]

@@ -45,8 +45,8 @@ _BLOCK_NUMBER = re.compile(r"(?<=blocks[._])(0|[1-9][0-9]*)")
 
 _ADAPTER_NAME = r"(\.(?!weight$|bias$)[^.]+)?(\.weight)?"  # PEFT's, which is mostly `default`
 _ROLES = {
-    "down": rf"[._]lora(_linear_layer)?[._](A|down){_ADAPTER_NAME}",
-    "up": rf"[._]lora(_linear_layer)?[._](B|up){_ADAPTER_NAME}",
+    "down": rf"[._]lora(_linear_layer)?[._](A|a|down){_ADAPTER_NAME}",
+    "up": rf"[._]lora(_linear_layer)?[._](B|b|up){_ADAPTER_NAME}",
     **{
         factor: rf"\.{factor}{_ADAPTER_NAME}"
         for n in "12"

@@ -45,9 +45,11 @@ def stated_alpha(files: TensorFiles) -> StatedAlpha | None:
         if "lora_alpha" in config:
             alphas = _by_module(config.get("alpha_pattern"))
             return StatedAlpha(_number(config["lora_alpha"]), alphas, bool(config.get("use_rslora")))
-        if "alpha" in config:  # LoKr's and LoHa's
+        if "alpha" in config:  # LoKr's, LoHa's and TaoMate's
             alphas, ranks = _by_module(config.get("alpha_pattern")), _by_module(config.get("rank_pattern"))
-            return StatedAlpha(_number(config["alpha"]), alphas, rank=int(config["r"]), other_ranks=ranks)
+            return StatedAlpha(
+                _number(config["alpha"]), alphas, rank=int(config.get("rank") or config["r"]), other_ranks=ranks
+            )
         return StatedAlpha(_number(files.metadata["alpha"])) if "alpha" in files.metadata else None
 
 

@@ -17,10 +17,12 @@ from ..partition import PartitionSigns
 from .adapter import Adapter
 from .files import LoraFile, open_lora
 from .keys import HEADS, SPARSE_GATE, Dialect
+from .metadata import StatedAlpha
 from .modules import Form, StoredModule
 from .patch import HEAD_OUTPUTS
 from .pruned import TimeEmbedding, open_time_embedding, tabulated
 from .qkv import MOST_LAYERS, order_shown
+from .recipes import CAVEATS
 from .turbo import disagreement
 
 
@@ -64,6 +66,10 @@ class Base(NamedTuple):
                 norms[name] = size[0]
         table = getattr(dit, "adaln_t_table", None)
         return cls(shapes, norms["blocks.0.attn.q_norm"], 0 if table is None else len(table), norms)
+
+    def lacks_gate(self, layer: str) -> bool:
+        """Says whether a layer is FastH3's gate in one of this model's blocks, which has no such layer."""
+        return layer.endswith(SPARSE_GATE) and layer not in self.shapes and _beside_gate(layer) in self.shapes
 
     @property
     def heads(self) -> int:
@@ -112,6 +118,11 @@ class Lora:
     def turbo(self) -> Recipe | None:
         return self.file.turbo if self.choice.strength > 0 else None
 
+    @property
+    def new_gates(self) -> list[str]:
+        """The gates of FastH3's sparse attention that the LoRA gives a model which has none."""
+        return [layer for layer in self.direct if self.applied and self.base.lacks_gate(layer)]
+
     def heads_after(self, earlier: int) -> int:
         """Returns how many per-step heads a model has with this LoRA, given how many it had before."""
         own = self.file.heads(HEADS[0]) if self.applied else 1
@@ -155,14 +166,19 @@ class Lora:
             yield f"{name}: its AdaLN modules suit only the pruned model, FL2VA or Ref2VA, that it was made on."
         if self.rows is not None:
             yield f"{name}: its Q, K and V are read as {self.rows.order}, {self.rows.reason}."
-        if file.dialect is Dialect.PEFT and file.lacks_alpha:
+        if file.dialect is Dialect.PEFT and file.may_be_too_strong:
             yield f"{name} records no alpha, so its rank is used. If it is too strong, lower the strength."
+        if "_alpha16_v0.1" in name and file.alpha != StatedAlpha(8) and strength > 0.5:
+            yield f"{name}: Wan2GP runs it at strength 0.5, which gives its authors' alpha of 8."
         if self.turbo is not None:
             yield f"{name} is {self.turbo.name}, made for {self.turbo} at strength 1."
+            if self.turbo.name in CAVEATS:
+                yield f"{name} {CAVEATS[self.turbo.name]}."
         elif file.turbo is None and file.resembles_turbo:
             yield (
-                f"{name} looks like a published turbo LoRA, but its header does not tell which, so it sets no "
-                "steps or shifts. If it is one, give it back its published name."
+                f"{name} looks like a published turbo LoRA, but neither its name nor its header tells "
+                "which, so it sets no sampling. If it is one, give it back its published name, or set the "
+                "steps, sigmas, shifts and solver that its author gives."
             )
 
     def partition_notes(self, model: PartitionSigns) -> list[str]:
@@ -188,6 +204,10 @@ class LoraStack:
                 lora.turbo.check_over(recipe)
                 recipe = lora.turbo
         return recipe
+
+    @property
+    def brings_gates(self) -> bool:
+        return any(lora.new_gates for lora in self.loras)
 
     def load(self) -> list[Adapter]:
         return [lora.load() for lora in self.loras]
@@ -217,11 +237,12 @@ def fit_lora(choice: LoraChoice, base: Base) -> Lora:
     if not math.isfinite(choice.strength):
         raise H3Error(f"The strength of {choice.path} is {choice.strength}. Use a number; 1 is usual.")
     file = open_lora(choice.path)
-    if file.needs_alpha and choice.strength:
+    if file.has_lightx2v_tensors and file.may_be_too_strong and choice.strength:
         raise H3Error(
             f"{file.path} has the tensors of lightx2v's turbo LoRAs but records no alpha, so it could be 16 "
-            "times too strong. Download it again, or give it back its published name. If it is another LoRA, "
-            'name it adapter_model.safetensors, beside an adapter_config.json such as {"lora_alpha": 128}.'
+            "times too strong. Download it again, or give it back its published name. If it is Pika's, put "
+            "pika_h3_flex in its name. If it is another LoRA, name it adapter_model.safetensors, beside an "
+            'adapter_config.json such as {"lora_alpha": 128}.'
         )
     embedding = open_time_embedding(choice.time_embedding) if choice.time_embedding else None
     direct, by_time, skipped = [], [], []
@@ -249,9 +270,16 @@ def fit_lora(choice: LoraChoice, base: Base) -> Lora:
             f"{file.path} has only AdaLN modules, so skipping them leaves nothing to apply. Remove it."
         )
     used = embedding if by_time else None
-    return Lora(
+    lora = Lora(
         choice, file, base, tuple(direct), tuple(by_time), tuple(skipped), used, _row_order(choice, file, base)
     )
+    blocks = sum(layer.startswith("blocks.") and layer.endswith("attn.out_proj") for layer in base.shapes)
+    if len(lora.new_gates) not in (0, blocks):
+        raise H3Error(
+            f"{file.path} has FastH3's gates for only {len(lora.new_gates)} of the model's {blocks} blocks. "
+            "Download it again, or use it on a FastH3 model."
+        )
+    return lora
 
 
 def _row_order(choice: LoraChoice, file: LoraFile, base: Base) -> RowOrder | None:
@@ -261,7 +289,7 @@ def _row_order(choice: LoraChoice, file: LoraFile, base: Base) -> RowOrder | Non
     if choice.qkv_order is not None:
         return RowOrder(choice.qkv_order, "as you set")
     is_open = file.dialect is Dialect.DIFFSYNTH  # it trains on either order, where others stack
-    if file.turbo is not None and not is_open and not file.says_per_head:
+    if file.is_plain_turbo and not is_open and not file.says_per_head:
         return None
     ups = [module.tensors["up"] for module in file.fused_qkv if "up" in module.tensors]
     step = max(1, math.ceil(len(ups) / MOST_LAYERS))
@@ -278,6 +306,11 @@ def _row_order(choice: LoraChoice, file: LoraFile, base: Base) -> RowOrder | Non
             'H3 LoRA, or write --lora FILE:stacked, or in Python (file, strength, "stacked").'
         )
     return None
+
+
+def _beside_gate(gate: str) -> str:
+    """Returns the layer of the same block whose shape is the gate's, transposed."""
+    return gate.replace(SPARSE_GATE, "attn.out_proj")
 
 
 def _is_adaln(layer: str) -> bool:
@@ -298,7 +331,8 @@ def _other_time_width(file: LoraFile, layer: str, base: Base) -> int | None:
     """
     if layer.startswith("time_embedder.") and base.table_rows:
         return 0
-    if layer not in base.shapes and layer not in base.norms:
+    is_new_gate = base.lacks_gate(layer) and file.layers[layer][0].form is Form.SET
+    if layer not in base.shapes and layer not in base.norms and not is_new_gate:
         remedy = "It is for FastH3: load that" if layer.endswith(SPARSE_GATE) else "Use a LoRA made for this"
         raise H3Error(f"{file.path} changes {layer}, which this model lacks. {remedy} model.")
     for module in file.layers[layer]:
@@ -323,6 +357,8 @@ def _other_time_width(file: LoraFile, layer: str, base: Base) -> int | None:
 def _wanted_shape(module: StoredModule, layer: str, base: Base) -> list[int]:
     if layer in base.norms:
         return [base.norms[layer]]
+    if base.lacks_gate(layer):
+        return list(reversed(base.shapes[_beside_gate(layer)]))
     outputs, inputs = base.shapes[layer]
     if layer in HEADS:
         heads, left = divmod(module.outputs, HEAD_OUTPUTS[layer])

@@ -1,29 +1,24 @@
-"""The published turbo LoRAs, and the sampling that each was distilled for.
+"""Telling which published few-step LoRA a file is, and the alpha that it leaves unsaid.
 
-No file says so itself, and many share one list of tensors. Each is known by its name, and some by their header.
+Few files say so, and many share one list of tensors. Each is known by its name, and some by their header.
 """
 
 import hashlib
 import math
 import re
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from ...diffusion.schedule import Recipe, Shifts
-from ...diffusion.solvers import RENOISE
+from ...base.options import numbers
+from ...base.reporting import H3Error
+from ...diffusion.grids import closed
+from ...diffusion.schedule import Recipe, check_sigmas
 from ..tensor_files import StoredTensor, TensorFiles
+from .recipes import FLASHGEN, HYPERFLOW, OPEN_2K, PIKA, TAOMATE, TURBO, recipe_named, sounds_few_step
 
-_LIGHTX2V = re.compile(r"(fl2|ref2)va?_(lightx2v_)?turbo_(?P<steps>[1-9][0-9]?)step_v[0-9]")
-_LARRYVRH = re.compile(r"minimax_h3_turbo_((?P<steps>[1-9][0-9]?)step|v[0-9]+_step[0-9]+)")
-_PER_STEP_HEADS = re.compile(r"(fl2|ref2)va[-_]acc[-_](?P<steps>[1-9][0-9]?)step")  # alibaba-pai's
-_LARRYVRH_STEPS = 6  # its author gives 4 to 8
-_SHIFTS_768P = Shifts(video=6.0)
-_TURBO = "a turbo LoRA"
-PIKA = Recipe("Pika H3 Flex", 6, (1.0, 0.75, 0.5, 0.25, 0.1, 0.04, 0.0), solver=RENOISE)
-OPEN_2K = Recipe(
-    "the open 2K stage", 3, (97 / 155, 0.5, 0.25, 0.0), _SHIFTS_768P, other_grids=((0.28, 0.14, 0.0),)
-)
 _ALPHAS = {
     "fl2v_turbo_4step_v0.1": 8.0,
     "fl2v_turbo_8step_v1.0": 8.0,
@@ -31,9 +26,15 @@ _ALPHAS = {
 }
 # Only the files as published: others' conversions and resizings have the alpha in their weights.
 _PUBLISHED = re.compile(r"(minimax_h3_)?(?P<release>.*?)(_bf16)?( ?\([0-9]+\))?")
+_WAN2GP = re.compile(r"minimax_h3_lightx2v_(?P<kind>.*step)_alpha(?P<alpha>[0-9]+)(?P<version>_v.*?)(_bf16)?")
+# Names that only their folder explains.
+_NAMELESS = re.compile(r"(adapter|adapter_model|lora_model_0)( ?\([0-9]+\))?")
 
 # How many tensors and values the published files hold. An ordinary LoRA of the same rank has as many.
 _PEFT_SIZE, _COMFY_SIZE, _LARRYVRH_SIZE = (624, 691_798_016), (624, 978_059_472), (518, 389_896_192)
+_OPEN_2K_SIZE = 624, 3_113_091_072  # at rank 576
+_TAOMATE_KEY, _TAOMATE_TENSORS = "blocks.0.attn.qkv_proj.lora_a", 416
+_STATED_GRIDS = {"hyperflow_sigmas": HYPERFLOW, "base_schedule": FLASHGEN}
 _PEFT_KEY = "transformer_blocks.0.attn.to_q.lora_A.default.weight"  # PEFT and diffusers save with a prefix
 _PEFT_METADATA = {"format": "pt", "floating_dtype": "bfloat16"}
 _FIRST_RUN = "/dmd_minimax_h3_t2va4/checkpointing/00000650/"  # in v0.1's `source`, which conversions keep
@@ -67,16 +68,18 @@ def release_of(files: TensorFiles) -> str | None:
 
 def turbo_of(files: TensorFiles, release: str | None) -> Recipe | None:
     """Returns the sampling that a LoRA was distilled for, or None if neither its header nor its name tells."""
-    turbo = known_turbo(Path(f"{release}.safetensors") if release else files.path)
-    is_larryvrh = _size(files) == _LARRYVRH_SIZE and files.metadata.get("application") == _LARRYVRH_FORMULA
-    if turbo is None and is_larryvrh:
-        return Recipe(_TURBO, _LARRYVRH_STEPS)
-    return turbo
+    if release:
+        return recipe_named(release)
+    return _stated_recipe(files) or known_turbo(files.path) or _recipe_by_header(files)
 
 
 def resembles_turbo(files: TensorFiles) -> bool:
-    """Says whether a file is laid out as the published turbo LoRAs are, which does not prove it to be one."""
-    return has_lightx2v_tensors(files) or _is_lightx2v_conversion(files) or _size(files) == _LARRYVRH_SIZE
+    """Says whether a file is named or laid out as few-step LoRAs are, which does not prove it to be one."""
+    is_laid_out = (
+        has_lightx2v_tensors(files) or _is_lightx2v_conversion(files) or _size(files) == _LARRYVRH_SIZE
+    )
+    has_recipe_words = bool(files.metadata.keys() & {"fuse", "sampling"})  # PDMD's and DMAD's
+    return is_laid_out or has_recipe_words or sounds_few_step(files.path.stem)
 
 
 def has_lightx2v_tensors(files: TensorFiles) -> bool:
@@ -84,17 +87,13 @@ def has_lightx2v_tensors(files: TensorFiles) -> bool:
 
 
 def known_turbo(path: Path) -> Recipe | None:
-    """Returns the sampling that a file's name stands for."""
-    name = path.stem.lower()
-    if found := _LIGHTX2V.search(name):
-        return Recipe(_TURBO, int(found["steps"]), shifts=_SHIFTS_768P if "_768p" in name else Shifts())
-    if found := _LARRYVRH.search(name) or _PER_STEP_HEADS.search(name):
-        return Recipe(_TURBO, int(found["steps"] or _LARRYVRH_STEPS))
-    if "pika_h3_flex" in name:
-        return PIKA
-    if "open_h3_regenerate_2k_lora" in name:
-        return OPEN_2K
-    return None
+    """Returns the sampling that a file's name stands for, or its folder's if trainers give all that name."""
+    return recipe_named(telling_name(path))
+
+
+def telling_name(path: Path) -> str:
+    """Returns a file's name, after its folder's if the name alone says nothing."""
+    return f"{path.absolute().parent.name}/{path.name}" if _NAMELESS.fullmatch(path.stem) else path.name
 
 
 def release_alpha(files: TensorFiles, release: str | None) -> float | None:
@@ -109,6 +108,12 @@ def published_alpha(path: Path) -> float | None:
     return _ALPHAS.get(found["release"]) if found else None
 
 
+def wan2gp_alpha(path: Path) -> float | None:
+    """Returns the alpha of a file under Wan2GP's name: its release's, which Wan2GP reaches by a strength."""
+    found = _WAN2GP.fullmatch(path.stem.lower())
+    return _ALPHAS.get(found["kind"] + found["version"], float(found["alpha"])) if found else None
+
+
 def disagreement(name: str, turbo: Recipe, earlier: Recipe | None) -> list[str]:
     """Returns a note if a turbo LoRA overrules an earlier one's settings, since the last of a stack decides."""
     if earlier is None or earlier == turbo:
@@ -117,6 +122,48 @@ def disagreement(name: str, turbo: Recipe, earlier: Recipe | None) -> list[str]:
         f"Two turbo LoRAs disagree: {name} comes last, so its {turbo} replace the earlier {earlier}. "
         "Both still change the weights, which neither was trained for."
     ]
+
+
+def _stated_recipe(files: TensorFiles) -> Recipe | None:
+    """Returns the recipe of a LoRA whose metadata lists its own grid."""
+    for key, recipe in _STATED_GRIDS.items():
+        with suppress(H3Error):  # it is then known by its name, or not at all
+            levels = numbers(key, files.metadata.get(key))
+            check_sigmas(levels)
+            if levels[0] == 1:
+                return replace(recipe, steps=len(closed(levels)) - 1, grid=closed(levels))
+    return None
+
+
+def _recipe_by_header(files: TensorFiles) -> Recipe | None:
+    """Returns the recipe of a LoRA that was renamed, or that is published under no name of its own."""
+    metadata, size = files.metadata, _size(files)
+    if size == _LARRYVRH_SIZE and metadata.get("application") == _LARRYVRH_FORMULA:
+        return TURBO
+    if size == _OPEN_2K_SIZE:
+        return OPEN_2K
+    if _TAOMATE_KEY in files.tensors and len(files.tensors) == _TAOMATE_TENSORS:
+        return TAOMATE
+    if _is_pika(files):
+        return PIKA
+    if metadata.get("format") == "fastvideo-lora-v2":
+        return recipe_named(metadata.get("finetuned_model", ""))
+    if metadata.get("converted_layout") == "comfyui_minimax_h3":  # by DMAD's own converter
+        return recipe_named(metadata.get("source", ""))
+    return None
+
+
+def _is_pika(files: TensorFiles) -> bool:
+    """Says whether a file is Pika's `fl2va/adapter.safetensors` or its twin: lightx2v's tensors, in float32."""
+    folder, _, name = telling_name(files.path).partition("/")
+    tensor = files.tensors.get(_PEFT_KEY)
+    if (
+        tensor is None
+        or tensor.dtype != torch.float32
+        or not name.startswith(("adapter.", "adapter ", "adapter("))
+    ):
+        return False
+    return folder in ("fl2va", "ref2va") or _size(files) == _PEFT_SIZE
 
 
 def _is_lightx2v_conversion(files: TensorFiles) -> bool:

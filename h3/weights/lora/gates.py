@@ -1,0 +1,52 @@
+"""FastH3's gates on a model that has none: each is a layer of zeros, which the LoRA's weight replaces."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from ...models.runtime import DeferredLinear, Prepare, Prepared
+from .adapter import Adapter
+from .keys import SPARSE_GATE
+
+
+class _Zeros(DeferredLinear):
+    """A linear layer that stores nothing and gives zeros."""
+
+    bias = None
+
+    def prepare(self, like: Tensor) -> Prepared:
+        def zeros(x: Tensor, rows: Sequence[slice] | None = None) -> Tensor:
+            return x.new_zeros(len(x), self.out_features)
+
+        return zeros
+
+
+def new_gates(dit: nn.Module, adapters: Sequence[Adapter]) -> dict[str, nn.Module]:
+    """Returns a layer of zeros under the name of each gate that these LoRAs change and the DiT lacks."""
+    gates: dict[str, nn.Module] = {}
+    for name in {name for adapter in adapters for name in adapter if name.endswith(SPARSE_GATE)}:
+        attention = attention_of(dit, name)
+        if attention.to_gate_compress is None:
+            out_proj: Any = attention.out_proj
+            gates[name] = _Zeros((out_proj.in_features, out_proj.out_features))
+    return gates
+
+
+def attention_of(dit: nn.Module, gate: str) -> nn.Module:
+    return dit.get_submodule(gate.rpartition(".")[0])
+
+
+def with_zeros(prepare: Prepare) -> Prepare:
+    """Wraps `prepare` so that it takes the layers of `new_gates` too, which no host knows."""
+
+    @contextmanager
+    def prepare_any(layer: nn.Module, like: Tensor) -> Iterator[Prepared]:
+        if isinstance(layer, _Zeros):
+            yield layer.prepare(like)
+            return
+        with prepare(layer, like) as prepared:
+            yield prepared
+
+    return prepare_any
