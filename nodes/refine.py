@@ -7,7 +7,7 @@ from comfy_api.latest import io
 from torch import Tensor
 
 from ..h3.base.options import options_of
-from ..h3.base.reporting import H3Error, Note
+from ..h3.base.reporting import H3Error, Note, no_notes
 from ..h3.diffusion.geometry import CANVAS_STEP, CELL, MAX_SIDE, VIDEO_CHANNELS, Canvas, frames_in, nearest_side
 from ..h3.diffusion.schedule import AUTO
 from ..h3.media.film import Film
@@ -19,9 +19,10 @@ from ..h3.pipeline.placements.regeneration import NO_MEDIA, refinement_of
 from ..h3.request.request import RefineRequest
 from ..h3.request.shot import Prompted, Shot
 from .conditioning import encode_media
-from .host import data
+from .host import data, graph
 from .host import model_facts as facts
 from .host.clip import Asked, encode_prompts
+from .host.lora import recipe_with
 from .host.media import to_video
 from .host.upscaling import find_upscaler
 from .host.vae import check_vaes
@@ -65,6 +66,7 @@ class Refine(io.ComfyNode):
                 io.Video.Input("video", **may, tooltip="In place of samples: any video."),
                 io.Model.Input("model", **may, tooltip="Only for the open 2K stage: the model with its LoRA."),
             ],
+            hidden=[io.Hidden.prompt, io.Hidden.unique_id],
             outputs=[
                 io.Conditioning.Output(
                     "positive", tooltip="The conditioning at the new size, for the second sampler."
@@ -102,9 +104,10 @@ class Refine(io.ComfyNode):
         if (samples is None) == (video is None):
             raise H3Error("H3 Refine works on one source. Connect either samples or a video.")
         check_vaes(vae=vae, audio_vae=audio_vae)
+        is_2k = False
         if model is not None:
             facts.check_model(model)
-        is_2k = model is not None and facts.recipe_of(model).is_finishing
+            is_2k = recipe_with(model, graph.stock_loras(cls.hidden), no_notes).is_finishing
         factor = options_of(RefineRequest)["scale"].checked(scale or None)
         finish = Finish(width, height, factor, find_upscaler(upscaler, vae), is_2k, drop_media)
         given, notes = _given_shots(positive), list[str]()

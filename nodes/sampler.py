@@ -26,6 +26,7 @@ from ..h3.weights.folders import peek_partition
 from ..h3.weights.partition import Partition, check_partition
 from .host import data, graph
 from .host import model_facts as facts
+from .host.lora import recipe_with
 from .host.sampling import HostEngine
 from .host.storage import open_store
 from .host.upscaling import find_upscaler
@@ -89,7 +90,7 @@ class Sampler(io.ComfyNode):
         film, notes = data.to_film(latent), Notes()
         _check_pair(positive, latent, film, notes.append)
         setup, heads, partition = facts.setup_of(model), facts.step_heads(model), facts.partition_of(model)
-        recipe = facts.recipe_of(model)
+        recipe = recipe_with(model, graph.stock_loras(cls.hidden), notes.append)
         options, shot, vae = _asked(settings), _last_shot(positive, latent, film), _vae_of(positive)
         upscaler = find_upscaler(options.get("upscaler", AUTO), vae) if wants_upscaler(options, shot) else None
         sampler = settle(options, recipe, shot, upscaler is not None, setup.has_loras, notes.append)
