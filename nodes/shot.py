@@ -24,6 +24,7 @@ from ..h3.diffusion.schedule import PRESETS
 from ..h3.media.files import Media, starting_at
 from ..h3.media.pictures import Fit, Picture
 from ..h3.media.sound import Track
+from ..h3.media.time_range import MAX_START_SECONDS
 from ..h3.media.video import Video
 from ..h3.request.media import Guide, Reference, ReferenceSize, check_total
 from ..h3.request.request import NewRequest
@@ -88,6 +89,11 @@ class NewShot(io.ComfyNode):
                     "about a third of the work. Both are approximate, and choose only what is left open here "
                     "and in H3 Sampler.",
                 ),
+                *option_inputs(
+                    NewRequest, ["soundtrack_start"], optional=True, min=0, max=MAX_START_SECONDS, step=0.001
+                ),
+                *option_inputs(NewRequest, ["pad_soundtrack"], **RARE),
+                *option_inputs(NewRequest, ["exact_seconds"], optional=True, max=MAX_FRAMES // FPS, step=0.001),
             ],
             outputs=[
                 ShotSocket.Output(
@@ -117,6 +123,7 @@ class NewShot(io.ComfyNode):
         fit: str = Fit.AUTO.value,
         soundtrack: host.Audio | None = None,
         preset: str = _NO_PRESET,
+        exact_seconds: float = 0,
         **framing: Any,
     ) -> io.NodeOutput:
         first_file, last_file = image_file(cls.hidden, "first_frame"), image_file(cls.hidden, "last_frame")
@@ -128,6 +135,7 @@ class NewShot(io.ComfyNode):
             fit=Fit(fit),
             preset=None if preset == _NO_PRESET else preset,
             soundtrack=host.first_track(soundtrack, "The soundtrack"),
+            exact_seconds=exact_seconds or None,
         )
         # H3 Extend or H3 Edit may still change the size, so H3 Text Encode reports that.
         return output(shot, notes=shot.notes)
