@@ -25,7 +25,7 @@ _SAMPLING: dict[str, tuple[Any, str]] = {
         "Make a clip that leads from one video or film into another, and write all three.",
     ),
     "redo": (RedoRequest, "Sample one clip of a saved film again, and write the whole film."),
-    "refine": (RefineRequest, "Enlarge a saved clip or film, and sample it again for detail. Its sound stays."),
+    "refine": (RefineRequest, "Finish a draft, a film or any video at a larger size. Its sound stays."),
 }
 _TRAINING: dict[str, tuple[Any, str]] = {
     "finetune": (FinetuneRequest, "Train a LoRA on your own clips and stills. Run it again to go on."),
