@@ -116,9 +116,7 @@ class Refine(io.ComfyNode):
         if samples is None:
             clips = [_of_video(video, given, upscaled, finish, notes.append)]
         else:
-            clips = _of_film(data.finished_film(samples), given, upscaled or samples, finish, notes.append)
-            if upscaled is not None and len(clips) > 1:
-                raise H3Error("Another pack's upscaler sees only a film's last clip. Disconnect upscaled.")
+            clips = _of_film(data.finished_film(samples), given, upscaled, finish, notes.append)
         shape = max((each.shot.shape for each in clips), key=lambda shape: shape.frames)
         notes.insert(0, f"{shape}, {shape.rows:,} rows.")
         texts = encode_prompts(clip, [Asked(prompt, shot, notes.append) for prompt, shot in clips], cache)
@@ -127,16 +125,19 @@ class Refine(io.ComfyNode):
 
 
 def _of_film(
-    film: Film, given: list[Prompted], picture: data.Latent, finish: Finish, note: Note
+    film: Film, given: list[Prompted], upscaled: data.Latent | None, finish: Finish, note: Note
 ) -> list[Prompted]:
-    """Plans each clip of a film. A lone clip's `picture` may have been enlarged by another pack."""
+    """Plans each clip of a film. A lone clip may have been `upscaled` by another pack."""
     refinement = refinement_of(film, finish)
     if len(film.segments) > 1 or len(given) > 1:
+        if upscaled is not None:
+            raise H3Error("Another pack's upscaler sees only a film's last clip. Disconnect upscaled.")
         return refinement.match(given, finish.canvas(film.canvas, film.clip_settings[0], note), note)
-    (prompt, shot), video = given[0], data.video_of(picture)
-    canvas = _canvas_of_clip(film, shot, video, finish, note)
-    if video is not film.latents.video:
+    (prompt, shot), video = given[0], film.latents.video
+    if upscaled is not None:
+        video, finish = data.video_of(upscaled), replace(finish, upscaler=None)
         refinement = replace(refinement, upscaled=video)
+    canvas = _canvas_of_clip(film, shot, video, finish, note)
     larger = refinement.shot_like(shot, canvas, 0)
     refinement.check_media(0, larger, note)
     for line in larger.report(since=shot):

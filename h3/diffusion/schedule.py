@@ -246,7 +246,7 @@ class SamplerSettings(SamplingOptions):
     preset: str | None = option(None, "the preset that chose some of these", choices=PRESETS)
     shifts: Shifts = option(Shifts(), "the video's and the audio's", kind=tuple, check=check_shifts)
     denoise: float = option(
-        1.0, "1 makes a new clip; less keeps the latent's picture, as after H3 Refine", **DENOISE
+        1.0, "1 makes a new clip, or means 0.2 after H3 Refine; less keeps the latent's picture", **DENOISE
     )
     rounds_keyframes: bool = False  # the recipe's alone, so it is no option
 

@@ -1,6 +1,6 @@
 """Reads what a refinement starts from, and plans its shots: a film, a batch's clip or any video."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..base.reporting import H3Error, Note
@@ -24,6 +24,22 @@ def plan_film(film: Film, media: Shot, prompt: str | None, finish: Finish, note:
     _check_media(media, finish)
     canvas = finish.canvas(film.canvas, film.clip_settings[0], note)
     return refinement_of(film, finish).plan(media, canvas, prompt, note)
+
+
+def plan_rows(
+    film: Film, rows: Sequence[Prompted], prompt: str | None, finish: Finish, note: Note
+) -> list[Prompted]:
+    """Plans the shot of each clip of a batch's film, with the media of the row that made it."""
+    if finish.is_2k and any(row.shot.media for row in rows):
+        note(NO_MEDIA)
+    canvas = finish.canvas(film.canvas, film.clip_settings[0], note)
+    clips = refinement_of(film, finish).match(rows, canvas, note)
+    if prompt is not None:
+        clips = [Prompted(prompt, clip.shot) for clip in clips]
+    for clip in clips:
+        for line in clip.shot.report() + ([] if prompt is None else review_request(prompt, clip.shot)):
+            note(line)
+    return clips
 
 
 def plan_video(video: Video, media: Shot, prompt: str | None, finish: Finish, note: Note) -> Prompted:

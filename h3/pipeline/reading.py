@@ -5,10 +5,10 @@ from pathlib import Path
 
 from ..base.files import AnyPath, user_path
 from ..base.options import number, whole
-from ..base.reporting import H3Error, Note
+from ..base.reporting import H3Error, Note, no_notes
 from ..diffusion.geometry import DEFAULT_FRAMES, Canvas, ClipShape, overlap_of
 from ..media.files import Media, MediaInput, starting_at, to_media, to_picture, to_track
-from ..media.film import Film
+from ..media.film import Film, settings_of_clips
 from ..media.film_clips import index_of
 from ..media.pictures import Fit, Picture
 from ..media.sound import Track
@@ -30,18 +30,26 @@ from ..request.request import (
 )
 from ..request.shot import Placement, Prompted, Shot, plan_shot
 from ..weights.tensor_files import is_tensor_file
+from .batch.kept_rows import PICTURES, request_of
+from .batch.ledger import Ledger
 from .clip import Clip
 from .deliver.latent_file import load_film
-from .drafts import FinishFor, plan_film, plan_video
+from .drafts import FinishFor, plan_film, plan_rows, plan_video
 from .placements.edit_plan import Editing
 from .placements.extension import Extension, after_film, after_video
+from .placements.new import segment_of
 from .placements.redo import Redo
 
 _ANY_SHAPE = ClipShape(Canvas.for_ratio(1), DEFAULT_FRAMES)
 
 
-def read_shot(request: OneShotRequest, note: Note, before: Shot | None = None) -> Prompted:
-    """Reads the shot that a request asks for. `before` is a shot to follow that is still to be sampled."""
+def read_shot(
+    request: OneShotRequest, note: Note, before: Shot | None = None, is_made: bool = False
+) -> Prompted:
+    """Reads the shot that a request asks for. `before` is a shot to follow that is still to be sampled.
+
+    The prompt of one that `is_made` already is not checked again.
+    """
     prompt = request.prompt
     placement: Placement | None = None
     if isinstance(request, EditRequest | RedoRequest) and request.previous is not None:
@@ -60,7 +68,7 @@ def read_shot(request: OneShotRequest, note: Note, before: Shot | None = None) -
         placement = _extension(request)
     prompt = _prompt(prompt, request.prompt_file, note)
     shot = _shot(request, placement)
-    for line in shot.report() + review_request(prompt, shot):
+    for line in () if is_made else shot.report() + review_request(prompt, shot):
         note(line)
     return Prompted(prompt, shot)
 
@@ -96,11 +104,12 @@ def _editing(request: EditRequest) -> Editing:
 
 def read_refinement(request: RefineRequest, finish_for: FinishFor, note: Note) -> list[Prompted]:
     """Reads the shots that refine a film or a video."""
-    draft = _film_in(request.film) or to_media(request.film, "The video to refine")
+    has_media = any(name in request.changed() for name in PICTURES)
+    draft, made_with = _batch_draft(request.film, not (has_media or request.drop_media), note)
+    draft = draft or _film_in(request.film) or to_media(request.film, "The video to refine")
     if not isinstance(draft, Film | Video):
-        raise H3Error(
-            f"{_name(request.film, draft.name)} is not a video or a latents file, so it cannot be refined."
-        )
+        name = _name(request.film, draft.name)
+        raise H3Error(f"{name} is not a video or a latents file, so it cannot be refined.")
     check_total(len(request.references))
     keyframes = _keyframe(request.first_frame, "first"), _keyframe(request.last_frame, "last")
     # The media of the whole, which are conformed only once each clip has its part of them.
@@ -108,10 +117,31 @@ def read_refinement(request: RefineRequest, finish_for: FinishFor, note: Note) -
     prompt = None
     if request.prompt is not None or request.prompt_file is not None:
         prompt = _prompt(request.prompt, request.prompt_file, note)
-    finish = finish_for(bool(media.references))
+    finish = finish_for(any(shot.references for shot in (media, *(each.shot for each in made_with))))
+    if isinstance(draft, Film) and made_with:
+        return plan_rows(draft, made_with, prompt, finish, note)
     if isinstance(draft, Video):
         return [plan_video(draft, media, prompt, finish, note)]
     return plan_film(draft, media, prompt, finish, note)
+
+
+def _batch_draft(given: MediaInput, with_pictures: bool, note: Note) -> tuple[Film | None, list[Prompted]]:
+    """Finds the film behind a file that a batch wrote, and its rows' shots if their pictures are wanted."""
+    if not isinstance(given, str | os.PathLike):
+        return None, []
+    path = user_path(given).absolute()
+    shots, segments, records = list[Prompted](), [], []
+    for row, kept in Ledger(path.parent, "").drafts_in(path):
+        before = shots[-1].shot if shots else None
+        shots.append(read_shot(request_of(row, path.parent, with_pictures), no_notes, before, is_made=True))
+        segments.append(segment_of(shots[-1].shot, kept.latents))
+        records.append(kept.settings)
+    if not shots:
+        return None, []
+    note(f"{path.name} is from a batch, which has kept its latents and prompt, and knows its media.")
+    last = shots[-1].shot
+    film = Film(tuple(segments), last.soundtrack, settings_of_clips(records), late=last.late)
+    return film, shots if with_pictures else []
 
 
 def _read_film(given: MediaInput, work: str) -> Film:

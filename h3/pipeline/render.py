@@ -23,6 +23,7 @@ from .parallel import crew_of, job_message, lending_device, read_sampled
 from .placements.finish import Finish
 from .placements.media_record import record_media
 from .placements.new import Task
+from .placements.refinement import Refinement
 from .reading import read_refinement, read_shot
 from .sample.denoiser import Job, Sampled
 from .sample.fast_paths import recipe_of
@@ -78,6 +79,8 @@ def prepare(
         check_fit(dit, text_encoder)
         for line in *doubts, *loras.notes(), *loras.partition_notes(dit.partition):
             context.note(line)
+    if isinstance(shot.placement, Refinement) and not shot.placement.finish.is_2k:
+        shot.placement.note_loras([lora.choice.path.name for lora in loras.loras], context.note)
     options, recipe, upscaler = request.changed(), recipe_of(dit, loras), None
     if wants_upscaler(options, shot) or request.upscaler != AUTO:
         upscaler = components.upscaler(request.upscaler)

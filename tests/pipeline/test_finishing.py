@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from comfyui_h3 import H3Error, H3Pipeline
+from comfyui_h3 import H3Error, H3Pipeline, Trim
 from comfyui_h3.h3.diffusion.geometry import Canvas
 from comfyui_h3.h3.diffusion.schedule import Recipe
 from comfyui_h3.h3.pipeline.placements.finish import Finish
@@ -14,8 +14,8 @@ from comfyui_h3.h3.pipeline.sample.settling import settle
 from comfyui_h3.h3.request.shot import plan_shot
 from comfyui_h3.h3.weights.folders import CheckpointFolder
 from comfyui_h3.h3.weights.upscaler import open_upscaler
-from comfyui_h3.harness.media_files import footage, tone, write_video
-from comfyui_h3.harness.pictures import picture
+from comfyui_h3.harness.media_files import footage, tone, write_sound, write_video
+from comfyui_h3.harness.pictures import picture, saved
 from support.compare import assert_matches, distance, told
 from support.forwards import watching_forwards
 from support.loras import random_lora, write_lora
@@ -182,3 +182,42 @@ def test_the_2k_stage_has_its_own_size_and_needs_the_upscaler(two_k, folder, dra
         two_k.refine(draft, upscaler="none")
     with pytest.raises(H3Error, match="without keyframes"):
         two_k.refine(draft, scale=2, first_frame=picture(64, 32))
+
+
+def test_a_batchs_draft_is_finished_from_its_latents_with_its_prompt_and_media(pipe, tmp_path):
+    face, song = saved(picture(64, 32), tmp_path / "face.png"), tmp_path / "song.wav"
+    write_sound(song, tone(2), 32_000, "pcm_s16le")
+    media = {"references": [face], "guides": [(face, 3)]}
+    rows = ["Rain.", {"prompt": "<Picture 1> sings.", **media, "soundtrack": Trim(song, 0.5)}]
+    made = pipe.batch(rows, tmp_path / "drafts", **DRAFT, preset="draft", seeds="4,5")
+    draft = pipe.generate(**rows[1], **DRAFT, preset="draft", seed=5)
+    finished, control = (pipe.refine(made[index].output, steps=1) for index in (3, 2))
+    expected = pipe.refine(draft, steps=1, **media)
+    assert_matches(finished.latents.video, expected.latents.video, 0, control=control.latents.video)
+    assert np.array_equal(finished.sound, expected.sound) and finished.width == 128
+
+    saved(picture(64, 32, seed=3), face)
+    with pytest.raises(H3Error, match=r"face\.png, which has changed"):
+        pipe.refine(made[3].output)
+    bare = pipe.refine(made[3].output, steps=1, drop_media=True)
+    assert told(bare.notes, "refined without") and np.array_equal(bare.sound, expected.sound)
+
+
+def test_a_batchs_film_is_finished_with_its_joins_and_each_rows_own_media(pipe, tmp_path):
+    face = saved(picture(64, 32), tmp_path / "face.png")
+    rows = [{"prompt": "A kite.", "first_frame": face}, {"prompt": "Rain.", "overlap": 5}]
+    rows.append({"prompt": "<Picture 1> waves.", "references": [face], "trim_to": 0.5})
+    pipe.batch(rows, tmp_path / "film.mp4", **DRAFT)
+    with watching_forwards() as seen:
+        finished = pipe.refine(tmp_path / "film.mp4", scale=2, steps=1)
+    assert [[condition.frame for condition in each.conditions] for each in seen] == [[0], [0], [None]]
+    joins = [(clip["join"], clip["frames"]) for clip in finished.clips]
+    assert joins == [(None, 22), ("continuation", 17), ("cut", 12)] and finished.width == 128
+
+
+def test_a_finish_without_the_drafts_lora_says_so(pipe, folder, tmp_path):
+    lora = write_lora(tmp_path / "style.safetensors", random_lora(dit(folder)))
+    styled = H3Pipeline.from_pretrained(folder, loras=[lora], resume=False)
+    draft = styled.generate("A kite.", **DRAFT)
+    notes = [each.refine(draft, steps=1).notes for each in (pipe, styled)]
+    assert [told(each, "made with style.safetensors") for each in notes] == [True, False]

@@ -20,6 +20,7 @@ from ...media.video import Video, video_seconds
 from ..clip import Clip
 from ..placements.new import segment_of
 from .items import Batch, Item
+from .kept_rows import keep_row
 
 _COLUMNS = "line", "file", "status", "seed", "prompt", "notes"
 _STRIP, _STILLS_ACROSS = 5, 4
@@ -100,9 +101,14 @@ def _write(batch: Batch, item: Item, film: Film) -> None:
         health = clip.save(draft, **vars(item.delivery))["health"]
         return health["warnings"] if health else ()
 
+    rows = [
+        keep_row(each.request, each.prompt, each.shape.canvas, each.latents_key, batch.target.folder)
+        for each in (batch.items if batch.target.is_film else [item])
+    ]
+    known = [row for row in rows if row is not None] if all(rows) else []
     for path, write in (item.latents, clip.save_latents), (item.output, save):
         if path is not None and not batch.ledger.is_current(path, item.key_of(path)):
-            batch.ledger.write(path, item.key_of(path), write)
+            batch.ledger.write(path, item.key_of(path), write, known)
 
 
 def write_contact_sheet(path: Path, clips: Mapping[int, Path]) -> None:

@@ -24,7 +24,7 @@ def keep_row(request: NewRequest, prompt: str, canvas: Canvas, key: str, folder:
     declared = options_of(NewRequest)
     row: Row = {"take": key, "options": {}, "media": {}}
     for name, value in request.changed().items():
-        if name in _LEFT_OUT or declared[name].flag is None and name != "cut":
+        if name in _LEFT_OUT or (declared[name].flag is None and name != "cut"):
             continue
         if declared[name].kind not in (Path, list):
             row["options"][name] = value
@@ -42,10 +42,14 @@ def request_of(row: Row, folder: Path, with_pictures: bool) -> NewRequest:
     try:
         media = {name: kept for name, kept in row["media"].items() if with_pictures or name not in PICTURES}
         declared = options_of(NewRequest)
-        options = {name: value for name, value in row["options"].items() if declared[name].kind not in (Path, list)}
+        options = {
+            name: value for name, value in row["options"].items() if declared[name].kind not in (Path, list)
+        }
         return NewRequest.among(options | {name: _found(kept, folder) for name, kept in media.items()})
     except (KeyError, TypeError, AttributeError):
-        raise H3Error(f"The batch's record in {folder} is damaged. Refine a copy of the file instead.") from None
+        raise H3Error(
+            f"The batch's record in {folder} is damaged. Refine a copy of the file instead."
+        ) from None
 
 
 def _kept(given: object, folder: Path) -> object:

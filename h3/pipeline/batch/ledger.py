@@ -28,6 +28,7 @@ from ...base.writing import (
 )
 from ...media.film import Film
 from ..deliver.latent_file import load_film, save_film
+from .kept_rows import Row
 from .record import KeptClip, Record, Written
 
 FOLDER = ".h3batch"
@@ -78,6 +79,14 @@ class Ledger:
         entry = self._entry(path)
         return entry.warnings if entry is not None and entry.key == key else ()
 
+    def drafts_in(self, path: Path) -> list[tuple[Row, Film]]:
+        """Returns the row and the latents of each clip in a file, or none unless all of them are still kept."""
+        entry = self._entry(path)
+        keys = [str(row.get("take")) for row in entry.rows] if entry else []
+        if entry is None or not all(map(self.kept, keys)):
+            return []
+        return [(row, self.latents_of(key)) for row, key in zip(entry.rows, keys, strict=True)]
+
     def check_is_free(self, path: Path) -> None:
         """Refuses a name that is taken by anything but this list's own file, as it was written."""
         entry = self._entry(path)
@@ -88,12 +97,14 @@ class Ledger:
         )
         raise H3Error(f"{path} would be replaced, and {whose}. Move it, or name another output.")
 
-    def write(self, path: Path, key: str, write: Callable[[Path], Sequence[str] | None]) -> None:
+    def write(
+        self, path: Path, key: str, write: Callable[[Path], Sequence[str] | None], rows: Sequence[Row] = ()
+    ) -> None:
         """Writes an output file and records it. The `write` callback makes a draft, and may return warnings."""
         self.check_is_free(path)
         draft = self._draft(path.name)
         warnings = tuple(write(draft) or ())
-        entry = Written("", self._owner, key, _content(draft), warnings)
+        entry = Written("", self._owner, key, _content(draft), warnings, tuple(rows))
         try:
             self._put(draft, entry, path)
         except H3Error as error:  # on Windows, a player that shows the older file is enough

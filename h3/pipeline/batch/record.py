@@ -37,6 +37,7 @@ class Written(NamedTuple):
     key: str  # all that decides the file
     content: str
     warnings: tuple[str, ...]  # on its health, which a run that leaves the file does not measure
+    rows: tuple[dict[str, Any], ...] = ()  # that made it, as `kept_rows.py` writes them
 
 
 class Record:
@@ -105,11 +106,12 @@ class Record:
 
     def _take_in(self, entries: Mapping[str, Any]) -> None:
         for entry in entries.get("files", ()):
-            name, owner, key, content = (str(entry[field]) for field in Written._fields[:-1])
+            name, owner, key, content = (str(entry[field]) for field in Written._fields[:4])
             if b"\0" in os.fsencode(name):
                 raise ValueError("No file has such a name.")
             warnings = tuple(map(str, entry.get("warnings", ())))
-            self.files.setdefault(name, {})[content] = Written(name, owner, key, content, warnings)
+            rows = tuple(map(dict, entry.get("rows", ())))
+            self.files.setdefault(name, {})[content] = Written(name, owner, key, content, warnings, rows)
         for entry in entries.get("takes", ()):
             clip = KeptClip(*(str(entry[field]) for field in KeptClip._fields))
             if _KEY.fullmatch(clip.key):

@@ -87,6 +87,14 @@ class Refinement(Task):
         for line in fewer_notes(index, settings, shot):
             note(line)
 
+    def note_loras(self, names: Sequence[str], note: Note) -> None:
+        """Notes the LoRAs that made the draft and are not among these, since its look may depend on them."""
+        had = self.draft.clip_settings[-1].get("loras")
+        entries = [each for each in had if isinstance(each, list) and each] if isinstance(had, list) else []
+        missing = [str(name) for name, *_ in entries if name not in names]
+        if missing:
+            note(f"The draft was made with {', '.join(missing)}, and is finished without. --lora adds one.")
+
     def plan(self, whole: Shot, canvas: Canvas, prompt: str | None, note: Note) -> list[Prompted]:
         """Plans each clip's second pass, with its part of the whole film's media, and `prompt` or its own."""
         film, clips = self.draft, []
