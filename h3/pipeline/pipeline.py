@@ -10,6 +10,7 @@ from ..base.reporting import Callback, Reporter
 from ..media.footage_formats import check_holds
 from ..request.request import (
     BatchRequest,
+    BridgeRequest,
     EditRequest,
     ExtendRequest,
     NewRequest,
@@ -69,6 +70,11 @@ class H3Pipeline:
         """
         return make_clip(self._components, request)
 
+    @takes(BridgeRequest)
+    def bridge(self, request: BridgeRequest) -> Clip:
+        """Makes a clip that leads from one film or video into another, and gives all three as one."""
+        return make_clip(self._components, request)
+
     @takes(RedoRequest)
     def redo(self, request: RedoRequest) -> Clip:
         """Samples one clip of a film again, and gives the whole film.
@@ -79,10 +85,10 @@ class H3Pipeline:
 
     @takes(RefineRequest)
     def refine(self, request: RefineRequest) -> Clip:
-        """Enlarges a film, and samples each clip again for detail. The sound stays.
+        """Enlarges a film or a video, and samples its last steps again for detail. The sound stays.
 
         A film does not keep its media, so give them again. References serve every clip, and a guide's frame
-        counts in the whole film.
+        counts in the whole film. The file of a batch brings its own.
         """
         return make_clip(self._components, request)
 

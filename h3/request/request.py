@@ -19,7 +19,7 @@ from ..diffusion.geometry import (
     STILL_FRAMES,
     frames_for_seconds,
 )
-from ..diffusion.schedule import DENOISE, SamplingOptions
+from ..diffusion.schedule import DENOISE, DRAFT, PRESETS, SamplingOptions
 from ..media.files import MediaInput
 from ..media.footage import Footage
 from ..media.footage_formats import format_for
@@ -28,10 +28,11 @@ from ..media.pictures import Fit
 from ..media.series import series_files
 from .edit import KEEP_CHOICES
 from .media import ReferenceSize
+from .presets import DEFAULT_REFINING
 
 SUFFIXES = tuple(dict.fromkeys(format.suffix for format in FORMATS))
-DEFAULT_REFINING = 0.15
 EXTENSION_OPTIONS = "overlap", "new_part_only", "cut"
+SOUNDTRACK_OPTIONS = "soundtrack", "soundtrack_start", "pad_soundtrack"
 
 Shots = AnyPath | Iterable[str | Mapping[str, Any]]
 
@@ -91,6 +92,12 @@ class Framing(Options):
 class Request(SamplingOptions):
     """What a user asks of one call: the options that all tasks share. Each adds `prompt` and its own."""
 
+    preset: str | None = option(
+        None,
+        "draft is a quick look at half the sides, to finish with refine; fast makes the clip in about a third "
+        "of the work; both are approximate, and choose only what you leave open",
+        choices=PRESETS,
+    )
     prompt_file: AnyPath | None = option(None, "a text file with the prompt", excludes="prompt", **_BY_SHOT)
     first_frame: MediaInput = option(None, "a picture for the clip to start on")
     last_frame: MediaInput = option(None, "a picture for the clip to end on")
@@ -197,6 +204,41 @@ class EditRequest(ShotRequest):
     )
     loop: bool = option(False, "retake across the join of end and start, so that the result loops")
     denoise: float = option(1.0, "the strength: 1 makes the part anew, and 0.1 to 0.3 restyles it", **DENOISE)
+    widen: str | None = option(
+        None, "a wider or taller shape, such as 16:9, to make around all of the video's pixels", metavar="W:H"
+    )
+
+
+@dataclass(frozen=True)
+class BridgeRequest(ShotRequest):
+    """A request for a clip that leads from one film or video into another."""
+
+    previous: MediaInput = argument("the first clip: a video or saved latents", metavar="A")
+    next: MediaInput = argument("the second clip: a video or saved latents", metavar="B")
+    prompt: str | None = option(None, "what is seen and heard between the two", **_PROMPT)
+    _: KW_ONLY
+    num_frames: int | None = option(
+        None,
+        f"the 17k+5 frames that the model sees, with both overlaps: by default {DEFAULT_FRAMES}",
+        flag="--frames",
+        excludes="length",
+        **_BY_SHOT,
+    )
+    seconds: float | None = option(
+        None,
+        "the length of the new part, which after latents is rounded up to what they allow",
+        metavar="S",
+        excludes="length",
+        **_BY_SHOT,
+    )
+    overlap: int = option(DEFAULT_OVERLAP, "the 17k+5 frames of each clip that the model sees", **_BY_SHOT)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.cut or self.new_part_only:
+            raise H3Error("A bridge joins its two clips into one. Remove cut and new_part_only.")
+        if self.seconds is not None and (self.exact_seconds is not None or self.num_frames is not None):
+            raise H3Error("seconds sets the bridge's length. Remove it, or exact_seconds and num_frames.")
 
 
 @dataclass(frozen=True)
@@ -213,31 +255,35 @@ class RedoRequest(ShotRequest):
     )
 
 
-def check_refining(denoise: float) -> None:
-    """Refuses a denoise strength that would leave nothing of the clip to refine."""
-    if denoise == 1:
-        raise H3Error(
-            f"A denoise of 1 would throw away the clip to refine. Set it lower, such as {DEFAULT_REFINING}."
-        )
-
-
 @dataclass(frozen=True)
 class RefineRequest(Request):
-    """A request to enlarge a film and sample each of its clips again."""
+    """A request to enlarge a film or a video, and to sample the last steps again."""
 
-    film: MediaInput = argument("saved latents", metavar="LATENTS")
+    film: MediaInput = argument("saved latents, a batch's clip or any video", metavar="SOURCE")
     prompt: str | None = option(None, "one prompt for all the clips, in place of each one's own", **_PROMPT)
     _: KW_ONLY
-    scale: float = option(1.5, "how much longer each side becomes, 1 to 4", range=(1, 4))
-    denoise: float = option(DEFAULT_REFINING, "how much of the schedule is sampled again", **DENOISE)
+    scale: float | None = option(
+        None, "how much longer each side becomes, 1 to 4: by default 1.5, or 2 for a draft", range=(1, 4)
+    )
+    denoise: float | None = option(
+        None, f"how much of the schedule is sampled again, by default {DEFAULT_REFINING}", **DENOISE
+    )
     drop_media: bool = option(False, "go on without the references that a clip was made with", **_BY_SHOT)
+    width: int = option(0, "in place of scale, a multiple of 32; 0 follows the height", **_BY_SHOT)
+    height: int = option(0, "in place of scale, a multiple of 32; 0 follows the width", **_BY_SHOT)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_refining(self.denoise)
+        if self.preset == DRAFT:
+            raise H3Error("Refining finishes a draft, and makes none. Remove the preset, or use fast.")
+        if self.denoise == 1:
+            raise H3Error(
+                f"A denoise of 1 would throw away the clip to refine. Set it lower, such as {DEFAULT_REFINING}."
+            )
 
 
-TaskRequest = NewRequest | ExtendRequest | EditRequest | RedoRequest | RefineRequest
+OneShotRequest = NewRequest | ExtendRequest | EditRequest | BridgeRequest | RedoRequest
+TaskRequest = OneShotRequest | RefineRequest
 
 
 def _check_trim(seconds: float) -> None:

@@ -28,7 +28,7 @@ from ..diffusion.geometry import (
     grid_ceil,
     parse_ratio,
 )
-from ..diffusion.schedule import SamplerSettings
+from ..diffusion.schedule import DRAFT, Recipe, SamplerSettings
 from ..media.footage import Footage
 from ..media.pictures import Fit, Picture
 from ..media.sound import Sound, Track, with_own_samples
@@ -58,6 +58,7 @@ class Placement:
 
     VERB: ClassVar[str] = ""  # what such a shot does to a clip, for messages
     NEEDS_ENCODING: ClassVar[bool] = False  # it cannot be sampled from an empty latent, even with no media
+    REFINES: ClassVar[bool] = False  # it starts from a whole picture, so by default only the last steps run
     overlap: int = 0  # the shot's first frames, which repeat the end of the clip before
     start: int = 0  # the frame of the whole film at which its new frames begin
     notes: tuple[str, ...] = ()
@@ -69,6 +70,11 @@ class Placement:
     def has_picture(self) -> bool:
         """Whether the shot goes on from a picture or keeps one, which a sound reference can go with."""
         return False
+
+    @property
+    def makes_whole_picture(self) -> bool:
+        """Whether every frame of the shot is sampled from noise, with none kept."""
+        return not self.REFINES
 
     def encodes_pictures(self, shot: "Shot") -> bool:
         """Says whether the shot's place needs the video encoder, as a video of the user's does."""
@@ -108,6 +114,9 @@ class Placement:
     def check_complete(self, shot: "Shot") -> None:
         """Refuses a shot that lacks media which it needs in this place, once the last of them is added."""
 
+    def check_recipe(self, recipe: Recipe) -> None:
+        """Refuses a model whose recipe does not suit this place."""
+
     def review(self, shot: "Shot", prompt: str | None, sampler: SamplerSettings, note: Note) -> None:
         """Refuses or notes what is wrong with sampling the shot with this prompt and these settings."""
 
@@ -130,6 +139,7 @@ class Shot:
     # What the user left open, and a clip to extend may still settle.
     open_megapixels: float | None = None  # the canvas's area, where neither side was given
     open_lengths: tuple[int, int] | None = None  # the fewest and most frames, where the soundtrack decides
+    preset: str | None = None  # which has settled the canvas, and is still to settle the sampling
     pads_sound: bool = False  # silence follows the soundtrack, and not the model's sound
     exact_seconds: float | None = None  # that it is to last in its film
     exact_limits: tuple[int, int] = (STILL_FRAMES, MAX_FRAMES)  # the fewest and most frames to make for that
@@ -328,6 +338,7 @@ def plan_shot(
     fit: Fit = Fit.AUTO,
     soundtrack: Track | None = None,
     length_from_soundtrack: bool = False,
+    preset: str | None = None,
     soundtrack_start: float = 0,
     pad_soundtrack: bool = False,
     exact_seconds: float | None = None,
@@ -343,7 +354,11 @@ def plan_shot(
         if picture is not None:
             check_ratio(picture.name, *picture.image.size)
             ratio = picture.image.width / picture.image.height
-    shape = ClipShape(choose_canvas(width, height, ratio, megapixels), frames or DEFAULT_FRAMES)
+    canvas = choose_canvas(width, height, ratio, megapixels)
+    if preset == DRAFT and not (width or height or megapixels):
+        canvas = canvas.halved()
+        megapixels = canvas.width * canvas.height / 1e6
+    shape = ClipShape(canvas, frames or DEFAULT_FRAMES)
     lengths = (STILL_FRAMES, MAX_FRAMES) if allow_untrained_length else (MIN_TRAINED_FRAMES, MAX_TRAINED_FRAMES)
     shot = Shot(
         shape,
@@ -353,6 +368,7 @@ def plan_shot(
         sound=None if soundtrack is None else _read_soundtrack(soundtrack, soundtrack_start),
         open_megapixels=None if width or height else megapixels,
         open_lengths=lengths if length_from_soundtrack else None,
+        preset=preset,
         pads_sound=pad_soundtrack,
         exact_limits=(max(frames or 0, lengths[0]), lengths[1]),
     )

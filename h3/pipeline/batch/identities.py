@@ -60,6 +60,8 @@ class Identities:
         latents = digest(
             self.text(render), model, render.sampler, overlap, *self._encoded(render), *_sampled_as(render.shot)
         )
+        if render.sampler.low_res_steps:
+            latents = digest(latents, render.upscaler and render.upscaler.weights.identity, _vaes(render))
         return Keys(
             latents, digest(latents, _vaes(render), format, delivery, _song(render), *_shown_as(render.shot))
         )
