@@ -70,12 +70,11 @@ def prepare(
     else:
         shots = [read_shot(_sized_for_demo(components, request), context.note, before)]
     prompt, shot = shots[-1]
-    video_vae, audio_vae = components.video_vae(), components.audio_vae()
-    text_encoder = components.text_encoder()
     for has_references in dict.fromkeys(bool(each.shot.references) for each in shots):
         dit = components.dit(has_references)
         doubts = check_partition(dit.partition, has_references, request.allow_hybrid)
-        loras = components.loras(dit)
+        loras, video_vae, audio_vae = components.loras(dit), components.video_vae(), components.audio_vae()
+        text_encoder = components.text_encoder()
         check_fit(dit, text_encoder)
         for line in *doubts, *loras.notes(), *loras.partition_notes(dit.partition):
             context.note(line)
