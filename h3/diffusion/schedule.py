@@ -257,9 +257,9 @@ class SamplerSettings(SamplingOptions):
         A `denoise` of 1 or None is open: a grid that starts lower sets it, or else the task's `usual_denoise`.
         """
         asked = SamplingOptions.among(options)
-        denoise = options_of(cls)["denoise"].checked(
-            1 if options.get("denoise") is None else options["denoise"]
-        )
+        denoise = 1.0
+        if options.get("denoise") is not None:
+            denoise = options_of(cls)["denoise"].checked(options["denoise"])
         grids = _whole_grids(asked, recipe)
         if denoise == 1 and not (grids and grids[0][0] < 1):
             denoise = usual_denoise

@@ -193,7 +193,7 @@ def test_fasth3s_sparse_lora_gives_our_base_model_its_gates(large, models, tmp_p
     base = write_wide(tmp_path / "base.safetensors", heads=2)
     tensors, metadata, weights = fast_h3_lora(open_dit(base).load(torch.device("cpu"), torch.float32), True)
     save_file(tensors, path := tmp_path / "adapter_model.safetensors", metadata)
-    whole = files.rewrite(base, tmp_path / "fasth3_4step.safetensors", lambda stored: stored | weights)
+    whole = write_wide(tmp_path / "fasth3_4step.safetensors", lambda stored: stored | weights, heads=2)
     model = apply_lora(ours(base), LoraChoice(path))[0]
     (latents, notes), expected = sampled(model, large, steps=1), sampled(ours(whole), large, steps=1)[0]
     assert_matches(latents, expected, TOLERANCE, control=sampled(model, large, steps=1, attention="dense")[0])

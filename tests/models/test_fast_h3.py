@@ -227,7 +227,7 @@ def as_lora(tmp_path):
         base = write_wide(tmp_path / "base.safetensors", heads=2)
         tensors, metadata, weights = fast_h3_lora(open_dit(base).load(CPU, torch.float32), sparse)
         save_file(tensors, lora := tmp_path / "adapter_model.safetensors", metadata)
-        whole = files.rewrite(base, tmp_path / "fasth3_4step.safetensors", lambda stored: stored | weights)
+        whole = write_wide(tmp_path / "fasth3_4step.safetensors", lambda stored: stored | weights, heads=2)
         base = write_wide(tmp_path / "changed.safetensors", *changes, heads=2)
         return (f"--dit={base}", f"--lora={lora}"), (f"--dit={whole}", "--steps=4")
 

@@ -27,10 +27,9 @@ def new_gates(dit: nn.Module, adapters: Sequence[Adapter]) -> dict[str, nn.Modul
     """Returns a layer of zeros under the name of each gate that these LoRAs change and the DiT lacks."""
     gates: dict[str, nn.Module] = {}
     for name in {name for adapter in adapters for name in adapter if name.endswith(SPARSE_GATE)}:
-        attention = attention_of(dit, name)
+        attention: Any = attention_of(dit, name)
         if attention.to_gate_compress is None:
-            out_proj: Any = attention.out_proj
-            gates[name] = _Zeros((out_proj.in_features, out_proj.out_features))
+            gates[name] = _Zeros((attention.out_proj.in_features, attention.out_proj.out_features))
     return gates
 
 
