@@ -73,7 +73,8 @@ class Refinement(Task):
         """Returns the shot that refines a clip: another's pictures and references, conformed afresh."""
         shape = ClipShape(canvas, self.draft.segments[index].latents.clip_shape().frames)
         guides = () if isinstance(shot.placement, Edit) else shot.guides  # an edit's count in its source
-        return Shot(shape, shot.first_frame, shot.last_frame, shot.references, guides, shot.fit).placed(self)
+        media = shot.first_frame, shot.last_frame, shot.references, guides, shot.fit
+        return Shot(shape, *media, spare=self.draft.segments[index].spare).placed(self)
 
     def check_media(self, index: int, shot: Shot, note: Note) -> None:
         """Refuses a clip without its references, which take another model. Its keyframes are drawn already."""
@@ -85,6 +86,14 @@ class Refinement(Task):
             note(f"Clip {index + 1} is refined without what it was made with: {listed(missing)}.")
         for line in fewer_notes(index, settings, shot):
             note(line)
+
+    def note_loras(self, names: Sequence[str], note: Note) -> None:
+        """Notes the LoRAs that made the draft and are not among these, since its look may depend on them."""
+        had = self.draft.clip_settings[-1].get("loras")
+        entries = [each for each in had if isinstance(each, list) and each] if isinstance(had, list) else []
+        missing = [str(name) for name, *_ in entries if name not in names]
+        if missing:
+            note(f"The draft was made with {', '.join(missing)}, and is finished without. --lora adds one.")
 
     def plan(self, whole: Shot, canvas: Canvas, prompt: str | None, note: Note) -> list[Prompted]:
         """Plans each clip's second pass, with its part of the whole film's media, and `prompt` or its own."""
