@@ -46,11 +46,13 @@ def write_footage(
     """
     video, end = footage.video, footage.end(film_frames)
     with open_container(file, format, tags) as container, ExitStack() as readers:
+        # The muxer would otherwise hold ten seconds of picture while it waits for the next subtitle.
+        container.container_options["max_interleave_delta"] = str(av.time_base)
         streams = []
         if format.picture is not None:
-            stored = (
-                copyable(video, format.copies) if footage.keeps_picture and not footage.trimmed_to else None
-            )
+            stored = None
+            if footage.keeps_picture and not footage.trimmed_to:
+                stored = copyable(video, format.copies)
             if stored:
                 streams.append(copied(container, stored))
             else:

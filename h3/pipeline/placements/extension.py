@@ -209,6 +209,7 @@ class VideoExtension(Extension):
         lines = list(fit_to_canvas(self.first_picture, shot.shape.canvas, fit).notes)
         if footage.video.rate != FPS:
             lines.append(describe_pace(footage.video, self.pace, makes_sound=shot.sound is None))
+            lines.append(f"The shot adds {float(shot.new_frames / self.pace):.2f} s at that rate.")
         size, rate = "×".join(map(str, footage.size)), float(footage.video.rate)
         kept = "all of it is kept" if self.is_kept else "only the new part is written"
         if self.is_kept and fit is not Fit.STRETCH:
