@@ -28,7 +28,7 @@ _UNHEARD = 0.005  # a change of pitch this small, as for 23.976 fps, is better t
 # atempo's window follows the rate that it is told. This one gives 32 ms, which keeps it within a frame.
 _TEMPO_RATE = 24_000
 _TEMPO_LEAD, _TEMPO_TAIL = 128, 4096  # samples by which it runs early, and that it may leave out at the end
-_INTERPOLATION = "mi_mode=mci:mc_mode=aobmc:me_mode=bidir:me=umh:scd=none"
+_INTERPOLATION = "mi_mode=mci:mc_mode=aobmc:me_mode=bidir:scd=none"
 _STEPS = 64  # into which the time between two frames is divided
 
 
