@@ -20,6 +20,7 @@ from .footage import Composite, Footage
 from .footage_formats import keeps_colours
 from .footage_tracks import Packets, stored_packets
 from .formats import H264, FileFormat
+from .inventory import TIMECODE
 from .pixels import BT709, LUMAS, RGB, bits_of, blended, pasted, to_frame, widened
 from .video import Frame, Video
 from .writer import add_picture, picture_encoder
@@ -45,6 +46,9 @@ def encoded_picture(
     stream = add_picture(container, format, footage.size, rate, crf)
     tags = stream.codec_context
     tags.time_base = Fraction(1, rate.numerator * math.ceil(_LEAST_TICKS / rate.numerator))
+    if "x264-params" in tags.options and video.inventory and TIMECODE in video.inventory.tags:
+        # x264 would state its clock as the frame rate, and Save Video then fails on the timecode.
+        tags.options["x264-params"] += ":force-cfr=1"
     if footage.trimmed_to or not footage.has_steady_ends():
         tags.max_b_frames = 0  # an MP4 states its length in decoding order, which differs if the rate varies
     if format.picture is not None and tags.pix_fmt != format.picture.pixels:

@@ -44,6 +44,7 @@ _TWO_CODES = (
     "hye:arm kat:geo bod:tib mya:bur msa:may cym:wel eus:baq gle:iri"
 )
 _MOV_LANGUAGES = dict(pair.split(":") for pair in _TWO_CODES.split())
+_MOST_TIMECODE_RATE = 255  # a MOV has one byte for it
 _CUE_TICK = Fraction(1, 1000)
 _ASS_HEADER = b"[Script Info]\nScriptType: v4.00+\n"  # without one, no encoder of subtitles opens
 _ASS_FIELDS = 8  # before the text of a decoded subtitle
@@ -131,8 +132,15 @@ def label_file(container: OutputContainer, video: Video, own: Inventory, end: Fr
     start, tags = video.time_range.start, dict(own.tags)
     if TIMECODE in tags:
         tags[TIMECODE] = later_timecode(tags[TIMECODE], round(start * video.rate), video.rate)
-    container.metadata.update(tags)
-    container.streams[0].metadata.update(tags)  # from which a MOV makes its timecode track
+    picture: Any = container.streams[0]
+    stated = picture.codec_context.framerate
+    if stated and stated.numerator > _MOST_TIMECODE_RATE * stated.denominator:
+        # A copied stream may state its clock as its rate. Save Video would fail on the file's own timecode.
+        container.metadata.update({key: text for key, text in tags.items() if key != TIMECODE})
+        picture.codec_context.framerate = min(video.rate, Fraction(_MOST_TIMECODE_RATE))
+    else:
+        container.metadata.update(tags)
+    picture.metadata.update(tags)  # from which a MOV makes its timecode track
     with own.file.open() as source:
         chapters: list[Any] = []
         for chapter in source.chapters():

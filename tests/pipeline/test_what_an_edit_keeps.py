@@ -2,7 +2,9 @@
 
 from dataclasses import replace
 from fractions import Fraction
+from itertools import repeat
 
+import av
 import numpy as np
 import pytest
 
@@ -109,6 +111,34 @@ def test_subtitles_of_a_matroska_file_go_into_a_mov_with_their_language(master, 
     assert cues_of(path) == CUES.strip() and ffprobe.streams(path, "subtitle")[0]["tags"]["language"] == "chi"
 
 
+def test_a_copied_picture_keeps_its_timecode_even_if_it_states_its_clock_as_its_rate(tmp_path):
+    options = "-pix_fmt yuv420p -bsf:v h264_metadata=tick_rate=2000 -timecode 01:00:00:00"
+    source, path = camera(tmp_path / "in.mp4", *options.split()), tmp_path / "out.mp4"
+    edited(source, path, keep="picture")
+    assert ffprobe.packets(path)[0]["data_hash"] == ffprobe.packets(source)[0]["data_hash"]
+    if int(av.__version__.split(".")[0]) > 16:  # which gives a copied stream no rate, and so no timecode track
+        assert tags_of(path)["timecode"] == "01:00:00:00"
+
+
+def test_a_larger_result_is_all_the_films_with_the_sources_rate_tracks_and_timecode(master, tmp_path):
+    edit = plan_edit(
+        Editing(video_source(read_media(master, "It")), keep="sound"), ClipShape(Canvas(64, 32), 56), None
+    )
+    footage, path = replace(edit.footage, size=(128, 64)), tmp_path / "out.mov"
+    settings = {"crf": 4, "tags": {}, "progress": no_progress, "note": print}
+    with path.open("wb") as file:
+        white, silence = np.full((32, 64, 3), 65_535, np.uint16), np.zeros((2, 8), np.float32)
+        format = Delivery().format_over(path, footage)
+        write_footage(
+            file, footage, lambda first: repeat(white), edit.frames, silence, **settings, format=format
+        )
+    frames = ffprobe.frames(path)
+    assert (
+        frames.shape == (40, 64, 128, 3) and frames.min() > 250 and tags_of(path)["timecode"] == "01:02:03:04"
+    )
+    assert all(np.array_equal(ffprobe.samples(path, track), ffprobe.samples(master, track)) for track in (0, 1))
+
+
 def test_a_trimmed_source_has_the_timecode_subtitles_and_tracks_of_its_part(master, tmp_path):
     edited(read_media(master, "It").trimmed(1), path := tmp_path / "out.mov", trimmed_to=Fraction(2, 5))
     assert tags_of(path)["timecode"] == "01:02:04:04"
@@ -205,6 +235,7 @@ def test_a_portrait_ten_bit_video_keeps_its_levels_in_an_mp4(tmp_path):
     assert np.abs(last - (64 + 876 * ramp[0, ::-1, 0])).max() < 2 and len(np.unique(last)) > 30
 
 
+@pytest.mark.slow
 def test_a_format_that_cannot_hold_hdr_is_refused_before_sampling(tiny, tmp_path, monkeypatch):
     source = bright(tmp_path / "in.mp4", HLG)
     command = "edit", source, f"--model={tiny}", "--prompt=Rain.", "--frames=22", "--allow-untrained-length"
@@ -219,6 +250,7 @@ def test_a_format_that_cannot_hold_hdr_is_refused_before_sampling(tiny, tmp_path
     assert any("cannot hold its 10-bit HDR" in note for note in result["notes"])
 
 
+@pytest.mark.slow
 def test_python_saves_the_result_elsewhere_before_it_refuses_a_format(tiny, tmp_path):
     source = bright(tmp_path / "in.mp4", HLG)
     clip = H3Pipeline.from_pretrained(tiny, resume=False).edit(source, "Rain.", end=0.5, **SMALL)
