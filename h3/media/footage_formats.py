@@ -126,8 +126,8 @@ def subtitle_codec(track: Stream, format: FileFormat) -> str | None:
 
 
 def keeps_colours(own: Inventory, format: FileFormat) -> bool:
-    """Says whether a format has the depth for a source's HDR. Any can have a wide gamut."""
-    return not own.signal.is_hdr or format.bits >= min(own.bits, _HDR_BITS)
+    """Says whether a format has the depth for a source's HDR or wide gamut."""
+    return format.bits >= min(own.bits, _HDR_BITS)
 
 
 def _depth(own: Inventory) -> str:

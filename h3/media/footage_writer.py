@@ -101,13 +101,14 @@ def _sounds(
         stored = None
         if part.video.track and not part.sounds and not part.trimmed_to:
             stored = copyable(part.video.track, codecs)
-        if stored or part.has_sound:
-            yield (
-                copied(container, stored)
-                if stored
-                else _encoded_sound(container, format, part, film_sound, end)
-            )
-            label(container, sound)
+        if stored:
+            packets = copied(container, stored)
+        elif part.has_sound:
+            packets = _encoded_sound(container, format, part, film_sound, end)
+        else:
+            continue
+        label(container, sound)
+        yield packets
 
 
 def _subtitles(
@@ -121,8 +122,9 @@ def _subtitles(
         codec = subtitle_codec(track, format)
         if codec is not None:
             stored = Stored(own.file, track.number, own.origin + footage.video.time_range.start)
-            yield subtitles(container, stored, codec, min(end, footage.seconds))
+            packets = subtitles(container, stored, codec, min(end, footage.seconds))
             label(container, track)
+            yield packets
 
 
 def _sound_form(track: Track | None, otherwise: int) -> tuple[int, str]:

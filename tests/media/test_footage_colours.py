@@ -52,14 +52,10 @@ def test_edited_and_kept_pixels_show_the_same_colour(tmp_path, size, matrix, tag
     result = pictures(read_media(file, "It"))
     edited, kept = result[:, :, 4], result[:, :, -4]
     assert np.abs(edited - GREEN).max() <= 3 >= np.abs(kept - GREEN).max()
-    assert ("written as SDR" in notes) == (tags[2] in (PQ, HLG))  # H.264 has 8 bits here
+    assert ("written as SDR" in notes) == is_tagged
     with av.open(BytesIO(file.getvalue())) as container:
         written = container.streams.video[0].codec_context
-        assert (written.colorspace, written.color_primaries, written.color_trc) in [
-            (1, 1, 1),
-            (1, 2, 2),
-            (1, P3, 1),
-        ]
+        assert (written.colorspace, written.color_primaries, written.color_trc) in [(1, 1, 1), (1, 2, 2)]
 
 
 def test_what_is_kept_of_an_interlaced_video_is_deinterlaced_too(tmp_path):

@@ -81,7 +81,7 @@ def test_an_extension_trimmed_in_each_format(tmp_path, name, codec, pixels, rate
 
 
 def test_lossless_formats_equal_the_frames_and_keep_the_decoders_depth(tmp_path):
-    film = inpainted(source := filmed(tmp_path / "v.mkv", 81, 37, codec="png", pixels="rgb24"))
+    film = inpainted(source := filmed(tmp_path / "v.mov", 81, 37, codec="png", pixels="rgb24"))
     assert "cannot hold" not in delivered(film, tmp_path / "a.mkv", greys)
     deep = pictures_in(tmp_path / "a.mkv", "gbrp16le")
     assert np.array_equal(deep, list(Playback(film).frames(greys, print, bits=16)))

@@ -218,6 +218,16 @@ def test_hdr_stays_and_the_patch_matches_it(tmp_path, transfer, suffix, turn):
     assert max(patch, rest) < 0.006 and np.abs(seen - before[0]).mean() > 0.05
 
 
+def test_a_wide_gamut_of_eight_bits_stays_in_h264(tmp_path):
+    green = np.full((32, 64, 3), encoded([0.1, 0.5, 0.1], P3, 1))
+    source = write_coded(tmp_path / "in.mp4", green, 1, (1, P3, 1), 8, 24)
+    edited(source, path := tmp_path / "out.mp4")
+    form = ffprobe.streams(path, "video")[0]
+    assert (form["codec_name"], form["color_primaries"]) == ("h264", "smpte432")
+    before, after = (ffprobe.frames(each, "yuv444p").astype(int) for each in (source, path))
+    assert np.abs(after - before).max() <= 2
+
+
 @pytest.mark.parametrize("signal", [(BT2020, HLG), (BT2020, PQ), (P3, 13), (BT2020, 1)])
 def test_any_standard_colour_comes_back_from_another_signal(signal):
     top = 228 if HLG in signal else 255  # above its reference white, HLG has no strong colours
