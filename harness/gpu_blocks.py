@@ -136,6 +136,6 @@ def chunking_table(bench: Bench) -> Iterator[str]:
 
     for mode, lora in dict.fromkeys([(EXACT, BESIDE), (attention, None)]):
         results = []
-        for chunking in usual, *usual.wider(rows, sizes.config.block.heads):
+        for chunking in usual, *usual.wider(rows, sizes.config.block):
             found = bench.attempt(partial(measure, mode, lora, chunking, results))
             yield row(mode, lora or "none", chunking, *((found, "", "") if isinstance(found, str) else found))

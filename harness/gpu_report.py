@@ -108,6 +108,7 @@ def _report(bench: Bench, place: str) -> Iterator[str]:
             "The text encoder": text_table(bench, has_numbers=not is_simulated),
             "The video encoder": gpu_vae.encoder_table(bench),
             "The int8 decoder": gpu_vae.decoder_table(bench),
+            "The latent upscaler": gpu_vae.upscaler_table(bench),
             "Widening 3- to 6-bit weights": gpu_vae.widening_table(bench),
             "Chunkings": gpu_blocks.chunking_table(bench),
             "A whole step with a LoRA": _steps(bench),

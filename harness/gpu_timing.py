@@ -10,6 +10,7 @@ import torch
 from comfyui_h3.h3.diffusion.geometry import Canvas, ClipShape
 from comfyui_h3.h3.models.dit.block import BlockConfig
 from comfyui_h3.h3.models.dit.network import DiTConfig
+from comfyui_h3.h3.models.upscaler import UpscalerConfig
 from comfyui_h3.h3.models.vae.video import VideoVaeConfig
 from comfyui_h3.h3.weights import tiny_model
 
@@ -29,6 +30,7 @@ class Sizes:
     caps: tuple[float, ...]  # GiB, of the cards to stand in for
     matrix: int
     repeats: int = 3
+    upscaler: UpscalerConfig = field(default_factory=UpscalerConfig)
 
 
 FULL = Sizes(
@@ -49,6 +51,7 @@ SHALLOW = replace(
     clips=(ClipShape(production.CANVAS, 39),),
     caps=(4,),
     repeats=1,
+    upscaler=UpscalerConfig(in_blocks=1, out_blocks=1),
 )
 SMALL = Sizes(
     replace(tiny_model.DIT, depth=1, block=BlockConfig(width=256, heads=2, head_dim=128, mlp_width=256)),
@@ -59,6 +62,7 @@ SMALL = Sizes(
     (ClipShape(Canvas(96, 64), 22),),
     (),
     128,
+    upscaler=UpscalerConfig(width=32, in_blocks=1, out_blocks=1),
 )
 
 

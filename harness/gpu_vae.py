@@ -1,4 +1,4 @@
-"""The GPU report's sections on the video VAE and on widening: errors against plain arithmetic, and times."""
+"""The GPU report's sections on the video VAE, the upscaler and widening: errors and times."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -10,14 +10,17 @@ from torch import Tensor
 from comfyui_h3.h3.diffusion.geometry import CELL, GROUP_FRAMES, STILL_FRAMES
 from comfyui_h3.h3.models.attention.approximate import int8_attention, int8_obstacle
 from comfyui_h3.h3.models.kitchen import noise
+from comfyui_h3.h3.models.linears import without_weights
 from comfyui_h3.h3.models.quant import kernels
 from comfyui_h3.h3.models.quant.encodings import GROUPED, W3A8, W4A8
 from comfyui_h3.h3.models.quant.quantised import WeightFormat
 from comfyui_h3.h3.models.runtime import Attend, torch_attention
+from comfyui_h3.h3.models.upscaler import Upscaler
+from comfyui_h3.h3.models.upscaler_slabs import upscale_in_slabs
 from comfyui_h3.h3.models.vae.video import TILE_CELLS, WINDOW_LATENTS, tile_starts
 from comfyui_h3.h3.models.vae.video_encoder import encoding_dtype, fuses_padding
 
-from .contenders import int8_video_vae
+from .contenders import int8_video_vae, random_tensors
 from .gpu_timing import Bench, heading, row
 from .peers import BASELINE, OURS
 from .stock_encoder import stock_encoder
@@ -25,6 +28,7 @@ from .vae_traffic import for_all_groups, random_encoder
 
 # Of the result's length. float16 rounds each value by up to 0.0005, and int8 by about 0.01.
 ENCODER_TOLERANCE, DECODER_TOLERANCE = 0.01, 0.02
+UPSCALER_TOLERANCE = 0.03  # as a block's, in bfloat16
 _COMPARED_DEPTH = 2  # of the decoder, all of whose float32 weights would not fit a small card
 
 
@@ -90,6 +94,31 @@ def decoder_table(bench: Bench) -> Iterator[str]:
         cases["int8"] = int8_attention
     for name, attend in cases.items():
         yield _row(name, bench.attempt(partial(measure, name, attend)))
+
+
+def upscaler_table(bench: Bench) -> Iterator[str]:
+    """Enlarges a clip from half its sides in slabs. The error is two latents', against the plain forward."""
+    shape = bench.sizes.clips[0]
+    yield heading(
+        "Precision",
+        f"Error against float32 (at most {UPSCALER_TOLERANCE})",
+        f"Seconds for {shape.frames} frames",
+        "Peak GiB",
+    )
+
+    def measure() -> tuple[object, ...]:
+        with without_weights():
+            network = Upscaler(bench.sizes.upscaler)
+        network.load_state_dict(random_tensors(network.state_dict(), bench.device), assign=True)
+        *leading, height, width = shape.video_latent
+        latent, size = noise(*leading, height // 2, width // 2), (height, width)
+        exact = network(latent[:, :, :2].to(bench.device), size)
+        network.load_state_dict({n: t.to(bench.dtype) for n, t in network.state_dict().items()}, assign=True)
+        found = upscale_in_slabs(network, latent[:, :, :2], size)
+        error = _error(bench, "the upscaler", found, exact, UPSCALER_TOLERANCE)
+        return error, *bench.cost(partial(upscale_in_slabs, network, latent, size))
+
+    yield _row(str(bench.dtype).removeprefix("torch."), bench.attempt(measure))
 
 
 def widening_table(bench: Bench) -> Iterator[str]:

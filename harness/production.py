@@ -18,6 +18,7 @@ from comfyui_h3.h3.models.vae.video_encoder import VideoEncoderConfig
 CANVAS = Canvas(1344, 768)
 CLIP = ClipShape(CANVAS, 124)
 LONG_CLIP = ClipShape(CANVAS, 345)
+CLIP_2K = ClipShape(Canvas(2560, 1440), 124)
 SPECK = ClipShape(Canvas(64, 32), 5)  # for warming up
 TEXT_ROWS = 512
 

@@ -14,6 +14,7 @@ from types import SimpleNamespace
 from typing import NamedTuple
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -124,7 +125,7 @@ class Card(TorchDispatchMode):
         ):
             return func(*args, **kwargs)
         if func.overloadpacket is aten._to_copy and target is not None and target.type == "cpu":
-            return torch.zeros(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype)
+            return _zeros(args[0].shape, kwargs.get("dtype") or args[0].dtype)
         if func.overloadpacket is aten.copy_ and not isinstance(args[0], FakeTensor):
             return args[0].zero_()
         if func.overloadpacket is aten._local_scalar_dense:
@@ -192,6 +193,13 @@ class Card(TorchDispatchMode):
         self.live_bytes -= size
         if not self.compute.is_after(self._last_use.pop(storage)):
             self.races.append(f"{size:,} bytes were freed while another stream may still be writing them")
+
+
+def _zeros(shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    """Makes zeros on the CPU. NumPy's large ones take no RAM until they are written to."""
+    if shape.numel() < _UNREAD_BYTES:
+        return torch.zeros(shape, dtype=dtype)
+    return torch.from_numpy(np.zeros(shape.numel() * dtype.itemsize, np.uint8)).view(dtype).view(shape)
 
 
 def _as_fake(tensor: Tensor) -> Tensor:

@@ -97,7 +97,7 @@ def _canonical(value: Any) -> object:
             own = getattr(value, field.name)
             default = field.default if field.default_factory is MISSING else field.default_factory()
             decides = "option" not in field.metadata or field.metadata["option"].decides
-            if decides and not is_default(own, default):
+            if decides and field.compare and not is_default(own, default):
                 data[field.name] = _canonical(own)
         return data
     if isinstance(value, Mapping):

@@ -103,6 +103,15 @@ def sampling_bytes(
     return round(_MARGIN * value_bytes * max(refiner, max(attention, mlp) + text_rows * block.width))
 
 
+def lora_bytes(config: DiTConfig, rows: int, value_bytes: int, rank: int) -> int:
+    """Estimates what LoRAs of this rank on QKV add to a forward's working memory.
+
+    That is their narrowed input, and float32 weights worth three such layers: in use, cast and fetched ahead.
+    """
+    block = config.block
+    return rank * (rows * value_bytes + 3 * (block.width + 3 * block.attention_width) * _FLOAT)
+
+
 def usual_chunking(rows: int) -> Chunking:
     """Returns the default chunking, which every card has room for and whose bits any other must give."""
     return Chunking(Runtime().block_rows(rows), Runtime.group_heads)
@@ -123,6 +132,6 @@ def tuning_room(config: DiTConfig, rows: int, value_bytes: int, capacity: int, w
     room = capacity - weight_bytes
     if room < sampling_bytes(config, rows, value_bytes):
         room = capacity // 2
-    wider = usual_chunking(rows).wider(rows, config.block.heads)
+    wider = usual_chunking(rows).wider(rows, config.block)
     needs = [tuning_bytes(config, rows, value_bytes, chunking) for chunking in wider]
     return max((need for need in needs if need <= room), default=0)

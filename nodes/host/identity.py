@@ -15,6 +15,7 @@ from comfy.weight_adapter import WeightAdapterBase
 
 from ...h3.base.identity import Unidentifiable, digest, file_identity
 from ...h3.base.reporting import Note, no_notes
+from ...h3.weights.lora.adapter import Adapter
 from .attention import OVERRIDE
 from .weights import PatchAtUse
 
@@ -31,6 +32,12 @@ _patchers: WeakKeyDictionary[Any, tuple[Any, str]] = WeakKeyDictionary()
 def remember_weights(patcher: Any, identity: str) -> None:
     """Records the identity of the weights that our loader read."""
     _weights[patcher.model] = identity
+
+
+def adapters_of(patcher: Any) -> tuple[Adapter, ...]:
+    """Returns the LoRAs that H3 LoRA has put beside the weights of a MODEL."""
+    injections = None if patcher is None else patcher.get_injections(LORA_INJECTION)
+    return injections[0].adapters if injections else ()
 
 
 def patcher_identity(patcher: Any, note: Note = no_notes) -> str:

@@ -17,14 +17,14 @@ from torch import Tensor, nn
 
 from ...h3.base.reporting import H3Error
 from ...h3.diffusion.schedule import Shifts
-from ...h3.weights.lora.adapter import Adapter, Update, comfy_tensors
-from ...h3.weights.lora.patch import HEAD_OUTPUTS, Patch
+from ...h3.weights.lora.adapter import Adapter, StoredUpdate, Update, comfy_tensors
+from ...h3.weights.lora.patch import HEAD_OUTPUTS
 from ...h3.weights.lora.patched import forget_norms
 from ...h3.weights.lora.pruned import fitted
 from ...h3.weights.lora.stack import Base, Lora, LoraChoice, fit_lora
 from ...h3.weights.lora.turbo import Turbo, disagreement
 from . import model_facts as facts
-from .identity import LORA_INJECTION
+from .identity import LORA_INJECTION, adapters_of
 from .network import Hosted
 from .protocol import SHIFT_OPTIONS
 
@@ -61,7 +61,7 @@ def apply_lora(model: Any, choice: LoraChoice) -> tuple[Any, list[str]]:
     patched, notes = model.clone(), [*lora.notes(), *lora.partition_notes(facts.partition_of(model))]
     patched.set_attachments(facts.LORA_HEADS, heads)
     if lora.applied and isinstance(dit, Hosted):
-        patched.set_injections(LORA_INJECTION, [_Injection((*_adapters_of(model), lora.load()))])
+        patched.set_injections(LORA_INJECTION, [_Injection((*adapters_of(model), lora.load()))])
     elif lora.applied:
         notes += _merge(patched, lora)
     patched.set_attachments(facts.LORA_NAMES, (*facts.loras_of(model), [choice.path.name, choice.strength]))
@@ -76,11 +76,6 @@ class _Injection(PatcherInjection):
     def __init__(self, adapters: tuple[Adapter, ...]) -> None:
         super().__init__(inject=_follow_running_model, eject=lambda patcher: None)
         self.adapters = adapters
-
-
-def _adapters_of(patcher: Any) -> tuple[Adapter, ...]:
-    injections = None if patcher is None else patcher.get_injections(LORA_INJECTION)
-    return injections[0].adapters if injections else ()
 
 
 def _follow_running_model(patcher: Any) -> None:
@@ -100,7 +95,7 @@ def _follow_running_model(patcher: Any) -> None:
         if _merged.setdefault(dit, merged) != merged:
             _merged[dit] = merged
             forget_norms(dit)
-        return _adapters_of(running)
+        return adapters_of(running)
 
     shared.diffusion_model.adapters = running_adapters
 
@@ -146,8 +141,8 @@ def _is_requantised(layer: Any) -> bool:
 class _WeightPatch(WeightAdapterBase):
     name = "h3pack"
 
-    def __init__(self, loaded_keys: set[str], weights: tuple[Patch, tuple[int, ...] | None]) -> None:
-        """Stores a patch, with the weight's new shape if it adds rows. ComfyUI copies it by these arguments."""
+    def __init__(self, loaded_keys: set[str], weights: tuple[Any, tuple[int, ...] | None]) -> None:
+        """Stores a `Patch` or a `StoredUpdate`, with any new shape. ComfyUI copies it by these arguments."""
         self.loaded_keys, self.weights = loaded_keys, weights
 
     def calculate_shape(self, key: str) -> tuple[int, ...] | None:
@@ -171,6 +166,9 @@ def host_patches(adapter: Adapter, dit: nn.Module) -> dict[str, Any]:
     """
     plain, patches = {}, {}
     for layer, change in adapter.items():
+        if isinstance(change, StoredUpdate):
+            patches[f"diffusion_model.{layer}.weight"] = _WeightPatch(set(), (change, None))
+            continue
         if isinstance(change, Update) and layer not in HEAD_OUTPUTS:
             plain[layer] = change
             continue

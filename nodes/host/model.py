@@ -19,10 +19,11 @@ from torch import Tensor, nn
 from ...h3.base.reporting import H3Error
 from ...h3.diffusion.geometry import PATCH, VIDEO_CHANNELS
 from ...h3.diffusion.packing import condition_rows
-from ...h3.models.working_memory import sampling_bytes
+from ...h3.models.working_memory import lora_bytes, sampling_bytes
+from ...h3.weights.lora.adapter import widest_rank
 from ...h3.weights.parts import DiTPart, read_hints
 from .data import ROWS_COUNTED, to_conditions
-from .identity import OWN_WRAPPER, remember_weights
+from .identity import OWN_WRAPPER, adapters_of, remember_weights
 from .network import Hosted
 from .tuning import HostTuning
 from .weights import PatchingAtUse, RowPieces, as_host_tensor, own_weight, read_weights
@@ -42,7 +43,7 @@ class Model(comfy.model_base.MiniMaxH3):
         comfy.model_base.BaseModel.__init__(
             self, config, comfy.model_base.ModelType.FLOW_AV, unet_model=network
         )
-        self.part, self.has_block_patches = part, False
+        self.part, self.has_block_patches, self.lora_rank = part, False, 0
         self.diffusion_model.hints = read_hints(part)
         self.diffusion_model.tuning = HostTuning(part)
 
@@ -62,9 +63,10 @@ class Model(comfy.model_base.MiniMaxH3):
         rows = math.prod(input_shape[1:]) // VALUES_PER_ROW + extra_rows
         dtype = self.get_dtype_inference()
         own = sampling_bytes(self.part.config, rows, dtype.itemsize, text_rows)
+        loras = lora_bytes(self.part.config, rows, dtype.itemsize, self.lora_rank)
         if self.has_block_patches:
-            return own * _STOCK_BLOCK_RATIO
-        return max(own, self.diffusion_model.tuning.wanted_bytes(rows, dtype))
+            return own * _STOCK_BLOCK_RATIO + loras
+        return max(own, self.diffusion_model.tuning.wanted_bytes(rows, dtype)) + loras
 
     def state_dict_for_saving(self, unet_state_dict: dict[str, Tensor], *args: Any, **kwargs: Any) -> Any:
         """Returns the weights for ComfyUI's Model Save node, which has just loaded the MODEL that it saves."""
@@ -100,10 +102,11 @@ class _HostOperations:
 
 
 def _preparing(executor: Any, patcher: Any, *given: Any, **named: Any) -> Any:
-    """Wraps ComfyUI's loading, to tell our `Model` of its block patches before, and of the room left after."""
+    """Wraps ComfyUI's loading, to tell our `Model` of its patches and LoRAs, and then of the room left."""
     replaced = [name for name in patcher.object_patches if name.startswith("diffusion_model.blocks.")]
     patches = patcher.model_options["transformer_options"].get("patches_replace", {}).get("dit")
     patcher.model.has_block_patches = bool(replaced or patches)
+    patcher.model.lora_rank = widest_rank(adapters_of(patcher))
     tuning = patcher.model.diffusion_model.tuning
     tuning.before_loading(patcher)
     prepared = executor(patcher, *given, **named)

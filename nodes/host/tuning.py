@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from ...h3.diffusion.schedule import EXACT
 from ...h3.models.runtime import Runtime, is_intercepted
-from ...h3.models.working_memory import tuning_room
+from ...h3.models.working_memory import lora_bytes, tuning_room
 from ...h3.pipeline.sample import tuning
+from ...h3.weights.lora.adapter import widest_rank
 from ...h3.weights.parts import DiTPart, network_bytes
 from .attention import ATTEND, ATTENTION_NAME, HINTS, OVERRIDE, unhinted
 from .layers import format_of
@@ -77,7 +78,8 @@ class HostTuning:
         key = tuple(map(id, adapters)), merge, hints  # the LoRAs themselves would be kept in memory
         if key not in self._works:
             self._works[key] = tuning.block_work(self._part.config, layer_format, adapters, merge, hints)
-        room = min(self._free_bytes, self.wanted_bytes(rows, like.dtype))
+        for_loras = lora_bytes(self._part.config, rows, like.itemsize, widest_rank(adapters))
+        room = min(self._free_bytes - for_loras, self.wanted_bytes(rows, like.dtype))
         return self._tuner.tuned(runtime, room, self._works[key], options.get(ATTENTION_NAME, EXACT))
 
     @cached_property

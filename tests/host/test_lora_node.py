@@ -17,6 +17,7 @@ from comfyui_h3.h3.diffusion.schedule import Shifts, sigma_schedule
 from comfyui_h3.h3.models.dit.network import Text
 from comfyui_h3.h3.models.functional import frequency_ladder
 from comfyui_h3.h3.models.runtime import Runtime, prepare_resident
+from comfyui_h3.h3.weights.lora.adapter import StoredUpdate
 from comfyui_h3.h3.weights.lora.stack import LoraChoice
 from comfyui_h3.h3.weights.opening import open_dit
 from support import loras, networks
@@ -146,6 +147,32 @@ def test_a_stack_gives_the_cores_result_and_leaves_upstream_models_alone(node, b
     assert distance(sampled(base), before) == 0
     if loader == "ours":
         assert list(two.injections) == ["h3pack.loras"] and not two.patches
+
+
+@pytest.mark.parametrize("loader", ["ours", "stock"])
+def test_a_large_lora_stays_in_its_file(node, build, full, folder, loader, monkeypatch):
+    from comfyui_h3.nodes.host import identity
+
+    monkeypatch.setattr(identity, "STARTED", float("inf"))  # or the model's new file could have changed
+    monkeypatch.setattr("comfyui_h3.h3.weights.lora.stack.MOST_KEPT_BYTES", 0)
+    base = build(loader)
+    model, notes = added(node, base, STYLE, 0.7)
+    if loader == "ours":
+        held = identity.adapters_of(model)[0]["blocks.0.attn.qkv_proj"]
+    else:
+        held = model.patches["diffusion_model.blocks.0.attn.qkv_proj.weight"][0][1].weights[0]
+    assert isinstance(held, StoredUpdate) and told(notes, "is large", "read from its file")
+    assert_matches(sampled(model), core(full, LoraChoice(folder / STYLE, 0.7)), TOLERANCE, sampled(base))
+    same, weaker = (identity.patcher_identity(added(node, base, STYLE, each)[0]) for each in (0.7, 0.6))
+    assert identity.patcher_identity(model) == same != weaker
+
+
+def test_comfyui_is_asked_for_the_room_that_a_loras_work_takes(node, build):
+    base, asked = build("ours"), []
+    for model in base, added(node, base, STYLE)[0], base:
+        sampled(model)
+        asked.append(model.model.memory_required([1, 1, 96 * 1000]))
+    assert asked[1] - asked[0] >= 1000 * 3 * loras.RANK * 4 and asked[2] == asked[0]
 
 
 def merged_by_comfyui(dit, *choices):

@@ -26,19 +26,17 @@ PUBLISHED_DEPTH = UpscalerConfig(width=64)
 # Latent frames, and the canvas that 96×64 becomes. The author's code is inexact beyond 16 frames.
 CASES = {
     "twice": (7, Canvas(192, 128)),
-    "a still, four times": (1, Canvas(384, 256)),
+    "a still, 4×": (1, Canvas(384, 256)),
     "unequal fractions": (2, Canvas(160, 96)),
     "one side alone": (16, Canvas(128, 64)),
 }
 # What the author's node gave at commit 04f7159, as `some_of` picks it.
-# fmt: off
 AUTHORS = {
-    "twice": [1.86167, 0.85842, -2.64429, -0.34743, 0.85992, -0.42906, 0.59433, -0.96709, -0.19941, 1.14154],
-    "a still, four times": [1.36399, 1.19238, -0.82377, -0.30075, -0.02437, -0.43181, 0.33576, -0.56012, 2.26739, 1.11726],
-    "unequal fractions": [1.02562, 0.82445, -1.20168, -0.34164, 0.74623, -0.26927, 0.21662, -2.39405, 1.35336, 0.76065],
-    "one side alone": [1.01196, 0.28697, -1.19217, -0.4243, 1.54999, -0.46739, 0.34184, 2.84917, 0.53161, 0.79377],
+    "twice": "1.86167 0.85842 -2.64429 -0.34743 0.85992 -0.42906 0.59433 -0.96709 -0.19941 1.14154",
+    "a still, 4×": "1.36399 1.19238 -0.82377 -0.30075 -0.02437 -0.43181 0.33576 -0.56012 2.26739 1.11726",
+    "unequal fractions": "1.02562 0.82445 -1.20168 -0.34164 0.74623 -0.26927 0.21662 -2.39405 1.35336 0.76065",
+    "one side alone": "1.01196 0.28697 -1.19217 -0.4243 1.54999 -0.46739 0.34184 2.84917 0.53161 0.79377",
 }
-# fmt: on
 
 
 def latent(frames, seed=0):
@@ -47,6 +45,10 @@ def latent(frames, seed=0):
 
 def some_of(video):
     return video.flatten()[np.linspace(0, video.numel() - 1, 10).astype(int)]
+
+
+def stored(case):
+    return torch.tensor([float(value) for value in AUTHORS[case].split()])
 
 
 def ours(part, video, canvas, dtype=torch.float32, **more):
@@ -109,7 +111,7 @@ def test_it_matches_its_authors_node(authors_node, deep, deaf, case):
     theirs = authors_node(video, canvas)
     assert_matches(ours(deep, video, canvas), theirs, 1e-4, ours(deaf, video, canvas))
     assert_matches(whole(deep, video, canvas), theirs, 1e-4, whole(deaf, video, canvas))
-    assert distance(some_of(theirs), AUTHORS[case]) < 1e-4
+    assert distance(some_of(theirs), stored(case)) < 1e-4
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -117,7 +119,7 @@ def test_it_gives_what_its_authors_node_gave(deep, deaf, case):
     frames, canvas = CASES[case]
     result, control = (ours(each, latent(frames), canvas) for each in (deep, deaf))
     assert result.shape == (1, 24, frames, canvas.height // CELL, canvas.width // CELL)
-    assert_matches(some_of(result), torch.tensor(AUTHORS[case]), 1e-4, some_of(control))
+    assert_matches(some_of(result), stored(case), 1e-4, some_of(control))
 
 
 @pytest.mark.parametrize("slab_frames", [1, 16])

@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from ..runtime import SHORT_CHUNK, Runtime, even_chunks
-from .block import Chunk, Stream
+from .block import BlockConfig, Chunk, Stream
 
 _MOST_RUNS = 8  # a run of one role gets chunks of its own if it has this share of the rows, one in so many
 # The wider chunkings, as how many chunks the rows make and how many groups the heads. The last is stock's.
 _WIDER = (3, 4), (2, 2), (1, 1)
+_MOST_VALUES = 2**31  # in a product: comfy-kitchen's Triton kernels index theirs in int32, and crash beyond
 _SLAB_HEADS = 4  # LoRAs are merged this many heads at a time, and only whole slabs round alike
 
 
@@ -29,14 +30,16 @@ class Chunking(NamedTuple):
     def __str__(self) -> str:
         return f"{self.chunk_rows:,} rows and {self.group_heads} heads at a time"
 
-    def wider(self, rows: int, heads: int) -> list["Chunking"]:
+    def wider(self, rows: int, block: BlockConfig) -> list["Chunking"]:
         """Lists the chunkings that are larger than this one, up to all rows and heads at once."""
-        found = [self]
+        found, heads = [self], block.heads
         for chunks, groups in _WIDER:
             chunk_rows = max(self.chunk_rows, -(-rows // chunks))
             in_slabs = _SLAB_HEADS * -(-heads // (groups * _SLAB_HEADS))
             group_heads = max(self.group_heads, min(heads, in_slabs))
-            found.append(Chunking(chunk_rows, group_heads))
+            products = chunk_rows * 2 * block.mlp_width, rows * 3 * group_heads * block.head_dim
+            if max(products) < _MOST_VALUES:
+                found.append(Chunking(chunk_rows, group_heads))
         return list(dict.fromkeys(found))[1:]
 
 

@@ -148,7 +148,7 @@ class Tuner:
     ) -> _Race:
         rows = chunks[-1].rows.stop
         usual = Chunking(runtime.block_rows(rows), runtime.group_heads)
-        wider = usual.wider(rows, self._config.block.heads)
+        wider = usual.wider(rows, self._config.block)
         fitting = [each for each in wider if tuning_bytes(self._config, rows, like.itemsize, each) <= room]
         setting = _card(like.device), like.dtype, self._config.block, work, attention, len(fitting)
         # Kernels are picked by their shapes, so bits that were checked for one clip say nothing of another.

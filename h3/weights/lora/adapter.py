@@ -1,7 +1,7 @@
 """Our in-memory form of a LoRA: a change for each layer that it touches, under the layer's native name."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -39,8 +39,41 @@ class Update:
         return Patch((Part((RowRun(rows, rows),), LowRank(self.up, self.down), self.scale, bias=self.bias),))
 
 
-Change = Update | Patch
+@dataclass(frozen=True, eq=False)
+class StoredUpdate:
+    """A plain LoRA's change to a layer, with no bias, that stays in its file and is read for each use."""
+
+    source: str  # a digest of the file and of how it is read
+    rank: int
+    read: Callable[[], Update] = field(compare=False)
+    strength: float = 1.0
+
+    def times(self, strength: float) -> "StoredUpdate":
+        return replace(self, strength=self.strength * strength)
+
+    def load(self) -> Update:
+        return self.read().times(self.strength)
+
+    def merge_into(self, weight: Tensor) -> Tensor:
+        return self.load().as_patch().merge_into(weight)
+
+
+Loaded = Update | Patch
+Change = Loaded | StoredUpdate
 Adapter = Mapping[str, Change]
+
+
+def loaded(change: Change) -> Loaded:
+    return change.load() if isinstance(change, StoredUpdate) else change
+
+
+def widest_rank(adapters: Iterable[Adapter]) -> int:
+    """Adds up each LoRA's largest rank. Only plain LoRAs have one."""
+    total = 0
+    for adapter in adapters:
+        ranks = [change.rank for change in adapter.values() if not isinstance(change, Patch)]
+        total += max(ranks, default=0)
+    return total
 
 
 def comfy_tensors(adapter: Adapter) -> dict[str, Tensor]:

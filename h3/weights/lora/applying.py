@@ -22,7 +22,8 @@ from ...models.quant.int8 import PreparedInt8
 from ...models.quant.kernels import trial_weight
 from ...models.quant.quantised import INT8, Quantised, WeightFormat, rotated
 from ...models.runtime import Prepare, Prepared, Runtime
-from .adapter import Adapter, Change, Update
+from .adapter import Adapter, Change, Loaded, StoredUpdate, Update, loaded
+from .patch import Patch
 from .patched import Branched, patched
 
 _SLAB_ROWS = 512  # half a group of heads
@@ -86,7 +87,8 @@ class Merger:
 
 
 def can_merge(changes: Sequence[Change]) -> bool:
-    return all(isinstance(change, Update) and change.bias is None and not change.by_time for change in changes)
+    in_memory = [change for change in changes if not isinstance(change, StoredUpdate)]
+    return all(isinstance(each, Update) and each.bias is None and not each.by_time for each in in_memory)
 
 
 def merge_obstacle(device: torch.device) -> Obstacle:
@@ -104,35 +106,39 @@ def _trial(device: torch.device) -> tuple[Tensor, Tensor]:
     return up.T @ change @ down.T, up.T @ up @ down @ down.T
 
 
-class _Updates(list[Change]):
+class _Updates(list[Loaded]):
     """All the LoRA changes to one layer, as a list that the prefetcher can move."""
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> "_Updates":
         return _Updates(update.mapped(change) for update in self)
 
 
+def _read(changes: Sequence[Change]) -> _Updates:
+    return _Updates(map(loaded, changes))
+
+
 def _plain(changes: Sequence[Change], like: Tensor) -> list[Update]:
-    return [change.to(like) for change in changes if isinstance(change, Update)]
+    return [change.to(like) for change in _read(changes) if isinstance(change, Update)]
 
 
 def with_loras(prepare: Prepare, dit: nn.Module, adapters: Sequence[Adapter]) -> Prepare:
     """Wraps `prepare` so that the DiT's layers run with these LoRAs, which get gradients if they need them."""
     updates = _by_layer(dit, adapters)
-    return _prepare_with(prepare, dit, updates, updates.__getitem__, merged=())
+    return _prepare_with(prepare, dit, updates, lambda layer: _read(updates[layer]), merged=())
 
 
 def add_loras(
     runtime: Runtime, dit: nn.Module, adapters: Sequence[Adapter], device: torch.device, merge: bool
 ) -> Runtime:
-    """Returns a runtime that samples with these LoRAs. They stay in RAM, and each block's are prefetched."""
+    """Returns a runtime that samples with these LoRAs. Each block's are prefetched from RAM or their file."""
     if not (updates := _by_layer(dit, adapters)):
         return runtime
     layers = [layer for layer in matrix_layers(dit) if layer in updates]
-    ahead = Prefetcher({layer: partial(_Updates, updates[layer]) for layer in layers}, device)
+    ahead = Prefetcher({layer: partial(_read, updates[layer]) for layer in layers}, device)
     merged = [layer for layer in layers if merge and can_merge(updates[layer])]
 
-    def fetch(layer: nn.Module) -> Sequence[Change]:
-        return ahead.take(layer) if layer in ahead else updates[layer]
+    def fetch(layer: nn.Module) -> Sequence[Loaded]:
+        return ahead.take(layer) if layer in ahead else _read(updates[layer])
 
     prepare = _prepare_with(runtime.prepare, dit, updates, fetch, merged)
     return with_prefetcher(replace(runtime, prepare=prepare), ahead)
@@ -143,7 +149,7 @@ def branch_ranks(adapters: Sequence[Adapter], layer: str, merge: bool) -> list[i
     changes = [adapter[layer] for adapter in adapters if layer in adapter]
     if merge and can_merge(changes):
         return []
-    ranks = [change.rank for change in changes if isinstance(change, Update)]
+    ranks = [change.rank for change in changes if not isinstance(change, Patch)]
     return ranks if len(ranks) == len(changes) else None
 
 
@@ -174,11 +180,11 @@ def merge_in_place(dit: nn.Module, adapters: Sequence[Adapter], like: Tensor) ->
     return [{name: update for name, update in adapter.items() if name not in done} for adapter in adapters]
 
 
-def _by_layer(dit: nn.Module, adapters: Sequence[Adapter]) -> dict[nn.Module, _Updates]:
-    updates: dict[nn.Module, _Updates] = {}
+def _by_layer(dit: nn.Module, adapters: Sequence[Adapter]) -> dict[nn.Module, list[Change]]:
+    updates: dict[nn.Module, list[Change]] = {}
     for adapter in adapters:
         for name, update in adapter.items():
-            updates.setdefault(dit.get_submodule(name), _Updates()).append(update)
+            updates.setdefault(dit.get_submodule(name), []).append(update)
     return updates
 
 
@@ -186,13 +192,13 @@ def _prepare_with(
     prepare: Prepare,
     dit: nn.Module,
     changed: Mapping[nn.Module, Sequence[Change]],
-    fetch: Callable[[nn.Module], Sequence[Change]],
+    fetch: Callable[[nn.Module], Sequence[Loaded]],
     merged: Sequence[nn.Module],
 ) -> Prepare:
     @contextmanager
     def prepare_with_loras(layer: nn.Module, like: Tensor) -> Iterator[Prepared]:
         with prepare(layer, like) as prepared:
-            if any(not isinstance(change, Update) for change in changed.get(layer, ())):
+            if any(isinstance(change, Patch) for change in changed.get(layer, ())):
                 prepared = patched(prepared, layer, changed[layer], fetch(layer), dit, like)
             elif layer in changed:
                 updates = _plain(fetch(layer), like)

@@ -13,7 +13,7 @@ from ...base.writing import NOTHING, Kind, whole_file
 from ..kinds import QkvOrder
 from ..partition import Partition, PartitionSigns, tell_partition
 from ..tensor_files import TensorFiles, as_safetensors, open_file
-from .adapter import Adapter, Change, Update, comfy_tensors
+from .adapter import Adapter, Loaded, Update, comfy_tensors
 from .keys import CONSTANT_KEY, TABLE, TEXT_ENCODER_KEY, Dialect, Key, parse_key, unsupported_method
 from .metadata import StatedAlpha, is_gate_first, is_per_head, stated_alpha, trainers_alpha
 from .modules import StoredModule
@@ -87,7 +87,7 @@ class LoraFile:
             "bytes": sum(tensor.size for module in self.modules for tensor in module.tensors.values()),
         }
 
-    def read(self, layer: str, inputs: int, head_dim: int, order: QkvOrder | None) -> Change:
+    def read(self, layer: str, inputs: int, head_dim: int, order: QkvOrder | None) -> Loaded:
         """Reads the LoRA's change to a layer. `inputs` is its input width, which a bias alone cannot tell."""
         modules = self.layers[layer]
         if not all(module.is_plain for module in modules):

@@ -23,7 +23,7 @@ from ...models.fusing import Before, Fusing, Pieces, Project, Residual, added
 from ...models.quant.int8 import PreparedInt8
 from ...models.quant.quantised import Quantised, WeightFormat, rotated
 from ...models.runtime import Prepared, PreparedNorm, take_rows
-from .adapter import Change, Update
+from .adapter import Change, Loaded, Update
 from .patch import Part, Patch, Product, Term, shifted, slabs
 from .pruned import table_weights
 
@@ -52,7 +52,7 @@ def patched(
     prepared: Prepared,
     layer: Any,
     stack: Sequence[Change],
-    fetched: Sequence[Change],
+    fetched: Sequence[Loaded],
     dit: nn.Module,
     like: Tensor,
 ) -> Prepared:
@@ -162,7 +162,7 @@ class _Patched:
             position += len(asked)
 
 
-def _patched_norm(prepared: Prepared, layer: Any, patches: Sequence[Change], like: Tensor) -> Prepared:
+def _patched_norm(prepared: Prepared, layer: Any, patches: Sequence[Loaded], like: Tensor) -> Prepared:
     if not isinstance(prepared, PreparedNorm):
         # A norm that can only be called gives its weight back for a row of ones.
         ones = like.new_ones(1, *layer.normalized_shape)
@@ -175,7 +175,7 @@ def _patched_norm(prepared: Prepared, layer: Any, patches: Sequence[Change], lik
 
 
 def _ratios(
-    prepared: Prepared, layer: Any, stack: Sequence[Change], fetched: Sequence[Change], like: Tensor
+    prepared: Prepared, layer: Any, stack: Sequence[Change], fetched: Sequence[Loaded], like: Tensor
 ) -> Ratios:
     parts = [part for change in stack if isinstance(change, Patch) for part in change.parts]
     if all(part.magnitude is None for part in parts):
@@ -186,7 +186,7 @@ def _ratios(
     return _known[layer][1]
 
 
-def _measure(weight: Tensor, stack: Sequence[Change]) -> Ratios:
+def _measure(weight: Tensor, stack: Sequence[Loaded]) -> Ratios:
     """Computes each DoRA's magnitude over norm, on the weight as the changes before it leave it."""
     ratios = {}
     for place, change in enumerate(stack):

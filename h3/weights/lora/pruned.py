@@ -4,6 +4,7 @@ They read SiLU(e(t)), which pruning replaced with a narrow table over t. A time-
 wide features back. A · SiLU(e(t)) then depends on t alone, so it is tabulated on the rows of that table.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -18,7 +19,7 @@ from ..detection import dit_prefix
 from ..keymaps import diffusers_dit, unchanged
 from ..opening import open_tensors
 from ..tensor_files import StoredTensor
-from .adapter import Adapter, Update
+from .adapter import Loaded, Update
 
 _GRID = "silu_t_emb_grid"
 _FEATURE_RANK = 32  # the features are a smooth curve, and pruning itself keeps 8 of its directions
@@ -60,7 +61,7 @@ def open_time_embedding(path: Path) -> TimeEmbedding:
     )
 
 
-def tabulated(changes: Adapter, features: Tensor) -> dict[str, Update]:
+def tabulated(changes: Mapping[str, Loaded], features: Tensor) -> dict[str, Update]:
     """Fits a LoRA's AdaLN changes to a pruned model, by computing their effect for each of its timesteps.
 
     Only changes that add to a weight can be fitted, since pruning removed the weight itself.

@@ -1,11 +1,11 @@
 """LoRAs checked against the network that they are for, before they load, and what to tell the user."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from torch import nn
 
@@ -13,7 +13,7 @@ from ...base.identity import digest, path_identity
 from ...base.reporting import H3Error
 from ..kinds import QkvOrder
 from ..partition import PartitionSigns
-from .adapter import Adapter
+from .adapter import Adapter, Change, Loaded, StoredUpdate, Update
 from .files import LoraFile, open_lora
 from .keys import HEADS, SPARSE_GATE, Dialect
 from .modules import Form, StoredModule
@@ -21,6 +21,8 @@ from .patch import HEAD_OUTPUTS
 from .pruned import TimeEmbedding, open_time_embedding, tabulated
 from .qkv import MOST_LAYERS, order_shown
 from .turbo import Turbo, disagreement
+
+MOST_KEPT_BYTES = 3 << 30  # a larger LoRA stays in its file, so that RAM is left for the model
 
 
 class LoraChoice(NamedTuple):
@@ -121,17 +123,33 @@ class Lora:
             )
         return max(own, earlier)
 
+    @property
+    def is_streamed(self) -> bool:
+        """Whether the LoRA is too large for RAM, so that its plain layers are read for each use."""
+        return (
+            sum(each.size for module in self.file.modules for each in module.tensors.values()) > MOST_KEPT_BYTES
+        )
+
+    def _read(self, layer: str) -> Loaded:
+        order = None if self.rows is None else self.rows.order
+        return self.file.read(layer, self.base.shapes.get(layer, (0, 1))[1], self.base.head_dim, order)
+
     def load(self) -> Adapter:
         if not self.applied:
             return {}
-        order = None if self.rows is None else self.rows.order
-        updates = {
-            layer: self.file.read(layer, self.base.shapes.get(layer, (0, 1))[1], self.base.head_dim, order)
-            for layer in self.direct + self.by_time
-        }
+        updates: dict[str, Change] = {}
+        is_streamed = self.is_streamed
+        for layer in self.direct:
+            modules = self.file.layers[layer]
+            is_plain = all(module.is_plain and not module.has_bias for module in modules)
+            if is_streamed and is_plain and layer not in HEADS:
+                read = cast(Callable[[], Update], partial(self._read, layer))
+                updates[layer] = StoredUpdate(self.identity, sum(module.rank for module in modules), read)
+            else:
+                updates[layer] = self._read(layer)
         if self.embedding is not None:
             features = self.embedding.features(self.base.table_rows)
-            updates |= tabulated({layer: updates[layer] for layer in self.by_time}, features)
+            updates |= tabulated({layer: self._read(layer) for layer in self.by_time}, features)
         return {layer: update.times(self.choice.strength) for layer, update in updates.items()}
 
     def notes(self) -> Iterator[str]:
@@ -139,6 +157,8 @@ class Lora:
         yield f"{name}: applied {self.applied} of {len(file.layers)} modules at strength {strength:g}."
         if not self.applied:
             return
+        if self.is_streamed:
+            yield f"{name} is large, so it is read from its file when it is used, and not kept in RAM."
         if for_text := file.text_encoder_keys:
             yield f"{name}: skipped {len(for_text)} text-encoder tensors. Only the diffusion model is changed."
         if file.constants:
