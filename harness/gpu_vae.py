@@ -17,7 +17,7 @@ from comfyui_h3.h3.models.quant.quantised import WeightFormat
 from comfyui_h3.h3.models.runtime import Attend, torch_attention
 from comfyui_h3.h3.models.upscaler import Upscaler
 from comfyui_h3.h3.models.upscaler_slabs import upscale_in_slabs
-from comfyui_h3.h3.models.vae.video import TILE_CELLS, WINDOW_LATENTS, tile_starts
+from comfyui_h3.h3.models.vae.video import TILE_CELLS, VIDEO_STATISTICS, WINDOW_LATENTS, tile_starts
 from comfyui_h3.h3.models.vae.video_encoder import encoding_dtype, fuses_padding
 
 from .contenders import int8_video_vae, random_tensors
@@ -115,7 +115,9 @@ def upscaler_table(bench: Bench) -> Iterator[str]:
         exact = network(latent[:, :, :2].to(bench.device), size)
         network.load_state_dict({n: t.to(bench.dtype) for n, t in network.state_dict().items()}, assign=True)
         found = upscale_in_slabs(network, latent[:, :, :2], size)
-        error = _error(bench, "the upscaler", found, exact, UPSCALER_TOLERANCE)
+        error = _error(
+            bench, "the upscaler", *map(VIDEO_STATISTICS.normalise, (found, exact)), UPSCALER_TOLERANCE
+        )
         return error, *bench.cost(partial(upscale_in_slabs, network, latent, size))
 
     yield _row(str(bench.dtype).removeprefix("torch."), bench.attempt(measure))
