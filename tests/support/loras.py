@@ -137,6 +137,13 @@ def write_lora(path, lora, dialect="comfy", head_dim=None):
     return path
 
 
+def write_unscaled(path, lora, metadata=None):
+    """A LoRA as Pika publishes it: PEFT's own dump in float32, with no alpha."""
+    path.parent.mkdir(exist_ok=True)
+    save_file(lora_tensors(lora, "peft"), path, metadata)
+    return path
+
+
 def write_unpatterned(path, dit, metadata=None):
     """A LoRA of QKV under DiffSynth's keys, whose values show neither order."""
     tensors = {}
@@ -146,6 +153,10 @@ def write_unpatterned(path, dit, metadata=None):
             tensors[f"{name}.lora_B.default.weight"] = noise(f"{name}B", outputs, RANK) / 4
     save_file(tensors, path, metadata)
     return path
+
+
+def steps_and_shifts(recipe):
+    return recipe and (recipe.steps, recipe.shifts)
 
 
 def inputs(text_dim):
