@@ -12,31 +12,36 @@ import numpy as np
 from ...base.reporting import H3Error, Note
 from ...diffusion.geometry import (
     FPS,
+    GROUP_FRAMES,
     MAX_FRAMES,
     MAX_TRAINED_FRAMES,
+    SAMPLE_RATE,
     STILL_FRAMES,
     Canvas,
     ClipShape,
     check_ratio,
+    grid_ceil,
     grid_floor,
     overlap_of,
-    samples_in,
 )
 from ...diffusion.latents import Condition, Latents
 from ...media.film import Film, Segment
 from ...media.footage import Footage
+from ...media.pacing import OWN_PACE, describe_pace, pace_of, paced_sound, paced_video
 from ...media.pictures import Fit, Picture, fit_to_canvas
-from ...media.sound import Soundtrack, lay, read_sound
+from ...media.sound import read_sound
+from ...media.soundtrack import Soundtrack, lay, resampling_notes
 from ...media.video import Excerpt, Frame, Video, slot_at, survey, video_seconds
 from ...request.edit import left_out_notes
-from ...request.media import Conformed
+from ...request.media import Conformed, Guide
 from ...request.shot import Shot
 from ..encode.media import Vaes, clip_sound, unsampled, visual_levels
-from .new import Task
+from .new import Task, segment_of
 from .seams import Seams
 
 PIECE_OVERLAP = STILL_FRAMES  # between the pieces of a long video, which keeps each on the grid
 _MOST_STRETCH = 1.05
+_MOST_SHORTFALL = 0.1  # seconds: a few packets of a codec
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -55,20 +60,37 @@ class Extension(Task):
         """Returns the placement after a shot of the same render. An overlap of 0 is a cut."""
         frames, canvas = shot.film_frames, shot.shape.canvas
         extension = cls(
-            overlap=overlap, start=frames, frames=frames, canvas=canvas, sound_before=shot.soundtrack
+            overlap=overlap,
+            start=frames,
+            frames=frames,
+            canvas=canvas,
+            sound_before=shot.soundtrack,
+            late=shot.late,
+            pace=shot.placement.pace,
         )
-        return extension.within(shot.shape.frames)
+        return extension.within(shot.shape.frames, shot.spare)
 
     @property
     def has_picture(self) -> bool:
         return self.overlap > 0
 
-    def within(self, last_clip: int) -> "Extension":
-        """Limits the overlap to the frames of the clip before, with a note if that shortens it."""
-        if self.overlap <= last_clip:
+    def within(self, last_clip: int, spare: int = 0) -> "Extension":
+        """Fits the overlap to the clip before, given its frames and how many of them are spare.
+
+        Latents part only on the grid. So after a clip of an exact length, the shot also repeats the spare
+        frames up to there, and shows them as its own first.
+        """
+        if not self.overlap:
             return self
-        note = f"The clip before has {last_clip} frames, so the overlap is that, not {self.overlap}."
-        return replace(self, overlap=last_clip, notes=(*self.notes, note))
+        reach, shown = grid_ceil(last_clip - spare), spare % GROUP_FRAMES
+        shared, notes = self.overlap, list(self.notes)
+        if shared > reach:
+            shared = reach
+            notes.append(f"The clip before has {reach} frames, so the overlap is that, not {self.overlap}.")
+        elif shared <= shown:
+            shared += GROUP_FRAMES
+            notes.append(f"To reach the end of the clip before, the overlap is {shared}, not {self.overlap}.")
+        return replace(self, overlap=shared - shown, unshared=last_clip - reach, notes=tuple(notes))
 
     def fit(self, shot: Shot) -> Shot:
         if shot.first_frame is not None and self.overlap:
@@ -79,8 +101,8 @@ class Extension(Task):
         canvas = self._canvas(shot)
         notes = self.notes + shot.canvas_notes(canvas, "the clip before")
         shot = replace(shot, shape=ClipShape(canvas, shot.shape.frames), placement=replace(self, notes=notes))
-        shot = shot.as_long_as_its_sound()
-        if self.overlap >= shot.shape.frames:
+        shot = shot.with_length()
+        if self.overlap >= shot.end:
             raise H3Error(
                 f"The overlap of {self.overlap} frames leaves nothing new of {shot.shape.frames}. "
                 "Use a shorter overlap or a longer clip."
@@ -88,8 +110,15 @@ class Extension(Task):
         return shot
 
     def soundtrack(self, shot: Shot) -> Soundtrack | None:
-        laid = lay(self.sound_before, shot.sound, self.frames, is_cut=not self.overlap)
+        laid = lay(self.sound_before, shot.sound, self.frames, not self.overlap, shot.pads_sound, self.pace)
         return laid if laid is None or self.is_kept else laid.since(self.frames)
+
+    def conform(self, guide: Guide, shot: Shot) -> Conformed:
+        return super().conform(guide.paced(self.pace), shot)
+
+    def report(self, shot: Shot) -> list[str]:
+        own = lay(None, shot.sound, 0)
+        return super().report(shot) + resampling_notes(shot.soundtrack, self.sound_before, own)
 
     def result_length(self, shot: Shot) -> tuple[Fraction, Fraction]:
         footage = self.footage(shot)
@@ -98,7 +127,7 @@ class Extension(Task):
         return footage.end(shot.film_frames), footage.video.rate
 
     def footage(self, shot: Shot) -> Footage | None:
-        """Returns the user's video that the result starts with, if there is one."""
+        """Returns the user's video that the result starts with or takes its format from, if there is one."""
         return None
 
     def film(self, shot: Shot, so_far: Film | None, vaes: Vaes) -> tuple[Film, list[Condition]]:
@@ -120,10 +149,12 @@ class Extension(Task):
         return self._after(film, latents, shot, self.footage(shot)), guides
 
     def _after(self, film: Film, latents: Latents, shot: Shot, footage: Footage | None) -> Film:
-        segment = Segment(latents, self.overlap)
+        segment = segment_of(shot, latents)
         if not self.is_kept:
-            return Film((segment,), shot.soundtrack)
-        return Film((*film.segments, segment), shot.soundtrack, film.settings_as_earlier(), footage)
+            return Film((segment,), shot.soundtrack, footage=footage, late=shot.late)
+        return Film(
+            (*film.segments, segment), shot.soundtrack, film.settings_as_earlier(), footage, late=shot.late
+        )
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -133,7 +164,8 @@ class FilmExtension(Extension):
     before: Film
 
     def footage(self, shot: Shot) -> Footage | None:
-        return self.before.footage if self.is_kept else None
+        footage = self.before.footage
+        return footage if self.is_kept or footage is None else footage.following(self.frames)
 
     def film(self, shot: Shot, so_far: Film | None, vaes: Vaes) -> tuple[Film, list[Condition]]:
         return self._going_on(self.before, shot, vaes)
@@ -144,15 +176,17 @@ class VideoExtension(Extension):
     """The placement of a shot after any video."""
 
     video: Video  # the end of it, which is encoded
+    skipped: int  # the model's frames that are left out at its start, where it begins inside a slow frame
     first_picture: Picture  # of that end, with the notes on the whole
-    original: Footage | None  # all of a video that is kept
+    original: Footage  # all of it
 
     def encodes_pictures(self, shot: Shot) -> bool:
         return True
 
-    def footage(self, shot: Shot) -> Footage | None:
-        original, canvas, fit = self.original, shot.shape.canvas, self.video_fit(shot)
-        if original is None or fit is Fit.STRETCH:
+    def footage(self, shot: Shot) -> Footage:
+        canvas, fit = shot.shape.canvas, self.video_fit(shot)
+        original = self.original if self.is_kept else self.original.following(self.frames)
+        if fit is Fit.STRETCH:
             return original
 
         def fitted(frame: Frame) -> Picture:
@@ -169,33 +203,37 @@ class VideoExtension(Extension):
     def report(self, shot: Shot) -> list[str]:
         fit, footage = self.video_fit(shot), self.footage(shot)
         lines = list(fit_to_canvas(self.first_picture, shot.shape.canvas, fit).notes)
-        if footage is not None:
-            size, rate = "×".join(map(str, footage.size)), float(footage.video.rate)
-            kept = "all of it is kept"
-            if fit is not Fit.STRETCH:
-                changed = "padded" if fit is Fit.PAD else "cropped"
-                kept = f"its whole length is kept, but every frame is {changed} and scaled to the canvas"
-            lines.append(f"{footage.video.name}: {kept}, and the result is {size} at {rate:.5g} fps.")
+        if footage.video.rate != FPS:
+            lines.append(describe_pace(footage.video, self.pace, makes_sound=shot.sound is None))
+        size, rate = "×".join(map(str, footage.size)), float(footage.video.rate)
+        kept = "all of it is kept" if self.is_kept else "only the new part is written"
+        if self.is_kept and fit is not Fit.STRETCH:
+            changed = "padded" if fit is Fit.PAD else "cropped"
+            kept = f"its whole length is kept, but every frame is {changed} and scaled to the canvas"
+        lines.append(f"{footage.video.name}: {kept}, and the result is {size} at {rate:.5g} fps.")
+        if self.is_kept:
             lines += left_out_notes(footage.video)
         return lines + super().report(shot)
 
     def video_fit(self, shot: Shot) -> Fit:
         """Returns how the video is fitted to the canvas.
 
-        A kept video is stretched to a canvas of about its shape, so that new frames map back onto it.
+        It is stretched to a canvas of about its shape, so that new frames map back onto it.
         """
         (width, height), canvas = self.first_picture.image.size, shot.shape.canvas
         stretch = width * canvas.height / (height * canvas.width)
         is_alike = shot.open_megapixels is not None or max(stretch, 1 / stretch) <= _MOST_STRETCH
-        return Fit.STRETCH if self.is_kept and is_alike else shot.guide_fit
+        return Fit.STRETCH if is_alike else shot.guide_fit
 
     def pieces(self, canvas: Canvas, fit: Fit) -> list[Conformed]:
         """Splits the video to extend into clips of a trained length, so that only one is ever in memory."""
-        pieces = []
+        pieces, seen, track = [], paced_video(self.video, self.pace), self.video.track
         for first in range(0, max(1, self.frames - PIECE_OVERLAP), MAX_TRAINED_FRAMES - PIECE_OVERLAP):
             frames = min(MAX_TRAINED_FRAMES, self.frames - first)
-            part = self.video.trimmed(first / FPS, frames / FPS)
-            sound = None if part.track is None else read_sound(part.track, samples_in(frames))
+            part = seen.trimmed((self.skipped + first) / FPS)
+            sound = track and paced_sound(
+                track.trimmed(float((self.skipped + first) / self.pace)), frames, self.pace
+            )
             pieces.append(Conformed(part.name, Excerpt(part, frames, canvas, fit), sound))
         return pieces
 
@@ -232,8 +270,10 @@ def after_film(film: Film, overlap: int, keep: bool = True, cut: bool = False) -
         is_kept=keep,
         canvas=film.canvas,
         sound_before=film.soundtrack,
+        pace=OWN_PACE if film.footage is None else film.footage.pace,
         before=film,
-    ).within(film.latents.clip_shape().frames)
+        late=film.late,
+    ).within(film.latents.clip_shape().frames, film.segments[-1].spare)
 
 
 def after_video(video: Video, overlap: int, keep: bool = True, cut: bool = False) -> Extension:
@@ -242,30 +282,40 @@ def after_video(video: Video, overlap: int, keep: bool = True, cut: bool = False
     if cut and not keep:
         raise H3Error(f"With a cut and only the new part, nothing of {video.name} is used. Make a new clip.")
     seconds = video_seconds(video)
-    total = slot_at(seconds)
+    pace = pace_of(video.rate)
+    total = math.floor(slot_at(seconds, video.rate) * pace / video.rate)
     if total < STILL_FRAMES:
         raise H3Error(f"{video.name} has {total} frames, too few to extend. Use it as a first frame instead.")
     frames = grid_floor(min(total, MAX_FRAMES if keep else overlap))
-    used = video.trimmed((total - frames) / FPS, frames / FPS)
-    first, _ = survey(used, frames, tells_cut=not keep)
+    origin = seconds - frames / pace
+    own = math.ceil(frames * video.rate / pace)
+    used = video.trimmed(max(0.0, float(seconds - own / video.rate)))
+    first, _ = survey(used, math.ceil(frames * FPS / pace), tells_cut=False, tells_rate=False)
     check_ratio(video.name, *first.image.size)
-    notes = () if used.track is None else read_sound(used.track, samples_in(frames)).notes
-    original = None
-    if keep:
-        notes = ()  # the result has the video's own sound
-        origin, heard = seconds - Fraction(frames, FPS), ((float(seconds), math.inf),)
-        original = Footage(video, seconds, first.image.size, origin, sounds=heard, extends=True)
+    heard = ((float(seconds) - _shortfall(video, seconds), math.inf),)
+    original = Footage(video, seconds, first.image.size, origin, sounds=heard, extends=True, pace=pace)
     last_piece = (frames - PIECE_OVERLAP - 1) % (MAX_TRAINED_FRAMES - PIECE_OVERLAP) + PIECE_OVERLAP + 1
     return VideoExtension(
         overlap=overlap,
         start=frames if keep else 0,
-        notes=notes,
+        pace=pace,
         frames=frames,
         is_kept=keep,
         video=used,
+        skipped=int(own * pace / video.rate) - frames,
         first_picture=first,
         original=original,
     ).within(min(frames, last_piece))
+
+
+def _shortfall(video: Video, seconds: Fraction) -> float:
+    """Returns the seconds by which a video's sound stops just before its picture, so that it fades in time."""
+    if video.track is None:
+        return 0
+    span = min(float(seconds), 2 * _MOST_SHORTFALL)
+    wanted = round(span * SAMPLE_RATE)
+    missing = (wanted - len(read_sound(video.track.trimmed(float(seconds) - span), wanted))) / SAMPLE_RATE
+    return missing if missing <= _MOST_SHORTFALL else 0
 
 
 def place_shots(shots: Sequence[tuple[Shot, int]]) -> list[Shot]:
@@ -283,11 +333,21 @@ def place_shots(shots: Sequence[tuple[Shot, int]]) -> list[Shot]:
             placed.append(shot.placed(Extension.after(placed[-1], overlap)))
         except H3Error as error:
             raise H3Error(f"Shot {number} cannot follow shot {number - 1}. {error}") from None
-        # Qwen has seen them already, cut to the length that the shot had alone.
-        alone, in_film = ([item.seconds for item in each.conformed_references] for each in (shot, placed[-1]))
-        if alone != in_film:
-            raise H3Error(
-                f"Shot {number} takes its length from the soundtrack, which cuts its references differently "
-                "at its place in the film. Give it a length of its own."
-            )
+        check_same_references(number, shot, placed[-1])
     return placed
+
+
+def check_same_references(number: int, alone: Shot, in_film: Shot) -> None:
+    """Refuses a length that cuts a shot's references otherwise than Qwen has seen them."""
+    seen, now = ([item.seconds for item in each.conformed_references] for each in (alone, in_film))
+    if seen == now:
+        return
+    if in_film.exact_seconds is not None:
+        raise H3Error(
+            f"Shot {number} needs {in_film.shape.frames} frames in the film, which cuts its references "
+            "differently. Give its H3 Shot that num_frames."
+        )
+    raise H3Error(
+        f"Shot {number} takes its length from the soundtrack, which cuts its references differently "
+        "at its place in the film. Give it a length of its own."
+    )
