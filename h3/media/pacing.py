@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from ..base.reporting import Note
 from ..diffusion.geometry import FPS, MAX_FRAMES, SAMPLE_RATE
-from .pixels import Pixels, filter_graph, widened
+from .pixels import Pixels, filter_graph
 from .sound import Sound, Track, read_sound, stream_sound, track_from_array
 from .time_range import MAX_START_SECONDS, WHOLE
 from .video import Frame, Video, resample, slot_at, video_seconds
@@ -129,11 +129,17 @@ def between(before: Pixels, after: Pixels, share: Fraction) -> Pixels:
         f"video_size={width}x{height}:pix_fmt=yuv444p:time_base=1/{_STEPS}",
         ("minterpolate", f"fps={_STEPS}/{step}:{_INTERPOLATION}"),
     )
-    for index, pixels in enumerate((before, after, after)):  # it works one frame behind
-        levels = pixels if pixels.dtype == np.uint8 else np.rint(pixels / 257).astype(np.uint8)
-        frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(levels), "rgb24").reformat(format="yuv444p")
+    white = np.iinfo(before.dtype).max
+    level = np.float32(white / 255)
+    # The filter has only 8-bit YUV. What that rounds away is blended in place, so that no banding flickers.
+    frames, rest = [], np.zeros(before.shape, np.float32)
+    for pixels, weight in (before, 1 - share), (after, share):
+        levels = np.ascontiguousarray(np.rint(pixels / level), np.uint8)
+        frames.append(av.VideoFrame.from_ndarray(levels, "rgb24").reformat(format="yuv444p"))
+        rest += float(weight) * (pixels - level * frames[-1].to_ndarray(format="rgb24"))
+    for index, frame in enumerate((*frames, frames[-1])):  # it works one frame behind
         frame.pts = index * _STEPS
         graph.vpush(frame)
     graph.vpull()
-    made: Pixels = graph.vpull().to_ndarray(format="rgb24")
-    return made if before.dtype == np.uint8 else widened(made)
+    made: Pixels = np.rint(level * graph.vpull().to_ndarray(format="rgb24") + rest).clip(0, white)
+    return made.astype(before.dtype)

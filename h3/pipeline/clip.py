@@ -164,7 +164,7 @@ class Clip:
         if better is None:
             return
         spare = free_name(path.with_name(("frames" if is_numbered(path) else path.stem) + better.suffix))
-        self.save(**vars(request) | {"path": spare, "codec": None})
+        self.save(**vars(replace(request, path=spare, codec=None)))
         raise H3Error(
             f"{describe_losses(footage, format)} {RESULT_IS_IN} {spare}, as {better.label}. "
             f"To write {path.name} all the same, set drop_unsupported."

@@ -263,14 +263,14 @@ def test_the_kept_loop_still_opens():
 
 @pytest.mark.slow
 def test_guides_count_in_the_source_and_references_reach_every_window(edit, phone, forwards):
-    media = {"guides": [(picture(100, 60), 80)], "references": [picture(64, 64)], "allow_hybrid": True}
-    edit(phone, start=2, end=3.4, **media)
-    assert [[condition.frame for condition in conditions] for _, conditions, _ in forwards] == [[49, None]]
+    media = {"guides": [(picture(100, 60), 72)], "references": [picture(64, 64)], "allow_hybrid": True}
+    edit(phone, start=2, end=3.1, **media)
+    assert [[condition.frame for condition in conditions] for _, conditions, _ in forwards] == [[47, None]]
     forwards.clear()
-    edit(phone, start=2, end=3.4, **media, num_frames=39)
+    edit(phone, start=2, end=3.1, **media, num_frames=39)
     assert [[condition.frame for condition in conditions] for _, conditions, _ in forwards] == [
         [None],
-        [32, None],
+        [30, None],
     ]
 
 
