@@ -191,7 +191,7 @@ class Footage:
         for other in range(max(0, math.floor(frame) - FADE_FRAMES), math.ceil(frame) + FADE_FRAMES + 1):
             if latent_at(other) < len(self.rows):
                 # Each of the film's frames stands for the time up to the next.
-                distance = max(0, other - frame, math.floor(frame) - other)
+                distance = max(0.0, float(other - frame), math.floor(frame) - other)
                 weight = np.float32(1 - distance / (FADE_FRAMES + 1))
                 weights = np.maximum(weights, weight * (self.rows[latent_at(other)] > 0))
         return weights if weights.any() else None

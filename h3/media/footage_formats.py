@@ -32,7 +32,7 @@ def format_for(footage: Footage | None, format: FileFormat, is_named: bool, may_
 
     A codec that the user has named stays, and so does H.264 if what it cannot hold may be dropped.
     """
-    own = footage and footage.video.inventory
+    own = None if footage is None else footage.video.inventory
     if footage is None or own is None:
         return format
     if format is H264 and not is_named and not may_drop and _picture_loss(footage, own, format):
@@ -48,7 +48,7 @@ def format_for(footage: Footage | None, format: FileFormat, is_named: bool, may_
 
 def losses(footage: Footage | None, format: FileFormat) -> list[str]:
     """Names what a format cannot hold of the footage. One for sound or pictures alone is asked for no more."""
-    own = footage and footage.video.inventory
+    own = None if footage is None else footage.video.inventory
     if footage is None or own is None or format.picture is None:
         return []
     lost = _picture_loss(footage, own, format)
@@ -90,7 +90,7 @@ def check_holds(footage: Footage | None, format: FileFormat) -> None:
 
 def format_notes(footage: Footage | None, format: FileFormat) -> list[str]:
     """Returns a line on each way in which a file of this format differs from the footage's own."""
-    own = footage and footage.video.inventory
+    own = None if footage is None else footage.video.inventory
     if footage is None or own is None:
         return []
     notes, name = [], footage.video.name

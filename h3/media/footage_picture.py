@@ -48,7 +48,7 @@ def encoded_picture(
     tags.time_base = Fraction(1, rate.numerator * math.ceil(_LEAST_TICKS / rate.numerator))
     if "x264-params" in tags.options and video.inventory and TIMECODE in video.inventory.tags:
         # x264 would state its clock as the frame rate, and Save Video then fails on the timecode.
-        tags.options["x264-params"] += ":force-cfr=1"
+        tags.options["x264-params"] = f"{tags.options['x264-params']}:force-cfr=1"
     if footage.trimmed_to or not footage.has_steady_ends():
         tags.max_b_frames = 0  # an MP4 states its length in decoding order, which differs if the rate varies
     if format.picture is not None and tags.pix_fmt != format.picture.pixels:

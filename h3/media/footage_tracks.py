@@ -143,9 +143,10 @@ def label_file(container: OutputContainer, video: Video, own: Inventory, end: Fr
     picture.metadata.update(tags)  # from which a MOV makes its timecode track
     with own.file.open() as source:
         chapters: list[Any] = []
+        chapter: Any
         for chapter in source.chapters():
-            tick = Fraction(chapter["time_base"].numerator, chapter["time_base"].denominator)  # type: ignore[union-attr]
-            begins, ends = (chapter[edge] * tick - own.origin - start for edge in ("start", "end"))
+            tick = Fraction(chapter["time_base"].numerator, chapter["time_base"].denominator)
+            begins, ends = (int(chapter[edge]) * tick - own.origin - start for edge in ("start", "end"))
             if ends > 0 and begins < end:
                 times = {"start": round(max(begins, 0) / _CUE_TICK), "end": round(min(ends, end) / _CUE_TICK)}
                 chapters.append({**chapter, **times, "time_base": _CUE_TICK})

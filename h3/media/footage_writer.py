@@ -58,7 +58,7 @@ def write_footage(
             else:
                 layers = readers.enter_context(closing(footage.layers(frames_from, film_frames)))
                 streams.append(encoded_picture(container, format, footage, layers, end, crf, note))
-            label(container, video.inventory and video.inventory.picture)
+            label(container, video.inventory.picture if video.inventory else None)
         streams += _sounds(container, format, footage, film_sound, end)
         if format.picture is not None and video.inventory is not None:
             streams += _subtitles(container, format, footage, end)

@@ -236,9 +236,8 @@ class VideoExtension(Extension):
         for first in range(0, max(1, self.frames - PIECE_OVERLAP), MAX_TRAINED_FRAMES - PIECE_OVERLAP):
             frames = min(MAX_TRAINED_FRAMES, self.frames - first)
             part = seen.trimmed((self.skipped + first) / FPS)
-            sound = track and paced_sound(
-                track.trimmed(float((self.skipped + first) / self.pace)), frames, self.pace
-            )
+            start = float((self.skipped + first) / self.pace)
+            sound = None if track is None else paced_sound(track.trimmed(start), frames, self.pace)
             pieces.append(Conformed(part.name, Excerpt(part, frames, canvas, fit), sound))
         return pieces
 
