@@ -3,17 +3,21 @@
 Each figure is from a fresh process, and covers the whole edit on the tiny model, from opening the source to
 the written file. The canvas is small, since what the model takes would be the same for both files and hide a
 difference. The picture is plain, so that encoding ten minutes takes only minutes.
+
+A widening and a bridge are measured on sources of the same lengths with tiny frames, since a widening takes
+every frame through the model. Its latents grow with the source, and are as tiny here.
 """
 
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import av
 import numpy as np
 import torch
 
-from comfyui_h3 import H3Pipeline
+from comfyui_h3 import Clip, H3Pipeline
 from comfyui_h3.h3.weights.tiny import write_tiny
 
 from .long_reference import repeat
@@ -22,16 +26,19 @@ from .resident_memory import in_fresh_process, rise_during
 MOST_MEMORY_RATIO = 1.5
 _RATE, _SAMPLE_RATE = 30, 48_000
 _LOOP_SECONDS, _FLASH_SECOND = 8, 2  # `repeat` takes a loop of this length
+_QUICK = {"steps": 1, "callback": lambda event: None}
 
 
-def write_loop(path: Path) -> None:
+def write_loop(path: Path, width: int = 1920, height: int = 1080) -> None:
     """Dark and silent, but for one white frame and a click with it."""
     dark, white = (
-        av.VideoFrame.from_ndarray(np.full((1080, 1920, 3), level, np.uint8)).reformat(format="yuv420p")
+        av.VideoFrame.from_ndarray(np.full((height, width, 3), level, np.uint8)).reformat(format="yuv420p")
         for level in (40, 255)
     )
     with av.open(path, "w") as file:
-        video = file.add_stream("libx264", _RATE, {"preset": "ultrafast", "g": "60"}, width=1920, height=1080)
+        video = file.add_stream(
+            "libx264", _RATE, {"preset": "ultrafast", "g": "60"}, width=width, height=height
+        )
         audio = file.add_stream("aac", _SAMPLE_RATE)
         for index in range(_LOOP_SECONDS * _RATE):
             frame = white if index == _FLASH_SECOND * _RATE else dark
@@ -44,26 +51,38 @@ def write_loop(path: Path) -> None:
         file.mux([*video.encode(None), *audio.encode(sound), *audio.encode(None)])
 
 
-def measure(model: Path, source: Path, output: Path, start: float) -> tuple[float, float]:
+def retake(pipe: H3Pipeline, source: Path, seconds: int) -> Clip:
+    return pipe.edit(source, "A kite.", start=seconds / 2, end=seconds / 2 + 2, width=128, height=64, **_QUICK)
+
+
+def widen(pipe: H3Pipeline, source: Path, seconds: int) -> Clip:
+    return pipe.edit(source, "A kite.", widen="3:1", **_QUICK)
+
+
+def bridge(pipe: H3Pipeline, source: Path, seconds: int) -> Clip:
+    return pipe.bridge(source, source, "A kite.", seconds=2, **_QUICK)
+
+
+_SIZES = {retake: (1920, 1080), widen: (32, 32), bridge: (32, 32)}
+
+
+def measure(
+    task: Callable[..., Clip], model: Path, source: Path, output: Path, seconds: int
+) -> tuple[float, float]:
     torch.set_num_threads(1)
     pipe = H3Pipeline.from_pretrained(model, device="cpu", resume=False)
-
-    def edit() -> None:
-        small = {"width": 128, "height": 64, "steps": 1, "callback": lambda event: None}
-        pipe.edit(source, "A kite.", start=start, end=start + 2, **small).save(output)
-
     cpu = time.process_time()
-    return 1024 * rise_during(edit), time.process_time() - cpu
+    return 1024 * rise_during(lambda: task(pipe, source, seconds).save(output)), time.process_time() - cpu
 
 
-def timing(path: Path, seconds: int) -> tuple[float, ...]:
+def timing(path: Path, seconds: int, later: int = 0) -> tuple[float, ...]:
     """Its frames, each stream's length, and the times of its last flash and last click."""
-    last = seconds - (seconds - 1) % _LOOP_SECONDS - 1
+    last = later + seconds - (seconds - 1) % _LOOP_SECONDS - 1
     with av.open(path) as file:
         video, audio = file.streams.video[0], file.streams.audio[0]
         lengths = video.frames, *(float(stream.duration * stream.time_base) for stream in (video, audio))
         file.seek(last * av.time_base)
-        flash = max((frame.to_ndarray()[0, 0], frame.time) for frame in file.decode(video))[1]
+        flash = max((frame.to_ndarray()[0, frame.width // 2], frame.time) for frame in file.decode(video))[1]
         file.seek(last * av.time_base)
         heard = [
             (np.abs(frame.to_ndarray()[0]), frame.time) for frame in file.decode(audio) if frame.time >= last
@@ -72,24 +91,30 @@ def timing(path: Path, seconds: int) -> tuple[float, ...]:
     return *lengths, flash, begins + samples.argmax() / _SAMPLE_RATE
 
 
-def main() -> None:
+def compare(task: Callable[..., Clip], folder: Path) -> None:
+    """Prints a row for each length. A bridge's last flash and click are those of its second clip."""
     rises = []
+    write_loop(folder / "loop.mp4", *_SIZES[task])
+    for seconds in 60, 600:
+        source, output = folder / f"{seconds}.mp4", folder / "edited.mp4"
+        repeat(folder / "loop.mp4", source, seconds)
+        rise, cpu = in_fresh_process(measure, task, folder / "tiny", source, output, seconds)
+        later = seconds + 2 if task is bridge else 0
+        pairs = zip(timing(source, seconds), timing(output, seconds, later), strict=True)
+        cells = " | ".join(f"{before:.7g} → {after:.7g}" for before, after in pairs)
+        print(f"| {task.__name__}, {seconds} s | {rise:.0f} | {cpu:.0f} | {cells} |", flush=True)
+        rises.append(rise)
+    print(f"Memory ratio: {rises[1] / rises[0]:.2f}; the target is at most {MOST_MEMORY_RATIO}.")
+
+
+def main() -> None:
     print(
         "| Source | Memory, MB | CPU time, s | Frames | Picture, s | Sound, s | Last flash, s | Last click, s |"
     )
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        write_tiny(folder / "tiny")
-        write_loop(folder / "loop.mp4")
-        for seconds in 60, 600:
-            source, output = folder / f"{seconds}.mp4", folder / "edited.mp4"
-            repeat(folder / "loop.mp4", source, seconds)
-            rise, cpu = in_fresh_process(measure, folder / "tiny", source, output, seconds / 2)
-            pairs = zip(timing(source, seconds), timing(output, seconds), strict=True)
-            cells = " | ".join(f"{before:.7g} → {after:.7g}" for before, after in pairs)
-            print(f"| {seconds} s | {rise:.0f} | {cpu:.0f} | {cells} |", flush=True)
-            rises.append(rise)
-    print(f"Memory ratio: {rises[1] / rises[0]:.2f}; the target is at most {MOST_MEMORY_RATIO}.")
+        write_tiny(Path(name) / "tiny")
+        for task in _SIZES:
+            compare(task, Path(name))
 
 
 if __name__ == "__main__":

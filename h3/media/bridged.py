@@ -1,5 +1,6 @@
 """Plays a film between the user's own videos, whose frames and samples stay as they are."""
 
+import math
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -11,9 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from ..base.reporting import Note
+from ..base.reporting import Note, no_notes
 from ..diffusion.geometry import SAMPLE_RATE
+from .container import Stored
 from .footage import Footage
+from .footage_tracks import Packets, stored_packets
 from .pacing import between
 from .pictures import Fit, Picture
 from .sound import Track, stream_sound, track_from_array
@@ -22,6 +25,7 @@ from .time_range import WHOLE
 from .video import Frame, Video
 
 _HEARD = Fraction(1, 50)  # seconds of each video's sound beside the film, which is more than easing looks at
+_MOST_SHORTFALL = Fraction(1, 10)  # seconds by which a sound may stop early: a few packets of a codec
 _NEAR = Fraction(1, 10)  # of a frame: a moment this close to one shows that frame itself
 
 
@@ -41,6 +45,13 @@ class BridgedFootage(Footage):
     def has_steady_ends(self) -> bool:
         return super().has_steady_ends() and (self.after is None or self.after.has_steady_ends())
 
+    def own_packets(self) -> Packets:
+        later, second = self._later, self._copied_after
+        with closing(super().own_packets()) as first:
+            yield from takewhile(lambda packet: (packet.pts or 0) * packet.time_base < later, first)
+        if second is not None:
+            yield from stored_packets(second._replace(origin=second.origin - later))
+
     def mix(
         self, film_sound: NDArray[np.float32], part: range, rate: int = SAMPLE_RATE, layout: str = "stereo"
     ) -> Generator[NDArray[np.float32], None, None]:
@@ -52,6 +63,23 @@ class BridgedFootage(Footage):
             count = min(last, part.stop) - begins
             if count > 0:
                 yield from stream_sound(track, Fraction(begins - first, rate), count, rate, layout)
+
+    @property
+    def _later(self) -> int:
+        """The whole seconds by which the second video's own times are moved, to come after the first's."""
+        return math.ceil(self.video.time_range.start + self.seconds)
+
+    @property
+    def _copied_after(self) -> Stored | None:
+        """Where the second video is stored, if its packets can go into one stream with the first's."""
+        if self.after is None or self.after.video.inventory is None or self.video.inventory is None:
+            return None
+        forms = {
+            (own.picture.codec, own.profile, own.pixels, own.signal)
+            for own in (self.video.inventory, self.after.video.inventory)
+        }
+        # Two FFV1 files may have other settings in their headers, and encoding it again loses nothing.
+        return self.after.video.stored if len(forms) == 1 and forms.pop()[0] != "ffv1" else None
 
     @property
     def _first_track(self) -> Track | None:
@@ -87,11 +115,26 @@ class BridgedFootage(Footage):
             yield from takewhile(lambda frame: frame[0] < resumes - half, frames)
         if self.after is None:
             return
+        later, is_copied = self._later, self._copied_after is not None
         with closing(self.after.own_frames()) as own:
             for time, frame in own:
                 if self.trimmed_to and resumes + time >= self.trimmed_to - half:
                     return
-                yield resumes + time, replace(frame, is_as_stored=False)  # only the first file's are copied
+                moved = replace(frame, start=frame.start + later, end=frame.end + later)
+                yield resumes + time, replace(moved, is_as_stored=frame.is_as_stored and is_copied)
+
+
+def sound_end(video: Video, seconds: Fraction) -> Fraction:
+    """Returns where the sound of a video that lasts `seconds` ends, if just before that, or else `seconds`."""
+    if video.track is None:
+        return seconds
+    zero, end = video.track.time_range.start, Fraction(0)
+    with closing(video.track.blocks(zero + seconds - 2 * _MOST_SHORTFALL, no_notes)) as blocks:
+        for block in blocks:
+            end = block.end - zero
+            if end >= seconds:
+                return seconds
+    return end if seconds - end <= _MOST_SHORTFALL and end > 0 else seconds
 
 
 def at_size(video: Video, size: tuple[int, int], fit: Fit) -> Video:

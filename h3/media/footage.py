@@ -16,6 +16,7 @@ from PIL import Image, ImageFilter
 from ..base.reporting import no_notes
 from ..diffusion.geometry import FPS, SAMPLE_RATE, latent_at
 from .colour import Signal
+from .footage_tracks import Packets, stored_packets
 from .pacing import OWN_PACE, between
 from .pixels import Pixels, bits_of, blended, deep_pixels, pasted, resized, widened
 from .sound import stream_sound, track_from_array
@@ -166,6 +167,11 @@ class Footage:
     def own_frames(self) -> Generator[tuple[Fraction, Frame], None, None]:
         """Yields the video's own frames with their times: if trimmed, those mostly inside the picked part."""
         return self.video.picked_frames()
+
+    def own_packets(self) -> Packets:
+        """Yields the stored packets of the video's own frames, each at its frame's `start`."""
+        assert self.video.stored is not None
+        return stored_packets(self.video.stored)
 
     def mix(
         self, film_sound: NDArray[np.float32], part: range, rate: int = SAMPLE_RATE, layout: str = "stereo"

@@ -18,7 +18,7 @@ from ..base.reporting import Note, no_notes
 from .colour import UNTAGGED, Signal
 from .footage import Composite, Footage
 from .footage_formats import keeps_colours
-from .footage_tracks import Packets, stored_packets
+from .footage_tracks import Packets
 from .formats import H264, FileFormat
 from .pixels import BT709, LUMAS, RGB, bits_of, blended, pasted, to_frame, widened
 from .video import Frame, Video
@@ -55,7 +55,7 @@ def encoded_picture(
         note(f"{video.name}: its picture cannot be copied into this file, so it was encoded again.")
 
     def packets() -> Packets:
-        with closing(stored_packets(video.stored)) if copies and video.stored else nullcontext(()) as own:
+        with closing(footage.own_packets()) if copies else nullcontext(()) as own:
             yield from _packets(stream, format.bits, signal, layers, iter(own), end, bool(footage.trimmed_to))
 
     return packets()

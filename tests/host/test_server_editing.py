@@ -57,3 +57,34 @@ def test_a_sampled_clip_is_edited_without_being_sampled_again(server):
     run = server.run(graph)
     before, after = probed_latents(server, run, "first probe"), probed_latents(server, run)
     assert distance(before[0], after[0]) == 0 and distance(before[1], after[1]) > 0.1
+
+
+@pytest.mark.slow
+def test_the_canvas_widens_and_bridges_as_python_does(server, tiny):
+    first, second = (server.base / "input" / name for name in ("motion.mp4", "clip.mp4"))
+    pipe = H3Pipeline.from_pretrained(tiny, resume=False)
+    small = {"num_frames": 22, "allow_untrained_length": True, "steps": 3, "seed": 7}
+    widening = editing(video=["clip", 0], widen="2:1")
+    bridging = clip_graph(
+        clip=node("LoadVideo", file=first.name),
+        second=node("LoadVideo", file=second.name),
+        edit=node(
+            "H3PackExtend",
+            shot=["shot", 0],
+            overlap=5,
+            keep_previous=True,
+            video=["clip", 0],
+            next_video=["second", 0],
+        ),
+        text={"shot": ["edit", 0]},
+    )
+    clips = (
+        pipe.edit(first, PROMPT, widen="2:1", **small),
+        pipe.bridge(first, second, PROMPT, overlap=5, **small),
+    )
+    for graph, clip, form in zip((widening, bridging), clips, ((128, 30), (96, 30 + 12 + 28)), strict=True):
+        graph["shot"]["inputs"] |= {"width": 0, "height": 0}
+        run = server.run(graph | saving_video())
+        assert distance(probed_latents(server, run), clip.latents) <= 1e-4
+        with av.open(server.saved(run, "save")) as file:
+            assert (file.streams.video[0].width, file.streams.video[0].frames) == form

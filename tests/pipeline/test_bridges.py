@@ -14,6 +14,7 @@ from comfyui_h3.h3.media.film import Film, Segment
 from comfyui_h3.h3.media.soundtrack import Soundtrack
 from comfyui_h3.h3.pipeline.deliver.decoding import film_frames, film_sound
 from comfyui_h3.h3.pipeline.deliver.latent_file import load_film, save_film
+from comfyui_h3.harness.colour_files import write_coded
 from comfyui_h3.harness.films import random_latents
 from comfyui_h3.harness.media_files import footage, hiss, tone, write_video
 from support import ffprobe
@@ -225,3 +226,21 @@ def test_clips_that_cannot_be_bridged_are_refused_by_name(bridge, saved, videos)
     ):
         with pytest.raises(H3Error, match=words):
             bridge(saved(1), second)
+
+
+def test_the_frames_of_two_prores_videos_are_copied(bridge, tmp_path):
+    pair = [
+        write_video(
+            tmp_path / f"{seed}.mov", footage(4, 64, 32, seed), 25, codec="prores_ks", pixels="yuv422p10le"
+        )
+        for seed in (1, 2)
+    ]
+    bridge(*pair, seconds=0.2).save(path := tmp_path / "both.mov")
+    first, second, both = ([each["data_hash"] for each in ffprobe.packets(file)] for file in (*pair, path))
+    assert (both[:4], both[9:]) == (first, second)
+
+
+def test_hdr_and_sdr_are_not_bridged(bridge, videos, tmp_path):
+    hdr = write_coded(tmp_path / "hdr.mp4", np.full((32, 64, 3), 0.5), 9, (9, 9, 18), 10)
+    with pytest.raises(H3Error, match="first clip is SDR, and the second is HDR"):
+        bridge(videos[0], hdr)

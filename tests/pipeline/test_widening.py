@@ -13,6 +13,7 @@ from comfyui_h3.h3.pipeline.placements.edit_plan import Editing
 from comfyui_h3.h3.pipeline.placements.widening import Widening
 from comfyui_h3.h3.request.edit import video_source
 from comfyui_h3.h3.request.shot import plan_shot
+from comfyui_h3.harness.colour_files import write_coded
 from comfyui_h3.harness.films import random_latents
 from comfyui_h3.harness.media_files import footage, hiss, write_video
 from support import ffprobe
@@ -116,3 +117,12 @@ def test_latents_are_refused_with_the_way_to_widen_them(tiny, tmp_path):
     save_film(Film((Segment(random_latents()),)), latents := tmp_path / "one.h3latent")
     message = refusal("edit", latents, "--widen=21:9", *FLAGS, "--model", tiny, "-o", tmp_path / "wide.mp4")
     assert "h3 decode LATENTS -o clip.mkv" in message
+
+
+def test_hdr_stays_hdr_with_its_own_levels(pipe, tmp_path):
+    ramp = np.linspace(0.4, 0.45, 32)[:, None] * np.ones((64, 1, 3))
+    source = write_coded(tmp_path / "hdr.mp4", ramp, 9, (9, 9, 18), 10)
+    pipe.edit(source, "Rain.", widen="3:2", **SMALL).save(path := tmp_path / "wide.mkv")
+    assert ffprobe.streams(path, "video")[0]["color_transfer"] == "arib-std-b67"
+    own, wide = (ffprobe.frames(file, "rgb48le").astype(int) for file in (source, path))
+    assert np.abs(wide[:, :, 32:64] - own).max() < 257  # one level of 8 bits, between two conversions from YUV

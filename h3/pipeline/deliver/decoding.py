@@ -100,7 +100,7 @@ def film_sound(decode: DecodeSound, film: Film, note: Note, frames: int | None =
         latents = -(-length // SAMPLES_PER_LATENT) + REACH
         sound = _cut(decode(Timeline(film).sound()[..., :latents]), 0, length)
     else:
-        sound = torch.zeros(2, length)  # none of it is heard
+        return torch.zeros(2, 0)  # none of it is heard
     if broken := int((~sound.isfinite()).sum()):
         note(f"Warning: {broken:,} sound samples decoded to NaN or infinity and were silenced.")
     sound = torch.from_numpy(stretched(sound.nan_to_num_(0, 0, 0).numpy(), FPS / film.pace))

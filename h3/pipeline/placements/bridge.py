@@ -19,7 +19,7 @@ from ...diffusion.geometry import (
 )
 from ...diffusion.latents import Condition, Latents, Masks
 from ...diffusion.schedule import SamplerSettings
-from ...media.bridged import BridgedFootage
+from ...media.bridged import BridgedFootage, sound_end
 from ...media.film import Film, Segment, settings_of_clips
 from ...media.footage import Footage
 from ...media.soundtrack import Soundtrack
@@ -28,7 +28,6 @@ from ...request.edit import EditSource
 from ...request.media import Conformed, Guide
 from ...request.shot import Shot
 from ..encode.media import Vaes, unsampled
-from .extension import sound_shortfall
 from .new import Task
 from .seams import Seams
 
@@ -50,6 +49,10 @@ class Bridge(Task):
     @property
     def has_picture(self) -> bool:
         return True
+
+    @property
+    def makes_whole_picture(self) -> bool:
+        return False
 
     @property
     def videos(self) -> list[EditSource]:
@@ -83,8 +86,7 @@ class Bridge(Task):
         assert video is not None
         seconds = heard = Fraction(0)
         if own is self.before:
-            seconds = own.seconds
-            heard = seconds - Fraction(sound_shortfall(video, seconds))
+            seconds, heard = own.seconds, sound_end(video, own.seconds)
         else:
             video = replace(video, time_range=TimeRange(video.time_range.start, Fraction(0)))
         origin = seconds - self.start / self.pace if seconds else seconds

@@ -29,12 +29,15 @@ from .extension import after_film
 
 FIRST, SECOND = "The first clip", "The second clip"
 _MOST_STRETCH = 1.05
+_CLOCK_ROUNDING = Fraction(1, 500)  # some files count time in whole milliseconds
 
 
 def bridge_source(given: Film | Video) -> EditSource:
     """Checks one of the two clips to bridge."""
     if isinstance(given, Video):
-        return video_source(given)
+        source = video_source(given)
+        exact = round(source.seconds * source.rate) / source.rate
+        return replace(source, seconds=exact) if abs(exact - source.seconds) <= _CLOCK_ROUNDING else source
     given.check_is_whole("bridge")
     given.check_is_sampled("bridge")
     return film_source(given)
@@ -172,7 +175,7 @@ def _conformed(after: EditSource, before: EditSource, fit: Fit) -> tuple[EditSou
     name, colours = video.name, [_colours(each) for each in (before.video, video)]
     if colours[0] != colours[1]:
         raise H3Error(
-            f"{before.video.name} is {colours[0]}, and {name} is {colours[1]}. One file cannot be both, so "
+            f"{FIRST} is {colours[0]}, and the second is {colours[1]}. One file cannot be both, so "
             "export the two alike."
         )
     if after.size != before.size:

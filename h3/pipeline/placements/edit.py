@@ -167,7 +167,7 @@ class Edit(Task):
         return list(self.notes)
 
     def check_complete(self, shot: Shot) -> None:
-        if shot.fit is Fit.PAD and not shot.guides:
+        if shot.fit is Fit.PAD and not shot.guides and not self.REFINES:
             raise H3Error(
                 "fit is for guides, and does not pad an edit's source. To make the picture wider or taller, "
                 "remove it and set widen, such as --widen 16:9."

@@ -296,7 +296,7 @@ def after_video(video: Video, overlap: int, keep: bool = True, cut: bool = False
     used = video.trimmed(max(0.0, float(seconds - own / video.rate)))
     first, _ = survey(used, math.ceil(frames * FPS / pace), tells_cut=False, tells_rate=False)
     check_ratio(video.name, *first.image.size)
-    heard = ((float(seconds) - sound_shortfall(video, seconds), math.inf),)
+    heard = ((float(seconds) - _shortfall(video, seconds), math.inf),)
     original = Footage(video, seconds, first.image.size, origin, sounds=heard, extends=True, pace=pace)
     last_piece = (frames - PIECE_OVERLAP - 1) % (MAX_TRAINED_FRAMES - PIECE_OVERLAP) + PIECE_OVERLAP + 1
     return VideoExtension(
@@ -312,7 +312,7 @@ def after_video(video: Video, overlap: int, keep: bool = True, cut: bool = False
     ).within(min(frames, last_piece))
 
 
-def sound_shortfall(video: Video, seconds: Fraction) -> float:
+def _shortfall(video: Video, seconds: Fraction) -> float:
     """Returns the seconds by which a video's sound stops just before its picture, so that it fades in time."""
     if video.track is None:
         return 0

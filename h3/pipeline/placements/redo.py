@@ -35,7 +35,7 @@ class Redo(Task):
 
     @property
     def makes_whole_picture(self) -> bool:
-        return not (self._segment.overlap or self._seams.tail)
+        return not (self._segment.overlap or self.has_picture)
 
     def fit(self, shot: Shot) -> Shot:
         frames, spare = self._length(shot)
