@@ -39,7 +39,7 @@ def seen_in(clip, path):
 
 @pytest.mark.parametrize("from_latents", [False, True], ids=["videos", "latents"])
 def test_a_bridge_leaves_a_and_enters_b_without_a_jump(pipe, tmp_path, monkeypatch, from_latents):
-    pair = [filmed(tmp_path / "a.mkv", [0.1, 0.3], 22), filmed(tmp_path / "b.mkv", [0.5, 0.45], 22)]
+    pair = [filmed(tmp_path / "a.mkv", [0.1, 0.3], 22), filmed(tmp_path / "b.mkv", [0.5, 0.35], 22)]
     if from_latents:
         size = {"width": WIDTH, "height": HEIGHT, "num_frames": 22}
         pair = [pipe.generate(PROMPT, first_frame=ffprobe.frames(path)[0], **size, **QUICK) for path in pair]
@@ -52,7 +52,6 @@ def test_a_bridge_leaves_a_and_enters_b_without_a_jump(pipe, tmp_path, monkeypat
     near = np.concatenate([np.arange(-200, 200) + (join + 1) * 4000 // 3 for join in joins])
     print(f"Steps at the joins: {seen.steps[joins]}, largest {seen.steps.max()}; at a cut {cut}")
     print(f"Without held rows: {control.steps[joins]}")
-    print(bends.argmax(), len(bends))
     print(f"Bend at the joins: {bends[near].max()}, elsewhere {np.delete(bends, near).max()}")
     assert seen.is_smooth and LARGEST_STEP < min(cut, control.steps[joins].max())
     assert bends[near].max() <= 2 * np.delete(bends, near).max()
