@@ -46,6 +46,7 @@ from .media import (
 )
 
 MAX_SOUNDTRACK_SECONDS = 1200
+NOTHING_TO_PAD = "pad_soundtrack does nothing without a soundtrack."
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -96,7 +97,7 @@ class Placement:
             shown = f"{shot.new_frames} of the {shot.shape.frames} frames that are made"
             lines.append(f"The shot lasts {float(shot.new_frames / self.pace):.3f} s: {shown}.")
         if shot.soundtrack is None:
-            return [*lines, "pad_soundtrack does nothing without a soundtrack."] if shot.pads_sound else lines
+            return [*lines, NOTHING_TO_PAD] if shot.pads_sound else lines
         of_sound = shot.sound.notes if shot.sound else ()
         return [*lines, *of_sound, *shot.soundtrack.notes(self.start, shot.new_frames)]
 

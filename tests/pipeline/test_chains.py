@@ -150,21 +150,22 @@ def test_a_soundtrack_can_begin_change_and_go_on_along_a_chain(make, first, tmp_
     one, two = hiss(RATE, 1), hiss(RATE, 2)
     make("b", first, soundtrack=write_sound(tmp_path / "one.wav", one))
     make("c", tmp_path / "b", soundtrack=write_sound(tmp_path / "two.wav", two))
-    film, notes = make("d", tmp_path / "c", soundtrack=tmp_path / "two.wav")
+    film, notes = make("d", tmp_path / "c", "--pad-soundtrack", soundtrack=tmp_path / "two.wav")
     sound = film_sound(lambda latent: torch.full((2, RATE * 2), 0.5), film, print)
     a, b, c = samples_in(39), samples_in(56), samples_in(56) + RATE
-    assert distance(sound[:, a:b], one[:, : b - a]) == distance(sound[:, b:c], two) == 0
-    assert (sound[:, :a] == 0.5).all() and not sound[:, c:].any() and "The rest is silent" in notes
+    fade = RATE // 200  # before each join
+    assert distance(sound[:, a : b - fade], one[:, : b - a - fade]) == distance(sound[:, b:c], two) == 0
+    assert (sound[:, : a - fade] == 0.5).all() and not sound[:, c:].any() and "The rest is silent" in notes
 
-    alone, _ = make("e", tmp_path / "c", "--new-part-only")
+    alone, _ = make("e", tmp_path / "c", "--new-part-only", "--pad-soundtrack")
     assert alone.frames == 17 and distance(film_sound(None, alone, print), sound[:, samples_in(73) :]) == 0
-    after, _ = make("f", tmp_path / "e", "--new-part-only", soundtrack=tmp_path / "two.wav")
+    after, _ = make("f", tmp_path / "e", "--new-part-only", "--pad-soundtrack", soundtrack=tmp_path / "two.wav")
     assert not film_sound(None, after, print).any()  # it has ended, and does not start again
 
 
 @pytest.mark.parametrize(
     ("seconds", "frames", "words"),
-    [(1, 107, "silent"), (124 / 24, 124, None), (5.2, 141, "silent"), (20, 362, "4.92 s")],
+    [(1, 107, "makes the rest"), (124 / 24, 124, None), (5.2, 141, "makes the rest"), (20, 362, "4.92 s")],
 )
 def test_the_length_can_follow_the_sound(seconds, frames, words):
     track = track_from_array(hiss(round(seconds * RATE)), RATE, "It")

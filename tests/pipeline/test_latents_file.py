@@ -22,6 +22,7 @@ FIRST, SECOND = random_latents(frames=22, seed=1), random_latents(frames=39, see
 SETTINGS = {"prompt": '风筝 "kite" \\ 🪁\n', "seed": 2**64 - 1, "shifts": [12.0, 3.0]}
 # The last two share their tensors, which safetensors refuses as they are.
 SEGMENTS = Segment(FIRST), Segment(SECOND, overlap=5), Segment(SECOND, overlap=22)
+SUNG = {**FIRST._asdict(), "soundtrack": noise(2, 100)}
 FILM = Film(SEGMENTS, Soundtrack(0.1 * noise(2, 50_000).numpy()), SETTINGS)
 PLAIN = FIRST._asdict()
 
@@ -65,8 +66,8 @@ def test_a_scripts_plain_file_opens(path):
 @pytest.mark.parametrize(
     ("tensors", "metadata", "words"),
     [
-        (PLAIN, {"format_version": "3"}, "Update the pack"),
-        ({"renamed": FIRST.video}, {"format": "h3pack.latents", "format_version": "3"}, "Update the pack"),
+        (PLAIN, {"format_version": "4"}, "Update the pack"),
+        ({"renamed": FIRST.video}, {"format": "h3pack.latents", "format_version": "4"}, "Update the pack"),
         ({"weight": FIRST.video}, {}, "not an H3 latents file"),
         (PLAIN, {"format_version": "one"}, "damaged"),
         (PLAIN, {"settings": "{"}, "damaged"),
@@ -81,6 +82,13 @@ def test_a_scripts_plain_file_opens(path):
         (PLAIN | {"video": noise(1, 24, 8, 2, 4)}, {}, "grid"),
         (PLAIN | {"video": noise(1, 24, 0, 2, 4)}, {}, "0 frames"),
         (PLAIN | {"soundtrack": noise(100)}, {}, "soundtrack"),
+        (PLAIN, {"spares": "[22]"}, "cannot spare 22"),
+        (PLAIN, {"spares": "[1, 1]"}, "damaged"),
+        (PLAIN, {"late": "nan"}, "`late`"),
+        (SUNG | {"recording": noise(2, 150)}, {}, "damaged"),
+        (SUNG | {"recording": noise(2, 150)}, {"recording_rate": "0"}, "0 Hz"),
+        (SUNG | {"recording": noise(150)}, {"recording_rate": "48000"}, "soundtrack has shape"),
+        (SUNG, {"soundtrack_gaps": "[[50, 20]]"}, "not in order"),
     ],
 )
 def test_a_file_that_does_not_add_up_is_refused(tiny, path, tensors, metadata, words):

@@ -26,6 +26,7 @@ from support import loras, networks
 from support.command import h3
 from support.compare import distance
 from support.interface import KEPT, UNRECORDED, breaks, command_interface, python_interface, recorded
+from support.stand_in_vaes import sound_in
 from support.training import ROWS, read_lines, train_arguments, write_rows
 
 SETTINGS = {"prompt": "A kite. 风筝", "seed": 7, "steps": 2}
@@ -75,6 +76,18 @@ def test_a_latents_file_with_an_earlier_segment_and_a_soundtrack(tiny, tmp_path)
     then, now = pictures(KEPT / "clip_v1.mp4"), pictures(tmp_path / "clip.mp4")
     # Two encodes of noise differ by a few levels, and two frames of it by far more.
     assert np.abs(now - then).mean() < 10 < 25 < np.abs(now[1:] - then[:-1]).mean()
+
+
+def test_a_latents_file_with_exact_lengths_and_a_recording(tiny, tmp_path):
+    """Two shots of 0.4 s, the second a continuation, each under a line of 0.1 s at 48 kHz."""
+    film = load_film(KEPT / "exact_v3.h3latent")
+    assert [(each.overlap, each.new_frames, each.spare) for each in film.segments] == [(0, 10, 12), (10, 9, 3)]
+    h3("decode", KEPT / "exact_v3.h3latent", "--model", tiny, "-o", tmp_path / "clip.wav")
+    sound, rate = sound_in(tmp_path / "clip.wav")
+    assert (rate, sound.shape[1], film.late) == (48_000, 38_000, pytest.approx(-0.2))
+    for start, pitches in (0, (440, 660)), (20_000, (330, 550)):
+        assert np.allclose(sound[:, start : start + 4800], tone(0.1, 48_000, pitches), atol=1e-6)
+        assert sound[:, start + 6000 : start + 17_000].std() > 0.01
 
 
 def test_the_settings_in_an_mp4():

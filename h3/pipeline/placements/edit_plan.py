@@ -27,13 +27,14 @@ from ...diffusion.geometry import (
     latent_at,
     nearest_side,
 )
+from ...media.footage import FADE_SECONDS
 from ...media.pacing import OWN_PACE, describe_pace
 from ...media.pictures import Fit, fit_to_canvas
 from ...media.sound import Sound, track_from_array
 from ...media.video import slot_at, survey
 from ...request.edit import KEEP_CHOICES, PICTURE, SOUND, EditSource, Scene, left_out_notes
 from ...request.edit_mask import Mask, RowMask, mask_rows
-from ...request.shot import Placement, Shot
+from ...request.shot import NOTHING_TO_PAD, Placement, Shot
 from .edit import Edit, Span, sound_latents
 
 LOOP_SECONDS = 0.7  # to either side of the join, unless a range says otherwise: one group of frames
@@ -66,16 +67,16 @@ class Editing(Placement):
             canvas = Canvas.for_ratio(width / height, shot.open_megapixels)
             if not shot.open_megapixels and width * height < canvas.width * canvas.height:
                 canvas = Canvas(nearest_side(width), nearest_side(height))  # more pixels would be thrown away
-        edit = plan_edit(self, ClipShape(canvas, shot.shape.frames), shot.sound)
+        edit = plan_edit(self, ClipShape(canvas, shot.shape.frames), shot.sound, shot.pads_sound)
         edit = replace(edit, notes=shot.canvas_notes(canvas, "the source") + edit.notes)
-        return replace(shot, shape=edit.shape, placement=edit, open_lengths=None, pads_sound=True)
+        return replace(shot, shape=edit.shape, placement=edit, open_lengths=None, pads_sound=not edit.sounds)
 
     def to_json(self) -> dict[str, Any]:
         choices = {"keep": self.keep, "outside": self.outside, "loop": self.loop, "mask": self.mask is not None}
         return {"start": self.start_time, "end": self.end_time, **choices}
 
 
-def plan_edit(asked: Editing, shape: ClipShape, soundtrack: Sound | None) -> Edit:
+def plan_edit(asked: Editing, shape: ClipShape, soundtrack: Sound | None, pads: bool = False) -> Edit:
     """Plans an edit's masks, windows and notes. `shape` gives the canvas, and the most frames of a window."""
     if asked.keep == PICTURE:  # no frame of the model's is shown, so its sound need not be stretched
         asked = replace(asked, source=replace(asked.source, pace=OWN_PACE))
@@ -111,13 +112,18 @@ def plan_edit(asked: Editing, shape: ClipShape, soundtrack: Sound | None) -> Edi
     notes = [_range_note(asked, spans, shown), *_mask_notes(asked, mask, rows, spans)]
     is_whole = not asked.loop and widened[0][0] <= 0 and widened[0][1] >= source.seconds - _ROUNDING
     makes_sound = _makes_sound(asked, soundtrack is not None, is_whole, notes)
+    sounds = tuple(widened) if makes_sound else ()
     if soundtrack is not None:
-        notes += [*soundtrack.notes, _soundtrack_note(len(soundtrack) / SAMPLE_RATE, float(source.seconds))]
+        heard = len(soundtrack) / SAMPLE_RATE
+        sounds = () if pads else _after_soundtrack(asked, widened, heard)
+        notes += [*soundtrack.notes, _soundtrack_note(heard, float(source.seconds), bool(sounds))]
+    elif pads:
+        notes.append(NOTHING_TO_PAD)
     if soundtrack is not None and source.video is not None:
         track = track_from_array(*soundtrack.own or (soundtrack.samples, SAMPLE_RATE), "The soundtrack")
         source = replace(source, video=replace(source.video, track=track))
     is_silent = source.video is not None and source.video.track is None
-    windows, sounds = tuple(start - starts[0] for start in starts), tuple(widened) if makes_sound else ()
+    windows = tuple(start - starts[0] for start in starts)
     frees_sound = is_silent and not makes_sound
     edit = Edit(source, shape, first, windows, rows, sounds, scene, asked.loop, frees_sound, asked.to_json())
     if not rows.any() and not edit.sound_mask.any():
@@ -275,10 +281,20 @@ def _makes_sound(asked: Editing, has_soundtrack: bool, is_whole: bool, notes: li
     return is_asked or is_whole or source.video is None or source.video.track is not None
 
 
-def _soundtrack_note(heard: float, seconds: float) -> str:
+def _after_soundtrack(asked: Editing, spans: list[Span], heard: float) -> tuple[Span, ...]:
+    """Returns the parts of an edit's spans that lie past the end of its soundtrack, whose sound is made."""
+    if asked.keep == SOUND or asked.mask is not None or asked.loop:
+        return ()
+    # The new sound fades in before its span, and must leave the soundtrack's own samples alone.
+    start, end = heard + FADE_SECONDS, asked.source.seconds - 1 / FPS
+    return tuple((max(first, start), stop) for first, stop in spans if start < min(stop, end))
+
+
+def _soundtrack_note(heard: float, seconds: float, makes_rest: bool) -> str:
     line = "The soundtrack takes the place of all of the source's sound."
     if heard < seconds - 1 / FPS:
-        return f"{line} It ends after {heard:.2f} of {seconds:.2f} s, and the rest is silent."
+        rest = "only the edit has sound after that, the model's" if makes_rest else "the rest is silent"
+        return f"{line} It ends after {heard:.2f} of {seconds:.2f} s, and {rest}."
     return line
 
 
