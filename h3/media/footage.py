@@ -183,7 +183,8 @@ class Footage:
         outside = np.full(len(times), math.inf)
         for start, stop in self.sounds:
             outside = np.minimum(outside, np.maximum(start - times, times - stop))
-        return (1 - outside / FADE_SECONDS).clip(0, 1).astype(np.float32)
+        share = (1 - outside / FADE_SECONDS).clip(0, 1)
+        return np.square(np.sin(share * np.pi / 2), dtype=np.float32)
 
 
 class _Playhead:

@@ -11,6 +11,7 @@ from comfyui_h3 import H3Error, H3Pipeline
 from comfyui_h3.h3.diffusion.geometry import FPS, ClipShape, latent_at
 from comfyui_h3.h3.diffusion.latents import Latents
 from comfyui_h3.h3.media.film import Film, Segment
+from comfyui_h3.h3.media.pixels import LUMA
 from comfyui_h3.h3.models.dit.network import DiT
 from comfyui_h3.h3.models.vae.audio import AudioVae
 from comfyui_h3.h3.pipeline.deliver.latent_file import load_film, save_film
@@ -81,14 +82,14 @@ def test_five_shots_of_six_seconds_under_a_song(pipe, tmp_path, monkeypatch, ove
     assert np.array_equal(ffprobe.samples(tmp_path / "a.mov"), ffprobe.samples(song)[:, : 30 * 48_000])
     assert [float(each["duration"]) for each in ffprobe.ffprobe(tmp_path / "a.mov")["streams"]] == [30, 30]
 
-    film, frames = pipe.load(tmp_path / "film"), ffprobe.frames(tmp_path / "a.mov").astype(float)
+    film, frames = pipe.load(tmp_path / "film"), ffprobe.frames(tmp_path / "a.mov") @ np.array(LUMA)
     model_rate = np.frombuffer(
         ffprobe.ffmpeg("-i", song, "-ar", 32_000, "-af", "aformat=flt", "-f", "f32le", "-"), "<f4"
     )
     assert len(frames) == 720 and len(heard) == 5
     for number, segment in enumerate(film._film.segments):
         alone = replace(film._film, segments=(replace(segment, overlap=0, spare=0),), soundtrack=None)
-        own = np.stack(list(film._with(alone).frames()))[segment.overlap :]
+        own = np.stack(list(film._with(alone).frames()))[segment.overlap :] @ np.array(LUMA)
         shown = frames[144 * number :][:144]
         assert 3 * np.abs(shown - own[:144]).mean() < np.abs(shown[1:] - own[:143]).mean()
         first = round((6 * number - segment.overlap / 24) * 32_000)

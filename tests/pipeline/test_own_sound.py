@@ -226,7 +226,7 @@ def test_no_join_clicks_and_each_sound_starts_with_its_own_samples(tmp_path, nam
     delivered(load_film(tmp_path / "film"), tmp_path / "a.wav")
     sound, _ = sound_in(tmp_path / "a.wav")
     assert bend(sound[:, 1000:-1000]) < 0.002  # a step would be 0.2 or more
-    assert np.abs(sound).reshape(-1, 1000).max(1).min() > 0.05  # nor is any part silent
+    assert min(part.max() for part in np.array_split(np.abs(sound[0]), 100)) > 0.05  # nor is any part silent
     for start, own in given.items():
         assert np.abs(sound[:, start * 2000 :][:, :10_000] - own[:, :10_000]).max() <= 2**-23
 

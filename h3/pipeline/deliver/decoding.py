@@ -153,7 +153,8 @@ def _fade_to(sound: Tensor, lead: Tensor) -> None:
     The fade ends halfway, because a segment's latents may end a little before its last frame does.
     """
     count = min(sound.shape[1], lead.shape[1])
-    sound[:, -count:].lerp_(lead[:, -count:], torch.linspace(0, 2, count).clamp(max=1))
+    angles = torch.linspace(0, torch.pi, count).clamp(max=torch.pi / 2)
+    sound[:, -count:].lerp_(lead[:, -count:], angles.sin().square())
 
 
 def _with_soundtrack(made: Tensor, soundtrack: Soundtrack, film: Film) -> Tensor:
