@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, NamedTuple
 
+from ..base.files import AnyPath
 from ..base.options import Options, numbers, option, options_of
 from ..base.reporting import H3Error, Note, no_notes
 from .grids import LEAST_DENOISE, Grid, check_grid, closed, describe_grid, from_level
@@ -24,6 +25,8 @@ DENSE = "dense"  # exact attention even where `EXACT` is the model's own: FastH3
 VSA = "vsa"  # that attention, in a clip's settings
 HINTED = "from_file"  # the attention that the model's file names for each block, in a clip's settings
 AUTO, MERGED = "auto", "merged"
+DRAFT, FAST = PRESETS = "draft", "fast"
+NO_UPSCALER = "none"
 
 
 class Sigmas(NamedTuple):
@@ -51,6 +54,7 @@ class Recipe:
     shifts: Shifts = field(default_factory=Shifts)
     solver: str = EULER
     other_grids: tuple[Grid, ...] = ()  # that its author gives for other numbers of steps
+    rounds_keyframes: bool = False  # to bfloat16, as Pika's own code does with their latents
 
     def __str__(self) -> str:
         kind = "steps" if self.solver == EULER else f"{self.solver} steps"
@@ -65,6 +69,15 @@ class Recipe:
     def is_finishing(self) -> bool:
         """Whether the recipe only finishes a clip that exists, as the open 2K stage does."""
         return self.grid is not None and self.grid[0] < 1
+
+    def describe(self) -> dict[str, Any]:
+        """Returns the recipe as JSON values, without a grid or a solver that is the usual one."""
+        values: dict[str, Any] = {"steps": self.steps, "shifts": list(self.shifts)}
+        if self.grid is not None:
+            values["sigmas"] = list(self.grid)
+        if self.solver != EULER:
+            values["solver"] = self.solver
+        return values
 
     def check_over(self, earlier: "Recipe") -> None:
         """Refuses a finishing LoRA together with any other few-step weights, since it includes such a LoRA."""
@@ -161,10 +174,10 @@ class SamplingOptions(Options):
     )
     allow_hybrid: bool = option(False, "use FL2VA weights with references, or Ref2VA without", decides=False)
     attention: str = option(
-        EXACT,
-        "int8 is faster and sparse the fastest, and both are approximate and for GPUs; FastH3 runs its own "
-        "sparse attention unless this is dense or int8",
-        choices=(*ATTENTIONS, DENSE),
+        AUTO,
+        "auto is a preset's, or else exact; int8 is faster and sparse the fastest, and both are approximate "
+        "and for GPUs; FastH3 runs its own sparse attention unless this is dense or int8",
+        choices=(AUTO, *ATTENTIONS, DENSE),
     )
     lora_mode: str = option(
         AUTO,
@@ -187,6 +200,21 @@ class SamplingOptions(Options):
         kind=tuple,
         metavar="VIDEO AUDIO",
         check=check_shifts,
+    )
+    low_res_steps: int | None = option(
+        None,
+        "how many of the first steps run at half the sides, such as 6 of 8, which is approximate and much "
+        "faster; by default a preset's, or else none",
+        range=(0, MAX_STEPS),
+        title="low_res_steps",
+    )
+    upscaler: AnyPath = option(
+        AUTO,
+        "the latent upscaler that enlarges a clip: auto is the one in latent_upscale_models, and none goes "
+        "through pixels",
+        kind=str,
+        metavar="F",
+        decides=False,  # its name is recorded where it is used
     )
 
     @property
@@ -214,14 +242,23 @@ class SamplerSettings(SamplingOptions):
     sigmas: Grid | None = option(
         None, "the whole grid, if `spacing` does not give it", kind=tuple, check=check_sigmas
     )
+    attention: str = option(EXACT, "how the rows read each other", choices=(*ATTENTIONS, DENSE))
+    preset: str | None = option(None, "the preset that chose some of these", choices=PRESETS)
     shifts: Shifts = option(Shifts(), "the video's and the audio's", kind=tuple, check=check_shifts)
     denoise: float = option(
-        1.0, "1 makes a new clip; less keeps the latent's picture, as after H3 Refine", **DENOISE
+        1.0, "1 makes a new clip, or means 0.2 after H3 Refine; less keeps the latent's picture", **DENOISE
     )
+    rounds_keyframes: bool = False  # the recipe's alone, so it is no option
 
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "shifts", Shifts(*self.shifts))
+        object.__setattr__(self, "low_res_steps", self.low_res_steps or None)
+        if self.low_res_steps is not None and self.low_res_steps >= self.steps:
+            raise H3Error(
+                f"low_res_steps is {self.low_res_steps}, which leaves none of the {self.steps} steps for the "
+                f"full size. Use {self.steps * 3 // 4}, or fewer."
+            )
         if self.sigmas is None:
             return
         if self.steps != len(self.sigmas) - 1:
@@ -264,9 +301,11 @@ class SamplerSettings(SamplingOptions):
         filled = {
             "steps": asked.steps or (recipe.steps if grid is None else len(grid) - 1),
             "sigmas": grid,
+            "attention": EXACT if asked.attention == AUTO else asked.attention,
             "denoise": denoise,
             "shifts": asked.shifts or recipe.shifts,
             "solver": recipe.solver if asked.solver == AUTO else asked.solver,
+            "rounds_keyframes": recipe.rounds_keyframes,
         }
         settings = cls.among({**options, **filled})
         for line in _departures(settings, recipe, asked):

@@ -33,6 +33,10 @@ class Redo(Task):
     def has_picture(self) -> bool:
         return bool(self._seams.head or self._seams.tail)
 
+    @property
+    def makes_whole_picture(self) -> bool:
+        return not (self._segment.overlap or self._seams.tail)
+
     def fit(self, shot: Shot) -> Shot:
         frames, spare = self._length(shot)
         shape = ClipShape(self.old.canvas, frames)
