@@ -23,6 +23,7 @@ from support.command import h3
 from support.compare import told
 from support.loras import random_lora, write_lora
 from support.networks import dit
+from support.stand_in_vaes import sound_in
 from support.training import write_rows
 
 pytestmark = pytest.mark.slow
@@ -43,7 +44,12 @@ SUNG_FILM = """
 rows = ["Kite.", {"prompt": "Boat.", "overlap": 5}, "Kite.", "Kite."]
 song = np.sin(np.arange(96_000) / 9), 32_000
 size = dict(width=64, height=32, num_frames=22, allow_untrained_length=True, steps=1, soundtrack=song)
-clips = H3Pipeline.from_pretrained(model, resume=False).batch(rows, "film.mp4", save_latents="film", **size)
+clips = H3Pipeline.from_pretrained(model, resume=False).batch(rows, "film.mp4", save_latents="film", **size, **more)
+"""
+SHORT_LINE = """
+size = dict(width=32, height=32, num_frames=22, allow_untrained_length=True, steps=1)
+line = np.sin(np.arange(24_000) / 9), 48_000
+clips = H3Pipeline.from_pretrained(model, resume=False).batch(["Kite."], "line.mp4", soundtrack=line, **size)
 """
 
 
@@ -93,7 +99,13 @@ def begun(tiny, commands, tmp_path_factory):
     write_rows(folder / "a.jsonl", {"prompt": "A kite.", "gts": {"kites": [1, {"red": True}]}})
     write_lora(folder / "lora.safetensors", random_lora(dit(tiny)))
     lines = [commands["batch"], *([*commands[name], "--iterations=1"] for name in ("finetune", "train"))]
-    script = [sys.executable, "-c", BEGIN, json.dumps(lines), f"model = {str(tiny)!r}\n{SUNG_FILM}"]
+    script = [
+        sys.executable,
+        "-c",
+        BEGIN,
+        json.dumps(lines),
+        f"model, more = {str(tiny)!r}, {{}}\n{SUNG_FILM}{SHORT_LINE}",
+    ]
     done = subprocess.run(script, cwd=folder, env=os.environ | {"PYTHONPATH": str(code)}, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
     assert (
@@ -130,17 +142,24 @@ def test_a_batch_is_not_sampled_again_unless_a_row_changes(commands, monkeypatch
 
 
 def test_a_film_is_not_sampled_again_and_today_gives_the_same_latents(tiny, tmp_path, monkeypatch):
-    def run():
-        scope = {"H3Pipeline": H3Pipeline, "np": np, "model": tiny}
+    def run(**more):
+        scope = {"H3Pipeline": H3Pipeline, "np": np, "model": tiny, "more": more}
         exec(SUNG_FILM, scope)  # noqa: S102 (the very call that the release made)
         return [clip.status for clip in scope["clips"]], load(Path("film").read_bytes())
 
     kept, theirs = run()
     monkeypatch.chdir(tmp_path)
-    made, ours = run()
+    made, ours = run(pad_soundtrack=True)  # the song ends in the last clip
     assert (kept, made) == (["unchanged"] * 4, ["made"] * 4) and len(ours) == 9
     for name, latent in ours.items():
         torch.testing.assert_close(latent, theirs[name], rtol=0, atol=1e-4)
+
+
+def test_a_film_under_a_48_khz_sound_is_only_written_again_with_that_sounds_own_rate(tiny, monkeypatch):
+    monkeypatch.setattr(LocalEngine, "run", None)
+    scope, before = {"H3Pipeline": H3Pipeline, "np": np, "model": tiny}, sound_in("line.mp4")[1]
+    exec(SHORT_LINE, scope)  # noqa: S102
+    assert (scope["clips"][0].status, before, sound_in("line.mp4")[1]) == ("rewritten", 32_000, 48_000)
 
 
 def test_a_fine_tune_goes_on_from_its_checkpoint_and_its_encodings(commands, monkeypatch):
