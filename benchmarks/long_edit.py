@@ -4,20 +4,27 @@ Each figure is from a fresh process, and covers the whole edit on the tiny model
 the written file. The canvas is small, since what the model takes would be the same for both files and hide a
 difference. The picture is plain, so that encoding ten minutes takes only minutes.
 
-A widening and a bridge are measured on sources of the same lengths with tiny frames, since a widening takes
-every frame through the model. Its latents grow with the source, and are as tiny here.
+A widening and a bridge are measured on tiny frames. A widening takes every frame through the networks, which
+would take a quarter of an hour, so there they only give tensors of the right shapes. Its latents grow with the
+source, and are as tiny as the frames.
 """
 
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from unittest.mock import patch
 
 import av
 import numpy as np
 import torch
 
 from comfyui_h3 import Clip, H3Pipeline
+from comfyui_h3.h3.diffusion.geometry import CELL, Canvas, ClipShape
+from comfyui_h3.h3.diffusion.latents import Latents
+from comfyui_h3.h3.models.dit.network import DiT
+from comfyui_h3.h3.models.vae.audio import AudioVae
+from comfyui_h3.h3.models.vae.video import VideoVae
 from comfyui_h3.h3.weights.tiny import write_tiny
 
 from .long_reference import repeat
@@ -56,6 +63,18 @@ def retake(pipe: H3Pipeline, source: Path, seconds: int) -> Clip:
 
 
 def widen(pipe: H3Pipeline, source: Path, seconds: int) -> Clip:
+    """Leaves the stand-ins for the networks in place, since decoding follows and the process then ends."""
+
+    def encode(vae: VideoVae, frames: torch.Tensor, *_: object) -> torch.Tensor:
+        return torch.randn(ClipShape(Canvas(frames.shape[2], frames.shape[1]), len(frames)).video_latent)
+
+    def decode(latent: torch.Tensor) -> torch.Tensor:
+        return torch.full((22, CELL * latent.shape[3], CELL * latent.shape[4], 3), 0.5)
+
+    patch.object(VideoVae, "encode", encode).start()
+    patch.object(AudioVae, "encode", lambda vae, sound: torch.randn(1, 32, 2, sound.shape[1] // 800)).start()
+    patch.object(DiT, "forward", lambda dit, latents, *_: Latents(*map(torch.randn_like, latents))).start()
+    patch("comfyui_h3.h3.pipeline.deliver.delivery.frame_decoder", lambda *_: decode).start()
     return pipe.edit(source, "A kite.", widen="3:1", **_QUICK)
 
 
