@@ -89,7 +89,7 @@ def measure(
     task: Callable[..., Clip], model: Path, source: Path, output: Path, seconds: int
 ) -> tuple[float, float]:
     torch.set_num_threads(1)
-    pipe = H3Pipeline.from_pretrained(model, device="cpu", resume=False)
+    pipe = H3Pipeline.from_pretrained(model, device="cpu", resume=False, keep_models=task is widen)
     cpu = time.process_time()
     return 1024 * rise_during(lambda: task(pipe, source, seconds).save(output)), time.process_time() - cpu
 
