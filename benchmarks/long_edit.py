@@ -9,9 +9,11 @@ would take a quarter of an hour, so there they only give tensors of the right sh
 source, and are as tiny as the frames.
 """
 
+import gc
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -71,6 +73,7 @@ def widen(pipe: H3Pipeline, source: Path, seconds: int) -> Clip:
     def decode(latent: torch.Tensor) -> torch.Tensor:
         return torch.full((22, CELL * latent.shape[3], CELL * latent.shape[4], 3), 0.5)
 
+    patch("gc.collect", partial(gc.collect, 1)).start()  # full ones, for each window, would take most time
     patch.object(VideoVae, "encode", encode).start()
     patch.object(AudioVae, "encode", lambda vae, sound: torch.randn(1, 32, 2, sound.shape[1] // 800)).start()
     patch.object(DiT, "forward", lambda dit, latents, *_: Latents(*map(torch.randn_like, latents))).start()
@@ -89,7 +92,7 @@ def measure(
     task: Callable[..., Clip], model: Path, source: Path, output: Path, seconds: int
 ) -> tuple[float, float]:
     torch.set_num_threads(1)
-    pipe = H3Pipeline.from_pretrained(model, device="cpu", resume=False, keep_models=task is widen)
+    pipe = H3Pipeline.from_pretrained(model, device="cpu", resume=False)
     cpu = time.process_time()
     return 1024 * rise_during(lambda: task(pipe, source, seconds).save(output)), time.process_time() - cpu
 

@@ -159,6 +159,7 @@ def test_two_films_keep_their_own_frames_and_samples(bridge, saved, first, secon
     assert sharpest(sound.numpy(), *map(samples_in, film.starts[1:])) < 0.005
 
 
+@pytest.mark.slow
 def test_a_bridged_film_is_saved_redone_refined_and_taken_apart(pipe, bridge, saved, tmp_path):
     def joins(film):
         """Whether the bridge has the first clip's last latents, and the second's first."""

@@ -53,7 +53,7 @@ def test_a_bridge_leaves_a_and_enters_b_without_a_jump(pipe, tmp_path, monkeypat
     print(f"Steps at the joins: {seen.steps[joins]}, largest {seen.steps.max()}; at a cut {cut}")
     print(f"Without held rows: {control.steps[joins]}")
     print(f"Bend at the joins: {bends[near].max()}, elsewhere {np.delete(bends, near).max()}")
-    assert seen.is_smooth and LARGEST_STEP < min(cut, control.steps[joins].max())
+    assert seen.is_smooth and min(cut, control.steps[joins].max()) > LARGEST_STEP
     assert bends[near].max() <= 2 * np.delete(bends, near).max()
 
 
