@@ -16,6 +16,7 @@ from PIL import Image, ImageFilter
 from ..base.reporting import no_notes
 from ..diffusion.geometry import FPS, SAMPLE_RATE, latent_at
 from .colour import Signal
+from .footage_tracks import Packets, stored_packets
 from .pacing import OWN_PACE, between
 from .pixels import Pixels, bits_of, blended, deep_pixels, pasted, resized, widened
 from .sound import stream_sound, track_from_array
@@ -167,6 +168,11 @@ class Footage:
         """Yields the video's own frames with their times: if trimmed, those mostly inside the picked part."""
         return self.video.picked_frames()
 
+    def own_packets(self) -> Packets:
+        """Yields the stored packets of the video's own frames, each at its frame's `start`."""
+        assert self.video.stored is not None
+        return stored_packets(self.video.stored)
+
     def mix(
         self, film_sound: NDArray[np.float32], part: range, rate: int = SAMPLE_RATE, layout: str = "stereo"
     ) -> Generator[NDArray[np.float32], None, None]:
@@ -200,7 +206,8 @@ class Footage:
         outside = np.full(len(times), math.inf)
         for start, stop in self.sounds:
             outside = np.minimum(outside, np.maximum(start - times, times - stop))
-        return (1 - outside / FADE_SECONDS).clip(0, 1).astype(np.float32)
+        share = (1 - outside / FADE_SECONDS).clip(0, 1)
+        return np.square(np.sin(share * np.pi / 2), dtype=np.float32)
 
 
 class _Playhead:

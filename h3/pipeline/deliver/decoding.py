@@ -100,7 +100,7 @@ def film_sound(decode: DecodeSound, film: Film, note: Note, frames: int | None =
         latents = -(-length // SAMPLES_PER_LATENT) + REACH
         sound = _cut(decode(Timeline(film).sound()[..., :latents]), 0, length)
     else:
-        sound = torch.zeros(2, length)  # none of it is heard
+        return torch.zeros(2, 0)  # none of it is heard
     if broken := int((~sound.isfinite()).sum()):
         note(f"Warning: {broken:,} sound samples decoded to NaN or infinity and were silenced.")
     sound = torch.from_numpy(stretched(sound.nan_to_num_(0, 0, 0).numpy(), FPS / film.pace))
@@ -157,7 +157,8 @@ def _fade_to(sound: Tensor, lead: Tensor) -> None:
     The fade ends halfway, because a segment's latents may end a little before its last frame does.
     """
     count = min(sound.shape[1], lead.shape[1])
-    sound[:, -count:].lerp_(lead[:, -count:], torch.linspace(0, 2, count).clamp(max=1))
+    angles = torch.linspace(0, torch.pi, count).clamp(max=torch.pi / 2)
+    sound[:, -count:].lerp_(lead[:, -count:], angles.sin().square())
 
 
 def _leave(sound: Tensor, join: int, lead: Tensor) -> None:

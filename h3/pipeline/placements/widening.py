@@ -32,7 +32,7 @@ class Widened(Edit):
         video = replace(self.original, track=source.video.track)  # which may be a soundtrack
         origin, size = self.first / source.pace, source.size
         return WidenedFootage(
-            video, source.seconds, size, origin, self.rows, pace=source.pace, margins=self.margins
+            video, source.seconds, size, origin, self.rows, self.sounds, pace=source.pace, margins=self.margins
         )
 
     def review(self, shot: Shot, prompt: str | None, sampler: SamplerSettings, note: Note) -> None:
