@@ -146,9 +146,10 @@ def label_file(container: OutputContainer, video: Video, own: Inventory, end: Fr
         chapter: Any
         for chapter in source.chapters():
             tick = Fraction(chapter["time_base"].numerator, chapter["time_base"].denominator)
-            begins, ends = (int(chapter[edge]) * tick - own.origin - start for edge in ("start", "end"))
+            begins: Fraction = chapter["start"] * tick - own.origin - start
+            ends: Fraction = chapter["end"] * tick - own.origin - start
             if ends > 0 and begins < end:
-                times = {"start": round(max(begins, 0) / _CUE_TICK), "end": round(min(ends, end) / _CUE_TICK)}
+                times = {"start": max(0, round(begins / _CUE_TICK)), "end": round(min(ends, end) / _CUE_TICK)}
                 chapters.append({**chapter, **times, "time_base": _CUE_TICK})
         container.set_chapters(chapters)
         if container.format.name == "matroska":
