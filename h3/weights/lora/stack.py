@@ -1,11 +1,11 @@
 """LoRAs checked against the network that they are for, before they load, and what to tell the user."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from torch import nn
 
@@ -14,7 +14,7 @@ from ...base.reporting import H3Error
 from ...diffusion.schedule import Recipe
 from ..kinds import QkvOrder
 from ..partition import PartitionSigns
-from .adapter import Adapter
+from .adapter import Adapter, Change, Loaded, StoredUpdate, Update
 from .files import LoraFile, open_lora
 from .keys import HEADS, SPARSE_GATE, Dialect
 from .metadata import StatedAlpha
@@ -24,6 +24,8 @@ from .pruned import TimeEmbedding, open_time_embedding, tabulated
 from .qkv import MOST_LAYERS, order_shown
 from .recipes import CAVEATS
 from .turbo import disagreement
+
+MOST_KEPT_BYTES = 3 << 30  # a larger LoRA stays in its file, so that RAM is left for the model
 
 
 class LoraChoice(NamedTuple):
@@ -133,17 +135,34 @@ class Lora:
             )
         return max(own, earlier)
 
+    @cached_property
+    def streamed(self) -> set[str]:
+        """The layers that are read for each use: all its plain ones if those are too large for RAM."""
+        sizes = {}
+        for layer in set(self.direct) - set(HEADS):
+            modules = self.file.layers[layer]
+            if all(module.is_plain and not module.has_bias for module in modules):
+                sizes[layer] = sum(tensor.size for module in modules for tensor in module.tensors.values())
+        return set(sizes) if sum(sizes.values()) > MOST_KEPT_BYTES else set()
+
+    def _read(self, layer: str) -> Loaded:
+        order = None if self.rows is None else self.rows.order
+        return self.file.read(layer, self.base.shapes.get(layer, (0, 1))[1], self.base.head_dim, order)
+
     def load(self) -> Adapter:
         if not self.applied:
             return {}
-        order = None if self.rows is None else self.rows.order
-        updates = {
-            layer: self.file.read(layer, self.base.shapes.get(layer, (0, 1))[1], self.base.head_dim, order)
-            for layer in self.direct + self.by_time
-        }
+        updates: dict[str, Change] = {}
+        for layer in self.direct:
+            if layer in self.streamed:
+                rank = sum(module.rank for module in self.file.layers[layer])
+                read = cast(Callable[[], Update], partial(self._read, layer))
+                updates[layer] = StoredUpdate(self.identity, rank, read)
+            else:
+                updates[layer] = self._read(layer)
         if self.embedding is not None:
             features = self.embedding.features(self.base.table_rows)
-            updates |= tabulated({layer: updates[layer] for layer in self.by_time}, features)
+            updates |= tabulated({layer: self._read(layer) for layer in self.by_time}, features)
         return {layer: update.times(self.choice.strength) for layer, update in updates.items()}
 
     def notes(self) -> Iterator[str]:
@@ -151,6 +170,8 @@ class Lora:
         yield f"{name}: applied {self.applied} of {len(file.layers)} modules at strength {strength:g}."
         if not self.applied:
             return
+        if self.streamed:
+            yield f"{name} is large, so it is read from its file when it is used, and not kept in RAM."
         if for_text := file.text_encoder_keys:
             yield f"{name}: skipped {len(for_text)} text-encoder tensors. Only the diffusion model is changed."
         if file.constants:
