@@ -17,6 +17,7 @@ from support.loras import random_lora, write_lora
 from support.networks import dit
 from support.ranks import has_ended, rank_of, require_gloo
 from support.stand_in_vaes import pictures_in
+from support.upscalers import write_upscaler
 
 SMALL = {"width": 64, "height": 32, "num_frames": 22, "allow_untrained_length": True}
 LONG = {"steps": 30}  # so that a kill after the first step comes long before the last
@@ -122,3 +123,19 @@ def test_two_ranks_share_a_clip_and_a_loss_or_a_cancel_raises_in_the_caller_whic
     assert crew() == processes and len(processes) == 2
     del pipe
     assert not crew()
+
+
+@pytest.mark.slow
+def test_low_resolution_first_on_two_ranks_gives_the_clip_of_one(tiny, tmp_path):
+    require_gloo()
+    alone, pipe = (H3Pipeline.from_pretrained(tiny, devices=count, resume=False) for count in (1, 2))
+    asked = SMALL | {"width": 128, "height": 64, "steps": 3, "first_frame": picture(128, 64), "callback": quiet}
+    low = {"low_res_steps": 2, "upscaler": write_upscaler(tmp_path / "upscaler.safetensors")}
+    expected, control = (alone.generate("A kite.", **asked, **more).latents for more in (low, {}))
+    try:
+        assert_matches(pipe.generate("A kite.", **asked, **low).latents, expected, 1e-4, control=control)
+        pipe.batch(["A kite."], "clips", **asked, **low, save_latents="latents")
+    finally:
+        pipe.unload()
+    (dealt,) = Path("latents").glob("*.h3latent")
+    assert_matches(alone.load(dealt).latents, expected, 1e-4, control=control)
