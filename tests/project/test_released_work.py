@@ -44,7 +44,8 @@ SUNG_FILM = """
 rows = ["Kite.", {"prompt": "Boat.", "overlap": 5}, "Kite.", "Kite."]
 song = np.sin(np.arange(96_000) / 9), 32_000
 size = dict(width=64, height=32, num_frames=22, allow_untrained_length=True, steps=1, soundtrack=song)
-clips = H3Pipeline.from_pretrained(model, resume=False).batch(rows, "film.mp4", save_latents="film", **size, **more)
+pipe = H3Pipeline.from_pretrained(model, resume=False)
+clips = pipe.batch(rows, "film.mp4", save_latents="film", **size, **more)
 """
 SHORT_LINE = """
 size = dict(width=32, height=32, num_frames=22, allow_untrained_length=True, steps=1)
