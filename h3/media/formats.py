@@ -35,6 +35,9 @@ class SoundCodec:
     bit_rate: int = 0  # for two channels
     rates: tuple[int, ...] = ()  # all that it has, if it does not have any
 
+    def bit_rate_for(self, channels: int) -> int:
+        return self.bit_rate * max(2, channels) // 2
+
 
 @dataclass(frozen=True)
 class FileFormat:

@@ -1,5 +1,7 @@
 """Converts RGB pixels of 8 or 16 bits to and from video frames, and filters, resizes and blends them."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import av
@@ -68,6 +70,13 @@ def filter_graph(source: str, *filters: tuple[str, str]) -> av.filter.Graph:
     return graph
 
 
+def ready_frames(graph: av.filter.Graph) -> Iterator[Any]:
+    """Yields the frames of picture or sound that a filter graph can give without more input."""
+    with suppress(av.BlockingIOError, av.EOFError):
+        while True:
+            yield graph.pull()
+
+
 def deep_pixels(frame: av.VideoFrame) -> Pixels:
     """Converts a video frame of more than 8 bits to 16-bit RGB pixels, keeping its full depth."""
     pixels = to_pixels(frame, "gbrp16le")
@@ -85,6 +94,20 @@ def resized(pixels: Pixels, size: tuple[int, int]) -> Pixels:
         return np.array(Image.fromarray(pixels).resize(size, Image.Resampling.LANCZOS))
     planes = (Image.fromarray(pixels[..., colour].astype(np.float32)) for colour in range(3))
     return _deep(np.dstack([np.asarray(plane.resize(size, Image.Resampling.LANCZOS)) for plane in planes]))
+
+
+def filled(pixels: Pixels, size: tuple[int, int]) -> Pixels:
+    """Scales pixels to fill a size, and crops evenly from the two sides that then stick out."""
+    height, width = pixels.shape[:2]
+    kept_width, kept_height = kept_part((width, height), size)
+    left, top = (width - kept_width) // 2, (height - kept_height) // 2
+    return resized(np.ascontiguousarray(pixels[top : top + kept_height, left : left + kept_width]), size)
+
+
+def kept_part(size: tuple[int, int], shape: tuple[int, int]) -> tuple[int, int]:
+    """Returns the size of the largest part of a picture that has the shape of another."""
+    scale = min(size[0] / shape[0], size[1] / shape[1])
+    return max(1, round(shape[0] * scale)), max(1, round(shape[1] * scale))
 
 
 def blended(over: NDArray[Any], under: NDArray[Any], alpha: Image.Image) -> NDArray[Any]:

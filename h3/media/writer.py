@@ -116,7 +116,7 @@ class SoundEncoder:
         encoder = self._stream.codec_context
         encoder.format = codec.samples
         if codec.bit_rate:
-            encoder.bit_rate = codec.bit_rate * max(2, encoder.layout.nb_channels) // 2
+            encoder.bit_rate = codec.bit_rate_for(encoder.layout.nb_channels)
         is_aac = codec.encoder == "aac"
         self.margin = min(_LOOP_MARGIN, total) if loops and is_aac else 0
         # Some decoders play the padding of AAC's last packet. With this silence before the start, which the
