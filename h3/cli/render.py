@@ -58,6 +58,8 @@ def _prepare(kind: type[TaskRequest], options: Namespace, info: RankInfo, report
     request = kind.among(vars(options) | {"callback": reporter})
     model = PipelineOptions.among(vars(options))
     saving, latents = SaveRequest.among(vars(options)), options.save_latents
+    if isinstance(request, NewRequest):
+        request = saving.shaping(request)
     if is_still(options.path) and kind not in (NewRequest, RefineRequest):
         raise H3Error(f"A film cannot go into the still {options.path}. Name a video, such as an .mp4.")
     if is_still(options.path) and isinstance(request, NewRequest) and not request.has_length:
@@ -77,7 +79,7 @@ def _prepare(kind: type[TaskRequest], options: Namespace, info: RankInfo, report
         with components.keeping_networks() if kind in (EditRequest, RefineRequest) else nullcontext():
             clip = make_clip(components, request, saving.trim_to)
         if latents is not None:
-            clip.save_latents(latents)
+            clip.save_latents(latents, metadata=saving.metadata)
         return clip.save(**vars(saving)) | {"latents": latents and str(latents)}
 
     def work(ranks: "Ranks") -> Result:

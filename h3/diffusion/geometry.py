@@ -128,7 +128,8 @@ def check_side(name: str, pixels: int) -> None:
     if spare := pixels % CANVAS_STEP:
         below = pixels - spare
         raise H3Error(
-            f"A {name} of {pixels} is not a multiple of {CANVAS_STEP}: use {below} or {below + CANVAS_STEP}."
+            f"A {name} of {pixels} is not a multiple of {CANVAS_STEP}: use {below} or {below + CANVAS_STEP}. "
+            "For a file of any size, set size when you save it (--size WxH on the command line)."
         )
 
 

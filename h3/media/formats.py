@@ -16,6 +16,7 @@ _COMMENT, _IN_COMMENT = "comment", f"{SETTINGS_KEY}="
 _VIDEO = Kind.starting_with("a video", rb"....(ftyp(?!M4A|hei|mif1|avif)|moov|mdat|wide|free)|\x1aE\xdf\xa3")
 _SOUND = Kind.starting_with("a WAV or FLAC sound", rb"(RIFF|RF64)....WAVE|fLaC")
 _PNG = Kind.starting_with("a PNG picture", rb"\x89PNG")
+_TIMELINE = Kind.starting_with("a timeline", rb'\{\s*"OTIO_')
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,8 @@ class FileFormat:
     @property
     def kind(self) -> Kind:
         """The kind of file that one of this format may replace."""
+        if self is TIMELINE:
+            return _TIMELINE
         if self.picture is None:
             return _SOUND
         return _PNG if self.sound is None else _VIDEO
@@ -84,16 +87,20 @@ H264 = FileFormat(
     "h264", "H.264", ".mp4", "mp4", _X264, _AAC, ("h264", "hevc", "av1", "vp9", "mpeg4", *_MP4_SOUNDS)
 )
 NUMBERED = FileFormat("png", "numbered frames", ".png", "", PictureCodec("png", "rgb24", 8), None)
+PRORES = FileFormat("prores", "ProRes 422 HQ", ".mov", "mov", _PRORES, _PCM)
+WAV = FileFormat("pcm", "sound alone", ".wav", "wav", None, _PCM)
+TIMELINE = replace(PRORES, name="otio", label="timeline, with ProRes shots", suffix=".otio")
 # A suffix alone gives the first that has it.
 FORMATS = (
     H264,
     replace(H264, name="hevc", label="HEVC 10-bit", picture=_X265, copies=_MP4_SOUNDS),
-    FileFormat("prores", "ProRes 422 HQ", ".mov", "mov", _PRORES, _PCM),
+    PRORES,
     FileFormat("ffv1", "FFV1, lossless", ".mkv", "matroska", _FFV1, _FLAC),
     FileFormat("vp9", "VP9", ".webm", "webm", _VP9, _OPUS),
     NUMBERED,
-    FileFormat("pcm", "sound alone", ".wav", "wav", None, _PCM),
+    WAV,
     FileFormat("flac", "sound alone", ".flac", "flac", None, _FLAC),
+    TIMELINE,
 )
 
 

@@ -2,9 +2,10 @@
 
 import math
 import os
+import re
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from ..base.reporting import Callback, H3Error, Reporter
 from ..diffusion.geometry import (
     DEFAULT_FRAMES,
     DEFAULT_OVERLAP,
+    MAX_RATIO,
+    MAX_SIDE,
     MAX_TRAINED_FRAMES,
     MIN_TRAINED_FRAMES,
     STILL_FRAMES,
@@ -21,14 +24,17 @@ from ..diffusion.geometry import (
 )
 from ..diffusion.schedule import DENOISE, SamplingOptions
 from ..media.files import MediaInput
-from ..media.formats import DEFAULT_CRF, FORMATS, MAX_CRF, MIN_CRF, FileFormat, check_crf
+from ..media.formats import DEFAULT_CRF, FORMATS, MAX_CRF, MIN_CRF, TIMELINE, FileFormat, check_crf
 from ..media.pictures import Fit
 from ..media.series import series_files
 from .edit import KEEP_CHOICES
 from .media import ReferenceSize
 
 SUFFIXES = tuple(dict.fromkeys(format.suffix for format in FORMATS))
+CLIP_SUFFIXES = tuple(suffix for suffix in SUFFIXES if suffix != TIMELINE.suffix)  # of a result in one file
 DEFAULT_REFINING = 0.15
+_QUIETEST, _LOUDEST = -50, -5  # LUFS
+_LEAST_SIDE = 16  # of a delivery. HEVC has no smaller picture
 EXTENSION_OPTIONS = "overlap", "new_part_only", "cut"
 
 Shots = AnyPath | Iterable[str | Mapping[str, Any]]
@@ -231,6 +237,26 @@ def _check_trim(seconds: float) -> None:
         raise H3Error(f"Cannot trim to {seconds} s. Give a length above 0, or none for the whole film.")
 
 
+def _check_loudness(lufs: float) -> None:
+    if not _QUIETEST <= lufs <= _LOUDEST:
+        raise H3Error(
+            f"A loudness of {lufs:g} LUFS is out of range: use {_QUIETEST} to {_LOUDEST}, such as -14 for the "
+            "web or -23 for broadcast."
+        )
+
+
+def _parse_size(size: object) -> tuple[int, int]:
+    """Reads a width and a height from text such as 1920x1080, or from a pair."""
+    text = "x".join(map(str, size)) if isinstance(size, list | tuple) else str(size)
+    sides = re.fullmatch(r"\s*([0-9]{1,9})\s*[xX×*]\s*([0-9]{1,9})\s*", text)
+    if sides is None:
+        raise H3Error(f"{size!r:.80} is not a size: write it as width x height, such as 1920x1080.")
+    width, height = map(int, sides.groups())
+    if not _LEAST_SIDE <= min(width, height) <= max(width, height) <= MAX_SIDE:
+        raise H3Error(f"A size of {width}×{height} is out of range: use {_LEAST_SIDE} to {MAX_SIDE} to a side.")
+    return width, height
+
+
 @dataclass(frozen=True, kw_only=True)
 class Delivery(Options):
     """The options for saving a clip."""
@@ -249,6 +275,41 @@ class Delivery(Options):
         check=_check_trim,
     )
     match_color: bool = option(False, "take out the drift in colour and contrast along a chain of extensions")
+    size: str | tuple[int, int] | None = option(
+        None,
+        "any size, such as 1920x1080, which the picture is scaled and cropped to fill; by default its own",
+        kind=str,
+        metavar="WxH",
+        check=_parse_size,
+    )
+    fps: float | None = option(
+        None,
+        "a frame rate to convert to, such as 25, 29.97 or 60, at the same speed; by default its own",
+        metavar="R",
+        title="fps",
+        range=(1, 240),
+    )
+    loudness: float | None = option(
+        None,
+        "a loudness in LUFS, such as -14, with true peaks under -1 dBTP; by default the level stays",
+        metavar="LUFS",
+        check=_check_loudness,
+    )
+    metadata: bool = option(True, "store the prompt and the settings in the files")
+
+    @property
+    def dimensions(self) -> tuple[int, int] | None:
+        return None if self.size is None else _parse_size(self.size)
+
+    def shaping(self, request: NewRequest) -> NewRequest:
+        """Returns a request whose canvas has the shape of the size to deliver, unless it has one of its own."""
+        # Even the usual aspect ratio counts as given, and is then another string than the default.
+        has_ratio = request.aspect_ratio is not Framing.aspect_ratio or (request.width and request.height)
+        has_keyframe = request.first_frame is not None or request.last_frame is not None
+        if self.dimensions is None or has_ratio or has_keyframe:
+            return request
+        width, height = self.dimensions
+        return replace(request, aspect_ratio=f"{min(width, MAX_RATIO * height)}:{min(height, MAX_RATIO * width)}")
 
     def format_of(self, output: Path) -> FileFormat:
         """Returns the file format that an output's extension and the codec stand for."""
@@ -268,7 +329,8 @@ class SaveRequest(Delivery):
 
     path: AnyPath = argument(
         "an .mp4, .mov (ProRes), .mkv (lossless) or .webm; a .wav or .flac for the sound alone; a name like "
-        "f_%05d.png for numbered frames, or another .png for a still",
+        "f_%05d.png for numbered frames, or another .png for a still; an .otio for a timeline, with a file for "
+        "each shot",
         flag="-o --output",
         metavar="OUT",
     )
@@ -292,7 +354,7 @@ class BatchRequest(Delivery, ShotRequest):
         None, "such as 1,5,8-11: a clip of each row for each, and a contact sheet", kind=str, metavar="LIST"
     )
     format: str | None = option(
-        None, f"the extension of a folder's clips: {', '.join(SUFFIXES)}; by default .mp4", metavar="NAME"
+        None, f"the extension of a folder's clips: {', '.join(CLIP_SUFFIXES)}; by default .mp4", metavar="NAME"
     )
     save_latents: AnyPath | None = option(None, "a file for the film's latents, or a folder for the clips'")
 

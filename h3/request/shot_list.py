@@ -32,7 +32,7 @@ UNTITLED = "clip"
 MAX_CLIPS = MAX_ROWS  # of all the rows, with all their seeds
 
 # A column for each option of a batch that may differ between its rows, by the name of its flag.
-_WHOLE_LIST = "shots", "save_latents", "match_color", "format", "new_part_only"
+_WHOLE_LIST = "shots", "save_latents", "match_color", "format", "new_part_only", "metadata"
 _KEYWORDS = {"frames": "num_frames", "reference": "references", "guide": "guides"}
 _NAMES = {keyword: name for name, keyword in _KEYWORDS.items()}
 COLUMNS = {
@@ -60,6 +60,7 @@ FOR_ALL_ROWS = (
     *("model", "dit", "text_encoder", "video_vae", "audio_vae", "tokenizer", "embeddings", "qkv_order"),
     *("lora", "loras", "lora_time_embedding", "lora_skip_adaln", "device", "dtype", "weight_memory"),
     *("weight_ram", "state_dir", "no_resume", "devices", "save_latents", "match_color", "format"),
+    "no_metadata",
 )
 
 _OTHER_NAMES = {

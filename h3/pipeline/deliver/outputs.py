@@ -5,8 +5,9 @@ from pathlib import Path
 
 from ...base.reporting import H3Error
 from ...base.writing import check_writable
-from ...media.formats import NUMBERED
+from ...media.formats import NUMBERED, PRORES, TIMELINE
 from ...media.numbered import existing_frames, frame_path, has_number, is_numbered, older_frames
+from ...media.otio import existing_media, older_files, shot_path
 from ...request.request import Delivery
 
 
@@ -26,9 +27,14 @@ def check_outputs(
             f"{output} has a place for a frame's number, but only a .png can be numbered frames. "
             f"End it in .png, or take the number out for one {output.suffix}."
         )
+    elif format is TIMELINE:
+        written += [shot_path(output, 1), *existing_media(output)]
     _check_no_inputs(written, taken)
     if is_numbered(output):
         older_frames(output)
+    elif format is TIMELINE:
+        older_files(output)
+        check_writable(written[1], PRORES.kind)  # its name is longer
     check_writable(written[0], format.kind)
     if latents is not None:
         check_latents_output(latents, [*taken, *written])

@@ -1,0 +1,131 @@
+"""The finish of a delivery: the size, frame rate and loudness that were asked for, applied on the way out."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+from itertools import islice, pairwise
+from typing import NamedTuple
+
+from .pixels import Pixels, filled, kept_part
+from .retiming import retimed, step_between
+
+_NTSC = Fraction(1000, 1001)
+_TYPED_SLACK = 0.005  # so that 23.98 is 23.976
+
+
+def exact_rate(fps: float) -> Fraction:
+    """Returns the frame rate that a typed number stands for: 29.97 is 30000/1001."""
+    ntsc = round(fps) * _NTSC
+    if fps != round(fps) and abs(fps - ntsc) < _TYPED_SLACK:
+        return ntsc
+    return Fraction(fps).limit_denominator(1001)
+
+
+class Scene(NamedTuple):
+    """The frames from one cut to the next, as they are played and as they are delivered."""
+
+    old: range
+    new: range
+    step: Fraction  # from one new frame to the next, in old frames
+
+    def handles(self, head: int, tail: int) -> tuple[int, int]:
+        """Counts the new frames that so many old ones before and after the scene give."""
+        last = len(self.old) - 1 + tail
+        return int(head / self.step), max(0, int(last / self.step) + 1 - len(self.new))
+
+
+@dataclass(frozen=True)
+class Finish:
+    """The change from a result as it is played to the file that is delivered. Its length stays."""
+
+    old_size: tuple[int, int]
+    old_rate: Fraction
+    cuts: tuple[int, ...]  # the old frames at which the scenes start, and then the end
+    loops: bool
+    size: tuple[int, int]
+    rate: Fraction
+    loudness: float | None = None
+
+    @property
+    def changes_rate(self) -> bool:
+        return self.rate != self.old_rate
+
+    @property
+    def changes_picture(self) -> bool:
+        return self.changes_rate or self.size != self.old_size
+
+    @property
+    def scenes(self) -> list[Scene]:
+        """The scenes, each retimed alone so that no frame mixes two. A cut moves to the nearest new frame."""
+        usual, scenes = self.old_rate / self.rate, []
+        for start, stop in pairwise(self.cuts):
+            new = range(round(start / usual), round(stop / usual))
+            if stop == self.cuts[-1] and not new.stop:
+                new = range(1)
+            step = step_between(stop - start, max(1, len(new)), usual, self._goes_round)
+            scenes.append(Scene(range(start, stop), new, step))
+        return scenes
+
+    @property
+    def num_frames(self) -> int:
+        return self.scenes[-1].new.stop
+
+    def length(self, seconds: Fraction) -> Fraction:
+        """Returns how long a sound of these seconds is delivered: as the picture, but a loop's stays whole."""
+        return self.num_frames / self.rate if self.changes_rate and not self.loops else seconds
+
+    def frames(self, played: Iterable[Pixels]) -> Iterator[Pixels]:
+        """Yields the frames to deliver, given all those that are played."""
+        if not self.changes_rate:
+            yield from map(self.sized, played)
+            return
+        frames = _and_first_again(played) if self._goes_round else iter(played)
+        for scene in self.scenes:
+            own = islice(frames, len(scene.old) + self._goes_round)
+            yield from self.scene_frames(own, scene)
+            deque(own, maxlen=0)
+
+    def scene_frames(
+        self, played: Iterable[Pixels], scene: Scene, head: int = 0, tail: int = 0
+    ) -> Iterator[Pixels]:
+        """Yields a scene's frames to deliver. Those played have `head` more before it and `tail` after."""
+        before, after = scene.handles(head, tail)
+        # Interpolation is slow, so it gets the smaller picture.
+        shrinks = self.size[0] * self.size[1] < self.old_size[0] * self.old_size[1]
+        frames = map(self.sized, played) if shrinks else played
+        count, start = before + len(scene.new) + after, head - before * scene.step
+        return map(self.sized, retimed(frames, count, scene.step, start) if count else ())
+
+    def sized(self, pixels: Pixels) -> Pixels:
+        return pixels if pixels.shape[1::-1] == self.size else filled(pixels, self.size)
+
+    def size_notes(self) -> list[str]:
+        if self.size == self.old_size:
+            return []
+        (width, height), kept = self.old_size, kept_part(self.old_size, self.size)
+        steps = []
+        if kept != self.old_size:
+            steps.append(f"cropped to its middle {kept[0]}×{kept[1]}")
+        if kept != self.size:
+            steps.append(f"scaled to {self.size[0]}×{self.size[1]}")
+        return [f"The picture of {width}×{height} was {' and '.join(steps)}."]
+
+    def rate_notes(self) -> list[str]:
+        if not self.changes_rate:
+            return []
+        is_interpolated = any(scene.step.denominator != 1 for scene in self.scenes)
+        how = "by following the motion between frames" if is_interpolated else "with no frame made up"
+        return [f"Converted from {float(self.old_rate):.5g} to {float(self.rate):.5g} fps, {how}."]
+
+    @property
+    def _goes_round(self) -> bool:
+        return self.loops and len(self.cuts) == 2
+
+
+def _and_first_again(frames: Iterable[Pixels]) -> Iterator[Pixels]:
+    first: list[Pixels] = []
+    for pixels in frames:
+        first = first or [pixels]
+        yield pixels
+    yield from first
