@@ -45,7 +45,7 @@ def existing_media(timeline: Path) -> list[Path]:
 
 def older_files(timeline: Path) -> list[Path]:
     """Returns the files that a new timeline takes the place of. Refuses if the older does not own them all."""
-    media, owned = existing_media(timeline), _owned_by(timeline)
+    media, owned = existing_media(timeline), {path.name.casefold() for path in listed_media(timeline)}
     for path in media:
         if path.name.casefold() not in owned:
             raise H3Error(
@@ -55,10 +55,11 @@ def older_files(timeline: Path) -> list[Path]:
     return [*media, timeline] if timeline.exists() else media
 
 
-def _owned_by(timeline: Path) -> list[str]:
+def listed_media(timeline: Path) -> list[Path]:
+    """Returns the files that H3 Pack wrote for a timeline, or none if it did not write that."""
     try:
-        return [name.casefold() for name in json.loads(timeline.read_bytes())["metadata"][_OURS]]
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return [timeline.with_name(name) for name in json.loads(timeline.read_bytes())["metadata"][_OURS]]
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
         return []
 
 

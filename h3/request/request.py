@@ -82,6 +82,11 @@ class Framing(Options):
         return self.num_frames is not None or self.seconds is not None
 
     @property
+    def has_aspect_ratio(self) -> bool:
+        """Whether an aspect ratio was given. Even a typed 16:9 is another object than the default."""
+        return self.aspect_ratio is not Framing.aspect_ratio
+
+    @property
     def frames(self) -> int:
         """The clip's number of frames, as asked for in frames or in seconds, or else the usual."""
         if self.seconds is None:
@@ -303,8 +308,7 @@ class Delivery(Options):
 
     def shaping(self, request: NewRequest) -> NewRequest:
         """Returns a request whose canvas has the shape of the size to deliver, unless it has one of its own."""
-        # Even the usual aspect ratio counts as given, and is then another string than the default.
-        has_ratio = request.aspect_ratio is not Framing.aspect_ratio or (request.width and request.height)
+        has_ratio = request.has_aspect_ratio or (request.width and request.height)
         has_keyframe = request.first_frame is not None or request.last_frame is not None
         if self.dimensions is None or has_ratio or has_keyframe:
             return request

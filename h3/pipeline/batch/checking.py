@@ -2,18 +2,22 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from ...base.identity import digest
-from ...base.reporting import Event, H3Error
+from ...base.reporting import Event, H3Error, Reporter
 from ...base.writing import OWN_STATE, check_writable
-from ...request.request import given_media, paths_in
+from ...media.formats import TIMELINE
+from ...media.otio import existing_media
+from ...request.request import NewRequest, given_media, paths_in
 from ...request.shot_list import ListedShot, by_text, check_clip_count, refuse
 from ..deliver.playback import frames_kept
 from ..placements.media_record import record_media
 from ..placements.seams import Seams
-from ..render import Render
+from ..render import Render, prepare
 from .identities import Keys, model_identity
 from .items import Batch, Item, items_of
 
@@ -30,6 +34,7 @@ def check_list(batch: Batch, rows: Sequence[ListedShot], shared: Mapping[str, An
         except H3Error as error:
             faults.append((row, str(error)))
     batch.items = items
+    _shape_for_sizes(batch)
     keys: dict[Item, Keys] = {}
     first_keys: dict[Item, Keys] = {}
     for item, render in batch.prepared(items, is_quiet=True):
@@ -44,6 +49,28 @@ def check_list(batch: Batch, rows: Sequence[ListedShot], shared: Mapping[str, An
     refuse([*faults, *_output_faults(batch, items)])
     for line in by_text((item.row, note) for item in items for note in item.notes):
         batch.reporter.note(line)
+
+
+def _shape_for_sizes(batch: Batch) -> None:
+    """Gives each open canvas the shape of its size to deliver, unless the clip is kept in another shape."""
+    kept = cache(batch.ledger.canvases)
+    for item in batch.items[:1] if batch.target.is_film else batch.items:
+        usual, shaped = item.request, item.delivery.shaping(item.request)
+        item.request = shaped
+        if shaped is not usual and kept():
+            others = [replace(usual, aspect_ratio=f"{canvas.width}:{canvas.height}") for canvas in kept()]
+            item.request = next((each for each in (shaped, usual, *others) if _is_kept(batch, item, each)), shaped)
+
+
+def _is_kept(batch: Batch, item: Item, request: NewRequest) -> bool:
+    """Says whether a clip that follows no other has been sampled as this request asks."""
+    try:
+        with batch.components.working(Reporter(cancel=batch.reporter.cancel)) as context:
+            render = prepare(batch.components, context, request)
+        keys = batch.keys(item, render), batch.identities.first_keys(render, item.delivery, item.format.name)
+    except H3Error:  # which the check of the row reports
+        return False
+    return any(batch.ledger.kept(_as_recorded({item: each}, False)[item].latents) for each in keys)
 
 
 def _describe(batch: Batch, item: Item, render: Render, ends_file: bool) -> None:
@@ -96,7 +123,8 @@ def _output_faults(batch: Batch, items: Sequence[Item]) -> Iterator[tuple[Listed
     inputs = inputs_of(items)
     taken: dict[str, Item] = {}
     for item in items[-1:] if batch.target.is_film else items:
-        for path in filter(None, (*item.files, item.sheet)):
+        shots = existing_media(item.output) if item.output.suffix.lower() == TIMELINE.suffix else []
+        for path in filter(None, (*item.files, *shots, item.sheet)):
             other = taken.setdefault(str(path).casefold(), item)  # as Windows and macOS compare names
             try:
                 if other is not item and (other.row is not item.row or path != item.sheet):

@@ -16,6 +16,8 @@ from ...base.reporting import H3Error, no_notes
 from ...base.writing import whole_file
 from ...media.files import read_media
 from ...media.film import Film, Segment, settings_of_clips
+from ...media.formats import TIMELINE
+from ...media.otio import existing_media, listed_media
 from ...media.pictures import Picture
 from ...media.video import Video, video_seconds
 from ..clip import Clip
@@ -75,8 +77,7 @@ def write_overviews(batch: Batch) -> list[Path]:
         if sheet is not None and shown:
             clips = {item.request.seed: item.output for item in shown}
             writes.append((sheet, [item.file_key for item in shown], partial(write_contact_sheet, clips=clips)))
-    results = (item.result() for item in batch.items)
-    rows = [(r.line, r.output.name, r.status, r.seed, r.prompt, r.error or " ".join(r.notes)) for r in results]
+    rows = [_table_row(item) for item in batch.items]
     table = batch.target.path / f"{batch.target.title}_results.csv"
     for path, content, write in (*writes, (table, rows, partial(write_table, rows=[_COLUMNS, *rows]))):
         paths.append(path)
@@ -88,6 +89,19 @@ def write_overviews(batch: Batch) -> list[Path]:
     return paths
 
 
+def lacks_shots(batch: Batch) -> bool:
+    """Says whether a batch's film is a timeline, and one of its shots or its song is gone or has changed."""
+    last = batch.items[-1]
+    files = listed_media(last.output) if last.format is TIMELINE else []
+    return not all(batch.ledger.is_current(path, last.key_of(path)) for path in files)
+
+
+def _table_row(item: Item) -> tuple[int, str, str, int, str, str]:
+    result = item.result()
+    words = result.prompt, result.error or " ".join(result.notes)  # notes quote the prompt and name media
+    return result.line, result.output.name, result.status, result.seed, *(words if item.delivery.metadata else ("", ""))
+
+
 def _write(batch: Batch, item: Item, film: Film) -> None:
     clip = Clip(film, batch.components, batch.reporter_of(item))
 
@@ -95,9 +109,14 @@ def _write(batch: Batch, item: Item, film: Film) -> None:
         health = clip.save(draft, **vars(item.delivery))["health"]
         return health["warnings"] if health else ()
 
-    for path, write in (item.latents, clip.save_latents), (item.output, save):
-        if path is not None and not batch.ledger.is_current(path, item.key_of(path)):
-            batch.ledger.write(path, item.key_of(path), write)
+    ledger, latents, key = batch.ledger, item.latents, item.key_of(item.output)
+    if latents is not None and not ledger.is_current(latents, item.key_of(latents)):
+        ledger.write(latents, item.key_of(latents), partial(clip.save_latents, metadata=item.delivery.metadata))
+    if item.format is not TIMELINE:
+        if not ledger.is_current(item.output, key):
+            ledger.write(item.output, key, save)
+    elif not ledger.is_current(item.output, key) or lacks_shots(batch):
+        ledger.write(item.output, key, save, beside=existing_media)
 
 
 def write_contact_sheet(path: Path, clips: Mapping[int, Path]) -> None:

@@ -13,9 +13,9 @@ from ...base.reporting import Event, H3Error, Reporter
 from ...base.writing import RESULT_IS_IN
 from ...diffusion.geometry import DEFAULT_FRAMES, STILL_FRAMES, ClipShape
 from ...diffusion.schedule import SamplerSettings
-from ...media.formats import FileFormat
+from ...media.formats import TIMELINE, FileFormat
 from ...media.numbered import has_number
-from ...request.request import SUFFIXES, Delivery, NewRequest
+from ...request.request import CLIP_SUFFIXES, SUFFIXES, Delivery, NewRequest
 from ...request.shot import Shot
 from ...request.shot_list import NO_PROMPT, ListedShot, clip_name
 from ..components import Components
@@ -29,6 +29,7 @@ from .ledger import Ledger
 
 Status = Literal["made", "rewritten", "unchanged", "failed"]
 _LIKE_A_FILE = re.compile(r"\.(?:avi|gif|m4[av]|mp3|jpe?g|webp|wmv|mpe?g|ogg|ogv|flv|csv|txt|jsonl?|h3latent)")
+_ONLY_A_FILM = "A timeline is for a whole film, and not for each clip. Give -o a name such as film.otio."
 
 
 class BatchClip(NamedTuple):
@@ -57,8 +58,11 @@ class Target:
     @classmethod
     def of(cls, path: Path, title: str, format: str | None, latents: Path | None) -> "Target":
         own, asked = "" if path.is_dir() else path.suffix.lower(), f".{str(format).lower().lstrip('.')}"
+        if asked == TIMELINE.suffix and own != asked:
+            raise H3Error(_ONLY_A_FILM)
         if format is not None and asked not in SUFFIXES:
-            raise H3Error(f"There is no format called {format!r}: use {', '.join(s[1:] for s in SUFFIXES)}.")
+            names = ", ".join(suffix[1:] for suffix in CLIP_SUFFIXES)
+            raise H3Error(f"There is no format called {format!r}: use {names}.")
         if own == ".png" or (own in SUFFIXES and has_number(path)) or _LIKE_A_FILE.fullmatch(own):
             raise H3Error(
                 f"A batch cannot go into {path}. Name a folder for its clips, or one film such as film.mp4. "
@@ -246,8 +250,10 @@ def items_of(row: ListedShot, number: int, shared: Mapping[str, Any], target: Ta
             "it goes on from the clip before, which only a film can. Give -o a name such as film.mp4."
         )
     suffix = Path(own).suffix if Path(own).suffix.lower() in SUFFIXES else ""
+    if suffix.lower() == TIMELINE.suffix:
+        raise H3Error(_ONLY_A_FILM)
     if _LIKE_A_FILE.fullmatch(Path(own).suffix.lower()):
-        raise H3Error(f"output is {own!r}. End it in {', '.join(SUFFIXES)}, or in nothing.")
+        raise H3Error(f"output is {own!r}. End it in {', '.join(CLIP_SUFFIXES)}, or in nothing.")
     own, has_several = own.removesuffix(suffix), len(seeds) > 1
     sheet = target.path / f"{clip_name(target.title, number, own, None)}_seeds.png" if has_several else None
     for seed in seeds:

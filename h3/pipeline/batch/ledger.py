@@ -26,8 +26,9 @@ from ...base.writing import (
     remove_abandoned_drafts,
     whole_file,
 )
+from ...diffusion.geometry import Canvas
 from ...media.film import Film
-from ..deliver.latent_file import load_film, save_film
+from ..deliver.latent_file import load_film, save_film, saved_canvas
 from .record import KeptClip, Record, Written
 
 FOLDER = ".h3batch"
@@ -88,11 +89,29 @@ class Ledger:
         )
         raise H3Error(f"{path} would be replaced, and {whose}. Move it, or name another output.")
 
-    def write(self, path: Path, key: str, write: Callable[[Path], Sequence[str] | None]) -> None:
-        """Writes an output file and records it. The `write` callback makes a draft, and may return warnings."""
+    def write(
+        self,
+        path: Path,
+        key: str,
+        write: Callable[[Path], Sequence[str] | None],
+        beside: Callable[[Path], Sequence[Path]] = lambda path: (),
+    ) -> None:
+        """Writes an output file and records it. The `write` callback makes a draft, and may return warnings.
+
+        `beside` finds the files that go with one, as a timeline's shots do. They are all replaced together.
+        """
         self.check_is_free(path)
         draft = self._draft(path.name)
+        for left in beside(draft):
+            self._retire(left)
         warnings = tuple(write(draft) or ())
+        try:
+            for older in beside(path):
+                self._set_aside(older)
+            for new in beside(draft):
+                self._put(new, Written("", self._owner, key, _content(new), ()), path.with_name(new.name))
+        except H3Error as error:
+            raise H3Error(f"{error} {RESULT_IS_IN} {self.scratch}.") from None
         entry = Written("", self._owner, key, _content(draft), warnings)
         try:
             self._put(draft, entry, path)
@@ -130,6 +149,14 @@ class Ledger:
         """Returns the record of a sampled clip, if its latents are still there and unchanged."""
         clip = self._record.clips.get(key)
         return clip if clip and clip.content == _content(self._latents(key)) else None
+
+    def canvases(self) -> set[Canvas]:
+        """Returns the canvases at which this list's kept clips were sampled."""
+        found = set()
+        for key in self._record.lists.get(self._owner, ()):
+            with suppress(H3Error):  # it is sampled again
+                found.add(saved_canvas(self._latents(key)))
+        return found
 
     def ending_in(self, end: str) -> list[KeptClip]:
         return [clip for key, clip in self._record.clips.items() if clip.end == end and self.kept(key)]

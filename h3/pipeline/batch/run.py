@@ -11,11 +11,11 @@ from ...request.request import BatchRequest
 from ...request.shot_list import read_shot_list, title_of
 from ..components import Components
 from .checking import check_list, inputs_of
-from .delivering import note_health, write_clips, write_film, write_overviews
+from .delivering import lacks_shots, note_health, write_clips, write_film, write_overviews
 from .encoding import Encodings
 from .identities import Identities
 from .items import Batch, BatchClip, Target
-from .ledger import Ledger
+from .ledger import FOLDER, Ledger
 from .sampling import Sampling
 
 _MOST_NAMES = 10
@@ -38,6 +38,8 @@ def run_batch(components: Components, request: BatchRequest) -> list[BatchClip]:
             if not target.is_film:
                 ledger.rename(wanted, inputs_of(batch.items))
             stale = {path for path, key in wanted.items() if not ledger.is_current(path, key)}
+            if lacks_shots(batch):
+                stale.add(target.path)
             missing = [item for item in batch.items if stale.intersection(item.files)]
             # 3. Encode, then sample, those whose latents are not kept.
             encodings = Encodings(batch)
@@ -58,6 +60,8 @@ def run_batch(components: Components, request: BatchRequest) -> list[BatchClip]:
             if not any(item.error for item in batch.items):
                 ledger.keep_only({item.latents_key for item in batch.items})
     _sum_up(batch)
+    if not request.metadata:
+        reporter.log(f"The hidden folder {target.folder / FOLDER} still holds the prompts. Do not hand it over.")
     return [item.result() for item in batch.items]
 
 
@@ -66,6 +70,8 @@ def _shared(request: BatchRequest) -> dict[str, Any]:
     if request.previous is not None or request.new_part_only:
         raise H3Error("A batch extends no earlier film. Make its film, and then join the two.")
     shared = {name: value for name, value in request.changed().items() if name not in _NOT_FOR_ROWS}
+    if request.has_aspect_ratio:
+        shared["aspect_ratio"] = request.aspect_ratio
     if "seeds" in shared:
         if "seed" in shared:
             raise H3Error("seed and seeds both choose the seed. Give one.")

@@ -8,6 +8,7 @@ import torch
 
 from ...base.reporting import H3Error
 from ...base.writing import Kind, whole_file
+from ...diffusion.geometry import CELL, Canvas
 from ...diffusion.latents import Latents
 from ...media.film import EDIT, SKIPPED, Film, Segment
 from ...media.sound import Soundtrack
@@ -74,6 +75,14 @@ def holds_latents(path: Path) -> bool:
     except H3Error:
         return False
     return files.metadata.get("format") == FORMAT or {*Latents._fields} <= files.tensors.keys()
+
+
+def saved_canvas(path: Path) -> Canvas:
+    """Reads the canvas of a latents file from its header."""
+    video = read_header(path).tensors.get("video")
+    if video is None or len(video.shape) != 5:
+        raise H3Error(f"{path} is not a latents file.")
+    return Canvas(video.shape[4] * CELL, video.shape[3] * CELL)
 
 
 LATENTS = Kind("a latents file", holds_latents)
