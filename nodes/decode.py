@@ -7,16 +7,18 @@ from io import BytesIO
 from pathlib import Path
 from typing import Any
 
+import torch
 from comfy_api.latest import InputImpl, io
 
-from ..h3.base.reporting import H3Error
+from ..h3.base.reporting import H3Error, no_notes
 from ..h3.diffusion.geometry import MAX_FRAMES
-from ..h3.media.formats import FORMATS, H264, NUMBERED, FileFormat, settings_tags
+from ..h3.media.formats import FORMATS, H264, NUMBERED, TIMELINE, WAV, FileFormat, settings_tags
 from ..h3.media.numbered import frame_path
+from ..h3.media.otio import listed_media
 from ..h3.media.time_range import MAX_START_SECONDS
-from ..h3.pipeline.deliver.delivery import deliver
+from ..h3.pipeline.deliver.delivery import deliver, export
 from ..h3.pipeline.deliver.playback import Playback
-from ..h3.request.request import Delivery
+from ..h3.request.request import QUIETEST, Delivery
 from . import loader
 from .host.data import Latent, to_film
 from .host.graph import source_of
@@ -27,6 +29,7 @@ from .schema import RARE, Notes, next_missing, option_inputs, output, schema, ve
 
 _MOST_FRAMES = 100 * MAX_FRAMES
 _CHOICES = {f"{format.suffix[1:]} ({format.label})": format for format in FORMATS}
+_MAY_BE_EMPTY = "trim_to", "size", "fps", "loudness"
 _PLAYED = "h264", "vp9"  # by any browser
 
 
@@ -42,9 +45,17 @@ def _trim_inputs() -> list[io.Input]:
     return option_inputs(Delivery, ["trim_to"], optional=True, max=MAX_START_SECONDS, step=0.01)
 
 
+def _finish_inputs() -> list[io.Input]:
+    return [
+        *option_inputs(Delivery, ["size"], **RARE),
+        *option_inputs(Delivery, ["fps"], **RARE, step=0.001),
+        *option_inputs(Delivery, ["loudness"], **RARE, min=QUIETEST, max=0, step=0.1),
+    ]
+
+
 def _delivery_of(inputs: dict[str, Any]) -> Delivery:
-    """Checks the options for saving that are among a node's inputs."""
-    return Delivery.among(inputs | {"trim_to": inputs.get("trim_to") or None})
+    """Checks the options for saving that are among a node's inputs. An empty or 0 widget gives none."""
+    return Delivery.among(inputs | {name: inputs.get(name) or None for name in _MAY_BE_EMPTY})
 
 
 def _next_to_decode_with(hidden: Any, samples: Latent | None, **vaes: Any) -> list[str]:
@@ -80,6 +91,7 @@ class Decode(io.ComfyNode):
                 ),
                 *_trim_inputs(),
                 *option_inputs(Delivery, ["match_color"], **RARE),
+                *_finish_inputs(),
             ],
             outputs=[
                 io.Video.Output("video", tooltip="The MP4, with its sound, for Save Video."),
@@ -96,7 +108,7 @@ class Decode(io.ComfyNode):
     @classmethod
     def execute(cls, samples: Latent, vae: Any, audio_vae: Any, **saving: Any) -> io.NodeOutput:
         delivery = _delivery_of(saving)
-        played = Playback(to_film(samples), delivery.trim_to, delivery.match_color)
+        played = Playback.of(to_film(samples), delivery)
         notes: list[str] = []
         # In memory: temporary files pile up, and deleting one would break the host's cached VIDEO.
         file = BytesIO()
@@ -114,7 +126,8 @@ class Decode(io.ComfyNode):
                 note=notes.append,
             )
         file.seek(0)
-        audio = {"waveform": played.sound(sound)[None], "sample_rate": played.sample_rate}
+        heard, rate = played.finished_sound(sound, WAV, no_notes)
+        audio = {"waveform": torch.from_numpy(heard)[None], "sample_rate": rate}
         return output(InputImpl.VideoFromFile(file), audio, notes=notes + health.lines())
 
 
@@ -181,13 +194,13 @@ def _chosen(name: str) -> FileFormat:
 
 @contextmanager
 def _target(path: Path, format: FileFormat) -> Iterator[Path]:
-    """Yields the path to export to. Numbered frames get a new folder, which is removed if it stays empty."""
-    if format is not NUMBERED:
+    """Yields the path to export to. A set of files gets a new folder, which is removed if it stays empty."""
+    if format not in (NUMBERED, TIMELINE):
         yield path
         return
     (folder := path.with_suffix("")).mkdir()
     try:
-        yield folder / f"frame_%05d{format.suffix}"
+        yield folder / (f"frame_%05d{format.suffix}" if format is NUMBERED else folder.name.rstrip("_") + format.suffix)
     finally:
         if not any(folder.iterdir()):
             folder.rmdir()
@@ -199,7 +212,7 @@ class Export(io.ComfyNode):
         return schema(
             node_id="H3PackExport",
             display_name="H3 Export",
-            description="Decodes a latent straight into a file for an editor: ProRes, lossless, PNGs or sound.",
+            description="Decodes a latent straight into a file for an editor: ProRes, PNGs, sound or a timeline.",
             inputs=[
                 *_sources(),
                 io.String.Input(
@@ -209,10 +222,17 @@ class Export(io.ComfyNode):
                     "format",
                     list(_CHOICES),
                     default="mov (ProRes 422 HQ)",
-                    tooltip="The kind of file. Numbered frames go into a folder of their own, without sound.",
+                    tooltip="The kind of file. Numbered frames, and a timeline with its shots, get a folder.",
                 ),
                 *_trim_inputs(),
                 *option_inputs(Delivery, ["crf", "match_color"], **RARE),
+                *_finish_inputs(),
+                *option_inputs(
+                    Delivery,
+                    ["metadata"],
+                    optional=True,
+                    tooltip="Store the prompt, the settings and the workflow in the files.",
+                ),
             ],
             outputs=[],
             hidden=[io.Hidden.prompt, io.Hidden.extra_pnginfo, io.Hidden.unique_id],
@@ -237,32 +257,35 @@ class Export(io.ComfyNode):
         cls, samples: Latent, vae: Any, audio_vae: Any, filename_prefix: str, format: str, **saving: Any
     ) -> io.NodeOutput:
         kind, delivery = _chosen(format), _delivery_of(saving)
-        played = Playback(to_film(samples), delivery.trim_to, delivery.match_color)
+        played = Playback.of(to_film(samples), delivery)
         # As the host's own nodes do, so that dropping the file on the canvas opens its workflow.
         graph = {**(cls.hidden.extra_pnginfo or {}), "prompt": cls.hidden.prompt}
         tags = {name: json.dumps(value) for name, value in graph.items()} | settings_tags(played.settings)
-        notes = Notes()
+        tags, notes = tags if delivery.metadata and wants_metadata() else {}, Notes()
         with (
-            new_output_file(filename_prefix, *played.size, kind.suffix) as name,
+            new_output_file(filename_prefix, *played.finish.size, kind.suffix) as name,
             releasing_memory("Decoding"),
             _target(name, kind) as path,
         ):
-            health = deliver(
+            health = export(
                 path,
                 kind,
                 played,
                 frame_decoder(vae, played.film, notes.append),
-                played.own_sound(sound_decoder(audio_vae), notes.append) if kind.sound else None,
+                lambda: sound_decoder(audio_vae),
                 crf=delivery.crf,
-                tags=tags if wants_metadata() else {},
+                tags=tags,
                 progress=progress_bar(),
                 note=notes.append,
             )
-        for line in *health.lines(), f"Saved as {output_name(path)}":
+        inside = ", with the prompt and the workflow inside. Turn metadata off to leave them out." if tags else ""
+        for line in *health.lines(), f"Saved as {output_name(path)}{inside}":
             notes.append(line)
         result = output(notes=notes)
         result.ui["files"] = saved = [as_output(frame_path(path, 1) if kind is NUMBERED else path)]
-        if kind.picture is None:
+        if kind is TIMELINE:
+            saved += map(as_output, listed_media(path))
+        elif kind.picture is None:
             result.ui["audio"] = saved
         elif kind is NUMBERED or kind.name in _PLAYED:
             result.ui |= {"images": saved, "animated": (kind is not NUMBERED,)}

@@ -38,7 +38,7 @@ def _widget(declared: Option, details: dict[str, Any]) -> io.Input:
         return io.Combo.Input(declared.name, list(declared.choices), **widget | details)
     if declared.kind is bool:
         return io.Boolean.Input(declared.name, **widget | details)
-    if declared.kind is tuple:
+    if declared.kind in (tuple, str):
         return io.String.Input(declared.name, **widget | {"default": ""} | details)
     if declared.range is not None:
         widget["min"], widget["max"] = declared.range

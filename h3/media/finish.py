@@ -1,5 +1,6 @@
 """The finish of a delivery: the size, frame rate and loudness that were asked for, applied on the way out."""
 
+import math
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -7,7 +8,10 @@ from fractions import Fraction
 from itertools import islice, pairwise
 from typing import NamedTuple
 
-from .pixels import Pixels, filled, kept_part
+from ..base.reporting import Note
+from .formats import FileFormat
+from .loudness import Level, SoundStream, find_level
+from .pixels import Pixels, Size, filled, kept_part
 from .retiming import retimed, step_between
 
 _NTSC = Fraction(1000, 1001)
@@ -39,17 +43,18 @@ class Scene(NamedTuple):
 class Finish:
     """The change from a result as it is played to the file that is delivered. Its length stays."""
 
-    old_size: tuple[int, int]
+    old_size: Size
     old_rate: Fraction
     cuts: tuple[int, ...]  # the old frames at which the scenes start, and then the end
     loops: bool
-    size: tuple[int, int]
+    size: Size
     rate: Fraction
     loudness: float | None = None
+    steadies: bool = False  # the old rate is only the usual one of a video whose rate varies
 
     @property
     def changes_rate(self) -> bool:
-        return self.rate != self.old_rate
+        return self.rate != self.old_rate or self.steadies
 
     @property
     def changes_picture(self) -> bool:
@@ -92,7 +97,7 @@ class Finish:
         """Yields a scene's frames to deliver. Those played have `head` more before it and `tail` after."""
         before, after = scene.handles(head, tail)
         # Interpolation is slow, so it gets the smaller picture.
-        shrinks = self.size[0] * self.size[1] < self.old_size[0] * self.old_size[1]
+        shrinks = math.prod(self.size) < math.prod(self.old_size)
         frames = map(self.sized, played) if shrinks else played
         count, start = before + len(scene.new) + after, head - before * scene.step
         return map(self.sized, retimed(frames, count, scene.step, start) if count else ())
@@ -100,23 +105,28 @@ class Finish:
     def sized(self, pixels: Pixels) -> Pixels:
         return pixels if pixels.shape[1::-1] == self.size else filled(pixels, self.size)
 
+    def level(self, sound: SoundStream, format: FileFormat, note: Note) -> Level:
+        """Returns the change that gives a sound the loudness in a file of this format, if one was asked for."""
+        assert format.sound is not None
+        return Level() if self.loudness is None else find_level(sound, self.loudness, format.sound, note)
+
     def size_notes(self) -> list[str]:
         if self.size == self.old_size:
             return []
-        (width, height), kept = self.old_size, kept_part(self.old_size, self.size)
-        steps = []
+        kept, steps = kept_part(self.old_size, self.size), []
         if kept != self.old_size:
-            steps.append(f"cropped to its middle {kept[0]}×{kept[1]}")
+            steps.append(f"cropped to its middle {kept}")
         if kept != self.size:
-            steps.append(f"scaled to {self.size[0]}×{self.size[1]}")
-        return [f"The picture of {width}×{height} was {' and '.join(steps)}."]
+            steps.append(f"scaled to {self.size}")
+        return [f"The picture of {self.old_size} was {' and '.join(steps)}."]
 
     def rate_notes(self) -> list[str]:
         if not self.changes_rate:
             return []
         is_interpolated = any(scene.step.denominator != 1 for scene in self.scenes)
         how = "by following the motion between frames" if is_interpolated else "with no frame made up"
-        return [f"Converted from {float(self.old_rate):.5g} to {float(self.rate):.5g} fps, {how}."]
+        old = "a varying rate" if self.steadies else f"{float(self.old_rate):.5g}"
+        return [f"The picture was converted from {old} to {float(self.rate):.5g} fps, {how}."]
 
     @property
     def _goes_round(self) -> bool:

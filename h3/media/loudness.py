@@ -43,6 +43,7 @@ class SoundStream:
     total: int  # samples
     rate: int
     layout: str = "stereo"
+    in_memory: Samples | None = None
 
     @classmethod
     def of(cls, samples: Samples, rate: int) -> "SoundStream":
@@ -50,13 +51,13 @@ class SoundStream:
             for first in range(part.start, part.stop, rate):
                 yield samples[:, first : min(first + rate, part.stop)]
 
-        return cls(read, samples.shape[1], rate)
+        return cls(read, samples.shape[1], rate, in_memory=samples)
 
     def pieces(self) -> Iterator[Samples]:
         return self.read(range(self.total))
 
     def whole(self) -> Samples:
-        return np.concatenate([*self.pieces()], axis=1)
+        return np.concatenate([*self.pieces()], axis=1) if self.in_memory is None else self.in_memory
 
 
 class Reading(NamedTuple):
@@ -82,7 +83,7 @@ class Level(NamedTuple):
             limited = _limited((piece * factor for piece in sound.read(wider)), sound, self.ceiling)
             return _within(limited, part.start - wider.start, len(part))
 
-        return replace(sound, read=read)
+        return sound if self == Level() else replace(sound, read=read, in_memory=None)
 
 
 def find_level(sound: SoundStream, target: float, codec: SoundCodec, note: Note) -> Level:
@@ -151,7 +152,7 @@ def _through_codec(sound: SoundStream, codec: SoundCodec) -> SoundStream:
                     if packet.pts + piece.samples > 0:  # or else it is only the encoder's delay
                         yield piece.to_ndarray()
 
-    return replace(sound, read=lambda part: _within(decoded(), part.start, len(part)))
+    return replace(sound, read=lambda part: _within(decoded(), part.start, len(part)), in_memory=None)
 
 
 def _measure(sound: SoundStream) -> Reading:

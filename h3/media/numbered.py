@@ -17,7 +17,7 @@ _NUMBER = re.compile(r"%(0[1-9])d|%d(?![^\W\d_])")
 _COLOUR_TAGS = bytes([BT709, BT709, RGB, 1])  # primaries, transfer, matrix, and the full range
 _QUICK = 3  # zlib's level. Its usual 6 takes several times as long over a film, for a little less
 _SOFTWARE_KEY, _SOFTWARE = "Software", "H3 Pack"
-_OLDER_FOLDER = "h3-replaced"
+OLDER_FOLDER = "h3-replaced"
 
 
 def has_number(path: Path) -> bool:
@@ -61,7 +61,7 @@ def write_numbered(pattern: Path, frames: Iterable[Pixels], tags: Mapping[str, s
     info.add(b"cICP", _COLOUR_TAGS)
     for key, text in {**tags, _SOFTWARE_KEY: _SOFTWARE}.items():
         info.add_text(key, text)
-    aside = free_name(pattern.with_name(_OLDER_FOLDER))
+    aside = free_name(pattern.with_name(OLDER_FOLDER))
     try:
         with whole_set(pattern.parent, lambda: older_frames(pattern), aside) as drafts:
             for number, pixels in enumerate(frames, start=1):

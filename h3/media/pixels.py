@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import av
 import av.filter
@@ -25,6 +25,16 @@ _TO_VIDEO_LEVELS = (_TO_YUV.T * (219, 224, 224) * 256 / FULL).astype(np.float32)
 _BLACK = np.array((16, 128, 128), np.float32) * 256
 # Between RGB and YUV, FFmpeg takes 16-bit white for 255 × 256, which would write it as 943 and not 940.
 FFMPEGS_WHITE = 255 * 256
+
+
+class Size(NamedTuple):
+    """The size of a picture in pixels, which unlike a canvas may be any."""
+
+    width: int
+    height: int
+
+    def __str__(self) -> str:
+        return f"{self.width}×{self.height}"
 
 
 def to_frame(pixels: Pixels, stream: av.VideoStream) -> av.VideoFrame:
@@ -104,10 +114,10 @@ def filled(pixels: Pixels, size: tuple[int, int]) -> Pixels:
     return resized(np.ascontiguousarray(pixels[top : top + kept_height, left : left + kept_width]), size)
 
 
-def kept_part(size: tuple[int, int], shape: tuple[int, int]) -> tuple[int, int]:
+def kept_part(size: tuple[int, int], shape: tuple[int, int]) -> Size:
     """Returns the size of the largest part of a picture that has the shape of another."""
     scale = min(size[0] / shape[0], size[1] / shape[1])
-    return max(1, round(shape[0] * scale)), max(1, round(shape[1] * scale))
+    return Size(max(1, round(shape[0] * scale)), max(1, round(shape[1] * scale)))
 
 
 def blended(over: NDArray[Any], under: NDArray[Any], alpha: Image.Image) -> NDArray[Any]:

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from ..diffusion.geometry import FPS, GROUP_FRAMES, SAMPLE_RATE, Canvas
 from .formats import DEFAULT_CRF, H264, FileFormat, as_comment
-from .pixels import BT709, RGB, Pixels, filter_graph, to_frame
+from .pixels import BT709, RGB, Pixels, Size, filter_graph, to_frame
 from .sound import resampled
 
 _AAC_PACKET = 1024  # samples
@@ -149,7 +149,7 @@ class SoundEncoder:
 
 def write_frames(
     file: BinaryIO,
-    canvas: Canvas,
+    canvas: Canvas | Size,
     frames: Iterable[Pixels],
     sound: NDArray[np.float32],
     crf: int = DEFAULT_CRF,
@@ -158,8 +158,9 @@ def write_frames(
     format: FileFormat = H264,
     is_trimmed: bool = False,
     sample_rate: int = SAMPLE_RATE,
+    fps: Fraction = Fraction(FPS),
 ) -> None:
-    """Writes a video file: frames of the format's depth at 24 fps, and as much [2, samples] sound.
+    """Writes a video file: frames of the format's depth, and as much [2, samples] sound.
 
     The frames are drawn on the caller's thread, and encoded on another meanwhile.
     """
@@ -167,18 +168,22 @@ def write_frames(
     sound = resampled(sound, sample_rate, rate)
     total = sound.shape[1]
     with open_container(file, format, tags) as container:
-        video = add_picture(container, format, (canvas.width, canvas.height), Fraction(FPS), crf)
+        video = add_picture(container, format, (canvas.width, canvas.height), fps, crf)
         encode_picture = picture_encoder(video)
         audio = SoundEncoder(container, format, rate, "stereo", total, loops=loops, is_trimmed=is_trimmed)
+        done = 0  # samples
 
         def encode(index: int, picture: av.VideoFrame) -> None:
-            picture.pts, picture.time_base = index, Fraction(1, FPS)
+            nonlocal done
+            picture.pts, picture.time_base = index, 1 / fps
             container.mux(encode_picture(picture))
-            container.mux(audio.encode(sound[:, round(index * rate / FPS) : round((index + 1) * rate / FPS)]))
+            start, done = done, round((index + 1) * rate / fps)
+            container.mux(audio.encode(sound[:, start:done]))
 
         container.mux(audio.encode(sound[:, total - audio.margin :]))
         _overlapped(encode, (to_frame(pixels, video) for pixels in frames))
         container.mux(encode_picture(None))
+        container.mux(audio.encode(sound[:, done:]))  # a loop's may end between two frames
         container.mux([*audio.encode(sound[:, : audio.margin]), *audio.finish()])
 
 

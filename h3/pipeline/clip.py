@@ -12,12 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..base.files import AnyPath, user_path
-from ..base.options import takes, whole
+from ..base.options import switch, takes, whole
 from ..base.reporting import H3Error, Reporter
 from ..diffusion.geometry import FPS, SAMPLE_RATE
 from ..diffusion.latents import Latents
 from ..media import film_clips
-from ..media.film import Film
+from ..media.film import Film, history
+from ..media.formats import TIMELINE
 from ..request.request import SaveRequest, paths_in
 from .components import Components
 from .deliver.decoding import film_sound
@@ -124,9 +125,9 @@ class Clip:
         """Saves the clip to a file, and returns what `--json` says of it: settings, size, length and health."""
         path, components = user_path(request.path), self._components
         check_outputs(path, inputs=self._inputs, delivery=request)
-        played, format = Playback(self._film, request.trim_to, request.match_color), request.format_of(path)
+        played, format = Playback.of(self._film, request), request.format_of(path)
         with components.working(self._reporter) as context:
-            is_video = format.picture is not None and not is_still(path)
+            is_video = format.picture is not None and format is not TIMELINE and not is_still(path)
             with (
                 context.releasing_memory("Decoding"),
                 shared_decoder(components, context, played) if is_video else nullcontext() as decode,
@@ -136,22 +137,30 @@ class Clip:
                 )
             for line in health.lines() if health else ():
                 context.log(line)
-            context.log(f"Wrote {path}.")
+            has_prompt = any("prompt" in made for clip in self._film.clip_settings for made in history(clip))
+            if has_prompt and request.metadata and not is_still(path):
+                context.log(f"Wrote {path}, with the prompt inside. --no-metadata leaves it out.")
+            else:
+                context.log(f"Wrote {path}.")
         if health and format.picture and format.sound and not (request.trim_to or request.match_color):
             self.health = health
-        size = {"width": self.width, "height": self.height, "frames": played.num_frames}
+        finish = played.finish if format.picture else Playback(self._film, request.trim_to).finish
+        size = {"width": finish.size.width, "height": finish.size.height, "frames": finish.num_frames}
         return copy.deepcopy(played.settings) | {
             "output": str(path),
             **size,
-            "seconds": float(played.seconds),
+            "seconds": float(finish.length(played.seconds)),
             "health": health and health.to_json(),
         }
 
-    def save_latents(self, path: AnyPath) -> None:
-        """Saves the clip's latents for `H3Pipeline.load`, `h3 decode`, `h3 extend` and H3 Load Latent."""
+    def save_latents(self, path: AnyPath, *, metadata: bool = True) -> None:
+        """Saves the clip's latents for `H3Pipeline.load`, `h3 decode`, `h3 extend` and H3 Load Latent.
+
+        Without `metadata`, the file does not hold the prompts and settings.
+        """
         path = user_path(path)
         check_latents_output(path, self._inputs)
-        save_film(self._film, path)
+        save_film(self._film if switch("metadata", metadata) else replace(self._film, settings={}), path)
         for line in saving_notes(self._film):
             self._reporter.note(line)
 

@@ -33,7 +33,7 @@ from .media import ReferenceSize
 SUFFIXES = tuple(dict.fromkeys(format.suffix for format in FORMATS))
 CLIP_SUFFIXES = tuple(suffix for suffix in SUFFIXES if suffix != TIMELINE.suffix)  # of a result in one file
 DEFAULT_REFINING = 0.15
-_QUIETEST, _LOUDEST = -50, -5  # LUFS
+QUIETEST, LOUDEST = -50, -5  # LUFS
 _LEAST_SIDE = 16  # of a delivery. HEVC has no smaller picture
 EXTENSION_OPTIONS = "overlap", "new_part_only", "cut"
 
@@ -255,9 +255,9 @@ def _check_trim(seconds: float) -> None:
 
 
 def _check_loudness(lufs: float) -> None:
-    if not _QUIETEST <= lufs <= _LOUDEST:
+    if not QUIETEST <= lufs <= LOUDEST:
         raise H3Error(
-            f"A loudness of {lufs:g} LUFS is out of range: use {_QUIETEST} to {_LOUDEST}, such as -14 for the "
+            f"A loudness of {lufs:g} LUFS is out of range: use {QUIETEST} to {LOUDEST}, such as -14 for the "
             "web or -23 for broadcast."
         )
 

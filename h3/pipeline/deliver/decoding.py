@@ -105,7 +105,7 @@ def film_sound(decode: DecodeSound, film: Film, note: Note, frames: int | None =
         note(f"Warning: {broken:,} sound samples decoded to NaN or infinity and were silenced.")
     sound = torch.from_numpy(stretched(sound.nan_to_num_(0, 0, 0).numpy(), FPS / film.pace))
     if film.soundtrack is not None:
-        sound = _with_soundtrack(sound, film.soundtrack, film)
+        sound = with_soundtrack(sound, film.soundtrack, film)
     return sound[:, : round(frames * film.sample_rate / film.pace)]
 
 
@@ -156,7 +156,7 @@ def _fade_to(sound: Tensor, lead: Tensor) -> None:
     sound[:, -count:].lerp_(lead[:, -count:], torch.linspace(0, 2, count).clamp(max=1))
 
 
-def _with_soundtrack(made: Tensor, soundtrack: Soundtrack, film: Film) -> Tensor:
+def with_soundtrack(made: Tensor, soundtrack: Soundtrack, film: Film) -> Tensor:
     """Brings the model's sound to the soundtrack's rate, and lays the user's own samples over it."""
     frames, rate = round(made.shape[1] * film.pace / SAMPLE_RATE), soundtrack.rate
     total = round(frames * rate / film.pace)

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -16,15 +17,17 @@ from ...base.reporting import H3Error, Note, Progress, no_notes
 from ...base.writing import whole_file
 from ...diffusion.geometry import FPS, STILL_FRAMES, samples_in
 from ...media.footage_writer import write_footage
-from ...media.formats import DEFAULT_CRF, NUMBERED, FileFormat, settings_tags
+from ...media.formats import DEFAULT_CRF, NUMBERED, PRORES, TIMELINE, FileFormat, settings_tags
 from ...media.numbered import write_numbered
+from ...media.otio import shot_path
 from ...media.pixels import Pixels
 from ...media.writer import sound_rate, write_frames, write_sound
 from ...request.request import Delivery
 from ...weights.parts import AudioVaePart, VideoVaePart
 from ..context import Context
 from ..vaes import frame_decoder, sound_decoder, was_approximate
-from .decoding import DecodeFrames
+from .decoding import DecodeFrames, DecodeSound
+from .handover import Handover, timeline_draft, write_timeline_of
 from .health.meter import HealthMeter, HealthReport
 from .outputs import is_still
 from .playback import Playback
@@ -46,21 +49,16 @@ def deliver(
 
     `sound` is from `own_sound`, or None for a format that has none. One with no picture decodes no frames.
     """
-    film, footage = played.film, played.footage
+    film, footage, finish = played.film, played.footage, played.finish
     if format.picture is None and footage is not None and not footage.has_sound:
         raise H3Error(f"{footage.video.name} is silent, so there is no sound to write. Name a video file.")
-    for line in played.notes:
-        note(line)
-    if crf != DEFAULT_CRF and not (format.picture and format.picture.has_crf):
-        note(f"The crf does nothing in a {format.suffix}.")
-    if format.sound is not None and film.soundtrack is not None:
-        _note_resampling(played, format, note)
+    _announce(played, format, crf, note)
     # What the sound took grows with the clip, and the allocator would keep it under the pictures' peak.
     with releasing_memory("The sound", torch.device("cpu"), no_notes):
         meter = _meter(played, sound)
     source = played.source(decode, note, format.bits, meter.add_frame)
     with closing(played.shown(source, bits=format.bits)) as shown:
-        frames = _counted(shown, played.num_frames, progress)
+        frames = _counted(finish.frames(shown), finish.num_frames, progress)
         if format is NUMBERED:
             assert isinstance(target, Path)
             write_numbered(target, frames, tags, note)
@@ -80,23 +78,59 @@ def deliver(
                     note=note,
                     format=format,
                 )
-            elif format.picture is None:
-                write_sound(file, played.sound(sound).numpy(), tags, format, played.sample_rate)
+                return meter.report()
+            heard, rate = played.finished_sound(sound, format, note)
+            if format.picture is None:
+                write_sound(file, heard, tags, format, rate)
             else:
-                heard = played.sound(sound).numpy()
+                is_cut_short = played.is_trimmed or finish.changes_rate
                 write_frames(
-                    file,
-                    film.canvas,
-                    frames,
-                    heard,
-                    crf,
-                    tags,
-                    played.loops,
-                    format,
-                    played.is_trimmed,
-                    played.sample_rate,
+                    file, finish.size, frames, heard, crf, tags, played.loops, format, is_cut_short, rate, finish.rate
                 )
     return meter.report()
+
+
+def export(
+    path: Path,
+    format: FileFormat,
+    played: Playback,
+    decode: DecodeFrames,
+    decode_sound: Callable[[], DecodeSound],
+    *,
+    crf: int,
+    tags: Mapping[str, str],
+    progress: Progress,
+    note: Note,
+) -> HealthReport:
+    """Decodes a film into a file of any format, or into a timeline with its files, and returns its health."""
+    write = partial(deliver, played=played, decode=decode, crf=crf, tags=tags, progress=progress, note=note)
+    if format is not TIMELINE:
+        return write(path, format, sound=played.own_sound(decode_sound(), note) if format.sound else None)
+    decoder = decode_sound()
+    sound = played.own_sound(decoder, note)
+    with timeline_draft(path, note) as draft:
+        if played.footage is not None:  # whose cuts are not known, so it is one shot
+            health = write(shot_path(draft, 1), PRORES, sound=sound)
+            write_timeline_of(draft, played, note)
+            return health
+        _announce(played, format, crf, note)
+        meter = _meter(played, sound)
+        Handover(played, sound, tags, note).write(draft, decode, decoder, meter.add_frame, progress)
+    return meter.report()
+
+
+def _announce(played: Playback, format: FileFormat, crf: int, note: Note) -> None:
+    """Tells what is done to the film on its way into a file, and what was asked for in vain."""
+    finish, picture = played.finish, format.picture
+    changes = [] if picture is None else [*finish.size_notes(), *finish.rate_notes()]
+    for line in *played.notes, *changes, *played.unused_notes(format):
+        note(line)
+    if crf != DEFAULT_CRF and not (picture and picture.has_crf):
+        note(f"The crf does nothing in a {format.suffix}.")
+    if played.footage is None and picture and picture.pixels_if_odd and any(side % 2 for side in finish.size):
+        note("With a side of odd length the picture is written as 4:4:4, which few browsers play.")
+    if format.sound is not None and played.film.soundtrack is not None:
+        _note_resampling(played, format, note)
 
 
 def film_health(
@@ -159,19 +193,20 @@ def save_film_as(
             context.note(
                 f"The PNG is the first of {played.num_frames} frames. A name like f_%05d.png gives all."
             )
+        for line in *played.finish.size_notes(), *played.unused_notes(format, is_still=True):
+            context.note(line)
         (pixels,) = played.frames(decode, context.note, stop=1)
         with whole_file(path, format.kind) as file:
-            Image.fromarray(pixels).save(file, "PNG")
+            Image.fromarray(played.finish.sized(pixels)).save(file, "PNG")
         return None
-    sound = played.own_sound(sound_decoder(context, open_audio_vae()), context.note) if format.sound else None
-    return deliver(
+    return export(
         path,
         format,
         played,
         decode,
-        sound,
+        lambda: sound_decoder(context, open_audio_vae()),
         crf=delivery.crf,
-        tags=settings_tags(played.settings),
+        tags=settings_tags(played.settings) if delivery.metadata else {},
         progress=context.watch("Decoding"),
         note=context.note,
     )

@@ -1,6 +1,7 @@
 """Plays a film as its viewer gets it: over any footage, trimmed, and with its colours matched."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import replace
@@ -16,14 +17,20 @@ from torch import Tensor
 from ...base.memory import free_bytes
 from ...base.reporting import H3Error, Note, Progress, no_notes, no_progress
 from ...diffusion.geometry import FPS
-from ...media.film import Film
+from ...media.film import Film, settings_of_clips
+from ...media.finish import Finish, exact_rate
 from ...media.footage import FramesFrom
-from ...media.pixels import Pixels
-from ...media.sound import track_rate
+from ...media.formats import FileFormat
+from ...media.loudness import SoundStream
+from ...media.pixels import Pixels, Size
+from ...media.sound import Recording, resampled, track_rate
+from ...media.writer import sound_rate
+from ...request.request import Delivery
 from .colour_matching import Grade, chain_grades, graded
 from .decoding import DecodeFrames, DecodeSound, film_frames, film_sound, to_levels
 
 _TYPED_SLACK = 0.005  # seconds. Our messages print two decimals, and a length copied from one is exact
+_CLOCK_SLACK = Fraction(1, 1000)  # some files count time in whole milliseconds
 _WHITE = 65_535
 _SPARE_FRAMES = 1  # past a trim of footage, for rounding between the two rates and for the resampler
 
@@ -41,7 +48,8 @@ def frames_kept(trim_to: float, seconds: Fraction, rate: Fraction) -> int:
 class Playback:
     """A film as it is played or saved: over any footage, trimmed, and with its colours matched.
 
-    Frames and seconds count in the result, which over footage has that video's size and rate.
+    Frames and seconds count in the result, which over footage has that video's size and rate. Only a file
+    gets the `finish`.
     """
 
     def __init__(self, film: Film, trim_to: float | None = None, match_color: bool = False) -> None:
@@ -64,6 +72,59 @@ class Playback:
             self._trim(float(trim_to))
         if match_color:
             self.settings["match_color"] = True
+        self.finish = Finish(Size(*self.size), self.rate, self._cuts(), self.loops, Size(*self.size), self.rate)
+        self._asked: dict[str, Any] = {}
+
+    @classmethod
+    def of(cls, film: Film, delivery: Delivery) -> "Playback":
+        """Returns a film as these options deliver it."""
+        played = cls(film, delivery.trim_to, delivery.match_color)
+        size = Size(*delivery.dimensions or played.size)
+        rate = played.rate if delivery.fps is None else exact_rate(delivery.fps)
+        steadies = delivery.fps is not None and rate == played.rate and played._has_varying_rate()
+        played.finish = replace(played.finish, size=size, rate=rate, loudness=delivery.loudness, steadies=steadies)
+        asked = {"size": delivery.size and f"{size.width}x{size.height}", "fps": delivery.fps}
+        played._asked = {name: value for name, value in (asked | {"loudness": delivery.loudness}).items() if value}
+        played.settings |= played._asked
+        return played
+
+    def _cuts(self) -> tuple[int, ...]:
+        if self.footage is not None:  # the interpolation finds a video's cuts itself
+            return 0, self.num_frames
+        starts = self.film.starts
+        cuts = (starts[scene.start] for scene in self.film.scenes)
+        return *(cut for cut in cuts if cut < self.num_frames), self.num_frames
+
+    def _has_varying_rate(self) -> bool:
+        if self.footage is None:
+            return False
+        with closing(self.footage.own_frames()) as frames:
+            return any(abs(start - number / self.rate) > _CLOCK_SLACK for number, (start, _) in enumerate(frames))
+
+    def unused_notes(self, format: FileFormat, is_still: bool = False) -> list[str]:
+        """Returns a note for each part of the finish that was asked for, and that such a file cannot take."""
+        has_sound = format.sound is not None and (self.footage is None or self.footage.has_sound)
+        lacks = {
+            "size": format.picture is None and "picture",
+            "fps": (format.picture is None or is_still) and "moving picture",
+            "loudness": not has_sound and "sound",
+        }
+        return [f"{name} is not used: the file has no {lacks[name]}." for name in self._asked if lacks[name]]
+
+    def with_handles(self, shown: range, decode: DecodeFrames, note: Note) -> tuple["Playback", int]:
+        """Returns a scene alone and in the model's sound, with all that its latents hold around these frames.
+
+        The number of frames before them comes second.
+        """
+        own = slice(*(bisect_left(self.film.starts, edge) for edge in (shown.start, shown.stop)))
+        segments = list(self.film.segments[own])
+        head = segments[0].overlap
+        segments[0] = replace(segments[0], overlap=0)
+        segments[-1] = replace(segments[-1], spare=0)
+        whole = Playback(Film(tuple(segments), settings=settings_of_clips(self.film.clip_settings[own])))
+        whole._grades = self.match_colours(decode, note)[own]
+        whole.settings |= self._asked
+        return whole, head
 
     def _trim(self, seconds: float) -> None:
         frames = frames_kept(seconds, self.seconds, self.rate)
@@ -183,6 +244,20 @@ class Playback:
             return own[:, :samples]
         pieces = self.footage.mix(own.numpy(), range(samples), self.sample_rate)
         return torch.from_numpy(np.concatenate([*pieces], axis=1))
+
+    def sound_to_finish(self, own: Tensor, format: FileFormat) -> SoundStream:
+        """Returns the final sound at the rate and the length that a file of this format gets."""
+        rate = sound_rate(format, self.sample_rate)
+        samples = resampled(self.sound(own).numpy(), self.sample_rate, rate)
+        if self.finish.changes_rate and format.picture is not None:
+            total = round(self.finish.length(self.seconds) * rate)
+            samples = np.pad(samples[:, :total], ((0, 0), (0, max(0, total - samples.shape[1]))))
+        return SoundStream.of(samples, rate)
+
+    def finished_sound(self, own: Tensor, format: FileFormat, note: Note) -> Recording:
+        """Returns the sound for a file of this format, at any loudness that was asked for."""
+        sound = self.sound_to_finish(own, format)
+        return Recording(self.finish.level(sound, format, note).applied(sound).whole(), sound.rate)
 
     def _decoded(self, decode: DecodeFrames, note: Note, first: int) -> Iterator[Tensor]:
         grades = self.match_colours(decode, note)
