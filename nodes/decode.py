@@ -12,6 +12,7 @@ from comfy_api.latest import InputImpl, io
 
 from ..h3.base.reporting import H3Error, no_notes
 from ..h3.diffusion.geometry import MAX_FRAMES
+from ..h3.media.footage_formats import better_format, describe_losses, format_for
 from ..h3.media.formats import FORMATS, H264, NUMBERED, TIMELINE, WAV, FileFormat, settings_tags
 from ..h3.media.numbered import frame_path
 from ..h3.media.otio import listed_media
@@ -90,7 +91,7 @@ class Decode(io.ComfyNode):
                     tooltip="H.264 quality: lower is better. Leave Save Video on auto, or it encodes again.",
                 ),
                 *_trim_inputs(),
-                *option_inputs(Delivery, ["match_color"], **RARE),
+                *option_inputs(Delivery, ["match_color", "drop_unsupported"], **RARE),
                 *_finish_inputs(),
             ],
             outputs=[
@@ -116,7 +117,7 @@ class Decode(io.ComfyNode):
             sound = played.own_sound(sound_decoder(audio_vae), notes.append)
             health = deliver(
                 file,
-                H264,
+                format_for(played.footage, H264, is_named=False, may_drop=delivery.drop_unsupported),
                 played,
                 frame_decoder(vae, played.film, notes.append),
                 sound,
@@ -225,7 +226,7 @@ class Export(io.ComfyNode):
                     tooltip="The kind of file. Numbered frames, and a timeline with its shots, get a folder.",
                 ),
                 *_trim_inputs(),
-                *option_inputs(Delivery, ["crf", "match_color"], **RARE),
+                *option_inputs(Delivery, ["crf", "match_color", "drop_unsupported"], **RARE),
                 *_finish_inputs(),
                 *option_inputs(
                     Delivery,
@@ -261,7 +262,14 @@ class Export(io.ComfyNode):
         # As the host's own nodes do, so that dropping the file on the canvas opens its workflow.
         graph = {**(cls.hidden.extra_pnginfo or {}), "prompt": cls.hidden.prompt}
         tags = {name: json.dumps(value) for name, value in graph.items()} | settings_tags(played.settings)
-        tags, notes = tags if delivery.metadata and wants_metadata() else {}, Notes()
+        if not (delivery.metadata and wants_metadata()):
+            tags = {}
+        notes = Notes()
+        kind = format_for(played.footage, kind, is_named=False, may_drop=delivery.drop_unsupported)
+        better = None if delivery.drop_unsupported else better_format(played.footage, kind)
+        if played.footage is not None and better is not None:  # the sampling is done, so it is not refused
+            notes.append(f"Warning: {describe_losses(played.footage, kind)} It is saved as a {better.suffix}.")
+            kind = better
         with (
             new_output_file(filename_prefix, *played.finish.size, kind.suffix) as name,
             releasing_memory("Decoding"),

@@ -16,6 +16,7 @@ from ...base.memory import releasing_memory
 from ...base.reporting import H3Error, Note, Progress, no_notes
 from ...base.writing import whole_file
 from ...diffusion.geometry import FPS, STILL_FRAMES, samples_in
+from ...media.footage_formats import format_notes
 from ...media.footage_writer import write_footage
 from ...media.formats import DEFAULT_CRF, NUMBERED, PRORES, TIMELINE, FileFormat, settings_tags
 from ...media.numbered import write_numbered
@@ -123,7 +124,7 @@ def _announce(played: Playback, format: FileFormat, crf: int, note: Note) -> Non
     """Tells what is done to the film on its way into a file, and what was asked for in vain."""
     finish, picture = played.finish, format.picture
     changes = [] if picture is None else [*finish.size_notes(), *finish.rate_notes()]
-    for line in *played.notes, *changes, *played.unused_notes(format):
+    for line in *played.notes, *format_notes(played.footage, format), *changes, *played.unused_notes(format):
         note(line)
     if crf != DEFAULT_CRF and not (picture and picture.has_crf):
         note(f"The crf does nothing in a {format.suffix}.")
@@ -186,7 +187,7 @@ def save_film_as(
     decode: DecodeFrames | None = None,
 ) -> HealthReport | None:
     """Decodes a film into a file, and returns its health. `decode` takes the place of the video VAE."""
-    film, format = played.film, delivery.format_of(path)
+    film, format = played.film, delivery.format_over(path, played.footage)
     decode = decode or frame_decoder(context, video_vae, was_approximate(film))
     if is_still(path):
         if played.num_frames > STILL_FRAMES:

@@ -32,7 +32,7 @@ from ...media.pictures import Fit, Picture, fit_to_canvas
 from ...media.sound import read_sound
 from ...media.soundtrack import Soundtrack, lay, resampling_notes
 from ...media.video import Excerpt, Frame, Video, slot_at, survey, video_seconds
-from ...request.edit import left_out_notes
+from ...request.edit import other_track_notes
 from ...request.media import Conformed, Guide
 from ...request.shot import Shot
 from ..encode.media import Vaes, clip_sound, unsampled, visual_levels
@@ -126,6 +126,9 @@ class Extension(Task):
             return super().result_length(shot)
         return footage.end(shot.film_frames), footage.video.rate
 
+    def result_footage(self, shot: Shot) -> Footage | None:
+        return self.footage(shot)
+
     def footage(self, shot: Shot) -> Footage | None:
         """Returns the user's video that the result starts with or takes its format from, if there is one."""
         return None
@@ -212,7 +215,7 @@ class VideoExtension(Extension):
             kept = f"its whole length is kept, but every frame is {changed} and scaled to the canvas"
         lines.append(f"{footage.video.name}: {kept}, and the result is {size} at {rate:.5g} fps.")
         if self.is_kept:
-            lines += left_out_notes(footage.video)
+            lines += other_track_notes(footage.video)
         return lines + super().report(shot)
 
     def video_fit(self, shot: Shot) -> Fit:
