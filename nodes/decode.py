@@ -201,7 +201,9 @@ def _target(path: Path, format: FileFormat) -> Iterator[Path]:
         return
     (folder := path.with_suffix("")).mkdir()
     try:
-        yield folder / (f"frame_%05d{format.suffix}" if format is NUMBERED else folder.name.rstrip("_") + format.suffix)
+        yield folder / (
+            f"frame_%05d{format.suffix}" if format is NUMBERED else folder.name.rstrip("_") + format.suffix
+        )
     finally:
         if not any(folder.iterdir()):
             folder.rmdir()
@@ -213,7 +215,7 @@ class Export(io.ComfyNode):
         return schema(
             node_id="H3PackExport",
             display_name="H3 Export",
-            description="Decodes a latent straight into a file for an editor: ProRes, PNGs, sound or a timeline.",
+            description="Decodes a latent into files for an editor: ProRes, lossless, PNGs, sound or a timeline.",
             inputs=[
                 *_sources(),
                 io.String.Input(
@@ -286,7 +288,9 @@ class Export(io.ComfyNode):
                 progress=progress_bar(),
                 note=notes.append,
             )
-        inside = ", with the prompt and the workflow inside. Turn metadata off to leave them out." if tags else ""
+        inside = (
+            ", with the prompt and the workflow inside. Turn metadata off to leave them out." if tags else ""
+        )
         for line in *health.lines(), f"Saved as {output_name(path)}{inside}":
             notes.append(line)
         result = output(notes=notes)

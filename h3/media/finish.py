@@ -8,9 +8,6 @@ from fractions import Fraction
 from itertools import islice, pairwise
 from typing import NamedTuple
 
-from ..base.reporting import Note
-from .formats import FileFormat
-from .loudness import Level, SoundStream, find_level
 from .pixels import Pixels, Size, filled, kept_part
 from .retiming import retimed, step_between
 
@@ -104,11 +101,6 @@ class Finish:
 
     def sized(self, pixels: Pixels) -> Pixels:
         return pixels if pixels.shape[1::-1] == self.size else filled(pixels, self.size)
-
-    def level(self, sound: SoundStream, format: FileFormat, note: Note) -> Level:
-        """Returns the change that gives a sound the loudness in a file of this format, if one was asked for."""
-        assert format.sound is not None
-        return Level() if self.loudness is None else find_level(sound, self.loudness, format.sound, note)
 
     def size_notes(self) -> list[str]:
         if self.size == self.old_size:

@@ -2,11 +2,11 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from itertools import islice, pairwise, takewhile
+from itertools import chain, islice, pairwise, repeat, takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -58,6 +58,16 @@ class Composite(NamedTuple):
         return blended(made, resized(own, (made.shape[1], made.shape[0])), self.alpha)
 
 
+def at_steady_rate(layers: Iterable[Composite], rate: Fraction) -> Iterator[Composite]:
+    """Yields the frame on display at each tick of a rate. Where a video's own rate varies, some repeat."""
+    done = 0
+    for frame, following in pairwise(chain(layers, [None])):
+        assert frame is not None
+        stop = done + 1 if following is None else max(done, round(following.start * rate))
+        yield from repeat(frame, stop - done)
+        done = stop
+
+
 def _own_pixels(frame: Frame, bits: int, signal: Signal | None) -> Pixels:
     if signal is not None:
         if frame.decoded is None:
@@ -84,10 +94,11 @@ class Footage:
     trimmed_to: Fraction | None = None  # where the result ends early
     pace: Fraction = OWN_PACE  # the film's frames in a second of the video
     film_sample_rate: int = SAMPLE_RATE  # of the sound that `mix` is given, which is at the video's speed
+    converted_to: tuple[int, int] | None = None  # the size of its file, if that has another size or frame rate
 
     @property
     def keeps_picture(self) -> bool:
-        return self.rows is None and not self.extends
+        return self.rows is None and not self.extends and self.converted_to is None
 
     @property
     def has_sound(self) -> bool:

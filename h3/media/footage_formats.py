@@ -7,7 +7,7 @@ import av
 from ..base.reporting import H3Error
 from .footage import Footage
 from .footage_tracks import SOUNDS_HELD, SUBTITLES_HELD, TEXT_SUBTITLES, copyable
-from .formats import FORMATS, H264, FileFormat, PictureCodec
+from .formats import FORMATS, H264, PRORES, TIMELINE, FileFormat, PictureCodec
 from .inventory import Inventory, Stream
 from .time_range import WHOLE
 
@@ -51,6 +51,8 @@ def losses(footage: Footage | None, format: FileFormat) -> list[str]:
     own = footage and footage.video.inventory
     if footage is None or own is None or format.picture is None:
         return []
+    if format is TIMELINE:
+        format = format_for(footage, PRORES, is_named=False, may_drop=False)
     lost = _picture_loss(footage, own, format)
     if format.sound is None or not footage.seconds:
         return lost
@@ -154,7 +156,8 @@ def _as_prores(own: Inventory, format: FileFormat, profile: str) -> FileFormat:
 
 
 def _as_dnxhr(footage: Footage, own: Inventory, format: FileFormat) -> FileFormat:
-    is_large = all(side >= least for side, least in zip(footage.size, _LEAST_DNXHR, strict=True))
+    size = footage.converted_to or footage.size
+    is_large = all(side >= least for side, least in zip(size, _LEAST_DNXHR, strict=True))
     if not is_large or not _encodes("dnxhd", own.pixels):
         return format
     level = str(own.profile).split()[-1]

@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 
 from ..base.reporting import Note, no_notes
 from .colour import UNTAGGED, Signal
-from .footage import Composite, Footage
+from .finish import Finish
+from .footage import Composite, Footage, at_steady_rate
 from .footage_formats import keeps_colours
 from .footage_tracks import Packets, stored_packets
 from .formats import H264, FileFormat
@@ -36,13 +37,16 @@ def encoded_picture(
     end: Fraction,
     crf: int,
     note: Note,
+    finish: Finish | None = None,
 ) -> Packets:
     """Adds a stream for the footage's picture to a file, and returns its packets."""
     video = footage.video
     with closing(video.frames(Fraction(0), no_notes)) as frames:
         first = next(frames)
-    rate = video.rate.limit_denominator(1001)
-    stream = add_picture(container, format, footage.size, rate, crf)
+    converts = finish if finish is not None and finish.changes_picture else None
+    size, rate = (converts.size, converts.rate) if converts else (footage.size, video.rate)
+    rate = rate.limit_denominator(1001)
+    stream = add_picture(container, format, size, rate, crf)
     tags = stream.codec_context
     tags.time_base = Fraction(1, rate.numerator * math.ceil(_LEAST_TICKS / rate.numerator))
     if footage.trimmed_to or not footage.has_steady_ends():
@@ -50,6 +54,11 @@ def encoded_picture(
     if format.picture is not None and tags.pix_fmt != format.picture.pixels:
         note(f"{video.name}: with a side of odd length it is written as 4:4:4, which few browsers play.")
     signal = _take_colours(stream, format, video, first, note)
+    if converts:
+        if str(tags.pix_fmt).startswith("yuva"):
+            note(f"Warning: {video.name}: at another size or frame rate, it loses any transparency.")
+        layers = _converted(layers, converts, format.bits, signal)
+        return _packets(stream, format.bits, None, layers, iter(()), end, bool(footage.trimmed_to))
     copies = _takes_own_packets(stream, format, video, first)
     if footage.keeps_picture and not copies:
         note(f"{video.name}: its picture cannot be copied into this file, so it was encoded again.")
@@ -59,6 +68,18 @@ def encoded_picture(
             yield from _packets(stream, format.bits, signal, layers, iter(own), end, bool(footage.trimmed_to))
 
     return packets()
+
+
+def _converted(
+    layers: Iterable[Composite], finish: Finish, bits: int, signal: Signal | None
+) -> Iterator[Composite]:
+    """Yields whole frames in the video's own colours, at the size and the rate to deliver."""
+    if not finish.changes_rate:  # and so each keeps its own time
+        return (Composite(each.start, None, finish.sized(each.pixels(bits, signal))) for each in layers)
+    played = (each.pixels(bits, signal) for each in at_steady_rate(layers, finish.old_rate))
+    return (
+        Composite(number / finish.rate, None, pixels) for number, pixels in enumerate(finish.frames(played))
+    )
 
 
 def _take_colours(

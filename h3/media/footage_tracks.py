@@ -11,7 +11,7 @@ import av
 from av.container import OutputContainer
 
 from .container import Stored, is_transparent
-from .inventory import TIMECODE, Inventory, Stream, later_timecode
+from .inventory import TIMECODE, Inventory, Stream, converted_timecode, later_timecode
 from .sound import Track
 from .time_range import WHOLE
 from .video import Video
@@ -112,11 +112,12 @@ def label(container: OutputContainer, own: Stream | None) -> None:
         stream.disposition = own.disposition
 
 
-def label_file(container: OutputContainer, video: Video, own: Inventory, end: Fraction) -> None:
+def label_file(container: OutputContainer, video: Video, own: Inventory, end: Fraction, rate: Fraction) -> None:
     """Gives a file, whose first stream is its picture, the source's timecode, reel name, chapters and fonts."""
     start, tags = video.time_range.start, dict(own.tags)
     if TIMECODE in tags:
-        tags[TIMECODE] = later_timecode(tags[TIMECODE], round(start * video.rate), video.rate)
+        timecode = later_timecode(tags[TIMECODE], round(start * video.rate), video.rate)
+        tags[TIMECODE] = converted_timecode(timecode, video.rate, rate)
     container.metadata.update(tags)
     container.streams[0].metadata.update(tags)  # from which a MOV makes its timecode track
     with own.file.open() as source:

@@ -15,11 +15,13 @@ from numpy.typing import NDArray
 
 from ..base.reporting import Note, Progress, no_notes
 from .container import Stored
+from .finish import Finish
 from .footage import Footage, FramesFrom
 from .footage_formats import holds_sound, subtitle_codec
 from .footage_picture import encoded_picture
 from .footage_tracks import SOUNDS_HELD, Packets, copied, copyable, label, label_file, subtitles
 from .formats import H264, FileFormat
+from .loudness import SoundStream, find_level
 from .sound import Track, track_from_file
 from .writer import SoundEncoder, open_container, sound_rate
 
@@ -39,12 +41,15 @@ def write_footage(
     progress: Progress,
     note: Note,
     format: FileFormat = H264,
+    finish: Finish | None = None,
 ) -> None:
     """Writes the user's video to a file, with the film's picture and sound laid over it.
 
     `frames_from` gives pixels of the format's depth, and is not called for a format of sound alone.
     """
     video, end = footage.video, footage.end(film_frames)
+    if finish is not None and format.picture is not None:
+        end = finish.length(end)
     with open_container(file, format, tags) as container, ExitStack() as readers:
         streams = []
         if format.picture is not None:
@@ -55,12 +60,12 @@ def write_footage(
                 streams.append(copied(container, stored))
             else:
                 layers = readers.enter_context(closing(footage.layers(frames_from, film_frames)))
-                streams.append(encoded_picture(container, format, footage, layers, end, crf, note))
+                streams.append(encoded_picture(container, format, footage, layers, end, crf, note, finish))
             label(container, video.inventory and video.inventory.picture)
-        streams += _sounds(container, format, footage, film_sound, end)
+        streams += _sounds(container, format, footage, film_sound, end, finish, note)
         if format.picture is not None and video.inventory is not None:
             streams += _subtitles(container, format, footage, end)
-            label_file(container, video, video.inventory, end)
+            label_file(container, video, video.inventory, end, finish.rate if finish else video.rate)
         # In the order of their times, or the muxer would hold one stream while it waits for the other.
         total, done = math.ceil(end), -1
         for packet in heapq.merge(*(readers.enter_context(closing(each)) for each in streams), key=_time):
@@ -82,6 +87,8 @@ def _sounds(
     footage: Footage,
     film_sound: NDArray[np.float32],
     end: Fraction,
+    finish: Finish | None,
+    note: Note,
 ) -> Iterator[Packets]:
     """Adds a stream for each of the video's sound tracks, in their order, and yields each one's packets."""
     video, own = footage.video, footage.video.inventory
@@ -96,14 +103,16 @@ def _sounds(
             alone = replace(video, track=replace(track, time_range=video.time_range))
             part = Footage(alone, footage.seconds, footage.size, Fraction(0), trimmed_to=footage.trimmed_to)
             codecs = SOUNDS_HELD[format.container]
-        stored = None
-        if part.video.track and not part.sounds and not part.trimmed_to:
+        stored, loudness = None, finish.loudness if finish and part is footage else None
+        if loudness is not None and others:
+            note(f"{video.name}: only its main sound track gets the loudness. The others stay as they are.")
+        if part.video.track and not part.sounds and not part.trimmed_to and loudness is None:
             stored = copyable(part.video.track, codecs)
         if stored or part.has_sound:
             yield (
                 copied(container, stored)
                 if stored
-                else _encoded_sound(container, format, part, film_sound, end)
+                else _encoded_sound(container, format, part, film_sound, end, loudness, note)
             )
             label(container, sound)
 
@@ -138,6 +147,8 @@ def _encoded_sound(
     footage: Footage,
     film_sound: NDArray[np.float32],
     end: Fraction,
+    loudness: float | None,
+    note: Note,
 ) -> Packets:
     own_rate, layout = _sound_form(footage.video.track, footage.film_sample_rate)
     rate = sound_rate(format, own_rate)
@@ -145,10 +156,12 @@ def _encoded_sound(
     is_trimmed = footage.trimmed_to is not None
     loops = footage.loops and not is_trimmed
     audio = SoundEncoder(container, format, rate, layout, total, loops=loops, is_trimmed=is_trimmed)
+    sound = SoundStream(lambda part: footage.mix(film_sound, part, rate, layout), total, rate, layout)
+    sound = find_level(sound, loudness, format, note).applied(sound)
 
     def packets() -> Packets:
         for part in filter(None, (range(total - audio.margin, total), range(total), range(audio.margin))):
-            with closing(footage.mix(film_sound, part, rate, layout)) as pieces:
+            with closing(sound.read(part)) as pieces:
                 for samples in pieces:
                     yield from audio.encode(samples)
         yield from audio.finish()

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import partial
 from typing import Any, NamedTuple
 
 import av
@@ -85,22 +86,44 @@ def later_timecode(timecode: str, frames: int, rate: Fraction) -> str:
     found = _TIMECODE.fullmatch(timecode)
     if found is None or not frames:
         return timecode
-    hours, minutes, seconds, number = (int(found[group]) for group in (1, 2, 3, 5))
-    base = max(1, round(rate))
-    # Drop-frame timecode skips this many numbers at the start of each minute but every tenth.
-    skipped = 0 if found[4] == ":" else 2 * base // 30
-
-    def frames_before(minute: int) -> int:
-        return 60 * base * minute - skipped * (minute - minute // 10)
-
-    count = (frames_before(60 * hours + minutes) + base * seconds + number + frames) % frames_before(
-        _DAY_MINUTES
-    )
+    base, skipped = _counting(found[4], rate)
+    frames_before = partial(_frames_before, base, skipped)
+    count = (timecode_frames(timecode, rate) + frames) % frames_before(_DAY_MINUTES)
     minute = count // (60 * base)
     while frames_before(minute + 1) + skipped * bool((minute + 1) % 10) <= count:
         minute += 1
     seconds, number = divmod(count - frames_before(minute), base)
     return f"{minute // 60:02}:{minute % 60:02}:{seconds:02}{found[4]}{number:02}"
+
+
+def timecode_frames(timecode: str, rate: Fraction) -> int:
+    """Counts the frames from midnight to a timecode, or returns 0 for one that cannot be read."""
+    found = _TIMECODE.fullmatch(timecode)
+    if found is None:
+        return 0
+    hours, minutes, seconds, number = (int(found[group]) for group in (1, 2, 3, 5))
+    base, skipped = _counting(found[4], rate)
+    return _frames_before(base, skipped, 60 * hours + minutes) + base * seconds + number
+
+
+def converted_timecode(timecode: str, rate: Fraction, new_rate: Fraction) -> str:
+    """Returns the same time of day at another frame rate. Only 29.97 and its multiples can drop frames."""
+    found = _TIMECODE.fullmatch(timecode)
+    if found is None or new_rate == rate:
+        return timecode
+    drops = (new_rate / Fraction(30_000, 1001)).denominator == 1
+    number = int(found[5]) * round(new_rate) // max(1, round(rate))
+    return f"{timecode[: found.start(4)]}{found[4] if drops else ':'}{number:02}"
+
+
+def _counting(separator: str, rate: Fraction) -> tuple[int, int]:
+    """Returns a timecode's frames in a second, and how many it skips in each minute but every tenth."""
+    base = max(1, round(rate))
+    return base, 0 if separator == ":" else 2 * base // 30
+
+
+def _frames_before(base: int, skipped: int, minute: int) -> int:
+    return 60 * base * minute - skipped * (minute - minute // 10)
 
 
 def _described(stream: Any) -> Stream:

@@ -3,7 +3,8 @@
 import math
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import chain
@@ -15,15 +16,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..base.reporting import Note
-from .formats import SoundCodec
+from .formats import FileFormat, SoundCodec
 from .pixels import ready_frames
 
 Samples = NDArray[np.float32]  # [channels, samples]
+Pieces = Generator[Samples, None, None]  # which may hold a file open until it is closed
 Filter = tuple[str, str]  # a name and its options
 
 TRUE_PEAK = -1.0  # dBTP, as EBU R 128 and the streaming services ask
 _MARGIN, _LOSSY_MARGIN = 0.1, 0.5  # dB below that, for other meters and for other decoders
-_TOLERANCE, _WARNED = 0.1, 0.4  # LU from the target
+_TOLERANCE, _WARNED = 0.1, 0.5  # LU from the target
 _MOST_TRIES = 12
 _COST_OF_GAIN = 0.01  # LU for each dB: of two tries that come as near, the gentler is taken
 _MOST_LIMITING = 40  # dB. A sound that needs more is a few clicks, which no gain makes loud
@@ -39,7 +41,7 @@ _OVERSAMPLING = 4  # as the meter's, so that the limiter sees the peaks between 
 class SoundStream:
     """A sound that is read in pieces, any range of it and any number of times."""
 
-    read: Callable[[range], Iterator[Samples]]
+    read: Callable[[range], Pieces]
     total: int  # samples
     rate: int
     layout: str = "stereo"
@@ -47,13 +49,13 @@ class SoundStream:
 
     @classmethod
     def of(cls, samples: Samples, rate: int) -> "SoundStream":
-        def read(part: range) -> Iterator[Samples]:
+        def read(part: range) -> Pieces:
             for first in range(part.start, part.stop, rate):
                 yield samples[:, first : min(first + rate, part.stop)]
 
         return cls(read, samples.shape[1], rate, in_memory=samples)
 
-    def pieces(self) -> Iterator[Samples]:
+    def pieces(self) -> Pieces:
         return self.read(range(self.total))
 
     def whole(self) -> Samples:
@@ -74,27 +76,31 @@ class Level(NamedTuple):
     ceiling: float | None = None
 
     def applied(self, sound: SoundStream) -> SoundStream:
-        def read(part: range) -> Iterator[Samples]:
-            factor = np.float32(_factor(self.gain))
-            if self.ceiling is None:
-                return (piece * factor for piece in sound.read(part))
+        """Returns a sound with this change, which is made as it is read."""
+
+        def read(part: range) -> Pieces:
             # A second on each side, so that the limiter works on a part as it does on the whole.
             wider = range(max(0, part.start - sound.rate), min(sound.total, part.stop + sound.rate))
-            limited = _limited((piece * factor for piece in sound.read(wider)), sound, self.ceiling)
-            return _within(limited, part.start - wider.start, len(part))
+            with closing(sound.read(wider)) as pieces:
+                changed: Iterable[Samples] = (piece * np.float32(_factor(self.gain)) for piece in pieces)
+                if self.ceiling is not None:
+                    changed = _limited(changed, sound, self.ceiling)
+                yield from _within(changed, part.start - wider.start, len(part))
 
         return sound if self == Level() else replace(sound, read=read, in_memory=None)
 
 
-def find_level(sound: SoundStream, target: float, codec: SoundCodec, note: Note) -> Level:
-    """Returns the change that brings a sound to `target` LUFS in a file of this codec, and says what it does."""
+def find_level(sound: SoundStream, target: float | None, format: FileFormat, note: Note) -> Level:
+    """Returns the change that brings a sound to `target` LUFS in such a file, and says what it does."""
+    if target is None or format.sound is None:
+        return Level()
     largest = max((float(np.abs(piece).max(initial=0)) for piece in sound.pieces()), default=0)
     if largest < _SILENCE:
         note(f"The sound is silent, so it stays so, and is not at {target:g} LUFS.")
         return Level()
     full = -_decibels(largest)  # it is measured at full scale, since the meter leaves out all that is quiet
     loudness, peak = (value - full for value in _measure(Level(full).applied(sound)))
-    level, reached = _search(sound, codec, target, Reading(loudness, peak))
+    level, reached = _search(sound, format.sound, target, Reading(loudness, peak))
     done = f"turned {'up' if level.gain > 0 else 'down'} by {abs(level.gain):.1f} dB"
     if level.ceiling is not None:
         done += f", and its peaks were limited by up to {peak + level.gain - level.ceiling:.1f} dB"
@@ -103,7 +109,9 @@ def find_level(sound: SoundStream, target: float, codec: SoundCodec, note: Note)
         f"{reached.peak:.1f} dBTP."
     )
     if abs(reached.loudness - target) > _WARNED:
-        note(f"Warning: the sound is too peaky to reach {target:g} LUFS under {TRUE_PEAK:g} dBTP. Ask for less.")
+        note(
+            f"Warning: the sound is too peaky to reach {target:g} LUFS under {TRUE_PEAK:g} dBTP. Ask for less."
+        )
     if _is_short(sound):
         note("The sound is shorter than the 0.4 s that a meter needs, so it was measured as if it repeated.")
     return level
@@ -131,7 +139,9 @@ def _search(sound: SoundStream, codec: SoundCodec, target: float, own: Reading) 
 
     def fault(attempt: tuple[Level, Reading]) -> tuple[float, float]:
         level, reading = attempt
-        return max(reading.peak, (highest + TRUE_PEAK) / 2), abs(reading.loudness - target) + _COST_OF_GAIN * level.gain
+        return max(reading.peak, (highest + TRUE_PEAK) / 2), abs(
+            reading.loudness - target
+        ) + _COST_OF_GAIN * level.gain
 
     return min(tried, key=fault)
 
@@ -214,7 +224,7 @@ def _graph(format: str, rate: int, layout: str, *filters: Filter) -> av.filter.G
     return graph
 
 
-def _within(pieces: Iterable[Samples], skipped: int, count: int) -> Iterator[Samples]:
+def _within(pieces: Iterable[Samples], skipped: int, count: int) -> Pieces:
     for piece in pieces:
         kept = piece[:, skipped : skipped + count]
         skipped, count = max(0, skipped - piece.shape[1]), count - kept.shape[1]

@@ -17,6 +17,7 @@ from .pixels import Pixels, filter_graph, ready_frames, widened
 _TICKS = 4096  # to a new frame, in the filter's clock
 _LOOKAHEAD = 2  # frames that the filter wants past the last one that it draws on
 _LEAST_SIDE = 32  # two of its blocks
+_SMALL_AREA = 2**16  # it moves things by whole pixels, so a smaller picture is enlarged for it
 # The motion is found in the first plane, and all four are moved by it. So that one is the brightness, and the
 # others carry red, green and blue unconverted.
 _PLANES = "yuva444p"
@@ -59,14 +60,15 @@ def _holding_last(frames: Iterable[Pixels]) -> Iterator[Pixels]:
 
 def _interpolated(frames: Iterator[Pixels], step: Fraction, start: Fraction) -> Iterator[Pixels]:
     first = next(frames)
-    height, width = (max(side, _LEAST_SIDE) for side in first.shape[:2])
-    form = f"video_size={width}x{height}:pix_fmt={_PLANES}:time_base=1/{_TICKS}"
+    height, width = first.shape[:2]
+    zoom = max(math.ceil(_LEAST_SIDE / min(width, height)), math.isqrt(_SMALL_AREA // (width * height)))
+    form = f"video_size={width * zoom}x{height * zoom}:pix_fmt={_PLANES}:time_base=1/{_TICKS}"
     graph = filter_graph(form, ("minterpolate", _INTERPOLATION))
     lead = math.ceil(start / step)  # new frames before the start, so that no time is negative
     recent: deque[Pixels] = deque(maxlen=_LOOKAHEAD + 1)
     for number, pixels in enumerate(chain([first], frames)):
         recent.append(pixels)
-        picture = _as_planes(pixels, width, height)
+        picture = _as_planes(pixels, zoom)
         picture.pts = round((lead + (number - start) / step) * _TICKS)
         graph.vpush(picture)
         for made in ready_frames(graph):
@@ -85,10 +87,9 @@ def _narrowed(pixels: Pixels) -> Pixels:
     return pixels if pixels.dtype == np.uint8 else np.rint(pixels * np.float32(255 / FULL)).astype(np.uint8)
 
 
-def _as_planes(pixels: Pixels, width: int, height: int) -> av.VideoFrame:
-    margins = (0, height - pixels.shape[0]), (0, width - pixels.shape[1]), (0, 0)
-    levels = np.pad(_narrowed(pixels), margins, "edge")
-    frame = av.VideoFrame(width, height, _PLANES)
+def _as_planes(pixels: Pixels, zoom: int) -> av.VideoFrame:
+    levels = _narrowed(pixels).repeat(zoom, 0).repeat(zoom, 1)
+    frame = av.VideoFrame(levels.shape[1], levels.shape[0], _PLANES)
     brightness = np.asarray(Image.fromarray(levels).convert("L"))
     for plane, values in zip(_planes(frame), (brightness, *levels.transpose(2, 0, 1)), strict=True):
         plane[:] = values
@@ -97,8 +98,8 @@ def _as_planes(pixels: Pixels, width: int, height: int) -> av.VideoFrame:
 
 def _as_pixels(frame: av.VideoFrame, nearest: Pixels) -> Pixels:
     """Reads the filter's frame. The filter has 8 bits, so any finer ones come from the nearest old frame."""
-    levels = np.dstack(_planes(frame)[1:])[: nearest.shape[0], : nearest.shape[1]]
+    levels = np.array(Image.fromarray(np.dstack(_planes(frame)[1:])).reduce(frame.height // len(nearest)))
     if nearest.dtype == np.uint8:
-        return np.ascontiguousarray(levels)
+        return levels
     finer = nearest.astype(np.int32) - widened(_narrowed(nearest))
     return (widened(levels) + finer).clip(0, FULL).astype(np.uint16)

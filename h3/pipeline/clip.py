@@ -22,8 +22,8 @@ from ..media import film_clips
 from ..media.film import Film, history
 from ..media.footage import Footage
 from ..media.footage_formats import better_format, describe_losses
-from ..media.numbered import is_numbered
 from ..media.formats import TIMELINE
+from ..media.numbered import is_numbered
 from ..request.request import SaveRequest, paths_in
 from .components import Components
 from .deliver.decoding import film_sound

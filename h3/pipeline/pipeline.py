@@ -7,6 +7,7 @@ from dataclasses import replace
 from ..base.files import AnyPath, user_path
 from ..base.options import takes
 from ..base.reporting import Callback, Reporter
+from ..media.finish import exact_rate
 from ..media.footage_formats import check_holds
 from ..request.request import (
     BatchRequest,
@@ -130,5 +131,9 @@ def _check_saving(shot: Shot, saving: SaveRequest) -> None:
         kept = frames_kept(saving.trim_to, seconds, rate)
         if footage is not None and kept < round(seconds * rate):
             footage = replace(footage, trimmed_to=kept / rate)
+    if footage is not None and (saving.size or saving.fps):
+        size = saving.dimensions or footage.size
+        if size != footage.size or exact_rate(saving.fps or float(rate)) != rate:
+            footage = replace(footage, converted_to=size)
     if not saving.drop_unsupported:
         check_holds(footage, saving.format_over(user_path(saving.path), footage))

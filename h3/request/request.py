@@ -330,7 +330,9 @@ class Delivery(Options):
         if self.dimensions is None or has_ratio or has_keyframe:
             return request
         width, height = self.dimensions
-        return replace(request, aspect_ratio=f"{min(width, MAX_RATIO * height)}:{min(height, MAX_RATIO * width)}")
+        return replace(
+            request, aspect_ratio=f"{min(width, MAX_RATIO * height)}:{min(height, MAX_RATIO * width)}"
+        )
 
     def format_of(self, output: Path) -> FileFormat:
         """Returns the file format that an output's extension and the codec stand for."""

@@ -1,6 +1,7 @@
 """Reads written files with the ffprobe and ffmpeg programs, as witnesses. Without them, a test skips."""
 
 import json
+import re
 import shutil
 import subprocess
 
@@ -55,3 +56,13 @@ def samples(path, track=0):
     """Decodes a sound track at its own rate, as [channels, samples] in floats."""
     raw = ffmpeg("-i", path, "-map", f"0:a:{track}", "-f", "f32le", "-")
     return np.frombuffer(raw, "<f4").reshape(-1, streams(path, "audio")[track]["channels"]).T
+
+
+def loudness(path, *reading):
+    """Gives the first sound track's loudness in LUFS and its true peak in dBTP, by ffmpeg's own meter."""
+    ffprobe(path)  # which skips without the programs
+    meter = "-map", "0:a:0", "-af", "ebur128=peak=true", "-f", "null", "-"
+    done = subprocess.run(
+        ["ffmpeg", "-nostdin", *map(str, reading), "-i", path, *meter], capture_output=True, check=True
+    )
+    return [float(value) for value in re.findall(rb"(?:I|Peak): +(\S+)", done.stderr.rpartition(b"Summary")[2])]

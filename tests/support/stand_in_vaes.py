@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from comfyui_h3.h3.base.reporting import no_progress
 from comfyui_h3.h3.diffusion.geometry import CELL, SAMPLES_PER_LATENT, latent_at
 from comfyui_h3.h3.media.formats import DEFAULT_CRF, settings_tags
-from comfyui_h3.h3.pipeline.deliver.delivery import deliver
+from comfyui_h3.h3.pipeline.deliver.delivery import export
 from comfyui_h3.h3.pipeline.deliver.playback import Playback
 from comfyui_h3.h3.request.request import Delivery
 
@@ -29,13 +29,13 @@ def play(latent):
     return 0.4 * torch.sin(2 * torch.pi * torch.tensor([[110], [170]]) * time + 9 * latent[0, 0, :, :1])
 
 
-def delivered(film, path, decode=draw, codec=None, crf=DEFAULT_CRF, drop_unsupported=False, **playing):
+def delivered(film, path, decode=draw, codec=None, crf=DEFAULT_CRF, **playing):
     """Writes the film as `Clip.save` does, and gives the notes."""
-    played, notes = Playback(film, **playing), []
-    format = Delivery(codec=codec, drop_unsupported=drop_unsupported).format_over(Path(path), played.footage)
-    sound = played.own_sound(play, notes.append) if format.sound else None
+    delivery, notes = Delivery(codec=codec, **playing), []
+    played = Playback.of(film, delivery)
+    format = delivery.format_over(Path(path), played.footage)
     keywords = {"crf": crf, "tags": settings_tags(played.settings), "progress": no_progress}
-    deliver(path, format, played, decode, sound, **keywords, note=notes.append)
+    export(path, format, played, decode, lambda: play, **keywords, note=notes.append)
     return "\n".join(notes)
 
 

@@ -59,7 +59,9 @@ def _shape_for_sizes(batch: Batch) -> None:
         item.request = shaped
         if shaped is not usual and kept():
             others = [replace(usual, aspect_ratio=f"{canvas.width}:{canvas.height}") for canvas in kept()]
-            item.request = next((each for each in (shaped, usual, *others) if _is_kept(batch, item, each)), shaped)
+            item.request = next(
+                (each for each in (shaped, usual, *others) if _is_kept(batch, item, each)), shaped
+            )
 
 
 def _is_kept(batch: Batch, item: Item, request: NewRequest) -> bool:

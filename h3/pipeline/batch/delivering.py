@@ -104,7 +104,13 @@ def lacks_shots(batch: Batch) -> bool:
 def _table_row(item: Item) -> tuple[int, str, str, int, str, str]:
     result = item.result()
     words = result.prompt, result.error or " ".join(result.notes)  # notes quote the prompt and name media
-    return result.line, result.output.name, result.status, result.seed, *(words if item.delivery.metadata else ("", ""))
+    return (
+        result.line,
+        result.output.name,
+        result.status,
+        result.seed,
+        *(words if item.delivery.metadata else ("", "")),
+    )
 
 
 def _write(batch: Batch, item: Item, film: Film) -> None:

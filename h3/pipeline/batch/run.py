@@ -61,7 +61,9 @@ def run_batch(components: Components, request: BatchRequest) -> list[BatchClip]:
                 ledger.keep_only({item.latents_key for item in batch.items})
     _sum_up(batch)
     if not request.metadata:
-        reporter.log(f"The hidden folder {target.folder / FOLDER} still holds the prompts. Do not hand it over.")
+        reporter.log(
+            f"The hidden folder {target.folder / FOLDER} still holds the prompts. Do not hand it over."
+        )
     return [item.result() for item in batch.items]
 
 

@@ -16,7 +16,7 @@ from ...base.memory import releasing_memory
 from ...base.reporting import H3Error, Note, Progress, no_notes
 from ...base.writing import whole_file
 from ...diffusion.geometry import FPS, STILL_FRAMES, samples_in
-from ...media.footage_formats import format_notes
+from ...media.footage_formats import format_for, format_notes
 from ...media.footage_writer import write_footage
 from ...media.formats import DEFAULT_CRF, NUMBERED, PRORES, TIMELINE, FileFormat, settings_tags
 from ...media.numbered import write_numbered
@@ -58,8 +58,8 @@ def deliver(
     with releasing_memory("The sound", torch.device("cpu"), no_notes):
         meter = _meter(played, sound)
     source = played.source(decode, note, format.bits, meter.add_frame)
-    with closing(played.shown(source, bits=format.bits)) as shown:
-        frames = _counted(finish.frames(shown), finish.num_frames, progress)
+    with closing(played.delivered(source, format.bits)) as shown:
+        frames = _counted(shown, finish.num_frames, progress)
         if format is NUMBERED:
             assert isinstance(target, Path)
             write_numbered(target, frames, tags, note)
@@ -78,6 +78,7 @@ def deliver(
                     progress=progress,
                     note=note,
                     format=format,
+                    finish=finish,
                 )
                 return meter.report()
             heard, rate = played.finished_sound(sound, format, note)
@@ -86,7 +87,17 @@ def deliver(
             else:
                 is_cut_short = played.is_trimmed or finish.changes_rate
                 write_frames(
-                    file, finish.size, frames, heard, crf, tags, played.loops, format, is_cut_short, rate, finish.rate
+                    file,
+                    finish.size,
+                    frames,
+                    heard,
+                    crf,
+                    tags,
+                    played.loops,
+                    format,
+                    is_cut_short,
+                    rate,
+                    finish.rate,
                 )
     return meter.report()
 
@@ -111,7 +122,8 @@ def export(
     sound = played.own_sound(decoder, note)
     with timeline_draft(path, note) as draft:
         if played.footage is not None:  # whose cuts are not known, so it is one shot
-            health = write(shot_path(draft, 1), PRORES, sound=sound)
+            shot_format = format_for(played.footage, PRORES, is_named=False, may_drop=False)
+            health = write(shot_path(draft, 1), shot_format, sound=sound)
             write_timeline_of(draft, played, note)
             return health
         _announce(played, format, crf, note)

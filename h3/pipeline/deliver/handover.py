@@ -8,6 +8,7 @@ from fractions import Fraction
 from itertools import count, groupby
 from pathlib import Path
 
+import av
 import numpy as np
 import torch
 from torch import Tensor
@@ -17,7 +18,8 @@ from ...base.writing import free_name, whole_file, whole_set
 from ...diffusion.geometry import FPS, SAMPLE_RATE, samples_in
 from ...media.finish import Scene
 from ...media.formats import PRORES, WAV, settings_tags
-from ...media.loudness import Level, Samples, SoundStream
+from ...media.inventory import TIMECODE, timecode_frames
+from ...media.loudness import Samples, SoundStream, find_level
 from ...media.numbered import OLDER_FOLDER
 from ...media.otio import Cut, older_files, shot_path, song_path, timeline_text
 from ...media.pixels import Pixels
@@ -41,9 +43,26 @@ def timeline_draft(path: Path, note: Note) -> Iterator[Path]:
         note(f"The older timeline of that name is now in {aside}, with its files.")
 
 
-def write_timeline(path: Path, played: Playback, shots: list[Cut], *sounds: list[Cut]) -> None:
+def write_timeline_of(path: Path, played: Playback, note: Note) -> None:
+    """Writes a timeline for an edited or extended video, whose one shot lies there already."""
+    shot = shot_path(path, 1)
+    with shot.open("rb") as file, av.open(file) as container:
+        timecode, has_sound = (
+            container.streams.video[0].metadata.get(TIMECODE, ""),
+            bool(container.streams.audio),
+        )
+    first = timecode_frames(timecode, played.finish.rate)
+    frames = range(first, first + played.finish.num_frames)
+    cuts = [Cut(shot.name, frames, frames, 0)]
+    _write_timeline(path, played.finish.rate, note, cuts, cuts if has_sound else [])
+
+
+def _write_timeline(path: Path, rate: Fraction, note: Note, shots: list[Cut], *sounds: list[Cut]) -> None:
     with whole_file(path) as file:
-        file.write(timeline_text(path.stem, played.finish.rate, shots, *sounds).encode(errors="replace"))
+        file.write(timeline_text(path.stem, rate, shots, *sounds).encode(errors="replace"))
+    names = [shots[0].file if len(shots) == 1 else f"{shots[0].file} to {shots[-1].file}"]
+    names += {cut.file for cuts in sounds for cut in cuts} - {cut.file for cut in shots}
+    note(f"The timeline plays {' and '.join(names)}. Keep them in its folder.")
 
 
 class Handover:
@@ -56,7 +75,7 @@ class Handover:
         self._played, self._finish, self._tags, self._note = played, played.finish, tags, note
         self._rate = played.sample_rate
         sound = played.sound_to_finish(own, PRORES)
-        self._level: Level = self._finish.level(sound, PRORES, note)
+        self._level = find_level(sound, self._finish.loudness, PRORES, note)
         self._sound = self._level.applied(sound).whole()
 
     def write(
@@ -83,7 +102,9 @@ class Handover:
             tail = whole.num_frames - head - len(scene.old)
             before, after = scene.handles(head, tail)
             target, used = shot_path(path, len(shots) + 1), range(before, before + len(scene.new))
-            source = whole.source(decode, self._note, PRORES.bits, _only(watch, range(head, head + len(scene.old))))
+            source = whole.source(
+                decode, self._note, PRORES.bits, _only(watch, range(head, head + len(scene.old)))
+            )
             frames = self._finish.scene_frames(source(0), scene, head, tail)
             span = range(scene.new.start - before, scene.new.stop + after)
             sound = self._shot_sound(whole, decode_sound, scene, scene.old.start - head, span)
@@ -103,12 +124,11 @@ class Handover:
             shots.append(Cut(target.name, range(len(span)), used, scene.new.start))
         soundtrack = self._played.film.soundtrack
         song = [] if soundtrack is None else self._write_song(song_path(path), soundtrack)
-        write_timeline(path, self._played, shots, _outside(shots, song), song)
-        with_song = f", and the song is {song[0].file}" if song else ""
-        names = shots[0].file if len(shots) == 1 else f"{shots[0].file} to {shots[-1].file}"
-        self._note(f"The timeline's picture is in {names}{with_song}. Keep them all in one folder.")
+        _write_timeline(path, self._finish.rate, self._note, shots, _outside(shots, song), song)
 
-    def _shot_sound(self, whole: Playback, decode: DecodeSound, scene: Scene, first: int, span: range) -> Samples:
+    def _shot_sound(
+        self, whole: Playback, decode: DecodeSound, scene: Scene, first: int, span: range
+    ) -> Samples:
         """Returns the sound for a span of the timeline: the film's, and in the handles the shot's own."""
         zero = self._sample_at(span.start)
         sound = np.zeros((2, self._sample_at(span.stop) - zero), np.float32)
@@ -140,7 +160,10 @@ class Handover:
         with whole_file(path) as file:
             write_sound(file, song, {}, WAV, self._rate)
         available = range(stop - first)
-        return [Cut(path.name, available, range(part.start - first, part.stop - first), part.start) for part in parts]
+        return [
+            Cut(path.name, available, range(part.start - first, part.stop - first), part.start)
+            for part in parts
+        ]
 
     def _sung(self, soundtrack: Soundtrack) -> list[range]:
         """Lists the runs of the timeline's frames in which the soundtrack plays, and not the model's sound."""
@@ -184,5 +207,7 @@ def _outside(shots: list[Cut], song: list[Cut]) -> list[Cut]:
         for is_sung, run in groupby(range(shot.start, shot.start + len(shot.used)), sung.__contains__):
             places = list(run)
             if not is_sung:
-                parts.append(shot._replace(used=range(places[0] - shift, places[-1] + 1 - shift), start=places[0]))
+                parts.append(
+                    shot._replace(used=range(places[0] - shift, places[-1] + 1 - shift), start=places[0])
+                )
     return parts

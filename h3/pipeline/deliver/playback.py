@@ -19,9 +19,9 @@ from ...base.reporting import H3Error, Note, Progress, no_notes, no_progress
 from ...diffusion.geometry import FPS
 from ...media.film import Film, settings_of_clips
 from ...media.finish import Finish, exact_rate
-from ...media.footage import FramesFrom
+from ...media.footage import FramesFrom, at_steady_rate
 from ...media.formats import FileFormat
-from ...media.loudness import SoundStream
+from ...media.loudness import SoundStream, find_level
 from ...media.pixels import Pixels, Size
 from ...media.sound import Recording, resampled, track_rate
 from ...media.writer import sound_rate
@@ -82,9 +82,15 @@ class Playback:
         size = Size(*delivery.dimensions or played.size)
         rate = played.rate if delivery.fps is None else exact_rate(delivery.fps)
         steadies = delivery.fps is not None and rate == played.rate and played._has_varying_rate()
-        played.finish = replace(played.finish, size=size, rate=rate, loudness=delivery.loudness, steadies=steadies)
+        played.finish = replace(
+            played.finish, size=size, rate=rate, loudness=delivery.loudness, steadies=steadies
+        )
+        if played.footage is not None and played.finish.changes_picture:
+            played.footage = replace(played.footage, converted_to=size)
         asked = {"size": delivery.size and f"{size.width}x{size.height}", "fps": delivery.fps}
-        played._asked = {name: value for name, value in (asked | {"loudness": delivery.loudness}).items() if value}
+        played._asked = {
+            name: value for name, value in (asked | {"loudness": delivery.loudness}).items() if value
+        }
         played.settings |= played._asked
         return played
 
@@ -99,7 +105,9 @@ class Playback:
         if self.footage is None:
             return False
         with closing(self.footage.own_frames()) as frames:
-            return any(abs(start - number / self.rate) > _CLOCK_SLACK for number, (start, _) in enumerate(frames))
+            return any(
+                abs(start - number / self.rate) > _CLOCK_SLACK for number, (start, _) in enumerate(frames)
+            )
 
     def unused_notes(self, format: FileFormat, is_still: bool = False) -> list[str]:
         """Returns a note for each part of the finish that was asked for, and that such a file cannot take."""
@@ -200,6 +208,15 @@ class Playback:
             # A copy, since one frame of the film may show twice.
             yield from (frame.pixels(bits).copy() for frame in islice(layers, stop and stop - start))
 
+    def delivered(self, source: FramesFrom, bits: int) -> Generator[Pixels, None, None]:
+        """Yields all the frames with their finish."""
+        if self.footage is None or not self.finish.changes_rate:
+            with closing(self.shown(source, bits=bits)) as shown:
+                yield from self.finish.frames(shown)
+            return
+        with closing(self.footage.layers(source, self.film.frames)) as layers:
+            yield from self.finish.frames(frame.pixels(bits) for frame in at_steady_rate(layers, self.rate))
+
     def frames(
         self, decode: DecodeFrames, note: Note, start: int = 0, stop: int | None = None, bits: int = 8
     ) -> Generator[Pixels, None, None]:
@@ -257,7 +274,9 @@ class Playback:
     def finished_sound(self, own: Tensor, format: FileFormat, note: Note) -> Recording:
         """Returns the sound for a file of this format, at any loudness that was asked for."""
         sound = self.sound_to_finish(own, format)
-        return Recording(self.finish.level(sound, format, note).applied(sound).whole(), sound.rate)
+        return Recording(
+            find_level(sound, self.finish.loudness, format, note).applied(sound).whole(), sound.rate
+        )
 
     def _decoded(self, decode: DecodeFrames, note: Note, first: int) -> Iterator[Tensor]:
         grades = self.match_colours(decode, note)
