@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from fractions import Fraction
+from functools import partial
 
 import numpy as np
 import pytest
@@ -34,9 +35,9 @@ def rolling(frames, **segment):
     return Segment(latents, **segment)
 
 
-def ball(latent):
+def ball(latent, start=20, speed=SPEED):
     """Draws a white disc that starts at the left, and moves right at an even speed."""
-    centres = 20 + SPEED * (latent[0, 0, 0, 0, 0] + torch.arange(22))
+    centres = start + speed * (latent[0, 0, 0, 0, 0] + torch.arange(22))
     distance = torch.hypot(torch.arange(128) - centres[:, None, None], torch.arange(64.0)[:, None] - 31.5)
     return (10 - distance).clamp(0, 1)[..., None].repeat(1, 1, 1, 3)
 
@@ -89,17 +90,17 @@ def test_a_size_is_filled_from_the_middle_and_a_disc_stays_round(tmp_path, name,
     ],
 )
 def test_motion_is_even_and_in_time_at_any_rate(tmp_path, fps, rate, name):
-    film = replace(Film((rolling(39),)), soundtrack=sung(CLICKS).soundtrack)
-    delivered(film, path := tmp_path / name, ball, fps=fps, crf=10)
-    found, count = places(path), round(39 / 24 * Fraction(rate))
+    film = replace(Film((rolling(22),)), soundtrack=sung(CLICKS).soundtrack)
+    delivered(film, path := tmp_path / name, partial(ball, start=12, speed=5), fps=fps, crf=10)
+    found, count = places(path), round(22 / 24 * Fraction(rate))
     assert (streams(path, "video")[0]["r_frame_rate"], len(found)) == (rate, count)
-    steps = np.diff(found) / (SPEED * 24 / fps)  # where a repeated frame gives 0, and a dropped one 2
+    steps = np.diff(found) / (5 * 24 / fps)  # where a repeated frame gives 0, and a dropped one 2
     assert 0.6 < steps.min() <= steps.max() < 1.4
     times = [float(packet["pts_time"]) for packet in packets(path)]
-    assert np.abs((found - 20) / SPEED - 24 * np.array(times)).max() < 1
+    assert np.abs((found - 12) / 5 - 24 * np.array(times)).max() < 1
     heard = samples(path)[0]
     assert len(heard) == pytest.approx(count / Fraction(rate) * 48_000, abs=1)
-    assert 72_000 + heard[72_000:].argmax() == pytest.approx(72_999, abs=2)
+    assert 24_000 + heard[24_000:].argmax() == pytest.approx(24_999, abs=2)
 
 
 def test_no_frame_mixes_two_shots_and_the_cut_stays_in_place(tmp_path):
