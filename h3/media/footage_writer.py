@@ -21,6 +21,7 @@ from .footage_formats import holds_sound, subtitle_codec
 from .footage_picture import encoded_picture
 from .footage_tracks import SOUNDS_HELD, Packets, copied, copyable, label, label_file, subtitles
 from .formats import H264, FileFormat
+from .inventory import TIMECODE
 from .loudness import SoundStream, find_level
 from .sound import Track, track_from_file
 from .writer import SoundEncoder, open_container, sound_rate
@@ -56,7 +57,9 @@ def write_footage(
             stored = (
                 copyable(video, format.copies) if footage.keeps_picture and not footage.trimmed_to else None
             )
-            if stored:
+            # A copied stream states no frame rate, and gets no timecode track. A MOV can copy frame by frame.
+            has_timecode = video.inventory is not None and TIMECODE in video.inventory.tags
+            if stored and not (has_timecode and format.container == "mov"):
                 streams.append(copied(container, stored))
             else:
                 layers = readers.enter_context(closing(footage.layers(frames_from, film_frames)))
