@@ -22,6 +22,7 @@ from ...media.video import Video, video_seconds
 from ..clip import Clip
 from ..placements.new import segment_of
 from .items import Batch, Item
+from .kept_rows import keep_row
 
 _COLUMNS = "line", "file", "status", "seed", "prompt", "notes"
 _STRIP, _STILLS_ACROSS = 5, 4
@@ -120,14 +121,19 @@ def _write(batch: Batch, item: Item, film: Film) -> None:
         health = clip.save(draft, **vars(item.delivery))["health"]
         return health["warnings"] if health else ()
 
+    rows = [
+        keep_row(each.request, each.prompt, each.shape.canvas, each.latents_key, batch.target.folder)
+        for each in (batch.items if batch.target.is_film else [item])
+    ]
+    known = [row for row in rows if row is not None] if all(rows) else []
     ledger, latents, key = batch.ledger, item.latents, item.key_of(item.output)
     if latents is not None and not ledger.is_current(latents, item.key_of(latents)):
-        ledger.write(latents, item.key_of(latents), partial(clip.save_latents, metadata=item.delivery.metadata))
+        ledger.write(latents, item.key_of(latents), partial(clip.save_latents, metadata=item.delivery.metadata), known)
     if item.format is not TIMELINE:
         if not ledger.is_current(item.output, key):
-            ledger.write(item.output, key, save)
+            ledger.write(item.output, key, save, known)
     elif not ledger.is_current(item.output, key) or lacks_shots(batch):
-        ledger.write(item.output, key, save, beside=existing_media)
+        ledger.write(item.output, key, save, known, beside=existing_media)
 
 
 def write_contact_sheet(path: Path, clips: Mapping[int, Path]) -> None:
