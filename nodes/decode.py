@@ -215,7 +215,7 @@ class Export(io.ComfyNode):
         return schema(
             node_id="H3PackExport",
             display_name="H3 Export",
-            description="Decodes a latent into files for an editor: ProRes, lossless, PNGs, sound or a timeline.",
+            description="Decodes a latent for an editor: to ProRes, lossless, PNGs, sound or a timeline.",
             inputs=[
                 *_sources(),
                 io.String.Input(

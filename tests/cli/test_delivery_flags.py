@@ -60,11 +60,17 @@ def test_a_render_to_sound_alone_loads_no_video_decoder(tiny, tmp_path, monkeypa
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        (["-o", "a.gif"], ".mp4, .mov, .mkv, .webm, .png, .wav or .flac"),
+        (["-o", "a.gif"], ".mp4, .mov, .mkv, .webm, .png, .wav, .flac or .otio"),
         (["--codec=prores"], "Use h264 or hevc, or name a .mov"),
         (["--codec=hevc", "-o", "a.webm"], "Use vp9, or name a .mp4"),
         (["--trim-to=0"], "above 0"),
         (["--trim-to=nan"], "above 0"),
+        (["--size=1080p"], "such as 1920x1080"),
+        (["--size=8x9000"], "16 to 8192"),
+        (["--fps=0"], "1 to 240"),
+        (["--fps=nan"], "1 to 240"),
+        (["--loudness=14"], "such as -14"),
+        (["--codec=hevc", "-o", "a.otio"], "name a .mp4"),
         (["--trim-to=30"], "lasts 0.917 s"),
         (["-o", "absent/f_%04d.png"], "does not exist"),
     ],

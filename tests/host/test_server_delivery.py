@@ -14,6 +14,7 @@ from comfyui_h3.h3.media.film import Film, Segment
 from comfyui_h3.h3.pipeline.deliver.latent_file import save_film
 from comfyui_h3.harness.films import random_latents
 from comfyui_h3.harness.graphs import clip_graph, node, saving_video
+from support.ffprobe import loudness
 from support.stand_in_vaes import pictures_in, sound_in
 from support.stock_objects import stock_video_vae
 
@@ -118,3 +119,23 @@ def test_a_stock_vae_warns_that_it_gets_the_last_clip_alone(comfyui, tiny, caplo
     stream = latent["samples"].unbind()[0]
     assert type(pickle.loads(pickle.dumps(stream))) is torch.Tensor
     assert torch.equal(copy.deepcopy(stream), FILM.latents.video)
+
+
+def test_a_finished_video_and_a_timeline_without_the_workflow(server, clip):
+    finish = {"size": "48x36", "fps": 30, "loudness": -23}
+    nodes = saving_video("film") | {
+        "otio": export("otio (timeline, with ProRes shots)", metadata=False, **finish)
+    }
+    nodes["decode"]["inputs"] |= finish
+    run = server.run(graph(**nodes, mov=export("mov (ProRes 422 HQ)", size="", fps=0, loudness=0)))
+    timeline, shot = (
+        server.base / "output" / each["subfolder"] / each["filename"] for each in run.outputs["otio"]["files"]
+    )
+    assert set(timeline.parent.iterdir()) == {timeline, shot} and shot.name in timeline.read_text("utf-8")
+    for path in shot, server.saved(run, "save"):
+        assert pictures_in(path).shape == (28, 36, 48, 3)
+    assert loudness(server.saved(run, "save"))[0] == pytest.approx(-23, abs=0.5)
+    (plain,) = run.outputs["mov"]["files"]
+    assert b"H3PackExport" in (server.base / "output/out" / plain["filename"]).read_bytes()
+    assert not any(word in path.read_bytes() for path in (timeline, shot) for word in (b"H3Pack", b"seed"))
+    assert "workflow inside" in run.notes("mov") and "inside" not in run.notes("otio")

@@ -24,7 +24,7 @@ FILM = random_film(320, 192, 17 * LAST + 5)
 ALL_FRAMES = (LAST - SETTLED) * 17 * 320 * 192 * 1.5  # bytes, in their smallest form
 
 
-def growth(path, codec=None, hoards=False, film=FILM):
+def growth(path, codec=None, hoards=False, film=FILM, **finish):
     resident, hoard = [], []
 
     def decode(latent):
@@ -34,7 +34,7 @@ def growth(path, codec=None, hoards=False, film=FILM):
         resident.append(psutil.Process().memory_info().rss)
         return pixels
 
-    delivered(film, path, decode, codec)
+    delivered(film, path, decode, codec, **finish)
     # Frames wait for a slow encoder, up to a group of them, so each end is the most of a few windows.
     grown = max(resident[-3:]) - max(resident[SETTLED - 3 : SETTLED])
     print(f"{path.name} {codec or ''}: {grown / 1e6:+.1f} MB, where the frames are {ALL_FRAMES / 1e6:.0f} MB")
@@ -50,6 +50,11 @@ def test_it_stays_flat_over_a_video(tmp_path):
     video = to_media(np.zeros((24, 192, 320, 3), np.uint8), "It")
     footage = Footage(video, Fraction(1), (320, 192), Fraction(0), sounds=((1, np.inf),), extends=True)
     assert growth(tmp_path / "extended.mov", film=replace(FILM, footage=footage)) < ALL_FRAMES / 3
+
+
+@pytest.mark.parametrize("name", ["a.mov", "a.otio"])
+def test_it_stays_flat_at_another_size_rate_and_loudness(tmp_path, name):
+    assert growth(tmp_path / name, size="360x202", fps=25, loudness=-14) < ALL_FRAMES / 3
 
 
 def test_kept_frames_would_show(tmp_path):

@@ -128,7 +128,9 @@ def _write(batch: Batch, item: Item, film: Film) -> None:
     known = [row for row in rows if row is not None] if all(rows) else []
     ledger, latents, key = batch.ledger, item.latents, item.key_of(item.output)
     if latents is not None and not ledger.is_current(latents, item.key_of(latents)):
-        ledger.write(latents, item.key_of(latents), partial(clip.save_latents, metadata=item.delivery.metadata), known)
+        ledger.write(
+            latents, item.key_of(latents), partial(clip.save_latents, metadata=item.delivery.metadata), known
+        )
     if item.format is not TIMELINE:
         if not ledger.is_current(item.output, key):
             ledger.write(item.output, key, save, known)
