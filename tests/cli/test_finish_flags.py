@@ -1,4 +1,4 @@
-"""Size, frame rate, loudness, metadata and timelines from the command line and in batches, on the tiny model."""
+"""Size, frame rate, loudness, metadata and timelines in commands and batches, on the tiny model."""
 
 from pathlib import Path
 
@@ -43,6 +43,7 @@ def telling(folder):
     return {path.name for path in files if any(word in path.read_bytes().lower() for word in SECRETS)}
 
 
+@pytest.mark.slow
 def test_the_canvas_takes_the_shape_of_the_size_unless_it_has_one(tiny):
     def sampled(*flags):
         command = "generate", f"--model={tiny}", "--prompt=Rain.", *FLAGS, "--save-latents=a.h3latent"
@@ -68,11 +69,12 @@ def test_no_file_holds_the_prompt_without_metadata(pipe, media):
     assert told == {f"with/{name}" for name in names if name != "a.png"}
     assert telling("with") == {*names[:6], "f1.png", "a_shot001.mov", "a.h3latent"} and not telling("without")
     # An edit takes nothing along from its source's tags, even where it copies the picture.
-    edited = pipe.edit("with/a.mp4", "A zebra.", keep="video", allow_untrained_length=True, **SMALL)
+    edited = pipe.edit("with/a.mp4", "A zebra.", keep="picture", allow_untrained_length=True, **SMALL)
     edited.save("without/b.mp4", metadata=False)
     assert not telling("without")
 
 
+@pytest.mark.slow
 def test_the_flag_reaches_the_saved_latents(tiny):
     Path("out").mkdir()
     command = "generate", f"--model={tiny}", "--prompt=A zebra.", *FLAGS, "--save-latents=out/a.h3latent"
@@ -80,6 +82,7 @@ def test_the_flag_reaches_the_saved_latents(tiny):
     assert not telling("out") and load_film(Path("out/a.h3latent")).frames == 5
 
 
+@pytest.mark.slow
 def test_a_batch_delivers_again_and_samples_nothing(pipe, media, monkeypatch):
     rows = [{"prompt": "A zebra.", "soundtrack": media["soundtrack"]}, {"prompt": "A zebra!", "size": "40x40"}]
 
@@ -96,12 +99,14 @@ def test_a_batch_delivers_again_and_samples_nothing(pipe, media, monkeypatch):
     assert not telling("out")
 
 
+@pytest.mark.slow
 def test_a_batchs_film_as_a_timeline(pipe, media, monkeypatch):
     def run(*prompts):
         return [clip.status for clip in pipe.batch(prompts, "film.otio", soundtrack="ocelot.wav", **SMALL)]
 
     def shots():
-        return [clip.name for clip in read_timeline(Path("film.otio")).video_tracks()[0]]
+        timeline = read_timeline(Path("film.otio"))
+        return [clip.name for clip in timeline.video_tracks()[0]]
 
     assert run("Rain.", "Snow.") == ["made"] * 2 and shots() == ["film_shot001.mov", "film_shot002.mov"]
     monkeypatch.delattr(LocalEngine, "run")

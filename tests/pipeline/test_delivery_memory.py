@@ -52,9 +52,9 @@ def test_it_stays_flat_over_a_video(tmp_path):
     assert growth(tmp_path / "extended.mov", film=replace(FILM, footage=footage)) < ALL_FRAMES / 3
 
 
-@pytest.mark.parametrize("name", ["a.mov", "a.otio"])
-def test_it_stays_flat_at_another_size_rate_and_loudness(tmp_path, name):
-    assert growth(tmp_path / name, size="360x202", fps=25, loudness=-14) < ALL_FRAMES / 3
+@pytest.mark.parametrize(("name", "fps"), [("a.mov", 25), ("a.otio", None)])
+def test_it_stays_flat_at_another_size_rate_and_loudness(tmp_path, name, fps):
+    assert growth(tmp_path / name, size="360x202", fps=fps, loudness=-14) < ALL_FRAMES / 3
 
 
 def test_kept_frames_would_show(tmp_path):

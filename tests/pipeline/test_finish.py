@@ -63,6 +63,7 @@ def test_1920x1080_at_25_fps_and_minus_14_lufs(tmp_path):
     assert all(words in notes for words in ("middle 57×32 and scaled to 1920×1080", "24 to 25 fps", "LUFS"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "size"), [("a.mp4", "54x96"), ("a.mov", "55x97"), ("a.mp4", "45x31"), ("%d.png", "48x16")]
 )
@@ -78,6 +79,7 @@ def test_a_size_is_filled_from_the_middle_and_a_disc_stays_round(tmp_path, name,
     assert (rows.mean(), columns.mean()) == pytest.approx((height / 2 - 0.5, width / 2 - 0.5), abs=1.3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fps", "rate", "name"),
     [
@@ -109,6 +111,7 @@ def test_no_frame_mixes_two_shots_and_the_cut_stays_in_place(tmp_path):
     assert found[[0, 29, 30, -1]] == pytest.approx([20, 20 + 11 * SPEED, 20, 20 + 4 * SPEED], abs=0.05)
 
 
+@pytest.mark.slow
 def test_a_loop_goes_round_evenly_and_keeps_all_its_sound(tmp_path):
     film = Film((rolling(22, overlap=5),), loops=True)
 
@@ -127,6 +130,7 @@ def test_made_up_frames_keep_more_than_8_bits(tmp_path):
     assert np.abs(frames(path, "rgb48le") - 65_535 * greys[0].numpy()).max() <= 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "sound", "target", "said"),
     [
@@ -154,6 +158,7 @@ def test_the_limiter_moves_no_sound_and_a_gain_changes_nothing_else(tmp_path):
     assert np.abs(samples(path) - gain * 0.01 * NOISE[:, :78_000]).max() < 1e-6 and gain > 2
 
 
+@pytest.mark.slow
 def test_short_silent_and_hopeless_sounds_are_told_of(tmp_path):
     path = tmp_path / "a.wav"
     assert "Warning" not in delivered(sung(0.01 * TONE), path, loudness=-14, trim_to=10 / 24)
@@ -193,6 +198,7 @@ def filmed(tmp_path_factory):
     return folder / "a.mov"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fps", "timecode"), [(25, "10:00:00:12"), (29.97, "10:00:00;15")])
 def test_footage_is_converted_and_keeps_all_else(filmed, tmp_path, fps, timecode):
     notes = delivered(over(filmed), path := tmp_path / "a.mp4", size="192x96", fps=fps, loudness=-14)
@@ -207,11 +213,13 @@ def test_footage_is_converted_and_keeps_all_else(filmed, tmp_path, fps, timecode
     assert hashes[0] == hashes[1]
 
 
+@pytest.mark.slow
 def test_footage_is_still_copied_where_nothing_else_is_asked(filmed, tmp_path):
     delivered(over(filmed), path := tmp_path / "a.mp4", size="128x64", fps=59.94, loudness=-20)
     assert [each["data_hash"] for each in packets(path)] == [each["data_hash"] for each in packets(filmed)]
 
 
+@pytest.mark.slow
 def test_a_varying_rate_becomes_steady(filmed, tmp_path):
     uneven = "-vf", "select=not(between(n\\,20\\,24))", "-vsync", "vfr", "-an"
     ffmpeg("-i", filmed, *uneven, source := tmp_path / "uneven.mp4")

@@ -36,6 +36,7 @@ SHOTS = shot(22, 0, spare=10), shot(22, 1), shot(22, 2, overlap=5, spare=9), sho
 FILM = Film(SHOTS, settings=settings_of_clips([{"prompt": f"Clip {number}."} for number in range(1, 5)]))
 
 
+@pytest.mark.slow
 def test_five_shots_of_six_seconds_under_a_song(tmp_path):
     film = Film(tuple(shot(158, seed, spare=14) for seed in range(5)), song(32))
     delivered(film, path := tmp_path / "my 片.otio")
@@ -57,6 +58,7 @@ def test_five_shots_of_six_seconds_under_a_song(tmp_path):
     assert np.array_equal(samples(tmp_path / names[1]), SONG[:, 6 * 48_000 :][:, : 158 * 2000])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("soundtrack", "options"),
     [
@@ -78,9 +80,11 @@ def test_the_shots_end_to_end_are_the_flat_film(tmp_path, soundtrack, options):
     assert np.abs(shown - whole)[same - 1 :].mean() < 1 < np.abs(whole[1:] - whole[:-1]).mean()
 
 
+@pytest.mark.slow
 def test_the_handles_are_the_frames_and_the_sound_that_the_film_leaves_out(tmp_path):
     delivered(FILM, path := tmp_path / "a.otio")
-    clips = read_timeline(path).video_tracks()[0]
+    timeline = read_timeline(path)
+    clips = timeline.video_tracks()[0]
     ranges = [(clip.source_range.start_time.value, clip.duration().value) for clip in clips]
     assert ranges == [(0, 12), (0, 30), (5, 17)]
     for number, segment in (1, SHOTS[0]), (3, SHOTS[3]):
@@ -95,6 +99,7 @@ def test_the_handles_are_the_frames_and_the_sound_that_the_film_leaves_out(tmp_p
         }
 
 
+@pytest.mark.slow
 def test_an_edited_video_is_one_shot_at_its_own_timecode(tmp_path):
     made = (
         "-f",
@@ -118,7 +123,8 @@ def test_an_edited_video_is_one_shot_at_its_own_timecode(tmp_path):
     )
     footage = Footage(read_media(source, "It"), Fraction(1001, 1000), (64, 32), Fraction(0))
     delivered(replace(random_film(), footage=footage), path := tmp_path / "a.otio")
-    ((clip,),) = read_timeline(path).video_tracks()
+    timeline = read_timeline(path)
+    ((clip,),) = timeline.video_tracks()
     assert clip.available_range().start_time.to_timecode() == "01:01:00;02"
     shown, heard = played(path)
     assert np.array_equal(shown, frames(source)) and np.array_equal(heard, samples(source))
