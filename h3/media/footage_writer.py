@@ -52,11 +52,13 @@ def write_footage(
     if finish is not None and format.picture is not None:
         end = finish.length(end)
     with open_container(file, format, tags) as container, ExitStack() as readers:
+        # The muxer would otherwise hold ten seconds of picture while it waits for the next subtitle.
+        container.container_options["max_interleave_delta"] = str(av.time_base)
         streams = []
         if format.picture is not None:
-            stored = (
-                copyable(video, format.copies) if footage.keeps_picture and not footage.trimmed_to else None
-            )
+            stored = None
+            if footage.keeps_picture and not footage.trimmed_to:
+                stored = copyable(video, format.copies)
             # A copied stream states no frame rate, and gets no timecode track. A MOV can copy frame by frame.
             has_timecode = video.inventory is not None and TIMECODE in video.inventory.tags
             if stored and not (has_timecode and format.container == "mov"):
