@@ -13,6 +13,8 @@ MIN_CRF, MAX_CRF = 1, 51  # 0 needs a lossless profile that browsers do not play
 SETTINGS_KEY = "h3pack"
 _VERSION_KEY, _VERSION = "h3pack_format_version", "1"
 _COMMENT, _IN_COMMENT = "comment", f"{SETTINGS_KEY}="
+# To a sample. With more, as mono has, PyAV 19's default coder can loop for ever on a tone after silence.
+_MOST_AAC_BITS = 3
 _VIDEO = Kind.starting_with("a video", rb"....(ftyp(?!M4A|hei|mif1|avif)|moov|mdat|wide|free)|\x1aE\xdf\xa3")
 _SOUND = Kind.starting_with("a WAV or FLAC sound", rb"(RIFF|RF64)....WAVE|fLaC")
 _PNG = Kind.starting_with("a PNG picture", rb"\x89PNG")
@@ -36,8 +38,13 @@ class SoundCodec:
     bit_rate: int = 0  # for two channels
     rates: tuple[int, ...] = ()  # all that it has, if it does not have any
 
-    def bit_rate_for(self, channels: int) -> int:
-        return self.bit_rate * max(2, channels) // 2
+    def configure(self, encoder: Any, rate: int) -> None:
+        """Gives this codec's settings to an encoder of PyAV's, which has its layout already."""
+        encoder.format, channels = self.samples, encoder.layout.nb_channels
+        if self.bit_rate:
+            encoder.bit_rate = self.bit_rate * max(2, channels) // 2
+        if self.encoder == "aac" and encoder.bit_rate > _MOST_AAC_BITS * rate * channels:
+            encoder.options = {"aac_coder": "twoloop"}
 
 
 @dataclass(frozen=True)

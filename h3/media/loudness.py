@@ -151,8 +151,8 @@ def _through_codec(sound: SoundStream, codec: SoundCodec) -> SoundStream:
 
     def decoded() -> Iterator[Samples]:
         encoder: Any = av.CodecContext.create(codec.encoder, "w")
-        encoder.sample_rate, encoder.layout, encoder.format = sound.rate, sound.layout, codec.samples
-        encoder.bit_rate = codec.bit_rate_for(encoder.layout.nb_channels)
+        encoder.sample_rate, encoder.layout = sound.rate, sound.layout
+        codec.configure(encoder, sound.rate)
         encoder.open()
         decoder: Any = av.CodecContext.create(encoder.codec.canonical_name, "r")
         decoder.extradata = encoder.extradata

@@ -23,8 +23,6 @@ _AAC_PACKET = 1024  # samples
 # AAC smears a sound that starts or stops at once, which clicks in a loop. So the encoder also hears this many
 # samples from across the join, before the start and after the end, and the file does not play them.
 _LOOP_MARGIN = 8 * _AAC_PACKET
-# To a sample. With more, as mono has, PyAV 19's default coder can loop for ever on a tone after silence.
-_MOST_AAC_BITS = 3
 _USUAL_RATE = 48_000
 # Durations are in the file's own clock; this one counts both frames and samples without rounding.
 _QUICKTIME = {"movie_timescale": "96000", "movflags": "use_metadata_tags"}
@@ -116,12 +114,8 @@ class SoundEncoder:
         assert codec is not None
         self._stream = cast(av.AudioStream, container.add_stream(codec.encoder, rate=rate, layout=layout))
         encoder = self._stream.codec_context
-        encoder.format = codec.samples
-        if codec.bit_rate:
-            encoder.bit_rate = codec.bit_rate_for(encoder.layout.nb_channels)
+        codec.configure(encoder, rate)
         is_aac = codec.encoder == "aac"
-        if is_aac and (encoder.bit_rate or 0) > _MOST_AAC_BITS * rate * encoder.layout.nb_channels:
-            encoder.options = {"aac_coder": "twoloop"}
         self.margin = min(_LOOP_MARGIN, total) if loops and is_aac else 0
         # Some decoders play the padding of AAC's last packet. With this silence before the start, which the
         # file skips, that packet has none.
