@@ -36,14 +36,17 @@ def canvas_form(name):
 def shrunk(prompt):
     """The same graph with a small canvas, a short clip and two steps."""
     prompt = copy.deepcopy(prompt)
+    widens = any("widen" in node["inputs"] for node in prompt.values())
     for node in prompt.values():
         kind, inputs = node["class_type"], node["inputs"]
         if kind == "H3PackShot" and not inputs["width"]:
-            inputs |= {"width": 96, "height": 64}
+            inputs |= {"width": 128 if widens else 96, "height": 64}
             if inputs["num_frames"] != STILL_FRAMES:
                 inputs |= {"num_frames": 22, "allow_untrained_length": True}
         if kind == "H3PackEdit" and inputs["end_time"]:
             inputs |= {"start_time": 0, "end_time": 0.5}
+        if "widen" in inputs:
+            inputs["widen"] = "2:1"
         if kind == "H3PackDecode" and "trim_to" in inputs:
             inputs["trim_to"] = 0
         if kind in ("H3PackExtend", "H3PackJoin"):
