@@ -15,11 +15,14 @@ from numpy.typing import NDArray
 
 from ..base.reporting import Note, Progress, no_notes
 from .container import Stored
+from .finish import Finish
 from .footage import Footage, FramesFrom
 from .footage_formats import holds_sound, subtitle_codec
 from .footage_picture import encoded_picture
 from .footage_tracks import SOUNDS_HELD, Packets, copied, copyable, label, label_file, subtitles
 from .formats import H264, FileFormat
+from .inventory import TIMECODE
+from .loudness import SoundStream, find_level
 from .sound import Track, track_from_file
 from .writer import SoundEncoder, open_container, sound_rate
 
@@ -39,12 +42,15 @@ def write_footage(
     progress: Progress,
     note: Note,
     format: FileFormat = H264,
+    finish: Finish | None = None,
 ) -> None:
     """Writes the user's video to a file, with the film's picture and sound laid over it.
 
     `frames_from` gives pixels of the format's depth, and is not called for a format of sound alone.
     """
     video, end = footage.video, footage.end(film_frames)
+    if finish is not None and format.picture is not None:
+        end = finish.length(end)
     with open_container(file, format, tags) as container, ExitStack() as readers:
         # The muxer would otherwise hold ten seconds of picture while it waits for the next subtitle.
         container.container_options["max_interleave_delta"] = str(av.time_base)
@@ -53,16 +59,18 @@ def write_footage(
             stored = None
             if footage.keeps_picture and not footage.trimmed_to:
                 stored = copyable(video, format.copies)
-            if stored:
+            # A copied stream states no frame rate, and gets no timecode track. A MOV can copy frame by frame.
+            has_timecode = video.inventory is not None and TIMECODE in video.inventory.tags
+            if stored and not (has_timecode and format.container == "mov"):
                 streams.append(copied(container, stored))
             else:
                 layers = readers.enter_context(closing(footage.layers(frames_from, film_frames)))
-                streams.append(encoded_picture(container, format, footage, layers, end, crf, note))
+                streams.append(encoded_picture(container, format, footage, layers, end, crf, note, finish))
             label(container, video.inventory and video.inventory.picture)
-        streams += _sounds(container, format, footage, film_sound, end)
+        streams += _sounds(container, format, footage, film_sound, end, finish, note)
         if format.picture is not None and video.inventory is not None:
             streams += _subtitles(container, format, footage, end)
-            label_file(container, video, video.inventory, end)
+            label_file(container, video, video.inventory, end, finish.rate if finish else video.rate)
         # In the order of their times, or the muxer would hold one stream while it waits for the other.
         total, done = math.ceil(end), -1
         for packet in heapq.merge(*(readers.enter_context(closing(each)) for each in streams), key=_time):
@@ -84,6 +92,8 @@ def _sounds(
     footage: Footage,
     film_sound: NDArray[np.float32],
     end: Fraction,
+    finish: Finish | None,
+    note: Note,
 ) -> Iterator[Packets]:
     """Adds a stream for each of the video's sound tracks, in their order, and yields each one's packets."""
     video, own = footage.video, footage.video.inventory
@@ -98,16 +108,19 @@ def _sounds(
             alone = replace(video, track=replace(track, time_range=video.time_range))
             part = Footage(alone, footage.seconds, footage.size, Fraction(0), trimmed_to=footage.trimmed_to)
             codecs = SOUNDS_HELD[format.container]
-        stored = None
-        if part.video.track and not part.sounds and not part.trimmed_to:
+        stored, loudness = None, finish.loudness if finish and part is footage else None
+        if loudness is not None and others:
+            note(f"{video.name}: only its main sound track gets the loudness. The others stay as they are.")
+        if part.video.track and not part.sounds and not part.trimmed_to and loudness is None:
             stored = copyable(part.video.track, codecs)
-        if stored or part.has_sound:
-            yield (
-                copied(container, stored)
-                if stored
-                else _encoded_sound(container, format, part, film_sound, end)
-            )
-            label(container, sound)
+        if stored:
+            packets = copied(container, stored)
+        elif part.has_sound:
+            packets = _encoded_sound(container, format, part, film_sound, end, loudness, note)
+        else:
+            continue
+        label(container, sound)
+        yield packets
 
 
 def _subtitles(
@@ -121,8 +134,9 @@ def _subtitles(
         codec = subtitle_codec(track, format)
         if codec is not None:
             stored = Stored(own.file, track.number, own.origin + footage.video.time_range.start)
-            yield subtitles(container, stored, codec, min(end, footage.seconds))
+            packets = subtitles(container, stored, codec, min(end, footage.seconds))
             label(container, track)
+            yield packets
 
 
 def _sound_form(track: Track | None, otherwise: int) -> tuple[int, str]:
@@ -140,6 +154,8 @@ def _encoded_sound(
     footage: Footage,
     film_sound: NDArray[np.float32],
     end: Fraction,
+    loudness: float | None,
+    note: Note,
 ) -> Packets:
     own_rate, layout = _sound_form(footage.video.track, footage.film_sample_rate)
     rate = sound_rate(format, own_rate)
@@ -147,10 +163,12 @@ def _encoded_sound(
     is_trimmed = footage.trimmed_to is not None
     loops = footage.loops and not is_trimmed
     audio = SoundEncoder(container, format, rate, layout, total, loops=loops, is_trimmed=is_trimmed)
+    sound = SoundStream(lambda part: footage.mix(film_sound, part, rate, layout), total, rate, layout)
+    sound = find_level(sound, loudness, format, note).applied(sound)
 
     def packets() -> Packets:
         for part in filter(None, (range(total - audio.margin, total), range(total), range(audio.margin))):
-            with closing(footage.mix(film_sound, part, rate, layout)) as pieces:
+            with closing(sound.read(part)) as pieces:
                 for samples in pieces:
                     yield from audio.encode(samples)
         yield from audio.finish()

@@ -13,9 +13,12 @@ MIN_CRF, MAX_CRF = 1, 51  # 0 needs a lossless profile that browsers do not play
 SETTINGS_KEY = "h3pack"
 _VERSION_KEY, _VERSION = "h3pack_format_version", "1"
 _COMMENT, _IN_COMMENT = "comment", f"{SETTINGS_KEY}="
+# To a sample. With more, as mono has, PyAV 19's default coder can loop for ever on a tone after silence.
+_MOST_AAC_BITS = 3
 _VIDEO = Kind.starting_with("a video", rb"....(ftyp(?!M4A|hei|mif1|avif)|moov|mdat|wide|free)|\x1aE\xdf\xa3")
 _SOUND = Kind.starting_with("a WAV or FLAC sound", rb"(RIFF|RF64)....WAVE|fLaC")
 _PNG = Kind.starting_with("a PNG picture", rb"\x89PNG")
+_TIMELINE = Kind.starting_with("a timeline", rb'\{\s*"OTIO_')
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,14 @@ class SoundCodec:
     bit_rate: int = 0  # for two channels
     rates: tuple[int, ...] = ()  # all that it has, if it does not have any
 
+    def configure(self, encoder: Any, rate: int) -> None:
+        """Gives this codec's settings to an encoder of PyAV's, which has its layout already."""
+        encoder.format, channels = self.samples, encoder.layout.nb_channels
+        if self.bit_rate:
+            encoder.bit_rate = self.bit_rate * max(2, channels) // 2
+        if self.encoder == "aac" and encoder.bit_rate > _MOST_AAC_BITS * rate * channels:
+            encoder.options = {"aac_coder": "twoloop"}
+
 
 @dataclass(frozen=True)
 class FileFormat:
@@ -53,6 +64,8 @@ class FileFormat:
     @property
     def kind(self) -> Kind:
         """The kind of file that one of this format may replace."""
+        if self is TIMELINE:
+            return _TIMELINE
         if self.picture is None:
             return _SOUND
         return _PNG if self.sound is None else _VIDEO
@@ -81,16 +94,20 @@ H264 = FileFormat(
     "h264", "H.264", ".mp4", "mp4", _X264, _AAC, ("h264", "hevc", "av1", "vp9", "mpeg4", *_MP4_SOUNDS)
 )
 NUMBERED = FileFormat("png", "numbered frames", ".png", "", PictureCodec("png", "rgb24", 8), None)
+PRORES = FileFormat("prores", "ProRes 422 HQ", ".mov", "mov", _PRORES, _PCM)
+WAV = FileFormat("pcm", "sound alone", ".wav", "wav", None, _PCM)
+TIMELINE = replace(PRORES, name="otio", label="timeline, with ProRes shots", suffix=".otio")
 # A suffix alone gives the first that has it.
 FORMATS = (
     H264,
     replace(H264, name="hevc", label="HEVC 10-bit", picture=_X265, copies=_MP4_SOUNDS),
-    FileFormat("prores", "ProRes 422 HQ", ".mov", "mov", _PRORES, _PCM),
+    PRORES,
     FileFormat("ffv1", "FFV1, lossless", ".mkv", "matroska", _FFV1, _FLAC),
     FileFormat("vp9", "VP9", ".webm", "webm", _VP9, _OPUS),
     NUMBERED,
-    FileFormat("pcm", "sound alone", ".wav", "wav", None, _PCM),
+    WAV,
     FileFormat("flac", "sound alone", ".flac", "flac", None, _FLAC),
+    TIMELINE,
 )
 
 
