@@ -87,4 +87,4 @@ def test_the_canvas_widens_and_bridges_as_python_does(server, tiny):
         run = server.run(graph | saving_video())
         assert distance(probed_latents(server, run), clip.latents) <= 1e-4
         with av.open(server.saved(run, "save")) as file:
-            assert (file.streams.video[0].width, file.streams.video[0].frames) == form
+            assert (file.streams.video[0].codec_context.width, file.streams.video[0].frames) == form

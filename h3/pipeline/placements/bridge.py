@@ -9,11 +9,13 @@ import torch
 
 from ...base.reporting import H3Error, Note
 from ...diffusion.geometry import (
+    DEFAULT_OVERLAP,
     FPS,
     SAMPLES_PER_LATENT,
     Canvas,
     ClipShape,
     grid_ceil,
+    grid_floor,
     latent_at,
     sound_latent_at,
 )
@@ -64,6 +66,11 @@ class Bridge(Task):
         """Whether both sources are silent videos, so that the result is silent too."""
         return all(source.video and source.video.track is None for source in (self.before, self.after))
 
+    @property
+    def own_soundtracks(self) -> list[Soundtrack | None]:
+        """The soundtrack of each source, if it is a film that has one."""
+        return [source.film.soundtrack if source.film else None for source in (self.before, self.after)]
+
     def encodes_pictures(self, shot: Shot) -> bool:
         return bool(self.videos)
 
@@ -72,7 +79,7 @@ class Bridge(Task):
 
     def soundtrack(self, shot: Shot) -> Soundtrack | None:
         """Returns the soundtracks of both films, each under its own clips, with the model's sound between."""
-        first, second = (source.film and source.film.soundtrack for source in (self.before, self.after))
+        first, second = self.own_soundtracks
         if first is not None:
             first = first.ending_at(self.start)
         if second is not None:
@@ -143,7 +150,8 @@ class Bridge(Task):
         film = Film(tuple(segments), shot.soundtrack, settings_of_clips(records), self.result_footage(shot))
         index = self.segment(0)
         latents = self._seams(film).redone(opening, blank, first.latents)
-        return replace(film.with_clip(index, latents, {}), late=second.late if second else 0), []
+        film = replace(film.with_clip(index, latents, {}), late=second.late if second else 0)
+        return film, [self._guide(latents)]
 
     def segment(self, usual: int) -> int:
         return 1 if self.before.film is None else len(self.before.film.segments)
@@ -154,6 +162,14 @@ class Bridge(Task):
             seams = replace(seams, head=self.overlap, shown=0)
         masks = seams.holding_ends(film.segments[index].latents.clip_shape())
         return masks._replace(audio=None) if self.is_silent else masks
+
+    def _guide(self, latents: Latents) -> Condition:
+        """Returns the last whole groups that the shot holds of the first clip, as a continuation is guided."""
+        stop = grid_floor(self.overlap) if self.before.film is None else grid_ceil(self.overlap)
+        first = max(0, stop - DEFAULT_OVERLAP)
+        video = latents.video[:, :, latent_at(first) : latent_at(stop)]
+        audio = latents.audio[..., sound_latent_at(first) : sound_latent_at(stop)]
+        return Condition(video.clone(), None if self.is_silent else audio.clone(), first)
 
     def _seams(self, film: Film) -> Seams:
         return replace(Seams.at(film, self.segment(0)), tail=self.tail)

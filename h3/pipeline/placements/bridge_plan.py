@@ -205,7 +205,7 @@ def _conformed(after: EditSource, before: EditSource, fit: Fit) -> tuple[EditSou
 
 def _colours(video: Video) -> str:
     """Names a video's colours, where they decide which others it can share a file with."""
-    signal = video.inventory and video.inventory.signal
+    signal = video.inventory.signal if video.inventory else None
     if signal is None or not signal.change:
         return "SDR"
     kind = "HDR" if signal.is_hdr else "wide-gamut"
@@ -252,7 +252,7 @@ def _format_notes(bridge: Bridge, shot: Shot) -> list[str]:
 
 
 def _sound_notes(bridge: Bridge, shot: Shot) -> list[str]:
-    first, second = (source.film and source.film.soundtrack for source in (bridge.before, bridge.after))
+    first, second = bridge.own_soundtracks
     notes = resampling_notes(shot.soundtrack, first, second)
     if first is not None and first.frames_left(bridge.start):
         notes.append("The first clip's soundtrack ends with that clip, and the model makes the bridge's sound.")

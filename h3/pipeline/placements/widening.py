@@ -61,7 +61,8 @@ class Widening(Placement):
         rows = whole.rows.copy()
         across = rows.swapaxes(1, 2) if margins.is_upright else rows
         across[:, :, margins.rows : -margins.rows] = 0
-        planned = {each.name: getattr(whole, each.name) for each in fields(whole)} | {
+        planned = {each.name: getattr(whole, each.name) for each in fields(whole)}
+        planned |= {
             "rows": rows,
             "record": self.asked.to_json() | {"widen": self.shape},
             "notes": (_note(video, margins), *whole.notes),
