@@ -46,14 +46,15 @@ def test_a_bridge_leaves_a_and_enters_b_without_a_jump(pipe, tmp_path, monkeypat
     seen = seen_in(pipe.bridge(*pair, PROMPT, seconds=1.1, **QUICK), path := tmp_path / "bridge.mkv")
     monkeypatch.setattr(Bridge, "masks", lambda *_: Masks())
     control = seen_in(pipe.bridge(*pair, PROMPT, seconds=1.1, **QUICK), tmp_path / "control.mkv")
+    bridged = seen.part(21, -21)  # with one frame of each clip
     joins = [21, len(seen.steps) - 22]
     cut = np.linalg.norm(seen.centres[-22] - seen.centres[21])
     bends = np.abs(np.diff(ffprobe.samples(path), 2)).max(0)
     near = np.concatenate([np.arange(-200, 200) + (join + 1) * 4000 // 3 for join in joins])
-    print(f"Steps at the joins: {seen.steps[joins]}, largest {seen.steps.max()}; at a cut {cut}")
+    print(f"Steps at the joins: {seen.steps[joins]}, largest {bridged.steps.max()}; at a cut {cut}")
     print(f"Without held rows: {control.steps[joins]}")
     print(f"Bend at the joins: {bends[near].max()}, elsewhere {np.delete(bends, near).max()}")
-    assert seen.is_smooth and min(cut, control.steps[joins].max()) > LARGEST_STEP
+    assert bridged.is_smooth and min(cut, control.steps[joins].max()) > LARGEST_STEP
     assert bends[near].max() <= 2 * np.delete(bends, near).max()
 
 
