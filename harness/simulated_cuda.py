@@ -20,6 +20,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.flop_counter import flop_registry
 
 from comfyui_h3.h3.models import kitchen
 from comfyui_h3.h3.models.quant import encodings, gguf_blocks, quantised
@@ -43,6 +44,7 @@ _UNREAD_BYTES = 1 << 20  # larger tensors are never read from their file, whose 
 class Tally:
     moved: Counter[str] = field(default_factory=Counter)  # bytes read and written on the card, by kind
     calls: Counter[str] = field(default_factory=Counter)  # of comfy-kitchen's kernels, and PyTorch's attention
+    flops: Counter[str] = field(default_factory=Counter)  # by kind, except in approximate attention
     hidden_bytes: int = 0  # came to the card from pinned memory, on a second stream
     exposed_bytes: int = 0  # came in any other way, while compute waited
     peak_bytes: int = 0  # above what the card held at the start
@@ -140,11 +142,16 @@ class Card(TorchDispatchMode):
             self._track(tensor)
         if not func.is_view and func.overloadpacket not in _MAKING:
             self._count(func, given, made, kwargs)
+        if func.overloadpacket in _KINDS:
+            formula = flop_registry[aten.addmm if func.overloadpacket is aten.addmm_ else func.overloadpacket]
+            self.tally.flops[_KINDS[func.overloadpacket]] += formula(*args, **kwargs, out_val=result)
         return result
 
     def launch(self, name: str | None, kind: str, tensors: list[Tensor]) -> None:
         self.stream.clock += 1
         self.tally.calls.update([name] if name else [])
+        if name and kind == PRODUCTS:  # a kernel, whose first operands are the rows and the weight
+            self.tally.flops[kind] += 2 * len(tensors[0]) * tensors[1].numel() * (2 if "int4" in name else 1)
         for tensor in tensors:
             size = _distinct_bytes(tensor)
             self.tally.moved[kind] += size
