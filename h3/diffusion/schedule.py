@@ -246,7 +246,7 @@ class SamplerSettings(SamplingOptions):
     preset: str | None = option(None, "the preset that chose some of these", choices=PRESETS)
     shifts: Shifts = option(Shifts(), "the video's and the audio's", kind=tuple, check=check_shifts)
     denoise: float = option(
-        1.0, "1 makes a new clip; less keeps the latent's picture, as after H3 Refine", **DENOISE
+        1.0, "1 makes a new clip, or means 0.2 after H3 Refine; less keeps the latent's picture", **DENOISE
     )
     rounds_keyframes: bool = False  # the recipe's alone, so it is no option
 
@@ -283,9 +283,9 @@ class SamplerSettings(SamplingOptions):
         A `denoise` of 1 or None is open: a grid that starts lower sets it, or else the task's `usual_denoise`.
         """
         asked = SamplingOptions.among(options)
-        denoise = options_of(cls)["denoise"].checked(
-            1 if options.get("denoise") is None else options["denoise"]
-        )
+        denoise = 1.0
+        if options.get("denoise") is not None:
+            denoise = options_of(cls)["denoise"].checked(options["denoise"])
         grids = _whole_grids(asked, recipe)
         if denoise == 1 and not (grids and grids[0][0] < 1):
             denoise = usual_denoise

@@ -23,6 +23,7 @@ from .parallel import crew_of, job_message, lending_device, read_sampled
 from .placements.finish import Finish
 from .placements.media_record import record_media
 from .placements.new import Task
+from .placements.refinement import Refinement
 from .reading import read_refinement, read_shot
 from .sample.denoiser import Job, Sampled
 from .sample.fast_paths import recipe_of
@@ -69,15 +70,16 @@ def prepare(
     else:
         shots = [read_shot(_sized_for_demo(components, request), context.note, before)]
     prompt, shot = shots[-1]
-    video_vae, audio_vae = components.video_vae(), components.audio_vae()
-    text_encoder = components.text_encoder()
     for has_references in dict.fromkeys(bool(each.shot.references) for each in shots):
         dit = components.dit(has_references)
         doubts = check_partition(dit.partition, has_references, request.allow_hybrid)
-        loras = components.loras(dit)
+        loras, video_vae, audio_vae = components.loras(dit), components.video_vae(), components.audio_vae()
+        text_encoder = components.text_encoder()
         check_fit(dit, text_encoder)
         for line in *doubts, *loras.notes(), *loras.partition_notes(dit.partition):
             context.note(line)
+    if isinstance(shot.placement, Refinement) and not shot.placement.finish.is_2k:
+        shot.placement.note_loras([lora.choice.path.name for lora in loras.loras], context.note)
     options, recipe, upscaler = request.changed(), recipe_of(dit, loras), None
     if wants_upscaler(options, shot) or request.upscaler != AUTO:
         upscaler = components.upscaler(request.upscaler)
