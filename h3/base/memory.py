@@ -55,6 +55,11 @@ def ram_budget(device: torch.device) -> int:
 def release_memory(device: torch.device) -> None:
     """Frees the memory that the last stage left in PyTorch's allocator caches."""
     gc.collect()
+    empty_caches(device)
+
+
+def empty_caches(device: torch.device) -> None:
+    """Empties PyTorch's allocator caches, without the full garbage collection that is slow in a large host."""
     if device.type != "cpu":
         torch.get_device_module(device).empty_cache()
     if device.type == "cuda" and hasattr(torch._C, "_host_emptyCache"):

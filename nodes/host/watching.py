@@ -1,7 +1,7 @@
 """Progress bars, cancelling, releasing memory and logging, through ComfyUI's own means."""
 
 import logging
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 
 import comfy.model_management
 import comfy.utils
@@ -22,8 +22,13 @@ def show_on_node(line: str) -> None:
         PromptServer.instance.send_progress_text(line, running.node_id)
 
 
-def releasing_memory(stage: str) -> AbstractContextManager[None]:
-    """Frees cached memory after a stage. Weights stay: ComfyUI moves them when the next stage needs room."""
+def releasing_memory(stage: str, is_needed: bool = True) -> AbstractContextManager[None]:
+    """Frees cached memory after a stage. Weights stay: ComfyUI moves them when the next stage needs room.
+
+    Its garbage collection walks the whole host, so a stage that leaves nothing much can do without.
+    """
+    if not is_needed:
+        return nullcontext()
     return memory.releasing_memory(stage, comfy.model_management.get_torch_device(), log)
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ...base.memory import release_memory
+from ...base.memory import empty_caches
 from ...base.reporting import H3Error, Progress, no_progress
 from ...diffusion.geometry import CELL, Canvas
 from ...models.upscaler import Size
@@ -47,7 +47,7 @@ def upscale(
     if source == canvas:
         return video
     enlarged = upscale_in_slabs(part.load(device, dtype), video, _cells(canvas), progress)
-    release_memory(device)
+    empty_caches(device)
     if video.isfinite().all() and not enlarged.isfinite().all():
         raise H3Error(f"{part.weights.path} gave values that are no numbers. It is damaged: download it again.")
     return enlarged
