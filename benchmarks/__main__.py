@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from comfyui_h3.harness import activations, production, resident_weights
 from comfyui_h3.harness.peers import COMFYUI, DIFFUSERS, LOW_MEMORY, OURS
 
-from . import decode_memory, forward_time, text_memory, traffic
+from . import decode_memory, forward_time, less_work, text_memory, traffic
 
 PLOT = Path(__file__).parents[1] / "docs" / "images" / "targets.png"
 _COLOURS = {OURS: "tab:blue", COMFYUI: "tab:orange", DIFFUSERS: "tab:gray"}
@@ -105,6 +105,8 @@ def plot(rows: list[Row], path: Path) -> None:
 
 def main() -> None:
     traffic.main()
+    print(flush=True)
+    less_work.main()
     print(flush=True)
     runs = forward_time.figures()
     print(*forward_time.profile_table(runs), "", sep="\n", flush=True)

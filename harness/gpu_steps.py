@@ -20,23 +20,32 @@ from torch import Tensor
 from comfyui_h3.h3.diffusion.latents import Latents
 from comfyui_h3.h3.diffusion.schedule import EXACT, MERGED, SPARSE, SamplerSettings
 from comfyui_h3.h3.models.dit.network import Text
+from comfyui_h3.h3.models.linears import without_weights
+from comfyui_h3.h3.models.upscaler import Upscaler
 from comfyui_h3.h3.pipeline.context import Context
+from comfyui_h3.h3.pipeline.encode.media import Vaes
+from comfyui_h3.h3.pipeline.encode.upscaling import upscale
+from comfyui_h3.h3.pipeline.network_cache import NetworkCache
 from comfyui_h3.h3.pipeline.sample.denoiser import Job
-from comfyui_h3.h3.pipeline.sample.local_engine import plan, sample
+from comfyui_h3.h3.pipeline.sample.local_engine import plan, sample, sample_job
+from comfyui_h3.h3.pipeline.sample.low_res import sample_low_first
 from comfyui_h3.h3.weights import residency, tensor_files
 from comfyui_h3.h3.weights.lora.adapter import comfy_tensors
 from comfyui_h3.h3.weights.lora.stack import Base, LoraChoice, LoraStack, open_stack
 from comfyui_h3.h3.weights.opening import open_dit
 from comfyui_h3.h3.weights.parts import DiTPart
 from comfyui_h3.h3.weights.tensor_files import as_safetensors
+from comfyui_h3.h3.weights.upscaler import open_upscaler
 
-from .contenders import Contenders, Request
+from .contenders import Contenders, Request, random_tensors
 from .gpu_blocks import attentions, runs_int8
 from .gpu_timing import Bench, heading, row
 from .peers import BASELINE, OURS
 
 MOST_OF_BASELINE, MOST_OF_EXACT = 0.95, 0.45
 WITH_EXACT_LORA = f"{OURS}, LoRA applied exactly"  # the default
+STEPS, LOW_RES_STEPS, MOST_OF_FULL_STEPS = 8, 6, 0.5
+LOW_RES_FIRST = f"{OURS}, all {STEPS} steps with {LOW_RES_STEPS} at low resolution"
 MEMORY_SHARE = 0.92  # past its memory, a card under Windows would crawl rather than fail
 
 
@@ -103,6 +112,27 @@ def _our_step(bench: Bench, part: DiTPart, loras: LoraStack, job: Job) -> tuple[
     return ends[-1] - ends[-2], " ".join(line for line in said if not line.startswith("Sampling released"))
 
 
+def _low_res_first(bench: Bench, part: DiTPart, loras: LoraStack, job: Job) -> tuple[float, str]:
+    """Times all the steps and the upscaler, with its loading and the tuning, once the DiT is loaded."""
+    with without_weights():
+        shapes = Upscaler(bench.sizes.upscaler).to(bench.dtype).state_dict()
+    path = part.weights.path.with_name("upscaler.safetensors")
+    path.write_bytes(as_safetensors(random_tensors(shapes, torch.device("cpu"))))
+    times = []
+
+    def watch(stage: str):
+        return lambda *_: times.append(time.perf_counter()) if stage == "Sampling" else None
+
+    def enlarge(upscaler, video, canvas, progress):
+        return upscale(upscaler, video, canvas, bench.device, bench.dtype)
+
+    context = Context(bench.device, bench.dtype, watch, networks=NetworkCache(bench.device))
+    job = replace(job, sampler=replace(job.sampler, steps=STEPS, low_res_steps=LOW_RES_STEPS, denoise=1))
+    run, vaes = partial(sample_job, context, part, loras), Vaes(None, None, None, watch, enlarge)
+    sample_low_first(job, run, vaes, open_upscaler(path), context.note)
+    return times[-1] - times[0], ""
+
+
 def step_table(bench: Bench) -> Iterator[str]:
     sizes, seconds = bench.sizes, {}
     config = replace(sizes.config, time_dim=8, time_table_rows=1025)
@@ -127,6 +157,8 @@ def step_table(bench: Bench) -> Iterator[str]:
                 cases[OURS] = partial(ours, attention, cap)
                 if cap is None and attention == EXACT:
                     cases[WITH_EXACT_LORA] = partial(ours, attention, cap, EXACT)
+                    job = job_for(request, lora_mode=MERGED)
+                    cases[LOW_RES_FIRST] = partial(_low_res_first, bench, *model, job)
                 for name, work in cases.items():
                     begun, found = time.monotonic(), bench.attempt(work, 2 * longest)
                     longest = max(longest, time.monotonic() - begun)
@@ -145,3 +177,10 @@ def step_table(bench: Bench) -> Iterator[str]:
             yield row(
                 name, pair[0] / pair[1], f"at most {most}", "met" if pair[0] <= most * pair[1] else "**missed**"
             )
+    low, step = seconds.get((None, EXACT, LOW_RES_FIRST)), seconds.get((None, EXACT, BASELINE))
+    if isinstance(low, float) and isinstance(step, float):
+        share = low / (STEPS * step)
+        name = f"low resolution first, over {STEPS} steps of the baseline"
+        yield row(
+            name, share, f"at most {MOST_OF_FULL_STEPS}", "met" if share <= MOST_OF_FULL_STEPS else "**missed**"
+        )

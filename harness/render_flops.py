@@ -3,6 +3,7 @@
 To save time, a repeated piece of a network runs once for each shape, and is then charged the same again.
 """
 
+import shutil
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -23,6 +24,7 @@ from comfyui_h3.h3.models.vae.video_decoder import DecoderBlock
 from comfyui_h3.h3.models.vae.video_encoder import VideoEncoder
 from comfyui_h3.h3.pipeline.clip import Clip
 from comfyui_h3.h3.pipeline.encode import upscaling
+from comfyui_h3.h3.pipeline.sample import tuning
 from comfyui_h3.h3.request.qwen_inputs import QwenInputs
 
 from . import production, random_qwen  # noqa: F401 (which imports transformers, before the card is in use)
@@ -35,6 +37,7 @@ from .two_k import write_upscaler
 
 DIT, DIT_ATTENTION, UPSCALER, VIDEO_VAE = "DiT", "the DiT's attention", "upscaler", "video VAE"
 TEXT_ENCODER, AUDIO_VAE = "text encoder", "audio VAE"
+CHECKS = "the tuner's checks"  # blocks that run twice, to compare a wider chunking's bits
 STEPS, LOW_RES_STEPS, DRAFTS = 8, 6, 8
 MOST_LOW_RES_FIRST, MOST_DRAFT_AND_FINISH = 0.42, 0.58
 TURBO = "minimax_h3_fl2v_turbo_8step_v1.0_comfyui_bf16.safetensors"
@@ -47,6 +50,7 @@ _NETWORKS = [
     (VideoVae, "posterior", VIDEO_VAE),
     (VideoVae, "decode_window", VIDEO_VAE),
     (AudioVae, "decode", AUDIO_VAE),
+    (tuning, "_try", CHECKS),
 ]
 _REPEATED = [
     (TextEncoder, "encode_group"),
@@ -69,7 +73,7 @@ class FlopMeter:
     def watched(self, render: Callable[..., Clip], *given: object, **options: object) -> tuple[Clip, Counter]:
         """Makes a clip in exact attention and decodes it. The DiT's attention is counted apart from the DiT."""
         tally, self._flops, self._attention = self._card.count(), Counter(), 0
-        clip = render(*given, attention=EXACT, **options)
+        clip = render(*given, attention=EXACT, callback=lambda event: None, **options)
         for _ in clip.frames():
             pass
         _ = clip.sound
@@ -106,11 +110,11 @@ class FlopMeter:
 
 
 @contextmanager
-def flop_meter(skips_repeats: bool = True) -> Iterator[FlopMeter]:
+def flop_meter() -> Iterator[FlopMeter]:
     """Puts a card with room for everything in place. One meter serves one set of files."""
     with simulated_card() as card, ExitStack() as stack:
         meter = FlopMeter(card)
-        for owner, name in _REPEATED if skips_repeats else []:
+        for owner, name in _REPEATED:
             stack.enter_context(patch.object(owner, name, meter.once_for_each_shape(getattr(owner, name))))
         for owner, name, network in _NETWORKS:
             stack.enter_context(patch.object(owner, name, meter.charging(network, getattr(owner, name))))
@@ -125,9 +129,8 @@ def write_full_size(shared: Path, models: Path) -> None:
 
 
 def open_full_size(shared: Path, models: Path, **options: object) -> H3Pipeline:
-    """Opens them with no store, so that no render is spared any work by another."""
     return H3Pipeline.from_pretrained(
-        models, loras=[TURBO], tokenizer=shared / "tokenizer", device="cuda:0", resume=False, **options
+        models, loras=[TURBO], tokenizer=shared / "tokenizer", device="cuda:0", **options
     )
 
 
@@ -141,8 +144,10 @@ def full_size_flops(shared: Path, models: Path, variants: bool = True) -> dict[s
         ways |= {"full, keyframe": full | keyframe, "low, keyframe": low | keyframe}
     write_full_size(shared, models)
     with flop_meter() as meter:
-        pipe = open_full_size(shared, models)
-        flops = {name: meter.watched(pipe.generate, PROMPT, **options)[1] for name, options in ways.items()}
+        pipe, flops = open_full_size(shared, models, state_dir=models / "state"), {}
+        for name, options in ways.items():
+            flops[name] = meter.watched(pipe.generate, PROMPT, **options)[1]
+            shutil.rmtree(models / "state")  # or the next would be spared its prompt and its tuning
         draft, flops["draft"] = meter.watched(pipe.generate, PROMPT, preset="draft")
         finish, flops["finish"] = meter.watched(pipe.refine, draft)
         pipe.unload()
@@ -154,22 +159,26 @@ def full_size_flops(shared: Path, models: Path, variants: bool = True) -> dict[s
 def less_work_counts(flops: dict[str, Counter[str]]) -> list[Count]:
     total = {name: networks.total() for name, networks in flops.items()}
     full, draft, finish = total["full"], total["draft"], total["finish"]
+    own = {name: total[name] - flops[name][CHECKS] for name in flops}
+    unchecked = (own["draft"] + own["finish"]) / own["full"]
     counts = [
         Count(f"PFLOP from prompt to frames, in {STEPS} full steps", full / 1e15),
         Count("Low resolution first, over that", total["low"] / full, None, MOST_LOW_RES_FIRST),
         Count("A draft and its finish, over that", (draft + finish) / full, None, MOST_DRAFT_AND_FINISH),
+        Count(f"The same without {CHECKS}", unchecked, None, MOST_DRAFT_AND_FINISH),
         Count(f"{DRAFTS} drafts and one finish, over {DRAFTS} clips", (draft + finish / DRAFTS) / full),
     ]
     if "pixels" in total:
-        counts.append(Count("Low resolution first, through pixels", total["pixels"] / full))
-        counts.append(Count("The same with a first frame", total["low, keyframe"] / total["full, keyframe"]))
+        with_keyframe = total["low, keyframe"] / total["full, keyframe"]
+        counts.append(Count("Low resolution first with a first frame, over full steps with it", with_keyframe))
+        counts.append(Count("Low resolution first with no upscaler, through pixels", total["pixels"] / full))
     return counts
 
 
 def network_table(flops: dict[str, Counter[str]]) -> list[str]:
-    networks = DIT, DIT_ATTENTION, VIDEO_VAE, UPSCALER, TEXT_ENCODER, AUDIO_VAE
+    networks = DIT, DIT_ATTENTION, VIDEO_VAE, UPSCALER, TEXT_ENCODER, AUDIO_VAE, CHECKS
     lines = [f"| TFLOP | {' | '.join(networks)} | all |", "| --- " * (len(networks) + 2) + "|"]
     for name, own in flops.items():
-        cells = [f"{own[each] / 1e12:.4g} ({own[each] / own.total():.2%})" for each in networks]
+        cells = [f"{own[each] / 1e12:.5g} ({own[each] / own.total():.2%})" for each in networks]
         lines.append(f"| {name} | {' | '.join(cells)} | {own.total() / 1e12:.5g} |")
     return lines

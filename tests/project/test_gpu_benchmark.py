@@ -34,6 +34,7 @@ def test_the_pack_runs_by_itself_without_peers_or_development_packages(tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
     report = (tmp_path / "h3-gpu-report.md").read_text(encoding="utf-8")
     assert "Peers: none found" in report and "Nothing failed" in report and " passed" in report
+    assert "with 6 at low resolution | " in report
     assert report.count("In use: ") == 3 and report.count("| 22 | ") >= 9
 
 
