@@ -1,4 +1,4 @@
-"""The commands that sample: the five that make and save one clip, and `h3 batch`."""
+"""The commands that sample: the six that make and save one clip, and `h3 batch`."""
 
 import json
 from argparse import ArgumentParser, Namespace
@@ -17,7 +17,9 @@ from ..pipeline.deliver.outputs import check_outputs, is_still
 from ..pipeline.model_options import PipelineOptions
 from ..request.request import (
     EXTENSION_OPTIONS,
+    SOUNDTRACK_OPTIONS,
     BatchRequest,
+    BridgeRequest,
     EditRequest,
     ExtendRequest,
     NewRequest,
@@ -36,7 +38,9 @@ if TYPE_CHECKING:
 
 def add_render_flags(parser: ArgumentParser, kind: type[TaskRequest]) -> None:
     """Adds the flags of a command that samples: its request's, the model's and the output's."""
-    without = () if kind is ExtendRequest else EXTENSION_OPTIONS
+    without: tuple[str, ...] = () if kind is ExtendRequest else EXTENSION_OPTIONS
+    if kind is BridgeRequest:
+        without = "new_part_only", "cut", "first_frame", "last_frame", *SOUNDTRACK_OPTIONS
     add_flags(parser, kind, without, needs_prompt=kind not in (RedoRequest, RefineRequest))
     add_flags(parser, PipelineOptions)
     add_flags(parser, SaveRequest)
@@ -58,12 +62,14 @@ def _prepare(kind: type[TaskRequest], options: Namespace, info: RankInfo, report
     request = kind.among(vars(options) | {"callback": reporter})
     model = PipelineOptions.among(vars(options))
     saving, latents = SaveRequest.among(vars(options)), options.save_latents
+    if isinstance(request, NewRequest):
+        request = saving.shaping(request)
     if is_still(options.path) and kind not in (NewRequest, RefineRequest):
         raise H3Error(f"A film cannot go into the still {options.path}. Name a video, such as an .mp4.")
     if is_still(options.path) and isinstance(request, NewRequest) and not request.has_length:
         request = replace(request, num_frames=STILL_FRAMES)
     if not info.rank:  # the commonest mistakes, which need not wait for torch
-        if not isinstance(request, RefineRequest):
+        if not isinstance(request, RefineRequest | BridgeRequest):
             check_frames(request.frames, request.allow_untrained_length)
         check_outputs(options.path, latents, paths_in([given_media(request), given_media(model)]), saving)
     from ..pipeline.components import Components
@@ -75,9 +81,9 @@ def _prepare(kind: type[TaskRequest], options: Namespace, info: RankInfo, report
     def make() -> Result:
         # An edit's windows and a film's clips take turns at one DiT.
         with components.keeping_networks() if kind in (EditRequest, RefineRequest) else nullcontext():
-            clip = make_clip(components, request, saving.trim_to)
+            clip = make_clip(components, request, saving)
         if latents is not None:
-            clip.save_latents(latents)
+            clip.save_latents(latents, metadata=saving.metadata)
         return clip.save(**vars(saving)) | {"latents": latents and str(latents)}
 
     def work(ranks: "Ranks") -> Result:
@@ -102,7 +108,7 @@ def _prepare(kind: type[TaskRequest], options: Namespace, info: RankInfo, report
 def add_batch_flags(parser: ArgumentParser) -> None:
     help = "a prompt on each line, or columns named as these flags"
     parser.add_argument("list", type=user_path, metavar="LIST", help=help)
-    add_flags(parser, BatchRequest, without=["new_part_only"])
+    add_flags(parser, BatchRequest, without=["new_part_only", "drop_unsupported"])
     add_flags(parser, PipelineOptions)
 
 

@@ -6,18 +6,24 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..base.files import AnyPath, user_path
-from ..base.options import takes, whole
+from ..base.options import switch, takes, whole
 from ..base.reporting import H3Error, Reporter
+from ..base.writing import RESULT_IS_IN, free_name
 from ..diffusion.geometry import FPS, SAMPLE_RATE
 from ..diffusion.latents import Latents
 from ..media import film_clips
-from ..media.film import Film
+from ..media.film import Film, history
+from ..media.footage import Footage
+from ..media.footage_formats import better_format, describe_losses
+from ..media.formats import TIMELINE
+from ..media.numbered import is_numbered
 from ..request.request import SaveRequest, paths_in
 from .components import Components
 from .deliver.decoding import film_sound
@@ -124,9 +130,11 @@ class Clip:
         """Saves the clip to a file, and returns what `--json` says of it: settings, size, length and health."""
         path, components = user_path(request.path), self._components
         check_outputs(path, inputs=self._inputs, delivery=request)
-        played, format = Playback(self._film, request.trim_to, request.match_color), request.format_of(path)
+        played, format = Playback.of(self._film, request), request.format_of(path)
+        if played.footage is not None and not request.drop_unsupported and not is_still(path):
+            self._check_holds(played.footage, path, request)
         with components.working(self._reporter) as context:
-            is_video = format.picture is not None and not is_still(path)
+            is_video = format.picture is not None and format is not TIMELINE and not is_still(path)
             with (
                 context.releasing_memory("Decoding"),
                 shared_decoder(components, context, played) if is_video else nullcontext() as decode,
@@ -136,22 +144,46 @@ class Clip:
                 )
             for line in health.lines() if health else ():
                 context.log(line)
-            context.log(f"Wrote {path}.")
+            has_prompt = any("prompt" in made for clip in self._film.clip_settings for made in history(clip))
+            if has_prompt and request.metadata and not is_still(path):
+                context.log(f"Wrote {path}, with the prompt inside. --no-metadata leaves it out.")
+            else:
+                context.log(f"Wrote {path}.")
         if health and format.picture and format.sound and not (request.trim_to or request.match_color):
             self.health = health
-        size = {"width": self.width, "height": self.height, "frames": played.num_frames}
+        finish = played.finish if format.picture else Playback(self._film, request.trim_to).finish
+        size = {"width": finish.size.width, "height": finish.size.height, "frames": finish.num_frames}
         return copy.deepcopy(played.settings) | {
             "output": str(path),
             **size,
-            "seconds": float(played.seconds),
+            "seconds": float(finish.length(played.seconds)),
             "health": health and health.to_json(),
         }
 
-    def save_latents(self, path: AnyPath) -> None:
-        """Saves the clip's latents for `H3Pipeline.load`, `h3 decode`, `h3 extend` and H3 Load Latent."""
+    def _check_holds(self, footage: Footage, path: Path, request: SaveRequest) -> None:
+        """Refuses a format that would lose something of the user's video, after saving in one that does not.
+
+        A script that ends on the error would otherwise lose the render.
+        """
+        format = request.format_over(path, footage)
+        better = better_format(footage, format)
+        if better is None:
+            return
+        spare = free_name(path.with_name(("frames" if is_numbered(path) else path.stem) + better.suffix))
+        self.save(**vars(request) | {"path": spare, "codec": None})
+        raise H3Error(
+            f"{describe_losses(footage, format)} {RESULT_IS_IN} {spare}, as {better.label}. "
+            f"To write {path.name} all the same, set drop_unsupported."
+        )
+
+    def save_latents(self, path: AnyPath, *, metadata: bool = True) -> None:
+        """Saves the clip's latents for `H3Pipeline.load`, `h3 decode`, `h3 extend` and H3 Load Latent.
+
+        Without `metadata`, the file does not hold the prompts and settings.
+        """
         path = user_path(path)
         check_latents_output(path, self._inputs)
-        save_film(self._film, path)
+        save_film(self._film if switch("metadata", metadata) else replace(self._film, settings={}), path)
         for line in saving_notes(self._film):
             self._reporter.note(line)
 

@@ -8,7 +8,7 @@ import torch
 
 from ...base.reporting import H3Error
 from ...base.writing import Kind, whole_file
-from ...diffusion.geometry import FPS
+from ...diffusion.geometry import CELL, FPS, Canvas
 from ...diffusion.latents import Latents
 from ...media.film import EDIT, SKIPPED, Film, Segment
 from ...media.sound import MAX_RATE, MIN_RATE, Recording
@@ -39,6 +39,8 @@ def save_film(film: Film, path: Path) -> None:
     }
     if cuts := [index for index, segment in enumerate(film.segments) if segment.is_cut]:
         metadata["cuts"] = json.dumps(cuts)
+    if led := [index for index, segment in enumerate(film.segments) if segment.is_led]:
+        metadata["led"] = json.dumps(led)
     if film.loops:
         metadata["loops"] = "true"
     if any(spares):
@@ -94,6 +96,14 @@ def holds_latents(path: Path) -> bool:
     return files.metadata.get("format") == FORMAT or {*Latents._fields} <= files.tensors.keys()
 
 
+def saved_canvas(path: Path) -> Canvas:
+    """Reads the canvas of a latents file from its header."""
+    video = read_header(path).tensors.get("video")
+    if video is None or len(video.shape) != 5:
+        raise H3Error(f"{path} is not a latents file.")
+    return Canvas(video.shape[4] * CELL, video.shape[3] * CELL)
+
+
 LATENTS = Kind("a latents file", holds_latents)
 
 
@@ -108,6 +118,7 @@ def _read(files: TensorFiles) -> Film:
     unread = dict(files.tensors)
     overlaps = [operator.index(overlap) for overlap in json.loads(files.metadata.get("overlaps", "[0]"))]
     cuts = set(json.loads(files.metadata.get("cuts", "[]")))
+    led = set(json.loads(files.metadata.get("led", "[]")))
     spares = json.loads(files.metadata.get("spares", "null")) or [0] * len(overlaps)
     clips = zip(_prefixes(len(overlaps)), overlaps, spares, strict=True)
     segments = tuple(
@@ -116,6 +127,7 @@ def _read(files: TensorFiles) -> Film:
             overlap,
             index in cuts,
             operator.index(spare),
+            index in led,
         )
         for index, (prefix, overlap, spare) in enumerate(clips)
     )

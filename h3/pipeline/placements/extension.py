@@ -25,6 +25,7 @@ from ...diffusion.geometry import (
     overlap_of,
 )
 from ...diffusion.latents import Condition, Latents
+from ...media.bridged import BridgedFootage
 from ...media.film import Film, Segment
 from ...media.footage import Footage
 from ...media.pacing import OWN_PACE, describe_pace, pace_of, paced_sound, paced_video
@@ -32,7 +33,7 @@ from ...media.pictures import Fit, Picture, fit_to_canvas
 from ...media.sound import read_sound
 from ...media.soundtrack import Soundtrack, lay, resampling_notes
 from ...media.video import Excerpt, Frame, Video, slot_at, survey, video_seconds
-from ...request.edit import left_out_notes
+from ...request.edit import other_track_notes
 from ...request.media import Conformed, Guide
 from ...request.shot import Shot
 from ..encode.media import Vaes, clip_sound, unsampled, visual_levels
@@ -126,6 +127,9 @@ class Extension(Task):
             return super().result_length(shot)
         return footage.end(shot.film_frames), footage.video.rate
 
+    def result_footage(self, shot: Shot) -> Footage | None:
+        return self.footage(shot)
+
     def footage(self, shot: Shot) -> Footage | None:
         """Returns the user's video that the result starts with or takes its format from, if there is one."""
         return None
@@ -205,6 +209,7 @@ class VideoExtension(Extension):
         lines = list(fit_to_canvas(self.first_picture, shot.shape.canvas, fit).notes)
         if footage.video.rate != FPS:
             lines.append(describe_pace(footage.video, self.pace, makes_sound=shot.sound is None))
+            lines.append(f"The shot adds {float(shot.new_frames / self.pace):.2f} s at that rate.")
         size, rate = "×".join(map(str, footage.size)), float(footage.video.rate)
         kept = "all of it is kept" if self.is_kept else "only the new part is written"
         if self.is_kept and fit is not Fit.STRETCH:
@@ -212,7 +217,7 @@ class VideoExtension(Extension):
             kept = f"its whole length is kept, but every frame is {changed} and scaled to the canvas"
         lines.append(f"{footage.video.name}: {kept}, and the result is {size} at {rate:.5g} fps.")
         if self.is_kept:
-            lines += left_out_notes(footage.video)
+            lines += other_track_notes(footage.video)
         return lines + super().report(shot)
 
     def video_fit(self, shot: Shot) -> Fit:
@@ -260,7 +265,7 @@ class VideoExtension(Extension):
 def after_film(film: Film, overlap: int, keep: bool = True, cut: bool = False) -> Extension:
     """Returns the placement of a shot after a finished film, which the result includes if `keep`."""
     overlap = overlap_of(overlap, cut)
-    if film.footage is not None and not film.footage.extends:
+    if isinstance(film.footage, BridgedFootage) or (film.footage is not None and not film.footage.extends):
         film.check_is_whole("extend")
     film.check_is_sampled("extend")
     return FilmExtension(
@@ -292,7 +297,7 @@ def after_video(video: Video, overlap: int, keep: bool = True, cut: bool = False
     used = video.trimmed(max(0.0, float(seconds - own / video.rate)))
     first, _ = survey(used, math.ceil(frames * FPS / pace), tells_cut=False, tells_rate=False)
     check_ratio(video.name, *first.image.size)
-    heard = ((float(seconds) - _shortfall(video, seconds), math.inf),)
+    heard = ((float(seconds) - sound_shortfall(video, seconds), math.inf),)
     original = Footage(video, seconds, first.image.size, origin, sounds=heard, extends=True, pace=pace)
     last_piece = (frames - PIECE_OVERLAP - 1) % (MAX_TRAINED_FRAMES - PIECE_OVERLAP) + PIECE_OVERLAP + 1
     return VideoExtension(
@@ -308,7 +313,7 @@ def after_video(video: Video, overlap: int, keep: bool = True, cut: bool = False
     ).within(min(frames, last_piece))
 
 
-def _shortfall(video: Video, seconds: Fraction) -> float:
+def sound_shortfall(video: Video, seconds: Fraction) -> float:
     """Returns the seconds by which a video's sound stops just before its picture, so that it fades in time."""
     if video.track is None:
         return 0
