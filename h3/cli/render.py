@@ -58,6 +58,8 @@ def _prepare(kind: type[TaskRequest], options: Namespace, info: RankInfo, report
     request = kind.among(vars(options) | {"callback": reporter})
     model = PipelineOptions.among(vars(options))
     saving, latents = SaveRequest.among(vars(options)), options.save_latents
+    if isinstance(request, NewRequest):
+        request = saving.shaping(request)
     if is_still(options.path) and kind not in (NewRequest, RefineRequest):
         raise H3Error(f"A film cannot go into the still {options.path}. Name a video, such as an .mp4.")
     if is_still(options.path) and isinstance(request, NewRequest) and not request.has_length:
@@ -75,9 +77,9 @@ def _prepare(kind: type[TaskRequest], options: Namespace, info: RankInfo, report
     def make() -> Result:
         # An edit's windows and a film's clips take turns at one DiT.
         with components.keeping_networks() if kind in (EditRequest, RefineRequest) else nullcontext():
-            clip = make_clip(components, request, saving.trim_to)
+            clip = make_clip(components, request, saving)
         if latents is not None:
-            clip.save_latents(latents)
+            clip.save_latents(latents, metadata=saving.metadata)
         return clip.save(**vars(saving)) | {"latents": latents and str(latents)}
 
     def work(ranks: "Ranks") -> Result:
@@ -102,7 +104,7 @@ def _prepare(kind: type[TaskRequest], options: Namespace, info: RankInfo, report
 def add_batch_flags(parser: ArgumentParser) -> None:
     help = "a prompt on each line, or columns named as these flags"
     parser.add_argument("list", type=user_path, metavar="LIST", help=help)
-    add_flags(parser, BatchRequest, without=["new_part_only"])
+    add_flags(parser, BatchRequest, without=["new_part_only", "drop_unsupported"])
     add_flags(parser, PipelineOptions)
 
 

@@ -2,11 +2,11 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from itertools import islice, pairwise, takewhile
+from itertools import chain, islice, pairwise, repeat, takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from PIL import Image, ImageFilter
 
 from ..base.reporting import no_notes
 from ..diffusion.geometry import FPS, SAMPLE_RATE, latent_at
+from .colour import Signal
 from .pacing import OWN_PACE, between
 from .pixels import Pixels, bits_of, blended, deep_pixels, resized, widened
 from .sound import stream_sound, track_from_array
@@ -40,19 +41,42 @@ class Composite(NamedTuple):
     made: Pixels | None = None  # at the video's size
     alpha: Image.Image | None = None  # of `made`, at any size. None covers all
 
-    def pixels(self, bits: int = 8) -> Pixels:
-        """Composites the layers into RGB pixels. Above 8 `bits` they are uint16, as `made` must then be."""
-        if self.made is not None and self.alpha is None:
-            return self.made
+    def pixels(self, bits: int = 8, signal: Signal | None = None) -> Pixels:
+        """Composites the layers into RGB pixels. Above 8 `bits` they are uint16, as `made` must then be.
+
+        They are SDR in BT.709, or else uint16 in the video's own `signal`.
+        """
+        made = self.made
+        if made is not None and signal is not None:
+            made = signal.from_standard(widened(made))
+        if made is not None and self.alpha is None:
+            return made
         assert self.own is not None
-        if bits > 8 and self.own.decoded is not None and bits_of(self.own.decoded) > 8:
-            own = deep_pixels(self.own.decoded)
-        else:
-            own = np.array(self.own.load().image)
-            own = widened(own) if bits > 8 else own
-        if self.made is None or self.alpha is None:
+        own = _own_pixels(self.own, bits, signal)
+        if made is None or self.alpha is None:
             return own
-        return blended(self.made, resized(own, (self.made.shape[1], self.made.shape[0])), self.alpha)
+        return blended(made, resized(own, (made.shape[1], made.shape[0])), self.alpha)
+
+
+def at_steady_rate(layers: Iterable[Composite], rate: Fraction) -> Iterator[Composite]:
+    """Yields the frame on display at each tick of a rate. Where a video's own rate varies, some repeat."""
+    done = 0
+    for frame, following in pairwise(chain(layers, [None])):
+        assert frame is not None
+        stop = done + 1 if following is None else max(done, round(following.start * rate))
+        yield from repeat(frame, stop - done)
+        done = stop
+
+
+def _own_pixels(frame: Frame, bits: int, signal: Signal | None) -> Pixels:
+    if signal is not None:
+        if frame.decoded is None:
+            return signal.from_standard(widened(np.array(frame.load().image)))
+        return deep_pixels(frame.decoded)
+    if bits > 8 and not frame.is_recoloured and frame.decoded is not None and bits_of(frame.decoded) > 8:
+        return deep_pixels(frame.decoded)
+    levels = np.array(frame.load().image)
+    return widened(levels) if bits > 8 else levels
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,10 +94,11 @@ class Footage:
     trimmed_to: Fraction | None = None  # where the result ends early
     pace: Fraction = OWN_PACE  # the film's frames in a second of the video
     film_sample_rate: int = SAMPLE_RATE  # of the sound that `mix` is given, which is at the video's speed
+    converted_to: tuple[int, int] | None = None  # the size of its file, if that has another size or frame rate
 
     @property
     def keeps_picture(self) -> bool:
-        return self.rows is None and not self.extends
+        return self.rows is None and not self.extends and self.converted_to is None
 
     @property
     def has_sound(self) -> bool:
@@ -183,7 +208,8 @@ class Footage:
         outside = np.full(len(times), math.inf)
         for start, stop in self.sounds:
             outside = np.minimum(outside, np.maximum(start - times, times - stop))
-        return (1 - outside / FADE_SECONDS).clip(0, 1).astype(np.float32)
+        share = (1 - outside / FADE_SECONDS).clip(0, 1)
+        return np.square(np.sin(share * np.pi / 2), dtype=np.float32)
 
 
 class _Playhead:

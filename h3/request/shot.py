@@ -29,6 +29,7 @@ from ..diffusion.geometry import (
     parse_ratio,
 )
 from ..diffusion.schedule import DRAFT, Recipe, SamplerSettings
+from ..media.footage import Footage
 from ..media.pictures import Fit, Picture
 from ..media.sound import Sound, Track, with_own_samples
 from ..media.soundtrack import Soundtrack, lay
@@ -46,6 +47,7 @@ from .media import (
 )
 
 MAX_SOUNDTRACK_SECONDS = 1200
+NOTHING_TO_PAD = "pad_soundtrack does nothing without a soundtrack."
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -95,6 +97,10 @@ class Placement:
         """Returns the seconds and the frame rate of the whole film or video, once the shot is made."""
         return Fraction(shot.film_frames, FPS), Fraction(FPS)
 
+    def result_footage(self, shot: "Shot") -> Footage | None:
+        """Returns the user's video that the result lies over, if there is one."""
+        return None
+
     def report(self, shot: "Shot") -> list[str]:
         """Returns the lines that tell the user what placing the shot does."""
         lines = list(self.notes)
@@ -102,7 +108,7 @@ class Placement:
             shown = f"{shot.new_frames} of the {shot.shape.frames} frames that are made"
             lines.append(f"The shot lasts {float(shot.new_frames / self.pace):.3f} s: {shown}.")
         if shot.soundtrack is None:
-            return [*lines, "pad_soundtrack does nothing without a soundtrack."] if shot.pads_sound else lines
+            return [*lines, NOTHING_TO_PAD] if shot.pads_sound else lines
         of_sound = shot.sound.notes if shot.sound else ()
         return [*lines, *of_sound, *shot.soundtrack.notes(self.start, shot.new_frames)]
 
