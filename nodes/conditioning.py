@@ -16,7 +16,7 @@ from ..h3.request.shot import Shot
 from .host import catalogue, data
 from .host.clip import Asked, encode_prompts, token_notes
 from .host.lists import ListAhead
-from .host.vae import HostedVideoVae, as_vaes, check_vaes
+from .host.vae import HostedVideoVae, as_vaes, check_vae_family, check_vaes
 from .host.watching import releasing_memory
 from .schema import RARE, ShotSocket, fingerprint, next_missing, output, schema
 
@@ -43,7 +43,7 @@ class Conditioning(io.ComfyNode):
 
     @classmethod
     def check_lazy_status(cls, text: data.Conditioning, vae: Any, audio_vae: Any) -> list[str]:
-        return next_missing(vae=vae, audio_vae=audio_vae)
+        return next_missing(**_needed_vaes(text, vae, audio_vae))
 
     @classmethod
     def execute(cls, text: data.Conditioning, vae: Any, audio_vae: Any) -> io.NodeOutput:
@@ -54,7 +54,7 @@ class Conditioning(io.ComfyNode):
             raise H3Error(
                 "This conditioning has been through H3 Conditioning already. Connect it to the sampler."
             )
-        check_vaes(vae=vae, audio_vae=audio_vae)
+        check_vaes(**_needed_vaes(text, vae, audio_vae))
         shots, notes = [plan.shot for _, plan in parts], list[str]()
         if len(parts) > 1:
             shots = place_shots([(plan.shot, plan.overlap) for _, plan in parts])
@@ -62,10 +62,18 @@ class Conditioning(io.ComfyNode):
         return output(positive, data.to_latent(film, positive), notes=notes)
 
 
+def _needed_vaes(text: data.Conditioning, vae: Any, audio_vae: Any) -> dict[str, Any]:
+    plan = data.plan_of(text)
+    if plan is not None and plan.shot.shape.is_picture:
+        return {"vae": vae}
+    return {"vae": vae, "audio_vae": audio_vae}
+
+
 def encode_media(
     texts: Sequence[data.Conditioning], shots: Sequence[Shot], vae: Any, audio_vae: Any, note: Note
 ) -> tuple[data.Conditioning, Film]:
     """Encodes the media of placed shots, and returns their conditioning and a film with a place for each."""
+    check_vae_family(vae, shots[0].shape.is_picture)
     with releasing_memory("Media encoding"):
         film, conditions = encode_shots(shots, as_vaes(vae, audio_vae))
     if any(shot.encodes_pictures for shot in shots) and not isinstance(vae, HostedVideoVae):
@@ -93,6 +101,8 @@ def _encode_all(items: Sequence[_Inputs]) -> list[tuple[data.Conditioning, list[
         for _, shot, prompt, _ in alike:
             size = f"{shot.shape}, {shot.shape.rows:,} rows."
             notes.append([size, *review_request(prompt, shot), *token_notes(clip, prompt)])
+            if shot.picture is not None:  # whose size is settled only now
+                notes[-1] += shot.picture.notes()
             asked.append(Asked(prompt, shot, notes[-1].append))
         results += zip(encode_prompts(clip, asked, cache), notes, strict=True)
     return results

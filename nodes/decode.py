@@ -13,8 +13,18 @@ from comfy_api.latest import InputImpl, io
 from ..h3.base.reporting import H3Error, no_notes
 from ..h3.diffusion.geometry import MAX_FRAMES
 from ..h3.media.footage_formats import better_format, describe_losses, format_for
-from ..h3.media.formats import FORMATS, H264, NUMBERED, TIMELINE, WAV, FileFormat, settings_tags
-from ..h3.media.numbered import frame_path
+from ..h3.media.formats import (
+    FORMATS,
+    H264,
+    NUMBERED,
+    STILLS,
+    TIMELINE,
+    WAV,
+    FileFormat,
+    check_picture_format,
+    settings_tags,
+)
+from ..h3.media.numbered import frame_path, is_numbered
 from ..h3.media.otio import listed_media
 from ..h3.media.time_range import MAX_START_SECONDS
 from ..h3.pipeline.deliver.delivery import deliver, export
@@ -22,14 +32,14 @@ from ..h3.pipeline.deliver.playback import Playback
 from ..h3.request.request import QUIETEST, Delivery
 from . import loader
 from .host.data import Latent, to_film
-from .host.graph import source_of
+from .host.graph import makes_picture, source_of
 from .host.storage import as_output, check_prefix, new_output_file, output_name, wants_metadata
 from .host.vae import check_not_swapped, check_vaes, frame_decoder, sound_decoder
 from .host.watching import progress_bar, releasing_memory
 from .schema import RARE, Notes, next_missing, option_inputs, output, schema, verdict
 
 _MOST_FRAMES = 100 * MAX_FRAMES
-_CHOICES = {f"{format.suffix[1:]} ({format.label})": format for format in FORMATS}
+_CHOICES = {f"{format.suffix[1:]} ({format.label})": format for format in FORMATS if format.suffix != ".jpeg"}
 _MAY_BE_EMPTY = "trim_to", "size", "fps", "loudness"
 _PLAYED = "h264", "vp9"  # by any browser
 
@@ -75,6 +85,12 @@ def _next_to_decode_with(hidden: Any, samples: Latent | None, **vaes: Any) -> li
     return next_missing(samples=samples, **vaes)
 
 
+def _check_format(hidden: Any, samples: Latent | None, format: FileFormat) -> None:
+    """Refuses a format with sound for a picture: before it is sampled, where the graph tells."""
+    if makes_picture(hidden) if samples is None else to_film(samples).is_picture:
+        check_picture_format(format)
+
+
 class Decode(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
@@ -104,6 +120,7 @@ class Decode(io.ComfyNode):
     @classmethod
     def check_lazy_status(cls, samples: Latent | None, vae: Any, audio_vae: Any, **saving: Any) -> list[str]:
         _delivery_of(saving)
+        _check_format(cls.hidden, samples, H264)
         return _next_to_decode_with(cls.hidden, samples, vae=vae, audio_vae=audio_vae)
 
     @classmethod
@@ -138,7 +155,7 @@ class DecodeImage(io.ComfyNode):
         return schema(
             node_id="H3PackDecodeImage",
             display_name="H3 Decode Image",
-            description="Decodes frames as images: the still of a 5-frame shot, or any range of a film.",
+            description="Decodes frames as images: a picture, a 5-frame shot's still, or any range of a film.",
             inputs=[
                 *_sources()[:2],
                 io.Int.Input(
@@ -194,9 +211,9 @@ def _chosen(name: str) -> FileFormat:
 
 
 @contextmanager
-def _target(path: Path, format: FileFormat) -> Iterator[Path]:
+def _target(path: Path, format: FileFormat, is_picture: bool) -> Iterator[Path]:
     """Yields the path to export to. A set of files gets a new folder, which is removed if it stays empty."""
-    if format not in (NUMBERED, TIMELINE):
+    if format not in (NUMBERED, TIMELINE) or is_picture:
         yield path
         return
     (folder := path.with_suffix("")).mkdir()
@@ -251,7 +268,7 @@ class Export(io.ComfyNode):
         cls, samples: Latent | None, vae: Any, audio_vae: Any, filename_prefix: str, format: str, **saving: Any
     ) -> list[str]:
         check_prefix(filename_prefix)
-        _chosen(format)
+        _check_format(cls.hidden, samples, _chosen(format))
         _delivery_of(saving)
         return _next_to_decode_with(cls.hidden, samples, vae=vae, audio_vae=audio_vae)
 
@@ -266,6 +283,8 @@ class Export(io.ComfyNode):
         tags = {name: json.dumps(value) for name, value in graph.items()} | settings_tags(played.settings)
         if not (delivery.metadata and wants_metadata()):
             tags = {}
+        if kind in STILLS:  # which hold no workflow
+            tags = settings_tags(played.settings) if tags else {}
         notes = Notes()
         kind = format_for(played.footage, kind, is_named=False, may_drop=delivery.drop_unsupported)
         better = None if delivery.drop_unsupported else better_format(played.footage, kind)
@@ -275,7 +294,7 @@ class Export(io.ComfyNode):
         with (
             new_output_file(filename_prefix, *played.finish.size, kind.suffix) as name,
             releasing_memory("Decoding"),
-            _target(name, kind) as path,
+            _target(name, kind, played.film.is_picture) as path,
         ):
             health = export(
                 path,
@@ -288,17 +307,16 @@ class Export(io.ComfyNode):
                 progress=progress_bar(),
                 note=notes.append,
             )
-        inside = (
-            ", with the prompt and the workflow inside. Turn metadata off to leave them out." if tags else ""
-        )
-        for line in *health.lines(), f"Saved as {output_name(path)}{inside}":
+        held = "the workflow" if "prompt" in tags else "the settings"
+        inside = f", with the prompt and {held} inside. Turn metadata off to leave them out." if tags else ""
+        for line in *(health.lines() if health else ()), f"Saved as {output_name(path)}{inside}":
             notes.append(line)
         result = output(notes=notes)
-        result.ui["files"] = saved = [as_output(frame_path(path, 1) if kind is NUMBERED else path)]
+        result.ui["files"] = saved = [as_output(frame_path(path, 1) if is_numbered(path) else path)]
         if kind is TIMELINE:
             saved += map(as_output, listed_media(path))
         elif kind.picture is None:
             result.ui["audio"] = saved
-        elif kind is NUMBERED or kind.name in _PLAYED:
-            result.ui |= {"images": saved, "animated": (kind is not NUMBERED,)}
+        elif kind.sound is None or kind.name in _PLAYED:
+            result.ui |= {"images": saved, "animated": (kind.sound is not None,)}
         return result

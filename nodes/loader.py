@@ -7,6 +7,7 @@ from comfy_api.latest import io
 
 from ..h3.base.reporting import H3Error
 from ..h3.weights.demo import DEMO_NOTE
+from ..h3.weights.detection import check_family, is_h3_image
 from ..h3.weights.folders import CheckpointFolder
 from ..h3.weights.kinds import QKV_ORDERS, Kind
 from ..h3.weights.opening import open_audio_vae, open_dit, open_text_encoder, open_video_vae
@@ -37,10 +38,10 @@ def part_inputs() -> list[io.Input]:
         return io.Combo.Input(name, [*catalogue.entries(PART_INPUTS[name]), *others, NONE], tooltip=tooltip)
 
     return [
-        part("diffusion_model", "FL2VA for text and keyframes, Ref2VA for references. Safetensors or GGUF."),
+        part("diffusion_model", "FL2VA for text and keyframes, Ref2VA for references, H3-Image for pictures."),
         part("text_encoder", "H3's Qwen3-VL-32B."),
-        part("video_vae", "H3's video VAE, or a light one."),
-        part("audio_vae", "H3's audio VAE."),
+        part("video_vae", "H3's video VAE, a light one, or H3-Image's."),
+        part("audio_vae", "H3's audio VAE. H3-Image needs none."),
     ]
 
 
@@ -71,7 +72,8 @@ def picked_entries(names: dict[str, Any]) -> dict[Kind, Entry]:
                 raise H3Error(
                     f"{names['diffusion_model']} is not in a checkpoint folder. Pick a file for {name}."
                 )
-            found[kind] = Entry(CheckpointFolder(checkpoint).candidates(kind)[0], checkpoint)
+            if kind is not Kind.AUDIO_VAE or not is_h3_image(found[Kind.DIT].path):
+                found[kind] = Entry(CheckpointFolder(checkpoint).candidates(kind)[0], checkpoint)
         elif names[name] != NONE:
             found[kind] = catalogue.find(kind, names[name])
     return found
@@ -140,6 +142,9 @@ class Loader(io.ComfyNode):
         parts = {kind: openers[kind](entry.path) for kind, entry in picked_entries(names).items()}
         if Kind.DIT in parts and Kind.TEXT_ENCODER in parts:
             check_fit(parts[Kind.DIT], parts[Kind.TEXT_ENCODER])
+        if Kind.DIT in parts and Kind.VIDEO_VAE in parts:
+            vae = parts[Kind.VIDEO_VAE]
+            check_family(vae.weights.path, vae.config.decoder.is_image, parts[Kind.DIT].config.is_image)
         loaders: list[Any] = [load_model, load_clip, HostedVideoVae, HostedAudioVae]
         loaded = [
             load(parts[kind]) if kind in parts else _LeftOut(name)

@@ -20,8 +20,9 @@ from ..h3.pipeline.sample.denoiser import Denoiser, Job, Sampled, Unfinished
 from ..h3.pipeline.sample.fast_paths import choose_fast_paths, distillation_notes
 from ..h3.pipeline.sample.low_res import sample_low_first
 from ..h3.pipeline.sample.passes import Plan, Take, run_passes
-from ..h3.pipeline.sample.settling import settle, wants_upscaler
+from ..h3.pipeline.sample.settling import check_picture_sampling, settle, wants_upscaler
 from ..h3.request.shot import Shot
+from ..h3.weights.detection import check_family, is_h3_image
 from ..h3.weights.folders import peek_partition
 from ..h3.weights.partition import Partition, check_partition
 from .host import data, graph
@@ -78,8 +79,14 @@ class Sampler(io.ComfyNode):
         SamplerSettings.of(_asked(settings) | {"low_res_steps": None}, Recipe())
         # From the graph and the file's header, so that a wrong model costs no run of the text encoder.
         has_references = graph.has_references(cls.hidden) if positive is None else None
-        if has_references is not None and (path := graph.model_file(cls.hidden)) is not None:
-            check_partition(peek_partition(path), has_references, settings.get("allow_hybrid", False))
+        path = None if has_references is None else graph.model_file(cls.hidden)
+        is_picture = None if path is None else graph.makes_picture(cls.hidden)
+        if path is not None and is_picture is not None:
+            check_family(path, is_h3_image(path), is_picture)
+            if is_picture:
+                check_picture_sampling(_asked(settings))
+            else:
+                check_partition(peek_partition(path), bool(has_references), settings.get("allow_hybrid", False))
         return next_missing(positive=positive, latent=latent, model=model)
 
     @classmethod
@@ -88,6 +95,7 @@ class Sampler(io.ComfyNode):
     ) -> io.NodeOutput:
         facts.check_model(model)
         film, notes = data.to_film(latent), Notes()
+        check_family("The model", facts.is_image(model), film.is_picture)
         _check_pair(positive, latent, film, notes.append)
         setup, heads, partition = facts.setup_of(model), facts.step_heads(model), facts.partition_of(model)
         recipe = recipe_with(model, graph.stock_loras(cls.hidden), notes.append)
@@ -104,7 +112,7 @@ class Sampler(io.ComfyNode):
                     _with_small(*pair, vaes, upscaler is not None) for pair in zip(parts, takes, strict=True)
                 )
         is_controlled = partition.known is Partition.REF2VA and facts.has_controlnet(model)
-        for take in takes:
+        for take in () if film.is_picture else takes:
             has_references = any(condition.frame is None for condition in take.conditions)
             for line in check_partition(partition, has_references or is_controlled, sampler.allow_hybrid):
                 notes.append(line)
@@ -257,7 +265,8 @@ def _check_pair(positive: data.Conditioning, latent: data.Latent, film: Film, no
             raise H3Error("This latent has masks of its own. Remove the noise mask, and give it to H3 Edit.")
         return
     shape = film.latents.clip_shape()
-    if plan is not None and plan.shot.needs_encoding and plan.shot.shape != shape:
+    is_other_kind = plan is not None and plan.shot.shape.is_picture != shape.is_picture
+    if plan is not None and (plan.shot.needs_encoding or is_other_kind) and plan.shot.shape != shape:
         raise H3Error(
             f"The shot's media were encoded for {plan.shot.shape}, but the latent is {shape}. "
             "Take both from the same H3 Conditioning."

@@ -28,7 +28,7 @@ from ..h3.media.time_range import MAX_START_SECONDS
 from ..h3.media.video import Video
 from ..h3.request.media import Guide, Reference, ReferenceSize, check_total
 from ..h3.request.request import NewRequest
-from ..h3.request.shot import Shot, plan_shot
+from ..h3.request.shot import Shot, plan_picture, plan_shot
 from .host import media as host
 from .host.graph import image_file
 from .schema import RARE, ShotSocket, frames_input, option_inputs, output, schema, time_input, verdict
@@ -94,6 +94,13 @@ class NewShot(io.ComfyNode):
                 ),
                 *option_inputs(NewRequest, ["pad_soundtrack"], **RARE),
                 *option_inputs(NewRequest, ["exact_seconds"], optional=True, max=MAX_FRAMES // FPS, step=0.001),
+                io.Boolean.Input(
+                    "picture",
+                    default=False,
+                    optional=True,
+                    tooltip="Ignore num_frames, and make one picture with H3-Image. H3 Reference adds the "
+                    "pictures to edit.",
+                ),
             ],
             outputs=[
                 ShotSocket.Output(
@@ -124,8 +131,15 @@ class NewShot(io.ComfyNode):
         soundtrack: host.Audio | None = None,
         preset: str = _NO_PRESET,
         exact_seconds: float = 0,
+        picture: bool = False,
         **framing: Any,
     ) -> io.NodeOutput:
+        chosen = None if preset == _NO_PRESET else preset
+        if picture:
+            asked = {"first_frame": first_frame, "last_frame": last_frame, "soundtrack": soundtrack}
+            asked |= framing | {"exact_seconds": exact_seconds or None}
+            shot = plan_picture(asked, framing["aspect_ratio"] != NewRequest.aspect_ratio, chosen)
+            return output(shot)
         first_file, last_file = image_file(cls.hidden, "first_frame"), image_file(cls.hidden, "last_frame")
         shot = plan_shot(
             **framing,
@@ -133,7 +147,7 @@ class NewShot(io.ComfyNode):
             first_frame=host.first_picture(first_frame, first_mask, "The first frame", first_file),
             last_frame=host.first_picture(last_frame, last_mask, "The last frame", last_file),
             fit=Fit(fit),
-            preset=None if preset == _NO_PRESET else preset,
+            preset=chosen,
             soundtrack=host.first_track(soundtrack, "The soundtrack"),
             exact_seconds=exact_seconds or None,
         )
@@ -168,7 +182,7 @@ class AddReference(io.ComfyNode):
         return schema(
             node_id="H3PackReference",
             display_name="H3 Reference",
-            description="Adds a picture, video or sound that the prompt can name. Needs the Ref2VA weights.",
+            description="Adds a picture, video or sound that the prompt can name. Needs Ref2VA or H3-Image.",
             inputs=[
                 ShotSocket.Input("shot", tooltip="References are numbered in the order that they are chained."),
                 io.Combo.Input(
@@ -205,7 +219,9 @@ class AddReference(io.ComfyNode):
         names = (f"Reference {number}" for number in count(len(shot.references) + 1))
         pictures = host.count_pictures(image, mask, "A reference")
         tracks = host.count_tracks(audio, "A reference")
-        check_total(len(shot.references) + pictures + (0 if video is None else 1) + tracks)
+        check_total(
+            len(shot.references) + pictures + (0 if video is None else 1) + tracks, shot.shape.is_picture
+        )
         given: list[Media] = []
         if image is not None:
             colours = host.file_colours(image, image_file(cls.hidden, "image"))

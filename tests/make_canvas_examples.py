@@ -32,11 +32,14 @@ from support.layout import CHINESE, TITLE, arrange
 SCREENSHOT = EXAMPLES.parent / "docs" / "images" / "canvas.png"
 SMALL_WINDOW, THUMBNAIL_WINDOW, SCREENSHOT_WINDOW = (640, 480), (1000, 800), (2200, 1200)
 REPOSITORY = "https://huggingface.co/Comfy-Org/MiniMax-H3/resolve/main"
+IMAGE_REPOSITORY = "https://huggingface.co/Comfy-Org/MiniMax-H3-Image/resolve/main"
 # Each kind of file: its folder in ComfyUI, and where ComfyUI's own templates get it.
 DOWNLOADS = {
     r"minimax_h3_(fl2va|ref2va)_\w+": ("diffusion_models", f"{REPOSITORY}/diffusion_models"),
     r"qwen3vl_32b_minimax_h3_\w+": ("text_encoders", f"{REPOSITORY}/text_encoders"),
     r"minimax_h3_(video|audio)_vae_\w+": ("vae", f"{REPOSITORY}/vae"),
+    r"minimax_h3_image_pruned_\w+": ("diffusion_models", f"{IMAGE_REPOSITORY}/diffusion_models"),
+    r"minimax_h3_image_vae_\w+": ("vae", f"{IMAGE_REPOSITORY}/vae"),
     r"minimax_h3_fl2v_turbo.*": ("loras", "https://huggingface.co/lightx2v/Minimax-h3-Turbo/resolve/main"),
 }
 _LICENCE = "(https://huggingface.co/MiniMaxAI/MiniMax-H3)"

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from ..base.files import user_path
 from ..base.reporting import H3Error, Reporter
-from ..diffusion.geometry import STILL_FRAMES, check_frames
+from ..diffusion.geometry import PICTURE_FRAMES, STILL_FRAMES, check_frames
 from ..diffusion.schedule import SamplingOptions
 from ..distributed.launch import Result, Work, run_here
 from ..distributed.rank_info import RankInfo
@@ -62,10 +62,8 @@ def _prepare(kind: type[TaskRequest], options: Namespace, info: RankInfo, report
         request = saving.shaping(request)
     if is_still(options.path) and kind not in (NewRequest, RefineRequest):
         raise H3Error(f"A film cannot go into the still {options.path}. Name a video, such as an .mp4.")
-    if is_still(options.path) and isinstance(request, NewRequest) and not request.has_length:
-        request = replace(request, num_frames=STILL_FRAMES)
     if not info.rank:  # the commonest mistakes, which need not wait for torch
-        if not isinstance(request, RefineRequest):
+        if not isinstance(request, RefineRequest) and request.frames != PICTURE_FRAMES:
             check_frames(request.frames, request.allow_untrained_length)
         check_outputs(options.path, latents, paths_in([given_media(request), given_media(model)]), saving)
     from ..pipeline.components import Components
@@ -73,6 +71,11 @@ def _prepare(kind: type[TaskRequest], options: Namespace, info: RankInfo, report
     from ..pipeline.pipeline import make_clip
 
     components = Components(model, model.state_folder(), info=info)
+    if isinstance(request, NewRequest) and not request.has_length:
+        if components.has_only_h3_image:
+            request = replace(request, num_frames=PICTURE_FRAMES)
+        elif is_still(options.path):
+            request = replace(request, num_frames=STILL_FRAMES)
 
     def make() -> Result:
         # An edit's windows and a film's clips take turns at one DiT.
@@ -88,7 +91,9 @@ def _prepare(kind: type[TaskRequest], options: Namespace, info: RankInfo, report
                 return make()
             finally:
                 components.unload()
-        team = torchrun_team(components, ranks, bool(request.references), SamplingOptions.among(vars(request)))
+        is_picture = isinstance(request, NewRequest) and request.frames == PICTURE_FRAMES
+        sampling = SamplingOptions.among(vars(request))
+        team = torchrun_team(components, ranks, bool(request.references), sampling, is_picture)
         with components.keeping_networks():  # between messages, until the first rank says that they may go
             if not ranks.is_first:
                 team.follow(reporter)

@@ -24,6 +24,7 @@ OFFICIAL_AREA = 768 * 1344
 LATENT_SPANS = (1, 4, 4, 4, 4)  # frames that each latent of a group covers
 GROUP_FRAMES = sum(LATENT_SPANS)
 GROUP_LATENTS = len(LATENT_SPANS)
+PICTURE_FRAMES = 1  # H3-Image's one length. It has no sound
 STILL_FRAMES = 5
 DEFAULT_FRAMES = 124
 MIN_TRAINED_FRAMES = 107
@@ -198,19 +199,27 @@ class ClipShape:
     frames: int
 
     def __post_init__(self) -> None:
-        check_frames(self.frames, allow_untrained_length=True)
+        if not self.is_picture:
+            check_frames(self.frames, allow_untrained_length=True)
 
     def __str__(self) -> str:
+        if self.is_picture:
+            return f"{self.canvas}, a picture"
         return f"{self.canvas}, {self.frames} frames ({self.frames / FPS:.2f} s)"
 
     @property
+    def is_picture(self) -> bool:
+        """Whether this is the shape of a picture of H3-Image's: one latent frame, and no sound latents."""
+        return self.frames == PICTURE_FRAMES
+
+    @property
     def video_latent(self) -> tuple[int, int, int, int, int]:
-        latents = self.frames // GROUP_FRAMES * GROUP_LATENTS + 2
+        latents = latent_at(self.frames - 1) + 1
         return 1, VIDEO_CHANNELS, latents, self.canvas.height // CELL, self.canvas.width // CELL
 
     @property
     def audio_latent(self) -> tuple[int, int, int, int]:
-        return 1, AUDIO_CHANNELS, 2, sound_latent_at(self.frames)
+        return 1, AUDIO_CHANNELS, 2, 0 if self.is_picture else sound_latent_at(self.frames)
 
     @property
     def rows(self) -> int:

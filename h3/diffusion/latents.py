@@ -54,6 +54,17 @@ class Condition:
     audio: Tensor | None = None  # [1, 32, 2, A]
     frame: int | None = None  # the clip's frame that it is anchored to; a reference has none
     small: Tensor | None = None  # the same picture, for the steps at low resolution
+    # Of a reference of H3-Image's, which each seed samples anew. It is [4, 24, 1, h, w]: the mean and the
+    # deviation, and then the two that normalise a sample.
+    posterior: Tensor | None = None
+
+    @classmethod
+    def sampled(cls, posterior: Tensor, noise: Tensor | float) -> "Condition":
+        """Returns a sample of a picture's posterior, rounded to float16 and cut to whole rows."""
+        mean, deviation, centre, scale = posterior.to("cpu").split(1)
+        latent = ((mean + deviation * noise).half().float() - centre) / scale
+        height, width = (side - side % PATCH for side in latent.shape[-2:])
+        return cls(latent[..., :height, :width].contiguous(), posterior=posterior)
 
 
 class Masks(NamedTuple):
@@ -111,7 +122,7 @@ def conditions_to_tensors(conditions: Sequence[Condition]) -> dict[str, Tensor]:
     tensors = {"frames": torch.tensor([-1 if each.frame is None else each.frame for each in conditions]).long()}
     for index, condition in enumerate(conditions):
         streams = {f"{index}.video": condition.video, f"{index}.audio": condition.audio}
-        streams[f"{index}.small"] = condition.small
+        streams |= {f"{index}.small": condition.small, f"{index}.posterior": condition.posterior}
         tensors |= {name: latent for name, latent in streams.items() if latent is not None}
     return tensors
 
@@ -119,6 +130,6 @@ def conditions_to_tensors(conditions: Sequence[Condition]) -> dict[str, Tensor]:
 def conditions_from_tensors(tensors: Mapping[str, Tensor]) -> list[Condition]:
     conditions = []
     for index, frame in enumerate(tensors["frames"].tolist()):
-        video, audio, small = (tensors.get(f"{index}.{name}") for name in ("video", "audio", "small"))
-        conditions.append(Condition(video, audio, None if frame < 0 else frame, small))
+        streams = {name: tensors.get(f"{index}.{name}") for name in ("video", "audio", "small", "posterior")}
+        conditions.append(Condition(frame=None if frame < 0 else frame, **streams))
     return conditions

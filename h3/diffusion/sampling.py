@@ -161,13 +161,26 @@ def _drawing(seed: int) -> _Draw:
 def _draw_start(
     draw: _Draw, shape: ClipShape, conditions: Sequence[Condition]
 ) -> tuple[list[Condition], Latents]:
+    if not shape.is_picture:
+        return _with_traces(draw, conditions), Latents(draw(shape.video_latent), _draw_audio(draw, shape))
+    # H3-Image has another order: the references' posteriors, the picture, and then their traces.
+    sampled = []
+    for condition in conditions:
+        if condition.posterior is not None:
+            condition = Condition.sampled(condition.posterior, draw(condition.posterior[:1].shape))
+        sampled.append(condition)
+    noise = Latents(draw(shape.video_latent), _draw_audio(draw, shape))
+    return _with_traces(draw, sampled), noise
+
+
+def _with_traces(draw: _Draw, conditions: Sequence[Condition]) -> list[Condition]:
     noised = []
     for condition in sorted(conditions, key=lambda condition: condition.frame is None):  # as packed
         if condition.video is not None:
             clean = condition.video.to("cpu", torch.float32)
             condition = replace(condition, video=torch.lerp(draw(clean.shape), clean, CONDITION_TIMESTEP))
         noised.append(condition)
-    return noised, Latents(draw(shape.video_latent), _draw_audio(draw, shape))
+    return noised
 
 
 def _draw_audio(draw: _Draw, shape: ClipShape) -> Tensor:

@@ -89,6 +89,11 @@ class Recipe:
             )
 
 
+# H3-Image has an output head for each of these steps. The levels are final, so nothing shifts them.
+PICTURE_GRID = (1.0, 0.9675236940383911, 0.8875485062599182, 0.75, 0.5327739119529724, 0.23200887441635132, 0.0)
+PICTURE_RECIPE = Recipe("H3-Image", len(PICTURE_GRID) - 1, PICTURE_GRID, Shifts(1.0, 1.0))
+
+
 def check_steps(steps: int) -> None:
     if not 1 <= steps <= MAX_STEPS:
         raise H3Error(f"{steps} steps is out of range: use 1 to {MAX_STEPS}; {DEFAULT_STEPS} is usual.")

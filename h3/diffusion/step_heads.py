@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from .latents import Masks
-from .schedule import SamplerSettings, Shifts, shifted
+from .schedule import PICTURE_GRID, SamplerSettings, Shifts, shifted
 from .solvers import EULER, RENOISE
 
 _USUAL_STEPS = 8  # that every published set of heads was distilled for
@@ -37,6 +37,13 @@ class Stride(NamedTuple):
             for head in range(first, max(stop, first + 1))
         }
         return {head: fall / sum(falls.values()) for head, fall in falls.items()}
+
+    def picture_head_weights(self) -> dict[int, float]:
+        """Returns the shares of H3-Image's heads, which lie on a grid of their own. Its own steps take one."""
+        grid = PICTURE_GRID
+        first = min(range(len(grid) - 1), key=lambda edge: abs(grid[edge] - self.sigma))
+        stop = min(range(first + 1, len(grid)), key=lambda edge: abs(grid[edge] - self.next_sigma))
+        return {head: (grid[head] - grid[head + 1]) / (grid[first] - grid[stop]) for head in range(first, stop)}
 
 
 def steps_for_heads(count: int) -> int:

@@ -33,6 +33,7 @@ class Segment:
     overlap: int = 0  # its first frames that repeat the end of the segment before, and are not shown
     is_cut: bool = False  # those frames repeat a clip that is no longer before it
     spare: int = 0  # its last frames, which are past its exact length and are not shown
+    size: Canvas | None = None  # of a picture that was sampled larger, and is scaled when it is decoded
 
     @property
     def continues(self) -> bool:
@@ -68,6 +69,8 @@ class Film:
             shape = segment.latents.clip_shape()
             if shape.canvas != self.canvas:
                 raise H3Error(f"Segment {number} is {shape.canvas}, but the film's last is {self.canvas}.")
+            if (shape.is_picture and len(self.segments) > 1) or (segment.size and not shape.is_picture):
+                raise H3Error(f"Segment {number} is a picture or has a size as one, which no film's clip can.")
             if not 0 <= segment.overlap < shape.frames:
                 raise H3Error(
                     f"Segment {number} has {shape.frames} frames and cannot overlap by {segment.overlap}."
@@ -86,7 +89,10 @@ class Film:
     def with_latents(self, latents: Latents) -> "Film":
         """Returns the film with its last segment's latents as someone else has changed them."""
         last = len(self.segments) - 1
-        return self.with_clip(last, latents, self.as_source(last, CHANGED))
+        segment = replace(self.segments[last], latents=latents)
+        if latents.video.shape != self.latents.video.shape:
+            segment = replace(segment, size=None)
+        return self.with_segment(last, segment, self.as_source(last, CHANGED))
 
     def as_source(self, index: int, work: str) -> dict[str, Any]:
         """Returns the entry that keeps a clip's settings among those of the `work` that begins from it."""
@@ -120,7 +126,8 @@ class Film:
         return self.soundtrack if has_begun else None
 
     def check_is_whole(self, work: str) -> None:
-        """Refuses a film that is only the sampled part of an edited or extended video."""
+        """Refuses a film that is only the sampled part of an edited or extended video, or is a picture."""
+        self._check_is_clip()
         if self.footage is not None:
             raise H3Error(
                 f"These latents are only the sampled part of a video. Save the video, and {work} that: "
@@ -128,10 +135,18 @@ class Film:
             )
 
     def check_is_sampled(self, work: str) -> None:
-        """Refuses a film whose last clip is still an empty latent."""
+        """Refuses a film whose last clip is still an empty latent, or is a picture."""
+        self._check_is_clip()
         if not self.latents.video.any():
             raise H3Error(
                 f"The latent to {work} is empty. Take it from a sampler, or from a saved latents file."
+            )
+
+    def _check_is_clip(self) -> None:
+        if self.is_picture:
+            raise H3Error(
+                "These latents are a picture of H3-Image's, and this works only on clips. To change the "
+                "picture or to start a clip from it, give it as a reference or a first frame."
             )
 
     def settings_as_earlier(self) -> dict[str, Any]:
@@ -164,6 +179,15 @@ class Film:
     @property
     def canvas(self) -> Canvas:
         return self.latents.clip_shape().canvas
+
+    @property
+    def size(self) -> Canvas:
+        """The size of the decoded frames."""
+        return self.segments[-1].size or self.canvas
+
+    @property
+    def is_picture(self) -> bool:
+        return self.latents.clip_shape().is_picture
 
     @property
     def frames(self) -> int:

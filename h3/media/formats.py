@@ -15,7 +15,11 @@ _VERSION_KEY, _VERSION = "h3pack_format_version", "1"
 _COMMENT, _IN_COMMENT = "comment", f"{SETTINGS_KEY}="
 _VIDEO = Kind.starting_with("a video", rb"....(ftyp(?!M4A|hei|mif1|avif)|moov|mdat|wide|free)|\x1aE\xdf\xa3")
 _SOUND = Kind.starting_with("a WAV or FLAC sound", rb"(RIFF|RF64)....WAVE|fLaC")
-_PNG = Kind.starting_with("a PNG picture", rb"\x89PNG")
+_PICTURES = {
+    "png": Kind.starting_with("a PNG picture", rb"\x89PNG"),
+    "jpeg": Kind.starting_with("a JPEG picture", rb"\xff\xd8\xff"),
+    "webp": Kind.starting_with("a WebP picture", rb"RIFF....WEBP"),
+}
 _TIMELINE = Kind.starting_with("a timeline", rb'\{\s*"OTIO_')
 
 
@@ -61,7 +65,7 @@ class FileFormat:
             return _TIMELINE
         if self.picture is None:
             return _SOUND
-        return _PNG if self.sound is None else _VIDEO
+        return _PICTURES[self.name] if self.sound is None else _VIDEO
 
 
 _AAC_RATES = 8000, 11_025, 12_000, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000, 64_000, 88_200, 96_000
@@ -87,6 +91,11 @@ H264 = FileFormat(
     "h264", "H.264", ".mp4", "mp4", _X264, _AAC, ("h264", "hevc", "av1", "vp9", "mpeg4", *_MP4_SOUNDS)
 )
 NUMBERED = FileFormat("png", "numbered frames", ".png", "", PictureCodec("png", "rgb24", 8), None)
+STILLS = (  # besides a .png with no number in its name
+    replace(NUMBERED, name="jpeg", label="still", suffix=".jpg"),
+    replace(NUMBERED, name="jpeg", label="still", suffix=".jpeg"),
+    replace(NUMBERED, name="webp", label="still", suffix=".webp"),
+)
 PRORES = FileFormat("prores", "ProRes 422 HQ", ".mov", "mov", _PRORES, _PCM)
 WAV = FileFormat("pcm", "sound alone", ".wav", "wav", None, _PCM)
 TIMELINE = replace(PRORES, name="otio", label="timeline, with ProRes shots", suffix=".otio")
@@ -101,7 +110,16 @@ FORMATS = (
     WAV,
     FileFormat("flac", "sound alone", ".flac", "flac", None, _FLAC),
     TIMELINE,
+    *STILLS,
 )
+
+
+def check_picture_format(format: FileFormat) -> None:
+    if format.sound is not None:
+        raise H3Error(
+            f"H3-Image makes one picture with no sound, which is not for a {format.suffix}. Save it as a .png, "
+            "a .jpg or a .webp: on the canvas, with H3 Decode Image or H3 Export."
+        )
 
 
 def check_crf(crf: int) -> None:

@@ -18,6 +18,7 @@ from ..base.reporting import H3Error
 from ..diffusion.geometry import Canvas
 from .colour import Signal, in_srgb
 from .container import MediaFile, Source
+from .stills import still_tags
 
 MAX_PIXELS = 150_000_000
 _NOTABLE_DISTORTION = 0.02
@@ -109,7 +110,7 @@ def picture_tags(source: Source, name: str) -> tuple[tuple[int, int], dict[Any, 
     """Reads the size and the text tags from a picture file's header."""
     with _open(MediaFile(source, name)) as (file, _):
         assert file is not None
-        return file.size, file.info
+        return file.size, still_tags(file)
 
 
 def picture_from_image(image: Image.Image, name: str, signal: Signal | None = None) -> Picture:

@@ -23,10 +23,12 @@ def video_decode_bytes(config: VideoDecoderConfig, height: int, width: int, valu
     """Estimates video decoding's peak memory: a window of pixels, its overlap, and a batch of tiles."""
     tiles = len(tile_starts(height // CELL)) * len(tile_starts(width // CELL))
     tile = min(height, TILE_CELLS * CELL) * min(width, TILE_CELLS * CELL)
-    tokens = min(tiles, TILES_AT_ONCE) * WINDOW_LATENTS * tile // CELL**2
+    tokens = min(tiles, TILES_AT_ONCE) * (1 if config.is_image else WINDOW_LATENTS) * tile // CELL**2
     network = tokens * ((4 * config.mlp_width + config.width) * value_bytes + 2 * config.width * _FLOAT)
     window = GROUP_FRAMES + STILL_FRAMES
     pixels = (window + STILL_FRAMES + 1) * height * width + 2 * window * tile
+    if config.is_image:  # the picture, and its clamped copy
+        pixels = 2 * height * width + 2 * tile
     return round(_MARGIN * (network + 3 * _FLOAT * pixels))
 
 

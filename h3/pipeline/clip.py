@@ -85,6 +85,8 @@ class Clip:
     @cached_property
     def sound(self) -> NDArray[np.float32]:
         """The decoded sound as [2, samples] at `sample_rate`, exactly as long as the picture."""
+        if self._film.is_picture:
+            raise H3Error("A picture of H3-Image's has no sound. Make a clip with H3 for that.")
         with self._components.working(self._reporter) as context:
             decode = sound_decoder(context, self._components.audio_vae())
             return Playback(self._film).sound(film_sound(decode, self._film, context.note)).numpy()
@@ -94,8 +96,10 @@ class Clip:
         """The clip's report on H3's typical faults. It costs a decode, unless a video was saved first."""
         components, film = self._components, self._film
         with components.working(self._reporter) as context:
-            sound = film_sound(sound_decoder(context, components.audio_vae()), film, context.note)
-            decode = frame_decoder(context, components.video_vae(), was_approximate(film))
+            sound = None
+            if not film.is_picture:
+                sound = film_sound(sound_decoder(context, components.audio_vae()), film, context.note)
+            decode = frame_decoder(context, components.video_vae(film.is_picture), was_approximate(film))
             return film_health(Playback(film), decode, sound, context.note, context.stop_if_cancelled)
 
     def frames(
@@ -113,7 +117,9 @@ class Clip:
         played = Playback(self._film, match_color=match_color)
         start, stop = played.span(whole("start", start), None if stop is None else whole("stop", stop))
         context = replace(self._components.context, note=self._reporter.note)
-        decode = frame_decoder(context, self._components.video_vae(), was_approximate(self._film))
+        decode = frame_decoder(
+            context, self._components.video_vae(self._film.is_picture), was_approximate(self._film)
+        )
         return self._worked(played.frames(decode, self._reporter.note, start, stop, bits))
 
     def _worked(self, frames: Iterator[NDArray[Any]]) -> Iterator[NDArray[Any]]:
@@ -140,12 +146,18 @@ class Clip:
                 shared_decoder(components, context, played) if is_video else nullcontext() as decode,
             ):
                 health = save_film_as(
-                    context, played, components.video_vae(), components.audio_vae, path, request, decode
+                    context,
+                    played,
+                    components.video_vae(self._film.is_picture),
+                    components.audio_vae,
+                    path,
+                    request,
+                    decode,
                 )
             for line in health.lines() if health else ():
                 context.log(line)
             has_prompt = any("prompt" in made for clip in self._film.clip_settings for made in history(clip))
-            if has_prompt and request.metadata and not is_still(path):
+            if has_prompt and request.metadata:
                 context.log(f"Wrote {path}, with the prompt inside. --no-metadata leaves it out.")
             else:
                 context.log(f"Wrote {path}.")

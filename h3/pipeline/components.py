@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -73,14 +74,20 @@ class Components:
         use_device(ranks, self.context.device)
         self.context = replace(self.context, ranks=ranks)
 
-    def dit(self, has_references: bool) -> DiTPart:
-        return self._open((Kind.DIT, has_references), lambda: self._folder.dit(has_references))
+    def dit(self, has_references: bool, is_picture: bool = False) -> DiTPart:
+        name = Kind.DIT, has_references and not is_picture, is_picture
+        return self._open(name, lambda: self._folder.dit(has_references, is_picture))
+
+    @cached_property
+    def has_only_h3_image(self) -> bool:
+        """Whether the model is H3-Image alone, so that a request with no length is for a picture."""
+        return self._folder.has_only_h3_image()
 
     def text_encoder(self) -> TextEncoderPart:
         return self._open(Kind.TEXT_ENCODER, self._folder.text_encoder)
 
-    def video_vae(self) -> VideoVaePart:
-        return self._open(Kind.VIDEO_VAE, self._folder.video_vae)
+    def video_vae(self, is_picture: bool = False) -> VideoVaePart:
+        return self._open((Kind.VIDEO_VAE, is_picture), lambda: self._folder.video_vae(is_picture))
 
     def audio_vae(self) -> AudioVaePart:
         return self._open(Kind.AUDIO_VAE, self._folder.audio_vae)

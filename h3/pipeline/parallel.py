@@ -49,9 +49,11 @@ def crew_of(components: Components, joined: bool) -> Crew:
     return components.team
 
 
-def torchrun_team(components: Components, ranks: Ranks, has_references: bool, options: object) -> TorchrunTeam:
+def torchrun_team(
+    components: Components, ranks: Ranks, has_references: bool, options: object, is_picture: bool = False
+) -> TorchrunTeam:
     """Joins the components to torchrun's ranks, if all have the same files and sampling `options`."""
-    dit, loras = components.dit(has_references), components.lora_choices
+    dit, loras = components.dit(has_references, is_picture), components.lora_choices
     values = {
         **{f"--{name.replace('_', '-')}": value for name, value in vars(options).items()},
         "precision": components.context.dtype,
@@ -60,7 +62,7 @@ def torchrun_team(components: Components, ranks: Ranks, has_references: bool, op
     }
     files = {
         "diffusion model": dit.weights.files.paths,
-        "video VAE": components.video_vae().weights.files.paths,
+        "video VAE": components.video_vae(is_picture).weights.files.paths,
         "LoRAs": [path for choice in loras for path in choice.files],
     }
     check_alike(ranks, values, files)
@@ -102,7 +104,7 @@ def lending_device(team: Team, components: Components, context: Context) -> Iter
 def shared_decoder(components: Components, context: Context, played: Playback) -> Iterator[DecodeFrames | None]:
     """Gives a decoder that deals a film's windows to the ranks for one pass, or None to decode here."""
     team, film = components.team, played.film
-    is_ready = team is not None and team.joined and team.is_running
+    is_ready = team is not None and team.joined and team.is_running and not film.is_picture
     # Sol-H3-VAE has no windows to share out, and over a video only some are decoded.
     if team is None or not is_ready or components.video_vae().config.decoder.is_sol or film.footage:
         yield None

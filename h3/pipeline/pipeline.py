@@ -9,6 +9,7 @@ from ..base.options import takes
 from ..base.reporting import Callback, Reporter
 from ..media.finish import exact_rate
 from ..media.footage_formats import check_holds
+from ..media.formats import check_picture_format
 from ..request.request import (
     BatchRequest,
     EditRequest,
@@ -54,7 +55,10 @@ class H3Pipeline:
 
     @takes(NewRequest)
     def generate(self, request: NewRequest) -> Clip:
-        """Samples a clip with sound. Its frames are decoded when the `Clip` is saved or read."""
+        """Samples a clip with sound. Its frames are decoded when the `Clip` is saved or read.
+
+        With H3-Image it makes a picture, or edits the references. That `Clip` serves as any picture does.
+        """
         return make_clip(self._components, request)
 
     @takes(ExtendRequest)
@@ -125,6 +129,8 @@ def make_clip(components: Components, request: TaskRequest, saving: SaveRequest 
 
 
 def _check_saving(shot: Shot, saving: SaveRequest) -> None:
+    if shot.shape.is_picture:
+        check_picture_format(saving.format_of(user_path(saving.path)))
     seconds, rate = shot.placement.result_length(shot)
     footage = shot.placement.result_footage(shot)
     if saving.trim_to is not None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from ..base.files import AnyPath, user_path
 from ..base.options import number, whole
 from ..base.reporting import H3Error, Note, no_notes
-from ..diffusion.geometry import DEFAULT_FRAMES, Canvas, ClipShape, overlap_of
+from ..diffusion.geometry import DEFAULT_FRAMES, PICTURE_FRAMES, Canvas, ClipShape, overlap_of
 from ..media.files import Media, MediaInput, starting_at, to_media, to_picture, to_track
 from ..media.film import Film, settings_of_clips
 from ..media.film_clips import index_of
@@ -28,7 +28,7 @@ from ..request.request import (
     ShotRequest,
     Trim,
 )
-from ..request.shot import Placement, Prompted, Shot, plan_shot
+from ..request.shot import Placement, Prompted, Shot, plan_picture, plan_shot
 from ..weights.tensor_files import is_tensor_file
 from .batch.kept_rows import PICTURES, request_of
 from .batch.ledger import Ledger
@@ -182,9 +182,19 @@ def _prompt(prompt: str | None, prompt_file: AnyPath | None, note: Note) -> str:
 
 def _shot(request: ShotRequest, placement: Placement | None) -> Shot:
     """Reads a request's media into a shot, and puts that in its place."""
-    check_total(len(request.references))
+    is_picture = request.frames == PICTURE_FRAMES
+    check_total(len(request.references), is_picture)
+    shot = (
+        plan_picture(vars(request), request.has_aspect_ratio, request.preset) if is_picture else _clip(request)
+    )
+    if placement is not None:
+        shot = shot.placed(placement)
+    return shot.with_references(*_references(request)).with_guides(*_guides(request))
+
+
+def _clip(request: ShotRequest) -> Shot:
     is_open = not request.has_length and request.exact_seconds is None
-    shot = plan_shot(
+    return plan_shot(
         width=request.width,
         height=request.height,
         frames=request.frames if request.has_length else None,
@@ -202,9 +212,6 @@ def _shot(request: ShotRequest, placement: Placement | None) -> Shot:
         exact_seconds=request.exact_seconds,
         preset=request.preset,
     )
-    if placement is not None:
-        shot = shot.placed(placement)
-    return shot.with_references(*_references(request)).with_guides(*_guides(request))
 
 
 def _soundtrack(given: MediaInput) -> Track | None:
@@ -214,7 +221,14 @@ def _soundtrack(given: MediaInput) -> Track | None:
 
 
 def _keyframe(given: MediaInput, which: str) -> Picture | None:
-    return None if given is None else to_picture(given, f"The {which} frame")
+    return None if given is None else to_picture(_pixels_of(given), f"The {which} frame")
+
+
+def _pixels_of(given: MediaInput) -> MediaInput:
+    """Decodes a `Clip` that is a picture, so that it serves as any other. All else stays as it is."""
+    if isinstance(given, Clip) and given._film.is_picture:
+        return next(given.frames())
+    return given
 
 
 def _references(request: Request) -> tuple[Reference, ...]:
@@ -234,4 +248,4 @@ def _guides(request: Request) -> tuple[Guide, ...]:
 def _read(role: str, index: int, given: MediaInput) -> Media:
     source, start = (given.media, number("start", given.start)) if isinstance(given, Trim) else (given, 0)
     name = Path(source).name if isinstance(source, str | os.PathLike) else index
-    return starting_at(to_media(source, f"{role} {name}"), start, "--start")
+    return starting_at(to_media(_pixels_of(source), f"{role} {name}"), start, "--start")

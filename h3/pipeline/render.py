@@ -6,10 +6,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from ..base.files import user_path
+from ..base.reporting import H3Error
+from ..diffusion.geometry import PICTURE_FRAMES
 from ..diffusion.schedule import AUTO, DRAFT, NO_UPSCALER, SamplerSettings
 from ..distributed.rank_info import check_heads
 from ..media.film import Film
-from ..request.request import OneShotRequest, RefineRequest, TaskRequest
+from ..request.request import NewRequest, OneShotRequest, RefineRequest, TaskRequest
 from ..request.shot import Prompted, Shot
 from ..weights import demo
 from ..weights.lora.stack import LoraStack
@@ -45,7 +47,7 @@ class Render:
     loras: LoraStack
     text_encoder: TextEncoderPart
     video_vae: VideoVaePart
-    audio_vae: AudioVaePart
+    audio_vae: AudioVaePart | None  # a picture has none
     upscaler: UpscalerPart | None  # for the steps at low resolution
 
     @property
@@ -56,6 +58,11 @@ class Render:
     def shot(self) -> Shot:
         return self.shots[-1].shot
 
+    @property
+    def vae_identities(self) -> tuple[str, str]:
+        """The digests of the video VAE and of the audio VAE, which is empty for a picture."""
+        return self.video_vae.weights.identity, self.audio_vae.weights.identity if self.audio_vae else ""
+
 
 def prepare(
     components: Components, context: Context, request: TaskRequest, before: Shot | None = None
@@ -64,20 +71,26 @@ def prepare(
 
     `before` is a shot to follow that is still to be sampled, as in a batch's film.
     """
+    if isinstance(request, NewRequest) and not request.has_length and components.has_only_h3_image:
+        request = replace(request, num_frames=PICTURE_FRAMES)
     if isinstance(request, RefineRequest):
         planned = read_refinement(request, partial(_finish, components, request), context.note)
         shots = [Prompted(prompt, replace(shot, preset=request.preset)) for prompt, shot in planned]
     else:
         shots = [read_shot(_sized_for_demo(components, request), context.note, before)]
     prompt, shot = shots[-1]
+    is_picture = shot.shape.is_picture
     for has_references in dict.fromkeys(bool(each.shot.references) for each in shots):
-        dit = components.dit(has_references)
-        doubts = check_partition(dit.partition, has_references, request.allow_hybrid)
-        loras, video_vae, audio_vae = components.loras(dit), components.video_vae(), components.audio_vae()
+        dit = components.dit(has_references, is_picture)
+        doubts = [] if is_picture else check_partition(dit.partition, has_references, request.allow_hybrid)
+        loras, video_vae = components.loras(dit), components.video_vae(is_picture)
+        audio_vae = None if is_picture else components.audio_vae()
         text_encoder = components.text_encoder()
         check_fit(dit, text_encoder)
         for line in *doubts, *loras.notes(), *loras.partition_notes(dit.partition):
             context.note(line)
+    if components.options.audio_vae is not None and is_picture and components.has_only_h3_image:
+        raise H3Error("H3-Image makes no sound, so it takes no audio VAE. Remove audio_vae (--audio-vae).")
     if isinstance(shot.placement, Refinement) and not shot.placement.finish.is_2k:
         shot.placement.note_loras([lora.choice.path.name for lora in loras.loras], context.note)
     options, recipe, upscaler = request.changed(), recipe_of(dit, loras), None

@@ -12,7 +12,7 @@ from .vaes import own_vaes
 
 def sample_here(components: Components, context: Context, job: Job) -> Sampled:
     """Samples a job on the model for its kind of media, with any first steps at low resolution."""
-    dit = components.dit(job.has_references)
+    dit = components.dit(job.has_references, job.is_picture)
     sample = partial(sample_job, context, dit, components.loras(dit))
     if not job.sampler.low_res_steps:
         return sample(job)

@@ -37,12 +37,15 @@ def check_fitting(request: TaskRequest, shot: Shot, note: Note) -> None:
         note("fit is not used: there is no keyframe, guide or video to extend.")
     if not isinstance(request, ShotRequest):
         return
-    place, canvas = shot.placement, shot.shape.canvas
+    place, canvas = shot.placement, shot.picture.shown if shot.picture else shot.shape.canvas
     is_in_film = isinstance(place, Redo | FilmExtension) or (isinstance(place, Edit) and place.source.film)
     if "megapixels" in given and (request.width or request.height or is_in_film):
         note(f"megapixels is not used: the size that was given, or the film's, makes the canvas {canvas}.")
     if "aspect_ratio" in given:
         ratio = parse_ratio(str(request.aspect_ratio))
         is_sized = request.width and request.height
-        if is_sized or choose_canvas(request.width, request.height, ratio, request.megapixels) != canvas:
+        asked = (
+            canvas if shot.picture else choose_canvas(request.width, request.height, ratio, request.megapixels)
+        )
+        if is_sized or asked != canvas:
             note(f"aspect_ratio is not used: the size, a keyframe or the source makes the canvas {canvas}.")

@@ -26,8 +26,10 @@ from .encode.media import EncodeFrames, EncodeSound, Vaes
 from .encode.upscaling import upscale, upscaling_bytes
 
 
-def own_vaes(context: Context, video: VideoVaePart, audio: AudioVaePart) -> Vaes:
+def own_vaes(context: Context, video: VideoVaePart, audio: AudioVaePart | None) -> Vaes:
     """Returns all the VAEs' functions that ready a shot for sampling."""
+    if audio is None:  # H3-Image's
+        return Vaes(_posterior_encoder(context, video), _no_sound, frame_decoder(context, video), context.watch)
     encoders = frame_encoder(context, video), sound_encoder(context, audio)
     return Vaes(*encoders, frame_decoder(context, video), context.watch, partial(_upscale, context))
 
@@ -49,6 +51,15 @@ def frame_encoder(context: Context, part: VideoVaePart) -> EncodeFrames:
         return encode_in_range(partial(encode_in, frames), dtype, context.note)
 
     return encode
+
+
+def _posterior_encoder(context: Context, part: VideoVaePart) -> EncodeFrames:
+    vae, working = _loader(context, part, without="decoder"), video_encode_bytes(part.config.encoder, 1)
+    return lambda picture: vae(working).encode_posterior(picture, context.device)
+
+
+def _no_sound(samples: Tensor) -> Tensor:
+    raise AssertionError("A picture's shot takes no sound.")
 
 
 def sound_encoder(context: Context, part: AudioVaePart) -> EncodeSound:

@@ -27,6 +27,7 @@ from ..media.pictures import Fit, Picture, fit_to_canvas
 from ..media.sound import Sound, Track, read_sound, track_end
 from ..media.video import Excerpt, Video, survey
 from .labels import PICTURE_PIXELS, VIDEO_PIXELS, MediaKind, Shown, ShownSound, ShownVideo
+from .picture import MAX_PICTURE_REFERENCES, reference_views
 
 SHOWN_FRAME_STEP = FPS // 2  # Qwen sees two frames of each second
 PICTURE_SHORT_EDGE = 2048
@@ -44,6 +45,7 @@ class Conformed:
     sound: Sound | None = None
     frame: int | None = None  # the clip's frame that it is anchored to; a reference has none
     notes: tuple[str, ...] = ()
+    for_qwen: Picture | None = None  # where it sees a picture at another size than the VAE does
 
     def noting(self, what: str) -> "Conformed":
         return replace(self, notes=(*self.notes, f"{self.name}: {what}."))
@@ -67,7 +69,7 @@ class Conformed:
         """The number of rows that this media's latents add to every sampling step."""
         rows = 0 if self.sound is None else 2 * math.ceil(len(self.sound) / SAMPLES_PER_LATENT)
         if isinstance(self.visual, Picture):
-            return rows + math.prod(self.visual.image.size) // CANVAS_STEP**2
+            return rows + math.prod(side // CANVAS_STEP for side in self.visual.image.size)
         if isinstance(self.visual, Excerpt):
             shape = ClipShape(self.visual.canvas, grid_floor(self.visual.frames))
             return rows + shape.rows - math.prod(shape.audio_latent[2:])
@@ -78,7 +80,7 @@ class Conformed:
         """Roughly how many rows Qwen's view of this media adds, as part of the prompt."""
         if isinstance(self.visual, Picture):
             least, most = PICTURE_PIXELS
-            return min(max(math.prod(self.visual.image.size), least), most) // CANVAS_STEP**2
+            return min(max(math.prod((self.for_qwen or self.visual).image.size), least), most) // CANVAS_STEP**2
         if isinstance(self.visual, Excerpt):
             pairs, canvas = math.ceil(self.visual.frames / (2 * SHOWN_FRAME_STEP)), self.visual.canvas
             return min(pairs * canvas.width * canvas.height, VIDEO_PIXELS[1] // 2) // CANVAS_STEP**2
@@ -88,7 +90,7 @@ class Conformed:
         """Returns what Qwen sees of this keyframe or reference, one item for each of `kinds`."""
         shown: list[Shown] = [] if self.sound is None else [ShownSound()]
         if isinstance(self.visual, Picture):
-            shown.append(self.visual.image)
+            shown.append((self.for_qwen or self.visual).image)
         elif isinstance(self.visual, Excerpt):
             seconds = [frame / FPS for frame in range(0, self.visual.frames, SHOWN_FRAME_STEP)]
             shown.append(ShownVideo(list(self.visual.read(SHOWN_FRAME_STEP)), seconds))
@@ -148,9 +150,20 @@ class Reference:
     _conformed: dict[ClipShape, Conformed] = field(default_factory=dict, init=False, repr=False)
 
     def conform(self, shape: ClipShape) -> Conformed:
+        if shape.is_picture and shape not in self._conformed:
+            self._conformed[shape] = self._conform_for_picture()
         if shape not in self._conformed:
             self._conformed[shape] = self._conform(shape.canvas, min(shape.frames, MAX_TRAINED_FRAMES))
         return self._conformed[shape]
+
+    def _conform_for_picture(self) -> Conformed:
+        if not isinstance(self.media, Picture):
+            raise H3Error(f"{self.media.name} is a video or a sound, and H3-Image takes only pictures.")
+        encoded, for_qwen = reference_views(self.media)
+        item = Conformed(encoded.name, encoded, notes=encoded.notes, for_qwen=for_qwen)
+        if self.size is not ReferenceSize.MATCH:
+            return item.noting(f"the size {self.size.value} is not used, since H3-Image has its own")
+        return item
 
     def _conform(self, clip: Canvas, most_frames: int) -> Conformed:
         media, most_samples = self.media, most_frames * SAMPLE_RATE // FPS
@@ -194,9 +207,10 @@ def video_canvas(width: int, height: int, size: ReferenceSize, clip: Canvas) -> 
     return min(official, Canvas.for_ratio(width / height, _area(clip) / 1e6), key=_area)
 
 
-def check_total(count: int) -> None:
-    if count > MAX_REFERENCES:
-        raise H3Error(f"There are {count} references, and H3 takes {MAX_REFERENCES} at most. Leave some out.")
+def check_total(count: int, is_picture: bool = False) -> None:
+    model, most = ("H3-Image", MAX_PICTURE_REFERENCES) if is_picture else ("H3", MAX_REFERENCES)
+    if count > most:
+        raise H3Error(f"There are {count} references, and {model} takes {most} at most. Leave some out.")
 
 
 def check_counts(kinds: Iterable[MediaKind]) -> None:

@@ -39,6 +39,8 @@ class PromptFields:
 
 def assemble_prompt(fields: PromptFields, shot: Shot) -> tuple[str, list[str]]:
     """Assembles a structured prompt from its fields, and returns it with notes. The user's words stay."""
+    if shot.picture is not None:
+        raise H3Error("H3-Image takes a prompt in plain words. Type it into H3 Text Encode, without H3 Prompt.")
     description = fields.description.strip()
     if not description:
         raise H3Error("The description is empty. Say what the clip shows.")
@@ -130,6 +132,8 @@ def _label_notes(prompt: str, shot: Shot) -> list[str]:
             )
         if len(notes) == _MOST_LABEL_NOTES:
             break
+    if shot.picture is not None and len(shot.references) == 1:  # the one picture to edit needs no name
+        return notes
     return notes + [
         f"The prompt never names {labels[-1]} ({item.name}), so the model may ignore it."
         for item, labels in shot.labels.items()

@@ -65,7 +65,7 @@ class Framing(Options):
     num_frames: int | None = option(
         None,
         f"17k+5 frames at 24 fps: by default {DEFAULT_FRAMES}, or as many as a soundtrack or a clip to redo "
-        f"has; {STILL_FRAMES} makes a still",
+        f"has; {STILL_FRAMES} makes a still, and 1 a picture with H3-Image",
         flag="--frames",
         excludes="length",
         **_BY_SHOT,
@@ -366,8 +366,8 @@ class SaveRequest(Delivery):
 
     path: AnyPath = argument(
         "an .mp4, .mov (ProRes), .mkv (lossless) or .webm; a .wav or .flac for the sound alone; a name like "
-        "f_%05d.png for numbered frames, or another .png for a still; an .otio for a timeline, with a file for "
-        "each shot",
+        "f_%05d.png for numbered frames, or another .png, a .jpg or a .webp for a still; an .otio for a "
+        "timeline, with a file for each shot",
         flag="-o --output",
         metavar="OUT",
     )
@@ -391,7 +391,9 @@ class BatchRequest(Delivery, ShotRequest):
         None, "such as 1,5,8-11: a clip of each row for each, and a contact sheet", kind=str, metavar="LIST"
     )
     format: str | None = option(
-        None, f"the extension of a folder's clips: {', '.join(CLIP_SUFFIXES)}; by default .mp4", metavar="NAME"
+        None,
+        f"the extension of a folder's clips: {', '.join(CLIP_SUFFIXES)}; by default .mp4, or H3-Image's .png",
+        metavar="NAME",
     )
     save_latents: AnyPath | None = option(None, "a file for the film's latents, or a folder for the clips'")
 

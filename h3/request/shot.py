@@ -2,11 +2,12 @@
 
 import math
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
 from itertools import islice
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +19,7 @@ from ..diffusion.geometry import (
     MAX_FRAMES,
     MAX_TRAINED_FRAMES,
     MIN_TRAINED_FRAMES,
+    PICTURE_FRAMES,
     SAMPLE_RATE,
     STILL_FRAMES,
     Canvas,
@@ -45,6 +47,7 @@ from .media import (
     length_notes,
     with_sound,
 )
+from .picture import PICTURE_LABEL, PictureSize
 
 MAX_SOUNDTRACK_SECONDS = 1200
 NOTHING_TO_PAD = "pad_soundtrack does nothing without a soundtrack."
@@ -145,17 +148,31 @@ class Shot:
     exact_seconds: float | None = None  # that it is to last in its film
     exact_limits: tuple[int, int] = (STILL_FRAMES, MAX_FRAMES)  # the fewest and most frames to make for that
     spare: int = 0  # its last frames, which are past that length and are not shown
+    picture: PictureSize | None = None  # of a shot of 1 frame, which is H3-Image's
 
     def placed(self, placement: Placement) -> "Shot":
         """Returns this shot as an extension, an edit, a redone clip or a refinement."""
+        if self.picture is not None:
+            raise H3Error(
+                f"H3-Image makes one picture, and only H3 {placement.VERB} a clip. To change a picture, give "
+                "it as a reference."
+            )
         if self.placement.VERB:
             raise H3Error(f"This shot {self.placement.VERB} a clip already. Give each clip a shot of its own.")
         return placement.fit(self)._settled()
 
     def with_references(self, *references: Reference) -> "Shot":
-        return replace(self, references=self.references + references)._settled()
+        shot = replace(self, references=self.references + references)
+        first = shot.references[0].media if shot.references else None
+        if self.picture is not None and self.picture.follows_reference and isinstance(first, Picture):
+            check_ratio(first.name, *first.image.size)
+            size = replace(self.picture, ratio=first.image.width / first.image.height)
+            shot = replace(shot, shape=ClipShape(size.sampled, PICTURE_FRAMES), picture=size)
+        return shot._settled()
 
     def with_guides(self, *guides: Guide) -> "Shot":
+        if guides and self.picture is not None:
+            raise _not_for_pictures("A guide")
         return replace(self, guides=self.guides + guides)._settled()
 
     @cached_property
@@ -238,6 +255,11 @@ class Shot:
         """Returns the keyframes and references as Qwen sees them before the prompt, decoding any videos."""
         return [shown for item in self.labels for shown in item.shown()]
 
+    def shown_labels(self) -> list[str]:
+        """Returns the words before each picture that Qwen sees, or none where they are H3's own."""
+        count = 0 if self.picture is None else len(self.references)
+        return [PICTURE_LABEL % (index + 1) for index in range(count)]
+
     def report(self, since: "Shot | None" = None) -> list[str]:
         """Returns lines on each guide's and reference's name and cost, and the notes, less those of `since`."""
         lines = [
@@ -261,6 +283,8 @@ class Shot:
             for frame, count in anchors.items()
             if count > 1
         ]
+        if self.picture is not None:
+            notes += self.picture.notes()
         return notes + self.placement.report(self) + length_notes(self.conformed_references)
 
     def check_complete(self) -> None:
@@ -311,6 +335,11 @@ class Shot:
 
     def _settled(self) -> "Shot":
         """Conforms all the shot's media now, so that whatever is wrong is refused where it was added."""
+        if self.picture is not None:
+            check_total(len(self.references), is_picture=True)
+            for reference in self.references:
+                reference.conform(self.shape)
+            return self
         # First what is known without decoding the videos, which may prove to be pictures.
         certain = [each.media for each in self.references if not isinstance(each.media, Video)]
         check_counts(MediaKind.PICTURE if isinstance(each, Picture) else MediaKind.AUDIO for each in certain)
@@ -374,6 +403,28 @@ def plan_shot(
         exact_limits=(max(frames or 0, lengths[0]), lengths[1]),
     )
     return shot.with_length() if exact_seconds is None else shot.lasting(exact_seconds)
+
+
+def plan_picture(asked: Mapping[str, Any], has_ratio: bool, preset: str | None) -> Shot:
+    """Builds a picture's shot from a request's options. Without `has_ratio`, a reference gives its shape."""
+    for name in "first_frame", "last_frame", "soundtrack", "exact_seconds":
+        if asked.get(name) is not None:
+            raise _not_for_pictures(name)
+    for name in "soundtrack_start", "pad_soundtrack", "length_from_soundtrack":
+        if asked.get(name):
+            raise _not_for_pictures(name)
+    ratio = parse_ratio(str(asked["aspect_ratio"]))
+    size = PictureSize(
+        asked["width"], asked["height"], asked["megapixels"], ratio, not has_ratio, preset == DRAFT
+    )
+    return Shot(ClipShape(size.sampled, PICTURE_FRAMES), preset=preset, picture=size)
+
+
+def _not_for_pictures(name: str) -> H3Error:
+    return H3Error(
+        f"{name} is for a clip, and H3-Image makes one picture with no sound. Remove it. Give the pictures to "
+        "edit as references."
+    )
 
 
 def check_exact_seconds(seconds: float) -> None:

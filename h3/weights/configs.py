@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from functools import lru_cache
 from itertools import product
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from ..base.reporting import H3Error
 from ..diffusion.geometry import VIDEO_ROW
+from ..diffusion.schedule import PICTURE_GRID, PICTURE_RECIPE
 from ..models.dit.block import BlockConfig
 from ..models.dit.network import DiT, DiTConfig
 from ..models.functional import LatentStatistics
@@ -22,19 +24,19 @@ from ..models.vae.audio import AudioVae, AudioVaeConfig
 from ..models.vae.video import VIDEO_STATISTICS, VideoVae, VideoVaeConfig
 from ..models.vae.video_decoder import FRAMES_PER_CELL, VideoDecoderConfig
 from ..models.vae.video_encoder import VideoEncoderConfig
+from .detection import has_image_tensors
 from .header_limits import MAX_BLOCKS, check_limit
 from .settings import positive
 from .stored import Weights
 
 # Settings that H3's geometry is built on. A checkpoint that changes one would load and come out wrong.
 DIT_CONSTANTS: dict[str, Any] = {"patch_size": [1, 2, 2]}
-VIDEO_VAE_CONSTANTS: dict[str, Any] = {
+_ENCODER_CONSTANTS: dict[str, Any] = {
     "spatial_downsample_factors": list(video_encoder.SPACE_STRIDES),
     "temporal_downsample_factors": list(video_encoder.TIME_STRIDES),
     "spatial_padding_mode": "reflect",
-    "clip_length": 17,
-    "token_drop": 3,
 }
+VIDEO_VAE_CONSTANTS = _ENCODER_CONSTANTS | {"clip_length": 17, "token_drop": 3}
 AUDIO_VAE_CONSTANTS: dict[str, Any] = {
     "encoder_rates": list(audio.STRIDES),
     "decoder_rates": list(audio.RATES),
@@ -102,15 +104,19 @@ def dit_config(weights: Weights) -> DiTConfig:
         time_dim=weights.shape("blocks.0.adaln_proj.linear.weight", ndim=2)[1],
         time_table_rows=time_table_rows,
         step_heads=max(1, weights.shape("final_layer.video_out.weight", ndim=2)[0] // VIDEO_ROW),
+        is_image=has_image_tensors(weights.files),
         **stated,
     )
+    if config.is_image:
+        _check_picture_heads(weights, config.step_heads)
     _check_settings_fit(weights, 6 * config.rope_frequencies <= head_dim)
     _verify(weights, DiT, config, f"^{ROPE_TENSOR}$")
     return config
 
 
 def video_vae_config(weights: Weights, is_sol: bool = False) -> VideoVaeConfig:
-    _check_constants(weights, VIDEO_VAE_CONSTANTS)
+    is_image = has_image_tensors(weights.files)
+    _check_constants(weights, _ENCODER_CONSTANTS if is_image else VIDEO_VAE_CONSTANTS)
     has_encoder = weights.path.is_dir() or any(name.startswith("encoder.") for name in weights.files.tensors)
     encoder = _video_encoder(weights) if has_encoder else VIDEO_ENCODER
     width, mlp_width = weights.shape("decoder.transformer_blocks.0.ff.w2.weight", ndim=2)
@@ -128,11 +134,14 @@ def video_vae_config(weights: Weights, is_sol: bool = False) -> VideoVaeConfig:
             norm_eps="decoder_norm_eps",
         ),
     )
+    if is_image:
+        stated = _stated_fields(weights, rope_fraction="decoder_rope_dim_ratio")
+        decoder = replace(decoder, is_image=True, rope_fraction=stated.get("rope_fraction", 0.5))
     _check_settings_fit(weights, width % decoder.head_dim == 0 and decoder.rope_fraction <= 1)
     _check_settings_fit(weights, math.gcd(*encoder.widths) % encoder.norm_groups == 0)
     statistics = _statistics(weights, VIDEO_STATISTICS)
     still_frame = None if is_sol else _still_frame(weights)
-    config = VideoVaeConfig(encoder, decoder, statistics, has_encoder, still_frame)
+    config = VideoVaeConfig(encoder, decoder, statistics, has_encoder, 0 if is_image else still_frame)
     unused = _VAE_EXTRAS if has_encoder else rf"{_VAE_EXTRAS}|^quant_conv\."
     _verify(weights, VideoVae, config, unused)
     return config
@@ -141,6 +150,8 @@ def video_vae_config(weights: Weights, is_sol: bool = False) -> VideoVaeConfig:
 def light_variant(config: VideoVaeConfig) -> str | None:
     """Names the light or special variant that a video VAE is, or returns None for the full VAE."""
     decoder = config.decoder
+    if decoder.is_image:
+        return "H3-Image"
     if decoder.is_sol:
         return "Sol-H3-VAE"
     is_shallow = decoder.width == VIDEO_DECODER_WIDTH and decoder.depth < VIDEO_DECODER_DEPTH
@@ -269,17 +280,22 @@ def _expected_tensors(network: Callable[[Any], nn.Module], config: Hashable) -> 
 
 
 def _refuse_variants(weights: Weights) -> None:
-    names = weights.files.tensors
-    if not any("audio" in name for name in names):
-        variant = "H3-Image, which has no audio stream"
-    elif "time_embedder.table" in names:
-        variant = "a pruned H3 in diffusers' layout"
-    else:
-        return
-    raise H3Error(
-        f"{weights.path} is {variant}. H3 Pack does not implement it. "
-        "Use an FL2VA or Ref2VA model from MiniMaxAI/MiniMax-H3 or Comfy-Org/MiniMax-H3."
-    )
+    if "time_embedder.table" in weights.files.tensors:
+        raise H3Error(
+            f"{weights.path} is a pruned H3 in diffusers' layout. H3 Pack does not implement it. "
+            "Use an FL2VA or Ref2VA model from MiniMaxAI/MiniMax-H3 or Comfy-Org/MiniMax-H3."
+        )
+
+
+def _check_picture_heads(weights: Weights, heads: int) -> None:
+    """Refuses an H3-Image whose output heads were made for other steps than the released model's."""
+    stated = weights.settings.get("pdd_sigmas", list(PICTURE_GRID))
+    is_usual = _are_numbers(stated, len(PICTURE_GRID)) and math.dist(stated, PICTURE_GRID) < 1e-4
+    if heads != PICTURE_RECIPE.steps or not is_usual:
+        raise H3Error(
+            f"{weights.path} has no sound, as H3-Image, but not its {PICTURE_RECIPE.steps} steps' heads. Use "
+            "transformer_diffusers/ of MiniMaxAI/MiniMax-H3-Image, or a file of Comfy-Org/MiniMax-H3-Image."
+        )
 
 
 def _check_settings_fit(weights: Weights, fit: bool) -> None:

@@ -5,6 +5,7 @@ That includes strangers: the files that users pick by mistake, for which it says
 
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,14 +15,27 @@ from .embeddings import KEY
 from .header_limits import MAX_HEADER_BYTES
 from .kinds import Kind
 from .lora.keys import is_lora
-from .tensor_files import TensorFiles, read_header, read_index
+from .tensor_files import TensorFiles, read_header, read_index, read_json
 
 _ORIGINAL = ("FL2VA", "Ref2VA")
+# H3-Image's download has each part twice. The one under the usual name is for MiniMax's own code.
+IMAGE_FOLDERS = {Kind.DIT: "transformer_diffusers", Kind.VIDEO_VAE: "vae_diffusers"}
+
 # Where the official layouts keep each part, below a checkpoint's root.
 PART_FOLDERS = {
-    Kind.DIT: ("transformer", "transformer_ref", *(f"{side}/transformer" for side in _ORIGINAL)),
+    Kind.DIT: (
+        "transformer",
+        "transformer_ref",
+        *(f"{side}/transformer" for side in _ORIGINAL),
+        IMAGE_FOLDERS[Kind.DIT],
+    ),
     Kind.TEXT_ENCODER: ("text_encoder", *(f"{side}/text_encoder" for side in _ORIGINAL)),
-    Kind.VIDEO_VAE: ("vae", "video_vae", *(f"{side}/video_vae" for side in _ORIGINAL)),
+    Kind.VIDEO_VAE: (
+        "vae",
+        "video_vae",
+        *(f"{side}/video_vae" for side in _ORIGINAL),
+        IMAGE_FOLDERS[Kind.VIDEO_VAE],
+    ),
     Kind.AUDIO_VAE: ("audio_vae", *(f"{side}/audio_vae" for side in _ORIGINAL)),
 }
 # Where ComfyUI keeps each part, below `models`: the folder's name, then its older one.
@@ -72,13 +86,11 @@ class Stranger(NamedTuple):
 EMBEDDING = Stranger(
     "a prompt embedding", "Put it in models/embeddings or --embeddings, and write embedding:NAME in the prompt."
 )
-_H3_IMAGE = Stranger(
-    "H3-Image, a model for pictures with no audio stream",
-    "Run it with ComfyUI's Load Diffusion Model, MiniMax H3 Image Conditioning and a stock sampler.",
+_PRUNA = Stranger(
+    "a part of Pruna's P-H3-Image (P-Image-OSS), another model for single pictures",
+    "Run it with ComfyUI's own nodes, or use MiniMax's H3-Image.",
 )
-_IMAGE_VAE = Stranger(
-    "a VAE for single pictures, such as p-h3-image's", "Load it with ComfyUI's Load VAE, for that model."
-)
+_PRUNA_NAME = re.compile(r"(?<![a-z])p[-_](h3[-_]image|image[-_]oss)", re.IGNORECASE)
 _NOT_FOR_H3 = "It is another model's file, for ComfyUI's own loaders. Pick H3's."
 _OWN_FILES = {
     "h3pack.latents": Stranger("a clip's saved latents", "Open it with `h3 decode` or H3 Load Latent."),
@@ -238,14 +250,48 @@ def check_kind(files: TensorFiles, wanted: Kind) -> None:
 def _lookalike(files: TensorFiles) -> Stranger | None:
     """Recognises a relative of H3 whose file would pass for one of H3's networks, or returns None."""
     names = files.tensors
-    if any(name.endswith("video_patch_proj.weight") for name in names) and not any("audio" in n for n in names):
-        return _H3_IMAGE
+    # Its diffusion model has H3's very tensors, so only its name or its folder tells.
+    has_connector = files.path.is_dir() and (files.path.parent / "text_connector").is_dir()
+    if has_connector or "text_connector.proj.weight" in names or _PRUNA_NAME.search(files.path.name):
+        return _PRUNA
     stem = names.get("conv_in.weight") or names.get(f"{UPSCALER_PREFIX}conv_in.weight")
     if stem and stem.shape[1:2] != (VIDEO_CHANNELS,) and kind_of_tensors(names) is Kind.UPSCALER:
         return Stranger("an upscaler of other latents than H3's", _NOT_FOR_H3)
     head = names.get("decoder.proj_out.weight")
     is_image_vae = head is not None and head.shape[:1] == (3 * CELL**2,) and "decoder.register_tokens" in names
-    return _IMAGE_VAE if is_image_vae else None
+    return _PRUNA if is_image_vae and not has_image_tensors(files) else None
+
+
+def has_image_tensors(files: TensorFiles) -> bool:
+    """Says whether the tensors of a diffusion model or of a video VAE are those of H3-Image's."""
+    if "post_quant_conv.weight" in files.tensors:
+        return len(files.tensors["post_quant_conv.weight"].shape) == 4
+    return kind_of_tensors(files.tensors) is Kind.DIT and not any("audio" in name for name in files.tensors)
+
+
+def is_h3_image(path: Path) -> bool:
+    """Says whether a diffusion model or a video VAE is H3-Image's, without checking it."""
+    with suppress(H3Error, OSError):
+        path = part_path(path)
+        if path.is_dir():
+            return "MiniMaxH3Image" in str(read_json(path / "config.json").get("_class_name"))
+        return has_image_tensors(read_header(path))
+    return False
+
+
+def check_family(name: Path | str, is_image: bool, is_picture: bool) -> None:
+    """Refuses a part of H3-Image for a clip, and a part of H3 for a picture."""
+    if is_image and not is_picture:
+        raise H3Error(
+            f"{name} belongs to H3-Image, which makes single pictures: it has no frames or sound, and cannot "
+            "work on a video or be trained. For those, use H3's files. For a picture, use generate with no "
+            "length, or set picture on H3 Shot."
+        )
+    if is_picture and not is_image:
+        raise H3Error(
+            f"{name} belongs to H3's video model, and a picture of 1 frame needs H3-Image's diffusion model "
+            "and VAE, from Comfy-Org/MiniMax-H3-Image. Use those, or make a still of 5 frames."
+        )
 
 
 def identify(files: TensorFiles) -> Stranger | None:

@@ -13,9 +13,12 @@ from ..base.reporting import H3Error
 from .configs import light_variant
 from .detection import (
     COMFY_FOLDERS,
+    IMAGE_FOLDERS,
     PART_FOLDERS,
+    check_family,
     identify,
     is_comfy_models,
+    is_h3_image,
     kind_in,
     kind_of,
     may_be,
@@ -111,20 +114,37 @@ class CheckpointFolder:
     qkv_order: QkvOrder | None = None
     embedding_folders: tuple[Path, ...] = ()  # in place of its own
 
-    def dit(self, has_references: bool = False) -> DiTPart:
+    def dit(self, has_references: bool = False, is_picture: bool = False) -> DiTPart:
         """Opens the DiT that suits a shot with or without references, else any: see `check_partition`."""
-        paths = self.candidates(Kind.DIT)
+        paths = self._of_family(Kind.DIT, is_picture)
         if len(paths) > 1:
             ranks = {path: _rank(path, Partition.serving(has_references)) for path in paths}
             paths = [path for path in paths if ranks[path] == min(ranks.values())]
-        return open_dit(self._one(Kind.DIT, paths), self.qkv_order)
+        part = open_dit(self._one(Kind.DIT, paths), self.qkv_order)
+        check_family(part.weights.path, part.config.is_image, is_picture)
+        return part
 
-    def video_vae(self) -> VideoVaePart:
+    def video_vae(self, is_picture: bool = False) -> VideoVaePart:
         """Opens the video VAE. A distilled one is approximate, so is used only if picked or the only one."""
-        paths = self.candidates(Kind.VIDEO_VAE)
+        paths = self._of_family(Kind.VIDEO_VAE, is_picture)
         if len(paths) > 1 and is_comfy_models(self.root):
             paths = [path for path in paths if not _is_light(path)] or paths
-        return open_video_vae(self._one(Kind.VIDEO_VAE, paths))
+        part = open_video_vae(self._one(Kind.VIDEO_VAE, paths))
+        check_family(part.weights.path, part.config.decoder.is_image, is_picture)
+        return part
+
+    def has_only_h3_image(self) -> bool:
+        """Says whether H3-Image is the one model here. Beside H3, it serves only where 1 frame is asked for."""
+        with suppress(H3Error):  # which opening the model reports
+            return all(map(is_h3_image, self.candidates(Kind.DIT)))
+        return False
+
+    def _of_family(self, kind: Kind, is_picture: bool) -> list[Path]:
+        """Lists H3-Image's candidates for a picture, and else H3's. With none, it gives another to refuse."""
+        paths = self.candidates(kind)
+        if len(paths) == 1:
+            return paths
+        return [path for path in paths if is_h3_image(path) == is_picture] or paths[:1]
 
     def audio_vae(self) -> AudioVaePart:
         return open_audio_vae(self._one(Kind.AUDIO_VAE, self.candidates(Kind.AUDIO_VAE)))
@@ -178,7 +198,8 @@ class CheckpointFolder:
             )
         # A download of one layout often brings the other's configs too.
         filled = [folder for folder in folders if any(weights_folder(folder).glob("*.safetensors"))]
-        return filled or folders[:1]
+        for_diffusers = [folder for folder in filled if folder.name == IMAGE_FOLDERS.get(kind)]
+        return for_diffusers or filled or folders[:1]
 
     def _one(self, kind: Kind, paths: list[Path]) -> Path:
         """Picks a network's path. Official layouts are alike; among ComfyUI's files the user must choose."""

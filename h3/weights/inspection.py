@@ -32,6 +32,8 @@ def describe(path: Path, qkv_order: QkvOrder | None = None, tokenizer: Path | No
         return _part(path, qkv_order, tokenizer, None)
     parts, problems = [], []
     for kind in PARTS:
+        if kind is Kind.AUDIO_VAE and CheckpointFolder(path).has_only_h3_image():
+            continue
         try:
             candidates = CheckpointFolder(path).candidates(kind)
         except H3Error as error:
@@ -98,6 +100,7 @@ def _dit(path: Path, qkv_order: QkvOrder | None) -> Report:
     if signs.signs and signs.known is None:
         report["problems"].append(f"The signs of the partition of {signs.model} disagree: {signs}.")
     return report | {
+        "variant": "H3-Image" if part.config.is_image else None,
         "pruned": part.config.is_pruned,
         "partition": signs.known.value if signs.known else None,
         "blocks": part.config.depth,

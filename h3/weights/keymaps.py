@@ -63,6 +63,25 @@ def diffusers_dit(name: str) -> StoredAs:
     return _value_first(stored)
 
 
+def diffusers_image_dit(heads: int) -> KeyMap:
+    """Returns the key map for H3-Image in diffusers' layout, which has each per-step head whole and apart."""
+
+    def join(first: Tensor, *others: Tensor) -> Tensor:
+        return torch.cat([first.float(), *(other.float() - first.float() for other in others)])
+
+    def split(stacked: Tensor) -> Sequence[Tensor]:
+        first, *offsets = stacked.chunk(heads)
+        return [first, *(first + offset for offset in offsets)]
+
+    def locate(name: str) -> StoredAs:
+        layer, _, kind = name.rpartition(".")
+        if layer != "final_layer.video_out":
+            return diffusers_dit(name)
+        return StoredAs(tuple(f"pdd_proj_out.{head}.{kind}" for head in range(heads)), join, split)
+
+    return locate
+
+
 def per_head_dit(head_dim: int) -> KeyMap:
     """Returns the original layout's key map: our names, but with each head's Q, K and V rows together."""
 
@@ -95,6 +114,13 @@ def diffusers_video_vae(head_dim: int) -> KeyMap:
         return _value_first(stored)
 
     return locate
+
+
+def image_vae(others: KeyMap) -> KeyMap:
+    """Returns the key map for H3-Image's VAE, whose convolution before the decoder has no time axis."""
+    name = "post_quant_conv.weight"
+    flat = StoredAs((name,), lambda kernel: kernel[:, :, None], lambda kernel: (kernel[:, :, 0],))
+    return lambda wanted: flat if wanted == name else others(wanted)
 
 
 def sol_video_vae(prefix: str) -> KeyMap:

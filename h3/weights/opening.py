@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from ..base.reporting import H3Error, broken_install, check_transformers_imports
-from ..diffusion.schedule import Shifts
+from ..diffusion.schedule import PICTURE_RECIPE, Shifts
 from ..models.text_encoder.encoder import UNUSED_TENSORS, TextEncoder
 from ..models.vae.video_decoder import VideoDecoderConfig
 from . import configs, keymaps
-from .detection import check_kind, dit_prefix, part_path, sol_prefix, weights_folder
+from .detection import check_kind, dit_prefix, has_image_tensors, part_path, sol_prefix, weights_folder
 from .fast_h3 import tell_fast_h3
 from .keymaps import StoredAs
 from .kinds import Kind, Layout, QkvOrder
 from .lora.keys import HEADS
-from .partition import tell_partition
+from .partition import PartitionSigns, tell_partition
 from .parts import AudioVaePart, DiTPart, TextEncoderPart, VideoVaePart
 from .qwen import find_processor, network_settings, qwen_settings
 from .settings import folder_settings, header_settings, positive, section
@@ -27,7 +27,10 @@ from .tensor_files import TensorFiles, open_file, open_folder, read_index, read_
 def open_dit(path: Path, qkv_order: QkvOrder | None = None) -> DiTPart:
     """Opens and checks a DiT. Without `qkv_order`, shards are taken as per head and one file as stacked."""
     weights = _open(path, Kind.DIT)
-    if not any(name.startswith("blocks.") for name in weights.files.tensors):
+    has_heads_apart = "pdd_proj_out.0.weight" in weights
+    if has_heads_apart:
+        weights = _as_diffusers(weights, keymaps.diffusers_image_dit(weights.depth("pdd_proj_out.{}.weight")))
+    elif not any(name.startswith("blocks.") for name in weights.files.tensors):
         weights = _as_diffusers(weights, keymaps.diffusers_dit)
     elif qkv_order == "per-head" or (qkv_order is None and _is_sharded(weights.files)):
         if tiled := next((each for each in weights.formats.values() if each.encoding.is_tiled), None):
@@ -37,7 +40,10 @@ def open_dit(path: Path, qkv_order: QkvOrder | None = None) -> DiTPart:
         (head_dim,) = weights.shape("blocks.0.attn.q_norm.weight", ndim=1)
         weights = replace(weights, locate=keymaps.per_head_dit(head_dim), layout=Layout.ORIGINAL)
     config = configs.dit_config(weights)
-    weights = _with_offset_heads(weights, config.step_heads)
+    if not has_heads_apart:
+        weights = _with_offset_heads(weights, config.step_heads)
+    if config.is_image:  # which has no partitions
+        return DiTPart(weights, config, PICTURE_RECIPE.shifts, PartitionSigns(str(weights.path)))
     table = weights.read("adaln_t_table") if config.is_pruned else None
     partition = tell_partition(weights.path, table, weights.files.metadata)
     fast_h3 = tell_fast_h3(weights.path, config.step_heads, partition) if config.block.has_sparse_gate else None
@@ -51,6 +57,7 @@ def open_dit(path: Path, qkv_order: QkvOrder | None = None) -> DiTPart:
 
 def open_video_vae(path: Path) -> VideoVaePart:
     weights = _open(path, Kind.VIDEO_VAE)
+    is_image = has_image_tensors(weights.files)
     if (prefix := sol_prefix(weights.files.tensors)) is not None:
         weights = replace(weights, locate=keymaps.sol_video_vae(prefix))
         return VideoVaePart(weights, configs.video_vae_config(weights, is_sol=True))
@@ -59,8 +66,10 @@ def open_video_vae(path: Path) -> VideoVaePart:
         stated = weights.settings.get(key, VideoDecoderConfig.head_dim)
         head_dim = positive(weights.path, key, stated, whole=True)
         weights = _as_diffusers(weights, keymaps.diffusers_video_vae(head_dim))
-    elif "latents_mean" not in weights:
+    elif "latents_mean" not in weights and not is_image:
         weights = replace(weights, layout=Layout.ORIGINAL)
+    if is_image:
+        weights = replace(weights, locate=keymaps.image_vae(weights.locate))
     return VideoVaePart(weights, configs.video_vae_config(weights))
 
 

@@ -40,7 +40,8 @@ def entries(kind: Kind) -> dict[str, Entry]:
             for path in sorted([*root.glob(f"*/{part}"), *root.glob(f"*/*/{part}")]):
                 if kind_of(path) is kind or is_named_like_h3(str(path.relative_to(root))):
                     found.setdefault(f"diffusers/{path.relative_to(root).as_posix()}", Entry(path, path.parent))
-    return found
+    # The first is a new node's choice, and that should be H3's.
+    return dict(sorted(found.items(), key=lambda entry: "h3_image" in entry[0].lower().replace("-", "_")))
 
 
 def find(kind: Kind, name: str) -> Entry:

@@ -28,6 +28,7 @@ from ...h3.pipeline.encode.prompts import PromptQueue, fit_together
 from ...h3.request.embeddings import EmbeddingName, split_prompt
 from ...h3.request.labels import Shown, ShownSound, ShownVideo
 from ...h3.request.media import SHOWN_FRAME_STEP
+from ...h3.request.picture import PICTURE_LABEL
 from ...h3.request.qwen_inputs import H3_TOKENS, QwenInputs
 from ...h3.request.shot import Shot
 from ...h3.weights.embeddings import KEY
@@ -237,12 +238,18 @@ def _tokenize(clip: Any, prompt: str, shot: Shot) -> Any:
     """
     items = [_to_item(shown) for shown in shot.shown()]
     pieces = list(split_prompt(prompt, embeddings()))
-    if isinstance(clip.tokenizer, _Tokenizer) or not any(isinstance(piece, EmbeddingName) for piece in pieces):
+    labels, is_ours = shot.shown_labels(), isinstance(clip.tokenizer, _Tokenizer)
+    if is_ours and labels:
+        return clip.tokenize(prompt, images=[item["data"] for item in items], picture_label=PICTURE_LABEL)
+    if is_ours or not (labels or any(isinstance(piece, EmbeddingName) for piece in pieces)):
         return clip.tokenize(prompt, minimax_ref_items=items)
     if not hasattr(clip.tokenizer, KEY):
         raise H3Error(_ANOTHER_MODEL)
     files = embeddings().for_width(getattr(clip.tokenizer, KEY).embedding_size)
-    entries = clip.tokenize("", minimax_ref_items=items)[KEY][0] if items else []
+    entries = clip.tokenize("", minimax_ref_items=items)[KEY][0] if items and not labels else []
+    for label, item in zip(labels, items, strict=False):  # an older CLIP knows only H3's labels
+        picture = clip.tokenize("", minimax_ref_items=[item])[KEY][0][-3:]  # with its start and its end
+        entries += clip.tokenize(label)[KEY][0] + picture
     for piece in pieces:
         if isinstance(piece, EmbeddingName):
             entries += [(token, 1.0) for token in files.read(piece)]

@@ -16,6 +16,7 @@ from comfy_execution.utils import get_executing_context
 from torch import Tensor
 
 from ...h3.base.reporting import H3Error
+from ...h3.diffusion.geometry import AUDIO_CHANNELS, VIDEO_CHANNELS
 from ...h3.diffusion.latents import Condition, Latents, Masks
 from ...h3.diffusion.packing import Tag
 from ...h3.media.film import Film, Segment
@@ -175,7 +176,8 @@ def to_latent(film: Film, positive: Conditioning | None = None, is_refining: boo
     if len(film.segments) > 1 or film.footage is not None:  # there is more to the film than its last clip
         warned: set[object] = set()
         streams = tuple(_known(stream, film, warned) for stream in streams)
-    return {"samples": NestedTensor(streams), PLAN: FilmPlan(film, plan and plan.tie, is_refining)}
+    samples = streams[0] if film.is_picture else NestedTensor(streams)  # as in ComfyUI's own H3-Image nodes
+    return {"samples": samples, PLAN: FilmPlan(film, plan and plan.tie, is_refining)}
 
 
 def finished_film(latent: Latent) -> Film:
@@ -187,12 +189,18 @@ def finished_film(latent: Latent) -> Film:
 
 def to_film(latent: Latent) -> Film:
     """Converts a LATENT to a film. Other packs replace `samples` and keep the rest, so `samples` wins."""
-    samples = latent["samples"]
-    if not getattr(samples, "is_nested", False) or len(samples.unbind()) != 2:
+    samples, (film, tie, _) = latent["samples"], film_plan_of(latent)
+    is_nested = getattr(samples, "is_nested", False)
+    if not is_nested and samples.ndim == 5 and samples.shape[1:3] == (VIDEO_CHANNELS, 1):
+        picture = Latents(samples, torch.zeros(1, AUDIO_CHANNELS, 2, 0))
+        if film is None or not film.is_picture:
+            return Film((Segment(picture),))
+        return film if samples is film.latents.video else film.with_latents(picture)
+    if not is_nested or len(samples.unbind()) != 2:
         raise H3Error(
             "This latent is not H3's pair of video and sound. Take it from H3 Conditioning or from a sampler."
         )
-    latents, (film, tie, _) = Latents(*map(plain, samples.unbind())), film_plan_of(latent)
+    latents = Latents(*map(plain, samples.unbind()))
     if film is None:
         return Film((Segment(latents),))
     if all(now is before for now, before in zip(latents, film.latents, strict=True)):
@@ -251,7 +259,11 @@ def to_conditions(media: Mapping[str, Any], prefix: str = "minimax_") -> list[Co
 
 
 def conditions_of(conditioning: Conditioning) -> list[Condition]:
-    return to_conditions(extras_of(conditioning))
+    """Returns a conditioning's keyframes and references. Those that we encoded for H3-Image have posteriors."""
+    plan = plan_of(conditioning)
+    encoded = [] if plan is None else plan.encoder.conditions
+    own = {id(each.video): each for each in encoded if each.posterior is not None}
+    return [own.get(id(each.video), each) for each in to_conditions(extras_of(conditioning))]
 
 
 def with_conditions(conditioning: Conditioning, conditions: Sequence[Condition]) -> Conditioning:

@@ -70,6 +70,15 @@ def has_references(hidden: Any) -> bool | None:
     return "H3PackReference" in kinds
 
 
+def makes_picture(hidden: Any) -> bool | None:
+    """Says whether the shot behind this node is a picture. None where the links and widgets do not tell."""
+    *_, first = {}, *_chain(hidden, {"samples", "positive", "text", "shot"}.__contains__)
+    if first.get("class_type") != "H3PackShot":
+        return None
+    picture = first["inputs"].get("picture", False)
+    return picture if isinstance(picture, bool) else None
+
+
 def _is_model(name: str) -> bool:
     return "model" in name and name not in ("model_patch", "strength_model")
 

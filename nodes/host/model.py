@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from importlib import import_module
 from typing import Any
 
+import comfy.latent_formats
 import comfy.model_base
 import comfy.model_detection
 import comfy.model_management
@@ -13,12 +14,14 @@ import comfy.model_patcher
 import comfy.ops
 import comfy.utils
 import torch
+import torch.nn.functional as F
 from comfy.patcher_extension import WrappersMP
 from torch import Tensor, nn
 
 from ...h3.base.reporting import H3Error
-from ...h3.diffusion.geometry import PATCH, VIDEO_CHANNELS
+from ...h3.diffusion.geometry import AUDIO_CHANNELS, PATCH, VIDEO_CHANNELS
 from ...h3.diffusion.packing import condition_rows
+from ...h3.diffusion.schedule import PICTURE_GRID
 from ...h3.models.working_memory import sampling_bytes
 from ...h3.weights.parts import DiTPart, read_hints
 from .data import ROWS_COUNTED, to_conditions
@@ -31,6 +34,7 @@ VALUES_PER_ROW = VIDEO_CHANNELS * PATCH**2
 
 _EXTRA_ROWS = "h3pack_rows"  # those beside the latent's, and how many of them are text
 _DTYPES = [torch.bfloat16, torch.float32]  # float16 overflows
+_LEVELS_PER_STEP = 200  # in the table of noise levels that stock schedulers pick from
 _STOCK_BLOCK_RATIO = 3  # a patch may run blocks as the stock network does, in this many times our memory
 
 
@@ -45,6 +49,11 @@ class Model(comfy.model_base.MiniMaxH3):
         self.part, self.has_block_patches = part, False
         self.diffusion_model.hints = read_hints(part)
         self.diffusion_model.tuning = HostTuning(part)
+        if part.config.is_image:  # so that 6 steps of the simple scheduler are the model's own
+            self.latent_format = comfy.latent_formats.MiniMaxH3Video()
+            grid, size = torch.tensor(PICTURE_GRID[::-1]), _LEVELS_PER_STEP * (len(PICTURE_GRID) - 1) + 1
+            table = F.interpolate(grid[None, None], size, mode="linear", align_corners=True)
+            self.model_sampling.sigmas = table[0, 0, 1:]
 
     def extra_conds_shapes(self, **cond: Any) -> dict[str, list[int]]:
         text_rows = cond["cross_attn"].shape[1]
@@ -114,7 +123,11 @@ def _preparing(executor: Any, patcher: Any, *given: Any, **named: Any) -> Any:
 def load_model(part: DiTPart, disable_dynamic: bool = False) -> Any:
     identity = part.weights.identity
     tensors, own, mapped = read_weights(part)
-    config = comfy.model_detection.model_config_from_unet(tensors | part.rope_tensors, "")
+    # The host tells H3 by its layers for sound, which H3-Image lacks.
+    sound = dict.fromkeys(
+        ("audio_patch_proj.weight", "final_layer.audio_out.weight"), torch.empty(AUDIO_CHANNELS, 0)
+    )
+    config = comfy.model_detection.model_config_from_unet(sound | tensors | part.rope_tensors, "")
     shifts = {"shift": part.shifts.video, "audio_shift": part.shifts.audio}
     config.sampling_settings = config.sampling_settings | shifts
     if own or part.weights.files.is_gguf:  # the host's quantised layers take a tensor without copying it

@@ -14,7 +14,7 @@ from comfy.patcher_extension import CallbacksMP
 
 from ...h3.base.reporting import H3Error, Note
 from ...h3.diffusion.latents import Masks
-from ...h3.diffusion.schedule import MERGED, VSA, Recipe, Shifts
+from ...h3.diffusion.schedule import MERGED, PICTURE_RECIPE, VSA, Recipe, Shifts
 from ...h3.models.attention.approximate import Hints, parse_hints
 from ...h3.pipeline.sample.fast_paths import Setup, model_recipe
 from ...h3.weights.fast_h3 import FROM_LORA, FastH3, tell_fast_h3
@@ -42,9 +42,13 @@ def check_is_h3(model: Any) -> None:
         raise H3Error(f"The model is {type(model.model).__name__}, not MiniMax H3. Connect an H3 model.")
     if isinstance(model.model, getattr(comfy.model_base, "MiniMaxH3Image", ())):
         raise H3Error(
-            "The model is H3-Image, which makes pictures without sound. Sample it with ComfyUI's own nodes, "
-            "or connect an H3 video model, which also makes stills."
+            "The model is H3-Image from another loader. Load it with H3 Loader, or sample it with ComfyUI's "
+            "own nodes."
         )
+
+
+def is_image(model: Any) -> bool:
+    return isinstance(model.model, Model) and model.model.part.config.is_image
 
 
 def check_model(model: Any) -> None:
@@ -97,6 +101,8 @@ def shifts_of(model: Any) -> Shifts:
 
 def recipe_of(model: Any) -> Recipe:
     """Returns the sampling that a MODEL with its LoRAs was made for, with the shifts that it has now."""
+    if is_image(model):
+        return PICTURE_RECIPE
     recipe, shifts = model.get_attachment(RECIPE), shifts_of(model)
     if recipe is None:
         return model_recipe(_fast_h3_of(model), step_heads(model), shifts)

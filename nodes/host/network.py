@@ -24,6 +24,7 @@ from ...h3.models.dit.block import Block
 from ...h3.models.dit.network import DiT, DiTConfig
 from ...h3.models.prefetch import Prefetcher, matrix_layers, pinning, with_prefetcher
 from ...h3.models.runtime import Layers, Prepared, PreparedModule, Runtime
+from ...h3.weights.detection import check_family
 from ...h3.weights.lora.adapter import Adapter
 from ...h3.weights.lora.applying import add_loras
 from .attention import BLOCK_INDEX, HINTS, OVERRIDE, VSA, attention_for
@@ -83,10 +84,15 @@ class Hosted(DiT, _StockClass):
         denoise_mask: Tensor | None = None,
         audio_denoise_mask: Tensor | None = None,
         **extra: Any,
-    ) -> list[Tensor]:
+    ) -> list[Tensor] | Tensor:
         """Runs the DiT for ComfyUI. Wrappers see the sound unscaled, and the velocity before any mask."""
+        is_alone = self.config.is_image and (isinstance(x, Tensor) or len(x) == 1)  # a stock sampler's picture
+        if is_alone:
+            picture = x if isinstance(x, Tensor) else x[0]
+            x = [picture, picture.new_zeros(len(picture), AUDIO_CHANNELS, 2, 0)]
         if len(x) != 2:
             raise H3Error("This latent has no sound, which H3 needs. Use an H3 latent, or update ComfyUI.")
+        check_family("The model", self.config.is_image, is_picture=x[1].shape[-1] == 0 and x[0].shape[2] == 1)
         sigmas = read_sigmas(timestep, transformer_options, self.shifts)
         carried = Carried(minimax_payload.get("audio_scale", 1), sigmas)
         audio, masks = x[1].float() / carried.factor, (denoise_mask, audio_denoise_mask)
@@ -99,7 +105,7 @@ class Hosted(DiT, _StockClass):
         video_slope, audio_slope = (
             s if mask is None else s * mask for s, mask in zip(slopes, masks, strict=True)
         )
-        return [video_slope, carried.slope(audio, audio_slope)]
+        return video_slope if is_alone else [video_slope, carried.slope(audio, audio_slope)]
 
     def _forward(
         self,

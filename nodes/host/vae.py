@@ -34,11 +34,12 @@ from ...h3.models.vae.video_decoder import FRAMES_PER_CELL
 from ...h3.models.vae.video_encoder import encode_in_range, encoding_dtype
 from ...h3.models.working_memory import audio_bytes, latent_decode_bytes, video_encode_bytes
 from ...h3.pipeline.deliver.decoder import Decoder
-from ...h3.pipeline.deliver.decoding import DecodeFrames, DecodeSound, decode_frames
+from ...h3.pipeline.deliver.decoding import ClipDecoder, DecodeFrames, DecodeSound, decode_frames
 from ...h3.pipeline.deliver.playback import Playback
 from ...h3.pipeline.encode.media import Vaes
 from ...h3.pipeline.vaes import decoder_attention, was_approximate
 from ...h3.weights.demo import DEMO_MODEL
+from ...h3.weights.detection import check_family
 from ...h3.weights.parts import AudioVaePart, VideoVaePart
 from .data import FilmStream
 from .upscaling import run_upscaler
@@ -102,6 +103,7 @@ class HostedVideoVae(_HostedVae):
         network = part.load(precise_as, place_on=comfy.model_management.vae_offload_device())
         super().__init__(network, part)
         self._part, self.is_demo = part, DEMO_MODEL in part.weights.path.parents
+        self.is_image = part.config.decoder.is_image
         if part.config.decoder.is_sol:  # one call of it is the whole clip
             for block in network.decoder.transformer_blocks:
                 block.register_forward_pre_hook(stop_if_cancelled)
@@ -119,8 +121,14 @@ class HostedVideoVae(_HostedVae):
         """Encodes [frames, height, width, channels] to [1, 24, T, h, w]. A batch of clips gives a batch."""
         if pixel_samples.ndim == 5:
             return torch.cat([self.encode(clip) for clip in pixel_samples])
+        if self.is_image and len(pixel_samples) > 1:  # a batch of pictures, and not a clip
+            return self.encode(pixel_samples[:, None])
         frames = self.vae_encode_crop_pixels(pixel_samples)
         return encode_in_range(partial(self._encode_in, frames), self._encoding_dtype(len(frames)), log)
+
+    def encode_posterior(self, picture: Tensor) -> Tensor:
+        with self._ready(video_encode_bytes(self._part.config.encoder, 1)) as network:
+            return network.encode_posterior(picture, self.device)
 
     def _encoding_dtype(self, frames: int) -> torch.dtype:
         return torch.float32 if args.fp32_vae else encoding_dtype(self.device, frames)
@@ -155,6 +163,8 @@ class HostedVideoVae(_HostedVae):
                 f"A latent of shape {list(samples_in.shape)} is not H3's video, which has {VIDEO_CHANNELS} "
                 "channels. Decode sound with the audio VAE, and another model's latent with its own."
             )
+        if latent.shape[2] > 1:
+            check_vae_family(self, is_picture=False)
         if isinstance(samples_in, FilmStream):
             images = Playback(samples_in.film).images(self.window_decoder(samples_in.film), note=log)
             return images[None].to(self.output_device, self.vae_output_dtype())
@@ -239,12 +249,31 @@ def check_not_swapped(name: str, found: str) -> None:
         )
 
 
+def _is_image_vae(vae: Any) -> bool:
+    if isinstance(vae, HostedVideoVae):
+        return vae.is_image
+    return type(getattr(vae, "first_stage_model", None)).__name__ == "MiniMaxH3ImageVAE"
+
+
+def check_vae_family(vae: Any, is_picture: bool) -> None:
+    """Refuses H3-Image's VAE for a clip, and H3's for a picture."""
+    check_family("The input vae", _is_image_vae(vae), is_picture)
+
+
+def _posterior_of(vae: Any, levels: Tensor) -> Tensor:
+    """Encodes a reference for H3-Image. A stock VAE gives only one normalised sample, which then stays."""
+    if isinstance(vae, HostedVideoVae):
+        return vae.encode_posterior(levels)
+    latent = vae.encode(levels / 255).float()
+    return torch.cat([latent, *(torch.full_like(latent, value) for value in (0, 0, 1))])
+
+
 def as_vaes(vae: Any, audio_vae: Any) -> Vaes:
     """Wraps two VAEs as the functions that ready a shot for sampling."""
     # Ours takes 8-bit frames as they are, in a quarter of the memory.
     encode_frames = vae.encode if isinstance(vae, HostedVideoVae) else lambda levels: vae.encode(levels / 255)
     return Vaes(
-        encode_frames,
+        partial(_posterior_of, vae) if _is_image_vae(vae) else encode_frames,
         lambda samples: audio_vae.encode(samples.T[None]),
         frame_decoder(vae, note=log),
         lambda _: progress_bar(),
@@ -254,8 +283,12 @@ def as_vaes(vae: Any, audio_vae: Any) -> Vaes:
 
 def frame_decoder(vae: Any, film: Film | None = None, note: Note = no_notes) -> DecodeFrames:
     """Wraps a VAE as a decoder of windows. A stock one clamps before we blend, which alters clipped pixels."""
+    if film is not None:
+        check_vae_family(vae, film.is_picture)
     if isinstance(vae, HostedVideoVae):
         return vae.window_decoder(film, note)
+    if _is_image_vae(vae):
+        return ClipDecoder(lambda latent: iter(vae.decode(latent).float()))
     return lambda latent: vae.decode(latent)[0].float()
 
 

@@ -10,6 +10,8 @@ from PIL import Image
 from support.current import official_templates
 from support.examples import EXAMPLES, NAMES, api_form, canvas_form, example_models, shrunk  # noqa: F401
 
+SLOW = "finetune", "train", "picture_edit"
+
 
 def nodes_of(prompt, kind):
     return {key: node["inputs"] for key, node in prompt.items() if node["class_type"] == kind}
@@ -37,7 +39,7 @@ def check_image(path, shot):
 @pytest.mark.usefixtures("example_models")
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(name, marks=pytest.mark.slow if name in ("finetune", "train") else ()) for name in NAMES],
+    [pytest.param(name, marks=pytest.mark.slow if name in SLOW else ()) for name in NAMES],
 )
 def test_example_runs_to_a_playable_file(server, name):
     prompt = shrunk(api_form(name))
@@ -45,9 +47,10 @@ def test_example_runs_to_a_playable_file(server, name):
     shot = next(iter(nodes_of(prompt, "H3PackShot").values()))
     videos, images = nodes_of(prompt, "SaveVideo"), nodes_of(prompt, "SaveImage")
     assert videos or images
+    clip = next((each for each in nodes_of(prompt, "H3PackShot").values() if not each.get("picture")), None)
     for key in videos:
         for file in run.outputs[key]["images"]:  # a list of prompts saves several
-            check_video(server.base / "output" / file["subfolder"] / file["filename"], shot)
+            check_video(server.base / "output" / file["subfolder"] / file["filename"], clip)
     for key in images:
         check_image(server.saved(run, key), shot)
 
@@ -75,7 +78,7 @@ def test_example_has_a_thumbnail_and_a_link_for_each_model_file(name):
 
 
 def test_every_download_link_is_one_that_the_official_templates_give():
-    official = [json.loads(path.read_bytes()) for path in official_templates().glob("video_minimax_h3_*.json")]
+    official = [json.loads(path.read_bytes()) for path in official_templates().glob("*_minimax_h3_*.json")]
     ours = links_in([canvas_form(name) for name in NAMES])
     assert len(ours) >= 6 and ours <= links_in(official)
 

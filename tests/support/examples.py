@@ -9,6 +9,7 @@ import pytest
 
 from comfyui_h3.h3.weights.opening import open_dit
 
+from . import h3_image
 from .loras import random_dit, random_lora, write_lora
 from .model_files import AUDIO_VAE, DIT, QWEN, REFERENCE_DIT, TOKENIZER, VIDEO_VAE, tiny_in
 
@@ -21,6 +22,10 @@ _STAND_INS = {
     "text_encoders/qwen3vl_32b_minimax_h3_nvfp4_awq.safetensors": QWEN,
     "vae/minimax_h3_video_vae_int8_convrot.safetensors": VIDEO_VAE,
     "vae/minimax_h3_audio_vae_fp32.safetensors": AUDIO_VAE,
+}
+_IMAGE_STAND_INS = {
+    "diffusion_models/minimax_h3_image_pruned_int8_convrot.safetensors": h3_image.DIT,
+    "vae/minimax_h3_image_vae_fp16.safetensors": h3_image.VAE,
 }
 _TURBO = "loras/minimax_h3_fl2v_turbo_8step_v1.0_comfyui_bf16.safetensors"
 
@@ -40,7 +45,9 @@ def shrunk(prompt):
         kind, inputs = node["class_type"], node["inputs"]
         if kind == "H3PackShot" and not inputs["width"]:
             inputs |= {"width": 96, "height": 64}
-            if inputs["num_frames"] != STILL_FRAMES:
+            if inputs.get("picture"):
+                inputs["preset"] = "draft"  # which is sampled at that size
+            elif inputs["num_frames"] != STILL_FRAMES:
                 inputs |= {"num_frames": 22, "allow_untrained_length": True}
         if kind == "H3PackEdit" and inputs["end_time"]:
             inputs |= {"start_time": 0, "end_time": 0.5}
@@ -52,9 +59,13 @@ def shrunk(prompt):
             inputs |= {"iterations": 1, "steps": 2}
         if kind == "H3PackFinetune":
             inputs |= {"iterations": 1, "num_frames": STILL_FRAMES}
-        if kind == "H3PackSampler":
+        if kind == "H3PackSampler" and not _samples_a_picture(prompt, inputs):
             inputs["steps"] = min(inputs["steps"] or 2, 2)
     return prompt
+
+
+def _samples_a_picture(prompt, inputs):
+    return "h3_image" in prompt[inputs["model"][0]]["inputs"].get("diffusion_model", "")
 
 
 @pytest.fixture(scope="module")
@@ -64,10 +75,12 @@ def example_models(server, tmp_path_factory):
     for name, source in _STAND_INS.items():
         (models / name).parent.mkdir(exist_ok=True)
         shutil.copy2(tiny_models / source, models / name)
+    for name, source in _IMAGE_STAND_INS.items():
+        shutil.copy2(h3_image.both_in(tmp_path_factory) / source, models / name)
     shutil.copytree(tiny_models / TOKENIZER, models / TOKENIZER)
     (models / _TURBO).parent.mkdir(exist_ok=True)
     write_lora(models / _TURBO, random_lora(random_dit(open_dit(tiny_models / DIT).config), only="mlp"))
     yield
     shutil.rmtree(models / TOKENIZER)
-    for name in *_STAND_INS, _TURBO:
+    for name in *_STAND_INS, *_IMAGE_STAND_INS, _TURBO:
         (models / name).unlink()

@@ -62,9 +62,9 @@ STRANGERS = {
         ["SDPose", "Load Checkpoint"],
     ),
     "rt_detr_v4-x-hgnet_fp16": (["encoder.pan_blocks.1.cv4.conv.weight"], ["RT-DETR", "Load Diffusion Model"]),
-    "h3_image": (
-        ["video_patch_proj.weight", "condition_proj.weight", "blocks.0.attn.qkv_proj.weight"],
-        ["H3-Image", "Load Diffusion Model"],
+    "p-h3-image": (
+        ["video_patch_proj.weight", "audio_patch_proj.weight", "condition_proj.weight"],
+        ["P-H3-Image", "ComfyUI's own nodes"],
     ),
     "h3_lite_encoder": (
         ["encoder.conv_in.weight", "encoder.down.5.block.0.nin_shortcut.weight", "quant_conv.weight"],
@@ -152,14 +152,14 @@ def test_a_vae_for_single_pictures_is_not_taken_for_h3s(shared, tmp_path):
     assert "single pictures" in refusal("inspect", written(tmp_path / "vae", manifest))
 
 
-def test_h3_image_in_a_models_folder_is_passed_over_or_named(models, tmp_path):
+def test_prunas_model_in_a_models_folder_is_passed_over_or_named(models, tmp_path):
     root = shutil.copytree(models, tmp_path / "models")
-    stranger(root / "diffusion_models", "h3_image")
+    stranger(root / "diffusion_models", "p-h3-image")
     assert CheckpointFolder(root).dit().weights.path == root / files.DIT
     for name in files.DIT, files.REFERENCE_DIT:
         (root / name).unlink()
     (problem,) = h3("inspect", root)["problems"]
-    assert "There is no H3 diffusion model" in problem and "is H3-Image" in problem
+    assert "There is no H3 diffusion model" in problem and "Pruna's P-H3-Image" in problem
 
 
 def test_gguf_in_a_models_folder_serves_where_no_other_file_can(models, tmp_path):

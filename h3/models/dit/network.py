@@ -52,6 +52,7 @@ class DiTConfig:
     final_norm_eps: float = 1e-5
     time_table_rows: int = 0  # pruned files have a table of time features in place of the time MLP
     step_heads: int = 1  # stacked in each output layer: the first whole, and the rest as offsets from it
+    is_image: bool = False  # H3-Image, which has no layers for sound
 
     @property
     def is_pruned(self) -> bool:
@@ -119,27 +120,32 @@ class FinalLayer(nn.Module):
         self.norm = layers.RMSNorm(width, eps=config.final_norm_eps, dtype=dtype)
         self.adaln_proj = _adaln(config, 2, 1, layers, dtype)
         self.video_out = layers.Linear(width, config.step_heads * VIDEO_ROW, dtype=torch.float32)
-        self.audio_out = layers.Linear(width, config.step_heads * AUDIO_CHANNELS, dtype=torch.float32)
+        self.is_image = config.is_image
+        if not config.is_image:
+            self.audio_out = layers.Linear(width, config.step_heads * AUDIO_CHANNELS, dtype=torch.float32)
 
     def forward(self, x: Tensor, packed: Packed, time: Tensor, runtime: Runtime) -> list[Tensor]:
         shift, scale = self.adaln_proj(time, x, runtime)
         outputs = []
-        streams = (
-            (self.video_out, VIDEO_ROW, packed.video[-1]),
-            (self.audio_out, AUDIO_CHANNELS, packed.audio[-1]),
-        )
+        streams = [(self.video_out, VIDEO_ROW, packed.video[-1])]
+        if not self.is_image:
+            streams.append((self.audio_out, AUDIO_CHANNELS, packed.audio[-1]))
         for stream, (layer, channels, span) in enumerate(streams):
             with runtime.prepare(self.norm, x) as norm, runtime.prepare(layer, time) as head:
                 parts = []
                 for rows in runtime.chunks(span.rows.start, span.rows.stop):
                     clock = shared_role(packed.roles[rows] // len(Tag), x.device)
                     heads = head(torch.addcmul(shift[clock], norm(x[rows]), 1 + scale[clock]).float())
-                    parts.append(_mean_of_heads(heads.split(channels, dim=1), runtime.stride, stream))
+                    parts.append(
+                        _mean_of_heads(heads.split(channels, 1), runtime.stride, stream, self.is_image)
+                    )
                 outputs.append(torch.cat(parts))
+        if self.is_image:
+            outputs.append(outputs[0].new_empty(0, AUDIO_CHANNELS))
         return outputs
 
 
-def _mean_of_heads(heads: Sequence[Tensor], stride: Stride | None, stream: int) -> Tensor:
+def _mean_of_heads(heads: Sequence[Tensor], stride: Stride | None, stream: int, is_image: bool) -> Tensor:
     """Blends the per-step heads' outputs into the step's velocity.
 
     Only the outputs tell how many heads there are, since a LoRA can add them.
@@ -151,7 +157,9 @@ def _mean_of_heads(heads: Sequence[Tensor], stride: Stride | None, stream: int) 
             f"The model has {len(heads)} per-step heads, which are chosen by the sampler's schedule, and "
             "this run gives none. Use H3 Sampler or KSampler; to train, use a model without such heads."
         )
-    weights = stride.head_weights(len(heads), stride.shifts[stream])
+    weights = (
+        stride.picture_head_weights() if is_image else stride.head_weights(len(heads), stride.shifts[stream])
+    )
     return heads[0] + sum(weight * heads[index] for index, weight in weights.items() if index)
 
 
@@ -165,7 +173,8 @@ class DiT(nn.Module):
         self.config, self.dtype = config, dtype
         width = config.block.width
         self.video_patch_proj = layers.Linear(VIDEO_ROW, width, dtype=torch.float32)
-        self.audio_patch_proj = layers.Linear(AUDIO_CHANNELS, width, dtype=torch.float32)
+        if not config.is_image:
+            self.audio_patch_proj = layers.Linear(AUDIO_CHANNELS, width, dtype=torch.float32)
         self.condition_proj = layers.Linear(config.text_dim, width, dtype=dtype)
         if config.is_pruned:
             table = torch.empty(config.time_table_rows, config.time_dim, dtype=torch.float32)
@@ -228,7 +237,10 @@ class DiT(nn.Module):
     def _embed(self, text: Tensor, packed: Packed, runtime: Runtime) -> Tensor:
         x = text.new_empty(len(packed.roles), text.shape[1])
         x[: len(text)] = text
-        for layer, spans in (self.video_patch_proj, packed.video), (self.audio_patch_proj, packed.audio):
+        streams = [(self.video_patch_proj, packed.video)]
+        if not self.config.is_image:
+            streams.append((self.audio_patch_proj, packed.audio))
+        for layer, spans in streams:
             with runtime.prepare(layer, x.new_empty(0, dtype=torch.float32)) as project:
                 for span in spans:
                     values = span.values.to(x.device, torch.float32)

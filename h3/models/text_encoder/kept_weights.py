@@ -26,6 +26,10 @@ _WATCH_SECONDS = 0.5
 
 Weight = TypeVar("Weight", Tensor, Matrix)
 
+# Pipelines or loaders on one file, such as H3's and H3-Image's, hold the same tensors and not a copy each.
+_CACHES: "weakref.WeakSet[KeptWeights]" = weakref.WeakSet()
+_CACHES_LOCK = threading.Lock()
+
 
 def spare_ram() -> int:
     """Returns the bytes of RAM that can be taken without crowding anything; negative when RAM is short."""
@@ -50,6 +54,8 @@ class KeptWeights:
         self._lock = threading.RLock()  # a collection within it may finalise the owner, which releases
         self._is_watched = False
         self.nbytes = 0
+        with _CACHES_LOCK:
+            _CACHES.add(self)
 
     def over(self, source: WeightSource) -> WeightSource:
         """Wraps a weight source so that it reads through the cache. Another file's weights are dropped."""
@@ -66,7 +72,9 @@ class KeptWeights:
         weight = self._weights.get(name)
         if weight is not None:
             return weight
-        weight = read(name)
+        weight = self._held_elsewhere(name)
+        if weight is None:
+            weight = read(name)
         size = stored_bytes(weight)
         with self._lock:
             if name not in self._weights and self.nbytes + size <= self._limit() and size <= spare_ram():
@@ -86,6 +94,17 @@ class KeptWeights:
 
     def release(self) -> None:
         self.give_way(math.inf)
+
+    def _held_elsewhere(self, name: str) -> Any:
+        """Returns a weight of this file that another cache holds, or None."""
+        identity = getattr(self._source, "identity", None)
+        with _CACHES_LOCK:
+            caches = list(_CACHES) if identity else []
+        for cache in caches:
+            weight = cache._weights.get(name)
+            if weight is not None and getattr(cache._source, "identity", None) == identity:
+                return weight
+        return None
 
     def _watch(self) -> None:
         if not self._is_watched:

@@ -46,6 +46,7 @@ class VideoDecoderConfig:
     rope_fraction: float = 0.75  # of each head's channels
     norm_eps: float = 1e-5
     is_sol: bool = False  # Sol-H3-VAE's, which takes a whole clip
+    is_image: bool = False  # H3-Image's, which makes one frame of one latent and knows no time
 
 
 def attend_rows(attend: Attend, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -130,7 +131,8 @@ class VideoDecoder(nn.Module):
         self.register_tokens = nn.Parameter(torch.empty(1, config.registers, config.width, dtype=dtype))
         self.transformer_blocks = nn.ModuleList(self.block_type(config, dtype) for _ in range(config.depth))
         self.norm_out = nn.LayerNorm(config.width, eps=config.norm_eps, dtype=torch.float32)
-        self.proj_out = nn.Linear(config.width, 3 * FRAMES_PER_CELL * CELL**2, dtype=dtype)
+        frames = 1 if config.is_image else FRAMES_PER_CELL
+        self.proj_out = nn.Linear(config.width, 3 * frames * CELL**2, dtype=dtype)
 
     def forward(
         self, latent: Tensor, attend: Attend = torch_attention, dtype: torch.dtype | None = None
@@ -142,6 +144,8 @@ class VideoDecoder(nn.Module):
         x = self.as_stream(torch.cat([cells, extra.expand(batch, -1, -1)], dim=1))
 
         axes = [2 * (torch.arange(size, device="cpu") + 0.5) / size - 1 for size in grid]
+        if self.config.is_image:
+            del axes[0]
         rotation = self.rotation(F.pad(torch.cartesian_prod(*axes), (0, 0, 0, extra.shape[1])), x.device, dtype)
         for block in self.transformer_blocks:
             x = block(x, rotation, attend)
@@ -158,7 +162,7 @@ class VideoDecoder(nn.Module):
         return x if cast(DecoderBlock, self.transformer_blocks[0]).fuses_stream(x) else x.float()
 
     def rotation(self, positions: Tensor, device: torch.device, dtype: torch.dtype) -> Rotation:
-        """Builds the decoder's RoPE for [rows, 3] positions in -1 to 1."""
+        """Builds the decoder's RoPE for [rows, axes] positions in -1 to 1."""
         pairs_per_axis = int(self.config.head_dim * self.config.rope_fraction) // (2 * positions.shape[1])
         frequencies = frequency_ladder(pairs_per_axis, self.config.rope_theta)
         like = torch.empty(0, device=device, dtype=dtype)

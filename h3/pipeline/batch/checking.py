@@ -10,7 +10,7 @@ from typing import Any
 from ...base.identity import digest
 from ...base.reporting import Event, H3Error, Reporter
 from ...base.writing import OWN_STATE, check_writable
-from ...media.formats import TIMELINE
+from ...media.formats import TIMELINE, check_picture_format
 from ...media.otio import existing_media
 from ...request.request import NewRequest, given_media, paths_in
 from ...request.shot_list import ListedShot, by_text, check_clip_count, refuse
@@ -78,6 +78,8 @@ def _is_kept(batch: Batch, item: Item, request: NewRequest) -> bool:
 def _describe(batch: Batch, item: Item, render: Render, ends_file: bool) -> None:
     """Notes on a clip what the later stages need to know of its render."""
     shot = render.shot
+    if shot.shape.is_picture:
+        check_picture_format(item.format)
     if ends_file:
         if item.delivery.trim_to is not None:
             frames_kept(item.delivery.trim_to, *shot.placement.result_length(shot))
@@ -91,7 +93,13 @@ def _describe(batch: Batch, item: Item, render: Render, ends_file: bool) -> None
     item.text_key = batch.identities.text(render)
     item.model_key = model_identity(render.dit, render.loras)
     merges = render.sampler.wants_merging and bool(render.loras.loras)
-    item.order = bool(shot.references), merges, render.sampler.low_memory, -shot.shape.rows
+    item.order = (
+        shot.shape.is_picture,
+        bool(shot.references),
+        merges,
+        render.sampler.low_memory,
+        -shot.shape.rows,
+    )
 
 
 def _choose_keys(batch: Batch, keys: dict[Item, Keys], first_keys: dict[Item, Keys]) -> None:

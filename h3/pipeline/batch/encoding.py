@@ -46,7 +46,8 @@ class Encodings:
             for item, render in batch.prepared(firsts):
                 batch.announce("Reading the prompt of", item, firsts)
                 with batch.working_on(item) as own:
-                    shown = render.text_encoder.processor.process(render.prompt, render.shot.shown())
+                    media = render.shot.shown(), render.shot.shown_labels()
+                    shown = render.text_encoder.processor.process(render.prompt, *media)
                     queue.add(shown, partial(keep, item.text_key), own.note, partial(batch.surviving, item))
         for item in items:
             if error := first_with[item.text_key].error:
@@ -59,8 +60,8 @@ class Encodings:
                 batch.announce("Encoding the media of", item, with_media)
                 with batch.working_on(item) as context, context.releasing_memory("Encoding"):
                     vaes = own_vaes(context, render.video_vae, render.audio_vae)
-                    frames = partial(self._once, vaes.encode_frames, render.video_vae.weights.identity)
-                    sound = partial(self._once, vaes.encode_sound, render.audio_vae.weights.identity)
+                    frames = partial(self._once, vaes.encode_frames, render.vae_identities[0])
+                    sound = partial(self._once, vaes.encode_sound, render.vae_identities[1])
                     if self._store.read(_media_key(item)) is None:
                         conditions = encode_conditions(render.shot, frames, sound)
                         if item.sampler.low_res_steps:

@@ -20,6 +20,7 @@ from ...request.request import Delivery, Trim
 from ...request.shot import Shot
 from ...weights.lora.stack import LoraStack
 from ...weights.parts import DiTPart
+from ..clip import Clip
 from ..render import Render
 
 _CHUNK_BYTES = 1 << 20
@@ -61,9 +62,12 @@ class Identities:
             self.text(render), model, render.sampler, overlap, *self._encoded(render), *_sampled_as(render.shot)
         )
         if render.sampler.low_res_steps:
-            latents = digest(latents, render.upscaler and render.upscaler.weights.identity, _vaes(render))
+            latents = digest(
+                latents, render.upscaler and render.upscaler.weights.identity, render.vae_identities
+            )
         return Keys(
-            latents, digest(latents, _vaes(render), format, delivery, _song(render), *_shown_as(render.shot))
+            latents,
+            digest(latents, render.vae_identities, format, delivery, _song(render), *_shown_as(render.shot)),
         )
 
     def first_keys(self, render: Render, delivery: Delivery, format: str) -> Keys:
@@ -97,14 +101,14 @@ class Identities:
         if delivery.changed().keys() - _FIRST_DELIVERY or _shown_as(shot):
             return Keys(latents, "")
         saving = format, {name: getattr(delivery, name) for name in _FIRST_DELIVERY}
-        return Keys(latents, digest(latents, digest_with_types(_vaes(render), saving, _song(render))))
+        return Keys(latents, digest(latents, digest_with_types(render.vae_identities, saving, _song(render))))
 
     def _encoded(self, render: Render) -> tuple[tuple[str, str] | None, object]:
         """Returns the digests of the VAEs, if a clip has media for them, and of its part of the soundtrack."""
         samples = render.shot.held_sound
         if samples is None:
-            return _vaes(render) if render.shot.media else None, None
-        return _vaes(render), self._of(samples)
+            return render.vae_identities if render.shot.media else None, None
+        return render.vae_identities, self._of(samples)
 
     def _of(self, given: Any) -> object:
         if isinstance(given, Trim):
@@ -113,6 +117,8 @@ class Identities:
             return [self._of(each) for each in given]
         if isinstance(given, str | os.PathLike):
             return self._of_file(user_path(given))
+        if isinstance(given, Clip):
+            return digest(given.latents, given.width, given.height)
         if isinstance(given, Image.Image):
             return digest_with_types(
                 given.mode, given.size, given.tobytes(), given.getpalette(), ascii(given.info)
@@ -155,10 +161,6 @@ def _prompt(render: Render, dtype: torch.dtype) -> tuple[object, ...]:
     return render.prompt, tokens.ids, dict(tokens.embedded), encoder.weights.identity, dtype
 
 
-def _vaes(render: Render) -> tuple[str, str]:
-    return render.video_vae.weights.identity, render.audio_vae.weights.identity
-
-
 def _anchors(shot: Shot) -> dict[str, Any]:
     """Returns the frames of a shot's keyframes and guides, if an exact length may have moved them."""
     frames = [item.frame for item in shot.media if item.frame]
@@ -185,6 +187,8 @@ def _shown_as(shot: Shot) -> list[object]:
     facts: list[object] = []
     if shot.spare:
         facts.append(("spare", shot.spare))
+    if shot.picture is not None:
+        facts.append(("size", shot.picture.shown))
     if shot.soundtrack is not None and shot.soundtrack.rate != SAMPLE_RATE:
         facts.append(("sample rate", shot.soundtrack.rate))
     return facts

@@ -11,7 +11,7 @@ from ...base.identity import digest
 from ...base.options import options_of
 from ...base.reporting import Event, H3Error, Reporter
 from ...base.writing import RESULT_IS_IN
-from ...diffusion.geometry import DEFAULT_FRAMES, STILL_FRAMES, ClipShape
+from ...diffusion.geometry import DEFAULT_FRAMES, PICTURE_FRAMES, STILL_FRAMES, ClipShape
 from ...diffusion.schedule import SamplerSettings
 from ...media.formats import TIMELINE, FileFormat
 from ...media.numbered import has_number
@@ -28,7 +28,7 @@ from .identities import Identities, Keys
 from .ledger import Ledger
 
 Status = Literal["made", "rewritten", "unchanged", "failed"]
-_LIKE_A_FILE = re.compile(r"\.(?:avi|gif|m4[av]|mp3|jpe?g|webp|wmv|mpe?g|ogg|ogv|flv|csv|txt|jsonl?|h3latent)")
+_LIKE_A_FILE = re.compile(r"\.(?:avi|gif|m4[av]|mp3|wmv|mpe?g|ogg|ogv|flv|csv|txt|jsonl?|h3latent)")
 _ONLY_A_FILM = "A timeline is for a whole film, and not for each clip. Give -o a name such as film.otio."
 
 
@@ -54,16 +54,19 @@ class Target:
     title: str  # of the list
     suffix: str  # of the clips in a folder
     latents: Path | None
+    has_pictures: bool = False  # its rows are H3-Image's
 
     @classmethod
-    def of(cls, path: Path, title: str, format: str | None, latents: Path | None) -> "Target":
+    def of(
+        cls, path: Path, title: str, format: str | None, latents: Path | None, has_pictures: bool = False
+    ) -> "Target":
         own, asked = "" if path.is_dir() else path.suffix.lower(), f".{str(format).lower().lstrip('.')}"
         if asked == TIMELINE.suffix and own != asked:
             raise H3Error(_ONLY_A_FILM)
         if format is not None and asked not in SUFFIXES:
             names = ", ".join(suffix[1:] for suffix in CLIP_SUFFIXES)
             raise H3Error(f"There is no format called {format!r}: use {names}.")
-        if own == ".png" or (own in SUFFIXES and has_number(path)) or _LIKE_A_FILE.fullmatch(own):
+        if (own and is_still(path)) or (own in SUFFIXES and has_number(path)) or _LIKE_A_FILE.fullmatch(own):
             raise H3Error(
                 f"A batch cannot go into {path}. Name a folder for its clips, or one film such as film.mp4. "
                 "For stills, name a folder and give --format png."
@@ -72,8 +75,13 @@ class Target:
             raise H3Error(f"The film {path} cannot be a {asked}. Its extension picks its format.")
         if own in SUFFIXES and latents and str(latents.resolve()).casefold() == str(path.resolve()).casefold():
             raise H3Error(f"The film and its latents cannot both be {path}. Name a .h3latent for the latents.")
-        suffix = ".mp4" if format is None else asked
-        return cls(path.absolute(), own in SUFFIXES, title, suffix, latents and latents.absolute())
+        if own in SUFFIXES and has_pictures:
+            raise H3Error(f"H3-Image makes pictures, which cannot go into the film {path}. Name a folder.")
+        usual = ".png" if has_pictures else ".mp4"
+        suffix = usual if format is None else asked
+        return cls(
+            path.absolute(), own in SUFFIXES, title, suffix, latents and latents.absolute(), has_pictures
+        )
 
     @property
     def folder(self) -> Path:
@@ -263,6 +271,8 @@ def items_of(row: ListedShot, number: int, shared: Mapping[str, Any], target: Ta
     for seed in seeds:
         name = clip_name(target.title, number, own, seed if has_several else None)
         output = target.path / f"{name}{suffix or target.suffix}"
-        length = {"num_frames": STILL_FRAMES} if is_still(output) and not has_length else {}
+        length = {}
+        if not has_length and (target.has_pictures or is_still(output)):
+            length = {"num_frames": PICTURE_FRAMES if target.has_pictures else STILL_FRAMES}
         latents = target.latents and target.latents / f"{name}.h3latent"
         yield Item(row, NewRequest.among(keywords | length | {"seed": seed}), delivery, output, latents, sheet)

@@ -6,6 +6,7 @@ from typing import Any
 
 from ...base.files import user_path
 from ...base.reporting import H3Error
+from ...diffusion.geometry import PICTURE_FRAMES
 from ...request.cells import to_seeds
 from ...request.request import BatchRequest
 from ...request.shot_list import read_shot_list, title_of
@@ -26,7 +27,10 @@ def run_batch(components: Components, request: BatchRequest) -> list[BatchClip]:
     """Makes a list of shots into a folder of clips or a film, and returns what became of each."""
     reporter, shared = request.reporter(), _shared(request)
     latents = None if request.save_latents is None else user_path(request.save_latents)
-    target = Target.of(user_path(request.output), title_of(request.shots), request.format, latents)
+    has_pictures = request.num_frames == PICTURE_FRAMES or components.has_only_h3_image
+    target = Target.of(
+        user_path(request.output), title_of(request.shots), request.format, latents, has_pictures
+    )
     ledger = Ledger(target.folder, target.path.name if target.is_film else target.title)
     batch = Batch(components, reporter, target, ledger, Identities(components.context.dtype))
     with components.working(reporter):  # other threads wait for all of it

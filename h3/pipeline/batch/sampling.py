@@ -46,7 +46,7 @@ class Sampling:
         with components.working(Reporter(batch.tell, batch.reporter.cancel)) as context:
             if previews:
                 with context.releasing_memory("Encoding"):
-                    context = with_previews(context, components.video_vae())
+                    context = with_previews(context, components.video_vae(batch.target.has_pictures))
             if components.options.devices > 1:
                 crew = crew_of(components, joined=False)
                 with lending_device(crew, components, context):
@@ -104,7 +104,7 @@ class Sampling:
 
     def _job(self, item: Item) -> Job:
         job, seams, before = self._encodings.job(item), item.seams, None
-        dit = self._batch.components.dit(job.has_references)
+        dit = self._batch.components.dit(job.has_references, job.is_picture)
         if model_identity(dit, self._batch.components.loras(dit)) != item.model_key:
             raise H3Error("the model or a LoRA changed while the batch ran.")
         if item in self._before:

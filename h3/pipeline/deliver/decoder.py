@@ -34,6 +34,8 @@ class Decoder:
     _has_told: bool = False
 
     def frames(self) -> DecodeFrames:
+        if self.config.is_image:
+            return ClipDecoder(lambda latent: iter([self.still(latent)[None]]))
         return ClipDecoder(self._groups) if self.config.is_sol else self._window
 
     def still(self, latent: Tensor) -> Tensor:

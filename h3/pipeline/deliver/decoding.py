@@ -17,11 +17,13 @@ from ...diffusion.geometry import (
     SAMPLE_RATE,
     SAMPLES_PER_LATENT,
     STILL_FRAMES,
+    Canvas,
     frames_in,
     samples_in,
 )
 from ...media.film import Film, Segment
 from ...media.pacing import stretched
+from ...media.pixels import resized
 from ...media.sound import resampled
 from ...media.soundtrack import Soundtrack, ease_into, fade_rise
 from ...models.functional import repeat_last
@@ -87,7 +89,15 @@ def film_frames(decode: DecodeFrames, film: Film, first: int = 0, note: Note = n
                         f"Warning: from frame {number} on, some pixels decoded to NaN and are black. The "
                         "latent or the video VAE is damaged, or a VAE from ComfyUI's own loader overflowed."
                     )
-                yield frame.nan_to_num(0) if has_warned else frame
+                if has_warned:
+                    frame = frame.nan_to_num(0)
+                yield frame if segment.size is None else _scaled(frame, segment.size)
+
+
+def _scaled(picture: Tensor, size: Canvas) -> Tensor:
+    """Scales a picture in 8-bit levels that are rounded down, as H3-Image's reference does."""
+    levels = (picture * 255).byte().contiguous().cpu().numpy()
+    return torch.from_numpy(resized(levels, (size.width, size.height))) / 255
 
 
 def film_sound(decode: DecodeSound, film: Film, note: Note, frames: int | None = None) -> Tensor:

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import BinaryIO
 
 import torch
-from PIL import Image
 from torch import Tensor
 
 from ...base.memory import releasing_memory
@@ -18,10 +17,19 @@ from ...base.writing import whole_file
 from ...diffusion.geometry import FPS, STILL_FRAMES, samples_in
 from ...media.footage_formats import format_for, format_notes
 from ...media.footage_writer import write_footage
-from ...media.formats import DEFAULT_CRF, NUMBERED, PRORES, TIMELINE, FileFormat, settings_tags
+from ...media.formats import (
+    DEFAULT_CRF,
+    NUMBERED,
+    PRORES,
+    TIMELINE,
+    FileFormat,
+    check_picture_format,
+    settings_tags,
+)
 from ...media.numbered import write_numbered
 from ...media.otio import shot_path
 from ...media.pixels import Pixels
+from ...media.stills import write_still
 from ...media.writer import sound_rate, write_frames, write_sound
 from ...request.request import Delivery
 from ...weights.parts import AudioVaePart, VideoVaePart
@@ -113,8 +121,16 @@ def export(
     tags: Mapping[str, str],
     progress: Progress,
     note: Note,
-) -> HealthReport:
-    """Decodes a film into a file of any format, or into a timeline with its files, and returns its health."""
+) -> HealthReport | None:
+    """Decodes a film into a file of any format, or into a timeline with its files, and returns its health.
+
+    A still has none.
+    """
+    if played.film.is_picture:
+        check_picture_format(format)
+    if is_still(path):
+        _export_still(path, format, played, decode, crf, tags, note)
+        return None
     write = partial(deliver, played=played, decode=decode, crf=crf, tags=tags, progress=progress, note=note)
     if format is not TIMELINE:
         return write(path, format, sound=played.own_sound(decode_sound(), note) if format.sound else None)
@@ -132,6 +148,27 @@ def export(
     return meter.report()
 
 
+def _export_still(
+    path: Path,
+    format: FileFormat,
+    played: Playback,
+    decode: DecodeFrames,
+    crf: int,
+    tags: Mapping[str, str],
+    note: Note,
+) -> None:
+    if played.num_frames > STILL_FRAMES:
+        name = format.name.upper()
+        note(f"The {name} is the first of {played.num_frames} frames. A name like f_%05d.png gives all.")
+    for line in *played.finish.size_notes(), *played.unused_notes(format, is_still=True):
+        note(line)
+    if crf != DEFAULT_CRF:
+        note(f"The crf does nothing in a {format.suffix}.")
+    (pixels,) = played.frames(decode, note, stop=1)
+    with whole_file(path, format.kind) as file:
+        write_still(file, played.finish.sized(pixels), format, tags)
+
+
 def _announce(played: Playback, format: FileFormat, crf: int, note: Note) -> None:
     """Tells what is done to the film on its way into a file, and what was asked for in vain."""
     finish, picture = played.finish, format.picture
@@ -147,7 +184,11 @@ def _announce(played: Playback, format: FileFormat, crf: int, note: Note) -> Non
 
 
 def film_health(
-    played: Playback, decode: DecodeFrames, sound: Tensor, note: Note, stop_if_cancelled: Callable[[], None]
+    played: Playback,
+    decode: DecodeFrames,
+    sound: Tensor | None,
+    note: Note,
+    stop_if_cancelled: Callable[[], None],
 ) -> HealthReport:
     """Decodes a film and returns its health report, as `deliver` does, but without writing a file."""
     meter, footage = _meter(played, sound), played.footage
@@ -201,17 +242,6 @@ def save_film_as(
     """Decodes a film into a file, and returns its health. `decode` takes the place of the video VAE."""
     film, format = played.film, delivery.format_over(path, played.footage)
     decode = decode or frame_decoder(context, video_vae, was_approximate(film))
-    if is_still(path):
-        if played.num_frames > STILL_FRAMES:
-            context.note(
-                f"The PNG is the first of {played.num_frames} frames. A name like f_%05d.png gives all."
-            )
-        for line in *played.finish.size_notes(), *played.unused_notes(format, is_still=True):
-            context.note(line)
-        (pixels,) = played.frames(decode, context.note, stop=1)
-        with whole_file(path, format.kind) as file:
-            Image.fromarray(played.finish.sized(pixels)).save(file, "PNG")
-        return None
     return export(
         path,
         format,

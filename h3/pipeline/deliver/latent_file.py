@@ -43,6 +43,8 @@ def save_film(film: Film, path: Path) -> None:
         metadata["loops"] = "true"
     if any(spares):
         metadata["spares"] = json.dumps(spares)
+    if film.size != film.canvas:
+        metadata["size"] = json.dumps([film.size.width, film.size.height])
     if film.late:
         metadata["late"] = str(film.late)
     if soundtrack is not None:
@@ -117,6 +119,9 @@ def _read(files: TensorFiles) -> Film:
     overlaps = [operator.index(overlap) for overlap in json.loads(files.metadata.get("overlaps", "[0]"))]
     cuts = set(json.loads(files.metadata.get("cuts", "[]")))
     spares = json.loads(files.metadata.get("spares", "null")) or [0] * len(overlaps)
+    size = (
+        Canvas(*map(operator.index, json.loads(files.metadata["size"]))) if "size" in files.metadata else None
+    )
     clips = zip(_prefixes(len(overlaps)), overlaps, spares, strict=True)
     segments = tuple(
         Segment(
@@ -124,6 +129,7 @@ def _read(files: TensorFiles) -> Film:
             overlap,
             index in cuts,
             operator.index(spare),
+            size,
         )
         for index, (prefix, overlap, spare) in enumerate(clips)
     )

@@ -5,14 +5,16 @@ from pathlib import Path
 
 from ...base.reporting import H3Error
 from ...base.writing import check_writable
-from ...media.formats import NUMBERED, PRORES, TIMELINE
+from ...media.formats import NUMBERED, PRORES, STILLS, TIMELINE
 from ...media.numbered import existing_frames, frame_path, has_number, is_numbered, older_frames
 from ...media.otio import existing_media, older_files, shot_path
 from ...request.request import Delivery
 
 
 def is_still(output: Path) -> bool:
-    return output.suffix.lower() == NUMBERED.suffix and not is_numbered(output)
+    return output.suffix.lower() in (format.suffix for format in (NUMBERED, *STILLS)) and not is_numbered(
+        output
+    )
 
 
 def check_outputs(

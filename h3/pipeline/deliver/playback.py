@@ -57,7 +57,7 @@ class Playback:
         self.settings: dict[str, Any] = dict(film.settings)
         self.notes: list[str] = []
         self._grades: list[Grade | None] | None = None if match_color else [None] * len(film.segments)
-        self.size, self.rate = (film.canvas.width, film.canvas.height), Fraction(FPS)
+        self.size, self.rate = (film.size.width, film.size.height), Fraction(FPS)
         self.num_frames, self.seconds = film.frames, Fraction(film.frames, FPS)
         self.sample_rate = film.sample_rate
         if (footage := film.footage) is not None:

@@ -20,7 +20,7 @@ from ...request.shot import Shot
 from ...weights.upscaler import UpscalerPart
 from ..deliver.decoding import DecodeFrames
 
-# [frames, height, width, 3] as 8-bit levels, to a normalised latent.
+# [frames, height, width, 3] as 8-bit levels, to a normalised latent, or H3-Image's `Condition.posterior`.
 EncodeFrames = Callable[[Tensor], Tensor]
 # [2, samples] at 32 kHz, a whole number of latents long, to a normalised latent.
 EncodeSound = Callable[[Tensor], Tensor]
@@ -50,7 +50,10 @@ def encode_conditions(
         if item.sound is not None:  # padded here, because a stock VAE would crop both ends instead
             padding = -len(item.sound) % SAMPLES_PER_LATENT
             audio = encode_sound(F.pad(torch.from_numpy(item.sound.samples), (0, padding)))
-        conditions.append(Condition(video, audio, item.frame))
+        if video is not None and shot.shape.is_picture:
+            conditions.append(Condition.sampled(video, noise=0))
+        else:
+            conditions.append(Condition(video, audio, item.frame))
         progress(len(conditions), len(shot.media))
     return conditions
 

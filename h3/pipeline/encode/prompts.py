@@ -161,7 +161,7 @@ def encode_texts(context: Context, part: TextEncoderPart, shots: Sequence[Prompt
     texts: dict[int, Text] = {}
     with encoding_prompts(context, part) as queue:
         for index, (prompt, shot) in enumerate(shots):
-            shown = part.processor.process(prompt, shot.shown())
+            shown = part.processor.process(prompt, shot.shown(), shot.shown_labels())
             queue.add(shown, partial(texts.__setitem__, index), context.note)
     return [texts[index] for index in range(len(shots))]
 

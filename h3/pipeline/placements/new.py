@@ -15,7 +15,10 @@ from .seams import Seams
 
 def segment_of(shot: Shot, latents: Latents) -> Segment:
     """Returns a shot's latents as the segment that it is in its film."""
-    return Segment(latents, shot.placement.overlap, spare=shot.spare)
+    size = None
+    if shot.picture is not None and shot.picture.shown != shot.shape.canvas:
+        size = shot.picture.shown
+    return Segment(latents, shot.placement.overlap, spare=shot.spare, size=size)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

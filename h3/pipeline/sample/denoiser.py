@@ -91,6 +91,10 @@ class Job:
     def has_references(self) -> bool:
         return any(condition.frame is None for condition in self.conditions)
 
+    @property
+    def is_picture(self) -> bool:
+        return self.given.clip_shape().is_picture
+
     @cached_property
     def start(self) -> Start:
         return start(self.sampler, self.given, self.conditions, self.masks, self.first)

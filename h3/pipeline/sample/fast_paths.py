@@ -15,6 +15,7 @@ from ...diffusion.schedule import (
     HINTED,
     INT8,
     MERGED,
+    PICTURE_RECIPE,
     SPARSE,
     VSA,
     Recipe,
@@ -297,6 +298,8 @@ def _hints(paths: FastPaths, job: Job, setup: Setup) -> Iterator[str]:
 
 def recipe_of(part: DiTPart, loras: LoraStack) -> Recipe:
     """Returns the sampling that a model with its LoRAs was made for: a few-step LoRA's, or else its own."""
+    if part.config.is_image:
+        return PICTURE_RECIPE
     own = model_recipe(part.fast_h3, part.config.step_heads, part.shifts)
     if any(lora.turbo for lora in loras.loras):
         return loras.recipe(own)
@@ -326,4 +329,5 @@ def distillation_notes(fast_h3: FastH3 | None, heads: int, job: Job) -> Iterator
                 "a node that sets them, or a loader other than H3 Loader."
             )
         yield line
-    yield from head_notes(heads, job.sampler, job.masks)
+    if not job.is_picture:  # whose steps are always its heads' own
+        yield from head_notes(heads, job.sampler, job.masks)

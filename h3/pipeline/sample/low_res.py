@@ -24,6 +24,8 @@ _OTHER_NOISE = 1 << 63  # flips a bit of the seed that no later clip of a film r
 
 def low_res_obstacle(shot: Shot, sampler: SamplerSettings) -> str | None:
     """Returns the reason why a shot cannot take its first steps at low resolution, or None."""
+    if shot.shape.is_picture:
+        return "H3-Image was made for one size throughout"
     if not shot.placement.makes_whole_picture or sampler.denoise < 1:
         return "it is for a picture that is made anew, and this one keeps some of another"
     if shot.shape.canvas.halved() == shot.shape.canvas:

@@ -9,6 +9,7 @@ from ...diffusion.schedule import (
     FAST,
     INT8,
     NO_UPSCALER,
+    PICTURE_RECIPE,
     SPARSE,
     Recipe,
     SamplerSettings,
@@ -23,7 +24,21 @@ from .low_res import low_res_obstacle
 
 def wants_upscaler(options: Mapping[str, Any], shot: Shot) -> bool:
     """Says whether sampling a shot may enlarge a latent, so that the upscaler is worth looking for."""
+    if shot.shape.is_picture:
+        return False
     return bool(options.get("low_res_steps")) or (shot.preset == FAST and options.get("low_res_steps") is None)
+
+
+def check_picture_sampling(options: Mapping[str, Any]) -> None:
+    """Refuses any other steps than those that H3-Image's heads were made for."""
+    asked, own = (SamplerSettings.of(each, PICTURE_RECIPE) for each in (options, {}))
+    for name in "denoise", "spacing", "solver", "shifts", "steps", "sigmas":
+        if getattr(asked, name) != getattr(own, name):
+            raise H3Error(
+                f"H3-Image has {own.steps} fixed steps, with an output head for each, and this request "
+                f"changes their {'number' if name == 'steps' else name}. Leave steps, sigmas, spacing, shifts, "
+                "solver and denoise at their defaults."
+            )
 
 
 def settle(
@@ -32,6 +47,8 @@ def settle(
     """Returns the settings for a render's last shot, and refuses those that it cannot be sampled with."""
     asked, refines = SamplingOptions.among(options), shot.placement.REFINES
     shot.placement.check_recipe(recipe)
+    if shot.shape.is_picture:
+        check_picture_sampling(options)
     sampler = SamplerSettings.of(options, recipe, note, DEFAULT_REFINING if refines else 1)
     if refines:
         sampler = finishing(sampler, asked, recipe)

@@ -237,6 +237,9 @@ def fit_lora(choice: LoraChoice, base: Base) -> Lora:
     if not math.isfinite(choice.strength):
         raise H3Error(f"The strength of {choice.path} is {choice.strength}. Use a number; 1 is usual.")
     file = open_lora(choice.path)
+    is_for_clips = file.turbo is not None or file.partition.known is not None
+    if is_for_clips and HEADS[0] in base.shapes and HEADS[1] not in base.shapes:
+        raise H3Error(f"{file.path} was made for H3's clips, and the model is H3-Image. Leave the LoRA out.")
     if file.has_lightx2v_tensors and file.may_be_too_strong and choice.strength:
         raise H3Error(
             f"{file.path} has the tensors of lightx2v's turbo LoRAs but records no alpha, so it could be 16 "
