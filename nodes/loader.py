@@ -38,10 +38,10 @@ def part_inputs() -> list[io.Input]:
         return io.Combo.Input(name, [*catalogue.entries(PART_INPUTS[name]), *others, NONE], tooltip=tooltip)
 
     return [
-        part("diffusion_model", "FL2VA for text and keyframes, Ref2VA for references, H3-Image for pictures."),
+        part("diffusion_model", "FL2VA for text and keyframes, Ref2VA for references. Safetensors or GGUF."),
         part("text_encoder", "H3's Qwen3-VL-32B."),
-        part("video_vae", "H3's video VAE, a light one, or H3-Image's."),
-        part("audio_vae", "H3's audio VAE. H3-Image needs none."),
+        part("video_vae", "H3's video VAE, or a light one."),
+        part("audio_vae", "H3's audio VAE."),
     ]
 
 

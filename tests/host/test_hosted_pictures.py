@@ -19,7 +19,9 @@ def test_a_stock_clip_gets_the_labels_without_brackets(comfyui, monkeypatch):
 
     h3_image.shrink(monkeypatch)
     clip, asked = stock_clip(), {"width": 0, "height": 0, "megapixels": 0, "aspect_ratio": "1:1"}
-    shot = plan_picture(asked, True, None).with_references(*(Reference(Picture(name, picture(64, 64))) for name in "AB"))
+    shot = plan_picture(asked, True, None).with_references(
+        *(Reference(Picture(name, picture(64, 64))) for name in "AB")
+    )
     block = [151652, "picture", 151653]  # Qwen's vision_start and vision_end
     first, second, prompt = (
         shape(clip.tokenize(text)) for text in ("Picture 1: ", "Picture 2: ", "<Picture 2>")
