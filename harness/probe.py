@@ -20,6 +20,8 @@ class Probe:
             tensors = {"states": value[0][0], "tags": value[0][1]["minimax_token_tags"]}
         elif not isinstance(value, dict):
             tensors = {"image": value}
+        elif "samples" in value and not value["samples"].is_nested:
+            tensors = {"video": value["samples"]}
         elif "samples" in value:
             tensors = dict(zip(("video", "audio"), value["samples"].unbind(), strict=True))
         else:

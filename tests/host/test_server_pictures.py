@@ -8,6 +8,7 @@ from PIL import Image
 
 from comfyui_h3.h3.pipeline.deliver.latent_file import load_film
 from comfyui_h3.harness.graphs import FROM_FOLDER, PROMPT, clip_graph, node, saving_video
+from comfyui_h3.harness.pictures import picture, saved
 from support import h3_image
 from support.command import h3
 from support.compare import assert_matches
@@ -49,26 +50,29 @@ def latent_of(server, graph):
 
 
 @pytest.mark.slow
-def test_an_edit_at_the_released_sizes_is_the_command_lines_picture(server, folder, tmp_path):
-    graph = picture_graph(
-        shot={"preset": "none"},
-        load=node("LoadImage", image="first_frame.png"),
-        reference=node("H3PackReference", shot=["shot", 0], size="match", start_time=0, image=["load", 0]),
-        text={"shot": ["reference", 0]},
-        export=export("png (numbered frames)"),
-        decode=node("H3PackDecodeImage", samples=["sampler", 0], vae=["loader", 2], frame=0),
-        save=node("SaveImage", images=["decode", 0], filename_prefix="picture"),
-    )
-    run = server.run(graph)
-    flags = ["--prompt", PROMPT, "--width", 96, "--height", 64, "--seed", 7]
-    flags += ["--reference", server.base / "input/first_frame.png", "--save-latents", tmp_path / "latents"]
-    h3("generate", "--model", folder, *flags, "-o", tmp_path / "a.png")
-    (latent,), expected = server.probed(run, "probe").values(), load_film(tmp_path / "latents").latents.video
-    assert latent.shape == (1, 24, 1, 104, 156) and "scaled to 96×64" in run.notes("text")
+@pytest.mark.parametrize("is_edit", [False, True], ids=["at the least area", "a draft with a reference"])
+def test_the_canvas_gives_the_command_lines_picture(server, folder, tmp_path, is_edit):
+    changes = {"shot": {"preset": "none"}}
+    flags = ["--prompt", PROMPT, "--width", 96, "--height", 64, "--seed", 7, "--attention", "exact"]
+    if is_edit:
+        flags += ["--preset", "draft", "--reference", saved(picture(64, 64), server.base / "input/square.png")]
+        changes = {
+            "load": node("LoadImage", image="square.png"),
+            "reference": node(
+                "H3PackReference", shot=["shot", 0], size="match", start_time=0, image=["load", 0]
+            ),
+            "text": {"shot": ["reference", 0]},
+        }
+    changes["decode"] = node("H3PackDecodeImage", samples=["sampler", 0], vae=["loader", 2], frame=0)
+    changes["save"] = node("SaveImage", images=["decode", 0], filename_prefix="picture")
+    run = server.run(picture_graph(**changes, export=export("png (numbered frames)")))
+    h3("generate", "--model", folder, *flags, "--save-latents", tmp_path / "latents", "-o", tmp_path / "a.png")
+    latent, expected = server.probed(run, "probe")["video"], load_film(tmp_path / "latents").latents.video
+    assert ("scaled to 96×64" in run.notes("text")) == (latent.shape[3:] != (4, 6)) == (not is_edit)
     assert_matches(latent, expected, 1e-4, latent.flip(-1))
     for name in "save", "export":
-        saved = pixels(server.saved(run, name))
-        assert_matches(saved, pixels(tmp_path / "a.png"), 1, 255 - saved)
+        ours = pixels(server.saved(run, name))
+        assert_matches(ours, pixels(tmp_path / "a.png"), 1, 255 - ours)
     assert h3("check", server.saved(run, "export"))["settings"]["prompt"] == PROMPT
 
 
@@ -105,9 +109,9 @@ def test_the_stock_sampler_and_vae_decode_take_our_objects(server, folder):
     ],
     ids=["frames", "h3", "steps", "video"],
 )
-def test_a_wrong_graph_is_refused_before_the_loader_runs(server, folder, changes, words):
-    run = server.attempt(picture_graph(**changes))
-    assert words in run.error["exception_message"] and "loader" not in run.executed
+def test_a_wrong_graph_is_refused_before_the_prompt_is_encoded(server, folder, changes, words):
+    run = server.attempt(picture_graph(**changes, text={"prompt": "Never encoded."}))
+    assert words in run.error and "text" not in run.executed
 
 
 def test_the_loader_lists_h3s_files_first_and_refuses_a_mix(server, folder, tiny):
@@ -121,6 +125,6 @@ def test_the_loader_lists_h3s_files_first_and_refuses_a_mix(server, folder, tiny
             < names.index(FROM_FOLDER)
         )
         run = server.attempt(picture_graph(loader={"video_vae": "diffusers/Other-H3/vae"}))
-        assert "belongs to H3's video model" in run.error["exception_message"]
+        assert "belongs to H3's video model" in run.error
     finally:
         shutil.rmtree(other.parent)
