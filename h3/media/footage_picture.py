@@ -21,7 +21,8 @@ from .footage import Composite, Footage, at_steady_rate
 from .footage_formats import keeps_colours
 from .footage_tracks import Packets, stored_packets
 from .formats import H264, FileFormat
-from .pixels import BT709, LUMAS, RGB, bits_of, blended, to_frame, widened
+from .inventory import TIMECODE
+from .pixels import BT709, LUMAS, RGB, bits_of, blended, pasted, to_frame, widened
 from .video import Frame, Video
 from .writer import add_picture, picture_encoder
 
@@ -49,6 +50,9 @@ def encoded_picture(
     stream = add_picture(container, format, size, rate, crf)
     tags = stream.codec_context
     tags.time_base = Fraction(1, rate.numerator * math.ceil(_LEAST_TICKS / rate.numerator))
+    if "x264-params" in tags.options and video.inventory and TIMECODE in video.inventory.tags:
+        # x264 would state its clock as the frame rate, and Save Video then fails on the timecode.
+        tags.options["x264-params"] += ":force-cfr=1"
     if footage.trimmed_to or not footage.has_steady_ends():
         tags.max_b_frames = 0  # an MP4 states its length in decoding order, which differs if the rate varies
     if format.picture is not None and tags.pix_fmt != format.picture.pixels:
@@ -180,7 +184,7 @@ def _picture(layers: Composite, stream: av.VideoStream, bits: int, signal: Signa
     own = None
     if layers.own is not None and layers.own.is_recoloured == (signal is not None):
         own = layers.own.decoded
-    if own is None or not _needs_no_conversion(own, stream):
+    if own is None or not _needs_no_conversion(own, stream, layers.corner or (0, 0)):
         return to_frame(layers.pixels(bits, signal), stream)
     own = own.reformat(format=stream.codec_context.pix_fmt)
     if layers.made is None:
@@ -189,13 +193,16 @@ def _picture(layers: Composite, stream: av.VideoStream, bits: int, signal: Signa
     if layers.alpha is not None:
         for over, under in zip(_planes(picture), _planes(own), strict=True):
             over[:] = blended(over, under, layers.alpha)
+    if layers.corner is not None:
+        for large, small in zip(_planes(picture), _planes(own), strict=True):
+            pasted(small, large, ((large.shape[1] - small.shape[1]) // 2, (len(large) - len(small)) // 2))
     return picture
 
 
-def _needs_no_conversion(frame: av.VideoFrame, stream: av.VideoStream) -> bool:
-    """Says whether a frame has the stream's size and colours, in planes that can be blended."""
+def _needs_no_conversion(frame: av.VideoFrame, stream: av.VideoStream, margins: tuple[int, int]) -> bool:
+    """Says whether a frame has the stream's colours, in planes that can be blended, and fills its size."""
     tags, name = stream.codec_context, frame.format.name
-    if (frame.width, frame.height) != (tags.width, tags.height):
+    if (frame.width + 2 * margins[0], frame.height + 2 * margins[1]) != (tags.width, tags.height):
         return False
     if name.startswith("gbrp"):
         return name == tags.pix_fmt

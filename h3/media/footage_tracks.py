@@ -9,6 +9,7 @@ from typing import Any
 
 import av
 from av.container import OutputContainer
+from av.subtitles.codeccontext import SubtitleCodecContext
 
 from .container import Stored, is_transparent
 from .inventory import TIMECODE, Inventory, Stream, converted_timecode, later_timecode
@@ -36,7 +37,16 @@ SUBTITLES_HELD = {
     "webm": ("webvtt",),
 }
 TEXT_SUBTITLES = "mov_text", "subrip", "ass", "webvtt", "text"
+CONVERTS_SUBTITLES = hasattr(SubtitleCodecContext, "subtitle_header")  # which PyAV 16.0 lacks
+# Some languages have two codes, and FFmpeg writes only one of them into a MOV.
+_TWO_CODES = (
+    "deu:ger fre:fra nld:dut swe:sve ell:gre isl:ice zho:chi fas:per sqi:alb rum:ron cze:ces slo:slk mkd:mac "
+    "hye:arm kat:geo bod:tib mya:bur msa:may cym:wel eus:baq gle:iri"
+)
+_MOV_LANGUAGES = dict(pair.split(":") for pair in _TWO_CODES.split())
+_MOST_TIMECODE_RATE = 255  # a MOV has one byte for it
 _CUE_TICK = Fraction(1, 1000)
+_ASS_HEADER = b"[Script Info]\nScriptType: v4.00+\n"  # without one, no encoder of subtitles opens
 _ASS_FIELDS = 8  # before the text of a decoded subtitle
 _ASS_STYLE = re.compile(r"(?<!\\)\{[^}]*\}")
 
@@ -82,9 +92,12 @@ def subtitles(container: OutputContainer, stored: Stored, codec: str, end: Fract
     with stored.file.open() as source:
         template: Any = source.streams[stored.stream]
         is_copied = template.codec_context.codec.canonical_name == codec
-        stream: Any = (
-            container.add_stream_from_template(template, True) if is_copied else container.add_stream(codec)
-        )
+        stream: Any
+        if is_copied:
+            stream = container.add_stream_from_template(template, opaque=True)
+        else:
+            stream = container.add_stream(codec)
+            stream.codec_context.subtitle_header = _ASS_HEADER
 
     def packets() -> Packets:
         last = -1
@@ -109,6 +122,8 @@ def label(container: OutputContainer, own: Stream | None) -> None:
     if own is not None:
         stream: Any = container.streams[len(container.streams) - 1]
         stream.metadata.update(own.tags)
+        if container.format.name == "mov" and own.tags.get("language") in _MOV_LANGUAGES:
+            stream.metadata["language"] = _MOV_LANGUAGES[own.tags["language"]]
         stream.disposition = own.disposition
 
 
@@ -118,8 +133,15 @@ def label_file(container: OutputContainer, video: Video, own: Inventory, end: Fr
     if TIMECODE in tags:
         timecode = later_timecode(tags[TIMECODE], round(start * video.rate), video.rate)
         tags[TIMECODE] = converted_timecode(timecode, video.rate, rate)
-    container.metadata.update(tags)
-    container.streams[0].metadata.update(tags)  # from which a MOV makes its timecode track
+    picture: Any = container.streams[0]
+    stated = picture.codec_context.framerate
+    if stated and stated.numerator > _MOST_TIMECODE_RATE * stated.denominator:
+        # A copied stream may state its clock as its rate. Save Video would fail on the file's own timecode.
+        container.metadata.update({key: text for key, text in tags.items() if key != TIMECODE})
+        picture.codec_context.framerate = min(video.rate, Fraction(_MOST_TIMECODE_RATE))
+    else:
+        container.metadata.update(tags)
+    picture.metadata.update(tags)  # from which a MOV makes its timecode track
     with own.file.open() as source:
         chapters: list[Any] = []
         for chapter in source.chapters():

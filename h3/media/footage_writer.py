@@ -52,11 +52,13 @@ def write_footage(
     if finish is not None and format.picture is not None:
         end = finish.length(end)
     with open_container(file, format, tags) as container, ExitStack() as readers:
+        # The muxer would otherwise hold ten seconds of picture while it waits for the next subtitle.
+        container.container_options["max_interleave_delta"] = str(av.time_base)
         streams = []
         if format.picture is not None:
-            stored = (
-                copyable(video, format.copies) if footage.keeps_picture and not footage.trimmed_to else None
-            )
+            stored = None
+            if footage.keeps_picture and not footage.trimmed_to:
+                stored = copyable(video, format.copies)
             # A copied stream states no frame rate, and gets no timecode track. A MOV can copy frame by frame.
             has_timecode = video.inventory is not None and TIMECODE in video.inventory.tags
             if stored and not (has_timecode and format.container == "mov"):
@@ -111,13 +113,14 @@ def _sounds(
             note(f"{video.name}: only its main sound track gets the loudness. The others stay as they are.")
         if part.video.track and not part.sounds and not part.trimmed_to and loudness is None:
             stored = copyable(part.video.track, codecs)
-        if stored or part.has_sound:
-            yield (
-                copied(container, stored)
-                if stored
-                else _encoded_sound(container, format, part, film_sound, end, loudness, note)
-            )
-            label(container, sound)
+        if stored:
+            packets = copied(container, stored)
+        elif part.has_sound:
+            packets = _encoded_sound(container, format, part, film_sound, end, loudness, note)
+        else:
+            continue
+        label(container, sound)
+        yield packets
 
 
 def _subtitles(
@@ -131,8 +134,9 @@ def _subtitles(
         codec = subtitle_codec(track, format)
         if codec is not None:
             stored = Stored(own.file, track.number, own.origin + footage.video.time_range.start)
-            yield subtitles(container, stored, codec, min(end, footage.seconds))
+            packets = subtitles(container, stored, codec, min(end, footage.seconds))
             label(container, track)
+            yield packets
 
 
 def _sound_form(track: Track | None, otherwise: int) -> tuple[int, str]:

@@ -114,9 +114,7 @@ class SoundEncoder:
         assert codec is not None
         self._stream = cast(av.AudioStream, container.add_stream(codec.encoder, rate=rate, layout=layout))
         encoder = self._stream.codec_context
-        encoder.format = codec.samples
-        if codec.bit_rate:
-            encoder.bit_rate = codec.bit_rate_for(encoder.layout.nb_channels)
+        codec.configure(encoder, rate)
         is_aac = codec.encoder == "aac"
         self.margin = min(_LOOP_MARGIN, total) if loops and is_aac else 0
         # Some decoders play the padding of AAC's last packet. With this silence before the start, which the

@@ -154,8 +154,8 @@ class Shot:
         """Returns this shot as an extension, an edit, a redone clip or a refinement."""
         if self.picture is not None:
             raise H3Error(
-                f"H3-Image makes one picture, and only H3 {placement.VERB} a clip. To change a picture, give "
-                "it as a reference."
+                "H3-Image makes one picture, and cannot extend, edit, bridge or refine a clip. To change a "
+                "picture, give it as a reference."
             )
         if self.placement.VERB:
             raise H3Error(f"This shot {self.placement.VERB} a clip already. Give each clip a shot of its own.")

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -151,8 +152,7 @@ def test_a_still_holds_its_settings_unless_told_not_to(folder, suffix):
     assert h3("check", path)["settings"]["prompt"] == prompt
     assert np.abs(pixels(path).mean(2) - next(clip.frames()).mean(2)).mean() < 12
     assert clip.save(path, metadata=False, size="48x32")["width"] == 48 and pixels(path).shape == (32, 48, 3)
-    with open(path, "rb") as file:
-        assert b"h3pack" not in file.read()
+    assert b"h3pack" not in Path(path).read_bytes()
 
 
 def test_a_still_of_the_video_model_holds_its_settings_too(tiny):
@@ -276,7 +276,13 @@ def test_work_on_clips_refuses_the_model_and_its_pictures(folder, tiny, tmp_path
         clips.generate("A.", num_frames=22, steps=1, allow_untrained_length=True, **SMALL),
     )
     for pipe, source in (pictures, clip), (clips, made):
-        for method, more in ("extend", ["A."]), ("edit", ["A."]), ("redo", [1]), ("refine", []):
+        for method, more in (
+            ("extend", ["A."]),
+            ("edit", ["A."]),
+            ("redo", [1]),
+            ("refine", []),
+            ("bridge", [source, "A."]),
+        ):
             with pytest.raises(H3Error, match="H3-Image"):
                 getattr(pipe, method)(source, *more, callback=SMALL["callback"])
     for work in (

@@ -1,8 +1,10 @@
-"""An edit changes only what was asked, as ffprobe reads the written file. The film repeats what the model saw."""
+"""An edit changes only what was asked, as ffprobe reads its file. The film repeats what the model saw."""
 
 from dataclasses import replace
 from fractions import Fraction
+from itertools import repeat
 
+import av
 import numpy as np
 import pytest
 
@@ -12,6 +14,7 @@ from comfyui_h3.h3.diffusion.geometry import Canvas, ClipShape, samples_in
 from comfyui_h3.h3.media.colour import Signal
 from comfyui_h3.h3.media.files import read_media
 from comfyui_h3.h3.media.footage_formats import format_notes
+from comfyui_h3.h3.media.footage_tracks import CONVERTS_SUBTITLES
 from comfyui_h3.h3.media.footage_writer import write_footage
 from comfyui_h3.h3.media.inventory import later_timecode
 from comfyui_h3.h3.media.pixels import widened
@@ -52,7 +55,7 @@ def camera(path, *options, size="64x32", seconds=1):
 
 @pytest.fixture(scope="module")
 def master(tmp_path_factory):
-    """A MOV with a timecode, a reel, a chapter, subtitles, and two sound tracks of which the second is the main."""
+    """A MOV with a timecode, a reel, a chapter, subtitles, and two sound tracks. The second is the main."""
     folder = tmp_path_factory.mktemp("master")
     (folder / "words.srt").write_text(CUES, "utf-8")
     (folder / "chapters.txt").write_text(CHAPTERS)
@@ -61,7 +64,7 @@ def master(tmp_path_factory):
     options = (
         "-map 0 -map 1 -map 2 -map 3 -map_chapters 4 -pix_fmt yuv420p -c:a pcm_s16le -c:s mov_text "
         "-timecode 01:02:03:04 -metadata:s:v reel_name=A007 -metadata:s:a:0 language=fra "
-        "-metadata:s:a:1 language=eng -metadata:s:s:0 language=deu -disposition:a:0 0 -disposition:a:1 default"
+        "-metadata:s:a:1 language=eng -metadata:s:s:0 language=ger -disposition:a:0 0 -disposition:a:1 default"
     )
     return camera(folder / "master.mov", *inputs, *options.split(), seconds=1.6)
 
@@ -76,14 +79,19 @@ def cues_of(path):
     return ffprobe.ffmpeg("-i", path, "-c:s", "text", "-f", "srt", "-").decode().replace("\r", "").strip()
 
 
-@pytest.mark.parametrize("suffix", ["mov", "mp4", "mkv", "webm"])
+converts = pytest.mark.skipif(not CONVERTS_SUBTITLES, reason="this PyAV cannot encode subtitles")
+
+
+@pytest.mark.parametrize(
+    "suffix", ["mov", "mp4", *(pytest.param(each, marks=converts) for each in ("mkv", "webm"))]
+)
 def test_timecode_reel_languages_other_tracks_and_subtitles_stay(master, tmp_path, suffix):
     edited(master, path := tmp_path / f"out.{suffix}")
     found, tags = ffprobe.ffprobe(path), tags_of(path)
     assert (tags["timecode"], tags["reel_name"]) == ("01:02:03:04", "A007")
     assert ("tmcd" in [stream["codec_tag_string"] for stream in found["streams"]]) == (suffix in ("mov", "mp4"))
     tracks = [stream for stream in found["streams"] if stream["codec_type"] in ("audio", "subtitle")]
-    assert [stream["tags"]["language"] for stream in tracks] == ["fra", "eng", "deu"]
+    assert [stream["tags"]["language"] for stream in tracks] == ["fra", "eng", "ger"]
     assert [stream["disposition"]["default"] for stream in tracks[:2]] == [0, 1]
     assert [chapter["tags"]["title"] for chapter in found["chapters"]] == ["Opening"]
     if suffix != "webm":  # whose Opus starts 7 ms early, which ffmpeg adds to the times
@@ -93,10 +101,42 @@ def test_timecode_reel_languages_other_tracks_and_subtitles_stay(master, tmp_pat
     assert error <= (0 if suffix in ("mov", "mkv") else 0.02) and np.abs(main).max() < 0.001
 
 
-def test_subtitles_of_a_matroska_file_go_into_an_mp4(master, tmp_path):
-    ffprobe.ffmpeg("-i", master, "-c:v", "copy", "-an", "-c:s", "ass", source := tmp_path / "in.mkv")
-    assert "subtitles are converted" in edited(source, tmp_path / "out.mp4")
-    assert cues_of(tmp_path / "out.mp4") == CUES.strip()
+@converts
+def test_subtitles_of_a_matroska_file_go_into_a_mov_with_their_language(master, tmp_path):
+    source, path = tmp_path / "in.mkv", tmp_path / "out.mov"
+    ffprobe.ffmpeg(
+        "-i", master, "-c:v", "copy", "-an", "-c:s", "ass", "-metadata:s:s:0", "language=zho", source
+    )
+    assert "subtitles are converted" in edited(source, path)
+    assert cues_of(path) == CUES.strip() and ffprobe.streams(path, "subtitle")[0]["tags"]["language"] == "chi"
+
+
+def test_a_copied_picture_keeps_its_timecode_even_if_it_states_its_clock_as_its_rate(tmp_path):
+    options = "-pix_fmt yuv420p -bsf:v h264_metadata=tick_rate=2000 -timecode 01:00:00:00"
+    source, path = camera(tmp_path / "in.mp4", *options.split()), tmp_path / "out.mp4"
+    edited(source, path, keep="picture")
+    assert ffprobe.packets(path)[0]["data_hash"] == ffprobe.packets(source)[0]["data_hash"]
+    if int(av.__version__.split(".")[0]) > 16:  # which gives a copied stream no rate, and so no timecode track
+        assert tags_of(path)["timecode"] == "01:00:00:00"
+
+
+def test_a_larger_result_is_all_the_films_with_the_sources_rate_tracks_and_timecode(master, tmp_path):
+    edit = plan_edit(
+        Editing(video_source(read_media(master, "It")), keep="sound"), ClipShape(Canvas(64, 32), 56), None
+    )
+    footage, path = replace(edit.footage, size=(128, 64)), tmp_path / "out.mov"
+    settings = {"crf": 4, "tags": {}, "progress": no_progress, "note": print}
+    with path.open("wb") as file:
+        white, silence = np.full((32, 64, 3), 65_535, np.uint16), np.zeros((2, 8), np.float32)
+        format = Delivery().format_over(path, footage)
+        write_footage(
+            file, footage, lambda first: repeat(white), edit.frames, silence, **settings, format=format
+        )
+    frames = ffprobe.frames(path)
+    assert (
+        frames.shape == (40, 64, 128, 3) and frames.min() > 250 and tags_of(path)["timecode"] == "01:02:03:04"
+    )
+    assert all(np.array_equal(ffprobe.samples(path, track), ffprobe.samples(master, track)) for track in (0, 1))
 
 
 def test_a_trimmed_source_has_the_timecode_subtitles_and_tracks_of_its_part(master, tmp_path):
@@ -124,7 +164,7 @@ def test_timecodes_count_on_across_dropped_numbers_and_midnight(start, frames, r
     ("name", "options"),
     [
         ("hq.mov", "-c:v prores_ks -profile:v hq -pix_fmt yuv422p10le"),
-        ("lt.mov", "-c:v prores_aw -profile:v lt -pix_fmt yuv422p10le"),
+        ("lt.mov", "-c:v prores_aw -profile:v 1 -pix_fmt yuv422p10le"),
         ("alpha.mov", "-c:v prores_ks -profile:v 4444 -pix_fmt yuva444p10le"),
         ("dnxhr.mov", "-c:v dnxhd -profile:v dnxhr_lb -pix_fmt yuv422p"),
     ],
@@ -166,7 +206,8 @@ def test_hdr_stays_and_the_patch_matches_it(tmp_path, transfer, suffix, turn):
     source = bright(tmp_path / "in.mp4", transfer)
     if turn:
         tag_rotation(source, turn)
-    assert "converted back to its HDR" in edited(source, path := tmp_path / f"out.{suffix}")
+    path = tmp_path / f"out.{suffix}"
+    assert "converted back to its HDR" in edited(source, path)
     form = ffprobe.streams(path, "video")[0]
     assert form["color_transfer"] == {HLG: "arib-std-b67", PQ: "smpte2084"}[transfer]
     assert form["color_primaries"] == "bt2020" and form["pix_fmt"].endswith(("10le", "16le"))
@@ -177,9 +218,20 @@ def test_hdr_stays_and_the_patch_matches_it(tmp_path, transfer, suffix, turn):
     assert max(patch, rest) < 0.006 and np.abs(seen - before[0]).mean() > 0.05
 
 
+def test_a_wide_gamut_of_eight_bits_stays_in_h264(tmp_path):
+    green = np.full((32, 64, 3), encoded([0.1, 0.5, 0.1], P3, 1))
+    source = write_coded(tmp_path / "in.mp4", green, 1, (1, P3, 1), 8, 24)
+    edited(source, path := tmp_path / "out.mp4")
+    form = ffprobe.streams(path, "video")[0]
+    assert (form["codec_name"], form["color_primaries"]) == ("h264", "smpte432")
+    before, after = (ffprobe.frames(each, "yuv444p").astype(int) for each in (source, path))
+    assert np.abs(after - before).max() <= 2
+
+
 @pytest.mark.parametrize("signal", [(BT2020, HLG), (BT2020, PQ), (P3, 13), (BT2020, 1)])
 def test_any_standard_colour_comes_back_from_another_signal(signal):
-    levels = np.random.default_rng(0).integers(24, 256, (16, 16, 3), np.uint8)
+    top = 228 if HLG in signal else 255  # above its reference white, HLG has no strong colours
+    levels = np.random.default_rng(0).integers(24, top + 1, (16, 16, 3), np.uint8)
     back = Signal(*signal).to_standard(Signal(*signal).from_standard(widened(levels)))
     assert np.abs(back.astype(int) - levels).max() <= 1
 
@@ -187,11 +239,13 @@ def test_any_standard_colour_comes_back_from_another_signal(signal):
 def test_a_portrait_ten_bit_video_keeps_its_levels_in_an_mp4(tmp_path):
     ramp = np.linspace(0.4, 0.45, 64)[:, None] * np.ones((32, 1, 3))
     tag_rotation(source := write_coded(tmp_path / "in.mp4", ramp, 1, (1, 1, 1), 10, 24), 90)
-    assert "HEVC 10-bit, which keeps its 10-bit colour" in edited(source, path := tmp_path / "out.mp4")
+    path = tmp_path / "out.mp4"
+    assert "HEVC 10-bit, which keeps its 10-bit colour" in edited(source, path)
     last = ffprobe.frames(path, "yuv444p10le")[-1, :, 16, 0].astype(int)
     assert np.abs(last - (64 + 876 * ramp[0, ::-1, 0])).max() < 2 and len(np.unique(last)) > 30
 
 
+@pytest.mark.slow
 def test_a_format_that_cannot_hold_hdr_is_refused_before_sampling(tiny, tmp_path, monkeypatch):
     source = bright(tmp_path / "in.mp4", HLG)
     command = "edit", source, f"--model={tiny}", "--prompt=Rain.", "--frames=22", "--allow-untrained-length"
@@ -206,6 +260,7 @@ def test_a_format_that_cannot_hold_hdr_is_refused_before_sampling(tiny, tmp_path
     assert any("cannot hold its 10-bit HDR" in note for note in result["notes"])
 
 
+@pytest.mark.slow
 def test_python_saves_the_result_elsewhere_before_it_refuses_a_format(tiny, tmp_path):
     source = bright(tmp_path / "in.mp4", HLG)
     clip = H3Pipeline.from_pretrained(tiny, resume=False).edit(source, "Rain.", end=0.5, **SMALL)
