@@ -136,8 +136,8 @@ class NewShot(io.ComfyNode):
     ) -> io.NodeOutput:
         chosen = None if preset == _NO_PRESET else preset
         if picture:
-            asked = {"first_frame": first_frame, "last_frame": last_frame, "soundtrack": soundtrack}
-            asked |= framing | {"exact_seconds": exact_seconds or None}
+            asked = framing | {"first_frame": first_frame, "last_frame": last_frame, "soundtrack": soundtrack}
+            asked["exact_seconds"] = exact_seconds or None
             shot = plan_picture(asked, framing["aspect_ratio"] != NewRequest.aspect_ratio, chosen)
             return output(shot)
         first_file, last_file = image_file(cls.hidden, "first_frame"), image_file(cls.hidden, "last_frame")

@@ -76,7 +76,7 @@ class Hosted(DiT, _StockClass):
 
     def forward(  # type: ignore[override]
         self,
-        x: Sequence[Tensor],
+        x: Sequence[Tensor] | Tensor,
         timestep: Tensor,
         context: Tensor,
         transformer_options: Options,

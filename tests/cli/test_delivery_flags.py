@@ -60,7 +60,7 @@ def test_a_render_to_sound_alone_loads_no_video_decoder(tiny, tmp_path, monkeypa
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        (["-o", "a.gif"], ".mp4, .mov, .mkv, .webm, .png, .wav, .flac or .otio"),
+        (["-o", "a.gif"], ".mp4, .mov, .mkv, .webm, .png, .wav, .flac, .otio, .jpg, .jpeg or .webp"),
         (["--codec=prores"], "Use h264 or hevc, or name a .mov"),
         (["--codec=hevc", "-o", "a.webm"], "Use vp9, or name a .mp4"),
         (["--trim-to=0"], "above 0"),

@@ -10,23 +10,30 @@ from dataclasses import replace
 
 import pytest
 import torch
-from PIL import Image
 
-from comfyui_h3 import H3Pipeline
 from comfyui_h3.h3.base import memory
+from comfyui_h3.h3.diffusion.geometry import Canvas, ClipShape
+from comfyui_h3.h3.diffusion.latents import Condition, Latents
+from comfyui_h3.h3.diffusion.packing import Tag
+from comfyui_h3.h3.diffusion.schedule import PICTURE_RECIPE, SamplerSettings
 from comfyui_h3.h3.models import kitchen, working_memory
+from comfyui_h3.h3.models.dit.network import Text
 from comfyui_h3.h3.models.vae.video import VideoVae
+from comfyui_h3.h3.pipeline.context import Context
 from comfyui_h3.h3.pipeline.sample import tuning
-from comfyui_h3.h3.weights.opening import open_dit, open_text_encoder, open_video_vae
+from comfyui_h3.h3.pipeline.sample.denoiser import Job
+from comfyui_h3.h3.pipeline.sample.local_engine import plan, sample
+from comfyui_h3.h3.pipeline.vaes import frame_decoder
+from comfyui_h3.h3.weights.lora.stack import LoraStack
+from comfyui_h3.h3.weights.opening import open_dit, open_video_vae
 from comfyui_h3.harness import production
 from comfyui_h3.harness.meter import measure
-from comfyui_h3.harness.simulated_cuda import simulated_card
-from comfyui_h3.harness.sparse_files import DEFAULT_SET, read_manifest, write_requantised, write_sparse
+from comfyui_h3.harness.simulated_cuda import CUDA, simulated_card
+from comfyui_h3.harness.sparse_files import read_manifest, write_requantised, write_sparse
 from support.compare import told
 from support.kitchen import needs_newest
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="NTFS would fill in the sparse files")
-_, QWEN, *_ = DEFAULT_SET.values()
 DIT = "diffusion_models/minimax_h3_image_pruned_int8_convrot.safetensors"
 VAE = "vae/minimax_h3_image_vae_fp16.safetensors"
 PUBLISHED_BYTES = 20_979_314_802  # of the int8 file
@@ -64,7 +71,6 @@ def vae_manifest(shared):
 def models(shared, tmp_path):
     write_sparse(dit_manifest(shared), tmp_path / DIT)
     write_sparse(vae_manifest(shared), tmp_path / VAE)
-    write_sparse(read_manifest(shared, "text_encoder_comfy_nvfp4_awq"), tmp_path / QWEN)
     return tmp_path
 
 
@@ -96,30 +102,26 @@ def test_the_decoders_own_memory_does_not_grow_with_the_picture():
 @needs_newest
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux" or not torch.version.cuda, reason="needs a CUDA build")
-def test_a_2048_edit_with_two_references_fits_12_gb_within_48_kib_a_row(models, shared, monkeypatch):
-    def listen(event):
-        events.append(event)
-        if event.kind == "progress" and event.text == "Sampling":
-            tallies.append(card.count())
+def test_a_2048_edit_with_two_references_fits_12_gb_within_48_kib_a_row(models, monkeypatch):
+    """Its last step, and the decoding of a few tiles. The others repeat those, and take minutes to simulate."""
+
+    def watch(stage):
+        return lambda *_: tallies.append(card.count()) if stage == "Sampling" else None
 
     monkeypatch.setattr(memory, "_free_ram", lambda: 40 * GB)
     monkeypatch.setattr(tuning, "can_tune", lambda device: False)  # which would use any room that is left
-    open_text_encoder(models / QWEN, shared / "tokenizer")  # transformers cannot be imported under the card
-    events, tallies, references = [], [], [Image.new("RGB", (2048, 2048)), Image.new("RGB", (1024, 1024))]
+    text_rows = 2 * 32**2 + 64  # with Qwen's view of each reference
+    text = Text(torch.zeros(text_rows, 5120), torch.full((text_rows,), Tag.TEXT))
+    references = [Condition.sampled(torch.ones(4, 24, 1, 128, 128), 0) for _ in range(2)]
+    given = Latents.empty(ClipShape(Canvas(2048, 2048), 1))
+    job = Job(SamplerSettings.of({}, PICTURE_RECIPE), text, references, given, first=5)
+    part, loras, said, tallies = open_dit(models / DIT), LoraStack(), [], []
     with simulated_card(12) as card:
-        pipe = H3Pipeline.from_pretrained(models, tokenizer=shared / "tokenizer", device="cuda:0", resume=False)
-        clip = pipe.generate("Put <Picture 2> in <Picture 1>.", references=references, callback=listen)
-        shapes = [frame.shape for frame in clip.frames()]
-        pipe.unload()
-        assert kitchen.failed_trials() == []
-    said = [event.text for event in events if event.kind != "progress"]
-    assert (
-        shapes == [(2048, 2048, 3)]
-        and told(said, "In use: fused int8 linears")
-        and not told(said, "low-memory")
-    )
-    rows = 2 * 64**2 + 32**2 + 2 * 32**2  # the picture, the references, and Qwen's views of those
+        context = Context(CUDA, torch.bfloat16, watch, said.append, log=said.append)
+        sample(context, part, job, loras, plan(context, part, job, loras))
+        pixels = frame_decoder(context, open_video_vae(models / VAE))(torch.zeros(1, 24, 1, 28, 28))
+        assert kitchen.failed_trials() == [] and pixels.shape == (1, 448, 448, 3)
+    assert told(said, "In use: fused int8 linears", "in RAM") and not told(said, "low-memory")
     passing = 2 * production.DIT.block.matrix_weights  # streamed weights, which are no working memory
-    peak = max(tally.peak_bytes for tally in tallies[:6])
-    print("KiB a row", (peak - passing) / rows / 1024, peak / rows / 1024, said)
-    assert 16 * 1024 * rows < peak - passing <= 48 * 1024 * rows
+    print("KIB", job.rows, (tallies[0].peak_bytes - passing) / job.rows / 1024, tallies[0].peak_bytes, said)
+    assert job.rows == 14_400 and 16 <= (tallies[0].peak_bytes - passing) / job.rows / 1024 <= 48

@@ -296,7 +296,7 @@ def test_work_on_clips_refuses_the_model_and_its_pictures(folder, tiny, tmp_path
     assert "needs H3-Image" in refusal("decode", "a.h3latent", "--model", tiny, "-o", "a.png")
     (tmp_path / "prompts.txt").write_text("A kite.\n")
     assert "be trained" in refusal(
-        "train", "--model", folder, "--data", "prompts.txt", "--reward", "brightness", "--out", "run"
+        "train", "--model", folder, "--data", "prompts.txt", "--reward", "sharpness", "--out", "run"
     )
 
 
