@@ -123,5 +123,4 @@ def test_a_2048_edit_with_two_references_fits_12_gb_within_48_kib_a_row(models, 
         assert kitchen.failed_trials() == [] and pixels.shape == (1, 448, 448, 3)
     assert told(said, "In use: fused int8 linears", "in RAM") and not told(said, "low-memory")
     passing = 2 * production.DIT.block.matrix_weights  # streamed weights, which are no working memory
-    print("KIB", job.rows, (tallies[0].peak_bytes - passing) / job.rows / 1024, tallies[0].peak_bytes, said)
     assert job.rows == 14_400 and 16 <= (tallies[0].peak_bytes - passing) / job.rows / 1024 <= 48
