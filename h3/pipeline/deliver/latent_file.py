@@ -45,6 +45,8 @@ def save_film(film: Film, path: Path) -> None:
         metadata["loops"] = "true"
     if any(spares):
         metadata["spares"] = json.dumps(spares)
+    if film.size != film.canvas:
+        metadata["size"] = json.dumps([film.size.width, film.size.height])
     if film.late:
         metadata["late"] = str(film.late)
     if soundtrack is not None:
@@ -120,6 +122,9 @@ def _read(files: TensorFiles) -> Film:
     cuts = set(json.loads(files.metadata.get("cuts", "[]")))
     led = set(json.loads(files.metadata.get("led", "[]")))
     spares = json.loads(files.metadata.get("spares", "null")) or [0] * len(overlaps)
+    size = None
+    if "size" in files.metadata:
+        size = Canvas(*map(operator.index, json.loads(files.metadata["size"])))
     clips = zip(_prefixes(len(overlaps)), overlaps, spares, strict=True)
     segments = tuple(
         Segment(
@@ -128,6 +133,7 @@ def _read(files: TensorFiles) -> Film:
             index in cuts,
             operator.index(spare),
             index in led,
+            size,
         )
         for index, (prefix, overlap, spare) in enumerate(clips)
     )
