@@ -1,4 +1,7 @@
-"""Says what a clip of the demo's world shows and plays, from its pixels and samples alone."""
+"""Says what a clip of the demo's world shows and plays, from its pixels and samples alone.
+
+Places and areas are in pixels of the small canvas, whatever the clip's own is.
+"""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,7 +11,7 @@ import av
 import numpy as np
 from numpy.typing import NDArray
 
-from comfyui_h3.h3.weights.demo import COLOURS, DIRECTIONS
+from comfyui_h3.h3.weights.demo import COLOURS, DIRECTIONS, WIDTH
 
 Array = NDArray[np.float64]
 FPS, SAMPLE_RATE = 24, 32_000
@@ -24,6 +27,8 @@ class Sighting(NamedTuple):
     colours: Array  # [frames, RGB] in 0 to 1
     areas: Array
     corners: Array  # how much of its bounding square the object fills
+    edges: Array  # how many of the frame's own pixels the object takes to fade into the background
+    flaws: Array  # the share of the object's area by which it differs from a true ball or box
     pitches: Array  # Hz
     pans: Array  # 0 is left, 1 right
 
@@ -83,19 +88,35 @@ def agreement(sightings: Sequence[Sighting]) -> tuple[float, float]:
     return float(np.corrcoef(-centres[:, 1], pitches)[0, 1]), float(np.corrcoef(centres[:, 0], pans)[0, 1])
 
 
-def _object(frame: Array) -> tuple[Array, Array, float, float]:
+def _object(frame: Array) -> tuple[Array, Array, float, float, float, float]:
+    scale = frame.shape[1] / WIDTH
     contrast = np.abs(frame - np.median(frame, axis=(0, 1))).max(2)
     inside = contrast > max(_LEAST_CONTRAST, contrast.max() / 2)
     if not inside.any():
-        return np.zeros(2), np.zeros(3), 0, 0
+        return np.zeros(2), np.zeros(3), 0, 0, np.inf, 1
     y, x = np.nonzero(inside)
-    sides = [np.median(np.sort(inside.sum(axis))[-9:]) for axis in (0, 1)]
+    sides = [np.median(np.sort(inside.sum(axis))[-round(9 * scale) :]) for axis in (0, 1)]
     return (
-        np.array([x.mean(), y.mean()]) + 0.5,
+        (np.array([x.mean(), y.mean()]) + 0.5) / scale,
         np.median(frame[inside], axis=0) / 255,
-        len(x),
+        len(x) / scale**2,
         len(x) / max(1, np.prod(sides)),
+        _edge_width(contrast / np.median(contrast[inside])),
+        _flaw(x - x.mean(), y - y.mean()),
     )
+
+
+def _edge_width(coverage: Array) -> float:
+    """The pixels that a ramp from 0 to 1 would take, at the slope that the outline has halfway up."""
+    slopes = np.hypot(*np.gradient(coverage))[np.abs(coverage - 0.5) < 0.25]
+    return float(1 / slopes.mean()) if slopes.any() else 1
+
+
+def _flaw(x: Array, y: Array) -> float:
+    """The share of these pixels that lie outside the better of a ball and a box of their area."""
+    in_ball = x**2 + y**2 <= len(x) / np.pi
+    in_box = np.maximum(np.abs(x), np.abs(y)) <= np.sqrt(len(x)) / 2
+    return float(1 - max(in_ball.mean(), in_box.mean()))
 
 
 def _tone(sound: NDArray[np.float32], frame: int) -> tuple[float, float]:

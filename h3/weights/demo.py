@@ -7,11 +7,13 @@ from typing import NamedTuple
 from ..diffusion.geometry import Canvas
 
 DEMO_MODEL = Path(__file__).with_name("demo_model")
-DEMO_NOTE = "The demo model is a toy and not H3: it knows one moving object on a 128×96 canvas, and its tone."
+DEMO_NOTE = "The demo model is a toy and not H3: it knows one moving object and its tone, at 128×96 or 256×192."
 
 
 WIDTH, HEIGHT, FRAMES = 128, 96, 107
 CANVAS = Canvas(WIDTH, HEIGHT)
+LARGE_SCALE = 2  # the same world is also known at these many times the sides
+LARGE_CANVAS = Canvas(LARGE_SCALE * WIDTH, LARGE_SCALE * HEIGHT)
 STEPS = 6
 
 COLOURS = {

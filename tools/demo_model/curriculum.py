@@ -10,23 +10,25 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from comfyui_h3.h3.diffusion.geometry import FPS, GROUP_FRAMES, PATCH, STILL_FRAMES, ClipShape, frames_in
+from comfyui_h3.h3.diffusion.geometry import FPS, GROUP_FRAMES, PATCH, STILL_FRAMES, Canvas, ClipShape, frames_in
 from comfyui_h3.h3.diffusion.latents import Condition, Latents, Masks
 from comfyui_h3.h3.diffusion.packing import Tag
 from comfyui_h3.h3.models.dit.network import Text
 from comfyui_h3.h3.request.qwen_inputs import QwenProcessor
 from comfyui_h3.h3.training.data import demo_clips
 from comfyui_h3.h3.training.finetune.flow_matching import Example
-from comfyui_h3.h3.weights.demo import CANVAS, COLOURS, DIRECTIONS, HEIGHT, SHAPES, WIDTH, DemoScene
+from comfyui_h3.h3.weights.demo import COLOURS, DIRECTIONS, HEIGHT, SHAPES, WIDTH, DemoScene
 from comfyui_h3.h3.weights.embeddings import Embeddings
 
 from .latent_space import audio_latent, video_latent
 from .scenes import PHRASINGS, SCENES, is_held_out
 from .vocabulary import PICTURE_SETTINGS, Vocabulary
+from .wandering import wandering
 
 Item = TypeVar("Item")
 _TRAINED = [scene for scene in SCENES if not is_held_out(scene)]
 _MOST_STRAY_TOKENS = 24
+_DRAFT_WANDERING = 0.15  # as a noise level: a draft strays from a straight path by a few pixels
 
 
 class Prompts:
@@ -42,9 +44,10 @@ class Prompts:
 class Lesson:
     """One random training example for the demo, of `scene` along `path`, with a method for each task."""
 
-    def __init__(self, prompts: Prompts, frames: int, generator: np.random.Generator) -> None:
+    def __init__(self, prompts: Prompts, frames: int, generator: np.random.Generator, scale: int = 1) -> None:
         self._prompts, self._frames, self._generator = prompts, frames, generator
-        self._shape = ClipShape(CANVAS, frames)
+        self.scale = scale
+        self._shape = ClipShape(Canvas(scale * WIDTH, scale * HEIGHT), frames)
         self.scene = self._pick(_TRAINED)
         # Where a clip is told where the object is, that can be anywhere.
         start = self._anywhere() if self._chance(0.6) else demo_clips.start_of(self.scene.direction, generator)
@@ -131,6 +134,12 @@ class Lesson:
         video[..., rows, columns] = 1
         return self._edit(Masks(video, audio if self._chance(0.6) else None))
 
+    def finish(self) -> Example:
+        """Builds an example of a draft's finish, which keeps to the picture's uneven path, not to the sound's."""
+        heard, self.path = (wandering(self.path, _DRAFT_WANDERING, self._generator) for _ in range(2))
+        latents = Latents(self._video(self.path), audio_latent(heard))
+        return Example(latents, self._text(), masks=Masks(None, self._masks(0)[1]))
+
     def mistake(self, path: Tensor) -> Latents:
         """Returns the change in the clip's latents if the object, or most of it, takes another path."""
         share, (video, audio) = self._generator.uniform(0.6, 1), self._latents()
@@ -138,7 +147,8 @@ class Lesson:
 
     def outline(self) -> Tensor:
         """Returns the difference between the video latents of a ball and of a box on the same path."""
-        ball, box = (video_latent(COLOURS[self.scene.colour], shape, self.path) for shape in SHAPES)
+        colour = COLOURS[self.scene.colour]
+        ball, box = (video_latent(colour, shape, self.path, self.scale) for shape in SHAPES)
         return ball - box
 
     def _edit(self, masks: Masks) -> Example:
@@ -147,7 +157,7 @@ class Lesson:
         video, audio = self._latents()
         if self._chance(0.6):
             colours = [scene.colour for scene in _TRAINED if scene[1:] == self.scene[1:]]
-            held = video_latent(COLOURS[self._pick(colours)], self.scene.shape, self.path)
+            held = video_latent(COLOURS[self._pick(colours)], self.scene.shape, self.path, self.scale)
             video = torch.lerp(held, video, masks.video)
         return Example(Latents(video, audio), self._text(), masks=masks)
 
@@ -172,7 +182,7 @@ class Lesson:
 
     def _video(self, path: Tensor) -> Tensor:
         scene: DemoScene = self.scene
-        return video_latent(COLOURS[scene.colour], scene.shape, path)
+        return video_latent(COLOURS[scene.colour], scene.shape, path, self.scale)
 
     def _anywhere(self) -> Tensor:
         return torch.from_numpy(self._generator.random(2)).float()

@@ -36,10 +36,10 @@ def sampled_frames(latents: int) -> Tensor:
     return torch.tensor([[max(first, last - 2), last] for first, last in spans])
 
 
-def video_latent(colour: Sequence[float], shape: str, path: Tensor) -> Tensor:
+def video_latent(colour: Sequence[float], shape: str, path: Tensor, scale: int = 1) -> Tensor:
     """Computes the video latent of an object that moves along a path. A path of one frame is a picture."""
     latents = 1 if len(path) == 1 else ClipShape(CANVAS, len(path)).video_latent[2]
-    covered = demo_clips.coverage(shape, path[sampled_frames(latents).flatten()], _PIXEL)
+    covered = demo_clips.coverage(shape, path[sampled_frames(latents).flatten()], _PIXEL, scale)
     contrast = torch.tensor(colour) - torch.tensor(demo_clips.BACKGROUND)
     samples = F.avg_pool2d(covered, CELL // 2 // _PIXEL)[..., None] * contrast
     pattern = "(t f) (h y) (w x) c -> 1 (y x f c) t h w"

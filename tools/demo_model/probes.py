@@ -27,10 +27,11 @@ class Probes(nn.Module):
         self.words = nn.Linear(width, _WORDS)
         self.object = nn.Linear(width, 2)  # its x and y at the row's time
         self.ripples = nn.Linear(width, 4)
+        self.scale = nn.Linear(width, 1)  # of the canvas, which only the rows' spacing tells
         for weight in self.parameters():
             nn.init.zeros_(weight)
 
-    def loss(self, streams: Sequence[Tensor], positions: Tensor, scene: DemoScene, path: Tensor) -> Tensor:
+    def loss(self, streams: Sequence[Tensor], positions: Tensor, scene: DemoScene, path: Tensor, scale: int) -> Tensor:
         """Returns the linear probes' loss on a clip's hidden states.
 
         `streams` are the clip's rows after each block. Their `positions` count time from its start.
@@ -48,4 +49,5 @@ class Probes(nn.Module):
             + 2 * F.binary_cross_entropy_with_logits(self.words(streams[1]), said.expand(len(place), -1))
             + 2 * F.l1_loss(self.object(streams[1]), there - 0.5)
             + 0.5 * F.l1_loss(self.ripples(streams[2]), ripples)
+            + 0.5 * (self.scale(streams[1]) - math.log2(scale)).abs().mean()
         )

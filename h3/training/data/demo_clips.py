@@ -1,7 +1,8 @@
 """Draws the demo model's world: one object crosses a dark picture, with a tone that follows it.
 
 The pitch rises with the object's height, and the tone's stereo position is the object's. A path is
-[frames, 2]: the object's x and y, each from 0 to 1 over the room that it has.
+[frames, 2]: the object's x and y, each from 0 to 1 over the room that it has. A `scale` multiplies the
+sides of the picture and of the object, whose edge stays as many pixels wide.
 """
 
 import math
@@ -47,19 +48,19 @@ def centres(path: Tensor) -> Tensor:
     return RADIUS + path * (torch.tensor([WIDTH, HEIGHT]) - 2 * RADIUS)
 
 
-def coverage(shape: str, path: Tensor, pixel: int = 1) -> Tensor:
+def coverage(shape: str, path: Tensor, pixel: int = 1, scale: int = 1) -> Tensor:
     """Returns how much of each pixel the object covers, as [frames, height, width].
 
     A larger `pixel` gives a coarser picture.
     """
-    x, y = centres(path).T[:, :, None, None]
-    across = (torch.arange(pixel / 2, WIDTH, pixel) - x).abs()
-    down = (torch.arange(pixel / 2, HEIGHT, pixel)[:, None] - y).abs()
+    x, y = scale * centres(path).T[:, :, None, None]
+    across = (torch.arange(pixel / 2, scale * WIDTH, pixel) - x).abs()
+    down = (torch.arange(pixel / 2, scale * HEIGHT, pixel)[:, None] - y).abs()
     if shape == "box":
-        inside = _BOX_SIDE * RADIUS - torch.maximum(across, down)
+        inside = _BOX_SIDE * scale * RADIUS - torch.maximum(across, down)
     else:
-        inside = RADIUS - (across.square() + down.square()).sqrt()
-    return (inside / _EDGE + 0.5).clamp(0, 1)
+        inside = scale * RADIUS - (across.square() + down.square()).sqrt_()
+    return inside.div_(_EDGE).add_(0.5).clamp_(0, 1)
 
 
 def weave(height: int, width: int) -> Tensor:
@@ -71,10 +72,11 @@ def weave(height: int, width: int) -> Tensor:
     return _WEAVE_STEP * (down[:, None] + across)
 
 
-def draw(colour: Sequence[float], shape: str, path: Tensor) -> Tensor:
+def draw(colour: Sequence[float], shape: str, path: Tensor, scale: int = 1) -> Tensor:
     """Draws the frames of an object on its path, as [frames, height, width, 3] in 0 to 1."""
-    flat = torch.lerp(torch.tensor(BACKGROUND), torch.tensor(colour), coverage(shape, path)[..., None])
-    return (flat + weave(HEIGHT, WIDTH)[..., None]).clamp(0, 1)
+    covered = coverage(shape, path, scale=scale)
+    flat = torch.lerp(torch.tensor(BACKGROUND), torch.tensor(colour), covered[..., None])
+    return (flat + weave(scale * HEIGHT, scale * WIDTH)[..., None]).clamp(0, 1)
 
 
 def amplitudes(path: Tensor, seconds: Tensor) -> Tensor:
