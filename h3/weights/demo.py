@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ..diffusion.geometry import Canvas
 
 DEMO_MODEL = Path(__file__).with_name("demo_model")
+DEMO_UPSCALER = DEMO_MODEL / "latent_upscale_models" / "demo_upscaler.safetensors"
 DEMO_NOTE = "The demo model is a toy and not H3: it knows one moving object and its tone, at 128×96 or 256×192."
 
 
@@ -15,6 +16,7 @@ CANVAS = Canvas(WIDTH, HEIGHT)
 LARGE_SCALE = 2  # the same world is also known at these many times the sides
 LARGE_CANVAS = Canvas(LARGE_SCALE * WIDTH, LARGE_SCALE * HEIGHT)
 STEPS = 6
+LARGE_STEPS, LOW_RES_STEPS = 8, 6  # of a large clip, and those of them that can be small
 
 COLOURS = {
     "red": (0.95, 0.15, 0.15),

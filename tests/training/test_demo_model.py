@@ -17,7 +17,7 @@ from comfyui_h3.harness import demo_accuracy, training
 from comfyui_h3.harness import demo_checks as checks
 from comfyui_h3.harness.demo_judge import LARGEST_STEP, agreement, sight, watch
 from comfyui_h3.tools.demo_model import dit, latent_space, video_vae
-from comfyui_h3.tools.demo_model.build import build
+from comfyui_h3.tools.demo_model.build import Steps, build
 from comfyui_h3.tools.demo_model.curriculum import Lesson, Prompts
 from comfyui_h3.tools.demo_model.scenes import HELD_OUT, is_held_out
 from comfyui_h3.tools.demo_model.vocabulary import Vocabulary
@@ -111,16 +111,16 @@ def test_training_has_every_kind_of_condition_and_no_held_out_scene(prompts, mon
 @pytest.mark.slow
 def test_the_build_resumes_exactly_and_gives_the_shipped_files_but_for_training(tmp_path, monkeypatch):
     monkeypatch.setattr(video_vae, "_DRAWINGS", 10)
-    for name, stops in {"straight": [2], "resumed": [1, 2]}.items():
+    for name, stops in {"straight": [(2, 2)], "resumed": [(1, 0), (2, 1), (2, 2)]}.items():
         for steps in stops:
-            build(tmp_path / name, tmp_path / f"{name} work", print, dit_steps=steps, decoder_steps=2)
+            build(tmp_path / name, tmp_path / f"{name} work", print, Steps(*steps, decoder=2, upscaler=2))
     straight, resumed, shipped = map(files, (tmp_path / "straight", tmp_path / "resumed", DEMO_MODEL))
     assert straight.keys() == shipped.keys()
     for name, path in straight.items():
         assert path.read_bytes() == resumed[name].read_bytes()
         if name.endswith(".safetensors"):
             ours, theirs = load_file(path), load_file(shipped[name])
-            is_trained = name.startswith(("transformer/", "vae/"))
+            is_trained = name.startswith(("transformer/", "vae/", "latent_upscale_models/"))
             assert all(ours[key].shape == theirs[key].shape for key in theirs)
             assert all(torch.allclose(ours[key], theirs[key], atol=2e-3) for key in theirs) != is_trained
         else:

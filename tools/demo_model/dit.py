@@ -36,14 +36,14 @@ CONFIG = DiTConfig(
     rope_frequencies=4,
 )
 # The steps after which it draws, keeps to a path, knows the small canvas, and is done.
-_DRAWING, _STEADY, SMALL_STEPS, STEPS = 4900, 9600, 14_000, 18_000
+_DRAWING, _STEADY, SMALL_STEPS, STEPS = 4900, 9600, 14_000, 19_000
 _SAVE_EVERY = 100
 # The learning rates' fraction, which runs straight between these steps.
 _PACES = (
     {0: 0, 50: 1, 2000: 1, 2800: 0.74, 2850: 0.35, 4550: 0.1, _DRAWING + 1: 0}
     | {5000: 0.5, 7000: 0.5, _STEADY + 1: 0}
     | {9700: 0.35, 11_000: 0.35, SMALL_STEPS + 1: 0}
-    | {14_100: 0.45, 15_500: 0.45, STEPS + 1: 0}
+    | {14_100: 0.45, 15_300: 0.45, 15_800: 0.3, STEPS + 1: 0}
 )
 _FULL_WEIGHT = 0.5  # the σ below which a loss counts less: it grows as 1/σ², and would drown the others
 _SEEN_LATENTS = 7, 7, 7, 12, 12, 37  # of the picture, in a thinned forward. Each is as likely
@@ -60,6 +60,7 @@ class _Phase(NamedTuple):
     text_weight: float  # of clips made from their prompt alone, where the other tasks' add up to 14.5
     batch: int = 4
     large: float = 0  # the share of clips on the large canvas
+    large_skew: float = 1  # the power of their noise levels: above 1, more of them teach the last steps
 
 
 # A long clip costs five times as much as a short one, and it is there that motion is learned.
@@ -69,7 +70,8 @@ _PHASES = (
     _Phase(3600, {5: 0.05, 22: 0.3, 39: 0.3, 56: 0.14, 73: 0.06, 90: 0.02, 107: 0.1, 124: 0.03}, 6),
     _Phase(_DRAWING, {5: 0.04, 22: 0.18, 39: 0.22, 56: 0.16, 73: 0.13, 90: 0.07, 107: 0.17, 124: 0.03}, 18),
     _Phase(SMALL_STEPS, _MOSTLY_LONG, 14),
-    _Phase(STEPS, _MOSTLY_LONG, 14, batch=6, large=0.6),
+    _Phase(15_300, _MOSTLY_LONG, 14, batch=6, large=0.6),
+    _Phase(STEPS, _MOSTLY_LONG, 14, batch=6, large=0.5, large_skew=1.6),
 )
 
 
@@ -98,6 +100,8 @@ def train_dit(prompts: Prompts, checkpoint: Path, note: Note, steps: int, small:
             frames = int(generator.choice(list(phase.lengths), p=list(phase.lengths.values())))
             lesson = Lesson(prompts, frames, generator, LARGE_SCALE if generator.random() < phase.large else 1)
             draw = Draw.of(generator, index, phase.batch)
+            if lesson.scale > 1:
+                draw = draw._replace(level=draw.level**phase.large_skew)
             losses = _losses(dit, probes, lesson, phase.text_weight, draw, generator, step)
             losses.sum().div(phase.batch).backward()
             recent.append(losses.tolist())
