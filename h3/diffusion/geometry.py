@@ -58,8 +58,8 @@ def grid_ceil(frames: int) -> int:
     return frames + (STILL_FRAMES - frames) % GROUP_FRAMES
 
 
-def samples_in(frames: int) -> int:
-    return round(frames * SAMPLE_RATE / FPS)
+def samples_in(frames: int, rate: int = SAMPLE_RATE) -> int:
+    return round(frames * rate / FPS)
 
 
 def describe_frames(frames: int) -> str:
@@ -164,6 +164,10 @@ class Canvas:
 
     def __str__(self) -> str:
         return f"{self.width}×{self.height}"
+
+    def halved(self) -> "Canvas":
+        """Returns the canvas of half the sides, rounded up to whole rows."""
+        return Canvas(*(math.ceil(side / 2 / CANVAS_STEP) * CANVAS_STEP for side in (self.width, self.height)))
 
     @classmethod
     def for_ratio(cls, ratio: float, megapixels: float = 0) -> "Canvas":

@@ -28,17 +28,20 @@ from ...h3.diffusion.geometry import (
     frames_in,
 )
 from ...h3.media.film import Film
+from ...h3.media.sound import resampled
 from ...h3.models.runtime import Attend, torch_attention
 from ...h3.models.vae.video_decoder import FRAMES_PER_CELL
 from ...h3.models.vae.video_encoder import encode_in_range, encoding_dtype
 from ...h3.models.working_memory import audio_bytes, latent_decode_bytes, video_encode_bytes
 from ...h3.pipeline.deliver.decoder import Decoder
-from ...h3.pipeline.deliver.decoding import DecodeFrames, DecodeSound, decode_frames, film_sound
+from ...h3.pipeline.deliver.decoding import DecodeFrames, DecodeSound, decode_frames
 from ...h3.pipeline.deliver.playback import Playback
 from ...h3.pipeline.encode.media import Vaes
 from ...h3.pipeline.vaes import decoder_attention, was_approximate
+from ...h3.weights.demo import DEMO_MODEL
 from ...h3.weights.parts import AudioVaePart, VideoVaePart
 from .data import FilmStream
+from .upscaling import run_upscaler
 from .watching import log, progress_bar, stop_if_cancelled
 
 _KINDS = {"vae": "video", "audio_vae": "audio"}  # by the name of a node's socket
@@ -98,7 +101,7 @@ class HostedVideoVae(_HostedVae):
         precise_as = torch.device("cpu") if args.fp32_vae else comfy.model_management.vae_device()
         network = part.load(precise_as, place_on=comfy.model_management.vae_offload_device())
         super().__init__(network, part)
-        self._part = part
+        self._part, self.is_demo = part, DEMO_MODEL in part.weights.path.parents
         if part.config.decoder.is_sol:  # one call of it is the whole clip
             for block in network.decoder.transformer_blocks:
                 block.register_forward_pre_hook(stop_if_cancelled)
@@ -197,8 +200,13 @@ class HostedAudioVae(_HostedVae):
         if samples_in.shape[1:-1] != (AUDIO_CHANNELS, 2):
             raise H3Error(f"A latent of shape {list(samples_in.shape)} is not H3's sound. Use the video VAE.")
         if isinstance(samples_in, FilmStream):
-            sound = film_sound(sound_decoder(self), samples_in.film, log)
-            return Playback(samples_in.film).sound(sound).T[None].to(self.output_device)
+            played = Playback(samples_in.film)
+            sound = played.sound(played.own_sound(sound_decoder(self), log)).numpy()
+            # ComfyUI's node labels whatever it gets with the VAE's rate.
+            if played.sample_rate != SAMPLE_RATE:
+                log("VAE Decode Audio gives 32 kHz. For your sound at its own rate, use H3 Decode's audio.")
+            sound = resampled(sound, played.sample_rate, SAMPLE_RATE)
+            return torch.from_numpy(sound).T[None].to(self.output_device)
         with self._ready(self.memory_used_decode(samples_in.shape)) as network:
             sounds = [network.decode(clip.to(self.device, torch.float32)).T for clip in samples_in.split(1)]
         return torch.stack(sounds).to(self.output_device)
@@ -240,6 +248,7 @@ def as_vaes(vae: Any, audio_vae: Any) -> Vaes:
         lambda samples: audio_vae.encode(samples.T[None]),
         frame_decoder(vae, note=log),
         lambda _: progress_bar(),
+        run_upscaler,
     )
 
 

@@ -12,8 +12,8 @@ from ..context import Context
 from ..parallel import crew_of, job_message, lending_device, read_sampled
 from ..render import with_previews
 from ..sample.denoiser import Job, Sampled
-from ..sample.local_engine import sample_job
 from ..sample.passes import recorded
+from ..sampling import sample_here
 from .encoding import Encodings
 from .identities import model_identity
 from .items import Batch, Item
@@ -56,10 +56,8 @@ class Sampling:
                 for item in waiting:
                     batch.announce("Sampling", item, waiting)
                     with batch.working_on(item) as own:
-                        job = self._job(item)
-                        dit = components.dit(job.has_references)
                         own = replace(own, preview_colours=context.preview_colours)
-                        self._keep(item, sample_job(own, dit, components.loras(dit), job))
+                        self._keep(item, sample_here(components, own, self._job(item)))
 
     def _deal(self, crew: Crew, context: Context, items: Sequence[Item]) -> None:
         """Gives each idle rank the next clip that waits for no other. A lost rank's clip is dealt again."""
@@ -134,13 +132,14 @@ class Sampling:
         old = None if following is None else self._old_end(item, following)
         if following is not None and old is not None:
             clip = clip._replace(end=old.end)
-            self._held[item] = old, following.seams.head
+            self._held[item] = old, following.seams.head + following.seams.unshared
         self.new[item] = clip
         return clip
 
     def _old_end(self, item: Item, following: Item) -> KeptClip | None:
         """Finds the old clip that the next goes on from. Keeping its end spares making the next again."""
-        head, tail, kept = item.seams.head, following.seams.head, self._ledger.kept(following.latents_key)
+        head, kept = item.seams.head, self._ledger.kept(following.latents_key)
+        tail = following.seams.head + following.seams.unshared
         if item.request.last_frame is not None or not 0 < tail < item.shape.frames - head or kept is None:
             return None
         others = {other.latents_key for other in self._items if other is not item}
