@@ -1,6 +1,6 @@
-"""What the demo model has learned, and what it learns from fine-tuning, judged from MP4 files alone.
+"""What the demo model has learned, and what it learns from fine-tuning, judged from its clips alone.
 
-python -m benchmarks.demo_model [prompts] [conditions] [finetuning] [--clips N]
+python -m benchmarks.demo_model [prompts] [conditions] [finetuning] [finish] [low_res] [--clips N]
 """
 
 import argparse
@@ -8,8 +8,12 @@ import json
 import tempfile
 from pathlib import Path
 
-from comfyui_h3.h3.weights.demo import DEMO_MODEL
+import numpy as np
+
+from comfyui_h3 import H3Pipeline
+from comfyui_h3.h3.weights.demo import DEMO_MODEL, LOW_RES_STEPS
 from comfyui_h3.harness import demo_checks as checks
+from comfyui_h3.harness import demo_large
 from comfyui_h3.harness.demo_checks import Following, Studio
 from comfyui_h3.harness.demo_judge import agreement
 from comfyui_h3.tools.demo_model.scenes import is_held_out
@@ -57,8 +61,46 @@ def finetuning(model: Path, scratch: Path, count: int) -> None:
         print(f"{title}, {len(scenes)} old prompts: {Following.of(seen, scenes)}", flush=True)
 
 
+def finish(model: Path, scratch: Path, count: int) -> None:
+    ways = {
+        "By the upscaler": {},
+        "Through pixels": {"upscaler": "none"},
+        "At denoise 0.15": {"denoise": 0.15},
+        "From an empty latent": {"upscaler": demo_large.empty_upscaler(scratch)},
+    }
+    pipe = H3Pipeline.from_pretrained(model, resume=False)
+    drafts = [demo_large.finishes(pipe, *case, list(ways.values())) for case in demo_large.cases(count // 2)]
+    for title, clips in zip(ways, zip(*drafts, strict=True), strict=True):
+        distances = np.array([each.distances for each in clips])
+        edges = np.median([[each.finish.edges, each.draft.edges] for each in clips], axis=(0, 2))
+        flaws = np.median([[each.finish.flaws, each.draft.flaws] for each in clips], axis=(0, 2))
+        print(
+            f"{title}, of {len(clips)} clips: {sum(each.keeps_looks for each in clips)} keep colour and shape, "
+            f"{sum(each.keeps_path for each in clips)} the path (mean {distances.mean():.1f} px, at most "
+            f"{distances.max():.1f}), and {sum(each.is_sharper for each in clips)} are sharper (edge "
+            f"{edges[0]:.1f} px against {edges[1]:.1f}, flaws {flaws[0]:.1%} against {flaws[1]:.1%})"
+        )
+
+
+def low_res(model: Path, scratch: Path, count: int) -> None:
+    ways = {
+        "Every step at full size": {},
+        "Low resolution first": {"low_res_steps": LOW_RES_STEPS},
+        "From an empty latent": {
+            "low_res_steps": LOW_RES_STEPS,
+            "upscaler": demo_large.empty_upscaler(scratch),
+        },
+    }
+    pipe, cases = H3Pipeline.from_pretrained(model, resume=False), list(demo_large.cases(count // 2))
+    for title, way in ways.items():
+        seen = [demo_large.seen(demo_large.large(pipe, *case, **way)) for case in cases]
+        print(f"{title}, {len(seen)} clips: {Following.of(seen, [scene for _, scene in cases])}", flush=True)
+    misses = np.mean([demo_large.conditioned(pipe, *case) for case in demo_large.cases(count // 8)], axis=0)
+    print("Off a first frame by {:.1f} px and a soundtrack by {:.1f}; a join steps by {:.1f}".format(*misses))
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (prompts, conditions, finetuning)}
+    parts = {part.__name__: part for part in (prompts, conditions, finetuning, finish, low_res)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--clips", type=int, default=32)

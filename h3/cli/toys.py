@@ -4,14 +4,28 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from ..base.files import user_path
-from ..base.reporting import Reporter
+from ..base.reporting import H3Error, Reporter
 from ..base.writing import free_name
 from ..distributed.launch import Result
 from ..pipeline.deliver.outputs import check_outputs
-from ..weights.demo import DEMO_MODEL, DEMO_NOTE, FRAMES, HEIGHT, STEPS, WIDTH, WORDS, DemoScene, missing_words
+from ..weights.demo import (
+    CANVAS,
+    DEMO_MODEL,
+    DEMO_NOTE,
+    FRAMES,
+    LARGE_CANVAS,
+    LARGE_SCALE,
+    LARGE_STEPS,
+    LOW_RES_STEPS,
+    STEPS,
+    WORDS,
+    DemoScene,
+    missing_words,
+)
 from ..weights.kinds import Layout
 
 _DEMO_CLIP = Path("h3-demo.mp4")
+_FINISH, _LOW_RES_FIRST, _FULL = "finish", "low-res-first", "full"
 _WORDS = "; ".join(f"a {kind} ({', '.join(words)})" for kind, words in WORDS.items())
 
 
@@ -24,6 +38,12 @@ def add_demo_flags(parser: ArgumentParser) -> None:
         help=f"with {_WORDS}; default: %(default)s",
     )
     add("--seed", type=int, default=0, metavar="N", help="decides the object's lane; default %(default)s")
+    add(
+        "--large",
+        choices=(_FINISH, _LOW_RES_FIRST, _FULL),
+        help=f"make it at {LARGE_CANVAS}: by refining the small clip, with {LOW_RES_STEPS} of {LARGE_STEPS} "
+        "steps at low resolution, or with every step at full size",
+    )
     add("-o", "--output", type=user_path, help=f"default: {_DEMO_CLIP}, numbered if that exists")
     add("--write-clips", type=user_path, metavar="DIR", help="instead, write clips to try h3 finetune on")
 
@@ -31,6 +51,8 @@ def add_demo_flags(parser: ArgumentParser) -> None:
 def demo(options: Namespace, reporter: Reporter) -> Result:
     """Check the install: make a clip with the demo model, a toy that has learned one small world."""
     if options.write_clips:
+        if options.large:
+            raise H3Error(f"--write-clips writes clips at {CANVAS} only. Remove --large.")
         from ..training.data.demo_clips import CLIPS, WORD, write_novel_clips
 
         folder = write_novel_clips(options.write_clips)
@@ -48,15 +70,20 @@ def demo(options: Namespace, reporter: Reporter) -> Result:
         reporter.note(
             f"Warning: this prompt needs exactly one {' and one '.join(missing)}, so the clip may be a muddle."
         )
-    clip = H3Pipeline.from_pretrained(DEMO_MODEL, resume=False).generate(
+    pipe = H3Pipeline.from_pretrained(DEMO_MODEL, resume=False)
+    canvas, steps = (CANVAS, STEPS) if options.large in (None, _FINISH) else (LARGE_CANVAS, LARGE_STEPS)
+    clip = pipe.generate(
         options.prompt,
-        width=WIDTH,
-        height=HEIGHT,
+        width=canvas.width,
+        height=canvas.height,
         num_frames=FRAMES,
-        steps=STEPS,
+        steps=steps,
+        low_res_steps=LOW_RES_STEPS if options.large == _LOW_RES_FIRST else None,
         seed=options.seed,
         callback=reporter,
     )
+    if options.large == _FINISH:
+        clip = pipe.refine(clip, scale=LARGE_SCALE, seed=options.seed, callback=reporter)
     return clip.save(output) | {"latents": None}
 
 

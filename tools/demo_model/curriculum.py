@@ -10,7 +10,15 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from comfyui_h3.h3.diffusion.geometry import FPS, GROUP_FRAMES, PATCH, STILL_FRAMES, Canvas, ClipShape, frames_in
+from comfyui_h3.h3.diffusion.geometry import (
+    FPS,
+    GROUP_FRAMES,
+    PATCH,
+    STILL_FRAMES,
+    Canvas,
+    ClipShape,
+    frames_in,
+)
 from comfyui_h3.h3.diffusion.latents import Condition, Latents, Masks
 from comfyui_h3.h3.diffusion.packing import Tag
 from comfyui_h3.h3.models.dit.network import Text
@@ -135,7 +143,7 @@ class Lesson:
         return self._edit(Masks(video, audio if self._chance(0.6) else None))
 
     def finish(self) -> Example:
-        """Builds an example of a draft's finish, which keeps to the picture's uneven path, not to the sound's."""
+        """Builds an example of a draft's finish, which keeps to the picture's uneven path, not the sound's."""
         heard, self.path = (wandering(self.path, _DRAFT_WANDERING, self._generator) for _ in range(2))
         latents = Latents(self._video(self.path), audio_latent(heard))
         return Example(latents, self._text(), masks=Masks(None, self._masks(0)[1]))

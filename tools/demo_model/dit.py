@@ -75,7 +75,9 @@ _PHASES = (
 )
 
 
-def train_dit(prompts: Prompts, checkpoint: Path, note: Note, steps: int, small: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
+def train_dit(
+    prompts: Prompts, checkpoint: Path, note: Note, steps: int, small: Mapping[str, Tensor] | None = None
+) -> dict[str, Tensor]:
     """Trains the demo's DiT up to step `steps`, and returns its weights. It resumes from `checkpoint`.
 
     It starts from nothing, or at `SMALL_STEPS` from the weights of a DiT that knows the `small` canvas.

@@ -43,7 +43,9 @@ class Muon:
             momentum = self._momenta[name].lerp_(weight.grad, 1 - _MOMENTUM)
             update = _orthogonalised(weight.grad.lerp(momentum, _MOMENTUM).flatten(1))
             scale = max(1, len(update) / update.shape[1]) ** 0.5
-            weight.mul_(1 - pace * self._rate * _DECAY).sub_(update.reshape_as(weight), alpha=pace * self._rate * scale)
+            weight.mul_(1 - pace * self._rate * _DECAY).sub_(
+                update.reshape_as(weight), alpha=pace * self._rate * scale
+            )
             weight.grad = None
         self._adam.param_groups[0]["lr"] = pace * self._adam_rate
         self._adam.step()

@@ -31,7 +31,9 @@ class Probes(nn.Module):
         for weight in self.parameters():
             nn.init.zeros_(weight)
 
-    def loss(self, streams: Sequence[Tensor], positions: Tensor, scene: DemoScene, path: Tensor, scale: int) -> Tensor:
+    def loss(
+        self, streams: Sequence[Tensor], positions: Tensor, scene: DemoScene, path: Tensor, scale: int
+    ) -> Tensor:
         """Returns the linear probes' loss on a clip's hidden states.
 
         `streams` are the clip's rows after each block. Their `positions` count time from its start.
