@@ -94,7 +94,9 @@ def low_res(model: Path, scratch: Path, count: int) -> None:
     pipe, cases = H3Pipeline.from_pretrained(model, resume=False), list(demo_large.cases(count // 2))
     for title, way in ways.items():
         seen = [demo_large.seen(demo_large.large(pipe, *case, **way)) for case in cases]
-        print(f"{title}, {len(seen)} clips: {Following.of(seen, [scene for _, scene in cases])}", flush=True)
+        following = Following.of(seen, [scene for _, scene in cases])
+        flaws = np.median([each.flaws for each in seen])
+        print(f"{title}, {len(seen)} clips: {following}, flaws {flaws:.1%}", flush=True)
     misses = np.mean([demo_large.conditioned(pipe, *case) for case in demo_large.cases(count // 8)], axis=0)
     print("Off a first frame by {:.1f} px and a soundtrack by {:.1f}; a join steps by {:.1f}".format(*misses))
 

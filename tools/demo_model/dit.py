@@ -35,15 +35,16 @@ CONFIG = DiTConfig(
     time_dim=24,
     rope_frequencies=4,
 )
-# The steps after which it draws, keeps to a path, knows the small canvas, and is done.
-_DRAWING, _STEADY, SMALL_STEPS, STEPS = 4900, 9600, 14_000, 19_000
+# The steps after which it draws, keeps to a path, knows the small canvas and the large, and is done.
+_DRAWING, _STEADY, SMALL_STEPS, _LARGE, STEPS = 4900, 9600, 14_000, 19_000, 19_400
 _SAVE_EVERY = 100
 # The learning rates' fraction, which runs straight between these steps.
 _PACES = (
     {0: 0, 50: 1, 2000: 1, 2800: 0.74, 2850: 0.35, 4550: 0.1, _DRAWING + 1: 0}
     | {5000: 0.5, 7000: 0.5, _STEADY + 1: 0}
     | {9700: 0.35, 11_000: 0.35, SMALL_STEPS + 1: 0}
-    | {14_100: 0.45, 15_300: 0.45, 15_800: 0.3, STEPS + 1: 0}
+    | {14_100: 0.45, 15_300: 0.45, 15_800: 0.3, _LARGE + 1: 0}
+    | {19_020: 0.06, STEPS + 1: 0}
 )
 _FULL_WEIGHT = 0.5  # the σ below which a loss counts less: it grows as 1/σ², and would drown the others
 _SEEN_LATENTS = 7, 7, 7, 12, 12, 37  # of the picture, in a thinned forward. Each is as likely
@@ -71,7 +72,8 @@ _PHASES = (
     _Phase(_DRAWING, {5: 0.04, 22: 0.18, 39: 0.22, 56: 0.16, 73: 0.13, 90: 0.07, 107: 0.17, 124: 0.03}, 18),
     _Phase(SMALL_STEPS, _MOSTLY_LONG, 14),
     _Phase(15_300, _MOSTLY_LONG, 14, batch=6, large=0.6),
-    _Phase(STEPS, _MOSTLY_LONG, 14, batch=6, large=0.5, large_skew=1.6),
+    _Phase(_LARGE, _MOSTLY_LONG, 14, batch=6, large=0.5, large_skew=1.6),
+    _Phase(STEPS, _MOSTLY_LONG, 4, batch=6, large=0.25, large_skew=1.6),  # joins had grown less exact
 )
 
 
