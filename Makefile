@@ -24,7 +24,7 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/.installed
 	$(BIN)/h3 demo
 
-# Trains the demo model again, in about 90 minutes on one core. Run it again to go on after a stop.
+# Trains the demo model again, in about 140 minutes on one core. Run it again to go on after a stop.
 demo-model: .venv/.installed
 	$(BIN)/python -m tools.demo_model
 

@@ -44,7 +44,7 @@ def add_large_canvas(small: Path, folder: Path, work: Path, note: Note, steps: S
     work.mkdir(parents=True, exist_ok=True)
     start = CheckpointFolder(small).dit().load(torch.device("cpu"), torch.float32).state_dict()
     prompts, last_step = Prompts(Vocabulary(), small / "tokenizer"), dit.SMALL_STEPS + steps.large
-    transformer = {}
+    transformer: dict[str, torch.Tensor] = {}
     for name, weight in dit.train_dit(prompts, work / "dit-large.safetensors", note, last_step, start).items():
         source = keymaps.diffusers_dit(name)
         transformer |= dict(zip(source.names, source.split(weight.half()), strict=True))
