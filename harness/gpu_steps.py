@@ -26,6 +26,7 @@ from comfyui_h3.h3.pipeline.context import Context
 from comfyui_h3.h3.pipeline.encode.media import Vaes
 from comfyui_h3.h3.pipeline.encode.upscaling import upscale
 from comfyui_h3.h3.pipeline.network_cache import NetworkCache
+from comfyui_h3.h3.pipeline.sample import tuning
 from comfyui_h3.h3.pipeline.sample.denoiser import Job
 from comfyui_h3.h3.pipeline.sample.local_engine import plan, sample, sample_job
 from comfyui_h3.h3.pipeline.sample.low_res import sample_low_first
@@ -100,6 +101,7 @@ def capped(gibibytes: float | None) -> Iterator[None]:
         torch.cuda.set_per_process_memory_fraction(MEMORY_SHARE)
 
 
+@patch.object(tuning, "STEPS_PER_TRY", 0.5)  # its two steps try every chunking, as a render's eight do
 def _our_step(bench: Bench, part: DiTPart, loras: LoraStack, job: Job) -> tuple[float, str]:
     """Seconds, and what the pack said."""
     ends, said = [], []

@@ -159,13 +159,10 @@ def full_size_flops(shared: Path, models: Path, variants: bool = True) -> dict[s
 def less_work_counts(flops: dict[str, Counter[str]]) -> list[Count]:
     total = {name: networks.total() for name, networks in flops.items()}
     full, draft, finish = total["full"], total["draft"], total["finish"]
-    own = {name: total[name] - flops[name][CHECKS] for name in flops}
-    unchecked = (own["draft"] + own["finish"]) / own["full"]
     counts = [
         Count(f"PFLOP from prompt to frames, in {STEPS} full steps", full / 1e15),
         Count("Low resolution first, over that", total["low"] / full, None, MOST_LOW_RES_FIRST),
         Count("A draft and its finish, over that", (draft + finish) / full, None, MOST_DRAFT_AND_FINISH),
-        Count(f"The same without {CHECKS}", unchecked, None, MOST_DRAFT_AND_FINISH),
         Count(f"{DRAFTS} drafts and one finish, over {DRAFTS} clips", (draft + finish / DRAFTS) / full),
     ]
     if "pixels" in total:

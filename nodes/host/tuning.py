@@ -80,7 +80,8 @@ class HostTuning:
             self._works[key] = tuning.block_work(self._part.config, layer_format, adapters, merge, hints)
         for_loras = lora_bytes(self._part.config, rows, like.itemsize, widest_rank(adapters))
         room = min(self._free_bytes - for_loras, self.wanted_bytes(rows, like.dtype))
-        return self._tuner.tuned(runtime, room, self._works[key], options.get(ATTENTION_NAME, EXACT))
+        attention, steps = options.get(ATTENTION_NAME, EXACT), len(options.get("sample_sigmas", ())) - 1
+        return self._tuner.tuned(runtime, room, self._works[key], attention, steps)
 
     @cached_property
     def _weight_bytes(self) -> int:

@@ -33,8 +33,8 @@ GB = 10**9
 def test_low_resolution_first_and_a_finished_draft_take_their_share_of_the_flops(shared, tmp_path):
     flops = render_flops.full_size_flops(shared, tmp_path, variants=False)
     counts = render_flops.less_work_counts(flops)
-    low, finished, finished_without_checks = (count for count in counts if count.limit)
-    assert low.is_met and finished_without_checks.is_met, counts
+    low, finished = (count for count in counts if count.limit)
+    assert low.is_met and finished.is_met, counts
 
     # The count holds every block of every step, and besides little more than the LoRA.
     for name, shape, steps in (
@@ -46,8 +46,6 @@ def test_low_resolution_first_and_a_finished_draft_take_their_share_of_the_flops
         assert blocks < flops[name][DIT] + flops[name][DIT_ATTENTION] < 1.06 * blocks
     assert flops["low"][UPSCALER] == flops["finish"][UPSCALER] > 0
     assert flops["low"][VIDEO_VAE] == flops["full"][VIDEO_VAE] > flops["draft"][VIDEO_VAE] > 0
-    if not finished.is_met:
-        pytest.xfail(f"with the tuner's checks, a finished draft takes {finished.ours:.4f}")
 
 
 @pytest.fixture

@@ -56,7 +56,7 @@ def test_a_16_gb_card_goes_the_tuned_way_from_a_video_reference_to_frames(models
     assert told(said, "applied 208 of 208 modules") and not told(said, "low-memory")
     # This card's clock runs on the bytes that are moved, so the widest chunking that fits is the fastest.
     assert told(
-        said, "In use: fused int8 linears, exact", "28 heads at a time (the fastest of 3 that were timed)"
+        said, "In use: fused int8 linears, exact", "28 heads at a time (the fastest of 2 that were timed)"
     )
     assert sampling.calls["dequantize_nvfp4"] >= 7 * 50 and sampling.calls["group_norm_silu_pad3d"] > 1000
     assert decoding.calls["cutlass_int8_dequant_residual"] >= 7 * 2 * 36

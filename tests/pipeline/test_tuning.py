@@ -86,6 +86,15 @@ def test_the_fastest_is_used_named_and_remembered(racer, store, runs, monkeypatc
     assert_matches(first, untuned(monkeypatch, dit, [lora], lora_mode=lora_mode), 0, other)
 
 
+def test_a_short_run_tries_only_the_widest_unless_a_longer_one_tried_all(racer, store, runs, monkeypatch):
+    (dit, _), timed = racer, plant_timings(monkeypatch, MIDDLE)
+    sampled(dit, store=store, steps=1)
+    assert len(runs) == SIZES["depth"] + 1 and {chunking.group_heads for chunking in timed} == {USUAL, WHOLE}
+
+    assert told(sampled(dit, store=store, seed=1)[1], f"{MIDDLE} heads at a time (the fastest of 4")
+    assert told(sampled(dit, store=store, seed=2, steps=1)[1], f"{MIDDLE} heads at a time (the best, as found")
+
+
 def test_other_work_is_timed_anew(racer, store, monkeypatch):
     (dit, lora), timed = racer, plant_timings(monkeypatch, WHOLE)
     sampled(dit, store=store)

@@ -39,6 +39,7 @@ def plant_timings(monkeypatch, fastest_heads):
 
     monkeypatch.setattr(tuning, "timed", planted)
     monkeypatch.setattr(tuning, "can_tune", lambda device: True)
+    monkeypatch.setattr(tuning, "STEPS_PER_TRY", 1)  # so that three steps try all three
     monkeypatch.setattr(runtime, "SHORT_CHUNK", 4)
     return timed
 

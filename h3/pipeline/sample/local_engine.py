@@ -150,7 +150,7 @@ class LocalEngine(Engine):
         dit, self._residency = loaded.dit, loaded.residency
         forward = dit if ranks.count == 1 else partial(parallel_forward, dit, ranks)
         text = Text(dit.refine_text(job.text.states.to(device, self.context.dtype), runtime), job.text.tags)
-        tuned = self._tuning(loaded)
+        tuned = self._tuning(loaded, job.last - job.first)
         runtime_at = step_runtimes(dit, runtime, job.start.schedule, device, Clocks.of(job.masks))
         progress, colours = self.context.watch("Sampling"), self.context.preview_colours
         levels = [sigmas.video for sigmas in job.start.schedule]
@@ -177,7 +177,7 @@ class LocalEngine(Engine):
         progress(job.first, job.sampler.steps)
         return loop(predict, show)
 
-    def _tuning(self, loaded: LoadedDiT) -> Callable[[Runtime, str], Runtime]:
+    def _tuning(self, loaded: LoadedDiT, steps: int) -> Callable[[Runtime, str], Runtime]:
         """Returns a function that gives a step's runtime the fastest chunking for a named attention."""
         if (tuner := self._tuner) is None:
             return lambda runtime, attention: runtime
@@ -187,7 +187,7 @@ class LocalEngine(Engine):
             return part.weights.format(f"{layer}.weight")
 
         work = block_work(part.config, format_of, loaded.adapters, paths.merges_loras, paths.hints)
-        return lambda runtime, attention: tuner.tuned(runtime, self._room, work, attention)
+        return lambda runtime, attention: tuner.tuned(runtime, self._room, work, attention, steps)
 
     def report(self, job: Job, seconds: float) -> None:
         setup = _setup(self.context, self.part, self.loras)

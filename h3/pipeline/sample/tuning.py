@@ -28,6 +28,8 @@ from ...weights.lora.keys import SPARSE_GATE
 from ..store import Store
 
 _TIMED_BLOCKS = 3  # for each chunking. The quickest counts, since a block may have waited for its weights
+# Trying a chunking runs one block twice. At one try in two steps of 50 blocks, that stays within 1% of a run.
+STEPS_PER_TRY = 2
 _SIZE_STEP = 2048  # clips share their timings if their rows round to the same multiple of this
 _NO_ROOM = "no room for more"
 
@@ -109,10 +111,11 @@ class Tuner:
         """The chunking of the last forward and the reason for it, for the user."""
         return None if self._race is None else f"{self._race.best} ({self._race.verdict})"
 
-    def tuned(self, runtime: Runtime, room: int, work: str | None, attention: str) -> Runtime:
+    def tuned(self, runtime: Runtime, room: int, work: str | None, attention: str, steps: int) -> Runtime:
         """Returns the runtime with blocks that try the chunkings and then keep to the fastest.
 
         `room` is the working memory that they may take, `work` their `block_work`, and `attention` its name.
+        A run of few `steps` tries only the widest that fit.
         """
 
         def blocks(each: Iterable[nn.Module]) -> Iterator[Any]:
@@ -122,7 +125,7 @@ class Tuner:
                 block: nn.Module, stream: Stream, chunks: Sequence[Chunk], own: Runtime, *rest: Any
             ) -> Stream:
                 nonlocal race
-                race = race or self._find_race(stream[0], chunks, own, room, work, attention)
+                race = race or self._find_race(stream[0], chunks, own, room, work, attention, steps)
                 return self._take_turn(race, partial(self._run_block, block, chunks, own, rest), stream)
 
             for block in runtime.blocks(each):
@@ -149,16 +152,20 @@ class Tuner:
         room: int,
         work: str | None,
         attention: str,
+        steps: int,
     ) -> _Race:
         rows = chunks[-1].rows.stop
         usual = Chunking(runtime.block_rows(rows), runtime.group_heads)
         wider = usual.wider(rows, self._config.block)
         fitting = [each for each in wider if tuning_bytes(self._config, rows, like.itemsize, each) <= room]
         setting = _card(like.device), like.dtype, self._config.block, work, attention, len(fitting)
+        key, tries = digest("chunking", setting, round(rows / _SIZE_STEP)), max(1, steps // STEPS_PER_TRY)
         # Kernels are picked by their shapes, so bits that were checked for one clip say nothing of another.
-        case = digest(setting, [chunk.rows for chunk in chunks])
+        case = digest(setting, [chunk.rows for chunk in chunks], min(tries, len(fitting)))
         if case not in self._races:
-            race = _Race([usual, *fitting], digest("chunking", setting, round(rows / _SIZE_STEP)), usual)
+            if tries < len(fitting) and self._winner(key) is None:
+                fitting, key = fitting[-tries:], digest(key, tries)
+            race = _Race([usual, *fitting], key, usual)
             if work is None:
                 race.verdict = "its blocks differ, so no more were timed"
             elif not fitting:
@@ -169,15 +176,20 @@ class Tuner:
         self._race = self._races[case]
         return self._race
 
+    def _winner(self, key: str) -> int | None:
+        """Returns the place of the chunking that won a race before, if the store remembers one."""
+        remembered = self._store.read(key) if self._store else None
+        return None if remembered is None else int(remembered["winner"])
+
     def _plan(self, race: _Race) -> None:
-        remembered = self._store.read(race.key) if self._store else None
-        if remembered is None:
+        winner = self._winner(race.key)
+        if winner is None:
             race.verdict = "too few blocks ran to time more"
             for chunking in race.chunkings:
                 race.turns.append(_Turn(chunking, is_timed=False))
                 race.turns.extend([_Turn(chunking, is_timed=True)] * _TIMED_BLOCKS)
         else:
-            race.best, race.verdict = race.chunkings[int(remembered["winner"])], "the best, as found before"
+            race.best, race.verdict = race.chunkings[winner], "the best, as found before"
             race.turns.append(_Turn(race.best, is_timed=False))
 
     def _take_turn(self, race: _Race, run: RunBlock, stream: Stream) -> Stream:
