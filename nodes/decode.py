@@ -56,7 +56,7 @@ def _trim_inputs() -> list[io.Input]:
     return option_inputs(Delivery, ["trim_to"], optional=True, max=MAX_START_SECONDS, step=0.01)
 
 
-def _finish_inputs() -> list[io.Input]:
+def _conversion_inputs() -> list[io.Input]:
     return [
         *option_inputs(Delivery, ["size"], **RARE),
         *option_inputs(Delivery, ["fps"], **RARE, step=0.001),
@@ -108,7 +108,7 @@ class Decode(io.ComfyNode):
                 ),
                 *_trim_inputs(),
                 *option_inputs(Delivery, ["match_color", "drop_unsupported"], **RARE),
-                *_finish_inputs(),
+                *_conversion_inputs(),
             ],
             outputs=[
                 io.Video.Output("video", tooltip="The MP4, with its sound, for Save Video."),
@@ -144,7 +144,7 @@ class Decode(io.ComfyNode):
                 note=notes.append,
             )
         file.seek(0)
-        heard, rate = played.finished_sound(sound, WAV, no_notes)
+        heard, rate = played.delivered_sound(sound, WAV, no_notes)
         audio = {"waveform": torch.from_numpy(heard)[None], "sample_rate": rate}
         return output(InputImpl.VideoFromFile(file), audio, notes=notes + health.lines())
 
@@ -246,7 +246,7 @@ class Export(io.ComfyNode):
                 ),
                 *_trim_inputs(),
                 *option_inputs(Delivery, ["crf", "match_color", "drop_unsupported"], **RARE),
-                *_finish_inputs(),
+                *_conversion_inputs(),
                 *option_inputs(
                     Delivery,
                     ["metadata"],
@@ -292,7 +292,7 @@ class Export(io.ComfyNode):
             notes.append(f"Warning: {describe_losses(played.footage, kind)} It is saved as a {better.suffix}.")
             kind = better
         with (
-            new_output_file(filename_prefix, *played.finish.size, kind.suffix) as name,
+            new_output_file(filename_prefix, *played.conversion.size, kind.suffix) as name,
             releasing_memory("Decoding"),
             _target(name, kind, played.film.is_picture) as path,
         ):

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from ..base.reporting import Note, no_notes
 from .colour import UNTAGGED, Signal
-from .finish import Finish
+from .conversion import Conversion
 from .footage import Composite, Footage, at_steady_rate
 from .footage_formats import keeps_colours
 from .footage_tracks import Packets
@@ -38,13 +38,13 @@ def encoded_picture(
     end: Fraction,
     crf: int,
     note: Note,
-    finish: Finish | None = None,
+    conversion: Conversion | None = None,
 ) -> Packets:
     """Adds a stream for the footage's picture to a file, and returns its packets."""
     video = footage.video
     with closing(video.frames(Fraction(0), no_notes)) as frames:
         first = next(frames)
-    converts = finish if finish is not None and finish.changes_picture else None
+    converts = conversion if conversion is not None and conversion.changes_picture else None
     size, rate = (converts.size, converts.rate) if converts else (footage.size, video.rate)
     rate = rate.limit_denominator(1001)
     stream = add_picture(container, format, size, rate, crf)
@@ -75,14 +75,15 @@ def encoded_picture(
 
 
 def _converted(
-    layers: Iterable[Composite], finish: Finish, bits: int, signal: Signal | None
+    layers: Iterable[Composite], conversion: Conversion, bits: int, signal: Signal | None
 ) -> Iterator[Composite]:
     """Yields whole frames in the video's own colours, at the size and the rate to deliver."""
-    if not finish.changes_rate:  # and so each keeps its own time
-        return (Composite(each.start, None, finish.sized(each.pixels(bits, signal))) for each in layers)
-    played = (each.pixels(bits, signal) for each in at_steady_rate(layers, finish.old_rate))
+    if not conversion.changes_rate:  # and so each keeps its own time
+        return (Composite(each.start, None, conversion.sized(each.pixels(bits, signal))) for each in layers)
+    played = (each.pixels(bits, signal) for each in at_steady_rate(layers, conversion.old_rate))
     return (
-        Composite(number / finish.rate, None, pixels) for number, pixels in enumerate(finish.frames(played))
+        Composite(number / conversion.rate, None, pixels)
+        for number, pixels in enumerate(conversion.frames(played))
     )
 
 

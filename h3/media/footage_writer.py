@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from ..base.reporting import Note, Progress, no_notes
 from .container import Stored
-from .finish import Finish
+from .conversion import Conversion
 from .footage import Footage, FramesFrom
 from .footage_formats import holds_sound, subtitle_codec
 from .footage_picture import encoded_picture
@@ -42,15 +42,15 @@ def write_footage(
     progress: Progress,
     note: Note,
     format: FileFormat = H264,
-    finish: Finish | None = None,
+    conversion: Conversion | None = None,
 ) -> None:
     """Writes the user's video to a file, with the film's picture and sound laid over it.
 
     `frames_from` gives pixels of the format's depth, and is not called for a format of sound alone.
     """
     video, end = footage.video, footage.end(film_frames)
-    if finish is not None and format.picture is not None:
-        end = finish.length(end)
+    if conversion is not None and format.picture is not None:
+        end = conversion.length(end)
     with open_container(file, format, tags) as container, ExitStack() as readers:
         # The muxer would otherwise hold ten seconds of picture while it waits for the next subtitle.
         container.container_options["max_interleave_delta"] = str(av.time_base)
@@ -65,12 +65,12 @@ def write_footage(
                 streams.append(copied(container, stored))
             else:
                 layers = readers.enter_context(closing(footage.layers(frames_from, film_frames)))
-                streams.append(encoded_picture(container, format, footage, layers, end, crf, note, finish))
+                streams.append(encoded_picture(container, format, footage, layers, end, crf, note, conversion))
             label(container, video.inventory.picture if video.inventory else None)
-        streams += _sounds(container, format, footage, film_sound, end, finish, note)
+        streams += _sounds(container, format, footage, film_sound, end, conversion, note)
         if format.picture is not None and video.inventory is not None:
             streams += _subtitles(container, format, footage, end)
-            label_file(container, video, video.inventory, end, finish.rate if finish else video.rate)
+            label_file(container, video, video.inventory, end, conversion.rate if conversion else video.rate)
         # In the order of their times, or the muxer would hold one stream while it waits for the other.
         total, done = math.ceil(end), -1
         for packet in heapq.merge(*(readers.enter_context(closing(each)) for each in streams), key=_time):
@@ -92,7 +92,7 @@ def _sounds(
     footage: Footage,
     film_sound: NDArray[np.float32],
     end: Fraction,
-    finish: Finish | None,
+    conversion: Conversion | None,
     note: Note,
 ) -> Iterator[Packets]:
     """Adds a stream for each of the video's sound tracks, in their order, and yields each one's packets."""
@@ -108,7 +108,7 @@ def _sounds(
             alone = replace(video, track=replace(track, time_range=video.time_range))
             part = Footage(alone, footage.seconds, footage.size, Fraction(0), trimmed_to=footage.trimmed_to)
             codecs = SOUNDS_HELD[format.container]
-        stored, loudness = None, finish.loudness if finish and part is footage else None
+        stored, loudness = None, conversion.loudness if conversion and part is footage else None
         if loudness is not None and others:
             note(f"{video.name}: only its main sound track gets the loudness. The others stay as they are.")
         if part.video.track and not part.sounds and not part.trimmed_to and loudness is None:

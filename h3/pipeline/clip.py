@@ -163,12 +163,16 @@ class Clip:
                 context.log(f"Wrote {path}.")
         if health and format.picture and format.sound and not (request.trim_to or request.match_color):
             self.health = health
-        finish = played.finish if format.picture else Playback(self._film, request.trim_to).finish
-        size = {"width": finish.size.width, "height": finish.size.height, "frames": finish.num_frames}
+        conversion = played.conversion if format.picture else Playback(self._film, request.trim_to).conversion
+        size = {
+            "width": conversion.size.width,
+            "height": conversion.size.height,
+            "frames": conversion.num_frames,
+        }
         return copy.deepcopy(played.settings) | {
             "output": str(path),
             **size,
-            "seconds": float(finish.length(played.seconds)),
+            "seconds": float(conversion.length(played.seconds)),
             "health": health and health.to_json(),
         }
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from ..base.files import AnyPath, user_path
 from ..base.options import takes
 from ..base.reporting import Callback, Reporter
-from ..media.finish import exact_rate
+from ..media.conversion import exact_rate
 from ..media.footage_formats import check_holds
 from ..media.formats import check_picture_format
 from ..request.request import (

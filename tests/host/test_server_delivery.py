@@ -121,12 +121,12 @@ def test_a_stock_vae_warns_that_it_gets_the_last_clip_alone(comfyui, tiny, caplo
     assert torch.equal(copy.deepcopy(stream), FILM.latents.video)
 
 
-def test_a_finished_video_and_a_timeline_without_the_workflow(server, clip):
-    finish = {"size": "48x36", "fps": 30, "loudness": -23}
+def test_a_converted_video_and_a_timeline_without_the_workflow(server, clip):
+    conversion = {"size": "48x36", "fps": 30, "loudness": -23}
     nodes = saving_video("film") | {
-        "otio": export("otio (timeline, with ProRes shots)", metadata=False, **finish)
+        "otio": export("otio (timeline, with ProRes shots)", metadata=False, **conversion)
     }
-    nodes["decode"]["inputs"] |= finish
+    nodes["decode"]["inputs"] |= conversion
     run = server.run(graph(**nodes, mov=export("mov (ProRes 422 HQ)", size="", fps=0, loudness=0)))
     timeline, shot = (
         server.base / "output" / each["subfolder"] / each["filename"] for each in run.outputs["otio"]["files"]

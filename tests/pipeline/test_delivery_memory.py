@@ -24,7 +24,7 @@ FILM = random_film(320, 192, 17 * LAST + 5)
 ALL_FRAMES = (LAST - SETTLED) * 17 * 320 * 192 * 1.5  # bytes, in their smallest form
 
 
-def growth(path, codec=None, hoards=False, film=FILM, **finish):
+def growth(path, codec=None, hoards=False, film=FILM, **conversion):
     resident, hoard = [], []
 
     def decode(latent):
@@ -34,7 +34,7 @@ def growth(path, codec=None, hoards=False, film=FILM, **finish):
         resident.append(psutil.Process().memory_info().rss)
         return pixels
 
-    delivered(film, path, decode, codec, **finish)
+    delivered(film, path, decode, codec, **conversion)
     # Frames wait for a slow encoder, up to a group of them, so each end is the most of a few windows.
     grown = max(resident[-3:]) - max(resident[SETTLED - 3 : SETTLED])
     print(f"{path.name} {codec or ''}: {grown / 1e6:+.1f} MB, where the frames are {ALL_FRAMES / 1e6:.0f} MB")

@@ -58,7 +58,7 @@ def deliver(
 
     `sound` is from `own_sound`, or None for a format that has none. One with no picture decodes no frames.
     """
-    film, footage, finish = played.film, played.footage, played.finish
+    film, footage, conversion = played.film, played.footage, played.conversion
     if format.picture is None and footage is not None and not footage.has_sound:
         raise H3Error(f"{footage.video.name} is silent, so there is no sound to write. Name a video file.")
     _announce(played, format, crf, note)
@@ -67,7 +67,7 @@ def deliver(
         meter = _meter(played, sound)
     source = played.source(decode, note, format.bits, meter.add_frame)
     with closing(played.delivered(source, format.bits)) as shown:
-        frames = _counted(shown, finish.num_frames, progress)
+        frames = _counted(shown, conversion.num_frames, progress)
         if format is NUMBERED:
             assert isinstance(target, Path)
             write_numbered(target, frames, tags, note)
@@ -86,17 +86,17 @@ def deliver(
                     progress=progress,
                     note=note,
                     format=format,
-                    finish=finish,
+                    conversion=conversion,
                 )
                 return meter.report()
-            heard, rate = played.finished_sound(sound, format, note)
+            heard, rate = played.delivered_sound(sound, format, note)
             if format.picture is None:
                 write_sound(file, heard, tags, format, rate)
             else:
-                is_cut_short = played.is_trimmed or finish.changes_rate
+                is_cut_short = played.is_trimmed or conversion.changes_rate
                 write_frames(
                     file,
-                    finish.size,
+                    conversion.size,
                     frames,
                     heard,
                     crf,
@@ -105,7 +105,7 @@ def deliver(
                     format,
                     is_cut_short,
                     rate,
-                    finish.rate,
+                    conversion.rate,
                 )
     return meter.report()
 
@@ -160,24 +160,29 @@ def _export_still(
     if played.num_frames > STILL_FRAMES:
         name = format.name.upper()
         note(f"The {name} is the first of {played.num_frames} frames. A name like f_%05d.png gives all.")
-    for line in *played.finish.size_notes(), *played.unused_notes(format, is_still=True):
+    for line in *played.conversion.size_notes(), *played.unused_notes(format, is_still=True):
         note(line)
     if crf != DEFAULT_CRF:
         note(f"The crf does nothing in a {format.suffix}.")
     (pixels,) = played.frames(decode, note, stop=1)
     with whole_file(path, format.kind) as file:
-        write_still(file, played.finish.sized(pixels), format, tags)
+        write_still(file, played.conversion.sized(pixels), format, tags)
 
 
 def _announce(played: Playback, format: FileFormat, crf: int, note: Note) -> None:
     """Tells what is done to the film on its way into a file, and what was asked for in vain."""
-    finish, picture = played.finish, format.picture
-    changes = [] if picture is None else [*finish.size_notes(), *finish.rate_notes()]
+    conversion, picture = played.conversion, format.picture
+    changes = [] if picture is None else [*conversion.size_notes(), *conversion.rate_notes()]
     for line in *played.notes, *format_notes(played.footage, format), *changes, *played.unused_notes(format):
         note(line)
     if crf != DEFAULT_CRF and not (picture and picture.has_crf):
         note(f"The crf does nothing in a {format.suffix}.")
-    if played.footage is None and picture and picture.pixels_if_odd and any(side % 2 for side in finish.size):
+    if (
+        played.footage is None
+        and picture
+        and picture.pixels_if_odd
+        and any(side % 2 for side in conversion.size)
+    ):
         note("With a side of odd length the picture is written as 4:4:4, which few browsers play.")
     if format.sound is not None and played.film.soundtrack is not None:
         _note_resampling(played, format, note)

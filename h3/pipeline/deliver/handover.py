@@ -16,7 +16,7 @@ from torch import Tensor
 from ...base.reporting import H3Error, Note, Progress, no_notes
 from ...base.writing import free_name, whole_file, whole_set
 from ...diffusion.geometry import FPS, SAMPLE_RATE, samples_in
-from ...media.finish import Scene
+from ...media.conversion import Scene
 from ...media.formats import PRORES, WAV, settings_tags
 from ...media.inventory import TIMECODE, timecode_frames
 from ...media.loudness import Samples, SoundStream, find_level
@@ -51,10 +51,10 @@ def write_timeline_of(path: Path, played: Playback, note: Note) -> None:
             container.streams.video[0].metadata.get(TIMECODE, ""),
             bool(container.streams.audio),
         )
-    first = timecode_frames(timecode, played.finish.rate)
-    frames = range(first, first + played.finish.num_frames)
+    first = timecode_frames(timecode, played.conversion.rate)
+    frames = range(first, first + played.conversion.num_frames)
     cuts = [Cut(shot.name, frames, frames, 0)]
-    _write_timeline(path, played.finish.rate, note, cuts, cuts if has_sound else [])
+    _write_timeline(path, played.conversion.rate, note, cuts, cuts if has_sound else [])
 
 
 def _write_timeline(path: Path, rate: Fraction, note: Note, shots: list[Cut], *sounds: list[Cut]) -> None:
@@ -72,10 +72,10 @@ class Handover:
     """
 
     def __init__(self, played: Playback, own: Tensor, tags: Mapping[str, str], note: Note) -> None:
-        self._played, self._finish, self._tags, self._note = played, played.finish, tags, note
+        self._played, self._conversion, self._tags, self._note = played, played.conversion, tags, note
         self._rate = played.sample_rate
-        sound = played.sound_to_finish(own, PRORES)
-        self._level = find_level(sound, self._finish.loudness, PRORES, note)
+        sound = played.unlevelled_sound(own, PRORES)
+        self._level = find_level(sound, self._conversion.loudness, PRORES, note)
         self._sound = self._level.applied(sound).whole()
 
     def write(
@@ -87,7 +87,7 @@ class Handover:
         progress: Progress,
     ) -> None:
         """Writes all the files. `watch` sees the film's own frames, without the handles."""
-        shots, done, total = list[Cut](), count(1), self._finish.num_frames
+        shots, done, total = list[Cut](), count(1), self._conversion.num_frames
 
         def counted(frames: Iterable[Pixels], used: range) -> Iterator[Pixels]:
             for number, pixels in enumerate(frames):
@@ -95,7 +95,7 @@ class Handover:
                     progress(next(done), total)
                 yield pixels
 
-        for scene in self._finish.scenes:
+        for scene in self._conversion.scenes:
             if not scene.new:
                 continue
             whole, head = self._played.with_handles(scene.old, decode, self._note)
@@ -105,7 +105,7 @@ class Handover:
             source = whole.source(
                 decode, self._note, PRORES.bits, _only(watch, range(head, head + len(scene.old)))
             )
-            frames = self._finish.scene_frames(source(0), scene, head, tail)
+            frames = self._conversion.scene_frames(source(0), scene, head, tail)
             span = range(scene.new.start - before, scene.new.stop + after)
             sound = self._shot_sound(whole, decode_sound, scene, scene.old.start - head, span)
             # Each shot tells only of its own clips.
@@ -113,18 +113,18 @@ class Handover:
             with whole_file(target) as file:
                 write_frames(
                     file,
-                    self._finish.size,
+                    self._conversion.size,
                     counted(frames, used),
                     sound,
                     tags=tags,
                     format=PRORES,
                     sample_rate=self._rate,
-                    fps=self._finish.rate,
+                    fps=self._conversion.rate,
                 )
             shots.append(Cut(target.name, range(len(span)), used, scene.new.start))
         soundtrack = self._played.film.soundtrack
         song = [] if soundtrack is None else self._write_song(song_path(path), soundtrack)
-        _write_timeline(path, self._finish.rate, self._note, shots, _outside(shots, song), song)
+        _write_timeline(path, self._conversion.rate, self._note, shots, _outside(shots, song), song)
 
     def _shot_sound(
         self, whole: Playback, decode: DecodeSound, scene: Scene, first: int, span: range
@@ -150,8 +150,8 @@ class Handover:
         if not parts:
             return []
         samples, start = soundtrack.recording.samples, samples_in(soundtrack.start, self._rate)
-        first = math.floor(soundtrack.start * self._finish.rate / FPS)
-        stop = max(parts[-1].stop, math.ceil((start + samples.shape[1]) * self._finish.rate / self._rate))
+        first = math.floor(soundtrack.start * self._conversion.rate / FPS)
+        stop = max(parts[-1].stop, math.ceil((start + samples.shape[1]) * self._conversion.rate / self._rate))
         zero = self._sample_at(first)
         song = np.zeros((2, self._sample_at(stop) - zero), np.float32)
         paste(self._levelled(samples), song, start - zero)
@@ -171,7 +171,7 @@ class Handover:
         if frames <= 0:
             return []
         edges = [0, *(edge for gap in soundtrack.gaps_during(start, frames) for edge in gap), frames]
-        places = [round((start + Fraction(edge)) * self._finish.rate / FPS) for edge in edges]
+        places = [round((start + Fraction(edge)) * self._conversion.rate / FPS) for edge in edges]
         return [range(*ends) for ends in zip(places[::2], places[1::2], strict=True) if ends[0] < ends[1]]
 
     def _lay_film(self, sound: Samples, zero: int, frames: range) -> tuple[int, int]:
@@ -184,7 +184,7 @@ class Handover:
         return self._level.applied(SoundStream.of(samples, self._rate)).whole()
 
     def _sample_at(self, frame: int) -> int:
-        return round(frame * self._rate / self._finish.rate)
+        return round(frame * self._rate / self._conversion.rate)
 
 
 def _counted_from(soundtrack: Soundtrack, first: int) -> Soundtrack:

@@ -17,8 +17,8 @@ from torch import Tensor
 from ...base.memory import free_bytes
 from ...base.reporting import H3Error, Note, Progress, no_notes, no_progress
 from ...diffusion.geometry import FPS
+from ...media.conversion import Conversion, exact_rate
 from ...media.film import Film, settings_of_clips
-from ...media.finish import Finish, exact_rate
 from ...media.footage import FramesFrom, at_steady_rate
 from ...media.formats import FileFormat
 from ...media.loudness import SoundStream, find_level
@@ -49,7 +49,7 @@ class Playback:
     """A film as it is played or saved: over any footage, trimmed, and with its colours matched.
 
     Frames and seconds count in the result, which over footage has that video's size and rate. Only a file
-    gets the `finish`.
+    gets the `conversion`.
     """
 
     def __init__(self, film: Film, trim_to: float | None = None, match_color: bool = False) -> None:
@@ -72,7 +72,9 @@ class Playback:
             self._trim(float(trim_to))
         if match_color:
             self.settings["match_color"] = True
-        self.finish = Finish(Size(*self.size), self.rate, self._cuts(), self.loops, Size(*self.size), self.rate)
+        self.conversion = Conversion(
+            Size(*self.size), self.rate, self._cuts(), self.loops, Size(*self.size), self.rate
+        )
         self._asked: dict[str, Any] = {}
 
     @classmethod
@@ -82,10 +84,10 @@ class Playback:
         size = Size(*delivery.dimensions or played.size)
         rate = played.rate if delivery.fps is None else exact_rate(delivery.fps)
         steadies = delivery.fps is not None and rate == played.rate and played._has_varying_rate()
-        played.finish = replace(
-            played.finish, size=size, rate=rate, loudness=delivery.loudness, steadies=steadies
+        played.conversion = replace(
+            played.conversion, size=size, rate=rate, loudness=delivery.loudness, steadies=steadies
         )
-        if played.footage is not None and played.finish.changes_picture:
+        if played.footage is not None and played.conversion.changes_picture:
             played.footage = replace(played.footage, converted_to=size)
         asked = {"size": delivery.size and f"{size.width}x{size.height}", "fps": delivery.fps}
         played._asked = {
@@ -110,7 +112,7 @@ class Playback:
             )
 
     def unused_notes(self, format: FileFormat, is_still: bool = False) -> list[str]:
-        """Returns a note for each part of the finish that was asked for, and that such a file cannot take."""
+        """Returns a note for each conversion that was asked for, and that such a file cannot take."""
         has_sound = format.sound is not None and (self.footage is None or self.footage.has_sound)
         lacks = {
             "size": format.picture is None and "picture",
@@ -209,13 +211,13 @@ class Playback:
             yield from (frame.pixels(bits).copy() for frame in islice(layers, stop and stop - start))
 
     def delivered(self, source: FramesFrom, bits: int) -> Generator[Pixels, None, None]:
-        """Yields all the frames with their finish."""
-        if self.footage is None or not self.finish.changes_rate:
+        """Yields all the frames at the size and the rate to deliver."""
+        if self.footage is None or not self.conversion.changes_rate:
             with closing(self.shown(source, bits=bits)) as shown:
-                yield from self.finish.frames(shown)
+                yield from self.conversion.frames(shown)
             return
         with closing(self.footage.layers(source, self.film.frames)) as layers:
-            yield from self.finish.frames(frame.pixels(bits) for frame in at_steady_rate(layers, self.rate))
+            yield from self.conversion.frames(frame.pixels(bits) for frame in at_steady_rate(layers, self.rate))
 
     def frames(
         self, decode: DecodeFrames, note: Note, start: int = 0, stop: int | None = None, bits: int = 8
@@ -262,20 +264,20 @@ class Playback:
         pieces = self.footage.mix(own.numpy(), range(samples), self.sample_rate)
         return torch.from_numpy(np.concatenate([*pieces], axis=1))
 
-    def sound_to_finish(self, own: Tensor, format: FileFormat) -> SoundStream:
+    def unlevelled_sound(self, own: Tensor, format: FileFormat) -> SoundStream:
         """Returns the final sound at the rate and the length that a file of this format gets."""
         rate = sound_rate(format, self.sample_rate)
         samples = resampled(self.sound(own).numpy(), self.sample_rate, rate)
-        if self.finish.changes_rate and format.picture is not None:
-            total = round(self.finish.length(self.seconds) * rate)
+        if self.conversion.changes_rate and format.picture is not None:
+            total = round(self.conversion.length(self.seconds) * rate)
             samples = np.pad(samples[:, :total], ((0, 0), (0, max(0, total - samples.shape[1]))))
         return SoundStream.of(samples, rate)
 
-    def finished_sound(self, own: Tensor, format: FileFormat, note: Note) -> Recording:
+    def delivered_sound(self, own: Tensor, format: FileFormat, note: Note) -> Recording:
         """Returns the sound for a file of this format, at any loudness that was asked for."""
-        sound = self.sound_to_finish(own, format)
+        sound = self.unlevelled_sound(own, format)
         return Recording(
-            find_level(sound, self.finish.loudness, format, note).applied(sound).whole(), sound.rate
+            find_level(sound, self.conversion.loudness, format, note).applied(sound).whole(), sound.rate
         )
 
     def _decoded(self, decode: DecodeFrames, note: Note, first: int) -> Iterator[Tensor]:

@@ -1,4 +1,4 @@
-"""The finish of a delivery: the size, frame rate and loudness that were asked for, applied on the way out."""
+"""Converts a result on its way into a file, to the size, frame rate and loudness that were asked for."""
 
 import math
 from collections import deque
@@ -37,7 +37,7 @@ class Scene(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Finish:
+class Conversion:
     """The change from a result as it is played to the file that is delivered. Its length stays."""
 
     old_size: Size

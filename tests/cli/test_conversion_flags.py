@@ -86,8 +86,8 @@ def test_the_flag_reaches_the_saved_latents(tiny):
 def test_a_batch_delivers_again_and_samples_nothing(pipe, media, monkeypatch):
     rows = [{"prompt": "A zebra.", "soundtrack": media["soundtrack"]}, {"prompt": "A zebra!", "size": "40x40"}]
 
-    def run(**finish):
-        clips = pipe.batch(rows, "out", save_latents="out", **SMALL, **finish)
+    def run(**conversion):
+        clips = pipe.batch(rows, "out", save_latents="out", **SMALL, **conversion)
         canvases = [str(load_film(clip.output.with_suffix(".h3latent")).canvas) for clip in clips]
         assert canvases == ["32×64", "32×32"]
         return [clip.status for clip in clips], streams(clips[0].output, "video")[0]
