@@ -11,8 +11,8 @@ from typing import BinaryIO
 import torch
 from torch import Tensor
 
-from ...base.memory import releasing_memory
-from ...base.reporting import H3Error, Note, Progress, no_notes
+from ...base.memory import trim_heap
+from ...base.reporting import H3Error, Note, Progress
 from ...base.writing import whole_file
 from ...diffusion.geometry import FPS, STILL_FRAMES, samples_in
 from ...media.footage_formats import format_for, format_notes
@@ -62,9 +62,8 @@ def deliver(
     if format.picture is None and footage is not None and not footage.has_sound:
         raise H3Error(f"{footage.video.name} is silent, so there is no sound to write. Name a video file.")
     _announce(played, format, crf, note)
-    # What the sound took grows with the clip, and the allocator would keep it under the pictures' peak.
-    with releasing_memory("The sound", torch.device("cpu"), no_notes):
-        meter = _meter(played, sound)
+    meter = _meter(played, sound)
+    trim_heap()  # what the sound took grows with the clip, and would lie under the pictures' peak
     source = played.source(decode, note, format.bits, meter.add_frame)
     with closing(played.delivered(source, format.bits)) as shown:
         frames = _counted(shown, conversion.num_frames, progress)
