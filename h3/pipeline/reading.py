@@ -128,8 +128,8 @@ def _editing(request: EditRequest) -> Editing:
 def read_refinement(request: RefineRequest, finish_for: FinishFor, note: Note) -> list[Prompted]:
     """Reads the shots that refine a film or a video."""
     has_media = any(name in request.changed() for name in PICTURES)
-    draft, made_with = _batch_draft(request.film, not (has_media or request.drop_media), note)
-    draft = draft or _film_in(request.film) or to_media(request.film, "The video to refine")
+    kept, made_with = _batch_draft(request.film, not (has_media or request.drop_media), note)
+    draft = kept or _film_in(request.film) or to_media(request.film, "The video to refine")
     if not isinstance(draft, Film | Video):
         name = _name(request.film, draft.name)
         raise H3Error(f"{name} is not a video or a latents file, so it cannot be refined.")
