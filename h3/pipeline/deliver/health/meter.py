@@ -45,8 +45,10 @@ class SegmentLevels:
     loudness: float | None  # RMS in dB of full scale
 
     def __str__(self) -> str:
-        loudness = "no sound" if self.loudness is None else f"loudness {self.loudness:.1f} dB"
-        return f"brightness {self.brightness:.1f}, contrast {self.contrast:.1f}, {loudness}"
+        picture = f"brightness {self.brightness:.1f}, contrast {self.contrast:.1f}"
+        if self.loudness is None:  # there is no sound, or only the user's own, which is not measured
+            return picture
+        return f"{picture}, loudness {self.loudness:.1f} dB"
 
 
 @dataclass(frozen=True)
