@@ -127,7 +127,7 @@ def make_clip(components: Components, request: TaskRequest, saving: SaveRequest 
     reporter = request.reporter()
     with components.working(reporter) as context:
         render = prepare(components, context, request)
-        check_fitting(request, render.shot, context.note)
+        check_fitting(request, [each.shot for each in render.shots], context.note)
         if saving is not None:
             _check_saving(render.shot, saving)
         film = make(components, context, render)

@@ -32,7 +32,7 @@ from ..request.request import (
 )
 from ..request.shot import Placement, Prompted, Shot, plan_picture, plan_shot
 from ..weights.tensor_files import is_tensor_file
-from .batch.kept_rows import PICTURES, request_of
+from .batch.kept_rows import PICTURES, request_of, saving_notes
 from .batch.ledger import Ledger
 from .clip import Clip
 from .deliver.latent_file import load_film
@@ -127,8 +127,7 @@ def _editing(request: EditRequest) -> Editing:
 
 def read_refinement(request: RefineRequest, finish_for: FinishFor, note: Note) -> list[Prompted]:
     """Reads the shots that refine a film or a video."""
-    has_media = any(name in request.changed() for name in PICTURES)
-    kept, made_with = _batch_draft(request.film, not (has_media or request.drop_media), note)
+    kept, made_with = _batch_draft(request, note)
     draft = kept or _film_in(request.film) or to_media(request.film, "The video to refine")
     if not isinstance(draft, Film | Video):
         name = _name(request.film, draft.name)
@@ -148,20 +147,26 @@ def read_refinement(request: RefineRequest, finish_for: FinishFor, note: Note) -
     return plan_film(draft, media, prompt, finish, note)
 
 
-def _batch_draft(given: MediaInput, with_pictures: bool, note: Note) -> tuple[Film | None, list[Prompted]]:
+def _batch_draft(request: RefineRequest, note: Note) -> tuple[Film | None, list[Prompted]]:
     """Finds the film behind a file that a batch wrote, and its rows' shots if their pictures are wanted."""
-    if not isinstance(given, str | os.PathLike):
+    if not isinstance(request.film, str | os.PathLike):
         return None, []
-    path = user_path(given).absolute()
+    path, typed = user_path(request.film).absolute(), request.changed()
+    drafts = Ledger(path.parent, "").drafts_in(path)
+    if not drafts:
+        return None, []
+    with_pictures = not request.drop_media and not typed.keys() & PICTURES
+    fitting = {name: typed[name] for name in ("fit", "reference_size") if name in typed}
     shots, segments, records = list[Prompted](), [], []
-    for row, kept in Ledger(path.parent, "").drafts_in(path):
+    for row, kept in drafts:
         before = shots[-1].shot if shots else None
-        shots.append(read_shot(request_of(row, path.parent, with_pictures), no_notes, before, is_made=True))
+        asked = replace(request_of(row, path.parent, with_pictures), **fitting)
+        shots.append(read_shot(asked, no_notes, before, is_made=True))
         segments.append(segment_of(shots[-1].shot, kept.latents))
         records.append(kept.settings)
-    if not shots:
-        return None, []
     note(f"{path.name} is from a batch, which has kept its latents and prompt, and knows its media.")
+    for line in saving_notes(drafts[-1][0], path.name):
+        note(line)
     last = shots[-1].shot
     film = Film(tuple(segments), last.soundtrack, settings_of_clips(records), late=last.late)
     return film, shots if with_pictures else []

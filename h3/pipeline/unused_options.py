@@ -3,6 +3,8 @@
 A batch is not checked so, since its options hold for whichever rows can use them.
 """
 
+from collections.abc import Sequence
+
 from ..base.reporting import H3Error, Note
 from ..diffusion.geometry import choose_canvas, parse_ratio
 from ..request.request import EXTENSION_OPTIONS, ShotRequest, TaskRequest
@@ -28,12 +30,12 @@ def check_joining(request: TaskRequest) -> None:
         raise H3Error("A cut has no overlap. Remove cut or overlap.")
 
 
-def check_fitting(request: TaskRequest, shot: Shot, note: Note) -> None:
+def check_fitting(request: TaskRequest, shots: Sequence[Shot], note: Note) -> None:
     """Notes an option for media that were not given, or for a canvas that is decided otherwise."""
-    given = request.changed()
-    if "reference_size" in given and not request.references:
+    given, shot = request.changed(), shots[-1]
+    if "reference_size" in given and not any(each.references for each in shots):
         note("reference_size is not used: there are no references.")
-    is_fitted = bool(given.keys() & {"first_frame", "last_frame", "guides"})
+    is_fitted = any(each.first_frame or each.last_frame or each.guides for each in shots)
     if isinstance(shot.placement, Bridge):
         is_fitted |= shot.placement.fits_after
     if "fit" in given and not is_fitted and not isinstance(shot.placement, VideoExtension):

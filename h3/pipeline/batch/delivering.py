@@ -122,7 +122,9 @@ def _write(batch: Batch, item: Item, film: Film) -> None:
         return health["warnings"] if health else ()
 
     rows = [
-        keep_row(each.request, each.prompt, each.shape.canvas, each.latents_key, batch.target.folder)
+        keep_row(
+            each.request, item.delivery, each.prompt, each.shape.canvas, each.latents_key, batch.target.folder
+        )
         for each in (batch.items if batch.target.is_film else [item])
     ]
     known = [row for row in rows if row is not None] if all(rows) else []

@@ -11,15 +11,18 @@ from ...base.options import options_of
 from ...base.reporting import H3Error
 from ...diffusion.geometry import Canvas
 from ...diffusion.schedule import SamplingOptions
-from ...request.request import NewRequest, Trim
+from ...request.request import Delivery, NewRequest, Trim
 
 Row = dict[str, Any]
 
 PICTURES = "first_frame", "last_frame", "references", "guides"
 _LEFT_OUT = {*options_of(SamplingOptions), "prompt_file", "preset", "megapixels"}
+_SHOWING = "trim_to", "match_color", "size", "fps", "loudness"  # how a file shows its latents
 
 
-def keep_row(request: NewRequest, prompt: str, canvas: Canvas, key: str, folder: Path) -> Row | None:
+def keep_row(
+    request: NewRequest, delivery: Delivery, prompt: str, canvas: Canvas, key: str, folder: Path
+) -> Row | None:
     """Returns what gives a row's shot again, with its latents' key. Media that are no files give None."""
     declared = options_of(NewRequest)
     row: Row = {"take": key, "options": {}, "media": {}}
@@ -34,7 +37,17 @@ def keep_row(request: NewRequest, prompt: str, canvas: Canvas, key: str, folder:
         except TypeError:
             return None
     row["options"] |= {"prompt": prompt, "width": canvas.width, "height": canvas.height}
-    return row
+    saving = {name: value for name, value in delivery.changed().items() if name in _SHOWING}
+    return row | {"saving": saving} if saving else row
+
+
+def saving_notes(row: Row, name: str) -> list[str]:
+    """Returns a note on the options that a row's file was saved with, since its latents lack them."""
+    saving = row.get("saving")
+    if not isinstance(saving, dict):
+        return []
+    given = (option if value is True else f"{option} {value}" for option, value in saving.items())
+    return [f"{name} was saved with {', '.join(given)}. The finished clip has that only if it is given again."]
 
 
 def request_of(row: Row, folder: Path, with_pictures: bool) -> NewRequest:
