@@ -45,7 +45,7 @@ def with_preset(
     if asked.attention == AUTO:
         sampler = replace(sampler, attention=attention)
     has_usual_steps = asked.steps is None and sampler.sigmas is None and sampler.denoise == 1
-    if preset == DRAFT and has_usual_steps and asked.solver == AUTO and not recipe.is_few_step:
+    if preset == DRAFT and has_usual_steps and asked.solver in (AUTO, _DRAFT_SOLVER) and not recipe.is_few_step:
         sampler = replace(sampler, steps=_DRAFT_STEPS, solver=_DRAFT_SOLVER)
     if preset == FAST and asked.low_res_steps is None and can_start_small:
         last = shifted(_FULL_SIZE_FROM, sampler.shifts.video) + 1e-6

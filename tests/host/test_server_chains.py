@@ -108,6 +108,7 @@ def test_refine_enlarges_the_picture_and_holds_the_sound(server, model):
     assert distance(audio, probed_latents(server, run, "first probe")[1]) == 0
     assert size_of(server.saved(run, "save")) == (128, 64, 5)
     assert "resized from 150×90 to 128×64" in run.notes("refine")
+    assert "at a denoise of 0.2" in server.run(refined(model, denoise=1)).notes("second")
     stronger = server_latents(server, refined("loader", denoise=0.6))[0]
     assert_matches(video, server_latents(server, refined("loader"))[0], 5e-3, stronger)
 
@@ -121,7 +122,6 @@ def test_refine_takes_another_packs_upscaled_latent(server):
 
 
 def test_mistakes_are_refused(server):
-    assert "would throw away" in server.attempt(refined("loader", denoise=1)).error
     assert "is empty" in server.attempt(refined("loader", samples=["conditioning", 1])).error
     assert "is empty" in server.attempt(clip_graph(sampler={"denoise": 0.5})).error
     assert "is empty" in server.attempt(extended("loader", samples=["conditioning", 1])).error

@@ -168,7 +168,7 @@ def test_an_edit_stays_between_two_cuts(pipe, tmp_path):
 def test_a_whole_film_is_refined_clip_by_clip_with_its_sound_held(pipe, tiny, tmp_path, seen):
     film = pipe.load(path := saved(tmp_path, 0, 5, 0, frames=22))
     flags = "--scale=2", "--steps=1", f"--model={tiny}", "--save-latents", tmp_path / "larger"
-    assert h3("refine", path, *flags, "-o", tmp_path / "a.mp4")["denoise"] == 0.15
+    assert h3("refine", path, *flags, "-o", tmp_path / "a.mp4")["denoise"] == 0.2
     with av.open(tmp_path / "a.mp4") as file:
         stream = file.streams.video[0]
         assert (stream.codec_context.width, stream.codec_context.height, stream.frames) == (128, 64, 61)

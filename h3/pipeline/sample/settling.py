@@ -52,6 +52,13 @@ def settle(
     sampler = SamplerSettings.of(options, recipe, note, DEFAULT_REFINING if refines else 1)
     if refines:
         sampler = finishing(sampler, asked, recipe)
+        steps = "1 step" if sampler.steps == 1 else f"{sampler.steps} steps"
+        note(f"The finish takes {steps} at a denoise of {sampler.denoise:.2g}.")
+    elif recipe.is_finishing and sampler.denoise < 1:
+        note(
+            f"The LoRA of {recipe.name} only finishes a clip, so this render keeps much of the old picture, at "
+            f"a denoise of {sampler.denoise:.2g}. H3 Refine (h3 refine) runs it as it was trained."
+        )
     obstacle = low_res_obstacle(shot, sampler)
     if sampler.low_res_steps and obstacle:
         raise H3Error(f"low_res_steps cannot be used here: {obstacle}. Remove it.")
