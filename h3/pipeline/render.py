@@ -26,6 +26,7 @@ from .placements.finish import Finish
 from .placements.media_record import record_media
 from .placements.new import Task
 from .placements.refinement import Refinement
+from .placements.video_refinement import VideoRefinement
 from .reading import read_refinement, read_shot
 from .sample.denoiser import Job, Sampled
 from .sample.fast_paths import recipe_of
@@ -91,8 +92,9 @@ def prepare(
             context.note(line)
     if components.options.audio_vae is not None and is_picture and components.has_only_h3_image:
         raise H3Error("H3-Image makes no sound, so it takes no audio VAE. Remove audio_vae (--audio-vae).")
-    if isinstance(shot.placement, Refinement) and not shot.placement.finish.is_2k:
-        shot.placement.note_loras([lora.choice.path.name for lora in loras.loras], context.note)
+    if isinstance(shot.placement, Refinement | VideoRefinement):
+        names = [lora.choice.path.name for lora in loras.loras]
+        shot.placement.finish.note_loras(shot.placement.draft_settings, names, context.note)
     options, recipe, upscaler = request.changed(), recipe_of(dit, loras), None
     if wants_upscaler(options, shot) or request.upscaler != AUTO:
         upscaler = components.upscaler(request.upscaler)

@@ -13,9 +13,11 @@ from comfyui_h3.h3.pipeline.placements.finish import Finish
 from comfyui_h3.h3.pipeline.sample.settling import settle
 from comfyui_h3.h3.request.shot import plan_shot
 from comfyui_h3.h3.weights.folders import CheckpointFolder
+from comfyui_h3.h3.weights.parts import DiTPart
 from comfyui_h3.h3.weights.upscaler import open_upscaler
 from comfyui_h3.harness.media_files import footage, tone, write_sound, write_video
 from comfyui_h3.harness.pictures import picture, saved
+from support import ffprobe
 from support.compare import assert_matches, distance, told
 from support.forwards import watching_forwards
 from support.loras import random_lora, write_lora
@@ -65,6 +67,7 @@ def upscaled(folder, video, cells=(4, 8)):
         ("draft", {}, EIGHT, True, ("672×384", 8, "euler", None, "int8")),
         ("draft", {}, Recipe(), True, ("672×384", 11, "adams", None, "int8")),
         ("draft", {"steps": 9, "attention": "exact"}, Recipe(), True, ("672×384", 9, "euler", None, "exact")),
+        ("draft", {"solver": "adams"}, Recipe(), True, ("672×384", 11, "adams", None, "int8")),
         ("fast", {}, EIGHT, True, ("1344×768", 8, "euler", 6, "sparse")),
         ("fast", {}, EIGHT, False, ("1344×768", 8, "euler", None, "sparse")),
         ("fast", {"low_res_steps": 0}, EIGHT, True, ("1344×768", 8, "euler", None, "sparse")),
@@ -95,15 +98,26 @@ def test_a_draft_is_finished_at_twice_the_sides_from_the_upscalers_latent_in_few
     assert_matches(seen[0].latents.video, expected, 1e-5, control=pixels[0].latents.video)
     assert distance(clip.latents.audio, draft.latents.audio) == 0
     assert told(clip.notes, "64×32 is enlarged to 128×64 by upscaler.safetensors")
+    assert told(clip.notes, "4 steps at a denoise of 0.2")
     assert (clip.settings["upscaler"], clip.settings["refine"]["source"]) == (
         "upscaler.safetensors",
         draft.settings,
     )
 
 
+def test_a_draft_and_its_finish_share_one_load_of_the_model(folder, monkeypatch):
+    pipe, loads, load = H3Pipeline.from_pretrained(folder, resume=False), [], DiTPart.load
+    monkeypatch.setattr(DiTPart, "load", lambda *given: loads.append(1) or load(*given))
+    pipe.refine(pipe.generate("A kite.", **DRAFT, preset="draft"), steps=1)
+    assert len(loads) == 1
+
+
 def test_a_size_takes_the_place_of_the_scale(pipe, draft):
     clip = pipe.refine(draft, width=192, steps=1)
-    assert (clip.width, clip.height) == (192, 96)
+    assert (clip.width, clip.height) == (192, 96) and not told(clip.notes, "the picture gets")
+    assert told(
+        pipe.refine(draft, width=96, height=32, steps=1).notes, "96×32 has another shape", "50.0% wider"
+    )
     for keywords, words in [
         ({"width": 128, "scale": 2}, "Give one"),
         ({"width": 100}, "96 or 128"),
@@ -137,6 +151,66 @@ def test_any_video_keeps_its_rate_length_and_sound(pipe, tmp_path, upscaler):
     again = pipe.edit(tmp_path / "b.mp4", "A kite.", keep="sound", **DRAFT)
     assert (again.width, again.height, again.fps, again.num_frames) == (140, 72, 25, 20)
     assert np.abs(again.sound - clip.sound).max() < 1e-4 < clip.sound.std() / 100
+
+
+@pytest.mark.slow
+def test_a_video_keeps_its_timecode_and_the_very_samples_of_each_track(pipe, tmp_path):
+    source, result = tmp_path / "a.mov", tmp_path / "b.mov"
+    inputs = "testsrc2=s=64x32:r=50:d=0.4", "sine=300:r=48000:d=0.4", "sine=500:r=48000:d=0.4"
+    options = "-map 0 -map 1 -map 2 -pix_fmt yuv420p -c:a pcm_s16le -timecode 01:02:03:04"
+    ffprobe.ffmpeg(*(part for each in inputs for part in ("-f", "lavfi", "-i", each)), *options.split(), source)
+    clip = pipe.refine(source, "A kite.", width=96, height=64, steps=1)
+    clip.save(result)
+    assert "no sound" not in "".join(clip.health.lines())
+    (stream,) = ffprobe.streams(result, "video")
+    assert (stream["width"], stream["height"], stream["avg_frame_rate"]) == (96, 64, "50/1")
+    assert (stream["nb_frames"], stream["tags"]["timecode"]) == ("20", "01:02:03:04")
+    for track in 0, 1:
+        assert np.array_equal(ffprobe.samples(result, track), ffprobe.samples(source, track))
+    assert told(clip.notes, "one frame in 2, and those between are interpolated")
+    assert told(clip.notes, "96×64 at 50 fps, with its own sound") and told(clip.notes, "25.0% narrower")
+
+
+@pytest.mark.slow
+def test_a_video_is_on_record_as_refined_and_is_told_what_it_lacks(pipe, tmp_path):
+    draft = pipe.generate("A kite.", **DRAFT, first_frame=picture(64, 32))
+    draft.save(tmp_path / "a.mp4")
+    clip = pipe.refine(tmp_path / "a.mp4", scale=2, steps=1)
+    assert clip.settings["upscaler"] == "upscaler.safetensors"
+    assert clip.settings["refine"]["source"] == draft.settings
+    assert "edit" not in clip.settings and told(clip.notes, "refined without", "a first frame")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("work", ["bridge", "edit", "widen"])
+def test_a_result_over_footage_is_refined_as_a_video_and_with_a_prompt_for_all_of_it(pipe, tmp_path, work):
+    video = write_video(tmp_path / "a.mp4", footage(22, 64, 32))
+    small = {"allow_untrained_length": True, "steps": 1}
+    if work == "bridge":
+        clip = pipe.bridge(video, video, "Rain.", seconds=0.2, overlap=5, **small)
+    else:
+        asked = {"start": 0.7} if work == "edit" else {"widen": "3:1"}
+        clip = pipe.edit(video, "Rain.", num_frames=22, **asked, **small)
+    with pytest.raises(H3Error, match="Save the video, and refine that"):
+        pipe.refine(clip)
+    clip.save(path := tmp_path / "b.mp4")
+    if work == "widen":  # whose prompt is for all of it
+        finished = pipe.refine(path, scale=1, steps=1)
+        assert (finished.width, finished.num_frames, finished.settings["prompt"]) == (96, 22, "Rain.")
+    else:
+        with pytest.raises(H3Error, match="does not record one prompt for all of it"):
+            pipe.refine(path)
+
+
+def test_a_bridged_film_keeps_both_joins(pipe, draft):
+    film = pipe.bridge(draft, draft, "Rain.", seconds=0.5, overlap=5, allow_untrained_length=True, steps=1)
+    with watching_forwards() as seen:
+        finished = pipe.refine(film, scale=2, steps=1)
+    assert finished.clips == [clip | {"seed": number} for number, clip in enumerate(film.clips)]
+    assert [[condition.frame for condition in each.conditions] for each in seen] == [[], [0], [0]]
+    for before, each in zip(finished._film.segments, seen[1:], strict=False):
+        shared = before.latents.video[:, :, -2:]
+        assert_matches(each.conditions[0].video, shared, 0.01, control=before.latents.video[:, :, :2])
 
 
 def test_a_video_of_ours_brings_its_prompt_and_asks_for_its_references(pipe, draft, tmp_path):
@@ -174,6 +248,10 @@ def test_the_2k_stage_hears_silence_under_a_video_too(two_k, folder, tmp_path):
     assert distance(sounds, silence) < 1e-6 and clip.sound.std() > 0.05
 
 
+def test_the_2k_lora_outside_refine_says_that_it_keeps_the_old_picture(two_k, draft):
+    assert told(two_k.redo(draft, 1, seed=3, steps=2).notes, "only finishes a clip", "denoise of 0.28")
+
+
 def test_the_2k_stage_has_its_own_size_and_needs_the_upscaler(two_k, folder, draft):
     finish = Finish(upscaler=open_upscaler(folder / UPSCALER), is_2k=True)
     for own, expected in ((1344, 768), (2560, 1440)), ((384, 672), (1440, 2560)), ((768, 768), (1920, 1920)):
@@ -203,6 +281,16 @@ def test_a_batchs_draft_is_finished_from_its_latents_with_its_prompt_and_media(p
     assert told(bare.notes, "refined without") and np.array_equal(bare.sound, expected.sound)
 
 
+@pytest.mark.slow
+def test_a_batchs_draft_takes_a_typed_reference_size_and_tells_how_it_was_saved(pipe, tmp_path):
+    row = {"prompt": "<Picture 1> sings.", "references": [saved(picture(256, 128), tmp_path / "face.png")]}
+    (made,) = pipe.batch([row], tmp_path / "drafts", **DRAFT, trim_to=0.5)
+    with watching_forwards() as seen:
+        clips = [pipe.refine(made.output, scale=2, steps=1, reference_size=size) for size in ("match", "max")]
+    assert [each.conditions[0].video.shape[-1] for each in seen] == [8, 16]
+    assert not told(clips[1].notes, "is not used") and told(clips[1].notes, "was saved with trim_to 0.5")
+
+
 def test_a_batchs_film_is_finished_with_its_joins_and_each_rows_own_media(pipe, tmp_path):
     face = saved(picture(64, 32), tmp_path / "face.png")
     rows = [{"prompt": "A kite.", "first_frame": face}, {"prompt": "Rain.", "overlap": 5}]
@@ -215,9 +303,12 @@ def test_a_batchs_film_is_finished_with_its_joins_and_each_rows_own_media(pipe, 
     assert joins == [(None, 22), ("continuation", 17), ("cut", 12)] and finished.width == 128
 
 
+@pytest.mark.slow
 def test_a_finish_without_the_drafts_lora_says_so(pipe, folder, tmp_path):
     lora = write_lora(tmp_path / "style.safetensors", random_lora(dit(folder)))
     styled = H3Pipeline.from_pretrained(folder, loras=[lora], resume=False)
     draft = styled.generate("A kite.", **DRAFT)
-    notes = [each.refine(draft, steps=1).notes for each in (pipe, styled)]
-    assert [told(each, "made with style.safetensors") for each in notes] == [True, False]
+    draft.save(video := tmp_path / "a.mp4")
+    for source in draft, video:
+        notes = [each.refine(source, steps=1).notes for each in (pipe, styled)]
+        assert [told(each, "made with style.safetensors") for each in notes] == [True, False]

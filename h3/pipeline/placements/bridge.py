@@ -147,7 +147,8 @@ class Bridge(Task):
             segments[-1] = replace(segments[-1], spare=shot.spare)
             segments += [replace(second.segments[0], is_cut=False, is_led=True), *second.segments[1:]]
             records += second.clip_settings
-        film = Film(tuple(segments), shot.soundtrack, settings_of_clips(records), self.result_footage(shot))
+        settings = settings_of_clips(records) or first.settings_as_earlier()  # so its prompt is not the whole's
+        film = Film(tuple(segments), shot.soundtrack, settings, self.result_footage(shot))
         index = self.segment(0)
         latents = self._seams(film).redone(opening, blank, first.latents)
         film = replace(film.with_clip(index, latents, {}), late=second.late if second else 0)

@@ -1,6 +1,7 @@
 """What a refinement is asked to finish a draft as: its size, its way of enlarging, and the open 2K stage."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from ..encode.upscaling import check_factors
 _USUAL_SCALE, _DRAFT_SCALE = 1.5, 2
 _2K = Canvas(2560, 1440)
 _LIKE_2K = 1.02  # H3's own 1344×768 is 1.6% from 16:9, and the stage was trained to stretch it
+_UNSEEN_STRETCH = 0.005
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,10 @@ class Finish:
         if self.upscaler is not None:
             check_factors(own, canvas)
         stretch = canvas.width * own.height / (canvas.height * own.width)
-        if stretch != 1:
+        if (self.width and self.height) or (self.is_2k and self.scale is None):
+            for line in self.stretch_notes((own.width, own.height), (canvas.width, canvas.height)):
+                note(line)
+        elif stretch != 1:
             steps = math.gcd(own.width, own.height) // CANVAS_STEP
             scale = max(steps + 1, round(canvas.width / own.width * steps)) / steps
             note(
@@ -75,6 +80,24 @@ class Finish:
             raise H3Error(
                 f"Refining enlarges, and {canvas} is smaller than the source's {own}. Give a larger size."
             )
+
+    def stretch_notes(self, own: tuple[int, int], size: tuple[int, int]) -> list[str]:
+        """Returns a note if the size to make has another shape than the source, by more than a rounding."""
+        stretch = size[0] * own[1] / (size[1] * own[0])
+        if abs(stretch - 1) < _UNSEEN_STRETCH:
+            return []
+        return [
+            f"{size[0]}×{size[1]} has another shape than {own[0]}×{own[1]}: the picture gets "
+            f"{abs(stretch - 1):.1%} {'wider' if stretch > 1 else 'narrower'}."
+        ]
+
+    def note_loras(self, settings: dict[str, Any], names: Sequence[str], note: Note) -> None:
+        """Notes the LoRAs in a draft's settings that are not among these, since its look may depend on them."""
+        had = settings.get("loras")
+        entries = [each for each in had if isinstance(each, list) and each] if isinstance(had, list) else []
+        missing = [str(name) for name, *_ in entries if name not in names]
+        if missing and not self.is_2k:  # which takes no other few-step LoRA
+            note(f"The draft was made with {', '.join(missing)}, and is finished without. --lora adds one.")
 
     def describe(self, own: Canvas, canvas: Canvas) -> str:
         if self.upscaler is None:

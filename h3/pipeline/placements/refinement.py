@@ -34,12 +34,17 @@ class Refinement(Task):
     upscaled: Tensor | None = None  # in place of the video latent of a draft of one clip
 
     def __post_init__(self) -> None:
-        self.draft.check_is_whole("edit")
+        self.draft.check_is_whole("refine")
         if self.draft.loops:
             raise H3Error(
                 "A loop cannot be refined, since its ends would part. Refine first, and loop the result."
             )
         self.draft.check_is_sampled("refine")
+
+    @property
+    def draft_settings(self) -> dict[str, Any]:
+        """The settings that made the draft's last clip."""
+        return self.draft.clip_settings[-1]
 
     def encodes_pictures(self, shot: Shot) -> bool:
         return self.finish.upscaler is None and shot.shape.canvas != self.draft.canvas
@@ -86,14 +91,6 @@ class Refinement(Task):
             note(f"Clip {index + 1} is refined without what it was made with: {listed(missing)}.")
         for line in fewer_notes(index, settings, shot):
             note(line)
-
-    def note_loras(self, names: Sequence[str], note: Note) -> None:
-        """Notes the LoRAs that made the draft and are not among these, since its look may depend on them."""
-        had = self.draft.clip_settings[-1].get("loras")
-        entries = [each for each in had if isinstance(each, list) and each] if isinstance(had, list) else []
-        missing = [str(name) for name, *_ in entries if name not in names]
-        if missing:
-            note(f"The draft was made with {', '.join(missing)}, and is finished without. --lora adds one.")
 
     def plan(self, whole: Shot, canvas: Canvas, prompt: str | None, note: Note) -> list[Prompted]:
         """Plans each clip's second pass, with its part of the whole film's media, and `prompt` or its own."""

@@ -1,14 +1,17 @@
 """A refinement of any video: an edit of all its frames on a larger canvas, with its own rate and sound."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import torch
 
+from ...base.reporting import Note
 from ...diffusion.geometry import (
     CANVAS_STEP,
     DEFAULT_FRAMES,
+    FPS,
     GROUP_FRAMES,
     MAX_TRAINED_FRAMES,
     Canvas,
@@ -17,18 +20,21 @@ from ...diffusion.geometry import (
 )
 from ...diffusion.latents import Condition
 from ...diffusion.schedule import Recipe
-from ...media.film import SOURCE, Film
-from ...media.video import Video
+from ...media.film import EDIT, REFINE, SOURCE, Film
+from ...media.pacing import describe_pace
+from ...media.video import Video, survey
 from ...request.edit import SOUND, video_source
 from ...request.shot import Shot
 from ..encode.media import Vaes
 from ..encode.resizing import UPSCALER, enlarged_film, upscaler_name
 from ..encode.upscaling import MOST_FACTOR
+from ..sample.denoiser import Job, Sampled
 from .edit import Edit
 from .edit_plan import Editing, plan_edit
 from .finish import Finish
 
-_MOST_ROWS = ClipShape(Canvas(2560, 1440), DEFAULT_FRAMES).rows  # in a window. So many fit a card of 16 GB
+_LARGEST = Canvas(2560, 1440)
+_MOST_ROWS = ClipShape(_LARGEST, DEFAULT_FRAMES).rows  # in a window. So many fit a card of 16 GB
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +45,7 @@ class VideoRefinement(Edit):
     REFINES = True
     finish: Finish = field(kw_only=True)
     own: Canvas = field(kw_only=True)  # at which the video is encoded for the upscaler
+    draft_settings: dict[str, Any] = field(kw_only=True)  # those in the video's file, if we made it
 
     def check_recipe(self, recipe: Recipe) -> None:
         self.finish.check_recipe(recipe)
@@ -53,6 +60,15 @@ class VideoRefinement(Edit):
         small = replace(self, shape=ClipShape(self.own, self.shape.frames))
         film = Edit.film(small, shot, so_far, vaes)[0]
         return enlarged_film(film, canvas, vaes, upscaler), []
+
+    def passes(self, job: Job, film: Film, index: int, sample: Callable[[Job], Sampled], log: Note) -> Film:
+        """Samples the windows as an edit does, and records the result as a film's refinement is."""
+        film = super().passes(job, film, index, sample, log)
+        settings = {name: value for name, value in film.settings.items() if name != EDIT}
+        settings[REFINE] = {SOURCE: self.draft_settings} if self.draft_settings else {}
+        if self.shape.canvas != self.own:
+            settings[UPSCALER] = upscaler_name(self.finish.upscaler)
+        return replace(film, settings=settings)
 
 
 def refining_video(video: Video, media: Shot, finish: Finish, settings: dict[str, Any]) -> Shot:
@@ -70,16 +86,31 @@ def refining_video(video: Video, media: Shot, finish: Finish, settings: dict[str
     while frames > DEFAULT_FRAMES and ClipShape(canvas, frames).rows > _MOST_ROWS:
         frames -= GROUP_FRAMES
     edit = plan_edit(Editing(replace(source, size=result), keep=SOUND), ClipShape(canvas, frames), None)
-    record = edit.record | {UPSCALER: upscaler_name(finish.upscaler)} | ({SOURCE: settings} if settings else {})
-    lines = [f"{video.name}: the result is {result[0]}×{result[1]}, with its own frame rate and sound."]
-    if len(edit.sampled) > 1:
-        lines.append(f"It is sampled in {len(edit.sampled)} windows of {edit.shape.frames} frames.")
+    lines = _notes(video, edit) + finish.stretch_notes(source.size, result)
     if canvas != own:
         lines.append(finish.describe(own, canvas))
     values = {each.name: getattr(edit, each.name) for each in fields(edit)}
-    values |= {"record": record, "notes": tuple(lines), "frees_sound": edit.frees_sound and not finish.is_2k}
-    shot = Shot(edit.shape, fit=media.fit, placement=VideoRefinement(**values, finish=finish, own=own))
+    values |= {"notes": tuple(lines), "frees_sound": edit.frees_sound and not finish.is_2k}
+    placement = VideoRefinement(**values, finish=finish, own=own, draft_settings=settings)
+    shot = Shot(edit.shape, fit=media.fit, placement=placement)
     return shot.with_references(*media.references).with_guides(*media.guides)
+
+
+def _notes(video: Video, edit: Edit) -> list[str]:
+    """Returns the lines that say how a video passes through the model, and what the result keeps of it."""
+    lines = list(survey(video, 1, tells_cut=False, tells_rate=False)[0].notes)
+    if video.rate != FPS:
+        lines.append(describe_pace(video, edit.source.pace, makes_sound=False))
+    (width, height), sound = edit.source.size, "no sound" if video.track is None else "its own sound"
+    lines.append(f"{video.name}: the result is {width}×{height} at {float(video.rate):.5g} fps, with {sound}.")
+    if len(edit.sampled) > 1:
+        lines.append(f"It is sampled in {len(edit.sampled)} windows of {edit.shape.frames} frames.")
+    if edit.shape.rows > _MOST_ROWS:
+        lines.append(
+            f"Warning: {edit.shape.canvas} is larger than the {_LARGEST} that H3 is known to finish at, and "
+            "may not fit a card of 16 GB. A smaller scale or size is faster."
+        )
+    return lines
 
 
 def _own_side(pixels: int, larger: int) -> int:
