@@ -1,4 +1,9 @@
-"""`make bench`: every target beside the peers at hand, for the tables of docs/performance.md and their plot."""
+"""`make bench`: every target beside the peers at hand, for the tables of docs/performance.md and their plot.
+
+The methods are in `activations`, `forward_time`, `decode_memory`, `text_memory` and `traffic`. Resident weights
+are calculated from the official bfloat16 DiT's tensor sizes, on the command line, with the AdaLN tables of 20
+steps; the peers load the whole file. ComfyUI takes part if one is found (`COMFYUI_PATH`).
+"""
 
 from dataclasses import dataclass
 from pathlib import Path

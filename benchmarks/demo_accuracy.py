@@ -1,6 +1,10 @@
 """What the solvers, sparse attention and int8 cost in accuracy, on the demo model's latents.
 
 python -m benchmarks.demo_accuracy [--clips N]
+
+Each figure is a median relative error. Solvers are compared with 200 Euler steps on clips of 39 frames. int8
+weights and sparse attention are compared with the exact model on half as many clips, of 107 frames at 20 steps.
+Sparse attention is comfy-kitchen's reference, forced on at 740 rows with padded heads.
 """
 
 import argparse

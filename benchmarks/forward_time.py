@@ -1,6 +1,7 @@
 """CPU time of a forward through one production-width block: 2,154 rows, float32, one thread.
 
-Ours and ComfyUI's run in pairs, in alternating order. The others run once, beside the middle pair.
+The layers before and after the block are included. Ours and ComfyUI's run in three pairs, in alternating order,
+and the median counts. The others run once, beside the middle pair.
 """
 
 import time

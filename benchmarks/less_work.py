@@ -1,4 +1,8 @@
-"""Prints the FLOPs of low resolution first and of drafts, at full size and over all networks."""
+"""Prints the FLOPs of low resolution first and of drafts, at full size and over all networks.
+
+The pipeline runs on the simulated card in exact attention, on the rehearsal's files with the 8-step turbo LoRA
+and the upscaler, and a prompt of 512 tokens. A repeated layer runs once for each shape.
+"""
 
 import tempfile
 from pathlib import Path

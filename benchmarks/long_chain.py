@@ -1,4 +1,7 @@
-"""Whether decoding ten chained clips takes more memory than one: 1344×768, tiny VAEs. Linux only."""
+"""Whether decoding ten chained clips takes more memory than one: 1344×768, tiny VAEs. Linux only.
+
+Each clip has 124 frames. The method is that of `decode_memory`, from when the latents are loaded.
+"""
 
 import tempfile
 from collections.abc import Callable

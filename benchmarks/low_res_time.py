@@ -1,7 +1,12 @@
 """Times low resolution first against stock's 8 steps in one ComfyUI server, from prompt to saved file.
 
 The model is `harness/scaled_model.py`. ComfyUI's loaders build only a full-size text encoder and VAEs, so
-those are H3 Loader's in every render, and stock nodes call them.
+those are H3 Loader's in every render, and stock nodes call them. It runs on one thread, in float32, with no
+LoRA and a nearly flat picture.
+
+The DiT has 6 blocks, 448 wide, and the clip is 896×512 and 22 frames. Their calculated shares of the FLOPs,
+with the real ones in brackets, are 58.5% (58.7) of a block for attention, 6.5% (6.0) of 8 steps for the decoder
+and 0.08% (0.08) for the text encoder, and 0.6% (0.5) of low resolution first for the upscaler.
 """
 
 import argparse

@@ -1,4 +1,7 @@
-"""Whether a ComfyUI server grows: fifty renders of 512×288×124 on the tiny checkpoint, with --cache-classic."""
+"""Whether a ComfyUI server grows: fifty renders of 512×288×124 on the tiny checkpoint, with --cache-classic.
+
+Each has one step, and a new prompt and seed. Resident memory is compared with that after the fifth.
+"""
 
 import tempfile
 from pathlib import Path

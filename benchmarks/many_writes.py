@@ -1,4 +1,7 @@
-"""Whether a write to the store, or to a batch's record, costs more when there have been many. In CPU time."""
+"""Whether a write to the store, or to a batch's record, costs more when there have been many.
+
+Each figure is the best of three CPU times.
+"""
 
 import tempfile
 import time

@@ -2,6 +2,10 @@
 
 The files are sparse, so every weight is zero and no disk is read. Sizes and arithmetic are the real ones.
 Memory is the process's resident set, sampled from outside.
+
+The files are the pruned int8 DiT, the nvfp4 text encoder and the int8 video VAE. On a CPU, every quantised
+weight is dequantised for each use. The command line streams the blocks that do not fit in RAM. ComfyUI's first
+stage also maps the DiT and loads the VAEs, and its figures include mapped pages of the DiT's file.
 """
 
 import argparse

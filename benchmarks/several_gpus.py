@@ -2,7 +2,8 @@
 
 `python -m benchmarks.several_gpus` counts on the meta device, at production size in bfloat16. There is no
 process group: each exchange allocates what it would receive, and sends nothing.
-`python -m benchmarks.several_gpus speed` times real gloo ranks on loopback, and needs two idle cores.
+`python -m benchmarks.several_gpus speed` times real gloo ranks on loopback, and needs two idle cores. It takes
+the median of three pairs of a float32 forward of two blocks, 768 wide, over 3,075 rows, one thread to a rank.
 """
 
 import multiprocessing

@@ -1,6 +1,7 @@
 """Error against forwards for each solver and spacing, on the trained toy model, beside stock `res_multistep`.
 
 The error of a stream is its distance from 200 Euler steps over the length of that result, averaged over clips.
+Each model is diffusers' DiT with 0.93 million weights, and makes 32 clips.
 The first run trains three models; they and their 200-step results are kept under `build/`.
 """
 

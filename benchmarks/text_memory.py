@@ -1,7 +1,8 @@
 """How far loading the text encoder and encoding a prompt raise resident memory, beside transformers.
 
-Four production-width layers and the real embedding, in bfloat16, from a file of zeros. transformers maps
-the file, so only the weights that it touches count against it. Linux only.
+Four production-width layers and the real embedding encode 16 tokens in bfloat16, from a file of zeros. The peer
+is transformers' `from_pretrained`, which diffusers calls. It maps the file, so only the weights that it touches
+count against it. Linux only.
 """
 
 import tempfile

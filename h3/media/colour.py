@@ -56,6 +56,10 @@ class Signal(NamedTuple):
     def to_standard(self, pixels: NDArray[np.uint16], white: int = FULL) -> NDArray[np.uint8]:
         """Converts [height, width, RGB or RGBA] to 8-bit SDR in BT.709's primaries, as `docs/media.md` states.
 
+        HDR becomes BT.2100 display light, with HLG on a display of 1,000 nits, and 203 nits count as 1. Each
+        pixel's brightest channel passes through a Möbius curve that leaves light below 0.5 alone and brings
+        1,000 nits to 1. The other channels take the same gain, and the gamma is 2.4.
+
         `white` is the code of full scale. PyAV's wheels lack zscale, and the tone mapping in FFmpeg's scaler
         takes seconds to prepare each time that a file is opened.
         """

@@ -1,4 +1,10 @@
-"""`make demo-model`: trains the demo model again, on one core. The same command goes on where it stopped."""
+"""`make demo-model`: trains the demo model again, on one core. The same command goes on where it stopped.
+
+The diffusion model has 4 blocks of width 192, and trains for 14,000 steps on the small canvas and 5,400 on
+both. `--start` runs only the latter, and the upscaler's 1,000. The VAEs are mostly set by construction, and the
+text encoder gives each token a fixed random state. The background is finely woven because the health report
+weighs seams against a picture's own detail.
+"""
 
 from argparse import ArgumentParser
 from functools import partial

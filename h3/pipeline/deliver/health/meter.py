@@ -21,7 +21,8 @@ MIN_CELL_COSINE = 0.3
 MAX_SEAM_RATIO = 1.25
 MAX_STILL_SEAM_RATIO = 1.4  # single clean frames reach 1.31
 MAX_TILE_RATIO = 1.2
-# On fewer lines than these, a clean picture's own edges pass for a fault. `docs/health.md` has the rates.
+# On fewer lines than these, a clean picture's own edges pass for a fault: without the minimum, the test scenes
+# warn of a grid in 55 of 3,420 clips, and of tiles in 19 of 540. `docs/health.md` has the rates with it.
 MIN_GRID_LINES, MIN_TILE_EDGES = 24, 2
 
 _BLACK_LUMA, _BLACK_FRACTION = 8, 0.999  # a frame is black when this much of it is no brighter than this
