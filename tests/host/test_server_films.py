@@ -89,7 +89,7 @@ def test_a_joined_or_saved_film_is_refined_as_in_python(server, tiny, song):
     prompts = "A pier.", "A tram.", "A roof."
     film, notes = refined(three_shots(*prompts), ["sampler", 0], ["conditioning", 0])
     pipe, small = in_python(tiny, song, *prompts)
-    expected, control = (pipe.refine(small, scale=2, steps=1, seed=seed)._film for seed in (7, 1))
+    expected, control = (pipe.refine(small, scale=2, steps=1, denoise=0.15, seed=seed)._film for seed in (7, 1))
     videos = [[each.video for each in streams(one)] for one in (film, expected, control)]
     assert_matches(videos[0], videos[1], 0.02, videos[2])
     assert "not in the conditioning" not in notes
