@@ -195,6 +195,9 @@ def test_a_result_over_footage_is_refined_as_a_video_and_with_a_prompt_for_all_o
         pipe.refine(clip)
     clip.save(path := tmp_path / "b.mp4")
     if work == "widen":  # whose prompt is for all of it
+        clip.save_latents(tmp_path / "latents")
+        with pytest.raises(H3Error, match="Refine the saved video instead"):
+            pipe.refine(tmp_path / "latents")
         finished = pipe.refine(path, scale=1, steps=1)
         assert (finished.width, finished.num_frames, finished.settings["prompt"]) == (96, 22, "Rain.")
     else:

@@ -11,7 +11,7 @@ from ...base.reporting import H3Error, Note
 from ...diffusion.geometry import FPS, Canvas, ClipShape
 from ...diffusion.latents import Condition, Masks
 from ...diffusion.schedule import Recipe
-from ...media.film import Film
+from ...media.film import EDIT, SKIPPED, Film
 from ...request.prompt_structure import review_request
 from ...request.shot import Prompted, Shot
 from ..encode.media import Vaes
@@ -35,6 +35,12 @@ class Refinement(Task):
 
     def __post_init__(self) -> None:
         self.draft.check_is_whole("refine")
+        edit = self.draft.settings.get(EDIT)  # a latents file does not hold the video, but its record tells
+        if isinstance(edit, dict) and edit.keys() & {"widen", SKIPPED}:
+            raise H3Error(
+                "These latents hold an edited video only as the model saw it, without its own pixels, length "
+                "and sound. Refine the saved video instead."
+            )
         if self.draft.loops:
             raise H3Error(
                 "A loop cannot be refined, since its ends would part. Refine first, and loop the result."
