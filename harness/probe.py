@@ -1,10 +1,11 @@
-"""A custom node for the tests: it writes whatever reaches it to a file."""
+"""Custom nodes for the tests: one writes whatever reaches it to a file, and one looks for leaked tensors."""
 
 import gc
 import uuid
 from pathlib import Path
 
 import folder_paths
+import torch
 from safetensors.torch import save_file
 
 
@@ -32,5 +33,31 @@ class Probe:
         return {"ui": {"file": [str(path)]}}
 
 
-gc.freeze()  # each stage ends with a full collection, which need not walk the host itself
-NODE_CLASS_MAPPINGS = {"Probe": Probe}
+class Garbage:
+    """Lists the tensors that only a garbage collection frees, and can stop Python's own collections."""
+
+    FUNCTION, RETURN_TYPES, OUTPUT_NODE = "collect", ("STRING",), True
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"value": ("*",), "stop": ("BOOLEAN",)}, "optional": {"plant": ("BOOLEAN",)}}
+
+    def collect(self, value, stop, plant=False):
+        if plant:
+            cycle = [torch.zeros(3, 5)]
+            cycle.append(cycle)
+            del cycle
+        gc.set_debug(gc.DEBUG_SAVEALL)
+        gc.collect()
+        gc.set_debug(0)
+        tensors = [each for each in gc.garbage if issubclass(type(each), torch.Tensor)]
+        shapes = [list(tensor.shape) for tensor in tensors if not tensor.is_meta]
+        gc.garbage.clear()
+        del tensors
+        gc.collect()
+        (gc.disable if stop else gc.enable)()
+        return {"ui": {"shapes": shapes}, "result": (value,)}
+
+
+gc.freeze()  # ComfyUI collects its garbage after each prompt, which need not walk the host itself
+NODE_CLASS_MAPPINGS = {"Probe": Probe, "Garbage": Garbage}

@@ -74,8 +74,7 @@ def encode_media(
 ) -> tuple[data.Conditioning, Film]:
     """Encodes the media of placed shots, and returns their conditioning and a film with a place for each."""
     check_vae_family(vae, shots[0].shape.is_picture)
-    has_work = any(shot.needs_encoding or shot.encodes_pictures for shot in shots)
-    with releasing_memory("Media encoding", has_work):
+    with releasing_memory("Media encoding"):
         film, conditions = encode_shots(shots, as_vaes(vae, audio_vae))
     if any(shot.encodes_pictures for shot in shots) and not isinstance(vae, HostedVideoVae):
         note("ComfyUI's VAE encodes pictures a little differently from the reference. H3 Loader's is exact.")

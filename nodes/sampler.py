@@ -107,7 +107,7 @@ class Sampler(io.ComfyNode):
         parts, takes = zip(*_takes(positive, latent, film, sampler, notes.append), strict=True)
         vaes = as_vaes(vae, None)
         if sampler.low_res_steps:
-            with releasing_memory("Media encoding", any(take.conditions for take in takes)):
+            with releasing_memory("Media encoding"):
                 takes = tuple(
                     _with_small(*pair, vaes, upscaler is not None) for pair in zip(parts, takes, strict=True)
                 )
@@ -136,7 +136,7 @@ class Sampler(io.ComfyNode):
                 notes.append(line)
             engine = HostEngine(model, parts[number], notes.append, choose_fast_paths(job, setup, notes.append))
             about = f"Shot {number + 1}: " if len(takes) > 1 else ""
-            with releasing_memory("Sampling", job.stop is None):  # else the steps at full size follow
+            with releasing_memory("Sampling"):
                 denoiser = Denoiser(
                     engine, store, lambda line: notes.append(about + line), unfinished=unfinished
                 )

@@ -80,11 +80,16 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 @contextmanager
-def releasing_memory(stage: str, device: torch.device, log: Note) -> Iterator[None]:
-    """Frees unused memory, allocator caches included, when the `with` block ends, and logs how much."""
+def releasing_memory(stage: str, device: torch.device, log: Note, collects: bool = True) -> Iterator[None]:
+    """Frees unused memory, allocator caches included, when the `with` block ends, and logs how much.
+
+    A stage that leaves no tensor in a reference cycle can turn `collects` off, and skip the garbage collection.
+    """
     yield
     before = _used(device)
-    release_memory(device)
+    if collects:
+        gc.collect()
+    empty_caches(device)
     trim_heap()
     amounts = [
         f"{max(0, before[kind] - now) // _MIB:,} MiB of {kind} ({now // _MIB:,} still held)"

@@ -87,7 +87,7 @@ def model_options(**picked: Any) -> ModelOptions:
 
 def train_in_child(request: Request, pictures: Sequence[Path], note: Note) -> None:
     """Trains in a child process with the device to itself, and previews its pictures. A cancel lets it save."""
-    with releasing_memory("Unloading for training"):
+    with releasing_memory("Unloading for training", collects=True):
         comfy.model_management.unload_all_models()
     bar = comfy.utils.ProgressBar(1)
     shown: dict[Path, int] = {}

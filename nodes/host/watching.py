@@ -1,7 +1,7 @@
 """Progress bars, cancelling, releasing memory and logging, through ComfyUI's own means."""
 
 import logging
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 
 import comfy.model_management
 import comfy.utils
@@ -22,14 +22,12 @@ def show_on_node(line: str) -> None:
         PromptServer.instance.send_progress_text(line, running.node_id)
 
 
-def releasing_memory(stage: str, is_needed: bool = True) -> AbstractContextManager[None]:
+def releasing_memory(stage: str, collects: bool = False) -> AbstractContextManager[None]:
     """Frees cached memory after a stage. Weights stay: ComfyUI moves them when the next stage needs room.
 
-    Its garbage collection walks the whole host, so a stage that leaves nothing much can do without.
+    A garbage collection walks the whole host, so a render's stages leave no tensor for one to find.
     """
-    if not is_needed:
-        return nullcontext()
-    return memory.releasing_memory(stage, comfy.model_management.get_torch_device(), log)
+    return memory.releasing_memory(stage, comfy.model_management.get_torch_device(), log, collects)
 
 
 def may_pin() -> bool:

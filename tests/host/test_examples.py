@@ -22,11 +22,12 @@ def check_video(path, shot):
         frames = [frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)]
     with av.open(path) as file:
         sound = [frame.to_ndarray() for frame in file.decode(audio=0)]
+        rate = file.streams.audio[0].rate  # a soundtrack keeps its own
     # An example may go on to lengthen or enlarge its shot.
     height, width, _ = frames[0].shape
     assert len(frames) >= shot["num_frames"] and width >= shot["width"] and height >= shot["height"]
     assert all(frame.std() > 1 for frame in frames)
-    assert sum(part.shape[1] for part in sound) / 32_000 == pytest.approx(len(frames) / 24, abs=0.05)
+    assert sum(part.shape[1] for part in sound) / rate == pytest.approx(len(frames) / 24, abs=0.05)
     assert all(part.shape[0] == 2 for part in sound) and any(part.any() for part in sound)
 
 

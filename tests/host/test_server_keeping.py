@@ -9,7 +9,7 @@ from safetensors.torch import save
 
 from comfyui_h3.h3.pipeline.deliver.latent_file import load_film
 from comfyui_h3.harness.films import random_latents
-from comfyui_h3.harness.graphs import clip_graph, command_line_flags, node, saving_video
+from comfyui_h3.harness.graphs import clip_graph, command_line_flags, node, saving_video, with_keyframes
 from comfyui_h3.harness.server import start_server
 from support import model_files as files
 from support.command import h3
@@ -157,3 +157,21 @@ def test_the_saved_video_carries_its_settings_and_the_node_its_health(server):
     assert h3("check", server.saved(run, "save"))["settings"]["seed"] == 202
     log = (server.base / "log.txt").read_text(encoding="utf-8")
     assert all(f"{stage} released" in log for stage in ("Text encoding", "Sampling", "Decoding"))
+
+
+@pytest.mark.parametrize(
+    "sampler",
+    [{"low_res_steps": 1}, pytest.param({"attention": "int8", "seed": 31}, marks=pytest.mark.slow)],
+    ids=["low resolution first", "int8 attention"],
+)
+def test_a_render_leaves_no_tensor_for_the_garbage_collector(server, sampler):
+    """That is why its stages can do without a collection. The planted tensor shows that one would be found."""
+    graph = with_keyframes(
+        before=node("Garbage", value=f"A kite, {sampler}.", stop=True),
+        text={"prompt": ["before", 0]},
+        shot={"width": 128, "height": 64},
+        sampler=sampler,
+        probe=node("Garbage", value=["decode", 0], stop=False, plant=True),
+        decode=saving_video()["decode"],
+    )
+    assert server.run(graph).outputs["probe"]["shapes"] == [[3, 5]]
