@@ -61,6 +61,8 @@ class Components:
         self.cancelled = threading.Event()
         self._opened: dict[Hashable, tuple[Any, list[str]]] = {}
         self._lock, self._calls = threading.RLock(), 0
+        if self.context.networks is not None:
+            self.context.networks.yield_when_idle(self._lock)
 
     @property
     def rank_options(self) -> dict[str, Any]:

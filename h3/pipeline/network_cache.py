@@ -2,6 +2,8 @@
 
 import math
 import sys
+import threading
+import weakref
 from collections.abc import Callable, Hashable
 from itertools import chain
 from typing import Any, TypeVar
@@ -14,6 +16,10 @@ from ..models.linears import StreamedLinear
 from ..models.text_encoder.kept_weights import KeptWeights, stored_bytes
 
 Network = TypeVar("Network", bound=nn.Module)
+
+# Pipelines on one card, such as H3-Image's and H3's, take turns at its memory.
+_CACHES: "weakref.WeakSet[NetworkCache]" = weakref.WeakSet()
+_CACHES_LOCK = threading.Lock()
 
 
 class NetworkCache:
@@ -33,6 +39,13 @@ class NetworkCache:
         self._weight_ram = math.inf if weight_ram is None else weight_ram
         self._text_limit = self._weight_ram
         self.text_weights = KeptWeights(lambda: self._text_limit) if keeps_text else None
+        self._in_use = threading.RLock()
+
+    def yield_when_idle(self, in_use: "threading.RLock") -> None:
+        """Lets other caches on the card drop these networks for room, unless another thread holds `in_use`."""
+        self._in_use = in_use
+        with _CACHES_LOCK:
+            _CACHES.add(self)
 
     def find(self, role: Hashable, key: object) -> Any:
         """Returns the cached network for a role, or None. A network loaded under another key is dropped."""
@@ -58,6 +71,7 @@ class NetworkCache:
     def make_room(self, needed: int, role: Hashable = None) -> None:
         """Moves the other roles' networks off the device, the smallest first, until `needed` bytes fit."""
         self._has_room_for = None
+        self._drop_idle(needed - self.resident_bytes(role))
         self.leave_ram(self._ram_wanted(needed, role))
         for other in sorted(self._kept, key=self.resident_bytes):
             release_memory(self._device)
@@ -101,6 +115,18 @@ class NetworkCache:
         if self.text_weights is not None:
             self.text_weights.release()
         self.clear()
+
+    def _drop_idle(self, needed: int) -> None:
+        """Drops the networks that idle pipelines keep on this card, until `needed` more bytes fit."""
+        with _CACHES_LOCK:
+            others = [cache for cache in _CACHES if cache is not self and cache._device == self._device]
+        for cache in others:
+            if self._device.type != "cpu" and cache._in_use.acquire(blocking=False):
+                try:
+                    if cache.all_resident_bytes() and free_bytes(self._device) < needed + SPARE_BYTES:
+                        cache.clear()
+                finally:
+                    cache._in_use.release()
 
     def _ram_wanted(self, needed: int, role: Hashable) -> int:
         """Returns the bytes of RAM to leave for a network.
