@@ -83,6 +83,8 @@ class Sampler(io.ComfyNode):
         is_picture = None if path is None else graph.makes_picture(cls.hidden)
         if path is not None and is_picture is not None:
             check_family(path, is_h3_image(path), is_picture)
+            if is_picture and not graph.has_our_loader(cls.hidden):
+                raise H3Error(facts.IMAGE_NEEDS_OUR_LOADER)
             if is_picture:
                 check_picture_sampling(_asked(settings))
             else:

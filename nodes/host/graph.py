@@ -51,6 +51,11 @@ def model_file(hidden: Any) -> Path | None:
     return None
 
 
+def has_our_loader(hidden: Any) -> bool:
+    """Says whether the links behind this node's `model` end in H3 Loader."""
+    return any(node["class_type"] == "H3PackLoader" for node in _chain(hidden, _is_model))
+
+
 def stock_loras(hidden: Any) -> list[str]:
     """Returns the LoRAs that ComfyUI's own loaders add to this node's `model`, where the links tell."""
     names = []

@@ -33,6 +33,12 @@ LORA_NAMES = "h3pack.lora_names"
 LORA_HEADS = "h3pack.heads"  # how many per-step heads it has then
 LORA_GATES = "h3pack.gates"  # whether one brought FastH3's
 
+IMAGE_NEEDS_OUR_LOADER = (
+    "H3 Sampler and H3 LoRA take H3-Image only from H3 Loader, and this model is from another loader. Pick "
+    "H3-Image's file as H3 Loader's diffusion_model, and connect that model. Or keep this loader, and use "
+    "ComfyUI's own LoRA loader and KSampler."
+)
+
 _HEAD = "diffusion_model.final_layer.video_out.weight"
 _GUIDANCE_OPTIONS = ("sampler_cfg_function", "sampler_pre_cfg_function", "sampler_post_cfg_function")
 
@@ -41,10 +47,7 @@ def check_is_h3(model: Any) -> None:
     if not isinstance(model.model, comfy.model_base.MiniMaxH3):
         raise H3Error(f"The model is {type(model.model).__name__}, not MiniMax H3. Connect an H3 model.")
     if isinstance(model.model, getattr(comfy.model_base, "MiniMaxH3Image", ())):
-        raise H3Error(
-            "The model is H3-Image from another loader. Load it with H3 Loader, or sample it with ComfyUI's "
-            "own nodes."
-        )
+        raise H3Error(IMAGE_NEEDS_OUR_LOADER)
 
 
 def is_image(model: Any) -> bool:

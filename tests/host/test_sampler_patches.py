@@ -218,5 +218,5 @@ def test_an_h3_image_model_is_refused_by_name(request_, models, monkeypatch):
         comfy.model_base, "MiniMaxH3Image", type("Image", (comfy.model_base.MiniMaxH3,), {}), False
     )
     (model := stock_model(models)).model.__class__ = comfy.model_base.MiniMaxH3Image
-    with pytest.raises(H3Error, match="H3-Image"):
+    with pytest.raises(H3Error, match=r"H3-Image only from H3 Loader.*as H3 Loader's diffusion_model"):
         sample(model, *request_)

@@ -114,6 +114,20 @@ def test_a_wrong_graph_is_refused_before_the_prompt_is_encoded(server, folder, c
     assert words in run.error and "text" not in run.executed
 
 
+def test_another_loaders_picture_model_is_refused_before_the_prompt_is_encoded(
+    server, folder, tmp_path_factory
+):
+    (file := server.base / "models" / h3_image.DIT).parent.mkdir(exist_ok=True)
+    shutil.copy(h3_image.both_in(tmp_path_factory) / h3_image.DIT, file)
+    try:
+        stock = node("UNETLoader", unet_name=file.name, weight_dtype="default")
+        graph = picture_graph(stock=stock, sampler={"model": ["stock", 0]}, text={"prompt": "Never encoded."})
+        run = server.attempt(graph)
+        assert "as H3 Loader's diffusion_model" in run.error and not {"text", "stock"} & set(run.executed)
+    finally:
+        file.unlink()
+
+
 def test_the_loader_lists_h3s_files_first_and_refuses_a_mix(server, folder, tiny):
     other = shutil.copytree(tiny / "vae", server.base / "models/diffusers/Other-H3/vae")
     try:
