@@ -49,6 +49,11 @@ BEFORE_DOWNLOADING = {
     "zh": f"模型文件共 **约 40 GB**。下载前请先阅读 [MiniMax 的许可协议]{_LICENCE}：它对使用地区和用途有限制。"  # noqa: RUF001
     "`tiny` 模板无需下载。",
 }
+_IMAGE_LICENCE = "(https://huggingface.co/MiniMaxAI/MiniMax-H3-Image)"
+BEFORE_DOWNLOADING_H3_IMAGE = {
+    "en": f" H3-Image's two files come under [a licence of their own]{_IMAGE_LICENCE}. Read that first too.",
+    "zh": f"H3-Image 的两个文件另有[自己的许可协议]{_IMAGE_LICENCE}，也请先阅读。",  # noqa: RUF001
+}
 
 # Adds the notes, and gives each node its least size with room for its text and its picture.
 _PREPARE = """([prompt, notes]) => {
@@ -94,6 +99,12 @@ def draft(page, name):
     if any(downloads(node["inputs"].values()) for node in prompt.values()):
         notes[0] = {
             language: f"{text}\n\n{BEFORE_DOWNLOADING[language]}" for language, text in notes[0].items()
+        }
+    if any(
+        "h3_image" in file["name"] for node in prompt.values() for file in downloads(node["inputs"].values())
+    ):
+        notes[0] = {
+            language: text + BEFORE_DOWNLOADING_H3_IMAGE[language] for language, text in notes[0].items()
         }
     page.evaluate(_PREPARE, [prompt, [note["en"] for note in notes]])
     workflow = browser.as_workflow(page) | {"id": str(uuid.uuid5(uuid.NAMESPACE_URL, f"h3pack/{name}"))}

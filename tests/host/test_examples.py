@@ -93,6 +93,8 @@ def test_example_has_its_texts_in_chinese_and_warns_before_a_download(name):
     assert all(re.search("[\u4e00-\u9fff]", chinese[text]) for text in [note, *titles])
     for text, licence in (note, "licence"), (chinese[note], "许可协议"):
         assert ("40 GB" in text and licence in text) == bool(links_in(workflow))
+        has_h3_image = any("h3_image" in file for file, _, _ in links_in(workflow))
+        assert ("MiniMaxAI/MiniMax-H3-Image" in text) == has_h3_image
 
 
 @pytest.mark.parametrize("name", NAMES)
