@@ -52,7 +52,7 @@ def clips(options: Namespace, reporter: Reporter) -> Result:
         reporter.log(f"Wrote {target}.")
     if not options.json:
         print_lines(describe(film))
-    size = {"width": film.canvas.width, "height": film.canvas.height, "frames": film.frames}
+    size = {"width": film.size.width, "height": film.size.height, "frames": film.frames}
     return size | {"clips": listing(film), "latents": target and str(target)}
 
 

@@ -164,6 +164,8 @@ class Clip:
         if health and format.picture and format.sound and not (request.trim_to or request.match_color):
             self.health = health
         conversion = played.conversion if format.picture else Playback(self._film, request.trim_to).conversion
+        if is_still(path):  # which takes no frame rate
+            conversion = replace(conversion, rate=played.rate, steadies=False)
         size = {
             "width": conversion.size.width,
             "height": conversion.size.height,

@@ -284,8 +284,8 @@ def check_family(name: Path | str, is_image: bool, is_picture: bool) -> None:
     if is_image and not is_picture:
         raise H3Error(
             f"{name} belongs to H3-Image, which makes single pictures: it has no frames or sound, and cannot "
-            "work on a video or be trained. For those, use H3's files. For a picture, use generate with no "
-            "length, or set picture on H3 Shot."
+            "work on a video or be trained. For those, use H3's files. For a picture, generate 1 frame "
+            "(--frames 1), or set picture on H3 Shot."
         )
     if is_picture and not is_image:
         raise H3Error(

@@ -204,6 +204,36 @@ def test_a_batch_gives_pictures_and_a_contact_sheet_and_keeps_them(folder, tmp_p
 
 
 @pytest.mark.slow
+def test_each_row_of_a_mixed_batch_gets_the_file_of_its_kind(both):
+    rows = [{"prompt": "A kite.", "num_frames": 1}, {"prompt": "A kite.", "num_frames": 5, "steps": 1}]
+    pipe = H3Pipeline.from_pretrained(both)
+    for name, shared in ("plain", {}), ("pictures", {"num_frames": 1}):
+        made = pipe.batch(rows, name, **SMALL, **shared)
+        assert [(clip.output.suffix, clip.status) for clip in made] == [(".png", "made"), (".mp4", "made")]
+
+
+@pytest.mark.slow
+def test_a_pictures_report_has_its_one_frame_and_its_own_size(folder):
+    flags = ["--fps", 60, "--loudness", -14, "--save-latents", "a.h3latent"]
+    result = h3("generate", "--model", folder, *FLAGS, *flags, "-o", "a.png")
+    assert (result["frames"], result["seconds"]) == (1, 1 / 24)
+    assert told(result["notes"], "fps is not used") and told(result["notes"], "loudness is not used")
+    listed = h3("clips", "a.h3latent")
+    assert (listed["width"], listed["height"]) == (96, 64)
+
+
+@pytest.mark.slow
+def test_a_pipeline_edits_its_own_picture(folder):
+    pipe = H3Pipeline.from_pretrained(folder)
+    first = pipe.generate("A kite.", **SMALL)
+    made, expected, other = (
+        pipe.generate("In snow.", references=[reference], **SMALL).latents.video
+        for reference in (first, next(first.frames()), picture(96, 64))
+    )
+    assert_matches(made, expected, 0, other)
+
+
+@pytest.mark.slow
 def test_two_ranks_give_the_picture_of_one(folder):
     require_gloo()
 
@@ -238,6 +268,8 @@ def test_two_ranks_give_the_picture_of_one(folder):
         (["--seconds", 5], "no frames or sound"),
         (["-o", "a.mp4"], "not for a .mp4"),
         (["-o", "a.wav"], "not for a .wav"),
+        (["-o", "a.otio"], "not for a .otio"),
+        (["--exact-seconds", 1], "exact_seconds is for a clip"),
         (["--soundtrack", "in.wav"], "soundtrack is for a clip"),
         (["--first-frame", "in.png"], "first_frame is for a clip"),
         (["--guide", "in.png", 0], "A guide is for a clip"),
@@ -263,7 +295,7 @@ def test_mixed_parts_are_refused_before_any_weights(folder, both, tiny):
         return refusal("generate", "--model", model, *FLAGS, "-o", "a.png", *flags)
 
     assert "belongs to H3's video model" in generate(folder, "--video-vae", both / files.VIDEO_VAE)
-    assert "belongs to H3-Image" in generate(both, "--video-vae", h3_image.VAE)
+    assert told([generate(both, "--video-vae", h3_image.VAE)], "belongs to H3-Image", "--frames 1")
     assert "needs H3-Image" in generate(tiny, "--frames", 1)
     assert "no audio VAE" in generate(folder, "--audio-vae", both / files.AUDIO_VAE)
 
@@ -298,6 +330,27 @@ def test_work_on_clips_refuses_the_model_and_its_pictures(folder, tiny, tmp_path
     assert "be trained" in refusal(
         "train", "--model", folder, "--data", "prompts.txt", "--reward", "sharpness", "--out", "run"
     )
+
+
+@pytest.mark.usefixtures("no_weights")
+def test_prunas_files_make_no_picture_under_any_name(both, tmp_path):
+    """Its diffusion model has H3's tensors, and its VAE those of H3-Image's but for one axis."""
+
+    def generate(*flags):
+        return refusal("generate", "--model", both, "--frames", 1, *FLAGS, "-o", "a.png", *flags)
+
+    def with_time_axis(own):
+        return own | {"post_quant_conv.weight": own["post_quant_conv.weight"][:, :, None]}
+
+    def with_connector(own):
+        return own | {"text_connector.proj.weight": torch.zeros(2, 2)}
+
+    dit = shutil.copy(both / files.DIT, tmp_path / "minimax_h3_image_pruned.safetensors")
+    assert "belongs to H3's video model" in generate("--dit", dit)
+    vae = files.rewrite(both / h3_image.VAE, tmp_path / "minimax_h3_image_vae.safetensors", with_time_axis)
+    assert "Pruna's P-H3-Image" in generate("--video-vae", vae)
+    qwen = files.rewrite(both / files.QWEN, tmp_path / "qwen3vl.safetensors", with_connector)
+    assert "Pruna's P-H3-Image" in generate("--text-encoder", qwen)
 
 
 def test_other_heads_and_prunas_folder_are_refused_by_name(both, tiny, tmp_path):

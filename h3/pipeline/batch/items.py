@@ -52,7 +52,7 @@ class Target:
     path: Path
     is_film: bool
     title: str  # of the list
-    suffix: str  # of the clips in a folder
+    suffix: str  # of the clips in a folder, if a format was asked for
     latents: Path | None
     has_pictures: bool = False  # its rows are H3-Image's
 
@@ -77,8 +77,7 @@ class Target:
             raise H3Error(f"The film and its latents cannot both be {path}. Name a .h3latent for the latents.")
         if own in SUFFIXES and has_pictures:
             raise H3Error(f"H3-Image makes pictures, which cannot go into the film {path}. Name a folder.")
-        usual = ".png" if has_pictures else ".mp4"
-        suffix = usual if format is None else asked
+        suffix = "" if format is None else asked
         return cls(
             path.absolute(), own in SUFFIXES, title, suffix, latents and latents.absolute(), has_pictures
         )
@@ -268,11 +267,13 @@ def items_of(row: ListedShot, number: int, shared: Mapping[str, Any], target: Ta
         raise H3Error(f"output is {own!r}. End it in {', '.join(CLIP_SUFFIXES)}, or in nothing.")
     own, has_several = own.removesuffix(suffix), len(seeds) > 1
     sheet = target.path / f"{clip_name(target.title, number, own, None)}_seeds.png" if has_several else None
+    is_picture = keywords.get("num_frames") == PICTURE_FRAMES if has_length else target.has_pictures
+    suffix = suffix or target.suffix or (".png" if is_picture else ".mp4")
     for seed in seeds:
         name = clip_name(target.title, number, own, seed if has_several else None)
-        output = target.path / f"{name}{suffix or target.suffix}"
+        output = target.path / f"{name}{suffix}"
         length = {}
-        if not has_length and (target.has_pictures or is_still(output)):
-            length = {"num_frames": PICTURE_FRAMES if target.has_pictures else STILL_FRAMES}
+        if not has_length and (is_picture or is_still(output)):
+            length = {"num_frames": PICTURE_FRAMES if is_picture else STILL_FRAMES}
         latents = target.latents and target.latents / f"{name}.h3latent"
         yield Item(row, NewRequest.among(keywords | length | {"seed": seed}), delivery, output, latents, sheet)
