@@ -83,6 +83,8 @@ class Sampler(io.ComfyNode):
         is_picture = None if path is None else graph.makes_picture(cls.hidden)
         if path is not None and is_picture is not None:
             check_family(path, is_h3_image(path), is_picture)
+            if is_picture and not graph.has_our_loader(cls.hidden):
+                raise H3Error(facts.IMAGE_NEEDS_OUR_LOADER)
             if is_picture:
                 check_picture_sampling(_asked(settings))
             else:
@@ -107,7 +109,7 @@ class Sampler(io.ComfyNode):
         parts, takes = zip(*_takes(positive, latent, film, sampler, notes.append), strict=True)
         vaes = as_vaes(vae, None)
         if sampler.low_res_steps:
-            with releasing_memory("Media encoding", any(take.conditions for take in takes)):
+            with releasing_memory("Media encoding"):
                 takes = tuple(
                     _with_small(*pair, vaes, upscaler is not None) for pair in zip(parts, takes, strict=True)
                 )
@@ -136,7 +138,7 @@ class Sampler(io.ComfyNode):
                 notes.append(line)
             engine = HostEngine(model, parts[number], notes.append, choose_fast_paths(job, setup, notes.append))
             about = f"Shot {number + 1}: " if len(takes) > 1 else ""
-            with releasing_memory("Sampling", job.stop is None):  # else the steps at full size follow
+            with releasing_memory("Sampling"):
                 denoiser = Denoiser(
                     engine, store, lambda line: notes.append(about + line), unfinished=unfinished
                 )
