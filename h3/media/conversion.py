@@ -33,7 +33,9 @@ class Scene(NamedTuple):
     def handles(self, head: int, tail: int) -> tuple[int, int]:
         """Counts the new frames that so many old ones before and after the scene give."""
         last = len(self.old) - 1 + tail
-        return int(head / self.step), max(0, int(last / self.step) + 1 - len(self.new))
+        # Without a tail there is none, even where a whole step would reach one more of the scene's own frames.
+        after = int(last / self.step) + 1 - len(self.new) if tail else 0
+        return int(head / self.step), max(0, after)
 
 
 @dataclass(frozen=True)

@@ -111,6 +111,19 @@ def test_no_frame_mixes_two_shots_and_the_cut_stays_in_place(tmp_path):
     assert found[[0, 29, 30, -1]] == pytest.approx([20, 20 + 11 * SPEED, 20, 20 + 4 * SPEED], abs=0.05)
 
 
+@pytest.mark.parametrize(
+    ("fps", "shown", "taken"),
+    [(12, (5, 4, 5), [0, 2, 0, 2, 0, 2, 4]), (6, (4, 1, 5, 2), [0, 0, 0])],
+    ids=["odd lengths", "a shot too short for a frame"],
+)
+def test_every_nth_frame_adds_none_at_the_end_of_a_shot(tmp_path, fps, shown, taken):
+    film = Film(tuple(rolling(5, spare=5 - count) for count in shown))
+    delivered(film, path := tmp_path / "a.mov", ball, fps=fps)
+    assert (places(path) - 20) / SPEED == pytest.approx(taken, abs=0.1)
+    picture, sound = (float(stream["duration"]) for stream in ffprobe(path)["streams"])
+    assert picture == pytest.approx(sound, abs=0.001)
+
+
 @pytest.mark.slow
 def test_a_loop_goes_round_evenly_and_keeps_all_its_sound(tmp_path):
     film = Film((rolling(22, overlap=5),), loops=True)
