@@ -56,7 +56,7 @@ class BridgedFootage(Footage):
         self, film_sound: NDArray[np.float32], part: range, rate: int = SAMPLE_RATE, layout: str = "stereo"
     ) -> Generator[NDArray[np.float32], None, None]:
         start, stop = (round(time * rate) for time in self.gap)
-        made = track_from_array(self._eased(film_sound, rate, layout), rate, "The new sound")
+        made = track_from_array(self._eased(film_sound, rate, layout), rate, "The new sound", layout)
         stretches = (self._first_track, 0, start), (made, start, stop), (self._second_track, stop, part.stop)
         for track, first, last in stretches:
             begins = max(first, part.start)

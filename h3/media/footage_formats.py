@@ -23,7 +23,7 @@ _PRORES_PROFILES = {
 }
 _LEAST_DNXHR = 256, 120
 _LOSSLESS = "ffv1", "huffyuv", "ffvhuff", "utvideo", "magicyuv", "v210", "rawvideo"
-_MOST_CHANNELS = 8  # that can be encoded again
+MOST_CHANNELS = 8  # that can be encoded again
 _HDR_BITS = 10
 
 
@@ -56,12 +56,14 @@ def losses(footage: Footage | None, format: FileFormat) -> list[str]:
     lost = _picture_loss(footage, own, format)
     if format.sound is None or not footage.seconds:
         return lost
-    for sound in own.other_sounds:
+    track = footage.video.track  # which a soundtrack replaces, and new sound makes impossible to copy
+    is_main_kept = track is not None and track.stored is not None and not footage.sounds
+    for sound in own.sounds if is_main_kept else own.other_sounds:
         if not holds_sound(footage, sound, format):
             lost.append(f"sound track of {sound.channels} channels")
-    for track in own.subtitles:
-        if subtitle_codec(track, format) is None:
-            lost.append(f"{track.codec} subtitles")
+    for subtitles in own.subtitles:
+        if subtitle_codec(subtitles, format) is None:
+            lost.append(f"{subtitles.codec} subtitles")
     return list(dict.fromkeys(lost))
 
 
@@ -90,6 +92,12 @@ def check_holds(footage: Footage | None, format: FileFormat) -> None:
         )
 
 
+def check_has_sound(footage: Footage | None, format: FileFormat) -> None:
+    """Refuses a format for sound alone if the footage is silent and stays so."""
+    if format.picture is None and footage is not None and not footage.has_sound:
+        raise H3Error(f"{footage.video.name} is silent, so there is no sound to write. Name a video file.")
+
+
 def format_notes(footage: Footage | None, format: FileFormat) -> list[str]:
     """Returns a line on each way in which a file of this format differs from the footage's own."""
     own = None if footage is None else footage.video.inventory
@@ -102,7 +110,8 @@ def format_notes(footage: Footage | None, format: FileFormat) -> list[str]:
         notes.append(f"Warning: {describe_losses(footage, format)}{remedy}")
     if format.picture is None:
         return [f"{name}: only its main sound track is written."] if own.other_sounds else []
-    if format not in FORMATS or (format.name == "hevc" and _picture_loss(footage, own, H264)):
+    is_chosen = format not in FORMATS or (format.name == "hevc" and _picture_loss(footage, own, H264))
+    if is_chosen and not _picture_loss(footage, own, format):
         notes.append(f"{name}: it is written as {format.label}, which keeps its {_depth(own)}.")
     if format.sound is None or not footage.seconds:
         return notes
@@ -114,9 +123,9 @@ def format_notes(footage: Footage | None, format: FileFormat) -> list[str]:
 
 
 def holds_sound(footage: Footage, sound: Stream, format: FileFormat) -> bool:
-    """Says whether a format can have one of the footage's other sound tracks, copied or encoded again."""
+    """Says whether a format can have one of the footage's sound tracks, copied or encoded again."""
     is_whole = footage.trimmed_to is None and footage.video.time_range == WHOLE
-    return sound.channels <= _MOST_CHANNELS or (is_whole and sound.codec in SOUNDS_HELD[format.container])
+    return sound.channels <= MOST_CHANNELS or (is_whole and sound.codec in SOUNDS_HELD[format.container])
 
 
 def subtitle_codec(track: Stream, format: FileFormat) -> str | None:

@@ -10,6 +10,7 @@ from typing import Any
 import av
 from av.container import OutputContainer
 from av.subtitles.codeccontext import SubtitleCodecContext
+from packaging.version import Version
 
 from .container import Stored, is_transparent
 from .inventory import TIMECODE, Inventory, Stream, converted_timecode, later_timecode
@@ -38,6 +39,8 @@ SUBTITLES_HELD = {
 }
 TEXT_SUBTITLES = "mov_text", "subrip", "ass", "webvtt", "text"
 CONVERTS_SUBTITLES = hasattr(SubtitleCodecContext, "subtitle_header")  # which PyAV 16.0 lacks
+# Before that, a copied stream states no frame rate, without which FFmpeg writes no timecode track.
+COPIES_TIMECODE = Version(av.__version__).major >= 19
 # Some languages have two codes, and FFmpeg writes only one of them into a MOV.
 _TWO_CODES = (
     "deu:ger fre:fra nld:dut swe:sve ell:gre isl:ice zho:chi fas:per sqi:alb rum:ron cze:ces slo:slk mkd:mac "
@@ -135,7 +138,7 @@ def label_file(container: OutputContainer, video: Video, own: Inventory, end: Fr
         tags[TIMECODE] = converted_timecode(timecode, video.rate, rate)
     picture: Any = container.streams[0]
     stated = picture.codec_context.framerate
-    if stated and stated.numerator > _MOST_TIMECODE_RATE * stated.denominator:
+    if COPIES_TIMECODE and stated and stated.numerator > _MOST_TIMECODE_RATE * stated.denominator:
         # A copied stream may state its clock as its rate. Save Video would fail on the file's own timecode.
         container.metadata.update({key: text for key, text in tags.items() if key != TIMECODE})
         picture.codec_context.framerate = min(video.rate, Fraction(_MOST_TIMECODE_RATE))

@@ -17,17 +17,27 @@ from ..base.reporting import Note, Progress, no_notes
 from .container import Stored
 from .conversion import Conversion
 from .footage import Footage, FramesFrom
-from .footage_formats import holds_sound, subtitle_codec
+from .footage_formats import MOST_CHANNELS, holds_sound, subtitle_codec
 from .footage_picture import encoded_picture
-from .footage_tracks import SOUNDS_HELD, Packets, copied, copyable, label, label_file, subtitles
-from .formats import H264, FileFormat
-from .inventory import TIMECODE
+from .footage_tracks import (
+    COPIES_TIMECODE,
+    SOUNDS_HELD,
+    Packets,
+    copied,
+    copyable,
+    label,
+    label_file,
+    subtitles,
+)
+from .formats import FLOAT_PCM, H264, FileFormat
+from .inventory import TIMECODE, Stream
 from .loudness import SoundStream, find_level
 from .sound import Track, track_from_file
 from .writer import SoundEncoder, open_container, sound_rate
 
-# By channels. The rest become stereo.
+# By channels, for the lossy codecs, which have few others. More channels become stereo.
 _LAYOUTS = {1: "mono", 3: "3.0", 4: "quad", 5: "5.0", 6: "5.1", 7: "6.1", 8: "7.1"}
+_TAKE_FLOATS = "mov", "matroska", "wav"
 
 
 def write_footage(
@@ -56,12 +66,8 @@ def write_footage(
         container.container_options["max_interleave_delta"] = str(av.time_base)
         streams = []
         if format.picture is not None:
-            stored = None
-            if footage.keeps_picture and not footage.trimmed_to:
-                stored = copyable(video, format.copies)
-            # A copied stream states no frame rate, and gets no timecode track. A MOV can copy frame by frame.
-            has_timecode = video.inventory is not None and TIMECODE in video.inventory.tags
-            if stored and not (has_timecode and format.container == "mov"):
+            stored = _picture_to_copy(footage, format, note)
+            if stored:
                 streams.append(copied(container, stored))
             else:
                 layers = readers.enter_context(closing(footage.layers(frames_from, film_frames)))
@@ -82,6 +88,24 @@ def write_footage(
         progress(total, total)
 
 
+def _picture_to_copy(footage: Footage, format: FileFormat, note: Note) -> Stored | None:
+    """Returns where the video's picture is stored, if all of it goes into the file as it is."""
+    video = footage.video
+    if not footage.keeps_picture or footage.trimmed_to:
+        return None
+    stored = copyable(video, format.copies)
+    if stored is None or video.inventory is None or TIMECODE not in video.inventory.tags:
+        return stored
+    if format.container == "mov":  # whose frames are then copied one by one, into a stream with a rate
+        return None
+    if format.container == "mp4" and not COPIES_TIMECODE:
+        note(
+            f"Warning: {video.name}: its timecode is kept only as a tag, which editing programs do not read. "
+            "For a timecode track, write a .mov, or update PyAV to 19."
+        )
+    return stored
+
+
 def _time(packet: "av.Packet[Any]") -> Fraction:
     return (packet.dts or 0) * (packet.time_base or Fraction(0))
 
@@ -98,7 +122,7 @@ def _sounds(
     """Adds a stream for each of the video's sound tracks, in their order, and yields each one's packets."""
     video, own = footage.video, footage.video.inventory
     others = own.other_sounds if own and format.picture and footage.seconds else []
-    main = next((each for each in own.sounds if each.number == own.main_sound), None) if own else None
+    main = own.main if own else None
     for sound in sorted([main, *others], key=lambda each: each.number if each else -1):
         part, codecs = footage, format.copies
         if own is not None and sound is not None and sound is not main:
@@ -108,6 +132,8 @@ def _sounds(
             alone = replace(video, track=replace(track, time_range=video.time_range))
             part = Footage(alone, footage.seconds, footage.size, Fraction(0), trimmed_to=footage.trimmed_to)
             codecs = SOUNDS_HELD[format.container]
+        elif sound is not None and sound.channels > MOST_CHANNELS and format.picture:
+            codecs = SOUNDS_HELD[format.container]
         stored, loudness = None, conversion.loudness if conversion and part is footage else None
         if loudness is not None and others:
             note(f"{video.name}: only its main sound track gets the loudness. The others stay as they are.")
@@ -116,7 +142,9 @@ def _sounds(
         if stored:
             packets = copied(container, stored)
         elif part.has_sound:
-            packets = _encoded_sound(container, format, part, film_sound, end, loudness, note)
+            packets = _encoded_sound(
+                container, _as_deep_as(sound, format), part, film_sound, end, loudness, note
+            )
         else:
             continue
         label(container, sound)
@@ -139,13 +167,28 @@ def _subtitles(
             yield packets
 
 
+def _as_deep_as(sound: Stream | None, format: FileFormat) -> FileFormat:
+    """Gives a lossless format floats for a track of floats, whose peaks may lie above full scale."""
+    if sound is not None and sound.codec.startswith("pcm_f") and format.container in _TAKE_FLOATS:
+        return replace(format, sound=FLOAT_PCM)
+    return format
+
+
 def _sound_form(track: Track | None, otherwise: int) -> tuple[int, str]:
-    """Returns the sample rate and channel layout to write: the track's own, or stereo for a rare layout."""
+    """Returns a track's sample rate and channel layout, or else this rate and stereo."""
     if track is not None:
         with closing(track.blocks(Fraction(0), no_notes)) as blocks:
             for block in blocks:
-                return block.rate, _LAYOUTS.get(block.samples.shape[1], "stereo")
+                return block.rate, block.layout
     return otherwise, "stereo"
+
+
+def _layout_for(own: str, format: FileFormat) -> str:
+    """Returns the channel layout to write: a track's own, unless the format's codec may lack that."""
+    channels = av.AudioLayout(own).nb_channels
+    if channels <= MOST_CHANNELS and format.sound is not None and not format.sound.bit_rate:
+        return own
+    return _LAYOUTS.get(channels, "stereo")
 
 
 def _encoded_sound(
@@ -157,8 +200,10 @@ def _encoded_sound(
     loudness: float | None,
     note: Note,
 ) -> Packets:
-    own_rate, layout = _sound_form(footage.video.track, footage.film_sample_rate)
-    rate = sound_rate(format, own_rate)
+    own_rate, own_layout = _sound_form(footage.video.track, footage.film_sample_rate)
+    rate, layout = sound_rate(format, own_rate), _layout_for(own_layout, format)
+    if layout != own_layout.removesuffix("(side)") and layout != own_layout:  # that one is only renamed
+        note(f"Warning: {footage.video.name}: its sound is mixed from {own_layout} to {layout}.")
     total = round(end * rate)
     is_trimmed = footage.trimmed_to is not None
     loops = footage.loops and not is_trimmed

@@ -79,6 +79,7 @@ _AAC_RATES = 8000, 11_025, 12_000, 16_000, 22_050, 24_000, 32_000, 44_100, 48_00
 _AAC = SoundCodec("aac", "fltp", 192_000, _AAC_RATES)
 _OPUS = SoundCodec("libopus", "flt", 160_000, (48_000,))
 _PCM = SoundCodec("pcm_s24le", "s32")
+FLOAT_PCM = SoundCodec("pcm_f32le", "flt")
 _FLAC = SoundCodec("flac", "s32")  # of which it keeps 24 bits
 
 # Each frame of lookahead is memory, so x264 gets half of its own choice. Unless it is

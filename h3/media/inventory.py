@@ -49,6 +49,11 @@ class Inventory:
         return max(part.bits for part in av.VideoFormat(self.pixels).components)
 
     @property
+    def main(self) -> Stream | None:
+        """The sound track that the model hears."""
+        return next((sound for sound in self.sounds if sound.number == self.main_sound), None)
+
+    @property
     def other_sounds(self) -> list[Stream]:
         return [sound for sound in self.sounds if sound.number != self.main_sound]
 

@@ -55,11 +55,14 @@ class Sound:
         return self.samples.shape[1]
 
 
-def track_from_array(samples: NDArray[Any], rate: int, name: str) -> Track:
-    """Builds a sound track from an array of [channels, samples], as floats or as integers of any width."""
+def track_from_array(samples: NDArray[Any], rate: int, name: str, layout: str = "") -> Track:
+    """Builds a sound track from an array of [channels, samples], as floats or as integers of any width.
+
+    Without a `layout`, it has the usual one for so many channels.
+    """
     if samples.ndim != 2:
         raise H3Error(f"{name} has shape {list(samples.shape)}; a sound is channels × samples.")
-    layout = _layout(name, len(samples), rate)
+    layout = _layout(name, len(samples), rate, layout)
 
     def blocks(moment: Fraction, note: Note) -> Generator[SoundBlock, None, None]:
         count = samples.shape[1]

@@ -8,7 +8,7 @@ from ..base.files import AnyPath, user_path
 from ..base.options import takes
 from ..base.reporting import Callback, Reporter
 from ..media.conversion import exact_rate
-from ..media.footage_formats import check_holds
+from ..media.footage_formats import check_has_sound, check_holds
 from ..media.formats import check_picture_format
 from ..request.request import (
     BatchRequest,
@@ -147,5 +147,7 @@ def _check_saving(shot: Shot, saving: SaveRequest) -> None:
         size = saving.dimensions or footage.size
         if size != footage.size or exact_rate(saving.fps or float(rate)) != rate:
             footage = replace(footage, converted_to=size)
+    format = saving.format_over(user_path(saving.path), footage)
+    check_has_sound(footage, format)
     if not saving.drop_unsupported:
-        check_holds(footage, saving.format_over(user_path(saving.path), footage))
+        check_holds(footage, format)

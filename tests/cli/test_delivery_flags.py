@@ -11,6 +11,7 @@ from comfyui_h3.h3.pipeline.deliver.latent_file import save_film
 from comfyui_h3.harness.films import random_latents
 from comfyui_h3.harness.media_files import footage, write_video
 from support.command import h3, refusal
+from support.ffprobe import streams
 from support.stand_in_vaes import pictures_in, sound_in
 
 SETTINGS = {"prompt": "风筝", "seed": 3}
@@ -92,7 +93,7 @@ def test_a_wrong_range_is_refused_at_the_call(clip, mistake):
     [
         ("generate", None, ["--frames=22"], 22 / 24),
         ("extend", "latents", ["--frames=22", "--overlap=5"], 39 / 24),
-        ("extend", "video", ["--frames=22", "--cut"], 1 + 22 / 24),
+        ("extend", "video", ["--frames=22", "--cut"], 1 + 22 / 20),  # the model takes each of 10 fps twice
         ("edit", "video", ["--frames=22"], 1),
         ("redo", "latents", ["--clip=1", "--frames=39"], 56 / 24),
         ("refine", "latents", [], 22 / 24),
@@ -108,3 +109,31 @@ def test_too_long_a_trim_is_refused_before_the_render(
     assert f"lasts {seconds:.3f} s" in refusal(*command, f"--trim-to={seconds + 0.1}")
     with pytest.raises(AttributeError, match="encode"):  # the control: its whole length goes on to the render
         h3(*command, f"--trim-to={seconds}")
+
+
+@pytest.mark.slow
+def test_the_length_that_a_trim_is_checked_against_is_the_files(tiny, tmp_path):
+    source, path = write_video(tmp_path / "v.mp4", footage(10), 10), tmp_path / "a.mp4"
+    flags = "--frames=22", "--cut", "--allow-untrained-length", "--megapixels=0.002", "--steps=1"
+    command = "extend", source, *flags, "--prompt=Rain.", f"--model={tiny}", "--no-resume", "-o", path
+    h3(*command)
+    seconds = float(streams(path, "video")[0]["duration"])
+    assert f"lasts {seconds:.3f} s" in refusal(*command, "--trim-to=9")
+
+
+def test_the_sound_of_a_video_that_stays_silent_is_refused_before_the_render(tiny, tmp_path, monkeypatch):
+    monkeypatch.delattr(TextEncoder, "encode_group")
+    source, flags = write_video(tmp_path / "v.mp4", footage(22)), ["--frames=22", "--allow-untrained-length"]
+    command = (
+        "edit",
+        source,
+        *flags,
+        "--prompt=Rain.",
+        f"--model={tiny}",
+        "--no-resume",
+        "-o",
+        tmp_path / "a.wav",
+    )
+    assert "is silent, so there is no sound to write" in refusal(*command, "--keep=sound")
+    with pytest.raises(AttributeError, match="encode"):  # the control: it is given a sound
+        h3(*command, "--keep=picture")

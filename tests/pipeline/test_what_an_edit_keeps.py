@@ -14,7 +14,7 @@ from comfyui_h3.h3.diffusion.geometry import Canvas, ClipShape, samples_in
 from comfyui_h3.h3.media.colour import Signal
 from comfyui_h3.h3.media.files import read_media
 from comfyui_h3.h3.media.footage_formats import format_notes
-from comfyui_h3.h3.media.footage_tracks import CONVERTS_SUBTITLES
+from comfyui_h3.h3.media.footage_tracks import CONVERTS_SUBTITLES, COPIES_TIMECODE
 from comfyui_h3.h3.media.footage_writer import write_footage
 from comfyui_h3.h3.media.inventory import later_timecode
 from comfyui_h3.h3.media.pixels import widened
@@ -111,13 +111,55 @@ def test_subtitles_of_a_matroska_file_go_into_a_mov_with_their_language(master, 
     assert cues_of(path) == CUES.strip() and ffprobe.streams(path, "subtitle")[0]["tags"]["language"] == "chi"
 
 
-def test_a_copied_picture_keeps_its_timecode_even_if_it_states_its_clock_as_its_rate(tmp_path):
-    options = "-pix_fmt yuv420p -bsf:v h264_metadata=tick_rate=2000 -timecode 01:00:00:00"
+@pytest.mark.parametrize("clock", ["", "-bsf:v h264_metadata=tick_rate=2000"], ids=["rate", "clock"])
+def test_a_copied_picture_keeps_its_timecode_even_if_it_states_its_clock_as_its_rate(tmp_path, clock):
+    options = f"-pix_fmt yuv420p {clock} -timecode 01:00:00:00"
     source, path = camera(tmp_path / "in.mp4", *options.split()), tmp_path / "out.mp4"
-    edited(source, path, keep="picture")
+    notes = edited(source, path, keep="picture")
     assert ffprobe.packets(path)[0]["data_hash"] == ffprobe.packets(source)[0]["data_hash"]
-    if int(av.__version__.split(".")[0]) > 16:  # which gives a copied stream no rate, and so no timecode track
-        assert tags_of(path)["timecode"] == "01:00:00:00"
+    assert tags_of(path)["timecode"] == "01:00:00:00"
+    has_track = "tmcd" in [stream["codec_tag_string"] for stream in ffprobe.streams(path, "data")]
+    assert has_track == COPIES_TIMECODE != ("only as a tag" in notes)
+
+
+def recorded(path, layout, codec="pcm_s24le", level=0.1):
+    """A video with another tone in each channel."""
+    tones = "|".join(f"{level}*sin({600 + 150 * n}*t)" for n in range(av.AudioLayout(layout).nb_channels))
+    sound = "-f", "lavfi", "-i", f"aevalsrc={tones}:c={layout}:s=48000:d=1"
+    return camera(path, *sound, "-pix_fmt", "yuv420p", "-c:a", codec)
+
+
+@pytest.mark.parametrize(
+    ("layout", "suffix"), [("2.1", "mov"), ("4.0", "mkv"), ("7.1(wide)", "wav"), ("5.1(side)", "flac")]
+)
+def test_a_lossless_format_keeps_every_channel_of_any_layout(tmp_path, layout, suffix):
+    source, path = recorded(tmp_path / "in.mov", layout), tmp_path / f"out.{suffix}"
+    assert "mixed" not in edited(source, path)
+    assert np.array_equal(ffprobe.samples(path)[:, 40_000:], ffprobe.samples(source)[:, 40_000:])
+    assert ffprobe.streams(path, "audio")[0]["channel_layout"] == layout
+
+
+@pytest.mark.parametrize(("layout", "is_mixed"), [("2.1", True), ("5.1(side)", False)])
+def test_a_lossy_format_says_when_it_mixes_the_channels(tmp_path, layout, is_mixed):
+    notes = edited(recorded(tmp_path / "in.mov", layout), tmp_path / "out.mp4")
+    assert (f"mixed from {layout}" in notes) == is_mixed
+
+
+def test_a_kept_main_track_of_sixteen_channels_is_copied_or_its_loss_is_told(tmp_path):
+    source, path = recorded(tmp_path / "in.mov", "hexadecagonal"), tmp_path / "out.mov"
+    assert "Warning" not in edited(source, path, keep="sound")
+    assert np.array_equal(ffprobe.samples(path), ffprobe.samples(source))
+    notes = edited(source, tmp_path / "out.mp4", keep="sound")
+    assert "cannot hold its sound track of 16 channels. A .mov" in notes
+    assert "to stereo" in edited(source, path)
+
+
+@pytest.mark.parametrize("suffix", ["mov", "mkv", "wav"])
+def test_a_recording_in_floats_keeps_its_peaks_above_full_scale(tmp_path, suffix):
+    source, path = recorded(tmp_path / "in.mov", "stereo", "pcm_f32le", level=2), tmp_path / f"out.{suffix}"
+    edited(source, path)
+    kept, own = (ffprobe.samples(each)[:, 40_000:] for each in (path, source))
+    assert np.array_equal(kept, own) and kept.max() > 1.9
 
 
 def test_a_larger_result_is_all_the_films_with_the_sources_rate_tracks_and_timecode(master, tmp_path):

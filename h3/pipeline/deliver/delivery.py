@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from ...base.memory import trim_heap
-from ...base.reporting import H3Error, Note, Progress
+from ...base.reporting import Note, Progress
 from ...base.writing import whole_file
 from ...diffusion.geometry import FPS, STILL_FRAMES, samples_in
-from ...media.footage_formats import format_for, format_notes
+from ...media.footage_formats import check_has_sound, format_for, format_notes
 from ...media.footage_writer import write_footage
 from ...media.formats import (
     DEFAULT_CRF,
@@ -59,8 +59,7 @@ def deliver(
     `sound` is from `own_sound`, or None for a format that has none. One with no picture decodes no frames.
     """
     film, footage, conversion = played.film, played.footage, played.conversion
-    if format.picture is None and footage is not None and not footage.has_sound:
-        raise H3Error(f"{footage.video.name} is silent, so there is no sound to write. Name a video file.")
+    check_has_sound(footage, format)
     _announce(played, format, crf, note)
     meter = _meter(played, sound)
     trim_heap()  # what the sound took grows with the clip, and would lie under the pictures' peak
