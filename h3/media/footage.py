@@ -19,7 +19,7 @@ from .colour import Signal
 from .footage_tracks import Packets, stored_packets
 from .pacing import OWN_PACE, between
 from .pixels import Pixels, bits_of, blended, deep_pixels, pasted, resized, widened
-from .sound import stream_sound, track_from_array
+from .sound import Recording, stream_sound, track_from_array
 from .time_range import TimeRange
 from .video import Frame, Video
 
@@ -98,6 +98,7 @@ class Footage:
     trimmed_to: Fraction | None = None  # where the result ends early
     pace: Fraction = OWN_PACE  # the film's frames in a second of the video
     film_sample_rate: int = SAMPLE_RATE  # of the sound that `mix` is given, which is at the video's speed
+    song: Recording | None = None  # a soundtrack that follows the video's own sound, and must fit the file too
     converted_to: tuple[int, int] | None = None  # the size of its file, if that has another size or frame rate
 
     @property
@@ -107,6 +108,24 @@ class Footage:
     @property
     def has_sound(self) -> bool:
         return self.video.track is not None or bool(self.sounds)
+
+    def sound_form(self) -> tuple[int, str]:
+        """Returns the result's sample rate and channel layout: the video's own, unless a song needs more."""
+        rate, layout = self.own_sound_form()
+        if self.song is None:
+            return rate, layout
+        if layout == "mono" and not np.array_equal(*self.song.samples):
+            layout = "stereo"
+        return max(rate, self.song.rate), layout
+
+    def own_sound_form(self) -> tuple[int, str]:
+        """Returns the sample rate and channel layout of the video's sound, or of the film's if it is silent."""
+        track = self.video.track
+        if track is not None:
+            with closing(track.blocks(Fraction(0), no_notes)) as blocks:
+                for block in blocks:
+                    return block.rate, block.layout
+        return self.film_sample_rate, "stereo"
 
     def end(self, film_frames: int) -> Fraction:
         if self.trimmed_to:

@@ -13,7 +13,7 @@ import numpy as np
 from av.container import OutputContainer
 from numpy.typing import NDArray
 
-from ..base.reporting import Note, Progress, no_notes
+from ..base.reporting import Note, Progress
 from .container import Stored
 from .conversion import Conversion
 from .footage import Footage, FramesFrom
@@ -32,7 +32,7 @@ from .footage_tracks import (
 from .formats import FLOAT_PCM, H264, FileFormat
 from .inventory import TIMECODE, Stream
 from .loudness import SoundStream, find_level
-from .sound import Track, track_from_file
+from .sound import track_from_file
 from .writer import SoundEncoder, open_container, sound_rate
 
 # By channels, for the lossy codecs, which have few others. More channels become stereo.
@@ -174,15 +174,6 @@ def _as_deep_as(sound: Stream | None, format: FileFormat) -> FileFormat:
     return format
 
 
-def _sound_form(track: Track | None, otherwise: int) -> tuple[int, str]:
-    """Returns a track's sample rate and channel layout, or else this rate and stereo."""
-    if track is not None:
-        with closing(track.blocks(Fraction(0), no_notes)) as blocks:
-            for block in blocks:
-                return block.rate, block.layout
-    return otherwise, "stereo"
-
-
 def _layout_for(own: str, format: FileFormat) -> str:
     """Returns the channel layout to write: a track's own, unless the format's codec may lack that."""
     channels = av.AudioLayout(own).nb_channels
@@ -200,7 +191,7 @@ def _encoded_sound(
     loudness: float | None,
     note: Note,
 ) -> Packets:
-    own_rate, own_layout = _sound_form(footage.video.track, footage.film_sample_rate)
+    own_rate, own_layout = footage.sound_form()
     rate, layout = sound_rate(format, own_rate), _layout_for(own_layout, format)
     if layout != own_layout.removesuffix("(side)") and layout != own_layout:  # that one is only renamed
         note(f"Warning: {footage.video.name}: its sound is mixed from {own_layout} to {layout}.")

@@ -109,6 +109,19 @@ def test_an_extended_video_plays_the_song_at_its_own_speed_for_an_exact_length(p
     assert load_film(tmp_path / "film").sample_rate == (48_000 if fps == 24 else 32_000)
 
 
+@pytest.mark.parametrize(("rate", "channels"), [(32_000, 2), (48_000, 1)], ids=["a lower rate", "mono"])
+@pytest.mark.slow
+def test_a_song_after_a_video_with_a_lesser_sound_keeps_its_own_samples(pipe, tmp_path, rate, channels):
+    own, song = {"sound": tone(1, rate)[:channels], "sound_rate": rate}, song_file(tmp_path)
+    video = write_video(tmp_path / "v.mov", footage(24, 32, 32), **own, sound_codec="pcm_s24le")
+    clip = pipe.extend(video, "A singer.", soundtrack=song, overlap=5, **QUIET)
+    clip.save(tmp_path / "a.mov")
+    sound, written_rate = heard(tmp_path / "a.mov")
+    assert written_rate == clip.sample_rate == 48_000 and told(clip.notes, "becomes 48 kHz stereo")
+    assert np.abs(sound[:, 48_000:] - ffprobe.samples(song)[:, :34_000]).max() <= 2**-23
+    assert np.abs(sound - tone(2, 48_000)[:channels, :82_000])[:, 1000:44_000].max() < 0.001
+
+
 @pytest.mark.slow
 def test_a_soundtrack_takes_a_start_time_in_python_as_a_flag_and_as_a_column(pipe, tiny, tmp_path):
     song = song_file(tmp_path, seconds=3)

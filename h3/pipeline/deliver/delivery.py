@@ -206,6 +206,10 @@ def _note_resampling(played: Playback, format: FileFormat, note: Note) -> None:
     if written != own:
         why = "the rate of the video's sound" if written == played.sample_rate else f"for a {format.suffix}"
         note(f"The soundtrack is resampled from {own / 1000:g} to {written / 1000:g} kHz, {why}.")
+    footage = played.footage
+    if footage is not None and footage.sound_form() != footage.own_sound_form():
+        rate, layout = footage.sound_form()
+        note(f"{footage.video.name}: its sound becomes {rate / 1000:g} kHz {layout}, to hold the soundtrack.")
 
 
 def _counted(frames: Iterable[Pixels], total: int, progress: Progress) -> Iterator[Pixels]:

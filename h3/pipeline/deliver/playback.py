@@ -17,13 +17,14 @@ from torch import Tensor
 from ...base.memory import free_bytes
 from ...base.reporting import H3Error, Note, Progress, no_notes, no_progress
 from ...diffusion.geometry import FPS
+from ...media.bridged import BridgedFootage
 from ...media.conversion import Conversion, exact_rate
 from ...media.film import Film, settings_of_clips
 from ...media.footage import FramesFrom, at_steady_rate
 from ...media.formats import FileFormat
 from ...media.loudness import SoundStream, find_level
 from ...media.pixels import Pixels, Size
-from ...media.sound import Recording, resampled, track_rate
+from ...media.sound import Recording, resampled
 from ...media.writer import sound_rate
 from ...request.request import Delivery
 from .colour_matching import Grade, chain_grades, graded
@@ -61,9 +62,10 @@ class Playback:
         self.num_frames, self.seconds = film.frames, Fraction(film.frames, FPS)
         self.sample_rate = film.sample_rate
         if (footage := film.footage) is not None:
-            self.footage = replace(footage, film_sample_rate=film.sample_rate)
-            if footage.video.track is not None:
-                self.sample_rate = track_rate(footage.video.track)
+            is_extension = footage.extends and not isinstance(footage, BridgedFootage)
+            song = film.soundtrack.recording if is_extension and film.soundtrack else None
+            self.footage = replace(footage, film_sample_rate=film.sample_rate, song=song)
+            self.sample_rate, _ = self.footage.sound_form()
             self.size, self.rate = footage.size, footage.video.rate
             self.num_frames, self.seconds = footage.count(film.frames), footage.end(film.frames)
         self.reach = film.frames  # how many of the film's own frames the result draws on
