@@ -59,15 +59,27 @@ def test_the_canvas_takes_the_shape_of_the_size_unless_it_has_one(tiny):
 def test_no_file_holds_the_prompt_without_metadata(pipe, media):
     lines = []
     clip = pipe.generate("A zebra.", **media, **SMALL | {"callback": lambda event: lines.append(event.text)})
-    names = "a.mp4", "a.mov", "a.mkv", "a.webm", "a.wav", "a.flac", "a.png", "f%d.png", "a.otio"
+    names = (
+        "a.mp4",
+        "a.mov",
+        "a.mkv",
+        "a.webm",
+        "a.wav",
+        "a.flac",
+        "a.png",
+        "a.jpg",
+        "a.webp",
+        "f%d.png",
+        "a.otio",
+    )
     for folder, metadata in ("with", True), ("without", False):
         Path(folder).mkdir()
         clip.save_latents(f"{folder}/a.h3latent", metadata=metadata)
         for name in names:
             clip.save(f"{folder}/{name}", metadata=metadata, trim_to=1 / 24)
     told = {Path(line.split()[1][:-1]).as_posix() for line in lines if "with the prompt inside" in line}
-    assert told == {f"with/{name}" for name in names if name != "a.png"}
-    assert telling("with") == {*names[:6], "f1.png", "a_shot001.mov", "a.h3latent"} and not telling("without")
+    assert told == {f"with/{name}" for name in names}
+    assert telling("with") == {*names[:9], "f1.png", "a_shot001.mov", "a.h3latent"} and not telling("without")
     # An edit takes nothing along from its source's tags, even where it copies the picture.
     edited = pipe.edit("with/a.mp4", "A zebra.", keep="picture", allow_untrained_length=True, **SMALL)
     edited.save("without/b.mp4", metadata=False)
