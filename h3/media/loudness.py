@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from ..base.reporting import Note
 from .formats import FileFormat, SoundCodec
 from .pixels import ready_frames
+from .sound import samples_of, sound_frame
 
 Samples = NDArray[np.float32]  # [channels, samples]
 Pieces = Generator[Samples, None, None]  # which may hold a file open until it is closed
@@ -156,11 +157,12 @@ def _through_codec(sound: SoundStream, codec: SoundCodec) -> SoundStream:
         encoder.open()
         decoder: Any = av.CodecContext.create(encoder.codec.canonical_name, "r")
         decoder.extradata = encoder.extradata
+        to_floats = av.AudioResampler("flt")
         for frame in chain(_frames(sound.pieces(), sound), [None]):
             for packet in encoder.encode(frame):
                 for piece in decoder.decode(packet):
                     if packet.pts + piece.samples > 0:  # or else it is only the encoder's delay
-                        yield piece.to_ndarray()
+                        yield from map(samples_of, to_floats.resample(piece))
 
     return replace(sound, read=lambda part: _within(decoded(), part.start, len(part)), in_memory=None)
 
@@ -195,13 +197,13 @@ def _limited(pieces: Iterable[Samples], sound: SoundStream, ceiling: float) -> I
         ("aresample", str(_OVERSAMPLING * sound.rate)),
         ("alimiter", f"limit={_factor(ceiling):.6f}:release=20:level=0:latency=1"),
         ("aresample", str(sound.rate)),
-        ("aformat", "fltp"),
+        ("aformat", "flt"),
     )
-    return (np.asarray(frame.to_ndarray(), np.float32) for frame in _filtered(pieces, sound, *filters))
+    return map(samples_of, _filtered(pieces, sound, *filters))
 
 
 def _filtered(pieces: Iterable[Samples], sound: SoundStream, *filters: Filter) -> Iterator[av.AudioFrame]:
-    graph = _graph("fltp", sound.rate, sound.layout, *filters)
+    graph = _graph("flt", sound.rate, sound.layout, *filters)
     for frame in chain(_frames(pieces, sound), [None]):
         graph.push(frame)
         yield from ready_frames(graph)
@@ -210,8 +212,8 @@ def _filtered(pieces: Iterable[Samples], sound: SoundStream, *filters: Filter) -
 def _frames(pieces: Iterable[Samples], sound: SoundStream) -> Iterator[av.AudioFrame]:
     done = 0
     for piece in pieces:
-        frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(piece), "fltp", sound.layout)
-        frame.sample_rate, frame.pts, frame.time_base = sound.rate, done, Fraction(1, sound.rate)
+        frame = sound_frame(piece, sound.rate, sound.layout)
+        frame.pts, frame.time_base = done, Fraction(1, sound.rate)
         done += frame.samples
         yield frame
 

@@ -221,10 +221,10 @@ def _resampled(
             note("mono was copied to both sides" if layout == "mono" else f"mixed down from {layout} to stereo")
         # FFmpeg would make mono 3 dB quieter on its way to stereo.
         stays_mono = (layout, to_layout) == ("mono", "stereo")
-        resampler = av.AudioResampler("fltp", "mono" if stays_mono else to_layout, to_rate)
+        resampler = av.AudioResampler("flt", "mono" if stays_mono else to_layout, to_rate)
         for frame in chain(map(_as_frame, run), [None]):
             for piece in resampler.resample(frame):
-                yield time, piece.to_ndarray()
+                yield time, samples_of(piece)
                 time += Fraction(piece.samples, to_rate)
 
 
@@ -247,10 +247,20 @@ class _Stretches:
         return self._key
 
 
-def _as_frame(block: SoundBlock) -> av.AudioFrame:
-    frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(block.samples).reshape(1, -1), "flt", block.layout)
-    frame.sample_rate = block.rate
+def sound_frame(samples: NDArray[np.float32], rate: int, layout: str) -> av.AudioFrame:
+    """Copies [channels, samples] into a frame. It is interleaved, since eight planes crash PyAV 16."""
+    frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples.T).reshape(1, -1), "flt", layout)
+    frame.sample_rate = rate
     return frame
+
+
+def samples_of(frame: av.AudioFrame) -> NDArray[np.float32]:
+    """Returns a frame of interleaved floats as [channels, samples]."""
+    return np.ascontiguousarray(frame.to_ndarray().reshape(-1, frame.layout.nb_channels).T, np.float32)
+
+
+def _as_frame(block: SoundBlock) -> av.AudioFrame:
+    return sound_frame(block.samples.T, block.rate, block.layout)
 
 
 def _form(frame: av.AudioFrame) -> tuple[str, str, int]:

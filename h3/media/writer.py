@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from ..diffusion.geometry import FPS, GROUP_FRAMES, SAMPLE_RATE, Canvas
 from .formats import DEFAULT_CRF, H264, FileFormat, as_comment
 from .pixels import BT709, RGB, Pixels, Size, filter_graph, to_frame
-from .sound import resampled
+from .sound import resampled, sound_frame
 
 _AAC_PACKET = 1024  # samples
 # AAC smears a sound that starts or stops at once, which clicks in a loop. So the encoder also hears this many
@@ -129,8 +129,8 @@ class SoundEncoder:
             return []
         samples = np.pad(samples, ((0, 0), (self._lead, 0)))
         self._lead = 0
-        piece = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples), "fltp", self._layout)
-        piece.sample_rate, piece.pts, piece.time_base = self._rate, self._done, Fraction(1, self._rate)
+        piece = sound_frame(samples, self._rate, self._layout)
+        piece.pts, piece.time_base = self._done, Fraction(1, self._rate)
         self._done += samples.shape[1]
         return self._within(self._stream.encode(piece))
 

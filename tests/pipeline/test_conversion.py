@@ -233,6 +233,17 @@ def test_footage_is_still_copied_where_nothing_else_is_asked(filmed, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["a.mp4", "a.webm", "a.mov"])
+def test_eight_channels_are_limited_and_reach_the_loudness(tmp_path, name):
+    peaky = "aevalsrc=0.02*sin(3000*t)+0.1*lt(mod(t\\,0.5)\\,0.001):c=7.1:s=48000:d=1"
+    made = "-f", "lavfi", "-i", "testsrc2=s=64x32:d=1", "-f", "lavfi", "-i", peaky
+    ffmpeg(*made, "-pix_fmt", "yuv420p", "-c:a", "pcm_s24le", source := tmp_path / "in.mov")
+    notes = delivered(over(source), path := tmp_path / name, loudness=-7)
+    assert streams(path, "audio")[0]["channels"] == 8 and "limited" in notes
+    assert loudness(path)[0] == pytest.approx(-7, abs=0.5)
+
+
+@pytest.mark.slow
 def test_a_varying_rate_becomes_steady(filmed, tmp_path):
     uneven = "-vf", "select=not(between(n\\,20\\,24))", "-vsync", "vfr", "-an"
     ffmpeg("-i", filmed, *uneven, source := tmp_path / "uneven.mp4")
