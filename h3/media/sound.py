@@ -55,11 +55,14 @@ class Sound:
         return self.samples.shape[1]
 
 
-def track_from_array(samples: NDArray[Any], rate: int, name: str) -> Track:
-    """Builds a sound track from an array of [channels, samples], as floats or as integers of any width."""
+def track_from_array(samples: NDArray[Any], rate: int, name: str, layout: str = "") -> Track:
+    """Builds a sound track from an array of [channels, samples], as floats or as integers of any width.
+
+    Without a `layout`, it has the usual one for so many channels.
+    """
     if samples.ndim != 2:
         raise H3Error(f"{name} has shape {list(samples.shape)}; a sound is channels × samples.")
-    layout = _layout(name, len(samples), rate)
+    layout = _layout(name, len(samples), rate, layout)
 
     def blocks(moment: Fraction, note: Note) -> Generator[SoundBlock, None, None]:
         count = samples.shape[1]
@@ -218,10 +221,10 @@ def _resampled(
             note("mono was copied to both sides" if layout == "mono" else f"mixed down from {layout} to stereo")
         # FFmpeg would make mono 3 dB quieter on its way to stereo.
         stays_mono = (layout, to_layout) == ("mono", "stereo")
-        resampler = av.AudioResampler("fltp", "mono" if stays_mono else to_layout, to_rate)
+        resampler = av.AudioResampler("flt", "mono" if stays_mono else to_layout, to_rate)
         for frame in chain(map(_as_frame, run), [None]):
             for piece in resampler.resample(frame):
-                yield time, piece.to_ndarray()
+                yield time, samples_of(piece)
                 time += Fraction(piece.samples, to_rate)
 
 
@@ -244,10 +247,20 @@ class _Stretches:
         return self._key
 
 
-def _as_frame(block: SoundBlock) -> av.AudioFrame:
-    frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(block.samples).reshape(1, -1), "flt", block.layout)
-    frame.sample_rate = block.rate
+def sound_frame(samples: NDArray[np.float32], rate: int, layout: str) -> av.AudioFrame:
+    """Copies [channels, samples] into a frame. It is interleaved, since eight planes crash PyAV 16."""
+    frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples.T).reshape(1, -1), "flt", layout)
+    frame.sample_rate = rate
     return frame
+
+
+def samples_of(frame: av.AudioFrame) -> NDArray[np.float32]:
+    """Returns a frame of interleaved floats as [channels, samples]."""
+    return np.ascontiguousarray(frame.to_ndarray().reshape(-1, frame.layout.nb_channels).T, np.float32)
+
+
+def _as_frame(block: SoundBlock) -> av.AudioFrame:
+    return sound_frame(block.samples.T, block.rate, block.layout)
 
 
 def _form(frame: av.AudioFrame) -> tuple[str, str, int]:
