@@ -157,7 +157,10 @@ def _asked(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _last_shot(positive: data.Conditioning, latent: data.Latent, film: Film) -> Shot:
-    """Returns the shot that the sampling is settled for. Another pack's conditioning has only the latent's."""
+    """Returns the shot whose preset and size decide the sampler's settings.
+
+    Another pack's conditioning has no shot, so one is made from the latent.
+    """
     parts, carried = data.parts_of(positive), data.film_plan_of(latent)
     if carried.tie is not None:
         presets = {plan.shot.preset for _, plan in parts} - {None}
@@ -176,7 +179,7 @@ def _vae_of(positive: data.Conditioning) -> Any:
 
 
 def _with_small(part: data.Conditioning, take: Take, vaes: Vaes, has_upscaler: bool) -> Take:
-    """Returns a take whose pictures are encoded for the steps at low resolution too."""
+    """Adds half-size encodings of a shot's pictures, for the first sampling steps at low resolution."""
     plan = data.plan_of(part)
     if plan is None or plan.encoder.vae is None:
         if not has_upscaler or any(
@@ -197,7 +200,7 @@ def _with_small(part: data.Conditioning, take: Take, vaes: Vaes, has_upscaler: b
 def _takes(
     positive: data.Conditioning, latent: data.Latent, film: Film, sampler: SamplerSettings, note: Note
 ) -> list[tuple[data.Conditioning, Take]]:
-    """Returns each take to sample, after the conditioning that ComfyUI's model is shown for it."""
+    """Lists the encoded shots to sample, each after the conditioning that ComfyUI's model is shown for it."""
     plan, carried = data.plan_of(positive), data.film_plan_of(latent)
     if carried.tie is None:  # one clip, whose conditioning and latent may come from any pack
         masks = _masks(latent, film, carried.is_refining, note)

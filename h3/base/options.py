@@ -141,7 +141,7 @@ class Options:
 
     @classmethod
     def among(cls: type[Own], values: Mapping[str, Any]) -> Own:
-        """Builds the group from those of the values that are its own, and takes defaults for the rest."""
+        """Builds a group of options from the values that belong to it, with defaults for the rest."""
         return cls(**{name: values[name] for name in cls.__dataclass_fields__ if name in values})
 
     def changed(self) -> dict[str, Any]:

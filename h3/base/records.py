@@ -162,7 +162,7 @@ def _sure_header(path: Path, header: Header | None) -> Header:
 
 
 def _as_line(content: dict[str, Any] | H3Error) -> _Content:
-    """Turns a row under the lone heading of a .txt back into its line, so that it gets a line's checks."""
+    """Turns a row of a one-column .txt table back into a line, so that it is checked as a prompt is."""
     if isinstance(content, H3Error):
         return content
     (cell,) = content.values()

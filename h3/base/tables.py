@@ -50,29 +50,32 @@ class Header:
 
     @property
     def has_columns(self) -> bool:
-        """Whether most of the rows below are split by the same separator."""
+        """Whether most rows below this possible table header are split by the same separator."""
         return len(self.names) > 1 and 2 * sum(len(cells) > 1 for cells in self.below) > len(self.below)
 
     @property
     def is_lone(self) -> bool:
-        """Whether it is one word above whole lines. A pandas table of one column also numbers its rows."""
+        """Whether this table header is one word above unsplit lines.
+
+        A pandas table of one column also numbers its rows.
+        """
         return len(self.filled) == 1 and not self.has_columns
 
     @property
     def is_grid(self) -> bool:
-        """Whether every row below has just as many cells, as in a table that a program saved."""
+        """Whether every row has as many cells as this header, as in a table that a program saved."""
         return self.has_columns and all(len(cells) == len(self.names) for cells in self.below)
 
     @property
     def has_values(self) -> bool:
-        """Whether one of its cells is a number or a sentence, and so no name."""
+        """Whether a cell of this possible table header is a number or a sentence, and so no column name."""
         return any(
             _NUMBER.fullmatch(name) or ("_" in name and name.endswith(_SENTENCE_ENDS)) for name in self.unknown
         )
 
     @property
     def is_doubtful(self) -> bool:
-        """Whether it may be a row of data, so that the rows above it would be lost as a title."""
+        """Whether this header may be a row of data, so that the rows above it would be lost as a title."""
         if self.is_first or (self.has_prompt and self.is_mostly_known):
             return False
         return not self.has_columns or self.has_values or (self.is_spaced and bool(self.unknown))

@@ -161,7 +161,10 @@ def _check_replaceable(path: Path, kind: Kind) -> None:
 
 @contextmanager
 def _keeping(draft: Path, suffix: str, target: str) -> Iterator[None]:
-    """Gives a finished draft a spare name if the block cannot place it. If that fails too, the draft stays."""
+    """Saves a finished temporary file under a spare name if the block cannot move it into place.
+
+    If that fails too, the temporary file stays.
+    """
     spare = draft.with_name(f"{draft.stem.lstrip('.')}{suffix}")
     try:
         yield
@@ -211,7 +214,7 @@ def _patiently(change: Callable[[], object]) -> None:
 
 @contextmanager
 def _draft_in(folder: Path) -> Iterator[Path]:
-    """Gives a hidden name for a draft, with a lock that tells other processes that it is in use."""
+    """Gives a hidden name for a temporary file, with a lock that tells other processes that it is in use."""
     draft = folder / f".h3-{secrets.token_hex(6)}.part"
     lock = FileLock(draft.with_suffix(".lock"), timeout=0)
     try:

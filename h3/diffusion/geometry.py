@@ -168,7 +168,7 @@ class Canvas:
         return f"{self.width}×{self.height}"
 
     def halved(self) -> "Canvas":
-        """Returns the canvas of half the sides, rounded up to whole rows."""
+        """Returns the picture size with half the width and height, rounded up to whole patches."""
         return Canvas(*(math.ceil(side / 2 / CANVAS_STEP) * CANVAS_STEP for side in (self.width, self.height)))
 
     @classmethod
@@ -209,7 +209,7 @@ class ClipShape:
 
     @property
     def is_picture(self) -> bool:
-        """Whether this is the shape of a picture of H3-Image's: one latent frame, and no sound latents."""
+        """Whether this is the shape of a still from H3-Image: one latent frame, and no sound latents."""
         return self.frames == PICTURE_FRAMES
 
     @property

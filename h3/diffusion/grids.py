@@ -26,12 +26,12 @@ def check_grid(levels: Sequence[float]) -> None:
 
 
 def closed(levels: Sequence[float]) -> Grid:
-    """Returns a grid that ends at the clean clip."""
+    """Returns a list of noise levels that ends at 0, so that sampling reaches the clean clip."""
     return tuple(levels) if levels[-1] == 0 else (*levels, 0.0)
 
 
 def from_level(grid: Grid, first: float) -> Grid:
-    """Returns a grid that starts at `first` and takes the levels below it, but spends no step on a sliver."""
+    """Shortens a noise schedule to start at the level `first`, without wasting a step on a tiny interval."""
     below = [level for level in grid if level < first]
     if first not in grid and len(below) > 1 and first - below[0] < _SLIVER * (below[0] - below[1]):
         del below[0]

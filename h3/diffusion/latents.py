@@ -104,7 +104,7 @@ def _row_maxima(video: Tensor) -> Tensor:
 
 
 def _stepped(mask: Tensor | None) -> Tensor | None:
-    """Rounds a mask up to its levels. One that then generates everything is no mask."""
+    """Rounds a denoising mask up to a few allowed values. One that then generates everything is None."""
     if mask is None:
         return None
     mask = (mask * _SOFT_LEVELS - 1e-3).ceil().abs() / _SOFT_LEVELS

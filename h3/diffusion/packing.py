@@ -41,7 +41,10 @@ class Clock(IntEnum):
 
 
 class Clocks(NamedTuple):
-    """The values besides σ that decide a forward's timesteps. Masks add clocks to the usual four."""
+    """The mask strengths and conditions' timesteps that, with the noise level, give each token its timestep.
+
+    There are usually four timesteps: the video's, the audio's and their conditions'. Masks add more.
+    """
 
     video: tuple[float, ...] = ()  # the picture's mask values below 1
     audio: tuple[float, ...] = (1.0,)  # all of the sound's. The first is `Clock.AUDIO`'s
@@ -57,7 +60,10 @@ USUAL_CLOCKS = Clocks()
 
 
 def timesteps(sigmas: Sigmas, clocks: Clocks = USUAL_CLOCKS) -> tuple[float, ...]:
-    """Returns a forward's timesteps: one for each `Clock`, and then one for each level that a mask adds."""
+    """Returns the timesteps for one model call: the video's, the audio's and those of their conditions.
+
+    There is one for each `Clock`, and then one for each level that a mask adds.
+    """
     video, audio = 1 - sigmas.video, 1 - sigmas.audio
     conditions = max(video, clocks.conditions[0]), max(audio, clocks.conditions[1])
     pictures = (min(1 - value * sigmas.video, max(video, CONDITION_TIMESTEP)) for value in clocks.video)
@@ -214,7 +220,10 @@ class Tiles(NamedTuple):
 
     @classmethod
     def cut(cls, starts: Sequence[int], grid: Sequence[int]) -> "Tiles":
-        """Tiles a sequence whose spans after the text begin at `starts`. The last is a picture of `grid`."""
+        """Groups a sequence's tokens into the tiles that sparse attention keeps or skips whole.
+
+        Its spans after the text begin at `starts`. The last is a picture of `grid`.
+        """
         runs = [torch.arange(start, stop, device="cpu") for start, stop in pairwise([0, *starts])]
         prefix = torch.cat([F.pad(run, (0, -len(run) % TILE_ROWS), value=_EMPTY) for run in runs])
         picture = starts[-1] + torch.arange(math.prod(grid), device="cpu").view(*grid)

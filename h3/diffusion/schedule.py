@@ -80,7 +80,7 @@ class Recipe:
         return values
 
     def check_over(self, earlier: "Recipe") -> None:
-        """Refuses a finishing LoRA together with any other few-step weights, since it includes such a LoRA."""
+        """Refuses to stack a LoRA for refining with other few-step weights, since it includes such a LoRA."""
         if self.is_few_step and earlier.is_few_step and (self.is_finishing or earlier.is_finishing):
             finishing, other = (self, earlier) if self.is_finishing else (earlier, self)
             raise H3Error(
@@ -348,14 +348,14 @@ class SamplerSettings(SamplingOptions):
 
 
 def _whole_grids(asked: SamplingOptions, recipe: Recipe) -> list[Grid]:
-    """Returns the grids that a run may take, the usual one first: the user's own, or else the recipe's."""
+    """Returns the noise schedules that a run may use, the usual one first: the user's, or else the model's."""
     if asked.given_grid is not None:
         return [asked.given_grid]
     return [] if recipe.grid is None else [recipe.grid, *recipe.other_grids]
 
 
 def _departures(settings: SamplerSettings, recipe: Recipe, asked: SamplingOptions) -> Iterator[str]:
-    """Yields a note for each way in which a run leaves the recipe's solver, or the grid that it was given."""
+    """Yields a note for each way in which a run departs from the model's solver or the given noise levels."""
     if recipe.solver not in (EULER, settings.solver):
         yield (
             f"The solver is {settings.solver}, as asked, but {recipe.name} was made for {recipe.solver}. Set "

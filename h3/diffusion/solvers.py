@@ -31,7 +31,7 @@ class Move(NamedTuple):
 
     @property
     def estimate(self) -> "Tensor":
-        """The clean stream, as this step's forward saw it."""
+        """The fully denoised latent, as the model predicts it at this step."""
         return self.latent + self.sigma * self.velocity
 
 

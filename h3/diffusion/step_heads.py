@@ -1,4 +1,6 @@
-"""Per-step heads (Parallel Decoding Distillation): which of a model's output heads a step uses.
+"""Chooses among the output layers that some few-step models have for each step ("per-step heads").
+
+The method is Parallel Decoding Distillation.
 
 Each of n heads gives the velocity over one nth of the unshifted schedule. The mean of those that a step
 spans, weighted by their Δσ, therefore carries one Euler step across them all.
@@ -16,7 +18,10 @@ _DIGITS = 3  # of a place among the heads: a σ in float32 must choose as one in
 
 
 class Stride(NamedTuple):
-    """One step of a schedule, from the picture's σ to its next, by which per-step heads are chosen."""
+    """One sampling step, from the picture's noise level to the next.
+
+    It picks among the output layers that some few-step models have for each step.
+    """
 
     sigma: float
     next_sigma: float
@@ -24,12 +29,15 @@ class Stride(NamedTuple):
 
     @classmethod
     def at(cls, sigma: float, schedule: Sequence[float], shifts: Shifts) -> "Stride":
-        """Returns the schedule's step from the picture's `sigma`. Between two levels, the nearer counts."""
+        """Finds the sampling step that starts at the picture's noise level `sigma`, or at the nearest level."""
         step = min(range(len(schedule)), key=lambda index: abs(schedule[index] - sigma))
         return cls(sigma, schedule[min(step + 1, len(schedule) - 1)], shifts)
 
     def head_weights(self, count: int, shift: float) -> dict[int, float]:
-        """Returns each per-step head's share of this step, for the stream with this shift. They sum to 1."""
+        """Returns the weights that blend a few-step model's per-step output layers for this sampling step.
+
+        They are for the stream with this shift, and sum to 1.
+        """
         first, stop = (round(_place(sigma, self.shifts, count)) for sigma in (self.sigma, self.next_sigma))
         first = min(max(first, 0), count - 1)
         falls = {
@@ -39,7 +47,10 @@ class Stride(NamedTuple):
         return {head: fall / sum(falls.values()) for head, fall in falls.items()}
 
     def picture_head_weights(self) -> dict[int, float]:
-        """Returns the shares of H3-Image's heads, which lie on a grid of their own. Its own steps take one."""
+        """Returns the weights that blend H3-Image's per-step output layers for this sampling step.
+
+        Those layers have noise levels of their own. Each of the model's own steps takes one layer.
+        """
         grid = PICTURE_GRID
         first = min(range(len(grid) - 1), key=lambda edge: abs(grid[edge] - self.sigma))
         stop = min(range(first + 1, len(grid)), key=lambda edge: abs(grid[edge] - self.next_sigma))
@@ -47,12 +58,15 @@ class Stride(NamedTuple):
 
 
 def steps_for_heads(count: int) -> int:
-    """Returns a usual number of steps for a model with `count` per-step heads, so each spans whole heads."""
+    """Chooses a default number of sampling steps for a model with `count` output layers, one per noise range.
+
+    Each step then spans a whole number of those layers.
+    """
     return next((steps for steps in range(_USUAL_STEPS, 3, -1) if count % steps == 0), count)
 
 
 def head_notes(count: int, sampler: SamplerSettings, masks: Masks) -> Iterator[str]:
-    """Yields a note for each setting that asks of a model's per-step heads what they were not trained for."""
+    """Yields a note for each sampler setting that a model with an output layer per step was not trained for."""
     if count == 1:
         return
     if sampler.solver != EULER:
@@ -76,5 +90,8 @@ def head_notes(count: int, sampler: SamplerSettings, masks: Masks) -> Iterator[s
 
 
 def _place(sigma: float, shifts: Shifts, count: int) -> float:
-    """Returns how many per-step heads, fractions included, lie before this σ of the picture."""
+    """Locates a noise level among the output layers that some few-step models have for each step, to pick one.
+
+    The result is how many of them, fractions included, lie before this σ of the picture.
+    """
     return round(count * (1 - shifted(sigma, 1 / shifts.video)), _DIGITS)

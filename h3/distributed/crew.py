@@ -292,7 +292,10 @@ class Crew:
         _stop(self._children, self._meetings, self._stop_sign)
 
     def _pass_on_lines(self, tell: Callback) -> None:
-        """Tells what the first rank says while it saves. A `tell` that raises may be the cause of the stop."""
+        """Passes on the first worker's messages while it saves its work, and ignores errors from `tell`.
+
+        A `tell` that raises may be the cause of the stop.
+        """
         while not self._heard.empty():
             rank, _, heard = self._heard.get()
             if rank == 0 and isinstance(heard, Event) and heard.kind != "progress":

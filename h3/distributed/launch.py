@@ -54,7 +54,10 @@ class TorchrunTeam:
         """Does nothing: torchrun owns these processes, and an error reaches them at their next barrier."""
 
     def _turn(self, messages: Sequence[Message], reporter: Reporter) -> list[bytes]:
-        """Has each rank answer its message from the first, and returns the replies. An empty one gets none."""
+        """Sends each worker process its message from the first, and collects the replies.
+
+        An empty message gets no reply.
+        """
         message = read_message(BytesIO(self._ranks.post([to_bytes(each) for each in messages])[0]))
         if not message:
             return []

@@ -66,12 +66,12 @@ class BridgedFootage(Footage):
 
     @property
     def _later(self) -> int:
-        """The whole seconds by which the second video's own times are moved, to come after the first's."""
+        """The whole seconds added to the second video's timestamps, so that it plays after the first."""
         return math.ceil(self.video.time_range.start + self.seconds)
 
     @property
     def _copied_after(self) -> Stored | None:
-        """Where the second video is stored, if its packets can go into one stream with the first's."""
+        """Where the second video is stored, if it can be joined to the first without encoding it again."""
         if self.after is None or self.after.video.inventory is None or self.video.inventory is None:
             return None
         forms = {

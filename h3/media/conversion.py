@@ -31,7 +31,7 @@ class Scene(NamedTuple):
     step: Fraction  # from one new frame to the next, in old frames
 
     def handles(self, head: int, tail: int) -> tuple[int, int]:
-        """Counts the new frames that so many old ones before and after the scene give."""
+        """Counts the spare frames for an editor before and after a scene, once its frame rate is changed."""
         last = len(self.old) - 1 + tail
         # Without a tail there is none, even where a whole step would reach one more of the scene's own frames.
         after = int(last / self.step) + 1 - len(self.new) if tail else 0
@@ -76,7 +76,7 @@ class Conversion:
         return self.scenes[-1].new.stop
 
     def length(self, seconds: Fraction) -> Fraction:
-        """Returns how long a sound of these seconds is delivered: as the picture, but a loop's stays whole."""
+        """Returns the exported sound's length: as long as the picture, but a loop's keeps its `seconds`."""
         return self.num_frames / self.rate if self.changes_rate and not self.loops else seconds
 
     def frames(self, played: Iterable[Pixels]) -> Iterator[Pixels]:
@@ -93,7 +93,10 @@ class Conversion:
     def scene_frames(
         self, played: Iterable[Pixels], scene: Scene, head: int = 0, tail: int = 0
     ) -> Iterator[Pixels]:
-        """Yields a scene's frames to deliver. Those played have `head` more before it and `tail` after."""
+        """Yields a scene's frames at the size and frame rate of the export.
+
+        Those that are played have `head` more before the scene and `tail` after.
+        """
         before, after = scene.handles(head, tail)
         # Interpolation is slow, so it gets the smaller picture.
         shrinks = math.prod(self.size) < math.prod(self.old_size)

@@ -47,12 +47,15 @@ class Segment:
 
     @property
     def reach(self) -> int:
-        """The first length on the grid that covers the shown frames. A continuation repeats the end of that."""
+        """The shortest valid clip length that covers the shown frames.
+
+        A continuation repeats the end of that.
+        """
         return grid_ceil(self.overlap + self.new_frames)
 
     @property
     def unshared(self) -> int:
-        """How many frames lie past `reach`, in whole groups, which no continuation repeats."""
+        """How many of a clip's last frames no continuation repeats: the whole VAE groups past `reach`."""
         return self.spare - self.spare % GROUP_FRAMES
 
 
@@ -96,7 +99,7 @@ class Film:
         return self.with_segment(last, segment, self.as_source(last, CHANGED))
 
     def as_source(self, index: int, work: str) -> dict[str, Any]:
-        """Returns the entry that keeps a clip's settings among those of the `work` that begins from it."""
+        """Returns a clip's settings as an entry for the record of later `work` on it, to keep its history."""
         settings = self.clip_settings[index]
         return {work: {SOURCE: settings}} if settings else {}
 
@@ -205,7 +208,10 @@ class Film:
 
     @property
     def pace(self) -> Fraction:
-        """The film's frames in a second of the result, which over a video follows that one's frame rate."""
+        """How many generated frames make a second of the result.
+
+        Over a user's video, it follows that one's rate.
+        """
         return OWN_PACE if self.footage is None else self.footage.pace
 
     @property

@@ -136,7 +136,10 @@ class Footage:
         return self.origin + (film_frames - 1) / self.pace + min(1 / self.pace, 1 / self.video.rate)
 
     def following(self, film_frames: int) -> "Footage":
-        """Returns the footage for a film that comes after this result, in its format and with none of it."""
+        """Returns an empty stretch of the user's video, so that a later film is written in the same format.
+
+        That film comes after this result, and shows none of it.
+        """
         start = self.video.time_range.start + self.origin + film_frames / self.pace
         nothing, track = TimeRange(start, Fraction(0)), self.video.track
         video = replace(self.video, time_range=nothing, track=track and replace(track, time_range=nothing))

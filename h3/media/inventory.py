@@ -50,7 +50,7 @@ class Inventory:
 
     @property
     def main(self) -> Stream | None:
-        """The sound track that the model hears."""
+        """The video's sound track that is given to the model, of the several that a file may have."""
         return next((sound for sound in self.sounds if sound.number == self.main_sound), None)
 
     @property

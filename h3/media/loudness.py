@@ -64,7 +64,7 @@ class SoundStream:
 
 
 class Reading(NamedTuple):
-    """What the meter says of a sound."""
+    """A sound's measured loudness and true peak."""
 
     loudness: float  # LUFS
     peak: float  # dBTP

@@ -73,7 +73,7 @@ class Margins:
         return replace(video, frames=frames)
 
     def around(self, made: Pixels, own: Pixels) -> Pixels:
-        """Enlarges the margins of the model's frame to the result's size, and leaves room for `own`."""
+        """Scales the generated margins of an outpainted frame to full size, leaving room for `own`."""
         if made.dtype == np.uint16:
             own = widened(own)
         result = np.zeros((*self.size[::-1], 3), made.dtype)
@@ -83,7 +83,7 @@ class Margins:
         return result
 
     def _first_margin(self, made: Pixels, own: Pixels) -> Pixels:
-        """Returns the left margin of the result, which meets the video in the video's own colours."""
+        """Returns an outpainted frame's left margin, with its colours matched to the video where they meet."""
         edge = self.rows * CANVAS_STEP
         scale = own.shape[1] / (made.shape[1] - 2 * edge)
         shown = min(edge, max(1, round(self.length / scale)))

@@ -33,7 +33,10 @@ _STEPS = 64  # into which the time between two frames is divided
 
 
 def pace_of(rate: Fraction) -> Fraction:
-    """Returns the pace for a frame rate: the rate itself, or a whole fraction or multiple of it near 24."""
+    """Chooses how many frames the 24 fps model gets for each second of a video, so that motion stays even.
+
+    That is the video's frame rate itself, or a whole fraction or multiple of it near 24.
+    """
     if rate < _SLOWEST:
         return rate * round(FPS / rate)
     return rate / math.ceil(rate / _FASTEST)

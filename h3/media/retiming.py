@@ -97,7 +97,10 @@ def _as_planes(pixels: Pixels, zoom: int) -> av.VideoFrame:
 
 
 def _as_pixels(frame: av.VideoFrame, nearest: Pixels) -> Pixels:
-    """Reads the filter's frame. The filter has 8 bits, so any finer ones come from the nearest old frame."""
+    """Converts a motion-interpolated frame back to pixels.
+
+    The filter has 8 bits, so any finer ones come from the nearest old frame.
+    """
     levels = np.array(Image.fromarray(np.dstack(_planes(frame)[1:])).reduce(frame.height // len(nearest)))
     if nearest.dtype == np.uint8:
         return levels

@@ -67,7 +67,10 @@ def _lags_until(coming: Iterator[tuple[SoundBlock, float]], stop: Fraction) -> I
 def _start(
     block: SoundBlock, follows: Fraction | None, before: Sequence[float], ahead: Sequence[float]
 ) -> Fraction:
-    """Returns when a block starts: at `follows`, where the last one ended, or by the lags from its own on."""
+    """Decides when a block of decoded sound starts, so that jitter in its timestamp leaves no gap.
+
+    It starts at `follows`, where the last one ended, or else by the lags from its own on.
+    """
     wobble, offsets = _wobble(np.array([*before, *ahead])), np.array(ahead) - ahead[0]
     alike = offsets[np.abs(offsets) <= wobble]  # which leaves out those beyond a gap
     stamped = block.time
@@ -81,6 +84,6 @@ def _start(
 
 
 def _wobble(lags: NDArray[np.float64]) -> float:
-    """Measures how far lags go both up and down. Gaps and drift go only one way."""
+    """Measures the jitter in a sound's timestamps: how far they err both ways. Gaps and drift go one way."""
     rise, fall = lags - np.minimum.accumulate(lags), np.maximum.accumulate(lags) - lags
     return float(min(rise.max(), fall.max(), _MOST_WOBBLE))

@@ -131,7 +131,7 @@ class Soundtrack:
         return replace(other, samples=samples, start=self.start, own=Recording(own, rate), gaps=gaps)
 
     def at_own_pace(self) -> "Soundtrack":
-        """Returns the soundtrack for the film played at 24 fps, with no video to set its pace."""
+        """Returns the soundtrack for the film played at 24 fps, with no user's video to set its speed."""
         if self.pace == OWN_PACE:
             return self
         scale = SAMPLE_RATE * self.pace / (self.rate * FPS)
@@ -162,7 +162,7 @@ class Soundtrack:
     def _part(
         self, samples: NDArray[np.float32], each: Fraction, first: int, frames: int
     ) -> NDArray[np.float32]:
-        """Cuts samples, of which a frame has `each`, at the film's own positions."""
+        """Cuts out the soundtrack's samples for a range of the film's frames, at `each` samples a frame."""
         part = np.zeros((2, round((first + frames) * each) - round(first * each)), np.float32)
         paste(samples, part, round(self.start * each) - round(first * each))
         return part
@@ -185,7 +185,7 @@ class Soundtrack:
 
 
 def source_of(sound: Sound) -> str:
-    """Returns the digest by which a soundtrack knows a sound that is playing already."""
+    """Hashes a sound, so that a film's soundtrack can recognise one that is playing already."""
     return hashlib.sha256(np.ascontiguousarray(sound.samples).data).hexdigest()
 
 

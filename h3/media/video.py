@@ -75,7 +75,10 @@ class Video:
                     yield max(frame.start - zero, Fraction(0)), frame
 
     def position(self, time: Fraction, pace: Fraction) -> Fraction:
-        """Converts a frame's time in the picked part to frames at `pace` a second, without any jitter."""
+        """Converts a frame's time in a trimmed video to a position at `pace` frames a second.
+
+        Jitter in the time is removed.
+        """
         zero = self.time_range.start * self.rate
         count = zero + time * self.rate
         if abs(count - round(count)) <= _JITTER:

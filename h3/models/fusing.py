@@ -52,7 +52,7 @@ class Modulated:
         return isinstance(self.tables.norm, PreparedNorm) and fuses_modulation(x.device, x.dtype)
 
     def boosted(self, x: Tensor) -> Tensor:
-        """Returns `BOOST` times the normed and modulated input, computed by one fused kernel."""
+        """Normalises and modulates the input in one fused kernel, whose result is `BOOST` times too large."""
         import comfy_kitchen
 
         assert isinstance(self.tables.norm, PreparedNorm)

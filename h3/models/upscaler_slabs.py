@@ -86,7 +86,10 @@ class _Features:
 
 
 class _Run:
-    """One clip's way through the layers. They run where `weight` is, and the features wait at `home`."""
+    """One clip's pass through the latent upscaler.
+
+    Layers run where `weight` is, and features wait at `home`.
+    """
 
     def __init__(self, weight: Tensor, home: torch.device, cells: int, progress: Progress) -> None:
         self._device, self._dtype, self._home = weight.device, weight.dtype, home

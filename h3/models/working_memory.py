@@ -115,7 +115,10 @@ def lora_bytes(config: DiTConfig, rows: int, value_bytes: int, rank: int) -> int
 
 
 def usual_chunking(rows: int) -> Chunking:
-    """Returns the default chunking, which every card has room for and whose bits any other must give."""
+    """Returns the default chunk sizes for a transformer block, which every GPU has room for.
+
+    Any other sizes must give the same result, bit for bit.
+    """
     return Chunking(Runtime().block_rows(rows), Runtime.group_heads)
 
 
@@ -126,7 +129,7 @@ def tuning_bytes(config: DiTConfig, rows: int, value_bytes: int, chunking: Chunk
 
 
 def tuning_room(config: DiTConfig, rows: int, value_bytes: int, capacity: int, weight_bytes: int) -> int:
-    """Returns the bytes of a card's `capacity` to leave for wider chunkings, or 0 if none fits.
+    """Returns how many bytes of a GPU's `capacity` to reserve for larger, faster chunks, or 0 if none fits.
 
     A model that fits stays whole. One that is streamed anyway gives up to half of the card, since a few more
     blocks then arrive behind the work of the others.

@@ -39,7 +39,7 @@ _SAMPLE, _DECODE, _REST = "sample", "decode", "rest"
 
 
 def crew_of(components: Components, joined: bool) -> Crew:
-    """Returns the pipeline's crew: joined to share each clip, or else to take whole clips."""
+    """Returns the pipeline's worker processes: `joined` to share each clip, or else to take whole clips."""
     crew = components.team
     if isinstance(crew, Crew):
         if crew.joined == joined:
@@ -71,7 +71,7 @@ def torchrun_team(
 
 
 def job_message(components: Components, context: Context, job: Job) -> Message:
-    """Returns the message that asks a rank to sample a job."""
+    """Encodes a sampling job as the message that asks a worker process to run it."""
     tensors = {**job.text._asdict(), **job.given._asdict(), "colours": context.preview_colours}
     tensors |= {f"mask.{name}": mask for name, mask in job.masks._asdict().items()}
     tensors |= conditions_to_tensors(job.conditions)
@@ -79,13 +79,16 @@ def job_message(components: Components, context: Context, job: Job) -> Message:
 
 
 def read_sampled(reply: Message) -> Sampled:
-    """Reads a rank's reply to `job_message`."""
+    """Reads the sampled latents from a worker process's reply to `job_message`."""
     return Sampled(Latents(**_tensors(reply)), reply["settings"])
 
 
 @contextmanager
 def lending_device(team: Team, components: Components, context: Context) -> Iterator[None]:
-    """Lends the first device to its rank for a block. Otherwise the caller encodes and decodes there."""
+    """Frees the first GPU for its worker process during a block.
+
+    Otherwise the caller encodes and decodes there.
+    """
     if isinstance(team, Crew) and context.networks is not None:
         context.networks.unload()
     try:
@@ -151,7 +154,7 @@ def _windows_of(played: Playback) -> list[Tensor]:
 
 
 def serve(reporter: Reporter, message: Message) -> Message:
-    """Answers a message in one of a crew's processes."""
+    """Does the sampling or decoding that a message asks for, inside a worker process."""
     info = RankInfo.as_worker()
     assert info is not None
     components = _open(json.dumps(message["model"]), message["state_dir"], info)

@@ -118,7 +118,7 @@ def _finish(components: Components, request: RefineRequest, has_references: bool
 
 
 def _sized_for_demo(components: Components, request: OneShotRequest) -> OneShotRequest:
-    """Gives a preset the demo model's own canvases, since it knows no others."""
+    """Gives a request with a preset the demo model's own picture sizes, since that model knows no others."""
     if request.preset is None or request.width or request.height or request.megapixels:
         return request
     if not user_path(components.options.model).samefile(demo.DEMO_MODEL):

@@ -1,4 +1,4 @@
-"""The store: a folder of tensors by key, bounded in size. Whatever goes wrong in it costs only its content."""
+"""A disk cache of tensors by key, bounded in size. Whatever goes wrong in it costs only its content."""
 
 import os
 import re
@@ -79,7 +79,10 @@ class _Listing:
 
     @contextmanager
     def changing(self) -> Iterator[None]:
-        """Brings the sizes up to date, if another process has written, for a change that keeps them so."""
+        """Updates a disk cache's list of entry sizes if another process has written, before our own change.
+
+        That change keeps the list up to date.
+        """
         with self._lock:
             if self._listed_at != self._folder.stat().st_mtime_ns:
                 self._list()

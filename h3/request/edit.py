@@ -59,7 +59,10 @@ class EditSource:
 
     @property
     def lap_frames(self) -> int:
-        """The frames in one lap of a loop. Latents repeat only in whole groups, so a film loses five."""
+        """The number of frames in one repeat of a looping video.
+
+        Latents repeat only in whole groups, so a film loses five.
+        """
         if self.film is None:
             return max(1, slot_at(self.seconds, self.pace))
         return self.frames // GROUP_FRAMES * GROUP_FRAMES
@@ -92,7 +95,10 @@ class EditSource:
                 yield time
 
     def pictures(self, first: int, count: int, canvas: Canvas, loops: bool) -> Iterator[Image]:
-        """Yields the source video's frames at its pace. Past its end, it restarts if it `loops`, or freezes."""
+        """Yields the source video's frames as the model sees them.
+
+        Past its end, it restarts if it `loops`, or freezes.
+        """
         assert self.video is not None
         laps = (Fraction(0), self.seconds) if loops else (Fraction(0),)
         seen = paced_video(self.video, self.pace, laps)

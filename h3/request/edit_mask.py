@@ -123,7 +123,7 @@ def _own_times(mask: Mask, rate: Fraction) -> Iterator[Fraction]:
 
 
 def _paced(values: NDArray[Any], timing: _Timing, pace: Fraction) -> NDArray[Any]:
-    """Resamples a value for each of the mask's frames. Where frames share a slot, it takes their highest."""
+    """Resamples a moving mask to the model's frame rate. Where frames fall together, the highest value wins."""
     first = slot_at(timing.start, pace)
     count = max(1, slot_at(timing.start + timing.length, pace) - first)
     # A frame halfway between two of the model's shows the mask of the earlier.

@@ -252,7 +252,7 @@ class Guide:
         return self._conformed[shape, fit]
 
     def paced(self, pace: Fraction) -> "Guide":
-        """Returns the guide for a clip that is played at `pace` frames a second, where it keeps its speed."""
+        """Retimes a guide's video and sound to keep their speed in a clip played at `pace` frames a second."""
         media = self.media
         if pace == FPS:
             return self

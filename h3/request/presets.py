@@ -25,7 +25,7 @@ _FULL_SIZE_FROM, _FEWEST_FULL_SIZE_STEPS = 0.25, 2  # the last two of eight step
 
 
 def finishing(sampler: SamplerSettings, asked: SamplingOptions, recipe: Recipe) -> SamplerSettings:
-    """Returns a refinement's settings with only its share of the recipe's steps, if none were asked for."""
+    """Cuts a refinement's steps to its share of the model's usual number, unless they were set."""
     if asked.steps is not None or sampler.sigmas is not None:
         return sampler
     share = math.ceil(round(recipe.steps * sampler.denoise, 6))

@@ -55,7 +55,9 @@ NOTHING_TO_PAD = "pad_soundtrack does nothing without a soundtrack."
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Placement:
-    """Where a shot goes, which decides its length, overlap, sound and notes. This base stands alone.
+    """A shot's place in a film or video, which decides its length, overlap, sound and notes.
+
+    This base class is for a shot that stands alone.
 
     `pipeline/placements` has a subclass for each kind of task.
     """
@@ -119,7 +121,7 @@ class Placement:
         """Refuses a shot that lacks media which it needs in this place, once the last of them is added."""
 
     def check_recipe(self, recipe: Recipe) -> None:
-        """Refuses a model whose recipe does not suit this place."""
+        """Refuses a model whose sampling settings do not suit this kind of task."""
 
     def review(self, shot: "Shot", prompt: str | None, sampler: SamplerSettings, note: Note) -> None:
         """Refuses or notes what is wrong with sampling the shot with this prompt and these settings."""
@@ -208,7 +210,7 @@ class Shot:
 
     @property
     def late(self) -> float:
-        """The part of a frame by which the shot ends later than the film's exact lengths add up to."""
+        """The part of a frame by which the shot ends after the sum of the exact lengths asked for."""
         if self.exact_seconds is None:
             return self.placement.late
         asked = self.exact_seconds * self.placement.pace

@@ -38,7 +38,7 @@ class InputWatch:
                 raise H3Error(f"{path} was changed or removed during the run, so training stopped. {_REMEDY}")
 
     def check_all(self) -> None:
-        """Stops the run after any change to its inputs, its captions included, that would make it another."""
+        """Stops training if any input, captions included, has changed so that it would be a different run."""
         self.check(self._digests)
         stopped = "The dataset was changed during the run, so training stopped"
         try:

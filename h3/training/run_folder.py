@@ -75,7 +75,7 @@ class RunFolder:
             lock.release()
 
     def make_room(self, iteration: int) -> None:
-        """Sets aside what would pass for an iteration's own files, before its checkpoint is written."""
+        """Moves aside files that would pass for a training iteration's own, before its checkpoint is saved."""
 
     def publish(self, adapter: Adapter, history: History, keep_every: int) -> list[str]:
         """Writes the LoRA, metrics and plot, which follow from the checkpoint. Returns any failures."""
@@ -276,7 +276,10 @@ def _holds_lora(adapter: Adapter, path: Path) -> bool:
 
 
 def _is_start_of(metrics: bytes, path: Path) -> bool:
-    """Says whether a file holds nothing but the first of these metrics. Its last row may have gained some."""
+    """Says whether a metrics file is an earlier copy of this run's, and so is safe to replace.
+
+    It may hold nothing but the first of these metrics. Its last row may have gained some since.
+    """
     with suppress(OSError, ValueError, AttributeError):
         old, new = path.read_bytes().splitlines(), metrics.splitlines()
         return len(old) <= len(new) and all(

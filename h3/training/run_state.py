@@ -112,6 +112,6 @@ class RunState:
 
 
 def _tell(tell: Callable[[str], None], line: str) -> None:
-    """Tells the user a line if it can. A callback that raises, or a closed terminal, may be what stopped."""
+    """Reports a line while training stops, and ignores errors: the callback or terminal may be the cause."""
     with suppress(BaseException):
         tell(line)

@@ -26,7 +26,10 @@ FROM_LORA = PREVIEW._replace(name="FastH3 from a LoRA")  # a base model with the
 
 
 def tell_fast_h3(path: Path | None, step_heads: int, partition: PartitionSigns) -> FastH3:
-    """Tells which FastH3 release a gated model is. Only OmniRef has per-step heads or serves references."""
+    """Tells which release of FastH3, the sparse-attention model, a checkpoint is.
+
+    Only OmniRef has an output layer for each step, or serves references.
+    """
     if step_heads > 1 or partition.known is Partition.REF2VA:
         return OMNIREF
     if path is None:

@@ -140,7 +140,10 @@ class CheckpointFolder:
         return False
 
     def _of_family(self, kind: Kind, is_picture: bool) -> list[Path]:
-        """Lists H3-Image's candidates for a picture, and else H3's. With none, it gives another to refuse."""
+        """Lists the model files that suit the job: H3-Image's for a still, and else H3's.
+
+        With none, it gives one of the other family, to be refused.
+        """
         paths = self.candidates(kind)
         if len(paths) == 1:
             return paths
@@ -236,7 +239,10 @@ def _is_light(vae: Path) -> bool:
 
 
 def peek_partition(path: Path) -> PartitionSigns:
-    """Tells a DiT's partition from its unchecked header, so that damage to an unneeded file stops nothing."""
+    """Tells whether a model is the keyframe or the reference variant (FL2VA or Ref2VA), from its header.
+
+    The header is not checked, so that damage to an unneeded file stops nothing.
+    """
     if not path.is_dir():
         with suppress(H3Error):
             files = read_header(path)

@@ -64,7 +64,10 @@ def diffusers_dit(name: str) -> StoredAs:
 
 
 def diffusers_image_dit(heads: int) -> KeyMap:
-    """Returns the key map for H3-Image in diffusers' layout, which has each per-step head whole and apart."""
+    """Maps our tensor names to H3-Image's in diffusers' layout.
+
+    That layout stores each sampling step's output layer whole and apart.
+    """
 
     def join(first: Tensor, *others: Tensor) -> Tensor:
         return torch.cat([first.float(), *(other.float() - first.float() for other in others)])

@@ -150,7 +150,10 @@ def _official_layout(part: Path) -> Layout:
 
 
 def _stated_shift(checkpoint: Path, stream: str, scheduler: str, usual: float) -> float:
-    """Reads a stream's shift from its scheduler's config, or else from the original layout's index."""
+    """Reads the video's or the audio's noise schedule shift from a checkpoint's scheduler config.
+
+    Without one, it comes from the original layout's index.
+    """
     config, index = checkpoint / scheduler / "scheduler_config.json", checkpoint / "model_index.json"
     if config.exists():
         return positive(config, "shift", read_json(config).get("shift", usual))
@@ -161,7 +164,9 @@ def _stated_shift(checkpoint: Path, stream: str, scheduler: str, usual: float) -
 
 
 def _with_offset_heads(weights: Weights, count: int) -> Weights:
-    """Returns the weights with any per-step heads that are stored whole read as offsets from the first.
+    """Converts a few-step model's output layers, one for each step, to the offsets from the first that we use.
+
+    This is done as the weights are read, and only if the file stores each of them whole.
 
     Names and shapes are alike both ways, but a whole head lies nearer to the first than to 0.
     """

@@ -58,7 +58,7 @@ class PartitionSigns:
 def tell_partition(
     path: Path | None = None, table: Tensor | None = None, metadata: Mapping[str, str] | None = None
 ) -> PartitionSigns:
-    """Gathers the signs of a DiT's partition from any of its path, `adaln_t_table` and metadata."""
+    """Gathers the signs of whether a DiT is FL2VA or Ref2VA from its path, `adaln_t_table` and metadata."""
     signs = []
     of_folder = _of_folder(path.absolute()) if path is not None and path.is_dir() else None
     if of_folder:
@@ -82,7 +82,10 @@ def fast_h3_by_name(path: Path) -> Partition | None:
 
 
 def check_partition(signs: PartitionSigns, has_references: bool, allow_hybrid: bool = False) -> list[str]:
-    """Refuses a DiT that is known to be the wrong partition for the shot. Returns the notes for the user."""
+    """Refuses a model known to be the wrong variant, FL2VA or Ref2VA, for the shot.
+
+    Returns notes for the user.
+    """
     needed = Partition.serving(has_references)
     if signs.known is needed:
         return []

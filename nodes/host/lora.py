@@ -86,7 +86,7 @@ def apply_lora(model: Any, choice: LoraChoice) -> tuple[Any, list[str]]:
 
 
 def recipe_with(model: Any, stock_loras: Iterable[str], note: Note) -> Recipe:
-    """Returns a MODEL's recipe, counting these LoRAs from ComfyUI's own loaders, which set nothing."""
+    """Returns a MODEL's default sampling settings, counting LoRAs from ComfyUI's loaders, which set none."""
     recipe = facts.recipe_of(model)
     for name in stock_loras:
         found = _recipe_of_file(name)

@@ -56,7 +56,9 @@ def file_colours(image: Tensor, file: Path | None) -> FileColours | None:
 
 
 def _lying_as(loaded: Image.Image, stored: Image.Image, converted: Image.Image) -> Image.Image | None:
-    """Returns `converted`, turned as `loaded` is, or None if that is neither of the two pictures.
+    """Turns a colour-converted picture to match the orientation in which ComfyUI loaded it.
+
+    Returns None if `loaded` is neither the stored nor the converted picture.
 
     Load Image misses some orientation tags, and its mask has to fit the result.
     """

@@ -194,7 +194,7 @@ def _hints_of(model: Any) -> Hints:
 
 
 def chunking_of(model: Any) -> str | None:
-    """Describes the chunking that our network used in its last forward, or returns None if it had no choice."""
+    """Describes the chunk sizes that our network last ran with, or returns None if it had no choice."""
     return model.model.diffusion_model.tuning.summary if isinstance(model.model, Model) else None
 
 
@@ -215,7 +215,10 @@ def step_heads(model: Any) -> int:
 
 
 def host_takes_heads() -> bool:
-    """Says whether this ComfyUI supports per-step heads. Its network and LoRA loader got them in one update."""
+    """Says whether this ComfyUI supports models with an output layer for each sampling step.
+
+    Its network and its LoRA loader got that in one update.
+    """
     return "sample_sigmas" in signature(FinalLayer.forward).parameters
 
 

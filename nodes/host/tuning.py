@@ -57,7 +57,7 @@ class HostTuning:
             self._free_bytes = int(patcher.get_free_memory(patcher.load_device))
 
     def wanted_bytes(self, rows: int, dtype: torch.dtype) -> int:
-        """Returns the working memory that the widest chunking worth trying takes, or 0 without tuning."""
+        """Returns the GPU memory to ask for to try the largest useful chunks, or 0 without tuning."""
         if not self._capacity:
             return 0
         return tuning_room(self._part.config, rows, dtype.itemsize, self._capacity, self._weight_bytes)

@@ -108,7 +108,7 @@ class Rows:
                 yield [Modulated(tables, chunk.role) for chunk in self.chunks]
 
     def residual(self, index: int, modulation: Modulation | None) -> Residual | None:
-        """Returns a chunk with its gate, for a sublayer's last product to add itself to."""
+        """Returns a chunk of hidden states with its gate, so that a sublayer's output can be added to it."""
         if modulation is None:
             return None
         gate = None if modulation.gate is None else modulation.gate[self.chunks[index].role]

@@ -31,7 +31,7 @@ class Chunking(NamedTuple):
         return f"{self.chunk_rows:,} rows and {self.group_heads} heads at a time"
 
     def wider(self, rows: int, block: BlockConfig) -> list["Chunking"]:
-        """Lists the chunkings that are larger than this one, up to all rows and heads at once."""
+        """Lists larger chunk sizes to try for speed, up to all tokens and attention heads at once."""
         found, heads = [self], block.heads
         for chunks, groups in _WIDER:
             chunk_rows = max(self.chunk_rows, -(-rows // chunks))

@@ -146,7 +146,7 @@ class FinalLayer(nn.Module):
 
 
 def _mean_of_heads(heads: Sequence[Tensor], stride: Stride | None, stream: int, is_image: bool) -> Tensor:
-    """Blends the per-step heads' outputs into the step's velocity.
+    """Blends the results of the output layers that some few-step models have for each step into one velocity.
 
     Only the outputs tell how many heads there are, since a LoRA can add them.
     """
@@ -252,7 +252,10 @@ class DiT(nn.Module):
 def step_runtimes(
     dit: DiT, runtime: Runtime, schedule: Sequence[Sigmas], device: torch.device, clocks: Clocks = USUAL_CLOCKS
 ) -> Callable[[Sigmas], Runtime]:
-    """Returns a function from a step's σ to a runtime with AdaLN precomputed. A pruned DiT needs no tables."""
+    """Precomputes the timestep modulation (AdaLN) for sampling, as a function from a step's σ to a runtime.
+
+    A pruned DiT needs no such tables.
+    """
     if dit.config.is_pruned:
         return lambda sigmas: runtime
     levels = list(schedule[:-1])

@@ -80,7 +80,7 @@ class PreparedWidened(PreparedInt8):
 
 
 def _boost(before: Before | None, like: Tensor) -> int:
-    """Returns how many times too large a product's input will be, which is 1 unless its norm is fused."""
+    """Returns the factor by which a fused norm inflates a layer's input, so as to undo it, or else 1."""
     return BOOST if isinstance(before, Modulated) and before.can_boost(like) else 1
 
 

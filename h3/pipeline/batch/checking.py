@@ -52,7 +52,10 @@ def check_list(batch: Batch, rows: Sequence[ListedShot], shared: Mapping[str, An
 
 
 def _shape_for_sizes(batch: Batch) -> None:
-    """Gives each open canvas the shape of its size to deliver, unless the clip is kept in another shape."""
+    """Gives each batch clip with no size of its own the aspect ratio of its export.
+
+    A clip that an earlier run has sampled in another shape keeps that shape.
+    """
     kept = cache(batch.ledger.canvases)
     for item in batch.items[:1] if batch.target.is_film else batch.items:
         usual, shaped = item.request, item.delivery.shaping(item.request)
@@ -65,7 +68,7 @@ def _shape_for_sizes(batch: Batch) -> None:
 
 
 def _is_kept(batch: Batch, item: Item, request: NewRequest) -> bool:
-    """Says whether a clip that follows no other has been sampled as this request asks."""
+    """Says whether an earlier run of a batch has sampled this clip as requested. It must follow no other."""
     try:
         with batch.components.working(Reporter(cancel=batch.reporter.cancel)) as context:
             render = prepare(batch.components, context, request)
@@ -76,7 +79,7 @@ def _is_kept(batch: Batch, item: Item, request: NewRequest) -> bool:
 
 
 def _describe(batch: Batch, item: Item, render: Render, ends_file: bool) -> None:
-    """Notes on a clip what the later stages need to know of its render."""
+    """Records on a batch's clip what the later stages need to know of its checked request."""
     shot = render.shot
     if shot.shape.is_picture:
         check_picture_format(item.format)
@@ -103,7 +106,10 @@ def _describe(batch: Batch, item: Item, render: Render, ends_file: bool) -> None
 
 
 def _choose_keys(batch: Batch, keys: dict[Item, Keys], first_keys: dict[Item, Keys]) -> None:
-    """Gives each clip its keys in the record. What is there under the first release's stays under those."""
+    """Gives each batch clip the hashes by which its earlier results are found, so that they are reused.
+
+    What is on record under the first release's hashes stays under those.
+    """
     ours, theirs = (_as_recorded(each, batch.target.is_film) for each in (keys, first_keys))
     clips, files = batch.ledger.keys()
     for item, own in ours.items():
@@ -115,7 +121,10 @@ def _choose_keys(batch: Batch, keys: dict[Item, Keys], first_keys: dict[Item, Ke
 
 
 def _as_recorded(keys: dict[Item, Keys], is_film: bool) -> dict[Item, Keys]:
-    """In a film, gives all the clips one file key, and tells repeated rows apart so that each is sampled."""
+    """Adapts clips' hashes for a batch that makes one film: they share a file, and repeated rows differ.
+
+    Each repeated row is then sampled.
+    """
     film, repeats, recorded = digest([each.file for each in keys.values()]), Counter[str](), {}
     for item, (latents, file) in keys.items():
         recorded[item] = Keys(digest(latents, repeats[latents])[:32], film if is_film else file)

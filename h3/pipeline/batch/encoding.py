@@ -71,7 +71,7 @@ class Encodings:
                         self._store.write(item.latents_key, {"audio": unsampled(render.shot, sound).audio})
 
     def job(self, item: Item) -> Job:
-        """Returns the job that would make a clip if it stood alone."""
+        """Builds the sampling job for a batch's clip from its encoded inputs, as if it stood alone."""
         conditions, given, masks = [], Latents.empty(item.shape), Masks()
         if item.has_media:
             conditions = conditions_from_tensors(self._read(_media_key(item)))

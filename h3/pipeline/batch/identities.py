@@ -71,7 +71,10 @@ class Identities:
         )
 
     def first_keys(self, render: Render, delivery: Delivery, format: str) -> Keys:
-        """Returns the digests under which `1a8469b` recorded the same clip, or "" if it could not make it."""
+        """Returns a clip's hashes as release `1a8469b` made them, so that its batches are not sampled again.
+
+        They are "" if that release could not make the clip.
+        """
         if _deciding(render).keys() - _FIRST_OPTIONS or render.sampler.sigmas is not None:
             return Keys("", "")
         if _anchors(render.shot) or _sampled_as(render.shot):
@@ -162,13 +165,16 @@ def _prompt(render: Render, dtype: torch.dtype) -> tuple[object, ...]:
 
 
 def _anchors(shot: Shot) -> dict[str, Any]:
-    """Returns the frames of a shot's keyframes and guides, if an exact length may have moved them."""
+    """Lists a shot's keyframe and guide positions for its hash, if an exact length may have moved them."""
     frames = [item.frame for item in shot.media if item.frame]
     return {"anchors": frames} if shot.spare and frames else {}
 
 
 def _sampled_as(shot: Shot) -> list[object]:
-    """Lists what else decides a clip's latents. It is empty for whatever earlier releases could make."""
+    """Lists the newer settings that affect a clip's latents, for the hash that tells when to sample it again.
+
+    It is empty for whatever earlier releases could make.
+    """
     facts: list[object] = []
     soundtrack, placement = shot.soundtrack, shot.placement
     if placement.unshared:
@@ -183,7 +189,10 @@ def _sampled_as(shot: Shot) -> list[object]:
 
 
 def _shown_as(shot: Shot) -> list[object]:
-    """Lists what else decides the file that is made of a clip's latents, and is empty likewise."""
+    """Lists the newer settings that affect a clip's output file, for the hash that tells when to rewrite it.
+
+    It is empty for whatever earlier releases could make.
+    """
     facts: list[object] = []
     if shot.spare:
         facts.append(("spare", shot.spare))

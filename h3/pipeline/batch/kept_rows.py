@@ -23,7 +23,10 @@ _SHOWING = "trim_to", "match_color", "size", "fps", "loudness"  # how a file sho
 def keep_row(
     request: NewRequest, delivery: Delivery, prompt: str, canvas: Canvas, key: str, folder: Path
 ) -> Row | None:
-    """Returns what gives a row's shot again, with its latents' key. Media that are no files give None."""
+    """Records a batch row's options, media files and latents' key, so that its clip can be refined later.
+
+    Media that are no files give None.
+    """
     declared = options_of(NewRequest)
     row: Row = {"take": key, "options": {}, "media": {}}
     for name, value in request.changed().items():

@@ -189,7 +189,7 @@ class Ledger:
             raise H3Error(f"{error} {RESULT_IS_IN} {draft}.") from None
 
     def keep_only(self, keys: Collection[str]) -> None:
-        """Ends a run without failures. Latents that no list needs any more move to the folder `replaced`."""
+        """Tidies after a batch without failures: latents that no list needs move to the folder `replaced`."""
         record = self._record
         record.lists[self._owner] = set(keys)
         for key in record.clips.keys() - set().union(*record.lists.values()):
@@ -201,7 +201,7 @@ class Ledger:
                 del record.files[entry.name][entry.content]
 
     def _take_up_drafts(self) -> None:
-        """Keeps the latents that an earlier run had sampled and recorded, but could not give their name."""
+        """Recovers the latents that an interrupted batch sampled and recorded, but left in temporary files."""
         for draft in list(self.scratch.glob("*.h3latent")):
             clip = self._record.clips.get(draft.stem)
             if clip is not None and clip.content == _content(draft):
@@ -235,7 +235,7 @@ class Ledger:
                     self.replaced.discard(source)
 
     def _put(self, source: Path, entry: Written, path: Path) -> None:
-        """Moves a file to a name, after it is on record there, so that a kill leaves no unknown file."""
+        """Moves a batch's file into place after recording it there, so that a kill leaves no unknown file."""
         self.check_is_free(path)
         self._record.add_file(entry._replace(name=self._name(path)))
         if not _is_report(path):
@@ -243,7 +243,7 @@ class Ledger:
         _move(source, path)
 
     def _set_aside(self, path: Path) -> Written | None:
-        """Moves the list's own file of this name, if any, to `replaced`. Returns its entry there."""
+        """Moves a batch's earlier output of this name, if any, to `replaced`, and returns its record there."""
         self.check_is_free(path)
         entry = self._entry(path)
         if entry is None:
@@ -255,7 +255,7 @@ class Ledger:
         return entry._replace(name=self._name(aside))
 
     def _retire(self, path: Path) -> None:
-        """Moves a file of the hidden folder, if it exists, to `replaced`."""
+        """Moves a file from a batch's hidden folder, if it exists, to `replaced` instead of deleting it."""
         if path.exists():
             make_folder(self._folder / _REPLACED)
             _move(path, free_name(self._folder / _REPLACED / path.name))

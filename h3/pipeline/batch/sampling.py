@@ -60,7 +60,10 @@ class Sampling:
                         self._keep(item, sample_here(components, own, self._job(item)))
 
     def _deal(self, crew: Crew, context: Context, items: Sequence[Item]) -> None:
-        """Gives each idle rank the next clip that waits for no other. A lost rank's clip is dealt again."""
+        """Shares out a batch's clips among worker processes: an idle one gets the next that waits for no other.
+
+        A lost worker's clip is given out again.
+        """
         batch, waiting, unfinished = self._batch, list(items), set(items)
         idle, busy, losses = list(range(crew.count)), dict[int, Item](), Counter[Item | int]()
         while busy or (waiting and idle):
@@ -137,7 +140,7 @@ class Sampling:
         return clip
 
     def _old_end(self, item: Item, following: Item) -> KeptClip | None:
-        """Finds the old clip that the next goes on from. Keeping its end spares making the next again."""
+        """Finds the earlier version of a changed clip, whose ending is kept so the next need not be redone."""
         head, kept = item.seams.head, self._ledger.kept(following.latents_key)
         tail = following.seams.head + following.seams.unshared
         if item.request.last_frame is not None or not 0 < tail < item.shape.frames - head or kept is None:

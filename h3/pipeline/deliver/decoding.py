@@ -172,7 +172,7 @@ def _fade_to(sound: Tensor, lead: Tensor) -> None:
 
 
 def _leave(sound: Tensor, join: int, lead: Tensor) -> None:
-    """Bends the start of a bridge's sound to meet the clip before, whose own samples stay as they are.
+    """Smooths the start of a transition clip's sound to meet the clip before, whose samples stay as they are.
 
     That clip's latents may end a little before its last frame does. The bridge's hidden `lead` fills the rest.
     """

@@ -188,7 +188,7 @@ class Handover:
 
 
 def _counted_from(soundtrack: Soundtrack, first: int) -> Soundtrack:
-    """Returns a soundtrack for a film that starts at this frame of its own."""
+    """Shifts a soundtrack so that it lines up with a part of the film that starts at frame `first`."""
     if first < soundtrack.start:
         return replace(soundtrack, start=soundtrack.start - first)
     return soundtrack.since(first)
@@ -200,7 +200,10 @@ def _only(watch: Callable[[Pixels], None], shown: range) -> Callable[[Pixels], N
 
 
 def _outside(shots: list[Cut], song: list[Cut]) -> list[Cut]:
-    """Returns the parts of the shots where the song does not play. Their files hold it too."""
+    """Returns the parts of an editing timeline that need the shots' own sound, since the song does not play.
+
+    The shots' files hold the song too.
+    """
     sung, parts = {cut.start + offset for cut in song for offset in range(len(cut.used))}, []
     for shot in shots:
         shift = shot.start - shot.used.start

@@ -124,7 +124,9 @@ class Playback:
         return [f"{name} is not used: the file has no {lacks[name]}." for name in self._asked if lacks[name]]
 
     def with_handles(self, shown: range, decode: DecodeFrames, note: Note) -> tuple["Playback", int]:
-        """Returns a scene alone and in the model's sound, with all that its latents hold around these frames.
+        """Returns one scene with all the spare frames around it that its latents hold, for an editor to trim.
+
+        The scene stands alone, and has the model's sound.
 
         The number of frames before them comes second.
         """

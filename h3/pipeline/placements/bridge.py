@@ -1,4 +1,4 @@
-"""A bridge: a shot that leads from the end of one film or video into the start of another."""
+"""Generates a transition (a bridge) from the end of one film or video into the start of another."""
 
 import math
 from dataclasses import dataclass, replace
@@ -165,7 +165,7 @@ class Bridge(Task):
         return masks._replace(audio=None) if self.is_silent else masks
 
     def _guide(self, latents: Latents) -> Condition:
-        """Returns the last whole groups that the shot holds of the first clip, as a continuation is guided."""
+        """Returns the first clip's end, in whole VAE groups, as the guide that a transition goes on from."""
         stop = grid_floor(self.overlap) if self.before.film is None else grid_ceil(self.overlap)
         first = max(0, stop - DEFAULT_OVERLAP)
         video = latents.video[:, :, latent_at(first) : latent_at(stop)]

@@ -82,7 +82,7 @@ class Bridging(Placement):
         return replace(shot, placement=replace(bridge, notes=(_length_note(bridge, shot), *notes)))
 
     def _lengths(self, shot: Shot, pace: Fraction) -> tuple[int, int, int]:
-        """Returns how many frames the shot holds of the first clip, shows, and holds of the second."""
+        """Returns a transition's frame counts: those repeated from the first clip, new, and from the second."""
         head, most_head, most_tail, lead_in = self.shared, MAX_FRAMES, MAX_FRAMES, _lead_in(self.after)
         if self.before.film is not None:
             last = self.before.film.segments[-1]
@@ -128,7 +128,10 @@ class Bridging(Placement):
         return head, new, tail
 
     def _in_groups(self, new: int, odd: int, least: int) -> int:
-        """Returns a length that a bridge after latents can have. The next is `odd` more than `new`."""
+        """Returns a valid length for a transition that follows a clip in latent form.
+
+        The next valid length is `odd` more than `new`.
+        """
         longer = new + odd
         while longer < least:
             longer += GROUP_FRAMES
@@ -142,7 +145,7 @@ class Bridging(Placement):
 
 
 def _lead_in(source: EditSource) -> int:
-    """Counts the hidden frames that a film's latents start with. A bridge shows them as its own last."""
+    """Counts the hidden frames that begin a film's latents, which a transition into it shows as its last."""
     return 0 if source.film is None else source.film.segments[0].overlap
 
 

@@ -220,7 +220,10 @@ def _scene(asked: Editing, spans: list[Span]) -> Scene | None:
 
 
 def _timeline(asked: Editing, spans: list[Span], window: int, scene: Scene | None) -> tuple[int, int]:
-    """Returns the source frame where an edit's VAE groups start, and the 17k+5 frames that windows may use."""
+    """Lines an edit up with the VAE's frame groups: returns its first source frame and its usable length.
+
+    The length is the 17k+5 frames that the edit's windows may use.
+    """
     source = asked.source
     start, stop = _frames_of((spans[0][0], spans[-1][1]), source.pace)
     start = min(start, source.frames - 1)

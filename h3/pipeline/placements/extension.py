@@ -342,7 +342,7 @@ def place_shots(shots: Sequence[tuple[Shot, int]]) -> list[Shot]:
 
 
 def check_same_references(number: int, alone: Shot, in_film: Shot) -> None:
-    """Refuses a length that cuts a shot's references otherwise than Qwen has seen them."""
+    """Refuses a shot whose length in the film would trim its references otherwise than the text encoder saw."""
     seen, now = ([item.seconds for item in each.conformed_references] for each in (alone, in_film))
     if seen == now:
         return

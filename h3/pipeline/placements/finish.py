@@ -35,7 +35,7 @@ class Finish:
             raise H3Error(f"The open 2K stage was trained on the latent upscaler's output. {WHERE_TO_GET}")
 
     def check_recipe(self, recipe: Recipe) -> None:
-        """Refuses a model whose recipe is not the one that the refinement was laid out for."""
+        """Refuses a model with the 2K LoRA if the refinement was planned without it, or the reverse."""
         if recipe.is_finishing != self.is_2k:
             raise H3Error("The open 2K stage needs the model with its LoRA at both H3 Refine and H3 Sampler.")
 

@@ -14,7 +14,7 @@ from .seams import Seams
 
 
 def segment_of(shot: Shot, latents: Latents) -> Segment:
-    """Returns a shot's latents as the segment that it is in its film."""
+    """Wraps a shot's latents as one clip of a film, with its overlap, spare frames and size."""
     size = None
     if shot.picture is not None and shot.picture.shown != shot.shape.canvas:
         size = shot.picture.shown
@@ -23,7 +23,10 @@ def segment_of(shot: Shot, latents: Latents) -> Segment:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Task(Placement):
-    """A placement with its work: the film that its shot starts from, and its passes. This one is a new clip."""
+    """The base class of the kinds of generation: it builds the film to start from, and samples a shot into it.
+
+    Used as it is, it makes a new clip.
+    """
 
     CHANGES_FILM: ClassVar[bool] = False  # it works inside a finished film, so no other sampler can run it
 
@@ -54,7 +57,7 @@ class Task(Placement):
         return film.with_clip(index, latents, settings | self.kept_settings(job, film, index))
 
     def kept_settings(self, job: Job, film: Film, index: int) -> dict[str, Any]:
-        """Returns the record of the old clip, if something of its picture stays in the new one."""
+        """Returns the old clip's settings for the new one's history, if something of its picture stays."""
         if job.sampler.denoise == 1 and job.masks.video is None:
             return {}
         return film.as_source(index, REFINE)

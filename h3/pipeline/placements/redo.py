@@ -108,7 +108,7 @@ class Redo(Task):
         return Seams.at(self.old, self.index)
 
     def _length(self, shot: Shot) -> tuple[int, int]:
-        """Returns the new clip's frames, and how many of them are spare."""
+        """Returns the number of frames to sample for a clip that is made again, and how many are not shown."""
         old = self._segment
         if self.keeps_length:
             return old.latents.clip_shape().frames, old.spare

@@ -88,7 +88,10 @@ class Refinement(Task):
         return Shot(shape, *media, spare=self.draft.segments[index].spare).placed(self)
 
     def check_media(self, index: int, shot: Shot, note: Note) -> None:
-        """Refuses a clip without its references, which take another model. Its keyframes are drawn already."""
+        """Refuses to refine a clip without the references that made it, since those take another model.
+
+        Its keyframes are drawn already, so they may be missing.
+        """
         settings = self.draft.clip_settings[index]
         missing = missing_media(settings, shot)
         if REFERENCE in missing and not self.finish.drops_media:

@@ -1,4 +1,4 @@
-"""The open 2K stage on a film: a refinement that sees only the prompt and the draft, and hears silence."""
+"""Refines a film with the open 2K LoRA, which sees only the prompt and the draft, and hears silence."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -21,7 +21,7 @@ NO_MEDIA = "The open 2K stage was trained without keyframes, guides and referenc
 
 @dataclass(frozen=True, eq=False)
 class Regeneration(Refinement):
-    """The placement of a shot over a clip of a draft, for the open 2K stage."""
+    """The task that samples one clip of a draft again at high resolution, with the open 2K LoRA."""
 
     CHANGES_FILM = True
 
@@ -29,7 +29,7 @@ class Regeneration(Refinement):
         return super().shot_like(Shot(shot.shape), canvas, index)
 
     def check_media(self, index: int, shot: Shot, note: Note) -> None:
-        """Does nothing, since the stage takes no media."""
+        """Skips the check for a clip's missing references, since refining with the 2K LoRA takes no media."""
 
     def film(self, shot: Shot, so_far: Film | None, vaes: Vaes) -> tuple[Film, list[Condition]]:
         if so_far is not None:
@@ -41,7 +41,10 @@ class Regeneration(Refinement):
         return replace(film, segments=tuple(segments)), []
 
     def passes(self, job: Job, film: Film, index: int, sample: Callable[[Job], Sampled], log: Note) -> Film:
-        """Holds the frames that the clip before shares in place of a guide, and puts the draft's sound back."""
+        """Samples a clip again at 2K, and puts the draft's sound back.
+
+        The frames that it shares with the clip before are held, in place of a guide.
+        """
         given, masks = film.segments[index].latents, job.masks
         ending = next((condition.video for condition in job.conditions if condition.frame == 0), None)
         if ending is not None:
@@ -55,5 +58,5 @@ class Regeneration(Refinement):
 
 
 def refinement_of(draft: Film, finish: Finish) -> Refinement:
-    """Returns the placement that finishes a film as asked."""
+    """Returns the task that refines a film as asked: in the usual way, or with the 2K LoRA."""
     return Regeneration(draft, finish) if finish.is_2k else Refinement(draft, finish)

@@ -35,14 +35,14 @@ class Seams:
 
     @classmethod
     def of(cls, shot: Shot) -> "Seams":
-        """Returns the seams of a shot that is the last of its film so far."""
+        """Returns what a new last shot shares with the film so far: its overlap and any soundtrack."""
         placement = shot.placement
         seams = cls._after(placement.overlap, placement.unshared)
         return seams._under(shot.soundtrack, placement.start, placement.overlap, shot.shape.frames)
 
     @classmethod
     def at(cls, film: Film, index: int) -> "Seams":
-        """Returns the seams of one of a film's clips."""
+        """Returns what one of a film's clips shares with its neighbours: overlaps and any soundtrack."""
 
         def shared(number: int) -> int:
             segment = film.segments[number]
@@ -133,7 +133,10 @@ class Seams:
 
     @property
     def _heard(self) -> int:
-        """The frames of `head` whose sound is taken over. Another soundtrack may start with those shown."""
+        """How many overlapping frames take their sound from the clip before.
+
+        Of the frames of `head`, another soundtrack may start with those that are shown.
+        """
         return self.head - self.shown if self.has_soundtrack else self.head
 
     def _sound_mask(self, shape: ClipShape) -> torch.Tensor:

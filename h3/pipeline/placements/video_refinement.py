@@ -62,7 +62,7 @@ class VideoRefinement(Edit):
         return enlarged_film(film, canvas, vaes, upscaler), []
 
     def passes(self, job: Job, film: Film, index: int, sample: Callable[[Job], Sampled], log: Note) -> Film:
-        """Samples the windows as an edit does, and records the result as a film's refinement is."""
+        """Refines a video in windows, as an edit is sampled, and records it as a refinement in its settings."""
         film = super().passes(job, film, index, sample, log)
         settings = {name: value for name, value in film.settings.items() if name != EDIT}
         settings[REFINE] = {SOURCE: self.draft_settings} if self.draft_settings else {}
@@ -114,5 +114,5 @@ def _notes(video: Video, edit: Edit) -> list[str]:
 
 
 def _own_side(pixels: int, larger: int) -> int:
-    """Returns the side nearest to a video's own from which the upscaler can reach a larger one."""
+    """Chooses the width or height to encode a video at: nearest its own, but within the upscaler's reach."""
     return min(max(nearest_side(pixels), math.ceil(larger / MOST_FACTOR / CANVAS_STEP) * CANVAS_STEP), larger)

@@ -1,4 +1,4 @@
-"""A widening: an edit that gives a video another shape, by making a margin on two of its sides."""
+"""Outpaints a video to another aspect ratio, as an edit that generates a margin on two of its sides."""
 
 from dataclasses import dataclass, fields, replace
 
@@ -20,7 +20,7 @@ _FEWEST_ROWS = 3  # across the canvas: the video, and a margin on each side
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Widened(Edit):
-    """The placement of a shot over all of a video, which its source shows between two margins."""
+    """The task that outpaints a whole video, by generating a margin on two of its sides."""
 
     original: Video
     margins: Margins
@@ -45,7 +45,7 @@ class Widened(Edit):
 
 @dataclass(frozen=True, eq=False)
 class Widening(Placement):
-    """A widening as it is asked for: an edit's choices, and the result's shape as width:height."""
+    """A request to outpaint a video: an edit's choices, and the result's shape as width:height."""
 
     asked: Editing
     shape: str

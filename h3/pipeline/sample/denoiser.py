@@ -79,7 +79,7 @@ class Job:
 
     @property
     def last(self) -> int:
-        """The number of the schedule's steps that are done when the job is."""
+        """The number of the sampling step after which this job stops, which may be before the schedule ends."""
         return self.stop or self.sampler.steps
 
     @property

@@ -117,7 +117,7 @@ def load_dit(
         return 0 if low_memory else max(0, context.per_rank(weight_budget(*forward)) + reclaimable)
 
     def for_tuning(available: int) -> int:
-        """Returns the bytes of the weights' budget that should be left free for wider chunkings."""
+        """Returns how many bytes of the weights' GPU budget to leave free for trying larger, faster chunks."""
         if context.weight_budget is not None or not is_tuned(context, low_memory):
             return 0
         usual = sampling_bytes(part.config, rows, context.dtype.itemsize, len(job.text.tags))
@@ -147,7 +147,10 @@ def load_dit(
 
 
 def is_tuned(context: Context, low_memory: bool) -> bool:
-    """Says whether a job times chunkings. Several ranks do not: they would have to agree, and gain little."""
+    """Says whether a job times several chunk sizes to find the fastest.
+
+    Jobs on several devices do not: they would have to agree, and gain little.
+    """
     return tuning.can_tune(context.device) and not low_memory and context.ranks.count == 1
 
 

@@ -307,7 +307,7 @@ def recipe_of(part: DiTPart, loras: LoraStack) -> Recipe:
 
 
 def model_recipe(fast_h3: FastH3 | None, heads: int, shifts: Shifts) -> Recipe:
-    """Returns the sampling that a model was made for, given its number of per-step heads."""
+    """Returns a model's default sampling settings, given how many output layers it has for separate steps."""
     if heads > 1:
         return Recipe("per-step heads", steps_for_heads(heads), shifts=shifts)
     if fast_h3 is not None:

@@ -64,7 +64,10 @@ def sample_low_first(
 
 
 def _small(condition: Condition, canvas: Canvas, vaes: Vaes) -> Condition:
-    """Returns a condition for the small canvas. One that is anchored must have that very size."""
+    """Returns a keyframe, guide or reference for the steps at low resolution.
+
+    One that is anchored to a frame must have that very size.
+    """
     if condition.small is not None:
         return replace(condition, video=condition.small, small=None)
     if condition.video is None or condition.frame is None:

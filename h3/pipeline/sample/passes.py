@@ -29,7 +29,7 @@ class Take(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """All that a render samples: a film with a place for each take, and the takes of its last clips."""
+    """All that a render samples: a film with a place for each encoded shot, and those shots, its last clips."""
 
     film: Film
     takes: Sequence[Take]
@@ -58,7 +58,7 @@ def encode_shots(
 
 
 def run_passes(plan: Plan, sampler: SamplerSettings, run: RunJob, log: Note) -> Film:
-    """Samples each take of a plan in turn, and returns the finished film.
+    """Samples each encoded shot of a render in turn, and returns the finished film.
 
     A job is all that decides its result, so after a stop the denoiser finds the finished ones in the store.
     """

@@ -30,7 +30,7 @@ def wants_upscaler(options: Mapping[str, Any], shot: Shot) -> bool:
 
 
 def check_picture_sampling(options: Mapping[str, Any]) -> None:
-    """Refuses any other steps than those that H3-Image's heads were made for."""
+    """Refuses sampling settings that change H3-Image's fixed steps, each of which has its own output layer."""
     asked, own = (SamplerSettings.of(each, PICTURE_RECIPE) for each in (options, {}))
     for name in "denoise", "spacing", "solver", "shifts", "steps", "sigmas":
         if getattr(asked, name) != getattr(own, name):

@@ -1,4 +1,4 @@
-"""Finds the fastest chunking for a card, by timing the equal blocks of the user's own first step.
+"""Finds the chunk sizes that run fastest on a GPU, by timing the equal blocks of the user's first step.
 
 A wider chunking is used only after one block has given the same bits with it as with the usual one. So the
 result never depends on the choice, and a render can resume under another.
@@ -77,7 +77,10 @@ def block_work(
 
 
 class _Turn(NamedTuple):
-    """The tuner's plan for the next block: time a chunking, or else check its bits, which also warms it up."""
+    """One trial of a chunk size on the next transformer block: a timing, or else a check of its result.
+
+    The check compares bits, and also warms that size up.
+    """
 
     chunking: Chunking
     is_timed: bool
@@ -85,7 +88,10 @@ class _Turn(NamedTuple):
 
 @dataclass
 class _Race:
-    """The chunkings that compete for one size of clip and one attention. The first is the usual one."""
+    """The chunk sizes being timed against each other for one clip size and attention.
+
+    The first is the default.
+    """
 
     chunkings: Sequence[Chunking]
     key: str  # of the winner in the store
@@ -98,7 +104,7 @@ class _Race:
 
 
 class Tuner:
-    """Chooses the chunking of each block, for one model on one device."""
+    """A tuner that finds the fastest chunk sizes for the transformer's blocks, for one model on one device."""
 
     def __init__(self, config: DiTConfig, store: Store | None) -> None:
         self._config, self._store = config, store
@@ -108,11 +114,11 @@ class Tuner:
 
     @property
     def summary(self) -> str | None:
-        """The chunking of the last forward and the reason for it, for the user."""
+        """A line for the user on which chunk sizes the last model call used, and why."""
         return None if self._race is None else f"{self._race.best} ({self._race.verdict})"
 
     def tuned(self, runtime: Runtime, room: int, work: str | None, attention: str, steps: int) -> Runtime:
-        """Returns the runtime with blocks that try the chunkings and then keep to the fastest.
+        """Returns the runtime with blocks that try several chunk sizes, and then keep to the fastest.
 
         `room` is the working memory that they may take, `work` their `block_work`, and `attention` its name.
         A run of few `steps` tries only the widest that fit.
@@ -134,7 +140,10 @@ class Tuner:
         return replace(runtime, blocks=blocks)
 
     def narrow(self) -> bool:
-        """Gives up the last block's chunking and any wider, after a spill. Returns False for the usual one."""
+        """Gives up the last block's chunk size, and any larger, after GPU memory overflowed into RAM.
+
+        Returns False if it was the default size.
+        """
         race = self._race
         if race is None or race.last is None or race.last == race.chunkings[0]:
             return False
@@ -177,7 +186,7 @@ class Tuner:
         return self._race
 
     def _winner(self, key: str) -> int | None:
-        """Returns the place of the chunking that won a race before, if the store remembers one."""
+        """Returns the index of the chunk size that was fastest in an earlier run, if the disk cache has it."""
         remembered = self._store.read(key) if self._store else None
         return None if remembered is None else int(remembered["winner"])
 
@@ -217,7 +226,7 @@ class Tuner:
         return stream
 
     def _finish(self, race: _Race) -> None:
-        """Picks the quickest of the chunkings that were timed, if any were, and remembers it."""
+        """Picks the fastest of the chunk sizes that were timed, if any were, and remembers it."""
         quickest = {chunking: min(seconds() for seconds in times) for chunking, times in race.times.items()}
         race.times.clear()
         if not quickest:
@@ -245,7 +254,7 @@ class Tuner:
 
 
 def _try(run: RunBlock, stream: Stream, chunking: Chunking) -> Tensor | None:
-    """Tries a chunking on a block, and returns the result's `_row_sums`, or None if memory runs out."""
+    """Runs a block with a trial chunk size, and returns the result's checksums, or None if memory runs out."""
     try:
         return _row_sums(run(stream, chunking))
     except Exception as error:

@@ -99,7 +99,10 @@ def merge_obstacle(device: torch.device) -> Obstacle:
 
 @trial("merging of LoRAs")
 def _trial(device: torch.device) -> tuple[Tensor, Tensor]:
-    """Tries merging a LoRA of a third of an int8 step, which must arrive whole along each of its directions."""
+    """Tests on this device that a LoRA merged into int8 weights survives the rounding.
+
+    It is a third of an int8 step, and must arrive whole along each of its directions.
+    """
     weight = trial_weight(WeightFormat(INT8, 256), device)
     down = (noise(2, weight.shape[1], seed=2) / 4).to(device)
     up = noise(weight.shape[0], 2, seed=3).to(device) * weight.weight_scale

@@ -65,12 +65,12 @@ class LoraFile:
 
     @property
     def is_plain_turbo(self) -> bool:
-        """Whether it is one of the first turbo LoRAs. All later recipes have a scale of 1."""
+        """Whether this is one of the first turbo LoRAs, whose scale is in doubt. All later ones have 1."""
         return self.turbo is not None and self.turbo.name == TURBO.name
 
     @property
     def may_be_too_strong(self) -> bool:
-        """Whether the file records no alpha, and no recipe says that its rank is right."""
+        """Whether the LoRA may act too strongly: it records no alpha, and is no release known to need none."""
         return self.lacks_alpha and (self.turbo is None or self.is_plain_turbo)
 
     @property
@@ -80,7 +80,10 @@ class LoraFile:
         return [module for module in firsts if module.third is None]
 
     def heads(self, layer: str) -> int:
-        """Returns how many per-step heads the LoRA holds for an output layer, or 1 if it has none."""
+        """Counts the copies of an output layer that a few-step LoRA holds for separate steps.
+
+        Returns 1 if it has none.
+        """
         return max(1, self.layers[layer][0].outputs // HEAD_OUTPUTS[layer]) if layer in self.layers else 1
 
     def describe(self) -> dict[str, Any]:
@@ -231,7 +234,7 @@ def _refuse_strangers(
 
 
 def _dialect(path: Path, keys: dict[str, Key]) -> Dialect:
-    """Tells a LoRA's dialect from its keys, and refuses a mixture with DiffSynth's.
+    """Tells which trainer's naming a LoRA's keys follow, and refuses a mixture with DiffSynth's.
 
     DiffSynth may order its rows differently under the same names, so such a mixture is ambiguous.
     """

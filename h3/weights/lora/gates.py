@@ -1,4 +1,4 @@
-"""FastH3's gates on a model that has none: each is a layer of zeros, which the LoRA's weight replaces."""
+"""Lets a LoRA add FastH3's attention gates to a model without them, as layers of zeros that it replaces."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -24,7 +24,7 @@ class _Zeros(DeferredLinear):
 
 
 def new_gates(dit: nn.Module, adapters: Sequence[Adapter]) -> dict[str, nn.Module]:
-    """Returns a layer of zeros under the name of each gate that these LoRAs change and the DiT lacks."""
+    """Creates a layer of zeros, by name, for each attention gate that these LoRAs change and the DiT lacks."""
     gates: dict[str, nn.Module] = {}
     for name in {name for adapter in adapters for name in adapter if name.endswith(SPARSE_GATE)}:
         attention: Any = attention_of(dit, name)
@@ -38,7 +38,10 @@ def attention_of(dit: nn.Module, gate: str) -> nn.Module:
 
 
 def with_zeros(prepare: Prepare) -> Prepare:
-    """Wraps `prepare` so that it takes the layers of `new_gates` too, which no host knows."""
+    """Wraps the function that readies layers, so that it also takes the zero layers put in for missing gates.
+
+    Those come from `new_gates`, and no host knows them.
+    """
 
     @contextmanager
     def prepare_any(layer: nn.Module, like: Tensor) -> Iterator[Prepared]:

@@ -184,7 +184,10 @@ class Part:
 
     @property
     def reach(self) -> int:
-        """The fewest outputs that the layer has once this change is applied. Per-step heads add some."""
+        """The fewest outputs that a layer has once this LoRA change is applied.
+
+        A LoRA that brings an output layer for each sampling step adds some.
+        """
         return max(run.target.stop for run in self.runs)
 
     @property
@@ -197,7 +200,10 @@ class Part:
         return replace(self, term=term, bias=None if self.bias is None else move(self.bias))
 
     def factors(self, ratio: Tensor | None) -> tuple[Tensor | float, Tensor | float]:
-        """Returns the multipliers of the old weight and of the term. `ratio` is DoRA's magnitude over norm."""
+        """Returns what to multiply the old weight and a LoRA's change by when they are combined.
+
+        `ratio` is DoRA's magnitude over norm.
+        """
         if ratio is not None:
             return 1 + self.strength * (ratio - 1), self.strength * self.scale * ratio
         kept = 1 - self.strength if self.replaces else 1.0
@@ -270,7 +276,9 @@ def _with_rows(tensor: Tensor, count: int) -> Tensor:
 
 
 def as_offsets(part: Part, layer: str) -> Part:
-    """Rewrites a LoRA's per-step heads as offsets from the first, if the file holds each of them whole.
+    """Converts a LoRA's output layers, one for each sampling step, to the offsets from the first that we use.
+
+    This is done only if the file holds each of them whole.
 
     The keys are the same both ways, but a whole head lies nearer to the first than to 0.
     """

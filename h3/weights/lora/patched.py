@@ -288,7 +288,10 @@ class Branched(Fusing):
 
 
 def _in_digits(matrix: Tensor, format: WeightFormat) -> Quantised:
-    """Quantises a matrix to int8 digits: its rows, followed by what their rounding left, and so on."""
+    """Splits a matrix into several int8 ones that add up to it, so that int8 kernels keep its precision.
+
+    They are its rows, followed by what their rounding left, and so on.
+    """
     rest = rotated(matrix.float(), format)
     step = (torch.linalg.vector_norm(rest, torch.inf, 1, True) / 127).clamp_(min=_LEAST_STEP)
     rest, digits, steps = rest / step, [], []

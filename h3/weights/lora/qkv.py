@@ -32,7 +32,10 @@ def order_shown(ups: Sequence[Tensor], head_dim: int) -> QkvOrder | None:
 
 
 def stacked_lead(ups: Sequence[Tensor], head_dim: int) -> float:
-    """Returns by how many standard errors slabs of a kind are more alike if read as stacked than per head."""
+    """Scores the evidence that a LoRA's Q, K and V rows are stacked, and not interleaved by attention head.
+
+    The score is by how many standard errors slabs of a kind are more alike if they are read as stacked.
+    """
     likeness = torch.stack([_likeness(up, head_dim) for up in ups])
     slabs = torch.arange(likeness.shape[1])
     heads = len(slabs) // 3
@@ -51,7 +54,10 @@ def stacked_lead(ups: Sequence[Tensor], head_dim: int) -> float:
 
 
 def _likeness(up: Tensor, head_dim: int) -> Tensor:
-    """Returns how alike each two slabs of B are, in the directions that they use and in which rows are long."""
+    """Compares each two head-sized slabs of a LoRA's B matrix, to help tell the order of its Q, K and V rows.
+
+    They are compared in the directions that they use, and in which rows are long.
+    """
     columns = up[:, :: math.ceil(up.shape[1] / _MOST_COLUMNS)].float().nan_to_num(0, 0, 0)
     # Whitened, since one direction that all slabs share would hide the rest.
     directions, sizes, _ = torch.linalg.svd(columns, full_matrices=False)

@@ -50,7 +50,7 @@ CAVEATS = {
 
 
 def recipe_named(name: str) -> Recipe | None:
-    """Returns the recipe of the published LoRA that a name stands for, or None."""
+    """Returns the sampling settings of the published few-step LoRA that a name stands for, or None."""
     for pattern, recipe in _TABLE.items():
         if found := re.search(pattern, _plain(name)):
             return replace(recipe, steps=int(found.groupdict().get("steps") or recipe.steps))

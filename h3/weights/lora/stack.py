@@ -99,7 +99,7 @@ class Lora:
 
     @property
     def deciding(self) -> tuple[object, ...]:
-        """The options for a digest, followed by whatever is read otherwise than `1a8469b` read it.
+        """The LoRA's options for a cache key, and then whatever is read otherwise than in release `1a8469b`.
 
         Batches keep their digests, so a LoRA that is read as it was then must get the same one.
         """
@@ -126,7 +126,7 @@ class Lora:
         return [layer for layer in self.direct if self.applied and self.base.lacks_gate(layer)]
 
     def heads_after(self, earlier: int) -> int:
-        """Returns how many per-step heads a model has with this LoRA, given how many it had before."""
+        """Counts a model's output layers for separate sampling steps with this LoRA, given the count before."""
         own = self.file.heads(HEADS[0]) if self.applied else 1
         if 1 not in (own, earlier) and own != earlier:
             raise H3Error(
@@ -203,7 +203,10 @@ class Lora:
             )
 
     def partition_notes(self, model: PartitionSigns) -> list[str]:
-        """Returns a note if the LoRA is for the other partition. It runs there, and some are meant to."""
+        """Returns a note if the LoRA was made for the other model variant, FL2VA or Ref2VA.
+
+        It runs there, and some are meant to.
+        """
         own = self.file.partition
         if not self.applied or None in (own.known, model.known) or own.known is model.known:
             return []
@@ -218,7 +221,7 @@ class LoraStack:
     loras: tuple[Lora, ...] = ()
 
     def recipe(self, of_model: Recipe) -> Recipe:
-        """Returns the recipe of the last few-step LoRA, or else the model's own."""
+        """Returns the sampling settings that the last few-step LoRA was made for, or else the model's own."""
         recipe = of_model
         for lora in self.loras:
             if lora.turbo is not None:
@@ -333,7 +336,7 @@ def _row_order(choice: LoraChoice, file: LoraFile, base: Base) -> RowOrder | Non
 
 
 def _beside_gate(gate: str) -> str:
-    """Returns the layer of the same block whose shape is the gate's, transposed."""
+    """Names the layer that gives a missing attention gate its shape: that of the same block, transposed."""
     return gate.replace(SPARSE_GATE, "attn.out_proj")
 
 
@@ -342,7 +345,10 @@ def _is_adaln(layer: str) -> bool:
 
 
 def _can_follow_time(file: LoraFile, layer: str, base: Base) -> bool:
-    """Says whether a LoRA's module is AdaLN and only adds to the wide weight, which a pruned model lacks."""
+    """Says whether a LoRA's change to a timestep layer (AdaLN) can be converted for a pruned model.
+
+    It can if it only adds to the wide weight, which a pruned model lacks.
+    """
     module = file.layers[layer][0]
     needs_weight = module.form is Form.SET or {"magnitude", "set_bias"} & module.tensors.keys()
     return bool(base.table_rows and _is_adaln(layer) and not needs_weight)

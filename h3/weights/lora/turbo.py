@@ -109,7 +109,10 @@ def published_alpha(path: Path) -> float | None:
 
 
 def wan2gp_alpha(path: Path) -> float | None:
-    """Returns the alpha of a file under Wan2GP's name: its release's, which Wan2GP reaches by a strength."""
+    """Returns the alpha of a turbo LoRA that has Wan2GP's file name.
+
+    That is the alpha of its release, which Wan2GP reaches by a strength.
+    """
     found = _WAN2GP.fullmatch(path.stem.lower())
     return _ALPHAS.get(found["kind"] + found["version"], float(found["alpha"])) if found else None
 
@@ -125,7 +128,7 @@ def disagreement(name: str, turbo: Recipe, earlier: Recipe | None) -> list[str]:
 
 
 def _stated_recipe(files: TensorFiles) -> Recipe | None:
-    """Returns the recipe of a LoRA whose metadata lists its own grid."""
+    """Returns the sampling settings of a LoRA whose metadata lists its own noise levels."""
     for key, recipe in _STATED_GRIDS.items():
         with suppress(H3Error):  # it is then known by its name, or not at all
             levels = numbers(key, files.metadata.get(key))
@@ -136,7 +139,10 @@ def _stated_recipe(files: TensorFiles) -> Recipe | None:
 
 
 def _recipe_by_header(files: TensorFiles) -> Recipe | None:
-    """Returns the recipe of a LoRA that was renamed, or that is published under no name of its own."""
+    """Recognises a few-step LoRA from its header, and returns the sampling settings that it was made for.
+
+    This is for one that was renamed, or that is published under no name of its own.
+    """
     metadata, size = files.metadata, _size(files)
     if size == _LARRYVRH_SIZE and metadata.get("application") == _LARRYVRH_FORMULA:
         return TURBO
