@@ -39,7 +39,8 @@ from .schema import RARE, Notes, next_missing, option_inputs, output, schema
 class Sampler(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        later = list(options_of(SamplingOptions))  # each option that is declared after these gets an input
+        placed = "seed", "steps", "solver", "spacing", "low_memory", "allow_hybrid", "attention"
+        others = [name for name in options_of(SamplingOptions) if name not in placed]
         return schema(
             node_id="H3PackSampler",
             display_name="H3 Sampler",
@@ -62,7 +63,7 @@ class Sampler(io.ComfyNode):
                 ),
                 *option_inputs(SamplingOptions, ["low_memory", "allow_hybrid"], **RARE),
                 *option_inputs(SamplingOptions, ["attention"], optional=True),
-                *option_inputs(SamplingOptions, later[later.index("attention") + 1 :], **RARE),
+                *option_inputs(SamplingOptions, others, **RARE),
             ],
             hidden=[io.Hidden.prompt, io.Hidden.unique_id],
             outputs=[
