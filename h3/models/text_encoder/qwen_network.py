@@ -76,7 +76,7 @@ class QwenNetwork:
 
         self.vision: Any = qwen.visual
         # Through a weak reference, so that the tower's weights are freed without a garbage collection.
-        self.vision.forward = partial(_run_beside, device, weakref.proxy(self.vision))
+        self.vision.forward = partial(_run_beside, device, weakref.ref(self.vision))
         for merger in self.vision.merger, *self.vision.deepstack_merger_list:
             merger.register_forward_hook(lambda _, given, features: features.cpu())
         # Without its layers, Qwen's forward gives the states that enter the first.
@@ -182,12 +182,13 @@ class _Following(TorchFunctionMode):
         return given
 
 
-def _run_beside(device: torch.device, tower: nn.Module, pixels: Tensor, **named: Any) -> Any:
+def _run_beside(device: torch.device, find: Callable[[], Any], pixels: Tensor, **named: Any) -> Any:
     """Runs Qwen's vision tower on the device, with the pictures' sizes left on the CPU.
 
     Each version of transformers derives other tables from those sizes, and leaves them where the sizes are.
     """
-    forward = partial(tower.__class__.forward, tower)
+    tower = find()
+    forward = partial(type(tower).forward, tower)
     if device.type == "cpu":
         return forward(pixels, **named)
     with _Following(device):
