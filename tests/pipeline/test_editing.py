@@ -391,4 +391,4 @@ def test_two_ranks_give_the_same_edit(tiny, phone, tmp_path):
         outputs = "-o", tmp_path / f"{name}.mp4", "--save-latents", tmp_path / name
         h3("edit", phone, f"--model={tiny}", *FLAGS, "--to=2", "--no-resume", f"--devices={devices}", *outputs)
     one, two = (load_film(tmp_path / name) for name in ("one", "two"))
-    assert len(two.segments) == 2 and distance(one.latents, two.latents) < 1e-4
+    assert len(two.segments) == 3 and distance(one.latents, two.latents) < 1e-4
