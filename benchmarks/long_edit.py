@@ -1,15 +1,18 @@
-"""What a retake of two seconds costs in a one-minute and in a ten-minute 1080p file at 30 fps. Linux only.
+"""What an edit costs in a one-minute and in a ten-minute file at 30 fps. Linux only.
 
-Each figure is from a fresh process, and covers the whole edit on the tiny model, from opening the source to
-the written file. The canvas is small, since what the model takes would be the same for both files and hide a
-difference. The picture is plain, so that encoding ten minutes takes only minutes.
+Each figure is the rise in peak resident memory of a fresh process, on the tiny model, from opening the source
+to the written file. Name tasks as arguments to run only those.
 
-A widening and a bridge are measured on tiny frames. A widening takes every frame through the networks, which
-would take a quarter of an hour, so there they only give tensors of the right shapes. Its latents grow with the
-source, and are as tiny as the frames.
+- `retake`: two seconds of a 1080p file. The canvas is small, since what the model takes would be the same for
+  both files and hide a difference. The picture is plain, so that encoding ten minutes takes only minutes.
+- `widen`: all of a file of tiny frames. The networks only give tensors of the right shapes.
+- `widen_latents`: the same on a canvas of 1344×768, so that the latents have their real size. They are encoded,
+  sampled and read for decoding, but no picture of that size is drawn.
+- `bridge`: two files of tiny frames.
 """
 
 import gc
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -24,9 +27,11 @@ import torch
 from comfyui_h3 import Clip, H3Pipeline
 from comfyui_h3.h3.diffusion.geometry import CELL, Canvas, ClipShape
 from comfyui_h3.h3.diffusion.latents import Latents
+from comfyui_h3.h3.media.margins import Margins
 from comfyui_h3.h3.models.dit.network import DiT
 from comfyui_h3.h3.models.vae.audio import AudioVae
 from comfyui_h3.h3.models.vae.video import VideoVae
+from comfyui_h3.h3.request.edit import EditSource
 from comfyui_h3.h3.weights.tiny import write_tiny
 
 from .long_reference import repeat
@@ -64,28 +69,39 @@ def retake(pipe: H3Pipeline, source: Path, seconds: int) -> Clip:
     return pipe.edit(source, "A kite.", start=seconds / 2, end=seconds / 2 + 2, width=128, height=64, **_QUICK)
 
 
-def widen(pipe: H3Pipeline, source: Path, seconds: int) -> Clip:
-    """Leaves the stand-ins for the networks in place, since decoding follows and the process then ends."""
+def _stand_in_for_networks(decode: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """Leaves the stand-ins in place, since decoding follows and the process then ends."""
 
     def encode(vae: VideoVae, frames: torch.Tensor, *_: object) -> torch.Tensor:
-        return torch.randn(ClipShape(Canvas(frames.shape[2], frames.shape[1]), len(frames)).video_latent)
-
-    def decode(latent: torch.Tensor) -> torch.Tensor:
-        return torch.full((22, CELL * latent.shape[3], CELL * latent.shape[4], 3), 0.5)
+        return torch.ones(ClipShape(Canvas(frames.shape[2], frames.shape[1]), len(frames)).video_latent)
 
     patch("gc.collect", partial(gc.collect, 1)).start()  # full ones, for each window, would take most time
     patch.object(VideoVae, "encode", encode).start()
-    patch.object(AudioVae, "encode", lambda vae, sound: torch.randn(1, 32, 2, sound.shape[1] // 800)).start()
-    patch.object(DiT, "forward", lambda dit, latents, *_: Latents(*map(torch.randn_like, latents))).start()
+    patch.object(AudioVae, "encode", lambda vae, sound: torch.ones(1, 32, 2, sound.shape[1] // 800)).start()
+    patch.object(DiT, "forward", lambda dit, latents, *_: Latents(*map(torch.ones_like, latents))).start()
     patch("comfyui_h3.h3.pipeline.deliver.delivery.frame_decoder", lambda *_: decode).start()
+
+
+def widen(pipe: H3Pipeline, source: Path, seconds: int) -> Clip:
+    _stand_in_for_networks(
+        lambda latent: torch.full((22, CELL * latent.shape[3], CELL * latent.shape[4], 3), 0.5)
+    )
     return pipe.edit(source, "A kite.", widen="3:1", **_QUICK)
+
+
+def widen_latents(pipe: H3Pipeline, source: Path, seconds: int) -> Clip:
+    _stand_in_for_networks(lambda latent: latent.mean().sigmoid().repeat(22, 32, 32, 3))
+    patch.object(EditSource, "pictures", lambda *_: ()).start()
+    patch("comfyui_h3.h3.media.footage.resized", lambda pixels, size: pixels).start()
+    patch.object(Margins, "around", lambda margins, *_: np.zeros((*margins.size[::-1], 3), np.uint8)).start()
+    return pipe.edit(source, "A kite.", widen="7:4", width=1344, height=768, **_QUICK)
 
 
 def bridge(pipe: H3Pipeline, source: Path, seconds: int) -> Clip:
     return pipe.bridge(source, source, "A kite.", seconds=2, **_QUICK)
 
 
-_SIZES = {retake: (1920, 1080), widen: (32, 32), bridge: (32, 32)}
+_SIZES = {retake: (1920, 1080), widen: (32, 32), widen_latents: (32, 32), bridge: (32, 32)}
 
 
 def measure(
@@ -136,7 +152,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         write_tiny(Path(name) / "tiny")
         for task in _SIZES:
-            compare(task, Path(name))
+            if task.__name__ in sys.argv[1:] or not sys.argv[1:]:
+                compare(task, Path(name))
 
 
 if __name__ == "__main__":

@@ -1,10 +1,12 @@
 """For any range, window and film: each wanted latent is made exactly once, and nothing else changes."""
 
 import random
+from weakref import WeakSet
 
 import pytest
 import torch
 
+from comfyui_h3.h3.base import scratch
 from comfyui_h3.h3.base.reporting import no_notes
 from comfyui_h3.h3.diffusion.geometry import Canvas, ClipShape, latent_at
 from comfyui_h3.h3.diffusion.latents import Condition, Latents
@@ -116,6 +118,22 @@ def test_windows_with_nothing_to_make_are_neither_encoded_nor_counted(keep):
     assert len(encoded) == len(given) <= 3
     assert distance(given[1], encoded[1]) == 0  # also where it overlaps a window that was skipped
     assert told(saving_notes(film), "stand still")
+
+
+@pytest.mark.parametrize("is_video", [True, False], ids=["video", "latents"])
+def test_an_edit_in_a_temporary_file_equals_one_in_ram_and_leaves_its_source_alone(monkeypatch, is_video):
+    film = Film(tuple(Segment(ones(124), overlap) for overlap in (0, 22, 22)))
+    source = video_source(to_media(torch.zeros(328, 32, 32, 3), "It")) if is_video else film_source(film)
+    shot = Shot(ClipShape(CANVAS, 56)).placed(Editing(source, 2, 11.5, outside=True))
+    monkeypatch.setattr(scratch, "_MAPPINGS", WeakSet())
+    in_ram = counted(shot)
+    assert not scratch._MAPPINGS
+    monkeypatch.setattr(scratch, "_MOST_IN_RAM", 0)
+    in_file = counted(shot)
+    assert scratch._MAPPINGS and in_file.latents.video.max() == 2
+    for one, other in zip(in_ram.segments, in_file.segments, strict=True):
+        assert distance(one.latents, other.latents) == 0
+    assert all(distance(segment.latents, ones(124)) == 0 for segment in film.segments)
 
 
 def test_a_guide_that_runs_past_a_window_is_cut_to_it():

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...base.memory import trim_heap
 from ...base.reporting import Note, no_notes
+from ...base.scratch import drop_mapped_pages
 from ...diffusion.geometry import (
     FPS,
     GROUP_FRAMES,
@@ -92,6 +93,7 @@ def film_frames(decode: DecodeFrames, film: Film, first: int = 0, note: Note = n
                 if has_warned:
                     frame = frame.nan_to_num(0)
                 yield frame if segment.size is None else _scaled(frame, segment.size)
+            drop_mapped_pages()
 
 
 def _scaled(picture: Tensor, size: Canvas) -> Tensor:

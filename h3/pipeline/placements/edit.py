@@ -1,7 +1,7 @@
 """An edit: a shot that makes a part of a film or a video again, a window at a time."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
@@ -37,7 +37,7 @@ from ..encode.media import Vaes, clip_sound
 from ..sample.denoiser import Job, Sampled
 from .media_record import REFERENCE, missing_media
 from .new import Task
-from .timeline import Timeline
+from .timeline import Timeline, scratch_latents
 
 Span = tuple[float, float]  # seconds of the source. In a loop, they count on past its end
 
@@ -206,6 +206,7 @@ class Edit(Task):
         if self.scene is not None:
             part, origin = self.scene.segments, self.first - self.scene.zero
         timeline = Timeline(Film(film.segments[part.start : part.stop], loops=film.loops), origin)
+        timeline.make_writable(timeline.reached([self.windows[number] for number in self.sampled], self.shape))
         for done, number in enumerate(self.sampled):
             if len(self.sampled) > 1:
                 log(f"Window {done + 1} of {len(self.sampled)}.")
@@ -232,12 +233,16 @@ def sound_latents(span: Span, first: int, pace: Fraction) -> tuple[int, int]:
 
 
 def _encode_stretch(edit: Edit, vaes: Vaes) -> Film:
-    """Encodes the part of a video that an edit's windows cover, holding one window's frames at a time."""
+    """Encodes the part of a video that an edit's windows cover, holding one window at a time."""
+    encoded = dict(zip(edit.encoded, scratch_latents(_encoded_windows(edit, vaes)), strict=True))
+    return Film(_with_stand_ins(edit, encoded), footage=edit.footage)
+
+
+def _encoded_windows(edit: Edit, vaes: Vaes) -> Iterator[Latents]:
     shape, source, loops = edit.shape, edit.source, edit.loops
     levels = np.empty((shape.frames, shape.canvas.height, shape.canvas.width, 3), np.uint8)
-    encoded: dict[int, Latents] = {}
     progress = vaes.watch("Encoding the media")
-    for number in edit.encoded:
+    for done, number in enumerate(edit.encoded, start=1):
         start = edit.windows[number]
         for index, image in enumerate(source.pictures(edit.first + start, shape.frames, shape.canvas, loops)):
             levels[index] = np.asarray(image)
@@ -245,9 +250,8 @@ def _encode_stretch(edit: Edit, vaes: Vaes) -> Film:
         moment = Fraction(edit.first, FPS) + Fraction(sound_latent_at(start), SOUND_LATENT_RATE)
         samples = source.samples(moment, shape.audio_latent[-1] * SAMPLES_PER_LATENT, loops)
         video = vaes.encode_frames(torch.from_numpy(levels))
-        encoded[number] = Latents(video, vaes.encode_sound(torch.from_numpy(samples))).to("cpu")
-        progress(len(encoded), len(edit.encoded))
-    return Film(_with_stand_ins(edit, encoded), footage=edit.footage)
+        yield Latents(video, vaes.encode_sound(torch.from_numpy(samples)))
+        progress(done, len(edit.encoded))
 
 
 def _with_stand_ins(edit: Edit, encoded: dict[int, Latents]) -> tuple[Segment, ...]:
@@ -262,13 +266,12 @@ def _with_stand_ins(edit: Edit, encoded: dict[int, Latents]) -> tuple[Segment, .
         latents = encoded.get(number, still)
         segments.append(Segment(latents, covered - start))
         covered = start + edit.shape.frames
-    if len(encoded) == len(segments):
-        return tuple(segments)
     timeline = Timeline(Film(tuple(segments)))
+    reached = timeline.reached([edit.windows[number] for number in encoded], edit.shape)
+    timeline.make_writable(reached - encoded.keys())
     for number in reversed(encoded):
         timeline.put(edit.windows[number], encoded[number], Masks())
-    filled = timeline.film.segments
-    return tuple(segment if number in encoded else filled[number] for number, segment in enumerate(segments))
+    return timeline.film.segments
 
 
 def _looped(film: Film) -> Film:

@@ -1,11 +1,12 @@
 """Treats a film's segments as one run of latents, from which an edit takes windows and puts them back."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from ...base.scratch import drop_mapped_pages, scratch_copies
 from ...diffusion.geometry import ClipShape, latent_at, sound_latent_at
 from ...diffusion.latents import Latents, Masks
 from ...media.film import Film
@@ -24,6 +25,7 @@ class Timeline:
 
     def __init__(self, film: Film, origin: int = 0) -> None:
         self.film, self._origin = film, origin
+        self._writable: set[int] = set()
         lead = film.segments[0].overlap
         self._begins = [lead + at - each.overlap for at, each in zip(film.starts, film.segments, strict=True)]
 
@@ -41,19 +43,38 @@ class Timeline:
         self._take(whole, 1, _AXES[1], 0)
         return whole
 
+    def reached(self, firsts: Iterable[int], shape: ClipShape) -> set[int]:
+        """Returns the numbers of the segments that have any latents of the windows at these frames."""
+        everything = [
+            torch.ones(count, dtype=torch.bool) for count in (shape.video_latent[2], shape.audio_latent[3])
+        ]
+        return {
+            number
+            for first in firsts
+            for stream, is_wanted in enumerate(everything)
+            for number, _, _ in self._matches(stream, first, is_wanted)
+        }
+
+    def make_writable(self, numbers: set[int]) -> None:
+        """Replaces these segments with copies, for `put` to write into. The given film is not changed."""
+        segments, self._writable = list(self.film.segments), numbers
+        copies = scratch_latents(segments[number].latents for number in sorted(numbers))
+        for number, latents in zip(sorted(numbers), copies, strict=True):
+            segments[number] = replace(segments[number], latents=latents)
+        self.film = replace(self.film, segments=tuple(segments))
+
     def put(self, first: int, window: Latents, masks: Masks) -> None:
-        """Writes what a window's masks made into each segment that holds it. The given film is not changed."""
-        segments = list(self.film.segments)
+        """Writes what a window's masks made into each writable segment that holds it."""
         for stream, (axis, mask) in enumerate(zip(_AXES, masks, strict=True)):
             made = window[stream].to("cpu", torch.float32)
             is_made = torch.ones(made.shape[axis], dtype=torch.bool)
             if mask is not None:
                 is_made = mask.movedim(axis, 0).flatten(1).any(1)
             for number, own, theirs in self._matches(stream, first, is_made):
-                latents = list(segments[number].latents.to("cpu"))
-                latents[stream] = latents[stream].index_copy(axis, own, made.index_select(axis, theirs))
-                segments[number] = replace(segments[number], latents=Latents(*latents))
-        self.film = replace(self.film, segments=tuple(segments))
+                if number in self._writable:
+                    latent = self.film.segments[number].latents[stream]
+                    latent.index_copy_(axis, own, made.index_select(axis, theirs))
+        drop_mapped_pages()
 
     def _take(self, window: Tensor, stream: int, axis: int, first: int) -> None:
         matches = list(self._matches(stream, first, torch.ones(window.shape[axis], dtype=torch.bool)))
@@ -67,15 +88,24 @@ class Timeline:
                 is_shown = own >= _INDICES[stream](self.film.segments[0].overlap) if number == 0 else own >= 0
                 own, theirs = own[is_shown], theirs[is_shown]
             window.index_copy_(axis, theirs, latent.index_select(axis, own))
+            drop_mapped_pages()
 
     def _matches(self, stream: int, first: int, is_wanted: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
         """Yields each segment that has wanted latents of a window, with their indices in each of the two."""
         index = _INDICES[stream]
         wanted = is_wanted.nonzero()[:, 0]
         places = wanted + index(self._origin) + index(first)  # rounded apart, so all windows share a grid
+        if self.film.loops:
+            lap = index(self.film.frames)
+            places, wanted = torch.cat([places - lap, places, places + lap]), wanted.repeat(3)
         for number, (begin, segment) in enumerate(zip(self._begins, self.film.segments, strict=True)):
-            laps = (-1, 0, 1) if self.film.loops else (0,)
-            own = torch.cat([places - index(begin) + lap * index(self.film.frames) for lap in laps])
+            own = places - index(begin)
             is_held = (own >= 0) & (own < segment.latents[stream].shape[_AXES[stream]])
             if is_held.any():
-                yield number, own[is_held], wanted.repeat(len(laps))[is_held]
+                yield number, own[is_held], wanted[is_held]
+
+
+def scratch_latents(clips: Iterable[Latents]) -> list[Latents]:
+    """Copies latents a clip at a time, into a temporary file if they are many: ten minutes take 2.5 GB."""
+    streams = scratch_copies(stream for latents in clips for stream in latents)
+    return list(map(Latents, streams[::2], streams[1::2]))

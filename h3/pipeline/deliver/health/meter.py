@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
+from ....base.scratch import drop_mapped_pages
 from ....diffusion.geometry import CELL, FPS, SAMPLE_RATE, STILL_FRAMES, samples_in
 from ....media.film import Film
 from ....models.vae.video import tile_starts
@@ -150,7 +151,10 @@ class HealthMeter:
 
     def report(self) -> HealthReport:
         """Returns the health report for all the frames and sound measured so far."""
-        cosines = [cell_cosine(segment.latents.video) for segment in self._film.segments] if self._film else []
+        cosines = []
+        for segment in self._film.segments if self._film else ():
+            cosines.append(cell_cosine(segment.latents.video))
+            drop_mapped_pages()
         axes = [steps / self._frames for steps in self._steps]
         grid, edges = (seams(axes), tile_edges(axes)) if axes else (None, [])
         too_small = bool(axes) and sum(len(steps) // CELL for steps in axes) < MIN_GRID_LINES
