@@ -52,7 +52,8 @@ class Composite(NamedTuple):
         if made is not None and signal is not None:
             made = signal.from_standard(widened(made))
         if made is not None and self.own is not None and self.corner is not None:
-            return pasted(_own_pixels(self.own, bits, signal), made.copy(), self.corner)
+            inner = made.shape[1] - 2 * self.corner[0], len(made) - 2 * self.corner[1]
+            return pasted(resized(_own_pixels(self.own, bits, signal), inner), made.copy(), self.corner)
         if made is not None and self.alpha is None:
             return made
         assert self.own is not None

@@ -74,6 +74,7 @@ class Margins:
 
     def around(self, made: Pixels, own: Pixels) -> Pixels:
         """Enlarges the margins of the model's frame to the result's size, and leaves room for `own`."""
+        own = resized(own, self.own_size)  # a recorded call or stream may change its size on the way
         if made.dtype == np.uint16:
             own = widened(own)
         result = np.zeros((*self.size[::-1], 3), made.dtype)

@@ -18,6 +18,7 @@ from comfyui_h3.harness.films import random_latents
 from comfyui_h3.harness.media_files import footage, hiss, write_video
 from support import ffprobe
 from support.command import h3, refusal
+from support.stand_in_vaes import delivered
 
 SMALL = {"num_frames": 22, "allow_untrained_length": True, "steps": 1, "callback": lambda event: None}
 FLAGS = "--prompt=Rain.", "--frames=22", "--allow-untrained-length", "--steps=1"
@@ -59,6 +60,16 @@ def test_a_video_of_odd_size_becomes_taller_around_its_own_pixels(pipe, tmp_path
     assert (clip.width, clip.height, clip.fps) == (61, 93, 30) and not ffprobe.streams(path, "audio")
     assert np.array_equal(ffprobe.frames(path, "rgb48le")[:, 30:63], source.astype(np.uint16) * 257)
     assert np.array_equal(np.stack([*clip.frames()])[:, 30:63], source)
+
+
+def test_a_video_that_changes_its_size_on_the_way_keeps_its_first(pipe, tmp_path):
+    for side, level in (32, 60), (48, 180):
+        write_video(tmp_path / f"{side}.mp4", np.full((3, side, side, 3), level, np.uint8), 24)
+    (parts := tmp_path / "parts.txt").write_text("file 32.mp4\nfile 48.mp4\n", encoding="utf-8")
+    ffprobe.ffmpeg("-f", "concat", "-i", parts, "-c", "copy", source := tmp_path / "call.mp4")
+    delivered(pipe.edit(source, "Rain.", widen="3:1", **SMALL)._film, path := tmp_path / "wide.mkv")
+    middle = ffprobe.frames(path)[:, :, 32:64].astype(int)
+    assert np.abs(middle - np.repeat([60, 180], 3)[:, None, None, None]).max() <= 3
 
 
 @pytest.mark.parametrize(
