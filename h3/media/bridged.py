@@ -1,32 +1,26 @@
 """Plays a film between the user's own videos, whose frames and samples stay as they are."""
 
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import partial
-from itertools import chain, pairwise, takewhile
+from itertools import takewhile
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
 
-from ..base.reporting import Note, no_notes
+from ..base.reporting import no_notes
 from ..diffusion.geometry import SAMPLE_RATE
 from .container import Stored
 from .footage import Footage
 from .footage_tracks import Packets, stored_packets
-from .pacing import between
-from .pictures import Fit, Picture
 from .sound import Track, stream_sound, track_from_array
 from .soundtrack import ease_into
-from .time_range import WHOLE
 from .video import Frame, Video
 
 _HEARD = Fraction(1, 50)  # seconds of each video's sound beside the film, which is more than easing looks at
 _MOST_SHORTFALL = Fraction(1, 10)  # seconds by which a sound may stop early: a few packets of a codec
-_NEAR = Fraction(1, 10)  # of a frame: a moment this close to one shows that frame itself
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -135,51 +129,3 @@ def sound_end(video: Video, seconds: Fraction) -> Fraction:
             if end >= seconds:
                 return seconds
     return end if seconds - end <= _MOST_SHORTFALL and end > 0 else seconds
-
-
-def at_size(video: Video, size: tuple[int, int], fit: Fit) -> Video:
-    """Returns a video whose frames are scaled to a size, and cropped, padded or stretched to its shape."""
-
-    def fitted(frame: Frame) -> Picture:
-        picture, lanczos = frame.load(), Image.Resampling.LANCZOS
-        if fit is Fit.STRETCH:
-            return replace(picture, image=picture.image.resize(size, lanczos))
-        scaled = ImageOps.pad if fit is Fit.PAD else ImageOps.fit
-        return replace(picture, image=scaled(picture.image, size, lanczos))
-
-    def frames(moment: Fraction, note: Note) -> Generator[Frame, None, None]:
-        with closing(video.frames(moment, note)) as own:
-            yield from (Frame(frame.start, frame.end, partial(fitted, frame)) for frame in own)
-
-    return replace(video, frames=frames)
-
-
-def at_rate(video: Video, seconds: Fraction, rate: Fraction) -> Video:
-    """Returns a video that lasts `seconds` at another frame rate. Frames between its own are interpolated."""
-    total = max(1, round(seconds * rate))
-
-    def interpolated(before: Frame, after: Frame, share: Fraction) -> Picture:
-        picture = before.load()
-        levels = between(np.asarray(picture.image), np.asarray(after.load().image), share)
-        return replace(picture, image=Image.fromarray(levels))
-
-    def shown(index: int, before: tuple[Fraction, Frame], after: tuple[Fraction, Frame] | None) -> Frame:
-        start, end = index / rate, (index + 1) / rate
-        share = Fraction(0) if after is None else (start - before[0]) / (after[0] - before[0])
-        if after is None or share <= _NEAR:
-            return replace(before[1], start=start, end=end)
-        if share >= 1 - _NEAR:
-            return replace(after[1], start=start, end=end)
-        return Frame(start, end, partial(interpolated, before[1], after[1], share))
-
-    def frames(moment: Fraction, note: Note) -> Generator[Frame, None, None]:
-        index = min(max(0, int(moment * rate)), total - 1)
-        with closing(video.picked_frames(index / rate, note)) as own:
-            ended: Iterator[tuple[Fraction, Frame] | None] = chain(own, [None])
-            for before, after in pairwise(ended):
-                assert before is not None
-                while index < total and (after is None or index / rate < after[0]):
-                    yield shown(index, before, after)
-                    index += 1
-
-    return replace(video, rate=rate, frames=frames, time_range=WHOLE, stored=None)

@@ -8,9 +8,10 @@ import torch
 
 from comfyui_h3 import H3Error, H3Pipeline
 from comfyui_h3.h3.diffusion.geometry import latent_at, samples_in
-from comfyui_h3.h3.media.bridged import at_rate
 from comfyui_h3.h3.media.files import to_media
 from comfyui_h3.h3.media.film import Film, Segment
+from comfyui_h3.h3.media.matching import at_rate, at_size
+from comfyui_h3.h3.media.pictures import Fit
 from comfyui_h3.h3.media.soundtrack import Soundtrack
 from comfyui_h3.h3.pipeline.deliver.decoding import film_frames, film_sound
 from comfyui_h3.h3.pipeline.deliver.latent_file import load_film, save_film
@@ -108,6 +109,51 @@ def test_a_converted_rate_keeps_motion_even():
     rows = [np.asarray(frame.load().image)[24, :, 0] for _, frame in video.picked_frames()]
     steps = np.diff([np.average(np.arange(96), weights=row) for row in rows[:8]])
     assert len(rows) == 9 and np.abs(steps - 4).max() < 1  # with repeats, they would be 0 and 5
+
+
+def levels_of(video):
+    return [round(np.asarray(frame.load().image).mean()) for _, frame in video.picked_frames()]
+
+
+def test_a_second_video_at_almost_the_same_rate_keeps_its_own_frames(tmp_path):
+    """Matroska rounds times to milliseconds, which must not make the choice of a frame waver."""
+    levels = 16 * (np.arange(600, dtype=np.uint8) % 16)
+    frames = np.broadcast_to(levels[:, None, None, None], (600, 16, 16, 3))
+    source = write_video(tmp_path / "b.mkv", frames, 30, codec="ffv1", pixels="bgr0")
+    video = at_rate(to_media(source, "It"), Fraction(20), Fraction(30_000, 1001))
+    assert levels_of(video) == np.delete(levels, 501).tolist()
+
+
+def test_a_frame_that_stands_for_long_does_not_melt_into_the_next(tmp_path):
+    frames = np.broadcast_to(np.arange(0, 240, 10, np.uint8)[:, None, None, None], (24, 32, 32, 3))
+    whole = write_video(tmp_path / "whole.mkv", frames, 24, codec="ffv1", pixels="bgr0")
+    picked = "-vf", "select='lt(n,3)+gt(n,20)'", "-vsync", "vfr", "-c:v", "ffv1"
+    ffprobe.ffmpeg("-i", whole, *picked, source := tmp_path / "screen.mkv")
+    levels = levels_of(at_rate(to_media(source, "It"), Fraction(1), Fraction(30)))
+    assert levels[3:27] == [20] * 24 and levels[-1] == 230
+
+
+@pytest.mark.parametrize(("fit", "white"), [(Fit.PAD, slice(8, 40)), (Fit.CROP, slice(0, 48))])
+def test_a_second_video_of_another_shape_is_padded_or_cropped(fit, white):
+    video = at_size(to_media((np.full((2, 64, 64, 3), 255, np.uint8), 24), "It"), (48, 32), fit)
+    wanted = np.zeros((32, 48, 3))
+    wanted[:, white] = 255
+    assert np.array_equal(next(video.picked_frames())[1].load().image, wanted)
+
+
+@pytest.mark.parametrize("signal", [(9, 9, 16), (1, 1, 1)], ids=["HDR", "10-bit SDR"])
+def test_a_second_video_keeps_its_highlights_and_depth_at_another_size_and_rate(bridge, tmp_path, signal):
+    def written(name, height, rate):
+        ramp = np.linspace(0.9, 0.92, height)[:, None, None] * np.ones((2 * height, 3))
+        coded = write_coded(tmp_path / "coded.mp4", ramp, signal[0], signal, 10)
+        timing = "-vf", f"loop=-1:1,setpts=N/{rate}/TB", "-r", rate, "-frames:v", 6
+        ffprobe.ffmpeg("-i", coded, *timing, "-c:v", "ffv1", tmp_path / name)
+        return tmp_path / name
+
+    first, second = written("a.mkv", 32, 25), written("b.mkv", 64, 30)
+    delivered(bridge(first, second, seconds=0.2)._film, path := tmp_path / "both.mkv")
+    frames = ffprobe.frames(path, "rgb48le").astype(int)
+    assert len(frames) == 16 and np.abs(frames[11:] - frames[0]).max() < 128  # half a level of 8 bits
 
 
 @pytest.mark.parametrize("hertz", [None, (310, 520)], ids=["both silent", "the second has sound"])

@@ -15,8 +15,8 @@ from ...diffusion.geometry import (
     grid_ceil,
     overlap_of,
 )
-from ...media.bridged import at_rate, at_size
 from ...media.film import Film
+from ...media.matching import at_rate, at_size, needs_interpolation
 from ...media.pacing import OWN_PACE, describe_pace
 from ...media.pictures import Fit
 from ...media.soundtrack import resampling_notes
@@ -188,15 +188,16 @@ def _conformed(after: EditSource, before: EditSource, fit: Fit) -> tuple[EditSou
     seconds = after.seconds
     if after.rate != before.rate:
         rates = f"{float(after.rate):.5g} to the first clip's {float(before.rate):.5g} fps"
-        notes.append(f"{name}: converted from {rates}, with any frames between its own interpolated.")
+        how = "any frames between its own interpolated"
+        if not needs_interpolation(video, before.rate):
+            how = "the nearest of its own frames"
+        notes.append(f"{name}: converted from {rates}, with {how}.")
         video, seconds = (
             at_rate(video, seconds, before.rate),
             max(1, round(seconds * before.rate)) / before.rate,
         )
     bits = [each.inventory.bits if each.inventory else 8 for each in (before.video, video)]
-    if notes and bits[1] > 8:
-        notes.append(f"{name}: that is done in 8 bits to a colour, and it has {bits[1]}.")
-    elif bits[1] > bits[0]:
+    if bits[1] > bits[0]:
         notes.append(
             f"{name}: it has {bits[1]} bits to a colour, but the codec is chosen for the first's {bits[0]}."
         )
