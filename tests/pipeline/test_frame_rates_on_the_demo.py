@@ -1,18 +1,25 @@
-"""That an edit moves evenly at any frame rate: on the demo model, judged from the written files."""
+"""That an edit moves evenly at any frame rate: on the demo model, judged from the written files.
+
+The demo places its ball once for each latent, so its own decoder moves it at every fourth frame. That would
+hide any stutter of ours, so the steps are measured with a decoder that fills the frames between.
+"""
 
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 import pytest
 import torch
+from einops import rearrange
 
 from comfyui_h3 import H3Pipeline
 from comfyui_h3.h3.media import footage
 from comfyui_h3.h3.training.data import demo_clips
-from comfyui_h3.h3.weights.demo import COLOURS, DEMO_MODEL, DIRECTIONS
-from comfyui_h3.harness.demo_judge import sight
+from comfyui_h3.h3.weights.demo import COLOURS, DEMO_MODEL, DIRECTIONS, WIDTH
 from comfyui_h3.harness.media_files import write_video
+from comfyui_h3.tools.demo_model.latent_space import VIDEO_STATISTICS, sampled_frames
 from support import ffprobe
+from support.stand_in_vaes import delivered
 
 pytestmark = pytest.mark.slow
 
@@ -37,34 +44,55 @@ def retaken(pipe, folder, rate):
     )
 
 
-def motion(clip, path):
-    """How many of the edit's frames are repeats, the object's mean step, and its relative deviation."""
-    clip.save(path)
-    frames = ffprobe.frames(path)[round(START * clip.fps) : round(END * clip.fps)]
-    steps = np.diff(sight(frames, np.zeros((2, 32_000 * len(frames)))).centres[:, 0])
-    return (
-        int((np.abs(np.diff(frames.astype(int), axis=0)).max((1, 2, 3)) == 0).sum()),
-        steps.mean(),
-        steps.std() / steps.mean(),
+def redrawn(latent):
+    """A decoder that draws the ball where a window's latents have it, and moves it evenly between them."""
+    samples = rearrange(
+        VIDEO_STATISTICS.restore(latent), "1 (y x f c) t h w -> c t (f h y) (w x)", y=2, x=2, f=2
     )
+    red = (samples[0] - 0.1).clamp(min=0).sum(1)
+    places = (red * torch.arange(4, WIDTH, 8)).sum(1) / red.sum(1)
+    across = np.interp(range(22), sampled_frames(len(places)).float().mean(1), places)
+    way = torch.full((22, 2), 0.4)
+    way[:, 0] = (torch.from_numpy(across) - demo_clips.RADIUS) / (WIDTH - 2 * demo_clips.RADIUS)
+    return demo_clips.draw(COLOURS["red"], "ball", way)
+
+
+class Motion(NamedTuple):
+    repeats: int  # frames in which the ball moves less than a tenth of its mean step
+    step: float
+    deviation: float  # of the step, as a share of it
+
+
+def motion(film, path):
+    delivered(film, path, redrawn)
+    rate = film.footage.video.rate
+    frames = ffprobe.frames(path)[round(START * rate) : round(END * rate)].astype(float)
+    red = (frames[..., 0] - frames[..., 2]).clip(min=0).sum(1)
+    steps = np.diff((red * np.arange(WIDTH)).sum(1) / red.sum(1))
+    return Motion(int((abs(steps) < steps.mean() / 10).sum()), steps.mean(), steps.std() / steps.mean())
 
 
 @pytest.fixture(scope="module")
 def usual(pipe, tmp_path_factory):
     folder = tmp_path_factory.mktemp("usual")
-    return motion(retaken(pipe, folder, 24), folder / "out.mkv")
+    return motion(retaken(pipe, folder, 24)._film, folder / "out.mkv")
 
 
 @pytest.mark.parametrize("rate", [25, 30, Fraction(60_000, 1001)], ids=["25", "30", "59.94"])
 def test_no_frame_repeats_and_the_step_is_as_even_as_at_24_fps(pipe, usual, tmp_path, monkeypatch, rate):
     clip = retaken(pipe, tmp_path, rate)
-    repeats, step, deviation = motion(clip, path := tmp_path / "out.mkv")
-    print(f"{float(rate):.5g} fps: {repeats} repeats, a step of {step:.3f} ± {deviation:.0%}; at 24: {usual}")
-    assert repeats == 0 and deviation <= 2 * usual[2]
-    assert step * rate == pytest.approx(usual[1] * 24, rel=0.25)
+    clip.save(path := tmp_path / "out.mkv")
+    assert np.diff(ffprobe.frames(path)[round(START * rate) : round(END * rate)], axis=0).any((1, 2, 3)).all()
     assert abs(len(ffprobe.packets(path)) / rate - ffprobe.samples(path).shape[1] / 32_000) < 1 / rate
-    if rate > 32:
-        monkeypatch.setattr(footage, "between", lambda before, after, share: before)
-        repeats, _, unevenness = motion(clip, tmp_path / "control.mkv")
-        print(f"Without interpolation: {repeats} repeats, ± {unevenness:.0%}")
-        assert repeats > 30 and unevenness > deviation
+
+    film, at = clip._film, footage._Playhead.at
+    found = motion(film, tmp_path / "redrawn.mkv")
+    slot = film.pace / 24
+    monkeypatch.setattr(footage._Playhead, "at", lambda made, place: at(made, round(place // slot * slot)))
+    control = motion(film, tmp_path / "control.mkv")
+    print(f"{float(rate):.5g} fps: {found}; at 24: {usual}; with only 24 frames a second: {control}")
+    assert found.repeats == 0 < control.repeats
+    assert found.deviation <= 2 * usual.deviation
+    assert found.step * rate == pytest.approx(usual.step * 24, rel=0.25)
+    if rate > 25:  # one repeat in 25 frames is too few to double the deviation
+        assert control.deviation > 2 * usual.deviation
