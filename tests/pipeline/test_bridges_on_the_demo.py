@@ -39,7 +39,7 @@ def seen_in(clip, path):
 
 @pytest.mark.parametrize("from_latents", [False, True], ids=["videos", "latents"])
 def test_a_bridge_leaves_a_and_enters_b_without_a_jump(pipe, tmp_path, monkeypatch, from_latents):
-    pair = [filmed(tmp_path / "a.mkv", [0.1, 0.3], 22), filmed(tmp_path / "b.mkv", [0.5, 0.35], 22)]
+    pair = [filmed(tmp_path / "a.mkv", [0.1, 0.3], 22), filmed(tmp_path / "b.mkv", [0.5, 0.43], 22)]
     if from_latents:
         size = {"width": WIDTH, "height": HEIGHT, "num_frames": 22}
         pair = [pipe.generate(PROMPT, first_frame=ffprobe.frames(path)[0], **size, **QUICK) for path in pair]
