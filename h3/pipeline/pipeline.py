@@ -8,7 +8,7 @@ from ..base.files import AnyPath, user_path
 from ..base.options import takes
 from ..base.reporting import Callback, Reporter
 from ..media.conversion import exact_rate
-from ..media.footage_formats import check_holds
+from ..media.footage_formats import check_has_sound, check_holds
 from ..media.formats import check_picture_format
 from ..request.request import (
     BatchRequest,
@@ -127,7 +127,7 @@ def make_clip(components: Components, request: TaskRequest, saving: SaveRequest 
     reporter = request.reporter()
     with components.working(reporter) as context:
         render = prepare(components, context, request)
-        check_fitting(request, render.shot, context.note)
+        check_fitting(request, [each.shot for each in render.shots], context.note)
         if saving is not None:
             _check_saving(render.shot, saving)
         film = make(components, context, render)
@@ -147,5 +147,7 @@ def _check_saving(shot: Shot, saving: SaveRequest) -> None:
         size = saving.dimensions or footage.size
         if size != footage.size or exact_rate(saving.fps or float(rate)) != rate:
             footage = replace(footage, converted_to=size)
+    format = saving.format_over(user_path(saving.path), footage)
+    check_has_sound(footage, format)
     if not saving.drop_unsupported:
-        check_holds(footage, saving.format_over(user_path(saving.path), footage))
+        check_holds(footage, format)

@@ -111,6 +111,19 @@ def test_no_frame_mixes_two_shots_and_the_cut_stays_in_place(tmp_path):
     assert found[[0, 29, 30, -1]] == pytest.approx([20, 20 + 11 * SPEED, 20, 20 + 4 * SPEED], abs=0.05)
 
 
+@pytest.mark.parametrize(
+    ("fps", "shown", "taken"),
+    [(12, (5, 4, 5), [0, 2, 0, 2, 0, 2, 4]), (6, (4, 1, 5, 2), [0, 0, 0])],
+    ids=["odd lengths", "a shot too short for a frame"],
+)
+def test_every_nth_frame_adds_none_at_the_end_of_a_shot(tmp_path, fps, shown, taken):
+    film = Film(tuple(rolling(5, spare=5 - count) for count in shown))
+    delivered(film, path := tmp_path / "a.mov", ball, fps=fps)
+    assert (places(path) - 20) / SPEED == pytest.approx(taken, abs=0.1)
+    picture, sound = (float(stream["duration"]) for stream in ffprobe(path)["streams"])
+    assert picture == pytest.approx(sound, abs=0.001)
+
+
 @pytest.mark.slow
 def test_a_loop_goes_round_evenly_and_keeps_all_its_sound(tmp_path):
     film = Film((rolling(22, overlap=5),), loops=True)
@@ -217,6 +230,17 @@ def test_footage_is_converted_and_keeps_all_else(filmed, tmp_path, fps, timecode
 def test_footage_is_still_copied_where_nothing_else_is_asked(filmed, tmp_path):
     delivered(over(filmed), path := tmp_path / "a.mp4", size="128x64", fps=59.94, loudness=-20)
     assert [each["data_hash"] for each in packets(path)] == [each["data_hash"] for each in packets(filmed)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["a.mp4", "a.webm", "a.mov"])
+def test_eight_channels_are_limited_and_reach_the_loudness(tmp_path, name):
+    peaky = "aevalsrc=0.02*sin(3000*t)+0.1*lt(mod(t\\,0.5)\\,0.001):c=7.1:s=48000:d=1"
+    made = "-f", "lavfi", "-i", "testsrc2=s=64x32:d=1", "-f", "lavfi", "-i", peaky
+    ffmpeg(*made, "-pix_fmt", "yuv420p", "-c:a", "pcm_s24le", source := tmp_path / "in.mov")
+    notes = delivered(over(source), path := tmp_path / name, loudness=-7)
+    assert streams(path, "audio")[0]["channels"] == 8 and "limited" in notes
+    assert loudness(path)[0] == pytest.approx(-7, abs=0.5)
 
 
 @pytest.mark.slow

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from ...base.memory import trim_heap
-from ...base.reporting import H3Error, Note, Progress
+from ...base.reporting import Note, Progress
 from ...base.writing import whole_file
 from ...diffusion.geometry import FPS, STILL_FRAMES, samples_in
-from ...media.footage_formats import format_for, format_notes
+from ...media.footage_formats import check_has_sound, format_for, format_notes
 from ...media.footage_writer import write_footage
 from ...media.formats import (
     DEFAULT_CRF,
@@ -59,8 +59,7 @@ def deliver(
     `sound` is from `own_sound`, or None for a format that has none. One with no picture decodes no frames.
     """
     film, footage, conversion = played.film, played.footage, played.conversion
-    if format.picture is None and footage is not None and not footage.has_sound:
-        raise H3Error(f"{footage.video.name} is silent, so there is no sound to write. Name a video file.")
+    check_has_sound(footage, format)
     _announce(played, format, crf, note)
     meter = _meter(played, sound)
     trim_heap()  # what the sound took grows with the clip, and would lie under the pictures' peak
@@ -207,6 +206,10 @@ def _note_resampling(played: Playback, format: FileFormat, note: Note) -> None:
     if written != own:
         why = "the rate of the video's sound" if written == played.sample_rate else f"for a {format.suffix}"
         note(f"The soundtrack is resampled from {own / 1000:g} to {written / 1000:g} kHz, {why}.")
+    footage = played.footage
+    if footage is not None and footage.sound_form() != footage.own_sound_form():
+        rate, layout = footage.sound_form()
+        note(f"{footage.video.name}: its sound becomes {rate / 1000:g} kHz {layout}, to hold the soundtrack.")
 
 
 def _counted(frames: Iterable[Pixels], total: int, progress: Progress) -> Iterator[Pixels]:
