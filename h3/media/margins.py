@@ -74,6 +74,7 @@ class Margins:
 
     def around(self, made: Pixels, own: Pixels) -> Pixels:
         """Scales the generated margins of an outpainted frame to full size, leaving room for `own`."""
+        own = resized(own, self.own_size)  # a recorded call or stream may change its size on the way
         if made.dtype == np.uint16:
             own = widened(own)
         result = np.zeros((*self.size[::-1], 3), made.dtype)
