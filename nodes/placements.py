@@ -196,7 +196,7 @@ def _lengths(text: str, shots: int) -> list[float]:
 
 
 def _lasting(part: data.Conditioning, seconds: float, number: int) -> data.Conditioning:
-    """Gives an exact length to a shot whose prompt is encoded already."""
+    """Sets an exact length in seconds on one shot of H3 Join, whose prompt is encoded already."""
     ((_, plan),) = data.parts_of(part)
     if Task.of(plan.shot).CHANGES_FILM:
         raise H3Error(f"Shot {number} changes a finished film. Give H3 Join no exact_seconds for it.")

@@ -77,7 +77,10 @@ class Refine(io.ComfyNode):
 
     @classmethod
     def check_lazy_status(cls, **inputs: Any) -> list[str]:
-        """Asks for `positive` after `samples`, so the first sampler checks its model before text is encoded."""
+        """Tells ComfyUI to evaluate `positive` only after `samples`.
+
+        So the first sampler checks its model before text is encoded.
+        """
         missing = [name for name in _NEEDED if name not in inputs]
         if missing:
             raise H3Error(f"H3 Refine needs {' and '.join(missing)} connected.")
@@ -127,7 +130,7 @@ class Refine(io.ComfyNode):
 def _of_film(
     film: Film, given: list[Prompted], upscaled: data.Latent | None, finish: Finish, note: Note
 ) -> list[Prompted]:
-    """Plans each clip of a film. A lone clip may have been `upscaled` by another pack."""
+    """Plans the refinement of each clip of a film. A lone clip may have been `upscaled` by another pack."""
     refinement = refinement_of(film, finish)
     if len(film.segments) > 1 or len(given) > 1:
         if upscaled is not None:

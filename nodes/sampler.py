@@ -153,7 +153,7 @@ class Sampler(io.ComfyNode):
 
 
 def _asked(settings: dict[str, Any]) -> dict[str, Any]:
-    """Returns the widgets' values as options. A number's widget cannot be empty, so 0 steps means open."""
+    """Turns H3 Sampler's widgets into sampling options. A number cannot be empty, so 0 steps means unset."""
     return settings | {name: settings.get(name) or None for name in ("steps", "low_res_steps")}
 
 
@@ -201,7 +201,7 @@ def _with_small(part: data.Conditioning, take: Take, vaes: Vaes, has_upscaler: b
 def _takes(
     positive: data.Conditioning, latent: data.Latent, film: Film, sampler: SamplerSettings, note: Note
 ) -> list[tuple[data.Conditioning, Take]]:
-    """Lists the encoded shots to sample, each after the conditioning that ComfyUI's model is shown for it."""
+    """Lists the encoded shots that H3 Sampler is to sample, each after its ComfyUI conditioning."""
     plan, carried = data.plan_of(positive), data.film_plan_of(latent)
     if carried.tie is None:  # one clip, whose conditioning and latent may come from any pack
         masks = _masks(latent, film, carried.is_refining, note)
@@ -247,7 +247,7 @@ def _masks(latent: data.Latent, film: Film, is_refining: bool, note: Note) -> Ma
 
 
 def _holding_all_sound(job: Job, note: Note) -> Job:
-    """Holds the silence after a soundtrack too, for a model that cannot hold a part of the sound."""
+    """Keeps all of a clip's sound fixed, for an older ComfyUI model that cannot generate only a part of it."""
     if job.masks.video is not None or job.masks.audio is None or job.masks.holds_only_sound:
         return job
     note(

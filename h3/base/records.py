@@ -81,7 +81,10 @@ def typed_records(text: str, known: Collection[str], repeatable: Collection[str]
 
 
 def within_limit(rows: Iterable[Row], title: str) -> list[Row]:
-    """Gathers a list's rows, and refuses at the first one too many, so that even an endless list ends."""
+    """Collects the rows of a user's list, and refuses a list with too many.
+
+    It stops at the first one too many, so that even an endless list ends.
+    """
     gathered = list(islice(rows, MAX_ROWS + 1))
     if len(gathered) > MAX_ROWS:
         raise H3Error(f"{title} has over {MAX_ROWS:,} rows. Split it, or take a part of it.")
@@ -97,7 +100,7 @@ def uncommented(records: list[Record], note: Note) -> list[Record]:
 
 
 def spans(lines: Iterable[int]) -> str:
-    """Names line numbers briefly, as in "3 to 5, 9"."""
+    """Formats line numbers as ranges for a message, as in "3 to 5, 9"."""
     numbers = set(lines)
     starts = sorted(number for number in numbers if number - 1 not in numbers)
     ends = sorted(number for number in numbers if number + 1 not in numbers)
@@ -129,7 +132,7 @@ def _filled_lines(text: str) -> Iterator[tuple[int, str]]:
 def _rows(
     path: Path, text: str, known: Collection[str], repeatable: Collection[str], note: Note
 ) -> Iterable[tuple[int, _Content]]:
-    """Tells a list's form from its name and its content, and reads its rows as they are asked for."""
+    """Detects whether a user's list is a table, JSON or plain lines, and reads its rows lazily."""
     if not text.strip():
         return []
     if text.lstrip().startswith("```") or text.rstrip().endswith("\n```"):

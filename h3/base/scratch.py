@@ -35,7 +35,7 @@ def scratch_copies(tensors: Iterable[Tensor]) -> list[Tensor]:
 
 
 def drop_mapped_pages() -> None:
-    """Hands what was read or written of the copies back to the system's file cache. No value changes."""
+    """Frees the RAM that file-backed tensors take, by dropping their mapped pages. No value changes."""
     if sys.platform != "win32":  # which has no such call, and takes the pages back when it needs them
         for mapping in list(_MAPPINGS):
             mapping.madvise(mmap.MADV_DONTNEED)

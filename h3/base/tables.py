@@ -22,7 +22,10 @@ _SENTENCE_ENDS = ".", "!", "\u3002", "\uff01"
 
 @dataclass(frozen=True)
 class Header:
-    """A row that has a known column's name, with what tells whether it heads a table or only holds the word."""
+    """A candidate for a table's header row, with the evidence for and against it.
+
+    It has a known column's name, but may only hold that word.
+    """
 
     separator: str
     line: int

@@ -182,7 +182,7 @@ def _keeping(draft: Path, suffix: str, target: str) -> Iterator[None]:
 
 
 def _move_all(moves: Sequence[tuple[Path, Path]]) -> None:
-    """Renames files in order, and renames them back if one fails or the user interrupts."""
+    """Renames several files as one step: if one fails or the user interrupts, all are renamed back."""
     try:
         for source, target in moves:
             move(source, target)

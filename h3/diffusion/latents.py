@@ -60,7 +60,10 @@ class Condition:
 
     @classmethod
     def sampled(cls, posterior: Tensor, noise: Tensor | float) -> "Condition":
-        """Returns a sample of a picture's posterior, rounded to float16 and cut to whole rows."""
+        """Builds a reference picture's latent by sampling the VAE's posterior.
+
+        The sample is rounded to float16, and cut to whole patches.
+        """
         mean, deviation, centre, scale = posterior.to("cpu").split(1)
         latent = ((mean + deviation * noise).half().float() - centre) / scale
         height, width = (side - side % PATCH for side in latent.shape[-2:])
@@ -82,14 +85,14 @@ class Masks(NamedTuple):
         return self.video is None and self.audio is not None and not self.audio.any()
 
     def widened(self) -> "Masks":
-        """Rounds the masks up to what the model can follow: one value for each row, out of a few levels."""
+        """Rounds denoising masks up to what the model can follow: one value a token, out of a few levels."""
         video, audio = (None if mask is None else _checked(mask) for mask in self)
         if video is not None:
             video = _row_maxima(video).repeat_interleave(PATCH, -2).repeat_interleave(PATCH, -1)
         return Masks(_stepped(video), _stepped(audio))
 
     def of_rows(self) -> "Masks":
-        """Returns the masks as a value for each of the clip's rows, in their packed order, on the CPU."""
+        """Flattens the denoising masks to a value for each token, in their packed order, on the CPU."""
         video, audio = (None if mask is None else mask[:1, :1].to("cpu", torch.float32) for mask in self)
         if video is not None:
             video = _row_maxima(video).flatten()

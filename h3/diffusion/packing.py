@@ -32,7 +32,7 @@ class Tag(IntEnum):
 
 
 class Clock(IntEnum):
-    """The index that says which of a forward's timesteps a row of the packed sequence runs on."""
+    """The index that says which timestep a token runs on: the video's, the audio's or a condition's."""
 
     VIDEO = 0
     AUDIO = 1
@@ -41,7 +41,7 @@ class Clock(IntEnum):
 
 
 class Clocks(NamedTuple):
-    """The mask strengths and conditions' timesteps that, with the noise level, give each token its timestep.
+    """The values from which each token's timestep is worked out at a given noise level.
 
     There are usually four timesteps: the video's, the audio's and their conditions'. Masks add more.
     """
@@ -89,7 +89,7 @@ def audio_from_rows(rows: Tensor) -> Tensor:
 
 
 class Span(NamedTuple):
-    """The rows of one latent, and where they start in the packed sequence."""
+    """The tokens of one latent, and their offset in the transformer's input sequence."""
 
     start: int
     values: Tensor
@@ -150,7 +150,7 @@ def condition_rows(conditions: Sequence[Condition]) -> int:
 
 
 def clip_starts(rows: int, latents: Latents) -> tuple[int, int]:
-    """Returns the rows where the clip's own sound and picture begin, at the end of a sequence of `rows`."""
+    """Returns where the clip's own audio and video tokens begin, at the end of a sequence of `rows`."""
     picture = rows - condition_rows([Condition(latents.video)])
     return picture - condition_rows([Condition(audio=latents.audio)]), picture
 
@@ -190,7 +190,10 @@ class _Builder:
             self.video.append(Span(self._append(positions, clock, Tag.VIDEO), video_rows(latent)))
 
     def add_audio(self, latent: Tensor | None, start: float, clock: Clock, beside: Tensor) -> None:
-        """Appends a sound's rows, with its channels on the left and right edges of the picture `beside`."""
+        """Appends a sound's tokens to the transformer's input, with their positions for RoPE.
+
+        Its two channels lie on the left and right edges of the picture `beside`.
+        """
         if latent is not None:
             edges = _space_axes(beside)[1][[0, -1]]
             positions = torch.cartesian_prod(edges, _count(1), start + _count(latent.shape[-1])).flip(1)
@@ -204,7 +207,10 @@ class _Builder:
 
 
 class Tiles(NamedTuple):
-    """The packed rows' places in FastH3's attention tiles, whose `TILE_ROWS` slots fill from the front."""
+    """The layout of a sequence's tokens in the tiles of FastH3's sparse attention.
+
+    Each tile's `TILE_ROWS` slots fill from the front.
+    """
 
     rows: Tensor  # [slots], the row in each slot, or any row in an empty one
     empty: Tensor  # the slots that hold no row

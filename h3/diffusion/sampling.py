@@ -73,9 +73,10 @@ def draw_noise(seed: int, shape: ClipShape, conditions: Sequence[Condition]) -> 
 
 
 def step_noises(seed: int, shape: ClipShape, conditions: Sequence[Condition]) -> Iterator[Latents]:
-    """Yields each step's fresh noise, which follows the starting noise in the seed's stream as packed rows.
+    """Yields the fresh noise that a stochastic solver adds at each step.
 
-    A run that resumes draws it all again, so no generator's state is saved.
+    It follows the starting noise in the seed's stream, as packed rows. A run that resumes draws it all again,
+    so no generator's state is saved.
     """
     draw = _drawing(seed)
     rows = video_rows(_draw_start(draw, shape, conditions)[1].video).shape
@@ -90,9 +91,10 @@ def start(
     masks: Masks = NO_MASKS,
     first: int = 0,
 ) -> Start:
-    """Noises a run's inputs. `given` sets the shape, and the values under a mask or a `denoise` below 1.
+    """Builds a sampling run's starting point, by adding noise to its inputs.
 
-    A run from a later step, `first`, is given a clean picture, and sound that is at that step's level already.
+    `given` sets the shape, and the values under a mask or a `denoise` below 1. A run from a later step,
+    `first`, is given a clean picture, and sound that is at that step's level already.
     """
     schedule = sampler.schedule()
     given = given.to("cpu")

@@ -67,11 +67,11 @@ class Recipe:
 
     @property
     def is_finishing(self) -> bool:
-        """Whether the recipe only finishes a clip that exists, as the open 2K stage does."""
+        """Whether these sampling settings only refine an existing clip, as the open 2K stage does."""
         return self.grid is not None and self.grid[0] < 1
 
     def describe(self) -> dict[str, Any]:
-        """Returns the recipe as JSON values, without a grid or a solver that is the usual one."""
+        """Returns a model's default sampling settings as JSON values, less a usual grid or solver."""
         values: dict[str, Any] = {"steps": self.steps, "shifts": list(self.shifts)}
         if self.grid is not None:
             values["sigmas"] = list(self.grid)
@@ -224,7 +224,7 @@ class SamplingOptions(Options):
 
     @property
     def given_grid(self) -> Grid | None:
-        """The levels of `sigmas`, down to the last 0, which a user may leave out."""
+        """The noise levels that the user gave as `sigmas`, completed with the final 0."""
         return None if self.sigmas is None else closed(numbers("sigmas", self.sigmas))
 
     @property
@@ -318,7 +318,7 @@ class SamplerSettings(SamplingOptions):
         return settings
 
     def check_from_noise(self, recipe: Recipe) -> None:
-        """Refuses settings that start from a clip, where there is none."""
+        """Refuses sampling settings that refine an existing clip, when there is no clip to refine."""
         if self.denoise == 1:
             return
         if recipe.is_finishing:

@@ -14,7 +14,7 @@ _ORDER = 3  # velocities that a prediction rests on
 
 
 class Move(NamedTuple):
-    """A solver's input for one stream at one step. The tensors are float32, and are never written to."""
+    """The input to one solver step, for video or for audio. Its float32 tensors are never written to."""
 
     stream: str  # "video" or "audio"
     sigmas: Sequence[float]  # the stream's whole schedule
@@ -79,7 +79,7 @@ def ending_in_estimate(solver: Solver) -> Solver:
 
 
 def _travel(velocities: History, levels: Sequence[float], start: float, end: float) -> "Tensor":
-    """Integrates the polynomial through these velocities, from one noise level down to another."""
+    """Computes a multistep solver's move between two noise levels, from a polynomial through velocities."""
 
     def weight(level: float) -> float:
         first, middle, last = (

@@ -18,7 +18,7 @@ _DIGITS = 3  # of a place among the heads: a σ in float32 must choose as one in
 
 
 class Stride(NamedTuple):
-    """One sampling step, from the picture's noise level to the next.
+    """One step of sampling, as the video's noise level before it and after it.
 
     It picks among the output layers that some few-step models have for each step.
     """

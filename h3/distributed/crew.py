@@ -1,4 +1,4 @@
-"""Child processes that answer messages, and the crew that starts, feeds and stops one for each device."""
+"""A pool of worker processes, one for each device, and the messages that pass to and from them."""
 
 import json
 import os
@@ -210,10 +210,11 @@ def end_with(parent: psutil.Process) -> None:
 
 
 class Crew:
-    """A child process for each device, which starts at its first message and answers them all with `answer`.
+    """A pool of worker processes, one for each device.
 
-    `joined` ranks form a process group, and work on one thing together. Otherwise each works alone.
-    If the first rank `saves` its work when it is stopped, it is given the time to.
+    Each starts at its first message, and answers them all with `answer`. `joined` ranks form a process group,
+    and work on one thing together. Otherwise each works alone. If the first rank `saves` its work when it is
+    stopped, it is given the time to.
     """
 
     def __init__(

@@ -29,7 +29,10 @@ Prepare = Callable[[RankInfo, Reporter], Work]
 
 
 class TorchrunTeam:
-    """The ranks that torchrun started, used as a `Crew` is. The first asks, and the others `follow`."""
+    """A group of processes that torchrun started, behind the interface of our own worker pool.
+
+    The first asks, and the others `follow`.
+    """
 
     joined = is_running = True
 
@@ -43,7 +46,7 @@ class TorchrunTeam:
         return [read_message(BytesIO(reply)) or {} for reply in self._turn(messages, Reporter(tell))]
 
     def follow(self, reporter: Reporter) -> None:
-        """Answers the first rank's messages on another rank, until the first calls `dismiss`."""
+        """Serves the first process's messages in another process of a torchrun job, until `dismiss`."""
         while self._turn([{}] * self.count, reporter):
             pass
 
@@ -85,7 +88,7 @@ def run_here(count: int, reporter: Reporter, prepare: Prepare) -> Result:
 
 
 def run_as_worker(info: RankInfo, reporter: Reporter, prepare: Prepare) -> Result:
-    """Does the work as one rank of a joined crew, whose parent ends them all if one is lost."""
+    """Does the work as one process of a multi-GPU run, whose parent ends them all if one is lost."""
     from .joining import meet
     from .ranks import Disconnected
 

@@ -29,7 +29,7 @@ class RankInfo(NamedTuple):
 
     @classmethod
     def as_worker(cls) -> "RankInfo | None":
-        """Returns this process's rank if a `Crew` of several started it, and else None."""
+        """Returns this process's rank if it is one of several workers that we started, and else None."""
         if WORKER_VARIABLE not in os.environ:
             return None
         info = cls(*json.loads(os.environ[WORKER_VARIABLE]))

@@ -55,7 +55,10 @@ class Ranks:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """Raises a refusal or a lack of memory in any rank's block on all ranks. Works on a single rank."""
+        """Gives a context in which any rank's user error or lack of memory is raised on all ranks.
+
+        It works on a single rank too.
+        """
         try:
             yield
             self.barrier()

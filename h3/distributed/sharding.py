@@ -12,7 +12,10 @@ from .ranks import Ranks
 
 
 def block_matrices(block: int) -> list[str]:
-    """Names the layers of a block to shard. Its norms and AdaLN are small, or used outside its forward."""
+    """Names the linear layers of a transformer block that are sharded across GPUs.
+
+    Its norms and AdaLN are small, or used outside its forward.
+    """
     return [f"blocks.{block}.{name}" for name in MATRICES]
 
 

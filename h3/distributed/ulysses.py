@@ -1,4 +1,7 @@
-"""One forward of the DiT across the ranks. Each keeps a run of rows, and attends for some of the heads."""
+"""Sequence parallelism (Ulysses): one forward of the DiT across several GPUs.
+
+Each keeps a run of rows, and attends for some of the heads.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -87,7 +90,7 @@ def _gathered(ranks: Ranks, rows: Tensor, lengths: Sequence[int]) -> Tensor:
 
 
 def _cut(packed: Packed, split: range) -> Packed:
-    """Cuts one rank's rows out of the packed sequence. A span that lies outside them stays, empty."""
+    """Cuts one GPU's share of tokens out of the sequence. A span that lies outside it stays, empty."""
     rows = slice(split.start, split.stop)
     video, audio = ([_cut_span(span, split) for span in spans] for spans in (packed.video, packed.audio))
     return Packed(packed.positions[rows], packed.roles[rows], video, audio, packed.clocks)

@@ -1,4 +1,4 @@
-"""Plays a film between the user's own videos, whose frames and samples stay as they are."""
+"""Plays a generated transition between the user's own videos, whose frames and samples stay as they are."""
 
 import math
 from collections.abc import Generator
@@ -25,7 +25,7 @@ _MOST_SHORTFALL = Fraction(1, 10)  # seconds by which a sound may stop early: a 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class BridgedFootage(Footage):
-    """Footage in which the film goes on alone from the video's end, until a second video takes over.
+    """The user's two videos, with the gap between them that a generated transition fills.
 
     Where the film comes first, nothing of `video` is picked, and it only gives the result its format.
     """
@@ -77,7 +77,10 @@ class BridgedFootage(Footage):
 
     @property
     def _first_track(self) -> Track | None:
-        """The first video's sound. A silent one has a track of which nothing is picked, for its format."""
+        """The sound track of the video before a transition, or None if it is silent.
+
+        A silent one has a track of which nothing is picked, for its format.
+        """
         track = self.video.track
         return track if track is not None and track.time_range.seconds != 0 else None
 
@@ -86,7 +89,7 @@ class BridgedFootage(Footage):
         return self.after.video.track if self.after else None
 
     def _eased(self, film_sound: NDArray[np.float32], rate: int, layout: str) -> NDArray[np.float32]:
-        """Returns the film's sound in the gap, with its ends bent to meet the videos' own samples."""
+        """Returns a generated transition's sound, smoothed at both ends to meet the videos without a click."""
 
         def read(track: Track | None, first: Fraction, count: int) -> NDArray[np.float32]:
             return np.concatenate([*stream_sound(track, first, count, rate, layout)], axis=1)
@@ -119,7 +122,7 @@ class BridgedFootage(Footage):
 
 
 def sound_end(video: Video, seconds: Fraction) -> Fraction:
-    """Returns where the sound of a video that lasts `seconds` ends, if just before that, or else `seconds`."""
+    """Finds where a video's sound ends, which may be a little before its picture's `seconds`."""
     if video.track is None:
         return seconds
     zero, end = video.track.time_range.start, Fraction(0)

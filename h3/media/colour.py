@@ -46,7 +46,7 @@ class Signal(NamedTuple):
 
     @property
     def change(self) -> str | None:
-        """The words of a note on how `to_standard` converts the colours, or None if they need no conversion."""
+        """The text of a note that tells the user how the colours are converted, or None if they are not."""
         if self.is_hdr:
             return f"tone-mapped from HDR ({'PQ' if self.transfer == _PQ else 'HLG'}) to SDR"
         if self.primaries in _GAMUTS:
@@ -180,7 +180,10 @@ def _light_table(transfer: int, white: int = FULL) -> Values:
 
 @cache
 def _levels_table(transfer: int) -> NDArray[np.uint8]:
-    """Returns the table from linear light to 8-bit levels. SDR keeps its own curve, and HDR takes video's."""
+    """Builds the look-up table from linear light to 8-bit pixel values.
+
+    SDR keeps its own curve, and HDR takes video's.
+    """
     steps = np.linspace(0, 1, FULL + 1)
     curve = _light_table(_SRGB if transfer == _SRGB else UNTAGGED)
     return np.rint(255 * np.interp(steps, curve, steps)).astype(np.uint8)

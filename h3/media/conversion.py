@@ -24,7 +24,7 @@ def exact_rate(fps: float) -> Fraction:
 
 
 class Scene(NamedTuple):
-    """The frames from one cut to the next, as they are played and as they are delivered."""
+    """One shot of a video, from cut to cut: its frames before and after a change of frame rate."""
 
     old: range
     new: range
@@ -40,7 +40,7 @@ class Scene(NamedTuple):
 
 @dataclass(frozen=True)
 class Conversion:
-    """The change from a result as it is played to the file that is delivered. Its length stays."""
+    """A conversion of the finished video to the size and frame rate to export. Its length stays."""
 
     old_size: Size
     old_rate: Fraction
@@ -61,7 +61,10 @@ class Conversion:
 
     @property
     def scenes(self) -> list[Scene]:
-        """The scenes, each retimed alone so that no frame mixes two. A cut moves to the nearest new frame."""
+        """The video's shots, each retimed alone so that no frame mixes two.
+
+        A cut moves to the nearest new frame.
+        """
         usual, scenes = self.old_rate / self.rate, []
         for start, stop in pairwise(self.cuts):
             new = range(round(start / usual), round(stop / usual))
@@ -80,7 +83,7 @@ class Conversion:
         return self.num_frames / self.rate if self.changes_rate and not self.loops else seconds
 
     def frames(self, played: Iterable[Pixels]) -> Iterator[Pixels]:
-        """Yields the frames to deliver, given all those that are played."""
+        """Yields a finished video's frames, converted to the size and frame rate to export."""
         if not self.changes_rate:
             yield from map(self.sized, played)
             return

@@ -38,7 +38,7 @@ class Segment:
 
     @property
     def continues(self) -> bool:
-        """Whether this segment goes on from the segment before. Otherwise a cut lies between the two."""
+        """Whether this clip of a film continues the clip before. Otherwise a cut lies between the two."""
         return (self.overlap > 0 or self.is_led) and not self.is_cut
 
     @property
@@ -55,7 +55,7 @@ class Segment:
 
     @property
     def unshared(self) -> int:
-        """How many of a clip's last frames no continuation repeats: the whole VAE groups past `reach`."""
+        """How many of a clip's last frames the next clip does not overlap: whole VAE groups past `reach`."""
         return self.spare - self.spare % GROUP_FRAMES
 
 
@@ -91,7 +91,7 @@ class Film:
                 raise H3Error(f"The soundtrack starts at frame {self.soundtrack.start}, where no segment does.")
 
     def with_latents(self, latents: Latents) -> "Film":
-        """Returns the film with its last segment's latents as someone else has changed them."""
+        """Returns a copy of the film with new latents for its last clip, as another node made them."""
         last = len(self.segments) - 1
         segment = replace(self.segments[last], latents=latents)
         if latents.video.shape != self.latents.video.shape:
@@ -99,7 +99,7 @@ class Film:
         return self.with_segment(last, segment, self.as_source(last, CHANGED))
 
     def as_source(self, index: int, work: str) -> dict[str, Any]:
-        """Returns a clip's settings as an entry for the record of later `work` on it, to keep its history."""
+        """Returns a clip's settings as a history entry, for the record of later `work` on that clip."""
         settings = self.clip_settings[index]
         return {work: {SOURCE: settings}} if settings else {}
 
@@ -158,7 +158,7 @@ class Film:
             )
 
     def settings_as_earlier(self) -> dict[str, Any]:
-        """Returns this film's settings as the record of earlier clips, for a film that goes on from it."""
+        """Returns this film's settings as the history that a continuation of it stores."""
         last = dict(self.settings)
         before = last.pop(_EARLIER, [])
         return {_EARLIER: [*before, last] if isinstance(before, list) else [last]}

@@ -1,4 +1,7 @@
-"""Lays a film over the user's own video. What the film does not replace comes from the video, not a latent."""
+"""Composites generated frames and sound over the user's own video.
+
+What the film does not replace comes from the video, not a latent.
+"""
 
 import math
 from collections import deque
@@ -86,7 +89,10 @@ def _own_pixels(frame: Frame, bits: int, signal: Signal | None) -> Pixels:
 
 @dataclass(frozen=True, eq=False)
 class Footage:
-    """The user's own video, and where a film lies over it. Times are in seconds from the video's start."""
+    """The user's own video, and the times and areas in which generated content replaces it.
+
+    Times are in seconds from the video's start.
+    """
 
     video: Video
     seconds: Fraction
@@ -170,7 +176,10 @@ class Footage:
     def layers(
         self, frames_from: FramesFrom, film_frames: int, first: int = 0
     ) -> Generator[Composite, None, None]:
-        """Yields the layers of each output frame from `first` on, decoding only the film's frames that show."""
+        """Yields the original and the generated layer of each frame of an edited video, from `first` on.
+
+        Only the film's frames that show are decoded.
+        """
         made = _Playhead(frames_from, film_frames, self.size)
         with closing(self._frames(film_frames)) as frames:
             for start, own in islice(frames, first, None):
@@ -224,7 +233,10 @@ class Footage:
                 yield piece
 
     def _weights(self, frame: Fraction) -> NDArray[np.float32] | None:
-        """Returns the film's opacity over the video for each row of a frame, or None if it does not show."""
+        """Returns the opacity of the generated picture over the user's video, or None if it does not show.
+
+        It has a value for each patch of the frame.
+        """
         if self.rows is None:
             return None
         weights = np.zeros(self.rows.shape[1:], np.float32)

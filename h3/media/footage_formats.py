@@ -47,7 +47,10 @@ def format_for(footage: Footage | None, format: FileFormat, is_named: bool, may_
 
 
 def losses(footage: Footage | None, format: FileFormat) -> list[str]:
-    """Names what a format cannot hold of the footage. One for sound or pictures alone is asked for no more."""
+    """Lists what a file format would lose of the user's video, such as HDR or a sound track.
+
+    One for sound or pictures alone is asked for no more.
+    """
     own = None if footage is None else footage.video.inventory
     if footage is None or own is None or format.picture is None:
         return []
@@ -68,7 +71,7 @@ def losses(footage: Footage | None, format: FileFormat) -> list[str]:
 
 
 def better_format(footage: Footage | None, format: FileFormat) -> FileFormat | None:
-    """Returns the format that loses least of the footage, if that is less than this one does."""
+    """Finds the file format that loses least of the user's video, if that is less than this one does."""
     if not losses(footage, format):
         return None
     others = (format_for(footage, each, is_named=False, may_drop=False) for each in _FILMS)
@@ -77,13 +80,13 @@ def better_format(footage: Footage | None, format: FileFormat) -> FileFormat | N
 
 
 def describe_losses(footage: Footage, format: FileFormat) -> str:
-    """Returns the sentence that says what a format cannot hold of the footage."""
+    """Returns the sentence that tells the user what a file format would lose of their video."""
     lost = " or ".join(losses(footage, format))
     return f"{footage.video.name}: a {format.suffix} ({format.label}) cannot hold its {lost}."
 
 
 def check_holds(footage: Footage | None, format: FileFormat) -> None:
-    """Refuses a format that would lose something of the footage which another can hold."""
+    """Refuses an output format that would lose something of the user's video which another can hold."""
     better = better_format(footage, format)
     if footage is not None and better is not None:
         raise H3Error(
@@ -93,7 +96,7 @@ def check_holds(footage: Footage | None, format: FileFormat) -> None:
 
 
 def check_has_sound(footage: Footage | None, format: FileFormat) -> None:
-    """Refuses a format for sound alone if the footage is silent and stays so."""
+    """Refuses an audio-only output format if the edited video has no sound."""
     if format.picture is None and footage is not None and not footage.has_sound:
         raise H3Error(f"{footage.video.name} is silent, so there is no sound to write. Name a video file.")
 

@@ -117,7 +117,7 @@ def _take_colours(
 
 
 def _takes_own_packets(stream: av.VideoStream, format: FileFormat, video: Video, first: Frame) -> bool:
-    """Says whether the video's own packets can go between those that the stream encodes."""
+    """Says whether a video's unchanged frames can be copied into the output without encoding them again."""
     tags = stream.codec_context
     codec = tags.codec.canonical_name
     if video.stored is None or not first.is_as_stored or codec not in _INTRA or codec not in format.copies:
@@ -170,7 +170,7 @@ def _packets(
 
 
 def _packet_of(layers: Composite, packets: Iterator["av.Packet[Any]"]) -> "av.Packet[Any] | None":
-    """Reads on to the packet of a frame that the film leaves alone. Returns None for any other frame."""
+    """Finds an unchanged frame's stored packet, to copy it. Returns None for a frame that was edited."""
     if layers.made is not None or layers.own is None or not layers.own.is_as_stored:
         return None
     for packet in packets:
@@ -201,7 +201,7 @@ def _picture(layers: Composite, stream: av.VideoStream, bits: int, signal: Signa
 
 
 def _needs_no_conversion(frame: av.VideoFrame, stream: av.VideoStream, margins: tuple[int, int]) -> bool:
-    """Says whether a frame has the stream's colours, in planes that can be blended, and fills its size."""
+    """Says whether a frame can be blended as it is decoded, with no conversion of its colours or size."""
     tags, name = stream.codec_context, frame.format.name
     if (frame.width + 2 * margins[0], frame.height + 2 * margins[1]) != (tags.width, tags.height):
         return False

@@ -168,7 +168,7 @@ def _subtitles(
 
 
 def _as_deep_as(sound: Stream | None, format: FileFormat) -> FileFormat:
-    """Gives a lossless format floats for a track of floats, whose peaks may lie above full scale."""
+    """Switches a lossless format to float samples if the source has them, so that no peak is clipped."""
     if sound is not None and sound.codec.startswith("pcm_f") and format.container in _TAKE_FLOATS:
         return replace(format, sound=FLOAT_PCM)
     return format

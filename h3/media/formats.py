@@ -67,7 +67,7 @@ class FileFormat:
 
     @property
     def kind(self) -> Kind:
-        """The kind of file that one of this format may replace."""
+        """The kind of existing file that saving in this format is allowed to overwrite."""
         if self is TIMELINE:
             return _TIMELINE
         if self.picture is None:

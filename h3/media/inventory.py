@@ -19,7 +19,7 @@ _DAY_MINUTES = 24 * 60
 
 
 class Stream(NamedTuple):
-    """One stream of a file, with the labels by which a player offers it."""
+    """A description of one stream of a media file, with the labels by which a player offers it."""
 
     number: int
     codec: str
@@ -30,7 +30,7 @@ class Stream(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Inventory:
-    """The form of a file's picture, and the file's other streams and labels."""
+    """A description of a video file: its picture's format, its other streams, and its tags."""
 
     file: MediaFile
     origin: Fraction  # the file's time of the first frame

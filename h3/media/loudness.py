@@ -119,7 +119,10 @@ def find_level(sound: SoundStream, target: float | None, format: FileFormat, not
 
 
 def _search(sound: SoundStream, codec: SoundCodec, target: float, own: Reading) -> tuple[Level, Reading]:
-    """Tries levels until one fits, since the limiter, the codec and the meter's gates all move the reading."""
+    """Searches for the gain that meets a loudness target.
+
+    The limiter, the codec and the meter's gates all move the reading.
+    """
     highest = TRUE_PEAK - (_LOSSY_MARGIN if codec.bit_rate else _MARGIN)
     gain, ceiling, slope = target - own.loudness, highest - _TOLERANCE, 1.0
     tried: list[tuple[Level, Reading]] = []
@@ -181,7 +184,10 @@ def _measure(sound: SoundStream) -> Reading:
 
 
 def _noted(frame: av.AudioFrame, key: str, low: int, high: int) -> float:
-    """Reads a number that a filter has noted on a frame. PyAV 16 cannot, but a filter can compare with it."""
+    """Reads a measurement from the metadata that an FFmpeg filter has put on an audio frame.
+
+    PyAV 16 cannot read it, but another filter can compare with it.
+    """
 
     def is_below(steps: int) -> bool:
         comparison = f"mode=select:key={key}:function=less:value={low + (steps + 0.5) * _PRECISION:.4f}"

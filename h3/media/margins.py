@@ -1,4 +1,4 @@
-"""Lays a video between two new margins, for the model and in the result, which keeps all of its pixels."""
+"""The geometry of outpainting: two generated margins around a video that keeps all of its pixels."""
 
 import math
 from collections.abc import Generator
@@ -24,7 +24,7 @@ _PATCH = 16  # and the pixels along that edge which are averaged
 
 @dataclass(frozen=True)
 class Margins:
-    """Two margins beside a video, or above and below it.
+    """The two margins that outpainting adds to a video: left and right, or above and below.
 
     On the canvas, the video fills whole rows. So the model sees all of it, and goes on from its very edge.
     """
@@ -36,29 +36,32 @@ class Margins:
 
     @property
     def size(self) -> tuple[int, int]:
-        """The result's width and height."""
+        """The width and height of the outpainted video."""
         return self.own_size[0] + 2 * self.corner[0], self.own_size[1] + 2 * self.corner[1]
 
     @property
     def corner(self) -> tuple[int, int]:
-        """The left and top of the video in the result."""
+        """The left and top of the original video within the outpainted frame."""
         return (0, self.length) if self.is_upright else (self.length, 0)
 
     @property
     def rows(self) -> int:
-        """How many rows of the canvas each margin is across."""
+        """How many 32-pixel patches wide each outpainted margin is, at the size that the model works at."""
         side = self.canvas.height if self.is_upright else self.canvas.width
         wanted = side * self.length / self.size[self.is_upright] / CANVAS_STEP
         return max(1, min(math.ceil(_LEAST_SHARE * wanted), (side // CANVAS_STEP - 1) // 2))
 
     @property
     def inner_size(self) -> tuple[int, int]:
-        """The width and height of the video on the canvas."""
+        """The original video's width and height within the frame that the model outpaints."""
         width, height, both = self.canvas.width, self.canvas.height, 2 * self.rows * CANVAS_STEP
         return (width, height - both) if self.is_upright else (width - both, height)
 
     def on_canvas(self, video: Video) -> Video:
-        """Returns the video as it is encoded. Mirror images fill the margins, as bars would tint its edges."""
+        """Pads a video to the outpainted shape, as the model's input.
+
+        Mirror images fill the margins, as bars would tint its edges.
+        """
 
         def padded(frame: Frame) -> Picture:
             picture, margin = frame.load(), self.rows * CANVAS_STEP
@@ -100,13 +103,13 @@ class Margins:
         return np.hstack([margin[:, :-reach], np.rint(near).clip(0, np.iinfo(own.dtype).max).astype(own.dtype)])
 
     def _turned(self, pixels: Pixels) -> Pixels:
-        """Returns a view of pixels in which the margins lie left and right, or turns such a view back."""
+        """Transposes pixels so that outpainted margins lie left and right, or turns such a view back."""
         return pixels.swapaxes(0, 1) if self.is_upright else pixels
 
 
 @dataclass(frozen=True, eq=False)
 class WidenedFootage(Footage):
-    """The user's own video, between the margins of a film that covers all of its length."""
+    """The user's own video, with the outpainted margins that surround it for all of its length."""
 
     margins: Margins = field(kw_only=True)
 

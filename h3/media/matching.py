@@ -80,7 +80,7 @@ def at_rate(video: Video, seconds: Fraction, rate: Fraction) -> Video:
 
 
 def _drawn(video: Video, draw: Callable[..., Pixels], *sources: Frame) -> Frame:
-    """Returns a frame, at the time of the first of `sources`, that `draw` makes from their pixels."""
+    """Builds a video frame whose pixels `draw` computes from `sources`, at the time of the first."""
     first = sources[0]
 
     def load() -> Picture:

@@ -44,7 +44,7 @@ def existing_frames(pattern: Path) -> dict[int, Path]:
 
 
 def older_frames(pattern: Path) -> list[Path]:
-    """Returns the frames that a new set would take the place of. Refuses if the pack did not write them all."""
+    """Finds the numbered frame files that an export would replace. Refuses if we did not write them all."""
     frames = list(existing_frames(pattern).values())
     for path in frames:
         if not _is_ours(path):

@@ -19,7 +19,7 @@ _OURS = "h3pack_files"  # in the timeline's metadata
 
 
 class Cut(NamedTuple):
-    """A part of a file, and its place in the timeline. All count in the timeline's frames."""
+    """One item of an editing timeline: a part of a media file and its place, in the timeline's frames."""
 
     file: str
     available: range  # all of the file, from its timecode on
@@ -44,7 +44,7 @@ def existing_media(timeline: Path) -> list[Path]:
 
 
 def older_files(timeline: Path) -> list[Path]:
-    """Returns the files that a new timeline takes the place of. Refuses if the older does not own them all."""
+    """Finds the files that exporting a timeline would replace. Refuses any that the older one does not own."""
     media, owned = existing_media(timeline), {path.name.casefold() for path in listed_media(timeline)}
     for path in media:
         if path.name.casefold() not in owned:

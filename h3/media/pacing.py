@@ -81,20 +81,20 @@ def paced_video(video: Video, pace: Fraction, laps: tuple[Fraction, ...] = (Frac
 
 
 def paced_sound(track: Track, frames: int, pace: Fraction) -> Sound:
-    """Reads the sound under so many of the model's frames, as the model hears it."""
+    """Reads a video's sound for a number of frames, time-stretched to match its 24 fps form."""
     sound = read_sound(track, round(frames * SAMPLE_RATE / pace))
     return replace(sound, samples=stretched(sound.samples, pace / FPS))
 
 
 def paced_clip(video: Video, pace: Fraction) -> Video:
-    """Returns a video with its sound as the model sees and hears it, for a guide."""
+    """Returns a guide video with its sound, retimed to the 24 fps at which the model works."""
     seen = paced_video(video, pace).trimmed(0, float(video_seconds(video) * pace / FPS))
     notes = (*video.notes, describe_pace(video, pace, makes_sound=False))
     return replace(seen, track=video.track and paced_track(video.track, pace), notes=notes)
 
 
 def paced_track(track: Track, pace: Fraction) -> Track:
-    """Returns as much of a track as a clip can use, as the model hears it."""
+    """Returns a sound track cut to a clip's length, and time-stretched to the model's 24 fps."""
     sound = paced_sound(track, MAX_FRAMES, pace)
     return replace(track_from_array(sound.samples, SAMPLE_RATE, track.name), notes=sound.notes)
 

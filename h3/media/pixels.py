@@ -100,7 +100,7 @@ def deep_pixels(frame: av.VideoFrame) -> Pixels:
 
 
 def widened(pixels: Pixels) -> Pixels:
-    """Returns pixels of 8 or 16 bits in 16."""
+    """Converts pixels of 8 or 16 bits to 16 bits."""
     return pixels if pixels.dtype == np.uint16 else pixels.astype(np.uint16) * np.uint16(FULL // 255)
 
 
@@ -122,7 +122,7 @@ def filled(pixels: Pixels, size: tuple[int, int]) -> Pixels:
 
 
 def kept_part(size: tuple[int, int], shape: tuple[int, int]) -> Size:
-    """Returns the size of the largest part of a picture that has the shape of another."""
+    """Returns the size of the largest crop of a picture that has another's aspect ratio."""
     scale = min(size[0] / shape[0], size[1] / shape[1])
     return Size(max(1, round(shape[0] * scale)), max(1, round(shape[1] * scale)))
 

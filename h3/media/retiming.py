@@ -25,10 +25,11 @@ _INTERPOLATION = "fps=1:me_mode=bidir"  # the usual mode moves things by even nu
 
 
 def step_between(frames: int, new_frames: int, usual: Fraction, loops: bool = False) -> Fraction:
-    """Returns how far each new frame lies after the one before, in old frames. `usual` is the rates' ratio.
+    """Returns the spacing of frames after a change of frame rate, counted in the old frames.
 
-    A whole step needs no interpolation, and is taken if it strays by half a new frame at most. Any other goes
-    evenly from the first frame to the last, or round a loop to the first again, so that no frame repeats.
+    `usual` is the rates' ratio. A whole step needs no interpolation, and is taken if it strays by half a new
+    frame at most. Any other goes evenly from the first frame to the last, or round a loop to the first again,
+    so that no frame repeats.
     """
     if loops:
         return Fraction(frames, new_frames)
@@ -41,7 +42,10 @@ def step_between(frames: int, new_frames: int, usual: Fraction, loops: bool = Fa
 
 
 def retimed(frames: Iterable[Pixels], count: int, step: Fraction, start: Fraction) -> Iterator[Pixels]:
-    """Yields `count` frames, at the places `start`, `start + step` and so on. The last old frame holds."""
+    """Resamples frames to a new frame rate: `count` of them, at `start`, `start + step` and so on.
+
+    The last old frame holds.
+    """
     endless = _holding_last(frames)
     if step.denominator == 1 and start.denominator == 1:
         return islice(endless, int(start), int(start + (count - 1) * step) + 1, int(step))

@@ -39,7 +39,7 @@ class Track:
 
 
 class Recording(NamedTuple):
-    """The user's own samples, at their own rate."""
+    """The user's audio samples at their original rate, kept so that the output loses no quality."""
 
     samples: NDArray[np.float32]  # [2, samples]
     rate: int
@@ -145,7 +145,7 @@ def read_sound(track: Track, most_samples: int, rate: int = SAMPLE_RATE) -> Soun
 
 
 def with_own_samples(sound: Sound, track: Track) -> Sound:
-    """Adds to a sound that was read for the model the same part of its track at the track's own rate."""
+    """Attaches the original samples, at their own rate, to a sound that was resampled for the model."""
     rate = track_rate(track)
     if rate == SAMPLE_RATE:
         return sound

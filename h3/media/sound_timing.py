@@ -35,7 +35,7 @@ class SoundBlock(NamedTuple):
 
 
 def steadied(blocks: Iterable[SoundBlock]) -> Iterator[SoundBlock]:
-    """Retimes blocks so that each follows on from the last, unless the timestamps stay away from there."""
+    """Corrects the jitter in audio timestamps, so that each block follows the last but real gaps stay."""
     (lagged,) = tee(_with_lags(blocks), 1)
     before: deque[float] = deque(maxlen=_MOST_BLOCKS)
     time = None

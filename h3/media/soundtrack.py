@@ -61,7 +61,7 @@ class Soundtrack:
         return self.recording.rate
 
     def during(self, first: int, frames: int) -> NDArray[np.float32]:
-        """Returns what the model hears during these frames of the film, with silence where there is none."""
+        """Returns the soundtrack at the model's rate for these frames of the film, padded with silence."""
         return self._part(self.samples, SAMPLE_RATE / OWN_PACE, first, frames)
 
     def played(self, first: int, frames: int) -> NDArray[np.float32]:
@@ -69,7 +69,7 @@ class Soundtrack:
         return self._part(self.recording.samples, self.rate / self.pace, first, frames)
 
     def gaps_during(self, first: int, frames: int) -> list[tuple[float, float]]:
-        """Lists the stretches of these frames that are left to the model, in frames from `first`."""
+        """Lists the frame ranges with no soundtrack, where the model makes the sound, counted from `first`."""
         zero, stop = self._sample_at(first), self._sample_at(first + frames)
         parts = [(max(start, zero) - zero, min(end, stop) - zero) for start, end in self._all_gaps]
         each = (stop - zero) / frames
@@ -107,7 +107,7 @@ class Soundtrack:
         )
 
     def with_padding(self, is_padded: bool, first: int) -> "Soundtrack":
-        """Returns the soundtrack with silence or the model's sound after its end, from frame `first` on."""
+        """Returns the soundtrack extended by silence or generated sound, from frame `first` on."""
         if is_padded == self.is_padded:
             return self
         return replace(self if self.frames_left(first) else self._until(first), is_padded=is_padded)
@@ -131,7 +131,7 @@ class Soundtrack:
         return replace(other, samples=samples, start=self.start, own=Recording(own, rate), gaps=gaps)
 
     def at_own_pace(self) -> "Soundtrack":
-        """Returns the soundtrack for the film played at 24 fps, with no user's video to set its speed."""
+        """Returns the soundtrack timed for a film that plays at 24 fps, as one with no source video does."""
         if self.pace == OWN_PACE:
             return self
         scale = SAMPLE_RATE * self.pace / (self.rate * FPS)

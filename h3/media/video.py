@@ -143,7 +143,7 @@ def resample(frames: Iterable[Frame], start: Fraction) -> Iterator[Frame]:
 
 @dataclass(frozen=True, eq=False)
 class Excerpt:
-    """The part of a video that a shot uses, with the canvas to fit it to. It holds no frames."""
+    """The part of a user's video that a clip is made from, with the size to scale it to. It holds no frames."""
 
     video: Video
     frames: int
@@ -151,7 +151,7 @@ class Excerpt:
     fit: Fit
 
     def read(self, step: int = 1) -> Iterator[Image]:
-        """Yields every `step`-th frame of the video's excerpt, each fitted to the canvas as it is decoded."""
+        """Yields every `step`-th frame of the used part of a video, each scaled to the model's size."""
         start = self.video.time_range.start
         last, count = None, 0
         with closing(self.video.frames(start, no_notes)) as frames:

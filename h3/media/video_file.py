@@ -173,7 +173,7 @@ def _picture(name: str, showing: _Showing, keeps_alpha: bool, frame: av.VideoFra
 
 
 def _shaped(showing: _Showing, frame: av.VideoFrame) -> av.VideoFrame:
-    """Squares a frame's pixels, turns it and crops it as `_picture` does, in its own colours and depth."""
+    """Makes a decoded frame's pixels square, and turns and crops it, keeping its colours and depth."""
     stored, size = (frame.width, frame.height), (max(round(frame.width * showing.pixel_shape), 1), frame.height)
     filters = [] if size == stored else [("scale", f"{size[0]}:{size[1]}:flags=lanczos")]
     filters += [_TURNING[turn] for turn in showing.turns]

@@ -97,7 +97,7 @@ def sound_rate(format: FileFormat, wanted: int) -> int:
 
 
 class SoundEncoder:
-    """Encodes `total` samples, given in order after any `margin`, to a stream that lasts exactly that long."""
+    """An audio encoder that writes exactly `total` samples, given in order after any `margin`."""
 
     def __init__(
         self,

@@ -39,7 +39,10 @@ class AdaptiveNorm:
 
 @dataclass(frozen=True, eq=False)
 class Modulated:
-    """An adaptive norm bound to some rows. `role` picks its table entries: one for all rows, or one each."""
+    """An adaptive norm (AdaLN) for one chunk of tokens.
+
+    `role` picks its table entries: one for all rows, or one each.
+    """
 
     tables: AdaptiveNorm
     role: int | Tensor
@@ -120,7 +123,10 @@ class Residual(NamedTuple):
 
 
 class Fusing(ABC):
-    """The base of prepared layers that can fuse the steps around their product, without gradients."""
+    """The base class of linear layers that can fuse a norm, an activation or a residual into their kernel.
+
+    They do so only without gradients.
+    """
 
     @abstractmethod
     def __call__(self, x: Tensor, rows: Sequence[slice] | None = None) -> Tensor: ...

@@ -121,7 +121,7 @@ def _declined(device: torch.device, function: str, dtype: torch.dtype | None) ->
 
 @contextmanager
 def without_new_trials() -> Iterator[None]:
-    """Counts untried kernels as working within the block. For giving advice, which should never run one."""
+    """Gives a context in which untested GPU kernels count as working, so that giving advice runs none."""
     token = _may_try.set(False)
     try:
         yield

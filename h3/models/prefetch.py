@@ -36,7 +36,7 @@ _may_pin = ContextVar("may_pin", default=True)
 
 @contextmanager
 def pinning(is_allowed: bool) -> Iterator[None]:
-    """Sets whether the prefetchers that are entered within may pin RAM, which makes some systems unstable."""
+    """Allows or forbids pinned RAM for weight prefetching within a block: it makes some systems unstable."""
     token = _may_pin.set(is_allowed)
     try:
         yield

@@ -166,7 +166,10 @@ class Runtime:
             return prepared(x)
 
     def head_groups(self, heads: int) -> list[range]:
-        """Splits the heads into groups that attend in turn. Low memory halves the last, which is the peak."""
+        """Splits the attention heads into groups that run in turn, to save memory.
+
+        Low memory halves the last, which is the peak.
+        """
         groups = [range(heads)[first : first + self.group_heads] for first in range(0, heads, self.group_heads)]
         if self.low_memory and len(groups) > 1 and len(groups[-1]) % (2 * self.head_multiple) == 0:
             groups[-1:] = split_evenly(groups[-1], 2)

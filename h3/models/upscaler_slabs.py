@@ -55,7 +55,7 @@ def upscale_in_slabs(network: Upscaler, latent: Tensor, size: Size, progress: Pr
 
 
 class _Features:
-    """A whole clip's features, with each frame's statistics for the norm that follows."""
+    """The upscaler's feature maps for a whole clip, with each frame's statistics for the next norm."""
 
     def __init__(self, values: Tensor) -> None:
         self.values = values
@@ -68,7 +68,7 @@ class _Features:
             self._moments.append(torch.var_mean(groups, dim=2, correction=0))
 
     def activation(self, norm: nn.Module, scale: Tensor | float = 0, shift: Tensor | float = 0) -> Step:
-        """Returns the function that norms a slab as part of the whole clip, modulates it and applies SiLU."""
+        """Returns the upscaler's norm and SiLU for a few frames, using the statistics of the whole clip."""
         norm = cast(nn.GroupNorm, norm)
         variances, means = (torch.cat(each) for each in zip(*self._moments, strict=True))
         # The variance within frames plus that between them: a mean of squares would cancel badly.
@@ -86,7 +86,7 @@ class _Features:
 
 
 class _Run:
-    """One clip's pass through the latent upscaler.
+    """The state of one clip's pass through the latent upscaler, a few frames at a time.
 
     Layers run where `weight` is, and features wait at `home`.
     """
@@ -121,7 +121,7 @@ class _Run:
         return result
 
     def resize(self, x: _Features, size: Size) -> _Features:
-        """Resizes each frame alone, which is all that a trilinear resize does where the length stays."""
+        """Resizes the upscaler's features frame by frame, as a trilinear resize of the same length does."""
         resized = partial(F.interpolate, size=size, mode="bilinear")
         result = self._empty(len(x.values), x.values.shape[1], size)
         for frames in self._slabs(len(x.values), size):
@@ -167,5 +167,5 @@ def _slab_frames(size: Size) -> int:
 
 
 def _feature_bytes(config: UpscalerConfig, frames: int, size: Size, dtype: torch.dtype) -> int:
-    """Counts the bytes of the two whole clips of features that a layer needs."""
+    """Counts the bytes of the two whole-clip feature maps that an upscaler's layer needs."""
     return 2 * frames * math.prod(size) * config.width * dtype.itemsize

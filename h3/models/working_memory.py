@@ -123,7 +123,7 @@ def usual_chunking(rows: int) -> Chunking:
 
 
 def tuning_bytes(config: DiTConfig, rows: int, value_bytes: int, chunking: Chunking) -> int:
-    """Estimates the peak memory of trying out a chunking, which keeps the block's input to run it again."""
+    """Estimates the peak memory of timing a chunk size, which keeps the block's input to run it again."""
     stream = rows * config.block.width * value_bytes
     return sampling_bytes(config, rows, value_bytes, chunking=chunking) + stream
 

@@ -66,7 +66,7 @@ class Components:
 
     @property
     def rank_options(self) -> dict[str, Any]:
-        """The options with which a rank opens the same files, whatever the working directory is by then."""
+        """The options with which a worker process opens the same model files, from any working directory."""
         loras = [(choice.path, choice.strength, choice.qkv_order) for choice in self.lora_choices]
         embedding = self.lora_choices[0].time_embedding if loras else None
         return vars(ModelOptions.among(vars(self.options) | {"loras": loras, "lora_time_embedding": embedding}))
@@ -115,7 +115,7 @@ class Components:
 
     @contextmanager
     def working(self, reporter: Reporter, goes_on: bool = False) -> Iterator[Context]:
-        """Gives the context for one piece of work, while other threads wait their turn.
+        """Locks the pipeline for one piece of work, and gives its context, while other threads wait.
 
         An earlier `H3Pipeline.cancel` is forgotten, unless this `goes_on` with work that had begun.
         """

@@ -1,4 +1,4 @@
-"""Reads what a refinement starts from, and plans its shots: a film, a batch's clip or any video."""
+"""Plans a refinement: reads the film, batch clip or video to be enlarged, and builds a shot for each clip."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,7 +20,7 @@ FinishFor = Callable[[bool], Finish]
 
 
 def plan_film(film: Film, media: Shot, prompt: str | None, finish: Finish, note: Note) -> list[Prompted]:
-    """Plans the shot of each clip of a film. `media` are the whole film's, and not yet conformed."""
+    """Plans the refinement of each clip of a film. `media` are the whole film's, and not yet conformed."""
     _check_media(media, finish)
     canvas = finish.canvas(film.canvas, film.clip_settings[0], note)
     return refinement_of(film, finish).plan(media, canvas, prompt, note)
@@ -29,7 +29,7 @@ def plan_film(film: Film, media: Shot, prompt: str | None, finish: Finish, note:
 def plan_rows(
     film: Film, rows: Sequence[Prompted], prompt: str | None, finish: Finish, note: Note
 ) -> list[Prompted]:
-    """Plans the shot of each clip of a batch's film, with the media of the row that made it."""
+    """Plans the refinement of each clip of a batch's film, with the media of the row that made it."""
     if finish.is_2k and any(row.shot.media for row in rows):
         note(NO_MEDIA)
     canvas = finish.canvas(film.canvas, film.clip_settings[0], note)

@@ -105,7 +105,7 @@ def lending_device(team: Team, components: Components, context: Context) -> Iter
 
 @contextmanager
 def shared_decoder(components: Components, context: Context, played: Playback) -> Iterator[DecodeFrames | None]:
-    """Gives a decoder that deals a film's windows to the ranks for one pass, or None to decode here."""
+    """Gives a video decoder that spreads a film's decoding over several GPUs, or None to decode here."""
     team, film = components.team, played.film
     is_ready = team is not None and team.joined and team.is_running and not film.is_picture
     # Sol-H3-VAE has no windows to share out, and over a video only some are decoded.
@@ -142,7 +142,7 @@ def shared_decoder(components: Components, context: Context, played: Playback) -
 
 
 def _windows_of(played: Playback) -> list[Tensor]:
-    """Lists the latent windows that playing a film asks for, by running `film_frames` on one-pixel frames."""
+    """Lists the pieces of latent that decoding a film will need, by a dry run on one-pixel frames."""
     windows = []
 
     def record(latent: Tensor) -> Tensor:

@@ -50,7 +50,7 @@ _ANY_SHAPE = ClipShape(Canvas.for_ratio(1), DEFAULT_FRAMES)
 def read_shot(
     request: OneShotRequest, note: Note, before: Shot | None = None, is_made: bool = False
 ) -> Prompted:
-    """Reads the shot that a request asks for. `before` is a shot to follow that is still to be sampled.
+    """Turns a request into a shot, by reading its media. `before` is an unsampled shot that it follows.
 
     The prompt of one that `is_made` already is not checked again.
     """
@@ -148,7 +148,7 @@ def read_refinement(request: RefineRequest, finish_for: FinishFor, note: Note) -
 
 
 def _batch_draft(request: RefineRequest, note: Note) -> tuple[Film | None, list[Prompted]]:
-    """Finds the film behind a file that a batch wrote, and its rows' shots if their pictures are wanted."""
+    """Finds the stored latents of a file that a batch wrote, to refine it, and its rows' media if wanted."""
     if not isinstance(request.film, str | os.PathLike):
         return None, []
     path, typed = user_path(request.film).absolute(), request.changed()
@@ -173,7 +173,7 @@ def _batch_draft(request: RefineRequest, note: Note) -> tuple[Film | None, list[
 
 
 def _read_film(given: MediaInput, work: str) -> Film:
-    """Reads the film in a `Clip` or a latents file, for work that a video will not do for."""
+    """Reads the latents of a `Clip` or a latents file, for a task that cannot start from a video."""
     film = _film_in(given)
     if film is None:
         raise H3Error(
@@ -209,7 +209,7 @@ def _prompt(prompt: str | None, prompt_file: AnyPath | None, note: Note) -> str:
 
 
 def _shot(request: ShotRequest, placement: Placement | None) -> Shot:
-    """Reads a request's media into a shot, and puts that in its place."""
+    """Builds the shot for a request: reads its media, and places it as a new clip, an extension or an edit."""
     is_picture = request.frames == PICTURE_FRAMES
     check_total(len(request.references), is_picture)
     shot = (

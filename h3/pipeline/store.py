@@ -24,7 +24,7 @@ _ENTRY = re.compile(r"[0-9a-f]{64}\.h3kept")
 
 
 class Store:
-    """A cache of tensors on disk. What another `code` wrote is not used: by default, any other H3 Pack."""
+    """A cache of tensors on disk, whose entries count only for the version of the `code` that wrote them."""
 
     def __init__(self, folder: Path, note: Note, limit_bytes: int = LIMIT_BYTES, code: str = "") -> None:
         self._folder, self._note, self._limit_bytes, self._code = folder, note, limit_bytes, code

@@ -27,7 +27,7 @@ from .encode.upscaling import upscale, upscaling_bytes
 
 
 def own_vaes(context: Context, video: VideoVaePart, audio: AudioVaePart | None) -> Vaes:
-    """Returns all the VAEs' functions that ready a shot for sampling."""
+    """Returns the encoding functions of our own VAEs, which prepare a shot's media for sampling."""
     if audio is None:  # H3-Image's
         return Vaes(_posterior_encoder(context, video), _no_sound, frame_decoder(context, video), context.watch)
     encoders = frame_encoder(context, video), sound_encoder(context, audio)

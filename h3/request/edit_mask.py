@@ -41,7 +41,7 @@ class RowMask:
     first: int | None = None  # the source's frame that it starts at. One picture has none
 
     def at(self, frames: NDArray[np.int64]) -> NDArray[np.int64]:
-        """Returns the mask's index for each of these source frames. Its first and last entries extend out."""
+        """Returns which frame of a moving mask applies to each of these source frames. Its ends extend out."""
         return (frames - (self.first or 0)).clip(0, len(self.rows) - 1)
 
 
@@ -89,7 +89,7 @@ def mask_rows(
 
 
 def _timing(mask: Mask, source: EditSource, part: tuple[float, float]) -> _Timing:
-    """Pairs a mask's frames with those of the source or of the range: one for one, or else by their times."""
+    """Lines a moving mask's frames up with the edited video's: one for one, or else by their times."""
     start, stop = (Fraction(time).limit_denominator(1_000_000) for time in part)
     stretches = {"the source": (Fraction(0), source.seconds)}
     if start > 0 or part[1] < float(source.seconds):

@@ -1,4 +1,4 @@
-"""What Qwen is shown before the prompt, and the labels by which the prompt names it."""
+"""The pictures, videos and sounds that the text encoder sees before the prompt, and their labels."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence

@@ -44,7 +44,7 @@ class MaskFrame:
 
     @cached_property
     def brightness(self) -> Plane:
-        """The frame's highest channel, in which pure blue is as bright as white."""
+        """A mask frame's brightness, taken as its highest channel so that pure blue counts as white does."""
         highest: Plane = self.colours.max(0)
         return highest
 

@@ -22,7 +22,7 @@ _REMEDY = "Save it as white on black, with white where the edit is."
 
 
 class Style(NamedTuple):
-    """One way in which a mask marks the edit."""
+    """One way in which a mask image marks the area to edit, such as white on black or erased alpha."""
 
     words: str  # which complete "read as"
     levels: Callable[[MaskFrame], Plane]  # the edit's strength at each pixel
@@ -124,7 +124,7 @@ def _colour_vote(frame: MaskFrame) -> _Vote:
 
 
 def _layer_vote(frame: MaskFrame) -> _Vote:
-    """Tells paint on a transparent layer from a picture in which a part was erased."""
+    """Judges whether a mask with transparency is paint on a clear layer, or a picture with a part erased."""
     alpha = frame.alpha
     is_solid = alpha >= alpha.max() - BLACK
     shown = _sample(frame, is_solid)

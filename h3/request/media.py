@@ -52,7 +52,10 @@ class Conformed:
 
     @property
     def kinds(self) -> list[MediaKind]:
-        """The kinds of label that this media gets: a video's sound first, and the media's own kind last."""
+        """The kinds of prompt label, such as Picture or Audio, that this media gets.
+
+        A video's sound is first.
+        """
         kinds = [] if self.sound is None else [MediaKind.AUDIO]
         if self.visual is not None:
             kinds.append(MediaKind.PICTURE if isinstance(self.visual, Picture) else MediaKind.VIDEO)
@@ -77,7 +80,7 @@ class Conformed:
 
     @property
     def shown_rows(self) -> int:
-        """Roughly how many rows Qwen's view of this media adds, as part of the prompt."""
+        """Estimates how many tokens this media adds to the prompt when the text encoder sees it."""
         if isinstance(self.visual, Picture):
             least, most = PICTURE_PIXELS
             return min(max(math.prod((self.for_qwen or self.visual).image.size), least), most) // CANVAS_STEP**2

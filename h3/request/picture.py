@@ -26,7 +26,7 @@ class PictureSize:
 
     @property
     def shown(self) -> Canvas:
-        """The size of the result: by default the model's least area, and for a draft half those sides."""
+        """The finished picture's size: by default the model's least area, and for a draft half the sides."""
         if self.width or self.height or self.megapixels:
             return choose_canvas(self.width, self.height, self.ratio, self.megapixels)
         usual = Canvas(*(nearest_side(math.sqrt(LEAST_AREA * shape)) for shape in (self.ratio, 1 / self.ratio)))

@@ -25,7 +25,7 @@ _FULL_SIZE_FROM, _FEWEST_FULL_SIZE_STEPS = 0.25, 2  # the last two of eight step
 
 
 def finishing(sampler: SamplerSettings, asked: SamplingOptions, recipe: Recipe) -> SamplerSettings:
-    """Cuts a refinement's steps to its share of the model's usual number, unless they were set."""
+    """Cuts a refinement's number of steps to its share of the model's usual number, unless the user set it."""
     if asked.steps is not None or sampler.sigmas is not None:
         return sampler
     share = math.ceil(round(recipe.steps * sampler.denoise, 6))
@@ -40,7 +40,10 @@ def with_preset(
     attention: str,
     can_start_small: bool,
 ) -> SamplerSettings:
-    """Returns the settings with a preset's choices for what is open. `attention` is the fastest there is."""
+    """Fills the sampling settings that the user left open from a speed preset.
+
+    `attention` is the fastest there is.
+    """
     sampler = replace(sampler, preset=preset)
     if asked.attention == AUTO:
         sampler = replace(sampler, attention=attention)

@@ -370,7 +370,7 @@ class Delivery(Options):
         return None if self.size is None else _parse_size(self.size)
 
     def shaping(self, request: NewRequest) -> NewRequest:
-        """Returns a request whose canvas has the shape of the size to deliver, unless it has one of its own."""
+        """Gives a request with no aspect ratio of its own that of the size to export."""
         has_ratio = request.has_aspect_ratio or (request.width and request.height)
         has_keyframe = request.first_frame is not None or request.last_frame is not None
         if self.dimensions is None or has_ratio or has_keyframe:

@@ -55,7 +55,9 @@ NOTHING_TO_PAD = "pad_soundtrack does nothing without a soundtrack."
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Placement:
-    """A shot's place in a film or video, which decides its length, overlap, sound and notes.
+    """The base class for how a clip relates to existing footage: new, an extension, an edit and so on.
+
+    It decides the clip's length, overlap, sound and notes.
 
     This base class is for a shot that stands alone.
 
@@ -74,7 +76,7 @@ class Placement:
 
     @property
     def has_picture(self) -> bool:
-        """Whether the shot goes on from a picture or keeps one, which a sound reference can go with."""
+        """Whether this task supplies a picture of its own, so that its references may all be sounds."""
         return False
 
     @property
@@ -83,11 +85,11 @@ class Placement:
         return not self.REFINES
 
     def encodes_pictures(self, shot: "Shot") -> bool:
-        """Says whether the shot's place needs the video encoder, as a video of the user's does."""
+        """Says whether this task needs the video encoder, as it does to work on a user's video."""
         return False
 
     def fit(self, shot: "Shot") -> "Shot":
-        """Returns the shot with this placement, and with the canvas and length that it must have there."""
+        """Returns the shot set up for this task, with the size and the length that the task demands."""
         return replace(shot, placement=self)
 
     def soundtrack(self, shot: "Shot") -> Soundtrack | None:
@@ -103,11 +105,11 @@ class Placement:
         return Fraction(shot.film_frames, FPS), Fraction(FPS)
 
     def result_footage(self, shot: "Shot") -> Footage | None:
-        """Returns the user's video that the result lies over, if there is one."""
+        """Returns the user's video that the generated clip is composited into, if there is one."""
         return None
 
     def report(self, shot: "Shot") -> list[str]:
-        """Returns the lines that tell the user what placing the shot does."""
+        """Returns the lines that tell the user what this task will do to their film or video."""
         lines = list(self.notes)
         if shot.exact_seconds is not None:
             shown = f"{shot.new_frames} of the {shot.shape.frames} frames that are made"
@@ -201,7 +203,7 @@ class Shot:
 
     @property
     def end(self) -> int:
-        """The clip's own frame after the last that is shown."""
+        """The index after the clip's last shown frame, counted in the clip itself."""
         return self.shape.frames - self.spare
 
     @property
@@ -210,7 +212,7 @@ class Shot:
 
     @property
     def late(self) -> float:
-        """The part of a frame by which the shot ends after the sum of the exact lengths asked for."""
+        """The rounding error, as a part of a frame, between the shot's end and the exact time asked for."""
         if self.exact_seconds is None:
             return self.placement.late
         asked = self.exact_seconds * self.placement.pace
@@ -258,7 +260,7 @@ class Shot:
         return [shown for item in self.labels for shown in item.shown()]
 
     def shown_labels(self) -> list[str]:
-        """Returns the words before each picture that Qwen sees, or none where they are H3's own."""
+        """Returns the label that precedes each reference in H3-Image's prompt, or none for a video clip."""
         count = 0 if self.picture is None else len(self.references)
         return [PICTURE_LABEL % (index + 1) for index in range(count)]
 
@@ -300,18 +302,18 @@ class Shot:
             )
 
     def canvas_notes(self, canvas: Canvas, origin: str) -> tuple[str, ...]:
-        """Returns a note if the canvas that the shot must take from `origin` is not the size asked for."""
+        """Returns a note if a clip must have the picture size of `origin`, and not the one asked for."""
         if canvas == self.shape.canvas or self.open_megapixels is not None:
             return ()
         return (f"The canvas is {canvas}, as in {origin}, not {self.shape.canvas}.",)
 
     def lasting(self, seconds: float) -> "Shot":
-        """Returns the shot with an exact length in its film, and with as many frames as it takes for that."""
+        """Returns the shot set to last an exact number of seconds, with as many frames as that takes."""
         check_exact_seconds(seconds)
         return replace(self, exact_seconds=seconds, open_lengths=None).with_length()
 
     def with_length(self) -> "Shot":
-        """Returns the shot with the frames that its exact length or its soundtrack asks for in its place."""
+        """Returns the shot with its frame count worked out from its exact length or from its soundtrack."""
         if self.exact_seconds is not None:
             # The cut falls on the frame nearest to the sum of the lengths, so that roundings do not add up.
             overlap, pace, (fewest, most) = (

@@ -98,7 +98,7 @@ class ListedShot:
     faults: tuple[str, ...] = ()
 
     def over(self, shared: Mapping[str, Any]) -> dict[str, Any]:
-        """Merges this row's keywords over those for all rows.
+        """Merges a batch row's own options over the options that hold for all rows.
 
         Shared references come first, so that their labels never move.
         """
@@ -250,7 +250,7 @@ def _add(keywords: dict[str, Any], name: str, cell: Any, folder: Path) -> None:
 
 
 def _check_is_a_remark(name: str, cell: Any) -> None:
-    """Refuses an unknown column that looks meant for the clip. Any other is the user's own, and is ignored."""
+    """Refuses a list's unknown column if it looks like a misspelt option. Any other is ignored."""
     if name in FOR_ALL_ROWS:
         raise H3Error(f"{name} cannot differ between rows. Give --{name.replace('_', '-')} for the whole list.")
     if name == "start":

@@ -22,7 +22,7 @@ class Entry(NamedTuple):
 
 
 class InputWatch:
-    """A run's inputs as they were at its start. Media and weights are read again and again while it trains."""
+    """A snapshot of a training run's input files, to notice if one changes while it trains."""
 
     def __init__(
         self, models: Sequence[Path], entries: Sequence[Entry], read_again: Callable[[], Sequence[Entry]]

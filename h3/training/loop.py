@@ -50,7 +50,7 @@ class Method(ABC, Generic[Folder]):
         """Returns the dataset's files that an iteration learns from."""
 
     def is_unfinished(self, folder: Folder, history: History) -> bool:
-        """Says whether a stop came before the last iteration was measured and previewed."""
+        """Says whether training was stopped before its last iteration was evaluated and previewed."""
         return False
 
     @abstractmethod

@@ -78,7 +78,7 @@ class RunFolder:
         """Moves aside files that would pass for a training iteration's own, before its checkpoint is saved."""
 
     def publish(self, adapter: Adapter, history: History, keep_every: int) -> list[str]:
-        """Writes the LoRA, metrics and plot, which follow from the checkpoint. Returns any failures."""
+        """Writes a training run's LoRA, metrics and plot from its checkpoint. Returns any failures."""
         kept = self.path / f"lora-{len(history):05}.safetensors"
         if keep_every and len(history) % keep_every == 0 and not _holds_lora(adapter, kept):
             self._set_aside(kept)
@@ -99,11 +99,11 @@ class RunFolder:
         raise NotImplementedError
 
     def _results(self) -> list[Path]:
-        """Lists the files that a run writes only once it has a checkpoint."""
+        """Lists the result files of a training run, which it writes only once it has a checkpoint."""
         return [self.lora, self.plot, self.metrics, *_named(self.path, r"lora-\d{5,}\.safetensors")]
 
     def _set_aside(self, path: Path) -> None:
-        """Renames whatever has a name that the run needs, and says so."""
+        """Renames an existing file out of the way of a training run's output, and tells the user."""
         spare = free_name(path)
         if spare == path:
             return
@@ -133,14 +133,14 @@ class RunFolder:
         self._replace(path, file.getvalue(), partial(_is_own_picture, pixels))
 
     def _replace(self, path: Path, content: bytes, is_own: Callable[[Path], bool]) -> None:
-        """Writes a report over the run's earlier one. Any other file of its name is set aside."""
+        """Writes a training report over the run's earlier one. Any other file of its name is set aside."""
         if not is_own(path):
             self._set_aside(path)
         with whole_file(path, OWN_STATE, is_precious=False) as file:
             file.write(content)
 
     def _keep(self, path: Path, content: bytes) -> None:
-        """Writes a file that is never replaced. Any other content under its name is set aside."""
+        """Writes a training output that is never overwritten. Any other content under its name is set aside."""
         with suppress(OSError):
             if path.read_bytes() == content:
                 return
@@ -267,7 +267,10 @@ def _stamp(path: Path) -> tuple[int, int] | None:
 
 
 def _holds_lora(adapter: Adapter, path: Path) -> bool:
-    """Says whether a file has this LoRA and nothing of a user's. Its bytes vary with its header's order."""
+    """Says whether a file holds exactly this trained LoRA, and so is safe to replace.
+
+    Its bytes vary with its header's order.
+    """
     with suppress(H3Error):
         stored = open_file(path)
         is_untagged = all(key.startswith(("format", "h3pack")) for key in stored.metadata)
@@ -290,7 +293,10 @@ def _is_start_of(metrics: bytes, path: Path) -> bool:
 
 
 def _is_own_picture(new_pixels: str, path: Path) -> bool:
-    """Says whether a picture is as a run wrote it, or has the very pixels that are to replace it."""
+    """Says whether a plot or preview file is a training run's own, and so is safe to replace.
+
+    It is as a run wrote it, or has the very pixels that are to replace it.
+    """
     with suppress(OSError, ValueError, SyntaxError, Image.DecompressionBombError), Image.open(path) as picture:
         return digest(picture.tobytes()) in (picture.info.get(_PIXELS_KEY), new_pixels)
     return False

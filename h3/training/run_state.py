@@ -52,7 +52,7 @@ class RunState:
         self.saved = len(self.history)
 
     def add_iteration(self, metrics: Metrics, update: Callable[[], Metrics]) -> None:
-        """Makes an iteration's last change to the learner, and records the iteration with its metrics."""
+        """Applies a training iteration's last update to the LoRA, and records it with its metrics."""
         with uninterrupted(), self._lock:
             self._is_whole = False
             try:
@@ -63,7 +63,7 @@ class RunState:
             self._is_whole = True
 
     def save(self, measured: Metrics) -> None:
-        """Adds what was measured after the last iteration, and writes the checkpoint and what follows."""
+        """Saves a training run: its last metrics, its checkpoint, and then its LoRA and plot."""
         with uninterrupted(), self._lock:
             for name, value in measured.items():
                 self.history[-1].setdefault(name, value)  # a GPU would measure it a little differently again

@@ -304,7 +304,7 @@ def _check_settings_fit(weights: Weights, fit: bool) -> None:
 
 
 def _stated_fields(weights: Weights, **fields: str) -> dict[str, Any]:
-    """Returns the config fields that the checkpoint's settings state. Others keep the released values."""
+    """Reads a network's config fields from its checkpoint's settings. Those absent keep the released values."""
     return {
         field: positive(weights.path, key, weights.settings[key], whole=field in _COUNTS)
         for field, key in fields.items()

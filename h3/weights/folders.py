@@ -134,7 +134,10 @@ class CheckpointFolder:
         return part
 
     def has_only_h3_image(self) -> bool:
-        """Says whether H3-Image is the one model here. Beside H3, it serves only where 1 frame is asked for."""
+        """Says whether a model folder holds H3-Image and no video model.
+
+        Beside H3, it serves only where 1 frame is asked for.
+        """
         with suppress(H3Error):  # which opening the model reports
             return all(map(is_h3_image, self.candidates(Kind.DIT)))
         return False
@@ -205,7 +208,10 @@ class CheckpointFolder:
         return for_diffusers or filled or folders[:1]
 
     def _one(self, kind: Kind, paths: list[Path]) -> Path:
-        """Picks a network's path. Official layouts are alike; among ComfyUI's files the user must choose."""
+        """Picks the one file of a network in a model folder.
+
+        Among several of ComfyUI's, the user must choose.
+        """
         if len(paths) > 1 and is_comfy_models(self.root):
             names = ", ".join(name for name, path in listed_files(self.root, kind).items() if path in paths)
             raise H3Error(f"{self.root} has more than one {kind}: {names}. Pick one with {kind.flag}.")

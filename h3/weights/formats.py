@@ -87,7 +87,10 @@ def marker(format: WeightFormat) -> Tensor:
 
 
 def described_format(name: str, description: Mapping[str, Any]) -> WeightFormat:
-    """Builds a `WeightFormat` from a layer's marker, whose entries comfy-kitchen's layouts name alike."""
+    """Builds a layer's quantisation format from the JSON that the file stores beside it.
+
+    comfy-kitchen's layouts name its entries alike.
+    """
     encoding = ENCODINGS[name]
     is_rotated = encoding.rotation == "always" or description.get("convrot")
     group = int(description.get("group_size", encoding.group))

@@ -47,7 +47,7 @@ class PartitionSigns:
 
     @property
     def known(self) -> Partition | None:
-        """The partition, FL2VA or Ref2VA, or None where there is no sign or two disagree."""
+        """Which variant the model is, FL2VA or Ref2VA, or None where there is no sign or two disagree."""
         said = {partition for _, partition in self.signs}
         return said.pop() if len(said) == 1 else None
 

@@ -62,7 +62,7 @@ def _without(vae: Network, half: Half | None) -> Network:
 
 
 def layer_bytes(network: nn.Module, weights: Weights) -> dict[str, int]:
-    """Returns the bytes that each layer of an empty network will take once it is loaded."""
+    """Returns the bytes that each layer of a network will take once its weights are loaded."""
     sizes: dict[str, int] = {}
     for name, like in network.state_dict().items():
         layer = name.rpartition(".")[0]

@@ -38,7 +38,10 @@ def streamed_layers(part: DiTPart, dtype: torch.dtype, budget: int) -> set[str]:
 
 
 def streamed_blocks(layers: Collection[str]) -> int:
-    """Counts the blocks that have their MLP, the first part of a block to be streamed, among these layers."""
+    """Counts the transformer blocks that are at least partly streamed from RAM or disk.
+
+    A block's MLP is the first part of it to be streamed.
+    """
     return len({name.split(".")[1] for name in layers if name.startswith("blocks.") and ".mlp." in name})
 
 

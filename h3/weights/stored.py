@@ -42,7 +42,7 @@ class Weights:
 
     @cached_property
     def identity(self) -> str:
-        """A digest of the weights' files as they are at the first asking, and of how they are read."""
+        """A hash of a network's weight files and of how they are read, computed once, for cache keys."""
         return digest([path_identity(path) for path in self.files.paths], self.layout.value, self.settings)
 
     @cached_property

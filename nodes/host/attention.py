@@ -34,7 +34,7 @@ def attention_for(options: Mapping[str, Any]) -> Attend:
 
 
 def unhinted(usual: Callable[..., Tensor], *given: Any, **options: Any) -> Tensor:
-    """Runs the usual attention. As an override, it keeps a network from following its file's hints."""
+    """An attention override that just runs the usual attention, so that a model file's hints are ignored."""
     return usual(*given, **options)
 
 
@@ -65,7 +65,10 @@ class ChosenVsa:
 
 
 class ChosenAttention:
-    """H3 Sampler's attention for one step of `rows` rows. `is_used` tells if another pack bypassed it."""
+    """The attention that H3 Sampler chose for one step, as a ComfyUI override.
+
+    The step has `rows` rows. `is_used` tells if another pack bypassed it.
+    """
 
     def __init__(self, attend: Attend, rows: int, options: Mapping[str, Any]) -> None:
         self._attend, self._rows, self._earlier = attend, rows, options.get(OVERRIDE)

@@ -38,7 +38,7 @@ current_runtime: ContextVar[Runtime] = ContextVar("h3pack_runtime")
 
 @dataclass(frozen=True)
 class _BlockCall(Runtime):
-    """A `Runtime` that also holds the stock arguments with which a patched part of a block is to be called."""
+    """Our runtime hooks, plus the arguments that ComfyUI's own block would pass to another pack's patch."""
 
     t_emb: Any = None
     rope_freqs: Any = None
@@ -78,7 +78,7 @@ class StockBlock(Block):
 
 class StockAttention(Attention):
     def __call__(self, x: Any, *given: Any, **named: Any) -> Any:
-        """Runs the attention for either kind of caller: our block passes `Rows`, and a patch a tensor."""
+        """Runs attention for our own block, which passes `Rows`, or another pack's patch, with a tensor."""
         if not isinstance(x, Rows):
             return super().__call__(x, *given, **named)
         call = x.runtime
@@ -215,7 +215,7 @@ def _alone(sublayer: Callable[[Rows, None], Rows], x: Tensor, options: Options |
 
 
 def _whole(sublayer: Callable[[Tensor], Tensor], x: Rows, modulation: Modulation) -> Rows:
-    """Adapts a patch's attention or MLP, which takes the whole normed sequence, to our chunked block."""
+    """Wraps another pack's attention or MLP, which needs the whole sequence, for use in our chunked block."""
     with x.norms(modulation) as norms:
         parts = (applied(norm, part) for norm, part in zip(norms, x.stream, strict=True))
         inputs = [gathered(parts, x.chunks[-1].rows.stop)]
@@ -226,7 +226,10 @@ def _whole(sublayer: Callable[[Tensor], Tensor], x: Rows, modulation: Modulation
 
 
 def layout_of(payload: Options, text_rows: int, latents: Latents) -> Any:
-    """Returns ComfyUI's layout of the packed sequence. It makes one for a run, but not for a context window."""
+    """Returns ComfyUI's description of where each modality lies in the sequence, for other packs' patches.
+
+    ComfyUI makes one for a run, but not for a context window.
+    """
     signature = text_rows, *latents.video.shape[2:], latents.audio.shape[-1]
     layout = payload.get("layout")
     if layout is not None and layout.signature == signature:
@@ -245,7 +248,10 @@ def patched_blocks(blocks: Sequence[nn.Module], options: Options) -> dict[int, A
 
 
 class PatchedBlocks:
-    """A runner of one forward's patched blocks, which alone need the whole sequence in one tensor."""
+    """A runner for the transformer blocks that other ComfyUI packs have patched, during one forward.
+
+    They alone need the whole sequence in one tensor.
+    """
 
     def __init__(
         self, dit: DiT, packed: Packed, sigmas: Sigmas, like: Tensor, runtime: Runtime, options: Options

@@ -34,7 +34,7 @@ PLAN = "h3pack_plan"  # a CONDITIONING's `ShotPlan`, and a LATENT's `FilmPlan`
 
 
 class FilmStream(Tensor):
-    """A video or audio latent of a film's last clip, which knows the whole film."""
+    """A latent tensor of a film's last clip that also carries the whole film, to warn if that gets lost."""
 
     film: Film
     plain: Tensor
@@ -121,7 +121,10 @@ class ShotPlan:
 
     @property
     def tie(self) -> object:
-        """The object that ties an edit, a redo or several shots to the one latent that H3 Sampler can run."""
+        """A token that H3 Sampler compares to check that this conditioning and its latent belong together.
+
+        Only an edit, a redo or several shots have one.
+        """
         if self.parts:
             return self.parts
         return self.shot.placement if Task.of(self.shot).CHANGES_FILM else None
@@ -188,7 +191,7 @@ def finished_film(latent: Latent) -> Film:
 
 
 def to_film(latent: Latent) -> Film:
-    """Converts a LATENT to a film. Other packs replace `samples` and keep the rest, so `samples` wins."""
+    """Converts a ComfyUI LATENT to our film. Other packs replace `samples` and keep the rest, so that wins."""
     samples, (film, tie, _) = latent["samples"], film_plan_of(latent)
     is_nested = getattr(samples, "is_nested", False)
     if not is_nested and samples.ndim == 5 and samples.shape[1:3] == (VIDEO_CHANNELS, 1):

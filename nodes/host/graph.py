@@ -89,7 +89,7 @@ def _is_model(name: str) -> bool:
 
 
 def _chain(hidden: Any, is_followed: Callable[[str], bool]) -> list[dict[str, Any]]:
-    """Returns a node and those upstream of it, for as long as each has exactly one link to follow."""
+    """Follows a ComfyUI node's links upstream, for as long as each node has exactly one link to follow."""
     chain: list[dict[str, Any]] = []
     prompt, sources = hidden.prompt or {}, [hidden.unique_id]
     while len(sources) == 1 and sources[0] in prompt and len(chain) < len(prompt):

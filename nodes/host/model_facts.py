@@ -182,7 +182,7 @@ def record_of(model: Any, note: Note) -> dict[str, Any]:
 
 
 def _hints_of(model: Any) -> Hints:
-    """Returns the attention that a model's file names for each block, unless another node overrides it all."""
+    """Returns the attention that a model's file recommends for each block, unless a node overrides it all."""
     network = model.model.diffusion_model
     if OVERRIDE in model.model_options["transformer_options"]:
         return ()
@@ -244,6 +244,6 @@ def _sparse_node(model: Any) -> str | None:
 
 
 def _replacements(model: Any) -> list[int]:
-    """Returns the output size of each weight that ComfyUI's patches put in place of the video head."""
+    """Returns the output sizes of the weights that ComfyUI's patches put in place of the video output layer."""
     changes = (patch[1] for patch in model.patches.get(_HEAD, []))
     return [len(change[1][0]) for change in changes if isinstance(change, tuple) and change[0:1] == ("set",)]

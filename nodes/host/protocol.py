@@ -54,13 +54,16 @@ def set_shifts(model: Any, shifts: Shifts) -> None:
 
 
 def holding_sound(network: Any, x: Any, timestep: Tensor, context: Tensor, options: Any, **extra: Any) -> Any:
-    """Wraps a stock network from before masks, and holds its sound at σ = 0 by giving it a shift of 0."""
+    """Keeps the audio fixed on an older ComfyUI H3 network that has no masks, by giving it a shift of 0."""
     timestep = timestep.clamp(max=_HIGHEST_TIMESTEP_WITH_CLEAN_SOUND)
     return network(x, timestep, context, {**options, SHIFT_OPTIONS[1]: _CLEAN_SHIFT}, **extra)
 
 
 class Carried(NamedTuple):
-    """The scaling of the sound by σv / σa, with which ComfyUI's samplers step it on the picture's schedule."""
+    """The rescaling of the audio latent that lets ComfyUI's samplers step it on the video's schedule.
+
+    The factor is σv / σa.
+    """
 
     scale: float  # the ratio of the two shifts
     sigmas: Sigmas
@@ -70,7 +73,7 @@ class Carried(NamedTuple):
         return self.scale - (self.scale - 1) * self.sigmas.video
 
     def slope(self, audio: Tensor, own_slope: Tensor) -> Tensor:
-        """Converts the sound's own velocity to that of the scaled sound, against the picture's σ."""
+        """Converts the audio's velocity to the rescaled form that ComfyUI's samplers step on the video's σ."""
         return (1 - self.scale) * audio + (1 + (self.scale - 1) * self.sigmas.audio) * own_slope
 
     def own_slope(self, audio: Tensor, slope: Tensor) -> Tensor:

@@ -261,7 +261,10 @@ def check_vae_family(vae: Any, is_picture: bool) -> None:
 
 
 def _posterior_of(vae: Any, levels: Tensor) -> Tensor:
-    """Encodes a reference for H3-Image. A stock VAE gives only one normalised sample, which then stays."""
+    """Encodes a reference picture to the VAE's posterior, for H3-Image.
+
+    A stock VAE gives only one normalised sample, which then stays.
+    """
     if isinstance(vae, HostedVideoVae):
         return vae.encode_posterior(levels)
     latent = vae.encode(levels / 255).float()

@@ -29,7 +29,7 @@ INT8_HINT, SPARSE_HINT = "comfy_kitchen_int8", "comfy_kitchen_sol"
 
 
 class Protected(NamedTuple):
-    """The rows where the clip's sound and picture begin, which tell sparse attention what not to skip.
+    """The token offsets of a clip's sound and picture, which tell sparse attention what not to skip.
 
     Every row before the picture is read in full, by every query.
     """
@@ -115,13 +115,13 @@ def _sparse_trial(device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Ten
 
 
 class Hint(NamedTuple):
-    """An attention method that a model file allows a block to use, by its name in the file."""
+    """An attention method that a model file recommends for a transformer block, such as int8."""
 
     method: str
     threshold: float = 1.0  # sparse attention's τ
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Runs the hinted attention as the model file's maker did, so with no rows protected."""
+        """Runs the attention method that a model file recommends, as its maker did: with no rows protected."""
         if self.method == INT8_HINT:
             return int8_attention(query, key, value)
         return sparse_kernel(*(part.transpose(1, 2) for part in (query, key, value)), tau=self.threshold)

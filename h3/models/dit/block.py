@@ -66,7 +66,7 @@ class Chunk(NamedTuple):
 
 
 class Modulation(NamedTuple):
-    """What surrounds a sublayer f in its block: x + gate · f(norm(x) · (1 + scale) + shift).
+    """The norm, scale, shift and gate around a sublayer f: x + gate · f(norm(x) · (1 + scale) + shift).
 
     The sublayer applies it, so that its first and last products can fuse it. The tables are [roles, width].
     A sublayer that is given no modulation returns f(x) alone.
@@ -80,7 +80,7 @@ class Modulation(NamedTuple):
 
 @dataclass(frozen=True)
 class Rows:
-    """The residual stream in chunks, which a sublayer replaces one by one, and the runtime to do it with."""
+    """A transformer block's hidden states, held in chunks of tokens that a sublayer updates one by one."""
 
     stream: Stream
     chunks: Sequence[Chunk]
@@ -96,7 +96,10 @@ class Rows:
 
     @contextmanager
     def norms(self, modulation: Modulation | None) -> Iterator[Sequence[Before | None]]:
-        """Yields a function for each chunk, norm(x) · (1 + scale) + shift, for its next product to apply."""
+        """Gives each chunk of hidden states its modulated norm, as a function for the next layer to apply.
+
+        That is norm(x) · (1 + scale) + shift.
+        """
         if modulation is None:
             yield [None] * len(self.chunks)
             return
@@ -130,7 +133,7 @@ def gathered(parts: Iterable[Tensor], rows: int) -> Tensor:
 
 
 def _projection(qkv: Prepared, x: Rows, norms: Sequence[Before | None]) -> Project:
-    """Returns a function that norms the residual stream and projects it through given rows of QKV.
+    """Returns a function that computes queries, keys and values from hidden states, for some heads.
 
     In low-memory mode the normed stream is never whole: each group of heads computes it again.
     """
@@ -176,7 +179,7 @@ def _positioned(
 
 
 def _all_heads(groups: Sequence[Tensor], rows: slice) -> Tensor:
-    """Joins some rows of each group's [rows, heads, head_dim] into [rows, attention_width]."""
+    """Merges the attention results of all groups of heads for some tokens, into [rows, attention_width]."""
     return joined([group[rows] for group in groups], dim=1).flatten(1)
 
 
@@ -215,7 +218,10 @@ class Attention(nn.Module):
         gated: GatedAttention,
         layer: nn.Module,
     ) -> Rows:
-        """Computes FastH3's attention, out_proj(fine + layer(x) · coarse). A tile's rows share one coarse."""
+        """Computes FastH3's sparse attention, which adds a gated coarse result to the fine one.
+
+        That is out_proj(fine + layer(x) · coarse). A tile's rows share one coarse.
+        """
         with x.norms(modulation) as norms:
             groups = self._attend_by_groups(x, norms, rotation, gated.attend)
             fine = [group[0] for group, _ in groups]

@@ -44,7 +44,7 @@ class Chunking(NamedTuple):
 
 
 def chunks_by_role(roles: Tensor, chunk_rows: int, device: torch.device) -> list[Chunk]:
-    """Cuts the rows into chunks, so that as many as possible have one role.
+    """Cuts a token sequence into chunks, so that most chunks have a single modality and timestep.
 
     Such a chunk needs no gather, and its residual is fused, which rounds differently. So `chunk_rows` has no
     say in which rows those are, and int8 results do not depend on it.
@@ -61,7 +61,7 @@ def chunks_by_role(roles: Tensor, chunk_rows: int, device: torch.device) -> list
 
 
 def rechunked(chunks: Sequence[Chunk], chunk_rows: int) -> list[Chunk]:
-    """Cuts the chunks again, as `chunks_by_role` would have cut the rows for another `chunk_rows`."""
+    """Splits a block's chunks of tokens again for another chunk size, as `chunks_by_role` would have."""
     runs = []
     for role, neighbours in groupby(chunks, lambda chunk: chunk.role if isinstance(chunk.role, int) else None):
         run = list(neighbours)
@@ -91,7 +91,7 @@ def run_chunked(
 
 
 def shared_role(roles: Tensor, device: torch.device) -> int | Tensor:
-    """Returns the role that all the rows share, or else a tensor of each row's role on the device."""
+    """Returns the modulation index of a chunk of tokens: one number if all share it, else a tensor."""
     if len(roles) and bool((roles == roles[0]).all()):
         return int(roles[0])
     return roles.to(device)

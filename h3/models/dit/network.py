@@ -282,7 +282,7 @@ def step_runtimes(
 def _tabulate(
     dit: DiT, runtime: Runtime, levels: Sequence[Sigmas], device: torch.device, clocks: Clocks
 ) -> dict[Sigmas, Outputs]:
-    """Computes the layers' outputs at each level through `runtime.prepare`, so any LoRA is folded in."""
+    """Precomputes the timestep layers' outputs for each noise level, with any LoRA folded in."""
     tables: dict[Sigmas, Outputs] = {sigmas: {} for sigmas in levels}
 
     def record(layer: nn.Module, inputs: Sequence[Tensor]) -> list[Tensor]:

@@ -50,7 +50,10 @@ class PreparedInt8(Fusing):
         return lambda rows: multiply(*self.matrix(rows))
 
     def multiplier(self, pieces: Pieces) -> Multiply:
-        """Readies an input once, and returns a function that multiplies it by the layer's rows or a LoRA's."""
+        """Quantises an input to int8 once, and returns a function that multiplies it by several weights.
+
+        Those are the layer's rows, or a LoRA's.
+        """
         like, before = pieces[0]
         boost, dtype = _boost(before, like), like.dtype
         fusions = {}

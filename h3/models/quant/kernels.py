@@ -35,7 +35,7 @@ _DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
 
 def multiplied_as(format: WeightFormat) -> WeightFormat:
-    """Returns the format in which a weight reaches its kernel, which is int8 for most integer formats."""
+    """Returns the number format in which a quantised weight is multiplied: int8 for most integer formats."""
     is_integer = format.name in ENCODINGS and format.encoding.is_integer  # another loader's may be unknown
     if is_integer and (format.name != W4A4 or format.int8_input):
         return WeightFormat(INT8, format.rotation, format.full_precision)
@@ -160,7 +160,7 @@ KERNELS: dict[str, Kernel] = {INT8: int8_linear, W4A4: _int4_linear, FP8: _fp8_l
 
 
 class Codes(NamedTuple):
-    """The input of an int8 product: its rows rotated, and quantised with a scale for each."""
+    """Activations quantised to int8 for a matrix product: rotated, and with a scale for each row."""
 
     values: Tensor
     scales: Tensor

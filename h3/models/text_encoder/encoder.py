@@ -94,7 +94,10 @@ class TextEncoder:
         return alone + (held + sum(lengths) * (self.width + 2 * text.head_dim)) * dtype.itemsize
 
     def waiting_bytes(self, shown: "QwenInputs", dtype: torch.dtype) -> int:
-        """Estimates the RAM that a prompt holds in a group: its pixels, vision features and result."""
+        """Estimates the RAM that a prompt holds while it waits to be encoded with others.
+
+        That is its pixels, vision features and result.
+        """
         copies = 1
         if shown.vision:
             copies += len(self._config.vision_config.deepstack_visual_indexes)

@@ -209,7 +209,7 @@ class VideoVae(nn.Module):
         return self.config.statistics.normalise(sample.half().float())
 
     def encode_posterior(self, picture: Tensor, device: torch.device) -> Tensor:
-        """Encodes [1, height, width, 3] to the posterior that a `Condition` of H3-Image's holds, on the CPU."""
+        """Encodes a reference of [1, height, width, 3] to the VAE's posterior for H3-Image, on the CPU."""
         mean, log_variance = (moment.cpu() for moment in self.posterior(picture, device))
         statistics = (per_channel(values, mean).expand_as(mean) for values in self.config.statistics)
         return torch.cat([mean, (log_variance / 2).exp(), *statistics])

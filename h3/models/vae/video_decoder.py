@@ -176,9 +176,10 @@ class _SolBlock(DecoderBlock):
     def forward(  # type: ignore[override]
         self, cells: Tensor, summaries: Tensor, rotation: Rotation, shift: tuple[int, ...], attend: Attend
     ) -> None:
-        """Runs the block in place on `cells` [T, h, w, width] and `summaries` [groups, rows, width].
+        """Runs one transformer block of the Sol-H3-VAE decoder, in place.
 
-        Only the two groups that a window can touch have their queries, keys and values at a time.
+        `cells` is [T, h, w, width], and `summaries` is [groups, rows, width]. Only the two groups that a window
+        can touch have their queries, keys and values at a time.
         """
         projected: dict[int, tuple[Tensor, Tensor]] = {}
         times, strips, columns = map(_spans, cells.shape[:3], WINDOW, shift)
@@ -197,7 +198,7 @@ class _SolBlock(DecoderBlock):
                 cells[time, strip] = self._finish(cells[time, strip], attended)
 
     def _begin_group(self, cells: Tensor, summary: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
-        """Returns the queries, keys and values of a group's cells and summary, and updates the summary."""
+        """Computes the video decoder's attention inputs for a group of frames, and updates its summary."""
         rows = cells.flatten(0, 2)
         heads = rows.shape[1] // self.head_dim
         qkv = rows.new_empty(3, len(summary) + len(rows), heads, self.head_dim, dtype=rotation.cos.dtype)
@@ -239,7 +240,10 @@ class SolDecoder(VideoDecoder):
     def _window_rotation(
         self, cells: Tensor, summary_rows: int, shift: tuple[int, ...], dtype: torch.dtype
     ) -> Rotation:
-        """Builds the RoPE for a group's summary and cells. A cell's position is its place in its window."""
+        """Builds the video decoder's RoPE for a group of frames and its summary tokens.
+
+        A cell's position is its place in its window.
+        """
         sizes = GROUP_LATENTS, *cells.shape[1:3]
         axes = [
             2 * ((torch.arange(size, device="cpu") + offset) % window + 0.5) / window - 1
@@ -272,7 +276,10 @@ def _within(time: slice, group: int) -> slice:
 
 
 def _attend_window(attend: Attend, qkv: Tensor, shared: Tensor) -> Tensor:
-    """Attends within a window and to the summaries, from [3, t, h, w, heads, head_dim] to [t, h, w, width]."""
+    """Runs the video decoder's windowed attention, which also sees the summary tokens.
+
+    It takes [3, t, h, w, heads, head_dim] to [t, h, w, width].
+    """
     own = qkv.flatten(1, 3)
     keys, values = torch.cat([own[1:], shared[1:]], dim=1)
     return _attend(attend, own[0], keys, values).unflatten(0, qkv.shape[1:4])

@@ -156,7 +156,7 @@ def encoding_dtype(device: torch.device, frames: int) -> torch.dtype:
 
 
 def encode_in_range(encode: Callable[[torch.dtype], Tensor], dtype: torch.dtype, note: Note) -> Tensor:
-    """Calls `encode` with `dtype`, and after an overflow with float32, for which it must find more room."""
+    """Runs the video encoder in `dtype`, and again in float32 if that overflows, which takes more memory."""
     try:
         return encode(dtype)
     except _Overflow:

@@ -68,7 +68,10 @@ def _shape_for_sizes(batch: Batch) -> None:
 
 
 def _is_kept(batch: Batch, item: Item, request: NewRequest) -> bool:
-    """Says whether an earlier run of a batch has sampled this clip as requested. It must follow no other."""
+    """Says whether an earlier run of a batch has already sampled this clip, so that it can be skipped.
+
+    It must follow no other.
+    """
     try:
         with batch.components.working(Reporter(cancel=batch.reporter.cancel)) as context:
             render = prepare(batch.components, context, request)
@@ -121,7 +124,7 @@ def _choose_keys(batch: Batch, keys: dict[Item, Keys], first_keys: dict[Item, Ke
 
 
 def _as_recorded(keys: dict[Item, Keys], is_film: bool) -> dict[Item, Keys]:
-    """Adapts clips' hashes for a batch that makes one film: they share a file, and repeated rows differ.
+    """Adapts clips' cache keys for a batch that makes one film: they share a file, and repeats differ.
 
     Each repeated row is then sampled.
     """

@@ -71,7 +71,7 @@ class Encodings:
                         self._store.write(item.latents_key, {"audio": unsampled(render.shot, sound).audio})
 
     def job(self, item: Item) -> Job:
-        """Builds the sampling job for a batch's clip from its encoded inputs, as if it stood alone."""
+        """Builds the sampling job for a batch's clip from its encoded inputs, before any join to another."""
         conditions, given, masks = [], Latents.empty(item.shape), Masks()
         if item.has_media:
             conditions = conditions_from_tensors(self._read(_media_key(item)))
@@ -81,7 +81,7 @@ class Encodings:
         return Job(item.sampler, Text(**self._read(item.text_key)), conditions, given, masks)
 
     def _once(self, encode: Callable[[Tensor], Tensor], vae: str, media: Tensor) -> Tensor:
-        """Encodes media, unless an earlier row had the same."""
+        """Encodes media with a VAE, or reuses the result if an earlier row of the batch had the same."""
         key = digest(vae, media)
         stored = self._store.read(key)
         if stored is None:

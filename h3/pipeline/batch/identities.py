@@ -34,7 +34,7 @@ _FirstChoice = namedtuple("LoraChoice", "path strength time_embedding skip_adaln
 
 
 class Keys(NamedTuple):
-    """The digests by which a batch's record knows a clip's latents, and the file that is made of them."""
+    """The hashes by which a batch recognises a clip's latents and its output file, to skip finished work."""
 
     latents: str
     file: str
@@ -56,7 +56,10 @@ class Identities:
         return digest(_prompt(render, self._dtype), render.shot.shape, options | _anchors(render.shot))
 
     def keys(self, render: Render, delivery: Delivery, format: str) -> Keys:
-        """Returns a clip's digests. In a film, they leave out the clip before, but not the clip's own sound."""
+        """Returns the hashes by which a batch recognises a clip's latents and its output file.
+
+        In a film, they leave out the clip before, but not the clip's own sound.
+        """
         model, overlap = model_identity(render.dit, render.loras), render.shot.placement.overlap
         latents = digest(
             self.text(render), model, render.sampler, overlap, *self._encoded(render), *_sampled_as(render.shot)
@@ -107,7 +110,7 @@ class Identities:
         return Keys(latents, digest(latents, digest_with_types(render.vae_identities, saving, _song(render))))
 
     def _encoded(self, render: Render) -> tuple[tuple[str, str] | None, object]:
-        """Returns the digests of the VAEs, if a clip has media for them, and of its part of the soundtrack."""
+        """Returns the hashes of the VAEs and the soundtrack that a batch's clip uses, for its cache key."""
         samples = render.shot.held_sound
         if samples is None:
             return render.vae_identities if render.shot.media else None, None

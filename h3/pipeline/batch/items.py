@@ -223,7 +223,10 @@ class Batch:
             raise
 
     def _without_scratch(self, text: str) -> str:
-        """Names a draft in a message as the file that it was to become, unless the message says where it is."""
+        """Rewrites an error message to name the output file, and not its temporary file.
+
+        A message that says where that file is stays as it is.
+        """
         if RESULT_IS_IN in text:
             return text
         return text.replace(str(self.ledger.scratch), str(self.target.folder))

@@ -45,7 +45,7 @@ def keep_row(
 
 
 def saving_notes(row: Row, name: str) -> list[str]:
-    """Returns a note on the options that a row's file was saved with, since its latents lack them."""
+    """Returns a note on the export options that a batch's file had, since its latents do not hold them."""
     saving = row.get("saving")
     if not isinstance(saving, dict):
         return []

@@ -37,7 +37,7 @@ _REPLACED = Path(FOLDER, "replaced")  # beside each file, and so on its drive
 
 
 class Ledger:
-    """The files and latents that one list or film, the `owner`, has made in a folder.
+    """The book-keeping of the files and latents that one batch, the `owner`, has made in a folder.
 
     Other batches may share the folder. Nothing changes outside `writing`.
     """
@@ -81,7 +81,10 @@ class Ledger:
         return entry.warnings if entry is not None and entry.key == key else ()
 
     def drafts_in(self, path: Path) -> list[tuple[Row, Film]]:
-        """Returns the row and the latents of each clip in a file, or none unless all of them are still kept."""
+        """Returns the list row and the saved latents of each clip in a batch's output file, to refine it.
+
+        It returns none unless all of them are still kept.
+        """
         entry = self._entry(path)
         keys = [str(row.get("take")) for row in entry.rows] if entry else []
         if entry is None or not all(map(self.kept, keys)):
@@ -89,7 +92,7 @@ class Ledger:
         return [(row, self.latents_of(key)) for row, key in zip(entry.rows, keys, strict=True)]
 
     def check_is_free(self, path: Path) -> None:
-        """Refuses a name that is taken by anything but this list's own file, as it was written."""
+        """Refuses an output name that is taken by a file which is not this batch's, or has changed since."""
         entry = self._entry(path)
         if not os.path.lexists(path) or (entry is not None and entry.owner == self._owner):
             return
@@ -135,7 +138,7 @@ class Ledger:
             raise H3Error(f"{error} {RESULT_IS_IN} {kept}.") from None
 
     def rename(self, wanted: Mapping[Path, str], inputs: Collection[Path]) -> None:
-        """Gives files that are still wanted their new names, as after a row was put in above them.
+        """Renames a batch's finished files when their rows have moved, as after a row was put in above them.
 
         The `inputs`, which rows read, stay where they are.
         """
@@ -152,7 +155,7 @@ class Ledger:
         return sorted(entry.name for entry in entries if entry is not None and entry.owner == self._owner)
 
     def keys(self) -> tuple[Collection[str], Collection[str]]:
-        """Returns the keys of all the kept clips, and those of all the files, that are on record."""
+        """Returns the hashes of all the sampled clips and of all the output files in a batch's record."""
         return self._record.clips.keys(), {entry.key for entry in self._record.all_files()}
 
     def kept(self, key: str) -> KeptClip | None:
@@ -161,7 +164,7 @@ class Ledger:
         return clip if clip and clip.content == _content(self._latents(key)) else None
 
     def canvases(self) -> set[Canvas]:
-        """Returns the canvases at which this list's kept clips were sampled."""
+        """Returns the picture sizes at which a batch's stored clips were sampled."""
         found = set()
         for key in self._record.lists.get(self._owner, ()):
             with suppress(H3Error):  # it is sampled again
@@ -177,7 +180,7 @@ class Ledger:
         return load_film(self._latents(key))
 
     def keep(self, clip: KeptClip, film: Film) -> None:
-        """Keeps a sampled clip's latents."""
+        """Stores a sampled clip's latents in the batch's folder, so that no later run samples it again."""
         path = self._latents(clip.key)
         draft = self._draft(path.name)
         save_film(film, draft)

@@ -21,7 +21,10 @@ _DAMAGE = ValueError, KeyError, TypeError, AttributeError, RecursionError
 
 
 class KeptClip(NamedTuple):
-    """The record of a batch's sampled clip. A continuation fits after any whose `end` is its `after`."""
+    """A batch's record of a clip whose latents it has stored.
+
+    A continuation fits after any whose `end` is its `after`.
+    """
 
     key: str  # all that its row asked for
     after: str = ""
@@ -30,7 +33,7 @@ class KeptClip(NamedTuple):
 
 
 class Written(NamedTuple):
-    """The record of a file that a batch wrote, under a name that it has, had or is about to get."""
+    """A batch's record of an output file that it wrote, under a name that it has, had or is about to get."""
 
     name: str
     owner: str  # the list
@@ -74,7 +77,7 @@ class Record:
         self._add({"takes": [clip._asdict()], "lists": {owner: [clip.key]}})
 
     def save(self) -> None:
-        """Writes the whole record, which takes the journal's place."""
+        """Writes a batch's whole record to disk, in place of the journal of single changes."""
         record = {
             "format": FORMAT,
             "format_version": VERSION,

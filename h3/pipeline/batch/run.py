@@ -72,7 +72,7 @@ def run_batch(components: Components, request: BatchRequest) -> list[BatchClip]:
 
 
 def _shared(request: BatchRequest) -> dict[str, Any]:
-    """Returns the options that the caller gave for all the rows."""
+    """Returns the options that the caller gave for all the rows of a batch."""
     if request.previous is not None or request.new_part_only:
         raise H3Error("A batch extends no earlier film. Make its film, and then join the two.")
     shared = {name: value for name, value in request.changed().items() if name not in _NOT_FOR_ROWS}

@@ -23,7 +23,7 @@ _MOST_LOSSES = 2  # of a clip, or of a rank with no clip made between: then it i
 
 
 class Sampling:
-    """The sampling of those of a batch's clips whose latents are not kept. A film's come in playing order."""
+    """The stage of a batch that samples the clips which have no stored latents. A film's go in order."""
 
     def __init__(self, batch: Batch, items: Sequence[Item], encodings: Encodings) -> None:
         self._batch, self._ledger, self._items, self._encodings = batch, batch.ledger, items, encodings

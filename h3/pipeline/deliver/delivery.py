@@ -168,7 +168,7 @@ def _export_still(
 
 
 def _announce(played: Playback, format: FileFormat, crf: int, note: Note) -> None:
-    """Tells what is done to the film on its way into a file, and what was asked for in vain."""
+    """Tells the user how a film is converted for export, and which of their options have no effect."""
     conversion, picture = played.conversion, format.picture
     changes = [] if picture is None else [*conversion.size_notes(), *conversion.rate_notes()]
     for line in *played.notes, *format_notes(played.footage, format), *changes, *played.unused_notes(format):

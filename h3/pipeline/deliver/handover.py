@@ -44,7 +44,7 @@ def timeline_draft(path: Path, note: Note) -> Iterator[Path]:
 
 
 def write_timeline_of(path: Path, played: Playback, note: Note) -> None:
-    """Writes a timeline for an edited or extended video, whose one shot lies there already."""
+    """Writes an editing timeline for an edited or extended video, whose one media file exists already."""
     shot = shot_path(path, 1)
     with shot.open("rb") as file, av.open(file) as container:
         timecode, has_sound = (
@@ -66,9 +66,10 @@ def _write_timeline(path: Path, rate: Fraction, note: Note, shots: list[Cut], *s
 
 
 class Handover:
-    """The writer of a film's shots, song and timeline. A shot lasts from one cut to the next.
+    """The exporter of a film for a video editor: a file for each shot, the song, and a timeline.
 
-    What the timeline shows and plays is what the film in one file does. The rest of each file is handles.
+    A shot lasts from one cut to the next. What the timeline shows and plays is what the film in one file does.
+    The rest of each file is handles.
     """
 
     def __init__(self, played: Playback, own: Tensor, tags: Mapping[str, str], note: Note) -> None:
@@ -86,7 +87,10 @@ class Handover:
         watch: Callable[[Pixels], None],
         progress: Progress,
     ) -> None:
-        """Writes all the files. `watch` sees the film's own frames, without the handles."""
+        """Writes a timeline's shots, song and .otio file.
+
+        `watch` sees the film's frames, without the handles.
+        """
         shots, done, total = list[Cut](), count(1), self._conversion.num_frames
 
         def counted(frames: Iterable[Pixels], used: range) -> Iterator[Pixels]:
@@ -129,7 +133,7 @@ class Handover:
     def _shot_sound(
         self, whole: Playback, decode: DecodeSound, scene: Scene, first: int, span: range
     ) -> Samples:
-        """Returns the sound for a span of the timeline: the film's, and in the handles the shot's own."""
+        """Returns the sound for one shot's exported file, with the shot's own sound in its spare frames."""
         zero = self._sample_at(span.start)
         sound = np.zeros((2, self._sample_at(span.stop) - zero), np.float32)
         if span != scene.new:
@@ -175,7 +179,7 @@ class Handover:
         return [range(*ends) for ends in zip(places[::2], places[1::2], strict=True) if ends[0] < ends[1]]
 
     def _lay_film(self, sound: Samples, zero: int, frames: range) -> tuple[int, int]:
-        """Copies the film's sound for these frames into a file's, which starts at sample `zero` of the film."""
+        """Copies the film's sound into one exported shot's, which starts at the film's sample `zero`."""
         start, stop = self._sample_at(frames.start), self._sample_at(frames.stop)
         paste(self._sound[:, start:stop], sound, start - zero)
         return start - zero, stop - zero

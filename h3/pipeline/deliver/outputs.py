@@ -64,7 +64,7 @@ def _check_no_inputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
 
 
 def _place_of(path: Path) -> object:
-    """Returns what is alike for all the names of one file, even in another letter case."""
+    """Returns a key that is equal for all the paths of one file, even in another letter case."""
     if not path.exists():
         return path.resolve()
     status = path.stat()

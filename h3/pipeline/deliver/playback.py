@@ -37,7 +37,7 @@ _SPARE_FRAMES = 1  # past a trim of footage, for rounding between the two rates 
 
 
 def frames_kept(trim_to: float, seconds: Fraction, rate: Fraction) -> int:
-    """Returns how many frames a trim keeps of a result of this length and rate, which need not exist yet."""
+    """Returns how many frames remain when a result of this length and rate is trimmed, before it is made."""
     if not 0 < (frames := round(Fraction(trim_to) * rate)) <= max(1, round(seconds * rate)):
         raise H3Error(
             f"Cannot trim to {trim_to:g} s: the film lasts {float(seconds):.3f} s, in frames of "
@@ -47,7 +47,7 @@ def frames_kept(trim_to: float, seconds: Fraction, rate: Fraction) -> int:
 
 
 class Playback:
-    """A film as it is played or saved: over any footage, trimmed, and with its colours matched.
+    """A film made ready to watch or save: composited over any source video, trimmed and colour-matched.
 
     Frames and seconds count in the result, which over footage has that video's size and rate. Only a file
     gets the `conversion`.
@@ -81,7 +81,7 @@ class Playback:
 
     @classmethod
     def of(cls, film: Film, delivery: Delivery) -> "Playback":
-        """Returns a film as these options deliver it."""
+        """Builds the playable form of a film from the options for saving it."""
         played = cls(film, delivery.trim_to, delivery.match_color)
         size = Size(*delivery.dimensions or played.size)
         rate = played.rate if delivery.fps is None else exact_rate(delivery.fps)
@@ -215,7 +215,7 @@ class Playback:
             yield from (frame.pixels(bits).copy() for frame in islice(layers, stop and stop - start))
 
     def delivered(self, source: FramesFrom, bits: int) -> Generator[Pixels, None, None]:
-        """Yields all the frames at the size and the rate to deliver."""
+        """Yields all of a film's frames at the size and the frame rate to export."""
         if self.footage is None or not self.conversion.changes_rate:
             with closing(self.shown(source, bits=bits)) as shown:
                 yield from self.conversion.frames(shown)
@@ -257,7 +257,7 @@ class Playback:
         return images
 
     def own_sound(self, decode: DecodeSound, note: Note) -> Tensor:
-        """Decodes as much of the film's own sound as the result draws on."""
+        """Decodes the generated sound of a film, as far as the trimmed result needs it."""
         return film_sound(decode, self.film, note, self.reach)
 
     def sound(self, own: Tensor) -> Tensor:

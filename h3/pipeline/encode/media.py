@@ -29,7 +29,7 @@ Upscale = Callable[[UpscalerPart, Tensor, Canvas, Progress], Tensor]
 
 
 class Vaes(NamedTuple):
-    """The VAEs, ours or a host's, as the functions that ready a shot for sampling."""
+    """The functions of the video and audio VAEs, ours or ComfyUI's, that encode media for sampling."""
 
     encode_frames: EncodeFrames
     encode_sound: EncodeSound
@@ -59,7 +59,7 @@ def encode_conditions(
 
 
 def with_small_pictures(shot: Shot, conditions: Sequence[Condition], encode: EncodeFrames) -> list[Condition]:
-    """Returns the conditions of a shot's media with their pictures encoded again, for half the canvas's sides.
+    """Encodes a shot's keyframes and references again at half size, for the steps at low resolution.
 
     A reference becomes smaller only if its size follows the canvas.
     """
@@ -95,7 +95,7 @@ def visual_levels(visual: Picture | Excerpt) -> Tensor:
 
 
 def unsampled(shot: Shot, encode_sound: EncodeSound) -> Latents:
-    """Returns a shot's latents before sampling: empty, but for its part of any soundtrack."""
+    """Returns the empty latents that a clip is sampled into, with its part of any soundtrack filled in."""
     latents, samples = Latents.empty(shot.shape), shot.held_sound
     if samples is None:
         return latents

@@ -210,7 +210,7 @@ class _OwnEncoder:
 
     @cached_property
     def _room(self) -> int:
-        """The bytes that encoding may use: the device's free memory, and what idle networks would give up."""
+        """The device memory that the text encoder may use, counting what idle networks would give up."""
         context = self._context
         release_memory(context.device)
         movable = 0 if context.networks is None else context.networks.all_resident_bytes()

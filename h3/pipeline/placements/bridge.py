@@ -36,9 +36,10 @@ from .seams import Seams
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Bridge(Task):
-    """The placement of a shot between two sources. Its first and last frames are theirs, and are held.
+    """The task that generates a transition between two films or videos.
 
-    Its film has a segment for the end of a video before it. The start of a video after it is its own `tail`.
+    Its first and last frames are theirs, and are held. Its film has a segment for the end of a video before it.
+    The start of a video after it is its own `tail`.
     """
 
     VERB = "bridges"
@@ -58,7 +59,7 @@ class Bridge(Task):
 
     @property
     def videos(self) -> list[EditSource]:
-        """The sources that are videos. The first gives the result its format."""
+        """Those of a transition's two sources that are video files. The first gives the result its format."""
         return [source for source in (self.before, self.after) if source.video is not None]
 
     @property
@@ -176,7 +177,7 @@ class Bridge(Task):
         return replace(Seams.at(film, self.segment(0)), tail=self.tail)
 
     def _ending_of_video(self, canvas: Canvas, vaes: Vaes) -> Film:
-        """Encodes the frames of the first video that the shot goes on from, as a film of that exact length."""
+        """Encodes the last frames of the video before a transition, which the transition goes on from."""
         source = self.before
         assert source.video is not None
         count = min(round(source.seconds * source.rate), math.ceil(self.overlap * source.rate / self.pace))

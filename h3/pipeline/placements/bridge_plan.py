@@ -45,7 +45,10 @@ def bridge_source(given: Film | Video) -> EditSource:
 
 @dataclass(frozen=True, eq=False)
 class Bridging(Placement):
-    """A bridge as it is asked for. Fitting it to a shot, which gives its length, plans it."""
+    """A request for a transition between two clips, before its length is known.
+
+    Fitting it to a shot plans it.
+    """
 
     before: EditSource
     after: EditSource

@@ -44,7 +44,10 @@ Span = tuple[float, float]  # seconds of the source. In a loop, they count on pa
 
 @dataclass(frozen=True, eq=False)
 class Edit(Task):
-    """The placement of a shot over a stretch of a source. Its masks and its frames count from that stretch."""
+    """The task that generates a part of a film or a video again, in windows of a trained length.
+
+    Its masks and its frames count from the stretch that it covers.
+    """
 
     VERB = "edits"
     NEEDS_ENCODING = CHANGES_FILM = True
@@ -73,7 +76,7 @@ class Edit(Task):
 
     @property
     def sound_mask(self) -> NDArray[np.bool_]:
-        """A mask that says, for each sound latent of the edit's stretch, whether the edit makes it."""
+        """A mask that says, for each sound latent of the edited range, whether it is generated again."""
         made = np.zeros(sound_latent_at(self.windows[-1]) + self.shape.audio_latent[-1], bool)
         for span in self.sounds:
             start, stop = sound_latents(span, self.first, self.source.pace)
@@ -82,7 +85,7 @@ class Edit(Task):
 
     @cached_property
     def sampled(self) -> list[int]:
-        """The numbers of the edit's windows that have anything to make, and so are sampled."""
+        """The numbers of an edit's time windows that have anything to generate, and so are sampled."""
         return [n for n in range(len(self.windows)) if any(part.any() for part in self.made_in(n))]
 
     @cached_property
@@ -102,7 +105,10 @@ class Edit(Task):
         return numbers
 
     def made_in(self, number: int) -> tuple[NDArray[np.uint8], NDArray[np.bool_]]:
-        """Returns masks of the rows and sound latents that a window makes, less those of the window before."""
+        """Returns the masks of the video and sound that one time window of an edit generates.
+
+        They leave out what the window before has made.
+        """
         start, latents, sounds = self.windows[number], self.shape.video_latent[2], self.shape.audio_latent[-1]
         video = self.rows[latent_at(start) :][:latents].copy()
         audio = self.sound_mask[sound_latent_at(start) :][:sounds]
@@ -121,7 +127,7 @@ class Edit(Task):
         )
 
     def conform(self, guide: Guide, shot: Shot) -> Conformed:
-        """Conforms a guide whose frame counts in the source, cut to the last window that it starts in."""
+        """Fits a guide to an edit: its frame counts in the source, and it ends with its last window."""
         source, name = self.source, guide.media.name
         total, step = max(1, slot_at(source.seconds)), source.pace / FPS
         placed = min(round(guide.frame % total * step), source.frames - 1)
@@ -146,7 +152,7 @@ class Edit(Task):
 
     @property
     def footage(self) -> Footage:
-        """The source's video, and the parts of it that the edit lies over."""
+        """The video being edited, with the times and areas that the edit replaces."""
         source, origin = self.source, self.first / self.source.pace
         assert source.video is not None
         rows = self.rows if self.rows.any() else None
@@ -227,7 +233,7 @@ class Edit(Task):
 
 
 def sound_latents(span: Span, first: int, pace: Fraction) -> tuple[int, int]:
-    """Returns the start and stop of the sound latents that a time span touches, counted from frame `first`."""
+    """Returns the range of audio latents that a time span touches, counted from frame `first`."""
     start, stop = (round((time * pace - first) * SOUND_LATENT_RATE / FPS, 6) for time in span)
     return math.floor(start), math.ceil(stop)
 
@@ -255,7 +261,7 @@ def _encoded_windows(edit: Edit, vaes: Vaes) -> Iterator[Latents]:
 
 
 def _with_stand_ins(edit: Edit, encoded: dict[int, Latents]) -> tuple[Segment, ...]:
-    """Returns a segment for each of an edit's windows.
+    """Builds the latents for all of an edit's windows, with stand-ins for those that were not encoded.
 
     A window that is never shown stands still, but for what it shares with others.
     """
@@ -296,7 +302,10 @@ def _window_masks(edit: Edit, number: int) -> Masks:
 
 
 def _seen_from(condition: Condition, edit: Edit, first: int) -> Condition | None:
-    """Moves and cuts a guide to the edit's window from source frame `first`, or None if it starts outside."""
+    """Shifts a guide into one time window of an edit, or returns None if it starts outside that.
+
+    The window begins at source frame `first`.
+    """
     if condition.frame is None:
         return condition
     frame, video, audio = condition.frame - first, condition.video, None

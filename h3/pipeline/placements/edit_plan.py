@@ -43,7 +43,10 @@ _ROUNDING = 0.005  # our notes print two decimals, and a time copied from one mu
 
 @dataclass(frozen=True, eq=False)
 class Editing(Placement):
-    """An edit as it is asked for. Fitting it to a shot, which says how much to sample at once, plans it."""
+    """A request for an edit, before its windows are laid out. Fitting it to a shot plans it.
+
+    The shot says how much to sample at once.
+    """
 
     source: EditSource
     start_time: float | None = None

@@ -47,7 +47,7 @@ _MOST_SHORTFALL = 0.1  # seconds: a few packets of a codec
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Extension(Task):
-    """The placement of a shot after another that is still to be sampled. Its subclasses follow what exists."""
+    """The task that continues another clip, which is still to be sampled. Its subclasses follow what exists."""
 
     VERB = "extends"
     NEEDS_ENCODING = True
@@ -58,7 +58,7 @@ class Extension(Task):
 
     @classmethod
     def after(cls, shot: Shot, overlap: int) -> "Extension":
-        """Returns the placement after a shot of the same render. An overlap of 0 is a cut."""
+        """Builds the task for a clip that follows another in the same render. An overlap of 0 is a cut."""
         frames, canvas = shot.film_frames, shot.shape.canvas
         extension = cls(
             overlap=overlap,
@@ -76,10 +76,10 @@ class Extension(Task):
         return self.overlap > 0
 
     def within(self, last_clip: int, spare: int = 0) -> "Extension":
-        """Fits the overlap to the clip before, given its frames and how many of them are spare.
+        """Adjusts how many frames a continuation repeats, to suit the length of the clip before.
 
-        Latents part only on the grid. So after a clip of an exact length, the shot also repeats the spare
-        frames up to there, and shows them as its own first.
+        `spare` is how many of that clip's frames are not shown. Latents part only on the grid. So after a clip
+        of an exact length, the shot also repeats the spare frames up to there, and shows them as its own first.
         """
         if not self.overlap:
             return self
@@ -144,7 +144,7 @@ class Extension(Task):
     def _going_on(
         self, film: Film, shot: Shot, vaes: Vaes, is_silent: bool = False
     ) -> tuple[Film, list[Condition]]:
-        """Adds the shot to a film that is sampled already, and returns that film's ending as a guide."""
+        """Adds a continuation to a finished film, and returns that film's ending as its guide."""
         latents, seams, guides = unsampled(shot, vaes.encode_sound), Seams.of(shot), []
         if self.overlap:
             ending = seams.ending_of(film.latents)
@@ -163,7 +163,7 @@ class Extension(Task):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class FilmExtension(Extension):
-    """The placement of a shot after a finished film in latent form."""
+    """The task that continues a finished film in latent form."""
 
     before: Film
 
@@ -177,7 +177,7 @@ class FilmExtension(Extension):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class VideoExtension(Extension):
-    """The placement of a shot after any video."""
+    """The task that continues a user's video."""
 
     video: Video  # the end of it, which is encoded
     skipped: int  # the model's frames that are left out at its start, where it begins inside a slow frame
@@ -262,7 +262,7 @@ class VideoExtension(Extension):
 
 
 def after_film(film: Film, overlap: int, keep: bool = True, cut: bool = False) -> Extension:
-    """Returns the placement of a shot after a finished film, which the result includes if `keep`."""
+    """Builds the task that continues a finished film, which the result includes if `keep`."""
     overlap = overlap_of(overlap, cut)
     if isinstance(film.footage, BridgedFootage) or (film.footage is not None and not film.footage.extends):
         film.check_is_whole("extend")
@@ -281,7 +281,7 @@ def after_film(film: Film, overlap: int, keep: bool = True, cut: bool = False) -
 
 
 def after_video(video: Video, overlap: int, keep: bool = True, cut: bool = False) -> Extension:
-    """Returns the placement of a shot after a video, which the result includes if `keep`."""
+    """Builds the task that continues a user's video, which the result includes if `keep`."""
     overlap = overlap_of(overlap, cut)
     if cut and not keep:
         raise H3Error(f"With a cut and only the new part, nothing of {video.name} is used. Make a new clip.")
@@ -313,7 +313,7 @@ def after_video(video: Video, overlap: int, keep: bool = True, cut: bool = False
 
 
 def _shortfall(video: Video, seconds: Fraction) -> float:
-    """Returns the seconds by which a video's sound stops just before its picture, so that it fades in time."""
+    """Returns by how many seconds a video's sound ends before its picture, so that a join fades in time."""
     if video.track is None:
         return 0
     span = min(float(seconds), 2 * _MOST_SHORTFALL)
@@ -342,7 +342,7 @@ def place_shots(shots: Sequence[tuple[Shot, int]]) -> list[Shot]:
 
 
 def check_same_references(number: int, alone: Shot, in_film: Shot) -> None:
-    """Refuses a shot whose length in the film would trim its references otherwise than the text encoder saw."""
+    """Refuses to join a shot if that would cut its references to another length than the text encoder saw."""
     seen, now = ([item.seconds for item in each.conformed_references] for each in (alone, in_film))
     if seen == now:
         return

@@ -1,4 +1,4 @@
-"""What a refinement is asked to finish a draft as: its size, its way of enlarging, and the open 2K stage."""
+"""The options of a refinement: the size to enlarge a draft to, the way to enlarge, and the open 2K stage."""
 
 import math
 from collections.abc import Sequence
@@ -40,7 +40,10 @@ class Finish:
             raise H3Error("The open 2K stage needs the model with its LoRA at both H3 Refine and H3 Sampler.")
 
     def size(self, own: tuple[int, int], settings: dict[str, Any]) -> tuple[float, float]:
-        """Returns the size to enlarge to, which need not be a canvas's. `settings` are the draft's."""
+        """Returns the size that a draft is enlarged to, which may be off the 32 px grid.
+
+        `settings` are its own.
+        """
         ratio = own[0] / own[1]
         if self.width or self.height:
             choose_canvas(self.width, self.height, ratio)  # which checks the sides
@@ -92,7 +95,7 @@ class Finish:
         ]
 
     def note_loras(self, settings: dict[str, Any], names: Sequence[str], note: Note) -> None:
-        """Notes the LoRAs in a draft's settings that are not among these, since its look may depend on them."""
+        """Tells the user which of a draft's LoRAs the refinement lacks, since its look may depend on them."""
         had = settings.get("loras")
         entries = [each for each in had if isinstance(each, list) and each] if isinstance(had, list) else []
         missing = [str(name) for name, *_ in entries if name not in names]

@@ -32,7 +32,7 @@ def record_media(shot: Shot) -> MediaRecord:
 
 
 def missing_media(settings: dict[str, Any], shot: Shot, apart_from: Collection[str] = ()) -> Names:
-    """Names the media that made a clip, in each role of which the shot has none."""
+    """Names the keyframes, guides or references that made a clip, and were not given again to redo it."""
     given = {entry["role"] for entry in record_media(shot)}
     if given - {GUIDE}:
         given.add(_PICTURE)
@@ -64,7 +64,7 @@ def not_given(index: int, missing: Names, work: str) -> H3Error:
 
 
 def _had(settings: dict[str, Any]) -> Names:
-    """Names a clip's media. For each role, the latest pass that had any counts."""
+    """Lists the media that made a clip, from its settings. For each role, the latest pass with any counts."""
     had: Names = {}
     for one_pass in history(settings):
         record = one_pass.get(MEDIA)

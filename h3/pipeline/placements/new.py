@@ -36,7 +36,7 @@ class Task(Placement):
         return shot.placement if isinstance(shot.placement, Task) else Task()
 
     def film(self, shot: Shot, so_far: Film | None, vaes: Vaes) -> tuple[Film, list[Condition]]:
-        """Returns the film with a place for the shot, and any conditions that come from there.
+        """Builds the film that sampling starts from, with room for the new clip, and any guides that it gives.
 
         `so_far` is the film that the earlier shots of the same render gave.
         """
@@ -44,7 +44,7 @@ class Task(Placement):
         return Film((segment,), shot.soundtrack, late=shot.late), []
 
     def segment(self, usual: int) -> int:
-        """Returns the index of the film's segment that the shot makes."""
+        """Returns the index, among the film's clips, of the clip that this task generates."""
         return usual
 
     def masks(self, film: Film, index: int) -> Masks:
@@ -52,12 +52,12 @@ class Task(Placement):
         return Seams.at(film, index).holding_soundtrack(film.segments[index].latents.clip_shape())
 
     def passes(self, job: Job, film: Film, index: int, sample: Callable[[Job], Sampled], log: Note) -> Film:
-        """Samples the shot's job, in as many passes as it takes, and returns the film with the result."""
+        """Samples this task's clip, in as many passes as it takes, and returns the film with the result."""
         latents, settings = sample(job)
         return film.with_clip(index, latents, settings | self.kept_settings(job, film, index))
 
     def kept_settings(self, job: Job, film: Film, index: int) -> dict[str, Any]:
-        """Returns the old clip's settings for the new one's history, if something of its picture stays."""
+        """Returns the settings of the clip being replaced, as history, if something of its picture stays."""
         if job.sampler.denoise == 1 and job.masks.video is None:
             return {}
         return film.as_source(index, REFINE)

@@ -20,7 +20,7 @@ from .seams import Seams
 
 @dataclass(frozen=True, eq=False)
 class Redo(Task):
-    """The placement of a shot where one of a film's clips is, to make that clip again."""
+    """The task that samples one clip of a finished film again, in its place."""
 
     VERB = "redoes"
     NEEDS_ENCODING = CHANGES_FILM = True

@@ -25,7 +25,7 @@ from .new import Task
 
 @dataclass(frozen=True, eq=False)
 class Refinement(Task):
-    """The placement of a shot over a clip of a draft, once the whole draft is enlarged to the shot's canvas."""
+    """The task that samples one clip of an enlarged draft again, to add detail."""
 
     VERB = "refines"
     REFINES = True
@@ -81,7 +81,7 @@ class Refinement(Task):
         return Masks.holding_sound(film.segments[index].latents)
 
     def shot_like(self, shot: Shot, canvas: Canvas, index: int) -> Shot:
-        """Returns the shot that refines a clip: another's pictures and references, conformed afresh."""
+        """Builds the shot that refines a clip, with another shot's keyframes and references at the new size."""
         shape = ClipShape(canvas, self.draft.segments[index].latents.clip_shape().frames)
         guides = () if isinstance(shot.placement, Edit) else shot.guides  # an edit's count in its source
         media = shot.first_frame, shot.last_frame, shot.references, guides, shot.fit

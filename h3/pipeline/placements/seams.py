@@ -23,7 +23,7 @@ from ..sample.denoiser import Job
 
 @dataclass(frozen=True)
 class Seams:
-    """What a clip shares with the film around it: frames at either end, and a soundtrack."""
+    """The frames that a clip shares with its neighbours in a film, and its part of the soundtrack."""
 
     head: int = 0  # the frames that it shares with the clip before
     tail: int = 0  # and with the next, with any that lie past those
@@ -65,7 +65,10 @@ class Seams:
         return cls(grid_ceil(overlap), shown=grid_ceil(overlap) - overlap, unshared=unshared)
 
     def _under(self, soundtrack: Soundtrack | None, start: int, overlap: int, frames: int) -> "Seams":
-        """Adds the soundtrack of a clip whose new frames begin at the film's frame `start`."""
+        """Works out which of a clip's sound latents a soundtrack fixes, and which are left to generate.
+
+        The clip's new frames begin at the film's frame `start`.
+        """
         if soundtrack is None:
             return self
         made = []
@@ -80,7 +83,7 @@ class Seams:
         )
 
     def ending_of(self, before: Latents) -> Condition:
-        """Returns the frames and sound that the clip before shares, as a guide that is cut from its latents."""
+        """Returns the end of the previous clip, cut from its latents, as the guide for a continuation."""
         shape = before.clip_shape()
         # Both lengths are 17k+5, so the cut falls between two groups of latents. The sound's is up to 8 ms off.
         first = max(0, shape.frames - self.unshared - self.head)
@@ -89,7 +92,7 @@ class Seams:
         return Condition(video.float().cpu(), audio.float().cpu(), frame=0)
 
     def leading_in(self, latents: Latents, ending: Condition) -> Latents:
-        """Puts the sound of the clip before into the overlap, if the soundtrack begins only after that."""
+        """Fills a continuation's overlap with the previous clip's sound, if its soundtrack begins later."""
         if ending.audio is None or not self.starts_soundtrack:
             return latents
         held = latents.audio.clone()
@@ -97,12 +100,12 @@ class Seams:
         return latents._replace(audio=held)
 
     def continuing(self, job: Job, before: Latents) -> Job:
-        """Returns a clip's job so that it goes on from the clip before, now that this has been sampled."""
+        """Completes a continuation's sampling job with the end of the previous clip, once that is sampled."""
         ending = self.ending_of(before)
         return replace(job, conditions=[ending, *job.conditions], given=self.leading_in(job.given, ending))
 
     def redone(self, old: Latents, blank: Latents, before: Latents | None) -> Latents:
-        """Returns the latents from which a clip is made again, whose ends are as its neighbours show them."""
+        """Returns the starting latents for redoing a clip, with its ends copied from its neighbours."""
         old = old.to("cpu")
         video, audio = (stream.clone() for stream in (old if old.video.shape == blank.video.shape else blank))
         if self.tail:

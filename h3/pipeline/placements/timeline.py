@@ -16,7 +16,7 @@ _INDICES = latent_at, sound_latent_at
 
 
 class Timeline:
-    """A film's segments as one run of latents, to take windows out of and put them back into.
+    """A view of a film's clips as one continuous latent, from which an edit reads and writes time windows.
 
     Windows count from `origin`, a frame of the first segment's latents. In a film that loops, they wrap.
     A continuation starts where a group of the clip before does, so all groups line up, unless there is a cut:
@@ -30,7 +30,10 @@ class Timeline:
         self._begins = [lead + at - each.overlap for at, each in zip(film.starts, film.segments, strict=True)]
 
     def take(self, first: int, shape: ClipShape) -> Latents:
-        """Copies out the latents of the window at frame `first`. Where segments overlap, the shown one wins."""
+        """Copies out a film's latents for an edit's window at frame `first`.
+
+        Where clips overlap, the shown wins.
+        """
         window = Latents.empty(shape)
         for stream, axis in enumerate(_AXES):
             self._take(window[stream], stream, axis, first)
@@ -44,7 +47,7 @@ class Timeline:
         return whole
 
     def reached(self, firsts: Iterable[int], shape: ClipShape) -> set[int]:
-        """Returns the numbers of the segments that have any latents of the windows at these frames."""
+        """Returns the numbers of a film's clips that an edit's windows at these frames touch."""
         everything = [
             torch.ones(count, dtype=torch.bool) for count in (shape.video_latent[2], shape.audio_latent[3])
         ]
@@ -56,7 +59,7 @@ class Timeline:
         }
 
     def make_writable(self, numbers: set[int]) -> None:
-        """Replaces these segments with copies, for `put` to write into. The given film is not changed."""
+        """Copies these clips' latents, so that an edit can write into them and leave the given film alone."""
         segments, self._writable = list(self.film.segments), numbers
         copies = scratch_latents(segments[number].latents for number in sorted(numbers))
         for number, latents in zip(sorted(numbers), copies, strict=True):
@@ -64,7 +67,7 @@ class Timeline:
         self.film = replace(self.film, segments=tuple(segments))
 
     def put(self, first: int, window: Latents, masks: Masks) -> None:
-        """Writes what a window's masks made into each writable segment that holds it."""
+        """Writes an edit's newly generated latents back into each writable clip of the film that holds them."""
         for stream, (axis, mask) in enumerate(zip(_AXES, masks, strict=True)):
             made = window[stream].to("cpu", torch.float32)
             is_made = torch.ones(made.shape[axis], dtype=torch.bool)
@@ -91,7 +94,7 @@ class Timeline:
             drop_mapped_pages()
 
     def _matches(self, stream: int, first: int, is_wanted: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
-        """Yields each segment that has wanted latents of a window, with their indices in each of the two."""
+        """Yields each clip of a film that overlaps an edit's window, with the latents' indices in both."""
         index = _INDICES[stream]
         wanted = is_wanted.nonzero()[:, 0]
         places = wanted + index(self._origin) + index(first)  # rounded apart, so all windows share a grid

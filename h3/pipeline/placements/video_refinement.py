@@ -39,7 +39,7 @@ _MOST_ROWS = ClipShape(_LARGEST, DEFAULT_FRAMES).rows  # in a window. So many fi
 
 @dataclass(frozen=True, eq=False)
 class VideoRefinement(Edit):
-    """The placement of a shot over the whole of a video, whose size is already that of the result."""
+    """The task that enlarges and refines a whole video of the user's. Its size is already the result's."""
 
     VERB = "refines"
     REFINES = True

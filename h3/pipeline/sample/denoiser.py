@@ -24,7 +24,10 @@ _MOST_SEEDS = 8
 
 
 class Unfinished:
-    """The store's marker of an unfinished render: written with its first saved step, and removed at its end."""
+    """A marker in the disk cache that a render was left unfinished.
+
+    It is written with the first saved step, and removed at the render's end.
+    """
 
     def __init__(self, store: Store, seed: int, note: Note) -> None:
         self._store, self._seed, self._note = store, seed, note
@@ -32,7 +35,7 @@ class Unfinished:
         self._seeds: list[int] = []
 
     def begin(self, *request: object) -> None:
-        """Looks up a request, given without its seed, and notes if it was left unfinished with another seed.
+        """Tells the user if the same request was left unfinished with another seed, which could be resumed.
 
         A render's first job stands for the whole.
         """

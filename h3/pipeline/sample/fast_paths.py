@@ -71,7 +71,10 @@ class Setup(NamedTuple):
 
 @dataclass(frozen=True)
 class FastPaths:
-    """The approximations that a render uses, all of which decide its result. The default is exact."""
+    """The speed-ups that a render uses, such as sparse attention, which change its result.
+
+    The default is exact.
+    """
 
     dense: str = EXACT  # the attention of the steps that are not sparse
     sparse_levels: tuple[Sigmas, ...] = ()
@@ -114,7 +117,7 @@ class FastPaths:
 def choose_fast_paths(
     job: Job, setup: Setup, note: Note, agree: Callable[[Obstacle], Obstacle] = lambda own: own
 ) -> FastPaths:
-    """Chooses the best fast paths that can run of those asked for. `agree` gives any rank's obstacle."""
+    """Chooses which of the requested speed-ups can run on this device. `agree` gives any rank's obstacle."""
     speed = job.sampler
     if job.stop is not None:  # the steps at full size follow, and say it all
         note = no_notes

@@ -38,7 +38,7 @@ from .tuning import Tuner, block_work
 
 
 def sample_job(context: Context, part: DiTPart, loras: LoraStack, job: Job) -> Sampled:
-    """Samples a job on the fastest paths that it asks for, and says which weights and paths ran."""
+    """Samples a job with the requested speed-ups, and records which weights and kernels ran."""
     paths = plan(context, part, job, loras)
     names = [[lora.choice.path.name, lora.choice.strength] for lora in loras.loras]
     settings = {"model": part.weights.path.name, "loras": names} | paths.settings
@@ -46,7 +46,7 @@ def sample_job(context: Context, part: DiTPart, loras: LoraStack, job: Job) -> S
 
 
 def plan(context: Context, part: DiTPart, job: Job, loras: LoraStack) -> FastPaths:
-    """Chooses the fast paths for a job, from those that all the ranks can run."""
+    """Chooses the speed-ups for a sampling job, from those that all the GPUs can run."""
 
     def agree(own: str | None) -> str | None:
         return next(filter(None, context.ranks.gather(own)), None)
@@ -97,7 +97,7 @@ class LocalEngine(Engine):
 
     @torch.no_grad()
     def _run(self, job: Job, loop: Loop, low_memory: bool) -> Latents:
-        """Loads the DiT and samples, and goes on from the last finished step whenever the card spills."""
+        """Loads the DiT and samples. If GPU memory overflows into RAM, it frees some and resumes."""
         context = self.context
         loaded = load_dit(context, self.part, self.loras, self.paths.merges_loras, job, low_memory)
         if loaded.blocks_on_disk:
@@ -126,7 +126,7 @@ class LocalEngine(Engine):
                 has_given_up = not self._answer_spill(loaded, excess)
 
     def _answer_spill(self, loaded: LoadedDiT, excess: int) -> bool:
-        """Frees memory on a card that spills into RAM, and tells the user. Returns whether any was freed."""
+        """Frees GPU memory after it overflowed into RAM, and tells the user. Returns whether any was freed."""
         if self._tuner is not None and self._tuner.narrow():
             self.context.log("The card was full and spilling into RAM, so sampling goes on in smaller chunks.")
             return True
@@ -178,7 +178,10 @@ class LocalEngine(Engine):
         return loop(predict, show)
 
     def _tuning(self, loaded: LoadedDiT, steps: int) -> Callable[[Runtime, str], Runtime]:
-        """Returns a function that gives a step's runtime the fastest chunking for a named attention."""
+        """Returns a function that makes a sampling step use the chunk sizes that were timed as fastest.
+
+        Each named attention has its own.
+        """
         if (tuner := self._tuner) is None:
             return lambda runtime, attention: runtime
         part, paths = self.part, self.paths

@@ -29,7 +29,7 @@ class Take(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """All that a render samples: a film with a place for each encoded shot, and those shots, its last clips."""
+    """The work list of a render: its encoded shots, and the film whose last clips they are sampled into."""
 
     film: Film
     takes: Sequence[Take]
@@ -84,7 +84,7 @@ def run_passes(plan: Plan, sampler: SamplerSettings, run: RunJob, log: Note) -> 
 def recorded(
     sampled: Sampled, prompt: str | None, sampler: SamplerSettings, media: MediaRecord | None
 ) -> Sampled:
-    """Completes an engine's record of a clip. What the engine says that it ran wins over what was asked for."""
+    """Completes the settings that are saved with a clip. What actually ran wins over what was asked for."""
     asked = sampler.record() if prompt is None else {"prompt": prompt} | sampler.record()
     if media is not None:
         asked[MEDIA] = media

@@ -20,7 +20,10 @@ _FULL_BYTES = 256 << 20  # the driver starts to spill before the card's last byt
 
 
 class Spill(Exception):
-    """The signal that some rank's card is full. `excess` is how many bytes should leave this rank's card."""
+    """The exception raised when a GPU's memory overflows into RAM.
+
+    `excess` is the bytes to free on this one.
+    """
 
     def __init__(self, excess: int) -> None:
         super().__init__(excess)
@@ -43,7 +46,7 @@ def excess_bytes(device: torch.device) -> int:
 
 
 def watching_spills(runtime: Runtime, device: torch.device, ranks: Ranks, can_yield: bool) -> Runtime:
-    """Returns the runtime with a check that raises `Spill` on all ranks after a block leaves a card full.
+    """Adds a check after each transformer block, which raises `Spill` on all ranks if a GPU is full.
 
     Without `can_yield` this rank has nothing left to move, so its own card is not looked at.
     """

@@ -62,7 +62,10 @@ def block_work(
     merge: bool,
     hints: Sequence[Hint | None],
 ) -> str | None:
-    """Returns a digest of what decides a block's kernels (formats, LoRAs, hint), or None if blocks differ."""
+    """Hashes what decides a transformer block's speed, to key its timings, or None if the blocks differ.
+
+    That is its weight formats, LoRAs and attention hint.
+    """
     has_gates = any(f"blocks.0.{SPARSE_GATE}" in adapter for adapter in adapters)
     if has_gates and not config.block.has_sparse_gate:  # a LoRA's, whose memory the config does not count
         return None

@@ -71,7 +71,7 @@ def read_clips(
 
 
 def _list_in(folder: Path, note: Note) -> Path | None:
-    """Finds the list that stands for a folder. A metadata.json counts only where there is no other."""
+    """Finds the list file that describes a dataset folder. A metadata.json counts only if there is no other."""
     files = [(path.name.lower().removesuffix(".txt"), path) for path in sorted(folder.glob("*"))]
     names = [f"metadata{suffix}" for suffix in LIST_SUFFIXES]
     lists = [path for name, path in files if name in names]

@@ -93,7 +93,10 @@ class DatasetFolder:
         return path.relative_to(self._root).as_posix()
 
     def tell_left_out(self, note: Note) -> None:
-        """Notes what is left out in one line for each kind, so that a thousand caches hide no lost caption."""
+        """Tells the user which files of a dataset folder were skipped, in one line for each kind.
+
+        So a thousand caches hide no lost caption.
+        """
         lines = [
             f"{reason}: {some_of(sorted(names), _MOST_NAMES)}." for reason, names in self._left_out.items()
         ]

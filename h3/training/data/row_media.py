@@ -29,7 +29,7 @@ _EXAMPLE = '[{"type": "image", "path": "face.png"}]'
 
 
 class RowMedia(NamedTuple):
-    """A file that a row names. Checkpoints hold digests of these tuples, so they can gain no field."""
+    """A media file that a dataset's row names. Checkpoints hash these tuples, so they can gain no field."""
 
     kind: str  # what it is for, mostly as the field that named it
     path: Path

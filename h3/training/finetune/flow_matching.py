@@ -45,7 +45,10 @@ class Draw(NamedTuple):
 
 
 class Guidance(NamedTuple):
-    """The guidance scale that H3 was distilled at, and its empty prompt. The plain loss would train it away."""
+    """The guidance scale and empty prompt with which fine-tuning preserves H3's distilled guidance.
+
+    The plain loss would train it away.
+    """
 
     scale: float
     empty_prompt: Text

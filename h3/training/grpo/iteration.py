@@ -74,7 +74,10 @@ def _begin(policy: Policy, prompt: Prompt, seed: int) -> tuple[Job, State]:
 
 @dataclass
 class _PolicyEngine(Engine):
-    """The DiT in training as the denoiser's `Engine`. Runs resume by iterations, so steps need no identity."""
+    """An adapter that lets the sampling loop run the model in training.
+
+    Runs resume by iterations, so steps need no identity.
+    """
 
     policy: Policy
     window: range

@@ -35,7 +35,10 @@ class Transition(NamedTuple):
 
 
 def cps(move: Move, level: float) -> Transition:
-    """Returns a coefficients-preserving step: fresh noise replaces some predicted noise, at the same total."""
+    """Returns the Gaussian of a coefficients-preserving sampling (CPS) step, for exploration in training.
+
+    Fresh noise replaces some predicted noise, at the same total.
+    """
     sigma, angle = move.sigmas[move.step + 1], level * math.pi / 2
     clean = move.latent + move.sigma * move.velocity
     mean = (1 - sigma) * clean + sigma * math.cos(angle) * _predicted_noise(move)
@@ -68,7 +71,7 @@ class Jump(NamedTuple):
 
 @dataclass
 class Explorer:
-    """A `Solver` that is noisy within its window, where it records the trajectory, and Euler elsewhere."""
+    """A solver for reward training, which adds noise and records its steps in a window, and else is Euler."""
 
     noise: str
     level: float

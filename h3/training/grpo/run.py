@@ -113,7 +113,7 @@ class RewardTraining(Method[RewardFolder]):
         return [plan.row for plan in split_evenly(plans, ranks.count)[ranks.rank]]
 
     def _read_ahead(self, context: Context, folder: RewardFolder, coming: range) -> set[int]:
-        """Encodes as many of this rank's next prompts as the store has room for, and returns their rows."""
+        """Encodes upcoming training prompts, as many as the disk cache can hold, and returns their rows."""
         wanted: dict[int, Row] = {}
         for iteration in coming[:_ROWS_AHEAD]:
             if len(wanted) < _ROWS_AHEAD:
@@ -168,7 +168,7 @@ def _warnings(metrics: Metrics, settings: RewardSettings) -> list[str]:
 
 
 class _Pairs(dict[str, object]):
-    """A JSON object inside a dataset's row, under the name by which checkpoints of version 1 hashed it."""
+    """A JSON object in a dataset's row, kept under this class name so that older checkpoints' hashes match."""
 
 
 def _as_stored(value: object, kind: type = dict) -> object:

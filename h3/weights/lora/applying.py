@@ -153,7 +153,7 @@ def add_loras(
 
 
 def branch_ranks(adapters: Sequence[Adapter], layer: str, merge: bool) -> list[int] | None:
-    """Returns the ranks of the LoRAs that run unmerged beside a layer, or None if any is not a plain LoRA."""
+    """Returns the ranks of the LoRAs that are applied to a layer unmerged, or None if any is no plain LoRA."""
     changes = [adapter[layer] for adapter in adapters if layer in adapter]
     if merge and can_merge(changes):
         return []

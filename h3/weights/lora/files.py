@@ -75,7 +75,7 @@ class LoraFile:
 
     @property
     def fused_qkv(self) -> list[StoredModule]:
-        """The modules that hold Q, K and V together, in an order that their keys do not tell."""
+        """The LoRA modules that hold Q, K and V in one matrix, in a row order that their names do not tell."""
         firsts = [modules[0] for layer, modules in self.layers.items() if layer.endswith(_QKV)]
         return [module for module in firsts if module.third is None]
 
@@ -247,7 +247,7 @@ def _dialect(path: Path, keys: dict[str, Key]) -> Dialect:
 
 
 def _runs(layer: str, module: StoredModule, head_dim: int, order: QkvOrder | None) -> tuple[RowRun, ...]:
-    """Maps a LoRA module's runs of rows in the file to their places in the layer, in the layer's order."""
+    """Maps the rows of a LoRA's matrix, as its file orders them, to the rows of the model's layer."""
     size, sources = module.outputs, [0]
     if module.is_value_first:
         size, sources = size // 2, [1, 0]

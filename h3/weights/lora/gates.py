@@ -1,4 +1,4 @@
-"""Lets a LoRA add FastH3's attention gates to a model without them, as layers of zeros that it replaces."""
+"""Adds zero-weight attention gates to a model, so that a FastH3 LoRA can turn them into real ones."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

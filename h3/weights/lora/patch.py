@@ -44,7 +44,10 @@ class Dense:
         return len(self.matrix)
 
     def mapped(self, move: Move) -> "Dense":
-        """Applies `move` to the matrix. One as large as a weight stays, and only its rows in use are moved."""
+        """Moves this weight change's matrix with `move`, for prefetching.
+
+        One as large as a weight stays, and only its rows in use are moved.
+        """
         return self if self.matrix.nbytes > _MOST_PREFETCHED_BYTES else Dense(move(self.matrix))
 
     def rows(self, rows: slice, like: Tensor) -> Tensor:
@@ -88,7 +91,10 @@ class Hadamard:
         return len(self.first.down) * len(self.second.down) > _MOST_EXPANDED_RANK
 
     def mapped(self, move: Move) -> "Hadamard":
-        """Applies `move` to LoHa's factors. Wide ones stay: their product is too slow to repay prefetching."""
+        """Moves LoHa's factors with `move`, for prefetching.
+
+        Wide ones stay: their product is too slow to repay that.
+        """
         return self if self._is_wide else Hadamard(self.first.mapped(move), self.second.mapped(move))
 
     def rows(self, rows: slice, like: Tensor) -> Tensor:
@@ -141,7 +147,10 @@ class Kronecker:
         return multiply
 
     def _bands(self, rows: slice) -> Iterator[tuple[slice, slice]]:
-        """Splits LoKr's rows into (`outer`, `inner`) slices: the end of a copy, whole copies, and a start."""
+        """Splits a range of rows of a LoKr (Kronecker) matrix into pieces that can each be computed at once.
+
+        They are (`outer`, `inner`) slices: the end of a copy, whole copies, and a start.
+        """
         height, at = self.inner.height, rows.start
         while at < rows.stop:
             copy, offset = divmod(at, height)
@@ -155,7 +164,7 @@ Term = Dense | LowRank | Hadamard | Kronecker
 
 
 class RowRun(NamedTuple):
-    """A run of rows, as its place in a LoRA file and its place in the layer."""
+    """A mapping from a range of rows in a LoRA file's matrix to their rows in the model's layer."""
 
     source: slice
     target: slice
@@ -195,7 +204,10 @@ class Part:
         return self.magnitude is not None and self.magnitude.shape[1] > 1
 
     def mapped(self, move: Move) -> "Part":
-        """Returns a copy with the term and bias moved. DoRA's magnitude stays, since it is read only once."""
+        """Moves this LoRA change's tensors with `move`, for prefetching.
+
+        DoRA's magnitude stays, since it is read only once.
+        """
         term = None if self.term is None else self.term.mapped(move)
         return replace(self, term=term, bias=None if self.bias is None else move(self.bias))
 

@@ -82,7 +82,7 @@ def patched(
 
 
 class _Span(NamedTuple):
-    """A run of the requested outputs that a patch changes, as its place in the result, file and layer."""
+    """A range of a layer's outputs that a LoRA changes, with its rows in the result, the file and the layer."""
 
     columns: slice  # of the result
     source: slice

@@ -70,7 +70,7 @@ class Base(NamedTuple):
         return cls(shapes, norms["blocks.0.attn.q_norm"], 0 if table is None else len(table), norms)
 
     def lacks_gate(self, layer: str) -> bool:
-        """Says whether a layer is FastH3's gate in one of this model's blocks, which has no such layer."""
+        """Says whether a LoRA's layer is an attention gate of FastH3's that this model does not have."""
         return layer.endswith(SPARSE_GATE) and layer not in self.shapes and _beside_gate(layer) in self.shapes
 
     @property
@@ -94,14 +94,15 @@ class Lora:
 
     @cached_property
     def identity(self) -> str:
-        """A digest of the LoRA's options, and of its files as they are at the first asking."""
+        """A hash of the LoRA's options and files, computed once, for cache keys."""
         return digest(self.deciding, [path_identity(path) for path in self.choice.files])
 
     @property
     def deciding(self) -> tuple[object, ...]:
-        """The LoRA's options for a cache key, and then whatever is read otherwise than in release `1a8469b`.
+        """The LoRA's options that go into a cache key.
 
-        Batches keep their digests, so a LoRA that is read as it was then must get the same one.
+        After them comes whatever is read otherwise than in release `1a8469b`. Batches keep their digests, so a
+        LoRA that is read as it was then must get the same one.
         """
         choice = self.choice
         values: list[object] = [choice.path, choice.strength, choice.time_embedding, choice.skip_adaln]
@@ -137,7 +138,7 @@ class Lora:
 
     @cached_property
     def streamed(self) -> set[str]:
-        """The layers that are read for each use: all its plain ones if those are too large for RAM."""
+        """The layers of a very large LoRA that are read from its file at each use, to spare RAM."""
         sizes = {}
         for layer in set(self.direct) - set(HEADS):
             modules = self.file.layers[layer]

@@ -53,7 +53,7 @@ _COMFY_HEADERS = {
 
 
 def release_of(files: TensorFiles) -> str | None:
-    """Returns the name of the release of lightx2v's that a file's header shows it to be, or None."""
+    """Recognises from its header which of lightx2v's few-step LoRAs a file is, and returns its name or None."""
     if _FIRST_RUN in files.metadata.get("source", ""):
         return "fl2v_turbo_4step_v0.1"
     # A later release may have this header too, so here a published name comes first.
@@ -87,17 +87,20 @@ def has_lightx2v_tensors(files: TensorFiles) -> bool:
 
 
 def known_turbo(path: Path) -> Recipe | None:
-    """Returns the sampling that a file's name stands for, or its folder's if trainers give all that name."""
+    """Looks up a few-step LoRA's sampling settings by its file's name, or its folder's if that is generic."""
     return recipe_named(telling_name(path))
 
 
 def telling_name(path: Path) -> str:
-    """Returns a file's name, after its folder's if the name alone says nothing."""
+    """Returns the name to recognise a LoRA by: its file's, after its folder's if the file's is generic."""
     return f"{path.absolute().parent.name}/{path.name}" if _NAMELESS.fullmatch(path.stem) else path.name
 
 
 def release_alpha(files: TensorFiles, release: str | None) -> float | None:
-    """Returns a release's alpha if the file is as published, since a conversion may have it in its weights."""
+    """Returns the known alpha of a published few-step LoRA, if the file is unchanged.
+
+    A conversion may have it in its weights.
+    """
     is_as_published = has_lightx2v_tensors(files) and files.metadata.keys() == {*_PEFT_METADATA, "source"}
     return _ALPHAS.get(release) if release and is_as_published else None
 

@@ -87,7 +87,7 @@ class HealthReport:
 
 
 class Contrast(NamedTuple):
-    """The mean luma step across some lines of pixels, and the step on other lines to compare it with."""
+    """A measure of a seam in the picture: the mean luma step across some lines, and on others to compare."""
 
     on: float
     beside: float

@@ -24,7 +24,7 @@ _END_SLACK = 2  # frames by which a whole file may miss its stated end
 
 
 class Header(NamedTuple):
-    """What a file says of itself, before any frame is decoded."""
+    """The facts in a media file's header, which are known before any frame is decoded."""
 
     stream: int | None  # None for a picture or a sound
     width: int
