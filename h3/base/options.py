@@ -55,7 +55,8 @@ def switch(name: str, value: object) -> bool:
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
-        raise H3Error(f"There is no {name} called {value!r}: use {' or '.join(choices)}.")
+        names = " or ".join(", ".join(choices).rsplit(", ", 1))
+        raise H3Error(f"There is no {name} called {value!r}: use {names}.")
 
 
 def listed(name: str, value: object) -> list[Any]:

@@ -43,7 +43,7 @@ def add_render_flags(parser: ArgumentParser, kind: type[TaskRequest]) -> None:
         without = "new_part_only", "cut", "first_frame", "last_frame", *SOUNDTRACK_OPTIONS
     add_flags(parser, kind, without, needs_prompt=kind not in (RedoRequest, RefineRequest))
     add_flags(parser, PipelineOptions)
-    add_flags(parser, SaveRequest)
+    add_flags(parser, SaveRequest, ["drop_unsupported"] if kind is NewRequest else ())  # it has no source
     parser.add_argument(
         "--save-latents", type=user_path, metavar="F", help="also save the latents, to decode or extend later"
     )

@@ -32,7 +32,7 @@ UNTITLED = "clip"
 MAX_CLIPS = MAX_ROWS  # of all the rows, with all their seeds
 
 # A column for each option of a batch that may differ between its rows, by the name of its flag.
-_WHOLE_LIST = "shots", "save_latents", "match_color", "format", "new_part_only", "metadata"
+_WHOLE_LIST = "shots", "save_latents", "match_color", "format", "new_part_only", "metadata", "drop_unsupported"
 _KEYWORDS = {"frames": "num_frames", "reference": "references", "guide": "guides"}
 _NAMES = {keyword: name for name, keyword in _KEYWORDS.items()}
 COLUMNS = {

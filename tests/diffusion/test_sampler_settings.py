@@ -204,7 +204,7 @@ def test_a_recipe_survives_json_among_other_settings():
         ({"seed": -1}, "seed of -1"),
         ({"seed": True}, "seed is True"),
         ({"shifts": [12, 0]}, "audio shift is 0"),
-        ({"solver": "heun"}, "'heun': use euler or adams"),
+        ({"solver": "heun"}, "'heun': use euler, adams or renoise"),
         ({"spacing": ["karras"]}, "use model or cosine"),
         ({"denoise": 0}, "denoise strength setting is 0"),
         ({"denoise": math.nan}, "denoise strength setting is nan"),

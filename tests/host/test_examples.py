@@ -22,7 +22,7 @@ def check_video(path, shot):
         frames = [frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)]
     with av.open(path) as file:
         sound = [frame.to_ndarray() for frame in file.decode(audio=0)]
-        rate = file.streams.audio[0].rate  # a soundtrack keeps its own
+        rate = file.streams.audio[0].codec_context.rate  # a soundtrack keeps its own
     # An example may go on to lengthen or enlarge its shot.
     height, width, _ = frames[0].shape
     assert len(frames) >= shot["num_frames"] and width >= shot["width"] and height >= shot["height"]

@@ -358,11 +358,11 @@ def test_71_masks_fit_a_video_that_dropped_one_of_72_frames(tmp_path):
 
 
 @pytest.mark.parametrize("rate", [29, 8])
-def test_a_mask_for_each_frame_is_paired_whatever_its_stated_rate(tmp_path, rate):
-    source, masks = still_source(60, Fraction(30_000, 1001)), moving(60)
+@pytest.mark.parametrize("at_a_time", [1, 2])  # the model sees all frames at 29.97 fps, and half at 59.94
+def test_a_mask_for_each_frame_is_paired_whatever_its_stated_rate(tmp_path, rate, at_a_time):
+    source, masks = still_source(60, Fraction(30_000, 1001) * at_a_time), moving(60)
     path = write_video(tmp_path / "m.mkv", painted(masks, BLACK, WHITE), rate, **LOSSLESS)
-    expected = np.zeros((48, 4, 6), int)
-    np.maximum.at(expected, np.rint(np.arange(60) * 24 / 29.97).astype(int), rows_of(masks))
+    expected = rows_of(masks).reshape(-1, at_a_time, 4, 6).max(1)
     assert np.array_equal(pooled(path, source), expected)
     assert "one frame for each of the source's 60" in note(plan(path, source))
 

@@ -70,7 +70,7 @@ def _shape_for_sizes(batch: Batch) -> None:
 def _is_kept(batch: Batch, item: Item, request: NewRequest) -> bool:
     """Says whether an earlier run of a batch has already sampled this clip, so that it can be skipped.
 
-    It must follow no other.
+    This holds only for a clip that continues no other.
     """
     try:
         with batch.components.working(Reporter(cancel=batch.reporter.cancel)) as context:
