@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
@@ -23,7 +24,6 @@ from comfyui_h3.h3.models.dit.network import Text
 from comfyui_h3.h3.models.linears import without_weights
 from comfyui_h3.h3.models.upscaler import Upscaler
 from comfyui_h3.h3.pipeline.context import Context
-from comfyui_h3.h3.pipeline.encode.media import Vaes
 from comfyui_h3.h3.pipeline.encode.upscaling import upscale
 from comfyui_h3.h3.pipeline.network_cache import NetworkCache
 from comfyui_h3.h3.pipeline.sample import tuning
@@ -125,13 +125,11 @@ def _low_res_first(bench: Bench, part: DiTPart, loras: LoraStack, job: Job) -> t
     def watch(stage: str):
         return lambda *_: times.append(time.perf_counter()) if stage == "Sampling" else None
 
-    def enlarge(upscaler, video, canvas, progress):
-        return upscale(upscaler, video, canvas, bench.device, bench.dtype)
-
+    enlarge = partial(upscale, open_upscaler(path), device=bench.device, dtype=bench.dtype)
     context = Context(bench.device, bench.dtype, watch, networks=NetworkCache(bench.device))
     job = replace(job, sampler=replace(job.sampler, steps=STEPS, low_res_steps=LOW_RES_STEPS, denoise=1))
-    run, vaes = partial(sample_job, context, part, loras), Vaes(None, None, None, watch, enlarge)
-    sample_low_first(job, run, vaes, open_upscaler(path), context.note)
+    resizer = SimpleNamespace(enlarge=enlarge, settings={})  # the pack's own needs PyAV, which may be absent
+    sample_low_first(job, partial(sample_job, context, part, loras), resizer, context.note)
     return times[-1] - times[0], ""
 
 

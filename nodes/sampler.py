@@ -11,6 +11,7 @@ from ..h3.diffusion.latents import Masks
 from ..h3.diffusion.schedule import AUTO, Recipe, SamplerSettings, SamplingOptions
 from ..h3.media.film import Film
 from ..h3.pipeline.encode.media import Vaes, with_small_pictures
+from ..h3.pipeline.encode.resizing import LatentResizer
 from ..h3.pipeline.placements.extension import Extension
 from ..h3.pipeline.placements.finish import Finish
 from ..h3.pipeline.placements.media_record import REFERENCE, MediaRecord, record_media
@@ -129,7 +130,7 @@ class Sampler(io.ComfyNode):
         unfinished = Unfinished(store, sampler.seed, say_now) if store else None
 
         def run(number: int, job: Job) -> Sampled:
-            return sample_low_first(job, partial(sample, number), vaes, upscaler, notes.append)
+            return sample_low_first(job, partial(sample, number), LatentResizer(vaes, upscaler), notes.append)
 
         def sample(number: int, job: Job) -> Sampled:
             if film.soundtrack is not None and not facts.takes_masks(model.model):

@@ -4,6 +4,7 @@ from functools import partial
 
 from .components import Components
 from .context import Context
+from .encode.resizing import LatentResizer
 from .sample.denoiser import Job, Sampled
 from .sample.local_engine import sample_job
 from .sample.low_res import sample_low_first
@@ -17,4 +18,5 @@ def sample_here(components: Components, context: Context, job: Job) -> Sampled:
     if not job.sampler.low_res_steps:
         return sample(job)
     vaes = own_vaes(context, components.video_vae(), components.audio_vae())
-    return sample_low_first(job, sample, vaes, components.upscaler(job.sampler.upscaler), context.note)
+    resizer = LatentResizer(vaes, components.upscaler(job.sampler.upscaler))
+    return sample_low_first(job, sample, resizer, context.note)

@@ -165,7 +165,8 @@ def test_example_opens_by_a_click_runs_shows_its_result_and_saves(server, page, 
     browser.run_from_canvas(page, may_be_cached=True)
 
     page.wait_for_function(SHOWS_A_RESULT, polling=200, **SLOWLY)
-    size = "128×96" if name in ("tiny", "finetune") else "96×64"  # the demo model has a canvas of its own
+    # The demo model has a canvas of its own.
+    size = {"tiny": "128×96", "finetune": "128×96", "widen": "128×64"}.get(name, "96×64")
     is_video = any(node["class_type"] == "SaveVideo" for node in prompt.values())
     for words in [f"{size}, ", *["Health:"] * is_video]:
         expect(page.locator(".h3pack-notes", has_text=words).first).to_be_visible(timeout=30_000)

@@ -80,6 +80,7 @@ def test_the_exported_film_has_its_lengths_and_the_songs_own_samples(server):
         "join": node("H3PackJoin", join="continuation", overlap=22, exact_seconds="1, 0.5, 0.5", **texts),
         "export": node("H3PackExport", **sources, filename_prefix="exact/a", format="mov (ProRes 422 HQ)"),
     }
-    path = server.base / server.run(graph).notes("export").splitlines()[-1].removeprefix("Saved as ")
+    assert "Saved as output/exact/a_00001_.mov" in server.run(graph).notes("export").replace("\\", "/")
+    path = server.base / "output/exact/a_00001_.mov"
     assert int(ffprobe.streams(path, "video")[0]["nb_frames"]) == 48
     assert np.array_equal(ffprobe.samples(path), ffprobe.samples(song)[:, 24_000:120_000])

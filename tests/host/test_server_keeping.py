@@ -166,6 +166,9 @@ def test_the_saved_video_carries_its_settings_and_the_node_its_health(server):
 )
 def test_a_render_leaves_no_tensor_for_the_garbage_collector(server, sampler):
     """That is why its stages can do without a collection. The planted tensor shows that one would be found."""
+    # ComfyUI would otherwise drop earlier prompts' models between two nodes. It frees them by this run's end.
+    server.post("free", {"free_memory": True})
+    server.run({"empty": node("Garbage", value=str(sampler), stop=False)})
     graph = with_keyframes(
         before=node("Garbage", value=f"A kite, {sampler}.", stop=True),
         text={"prompt": ["before", 0]},

@@ -116,8 +116,8 @@ def test_the_best_that_this_comfy_kitchen_has_is_taken_and_named(default_set, lo
 
 @needs_newest
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("gigabytes", "said"), [(4.6, "8 heads at a time (no room for more)"), (24, "of 4 that")]
+@pytest.mark.parametrize(  # a single step tries only the widest chunking beside the usual one
+    ("gigabytes", "said"), [(4.6, "8 heads at a time (no room for more)"), (24, "of 2 that")]
 )
 def test_chunks_fit_the_card(default_set, gigabytes, said, monkeypatch):
     monkeypatch.setattr(tuning, "_TIMED_BLOCKS", 1)

@@ -96,9 +96,10 @@ def test_the_dit_loads_once_and_stays_on_a_small_card_for_both_sizes(small_card_
     (weights,) = seen.loads
     assert weights > gigabytes * GB / 3 and {stage for stage, _ in seen.held} == {"Sampling", "Enlarging"}
     assert min(size for _, size in seen.held) >= weights and not told(seen.said, "low-memory")
+    assert not told(seen.said, "no room for more")
     assert seen.sparse_rows == {production.CLIP.rows + production.TEXT_ROWS}
 
 
-def test_it_would_load_twice_if_the_small_steps_left_no_room_for_the_large(small_card_render, monkeypatch):
+def test_the_large_steps_would_lack_room_if_the_small_ones_left_none(small_card_render, monkeypatch):
     monkeypatch.setattr(low_res, "replace", lambda value, later_rows=0, **changes: replace(value, **changes))
-    assert len(small_card_render(12).loads) == 2
+    assert told(small_card_render(16).said, "In use: ", "no room for more")

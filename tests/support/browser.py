@@ -126,7 +126,13 @@ def open_template(page, name):
     page.get_by_role("button", name="Templates").first.click()
     dialog = page.get_by_role("dialog")
     dialog.get_by_role("button", name="ComfyUI-H3-Pack").click()
-    dialog.get_by_test_id(f"template-workflow-{name}").click()
+    cards = dialog.get_by_test_id(re.compile("^template-workflow-"))
+    card = dialog.get_by_test_id(f"template-workflow-{name}")
+    dialog.get_by_test_id("template-workflow-tiny").or_(card).first.wait_for()
+    if not card.count():  # the next page of cards comes when the end of the list is in view
+        cards.last.hover()
+        page.mouse.wheel(0, 2000)
+    card.click()
     dialog.wait_for(state="hidden")
     page.wait_for_function(
         "name => app.extensionManager.workflow.activeWorkflow.filename.startsWith(name)", arg=name, polling=200

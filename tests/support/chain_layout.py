@@ -38,7 +38,8 @@ def arrange_chain(workflow):
 
     def back(source, target):
         y = target["pos"][1] - TITLE - _ROW
-        return [(_right(source) + _TURN / 2, y - _ROW), (target["pos"][0] - _TURN / 2, y)]
+        x = _right(source) + _TURN
+        return [(x, _socket(source, 3)), (x - _TURN / 2, y - _ROW), (target["pos"][0] - _TURN / 2, y)]
 
     start = shot["pos"][0]
     routes = {
@@ -48,7 +49,8 @@ def arrange_chain(workflow):
         (decode["id"], "samples"): back(sampler, decode),
     }
     for row, name in (1, "positive"), (2, "latent"):
-        routes[sampler["id"], name] = [(_right(text) + 50 + row * _ROW, _socket(conditioning, row - 6))]
+        x = _right(text) + 50 + row * _ROW
+        routes[sampler["id"], name] = [(x, _socket(conditioning, row - 6)), (x, _socket(sampler, row + 4))]
     for row, name in (1, "vae"), (2, "audio_vae"):
         y = _socket(conditioning, row)
         # Both VAEs go to two nodes, which cannot be drawn flat: the wires for the second pass behind the first.

@@ -15,6 +15,7 @@ _MORE_ROOM = {
     "H3PackExport": 400,
     "H3PackDecode": 170,
     "H3PackReference": 120,
+    "H3PackRefine": 200,
     "H3PackTrain": 300,
     "H3PackFinetune": 400,
 }

@@ -99,5 +99,5 @@ def test_the_demo_command_shows_each_way_to_the_large_canvas(tmp_path, way):
     seen = watch(tmp_path / "a.mp4")
     assert result["prompt"] == DemoScene(seen.colour(), seen.shape, seen.direction).prompt()
     with av.open(tmp_path / "a.mp4") as file:
-        assert (file.streams.video[0].width, file.streams.video[0].height) == (256, 192)
+        assert next(file.decode(video=0)).to_image().size == (256, 192)
     assert (DEMO_UPSCALER.name in str(result)) == (way != "full")

@@ -1,6 +1,6 @@
 """Takes a video latent to another canvas: with the latent upscaler, or else through pixels."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -19,6 +19,24 @@ UPSCALER = "upscaler"  # among a clip's settings
 
 def upscaler_name(upscaler: UpscalerPart | None) -> str:
     return NO_UPSCALER if upscaler is None else upscaler.weights.path.name
+
+
+@dataclass(frozen=True)
+class LatentResizer:
+    """The VAE and the latent upscaler, if any, as low resolution first uses them to change a clip's size."""
+
+    vaes: Vaes
+    upscaler: UpscalerPart | None
+
+    @property
+    def settings(self) -> dict[str, str]:
+        return {UPSCALER: upscaler_name(self.upscaler)}
+
+    def shrink(self, video: Tensor, canvas: Canvas) -> Tensor:
+        return through_pixels(video, canvas, self.vaes)
+
+    def enlarge(self, video: Tensor, canvas: Canvas) -> Tensor:
+        return enlarge(video, canvas, self.vaes, self.upscaler, self.vaes.watch("Enlarging"))
 
 
 def enlarge(

@@ -6,36 +6,32 @@ simply goes on. This is SelfLift (arXiv 2609.02036).
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Protocol
 
 import torch
+from torch import Tensor
 
 from ...base.reporting import Note
 from ...diffusion.geometry import Canvas, ClipShape
 from ...diffusion.latents import Condition
-from ...diffusion.schedule import SamplerSettings
-from ...request.shot import Shot
-from ...weights.upscaler import UpscalerPart
-from ..encode.media import Vaes
-from ..encode.resizing import UPSCALER, enlarge, through_pixels, upscaler_name
 from .denoiser import Job, Sampled
 
 _OTHER_NOISE = 1 << 63  # flips a bit of the seed that no later clip of a film reaches
 
 
-def low_res_obstacle(shot: Shot, sampler: SamplerSettings) -> str | None:
-    """Returns the reason why a shot cannot take its first steps at low resolution, or None."""
-    if shot.shape.is_picture:
-        return "H3-Image was made for one size throughout"
-    if not shot.placement.makes_whole_picture or sampler.denoise < 1:
-        return "it is for a picture that is made anew, and this one keeps some of another"
-    if shot.shape.canvas.halved() == shot.shape.canvas:
-        return f"no canvas is smaller than {shot.shape.canvas}"
-    return None
+class Resizer(Protocol):
+    """What takes a video latent to another canvas, between the two sizes of a clip's steps."""
+
+    @property
+    def settings(self) -> dict[str, str]:
+        """What the clip's settings record of how it was enlarged."""
+
+    def shrink(self, video: Tensor, canvas: Canvas) -> Tensor: ...
+
+    def enlarge(self, video: Tensor, canvas: Canvas) -> Tensor: ...
 
 
-def sample_low_first(
-    job: Job, sample: Callable[[Job], Sampled], vaes: Vaes, upscaler: UpscalerPart | None, note: Note
-) -> Sampled:
+def sample_low_first(job: Job, sample: Callable[[Job], Sampled], resizer: Resizer, note: Note) -> Sampled:
     """Samples a job in two parts if its settings have `low_res_steps`, and else as it is.
 
     Each part is a job of its own to `sample`, so each resumes and has its own fast paths.
@@ -50,20 +46,20 @@ def sample_low_first(
     small = ClipShape(shape.canvas.halved(), shape.frames)
     start = replace(
         job,
-        conditions=[_small(condition, small.canvas, vaes) for condition in job.conditions],
+        conditions=[_small(condition, small.canvas, resizer) for condition in job.conditions],
         given=job.given._replace(video=torch.zeros(small.video_latent)),
         stop=sampler.low_res_steps,
         later_rows=job.rows,
     )
     estimate = sample(start).latents
-    video = enlarge(estimate.video, shape.canvas, vaes, upscaler, vaes.watch("Enlarging"))
+    video = resizer.enlarge(estimate.video, shape.canvas)
     # The small steps have the user's seed, so they are those of a draft with that seed.
     fresh = replace(sampler, seed=sampler.seed ^ _OTHER_NOISE)
     made = sample(replace(job, sampler=fresh, given=estimate._replace(video=video), first=start.last))
-    return made._replace(settings=made.settings | {UPSCALER: upscaler_name(upscaler)})
+    return made._replace(settings=made.settings | resizer.settings)
 
 
-def _small(condition: Condition, canvas: Canvas, vaes: Vaes) -> Condition:
+def _small(condition: Condition, canvas: Canvas, resizer: Resizer) -> Condition:
     """Returns a keyframe, guide or reference for the steps at low resolution.
 
     One that is anchored to a frame must have that very size.
@@ -72,4 +68,4 @@ def _small(condition: Condition, canvas: Canvas, vaes: Vaes) -> Condition:
         return replace(condition, video=condition.small, small=None)
     if condition.video is None or condition.frame is None:
         return condition
-    return replace(condition, video=through_pixels(condition.video, canvas, vaes))
+    return replace(condition, video=resizer.shrink(condition.video, canvas))

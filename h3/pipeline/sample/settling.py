@@ -19,7 +19,6 @@ from ...request.presets import DEFAULT_REFINING, describe_preset, finishing, wit
 from ...request.shot import Shot
 from ...weights.upscaler import WHERE_TO_GET
 from .fast_paths import FEWEST_SPARSE_ROWS
-from .low_res import low_res_obstacle
 
 
 def wants_upscaler(options: Mapping[str, Any], shot: Shot) -> bool:
@@ -59,7 +58,7 @@ def settle(
             f"The LoRA of {recipe.name} only finishes a clip, so this render keeps much of the old picture, at "
             f"a denoise of {sampler.denoise:.2g}. H3 Refine (h3 refine) runs it as it was trained."
         )
-    obstacle = low_res_obstacle(shot, sampler)
+    obstacle = _low_res_obstacle(shot, sampler)
     if sampler.low_res_steps and obstacle:
         raise H3Error(f"low_res_steps cannot be used here: {obstacle}. Remove it.")
     if shot.preset is not None:
@@ -76,3 +75,14 @@ def settle(
     if asked.upscaler not in (AUTO, NO_UPSCALER) and not sampler.low_res_steps and not refines:
         note("upscaler is not used: no step runs at low resolution. Set low_res_steps.")
     return sampler
+
+
+def _low_res_obstacle(shot: Shot, sampler: SamplerSettings) -> str | None:
+    """Returns the reason why a shot cannot take its first steps at low resolution, or None."""
+    if shot.shape.is_picture:
+        return "H3-Image was made for one size throughout"
+    if not shot.placement.makes_whole_picture or sampler.denoise < 1:
+        return "it is for a picture that is made anew, and this one keeps some of another"
+    if shot.shape.canvas.halved() == shot.shape.canvas:
+        return f"no canvas is smaller than {shot.shape.canvas}"
+    return None
