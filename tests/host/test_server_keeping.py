@@ -95,7 +95,7 @@ def test_a_file_replaced_under_its_name_is_never_served_the_old_result(server, m
     for name in "diffusion_models", "text_encoders", "vae":
         shutil.copytree(models / name, server.base / "models" / name / "plain", dirs_exist_ok=True)
     path = server.base / "models" / part.replace("/", "/plain/")
-    graph = clip_graph(loader={name: f"plain/{file}" for name, file in SINGLE_FILES.items()})
+    graph = clip_graph(loader={name: f"plain{os.sep}{file}" for name, file in SINGLE_FILES.items()})
     before, status = server_latents(server, graph), path.stat()
     files.rewrite(path, path, lambda tensors: tensors | {tensor: -tensors[tensor]})
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
@@ -155,8 +155,8 @@ def test_the_saved_video_carries_its_settings_and_the_node_its_health(server):
     run = server.run(clip_graph(**saving_video(), sampler={"seed": 202}))
     assert "looks like noise" in run.notes("decode")
     assert h3("check", server.saved(run, "save"))["settings"]["seed"] == 202
-    log = (server.base / "log.txt").read_text(encoding="utf-8")
-    assert all(f"{stage} released" in log for stage in ("Text encoding", "Sampling", "Decoding"))
+    log = (server.base / "log.txt").read_bytes()
+    assert all(f"{stage} released".encode() in log for stage in ("Text encoding", "Sampling", "Decoding"))
 
 
 @pytest.mark.parametrize(
