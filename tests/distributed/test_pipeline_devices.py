@@ -44,6 +44,7 @@ def quiet(event):
     pass
 
 
+@pytest.mark.slow
 def test_a_batch_on_two_ranks_gives_the_clips_of_one_and_survives_a_killed_rank(tiny):
     rows = ["Kite.", {"prompt": "Boat.", "first_frame": picture(64, 32)}, "Gull.", "Pier."]
     H3Pipeline.from_pretrained(tiny, resume=False).batch(rows, "one", **SMALL, **LONG, callback=quiet)

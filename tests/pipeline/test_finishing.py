@@ -137,6 +137,7 @@ def test_each_clip_of_a_film_goes_on_from_the_finished_clip_before(pipe, draft):
     assert distance(seen[1].conditions[0].video, finished.first_clips(1).latents.video[:, :, -2:]) < 0.01
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("upscaler", ["auto", "none"])
 def test_any_video_keeps_its_rate_length_and_sound(pipe, tmp_path, upscaler):
     write_video(tmp_path / "a.mp4", footage(20, 70, 36), 25, sound=tone(0.8))
@@ -265,6 +266,7 @@ def test_the_2k_stage_has_its_own_size_and_needs_the_upscaler(two_k, folder, dra
         two_k.refine(draft, scale=2, first_frame=picture(64, 32))
 
 
+@pytest.mark.slow
 def test_a_batchs_draft_is_finished_from_its_latents_with_its_prompt_and_media(pipe, tmp_path):
     face, song = saved(picture(64, 32), tmp_path / "face.png"), tmp_path / "song.wav"
     write_sound(song, tone(2), 32_000, "pcm_s16le")

@@ -62,6 +62,7 @@ def assert_sound_matches(tiny, film, expected):
     assert_matches(ours[:, :shared], expected[:, :shared], 1e-4 * peak, ours[:, :shared].flip(0))
 
 
+@pytest.mark.slow
 def test_text_at_the_default_length(tiny, generate, reference):
     size = 288, 96, 124
     expected = reference(*size)

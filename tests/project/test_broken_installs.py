@@ -14,6 +14,7 @@ NO_LIBRARY = {"tokenizers/__init__.py": "raise ImportError('DLL load failed')"}
 GENERATE = "generate --model {tiny} --prompt A. --width 32 --height 32 --frames 5 -o a.png"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("files", "command", "package", "cause"),
     [

@@ -123,6 +123,7 @@ def go_on(tiny, clips, out):
     return lambda **changes: finetune(tiny, clips, out, **{"callback": quiet} | SETTINGS | changes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["cancel", "callback", "Ctrl-C", "SIGTERM"])
 def test_a_stop_saves_says_so_and_goes_on_as_an_unbroken_run(go_on, out, unbroken, way):
     cancel, heard, handler = threading.Event(), [], signal.getsignal(signal.SIGTERM)
@@ -202,6 +203,7 @@ def test_a_cancel_strikes_within_the_held_out_loss_which_is_measured_on_resuming
     assert contents(out) == contents(unbroken)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["lora-00004.safetensors", "metrics.jsonl", "samples.png", "00004-1.mp4", "00004-2.mp4"]
 )
@@ -261,6 +263,7 @@ def test_a_users_own_files_are_set_aside_even_during_the_run(go_on, out, unbroke
     assert after == contents(unbroken)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "replace"),
     [
@@ -302,6 +305,7 @@ def test_a_touched_still_is_the_same_and_a_retouched_one_is_not(tiny, tmp_path):
         finetune(tiny, data, tmp_path / "run", callback=quiet, **settings)
 
 
+@pytest.mark.slow
 def test_reward_training_can_be_cancelled_keeps_older_rollouts_and_stops_for_a_new_keyframe(tiny, tmp_path):
     def run(**more):
         return train(tiny, data, out, **REWARDED | {"iterations": 2, "callback": quiet} | more)

@@ -213,6 +213,7 @@ def test_check_stops_before_the_run_and_the_partition_is_guarded(tiny, data, tmp
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_a_plot_that_a_viewer_holds_open_does_not_end_the_run(begun, monkeypatch):
     def replace(draft, target):
         if target.name == "reward.png" and refused in ([], [draft]):  # every try of the first plot
