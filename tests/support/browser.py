@@ -10,6 +10,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from .current import FRONTEND, frontend_folder
+from .examples import NAMES
 
 RENDERERS = ("classic", "nodes2")
 # Users have the current one. The environment has that of the oldest ComfyUI.
@@ -126,9 +127,9 @@ def open_template(page, name):
     page.get_by_role("button", name="Templates").first.click()
     dialog = page.get_by_role("dialog")
     dialog.get_by_role("button", name="ComfyUI-H3-Pack").click()
-    cards = dialog.get_by_test_id(re.compile("^template-workflow-"))
+    cards = dialog.get_by_test_id(re.compile(f"^template-workflow-({'|'.join(NAMES)})$"))
     card = dialog.get_by_test_id(f"template-workflow-{name}")
-    dialog.get_by_test_id("template-workflow-tiny").or_(card).first.wait_for()
+    cards.first.wait_for()
     if not card.count():  # the next page of cards comes when the end of the list is in view
         cards.last.hover()
         page.mouse.wheel(0, 2000)
