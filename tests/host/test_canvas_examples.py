@@ -71,12 +71,6 @@ def page(request, server):
         yield page
 
 
-@pytest.fixture(scope="module", params=browser.RENDERERS)
-def canvas(request, page):
-    browser.use_renderer(page, request.param)
-    return page
-
-
 @pytest.fixture(scope="module")
 def definitions(server):
     return server.get("object_info")

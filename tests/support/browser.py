@@ -15,7 +15,7 @@ from .examples import NAMES
 RENDERERS = ("classic", "nodes2")
 # Users have the current one. The environment has that of the oldest ComfyUI.
 FRONTENDS = (FRONTEND, pytest.param("installed", marks=pytest.mark.slow))
-PATIENCE_MS = 300_000
+PATIENCE_MS = 1000 * int(os.environ.get("BROWSER_PATIENCE", 300))  # seconds; lower it while writing a test
 _PROGRAMS = ("chromium", "chromium-browser", "google-chrome", "chrome")
 _NOT_LOCAL = re.compile(r"^https?://(?!127\.0\.0\.1:)")
 _SHOWN_LANGUAGE = "document.querySelector('#vue-app').__vue_app__.config.globalProperties.$i18n.locale"
