@@ -106,7 +106,7 @@ def test_too_old_a_comfyui_gets_one_line_and_no_nodes(comfyui, monkeypatch, capl
 def test_a_file_that_cannot_be_told_is_never_served_from_the_hosts_cache(comfyui, name):
     from comfy_execution.caching import to_hashable
 
-    from comfyui_h3.nodes.clips import LoadLatent
+    from comfyui_h3.nodes.latent_files import LoadLatent
 
     first, second = (to_hashable([LoadLatent.fingerprint_inputs(name)]) for _ in range(2))
     assert first != second
