@@ -6,12 +6,14 @@ from inspect import getmembers, isclass
 
 from comfy_api.latest import ComfyExtension, io
 
+from .host.routes import add_routes
 from .host.version import check_host
 
 
 class Extension(ComfyExtension):
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         check_host()  # the host logs the error as one line, and starts without the pack
+        add_routes()
         nodes = []
         for found in pkgutil.iter_modules(__path__):
             module = importlib.import_module(f"{__name__}.{found.name}")
