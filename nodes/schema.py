@@ -13,7 +13,7 @@ from ..h3.base.reporting import H3Error
 from ..h3.diffusion.geometry import GROUP_FRAMES, STILL_FRAMES
 from ..h3.media.time_range import MAX_START_SECONDS
 from .host.upscaling import upscaler_choices
-from .host.watching import log
+from .host.watching import log, show_notes
 
 CATEGORY = "H3 Pack"
 RARE = {"advanced": True, "optional": True}  # folded away on the canvas, and not needed in an API prompt
@@ -93,11 +93,12 @@ def next_missing(**inputs: object) -> list[str]:
 
 
 class Notes(list[str]):
-    """A list of notes that logs each as it is added, since cancelling long work would otherwise lose it."""
+    """A list of notes that logs and shows each as it is added, so that the user can act on it in time."""
 
     def append(self, line: str) -> None:
         log(line)
         super().append(line)
+        show_notes(self)
 
 
 def output(*values: Any, notes: Iterable[str] = ()) -> io.NodeOutput:

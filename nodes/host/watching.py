@@ -1,6 +1,7 @@
 """Progress bars, cancelling, releasing memory and logging, through ComfyUI's own means."""
 
 import logging
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 
 import comfy.model_management
@@ -11,9 +12,44 @@ from server import PromptServer
 from ...h3.base import memory
 from ...h3.base.reporting import Progress
 
+NOTES_EVENT = "h3pack.notes"  # which js/notes.js listens for
+
+
+class _LiveReport:
+    """What the running node has said so far. Each message carries all of it, so a page may join at any time."""
+
+    def __init__(self) -> None:
+        self._running: object = None
+        self._said: dict[str, object] = {}
+
+    def send(self, **changed: object) -> None:
+        running = get_executing_context()
+        if running is None:
+            return
+        if running != self._running:
+            self._running = running
+            self._said = {"node": running.node_id, "prompt_id": running.prompt_id, "notes": [], "status": None}
+        self._said = self._said | changed  # a new one, since the server sends it later, from its own thread
+        server = PromptServer.instance
+        if server.client_id is not None:  # or else it would go to every user's page
+            server.send_sync(NOTES_EVENT, self._said, server.client_id)
+
+
+_live_report = _LiveReport()
+
 
 def log(line: str) -> None:
     logging.info("H3 Pack: %s", line)
+
+
+def show_notes(lines: Iterable[str]) -> None:
+    """Shows the running node's notes so far, each once, until its final notes replace them."""
+    _live_report.send(notes=list(dict.fromkeys(lines)))
+
+
+def show_status(line: str | None) -> None:
+    """Shows how far the running node is, in one line that replaces the last. None removes it."""
+    _live_report.send(status=line)
 
 
 def show_on_node(line: str) -> None:
