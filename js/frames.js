@@ -3,6 +3,7 @@
 import { app } from "../../scripts/app.js";
 import { instances, promotions, valueOf } from "./graph.js";
 import { after, coalesced, isOurs, onEdit } from "./hooks.js";
+import { makeRoomFor } from "./legible.js";
 import { LANGUAGES, words } from "./words.js";
 
 const PHRASES = LANGUAGES.flatMap(({ still, soundDecides }) => [still, soundDecides]).join("|");
@@ -10,6 +11,7 @@ const PHRASES = LANGUAGES.flatMap(({ still, soundDecides }) => [still, soundDeci
 const MEANING = new RegExp(`\\s*(⚠.*|\\((\\d+\\.\\d\\d [^)]*|${PHRASES})\\))`, "g");
 
 let grid; // {min, max, step, fps, trained}, from H3 Shot's definition
+let isLoading = false;
 const lastValues = new WeakMap();
 const labellers = new WeakMap();
 
@@ -52,9 +54,12 @@ function relabel(instance, steps) {
   // A node without the switch, or with a wire to it, refuses no length that can be told here.
   const allowsUntrained = valueOf(instance, "allow_untrained_length") ?? true;
   const soundDecides = valueOf(instance, "length_from_soundtrack");
-  for (const { widget, input, link } of steps) {
+  for (const { node, widget, input, link } of steps) {
     if (!labellers.has(widget)) labellers.set(widget, takeOverLabel(widget, input));
+    const before = widget.label;
     labellers.get(widget)(link ? "" : describe(widget.value, allowsUntrained, soundDecides));
+    // The frontend sizes a subgraph's node for the bare name. A loaded size stays, or no undo could get past it.
+    if (node.isSubgraphNode() && widget.label !== before && !isLoading) makeRoomFor(node, widget);
   }
 }
 
@@ -76,7 +81,13 @@ app.registerExtension({
     grid = definitions.H3PackShot?.input.required.num_frames[1];
   },
   setup: () => onEdit(refreshSoon),
-  afterConfigureGraph: refreshSoon,
+  beforeConfigureGraph() {
+    isLoading = true;
+  },
+  afterConfigureGraph() {
+    refreshSoon();
+    queueMicrotask(() => (isLoading = false));
+  },
   nodeCreated(node) {
     if (!isOurs(node) && !node.isSubgraphNode()) return;
     // An API-form file sets its values through the callback, where the frontend would round them.

@@ -7,10 +7,19 @@ const WIDEST = 560;
 const AROUND_TEXT = 110; // margins, arrows and buttons
 const BOX_HEIGHT = 40; // beyond the frontend's own single line
 
-function fit(node, boxes) {
+function widest(texts) {
   const context = document.createElement("canvas").getContext("2d");
   context.font = `${LiteGraph.NODE_TEXT_SIZE}px sans-serif`;
-  const widest = (texts) => Math.max(0, ...texts.map((text) => context.measureText(text).width));
+  return Math.max(0, ...texts.map((text) => context.measureText(text).width));
+}
+
+/** Widens a node that would cut this widget's label off. */
+export function makeRoomFor(node, { label, value }) {
+  const needed = Math.ceil(Math.min(widest([label]) + widest([`${value}`]) + AROUND_TEXT, WIDEST));
+  if (node.size[0] < needed) node.setSize([needed, node.size[1]]);
+}
+
+function fit(node, boxes) {
   const fields = (node.widgets ?? []).filter((widget) => !boxes.includes(widget));
   const labels = widest(fields.map(({ label, name }) => label ?? name));
   const values = widest(fields.map(({ value }) => `${value}`));

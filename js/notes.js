@@ -1,4 +1,4 @@
-// Shows on each node what its last run said, a refusal included, for as long as that is true.
+// Shows on each node what its run says or its last run said, a refusal included, for as long as that is true.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { idOf, instances, isActive, signature } from "./graph.js";
@@ -6,11 +6,16 @@ import { coalesced, onEdit } from "./hooks.js";
 import { showNotes } from "./notes_box.js";
 import { words } from "./words.js";
 
-// By workflow, so that they outlive an undo or a change of tab: id → {lines, isRefusal, signature}.
+const WARNING = /(^|: )Warning: /;
+const TIMING = /[\d.]+ s a step/; // all that differs between two shots' "In use"
+
+// By workflow, so that they outlive an undo or a change of tab:
+// id → {notes, refusals, status, isRunning, isEarlier, signature}.
 const reports = new WeakMap();
 // By prompt id, for those queued from this page: {reports, signatures}.
 const jobs = new Map();
 let queueing = Promise.resolve();
+let running; // {job, id} of the node whose notes are still coming
 
 function activeReports() {
   const workflow = app.extensionManager.workflow.activeWorkflow ?? app;
@@ -20,37 +25,57 @@ function activeReports() {
 
 const signatures = () => new Map([...instances()].map((instance) => [idOf(instance), signature(instance)]));
 
+/** A report's `{text, kind}`, each once and the most urgent first, since a long list scrolls. */
+function linesOf({ notes, refusals, status, isEarlier }) {
+  const distinct = [...new Map(notes.map((note) => [note.replace(TIMING, ""), note])).values()];
+  const lines = Object.entries({
+    status: status ? [status] : [],
+    refusal: [...new Set(refusals)],
+    warning: distinct.filter((note) => WARNING.test(note)),
+    note: distinct.filter((note) => !WARNING.test(note)),
+  }).flatMap(([kind, texts]) => texts.map((text) => ({ text, kind })));
+  return isEarlier && lines.length ? [{ text: words().lastRun, kind: "note" }, ...lines] : lines;
+}
+
 const refreshSoon = coalesced(() => {
   const shown = new Map();
+  const add = (node, lines) => shown.set(node, [...(shown.get(node) ?? []), ...lines]);
   for (const instance of instances()) {
     const report = activeReports().get(idOf(instance));
-    const isTrue = report && isActive(instance) && report.signature === signature(instance);
-    // A subgraph's node shows the refusals inside it, since that is all that its user sees.
-    for (const node of [instance.node, ...instance.hosts]) {
-      const isShown = isTrue && (node === instance.node || report.isRefusal);
-      shown.set(node, [...(shown.get(node) ?? []), ...(isShown ? [report] : [])]);
-    }
+    const isTrue = report && (report.isRunning || (isActive(instance) && report.signature === signature(instance)));
+    add(instance.node, isTrue ? linesOf(report) : []);
+    // A subgraph's node shows the progress and the refusals inside it, since it is all that its user sees.
+    for (const host of instance.hosts) add(host, isTrue ? linesOf({ ...report, notes: [] }) : []);
   }
-  for (const [node, found] of shown) showNotes(node, found);
+  for (const [node, lines] of shown) showNotes(node, lines);
 });
 
 /** A seed may change, or the user go on editing, while a job runs. Its report is then headed as an earlier one. */
-function report(job, id, lines, isRefusal = false) {
+function report(job, id, { notes = [], refusals = [], status = null, isRunning = false }) {
   const instance = job.reports === activeReports() && [...instances()].find((other) => idOf(other) === id);
   const queued = job.signatures.get(id);
   if (!instance && !queued) return; // another pack's node
   const now = instance ? signature(instance) : queued;
-  const heading = now !== queued && lines.length ? [words().lastRun] : [];
-  job.reports.set(id, { lines: [...heading, ...lines], isRefusal, signature: now });
+  const isEarlier = now !== queued && !isRunning;
+  job.reports.set(id, { notes, refusals, status, isRunning, isEarlier, signature: now });
   refreshSoon();
+}
+
+/** Takes the running node's status away. What it has said stays, and is returned if it has this `id`. */
+function stopRunning(id) {
+  const last = running;
+  running = undefined;
+  const notes = last?.job.reports.get(last.id)?.notes;
+  if (notes) report(last.job, last.id, { notes });
+  return last?.id === id ? notes : undefined;
 }
 
 function reportMistakes(job, nodeErrors) {
   for (const [id, { errors }] of Object.entries(nodeErrors ?? {})) {
-    const lines = errors.map(({ type, message, details }) =>
+    const refusals = errors.map(({ type, message, details }) =>
       type === "custom_validation_failed" ? details.replace(/^\S+ - /, "") : `${message}: ${details}`,
     );
-    report(job, id, [...new Set(lines)], true);
+    report(job, id, { refusals });
   }
 }
 
@@ -62,7 +87,7 @@ function watchQueueing() {
     const answer = queuePrompt.apply(this, args);
     const accepted = ({ prompt_id, node_errors }) => {
       jobs.set(prompt_id, job);
-      for (const [id, { isRefusal }] of job.reports) if (isRefusal) job.reports.delete(id);
+      for (const [id, { refusals }] of job.reports) if (refusals.length) job.reports.delete(id);
       reportMistakes(job, node_errors);
       refreshSoon();
     };
@@ -85,15 +110,27 @@ app.registerExtension({
     onEdit(refreshSoon);
     onJob("execution_cached", (job, { nodes }) => {
       // What is not cached has changed in some way, if only in a file.
-      for (const [id, { isRefusal }] of job.reports) if (!isRefusal && !nodes.includes(id)) job.reports.delete(id);
+      for (const [id, { refusals }] of job.reports) if (!refusals.length && !nodes.includes(id)) job.reports.delete(id);
       refreshSoon();
     });
-    onJob("executed", (job, { node, output }) => report(job, node, output?.notes ?? []));
+    onJob("h3pack.notes", (job, { node, notes, status }) => {
+      if (running?.id !== node) stopRunning();
+      running = { job, id: node };
+      report(job, node, { notes, status, isRunning: true });
+    });
+    onJob("executed", (job, { node, output }) => {
+      if (running?.id === node) stopRunning();
+      report(job, node, { notes: output?.notes ?? [] });
+    });
     onJob("execution_error", (job, { node_id, exception_message }) =>
-      report(job, node_id, [exception_message.trim()], true),
+      report(job, node_id, { notes: stopRunning(node_id), refusals: [exception_message.trim()] }),
     );
     for (const ending of ["execution_success", "execution_error", "execution_interrupted"])
-      onJob(ending, (_, { prompt_id }) => jobs.delete(prompt_id));
+      onJob(ending, (_, { prompt_id }) => {
+        stopRunning();
+        jobs.delete(prompt_id);
+      });
+    api.addEventListener("reconnecting", () => stopRunning()); // the server may have died
   },
   afterConfigureGraph: refreshSoon,
 });

@@ -4,7 +4,17 @@ import { after } from "./hooks.js";
 const NAME = "h3pack_notes";
 const MARGIN = 6;
 const MAX_HEIGHT = 160; // longer notes scroll
-const REFUSAL = "color: var(--error-text, #f66)";
+const STYLES = {
+  status: "font-weight: bold; font-variant-numeric: tabular-nums",
+  // With a background of its own, since the theme and the user choose the node's.
+  refusal: "color: #fff; background: #991b1b; padding: 4px 6px; border-radius: 4px",
+  warning: "border-left: 3px solid #d97706; padding-left: 6px",
+  note: "",
+};
+
+const unsaved = new WeakSet(); // the nodes that `leaveUnsaved` has seen
+
+const boxOf = (node) => node.widgets?.find(({ name }) => name === NAME);
 
 function addBox(node) {
   const box = document.createElement("div");
@@ -18,7 +28,7 @@ function addBox(node) {
   lines.style.cssText = "display: grid; gap: 4px; padding: 0 10px";
 
   let height = 0;
-  let tallest = 0;
+  let tallest = 2 * MARGIN;
   const room = () => height + 2 * MARGIN;
   const observer = new ResizeObserver(() => {
     // Off screen, or not yet given its width, the box would wrap every word. A node never shrinks by itself.
@@ -40,27 +50,47 @@ function addBox(node) {
   });
   widget.serialize = false; // this keeps it out of the workflow, and the option out of the API prompt
   after(widget, "onRemove", () => observer.disconnect());
-  widget.dismiss = () => {
-    node.removeWidget(widget);
+  widget.heightWithout = () => {
     const grown = node.size[1] - before; // by more than the box only if the user resized it
-    if (grown > 0 && grown <= tallest + MARGIN) node.setSize([node.size[0], before]);
+    return grown > 0 && grown <= tallest + MARGIN ? before : node.size[1];
   };
+  leaveUnsaved(node);
   return widget;
 }
 
-/** Shows these `{lines, isRefusal}`, or removes the box if they have no lines. */
-export function showNotes(node, reports) {
-  const widget = node.widgets?.find(({ name }) => name === NAME);
-  const lines = reports.flatMap(({ lines, isRefusal }) =>
-    lines.map((line) =>
-      Object.assign(document.createElement("div"), { textContent: line, style: isRefusal ? REFUSAL : "" }),
-    ),
-  );
-  if (!lines.length) widget?.dismiss();
-  else {
-    const list = (widget ?? addBox(node)).element.firstChild;
-    const isSame = list.innerHTML === lines.map(({ outerHTML }) => outerHTML).join("");
-    if (!isSame) list.replaceChildren(...lines); // which drops the user's selection
+/** Keeps the box's room out of the workflow, since its notes are not saved either. */
+function leaveUnsaved(node) {
+  if (unsaved.has(node)) return;
+  unsaved.add(node);
+  after(node, "onSerialize", (saved) => {
+    const widget = boxOf(node);
+    if (widget) saved.size = [saved.size[0], widget.heightWithout()];
+  });
+}
+
+function removeBox(node, widget) {
+  const height = widget.heightWithout();
+  node.removeWidget(widget);
+  if (height !== node.size[1]) node.setSize([node.size[0], height]);
+}
+
+/** Replaces only the rows that have changed, so that a ticking status leaves the user's selection alone. */
+function fill(list, lines) {
+  for (const [i, { text, kind }] of lines.entries()) {
+    const old = list.children[i];
+    if (old?.textContent === text && old.dataset.kind === kind) continue;
+    const row = Object.assign(document.createElement("div"), { textContent: text, style: STYLES[kind] });
+    row.dataset.kind = kind;
+    if (old) old.replaceWith(row);
+    else list.append(row);
   }
+  while (list.children.length > lines.length) list.lastChild.remove();
+}
+
+/** Shows these `{text, kind}`, or removes the box if there are none. */
+export function showNotes(node, lines) {
+  const widget = boxOf(node);
+  if (lines.length) fill((widget ?? addBox(node)).element.firstChild, lines);
+  else if (widget) removeBox(node, widget);
   node.setDirtyCanvas(true, true);
 }

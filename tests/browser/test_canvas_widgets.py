@@ -264,3 +264,25 @@ def test_a_change_inside_a_subgraph_takes_the_notes_after_it_and_a_refusal_shows
     host.js("widget.value = 158; widget.callback(158)")
     host.change("")
     assert host.notes == []
+
+
+def test_a_running_node_shows_its_status_and_notes_until_it_ends(page, load):
+    (shot,) = load(("H3PackShot", 124))
+
+    def say(status, *notes):
+        tell(page, "h3pack.notes", node=str(shot.id), notes=notes, status=status)
+
+    queue(page)
+    say("Step 1.", "A note.")
+    assert shot.notes == ["Step 1.", "A note."]
+    tell(page, "execution_interrupted", node_id=str(shot.id), executed=[])
+    assert shot.notes == ["A note."]
+    say("Step 2.", "Another.")
+    fail(page, shot.id, "No.")
+    assert shot.notes == ["No.", "Another."]
+    queue(page)
+    say("Step 3.")
+    shot.click(0, "up")
+    assert shot.notes == ["Step 3."]
+    tell(page, "executed", node=str(shot.id), output={"notes": ["The last."]})
+    assert shot.notes == ["From the last run:", "The last."]

@@ -34,7 +34,7 @@ def arrange_chain(workflow):
     conditioning["pos"] = [text["pos"][0], max(_bottom(shot), _bottom(text) + 2 * TITLE)]
     sampler["pos"] = [_right(text) + 120, _TOP - _ROW]
     decode["pos"] = [sampler["pos"][0], max(_bottom(sampler) + 2 * TITLE, _bottom(conditioning) - _ROW)]
-    save["pos"] = [_right(sampler) + 70, decode["pos"][1]]
+    save["pos"] = [_right(sampler) + 70, sampler["pos"][1]]  # lower down, the minimap would cover its player
 
     def back(source, target):
         y = target["pos"][1] - TITLE - _ROW
@@ -47,6 +47,7 @@ def arrange_chain(workflow):
         (text["id"], "clip"): [(start - _TURN / 3, _ROW), (_right(shot) - _TURN, _ROW)],
         (conditioning["id"], "text"): back(text, conditioning),
         (decode["id"], "samples"): back(sampler, decode),
+        (save["id"], "video"): [(save["pos"][0] - _ROW, y) for y in (_socket(decode, -2), _socket(save, 2))],
     }
     for row, name in (1, "positive"), (2, "latent"):
         x = _right(text) + 50 + row * _ROW
