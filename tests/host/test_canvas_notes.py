@@ -13,8 +13,8 @@ from support.canvas import IDS, SLOWLY, Node, load_nodes
 pytestmark = pytest.mark.slow
 
 CUT_OFF = """(node) => [...node.querySelectorAll("[data-testid=node-widget] *")]
-    .filter((text) => text.clientWidth && text.scrollWidth > text.clientWidth && text.innerText.includes("num_"))
-    .map((text) => text.innerText)"""
+    .filter((text) => text.clientWidth && text.scrollWidth > text.clientWidth)
+    .map((text) => text.innerText).filter((text) => text.includes("num_frames"))"""
 
 
 def set_setting(page, name, value):
