@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from .h3.base.reporting import Cancelled, Event, H3Error, RankLost
     from .h3.pipeline.batch.items import BatchClip
     from .h3.pipeline.clip import Clip
+    from .h3.pipeline.forecast.estimate import Forecast
     from .h3.pipeline.pipeline import H3Pipeline
     from .h3.request.request import Trim
     from .h3.training.api import TrainedLora, finetune, train
@@ -16,6 +17,7 @@ __all__ = [
     "Cancelled",
     "Clip",
     "Event",
+    "Forecast",
     "H3Error",
     "H3Pipeline",
     "RankLost",
@@ -31,6 +33,7 @@ _MODULES = {
     "Cancelled": "base.reporting",
     "Clip": "pipeline.clip",
     "Event": "base.reporting",
+    "Forecast": "pipeline.forecast.estimate",
     "H3Error": "base.reporting",
     "H3Pipeline": "pipeline.pipeline",
     "RankLost": "base.reporting",

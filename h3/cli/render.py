@@ -3,7 +3,7 @@
 import json
 from argparse import ArgumentParser, Namespace
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -47,6 +47,12 @@ def add_render_flags(parser: ArgumentParser, kind: type[TaskRequest]) -> None:
     parser.add_argument(
         "--save-latents", type=user_path, metavar="F", help="also save the latents, to decode or extend later"
     )
+    _add_dry_run(parser)
+
+
+def _add_dry_run(parser: ArgumentParser) -> None:
+    help = "check the request, and only tell its rows, its time and whether it fits"
+    parser.add_argument("--dry-run", action="store_true", help=help)
 
 
 def render(kind: type[TaskRequest], options: Namespace, reporter: Reporter) -> Result:
@@ -72,7 +78,7 @@ def _prepare(kind: type[TaskRequest], options: Namespace, info: RankInfo, report
         check_outputs(options.path, latents, paths_in([given_media(request), given_media(model)]), saving)
     from ..pipeline.components import Components
     from ..pipeline.parallel import torchrun_team
-    from ..pipeline.pipeline import make_clip
+    from ..pipeline.pipeline import forecast_clip, make_clip
 
     components = Components(model, model.state_folder(), info=info)
     if isinstance(request, NewRequest) and not request.has_length:
@@ -90,6 +96,8 @@ def _prepare(kind: type[TaskRequest], options: Namespace, info: RankInfo, report
         return clip.save(**vars(saving)) | {"latents": latents and str(latents)}
 
     def work(ranks: "Ranks") -> Result:
+        if options.dry_run:
+            return asdict(forecast_clip(components, request, saving, ranks.count)) if ranks.is_first else {}
         if ranks.count == 1:
             try:
                 return make()
@@ -115,16 +123,19 @@ def add_batch_flags(parser: ArgumentParser) -> None:
     parser.add_argument("list", type=user_path, metavar="LIST", help=help)
     add_flags(parser, BatchRequest, without=["new_part_only", "drop_unsupported"])
     add_flags(parser, PipelineOptions)
+    _add_dry_run(parser)
 
 
 def batch(options: Namespace, reporter: Reporter) -> Result:
     """Make each row of a list, as a folder of clips or as one film. A rerun makes what changed."""
     request = BatchRequest.among(vars(options) | {"shots": options.list, "callback": reporter})
     model = PipelineOptions.among(vars(options))
-    from ..pipeline.batch.run import run_batch
+    from ..pipeline.batch.run import dry_run_batch, run_batch
     from ..pipeline.components import Components
 
     components = Components(model, model.state_folder())
+    if options.dry_run:
+        return asdict(dry_run_batch(components, request))
     try:
         clips = run_batch(components, request)
     finally:

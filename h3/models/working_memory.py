@@ -105,6 +105,17 @@ def sampling_bytes(
     return round(_MARGIN * value_bytes * max(refiner, max(attention, mlp) + text_rows * block.width))
 
 
+def least_sampling_bytes(config: DiTConfig, rows: int, value_bytes: int, is_approximate: bool) -> int:
+    """Estimates the peak memory of a DiT forward's attention in low-memory mode, with no margin.
+
+    That is the stream, the attention's output, one group of heads, and an approximate attention's workspace.
+    """
+    block = config.block
+    heads = min(Runtime.group_heads, block.heads)
+    values = block.width + block.attention_width + 3 * heads * block.head_dim
+    return rows * (values * value_bytes + (heads * SPARSE_BYTES_PER_HEAD if is_approximate else 0))
+
+
 def lora_bytes(config: DiTConfig, rows: int, value_bytes: int, rank: int) -> int:
     """Estimates what LoRAs of this rank on QKV add to a forward's working memory.
 

@@ -24,13 +24,16 @@ from ..request.request import (
 )
 from ..request.shot import Shot
 from .batch.items import BatchClip
-from .batch.run import run_batch
+from .batch.run import dry_run_batch, run_batch
 from .clip import Clip
 from .components import Components
+from .context import Context
 from .deliver.latent_file import load_film
 from .deliver.playback import frames_kept
+from .forecast.dry_run import dry_run
+from .forecast.estimate import Forecast
 from .model_options import PipelineOptions
-from .render import make, prepare
+from .render import Render, make, prepare
 from .unused_options import check_fitting, check_joining
 
 
@@ -106,6 +109,11 @@ class H3Pipeline:
         """
         return run_batch(self._components, request)
 
+    @property
+    def dry_run(self) -> "DryRun":
+        """The methods above as dry runs: `pipe.dry_run.generate(…)` gives a `Forecast`, and loads nothing."""
+        return DryRun(self._components)
+
     def load(
         self, path: AnyPath, *, callback: Callback | None = None, cancel: threading.Event | None = None
     ) -> Clip:
@@ -121,17 +129,70 @@ class H3Pipeline:
         self._components.unload()
 
 
+class DryRun:
+    """A pipeline's methods that sample, each of which checks its request and only tells what it would take."""
+
+    def __init__(self, components: Components) -> None:
+        self._components = components
+
+    @takes(NewRequest)
+    def generate(self, request: NewRequest) -> Forecast:
+        return forecast_clip(self._components, request)
+
+    @takes(ExtendRequest)
+    def extend(self, request: ExtendRequest) -> Forecast:
+        return forecast_clip(self._components, request)
+
+    @takes(EditRequest)
+    def edit(self, request: EditRequest) -> Forecast:
+        return forecast_clip(self._components, request)
+
+    @takes(BridgeRequest)
+    def bridge(self, request: BridgeRequest) -> Forecast:
+        return forecast_clip(self._components, request)
+
+    @takes(RedoRequest)
+    def redo(self, request: RedoRequest) -> Forecast:
+        return forecast_clip(self._components, request)
+
+    @takes(RefineRequest)
+    def refine(self, request: RefineRequest) -> Forecast:
+        return forecast_clip(self._components, request)
+
+    @takes(BatchRequest)
+    def batch(self, request: BatchRequest) -> Forecast:
+        return dry_run_batch(self._components, request)
+
+
 def make_clip(components: Components, request: TaskRequest, saving: SaveRequest | None = None) -> Clip:
     """Prepares and makes a request. If it could not be saved in the way given, it is refused first."""
-    check_joining(request)
     reporter = request.reporter()
     with components.working(reporter) as context:
-        render = prepare(components, context, request)
-        check_fitting(request, [each.shot for each in render.shots], context.note)
-        if saving is not None:
-            _check_saving(render.shot, saving)
-        film = make(components, context, render)
+        film = make(components, context, _checked(components, context, request, saving))
     return Clip(film, components, reporter, given_media(request))
+
+
+def forecast_clip(
+    components: Components, request: TaskRequest, saving: SaveRequest | None = None, ranks: int = 1
+) -> Forecast:
+    """Refuses what `make_clip` would refuse before its work, and else tells what that work would take.
+
+    `ranks` is how many processes torchrun has started.
+    """
+    with components.working(request.reporter()) as context:
+        render = _checked(components, context, request, saving)
+        return dry_run(components, context, render, max(ranks, components.options.devices))
+
+
+def _checked(
+    components: Components, context: Context, request: TaskRequest, saving: SaveRequest | None
+) -> Render:
+    check_joining(request)
+    render = prepare(components, context, request)
+    check_fitting(request, [each.shot for each in render.shots], context.note)
+    if saving is not None:
+        _check_saving(render.shot, saving)
+    return render
 
 
 def _check_saving(shot: Shot, saving: SaveRequest) -> None:

@@ -27,7 +27,7 @@ class Store:
     """A cache of tensors on disk, whose entries count only for the version of the `code` that wrote them."""
 
     def __init__(self, folder: Path, note: Note, limit_bytes: int = LIMIT_BYTES, code: str = "") -> None:
-        self._folder, self._note, self._limit_bytes, self._code = folder, note, limit_bytes, code
+        self.folder, self._note, self._limit_bytes, self._code = folder, note, limit_bytes, code
         self._has_warned = False
         self._listing = _listing_of(folder)
 
@@ -49,7 +49,7 @@ class Store:
     def write(self, key: str, tensors: Mapping[str, Tensor]) -> None:
         content, path = as_safetensors(tensors, _metadata(key, tensors)), self._path(key)
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
+            self.folder.mkdir(parents=True, exist_ok=True)
             with self._listing.changing():
                 self._listing.make_room(path, len(content), self._limit_bytes)
                 with whole_file(path, OWN_STATE, is_precious=False) as file:
@@ -57,7 +57,7 @@ class Store:
         except (OSError, H3Error) as error:
             if not self._has_warned:
                 cause = getattr(error, "strerror", None) or str(error).rpartition(": ")[2].rstrip(".")
-                self._note(f"Warning: work cannot be kept in {self._folder} ({cause}), so it may not resume.")
+                self._note(f"Warning: work cannot be kept in {self.folder} ({cause}), so it may not resume.")
             self._has_warned = True
 
     def remove(self, key: str) -> None:
@@ -65,7 +65,7 @@ class Store:
             self._listing.delete(self._path(key))
 
     def _path(self, key: str) -> Path:
-        return self._folder / f"{digest(key, VERSION, self._code or pack_identity())}.h3kept"
+        return self.folder / f"{digest(key, VERSION, self._code or pack_identity())}.h3kept"
 
 
 class _Listing:

@@ -1,5 +1,6 @@
 """Wraps our own VAEs as the functions that encoding and decoding take. Each half loads at its first use."""
 
+import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
@@ -21,9 +22,18 @@ from ..weights.parts import AudioVaePart, Half, VideoVaePart
 from ..weights.upscaler import UpscalerPart
 from .context import Context
 from .deliver.decoder import Decoder
-from .deliver.decoding import DecodeFrames, DecodeSound
+from .deliver.decoding import ClipDecoder, DecodeFrames, DecodeSound
 from .encode.media import EncodeFrames, EncodeSound, Vaes
 from .encode.upscaling import upscale, upscaling_bytes
+from .forecast.timings import Timings
+from .forecast.work import (
+    canvas_of,
+    decoding_work,
+    encoding_work,
+    sound_decoding_work,
+    sound_encoding_work,
+    upscaling_work,
+)
 
 
 def own_vaes(context: Context, video: VideoVaePart, audio: AudioVaePart | None) -> Vaes:
@@ -37,14 +47,18 @@ def own_vaes(context: Context, video: VideoVaePart, audio: AudioVaePart | None) 
 def _upscale(context: Context, part: UpscalerPart, video: Tensor, canvas: Canvas, progress: Progress) -> Tensor:
     if context.networks is not None:
         context.networks.make_room(upscaling_bytes(part, video.shape[2], canvas, context.dtype))
-    return upscale(part, video, canvas, context.device, context.dtype, progress)
+    with Timings.of(context).timing(upscaling_work(part, video.shape[2], canvas_of(video), canvas)):
+        return upscale(part, video, canvas, context.device, context.dtype, progress)
 
 
 def frame_encoder(context: Context, part: VideoVaePart) -> EncodeFrames:
     vae, config = _loader(context, part, without="decoder"), part.config.encoder
+    timings = Timings.of(context)
 
     def encode_in(frames: Tensor, dtype: torch.dtype) -> Tensor:
-        return vae(video_encode_bytes(config, len(frames), dtype)).encode(frames, context.device, dtype)
+        network = vae(video_encode_bytes(config, len(frames), dtype))
+        with timings.timing(encoding_work(part, len(frames), (frames.shape[1], frames.shape[2]), dtype)):
+            return network.encode(frames, context.device, dtype)
 
     def encode(frames: Tensor) -> Tensor:
         dtype = encoding_dtype(context.device, len(frames))
@@ -63,11 +77,13 @@ def _no_sound(samples: Tensor) -> Tensor:
 
 
 def sound_encoder(context: Context, part: AudioVaePart) -> EncodeSound:
-    vae = _loader(context, part, without="decoder")
+    vae, timings = _loader(context, part, without="decoder"), Timings.of(context)
 
     def encode(samples: Tensor) -> Tensor:
-        working = audio_bytes(part.config, samples.shape[-1] // SAMPLES_PER_LATENT)
-        return vae(working).encode(samples.to(context.device)).cpu()
+        latents = samples.shape[-1] // SAMPLES_PER_LATENT
+        network = vae(audio_bytes(part.config, latents))
+        with timings.timing(sound_encoding_work(part, latents)):
+            return network.encode(samples.to(context.device)).cpu()
 
     return encode
 
@@ -75,21 +91,35 @@ def sound_encoder(context: Context, part: AudioVaePart) -> EncodeSound:
 def frame_decoder(context: Context, part: VideoVaePart, is_approximate: bool = False) -> DecodeFrames:
     """Gives the video decoder. `is_approximate` is `was_approximate` of the film that it is for."""
     vae, device = _loader(context, part, without="encoder"), context.device
-    dtype = part.decoder_dtype(device)
+    dtype, timings, begun = part.decoder_dtype(device), Timings.of(context), 0.0
 
     @cache
     def attention() -> Attend:
         return decoder_attention(part, device, dtype, context.note) if is_approximate else torch_attention
 
     def ready(working: int) -> AbstractContextManager[Any]:
-        return nullcontext(vae(working))
+        nonlocal begun
+        network, begun = vae(working), time.perf_counter()  # so that loading is not timed
+        return nullcontext(network)
 
-    return Decoder(part.config.decoder, device, dtype, ready, attention, context.note).frames()
+    def decode_window(latent: Tensor) -> Tensor:
+        pixels = decode(latent)  # whose check for overflow has waited for a GPU
+        timings.record(decoding_work(part, latent.shape[2], canvas_of(latent)), time.perf_counter() - begun)
+        return pixels
+
+    decode = Decoder(part.config.decoder, device, dtype, ready, attention, context.note).frames()
+    return decode if isinstance(decode, ClipDecoder) else decode_window
 
 
 def sound_decoder(context: Context, part: AudioVaePart) -> DecodeSound:
-    vae = _loader(context, part, without="encoder")
-    return lambda latent: vae(audio_bytes(part.config, latent.shape[-1])).decode(latent.to(context.device))
+    vae, timings = _loader(context, part, without="encoder"), Timings.of(context)
+
+    def decode(latent: Tensor) -> Tensor:
+        network = vae(audio_bytes(part.config, latent.shape[-1]))
+        with timings.timing(sound_decoding_work(part, latent.shape[-1])):
+            return network.decode(latent.to(context.device)).cpu()
+
+    return decode
 
 
 def _loader(context: Context, part: VideoVaePart | AudioVaePart, without: Half) -> Callable[[int], Any]:

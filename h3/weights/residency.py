@@ -57,14 +57,14 @@ def working_room(part: DiTPart, device: torch.device, dtype: torch.dtype) -> int
     if device.type == "cuda":
         torch.cuda.empty_cache()
     # Half of the spare memory, so that what was left for them at loading still counts if it has wavered.
-    return free_bytes(device) - _passing_bytes(part, device, dtype) - SPARE_BYTES // 2
+    return free_bytes(device) - passing_bytes(part, device, dtype) - SPARE_BYTES // 2
 
 
 def forward_bytes(part: DiTPart, rows: int, device: torch.device, dtype: torch.dtype, text_rows: int) -> int:
-    return sampling_bytes(part.config, rows, dtype.itemsize, text_rows) + _passing_bytes(part, device, dtype)
+    return sampling_bytes(part.config, rows, dtype.itemsize, text_rows) + passing_bytes(part, device, dtype)
 
 
-def _passing_bytes(part: DiTPart, device: torch.device, dtype: torch.dtype) -> int:
+def passing_bytes(part: DiTPart, device: torch.device, dtype: torch.dtype) -> int:
     """Estimates the device memory that weights take while in transit.
 
     Those are the MLP's, as read and as cast or merged, and one block's as they are fetched ahead.

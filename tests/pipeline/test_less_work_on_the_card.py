@@ -47,6 +47,14 @@ def test_low_resolution_first_and_a_finished_draft_take_their_share_of_the_flops
     assert flops["low"][UPSCALER] == flops["finish"][UPSCALER] > 0
     assert flops["low"][VIDEO_VAE] == flops["full"][VIDEO_VAE] > flops["draft"][VIDEO_VAE] > 0
 
+    ways = {"full": {"steps": 8}, "low": {"steps": 8, "low_res_steps": 6}, "draft": {"preset": "draft"}}
+    with simulated_card():
+        dry_run = render_flops.open_full_size(shared, tmp_path).dry_run
+        for name, options in ways.items():
+            forecast = dry_run.generate(render_flops.PROMPT, attention="exact", **options)
+            print(name, forecast.tflop / (flops[name].total() / 1e12))
+            assert forecast.tflop == pytest.approx(flops[name].total() / 1e12, rel=0.05)
+
 
 @pytest.fixture
 def small_card_render(shared, tmp_path, monkeypatch):

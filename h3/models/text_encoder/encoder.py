@@ -12,6 +12,7 @@ from packaging.version import Version
 from torch import Tensor
 
 from ...base.reporting import H3Error, Progress, no_progress
+from ..flops import attention_flops
 from ..prefetch import has_streams, prefetch_streamed
 from .kept_weights import KeptWeights
 from .qwen_network import QwenNetwork, WeightSource, empty_qwen, holding
@@ -103,6 +104,23 @@ class TextEncoder:
             copies += len(self._config.vision_config.deepstack_visual_indexes)
         given = sum(tensor.nbytes for tensor in (*shown.vision.values(), *shown.embedded.values()))
         return given + copies * len(shown.ids) * self.width * dtype.itemsize
+
+    def flops(self, shown: "QwenInputs") -> int:
+        """Calculates the FLOPs of encoding a prompt, with its pictures and videos."""
+        text, vision, tokens = self._config.text_config, self._config.vision_config, len(shown.ids)
+        heads = text.num_attention_heads + text.num_key_value_heads
+        weights = self.width * (3 * text.intermediate_size + 2 * heads * text.head_dim)
+        attention = attention_flops(tokens, tokens, text.num_attention_heads * text.head_dim)
+        count: int = DEPTH * (2 * tokens * weights + attention)
+        block = vision.hidden_size * (4 * vision.hidden_size + 2 * vision.intermediate_size)
+        mergers = (self._vision_weights() - vision.depth * block) // vision.spatial_merge_size**2
+        embedding = 3 * vision.temporal_patch_size * vision.patch_size**2 * vision.hidden_size
+        for kind in "image", "video":
+            for grid in shown.vision.get(f"{kind}_grid_thw", ()):
+                frames, patches = int(grid[0]), int(grid[1] * grid[2])
+                count += frames * 2 * patches * (embedding + vision.depth * block + mergers)
+                count += frames * vision.depth * attention_flops(patches, patches, vision.hidden_size)
+        return count
 
     def encode(
         self,

@@ -158,6 +158,11 @@ class Ledger:
         """Returns the hashes of all the sampled clips and of all the output files in a batch's record."""
         return self._record.clips.keys(), {entry.key for entry in self._record.all_files()}
 
+    def present_keys(self) -> set[str]:
+        """Returns the hashes of this list's output files that are still there, under whatever name."""
+        entries = (self._entry(self._folder / name) for name in self._record.files)
+        return {entry.key for entry in entries if entry is not None and entry.owner == self._owner}
+
     def kept(self, key: str) -> KeptClip | None:
         """Returns the record of a sampled clip, if its latents are still there and unchanged."""
         clip = self._record.clips.get(key)

@@ -11,8 +11,10 @@ from ...request.cells import to_seeds
 from ...request.request import BatchRequest
 from ...request.shot_list import read_shot_list, title_of
 from ..components import Components
+from ..forecast.estimate import Forecast
 from .checking import check_list, inputs_of
 from .delivering import lacks_shots, note_health, write_clips, write_film, write_overviews
+from .dry_run import dry_run_items
 from .encoding import Encodings
 from .identities import Identities
 from .items import Batch, BatchClip, Target
@@ -25,14 +27,8 @@ _NOT_FOR_ROWS = "shots", "output", "format", "save_latents"
 
 def run_batch(components: Components, request: BatchRequest) -> list[BatchClip]:
     """Makes a list of shots into a folder of clips or a film, and returns what became of each."""
-    reporter, shared = request.reporter(), _shared(request)
-    latents = None if request.save_latents is None else user_path(request.save_latents)
-    has_pictures = request.num_frames == PICTURE_FRAMES or components.has_only_h3_image
-    target = Target.of(
-        user_path(request.output), title_of(request.shots), request.format, latents, has_pictures
-    )
-    ledger = Ledger(target.folder, target.path.name if target.is_film else target.title)
-    batch = Batch(components, reporter, target, ledger, Identities(components.context.dtype))
+    batch, shared = _open(components, request), _shared(request)
+    reporter, target, ledger = batch.reporter, batch.target, batch.ledger
     with components.working(reporter):  # other threads wait for all of it
         # 1. Check every row. Nothing is written before all have passed.
         check_list(batch, read_shot_list(request.shots, reporter.note), shared)
@@ -69,6 +65,26 @@ def run_batch(components: Components, request: BatchRequest) -> list[BatchClip]:
             f"The hidden folder {target.folder / FOLDER} still holds the prompts. Do not hand it over."
         )
     return [item.result() for item in batch.items]
+
+
+def dry_run_batch(components: Components, request: BatchRequest) -> Forecast:
+    """Checks a list of shots as `run_batch` does, and returns the forecast of what is still to be made."""
+    batch, shared = _open(components, request), _shared(request)
+    with components.working(batch.reporter) as context:
+        check_list(batch, read_shot_list(request.shots, batch.reporter.note), shared)
+        present = batch.ledger.present_keys()  # a file whose row has moved is only renamed
+        missing = [item for item in batch.items if not present.issuperset(map(item.key_of, item.files))]
+        return dry_run_items(batch, context, list(batch.items) if lacks_shots(batch) else missing)
+
+
+def _open(components: Components, request: BatchRequest) -> Batch:
+    latents = None if request.save_latents is None else user_path(request.save_latents)
+    has_pictures = request.num_frames == PICTURE_FRAMES or components.has_only_h3_image
+    target = Target.of(
+        user_path(request.output), title_of(request.shots), request.format, latents, has_pictures
+    )
+    ledger = Ledger(target.folder, target.path.name if target.is_film else target.title)
+    return Batch(components, request.reporter(), target, ledger, Identities(components.context.dtype))
 
 
 def _shared(request: BatchRequest) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from ...base.reporting import Event, H3Error, Reporter
 from ...distributed.crew import ChildEnded, Crew
 from ...media.film import Film, Segment
 from ..context import Context
+from ..forecast.rehearsal import blank_latents
 from ..parallel import crew_of, job_message, lending_device, read_sampled
 from ..render import with_previews
 from ..sample.denoiser import Job, Sampled
@@ -37,6 +38,19 @@ class Sampling:
                 self._before[item] = items[index - 1]
             following = items[index + 1] if index + 1 < len(items) else None
             end = self._plan(item, end if item.seams.head else "", following).end
+
+    @property
+    def chains(self) -> int:
+        """How many of the new clips wait for no other, and so could be sampled at the same time."""
+        return sum(self._before.get(item) not in self.new for item in self.new)
+
+    def blank_job(self, item: Item, job: Job) -> Job:
+        """Joins a clip's job to its neighbours as sampling will, but with blank latents, for a dry run."""
+        if item in self._held:
+            return replace(job, masks=replace(item.seams, tail=self._held[item][1]).holding_ends(item.shape))
+        if item in self._before:
+            return item.seams.continuing(job, blank_latents(self._before[item].shape))
+        return job
 
     def run(self, previews: bool) -> None:
         batch, components = self._batch, self._batch.components

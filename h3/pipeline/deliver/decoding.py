@@ -52,22 +52,27 @@ class ClipDecoder:
         return torch.cat(list(self.groups(latent)))
 
 
+def decoding_windows(latents: int, first: int = 0) -> range:
+    """Returns the numbers of the windows that decode a clip of so many latents, from frame `first` on."""
+    count = max(1, -(-(frames_in(latents) - STILL_FRAMES) // GROUP_FRAMES))
+    return range(min(max(0, first - STILL_FRAMES) // GROUP_FRAMES, count - 1), count)
+
+
 def decode_frames(decode: DecodeFrames, latent: Tensor, first: int = 0) -> Iterator[Tensor]:
     """Decodes a video latent into [height, width, 3] frames in 0 to 1, from `first` on, a window at a time."""
     if isinstance(decode, ClipDecoder):
         frames = (frame for group in decode.groups(latent) for frame in group)
         yield from (frame.clamp(0, 1) for frame in islice(frames, first, None))
         return
-    total = frames_in(latent.shape[2])
-    windows = max(1, -(-(total - STILL_FRAMES) // GROUP_FRAMES))
+    total, windows = frames_in(latent.shape[2]), decoding_windows(latent.shape[2], first)
     tail = None
-    for window in range(min(max(0, first - STILL_FRAMES) // GROUP_FRAMES, windows - 1), windows):
+    for window in windows:
         part = latent[:, :, window * GROUP_LATENTS :][:, :, :WINDOW_LATENTS]
         pixels = decode(repeat_last(part, WINDOW_LATENTS))
         if tail is not None:
             fade_in(pixels, tail, dim=-4)
         start = window * GROUP_FRAMES
-        is_last = window == windows - 1
+        is_last = window == windows[-1]
         for frame in range(max(first, start), total if is_last else start + GROUP_FRAMES):
             yield pixels[frame - start].clamp(0, 1)
             if pixels.is_cpu and pixels[0].nbytes > _LARGE_FRAME_BYTES:

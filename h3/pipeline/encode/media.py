@@ -28,6 +28,16 @@ EncodeSound = Callable[[Tensor], Tensor]
 Upscale = Callable[[UpscalerPart, Tensor, Canvas, Progress], Tensor]
 
 
+class ShapeEncoder:
+    """A dry run's video encoder, which looks only at the frames' count and size, so that none need be read."""
+
+    def __init__(self, encode: Callable[[int, int, int], Tensor]) -> None:
+        self.of_shape = encode  # from the count, the height and the width
+
+    def __call__(self, frames: Tensor) -> Tensor:
+        return self.of_shape(*frames.shape[:3])
+
+
 class Vaes(NamedTuple):
     """The functions of the video and audio VAEs, ours or ComfyUI's, that encode media for sampling."""
 
@@ -46,7 +56,7 @@ def encode_conditions(
     for item in shot.media:
         video = audio = None
         if item.visual is not None:
-            video = encode_frames(visual_levels(item.visual))
+            video = encode_visual(encode_frames, item.visual)
         if item.sound is not None:  # padded here, because a stock VAE would crop both ends instead
             padding = -len(item.sound) % SAMPLES_PER_LATENT
             audio = encode_sound(F.pad(torch.from_numpy(item.sound.samples), (0, padding)))
@@ -68,14 +78,24 @@ def with_small_pictures(shot: Shot, conditions: Sequence[Condition], encode: Enc
     pictures = []
     for index, (item, condition) in enumerate(zip(shot.media, conditions, strict=True)):
         if item.visual is not None and index < anchored:  # from the fitted picture, so both are cropped alike
-            frames = [scaled_levels(frame, small.canvas) for frame in visual_levels(item.visual).numpy()]
-            condition = replace(condition, small=encode(torch.from_numpy(np.stack(frames))))
+            condition = replace(condition, small=encode_visual(encode, item.visual, small.canvas))
         elif item.visual is not None:
             smaller = shot.references[index - anchored].conform(small)
             if smaller.visual is not None and smaller.rows < item.rows:
-                condition = replace(condition, small=encode(visual_levels(smaller.visual)))
+                condition = replace(condition, small=encode_visual(encode, smaller.visual))
         pictures.append(condition)
     return pictures
+
+
+def encode_visual(encode: EncodeFrames, visual: Picture | Excerpt, canvas: Canvas | None = None) -> Tensor:
+    """Reads and encodes a picture or a video's excerpt, scaled to any `canvas`."""
+    if isinstance(encode, ShapeEncoder) and isinstance(visual, Excerpt):
+        size = canvas or visual.canvas
+        return encode.of_shape(grid_floor(visual.frames), size.height, size.width)
+    levels = visual_levels(visual)
+    if canvas is not None:
+        levels = torch.from_numpy(np.stack([scaled_levels(frame, canvas) for frame in levels.numpy()]))
+    return encode(levels)
 
 
 def scaled_levels(levels: NDArray[np.uint8], canvas: Canvas) -> NDArray[np.uint8]:

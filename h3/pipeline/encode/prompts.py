@@ -19,6 +19,8 @@ from ...request.qwen_inputs import QwenInputs
 from ...request.shot import Prompted, Shot
 from ...weights.parts import TextEncoderPart
 from ..context import Context
+from ..forecast.timings import Timings
+from ..forecast.work import text_work
 from ..store import Store
 
 MOST_PROMPTS = 256  # by then the read costs little beside the arithmetic, and a cancel loses the group
@@ -205,7 +207,10 @@ class _OwnEncoder:
             kept = networks.text_weights
         if kept is None and (self.between_groups.nbytes or not is_last):
             kept = self.between_groups
-        states = self._encoder.encode_group(group, device, dtype, progress, kept)
+        tokens = sum(len(shown.ids) for shown in group)
+        work = text_work(self._encoder.width, tokens, sum(map(self._encoder.flops, group)))
+        with Timings.of(self._context).timing(work):
+            states = self._encoder.encode_group(group, device, dtype, progress, kept)
         return [Text(own, shown.tags) for own, shown in zip(states, group, strict=True)]
 
     @cached_property

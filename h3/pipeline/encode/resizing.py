@@ -12,7 +12,7 @@ from ...diffusion.schedule import NO_UPSCALER
 from ...media.film import Film, Segment
 from ...weights.upscaler import UpscalerPart
 from ..deliver.decoding import decode_frames, to_levels
-from .media import Vaes, scaled_levels
+from .media import ShapeEncoder, Vaes, scaled_levels
 
 UPSCALER = "upscaler"  # among a clip's settings
 
@@ -68,6 +68,7 @@ def through_pixels(video: Tensor, canvas: Canvas, vaes: Vaes, progress: Progress
     """Decodes, scales and encodes a video latent, since the latents of two cells cannot be averaged."""
     levels = np.empty((frames_in(video.shape[2]), canvas.height, canvas.width, 3), np.uint8)
     for index, frame in enumerate(decode_frames(vaes.decode_frames, video)):
-        levels[index] = scaled_levels(to_levels(frame).numpy(), canvas)
+        if not isinstance(vaes.encode_frames, ShapeEncoder):
+            levels[index] = scaled_levels(to_levels(frame).numpy(), canvas)
         progress(index + 1, len(levels))
     return vaes.encode_frames(torch.from_numpy(levels)).to("cpu", torch.float32)

@@ -207,6 +207,12 @@ class Edit(Task):
             segments.append(replace(segment, latents=segment.latents._replace(audio=audio)))
         return replace(film, segments=tuple(segments), soundtrack=shot.soundtrack), []
 
+    def window_job(self, job: Job, number: int, given: Latents) -> Job:
+        """Builds the job that samples one time window, from the whole edit's and the window's latents."""
+        seen = [_seen_from(each, self, self.first + self.windows[number]) for each in job.conditions]
+        masks = _window_masks(self, number)
+        return Job(job.sampler.of_pass(number), job.text, list(filter(None, seen)), given, masks)
+
     def passes(self, job: Job, film: Film, index: int, sample: Callable[[Job], Sampled], log: Note) -> Film:
         part, origin = range(len(film.segments)), 0  # a film that was encoded from a video is just the stretch
         if self.scene is not None:
@@ -216,11 +222,10 @@ class Edit(Task):
         for done, number in enumerate(self.sampled):
             if len(self.sampled) > 1:
                 log(f"Window {done + 1} of {len(self.sampled)}.")
-            start, masks = self.windows[number], _window_masks(self, number)
-            seen = [_seen_from(condition, self, self.first + start) for condition in job.conditions]
-            given = timeline.take(start, self.shape)
-            made = sample(Job(job.sampler.of_pass(number), job.text, list(filter(None, seen)), given, masks))
-            timeline.put(start, made.latents, masks)
+            start = self.windows[number]
+            own = self.window_job(job, number, timeline.take(start, self.shape))
+            made = sample(own)
+            timeline.put(start, made.latents, own.masks)
         record = dict(self.record)
         if film.settings:
             record[SOURCE] = film.settings

@@ -36,7 +36,7 @@ from ...media.video import Excerpt, Frame, Video, slot_at, survey, video_seconds
 from ...request.edit import other_track_notes
 from ...request.media import Conformed, Guide
 from ...request.shot import Shot
-from ..encode.media import Vaes, clip_sound, unsampled, visual_levels
+from ..encode.media import Vaes, clip_sound, encode_visual, unsampled
 from .new import Task, segment_of
 from .seams import Seams
 
@@ -245,13 +245,11 @@ class VideoExtension(Extension):
         segments: list[Segment] = []
         for piece in self.pieces(shot.shape.canvas, self.video_fit(shot)):
             assert piece.visual is not None
-            levels = visual_levels(piece.visual)
+            shape = ClipShape(shot.shape.canvas, grid_floor(piece.visual.frames))
             samples = np.zeros((2, 0), np.float32) if piece.sound is None else piece.sound.samples
-            audio = clip_sound(samples, ClipShape(shot.shape.canvas, len(levels)), vaes.encode_sound)
-            segments.append(
-                Segment(Latents(vaes.encode_frames(levels), audio), PIECE_OVERLAP if segments else 0)
-            )
-            del levels
+            audio = clip_sound(samples, shape, vaes.encode_sound)
+            video = encode_visual(vaes.encode_frames, piece.visual)
+            segments.append(Segment(Latents(video, audio), PIECE_OVERLAP if segments else 0))
         return self._going_on(Film(tuple(segments)), shot, vaes, is_silent=self.video.track is None)
 
     def _canvas(self, shot: Shot) -> Canvas:

@@ -15,6 +15,8 @@ from ...weights.lora.stack import LoraStack
 from ...weights.parts import DiTPart, layer_bytes
 from ...weights.residency import forward_bytes, streamed_blocks, streamed_layers, weight_budget
 from ..context import Context
+from ..forecast.timings import Timings
+from ..forecast.work import loading_work
 from . import tuning
 from .denoiser import Job
 
@@ -129,7 +131,8 @@ def load_dit(
         narrowed = available - for_tuning(available)
         # No chunking is worth reading more of the model from its file at each step.
         fits_ram = in_every_step - narrowed <= _ram_budget(context)
-        return LoadedDiT(context, part, loras, merge, narrowed if fits_ram else available)
+        with Timings.of(context).timing(loading_work(part, merge)):
+            return LoadedDiT(context, part, loras, merge, narrowed if fits_ram else available)
 
     if networks is None:
         return load()

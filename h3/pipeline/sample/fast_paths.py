@@ -225,7 +225,7 @@ def _sparse_levels(job: Job, setup: Setup) -> tuple[Sigmas, ...]:
     They go by level, so that a pass which starts from a finished clip is sparse throughout.
     """
     highest = shifted(1 - _dense_fraction(setup), job.sampler.shifts.video) + 1e-6  # a step there is sparse
-    return tuple(sigmas for sigmas in job.start.schedule[job.first : job.last] if sigmas.video <= highest)
+    return tuple(sigmas for sigmas in job.sampler.schedule()[job.first : job.last] if sigmas.video <= highest)
 
 
 def _sparse_obstacle(job: Job, setup: Setup) -> Obstacle:
@@ -240,7 +240,7 @@ def _sparse_obstacle(job: Job, setup: Setup) -> Obstacle:
     return sparse_obstacle(setup.device, setup.dtype, setup.head_dim, job.rows)
 
 
-def _runs_int8(setup: Setup) -> bool:
+def runs_int8(setup: Setup) -> bool:
     return _is_int8(setup.format) and not setup.product_obstacle
 
 
@@ -249,7 +249,7 @@ def _is_int8(format: WeightFormat | None) -> bool:
 
 
 def _merge_obstacle(setup: Setup) -> Obstacle:
-    return merge_obstacle(setup.device) if _runs_int8(setup) else "merging gains only where linears run in int8"
+    return merge_obstacle(setup.device) if runs_int8(setup) else "merging gains only where linears run in int8"
 
 
 def _fusing_obstacle(setup: Setup) -> Obstacle:
@@ -270,7 +270,7 @@ def _linears(setup: Setup) -> str:
         return f"{dtype} linears"
     if setup.product_obstacle:
         return f"{dtype} linears from {setup.format} weights"
-    if _runs_int8(setup):
+    if runs_int8(setup):
         return "fused int8 linears" if setup.is_ours and not _fusing_obstacle(setup) else "int8 linears"
     return f"{setup.format} linears"
 

@@ -29,6 +29,8 @@ from ...weights.lora.stack import LoraStack
 from ...weights.parts import DiTPart, read_hints
 from ...weights.residency import working_room
 from ..context import Context
+from ..forecast.timings import Timings
+from ..forecast.work import Steps
 from . import spills
 from .denoiser import Denoiser, Engine, Job, Loop, Sampled
 from .dit_loading import LoadedDiT, is_tuned, load_dit
@@ -53,7 +55,7 @@ def plan(context: Context, part: DiTPart, job: Job, loras: LoraStack) -> FastPat
 
     for line in distillation_notes(part.fast_h3, step_heads(part, loras), job):
         context.note(line)
-    return choose_fast_paths(job, _setup(context, part, loras), context.note, agree)
+    return choose_fast_paths(job, setup_of(context, part, loras), context.note, agree)
 
 
 def sample(
@@ -68,7 +70,7 @@ def sample(
         return Denoiser(engine, context.store, context.note, agree).run(job)
 
 
-def _setup(context: Context, part: DiTPart, loras: LoraStack) -> Setup:
+def setup_of(context: Context, part: DiTPart, loras: LoraStack) -> Setup:
     device, dtype, format = context.device, context.dtype, part.weights.format("blocks.0.mlp.fc1.weight")
     obstacle = None if format is None else product_obstacle(format, device, dtype)
     has_loras = any(lora.applied for lora in loras.loras)
@@ -168,6 +170,7 @@ class LocalEngine(Engine):
             return forward(latents, sigmas, text, job.start.conditions, step_runtime, job.masks).to("cpu")
 
         def show(step: Step) -> None:
+            lap(step.done - 1)
             if colours is None:
                 progress(step.done, job.sampler.steps)
             else:
@@ -175,7 +178,9 @@ class LocalEngine(Engine):
                 self.context.tell(Event("progress", "Sampling", step.done, job.sampler.steps, preview=frame))
 
         progress(job.first, job.sampler.steps)
-        return loop(predict, show)
+        steps = Steps(dit.config, setup_of(self.context, self.part, self.loras), self.paths, job, ranks.count)
+        with Timings.of(self.context).timing_steps(steps.work) as lap:
+            return loop(predict, show)
 
     def _tuning(self, loaded: LoadedDiT, steps: int) -> Callable[[Runtime, str], Runtime]:
         """Returns a function that makes a sampling step use the chunk sizes that were timed as fastest.
@@ -193,7 +198,7 @@ class LocalEngine(Engine):
         return lambda runtime, attention: tuner.tuned(runtime, self._room, work, attention, steps)
 
     def report(self, job: Job, seconds: float) -> None:
-        setup = _setup(self.context, self.part, self.loras)
+        setup = setup_of(self.context, self.part, self.loras)
         chunking = self._tuner.summary if self._tuner else None
         self.context.log(speed_line(self.paths, job, setup, self._residency, seconds, chunking))
 

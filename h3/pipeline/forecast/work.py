@@ -1,0 +1,163 @@
+"""Describes each piece of a render's work, alike for the render that times it and the forecast that adds it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from ...base.identity import digest
+from ...diffusion.geometry import (
+    CELL,
+    GROUP_FRAMES,
+    STILL_FRAMES,
+    Canvas,
+    frames_in,
+    latent_at,
+    sound_latent_at,
+)
+from ...diffusion.schedule import HINTED, INT8, SPARSE, VSA
+from ...media.film import Film
+from ...media.footage import FADE_FRAMES, Footage
+from ...models import flops
+from ...models.dit.network import DiTConfig
+from ...models.vae.video import WINDOW_LATENTS
+from ...weights.parts import AudioVaePart, DiTPart, VideoVaePart
+from ...weights.upscaler import UpscalerPart
+from ..deliver.decoding import decoding_windows
+from ..placements.edit import Edit
+from ..sample.denoiser import Job
+from ..sample.fast_paths import FastPaths, Setup, runs_int8
+
+# What a FLOP costs beside one in 16 bits. These only lead from a timed size or attention to another, and the
+# first render with that one replaces them.
+_INT8_COST = 0.5
+_ATTENTION_COSTS = {INT8: _INT8_COST, HINTED: _INT8_COST, SPARSE: 0.2, VSA: 0.2}
+_READ_TOKENS = 2048  # reading the text encoder's weights takes about as long as so many tokens
+
+
+class Work(NamedTuple):
+    """One piece of a render, such as a sampling step or a clip's decoding."""
+
+    network: str  # names the network, its file's format and what it does
+    flops: float
+    amount: float  # to which its time is about proportional
+    mode: str = ""  # the options that change its speed
+    is_step: bool = False
+    share: float = 1  # of its time, that the user waits for: less where several devices take whole clips
+
+
+@dataclass(frozen=True)
+class Steps:
+    """The sampling steps of one job on one model."""
+
+    config: DiTConfig
+    setup: Setup
+    paths: FastPaths
+    job: Job
+    devices: int = 1  # that share each step
+    patches: tuple[str, ...] = ()  # of a host's model, that change its speed
+
+    def work(self, step: int) -> Work:
+        """Describes the step of this number, counted from 0. Its FLOPs are those of exact attention."""
+        setup, sampler = self.setup, self.job.sampler
+        attention = self.paths.attention_at(sampler.schedule()[step])
+        in_linears, in_attention = flops.dit_flops(self.config, self.job.rows)
+        amount = in_linears * (_INT8_COST if runs_int8(setup) else 1)
+        amount += in_attention * _ATTENTION_COSTS.get(attention, 1)
+        network = _named("step", self.config, str(setup.format), setup.dtype, setup.is_ours, self.devices)
+        options = {
+            "LoRAs": setup.has_loras,
+            "merged": self.paths.merges_loras,
+            "low memory": sampler.low_memory,
+        }
+        mode = ", ".join([attention, *(name for name in options if options[name]), *self.patches])
+        return Work(network, in_linears + in_attention, amount, mode, is_step=True)
+
+    def all_work(self) -> list[Work]:
+        steps = [self.work(step) for step in range(self.job.first, self.job.last)]
+        refiner = flops.refiner_flops(self.config, len(self.job.text.tags))
+        return [steps[0]._replace(flops=steps[0].flops + refiner), *steps[1:]]
+
+
+def loading_work(part: DiTPart, merges_loras: bool) -> Work:
+    network = _named("loading", part.config, str(part.weights.format("blocks.0.mlp.fc1.weight")))
+    return Work(network, 0, 1, "merged" if merges_loras else "")
+
+
+def text_work(width: int, tokens: int, text_flops: int) -> Work:
+    """Describes one read of the text encoder, for a group of prompts with so many tokens in all."""
+    return Work(_named("text", width), text_flops, _READ_TOKENS + tokens)
+
+
+def encoding_work(part: VideoVaePart, frames: int, size: tuple[int, int], dtype: torch.dtype) -> Work:
+    """Describes encoding so many frames of this height and width."""
+    count = flops.video_encode_flops(part.config.encoder, frames, *size, dtype)
+    return Work(_named("encoding", part.config.encoder, dtype), count, count)
+
+
+def upscaling_work(part: UpscalerPart, latents: int, source: Canvas, target: Canvas) -> Work:
+    count = flops.upscale_flops(part.config, latents, source, target)
+    return Work(_named("upscaling", part.config), count, count)
+
+
+def decoding_work(part: VideoVaePart, latents: int, canvas: Canvas) -> Work:
+    """Describes decoding so many video latents at once: a window, or all that a `ClipDecoder` is given."""
+    count = flops.video_decode_flops(part.config.decoder, latents, canvas)
+    return Work(_named("decoding", part.config.decoder, part.has_int8_decoder), count, count)
+
+
+def sound_encoding_work(part: AudioVaePart, latents: int) -> Work:
+    count = flops.audio_encode_flops(part.config, latents)
+    return Work(_named("sound-encoding", part.config), count, count)
+
+
+def sound_decoding_work(part: AudioVaePart, latents: int) -> Work:
+    count = flops.audio_decode_flops(part.config, latents)
+    return Work(_named("sound-decoding", part.config), count, count)
+
+
+def film_decoding_work(film: Film, video: VideoVaePart, audio: AudioVaePart | None) -> Iterator[Work]:
+    """Describes decoding a film's picture and sound. Of a video that it extends, only the new part counts."""
+    first, config = 0, video.config.decoder
+    if film.footage is not None:
+        first = round((film.footage.seconds - film.footage.origin) * film.footage.pace)
+    for start, segment in zip(film.starts, film.segments, strict=True):
+        if audio is not None:
+            yield sound_decoding_work(audio, segment.latents.audio.shape[-1])
+        skipped, latents = max(0, first - start), segment.latents.video.shape[2]
+        if skipped >= segment.new_frames:
+            continue
+        if config.is_image or config.is_sol:
+            yield decoding_work(video, latents, film.canvas)
+            continue
+        for window in decoding_windows(latents, segment.overlap + skipped):
+            if window * GROUP_FRAMES < segment.overlap + segment.new_frames:
+                yield decoding_work(video, WINDOW_LATENTS, film.canvas)
+
+
+def edit_decoding_work(edit: Edit, video: VideoVaePart, audio: AudioVaePart) -> list[Work]:
+    """Describes decoding what an edit changes in a video."""
+    last = decoding_windows(latent_at(edit.frames - 1) + 1)[-1]
+    windows = {min(max(0, window), last) for window in _windows_shown(edit.footage)}
+    pieces = [decoding_work(video, WINDOW_LATENTS, edit.shape.canvas)] * len(windows)
+    if edit.sounds:
+        pieces.append(sound_decoding_work(audio, sound_latent_at(edit.frames)))
+    return pieces
+
+
+def _windows_shown(footage: Footage) -> Iterator[int]:
+    if footage.rows is None:
+        return
+    for latent in footage.rows.any(axis=(1, 2)).nonzero()[0].tolist():
+        # A frame at a group's start fades in from the window before.
+        yield (frames_in(latent) - FADE_FRAMES - STILL_FRAMES) // GROUP_FRAMES
+        yield (frames_in(latent + 1) - 1 + FADE_FRAMES) // GROUP_FRAMES
+
+
+def canvas_of(latent: torch.Tensor) -> Canvas:
+    return Canvas(latent.shape[4] * CELL, latent.shape[3] * CELL)
+
+
+def _named(task: str, *network: object) -> str:
+    return f"{task}-{digest(network)[:12]}"
