@@ -66,7 +66,6 @@ def test_its_memory_is_the_peak_of_the_render(shared, full_size, short_cuts, opt
         clip = pipe.generate(**REQUEST | options)
         if clip.num_frames == 39:  # a longer clip's decoding takes no more
             deque(clip.frames(), maxlen=0)
-        print(forecast, getattr(forecast, figure), card.tally.peak_bytes / 1e9)
         assert getattr(forecast, figure) == pytest.approx(card.tally.peak_bytes / 1e9, rel=0.15)
 
 
@@ -79,5 +78,4 @@ def test_it_reads_no_weights_and_says_what_a_small_card_could_make(shared, full_
         forecast = dry_run.generate(**REQUEST, num_frames=362)
         assert not forecast.fits and len(forecast.would_fit) == 2
         assert all(dry_run.generate(**REQUEST | size).fits for size in forecast.would_fit)
-    print(forecast, sum(sizes), len(sizes))
     assert sum(sizes) < 1e6  # of 35 GB: the layers' formats, and the table that tells FL2VA from Ref2VA

@@ -160,7 +160,7 @@ def test_a_change_to_any_one_input_is_sampled_afresh(models, tmp_path, calls, mo
 )
 def test_a_damaged_state_costs_only_the_resume(tiny, tmp_path, spoil):
     first = rendered(tiny, tmp_path)
-    for path in (tmp_path / "state").iterdir():
+    for path in (tmp_path / "state").rglob("*.*"):
         path.write_bytes(spoil(path.read_bytes()))
     assert sum("is damaged" in note for note in h3(*request(tiny, tmp_path))["notes"]) == 2
     assert distance(saved_latents(tmp_path / "latents"), first) == 0
@@ -168,12 +168,12 @@ def test_a_damaged_state_costs_only_the_resume(tiny, tmp_path, spoil):
 
 def test_a_full_disk_costs_only_the_resume(tiny, tmp_path, monkeypatch):
     def full(descriptor):
-        if list((tmp_path / "state").glob("*.part")):
+        if list((tmp_path / "state").rglob("*.part")):
             raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(os, "fsync", full)
     (note,) = h3(*request(tiny, tmp_path))["notes"]
-    assert "No space left on device" in note and not names_in(tmp_path / "state")
+    assert "No space left on device" in note and not list((tmp_path / "state").rglob("*.*"))
     (tmp_path / "file").touch()
     assert "cannot be kept" in h3(*request(tiny, tmp_path, state_dir=tmp_path / "file"))["notes"][0]
 
