@@ -34,8 +34,7 @@ _FROM_FOLDER = "from the model's folder"
 
 def part_inputs() -> list[io.Input]:
     def part(name: str, tooltip: str) -> io.Combo.Input:
-        others = [catalogue.DEMO, *catalogue.TINY] if PART_INPUTS[name] is Kind.DIT else [_FROM_FOLDER]
-        return io.Combo.Input(name, [*catalogue.entries(PART_INPUTS[name]), *others, NONE], tooltip=tooltip)
+        return io.Combo.Input(name, _choices(PART_INPUTS[name]), tooltip=tooltip)
 
     return [
         part("diffusion_model", "FL2VA for text and keyframes, Ref2VA for references. Safetensors or GGUF."),
@@ -43,6 +42,24 @@ def part_inputs() -> list[io.Input]:
         part("video_vae", "H3's video VAE, or a light one."),
         part("audio_vae", "H3's audio VAE."),
     ]
+
+
+def _choices(kind: Kind) -> list[str]:
+    others = [catalogue.DEMO, *catalogue.TINY] if kind is Kind.DIT else [_FROM_FOLDER]
+    return [*catalogue.entries(kind), *others, NONE]
+
+
+def check_parts(*names: str | None) -> bool | str:
+    """Checks the names of the four parts for `validate_inputs`, and gives a line for each missing file.
+
+    A linked input is None here, and is checked later.
+    """
+    lines = []
+    for kind, name in zip(PART_INPUTS.values(), names, strict=True):
+        choices = _choices(kind)
+        if name is not None and name not in choices:
+            lines.append(catalogue.why_unlisted(kind, name, choices))
+    return "\n".join(lines) or True
 
 
 def reading_inputs() -> list[io.Input]:
@@ -119,6 +136,16 @@ class Loader(io.ComfyNode):
                 io.Vae.Output("audio_vae", tooltip="The audio VAE."),
             ],
         )
+
+    @classmethod
+    def validate_inputs(
+        cls,
+        diffusion_model: str | None = None,
+        text_encoder: str | None = None,
+        video_vae: str | None = None,
+        audio_vae: str | None = None,
+    ) -> bool | str:
+        return check_parts(diffusion_model, text_encoder, video_vae, audio_vae)
 
     @classmethod
     def fingerprint_inputs(cls, tokenizer: str = AUTOMATIC, **names: str) -> object:

@@ -5,10 +5,12 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..h3.weights.kinds import QKV_ORDERS
+from ..h3.base.reporting import H3Error
+from ..h3.weights.kinds import QKV_ORDERS, Kind
 from ..h3.weights.lora.files import open_lora
 from ..h3.weights.lora.pruned import open_time_embedding
 from ..h3.weights.lora.stack import LoraChoice
+from .host.catalogue import where_to_get
 from .host.lora import apply_lora, find_lora, lora_names
 from .loader import AUTOMATIC
 from .schema import RARE, fingerprint, output, schema, verdict
@@ -64,7 +66,7 @@ class Lora(io.ComfyNode):
 
         def check() -> None:
             if lora_name is not None:
-                open_lora(find_lora(lora_name, "lora_name"))
+                open_lora(_find(lora_name))
             if path := _find_embedding(time_embedding):
                 open_time_embedding(path)
 
@@ -91,10 +93,18 @@ class Lora(io.ComfyNode):
         skip_adaln: bool = False,
         qkv_order: Any = AUTOMATIC,
     ) -> io.NodeOutput:
-        path, embedding = find_lora(lora_name, "lora_name"), _find_embedding(time_embedding)
+        path, embedding = _find(lora_name), _find_embedding(time_embedding)
         order = None if qkv_order == AUTOMATIC else qkv_order
         patched, notes = apply_lora(model, LoraChoice(path, strength, embedding, skip_adaln, order))
         return output(patched, notes=notes)
+
+
+def _find(name: str) -> Path:
+    """Finds the LoRA of this name. If it is missing and a known file, the refusal says where to get it."""
+    try:
+        return find_lora(name, "lora_name")
+    except H3Error as error:
+        raise H3Error(where_to_get(name, Kind.LORA, lora_names()) or str(error)) from None
 
 
 def _find_embedding(name: str | None) -> Path | None:

@@ -12,7 +12,6 @@ js/templates.js shows `note_zh` and `title_zh` to those who read Chinese.
 
 import json
 import math
-import re
 import sys
 import tempfile
 import uuid
@@ -21,6 +20,7 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageOps
 
+from comfyui_h3.h3.weights.downloads import IMAGE_LICENCE, LICENCE, PUBLISHED
 from comfyui_h3.harness.server import start_server
 from support import browser
 from support.chain_layout import arrange_chain, is_chain
@@ -31,25 +31,14 @@ from support.layout import CHINESE, TITLE, arrange
 
 SCREENSHOT = EXAMPLES.parent / "docs" / "images" / "canvas.png"
 SMALL_WINDOW, THUMBNAIL_WINDOW, SCREENSHOT_WINDOW = (640, 480), (1000, 800), (2200, 1200)
-REPOSITORY = "https://huggingface.co/Comfy-Org/MiniMax-H3/resolve/main"
-IMAGE_REPOSITORY = "https://huggingface.co/Comfy-Org/MiniMax-H3-Image/resolve/main"
-# Each kind of file: its folder in ComfyUI, and where ComfyUI's own templates get it.
-DOWNLOADS = {
-    r"minimax_h3_(fl2va|ref2va)_\w+": ("diffusion_models", f"{REPOSITORY}/diffusion_models"),
-    r"qwen3vl_32b_minimax_h3_\w+": ("text_encoders", f"{REPOSITORY}/text_encoders"),
-    r"minimax_h3_(video|audio)_vae_\w+": ("vae", f"{REPOSITORY}/vae"),
-    r"minimax_h3_image_pruned_\w+": ("diffusion_models", f"{IMAGE_REPOSITORY}/diffusion_models"),
-    r"minimax_h3_image_vae_\w+": ("vae", f"{IMAGE_REPOSITORY}/vae"),
-    r"minimax_h3_fl2v_turbo.*": ("loras", "https://huggingface.co/lightx2v/Minimax-h3-Turbo/resolve/main"),
-}
-_LICENCE = "(https://huggingface.co/MiniMaxAI/MiniMax-H3)"
+_LICENCE = f"({LICENCE})"
 BEFORE_DOWNLOADING = {
     "en": f"The model files take **about 40 GB**. Read [MiniMax's licence]{_LICENCE} before you download them: "
     "it limits where and how they may be used. The `tiny` template needs none.",
     "zh": f"模型文件共 **约 40 GB**。下载前请先阅读 [MiniMax 的许可协议]{_LICENCE}：它对使用地区和用途有限制。"  # noqa: RUF001
     "`tiny` 模板无需下载。",
 }
-_IMAGE_LICENCE = "(https://huggingface.co/MiniMaxAI/MiniMax-H3-Image)"
+_IMAGE_LICENCE = f"({IMAGE_LICENCE})"
 BEFORE_DOWNLOADING_H3_IMAGE = {
     "en": f" H3-Image's two files come under [a licence of their own]{_IMAGE_LICENCE}. Read that first too.",
     "zh": f"H3-Image 的两个文件另有[自己的许可协议]{_IMAGE_LICENCE}，也请先阅读。",  # noqa: RUF001
@@ -78,7 +67,7 @@ _PREPARE = """([prompt, notes]) => {
         const paragraphs = texts.flatMap(({value}) => value.split("\\n"));
         const lines = paragraphs.reduce((sum, {length}) => sum + (Math.ceil(length / 60) || 1), 0);
         const longest = Math.max(...widgets.map(({value}) => `${value}`.length));
-        const least = longest > 45 ? 500 : longest > 36 ? 440 : 290;
+        const least = node.type === "H3PackDoctor" ? 640 : longest > 45 ? 500 : longest > 36 ? 440 : 290;
         const room = Math.min(18 * lines, 400);
         const hasPicture = /^Load(Image|Video)/.test(node.type); // which may or may not have arrived yet
         node.setSize([Math.max(width, least), hasPicture ? 380 : height + room]);
@@ -123,12 +112,8 @@ def texts(prompt, key):
 
 
 def downloads(values):
-    return [
-        {"name": value, "url": f"{source}/{value}", "directory": folder}
-        for value in values
-        for pattern, (folder, source) in DOWNLOADS.items()
-        if re.fullmatch(rf"{pattern}\.safetensors", str(value))
-    ]
+    files = [PUBLISHED[value] for value in values if str(value) in PUBLISHED]
+    return [{"name": file.name, "url": file.url, "directory": file.folder} for file in files]
 
 
 def show(page, workflow):

@@ -1,8 +1,8 @@
 """Finding H3's weights in ComfyUI's model folders, under the names that H3 Loader offers."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import lru_cache
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
 import folder_paths
@@ -10,6 +10,7 @@ import folder_paths
 from ...h3.base.reporting import H3Error
 from ...h3.weights.demo import DEMO_MODEL
 from ...h3.weights.detection import COMFY_FOLDERS, PART_FOLDERS, kind_of, may_be
+from ...h3.weights.downloads import PUBLISHED
 from ...h3.weights.embeddings import FOLDER, Embeddings
 from ...h3.weights.folders import is_named_like_h3
 from ...h3.weights.kinds import WEIGHT_SUFFIXES, Kind
@@ -51,12 +52,29 @@ def find(kind: Kind, name: str) -> Entry:
     if kind is Kind.DIT and name in TINY:
         folder = ensure_tiny(own_folder() / "tiny")
         return Entry(folder / TINY[name], folder)
-    if (entry := entries(kind).get(name)) is None:
-        raise H3Error(
-            f"{name!r} is not an H3 {kind} in ComfyUI's {COMFY_FOLDERS[kind][0]} or diffusers folder. "
-            "Pick one from the list."
-        )
-    return entry
+    listed = entries(kind)
+    if name not in listed:
+        raise H3Error(why_unlisted(kind, name, listed))
+    return listed[name]
+
+
+def why_unlisted(kind: Kind, name: str, listed: Collection[str]) -> str:
+    """Words the refusal of a name that is not among the `listed` weights of its kind."""
+    return where_to_get(name, kind, listed) or (
+        f"{name!r} is not an H3 {kind} in ComfyUI's {COMFY_FOLDERS[kind][0]} or diffusers folder. "
+        "Pick one from the list."
+    )
+
+
+def where_to_get(name: str, kind: Kind, listed: Collection[str]) -> str | None:
+    """Says where a missing published file is: in a subfolder, or still to be downloaded. None for any other."""
+    file = PUBLISHED.get(PureWindowsPath(str(name)).name)  # which takes either slash
+    if file is None or file.folder != COMFY_FOLDERS[kind][0]:
+        return None
+    for other in listed:
+        if PureWindowsPath(other).name == file.name:
+            return f"{name} is missing, but the list has {other}. Pick that."
+    return f"{file.name} is missing. Put it in models/{file.folder}, from {file.url}"
 
 
 def embeddings() -> Embeddings:
