@@ -7,6 +7,8 @@ if TYPE_CHECKING:
     from .h3.base.reporting import Cancelled, Event, H3Error, RankLost
     from .h3.pipeline.batch.items import BatchClip
     from .h3.pipeline.clip import Clip
+    from .h3.pipeline.doctor.api import doctor
+    from .h3.pipeline.doctor.report import DoctorReport
     from .h3.pipeline.forecast.estimate import Forecast
     from .h3.pipeline.pipeline import H3Pipeline
     from .h3.request.request import Trim
@@ -16,6 +18,7 @@ __all__ = [
     "BatchClip",
     "Cancelled",
     "Clip",
+    "DoctorReport",
     "Event",
     "Forecast",
     "H3Error",
@@ -23,6 +26,7 @@ __all__ = [
     "RankLost",
     "TrainedLora",
     "Trim",
+    "doctor",
     "finetune",
     "train",
 ]
@@ -32,6 +36,7 @@ _MODULES = {
     "BatchClip": "pipeline.batch.items",
     "Cancelled": "base.reporting",
     "Clip": "pipeline.clip",
+    "DoctorReport": "pipeline.doctor.report",
     "Event": "base.reporting",
     "Forecast": "pipeline.forecast.estimate",
     "H3Error": "base.reporting",
@@ -39,6 +44,7 @@ _MODULES = {
     "RankLost": "base.reporting",
     "TrainedLora": "training.api",
     "Trim": "request.request",
+    "doctor": "pipeline.doctor.api",
     "finetune": "training.api",
     "train": "training.api",
 }

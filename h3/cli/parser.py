@@ -12,7 +12,7 @@ from ..distributed.launch import Result
 from ..request.request import BridgeRequest, EditRequest, ExtendRequest, NewRequest, RedoRequest, RefineRequest
 from ..training.launch import run_training
 from ..training.request import FinetuneRequest, RewardRequest
-from . import describing, films, toys
+from . import describing, doctor, films, toys
 from .flags import LORA_OPTIONS, add_flags
 from .render import add_batch_flags, add_render_flags, batch, render
 
@@ -38,6 +38,7 @@ _OTHERS = {
     films.decode: films.add_decode_flags,
     describing.check: describing.add_check_flags,
     describing.inspect: describing.add_inspect_flags,
+    doctor.doctor: doctor.add_doctor_flags,
     toys.demo: toys.add_demo_flags,
     toys.tiny: toys.add_tiny_flags,
 }

@@ -69,9 +69,14 @@ def obstacle(
     if backend() == "cuda":
         if too_old := _too_old(device, capability):
             return too_old
-        if int((torch.version.cuda or "0").split(".")[0]) < _CUDA:
+        if needs_later_cuda():
             return f"it needs a PyTorch for CUDA {_CUDA}, and this one is for {torch.version.cuda}"
-    return lacking(function) or _unloaded() or _declined(device, function, dtype)
+    return lacking(function) or unloaded() or _declined(device, function, dtype)
+
+
+def needs_later_cuda() -> bool:
+    """Says whether this PyTorch is for an older CUDA than comfy-kitchen's kernels are."""
+    return int((torch.version.cuda or "0").split(".")[0]) < _CUDA
 
 
 def nvidia_obstacle() -> Obstacle:
@@ -92,7 +97,8 @@ def _too_old(device: torch.device, capability: tuple[int, int]) -> Obstacle:
     return f"it needs a card of compute capability {capability[0]}.{capability[1]} or later"
 
 
-def _unloaded() -> Obstacle:
+def unloaded() -> Obstacle:
+    """Says why the installed comfy-kitchen has none of its compiled kernels, or None if it has them."""
     from comfy_kitchen import registry
 
     if registry.is_available(backend()):
@@ -152,6 +158,11 @@ def trial(
 
 def failed_trials() -> list[str]:
     return [verdict for verdict in _verdicts.values() if verdict]
+
+
+def failure_of(name: str) -> Obstacle:
+    """Returns how a trial of this name failed, or None if none has."""
+    return next((verdict for key, verdict in _verdicts.items() if verdict and key[0] == name), None)
 
 
 def noise(*shape: int, seed: int = 0) -> Tensor:

@@ -32,7 +32,7 @@ class Download(NamedTuple):
         Windows has curl too, but in PowerShell that name alone is another command. No word needs quotes.
         """
         program = "curl.exe" if sys.platform == "win32" else "curl"
-        return f"{program} -fL -C - --create-dirs -o {self.target} {self.url}"
+        return " ".join([program, "-fL", "-C", "-", "--create-dirs", "-o", self.target, self.url])
 
 
 def _url(repository: str, path: str) -> str:

@@ -8,7 +8,15 @@ import pytest
 from PIL import Image
 
 from support.current import official_templates
-from support.examples import EXAMPLES, NAMES, api_form, canvas_form, example_models, shrunk  # noqa: F401
+from support.examples import (
+    EXAMPLES,
+    NAMES,
+    RENDERS,
+    api_form,
+    canvas_form,
+    example_models,  # noqa: F401
+    shrunk,
+)
 
 SLOW = "finetune", "train", "picture_edit"
 
@@ -40,7 +48,7 @@ def check_image(path, shot):
 @pytest.mark.usefixtures("example_models")
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(name, marks=pytest.mark.slow if name in SLOW else ()) for name in NAMES],
+    [pytest.param(name, marks=pytest.mark.slow if name in SLOW else ()) for name in RENDERS],
 )
 def test_example_runs_to_a_playable_file(server, name):
     prompt = shrunk(api_form(name))

@@ -15,6 +15,7 @@ from .model_files import AUDIO_VAE, DIT, QWEN, REFERENCE_DIT, TOKENIZER, VIDEO_V
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "example_workflows"
 NAMES = sorted(path.stem for path in (EXAMPLES / "api").glob("*.json"))
+RENDERS = [name for name in NAMES if name != "doctor"]  # those that end in a picture or a video
 STILL_FRAMES = 5
 _STAND_INS = {
     "diffusion_models/minimax_h3_fl2va_pruned_int8_convrot.safetensors": DIT,

@@ -14,6 +14,7 @@ _TALLEST_COLUMN = 1000
 _MORE_ROOM = {
     "H3PackExport": 400,
     "H3PackDecode": 170,
+    "H3PackDoctor": 400,
     "H3PackReference": 120,
     "H3PackRefine": 200,
     "H3PackTrain": 300,
@@ -25,6 +26,8 @@ def stage_of(node):
     """Told from its sockets, so that a new node needs no entry here."""
     gives = {slot["type"] for slot in node.get("outputs", ())}
     takes = {slot["type"] for slot in node.get("inputs", ()) if slot.get("link") is not None}
+    if node["type"] == "H3PackDoctor":  # beside the note, with the window's height for its report
+        return "Output"
     if gives & {"MODEL", "CLIP", "VAE"} or not (gives or takes):
         return "Models"
     if "H3PACK_SHOT" in gives:

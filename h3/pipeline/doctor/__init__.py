@@ -1,0 +1,1 @@
+"""The doctor: checks of an install, and the files that it lacks."""
