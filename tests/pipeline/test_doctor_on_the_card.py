@@ -69,6 +69,8 @@ def test_an_empty_folder_leads_to_files_that_load_and_fit(shared, tmp_path, giga
         report = on_card(tmp_path)
         assert card.tally.calls["sage_sdpa"] > 3 and report.figures["timing"]["is_full_size"]
     assert [finding.text for finding in wrong(report)] == ["Files that H3 needs are missing: 7."]
+    timed = report.figures["timing"]
+    assert timed["step_seconds"] == pytest.approx(50 * timed["seconds"], rel=0.01)
     assert "Community License" in str(report) and "40.1 GB in all" in str(report)
 
     follow(report, tmp_path, shared)

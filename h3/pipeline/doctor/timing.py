@@ -16,6 +16,7 @@ from ...diffusion.schedule import Sigmas
 from ...models.attention.approximate import int8_attention
 from ...models.dit.block import MATRICES, BlockConfig
 from ...models.dit.network import DiT, DiTConfig, Text
+from ...models.flops import dit_flops
 from ...models.kitchen import noise
 from ...models.linears import QuantisedLinear, without_weights
 from ...models.quant.quantised import Quantised
@@ -45,7 +46,8 @@ def time_block(device: torch.device, dtype: torch.dtype, is_full_size: bool, has
     block, shape, text_rows = _SMALL_BLOCK, _SMALL_CLIP, _SMALL_TEXT_ROWS
     if is_full_size:
         block, shape, text_rows = H3.block, USUAL_CLIP, TEXT_ROWS
-    dit = _random_dit(replace(H3, block=block, depth=1, refiner_depth=0), device, dtype, is_full_size)
+    config = replace(H3, block=block, depth=1, refiner_depth=0)
+    dit = _random_dit(config, device, dtype, is_full_size)
     latents = Latents(noise(*shape.video_latent), noise(*shape.audio_latent))
     text = Text(_values((text_rows, block.width), device, dtype), torch.full((text_rows,), Tag.TEXT))
 
@@ -53,8 +55,8 @@ def time_block(device: torch.device, dtype: torch.dtype, is_full_size: bool, has
     int8_seconds = _quickest(dit, latents, text, int8_attention) if has_int8 and is_full_size else None
     del dit, text
     empty_caches(device)
-    share = _flops(block, shape.rows + text_rows) / _flops(H3.block, USUAL_ROWS)
-    return BlockTime(is_full_size, seconds, int8_seconds, H3.depth * seconds / share)
+    share_of_a_step = sum(dit_flops(config, shape.rows + text_rows)) / sum(dit_flops(H3, USUAL_ROWS))
+    return BlockTime(is_full_size, seconds, int8_seconds, seconds / share_of_a_step)
 
 
 def check_time(timed: BlockTime) -> Iterator[Finding]:
@@ -125,7 +127,3 @@ def _values(shape: tuple[int, ...], device: torch.device, dtype: torch.dtype, sc
     rows, columns = shape
     distinct = (scale * noise(_DISTINCT_ROWS, columns)).to(device, dtype)
     return distinct.repeat(-(-rows // _DISTINCT_ROWS), 1)[:rows]
-
-
-def _flops(block: BlockConfig, rows: int) -> int:
-    return 2 * rows * block.matrix_weights + 4 * rows**2 * block.attention_width
