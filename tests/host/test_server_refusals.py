@@ -31,11 +31,12 @@ def _nothing_cached(server):
         ({"shot": {"num_frames": 3604}}, "out of range"),
         ({"sampler": {"steps": 1001}}, "steps"),
         ({"loader": {"diffusion_model": "../elsewhere"}}, "../elsewhere"),
-        ({"loader": {"video_vae": "https://example.invalid/vae.safetensors"}}, "video_vae"),
+        ({"loader": {"video_vae": "https://example.invalid/vae.safetensors"}}, "not an H3 video VAE"),
     ],
 )
 def test_a_typed_value_is_refused_before_it_is_queued(server, change, words):
-    (refusal,) = server.refusal(clip_graph(**change)).splitlines()
+    # ComfyUI repeats a node's own refusal after the name of each input that was checked.
+    (refusal,) = {line.split(" - ", 1)[-1] for line in server.refusal(clip_graph(**change)).splitlines()}
     assert words in refusal
 
 
