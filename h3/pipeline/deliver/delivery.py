@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, nullcontext
 from dataclasses import replace
+from fractions import Fraction
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
@@ -15,6 +16,7 @@ from ...base.memory import trim_heap
 from ...base.reporting import Note, Progress
 from ...base.writing import whole_file
 from ...diffusion.geometry import FPS, STILL_FRAMES, samples_in
+from ...media.footage import Footage
 from ...media.footage_formats import check_has_sound, format_for, format_notes
 from ...media.footage_writer import write_footage
 from ...media.formats import (
@@ -29,6 +31,7 @@ from ...media.formats import (
 from ...media.numbered import write_numbered
 from ...media.otio import shot_path
 from ...media.pixels import Pixels
+from ...media.sound import stream_sound
 from ...media.stills import write_still
 from ...media.writer import sound_rate, write_frames, write_sound
 from ...request.request import Delivery
@@ -233,7 +236,22 @@ def _meter(played: Playback, sound: Tensor | None) -> HealthMeter:
     if sound is not None and (footage is None or footage.sounds):
         rate = round(film.sample_rate * FPS / film.pace)  # the samples in 24 of the film's frames
         meter.add_sound(sound[:, samples_in(own, rate) :].numpy(), rate)
+    elif sound is not None and footage is not None and footage.has_sound:
+        _measure_kept_sound(meter, played, footage, own)
     return meter
+
+
+def _measure_kept_sound(meter: HealthMeter, played: Playback, footage: Footage, first: int) -> None:
+    """Measures the video's own sound, where it plays under the film from that frame on."""
+    rate, layout = footage.own_sound_form()
+    start = max(footage.origin + first / footage.pace, Fraction(0))
+    stop = min(footage.origin + played.film.frames / footage.pace, footage.seconds, played.seconds)
+    meter.is_sound_kept = True
+    with closing(
+        stream_sound(footage.video.track, start, round((stop - start) * rate), rate, layout)
+    ) as pieces:
+        for piece in pieces:
+            meter.add_sound(piece, round(rate * FPS / footage.pace))
 
 
 @torch.no_grad()

@@ -48,7 +48,7 @@ class SegmentLevels:
 
     def __str__(self) -> str:
         picture = f"brightness {self.brightness:.1f}, contrast {self.contrast:.1f}"
-        if self.loudness is None:  # there is no sound, or only the user's own, which is not measured
+        if self.loudness is None:
             return picture
         return f"{picture}, loudness {self.loudness:.1f} dB"
 
@@ -124,6 +124,7 @@ class HealthMeter:
         self._segments = [_Sums() for _ in range(len(self._cuts) + 1)]
         self._steps: list[Steps] = []
         self._frames = self._black_frames = self._sound_position = self._clipped = 0
+        self.is_sound_kept = False  # it is the user's own video's, so nothing in it is the model's fault
 
     def add_frame(self, frame: NDArray[np.uint8]) -> None:
         """Measures the next frame: [height, width, 3] RGB, of the same size as the others."""
@@ -200,7 +201,7 @@ class HealthMeter:
             )
 
     def _sound_warnings(self, samples: int) -> Iterator[str]:
-        if not samples:
+        if not samples or self.is_sound_kept:
             return
         is_own = self._film is not None and self._film.soundtrack is not None
         loudness = _decibels(sum(sums.energy for sums in self._segments) / samples)
