@@ -2,6 +2,7 @@
 
 import json
 import operator
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -14,7 +15,14 @@ from ...media.film import EDIT, SKIPPED, Film, Segment
 from ...media.sound import MAX_RATE, MIN_RATE, Recording
 from ...media.soundtrack import Soundtrack
 from ...request.request import SUFFIXES
-from ...weights.tensor_files import TensorFiles, as_safetensors, is_tensor_file, open_file, read_header
+from ...weights.tensor_files import (
+    StoredTensor,
+    TensorFiles,
+    as_safetensors,
+    is_tensor_file,
+    open_file,
+    read_header,
+)
 
 FORMAT = "h3pack.latents"
 VERSION = 3
@@ -78,11 +86,21 @@ def saving_notes(film: Film) -> list[str]:
 
 def load_film(path: Path) -> Film:
     """Reads a latents file, or a plain file of `video` and `audio` as a script would write it."""
+    return _load(path, StoredTensor.read)[0]
+
+
+def load_outline(path: Path) -> tuple[Film, list[StoredTensor]]:
+    """Reads a film whose latents are only shapes, and says where each clip's video latent is stored."""
+    film, files = _load(path, StoredTensor.meta)
+    return film, [files.tensors[f"{prefix}video"] for prefix in _prefixes(len(film.segments))]
+
+
+def _load(path: Path, read: Callable[[StoredTensor], torch.Tensor]) -> tuple[Film, TensorFiles]:
     if path.suffix.lower() in SUFFIXES and not is_tensor_file(path):
         raise H3Error(f"{path} is not a latents file, as --save-latents or H3 Save Latent writes one.")
     files = open_file(path)
     try:
-        return _read(files)
+        return _read(files, read), files
     except H3Error as error:
         raise H3Error(f"Cannot open {path}: {error}") from None
     except (ValueError, KeyError, TypeError, RecursionError):
@@ -109,7 +127,7 @@ def saved_canvas(path: Path) -> Canvas:
 LATENTS = Kind("a latents file", holds_latents)
 
 
-def _read(files: TensorFiles) -> Film:
+def _read(files: TensorFiles, read: Callable[[StoredTensor], torch.Tensor]) -> Film:
     # The version comes first, since a later one may name its tensors differently.
     version = int(files.metadata.get("format_version", VERSION))
     if version > VERSION and files.metadata.get("format", FORMAT) == FORMAT:
@@ -128,7 +146,7 @@ def _read(files: TensorFiles) -> Film:
     clips = zip(_prefixes(len(overlaps)), overlaps, spares, strict=True)
     segments = tuple(
         Segment(
-            Latents(*(unread.pop(prefix + name).read().float() for name in Latents._fields)),
+            Latents(*(read(unread.pop(prefix + name)).float() for name in Latents._fields)),
             overlap,
             index in cuts,
             operator.index(spare),
