@@ -12,6 +12,7 @@ from comfy_api.latest import InputImpl, io
 
 from ..h3.base.reporting import H3Error, no_notes
 from ..h3.diffusion.geometry import MAX_FRAMES
+from ..h3.media.film import Film
 from ..h3.media.footage_formats import better_format, describe_losses, format_for
 from ..h3.media.formats import (
     FORMATS,
@@ -33,6 +34,8 @@ from ..h3.request.request import QUIETEST, Delivery
 from . import loader
 from .host.data import Latent, to_film
 from .host.graph import makes_picture, source_of
+from .host.lists import ListWatch
+from .host.results import Element, saved_result, temporary_result
 from .host.storage import as_output, check_prefix, new_output_file, output_name, wants_metadata
 from .host.vae import check_not_swapped, check_vaes, frame_decoder, sound_decoder
 from .host.watching import progress_bar, releasing_memory
@@ -42,6 +45,7 @@ _MOST_FRAMES = 100 * MAX_FRAMES
 _CHOICES = {f"{format.suffix[1:]} ({format.label})": format for format in FORMATS if format.suffix != ".jpeg"}
 _MAY_BE_EMPTY = "trim_to", "size", "fps", "loudness"
 _PLAYED = "h264", "vp9"  # by any browser
+_DECODING = ListWatch()
 
 
 def _sources() -> list[io.Input]:
@@ -109,6 +113,13 @@ class Decode(io.ComfyNode):
                 *_trim_inputs(),
                 *option_inputs(Delivery, ["match_color", "drop_unsupported"], **RARE),
                 *_conversion_inputs(),
+                *option_inputs(
+                    Delivery,
+                    ["metadata"],
+                    **RARE,
+                    tooltip="Store the prompt and the settings in the video. Save Video adds the workflow "
+                    "either way, so use H3 Export for a file with neither.",
+                ),
             ],
             outputs=[
                 io.Video.Output("video", tooltip="The MP4, with its sound, for Save Video."),
@@ -121,6 +132,7 @@ class Decode(io.ComfyNode):
     def check_lazy_status(cls, samples: Latent | None, vae: Any, audio_vae: Any, **saving: Any) -> list[str]:
         _delivery_of(saving)
         _check_format(cls.hidden, samples, H264)
+        _DECODING.expect()
         return _next_to_decode_with(cls.hidden, samples, vae=vae, audio_vae=audio_vae)
 
     @classmethod
@@ -139,14 +151,17 @@ class Decode(io.ComfyNode):
                 frame_decoder(vae, played.film, notes.append),
                 sound,
                 crf=delivery.crf,
-                tags=settings_tags(played.settings) if wants_metadata() else {},
+                tags=settings_tags(played.settings) if delivery.metadata and wants_metadata() else {},
                 progress=progress_bar(),
                 note=notes.append,
             )
         file.seek(0)
         heard, rate = played.delivered_sound(sound, WAV, no_notes)
         audio = {"waveform": torch.from_numpy(heard)[None], "sample_rate": rate}
-        return output(InputImpl.VideoFromFile(file), audio, notes=notes + health.lines())
+        result = output(InputImpl.VideoFromFile(file), audio, notes=notes + health.lines())
+        if _DECODING.has_several():  # Save Video shows one clip of a list, and does not say which
+            result.ui["results"] = [temporary_result(played.film, file.getvalue(), bool(health.warnings))]
+        return result
 
 
 class DecodeImage(io.ComfyNode):
@@ -312,11 +327,31 @@ class Export(io.ComfyNode):
         for line in *(health.lines() if health else ()), f"Saved as {output_name(path)}{inside}":
             notes.append(line)
         result = output(notes=notes)
-        result.ui["files"] = saved = [as_output(frame_path(path, 1) if is_numbered(path) else path)]
-        if kind is TIMELINE:
-            saved += map(as_output, listed_media(path))
-        elif kind.picture is None:
-            result.ui["audio"] = saved
-        elif kind.sound is None or kind.name in _PLAYED:
-            result.ui |= {"images": saved, "animated": (kind.sound is not None,)}
+        result.ui |= _for_the_canvas(played.film, path, kind, name)
         return result
+
+
+def _for_the_canvas(film: Film, path: Path, format: FileFormat, name: Path) -> dict[str, list[Any]]:
+    """Describes an export under ComfyUI's usual keys, and as a result to show and download.
+
+    Every key is always there, since ComfyUI joins those of a list's items and fails on a missing one.
+    """
+    first = frame_path(path, 1) if is_numbered(path) else path
+    files = [as_output(first)]
+    element: Element | None = None
+    if format is TIMELINE:
+        files += map(as_output, listed_media(path))
+    elif format.picture is None:
+        element = "audio"
+    elif format.sound is None:
+        element = "img"
+    elif format.name in _PLAYED:
+        element = "video"
+    is_seen = element in ("img", "video")
+    return {
+        "files": files,
+        "audio": files if element == "audio" else [],
+        "images": files if is_seen else [],
+        "animated": [element == "video"] if is_seen else [],
+        "results": [saved_result(film, path if path == name else path.parent, first, element)],
+    }

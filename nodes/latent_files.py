@@ -6,9 +6,11 @@ from comfy_api.latest import io
 
 from ..h3.media import film_clips
 from ..h3.pipeline.deliver.latent_file import load_film, save_film, saving_notes
+from ..h3.request.request import Delivery
 from .host import storage
 from .host.data import Latent, finished_film, to_latent
-from .schema import fingerprint, next_missing, output, schema, verdict
+from .host.results import saved_result
+from .schema import fingerprint, next_missing, option_inputs, output, schema, verdict
 
 
 class SaveLatent(io.ComfyNode):
@@ -23,6 +25,12 @@ class SaveLatent(io.ComfyNode):
                 io.String.Input(
                     "filename_prefix", default="latents/H3", tooltip="Its name in the output folder."
                 ),
+                *option_inputs(
+                    Delivery,
+                    ["metadata"],
+                    optional=True,
+                    tooltip="Store each clip's prompt and settings in the file.",
+                ),
             ],
             outputs=[io.Latent.Output("samples", tooltip="The same latent, passed on.")],
             is_output_node=True,
@@ -33,17 +41,19 @@ class SaveLatent(io.ComfyNode):
         return filename_prefix is None or verdict(lambda: storage.check_prefix(filename_prefix))
 
     @classmethod
-    def check_lazy_status(cls, samples: Latent | None, filename_prefix: str) -> list[str]:
+    def check_lazy_status(cls, samples: Latent | None, filename_prefix: str, **_: object) -> list[str]:
         storage.check_prefix(filename_prefix)
         return next_missing(samples=samples)
 
     @classmethod
-    def execute(cls, samples: Latent, filename_prefix: str) -> io.NodeOutput:
+    def execute(cls, samples: Latent, filename_prefix: str, metadata: bool = True) -> io.NodeOutput:
         film = finished_film(samples)
         size = film.canvas.width, film.canvas.height
         with storage.new_output_file(filename_prefix, *size, storage.LATENTS_SUFFIX) as path:
-            save_film(film if storage.wants_metadata() else replace(film, settings={}), path)
-        return output(samples, notes=[f"Saved as {storage.output_name(path)}", *saving_notes(film)])
+            save_film(film if metadata and storage.wants_metadata() else replace(film, settings={}), path)
+        result = output(samples, notes=[f"Saved as {storage.output_name(path)}", *saving_notes(film)])
+        result.ui["results"] = [saved_result(film, path)]
+        return result
 
 
 class LoadLatent(io.ComfyNode):

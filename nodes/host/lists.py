@@ -42,3 +42,19 @@ class ListAhead(Generic[Item, Result]):
         if running.list_index in self._results:
             return self._results.pop(running.list_index)
         return self._work([item])[0]
+
+
+class ListWatch:
+    """A helper that tells a node whether it runs for a list, already when it executes the first item."""
+
+    def __init__(self) -> None:
+        self._node: object = None
+
+    def expect(self) -> None:
+        running = get_executing_context()
+        if running is not None and running.list_index:
+            self._node = running.prompt_id, running.node_id
+
+    def has_several(self) -> bool:
+        running = get_executing_context()
+        return running is not None and (running.prompt_id, running.node_id) == self._node
