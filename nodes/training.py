@@ -16,11 +16,11 @@ from ..h3.training.data.clips import read_clips
 from ..h3.training.data.demo_clips import write_novel_clips
 from ..h3.training.data.prompts import Size, read_dataset
 from ..h3.training.grpo.rewards import DEFAULT_REWARD, HUB, MEASURES, MODELS, parse_rewards
+from ..h3.training.launch import Request
 from ..h3.training.request import FinetuneRequest, RewardRequest, RunRequest
 from ..h3.training.run_folder import FinetuneFolder, RewardFolder, RunFolder
 from .host import training as host
 from .host.storage import as_output, own_folder
-from .host.watching import show_on_node
 from .loader import AUTOMATIC, NONE, PART_INPUTS, part_inputs, picked_entries, picked_tokenizer, reading_inputs
 from .prompt import TYPED, list_inputs
 from .schema import RARE, Notes, ShotSocket, fingerprint, frames_input, option_inputs, output, schema
@@ -67,20 +67,19 @@ def _training_schema(inputs: list[io.Input], **definition: Any) -> io.Schema:
     return schema(inputs=inputs + shared, outputs=[lora], is_output_node=True, **definition)
 
 
-class _LiveNotes(Notes):
-    """A training node's notes, shown on it as they come: hours later, or after a cancel, would be too late."""
+def _train(request: Request, folder: RunFolder, notes: Notes) -> io.NodeOutput:
+    """Trains, and returns a training node's result: its LoRA's name, its notes and its plot."""
+    checked = set(notes)
 
-    def append(self, line: str) -> None:
-        super().append(line)
-        show_on_node("\n".join(self))  # all of them, since each text replaces the last
+    def note(line: str) -> None:
+        if line not in checked:  # the child process checks the dataset again
+            notes.append(line)
 
-
-def _trained(folder: RunFolder, notes: Notes) -> io.NodeOutput:
+    plot = host.train_in_child(request, folder, note)
     name = str(Path(folder.path.name, folder.lora.name))  # with the system's own slash, as the host lists it
     notes.append(f"The LoRA is {name}, in output/loras.")
     result = output(name, notes=notes)
-    # Not under "images": the canvas would show the last preview a second time in their place.
-    result.ui["plot"] = [as_output(folder.plot)]
+    result.ui |= {"plot": [as_output(folder.plot)], "training": [plot]}
     return result
 
 
@@ -147,12 +146,11 @@ class Train(io.ComfyNode):
             request = RewardRequest.among(
                 _run_options(inputs, data, folder) | _size(shot) | {"rewards": located}
             )
-            read_dataset(data, request.task, within=host.input_folder())
-            notes = _LiveNotes()
+            notes = Notes()
+            read_dataset(data, request.task, within=host.input_folder(), note=notes.append)
             if dataset != TYPED and prompts.strip():
                 notes.append(f"The typed prompts are not used, because the dataset is {dataset}.")
-            host.train_in_child(request, [folder.plot], notes.append)
-        return _trained(folder, notes)
+            return _train(request, folder, notes)
 
 
 def _size(shot: Shot) -> Size:
@@ -221,13 +219,12 @@ class Finetune(io.ComfyNode):
     @classmethod
     def execute(cls, dataset: str, sample_prompts: str, run_name: str, **inputs: Any) -> io.NodeOutput:
         folder, data = FinetuneFolder(host.run_path(run_name)), _find(dataset)
-        notes = _LiveNotes()
+        notes = Notes()
         prompts = _sample_prompts(sample_prompts, notes.append)
         request = FinetuneRequest.among(_run_options(inputs, data, folder) | {"sample_prompts": prompts})
         request.limits.check()
-        read_clips(data, request.task, request.caption, within=host.input_folder())
-        host.train_in_child(request, [folder.plot, folder.strip], notes.append)
-        result = _trained(folder, notes)
+        read_clips(data, request.task, request.caption, within=host.input_folder(), note=notes.append)
+        result = _train(request, folder, notes)
         result.ui["samples"] = [as_output(path) for path in folder.samples(inputs["iterations"])]
         return result
 

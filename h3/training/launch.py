@@ -1,5 +1,6 @@
 """Starting a training run, for the commands, the nodes and Python alike. It checks before importing torch."""
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -23,12 +24,15 @@ from .settings import FinetuneSettings, RewardSettings
 if TYPE_CHECKING:
     from ..distributed.ranks import Ranks
     from ..pipeline.context import Context
+    from .checkpoint import History
     from .inputs import Entry
-    from .loop import Method
+    from .loop import Follow, Method
     from .networks import Networks
     from .run_folder import RunFolder
 
 Request = RewardRequest | FinetuneRequest
+
+_METRICS = "h3pack.metrics "  # starts a child's line of rows in JSON, which is for its parent and not the log
 
 
 class _Checked(NamedTuple):
@@ -43,7 +47,11 @@ class _Checked(NamedTuple):
     described: Callable[[], list[Result]]  # for `--check`
 
 
-def run_training(reporter: Reporter, request: Request) -> Result:
+def _unfollowed(rows: "History") -> None:
+    """Ignores a run's new metrics. It is the callback for a run that nobody plots as it goes."""
+
+
+def run_training(reporter: Reporter, request: Request, follow: "Follow" = _unfollowed) -> Result:
     """Trains a LoRA on as many devices as the request asks for, and returns what `--json` says of the run."""
     stop_if_cancelled = partial(stop_if_set, reporter.cancel)
 
@@ -53,14 +61,14 @@ def run_training(reporter: Reporter, request: Request) -> Result:
             stop_if_cancelled()
 
     stop_if_cancelled()
-    cancellable, prepare = Reporter(tell, reporter.cancel), partial(_prepare, request)
+    cancellable, prepare = Reporter(tell, reporter.cancel), partial(_prepare, request, follow)
     worker = RankInfo.as_worker()
     with exiting_on_signals():
         if worker is not None:
             return run_as_worker(worker, cancellable, prepare)
         if request.devices == 1 or RankInfo.under_torchrun():
             return run_here(request.devices, cancellable, prepare)
-        return train_in_children(cancellable, request, stop_if_cancelled)
+        return train_in_children(cancellable, request, stop_if_cancelled, follow=follow)
 
 
 def train_in_children(
@@ -68,6 +76,7 @@ def train_in_children(
     request: Request,
     stop_if_cancelled: Callable[[], None],
     variables: Mapping[str, str] | None = None,
+    follow: "Follow" = _unfollowed,
 ) -> Result:
     """Trains in a child process for each device. Several start only once the request has been checked here."""
     count = request.devices
@@ -78,7 +87,9 @@ def train_in_children(
     told = set(reporter.notes)
 
     def tell(event: Event) -> None:
-        if event.kind != "note" or event.text not in told:  # the ranks make the same checks
+        if event.kind == "log" and event.text.startswith(_METRICS):
+            follow(json.loads(event.text.removeprefix(_METRICS)))
+        elif event.kind != "note" or event.text not in told:  # the ranks make the same checks
             reporter(event)
 
     crew = Crew(serve_training, count, joined=True, variables=variables, saves=True)
@@ -90,16 +101,15 @@ def train_in_children(
 
 def serve_training(reporter: Reporter, message: Message) -> Result:
     """Trains a LoRA in a child process, from the fields of a request."""
-    return run_training(
-        reporter, RewardRequest(**message) if "rewards" in message else FinetuneRequest(**message)
-    )
+    request = RewardRequest(**message) if "rewards" in message else FinetuneRequest(**message)
+    return run_training(reporter, request, lambda rows: reporter.log(_METRICS + json.dumps(rows)))
 
 
-def _prepare(request: Request, info: RankInfo, reporter: Reporter) -> Work:
+def _prepare(request: Request, follow: "Follow", info: RankInfo, reporter: Reporter) -> Work:
     checked = _check(request, info, reporter)
     if request.check:
         return lambda ranks: {"rows": checked.described()}
-    return partial(_train, checked, request.allow_changes)
+    return partial(_train, checked, request.allow_changes, follow)
 
 
 def _check(request: Request, info: RankInfo, reporter: Reporter) -> _Checked:
@@ -217,7 +227,7 @@ def _open(
     return context, networks
 
 
-def _train(checked: _Checked, allow_changes: bool, ranks: "Ranks") -> Result:
+def _train(checked: _Checked, allow_changes: bool, follow: "Follow", ranks: "Ranks") -> Result:
     from ..base.devices import current_device
     from ..distributed.joining import use_device
     from .inputs import InputWatch
@@ -228,7 +238,7 @@ def _train(checked: _Checked, allow_changes: bool, ranks: "Ranks") -> Result:
     inputs = InputWatch(models, checked.entries, checked.read_again)
     use_device(ranks, context.device)
     with current_device(context.device):
-        history = train(replace(context, ranks=ranks), run, folder, inputs, allow_changes)
+        history = train(replace(context, ranks=ranks), run, folder, inputs, allow_changes, follow)
     context.log(f"Wrote {folder.lora}.")
     files = {"lora": str(folder.lora), "metrics": str(folder.metrics), "plot": str(folder.plot)}
     return files | {"iterations": len(history)} | run.results(folder, history)

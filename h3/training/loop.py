@@ -18,6 +18,10 @@ from .run_state import Metrics, RunState
 from .settings import LoraSettings
 
 Folder = TypeVar("Folder", bound=RunFolder)
+# Called with the last rows of a run's history, whenever they are new or have changed.
+Follow = Callable[[History], None]
+
+STAGE = "Training"  # in the progress of its iterations
 
 
 class Work(NamedTuple):
@@ -67,7 +71,12 @@ class Method(ABC, Generic[Folder]):
 
 
 def train(
-    context: Context, run: Method[Folder], folder: Folder, inputs: InputWatch, allow_changes: bool = False
+    context: Context,
+    run: Method[Folder],
+    folder: Folder,
+    inputs: InputWatch,
+    allow_changes: bool,
+    follow: Follow,
 ) -> History:
     """Trains up to `run.settings.iterations`, going on from the folder's checkpoint if it has one.
 
@@ -82,6 +91,7 @@ def train(
             state = RunState(context, folder, run.FORMAT, identity, settings, learner)
             state.restore(allow_changes)
             history, done = state.history, len(state.history)
+            follow(history)
             is_unfinished = ranks.gather(
                 0 < done <= settings.iterations and run.is_unfinished(folder, history)
             )[0]
@@ -96,8 +106,9 @@ def train(
             with saving_if_stopped(state.save_at_stop):
                 if is_unfinished:
                     _save(work, state, inputs)
+                    follow(history[-1:])
                     work.preview(done)
-                _iterate(context, run, work, state, inputs, remaining)
+                _iterate(context, run, work, state, inputs, remaining, follow)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -113,9 +124,15 @@ def train(
 
 
 def _iterate(
-    context: Context, run: Method[Folder], work: Work, state: RunState, inputs: InputWatch, remaining: range
+    context: Context,
+    run: Method[Folder],
+    work: Work,
+    state: RunState,
+    inputs: InputWatch,
+    remaining: range,
+    follow: Follow,
 ) -> None:
-    settings, progress = run.settings, context.watch("Training")
+    settings, progress = run.settings, context.watch(STAGE)
     finished, parts = 0, 1
 
     def advance(done: int, total: int) -> None:
@@ -135,6 +152,7 @@ def _iterate(
             unsaved = state.history[state.saved :]
             _save(work, state, inputs)
             context.log(f"Iteration {iteration} of {settings.iterations}: {run.summary(unsaved)}.")
+        follow(state.history[-1:])
         finished += 1
         progress(finished * parts, len(remaining) * parts)
         work.preview(iteration)

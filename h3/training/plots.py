@@ -1,5 +1,6 @@
 """The plots of a training run's reward or loss."""
 
+import math
 from collections.abc import Mapping
 from statistics import fmean
 
@@ -11,33 +12,61 @@ _PLOT_SIZE = 720, 400
 _LEFT, _TOP, _RIGHT, _BOTTOM = 90, 44, 690, 344
 _TICKS = 4
 _LINE, _BAND, _SECOND, _GRID, _INK = "#1f5fbf", "#d3e1f5", "#d9620f", "#e4e4e4", "#222222"
-_LOSS_POINTS = 50  # a single clip's loss depends mostly on its timestep, so many are averaged for each
+_MOST_POINTS = 200  # of the training loss's curve
+
+# Values by their iteration, under the curve's name.
+Curves = dict[str, dict[int, float]]
+
+
+def reward_curves(history: History) -> Curves:
+    """Returns each iteration's mean reward, and the edges of a band of one standard deviation around it."""
+    rows = dict(enumerate(history, start=1))
+    return {
+        "reward": {at: row["reward"] for at, row in rows.items()},
+        "low": {at: row["reward"] - row["reward_sd"] for at, row in rows.items()},
+        "high": {at: row["reward"] + row["reward_sd"] for at, row in rows.items()},
+    }
+
+
+def loss_curves(history: History) -> Curves:
+    """Returns the running mean of the training loss, and the held-out loss wherever it was measured."""
+    losses = [row["loss"] for row in history]
+    span, step = _loss_span(len(losses)), math.ceil(len(losses) / _MOST_POINTS)
+    ends = reversed(range(len(losses), span - 1, -step))
+    return {
+        "loss": {end: fmean(losses[end - span : end]) for end in ends},
+        "held_out": {at: row["held_out_loss"] for at, row in enumerate(history, 1) if "held_out_loss" in row},
+    }
+
+
+def _loss_span(iterations: int) -> int:
+    """Returns how many losses each point averages, since one clip's depends mostly on its timestep.
+
+    That is 10, or a fiftieth of a long run. A short run takes fewer, so that it has a curve.
+    """
+    return max(1, min(10, iterations // 4), iterations // 50)
 
 
 def plot_rewards(history: History) -> Image.Image:
     """Plots each iteration's mean reward, in a band of one standard deviation."""
-    lows = [entry["reward"] - entry["reward_sd"] for entry in history]
-    highs = [entry["reward"] + entry["reward_sd"] for entry in history]
-    chart = _Chart(len(history), min(lows), max(highs))
-    outline = [*enumerate(highs, start=1), *reversed(list(enumerate(lows, start=1)))]
+    curves = reward_curves(history)
+    chart = _Chart(len(history), min(curves["low"].values()), max(curves["high"].values()))
+    outline = [*curves["high"].items(), *reversed(curves["low"].items())]
     chart.draw.polygon([chart.point(*pair) for pair in outline], _BAND)
-    chart.line({at: entry["reward"] for at, entry in enumerate(history, start=1)}, _LINE)
+    chart.line(curves["reward"], _LINE)
     chart.label(_LEFT, _TOP - 14, "Reward: mean and standard deviation of each iteration's clips", "ls")
     return chart.image
 
 
 def plot_losses(history: History) -> Image.Image:
-    """Plots the training loss, averaged over runs of iterations, and the held-out loss by its iteration."""
-    losses = [row["loss"] for row in history]
-    held_out = {at: row["held_out_loss"] for at, row in enumerate(history, 1) if "held_out_loss" in row}
-    span = min(len(losses), max(10, len(losses) // _LOSS_POINTS))
-    means = {end: fmean(losses[end - span : end]) for end in range(len(losses), span - 1, -span)[::-1]}
-    values = [*means.values(), *held_out.values()]
-    chart = _Chart(len(losses), min(values), max(values))
-    chart.line(means, _LINE)
-    chart.label(_LEFT, _TOP - 14, f"Training loss (mean of {span})", "ls", _LINE)
-    if held_out:
-        chart.line(held_out, _SECOND)
+    """Plots the running mean of the training loss, and the held-out loss."""
+    curves = loss_curves(history)
+    values = [*curves["loss"].values(), *curves["held_out"].values()]
+    chart = _Chart(len(history), min(values), max(values))
+    chart.line(curves["loss"], _LINE)
+    chart.label(_LEFT, _TOP - 14, f"Training loss (mean of {_loss_span(len(history))})", "ls", _LINE)
+    if curves["held_out"]:
+        chart.line(curves["held_out"], _SECOND)
         chart.label(_RIGHT, _TOP - 14, "Held-out loss", "rs", _SECOND)
     return chart.image
 

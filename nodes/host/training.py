@@ -2,17 +2,11 @@
 
 import os
 import re
-from collections.abc import Sequence
-from contextlib import suppress
-from io import BytesIO
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import comfy.model_management
-import comfy.utils
 import folder_paths
-from PIL import Image
 
 from ...h3.base.reporting import Event, H3Error, Note, Reporter
 from ...h3.models.prefetch import PINNING_VARIABLE
@@ -22,8 +16,10 @@ from ...h3.training.data.folders import MEDIA_SUFFIXES
 from ...h3.training.data.prompts import SUFFIXES
 from ...h3.training.grpo.rewards import HUB, RewardChoice
 from ...h3.training.launch import Request, train_in_children
+from ...h3.training.run_folder import RunFolder
 from .catalogue import HOST_FOLDER, embeddings
-from .watching import log, may_pin, releasing_memory, stop_if_cancelled
+from .training_view import TrainingView
+from .watching import log, may_pin, releasing_memory, show_status, stop_if_cancelled
 
 REWARD_MODELS = "h3_rewards"  # in the host's models folder
 _RUN_NAME = re.compile(r"\w([\w .-]{0,98}[\w-])?")
@@ -85,41 +81,24 @@ def model_options(**picked: Any) -> ModelOptions:
     return ModelOptions(HOST_FOLDER / "comfy", device=str(comfy.model_management.get_torch_device()), **picked)
 
 
-def train_in_child(request: Request, pictures: Sequence[Path], note: Note) -> None:
-    """Trains in a child process with the device to itself, and previews its pictures. A cancel lets it save."""
+def train_in_child(request: Request, folder: RunFolder, note: Note) -> dict[str, Any]:
+    """Trains in a child process with the device to itself, and returns its plot. A cancel lets it save."""
+    show_status("Getting ready to train.")
     with releasing_memory("Unloading for training", collects=True):
         comfy.model_management.unload_all_models()
-    bar = comfy.utils.ProgressBar(1)
-    shown: dict[Path, int] = {}
-
-    def advance(done: int, total: int) -> None:
-        """Updates the progress bar, and previews the pictures if they have changed.
-
-        Call it only while the child computes, or has ended: Windows could not replace a picture that is open.
-        """
-        nonlocal shown
-        preview = None
-        with suppress(OSError):
-            written = {path: path.stat().st_mtime_ns for path in pictures if path.exists()}
-            if written and written != shown:
-                preview, shown = ("PNG", _stacked(list(written)), None), written
-        bar.update_absolute(done, total, preview)
+    view = TrainingView(folder, request.iterations)
 
     def hear(event: Event) -> None:
         if event.kind == "progress":
-            advance(event.done, event.total)
+            view.advance(event.text, event.done, event.total)
         elif event.kind == "note":
             note(event.text)
         else:
             log(event.text)
 
-    train_in_children(Reporter(hear), request, stop_if_cancelled, {} if may_pin() else {PINNING_VARIABLE: "0"})
-    advance(bar.total, bar.total)
-
-
-def _stacked(paths: Sequence[Path]) -> Image.Image:
-    pictures = [Image.open(BytesIO(path.read_bytes())) for path in paths]
-    whole = Image.new("RGB", (max(p.width for p in pictures), sum(p.height for p in pictures)), "white")
-    for picture, top in zip(pictures, accumulate((p.height for p in pictures), initial=0), strict=False):
-        whole.paste(picture, ((whole.width - picture.width) // 2, top))
-    return whole
+    variables = {} if may_pin() else {PINNING_VARIABLE: "0"}
+    try:
+        train_in_children(Reporter(hear), request, stop_if_cancelled, variables, view.follow)
+    finally:
+        show_status(None)
+    return view.plot()

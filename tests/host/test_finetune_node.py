@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from comfyui_h3.h3.base.reporting import H3Error
+from comfyui_h3.h3.training.plots import loss_curves
 from comfyui_h3.h3.training.settings import FinetuneSettings
 from comfyui_h3.h3.weights.folders import CheckpointFolder
 from comfyui_h3.harness.graphs import FROM_FOLDER, TINY
@@ -35,17 +36,15 @@ def node(comfyui):
 
 
 @pytest.mark.slow
-def test_it_previews_its_plot_and_samples_and_stock_comfyui_applies_its_lora(
-    node, comfyui, tiny, tmp_path, monkeypatch
-):
+def test_it_gives_its_plot_and_samples_and_stock_comfyui_applies_its_lora(node, comfyui, tiny, tmp_path):
     import comfy.sd
     from nodes import LoraLoaderModelOnly
 
-    previews = []
-    monkeypatch.setattr("comfy.utils.PROGRESS_BAR_HOOK", lambda *given, **_: previews.append(given[2]))
     result = node.execute(**INPUTS)
-    sizes = [preview[1].size for preview in previews if preview]
-    assert (sizes[0], sizes[-1]) == ((720, 400), (720, 400 + 2 * 32))
+    (plot,), rows = result.ui["training"], read_lines(comfyui / "output/loras/微调 1/metrics.jsonl")
+    assert len(rows) == 2 and plot["frames"]["filename"] == "samples.png"
+    for curve, metric in ("loss", "loss"), ("held_out", "held_out_loss"):
+        assert plot["curves"][curve] == [(row["iteration"], row[metric]) for row in rows]
     assert [sample["filename"] for sample in result.ui["samples"]] == ["00002-1.mp4", "00002-2.mp4"]
 
     save_file(
@@ -77,12 +76,12 @@ def test_its_warnings_come_before_training_and_a_cancel_saves_and_says_so(node, 
 
     clips, shown, shown_in_training = write_clips(comfyui / "input" / "misnamed"), [], []
     (clips / "1.txt").rename(clips / "one.txt")
-    monkeypatch.setattr("comfyui_h3.nodes.training.show_on_node", shown.append)
+    monkeypatch.setattr("comfyui_h3.nodes.schema.show_notes", lambda lines: shown.append("\n".join(lines)))
     monkeypatch.setattr("comfy.utils.PROGRESS_BAR_HOOK", hook)
     changes = {"dataset": "misnamed", "caption": "A.", "run_name": "cancelled", "iterations": 1000}
     with pytest.raises(host.InterruptProcessingException):
         node.execute(**INPUTS | changes | {"save_every": 1000})
-    assert "one.txt" in shown_in_training[0]
+    assert shown_in_training[0].count("one.txt") == 1
     done = len(read_lines(comfyui / "output" / "loras" / "cancelled" / "metrics.jsonl"))
     assert done >= 14 and f"Stopped after iteration {done} of 1000, which is saved." in shown[-1]
 
@@ -103,6 +102,13 @@ def test_a_bad_input_is_refused_before_any_child_starts(node, comfyui, monkeypat
     monkeypatch.delattr("comfyui_h3.nodes.host.training.train_in_child")
     with pytest.raises(H3Error, match=words):
         node.execute(**INPUTS | change)
+
+
+@pytest.mark.parametrize(("iterations", "points"), [(2, 2), (10, 9), (19, 16), (100, 91), (100_000, 197)])
+def test_a_run_of_any_length_has_a_curve_that_ends_at_its_last_iteration(iterations, points):
+    curve = loss_curves([{"loss": float(at)} for at in range(1, iterations + 1)])["loss"]
+    span = min(curve) if iterations <= 200 else iterations // 50
+    assert len(curve) == points and curve[iterations] == iterations - (span - 1) / 2
 
 
 def test_every_setting_is_an_input(node):

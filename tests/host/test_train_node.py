@@ -1,5 +1,6 @@
 """H3 Train in real ComfyUI, and the LoRA that it makes in each loader."""
 
+import re
 from dataclasses import fields
 from functools import partial
 
@@ -59,7 +60,7 @@ def model_file(tiny, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def trained(node, model_file, comfyui):
-    """A run that is cancelled as soon as it shows its plot, and what the host saw of it."""
+    """A run that is cancelled as soon as its second iteration is under way, and what the host saw of it."""
     import comfy.model_management as host
     import comfy.sd
 
@@ -67,8 +68,10 @@ def trained(node, model_file, comfyui):
 
     def hook(done, total, preview, node_id=None):
         seen["progress"].append((done, total))
-        if preview is not None:
-            seen["preview"], seen["loaded"] = preview[1], host.loaded_models()
+
+    def show_status(line):
+        if line and line.startswith("Iteration 2"):
+            seen["status"], seen["loaded"] = line, host.loaded_models()
             seen["children"] = set(psutil.Process().children()) - seen["before"]
             host.interrupt_current_processing()
 
@@ -76,6 +79,7 @@ def trained(node, model_file, comfyui):
         host.load_models_gpu([model := comfy.sd.load_diffusion_model(str(model_file))])
         assert model in host.loaded_models()
         patch.setattr("comfy.utils.PROGRESS_BAR_HOOK", hook)
+        patch.setattr("comfyui_h3.nodes.host.training_view.show_status", show_status)
         with pytest.raises(host.InterruptProcessingException):
             node.execute(**INPUTS | {"iterations": 1000})
         patch.undo()
@@ -95,8 +99,9 @@ def policies(trained, comfyui, tiny):
 
 
 @pytest.mark.slow
-def test_it_trains_alone_shows_its_plot_and_ends_on_cancel(trained):
-    assert trained["loaded"] == [] and trained["preview"].size == (720, 400)
+def test_it_trains_alone_shows_its_time_left_and_ends_on_cancel(trained):
+    assert trained["loaded"] == []
+    assert re.fullmatch(r"Iteration 2 of 1000, with [\d:]+ left\.", trained["status"])
     assert trained["progress"][-1][1] == 4000
     (child,) = trained["children"]
     assert not child.is_running()
@@ -109,6 +114,7 @@ def test_running_it_again_goes_on(trained, comfyui):
     folder = comfyui / plot["type"] / plot["subfolder"]
     assert (folder / plot["filename"]).exists()
     done = trained["done"]
+    assert [at for at, _ in ui["training"][0]["curves"]["reward"]] == list(range(1, done + 2))
     assert f"Resuming after iteration {done} of {done + 1}." in ui["notes"]
     assert [(row["iteration"], "reward/motion" in row) for row in read_lines(folder / "metrics.jsonl")] == [
         (number + 1, True) for number in range(done + 1)

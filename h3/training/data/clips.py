@@ -27,7 +27,6 @@ _OTHER_NAMES = {"input_image": "first_frame", "end_image": "last_frame"}
 _CONTROL_KEY = re.compile(r"control_path(?:_[0-9]+)?")  # musubi-tuner's
 _JSON_KEY = re.compile(r'"\s*(\w+)\s*"\s*:')
 _TRIGGER = "[trigger]"  # which ai-toolkit replaces with a word from its settings
-_OR_FOR_ALL = "or give one for all such clips (caption, --caption)."
 _MAX_CAPTION_BYTES = 1_000_000
 
 
@@ -105,16 +104,27 @@ def _in_folder(path: Path, caption: str, note: Note) -> Iterator[DatasetClip]:
             own = "" if text is None else read_plain_text(text, "caption", _MAX_CAPTION_BYTES)
             prompt = own.strip() or caption.strip()
             if not prompt:
-                unread = (
-                    f" {folder.name_of(folder.lists[0])} is not read as part of a folder."
-                    if folder.lists
-                    else ""
-                )
-                raise H3Error(f"it has no caption. Write one in {clip.stem}.txt, {_OR_FOR_ALL}{unread}")
+                raise _no_caption(folder, clip)
             check_prompt(prompt)
         yield DatasetClip(
             Row(location, prompt), RowMedia("clip", clip), RowMedia("sound", sound) if sound else None
         )
+
+
+def _no_caption(folder: DatasetFolder, clip: Path) -> H3Error:
+    """Builds the refusal of a clip without a caption, naming any file that was likely meant to give it one."""
+    if folder.lists:
+        return H3Error(
+            f"it has no caption. Write one in {clip.stem}.txt, or set caption for all such clips. "
+            f"{folder.name_of(folder.lists[0])} is not read as part of a folder."
+        )
+    if folder.stray_captions:
+        strays = some_of([folder.name_of(file) for file in folder.stray_captions])
+        return H3Error(
+            f"it has no caption. Write one in {clip.stem}.txt, or set caption for all such clips. No clip "
+            f"takes these captions, so check their names: {strays}."
+        )
+    return H3Error(f"it has no caption. Write one in {clip.stem}.txt, or set caption for all such clips.")
 
 
 def _listed(path: Path, caption: str, within: Path | None, note: Note) -> list[DatasetClip]:
@@ -187,7 +197,7 @@ def _clip_from(
         raise H3Error("it gives the clip's sound twice. Remove one.")
     if not values.keys() & PROMPT_KEYS:
         if not caption.strip():
-            raise H3Error(f'it has no caption. Write one under "prompt", {_OR_FOR_ALL}')
+            raise H3Error('it has no caption. Write one under "prompt", or set caption for all such clips.')
         values["prompt"] = caption
     row = row_from(location, values, folder, within)
     if REFERENCES_KEY in row.fields:  # no reward reads it here, so it must be empty or is refused

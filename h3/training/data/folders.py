@@ -86,6 +86,7 @@ class DatasetFolder:
         used = {*media, *(file for clip in self.clips for file in clip)}
         unused = [file for file in files if file not in used]
         self.lists = [file for file in unused if _is_list(file)]
+        self.stray_captions = [file for file in unused if _is_caption(file)]
         for file in unused:
             self._left_out[_why_unused(file)].append(self.name_of(file))
 
@@ -158,6 +159,10 @@ def _why_not_entered(folder: Path) -> str | None:
 def _is_list(file: Path) -> bool:
     suffix = Path(file.name.lower().removesuffix(".txt")).suffix
     return suffix in SUFFIXES and suffix != ".txt"
+
+
+def _is_caption(file: Path) -> bool:
+    return file.suffix.lower() in _CAPTION_SUFFIXES and not _is_list(file)
 
 
 def _why_unused(file: Path) -> str:
