@@ -23,6 +23,7 @@ from ..h3.request.request import EditRequest
 from ..h3.request.shot import Shot
 from .host import data
 from .host.data import Latent, finished_film
+from .host.graph import image_file
 from .host.media import to_video
 from .schema import ShotSocket, frames_input, option_inputs, output, schema, time_input, verdict
 
@@ -240,6 +241,7 @@ class Edit(io.ComfyNode):
                 ),
             ],
             outputs=[ShotSocket.Output("shot", tooltip="The shot that makes this edit, for H3 Text Encode.")],
+            hidden=[io.Hidden.prompt, io.Hidden.unique_id],
         )
 
     @classmethod
@@ -269,10 +271,18 @@ class Edit(io.ComfyNode):
                 "The mask is empty. Paint the part to edit with the mask editor. Load Image's mask is only a "
                 "file's transparency, so open a white or coloured one with Load Image (as Mask), by a colour."
             )
-        region = None if mask is None else read_mask(mask.reshape(-1, *mask.shape[-2:], 1))
+        region = None
+        if mask is not None:
+            region = read_mask(mask.reshape(-1, *mask.shape[-2:], 1), image_file(cls.hidden, "mask"))
         kept = None if keep == _NEITHER else keep
+        unused = []
+        if loop and 0 < start_time <= end_time:  # the widgets still hold the range of a retake
+            unused = [
+                f"start_time and end_time are not used, because {start_time:g} to {end_time:g} s does not run "
+                "across the loop's join."
+            ]
+            start_time = end_time = 0
         asked = Editing(source, start_time or None, end_time or None, region, kept, outside, loop)
         edited = shot.placed(Widening(asked, widen.strip()) if widen.strip() else asked)
-        return output(
-            edited, notes=[f"{edited.shape}, {edited.shape.rows:,} rows.", *edited.report(since=shot)]
-        )
+        size = f"{edited.shape}, {edited.shape.rows:,} rows."
+        return output(edited, notes=[size, *edited.report(since=shot), *unused])

@@ -1,10 +1,12 @@
 """Reads an edit's mask, one picture or one for each frame, as the rows that it touches."""
 
+import os
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +20,8 @@ from .edit import EditSource
 from .mask_frames import NAME, MaskFrames, Plane, open_mask
 from .mask_styles import BLACK, WHITE, Style, style_of
 
+_EDITOR_PREFIX = "clipspace-"  # of the files that ComfyUI's mask editor saves
+_EDITOR_STROKE = 178  # the level of one stroke of its brush, whose opacity starts at 70%
 _MOST_DISTORTION = 1.05
 _CLOCK_SLACK = Fraction(1, 1000)  # some files count time in whole milliseconds
 _MOST_SPARE_FRAMES = 2000  # of the source that are decoded beyond the mask's, only to count them for a refusal
@@ -54,14 +58,29 @@ class _Timing(NamedTuple):
     words: str
 
 
-def read_mask(given: MediaInput) -> Mask:
-    """Opens an edit's mask and looks through it, so that one that is damaged or unclear is refused at once."""
+def read_mask(given: MediaInput, file: Path | None = None) -> Mask:
+    """Opens an edit's mask and looks through it, so that one that is damaged or unclear is refused at once.
+
+    `file` is where a mask in memory came from.
+    """
     frames = open_mask(given)
     with closing(frames.read()) as pictures:
         first = next(pictures, None)
         if first is None:
             raise H3Error(f"{NAME} has no frames. Give one picture, or one for each frame of the source.")
-        return Mask(frames, *style_of(chain([first], pictures)), first.notes)
+        style, count = style_of(chain([first], pictures))
+    if isinstance(given, str | os.PathLike):
+        file = Path(given)
+    if file is None or not file.name.startswith(_EDITOR_PREFIX):
+        return Mask(frames, style, count, first.notes)
+    note = "The mask editor's paint has full strength from 70% opacity, which its brush starts with."
+    return Mask(frames, _with_full_strokes(style), count, (*first.notes, note))
+
+
+def _with_full_strokes(style: Style) -> Style:
+    """Returns a style in which one stroke of the mask editor's brush edits fully, as its user expects."""
+    stronger = (np.arange(256) * 255 // _EDITOR_STROKE).clip(max=255).astype(np.uint8)
+    return style._replace(levels=lambda frame: stronger[style.levels(frame)])
 
 
 def mask_rows(

@@ -383,3 +383,14 @@ def test_memory_does_not_hold_a_long_masks_pixels(tmp_path):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] - peaks[0] < 768 * 512  # one more frame
+
+
+@pytest.mark.parametrize(("name", "levels"), [("clipspace-mask-1.png", [255, 127]), ("own.png", [178, 89])])
+def test_one_stroke_of_the_mask_editors_brush_has_full_strength(tmp_path, name, levels):
+    painted = picture(96, 64).convert("RGBA")
+    alpha = np.full((64, 96), 255, np.uint8)
+    alpha[8:24, 8:24], alpha[8:24, 40:56] = 255 - 178, 255 - 89
+    painted.putalpha(Image.fromarray(alpha))
+    painted.save(path := tmp_path / name)
+    for mask in read_mask(path), read_mask(1 - alpha / 255, path):  # the second as Load Image gives it
+        assert mask.style.levels(next(mask.frames.read()))[16, [16, 48, 80]].tolist() == [*levels, 0]
