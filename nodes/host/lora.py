@@ -60,12 +60,12 @@ def apply_lora(model: Any, choice: LoraChoice) -> tuple[Any, list[str]]:
     heads = lora.heads_after(model.get_attachment(facts.LORA_HEADS) or lora.base.heads)
     if heads > 1 and not isinstance(dit, Hosted) and not facts.host_takes_heads():
         raise H3Error(
-            f"{choice.path.name} has {heads} per-step heads, which this ComfyUI's own H3 model cannot run. "
+            f"{choice.name} has {heads} per-step heads, which this ComfyUI's own H3 model cannot run. "
             "Load the model with H3 Loader, or update ComfyUI."
         )
     if lora.new_gates and not isinstance(dit, Hosted):
         raise H3Error(
-            f"{choice.path.name} brings FastH3's gates, for which this loader's model has no place. Load the "
+            f"{choice.name} brings FastH3's gates, for which this loader's model has no place. Load the "
             "model with H3 Loader, or use the dense FastH3 LoRA."
         )
     earlier = facts.recipe_of(model)
@@ -79,9 +79,9 @@ def apply_lora(model: Any, choice: LoraChoice) -> tuple[Any, list[str]]:
         patched.set_injections(LORA_INJECTION, [_Injection((*adapters_of(model), lora.load()))])
     elif lora.applied:
         notes += _merge(patched, lora)
-    patched.set_attachments(facts.LORA_NAMES, (*facts.loras_of(model), [choice.path.name, choice.strength]))
+    patched.set_attachments(facts.LORA_NAMES, (*facts.loras_of(model), [choice.name, choice.strength]))
     if lora.turbo is not None:
-        notes += _set_recipe(patched, choice.path.name, lora.turbo, earlier)
+        notes += _set_recipe(patched, choice.name, lora.turbo, earlier)
     return patched, notes
 
 
@@ -138,7 +138,7 @@ def _follow_running_model(patcher: Any) -> None:
 
 
 def _merge(model: Any, lora: Lora) -> list[str]:
-    dit, adapter, name = model.model.diffusion_model, dict(lora.load()), lora.choice.path.name
+    dit, adapter, name = model.model.diffusion_model, dict(lora.load()), lora.choice.name
     errors = []
     for layer in lora.by_time:
         update = adapter[layer]

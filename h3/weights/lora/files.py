@@ -1,5 +1,7 @@
 """A LoRA file: understood and checked from its header, and then read a layer at a time."""
 
+import os
+import re
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,6 +40,8 @@ _USE_STOCK = "In ComfyUI, apply it with the stock Load LoRA node"
 _METADATA = "ss_h3_training_mode", "ss_base_model_version", "training_mode", "partition", "source"
 _REFERENCE_PART = "transformer_ref"
 _MOST_TABLE_BYTES = 2**20
+# What trainers call the LoRA of every run: ours, PEFT, diffusers and DiffSynth. A number may follow.
+_TRAINERS_NAME = re.compile(r"(lora|adapter|adapter_model|pytorch_lora_weights|epoch|step)[-. ()0-9]*")
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,6 +126,16 @@ class LoraFile:
         if not module.rank:
             return Update(torch.empty(0, inputs), torch.empty(module.outputs, 0), bias=bias)
         return Update(tensors["down"], tensors["up"], module.scale(tensors, self.alpha), bias)
+
+
+def lora_name(path: Path) -> str:
+    """Returns what notes and settings call a LoRA: its file's name, after its folder's if every run has it."""
+    folder = path.absolute().parent
+    # The home folder has the user's name, and settings travel with a clip.
+    is_home = folder == Path(os.path.expanduser("~"))  # noqa: PTH111 (Path.home raises where there is none)
+    if _TRAINERS_NAME.fullmatch(path.stem) and folder.name and not is_home:
+        return f"{folder.name}/{path.name}"
+    return path.name
 
 
 def open_lora(path: Path) -> LoraFile:
@@ -291,4 +305,4 @@ def _partition(files: TensorFiles, release: str | None) -> PartitionSigns:
         words = text.lower().replace(_REFERENCE_PART, Partition.REF2VA.value)
         # Turbo LoRAs drop the last letter, as in `fl2v`.
         signs += [(source, each) for each in Partition if each.value.removesuffix("a") in words]
-    return PartitionSigns(files.path.name, tuple(dict.fromkeys(signs)))
+    return PartitionSigns(lora_name(files.path), tuple(dict.fromkeys(signs)))

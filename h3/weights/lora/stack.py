@@ -15,7 +15,7 @@ from ...diffusion.schedule import Recipe
 from ..kinds import QkvOrder
 from ..partition import PartitionSigns
 from .adapter import Adapter, Change, Loaded, StoredUpdate, Update
-from .files import LoraFile, open_lora
+from .files import LoraFile, lora_name, open_lora
 from .keys import HEADS, SPARSE_GATE, Dialect
 from .metadata import StatedAlpha
 from .modules import Form, StoredModule
@@ -36,6 +36,10 @@ class LoraChoice(NamedTuple):
     time_embedding: Path | None = None  # for full-width AdaLN keys on a pruned base
     skip_adaln: bool = False  # leave out the AdaLN and time keys that the base cannot take
     qkv_order: QkvOrder | None = None  # of its fused rows; by default told from the file
+
+    @property
+    def name(self) -> str:
+        return lora_name(self.path)
 
     @property
     def files(self) -> list[Path]:
@@ -167,7 +171,7 @@ class Lora:
         return {layer: update.times(self.choice.strength) for layer, update in updates.items()}
 
     def notes(self) -> Iterator[str]:
-        file, name, strength = self.file, self.file.path.name, self.choice.strength
+        file, name, strength = self.file, self.choice.name, self.choice.strength
         yield f"{name}: applied {self.applied} of {len(file.layers)} modules at strength {strength:g}."
         if not self.applied:
             return
@@ -242,7 +246,7 @@ class LoraStack:
         for lora in self.loras:
             yield from lora.notes()
             if lora.turbo is not None:
-                yield from disagreement(lora.file.path.name, lora.turbo, earlier)
+                yield from disagreement(lora.choice.name, lora.turbo, earlier)
                 earlier = lora.turbo
 
     def partition_notes(self, model: PartitionSigns) -> list[str]:
