@@ -1,5 +1,7 @@
 """The nodes for a finished film: H3 Clips and H3 Redo."""
 
+from typing import Any
+
 from comfy_api.latest import io
 
 from ..h3.base.reporting import H3Error
@@ -8,7 +10,8 @@ from ..h3.pipeline.placements.redo import Redo
 from ..h3.request.request import RedoRequest
 from ..h3.request.shot import Shot
 from .host.data import Latent, finished_film, to_latent
-from .schema import ShotSocket, option_inputs, output, schema
+from .host.graph import TAKE_REDONE, has_no_redo
+from .schema import ShotSocket, next_missing, option_inputs, output, schema
 
 _MOST_CLIPS = 9999
 _TAKING = {"keep first": film_clips.first, "keep only": film_clips.only, "remove": film_clips.without}
@@ -30,27 +33,45 @@ class Clips(io.ComfyNode):
                 io.Latent.Input("samples", tooltip="The film, from its sampler or a file."),
                 io.Combo.Input(
                     "action",
-                    [*_TAKING, _REPLACE, _INSERT, _APPEND],
-                    tooltip="What to do with that clip. keep first keeps it and all before it.",
+                    [*_TAKING, _REPLACE, _INSERT, _APPEND, TAKE_REDONE],
+                    tooltip="What to do with that clip. keep first keeps it and all before it. take redone "
+                    "gives the film from other, in which H3 Redo has made a clip again.",
                 ),
-                _number_input("Counted from 1, as H3 Load Latent lists them. append does not use it."),
-                io.Latent.Input("other", optional=True, tooltip="The clip or film to put in, between cuts."),
+                _number_input(
+                    "Counted from 1, as H3 Load Latent lists them. The last two actions do not use it."
+                ),
+                io.Latent.Input(
+                    "other",
+                    optional=True,
+                    lazy=True,
+                    tooltip="The clip or film to put in, between cuts. It is made only if the action uses it.",
+                ),
             ],
             outputs=[io.Latent.Output("samples", tooltip="The changed film.")],
+            hidden=[io.Hidden.prompt, io.Hidden.unique_id],
         )
 
     @classmethod
-    def execute(
-        cls, samples: Latent, action: str, clip_number: int, other: Latent | None = None
-    ) -> io.NodeOutput:
-        film = finished_film(samples)
+    def check_lazy_status(cls, action: str, **inputs: Any) -> list[str]:
+        """Asks for `other` only if the action uses it, so that a sampler behind it does not run for nothing."""
+        if "other" not in inputs or action in _TAKING or (action == TAKE_REDONE and has_no_redo(cls.hidden)):
+            return []
+        return next_missing(other=inputs["other"])
+
+    @classmethod
+    def execute(cls, samples: Latent, action: str, clip_number: int, **inputs: Any) -> io.NodeOutput:
+        film, other = finished_film(samples), inputs.get("other")
         notes: list[str] = []
         if action in _TAKING:
-            if other is not None:
+            if "other" in inputs:
                 notes.append(f"{action} puts nothing in, so other is not used.")
             film = _TAKING[action](film, clip_number, notes.append)
+        elif action == TAKE_REDONE and ("other" not in inputs or has_no_redo(cls.hidden)):
+            notes.append("No H3 Redo leads to other, so the film stays as it is.")
         elif other is None:
             raise H3Error(f"{action} needs a clip to put in. Connect it to other.")
+        elif action == TAKE_REDONE:
+            film = finished_film(other)
         elif action == _REPLACE:
             film = film_clips.replaced(film, clip_number, finished_film(other), notes.append)
         else:

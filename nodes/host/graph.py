@@ -1,9 +1,9 @@
-"""Following a workflow's links, so that a node can learn what feeds it before those nodes run."""
+"""Following a workflow's links, so that a node can learn about its neighbours before they run."""
 
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import folder_paths
 
@@ -11,6 +11,7 @@ from ...h3.base.reporting import H3Error
 from ...h3.weights.kinds import Kind
 from . import catalogue
 
+TAKE_REDONE = "take redone"  # the action by which H3 Clips passes on the film from `other`
 _IMAGE_LOADERS = "LoadImage", "LoadImageOutput"
 _LORA_LOADERS = "LoraLoader", "LoraLoaderModelOnly", "LoraLoaderBypass", "LoraLoaderBypassModelOnly"
 
@@ -82,6 +83,49 @@ def makes_picture(hidden: Any) -> bool | None:
         return None
     picture = first["inputs"].get("picture", False)
     return picture if isinstance(picture, bool) else None
+
+
+def has_no_redo(hidden: Any) -> bool:
+    """Says whether the links behind H3 Clips's `other` lead to H3 Shot without H3 Redo, as when bypassed."""
+    if hidden is None:
+        return False
+    _, *chain = _chain(hidden, {"other", "positive", "text", "shot"}.__contains__)
+    kinds = [node["class_type"] for node in chain]
+    return kinds[-1:] == ["H3PackShot"] and "H3PackRedo" not in kinds
+
+
+def trims_after(hidden: Any) -> list[float]:
+    """Returns the `trim_to` of each node that is to decode this node's latent, where a widget gives one."""
+    prompt = {} if hidden is None else hidden.prompt or {}
+    used = {link[0] for node in prompt.values() for link in node["inputs"].values() if _is_link(link)}
+    trims = []
+    for key, node in prompt.items():
+        kind, seconds = node["class_type"], node["inputs"].get("trim_to")
+        # A prompt also holds the nodes that lead to no output, which never run.
+        will_run = kind == "H3PackExport" or (kind == "H3PackDecode" and key in used)
+        is_set = isinstance(seconds, int | float) and seconds > 0
+        if will_run and is_set and _film_source(prompt, node["inputs"].get("samples")) == hidden.unique_id:
+            trims.append(seconds)
+    return trims
+
+
+def _film_source(prompt: dict[str, Any], link: object) -> str | None:
+    """Returns the id of the node that makes the film on a link, looking through those that only pass it on."""
+    for _ in prompt:  # and so no further, in a cycle
+        if not _is_link(link) or link[0] not in prompt:
+            break
+        kind, inputs = prompt[link[0]]["class_type"], prompt[link[0]]["inputs"]
+        if kind == "H3PackSaveLatent":
+            link = inputs.get("samples")
+        elif kind == "H3PackClips" and inputs.get("action") == TAKE_REDONE:
+            link = inputs.get("other")
+        else:
+            return str(link[0])
+    return None
+
+
+def _is_link(value: object) -> TypeGuard[list[Any]]:
+    return isinstance(value, list) and len(value) == 2 and isinstance(value[0], str)
 
 
 def _is_model(name: str) -> bool:
