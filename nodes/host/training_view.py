@@ -26,11 +26,13 @@ class TrainingView:
     def __init__(self, folder: RunFolder, iterations: int) -> None:
         self._folder, self._iterations = folder, iterations
         self._history: History = []
-        self._bar = comfy.utils.ProgressBar(1)
+        self._stage, self._bar = "", comfy.utils.ProgressBar(1)
         self._first: tuple[float, int] | None = None  # the time and the count of training's first progress
 
     def advance(self, stage: str, done: int, total: int) -> None:
         """Moves the progress bar, and says which iteration is under way and how long the rest will take."""
+        if stage != self._stage:  # a bar that has been full reports nothing less
+            self._stage, self._bar = stage, comfy.utils.ProgressBar(total)
         self._bar.update_absolute(done, total)
         if stage != STAGE:
             return
