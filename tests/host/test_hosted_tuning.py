@@ -10,6 +10,7 @@ from comfyui_h3.h3.models.attention import approximate
 from comfyui_h3.h3.models.runtime import torch_attention
 from comfyui_h3.h3.models.working_memory import sampling_bytes
 from comfyui_h3.h3.pipeline.sample import tuning
+from comfyui_h3.h3.training.run_folder import RewardFolder
 from comfyui_h3.h3.weights.opening import open_dit
 from support.compare import assert_matches, distance, told
 from support.hints import INT8, hinted
@@ -140,5 +141,5 @@ def test_nothing_is_pinned_if_the_host_pins_nothing(comfyui, tiny, tmp_path, mon
 
     pins.clear()
     monkeypatch.setattr("comfyui_h3.h3.training.launch.Crew", crew)
-    training.train_in_child(Mock(devices=1), [], print)
+    training.train_in_child(Mock(devices=1), RewardFolder(tmp_path), print)
     assert pins == [may_pin]
