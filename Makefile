@@ -19,7 +19,7 @@ CURRENT := .venv/frontend/1.62.3 .venv/templates/0.1.123
 # The tests start dozens of processes, each of which would compile the pack and ComfyUI again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-model examples test test-slow test-kitchens test-oldest host-requirements lint bench gpu-pack
+.PHONY: demo demo-model examples messages test test-slow test-kitchens test-oldest host-requirements lint bench gpu-pack
 
 demo: .venv/.installed
 	$(BIN)/h3 demo
@@ -45,6 +45,10 @@ test-oldest: .venv/oldest/.installed
 # The canvas examples, their thumbnails and the README's picture. NAMES="tiny still" makes only those.
 examples: host-requirements $(CURRENT)
 	$(BIN)/python tests/make_canvas_examples.py $(NAMES)
+
+# Brings the catalogues in locales/ up to date with the source, and lists what is left to translate.
+messages: .venv/.installed
+	$(BIN)/python -m tools.messages
 
 host-requirements: .venv/.installed-dev
 	$(BIN)/python tests/install_host_requirements.py

@@ -78,6 +78,7 @@ class Server:
     base: Path
     address: str
     process: subprocess.Popen
+    said: set = field(default_factory=set)  # every note and refusal of ours that a client was sent
 
     @property
     def extra_models(self):
@@ -110,7 +111,15 @@ class Server:
                 if is_ours and event["type"] == "executing" and event["data"]["node"] is None:
                     break
         run.outputs = self.get(f"history/{queued['prompt_id']}")[queued["prompt_id"]]["outputs"]
+        self._keep_messages(run)
         return run
+
+    def _keep_messages(self, run):
+        for output in *run.outputs.values(), *run.of_type("h3pack.notes"):
+            self.said.update(filter(None, [*output.get("notes", ()), output.get("status")]))
+        for error in run.of_type("execution_error"):
+            if ".h3." in error["exception_type"]:
+                self.said.add(error["exception_message"].strip())
 
     def watch(self, prompt, on_event=lambda event: None):
         """With previews, because without them the host reports at most ten steps a second."""
@@ -127,6 +136,8 @@ class Server:
             self.post("prompt", {"prompt": prompt})
         except urllib.error.HTTPError as error:
             faults = [fault for node in json.load(error)["node_errors"].values() for fault in node["errors"]]
+            own = [fault["details"] for fault in faults if fault["type"] == "custom_validation_failed"]
+            self.said.update(details.partition(" - ")[2] for details in own)
             return "\n".join(f"{fault['message']}: {fault['details']}" for fault in faults)
         raise AssertionError("the prompt was queued")
 

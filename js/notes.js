@@ -4,9 +4,11 @@ import { app } from "../../scripts/app.js";
 import { idOf, instances, isActive, signature } from "./graph.js";
 import { coalesced, onEdit } from "./hooks.js";
 import { showNotes } from "./notes_box.js";
-import { words } from "./words.js";
+import { failureOf, mistakeOf, rewordMistakes } from "./refusals.js";
+import { translate, translation } from "./translating.js";
+import { language, words } from "./words.js";
 
-const WARNING = /(^|: )Warning: /;
+const KINDS = ["status", "refusal", "problem", "warning", "note"];
 const TIMING = /[\d.]+ s a step/; // all that differs between two shots' "In use"
 
 // By workflow, so that they outlive an undo or a change of tab:
@@ -25,17 +27,20 @@ function activeReports() {
 
 const signatures = () => new Map([...instances()].map((instance) => [idOf(instance), signature(instance)]));
 
+const kindOf = (note) => note.match(/(?:^|: )(Problem|Warning): /)?.[1].toLowerCase() ?? "note";
+
 /** A report's `{text, kind}`, each once and the most urgent first, since a long list scrolls. */
 function linesOf({ notes, refusals, status, isEarlier }) {
   const distinct = [...new Map(notes.map((note) => [note.replace(TIMING, ""), note])).values()];
-  const lines = Object.entries({
-    status: status ? [status] : [],
-    refusal: [...new Set(refusals)],
-    warning: distinct.filter((note) => WARNING.test(note)),
-    note: distinct.filter((note) => !WARNING.test(note)),
-  }).flatMap(([kind, texts]) => texts.map((text) => ({ text, kind })));
+  const lines = [
+    ...(status ? [{ text: status, kind: "status" }] : []),
+    ...[...new Set(refusals)].map((text) => ({ text, kind: "refusal" })),
+    ...distinct.map((text) => ({ text, kind: kindOf(text) })),
+  ].sort((one, other) => KINDS.indexOf(one.kind) - KINDS.indexOf(other.kind));
   return isEarlier && lines.length ? [{ text: words().lastRun, kind: "note" }, ...lines] : lines;
 }
+
+const isUntranslated = (text) => translation(text) === undefined;
 
 const refreshSoon = coalesced(() => {
   const shown = new Map();
@@ -47,7 +52,14 @@ const refreshSoon = coalesced(() => {
     // A subgraph's node shows the progress and the refusals inside it, since it is all that its user sees.
     for (const host of instance.hosts) add(host, isTrue ? linesOf({ ...report, notes: [] }) : []);
   }
-  for (const [node, lines] of shown) showNotes(node, lines);
+  const texts = [...shown.values()].flat().map(({ text }) => text);
+  if (texts.some(isUntranslated)) translate(texts).then(refreshSoon);
+  for (const [node, lines] of shown) {
+    // English is nearly right as it comes. In another language the box waits, or it would flicker at each step.
+    if (language() !== "en" && lines.some(({ text }) => isUntranslated(text))) continue;
+    const worded = lines.map(({ text, kind }) => ({ text: translation(text) ?? text, kind }));
+    showNotes(node, worded);
+  }
 });
 
 /** A seed may change, or the user go on editing, while a job runs. Its report is then headed as an earlier one. */
@@ -71,12 +83,7 @@ function stopRunning(id) {
 }
 
 function reportMistakes(job, nodeErrors) {
-  for (const [id, { errors }] of Object.entries(nodeErrors ?? {})) {
-    const refusals = errors.map(({ type, message, details }) =>
-      type === "custom_validation_failed" ? details.replace(/^\S+ - /, "") : `${message}: ${details}`,
-    );
-    report(job, id, { refusals });
-  }
+  for (const [id, { errors }] of Object.entries(nodeErrors ?? {})) report(job, id, { refusals: errors.map(mistakeOf) });
 }
 
 /** The frontend announces neither what it queued nor why the server would not take it. */
@@ -90,9 +97,16 @@ function watchQueueing() {
       for (const [id, { refusals }] of job.reports) if (refusals.length) job.reports.delete(id);
       reportMistakes(job, node_errors);
       refreshSoon();
+      return rewordMistakes(node_errors);
     };
-    queueing = answer.then(accepted, (error) => reportMistakes(job, error.response?.node_errors));
-    return answer;
+    const refused = (error) => {
+      reportMistakes(job, error.response?.node_errors);
+      return rewordMistakes(error.response?.node_errors); // the frontend shows them too, as soon as it has them
+    };
+    const handled = answer.then(accepted, refused);
+    // The frontend then changes the seeds, which would hide a report that had been made before.
+    queueing = handled.then(() => new Promise((resume) => setTimeout(resume)));
+    return handled.then(() => answer);
   };
 }
 
@@ -122,8 +136,8 @@ app.registerExtension({
       if (running?.id === node) stopRunning();
       report(job, node, { notes: output?.notes ?? [] });
     });
-    onJob("execution_error", (job, { node_id, exception_message }) =>
-      report(job, node_id, { notes: stopRunning(node_id), refusals: [exception_message.trim()] }),
+    onJob("execution_error", (job, error) =>
+      report(job, error.node_id, { notes: stopRunning(error.node_id), refusals: [failureOf(error)] }),
     );
     for (const ending of ["execution_success", "execution_error", "execution_interrupted"])
       onJob(ending, (_, { prompt_id }) => {

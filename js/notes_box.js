@@ -4,10 +4,12 @@ import { after } from "./hooks.js";
 const NAME = "h3pack_notes";
 const MARGIN = 6;
 const MAX_HEIGHT = 160; // longer notes scroll
+const REPORT_HEIGHT = 380; // for H3 Doctor, whose notes are its result
 const STYLES = {
   status: "font-weight: bold; font-variant-numeric: tabular-nums",
   // With a background of its own, since the theme and the user choose the node's.
   refusal: "color: #fff; background: #991b1b; padding: 4px 6px; border-radius: 4px",
+  problem: "border-left: 3px solid #dc2626; padding-left: 6px",
   warning: "border-left: 3px solid #d97706; padding-left: 6px",
   note: "",
 };
@@ -33,7 +35,7 @@ function addBox(node) {
   const observer = new ResizeObserver(() => {
     // Off screen, or not yet given its width, the box would wrap every word. A node never shrinks by itself.
     if (lines.offsetWidth < node.size[0] / 2) return;
-    height = Math.min(lines.offsetHeight, MAX_HEIGHT);
+    height = Math.min(lines.offsetHeight, node.comfyClass === "H3PackDoctor" ? REPORT_HEIGHT : MAX_HEIGHT);
     box.style.maxHeight = `${height}px`;
     tallest = Math.max(tallest, room());
     node.setDirtyCanvas(true, true);
@@ -64,7 +66,7 @@ function leaveUnsaved(node) {
   unsaved.add(node);
   after(node, "onSerialize", (saved) => {
     const widget = boxOf(node);
-    if (widget) saved.size = [saved.size[0], widget.heightWithout()];
+    if (widget) saved.size = [saved.size[0], Math.min(saved.size[1], widget.heightWithout())];
   });
 }
 

@@ -22,4 +22,5 @@ const WORDS = {
 
 export const LANGUAGES = Object.values(WORDS);
 export const locale = () => app.extensionManager.setting.get("Comfy.Locale");
-export const words = () => WORDS[locale()] ?? WORDS.en;
+export const language = () => (locale() in WORDS ? locale() : "en");
+export const words = () => WORDS[language()];

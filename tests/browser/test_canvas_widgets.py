@@ -30,7 +30,7 @@ def length(node):
 
 
 def queue(page):
-    page.evaluate("() => app.queuePrompt(0)")
+    page.evaluate("async () => { await app.queuePrompt(0); await new Promise((resume) => setTimeout(resume)) }")
 
 
 def tell(page, kind, **detail):

@@ -8,32 +8,14 @@ from playwright.sync_api import expect
 
 from comfyui_h3.harness import graphs
 from support import browser
-from support.canvas import IDS, SLOWLY, Node, load_nodes
+from support.canvas import SLOWLY, Node, load_nodes
+from support.staging import set_setting, show
 
 pytestmark = pytest.mark.slow
 
 CUT_OFF = """(node) => [...node.querySelectorAll("[data-testid=node-widget] *")]
     .filter((text) => text.clientWidth && text.scrollWidth > text.clientWidth)
     .map((text) => text.innerText).filter((text) => text.includes("num_frames"))"""
-
-
-def set_setting(page, name, value):
-    page.evaluate("([name, value]) => app.extensionManager.setting.set(name, value)", [name, value])
-    browser.settle(page)
-
-
-def show(page, graph, key):
-    """Opens an API prompt under fresh ids, with one node alone in the middle. Gives that node."""
-    ids = {name: str(next(IDS)) for name in graph}
-    for node in graph.values():
-        links = {name: value for name, value in node["inputs"].items() if isinstance(value, list)}
-        node["inputs"] |= {name: [ids[source], slot] for name, (source, slot) in links.items()}
-    browser.load_prompt(page, {ids[name]: node for name, node in graph.items()})
-    shown = Node(page, ids[key])
-    shown.change("""node.setPos(-2000, -2000);
-        Object.assign(app.canvas.ds, {scale: 1, offset: [2300, 2150]});
-        app.canvas.setDirty(true, true);""")
-    return shown
 
 
 def shot_graph(**inputs):

@@ -65,8 +65,8 @@ class _Handler(SimpleHTTPRequestHandler):
         return super().do_GET()
 
     def do_POST(self):
-        self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        self._answer({"prompt_id": PROMPT_ID})
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self._answer(json.loads(body) if "/h3pack/messages" in self.path else {"prompt_id": PROMPT_ID})
 
     def _answer(self, body):
         self.send_response(200)
