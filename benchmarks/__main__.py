@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from comfyui_h3.harness import activations, production, resident_weights
 from comfyui_h3.harness.peers import COMFYUI, DIFFUSERS, LOW_MEMORY, OURS
 
-from . import decode_memory, forward_time, less_work, text_memory, traffic
+from . import decode_memory, forecast, forward_time, less_work, text_memory, traffic
 
 PLOT = Path(__file__).parents[1] / "docs" / "images" / "targets.png"
 _COLOURS = {OURS: "tab:blue", COMFYUI: "tab:orange", DIFFUSERS: "tab:gray"}
@@ -124,6 +124,8 @@ def main() -> None:
     ]
     print(*table(rows), sep="\n")
     plot(rows, PLOT)
+    print(flush=True)
+    forecast.report()
 
 
 if __name__ == "__main__":

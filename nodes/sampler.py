@@ -28,12 +28,14 @@ from ..h3.weights.folders import peek_partition
 from ..h3.weights.partition import Partition, check_partition
 from .host import data, graph
 from .host import model_facts as facts
+from .host.following import Follower
 from .host.lora import recipe_with
+from .host.previews import Previews, is_from_canvas
 from .host.sampling import HostEngine
 from .host.storage import open_store
 from .host.upscaling import find_upscaler
 from .host.vae import as_vaes
-from .host.watching import log, releasing_memory, show_on_node
+from .host.watching import log, releasing_memory
 from .schema import RARE, Notes, next_missing, option_inputs, output, schema
 
 
@@ -66,7 +68,7 @@ class Sampler(io.ComfyNode):
                 *option_inputs(SamplingOptions, ["attention"], optional=True),
                 *option_inputs(SamplingOptions, others, **RARE),
             ],
-            hidden=[io.Hidden.prompt, io.Hidden.unique_id],
+            hidden=[io.Hidden.prompt, io.Hidden.unique_id, io.Hidden.extra_pnginfo],
             outputs=[
                 io.Latent.Output(
                     "samples", tooltip="The finished picture and sound, for H3 Decode, H3 Extend or H3 Refine."
@@ -121,13 +123,10 @@ class Sampler(io.ComfyNode):
             for line in check_partition(partition, has_references or is_controlled, sampler.allow_hybrid):
                 notes.append(line)
         record = facts.record_of(model, notes.append)
-
-        def say_now(line: str) -> None:  # when the node ends, it would be too late to act on
-            notes.append(line)
-            show_on_node(line)
-
+        plan, previews = Plan(film, takes), Previews(model, vae, is_from_canvas(cls.hidden), notes.append)
+        follower = Follower(model, setup, plan, sampler, previews, notes.append)
         store = open_store(notes.append) if resume else None
-        unfinished = Unfinished(store, sampler.seed, say_now) if store else None
+        unfinished = Unfinished(store, sampler.seed, notes.append) if store else None
 
         def run(number: int, job: Job) -> Sampled:
             return sample_low_first(job, partial(sample, number), LatentResizer(vaes, upscaler), notes.append)
@@ -138,7 +137,9 @@ class Sampler(io.ComfyNode):
             facts.check_masks(model, job.masks)
             for line in distillation_notes(setup.fast_h3, heads, job):
                 notes.append(line)
-            engine = HostEngine(model, parts[number], notes.append, choose_fast_paths(job, setup, notes.append))
+            paths = choose_fast_paths(job, setup, notes.append)
+            engine = HostEngine(model, parts[number], notes.append, paths, follower)
+            follower.next_job()
             about = f"Shot {number + 1}: " if len(takes) > 1 else ""
             with releasing_memory("Sampling"):
                 denoiser = Denoiser(
@@ -146,7 +147,7 @@ class Sampler(io.ComfyNode):
                 )
                 return Sampled(denoiser.run(job), engine.paths.settings | record)
 
-        film = run_passes(Plan(film, takes), sampler, run, log)
+        film = run_passes(plan, sampler, run, log)
         if unfinished is not None:
             unfinished.end()
         notes[:] = dict.fromkeys(notes)  # each pass gives its own

@@ -1,7 +1,7 @@
 """The context that every stage of a render is given."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
@@ -9,6 +9,7 @@ import torch
 from ..base.memory import releasing_memory
 from ..base.reporting import Callback, Note, Progress, no_notes, no_progress
 from ..distributed.ranks import Ranks
+from .forecast.timings import Timings
 from .network_cache import NetworkCache
 from .store import Store
 
@@ -35,5 +36,13 @@ class Context:
         """Returns this rank's share of the free memory: a GPU is its own, but RAM serves a machine's ranks."""
         return free_bytes // (self.ranks.info.local_world_size if self.device.type == "cpu" else 1)
 
-    def releasing_memory(self, stage: str) -> AbstractContextManager[None]:
-        return releasing_memory(stage, self.device, self.log)
+    @property
+    def timings(self) -> Timings:
+        """How long work took on this device. Without a store, nothing is known or kept."""
+        return Timings(None, self.device) if self.store is None else self.store.timings(self.device)
+
+    @contextmanager
+    def releasing_memory(self, stage: str) -> Iterator[None]:
+        """Runs a stage of a render, which is timed, and frees its memory afterwards."""
+        with self.timings.timing_stage(stage), releasing_memory(stage, self.device, self.log):
+            yield

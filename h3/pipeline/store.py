@@ -9,12 +9,14 @@ from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from ..base.identity import digest, pack_identity
 from ..base.reporting import H3Error, Note
 from ..base.writing import OWN_STATE, remove_abandoned_drafts, whole_file
 from ..weights.tensor_files import as_safetensors, open_file
+from .forecast.timings import FOLDER, Timings
 
 FORMAT = "h3pack.kept"
 VERSION = 1
@@ -27,9 +29,14 @@ class Store:
     """A cache of tensors on disk, whose entries count only for the version of the `code` that wrote them."""
 
     def __init__(self, folder: Path, note: Note, limit_bytes: int = LIMIT_BYTES, code: str = "") -> None:
-        self.folder, self._note, self._limit_bytes, self._code = folder, note, limit_bytes, code
+        self._folder, self._note, self._limit_bytes, self._code = folder, note, limit_bytes, code
         self._has_warned = False
         self._listing = _listing_of(folder)
+        self._timings: dict[torch.device, Timings] = {}
+
+    def timings(self, device: torch.device) -> Timings:
+        """Returns a device's timings, which are kept beside the entries."""
+        return self._timings.setdefault(device, Timings(self._folder / FOLDER, device))
 
     def read(self, key: str) -> dict[str, Tensor] | None:
         path = self._path(key)
@@ -49,7 +56,7 @@ class Store:
     def write(self, key: str, tensors: Mapping[str, Tensor]) -> None:
         content, path = as_safetensors(tensors, _metadata(key, tensors)), self._path(key)
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
+            self._folder.mkdir(parents=True, exist_ok=True)
             with self._listing.changing():
                 self._listing.make_room(path, len(content), self._limit_bytes)
                 with whole_file(path, OWN_STATE, is_precious=False) as file:
@@ -57,7 +64,7 @@ class Store:
         except (OSError, H3Error) as error:
             if not self._has_warned:
                 cause = getattr(error, "strerror", None) or str(error).rpartition(": ")[2].rstrip(".")
-                self._note(f"Warning: work cannot be kept in {self.folder} ({cause}), so it may not resume.")
+                self._note(f"Warning: work cannot be kept in {self._folder} ({cause}), so it may not resume.")
             self._has_warned = True
 
     def remove(self, key: str) -> None:
@@ -65,7 +72,7 @@ class Store:
             self._listing.delete(self._path(key))
 
     def _path(self, key: str) -> Path:
-        return self.folder / f"{digest(key, VERSION, self._code or pack_identity())}.h3kept"
+        return self._folder / f"{digest(key, VERSION, self._code or pack_identity())}.h3kept"
 
 
 class _Listing:

@@ -1,7 +1,7 @@
 """Wraps our own VAEs as the functions that encoding and decoding take. Each half loads at its first use."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from typing import Any
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..base.memory import release_memory
 from ..base.reporting import Note, Progress
-from ..diffusion.geometry import SAMPLES_PER_LATENT, Canvas
+from ..diffusion.geometry import SAMPLES_PER_LATENT, Canvas, frames_in
 from ..diffusion.schedule import HINTED, INT8, SPARSE, VSA
 from ..media.film import Film
 from ..models.attention.approximate import int8_attention, int8_obstacle
@@ -25,7 +25,6 @@ from .deliver.decoder import Decoder
 from .deliver.decoding import ClipDecoder, DecodeFrames, DecodeSound
 from .encode.media import EncodeFrames, EncodeSound, Vaes
 from .encode.upscaling import upscale, upscaling_bytes
-from .forecast.timings import Timings
 from .forecast.work import (
     canvas_of,
     decoding_work,
@@ -47,13 +46,13 @@ def own_vaes(context: Context, video: VideoVaePart, audio: AudioVaePart | None) 
 def _upscale(context: Context, part: UpscalerPart, video: Tensor, canvas: Canvas, progress: Progress) -> Tensor:
     if context.networks is not None:
         context.networks.make_room(upscaling_bytes(part, video.shape[2], canvas, context.dtype))
-    with Timings.of(context).timing(upscaling_work(part, video.shape[2], canvas_of(video), canvas)):
+    with context.timings.timing(upscaling_work(part, video.shape[2], canvas_of(video), canvas)):
         return upscale(part, video, canvas, context.device, context.dtype, progress)
 
 
 def frame_encoder(context: Context, part: VideoVaePart) -> EncodeFrames:
     vae, config = _loader(context, part, without="decoder"), part.config.encoder
-    timings = Timings.of(context)
+    timings = context.timings
 
     def encode_in(frames: Tensor, dtype: torch.dtype) -> Tensor:
         network = vae(video_encode_bytes(config, len(frames), dtype))
@@ -77,7 +76,7 @@ def _no_sound(samples: Tensor) -> Tensor:
 
 
 def sound_encoder(context: Context, part: AudioVaePart) -> EncodeSound:
-    vae, timings = _loader(context, part, without="decoder"), Timings.of(context)
+    vae, timings = _loader(context, part, without="decoder"), context.timings
 
     def encode(samples: Tensor) -> Tensor:
         latents = samples.shape[-1] // SAMPLES_PER_LATENT
@@ -91,7 +90,7 @@ def sound_encoder(context: Context, part: AudioVaePart) -> EncodeSound:
 def frame_decoder(context: Context, part: VideoVaePart, is_approximate: bool = False) -> DecodeFrames:
     """Gives the video decoder. `is_approximate` is `was_approximate` of the film that it is for."""
     vae, device = _loader(context, part, without="encoder"), context.device
-    dtype, timings, begun = part.decoder_dtype(device), Timings.of(context), 0.0
+    dtype, timings, begun = part.decoder_dtype(device), context.timings, 0.0
 
     @cache
     def attention() -> Attend:
@@ -107,12 +106,22 @@ def frame_decoder(context: Context, part: VideoVaePart, is_approximate: bool = F
         timings.record(decoding_work(part, latent.shape[2], canvas_of(latent)), time.perf_counter() - begun)
         return pixels
 
+    def decode_groups(groups: Callable[[Tensor], Iterator[Tensor]], latent: Tensor) -> Iterator[Tensor]:
+        seconds, left = 0.0, frames_in(latent.shape[2])
+        for pixels in groups(latent):
+            seconds, left = seconds + time.perf_counter() - begun, left - len(pixels)
+            if left <= 0:  # now, since the caller will not ask for more
+                timings.record(decoding_work(part, latent.shape[2], canvas_of(latent)), seconds)
+            yield pixels
+
     decode = Decoder(part.config.decoder, device, dtype, ready, attention, context.note).frames()
-    return decode if isinstance(decode, ClipDecoder) else decode_window
+    if isinstance(decode, ClipDecoder):
+        return ClipDecoder(partial(decode_groups, decode.groups))
+    return decode_window
 
 
 def sound_decoder(context: Context, part: AudioVaePart) -> DecodeSound:
-    vae, timings = _loader(context, part, without="encoder"), Timings.of(context)
+    vae, timings = _loader(context, part, without="encoder"), context.timings
 
     def decode(latent: Tensor) -> Tensor:
         network = vae(audio_bytes(part.config, latent.shape[-1]))

@@ -14,7 +14,6 @@ import comfy.model_management
 import comfy.model_patcher
 import comfy.model_prefetch
 import comfy.samplers
-import latent_preview
 import torch
 from comfy.nested_tensor import NestedTensor
 from comfy.patcher_extension import WrappersMP, add_wrapper_with_key
@@ -31,6 +30,7 @@ from ...h3.pipeline.sample.denoiser import Engine, Job, Loop
 from ...h3.pipeline.sample.fast_paths import FastPaths, speed_line
 from .attention import ATTENTION_NAME, OVERRIDE, ChosenAttention, ChosenVsa, unhinted
 from .data import PLAN, ROWS_COUNTED, Conditioning, extras_of, with_conditions, with_extras
+from .following import Follower
 from .identity import patcher_identity
 from .model import VALUES_PER_ROW
 from .model_facts import chunking_of, residency_of, setup_of, shifts_of, takes_masks
@@ -116,6 +116,7 @@ class HostEngine(Engine):
     positive: Conditioning
     note: Note
     paths: FastPaths  # after a run, those that it took
+    follower: Follower
     _uses: list[bool] = field(default_factory=list, init=False)
 
     def identity(self) -> str | None:
@@ -128,17 +129,24 @@ class HostEngine(Engine):
             return None
 
     def run(self, job: Job, loop: Loop, low_memory: bool) -> Latents:
-        results = []
+        results, follower = [], self.follower
+        follower.loading()
 
         def sample_function(
             denoiser: Any, x: Tensor, _: Tensor, extra_args: Any, callback: Any, disable: bool
         ) -> Tensor:
             def show(step: Step) -> None:
+                end_step(step)
                 callback({"i": step.done - 1, "denoised": flat(step.estimate), "x": flat(step.latents)})
 
-            predict = Predictor(denoiser, extra_args, x.device, self.paths, job)
-            self._uses = predict.uses
-            results.append(loop(predict, show))
+            def predict(latents: Latents, sigmas: Sigmas) -> Latents:
+                follower.begin_step(job.start.schedule.index(sigmas))
+                return predictor(latents, sigmas)
+
+            predictor = Predictor(denoiser, extra_args, x.device, self.paths, job)
+            self._uses = predictor.uses
+            with follower.following_steps(job) as end_step:
+                results.append(loop(predict, show))
             return x
 
         sampler, empty = job.sampler, NestedTensor(tuple(Latents.empty(job.given.clip_shape())))
@@ -165,7 +173,7 @@ class HostEngine(Engine):
             empty,
             comfy.samplers.KSAMPLER(sample_function),
             torch.tensor([sigmas.video for sigmas in job.start.schedule]),
-            callback=latent_preview.prepare_callback(self.model, sampler.steps),
+            callback=follower.callback(sampler.steps),
             seed=sampler.seed,
         )
         return results[-1]

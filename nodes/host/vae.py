@@ -5,7 +5,7 @@ import logging
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import comfy.model_management
@@ -37,6 +37,7 @@ from ...h3.pipeline.deliver.decoder import Decoder
 from ...h3.pipeline.deliver.decoding import ClipDecoder, DecodeFrames, DecodeSound, decode_frames
 from ...h3.pipeline.deliver.playback import Playback
 from ...h3.pipeline.encode.media import Vaes
+from ...h3.pipeline.sample.preview import fit_colours
 from ...h3.pipeline.vaes import decoder_attention, was_approximate
 from ...h3.weights.demo import DEMO_MODEL
 from ...h3.weights.detection import check_family
@@ -125,6 +126,11 @@ class HostedVideoVae(_HostedVae):
             return self.encode(pixel_samples[:, None])
         frames = self.vae_encode_crop_pixels(pixel_samples)
         return encode_in_range(partial(self._encode_in, frames), self._encoding_dtype(len(frames)), log)
+
+    @cached_property
+    def preview_colours(self) -> Tensor:
+        """The matrix from a latent cell of this VAE's to its colour."""
+        return fit_colours(self.encode)
 
     def encode_posterior(self, picture: Tensor) -> Tensor:
         with self._ready(video_encode_bytes(self._part.config.encoder, 1)) as network:

@@ -1,7 +1,7 @@
 """Progress bars, cancelling, releasing memory and logging, through ComfyUI's own means."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 
 import comfy.model_management
@@ -28,11 +28,9 @@ class _LiveReport:
             return
         if running != self._running:
             self._running = running
-            self._said = {"node": running.node_id, "prompt_id": running.prompt_id, "notes": [], "status": None}
-        self._said = self._said | changed  # a new one, since the server sends it later, from its own thread
-        server = PromptServer.instance
-        if server.client_id is not None:  # or else it would go to every user's page
-            server.send_sync(NOTES_EVENT, self._said, server.client_id)
+            self._said = {"notes": [], "status": None}
+        self._said |= changed
+        send_to_page(NOTES_EVENT, self._said)
 
 
 _live_report = _LiveReport()
@@ -40,6 +38,14 @@ _live_report = _LiveReport()
 
 def log(line: str) -> None:
     logging.info("H3 Pack: %s", line)
+
+
+def send_to_page(event: str, details: Mapping[str, object]) -> None:
+    """Sends an event about the running node to the client that queued it, and to no other user's."""
+    running = get_executing_context()
+    if running is not None and PromptServer.instance.client_id is not None:
+        message = {"node": running.node_id, "prompt_id": running.prompt_id, **details}
+        PromptServer.instance.send_sync(event, message, PromptServer.instance.client_id)
 
 
 def show_notes(lines: Iterable[str]) -> None:
@@ -53,7 +59,7 @@ def show_status(line: str | None) -> None:
 
 
 def show_on_node(line: str) -> None:
-    """Shows a line of text on the running node at once. Its notes appear only when it ends."""
+    """Shows a line of text on the running node at once, even on another pack's, which has no notes."""
     if running := get_executing_context():
         PromptServer.instance.send_progress_text(line, running.node_id)
 

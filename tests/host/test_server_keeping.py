@@ -61,7 +61,7 @@ def test_a_cancelled_render_whose_seed_has_changed_says_which_would_go_on(server
     assert cancelled.of_type("execution_interrupted")
     run = server.run(graph(1))
     assert f"unfinished with seed {left}" in run.notes("sampler")
-    assert any(f"set it to {left}".encode() in message for message in run.previews)  # while it runs
+    assert any(f"set it to {left}" in str(said["notes"]) for said in run.of_type("h3pack.notes"))  # as it runs
     notes = server.run(graph(left)).notes("sampler")
     assert "Resuming after step" in notes and "unfinished" not in notes
 

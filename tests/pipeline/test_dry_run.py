@@ -18,8 +18,7 @@ from comfyui_h3.h3.pipeline.deliver.latent_file import save_film
 from comfyui_h3.h3.pipeline.forecast import timings
 from comfyui_h3.h3.pipeline.forecast.counting import CountingNetworks
 from comfyui_h3.h3.pipeline.forecast.estimate import describe_time, total_seconds
-from comfyui_h3.h3.pipeline.forecast.timings import Timings
-from comfyui_h3.h3.pipeline.forecast.work import Work
+from comfyui_h3.h3.pipeline.forecast.timings import Timings, Work, rest_of
 from comfyui_h3.h3.pipeline.sample.denoiser import Denoiser
 from comfyui_h3.h3.weights.tensor_files import StoredTensor
 from comfyui_h3.harness.films import random_latents
@@ -222,6 +221,22 @@ def test_timings_scale_the_nearest_size_and_interpolate_between_two(tmp_path):
     assert total_seconds([step(105), Work("vae", 210, 210)], kept) == pytest.approx(63)
     assert total_seconds([step(105), step(1)._replace(network="other")], kept) is None
     assert Timings(tmp_path, torch.device("mps")).seconds(step(100)) is None
+
+
+def test_the_rest_of_a_stage_is_timed_and_one_long_stage_hardly_counts(tmp_path, monkeypatch):
+    clock = SimpleNamespace(now=0)
+    monkeypatch.setattr(timings, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    found = []
+    for rest in 3, 500, 2:
+        kept = Timings(tmp_path, CPU)
+        with kept.timing_stage("Sampling"):
+            with kept.timing_steps(lambda step: Work("dit", 1, 1)) as lap:
+                for step in range(4):
+                    clock.now += 10
+                    lap(step)
+            clock.now += rest
+        found.append(Timings(tmp_path, CPU).seconds(rest_of("Sampling")))
+    assert found == [3, 6, 2]
 
 
 @pytest.mark.parametrize("content", ["{", "[1]", '{"": []}', '{"": [[0, 1]]}', '{"": [[1, NaN]]}', "3"])

@@ -19,7 +19,6 @@ from ...request.qwen_inputs import QwenInputs
 from ...request.shot import Prompted, Shot
 from ...weights.parts import TextEncoderPart
 from ..context import Context
-from ..forecast.timings import Timings
 from ..forecast.work import text_work
 from ..store import Store
 
@@ -209,7 +208,7 @@ class _OwnEncoder:
             kept = self.between_groups
         tokens = sum(len(shown.ids) for shown in group)
         work = text_work(self._encoder.width, tokens, sum(map(self._encoder.flops, group)))
-        with Timings.of(self._context).timing(work):
+        with self._context.timings.timing(work):
             states = self._encoder.encode_group(group, device, dtype, progress, kept)
         return [Text(own, shown.tags) for own, shown in zip(states, group, strict=True)]
 

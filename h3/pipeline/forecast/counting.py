@@ -16,7 +16,6 @@ from ...diffusion.geometry import (
     frames_in,
     latent_at,
 )
-from ...diffusion.schedule import DENSE, EXACT
 from ...media.film import Film
 from ...models.dit.network import Text
 from ...models.upscaler_slabs import upscaling_work_bytes
@@ -24,9 +23,6 @@ from ...models.vae.video_encoder import encoding_dtype
 from ...models.working_memory import (
     audio_bytes,
     latent_decode_bytes,
-    least_sampling_bytes,
-    lora_bytes,
-    sampling_bytes,
     video_encode_bytes,
 )
 from ...request.shot import Prompted
@@ -43,10 +39,12 @@ from ..encode.prompts import MOST_PROMPTS
 from ..placements.edit import Edit
 from ..sample.denoiser import Job
 from ..sample.dit_loading import LoadedDiT
-from ..sample.fast_paths import FastPaths, choose_fast_paths
+from ..sample.fast_paths import choose_fast_paths
 from ..sample.local_engine import setup_of
 from .estimate import Tally
+from .memory import ModelMemory
 from .rehearsal import blank
+from .timings import rest_of
 from .work import (
     Steps,
     canvas_of,
@@ -74,7 +72,7 @@ class CountingNetworks:
         self._prompts: list[tuple[int, int]] = []  # the tokens and the FLOPs of each
         self._text_width = 0
         # Each of these builds a network, and a batch asks for every row.
-        self._weight_bytes = cache(self._measure_weights)
+        self._memory = cache(self._measure)
         self._setup = cache(lambda dit: setup_of(context, dit, components.loras(dit)))
         self._half_bytes = cache(lambda part, without: part.size(context.device, without))
         self._upscaler_bytes = cache(lambda part: part.size(context.dtype))
@@ -93,6 +91,8 @@ class CountingNetworks:
         for first in range(0, len(self._prompts), MOST_PROMPTS):
             tokens, counts = zip(*self._prompts[first : first + MOST_PROMPTS], strict=True)
             self.tally.work.append(text_work(self._text_width, sum(tokens), sum(counts)))
+        if self._prompts:
+            self.tally.work.append(rest_of("Encoding"))
         self._prompts = []
 
     def vaes(self, video: VideoVaePart, audio: AudioVaePart | None) -> Vaes:
@@ -126,26 +126,26 @@ class CountingNetworks:
         context, dit = self._context, self._components.dit(job.has_references, job.is_picture)
         loras, setup = self._components.loras(dit), self._setup(dit)
         paths = choose_fast_paths(job, setup, no_notes)
-        pieces = Steps(dit.config, setup, paths, job, self._joined).all_work()
-        lora_flops = 0 if paths.merges_loras else 2 * job.rows * _branch_weights(loras)
-        for work in pieces:
-            self.tally.work.append(work._replace(flops=work.flops + lora_flops, share=1 / self._dealt))
+        steps = Steps(dit.config, setup, paths, job, self._joined)
+        self.tally.work += [
+            work._replace(share=1 / self._dealt) for work in steps.all_work(_branch_weights(loras))
+        ]
+        self.tally.work.append(rest_of("Sampling"))
         is_kept = context.networks is not None and context.networks.resident_bytes(LoadedDiT) > 0
         if (dit, paths.merges_loras) not in self._loaded and (self._loaded or not is_kept):
             self.tally.work.append(loading_work(dit, paths.merges_loras))
         self._loaded.add((dit, paths.merges_loras))
-        self.tally.rows = max(self.tally.rows, job.rows)
-        self._need_for_job(dit, paths, job)
+        self._memory(dit).add_to(self.tally, steps)
 
     def decoding(self, film: Film, video: VideoVaePart, audio: AudioVaePart | None) -> None:
         """Counts decoding a whole film."""
-        self.tally.work += film_decoding_work(film, video, audio)
+        self.tally.work += [*film_decoding_work(film, video, audio), rest_of("Decoding")]
         longest = max((each.latents.clip_shape() for each in film.segments), key=lambda shape: shape.frames)
         self._need_for_decoding(video, longest)
 
     def edit_decoding(self, edit: Edit, video: VideoVaePart, audio: AudioVaePart) -> None:
         """Counts decoding the part of a video that an edit changes."""
-        self.tally.work += edit_decoding_work(edit, video, audio)
+        self.tally.work += [*edit_decoding_work(edit, video, audio), rest_of("Decoding")]
         if edit.footage.rows is not None:
             self._need_for_decoding(video, edit.shape)
 
@@ -161,27 +161,6 @@ class CountingNetworks:
         self.tally.work.append(upscaling_work(part, video.shape[2], canvas_of(video), canvas))
         return blank(*shape.video_latent)
 
-    def _need_for_job(self, dit: DiTPart, paths: FastPaths, job: Job) -> None:
-        shape, config, dtype = job.given.clip_shape(), dit.config, self._context.dtype
-        text_rows, other_rows = len(job.text.tags), job.rows - shape.rows
-        passing = passing_bytes(dit, self._context.device, dtype)
-        resident, whole = self._weight_bytes(dit)
-        next_block = (whole - resident) // config.depth  # which is fetched ahead
-        is_approximate = paths.attention not in (EXACT, DENSE)
-        lora_rank = 0 if paths.merges_loras else _widest_rank(self._components.loras(dit))
-
-        def rows_of(shape: ClipShape) -> int:
-            return -(-(shape.rows + other_rows) // self._joined)
-
-        def least(shape: ClipShape) -> int:
-            rows = rows_of(shape)
-            attention = least_sampling_bytes(config, rows, dtype.itemsize, is_approximate) + next_block
-            mlp = rows * config.block.width * dtype.itemsize + passing
-            return resident + max(attention, mlp) + lora_bytes(config, rows, dtype.itemsize, lora_rank)
-
-        working = sampling_bytes(config, rows_of(shape), dtype.itemsize, text_rows)
-        self.tally.needs_for(shape, least, whole + passing + working)
-
     def _need_for_decoding(self, video: VideoVaePart, shape: ClipShape) -> None:
         weights, dtype = self._half_bytes(video, "encoder"), video.decoder_dtype(self._context.device)
 
@@ -192,15 +171,15 @@ class CountingNetworks:
 
         self.tally.needs_for(shape, least)
 
-    def _measure_weights(self, dit: DiTPart) -> tuple[int, int]:
-        """Returns the bytes of the DiT's weights that cannot be streamed, and of all that a step uses."""
+    def _measure(self, dit: DiTPart) -> ModelMemory:
         dtype = self._context.dtype
         sizes = layer_bytes(dit.build(dtype), dit.weights)
         total = sum(sizes.values())
         resident, whole = (
             total - sum(sizes[name] for name in streamed_layers(dit, dtype, budget)) for budget in (0, total)
         )
-        return resident, whole
+        passing = passing_bytes(dit, self._context.device, dtype)
+        return ModelMemory(whole, resident, passing, _widest_rank(self._components.loras(dit)))
 
 
 def _branch_weights(loras: LoraStack) -> int:

@@ -1,7 +1,5 @@
 """The dry run: the forecast of a checked request, for which no network runs and nothing is written."""
 
-from collections.abc import Sequence
-
 from ...base.memory import free_bytes, release_memory
 from ...diffusion.geometry import SAMPLES_PER_LATENT, ClipShape
 from ...diffusion.latents import Condition
@@ -19,7 +17,6 @@ from ..sample.passes import Plan, Take, encode_shots
 from .counting import CountingNetworks
 from .estimate import Forecast, Tally, forecast_of
 from .rehearsal import blank, blank_latents, rehearse
-from .timings import Timings
 
 
 def dry_run(components: Components, context: Context, render: Render, devices: int) -> Forecast:
@@ -33,7 +30,9 @@ def dry_run(components: Components, context: Context, render: Render, devices: i
         film, conditions = _encode_source(edit, vaes), [conditions_of(render.shot, vaes, also_small)]
     else:
         film, conditions = encode_shots(shots, vaes, also_small)
-    takes = [Take(Task.of(shot), None, *rest) for shot, *rest in zip(shots, texts, conditions, strict=True)]
+    takes = []
+    for shot, text, own in zip(shots, texts, conditions, strict=True):
+        takes.append(Take(Task.of(shot), None, text, own))
     film = rehearse(Plan(film, takes), render.sampler, LatentResizer(vaes, render.upscaler), networks.job)
     if isinstance(edit, Edit) and edit.source.video is not None:
         assert render.audio_vae is not None
@@ -43,7 +42,7 @@ def dry_run(components: Components, context: Context, render: Render, devices: i
     return told_forecast(context, networks.tally)
 
 
-def conditions_of(shot: Shot, vaes: Vaes, also_small: bool) -> Sequence[Condition]:
+def conditions_of(shot: Shot, vaes: Vaes, also_small: bool) -> list[Condition]:
     conditions = encode_conditions(shot, vaes.encode_frames, vaes.encode_sound)
     return with_small_pictures(shot, conditions, vaes.encode_frames) if also_small else conditions
 
@@ -52,7 +51,7 @@ def told_forecast(context: Context, tally: Tally) -> Forecast:
     """Returns the forecast of some counted work on a pipeline's device, and tells the user."""
     release_memory(context.device)
     movable = 0 if context.networks is None else context.networks.all_resident_bytes()
-    forecast = forecast_of(tally, Timings.of(context), free_bytes(context.device) + movable)
+    forecast = forecast_of(tally, context.timings, free_bytes(context.device) + movable)
     for line in forecast.lines():
         context.note(line)
     return forecast

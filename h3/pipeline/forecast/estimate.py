@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from ...base.memory import SPARE_BYTES
 from ...diffusion.geometry import CANVAS_STEP, GROUP_FRAMES, MIN_TRAINED_FRAMES, Canvas, ClipShape, nearest_side
-from .timings import Timings
-from .work import Work
+from .timings import Timings, Work
 
 _LEAST_SIDE = 256  # of a size that is worth suggesting
 _GB = 1e9

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from ...base.reporting import Note, no_notes
-from ...diffusion.geometry import ClipShape
+from ...diffusion.geometry import CELL, Canvas, ClipShape
 from ...diffusion.latents import Latents
 from ...diffusion.schedule import SamplerSettings
 from ...media.film import Film
@@ -24,6 +24,19 @@ def blank(*shape: int) -> torch.Tensor:
 
 def blank_latents(shape: ClipShape) -> Latents:
     return Latents(blank(*shape.video_latent), blank(*shape.audio_latent))
+
+
+class BlankResizer:
+    """Changes a clip's size for a rehearsal in which that work is not counted."""
+
+    @property
+    def settings(self) -> dict[str, str]:
+        return {}
+
+    def enlarge(self, video: torch.Tensor, canvas: Canvas) -> torch.Tensor:
+        return blank(*video.shape[:3], canvas.height // CELL, canvas.width // CELL)
+
+    shrink = enlarge
 
 
 def rehearse(plan: Plan, sampler: SamplerSettings, resizer: Resizer, count: Callable[[Job], None]) -> Film:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,15 +16,30 @@ import torch
 from ...base.identity import digest
 from ...base.reporting import H3Error
 from ...base.writing import OWN_STATE, remove_abandoned_drafts, whole_file
-from ..context import Context
-from .work import Work
 
 FOLDER = "timings"  # in the store's folder. Unlike its entries, these outlast an update of the pack
 _MOST_SIZES = 12
-_MOST_REPEATS = 2  # of the same work in one stage: the second is warm, and more would only cost writes
+_MOST_REPEATS = 2  # of the same work in one call: the second is warm, and more would only cost writes
+_MOST_GROWTH = 2
 _SAME_SIZE = 0.1  # a newer timing replaces any whose amount is this close
 
 Timed = list[tuple[float, float]]  # the amounts of work and their seconds, with the newest last
+
+
+class Work(NamedTuple):
+    """One piece of a render, such as a sampling step or a clip's decoding."""
+
+    network: str  # names the network, its file's format and what it does
+    flops: float
+    amount: float  # to which its time is about proportional
+    mode: str = ""  # the options that change its speed
+    is_step: bool = False
+    share: float = 1  # of its time, that the user waits for: less where several devices take whole clips
+
+
+def rest_of(stage: str) -> Work:
+    """Describes what a stage does beside running networks: freeing memory, and reading and writing files."""
+    return Work(f"rest-of-{stage.lower()}", 0, 1)
 
 
 class Timings:
@@ -33,10 +49,7 @@ class Timings:
         self._folder, self._device = folder, device
         self._read: dict[str, dict[str, Timed]] = {}
         self._recorded = Counter[Work]()
-
-    @classmethod
-    def of(cls, context: Context) -> "Timings":
-        return cls(None if context.store is None else context.store.folder / FOLDER, context.device)
+        self._timed_seconds = 0.0  # of all the pieces of work so far
 
     def seconds(self, work: Work) -> float | None:
         """Estimates how long a piece of work takes, or returns None if its network was never timed here.
@@ -55,6 +68,7 @@ class Timings:
 
     def record(self, work: Work, seconds: float) -> None:
         """Keeps the time of a piece of work. If it cannot be written, forecasts do without it."""
+        self._timed_seconds += seconds
         self._recorded[work] += 1
         if self._folder is None or not work.amount or self._recorded[work] > _MOST_REPEATS:
             return
@@ -76,6 +90,17 @@ class Timings:
         self.record(work, time.perf_counter() - begun)
 
     @contextmanager
+    def timing_stage(self, stage: str) -> Iterator[None]:
+        """Records how much longer a stage takes than the pieces of work that are timed inside it."""
+        begun, timed = time.perf_counter(), self._timed_seconds
+        yield
+        rest = time.perf_counter() - begun - (self._timed_seconds - timed)
+        # It grows slowly, since one stage that copies a long video says nothing of the next.
+        most = _MOST_GROWTH * (self.seconds(rest_of(stage)) or math.inf)
+        if rest > 0:
+            self.record(rest_of(stage), min(rest, most))
+
+    @contextmanager
     def timing_steps(self, work_of: Callable[[int], Work]) -> Iterator[Callable[[int], None]]:
         """Gives a function to call with each step's number as it ends.
 
@@ -94,6 +119,7 @@ class Timings:
         finally:
             for work, seconds in laps.items():
                 self.record(work, median(seconds))
+                self._timed_seconds += (len(seconds) - 1) * median(seconds)
 
     def _load(self, network: str) -> dict[str, Timed]:
         """Reads a network's timings by mode, with the newest last. A damaged file has none."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
 
 import torch
 
@@ -16,7 +16,7 @@ from ...diffusion.geometry import (
     latent_at,
     sound_latent_at,
 )
-from ...diffusion.schedule import HINTED, INT8, SPARSE, VSA
+from ...diffusion.schedule import HINTED, INT8, SPARSE, VSA, Sigmas
 from ...media.film import Film
 from ...media.footage import FADE_FRAMES, Footage
 from ...models import flops
@@ -28,23 +28,13 @@ from ..deliver.decoding import decoding_windows
 from ..placements.edit import Edit
 from ..sample.denoiser import Job
 from ..sample.fast_paths import FastPaths, Setup, runs_int8
+from .timings import Work
 
 # What a FLOP costs beside one in 16 bits. These only lead from a timed size or attention to another, and the
 # first render with that one replaces them.
 _INT8_COST = 0.5
 _ATTENTION_COSTS = {INT8: _INT8_COST, HINTED: _INT8_COST, SPARSE: 0.2, VSA: 0.2}
 _READ_TOKENS = 2048  # reading the text encoder's weights takes about as long as so many tokens
-
-
-class Work(NamedTuple):
-    """One piece of a render, such as a sampling step or a clip's decoding."""
-
-    network: str  # names the network, its file's format and what it does
-    flops: float
-    amount: float  # to which its time is about proportional
-    mode: str = ""  # the options that change its speed
-    is_step: bool = False
-    share: float = 1  # of its time, that the user waits for: less where several devices take whole clips
 
 
 @dataclass(frozen=True)
@@ -58,24 +48,35 @@ class Steps:
     devices: int = 1  # that share each step
     patches: tuple[str, ...] = ()  # of a host's model, that change its speed
 
+    @cached_property
+    def _schedule(self) -> list[Sigmas]:
+        return self.job.sampler.schedule()
+
+    @cached_property
+    def _network(self) -> str:
+        setup = self.setup
+        return _named("step", self.config, str(setup.format), setup.dtype, setup.is_ours, self.devices)
+
     def work(self, step: int) -> Work:
         """Describes the step of this number, counted from 0. Its FLOPs are those of exact attention."""
         setup, sampler = self.setup, self.job.sampler
-        attention = self.paths.attention_at(sampler.schedule()[step])
+        attention = self.paths.attention_at(self._schedule[step])
         in_linears, in_attention = flops.dit_flops(self.config, self.job.rows)
         amount = in_linears * (_INT8_COST if runs_int8(setup) else 1)
         amount += in_attention * _ATTENTION_COSTS.get(attention, 1)
-        network = _named("step", self.config, str(setup.format), setup.dtype, setup.is_ours, self.devices)
         options = {
             "LoRAs": setup.has_loras,
             "merged": self.paths.merges_loras,
             "low memory": sampler.low_memory,
         }
         mode = ", ".join([attention, *(name for name in options if options[name]), *self.patches])
-        return Work(network, in_linears + in_attention, amount, mode, is_step=True)
+        return Work(self._network, in_linears + in_attention, amount, mode, is_step=True)
 
-    def all_work(self) -> list[Work]:
+    def all_work(self, lora_weights: int) -> list[Work]:
+        """Describes every step, with the FLOPs of LoRAs that have so many weights, and of the text refiner."""
+        loras = 0 if self.paths.merges_loras else 2 * self.job.rows * lora_weights
         steps = [self.work(step) for step in range(self.job.first, self.job.last)]
+        steps = [step._replace(flops=step.flops + loras) for step in steps]
         refiner = flops.refiner_flops(self.config, len(self.job.text.tags))
         return [steps[0]._replace(flops=steps[0].flops + refiner), *steps[1:]]
 

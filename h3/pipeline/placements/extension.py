@@ -244,7 +244,7 @@ class VideoExtension(Extension):
     def film(self, shot: Shot, so_far: Film | None, vaes: Vaes) -> tuple[Film, list[Condition]]:
         segments: list[Segment] = []
         for piece in self.pieces(shot.shape.canvas, self.video_fit(shot)):
-            assert piece.visual is not None
+            assert isinstance(piece.visual, Excerpt)
             shape = ClipShape(shot.shape.canvas, grid_floor(piece.visual.frames))
             samples = np.zeros((2, 0), np.float32) if piece.sound is None else piece.sound.samples
             audio = clip_sound(samples, shape, vaes.encode_sound)

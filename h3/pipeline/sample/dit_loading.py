@@ -15,7 +15,6 @@ from ...weights.lora.stack import LoraStack
 from ...weights.parts import DiTPart, layer_bytes
 from ...weights.residency import forward_bytes, streamed_blocks, streamed_layers, weight_budget
 from ..context import Context
-from ..forecast.timings import Timings
 from ..forecast.work import loading_work
 from . import tuning
 from .denoiser import Job
@@ -131,7 +130,7 @@ def load_dit(
         narrowed = available - for_tuning(available)
         # No chunking is worth reading more of the model from its file at each step.
         fits_ram = in_every_step - narrowed <= _ram_budget(context)
-        with Timings.of(context).timing(loading_work(part, merge)):
+        with context.timings.timing(loading_work(part, merge)):
             return LoadedDiT(context, part, loras, merge, narrowed if fits_ram else available)
 
     if networks is None:

@@ -29,7 +29,6 @@ from ...weights.lora.stack import LoraStack
 from ...weights.parts import DiTPart, read_hints
 from ...weights.residency import working_room
 from ..context import Context
-from ..forecast.timings import Timings
 from ..forecast.work import Steps
 from . import spills
 from .denoiser import Denoiser, Engine, Job, Loop, Sampled
@@ -179,7 +178,7 @@ class LocalEngine(Engine):
 
         progress(job.first, job.sampler.steps)
         steps = Steps(dit.config, setup_of(self.context, self.part, self.loras), self.paths, job, ranks.count)
-        with Timings.of(self.context).timing_steps(steps.work) as lap:
+        with self.context.timings.timing_steps(steps.work) as lap:
             return loop(predict, show)
 
     def _tuning(self, loaded: LoadedDiT, steps: int) -> Callable[[Runtime, str], Runtime]:
