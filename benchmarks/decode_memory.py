@@ -51,7 +51,10 @@ def _zeroed(network: nn.Module) -> nn.Module:
 def _loaded_part(network: nn.Module) -> SimpleNamespace:
     _zeroed(network)
     return SimpleNamespace(
-        config=network.config, load=lambda device, without: network, decoder_dtype=lambda device: torch.float32
+        config=network.config,
+        load=lambda device, without: network,
+        decoder_dtype=lambda device: torch.float32,
+        has_int8_decoder=False,
     )
 
 

@@ -52,7 +52,6 @@ def test_low_resolution_first_and_a_finished_draft_take_their_share_of_the_flops
         dry_run = render_flops.open_full_size(shared, tmp_path).dry_run
         for name, options in ways.items():
             forecast = dry_run.generate(render_flops.PROMPT, attention="exact", **options)
-            print(name, forecast.tflop / (flops[name].total() / 1e12))
             assert forecast.tflop == pytest.approx(flops[name].total() / 1e12, rel=0.05)
 
 
