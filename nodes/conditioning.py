@@ -11,11 +11,15 @@ from ..h3.base.reporting import H3Error, Note
 from ..h3.media.film import Film
 from ..h3.pipeline.placements.extension import place_shots
 from ..h3.pipeline.sample.passes import encode_shots
+from ..h3.request.prompt_form import bare_prompt_notes
 from ..h3.request.prompt_structure import review_request
 from ..h3.request.shot import Shot
+from ..h3.weights.demo import is_demo
+from ..h3.weights.kinds import Kind
 from .host import catalogue, data
 from .host.clip import Asked, encode_prompts, token_notes
 from .host.lists import ListAhead
+from .host.pass_record import loaded_from, weights_of
 from .host.vae import HostedVideoVae, as_vaes, check_vae_family, check_vaes
 from .host.watching import releasing_memory
 from .schema import RARE, ShotSocket, fingerprint, next_missing, output, schema
@@ -78,11 +82,13 @@ def encode_media(
         film, conditions = encode_shots(shots, as_vaes(vae, audio_vae))
     if any(shot.encodes_pictures for shot in shots) and not isinstance(vae, HostedVideoVae):
         note("ComfyUI's VAE encodes pictures a little differently from the reference. H3 Loader's is exact.")
-    parts = []
+    parts, vaes = [], weights_of({Kind.VIDEO_VAE: vae, Kind.AUDIO_VAE: audio_vae})
     for text, shot, own in zip(texts, shots, conditions, strict=True):
         encoder = data.Encoder(vae, own[len(own) - len(shot.media) :])
         positive = data.with_conditions(text, [*own, *data.conditions_of(text)])
-        parts.append(data.with_plan(positive, shot=shot, encoded=len(own), encoder=encoder))
+        plan = data.plan_of(text)
+        weights = {**(plan.weights if plan else {}), **vaes}
+        parts.append(data.with_plan(positive, shot=shot, encoded=len(own), encoder=encoder, weights=weights))
     return data.joined(parts), film
 
 
@@ -97,12 +103,14 @@ def _encode_all(items: Sequence[_Inputs]) -> list[tuple[data.Conditioning, list[
     """Encodes each item to its conditioning and notes. Neighbours with one CLIP share a read of its weights."""
     results: list[tuple[data.Conditioning, list[str]]] = []
     for (clip, cache), alike in groupby(items, lambda item: (item.clip, item.cache)):
-        asked, notes = [], []
+        asked, notes, source = [], [], loaded_from(clip)
         for _, shot, prompt, _ in alike:
             size = f"{shot.shape}, {shot.shape.rows:,} rows."
             notes.append([size, *review_request(prompt, shot), *token_notes(clip, prompt)])
             if shot.picture is not None:  # whose size is settled only now
                 notes[-1] += shot.picture.notes()
+            elif source is None or not is_demo(source):
+                notes[-1] += bare_prompt_notes(prompt)
             asked.append(Asked(prompt, shot, notes[-1].append))
         results += zip(encode_prompts(clip, asked, cache), notes, strict=True)
     return results

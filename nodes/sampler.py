@@ -9,14 +9,15 @@ from ..h3.base.reporting import H3Error, Note
 from ..h3.diffusion.geometry import CELL, ClipShape
 from ..h3.diffusion.latents import Masks
 from ..h3.diffusion.schedule import AUTO, Recipe, SamplerSettings, SamplingOptions
-from ..h3.media.film import Film
+from ..h3.media.film import MEDIA, Film
 from ..h3.pipeline.encode.media import Vaes, with_small_pictures
 from ..h3.pipeline.encode.resizing import LatentResizer
 from ..h3.pipeline.placements.extension import Extension
 from ..h3.pipeline.placements.finish import Finish
-from ..h3.pipeline.placements.media_record import REFERENCE, MediaRecord, record_media
+from ..h3.pipeline.placements.media_record import REFERENCE
 from ..h3.pipeline.placements.new import Task
 from ..h3.pipeline.placements.refinement import Refinement
+from ..h3.pipeline.remake.record import Entry, record_pass, upscaler_entries
 from ..h3.pipeline.sample.denoiser import Denoiser, Job, Sampled, Unfinished
 from ..h3.pipeline.sample.fast_paths import choose_fast_paths, distillation_notes
 from ..h3.pipeline.sample.low_res import sample_low_first
@@ -26,6 +27,7 @@ from ..h3.request.shot import Shot
 from ..h3.weights.detection import check_family, is_h3_image
 from ..h3.weights.folders import peek_partition
 from ..h3.weights.partition import Partition, check_partition
+from ..h3.weights.upscaler import UpscalerPart
 from .host import data, graph
 from .host import model_facts as facts
 from .host.following import Follower
@@ -37,6 +39,7 @@ from .host.upscaling import find_upscaler
 from .host.vae import as_vaes
 from .host.watching import log, releasing_memory
 from .schema import RARE, Notes, next_missing, option_inputs, output, schema
+from .trims import check_trims
 
 
 class Sampler(io.ComfyNode):
@@ -81,6 +84,7 @@ class Sampler(io.ComfyNode):
         cls, model: Any, positive: data.Conditioning | None, latent: data.Latent | None, **settings: Any
     ) -> list[str]:
         SamplerSettings.of(_asked(settings) | {"low_res_steps": None}, Recipe())
+        check_trims(cls.hidden, latent)
         # From the graph and the file's header, so that a wrong model costs no run of the text encoder.
         has_references = graph.has_references(cls.hidden) if positive is None else None
         path = None if has_references is None else graph.model_file(cls.hidden)
@@ -111,6 +115,10 @@ class Sampler(io.ComfyNode):
         if not film.latents.video.any():
             sampler.check_from_noise(recipe)
         parts, takes = zip(*_takes(positive, latent, film, sampler, notes.append), strict=True)
+        takes = tuple(
+            take._replace(record=_record(part, film, model, upscaler if sampler.low_res_steps else None))
+            for part, take in zip(parts, takes, strict=True)
+        )
         vaes = as_vaes(vae, None)
         if sampler.low_res_steps:
             with releasing_memory("Media encoding"):
@@ -210,22 +218,28 @@ def _takes(
         prompt = None if plan is None else plan.prompt
         text, conditions = data.text_of(positive), data.conditions_of(positive)
         task = Task.of(plan.shot) if plan is not None and carried.is_refining else Task()
-        return [(positive, Take(task, prompt, text, conditions, masks, _media(positive)))]
+        return [(positive, Take(task, prompt, text, conditions, masks))]
     takes = []
     for part, own in data.parts_of(positive):
         own.shot.placement.review(own.shot, own.prompt, sampler, note)
         text, conditions = data.text_of(part), data.conditions_of(part)
-        takes.append((part, Take(Task.of(own.shot), own.prompt, text, conditions, media=_media(part))))
+        takes.append((part, Take(Task.of(own.shot), own.prompt, text, conditions)))
     return takes
 
 
-def _media(conditioning: data.Conditioning) -> MediaRecord:
-    """Lists the media of a conditioning's shot, and any references that another pack's node added."""
-    plan = data.plan_of(conditioning)
-    record = [] if plan is None else record_media(plan.shot)
-    own = sum(entry["role"] == REFERENCE for entry in record)
+def _record(conditioning: data.Conditioning, film: Film, model: Any, upscaler: UpscalerPart | None) -> Entry:
+    """Records a shot's task, weights and media, with any references that another pack's node added."""
+    plan, record = data.plan_of(conditioning), dict[str, Any]({MEDIA: []})
+    if plan is not None:
+        shot = plan.shot
+        if plan.tie is None and not shot.needs_encoding:  # which suits another pack's latent of any size
+            shot = replace(shot, shape=film.latents.clip_shape())
+        weights = [*facts.weights_of(model), *plan.weights.values(), *upscaler_entries(shot, upscaler)]
+        record = record_pass(shot, weights)
+    own = sum(entry["role"] == REFERENCE for entry in record[MEDIA])
     references = sum(condition.frame is None for condition in data.conditions_of(conditioning))
-    return record + [{"role": REFERENCE} for _ in range(references - own)]
+    record[MEDIA] += [{"role": REFERENCE} for _ in range(references - own)]
+    return record
 
 
 def _masks(latent: data.Latent, film: Film, is_refining: bool, note: Note) -> Masks:

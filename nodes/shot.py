@@ -1,6 +1,7 @@
 """The nodes that describe a shot and add media to it: H3 Shot, H3 Reference and H3 Guide."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from fractions import Fraction
 from itertools import count
 from pathlib import Path
@@ -30,7 +31,7 @@ from ..h3.request.media import Guide, Reference, ReferenceSize, check_total
 from ..h3.request.request import NewRequest
 from ..h3.request.shot import Shot, plan_picture, plan_shot
 from .host import media as host
-from .host.graph import image_file
+from .host.graph import audio_file, image_file
 from .schema import RARE, ShotSocket, frames_input, option_inputs, output, schema, time_input, verdict
 
 _RATIOS = ["16:9", "9:16", "1:1", "4:3", "3:4", "3:2", "2:3", "21:9"]
@@ -148,7 +149,7 @@ class NewShot(io.ComfyNode):
             last_frame=host.first_picture(last_frame, last_mask, "The last frame", last_file),
             fit=Fit(fit),
             preset=chosen,
-            soundtrack=host.first_track(soundtrack, "The soundtrack"),
+            soundtrack=host.first_track(soundtrack, "The soundtrack", audio_file(cls.hidden, "soundtrack")),
             exact_seconds=exact_seconds or None,
         )
         # H3 Extend or H3 Edit may still change the size, so H3 Text Encode reports that.
@@ -224,12 +225,16 @@ class AddReference(io.ComfyNode):
         )
         given: list[Media] = []
         if image is not None:
-            colours = host.file_colours(image, image_file(cls.hidden, "image"))
-            given += [host.to_picture(image, mask, index, next(names), colours) for index in range(pictures)]
+            file = image_file(cls.hidden, "image")
+            colours = host.file_colours(image, file)
+            for index in range(pictures):
+                picture = host.to_picture(image, mask, index, next(names), colours)
+                given.append(replace(picture, file=file if pictures == 1 else None))
         if video is not None:
             given.append(host.to_video(video, next(names)))
         if audio is not None:
-            given += [host.to_track(audio, index, next(names)) for index in range(tracks)]
+            file = audio_file(cls.hidden, "audio")
+            given += [replace(host.to_track(audio, index, next(names)), file=file) for index in range(tracks)]
         if not given:
             raise H3Error("H3 Reference has nothing to add. Connect an image, a video or audio, or bypass it.")
         parts, notes = _picked(given, start_time, video_sound)
@@ -278,7 +283,9 @@ class AddGuide(io.ComfyNode):
     ) -> io.NodeOutput:
         name = f"Guide {len(shot.guides) + 1}"
         visual = _visual(image, mask, video, name, image_file(cls.hidden, "image"))
-        sound = host.first_track(audio, f"{name}, its sound" if visual else name)
+        sound = host.first_track(
+            audio, f"{name}, its sound" if visual else name, audio_file(cls.hidden, "audio")
+        )
         given = [part for part in (visual, sound) if part]
         if not given:
             raise H3Error("H3 Guide has nothing to anchor. Connect an image, a video or audio, or bypass it.")
@@ -298,5 +305,5 @@ def _visual(
         raise H3Error(f"{name} has both an image and a video. Give each an H3 Guide of its own.")
     colours = host.file_colours(image, file)
     if count == 1:
-        return host.to_picture(image, mask, 0, name, colours)
+        return replace(host.to_picture(image, mask, 0, name, colours), file=file)
     return host.to_clip(image, mask, Fraction(FPS), name, colours=colours)

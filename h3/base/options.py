@@ -145,6 +145,10 @@ class Options:
         """Builds a group of options from the values that belong to it, with defaults for the rest."""
         return cls(**{name: values[name] for name in cls.__dataclass_fields__ if name in values})
 
+    def naming(self: Own, names: Collection[str]) -> Own:
+        """Returns the options, told which of them the caller named, for a group in which that matters."""
+        return self
+
     def changed(self) -> dict[str, Any]:
         """Returns the values of the options that are not at their defaults."""
         values = {name: getattr(self, name) for name in options_of(type(self))}
@@ -192,7 +196,8 @@ def takes(
     def decorate(method: Callable[[Owner, Group], Result]) -> Callable[Concatenate[Owner, Arguments], Result]:
         @wraps(method)
         def call(owner: Owner, /, *arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
-            return method(owner, group(*arguments, **keywords))
+            options: Any = group(*arguments, **keywords)
+            return method(owner, options.naming(keywords))
 
         own = signature(method)
         parameters = [each.replace(annotation=each.empty) for each in signature(group).parameters.values()]

@@ -63,7 +63,7 @@ def add_flag(parser: ArgumentParser, declared: Option) -> None:
     else:
         if default not in (None, ""):
             details["help"] += "; default %(default)s"
-        parser.add_argument(*flags, dest=name, default=default, **details)
+        parser.add_argument(*flags, dest=name, default=default, action=_Store, **details)
 
 
 def _add_repeatable(parser: ArgumentParser, name: str) -> None:
@@ -104,6 +104,19 @@ def _with_strength(text: str) -> tuple[Path, float]:
     except ValueError:
         name, number = text, 1.0
     return user_path(name), number
+
+
+def typed(options: Namespace) -> frozenset[str]:
+    """Returns the names of the options whose values were typed, which may equal their defaults."""
+    return getattr(options, "typed", frozenset())
+
+
+class _Store(Action):
+    """The argparse action for a flag with a value. It also notes that the flag was typed."""
+
+    def __call__(self, parser: ArgumentParser, options: Namespace, value: Any, flag: str | None = None) -> None:
+        setattr(options, self.dest, value)
+        options.typed = typed(options) | {self.dest}
 
 
 class _AddMedia(Action):

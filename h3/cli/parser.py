@@ -12,7 +12,7 @@ from ..distributed.launch import Result
 from ..request.request import BridgeRequest, EditRequest, ExtendRequest, NewRequest, RedoRequest, RefineRequest
 from ..training.launch import run_training
 from ..training.request import FinetuneRequest, RewardRequest
-from . import describing, doctor, films, toys
+from . import describing, doctor, films, prompt, toys
 from .flags import LORA_OPTIONS, add_flags
 from .render import add_batch_flags, add_render_flags, batch, render
 
@@ -34,6 +34,7 @@ _TRAINING: dict[str, tuple[Any, str]] = {
 # Each is named and described by its function, which imports torch only after its checks, so help comes at once.
 _OTHERS = {
     batch: add_batch_flags,
+    prompt.prompt: prompt.add_prompt_flags,
     films.clips: films.add_clips_flags,
     films.decode: films.add_decode_flags,
     describing.check: describing.add_check_flags,

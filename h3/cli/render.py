@@ -30,7 +30,7 @@ from ..request.request import (
     given_media,
     paths_in,
 )
-from .flags import add_flags
+from .flags import add_flags, typed
 
 if TYPE_CHECKING:
     from ..distributed.ranks import Ranks
@@ -41,7 +41,7 @@ def add_render_flags(parser: ArgumentParser, kind: type[TaskRequest]) -> None:
     without: tuple[str, ...] = () if kind is ExtendRequest else EXTENSION_OPTIONS
     if kind is BridgeRequest:
         without = "new_part_only", "cut", "first_frame", "last_frame", *SOUNDTRACK_OPTIONS
-    add_flags(parser, kind, without, needs_prompt=kind not in (RedoRequest, RefineRequest))
+    add_flags(parser, kind, without, needs_prompt=kind not in (NewRequest, RedoRequest, RefineRequest))
     add_flags(parser, PipelineOptions)
     add_flags(parser, SaveRequest, ["drop_unsupported"] if kind is NewRequest else ())  # it has no source
     parser.add_argument(
@@ -65,11 +65,16 @@ def _prepare(kind: type[TaskRequest], options: Namespace, info: RankInfo, report
 
     Under torchrun, only the first rank reads the request's media and writes. The others need just the weights.
     """
-    request = kind.among(vars(options) | {"callback": reporter})
+    request = kind.among(vars(options) | {"callback": reporter}).naming(typed(options))
     model = PipelineOptions.among(vars(options))
     saving, latents = SaveRequest.among(vars(options)), options.save_latents
-    if isinstance(request, NewRequest):
+    is_new = isinstance(request, NewRequest) and request.like is None
+    if isinstance(request, NewRequest) and is_new:
+        if request.prompt is None and request.prompt_file is None:
+            raise H3Error("Give one of --prompt, --prompt-file and --like. See `h3 generate --help`.")
         request = saving.shaping(request)
+    elif kind is NewRequest and info.world_size > 1:
+        raise H3Error("--like picks its weights for each pass, which torchrun cannot follow. Use --devices.")
     if is_still(options.path) and kind not in (NewRequest, RefineRequest):
         raise H3Error(f"A film cannot go into the still {options.path}. Name a video, such as an .mp4.")
     if not info.rank:  # the commonest mistakes, which need not wait for torch
@@ -79,17 +84,22 @@ def _prepare(kind: type[TaskRequest], options: Namespace, info: RankInfo, report
     from ..pipeline.components import Components
     from ..pipeline.parallel import torchrun_team
     from ..pipeline.pipeline import forecast_clip, make_clip
+    from ..pipeline.remake.run import as_delivered
 
     components = Components(model, model.state_folder(), info=info)
-    if isinstance(request, NewRequest) and not request.has_length:
+    if isinstance(request, NewRequest) and is_new and not request.has_length:
         if components.has_only_h3_image:
             request = replace(request, num_frames=PICTURE_FRAMES)
         elif is_still(options.path):
             request = replace(request, num_frames=STILL_FRAMES)
 
+    if isinstance(request, NewRequest) and not is_new:
+        saving = as_delivered(saving, request, reporter.note)
+
     def make() -> Result:
-        # An edit's windows and a film's clips take turns at one DiT.
-        with components.keeping_networks() if kind in (EditRequest, RefineRequest) else nullcontext():
+        # An edit's windows, a film's clips and a file's passes take turns at one DiT.
+        takes_turns = kind in (EditRequest, RefineRequest) or (kind is NewRequest and not is_new)
+        with components.keeping_networks() if takes_turns else nullcontext():
             clip = make_clip(components, request, saving)
         if latents is not None:
             clip.save_latents(latents, metadata=saving.metadata)

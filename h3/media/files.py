@@ -73,6 +73,8 @@ def _track(file: MediaFile) -> Track:
 
 
 def to_media(given: MediaInput, name: str) -> Media:
+    if isinstance(given, Media):
+        return given
     if isinstance(given, str | os.PathLike):
         return read_media(user_path(given), name)
     if _has_rate(given):
@@ -114,6 +116,8 @@ def unit_pixels(given: MediaInput, name: str) -> NDArray[np.floating]:
 
 
 def to_track(given: MediaInput, name: str) -> Track:
+    if isinstance(given, Track):
+        return given
     if isinstance(given, str | os.PathLike):
         return read_track(user_path(given), name)
     if not _has_rate(given):

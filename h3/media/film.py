@@ -22,7 +22,8 @@ REFINE, REDO = (
 )  # each has the old clip's settings as its source, as an edit does
 CHANGED = "changed"  # the same, for a clip that another pack's node changed
 MEDIA = "media"  # the keyframes, guides and references that a clip was made with
-_EDITS = "edits"  # the settings of each edit of a film that the clip was in
+LATENTS_DIGEST = "latents_digest"  # of what a pass sampled
+EDITS = "edits"  # the settings of each edit of a film that the clip was in
 
 
 @dataclass(frozen=True, eq=False)
@@ -166,7 +167,7 @@ class Film:
     @property
     def clip_settings(self) -> list[dict[str, Any]]:
         """The settings that made each segment: empty if it was not sampled, or was saved without them."""
-        records = _of_each_clip(self.settings)[-len(self.segments) :]
+        records = of_each_clip(self.settings)[-len(self.segments) :]
         return [{} for _ in range(len(self.segments) - len(records))] + records
 
     @property
@@ -233,7 +234,7 @@ def history(settings: object) -> Iterator[dict[str, Any]]:
         settings = next((work.get(SOURCE) for work in works if isinstance(work, dict)), None)
 
 
-def _of_each_clip(settings: object) -> list[dict[str, Any]]:
+def of_each_clip(settings: object) -> list[dict[str, Any]]:
     """Splits a film's settings into those of each clip.
 
     A file's settings may hold anything. An edit of several clips has their settings as its source,
@@ -241,12 +242,12 @@ def _of_each_clip(settings: object) -> list[dict[str, Any]]:
     """
     own = dict(settings) if isinstance(settings, dict) else {}
     earlier, edit = own.pop(_EARLIER, None), own.get(EDIT)
-    before = [record for each in earlier for record in _of_each_clip(each)] if isinstance(earlier, list) else []
-    edited = _of_each_clip(edit.get(SOURCE)) if isinstance(edit, dict) else []
+    before = [record for each in earlier for record in of_each_clip(each)] if isinstance(earlier, list) else []
+    edited = of_each_clip(edit.get(SOURCE)) if isinstance(edit, dict) else []
     if len(edited) <= 1:
         return [*before, own]
     own[EDIT] = {key: value for key, value in own[EDIT].items() if key != SOURCE}
     for record in edited:
-        edits = record.get(_EDITS)
-        record[_EDITS] = [*edits, own] if isinstance(edits, list) else [own]
+        edits = record.get(EDITS)
+        record[EDITS] = [*edits, own] if isinstance(edits, list) else [own]
     return before + edited

@@ -5,9 +5,10 @@ import warnings
 import zlib
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from io import BytesIO
+from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -48,9 +49,10 @@ class Picture:
     name: str  # how messages refer to it
     image: Image.Image
     notes: tuple[str, ...] = ()
+    file: Path | None = field(default=None, compare=False)  # that it was read from
 
     def changed(self, image: Image.Image, how: str) -> "Picture":
-        return Picture(self.name, image, (*self.notes, f"{self.name}: {how}."))
+        return Picture(self.name, image, (*self.notes, f"{self.name}: {how}."), self.file)
 
 
 def is_picture(source: Source, name: str) -> bool:
@@ -71,7 +73,7 @@ def read_picture(source: Source, name: str) -> Picture:
         if file.format == "TIFF" and file.getexif().get(ExifTags.Base.NewSubfileType, 0) & 1:
             how = f"only its preview of {file.width}×{file.height} can be read. Export a raw photo as JPEG"
             picture = picture.changed(picture.image, how)
-    return picture
+    return replace(picture, file=media.path)
 
 
 def stored_pictures(source: Source, name: str) -> Generator[tuple[Picture, str | None], None, None]:

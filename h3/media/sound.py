@@ -5,6 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import chain, groupby
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import av
@@ -33,6 +34,7 @@ class Track:
     time_range: TimeRange = WHOLE
     notes: tuple[str, ...] = ()
     stored: Stored | None = None
+    file: Path | None = None  # that another program decoded it from
 
     def trimmed(self, start: float, seconds: float | None = None) -> "Track":
         return replace(self, time_range=self.time_range.narrowed(self.name, start, seconds))

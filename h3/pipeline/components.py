@@ -49,8 +49,8 @@ class Components:
         """Opens the model folder and picks the device. Keeping the text encoder pays only if prompts follow."""
         self.options, self.keeps_models = options, keep_models
         self.state_dir = None if info.rank else state_dir  # of joined ranks, only the first keeps its steps
-        self._folder = options.open_folder()
-        self.lora_choices = _lora_choices(options, self._folder)
+        self.folder = options.open_folder()
+        self.lora_choices = _lora_choices(options, self.folder)
         self.context = options.open_context(info)
         if keep_models and options.devices == 1:  # else the ranks keep theirs, and need the room
             networks = NetworkCache(
@@ -78,29 +78,29 @@ class Components:
 
     def dit(self, has_references: bool, is_picture: bool = False) -> DiTPart:
         name = Kind.DIT, has_references and not is_picture, is_picture
-        return self._open(name, lambda: self._folder.dit(has_references, is_picture))
+        return self._open(name, lambda: self.folder.dit(has_references, is_picture))
 
     @cached_property
     def has_only_h3_image(self) -> bool:
         """Whether the model is H3-Image alone, so that a request with no length is for a picture."""
-        return self._folder.has_only_h3_image()
+        return self.folder.has_only_h3_image()
 
     def text_encoder(self) -> TextEncoderPart:
-        return self._open(Kind.TEXT_ENCODER, self._folder.text_encoder)
+        return self._open(Kind.TEXT_ENCODER, self.folder.text_encoder)
 
     def video_vae(self, is_picture: bool = False) -> VideoVaePart:
-        return self._open((Kind.VIDEO_VAE, is_picture), lambda: self._folder.video_vae(is_picture))
+        return self._open((Kind.VIDEO_VAE, is_picture), lambda: self.folder.video_vae(is_picture))
 
     def audio_vae(self) -> AudioVaePart:
-        return self._open(Kind.AUDIO_VAE, self._folder.audio_vae)
+        return self._open(Kind.AUDIO_VAE, self.folder.audio_vae)
 
     def upscaler(self, name: AnyPath) -> UpscalerPart | None:
         """Opens the latent upscaler that an option names. Of several at hand, `auto` takes the first."""
         if name == AUTO:
-            name = next(iter(upscalers_in(self._folder.upscaler_folders()).values()), NO_UPSCALER)
+            name = next(iter(upscalers_in(self.folder.upscaler_folders()).values()), NO_UPSCALER)
         if name == NO_UPSCALER:
             return None
-        return self._folder.upscaler(user_path(name))
+        return self.folder.upscaler(user_path(name))
 
     def loras(self, dit: DiTPart) -> LoraStack:
         """Opens the LoRAs, and checks them against the DiT. Their weights are read with the DiT's."""
@@ -170,6 +170,22 @@ class Components:
                     networks.unload()
                 self.context = before
 
+    @contextmanager
+    def using(self, model: ModelOptions) -> Iterator["Components"]:
+        """Gives components for another choice of weights, in place of these, whose memory they take over."""
+        if _choice_of(model) == _choice_of(self.options):
+            yield self
+            return
+        with self._lock:
+            self.unload()
+            other = Components(model, self.state_dir)
+            other.cancelled = self.cancelled
+            try:
+                with other.keeping_networks():
+                    yield other
+            finally:
+                other.unload()
+
     def unload(self) -> None:
         with self._lock:
             if self.context.networks is not None:
@@ -214,6 +230,10 @@ class Components:
             opened = open_it()
             self._opened[name] = opened, stamps(opened)
         return opened
+
+
+def _choice_of(options: ModelOptions) -> object:
+    return options.picked, _lora_choices(options, options.open_folder())
 
 
 def _lora_choices(options: ModelOptions, folder: CheckpointFolder) -> list[LoraChoice]:

@@ -3,13 +3,16 @@
 import threading
 import weakref
 from dataclasses import replace
+from functools import partial
 
 from ..base.files import AnyPath, user_path
 from ..base.options import takes
 from ..base.reporting import Callback, Reporter
 from ..media.conversion import exact_rate
+from ..media.film import Film
 from ..media.footage_formats import check_has_sound, check_holds
 from ..media.formats import check_picture_format
+from ..request.prompt_request import PromptRequest
 from ..request.request import (
     BatchRequest,
     BridgeRequest,
@@ -29,10 +32,13 @@ from .clip import Clip
 from .components import Components
 from .context import Context
 from .deliver.latent_file import load_film
+from .deliver.outputs import check_outputs
 from .deliver.playback import frames_kept
-from .forecast.dry_run import dry_run
-from .forecast.estimate import Forecast
+from .forecast.dry_run import count_render, told_forecast
+from .forecast.estimate import Forecast, Tally
 from .model_options import PipelineOptions
+from .prompting import write_prompt
+from .remake.run import Remake
 from .render import Render, make, prepare
 from .unused_options import check_fitting, check_joining
 
@@ -109,6 +115,11 @@ class H3Pipeline:
         """
         return run_batch(self._components, request)
 
+    @takes(PromptRequest)
+    def prompt(self, request: PromptRequest) -> str:
+        """Writes a prompt in the structure that H3 was trained on, for a clip of these media and length."""
+        return write_prompt(request, Reporter.for_caller(request.callback).note)
+
     @property
     def dry_run(self) -> "DryRun":
         """The methods above as dry runs: `pipe.dry_run.generate(…)` gives a `Forecast`, and loads nothing."""
@@ -168,8 +179,19 @@ def make_clip(components: Components, request: TaskRequest, saving: SaveRequest 
     """Prepares and makes a request. If it could not be saved in the way given, it is refused first."""
     reporter = request.reporter()
     with components.working(reporter) as context:
+        if isinstance(request, NewRequest) and request.like is not None:
+            remake = Remake(components, request, reporter)
+            if saving is not None:
+                check_outputs(user_path(saving.path), inputs=remake.inputs, delivery=saving)
+            film = remake.run(_make_pass, partial(_check_saving, saving=saving))
+            remake.compare(film)
+            return Clip(film, components, reporter, [given_media(request), remake.inputs])
         film = make(components, context, _checked(components, context, request, saving))
     return Clip(film, components, reporter, given_media(request))
+
+
+def _make_pass(components: Components, context: Context, render: Render, is_last: bool) -> Film:
+    return make(components, context, render)
 
 
 def forecast_clip(
@@ -179,9 +201,15 @@ def forecast_clip(
 
     `ranks` is how many processes torchrun has started.
     """
-    with components.working(request.reporter()) as context:
-        render = _checked(components, context, request, saving)
-        return dry_run(components, context, render, max(ranks, components.options.devices))
+    reporter, devices = request.reporter(), max(ranks, components.options.devices)
+    with components.working(reporter) as context:
+        tally = Tally()
+        count = partial(count_render, devices=devices, tally=tally)
+        if isinstance(request, NewRequest) and request.like is not None:
+            Remake(components, request, reporter).run(count, partial(_check_saving, saving=saving))
+        else:
+            count(components, context, _checked(components, context, request, saving))
+        return told_forecast(context, tally)
 
 
 def _checked(
@@ -190,12 +218,13 @@ def _checked(
     check_joining(request)
     render = prepare(components, context, request)
     check_fitting(request, [each.shot for each in render.shots], context.note)
-    if saving is not None:
-        _check_saving(render.shot, saving)
+    _check_saving(render.shot, saving)
     return render
 
 
-def _check_saving(shot: Shot, saving: SaveRequest) -> None:
+def _check_saving(shot: Shot, saving: SaveRequest | None) -> None:
+    if saving is None:
+        return
     if shot.shape.is_picture:
         check_picture_format(saving.format_of(user_path(saving.path)))
     seconds, rate = shot.placement.result_length(shot)

@@ -3,6 +3,7 @@
 import os
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ..base.files import AnyPath, user_path
 from ..base.options import number, whole
@@ -184,6 +185,8 @@ def _read_film(given: MediaInput, work: str) -> Film:
 
 
 def _film_in(given: MediaInput) -> Film | None:
+    if isinstance(given, Film):
+        return given
     if isinstance(given, Clip):
         return given._film
     if isinstance(given, str | os.PathLike) and is_tensor_file(user_path(given)):
@@ -261,12 +264,18 @@ def _pixels_of(given: MediaInput) -> MediaInput:
 
 def _references(request: Request) -> tuple[Reference, ...]:
     size, numbered = ReferenceSize(request.reference_size), enumerate(request.references, start=1)
-    return tuple(Reference(_read("Reference", index, given), size) for index, given in numbered)
+    return tuple(
+        given if isinstance(given, Reference) else Reference(_read("Reference", index, given), size)
+        for index, given in numbered
+    )
 
 
 def _guides(request: Request) -> tuple[Guide, ...]:
-    guides = []
-    for index, given in enumerate(request.guides, start=1):
+    guides, all_given = [], list[Any](request.guides)
+    for index, given in enumerate(all_given, start=1):
+        if isinstance(given, Guide):
+            guides.append(given)
+            continue
         if not isinstance(given, tuple | list) or len(given) != 2:
             raise H3Error(f"Guide {index} is not a pair. Write guides=[(media, frame), …].")
         guides.append(Guide(_read("Guide", index, given[0]), whole(f"The frame of guide {index}", given[1])))

@@ -11,9 +11,11 @@ from ..diffusion.geometry import PICTURE_FRAMES
 from ..diffusion.schedule import AUTO, DRAFT, NO_UPSCALER, SamplerSettings
 from ..distributed.rank_info import check_heads
 from ..media.film import Film
-from ..request.request import NewRequest, OneShotRequest, RefineRequest, TaskRequest
+from ..request.prompt_form import bare_prompt_notes
+from ..request.request import EditRequest, NewRequest, OneShotRequest, RefineRequest, TaskRequest
 from ..request.shot import Prompted, Shot
 from ..weights import demo
+from ..weights.kinds import Kind
 from ..weights.lora.stack import LoraStack
 from ..weights.partition import check_partition
 from ..weights.parts import AudioVaePart, DiTPart, TextEncoderPart, VideoVaePart, check_fit
@@ -23,11 +25,11 @@ from .context import Context
 from .encode.prompts import encode_texts
 from .parallel import crew_of, job_message, lending_device, read_sampled
 from .placements.finish import Finish
-from .placements.media_record import record_media
 from .placements.new import Task
 from .placements.refinement import Refinement
 from .placements.video_refinement import VideoRefinement
 from .reading import read_refinement, read_shot
+from .remake.record import Entry, lora_entry, record_pass, upscaler_entries, weights_entry
 from .sample.denoiser import Job, Sampled
 from .sample.fast_paths import recipe_of
 from .sample.passes import Plan, Take, encode_shots, run_passes
@@ -64,6 +66,24 @@ class Render:
         """The digests of the video VAE and of the audio VAE, which is empty for a picture."""
         return self.video_vae.weights.identity, self.audio_vae.weights.identity if self.audio_vae else ""
 
+    @property
+    def weights(self) -> list[Entry]:
+        """The name and the digest of each file of weights that decides the latents."""
+        parts: dict[Kind, DiTPart | TextEncoderPart | VideoVaePart | AudioVaePart | None] = {
+            Kind.DIT: self.dit,
+            Kind.TEXT_ENCODER: self.text_encoder,
+            Kind.VIDEO_VAE: self.video_vae,
+            Kind.AUDIO_VAE: self.audio_vae,
+        }
+        entries = [weights_entry(kind, part.weights.path) for kind, part in parts.items() if part is not None]
+        entries += upscaler_entries(self.shot, self.upscaler if self.sampler.low_res_steps else None)
+        return entries + [lora_entry(lora.choice) for lora in self.loras.loras]
+
+    def record(self, shot: Shot) -> Entry:
+        """Returns what one of the shots is to store of its task, its media and its weights."""
+        mask = self.request.mask if isinstance(self.request, EditRequest) else None
+        return record_pass(shot, self.weights, mask)
+
 
 def prepare(
     components: Components, context: Context, request: TaskRequest, before: Shot | None = None
@@ -90,10 +110,14 @@ def prepare(
         check_fit(dit, text_encoder)
         for line in *doubts, *loras.notes(), *loras.partition_notes(dit.partition):
             context.note(line)
+    if not (is_picture or shot.placement.REFINES or demo.is_demo(text_encoder.weights.path)):
+        for line in bare_prompt_notes(prompt):
+            context.note(line)
     if components.options.audio_vae is not None and is_picture and components.has_only_h3_image:
         raise H3Error("H3-Image makes no sound, so it takes no audio VAE. Remove audio_vae (--audio-vae).")
     if isinstance(shot.placement, Refinement | VideoRefinement):
-        names = [lora.choice.path.name for lora in loras.loras]
+        # An older draft has each by its file's name alone.
+        names = [name for lora in loras.loras for name in (lora.choice.name, lora.choice.path.name)]
         shot.placement.finish.note_loras(shot.placement.draft_settings, names, context.note)
     options, recipe, upscaler = request.changed(), recipe_of(dit, loras), None
     if wants_upscaler(options, shot) or request.upscaler != AUTO:
@@ -169,5 +193,5 @@ def _encode(context: Context, render: Render) -> Plan:
     film, conditions = encode_shots(shots, vaes, also_small=bool(render.sampler.low_res_steps))
     takes = []
     for (prompt, shot), text, own in zip(render.shots, texts, conditions, strict=True):
-        takes.append(Take(Task.of(shot), prompt, text, own, media=record_media(shot)))
+        takes.append(Take(Task.of(shot), prompt, text, own, record=render.record(shot)))
     return Plan(film, takes)

@@ -7,6 +7,7 @@ from ..base.reporting import H3Error
 from ..base.text_files import markup_of
 from ..diffusion.geometry import FPS
 from .embeddings import embedding_notes
+from .prompt_form import speech_notes
 from .prompts import DESCRIPTION, MUSIC, REFERENCE_DESCRIPTION, RETENTION, SOUNDSCAPE, SUBJECTS, check_prompt
 from .shot import Shot
 from .spelling import SUBJECT, label_mentions, misspelt_tags, plain, speech_tags
@@ -95,6 +96,7 @@ def review_request(prompt: str, shot: Shot) -> list[str]:
         _text_notes(prompt)
         + _label_notes(prompt, shot)
         + _tag_notes(prompt)
+        + ([] if shot.shape.is_picture else speech_notes(prompt))
         + _timing_notes(prompt, shot)
         + embedding_notes(prompt)
     )

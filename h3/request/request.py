@@ -4,7 +4,7 @@ import math
 import os
 import re
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -177,10 +177,30 @@ class ShotRequest(Framing, Request):
 
 
 @dataclass(frozen=True)
+class Like:
+    """A file to start from, with the options that the caller named. They win, even at their defaults."""
+
+    file: AnyPath
+    named: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
 class NewRequest(ShotRequest):
     """A request for a new clip."""
 
     prompt: str | None = option(None, "what is seen and heard", **_PROMPT)
+    _: KW_ONLY
+    like: AnyPath | Like | None = option(
+        None,
+        "a file of H3 Pack's to make again from its settings, changed by whatever else you give",
+        metavar="FILE",
+        decides=False,
+    )
+
+    def naming(self, names: Collection[str]) -> "NewRequest":
+        if self.like is None or isinstance(self.like, Like):
+            return self
+        return replace(self, like=Like(self.like, frozenset(names)))
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property
 from itertools import islice
@@ -153,6 +153,7 @@ class Shot:
     exact_limits: tuple[int, int] = (STILL_FRAMES, MAX_FRAMES)  # the fewest and most frames to make for that
     spare: int = 0  # its last frames, which are past that length and are not shown
     picture: PictureSize | None = None  # of a shot of 1 frame, which is H3-Image's
+    sound_origin: Track | None = field(default=None, compare=False)  # that `sound` was read from
 
     def placed(self, placement: Placement) -> "Shot":
         """Returns this shot as an extension, an edit, a redone clip or a refinement."""
@@ -394,12 +395,15 @@ def plan_shot(
         megapixels = canvas.width * canvas.height / 1e6
     shape = ClipShape(canvas, frames or DEFAULT_FRAMES)
     lengths = (STILL_FRAMES, MAX_FRAMES) if allow_untrained_length else (MIN_TRAINED_FRAMES, MAX_TRAINED_FRAMES)
+    if soundtrack is not None and soundtrack_start:
+        soundtrack = soundtrack.trimmed(soundtrack_start)
     shot = Shot(
         shape,
         first_frame,
         last_frame,
         fit=fit,
-        sound=None if soundtrack is None else _read_soundtrack(soundtrack, soundtrack_start),
+        sound=None if soundtrack is None else _read_soundtrack(soundtrack),
+        sound_origin=soundtrack,
         open_megapixels=None if width or height else megapixels,
         open_lengths=lengths if length_from_soundtrack else None,
         preset=preset,
@@ -439,9 +443,7 @@ def check_exact_seconds(seconds: float) -> None:
         )
 
 
-def _read_soundtrack(track: Track, start: float) -> Sound:
-    if start:
-        track = track.trimmed(start)
+def _read_soundtrack(track: Track) -> Sound:
     sound = with_sound(Conformed(track.name), track, MAX_SOUNDTRACK_SECONDS * SAMPLE_RATE).sound
     assert sound is not None
     return with_own_samples(sound, track)

@@ -39,6 +39,11 @@ class DemoScene(NamedTuple):
         return phrasing.format(**self._asdict())
 
 
+def is_demo(path: Path) -> bool:
+    """Says whether a network's file or folder is one of the demo model's."""
+    return DEMO_MODEL.resolve() in path.resolve().parents
+
+
 def missing_words(prompt: str) -> list[str]:
     """Returns the kinds of word (colour, shape, direction) that a demo prompt does not have exactly one of."""
     used = set(re.findall(r"[a-z]+", prompt.lower()))

@@ -32,11 +32,13 @@ from ...h3.request.picture import PICTURE_LABEL
 from ...h3.request.qwen_inputs import H3_TOKENS, QwenInputs
 from ...h3.request.shot import Shot
 from ...h3.weights.embeddings import KEY
+from ...h3.weights.kinds import Kind
 from ...h3.weights.parts import TextEncoderPart
 from .catalogue import embeddings
-from .data import TOKEN_TAGS, Conditioning, extras_of, text_of, to_conditioning
+from .data import TOKEN_TAGS, Conditioning, extras_of, text_of, to_conditioning, with_plan
 from .identity import patcher_identity, remember_weights
 from .media import to_picture
+from .pass_record import weights_of
 from .storage import open_store
 from .watching import may_pin, progress_bar, releasing_memory, stop_if_cancelled
 
@@ -182,7 +184,11 @@ def encode_prompts(clip: Any, asked: Sequence[Asked], cache: bool) -> list[Condi
             stop_if_cancelled()
             queue.add(_tokenize(clip, prompt, shot), partial(texts.__setitem__, index), note)
         queue.finish()
-    return [to_conditioning(texts[index], each.prompt, each.shot) for index, each in enumerate(asked)]
+    weights = weights_of({Kind.TEXT_ENCODER: clip})
+    return [
+        with_plan(to_conditioning(texts[index], each.prompt, each.shot), weights=weights)
+        for index, each in enumerate(asked)
+    ]
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,9 @@ from ...h3.diffusion.packing import Tag
 from ...h3.media.film import Film, Segment
 from ...h3.models.dit.network import Text
 from ...h3.pipeline.placements.new import Task
+from ...h3.pipeline.remake.record import Entry
 from ...h3.request.shot import Shot
+from ...h3.weights.kinds import Kind
 from .watching import show_on_node
 
 Latent = dict[str, Any]
@@ -118,6 +120,7 @@ class ShotPlan:
     overlap: int = 0  # in H3 Join, with the shot before
     parts: tuple[Conditioning, ...] = ()  # of several shots, each one's. The whole is the first's
     encoder: Encoder = field(default_factory=Encoder)
+    weights: Mapping[Kind, Entry] = field(default_factory=dict)  # that encoded it, for the clip's settings
 
     @property
     def tie(self) -> object:

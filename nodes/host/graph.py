@@ -26,11 +26,20 @@ def source_of(hidden: Any, name: str) -> tuple[str, int] | None:
 
 def image_file(hidden: Any, name: str) -> Path | None:
     """Returns the file behind an input that comes straight from Load Image, if it is in ComfyUI's folders."""
+    return _loaded_file(hidden, name, _IMAGE_LOADERS, "image")
+
+
+def audio_file(hidden: Any, name: str) -> Path | None:
+    """Returns the file behind an input that comes straight from Load Audio, if it is in ComfyUI's folders."""
+    return _loaded_file(hidden, name, ("LoadAudio",), "audio")
+
+
+def _loaded_file(hidden: Any, name: str, loaders: tuple[str, ...], widget: str) -> Path | None:
     source = None if hidden is None else source_of(hidden, name)
-    if source is None or source[0] not in _IMAGE_LOADERS:
+    if source is None or source[0] not in loaders:
         return None
     loader, _ = hidden.prompt[hidden.unique_id]["inputs"][name]
-    chosen = hidden.prompt[loader]["inputs"].get("image")
+    chosen = hidden.prompt[loader]["inputs"].get(widget)
     if isinstance(chosen, str):
         with suppress(ValueError):  # by which ComfyUI refuses a path outside its folders
             return Path(folder_paths.get_annotated_filepath(chosen))

@@ -21,6 +21,7 @@ from ...h3.base.reporting import H3Error, Note
 from ...h3.diffusion.grids import describe_grid
 from ...h3.diffusion.schedule import Recipe, Shifts, shifted
 from ...h3.diffusion.solvers import EULER, RENOISE
+from ...h3.pipeline.remake.record import lora_entry
 from ...h3.weights.lora.adapter import Adapter, StoredUpdate, Update, comfy_tensors
 from ...h3.weights.lora.patch import HEAD_OUTPUTS
 from ...h3.weights.lora.patched import forget_norms
@@ -80,6 +81,8 @@ def apply_lora(model: Any, choice: LoraChoice) -> tuple[Any, list[str]]:
     elif lora.applied:
         notes += _merge(patched, lora)
     patched.set_attachments(facts.LORA_NAMES, (*facts.loras_of(model), [choice.name, choice.strength]))
+    records = model.get_attachment(facts.LORA_RECORDS) or ()
+    patched.set_attachments(facts.LORA_RECORDS, (*records, lora_entry(choice)))
     if lora.turbo is not None:
         notes += _set_recipe(patched, choice.name, lora.turbo, earlier)
     return patched, notes

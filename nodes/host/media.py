@@ -118,7 +118,7 @@ def first_picture(image: Tensor | None, mask: Tensor | None, name: str, file: Pa
     count = count_pictures(image, mask, name)
     if image is None:
         return None
-    picture = to_picture(image, mask, 0, name, file_colours(image[:1], file))
+    picture = replace(to_picture(image, mask, 0, name, file_colours(image[:1], file)), file=file)
     return picture.changed(picture.image, _first_of(count)) if count > 1 else picture
 
 
@@ -154,6 +154,12 @@ def to_video(video: Any, name: str) -> Media:
     return media if isinstance(media, Picture) else media.trimmed(start, seconds or None)
 
 
+def video_file(video: Any) -> Path | None:
+    """Returns the file of a VIDEO that was loaded from one."""
+    source = video.get_stream_source() if isinstance(video, InputImpl.VideoFromFile) else None
+    return Path(source) if isinstance(source, str) else None
+
+
 def count_tracks(audio: Audio | None, name: str) -> int:
     if audio is None:
         return 0
@@ -169,11 +175,12 @@ def to_track(audio: Audio, index: int, name: str) -> Track:
     return track_from_array(samples.numpy(), int(audio["sample_rate"]), name)
 
 
-def first_track(audio: Audio | None, name: str) -> Track | None:
+def first_track(audio: Audio | None, name: str, file: Path | None = None) -> Track | None:
     count = count_tracks(audio, name)
     if audio is None:
         return None
-    return replace(to_track(audio, 0, name), notes=(f"{name}: {_first_of(count)}.",) if count > 1 else ())
+    notes = (f"{name}: {_first_of(count)}.",) if count > 1 else ()
+    return replace(to_track(audio, 0, name), notes=notes, file=file)
 
 
 def _first_of(count: int) -> str:

@@ -16,8 +16,10 @@ from ...h3.base.reporting import H3Error, Note
 from ...h3.diffusion.latents import Masks
 from ...h3.diffusion.schedule import MERGED, PICTURE_RECIPE, VSA, Recipe, Shifts
 from ...h3.models.attention.approximate import Hints, parse_hints
+from ...h3.pipeline.remake.record import Entry, weights_entry
 from ...h3.pipeline.sample.fast_paths import Setup, model_recipe
 from ...h3.weights.fast_h3 import FROM_LORA, FastH3, tell_fast_h3
+from ...h3.weights.kinds import Kind
 from ...h3.weights.partition import PartitionSigns, tell_partition
 from ...h3.weights.tensor_files import read_header
 from .attention import OVERRIDE
@@ -30,6 +32,7 @@ from .protocol import MASK_ARGUMENTS
 # Attachments that H3 LoRA leaves on a model.
 RECIPE = "h3pack.recipe"  # of its last few-step LoRA
 LORA_NAMES = "h3pack.lora_names"
+LORA_RECORDS = "h3pack.lora_records"
 LORA_HEADS = "h3pack.heads"  # how many per-step heads it has then
 LORA_GATES = "h3pack.gates"  # whether one brought FastH3's
 
@@ -179,6 +182,13 @@ def record_of(model: Any, note: Note) -> dict[str, Any]:
     if model.patches:  # which ComfyUI merges into the weights
         found["lora_mode"] = MERGED
     return found
+
+
+def weights_of(model: Any) -> list[Entry]:
+    """Records a MODEL's file, where that is known, and the LoRAs that H3 LoRA applied to it."""
+    source = _source_file(model)
+    own = [] if source is None else [weights_entry(Kind.DIT, source)]
+    return [*own, *(model.get_attachment(LORA_RECORDS) or ())]
 
 
 def _hints_of(model: Any) -> Hints:

@@ -3,36 +3,24 @@
 import itertools
 import json
 from urllib.parse import quote, unquote
-from urllib.request import urlopen
 
 import pytest
-from PIL import Image
 from playwright.sync_api import expect
 
 from comfyui_h3.harness import graphs
 from support import browser
 from support.canvas import IDS, SLOWLY, Node, load_nodes
 from support.current import FRONTEND
-from support.examples import NAMES, api_form, canvas_form, example_models, shrunk  # noqa: F401
+from support.examples import NAMES, RENDERS, api_form, canvas_form, example_models, shrunk  # noqa: F401
 from support.frontend import SHOT_INPUTS
 from support.interface import KEPT
 
 STALE = "the canvas form is out of date: run `make examples`"
 JOURNEYS = [
     pytest.param(*journey, marks=() if journey == (FRONTEND, "tiny", "nodes2") else pytest.mark.slow)
-    for frontend, names in ((FRONTEND, NAMES), ("installed", ["tiny"]))
+    for frontend, names in ((FRONTEND, RENDERS), ("installed", ["tiny"]))
     for journey in itertools.product([frontend], names, browser.RENDERERS)
 ]
-# The one picture that a node shows, once it has arrived.
-PICTURE = """(id) => {
-    const elements = document.querySelectorAll(`.lg-node[data-node-id="${id}"] img`);
-    const [image, another] = LiteGraph.vueNodesMode ? elements : (app.graph.getNodeById(id).imgs ?? []);
-    if (another || !image?.naturalWidth) return false;
-    const [width, height] = [image.naturalWidth, image.naturalHeight];
-    const canvas = Object.assign(document.createElement("canvas"), {width, height});
-    canvas.getContext("2d").drawImage(image, 0, 0);
-    return canvas.toDataURL();
-}"""
 # How many points that no node covers lie on wires from two different outputs.
 CROSSINGS = """(boxes) => {
     const context = new OffscreenCanvas(1100, 500).getContext("2d", {willReadFrequently: true});
@@ -54,7 +42,8 @@ IS_LEGIBLE = """() => {
     const [x, y] = app.canvasPosToClientPos(note.pos);
     return !app.canvas.low_quality && x > 60 && y > 100 && x < innerWidth / 2 && y < innerHeight / 2;
 }"""
-LABELS = "return (node.widgets ?? []).map(({label, element}) => [label, element?.style.backgroundImage])"
+LABELS = """return (node.widgets ?? []).filter(({name}) => !["h3pack_panel", "h3pack_plot"].includes(name))
+    .map(({label, element}) => [label, element?.style.backgroundImage])"""
 CUT_OFF = """(id) => [...document.querySelectorAll(`.lg-node[data-node-id="${id}"] .truncate`)]
     .filter((text) => text.scrollWidth > text.clientWidth).map((text) => text.innerText)"""
 SHOWS_A_RESULT = """() => {
@@ -228,36 +217,3 @@ def test_in_chinese_a_template_its_length_warning_and_a_help_page_are_chinese(ca
         browser.use_language(canvas, "en")
     assert canvas.evaluate(texts) == english
     canvas.get_by_role("button", name="Toggle properties panel").click()
-
-
-@pytest.mark.slow
-def test_the_train_node_shows_its_plot_once_also_from_the_cache_and_names_run_name(server, page):
-    prompt = shrunk(api_form("train"))
-    (key,) = (key for key, node in prompt.items() if node["class_type"] == "H3PackTrain")
-    name = f"plotted_{next(IDS)}"  # one server has the runs of both frontends
-    prompt[key]["inputs"] |= {"iterations": 2, "run_name": name}
-
-    def run(renderer):
-        browser.use_renderer(page, renderer)
-        browser.load_workflow(page, canvas_form("train"))
-        browser.set_values(page, prompt)
-        page.evaluate("id => app.canvas.centerOnNode(app.graph.getNodeById(id))", key)
-        assert not page.evaluate(PICTURE, key)
-        browser.run_from_canvas(page, may_be_cached=True)
-        with urlopen(page.wait_for_function(PICTURE, arg=key, polling=200).json_value()) as data:
-            last = Image.open(server.base / f"output/loras/{name}/reward.png")
-            assert Image.open(data).convert("RGB").tobytes() == last.tobytes()
-
-    run("nodes2")
-    server.run(browser.as_prompt(page))  # the first run changed its checkpoint, so this is the one to be cached
-    page.reload()
-    browser.await_frontend(page)
-    for renderer in browser.RENDERERS:
-        run(renderer)
-        (latest,) = server.get("history?max_items=1").values()
-        assert key in dict(latest["status"]["messages"])["execution_cached"]["nodes"]
-
-    prompt[key]["inputs"]["learning_rate"] /= 2
-    browser.set_values(page, prompt)
-    browser.run_from_canvas(page, "execution_error")
-    assert "run_name" in Node(page, key).notes[0]

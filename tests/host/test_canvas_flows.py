@@ -202,6 +202,19 @@ def test_redos_note_removes_a_clip_and_bypassing_redo_keeps_the_film_with_nothin
     expect_note(canvas, "the film stays as it is")
 
 
+def test_film_with_shorter_shots_is_refused_for_its_trim_before_anything_is_sampled(server, canvas):
+    open_small(canvas, "film", {"5": {"seed": next(IDS)}, "6": api_form("film")["6"]["inputs"]})
+    look_at(canvas, "5")
+    canvas.evaluate("""() => {
+        window.progressed = [];
+        app.api.addEventListener("progress", ({detail}) => progressed.push(detail.node));
+    }""")
+    for _ in range(2):  # the second time, all that leads to the sampler is cached
+        assert not run(server, canvas, "execution_error").keys() & {"5", "10"}
+        expect_note(canvas, "The film would last 3.667 s, so it cannot be trimmed to 30 s.")
+    assert "5" not in canvas.evaluate("progressed")
+
+
 def test_the_loras_of_two_fine_tunes_are_told_apart(server, canvas, tiny):
     graph = graphs.clip_graph(probe=None, sampler={"model": ["dog", 0], "steps": 1})
     graph["keep"] = graphs.node("H3PackSaveLatent", samples=["sampler", 0], filename_prefix="latents/two")

@@ -151,3 +151,20 @@ def test_refine_says_on_its_node_that_the_shape_changed(server):
     prompt["2"]["inputs"]["num_frames"] = 5
     prompt["7"] = {"class_type": "PreviewAny", "inputs": {"source": ["8", 1]}}
     assert "96×64 becomes 128×96" in server.run(prompt).notes("8")
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("example_models")
+@pytest.mark.parametrize("name", ["bridge", "retake", "redo"])
+def test_a_trim_is_checked_before_sampling_against_the_length_that_the_result_gets(server, name):
+    prompt = shrunk(api_form(name))
+    ((key, save),) = nodes_of(prompt, "SaveVideo").items()
+    decode = prompt[save["video"][0]]["inputs"]
+    for sampler in nodes_of(prompt, "H3PackSampler").values():
+        sampler["seed"] = 30  # which no other test has cached
+    decode["trim_to"] = 100
+    (seconds,) = re.findall(r"would last ([\d.]+) s", server.attempt(prompt).error)
+    decode["trim_to"] = 0
+    with av.open(server.saved(server.run(prompt), key)) as file:
+        picture = file.streams.video[0]
+        assert float(picture.duration * picture.time_base) == pytest.approx(float(seconds), abs=0.002)

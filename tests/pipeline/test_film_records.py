@@ -62,11 +62,12 @@ def test_an_edit_of_several_clips_stays_on_record_when_the_film_is_worked_on(pip
 def test_a_clip_that_had_references_is_redone_with_them_or_drops_them_on_purpose(pipe, tiny, tmp_path):
     PICTURE.save(face := tmp_path / "face.png")
     clip = pipe.generate("A woman waves.", references=[face], **SMALL)
-    assert clip.settings["media"] == [FACE]
+    (entry,) = clip.settings["media"]
+    assert entry.items() >= FACE.items()
     for prompt in "Rain.", None:
         with pytest.raises(H3Error, match=r"made with Reference face\.png as <Picture 1>.*drop_media"):
             pipe.redo(clip, 1, prompt, **QUIET)
-    assert pipe.redo(clip, 1, "Rain.", references=[face], **QUIET).settings["media"] == [FACE]
+    assert pipe.redo(clip, 1, "Rain.", references=[face], **QUIET).settings["media"] == [entry]
 
     clip.save_latents(tmp_path / "film")
     command = "redo", tmp_path / "film", "--clip=1", "--steps=1", f"--model={tiny}", "-o", tmp_path / "a.wav"

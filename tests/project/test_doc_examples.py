@@ -93,7 +93,7 @@ def test_the_fine_tuning_page(monkeypatch):
     short = {"iterations": 1, "sample_steps": 1}
     monkeypatch.setattr("comfyui_h3.finetune", lambda *paths, **keywords: finetune(*paths, **keywords | short))
     assert run("finetuning.md")["run"].lora.exists() and Path("runs/my-dog/samples/00001-1.mp4").exists()
-    assert h3("check", "rex.mp4")["settings"]["loras"] == [["lora.safetensors", 1]]
+    assert h3("check", "rex.mp4")["settings"]["loras"] == [["my-dog/lora.safetensors", 1]]
 
 
 @pytest.mark.usefixtures("_as_a_user_has_it")

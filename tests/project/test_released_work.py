@@ -20,9 +20,10 @@ from comfyui_h3.h3.models.vae.video import VideoVae
 from comfyui_h3.h3.pipeline.sample.local_engine import LocalEngine
 from comfyui_h3.harness.pictures import picture
 from support.command import h3
-from support.compare import told
+from support.compare import assert_matches, told
 from support.loras import random_lora, write_lora
 from support.networks import dit
+from support.renders import saved_latents
 from support.stand_in_vaes import sound_in
 from support.training import write_rows
 
@@ -68,7 +69,18 @@ def commands(tiny):
         "--lora=lora.safetensors:0.5",
     )
     training = model, *SIZE, "--frames=5", "--rank=1"
+    clip = "--frames=22", "--steps=2", "--seed=3", "--solver=adams", "--lora=lora.safetensors:0.5"
     return {
+        "generate": [
+            "generate",
+            model,
+            *SIZE,
+            *clip,
+            "--prompt=Kite.",
+            "-o",
+            "kite.mp4",
+            "--save-latents=kite",
+        ],
         "batch": [*batch, "--format=png", "-o", "clips"],
         "finetune": ["finetune", *training, "--data=stills", "--out=tuned", "--sample-every=0"],
         "train": [
@@ -99,7 +111,8 @@ def begun(tiny, commands, tmp_path_factory):
     (folder / "a.csv").write_text(rows)
     write_rows(folder / "a.jsonl", {"prompt": "A kite.", "gts": {"kites": [1, {"red": True}]}})
     write_lora(folder / "lora.safetensors", random_lora(dit(tiny)))
-    lines = [commands["batch"], *([*commands[name], "--iterations=1"] for name in ("finetune", "train"))]
+    lines = [commands["generate"], commands["batch"]]
+    lines += [[*commands[name], "--iterations=1"] for name in ("finetune", "train")]
     script = [
         sys.executable,
         "-c",
@@ -118,6 +131,22 @@ def begun(tiny, commands, tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _there(begun, monkeypatch):
     monkeypatch.chdir(begun)
+
+
+def test_its_video_is_made_again_with_its_lora(tiny):
+    def again(*changes):
+        h3(
+            "generate",
+            f"--model={tiny}",
+            "--like=kite.mp4",
+            *changes,
+            "-o",
+            "again.wav",
+            "--save-latents=again",
+        )
+        return saved_latents(Path("again"))
+
+    assert_matches(again(), saved_latents(Path("kite")), 1e-5, control=again("--seed=0"))
 
 
 def statuses(result):

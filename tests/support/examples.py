@@ -63,7 +63,11 @@ def shrunk(prompt):
             inputs |= {"iterations": 1, "steps": 2}
         if kind == "H3PackFinetune":
             inputs |= {"iterations": 1, "num_frames": STILL_FRAMES}
-        if kind == "H3PackSampler" and not _samples_a_picture(prompt, inputs):
+        if (
+            kind == "H3PackSampler"
+            and isinstance(inputs["steps"], int)
+            and not _samples_a_picture(prompt, inputs)
+        ):
             inputs["steps"] = min(inputs["steps"] or 2, 2)
     return prompt
 

@@ -10,10 +10,14 @@ TITLE = 30  # a node's title bar stands above its position
 _GAP = 20
 _HEADING = 50
 _TALLEST_COLUMN = 1000
-# For long notes, and a plot.
+_GALLERY_WIDTH, _GALLERY_HEIGHT = 440, 700  # of a list's clips, on H3 Decode
+# For long notes, a plot, a result or a film's clips.
 _MORE_ROOM = {
-    "H3PackExport": 400,
+    "H3PackExport": 420,
+    "H3PackSaveLatent": 150,
+    "H3PackLoadLatent": 440,
     "H3PackDecode": 170,
+    "H3PackSampler": 320,  # for its notes and its preview
     "H3PackDoctor": 400,
     "H3PackReference": 120,
     "H3PackRefine": 200,
@@ -44,14 +48,18 @@ def stage_of(node):
 def arrange(workflow):
     """Sets every node's position, and the groups, from the nodes' sizes. Gives the whole's width and height."""
     workflow["groups"], left = [], 0
+    has_list = any(node["type"] == "H3PackPromptList" for node in workflow["nodes"])
     for nodes in _groups(workflow):
         x, y, right, bottom = left + _GAP, _HEADING, 0, 0
         for node in nodes:
+            has_gallery = has_list and node["type"] == "H3PackDecode"
+            if has_gallery:
+                node["size"][0] = _GALLERY_WIDTH
             width, height = node["size"]
             if y > _HEADING and y + height > _TALLEST_COLUMN:
                 x, y = right + _GAP, _HEADING
             node["pos"] = [x, y + TITLE]
-            y += TITLE + height + _GAP + room_to_grow(node)
+            y += TITLE + height + _GAP + room_to_grow(node) + has_gallery * _GALLERY_HEIGHT
             right, bottom = max(right, x + width + _GAP), max(bottom, y)
         title = "About" if nodes[-1]["type"] == "MarkdownNote" else stage_of(nodes[-1])
         group = {"title": title, "bounding": [left, 0, right - left, bottom], "color": "#3f789e"}

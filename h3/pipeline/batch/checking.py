@@ -15,7 +15,6 @@ from ...media.otio import existing_media
 from ...request.request import NewRequest, given_media, paths_in
 from ...request.shot_list import ListedShot, by_text, check_clip_count, refuse
 from ..deliver.playback import frames_kept
-from ..placements.media_record import record_media
 from ..placements.seams import Seams
 from ..render import Render, prepare
 from .identities import Keys, model_identity
@@ -94,7 +93,7 @@ def _describe(batch: Batch, item: Item, render: Render, ends_file: bool) -> None
         item.notes[:] = [note for note in item.notes if note not in left]
     item.prompt, item.sampler = render.prompt, render.sampler
     item.shape, item.seams = shot.shape, Seams.of(shot)
-    item.media = record_media(shot)
+    item.record = render.record(shot)
     item.has_media = bool(shot.media or shot.soundtrack)
     item.text_key = batch.identities.text(render)
     item.model_key = model_identity(render.dit, render.loras)

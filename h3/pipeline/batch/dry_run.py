@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ...base.identity import digest
 from ...base.reporting import H3Error
 from ...diffusion.latents import Condition
-from ...media.film import Film
+from ...media.film import MEDIA, Film
 from ...models.dit.network import Text
 from ..context import Context
 from ..encode.media import unsampled
@@ -37,7 +37,7 @@ def dry_run_items(batch: Batch, context: Context, missing: Sequence[Item]) -> Fo
         if item.text_key not in texts:
             texts[item.text_key] = networks.text(render.text_encoder, render.shots[-1])
         also_small = bool(item.sampler.low_res_steps)
-        key = digest(item.media, item.shape, [each.rows for each in shot.media], also_small)
+        key = digest(item.record[MEDIA], item.shape, [each.rows for each in shot.media], also_small)
         if key not in media:  # rows share the encodings of their media
             media[key] = conditions_of(shot, vaes, also_small)
         if item.seams.has_soundtrack:

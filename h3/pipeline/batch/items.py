@@ -21,7 +21,6 @@ from ...request.shot_list import NO_PROMPT, ListedShot, clip_name
 from ..components import Components
 from ..context import Context
 from ..deliver.outputs import is_still
-from ..placements.media_record import MediaRecord
 from ..placements.seams import Seams
 from ..render import Render, prepare
 from .identities import Identities, Keys
@@ -102,7 +101,7 @@ class Item:
     shape: ClipShape = field(init=False)
     seams: Seams = field(init=False)
     sampler: SamplerSettings = field(init=False)
-    media: MediaRecord = field(default_factory=list)  # for its settings
+    record: dict[str, Any] = field(default_factory=dict)  # of its task, media and weights, for its settings
     has_media: bool = False  # for the VAEs to encode
     order: tuple[Any, ...] = ()  # clips that sort together run on the same loaded DiT
     checked_as: Keys | None = None  # by which a later stage knows that its inputs are still the same

@@ -137,7 +137,7 @@ class Sampling:
         return job if before is None else seams.continuing(job, before)
 
     def _keep(self, item: Item, sampled: Sampled) -> None:
-        latents, settings = recorded(sampled, item.prompt, item.sampler, item.media)
+        latents, settings = recorded(sampled, item.prompt, item.sampler, item.record)
         self._ledger.keep(self.new[item], Film((Segment(latents),), settings=settings))
         item.status = "made"
 

@@ -1,8 +1,12 @@
 """The dry run: the forecast of a checked request, for which no network runs and nothing is written."""
 
+from dataclasses import replace
+
+import torch
+
 from ...base.memory import free_bytes, release_memory
 from ...diffusion.geometry import SAMPLES_PER_LATENT, ClipShape
-from ...diffusion.latents import Condition
+from ...diffusion.latents import Condition, Latents
 from ...media.film import Film, Segment
 from ...request.shot import Shot
 from ..components import Components
@@ -19,9 +23,18 @@ from .estimate import Forecast, Tally, forecast_of
 from .rehearsal import blank, blank_latents, rehearse
 
 
-def dry_run(components: Components, context: Context, render: Render, devices: int) -> Forecast:
-    """Returns the forecast of making a render on so many devices and decoding all of it, and tells the user."""
+def count_render(
+    components: Components,
+    context: Context,
+    render: Render,
+    is_last: bool = True,
+    *,
+    devices: int,
+    tally: Tally,
+) -> Film:
+    """Adds a render on so many devices to a tally, and returns a stand-in for its film. The last is decoded."""
     networks = CountingNetworks(components, context, joined=devices)
+    networks.tally = tally
     texts = [networks.text(render.text_encoder, each) for each in render.shots]
     networks.finish_prompts()
     shots, vaes = [each.shot for each in render.shots], networks.vaes(render.video_vae, render.audio_vae)
@@ -30,16 +43,28 @@ def dry_run(components: Components, context: Context, render: Render, devices: i
         film, conditions = _encode_source(edit, vaes), [conditions_of(render.shot, vaes, also_small)]
     else:
         film, conditions = encode_shots(shots, vaes, also_small)
-    takes = []
-    for shot, text, own in zip(shots, texts, conditions, strict=True):
-        takes.append(Take(Task.of(shot), None, text, own))
+    takes = [
+        Take(Task.of(shot), prompt, text, own)
+        for (prompt, shot), text, own in zip(render.shots, texts, conditions, strict=True)
+    ]
     film = rehearse(Plan(film, takes), render.sampler, LatentResizer(vaes, render.upscaler), networks.job)
+    if not is_last:
+        return _as_if_sampled(film)
     if isinstance(edit, Edit) and edit.source.video is not None:
         assert render.audio_vae is not None
         networks.edit_decoding(edit, render.video_vae, render.audio_vae)
     else:
         networks.decoding(film, render.video_vae, render.audio_vae)
-    return told_forecast(context, networks.tally)
+    return film
+
+
+def _as_if_sampled(film: Film) -> Film:
+    """Fills a rehearsed film with ones, since a later pass refuses empty latents."""
+    segments = []
+    for segment in film.segments:
+        latents = Latents(*(torch.ones(()).expand(stream.shape) for stream in segment.latents))
+        segments.append(replace(segment, latents=latents))
+    return replace(film, segments=tuple(segments))
 
 
 def conditions_of(shot: Shot, vaes: Vaes, also_small: bool) -> list[Condition]:

@@ -46,6 +46,7 @@ class Bridge(Task):
     NEEDS_ENCODING = CHANGES_FILM = True
     before: EditSource
     after: EditSource  # a video has the size and rate of one before it
+    shared: int  # the overlap that was asked for
     tail: int  # the shot's last frames, which are the first of the video or of the latents after it
     fits_after: bool  # the second video has another shape than the first, so the shot's `fit` is used on it
 

@@ -75,6 +75,7 @@ class Bridging(Placement):
             pace=pace,
             before=replace(before, pace=pace),
             after=replace(after, pace=pace),
+            shared=self.shared,
             tail=tail,
             fits_after=not _is_alike(before.size, self.after.size),
         )

@@ -50,6 +50,11 @@ def fewer_notes(index: int, settings: dict[str, Any], shot: Shot) -> list[str]:
     return notes
 
 
+def unrecorded_media(settings: dict[str, Any]) -> str:
+    """Names the media of a clip from an earlier release, as far as its prompt and its model tell of them."""
+    return "" if MEDIA in settings else listed(_inferred(settings))
+
+
 def listed(media: Names) -> str:
     return ", ".join(name for names in media.values() for name in names)
 

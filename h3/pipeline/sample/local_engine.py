@@ -41,7 +41,7 @@ from .tuning import Tuner, block_work
 def sample_job(context: Context, part: DiTPart, loras: LoraStack, job: Job) -> Sampled:
     """Samples a job with the requested speed-ups, and records which weights and kernels ran."""
     paths = plan(context, part, job, loras)
-    names = [[lora.choice.path.name, lora.choice.strength] for lora in loras.loras]
+    names = [[lora.choice.name, lora.choice.strength] for lora in loras.loras]
     settings = {"model": part.weights.path.name, "loras": names} | paths.settings
     return Sampled(sample(context, part, job, loras, paths), settings)
 

@@ -2,16 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from ...base.identity import digest
 from ...base.reporting import Note
 from ...diffusion.latents import Condition, Masks
 from ...diffusion.schedule import SamplerSettings
-from ...media.film import MEDIA, Film
+from ...media.film import LATENTS_DIGEST, Film
 from ...models.dit.network import Text
 from ...request.shot import Shot
 from ..encode.media import Vaes, encode_conditions, with_small_pictures
-from ..placements.media_record import MediaRecord
 from ..placements.new import Task
 from ..placements.seams import Seams
 from .denoiser import Job, Sampled
@@ -25,7 +25,7 @@ class Take(NamedTuple):
     text: Text
     conditions: Sequence[Condition]
     masks: Masks | None = None  # in place of the task's
-    media: MediaRecord | None = None  # for the clip's settings, if it is known
+    record: dict[str, Any] | None = None  # of its task, media and weights, for the clip's settings
 
 
 class Plan(NamedTuple):
@@ -65,7 +65,7 @@ def run_passes(plan: Plan, sampler: SamplerSettings, run: RunJob, log: Note) -> 
 
     def sample(number: int, job: Job) -> Sampled:
         take = plan.takes[number]
-        return recorded(run(number, job), take.prompt, job.sampler, take.media)
+        return recorded(run(number, job), take.prompt, job.sampler, take.record)
 
     film = plan.film
     first = len(film.segments) - len(plan.takes)
@@ -82,10 +82,10 @@ def run_passes(plan: Plan, sampler: SamplerSettings, run: RunJob, log: Note) -> 
 
 
 def recorded(
-    sampled: Sampled, prompt: str | None, sampler: SamplerSettings, media: MediaRecord | None
+    sampled: Sampled, prompt: str | None, sampler: SamplerSettings, record: dict[str, Any] | None
 ) -> Sampled:
     """Completes the settings that are saved with a clip. What actually ran wins over what was asked for."""
     asked = sampler.record() if prompt is None else {"prompt": prompt} | sampler.record()
-    if media is not None:
-        asked[MEDIA] = media
+    if record is not None:
+        asked |= record | {LATENTS_DIGEST: digest(sampled.latents)[:16]}
     return sampled._replace(settings=asked | sampled.settings)

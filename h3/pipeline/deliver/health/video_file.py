@@ -59,6 +59,19 @@ def check_file(
     return header, meter.report(), parse_settings(header.settings, note)
 
 
+def stored_settings(path: Path, note: Note) -> tuple[dict[str, Any], Header]:
+    """Returns the settings in a video, a picture or a sound, which may be none, and the file's header."""
+    if is_picture(path, _NAME):
+        size, tags = picture_tags(path, _NAME)
+        header = Header(None, *size, 1, None, settings_text(tags))
+    else:
+        file = MediaFile(path, _NAME)
+        with file.open() as container:
+            has_settings = settings_text(container.metadata) is not None
+        header = _read_header(file) if has_settings else Header(None, 0, 0, 0, None, None)
+    return parse_settings(header.settings, note) or {}, header
+
+
 def _picture_header(path: Path) -> Header:
     size, tags = picture_tags(path, _NAME)
     settings = settings_text(tags)

@@ -1,0 +1,1 @@
+"""Making a clip again from its file: what each pass records, and how that record is followed."""
