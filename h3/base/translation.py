@@ -25,7 +25,7 @@ _LISTS = (
     *("{first}, {rest}", "{first}; {rest}", "{first}, and {rest}", "{first} and {rest}", "{first} or {rest}"),
     *("{first} with {rest}", "{first} ({rest})"),
 )
-JOINTS = (_SENTENCES, _NAMED, _CLAUSE, _FULL_STOP, *_LISTS)
+JOINTS = (_SENTENCES, _NAMED, _FULL_STOP, *_LISTS, _CLAUSE)  # of two that fit equally well, the earlier wins
 
 # These bound the work on one line, whatever it quotes.
 _MOST_CHARACTERS_READ = 1_000_000
@@ -57,11 +57,13 @@ class Template:
         self._translation = parts_of(entry.translation or entry.english)
         self.words = _WORD.findall(" ".join(self.fixed))
         self.is_joint = entry.english in JOINTS
-        self.letters = sum(map(len, self.words))
+        has_own_stop = self.fixed[-1].endswith(".") and not self.is_joint
+        self.letters = sum(map(len, self.words)) + has_own_stop
         # Whether its words tell it from any other text, as "a {role}" does not.
         opening = self.fixed[0]
         opens_a_sentence = opening[:1].isupper() and (opening.endswith(": ") or len(opening.split()) > 1)
         self.is_distinctive = len(self.words) > 2 or not self.slots or opens_a_sentence
+        self.is_heading = self.fixed[-1] == "" and self.fixed[-2].endswith(": ")  # such as "Warning: {text}"
         is_open = not self.fixed[-1] and self.slots[-1] not in self.verbatim
         self.ends_in_a_phrase = is_open and not self.fixed[-2].endswith((": ", ". "))
 
@@ -131,12 +133,12 @@ class Catalogue:
                 self.predicates.add(template.english)
 
     def candidates(self, text: str) -> list[Template]:
-        """Lists the templates that could match. The wordiest come first, so that they win a tie."""
+        """Lists the templates that could match. Headings come first and then the wordiest, to win a tie."""
         words = dict.fromkeys(_WORD.findall(text))
         found = [
             each for word in words for each in self._by_word.get(word, ()) if text.startswith(each.fixed[0])
         ]
-        return sorted(found, key=lambda template: -sum(map(len, template.fixed)))
+        return sorted(found, key=lambda each: (not each.is_heading, -sum(map(len, each.fixed))))
 
     def translate(self, message: str) -> str:
         """Returns a note or a refusal as the canvas shows it. Whatever is not ours stays as it came."""
@@ -198,6 +200,9 @@ class _Reader:
     def _as_several(self, text: str, depth: int) -> _Reading | None:
         best = None
         for joint in self._catalogue.joints:
+            is_for_phrases = joint.english in (*_LISTS, _CLAUSE)
+            if is_for_phrases and (text.endswith(".") or (". " in text and ";" not in joint.english)):
+                continue
             for values in islice(joint.splits(text), _MOST_JOINTS):
                 self._budget -= _COST_OF_A_JOINT
                 if self._budget < 0:
@@ -228,9 +233,9 @@ class _Reader:
 
     def _read_slot(self, template: Template, before: str, slot: str, value: str, depth: int) -> _Reading:
         if slot in template.verbatim:
-            # A quotation counts as read, so that no message of ours is looked for inside it.
+            # A quotation counts as more than read, so that no message of ours is looked for inside it.
             is_quoted = slot.startswith("prompt") or value.startswith(_QUOTES) or before.endswith(_QUOTES)
-            return _Reading(value, len(value) if is_quoted else 0, True)
+            return _Reading(value, len(value) + 2 if is_quoted else 0, True)
         labels = self._catalogue.labels
         if slot in _INPUT_SLOTS and all(name in labels for name in value.split(" and ")):
             value = " and ".join(labels[name] for name in value.split(" and "))

@@ -154,3 +154,19 @@ def test_english_of_ours_is_told_from_a_prompt():
     assert english_of_ours("片段 1：A red ball moves right. my clip.mp4") == []
     assert english_of_ours("警告：the source")
     assert left_in_english(["The mask is empty within the range, as it happens."])
+
+
+def test_the_items_of_a_list_keep_their_own_numbers():
+    line = "In use: float32 linears, exact attention, LoRAs merged, 3 of 4 blocks resident, 0.07 s a step."
+    assert (
+        chinese(line)
+        == "本次使用：float32 线性层，exact 注意力，LoRA 模式 merged，4 个块中 3 个常驻，每步 0.07 秒。"
+    )
+
+
+@pytest.mark.parametrize(
+    ("heading", "shown"), [("Warning: ", "警告："), ("Shot 2: ", "镜头 2："), ("a.mp4: ", "a.mp4：")]
+)
+def test_a_heading_stays_before_a_message_whose_slots_change_places(heading, shown):
+    message = "3 of 4 blocks resident"
+    assert chinese(heading + message) == shown + chinese(message)
