@@ -81,6 +81,7 @@ def test_the_phrases_and_inputs_within_a_message_are_translated_in_turn(message,
         "The run_name {!r} is not a folder's name. Use letters, digits, - and _.",
         'Warning: The prompt says "{}", but the shot has only <Picture 1>. Add it, or change the prompt.',
         "Clip 1: a cut, seed 5. {}",
+        "The prompt has speech in quotes. H3 was trained on speech in tags, like this: (S1) says <d>{}</d>",
     ],
 )
 def test_a_users_text_stays_even_if_it_is_a_phrase_of_ours(message, own):

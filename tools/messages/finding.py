@@ -34,6 +34,7 @@ _USERS_TEXT = re.compile(
 _BEFORE_USERS_TEXT = ('"', "\u201c", "the column ", "column called ", "he reward ", "the type ")
 # Here the slots of these names quote a user's file, in words that may be spelt like one of ours.
 _QUOTING = {
+    "h3/pipeline/remake/one_shot.py": {"shown"},
     "h3/request/prompts.py": {"flag", "section"},
     "h3/request/shot_list.py": {"name"},
     "h3/training/data/prompts.py": {"kind", "others", "found"},
@@ -41,6 +42,7 @@ _QUOTING = {
     "h3/training/grpo/rewards.py": {"name", "names"},
     "h3/weights/formats.py": {"name"},
 }
+_BETTER_NAMES = {"len": "count", "opening": "prompt", "tagged": "prompt"}
 _PASSING_ON = {"join", "str", "float", "int", "abs", "list", "sorted", "round", "max", "min", "upper", "lower"}
 _FORMAT_FIELD = re.compile(r"\{(\w*)(?:[:!][^{}\"]*)?\}")
 
@@ -174,7 +176,8 @@ def _name_of(node: ast.expr) -> str:
     """Names a slot after what fills it."""
     match node:
         case ast.Name(id=name):
-            return name.strip("_").lower()
+            name = name.strip("_").lower()
+            return _BETTER_NAMES.get(name, name)
         case ast.Attribute(value=owner, attr="name") if _name_of(owner) != "self":
             return f"{_name_of(owner)}_name"
         case ast.Attribute(attr=name):
@@ -184,7 +187,7 @@ def _name_of(node: ast.expr) -> str:
         case ast.Call(func=function, args=[first, *_]) if _name_of(function) in _PASSING_ON:
             return _name_of(first)
         case ast.Call(func=function):
-            return {"len": "count", "opening": "prompt"}.get(_name_of(function), _name_of(function))
+            return _name_of(function)
         case ast.Subscript(value=inner) | ast.BinOp(left=inner) | ast.BoolOp(values=[inner, *_]):
             return _name_of(inner)
     return "value"
