@@ -8,11 +8,7 @@ import { failureOf, mistakeOf, rewordMistakes } from "./refusals.js";
 import { translate, translation } from "./translating.js";
 import { language, words } from "./words.js";
 
-<<<<<<< ours
 const KINDS = ["status", "refusal", "problem", "warning", "note"];
-=======
-const WARNING = /(^|: )Warning: |^Problem: /;
->>>>>>> theirs
 const TIMING = /[\d.]+ s a step/; // all that differs between two shots' "In use"
 
 // By workflow, so that they outlive an undo or a change of tab:
