@@ -44,7 +44,7 @@ _PHRASE_START = re.compile(r"[ ,;]|$")
 _HAN = re.compile(r"[\u3400-\u9fff]")
 _WIDE = re.compile(r"[\u2018-\u201d\u2026\u3000-\u9fff\uff00-\uffef]")
 _QUOTES = ("'", '"', "\u201c")
-_QUOTATION = re.compile(r"'[^']*'|\"[^\"]*\"|\u201c.*\u201d")
+_QUOTATION = re.compile(r"'([^'\\]|\\.)*'|\"([^\"\\]|\\.)*\"|\u201c.*\u201d")
 _INPUT_SLOTS = ("input", "missing")  # here `clip` is an input, and no piece of film
 
 
@@ -227,14 +227,15 @@ class _Reader:
             return reading
         if any(not part.letters and _is_prose(part.text) for part in parts):
             return None
-        if template.letters <= len("the") and any(map(_is_strange, parts)):
+        leads_to_ours = ". " in template.english and parts[-1].letters
+        if template.letters <= len("the") and not leads_to_ours and any(map(_is_strange, parts)):
             return None
         return reading if reading.is_whole else None
 
     def _read_slot(self, template: Template, before: str, slot: str, value: str, depth: int) -> _Reading:
         if slot in template.verbatim:
             # A quotation counts as more than read, so that no message of ours is looked for inside it.
-            is_quoted = slot.startswith("prompt") or value.startswith(_QUOTES) or before.endswith(_QUOTES)
+            is_quoted = slot.startswith("prompt") or _QUOTATION.fullmatch(value) or before.endswith(_QUOTES)
             return _Reading(value, len(value) + 2 if is_quoted else 0, True)
         labels = self._catalogue.labels
         if slot in _INPUT_SLOTS and all(name in labels for name in value.split(" and ")):
@@ -257,6 +258,8 @@ class _Reader:
             return _joined(joint, [self.read_sentences(value, depth) for value in values])
         if _is_file(last) or (joint.english == _CLAUSE and not last.startswith((", ", "; "))):
             return None  # a file's name may have a comma or an "and"
+        if not joint.words and not _WORD.search(last) and "," in joint.english:
+            return None  # a row of numbers may be for pasting
         parts = []
         for value in values:
             parts.append(self._read_phrase(value, depth))

@@ -19,11 +19,15 @@ def chinese(message):
 @pytest.mark.parametrize("language", translation.languages())
 def test_every_entry_comes_back_as_its_own_translation(language):
     wrong = []
+    verbatim = {entry.english: entry.verbatim for entry in read_entries(LOCALES / "messages.pot")}
     for entry in read_entries(LOCALES / language / "messages.po"):
         if entry.english in JOINTS or " " not in entry.english:  # these are read only within a message
             continue
         template = Template(entry)
-        values = [str(number) for number, _ in enumerate(template.slots, 71)]
+        values = [
+            repr(f"my {i}") if slot in verbatim[entry.english] else str(71 + i)
+            for i, slot in enumerate(template.slots)
+        ]
         if "" in template.fixed[1:-1]:  # what follows another slot at once is optional
             values = [
                 value if before or i == 0 else ""
@@ -53,6 +57,9 @@ def test_a_refusal_names_the_input_by_its_label_and_no_flag():
             "The first frame: resized from 150×90 to 96×64, cropping 10% of it.",
             "首帧：已从 150×90 缩放到 96×64，裁掉了 10%。",
         ),
+        ("ManualSigmas 0.9, 0.5, 0", "ManualSigmas 0.9, 0.5, 0"),
+        ("output is 'a.'. Remove the dot at its start or end.", "output 是 'a.'。请去掉开头或结尾的点。"),
+        ("The typed list has no header. Shorten it.", "输入的列表没有表头。请缩短它。"),
         ("Shot 2: Resuming after step 3 of 8.", "镜头 2：从第 3 步之后继续，共 8 步。"),
         ("The learning rate setting is 7: use 0 to 1.", "“学习率”为 7：请用 0 到 1。"),
         ("H3 Refine needs clip and vae connected.", "H3 精修需要连接 CLIP 和视频 VAE。"),
@@ -85,7 +92,9 @@ def test_the_phrases_and_inputs_within_a_message_are_translated_in_turn(message,
     ],
 )
 def test_a_users_text_stays_even_if_it_is_a_phrase_of_ours(message, own):
-    assert chinese(message.format(own)) == chinese(message.format("X1")).replace("X1", own)
+    plain = chinese(message.format("X1"))
+    assert not english_of_ours(plain)
+    assert chinese(message.format(own)) == plain.replace("X1", own)
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,8 @@ _QUOTING = {
     "h3/training/grpo/rewards.py": {"name", "names"},
     "h3/weights/formats.py": {"name"},
 }
+# And here a path may be our own name for a list that was typed into a node.
+_NOT_QUOTING = {"h3/base/records.py": {"path", "path_name"}}
 _BETTER_NAMES = {"len": "count", "opening": "prompt", "tagged": "prompt"}
 _PASSING_ON = {"join", "str", "float", "int", "abs", "list", "sorted", "round", "max", "min", "upper", "lower"}
 _FORMAT_FIELD = re.compile(r"\{(\w*)(?:[:!][^{}\"]*)?\}")
@@ -68,7 +70,8 @@ def find_messages(root: Path) -> list[Message]:
         source = path.relative_to(root).as_posix()
         for parts in templates_in(tree):
             names = {part.name for part in parts if isinstance(part, Slot) and part.is_verbatim}
-            found.append((_with_verbatim(parts, names | _QUOTING.get(source, set())), source))
+            names = (names | _QUOTING.get(source, set())) - _NOT_QUOTING.get(source, set())
+            found.append((_with_verbatim(parts, names), source))
     distinct: dict[tuple[str | None, ...], tuple[Parts, str]] = {}
     for parts, source in found:
         looks = tuple(part if isinstance(part, str) else None for part in parts)

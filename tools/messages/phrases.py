@@ -17,6 +17,8 @@ _BUILT = (
         "{steps} steps with shifts {shifts}",
         "{steps} {solver} steps with shifts {shifts}",
     ),
+    *("{name} as {label}", "{name} at frame {frame}", "cropped to its middle {kept} and scaled to {size}"),
+    "The result is in {path}.",
     "{steps} steps at sigmas {sigmas} with shifts {shifts}",
     "{steps} {solver} steps at sigmas {sigmas} with shifts {shifts}",
 )
