@@ -75,6 +75,7 @@ def test_the_frontends_panel_and_dialog_have_the_refusal_in_chinese(page, mistak
     """The first is refused before it is queued, and the second as it runs."""
     changes, key, words = MISTAKES[mistake]
     run(page, changes, key)
+    expect(refusal(page)).to_contain_text(words, **SLOWLY)
     page.get_by_test_id("error-overlay-see-errors").click()
     panel = page.get_by_test_id("properties-panel")
     expect(panel).to_contain_text(words, **SLOWLY)
@@ -91,7 +92,7 @@ def test_the_frontends_panel_and_dialog_have_the_refusal_in_chinese(page, mistak
 
 
 def test_a_run_is_told_in_chinese_and_follows_a_change_of_language(canvas):
-    sampler = run(canvas, {"sampler": {"seed": next(IDS)}}, "sampler")
+    sampler = run(canvas, {"sampler": {"seed": 10**6 + next(IDS)}}, "sampler")
     boxes = canvas.locator(".h3pack-notes")
     expect(boxes.filter(has_text="本次使用")).to_be_visible(**SLOWLY)
     expect(boxes.locator("[data-kind=status]")).to_have_count(0, **SLOWLY)
