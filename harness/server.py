@@ -18,6 +18,7 @@ import websocket
 from safetensors.torch import load_file
 
 from comfyui_h3.h3.media.film import Film, Segment
+from comfyui_h3.h3.media.formats import settings_tags
 from comfyui_h3.h3.pipeline.deliver.latent_file import save_film
 
 from .films import random_latents
@@ -38,6 +39,13 @@ def write_inputs(folder):
     picture(150, 90, seed=4).save(folder / "middle_frame.png")
     write_video(folder / "motion.mp4", footage(30), 30, sound=tone(1))
     write_video(folder / "clip.mp4", footage(22), sound=tone(22 / 24))
+    task = {"kind": "generate", "width": 96, "height": 64, "num_frames": 22, "allow_untrained_length": True}
+    settings = {"prompt": "A kite over a beach.", "seed": 7, "steps": 2, "task": task}
+    with_settings = {
+        "prepare": lambda stream: stream.container.metadata.update(settings_tags(settings)),
+        "options": {"movflags": "use_metadata_tags"},
+    }
+    write_video(folder / "made_clip.mp4", footage(22), **with_settings)
     painted = picture(96, 64, seed=5).convert("RGBA")
     painted.paste((0, 0, 0, 0), (40, 8, 72, 24))  # the mask editor saves a mask as transparency
     painted.save(folder / "painted_frame.png")

@@ -60,7 +60,7 @@ FOR_ALL_ROWS = (
     *("model", "dit", "text_encoder", "video_vae", "audio_vae", "tokenizer", "embeddings", "qkv_order"),
     *("lora", "loras", "lora_time_embedding", "lora_skip_adaln", "device", "dtype", "weight_memory"),
     *("weight_ram", "state_dir", "no_resume", "devices", "save_latents", "match_color", "format"),
-    "no_metadata",
+    *("no_metadata", "dry_run"),
 )
 
 _OTHER_NAMES = {

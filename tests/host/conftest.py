@@ -6,6 +6,7 @@ from comfyui_h3.harness.server import start_server
 from support import browser
 from support.current import FRONTEND
 from support.host import require_comfyui
+from support.messages import left_in_english
 from support.model_files import single_file_tensors
 
 
@@ -14,6 +15,8 @@ def server(tmp_path_factory):
     require_comfyui()
     with start_server(tmp_path_factory.mktemp("server")) as running:
         yield running
+    untranslated = left_in_english(running.said)
+    assert not untranslated, "\n".join(["A Chinese canvas would show:", *untranslated])
 
 
 @pytest.fixture(scope="session")

@@ -14,12 +14,13 @@ from support.current import FRONTEND
 from support.examples import NAMES, RENDERS, api_form, canvas_form, example_models, shrunk  # noqa: F401
 from support.frontend import SHOT_INPUTS
 from support.interface import KEPT
+from support.messages import english_of_ours
 
 STALE = "the canvas form is out of date: run `make examples`"
 JOURNEYS = [
     pytest.param(*journey, marks=() if journey == (FRONTEND, "tiny", "nodes2") else pytest.mark.slow)
     for frontend, names in ((FRONTEND, RENDERS), ("installed", ["tiny"]))
-    for journey in itertools.product([frontend], names, browser.RENDERERS)
+    for journey in ((frontend, name, renderer) for renderer in browser.RENDERERS for name in names)
 ]
 # How many points that no node covers lie on wires from two different outputs.
 CROSSINGS = """(boxes) => {
@@ -63,6 +64,16 @@ def page(request, server):
 @pytest.fixture(scope="module")
 def definitions(server):
     return server.get("object_info")
+
+
+@pytest.fixture(autouse=True)
+def language(request):
+    """The classic canvas's journeys are in Chinese. They follow each other, since a switch takes seconds."""
+    is_journey = "renderer" in request.fixturenames
+    language = "zh" if is_journey and request.getfixturevalue("renderer") == "classic" else "en"
+    if "page" in request.fixturenames:
+        browser.use_language(request.getfixturevalue("page"), language)
+    return language
 
 
 def defaults_of(definition):
@@ -136,7 +147,9 @@ def test_a_workflow_that_an_earlier_version_saved_keeps_its_values(page):
 
 @pytest.mark.usefixtures("example_models")
 @pytest.mark.parametrize(("page", "name", "renderer"), JOURNEYS, indirect=["page"])
-def test_example_opens_by_a_click_runs_shows_its_result_and_saves(server, page, definitions, name, renderer):
+def test_example_opens_by_a_click_runs_shows_its_result_and_saves(
+    server, page, definitions, name, renderer, language
+):
     prompt = shrunk(api_form(name))
     browser.use_renderer(page, renderer)
     browser.open_template(page, name)
@@ -151,8 +164,12 @@ def test_example_opens_by_a_click_runs_shows_its_result_and_saves(server, page, 
     # The demo model has a canvas of its own.
     size = {"tiny": "128×96", "finetune": "128×96", "widen": "128×64"}.get(name, "96×64")
     is_video = any(node["class_type"] == "SaveVideo" for node in prompt.values())
-    for words in [f"{size}, ", *["Health:"] * is_video]:
+    comma, health = {"en": (", ", "Health:"), "zh": ("\uff0c", "健康报告")}[language]
+    for words in [size + comma, *[health] * is_video]:
         expect(page.locator(".h3pack-notes", has_text=words).first).to_be_visible(timeout=30_000)
+    if language == "zh":
+        lines = page.locator(".h3pack-notes [data-kind]").all_text_contents()
+        assert [line for line in lines if english_of_ours(line)] == []
     assert overlapping(browser.node_boxes(page)) == []
 
     browser.save_as(page, saved := f"{name} {next(IDS)}")  # a name that is taken would ask to be replaced

@@ -67,7 +67,7 @@ def test_every_flag_of_extend_has_a_keyword_with_the_same_default():
         for method in (H3Pipeline.from_pretrained, H3Pipeline.generate, Clip.save)
         for name, parameter in inspect.signature(method).parameters.items()
     }
-    assert flags.keys() - keywords.keys() == {"save_latents", "json", "run", "untrimmed"}
+    assert flags.keys() - keywords.keys() == {"save_latents", "json", "run", "untrimmed", "typed", "dry_run"}
     differing = {name for name in flags.keys() & keywords.keys() if flags[name] != keywords[name]}
     assert differing == {"previous", "model", "prompt", "loras", "path"} and not flags["loras"]
 

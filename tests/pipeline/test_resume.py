@@ -172,10 +172,11 @@ def test_a_full_disk_costs_only_the_resume(tiny, tmp_path, monkeypatch):
             raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(os, "fsync", full)
-    (note,) = h3(*request(tiny, tmp_path))["notes"]
+    bare, note = h3(*request(tiny, tmp_path))["notes"]
+    assert "bare line" in bare
     assert "No space left on device" in note and not list((tmp_path / "state").rglob("*.*"))
     (tmp_path / "file").touch()
-    assert "cannot be kept" in h3(*request(tiny, tmp_path, state_dir=tmp_path / "file"))["notes"][0]
+    assert "cannot be kept" in h3(*request(tiny, tmp_path, state_dir=tmp_path / "file"))["notes"][1]
 
 
 def test_the_store_drops_the_longest_unused_and_only_its_own(tmp_path):

@@ -45,7 +45,9 @@ def plain(value):
 def test_every_flag_is_a_column_or_is_for_the_whole_list():
     flags = {column_name(flag.partition(",")[0]) for flag in command_interface()["batch"]["flags"]}
     assert flags - {"h", "help", "json", "o", "start"} == {*COLUMNS, *FOR_ALL_ROWS} - {"loras", "cut"}
-    assert set(command_interface()["generate"]["flags"]) < set(command_interface()["batch"]["flags"])
+    assert set(command_interface()["generate"]["flags"]) - {"--like"} < set(
+        command_interface()["batch"]["flags"]
+    )
 
 
 @pytest.mark.parametrize(

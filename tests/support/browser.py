@@ -124,7 +124,7 @@ def load_workflow(page, workflow):
 
 def open_template(page, name):
     """As a user does: Templates, the pack, the card."""
-    page.get_by_role("button", name="Templates").first.click()
+    page.get_by_role("button", name=re.compile("Templates|模板")).first.click()
     dialog = page.get_by_role("dialog")
     dialog.get_by_role("button", name="ComfyUI-H3-Pack").click()
     cards = dialog.get_by_test_id(re.compile(f"^template-workflow-({'|'.join(NAMES)})$"))
