@@ -66,6 +66,7 @@ def test_every_sampling_option_is_a_column_and_only_those_that_cannot_change_a_c
         *("soundtrack", "previous", "overlap", "new_part_only", "cut"),
         *("soundtrack_start", "pad_soundtrack", "exact_seconds"),
         "upscaler",  # which counts by its weights, where it is used
+        "like",  # which stands for other options
     }
 
 

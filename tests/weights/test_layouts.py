@@ -94,7 +94,7 @@ def test_the_original_layout_keeps_each_heads_rows_together(original, models):
 
 def test_the_default_set_renders_from_a_models_folder(tmp_path):
     models = files.write_default_set(tmp_path / "模型 é" / "models")
-    flags = ["--model", models, "--prompt=A kite.", "--width=64", "--height=32", "--steps=1"]
+    flags = ["--model", models, "--prompt=A kite.\nWind.", "--width=64", "--height=32", "--steps=1"]
     assert h3("generate", *flags, "-o", tmp_path / "still.png")["notes"] == []
     found = [(part["kind"], part["quantisation"]) for part in h3("inspect", models)["parts"]]
     assert found == [
