@@ -16,6 +16,7 @@ const TIMING = /[\d.]+ s a step/; // all that differs between two shots' "In use
 const reports = new WeakMap();
 // By prompt id, for those queued from this page: {reports, signatures}.
 const jobs = new Map();
+const statuses = new WeakMap(); // by node: the status that it shows, and any later ones
 let queueing = Promise.resolve();
 let running; // {job, id} of the node whose notes are still coming
 
@@ -42,6 +43,22 @@ function linesOf({ notes, refusals, status, isEarlier }) {
 
 const isUntranslated = (text) => translation(text) === undefined;
 
+/** Whether a line must wait for its translation. English is right as it comes, unless it names a flag. */
+const isPending = ({ text }) => isUntranslated(text) && (language() !== "en" || text.includes("--"));
+
+/** Steps can be quicker than the server's answers, so a node shows its latest status that has been translated. */
+function withReadableStatus(node, lines) {
+  const [first, ...rest] = lines;
+  if (first?.kind !== "status") {
+    statuses.delete(node);
+    return lines;
+  }
+  const recent = (statuses.get(node) ?? []).filter(({ text }) => text !== first.text).concat(first);
+  const readable = recent.findLastIndex((line) => !isPending(line));
+  statuses.set(node, recent.slice(Math.max(readable, 0)));
+  return readable < 0 ? rest : [recent[readable], ...rest];
+}
+
 const refreshSoon = coalesced(() => {
   const shown = new Map();
   const add = (node, lines) => shown.set(node, [...(shown.get(node) ?? []), ...lines]);
@@ -54,9 +71,9 @@ const refreshSoon = coalesced(() => {
   }
   const texts = [...shown.values()].flat().map(({ text }) => text);
   if (texts.some(isUntranslated)) translate(texts).then(refreshSoon);
-  for (const [node, lines] of shown) {
-    // English is nearly right as it comes. In another language the box waits, or it would flicker at each step.
-    if (language() !== "en" && lines.some(({ text }) => isUntranslated(text))) continue;
+  for (const [node, all] of shown) {
+    const lines = withReadableStatus(node, all);
+    if (lines.some(isPending)) continue;
     const worded = lines.map(({ text, kind }) => ({ text: translation(text) ?? text, kind }));
     showNotes(node, worded);
   }

@@ -76,15 +76,13 @@ function removeBox(node, widget) {
   if (height !== node.size[1]) node.setSize([node.size[0], height]);
 }
 
-/** Replaces only the rows that have changed, so that a ticking status leaves the user's selection alone. */
+/** Rewrites only the rows that have changed, so that a ticking status leaves the user's selection alone. */
 function fill(list, lines) {
   for (const [i, { text, kind }] of lines.entries()) {
-    const old = list.children[i];
-    if (old?.textContent === text && old.dataset.kind === kind) continue;
-    const row = Object.assign(document.createElement("div"), { textContent: text, style: STYLES[kind] });
+    const row = list.children[i] ?? list.appendChild(document.createElement("div"));
+    if (row.textContent === text && row.dataset.kind === kind) continue;
+    Object.assign(row, { textContent: text, style: STYLES[kind] });
     row.dataset.kind = kind;
-    if (old) old.replaceWith(row);
-    else list.append(row);
   }
   while (list.children.length > lines.length) list.lastChild.remove();
 }

@@ -59,9 +59,11 @@ async function paint(edit) {
   if (!video) throw new Error(words().noVideo);
   const time = widgetOf(edit, "start_time").value;
   let loader = feeder(edit, "mask", "LoadImage");
-  if (!loader || !(await holdsFrame(loader, video, time))) {
+  const hasPicture = Boolean(loader) && (await hasFile(loader));
+  if (!hasPicture || loader.properties[PAINTED] !== `${video} at ${time}`) {
     const name = await saveFrame(video, time);
-    if (!loader || loader.isOutputConnected(IMAGE)) loader = addLoader(edit); // that picture has another use
+    // An earlier mask stays in its own node, as does a picture that has another use.
+    if (!loader || hasPicture || loader.isOutputConnected(IMAGE)) loader = addLoader(edit);
     const image = widgetOf(loader, "image");
     if (!image.options.values.includes(name)) image.options.values.push(name);
     image.setValue(name, { node: loader, canvas: app.canvas });
@@ -72,9 +74,8 @@ async function paint(edit) {
   await app.extensionManager.command.execute("Comfy.MaskEditor.OpenMaskEditor");
 }
 
-/** Whether Load Image has this frame already, and so any paint. A workflow may have come without its files. */
-async function holdsFrame(loader, video, time) {
-  if (loader.properties[PAINTED] !== `${video} at ${time}`) return false;
+/** Whether Load Image's file exists. A workflow may have come without its files. */
+async function hasFile(loader) {
   const path = widgetOf(loader, "image").value.replace(/ \[input\]$/, "").split("/");
   const file = new URLSearchParams({ filename: path.pop(), subfolder: path.join("/"), type: "input" });
   return (await api.fetchApi(`/view?${file}`, { method: "HEAD", cache: "no-store" })).ok;

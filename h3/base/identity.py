@@ -13,6 +13,7 @@ from torch import Tensor
 from .options import Options, is_default
 
 _PACK = __name__.removesuffix("h3.base.identity")
+_MOST_HASHED_BYTES = 256 << 20
 _HEAD_BYTES = 1 << 20
 _SAMPLES, _SAMPLE_BYTES = 32, 1 << 14
 
@@ -54,6 +55,26 @@ def content_identity(path: Path) -> str:
             file.seek((status.st_size - _SAMPLE_BYTES) * index // _SAMPLES)
             samples.append(file.read(_SAMPLE_BYTES))
     return digest(status.st_size, samples)
+
+
+def whole_identity(path: Path) -> str:
+    """Hashes every byte of a file."""
+    total = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(_HEAD_BYTES):
+            total.update(chunk)
+    return total.hexdigest()
+
+
+def media_identity(path: Path) -> str:
+    """Hashes every byte of all but a very large file, since samples would miss a retouched bitmap."""
+    return _hashed(path, file_stamp(path))
+
+
+@cache
+def _hashed(path: Path, stamp: str) -> str:
+    """Hashes a file once for each `stamp`, so that checking an untouched one does not open it."""
+    return content_identity(path) if path.stat().st_size > _MOST_HASHED_BYTES else whole_identity(path)
 
 
 def file_stamp(path: Path) -> str:

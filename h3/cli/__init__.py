@@ -7,10 +7,19 @@ from contextlib import closing
 
 from ..base.reporting import FAILED, INTERRUPTED, USER_ERROR, Console, H3Error, RankLost, Reporter
 from ..distributed.launch import leave_refusal_to_first
-from .parser import build_parser
+from ..pipeline.doctor.packages import check_packages
+from ..pipeline.doctor.report import DoctorReport
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        from .parser import build_parser
+    except Exception:  # a library built for another Python raises whatever it runs into
+        report = DoctorReport(list(check_packages()))
+        if report.healthy:
+            raise
+        print(report, file=sys.stderr)
+        return USER_ERROR
     try:
         options = build_parser().parse_args(argv)
         with closing(Console()) as console:

@@ -22,6 +22,8 @@ REFINE, REDO = (
 )  # each has the old clip's settings as its source, as an edit does
 CHANGED = "changed"  # the same, for a clip that another pack's node changed
 MEDIA = "media"  # the keyframes, guides and references that a clip was made with
+REPLACED = "replaced"  # the settings of a clip that a redo made anew
+SPLICED = "spliced"  # set for a clip that has lost the one which it went on from
 LATENTS_DIGEST = "latents_digest"  # of what a pass sampled
 EDITS = "edits"  # the settings of each edit of a film that the clip was in
 

@@ -9,7 +9,7 @@ import numpy as np
 from ..base.options import whole
 from ..base.reporting import H3Error, Note
 from ..diffusion.geometry import FPS
-from .film import Film, settings_of_clips
+from .film import LATENTS_DIGEST, SPLICED, Film, settings_of_clips
 from .soundtrack import Soundtrack, fade_rise, resampling_notes
 
 _PROMPT_WIDTH = 60
@@ -105,11 +105,14 @@ def _spliced(film: Film, gone: range, other: Film | None, note: Note) -> Film:
         added = [(other, index) for index in range(len(other.segments))]
     clips = [*own[: gone.start], *added, *own[gone.stop :]]
     segments = [source.segments[index] for source, index in clips]
+    records = [source.clip_settings[index] for source, index in clips]
     for edge in sorted({gone.start, gone.start + len(added)} - {0, len(clips)}):
         if segments[edge].continues:
             segments[edge] = replace(segments[edge], is_cut=True)
+            if LATENTS_DIGEST in records[edge]:  # whose record would have it go on from its new neighbour
+                records[edge] = records[edge] | {SPLICED: True}
             note(f"Clip {edge + 1} went on from a clip that is not before it now, so it follows a cut.")
-    settings = settings_of_clips([source.clip_settings[index] for source, index in clips])
+    settings = settings_of_clips(records)
     result = Film(tuple(segments), settings=settings)
     result = replace(result, soundtrack=_soundtrack(film, gone, other, result, note))
     _note_broken_loop(film, note)

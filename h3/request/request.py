@@ -469,6 +469,8 @@ def paths_in(given: object) -> Iterator[Path]:
         yield user_path(given).absolute()
     elif isinstance(given, Trim):
         yield from paths_in(given.media)
+    elif isinstance(given, Like):
+        yield from paths_in(given.file)
     elif isinstance(given, list | tuple):
         for item in given:
             yield from paths_in(item)

@@ -13,14 +13,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..base.identity import content_identity, digest, digest_with_types, file_identity, path_identity
+from ..base.identity import (
+    content_identity,
+    digest,
+    digest_with_types,
+    file_identity,
+    media_identity,
+    path_identity,
+)
 from ..base.reporting import H3Error, Note
 from ..base.writing import OWN_STATE, whole_file
 from ..models.dit.block import MATRICES
 from ..weights.lora.adapter import Update
 from ..weights.lora.stack import Base
 from ..weights.tensor_files import TensorFiles, as_safetensors, open_file
-from .inputs import whole_identity
 from .plan import derive_seed
 from .settings import LoraSettings
 
@@ -103,7 +109,7 @@ def file_identities(inputs: dict[str, object]) -> Identity:
         placed = digest_with_types(_hashed(value, file_identity))
         identities[name] = {"data": digest(data), "content": digest_with_types(data), "digest": placed}
         if name == "dataset":
-            identities[name] = {"whole": digest(_hashed(value, whole_identity)), **identities[name]}
+            identities[name] = {"whole": digest(_hashed(value, media_identity)), **identities[name]}
     return identities
 
 

@@ -1,15 +1,12 @@
 """Noticing that a run's data or model files change while it trains."""
 
-import hashlib
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from ..base.identity import content_identity, file_stamp, path_identity
+from ..base.identity import media_identity, path_identity
 from ..base.reporting import H3Error
 
-_MOST_HASHED_BYTES = 256 << 20
 _REMEDY = "Undo the change to go on, or set allow_changes (--allow-changes on the command line) to accept it."
 
 
@@ -29,12 +26,12 @@ class InputWatch:
     ) -> None:
         self._models, self._entries, self._read_again = models, entries, read_again
         media = [path for entry in entries for path in entry.files]
-        self._digests = {path: path_identity(path, whole_identity) for path in [*models, *media]}
+        self._digests = {path: path_identity(path, media_identity) for path in [*models, *media]}
 
     def check(self, media: Iterable[Path]) -> None:
         """Stops the run if any of these media, or a model's file, has other content now."""
         for path in [*media, *self._models]:
-            if path_identity(path, whole_identity) != self._digests[path]:
+            if path_identity(path, media_identity) != self._digests[path]:
                 raise H3Error(f"{path} was changed or removed during the run, so training stopped. {_REMEDY}")
 
     def check_all(self) -> None:
@@ -50,16 +47,3 @@ class InputWatch:
         for was, now in zip(self._entries, entries, strict=True):
             if was.content != now.content:
                 raise H3Error(f"{stopped}: the prompt or the files of {was.location} differ. {_REMEDY}")
-
-
-def whole_identity(path: Path) -> str:
-    """Hashes every byte of all but a very large file, since samples would miss a retouched bitmap."""
-    return _hashed(path, file_stamp(path))
-
-
-@cache
-def _hashed(path: Path, stamp: str) -> str:
-    """Hashes a file once for each `stamp`, so that checking an untouched one does not open it."""
-    if path.stat().st_size > _MOST_HASHED_BYTES:
-        return content_identity(path)
-    return hashlib.sha256(path.read_bytes()).hexdigest()

@@ -6,8 +6,6 @@ from contextlib import suppress
 from typing import Any
 
 import comfy.utils
-from comfy_execution.utils import get_executing_context
-from server import PromptServer
 from tqdm import tqdm
 
 from ...h3.training.checkpoint import History
@@ -15,7 +13,7 @@ from ...h3.training.loop import STAGE
 from ...h3.training.plots import loss_curves, reward_curves
 from ...h3.training.run_folder import FinetuneFolder, RunFolder
 from .storage import as_output
-from .watching import show_status
+from .watching import send_to_page, show_status
 
 PLOT_EVENT = "h3pack.plot"  # which js/plot.js listens for
 
@@ -51,10 +49,7 @@ class TrainingView:
         if not rows:
             return
         self._history[int(rows[0]["iteration"]) - 1 :] = rows
-        running = get_executing_context()
-        if running is not None and PromptServer.instance.client_id is not None:
-            message = {"node": running.node_id, "plot": self.plot()}
-            PromptServer.instance.send_sync(PLOT_EVENT, message, PromptServer.instance.client_id)
+        send_to_page(PLOT_EVENT, {"plot": self.plot()})
 
     def plot(self) -> dict[str, Any]:
         """Describes the run's plot for js/plot.js to draw: its curves, and any frames of its latest samples."""

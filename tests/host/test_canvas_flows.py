@@ -148,6 +148,12 @@ def test_inpaint_opens_a_frame_of_its_video_to_paint_on_and_edits_only_there(ser
     assert canvas.evaluate(IS_PAINTED, EDITOR_LAYERS)
     leave_the_editor(canvas, "Cancel")
 
+    browser.set_values(canvas, {"9": {"inputs": {"start_time": 0}}})
+    press(edit, "h3pack_paint")  # on another frame, which must not cost the first mask
+    canvas.get_by_test_id("pointer-zone").wait_for()
+    leave_the_editor(canvas, "Cancel")
+    assert browser.as_prompt(canvas)["10"]["inputs"]["image"] == prompt["10"]["inputs"]["image"]
+
 
 def test_painting_wires_its_own_picture_where_there_is_none_and_says_when_it_has_no_frame(canvas):
     open_small(canvas, "retake", {"9": {"start_time": 60}})

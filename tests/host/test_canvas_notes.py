@@ -56,6 +56,7 @@ def test_a_refusal_is_readable_in_both_themes(canvas):
     shot = show(canvas, shot_graph(num_frames=130), "shot")
     canvas.get_by_test_id("queue-button").click()
     refusal = canvas.locator(".h3pack-notes").get_by_text("130 frames")
+    expect(refusal).to_be_in_viewport(ratio=0.99, **SLOWLY)  # the box opens a few frames later
     try:
         for theme in "dark", "light":
             set_setting(canvas, "Comfy.ColorPalette", theme)

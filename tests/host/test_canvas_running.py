@@ -13,6 +13,7 @@ from playwright.sync_api import expect
 from support import browser
 from support.canvas import SLOWLY, Node
 from support.examples import canvas_form
+from support.staging import set_setting
 
 pytestmark = pytest.mark.slow
 
@@ -24,14 +25,18 @@ HOLD_THE_END = """() => {
     window.endJob = null;
     api.dispatchCustomEvent = (...message) => {
         if (message[0] !== "execution_success") return dispatchCustomEvent.apply(api, message);
-        delete api.dispatchCustomEvent;
+        api.dispatchCustomEvent = dispatchCustomEvent;
         window.endJob = () => api.dispatchCustomEvent(...message);
     };
 }"""
-
-
-def set_setting(page, name, value):
-    page.evaluate("([name, value]) => app.extensionManager.setting.set(name, value)", [name, value])
+SLOW_TRANSLATIONS = """() => {
+    const {api} = app, {fetchApi} = api;
+    api.fetchApi = async (route, ...rest) => {
+        if (route.startsWith("/h3pack/messages")) await new Promise((resume) => setTimeout(resume, 1000));
+        return fetchApi.call(api, route, ...rest);
+    };
+    window.restoreTranslations = () => void (api.fetchApi = fetchApi);
+}"""
 
 
 def open_tiny(page, **inputs):
@@ -60,7 +65,7 @@ def cancel(page):
         window.isCancelled = false;
         app.api.addEventListener("execution_interrupted", () => (window.isCancelled = true), {once: true});
     }""")
-    page.get_by_role("button", name="Cancel current run").click()
+    page.get_by_role("button", name=re.compile("Cancel current run|取消当前")).click()
     page.wait_for_function("window.isCancelled", polling=100)
     browser.settle(page)
 
@@ -98,6 +103,21 @@ def test_by_default_it_shows_the_forecast_a_moving_preview_the_step_and_the_time
     expect(status).to_have_count(0)
 
 
+def test_in_chinese_the_step_is_shown_although_each_translation_comes_after_the_next_step(page):
+    browser.use_language(page, "zh")
+    page.evaluate(SLOW_TRANSLATIONS)
+    try:
+        open_tiny(page, steps=ENDLESS)
+        run(page)
+        status = page.locator(".h3pack-notes [data-kind=status]")
+        expect(status).to_contain_text(re.compile(rf"{ENDLESS} 步"), **SLOWLY)
+        expect(status).not_to_have_text(status.inner_text(), **SLOWLY)
+    finally:
+        cancel(page)
+        page.evaluate("restoreTranslations()")
+        browser.use_language(page, "en")
+
+
 def test_with_previews_on_the_red_ball_is_red_and_nothing_is_covered(canvas):
     sampler = open_tiny(canvas)
     saved_size = sampler.js("return [...node.serialize().size]")
@@ -125,12 +145,12 @@ def test_with_previews_on_the_red_ball_is_red_and_nothing_is_covered(canvas):
 
 
 def add_by_search(page, name):
-    page.mouse.dblclick(1000, 250)
+    page.mouse.dblclick(500, 250)
     box = page.get_by_role("dialog").get_by_role("combobox")
     box.fill(name)
     page.get_by_role("option").filter(has_text=name).first.click()
     box.wait_for(state="hidden")
-    page.mouse.click(1000, 250)  # it follows the pointer until it is put down
+    page.mouse.click(500, 250)  # it follows the pointer until it is put down
     browser.settle(page)
     return Node(page, page.evaluate("app.graph.nodes.at(-1).id"))
 

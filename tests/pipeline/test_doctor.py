@@ -1,7 +1,9 @@
 """The doctor on a CPU: what it finds in packages and files, and what its report keeps to itself."""
 
 import json
+import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -116,6 +118,16 @@ def test_a_broken_package_is_reported_in_place_of_a_traceback(monkeypatch, tmp_p
         problem.text
         == "The package av cannot be imported (ImportError: DLL load failed while importing <path>)."
     )
+
+
+@pytest.mark.slow
+def test_the_command_names_a_package_without_which_it_cannot_even_start(tmp_path):
+    (tmp_path / "av.py").write_text("raise ImportError(f'DLL load failed while importing {__file__}')")
+    paths = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
+    command = [sys.executable, "-m", "comfyui_h3", "doctor"]
+    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": paths}, capture_output=True)
+    assert done.returncode == 2 and b"The package av cannot be imported" in done.stderr
+    assert b"Traceback" not in done.stderr and tmp_path.name.encode() not in done.stderr
 
 
 def test_damaged_and_misplaced_files_have_their_remedies_and_no_paths(own_models, capsys):

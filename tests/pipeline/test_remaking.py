@@ -8,7 +8,9 @@ import pytest
 
 from comfyui_h3 import H3Error, H3Pipeline, Trim
 from comfyui_h3.h3.pipeline.deliver.latent_file import load_film, save_film
+from comfyui_h3.h3.pipeline.remake.record import media_digest
 from comfyui_h3.h3.pipeline.sample.local_engine import LocalEngine
+from comfyui_h3.h3.weights.parts import DiTPart
 from comfyui_h3.harness.media_files import footage, tone, write_sound, write_video
 from comfyui_h3.harness.pictures import picture
 from support.command import h3, refusal
@@ -77,9 +79,10 @@ def test_the_command_makes_a_finished_clip_again_from_its_video_alone(tiny, proj
     assert told(result["notes"], "bit for bit") and not told(result["notes"], "Warning", "made with")
     assert (result["fps"], result["loras"]) == (30, [["style.safetensors", 0.7]])
     monkeypatch.delattr(LocalEngine, "run")
-    assert "would overwrite" in refusal(
-        "generate", "--model", tiny, "--like", moved / "clip.mp4", "-o", moved / "素材/face.png"
-    )
+    for own in moved / "素材/face.png", moved / "clip.mp4":
+        assert "would overwrite" in refusal(
+            "generate", "--model", tiny, "--like", moved / "clip.mp4", "-o", own
+        )
 
 
 def test_the_settings_name_every_file_by_its_digest_and_no_folder(project, tiny):
@@ -98,7 +101,8 @@ def test_the_settings_name_every_file_by_its_digest_and_no_folder(project, tiny)
 
 def test_what_is_given_wins_even_at_its_default_and_the_finish_follows(tiny, pipe, project, tmp_path):
     like, old = project / "clip.h3latent", load_film(project / "clip.h3latent")
-    other = pipe.generate(like=like, seed=0, **QUIET)
+    other = pipe.generate(like=like, seed=0, reference_size="match", upscaler="none", **QUIET)
+    assert (other.settings["media"][3]["size"], other.settings["upscaler"]) == ("match", "none")
     assert other.settings["refine"]["source"]["seed"] == 0
     assert distance(other.latents.video, old.latents.video) > FAR and not told(other.notes, "The latents")
     changes = "--seed=0", "--width=32", f"--prompt=Now {PROMPT}", "--first-frame", project / "素材/other.png"
@@ -152,8 +156,43 @@ def test_a_film_is_made_again_through_every_kind_of_pass(pipe, project, tmp_path
     )
     assert_made_again(pipe, film, tmp_path / "film.mp4")
     assert_made_again(pipe, pipe.refine(film, scale=2, steps=1, **QUIET), tmp_path / "finished")
-    with pytest.raises(H3Error, match="rests on a clip that they do not describe"):
-        assert_made_again(pipe, film.only_clip(2), tmp_path / "part")
+    for part in film.only_clip(2), film.with_clip(1, pipe.generate("New.", **SMALL)):
+        with pytest.raises(H3Error, match="rests on a clip that they do not describe"):
+            assert_made_again(pipe, part, tmp_path / "part")
+
+
+def test_redoing_keeps_no_discarded_prompt_and_grows_the_settings_evenly(pipe, tmp_path):
+    clip = pipe.generate("A secret.", first_frame=picture(32, 32), **SMALL | {"num_frames": 5})
+    clip = pipe.redo(clip, 1, "Clean.", drop_media=True, steps=1, **QUIET)
+    assert "secret" not in json.dumps(clip.settings)
+    assert_made_again(pipe, clip, tmp_path / "clip")
+    sizes = []
+    for _ in range(3):
+        clip = pipe.redo(clip, 1, denoise=0.5, steps=1, **QUIET)
+        sizes.append(len(json.dumps(clip.settings)))
+    assert sizes[2] - sizes[1] == sizes[1] - sizes[0]
+
+
+@pytest.mark.slow
+def test_a_style_lora_keeps_the_steps_and_a_films_passes_load_their_model_once(
+    tiny, pipe, project, tmp_path, monkeypatch
+):
+    styled = H3Pipeline.from_pretrained(tiny, loras=[project / "style.safetensors"], resume=False)
+    pipe.generate("One.", solver="adams", **SMALL).save_latents(tmp_path / "plain")
+    settings = styled.generate(like=tmp_path / "plain", **QUIET).settings
+    assert (settings["steps"], settings["solver"], len(settings["loras"])) == (1, "adams", 1)
+
+    styled.extend(styled.generate("One.", **SMALL), "Two.", overlap=5, **SHORT).save_latents(tmp_path / "film")
+    loads, load = [], DiTPart.load
+    monkeypatch.setattr(DiTPart, "load", lambda *given, **more: loads.append(1) or load(*given, **more))
+    monkeypatch.chdir(project)
+    assert told(pipe.generate(like=tmp_path / "film", **QUIET).notes, "bit for bit") and len(loads) == 1
+
+
+def test_a_small_change_to_a_long_file_changes_its_digest(tmp_path):
+    (tmp_path / "a").write_bytes(bytes(1 << 22))
+    (tmp_path / "b").write_bytes(bytes(3_000_000) + b"1" + bytes((1 << 22) - 3_000_001))
+    assert media_digest(tmp_path / "a") != media_digest(tmp_path / "b")
 
 
 ON_A_VIDEO = {

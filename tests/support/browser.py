@@ -20,13 +20,13 @@ _PROGRAMS = ("chromium", "chromium-browser", "google-chrome", "chrome")
 _NOT_LOCAL = re.compile(r"^https?://(?!127\.0\.0\.1:)")
 _SHOWN_LANGUAGE = "document.querySelector('#vue-app').__vue_app__.config.globalProperties.$i18n.locale"
 _HOLD_MESSAGES = """() => {
-    const {api} = app, {queuePrompt} = api, held = [];
+    const {api} = app, {queuePrompt, dispatchCustomEvent} = api, held = [];
     window.isAnswered = false;
     api.queuePrompt = (...given) => queuePrompt.apply(api, given).finally(() => (window.isAnswered = true));
     api.dispatchCustomEvent = (...message) => held.push(message);
     window.releaseMessages = () => {
         api.queuePrompt = queuePrompt;
-        delete api.dispatchCustomEvent;
+        api.dispatchCustomEvent = dispatchCustomEvent;
         for (const message of held) api.dispatchCustomEvent(...message);
     };
 }"""

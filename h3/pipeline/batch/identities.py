@@ -1,6 +1,5 @@
 """Digests of all that decides a batch's clips. Unlike the store's, they outlast an update of the pack."""
 
-import hashlib
 import os
 from collections import namedtuple
 from pathlib import Path
@@ -11,7 +10,7 @@ import torch
 from PIL import Image
 
 from ...base.files import user_path, why_unreadable
-from ...base.identity import digest, digest_with_types, file_stamp, path_identity
+from ...base.identity import digest, digest_with_types, file_stamp, path_identity, whole_identity
 from ...base.options import options_of
 from ...base.reporting import H3Error
 from ...diffusion.geometry import SAMPLE_RATE
@@ -23,7 +22,6 @@ from ...weights.parts import DiTPart
 from ..clip import Clip
 from ..render import Render
 
-_CHUNK_BYTES = 1 << 20
 # All that the first release with batches could be asked for. Any other option means another clip or file.
 _FIRST_MEDIA = "first_frame", "last_frame", "references", "guides"
 _FIRST_SAMPLING = "steps", "seed", "shifts", "solver", "spacing", "denoise"
@@ -137,11 +135,7 @@ class Identities:
         try:
             known = path, file_stamp(path)
             if known not in self._files:
-                total = hashlib.sha256()
-                with path.open("rb") as file:
-                    while chunk := file.read(_CHUNK_BYTES):
-                        total.update(chunk)
-                self._files[known] = total.hexdigest()
+                self._files[known] = whole_identity(path)
         except OSError as error:
             raise H3Error(f"Cannot read {path}: {why_unreadable(path, error)}.") from None
         return self._files[known]

@@ -8,12 +8,12 @@ from ...base.reporting import H3Error, Note
 from ...diffusion.geometry import FPS, GROUP_FRAMES, MAX_FRAMES, ClipShape, check_frames, grid_floor
 from ...diffusion.latents import Condition, Masks
 from ...diffusion.schedule import SamplerSettings
-from ...media.film import REDO, Film, Segment
+from ...media.film import EDITS, MEDIA, REDO, REPLACED, Film, Segment
 from ...media.soundtrack import Soundtrack, source_of
 from ...request.shot import Shot
 from ..encode.media import Vaes, unsampled
 from ..sample.denoiser import Job
-from .media_record import FIRST_FRAME, LAST_FRAME, fewer_notes, missing_media, not_given
+from .media_record import FIRST_FRAME, GUIDE, LAST_FRAME, REFERENCE, fewer_notes, missing_media, not_given
 from .new import Task
 from .seams import Seams
 
@@ -97,7 +97,11 @@ class Redo(Task):
         return Seams.at(film, index).holding_ends(film.segments[index].latents.clip_shape())
 
     def kept_settings(self, job: Job, film: Film, index: int) -> dict[str, Any]:
-        return self.old.as_source(index, REDO) if job.sampler.denoise < 1 else {}
+        if job.sampler.denoise < 1:
+            return self.old.as_source(index, REDO)
+        old, seams = self.old.clip_settings[index], self._seams
+        is_held = seams.tail or (self._segment.overlap and not seams.head) or EDITS in old
+        return {REPLACED: old if is_held else _without_content(old)}
 
     @property
     def _segment(self) -> Segment:
@@ -147,3 +151,14 @@ class Redo(Task):
                 "A clip is redone against the film's own soundtrack, if it has one, and this is another sound. "
                 "Remove the soundtrack."
             )
+
+
+def _without_content(settings: dict[str, Any]) -> dict[str, Any]:
+    """Removes the prompts and pictures from a discarded clip's settings. Only its place in the film matters."""
+    kept = {key: _without_content(own) if isinstance(own, dict) else own for key, own in settings.items()}
+    if "prompt" in kept:
+        kept["prompt"] = ""
+    if isinstance(kept.get(MEDIA), list):
+        shown = FIRST_FRAME, LAST_FRAME, GUIDE, REFERENCE
+        kept[MEDIA] = [each for each in kept[MEDIA] if isinstance(each, dict) and each.get("role") not in shown]
+    return kept

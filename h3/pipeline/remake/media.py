@@ -15,7 +15,7 @@ from ...media.video import Video
 from ...request.media import Guide, Reference, ReferenceSize
 from ..placements.media_record import FIRST_FRAME, GUIDE, LAST_FRAME, REFERENCE
 from .passes import base_name
-from .record import MASK, NEXT, SOUNDTRACK, SOURCE, Entry, file_digest
+from .record import MASK, NEXT, SOUNDTRACK, SOURCE, Entry, media_digest
 
 # The option that gives the media of each role. A task's own videos cannot be replaced.
 OPTION_OF = {
@@ -42,12 +42,17 @@ class MediaFinder:
 
     def __init__(self, folders: Sequence[Path], given: Iterable[Path] = ()) -> None:
         self.folders = list(dict.fromkeys(folder.absolute() for folder in folders if folder.is_dir()))
-        self.found = {file_digest(path): path for path in given if path.exists()}
+        self.found = {media_digest(path): path for path in given if path.exists()}
 
     def find_all(self, entries: Iterable[Entry], name: str) -> None:
         """Finds these media, or refuses with a list of all that are missing. `name` is the clip's file's."""
         missing = []
         for entry in entries:
+            if entry["role"] not in OPTION_OF and "digest" not in entry:  # and no option could give it
+                raise H3Error(
+                    f"{name} cannot be made again from its settings, which name no file for "
+                    f"{_TITLES[entry['role']]}. Repeat the edit, or open the file's workflow if it has one."
+                )
             for part in (entry, entry["sound"]) if "sound" in entry else (entry,):
                 if problem := self._find(part, _TITLES[entry["role"]]):
                     missing.append(problem)
@@ -66,7 +71,7 @@ class MediaFinder:
         name = base_name(entry["file"])
         namesakes = [path for path in self._places(name) if _exists(path)]
         for path in namesakes:
-            if file_digest(path) == entry["digest"]:
+            if media_digest(path) == entry["digest"]:
                 self.found[entry["digest"]] = path
                 return None
         if namesakes:

@@ -100,6 +100,8 @@ def _is_discarded(earlier: Pass, later: Pass) -> bool:
 
 def _undo(records: list[Entry], name: str, note: Note) -> tuple[Pass, list[Entry]]:
     """Returns a film's latest pass, and the settings of each clip as they were before it."""
+    if any(stored.SPLICED in record for record in records):
+        raise _not_described(name)
     last = records[-1]
     edits = [record.get(stored.EDITS) or [None] for record in records]
     if edits[-1][-1] is not None and all(each[-1] == edits[-1][-1] for each in edits):
@@ -110,7 +112,8 @@ def _undo(records: list[Entry], name: str, note: Note) -> tuple[Pass, list[Entry
     redone = [i for i, task in enumerate(tasks) if task.get("kind") == REDO and task["clips"] == len(tasks)]
     if redone:
         index = max(redone, key=lambda each: redo_turn(records[each]))
-        old = _earlier(tasks[index]["replaced"], _shape_of(tasks[index]), name, note)
+        varied = records[index].get(stored.REDO, {}).get(stored.SOURCE, {})
+        old = _earlier(records[index].get(stored.REPLACED, varied), _shape_of(tasks[index]), name, note)
         return Pass(REDO, [records[index]], index + 1), [*records[:index], old, *records[index + 1 :]]
 
     for index, task in enumerate(tasks):
@@ -136,7 +139,11 @@ def _undo(records: list[Entry], name: str, note: Note) -> tuple[Pass, list[Entry
             return Pass(EXTEND, [last]), records[:-1]
         if "overlap" not in tasks[0]:
             return Pass(GENERATE, [last]), []
-    raise H3Error(
+    raise _not_described(name)
+
+
+def _not_described(name: str) -> H3Error:
+    return H3Error(
         f"{name} cannot be made again from its settings. A part of it rests on a clip that they do not "
         "describe: one that was left out, saved without metadata, or made or changed by another pack."
     )

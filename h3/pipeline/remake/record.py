@@ -10,13 +10,20 @@ from pathlib import Path
 from typing import Any
 
 from ...base.files import user_path
-from ...base.identity import content_identity, digest, file_stamp, pack_identity, path_identity
+from ...base.identity import (
+    content_identity,
+    digest,
+    file_stamp,
+    media_identity,
+    pack_identity,
+    path_identity,
+)
 from ...base.version import VERSION
 from ...diffusion.geometry import MAX_FRAMES, grid_ceil
 from ...media.files import Media
 from ...media.film import MEDIA
 from ...media.pictures import Picture
-from ...media.series import is_series, series_files
+from ...media.series import series_files
 from ...media.sound import Track
 from ...media.time_range import WHOLE
 from ...media.video import Video
@@ -57,7 +64,7 @@ def pack_version() -> str:
 
 def weights_entry(kind: Kind, path: Path) -> Entry:
     """Records one file or folder of weights."""
-    return {"role": kind.value} | _file(path)
+    return {"role": kind.value, "file": path.name, "digest": weights_digest(path)}
 
 
 def upscaler_entries(shot: Shot, for_low_res: UpscalerPart | None) -> list[Entry]:
@@ -77,20 +84,24 @@ def lora_entry(choice: LoraChoice) -> Entry:
     return entry
 
 
-def file_digest(path: Path) -> str:
-    """Returns a digest of a file's or a folder's content, which stays the same wherever it is copied to."""
-    files = series_files(path) if is_series(path) else []
-    contents = [_content(file, path_identity(file, file_stamp)) for file in files or [path]]
-    return digest(contents)[:DIGEST_LENGTH]
+def weights_digest(path: Path) -> str:
+    """Returns a digest of samples of a file or folder of weights, which is the same for any copy."""
+    return _sampled(path, path_identity(path, file_stamp))[:DIGEST_LENGTH]
 
 
-@lru_cache(maxsize=1024)  # a batch's rows share their weights, and often their media
-def _content(path: Path, stamp: str) -> str:
+@lru_cache(maxsize=1024)  # a batch's rows share their weights
+def _sampled(path: Path, stamp: str) -> str:
     return path_identity(path, content_identity)
 
 
+def media_digest(path: Path) -> str:
+    """Returns a digest of a media file or a series of pictures, which is the same for any copy."""
+    files = series_files(path) or [path]
+    return digest([path_identity(file, media_identity) for file in files])[:DIGEST_LENGTH]
+
+
 def _file(path: Path | None) -> Entry:
-    return {} if path is None else {"file": path.name, "digest": file_digest(path)}
+    return {} if path is None else {"file": path.name, "digest": media_digest(path)}
 
 
 def _origin(media: Media) -> Entry:
@@ -176,7 +187,7 @@ def _task(shot: Shot) -> Entry:
             entry["exact_seconds"] = float(shot.new_frames / task.pace)
     elif isinstance(task, Redo):
         records = task.old.clip_settings
-        entry |= {"kind": REDO, "clips": len(records), "replaced": records[task.index]}
+        entry |= {"kind": REDO, "clips": len(records)}
         entry["turn"] = 1 + max(map(redo_turn, records))
         entry["keeps_length"] = task.keeps_length
     return entry

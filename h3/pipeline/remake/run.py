@@ -3,16 +3,19 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from ...base.files import user_path
 from ...base.options import options_of
 from ...base.reporting import H3Error, Note, Reporter, no_notes
+from ...diffusion.schedule import DEFAULT_STEPS
 from ...media.film import LATENTS_DIGEST, Film
-from ...request.request import Like, NewRequest, SaveRequest, given_media, paths_in
+from ...request.request import Like, NewRequest, SaveRequest, TaskRequest, given_media, paths_in
 from ...request.shot import Shot
 from ...weights.kinds import Kind
+from ...weights.lora.files import open_lora
 from ..components import Components
 from ..context import Context
 from ..placements.media_record import FIRST_FRAME, LAST_FRAME, REFERENCE, unrecorded_media
@@ -20,7 +23,7 @@ from ..render import Render, prepare
 from . import requests
 from .media import OPTION_OF, MediaFinder
 from .passes import Pass, each_pass, read_passes, reading
-from .record import PACK_VERSION, REFINE, SOUNDTRACK, Entry, file_digest, pack_version
+from .record import PACK_VERSION, REFINE, SOUNDTRACK, Entry, media_digest, pack_version
 from .weights import Picked, are_recorded, differences, pick_weights, weights_of
 
 # Samples a checked pass, which is the last if the flag is set.
@@ -42,6 +45,7 @@ class Remake:
         named = {*like.named, *request.changed()} & options_of(NewRequest).keys() - {"like"}
         given = {name: getattr(request, name) for name in named if getattr(request, name) is not None}
         self._usual = {name: given.pop(name) for name in _EVERY_PASS if name in given}
+        self._upscaler = given.pop("upscaler", None)
         if given.keys() & {"previous", "new_part_only"}:
             raise H3Error("like starts from what made its own file. Remove previous and new_part_only.")
         # Beside the file, here, and in the input folder of a ComfyUI whose models these are.
@@ -49,7 +53,8 @@ class Remake:
         self._finder = MediaFinder(self._folders, paths_in(given_media(request)))
         with reading(self.path):
             self.settings, self.passes = read_passes(self.path, reporter.note)
-            self._main = next((one for one in reversed(self.passes) if one.kind != REFINE), self.passes[0])
+            start = max((index for index, one in enumerate(self.passes) if one.kind != REFINE), default=0)
+            self._main, self._changing = self.passes[start], self.passes[start:]
             self._changes = self._without_known_media(given)
             self._pick_weights()
             self._find_media()
@@ -77,7 +82,7 @@ class Remake:
             media: Any = given.get(option, ()) if role == REFERENCE else [given.get(option)]
             if not all(isinstance(each, str | os.PathLike) for each in media):
                 continue
-            digests = [file_digest(user_path(each)) for each in media]
+            digests = [media_digest(user_path(each)) for each in media]
             recorded = [entry.get("digest") for entry in entries if entry["role"] == role]
             if digests == [each for each in recorded if each in digests]:
                 changes.pop(option, None)
@@ -87,7 +92,13 @@ class Remake:
         passes, choices = list(each_pass(self.passes)), self._components.lora_choices
         recorded = [entry for one in passes for entry in weights_of(one.settings, Kind.LORA)]
         self._has_other_loras = not are_recorded(choices, recorded, with_strength=True)
-        self._keeps_steps = are_recorded(choices, recorded, with_strength=False)
+        # Steps belong to a few-step LoRA, whether it comes or goes.
+        is_few_step = bool(recorded) and self._main.settings.get("steps", DEFAULT_STEPS) < DEFAULT_STEPS
+        self._keeps_steps = are_recorded(choices, recorded, with_strength=False) or not (
+            is_few_step or any(open_lora(choice.path).turbo for choice in choices)
+        )
+        if not self._keeps_steps:
+            self._reporter.note("The LoRAs are not the recorded ones, so their own steps and solver are used.")
         self._picked = {
             id(one): pick_weights(
                 self._components,
@@ -101,15 +112,15 @@ class Remake:
 
     def _is_changed(self, one: Pass) -> bool:
         """Says whether the user's changes reach a pass: it is the one that they are for, or finishes that."""
-        start = next(index for index, each in enumerate(self.passes) if each is self._main)
-        return any(each is one for each in self.passes[start:])
+        return any(each is one for each in self._changing)
 
     def _kept_entries(self, one: Pass, film: Film | None = None) -> list[Entry]:
         """Lists the media of a pass that the user has not replaced."""
         entries = requests.media_entries(one, film)
         if not self._is_changed(one) or len(one.records) > 1:
             return entries
-        return [entry for entry in entries if OPTION_OF.get(entry["role"]) not in self._changes]
+        size = {"size": self._changes["reference_size"]} if "reference_size" in self._changes else {}
+        return [entry | size for entry in entries if OPTION_OF.get(entry["role"]) not in self._changes]
 
     def _find_media(self) -> None:
         passes = list(each_pass(self.passes))
@@ -120,32 +131,36 @@ class Remake:
                 raise H3Error(f"{self.path.name} was made with {missing}, which it does not name. Give them.")
 
     def _replay(self, passes: Sequence[Pass], make: MakePass, check_last: Callable[[Shot], None]) -> Film:
+        seconds = {id(one): self._replay(one.second, make, check_last) for one in passes if one.second}
         film = None
-        for one in passes:
-            second = self._replay(one.second, make, check_last) if one.second else None
-            picked = self._picked[id(one)]
-            with reading(self.path):
-                values = self._options(one, picked)
-                request = requests.build_request(
-                    one, values, self._kept_entries(one, film), self._finder, (film, second)
-                )
+        # Neighbours with the same weights share one loading of them.
+        for model, alike in groupby(passes, lambda one: self._picked[id(one)].model):
             with (
-                self._components.using(picked.model) as components,
+                self._components.using(model) as components,
                 components.working(self._reporter, goes_on=True) as context,
             ):
-                render = prepare(components, context, request)
-                for line in differences(one.settings, render.weights, self.path.name):
-                    context.note(line)
-                if one is self.passes[-1]:
-                    check_last(render.shot)
-                film = make(components, context, render, one is self.passes[-1])
+                for one in alike:
+                    render = prepare(components, context, self._request(one, film, seconds.get(id(one))))
+                    for line in differences(one.settings, render.weights, self.path.name):
+                        context.note(line)
+                    if one is self.passes[-1]:
+                        check_last(render.shot)
+                    film = make(components, context, render, one is self.passes[-1])
         assert film is not None
         return film
 
+    def _request(self, one: Pass, film: Film | None, second: Film | None) -> TaskRequest:
+        with reading(self.path):
+            values, entries = self._options(one, self._picked[id(one)]), self._kept_entries(one, film)
+            return requests.build_request(one, values, entries, self._finder, (film, second))
+
     def _options(self, one: Pass, picked: Picked) -> dict[str, Any]:
         values = requests.recorded_options(one) | {"upscaler": picked.upscaler}
+        may_enlarge = one.kind == REFINE or values["low_res_steps"] or one is self.passes[-1]
+        if self._upscaler is not None and may_enlarge:
+            values["upscaler"] = self._upscaler
         values["allow_hybrid"] = picked.has_own_dit  # which was allowed then, if it is one
-        if self._is_changed(one) and not self._keeps_steps:  # other LoRAs bring their own
+        if self._is_changed(one) and not self._keeps_steps:
             values = requests.without(values, *requests.STEPS)
         if one is self._main:
             values = requests.changed(values, self._changes)
@@ -167,7 +182,7 @@ class Remake:
         else:
             self._reporter.note(
                 f"The latents differ from those of {name}. Another card, precision or PyTorch changes details, "
-                "and other weights or another pack's nodes change more."
+                "and other weights, rearranged clips or another pack's nodes change more."
             )
 
 

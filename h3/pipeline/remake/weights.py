@@ -14,7 +14,7 @@ from ...weights.upscaler import upscalers_in
 from ..components import Components
 from ..model_options import ModelOptions
 from .passes import base_name
-from .record import WEIGHTS, Entry, file_digest
+from .record import WEIGHTS, Entry, weights_digest
 
 
 class Picked(NamedTuple):
@@ -115,5 +115,5 @@ def _among(paths: Iterable[Path], entry: Entry) -> Path | None:
 
 def _is_file(path: Path, entry: Entry) -> bool:
     if "digest" in entry:
-        return file_digest(path) == entry["digest"]
+        return weights_digest(path) == entry["digest"]
     return path.name == base_name(entry["file"])

@@ -5,7 +5,7 @@ A browser could not take it from its own player: it decodes no ProRes, and often
 
 import asyncio
 from io import BytesIO
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 import folder_paths
 from aiohttp import web
@@ -22,8 +22,11 @@ routes = web.RouteTableDef()
 @routes.get("/h3pack/frame")
 async def frame(request: web.Request) -> web.Response:
     """Answers with a PNG of the frame at a `time`, in seconds, of a `video` that is named as in Load Video."""
+    name = request.query.get("video", "")
+    if PureWindowsPath(name).anchor:  # even to resolve a network share's path would contact its host
+        raise web.HTTPBadRequest
     try:
-        path = Path(folder_paths.get_annotated_filepath(request.query.get("video", "")))
+        path = Path(folder_paths.get_annotated_filepath(name))
         picture = await asyncio.to_thread(_as_png, path, float(request.query.get("time", 0)))
     except ValueError as error:  # by which ComfyUI also refuses a path outside its folders
         log(str(error))
