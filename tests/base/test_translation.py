@@ -174,6 +174,27 @@ def test_the_items_of_a_list_keep_their_own_numbers():
     )
 
 
+@pytest.mark.parametrize("linears", ["fused int8 linears", "bfloat16 linears from int8_convrot weights"])
+@pytest.mark.parametrize(
+    "attention",
+    [
+        "sparse attention in 6 of 8 steps (int8 before)",
+        "VSA in 8 of 8 steps",
+        "the file's own attention",
+        "exact attention where Model Sparse Attention leaves it",
+    ],
+)
+def test_the_line_on_a_cards_fast_paths_is_translated_whole(linears, attention):
+    chunks = "4,096 rows and 14 heads at a time (the fastest of 4 that were timed)"
+    parts = f"{linears}, {attention}, LoRAs merged, about 31 of 50 blocks resident, {chunks}, 12.34 s a step"
+    lines = [
+        f"In use: {parts}. Set attention (--attention) to int8 for more speed.",
+        f"In use at 672×384: {parts}.",
+    ]
+    assert left_in_english(lines) == []
+    assert all("每步 12.34 秒" in chinese(line) for line in lines)
+
+
 @pytest.mark.parametrize(
     ("heading", "shown"), [("Warning: ", "警告："), ("Shot 2: ", "镜头 2："), ("a.mp4: ", "a.mp4：")]
 )

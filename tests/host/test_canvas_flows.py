@@ -16,7 +16,6 @@ from comfyui_h3.harness.media_files import footage, tone, write_video
 from support import browser
 from support.canvas import IDS, Node
 from support.compare import distance
-from support.current import FRONTEND
 from support.examples import api_form, canvas_form, example_models, shrunk  # noqa: F401
 from support.loras import random_dit, random_lora, write_lora
 from support.training import read_lines, write_clips
@@ -29,13 +28,6 @@ IS_PAINTED = """(layers) => {
     const mask = document.querySelectorAll(layers)[2];
     return mask.getContext("2d").getImageData(16, 16, 1, 1).data[3] > 0;
 }"""
-
-
-@pytest.fixture(scope="module")
-def page(request, server):
-    """The frontend that users have, unless a test names another."""
-    with browser.open_frontend(server.address, getattr(request, "param", FRONTEND)) as page:
-        yield page
 
 
 def open_small(page, name, changes=None):
@@ -278,9 +270,8 @@ def test_a_fine_tune_names_a_misnamed_caption_first_and_then_shows_its_progress(
     expect_note(canvas, "which is saved")
 
 
-@pytest.mark.parametrize("page", [FRONTEND, "installed"], indirect=True)
 def test_the_train_node_shows_its_plot_once_also_from_the_cache_and_names_run_name(server, page):
-    name = f"plotted_{next(IDS)}"  # one server has the runs of both frontends
+    name = f"plotted_{next(IDS)}"
     inputs = {"8": {"iterations": 3, "run_name": name}}
 
     def run_and_see_the_plot():

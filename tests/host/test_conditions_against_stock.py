@@ -202,8 +202,8 @@ def test_text_encode_tells_what_a_clip_does_with_tags(ours, stock):
             "notes"
         ]
 
-    size, only_note = notes(ours[0])
-    assert told([size], "64×32") and told([only_note], "never closed")
+    size, on_tags, bare = notes(ours[0])
+    assert told([size], "64×32") and told([on_tags], "never closed") and told([bare], "bare line")
     has_tokens = [token for token, _ in stock[0].tokenize("<d>")["qwen3vl_32b"][0]] == [151669]
     assert told(notes(stock[0]), "lacks H3's tokens for <d> and </d>") != has_tokens
     assert told(notes(stock[0]), "<|im_end|> as a control token")

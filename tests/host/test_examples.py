@@ -18,7 +18,7 @@ from support.examples import (
     shrunk,
 )
 
-SLOW = "finetune", "train", "picture_edit"
+QUICK = "tiny", "text_to_video", "keyframes", "references", "inpaint", "refine", "like"
 
 
 def nodes_of(prompt, kind):
@@ -48,15 +48,16 @@ def check_image(path, shot):
 @pytest.mark.usefixtures("example_models")
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(name, marks=pytest.mark.slow if name in SLOW else ()) for name in RENDERS],
+    [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in RENDERS],
 )
 def test_example_runs_to_a_playable_file(server, name):
     prompt = shrunk(api_form(name))
     run = server.run(prompt)
-    shot = next(iter(nodes_of(prompt, "H3PackShot").values()))
+    shots = list(nodes_of(prompt, "H3PackShot").values()) or [{"width": 96, "height": 64, "num_frames": 22}]
+    shot = shots[0]  # or that of H3 Like's video
     videos, images = nodes_of(prompt, "SaveVideo"), nodes_of(prompt, "SaveImage")
     assert videos or images
-    clip = next((each for each in nodes_of(prompt, "H3PackShot").values() if not each.get("picture")), None)
+    clip = next((each for each in shots if not each.get("picture")), None)
     for key in videos:
         for file in run.outputs[key]["images"]:  # a list of prompts saves several
             check_video(server.base / "output" / file["subfolder"] / file["filename"], clip)

@@ -57,7 +57,8 @@ def arrange_chain(workflow):
         # Both VAEs go to two nodes, which cannot be drawn flat: the wires for the second pass behind the first.
         shared = [(start - row * _ROW, y), (text["pos"][0] - _ROW, y)]
         routes[conditioning["id"], name] = shared
-        routes[decode["id"], name] = [*shared, (_right(text) - 100 - row * _ROW, _socket(decode, row))]
+        x = _right(text) - 2 * row * _ROW
+        routes[decode["id"], name] = [*shared, (x - 80, y), (x, _socket(decode, row))]
     _reroute(workflow, routes)
     workflow["groups"] = []
     return _right(save), max(map(_bottom, nodes.values()))

@@ -205,9 +205,10 @@ def speed_line(
     if paths.sparse_levels:
         name = "VSA" if paths.is_fast_h3 else "sparse attention"
         attention = f"{name} in {len(paths.sparse_levels)} of {steps} steps"
-        attention += f" ({paths.dense} before)" if len(paths.sparse_levels) < steps else ""
+        if len(paths.sparse_levels) < steps:
+            attention = f"{name} in {len(paths.sparse_levels)} of {steps} steps ({paths.dense} before)"
     elif setup.sparse_node is not None:
-        attention += " where Model Sparse Attention leaves it"
+        attention = f"{attention} where Model Sparse Attention leaves it"
     loras = [f"LoRAs {paths.settings['lora_mode']}"] if setup.has_loras else []
     parts = [_linears(setup), attention, *loras, residency, chunking, f"{seconds:.2f} s a step"]
     if job.stop is not None:
