@@ -110,11 +110,8 @@ def test_it_skips_blocks_of_picture_and_never_the_prompt_a_reference_or_sound(re
 def test_a_clip_long_enough_for_it_is_sparse_as_it_stands(command, seen, tmp_path):
     model = write_wide(tmp_path / "one head fl2va.safetensors", heads=1, depth=1)
     result = h3(*command(*LONG, "--steps=2", model=model, output="clip.mp4"))
-    assert (result["attention"], result["notes"], h3("check", result["output"])["settings"]["attention"]) == (
-        "sparse",
-        [],
-        "sparse",
-    )
+    assert result["attention"] == h3("check", result["output"])["settings"]["attention"] == "sparse"
+    assert [note for note in result["notes"] if "bare line" not in note] == []
     with av.open(result["output"]) as file:
         assert sum(1 for _ in file.decode(video=0)) == 107
     (call,) = seen

@@ -41,6 +41,7 @@ from ..sample.denoiser import Job
 from ..sample.dit_loading import LoadedDiT
 from ..sample.fast_paths import choose_fast_paths
 from ..sample.local_engine import setup_of
+from .decoding import edit_decoding_work, film_decoding_work
 from .estimate import Tally
 from .memory import ModelMemory
 from .rehearsal import blank
@@ -49,9 +50,7 @@ from .work import (
     Steps,
     canvas_of,
     decoding_work,
-    edit_decoding_work,
     encoding_work,
-    film_decoding_work,
     loading_work,
     sound_encoding_work,
     text_work,

@@ -89,7 +89,8 @@ class Seams:
         first = max(0, shape.frames - self.unshared - self.head)
         video = before.video[:, :, latent_at(first) : latent_at(first + self.head)]
         audio = before.audio[..., sound_latent_at(first) : sound_latent_at(first + self._heard)]
-        return Condition(video.float().cpu(), audio.float().cpu(), frame=0)
+        # Laid out as from a file or another process, since a kernel's rounding follows the layout.
+        return Condition(video.float().cpu().contiguous(), audio.float().cpu().contiguous(), frame=0)
 
     def leading_in(self, latents: Latents, ending: Condition) -> Latents:
         """Fills a continuation's overlap with the previous clip's sound, if its soundtrack begins later."""
