@@ -7,6 +7,7 @@ from comfyui_h3.h3.models import functional
 from comfyui_h3.h3.models.dit import block, network
 from comfyui_h3.h3.weights.opening import open_dit
 from support import model_files as files
+from support.messages import left_in_english
 from support.stages import call
 
 FORMS = {"plain": (), "int8": (files.pruned, files.int8), "bfloat16": (files.pruned,)}
@@ -73,6 +74,7 @@ def test_the_node_reports_a_planted_fault_among_the_problems_and_names_no_path(c
     monkeypatch.setattr(*FAULTS["no rotation"])
     notes = call("doctor.Doctor", diffusion_model=DEMO).ui["notes"]
     assert any(line.startswith("Problem: H3 Pack's network differs") for line in notes)
+    assert left_in_english([*healthy.ui["notes"], *notes]) == []
 
 
 def test_a_missing_file_is_refused_with_its_folder_and_link_or_its_subfolder(comfyui):
