@@ -107,10 +107,13 @@ def _stay_on_loopback() -> None:
 def _beat(done: threading.Event, on_loss: Callable[[str], NoReturn]) -> None:
     """Sends heartbeats on the otherwise unused default group until all ranks are done, to notice a lost one."""
     while True:
-        working = torch.tensor([int(not done.wait(_BEAT_SECONDS))], device="cpu")
+        is_done = done.wait(_BEAT_SECONDS)
+        working = torch.tensor([int(not is_done)], device="cpu")
         try:
             dist.all_reduce(working)
         except RuntimeError as error:
+            if is_done:  # the outcome is agreed, and a quicker rank may have left already
+                return
             on_loss(str(error))
         if not working.item():
             return

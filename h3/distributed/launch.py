@@ -83,7 +83,7 @@ def run_here(count: int, reporter: Reporter, prepare: Prepare) -> Result:
         raise H3Error(f"torchrun starts the ranks itself, so leave out --devices {count}.")
     result = _run_under_torchrun(info, reporter, prepare)
     if info.rank:
-        raise SystemExit(0)
+        exit_now(0)  # gloo's threads can abort an interpreter that shuts down, and the first rank would wait
     return result
 
 

@@ -5,10 +5,13 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
+from comfyui_h3.h3.distributed import joining
 from support import ranks
 from support.command import h3
 from support.compare import assert_matches
@@ -52,6 +55,17 @@ def test_devices_ends_when_either_rank_is_killed_and_then_resumes(tiny, tmp_path
     check(tmp_path)
 
 
+@pytest.mark.parametrize("is_done", [False, True])
+def test_a_rank_that_has_left_is_a_loss_only_while_there_is_work(monkeypatch, is_done):
+    def closed(tensor):
+        raise RuntimeError("Connection closed by peer")
+
+    monkeypatch.setattr(joining.dist, "all_reduce", closed)
+    done = SimpleNamespace(wait=lambda seconds: is_done)
+    with nullcontext() if is_done else pytest.raises(SystemExit, match="closed by peer"):
+        joining._beat(done, sys.exit)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="needs `lo`, and torchrun, which Windows builds lack")
 def test_two_torchrun_agents_work_as_two_machines(tiny, tmp_path, check):
     with socket.socket() as free:
@@ -79,10 +93,13 @@ def test_two_torchrun_agents_work_as_two_machines(tiny, tmp_path, check):
         for node in range(2)
     ]
     try:
-        (first, problem), (second, other_problem) = (agent.communicate(timeout=PATIENCE) for agent in agents)
+        # The second first: if it has failed, the other waits for it in silence.
+        second, other_problem = agents[1].communicate(timeout=PATIENCE)
+        assert agents[1].returncode == 0, other_problem
+        first, problem = agents[0].communicate(timeout=PATIENCE)
     finally:
         for agent in agents:
             agent.kill()
-    assert [agent.returncode for agent in agents] == [0, 0], problem + other_problem
+    assert agents[0].returncode == 0, problem
     assert '"output"' in first and not second and not any((tmp_path / "1").iterdir())
     check(tmp_path / "0")
