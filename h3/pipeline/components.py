@@ -173,7 +173,7 @@ class Components:
     @contextmanager
     def using(self, model: ModelOptions) -> Iterator["Components"]:
         """Gives components for another choice of weights, in place of these, whose memory they take over."""
-        if _choice_of(model) == _choice_of(self.options):
+        if model.picked == self.options.picked and _lora_choices(model, self.folder) == self.lora_choices:
             yield self
             return
         with self._lock:
@@ -230,10 +230,6 @@ class Components:
             opened = open_it()
             self._opened[name] = opened, stamps(opened)
         return opened
-
-
-def _choice_of(options: ModelOptions) -> object:
-    return options.picked, _lora_choices(options, options.open_folder())
 
 
 def _lora_choices(options: ModelOptions, folder: CheckpointFolder) -> list[LoraChoice]:

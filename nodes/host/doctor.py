@@ -14,7 +14,7 @@ from ...h3.pipeline.doctor.files import Library
 from ...h3.pipeline.doctor.packages import check_packages
 from ...h3.pipeline.doctor.privacy import file_name
 from ...h3.pipeline.doctor.report import DoctorReport, Finding
-from ...h3.weights.demo import DEMO_MODEL
+from ...h3.weights.demo import DEMO_MODEL, is_demo
 from ...h3.weights.kinds import PARTS
 from ...h3.weights.opening import open_dit
 from ...h3.weights.parts import DiTPart
@@ -30,7 +30,7 @@ def examine_host(picked: DiTPart | None, runs_model: bool) -> DoctorReport:
             return
         part = picked or likeliest or open_dit(DEMO_MODEL / "transformer")
         name = file_name(part.weights.path)
-        if part.weights.path.parent == DEMO_MODEL:
+        if is_demo(part.weights.path):
             name = DEMO_MODEL.name
             yield Finding("forward", "ok", "The forward uses the demo model, which is a toy and not H3.")
         yield from compare_networks(part, name)

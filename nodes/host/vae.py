@@ -39,7 +39,7 @@ from ...h3.pipeline.deliver.playback import Playback
 from ...h3.pipeline.encode.media import Vaes
 from ...h3.pipeline.sample.preview import fit_colours
 from ...h3.pipeline.vaes import decoder_attention, was_approximate
-from ...h3.weights.demo import DEMO_MODEL
+from ...h3.weights.demo import is_demo
 from ...h3.weights.detection import check_family
 from ...h3.weights.parts import AudioVaePart, VideoVaePart
 from .data import FilmStream
@@ -103,7 +103,7 @@ class HostedVideoVae(_HostedVae):
         precise_as = torch.device("cpu") if args.fp32_vae else comfy.model_management.vae_device()
         network = part.load(precise_as, place_on=comfy.model_management.vae_offload_device())
         super().__init__(network, part)
-        self._part, self.is_demo = part, DEMO_MODEL in part.weights.path.parents
+        self._part, self.is_demo = part, is_demo(part.weights.path)
         self.is_image = part.config.decoder.is_image
         if part.config.decoder.is_sol:  # one call of it is the whole clip
             for block in network.decoder.transformer_blocks:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ...base.reporting import H3Error, Note
-from ...diffusion.geometry import MAX_FRAMES, grid_ceil
+from ...diffusion.geometry import CANVAS_STEP, MAX_FRAMES, grid_ceil
 from ...media import film as stored
 from ...media.film import Segment, history
 from ...weights.tensor_files import is_tensor_file
@@ -45,7 +45,7 @@ def read_passes(path: Path, note: Note) -> tuple[Entry, list[Pass]]:
     else:
         (settings, header), shapes = stored_settings(path, note), []
         has_own_shape = not settings.keys() & {*_RESHAPING, "earlier", stored.EDIT}
-        if has_own_shape and header.width and not (header.width % 32 or header.height % 32):
+        if has_own_shape and header.width and not (header.width % CANVAS_STEP or header.height % CANVAS_STEP):
             frames = min(grid_ceil(header.frames), MAX_FRAMES) if header.frames else None
             shapes = [{"kind": GENERATE, "width": header.width, "height": header.height, "num_frames": frames}]
     if "prompt" not in settings:
